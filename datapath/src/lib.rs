@@ -1,0 +1,3 @@
+//! Safe RDMA buffers and queues.
+
+pub mod seam;

@@ -1,0 +1,184 @@
+//! The device seam: what libibverbs and the soft device both provide, and the safe API builds on.
+//!
+//! It is as close to verbs as it can be, so that on hardware a batch goes to the provider
+//! untranslated. Ownership is the safe API's business; here objects are bare [`Handle`]s.
+
+pub mod shared_memory;
+mod work;
+
+use std::io;
+use std::os::fd::RawFd;
+
+use ibcm_mad::{Access, QpAttributes, Qpn, Timeout};
+pub use work::*;
+
+/// A back end's name for one of its objects: a pointer on verbs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct Handle(pub usize);
+
+/// The kinds of object that [`Backend::destroy`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Object {
+    /// A protection domain.
+    Domain,
+    /// A memory region.
+    Region,
+    /// A completion channel.
+    Channel,
+    /// A completion queue.
+    CompletionQueue,
+    /// A queue pair.
+    QueuePair,
+}
+
+/// What a device can do at most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Requests in one send or receive queue.
+    pub queue_depth: u32,
+    /// Buffers in one request.
+    pub segments: u32,
+    /// Entries in one completion queue.
+    pub completions: u32,
+    /// Reads and atomics that a peer may have outstanding on one queue pair.
+    pub responder_resources: u8,
+    /// Reads and atomics that one queue pair may have outstanding.
+    pub initiator_depth: u8,
+    /// The longest that the device takes to send an ACK.
+    pub ack_delay: Timeout,
+}
+
+/// A registered range of memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Registration {
+    /// The region.
+    pub handle: Handle,
+    /// Names it in our own requests.
+    pub local_key: u32,
+    /// Names it in a peer's requests, if it has a remote right.
+    pub remote_key: u32,
+}
+
+/// Who may touch registered memory while the device does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Nobody: each byte is the program's or the device's, in turn.
+    Exclusive,
+    /// The program, through [`shared_memory`], which a device in software must use too.
+    /// Address and length are multiples of 8.
+    Concurrent,
+}
+
+/// The sizes of a queue pair: `ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Capacity {
+    /// Requests in the send queue.
+    pub sends: u32,
+    /// Requests in the receive queue.
+    pub receives: u32,
+    /// Buffers in one send request.
+    pub send_segments: u32,
+    /// Buffers in one receive request.
+    pub receive_segments: u32,
+    /// Bytes in one inline request.
+    pub inline_bytes: u32,
+}
+
+/// What an RC queue pair is made from.
+#[derive(Clone, Copy, Debug)]
+pub struct QueuePairParts {
+    /// Its protection domain.
+    pub domain: Handle,
+    /// Where both of its queues complete. Sends do so only if signalled, or on an error.
+    pub completions: Handle,
+    /// The least that it must hold.
+    pub capacity: Capacity,
+}
+
+/// A post that stopped part of the way.
+#[derive(Debug)]
+pub struct PartialPost {
+    /// How many requests, from the first, the device took.
+    pub accepted: usize,
+    /// Why it refused the next: `ENOMEM` for a full queue, else mostly `EINVAL`.
+    pub cause: io::Error,
+}
+
+/// An RDMA device. Every call may come from any thread.
+///
+/// # Safety
+///
+/// An implementation touches the program's memory only as verbs allows: a request's buffers from
+/// its post until it, or a later one in its queue, completes, or its queue pair is destroyed; and
+/// a region for a peer only within its bounds and rights, until it is destroyed.
+///
+/// A caller of any `unsafe` method passes only live handles of the right kind from this device.
+#[expect(clippy::missing_safety_doc, reason = "the trait states it once for all methods")]
+pub unsafe trait Backend: Send + Sync + 'static {
+    /// The name that users know it by.
+    fn name(&self) -> &str;
+
+    /// What it can do at most.
+    fn limits(&self) -> Limits;
+
+    /// Makes a protection domain.
+    fn create_domain(&self) -> io::Result<Handle>;
+
+    /// Registers memory, which stays valid until the region is destroyed.
+    /// Requests name it by its virtual address.
+    unsafe fn register(
+        &self,
+        domain: Handle,
+        memory: *mut [u8],
+        access: Access,
+        sharing: Sharing,
+    ) -> io::Result<Registration>;
+
+    /// Makes a completion channel. Its descriptor is readable while a notification waits,
+    /// and is open until the channel is destroyed.
+    fn create_channel(&self) -> io::Result<(Handle, RawFd)>;
+
+    /// Takes and acknowledges one notification, without waiting. Returns its completion queue.
+    unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>>;
+
+    /// Makes a completion queue of at least `entries`.
+    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle>;
+
+    /// Asks for one notification, at the next completion that is added.
+    unsafe fn arm(&self, completions: Handle) -> io::Result<()>;
+
+    /// Moves completions into the start of `into`, without waiting, and counts them.
+    unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize>;
+
+    /// Makes an RC queue pair in RESET.
+    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)>;
+
+    /// Sets the attributes that are present. A move to ERR flushes both queues.
+    unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()>;
+
+    /// Reads every attribute.
+    unsafe fn query(&self, queue_pair: Handle) -> io::Result<QpAttributes>;
+
+    /// Posts to the send queue with one doorbell. `requests` is not empty, and each one's `next`
+    /// points to the following one, or is null in the last. The requests, their segment lists and
+    /// inline data are read during the call only.
+    unsafe fn post_send(
+        &self,
+        queue_pair: Handle,
+        requests: &[SendRequest],
+    ) -> Result<(), PartialPost>;
+
+    /// Posts to the receive queue, on the terms of [`post_send`](Self::post_send).
+    unsafe fn post_receive(
+        &self,
+        queue_pair: Handle,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartialPost>;
+
+    /// Destroys an object that nothing else refers to. On an error it is still alive.
+    unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()>;
+}

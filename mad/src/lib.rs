@@ -1,0 +1,17 @@
+//! InfiniBand management datagrams (MADs) as typed values, and the ports that carry them.
+//!
+//! State machines see values, never offsets. Parsing never panics, whatever the bytes.
+
+#[macro_use]
+mod wire_enum;
+
+mod ids;
+mod path;
+pub mod port;
+mod qp;
+mod units;
+
+pub use ids::{CommId, Gid, Guid, Lid, Pkey, Psn, Qpn, ServiceId};
+pub use path::{AddressVector, GlobalRoute, Path};
+pub use qp::{Access, QpAttributes, QpState};
+pub use units::{Mtu, RnrTimer, Timeout};

@@ -1,0 +1,1 @@
+//! An RDMA device in software.
