@@ -3,14 +3,19 @@
 //! State machines see values, never offsets. Parsing never panics, whatever the bytes.
 
 #[macro_use]
+mod bits;
+#[macro_use]
 mod wire_enum;
 
+pub mod cm;
+mod header;
 mod ids;
 mod path;
 pub mod port;
 mod qp;
 mod units;
 
+pub use header::ParseError;
 pub use ids::{CommId, Gid, Guid, Lid, Pkey, Psn, Qpn, ServiceId};
 pub use path::{AddressVector, GlobalRoute, Path};
 pub use qp::{Access, QpAttributes, QpState};

@@ -1,11 +1,19 @@
 //! Ports: where MADs enter and leave, and the wrappers that stack on any of them.
 
+mod faulty;
 mod status;
+mod sysfs;
+mod tap;
+mod umad;
 
 use std::io;
 use std::os::fd::AsFd;
 
+pub use faulty::{Faults, FaultyPort};
 pub use status::{GidEntry, GidKind, LinkLayer, PortState, PortStatus};
+pub use sysfs::HardwarePort;
+pub use tap::{Direction, TappedPort};
+pub use umad::{UmadError, UmadPort};
 
 use crate::{AddressVector, Pkey, Qpn};
 

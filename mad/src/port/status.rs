@@ -74,7 +74,7 @@ pub struct PortStatus {
     pub link_layer: LinkLayer,
     /// The GUID of the device, which CM messages carry; not the port's own.
     pub node_guid: Guid,
-    /// The largest payload that the link carries now.
+    /// The largest payload that the link carries now; unknown if the port does not say.
     pub mtu: Mtu,
     /// Its first LID; 0 on RoCE.
     pub lid: Lid,

@@ -1,0 +1,58 @@
+//! Fields that are not whole bytes, counted from the most significant bit as IBTA does.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// A big-endian number of three bytes.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(transparent)]
+pub(crate) struct U24(pub [u8; 3]);
+
+impl U24 {
+    pub fn get(self) -> u32 {
+        let [high, middle, low] = self.0;
+        u32::from_be_bytes([0, high, middle, low])
+    }
+}
+
+impl From<u32> for U24 {
+    fn from(value: u32) -> Self {
+        let [_, low_bytes @ ..] = value.to_be_bytes();
+        Self(low_bytes)
+    }
+}
+
+/// Cuts fields of these widths from the top of a byte.
+pub(crate) fn split<const N: usize>(byte: u8, widths: [u8; N]) -> [u8; N] {
+    let mut left = 8;
+    widths.map(|width| {
+        left -= width;
+        (byte >> left) & (u8::MAX >> (8 - width))
+    })
+}
+
+/// The reverse of [`split`]. A value that is too wide cannot spill into its neighbour.
+pub(crate) fn join<const N: usize>(values: [u8; N], widths: [u8; N]) -> u8 {
+    let mut left = 8;
+    values.into_iter().zip(widths).fold(0, |byte, (value, width)| {
+        left -= width;
+        byte | (value & (u8::MAX >> (8 - width))) << left
+    })
+}
+
+/// Declares the layout of bytes on the wire.
+macro_rules! layout {
+    ($(#[$meta:meta])* $visibility:vis struct $name:ident $fields:tt) => {
+        $(#[$meta])*
+        #[derive(
+            Clone,
+            Copy,
+            zerocopy::FromBytes,
+            zerocopy::IntoBytes,
+            zerocopy::KnownLayout,
+            zerocopy::Immutable,
+            zerocopy::Unaligned,
+        )]
+        #[repr(C)]
+        $visibility struct $name $fields
+    };
+}

@@ -1,0 +1,47 @@
+//! A port that shows every MAD to an observer.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::{Envelope, MadPort};
+
+/// Which way a MAD went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From this port.
+    Sent,
+    /// To this port.
+    Received,
+}
+
+/// Wraps any port. The observer runs on the stack's own threads, so it must be quick.
+pub struct TappedPort<F> {
+    inner: Arc<dyn MadPort>,
+    observer: F,
+}
+
+impl<F: Fn(Direction, &Envelope) + Send + Sync> TappedPort<F> {
+    /// Wraps `inner`.
+    pub fn new(inner: Arc<dyn MadPort>, observer: F) -> Self {
+        Self { inner, observer }
+    }
+}
+
+impl<F: Fn(Direction, &Envelope) + Send + Sync> MadPort for TappedPort<F> {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        // First, or the observer could see the answer before the question.
+        (self.observer)(Direction::Sent, mad);
+        self.inner.send(mad)
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        Ok(self.inner.receive()?.inspect(|mad| (self.observer)(Direction::Received, mad)))
+    }
+}
+
+impl<F> AsFd for TappedPort<F> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}

@@ -1,0 +1,238 @@
+//! MADs through the kernel's ib_umad, by ioctl on its device node.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use super::{Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
+use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm};
+
+const ABI_VERSION: u32 = 5;
+const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
+
+/// The kernel refuses a MAD while another with its transaction ID is unsent, as when REP follows
+/// MRA. Each agent has IDs of its own, so the next one takes it.
+const SEND_AGENTS: usize = 8;
+
+/// `ib_user_mad_reg_req2`.
+#[derive(Default)]
+#[repr(C)]
+struct Registration {
+    agent: u32,
+    qpn: u32,
+    class: u8,
+    class_version: u8,
+    reserved: u16,
+    flags: u32,
+    methods: [u64; 2],
+    oui: u32,
+    rmpp_version: u8,
+    reserved_2: [u8; 3],
+}
+
+/// `ib_user_mad_hdr`, which precedes each MAD that is read or written.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct UserHeader {
+    agent: u32,
+    status: u32,
+    timeout_ms: u32,
+    retries: u32,
+    length: u32,
+    qpn: U32,
+    qkey: U32,
+    lid: U16,
+    service_level: u8,
+    path_bits: u8,
+    has_grh: u8,
+    gid_index: u8,
+    hop_limit: u8,
+    traffic_class: u8,
+    gid: [u8; 16],
+    flow_label: U32,
+    pkey_index: u16,
+    reserved: [u8; 6],
+}
+
+/// Why a port's MADs cannot be ours.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum UmadError {
+    /// The device speaks iWARP.
+    #[error(
+        "it is an iWARP device, which connects by TCP and has no MADs; use a RoCE or InfiniBand device"
+    )]
+    Iwarp,
+    /// ib_umad is not loaded.
+    #[error("the ib_umad module is not loaded; run `modprobe ib_umad`")]
+    ModuleMissing,
+    /// ib_umad has an interface that we do not know.
+    #[error(
+        "the kernel's umad ABI is version {0}, and only version {ABI_VERSION} is supported; update ibcm"
+    )]
+    AbiVersion(u32),
+    /// The device node is absent.
+    #[error("{} does not exist; in a container, pass /dev/infiniband in", .0.display())]
+    NodeMissing(PathBuf),
+    /// We may not open the device node.
+    #[error("no permission to open {node}; run as root, or grant access with `setfacl -m u:$USER:rw {node}`", node = .0.display())]
+    Permission(PathBuf),
+    /// ib_cm owns the CM class.
+    #[error(
+        "the kernel's ib_cm module owns its CM class; unload it and its users, with `modprobe -r rdma_ucm ib_ipoib ib_cm`"
+    )]
+    KernelCm,
+    /// Another process owns the CM class.
+    #[error("another process owns its CM class, which Linux gives to one only; find it with `fuser -v {}`", .0.display())]
+    Taken(PathBuf),
+    /// Anything else.
+    #[error("cannot open its umad device: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The CM class of a hardware port, which is ours until this is dropped.
+pub struct UmadPort {
+    receiver: OwnedFd,
+    // On RoCE a write can wait a second for the neighbour, and holds up reads on its descriptor.
+    sender: OwnedFd,
+    send_agents: Vec<u32>,
+}
+
+impl UmadPort {
+    /// Claims the CM class of `port`.
+    pub fn claim_cm(port: &HardwarePort) -> Result<Self, UmadError> {
+        let node = node_of(port)?;
+        let receiver = open(&node)?;
+        let wanted = Registration {
+            class: cm::CLASS,
+            class_version: cm::CLASS_VERSION,
+            methods: [1 << cm::METHOD_SEND, 0],
+            ..Registration::default()
+        };
+        register(&receiver, wanted).map_err(|errno| match errno {
+            Errno::INVAL if port.has_kernel_cm() => UmadError::KernelCm,
+            Errno::INVAL => UmadError::Taken(node.clone()),
+            other => UmadError::Io(other.into()),
+        })?;
+        let sender = open(&node)?;
+        let send_agents = (0..SEND_AGENTS).map(|_| register(&sender, Registration::default()));
+        let send_agents = send_agents.collect::<Result<_, _>>().map_err(io::Error::from)?;
+        Ok(Self { receiver, sender, send_agents })
+    }
+}
+
+fn node_of(port: &HardwarePort) -> Result<PathBuf, UmadError> {
+    if port.is_iwarp()? {
+        return Err(UmadError::Iwarp);
+    }
+    match port.umad_abi_version()? {
+        Some(ABI_VERSION) => {}
+        Some(other) => return Err(UmadError::AbiVersion(other)),
+        None => return Err(UmadError::ModuleMissing),
+    }
+    let name = port
+        .umad_name()?
+        .ok_or_else(|| io::Error::other("the kernel offers none for this port"))?;
+    Ok(Path::new("/dev/infiniband").join(name))
+}
+
+fn open(node: &Path) -> Result<OwnedFd, UmadError> {
+    let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(node, flags, Mode::empty()).map_err(|errno| match errno {
+        Errno::ACCESS | Errno::PERM => UmadError::Permission(node.to_owned()),
+        Errno::NOENT => UmadError::NodeMissing(node.to_owned()),
+        other => UmadError::Io(other.into()),
+    })
+}
+
+fn register(node: &OwnedFd, wanted: Registration) -> Result<u32, Errno> {
+    let mut registration = Registration { qpn: Qpn::GENERAL_SERVICES.0, ..wanted };
+    // SAFETY: this opcode reads and writes exactly one `ib_user_mad_reg_req2`.
+    unsafe { ioctl(node, Updater::<REGISTER_AGENT, _>::new(&mut registration)) }?;
+    Ok(registration.agent)
+}
+
+impl UserHeader {
+    /// With no timeout, the kernel sends once and leaves resending to us.
+    fn to(peer: &MadAddress, agent: u32) -> Self {
+        let global = peer.vector.global.unwrap_or_default();
+        Self {
+            agent,
+            qpn: peer.qpn.0.into(),
+            lid: peer.vector.lid.0.into(),
+            service_level: peer.vector.service_level,
+            path_bits: peer.vector.path_bits,
+            has_grh: peer.vector.global.is_some().into(),
+            gid_index: global.gid_index,
+            hop_limit: global.hop_limit,
+            traffic_class: global.traffic_class,
+            gid: global.gid.0,
+            flow_label: global.flow_label.into(),
+            pkey_index: peer.pkey_index,
+            ..Self::new_zeroed()
+        }
+    }
+
+    fn peer(&self) -> MadAddress {
+        let global = (self.has_grh != 0).then(|| GlobalRoute {
+            gid: Gid(self.gid),
+            gid_index: self.gid_index,
+            hop_limit: self.hop_limit,
+            traffic_class: self.traffic_class,
+            flow_label: self.flow_label.get(),
+        });
+        let vector = AddressVector {
+            lid: Lid(self.lid.get()),
+            service_level: self.service_level,
+            path_bits: self.path_bits,
+            rate: 0,
+            global: global.map(without_ipv4_junk),
+        };
+        MadAddress { vector, qpn: Qpn(self.qpn.get()), pkey_index: self.pkey_index }
+    }
+}
+
+/// Over IPv4 the kernel reads these two from the half of the GRH that the device leaves unset.
+fn without_ipv4_junk(route: GlobalRoute) -> GlobalRoute {
+    if route.gid.to_ip().is_ipv4() {
+        GlobalRoute { traffic_class: 0, flow_label: 0, ..route }
+    } else {
+        route
+    }
+}
+
+impl MadPort for UmadPort {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        for &agent in &self.send_agents {
+            let frame = [UserHeader::to(&mad.peer, agent).as_bytes(), &mad.bytes].concat();
+            match retry_on_intr(|| rustix::io::write(&self.sender, &frame)) {
+                Err(Errno::INVAL) => {}
+                outcome => return Ok(outcome.map(drop)?),
+            }
+        }
+        Err(Errno::INVAL.into())
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        let mut frame = [0; size_of::<UserHeader>() + MAD_SIZE];
+        let length = match retry_on_intr(|| rustix::io::read(&self.receiver, &mut frame)) {
+            Err(Errno::AGAIN) => return Ok(None),
+            outcome => outcome?,
+        };
+        let (header, bytes) =
+            UserHeader::read_from_prefix(&frame[..length]).map_err(|_| Errno::PROTO)?;
+        Ok(Some(Envelope { peer: header.peer(), bytes: bytes.to_vec() }))
+    }
+}
+
+impl AsFd for UmadPort {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.receiver.as_fd()
+    }
+}
