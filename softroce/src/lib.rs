@@ -1,1 +1,24 @@
-//! An RDMA device in software.
+//! An RDMA device in software: RoCE v2 reliable connections and MADs over ordinary UDP sockets.
+//!
+//! It needs no privilege and no kernel module, and it talks to Linux's rxe.
+//!
+//! ```
+//! use ibcm_softroce::{Config, SoftDevice};
+//!
+//! let device = SoftDevice::open(Config::loopback())?;
+//! assert!(device.address().is_loopback());
+//! # Ok::<(), ibcm_softroce::OpenError>(())
+//! ```
+
+mod config;
+mod counters;
+mod error;
+pub mod icrc;
+mod packet;
+mod shell;
+mod transport;
+
+pub use config::{Config, ROCE_UDP_PORT};
+pub use counters::Counters;
+pub use error::OpenError;
+pub use shell::SoftDevice;

@@ -1,0 +1,252 @@
+//! InfiniBand's transport headers, as they follow UDP's. Parsing never panics.
+
+use ibcm_mad::{Pkey, Psn, Qpn, RnrTimer};
+
+use crate::icrc;
+
+pub const BASE_HEADER: usize = 12;
+/// A write of 4096 bytes with immediate data.
+pub const LARGEST_PACKET: usize = BASE_HEADER + 16 + 4 + 4096 + icrc::SIZE;
+
+pub type Buffer = [u8; LARGEST_PACKET];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send,
+    Write,
+    ReadRequest,
+    ReadResponse,
+    Acknowledge,
+    /// A UD send.
+    Datagram,
+    /// An RC request that we do not serve, by its opcode.
+    Unsupported(u8),
+}
+
+/// What an opcode says: the operation, the packet's place in its message, and what rides along.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opcode {
+    pub operation: Operation,
+    pub first: bool,
+    pub last: bool,
+    pub extra: Extra,
+}
+
+/// The meaning of [`Header::extra`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extra {
+    None,
+    Immediate,
+    KeyToInvalidate,
+}
+
+macro_rules! opcodes {
+    ($($code:literal => $operation:ident, $first:literal, $last:literal, $extra:ident;)+) => {
+        impl Opcode {
+            fn from_code(code: u8) -> Option<Self> {
+                let (operation, first, last, extra) = match code {
+                    $($code => (Operation::$operation, $first, $last, Extra::$extra),)+
+                    0x13..=0x15 | 0x1c..=0x1f => return Some(Self::only(Operation::Unsupported(code))),
+                    _ => return None,
+                };
+                Some(Self { operation, first, last, extra })
+            }
+
+            fn code(self) -> u8 {
+                match (self.operation, self.first, self.last, self.extra) {
+                    $((Operation::$operation, $first, $last, Extra::$extra) => $code,)+
+                    (Operation::Unsupported(code), ..) => code,
+                    _ => unreachable!("we never build {self:?}"),
+                }
+            }
+        }
+    };
+}
+
+opcodes! {
+    0x00 => Send, true, false, None;
+    0x01 => Send, false, false, None;
+    0x02 => Send, false, true, None;
+    0x03 => Send, false, true, Immediate;
+    0x04 => Send, true, true, None;
+    0x05 => Send, true, true, Immediate;
+    0x06 => Write, true, false, None;
+    0x07 => Write, false, false, None;
+    0x08 => Write, false, true, None;
+    0x09 => Write, false, true, Immediate;
+    0x0a => Write, true, true, None;
+    0x0b => Write, true, true, Immediate;
+    0x0c => ReadRequest, true, true, None;
+    0x0d => ReadResponse, true, false, None;
+    0x0e => ReadResponse, false, false, None;
+    0x0f => ReadResponse, false, true, None;
+    0x10 => ReadResponse, true, true, None;
+    0x11 => Acknowledge, true, true, None;
+    0x16 => Send, false, true, KeyToInvalidate;
+    0x17 => Send, true, true, KeyToInvalidate;
+    0x64 => Datagram, true, true, None;
+    0x65 => Datagram, true, true, Immediate;
+}
+
+impl Opcode {
+    /// A message of one packet.
+    pub fn only(operation: Operation) -> Self {
+        Self { operation, first: true, last: true, extra: Extra::None }
+    }
+
+    fn has_remote(self) -> bool {
+        self.first && matches!(self.operation, Operation::Write | Operation::ReadRequest)
+    }
+
+    fn has_syndrome(self) -> bool {
+        (self.first || self.last)
+            && matches!(self.operation, Operation::ReadResponse | Operation::Acknowledge)
+    }
+}
+
+/// The responder's memory that a read or write names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+    pub length: u32,
+}
+
+/// A responder's verdict.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Syndrome(pub u8);
+
+impl Syndrome {
+    /// An ACK that gives no credit count.
+    pub const ACK: Self = Self(0x1f);
+    pub const OUT_OF_SEQUENCE: Self = Self(0x60);
+    pub const INVALID_REQUEST: Self = Self(0x61);
+    pub const ACCESS_ERROR: Self = Self(0x62);
+    pub const OPERATION_ERROR: Self = Self(0x63);
+
+    pub fn not_ready(timer: RnrTimer) -> Self {
+        Self(0x20 | timer.code())
+    }
+
+    pub fn is_ack(self) -> bool {
+        self.0 >> 5 == 0
+    }
+
+    pub fn rnr_timer(self) -> Option<RnrTimer> {
+        (self.0 >> 5 == 1).then(|| RnrTimer::from_code(self.0))
+    }
+}
+
+/// Every transport header of a packet. The opcode says which fields after `psn` are on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub opcode: Opcode,
+    pub solicited: bool,
+    pub migrated: bool,
+    pub pkey: Pkey,
+    pub destination: Qpn,
+    pub ack_request: bool,
+    pub psn: Psn,
+    pub qkey: u32,
+    pub source: Qpn,
+    pub remote: Remote,
+    pub syndrome: Syndrome,
+    /// How many messages the responder has taken, in 24 bits.
+    pub messages: u32,
+    pub extra: u32,
+}
+
+const LOW_24: u32 = 0x00ff_ffff;
+
+impl Header {
+    /// A header whose PSN is the low bits of `sequence`.
+    pub fn new(opcode: Opcode, destination: Qpn, sequence: u64) -> Self {
+        Self {
+            opcode,
+            solicited: false,
+            migrated: true,
+            pkey: Pkey::DEFAULT,
+            destination,
+            ack_request: false,
+            psn: Psn(sequence as u32 & Psn::MASK),
+            qkey: 0,
+            source: Qpn(0),
+            remote: Remote::default(),
+            syndrome: Syndrome::ACK,
+            messages: 0,
+            extra: 0,
+        }
+    }
+
+    /// Splits a UDP payload into its headers and its data, without padding or ICRC.
+    pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
+        let mut rest = datagram.split_last_chunk::<{ icrc::SIZE }>()?.0;
+        let mut word = || {
+            let bytes;
+            (bytes, rest) = rest.split_first_chunk()?;
+            Some(u32::from_be_bytes(*bytes))
+        };
+        let [code, flags, pkey @ ..] = word()?.to_be_bytes();
+        let (opcode, version, padding) = (Opcode::from_code(code)?, flags & 0xf, flags >> 4 & 3);
+        let (destination, sequence) = (Qpn(word()? & LOW_24), word()?);
+        let mut header = Self {
+            solicited: flags & 0x80 != 0,
+            migrated: flags & 0x40 != 0,
+            pkey: Pkey(u16::from_be_bytes(pkey)),
+            ack_request: sequence >> 31 != 0,
+            ..Self::new(opcode, destination, sequence.into())
+        };
+        if opcode.operation == Operation::Datagram {
+            (header.qkey, header.source) = (word()?, Qpn(word()? & LOW_24));
+        }
+        if opcode.has_remote() {
+            let address = u64::from(word()?) << 32 | u64::from(word()?);
+            header.remote = Remote { address, key: word()?, length: word()? };
+        }
+        if opcode.has_syndrome() {
+            let both = word()?;
+            (header.syndrome, header.messages) = (Syndrome((both >> 24) as u8), both & LOW_24);
+        }
+        if opcode.extra != Extra::None {
+            header.extra = word()?;
+        }
+        let data = &rest[..rest.len().checked_sub(padding.into())?];
+        let well_formed = version == 0 && rest.len() % 4 == 0 && datagram.len() <= LARGEST_PACKET;
+        well_formed.then_some((header, data))
+    }
+
+    /// Lays out a packet with `length` bytes of data, at most 4096, and room for the ICRC.
+    /// Returns the whole packet, and where its data is to go.
+    pub fn emit<'a>(&self, length: usize, buffer: &'a mut Buffer) -> (&'a mut [u8], usize) {
+        let padding = length.next_multiple_of(4) - length;
+        let mut start = 0;
+        let mut word = |value: u32| {
+            buffer[start..start + 4].copy_from_slice(&value.to_be_bytes());
+            start += 4;
+        };
+        let flags =
+            u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6 | (padding as u8) << 4;
+        word(u32::from(self.opcode.code()) << 24 | u32::from(flags) << 16 | u32::from(self.pkey.0));
+        word(self.destination.0 & LOW_24);
+        word(u32::from(self.ack_request) << 31 | self.psn.0);
+        if self.opcode.operation == Operation::Datagram {
+            word(self.qkey);
+            word(self.source.0);
+        }
+        if self.opcode.has_remote() {
+            word((self.remote.address >> 32) as u32);
+            word(self.remote.address as u32);
+            word(self.remote.key);
+            word(self.remote.length);
+        }
+        if self.opcode.has_syndrome() {
+            word(u32::from(self.syndrome.0) << 24 | self.messages & LOW_24);
+        }
+        if self.opcode.extra != Extra::None {
+            word(self.extra);
+        }
+        let packet = &mut buffer[..start + length + padding + icrc::SIZE];
+        packet[start + length..].fill(0);
+        (packet, start)
+    }
+}

@@ -1,0 +1,198 @@
+//! The soft device behind the datapath's seam.
+//!
+//! A region's handle is its key, and a queue pair's its number. Channels and completion queues are
+//! used without the engine's lock, so their handles are pointers.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ibcm_datapath::seam::{
+    Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
+    SendRequest, Sharing, WorkCompletion,
+};
+use ibcm_mad::port::PortTables;
+use ibcm_mad::{Access, QpAttributes, Qpn, Timeout};
+use rustix::io::Errno;
+
+use super::SoftDevice;
+use super::mailbox::Mailbox;
+use crate::transport::{CompletionQueue, READ_DEPTH, invalid};
+
+const QUEUE_DEPTH: u32 = 16_384;
+const SEGMENTS: u32 = 32;
+const INLINE_BYTES: u32 = 1024;
+const COMPLETIONS: u32 = 1 << 20;
+/// 134 ms: the engine is a thread, and has to wait for a core.
+const ACK_DELAY: Timeout = Timeout::from_exponent(15);
+
+type Channel = Mailbox<Handle>;
+
+/// What a completion queue's handle points to.
+struct Completions {
+    queue: Arc<CompletionQueue>,
+    channel: Option<Arc<Channel>>,
+}
+
+fn handle_of<T>(object: *const T) -> Handle {
+    Handle(object.expose_provenance())
+}
+
+fn pointer<T>(handle: Handle) -> *const T {
+    ptr::with_exposed_provenance(handle.0)
+}
+
+fn number(queue_pair: Handle) -> Qpn {
+    Qpn(queue_pair.0 as u32)
+}
+
+// SAFETY: the transport reaches memory only through `Memory`, which checks the key, bounds and
+// rights of each packet under the same lock that destroys regions and queue pairs.
+unsafe impl Backend for SoftDevice {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        let mut limits = Limits::default();
+        (limits.queue_depth, limits.segments) = (QUEUE_DEPTH, SEGMENTS);
+        (limits.responder_resources, limits.initiator_depth) = (READ_DEPTH, READ_DEPTH);
+        (limits.completions, limits.ack_delay) = (COMPLETIONS, ACK_DELAY);
+        limits
+    }
+
+    fn create_domain(&self) -> io::Result<Handle> {
+        Ok(Handle(self.domains_made.fetch_add(1, Relaxed) + 1))
+    }
+
+    unsafe fn register(
+        &self,
+        domain: Handle,
+        memory: *mut [u8],
+        access: Access,
+        sharing: Sharing,
+    ) -> io::Result<Registration> {
+        let regions = &mut self.engine.lock().transport.memory;
+        // SAFETY: the caller keeps the memory valid until the region is destroyed.
+        let key = unsafe { regions.register(domain, memory, access, sharing)? };
+        Ok(Registration { handle: Handle(key as usize), local_key: key, remote_key: key })
+    }
+
+    fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
+        let channel = Arc::new(Channel::new()?);
+        let descriptor = channel.bell.as_fd().as_raw_fd();
+        Ok((handle_of(Box::into_raw(Box::new(channel))), descriptor))
+    }
+
+    unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>> {
+        // SAFETY: the handle is a live channel's.
+        Ok(unsafe { &*pointer::<Arc<Channel>>(channel) }.pop())
+    }
+
+    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
+        if !(1..=COMPLETIONS).contains(&entries) {
+            return Err(Errno::INVAL.into());
+        }
+        // SAFETY: the handle is a live channel's, or null for none.
+        let channel = unsafe { pointer::<Arc<Channel>>(channel).as_ref() }.cloned();
+        let place = Box::into_raw(Box::<Completions>::new_uninit());
+        let (handle, listener) = (handle_of(place), channel.clone());
+        let notify = move || listener.iter().for_each(|channel| channel.push(handle));
+        let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
+        // SAFETY: the place was just allocated, and nobody has its handle yet.
+        unsafe { (*place).write(Completions { queue, channel }) };
+        Ok(handle)
+    }
+
+    unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
+        // SAFETY: the handle is a live completion queue's.
+        unsafe { &*pointer::<Completions>(completions) }.queue.arm();
+        Ok(())
+    }
+
+    unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize> {
+        // SAFETY: the handle is a live completion queue's.
+        let queue = &unsafe { &*pointer::<Completions>(completions) }.queue;
+        match queue.poll(into)? {
+            0 => {
+                self.engine.drive_if_free();
+                queue.poll(into)
+            }
+            count => Ok(count),
+        }
+    }
+
+    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
+        let capacity = &parts.capacity;
+        if capacity.sends.max(capacity.receives) > QUEUE_DEPTH
+            || capacity.send_segments.max(capacity.receive_segments) > SEGMENTS
+            || capacity.inline_bytes > INLINE_BYTES
+        {
+            return Err(Errno::INVAL.into());
+        }
+        // SAFETY: the handle is a live completion queue's.
+        let queue = Arc::clone(&unsafe { &*pointer::<Completions>(parts.completions) }.queue);
+        let qpn = self.engine.lock().transport.create(parts.domain, queue, capacity)?;
+        Ok((Handle(qpn.0 as usize), qpn))
+    }
+
+    unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
+        if let Some(mtu) = attributes.mtu {
+            let ours = self.status()?.mtu;
+            if mtu.min(ours) != mtu {
+                return Err(invalid(format!("an MTU of {mtu} is above the port's, {ours}")));
+            }
+        }
+        self.engine.with(|state, now| {
+            state.transport.modify(number(queue_pair), attributes, now, &mut state.outlet)
+        })
+    }
+
+    unsafe fn query(&self, queue_pair: Handle) -> io::Result<QpAttributes> {
+        self.engine.lock().transport.query(number(queue_pair))
+    }
+
+    unsafe fn post_send(
+        &self,
+        queue_pair: Handle,
+        requests: &[SendRequest],
+    ) -> Result<(), PartialPost> {
+        let qpn = number(queue_pair);
+        // SAFETY: the caller's promise.
+        self.engine.with(|state, _| unsafe { state.transport.post_send(qpn, requests) })
+    }
+
+    unsafe fn post_receive(
+        &self,
+        queue_pair: Handle,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        // SAFETY: the caller's promise.
+        unsafe { self.engine.lock().transport.post_receive(number(queue_pair), requests) }
+    }
+
+    unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
+        match kind {
+            Object::Domain => {}
+            Object::Region => self.engine.lock().transport.memory.deregister(handle.0 as u32)?,
+            Object::QueuePair => self.engine.with(|state, now| {
+                state.transport.destroy(number(handle), now, &mut state.outlet)
+            })?,
+            Object::Channel => {
+                // SAFETY: the handle came from this kind of box, and is not used again.
+                drop(unsafe { Box::from_raw(pointer::<Arc<Channel>>(handle).cast_mut()) });
+            }
+            Object::CompletionQueue => {
+                // SAFETY: the handle came from this kind of box, and is not used again.
+                let gone = unsafe { Box::from_raw(pointer::<Completions>(handle).cast_mut()) };
+                if let Some(channel) = &gone.channel {
+                    channel.change(|waiting| waiting.retain(|&queue| queue != handle));
+                }
+            }
+            _ => return Err(Errno::INVAL.into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! UDP sockets that never block, with the traffic class and hop limit of each datagram.
+//!
+//! None is ever connected: only then does Linux send the IPv4 identification 0 that our ICRC
+//! assumes.
+
+use std::io;
+use std::mem::zeroed;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
+use rustix::net::addr::SocketAddrStorage;
+use rustix::net::{SocketAddrAny, sockopt};
+
+use crate::transport::Route;
+
+/// From `linux/udp.h`. Linux's rxe sends no UDP checksum, even over IPv6.
+const UDP_NO_CHECK6_RX: c_int = 102;
+
+/// A control message that holds one integer, padded as the kernel expects.
+#[repr(C)]
+struct Control {
+    header: libc::cmsghdr,
+    value: c_int,
+}
+
+impl Control {
+    fn new(level: c_int, kind: c_int, value: u8) -> Self {
+        // SAFETY: it is all integers.
+        let mut header: libc::cmsghdr = unsafe { zeroed() };
+        header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<c_int>()) as _;
+        (header.cmsg_level, header.cmsg_type) = (level, kind);
+        Self { header, value: value.into() }
+    }
+}
+
+pub struct Arrival {
+    pub from: SocketAddr,
+    pub length: usize,
+    pub traffic_class: u8,
+}
+
+pub struct Socket {
+    socket: UdpSocket,
+    pub local: SocketAddr,
+}
+
+impl Socket {
+    pub fn for_receiving(local: SocketAddr, buffer: usize) -> io::Result<Self> {
+        let this = Self::bind(local)?;
+        // The kernel doubles it.
+        sockopt::set_socket_recv_buffer_size(&this, (buffer / 2).min(1 << 29))?;
+        if local.is_ipv4() {
+            this.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+        } else {
+            this.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+            this.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
+        }
+        Ok(this)
+    }
+
+    /// A socket on any free port of `local`'s address.
+    pub fn for_sending(mut local: SocketAddr) -> io::Result<Self> {
+        local.set_port(0);
+        let this = Self::bind(local)?;
+        sockopt::set_socket_send_buffer_size(&this, 1 << 20)?;
+        // Nobody reads it.
+        sockopt::set_socket_recv_buffer_size(&this, 0)?;
+        if local.is_ipv4() {
+            this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+        } else {
+            this.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        }
+        Ok(this)
+    }
+
+    fn bind(local: SocketAddr) -> io::Result<Self> {
+        let socket = UdpSocket::bind(local)?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { local: socket.local_addr()?, socket })
+    }
+
+    fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+        let (socket, size) = (self.socket.as_raw_fd(), size_of::<c_int>() as _);
+        // SAFETY: the kernel reads one integer.
+        match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), size) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub fn send(&self, to: SocketAddr, route: &Route, datagram: &[u8]) -> io::Result<()> {
+        let (level, class, hops) = match to {
+            SocketAddr::V4(_) => (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
+            SocketAddr::V6(_) => (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
+        };
+        let mut controls = [
+            Control::new(level, class, route.traffic_class),
+            Control::new(level, hops, route.hop_limit),
+        ];
+        let to = SocketAddrAny::from(to);
+        let mut data =
+            libc::iovec { iov_base: datagram.as_ptr().cast_mut().cast(), iov_len: datagram.len() };
+        let message = message(to.as_ptr().cast_mut(), to.addr_len(), &mut data, &mut controls);
+        // SAFETY: the message points to locals and to `datagram`, which the kernel only reads.
+        match unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message, 0) } {
+            0.. => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// The next datagram, cut to the buffer's length.
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
+        // SAFETY: it is all integers.
+        let mut from: SocketAddrStorage = unsafe { zeroed() };
+        let mut controls = [Control::new(0, 0, 0)];
+        let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let mut message =
+            message(&mut from, size_of::<SocketAddrStorage>() as _, &mut data, &mut controls);
+        // SAFETY: the message points to locals and to `buffer`, each with its length.
+        let length = unsafe { libc::recvmsg(self.socket.as_raw_fd(), &mut message, 0) };
+        let length = usize::try_from(length).ok()?;
+        // SAFETY: the kernel has written an address of this length.
+        let from = unsafe { SocketAddrAny::read(&from, message.msg_namelen) };
+        // IPv4 gives a byte, and IPv6 an integer.
+        let class = controls[0].value;
+        let traffic_class = if self.local.is_ipv4() { class.to_ne_bytes()[0] } else { class as u8 };
+        Some(Arrival { from: from.try_into().ok()?, length, traffic_class })
+    }
+}
+
+fn message(
+    address: *mut SocketAddrStorage,
+    address_length: u32,
+    data: &mut libc::iovec,
+    controls: &mut [Control],
+) -> libc::msghdr {
+    // SAFETY: it is all integers and raw pointers.
+    let mut message: libc::msghdr = unsafe { zeroed() };
+    (message.msg_name, message.msg_namelen) = (address.cast(), address_length);
+    (message.msg_iov, message.msg_iovlen) = (data, 1);
+    message.msg_controllen = size_of_val(controls) as _;
+    message.msg_control = controls.as_mut_ptr().cast();
+    message
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

@@ -1,0 +1,181 @@
+//! Opening and closing a soft device, and its port's tables.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::{fmt, io};
+
+use ibcm_mad::port::{GidEntry, GidKind, LinkLayer, PortState, PortStatus, PortTables};
+use ibcm_mad::{Gid, Guid, Lid, Mtu, Pkey};
+use rustix::net::netdevice;
+
+use super::datagram::Socket;
+use super::engine::Engine;
+use super::interface;
+use crate::transport::is_unicast;
+use crate::{Config, Counters, OpenError};
+
+/// Random loopback addresses that are tried. If all are taken, a wildcard socket has the port.
+const LOOPBACK_TRIES: usize = 8;
+
+/// A RoCE v2 device on one IP address.
+///
+/// It is a datapath [`Backend`](ibcm_datapath::seam::Backend), a
+/// [`MadPort`](ibcm_mad::port::MadPort), and that port's [`PortTables`].
+/// Dropping it stops its thread and frees its UDP port.
+pub struct SoftDevice {
+    pub(super) name: String,
+    pub(super) engine: Arc<Engine>,
+    pub(super) mads_sent: AtomicU64,
+    pub(super) domains_made: AtomicUsize,
+    interface_index: u32,
+    largest_mtu: Mtu,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl SoftDevice {
+    /// Takes the UDP port on the configured address, and starts the engine thread.
+    pub fn open(config: Config) -> Result<Arc<Self>, OpenError> {
+        for (valid, need) in [
+            (config.udp_port != 0, "a UDP port other than 0"),
+            (config.mtu.bytes().is_some(), "an MTU from 256 to 4096"),
+            ((0.0..=1.0).contains(&config.loss), "a probability of loss from 0 to 1"),
+        ] {
+            valid.then_some(()).ok_or(OpenError::InvalidConfig(need))?;
+        }
+        let (socket, interface_index) = match config.address {
+            Some(address) => bind(address, &config)?,
+            None => bind_loopback(&config)?,
+        };
+        let (_, mtu) = link(&socket, interface_index, config.mtu)?;
+        let name = format!("soft:{}", socket.local.ip());
+        let engine = Arc::new(Engine::new(socket, mtu.bytes().unwrap_or(0), &config)?);
+        let shared = Arc::clone(&engine);
+        let thread =
+            thread::Builder::new().name("ibcm-softroce".into()).spawn(move || shared.run())?;
+        Ok(Arc::new(Self {
+            name,
+            engine,
+            mads_sent: AtomicU64::new(0),
+            domains_made: AtomicUsize::new(0),
+            interface_index,
+            largest_mtu: config.mtu,
+            thread: Some(thread),
+        }))
+    }
+
+    /// Its IP address, which is also its one GID.
+    pub fn address(&self) -> IpAddr {
+        self.engine.socket.local.ip()
+    }
+
+    /// What it has sent, received and dropped so far.
+    pub fn counters(&self) -> Counters {
+        let state = self.engine.lock();
+        let Counters { packets_sent, dropped_send_failed, dropped_on_purpose, .. } =
+            state.outlet.counters;
+        Counters {
+            packets_sent,
+            dropped_send_failed,
+            dropped_on_purpose,
+            ..state.transport.counters
+        }
+    }
+
+    /// A locally administered EUI-64: the UDP port, then the IPv4 address or a digest of IPv6's.
+    fn node_guid(&self) -> Guid {
+        let (prefix, address) = match self.address() {
+            IpAddr::V4(address) => (0x0204, address.to_bits()),
+            IpAddr::V6(address) => (0x0206, crc32fast::hash(&address.octets())),
+        };
+        Guid(prefix << 48 | u64::from(self.engine.socket.local.port()) << 32 | u64::from(address))
+    }
+}
+
+fn bind_loopback(config: &Config) -> Result<(Socket, u32), OpenError> {
+    // Not 127.0.x.y, where other programs have their fixed addresses.
+    let attempt =
+        || bind(Ipv4Addr::from(rand::random_range(0x7f01_0000..0x7fff_ffff)).into(), config);
+    (1..LOOPBACK_TRIES).fold(attempt(), |result, _| match result {
+        Err(OpenError::PortInUse(_)) => attempt(),
+        other => other,
+    })
+}
+
+/// The device's socket, and the index of its interface.
+fn bind(address: IpAddr, config: &Config) -> Result<(Socket, u32), OpenError> {
+    if !is_unicast(address) {
+        return Err(OpenError::NotUnicast(address));
+    }
+    let name = interface::find(address, config.interface.as_deref())?;
+    let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
+    let index = netdevice::name_to_index(any_socket, &name).map_err(io::Error::from)?;
+    let local = match address {
+        IpAddr::V4(_) => SocketAddr::new(address, config.udp_port),
+        IpAddr::V6(address) => SocketAddrV6::new(address, config.udp_port, 0, index).into(),
+    };
+    match Socket::for_receiving(local, config.receive_buffer) {
+        Ok(socket) => Ok((socket, index)),
+        Err(error) => Err(match error.kind() {
+            io::ErrorKind::AddrInUse => OpenError::PortInUse(local),
+            io::ErrorKind::AddrNotAvailable => OpenError::NotLocal(address),
+            _ => error.into(),
+        }),
+    }
+}
+
+/// An interface that is too narrow for the smallest MTU counts as down.
+fn link(socket: &Socket, index: u32, largest: Mtu) -> io::Result<(PortState, Mtu)> {
+    let (running, link_mtu) = interface::condition(socket.as_fd(), index)?;
+    let mtu = Mtu::over_ethernet(link_mtu);
+    let state = if running && mtu.is_some() { PortState::Active } else { PortState::Down };
+    Ok((state, mtu.unwrap_or(Mtu::Bytes256).min(largest)))
+}
+
+impl PortTables for SoftDevice {
+    fn status(&self) -> io::Result<PortStatus> {
+        let (state, mtu) = link(&self.engine.socket, self.interface_index, self.largest_mtu)?;
+        Ok(PortStatus {
+            state,
+            link_layer: LinkLayer::Ethernet,
+            node_guid: self.node_guid(),
+            mtu,
+            lid: Lid(0),
+            lid_mask_bits: 0,
+            sm_lid: Lid(0),
+            sm_service_level: 0,
+        })
+    }
+
+    fn gid(&self, index: u8) -> io::Result<Option<GidEntry>> {
+        let interface = match netdevice::index_to_name(&self.engine.socket, self.interface_index) {
+            Err(rustix::io::Errno::NODEV) => return Ok(None),
+            name => Some(name?),
+        };
+        let gid = Gid::from(self.address());
+        Ok((index == 0).then_some(GidEntry { index, gid, kind: GidKind::RoceV2, interface }))
+    }
+
+    fn last_gid_index(&self) -> u8 {
+        0
+    }
+
+    fn pkeys(&self) -> io::Result<Vec<Pkey>> {
+        Ok(vec![Pkey::DEFAULT])
+    }
+}
+
+impl Drop for SoftDevice {
+    fn drop(&mut self) {
+        self.engine.stop();
+        let _a_panic_was_reported = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for SoftDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SoftDevice").field(&self.name).finish()
+    }
+}

@@ -1,0 +1,181 @@
+//! Joins the transport to its sockets and the clock. Whoever holds the lock drives it: the engine
+//! thread, or a caller that posts or polls.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use ibcm_mad::Qpn;
+use ibcm_mad::port::Envelope;
+use parking_lot::{Mutex, MutexGuard};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt;
+
+use super::datagram::{Arrival, Socket};
+use super::mailbox::{Bell, Mailbox};
+use super::management;
+use super::outlet::Outlet;
+use crate::packet::{Header, LARGEST_PACKET};
+use crate::transport::Transport;
+use crate::{Config, icrc};
+
+/// Datagrams that are read before answers go out.
+const BATCH: usize = 32;
+/// The least that the kernel charges a socket for a datagram, beyond its bytes.
+const DATAGRAM_OVERHEAD: usize = 512;
+
+pub struct Engine {
+    pub socket: Socket,
+    pub mads: Mailbox<Envelope>,
+    receive_buffer: usize,
+    state: Mutex<State>,
+    bell: Bell,
+}
+
+pub struct State {
+    pub transport: Transport,
+    pub outlet: Outlet,
+    /// One byte too long for any packet, so that a datagram that was cut short is refused.
+    buffer: Box<[u8; LARGEST_PACKET + 1]>,
+    /// Since when the socket has not been empty, and how much may be left from before then.
+    backlog: Option<(Instant, usize)>,
+    thread: Thread,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Thread {
+    Awake,
+    AsleepUntil(Option<Instant>),
+    Stopping,
+}
+
+impl Engine {
+    pub fn new(socket: Socket, mtu: usize, config: &Config) -> io::Result<Self> {
+        let receive_buffer = sockopt::socket_recv_buffer_size(&socket)?;
+        // A peer's buffer is taken to be like ours, and a third of it is left for MADs and ACKs.
+        // The kernel rounds a packet's memory up to a power of two.
+        let window = receive_buffer * 2 / 3 / (2 * mtu + DATAGRAM_OVERHEAD);
+        let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
+        let state = State {
+            transport: Transport::new(socket.local.ip(), window as u64, seeds),
+            outlet: Outlet::new(socket.local, config)?,
+            buffer: Box::new([0; LARGEST_PACKET + 1]),
+            backlog: None,
+            thread: Thread::Awake,
+        };
+        let (mads, bell) = (Mailbox::new()?, Bell::new()?);
+        Ok(Self { socket, mads, receive_buffer, state: Mutex::new(state), bell })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Runs `act`, and sends what it has made ready.
+    pub fn with<R>(&self, act: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let mut state = self.lock();
+        let now = Instant::now();
+        state.outlet.now = now;
+        let result = act(&mut state, now);
+        self.transmit(&mut state);
+        result
+    }
+
+    /// Does a round of the engine's work, unless somebody else is at it.
+    pub fn drive_if_free(&self) {
+        if let Some(mut state) = self.state.try_lock() {
+            self.drive(&mut state);
+        }
+    }
+
+    /// The engine thread.
+    pub fn run(&self) {
+        let mut state = self.lock();
+        while state.thread != Thread::Stopping {
+            state.thread = Thread::Awake;
+            self.drive(&mut state);
+            if state.backlog.is_some() || state.transport.has_output() {
+                MutexGuard::bump(&mut state);
+            } else {
+                let deadline = state.transport.deadline();
+                state.thread = Thread::AsleepUntil(deadline);
+                MutexGuard::unlocked(&mut state, || self.sleep(deadline));
+            }
+        }
+    }
+
+    pub fn stop(&self) {
+        self.lock().thread = Thread::Stopping;
+        self.bell.ring();
+    }
+
+    fn sleep(&self, deadline: Option<Instant>) {
+        let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
+        let mut sources =
+            [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&self.bell, PollFlags::IN)];
+        if poll(&mut sources, wait.as_ref()).is_err() {
+            // A signal, or a limit that has been lowered: go on, but do not spin.
+            std::thread::sleep(Duration::from_micros(100));
+        }
+        if !sources[1].revents().is_empty() {
+            self.bell.silence();
+        }
+    }
+
+    /// A timer fires only once everything that came before it was due has been read.
+    fn drive(&self, state: &mut State) {
+        let now = Instant::now();
+        state.outlet.now = now;
+        let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
+        let emptied = (0..BATCH).any(|_| {
+            let Some(arrival) = self.socket.receive(&mut *state.buffer) else { return true };
+            unread = unread.saturating_sub(arrival.length + DATAGRAM_OVERHEAD);
+            self.deliver(state, &arrival, now);
+            false
+        });
+        if emptied {
+            state.transport.expire(now);
+        } else if unread == 0 {
+            state.transport.expire(since);
+            state.backlog = Some((now, self.receive_buffer));
+        } else {
+            state.backlog = Some((since, unread));
+        }
+        self.transmit(state);
+    }
+
+    fn deliver(&self, state: &mut State, arrival: &Arrival, now: Instant) {
+        let datagram = &state.buffer[..arrival.length];
+        let counters = &mut state.transport.counters;
+        counters.packets_received += 1;
+        let Some((header, data)) = Header::parse(datagram) else {
+            counters.dropped_malformed += 1;
+            return;
+        };
+        if !icrc::verify(arrival.from, self.socket.local, datagram) {
+            counters.dropped_icrc += 1;
+            return;
+        }
+        state.outlet.heard_from(arrival.from.ip());
+        if header.destination == Qpn::GENERAL_SERVICES {
+            management::deliver(&self.mads, arrival, &header, data, counters);
+        } else {
+            state.transport.receive(arrival.from.ip(), &header, data, now);
+        }
+    }
+
+    /// Sends some of what is ready, and wakes the thread if it would be late for the rest.
+    fn transmit(&self, state: &mut State) {
+        if state.transport.has_output() {
+            state.transport.transmit(Instant::now(), &mut state.outlet);
+        }
+        let Thread::AsleepUntil(waking) = state.thread else { return };
+        let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
+        if state.transport.has_output() || state.transport.deadline().is_some_and(too_late) {
+            state.thread = Thread::Awake;
+            self.bell.ring();
+        }
+    }
+}

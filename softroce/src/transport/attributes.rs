@@ -1,0 +1,71 @@
+//! Which attributes each transition of an RC queue pair needs and allows.
+
+use std::io;
+
+use ibcm_mad::QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
+use ibcm_mad::{Mtu, Psn, QpAttributes};
+
+/// The most reads that a queue pair has outstanding, in each direction.
+pub const READ_DEPTH: u8 = 16;
+
+type Fields = &'static [&'static str];
+
+const FOR_INIT: Fields = &["port", "pkey_index", "access"];
+const FOR_RECEIVING: Fields =
+    &["address", "mtu", "peer_qpn", "receive_psn", "responder_resources", "rnr_timer"];
+const FOR_SENDING: Fields =
+    &["send_psn", "initiator_depth", "ack_timeout", "retry_count", "rnr_retry_count"];
+
+pub fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// The attributes after `change`, if verbs allows it.
+pub fn apply(current: &QpAttributes, change: &QpAttributes) -> io::Result<QpAttributes> {
+    let from = current.state.unwrap_or(Reset);
+    let to = change.state.unwrap_or(from);
+    let refuse = |why: &str| invalid(format!("a queue pair cannot go from {from} to {to}{why}"));
+    let (required, optional): (Fields, Fields) = match (from, to) {
+        (_, Reset) | (Init | ReadyToReceive | ReadyToSend | Error, Error) => (&[], &[]),
+        (Reset, Init) => (FOR_INIT, &[]),
+        (Init, Init) => (&[], FOR_INIT),
+        (Init, ReadyToReceive) => (FOR_RECEIVING, &["access", "pkey_index"]),
+        (ReadyToReceive, ReadyToSend) => (FOR_SENDING, &["access", "rnr_timer"]),
+        (ReadyToSend, ReadyToSend) => (&[], &["access", "rnr_timer"]),
+        _ => return Err(refuse("")),
+    };
+
+    let mut next = if to == Reset { QpAttributes::default() } else { *current };
+    next.state = Some(to);
+    macro_rules! take {
+        ($($field:ident: $in_range:expr,)+) => {$(
+            let name = stringify!($field);
+            match change.$field {
+                None if required.contains(&name) => return Err(refuse(&format!(" without {name}"))),
+                None => {}
+                Some(_) if !required.contains(&name) && !optional.contains(&name) => {
+                    return Err(refuse(&format!(" and set {name}")));
+                }
+                value if value.is_some_and($in_range) => next.$field = value,
+                Some(value) => return Err(refuse(&format!(": {name} {value:?} is out of range"))),
+            }
+        )+};
+    }
+    take! {
+        port: |port| port == 1,
+        pkey_index: |index| index == 0,
+        access: |_| true,
+        address: |_| true,
+        mtu: |mtu: Mtu| mtu.bytes().is_some(),
+        peer_qpn: |qpn| qpn.0 <= Psn::MASK,
+        receive_psn: |_| true,
+        responder_resources: |depth| depth <= READ_DEPTH,
+        rnr_timer: |_| true,
+        send_psn: |_| true,
+        initiator_depth: |depth| depth <= READ_DEPTH,
+        ack_timeout: |_| true,
+        retry_count: |count| count <= 7,
+        rnr_retry_count: |count| count <= 7,
+    }
+    Ok(next)
+}

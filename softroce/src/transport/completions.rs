@@ -1,0 +1,60 @@
+//! Completion queues. Each has a lock of its own, so that polling never waits for the engine.
+
+use std::collections::VecDeque;
+use std::io;
+
+use ibcm_datapath::seam::WorkCompletion;
+use parking_lot::Mutex;
+
+type Notify = Box<dyn Fn() + Send + Sync>;
+
+pub struct CompletionQueue {
+    capacity: usize,
+    state: Mutex<State>,
+    notify: Notify,
+}
+
+struct State {
+    entries: VecDeque<WorkCompletion>,
+    armed: bool,
+    overrun: bool,
+}
+
+impl CompletionQueue {
+    pub fn new(capacity: usize, notify: Notify) -> Self {
+        let entries = VecDeque::with_capacity(capacity);
+        Self {
+            capacity,
+            state: Mutex::new(State { entries, armed: false, overrun: false }),
+            notify,
+        }
+    }
+
+    pub fn push(&self, completion: WorkCompletion) {
+        let mut state = self.state.lock();
+        state.overrun |= state.entries.len() == self.capacity;
+        if !state.overrun {
+            state.entries.push_back(completion);
+        }
+        let armed = std::mem::take(&mut state.armed);
+        drop(state);
+        if armed {
+            (self.notify)();
+        }
+    }
+
+    pub fn arm(&self) {
+        self.state.lock().armed = true;
+    }
+
+    /// After an overrun it gives what it had kept, and then fails for good.
+    pub fn poll(&self, into: &mut [WorkCompletion]) -> io::Result<usize> {
+        let mut state = self.state.lock();
+        if state.overrun && state.entries.is_empty() {
+            return Err(io::Error::other("the completion queue overran; make it larger"));
+        }
+        let count = into.len().min(state.entries.len());
+        into.iter_mut().zip(state.entries.drain(..count)).for_each(|(slot, entry)| *slot = entry);
+        Ok(count)
+    }
+}

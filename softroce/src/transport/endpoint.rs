@@ -1,0 +1,76 @@
+//! What both halves of a queue pair work with.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ibcm_datapath::seam::{Handle, WorkCompletion};
+use ibcm_mad::{Access, QpAttributes, Qpn};
+
+use super::completions::CompletionQueue;
+use super::memory::{Denied, Memory, View};
+use super::route::{Route, Wire};
+use super::window::Window;
+use crate::Counters;
+use crate::packet::{Buffer, Header, Opcode};
+
+/// A queue pair's identity and settings.
+pub struct Endpoint {
+    pub qpn: Qpn,
+    pub domain: Handle,
+    pub completions: Arc<CompletionQueue>,
+    pub attributes: QpAttributes,
+    /// The path MTU in bytes, from RTR on.
+    pub mtu: u32,
+}
+
+impl Endpoint {
+    pub fn complete(&self, completion: WorkCompletion) {
+        self.completions.push(WorkCompletion { qpn: self.qpn.0, ..completion });
+    }
+
+    pub fn complete_in_error(&self, id: u64, status: u32) {
+        self.complete(WorkCompletion { id, status, ..WorkCompletion::default() });
+    }
+}
+
+/// The queue pair must go to ERR. The request at fault has been completed.
+pub struct Failed;
+
+/// Everything outside its own state that one step of a connected queue pair touches.
+pub struct Context<'a> {
+    pub now: Instant,
+    pub endpoint: &'a Endpoint,
+    pub route: Route,
+    pub window: &'a mut Window,
+    pub memory: &'a Memory,
+    pub counters: &'a mut Counters,
+    pub buffer: &'a mut Buffer,
+}
+
+impl<'a> Context<'a> {
+    pub fn view(&self, need: Access) -> View<'a> {
+        self.memory.view(self.endpoint.domain, need)
+    }
+
+    pub fn header(&self, opcode: Opcode, sequence: u64) -> Header {
+        Header::new(opcode, self.endpoint.attributes.peer_qpn.unwrap_or_default(), sequence)
+    }
+
+    /// Sends a packet whose `length` bytes of data come from `fill`, unless that fails.
+    pub fn send(
+        &mut self,
+        wire: &mut dyn Wire,
+        header: &Header,
+        length: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+    ) -> Result<(), Denied> {
+        let (packet, start) = header.emit(length as usize, self.buffer);
+        fill(&mut packet[start..][..length as usize])?;
+        wire.send(&self.route, packet);
+        Ok(())
+    }
+
+    pub fn send_empty(&mut self, wire: &mut dyn Wire, header: &Header) {
+        wire.send(&self.route, header.emit(0, self.buffer).0);
+    }
+}

@@ -1,0 +1,261 @@
+//! The RC transport, with no sockets and no clock.
+//!
+//! Its driver feeds it posts and packets, calls [`Transport::expire`] once the input is read,
+//! then [`Transport::transmit`], and comes back at once if there is more output, or else by
+//! [`Transport::deadline`].
+
+mod attributes;
+mod completions;
+mod endpoint;
+mod memory;
+mod names;
+mod queue_pair;
+mod read_replies;
+mod requester;
+mod responder;
+mod retry;
+mod route;
+mod schedule;
+mod send_work;
+mod sequence;
+mod window;
+mod work_queue;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use attributes::{READ_DEPTH, invalid};
+pub use completions::CompletionQueue;
+use endpoint::{Context, Endpoint, Failed};
+use ibcm_datapath::seam::{Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
+use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
+use memory::Memory;
+use names::Names;
+use queue_pair::QueuePair;
+use rand::rngs::StdRng;
+use requester::Requester;
+use responder::Responder;
+pub use route::{DEFAULT_HOP_LIMIT, Route, Wire, is_unicast};
+use rustix::io::Errno;
+use schedule::Schedule;
+
+use crate::Counters;
+use crate::packet::{Buffer, Header, LARGEST_PACKET, Operation};
+
+/// Turns of each kind in one call of [`Transport::transmit`], so that input is not kept waiting.
+const TURNS: usize = 8;
+
+pub struct Transport {
+    pub memory: Memory,
+    pub counters: Counters,
+    address: IpAddr,
+    largest_window: u64,
+    pairs: HashMap<Qpn, Box<QueuePair>>,
+    numbers: Names,
+    schedule: Schedule,
+    /// The ACKs that queue pairs still owed when they failed.
+    last_words: Vec<(Route, Header)>,
+    buffer: Box<Buffer>,
+}
+
+impl Transport {
+    /// At most `largest_window` packets are ever on their way to one peer.
+    pub fn new(address: IpAddr, largest_window: u64, mut seeds: StdRng) -> Self {
+        Self {
+            memory: Memory::new(&mut seeds),
+            counters: Counters::default(),
+            address,
+            largest_window: largest_window.min(2 * read_replies::BURST),
+            pairs: HashMap::new(),
+            // The lowest numbers and the highest have special meanings.
+            numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
+            schedule: Schedule::default(),
+            last_words: Vec::new(),
+            buffer: Box::new([0; LARGEST_PACKET]),
+        }
+    }
+
+    pub fn create(
+        &mut self,
+        domain: Handle,
+        completions: Arc<CompletionQueue>,
+        capacity: &Capacity,
+    ) -> io::Result<Qpn> {
+        let qpn = Qpn(self.numbers.take().ok_or(Errno::NOMEM)?);
+        let attributes = QpAttributes::for_state(QpState::Reset);
+        let endpoint = Endpoint { qpn, domain, completions, attributes, mtu: 0 };
+        self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, capacity)));
+        Ok(qpn)
+    }
+
+    pub fn destroy(&mut self, qpn: Qpn, now: Instant, wire: &mut dyn Wire) -> io::Result<()> {
+        self.modify(qpn, &QpAttributes::for_state(QpState::Reset), now, wire)?;
+        self.pairs.remove(&qpn);
+        self.numbers.retire(qpn.0);
+        Ok(())
+    }
+
+    pub fn query(&self, qpn: Qpn) -> io::Result<QpAttributes> {
+        Ok(self.pairs.get(&qpn).ok_or(Errno::INVAL)?.endpoint.attributes)
+    }
+
+    pub fn modify(
+        &mut self,
+        qpn: Qpn,
+        change: &QpAttributes,
+        now: Instant,
+        wire: &mut dyn Wire,
+    ) -> io::Result<()> {
+        let next = attributes::apply(&self.query(qpn)?, change)?;
+        let route = change.address.map(|vector| Route::new(&vector, self.address)).transpose()?;
+        if matches!(next.state, Some(QpState::Reset | QpState::Error)) {
+            self.step(qpn, now, |_, responder, context| {
+                responder.send_owed(context, wire);
+                Ok(())
+            });
+        }
+        let pair = self.pairs.get_mut(&qpn).ok_or(Errno::INVAL)?;
+        pair.set(next);
+        if let Some(route) = route {
+            pair.link = Some(self.schedule.link(route, self.largest_window));
+        }
+        if let Some(link) = pair.link.take_if(|_| next.state == Some(QpState::Reset)) {
+            self.schedule.unlink(link);
+        }
+        self.schedule.update(pair);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The requests are as the seam's `post_send` describes them.
+    pub unsafe fn post_send(&mut self, qpn: Qpn, list: &[SendRequest]) -> Result<(), PartialPost> {
+        // SAFETY: the caller's promise.
+        self.post(qpn, list, |pair, request| unsafe { pair.post_send(request) })
+    }
+
+    /// # Safety
+    ///
+    /// The requests are as the seam's `post_receive` describes them.
+    pub unsafe fn post_receive(
+        &mut self,
+        qpn: Qpn,
+        list: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        // SAFETY: the caller's promise.
+        self.post(qpn, list, |pair, request| unsafe { pair.post_receive(request) })
+    }
+
+    fn post<T>(
+        &mut self,
+        qpn: Qpn,
+        list: &[T],
+        post: impl Fn(&mut QueuePair, &T) -> Result<(), Errno>,
+    ) -> Result<(), PartialPost> {
+        let stop = |accepted, cause: Errno| PartialPost { accepted, cause: cause.into() };
+        let pair = self.pairs.get_mut(&qpn).ok_or_else(|| stop(0, Errno::INVAL))?;
+        let result = (list.iter().enumerate())
+            .try_for_each(|(index, request)| post(pair, request).map_err(|why| stop(index, why)));
+        self.schedule.update(pair);
+        result
+    }
+
+    /// Takes a packet whose ICRC is right.
+    pub fn receive(&mut self, from: IpAddr, header: &Header, data: &[u8], now: Instant) {
+        let pair = self.pairs.get(&header.destination).filter(|pair| pair.is_connected());
+        let peer = pair.and_then(|pair| pair.link.as_ref()).map(|link| link.route.address);
+        if !header.pkey.same_partition(Pkey::DEFAULT) {
+            self.counters.dropped_wrong_key += 1;
+        } else if peer.is_none() || header.opcode.operation == Operation::Datagram {
+            self.counters.dropped_no_queue_pair += 1;
+        } else if peer != Some(from) {
+            self.counters.dropped_wrong_source += 1;
+        } else {
+            self.step(header.destination, now, |requester, responder, context| {
+                if let Operation::Acknowledge | Operation::ReadResponse = header.opcode.operation {
+                    return requester.receive(header, data, context);
+                }
+                responder.receive(header, data, context);
+                Ok(())
+            });
+        }
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while let Some((due, qpn)) = self.schedule.next_due(now) {
+            if self.link(qpn).and_then(|link| link.timer.take_if(|timer| *timer == due)).is_some() {
+                self.step(qpn, now, |requester, responder, context| {
+                    responder.expire(now);
+                    requester.expire(context)
+                });
+            }
+        }
+    }
+
+    pub fn transmit(&mut self, now: Instant, wire: &mut dyn Wire) {
+        for _ in 0..TURNS {
+            let Some(qpn) = self.schedule.urgent.pop_front() else { break };
+            let Some(link) = self.link(qpn) else { continue };
+            link.is_urgent = false;
+            self.step(qpn, now, |requester, responder, context| {
+                responder.transmit(context, wire)?;
+                requester.transmit(requester.wants_probe().into(), context, wire)
+            });
+        }
+        for _ in 0..TURNS {
+            let Some((qpn, peer)) = self.schedule.next_turn() else { break };
+            if let Some(link) = self.link(qpn).filter(|link| link.peer == peer) {
+                link.awaits_turn = false;
+                self.step(qpn, now, |requester, _, context| {
+                    let turn = if requester.wants_turn() { context.window.turn() } else { 0 };
+                    requester.transmit(turn, context, wire)
+                });
+            }
+            self.schedule.offer(peer);
+        }
+        for (route, ack) in self.last_words.drain(..) {
+            wire.send(&route, ack.emit(0, &mut self.buffer).0);
+        }
+    }
+
+    pub fn has_output(&self) -> bool {
+        self.schedule.has_output() || !self.last_words.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.schedule.deadline()
+    }
+
+    fn link(&mut self, qpn: Qpn) -> Option<&mut schedule::Link> {
+        self.pairs.get_mut(&qpn)?.link.as_mut()
+    }
+
+    /// Lets a queue pair that has a peer act, and deals with the outcome.
+    fn step(
+        &mut self,
+        qpn: Qpn,
+        now: Instant,
+        act: impl FnOnce(&mut Requester, &mut Responder, &mut Context) -> Result<(), Failed>,
+    ) {
+        let Some(pair) = self.pairs.get_mut(&qpn) else { return };
+        let Some(link) = &pair.link else { return };
+        let mut context = Context {
+            now,
+            endpoint: &pair.endpoint,
+            route: link.route,
+            window: &mut self.schedule.peers[link.peer].window,
+            memory: &self.memory,
+            counters: &mut self.counters,
+            buffer: &mut self.buffer,
+        };
+        if act(&mut pair.requester, &mut pair.responder, &mut context).is_err() {
+            self.last_words
+                .extend(pair.responder.take_owed(&mut context).map(|ack| (link.route, ack)));
+            pair.fail();
+        }
+        self.schedule.update(pair);
+    }
+}

@@ -1,0 +1,44 @@
+//! Keys and queue pair numbers that a peer cannot guess.
+
+use std::collections::{HashSet, VecDeque};
+use std::ops::RangeInclusive;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+/// A number comes back only after this many others were given up.
+const QUARANTINE: usize = 1 << 14;
+
+pub struct Names {
+    range: RangeInclusive<u32>,
+    random: StdRng,
+    unavailable: HashSet<u32>,
+    retired: VecDeque<u32>,
+}
+
+impl Names {
+    pub fn new(range: RangeInclusive<u32>, seeds: &mut StdRng) -> Self {
+        let random = StdRng::from_rng(seeds);
+        Self { range, random, unavailable: HashSet::new(), retired: VecDeque::new() }
+    }
+
+    /// A fresh number, unless half of them are gone.
+    pub fn take(&mut self) -> Option<u32> {
+        while self.unavailable.len() < (self.range.end() - self.range.start()) as usize / 2 {
+            let name = self.random.random_range(self.range.clone());
+            if self.unavailable.insert(name) {
+                return Some(name);
+            }
+        }
+        None
+    }
+
+    pub fn retire(&mut self, name: u32) {
+        if self.retired.len() == QUARANTINE
+            && let Some(oldest) = self.retired.pop_front()
+        {
+            self.unavailable.remove(&oldest);
+        }
+        self.retired.push_back(name);
+    }
+}

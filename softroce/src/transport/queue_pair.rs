@@ -1,0 +1,109 @@
+//! An RC queue pair: its two halves, its state, and what may be posted in each state.
+
+use std::slice;
+
+use ibcm_datapath::seam::{Capacity, ReceiveRequest, Segment, SendRequest, opcode, status};
+use ibcm_mad::{Psn, QpAttributes, QpState};
+use rustix::io::Errno;
+
+use super::endpoint::Endpoint;
+use super::requester::Requester;
+use super::responder::Responder;
+use super::schedule::Link;
+
+pub struct QueuePair {
+    pub endpoint: Endpoint,
+    pub requester: Requester,
+    pub responder: Responder,
+    /// Its peer, from RTR until it is reset or destroyed.
+    pub link: Option<Link>,
+}
+
+impl QueuePair {
+    pub fn new(endpoint: Endpoint, capacity: &Capacity) -> Self {
+        let (requester, responder) = (Requester::new(capacity), Responder::new(capacity));
+        Self { endpoint, requester, responder, link: None }
+    }
+
+    pub fn state(&self) -> QpState {
+        self.endpoint.attributes.state.unwrap_or(QpState::Reset)
+    }
+
+    pub fn is_connected(&self) -> bool {
+        matches!(self.state(), QpState::ReadyToReceive | QpState::ReadyToSend)
+    }
+
+    /// Takes attributes that have been validated.
+    pub fn set(&mut self, next: QpAttributes) {
+        let from = self.state();
+        self.endpoint.attributes = next;
+        self.endpoint.mtu = next.mtu.and_then(|mtu| mtu.bytes()).unwrap_or(0) as u32;
+        match (from, self.state()) {
+            (_, QpState::Reset) => {
+                self.requester.reset(Psn(0));
+                self.responder.reset();
+            }
+            (_, QpState::Error) => self.fail(),
+            (QpState::Init, QpState::ReadyToReceive) => {
+                self.responder.expect(next.receive_psn.unwrap_or_default());
+            }
+            (QpState::ReadyToReceive, QpState::ReadyToSend) => {
+                self.requester.reset(next.send_psn.unwrap_or_default());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn fail(&mut self) {
+        self.endpoint.attributes.state = Some(QpState::Error);
+        self.requester.flush(&self.endpoint);
+        self.responder.flush(&self.endpoint);
+    }
+
+    /// # Safety
+    ///
+    /// The request is as the seam's `post_send` describes it.
+    pub unsafe fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
+        let could_never_start =
+            request.opcode == opcode::READ && self.endpoint.attributes.initiator_depth == Some(0);
+        match self.state() {
+            // SAFETY: the caller's promise.
+            QpState::ReadyToSend if !could_never_start => unsafe {
+                let segments = segments(request.segments, request.segment_count)?;
+                self.requester.post(request, segments, self.endpoint.mtu)
+            },
+            _ => self.flush_or_refuse(request.id),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The request's segment list is readable.
+    pub unsafe fn post_receive(&mut self, request: &ReceiveRequest) -> Result<(), Errno> {
+        if matches!(self.state(), QpState::Reset | QpState::Error) {
+            return self.flush_or_refuse(request.id);
+        }
+        // SAFETY: the caller's promise.
+        let segments = unsafe { segments(request.segments, request.segment_count)? };
+        self.responder.post(request.id, segments)
+    }
+
+    fn flush_or_refuse(&self, id: u64) -> Result<(), Errno> {
+        if self.state() != QpState::Error {
+            return Err(Errno::INVAL);
+        }
+        self.endpoint.complete_in_error(id, status::FLUSHED);
+        Ok(())
+    }
+}
+
+/// # Safety
+///
+/// If `count` is positive, `first` points to that many segments.
+unsafe fn segments<'a>(first: *const Segment, count: i32) -> Result<&'a [Segment], Errno> {
+    match usize::try_from(count).or(Err(Errno::INVAL))? {
+        0 => Ok(&[]),
+        // SAFETY: the caller's promise.
+        count => Ok(unsafe { slice::from_raw_parts(first, count) }),
+    }
+}

@@ -1,0 +1,106 @@
+//! The reads that a responder has yet to answer.
+//!
+//! Nothing acknowledges a read response, so a long read is paced by the clock: it pauses between
+//! bursts, and for longer once the requester has had to ask again.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use ibcm_mad::Access;
+
+use super::attributes::READ_DEPTH;
+use super::endpoint::Context;
+use super::route::Wire;
+use crate::packet::{Extra, Header, Opcode, Operation, Remote};
+
+/// Packets before another queue pair has its turn.
+const TURN: usize = 16;
+/// Packets of one read between pauses. A soft device never asks for more at once.
+pub const BURST: u64 = 64;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
+const LONGEST_PAUSE: Duration = Duration::from_millis(8);
+
+struct Reply {
+    remote: Remote,
+    sequences: Range<u64>,
+    next: u64,
+    messages: u32,
+    is_repeat: bool,
+}
+
+/// In the order of their PSNs: at most [`READ_DEPTH`] new ones, and as many repeats.
+#[derive(Default)]
+pub struct ReadReplies {
+    replies: VecDeque<Reply>,
+    pause: Duration,
+    pub paused_until: Option<Instant>,
+}
+
+impl ReadReplies {
+    pub fn is_empty(&self) -> bool {
+        self.replies.is_empty()
+    }
+
+    /// How many the requester must still be counting as outstanding.
+    pub fn outstanding(&self) -> usize {
+        self.replies.iter().filter(|reply| !reply.is_repeat).count()
+    }
+
+    pub fn add(&mut self, remote: Remote, sequences: Range<u64>, messages: u32) {
+        self.pause -= self.pause / 8;
+        let next = sequences.start;
+        self.replies.push_back(Reply { remote, sequences, next, messages, is_repeat: false });
+    }
+
+    /// Serves a read again, from where the requester says. False if there is no room.
+    pub fn repeat(&mut self, remote: Remote, sequences: Range<u64>, messages: u32) -> bool {
+        let next = sequences.start;
+        let index = self.replies.partition_point(|reply| reply.sequences.end <= next);
+        let full = self.replies.len() - self.outstanding() >= READ_DEPTH.into();
+        match self.replies.get(index).filter(|reply| reply.sequences.start < sequences.end) {
+            Some(under_way) if under_way.next <= next => return true,
+            Some(under_way) if under_way.is_repeat || !full => drop(self.replies.remove(index)),
+            _ if full => return false,
+            _ => {}
+        }
+        self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        self.replies.insert(index, Reply { remote, sequences, next, messages, is_repeat: true });
+        true
+    }
+
+    pub fn clear(&mut self) {
+        self.replies.clear();
+        self.paused_until = None;
+    }
+
+    /// Sends one turn's responses. Fails with the sequence of one whose key has died.
+    pub fn transmit(&mut self, context: &mut Context, wire: &mut dyn Wire) -> Result<(), u64> {
+        let (view, mtu) = (context.view(Access::REMOTE_READ), context.endpoint.mtu);
+        for _ in 0..TURN {
+            let Some(reply) = self.replies.front_mut().filter(|_| self.paused_until.is_none())
+            else {
+                break;
+            };
+            let done = reply.next - reply.sequences.start;
+            let (first, last) = (done == 0, reply.next + 1 == reply.sequences.end);
+            let opcode =
+                Opcode { operation: Operation::ReadResponse, first, last, extra: Extra::None };
+            let header = Header { messages: reply.messages, ..context.header(opcode, reply.next) };
+            let offset = done as u32 * mtu;
+            let length = (reply.remote.length - offset).min(mtu);
+            let source = [reply.remote.into()];
+            let sent = context.send(wire, &header, length, |to| view.gather(&source, offset, to));
+            if sent.is_err() && !reply.is_repeat {
+                return Err(reply.next);
+            }
+            reply.next += 1;
+            if last || sent.is_err() {
+                self.replies.pop_front();
+            } else if (done + 1) % BURST == 0 {
+                self.paused_until = Some(context.now + self.pause.max(SHORTEST_PAUSE));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! When a requester sends again, and when it gives up.
+//!
+//! Resends follow the measured round trip. The queue pair's own timeout and retry count only say
+//! how long a silence is fatal.
+
+use std::time::{Duration, Instant};
+
+use super::endpoint::Context;
+use super::window::SHORTEST_TIMEOUT;
+
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
+const MOST_DOUBLINGS: u32 = 10;
+
+#[derive(Default)]
+pub struct Retry {
+    pub deadline: Option<Instant>,
+    silent_since: Option<Instant>,
+    /// Timeouts in this silence.
+    timeouts: u32,
+    /// Kept until a round trip is measured again, or a longer one could never be learnt.
+    doublings: u32,
+    /// The packet whose answer is being timed.
+    timed: Option<(u64, Instant)>,
+    /// An answer to a packet below this may be to an earlier copy.
+    ambiguous_below: u64,
+}
+
+impl Retry {
+    /// A packet that asks for an answer has gone out.
+    pub fn asked(&mut self, sequence: u64, context: &Context) {
+        if self.timed.is_none() && sequence >= self.ambiguous_below {
+            self.timed = Some((sequence, context.now));
+        }
+        if self.deadline.is_none() {
+            self.start(context);
+        }
+    }
+
+    /// The peer has spoken, and has everything below `sequence`.
+    pub fn answered(&mut self, sequence: u64, more_is_due: bool, context: &mut Context) {
+        if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < sequence) {
+            context.window.measured(context.now.saturating_duration_since(sent));
+            self.doublings = 0;
+        }
+        (self.deadline, self.silent_since, self.timeouts) = (None, None, 0);
+        if more_is_due {
+            self.start(context);
+        }
+    }
+
+    /// Nothing is on its way any more.
+    pub fn stop(&mut self) {
+        (self.deadline, self.timed) = (None, None);
+    }
+
+    /// The deadline has passed, with packets below `sent` out. Says whether to try again.
+    pub fn timed_out(&mut self, sent: u64, context: &Context) -> bool {
+        let retries = context.endpoint.attributes.retry_count.unwrap_or(0);
+        self.timeouts = self.timeouts.saturating_add(1);
+        self.doublings = (self.doublings + 1).min(MOST_DOUBLINGS);
+        self.ambiguous_below = sent;
+        self.timeouts <= retries.into() || self.end(context).is_none_or(|end| context.now < end)
+    }
+
+    fn start(&mut self, context: &Context) {
+        self.silent_since.get_or_insert(context.now);
+        let longest = ack_timeout(context).unwrap_or(LONGEST_TIMEOUT);
+        let wait = (context.window.timeout() * (1 << self.doublings))
+            .min(longest.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT));
+        let resend = context.now + wait;
+        let end = self.end(context).filter(|&end| end > context.now + SHORTEST_TIMEOUT);
+        self.deadline = Some(end.map_or(resend, |end| end.min(resend)));
+    }
+
+    /// When this silence becomes fatal.
+    fn end(&self, context: &Context) -> Option<Instant> {
+        let tries = u32::from(context.endpoint.attributes.retry_count?) + 1;
+        Some(self.silent_since? + ack_timeout(context)? * tries)
+    }
+}
+
+fn ack_timeout(context: &Context) -> Option<Duration> {
+    let timeout = context.endpoint.attributes.ack_timeout?;
+    (timeout.exponent() != 0).then(|| timeout.duration())
+}

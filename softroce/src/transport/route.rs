@@ -1,0 +1,51 @@
+//! Where packets go, and the way out of the transport.
+
+use std::io;
+use std::net::IpAddr;
+
+use ibcm_mad::AddressVector;
+
+use super::invalid;
+
+pub const DEFAULT_HOP_LIMIT: u8 = 64;
+
+/// What the IP header of a packet says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub address: IpAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Route {
+    /// The route for `vector`, if a device at `local` can take it.
+    pub fn new(vector: &AddressVector, local: IpAddr) -> io::Result<Self> {
+        /// We do not slow down for congestion marks, so we must not invite them.
+        const ECN: u8 = 0b11;
+        let global = vector.global.filter(|global| global.gid_index == 0).ok_or_else(|| {
+            invalid(format!("soft:{local} needs an address with a GID, and GID index 0"))
+        })?;
+        let address = global.gid.to_ip();
+        if address.is_ipv4() != local.is_ipv4() || !is_unicast(address) {
+            return Err(invalid(format!(
+                "soft:{local} cannot send to {address}; use a unicast address of its IP version"
+            )));
+        }
+        Ok(Self {
+            address,
+            traffic_class: global.traffic_class & !ECN,
+            hop_limit: if global.hop_limit == 0 { DEFAULT_HOP_LIMIT } else { global.hop_limit },
+        })
+    }
+}
+
+pub fn is_unicast(address: IpAddr) -> bool {
+    let broadcast = matches!(address, IpAddr::V4(address) if address.is_broadcast());
+    !(broadcast || address.is_multicast() || address.is_unspecified())
+}
+
+/// Takes packets away, or loses them. It never blocks.
+pub trait Wire {
+    /// The last four bytes of `packet` are room for the ICRC.
+    fn send(&mut self, route: &Route, packet: &mut [u8]);
+}

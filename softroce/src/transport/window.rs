@@ -1,0 +1,90 @@
+//! How much may be on its way to one peer, and how long an answer takes.
+//!
+//! The peer's socket buffer is what overflows, so all queue pairs to it share one window.
+//! Read responses that we have asked for count too.
+
+use std::time::{Duration, Instant};
+
+const SMALLEST: u64 = 4;
+const INITIAL: u64 = 16;
+/// The most packets that a queue pair sends before the next has its turn.
+const LONGEST_TURN: u64 = 16;
+
+/// Above a scheduler's usual hiccup, and short enough to repair a lost tail cheaply.
+pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(2);
+const UNMEASURED_TIMEOUT: Duration = Duration::from_millis(20);
+
+/// All sizes are in packets.
+pub struct Window {
+    pub in_flight: u64,
+    size: u64,
+    largest: u64,
+    /// Below it the window doubles in a round trip; above it, it grows by one.
+    threshold: u64,
+    credit: u64,
+    last_cut: Option<Instant>,
+    round_trip: Option<Duration>,
+    deviation: Duration,
+}
+
+impl Window {
+    pub fn new(largest: u64) -> Self {
+        let largest = largest.max(SMALLEST);
+        Self {
+            in_flight: 0,
+            size: INITIAL.min(largest),
+            largest,
+            threshold: largest,
+            credit: 0,
+            last_cut: None,
+            round_trip: None,
+            deviation: Duration::ZERO,
+        }
+    }
+
+    /// How many packets the next queue pair may send. Two turns fit, so that one lost ACK is
+    /// covered by the next; and a turn waits until it fits whole, so that ACKs stay few.
+    pub fn turn(&self) -> u64 {
+        let turn = (self.size / 2).min(LONGEST_TURN);
+        if self.in_flight + turn <= self.size { turn } else { 0 }
+    }
+
+    /// How many packets one read request may ask for.
+    pub fn read_piece(&self) -> u64 {
+        (self.size / 2).min(self.size.saturating_sub(self.in_flight)).max(1)
+    }
+
+    pub fn delivered(&mut self, packets: u64) {
+        if self.size < self.threshold {
+            self.size = (self.size + packets).min(self.threshold);
+        } else {
+            self.credit += packets;
+            if self.credit >= self.size {
+                (self.credit, self.size) = (0, (self.size + 1).min(self.largest));
+            }
+        }
+    }
+
+    /// One overflow hits many queue pairs, so losses within a round trip count once.
+    pub fn lost(&mut self, now: Instant) {
+        let round_trip = self.round_trip.unwrap_or(SHORTEST_TIMEOUT);
+        if self.last_cut.is_none_or(|cut| now >= cut + round_trip) {
+            self.size = (self.size / 2).max(SMALLEST);
+            (self.threshold, self.credit, self.last_cut) = (self.size, 0, Some(now));
+        }
+    }
+
+    /// Smooths as RFC 6298 does.
+    pub fn measured(&mut self, sample: Duration) {
+        let (round_trip, deviation) = match self.round_trip {
+            None => (sample, sample / 2),
+            Some(old) => ((old * 7 + sample) / 8, (self.deviation * 3 + old.abs_diff(sample)) / 4),
+        };
+        (self.round_trip, self.deviation) = (Some(round_trip), deviation);
+    }
+
+    pub fn timeout(&self) -> Duration {
+        let margin = (self.deviation * 4).max(SHORTEST_TIMEOUT);
+        self.round_trip.map_or(UNMEASURED_TIMEOUT, |round_trip| round_trip + margin)
+    }
+}

@@ -1,0 +1,85 @@
+//! A ring of posted requests with their buffer lists and inline data, allocated once.
+
+use std::collections::VecDeque;
+
+use ibcm_datapath::seam::Segment;
+use rustix::io::Errno;
+
+/// The longest message that InfiniBand allows.
+pub const LONGEST_MESSAGE: u32 = 1 << 31;
+
+pub struct WorkQueue<T> {
+    /// Each request, and how many segments it has.
+    entries: VecDeque<(T, usize)>,
+    depth: usize,
+    front_slot: usize,
+    segments: Box<[Segment]>,
+    segments_each: usize,
+    inline: Box<[u8]>,
+    inline_each: usize,
+}
+
+/// The length of a message in these buffers.
+pub fn total_length(segments: &[Segment]) -> u64 {
+    segments.iter().map(|segment| u64::from(segment.length)).sum()
+}
+
+impl<T> WorkQueue<T> {
+    pub fn new(depth: u32, segments_each: u32, inline_each: u32) -> Self {
+        let [depth, segments_each, inline_each] =
+            [depth, segments_each, inline_each].map(|size| size as usize);
+        Self {
+            entries: VecDeque::with_capacity(depth),
+            depth,
+            // So that every queue wraps at once, and not just a long-lived one.
+            front_slot: depth.saturating_sub(1),
+            segments: vec![Segment::default(); depth * segments_each].into(),
+            segments_each,
+            inline: vec![0; depth * inline_each].into(),
+            inline_each,
+        }
+    }
+
+    /// Adds a request, and returns room for its `inline` bytes.
+    pub fn push(&mut self, work: T, list: &[Segment], inline: usize) -> Result<&mut [u8], Errno> {
+        if list.len() > self.segments_each || inline > self.inline_each {
+            return Err(Errno::INVAL);
+        }
+        if self.entries.len() == self.depth {
+            return Err(Errno::NOMEM);
+        }
+        let slot = self.slot(self.entries.len());
+        self.entries.push_back((work, list.len()));
+        self.segments[slot * self.segments_each..][..list.len()].copy_from_slice(list);
+        Ok(&mut self.inline[slot * self.inline_each..][..inline])
+    }
+
+    pub fn pop(&mut self) -> Option<T> {
+        let (work, _) = self.entries.pop_front()?;
+        self.front_slot = self.slot(1);
+        Some(work)
+    }
+
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+
+    /// The request that has `index` others before it, and its buffers.
+    pub fn get(&self, index: usize) -> Option<(&T, &[Segment])> {
+        let (work, count) = self.entries.get(index)?;
+        Some((work, &self.segments[self.slot(index) * self.segments_each..][..*count]))
+    }
+
+    pub fn inline(&self, index: usize) -> &[u8] {
+        &self.inline[self.slot(index) * self.inline_each..][..self.inline_each]
+    }
+
+    /// How many requests at the front are `passed`.
+    pub fn count_leading(&self, passed: impl Fn(&T) -> bool) -> usize {
+        self.entries.partition_point(|(work, _)| passed(work))
+    }
+
+    fn slot(&self, index: usize) -> usize {
+        (self.front_slot + index) % self.depth
+    }
+}
