@@ -1,3 +1,53 @@
-//! Safe RDMA buffers and queues.
+//! Safe RDMA buffers and queues, over libibverbs or a device in software.
+//!
+//! Posting moves a [`Buffer`] into its queue, and the [`Completion`] moves it back, so the program
+//! never sees bytes that the device is using, and `mem::forget` can only leak. Each object keeps
+//! alive what it was made from, so they may be dropped in any order. Posting and polling take no
+//! lock of ours and allocate nothing, unless a post fails or a queue pair ends.
+//!
+//! ```no_run
+//! use ibcm_datapath::{CompletionQueue, Device, Error, QueuePair, QueueSizes};
+//!
+//! # fn connect(_: ibcm_datapath::QpControl) {}
+//! # fn main() -> Result<(), Error> {
+//! let device = Device::open_verbs("mlx5_0")?;
+//! let domain = device.create_domain()?;
+//! let pool = domain.pool(16, 4096)?;
+//! let sizes = QueueSizes::default();
+//! let mut completions = CompletionQueue::new(&device, sizes.completions())?;
+//! let mut queue_pair = QueuePair::new(&domain, &mut completions, &sizes)?;
+//! connect(queue_pair.control()); // a connection manager's job
+//!
+//! queue_pair.post_recv(pool.take()?, "answer")?;
+//! let mut question = pool.take()?;
+//! question.fill_from(b"hello")?;
+//! let mut batch = queue_pair.batch();
+//! batch.send(question, "question")?.immediate(7);
+//! batch.submit()?;
+//!
+//! completions.wait(None)?;
+//! for done in completions.poll() {
+//!     println!("{}: {:?}, {} bytes", done.tag, done.status, done.length);
+//! }
+//! # Ok(())
+//! # }
+//! ```
 
+mod completion;
+mod device;
+mod error;
+mod memory;
+mod queue_pair;
+mod ring;
 pub mod seam;
+pub mod verbs;
+
+pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Kind, Wake};
+pub use device::{Device, Domain};
+pub use error::{Error, Result};
+pub use ibcm_mad::Access;
+pub use memory::{Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Pool, Remote};
+pub use queue_pair::{
+    Batch, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused, Staged, StagedRead, Unsubmitted,
+};
+pub use seam::Limits;

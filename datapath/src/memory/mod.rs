@@ -1,0 +1,15 @@
+//! Registered memory: ours to post, and ours or a peer's to reach from afar.
+
+mod buffers;
+mod exposed;
+mod pool;
+mod region;
+mod remote;
+
+pub use buffers::{Buffers, IntoBuffers, MAX_SEGMENTS};
+pub use exposed::Exposed;
+pub use pool::{Buffer, Pool};
+pub use remote::Remote;
+
+/// The most bytes in one buffer or request: InfiniBand's longest message.
+pub const MAX_MESSAGE: u32 = 1 << 31;

@@ -1,0 +1,137 @@
+//! Reliable connected queue pairs.
+
+mod control;
+mod receive;
+mod refusal;
+mod send;
+mod sizes;
+mod transition;
+mod work_queue;
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+pub use control::QpControl;
+use ibcm_mad::Qpn;
+pub use receive::ReceiveBatch;
+use receive::ReceiveQueue;
+pub use refusal::{Refused, Unsubmitted};
+use send::SendQueue;
+pub use send::{Batch, Staged, StagedRead};
+pub use sizes::QueueSizes;
+use work_queue::WorkQueue;
+
+use crate::completion::route::Route;
+use crate::ring::ring;
+use crate::{Buffers, CompletionQueue, Domain, Result};
+
+/// The posting side of an RC queue pair. It may live on another thread than its completion queue.
+///
+/// It takes receives from INIT on, and other requests from RTS on; in ERR they are flushed.
+/// A request keeps its place in the queue until its completion has been polled.
+///
+/// Dropping it moves it to ERR, and the completion queue still yields every request. Those that
+/// the device does not report come as flushed, once the last [`QpControl`] is gone too.
+pub struct QueuePair<T> {
+    sends: SendQueue<T>,
+    receives: ReceiveQueue<T>,
+    sizes: QueueSizes,
+}
+
+impl<T: Send + 'static> QueuePair<T> {
+    /// Makes a queue pair in RESET, unless it could overflow `completions`.
+    pub fn new(
+        domain: &Domain,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
+        let capacity = sizes.capacity(&domain.device().limits())?;
+        let entries = sizes.completions();
+        let lane = completions.next_lane(entries)?;
+        let (sends, sent) = ring(sizes.sends);
+        let (receives, received) = ring(sizes.receives);
+        let slots = Box::new([sends.ring(), receives.ring()]);
+        let control = QpControl::new(domain, capacity, completions.mailbox(), lane.index(), slots)?;
+
+        let failed = Arc::new(AtomicBool::new(false));
+        let (qpn, queues) = (control.number(), [sent, received]);
+        completions.add_route(Route { lane, qpn, entries, queues, failed: failed.clone() });
+        let sends = WorkQueue::new(control.clone(), sends, lane, sizes.send_segments);
+        let receives = WorkQueue::new(control, receives, lane.receiving(), sizes.receive_segments);
+        Ok(Self {
+            sends: SendQueue::new(sends, sizes.inline_bytes),
+            receives: ReceiveQueue { work: receives, failed },
+            sizes: *sizes,
+        })
+    }
+}
+
+impl<T> QueuePair<T> {
+    /// The number that the peer sends to.
+    pub fn number(&self) -> Qpn {
+        self.sends.work.control.number()
+    }
+
+    /// The domain whose buffers it takes.
+    pub fn domain(&self) -> &Domain {
+        self.sends.work.control.domain()
+    }
+
+    /// The sizes that it was made with.
+    pub fn sizes(&self) -> &QueueSizes {
+        &self.sizes
+    }
+
+    /// A handle that changes its state, from any thread.
+    pub fn control(&self) -> QpControl {
+        self.sends.work.control.clone()
+    }
+
+    /// How many more sends, writes and reads fit.
+    pub fn send_room(&self) -> usize {
+        self.sends.work.room()
+    }
+
+    /// How many more receives fit.
+    pub fn recv_room(&self) -> usize {
+        self.receives.work.room()
+    }
+
+    /// Starts a batch of sends, writes and reads.
+    #[inline]
+    pub fn batch(&mut self) -> Batch<'_, T> {
+        Batch(&mut self.sends)
+    }
+
+    /// Starts a batch of receives.
+    #[inline]
+    pub fn recv_batch(&mut self) -> ReceiveBatch<'_, T> {
+        ReceiveBatch(&mut self.receives)
+    }
+
+    /// Posts one receive, which offers the whole capacity of its buffers to one message.
+    #[inline]
+    pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
+        self.recv_batch().submit_with(buffers.into(), tag)
+    }
+}
+
+impl<T> Drop for QueuePair<T> {
+    fn drop(&mut self) {
+        let (sends, receives) = (&mut self.sends.work, &mut self.receives.work);
+        // What is only staged is handed back with the rest.
+        sends.slots.publish();
+        receives.slots.publish();
+        sends.control.flush();
+        if sends.slots.len() + receives.slots.len() > 0 {
+            sends.control.abandon();
+        }
+    }
+}
+
+impl<T> fmt::Debug for QueuePair<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueuePair").field(&self.number()).field(&self.sizes).finish()
+    }
+}

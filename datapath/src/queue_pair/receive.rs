@@ -1,0 +1,79 @@
+//! Batches of receives.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, mem, ptr};
+
+use ibcm_mad::QpState;
+
+use super::work_queue::{Admitted, WorkQueue};
+use super::{Refused, Unsubmitted};
+use crate::seam::ReceiveRequest;
+use crate::{Buffers, Kind};
+
+pub(super) struct ReceiveQueue<T> {
+    pub work: WorkQueue<T, ReceiveRequest>,
+    /// Whether a request of the queue pair has failed.
+    pub failed: Arc<AtomicBool>,
+}
+
+impl<T> ReceiveQueue<T> {
+    #[inline]
+    fn doorbell(&mut self) -> io::Result<()> {
+        let posted = self.work.doorbell();
+        // Linux's rxe does not notice a receive that is posted in ERR until it is moved there again.
+        if self.work.control.reached() == QpState::Error.into() || self.failed.load(Relaxed) {
+            self.work.control.flush();
+        }
+        posted
+    }
+}
+
+/// Receives that go to the device together. Dropped or forgotten, it acts as a
+/// [`Batch`](crate::Batch) does.
+pub struct ReceiveBatch<'a, T>(pub(super) &'a mut ReceiveQueue<T>);
+
+impl<T> ReceiveBatch<'_, T> {
+    /// Adds a receive, which offers the whole capacity of its buffers to one message.
+    #[inline]
+    pub fn recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
+        let buffers = buffers.into();
+        let admitted = self.0.work.admit(&buffers, u64::MAX);
+        let build = |Admitted { id, segment_count, .. }| ReceiveRequest {
+            id,
+            next: ptr::null(),
+            segments: ptr::null(),
+            segment_count,
+        };
+        self.0.work.stage(admitted, (Kind::Receive, buffers, tag), build).map(drop)
+    }
+
+    /// How many more requests fit in the receive queue.
+    pub fn room(&self) -> usize {
+        self.0.work.room()
+    }
+
+    /// Rings the doorbell.
+    #[inline]
+    pub fn submit(self) -> Result<(), Unsubmitted<T>> {
+        let mut batch = mem::ManuallyDrop::new(self);
+        batch.0.doorbell().map_err(|cause| batch.0.work.take_back(cause))
+    }
+
+    /// Adds one receive and rings the doorbell. Only that one is handed back.
+    #[inline]
+    pub(super) fn submit_with(self, buffers: Buffers, tag: T) -> Result<(), Refused<T>> {
+        let mut batch = mem::ManuallyDrop::new(self);
+        batch.recv(buffers, tag)?;
+        let Err(cause) = batch.0.doorbell() else { return Ok(()) };
+        let Unsubmitted { error, mut requests } = batch.0.work.take_back_newest(1, cause);
+        requests.pop().map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
+    }
+}
+
+impl<T> Drop for ReceiveBatch<'_, T> {
+    fn drop(&mut self) {
+        let _refused_stay_staged = self.0.doorbell();
+    }
+}

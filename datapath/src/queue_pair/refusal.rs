@@ -1,0 +1,47 @@
+//! Errors that hand back what was not posted.
+
+use std::fmt;
+
+use crate::{Buffers, Error};
+
+/// A request that a queue did not take. It will have no completion.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused<T> {
+    /// Why not.
+    pub error: Error,
+    /// Its buffers, untouched.
+    pub buffers: Buffers,
+    /// Its tag.
+    pub tag: T,
+}
+
+/// The end of a batch that the device did not take. The requests before it are posted.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Unsubmitted<T> {
+    /// Why not.
+    pub error: Error,
+    /// The buffers and tag of each request, in order. They will have no completions.
+    pub requests: Vec<(Buffers, T)>,
+}
+
+macro_rules! wraps_error {
+    ($($name:ident)+) => {$(
+        impl<T> From<$name<T>> for Error {
+            fn from(refusal: $name<T>) -> Self {
+                refusal.error
+            }
+        }
+
+        impl<T> fmt::Debug for $name<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_tuple(stringify!($name)).field(&self.error).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
+wraps_error!(Refused Unsubmitted);

@@ -1,0 +1,71 @@
+//! How much a queue pair holds.
+
+use crate::seam::{Capacity, Limits};
+use crate::{Error, MAX_SEGMENTS, Result};
+
+/// Bounds on what we allocate for a queue, whatever the device claims.
+const MAX_DEPTH: u32 = 1 << 20;
+const MAX_INLINE: u32 = 4096;
+
+/// The sizes of a queue pair. The default is 64 requests each way, of one buffer, none inline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueSizes {
+    /// Sends, writes and reads outstanding at once.
+    pub sends: u32,
+    /// Receives outstanding at once.
+    pub receives: u32,
+    /// Buffers in one send, write or read; at most [`MAX_SEGMENTS`].
+    pub send_segments: u32,
+    /// Buffers in one receive; at most [`MAX_SEGMENTS`].
+    pub receive_segments: u32,
+    /// Bytes in one inline request. Devices allow a few hundred.
+    pub inline_bytes: u32,
+}
+
+impl Default for QueueSizes {
+    fn default() -> Self {
+        Self { sends: 64, receives: 64, send_segments: 1, receive_segments: 1, inline_bytes: 0 }
+    }
+}
+
+macro_rules! setters {
+    ($($field:ident)+) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](field@Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $field(self, $field: u32) -> Self {
+            Self { $field, ..self }
+        }
+    )+};
+}
+
+impl QueueSizes {
+    setters!(sends receives send_segments receive_segments inline_bytes);
+
+    /// The entries of a completion queue that such a queue pair takes.
+    pub fn completions(&self) -> u32 {
+        self.sends.saturating_add(self.receives).max(1)
+    }
+
+    /// What to ask of a device with these limits.
+    pub(super) fn capacity(&self, limits: &Limits) -> Result<Capacity> {
+        let depth = limits.queue_depth.min(MAX_DEPTH);
+        let segments = limits.segments.min(MAX_SEGMENTS as u32);
+        let check = |what, value: u32, least, most| {
+            Error::check_range(what, value.into(), least, most).map(|()| value)
+        };
+        // Not every device makes a queue of no requests.
+        Ok(Capacity {
+            sends: check("the depth of the send queue", self.sends, 0, depth)?.max(1),
+            receives: check("the depth of the receive queue", self.receives, 0, depth)?.max(1),
+            send_segments: check("the number of send segments", self.send_segments, 1, segments)?,
+            receive_segments: check(
+                "the number of receive segments",
+                self.receive_segments,
+                1,
+                segments,
+            )?,
+            inline_bytes: check("the size of inline data", self.inline_bytes, 0, MAX_INLINE)?,
+        })
+    }
+}

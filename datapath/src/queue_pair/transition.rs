@@ -1,0 +1,92 @@
+//! Finds the words for a transition that a device refused with a bare error number.
+
+use std::io;
+
+use ibcm_mad::{Psn, QpAttributes, QpState};
+use rustix::io::Errno;
+
+use crate::Error;
+use crate::seam::Limits;
+
+type Names = &'static [&'static str];
+
+pub(super) fn explain(
+    from: QpState,
+    attributes: &QpAttributes,
+    limits: &Limits,
+    cause: &io::Error,
+) -> Error {
+    let to = attributes.state.unwrap_or(from);
+    let Some((required, optional)) = rules(from, to) else {
+        let reason = "no such transition exists; the order is RESET, INIT, RTR, RTS".into();
+        return Error::Transition { from, to, reason };
+    };
+    let present = present(attributes);
+    let missing = required.iter().filter(|name| !present.contains(name));
+    let extra = present.iter().filter(|name| !required.contains(name) && !optional.contains(name));
+    let faults: Vec<_> = (missing.map(|name| format!("{name} is missing")))
+        .chain(extra.map(|name| format!("{name} is not allowed")))
+        .chain(too_large(attributes, limits))
+        .collect();
+    let reason = match Errno::from_io_error(cause) {
+        _ if !faults.is_empty() => faults.join(", "),
+        Some(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)
+            if attributes.address.is_some() =>
+        {
+            format!("the peer's address cannot be reached: {cause}")
+        }
+        _ if present.is_empty() => cause.to_string(),
+        _ => format!("the device refused one of {}: {cause}", present.join(", ")),
+    };
+    Error::Transition { from, to, reason: reason.into() }
+}
+
+/// The attributes that a transition of an RC queue pair needs, and those that it also allows.
+fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
+    use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
+    Some(match (from, to) {
+        (Reset, Init) => (&["port", "pkey_index", "access"], &[]),
+        (Init, Init) => (&[], &["port", "pkey_index", "access"]),
+        (Init, ReadyToReceive) => (
+            &["address", "mtu", "peer_qpn", "receive_psn", "responder_resources", "rnr_timer"],
+            &["pkey_index", "access"],
+        ),
+        (ReadyToReceive, ReadyToSend) => (
+            &["send_psn", "initiator_depth", "ack_timeout", "retry_count", "rnr_retry_count"],
+            &["access", "rnr_timer"],
+        ),
+        (ReadyToSend | SendQueueDrained, ReadyToSend) => (&[], &["access", "rnr_timer"]),
+        (ReadyToSend, SendQueueDrained) => (&[], &[]),
+        (from, QpState::Error) if from != Reset => (&[], &[]),
+        _ => return None,
+    })
+}
+
+fn present(attributes: &QpAttributes) -> Vec<&'static str> {
+    macro_rules! names {
+        ($($field:ident)+) => { [$(attributes.$field.map(|_| stringify!($field))),+] };
+    }
+    let names = names!(
+        port pkey_index access address mtu peer_qpn receive_psn responder_resources rnr_timer
+        send_psn initiator_depth ack_timeout retry_count rnr_retry_count
+    );
+    names.into_iter().flatten().collect()
+}
+
+fn too_large(attributes: &QpAttributes, limits: &Limits) -> impl Iterator<Item = String> {
+    let small = |name, value: Option<u8>, most: u8| (name, value.map(u32::from), u32::from(most));
+    [
+        ("peer_qpn", attributes.peer_qpn.map(|qpn| qpn.0), Psn::MASK),
+        ("receive_psn", attributes.receive_psn.map(|psn| psn.0), Psn::MASK),
+        ("send_psn", attributes.send_psn.map(|psn| psn.0), Psn::MASK),
+        small("responder_resources", attributes.responder_resources, limits.responder_resources),
+        small("initiator_depth", attributes.initiator_depth, limits.initiator_depth),
+        small("retry_count", attributes.retry_count, 7),
+        small("rnr_retry_count", attributes.rnr_retry_count, 7),
+    ]
+    .into_iter()
+    .filter_map(|(name, value, most)| {
+        let value = value.filter(|&value| value > most)?;
+        Some(format!("{name} is {value} but at most {most} is possible"))
+    })
+}

@@ -1,0 +1,192 @@
+//! The part of libibverbs' ABI that the back end uses. Fields keep their C names.
+//!
+//! A structure that the library allocates is declared only as far as it is read, and says so.
+
+#![expect(missing_docs, reason = "rdma-core documents each field under the same name")]
+
+use std::ffi::{c_int, c_void};
+
+use crate::seam::{Capacity, ReceiveRequest, SendRequest, WorkCompletion};
+
+/// The start of `ibv_context`.
+#[repr(C)]
+pub struct Context {
+    pub device: *mut c_void,
+    pub ops: ContextOps,
+}
+
+/// `ibv_context_ops`: the provider's fast path, which the C header reaches by inline functions.
+#[repr(C)]
+pub struct ContextOps {
+    before_poll: [usize; 11],
+    pub poll_cq: Option<PollCq>,
+    pub req_notify_cq: Option<ReqNotifyCq>,
+    before_post: [usize; 12],
+    pub post_send: Option<Post<SendRequest>>,
+    pub post_recv: Option<Post<ReceiveRequest>>,
+    after_post: [usize; 5],
+}
+
+pub type PollCq = unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int;
+pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
+pub type Post<Request> =
+    unsafe extern "C" fn(*mut Qp, *const Request, *mut *const Request) -> c_int;
+
+/// `ibv_device_attr`.
+#[derive(Default)]
+#[repr(C)]
+pub struct DeviceAttr {
+    pub fw_ver: [[u8; 32]; 2],
+    pub node_guid: u64,
+    pub sys_image_guid: u64,
+    pub max_mr_size: u64,
+    pub page_size_cap: u64,
+    pub vendor_id: u32,
+    pub vendor_part_id: u32,
+    pub hw_ver: u32,
+    pub max_qp: c_int,
+    pub max_qp_wr: c_int,
+    pub device_cap_flags: u32,
+    pub max_sge: c_int,
+    pub max_sge_rd: c_int,
+    pub max_cq: c_int,
+    pub max_cqe: c_int,
+    pub max_mr: c_int,
+    pub max_pd: c_int,
+    pub max_qp_rd_atom: c_int,
+    pub max_ee_rd_atom: c_int,
+    pub max_res_rd_atom: c_int,
+    pub max_qp_init_rd_atom: c_int,
+    other_limits: [c_int; 16],
+    pub max_pkeys: u16,
+    pub local_ca_ack_delay: u8,
+    pub phys_port_cnt: u8,
+}
+
+/// `ibv_mr`.
+#[repr(C)]
+pub struct Mr {
+    pub context: *mut Context,
+    pub pd: *mut c_void,
+    pub addr: *mut c_void,
+    pub length: usize,
+    pub handle: u32,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+/// `ibv_comp_channel`.
+#[repr(C)]
+pub struct CompChannel {
+    pub context: *mut Context,
+    pub fd: c_int,
+    pub refcnt: c_int,
+}
+
+/// The start of `ibv_qp`.
+#[repr(C)]
+pub struct Qp {
+    pub context: *mut Context,
+    pub qp_context: *mut c_void,
+    pub pd: *mut c_void,
+    pub send_cq: *mut c_void,
+    pub recv_cq: *mut c_void,
+    pub srq: *mut c_void,
+    pub handle: u32,
+    pub qp_num: u32,
+}
+
+/// `ibv_qp_init_attr`.
+#[derive(Default)]
+#[repr(C)]
+pub struct QpInitAttr {
+    pub qp_context: *mut c_void,
+    pub send_cq: *mut c_void,
+    pub recv_cq: *mut c_void,
+    pub srq: *mut c_void,
+    pub cap: Capacity,
+    pub qp_type: u32,
+    pub sq_sig_all: c_int,
+}
+
+/// `ibv_gid`, which is aligned as two 64-bit numbers.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Gid {
+    pub raw: [u8; 16],
+    alignment: [u64; 0],
+}
+
+/// `ibv_global_route`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct GlobalRoute {
+    pub dgid: Gid,
+    pub flow_label: u32,
+    pub sgid_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+/// `ibv_ah_attr`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct AhAttr {
+    pub grh: GlobalRoute,
+    pub dlid: u16,
+    pub sl: u8,
+    pub src_path_bits: u8,
+    pub static_rate: u8,
+    pub is_global: u8,
+    pub port_num: u8,
+}
+
+/// `ibv_qp_attr`.
+#[derive(Default)]
+#[repr(C)]
+pub struct QpAttr {
+    pub qp_state: u32,
+    pub cur_qp_state: u32,
+    pub path_mtu: u32,
+    pub path_mig_state: u32,
+    pub qkey: u32,
+    pub rq_psn: u32,
+    pub sq_psn: u32,
+    pub dest_qp_num: u32,
+    pub qp_access_flags: u32,
+    pub cap: Capacity,
+    pub ah_attr: AhAttr,
+    pub alt_ah_attr: AhAttr,
+    pub pkey_index: u16,
+    pub alt_pkey_index: u16,
+    pub en_sqd_async_notify: u8,
+    pub sq_draining: u8,
+    pub max_rd_atomic: u8,
+    pub max_dest_rd_atomic: u8,
+    pub min_rnr_timer: u8,
+    pub port_num: u8,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+    pub rnr_retry: u8,
+    pub alt_port_num: u8,
+    pub alt_timeout: u8,
+    pub rate_limit: u32,
+}
+
+pub const IBV_QPT_RC: u32 = 2;
+
+pub const IBV_QP_STATE: c_int = 1;
+pub const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
+pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
+pub const IBV_QP_PORT: c_int = 1 << 5;
+pub const IBV_QP_AV: c_int = 1 << 7;
+pub const IBV_QP_PATH_MTU: c_int = 1 << 8;
+pub const IBV_QP_TIMEOUT: c_int = 1 << 9;
+pub const IBV_QP_RETRY_CNT: c_int = 1 << 10;
+pub const IBV_QP_RNR_RETRY: c_int = 1 << 11;
+pub const IBV_QP_RQ_PSN: c_int = 1 << 12;
+pub const IBV_QP_MAX_QP_RD_ATOMIC: c_int = 1 << 13;
+pub const IBV_QP_MIN_RNR_TIMER: c_int = 1 << 15;
+pub const IBV_QP_SQ_PSN: c_int = 1 << 16;
+pub const IBV_QP_MAX_DEST_RD_ATOMIC: c_int = 1 << 17;
+pub const IBV_QP_DEST_QPN: c_int = 1 << 20;

@@ -1,0 +1,89 @@
+//! Translates queue pair attributes to and from `ibv_qp_attr`.
+
+use std::ffi::c_int;
+
+use ibcm_mad::{
+    Access, AddressVector, Gid, GlobalRoute, Lid, Psn, QpAttributes, Qpn, RnrTimer, Timeout,
+};
+
+use super::abi::{self, AhAttr, QpAttr};
+
+/// Declares both directions from one table of: our field, theirs, its mask bit, and conversions.
+macro_rules! translate {
+    ($($ours:ident, $theirs:ident, $bit:ident, $to:expr, $from:expr;)+) => {
+        /// The mask of every attribute that we know.
+        pub(super) const ALL: c_int = $(abi::$bit)|+;
+
+        /// The attributes that are present, and their mask.
+        pub(super) fn to_verbs(attributes: &QpAttributes) -> (QpAttr, c_int) {
+            let (mut raw, mut mask) = (QpAttr::default(), 0);
+            $(if let Some(value) = attributes.$ours.map($to) {
+                raw.$theirs = value;
+                mask |= abi::$bit;
+            })+
+            (raw, mask)
+        }
+
+        pub(super) fn from_verbs(raw: &QpAttr) -> QpAttributes {
+            let mut attributes = QpAttributes::default();
+            $(attributes.$ours = Some(raw.$theirs).map($from);)+
+            attributes
+        }
+    };
+}
+
+translate! {
+    state, qp_state, IBV_QP_STATE, u32::from, Into::into;
+    port, port_num, IBV_QP_PORT, u8::from, u8::from;
+    pkey_index, pkey_index, IBV_QP_PKEY_INDEX, u16::from, u16::from;
+    access, qp_access_flags, IBV_QP_ACCESS_FLAGS, |access| access.bits(), Access::from_bits_retain;
+    address, ah_attr, IBV_QP_AV, address_to_verbs, address_from_verbs;
+    mtu, path_mtu, IBV_QP_PATH_MTU, |mtu| u8::from(mtu).into(), |code| (code as u8).into();
+    peer_qpn, dest_qp_num, IBV_QP_DEST_QPN, |qpn| qpn.0, Qpn;
+    receive_psn, rq_psn, IBV_QP_RQ_PSN, |psn| psn.0, Psn;
+    responder_resources, max_dest_rd_atomic, IBV_QP_MAX_DEST_RD_ATOMIC, u8::from, u8::from;
+    rnr_timer, min_rnr_timer, IBV_QP_MIN_RNR_TIMER, RnrTimer::code, RnrTimer::from_code;
+    send_psn, sq_psn, IBV_QP_SQ_PSN, |psn| psn.0, Psn;
+    initiator_depth, max_rd_atomic, IBV_QP_MAX_QP_RD_ATOMIC, u8::from, u8::from;
+    ack_timeout, timeout, IBV_QP_TIMEOUT, Timeout::exponent, Timeout::from_exponent;
+    retry_count, retry_cnt, IBV_QP_RETRY_CNT, u8::from, u8::from;
+    rnr_retry_count, rnr_retry, IBV_QP_RNR_RETRY, u8::from, u8::from;
+}
+
+/// Leaves the port for the caller to fill in.
+fn address_to_verbs(address: AddressVector) -> AhAttr {
+    let global = address.global.unwrap_or_default();
+    let mut dgid = abi::Gid::default();
+    dgid.raw = global.gid.0;
+    AhAttr {
+        grh: abi::GlobalRoute {
+            dgid,
+            flow_label: global.flow_label,
+            sgid_index: global.gid_index,
+            hop_limit: global.hop_limit,
+            traffic_class: global.traffic_class,
+        },
+        dlid: address.lid.0,
+        sl: address.service_level,
+        src_path_bits: address.path_bits,
+        static_rate: address.rate,
+        is_global: address.global.is_some().into(),
+        port_num: 0,
+    }
+}
+
+fn address_from_verbs(raw: AhAttr) -> AddressVector {
+    AddressVector {
+        lid: Lid(raw.dlid),
+        service_level: raw.sl,
+        path_bits: raw.src_path_bits,
+        rate: raw.static_rate,
+        global: (raw.is_global != 0).then_some(GlobalRoute {
+            gid: Gid(raw.grh.dgid.raw),
+            gid_index: raw.grh.sgid_index,
+            hop_limit: raw.grh.hop_limit,
+            traffic_class: raw.grh.traffic_class,
+            flow_label: raw.grh.flow_label,
+        }),
+    }
+}

@@ -1,0 +1,70 @@
+//! Loads libibverbs at run time, so that building and the soft device need none.
+
+use std::error::Error as _;
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use libloading::os::unix::{Library as Loaded, RTLD_NOW};
+
+use super::abi::{CompChannel, Context, DeviceAttr, Mr, Qp, QpAttr, QpInitAttr};
+use crate::{Error, Result};
+
+type Opaque = *mut c_void;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
+        pub(super) struct Library {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
+            _loaded: Loaded,
+        }
+
+        impl Library {
+            fn load() -> Result<Self, libloading::Error> {
+                // SAFETY: the library's initialisers need nothing of us. Each type is that of
+                // the symbol's default version, and the pointers live no longer than `_loaded`.
+                unsafe {
+                    let loaded = Loaded::open(Some("libibverbs.so.1"), RTLD_NOW)?;
+                    Ok(Self { $($name: *loaded.get(stringify!($name))?,)+ _loaded: loaded })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    ibv_get_device_list(*mut c_int) -> *mut Opaque;
+    ibv_free_device_list(*mut Opaque);
+    ibv_get_device_name(Opaque) -> *const c_char;
+    ibv_open_device(Opaque) -> *mut Context;
+    ibv_close_device(*mut Context) -> c_int;
+    ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
+    ibv_alloc_pd(*mut Context) -> Opaque;
+    ibv_dealloc_pd(Opaque) -> c_int;
+    ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut Mr;
+    ibv_dereg_mr(*mut Mr) -> c_int;
+    ibv_create_comp_channel(*mut Context) -> *mut CompChannel;
+    ibv_destroy_comp_channel(*mut CompChannel) -> c_int;
+    ibv_create_cq(*mut Context, c_int, Opaque, *mut CompChannel, c_int) -> Opaque;
+    ibv_destroy_cq(Opaque) -> c_int;
+    ibv_get_cq_event(*mut CompChannel, *mut Opaque, *mut Opaque) -> c_int;
+    ibv_ack_cq_events(Opaque, c_uint);
+    ibv_create_qp(Opaque, *mut QpInitAttr) -> *mut Qp;
+    ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
+    ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
+    ibv_destroy_qp(*mut Qp) -> c_int;
+}
+
+impl Library {
+    /// It is never unloaded, as its providers point into it. A failure is not remembered.
+    pub fn get() -> Result<&'static Self> {
+        static LIBRARY: OnceLock<Library> = OnceLock::new();
+        if let Some(library) = LIBRARY.get() {
+            return Ok(library);
+        }
+        let library = Self::load().map_err(|error| {
+            let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+            Error::NoLibrary { reason: reason.into() }
+        })?;
+        Ok(LIBRARY.get_or_init(|| library))
+    }
+}

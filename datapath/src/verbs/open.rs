@@ -1,0 +1,68 @@
+//! Opens a device by name, and finds out why when that fails.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::{fs, io, slice};
+
+use super::abi::Context;
+use super::library::Library;
+use super::made;
+use crate::{Error, Result};
+
+pub(super) fn open(library: &Library, name: &str) -> Result<*mut Context> {
+    let mut count = 0;
+    // SAFETY: the list holds `count` devices until it is freed, which an open one survives.
+    let opened = unsafe {
+        made((library.ibv_get_device_list)(&mut count)).and_then(|list| {
+            let is_named = |device| {
+                CStr::from_ptr((library.ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
+            };
+            let devices = slice::from_raw_parts(list, count as usize);
+            let device = devices.iter().copied().find(|&device| is_named(device));
+            let opened = device.map(|device| made((library.ibv_open_device)(device)));
+            (library.ibv_free_device_list)(list);
+            opened.transpose()
+        })
+    };
+    match opened {
+        Ok(Some(context)) => Ok(context),
+        Ok(None) => Err(obstacle(name).unwrap_or(Error::NoProvider { name: name.into() })),
+        Err(cause) => Err(obstacle(name).unwrap_or(Error::system("open the device", cause))),
+    }
+}
+
+/// What keeps this process from the device's node. libibverbs passes over such a device.
+fn obstacle(name: &str) -> Option<Error> {
+    let failed = |cause| Some(Error::system("open the device", cause));
+    match entries("/sys/class/infiniband") {
+        Ok(devices) if devices.iter().any(|device| device.file_name() == name) => {}
+        Ok(_) => return Some(Error::NoDevice { name: name.into() }),
+        Err(cause) => return failed(cause),
+    }
+    let serves_it = |entry: &fs::DirEntry| {
+        fs::read_to_string(entry.path().join("ibdev")).is_ok_and(|device| device.trim_end() == name)
+    };
+    let no_node = Some(Error::NoDeviceNode { name: name.into() });
+    let node =
+        match entries("/sys/class/infiniband_verbs").map(|all| all.into_iter().find(serves_it)) {
+            Ok(Some(entry)) => Path::new("/dev/infiniband").join(entry.file_name()),
+            Ok(None) => return no_node,
+            Err(cause) => return failed(cause),
+        };
+    let cause = fs::File::options().read(true).write(true).open(&node).err()?;
+    match cause.kind() {
+        io::ErrorKind::NotFound => no_node,
+        io::ErrorKind::PermissionDenied => {
+            Some(Error::NoPermission { node: node.to_string_lossy().into() })
+        }
+        _ => failed(cause),
+    }
+}
+
+/// A class of sysfs is absent until its module is loaded.
+fn entries(class: &str) -> io::Result<Vec<fs::DirEntry>> {
+    match fs::read_dir(class) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.collect(),
+    }
+}
