@@ -5,7 +5,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::Ece;
 use crate::bits::{U24, join, split};
-use crate::{CommId, Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn, ServiceId, Timeout};
+use crate::{CommId, Gid, Guid, Lid, Mtu, Path, Pkey, Psn, Qpn, ServiceId, Timeout};
 
 wire_enum! {
     /// The kind of connection: the 2-bit transport type, under the 3-bit extended one.
@@ -144,6 +144,24 @@ impl Request {
     /// The alternate path, which exists if its local LID is set.
     pub fn alternate_path(&self) -> Option<&RequestedPath> {
         (self.alternate.local_lid != Lid(0)).then_some(&self.alternate)
+    }
+
+    /// One of this request's paths, from the receiver back to the requester.
+    pub fn path_back(&self, path: &RequestedPath) -> Path {
+        Path {
+            source: path.remote_gid,
+            destination: path.local_gid,
+            source_lid: path.remote_lid,
+            destination_lid: path.local_lid,
+            pkey: self.pkey,
+            flow_label: path.flow_label,
+            hop_limit: path.hop_limit,
+            traffic_class: path.traffic_class,
+            service_level: path.service_level,
+            mtu: self.mtu,
+            rate: path.rate,
+            packet_lifetime: Timeout::from_exponent(path.ack_timeout.exponent().saturating_sub(1)),
+        }
     }
 
     pub(super) fn parse(wire: &RequestLayout) -> Self {

@@ -1,0 +1,22 @@
+//! From an IP address to an RDMA port, a GID and a next hop.
+//!
+//! On RoCE the kernel's routing table decides, as it does for TCP: [`Routes`] gives the source
+//! address and interface, a [`GidFinder`] the entry that matches both, and a [`NeighbourWatch`]
+//! waits for the next hop without blocking anything else.
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod gids;
+mod neighbours;
+mod netlink;
+mod roce_path;
+mod routes;
+mod scope;
+
+pub use error::ResolveError;
+pub use gids::{GidFinder, WantedGid};
+pub use neighbours::NeighbourWatch;
+pub use roce_path::flow_label;
+pub use routes::{Interface, NextHop, Route, Routes};
+pub use scope::{is_link_local, scope_of, scoped};

@@ -1,0 +1,322 @@
+//! What the application asks of a connection.
+
+use std::time::Instant;
+
+use ibcm_mad::cm::{
+    AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
+    Request, RequestedPath, Transport,
+};
+use ibcm_mad::{CommId, Lid, Path, Qpn, ServiceId, Timeout};
+
+use crate::connection::{Connection, Peer};
+use crate::timers::bounded;
+use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, State, WrongState};
+
+const MOST_RETRIES: u8 = 7;
+const MOST_CM_RETRIES: u8 = 15;
+
+/// What the active side puts into its request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proposal {
+    /// What is asked for.
+    pub service_id: ServiceId,
+    /// Our queue pair.
+    pub qpn: Qpn,
+    /// What we offer.
+    pub depths: ReadDepths,
+    /// Resends after a missing ACK, for both queue pairs.
+    pub retry_count: u8,
+    /// How often the peer resends when we have no receive posted.
+    pub rnr_retry_count: u8,
+    /// Whether our device sends receive credits.
+    pub flow_control: bool,
+    /// Whether our queue pair uses a shared receive queue.
+    pub srq: bool,
+    /// How long either end waits before it resends a CM message.
+    pub cm_timeout: Timeout,
+    /// How often either end may resend one.
+    pub max_cm_retries: u8,
+    /// The whole field, any header included.
+    pub private_data: [u8; 92],
+}
+
+/// What the passive side puts into its reply, besides its [read depths](Endpoint::set_depths).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Acceptance {
+    /// Our queue pair, which is in RTS already.
+    pub qpn: Qpn,
+    /// How often the peer resends when we have no receive posted.
+    pub rnr_retry_count: u8,
+    /// Whether our device sends receive credits.
+    pub flow_control: bool,
+    /// Whether our queue pair uses a shared receive queue.
+    pub srq: bool,
+    /// The whole field.
+    pub private_data: [u8; 196],
+}
+
+fn requested_path(path: &Path, ack_delay: Timeout) -> RequestedPath {
+    let subnet_local = path.hop_limit <= 1;
+    let lid = |lid| if subnet_local { lid } else { Lid::PERMISSIVE };
+    RequestedPath {
+        local_lid: lid(path.source_lid),
+        remote_lid: lid(path.destination_lid),
+        local_gid: path.source,
+        remote_gid: path.destination,
+        flow_label: path.flow_label,
+        rate: path.rate,
+        traffic_class: path.traffic_class,
+        hop_limit: path.hop_limit,
+        service_level: path.service_level,
+        subnet_local,
+        ack_timeout: Timeout::for_ack(ack_delay, path.packet_lifetime),
+    }
+}
+
+fn round_trip(path: &Path) -> Timeout {
+    Timeout::from_exponent(path.packet_lifetime.exponent() + 1)
+}
+
+pub(crate) fn rejection(
+    sender: CommId,
+    receiver: CommId,
+    answered: Answered,
+    reason: RejectReason,
+) -> Reject {
+    Reject {
+        sender,
+        receiver,
+        answered,
+        reason,
+        info: AdditionalInfo::EMPTY,
+        private_data: [0; 148],
+    }
+}
+
+impl Endpoint {
+    /// Sends REQ.
+    pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
+        let psn = self.choices.psn();
+        let retry_count = proposal.retry_count.min(MOST_RETRIES);
+        let max_cm_retries = proposal.max_cm_retries.min(MOST_CM_RETRIES);
+        let transaction_id = self.choices.transaction_id().into();
+        let id = self.insert(Connection {
+            state: State::RequestSent,
+            link,
+            transaction_id,
+            psn,
+            peer: None,
+            depths: proposal.depths,
+            retry_count,
+            ack_timeout: round_trip(&link.path),
+            resend_interval: bounded(
+                proposal.cm_timeout.duration() + round_trip(&link.path).duration(),
+            ),
+            max_resends: max_cm_retries,
+            qpn: Some(proposal.qpn),
+            unanswered: None,
+            deadline: None,
+            released: false,
+        });
+        let request = Request {
+            sender: id,
+            ece: Ece::default(),
+            service_id: proposal.service_id,
+            node_guid: link.port.node_guid,
+            qkey: 0,
+            qpn: proposal.qpn,
+            responder_resources: proposal.depths.responder_resources,
+            eecn: 0,
+            initiator_depth: proposal.depths.initiator_depth,
+            remote_eecn: 0,
+            remote_cm_timeout: proposal.cm_timeout,
+            transport: Transport::ReliableConnected,
+            flow_control: proposal.flow_control,
+            starting_psn: psn,
+            local_cm_timeout: proposal.cm_timeout,
+            retry_count,
+            pkey: link.path.pkey,
+            mtu: link.path.mtu,
+            rdc_exists: false,
+            rnr_retry_count: proposal.rnr_retry_count.min(MOST_RETRIES),
+            max_cm_retries,
+            srq: proposal.srq,
+            primary: requested_path(&link.path, link.port.ack_delay),
+            alternate: RequestedPath::default(),
+            private_data: proposal.private_data,
+        };
+        self.send_until_answered(now, id, State::RequestSent, Message::Request(request));
+        id
+    }
+
+    /// Makes a connection of a request, for the application to accept or reject.
+    pub fn admit(&mut self, incoming: Incoming, link: Link) -> CommId {
+        let request = &incoming.request;
+        let psn = self.choices.psn();
+        self.insert(Connection {
+            state: State::RequestReceived,
+            link,
+            transaction_id: incoming.transaction_id,
+            psn,
+            peer: Some(Peer {
+                id: request.sender,
+                node_guid: request.node_guid,
+                qpn: request.qpn,
+                psn: request.starting_psn,
+                rnr_retry_count: request.rnr_retry_count,
+            }),
+            depths: ReadDepths::answering(request),
+            retry_count: request.retry_count,
+            ack_timeout: round_trip(&link.path),
+            resend_interval: bounded(request.local_cm_timeout.duration()),
+            max_resends: request.max_cm_retries,
+            qpn: None,
+            unanswered: None,
+            deadline: None,
+            released: false,
+        })
+    }
+
+    /// Answers a request with REJ, and holds nothing for it.
+    pub fn refuse(&mut self, incoming: Incoming, reason: RejectReason) {
+        let reject = rejection(CommId(0), incoming.request.sender, Answered::Request, reason);
+        self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
+    }
+
+    /// Drops a request without an answer, so that the peer sends it again.
+    pub fn ignore(&mut self, _: Incoming, cause: Dropped) {
+        self.count_drop(cause);
+    }
+
+    /// Sets the read depths that our queue pair and our reply will have, in place of the request's.
+    pub fn set_depths(&mut self, id: CommId, depths: ReadDepths) -> Result<(), WrongState> {
+        self.in_state(id, State::RequestReceived)?.depths = depths;
+        Ok(())
+    }
+
+    /// Sends REP.
+    pub fn accept(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        acceptance: &Acceptance,
+    ) -> Result<(), WrongState> {
+        let connection = self.in_state(id, State::RequestReceived)?;
+        connection.qpn = Some(acceptance.qpn);
+        let reply = Reply {
+            sender: id,
+            receiver: connection.peer_id(),
+            ece: Ece::default(),
+            qkey: 0,
+            qpn: acceptance.qpn,
+            eecn: 0,
+            starting_psn: connection.psn,
+            responder_resources: connection.depths.responder_resources,
+            initiator_depth: connection.depths.initiator_depth,
+            target_ack_delay: connection.link.port.ack_delay,
+            failover: 0,
+            flow_control: acceptance.flow_control,
+            rnr_retry_count: acceptance.rnr_retry_count.min(MOST_RETRIES),
+            srq: acceptance.srq,
+            node_guid: connection.link.port.node_guid,
+            private_data: acceptance.private_data,
+        };
+        self.send_until_answered(now, id, State::ReplySent, Message::Reply(reply));
+        Ok(())
+    }
+
+    /// Sends RTU, once our queue pair is in RTS.
+    pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        let ready = self.in_state(id, State::ReplyReceived)?.confirmation(id);
+        self.send(id, Message::Ready(ready));
+        self.enter(now, id, State::Established);
+        Ok(())
+    }
+
+    /// Takes arriving data in place of a lost RTU.
+    pub fn notify(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        self.in_state(id, State::ReplySent)?;
+        self.enter(now, id, State::Established);
+        self.report(id, Event::Established);
+        Ok(())
+    }
+
+    /// Refuses a request or reply, or withdraws our reply, with REJ.
+    pub fn reject(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reason: RejectReason,
+        private_data: [u8; 148],
+    ) -> Result<(), WrongState> {
+        let (answered, next) = match self.state(id) {
+            State::RequestReceived => (Answered::Request, State::Idle),
+            State::ReplyReceived => (Answered::Reply, State::Idle),
+            State::ReplySent => (Answered::Other, State::TimeWait),
+            other => return Err(WrongState(other)),
+        };
+        let reject = rejection(id, self.connection(id).peer_id(), answered, reason);
+        self.send(id, Message::Reject(Reject { private_data, ..reject }));
+        self.enter(now, id, next);
+        Ok(())
+    }
+
+    /// Sends DREQ, or DREP if the peer's DREQ came first.
+    pub fn disconnect(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+        match self.state(id) {
+            State::Established => {
+                let transaction_id = self.choices.transaction_id().into();
+                let connection = self.connection(id);
+                connection.transaction_id = transaction_id;
+                let peer = connection.peer.ok_or(WrongState(State::Established))?;
+                let request = DisconnectRequest {
+                    sender: id,
+                    receiver: peer.id,
+                    receiver_qpn: peer.qpn,
+                    private_data: [0; 220],
+                };
+                self.send_until_answered(
+                    now,
+                    id,
+                    State::DisconnectSent,
+                    Message::DisconnectRequest(request),
+                );
+            }
+            State::DisconnectReceived => {
+                let reply = self.connection(id).confirmation(id);
+                self.send(id, Message::DisconnectReply(reply));
+                self.enter(now, id, State::TimeWait);
+            }
+            other => return Err(WrongState(other)),
+        }
+        Ok(())
+    }
+
+    /// Lets go of a connection in any state, and tells the peer. Its DREQ is still resent, and its
+    /// comm ID stays taken through time-wait, but it raises no more events.
+    pub fn release(&mut self, now: Instant, id: CommId) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        connection.released = true;
+        match connection.state {
+            State::RequestSent => self.give_up(now, id),
+            State::RequestReceived | State::ReplySent | State::ReplyReceived => {
+                self.reject(now, id, RejectReason::Consumer, [0; 148])
+                    .expect("these states can reject");
+            }
+            State::Established | State::DisconnectReceived => {
+                self.disconnect(now, id).expect("these states can disconnect");
+            }
+            State::DisconnectSent | State::TimeWait => {}
+            State::Idle => self.enter(now, id, State::Idle),
+        }
+    }
+
+    /// We never learnt the peer's comm ID, so it finds the connection by our GUID and ours.
+    fn give_up(&mut self, now: Instant, id: CommId) {
+        let guid = self.connection(id).link.port.node_guid.0.to_be_bytes();
+        let info = AdditionalInfo::new(&guid).expect("a GUID fits");
+        let reject = rejection(id, CommId(0), Answered::Other, RejectReason::Timeout);
+        self.send(id, Message::Reject(Reject { info, ..reject }));
+        self.enter(now, id, State::Idle);
+    }
+}

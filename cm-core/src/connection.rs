@@ -1,0 +1,161 @@
+//! One connection: its state, and what the handshake has agreed so far.
+
+use std::time::{Duration, Instant};
+
+use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request};
+use ibcm_mad::{Access, CommId, Guid, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout};
+
+use crate::Link;
+use crate::link::Origin;
+
+/// The state of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum State {
+    /// Our REQ awaits an answer.
+    RequestSent,
+    /// A REQ awaits the application.
+    RequestReceived,
+    /// Our REP awaits RTU.
+    ReplySent,
+    /// A REP awaits the application.
+    ReplyReceived,
+    /// Both ends may send.
+    Established,
+    /// Our DREQ awaits DREP.
+    DisconnectSent,
+    /// A DREQ awaits the application.
+    DisconnectReceived,
+    /// Over, but its packets may still be in the network.
+    TimeWait,
+    /// Over.
+    Idle,
+}
+
+/// How many RDMA reads and atomics may be outstanding, seen from one end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadDepths {
+    /// Those that this end serves.
+    pub responder_resources: u8,
+    /// Those that this end issues.
+    pub initiator_depth: u8,
+}
+
+impl ReadDepths {
+    /// Our side of what a request offers: what the peer issues, we serve.
+    pub fn answering(request: &Request) -> Self {
+        Self {
+            responder_resources: request.initiator_depth,
+            initiator_depth: request.responder_resources,
+        }
+    }
+
+    /// Our side of what a reply settles.
+    pub fn following(reply: &Reply) -> Self {
+        Self {
+            responder_resources: reply.initiator_depth,
+            initiator_depth: reply.responder_resources,
+        }
+    }
+}
+
+/// The other end, known from its REQ or REP.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Peer {
+    pub id: CommId,
+    pub node_guid: Guid,
+    pub qpn: Qpn,
+    pub psn: Psn,
+    pub rnr_retry_count: u8,
+}
+
+/// A name of the peer's, by which a message without our comm ID finds its connection.
+///
+/// The origin is part of it, so that a third host cannot end a connection by claiming its GUID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum PeerName {
+    Id(Origin, Guid, CommId),
+    QueuePair(Origin, Guid, Qpn),
+}
+
+/// A message that is sent again until it is answered.
+pub(crate) struct Unanswered {
+    pub mad: CmMad,
+    pub resends_left: u8,
+    pub interval: Duration,
+    pub extended_by_receipt: bool,
+}
+
+pub(crate) struct Connection {
+    pub state: State,
+    pub link: Link,
+    /// Of the exchange under way; answers repeat it.
+    pub transaction_id: u64,
+    pub psn: Psn,
+    pub peer: Option<Peer>,
+    pub depths: ReadDepths,
+    pub retry_count: u8,
+    pub ack_timeout: Timeout,
+    pub resend_interval: Duration,
+    pub max_resends: u8,
+    pub qpn: Option<Qpn>,
+    pub unanswered: Option<Box<Unanswered>>,
+    pub deadline: Option<Instant>,
+    /// The layer above has let go: no more events, and it is forgotten once idle.
+    pub released: bool,
+}
+
+impl Connection {
+    pub fn peer_id(&self) -> CommId {
+        self.peer.map_or(CommId(0), |peer| peer.id)
+    }
+
+    pub fn confirmation(&self, id: CommId) -> Confirmation {
+        Confirmation::new(id, self.peer_id())
+    }
+
+    pub fn peer_names(&self) -> impl Iterator<Item = PeerName> + use<> {
+        let origin = self.link.via().origin();
+        self.peer.into_iter().flat_map(move |peer| {
+            [
+                PeerName::Id(origin, peer.node_guid, peer.id),
+                PeerName::QueuePair(origin, peer.node_guid, peer.qpn),
+            ]
+        })
+    }
+
+    /// What moves our queue pair to `state`, if the handshake has come far enough to say.
+    pub fn qp_attributes(&self, state: QpState) -> Option<QpAttributes> {
+        if matches!(self.state, State::TimeWait | State::Idle) {
+            return None;
+        }
+        let mut attributes = QpAttributes::for_state(state);
+        match state {
+            QpState::Init => {
+                attributes.port = Some(self.link.port.number);
+                attributes.pkey_index = Some(self.link.pkey_index);
+                attributes.access = Some(match self.depths.responder_resources {
+                    0 => Access::REMOTE_WRITE,
+                    _ => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+                });
+            }
+            QpState::ReadyToReceive => {
+                attributes.peer_qpn = Some(self.peer?.qpn);
+                attributes.address = Some(self.link.data);
+                attributes.mtu = Some(self.link.path.mtu);
+                // The PSN that an end announces is the one that it expects, not the one it sends.
+                attributes.receive_psn = Some(self.psn);
+                attributes.responder_resources = Some(self.depths.responder_resources);
+                attributes.rnr_timer = Some(RnrTimer::default());
+            }
+            QpState::ReadyToSend => {
+                attributes.send_psn = Some(self.peer?.psn);
+                attributes.rnr_retry_count = Some(self.peer?.rnr_retry_count);
+                attributes.retry_count = Some(self.retry_count);
+                attributes.initiator_depth = Some(self.depths.initiator_depth);
+                attributes.ack_timeout = Some(self.ack_timeout);
+            }
+            _ => return None,
+        }
+        Some(attributes)
+    }
+}

@@ -1,0 +1,154 @@
+//! The table of connections, and what leaves it.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Instant;
+
+use ibcm_mad::cm::{self, CmMad, Message};
+use ibcm_mad::{CommId, QpAttributes, QpState};
+
+use crate::connection::{Connection, PeerName};
+use crate::{Choices, Counters, Event, State, Via};
+
+/// A MAD to send.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transmit {
+    /// Its way.
+    pub via: Via,
+    /// The MAD.
+    pub mad: CmMad,
+}
+
+/// A call that the connection's state does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("not possible in connection state {0:?}")]
+pub struct WrongState(pub State);
+
+/// All the connections of one process, on all of its ports, named by our comm IDs.
+///
+/// No operation looks at more than two connections, however many there are.
+pub struct Endpoint {
+    pub(crate) connections: HashMap<CommId, Connection>,
+    pub(crate) by_peer_name: HashMap<PeerName, CommId>,
+    pub(crate) deadlines: BTreeSet<(Instant, CommId)>,
+    pub(crate) choices: Box<dyn Choices>,
+    pub(crate) counters: Counters,
+    transmits: VecDeque<Transmit>,
+    events: VecDeque<(CommId, Event)>,
+}
+
+impl Endpoint {
+    /// An endpoint with no connections.
+    pub fn new(choices: Box<dyn Choices>) -> Self {
+        Self {
+            connections: HashMap::new(),
+            by_peer_name: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            choices,
+            counters: Counters::default(),
+            transmits: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// The next MAD to send. Send them in this order.
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.transmits.pop_front()
+    }
+
+    /// The next change in a connection.
+    pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
+        self.events.pop_front()
+    }
+
+    /// A connection's state. One that is not known is idle.
+    pub fn state(&self, id: CommId) -> State {
+        self.connections.get(&id).map_or(State::Idle, |connection| connection.state)
+    }
+
+    /// What moves a connection's queue pair to INIT, RTR or RTS. Apply INIT again before RTR:
+    /// only then are the peer's rights known.
+    pub fn qp_attributes(&self, id: CommId, state: QpState) -> Result<QpAttributes, WrongState> {
+        let connection = self.connections.get(&id);
+        connection
+            .and_then(|connection| connection.qp_attributes(state))
+            .ok_or(WrongState(self.state(id)))
+    }
+
+    /// How many connections are held, those in time-wait included.
+    pub fn connection_count(&self) -> usize {
+        self.connections.len()
+    }
+
+    /// What it has sent, received and dropped.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// For an ID that the caller has just found in the table.
+    pub(crate) fn connection(&mut self, id: CommId) -> &mut Connection {
+        self.connections.get_mut(&id).expect("the connection was looked up")
+    }
+
+    pub(crate) fn in_state(
+        &mut self,
+        id: CommId,
+        wanted: State,
+    ) -> Result<&mut Connection, WrongState> {
+        match self.connections.get_mut(&id) {
+            Some(connection) if connection.state == wanted => Ok(connection),
+            other => Err(WrongState(other.map_or(State::Idle, |connection| connection.state))),
+        }
+    }
+
+    pub(crate) fn insert(&mut self, connection: Connection) -> CommId {
+        loop {
+            let id = self.choices.comm_id();
+            if id != CommId(0) && !self.connections.contains_key(&id) {
+                self.by_peer_name.extend(connection.peer_names().map(|name| (name, id)));
+                self.connections.insert(id, connection);
+                return id;
+            }
+        }
+    }
+
+    pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) -> &CmMad {
+        self.counters.sent += 1;
+        let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
+        self.transmits.push_back(Transmit { via, mad });
+        &self.transmits[self.transmits.len() - 1].mad
+    }
+
+    /// Sends a message of the exchange under way.
+    pub(crate) fn send(&mut self, id: CommId, message: Message) -> &CmMad {
+        let connection = self.connection(id);
+        let (via, transaction_id) = (connection.link.via(), connection.transaction_id);
+        self.transmit(via, transaction_id, message)
+    }
+
+    pub(crate) fn report(&mut self, id: CommId, event: Event) {
+        if !self.connection(id).released {
+            self.events.push_back((id, event));
+        }
+    }
+
+    /// The one place where a state changes. Whatever the old state was waiting for is over.
+    pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
+        let connection = self.connection(id);
+        connection.state = state;
+        connection.unanswered = None;
+        let (released, names) = (connection.released, connection.peer_names());
+        let time_wait = (state == State::TimeWait).then(|| connection.time_wait());
+        self.set_deadline(id, time_wait.map(|wait| now + wait));
+        if matches!(state, State::TimeWait | State::Idle) {
+            // By the end of time-wait, a name may be a newer connection's.
+            for name in names {
+                if self.by_peer_name.get(&name) == Some(&id) {
+                    self.by_peer_name.remove(&name);
+                }
+            }
+        }
+        if state == State::Idle && released {
+            self.connections.remove(&id);
+        }
+    }
+}

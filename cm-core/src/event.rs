@@ -1,0 +1,47 @@
+//! What an endpoint tells the layer above.
+
+use ibcm_mad::cm::{Reject, Reply, Request};
+
+use crate::Via;
+
+/// A change in one connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// Our request was accepted. Move the queue pair to RTS, then confirm.
+    Replied(Box<Reply>),
+    /// Our reply was confirmed.
+    Established,
+    /// The peer refused, or gave up.
+    Rejected(Box<Reject>),
+    /// Our request or reply was never answered.
+    TimedOut,
+    /// The peer has ended the connection, and awaits our disconnect.
+    DisconnectRequested,
+    /// Our disconnect was confirmed, or never will be.
+    Disconnected,
+    /// No packet of the connection is left in the network; its queue pair may be used again.
+    TimeWaitOver,
+}
+
+/// A new request, for which nothing is held yet. Pass it to [`admit`](crate::Endpoint::admit),
+/// [`refuse`](crate::Endpoint::refuse) or [`ignore`](crate::Endpoint::ignore) before any other call.
+#[derive(Debug)]
+#[must_use]
+pub struct Incoming {
+    pub(crate) via: Via,
+    pub(crate) transaction_id: u64,
+    pub(crate) request: Request,
+}
+
+impl Incoming {
+    /// The way that it came.
+    pub fn via(&self) -> &Via {
+        &self.via
+    }
+
+    /// The request.
+    pub fn request(&self) -> &Request {
+        &self.request
+    }
+}

@@ -1,0 +1,25 @@
+//! The connection state machine of the InfiniBand CM, for both sides.
+//!
+//! It does no I/O and reads no clock. MADs, calls and the time go into an [`Endpoint`]. After each,
+//! drain [`Endpoint::poll_transmit`] and [`Endpoint::poll_event`], and call
+//! [`Endpoint::handle_timers`] when [`Endpoint::next_deadline`] comes.
+
+#![forbid(unsafe_code)]
+
+mod calls;
+mod choices;
+mod connection;
+mod counters;
+mod endpoint;
+mod event;
+mod link;
+mod receive;
+mod timers;
+
+pub use calls::{Acceptance, Proposal};
+pub use choices::{Choices, CountingChoices, RandomChoices};
+pub use connection::{ReadDepths, State};
+pub use counters::{Counters, Dropped};
+pub use endpoint::{Endpoint, Transmit, WrongState};
+pub use event::{Event, Incoming};
+pub use link::{Link, LocalPort, PortId, Via};

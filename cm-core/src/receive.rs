@@ -1,0 +1,287 @@
+//! What each message from a peer does in each state.
+
+use std::time::Instant;
+
+use ibcm_mad::cm::{
+    self, Answered, CmMad, Confirmation, DisconnectRequest, Message, Receipt, Reject, RejectReason,
+    Reply,
+};
+use ibcm_mad::{CommId, Guid, Timeout};
+
+use crate::calls::rejection;
+use crate::connection::{Peer, PeerName};
+use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
+
+/// The time that our MRA asks for, about 69 s.
+const SERVICE_TIMEOUT: Timeout = Timeout::from_exponent(24);
+
+type Outcome = Result<(), Dropped>;
+
+impl Endpoint {
+    /// Takes a MAD from the wire. If it is a new request, the caller decides what becomes of it.
+    pub fn receive(&mut self, now: Instant, via: Via, bytes: &[u8]) -> Option<Incoming> {
+        self.counters.received += 1;
+        self.dispatch(now, via, bytes).unwrap_or_else(|cause| {
+            self.count_drop(cause);
+            None
+        })
+    }
+
+    pub(crate) fn count_drop(&mut self, cause: Dropped) {
+        self.counters.dropped[cause as usize] += 1;
+    }
+
+    fn dispatch(
+        &mut self,
+        now: Instant,
+        via: Via,
+        bytes: &[u8],
+    ) -> Result<Option<Incoming>, Dropped> {
+        let CmMad { class_version, transaction_id, message } =
+            CmMad::parse(bytes).map_err(|_| Dropped::Malformed)?;
+        if class_version != cm::CLASS_VERSION {
+            return Err(Dropped::Unsupported);
+        }
+        match message {
+            Message::Request(request) => {
+                return self.on_request(now, Incoming { via, transaction_id, request });
+            }
+            Message::Receipt(receipt) => self.on_receipt(now, via, &receipt),
+            Message::Reject(reject) => self.on_reject(now, via, reject),
+            Message::Reply(reply) => self.on_reply(now, via, reply),
+            Message::Ready(ready) => self.on_ready(now, via, &ready),
+            Message::DisconnectRequest(request) => {
+                self.on_disconnect_request(now, via, transaction_id, &request)
+            }
+            Message::DisconnectReply(reply) => self.on_disconnect_reply(now, via, &reply),
+            Message::SidrRequest(_)
+            | Message::SidrReply(_)
+            | Message::LoadAlternatePath(_)
+            | Message::AlternatePathResponse(_) => Err(Dropped::Unsupported),
+        }?;
+        Ok(None)
+    }
+
+    /// The state of the connection that a message names, if it comes from that connection's peer.
+    /// `sender` is `None` for an answer to our REQ, which is how we learn the peer's comm ID.
+    fn find(&self, via: Via, id: CommId, sender: Option<CommId>) -> Result<State, Dropped> {
+        let connection = self
+            .connections
+            .get(&id)
+            .filter(|connection| {
+                connection.state != State::Idle && connection.peer.map(|peer| peer.id) == sender
+            })
+            .ok_or(Dropped::UnknownConnection)?;
+        if connection.link.via().origin() != via.origin() {
+            return Err(Dropped::WrongSender);
+        }
+        Ok(connection.state)
+    }
+
+    fn on_request(
+        &mut self,
+        now: Instant,
+        incoming: Incoming,
+    ) -> Result<Option<Incoming>, Dropped> {
+        let (origin, request) = (incoming.via.origin(), &incoming.request);
+        if let Some(&id) =
+            self.by_peer_name.get(&PeerName::Id(origin, request.node_guid, request.sender))
+        {
+            if self.state(id) != State::RequestReceived {
+                return Err(Dropped::Duplicate);
+            }
+            self.ask_for_time(id, Answered::Request);
+            return Ok(None);
+        }
+        if self.end_if_stale(now, PeerName::QueuePair(origin, request.node_guid, request.qpn)) {
+            self.refuse(incoming, RejectReason::StaleConnection);
+            return Ok(None);
+        }
+        Ok(Some(incoming))
+    }
+
+    /// A peer that offers a queue pair to which we are connected has forgotten that connection.
+    fn end_if_stale(&mut self, now: Instant, queue_pair: PeerName) -> bool {
+        let Some(&old) = self.by_peer_name.get(&queue_pair) else { return false };
+        match self.state(old) {
+            State::Established => self.disconnect(now, old).expect("it is established"),
+            // The peer is evidently back, and its DREP makes room for its next attempt.
+            State::DisconnectSent => self.resend(old),
+            _ => {}
+        }
+        true
+    }
+
+    /// The peer has had to repeat itself, so the application is slow.
+    fn ask_for_time(&mut self, id: CommId, answered: Answered) {
+        let receiver = self.connection(id).peer_id();
+        let receipt = Receipt {
+            sender: id,
+            receiver,
+            answered,
+            service_timeout: SERVICE_TIMEOUT,
+            private_data: [0; 222],
+        };
+        self.send(id, Message::Receipt(receipt));
+    }
+
+    fn on_receipt(&mut self, now: Instant, via: Via, receipt: &Receipt) -> Outcome {
+        let id = receipt.receiver;
+        let sender = (receipt.answered != Answered::Request).then_some(receipt.sender);
+        let state = self.find(via, id, sender)?;
+        if !matches!(
+            (state, receipt.answered),
+            (State::RequestSent, Answered::Request) | (State::ReplySent, Answered::Reply)
+        ) {
+            return Err(Dropped::Unexpected);
+        }
+        let connection = self.connection(id);
+        let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
+        if std::mem::replace(&mut unanswered.extended_by_receipt, true) {
+            return Err(Dropped::Duplicate);
+        }
+        unanswered.interval =
+            receipt.service_timeout.duration() + connection.ack_timeout.duration();
+        self.restart_resend_timer(now, id);
+        Ok(())
+    }
+
+    fn on_reject(&mut self, now: Instant, via: Via, reject: Reject) -> Outcome {
+        let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
+        {
+            (RejectReason::Timeout, _, Some(&guid)) => {
+                let name =
+                    PeerName::Id(via.origin(), Guid(u64::from_be_bytes(guid)), reject.sender);
+                (
+                    *self.by_peer_name.get(&name).ok_or(Dropped::UnknownConnection)?,
+                    Some(reject.sender),
+                )
+            }
+            (_, Answered::Request, _) => (reject.receiver, None),
+            // The peer withdraws a REP that we never saw.
+            _ if self.state(reject.receiver) == State::RequestSent => (reject.receiver, None),
+            _ => (reject.receiver, Some(reject.sender)),
+        };
+        let next = match self.find(via, id, sender)? {
+            State::RequestSent | State::RequestReceived | State::ReplySent
+                if reject.reason != RejectReason::StaleConnection =>
+            {
+                State::Idle
+            }
+            State::DisconnectReceived | State::TimeWait | State::Idle => {
+                return Err(Dropped::Unexpected);
+            }
+            _ => State::TimeWait,
+        };
+        self.report(id, Event::Rejected(Box::new(reject)));
+        self.enter(now, id, next);
+        Ok(())
+    }
+
+    fn on_reply(&mut self, now: Instant, via: Via, reply: Reply) -> Outcome {
+        let id = reply.receiver;
+        if self.state(id) != State::RequestSent {
+            return self.on_repeated_reply(via, &reply);
+        }
+        self.find(via, id, None)?;
+        if self.by_peer_name.contains_key(&PeerName::Id(
+            via.origin(),
+            reply.node_guid,
+            reply.sender,
+        )) {
+            return Err(Dropped::Duplicate);
+        }
+        if self.end_if_stale(now, PeerName::QueuePair(via.origin(), reply.node_guid, reply.qpn)) {
+            // Our REQ goes on being resent, and is a new request to the peer.
+            let reject =
+                rejection(id, reply.sender, Answered::Reply, RejectReason::StaleConnection);
+            self.send(id, Message::Reject(reject));
+            return Ok(());
+        }
+        let connection = self.connection(id);
+        connection.peer = Some(Peer {
+            id: reply.sender,
+            node_guid: reply.node_guid,
+            qpn: reply.qpn,
+            psn: reply.starting_psn,
+            rnr_retry_count: reply.rnr_retry_count,
+        });
+        connection.depths = ReadDepths::following(&reply);
+        connection.ack_timeout =
+            Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
+        let names = connection.peer_names();
+        self.by_peer_name.extend(names.map(|name| (name, id)));
+        self.enter(now, id, State::ReplyReceived);
+        self.report(id, Event::Replied(Box::new(reply)));
+        Ok(())
+    }
+
+    fn on_repeated_reply(&mut self, via: Via, reply: &Reply) -> Outcome {
+        let id = reply.receiver;
+        match self.find(via, id, Some(reply.sender))? {
+            State::ReplyReceived => self.ask_for_time(id, Answered::Reply),
+            State::Established => {
+                self.send(id, Message::Ready(Confirmation::new(id, reply.sender)));
+            }
+            _ => return Err(Dropped::Duplicate),
+        }
+        Ok(())
+    }
+
+    fn on_ready(&mut self, now: Instant, via: Via, ready: &Confirmation) -> Outcome {
+        match self.find(via, ready.receiver, Some(ready.sender))? {
+            State::Established => Err(Dropped::Duplicate),
+            _ => self.notify(now, ready.receiver).map_err(|_| Dropped::Unexpected),
+        }
+    }
+
+    fn on_disconnect_request(
+        &mut self,
+        now: Instant,
+        via: Via,
+        transaction_id: u64,
+        request: &DisconnectRequest,
+    ) -> Outcome {
+        let id = request.receiver;
+        match self.find(via, id, Some(request.sender)) {
+            Ok(_) if self.connection(id).qpn != Some(request.receiver_qpn) => {
+                Err(Dropped::Unexpected)
+            }
+            // Our DREP was lost, or we have restarted. The peer waits for one all the same.
+            Ok(State::TimeWait) | Err(Dropped::UnknownConnection) => {
+                self.transmit(
+                    via,
+                    transaction_id,
+                    Message::DisconnectReply(Confirmation::new(id, request.sender)),
+                );
+                Ok(())
+            }
+            Ok(State::ReplySent | State::Established | State::DisconnectSent) => {
+                self.enter(now, id, State::DisconnectReceived);
+                self.report(id, Event::DisconnectRequested);
+                let connection = self.connection(id);
+                connection.transaction_id = transaction_id;
+                if connection.released {
+                    self.release(now, id);
+                }
+                Ok(())
+            }
+            Ok(State::DisconnectReceived) => Err(Dropped::Duplicate),
+            Ok(_) => Err(Dropped::Unexpected),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    fn on_disconnect_reply(&mut self, now: Instant, via: Via, reply: &Confirmation) -> Outcome {
+        let id = reply.receiver;
+        match self.find(via, id, Some(reply.sender))? {
+            State::DisconnectSent | State::DisconnectReceived => {
+                self.enter(now, id, State::TimeWait);
+                self.report(id, Event::Disconnected);
+                Ok(())
+            }
+            State::TimeWait => Err(Dropped::Duplicate),
+            _ => Err(Dropped::Unexpected),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What happens to an ID.
+
+use std::fmt;
+
+use ibcm_cm_core::ReadDepths;
+use ibcm_mad::Qpn;
+use ibcm_mad::cm::{IpHeader, Reject, RejectReason, Reply, Request};
+
+use crate::IdKey;
+
+/// What one end brings to a handshake.
+///
+/// In an event these are the peer's terms, with the two read depths turned to our point of view:
+/// they are what our own terms would have to say to agree.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Terms {
+    /// That end's queue pair.
+    pub qpn: Qpn,
+    /// How many RDMA reads and atomics we serve at once.
+    pub responder_resources: u8,
+    /// How many RDMA reads and atomics we have outstanding.
+    pub initiator_depth: u8,
+    /// Resends after a missing ACK, for both ends. Only a request has it.
+    pub retry_count: u8,
+    /// How often the other end resends when that end has no receive posted; 7 means no limit.
+    pub rnr_retry_count: u8,
+    /// Whether that end's device sends receive credits.
+    pub flow_control: bool,
+    /// Whether that end uses a shared receive queue.
+    pub srq: bool,
+    /// The application's bytes. No length travels, so they arrive padded with zeros.
+    pub private_data: Vec<u8>,
+}
+
+impl Terms {
+    pub(crate) fn of_request(request: &Request) -> Self {
+        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::answering(request);
+        Self {
+            qpn: request.qpn,
+            responder_resources,
+            initiator_depth,
+            retry_count: request.retry_count,
+            rnr_retry_count: request.rnr_retry_count,
+            flow_control: request.flow_control,
+            srq: request.srq,
+            private_data: request.private_data[IpHeader::SIZE..].to_vec(),
+        }
+    }
+
+    pub(crate) fn of_reply(reply: &Reply) -> Self {
+        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::following(reply);
+        Self {
+            qpn: reply.qpn,
+            responder_resources,
+            initiator_depth,
+            retry_count: 0,
+            rnr_retry_count: reply.rnr_retry_count,
+            flow_control: reply.flow_control,
+            srq: reply.srq,
+            private_data: reply.private_data.to_vec(),
+        }
+    }
+
+    pub(crate) fn depths(&self) -> ReadDepths {
+        ReadDepths {
+            responder_resources: self.responder_resources,
+            initiator_depth: self.initiator_depth,
+        }
+    }
+}
+
+/// A peer's REJ.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejection {
+    /// Why. An application's own refusal is [`RejectReason::Consumer`].
+    pub reason: RejectReason,
+    /// The application's 148 bytes, padded with zeros.
+    pub private_data: Vec<u8>,
+}
+
+impl From<&Reject> for Rejection {
+    fn from(reject: &Reject) -> Self {
+        Self { reason: reject.reason, private_data: reject.private_data.to_vec() }
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = match self.reason {
+            RejectReason::InvalidServiceId => "nothing listens on that port",
+            RejectReason::Consumer => "the peer refused the connection",
+            RejectReason::Timeout => "the peer gave up waiting",
+            RejectReason::StaleConnection => {
+                "the peer held an old connection to this queue pair, and is closing it"
+            }
+            RejectReason::InvalidMtu => "the peer takes no MTU that we can offer",
+            RejectReason::InvalidGid => "the peer has no way back to our address",
+            _ => "the peer's CM refused the connection",
+        };
+        write!(f, "{cause} (REJ {}, {})", u16::from(self.reason), self.reason)
+    }
+}
+
+/// Something that happened to an ID. `F` is the host's kind of failure.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<F> {
+    /// The peer's address leads to a port and a GID.
+    AddressResolved,
+    /// It does not.
+    AddressFailed(F),
+    /// There is a path.
+    RouteResolved,
+    /// There is none.
+    RouteFailed(F),
+    /// A request has come, and this is the first event of its new ID.
+    ConnectRequest {
+        /// The ID that listened.
+        listener: IdKey,
+        /// The requester's.
+        terms: Terms,
+    },
+    /// Our request was accepted. Move the queue pair to RTS, then establish.
+    ConnectResponse(Terms),
+    /// Our acceptance was confirmed.
+    Established,
+    /// The peer refused or gave up.
+    Rejected(Rejection),
+    /// The peer never answered.
+    Unreachable,
+    /// The connection is over, whichever end asked.
+    Disconnected,
+    /// Its queue pair may be used again.
+    TimeWaitExit,
+}

@@ -1,0 +1,241 @@
+//! Connecting, accepting and disconnecting, and the events that a connection's changes become.
+
+use std::time::Instant;
+
+use ibcm_cm_core::{self as core, Acceptance, Proposal, WrongState};
+use ibcm_mad::cm::{IpHeader, RejectReason, private_data};
+use ibcm_mad::{CommId, QpAttributes, QpState};
+
+use crate::listening::service_id;
+use crate::{CallError, Event, IdKey, IdState, Manager, Terms};
+
+/// The private data that a request has room for after its IP header.
+pub const CONNECT_PRIVATE_DATA: usize = 56;
+
+impl<F> Manager<F> {
+    /// Sends a request. If the listener refuses its MTU, smaller ones are tried, with no event.
+    pub fn connect(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
+        let bytes = private_data::<CONNECT_PRIVATE_DATA>(&terms.private_data)?;
+        let id = self.in_state(key, IdState::RouteResolved)?;
+        let (source, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
+        let header = IpHeader { source, destination: peer.ip() }.encode();
+        id.proposal = Some(Box::new(Proposal {
+            service_id: service_id(peer.port()),
+            qpn: terms.qpn,
+            depths: terms.depths(),
+            retry_count: terms.retry_count,
+            rnr_retry_count: terms.rnr_retry_count,
+            flow_control: terms.flow_control,
+            srq: terms.srq,
+            cm_timeout: id.options.cm_timeout,
+            max_cm_retries: id.options.max_cm_retries,
+            private_data: private_data(&[&header[..], &bytes].concat())?,
+        }));
+        id.state = IdState::Connecting;
+        self.propose(now, key);
+        Ok(())
+    }
+
+    fn propose(&mut self, now: Instant, key: IdKey) {
+        self.release_connection(now, key);
+        let Some(id) = self.ids.get_mut(&key) else { return };
+        if let (Some(link), Some(proposal)) = (id.link, &id.proposal) {
+            let connection = self.endpoint.connect(now, link, proposal);
+            id.connection = Some(connection);
+            self.by_connection.insert(connection, key);
+        }
+    }
+
+    /// Checks the terms of an acceptance to come, and lets the queue pair's attributes follow them.
+    pub fn prepare_accept(&mut self, key: IdKey, terms: &Terms) -> Result<(), CallError> {
+        acceptance(terms)?;
+        self.step(key, &[IdState::Requested], IdState::Requested, |endpoint, connection| {
+            endpoint.set_depths(connection, terms.depths())
+        })
+    }
+
+    /// Accepts a request. The queue pair must be in RTS, as data may follow at once.
+    pub fn accept(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
+        let acceptance = acceptance(terms)?;
+        self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
+            endpoint.set_depths(connection, terms.depths())?;
+            endpoint.accept(now, connection, &acceptance)
+        })
+    }
+
+    /// Confirms the peer's acceptance, once the queue pair is in RTS. No event follows.
+    pub fn establish(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
+        self.step(key, &[IdState::Responded], IdState::Connected, |endpoint, connection| {
+            endpoint.confirm(now, connection)
+        })
+    }
+
+    /// Takes data that has arrived in place of a lost confirmation.
+    pub fn notify(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
+        self.step(key, &[IdState::Accepting], IdState::Accepting, |endpoint, connection| {
+            endpoint.notify(now, connection)
+        })?;
+        self.follow_connections(now);
+        Ok(())
+    }
+
+    /// Refuses a request or an acceptance. No event follows.
+    pub fn reject(&mut self, now: Instant, key: IdKey, bytes: &[u8]) -> Result<(), CallError> {
+        let bytes = private_data(bytes)?;
+        let undecided = [IdState::Requested, IdState::Accepting, IdState::Responded];
+        self.step(key, &undecided, IdState::Abandoned, |endpoint, connection| {
+            endpoint.reject(now, connection, RejectReason::Consumer, bytes)
+        })?;
+        self.abandon(now, key);
+        Ok(())
+    }
+
+    /// Gives up after a failure on this side, and tells the peer. Unread events are discarded,
+    /// since the caller reports the failure, and none follows.
+    pub fn abandon(&mut self, now: Instant, key: IdKey) {
+        self.discard_events(key);
+        self.release_connection(now, key);
+        if let Some(id) = self.ids.get_mut(&key).filter(|id| id.link.is_some()) {
+            id.state = IdState::Abandoned;
+        }
+    }
+
+    /// Ends a connection, or confirms that the peer has. Either way there is one
+    /// [`Event::Disconnected`] in all, and a second call does nothing.
+    pub fn disconnect(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
+        let id = self.id(key)?;
+        let (state, connection) = (id.state, id.connection);
+        match (state, connection) {
+            (IdState::Connected | IdState::Accepting, Some(connection)) => {
+                id.state = IdState::Disconnecting;
+                if state == IdState::Accepting {
+                    // The peer has most likely confirmed, and may have data waiting.
+                    self.endpoint.notify(now, connection).ok();
+                }
+                self.endpoint.disconnect(now, connection).ok();
+                self.follow_connections(now);
+            }
+            (IdState::Closed, Some(connection)) => {
+                self.endpoint.disconnect(now, connection).ok();
+            }
+            (IdState::Disconnecting, _) => {}
+            _ => return Err(id.refusal()),
+        }
+        Ok(())
+    }
+
+    /// What moves the ID's queue pair to INIT, RTR or RTS. INIT is known once the address is, but
+    /// gives the peer no rights until the handshake has begun: apply it again before RTR.
+    pub fn qp_attributes(&mut self, key: IdKey, state: QpState) -> Result<QpAttributes, CallError> {
+        let id = self.ids.get(&key).ok_or(CallError::Destroyed)?;
+        let Some(connection) = id.connection else {
+            let port = id
+                .link
+                .map(|link| link.port)
+                .or(id.resolution.as_ref().map(|resolution| resolution.port));
+            let port = port
+                .filter(|_| state == QpState::Init && id.state != IdState::Abandoned)
+                .ok_or(id.refusal())?;
+            let mut attributes = QpAttributes::for_state(state);
+            attributes.port = Some(port.number);
+            attributes.pkey_index = Some(id.link.map_or(0, |link| link.pkey_index));
+            attributes.access = Some(Default::default());
+            return Ok(attributes);
+        };
+        let mut attributes =
+            self.endpoint.qp_attributes(connection, state).map_err(|_| id.refusal())?;
+        attributes.rnr_timer = attributes.rnr_timer.map(|_| id.options.rnr_timer);
+        attributes.ack_timeout =
+            attributes.ack_timeout.map(|agreed| id.options.ack_timeout.unwrap_or(agreed));
+        Ok(attributes)
+    }
+
+    /// Makes a call on the connection of an ID that is in one of the states `from`.
+    fn step(
+        &mut self,
+        key: IdKey,
+        from: &[IdState],
+        to: IdState,
+        call: impl FnOnce(&mut core::Endpoint, CommId) -> Result<(), WrongState>,
+    ) -> Result<(), CallError> {
+        let id = self.ids.get_mut(&key).ok_or(CallError::Destroyed)?;
+        let connection = id.connection.filter(|_| from.contains(&id.state)).ok_or(id.refusal())?;
+        call(&mut self.endpoint, connection).map_err(|_| id.refusal())?;
+        id.state = to;
+        Ok(())
+    }
+
+    pub(crate) fn follow_connections(&mut self, now: Instant) {
+        while let Some((connection, change)) = self.endpoint.poll_event() {
+            if let Some(&key) = self.by_connection.get(&connection)
+                && let Some(event) = self.follow(now, key, connection, change)
+            {
+                self.report(key, event);
+            }
+        }
+    }
+
+    fn follow(
+        &mut self,
+        now: Instant,
+        key: IdKey,
+        connection: CommId,
+        change: core::Event,
+    ) -> Option<Event<F>> {
+        let id = self.ids.get_mut(&key)?;
+        let (next, event) = match (id.state, change) {
+            (IdState::Connecting, core::Event::Replied(reply)) => {
+                (IdState::Responded, Event::ConnectResponse(Terms::of_reply(&reply)))
+            }
+            (IdState::Connecting, core::Event::Rejected(reject)) => {
+                if reject.reason == RejectReason::InvalidMtu
+                    && let Some(link) = &mut id.link
+                    && let Some(smaller) = link.path.mtu.smaller()
+                {
+                    link.path.mtu = smaller;
+                    self.propose(now, key);
+                    return None;
+                }
+                (IdState::Closed, Event::Rejected((&*reject).into()))
+            }
+            // The request may be unread. Its reader finds out when accepting fails.
+            (IdState::Requested, _) => {
+                id.state = IdState::Abandoned;
+                self.release_connection(now, key);
+                return None;
+            }
+            (IdState::Accepting, core::Event::Established) => {
+                (IdState::Connected, Event::Established)
+            }
+            (IdState::Disconnecting, core::Event::Established) => return None,
+            (IdState::Disconnecting, _) => {
+                // If the two DREQs crossed, ours says that the application agrees.
+                self.endpoint.disconnect(now, connection).ok();
+                (IdState::Closed, Event::Disconnected)
+            }
+            (IdState::Closed, core::Event::TimeWaitOver) => (IdState::Closed, Event::TimeWaitExit),
+            (IdState::Closed, _) => return None,
+            (_, core::Event::Rejected(reject)) => {
+                (IdState::Closed, Event::Rejected((&*reject).into()))
+            }
+            (_, core::Event::TimedOut) => (IdState::Closed, Event::Unreachable),
+            (_, core::Event::DisconnectRequested | core::Event::Disconnected) => {
+                (IdState::Closed, Event::Disconnected)
+            }
+            _ => return None,
+        };
+        id.state = next;
+        id.proposal = None;
+        Some(event)
+    }
+}
+
+fn acceptance(terms: &Terms) -> Result<Acceptance, CallError> {
+    Ok(Acceptance {
+        qpn: terms.qpn,
+        rnr_retry_count: terms.rnr_retry_count,
+        flow_control: terms.flow_control,
+        srq: terms.srq,
+        private_data: private_data(&terms.private_data)?,
+    })
+}

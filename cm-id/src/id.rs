@@ -1,0 +1,146 @@
+//! One ID: its state, its options and what it has learnt.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
+
+use ibcm_cm_core::{Link, Proposal};
+use ibcm_mad::cm::PrivateDataTooLong;
+use ibcm_mad::{CommId, Mtu, RnrTimer, Timeout};
+
+use crate::{Binding, ChannelKey, Event, Resolution};
+
+/// Names an ID. No two ever have the same key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct IdKey(pub(crate) u64);
+
+/// How far an ID has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IdState {
+    /// It is new.
+    Idle,
+    /// It has a local address and port.
+    Bound,
+    /// It takes requests.
+    Listening,
+    /// The peer's address is being resolved.
+    ResolvingAddress,
+    /// Both GIDs are known.
+    AddressResolved,
+    /// A path is being looked for.
+    ResolvingRoute,
+    /// It can connect.
+    RouteResolved,
+    /// Its request awaits an answer.
+    Connecting,
+    /// Its request was accepted, and it has yet to confirm.
+    Responded,
+    /// It stands for a peer's request, to accept or reject.
+    Requested,
+    /// Its acceptance awaits confirmation.
+    Accepting,
+    /// Both ends may send.
+    Connected,
+    /// Its disconnect awaits confirmation.
+    Disconnecting,
+    /// Its connection has ended, or failed to begin.
+    Closed,
+    /// It was refused or given up on this side, or by a requester; it gets no more events.
+    Abandoned,
+}
+
+/// Settings of an ID. A request's ID starts with its listener's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IdOptions {
+    /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
+    pub type_of_service: u8,
+    /// The largest MTU to offer or accept, if smaller than the port's.
+    pub mtu: Option<Mtu>,
+    /// How long our queue pair awaits an ACK, in place of what the path implies.
+    pub ack_timeout: Option<Timeout>,
+    /// The pause that we ask for when no receive is posted. As on Linux, 655 ms.
+    pub rnr_timer: RnrTimer,
+    /// How long either end waits to resend a CM message. As on Linux, 4.3 s. The requester decides.
+    pub cm_timeout: Timeout,
+    /// How often they do so, at most 15. The requester decides.
+    pub max_cm_retries: u8,
+}
+
+impl Default for IdOptions {
+    fn default() -> Self {
+        Self {
+            type_of_service: 0,
+            mtu: None,
+            ack_timeout: None,
+            rnr_timer: RnrTimer::default(),
+            cm_timeout: Timeout::from_exponent(20),
+            max_cm_retries: 15,
+        }
+    }
+}
+
+/// A call that cannot be made. It has changed nothing and sent nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CallError {
+    /// The ID is not at the step before.
+    #[error("not possible while the ID is in state {0:?}")]
+    WrongState(IdState),
+    /// The requester gave up, or the request was already refused.
+    #[error("the connection was given up before it began")]
+    Abandoned,
+    /// The ID has been destroyed.
+    #[error("the ID has been destroyed")]
+    Destroyed,
+    /// The private data does not fit.
+    #[error(transparent)]
+    PrivateData(#[from] PrivateDataTooLong),
+}
+
+pub(crate) struct Id<F> {
+    pub state: IdState,
+    pub channel: ChannelKey,
+    /// Unread, each with its turn on the channel.
+    pub events: VecDeque<(u64, Event<F>)>,
+    pub options: IdOptions,
+    pub binding: Option<Binding>,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    pub resolution: Option<Box<Resolution>>,
+    pub link: Option<Link>,
+    pub connection: Option<CommId>,
+    /// Kept while connecting, to ask again with a smaller MTU.
+    pub proposal: Option<Box<Proposal>>,
+    pub backlog: usize,
+    /// A listener's requests that nobody has read yet.
+    pub unread_requests: BTreeSet<IdKey>,
+}
+
+impl<F> Id<F> {
+    pub fn new(channel: ChannelKey) -> Self {
+        Self {
+            state: IdState::Idle,
+            channel,
+            events: VecDeque::new(),
+            options: IdOptions::default(),
+            binding: None,
+            local: None,
+            peer: None,
+            resolution: None,
+            link: None,
+            connection: None,
+            proposal: None,
+            backlog: 0,
+            unread_requests: BTreeSet::new(),
+        }
+    }
+
+    /// The error for a call that this state does not allow.
+    pub fn refusal(&self) -> CallError {
+        match self.state {
+            IdState::Abandoned => CallError::Abandoned,
+            state => CallError::WrongState(state),
+        }
+    }
+}

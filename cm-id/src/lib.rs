@@ -1,0 +1,23 @@
+//! The rules of rdma_cm: the states of an ID, which listener gets a request, and the order of events.
+//!
+//! A [`Manager`] does no I/O and reads no clock. Its owner asks the host for ports, addresses and
+//! paths, and passes the answers in. After each call, drain [`Manager::poll_transmit`] and
+//! [`Manager::poll_changed_channel`].
+
+#![forbid(unsafe_code)]
+
+mod channels;
+mod event;
+mod facts;
+mod handshake;
+mod id;
+mod listening;
+mod manager;
+mod resolving;
+
+pub use channels::ChannelKey;
+pub use event::{Event, Rejection, Terms};
+pub use facts::{Arrival, Binding, PathQuery, Resolution, covers};
+pub use handshake::CONNECT_PRIVATE_DATA;
+pub use id::{CallError, IdKey, IdOptions, IdState};
+pub use manager::Manager;
