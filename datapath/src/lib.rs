@@ -40,6 +40,8 @@ mod memory;
 mod queue_pair;
 mod ring;
 pub mod seam;
+#[cfg(test)]
+mod tests;
 pub mod verbs;
 
 pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Kind, Wake};

@@ -8,7 +8,7 @@ use crossbeam_queue::SegQueue;
 use slab::Slab;
 
 use super::route::{Lane, Mailbox, Notice, Route};
-use super::{Bell, Completion, Wake};
+use super::{Bell, Completion};
 use crate::seam::WorkCompletion;
 use crate::{Device, Error, Result};
 
@@ -94,7 +94,8 @@ impl<T> CompletionQueue<T> {
             if self.find().is_some() {
                 break;
             }
-            if self.bell.wait(deadline)? == Wake::TimedOut {
+            self.bell.wait(deadline)?;
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Ok(self.find().is_some());
             }
         }

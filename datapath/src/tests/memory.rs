@@ -1,0 +1,83 @@
+use rustix::io::Errno;
+
+use super::*;
+use crate::seam::Object;
+
+#[test]
+fn buffers_are_zeroed_disjoint_and_return_at_full_length() {
+    let pool = domain().1.pool(2, 100).unwrap();
+    let (mut first, second) = (pool.take().unwrap(), pool.take().unwrap());
+    assert!(matches!(pool.take(), Err(Error::PoolEmpty { count: 2 })));
+    assert_eq!(first.as_ptr().addr() % 4096, 0);
+    first.fill(7);
+    assert_eq!(*second, [0; 100]);
+
+    first.fill_from(b"abc").unwrap();
+    assert!(first.set_len(101).is_err() && first.fill_from(&[0; 101]).is_err());
+    assert_eq!((&*first, first.capacity()), (&b"abc"[..], 100));
+    drop(first);
+    assert_eq!(pool.take().unwrap().len(), 100);
+}
+
+#[test]
+fn impossible_sizes_are_errors() {
+    let (_, domain) = domain();
+    for (count, size) in [(0, 1), (1, 0), (usize::MAX, 1), (1, usize::MAX), (1 << 24, 1 << 31)] {
+        assert!(domain.pool(count, size).is_err(), "{count} of {size}");
+    }
+    assert!(domain.expose(usize::MAX, Access::REMOTE_READ).is_err());
+    assert!(CompletionQueue::<u32>::new(domain.device(), 1025).is_err());
+    let mut completions = CompletionQueue::<u32>::new(domain.device(), 1024).unwrap();
+    for sizes in [sizes(257), sizes(1).send_segments(5), sizes(1).inline_bytes(u32::MAX)] {
+        let refused = QueuePair::new(&domain, &mut completions, &sizes);
+        assert!(matches!(refused, Err(Error::OutOfRange { .. })), "{sizes:?}");
+    }
+}
+
+#[test]
+fn exposed_memory_is_copied_within_its_bounds() {
+    let exposed = domain().1.expose(13, Access::REMOTE_WRITE).unwrap();
+    exposed.write_at(10, b"abc").unwrap();
+    let mut bytes = [1; 4];
+    exposed.read_at(9, &mut bytes).unwrap();
+    assert_eq!(&bytes, b"\0abc");
+    assert!(exposed.write_at(11, b"abc").is_err());
+    assert!(exposed.read_at(usize::MAX, &mut bytes).is_err());
+    // The mock's key is the region's rights.
+    let rights = Access::REMOTE_WRITE | Access::LOCAL_WRITE;
+    assert_eq!((exposed.remote().key(), exposed.remote().length()), (rights.bits(), 13));
+}
+
+#[test]
+fn a_remote_slice_stays_inside_and_never_wraps() {
+    let remote = Remote::new(100, 5, 10);
+    assert_eq!(remote.slice(4, 6).unwrap(), Remote::new(104, 5, 6));
+    assert!(remote.slice(4, 7).is_err() && remote.slice(u64::MAX, 2).is_err());
+    assert!(Remote::new(u64::MAX - 1, 5, 10).slice(4, 1).is_err());
+}
+
+#[test]
+fn the_memlock_limit_is_blamed_only_where_there_is_one() {
+    let explain = |limit, cause: Errno| Error::registration_under(limit, 9000, cause.into());
+    for cause in [Errno::NOMEM, Errno::PERM] {
+        let words = explain(Some(4096), cause).to_string();
+        for part in ["9000", "4096", "ulimit -l", "LimitMEMLOCK="] {
+            assert!(words.contains(part), "{words}");
+        }
+    }
+    assert!(matches!(explain(None, Errno::NOMEM), Error::Device { .. }));
+    assert!(matches!(explain(Some(4096), Errno::INVAL), Error::Device { .. }));
+}
+
+#[test]
+fn memory_that_cannot_be_deregistered_stays_mapped() {
+    let (mock, domain) = domain();
+    let mut buffer = domain.buffer(1).unwrap();
+    buffer[0] = 7;
+    let start = buffer.as_ptr();
+    mock.state().fail_destroy = Some(Object::Region);
+    drop((buffer, domain));
+    assert_eq!(mock.state().count(Object::Domain), 1);
+    // SAFETY: the mapping is leaked, which is what is tested.
+    assert_eq!(unsafe { start.read_volatile() }, 7);
+}

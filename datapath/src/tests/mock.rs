@@ -1,0 +1,252 @@
+//! A device that does nothing until a test tells it to, and checks the order of teardown.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::{io, ptr, slice};
+
+use ibcm_mad::{Access, QpAttributes, QpState, Qpn};
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+
+use crate::seam::*;
+
+/// A request as the device took it.
+#[derive(Clone, Debug, Default)]
+pub struct Taken {
+    pub id: u64,
+    pub qpn: u32,
+    pub opcode: u32,
+    pub flags: u32,
+    pub immediate: u32,
+    pub target: (u64, u32),
+    pub lengths: Vec<u32>,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// Each live object, with those that it refers to.
+    pub live: BTreeMap<usize, (Object, Vec<Handle>)>,
+    pub sends: VecDeque<Taken>,
+    pub receives: VecDeque<Taken>,
+    pub completions: VecDeque<WorkCompletion>,
+    pub doorbells: usize,
+    /// How many requests the next post takes before it fails.
+    pub accept: Option<usize>,
+    pub fail_create: Option<(Object, Errno)>,
+    pub fail_destroy: Option<Object>,
+    pub fail_modify: bool,
+    pub fail_poll: bool,
+    /// A move to ERR reports nothing.
+    pub never_flush: bool,
+    states: BTreeMap<usize, QpState>,
+    channel: Option<OwnedFd>,
+    armed: bool,
+    last_handle: usize,
+}
+
+impl State {
+    pub fn count(&self, kind: Object) -> usize {
+        self.live.values().filter(|object| object.0 == kind).count()
+    }
+
+    pub fn report(&mut self, request: &Taken, work: WorkCompletion) {
+        self.completions.push_back(WorkCompletion { id: request.id, qpn: request.qpn, ..work });
+        if std::mem::take(&mut self.armed) {
+            rustix::io::write(self.channel.as_ref().unwrap(), &1u64.to_ne_bytes()).unwrap();
+        }
+    }
+
+    /// Ends the oldest request of the send queues.
+    pub fn finish_send(&mut self, status: u32) {
+        let request = self.sends.pop_front().unwrap();
+        if status != status::SUCCESS || request.flags & send_flag::SIGNALLED != 0 {
+            self.report(&request, WorkCompletion { status, ..Default::default() });
+        }
+    }
+
+    pub fn finish_sends(&mut self) {
+        while !self.sends.is_empty() {
+            self.finish_send(status::SUCCESS);
+        }
+    }
+
+    pub fn finish_receive(&mut self, work: WorkCompletion) {
+        let request = self.receives.pop_front().unwrap();
+        self.report(&request, work);
+    }
+
+    fn remove_requests(&mut self, queue_pair: Handle) -> Vec<Taken> {
+        let mut removed = Vec::new();
+        for queue in [&mut self.sends, &mut self.receives] {
+            let is_its = |request: &Taken| request.qpn == queue_pair.0 as u32;
+            removed.extend(queue.iter().filter(|request| is_its(request)).cloned());
+            queue.retain(|request| !is_its(request));
+        }
+        removed
+    }
+
+    fn create(&mut self, kind: Object, needs: &[Handle]) -> io::Result<Handle> {
+        if let Some((_, cause)) = self.fail_create.filter(|failure| failure.0 == kind) {
+            return Err(cause.into());
+        }
+        self.last_handle += 1;
+        self.live.insert(self.last_handle, (kind, needs.to_vec()));
+        Ok(Handle(self.last_handle))
+    }
+
+    fn post<R>(
+        &mut self,
+        requests: &[R],
+        next: impl Fn(&R) -> *const R,
+        mut take: impl FnMut(&mut Self, &R),
+    ) -> Result<(), PartialPost> {
+        self.doorbells += 1;
+        for (index, request) in requests.iter().enumerate() {
+            assert_eq!(next(request), requests.get(index + 1).map_or(ptr::null(), ptr::from_ref));
+            if self.accept.take_if(|accept| *accept == index).is_some() {
+                return Err(PartialPost { accepted: index, cause: Errno::INVAL.into() });
+            }
+            take(self, request);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Mock(pub Mutex<State>);
+
+/// # Safety
+///
+/// The list and its memory are those of a request that is being posted.
+unsafe fn taken(id: u64, to: Handle, segments: *const Segment, count: i32) -> Taken {
+    let mut taken = Taken { id, qpn: to.0 as u32, ..Taken::default() };
+    // SAFETY: by the caller's promise.
+    for segment in unsafe { slice::from_raw_parts(segments, count as usize) } {
+        let start = ptr::with_exposed_provenance::<u8>(segment.address as usize);
+        // SAFETY: as above.
+        taken.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
+        taken.lengths.push(segment.length);
+    }
+    taken
+}
+
+// SAFETY: it reads a request's memory during the post, and touches none otherwise.
+unsafe impl Backend for Mock {
+    fn name(&self) -> &str {
+        "mock"
+    }
+
+    fn limits(&self) -> Limits {
+        Limits { queue_depth: 256, segments: 8, completions: 1024, ..Limits::default() }
+    }
+
+    fn create_domain(&self) -> io::Result<Handle> {
+        self.0.lock().create(Object::Domain, &[])
+    }
+
+    unsafe fn register(
+        &self,
+        domain: Handle,
+        _: *mut [u8],
+        access: Access,
+        _: Sharing,
+    ) -> io::Result<Registration> {
+        let handle = self.0.lock().create(Object::Region, &[domain])?;
+        Ok(Registration { handle, local_key: handle.0 as u32, remote_key: access.bits() })
+    }
+
+    fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
+        let mut state = self.0.lock();
+        let handle = state.create(Object::Channel, &[])?;
+        let descriptor = eventfd(0, EventfdFlags::NONBLOCK)?;
+        Ok((handle, state.channel.get_or_insert(descriptor).as_raw_fd()))
+    }
+
+    unsafe fn take_notification(&self, _: Handle) -> io::Result<Option<Handle>> {
+        let read = rustix::io::read(self.0.lock().channel.as_ref().unwrap(), &mut [0; 8]);
+        Ok(read.ok().map(|_| Handle::default()))
+    }
+
+    unsafe fn create_completion_queue(&self, _: u32, channel: Handle) -> io::Result<Handle> {
+        self.0.lock().create(Object::CompletionQueue, &[channel])
+    }
+
+    unsafe fn arm(&self, _: Handle) -> io::Result<()> {
+        self.0.lock().armed = true;
+        Ok(())
+    }
+
+    unsafe fn poll(&self, _: Handle, into: &mut [WorkCompletion]) -> io::Result<usize> {
+        let mut state = self.0.lock();
+        if state.fail_poll {
+            return Err(Errno::IO.into());
+        }
+        let count = into.len().min(state.completions.len());
+        into[..count].fill_with(|| state.completions.pop_front().unwrap());
+        Ok(count)
+    }
+
+    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
+        let handle = self.0.lock().create(Object::QueuePair, &[parts.domain, parts.completions])?;
+        Ok((handle, Qpn(handle.0 as u32)))
+    }
+
+    unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
+        let mut state = self.0.lock();
+        if state.fail_modify {
+            return Err(Errno::INVAL.into());
+        }
+        state.states.extend(attributes.state.map(|to| (queue_pair.0, to)));
+        if attributes.state == Some(QpState::Error) && !state.never_flush {
+            let flushed = WorkCompletion { status: status::FLUSHED, ..Default::default() };
+            for request in state.remove_requests(queue_pair) {
+                state.report(&request, flushed);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn query(&self, queue_pair: Handle) -> io::Result<QpAttributes> {
+        let state = self.0.lock().states.get(&queue_pair.0).copied();
+        Ok(QpAttributes::for_state(state.unwrap_or(QpState::Reset)))
+    }
+
+    unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
+        let take = |state: &mut State, request: &SendRequest| {
+            // SAFETY: the request is being posted, and none is atomic.
+            let (taken, target) = unsafe {
+                let taken = taken(request.id, to, request.segments, request.segment_count);
+                (taken, (request.target.memory.address, request.target.memory.key))
+            };
+            let SendRequest { opcode, flags, immediate_or_key: immediate, .. } = *request;
+            state.sends.push_back(Taken { opcode, flags, immediate, target, ..taken });
+        };
+        self.0.lock().post(requests, |request| request.next, take)
+    }
+
+    unsafe fn post_receive(&self, to: Handle, all: &[ReceiveRequest]) -> Result<(), PartialPost> {
+        let take = |state: &mut State, request: &ReceiveRequest| {
+            // SAFETY: the request is being posted.
+            let taken = unsafe { taken(request.id, to, request.segments, request.segment_count) };
+            state.receives.push_back(taken);
+        };
+        self.0.lock().post(all, |request| request.next, take)
+    }
+
+    unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
+        let mut state = self.0.lock();
+        if state.fail_destroy == Some(kind) {
+            return Err(Errno::BUSY.into());
+        }
+        assert_eq!(state.live.remove(&handle.0).map(|object| object.0), Some(kind));
+        assert!(state.live.values().all(|object| !object.1.contains(&handle)), "{kind:?} in use");
+        if kind == Object::QueuePair {
+            state.remove_requests(handle);
+            // As mlx5 does.
+            state.completions.retain(|work| work.qpn != handle.0 as u32);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! The safe API against a mock device.
+
+mod memory;
+mod mock;
+mod posting;
+mod teardown;
+mod waiting;
+
+use std::sync::Arc;
+
+use ibcm_mad::{QpAttributes, QpState};
+use mock::{Mock, State};
+use parking_lot::MutexGuard;
+
+use crate::*;
+
+const BUFFERS: usize = 32;
+
+/// One queue pair in RTS, on a completion queue with room for another.
+struct Rig {
+    mock: Arc<Mock>,
+    domain: Domain,
+    pool: Pool,
+    completions: CompletionQueue<u32>,
+    queue_pair: QueuePair<u32>,
+}
+
+fn sizes(depth: u32) -> QueueSizes {
+    let sizes = QueueSizes::default().sends(depth).receives(depth);
+    sizes.send_segments(3).receive_segments(3).inline_bytes(8)
+}
+
+fn domain() -> (Arc<Mock>, Domain) {
+    let mock = Arc::new(Mock::default());
+    (mock.clone(), Device::from_backend(mock).create_domain().unwrap())
+}
+
+fn connected(domain: &Domain, on: &mut CompletionQueue<u32>, depth: u32) -> QueuePair<u32> {
+    let queue_pair = QueuePair::new(domain, on, &sizes(depth)).unwrap();
+    queue_pair.control().modify(&QpAttributes::for_state(QpState::ReadyToSend)).unwrap();
+    queue_pair
+}
+
+fn rig(depth: u32) -> Rig {
+    let (mock, domain) = domain();
+    let mut completions = CompletionQueue::new(domain.device(), 4 * depth).unwrap();
+    let queue_pair = connected(&domain, &mut completions, depth);
+    Rig { mock, pool: domain.pool(BUFFERS, 16).unwrap(), domain, completions, queue_pair }
+}
+
+impl Mock {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock()
+    }
+}
+
+fn holding(pool: &Pool, bytes: &[u8]) -> Buffer {
+    let mut buffer = pool.take().unwrap();
+    buffer.fill_from(bytes).unwrap();
+    buffer
+}
+
+/// Submits one send for each tag, as one batch.
+fn send(queue_pair: &mut QueuePair<u32>, pool: &Pool, tags: impl IntoIterator<Item = u32>) {
+    let mut batch = queue_pair.batch();
+    for tag in tags {
+        batch.send(pool.take().unwrap(), tag).unwrap();
+    }
+    batch.submit().unwrap();
+}
+
+const DONE: Result<(), Failure> = Ok(());
+const FLUSHED: Result<(), Failure> = Err(Failure::Flushed);
+
+fn outcomes(completions: &mut CompletionQueue<u32>) -> Vec<(u32, Result<(), Failure>)> {
+    completions.poll().map(|done| (done.tag, done.status)).collect()
+}
+
+#[test]
+fn handles_cross_threads() {
+    fn shared<T: Send + Sync>() {}
+    shared::<(Device, Domain, Pool, Buffer, Exposed, Bell, QpControl, Error, Refused<u32>)>();
+    shared::<(QueuePair<std::cell::Cell<u32>>, CompletionQueue<std::cell::Cell<u32>>)>();
+}
