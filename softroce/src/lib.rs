@@ -16,6 +16,8 @@ mod error;
 pub mod icrc;
 mod packet;
 mod shell;
+#[cfg(test)]
+mod tests;
 mod transport;
 
 pub use config::{Config, ROCE_UDP_PORT};

@@ -99,6 +99,13 @@ impl Responder {
     }
 
     pub fn send_owed(&mut self, context: &mut Context, wire: &mut dyn Wire) {
+        // Only an ACK refills Linux's retry count, and lets it heed the next NAK.
+        if let Some(taken) = self.flow.acknowledgeable
+            && self.flow.owed == Some((taken + 1, Syndrome::OUT_OF_SEQUENCE))
+        {
+            let ack = context.header(Opcode::only(Operation::Acknowledge), taken);
+            context.send_empty(wire, &Header { messages: self.flow.messages, ..ack });
+        }
         if let Some(header) = self.take_owed(context) {
             context.send_empty(wire, &header);
         }

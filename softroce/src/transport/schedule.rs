@@ -50,6 +50,8 @@ impl Schedule {
             self.peers.insert(Peer { window, waiting: VecDeque::new(), is_ready: false, links: 0 })
         });
         self.peers[peer].links += 1;
+        // Timers that were overtaken pile up a little, and posting should not have to allocate.
+        self.timers.reserve(64);
         Link { route, peer, in_flight: 0, awaits_turn: false, is_urgent: false, timer: None }
     }
 

@@ -1,12 +1,14 @@
 //! The half of a queue pair that sends requests, and goes back to the first one that is missing.
 
+mod answers;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::ptr;
 use std::time::Instant;
 
 use ibcm_datapath::seam::{Capacity, Segment, SendRequest, send_flag, status};
-use ibcm_mad::{Access, Psn, RnrTimer};
+use ibcm_mad::{Access, Psn};
 use rustix::io::Errno;
 
 use super::attributes::READ_DEPTH;
@@ -17,9 +19,7 @@ use super::route::Wire;
 use super::send_work::SendWork;
 use super::sequence;
 use super::work_queue::{WorkQueue, total_length};
-use crate::packet::{Extra, Header, Opcode, Operation, Remote, Syndrome};
-
-const UNLIMITED_RNR_RETRIES: u8 = 7;
+use crate::packet::{Extra, Header, Opcode, Operation, Remote};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Pace {
@@ -249,124 +249,6 @@ impl Requester {
             self.flow.retry.asked(next, context);
         }
         Ok(Some(next + 1))
-    }
-
-    /// Takes an ACK, a NAK or a read response.
-    pub fn receive(
-        &mut self,
-        header: &Header,
-        data: &[u8],
-        context: &mut Context,
-    ) -> Result<(), Failed> {
-        let is_data = header.opcode.operation == Operation::ReadResponse;
-        let at = sequence::widen(header.psn, self.flow.unanswered);
-        if at < self.flow.unanswered {
-            context.counters.duplicates += 1;
-        } else if at >= self.flow.sent
-            || is_data && !self.reads.iter().any(|read| read.contains(&at))
-        {
-            context.counters.dropped_unexpected += 1;
-        } else if is_data {
-            return self.take_read_data(at, data, context);
-        } else if header.syndrome.is_ack() {
-            self.acknowledge(at + 1, context);
-        } else if let Some(timer) = header.syndrome.rnr_timer() {
-            return self.pause(at, timer, context);
-        } else {
-            return self.take_nak(at, header.syndrome, context);
-        }
-        Ok(())
-    }
-
-    /// A resumed read may start with any opcode, so only the PSN and the length count.
-    fn take_read_data(
-        &mut self,
-        at: u64,
-        data: &[u8],
-        context: &mut Context,
-    ) -> Result<(), Failed> {
-        if !self.acknowledge(at, context) {
-            context.counters.dropped_out_of_sequence += 1;
-            return Ok(());
-        }
-        let Some((work, segments)) = self.queue.get(0) else { return Ok(()) };
-        let (offset, length) = work.bytes_of(at..at + 1, context.endpoint.mtu);
-        if data.len() != length as usize {
-            return Err(self.fail(at, status::BAD_RESPONSE, context));
-        }
-        if context.view(Access::LOCAL_WRITE).scatter(segments, offset, data).is_err() {
-            return Err(self.fail(at, status::LOCAL_PROTECTION, context));
-        }
-        if self.reads.front().is_some_and(|read| read.end == at + 1) {
-            self.reads.pop_front();
-        }
-        self.advance(at + 1, context);
-        Ok(())
-    }
-
-    fn take_nak(&mut self, at: u64, nak: Syndrome, context: &mut Context) -> Result<(), Failed> {
-        context.counters.naks_received += 1;
-        self.acknowledge(at, context);
-        let status = match nak {
-            Syndrome::OUT_OF_SEQUENCE => {
-                self.repair(context);
-                return Ok(());
-            }
-            Syndrome::INVALID_REQUEST => status::REMOTE_INVALID_REQUEST,
-            Syndrome::ACCESS_ERROR => status::REMOTE_ACCESS,
-            Syndrome::OPERATION_ERROR => status::REMOTE_OPERATION,
-            _ => status::BAD_RESPONSE,
-        };
-        Err(self.fail(at, status, context))
-    }
-
-    fn pause(&mut self, at: u64, timer: RnrTimer, context: &mut Context) -> Result<(), Failed> {
-        context.counters.rnr_naks_received += 1;
-        if !self.acknowledge(at, context) || matches!(self.flow.pace, Pace::PausedUntil(_)) {
-            return Ok(());
-        }
-        match context.endpoint.attributes.rnr_retry_count.unwrap_or(0) {
-            UNLIMITED_RNR_RETRIES => {}
-            limit if self.flow.rnr_retries < limit => self.flow.rnr_retries += 1,
-            _ => return Err(self.fail(at, status::RNR_RETRIES_EXCEEDED, context)),
-        }
-        self.flow.retry.answered(at + 1, false, context);
-        self.go_back(Pace::PausedUntil(context.now + timer.duration()));
-        Ok(())
-    }
-
-    /// The peer has taken everything below `end`. False if read data below it is missing.
-    fn acknowledge(&mut self, end: u64, context: &mut Context) -> bool {
-        let awaited = self.reads.front().map_or(end, |read| read.start.max(self.flow.unanswered));
-        self.advance(end.min(awaited), context);
-        if awaited < end {
-            self.repair(context);
-        }
-        awaited >= end
-    }
-
-    fn advance(&mut self, to: u64, context: &mut Context) {
-        let flow = &mut self.flow;
-        if to <= flow.unanswered {
-            return;
-        }
-        context.window.delivered(to - flow.unanswered);
-        (flow.unanswered, flow.next) = (to, flow.next.max(to));
-        (flow.pace, flow.stalled, flow.repairing, flow.rnr_retries) = (Pace::Open, false, false, 0);
-        flow.retry.answered(to, flow.next > to, context);
-        while let Some((work, _)) = self.queue.get(0).filter(|(work, _)| work.sequences.end <= to) {
-            if work.has(send_flag::SIGNALLED) {
-                context.endpoint.complete(work.success());
-            }
-            self.queue.pop();
-        }
-    }
-
-    fn repair(&mut self, context: &mut Context) {
-        if !self.flow.repairing {
-            context.window.lost(context.now);
-            self.go_back(Pace::Open);
-        }
     }
 
     fn go_back(&mut self, pace: Pace) {

@@ -1,0 +1,5 @@
+mod faults;
+mod network;
+mod recordings;
+mod recovery;
+mod transfers;

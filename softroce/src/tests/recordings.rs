@@ -1,0 +1,127 @@
+//! The codec and the ICRC against what Linux sent, and against garbage.
+
+use std::fs::{self, File};
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use pcap_file::pcap::PcapReader;
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::packet::{Header, LARGEST_PACKET};
+use crate::{ROCE_UDP_PORT, icrc};
+
+struct Recorded {
+    ip_packet: Vec<u8>,
+    from: SocketAddr,
+    to: SocketAddr,
+    datagram: Vec<u8>,
+}
+
+fn recorded() -> Vec<Recorded> {
+    const ETHERNET_HEADER: usize = 14;
+    let mut all = Vec::new();
+    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces")).unwrap();
+    let paths = folder.map(|entry| entry.unwrap().path());
+    for path in paths.filter(|path| path.extension().is_some_and(|end| end == "pcap")) {
+        let mut reader = PcapReader::new(File::open(path).unwrap()).unwrap();
+        while let Some(frame) = reader.next_packet() {
+            let frame = frame.unwrap();
+            let sliced = SlicedPacket::from_ethernet(frame.data()).unwrap();
+            let (source, destination): (IpAddr, IpAddr) = match &sliced.net {
+                Some(NetSlice::Ipv4(ip)) => {
+                    (ip.header().source_addr().into(), ip.header().destination_addr().into())
+                }
+                Some(NetSlice::Ipv6(ip)) => {
+                    (ip.header().source_addr().into(), ip.header().destination_addr().into())
+                }
+                _ => continue,
+            };
+            if let Some(TransportSlice::Udp(udp)) = sliced.transport
+                && udp.destination_port() == ROCE_UDP_PORT
+            {
+                all.push(Recorded {
+                    ip_packet: frame.data()[ETHERNET_HEADER..].to_vec(),
+                    from: (source, udp.source_port()).into(),
+                    to: (destination, ROCE_UDP_PORT).into(),
+                    datagram: udp.payload().to_vec(),
+                });
+            }
+        }
+    }
+    assert!(all.len() > 100, "only {} packets", all.len());
+    all
+}
+
+fn trailer(datagram: &[u8]) -> Option<u32> {
+    datagram.last_chunk().copied().map(u32::from_le_bytes)
+}
+
+#[test]
+fn every_recorded_icrc_is_ours() {
+    let all = recorded();
+    for packet in &all {
+        assert_eq!(icrc::of_ip_packet(&packet.ip_packet), trailer(&packet.datagram));
+        assert!(icrc::verify(packet.from, packet.to, &packet.datagram));
+    }
+    assert!(all.iter().any(|packet| packet.from.is_ipv4() && packet.ip_packet[4..6] != [0, 0]));
+}
+
+#[test]
+fn every_recorded_packet_is_encoded_as_it_came() {
+    for packet in recorded() {
+        let (header, data) = Header::parse(&packet.datagram).unwrap();
+        let mut buffer = [0xaa; LARGEST_PACKET];
+        let (ours, start) = header.emit(data.len(), &mut buffer);
+        ours[start..][..data.len()].copy_from_slice(data);
+        let without_icrc = packet.datagram.len() - icrc::SIZE;
+        assert_eq!(ours[..ours.len() - icrc::SIZE], packet.datagram[..without_icrc], "{header:?}");
+    }
+}
+
+#[test]
+fn corruption_slips_through_only_as_often_as_16_bits_allow() {
+    const CONGESTION_MARKS: usize = 4;
+    let (mut tried, mut missed) = (0, 0);
+    for mut packet in recorded() {
+        for index in (0..packet.datagram.len()).filter(|&index| index != CONGESTION_MARKS) {
+            packet.datagram[index] ^= 1 << (index % 8);
+            missed += usize::from(icrc::verify(packet.from, packet.to, &packet.datagram));
+            packet.datagram[index] ^= 1 << (index % 8);
+            tried += 1;
+        }
+        assert!(!icrc::verify(packet.to, packet.from, &packet.datagram));
+    }
+    assert!(missed <= tried >> 13, "{missed} of {tried}");
+}
+
+#[test]
+fn ipv6_keeps_all_32_bits_and_ignores_what_routers_change() {
+    let [from, to] =
+        ["[2001:db8::1]:50000", "[2001:db8::2]:4791"].map(|text| text.parse().unwrap());
+    let mut datagram = [7; 40];
+    icrc::seal(from, to, &mut datagram);
+    let octets = |end: SocketAddr| ibcm_mad::Gid::from(end.ip()).0;
+    let mut packet = Vec::new();
+    let builder = PacketBuilder::ipv6(octets(from), octets(to), 9).udp(from.port(), to.port());
+    builder.write(&mut packet, &datagram).unwrap();
+    packet[1..4].fill(0x5a);
+    assert_eq!(icrc::of_ip_packet(&packet), trailer(&datagram));
+    assert!(icrc::verify(from, to, &datagram));
+    datagram[20] ^= 1;
+    assert!(!icrc::verify(from, to, &datagram));
+}
+
+proptest! {
+    #[test]
+    fn whatever_parses_survives_a_round_trip(code in 0..0x70u8, flags in 0..16u8, rest in vec(any::<u8>(), 0..80)) {
+        let datagram = [&[code, flags << 4], &rest[..]].concat();
+        prop_assert!(icrc::of_ip_packet(&datagram).is_none() || datagram.len() >= 44);
+        if let Some((header, data)) = Header::parse(&datagram) {
+            let mut buffer = [0; LARGEST_PACKET];
+            let (ours, start) = header.emit(data.len(), &mut buffer);
+            ours[start..][..data.len()].copy_from_slice(data);
+            prop_assert_eq!(Header::parse(ours), Some((header, data)));
+        }
+    }
+}

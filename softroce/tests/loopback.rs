@@ -1,0 +1,169 @@
+//! Soft devices over real loopback sockets.
+
+mod common;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::net::{IpAddr, UdpSocket};
+use std::os::fd::AsFd;
+
+use common::{End, is_readable, vector};
+use ibcm_datapath::seam::{Backend, opcode, status};
+use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
+use ibcm_mad::{Mtu, Qpn};
+use ibcm_softroce::{Config, OpenError, SoftDevice};
+
+const LENGTH: usize = 1_000_003;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Away from 4791, which an rxe device on this host would hold.
+fn config() -> Config {
+    Config::loopback().udp_port(14791)
+}
+
+fn pattern() -> Vec<u8> {
+    (0..LENGTH).map(|index| (index % 251) as u8).collect()
+}
+
+/// An end that has the pattern, connected to one that has zeros.
+fn connected(config: Config, mtu: Mtu) -> (End, End) {
+    let (full, empty) = (End::new(config.clone(), pattern()), End::new(config, vec![0; LENGTH]));
+    full.connect(vector(empty.device.address(), 0, 64), empty.qpn, mtu);
+    empty.connect(vector(full.device.address(), 0, 64), full.qpn, mtu);
+    (full, empty)
+}
+
+fn mad_to(device: &SoftDevice, traffic_class: u8) -> Envelope {
+    let vector = vector(device.address(), traffic_class, 64);
+    let peer = MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
+    Envelope { peer, bytes: (0..=255).collect() }
+}
+
+fn next_mad(device: &SoftDevice) -> Envelope {
+    assert!(is_readable(device.as_fd(), 60));
+    device.receive().unwrap().unwrap()
+}
+
+#[test]
+fn data_arrives_through_loss_and_a_small_buffer() {
+    for mtu in [Mtu::Bytes1024, Mtu::Bytes4096] {
+        for operation in [opcode::SEND, opcode::WRITE, opcode::READ] {
+            let (full, empty) = connected(config().loss(0.02, 7).receive_buffer(212_992), mtu);
+            let (actor, other) =
+                if operation == opcode::READ { (&empty, &full) } else { (&full, &empty) };
+            empty.post_receive(LENGTH);
+            actor.post(operation, LENGTH, other.target);
+            assert_eq!(actor.wait().status, status::SUCCESS);
+            assert!(empty.contents() == pattern(), "opcode {operation} at MTU {mtu}");
+            assert!(full.device.counters().dropped_on_purpose > 0);
+            assert!(actor.device.counters().resends > 0);
+        }
+    }
+}
+
+#[test]
+fn posting_and_polling_allocate_nothing() {
+    let (full, empty) = connected(config(), Mtu::Bytes4096);
+    let allocations_in = |rounds| {
+        let before = ALLOCATIONS.get();
+        for _ in 0..rounds {
+            empty.post_receive(LENGTH);
+            for operation in [opcode::SEND, opcode::WRITE, opcode::READ] {
+                full.post(operation, 10_000, empty.target);
+                assert_eq!(full.wait().status, status::SUCCESS);
+            }
+            assert_eq!(empty.wait().length, 10_000);
+        }
+        ALLOCATIONS.get() - before
+    };
+    allocations_in(10);
+    assert_eq!(allocations_in(200), 0);
+}
+
+#[test]
+fn a_mad_can_be_answered_at_the_address_it_came_from() {
+    let [ours, theirs] = [(); 2].map(|()| SoftDevice::open(config().loss(1.0, 0)).unwrap());
+    ours.send(&mad_to(&theirs, 0x68)).unwrap();
+    let request = next_mad(&theirs);
+    assert_eq!(request, mad_to(&ours, 0x68));
+    assert!(!is_readable(theirs.as_fd(), 0));
+    theirs.send(&request).unwrap();
+    assert_eq!(next_mad(&ours), mad_to(&theirs, 0x68));
+}
+
+#[test]
+fn mads_arrive_beside_a_transfer() {
+    let (full, empty) = connected(config().receive_buffer(212_992), Mtu::Bytes4096);
+    for _ in 0..8 {
+        full.post(opcode::WRITE, LENGTH, empty.target);
+        full.device.send(&mad_to(&empty.device, 0)).unwrap();
+        assert_eq!(next_mad(&empty.device), mad_to(&full.device, 0));
+    }
+    (0..8).for_each(|_| assert_eq!(full.wait().status, status::SUCCESS));
+}
+
+#[test]
+fn garbage_is_dropped_and_counted() {
+    let device = SoftDevice::open(config()).unwrap();
+    let stranger = UdpSocket::bind((device.address(), 0)).unwrap();
+    for length in [0, 15, 5000, 16] {
+        stranger.send_to(&vec![0; length], (device.address(), 14791)).unwrap();
+    }
+    device.send(&mad_to(&device, 0)).unwrap();
+    next_mad(&device);
+    while device.counters().packets_received < 5 {
+        std::thread::yield_now();
+    }
+    let counters = device.counters();
+    // Once in 65,536 source ports, a wrong ICRC is right for some identification.
+    let well_formed = counters.dropped_icrc + counters.dropped_wrong_key;
+    assert_eq!((counters.dropped_malformed, well_formed), (3, 1));
+}
+
+#[test]
+fn the_port_is_described_and_freed() {
+    let first = SoftDevice::open(config().mtu(Mtu::Bytes1024)).unwrap();
+    let (address, status, gid) =
+        (first.address(), first.status().unwrap(), first.gid(0).unwrap().unwrap());
+    assert_eq!(first.name(), format!("soft:{address}"));
+    assert_eq!((status.state, status.mtu), (PortState::Active, Mtu::Bytes1024));
+    assert_eq!((gid.gid.to_ip(), gid.kind), (address, GidKind::RoceV2));
+    assert_eq!((gid.interface.as_deref(), first.gid(1).unwrap()), (Some("lo"), None));
+
+    let again = || SoftDevice::open(Config::new(address).udp_port(14791));
+    assert!(matches!(again(), Err(OpenError::PortInUse(_))));
+    drop(first);
+    assert_eq!(again().unwrap().status().unwrap().node_guid, status.node_guid);
+}
+
+#[test]
+fn unusable_settings_are_refused() {
+    let open = |text: &str| SoftDevice::open(Config::new(text.parse::<IpAddr>().unwrap()));
+    for address in ["0.0.0.0", "::", "224.0.0.1", "ff02::1", "255.255.255.255", "127.255.255.255"] {
+        assert!(matches!(open(address), Err(OpenError::NotUnicast(_))), "{address}");
+    }
+    assert!(matches!(open("203.0.113.77"), Err(OpenError::NotLocal(_))));
+    for config in [config().udp_port(0), config().loss(f64::NAN, 0), config().mtu(Mtu::from(9))] {
+        assert!(matches!(SoftDevice::open(config), Err(OpenError::InvalidConfig(_))));
+    }
+}
