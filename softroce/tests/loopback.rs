@@ -6,12 +6,14 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::net::{IpAddr, UdpSocket};
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use common::{End, is_readable, vector};
 use ibcm_datapath::seam::{Backend, opcode, status};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
+use parking_lot::{Condvar, Mutex};
 
 const LENGTH: usize = 1_000_003;
 
@@ -96,6 +98,8 @@ fn posting_and_polling_allocate_nothing() {
         }
         ALLOCATIONS.get() - before
     };
+    // parking_lot may allocate when a thread first waits for a lock, whenever that happens.
+    Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
     allocations_in(10);
     assert_eq!(allocations_in(200), 0);
 }

@@ -30,7 +30,6 @@ struct Reply {
 }
 
 /// In the order of their PSNs: at most [`READ_DEPTH`] new ones, and as many repeats.
-#[derive(Default)]
 pub struct ReadReplies {
     replies: VecDeque<Reply>,
     pause: Duration,
@@ -38,6 +37,11 @@ pub struct ReadReplies {
 }
 
 impl ReadReplies {
+    pub fn new() -> Self {
+        let replies = VecDeque::with_capacity(2 * usize::from(READ_DEPTH));
+        Self { replies, pause: Duration::ZERO, paused_until: None }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.replies.is_empty()
     }

@@ -48,7 +48,7 @@ impl Responder {
     pub fn new(capacity: &Capacity) -> Self {
         Self {
             receives: WorkQueue::new(capacity.receives, capacity.receive_segments, 0),
-            reads: ReadReplies::default(),
+            reads: ReadReplies::new(),
             flow: Flow::default(),
         }
     }

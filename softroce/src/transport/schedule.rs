@@ -36,6 +36,7 @@ pub struct Peer {
 pub struct Schedule {
     pub peers: Slab<Peer>,
     by_address: HashMap<IpAddr, usize>,
+    links: usize,
     /// Peers with room in their window, and a queue pair that wants it.
     ready: VecDeque<usize>,
     /// Queue pairs with answers or a probe to send, which need no window.
@@ -49,9 +50,14 @@ impl Schedule {
             let window = Window::new(largest_window);
             self.peers.insert(Peer { window, waiting: VecDeque::new(), is_ready: false, links: 0 })
         });
-        self.peers[peer].links += 1;
-        // Timers that were overtaken pile up a little, and posting should not have to allocate.
-        self.timers.reserve(64);
+        self.links += 1;
+        // Room now, so that posting and polling need not allocate. Overtaken timers pile up a little.
+        self.timers.reserve(self.links + 64);
+        self.urgent.reserve(self.links);
+        self.ready.reserve(self.peers.len());
+        let Peer { waiting, links, .. } = &mut self.peers[peer];
+        *links += 1;
+        waiting.reserve(*links);
         Link { route, peer, in_flight: 0, awaits_turn: false, is_urgent: false, timer: None }
     }
 
@@ -59,6 +65,7 @@ impl Schedule {
         let peer = &mut self.peers[link.peer];
         peer.window.in_flight -= link.in_flight;
         peer.links -= 1;
+        self.links -= 1;
         if peer.links == 0 {
             self.peers.remove(link.peer);
             self.by_address.remove(&link.route.address);
