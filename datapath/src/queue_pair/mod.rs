@@ -98,6 +98,11 @@ impl<T> QueuePair<T> {
         self.receives.work.room()
     }
 
+    /// Whether every request that it took has been polled.
+    pub fn is_idle(&self) -> bool {
+        self.sends.work.slots.len() + self.receives.work.slots.len() == 0
+    }
+
     /// Starts a batch of sends, writes and reads.
     #[inline]
     pub fn batch(&mut self) -> Batch<'_, T> {
@@ -124,8 +129,8 @@ impl<T> Drop for QueuePair<T> {
         sends.slots.publish();
         receives.slots.publish();
         sends.control.flush();
-        if sends.slots.len() + receives.slots.len() > 0 {
-            sends.control.abandon();
+        if !self.is_idle() {
+            self.sends.work.control.abandon();
         }
     }
 }

@@ -1,0 +1,194 @@
+//! Addresses and paths on RoCE, where a GID is an IP address and the routing table decides.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ibcm_addr::{
+    GidFinder, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local, scope_of, scoped,
+};
+use ibcm_cm_core::{Link, LocalPort};
+use ibcm_cm_id::{Arrival, PathQuery};
+use ibcm_mad::cm::{IpHeader, RejectReason, Request};
+use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
+use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};
+
+use crate::port::Port;
+use crate::{Error, Result};
+
+/// What Linux assumes of any Ethernet path: about 268 ms.
+const PACKET_LIFETIME: Timeout = Timeout::from_exponent(16);
+
+pub(crate) struct Roce {
+    pub routes: Routes,
+    gids: GidFinder,
+    on_link: &'static [GidKind],
+}
+
+/// Our end of a route.
+pub(crate) struct Source<'a> {
+    pub port: &'a Port,
+    pub entry: GidEntry,
+}
+
+impl Roce {
+    pub fn open(prefer_v1: bool) -> Result<Self> {
+        let on_link = if prefer_v1 {
+            &[GidKind::RoceV1, GidKind::RoceV2]
+        } else {
+            &[GidKind::RoceV2, GidKind::RoceV1]
+        };
+        Ok(Self { routes: Routes::open()?, gids: GidFinder::default(), on_link })
+    }
+
+    /// The port that has one of this host's addresses.
+    pub fn owner<'a>(&self, ports: &'a [Port], address: SocketAddr) -> Result<Source<'a>> {
+        self.find(ports, address.ip(), scope_of(address), self.on_link)
+    }
+
+    /// The route to `peer`, and the port that it leaves by.
+    pub fn depart<'a>(
+        &self,
+        ports: &'a [Port],
+        bound: SocketAddr,
+        peer: SocketAddr,
+    ) -> Result<(Source<'a>, Route)> {
+        let soft = ports.iter().find_map(Port::soft_address);
+        let source = Some(bound.ip()).filter(|ip| !ip.is_unspecified()).or(soft);
+        let peer =
+            scope_of(peer).or(scope_of(bound)).map_or(peer, |scope| scoped(peer.ip(), 0, scope));
+        let route = self.routes.route(peer, source)?;
+        let interface = route.next_hop.map(|hop| hop.interface).filter(|_| soft.is_none());
+        let kinds = if route.routed { &[GidKind::RoceV2] } else { self.on_link };
+        Ok((self.find(ports, route.source, interface, kinds)?, route))
+    }
+
+    fn find<'a>(
+        &self,
+        ports: &'a [Port],
+        address: IpAddr,
+        interface: Option<u32>,
+        kinds: &'static [GidKind],
+    ) -> Result<Source<'a>> {
+        let interface = interface.map(|index| self.routes.interface_name(index)).transpose()?;
+        let wanted = WantedGid { gid: address.into(), interface, kinds };
+        let tables: Vec<&dyn PortTables> = ports.iter().map(Port::tables).collect();
+        match self.gids.find(&tables, &wanted)? {
+            Some((position, entry)) => Ok(Source { port: &ports[position], entry }),
+            None => Err(ResolveError::NoGid { address, interface: wanted.interface }.into()),
+        }
+    }
+
+    pub fn path(&self, port: &Port, query: &PathQuery) -> Result<Link> {
+        let ends = &query.resolution;
+        let (mtu, service_level) = self.link_settings(port, &ends.source, query.type_of_service)?;
+        let over_udp = ends.source.kind == GidKind::RoceV2;
+        let path = Path {
+            source: ends.source.gid,
+            destination: ends.destination,
+            source_lid: Lid(0),
+            destination_lid: Lid(0),
+            pkey: Pkey::DEFAULT,
+            flow_label: if over_udp {
+                flow_label(query.source_port, query.service_id.port())
+            } else {
+                0
+            },
+            hop_limit: ends.hop_limit,
+            traffic_class: query.type_of_service,
+            service_level,
+            mtu,
+            rate: 0,
+            packet_lifetime: PACKET_LIFETIME,
+        };
+        Ok(link(ends.port, path, ends.source.index))
+    }
+
+    /// The MTU and service level of the interface that has a GID.
+    fn link_settings(
+        &self,
+        port: &Port,
+        entry: &GidEntry,
+        type_of_service: u8,
+    ) -> Result<(Mtu, u8)> {
+        let too_small = |name: &str| Error::MtuTooSmall(name.to_owned());
+        match (&entry.interface, port.soft_address()) {
+            (Some(name), None) => {
+                let interface = self.routes.interface(name)?;
+                Ok((
+                    interface.mtu.ok_or_else(|| too_small(name))?,
+                    interface.service_level(type_of_service),
+                ))
+            }
+            _ => {
+                let mtu = Some(port.tables().status()?.mtu).filter(|mtu| mtu.bytes().is_some());
+                Ok((mtu.ok_or_else(|| too_small(&port.name))?, 0))
+            }
+        }
+    }
+
+    /// Checks that a request says truly where it came from and went to, and finds the way back.
+    pub fn arrival(
+        &self,
+        port: &Port,
+        local: LocalPort,
+        from: &MadAddress,
+        request: &Request,
+    ) -> Result<Arrival, RejectReason> {
+        let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
+        let entry = port.tables().gid(packet.gid_index).map_err(|_| RejectReason::NoResources)?;
+        let path = request.path_back(&request.primary);
+        // Otherwise anyone could aim our queue pair at a third host.
+        let entry = entry
+            .filter(|entry| (entry.gid, packet.gid) == (path.source, path.destination))
+            .filter(|_| path.pkey.same_partition(Pkey::DEFAULT))
+            .ok_or(RejectReason::InvalidGid)?;
+        let (ours, theirs) = (path.source.to_ip(), path.destination.to_ip());
+        let scope = match &entry.interface {
+            Some(name) if is_link_local(ours) || is_link_local(theirs) => {
+                self.routes.interface_index(name).unwrap_or(0)
+            }
+            _ => 0,
+        };
+        let route = self.routes.route(scoped(theirs, 0, scope), Some(ours)).ok();
+        let route = route
+            .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
+            .ok_or(RejectReason::InvalidGid)?;
+
+        let header = IpHeader::parse(&request.private_data).ok().map(|(header, _)| header);
+        let header = header
+            .filter(|header| (header.source.ip(), header.destination) == (theirs, ours))
+            .ok_or(RejectReason::Consumer)?;
+        let (largest_mtu, _) =
+            self.link_settings(port, &entry, 0).map_err(|_| RejectReason::NoResources)?;
+        let path = Path {
+            source_lid: Lid(0),
+            destination_lid: Lid(0),
+            hop_limit: route.hop_limit,
+            ..path
+        };
+        Ok(Arrival {
+            link: link(local, path, entry.index),
+            local: scoped(ours, request.service_id.port(), scope),
+            peer: scoped(theirs, header.source.port(), scope),
+            largest_mtu,
+        })
+    }
+}
+
+/// MADs take the path of the data, so that they share its priority.
+fn link(port: LocalPort, path: Path, gid_index: u8) -> Link {
+    let global = GlobalRoute {
+        gid: path.destination,
+        gid_index,
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        flow_label: path.flow_label,
+    };
+    let data = AddressVector {
+        service_level: path.service_level,
+        rate: path.rate,
+        global: Some(global),
+        ..AddressVector::default()
+    };
+    let mads = MadAddress { vector: data, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
+    Link { port, path, data, pkey_index: 0, mads }
+}

@@ -1,0 +1,175 @@
+//! Event channels.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ibcm_cm_id::{self as cm_id, ChannelKey, IdKey};
+use ibcm_host::Wakeup;
+use parking_lot::Condvar;
+
+use super::handshake::complete_connect;
+use super::{Event, EventKind, Id};
+use crate::deadline::Deadline;
+use crate::runtime::{Runtime, flush};
+use crate::{Error, Result, Stack};
+
+/// Tells a channel's readers whether an event waits. It changes only under the runtime's lock.
+#[derive(Default)]
+pub(crate) struct Signal {
+    changed: Condvar,
+    readable: AtomicBool,
+    /// Made on demand, so that a channel which is only waited on costs no descriptor.
+    descriptor: OnceLock<Wakeup>,
+}
+
+impl Signal {
+    pub fn set(&self, readable: bool) {
+        if readable {
+            self.changed.notify_all();
+        }
+        if self.readable.swap(readable, Relaxed) != readable
+            && let Some(descriptor) = self.descriptor.get()
+        {
+            if readable { descriptor.raise() } else { descriptor.clear() }
+        }
+    }
+}
+
+/// Waits for a channel's next event, as the state machines have it.
+pub(crate) fn take_event(
+    runtime: &Runtime,
+    channel: ChannelKey,
+    deadline: Deadline,
+) -> Result<Option<(IdKey, cm_id::Event<ibcm_host::Error>)>> {
+    let mut state = runtime.state.lock();
+    let signal = state.signals[&channel].clone();
+    loop {
+        if state.stopped {
+            return Err(Error::stopped());
+        }
+        if let Some(event) = state.manager.take_event(channel) {
+            runtime.pass_on(&mut state);
+            return Ok(Some(event));
+        }
+        if deadline.has_passed() {
+            return Ok(None);
+        }
+        deadline.wait(&signal.changed, &mut state);
+    }
+}
+
+/// Where the events of any number of IDs wait, in order. Clones share it.
+#[derive(Clone)]
+pub struct EventChannel(Arc<Registered>);
+
+struct Registered {
+    stack: Stack,
+    key: ChannelKey,
+    signal: Arc<Signal>,
+}
+
+impl EventChannel {
+    pub(crate) fn new(stack: &Stack) -> Self {
+        let signal = Arc::<Signal>::default();
+        let key = stack.runtime().with(|state, _| {
+            let key = state.manager.create_channel();
+            signal.set(state.stopped);
+            state.signals.insert(key, signal.clone());
+            key
+        });
+        Self(Arc::new(Registered { stack: stack.clone(), key, signal }))
+    }
+
+    /// Makes an ID whose events come here.
+    pub fn create_id(&self) -> Result<Id> {
+        let key = self
+            .stack()
+            .runtime()
+            .with(|state, _| (!state.stopped).then(|| state.manager.create_id(self.key())));
+        Ok(Id::new(self.stack(), key.ok_or_else(Error::stopped)?))
+    }
+
+    /// Waits for the next event. If it is a peer's acceptance, this moves the attached queue pair
+    /// to RTS and confirms, on the calling thread.
+    pub fn next_event(&self) -> Result<Event> {
+        self.next_by(Deadline::NEVER)?.ok_or_else(Error::late)
+    }
+
+    /// Likewise, but gives `None` after `timeout`. With zero it only looks.
+    pub fn next_event_timeout(&self, timeout: Duration) -> Result<Option<Event>> {
+        self.next_by(Deadline::after(timeout))
+    }
+
+    /// For poll or epoll: it is readable exactly while an event waits, or once the stack has stopped.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let signal = &self.0.signal;
+        let _no_change_meanwhile = self.stack().runtime().state.lock();
+        if let Some(descriptor) = signal.descriptor.get() {
+            return Ok(descriptor.as_fd());
+        }
+        let descriptor = Wakeup::new()?;
+        if signal.readable.load(Relaxed) {
+            descriptor.raise();
+        }
+        Ok(signal.descriptor.get_or_init(|| descriptor).as_fd())
+    }
+
+    pub(crate) fn next_by(&self, deadline: Deadline) -> Result<Option<Event>> {
+        let runtime = self.stack().runtime();
+        let Some((mut id, event)) = take_event(runtime, self.key(), deadline)? else {
+            return Ok(None);
+        };
+        let attached = || runtime.with(|state, _| state.queue_pairs.get(&id).cloned());
+        let kind = match event {
+            cm_id::Event::AddressResolved => EventKind::AddressResolved,
+            cm_id::Event::AddressFailed(cause) => EventKind::AddressError(cause.into()),
+            cm_id::Event::RouteResolved => EventKind::RouteResolved,
+            cm_id::Event::RouteFailed(cause) => EventKind::RouteError(cause.into()),
+            cm_id::Event::ConnectRequest { listener, terms } => {
+                let request = Id::new(self.stack(), id);
+                id = listener;
+                EventKind::ConnectRequest(request, terms)
+            }
+            cm_id::Event::ConnectResponse(terms) => match attached() {
+                None => EventKind::ConnectResponse(terms),
+                Some(queue_pair) => match complete_connect(runtime, id, &queue_pair) {
+                    Ok(()) => EventKind::Established(Some(terms)),
+                    Err(error) => EventKind::ConnectError(error),
+                },
+            },
+            cm_id::Event::Established => EventKind::Established(None),
+            cm_id::Event::Rejected(rejection) => {
+                attached().inspect(flush);
+                EventKind::Rejected(rejection)
+            }
+            cm_id::Event::Unreachable => EventKind::Unreachable,
+            cm_id::Event::Disconnected => EventKind::Disconnected,
+            cm_id::Event::TimeWaitExit => EventKind::TimeWaitExit,
+        };
+        Ok(Some(Event { id, kind }))
+    }
+
+    pub(crate) fn stack(&self) -> &Stack {
+        &self.0.stack
+    }
+
+    pub(crate) fn key(&self) -> ChannelKey {
+        self.0.key
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.stack.runtime().with(|state, _| state.signals.remove(&self.key));
+    }
+}
+
+impl fmt::Debug for EventChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.key().fmt(f)
+    }
+}

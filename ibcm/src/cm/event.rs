@@ -1,0 +1,45 @@
+//! What happens to an ID.
+
+use super::{Id, IdKey};
+use crate::{Error, Rejection, Terms};
+
+/// Something that happened to an ID. It needs no acknowledging, and may outlive the ID.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The ID's [`key`](Id::key); for a request, the listener's.
+    pub id: IdKey,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What happened to an ID.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The peer's address leads to a port: the ID has a device.
+    AddressResolved,
+    /// It does not. For an absent host, [`Error::errno`] is `ETIMEDOUT`.
+    AddressError(Error),
+    /// There is a path: the ID can connect.
+    RouteResolved,
+    /// There is none.
+    RouteError(Error),
+    /// A peer asks for a connection. Dropping the new ID refuses it.
+    ConnectRequest(Id, Terms),
+    /// The peer has accepted, and the ID has no queue pair attached. Move yours to RTS by
+    /// [`Id::qp_attributes`], then call [`Id::establish`].
+    ConnectResponse(Terms),
+    /// The peer accepted, but our queue pair could not follow. The peer has been told.
+    ConnectError(Error),
+    /// Both ends may send. The client gets the server's terms.
+    Established(Option<Terms>),
+    /// The peer refused or gave up. An attached queue pair has been flushed.
+    Rejected(Rejection),
+    /// The peer never answered.
+    Unreachable,
+    /// The connection is over. If the peer asked, call [`Id::disconnect`] to confirm and flush.
+    Disconnected,
+    /// No packet of the connection is left in the network.
+    TimeWaitExit,
+}

@@ -1,0 +1,211 @@
+//! An ID's handshake, and the queue pair transitions that go with it.
+//!
+//! Transitions are slow on hardware, so they never run under the runtime's lock.
+
+use ibcm_cm_id::CallError;
+use ibcm_datapath::QpControl;
+use ibcm_mad::{QpAttributes, QpState, Qpn};
+
+use super::{Id, IdKey, IdState};
+use crate::runtime::{Runtime, flush};
+use crate::{Error, ErrorKind, Result, Terms};
+
+const MOST_RETRIES: u8 = 7;
+
+/// What we bring to a handshake.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Parameters {
+    /// How many RDMA reads and atomics we serve at once. By default the device's most, and when
+    /// accepting no more than the request asks for.
+    pub responder_resources: Option<u8>,
+    /// How many we have outstanding, with the same default.
+    pub initiator_depth: Option<u8>,
+    /// Resends after a missing ACK, for both ends: at most 7, the default. Only a request has it.
+    pub retry_count: u8,
+    /// How often the peer resends when we have no receive posted. 7, the default, means no limit.
+    pub rnr_retry_count: u8,
+    /// Whether our device sends receive credits.
+    pub flow_control: bool,
+    /// The queue pair's number, if none is attached.
+    pub qpn: Option<Qpn>,
+    /// Whether that queue pair uses a shared receive queue.
+    pub srq: bool,
+    /// At most 56 bytes in a request, and 196 in an acceptance.
+    pub private_data: Vec<u8>,
+}
+
+impl Default for Parameters {
+    fn default() -> Self {
+        Self {
+            responder_resources: None,
+            initiator_depth: None,
+            retry_count: MOST_RETRIES,
+            rnr_retry_count: MOST_RETRIES,
+            flow_control: false,
+            qpn: None,
+            srq: false,
+            private_data: Vec::new(),
+        }
+    }
+}
+
+fn at_most(what: &str, value: u8, most: u8) -> Result<u8> {
+    let excess = || {
+        Error::new(ErrorKind::InvalidInput, format!("{what} is {value}, but can be at most {most}"))
+    };
+    (value <= most).then_some(value).ok_or_else(excess)
+}
+
+impl Id {
+    /// Moves a new queue pair to INIT, where it takes receives, and has the ID make its other
+    /// transitions. The ID must have a device, and the queue pair must be of that device.
+    pub fn attach(&self, queue_pair: QpControl) -> Result<()> {
+        if queue_pair.device() != self.domain()?.device() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the queue pair belongs to another device than the ID",
+            ));
+        }
+        if self.attached().is_some() {
+            return Err(Error::new(ErrorKind::WrongState, "the ID has a queue pair already"));
+        }
+        queue_pair.modify(&self.qp_attributes(QpState::Init)?)?;
+        self.runtime().with(|state, _| {
+            state.manager.state(self.key()).ok_or(CallError::Destroyed)?;
+            state.queue_pairs.insert(self.key(), queue_pair.clone());
+            Ok(())
+        })
+    }
+
+    /// Sends a request, once the route is resolved.
+    pub fn connect(&self, parameters: &Parameters) -> Result<()> {
+        let terms = self.terms(parameters, [u8::MAX; 2])?;
+        Ok(self.call(|manager, now| manager.connect(now, self.key(), &terms))?)
+    }
+
+    /// Accepts a request. An attached queue pair is moved to RTS first; if that fails, the request
+    /// is refused. Without one, move yours beforehand.
+    pub fn accept(&self, parameters: &Parameters) -> Result<()> {
+        let asked =
+            [QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| self.qp_attributes(state));
+        let [receiving, sending] = asked;
+        let asked = [receiving?.responder_resources, sending?.initiator_depth];
+        let terms = self.terms(parameters, asked.map(Option::unwrap_or_default))?;
+        self.call(|manager, _| manager.prepare_accept(self.key(), &terms))?;
+        let accept = || Ok(self.call(|manager, now| manager.accept(now, self.key(), &terms))?);
+        match self.attached() {
+            Some(queue_pair) => make_ready(self.runtime(), self.key(), &queue_pair, accept),
+            None => accept(),
+        }
+    }
+
+    /// Refuses a request, or an acceptance, with at most 148 bytes.
+    pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.call(|manager, now| manager.reject(now, self.key(), private_data))?;
+        self.attached().inspect(flush);
+        Ok(())
+    }
+
+    /// Confirms the peer's acceptance, once your own queue pair is in RTS. No event follows.
+    pub fn establish(&self) -> Result<()> {
+        Ok(self.call(|manager, now| manager.establish(now, self.key()))?)
+    }
+
+    /// Says that data has arrived on an accepted connection, which establishes it even if the
+    /// peer's confirmation was lost.
+    pub fn notify(&self) -> Result<()> {
+        Ok(self.call(|manager, now| manager.notify(now, self.key()))?)
+    }
+
+    /// Flushes the attached queue pair, and ends the connection or confirms that the peer has.
+    /// There is one `Disconnected` event in all.
+    pub fn disconnect(&self) -> Result<()> {
+        self.runtime().disconnect(self.key())
+    }
+
+    /// What moves a queue pair of your own to INIT, RTR or RTS. Apply INIT again before RTR:
+    /// only then are the peer's rights known.
+    pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
+        Ok(self.call(|manager, _| manager.qp_attributes(self.key(), state))?)
+    }
+
+    fn attached(&self) -> Option<QpControl> {
+        self.runtime().with(|state, _| state.queue_pairs.get(&self.key()).cloned())
+    }
+
+    /// `asked` bounds the two read depths where they are left to us.
+    fn terms(&self, parameters: &Parameters, asked: [u8; 2]) -> Result<Terms> {
+        let limits = self.domain()?.device().limits();
+        let depth = |what, given: Option<u8>, asked: u8, most| {
+            at_most(what, given.unwrap_or(asked.min(most)), most)
+        };
+        let no_qpn =
+            || Error::new(ErrorKind::InvalidInput, "attach a queue pair, or give its number");
+        let mut terms = Terms::default();
+        terms.qpn = self
+            .attached()
+            .map(|attached| attached.number())
+            .or(parameters.qpn)
+            .ok_or_else(no_qpn)?;
+        terms.responder_resources = depth(
+            "responder_resources",
+            parameters.responder_resources,
+            asked[0],
+            limits.responder_resources,
+        )?;
+        terms.initiator_depth =
+            depth("initiator_depth", parameters.initiator_depth, asked[1], limits.initiator_depth)?;
+        terms.retry_count = at_most("retry_count", parameters.retry_count, MOST_RETRIES)?;
+        terms.rnr_retry_count =
+            at_most("rnr_retry_count", parameters.rnr_retry_count, MOST_RETRIES)?;
+        terms.flow_control = parameters.flow_control;
+        terms.srq = parameters.srq;
+        terms.private_data = parameters.private_data.clone();
+        Ok(terms)
+    }
+}
+
+impl Runtime {
+    pub(crate) fn disconnect(&self, key: IdKey) -> Result<()> {
+        let connected = self.with(|state, _| {
+            use IdState::{Accepting, Closed, Connected};
+            let connected =
+                matches!(state.manager.state(key), Some(Accepting | Connected | Closed));
+            state.queue_pairs.get(&key).filter(|_| connected).cloned()
+        });
+        connected.inspect(flush);
+        Ok(self.with(|state, now| state.manager.disconnect(now, key))?)
+    }
+}
+
+/// Follows the peer's acceptance with our queue pair, and confirms.
+pub(super) fn complete_connect(
+    runtime: &Runtime,
+    key: IdKey,
+    queue_pair: &QpControl,
+) -> Result<()> {
+    make_ready(runtime, key, queue_pair, || {
+        Ok(runtime.with(|state, now| state.manager.establish(now, key))?)
+    })
+}
+
+/// Moves a queue pair to RTS and then tells the peer by `announce`, or else gives up.
+fn make_ready(
+    runtime: &Runtime,
+    key: IdKey,
+    queue_pair: &QpControl,
+    announce: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let advance = |state| -> Result<()> {
+        let attributes = runtime.with(|held, _| held.manager.qp_attributes(key, state))?;
+        Ok(queue_pair.modify(&attributes)?)
+    };
+    let ready = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend]
+        .into_iter()
+        .try_for_each(advance);
+    ready.and_then(|()| announce()).inspect_err(|_| {
+        flush(queue_pair);
+        runtime.with(|state, now| state.manager.abandon(now, key));
+    })
+}

@@ -1,0 +1,160 @@
+//! An ID, and its steps up to the handshake.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_id::{CallError, Manager};
+use ibcm_datapath::Domain;
+use ibcm_mad::Path;
+
+use super::{EventChannel, IdKey, IdOptions, IdState};
+use crate::address::canonical;
+use crate::runtime::Runtime;
+use crate::{Error, Result, Stack};
+
+/// One end of a connection, or a listener: what a socket is to TCP.
+///
+/// Dropping it cancels its work, flushes its queue pair and tells the peer, and never waits.
+pub struct Id {
+    stack: Stack,
+    key: IdKey,
+}
+
+/// Turns a host's outcome into its answer, unless that comes later.
+fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
+    match outcome {
+        Ok(Poll::Pending) => None,
+        Ok(Poll::Ready(found)) => Some(Ok(found)),
+        Err(failure) => Some(Err(failure)),
+    }
+}
+
+impl Id {
+    pub(super) fn new(stack: &Stack, key: IdKey) -> Self {
+        Self { stack: stack.clone(), key }
+    }
+
+    /// What its events call it.
+    pub fn key(&self) -> IdKey {
+        self.key
+    }
+
+    /// How far it has come.
+    pub fn state(&self) -> IdState {
+        self.call(|manager, _| manager.state(self.key)).unwrap_or(IdState::Abandoned)
+    }
+
+    /// Changes its options. Each takes effect at the step that uses it.
+    pub fn configure(&self, change: impl FnOnce(&mut IdOptions)) -> Result<()> {
+        let mut options = self.call(|manager, _| manager.options(self.key).copied())?;
+        change(&mut options);
+        Ok(self.call(|manager, _| manager.options(self.key).map(|held| *held = options))?)
+    }
+
+    /// Takes a local address, which may be a wildcard, and a port; 0 picks a free one.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let host = &self.runtime().host;
+        let binding = host
+            .bind(canonical(address))
+            .map_err(|cause| Error::from(cause).during("bind to", address))?;
+        Ok(self
+            .call(|manager, _| manager.bind(self.key, binding))
+            .inspect_err(|_| host.release(&binding))?)
+    }
+
+    /// Takes requests, once bound. While `backlog` of them are unread, more are dropped, and their
+    /// senders try again. 0 means the most, which is 1,024.
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        let bound = self.call(|manager, _| {
+            manager.local_address(self.key).map(|address| (address, manager.port(self.key)))
+        });
+        if let Some((address, port)) = bound {
+            let listening = self.runtime().host.listen(&ibcm_cm_id::Binding { address, port });
+            listening.map_err(|cause| Error::from(cause).during("listen on", address))?;
+        }
+        Ok(self.call(|manager, _| manager.listen(self.key, backlog))?)
+    }
+
+    /// Starts looking for the port that leads to `peer`, binding first if need be.
+    pub fn resolve_address(&self, peer: SocketAddr, timeout: Duration) -> Result<()> {
+        let peer = canonical(peer);
+        if self.state() == IdState::Idle {
+            let any: IpAddr = if peer.is_ipv4() {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
+            self.bind((any, 0).into())?;
+        }
+        let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
+        if let Some(answer) = answer(self.runtime().host.resolve(self.key, bound, peer, timeout)) {
+            self.call(|manager, _| manager.address_resolved(self.key, answer));
+        }
+        Ok(())
+    }
+
+    /// Starts looking for a path, once the address is resolved.
+    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        let query = self.call(|manager, _| manager.resolve_route(self.key))?;
+        if let Some(answer) = answer(self.runtime().host.path(self.key, &query, timeout)) {
+            self.call(|manager, _| manager.route_resolved(self.key, answer));
+        }
+        Ok(())
+    }
+
+    /// Moves it to another channel, with its unread events.
+    pub fn migrate(&self, to: &EventChannel) -> Result<()> {
+        self.stack.require_same(to.stack())?;
+        Ok(self.call(|manager, _| manager.migrate(self.key, to.key()))?)
+    }
+
+    /// Our address and port, once bound.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.call(|manager, _| manager.local_address(self.key))
+    }
+
+    /// The peer's address and port.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.call(|manager, _| manager.peer_address(self.key))
+    }
+
+    /// The path from us to the peer, once the route is resolved or a request has come.
+    pub fn path(&self) -> Option<Path> {
+        self.call(|manager, _| Some(manager.link(self.key)?.path))
+    }
+
+    /// The protection domain that the stack keeps for the ID's device, once it has one.
+    pub fn domain(&self) -> Result<Domain> {
+        let port = self.call(|manager, _| {
+            manager.port(self.key).ok_or_else(|| {
+                manager.state(self.key).map_or(CallError::Destroyed, CallError::WrongState)
+            })
+        })?;
+        self.runtime().domain(port)
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        self.stack.runtime()
+    }
+
+    pub(crate) fn call<R>(
+        &self,
+        call: impl FnOnce(&mut Manager<ibcm_host::Error>, Instant) -> R,
+    ) -> R {
+        self.runtime().with(|state, now| call(&mut state.manager, now))
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        self.runtime().destroy(self.key);
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Id").field(&self.key).field(&self.state()).finish()
+    }
+}

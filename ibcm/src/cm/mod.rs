@@ -1,0 +1,23 @@
+//! IDs and event channels: rdma_cm's model, step by step.
+//!
+//! No call waits for the network; each step's outcome is an [`Event`] on the ID's channel.
+//!
+//! | Client | Its event | Server | Its event |
+//! |---|---|---|---|
+//! | [`Id::resolve_address`] | `AddressResolved` | [`Id::bind`], [`Id::listen`] | `ConnectRequest` |
+//! | [`Id::resolve_route`] | `RouteResolved` | [`Id::attach`] | |
+//! | [`Id::attach`], [`Id::connect`] | `Established` | [`Id::accept`] | `Established` |
+//! | [`Id::disconnect`] | `Disconnected` | [`Id::disconnect`] | `Disconnected`, beforehand |
+
+mod channel;
+mod event;
+mod handshake;
+mod id;
+
+pub use channel::EventChannel;
+pub(crate) use channel::{Signal, take_event};
+pub use event::{Event, EventKind};
+pub use handshake::Parameters;
+pub use ibcm_cm_core::{Choices, Counters, CountingChoices, Dropped};
+pub use ibcm_cm_id::{IdKey, IdOptions, IdState};
+pub use id::Id;

@@ -1,0 +1,78 @@
+//! What a route and a request have in common: an ID with a link, on its way to a connection.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use ibcm_datapath::{Bell, QpControl};
+use ibcm_mad::Path;
+
+use super::{Connection, Life};
+use crate::cm::{Id, Parameters};
+use crate::deadline::Deadline;
+use crate::{Domain, Error, Options, Result, Terms};
+
+#[derive(Debug)]
+pub(crate) struct Handshake {
+    pub id: Id,
+    pub options: Options,
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub path: Path,
+    pub domain: Domain,
+    attached: OnceLock<(QpControl, Option<Bell>)>,
+}
+
+impl Handshake {
+    pub fn new(id: Id, options: Options) -> Result<Self> {
+        let (Some(local), Some(peer), Some(path)) =
+            (id.local_address(), id.peer_address(), id.path())
+        else {
+            return Err(Error::stopped());
+        };
+        Ok(Self { domain: id.domain()?, id, options, local, peer, path, attached: OnceLock::new() })
+    }
+
+    /// `bell` is rung whenever the connection's life changes.
+    pub fn attach(&self, queue_pair: QpControl, bell: Option<Bell>) -> Result<()> {
+        self.id.attach(queue_pair.clone())?;
+        self.attached.get_or_init(|| (queue_pair, bell));
+        Ok(())
+    }
+
+    pub fn parameters(&self, request: Option<&Terms>) -> Parameters {
+        self.options.parameters(&self.domain.device().limits(), request)
+    }
+
+    /// Hands the ID's events to the stack's workers from now on.
+    pub fn into_connection<Q>(
+        self,
+        terms: Terms,
+        confirmed: bool,
+        queues: Q,
+    ) -> Result<Connection<Q>> {
+        let Self { id, options, local, peer, attached, .. } = self;
+        let (queue_pair, bell) =
+            attached.into_inner().expect("only a `Pending` gets here, and it has attached");
+        let life = Arc::new(Life::new(confirmed, bell));
+        let runtime = id.runtime();
+        let link = runtime.with(|state, _| {
+            state.manager.migrate(id.key(), runtime.housekeeping)?;
+            state.lives.insert(id.key(), life.clone());
+            // The MTU may have been lowered during the handshake.
+            state.manager.link(id.key()).filter(|_| !state.stopped).ok_or_else(Error::stopped)
+        })?;
+        let (timeout, path) = (options.timeout, link.path);
+        Ok(Connection {
+            id,
+            life,
+            queues,
+            queue_pair,
+            local,
+            peer,
+            path,
+            terms,
+            timeout,
+            confirm_by: Deadline::after(timeout),
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! How far a connection has come, and the workers that follow it while the application is busy.
+
+use ibcm_cm_id::Event;
+use ibcm_datapath::Bell;
+use parking_lot::{Condvar, Mutex};
+
+use crate::cm::take_event;
+use crate::deadline::Deadline;
+use crate::runtime::Runtime;
+use crate::{Error, ErrorKind};
+
+/// How a connection ended.
+#[derive(Clone, Debug)]
+pub(crate) enum End {
+    Orderly,
+    Failed(Error),
+}
+
+impl End {
+    /// The error for an operation that the end has cut short.
+    pub fn error(self) -> Error {
+        match self {
+            Self::Orderly => Error::new(ErrorKind::Closed, "the connection has been closed"),
+            Self::Failed(error) => error,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Stage {
+    /// The client is ready.
+    pub confirmed: bool,
+    pub end: Option<End>,
+    /// The peer knows of the end, or never will.
+    pub closed: bool,
+}
+
+pub(crate) struct Life {
+    stage: Mutex<Stage>,
+    changed: Condvar,
+    bell: Option<Bell>,
+}
+
+impl Life {
+    pub fn new(confirmed: bool, bell: Option<Bell>) -> Self {
+        Self {
+            stage: Mutex::new(Stage { confirmed, end: None, closed: false }),
+            changed: Condvar::new(),
+            bell,
+        }
+    }
+
+    pub fn now(&self) -> Stage {
+        self.stage.lock().clone()
+    }
+
+    pub fn wait(&self, deadline: Deadline, reached: impl Fn(&Stage) -> bool) -> Stage {
+        let mut stage = self.stage.lock();
+        while !reached(&stage) && !deadline.has_passed() {
+            deadline.wait(&self.changed, &mut stage);
+        }
+        stage.clone()
+    }
+
+    pub fn confirm(&self) {
+        self.change(|stage| stage.confirmed = true);
+    }
+
+    /// The first cause stands.
+    pub fn end(&self, failure: Option<Error>) {
+        self.change(|stage| _ = stage.end.get_or_insert(failure.map_or(End::Orderly, End::Failed)));
+    }
+
+    pub fn close(&self, failure: Option<Error>) {
+        self.end(failure);
+        self.change(|stage| stage.closed = true);
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Stage)) {
+        change(&mut self.stage.lock());
+        self.changed.notify_all();
+        self.bell.as_ref().inspect(|bell| bell.ring());
+    }
+}
+
+/// Takes the events of open connections, until the stack stops.
+pub(crate) fn keep_house(runtime: &Runtime) {
+    while let Ok(Some((key, event))) = take_event(runtime, runtime.housekeeping, Deadline::NEVER) {
+        let Some(life) = runtime.with(|state, _| state.lives.get(&key).cloned()) else { continue };
+        let failure = match event {
+            Event::Established => {
+                life.confirm();
+                continue;
+            }
+            // Only a client that was ready can disconnect.
+            Event::Disconnected => {
+                life.confirm();
+                None
+            }
+            Event::Rejected(rejection) => Some(rejection.into()),
+            Event::Unreachable => Some(Error::unanswered()),
+            _ => continue,
+        };
+        // Before the flush, so that whoever sees that knows why.
+        life.end(failure);
+        runtime.disconnect(key).ok();
+        life.close(None);
+    }
+}

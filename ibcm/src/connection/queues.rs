@@ -1,0 +1,87 @@
+//! The fast path: many operations in flight, in the application's own buffers.
+
+use std::time::Duration;
+
+use ibcm_datapath::{Batch, Bell, Buffers, CompletionQueue, Completions, QueuePair, Refused};
+
+use super::{Connection, Handshake};
+use crate::deadline::Deadline;
+use crate::{Error, Pool, QueueSizes, Result};
+
+/// A connection's own queue pair and completion queue, for requests with tags of type `T`.
+/// Posting and polling take no lock and allocate nothing.
+#[derive(Debug)]
+pub struct Queues<T> {
+    pub(crate) queue_pair: QueuePair<T>,
+    pub(crate) completions: CompletionQueue<T>,
+    pub(crate) bell: Bell,
+}
+
+impl<T: Send + 'static> Queues<T> {
+    pub(crate) fn new(handshake: &Handshake, sizes: &QueueSizes) -> Result<Self> {
+        let mut completions = CompletionQueue::new(handshake.domain.device(), sizes.completions())?;
+        let queue_pair = QueuePair::new(&handshake.domain, &mut completions, sizes)?;
+        let bell = completions.bell();
+        handshake.attach(queue_pair.control(), Some(bell.clone()))?;
+        Ok(Self { queue_pair, completions, bell })
+    }
+
+    /// Posts each of a pool's buffers as a receive.
+    pub(crate) fn post_all(&mut self, pool: &Pool, tag: impl Fn() -> T) -> Result<()> {
+        let mut receives = self.queue_pair.recv_batch();
+        while let Ok(buffer) = pool.take() {
+            receives.recv(buffer, tag())?;
+        }
+        Ok(receives.submit()?)
+    }
+}
+
+impl<T> Connection<Queues<T>> {
+    /// Starts a batch of sends, writes and reads, which go with one doorbell.
+    #[inline]
+    pub fn batch(&mut self) -> Batch<'_, T> {
+        self.queues.queue_pair.batch()
+    }
+
+    /// Posts a receive.
+    #[inline]
+    pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
+        self.queues.queue_pair.post_recv(buffers, tag)
+    }
+
+    /// The queue pair, for all else that it can do.
+    pub fn queue_pair(&mut self) -> &mut QueuePair<T> {
+        &mut self.queues.queue_pair
+    }
+
+    /// The completions that are ready: each with its tag, status and buffers, even after a flush.
+    #[inline]
+    pub fn poll(&mut self) -> Completions<'_, T> {
+        self.queues.completions.poll()
+    }
+
+    /// Waits for the next completion. Once the connection has ended and every request has come
+    /// back, it fails with the cause; after `timeout`, with [`TimedOut`](crate::ErrorKind::TimedOut).
+    pub fn next_completion(&mut self, timeout: Duration) -> Result<crate::Completion<T>> {
+        let deadline = Deadline::after(timeout);
+        let Queues { queue_pair, completions, bell } = &mut self.queues;
+        let mut armed = false;
+        loop {
+            if let Some(completion) = completions.poll().next() {
+                return Ok(completion);
+            }
+            if let Some(end) = self.life.now().end.filter(|_| queue_pair.is_idle()) {
+                return Err(end.error().during("wait for", self.peer));
+            }
+            if deadline.has_passed() {
+                return Err(Error::late().during("wait for", self.peer));
+            }
+            if armed {
+                bell.wait(deadline.0)?;
+            } else {
+                completions.arm()?;
+            }
+            armed = !armed;
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Queues that several threads block on. One sleeps on the device, and the others on it.
+
+use ibcm_datapath::{Bell, Completion, Failure, QueuePair};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::life::End;
+use super::{Connection, Queues};
+use crate::deadline::Deadline;
+use crate::{Error, Result};
+
+/// What a connection makes of its completions.
+pub(crate) trait Protocol {
+    type Tag;
+
+    fn absorb(
+        &mut self,
+        completion: Completion<Self::Tag>,
+        queue_pair: &mut QueuePair<Self::Tag>,
+    ) -> Result<()>;
+}
+
+pub(crate) struct Shared<P: Protocol> {
+    inner: Mutex<Inner<P>>,
+    changed: Condvar,
+    bell: Bell,
+}
+
+struct Inner<P: Protocol> {
+    queues: Queues<P::Tag>,
+    protocol: P,
+    has_sleeper: bool,
+    /// The first error, of which later flushes are only the consequence.
+    failure: Option<Error>,
+    flushed: bool,
+}
+
+/// What a waiting call sees each time that something has changed.
+pub(crate) struct View<'a, P: Protocol> {
+    pub protocol: &'a mut P,
+    pub queue_pair: &'a mut QueuePair<P::Tag>,
+    /// Whether a request would reach the peer.
+    pub can_send: bool,
+    /// Whether the connection was closed in order, and no more completions will come.
+    pub closed: bool,
+}
+
+impl<P: Protocol> Shared<P> {
+    pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
+        let bell = queues.bell.clone();
+        let inner = Inner { queues, protocol, has_sleeper: false, failure: None, flushed: false };
+        Self { inner: Mutex::new(inner), changed: Condvar::new(), bell }
+    }
+
+    /// Changes the protocol's state without waiting, and has the waiters look again.
+    pub fn change<R>(&self, change: impl FnOnce(&mut P) -> R) -> R {
+        let mut inner = self.inner.lock();
+        if inner.has_sleeper {
+            self.bell.ring();
+        }
+        change(&mut inner.protocol)
+    }
+
+    /// Calls `attempt` until it gives something, the connection ends, or the deadline comes.
+    pub fn wait<Q, R>(
+        &self,
+        connection: &Connection<Q>,
+        deadline: Deadline,
+        mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
+    ) -> Result<R> {
+        let mut inner = self.inner.lock();
+        let mut armed = false;
+        loop {
+            self.drain(&mut inner, connection);
+            let stage = connection.life.now();
+            let Inner { queues: Queues { queue_pair, .. }, protocol, failure, flushed, .. } =
+                &mut *inner;
+            let broken = failure.is_some() || *flushed;
+            // Until every request is back, one that succeeded may still be on its way.
+            let over = (broken || stage.end.is_some()) && queue_pair.is_idle();
+            let closed = over && failure.is_none() && matches!(stage.end, Some(End::Orderly));
+            let can_send = stage.confirmed && stage.end.is_none() && !broken;
+            if let Some(result) = attempt(View { protocol, queue_pair, can_send, closed })? {
+                return Ok(result);
+            }
+            if over {
+                return Err(failure
+                    .clone()
+                    .or(stage.end.map(End::error))
+                    .unwrap_or(Failure::Flushed.into()));
+            }
+            let awaits_client = !stage.confirmed && stage.end.is_none();
+            let confirm_by = if awaits_client { connection.confirm_by } else { Deadline::NEVER };
+            if confirm_by.has_passed() {
+                return Err(connection.give_up());
+            }
+            if deadline.has_passed() {
+                return Err(Error::late());
+            }
+            armed = self.sleep(&mut inner, armed, deadline.or_sooner(confirm_by))?;
+        }
+    }
+
+    fn drain<Q>(&self, inner: &mut Inner<P>, connection: &Connection<Q>) {
+        let Inner {
+            queues: Queues { queue_pair, completions, .. },
+            protocol,
+            failure,
+            flushed,
+            ..
+        } = inner;
+        let (mut any, mut heard) = (false, false);
+        for completion in completions.poll() {
+            any = true;
+            let status = completion.status;
+            heard |= status.is_ok() && completion.kind.is_receive();
+            *flushed |= status == Err(Failure::Flushed);
+            let refused = protocol.absorb(completion, queue_pair).err();
+            let failed = status.err().filter(|&cause| cause != Failure::Flushed).map(Error::from);
+            if failure.is_none() {
+                *failure = failed.or(refused);
+                // So that the peer does not wait for a connection that is dead.
+                failure.as_ref().inspect(|cause| connection.fail(cause));
+            }
+        }
+        if heard && !connection.life.now().confirmed {
+            // The confirmation was lost, or is still on its way.
+            connection.id.notify().ok();
+            connection.life.confirm();
+        }
+        if any {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Arms the queue, or sleeps if that is done and it has been polled since. Returns whether it is armed.
+    fn sleep(
+        &self,
+        inner: &mut MutexGuard<'_, Inner<P>>,
+        armed: bool,
+        deadline: Deadline,
+    ) -> Result<bool> {
+        if inner.has_sleeper {
+            deadline.wait(&self.changed, inner);
+        } else if armed {
+            inner.has_sleeper = true;
+            let woken = MutexGuard::unlocked(inner, || self.bell.wait(deadline.0));
+            inner.has_sleeper = false;
+            self.changed.notify_all();
+            woken?;
+        } else {
+            inner.queues.completions.arm()?;
+            return Ok(true);
+        }
+        Ok(false)
+    }
+}
+
+impl<Q> Connection<Q> {
+    fn fail(&self, cause: &Error) {
+        self.life.end(Some(cause.clone()));
+        self.disconnect();
+    }
+}

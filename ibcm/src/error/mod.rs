@@ -1,0 +1,120 @@
+//! One error type, which names the step, the peer, the cause and, where known, the remedy.
+
+mod causes;
+mod kind;
+
+use std::net::SocketAddr;
+use std::{fmt, io};
+
+use ibcm_cm_id::Rejection;
+use ibcm_datapath::Failure;
+pub use kind::ErrorKind;
+use rustix::io::Errno;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. It prints as one line.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    cause: String,
+    step: Option<(&'static str, SocketAddr)>,
+    rejection: Option<Rejection>,
+    failure: Option<Failure>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
+        Self(Box::new(Details {
+            kind,
+            cause: cause.to_string(),
+            step: None,
+            rejection: None,
+            failure: None,
+        }))
+    }
+
+    pub(crate) fn stopped() -> Self {
+        Self::new(ErrorKind::Stopped, "the stack has been shut down")
+    }
+
+    pub(crate) fn unanswered() -> Self {
+        let cause = "no answer in time; check that a CM runs at that address, and that no firewall drops UDP 4791";
+        Self::new(ErrorKind::TimedOut, cause)
+    }
+
+    pub(crate) fn late() -> Self {
+        Self::new(ErrorKind::TimedOut, "timed out")
+    }
+
+    /// Names the step, such as `connect to`, and the address that it was about.
+    pub(crate) fn during(mut self, step: &'static str, address: SocketAddr) -> Self {
+        self.0.step = Some((step, address));
+        self
+    }
+
+    pub(crate) fn is_about_reach(&self) -> bool {
+        matches!(self.kind(), ErrorKind::UnknownHost | ErrorKind::NoRoute | ErrorKind::NoGid)
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The peer's address or, if binding or listening failed, ours.
+    pub fn address(&self) -> Option<SocketAddr> {
+        Some(self.0.step?.1)
+    }
+
+    /// The reason and the bytes with which the peer refused.
+    pub fn rejection(&self) -> Option<&Rejection> {
+        self.0.rejection.as_ref()
+    }
+
+    /// The status of the operation that failed.
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.failure
+    }
+
+    /// The `errno` that stands for this kind of failure, such as `ETIMEDOUT` for an absent host.
+    pub fn errno(&self) -> i32 {
+        self.kind().errno().raw_os_error()
+    }
+
+    /// A system call's failure, inside `whole`.
+    fn system(cause: &io::Error, whole: impl fmt::Display) -> Self {
+        match Errno::from_io_error(cause) {
+            Some(Errno::MFILE | Errno::NFILE) => Self::new(
+                ErrorKind::OutOfResources,
+                format!("{whole}; close some, or raise `ulimit -n`"),
+            ),
+            Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC | Errno::AGAIN) => {
+                Self::new(ErrorKind::OutOfResources, whole)
+            }
+            _ => Self::new(ErrorKind::Other, whole),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((step, address)) = self.0.step {
+            write!(f, "{step} {address} failed: ")?;
+        }
+        f.write_str(&self.0.cause)
+    }
+}
+
+// `main` prints this form.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} ({:?})", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,57 @@
+//! RDMA connections on InfiniBand and RoCE, with no rdma_cm in the kernel.
+//!
+//! ```
+//! # fn main() -> Result<(), ibcm::Error> {
+//! let stack = ibcm::Stack::on("soft")?; // `Stack::open()` for hardware
+//! let listener = stack.listen("0.0.0.0:7471")?;
+//! let server = std::thread::spawn(move || listener.accept()?.recv());
+//!
+//! let client = stack.connect((stack.addresses()[0], 7471))?;
+//! client.send(b"hello")?;
+//! assert_eq!(server.join().unwrap()?, Some(b"hello".to_vec()));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! From easy to exact:
+//!
+//! | You want | Use |
+//! |---|---|
+//! | Bytes, as over TCP | [`Stack::connect_stream`], [`Listener::accept_stream`] |
+//! | Messages, reads and writes, by copy | [`Stack::connect`], [`Listener::accept`] |
+//! | Many operations in flight, in your own buffers | [`Route::prepare`], [`Request::prepare`] |
+//! | Queues of your own making, such as shared ones | [`Route::adopt`], [`Request::adopt`] |
+//! | rdma_cm's IDs and events, step by step | [`cm`] |
+
+#![forbid(unsafe_code)]
+
+mod address;
+pub mod cm;
+mod connection;
+mod deadline;
+mod error;
+mod listener;
+mod options;
+mod pending;
+mod route;
+mod runtime;
+mod stack;
+mod stream;
+
+pub use address::{Target, ToAddresses};
+pub use connection::{Connection, Messages, Queues};
+pub use error::{Error, ErrorKind, Result};
+pub use ibcm_cm_id::{Rejection, Terms};
+pub use ibcm_datapath as datapath;
+pub use ibcm_datapath::{Access, Buffer, Completion, Domain, Exposed, Pool, QueueSizes, Remote};
+pub use ibcm_host::{Devices, PortReport};
+pub use ibcm_mad as mad;
+pub use ibcm_mad::Mtu;
+pub use ibcm_mad::cm::RejectReason;
+pub use ibcm_softroce::Config as SoftConfig;
+pub use listener::{Listener, Request};
+pub use options::Options;
+pub use pending::Pending;
+pub use route::Route;
+pub use stack::{Builder, Counters, Stack};
+pub use stream::Stream;

@@ -1,0 +1,231 @@
+//! The server's side: from a port to a connection.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ibcm_datapath::QpControl;
+use ibcm_mad::Path;
+
+use crate::address::try_each;
+use crate::cm::{EventChannel, EventKind, Id};
+use crate::connection::Handshake;
+use crate::deadline::Deadline;
+use crate::{
+    Connection, Domain, Error, ErrorKind, Messages, Options, Pending, QueueSizes, Queues, Result,
+    Stack, Terms, ToAddresses,
+};
+
+/// Takes requests on an address and port. Dropping it refuses those that are unread, and leaves
+/// its connections open.
+#[derive(Debug)]
+pub struct Listener {
+    _id: Id,
+    channel: EventChannel,
+    address: SocketAddr,
+    options: Options,
+}
+
+/// A peer's request. It may be answered on any thread, and dropping it refuses it.
+#[derive(Debug)]
+pub struct Request {
+    pub(crate) handshake: Handshake,
+    terms: Terms,
+}
+
+impl Stack {
+    /// Listens with the default options. `0.0.0.0` takes IPv4 on every usable port, `[::]` both
+    /// families, and port 0 picks a free one.
+    pub fn listen(&self, address: impl ToAddresses) -> Result<Listener> {
+        self.listen_with(address, &Options::default())
+    }
+
+    /// Listens, with options for the listener and for each of its connections.
+    pub fn listen_with(&self, address: impl ToAddresses, options: &Options) -> Result<Listener> {
+        try_each(address, |address| {
+            let channel = self.event_channel();
+            let id = channel.create_id()?;
+            options.configure(&id)?;
+            id.bind(address)
+                .and_then(|()| id.listen(options.backlog))
+                .map_err(|error| error.during("listen on", address))?;
+            let address = id.local_address().ok_or_else(Error::stopped)?;
+            Ok(Listener { _id: id, channel, address, options: options.clone() })
+        })
+    }
+}
+
+impl Listener {
+    /// The address and port that it listens on.
+    pub fn local_address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where peers can reach it now: for a wildcard, each address of the stack that it covers.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        if !self.address.ip().is_unspecified() {
+            return vec![self.address];
+        }
+        let all = self.channel.stack().addresses().into_iter();
+        let covered = all.filter(|&ip| ibcm_cm_id::covers(self.address.ip(), ip));
+        covered.map(|ip| (ip, self.address.port()).into()).collect()
+    }
+
+    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given up.
+    pub fn accept(&self) -> Result<Connection> {
+        self.accept_timeout(Duration::MAX)
+    }
+
+    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
+        self.first_accepted(timeout, Request::accept)
+    }
+
+    /// Waits for a request, to look at before answering.
+    pub fn next_request(&self) -> Result<Request> {
+        self.next_request_timeout(Duration::MAX)
+    }
+
+    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn next_request_timeout(&self, timeout: Duration) -> Result<Request> {
+        let deadline = Deadline::after(timeout);
+        let next = || loop {
+            if let EventKind::ConnectRequest(id, terms) =
+                self.channel.next_by(deadline)?.ok_or_else(Error::late)?.kind
+            {
+                return Ok(Request { handshake: Handshake::new(id, self.options.clone())?, terms });
+            }
+        };
+        next().map_err(|error: Error| error.during("accept on", self.address))
+    }
+
+    pub(crate) fn first_accepted<T>(
+        &self,
+        timeout: Duration,
+        accept: impl Fn(Request) -> Result<T>,
+    ) -> Result<T> {
+        let deadline = Deadline::after(timeout);
+        loop {
+            match accept(self.next_request_timeout(deadline.left())?) {
+                // The client's doing, and no reason for a server to stop.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Closed | ErrorKind::Protocol | ErrorKind::WrongState
+                    ) =>
+                {
+                    tracing::info!("{error}");
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+impl Request {
+    /// The client's address and port.
+    pub fn peer_address(&self) -> SocketAddr {
+        self.handshake.peer
+    }
+
+    /// The address and port that it asked for.
+    pub fn local_address(&self) -> SocketAddr {
+        self.handshake.local
+    }
+
+    /// The client's 56 bytes. No length travels, so they are padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.terms.private_data
+    }
+
+    /// All that the client offers.
+    pub fn terms(&self) -> &Terms {
+        &self.terms
+    }
+
+    /// The path back to the client.
+    pub fn path(&self) -> Path {
+        self.handshake.path
+    }
+
+    /// The domain for its buffers and queues, which all connections on that device share.
+    pub fn domain(&self) -> &Domain {
+        &self.handshake.domain
+    }
+
+    /// Answers with these options in place of the listener's.
+    pub fn options(mut self, options: &Options) -> Result<Self> {
+        options.configure(&self.handshake.id)?;
+        self.handshake.options = options.clone();
+        Ok(self)
+    }
+
+    /// Refuses, with at most 148 bytes for the client's application.
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        match self.handshake.id.reject(private_data) {
+            Err(error) if error.kind() != ErrorKind::Closed => {
+                Err(error.during("reject", self.handshake.peer))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Accepts, for messages by copy. It does not wait for the client to confirm, so that a silent
+    /// one delays nobody: the connection's first call does.
+    pub fn accept(self) -> Result<Connection> {
+        let queues = Messages::new(&self.handshake).map_err(|error| self.failed(error))?;
+        Pending::new(self, queues).accept_unconfirmed()
+    }
+
+    /// Makes queues for your own buffers, with tags of type `T`. Post receives, then accept.
+    pub fn prepare<T: Send + 'static>(
+        self,
+        sizes: &QueueSizes,
+    ) -> Result<Pending<Self, Queues<T>>> {
+        let queues = Queues::new(&self.handshake, sizes).map_err(|error| self.failed(error))?;
+        Ok(Pending::new(self, queues))
+    }
+
+    /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then accept.
+    pub fn adopt(self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
+        self.handshake.attach(queue_pair, None).map_err(|error| self.failed(error))?;
+        Ok(Pending::new(self, ()))
+    }
+
+    pub(crate) fn failed(&self, error: Error) -> Error {
+        error.during("accept from", self.handshake.peer)
+    }
+}
+
+impl<Q> Pending<Request, Q> {
+    /// The bytes for the client's application, at most 196, in place of the options'.
+    pub fn private_data(mut self, bytes: &[u8]) -> Self {
+        self.side.handshake.options.private_data = bytes.to_vec();
+        self
+    }
+
+    /// Accepts, and waits for the client to confirm.
+    pub fn accept(self) -> Result<Connection<Q>> {
+        let connection = self.accept_unconfirmed()?;
+        connection.wait_confirmed()?;
+        Ok(connection)
+    }
+
+    /// Accepts, and returns at once. Until a message has come or [`Connection::wait_confirmed`] has
+    /// returned, the client may not be ready, and what is sent to it then costs an ACK timeout.
+    pub fn accept_unconfirmed(self) -> Result<Connection<Q>> {
+        let Request { handshake, terms } = self.side;
+        let (peer, parameters) = (handshake.peer, handshake.parameters(Some(&terms)));
+        // First, or the confirmation could land on the listener's channel.
+        let accepted =
+            handshake.into_connection(terms, false, self.queues).and_then(|connection| {
+                connection.id.accept(&parameters)?;
+                Ok(connection)
+            });
+        accepted.map_err(|error| error.during("accept from", peer))
+    }
+
+    /// Refuses after all, with at most 148 bytes for the client's application.
+    pub fn reject(self, private_data: &[u8]) -> Result<()> {
+        self.side.reject(private_data)
+    }
+}

@@ -1,0 +1,151 @@
+//! The settings of a connection.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use ibcm_datapath::Limits;
+use ibcm_mad::{RnrTimer, Timeout};
+
+use crate::cm::{Id, Parameters};
+use crate::{Error, ErrorKind, Mtu, Result, Terms};
+
+const DEFAULT_READ_DEPTH: u8 = 16;
+
+/// The settings of a connection, or of all those that a listener takes.
+///
+/// Times that go on the wire are rounded up to the next that it can carry.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) timeout: Duration,
+    pub(crate) source: Option<SocketAddr>,
+    pub(crate) backlog: usize,
+    pub(crate) private_data: Vec<u8>,
+    pub(crate) message_size: usize,
+    pub(crate) messages: u32,
+    type_of_service: u8,
+    mtu: Option<Mtu>,
+    ack_timeout: Option<Duration>,
+    retry_count: u8,
+    rnr_retry_count: u8,
+    rnr_delay: Duration,
+    responder_resources: Option<u8>,
+    initiator_depth: Option<u8>,
+    resend_interval: Option<Duration>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(15),
+            source: None,
+            backlog: 0,
+            private_data: Vec::new(),
+            message_size: 4096,
+            messages: 8,
+            type_of_service: 0,
+            mtu: None,
+            ack_timeout: None,
+            retry_count: 7,
+            rnr_retry_count: 7,
+            rnr_delay: Duration::from_millis(1),
+            responder_resources: None,
+            initiator_depth: None,
+            resend_interval: None,
+        }
+    }
+}
+
+macro_rules! setters {
+    ($($(#[$meta:meta])* $name:ident: $type:ty,)+) => {$(
+        $(#[$meta])*
+        pub fn $name(mut self, $name: $type) -> Self {
+            self.$name = $name.into();
+            self
+        }
+    )+};
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// How long connecting, accepting or closing may take; 15 s by default.
+        timeout: Duration,
+        /// The local address and port to connect from.
+        source: SocketAddr,
+        /// How many requests may wait unread; more are dropped and resent. 1,024 by default and at most.
+        backlog: usize,
+        /// Bytes for the peer's application: at most 56 when connecting, and 196 when accepting.
+        private_data: &[u8],
+        /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
+        /// by default. A longer one ends the connection.
+        message_size: usize,
+        /// How many messages can arrive before one is read; 8 by default. The sender then waits.
+        messages: u32,
+        /// The IP type of service (DSCP × 4) of the data, in both directions. The client decides.
+        type_of_service: u8,
+        /// The largest MTU to offer or accept, if smaller than the port's.
+        mtu: Mtu,
+        /// How long to await an ACK before resending; about 0.5 s by default on RoCE.
+        ack_timeout: Duration,
+        /// Resends after a missing ACK: at most 7, the default. The client decides for both ends.
+        retry_count: u8,
+        /// How often the peer resends when we have no receive posted. 7, the default, means no limit.
+        rnr_retry_count: u8,
+        /// How long the peer pauses before that; about 1 ms by default.
+        rnr_delay: Duration,
+        /// How many RDMA reads and atomics we serve at once; 16 by default, if the device can.
+        /// A server's is lowered to what the client asks for.
+        responder_resources: u8,
+        /// How many we have outstanding, on the same terms.
+        initiator_depth: u8,
+        /// How long either end waits to resend a lost CM message, up to 15 times; 4.3 s by default,
+        /// as on Linux. The client decides, and adds the path's round trip to its own wait.
+        resend_interval: Duration,
+    }
+
+    pub(crate) fn configure(&self, id: &Id) -> Result<()> {
+        if let Some(mtu) = self.mtu.filter(|mtu| mtu.bytes().is_none()) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("the MTU cannot be the {mtu}"),
+            ));
+        }
+        // Exponent 0 would mean no timeout at all.
+        let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
+        id.configure(|options| {
+            options.type_of_service = self.type_of_service;
+            options.mtu = self.mtu;
+            options.ack_timeout = self.ack_timeout.map(finite);
+            options.rnr_timer = RnrTimer::at_least(self.rnr_delay);
+            options.cm_timeout = self.resend_interval.map_or(options.cm_timeout, Timeout::at_least);
+        })
+    }
+
+    /// `request` is the client's terms, if we are the server.
+    pub(crate) fn parameters(&self, limits: &Limits, request: Option<&Terms>) -> Parameters {
+        let depth = |chosen: Option<u8>, most: u8, asked: Option<u8>| {
+            Some(chosen.unwrap_or(DEFAULT_READ_DEPTH.min(most)).min(asked.unwrap_or(u8::MAX)))
+        };
+        Parameters {
+            responder_resources: depth(
+                self.responder_resources,
+                limits.responder_resources,
+                request.map(|terms| terms.responder_resources),
+            ),
+            initiator_depth: depth(
+                self.initiator_depth,
+                limits.initiator_depth,
+                request.map(|terms| terms.initiator_depth),
+            ),
+            retry_count: self.retry_count,
+            rnr_retry_count: self.rnr_retry_count,
+            private_data: self.private_data.clone(),
+            ..Parameters::default()
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The state machines behind their lock, and the thread that feeds them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::{Choices, PortId};
+use ibcm_cm_id::{ChannelKey, IdKey, Manager};
+use ibcm_datapath::{Domain, QpControl};
+use ibcm_host::{Host, Input};
+use ibcm_mad::{QpAttributes, QpState};
+use parking_lot::Mutex;
+
+use crate::cm::Signal;
+use crate::connection::Life;
+use crate::{Error, Result};
+
+/// After a pause, timers wait for this many rounds of input, but a flood cannot hold them for ever.
+const ROUNDS_BEFORE_TIMERS: u32 = 64;
+/// How long a shutdown waits for its farewells to be handed to the devices.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) struct Runtime {
+    pub host: Arc<dyn Host>,
+    pub state: Mutex<State>,
+    /// The channel of open connections, which the workers read.
+    pub housekeeping: ChannelKey,
+    domains: Mutex<Vec<Domain>>,
+}
+
+pub(crate) struct State {
+    pub manager: Manager<ibcm_host::Error>,
+    pub signals: HashMap<ChannelKey, Arc<Signal>>,
+    /// The queue pairs whose transitions we make.
+    pub queue_pairs: HashMap<IdKey, QpControl>,
+    pub lives: HashMap<IdKey, Arc<Life>>,
+    pub stopped: bool,
+    /// When the receiving thread will wake by itself.
+    alarm: Option<Instant>,
+}
+
+/// Flushes a queue pair. If even that fails the device is gone, and its queues with it.
+pub(crate) fn flush(queue_pair: &QpControl) {
+    if let Err(error) = queue_pair.modify(&QpAttributes::for_state(QpState::Error)) {
+        tracing::debug!("cannot flush a queue pair: {error}");
+    }
+}
+
+impl Runtime {
+    pub fn new(host: Arc<dyn Host>, choices: Box<dyn Choices>) -> Self {
+        let mut manager = Manager::new(choices);
+        let housekeeping = manager.create_channel();
+        let state = State {
+            manager,
+            signals: HashMap::from([(housekeeping, Arc::default())]),
+            queue_pairs: HashMap::new(),
+            lives: HashMap::new(),
+            stopped: false,
+            alarm: None,
+        };
+        Self { host, state: Mutex::new(state), housekeeping, domains: Mutex::default() }
+    }
+
+    /// Runs a call on the state machines, and passes on what it caused. It must not block.
+    pub fn with<R>(&self, call: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = call(&mut state, Instant::now());
+        self.pass_on(&mut state);
+        result
+    }
+
+    /// Under the lock, so that each connection's MADs leave in order.
+    pub fn pass_on(&self, state: &mut State) {
+        while let Some(transmit) = state.manager.poll_transmit() {
+            self.host.send(transmit);
+        }
+        while let Some(channel) = state.manager.poll_changed_channel() {
+            if let Some(signal) = state.signals.get(&channel) {
+                signal.set(state.stopped || state.manager.has_event(channel));
+            }
+        }
+        let next = state.manager.next_deadline();
+        if next.is_some_and(|next| state.alarm.is_none_or(|alarm| next < alarm)) {
+            state.alarm = next;
+            self.host.wake();
+        }
+    }
+
+    /// The protection domain that a port's connections share.
+    pub fn domain(&self, port: PortId) -> Result<Domain> {
+        let device = self.host.device(port)?;
+        let mut domains = self.domains.lock();
+        if let Some(domain) = domains.iter().find(|domain| *domain.device() == device) {
+            return Ok(domain.clone());
+        }
+        let domain = device.create_domain()?;
+        domains.push(domain.clone());
+        Ok(domain)
+    }
+
+    /// Receives and fires timers, until the stack stops.
+    pub fn receive(&self) {
+        let (mut inputs, mut alarm, mut rounds) = (Vec::new(), None, 0);
+        loop {
+            let more = match self.host.receive(alarm, &mut inputs) {
+                Ok(more) => more,
+                Err(cause) => return tracing::error!("cannot receive: {cause}"),
+            };
+            rounds = if more { (rounds + 1) % ROUNDS_BEFORE_TIMERS } else { 0 };
+            let stopped = self.with(|state, now| {
+                for input in inputs.drain(..) {
+                    match input {
+                        Input::Mad { via, bytes, arrival } => {
+                            state.manager.receive(now, via, &bytes, arrival)
+                        }
+                        Input::Resolved(id, answer) => state.manager.address_resolved(id, answer),
+                        Input::Path(id, answer) => state.manager.route_resolved(id, answer),
+                    }
+                }
+                if rounds == 0 {
+                    state.manager.handle_timers(now);
+                }
+                alarm = if more { Some(now) } else { state.manager.next_deadline() };
+                state.alarm = alarm;
+                state.stopped
+            });
+            if stopped {
+                return;
+            }
+        }
+    }
+
+    /// Destroys an ID, and flushes its queue pair if it had come to use it.
+    pub fn destroy(&self, key: IdKey) {
+        let (queue_pair, life) =
+            self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
+        queue_pair.inspect(flush);
+        drop(life);
+        if let Some(binding) = self.with(|state, now| state.manager.destroy_id(now, key)) {
+            self.host.release(&binding);
+        }
+    }
+
+    /// Tells every peer, and gives every waiter an error.
+    pub fn shut_down(&self) {
+        let (ids, lives) = self.with(|state, _| {
+            state.stopped = true;
+            (
+                state.manager.ids().collect::<Vec<_>>(),
+                state.lives.values().cloned().collect::<Vec<_>>(),
+            )
+        });
+        // First, so that a waiter who sees its queues flushed knows why.
+        lives.iter().for_each(|life| life.close(Some(Error::stopped())));
+        ids.into_iter().for_each(|key| self.destroy(key));
+        self.host.flush(Instant::now() + FLUSH_TIME);
+        self.with(|state, _| state.signals.values().for_each(|signal| signal.set(true)));
+        self.host.wake();
+    }
+}

@@ -1,0 +1,195 @@
+//! The stack: one process's connection manager, and how it is opened and shut down.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use ibcm_cm_core::{Choices, RandomChoices};
+use ibcm_host::{LocalHost, Settings};
+use ibcm_mad::port::{GidKind, MadPort};
+
+use crate::cm::EventChannel;
+use crate::connection::keep_house;
+use crate::runtime::Runtime;
+use crate::{Devices, Error, PortReport, Result};
+
+/// Queue pair transitions are slow on hardware, so one of them must not hold up every disconnect.
+const WORKERS: usize = 2;
+
+/// A connection manager on some of this host's ports. Clones share it.
+///
+/// It runs until it and everything made from it are dropped, on a fixed number of threads.
+#[derive(Clone)]
+pub struct Stack(Arc<Threads>);
+
+struct Threads {
+    runtime: Arc<Runtime>,
+    running: Vec<JoinHandle<()>>,
+}
+
+/// Opens a [`Stack`] with other settings than the defaults.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    devices: Option<Devices>,
+    settings: Settings,
+    choices: Option<Box<dyn Choices>>,
+}
+
+/// What a stack has done with MADs since it opened.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Those sent, resent, received and dropped.
+    pub mads: ibcm_cm_core::Counters,
+    /// Those that the device did not take, or whose next hop never answered.
+    pub unsent: u64,
+    /// Connections held now, closing ones included.
+    pub connections: usize,
+}
+
+impl Builder {
+    /// Uses these ports, whatever `IBCM_DEVICE` says.
+    pub fn devices(mut self, devices: Devices) -> Self {
+        self.devices = Some(devices);
+        self
+    }
+
+    /// Connects by RoCE v1 where a port has both versions and no gateway is in the way.
+    /// A listener takes either.
+    pub fn prefer_roce_v1(mut self, prefer: bool) -> Self {
+        self.settings.prefer_roce_v1 = prefer;
+        self
+    }
+
+    /// Puts something around each port's MADs, such as a [`FaultyPort`](ibcm_mad::port::FaultyPort)
+    /// or a [`TappedPort`](ibcm_mad::port::TappedPort). It must not call the stack.
+    pub fn wrap_ports(
+        mut self,
+        wrap: impl Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.wrappers.push(Box::new(wrap));
+        self
+    }
+
+    /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
+    pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
+        self.choices = Some(Box::new(choices));
+        self
+    }
+
+    /// Opens the stack. A port's CM class is claimed when the port is first used.
+    pub fn open(mut self) -> Result<Stack> {
+        self.settings.devices = match (self.devices, std::env::var_os("IBCM_DEVICE")) {
+            (Some(devices), _) => devices,
+            (None, Some(name)) if !name.is_empty() => name.to_string_lossy().parse()?,
+            (None, _) => Devices::All,
+        };
+        let choices =
+            self.choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
+        let runtime = Arc::new(Runtime::new(Arc::new(LocalHost::open(self.settings)?), choices));
+        let mut threads = Threads { runtime, running: Vec::new() };
+        threads.spawn("ibcm-receive", Runtime::receive)?;
+        (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
+        Ok(Stack(Arc::new(threads)))
+    }
+}
+
+impl Threads {
+    fn spawn(&mut self, name: &str, work: fn(&Runtime)) -> Result<()> {
+        /// Without one of its threads the stack cannot work, and nobody should wait for it.
+        struct Vital(Arc<Runtime>);
+        impl Drop for Vital {
+            fn drop(&mut self) {
+                if !self.0.with(|state, _| state.stopped) {
+                    self.0.shut_down();
+                }
+            }
+        }
+        let runtime = self.runtime.clone();
+        self.running
+            .push(thread::Builder::new().name(name.into()).spawn(move || work(&Vital(runtime).0))?);
+        Ok(())
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.runtime.shut_down();
+        for thread in self.running.drain(..) {
+            let _a_panic_was_reported_then = thread.join();
+        }
+    }
+}
+
+impl Stack {
+    /// Opens the device that `IBCM_DEVICE` names, or else every usable hardware port.
+    /// It never falls back to the soft device.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Opens one device: `mlx5_0`, `rxe0:1`, `soft:192.0.2.1`, or `soft` for a free loopback address.
+    pub fn on(device: &str) -> Result<Self> {
+        Self::builder().devices(device.parse()?).open()
+    }
+
+    /// For other settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Describes each port as it is now. To find out whether a port's CM class can be had, it
+    /// takes that class for a moment.
+    pub fn ports(&self) -> Vec<PortReport> {
+        self.runtime().host.survey()
+    }
+
+    /// The IP addresses at which peers can reach this stack now.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let usable = self.ports().into_iter().filter(|port| port.obstacle.is_none());
+        let gids =
+            usable.flat_map(|port| port.gids).filter(|entry| entry.kind != GidKind::InfiniBand);
+        let mut addresses: Vec<IpAddr> = gids.map(|entry| entry.gid.to_ip()).collect();
+        addresses.sort_by_key(|&ip| (ibcm_addr::is_link_local(ip), ip));
+        addresses.dedup();
+        addresses
+    }
+
+    /// Makes a channel for IDs of your own.
+    pub fn event_channel(&self) -> EventChannel {
+        EventChannel::new(self)
+    }
+
+    /// What it has done with MADs.
+    pub fn counters(&self) -> Counters {
+        let (mads, connections) = self
+            .runtime()
+            .with(|state, _| (state.manager.counters(), state.manager.connection_count()));
+        Counters { mads, connections, unsent: self.runtime().host.unsent() }
+    }
+
+    /// Ends every connection and request, and tells the peers, without waiting for their answers.
+    /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`](crate::ErrorKind).
+    pub fn shut_down(&self) {
+        self.runtime().shut_down();
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.0.runtime
+    }
+
+    pub(crate) fn require_same(&self, other: &Self) -> Result<()> {
+        let same = Arc::ptr_eq(&self.0, &other.0);
+        same.then_some(()).ok_or_else(|| {
+            Error::new(crate::ErrorKind::InvalidInput, "the channel belongs to another stack")
+        })
+    }
+}
+
+impl fmt::Debug for Stack {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stack").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,186 @@
+//! The stream's framing and flow control.
+//!
+//! Data travels in sends of up to [`CHUNK`] bytes, each spending one of [`WINDOW`] credits. An empty
+//! send is a control message: its immediate data returns credits in the low 16 bits, and may set
+//! [`END`] or [`ALL_READ`].
+
+use std::collections::VecDeque;
+
+use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+
+use crate::connection::{Handshake, Protocol, Shared};
+use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
+
+const CHUNK: usize = 32 * 1024;
+const WINDOW: u32 = 16;
+const CREDITS_AT_ONCE: u32 = WINDOW / 4;
+/// The control messages that can be unread at once: a window of credits, and the two flags.
+const CONTROL_ROOM: u32 = WINDOW / CREDITS_AT_ONCE + 2;
+/// The sender will write no more.
+const END: u32 = 1 << 31;
+/// The sender has read everything up to our `END`.
+const ALL_READ: u32 = 1 << 30;
+
+pub(super) struct Flow {
+    send_buffers: Pool,
+    credits: u32,
+    /// The first is read up to `read_offset`.
+    inbox: VecDeque<Buffer>,
+    read_offset: usize,
+    credits_owed: u32,
+    /// Of `END` and `ALL_READ`: those that we mean to send, have sent, and have got.
+    flags_due: u32,
+    flags_sent: u32,
+    flags_received: u32,
+    unacknowledged: u32,
+    lost_data: bool,
+}
+
+pub(super) fn foreign(what: &str) -> Error {
+    Error::new(ErrorKind::Protocol, format!("{what}; both ends must use ibcm's byte stream"))
+}
+
+impl Protocol for Flow {
+    type Tag = ();
+
+    fn absorb(
+        &mut self,
+        mut completion: Completion<()>,
+        queue_pair: &mut QueuePair<()>,
+    ) -> Result<()> {
+        if completion.status.is_err() {
+            self.lost_data |= !completion.kind.is_receive() && !completion.buffers.is_empty();
+            return Ok(());
+        }
+        match (completion.kind.is_receive(), completion.take_buffer(), completion.immediate) {
+            (false, ..) => self.unacknowledged -= 1,
+            (true, Some(data), None) if !data.is_empty() && self.flags_received & END == 0 => {
+                self.inbox.push_back(data)
+            }
+            (true, Some(empty), Some(control))
+                if empty.is_empty() && self.credits + (control & 0xffff) <= WINDOW =>
+            {
+                self.credits += control & 0xffff;
+                self.flags_received |= control & (END | ALL_READ);
+                queue_pair.post_recv(empty, ())?;
+            }
+            _ => return Err(foreign("the peer sent something that is no part of a stream")),
+        }
+        Ok(())
+    }
+}
+
+impl Flow {
+    pub fn open(handshake: &Handshake) -> Result<Shared<Self>> {
+        let depth = WINDOW + CONTROL_ROOM;
+        let receive_buffers = handshake.domain.pool(depth as usize, CHUNK)?;
+        let flow = Self {
+            send_buffers: handshake.domain.pool(WINDOW as usize, CHUNK)?,
+            credits: WINDOW,
+            inbox: VecDeque::new(),
+            read_offset: 0,
+            credits_owed: 0,
+            flags_due: 0,
+            flags_sent: 0,
+            flags_received: 0,
+            unacknowledged: 0,
+            lost_data: false,
+        };
+        let mut queues =
+            Queues::new(handshake, &QueueSizes::default().sends(depth).receives(depth))?;
+        queues.post_all(&receive_buffers, || ())?;
+        Ok(Shared::new(queues, flow))
+    }
+
+    /// Sends the control message that is due, if any, once there is room.
+    pub fn send_control(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
+        let flags = self.flags_due & !self.flags_sent;
+        let due = flags != 0 || self.credits_owed >= CREDITS_AT_ONCE;
+        if !due || !can_send || queue_pair.send_room() == 0 {
+            return Ok(());
+        }
+        let mut batch = queue_pair.batch();
+        batch.send((), ())?.immediate(flags | self.credits_owed);
+        batch.submit()?;
+        self.unacknowledged += 1;
+        self.credits_owed = 0;
+        self.flags_sent |= flags;
+        Ok(())
+    }
+
+    fn copy_out(&mut self, into: &mut [u8], queue_pair: &mut QueuePair<()>) -> Result<usize> {
+        let mut filled = 0;
+        while let Some(chunk) = self.inbox.front().filter(|_| filled < into.len()) {
+            let count = (chunk.len() - self.read_offset).min(into.len() - filled);
+            into[filled..][..count].copy_from_slice(&chunk[self.read_offset..][..count]);
+            filled += count;
+            self.read_offset += count;
+            if self.read_offset == chunk.len() {
+                self.read_offset = 0;
+                self.credits_owed += 1;
+                self.inbox.pop_front().map(|chunk| queue_pair.post_recv(chunk, ())).transpose()?;
+            }
+        }
+        Ok(filled)
+    }
+
+    /// Gives `None` if it must wait.
+    pub fn read(
+        &mut self,
+        into: &mut [u8],
+        queue_pair: &mut QueuePair<()>,
+    ) -> Result<Option<usize>> {
+        if into.is_empty() || !self.inbox.is_empty() {
+            return self.copy_out(into, queue_pair).map(Some);
+        }
+        let ended = self.flags_received & END != 0;
+        self.flags_due |= if ended { ALL_READ } else { 0 };
+        Ok(ended.then_some(0))
+    }
+
+    /// Gives `None` if it must wait.
+    pub fn write(
+        &mut self,
+        bytes: &[u8],
+        queue_pair: &mut QueuePair<()>,
+        can_send: bool,
+    ) -> Result<Option<usize>> {
+        if self.flags_due & END != 0 {
+            return Err(Error::new(ErrorKind::WrongState, "the writing half has been shut down"));
+        }
+        let ready = can_send && self.credits > 0 && queue_pair.send_room() > 0;
+        let Some(mut chunk) = ready.then(|| self.send_buffers.take().ok()).flatten() else {
+            return Ok(None);
+        };
+        let count = bytes.len().min(CHUNK);
+        chunk.fill_from(&bytes[..count])?;
+        let mut batch = queue_pair.batch();
+        batch.send(chunk, ())?;
+        batch.submit()?;
+        self.credits -= 1;
+        self.unacknowledged += 1;
+        Ok(Some(count))
+    }
+
+    pub fn end(&mut self) {
+        self.flags_due |= END;
+    }
+
+    pub fn has_sent_end(&self) -> bool {
+        self.flags_sent & END != 0
+    }
+
+    pub fn peer_has_read_all(&self) -> bool {
+        self.flags_received & ALL_READ != 0
+    }
+
+    /// Whether the peer's device has all the data.
+    pub fn is_flushed(&self) -> bool {
+        self.send_buffers.available() == WINDOW as usize && !self.lost_data
+    }
+
+    /// Whether it has the control messages too.
+    pub fn is_settled(&self) -> bool {
+        self.flags_sent == self.flags_due && self.unacknowledged == 0
+    }
+}

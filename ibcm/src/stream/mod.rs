@@ -1,0 +1,207 @@
+//! A byte stream over a connection: the one part of ibcm with a framing of its own.
+
+mod flow;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use flow::{Flow, foreign};
+use ibcm_datapath::QueuePair;
+use parking_lot::Mutex;
+
+use crate::connection::Shared;
+use crate::deadline::Deadline;
+use crate::{
+    Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Route, Stack,
+    ToAddresses,
+};
+
+/// Both ends put this in their private data.
+const HELLO: &[u8] = b"ibcm stream 1\n";
+/// How long a drop waits for what was written to reach the peer's device.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A reliable stream of bytes in both directions, with flow control, in constant memory.
+///
+/// `&Stream` reads and writes too, so one thread can do each. Every write is a message, of which
+/// 16 can be unread: put a [`BufWriter`](io::BufWriter) before small ones.
+///
+/// Dropping it ends the writing half and waits up to 5 s for that to reach the peer, unless the
+/// thread is panicking. Only [`finish`](Self::finish) tells whether the peer has read everything.
+pub struct Stream {
+    connection: Connection<Shared<Flow>>,
+    timeout: Mutex<Duration>,
+}
+
+impl Stack {
+    /// Opens a byte stream to a listener that [accepts one](Listener::accept_stream).
+    /// The options' private data and message settings do not apply.
+    pub fn connect_stream(&self, peer: impl ToAddresses, options: &Options) -> Result<Stream> {
+        self.through_each_route(peer, options, |route: Route| {
+            let flow = Flow::open(&route.handshake)?;
+            let connection = Pending::new(route, flow).private_data(HELLO).connect()?;
+            if !connection.private_data().starts_with(HELLO) {
+                return Err(foreign("the server speaks another protocol"));
+            }
+            Ok(Stream::new(connection))
+        })
+    }
+}
+
+impl Listener {
+    /// Waits for a client that asks for a byte stream, and refuses any others meanwhile.
+    pub fn accept_stream(&self) -> Result<Stream> {
+        self.first_accepted(Duration::MAX, Request::accept_stream)
+    }
+}
+
+impl Request {
+    /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`].
+    pub fn accept_stream(self) -> Result<Stream> {
+        if !self.private_data().starts_with(HELLO) {
+            let error = self.failed(foreign("the client speaks another protocol"));
+            self.reject(HELLO)?;
+            return Err(error);
+        }
+        let flow = Flow::open(&self.handshake).map_err(|error| self.failed(error))?;
+        Ok(Stream::new(Pending::new(self, flow).private_data(HELLO).accept_unconfirmed()?))
+    }
+}
+
+impl Stream {
+    fn new(connection: Connection<Shared<Flow>>) -> Self {
+        Self { connection, timeout: Mutex::new(Duration::MAX) }
+    }
+
+    /// Our address and port.
+    pub fn local_address(&self) -> SocketAddr {
+        self.connection.local_address()
+    }
+
+    /// The peer's address and port.
+    pub fn peer_address(&self) -> SocketAddr {
+        self.connection.peer_address()
+    }
+
+    /// How long each later call may wait before it fails as timed out. At first there is no limit.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *self.timeout.lock() = timeout;
+    }
+
+    /// Ends the writing half: the peer reads what was written, then end of file. Reading goes on.
+    pub fn shutdown_write(&self) -> Result<()> {
+        self.connection.queues.change(Flow::end);
+        self.wait("write to", |flow, _, _| Ok(flow.has_sent_end().then_some(())))
+    }
+
+    /// Ends the writing half, and waits until the peer's application has read up to that end.
+    pub fn finish(&self) -> Result<()> {
+        self.shutdown_write()?;
+        self.wait_all_read()
+    }
+
+    /// Waits until some thread has ended the writing half, and the peer's application has read up
+    /// to that end.
+    pub fn wait_all_read(&self) -> Result<()> {
+        self.wait("write to", |flow, _, _| Ok(flow.peer_has_read_all().then_some(())))
+    }
+
+    /// What dropping it does, for a stream that other threads still hold.
+    pub fn close(&self) {
+        self.connection.queues.change(Flow::end);
+        let _nobody_to_tell =
+            self.wait_by(Deadline::after(LINGER), |flow, _, _| Ok(flow.is_settled().then_some(())));
+        self.abort();
+    }
+
+    /// Ends both halves at once. The peer gets an error in place of end of file, so that it cannot
+    /// take a part for the whole.
+    pub fn abort(&self) {
+        self.connection.disconnect();
+    }
+
+    /// Waits until `attempt` gives something, and keeps up the control messages meanwhile.
+    fn wait<R>(
+        &self,
+        step: &'static str,
+        attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
+    ) -> Result<R> {
+        let deadline = Deadline::after(*self.timeout.lock());
+        self.wait_by(deadline, attempt).map_err(|error| {
+            let error = match error.kind() {
+                ErrorKind::Closed => Error::new(
+                    ErrorKind::Closed,
+                    "the connection was closed before the stream's end",
+                ),
+                _ => error,
+            };
+            error.during(step, self.peer_address())
+        })
+    }
+
+    fn wait_by<R>(
+        &self,
+        deadline: Deadline,
+        mut attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
+    ) -> Result<R> {
+        self.connection.queues.wait(&self.connection, deadline, |view| {
+            view.protocol.send_control(view.queue_pair, view.can_send)?;
+            let result = attempt(view.protocol, view.queue_pair, view.can_send)?;
+            view.protocol.send_control(view.queue_pair, view.can_send)?;
+            Ok(result)
+        })
+    }
+}
+
+impl io::Read for &Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(self.wait("read from", |flow, queue_pair, _| flow.read(into, queue_pair))?)
+    }
+}
+
+impl io::Write for &Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        Ok(self.wait("write to", |flow, queue_pair, can_send| {
+            flow.write(bytes, queue_pair, can_send)
+        })?)
+    }
+
+    /// Waits until the peer's device has all that was written.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(self.wait("write to", |flow, _, _| Ok(flow.is_flushed().then_some(())))?)
+    }
+}
+
+impl io::Read for Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        (&*self).read(into)
+    }
+}
+
+impl io::Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        (&*self).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        (&*self).flush()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.close();
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.connection).finish()
+    }
+}

@@ -1,0 +1,64 @@
+//! The command line.
+
+use clap::{ArgAction, Args, Parser, Subcommand};
+use ibcm::{Devices, Target};
+
+use crate::ping;
+use crate::tuning::Tuning;
+
+/// Test, inspect and use RDMA connections, with no CM in the kernel.
+///
+/// Results go to standard output and the rest to standard error. The exit status is 0 on success,
+/// 1 on failure and 2 on wrong usage.
+#[derive(Parser)]
+#[command(name = "ibcmctl", version)]
+pub struct Cli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options", next_display_order = 100)]
+pub struct Global {
+    /// The device: mlx5_0, rxe0:1, soft:IP, or soft for a free loopback address
+    /// [default: $IBCM_DEVICE, or else every usable hardware port]
+    #[arg(long, short, global = true, value_name = "NAME")]
+    pub device: Option<Devices>,
+    /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
+    #[arg(long, global = true)]
+    pub roce_v1: bool,
+    /// Print results and errors as JSON, one object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Log each MAD on standard error
+    #[arg(long, short, global = true, action = ArgAction::Count)]
+    pub verbose: u8,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Connect two soft devices on loopback, move data, and draw the messages they exchange
+    Demo,
+    /// List ports and GIDs, and whether the CM can be ours on each
+    Devices,
+    /// Exchange and verify data with rping or another ibcmctl
+    Ping(ping::Arguments),
+    /// Wait for one `connect`, then copy standard input to it and its data to standard output
+    Listen {
+        /// Where to listen; 0.0.0.0 or [::] for every address
+        #[arg(value_name = "ADDR:PORT")]
+        address: Target,
+        #[command(flatten)]
+        tuning: Tuning,
+    },
+    /// Connect to a `listen`, then copy standard input to it and its data to standard output
+    Connect {
+        /// The listener; write an IPv6 address in brackets
+        #[arg(value_name = "HOST:PORT")]
+        peer: Target,
+        #[command(flatten)]
+        tuning: Tuning,
+    },
+}

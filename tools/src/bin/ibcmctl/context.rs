@@ -1,0 +1,87 @@
+//! What every command has: the global options, its stacks, and the two outputs.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::process::ExitCode;
+
+use ibcm::{Builder, Listener, Options, Stack, Target};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use crate::cli::Global;
+use crate::{Failure, Result};
+
+pub struct Context {
+    global: Global,
+    /// `None` once they are stopped.
+    stacks: Mutex<Option<Vec<Stack>>>,
+}
+
+impl Context {
+    pub fn new(global: Global) -> Self {
+        Self { global, stacks: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// Opens the device that the user named.
+    pub fn open(&self) -> Result<Stack> {
+        let builder = Stack::builder().prefer_roce_v1(self.global.roce_v1);
+        self.open_with(self.global.device.iter().cloned().fold(builder, Builder::devices))
+    }
+
+    /// Opens a stack that [`stop`](Self::stop) shuts down.
+    pub fn open_with(&self, builder: Builder) -> Result<Stack> {
+        let stack = builder.open()?;
+        self.stacks.lock().as_mut().ok_or(Failure::Interrupted)?.push(stack.clone());
+        Ok(stack)
+    }
+
+    /// Listens, and says where: the address of `soft`, or port 0, is only known now.
+    pub fn listen(&self, address: &Target, options: &Options) -> Result<Listener> {
+        let stack = self.open()?;
+        let listener = stack.listen_with(address, options)?;
+        // A daemon would wait for a link to come up, but a person wants to know.
+        let obstacles: Option<Vec<_>> =
+            stack.ports().into_iter().map(|port| port.obstacle).collect();
+        if let Some(obstacle) = obstacles.into_iter().flatten().next() {
+            return Err(ibcm::Error::from(obstacle).into());
+        }
+        let places: Vec<_> = listener.addresses().iter().map(SocketAddr::to_string).collect();
+        self.remark(format!("listening on {}", places.join(", ")), json!({ "listening": places }));
+        Ok(listener)
+    }
+
+    /// Tells every peer, and ends every wait.
+    pub fn stop(&self) {
+        self.stacks.lock().take().iter().flatten().for_each(Stack::shut_down);
+    }
+
+    pub fn wants_json(&self) -> bool {
+        self.global.json
+    }
+
+    /// Prints a result in the form that the user asked for.
+    pub fn result(&self, text: impl Display, json: Value) -> Result<()> {
+        if self.wants_json() { print(json) } else { print(text) }
+    }
+
+    /// Prints a line of a result, which in JSON is all in one object at the end.
+    pub fn line(&self, text: impl Display) -> Result<()> {
+        if self.wants_json() { Ok(()) } else { print(text) }
+    }
+
+    /// Says something that is no result. If nobody reads it, the command goes on.
+    pub fn remark(&self, text: impl Display, json: Value) {
+        let line = if self.wants_json() { format!("{json}\n") } else { format!("{text}\n") };
+        io::stderr().write_all(line.as_bytes()).ok();
+    }
+
+    pub fn fail(&self, failure: &Failure) -> ExitCode {
+        self.remark(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));
+        ExitCode::FAILURE
+    }
+}
+
+fn print(line: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{line}").map_err(|cause| Failure::Terminal("print the result", cause))
+}

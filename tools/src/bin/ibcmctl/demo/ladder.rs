@@ -1,0 +1,102 @@
+//! Records what passes between two stacks, and draws it as a ladder.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ibcm::Builder;
+use ibcm::mad::cm::{CmMad, Message};
+use ibcm::mad::port::{Direction, Envelope, TappedPort};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+const WIDTH: usize = 34;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+struct Rung {
+    at: Instant,
+    from: Side,
+    is_mad: bool,
+    name: &'static str,
+    detail: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Ladder(Arc<Mutex<Vec<Rung>>>);
+
+impl Ladder {
+    /// Has a stack's MADs recorded as they leave it.
+    pub fn tap(&self, builder: Builder, from: Side) -> Builder {
+        let ladder = self.clone();
+        let observer = move |direction: Direction, mad: &Envelope| {
+            if let (Direction::Sent, Ok(CmMad { message, .. })) =
+                (direction, CmMad::parse(&mad.bytes))
+            {
+                let (name, detail) = (message.name(), describe(&message));
+                ladder.0.lock().push(Rung { at: Instant::now(), from, is_mad: true, name, detail });
+            }
+        };
+        builder.wrap_ports(move |port| Arc::new(TappedPort::new(port, observer.clone())))
+    }
+
+    /// Records data that has just been seen to arrive.
+    pub fn moved(&self, from: Side, name: &'static str, detail: String) {
+        self.0.lock().push(Rung { at: Instant::now(), from, is_mad: false, name, detail });
+    }
+
+    pub fn draw(&self, client: &str, server: &str) -> String {
+        let mut lines = vec![
+            format!("{:11}{:<WIDTH$}  server", "", "client"),
+            format!("{:>9}  {client:<WIDTH$}  {server}", "ms"),
+        ];
+        lines.extend(self.each(|rung, time| {
+            let label = format!(" {} ", rung.name);
+            let shaft = WIDTH - 1;
+            let shaft =
+                if rung.is_mad { format!("{label:-^shaft$}") } else { format!("{label:=^shaft$}") };
+            let arrow = match rung.from {
+                Side::Client => format!("{shaft}>"),
+                Side::Server => format!("<{shaft}"),
+            };
+            format!("{time:9.3}  |{arrow}| {}", rung.detail)
+        }));
+        lines.join("\n")
+    }
+
+    pub fn to_json(&self) -> Vec<Value> {
+        self.each(|rung, time| {
+            json!({
+                "ms": time,
+                "from": if rung.from == Side::Client { "client" } else { "server" },
+                "kind": if rung.is_mad { "mad" } else { "data" },
+                "name": rung.name,
+                "detail": rung.detail,
+            })
+        })
+    }
+
+    /// Each rung comes with its milliseconds since the first.
+    fn each<T>(&self, show: impl Fn(&Rung, f64) -> T) -> Vec<T> {
+        let rungs = self.0.lock();
+        let since_first = |rung: &Rung| (rung.at - rungs[0].at).as_micros() as f64 / 1e3;
+        rungs.iter().map(|rung| show(rung, since_first(rung))).collect()
+    }
+}
+
+fn describe(message: &Message) -> String {
+    match message {
+        Message::Request(request) => {
+            let (port, qpn, mtu) = (request.service_id.port(), request.qpn, request.mtu);
+            format!("port {port}, QP {qpn}, MTU {mtu}")
+        }
+        Message::Reply(reply) => format!("accepted, QP {}", reply.qpn),
+        Message::Ready(_) => "ready to use".into(),
+        Message::DisconnectRequest(_) => "disconnect".into(),
+        Message::DisconnectReply(_) => "disconnected".into(),
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,87 @@
+//! `demo`: a tour of two soft devices on loopback, with every byte verified.
+
+mod ladder;
+
+use std::net::{Ipv4Addr, UdpSocket};
+use std::thread;
+use std::time::Duration;
+
+use ibcm::{Access, Connection, Devices, ErrorKind, SoftConfig, Stack};
+use ladder::{Ladder, Side};
+use serde_json::json;
+
+use crate::{Context, Failure, Result};
+
+const PORT: u16 = 7471;
+const GREETING: &[u8] = b"hello";
+const BLOCK: usize = 64 * 1024;
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub fn run(context: &Context) -> Result<()> {
+    let ladder = Ladder::default();
+    let [client, server] = open_pair(context, &ladder)?;
+    let (near, far) = connect(&client, &server)?;
+    move_data(&near, &far, &ladder)?;
+    let [from, to] = [&near, &far].map(|end| end.local_address().ip().to_string());
+    near.close()?;
+
+    let text = format!(
+        "Two soft RoCE v2 devices on loopback; --- is a CM message and === is data.\n\n{}\n\n\
+         Connected, sent, wrote, read and disconnected. All data was verified.",
+        ladder.draw(&from, &to)
+    );
+    context.result(text, json!({ "client": from, "server": to, "steps": ladder.to_json() }))
+}
+
+/// Linux's rxe holds RoCE's UDP port on every address, but these two talk only to each other.
+fn open_pair(context: &Context, ladder: &Ladder) -> Result<[Stack; 2]> {
+    let open = |config: SoftConfig| {
+        let open_side = |side| {
+            let builder = Stack::builder().devices(Devices::Soft(config.clone()));
+            context.open_with(ladder.tap(builder, side))
+        };
+        Ok::<_, Failure>([open_side(Side::Client)?, open_side(Side::Server)?])
+    };
+    match open(SoftConfig::loopback()) {
+        Err(failure) if failure.kind() == Some(ErrorKind::DeviceBusy) => {
+            let port = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+            let remark = format!("RoCE's UDP port is in use here, so the demo takes port {port}");
+            context.remark(remark, json!({ "udp_port": port }));
+            open(SoftConfig::loopback().udp_port(port))
+        }
+        outcome => outcome,
+    }
+}
+
+fn connect(client: &Stack, server: &Stack) -> Result<(Connection, Connection)> {
+    let listener = server.listen(("0.0.0.0", PORT))?;
+    let addresses = listener.addresses();
+    thread::scope(|scope| {
+        let accept = || listener.accept_timeout(PATIENCE);
+        let accepting = thread::Builder::new().spawn_scoped(scope, accept)?;
+        let near = client.connect(&addresses[..]).inspect_err(|_| server.shut_down())?;
+        Ok((near, accepting.join().expect("accepting does not panic")?))
+    })
+}
+
+fn move_data(near: &Connection, far: &Connection, ladder: &Ladder) -> Result<()> {
+    let verify = |from, name, sent: &[u8], arrived: &[u8], purpose| {
+        if sent != arrived {
+            return Err(Failure::Peer(format!("the data of the {name} arrived changed")));
+        }
+        ladder.moved(from, name, format!("{} bytes {purpose}", sent.len()));
+        Ok(())
+    };
+    near.send(GREETING)?;
+    let message = far.recv_timeout(PATIENCE)?.unwrap_or_default();
+    verify(Side::Client, "SEND", GREETING, &message, "as a message")?;
+
+    let block: Vec<u8> = (0..=250).cycle().take(BLOCK).collect();
+    let memory = far.domain().expose(BLOCK, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+    let (mut written, mut read) = (vec![0; BLOCK], vec![0; BLOCK]);
+    near.write(memory.remote(), &block)?;
+    memory.read_at(0, &mut written)?;
+    verify(Side::Client, "RDMA WRITE", &block, &written, "into the server's memory")?;
+    near.read(memory.remote(), &mut read)?;
+    verify(Side::Server, "RDMA READ", &block, &read, "fetched back by the client")
+}

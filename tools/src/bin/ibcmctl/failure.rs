@@ -1,0 +1,68 @@
+//! Why a command failed.
+
+use std::{fmt, io};
+
+use ibcm::ErrorKind;
+use serde_json::{Value, json};
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    Library(ibcm::Error),
+    /// Standard input or output failed, at this step.
+    Terminal(&'static str, io::Error),
+    /// The peer broke the command's protocol, or data came back changed.
+    Peer(String),
+    Interrupted,
+}
+
+impl Failure {
+    pub fn kind(&self) -> Option<ErrorKind> {
+        match self {
+            Self::Library(error) => Some(error.kind()),
+            _ => None,
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let (kind, rejection) = match self {
+            Self::Library(error) => (error.kind().name(), error.rejection()),
+            Self::Terminal(..) => ("io", None),
+            Self::Peer(_) => (ErrorKind::Protocol.name(), None),
+            Self::Interrupted => ("interrupted", None),
+        };
+        let reason = rejection.map(|rejection| u16::from(rejection.reason));
+        json!({ "kind": kind, "message": self.to_string(), "reject_reason": reason })
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Library(error) => error.fmt(f),
+            Self::Terminal(step, cause) => write!(f, "cannot {step}: {cause}"),
+            Self::Peer(what) => f.write_str(what),
+            Self::Interrupted => f.write_str("interrupted"),
+        }
+    }
+}
+
+impl From<ibcm::Error> for Failure {
+    fn from(error: ibcm::Error) -> Self {
+        // Only a signal stops the stack under a command.
+        if error.kind() == ErrorKind::Stopped { Self::Interrupted } else { Self::Library(error) }
+    }
+}
+
+impl From<ibcm::datapath::Error> for Failure {
+    fn from(error: ibcm::datapath::Error) -> Self {
+        ibcm::Error::from(error).into()
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        ibcm::Error::from(error).into()
+    }
+}

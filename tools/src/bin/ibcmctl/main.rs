@@ -1,0 +1,77 @@
+//! `ibcmctl`: test, inspect and use RDMA connections from the command line.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod context;
+mod demo;
+mod devices;
+mod failure;
+mod ping;
+mod pipe;
+mod tuning;
+
+use std::process::ExitCode;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
+use clap::Parser;
+use cli::{Cli, Command};
+use context::Context;
+use failure::{Failure, Result};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::Level;
+
+/// How long a command has to sum up after a signal. One that is stuck in a pipe never does.
+const GRACE: Duration = Duration::from_secs(1);
+
+fn main() -> ExitCode {
+    let Cli { global, command } = Cli::parse();
+    let levels = [Level::WARN, Level::DEBUG, Level::TRACE];
+    let level = levels[usize::from(global.verbose).min(levels.len() - 1)];
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+
+    let context = Arc::new(Context::new(global));
+    let outcome = run_until_signalled(&context, command);
+    context.stop();
+    outcome.map_or_else(|failure| context.fail(&failure), |()| ExitCode::SUCCESS)
+}
+
+fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let (done, outcome) = mpsc::channel();
+    let (shared, end_of_wait) = (context.clone(), EndOfWait(signals.handle()));
+    thread::Builder::new().spawn(move || {
+        let _even_after_a_panic = end_of_wait;
+        done.send(run(&shared, command)).ok();
+    })?;
+    if signals.forever().next().is_some() {
+        context.stop();
+    }
+    outcome.recv_timeout(GRACE).unwrap_or(Err(Failure::Interrupted))
+}
+
+struct EndOfWait(signal_hook::iterator::Handle);
+
+impl Drop for EndOfWait {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+fn run(context: &Context, command: Command) -> Result<()> {
+    match command {
+        Command::Demo => demo::run(context),
+        Command::Devices => devices::run(context),
+        Command::Ping(arguments) => ping::run(context, &arguments),
+        Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
+        Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),
+    }
+}

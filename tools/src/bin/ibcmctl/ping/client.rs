@@ -1,0 +1,169 @@
+//! The side that pings, verifies and keeps the statistics.
+
+use std::time::{Duration, Instant};
+
+use ibcm::{Access, Connection, Exposed, Options, Target};
+use serde_json::json;
+
+use super::{Arguments, advertise, next_advert};
+use crate::{Context, Failure, Result};
+
+/// How long to wait for the server to confirm the disconnect. The result does not depend on it.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+pub fn run(context: &Context, peer: &Target, options: &Options, given: &Arguments) -> Result<()> {
+    let stack = context.open()?;
+    let start = Instant::now();
+    let connection = stack.connect_with(peer, options)?;
+    let connect_ms = milliseconds(start.elapsed());
+    let (address, size, mtu) = (connection.peer_address(), given.size, connection.path().mtu);
+    context.line(format_args!(
+        "PING {address} from {}: {size} bytes of data, MTU {mtu}, connected in {connect_ms:.3} ms",
+        connection.local_address()
+    ))?;
+
+    let mut times = Times::default();
+    let outcome = match Pinger::new(&connection, given)?.run(context, &mut times) {
+        Err(Failure::Interrupted) if times.count > 0 => Ok(()),
+        outcome => outcome,
+    };
+    connection.disconnect();
+    connection.wait_closed(FAREWELL);
+
+    let (received, sent) = (times.count, times.count + u64::from(outcome.is_err()));
+    let mut text = format!(
+        "\n--- {address} ping statistics ---\n{sent} pings transmitted, {received} received and verified"
+    );
+    let summary = times.summary();
+    if let Some([min, avg, max, mdev]) = summary {
+        text += &format!("\nrtt min/avg/max/mdev = {min:.3}/{avg:.3}/{max:.3}/{mdev:.3} ms");
+    }
+    let rtt = summary
+        .map(|[min, avg, max, mdev]| json!({ "min": min, "avg": avg, "max": max, "mdev": mdev }));
+    let json = json!({
+        "peer": address.to_string(),
+        "size": size,
+        "mtu": mtu.bytes(),
+        "connect_ms": connect_ms,
+        "transmitted": sent,
+        "received": received,
+        "rtt_ms": rtt,
+    });
+    outcome.and(context.result(text, json))
+}
+
+struct Pinger<'a> {
+    connection: &'a Connection,
+    given: &'a Arguments,
+    source: Exposed,
+    sink: Exposed,
+}
+
+impl<'a> Pinger<'a> {
+    fn new(connection: &'a Connection, given: &'a Arguments) -> Result<Self> {
+        let expose = |access| connection.domain().expose(given.size as usize, access);
+        let (source, sink) = (expose(Access::REMOTE_READ)?, expose(Access::REMOTE_WRITE)?);
+        Ok(Self { connection, given, source, sink })
+    }
+
+    fn run(&self, context: &Context, times: &mut Times) -> Result<()> {
+        let Arguments { count, size, interval, .. } = *self.given;
+        let pause = interval.unwrap_or(Duration::from_secs(count.is_none().into()));
+        let peer = self.connection.peer_address();
+        for sequence in 0..count.unwrap_or(u64::MAX) {
+            if sequence > 0 {
+                // Cut short by a signal or the server's end, which the ping then reports.
+                self.connection.wait_closed(pause);
+            }
+            let time = milliseconds(self.ping(sequence)?);
+            times.add(time);
+            context
+                .line(format_args!("{size} bytes from {peer}: seq={sequence} time={time:.3} ms"))?;
+        }
+        Ok(())
+    }
+
+    fn ping(&self, sequence: u64) -> Result<Duration> {
+        let (peer, timeout) = (self.connection.peer_address(), self.given.tuning.timeout);
+        let sent = payload(sequence, self.source.len());
+        let mut echo: Vec<u8> = sent.iter().map(|byte| !byte).collect();
+        self.source.write_at(0, &sent)?;
+        self.sink.write_at(0, &echo)?;
+
+        let start = Instant::now();
+        for memory in [&self.source, &self.sink] {
+            advertise(self.connection, memory.remote(), timeout)?;
+            next_advert(self.connection, timeout)?.ok_or_else(|| {
+                Failure::Peer(format!(
+                    "{peer} disconnected during ping {sequence}; if it is rping, check its -S and -C"
+                ))
+            })?;
+        }
+        let time = start.elapsed();
+
+        self.sink.read_at(0, &mut echo)?;
+        match sent.iter().zip(&echo).position(|(sent, echoed)| sent != echoed) {
+            None => Ok(time),
+            Some(at) => Err(Failure::Peer(format!(
+                "ping {sequence} came back from {peer} changed, from byte {at} on"
+            ))),
+        }
+    }
+}
+
+/// Text with one NUL, at its end: rping's server sends back a C string.
+fn payload(sequence: u64, size: usize) -> Vec<u8> {
+    let letters = b'A'..=b'z';
+    let shift = (sequence % letters.len() as u64) as usize;
+    let text = format!("rdma-ping-{sequence}: ").into_bytes().into_iter();
+    text.chain(letters.cycle().skip(shift)).take(size - 1).chain([0]).collect()
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
+#[derive(Default)]
+struct Times {
+    count: u64,
+    sum: f64,
+    sum_of_squares: f64,
+    least: Option<f64>,
+    most: f64,
+}
+
+impl Times {
+    fn add(&mut self, time: f64) {
+        self.count += 1;
+        self.sum += time;
+        self.sum_of_squares += time * time;
+        self.least = Some(self.least.map_or(time, |least| least.min(time)));
+        self.most = self.most.max(time);
+    }
+
+    /// The minimum, mean, maximum and standard deviation.
+    fn summary(&self) -> Option<[f64; 4]> {
+        let mean = self.sum / self.count as f64;
+        let variance = self.sum_of_squares / self.count as f64 - mean * mean;
+        Some([self.least?, mean, self.most, variance.max(0.0).sqrt()])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_is_a_c_string_of_the_whole_size() {
+        assert_eq!(payload(2, 18), b"rdma-ping-2: CDEF\0");
+        assert_eq!(payload(0, 1), b"\0");
+    }
+
+    #[test]
+    fn the_summary_is_that_of_ping() {
+        let mut times = Times::default();
+        assert_eq!(times.summary(), None);
+        [2.0, 4.0, 4.0, 4.0, 5.0, 5.0, 7.0, 9.0].into_iter().for_each(|time| times.add(time));
+        assert_eq!(times.summary(), Some([2.0, 5.0, 9.0, 2.0]));
+    }
+}

@@ -1,0 +1,110 @@
+//! `listen` and `connect`: standard input and output, through a byte stream.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use ibcm::{Options, Stream, Target};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+
+use crate::tuning::Tuning;
+use crate::{Context, Failure, Result};
+
+const COPY_SIZE: usize = 128 * 1024;
+
+pub fn listen(context: &Context, address: &Target, tuning: &Tuning) -> Result<()> {
+    let stream = context.listen(address, &tuning.over(Options::new()))?.accept_stream()?;
+    carry(context, stream)
+}
+
+pub fn connect(context: &Context, peer: &Target, tuning: &Tuning) -> Result<()> {
+    carry(context, context.open()?.connect_stream(peer, &tuning.over(Options::new()))?)
+}
+
+struct Pipe {
+    stream: Stream,
+    bar: ProgressBar,
+    sent: AtomicU64,
+    received: AtomicU64,
+}
+
+fn carry(context: &Context, stream: Stream) -> Result<()> {
+    // Unbuffered, so that the peer hears "all read" only when all is written out.
+    let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let typing = input.is_terminal() && output.is_terminal();
+    let bar = if context.wants_json() || typing { ProgressBar::hidden() } else { bar_for(&input) };
+    let pipe = Arc::new(Pipe { stream, bar, sent: 0.into(), received: 0.into() });
+
+    // Either may be stuck in a pipe when the other fails, so neither is joined.
+    let (report, reports) = mpsc::channel();
+    let start = |work: fn(&Pipe, File) -> Result<()>, file: File| {
+        let (pipe, report) = (pipe.clone(), report.clone());
+        thread::Builder::new().spawn(move || report.send(work(&pipe, file)))
+    };
+    let started = start(Pipe::send, input).and_then(|_| start(Pipe::receive, output));
+    let outcome =
+        started.map_err(Failure::from).and_then(|_| reports.iter().take(2).collect::<Result<()>>());
+    pipe.bar.finish_and_clear();
+    outcome.inspect_err(|_| pipe.stream.abort())?;
+
+    pipe.stream.close();
+    let (sent, received) = (pipe.sent.load(Relaxed), pipe.received.load(Relaxed));
+    if context.wants_json() || io::stderr().is_terminal() {
+        let peer = pipe.stream.peer_address().to_string();
+        context.remark(
+            format!("{peer}: {sent} bytes sent, {received} received"),
+            json!({ "peer": peer, "bytes_sent": sent, "bytes_received": received }),
+        );
+    }
+    Ok(())
+}
+
+/// It has an end if a file is being sent. Indicatif draws only on a terminal.
+fn bar_for(mut input: &File) -> ProgressBar {
+    let length = input.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+    let left = length.map(|length| length.saturating_sub(input.stream_position().unwrap_or(0)));
+    let (bar, template) = match left.filter(|&left| left > 0) {
+        Some(left) => (ProgressBar::new(left), "{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}"),
+        None => (ProgressBar::no_length(), "{spinner} {bytes} {bytes_per_sec}"),
+    };
+    bar.with_style(ProgressStyle::with_template(template).expect("both templates are valid"))
+}
+
+impl Pipe {
+    fn send(&self, input: File) -> Result<()> {
+        let unreadable = |cause| Failure::Terminal("read standard input", cause);
+        self.copy((input, unreadable), (&self.stream, Failure::from), &self.sent)?;
+        Ok(self.stream.shutdown_write()?)
+    }
+
+    fn receive(&self, output: File) -> Result<()> {
+        let unwritable = |cause| Failure::Terminal("write standard output", cause);
+        self.copy((&self.stream, Failure::from), (output, unwritable), &self.received)?;
+        Ok(self.stream.wait_all_read()?)
+    }
+
+    /// Each end comes with the meaning of its errors.
+    fn copy(
+        &self,
+        (mut from, unreadable): (impl Read, impl Fn(io::Error) -> Failure),
+        (mut to, unwritable): (impl Write, impl Fn(io::Error) -> Failure),
+        total: &AtomicU64,
+    ) -> Result<()> {
+        let mut chunk = vec![0; COPY_SIZE];
+        loop {
+            let count = from.read(&mut chunk).map_err(&unreadable)?;
+            if count == 0 {
+                return Ok(());
+            }
+            to.write_all(&chunk[..count]).map_err(&unwritable)?;
+            total.fetch_add(count as u64, Relaxed);
+            self.bar.inc(count as u64);
+        }
+    }
+}

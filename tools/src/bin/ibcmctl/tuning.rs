@@ -1,0 +1,78 @@
+//! The flags that set a connection's options.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use ibcm::{Mtu, Options};
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection options")]
+pub struct Tuning {
+    /// How long to wait for the peer
+    #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    pub timeout: Duration,
+    /// The local address to connect from
+    #[arg(long, value_name = "IP")]
+    source: Option<IpAddr>,
+    /// The IP type of service (DSCP × 4) of the data, in both directions
+    #[arg(long, value_name = "BYTE")]
+    tos: Option<u8>,
+    /// The largest MTU to offer or accept: 256, 512, 1024, 2048 or 4096
+    #[arg(long, value_name = "BYTES", value_parser = mtu)]
+    mtu: Option<Mtu>,
+    /// How long to await an ACK before resending
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    ack_timeout: Option<Duration>,
+    /// Resends after a missing ACK [default: 7]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7))]
+    retry_count: Option<u8>,
+    /// The peer's resends when we have no receive posted; 7 is no limit [default: 7]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7))]
+    rnr_retry_count: Option<u8>,
+    /// How many RDMA reads we serve at once
+    #[arg(long, value_name = "COUNT")]
+    responder_resources: Option<u8>,
+    /// How many RDMA reads we have outstanding
+    #[arg(long, value_name = "COUNT")]
+    initiator_depth: Option<u8>,
+    /// How long to wait before resending a lost CM message [default: 4.3]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    resend_interval: Option<Duration>,
+}
+
+impl Tuning {
+    /// `defaults`, with whatever the flags change.
+    pub fn over(&self, defaults: Options) -> Options {
+        let mut options = defaults.timeout(self.timeout);
+        macro_rules! set {
+            ($($value:expr => $setter:ident,)+) => {$(
+                if let Some(value) = $value {
+                    options = options.$setter(value);
+                }
+            )+};
+        }
+        set! {
+            self.source.map(|ip| SocketAddr::new(ip, 0)) => source,
+            self.tos => type_of_service,
+            self.mtu => mtu,
+            self.ack_timeout => ack_timeout,
+            self.retry_count => retry_count,
+            self.rnr_retry_count => rnr_retry_count,
+            self.responder_resources => responder_resources,
+            self.initiator_depth => initiator_depth,
+            self.resend_interval => resend_interval,
+        }
+        options
+    }
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("give a number of seconds, such as 2 or 0.5")
+}
+
+fn mtu(text: &str) -> Result<Mtu, &'static str> {
+    let exactly = |bytes| Mtu::at_most(bytes).filter(|mtu| mtu.bytes() == Some(bytes));
+    text.parse().ok().and_then(exactly).ok_or("give 256, 512, 1024, 2048 or 4096")
+}
