@@ -1,0 +1,1 @@
+//! Against Linux, in the RoCE lab.

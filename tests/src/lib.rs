@@ -1,0 +1,50 @@
+//! What the tests of this package share.
+
+use std::thread;
+use std::time::Duration;
+
+use ibcm::{Connection, Listener, Options, Stack};
+
+/// How long a test waits for what must come. It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A stack on a soft device of its own.
+pub fn soft() -> Stack {
+    Stack::on("soft").unwrap()
+}
+
+/// The default options, but for an overloaded machine.
+pub fn options() -> Options {
+    Options::new().timeout(PATIENCE)
+}
+
+/// Listens on a free port of a stack.
+pub fn listen(stack: &Stack, options: &Options) -> Listener {
+    stack.listen_with("0.0.0.0:0", options).unwrap()
+}
+
+/// Runs both at once.
+pub fn both<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        (first(), second.join().unwrap())
+    })
+}
+
+/// The client's and the server's end of a new connection.
+pub fn connect(client: &Stack, listener: &Listener, options: &Options) -> (Connection, Connection) {
+    both(
+        || client.connect_with(listener.addresses()[0], options).unwrap(),
+        || listener.accept_timeout(PATIENCE).unwrap(),
+    )
+}
+
+/// The two ends of a connection between two new soft devices.
+pub fn pair() -> (Connection, Connection) {
+    connect(&soft(), &listen(&soft(), &options()), &options())
+}
+
+/// Bytes in which any shift or swap of a block shows.
+pub fn pattern(length: usize) -> Vec<u8> {
+    (0..length as u64).map(|at| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
+}

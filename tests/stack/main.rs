@@ -1,0 +1,1 @@
+//! Whole stacks on soft devices, through the public API.
