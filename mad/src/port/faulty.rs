@@ -137,4 +137,18 @@ mod tests {
         assert_ne!(lossy(1), lossy(2));
         assert!((110..170).contains(&lossy(1).len()));
     }
+
+    #[test]
+    fn the_seed_decides_every_other_fault_too() {
+        let none = Faults::default();
+        for faults in [
+            Faults { receive_loss: 0.3, ..none },
+            Faults { duplication: 0.3, ..none },
+            Faults { reordering: 0.3, ..none },
+        ] {
+            let run = |seed| arrivals(200, Faults { seed, ..faults });
+            assert_eq!(run(1), run(1));
+            assert_ne!(run(1), run(2));
+        }
+    }
 }
