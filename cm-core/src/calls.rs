@@ -164,6 +164,7 @@ impl Endpoint {
                 qpn: request.qpn,
                 psn: request.starting_psn,
                 rnr_retry_count: request.rnr_retry_count,
+                initiator_depth: request.initiator_depth,
             }),
             depths: ReadDepths::answering(request),
             retry_count: request.retry_count,

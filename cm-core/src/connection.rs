@@ -66,6 +66,8 @@ pub(crate) struct Peer {
     pub qpn: Qpn,
     pub psn: Psn,
     pub rnr_retry_count: u8,
+    /// As it asked, whatever we then agreed to serve.
+    pub initiator_depth: u8,
 }
 
 /// A name of the peer's, by which a message without our comm ID finds its connection.
@@ -133,7 +135,8 @@ impl Connection {
             QpState::Init => {
                 attributes.port = Some(self.link.port.number);
                 attributes.pkey_index = Some(self.link.pkey_index);
-                attributes.access = Some(match self.depths.responder_resources {
+                let asked = self.peer.map(|peer| peer.initiator_depth);
+                attributes.access = Some(match asked.unwrap_or(self.depths.responder_resources) {
                     0 => Access::REMOTE_WRITE,
                     _ => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
                 });

@@ -14,6 +14,8 @@ mod endpoint;
 mod event;
 mod link;
 mod receive;
+#[cfg(test)]
+mod tests;
 mod timers;
 
 pub use calls::{Acceptance, Proposal};

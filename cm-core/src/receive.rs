@@ -10,6 +10,7 @@ use ibcm_mad::{CommId, Guid, Timeout};
 
 use crate::calls::rejection;
 use crate::connection::{Peer, PeerName};
+use crate::timers::bounded;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
 
 /// The time that our MRA asks for, about 69 s.
@@ -93,7 +94,15 @@ impl Endpoint {
             self.ask_for_time(id, Answered::Request);
             return Ok(None);
         }
-        if self.end_if_stale(now, PeerName::QueuePair(origin, request.node_guid, request.qpn)) {
+        let queue_pair = PeerName::QueuePair(origin, request.node_guid, request.qpn);
+        // A late copy of the request that came before a step down in MTU must not end its successor.
+        if let Some(old) = self.by_peer_name.get(&queue_pair)
+            && self.connections[old].link.path.mtu.min(request.mtu) != request.mtu
+        {
+            self.refuse(incoming, RejectReason::InvalidMtu);
+            return Ok(None);
+        }
+        if self.end_if_stale(now, queue_pair) {
             self.refuse(incoming, RejectReason::StaleConnection);
             return Ok(None);
         }
@@ -140,8 +149,8 @@ impl Endpoint {
         if std::mem::replace(&mut unanswered.extended_by_receipt, true) {
             return Err(Dropped::Duplicate);
         }
-        unanswered.interval =
-            receipt.service_timeout.duration() + connection.ack_timeout.duration();
+        unanswered.interval = bounded(receipt.service_timeout.duration())
+            + bounded(connection.ack_timeout.duration());
         self.restart_resend_timer(now, id);
         Ok(())
     }
@@ -205,6 +214,7 @@ impl Endpoint {
             qpn: reply.qpn,
             psn: reply.starting_psn,
             rnr_retry_count: reply.rnr_retry_count,
+            initiator_depth: reply.initiator_depth,
         });
         connection.depths = ReadDepths::following(&reply);
         connection.ack_timeout =

@@ -1,0 +1,150 @@
+//! Many connections over a network that loses, repeats and reorders; and MADs of garbage.
+
+use std::collections::{BTreeMap, HashSet};
+use std::mem::discriminant;
+
+use ibcm_mad::cm::RejectReason;
+use proptest::collection::vec;
+use proptest::prelude::{any, prop_assert, proptest};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+/// Two applications that answer at once, and end every connection that they get.
+struct Network {
+    dice: StdRng,
+    sides: [Side; 2],
+    /// By arrival, each with its receiver.
+    in_flight: BTreeMap<(Instant, u64), (usize, CmMad)>,
+    /// How each connection ended, by side and comm ID.
+    endings: BTreeMap<(usize, CommId), Vec<Event>>,
+    next_qpn: u32,
+}
+
+impl Network {
+    fn new(seed: u64) -> Self {
+        let mut sides = [(CLIENT, SERVER), (SERVER, CLIENT)]
+            .map(|(host, peer)| Side::new(host, peer, CountingChoices::below_wrap(3)));
+        sides[1].now = sides[0].now;
+        let dice = StdRng::seed_from_u64(seed);
+        Self { dice, sides, in_flight: BTreeMap::new(), endings: BTreeMap::new(), next_qpn: 0 }
+    }
+
+    fn qpn(&mut self) -> Qpn {
+        self.next_qpn += 1;
+        Qpn(self.next_qpn)
+    }
+
+    fn connect(&mut self, at: usize) {
+        let proposal = Proposal { qpn: self.qpn(), max_cm_retries: 3, ..proposal() };
+        let Side { cm, now, link, .. } = &mut self.sides[at];
+        self.endings.insert((at, cm.connect(*now, *link, &proposal)), Vec::new());
+    }
+
+    fn deliver(&mut self, at: usize, mad: &CmMad) {
+        let acceptance = Acceptance { qpn: self.qpn(), ..acceptance() };
+        let Side { cm, now, link, .. } = &mut self.sides[at];
+        let Some(incoming) = cm.receive(*now, link.via(), &mad.encode()) else { return };
+        if self.dice.random_bool(0.1) {
+            return cm.refuse(incoming, RejectReason::Consumer);
+        }
+        let id = cm.admit(incoming, *link);
+        cm.accept(*now, id, &acceptance).unwrap();
+        assert_eq!(self.endings.insert((at, id), Vec::new()), None);
+    }
+
+    fn react(&mut self, at: usize) {
+        let Side { cm, now, .. } = &mut self.sides[at];
+        while let Some((id, event)) = cm.poll_event() {
+            match event {
+                Event::Replied(_) => cm.confirm(*now, id).unwrap(),
+                Event::Established if self.dice.random() => cm.disconnect(*now, id).unwrap(),
+                Event::Established | Event::TimeWaitOver => {}
+                ending => {
+                    if ending == Event::DisconnectRequested {
+                        cm.disconnect(*now, id).unwrap();
+                    }
+                    self.endings.get_mut(&(at, id)).unwrap().push(ending);
+                }
+            }
+        }
+        while let Some(Transmit { mad, .. }) = cm.poll_transmit() {
+            for _ in 0..[0, 0, 1, 1, 1, 2][self.dice.random_range(0..6)] {
+                // From a millisecond to several resends late.
+                let delay = Duration::from_millis(1 << self.dice.random_range(0..15));
+                self.in_flight.insert((*now + delay, self.dice.random()), (1 - at, mad.clone()));
+            }
+        }
+    }
+
+    fn run_until_quiet(&mut self) {
+        for _ in 0..10_000 {
+            self.react(0);
+            self.react(1);
+            let arrival = self.in_flight.first_key_value().map(|(key, _)| key.0);
+            let deadlines = self.sides.iter().filter_map(|side| side.cm.next_deadline());
+            let Some(now) = deadlines.chain(arrival).min() else { return };
+            self.sides.iter_mut().for_each(|side| side.now = now);
+            if arrival == Some(now) {
+                let (_, (at, mad)) = self.in_flight.pop_first().unwrap();
+                self.deliver(at, &mad);
+            } else {
+                self.sides.iter_mut().for_each(|side| side.cm.handle_timers(now));
+            }
+        }
+        panic!("the exchange never ends");
+    }
+}
+
+#[test]
+fn every_connection_ends_exactly_once_and_leaves_nothing() {
+    let mut kinds = HashSet::new();
+    for seed in 0..300 {
+        let mut network = Network::new(seed);
+        (0..8).for_each(|number| network.connect(number % 2));
+        network.run_until_quiet();
+        for &(at, id) in network.endings.keys() {
+            let Side { cm, now, .. } = &mut network.sides[at];
+            if cm.state(id) == State::Established {
+                cm.disconnect(*now, id).unwrap();
+            }
+        }
+        network.run_until_quiet();
+        for (&(at, id), endings) in &network.endings {
+            let Side { cm, now, .. } = &mut network.sides[at];
+            assert_eq!((endings.len(), cm.state(id)), (1, State::Idle), "seed {seed}: {endings:?}");
+            kinds.insert(discriminant(&endings[0]));
+            cm.release(*now, id);
+        }
+        assert!(network.sides.iter().all(Side::holds_nothing), "seed {seed}");
+    }
+    assert_eq!(kinds.len(), 4, "the seeds miss a way to end");
+}
+
+proptest! {
+    #[test]
+    fn garbage_that_names_a_connection_neither_panics_nor_leaks(
+        mads in vec((0x10..0x1bu8, vec(any::<u8>(), 256), 0..4u8), 1..12),
+    ) {
+        for state in STATES {
+            let (mut side, peer) = side_in(state);
+            let (id, mut held) = (side.id, vec![side.id]);
+            for (attribute, mut bytes, then) in mads.clone() {
+                bytes[..4].copy_from_slice(&[1, 7, 2, 3]);
+                bytes[16..18].copy_from_slice(&[0, attribute]);
+                bytes[24..32].copy_from_slice(&[peer.id.0, id.0].map(u32::to_be_bytes).concat());
+                side.gets(&CmMad::parse(&bytes).unwrap());
+                held.push(side.id);
+                match then {
+                    0 if side.cm.next_deadline().is_some() => drop(side.waits()),
+                    1 if side.state() == State::RequestReceived => side.accept(),
+                    _ => {}
+                }
+            }
+            held.into_iter().for_each(|id| side.cm.release(side.now, id));
+            side.run_out_timers();
+            prop_assert!(side.holds_nothing());
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! Two endpoints, each on a virtual clock that jumps to its next deadline.
+
+mod attributes;
+mod chaos;
+mod exchanges;
+mod recordings;
+mod table;
+
+use std::iter::from_fn;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use ibcm_mad::cm::{CmMad, Message, Request};
+use ibcm_mad::port::MadAddress;
+use ibcm_mad::{
+    AddressVector, CommId, Gid, GlobalRoute, Guid, Lid, Mtu, Path, Pkey, Qpn, ServiceId, Timeout,
+};
+
+use crate::*;
+
+const STATES: [State; 8] = [
+    State::RequestSent,
+    State::RequestReceived,
+    State::ReplySent,
+    State::ReplyReceived,
+    State::Established,
+    State::DisconnectSent,
+    State::DisconnectReceived,
+    State::TimeWait,
+];
+
+const CLIENT: u8 = 12;
+const SERVER: u8 = 11;
+
+fn time(exponent: u8) -> Duration {
+    Timeout::from_exponent(exponent).duration()
+}
+
+/// The link between two hosts of the recordings' network.
+fn link(from: u8, to: u8) -> Link {
+    let [source, destination] = [from, to].map(|host| Gid::from(IpAddr::from([192, 0, 2, host])));
+    let global = Some(GlobalRoute { gid: destination, ..GlobalRoute::default() });
+    let vector = AddressVector { global, ..AddressVector::default() };
+    Link {
+        port: LocalPort {
+            id: PortId(0),
+            number: 1,
+            node_guid: Guid(from.into()),
+            ack_delay: Timeout::from_exponent(15),
+        },
+        path: Path {
+            source,
+            destination,
+            source_lid: Lid(0),
+            destination_lid: Lid(0),
+            pkey: Pkey::DEFAULT,
+            flow_label: 0,
+            hop_limit: 64,
+            traffic_class: 0,
+            service_level: 0,
+            mtu: Mtu::Bytes1024,
+            rate: 0,
+            packet_lifetime: Timeout::from_exponent(16),
+        },
+        data: AddressVector { service_level: 3, ..vector },
+        pkey_index: 2,
+        mads: MadAddress { vector, qpn: Qpn(1), pkey_index: 2 },
+    }
+}
+
+/// No two of its numbers are equal, nor equal to one of [`acceptance`].
+fn proposal() -> Proposal {
+    Proposal {
+        service_id: ServiceId(1),
+        qpn: Qpn(0xc1),
+        depths: ReadDepths { responder_resources: 8, initiator_depth: 9 },
+        retry_count: 5,
+        rnr_retry_count: 6,
+        flow_control: false,
+        srq: false,
+        cm_timeout: Timeout::from_exponent(20),
+        max_cm_retries: 15,
+        private_data: [1; 92],
+    }
+}
+
+fn acceptance() -> Acceptance {
+    Acceptance {
+        qpn: Qpn(0x5e),
+        rnr_retry_count: 4,
+        flow_control: false,
+        srq: false,
+        private_data: [2; 196],
+    }
+}
+
+/// An endpoint, and its latest connection.
+struct Side {
+    cm: Endpoint,
+    now: Instant,
+    link: Link,
+    id: CommId,
+}
+
+fn counting(start: u32) -> CountingChoices {
+    CountingChoices { comm_id: start, psn: start + 1, transaction_id: start + 2 }
+}
+
+fn pair() -> (Side, Side) {
+    (Side::new(CLIENT, SERVER, counting(0x100)), Side::new(SERVER, CLIENT, counting(0x200)))
+}
+
+/// One side in `state`, and its peer, with nothing left to send or report.
+fn side_in(state: State) -> (Side, Side) {
+    let (mut client, mut server) = pair();
+    let steps: [fn(&mut Side, &mut Side); 7] = [
+        |client, _| client.connect(),
+        |client, server| client.tells(server, "REQ"),
+        |_, server| server.accept(),
+        |client, server| server.tells(client, "REP"),
+        |client, server| {
+            client.confirm();
+            client.tells(server, "RTU");
+        },
+        |client, _| client.disconnect(),
+        |client, server| client.tells(server, "DREQ"),
+    ];
+    for step in steps {
+        if client.state() != state && server.state() != state {
+            step(&mut client, &mut server);
+        }
+    }
+    if state == State::TimeWait {
+        server.disconnect();
+        server.tells(&mut client, "DREP");
+    }
+    for side in [&mut client, &mut server] {
+        side.output();
+    }
+    let sides = if client.state() == state { (client, server) } else { (server, client) };
+    assert_eq!(sides.0.state(), state);
+    sides
+}
+
+impl Side {
+    fn new(host: u8, peer: u8, choices: impl Choices + 'static) -> Self {
+        let cm = Endpoint::new(Box::new(choices));
+        Self { cm, now: Instant::now(), link: link(host, peer), id: CommId(0) }
+    }
+
+    fn state(&self) -> State {
+        self.cm.state(self.id)
+    }
+
+    fn connect(&mut self) {
+        self.id = self.cm.connect(self.now, self.link, &proposal());
+    }
+
+    fn accept(&mut self) {
+        self.cm.accept(self.now, self.id, &acceptance()).unwrap();
+    }
+
+    fn confirm(&mut self) {
+        self.cm.confirm(self.now, self.id).unwrap();
+    }
+
+    fn disconnect(&mut self) {
+        self.cm.disconnect(self.now, self.id).unwrap();
+    }
+
+    fn release(&mut self) {
+        self.cm.release(self.now, self.id);
+    }
+
+    /// Jumps to the next deadline, and says how far that was.
+    fn waits(&mut self) -> Duration {
+        let before = std::mem::replace(&mut self.now, self.cm.next_deadline().unwrap());
+        self.cm.handle_timers(self.now);
+        self.now - before
+    }
+
+    /// Takes the next MAD off the wire. Unless it is passed on, it is lost.
+    #[track_caller]
+    fn sends(&mut self, name: &str) -> CmMad {
+        let Transmit { via, mad } = self.cm.poll_transmit().expect("nothing was sent");
+        assert_eq!((via, label(&mad.message).as_str()), (self.link.via(), name));
+        mad
+    }
+
+    /// Admits any new request.
+    fn gets(&mut self, mad: &CmMad) {
+        if let Some(incoming) = self.cm.receive(self.now, self.link.via(), &mad.encode()) {
+            let link = self.link_for(incoming.request());
+            self.id = self.cm.admit(incoming, link);
+        }
+    }
+
+    fn link_for(&self, request: &Request) -> Link {
+        Link { path: request.path_back(&request.primary), ..self.link }
+    }
+
+    #[track_caller]
+    fn tells(&mut self, peer: &mut Side, name: &str) {
+        peer.gets(&self.sends(name));
+    }
+
+    /// Takes all of its MADs, then all of its events, and names them.
+    fn output(&mut self) -> String {
+        let mut names: Vec<_> =
+            from_fn(|| self.cm.poll_transmit()).map(|sent| label(&sent.mad.message)).collect();
+        names.extend(from_fn(|| self.cm.poll_event()).map(|(_, event)| match event {
+            Event::Replied(_) => "Replied".to_owned(),
+            Event::Rejected(reject) => format!("Rejected {}", u16::from(reject.reason)),
+            other => format!("{other:?}"),
+        }));
+        names.join(", ")
+    }
+
+    fn drops(&self) -> u64 {
+        Dropped::ALL.iter().map(|&cause| self.cm.counters().dropped(cause)).sum()
+    }
+
+    fn run_out_timers(&mut self) {
+        while self.cm.next_deadline().is_some() {
+            self.waits();
+        }
+    }
+
+    fn holds_nothing(&self) -> bool {
+        let Endpoint { connections, by_peer_name, deadlines, .. } = &self.cm;
+        connections.is_empty() && by_peer_name.is_empty() && deadlines.is_empty()
+    }
+}
+
+fn label(message: &Message) -> String {
+    match message {
+        Message::Reject(reject) => format!("REJ {} {}", u16::from(reject.reason), reject.answered),
+        Message::Receipt(receipt) => format!("MRA {}", receipt.answered),
+        other => other.name().to_owned(),
+    }
+}
