@@ -31,9 +31,7 @@ impl<F> Manager<F> {
         let key = *self.channels.get(&channel)?.first_key_value()?.1;
         let (turn, event) = self.ids.get_mut(&key)?.events.pop_front()?;
         self.dequeue(channel, turn);
-        if let Event::ConnectRequest { listener, .. } = &event {
-            self.ids.get_mut(listener).map(|listener| listener.unread_requests.remove(&key));
-        }
+        self.leave_backlog(key, &event);
         Some((key, event))
     }
 
@@ -61,8 +59,15 @@ impl<F> Manager<F> {
     pub(crate) fn discard_events(&mut self, key: IdKey) {
         let Ok(id) = self.id(key) else { return };
         let channel = id.channel;
-        for (turn, _) in std::mem::take(&mut id.events) {
+        for (turn, event) in std::mem::take(&mut id.events) {
             self.dequeue(channel, turn);
+            self.leave_backlog(key, &event);
+        }
+    }
+
+    fn leave_backlog(&mut self, key: IdKey, event: &Event<F>) {
+        if let Event::ConnectRequest { listener, .. } = event {
+            self.ids.get_mut(listener).map(|listener| listener.unread_requests.remove(&key));
         }
     }
 
