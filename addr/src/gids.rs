@@ -62,16 +62,18 @@ impl GidFinder {
 }
 
 fn search(ports: &[&dyn PortTables], wanted: &WantedGid) -> io::Result<Option<(usize, GidEntry)>> {
-    let mut second_best = None;
+    let mut best: Option<(usize, (usize, GidEntry))> = None;
     for (position, port) in ports.iter().enumerate() {
         for entry in port.gids() {
             let entry = entry?;
             match wanted.rank(&entry) {
                 Some(0) => return Ok(Some((position, entry))),
-                Some(_) => second_best = second_best.or(Some((position, entry))),
-                None => {}
+                Some(rank) if best.as_ref().is_none_or(|&(so_far, _)| rank < so_far) => {
+                    best = Some((rank, (position, entry)));
+                }
+                _ => {}
             }
         }
     }
-    Ok(second_best)
+    Ok(best.map(|(_, found)| found))
 }

@@ -90,6 +90,7 @@ impl Routes {
     }
 
     /// The route to `destination`, from `source` or else from the address that the kernel picks.
+    /// A wildcard is no source.
     pub fn route(
         &self,
         destination: SocketAddr,
@@ -97,6 +98,7 @@ impl Routes {
     ) -> Result<Route, ResolveError> {
         let scope = scope_of(destination);
         let destination = destination.ip();
+        let source = source.filter(|source| !source.is_unspecified());
         if destination.is_unspecified() || destination.is_multicast() {
             return Err(ResolveError::NotUnicast(destination));
         }
@@ -149,7 +151,7 @@ impl Routes {
     /// The interface with this name.
     pub fn interface(&self, name: &str) -> io::Result<Interface> {
         let mut question = LinkMessage::default();
-        question.attributes.push(LinkAttribute::IfName(name.to_owned()));
+        question.header.index = self.interface_index(name)?;
         question.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
         let RouteNetlinkMessage::NewLink(answer) =
             self.ask(RouteNetlinkMessage::GetLink(question))?
@@ -233,4 +235,17 @@ fn vlan_priorities(info: &[LinkInfo]) -> Vec<(u32, u32)> {
         }
     }
     priorities
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vlans_egress_map_gives_the_service_level() {
+        let map = [(2, 3), (6, 5)].map(|(from, to)| VlanQosMapping::Mapping(from, to));
+        let info = [LinkInfo::Data(InfoData::Vlan(vec![InfoVlan::EgressQos(map.into())]))];
+        let vlan = Interface { vlan_priorities: vlan_priorities(&info), ..Interface::default() };
+        assert_eq!([0, 0x08, 0x10, 0x18, 0x68].map(|tos| vlan.service_level(tos)), [0, 3, 5, 0, 3]);
+    }
 }
