@@ -9,8 +9,11 @@ use proptest::prelude::*;
 
 const BODY: usize = 24;
 
-/// Each attribute, with its reserved fields as (byte, bit, width).
-const RESERVED: [(u8, &[(usize, usize, usize)]); 11] = [
+/// Byte, bit and width.
+type Field = (usize, usize, usize);
+
+/// Each attribute, with its reserved fields.
+const RESERVED: [(u8, &[Field]); 11] = [
     (0x10, REQUEST_RESERVED),
     (0x11, &[(8, 2, 6), (9, 5, 3)]),
     (0x12, &[(8, 2, 6), (9, 7, 1)]),
@@ -24,7 +27,7 @@ const RESERVED: [(u8, &[(usize, usize, usize)]); 11] = [
     (0x1a, &[(10, 0, 16)]),
 ];
 #[rustfmt::skip]
-const REQUEST_RESERVED: &[(usize, usize, usize)] = &[
+const REQUEST_RESERVED: &[Field] = &[
     (4, 0, 8), (24, 0, 32),
     (90, 4, 6), (94, 5, 3), (95, 5, 3),
     (134, 4, 6), (138, 5, 3), (139, 5, 3),
