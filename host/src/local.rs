@@ -71,14 +71,14 @@ pub struct LocalHost {
 }
 
 impl LocalHost {
-    /// Finds the ports. None is claimed until it is used.
+    /// Finds the ports. No hardware port is claimed until it is used.
     pub fn open(settings: Settings) -> Result<Self> {
         let ports = Port::select(settings.devices)?;
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
         watch(&epoll, &wakeup, WAKEUP)?;
         watch(&epoll, &neighbours, NEIGHBOURS)?;
-        Ok(Self {
+        let host = Self {
             outlets: ports.iter().map(|_| OnceLock::new()).collect(),
             ports,
             outbox: OnceLock::new(),
@@ -89,7 +89,12 @@ impl LocalHost {
             epoll,
             wakeup,
             unsent: Arc::default(),
-        })
+        };
+        // A soft device is ours already, so nobody else would answer for it.
+        for port in host.ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
+            host.claim(port)?;
+        }
+        Ok(host)
     }
 
     fn port(&self, id: PortId) -> &Port {

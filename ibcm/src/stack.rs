@@ -79,7 +79,7 @@ impl Builder {
         self
     }
 
-    /// Opens the stack. A port's CM class is claimed when the port is first used.
+    /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
     pub fn open(mut self) -> Result<Stack> {
         self.settings.devices = match (self.devices, std::env::var_os("IBCM_DEVICE")) {
             (Some(devices), _) => devices,

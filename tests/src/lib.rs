@@ -1,7 +1,7 @@
 //! What the tests of this package share.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibcm::{Connection, Listener, Options, Stack};
 
@@ -47,4 +47,14 @@ pub fn pair() -> (Connection, Connection) {
 /// Bytes in which any shift or swap of a block shows.
 pub fn pattern(length: usize) -> Vec<u8> {
     (0..length as u64).map(|at| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
+}
+
+/// Waits for what another thread must bring about.
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "it never came about");
+        thread::sleep(Duration::from_millis(5));
+    }
 }

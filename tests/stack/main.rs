@@ -1,1 +1,7 @@
 //! Whole stacks on soft devices, through the public API.
+
+mod connecting;
+mod ids;
+mod messages;
+mod streams;
+mod wrap;

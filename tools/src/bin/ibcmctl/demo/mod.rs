@@ -59,8 +59,13 @@ fn connect(client: &Stack, server: &Stack) -> Result<(Connection, Connection)> {
     thread::scope(|scope| {
         let accept = || listener.accept_timeout(PATIENCE);
         let accepting = thread::Builder::new().spawn_scoped(scope, accept)?;
-        let near = client.connect(&addresses[..]).inspect_err(|_| server.shut_down())?;
-        Ok((near, accepting.join().expect("accepting does not panic")?))
+        let near = client.connect(&addresses[..]).inspect_err(|_| server.shut_down());
+        match (near, accepting.join().expect("accepting does not panic")) {
+            (Ok(near), Ok(far)) => Ok((near, far)),
+            // The server's own failure says more than the refusal that the client got.
+            (_, Err(error)) if error.kind() != ErrorKind::Stopped => Err(error.into()),
+            (Err(error), _) | (_, Err(error)) => Err(error.into()),
+        }
     })
 }
 

@@ -1,0 +1,56 @@
+//! `listen` and `connect`.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::process::Stdio;
+
+use rustix::process::Signal;
+
+use crate::running::{Running, ibcmctl};
+
+/// A listener and a client whose inputs stay open, once a byte has passed between them.
+fn talking() -> (Running, Running) {
+    let (mut server, address) =
+        Running::listening(ibcmctl("listen 0.0.0.0:0").stdin(Stdio::piped()));
+    let mut client = Running::start(ibcmctl(&format!("connect {address}")).stdin(Stdio::piped()));
+    client.child.stdin.as_mut().unwrap().write_all(b"x").unwrap();
+    server.child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    (server, client)
+}
+
+#[test]
+fn files_cross_in_both_directions_and_both_ends_succeed() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    for lengths in [[0, 0], [3_000_001, 0], [1, 2_000_000]] {
+        let inputs = lengths.map(|length| rand::random_iter().take(length).collect::<Vec<u8>>());
+        let command = |words: &str, side: usize| {
+            fs::write(path(&format!("in{side}")), &inputs[side]).unwrap();
+            let mut command = ibcmctl(words);
+            command.stdin(File::open(path(&format!("in{side}"))).unwrap());
+            command.stdout(File::create(path(&format!("out{side}"))).unwrap());
+            command
+        };
+        let (server, address) = Running::listening(&mut command("listen 0.0.0.0:0", 0));
+        Running::start(&mut command(&format!("connect {address}"), 1)).finish().success();
+        server.finish().success();
+        assert!(["out1", "out0"].map(|name| fs::read(path(name)).unwrap()) == inputs);
+    }
+}
+
+#[test]
+fn a_signal_fails_both_ends_as_the_stream_is_incomplete() {
+    let (server, client) = talking();
+    client.signal(Signal::TERM);
+    client.finish().fails_with("interrupted");
+    server.finish().fails_with("closed before the stream's end");
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_sender_too() {
+    let (mut server, mut client) = talking();
+    drop(server.child.stdout.take());
+    client.child.stdin.take().unwrap().write_all(b"lost").unwrap();
+    server.finish().fails_with("cannot write standard output");
+    client.finish().fails_with("closed before the stream's end");
+}
