@@ -113,3 +113,18 @@ fn own_buffers_come_back_with_their_tags_even_after_the_end() {
     }
     assert_eq!(server.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
 }
+
+#[test]
+fn an_unsignalled_request_that_nothing_followed_comes_back_at_the_end() {
+    let (stack, listener) = (soft(), listen(&soft(), &options()));
+    let route = stack.route(listener.addresses()[0], &options()).unwrap();
+    let (mut client, server) = both(
+        || route.prepare(&QueueSizes::default()).unwrap().connect().unwrap(),
+        || listener.accept().unwrap(),
+    );
+    client.batch().send((), "last").unwrap().unsignalled();
+    server.recv().unwrap();
+    server.close().unwrap();
+    assert_eq!(client.next_completion(PATIENCE).unwrap().tag, "last");
+    assert_eq!(client.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
+}

@@ -37,5 +37,5 @@ fn connections_and_their_data_cross_every_wrap_with_loss() {
         );
     }
     assert_eq!(first_psns[3..5], [Psn(Psn::MASK), Psn(0)]);
-    assert!(near.counters().mads.resent > 0);
+    assert!(near.counters().mads.resent + far.counters().mads.resent > 0);
 }

@@ -204,15 +204,20 @@ impl<T> Iterator for Completions<'_, T> {
     #[inline]
     fn next(&mut self) -> Option<Completion<T>> {
         let queue = &mut *self.0;
-        match queue.find()? {
-            Source::Fetched(index) => {
-                let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
-                queue.cursor += usize::from(route.is_next(work.id));
-                // SAFETY: `find` has checked that the route awaits this completion.
-                unsafe { route.complete(work) }
+        loop {
+            let completion = match queue.find()? {
+                Source::Fetched(index) => {
+                    let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
+                    queue.cursor += usize::from(route.is_next(work.id));
+                    // SAFETY: `find` has checked that the route awaits this completion.
+                    unsafe { route.complete(work) }
+                }
+                // SAFETY: `find` has seen the notice of the queue pair's destruction.
+                Source::Leftover(index) => unsafe { queue.routes[index].flush() },
+            };
+            if completion.is_some() {
+                return completion;
             }
-            // SAFETY: `find` has seen the notice of the queue pair's destruction.
-            Source::Leftover(index) => unsafe { queue.routes[index].flush() },
         }
     }
 }

@@ -14,7 +14,8 @@ use crate::{Buffers, QpControl};
 
 /// A request that the device may be working on.
 pub(crate) struct Slot<T> {
-    pub tag: T,
+    /// `None` for a request of our own, whose end is not reported.
+    pub tag: Option<T>,
     pub buffers: Buffers,
     pub kind: Kind,
     pub length: u32,
@@ -102,7 +103,7 @@ impl<T> Route<T> {
         let slot = unsafe { self.queues[Lane::of(work.id).queue()].pop() }?;
         if named && work.status != status::SUCCESS {
             self.failed.store(true, Relaxed);
-            return Some(self.fail(slot, Failure::from_code(work.status)));
+            return self.fail(slot, Failure::from_code(work.status));
         }
         let Slot { tag, mut buffers, mut kind, mut length } = slot;
         let mut immediate = None;
@@ -118,7 +119,15 @@ impl<T> Route<T> {
             }
         }
         let length = length as usize;
-        Some(Completion { tag, status: Ok(()), kind, qpn: self.qpn, length, immediate, buffers })
+        Some(Completion {
+            tag: tag?,
+            status: Ok(()),
+            kind,
+            qpn: self.qpn,
+            length,
+            immediate,
+            buffers,
+        })
     }
 
     /// Ends, as flushed, a request that the device never reported.
@@ -131,11 +140,11 @@ impl<T> Route<T> {
         let queue = self.queues.iter_mut().find(|queue| !queue.is_empty())?;
         // SAFETY: the queue has a request, and neither the producer nor the device is left.
         let slot = unsafe { queue.pop() }?;
-        Some(self.fail(slot, Failure::Flushed))
+        self.fail(slot, Failure::Flushed)
     }
 
     #[cold]
-    fn fail(&self, slot: Slot<T>, failure: Failure) -> Completion<T> {
+    fn fail(&self, slot: Slot<T>, failure: Failure) -> Option<Completion<T>> {
         let Slot { tag, mut buffers, kind, .. } = slot;
         if kind == Kind::Receive {
             for buffer in buffers.iter_mut() {
@@ -143,7 +152,15 @@ impl<T> Route<T> {
             }
         }
         let status = Err(failure);
-        Completion { tag, status, kind, qpn: self.qpn, length: 0, immediate: None, buffers }
+        Some(Completion {
+            tag: tag?,
+            status,
+            kind,
+            qpn: self.qpn,
+            length: 0,
+            immediate: None,
+            buffers,
+        })
     }
 }
 

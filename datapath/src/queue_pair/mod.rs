@@ -103,6 +103,13 @@ impl<T> QueuePair<T> {
         self.sends.work.slots.len() + self.receives.work.slots.len() == 0
     }
 
+    /// Moves it to ERR, so that polling ends every request, even unsignalled ones that nothing
+    /// followed. If the send queue was full, call it again after polling.
+    pub fn drain(&mut self) {
+        self.sends.work.control.flush();
+        self.sends.report_silent();
+    }
+
     /// Starts a batch of sends, writes and reads.
     #[inline]
     pub fn batch(&mut self) -> Batch<'_, T> {

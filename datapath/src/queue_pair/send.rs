@@ -4,6 +4,7 @@ use std::{io, mem, ptr};
 
 use super::work_queue::{Admitted, WorkQueue};
 use super::{Refused, Unsubmitted};
+use crate::completion::route::Slot;
 use crate::seam::{AtomicTarget, Bind, MemoryTarget, SendRequest, Target, opcode, send_flag};
 use crate::{Buffers, Error, Kind, Remote, Result};
 
@@ -38,6 +39,18 @@ impl<T> SendQueue<T> {
         // to the vector's bytes would invalidate the addresses that are staged already.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len()) };
         Ok(admitted)
+    }
+
+    /// In ERR: has the unsignalled requests at the end reported, which no flush does if they worked.
+    pub fn report_silent(&mut self) {
+        let buffers = Buffers::default();
+        if self.silence_left < self.work.slots.depth() / 2
+            && let Ok(admitted) = self.work.admit(&buffers, 0)
+        {
+            let slot = Slot { tag: None, buffers, kind: Kind::Write, length: 0 };
+            self.work.push(slot, request(admitted, Kind::Write, ANYWHERE, 0));
+            let _refused_stay_staged = self.doorbell();
+        }
     }
 
     #[inline]

@@ -153,13 +153,20 @@ impl<T, R: Request> WorkQueue<T, R> {
     ) -> Result<&mut R, Refused<T>> {
         match admitted {
             Ok(admitted) => {
-                self.slots.push(Slot { tag, buffers, kind, length: admitted.length });
-                let position = self.staged.len();
-                self.staged.push(request(admitted));
-                Ok(&mut self.staged[position])
+                let slot = Slot { tag: Some(tag), buffers, kind, length: admitted.length };
+                Ok(self.push(slot, request(admitted)))
             }
             Err(error) => Err(Refused { error, buffers, tag }),
         }
+    }
+
+    /// Stages a request that has just been admitted.
+    #[inline]
+    pub fn push(&mut self, slot: Slot<T>, request: R) -> &mut R {
+        self.slots.push(slot);
+        let position = self.staged.len();
+        self.staged.push(request);
+        &mut self.staged[position]
     }
 
     /// Posts what is staged. What the device refuses stays staged.
@@ -205,7 +212,8 @@ impl<T, R: Request> WorkQueue<T, R> {
         // SAFETY: each staged request has one of the newest slots. The device has not taken it,
         // so no completion leads the consumer to it.
         let slots = refused.filter_map(|_| unsafe { self.slots.retract() });
-        let mut requests: Vec<_> = slots.map(|slot| (slot.buffers, slot.tag)).collect();
+        let mut requests: Vec<_> =
+            slots.filter_map(|slot| Some((slot.buffers, slot.tag?))).collect();
         requests.reverse();
         let error = match Errno::from_io_error(&cause) {
             Some(Errno::NOMEM) => Error::QueueFull { depth: self.slots.depth() },

@@ -70,8 +70,12 @@ impl<T> Connection<Queues<T>> {
             if let Some(completion) = completions.poll().next() {
                 return Ok(completion);
             }
-            if let Some(end) = self.life.now().end.filter(|_| queue_pair.is_idle()) {
-                return Err(end.error().during("wait for", self.peer));
+            match self.life.now().end {
+                Some(end) if queue_pair.is_idle() => {
+                    return Err(end.error().during("wait for", self.peer));
+                }
+                Some(_) if !armed => queue_pair.drain(),
+                _ => {}
             }
             if deadline.has_passed() {
                 return Err(Error::late().during("wait for", self.peer));
