@@ -17,6 +17,7 @@ use ibcm_cm_core::PortId;
 use ibcm_mad::Gid;
 use ibcm_mad::port::{Envelope, HardwarePort, MadPort, PortTables};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 
 use crate::wakeup::{Wakeup, time_until};
 
@@ -142,6 +143,8 @@ impl Courier {
         match self.is_reachable(&outlet, destination) {
             Ok(true) => self.send(&outlet, &mad),
             Ok(false) => drop(self.parked.insert(destination, (outlet, vec![mad]))),
+            // Checking takes a descriptor, and sending does not. Peers must still hear from us.
+            Err(cause) if lacks_descriptors(&cause) => self.send(&outlet, &mad),
             Err(cause) => self.lose(cause),
         }
     }
@@ -195,6 +198,11 @@ impl Courier {
     fn lose(&self, cause: impl std::fmt::Display) {
         count_unsent(&self.unsent, cause);
     }
+}
+
+fn lacks_descriptors(error: &crate::Error) -> bool {
+    matches!(error, crate::Error::Io(cause)
+        if matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::NFILE)))
 }
 
 pub(crate) fn count_unsent(unsent: &AtomicU64, cause: impl std::fmt::Display) {
