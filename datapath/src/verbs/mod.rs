@@ -58,6 +58,7 @@ pub(crate) struct Verbs {
 
 impl Verbs {
     pub fn open(name: &str) -> Result<Self> {
+        open::require_descriptors()?;
         let library = Library::get()?;
         let context = Context { library, raw: open::open(library, name)? };
         let mut device = abi::DeviceAttr::default();

@@ -4,10 +4,21 @@ use std::ffi::CStr;
 use std::path::Path;
 use std::{fs, io, slice};
 
+use rustix::event::{EventfdFlags, eventfd};
+
 use super::abi::Context;
 use super::library::Library;
 use super::made;
 use crate::{Error, Result};
+
+/// Short of descriptors, libibverbs fails to load or finds no provider, without saying why. It
+/// looks for providers only once, so that failure would last.
+pub(super) fn require_descriptors() -> Result<()> {
+    const NEEDED_AT_ONCE: usize = 4;
+    let spares: Result<Vec<_>, _> =
+        (0..NEEDED_AT_ONCE).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
+    spares.map(drop).map_err(|cause| Error::system("open the device", cause))
+}
 
 pub(super) fn open(library: &Library, name: &str) -> Result<*mut Context> {
     let mut count = 0;
