@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use ibcm::ErrorKind;
+use ibcm::{ErrorKind, RejectReason};
 use serde_json::{Value, json};
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -40,7 +40,12 @@ impl Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Library(error) => error.fmt(f),
+            Self::Library(error) => match error.rejection().map(|rejection| rejection.reason) {
+                Some(RejectReason::InvalidServiceId) => {
+                    write!(f, "{error}; check the port, and that the server has started")
+                }
+                _ => error.fmt(f),
+            },
             Self::Terminal(step, cause) => write!(f, "cannot {step}: {cause}"),
             Self::Peer(what) => f.write_str(what),
             Self::Interrupted => f.write_str("interrupted"),
