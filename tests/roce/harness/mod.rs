@@ -1,0 +1,47 @@
+//! Shell lines and test code on the lab's nodes, each under a deadline.
+
+mod job;
+mod node;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use ibcm_tests::PATIENCE;
+pub use job::Job;
+pub use node::{BARE, BRIDGE, Device, LINUX, RXE, RXE_V6, SOFT, SOFT_V6};
+
+/// A path in the writable folder that every node sees, which shell lines know as `$LAB`.
+pub fn shared(name: &str) -> PathBuf {
+    PathBuf::from(env::var_os("LAB").expect("this test needs the lab: run tests/lab/run"))
+        .join(name)
+}
+
+/// A port number that no test has had, on any node.
+pub fn fresh_port() -> u16 {
+    let counter = shared("last-port");
+    let port = fs::read_to_string(&counter).map_or(10_000, |last| last.parse().unwrap()) + 1;
+    fs::write(counter, format!("{port}")).unwrap();
+    port
+}
+
+/// Builds `tests/roce/NAME.c`, once, and gives the program's path on every node. The first call
+/// must come before [`Node::enter`](node::Node::enter).
+pub fn compile(name: &str, flags: &str) -> String {
+    let program = shared(name).display().to_string();
+    let source = format!("{}/roce/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    if !shared(name).exists() {
+        BRIDGE.run(format!("cc -Wall -Wextra -Werror -o '{program}' '{source}' {flags}"));
+    }
+    program
+}
+
+/// Polls for something that announces itself in no other way.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
