@@ -241,6 +241,11 @@ impl Endpoint {
     fn on_ready(&mut self, now: Instant, via: Via, ready: &Confirmation) -> Outcome {
         match self.find(via, ready.receiver, Some(ready.sender))? {
             State::Established => Err(Dropped::Duplicate),
+            // Our DREQ came before the peer was ready for one.
+            State::DisconnectSent => {
+                self.resend(ready.receiver);
+                Ok(())
+            }
             _ => self.notify(now, ready.receiver).map_err(|_| Dropped::Unexpected),
         }
     }

@@ -39,9 +39,12 @@ mod error;
 mod memory;
 mod queue_pair;
 mod ring;
+// These two are for ibcm's own crates, and may change.
+#[doc(hidden)]
 pub mod seam;
 #[cfg(test)]
 mod tests;
+#[doc(hidden)]
 pub mod verbs;
 
 pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Kind, Wake};

@@ -1,6 +1,6 @@
 //! Names and addresses, as users write them.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::str::FromStr;
 
 use crate::{Error, ErrorKind, Result};
@@ -14,15 +14,21 @@ pub trait ToAddresses {
     fn to_addresses(&self) -> Result<Vec<SocketAddr>>;
 }
 
-impl ToAddresses for SocketAddr {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        Ok(vec![*self])
-    }
+macro_rules! numeric {
+    ($($type:ty),+) => {$(
+        impl ToAddresses for $type {
+            fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
+                Ok(vec![(*self).into()])
+            }
+        }
+    )+};
 }
 
-impl ToAddresses for (IpAddr, u16) {
+numeric!(SocketAddr, SocketAddrV4, SocketAddrV6, (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16));
+
+impl ToAddresses for (String, u16) {
     fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        SocketAddr::from(*self).to_addresses()
+        (self.0.as_str(), self.1).to_addresses()
     }
 }
 

@@ -44,7 +44,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use ibcm_cm_id::{Rejection, Terms};
 pub use ibcm_datapath as datapath;
 pub use ibcm_datapath::{Access, Buffer, Completion, Domain, Exposed, Pool, QueueSizes, Remote};
-pub use ibcm_host::{Devices, PortReport};
+pub use ibcm_host::{Devices, Error as PortError, PortReport};
 pub use ibcm_mad as mad;
 pub use ibcm_mad::Mtu;
 pub use ibcm_mad::cm::RejectReason;

@@ -3,12 +3,15 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use ibcm_cm_id::CallError;
 use ibcm_datapath::Limits;
+use ibcm_mad::cm::private_data;
 use ibcm_mad::{RnrTimer, Timeout};
 
-use crate::cm::{Id, Parameters};
+use crate::cm::{Id, MOST_RETRIES, Parameters, at_most};
 use crate::{Error, ErrorKind, Mtu, Result, Terms};
 
+const ACCEPT_PRIVATE_DATA: usize = 196;
 const DEFAULT_READ_DEPTH: u8 = 16;
 
 /// The settings of a connection, or of all those that a listener takes.
@@ -23,6 +26,7 @@ pub struct Options {
     pub(crate) private_data: Vec<u8>,
     pub(crate) message_size: usize,
     pub(crate) messages: u32,
+    pub(crate) keepalive: Option<Duration>,
     type_of_service: u8,
     mtu: Option<Mtu>,
     ack_timeout: Option<Duration>,
@@ -43,6 +47,7 @@ impl Default for Options {
             private_data: Vec::new(),
             message_size: 4096,
             messages: 8,
+            keepalive: None,
             type_of_service: 0,
             mtu: None,
             ack_timeout: None,
@@ -86,6 +91,9 @@ impl Options {
         message_size: usize,
         /// How many messages can arrive before one is read; 8 by default. The sender then waits.
         messages: u32,
+        /// How long a copying call or a stream waits in silence before it checks that the peer lives,
+        /// by an empty RDMA write. By default a stream does so after 5 s, and other calls never.
+        keepalive: Duration,
         /// The IP type of service (DSCP × 4) of the data, in both directions. The client decides.
         type_of_service: u8,
         /// The largest MTU to offer or accept, if smaller than the port's.
@@ -115,6 +123,9 @@ impl Options {
                 format!("the MTU cannot be the {mtu}"),
             ));
         }
+        at_most("retry_count", self.retry_count, MOST_RETRIES)?;
+        at_most("rnr_retry_count", self.rnr_retry_count, MOST_RETRIES)?;
+        private_data::<ACCEPT_PRIVATE_DATA>(&self.private_data).map_err(CallError::from)?;
         // Exponent 0 would mean no timeout at all.
         let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
         id.configure(|options| {

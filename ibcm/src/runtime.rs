@@ -135,8 +135,12 @@ impl Runtime {
         let (queue_pair, life) =
             self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);
-        drop(life);
-        if let Some(binding) = self.with(|state, now| state.manager.destroy_id(now, key)) {
+        let binding = self.with(|state, now| {
+            // The application has it as a connection, confirmed or not, so it is no refusal.
+            life.as_ref().map(|_| state.manager.disconnect(now, key));
+            state.manager.destroy_id(now, key)
+        });
+        if let Some(binding) = binding {
             self.host.release(&binding);
         }
     }

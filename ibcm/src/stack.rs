@@ -74,6 +74,7 @@ impl Builder {
     }
 
     /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
+    #[doc(hidden)]
     pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
         self.choices = Some(Box::new(choices));
         self

@@ -178,3 +178,25 @@ fn threads_connect_and_drop_in_waves_and_nothing_is_left() {
     });
     eventually(|| stack.counters().connections + server.counters().connections == 0);
 }
+
+#[test]
+fn a_server_that_leaves_before_the_client_has_confirmed_has_disconnected_and_not_refused() {
+    let (stack, listener) = (soft(), listen(&soft(), &options()));
+    // No resend comes to the rescue.
+    let patient = options().resend_interval(PATIENCE);
+    for _ in 0..20 {
+        let (client, ()) = both(
+            || stack.connect_with(listener.addresses()[0], &patient).unwrap(),
+            || drop(listener.accept().unwrap()),
+        );
+        assert_eq!(client.recv_timeout(PATIENCE / 4).unwrap(), None);
+    }
+}
+
+#[test]
+fn a_listener_with_options_that_no_acceptance_could_have_is_refused() {
+    for wrong in [options().private_data(&[0; 197]), options().retry_count(8)] {
+        let error = soft().listen_with("0.0.0.0:0", &wrong).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+    }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ibcm::datapath::{Failure, Kind};
 use ibcm::{Access, ErrorKind, QueueSizes, Remote};
-use ibcm_tests::{PATIENCE, both, listen, options, pair, pattern, soft};
+use ibcm_tests::{PATIENCE, both, connect, listen, options, pair, pattern, soft};
 
 #[test]
 fn messages_keep_their_order_and_bounds_when_the_reader_is_behind() {
@@ -127,4 +127,24 @@ fn an_unsignalled_request_that_nothing_followed_comes_back_at_the_end() {
     server.close().unwrap();
     assert_eq!(client.next_completion(PATIENCE).unwrap().tag, "last");
     assert_eq!(client.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn a_keepalive_is_not_seen_by_a_live_peer() {
+    let eager = options().keepalive(Duration::from_millis(1));
+    let (client, server) = connect(&soft(), &listen(&soft(), &options()), &eager);
+    assert_eq!(
+        client.recv_timeout(Duration::from_millis(50)).unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
+    client.send(b"first").unwrap();
+    assert_eq!(server.recv().unwrap().unwrap(), b"first");
+}
+
+#[test]
+fn a_read_against_a_depth_of_zero_says_so() {
+    let (client, _server) =
+        connect(&soft(), &listen(&soft(), &options().responder_resources(0)), &options());
+    let error = client.read(Remote::new(0, 0, 1), &mut [0]).unwrap_err();
+    assert!(error.to_string().contains("read depth of 0"), "{error}");
 }

@@ -99,3 +99,14 @@ fn other_protocols_are_told_apart_at_the_handshake() {
     assert_eq!(client.unwrap_err().kind(), ErrorKind::Rejected);
     assert_eq!(server.unwrap_err().kind(), ErrorKind::Protocol);
 }
+
+#[test]
+fn both_ends_may_finish_without_reading_end_of_file() {
+    let (client, server) = streams(&soft(), &soft());
+    let talk = |mut stream: Stream| {
+        stream.write_all(b"last").unwrap();
+        stream.read_exact(&mut [0; 4]).unwrap();
+        stream.finish().unwrap();
+    };
+    both(|| talk(client), || talk(server));
+}

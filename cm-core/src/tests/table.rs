@@ -71,7 +71,7 @@ fn rep_in_each_state() {
 fn rtu_in_each_state() {
     on_message(
         |side, peer| Message::Ready(Confirmation::new(peer.id, side.id)),
-        &[(ReplySent, Established, "Established")],
+        &[(ReplySent, Established, "Established"), (DisconnectSent, DisconnectSent, "DREQ")],
     );
 }
 

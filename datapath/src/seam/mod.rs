@@ -117,7 +117,6 @@ pub struct PartialPost {
 /// a region for a peer only within its bounds and rights, until it is destroyed.
 ///
 /// A caller of any `unsafe` method passes only live handles of the right kind from this device.
-#[expect(clippy::missing_safety_doc, reason = "the trait states it once for all methods")]
 pub unsafe trait Backend: Send + Sync + 'static {
     /// The name that users know it by.
     fn name(&self) -> &str;

@@ -10,7 +10,7 @@ use super::{Id, IdKey, IdState};
 use crate::runtime::{Runtime, flush};
 use crate::{Error, ErrorKind, Result, Terms};
 
-const MOST_RETRIES: u8 = 7;
+pub(crate) const MOST_RETRIES: u8 = 7;
 
 /// What we bring to a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ impl Default for Parameters {
     }
 }
 
-fn at_most(what: &str, value: u8, most: u8) -> Result<u8> {
+pub(crate) fn at_most(what: &str, value: u8, most: u8) -> Result<u8> {
     let excess = || {
         Error::new(ErrorKind::InvalidInput, format!("{what} is {value}, but can be at most {most}"))
     };

@@ -18,6 +18,9 @@ pub use channel::EventChannel;
 pub(crate) use channel::{Signal, take_event};
 pub use event::{Event, EventKind};
 pub use handshake::Parameters;
-pub use ibcm_cm_core::{Choices, Counters, CountingChoices, Dropped};
+pub(crate) use handshake::{MOST_RETRIES, at_most};
+#[doc(hidden)]
+pub use ibcm_cm_core::{Choices, CountingChoices};
+pub use ibcm_cm_core::{Counters, Dropped};
 pub use ibcm_cm_id::{IdKey, IdOptions, IdState};
 pub use id::Id;

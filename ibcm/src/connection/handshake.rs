@@ -72,6 +72,7 @@ impl Handshake {
             path,
             terms,
             timeout,
+            keepalive: options.keepalive,
             confirm_by: Deadline::after(timeout),
         })
     }

@@ -7,7 +7,7 @@ use ibcm_datapath::{Batch, Buffer, Completion, QueuePair};
 
 use super::{Connection, Handshake, Protocol, Queues, Shared};
 use crate::deadline::Deadline;
-use crate::{QueueSizes, Remote, Result};
+use crate::{Error, ErrorKind, QueueSizes, Remote, Result};
 
 /// How many threads can have an operation in flight; more wait their turn.
 const CONCURRENT_CALLS: u32 = 16;
@@ -20,6 +20,7 @@ pub struct Messages(Shared<Mail>);
 
 enum Tag {
     Receive,
+    Probe,
     Call(u64),
 }
 
@@ -35,12 +36,14 @@ struct Mail {
 impl Protocol for Mail {
     type Tag = Tag;
 
+    const PROBE: Tag = Tag::Probe;
+
     fn absorb(&mut self, mut completion: Completion<Tag>, _: &mut QueuePair<Tag>) -> Result<()> {
         match completion.tag {
             Tag::Receive if completion.status.is_ok() => {
                 self.inbox.extend(completion.take_buffer())
             }
-            Tag::Receive => {}
+            Tag::Receive | Tag::Probe => {}
             Tag::Call(call) => {
                 _ = self.outcomes.get_mut(&call).map(|outcome| outcome.insert(completion))
             }
@@ -111,6 +114,10 @@ impl Connection<Messages> {
 
     /// Likewise, but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
     pub fn read_timeout(&self, from: Remote, into: &mut [u8], timeout: Duration) -> Result<()> {
+        if self.terms.initiator_depth == 0 {
+            let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
+            return Err(Error::new(ErrorKind::WrongState, cause).during("read from", self.peer));
+        }
         let read = |batch: &mut Batch<'_, Tag>, buffer, tag| Ok(_ = batch.read(buffer, from, tag)?);
         let buffer = self.buffer(into.len()).and_then(|buffer| self.perform(buffer, timeout, read));
         let buffer = buffer.map_err(|error| error.during("read from", self.peer))?;

@@ -41,6 +41,7 @@ pub struct Connection<Q = Messages> {
     path: Path,
     terms: Terms,
     pub(crate) timeout: Duration,
+    pub(crate) keepalive: Option<Duration>,
     pub(crate) confirm_by: Deadline,
 }
 

@@ -1,6 +1,8 @@
 //! Queues that several threads block on. One sleeps on the device, and the others on it.
 
-use ibcm_datapath::{Bell, Completion, Failure, QueuePair};
+use std::time::Duration;
+
+use ibcm_datapath::{Bell, Completion, Failure, QueuePair, Remote};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::life::End;
@@ -11,6 +13,9 @@ use crate::{Error, Result};
 /// What a connection makes of its completions.
 pub(crate) trait Protocol {
     type Tag;
+
+    /// The tag of a keepalive, which is an empty RDMA write.
+    const PROBE: Self::Tag;
 
     fn absorb(
         &mut self,
@@ -32,6 +37,8 @@ struct Inner<P: Protocol> {
     /// The first error, of which later flushes are only the consequence.
     failure: Option<Error>,
     flushed: bool,
+    /// When the peer will have been quiet for too long, if a call has had to wait.
+    probe_at: Option<Deadline>,
 }
 
 /// What a waiting call sees each time that something has changed.
@@ -47,7 +54,14 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        let inner = Inner { queues, protocol, has_sleeper: false, failure: None, flushed: false };
+        let inner = Inner {
+            queues,
+            protocol,
+            has_sleeper: false,
+            failure: None,
+            flushed: false,
+            probe_at: None,
+        };
         Self { inner: Mutex::new(inner), changed: Condvar::new(), bell }
     }
 
@@ -96,7 +110,8 @@ impl<P: Protocol> Shared<P> {
             if deadline.has_passed() {
                 return Err(Error::late());
             }
-            armed = self.sleep(&mut inner, armed, deadline.or_sooner(confirm_by))?;
+            let probe_at = if can_send { inner.probe(connection.keepalive)? } else { confirm_by };
+            armed = self.sleep(&mut inner, armed, deadline.or_sooner(probe_at))?;
         }
     }
 
@@ -128,6 +143,7 @@ impl<P: Protocol> Shared<P> {
             connection.life.confirm();
         }
         if any {
+            inner.probe_at = None;
             self.changed.notify_all();
         }
     }
@@ -152,6 +168,22 @@ impl<P: Protocol> Shared<P> {
             return Ok(true);
         }
         Ok(false)
+    }
+}
+
+impl<P: Protocol> Inner<P> {
+    /// Only a request finds out that the peer is dead. Returns when to come back.
+    fn probe(&mut self, quiet: Option<Duration>) -> Result<Deadline> {
+        let queue_pair = &mut self.queues.queue_pair;
+        let is_sending = queue_pair.send_room() < queue_pair.sizes().sends as usize;
+        let Some(quiet) = quiet.filter(|_| !is_sending) else { return Ok(Deadline::NEVER) };
+        let due = *self.probe_at.get_or_insert_with(|| Deadline::after(quiet));
+        if due.has_passed() {
+            let mut batch = queue_pair.batch();
+            batch.write((), Remote::default(), P::PROBE)?;
+            batch.submit()?;
+        }
+        Ok(due)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 
 use ibcm_addr::ResolveError;
-use ibcm_cm_id::{CallError, Rejection};
+use ibcm_cm_id::{CallError, IdState, Rejection};
 use ibcm_datapath::{self as datapath, Failure, Refused, Unsubmitted};
 use ibcm_host as host;
 use ibcm_mad::port::UmadError;
@@ -52,6 +52,9 @@ impl From<CallError> for Error {
         match error {
             CallError::PrivateData(_) => Self::new(ErrorKind::InvalidInput, error),
             CallError::Abandoned => Self::new(ErrorKind::Closed, error),
+            CallError::WrongState(IdState::Closed) => {
+                Self::new(ErrorKind::Closed, "the connection has ended, or the peer gave up on it")
+            }
             // Only a shutdown destroys an ID that its owner still holds.
             CallError::Destroyed => Self::stopped(),
             _ => Self::new(ErrorKind::WrongState, error),

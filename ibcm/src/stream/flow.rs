@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+use ibcm_datapath::{Buffer, Completion, Kind, Pool, QueuePair};
 
 use crate::connection::{Handshake, Protocol, Shared};
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
@@ -43,6 +43,8 @@ pub(super) fn foreign(what: &str) -> Error {
 impl Protocol for Flow {
     type Tag = ();
 
+    const PROBE: () = ();
+
     fn absorb(
         &mut self,
         mut completion: Completion<()>,
@@ -53,7 +55,7 @@ impl Protocol for Flow {
             return Ok(());
         }
         match (completion.kind.is_receive(), completion.take_buffer(), completion.immediate) {
-            (false, ..) => self.unacknowledged -= 1,
+            (false, ..) => self.unacknowledged -= u32::from(completion.kind == Kind::Send),
             (true, Some(data), None) if !data.is_empty() && self.flags_received & END == 0 => {
                 self.inbox.push_back(data)
             }
@@ -133,9 +135,7 @@ impl Flow {
         if into.is_empty() || !self.inbox.is_empty() {
             return self.copy_out(into, queue_pair).map(Some);
         }
-        let ended = self.flags_received & END != 0;
-        self.flags_due |= if ended { ALL_READ } else { 0 };
-        Ok(ended.then_some(0))
+        Ok(self.reach_end().then_some(0))
     }
 
     /// Gives `None` if it must wait.
@@ -160,6 +160,13 @@ impl Flow {
         self.credits -= 1;
         self.unacknowledged += 1;
         Ok(Some(count))
+    }
+
+    /// Whether the peer's data is read up to its end. If so, the peer is told.
+    pub fn reach_end(&mut self) -> bool {
+        let reached = self.inbox.is_empty() && self.flags_received & END != 0;
+        self.flags_due |= if reached { ALL_READ } else { 0 };
+        reached
     }
 
     pub fn end(&mut self) {

@@ -19,6 +19,8 @@ use crate::{
 
 /// Both ends put this in their private data.
 const HELLO: &[u8] = b"ibcm stream 1\n";
+/// A side that is out of credits sends nothing, and so would never learn of the peer's death.
+const KEEPALIVE: Duration = Duration::from_secs(5);
 /// How long a drop waits for what was written to reach the peer's device.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -52,7 +54,12 @@ impl Stack {
 impl Listener {
     /// Waits for a client that asks for a byte stream, and refuses any others meanwhile.
     pub fn accept_stream(&self) -> Result<Stream> {
-        self.first_accepted(Duration::MAX, Request::accept_stream)
+        self.accept_stream_timeout(Duration::MAX)
+    }
+
+    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn accept_stream_timeout(&self, timeout: Duration) -> Result<Stream> {
+        self.first_accepted(timeout, Request::accept_stream)
     }
 }
 
@@ -70,7 +77,8 @@ impl Request {
 }
 
 impl Stream {
-    fn new(connection: Connection<Shared<Flow>>) -> Self {
+    fn new(mut connection: Connection<Shared<Flow>>) -> Self {
+        connection.keepalive = connection.keepalive.or(Some(KEEPALIVE));
         Self { connection, timeout: Mutex::new(Duration::MAX) }
     }
 
@@ -97,8 +105,11 @@ impl Stream {
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
     pub fn finish(&self) -> Result<()> {
-        self.shutdown_write()?;
-        self.wait_all_read()
+        self.connection.queues.change(Flow::end);
+        self.wait("write to", |flow, _, _| {
+            flow.reach_end();
+            Ok(flow.peer_has_read_all().then_some(()))
+        })
     }
 
     /// Waits until some thread has ended the writing half, and the peer's application has read up
@@ -107,12 +118,15 @@ impl Stream {
         self.wait("write to", |flow, _, _| Ok(flow.peer_has_read_all().then_some(())))
     }
 
-    /// What dropping it does, for a stream that other threads still hold.
-    pub fn close(&self) {
+    /// What dropping it does, but with the outcome.
+    pub fn close(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
-        let _nobody_to_tell =
-            self.wait_by(Deadline::after(LINGER), |flow, _, _| Ok(flow.is_settled().then_some(())));
+        let settled = self.wait_by(Deadline::after(LINGER), |flow, _, _| {
+            flow.reach_end();
+            Ok(flow.is_settled().then_some(()))
+        });
         self.abort();
+        settled.map_err(|error| error.during("disconnect from", self.peer_address()))
     }
 
     /// Ends both halves at once. The peer gets an error in place of end of file, so that it cannot
@@ -195,7 +209,7 @@ impl io::Write for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.close();
+            let _nobody_to_tell = self.close();
         }
     }
 }

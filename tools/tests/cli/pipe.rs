@@ -54,3 +54,10 @@ fn output_that_cannot_be_written_fails_the_sender_too() {
     server.finish().fails_with("cannot write standard output");
     client.finish().fails_with("closed before the stream's end");
 }
+
+#[test]
+fn a_peer_that_is_killed_is_noticed_with_nothing_to_send() {
+    let (server, client) = talking();
+    client.signal(Signal::KILL);
+    server.finish().fails_with("the peer is dead or out of reach");
+}

@@ -53,6 +53,11 @@ fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
         done.send(run(&shared, command)).ok();
     })?;
     if signals.forever().next().is_some() {
+        // Even saying goodbye can block, on a log that nobody reads.
+        let _watchdog = thread::Builder::new().spawn(|| {
+            thread::sleep(4 * GRACE);
+            std::process::exit(1)
+        });
         context.stop();
     }
     outcome.recv_timeout(GRACE).unwrap_or(Err(Failure::Interrupted))

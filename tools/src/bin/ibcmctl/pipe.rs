@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use ibcm::{Options, Stream, Target};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde_json::json;
 
 use crate::tuning::Tuning;
@@ -39,21 +39,22 @@ fn carry(context: &Context, stream: Stream) -> Result<()> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let typing = input.is_terminal() && output.is_terminal();
     let bar = if context.wants_json() || typing { ProgressBar::hidden() } else { bar_for(&input) };
+    let output = Screen { bar: output.is_terminal().then(|| bar.clone()), output };
     let pipe = Arc::new(Pipe { stream, bar, sent: 0.into(), received: 0.into() });
 
     // Either may be stuck in a pipe when the other fails, so neither is joined.
     let (report, reports) = mpsc::channel();
-    let start = |work: fn(&Pipe, File) -> Result<()>, file: File| {
-        let (pipe, report) = (pipe.clone(), report.clone());
-        thread::Builder::new().spawn(move || report.send(work(&pipe, file)))
-    };
-    let started = start(Pipe::send, input).and_then(|_| start(Pipe::receive, output));
+    let (sender, receiver, sent) = (pipe.clone(), pipe.clone(), report.clone());
+    let started = thread::Builder::new()
+        .spawn(move || sent.send(sender.send(input)))
+        .and_then(|_| thread::Builder::new().spawn(move || report.send(receiver.receive(output))));
     let outcome =
         started.map_err(Failure::from).and_then(|_| reports.iter().take(2).collect::<Result<()>>());
     pipe.bar.finish_and_clear();
     outcome.inspect_err(|_| pipe.stream.abort())?;
 
-    pipe.stream.close();
+    // The peer has all, and may have left already.
+    pipe.stream.close().ok();
     let (sent, received) = (pipe.sent.load(Relaxed), pipe.received.load(Relaxed));
     if context.wants_json() || io::stderr().is_terminal() {
         let peer = pipe.stream.peer_address().to_string();
@@ -76,6 +77,26 @@ fn bar_for(mut input: &File) -> ProgressBar {
     bar.with_style(ProgressStyle::with_template(template).expect("both templates are valid"))
 }
 
+/// Standard output. On a terminal, its first byte ends the bar, which would wipe out the text.
+struct Screen {
+    output: File,
+    bar: Option<ProgressBar>,
+}
+
+impl Write for Screen {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
+        self.output.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.output.flush()
+    }
+}
+
 impl Pipe {
     fn send(&self, input: File) -> Result<()> {
         let unreadable = |cause| Failure::Terminal("read standard input", cause);
@@ -83,7 +104,7 @@ impl Pipe {
         Ok(self.stream.shutdown_write()?)
     }
 
-    fn receive(&self, output: File) -> Result<()> {
+    fn receive(&self, output: Screen) -> Result<()> {
         let unwritable = |cause| Failure::Terminal("write standard output", cause);
         self.copy((&self.stream, Failure::from), (output, unwritable), &self.received)?;
         Ok(self.stream.wait_all_read()?)

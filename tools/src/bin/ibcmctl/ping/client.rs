@@ -95,7 +95,7 @@ impl<'a> Pinger<'a> {
             advertise(self.connection, memory.remote(), timeout)?;
             next_advert(self.connection, timeout)?.ok_or_else(|| {
                 Failure::Peer(format!(
-                    "{peer} disconnected during ping {sequence}; if it is rping, check its -S and -C"
+                    "{peer} disconnected during ping {sequence}; see its log, and for rping its -S and -C"
                 ))
             })?;
         }

@@ -12,10 +12,12 @@ use crate::{Context, Failure, Result};
 
 /// Each has a thread, and up to [`LARGEST_PING`] bytes of locked memory.
 const MOST_CLIENTS: usize = 1024;
+/// So that a client which was killed gives up its seat.
+const KEEPALIVE: Duration = Duration::from_secs(10);
 const PATIENT: Duration = Duration::MAX;
 
 pub fn run(context: &Context, address: &Target, options: &Options) -> Result<()> {
-    let listener = context.listen(address, options)?;
+    let listener = context.listen(address, &options.clone().keepalive(KEEPALIVE))?;
     let seats = Arc::new(());
     thread::scope(|scope| {
         loop {
