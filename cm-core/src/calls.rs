@@ -6,7 +6,7 @@ use ibcm_mad::cm::{
     AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
     Request, RequestedPath, Transport,
 };
-use ibcm_mad::{CommId, Lid, Path, Qpn, ServiceId, Timeout};
+use ibcm_mad::{CommId, Lid, Path, Psn, Qpn, ServiceId, Timeout};
 
 use crate::connection::{Connection, Peer};
 use crate::timers::bounded;
@@ -22,6 +22,8 @@ pub struct Proposal {
     pub service_id: ServiceId,
     /// Our queue pair.
     pub qpn: Qpn,
+    /// The PSN that it expects first, unless that is left to chance.
+    pub psn: Option<Psn>,
     /// What we offer.
     pub depths: ReadDepths,
     /// Resends after a missing ACK, for both queue pairs.
@@ -96,7 +98,7 @@ pub(crate) fn rejection(
 impl Endpoint {
     /// Sends REQ.
     pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
-        let psn = self.choices.psn();
+        let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
         let retry_count = proposal.retry_count.min(MOST_RETRIES);
         let max_cm_retries = proposal.max_cm_retries.min(MOST_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
@@ -192,6 +194,12 @@ impl Endpoint {
     /// Sets the read depths that our queue pair and our reply will have, in place of the request's.
     pub fn set_depths(&mut self, id: CommId, depths: ReadDepths) -> Result<(), WrongState> {
         self.in_state(id, State::RequestReceived)?.depths = depths;
+        Ok(())
+    }
+
+    /// Sets the PSN that our queue pair expects first, before accepting.
+    pub fn set_psn(&mut self, id: CommId, psn: Psn) -> Result<(), WrongState> {
+        self.in_state(id, State::RequestReceived)?.psn = psn;
         Ok(())
     }
 

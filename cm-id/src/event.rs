@@ -3,8 +3,8 @@
 use std::fmt;
 
 use ibcm_cm_core::ReadDepths;
-use ibcm_mad::Qpn;
 use ibcm_mad::cm::{IpHeader, Reject, RejectReason, Reply, Request};
+use ibcm_mad::{Psn, Qpn};
 
 use crate::IdKey;
 
@@ -17,6 +17,8 @@ use crate::IdKey;
 pub struct Terms {
     /// That end's queue pair.
     pub qpn: Qpn,
+    /// In an event, the PSN from which we send.
+    pub psn: Psn,
     /// How many RDMA reads and atomics we serve at once.
     pub responder_resources: u8,
     /// How many RDMA reads and atomics we have outstanding.
@@ -38,6 +40,7 @@ impl Terms {
         let ReadDepths { responder_resources, initiator_depth } = ReadDepths::answering(request);
         Self {
             qpn: request.qpn,
+            psn: request.starting_psn,
             responder_resources,
             initiator_depth,
             retry_count: request.retry_count,
@@ -52,6 +55,7 @@ impl Terms {
         let ReadDepths { responder_resources, initiator_depth } = ReadDepths::following(reply);
         Self {
             qpn: reply.qpn,
+            psn: reply.starting_psn,
             responder_resources,
             initiator_depth,
             retry_count: 0,

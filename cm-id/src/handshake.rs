@@ -22,6 +22,7 @@ impl<F> Manager<F> {
         id.proposal = Some(Box::new(Proposal {
             service_id: service_id(peer.port()),
             qpn: terms.qpn,
+            psn: id.options.psn,
             depths: terms.depths(),
             retry_count: terms.retry_count,
             rnr_retry_count: terms.rnr_retry_count,
@@ -57,6 +58,7 @@ impl<F> Manager<F> {
     /// Accepts a request. The queue pair must be in RTS, as data may follow at once.
     pub fn accept(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
         let acceptance = acceptance(terms)?;
+        self.apply_psn(key);
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
             endpoint.set_depths(connection, terms.depths())?;
             endpoint.accept(now, connection, &acceptance)
@@ -127,6 +129,7 @@ impl<F> Manager<F> {
     /// What moves the ID's queue pair to INIT, RTR or RTS. INIT is known once the address is, but
     /// gives the peer no rights until the handshake has begun: apply it again before RTR.
     pub fn qp_attributes(&mut self, key: IdKey, state: QpState) -> Result<QpAttributes, CallError> {
+        self.apply_psn(key);
         let id = self.ids.get(&key).ok_or(CallError::Destroyed)?;
         let Some(connection) = id.connection else {
             let port = id
@@ -148,6 +151,15 @@ impl<F> Manager<F> {
         attributes.ack_timeout =
             attributes.ack_timeout.map(|agreed| id.options.ack_timeout.unwrap_or(agreed));
         Ok(attributes)
+    }
+
+    /// A request's PSN is picked on arrival, before the application can ask for its own.
+    fn apply_psn(&mut self, key: IdKey) {
+        if let Some((psn, connection)) =
+            self.ids.get(&key).and_then(|id| id.options.psn.zip(id.connection))
+        {
+            let _too_late_once_announced = self.endpoint.set_psn(connection, psn);
+        }
     }
 
     /// Makes a call on the connection of an ID that is in one of the states `from`.

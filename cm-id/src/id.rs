@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use ibcm_cm_core::{Link, Proposal};
 use ibcm_mad::cm::PrivateDataTooLong;
-use ibcm_mad::{CommId, Mtu, RnrTimer, Timeout};
+use ibcm_mad::{CommId, Mtu, Psn, RnrTimer, Timeout};
 
 use crate::{Binding, ChannelKey, Event, Resolution};
 
@@ -61,6 +61,9 @@ pub struct IdOptions {
     pub ack_timeout: Option<Timeout>,
     /// The pause that we ask for when no receive is posted. As on Linux, 655 ms.
     pub rnr_timer: RnrTimer,
+    /// The PSN that we announce, from which the peer then sends. Leave it to chance, unless a queue
+    /// pair of another library can only expect a fixed one.
+    pub psn: Option<Psn>,
     /// How long either end waits to resend a CM message. As on Linux, 4.3 s. The requester decides.
     pub cm_timeout: Timeout,
     /// How often they do so, at most 15. The requester decides.
@@ -74,6 +77,7 @@ impl Default for IdOptions {
             mtu: None,
             ack_timeout: None,
             rnr_timer: RnrTimer::default(),
+            psn: None,
             cm_timeout: Timeout::from_exponent(20),
             max_cm_retries: 15,
         }

@@ -1,12 +1,16 @@
 //! Devices and their protection domains.
 
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, mem};
 
 use ibcm_mad::Access;
 
+use crate::owned::{Keeper, Owned};
 use crate::seam::{Backend, Handle, Limits, Object};
-use crate::{Buffer, Error, Exposed, Pool, Result};
+use crate::verbs::Verbs;
+use crate::{Buffer, Error, Exposed, Memory, Pool, Result};
 
 /// An open RDMA device. Clones are equal, and it closes after everything made on it.
 #[derive(Clone)]
@@ -15,10 +19,32 @@ pub struct Device(Arc<dyn Backend>);
 impl Device {
     /// Opens the kernel's device of this name, such as `mlx5_0`, through libibverbs.
     pub fn open_verbs(name: &str) -> Result<Self> {
-        Ok(Self(Arc::new(crate::verbs::Verbs::open(name)?)))
+        Ok(Self(Arc::new(Verbs::open(name)?)))
+    }
+
+    /// Uses an `ibv_context` that was opened elsewhere, and leaves closing it to its owner.
+    ///
+    /// # Safety
+    ///
+    /// It is of the system's `libibverbs.so.1`, and stays open until this device and everything
+    /// made on it are dropped.
+    pub unsafe fn from_raw(context: NonNull<c_void>) -> Result<Self> {
+        // SAFETY: the caller's promise is the same.
+        Ok(Self(Arc::new(unsafe { Verbs::borrow(context.cast().as_ptr()) }?)))
+    }
+
+    /// Its `ibv_context`, which is open while it lives. A soft device has none.
+    pub fn as_raw(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.0.verbs_context()?.pointer())
+    }
+
+    /// One of its objects as libibverbs has it.
+    pub(crate) fn raw(&self, object: Handle) -> Option<NonNull<c_void>> {
+        self.as_raw().and(NonNull::new(object.pointer()))
     }
 
     /// Wraps any other back end, such as the soft device.
+    #[doc(hidden)]
     pub fn from_backend(backend: Arc<dyn Backend>) -> Self {
         Self(backend)
     }
@@ -38,7 +64,7 @@ impl Device {
         let handle = self.0.create_domain();
         let handle = handle.map_err(|cause| Error::system("make a protection domain", cause))?;
         // SAFETY: the handle is new, and of this kind and device.
-        Ok(Domain(Arc::new(unsafe { Owned::new(self, Object::Domain, handle, ()) })))
+        Ok(Domain(Arc::new(unsafe { Owned::new(self, Object::Domain, handle, None) })))
     }
 
     #[inline]
@@ -63,7 +89,7 @@ impl fmt::Debug for Device {
 
 /// A protection domain: a queue pair, and its peer, reach only the memory of its own domain.
 #[derive(Clone)]
-pub struct Domain(Arc<Owned<()>>);
+pub struct Domain(Arc<Owned<Option<Keeper>>>);
 
 impl Domain {
     /// The device that it was made on.
@@ -77,6 +103,11 @@ impl Domain {
         Pool::new(self, count, size)
     }
 
+    /// Registers your own memory as such a pool, cut into as many buffers of `size` bytes as fit.
+    pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
+        Pool::in_memory(self, memory, size)
+    }
+
     /// Registers one zeroed buffer, as a region of its own. A pool is far cheaper for many.
     pub fn buffer(&self, size: usize) -> Result<Buffer> {
         self.pool(1, size)?.take()
@@ -85,6 +116,24 @@ impl Domain {
     /// Registers zeroed memory that any peer of this domain may reach, given its key.
     pub fn expose(&self, length: usize, access: Access) -> Result<Exposed> {
         Exposed::new(self, length, access)
+    }
+
+    /// Likewise for your own memory, whose address and length must be multiples of 8.
+    pub fn expose_memory(&self, memory: Memory, access: Access) -> Result<Exposed> {
+        Exposed::of_memory(self, memory, access)
+    }
+
+    /// Its `ibv_pd`, which lives as long as it does. A soft device's has none.
+    pub fn as_raw(&self) -> Option<NonNull<c_void>> {
+        self.device().raw(self.handle())
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a domain of `device`, and outlives this and everything made in it.
+    pub(crate) unsafe fn borrowed(device: &Device, handle: Handle, keeper: Keeper) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self(Arc::new(unsafe { Owned::borrowed(device, handle, Some(keeper)) }))
     }
 
     pub(crate) fn handle(&self) -> Handle {
@@ -104,44 +153,5 @@ impl Eq for Domain {}
 impl fmt::Debug for Domain {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Domain").field(self.device()).field(&self.handle()).finish()
-    }
-}
-
-/// An object of a device, with whatever must outlive it.
-/// If the device fails to destroy the object, all of that is leaked.
-pub(crate) struct Owned<Needs> {
-    kind: Object,
-    handle: Handle,
-    held: mem::ManuallyDrop<(Needs, Device)>,
-}
-
-impl<Needs> Owned<Needs> {
-    /// # Safety
-    ///
-    /// `handle` is a live `kind` of `device`, which nothing else destroys.
-    pub unsafe fn new(device: &Device, kind: Object, handle: Handle, needs: Needs) -> Self {
-        Self { kind, handle, held: mem::ManuallyDrop::new((needs, device.clone())) }
-    }
-
-    pub fn handle(&self) -> Handle {
-        self.handle
-    }
-
-    pub fn needs(&self) -> &Needs {
-        &self.held.0
-    }
-
-    pub fn device(&self) -> &Device {
-        &self.held.1
-    }
-}
-
-impl<Needs> Drop for Owned<Needs> {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and each object that refers to it keeps us alive.
-        if unsafe { self.device().backend().destroy(self.kind, self.handle) }.is_ok() {
-            // SAFETY: nothing uses the field after this.
-            unsafe { mem::ManuallyDrop::drop(&mut self.held) }
-        }
     }
 }

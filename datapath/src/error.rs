@@ -40,6 +40,24 @@ pub enum Error {
     OutOfRange { what: &'static str, value: u64, least: u32, most: u32 },
     #[error("{length} bytes at offset {offset} do not fit in {size} bytes")]
     OutOfBounds { offset: u64, length: u64, size: u64 },
+    #[error("{need}")]
+    Misaligned { need: &'static str },
+    #[error(
+        "cannot map {pages} huge pages of 2 MiB: {cause}; set more aside with `sysctl vm.nr_hugepages`"
+    )]
+    NoHugePages { pages: usize, cause: io::Error },
+    #[error("the device has no {0}")]
+    Unsupported(&'static str),
+    #[error(
+        "all {count} loans of the queue pair are out; poll for one, or raise `QueueSizes::loans`"
+    )]
+    NoLoanLeft { count: u32 },
+    #[error("the {0} belongs to another queue; use it where it was made")]
+    Foreign(&'static str),
+    #[error("the queue pair takes its receives from a shared queue; post them there")]
+    ReceivesAreShared,
+    #[error("threads can share only a queue pair with queues of its own, before it sends or lends")]
+    CannotShare,
     #[error("all {count} buffers of the pool are in use; drop one, or make a larger pool")]
     PoolEmpty { count: usize },
     #[error("the queue is full, with {depth} requests; poll for completions, or make it deeper")]

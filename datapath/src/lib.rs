@@ -36,9 +36,11 @@
 mod completion;
 mod device;
 mod error;
+mod lending;
+mod lock_free;
 mod memory;
+mod owned;
 mod queue_pair;
-mod ring;
 // These two are for ibcm's own crates, and may change.
 #[doc(hidden)]
 pub mod seam;
@@ -51,8 +53,12 @@ pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Ki
 pub use device::{Device, Domain};
 pub use error::{Error, Result};
 pub use ibcm_mad::Access;
-pub use memory::{Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Pool, Remote};
+pub use lending::{Loan, Window};
+pub use memory::{
+    Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
+};
 pub use queue_pair::{
-    Batch, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused, Staged, StagedRead, Unsubmitted,
+    Batch, Operation, Poster, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused,
+    SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
 };
 pub use seam::Limits;

@@ -43,7 +43,9 @@ pub use connection::{Connection, Messages, Queues};
 pub use error::{Error, ErrorKind, Result};
 pub use ibcm_cm_id::{Rejection, Terms};
 pub use ibcm_datapath as datapath;
-pub use ibcm_datapath::{Access, Buffer, Completion, Domain, Exposed, Pool, QueueSizes, Remote};
+pub use ibcm_datapath::{
+    Access, Buffer, Completion, Domain, Exposed, Loan, Memory, Pool, QueueSizes, Remote,
+};
 pub use ibcm_host::{Devices, Error as PortError, PortReport};
 pub use ibcm_mad as mad;
 pub use ibcm_mad::Mtu;

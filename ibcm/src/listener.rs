@@ -1,6 +1,7 @@
 //! The server's side: from a port to a connection.
 
 use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use ibcm_datapath::QpControl;
@@ -68,6 +69,11 @@ impl Listener {
         let all = self.channel.stack().addresses().into_iter();
         let covered = all.filter(|&ip| ibcm_cm_id::covers(self.address.ip(), ip));
         covered.map(|ip| (ip, self.address.port()).into()).collect()
+    }
+
+    /// For poll or epoll: it is readable while a request waits, or once the stack has stopped.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.channel.descriptor()
     }
 
     /// Waits for a request and [accepts](Request::accept) it, passing over those that were given up.

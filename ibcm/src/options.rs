@@ -6,7 +6,7 @@ use std::time::Duration;
 use ibcm_cm_id::CallError;
 use ibcm_datapath::Limits;
 use ibcm_mad::cm::private_data;
-use ibcm_mad::{RnrTimer, Timeout};
+use ibcm_mad::{Psn, RnrTimer, Timeout};
 
 use crate::cm::{Id, MOST_RETRIES, Parameters, at_most};
 use crate::{Error, ErrorKind, Mtu, Result, Terms};
@@ -36,6 +36,7 @@ pub struct Options {
     responder_resources: Option<u8>,
     initiator_depth: Option<u8>,
     resend_interval: Option<Duration>,
+    psn: Option<Psn>,
 }
 
 impl Default for Options {
@@ -57,6 +58,7 @@ impl Default for Options {
             responder_resources: None,
             initiator_depth: None,
             resend_interval: None,
+            psn: None,
         }
     }
 }
@@ -114,6 +116,9 @@ impl Options {
         /// How long either end waits to resend a lost CM message, up to 15 times; 4.3 s by default,
         /// as on Linux. The client decides, and adds the path's round trip to its own wait.
         resend_interval: Duration,
+        /// The PSN from which the peer is to send. Leave it to chance, which makes forging harder,
+        /// unless the peer's library can only send from a fixed one.
+        psn: Psn,
     }
 
     pub(crate) fn configure(&self, id: &Id) -> Result<()> {
@@ -131,6 +136,7 @@ impl Options {
         id.configure(|options| {
             options.type_of_service = self.type_of_service;
             options.mtu = self.mtu;
+            options.psn = self.psn;
             options.ack_timeout = self.ack_timeout.map(finite);
             options.rnr_timer = RnrTimer::at_least(self.rnr_delay);
             options.cm_timeout = self.resend_interval.map_or(options.cm_timeout, Timeout::at_least);

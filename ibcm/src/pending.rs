@@ -1,6 +1,6 @@
 //! The step between making the queues and the handshake.
 
-use ibcm_datapath::{Buffers, Refused};
+use ibcm_datapath::{Buffers, QueuePair, Refused};
 
 use crate::Queues;
 
@@ -27,6 +27,11 @@ impl<Side, Q> Pending<Side, Q> {
 }
 
 impl<Side, T> Pending<Side, Queues<T>> {
+    /// The queue pair, for all else that it can do.
+    pub fn queue_pair(&mut self) -> &mut QueuePair<T> {
+        &mut self.queues.queue_pair
+    }
+
     /// Posts a receive, so that the peer's first message finds one.
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         self.queues.queue_pair.post_recv(buffers, tag)

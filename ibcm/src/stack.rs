@@ -12,7 +12,7 @@ use ibcm_mad::port::{GidKind, MadPort};
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
 use crate::runtime::Runtime;
-use crate::{Devices, Error, PortReport, Result};
+use crate::{Devices, Domain, Error, ErrorKind, PortReport, Result};
 
 /// Queue pair transitions are slow on hardware, so one of them must not hold up every disconnect.
 const WORKERS: usize = 2;
@@ -158,6 +158,17 @@ impl Stack {
         addresses
     }
 
+    /// The protection domain that connections at this local address get. With it, pools and shared
+    /// queues can be made before the first of them.
+    pub fn domain(&self, local: IpAddr) -> Result<Domain> {
+        if local.is_unspecified() {
+            return Err(Error::new(ErrorKind::InvalidInput, "a wildcard names no device"));
+        }
+        let id = self.event_channel().create_id()?;
+        id.bind((local, 0).into())?;
+        id.domain()
+    }
+
     /// Makes a channel for IDs of your own.
     pub fn event_channel(&self) -> EventChannel {
         EventChannel::new(self)
@@ -172,7 +183,7 @@ impl Stack {
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.
-    /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`](crate::ErrorKind).
+    /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`].
     pub fn shut_down(&self) {
         self.runtime().shut_down();
     }
@@ -184,7 +195,7 @@ impl Stack {
     pub(crate) fn require_same(&self, other: &Self) -> Result<()> {
         let same = Arc::ptr_eq(&self.0, &other.0);
         same.then_some(()).ok_or_else(|| {
-            Error::new(crate::ErrorKind::InvalidInput, "the channel belongs to another stack")
+            Error::new(ErrorKind::InvalidInput, "the channel belongs to another stack")
         })
     }
 }

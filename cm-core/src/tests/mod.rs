@@ -71,6 +71,7 @@ fn link(from: u8, to: u8) -> Link {
 /// No two of its numbers are equal, nor equal to one of [`acceptance`].
 fn proposal() -> Proposal {
     Proposal {
+        psn: None,
         service_id: ServiceId(1),
         qpn: Qpn(0xc1),
         depths: ReadDepths { responder_resources: 8, initiator_depth: 9 },

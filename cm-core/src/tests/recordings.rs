@@ -36,6 +36,7 @@ fn client_of(mads: &[CmMad]) -> Side {
     client.link.path.flow_label = request.primary.flow_label;
     let Request { responder_resources, initiator_depth, .. } = *request;
     let proposal = Proposal {
+        psn: None,
         service_id: request.service_id,
         qpn: request.qpn,
         depths: ReadDepths { responder_resources, initiator_depth },

@@ -8,7 +8,7 @@ use std::time::Instant;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
-use crate::device::Owned;
+use crate::owned::Owned;
 use crate::seam::{Handle, Object};
 use crate::{Device, Error, Result};
 
@@ -87,6 +87,12 @@ impl Bell {
         }
     }
 
+    pub(crate) fn arm(&self) -> Result<()> {
+        // SAFETY: we keep the queue alive.
+        unsafe { self.device().backend().arm(self.queue()) }
+            .map_err(|cause| Error::system("arm a completion queue", cause))
+    }
+
     /// Wakes the sleeper, or else the next one.
     pub fn ring(&self) {
         let _full_means_rung = rustix::io::write(&self.0.rings, &1u64.to_ne_bytes());
@@ -108,6 +114,14 @@ impl Bell {
         self.0.queue.handle()
     }
 }
+
+impl PartialEq for Bell {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Bell {}
 
 impl fmt::Debug for Bell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,10 +1,17 @@
 //! How requests end: completions, the queue that yields them, and the bell that announces them.
 
 mod bell;
+mod lane;
+mod notice;
 mod outcome;
 mod queue;
-pub(crate) mod route;
+mod route;
+mod slot;
 
 pub use bell::{Bell, Wake};
+pub(crate) use lane::Lane;
+pub(crate) use notice::{Mailbox, Notice};
 pub use outcome::{Completion, Failure, Kind};
 pub use queue::{CompletionQueue, Completions};
+pub(crate) use route::{Ended, Route, SharedRoute};
+pub(crate) use slot::{Concerns, Slot};

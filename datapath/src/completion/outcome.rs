@@ -21,11 +21,32 @@ pub struct Completion<T> {
     pub length: usize,
     /// The immediate data that a receive brought, in host order.
     pub immediate: Option<u32>,
+    /// The key of ours that a receive's message invalidated.
+    pub invalidated: Option<u32>,
     /// Its buffers, whatever the status. A receive's are cut to the bytes that came.
     pub buffers: Buffers,
 }
 
 impl<T> Completion<T> {
+    #[inline]
+    pub(crate) fn new(
+        tag: T,
+        kind: Kind,
+        qpn: Qpn,
+        buffers: Buffers,
+        outcome: Result<u32, Failure>,
+    ) -> Self {
+        let (status, length) = (outcome.map(drop), outcome.unwrap_or(0) as usize);
+        Self { tag, status, kind, qpn, length, immediate: None, invalidated: None, buffers }
+    }
+
+    /// What an atomic operation found, before it changed anything.
+    pub fn fetched(&self) -> Option<u64> {
+        let bytes =
+            self.buffers.first().filter(|_| self.kind == Kind::Atomic && self.status.is_ok());
+        Some(u64::from_ne_bytes(*bytes?.first_chunk()?))
+    }
+
     /// Takes out the last buffer, which for most requests is the only one.
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         self.buffers.pop()
@@ -47,6 +68,14 @@ pub enum Kind {
     /// A receive that a peer's write with immediate data used up. Its buffers come back empty,
     /// and the length is that of the write.
     ReceiveOfWrite,
+    /// A fetch-and-add, or a compare-and-swap.
+    Atomic,
+    /// A loan, whose key is now dead. Its length is that of the buffer, whatever the peer did.
+    Loan,
+    /// The binding of a window.
+    Bind,
+    /// The invalidation of a window.
+    Invalidate,
 }
 
 impl Kind {

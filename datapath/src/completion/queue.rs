@@ -1,15 +1,16 @@
 //! The completion queue: takes the device's completions, and hands back what they end.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use crossbeam_queue::SegQueue;
+use ibcm_mad::Qpn;
 use slab::Slab;
 
-use super::route::{Lane, Mailbox, Notice, Route};
-use super::{Bell, Completion};
-use crate::seam::WorkCompletion;
+use super::{Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute};
+use crate::seam::{WorkCompletion, status};
 use crate::{Device, Error, Result};
 
 /// How many completions one call to the device fetches.
@@ -23,6 +24,10 @@ pub struct CompletionQueue<T> {
     entries: u32,
     free_entries: u32,
     routes: Slab<Route<T>>,
+    shared: Slab<SharedRoute<T>>,
+    /// Each queue pair's route. A shared receive's completion names it by number only.
+    by_number: HashMap<Qpn, usize>,
+    ended: Ended<T>,
     generation: u32,
     fetched: Box<[WorkCompletion; FETCH]>,
     /// `fetched[cursor..end]` is still to be handed out.
@@ -38,8 +43,10 @@ pub struct CompletionQueue<T> {
 enum Source {
     /// `fetched[cursor]`, which the route with this index awaits.
     Fetched(usize),
-    /// The route with this index, whose queue pair is destroyed.
-    Leftover(usize),
+    /// `fetched[cursor]`, for the shared receive queue with this index.
+    Shared(usize),
+    /// `ended`.
+    Ended,
 }
 
 impl<T> CompletionQueue<T> {
@@ -52,6 +59,9 @@ impl<T> CompletionQueue<T> {
             entries,
             free_entries: entries,
             routes: Slab::new(),
+            shared: Slab::new(),
+            by_number: HashMap::new(),
+            ended: Ended::new(),
             generation: 0,
             fetched: Box::default(),
             cursor: 0,
@@ -80,9 +90,7 @@ impl<T> CompletionQueue<T> {
         if let Some(cause) = self.failure.take() {
             return Err(Error::system("poll a completion queue", cause));
         }
-        // SAFETY: the bell keeps the queue alive.
-        unsafe { self.device().backend().arm(self.bell.queue()) }
-            .map_err(|cause| Error::system("arm a completion queue", cause))
+        self.bell.arm()
     }
 
     /// Sleeps until `poll` has a completion, and returns false if the timeout came first.
@@ -107,23 +115,36 @@ impl<T> CompletionQueue<T> {
         self.bell.clone()
     }
 
-    /// Finds the lane for a queue pair that can fill `needed` entries, if they are free.
-    pub(crate) fn next_lane(&mut self, needed: u32) -> Result<Lane> {
+    /// Finds the lane for a queue pair or shared queue that can fill `needed` entries, if they are free.
+    pub(crate) fn next_lane(&mut self, needed: u32, is_shared: bool) -> Result<Lane> {
         // Frees the entries of queue pairs that have ended.
         self.find();
-        let index = self.routes.vacant_key();
+        let index = if is_shared { self.shared.vacant_key() } else { self.routes.vacant_key() };
         let free = if index < Lane::ROUTES { self.free_entries } else { 0 };
         if needed > free {
             return Err(Error::CompletionQueueTooSmall { needed, free });
         }
         self.generation = self.generation.wrapping_add(1);
-        Ok(Lane::new(index, self.generation))
+        let lane = Lane::new(index, self.generation);
+        Ok(if is_shared { lane.shared() } else { lane })
     }
 
     /// Adds the route for the lane that `next_lane` has just given.
     pub(crate) fn add_route(&mut self, route: Route<T>) {
         self.free_entries -= route.entries;
-        self.routes.insert(route);
+        self.ended.reserve(route.ledger.count() as usize);
+        self.by_number.insert(route.qpn, self.routes.insert(route));
+    }
+
+    /// Likewise.
+    pub(crate) fn add_shared_route(&mut self, route: SharedRoute<T>) {
+        self.free_entries -= route.slots.count();
+        self.shared.insert(route);
+    }
+
+    /// Whether it has one queue pair, and nothing of any other queue.
+    pub(crate) fn has_one_queue_pair(&self) -> bool {
+        self.routes.len() == 1 && self.shared.is_empty() && self.ended.is_empty()
     }
 
     pub(crate) fn mailbox(&self) -> Mailbox {
@@ -132,22 +153,36 @@ impl<T> CompletionQueue<T> {
 
     #[inline]
     fn find(&mut self) -> Option<Source> {
-        loop {
+        while self.ended.is_empty() {
             while self.cursor < self.end {
                 let id = self.fetched[self.cursor].id;
                 let index = Lane::of(id).index();
                 if self.routes.get(index).is_some_and(|route| route.awaits(id)) {
                     return Some(Source::Fetched(index));
                 }
+                if self.shared.get(index).is_some_and(|route| route.lane == Lane::of(id)) {
+                    return Some(Source::Shared(index));
+                }
                 self.cursor += 1;
             }
             if self.notice.is_some() || !self.notices.is_empty() {
-                if let Some(source) = self.attend_to_notice() {
-                    return Some(source);
-                }
+                self.attend_to_notice();
             } else if self.fetch() == 0 {
                 return None;
             }
+        }
+        Some(Source::Ended)
+    }
+
+    fn complete_shared(&mut self, index: usize) -> Option<Completion<T>> {
+        let work = &self.fetched[self.cursor];
+        self.cursor += 1;
+        let slot = self.shared[index].slots.take(work.id as u32, SharedRoute::<T>::STAMP)?;
+        let (qpn, failed) = (Qpn(work.qpn), work.status != status::SUCCESS);
+        match self.by_number.get(&qpn) {
+            Some(&route) => self.routes[route].settle(slot, work, failed, &mut self.ended),
+            None if failed => slot.fail(qpn, Failure::from_code(work.status)),
+            None => slot.succeed(qpn, work),
         }
     }
 
@@ -166,24 +201,48 @@ impl<T> CompletionQueue<T> {
 
     /// Takes one step with the oldest notice. Everything fetched has been handed out.
     #[cold]
-    fn attend_to_notice(&mut self) -> Option<Source> {
-        match self.notice.take().or_else(|| Some((self.notices.pop()?, self.entries)))? {
-            (Notice::Abandoned(_), 0) => {}
-            (Notice::Destroyed(index), 0) if self.routes[index].is_empty() => {
-                self.free_entries += self.routes.remove(index).entries;
-            }
-            (Notice::Destroyed(index), 0) => {
-                self.notice = Some((Notice::Destroyed(index), 0));
-                return Some(Source::Leftover(index));
-            }
+    fn attend_to_notice(&mut self) {
+        match self.notice.take().or_else(|| Some((self.notices.pop()?, self.entries))) {
+            None => {}
+            Some((notice, 0)) => self.act_on(notice),
             // A busy queue is never empty, but it held at most `entries` when the notice came.
-            (notice, earlier) => {
+            Some((notice, earlier)) => {
                 let count = self.fetch() as u32;
                 let earlier = if count == 0 { 0 } else { earlier.saturating_sub(count) };
                 self.notice = Some((notice, earlier));
             }
         }
-        None
+    }
+
+    fn act_on(&mut self, notice: Notice) {
+        match notice {
+            Notice::Abandoned(_) => {}
+            Notice::Flushed(index) => {
+                let route = &self.routes[index];
+                route.ledger.flush(route.qpn, &mut self.ended);
+            }
+            Notice::Revoked(index, ticket) => {
+                let route = &self.routes[index];
+                self.ended.extend(route.ledger.end(ticket, route.qpn, Ok(())));
+            }
+            Notice::Destroyed(index) => {
+                let route = self.routes.remove(index);
+                self.free_entries += route.entries;
+                // Its number may be a newer queue pair's by now.
+                if self.by_number.get(&route.qpn) == Some(&index) {
+                    self.by_number.remove(&route.qpn);
+                }
+                // SAFETY: this notice says that the queue pair is destroyed.
+                unsafe { route.flush(&mut self.ended) };
+            }
+            Notice::SharedDestroyed(index) => {
+                let slots = self.shared.remove(index).slots;
+                self.free_entries += slots.count();
+                self.ended.extend(
+                    slots.take_all().filter_map(|slot| slot.fail(Qpn(0), Failure::Flushed)),
+                );
+            }
+        }
     }
 }
 
@@ -193,7 +252,8 @@ impl<T> fmt::Debug for CompletionQueue<T> {
     }
 }
 
-/// The completions that are ready, in each queue's order of posting.
+/// The completions that are ready, in each queue's order of posting. Loans, and the receives of a
+/// shared queue, end in any order.
 #[derive(Debug)]
 #[must_use = "nothing is polled until the iterator is used"]
 pub struct Completions<'a, T>(&'a mut CompletionQueue<T>);
@@ -210,10 +270,10 @@ impl<T> Iterator for Completions<'_, T> {
                     let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
                     queue.cursor += usize::from(route.is_next(work.id));
                     // SAFETY: `find` has checked that the route awaits this completion.
-                    unsafe { route.complete(work) }
+                    unsafe { route.complete(work, &mut queue.ended) }
                 }
-                // SAFETY: `find` has seen the notice of the queue pair's destruction.
-                Source::Leftover(index) => unsafe { queue.routes[index].flush() },
+                Source::Shared(index) => queue.complete_shared(index),
+                Source::Ended => queue.ended.pop_front(),
             };
             if completion.is_some() {
                 return completion;

@@ -1,64 +1,19 @@
-//! What a completion queue knows of each of its queue pairs, and how a request ID finds it.
+//! What a completion queue knows of each of its queues.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
-use crossbeam_queue::SegQueue;
 use ibcm_mad::Qpn;
 
-use super::{Bell, Completion, Failure, Kind};
-use crate::ring::Consumer;
-use crate::seam::{WorkCompletion, completed, completion_flag, status};
-use crate::{Buffers, QpControl};
+use super::{Completion, Concerns, Failure, Kind, Lane, Slot};
+use crate::lending::Ledger;
+use crate::lock_free::{Consumer, Pigeonholes};
+use crate::seam::{WorkCompletion, status};
 
-/// A request that the device may be working on.
-pub(crate) struct Slot<T> {
-    /// `None` for a request of our own, whose end is not reported.
-    pub tag: Option<T>,
-    pub buffers: Buffers,
-    pub kind: Kind,
-    pub length: u32,
-}
-
-/// The top half of a request ID; the bottom half is its sequence number.
-/// From the top: 11 bits of generation, 20 of route index, and 1 for the receive queue.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Lane(u32);
-
-impl Lane {
-    pub const ROUTES: usize = 1 << 20;
-
-    /// The lane of a route's send queue.
-    pub fn new(index: usize, generation: u32) -> Self {
-        Self(generation << 21 | (index as u32) << 1)
-    }
-
-    #[inline]
-    pub fn of(id: u64) -> Self {
-        Self((id >> 32) as u32)
-    }
-
-    #[inline]
-    pub fn id(self, sequence: u32) -> u64 {
-        u64::from(self.0) << 32 | u64::from(sequence)
-    }
-
-    #[inline]
-    pub fn receiving(self) -> Self {
-        Self(self.0 | 1)
-    }
-
-    #[inline]
-    pub fn index(self) -> usize {
-        (self.0 >> 1) as usize % Self::ROUTES
-    }
-
-    #[inline]
-    fn queue(self) -> usize {
-        self.0 as usize & 1
-    }
-}
+/// Completions that no completion of the device stands for.
+pub(crate) type Ended<T> = VecDeque<Completion<T>>;
 
 /// One queue pair, as its completion queue sees it.
 pub(crate) struct Route<T> {
@@ -68,8 +23,15 @@ pub(crate) struct Route<T> {
     pub entries: u32,
     /// The send queue, then the receive queue.
     pub queues: [Consumer<Slot<T>>; 2],
+    pub ledger: Arc<Ledger<T>>,
     /// Tells the queue pair that the device has moved it to ERR.
     pub failed: Arc<AtomicBool>,
+}
+
+/// One shared receive queue. A request's number is that of its hole.
+pub(crate) struct SharedRoute<T> {
+    pub lane: Lane,
+    pub slots: Arc<Pigeonholes<Slot<T>>>,
 }
 
 impl<T> Route<T> {
@@ -86,10 +48,6 @@ impl<T> Route<T> {
         self.queues[Lane::of(id).queue()].next_sequence() == id as u32
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.queues.iter().all(Consumer::is_empty)
-    }
-
     /// Ends the oldest request of the queue that `work` came from. If that is an earlier one than
     /// `work` names, it was unsignalled, and has worked: a failure is always reported.
     ///
@@ -97,95 +55,69 @@ impl<T> Route<T> {
     ///
     /// The device reported `work`, and `awaits` holds for it.
     #[inline]
-    pub unsafe fn complete(&mut self, work: &WorkCompletion) -> Option<Completion<T>> {
-        let named = self.is_next(work.id);
+    pub unsafe fn complete(
+        &mut self,
+        work: &WorkCompletion,
+        ended: &mut Ended<T>,
+    ) -> Option<Completion<T>> {
+        let failed = self.is_next(work.id) && work.status != status::SUCCESS;
         // SAFETY: the device took this request, so it is not retracted, and has finished with it.
         let slot = unsafe { self.queues[Lane::of(work.id).queue()].pop() }?;
-        if named && work.status != status::SUCCESS {
-            self.failed.store(true, Relaxed);
-            return self.fail(slot, Failure::from_code(work.status));
-        }
-        let Slot { tag, mut buffers, mut kind, mut length } = slot;
-        let mut immediate = None;
-        if kind == Kind::Receive {
-            length = work.length;
-            let mut left = length;
-            if work.opcode == completed::RECEIVE_OF_WRITE {
-                (kind, left) = (Kind::ReceiveOfWrite, 0);
-            }
-            buffers.iter_mut().for_each(|buffer| left = buffer.absorb(left));
-            if work.flags & completion_flag::IMMEDIATE != 0 {
-                immediate = Some(u32::from_be(work.immediate_or_key));
-            }
-        }
-        let length = length as usize;
-        Some(Completion {
-            tag: tag?,
-            status: Ok(()),
-            kind,
-            qpn: self.qpn,
-            length,
-            immediate,
-            buffers,
-        })
+        self.settle(slot, work, failed, ended)
     }
 
-    /// Ends, as flushed, a request that the device never reported.
+    /// Makes a completion of one of its requests, and ends the loans that end with it.
+    #[inline]
+    pub fn settle(
+        &self,
+        slot: Slot<T>,
+        work: &WorkCompletion,
+        failed: bool,
+        ended: &mut Ended<T>,
+    ) -> Option<Completion<T>> {
+        if failed {
+            return self.fail(slot, Failure::from_code(work.status), ended);
+        }
+        if let (Kind::Invalidate, &Concerns::Loan(ticket)) = (slot.kind, &slot.concerns) {
+            return self.ledger.end(ticket, self.qpn, Ok(()));
+        }
+        let done = slot.succeed(self.qpn, work)?;
+        if let Some(ticket) = done.invalidated.and_then(|key| self.ledger.find(key)) {
+            ended.extend(self.ledger.end(ticket, self.qpn, Ok(())));
+        }
+        Some(done)
+    }
+
+    #[cold]
+    fn fail(&self, slot: Slot<T>, failure: Failure, ended: &mut Ended<T>) -> Option<Completion<T>> {
+        self.failed.store(true, Relaxed);
+        if let Concerns::Loan(ticket) = slot.concerns {
+            ended.extend(self.ledger.end(ticket, self.qpn, Err(failure)));
+        }
+        self.ledger.flush(self.qpn, ended);
+        slot.fail(self.qpn, failure)
+    }
+
+    /// Ends, as flushed, all that the device never reported.
     ///
     /// # Safety
     ///
     /// The queue pair is destroyed.
     #[cold]
-    pub unsafe fn flush(&mut self) -> Option<Completion<T>> {
-        let queue = self.queues.iter_mut().find(|queue| !queue.is_empty())?;
-        // SAFETY: the queue has a request, and neither the producer nor the device is left.
-        let slot = unsafe { queue.pop() }?;
-        self.fail(slot, Failure::Flushed)
-    }
-
-    #[cold]
-    fn fail(&self, slot: Slot<T>, failure: Failure) -> Option<Completion<T>> {
-        let Slot { tag, mut buffers, kind, .. } = slot;
-        if kind == Kind::Receive {
-            for buffer in buffers.iter_mut() {
-                buffer.absorb(0);
+    pub unsafe fn flush(mut self, ended: &mut Ended<T>) {
+        for queue in &mut self.queues {
+            while !queue.is_empty() {
+                // SAFETY: the queue has a request, and neither the producer nor the device is left.
+                ended.extend(
+                    unsafe { queue.pop() }.and_then(|slot| slot.fail(self.qpn, Failure::Flushed)),
+                );
             }
         }
-        let status = Err(failure);
-        Some(Completion {
-            tag: tag?,
-            status,
-            kind,
-            qpn: self.qpn,
-            length: 0,
-            immediate: None,
-            buffers,
-        })
+        self.ledger.flush(self.qpn, ended);
     }
 }
 
-/// A step in a queue pair's end. The completion queue acts on it once it has polled every
-/// completion that came before.
-pub(crate) enum Notice {
-    /// Its owner left requests behind. Destroying it may erase their completions, so this keeps
-    /// it alive until they are polled.
-    Abandoned(#[expect(dead_code, reason = "held only to be dropped")] QpControl),
-    /// The route with this index has lost its queue pair: the device is done with every buffer.
-    Destroyed(usize),
-}
-
-/// A queue pair's way to reach its completion queue, which may be gone.
-#[derive(Clone)]
-pub(crate) struct Mailbox {
-    pub notices: Weak<SegQueue<Notice>>,
-    pub bell: Bell,
-}
-
-impl Mailbox {
-    pub fn send(&self, notice: Notice) {
-        if let Some(notices) = self.notices.upgrade() {
-            notices.push(notice);
-            self.bell.ring();
-        }
-    }
+impl<T> SharedRoute<T> {
+    /// The stamp of every request: the device reports each once, so none is ever late.
+    pub const STAMP: u64 = 0;
 }

@@ -1,30 +1,43 @@
 //! Memory that a peer may reach at any time.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::{fmt, slice};
 
 use ibcm_mad::Access;
 
-use super::Remote;
-use super::region::Region;
+use super::{Memory, Region, Remote};
 use crate::seam::{Sharing, shared_memory};
 use crate::{Domain, Error, Result};
 
 const WORD: usize = size_of::<AtomicU64>();
 
-/// Memory that a peer may read or write until it is dropped.
+/// Memory that a peer may read or write until it, and every window on it, is dropped.
 ///
-/// It may change at any moment, so the program reaches it by copy only, and a copy that meets a
-/// peer's write may see part of it. The key also covers the padding up to a multiple of 8 bytes.
+/// It may change at any moment, so the program reaches it by copy and atomics only, and a copy that
+/// meets a peer's write may see part of it. The key also covers the padding up to a multiple of
+/// 8 bytes. With no rights at all, a peer reaches it only through a [`Window`](crate::Window).
 pub struct Exposed {
-    region: Region,
+    region: Arc<Region>,
     length: usize,
 }
 
 impl Exposed {
     pub(crate) fn new(domain: &Domain, length: usize, access: Access) -> Result<Self> {
         let padded = length.max(1).div_ceil(WORD).saturating_mul(WORD);
-        Ok(Self { region: Region::new(domain, padded, access, Sharing::Concurrent)?, length })
+        Ok(Self { length, ..Self::of_memory(domain, Memory::zeroed(padded)?, access)? })
+    }
+
+    pub(crate) fn of_memory(domain: &Domain, memory: Memory, access: Access) -> Result<Self> {
+        let length = memory.len();
+        if length == 0 || !(memory.bytes().addr() | length).is_multiple_of(WORD) {
+            let need = "exposed memory must start on a multiple of 8, and have one as its length";
+            return Err(Error::Misaligned { need });
+        }
+        Ok(Self {
+            region: Arc::new(Region::new(domain, memory, access, Sharing::Concurrent)?),
+            length,
+        })
     }
 
     /// What a peer needs to reach it.
@@ -57,8 +70,23 @@ impl Exposed {
         Ok(())
     }
 
+    /// The 8 bytes at `offset`, a multiple of 8. On most hardware, a peer's atomic operations are
+    /// atomic among themselves but not against the CPU's.
+    pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
+        Error::check_bounds(offset as u64, WORD as u64, self.length as u64)?;
+        let need = "the offset of an atomic must be a multiple of 8";
+        self.words()
+            .get(offset / WORD)
+            .filter(|_| offset.is_multiple_of(WORD))
+            .ok_or(Error::Misaligned { need })
+    }
+
+    pub(crate) fn region(&self) -> &Arc<Region> {
+        &self.region
+    }
+
     fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, initialised and this long, and everyone's access to it
+        // SAFETY: the memory is aligned, initialised and this long, and everyone's access to it
         // is atomic.
         unsafe { slice::from_raw_parts(self.region.start().cast(), self.length.div_ceil(WORD)) }
     }

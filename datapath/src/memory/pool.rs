@@ -7,8 +7,7 @@ use std::{fmt, slice};
 use crossbeam_queue::ArrayQueue;
 use ibcm_mad::Access;
 
-use super::MAX_MESSAGE;
-use super::region::Region;
+use super::{MAX_MESSAGE, Memory, Region};
 use crate::seam::{Segment, Sharing};
 use crate::{Domain, Error, Result};
 
@@ -29,11 +28,24 @@ struct Stock {
 
 impl Pool {
     pub(crate) fn new(domain: &Domain, count: usize, size: usize) -> Result<Self> {
-        Error::check_range("the number of buffers", count as u64, 1, 1 << 24)?;
-        Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
+        Self::check(count, size)?;
         let stride = size.next_multiple_of(ALIGNMENT);
-        let length = stride.saturating_mul(count);
-        let region = Region::new(domain, length, Access::empty(), Sharing::Exclusive)?;
+        Self::register(domain, Memory::zeroed(stride.saturating_mul(count))?, size, stride)
+    }
+
+    pub(crate) fn in_memory(domain: &Domain, memory: Memory, size: usize) -> Result<Self> {
+        Self::check(memory.len() / size.max(1), size)?;
+        Self::register(domain, memory, size, size)
+    }
+
+    fn check(count: usize, size: usize) -> Result<()> {
+        Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
+        Error::check_range("the number of buffers", count as u64, 1, 1 << 24)
+    }
+
+    fn register(domain: &Domain, memory: Memory, size: usize, stride: usize) -> Result<Self> {
+        let count = memory.len() / stride;
+        let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
         let stock = Stock { region, size: size as u32, stride, free: ArrayQueue::new(count) };
         (0..count as u32).for_each(|index| stock.put(index));
         Ok(Self(Arc::new(stock)))
@@ -75,6 +87,14 @@ impl Stock {
         let _has_room_for_every_index = self.free.push(index);
     }
 }
+
+impl PartialEq for Pool {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Pool {}
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -121,6 +141,15 @@ impl Buffer {
         self.stock.region.domain()
     }
 
+    /// The pool that it goes back to.
+    pub fn pool(&self) -> Pool {
+        Pool(self.stock.clone())
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.stock.region
+    }
+
     /// Takes as its length as much of `received` as it holds, and returns the rest.
     #[inline]
     pub(crate) fn absorb(&mut self, received: u32) -> u32 {
@@ -138,7 +167,7 @@ impl Buffer {
     }
 
     #[inline]
-    fn start(&self) -> *mut u8 {
+    pub(crate) fn start(&self) -> *mut u8 {
         self.stock.region.start().wrapping_add(self.index as usize * self.stock.stride)
     }
 }

@@ -1,16 +1,20 @@
 //! The device's queue pair, and the handle that moves it from state to state.
 
+use std::ffi::c_void;
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 
-use super::transition;
-use crate::completion::route::{Mailbox, Notice};
-use crate::device::Owned;
+use super::{shared_receives, transition};
+use crate::completion::{Mailbox, Notice};
+use crate::lending::{Ticket, Windows};
+use crate::owned::{Keeper, Owned};
 use crate::seam::{Capacity, Handle, Object, QueuePairParts};
+use crate::verbs::abi;
 use crate::{Device, Domain, Error, Result};
 
 /// Changes and reads a queue pair's state, from any thread.
@@ -22,48 +26,103 @@ pub struct QpControl(Arc<Shared>);
 
 struct Shared {
     owned: Owned<Needs>,
+    windows: Windows,
     number: Qpn,
+    has_shared_receives: bool,
     /// The furthest state that we have set. With no way back to RESET, it only grows.
     reached: AtomicU32,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.windows.free_all();
+    }
 }
 
 /// Dropped once the device has destroyed the queue pair.
 struct Needs {
     domain: Domain,
-    mailbox: Mailbox,
-    route: usize,
-    _slots: Box<dyn Send + Sync>,
+    /// `None` if it was made elsewhere.
+    ties: Option<Ties>,
+}
+
+/// What one of our own queue pairs is tied to.
+pub(super) struct Ties {
+    pub mailbox: Mailbox,
+    pub route: usize,
+    pub can_lend: bool,
+    pub shared_receives: Option<Arc<Owned<shared_receives::Needs>>>,
+    /// All that owns its buffers.
+    pub _slots: Keeper,
 }
 
 impl Drop for Needs {
     fn drop(&mut self) {
-        self.mailbox.send(Notice::Destroyed(self.route));
+        self.ties.as_ref().inspect(|ties| ties.mailbox.send(Notice::Destroyed(ties.route)));
     }
 }
 
 impl QpControl {
-    /// Makes a queue pair that keeps `slots` until its end, which it then reports for `route`.
+    /// Makes a queue pair that keeps its ties until its end, which it then reports.
     pub(super) fn new(
         domain: &Domain,
         capacity: Capacity,
-        mailbox: Mailbox,
-        route: usize,
-        slots: Box<dyn Send + Sync>,
+        ties: Ties,
+        windows: Windows,
     ) -> Result<Self> {
         let device = domain.device();
-        if mailbox.bell.device() != device {
+        if ties.mailbox.bell.device() != device {
             return Err(Error::ForeignCompletionQueue);
         }
-        let completions = mailbox.bell.queue();
-        let parts = QueuePairParts { domain: domain.handle(), completions, capacity };
-        // SAFETY: both handles are of this device, and `Needs` keeps them alive.
+        let completions = ties.mailbox.bell.queue();
+        let shared_receives = ties.shared_receives.as_ref().map(|queue| queue.handle());
+        let parts =
+            QueuePairParts { domain: domain.handle(), completions, shared_receives, capacity };
+        // SAFETY: the handles are of this device, and `Needs` keeps them alive.
         let (handle, number) = unsafe { device.backend().create_queue_pair(&parts) }
             .map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;
-        let needs = Needs { domain: domain.clone(), mailbox, route, _slots: slots };
+        let needs = Needs { domain: domain.clone(), ties: Some(ties) };
         // SAFETY: the handle is new, and of this kind and device.
         let owned = unsafe { Owned::new(device, Object::QueuePair, handle, needs) };
+        Ok(Self::of(owned, windows, number, shared_receives.is_some()))
+    }
+
+    /// Takes an RC `ibv_qp` that was made elsewhere, for a connection to drive from RESET to RTS
+    /// and at its end to ERR. Posting, polling and destroying it stay with `owner`, which is
+    /// dropped when we are done with it.
+    ///
+    /// # Safety
+    ///
+    /// It is of the system's `libibverbs.so.1`. It, its domain and its context live until `owner`
+    /// is dropped, and the context for as long as any clone of [`device`](Self::device) does.
+    pub unsafe fn from_raw(
+        queue_pair: NonNull<c_void>,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        let raw = queue_pair.cast::<abi::Qp>().as_ptr();
+        // SAFETY: the caller vouches for all three, and these fields never change.
+        unsafe {
+            let device = Device::from_raw(NonNull::new_unchecked((*raw).context.cast()))?;
+            let domain = Domain::borrowed(&device, Handle::of((*raw).pd), Keeper::new(owner));
+            let owned = Owned::borrowed(&device, Handle::of(raw), Needs { domain, ties: None });
+            Ok(Self::of(owned, Windows::default(), Qpn((*raw).qp_num), !(*raw).srq.is_null()))
+        }
+    }
+
+    fn of(owned: Owned<Needs>, windows: Windows, number: Qpn, has_shared_receives: bool) -> Self {
         let reached = AtomicU32::new(QpState::Reset.into());
-        Ok(Self(Arc::new(Shared { owned, number, reached })))
+        Self(Arc::new(Shared { owned, windows, number, has_shared_receives, reached }))
+    }
+
+    /// Its `ibv_qp`, which lives as long as this does. A soft device's has none.
+    /// A completion queue of ours drops the completions of what is posted to it directly.
+    pub fn as_raw(&self) -> Option<NonNull<c_void>> {
+        self.device().raw(self.handle())
+    }
+
+    /// Whether it takes its receives from a shared queue.
+    pub fn has_shared_receives(&self) -> bool {
+        self.0.has_shared_receives
     }
 
     /// The number that the peer sends to.
@@ -99,6 +158,9 @@ impl QpControl {
         }
         if let Some(state) = attributes.state {
             self.0.reached.fetch_max(state.into(), Release);
+            if state == QpState::Error {
+                self.end_loans();
+            }
         }
         Ok(())
     }
@@ -130,12 +192,37 @@ impl QpControl {
     pub(super) fn flush(&self) {
         let error = QpAttributes::for_state(QpState::Error);
         // SAFETY: we keep the queue pair alive.
-        let _refused_in_reset = unsafe { self.device().backend().modify(self.handle(), &error) };
+        if unsafe { self.device().backend().modify(self.handle(), &error) }.is_ok() {
+            self.end_loans();
+        }
+    }
+
+    fn end_loans(&self) {
+        if self.0.owned.needs().ties.as_ref().is_some_and(|ties| ties.can_lend) {
+            self.notify(Notice::Flushed);
+        }
+    }
+
+    /// Has the completion queue end a loan that has a region of its own.
+    pub(crate) fn revoke(&self, ticket: Ticket) {
+        self.notify(|route| Notice::Revoked(route, ticket));
     }
 
     /// Has the completion queue keep it alive until what has completed is polled.
     pub(super) fn abandon(&self) {
-        self.0.owned.needs().mailbox.send(Notice::Abandoned(self.clone()));
+        self.notify(|_| Notice::Abandoned(self.clone()));
+    }
+
+    pub(super) fn completes_on(&self, bell: &crate::Bell) -> bool {
+        self.0.owned.needs().ties.as_ref().is_some_and(|ties| ties.mailbox.bell == *bell)
+    }
+
+    pub(crate) fn windows(&self) -> &Windows {
+        &self.0.windows
+    }
+
+    fn notify(&self, notice: impl FnOnce(usize) -> Notice) {
+        self.0.owned.needs().ties.as_ref().inspect(|ties| ties.mailbox.send(notice(ties.route)));
     }
 }
 

@@ -1,9 +1,13 @@
 //! Reliable connected queue pairs.
 
 mod control;
+mod poster;
 mod receive;
 mod refusal;
+mod relay;
 mod send;
+mod send_queue;
+mod shared_receives;
 mod sizes;
 mod transition;
 mod work_queue;
@@ -13,18 +17,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use control::QpControl;
+use control::Ties;
 use ibcm_mad::Qpn;
+pub use poster::{Operation, Poster};
 pub use receive::ReceiveBatch;
 use receive::ReceiveQueue;
 pub use refusal::{Refused, Unsubmitted};
-use send::SendQueue;
-pub use send::{Batch, Staged, StagedRead};
+pub use send::{Batch, Staged, StagedPlain};
+use send_queue::SendQueue;
+pub use shared_receives::SharedReceiveQueue;
 pub use sizes::QueueSizes;
 use work_queue::WorkQueue;
 
-use crate::completion::route::Route;
-use crate::ring::ring;
-use crate::{Buffers, CompletionQueue, Domain, Result};
+use crate::completion::Route;
+use crate::lending::{Lender, Windows};
+use crate::lock_free::ring;
+use crate::owned::Keeper;
+use crate::{Buffers, CompletionQueue, Domain, Error, Result};
 
 /// The posting side of an RC queue pair. It may live on another thread than its completion queue.
 ///
@@ -46,21 +55,52 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
+        Self::create(domain, completions, None, sizes)
+    }
+
+    /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
+    /// `completions` is the queue that `shared` was made with.
+    pub fn with_shared_receives(
+        shared: &SharedReceiveQueue<T>,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
+        if shared.owned.needs().mailbox.bell != completions.bell() {
+            return Err(Error::Foreign("shared receive queue"));
+        }
+        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0))
+    }
+
+    fn create(
+        domain: &Domain,
+        completions: &mut CompletionQueue<T>,
+        shared: Option<&SharedReceiveQueue<T>>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
         let capacity = sizes.capacity(&domain.device().limits())?;
         let entries = sizes.completions();
-        let lane = completions.next_lane(entries)?;
+        let lane = completions.next_lane(entries, false)?;
         let (sends, sent) = ring(sizes.sends);
         let (receives, received) = ring(sizes.receives);
-        let slots = Box::new([sends.ring(), receives.ring()]);
-        let control = QpControl::new(domain, capacity, completions.mailbox(), lane.index(), slots)?;
+        let windows = Windows::default();
+        let lender = Lender::new(domain, &windows, sizes.loans)?;
+        let ledger = lender.ledger.clone();
+        let ties = Ties {
+            mailbox: completions.mailbox(),
+            route: lane.index(),
+            can_lend: sizes.loans > 0,
+            shared_receives: shared.map(|shared| shared.owned.clone()),
+            _slots: Keeper::new((sends.ring(), receives.ring(), ledger.clone())),
+        };
+        let control = QpControl::new(domain, capacity, ties, windows)?;
 
         let failed = Arc::new(AtomicBool::new(false));
         let (qpn, queues) = (control.number(), [sent, received]);
-        completions.add_route(Route { lane, qpn, entries, queues, failed: failed.clone() });
+        completions.add_route(Route { lane, qpn, entries, queues, ledger, failed: failed.clone() });
         let sends = WorkQueue::new(control.clone(), sends, lane, sizes.send_segments);
         let receives = WorkQueue::new(control, receives, lane.receiving(), sizes.receive_segments);
         Ok(Self {
-            sends: SendQueue::new(sends, sizes.inline_bytes),
+            sends: SendQueue::new(sends, lender, sizes.inline_bytes),
             receives: ReceiveQueue { work: receives, failed },
             sizes: *sizes,
         })
@@ -98,9 +138,10 @@ impl<T> QueuePair<T> {
         self.receives.work.room()
     }
 
-    /// Whether every request that it took has been polled.
+    /// Whether every request and loan that it took has been polled.
     pub fn is_idle(&self) -> bool {
         self.sends.work.slots.len() + self.receives.work.slots.len() == 0
+            && self.sends.lender.ledger.is_empty()
     }
 
     /// Moves it to ERR, so that polling ends every request, even unsignalled ones that nothing
@@ -136,7 +177,7 @@ impl<T> Drop for QueuePair<T> {
         sends.slots.publish();
         receives.slots.publish();
         sends.control.flush();
-        if !self.is_idle() {
+        if !self.is_idle() || self.sends.work.control.has_shared_receives() {
             self.sends.work.control.abandon();
         }
     }

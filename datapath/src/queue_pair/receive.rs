@@ -9,8 +9,9 @@ use ibcm_mad::QpState;
 
 use super::work_queue::{Admitted, WorkQueue};
 use super::{Refused, Unsubmitted};
+use crate::completion::Slot;
 use crate::seam::ReceiveRequest;
-use crate::{Buffers, Kind};
+use crate::{Buffers, Error, Kind};
 
 pub(super) struct ReceiveQueue<T> {
     pub work: WorkQueue<T, ReceiveRequest>,
@@ -39,7 +40,9 @@ impl<T> ReceiveBatch<'_, T> {
     #[inline]
     pub fn recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         let buffers = buffers.into();
-        let admitted = self.0.work.admit(&buffers, u64::MAX);
+        let admitted = self.0.work.admit(&buffers, u64::MAX).map_err(|error| {
+            if self.0.work.control.has_shared_receives() { Error::ReceivesAreShared } else { error }
+        });
         let build = |Admitted { id, segment_count, .. }| ReceiveRequest {
             id,
             next: ptr::null(),
@@ -58,7 +61,7 @@ impl<T> ReceiveBatch<'_, T> {
     #[inline]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);
-        batch.0.doorbell().map_err(|cause| batch.0.work.take_back(cause))
+        batch.0.doorbell().map_err(|cause| batch.0.work.take_back(usize::MAX, cause, Slot::open))
     }
 
     /// Adds one receive and rings the doorbell. Only that one is handed back.
@@ -67,7 +70,7 @@ impl<T> ReceiveBatch<'_, T> {
         let mut batch = mem::ManuallyDrop::new(self);
         batch.recv(buffers, tag)?;
         let Err(cause) = batch.0.doorbell() else { return Ok(()) };
-        let Unsubmitted { error, mut requests } = batch.0.work.take_back_newest(1, cause);
+        let Unsubmitted { error, mut requests } = batch.0.work.take_back(1, cause, Slot::open);
         requests.pop().map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
     }
 }

@@ -1,79 +1,19 @@
-//! Batches of sends, writes and reads.
+//! Batches of sends, writes, reads and atomic operations.
 
-use std::{io, mem, ptr};
+use std::mem;
 
-use super::work_queue::{Admitted, WorkQueue};
+use super::send_queue::{ANYWHERE, SendQueue, request};
 use super::{Refused, Unsubmitted};
-use crate::completion::route::Slot;
-use crate::seam::{AtomicTarget, Bind, MemoryTarget, SendRequest, Target, opcode, send_flag};
-use crate::{Buffers, Error, Kind, Remote, Result};
+use crate::seam::{AtomicTarget, SendRequest, opcode, send_flag};
+use crate::{Buffer, Buffers, Error, Kind, Remote, Result};
 
-/// The room at the peer for a send, which only the peer knows.
-const ANYWHERE: Remote = Remote::new(0, 0, u64::MAX);
-
-pub(super) struct SendQueue<T> {
-    pub work: WorkQueue<T, SendRequest>,
-    inline_bytes: u32,
-    /// Copies of inline data, by position: the caller's borrow may end before the doorbell.
-    inline: Vec<u8>,
-    /// How many more requests in a row may go unsignalled.
-    silence_left: u32,
-}
-
-impl<T> SendQueue<T> {
-    pub fn new(work: WorkQueue<T, SendRequest>, inline_bytes: u32) -> Self {
-        let depth = work.slots.depth();
-        let inline = vec![0; depth.next_power_of_two() as usize * inline_bytes as usize];
-        Self { work, inline_bytes, inline, silence_left: depth / 2 }
-    }
-
-    #[inline]
-    fn admit_inline(&mut self, bytes: &[u8], room: u64) -> Result<Admitted> {
-        let length = bytes.len() as u64;
-        Error::check_range("the length of inline data", length, 0, self.inline_bytes)?;
-        Error::check_bounds(0, length, room)?;
-        let offset = self.work.next_position() * self.inline_bytes as usize;
-        let copy = self.inline.as_mut_ptr().wrapping_add(offset);
-        let admitted = self.work.admit_inline(copy, length as u32)?;
-        // SAFETY: each position has `inline_bytes` of its own, and this one is free. A reference
-        // to the vector's bytes would invalidate the addresses that are staged already.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len()) };
-        Ok(admitted)
-    }
-
-    /// In ERR: has the unsignalled requests at the end reported, which no flush does if they worked.
-    pub fn report_silent(&mut self) {
-        let buffers = Buffers::default();
-        if self.silence_left < self.work.slots.depth() / 2
-            && let Ok(admitted) = self.work.admit(&buffers, 0)
-        {
-            let slot = Slot { tag: None, buffers, kind: Kind::Write, length: 0 };
-            self.work.push(slot, request(admitted, Kind::Write, ANYWHERE, 0));
-            let _refused_stay_staged = self.doorbell();
-        }
-    }
-
-    #[inline]
-    fn doorbell(&mut self) -> io::Result<()> {
-        // Only a completion frees slots, so a full queue must hold a signalled request.
-        for request in &mut self.work.staged {
-            if request.flags & send_flag::SIGNALLED == 0 && self.silence_left > 0 {
-                self.silence_left -= 1;
-            } else {
-                request.flags |= send_flag::SIGNALLED;
-                self.silence_left = self.work.slots.depth() / 2;
-            }
-        }
-        // The signalled request may be among those refused.
-        self.work.doorbell().inspect_err(|_| self.silence_left = 0)
-    }
-}
+pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();
 
 /// Sends, writes and reads that go to the device together, in order, with one doorbell.
 ///
 /// Dropping a batch submits it. What the device refuses then, and all of a forgotten batch, stays
 /// with the queue pair: it goes with the next batch, or is flushed at the queue pair's end.
-pub struct Batch<'a, T>(pub(super) &'a mut SendQueue<T>);
+pub struct Batch<'a, T>(pub(crate) &'a mut SendQueue<T>);
 
 impl<T> Batch<'_, T> {
     /// Adds a send of the buffers' bytes, as one message, to the peer's next receive.
@@ -100,8 +40,48 @@ impl<T> Batch<'_, T> {
         buffers: impl Into<Buffers>,
         from: Remote,
         tag: T,
-    ) -> Result<StagedRead<'_>, Refused<T>> {
-        self.add(Kind::Read, buffers.into(), from, tag).map(StagedRead)
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        self.add(Kind::Read, buffers.into(), from, tag).map(StagedPlain)
+    }
+
+    /// Adds a send that also kills the peer's key `key`, which must be a window's or an invalidable
+    /// region's.
+    #[inline]
+    pub fn send_and_invalidate(
+        &mut self,
+        buffers: impl Into<Buffers>,
+        key: u32,
+        tag: T,
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        let request = self.add(Kind::Send, buffers.into(), ANYWHERE, tag)?;
+        (request.opcode, request.immediate_or_key) = (opcode::SEND_WITH_INVALIDATE, key);
+        Ok(StagedPlain(request))
+    }
+
+    /// Adds `addend` to the 8 bytes at the start of `at`, whose address must be a multiple of 8.
+    /// The buffer gets what they held: see [`Completion::fetched`](crate::Completion::fetched).
+    #[inline]
+    pub fn fetch_add(
+        &mut self,
+        buffer: Buffer,
+        at: Remote,
+        addend: u64,
+        tag: T,
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        self.add_atomic(opcode::FETCH_ADD, buffer, at, [addend, 0], tag)
+    }
+
+    /// Likewise, but replaces those bytes with `new` if they hold `expected`.
+    #[inline]
+    pub fn compare_swap(
+        &mut self,
+        buffer: Buffer,
+        at: Remote,
+        expected: u64,
+        new: u64,
+        tag: T,
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        self.add_atomic(opcode::COMPARE_SWAP, buffer, at, [expected, new], tag)
     }
 
     /// Adds a send of a few bytes that are copied into the request, and so need no buffer.
@@ -130,7 +110,7 @@ impl<T> Batch<'_, T> {
     #[inline]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);
-        batch.0.doorbell().map_err(|cause| batch.0.work.take_back(cause))
+        batch.0.doorbell().map_err(|cause| batch.0.take_back(cause))
     }
 
     #[inline]
@@ -144,6 +124,26 @@ impl<T> Batch<'_, T> {
         let admitted = self.0.work.admit(&buffers, remote.length());
         let build = |admitted| request(admitted, kind, remote, 0);
         self.0.work.stage(admitted, (kind, buffers, tag), build)
+    }
+
+    #[inline]
+    fn add_atomic(
+        &mut self,
+        opcode: u32,
+        mut buffer: Buffer,
+        at: Remote,
+        [compare_or_add, swap]: [u64; 2],
+        tag: T,
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        let able = self.0.has_atomics.then_some(()).ok_or(Error::Unsupported("atomic operations"));
+        if let Err(error) = able.and_then(|()| buffer.set_len(ATOMIC_SIZE)) {
+            return Err(Refused { error, buffers: buffer.into(), tag });
+        }
+        let request = self.add(Kind::Atomic, buffer.into(), at, tag)?;
+        request.opcode = opcode;
+        request.target.atomic =
+            AtomicTarget { address: at.address(), compare_or_add, swap, key: at.key() };
+        Ok(StagedPlain(request))
     }
 
     #[inline]
@@ -166,33 +166,11 @@ impl<T> Drop for Batch<'_, T> {
     }
 }
 
-#[inline]
-fn request(admitted: Admitted, kind: Kind, remote: Remote, flags: u32) -> SendRequest {
-    let mut target = Target { atomic: AtomicTarget::default() };
-    target.memory = MemoryTarget { address: remote.address(), key: remote.key() };
-    SendRequest {
-        id: admitted.id,
-        next: ptr::null(),
-        segments: ptr::null(),
-        segment_count: admitted.segment_count,
-        opcode: match kind {
-            Kind::Write => opcode::WRITE,
-            Kind::Read => opcode::READ,
-            _ => opcode::SEND,
-        },
-        flags: flags | send_flag::SIGNALLED,
-        immediate_or_key: 0,
-        target,
-        remote_srq: 0,
-        bind: Bind::default(),
-    }
-}
-
 /// A send or write in a batch, whose options can still be set.
 pub struct Staged<'a>(&'a mut SendRequest);
 
-/// A read in a batch, whose options can still be set.
-pub struct StagedRead<'a>(&'a mut SendRequest);
+/// Any other request in a batch, whose options can still be set.
+pub struct StagedPlain<'a>(&'a mut SendRequest);
 
 macro_rules! common_options {
     () => {
@@ -204,7 +182,7 @@ macro_rules! common_options {
             self
         }
 
-        /// Holds the request back until every earlier read has completed.
+        /// Holds the request back until every earlier read and atomic operation has completed.
         #[inline]
         pub fn fence(self) -> Self {
             self.0.flags |= send_flag::FENCE;
@@ -236,6 +214,6 @@ impl Staged<'_> {
     }
 }
 
-impl StagedRead<'_> {
+impl StagedPlain<'_> {
     common_options!();
 }

@@ -4,10 +4,12 @@ use crate::seam::{Capacity, Limits};
 use crate::{Error, MAX_SEGMENTS, Result};
 
 /// Bounds on what we allocate for a queue, whatever the device claims.
-const MAX_DEPTH: u32 = 1 << 20;
+pub(super) const MAX_DEPTH: u32 = 1 << 20;
+const MAX_LOANS: u32 = 1 << 16;
 const MAX_INLINE: u32 = 4096;
 
-/// The sizes of a queue pair. The default is 64 requests each way, of one buffer, none inline.
+/// The sizes of a queue pair. The default is 64 requests each way, of one buffer, with no inline
+/// data and no loans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueSizes {
@@ -21,11 +23,20 @@ pub struct QueueSizes {
     pub receive_segments: u32,
     /// Bytes in one inline request. Devices allow a few hundred.
     pub inline_bytes: u32,
+    /// Buffers [lent](crate::Batch::lend) at once. Each takes a window, made with the queue pair.
+    pub loans: u32,
 }
 
 impl Default for QueueSizes {
     fn default() -> Self {
-        Self { sends: 64, receives: 64, send_segments: 1, receive_segments: 1, inline_bytes: 0 }
+        Self {
+            sends: 64,
+            receives: 64,
+            send_segments: 1,
+            receive_segments: 1,
+            inline_bytes: 0,
+            loans: 0,
+        }
     }
 }
 
@@ -40,7 +51,7 @@ macro_rules! setters {
 }
 
 impl QueueSizes {
-    setters!(sends receives send_segments receive_segments inline_bytes);
+    setters!(sends receives send_segments receive_segments inline_bytes loans);
 
     /// The entries of a completion queue that such a queue pair takes.
     pub fn completions(&self) -> u32 {
@@ -54,6 +65,7 @@ impl QueueSizes {
         let check = |what, value: u32, least, most| {
             Error::check_range(what, value.into(), least, most).map(|()| value)
         };
+        check("the number of loans", self.loans, 0, MAX_LOANS)?;
         // Not every device makes a queue of no requests.
         Ok(Capacity {
             sends: check("the depth of the send queue", self.sends, 0, depth)?.max(1),

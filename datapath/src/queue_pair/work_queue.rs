@@ -6,13 +6,13 @@ use ibcm_mad::QpState;
 use rustix::io::Errno;
 
 use super::{QpControl, Refused, Unsubmitted};
-use crate::completion::route::{Lane, Slot};
-use crate::ring::Producer;
+use crate::completion::{Lane, Slot};
+use crate::lock_free::Producer;
 use crate::seam::{Backend, Handle, PartialPost, ReceiveRequest, Segment, SendRequest};
-use crate::{Buffers, Error, Kind, MAX_MESSAGE, MAX_SEGMENTS, Result};
+use crate::{Buffers, Domain, Error, Kind, MAX_MESSAGE, MAX_SEGMENTS, Result};
 
 /// What differs between the send queue and the receive queue.
-pub(super) trait Request: Sized {
+pub(crate) trait Request: Sized {
     /// The first state in which the device takes it.
     const EARLIEST: QpState;
     /// Whether it offers the whole capacity of its buffers.
@@ -58,13 +58,13 @@ request!(ReceiveRequest, Init, true, post_receive);
 
 /// A request that has passed every check, and whose segments are in place.
 #[derive(Clone, Copy)]
-pub(super) struct Admitted {
+pub(crate) struct Admitted {
     pub id: u64,
     pub segment_count: i32,
     pub length: u32,
 }
 
-pub(super) struct WorkQueue<T, R> {
+pub(crate) struct WorkQueue<T, R> {
     pub control: QpControl,
     pub slots: Producer<Slot<T>>,
     /// The requests of the newest slots, which the device has not seen. It never reallocates.
@@ -116,22 +116,15 @@ impl<T, R: Request> WorkQueue<T, R> {
     #[inline]
     pub fn admit(&mut self, buffers: &Buffers, room: u64) -> Result<Admitted> {
         let id = self.next_id()?;
-        Error::check_range("the number of buffers", buffers.len() as u64, 0, self.most_segments)?;
         let segments = &mut self.segments[self.next_position()];
-        let (mut count, mut length) = (0, 0);
-        for buffer in buffers.iter() {
-            if buffer.domain() != self.control.domain() {
-                return Err(Error::ForeignBuffer);
-            }
-            let segment = buffer.segment(R::WHOLE);
-            segments[count] = segment;
-            // Some devices read a length of 0 as 2 GiB.
-            count += usize::from(segment.length != 0);
-            length += u64::from(segment.length);
-        }
-        Error::check_range("the length of a request", length, 0, MAX_MESSAGE)?;
-        Error::check_bounds(0, length, room)?;
-        Ok(Admitted { id, segment_count: count as i32, length: length as u32 })
+        let rules = (self.control.domain(), self.most_segments, R::WHOLE);
+        let (segment_count, length) = describe(buffers, rules, room, segments)?;
+        Ok(Admitted { id, segment_count, length })
+    }
+
+    /// Admits a request that moves no bytes.
+    pub fn admit_empty(&mut self) -> Result<Admitted> {
+        Ok(Admitted { id: self.next_id()?, segment_count: 0, length: 0 })
     }
 
     /// Admits a request for the `length` bytes at `start`, which the post will copy.
@@ -153,7 +146,7 @@ impl<T, R: Request> WorkQueue<T, R> {
     ) -> Result<&mut R, Refused<T>> {
         match admitted {
             Ok(admitted) => {
-                let slot = Slot { tag: Some(tag), buffers, kind, length: admitted.length };
+                let slot = Slot::new(Some(tag), kind, buffers, admitted.length);
                 Ok(self.push(slot, request(admitted)))
             }
             Err(error) => Err(Refused { error, buffers, tag }),
@@ -200,25 +193,53 @@ impl<T, R: Request> WorkQueue<T, R> {
         }
     }
 
-    /// Hands back what the doorbell left staged.
-    pub fn take_back(&mut self, cause: io::Error) -> Unsubmitted<T> {
-        self.take_back_newest(usize::MAX, cause)
-    }
-
-    /// Hands back at most `count` of what the doorbell left staged.
+    /// Hands back at most `count` of what the doorbell left staged, each as `open` finds it.
     #[cold]
-    pub fn take_back_newest(&mut self, count: usize, cause: io::Error) -> Unsubmitted<T> {
+    pub fn take_back(
+        &mut self,
+        count: usize,
+        cause: io::Error,
+        open: impl FnMut(Slot<T>) -> Option<(Buffers, T)>,
+    ) -> Unsubmitted<T> {
         let refused = self.staged.drain(self.staged.len().saturating_sub(count)..);
         // SAFETY: each staged request has one of the newest slots. The device has not taken it,
         // so no completion leads the consumer to it.
         let slots = refused.filter_map(|_| unsafe { self.slots.retract() });
-        let mut requests: Vec<_> =
-            slots.filter_map(|slot| Some((slot.buffers, slot.tag?))).collect();
+        let mut requests: Vec<_> = slots.filter_map(open).collect();
         requests.reverse();
-        let error = match Errno::from_io_error(&cause) {
-            Some(Errno::NOMEM) => Error::QueueFull { depth: self.slots.depth() },
-            _ => Error::system("post a request", cause),
-        };
-        Unsubmitted { error, requests }
+        Unsubmitted { error: refusal(cause, self.slots.depth()), requests }
     }
+}
+
+pub(super) fn refusal(cause: io::Error, depth: u32) -> Error {
+    match Errno::from_io_error(&cause) {
+        Some(Errno::NOMEM) => Error::QueueFull { depth },
+        _ => Error::system("post a request", cause),
+    }
+}
+
+/// Checks that a queue of this domain and number of segments takes `buffers`, whole or not, and
+/// that they hold at most `room` bytes. Lists them, and gives the list's length and their own.
+#[inline]
+pub(super) fn describe(
+    buffers: &Buffers,
+    (domain, most, whole): (&Domain, u32, bool),
+    room: u64,
+    list: &mut [Segment; MAX_SEGMENTS],
+) -> Result<(i32, u32)> {
+    Error::check_range("the number of buffers", buffers.len() as u64, 0, most)?;
+    let (mut count, mut length) = (0, 0);
+    for buffer in buffers.iter() {
+        if buffer.domain() != domain {
+            return Err(Error::ForeignBuffer);
+        }
+        let segment = buffer.segment(whole);
+        list[count] = segment;
+        // Some devices read a length of 0 as 2 GiB.
+        count += usize::from(segment.length != 0);
+        length += u64::from(segment.length);
+    }
+    Error::check_range("the length of a request", length, 0, MAX_MESSAGE)?;
+    Error::check_bounds(0, length, room)?;
+    Ok((count as i32, length as u32))
 }

@@ -17,6 +17,18 @@ pub use work::*;
 #[repr(transparent)]
 pub struct Handle(pub usize);
 
+impl Handle {
+    /// The handle that is this pointer.
+    pub fn of<T>(object: *const T) -> Self {
+        Self(object.expose_provenance())
+    }
+
+    /// The pointer that it was made from.
+    pub fn pointer<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
 /// The kinds of object that [`Backend::destroy`] takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -31,6 +43,10 @@ pub enum Object {
     CompletionQueue,
     /// A queue pair.
     QueuePair,
+    /// A memory window.
+    Window,
+    /// A shared receive queue.
+    SharedReceiveQueue,
 }
 
 /// What a device can do at most.
@@ -49,6 +65,12 @@ pub struct Limits {
     pub initiator_depth: u8,
     /// The longest that the device takes to send an ACK.
     pub ack_delay: Timeout,
+    /// Receives in one shared receive queue; 0 if it has none.
+    pub shared_queue_depth: u32,
+    /// Whether it has memory windows of type 2, which belong to a queue pair and can be invalidated.
+    pub windows: bool,
+    /// Whether it has atomic operations.
+    pub atomics: bool,
 }
 
 /// A registered range of memory.
@@ -95,6 +117,8 @@ pub struct QueuePairParts {
     pub domain: Handle,
     /// Where both of its queues complete. Sends do so only if signalled, or on an error.
     pub completions: Handle,
+    /// The queue of its domain that it takes receives from, in place of its own.
+    pub shared_receives: Option<Handle>,
     /// The least that it must hold.
     pub capacity: Capacity,
 }
@@ -114,7 +138,9 @@ pub struct PartialPost {
 ///
 /// An implementation touches the program's memory only as verbs allows: a request's buffers from
 /// its post until it, or a later one in its queue, completes, or its queue pair is destroyed; and
-/// a region for a peer only within its bounds and rights, until it is destroyed.
+/// a region for a peer only within its bounds and rights, until it is destroyed. It touches a
+/// window's range only for the peer of the queue pair that bound it, until the window's invalidation
+/// is reported, the window is destroyed, or that queue pair is in ERR.
 ///
 /// A caller of any `unsafe` method passes only live handles of the right kind from this device.
 pub unsafe trait Backend: Send + Sync + 'static {
@@ -177,6 +203,37 @@ pub unsafe trait Backend: Send + Sync + 'static {
         queue_pair: Handle,
         requests: &[ReceiveRequest],
     ) -> Result<(), PartialPost>;
+
+    /// Makes a memory window of type 2, which is not bound, and gives its key.
+    /// One post never binds a window twice.
+    unsafe fn create_window(&self, _domain: Handle) -> io::Result<(Handle, u32)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Makes a shared receive queue for `depth` receives of up to `segments` buffers.
+    unsafe fn create_shared_queue(
+        &self,
+        _domain: Handle,
+        _depth: u32,
+        _segments: u32,
+    ) -> io::Result<Handle> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Posts to a shared receive queue, on the terms of [`post_send`](Self::post_send). Its receives
+    /// complete in any order, each on the completion queue of the queue pair that took it.
+    unsafe fn post_shared_receive(
+        &self,
+        _queue: Handle,
+        _requests: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        Err(PartialPost { accepted: 0, cause: io::ErrorKind::Unsupported.into() })
+    }
+
+    /// Its `ibv_context`, if its handles are libibverbs' pointers.
+    fn verbs_context(&self) -> Option<Handle> {
+        None
+    }
 
     /// Destroys an object that nothing else refers to. On an error it is still alive.
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()>;

@@ -94,7 +94,7 @@ pub struct AtomicTarget {
 pub struct Bind {
     /// The window.
     pub window: Handle,
-    /// Its new key.
+    /// Its new key, which may differ from the one that it was made with in the low 8 bits only.
     pub key: u32,
     /// The range.
     pub range: BindRange,
@@ -163,6 +163,11 @@ constants! {
         SEND = 2 as IBV_WR_SEND,
         SEND_WITH_IMMEDIATE = 3 as IBV_WR_SEND_WITH_IMM,
         READ = 4 as IBV_WR_RDMA_READ,
+        COMPARE_SWAP = 5 as IBV_WR_ATOMIC_CMP_AND_SWP,
+        FETCH_ADD = 6 as IBV_WR_ATOMIC_FETCH_AND_ADD,
+        INVALIDATE = 7 as IBV_WR_LOCAL_INV,
+        BIND = 8 as IBV_WR_BIND_MW,
+        SEND_WITH_INVALIDATE = 9 as IBV_WR_SEND_WITH_INV,
     }
 }
 
@@ -182,6 +187,10 @@ constants! {
         SEND = 0 as IBV_WC_SEND,
         WRITE = 1 as IBV_WC_RDMA_WRITE,
         READ = 2 as IBV_WC_RDMA_READ,
+        COMPARE_SWAP = 3 as IBV_WC_COMP_SWAP,
+        FETCH_ADD = 4 as IBV_WC_FETCH_ADD,
+        BIND = 5 as IBV_WC_BIND_MW,
+        INVALIDATE = 6 as IBV_WC_LOCAL_INV,
         RECEIVE = 128 as IBV_WC_RECV,
         RECEIVE_OF_WRITE = 129 as IBV_WC_RECV_RDMA_WITH_IMM,
     }
@@ -191,6 +200,7 @@ constants! {
     /// What else a completion carries.
     completion_flag {
         IMMEDIATE = 2 as IBV_WC_WITH_IMM,
+        INVALIDATED = 8 as IBV_WC_WITH_INV,
     }
 }
 

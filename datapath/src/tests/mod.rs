@@ -80,5 +80,8 @@ fn outcomes(completions: &mut CompletionQueue<u32>) -> Vec<(u32, Result<(), Fail
 fn handles_cross_threads() {
     fn shared<T: Send + Sync>() {}
     shared::<(Device, Domain, Pool, Buffer, Exposed, Bell, QpControl, Error, Refused<u32>)>();
-    shared::<(QueuePair<std::cell::Cell<u32>>, CompletionQueue<std::cell::Cell<u32>>)>();
+    shared::<(Window, Loan, Memory, SharedReceiveQueue<u32>, CompletionQueue<u32>)>();
+    fn sent<T: Send>() {}
+    type Unshared = std::cell::Cell<u32>;
+    sent::<(QueuePair<Unshared>, CompletionQueue<Unshared>, Poster<Unshared>)>();
 }

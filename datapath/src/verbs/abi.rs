@@ -18,19 +18,27 @@ pub struct Context {
 /// `ibv_context_ops`: the provider's fast path, which the C header reaches by inline functions.
 #[repr(C)]
 pub struct ContextOps {
-    before_poll: [usize; 11],
+    before_windows: [usize; 7],
+    pub alloc_mw: Option<AllocMw>,
+    bind_mw: usize,
+    pub dealloc_mw: Option<DeallocMw>,
+    before_poll: usize,
     pub poll_cq: Option<PollCq>,
     pub req_notify_cq: Option<ReqNotifyCq>,
-    before_post: [usize; 12],
+    before_shared: [usize; 7],
+    pub post_srq_recv: Option<Post<ReceiveRequest>>,
+    before_post: [usize; 4],
     pub post_send: Option<Post<SendRequest>>,
     pub post_recv: Option<Post<ReceiveRequest>>,
     after_post: [usize; 5],
 }
 
+pub type AllocMw = unsafe extern "C" fn(*mut c_void, u32) -> *mut Mw;
+pub type DeallocMw = unsafe extern "C" fn(*mut Mw) -> c_int;
 pub type PollCq = unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int;
 pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 pub type Post<Request> =
-    unsafe extern "C" fn(*mut Qp, *const Request, *mut *const Request) -> c_int;
+    unsafe extern "C" fn(*mut c_void, *const Request, *mut *const Request) -> c_int;
 
 /// `ibv_device_attr`.
 #[derive(Default)]
@@ -57,7 +65,12 @@ pub struct DeviceAttr {
     pub max_ee_rd_atom: c_int,
     pub max_res_rd_atom: c_int,
     pub max_qp_init_rd_atom: c_int,
-    other_limits: [c_int; 16],
+    pub max_ee_init_rd_atom: c_int,
+    pub atomic_cap: u32,
+    other_limits: [c_int; 11],
+    pub max_srq: c_int,
+    pub max_srq_wr: c_int,
+    pub max_srq_sge: c_int,
     pub max_pkeys: u16,
     pub local_ca_ack_delay: u8,
     pub phys_port_cnt: u8,
@@ -73,6 +86,24 @@ pub struct Mr {
     pub handle: u32,
     pub lkey: u32,
     pub rkey: u32,
+}
+
+/// The start of `ibv_mw`.
+#[repr(C)]
+pub struct Mw {
+    pub context: *mut Context,
+    pub pd: *mut c_void,
+    pub rkey: u32,
+}
+
+/// `ibv_srq_init_attr`.
+#[derive(Default)]
+#[repr(C)]
+pub struct SrqInitAttr {
+    pub srq_context: *mut c_void,
+    pub max_wr: u32,
+    pub max_sge: u32,
+    pub srq_limit: u32,
 }
 
 /// `ibv_comp_channel`.
@@ -174,6 +205,10 @@ pub struct QpAttr {
 }
 
 pub const IBV_QPT_RC: u32 = 2;
+pub const IBV_MW_TYPE_2: u32 = 2;
+pub const IBV_ATOMIC_NONE: u32 = 0;
+pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: u32 = 1 << 23;
+pub const IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 1 << 24;
 
 pub const IBV_QP_STATE: c_int = 1;
 pub const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;

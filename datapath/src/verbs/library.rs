@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library as Loaded, RTLD_NOW};
 
-use super::abi::{CompChannel, Context, DeviceAttr, Mr, Qp, QpAttr, QpInitAttr};
+use super::abi::{CompChannel, Context, DeviceAttr, Mr, Qp, QpAttr, QpInitAttr, SrqInitAttr};
 use crate::{Error, Result};
 
 type Opaque = *mut c_void;
@@ -52,6 +52,8 @@ functions! {
     ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
     ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
     ibv_destroy_qp(*mut Qp) -> c_int;
+    ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
+    ibv_destroy_srq(Opaque) -> c_int;
 }
 
 impl Library {

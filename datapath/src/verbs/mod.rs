@@ -6,85 +6,23 @@
 
 pub mod abi;
 mod attributes;
+mod context;
 mod library;
 mod open;
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
-use ibcm_mad::{Access, QpAttributes, Qpn, Timeout};
-use library::Library;
-use parking_lot::Mutex;
+pub(crate) use context::Verbs;
+use ibcm_mad::{Access, QpAttributes, Qpn};
 use rustix::io::Errno;
 
 use crate::seam::{
     Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
-    SendRequest, Sharing, WorkCompletion,
+    SendRequest, Sharing, WorkCompletion, opcode,
 };
-use crate::{Error, Result};
-
-/// An open `ibv_context`.
-struct Context {
-    library: &'static Library,
-    raw: *mut abi::Context,
-}
-
-// SAFETY: libibverbs may be called from any thread.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: the context is open, and every object made on it has kept it alive.
-        unsafe { (self.library.ibv_close_device)(self.raw) };
-    }
-}
-
-pub(crate) struct Verbs {
-    library: &'static Library,
-    context: Context,
-    name: String,
-    limits: Limits,
-    poll: abi::PollCq,
-    arm: abi::ReqNotifyCq,
-    post_send: abi::Post<SendRequest>,
-    post_receive: abi::Post<ReceiveRequest>,
-    /// Each queue pair's port. An address must repeat it, and asking the device is slow.
-    ports: Mutex<HashMap<Handle, u8>>,
-}
-
-impl Verbs {
-    pub fn open(name: &str) -> Result<Self> {
-        open::require_descriptors()?;
-        let library = Library::get()?;
-        let context = Context { library, raw: open::open(library, name)? };
-        let mut device = abi::DeviceAttr::default();
-        // SAFETY: the context is open, and the structure is the library's whole one.
-        check(unsafe { (library.ibv_query_device)(context.raw, &mut device) })
-            .map_err(|cause| Error::system("query the device", cause))?;
-        let depth = |most: c_int| most.clamp(0, u8::MAX.into()) as u8;
-        let limits = Limits {
-            queue_depth: device.max_qp_wr as u32,
-            segments: device.max_sge as u32,
-            completions: device.max_cqe as u32,
-            responder_resources: depth(device.max_qp_rd_atom),
-            initiator_depth: depth(device.max_qp_init_rd_atom),
-            ack_delay: Timeout::from_exponent(device.local_ca_ack_delay),
-        };
-        // SAFETY: the context is open, and its table no longer changes.
-        let ops = unsafe { &(*context.raw).ops };
-        let (Some(poll), Some(arm), Some(post_send), Some(post_receive)) =
-            (ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv)
-        else {
-            return Err(Error::NoProvider { name: name.into() });
-        };
-        let (name, ports) = (name.into(), Mutex::default());
-        Ok(Self { library, context, name, limits, poll, arm, post_send, post_receive, ports })
-    }
-}
 
 // SAFETY: each method is the verb of the same meaning.
 unsafe impl Backend for Verbs {
@@ -98,7 +36,7 @@ unsafe impl Backend for Verbs {
 
     fn create_domain(&self) -> io::Result<Handle> {
         // SAFETY: the context is open.
-        made(unsafe { (self.library.ibv_alloc_pd)(self.context.raw) }).map(handle)
+        made(unsafe { (self.library.ibv_alloc_pd)(self.context.raw) }).map(|made| Handle::of(made))
     }
 
     unsafe fn register(
@@ -115,7 +53,7 @@ unsafe impl Backend for Verbs {
         unsafe {
             let region = made((self.library.ibv_reg_mr)(raw(domain), start, length, access))?;
             let (local_key, remote_key) = ((*region).lkey, (*region).rkey);
-            Ok(Registration { handle: handle(region), local_key, remote_key })
+            Ok(Registration { handle: Handle::of(region), local_key, remote_key })
         }
     }
 
@@ -129,7 +67,7 @@ unsafe impl Backend for Verbs {
                 (self.library.ibv_destroy_comp_channel)(channel);
                 return Err(cause.into());
             }
-            Ok((handle(channel), descriptor))
+            Ok((Handle::of(channel), descriptor))
         }
     }
 
@@ -144,7 +82,7 @@ unsafe impl Backend for Verbs {
                 Err(cause) => return Err(cause),
             }
         }
-        Ok(Some(handle(queue)))
+        Ok(Some(Handle::of(queue)))
     }
 
     unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
@@ -152,7 +90,7 @@ unsafe impl Backend for Verbs {
         let create = self.library.ibv_create_cq;
         // SAFETY: the context is open, and the caller vouches for the channel.
         made(unsafe { create(self.context.raw, entries, ptr::null_mut(), raw(channel), 0) })
-            .map(handle)
+            .map(|made| Handle::of(made))
     }
 
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
@@ -171,6 +109,7 @@ unsafe impl Backend for Verbs {
         let mut wanted = abi::QpInitAttr {
             send_cq: raw(parts.completions),
             recv_cq: raw(parts.completions),
+            srq: raw(parts.shared_receives.unwrap_or_default()),
             cap: parts.capacity,
             qp_type: abi::IBV_QPT_RC,
             ..Default::default()
@@ -178,7 +117,7 @@ unsafe impl Backend for Verbs {
         // SAFETY: the caller vouches for the parts; the queue pair is new.
         unsafe {
             let queue_pair = made((self.library.ibv_create_qp)(raw(parts.domain), &mut wanted))?;
-            Ok((handle(queue_pair), Qpn((*queue_pair).qp_num)))
+            Ok((Handle::of(queue_pair), Qpn((*queue_pair).qp_num)))
         }
     }
 
@@ -204,7 +143,17 @@ unsafe impl Backend for Verbs {
 
     unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise is the same.
-        unsafe { post(self.post_send, to, requests) }
+        let posted = unsafe { post(self.post_send, to, requests) };
+        if self.has_windows.load(Relaxed) {
+            let accepted = posted.as_ref().map_or_else(|part| part.accepted, |()| requests.len());
+            for request in requests[..accepted].iter().filter(|taken| taken.opcode == opcode::BIND)
+            {
+                // rxe names a window by the key in its structure, and leaves updating that to us.
+                // SAFETY: the caller vouches for the window, which only this queue pair binds.
+                unsafe { (*raw::<abi::Mw>(request.bind.window)).rkey = request.bind.key };
+            }
+        }
+        posted
     }
 
     unsafe fn post_receive(
@@ -216,6 +165,43 @@ unsafe impl Backend for Verbs {
         unsafe { post(self.post_receive, to, requests) }
     }
 
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
+        let allocate = self.context.ops().alloc_mw.ok_or(Errno::OPNOTSUPP)?;
+        self.has_windows.store(true, Relaxed);
+        // SAFETY: the caller vouches for the domain; the window is new.
+        unsafe {
+            let window = made(allocate(raw(domain), abi::IBV_MW_TYPE_2))?;
+            Ok((Handle::of(window), (*window).rkey))
+        }
+    }
+
+    unsafe fn create_shared_queue(
+        &self,
+        domain: Handle,
+        depth: u32,
+        segments: u32,
+    ) -> io::Result<Handle> {
+        let mut wanted =
+            abi::SrqInitAttr { max_wr: depth, max_sge: segments, ..Default::default() };
+        // SAFETY: the caller vouches for the domain.
+        made(unsafe { (self.library.ibv_create_srq)(raw(domain), &mut wanted) })
+            .map(|made| Handle::of(made))
+    }
+
+    unsafe fn post_shared_receive(
+        &self,
+        to: Handle,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        let missing = || PartialPost { accepted: 0, cause: Errno::OPNOTSUPP.into() };
+        // SAFETY: the caller's promise is the same.
+        unsafe { post(self.context.ops().post_srq_recv.ok_or_else(missing)?, to, requests) }
+    }
+
+    fn verbs_context(&self) -> Option<Handle> {
+        Some(Handle::of(self.context.raw))
+    }
+
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
         // SAFETY: the caller vouches for the handle and its kind.
         check(unsafe {
@@ -224,6 +210,10 @@ unsafe impl Backend for Verbs {
                 Object::Region => (self.library.ibv_dereg_mr)(raw(handle)),
                 Object::Channel => (self.library.ibv_destroy_comp_channel)(raw(handle)),
                 Object::CompletionQueue => (self.library.ibv_destroy_cq)(raw(handle)),
+                Object::Window => {
+                    self.context.ops().dealloc_mw.ok_or(Errno::OPNOTSUPP)?(raw(handle))
+                }
+                Object::SharedReceiveQueue => (self.library.ibv_destroy_srq)(raw(handle)),
                 Object::QueuePair => {
                     self.ports.lock().remove(&handle);
                     (self.library.ibv_destroy_qp)(raw(handle))
@@ -247,12 +237,8 @@ unsafe fn post<R>(verb: abi::Post<R>, to: Handle, requests: &[R]) -> Result<(), 
     })
 }
 
-fn handle<T>(object: *mut T) -> Handle {
-    Handle(object.expose_provenance())
-}
-
 fn raw<T>(handle: Handle) -> *mut T {
-    ptr::with_exposed_provenance_mut(handle.0)
+    handle.pointer()
 }
 
 /// For verbs that return null and set errno.

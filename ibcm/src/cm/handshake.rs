@@ -61,7 +61,8 @@ impl Id {
     /// Moves a new queue pair to INIT, where it takes receives, and has the ID make its other
     /// transitions. The ID must have a device, and the queue pair must be of that device.
     pub fn attach(&self, queue_pair: QpControl) -> Result<()> {
-        if queue_pair.device() != self.domain()?.device() {
+        // By name, as it may have been made in another context of that device.
+        if queue_pair.device().name() != self.domain()?.device().name() {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "the queue pair belongs to another device than the ID",
@@ -160,7 +161,7 @@ impl Id {
         terms.rnr_retry_count =
             at_most("rnr_retry_count", parameters.rnr_retry_count, MOST_RETRIES)?;
         terms.flow_control = parameters.flow_control;
-        terms.srq = parameters.srq;
+        terms.srq = self.attached().map_or(parameters.srq, |ours| ours.has_shared_receives());
         terms.private_data = parameters.private_data.clone();
         Ok(terms)
     }

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_id::{CallError, Manager};
 use ibcm_datapath::Domain;
-use ibcm_mad::Path;
+use ibcm_mad::{Path, Psn};
 
 use super::{EventChannel, IdKey, IdOptions, IdState};
 use crate::address::canonical;
 use crate::runtime::Runtime;
-use crate::{Error, Result, Stack};
+use crate::{Error, ErrorKind, Result, Stack};
 
 /// One end of a connection, or a listener: what a socket is to TCP.
 ///
@@ -50,6 +50,9 @@ impl Id {
     pub fn configure(&self, change: impl FnOnce(&mut IdOptions)) -> Result<()> {
         let mut options = self.call(|manager, _| manager.options(self.key).copied())?;
         change(&mut options);
+        if options.psn.is_some_and(|psn| psn.0 > Psn::MASK) {
+            return Err(Error::new(ErrorKind::InvalidInput, "a PSN has only 24 bits"));
+        }
         Ok(self.call(|manager, _| manager.options(self.key).map(|held| *held = options))?)
     }
 

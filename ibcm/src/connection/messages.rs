@@ -114,16 +114,48 @@ impl Connection<Messages> {
 
     /// Likewise, but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
     pub fn read_timeout(&self, from: Remote, into: &mut [u8], timeout: Duration) -> Result<()> {
-        if self.terms.initiator_depth == 0 {
-            let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
-            return Err(Error::new(ErrorKind::WrongState, cause).during("read from", self.peer));
-        }
         let read = |batch: &mut Batch<'_, Tag>, buffer, tag| Ok(_ = batch.read(buffer, from, tag)?);
-        let buffer = self.buffer(into.len()).and_then(|buffer| self.perform(buffer, timeout, read));
+        let buffer = self.fetch(into.len(), timeout, read);
         let buffer = buffer.map_err(|error| error.during("read from", self.peer))?;
         into.copy_from_slice(&buffer);
         self.keep(buffer);
         Ok(())
+    }
+
+    /// Adds to the peer's 8 bytes at `at`, whose address is a multiple of 8, and gives what they held.
+    pub fn fetch_add(&self, at: Remote, addend: u64) -> Result<u64> {
+        self.atomic(|batch, buffer, tag| Ok(_ = batch.fetch_add(buffer, at, addend, tag)?))
+    }
+
+    /// Likewise, but replaces them with `new` if they hold `expected`.
+    pub fn compare_swap(&self, at: Remote, expected: u64, new: u64) -> Result<u64> {
+        self.atomic(
+            |batch, buffer, tag| Ok(_ = batch.compare_swap(buffer, at, expected, new, tag)?),
+        )
+    }
+
+    fn atomic(&self, add: impl Fn(&mut Batch<'_, Tag>, Buffer, Tag) -> Result<()>) -> Result<u64> {
+        let mut found = [0; 8];
+        let buffer = self
+            .fetch(found.len(), Duration::MAX, add)
+            .map_err(|error| error.during("atomic operation at", self.peer))?;
+        found.copy_from_slice(&buffer);
+        self.keep(buffer);
+        Ok(u64::from_ne_bytes(found))
+    }
+
+    /// Performs a read or an atomic operation, whose answer has `length` bytes.
+    fn fetch(
+        &self,
+        length: usize,
+        timeout: Duration,
+        add: impl Fn(&mut Batch<'_, Tag>, Buffer, Tag) -> Result<()>,
+    ) -> Result<Buffer> {
+        if self.terms.initiator_depth == 0 {
+            let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
+            return Err(Error::new(ErrorKind::WrongState, cause));
+        }
+        self.perform(self.buffer(length)?, timeout, add)
     }
 
     fn buffer(&self, length: usize) -> Result<Buffer> {

@@ -118,6 +118,38 @@ impl<Q> Connection<Q> {
             .ok_or_else(|| Error::late().during("disconnect from", self.peer))
     }
 
+    fn take_queues(self) -> (Connection<()>, Q) {
+        let Self {
+            id,
+            life,
+            queues,
+            queue_pair,
+            local,
+            peer,
+            path,
+            terms,
+            timeout,
+            keepalive,
+            confirm_by,
+        } = self;
+        (
+            Connection {
+                id,
+                life,
+                queues: (),
+                queue_pair,
+                local,
+                peer,
+                path,
+                terms,
+                timeout,
+                keepalive,
+                confirm_by,
+            },
+            queues,
+        )
+    }
+
     /// Withdraws an acceptance that was not confirmed in time.
     pub(crate) fn give_up(&self) -> Error {
         let error = Error::unanswered();

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use ibcm_datapath::{Batch, Bell, Buffers, CompletionQueue, Completions, QueuePair, Refused};
+use ibcm_datapath::{
+    Batch, Bell, Buffers, CompletionQueue, Completions, Poster, QueuePair, Refused,
+};
 
 use super::{Connection, Handshake};
 use crate::deadline::Deadline;
@@ -52,6 +54,13 @@ impl<T> Connection<Queues<T>> {
     /// The queue pair, for all else that it can do.
     pub fn queue_pair(&mut self) -> &mut QueuePair<T> {
         &mut self.queues.queue_pair
+    }
+
+    /// Splits its queues among threads, before anything is sent: see [`Poster`]. The connection
+    /// stays open for as long as the first of the two results is kept.
+    pub fn share(self, threads: usize) -> Result<(Connection<()>, Vec<Poster<T>>)> {
+        let (connection, Queues { queue_pair, completions, .. }) = self.take_queues();
+        Ok((connection, queue_pair.share(completions, threads)?))
     }
 
     /// The completions that are ready: each with its tag, status and buffers, even after a flush.

@@ -74,10 +74,13 @@ impl From<datapath::Error> for Error {
             E::NoPermission { .. } => ErrorKind::PermissionDenied,
             E::MemoryLockLimit { .. }
             | E::OutOfDescriptors { .. }
+            | E::NoHugePages { .. }
+            | E::NoLoanLeft { .. }
             | E::PoolEmpty { .. }
             | E::QueueFull { .. }
             | E::CompletionQueueTooSmall { .. } => ErrorKind::OutOfResources,
-            E::NotReady { .. } | E::Transition { .. } => ErrorKind::WrongState,
+            E::Unsupported(_) => ErrorKind::Unsupported,
+            E::NotReady { .. } | E::Transition { .. } | E::CannotShare => ErrorKind::WrongState,
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, error)

@@ -68,6 +68,8 @@ kinds! {
     Protocol = "protocol", PROTO;
     /// The stack has been shut down.
     Stopped = "stopped", CONNABORTED;
+    /// The device or the fabric cannot do that.
+    Unsupported = "unsupported", OPNOTSUPP;
     /// Anything else.
     Other = "other", IO;
 }

@@ -5,7 +5,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -34,14 +33,6 @@ type Channel = Mailbox<Handle>;
 struct Completions {
     queue: Arc<CompletionQueue>,
     channel: Option<Arc<Channel>>,
-}
-
-fn handle_of<T>(object: *const T) -> Handle {
-    Handle(object.expose_provenance())
-}
-
-fn pointer<T>(handle: Handle) -> *const T {
-    ptr::with_exposed_provenance(handle.0)
 }
 
 fn number(queue_pair: Handle) -> Qpn {
@@ -83,12 +74,12 @@ unsafe impl Backend for SoftDevice {
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
         let channel = Arc::new(Channel::new()?);
         let descriptor = channel.bell.as_fd().as_raw_fd();
-        Ok((handle_of(Box::into_raw(Box::new(channel))), descriptor))
+        Ok((Handle::of(Box::into_raw(Box::new(channel))), descriptor))
     }
 
     unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>> {
         // SAFETY: the handle is a live channel's.
-        Ok(unsafe { &*pointer::<Arc<Channel>>(channel) }.pop())
+        Ok(unsafe { &*channel.pointer::<Arc<Channel>>() }.pop())
     }
 
     unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
@@ -96,9 +87,9 @@ unsafe impl Backend for SoftDevice {
             return Err(Errno::INVAL.into());
         }
         // SAFETY: the handle is a live channel's, or null for none.
-        let channel = unsafe { pointer::<Arc<Channel>>(channel).as_ref() }.cloned();
+        let channel = unsafe { channel.pointer::<Arc<Channel>>().as_ref() }.cloned();
         let place = Box::into_raw(Box::<Completions>::new_uninit());
-        let (handle, listener) = (handle_of(place), channel.clone());
+        let (handle, listener) = (Handle::of(place), channel.clone());
         let notify = move || listener.iter().for_each(|channel| channel.push(handle));
         let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
         // SAFETY: the place was just allocated, and nobody has its handle yet.
@@ -108,13 +99,13 @@ unsafe impl Backend for SoftDevice {
 
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
         // SAFETY: the handle is a live completion queue's.
-        unsafe { &*pointer::<Completions>(completions) }.queue.arm();
+        unsafe { &*completions.pointer::<Completions>() }.queue.arm();
         Ok(())
     }
 
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize> {
         // SAFETY: the handle is a live completion queue's.
-        let queue = &unsafe { &*pointer::<Completions>(completions) }.queue;
+        let queue = &unsafe { &*completions.pointer::<Completions>() }.queue;
         match queue.poll(into)? {
             0 => {
                 self.engine.drive_if_free();
@@ -133,7 +124,7 @@ unsafe impl Backend for SoftDevice {
             return Err(Errno::INVAL.into());
         }
         // SAFETY: the handle is a live completion queue's.
-        let queue = Arc::clone(&unsafe { &*pointer::<Completions>(parts.completions) }.queue);
+        let queue = Arc::clone(&unsafe { &*parts.completions.pointer::<Completions>() }.queue);
         let qpn = self.engine.lock().transport.create(parts.domain, queue, capacity)?;
         Ok((Handle(qpn.0 as usize), qpn))
     }
@@ -182,11 +173,11 @@ unsafe impl Backend for SoftDevice {
             })?,
             Object::Channel => {
                 // SAFETY: the handle came from this kind of box, and is not used again.
-                drop(unsafe { Box::from_raw(pointer::<Arc<Channel>>(handle).cast_mut()) });
+                drop(unsafe { Box::from_raw(handle.pointer::<Arc<Channel>>()) });
             }
             Object::CompletionQueue => {
                 // SAFETY: the handle came from this kind of box, and is not used again.
-                let gone = unsafe { Box::from_raw(pointer::<Completions>(handle).cast_mut()) };
+                let gone = unsafe { Box::from_raw(handle.pointer::<Completions>()) };
                 if let Some(channel) = &gone.channel {
                     channel.change(|waiting| waiting.retain(|&queue| queue != handle));
                 }

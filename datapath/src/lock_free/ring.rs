@@ -3,12 +3,11 @@
 //! A slot must be visible before the doorbell, as its completion may be polled at once, and yet be
 //! taken back if the device refuses it. Ready-made rings cannot take an element back.
 
-use std::cell::UnsafeCell;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
-
 use crossbeam_utils::CachePadded;
+
+use super::sync::atomic::AtomicU32;
+use super::sync::atomic::Ordering::{Acquire, Release};
+use super::sync::{Arc, UnsafeCell};
 
 /// Just below the wrap, so that all but the shortest runs cross it.
 const FIRST_SEQUENCE: u32 = u32::MAX - 2;
@@ -26,8 +25,8 @@ unsafe impl<V: Send> Sync for Ring<V> {}
 
 impl<V> Ring<V> {
     #[inline]
-    fn slot(&self, sequence: u32) -> *mut Option<V> {
-        self.slots[sequence as usize & (self.slots.len() - 1)].get()
+    fn slot(&self, sequence: u32) -> &UnsafeCell<Option<V>> {
+        &self.slots[sequence as usize & (self.slots.len() - 1)]
     }
 }
 
@@ -80,7 +79,7 @@ impl<V> Producer<V> {
     pub fn push(&mut self, value: V) {
         assert!(self.next != self.limit, "a push follows `has_room`");
         // SAFETY: the slot is before `limit`, so the consumer has emptied and left it.
-        unsafe { self.ring.slot(self.next).write(Some(value)) };
+        self.ring.slot(self.next).with_mut(|slot| unsafe { slot.write(Some(value)) });
         self.next = self.next.wrapping_add(1);
     }
 
@@ -99,7 +98,7 @@ impl<V> Producer<V> {
         self.next = self.next.wrapping_sub(1);
         self.publish();
         // SAFETY: by the caller's promise the slot is ours alone.
-        unsafe { (*self.ring.slot(self.next)).take() }
+        self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).take() })
     }
 }
 
@@ -132,7 +131,7 @@ impl<V> Consumer<V> {
     #[inline]
     pub unsafe fn pop(&mut self) -> Option<V> {
         // SAFETY: by the caller's promise the slot is ours alone.
-        let value = unsafe { (*self.ring.slot(self.next)).take() };
+        let value = self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).take() });
         self.next = self.next.wrapping_add(1);
         self.ring.retired.store(self.next, Release);
         value

@@ -1,0 +1,128 @@
+//! Memory that is about to be registered.
+
+use std::{fmt, ptr};
+
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+use crate::owned::Keeper;
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Bytes for [`Domain::pool_in`](crate::Domain::pool_in) or
+/// [`Domain::expose_memory`](crate::Domain::expose_memory), with whatever owns them.
+/// That is dropped once neither the device nor any buffer can reach them.
+pub struct Memory {
+    bytes: *mut [u8],
+    _owner: Keeper,
+}
+
+// SAFETY: it never touches its bytes, and any thread may drop their owner.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// Takes anything that owns bytes, such as a `Vec<u8>` or a mapping of a file.
+    pub fn new<Owner: AsMut<[u8]> + Send + 'static>(owner: Owner) -> Self {
+        let owner = Pinned(Box::into_raw(Box::new(owner)));
+        // SAFETY: the owner is neither moved nor touched again before its drop, so this borrow lasts.
+        let bytes = ptr::from_mut(unsafe { &mut *owner.0 }.as_mut());
+        Self { bytes, _owner: Keeper::new(owner) }
+    }
+
+    /// Takes bytes by their address. `owner` is dropped when they are free again.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are initialised and writable, and nothing else touches them, until `owner` is dropped.
+    pub unsafe fn from_raw(bytes: *mut [u8], owner: impl Send + 'static) -> Self {
+        Self { bytes, _owner: Keeper::new(owner) }
+    }
+
+    /// Zeroed memory that starts on a page.
+    pub fn zeroed(length: usize) -> Result<Self> {
+        Self::aligned(length, 1)
+    }
+
+    /// Zeroed memory that starts on a page and on a multiple of `alignment`, a power of two.
+    pub fn aligned(length: usize, alignment: usize) -> Result<Self> {
+        if !alignment.is_power_of_two() {
+            return Err(Error::Misaligned { need: "the alignment must be a power of two" });
+        }
+        let slack = alignment.saturating_sub(rustix::param::page_size());
+        let mapping = Mapping::new(length.max(1).saturating_add(slack), MapFlags::empty())
+            .map_err(|cause| Error::system("map memory", cause))?;
+        let start = mapping.0.cast::<u8>().map_addr(|start| start.next_multiple_of(alignment));
+        Ok(Self {
+            bytes: ptr::slice_from_raw_parts_mut(start, length),
+            _owner: Keeper::new(mapping),
+        })
+    }
+
+    /// Zeroed memory in pages of 2 MiB, which the system must have set aside.
+    pub fn huge_pages(length: usize) -> Result<Self> {
+        let pages = length.max(1).div_ceil(HUGE_PAGE);
+        let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        let mapping = Mapping::new(pages.saturating_mul(HUGE_PAGE), flags)
+            .map_err(|cause| Error::NoHugePages { pages, cause: cause.into() })?;
+        let bytes = ptr::slice_from_raw_parts_mut(mapping.0.cast(), length);
+        Ok(Self { bytes, _owner: Keeper::new(mapping) })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> *mut [u8] {
+        self.bytes
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Memory({} bytes)", self.len())
+    }
+}
+
+/// A box that may move without ending the borrows of its content.
+struct Pinned<Owner>(*mut Owner);
+
+// SAFETY: it only drops its content.
+unsafe impl<Owner: Send> Send for Pinned<Owner> {}
+
+impl<Owner> Drop for Pinned<Owner> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and the bytes that it lent are no longer used.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+struct Mapping(*mut [u8]);
+
+// SAFETY: any thread may unmap it.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    fn new(length: usize, flags: MapFlags) -> Result<Self, Errno> {
+        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | flags);
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), length, rights, flags) }?;
+        Ok(Self(ptr::slice_from_raw_parts_mut(start.cast(), length)))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and neither a region nor a buffer outlives it.
+        let _leaked_on_failure = unsafe { munmap(self.0.cast(), self.0.len()) };
+    }
+}

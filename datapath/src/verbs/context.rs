@@ -1,0 +1,117 @@
+//! An open `ibv_context`: what it can do, and its provider's fast path.
+
+use std::collections::HashMap;
+use std::ffi::{CStr, c_int};
+use std::sync::atomic::AtomicBool;
+
+use ibcm_mad::Timeout;
+use parking_lot::Mutex;
+
+use super::library::Library;
+use super::{abi, check, open};
+use crate::seam::{Handle, Limits, ReceiveRequest, SendRequest};
+use crate::{Error, Result};
+
+pub(super) struct Context {
+    library: &'static Library,
+    pub raw: *mut abi::Context,
+    is_ours: bool,
+}
+
+// SAFETY: libibverbs may be called from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.is_ours {
+            // SAFETY: the context is open, and every object made on it has kept it alive.
+            unsafe { (self.library.ibv_close_device)(self.raw) };
+        }
+    }
+}
+
+pub(crate) struct Verbs {
+    pub(super) library: &'static Library,
+    pub(super) context: Context,
+    pub(super) name: String,
+    pub(super) limits: Limits,
+    pub(super) poll: abi::PollCq,
+    pub(super) arm: abi::ReqNotifyCq,
+    pub(super) post_send: abi::Post<SendRequest>,
+    pub(super) post_receive: abi::Post<ReceiveRequest>,
+    /// Until there is a window, no post needs looking through for binds.
+    pub(super) has_windows: AtomicBool,
+    /// Each queue pair's port. An address must repeat it, and asking the device is slow.
+    pub(super) ports: Mutex<HashMap<Handle, u8>>,
+}
+
+impl Verbs {
+    pub fn open(name: &str) -> Result<Self> {
+        open::require_descriptors()?;
+        let library = Library::get()?;
+        Self::new(Context { library, raw: open::open(library, name)?, is_ours: true })
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is of the shared library that we load, and stays open for as long as this lives.
+    pub unsafe fn borrow(raw: *mut abi::Context) -> Result<Self> {
+        Self::new(Context { library: Library::get()?, raw, is_ours: false })
+    }
+
+    fn new(context: Context) -> Result<Self> {
+        let library = context.library;
+        let mut device = abi::DeviceAttr::default();
+        // SAFETY: the context is open, and the structure is the library's whole one.
+        check(unsafe { (library.ibv_query_device)(context.raw, &mut device) })
+            .map_err(|cause| Error::system("query the device", cause))?;
+        // SAFETY: the context is open, so its device has a name.
+        let name = unsafe { CStr::from_ptr((library.ibv_get_device_name)((*context.raw).device)) };
+        let name = name.to_string_lossy().into_owned();
+        let ops = context.ops();
+        let (Some(poll), Some(arm), Some(post_send), Some(post_receive)) =
+            (ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv)
+        else {
+            return Err(Error::NoProvider { name: name.into() });
+        };
+        let (limits, ports, has_windows) = (limits(&device), Mutex::default(), false.into());
+        Ok(Self {
+            library,
+            context,
+            name,
+            limits,
+            poll,
+            arm,
+            post_send,
+            post_receive,
+            has_windows,
+            ports,
+        })
+    }
+}
+
+impl Context {
+    #[inline]
+    pub fn ops(&self) -> &abi::ContextOps {
+        // SAFETY: the context is open, and its table no longer changes.
+        unsafe { &(*self.raw).ops }
+    }
+}
+
+fn limits(device: &abi::DeviceAttr) -> Limits {
+    let depth = |most: c_int| most.clamp(0, u8::MAX.into()) as u8;
+    let type_2 = abi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | abi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    Limits {
+        queue_depth: device.max_qp_wr as u32,
+        segments: device.max_sge as u32,
+        completions: device.max_cqe as u32,
+        responder_resources: depth(device.max_qp_rd_atom),
+        initiator_depth: depth(device.max_qp_init_rd_atom),
+        ack_delay: Timeout::from_exponent(device.local_ca_ack_delay),
+        shared_queue_depth: if device.max_srq > 0 { device.max_srq_wr as u32 } else { 0 },
+        windows: device.device_cap_flags & type_2 != 0,
+        atomics: device.atomic_cap != abi::IBV_ATOMIC_NONE,
+    }
+}

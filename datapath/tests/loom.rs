@@ -1,0 +1,102 @@
+//! Every interleaving of our lock-free structures, under loom's model of memory.
+
+#![expect(dead_code, reason = "the structures are compiled whole, but tested in part")]
+
+#[path = "../src/lock_free/baton.rs"]
+mod baton;
+#[path = "../src/lock_free/pigeonholes.rs"]
+mod pigeonholes;
+#[path = "../src/lock_free/ring.rs"]
+mod ring;
+
+mod sync {
+    pub use loom::cell::UnsafeCell;
+    pub use loom::sync::{Arc, atomic};
+}
+
+use loom::{model, thread};
+use sync::Arc;
+use sync::atomic::AtomicUsize;
+use sync::atomic::Ordering::Relaxed;
+
+#[test]
+fn a_ring_passes_values_in_order_as_it_reuses_slots_and_wraps() {
+    model(|| {
+        let (mut producer, mut consumer) = ring::ring(2);
+        let producing = thread::spawn(move || {
+            for value in 0..4 {
+                while !producer.has_room() {
+                    thread::yield_now();
+                }
+                producer.push(value);
+                producer.publish();
+            }
+        });
+        for value in 0..4 {
+            while consumer.is_empty() {
+                thread::yield_now();
+            }
+            // SAFETY: there is one, and nothing is retracted.
+            assert_eq!(unsafe { consumer.pop() }, Some(value));
+        }
+        producing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_ring_takes_back_its_newest_value_while_an_older_one_is_popped() {
+    model(|| {
+        let (mut producer, mut consumer) = ring::ring(2);
+        let first = consumer.next_sequence();
+        let producing = thread::spawn(move || {
+            ["posted", "refused"].into_iter().for_each(|value| producer.push(value));
+            producer.publish();
+            // SAFETY: the consumer pops only the first.
+            assert_eq!(unsafe { producer.retract() }, Some("refused"));
+        });
+        while !consumer.holds(first) {
+            thread::yield_now();
+        }
+        // SAFETY: there is one, and it is not retracted.
+        assert_eq!(unsafe { consumer.pop() }, Some("posted"));
+        producing.join().unwrap();
+        assert!(consumer.is_empty());
+    });
+}
+
+#[test]
+fn of_two_takers_one_gets_the_value_and_neither_gets_its_successor() {
+    model(|| {
+        let holes = Arc::new(pigeonholes::Pigeonholes::new(1));
+        let takers =
+            [holes.clone(), holes.clone()].map(|holes| thread::spawn(move || holes.take(0, 1)));
+        holes.put(0, 1, "first");
+        let refilled = holes.vacancy(0).map(|index| holes.put(index, 2, "second")).is_some();
+        let mut all: Vec<_> =
+            takers.into_iter().filter_map(|taker| taker.join().unwrap()).collect();
+        assert!(!all.contains(&"second"));
+        all.extend(holes.take_all());
+        assert_eq!(all, ["first", "second"][..1 + usize::from(refilled)]);
+        assert_eq!(holes.filled(), 0);
+    });
+}
+
+#[test]
+fn no_demand_on_a_baton_is_lost_and_no_two_hold_it() {
+    model(|| {
+        let shared = Arc::new((baton::Baton::new(0), AtomicUsize::new(0)));
+        let threads = [true, true, false].map(|has_job| {
+            let shared = shared.clone();
+            thread::spawn(move || {
+                let (baton, jobs) = &*shared;
+                let work = |done: &mut usize| *done = jobs.load(Relaxed);
+                jobs.fetch_add(has_job.into(), Relaxed);
+                if has_job { baton.demand(work) } else { baton.offer(work) }
+            })
+        });
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        let mut done = None;
+        shared.0.offer(|count| done = Some(*count));
+        assert_eq!(done, Some(2));
+    });
+}
