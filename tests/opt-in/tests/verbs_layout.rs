@@ -14,8 +14,8 @@ fn size_of_field<Whole, Field>(_: fn(&Whole) -> *const Field) -> usize {
 
 /// The offset and size of a field.
 macro_rules! place {
-    ($type:ty, $field:ident) => {
-        (offset_of!($type, $field), size_of_field(|whole: &$type| &raw const whole.$field))
+    ($type:ty, $($field:ident).+) => {
+        (offset_of!($type, $($field).+), size_of_field(|whole: &$type| &raw const whole.$($field).+))
     };
 }
 
@@ -23,18 +23,18 @@ macro_rules! field {
     ($ours:ty, $theirs:ty, $field:ident) => {
         field!($ours, $theirs, $field, $field)
     };
-    ($ours:ty, $theirs:ty, $field:ident, $c_field:ident) => {
-        let name = concat!(stringify!($theirs), ".", stringify!($c_field));
-        assert_eq!(place!($ours, $field), place!($theirs, $c_field), "{name}");
+    ($ours:ty, $theirs:ty, $field:ident, $($c_field:ident).+) => {
+        let name = concat!(stringify!($theirs), ".", stringify!($($c_field).+));
+        assert_eq!(place!($ours, $field), place!($theirs, $($c_field).+), "{name}");
     };
 }
 
 /// For a structure of which we declare only the start.
 macro_rules! start {
-    ($ours:ty = $theirs:ty { $($field:ident $(= $c_field:ident)?),+ $(,)? }) => {
+    ($ours:ty = $theirs:ty { $($field:ident $(= $($c_field:ident).+)?),+ $(,)? }) => {
         assert!(size_of::<$ours>() <= size_of::<$theirs>(), stringify!($theirs));
         assert_eq!(align_of::<$ours>(), align_of::<$theirs>(), stringify!($theirs));
-        $(field!($ours, $theirs, $field $(, $c_field)?);)+
+        $(field!($ours, $theirs, $field $(, $($c_field).+)?);)+
     };
 }
 
@@ -69,6 +69,7 @@ numbers! {
     ibv_access_flags => |flags| flags.0,
     ibv_send_flags => |flags| flags.0,
     ibv_wc_flags => |flags| flags.0,
+    ibv_device_cap_flags => |flags| flags.0,
     ibv_qp_attr_mask => |flags| flags.0,
 }
 
@@ -91,7 +92,17 @@ fn structures_match_rdma_sys() {
         sends = max_send_wr, receives = max_recv_wr, send_segments = max_send_sge,
         receive_segments = max_recv_sge, inline_bytes = max_inline_data,
     });
-    whole!(abi::ContextOps = ibv_context_ops { poll_cq, req_notify_cq, post_send, post_recv });
+    whole!(
+        abi::ContextOps = ibv_context_ops {
+            alloc_mw,
+            dealloc_mw,
+            poll_cq,
+            req_notify_cq,
+            post_srq_recv,
+            post_send,
+            post_recv,
+        }
+    );
     whole!(
         abi::DeviceAttr = ibv_device_attr {
             fw_ver,
@@ -115,6 +126,11 @@ fn structures_match_rdma_sys() {
             max_ee_rd_atom,
             max_res_rd_atom,
             max_qp_init_rd_atom,
+            max_ee_init_rd_atom,
+            atomic_cap,
+            max_srq,
+            max_srq_wr,
+            max_srq_sge,
             max_pkeys,
             local_ca_ack_delay,
             phys_port_cnt,
@@ -185,6 +201,10 @@ fn structures_match_rdma_sys() {
         abi::AhAttr =
             ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
     );
+    whole!(abi::SrqInitAttr = ibv_srq_init_attr {
+        srq_context, max_wr = attr.max_wr, max_sge = attr.max_sge, srq_limit = attr.srq_limit,
+    });
+    start!(abi::Mw = ibv_mw { context, pd, rkey });
     start!(abi::Context = ibv_context { device, ops });
     start!(abi::Qp = ibv_qp { context, qp_context, pd, send_cq, recv_cq, srq, handle, qp_num });
 }
@@ -194,6 +214,9 @@ fn constants_match_rdma_sys() {
     constants!(opcode = ibv_wr_opcode {
         WRITE = IBV_WR_RDMA_WRITE, WRITE_WITH_IMMEDIATE = IBV_WR_RDMA_WRITE_WITH_IMM,
         SEND = IBV_WR_SEND, SEND_WITH_IMMEDIATE = IBV_WR_SEND_WITH_IMM, READ = IBV_WR_RDMA_READ,
+        COMPARE_SWAP = IBV_WR_ATOMIC_CMP_AND_SWP, FETCH_ADD = IBV_WR_ATOMIC_FETCH_AND_ADD,
+        INVALIDATE = IBV_WR_LOCAL_INV, BIND = IBV_WR_BIND_MW,
+        SEND_WITH_INVALIDATE = IBV_WR_SEND_WITH_INV,
     });
     constants!(send_flag = ibv_send_flags {
         FENCE = IBV_SEND_FENCE, SIGNALLED = IBV_SEND_SIGNALED, SOLICITED = IBV_SEND_SOLICITED,
@@ -201,9 +224,13 @@ fn constants_match_rdma_sys() {
     });
     constants!(completed = ibv_wc_opcode {
         SEND = IBV_WC_SEND, WRITE = IBV_WC_RDMA_WRITE, READ = IBV_WC_RDMA_READ,
+        COMPARE_SWAP = IBV_WC_COMP_SWAP, FETCH_ADD = IBV_WC_FETCH_ADD,
+        BIND = IBV_WC_BIND_MW, INVALIDATE = IBV_WC_LOCAL_INV,
         RECEIVE = IBV_WC_RECV, RECEIVE_OF_WRITE = IBV_WC_RECV_RDMA_WITH_IMM,
     });
-    constants!(completion_flag = ibv_wc_flags { IMMEDIATE = IBV_WC_WITH_IMM });
+    constants!(completion_flag = ibv_wc_flags {
+        IMMEDIATE = IBV_WC_WITH_IMM, INVALIDATED = IBV_WC_WITH_INV,
+    });
     constants!(status = ibv_wc_status {
         SUCCESS = IBV_WC_SUCCESS, LOCAL_LENGTH = IBV_WC_LOC_LEN_ERR,
         LOCAL_OPERATION = IBV_WC_LOC_QP_OP_ERR, LOCAL_PROTECTION = IBV_WC_LOC_PROT_ERR,
@@ -229,6 +256,11 @@ fn constants_match_rdma_sys() {
         RendezvousIncomplete = IBV_WC_TM_RNDV_INCOMPLETE,
     });
     constants!(abi = ibv_qp_type { IBV_QPT_RC });
+    constants!(abi = ibv_mw_type { IBV_MW_TYPE_2 });
+    constants!(abi = ibv_atomic_cap { IBV_ATOMIC_NONE });
+    constants!(
+        abi = ibv_device_cap_flags { IBV_DEVICE_MEM_WINDOW_TYPE_2A, IBV_DEVICE_MEM_WINDOW_TYPE_2B }
+    );
     constants!(
         abi = ibv_qp_attr_mask {
             IBV_QP_STATE,
