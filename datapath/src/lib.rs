@@ -49,6 +49,10 @@ mod tests;
 #[doc(hidden)]
 pub mod verbs;
 
+#[cfg(doctest)]
+#[doc = include_str!("misuse.md")]
+struct Misuse;
+
 pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Kind, Wake};
 pub use device::{Device, Domain};
 pub use error::{Error, Result};

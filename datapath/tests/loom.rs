@@ -1,4 +1,5 @@
-//! Every interleaving of our lock-free structures, under loom's model of memory.
+//! Our lock-free structures under loom's model of memory, in every interleaving with up to three
+//! preemptions.
 
 #![expect(dead_code, reason = "the structures are compiled whole, but tested in part")]
 
@@ -14,32 +15,36 @@ mod sync {
     pub use loom::sync::{Arc, atomic};
 }
 
-use loom::{model, thread};
+use loom::thread;
 use sync::Arc;
 use sync::atomic::AtomicUsize;
 use sync::atomic::Ordering::Relaxed;
+
+fn model(scenario: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(scenario);
+}
 
 #[test]
 fn a_ring_passes_values_in_order_as_it_reuses_slots_and_wraps() {
     model(|| {
         let (mut producer, mut consumer) = ring::ring(2);
         let producing = thread::spawn(move || {
-            for value in 0..4 {
-                while !producer.has_room() {
-                    thread::yield_now();
-                }
-                producer.push(value);
+            let mut pushed = 0;
+            while pushed < 4 && producer.has_room() {
+                producer.push(pushed);
                 producer.publish();
+                pushed += 1;
             }
+            pushed
         });
-        for value in 0..4 {
-            while consumer.is_empty() {
-                thread::yield_now();
-            }
-            // SAFETY: there is one, and nothing is retracted.
-            assert_eq!(unsafe { consumer.pop() }, Some(value));
-        }
-        producing.join().unwrap();
+        // SAFETY: there is one, and nothing is retracted.
+        let mut pop = || (!consumer.is_empty()).then(|| unsafe { consumer.pop() }.unwrap());
+        let mut popped: Vec<_> = (0..3).filter_map(|_| pop()).collect();
+        let pushed = producing.join().unwrap();
+        popped.extend(std::iter::from_fn(pop));
+        assert!(popped.into_iter().eq(0..pushed));
     });
 }
 

@@ -44,7 +44,7 @@ fn exposed_memory_is_copied_within_its_bounds() {
     assert!(exposed.write_at(11, b"abc").is_err());
     assert!(exposed.read_at(usize::MAX, &mut bytes).is_err());
     // The mock's key is the region's rights.
-    let rights = Access::REMOTE_WRITE | Access::LOCAL_WRITE;
+    let rights = Access::REMOTE_WRITE | Access::LOCAL_WRITE | Access::BIND_WINDOW;
     assert_eq!((exposed.remote().key(), exposed.remote().length()), (rights.bits(), 13));
 }
 
@@ -80,4 +80,36 @@ fn memory_that_cannot_be_deregistered_stays_mapped() {
     assert_eq!(mock.state().count(Object::Domain), 1);
     // SAFETY: the mapping is leaked, which is what is tested.
     assert_eq!(unsafe { start.read_volatile() }, 7);
+}
+
+#[test]
+fn the_users_memory_is_used_in_place_and_its_owner_dropped_last() {
+    struct Owner([u8; 100], #[expect(dead_code, reason = "counted")] Arc<()>);
+    impl AsMut<[u8]> for Owner {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    let ((_, domain), alive) = (domain(), Arc::new(()));
+    let owner = Owner(std::array::from_fn(|at| at as u8), alive.clone());
+    let pool = domain.pool_in(Memory::new(owner), 30).unwrap();
+    let (_first, second) = (pool.take().unwrap(), pool.take().unwrap());
+    assert_eq!((pool.count(), second[0]), (3, 30));
+    drop((pool, _first));
+    assert_eq!(Arc::strong_count(&alive), 2);
+    drop(second);
+    assert_eq!(Arc::strong_count(&alive), 1);
+}
+
+#[test]
+fn alignment_is_kept_or_refused() {
+    let (_, domain) = domain();
+    let pool = domain.pool_in(Memory::aligned(4 << 20, 1 << 21).unwrap(), 1 << 21).unwrap();
+    assert!((0..2).all(|_| pool.take().unwrap().as_ptr().addr().is_multiple_of(1 << 21)));
+    assert!(Memory::aligned(8, 24).is_err());
+    assert!(domain.pool_in(Memory::new(vec![0; 7]), 8).is_err());
+    assert!(domain.expose_memory(Memory::new(vec![0; 12]), Access::empty()).is_err());
+
+    let exposed = domain.expose(20, Access::empty()).unwrap();
+    assert_eq!([8, 4, 16].map(|offset| exposed.atomic(offset).is_ok()), [true, false, false]);
 }

@@ -40,6 +40,7 @@ pub struct State {
     pub fail_poll: bool,
     /// A move to ERR reports nothing.
     pub never_flush: bool,
+    pub has_no_windows: bool,
     states: BTreeMap<usize, QpState>,
     channel: Option<OwnedFd>,
     armed: bool,
@@ -139,7 +140,10 @@ unsafe impl Backend for Mock {
     }
 
     fn limits(&self) -> Limits {
-        Limits { queue_depth: 256, segments: 8, completions: 1024, ..Limits::default() }
+        let (windows, shared_queue_depth) = (!self.0.lock().has_no_windows, 256);
+        let queues =
+            Limits { queue_depth: 256, segments: 8, completions: 1024, ..Limits::default() };
+        Limits { windows, shared_queue_depth, ..queues }
     }
 
     fn create_domain(&self) -> io::Result<Handle> {
@@ -189,7 +193,8 @@ unsafe impl Backend for Mock {
     }
 
     unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
-        let handle = self.0.lock().create(Object::QueuePair, &[parts.domain, parts.completions])?;
+        let needs = [parts.domain, parts.completions, parts.shared_receives.unwrap_or_default()];
+        let handle = self.0.lock().create(Object::QueuePair, &needs)?;
         Ok((handle, Qpn(handle.0 as u32)))
     }
 
@@ -221,6 +226,10 @@ unsafe impl Backend for Mock {
                 (taken, (request.target.memory.address, request.target.memory.key))
             };
             let SendRequest { opcode, flags, immediate_or_key: immediate, .. } = *request;
+            if opcode == opcode::BIND {
+                // As on rxe, a window that was bound holds on to its queue pair.
+                state.live.get_mut(&request.bind.window.0).unwrap().1.push(to);
+            }
             state.sends.push_back(Taken { opcode, flags, immediate, target, ..taken });
         };
         self.0.lock().post(requests, |request| request.next, take)
@@ -233,6 +242,24 @@ unsafe impl Backend for Mock {
             state.receives.push_back(taken);
         };
         self.0.lock().post(all, |request| request.next, take)
+    }
+
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
+        let handle = self.0.lock().create(Object::Window, &[domain])?;
+        Ok((handle, (handle.0 as u32) << 8 | 0xfe))
+    }
+
+    unsafe fn create_shared_queue(&self, domain: Handle, _: u32, _: u32) -> io::Result<Handle> {
+        self.0.lock().create(Object::SharedReceiveQueue, &[domain])
+    }
+
+    unsafe fn post_shared_receive(
+        &self,
+        to: Handle,
+        all: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.post_receive(to, all) }
     }
 
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {

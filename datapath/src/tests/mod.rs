@@ -1,8 +1,10 @@
 //! The safe API against a mock device.
 
+mod lending;
 mod memory;
 mod mock;
 mod posting;
+mod sharing;
 mod teardown;
 mod waiting;
 
@@ -27,7 +29,7 @@ struct Rig {
 
 fn sizes(depth: u32) -> QueueSizes {
     let sizes = QueueSizes::default().sends(depth).receives(depth);
-    sizes.send_segments(3).receive_segments(3).inline_bytes(8)
+    sizes.send_segments(3).receive_segments(3).inline_bytes(8).loans(2)
 }
 
 fn domain() -> (Arc<Mock>, Domain) {
@@ -42,7 +44,12 @@ fn connected(domain: &Domain, on: &mut CompletionQueue<u32>, depth: u32) -> Queu
 }
 
 fn rig(depth: u32) -> Rig {
+    rig_with(depth, |_| {})
+}
+
+fn rig_with(depth: u32, prepare: fn(&mut State)) -> Rig {
     let (mock, domain) = domain();
+    prepare(&mut mock.state());
     let mut completions = CompletionQueue::new(domain.device(), 4 * depth).unwrap();
     let queue_pair = connected(&domain, &mut completions, depth);
     Rig { mock, pool: domain.pool(BUFFERS, 16).unwrap(), domain, completions, queue_pair }

@@ -66,6 +66,11 @@ impl Error {
         self.0.kind
     }
 
+    /// What it prints after the step and the address.
+    pub fn cause_text(&self) -> &str {
+        &self.0.cause
+    }
+
     /// The peer's address or, if binding or listening failed, ours.
     pub fn address(&self) -> Option<SocketAddr> {
         Some(self.0.step?.1)

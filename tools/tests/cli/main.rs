@@ -2,5 +2,6 @@
 
 mod ping;
 mod pipe;
+mod probe;
 mod running;
 mod usage;

@@ -3,8 +3,8 @@
 use clap::{ArgAction, Args, Parser, Subcommand};
 use ibcm::{Devices, Target};
 
-use crate::ping;
 use crate::tuning::Tuning;
+use crate::{ping, probe};
 
 /// Test, inspect and use RDMA connections, with no CM in the kernel.
 ///
@@ -45,6 +45,8 @@ pub enum Command {
     Devices,
     /// Exchange and verify data with rping or another ibcmctl
     Ping(ping::Arguments),
+    /// Do only the handshake, with any service, and say how it was answered
+    Probe(probe::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output
     Listen {
         /// Where to listen; 0.0.0.0 or [::] for every address

@@ -77,7 +77,9 @@ impl Context {
     }
 
     pub fn fail(&self, failure: &Failure) -> ExitCode {
-        self.remark(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));
+        if !matches!(failure, Failure::InResult) {
+            self.remark(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));
+        }
         ExitCode::FAILURE
     }
 }

@@ -15,6 +15,8 @@ pub enum Failure {
     /// The peer broke the command's protocol, or data came back changed.
     Peer(String),
     Interrupted,
+    /// The result says it all.
+    InResult,
 }
 
 impl Failure {
@@ -29,7 +31,7 @@ impl Failure {
         let (kind, rejection) = match self {
             Self::Library(error) => (error.kind().name(), error.rejection()),
             Self::Terminal(..) => ("io", None),
-            Self::Peer(_) => (ErrorKind::Protocol.name(), None),
+            Self::Peer(_) | Self::InResult => (ErrorKind::Protocol.name(), None),
             Self::Interrupted => ("interrupted", None),
         };
         let reason = rejection.map(|rejection| u16::from(rejection.reason));
@@ -48,6 +50,7 @@ impl fmt::Display for Failure {
             },
             Self::Terminal(step, cause) => write!(f, "cannot {step}: {cause}"),
             Self::Peer(what) => f.write_str(what),
+            Self::InResult => Ok(()),
             Self::Interrupted => f.write_str("interrupted"),
         }
     }

@@ -9,6 +9,7 @@ mod devices;
 mod failure;
 mod ping;
 mod pipe;
+mod probe;
 mod tuning;
 
 use std::process::ExitCode;
@@ -76,7 +77,18 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
         Command::Ping(arguments) => ping::run(context, &arguments),
+        Command::Probe(arguments) => probe::run(context, &arguments),
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
         Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),
     }
+}
+
+/// Disconnects, and gives the peer a moment to confirm. No result depends on that.
+fn part_from(connection: &ibcm::Connection) {
+    connection.disconnect();
+    connection.wait_closed(GRACE);
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
 }

@@ -6,10 +6,7 @@ use ibcm::{Access, Connection, Exposed, Options, Target};
 use serde_json::json;
 
 use super::{Arguments, advertise, next_advert};
-use crate::{Context, Failure, Result};
-
-/// How long to wait for the server to confirm the disconnect. The result does not depend on it.
-const FAREWELL: Duration = Duration::from_secs(1);
+use crate::{Context, Failure, Result, milliseconds, part_from};
 
 pub fn run(context: &Context, peer: &Target, options: &Options, given: &Arguments) -> Result<()> {
     let stack = context.open()?;
@@ -27,8 +24,7 @@ pub fn run(context: &Context, peer: &Target, options: &Options, given: &Argument
         Err(Failure::Interrupted) if times.count > 0 => Ok(()),
         outcome => outcome,
     };
-    connection.disconnect();
-    connection.wait_closed(FAREWELL);
+    part_from(&connection);
 
     let (received, sent) = (times.count, times.count + u64::from(outcome.is_err()));
     let mut text = format!(
@@ -117,10 +113,6 @@ fn payload(sequence: u64, size: usize) -> Vec<u8> {
     let shift = (sequence % letters.len() as u64) as usize;
     let text = format!("rdma-ping-{sequence}: ").into_bytes().into_iter();
     text.chain(letters.cycle().skip(shift)).take(size - 1).chain([0]).collect()
-}
-
-fn milliseconds(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
 }
 
 #[derive(Default)]
