@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ibcm::{Connection, Listener, Options, Stack};
+use ibcm::{Connection, Listener, Options, QueueSizes, Queues, Stack};
 
 /// How long a test waits for what must come. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -57,4 +57,15 @@ pub fn eventually(condition: impl Fn() -> bool) {
         assert!(start.elapsed() < PATIENCE, "it never came about");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// The two ends of a connection with queues of these sizes, for the application's own buffers.
+pub fn queued_pair<T: Send + 'static>(sizes: &QueueSizes) -> [Connection<Queues<T>>; 2] {
+    let listener = listen(&soft(), &options());
+    let route = soft().route(listener.addresses()[0], &options()).unwrap();
+    let ends = both(
+        || route.prepare(sizes).unwrap().connect().unwrap(),
+        || listener.next_request().unwrap().prepare(sizes).unwrap().accept().unwrap(),
+    );
+    ends.into()
 }

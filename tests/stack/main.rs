@@ -1,7 +1,9 @@
 //! Whole stacks on soft devices, through the public API.
 
+mod allocations;
 mod connecting;
 mod ids;
 mod messages;
+mod storage;
 mod streams;
 mod wrap;
