@@ -8,6 +8,9 @@ pub const BASE_HEADER: usize = 12;
 /// A write of 4096 bytes with immediate data.
 pub const LARGEST_PACKET: usize = BASE_HEADER + 16 + 4 + 4096 + icrc::SIZE;
 
+/// The bytes that an atomic operation works on, and their alignment.
+pub const ATOMIC_SIZE: u32 = 8;
+
 pub type Buffer = [u8; LARGEST_PACKET];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,10 +20,29 @@ pub enum Operation {
     ReadRequest,
     ReadResponse,
     Acknowledge,
+    CompareSwap,
+    FetchAdd,
+    AtomicAcknowledge,
     /// A UD send.
     Datagram,
     /// An RC request that we do not serve, by its opcode.
     Unsupported(u8),
+}
+
+impl Operation {
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::CompareSwap | Self::FetchAdd)
+    }
+
+    /// Whether it is a request that brings data back, and so counts against the read depths.
+    pub fn fetches(self) -> bool {
+        self == Self::ReadRequest || self.is_atomic()
+    }
+
+    /// Whether a responder sends it.
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::ReadResponse | Self::Acknowledge | Self::AtomicAcknowledge)
+    }
 }
 
 /// What an opcode says: the operation, the packet's place in its message, and what rides along.
@@ -46,7 +68,7 @@ macro_rules! opcodes {
             fn from_code(code: u8) -> Option<Self> {
                 let (operation, first, last, extra) = match code {
                     $($code => (Operation::$operation, $first, $last, Extra::$extra),)+
-                    0x13..=0x15 | 0x1c..=0x1f => return Some(Self::only(Operation::Unsupported(code))),
+                    0x15 | 0x1c..=0x1f => return Some(Self::only(Operation::Unsupported(code))),
                     _ => return None,
                 };
                 Some(Self { operation, first, last, extra })
@@ -82,6 +104,9 @@ opcodes! {
     0x0f => ReadResponse, false, true, None;
     0x10 => ReadResponse, true, true, None;
     0x11 => Acknowledge, true, true, None;
+    0x12 => AtomicAcknowledge, true, true, None;
+    0x13 => CompareSwap, true, true, None;
+    0x14 => FetchAdd, true, true, None;
     0x16 => Send, false, true, KeyToInvalidate;
     0x17 => Send, true, true, KeyToInvalidate;
     0x64 => Datagram, true, true, None;
@@ -99,17 +124,23 @@ impl Opcode {
     }
 
     fn has_syndrome(self) -> bool {
-        (self.first || self.last)
-            && matches!(self.operation, Operation::ReadResponse | Operation::Acknowledge)
+        (self.first || self.last) && self.operation.is_answer()
     }
 }
 
-/// The responder's memory that a read or write names.
+/// The responder's memory that a read, write or atomic names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
     pub key: u32,
     pub length: u32,
+}
+
+/// What an atomic operation works with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Operands {
+    pub swap_or_add: u64,
+    pub compare: u64,
 }
 
 /// A responder's verdict.
@@ -154,9 +185,20 @@ pub struct Header {
     /// How many messages the responder has taken, in 24 bits.
     pub messages: u32,
     pub extra: u32,
+    pub operands: Operands,
+    /// What an atomic operation found.
+    pub original: u64,
 }
 
 const LOW_24: u32 = 0x00ff_ffff;
+
+fn join(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+fn split(value: u64) -> [u32; 2] {
+    [(value >> 32) as u32, value as u32]
+}
 
 impl Header {
     /// A header whose PSN is the low bits of `sequence`.
@@ -175,6 +217,8 @@ impl Header {
             syndrome: Syndrome::ACK,
             messages: 0,
             extra: 0,
+            operands: Operands::default(),
+            original: 0,
         }
     }
 
@@ -200,12 +244,21 @@ impl Header {
             (header.qkey, header.source) = (word()?, Qpn(word()? & LOW_24));
         }
         if opcode.has_remote() {
-            let address = u64::from(word()?) << 32 | u64::from(word()?);
+            let address = join(word()?, word()?);
             header.remote = Remote { address, key: word()?, length: word()? };
+        }
+        if opcode.operation.is_atomic() {
+            let address = join(word()?, word()?);
+            header.remote = Remote { address, key: word()?, length: ATOMIC_SIZE };
+            header.operands.swap_or_add = join(word()?, word()?);
+            header.operands.compare = join(word()?, word()?);
         }
         if opcode.has_syndrome() {
             let both = word()?;
             (header.syndrome, header.messages) = (Syndrome((both >> 24) as u8), both & LOW_24);
+        }
+        if opcode.operation == Operation::AtomicAcknowledge {
+            header.original = join(word()?, word()?);
         }
         if opcode.extra != Extra::None {
             header.extra = word()?;
@@ -234,13 +287,21 @@ impl Header {
             word(self.source.0);
         }
         if self.opcode.has_remote() {
-            word((self.remote.address >> 32) as u32);
-            word(self.remote.address as u32);
+            split(self.remote.address).into_iter().for_each(&mut word);
             word(self.remote.key);
             word(self.remote.length);
         }
+        if self.opcode.operation.is_atomic() {
+            split(self.remote.address).into_iter().for_each(&mut word);
+            word(self.remote.key);
+            split(self.operands.swap_or_add).into_iter().for_each(&mut word);
+            split(self.operands.compare).into_iter().for_each(&mut word);
+        }
         if self.opcode.has_syndrome() {
             word(u32::from(self.syndrome.0) << 24 | self.messages & LOW_24);
+        }
+        if self.opcode.operation == Operation::AtomicAcknowledge {
+            split(self.original).into_iter().for_each(&mut word);
         }
         if self.opcode.extra != Extra::None {
             word(self.extra);

@@ -1,7 +1,7 @@
 //! The soft device behind the datapath's seam.
 //!
-//! A region's handle is its key, and a queue pair's its number. Channels and completion queues are
-//! used without the engine's lock, so their handles are pointers.
+//! A region's handle is its key, a window's its first key, and a queue pair's its number. Channels
+//! and completion queues are used without the engine's lock, so their handles are pointers.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -40,7 +40,7 @@ fn number(queue_pair: Handle) -> Qpn {
 }
 
 // SAFETY: the transport reaches memory only through `Memory`, which checks the key, bounds and
-// rights of each packet under the same lock that destroys regions and queue pairs.
+// rights of each packet under the same lock that kills keys and destroys queue pairs.
 unsafe impl Backend for SoftDevice {
     fn name(&self) -> &str {
         &self.name
@@ -51,6 +51,7 @@ unsafe impl Backend for SoftDevice {
         (limits.queue_depth, limits.segments) = (QUEUE_DEPTH, SEGMENTS);
         (limits.responder_resources, limits.initiator_depth) = (READ_DEPTH, READ_DEPTH);
         (limits.completions, limits.ack_delay) = (COMPLETIONS, ACK_DELAY);
+        (limits.shared_queue_depth, limits.windows, limits.atomics) = (QUEUE_DEPTH, true, true);
         limits
     }
 
@@ -125,7 +126,8 @@ unsafe impl Backend for SoftDevice {
         }
         // SAFETY: the handle is a live completion queue's.
         let queue = Arc::clone(&unsafe { &*parts.completions.pointer::<Completions>() }.queue);
-        let qpn = self.engine.lock().transport.create(parts.domain, queue, capacity)?;
+        let transport = &mut self.engine.lock().transport;
+        let qpn = transport.create(parts.domain, queue, parts.shared_receives, *capacity)?;
         Ok((Handle(qpn.0 as usize), qpn))
     }
 
@@ -164,10 +166,40 @@ unsafe impl Backend for SoftDevice {
         unsafe { self.engine.lock().transport.post_receive(number(queue_pair), requests) }
     }
 
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
+        let key = self.engine.lock().transport.memory.create_window(domain)?;
+        Ok((Handle(key as usize), key))
+    }
+
+    unsafe fn create_shared_queue(
+        &self,
+        domain: Handle,
+        depth: u32,
+        segments: u32,
+    ) -> io::Result<Handle> {
+        if !(1..=QUEUE_DEPTH).contains(&depth) || segments > SEGMENTS {
+            return Err(Errno::INVAL.into());
+        }
+        Ok(self.engine.lock().transport.create_shared(domain, depth, segments))
+    }
+
+    unsafe fn post_shared_receive(
+        &self,
+        queue: Handle,
+        requests: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        // SAFETY: the caller's promise.
+        unsafe { self.engine.lock().transport.post_shared(queue, requests) }
+    }
+
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
         match kind {
             Object::Domain => {}
             Object::Region => self.engine.lock().transport.memory.deregister(handle.0 as u32)?,
+            Object::Window => {
+                self.engine.lock().transport.memory.destroy_window(handle.0 as u32)?
+            }
+            Object::SharedReceiveQueue => self.engine.lock().transport.destroy_shared(handle)?,
             Object::QueuePair => self.engine.with(|state, now| {
                 state.transport.destroy(number(handle), now, &mut state.outlet)
             })?,

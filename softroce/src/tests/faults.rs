@@ -139,7 +139,7 @@ proptest! {
                 true => (net.client.address, &mut net.server, theirs),
                 false => (net.server.address, &mut net.client, ours),
             };
-            let mut bytes = [0; 40];
+            let mut bytes = [0; 44];
             bytes[0] = code;
             let Some((blank, _)) = Header::parse(&bytes) else { continue };
             let header = Header {

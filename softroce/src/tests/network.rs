@@ -20,11 +20,29 @@ pub const DOMAIN: Handle = Handle(1);
 pub const FIRST_PSN: Psn = Psn(Psn::MASK - 5);
 pub const LATENCY: Duration = Duration::from_micros(50);
 
+/// A signalled request, whose ID is its length.
+pub fn request(opcode: u32, list: &[Segment]) -> SendRequest {
+    SendRequest {
+        id: list.iter().map(|segment| u64::from(segment.length)).sum(),
+        next: ptr::null(),
+        segments: list.as_ptr(),
+        segment_count: list.len() as i32,
+        opcode,
+        flags: send_flag::SIGNALLED,
+        immediate_or_key: 0x0102_0304,
+        target: Target { atomic: AtomicTarget::default() },
+        remote_srq: 0,
+        bind: Bind::default(),
+    }
+}
+
 pub struct Host {
     pub transport: Transport,
     pub address: IpAddr,
     pub key: u32,
     pub original: Vec<u8>,
+    /// Where queue pairs that are made from now on take their receives.
+    pub shared_queue: Option<Handle>,
     words: *mut [u64],
     completions: Arc<CompletionQueue>,
 }
@@ -39,7 +57,15 @@ impl Host {
         );
         let transport = Transport::new(address, 64, random);
         let completions = Arc::new(CompletionQueue::new(1024, Box::new(|| ())));
-        let mut host = Self { transport, address, key: 0, original: vec![], words, completions };
+        let mut host = Self {
+            transport,
+            address,
+            key: 0,
+            original: vec![],
+            shared_queue: None,
+            words,
+            completions,
+        };
         host.key = host.register(DOMAIN, Access::all(), sharing);
         host.original = host.memory().to_vec();
         host
@@ -73,7 +99,9 @@ impl Host {
             receive_segments: 3,
             inline_bytes: 600,
         };
-        self.transport.create(DOMAIN, Arc::clone(&self.completions), &capacity).unwrap()
+        self.transport
+            .create(DOMAIN, Arc::clone(&self.completions), self.shared_queue, capacity)
+            .unwrap()
     }
 
     pub fn receive(&mut self, qpn: Qpn, list: &[Segment]) {
@@ -87,7 +115,6 @@ impl Host {
         self.try_post(qpn, opcode, send_flag::SIGNALLED, list, remote).unwrap();
     }
 
-    /// The request's ID is its length.
     pub fn try_post(
         &mut self,
         qpn: Qpn,
@@ -96,20 +123,16 @@ impl Host {
         list: &[Segment],
         remote: Segment,
     ) -> Result<(), Option<i32>> {
-        let request = SendRequest {
-            id: list.iter().map(|segment| u64::from(segment.length)).sum(),
-            next: ptr::null(),
-            segments: list.as_ptr(),
-            segment_count: list.len() as i32,
-            opcode,
-            flags,
-            immediate_or_key: 0x0102_0304,
-            target: Target {
-                memory: MemoryTarget { address: remote.address, key: remote.local_key },
-            },
-            remote_srq: 0,
-            bind: Bind::default(),
-        };
+        let memory = MemoryTarget { address: remote.address, key: remote.local_key };
+        self.submit(qpn, SendRequest { flags, target: Target { memory }, ..request(opcode, list) })
+    }
+
+    /// Posts an invalidation, or a send with one.
+    pub fn post_key(&mut self, qpn: Qpn, opcode: u32, list: &[Segment], key: u32) {
+        self.submit(qpn, SendRequest { immediate_or_key: key, ..request(opcode, list) }).unwrap();
+    }
+
+    pub fn submit(&mut self, qpn: Qpn, request: SendRequest) -> Result<(), Option<i32>> {
         // SAFETY: the list is alive, and inline data is in the host's memory.
         let result = unsafe { self.transport.post_send(qpn, &[request]) };
         result.map_err(|refusal| refusal.cause.raw_os_error())
@@ -199,6 +222,11 @@ impl Network {
             cable: Cable { now, trouble, loses, log: vec![], random, travelling },
             start: now,
         }
+    }
+
+    /// Networks with a little trouble, or much.
+    pub fn troubled() -> impl Iterator<Item = Self> {
+        (0..30).map(|seed| Self::new([0.02, 0.1, 0.2][seed as usize % 3], seed))
     }
 
     /// A faultless network with one connection: the client's queue pair, and the server's.

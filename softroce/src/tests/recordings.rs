@@ -8,7 +8,7 @@ use pcap_file::pcap::PcapReader;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::packet::{Header, LARGEST_PACKET};
+use crate::packet::{Extra, Header, LARGEST_PACKET, Operation};
 use crate::{ROCE_UDP_PORT, icrc};
 
 struct Recorded {
@@ -77,6 +77,18 @@ fn every_recorded_packet_is_encoded_as_it_came() {
         let without_icrc = packet.datagram.len() - icrc::SIZE;
         assert_eq!(ours[..ours.len() - icrc::SIZE], packet.datagram[..without_icrc], "{header:?}");
     }
+}
+
+#[test]
+fn linux_invalidates_the_keys_that_it_has_used() {
+    let headers: Vec<_> =
+        recorded().iter().map(|packet| Header::parse(&packet.datagram).unwrap().0).collect();
+    let mut invalidating = headers.iter().filter(|it| it.opcode.extra == Extra::KeyToInvalidate);
+    assert!(invalidating.any(|send| {
+        headers
+            .iter()
+            .any(|it| it.opcode.operation == Operation::Write && it.remote.key == send.extra)
+    }));
 }
 
 #[test]

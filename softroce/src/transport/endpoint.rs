@@ -7,16 +7,18 @@ use ibcm_datapath::seam::{Handle, WorkCompletion};
 use ibcm_mad::{Access, QpAttributes, Qpn};
 
 use super::completions::CompletionQueue;
-use super::memory::{Denied, Memory, View};
+use super::memory::{Denied, Memory, User, View};
 use super::route::{Route, Wire};
 use super::window::Window;
+use super::work_queue::WorkQueue;
 use crate::Counters;
 use crate::packet::{Buffer, Header, Opcode};
 
 /// A queue pair's identity and settings.
 pub struct Endpoint {
     pub qpn: Qpn,
-    pub domain: Handle,
+    pub user: User,
+    pub shared_queue: Option<Handle>,
     pub completions: Arc<CompletionQueue>,
     pub attributes: QpAttributes,
     /// The path MTU in bytes, from RTR on.
@@ -43,13 +45,15 @@ pub struct Context<'a> {
     pub route: Route,
     pub window: &'a mut Window,
     pub memory: &'a Memory,
+    /// The receives in its shared queue, if it has one.
+    pub shared_receives: Option<&'a mut WorkQueue<u64>>,
     pub counters: &'a mut Counters,
     pub buffer: &'a mut Buffer,
 }
 
 impl<'a> Context<'a> {
     pub fn view(&self, need: Access) -> View<'a> {
-        self.memory.view(self.endpoint.domain, need)
+        self.memory.view(self.endpoint.user, need)
     }
 
     pub fn header(&self, opcode: Opcode, sequence: u64) -> Header {

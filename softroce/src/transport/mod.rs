@@ -18,6 +18,7 @@ mod route;
 mod schedule;
 mod send_work;
 mod sequence;
+mod shared_queue;
 mod window;
 mod work_queue;
 
@@ -32,7 +33,7 @@ pub use completions::CompletionQueue;
 use endpoint::{Context, Endpoint, Failed};
 use ibcm_datapath::seam::{Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
-use memory::Memory;
+use memory::{Memory, User};
 use names::Names;
 use queue_pair::QueuePair;
 use rand::rngs::StdRng;
@@ -41,6 +42,8 @@ use responder::Responder;
 pub use route::{DEFAULT_HOP_LIMIT, Route, Wire, is_unicast};
 use rustix::io::Errno;
 use schedule::Schedule;
+use shared_queue::SharedQueue;
+use slab::Slab;
 
 use crate::Counters;
 use crate::packet::{Buffer, Header, LARGEST_PACKET, Operation};
@@ -55,6 +58,8 @@ pub struct Transport {
     largest_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
     numbers: Names,
+    lives: u64,
+    shared: Slab<SharedQueue>,
     schedule: Schedule,
     /// The ACKs that queue pairs still owed when they failed.
     last_words: Vec<(Route, Header)>,
@@ -72,6 +77,8 @@ impl Transport {
             pairs: HashMap::new(),
             // The lowest numbers and the highest have special meanings.
             numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
+            lives: 0,
+            shared: Slab::new(),
             schedule: Schedule::default(),
             last_words: Vec::new(),
             buffer: Box::new([0; LARGEST_PACKET]),
@@ -82,18 +89,31 @@ impl Transport {
         &mut self,
         domain: Handle,
         completions: Arc<CompletionQueue>,
-        capacity: &Capacity,
+        shared_queue: Option<Handle>,
+        mut capacity: Capacity,
     ) -> io::Result<Qpn> {
+        let shared = shared_queue.and_then(|queue| self.shared.get_mut(queue.0));
+        if shared_queue.is_some() && shared.as_ref().is_none_or(|queue| queue.domain != domain) {
+            return Err(Errno::INVAL.into());
+        }
         let qpn = Qpn(self.numbers.take().ok_or(Errno::NOMEM)?);
+        if let Some(shared) = shared {
+            shared.queue_pairs += 1;
+            (capacity.receives, capacity.receive_segments) = (1, shared.segments);
+        }
+        self.lives += 1;
+        let user = User { domain, life: self.lives };
         let attributes = QpAttributes::for_state(QpState::Reset);
-        let endpoint = Endpoint { qpn, domain, completions, attributes, mtu: 0 };
-        self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, capacity)));
+        let endpoint = Endpoint { qpn, user, shared_queue, completions, attributes, mtu: 0 };
+        self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, &capacity)));
         Ok(qpn)
     }
 
     pub fn destroy(&mut self, qpn: Qpn, now: Instant, wire: &mut dyn Wire) -> io::Result<()> {
         self.modify(qpn, &QpAttributes::for_state(QpState::Reset), now, wire)?;
-        self.pairs.remove(&qpn);
+        if let Some(queue) = self.pairs.remove(&qpn).and_then(|pair| pair.endpoint.shared_queue) {
+            self.shared[queue.0].queue_pairs -= 1;
+        }
         self.numbers.retire(qpn.0);
         Ok(())
     }
@@ -124,6 +144,8 @@ impl Transport {
         }
         if let Some(link) = pair.link.take_if(|_| next.state == Some(QpState::Reset)) {
             self.schedule.unlink(link);
+            self.lives += 1;
+            pair.endpoint.user.life = self.lives;
         }
         self.schedule.update(pair);
         Ok(())
@@ -155,11 +177,11 @@ impl Transport {
         list: &[T],
         post: impl Fn(&mut QueuePair, &T) -> Result<(), Errno>,
     ) -> Result<(), PartialPost> {
-        let stop = |accepted, cause: Errno| PartialPost { accepted, cause: cause.into() };
-        let pair = self.pairs.get_mut(&qpn).ok_or_else(|| stop(0, Errno::INVAL))?;
-        let result = (list.iter().enumerate())
-            .try_for_each(|(index, request)| post(pair, request).map_err(|why| stop(index, why)));
-        self.schedule.update(pair);
+        let mut pair = self.pairs.get_mut(&qpn).map(Box::as_mut);
+        let result = post_each(pair.as_deref_mut(), list, post);
+        if let Some(pair) = pair {
+            self.schedule.update(pair);
+        }
         result
     }
 
@@ -175,7 +197,7 @@ impl Transport {
             self.counters.dropped_wrong_source += 1;
         } else {
             self.step(header.destination, now, |requester, responder, context| {
-                if let Operation::Acknowledge | Operation::ReadResponse = header.opcode.operation {
+                if header.opcode.operation.is_answer() {
                     return requester.receive(header, data, context);
                 }
                 responder.receive(header, data, context);
@@ -242,12 +264,14 @@ impl Transport {
     ) {
         let Some(pair) = self.pairs.get_mut(&qpn) else { return };
         let Some(link) = &pair.link else { return };
+        let shared = pair.endpoint.shared_queue.map(|queue| &mut self.shared[queue.0]);
         let mut context = Context {
             now,
             endpoint: &pair.endpoint,
             route: link.route,
             window: &mut self.schedule.peers[link.peer].window,
             memory: &self.memory,
+            shared_receives: shared.map(|queue| &mut queue.receives),
             counters: &mut self.counters,
             buffer: &mut self.buffer,
         };
@@ -258,4 +282,16 @@ impl Transport {
         }
         self.schedule.update(pair);
     }
+}
+
+/// Posts requests to a queue, if it exists, until one is refused.
+fn post_each<Q, T>(
+    queue: Option<&mut Q>,
+    list: &[T],
+    post: impl Fn(&mut Q, &T) -> Result<(), Errno>,
+) -> Result<(), PartialPost> {
+    let stop = |accepted, cause: Errno| PartialPost { accepted, cause: cause.into() };
+    let queue = queue.ok_or_else(|| stop(0, Errno::INVAL))?;
+    (list.iter().enumerate())
+        .try_for_each(|(index, request)| post(queue, request).map_err(|why| stop(index, why)))
 }

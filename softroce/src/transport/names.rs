@@ -33,6 +33,11 @@ impl Names {
         None
     }
 
+    /// A byte that is as hard to guess, and may repeat.
+    pub fn salt(&mut self) -> u8 {
+        self.random.random()
+    }
+
     pub fn retire(&mut self, name: u32) {
         if self.retired.len() == QUARANTINE
             && let Some(oldest) = self.retired.pop_front()

@@ -41,7 +41,11 @@ impl QueuePair {
         match (from, self.state()) {
             (_, QpState::Reset) => {
                 self.requester.reset(Psn(0));
-                self.responder.reset();
+                // A receive from a shared queue is not this queue pair's to forget.
+                match self.endpoint.shared_queue {
+                    Some(_) => self.responder.flush(&self.endpoint),
+                    None => self.responder.reset(),
+                }
             }
             (_, QpState::Error) => self.fail(),
             (QpState::Init, QpState::ReadyToReceive) => {
@@ -64,8 +68,9 @@ impl QueuePair {
     ///
     /// The request is as the seam's `post_send` describes it.
     pub unsafe fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
-        let could_never_start =
-            request.opcode == opcode::READ && self.endpoint.attributes.initiator_depth == Some(0);
+        let fetches =
+            matches!(request.opcode, opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD);
+        let could_never_start = fetches && self.endpoint.attributes.initiator_depth == Some(0);
         match self.state() {
             // SAFETY: the caller's promise.
             QpState::ReadyToSend if !could_never_start => unsafe {
@@ -80,6 +85,9 @@ impl QueuePair {
     ///
     /// The request's segment list is readable.
     pub unsafe fn post_receive(&mut self, request: &ReceiveRequest) -> Result<(), Errno> {
+        if self.endpoint.shared_queue.is_some() {
+            return Err(Errno::INVAL);
+        }
         if matches!(self.state(), QpState::Reset | QpState::Error) {
             return self.flush_or_refuse(request.id);
         }
@@ -100,7 +108,7 @@ impl QueuePair {
 /// # Safety
 ///
 /// If `count` is positive, `first` points to that many segments.
-unsafe fn segments<'a>(first: *const Segment, count: i32) -> Result<&'a [Segment], Errno> {
+pub unsafe fn segments<'a>(first: *const Segment, count: i32) -> Result<&'a [Segment], Errno> {
     match usize::try_from(count).or(Err(Errno::INVAL))? {
         0 => Ok(&[]),
         // SAFETY: the caller's promise.

@@ -1,4 +1,4 @@
-//! The reads that a responder has yet to answer.
+//! The reads and atomics that a responder has yet to answer.
 //!
 //! Nothing acknowledges a read response, so a long read is paced by the clock: it pauses between
 //! bursts, and for longer once the requester has had to ask again.
@@ -21,8 +21,17 @@ pub const BURST: u64 = 64;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
 const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 
+/// What a reply carries.
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// Its key is checked for each packet.
+    Memory(Remote),
+    /// What an atomic found.
+    Original(u64),
+}
+
 struct Reply {
-    remote: Remote,
+    source: Source,
     sequences: Range<u64>,
     next: u64,
     messages: u32,
@@ -51,14 +60,20 @@ impl ReadReplies {
         self.replies.iter().filter(|reply| !reply.is_repeat).count()
     }
 
-    pub fn add(&mut self, remote: Remote, sequences: Range<u64>, messages: u32) {
-        self.pause -= self.pause / 8;
-        let next = sequences.start;
-        self.replies.push_back(Reply { remote, sequences, next, messages, is_repeat: false });
+    /// Whether a read by this key has yet to be answered for the first time.
+    pub fn needs_key(&self, key: u32) -> bool {
+        let mut new = self.replies.iter().filter(|reply| !reply.is_repeat);
+        new.any(|reply| matches!(reply.source, Source::Memory(remote) if remote.key == key))
     }
 
-    /// Serves a read again, from where the requester says. False if there is no room.
-    pub fn repeat(&mut self, remote: Remote, sequences: Range<u64>, messages: u32) -> bool {
+    pub fn add(&mut self, source: Source, sequences: Range<u64>, messages: u32) {
+        self.pause -= self.pause / 8;
+        let next = sequences.start;
+        self.replies.push_back(Reply { source, sequences, next, messages, is_repeat: false });
+    }
+
+    /// Replies again, from where the requester says. False if there is no room.
+    pub fn repeat(&mut self, source: Source, sequences: Range<u64>, messages: u32) -> bool {
         let next = sequences.start;
         let index = self.replies.partition_point(|reply| reply.sequences.end <= next);
         let full = self.replies.len() - self.outstanding() >= READ_DEPTH.into();
@@ -69,7 +84,7 @@ impl ReadReplies {
             _ => {}
         }
         self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-        self.replies.insert(index, Reply { remote, sequences, next, messages, is_repeat: true });
+        self.replies.insert(index, Reply { source, sequences, next, messages, is_repeat: true });
         true
     }
 
@@ -91,10 +106,19 @@ impl ReadReplies {
             let opcode =
                 Opcode { operation: Operation::ReadResponse, first, last, extra: Extra::None };
             let header = Header { messages: reply.messages, ..context.header(opcode, reply.next) };
-            let offset = done as u32 * mtu;
-            let length = (reply.remote.length - offset).min(mtu);
-            let source = [reply.remote.into()];
-            let sent = context.send(wire, &header, length, |to| view.gather(&source, offset, to));
+            let sent = match reply.source {
+                Source::Memory(remote) => {
+                    let offset = done as u32 * mtu;
+                    let length = (remote.length - offset).min(mtu);
+                    let source = [remote.into()];
+                    context.send(wire, &header, length, |to| view.gather(&source, offset, to))
+                }
+                Source::Original(original) => {
+                    let opcode = Opcode::only(Operation::AtomicAcknowledge);
+                    context.send_empty(wire, &Header { opcode, original, ..header });
+                    Ok(())
+                }
+            };
             if sent.is_err() && !reply.is_repeat {
                 return Err(reply.next);
             }

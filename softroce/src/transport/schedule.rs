@@ -39,7 +39,7 @@ pub struct Schedule {
     links: usize,
     /// Peers with room in their window, and a queue pair that wants it.
     ready: VecDeque<usize>,
-    /// Queue pairs with answers or a probe to send, which need no window.
+    /// Queue pairs with answers, a probe or local work, which need no window.
     pub urgent: VecDeque<Qpn>,
     timers: BinaryHeap<Reverse<(Instant, Qpn)>>,
 }
@@ -82,7 +82,8 @@ impl Schedule {
         if requester.wants_turn() && !replace(&mut link.awaits_turn, true) {
             peer.waiting.push_back(endpoint.qpn);
         }
-        let urgent = responder.has_output() || requester.wants_probe();
+        let urgent =
+            responder.has_output() || requester.wants_probe() || requester.has_local_work();
         if urgent && !replace(&mut link.is_urgent, true) {
             self.urgent.push_back(endpoint.qpn);
         }

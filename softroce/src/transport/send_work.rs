@@ -2,21 +2,79 @@
 
 use std::ops::Range;
 
-use ibcm_datapath::seam::{SendRequest, WorkCompletion, completed, opcode, send_flag};
+use ibcm_datapath::seam::{Bind, SendRequest, WorkCompletion, completed, opcode, send_flag};
 use rustix::io::Errno;
 
 use super::sequence;
 use super::work_queue::LONGEST_MESSAGE;
-use crate::packet::{Operation, Remote};
+use crate::packet::{ATOMIC_SIZE, Extra, Operands, Operation, Remote};
 
 pub struct SendWork {
     pub id: u64,
-    pub operation: Operation,
-    pub immediate: Option<u32>,
-    /// Its length is the message's, for a send too.
-    pub remote: Remote,
+    pub task: Task,
+    /// Empty, unless the task is packets.
     pub sequences: Range<u64>,
     flags: u32,
+}
+
+pub enum Task {
+    Packets(Message),
+    Bind(Bind),
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub operation: Operation,
+    /// What rides along with its last packet.
+    pub extra: (Extra, u32),
+    /// Its length is the message's, for a send too.
+    pub remote: Remote,
+    pub operands: Operands,
+}
+
+impl Message {
+    /// # Safety
+    ///
+    /// The request's target is set as its opcode says.
+    unsafe fn new(request: &SendRequest, length: u64) -> Result<Self, Errno> {
+        let plain = (Extra::None, 0);
+        let immediate = (Extra::Immediate, u32::from_be(request.immediate_or_key));
+        let key = (Extra::KeyToInvalidate, request.immediate_or_key);
+        let (operation, extra) = match request.opcode {
+            opcode::SEND => (Operation::Send, plain),
+            opcode::SEND_WITH_IMMEDIATE => (Operation::Send, immediate),
+            opcode::SEND_WITH_INVALIDATE => (Operation::Send, key),
+            opcode::WRITE => (Operation::Write, plain),
+            opcode::WRITE_WITH_IMMEDIATE => (Operation::Write, immediate),
+            opcode::READ => (Operation::ReadRequest, plain),
+            opcode::COMPARE_SWAP => (Operation::CompareSwap, plain),
+            opcode::FETCH_ADD => (Operation::FetchAdd, plain),
+            _ => return Err(Errno::INVAL),
+        };
+        if length > LONGEST_MESSAGE.into()
+            || operation.is_atomic() && length != ATOMIC_SIZE.into()
+            || operation.fetches() && request.flags & send_flag::INLINE != 0
+        {
+            return Err(Errno::INVAL);
+        }
+        let mut remote = Remote { length: length as u32, ..Remote::default() };
+        let mut operands = Operands::default();
+        if operation.is_atomic() {
+            // SAFETY: atomics set this field.
+            let target = unsafe { request.target.atomic };
+            (remote.address, remote.key) = (target.address, target.key);
+            (operands.swap_or_add, operands.compare) = match operation {
+                Operation::CompareSwap => (target.swap, target.compare_or_add),
+                _ => (target.compare_or_add, 0),
+            };
+        } else if operation != Operation::Send {
+            // SAFETY: reads and writes set this field.
+            let target = unsafe { request.target.memory };
+            (remote.address, remote.key) = (target.address, target.key);
+        }
+        Ok(Self { operation, extra, remote, operands })
+    }
 }
 
 impl SendWork {
@@ -29,49 +87,50 @@ impl SendWork {
         first: u64,
         mtu: u32,
     ) -> Result<Self, Errno> {
-        let immediate = Some(u32::from_be(request.immediate_or_key));
-        let (operation, immediate) = match request.opcode {
-            opcode::SEND => (Operation::Send, None),
-            opcode::SEND_WITH_IMMEDIATE => (Operation::Send, immediate),
-            opcode::WRITE => (Operation::Write, None),
-            opcode::WRITE_WITH_IMMEDIATE => (Operation::Write, immediate),
-            opcode::READ if request.flags & send_flag::INLINE == 0 => {
-                (Operation::ReadRequest, None)
+        let (task, packets) = match request.opcode {
+            opcode::BIND => (Task::Bind(request.bind), 0),
+            opcode::INVALIDATE => (Task::Invalidate(request.immediate_or_key), 0),
+            _ => {
+                // SAFETY: the caller's promise.
+                let message = unsafe { Message::new(request, length)? };
+                (Task::Packets(message), sequence::packets(message.remote.length, mtu))
             }
-            _ => return Err(Errno::INVAL),
         };
-        if length > LONGEST_MESSAGE.into() {
-            return Err(Errno::INVAL);
-        }
-        let mut remote = Remote { length: length as u32, ..Remote::default() };
-        if operation != Operation::Send {
-            // SAFETY: reads and writes set this field.
-            let target = unsafe { request.target.memory };
-            (remote.address, remote.key) = (target.address, target.key);
-        }
-        let sequences = first..first + sequence::packets(remote.length, mtu);
-        Ok(Self { id: request.id, operation, immediate, remote, sequences, flags: request.flags })
+        Ok(Self { id: request.id, task, sequences: first..first + packets, flags: request.flags })
     }
 
     pub fn has(&self, flag: u32) -> bool {
         self.flags & flag != 0
     }
 
+    pub fn message(&self) -> Option<&Message> {
+        if let Task::Packets(message) = &self.task { Some(message) } else { None }
+    }
+
+    pub fn length(&self) -> u32 {
+        self.message().map_or(0, |message| message.remote.length)
+    }
+
     /// The offset and length of the bytes that these packets carry.
     pub fn bytes_of(&self, packets: Range<u64>, mtu: u32) -> (u32, u32) {
         let offset = |sequence: u64| {
-            ((sequence - self.sequences.start) * u64::from(mtu)).min(self.remote.length.into())
-                as u32
+            ((sequence - self.sequences.start) * u64::from(mtu)).min(self.length().into()) as u32
         };
         (offset(packets.start), offset(packets.end) - offset(packets.start))
     }
 
     pub fn success(&self) -> WorkCompletion {
-        let opcode = match self.operation {
-            Operation::Send => completed::SEND,
-            Operation::Write => completed::WRITE,
-            _ => completed::READ,
+        let opcode = match &self.task {
+            Task::Bind(_) => completed::BIND,
+            Task::Invalidate(_) => completed::INVALIDATE,
+            Task::Packets(message) => match message.operation {
+                Operation::Send => completed::SEND,
+                Operation::Write => completed::WRITE,
+                Operation::CompareSwap => completed::COMPARE_SWAP,
+                Operation::FetchAdd => completed::FETCH_ADD,
+                _ => completed::READ,
+            },
         };
-        WorkCompletion { id: self.id, opcode, length: self.remote.length, ..Default::default() }
+        WorkCompletion { id: self.id, opcode, length: self.length(), ..Default::default() }
     }
 }

@@ -1,6 +1,6 @@
-//! What a requester makes of ACKs, NAKs and read responses.
+//! What a requester makes of ACKs, NAKs, read responses and the results of atomics.
 
-use ibcm_datapath::seam::{send_flag, status};
+use ibcm_datapath::seam::status;
 use ibcm_mad::{Access, RnrTimer};
 
 use super::{Pace, Requester};
@@ -11,14 +11,19 @@ use crate::transport::sequence;
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
 impl Requester {
-    /// Takes an ACK, a NAK or a read response.
+    /// Takes any packet that a responder sends.
     pub fn receive(
         &mut self,
         header: &Header,
         data: &[u8],
         context: &mut Context,
     ) -> Result<(), Failed> {
-        let is_data = header.opcode.operation == Operation::ReadResponse;
+        self.take(header, data, context)?;
+        self.issue(context)
+    }
+
+    fn take(&mut self, header: &Header, data: &[u8], context: &mut Context) -> Result<(), Failed> {
+        let is_data = header.opcode.operation != Operation::Acknowledge && header.syndrome.is_ack();
         let at = sequence::widen(header.psn, self.flow.unanswered);
         if at < self.flow.unanswered {
             context.counters.duplicates += 1;
@@ -27,7 +32,7 @@ impl Requester {
         {
             context.counters.dropped_unexpected += 1;
         } else if is_data {
-            return self.take_read_data(at, data, context);
+            return self.take_fetched(at, header, data, context);
         } else if header.syndrome.is_ack() {
             self.acknowledge(at + 1, context);
         } else if let Some(timer) = header.syndrome.rnr_timer() {
@@ -39,9 +44,10 @@ impl Requester {
     }
 
     /// A resumed read may start with any opcode, so only the PSN and the length count.
-    fn take_read_data(
+    fn take_fetched(
         &mut self,
         at: u64,
+        header: &Header,
         data: &[u8],
         context: &mut Context,
     ) -> Result<(), Failed> {
@@ -51,7 +57,10 @@ impl Requester {
         }
         let Some((work, segments)) = self.queue.get(0) else { return Ok(()) };
         let (offset, length) = work.bytes_of(at..at + 1, context.endpoint.mtu);
-        if data.len() != length as usize {
+        let is_result = header.opcode.operation == Operation::AtomicAcknowledge;
+        let wants_result = work.message().is_some_and(|message| message.operation.is_atomic());
+        let data = if is_result { &header.original.to_ne_bytes() } else { data };
+        if is_result != wants_result || data.len() != length as usize {
             return Err(self.fail(at, status::BAD_RESPONSE, context));
         }
         if context.view(Access::LOCAL_WRITE).scatter(segments, offset, data).is_err() {
@@ -114,12 +123,7 @@ impl Requester {
         (flow.unanswered, flow.next) = (to, flow.next.max(to));
         (flow.pace, flow.stalled, flow.repairing, flow.rnr_retries) = (Pace::Open, false, false, 0);
         flow.retry.answered(to, flow.next > to, context);
-        while let Some((work, _)) = self.queue.get(0).filter(|(work, _)| work.sequences.end <= to) {
-            if work.has(send_flag::SIGNALLED) {
-                context.endpoint.complete(work.success());
-            }
-            self.queue.pop();
-        }
+        self.retire(context);
     }
 
     fn repair(&mut self, context: &mut Context) {

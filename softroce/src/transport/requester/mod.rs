@@ -1,6 +1,7 @@
 //! The half of a queue pair that sends requests, and goes back to the first one that is missing.
 
 mod answers;
+mod local;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -35,7 +36,7 @@ enum Pace {
 
 pub struct Requester {
     queue: WorkQueue<SendWork>,
-    /// The read requests that are out. A resend keeps their ends, since a responder may serve
+    /// The read requests and atomics that are out. A resend keeps their ends, since a responder may serve
     /// a duplicate only from what it saved of the original.
     reads: VecDeque<Range<u64>>,
     flow: Flow,
@@ -48,6 +49,9 @@ struct Flow {
     next: u64,
     sent: u64,
     posted: u64,
+    /// How many requests at the front have been sent in full, or done if they are local.
+    issued: usize,
+    local_posted: bool,
     pace: Pace,
     /// The next request waits for earlier ones to complete.
     stalled: bool,
@@ -99,8 +103,11 @@ impl Requester {
         // SAFETY: the caller's promise.
         let work =
             unsafe { SendWork::new(request, total_length(segments), self.flow.posted, mtu)? };
-        let (end, length) = (work.sequences.end, work.remote.length as usize);
-        if work.has(send_flag::INLINE) {
+        let (end, length) = (work.sequences.end, work.length() as usize);
+        if work.message().is_none() {
+            self.queue.push(work, &[], 0)?;
+            self.flow.local_posted = true;
+        } else if work.has(send_flag::INLINE) {
             let mut room = self.queue.push(work, &[], length)?;
             for segment in segments.iter().filter(|segment| segment.length > 0) {
                 let part;
@@ -164,6 +171,7 @@ impl Requester {
         context: &mut Context,
         wire: &mut dyn Wire,
     ) -> Result<(), Failed> {
+        self.issue(context)?;
         let end = self.flow.next + turn;
         while self.flow.next < end && self.has_more() {
             let next = self.flow.next;
@@ -171,6 +179,7 @@ impl Requester {
                 Ok(Some(after)) => {
                     context.counters.resends += u64::from(next < self.flow.sent);
                     (self.flow.next, self.flow.sent) = (after, after.max(self.flow.sent));
+                    self.issue(context)?;
                 }
                 Err(Denied) if self.index_of(next) == 0 => {
                     return Err(self.fail(next, status::LOCAL_PROTECTION, context));
@@ -192,18 +201,22 @@ impl Requester {
         let (next, mtu) = (self.flow.next, context.endpoint.mtu);
         let index = self.index_of(next);
         let Some((work, segments)) = self.queue.get(index) else { return Ok(None) };
+        let Some(message) = work.message().filter(|_| index <= self.flow.issued) else {
+            return Ok(None);
+        };
         let earlier_read = self.reads.front().is_some_and(|read| read.start < work.sequences.start);
         if work.has(send_flag::FENCE) && earlier_read {
             return Ok(None);
         }
-        let is_read = work.operation == Operation::ReadRequest;
-        let view = context.view(if is_read { Access::LOCAL_WRITE } else { Access::empty() });
+        let operation = message.operation;
+        let view =
+            context.view(if operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() });
         let first = next == work.sequences.start;
         if first {
             view.check(segments)?;
         }
 
-        if is_read {
+        if operation.fetches() {
             let depth = context.endpoint.attributes.initiator_depth.unwrap_or(0);
             let end = match self.reads.iter().find(|read| read.contains(&next)) {
                 Some(read) => read.end,
@@ -215,11 +228,12 @@ impl Requester {
                 }
             };
             let (offset, length) = work.bytes_of(next..end, mtu);
-            let address = work.remote.address.wrapping_add(offset.into());
+            let address = message.remote.address.wrapping_add(offset.into());
             let header = Header {
                 ack_request: true,
-                remote: Remote { address, length, ..work.remote },
-                ..context.header(Opcode::only(Operation::ReadRequest), next)
+                remote: Remote { address, length, ..message.remote },
+                operands: message.operands,
+                ..context.header(Opcode::only(operation), next)
             };
             context.send_empty(wire, &header);
             self.flow.retry.asked(next, context);
@@ -227,15 +241,14 @@ impl Requester {
         }
 
         let last = next + 1 == work.sequences.end;
-        let immediate = work.immediate.filter(|_| last);
-        let extra = if immediate.is_some() { Extra::Immediate } else { Extra::None };
-        let takes_receive = work.operation == Operation::Send || immediate.is_some();
+        let (extra, value) = if last { message.extra } else { (Extra::None, 0) };
+        let takes_receive = operation == Operation::Send || extra == Extra::Immediate;
         let header = Header {
             solicited: last && takes_receive && work.has(send_flag::SOLICITED),
             ack_request: last || ends_turn,
-            remote: work.remote,
-            extra: immediate.unwrap_or(0),
-            ..context.header(Opcode { operation: work.operation, first, last, extra }, next)
+            remote: message.remote,
+            extra: value,
+            ..context.header(Opcode { operation, first, last, extra }, next)
         };
         let (offset, length) = work.bytes_of(next..next + 1, mtu);
         context.send(wire, &header, length, |data| {

@@ -1,5 +1,8 @@
 //! Registered memory. Every byte that the device copies passes the checks here, packet by packet.
 
+mod windows;
+
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -9,25 +12,45 @@ use ibcm_datapath::seam::{Handle, Segment, Sharing, shared_memory};
 use ibcm_mad::Access;
 use rand::rngs::StdRng;
 use rustix::io::Errno;
+use windows::MemoryWindow;
 
 use super::names::Names;
-use crate::packet::Remote;
+use crate::packet::{ATOMIC_SIZE, Remote};
+
+const PEER_WRITES: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);
+const PEER_RIGHTS: Access = PEER_WRITES.union(Access::REMOTE_READ);
 
 /// A key, range, right or domain did not fit.
 #[derive(Debug)]
 pub struct Denied;
+
+/// A queue pair, as memory knows it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct User {
+    pub domain: Handle,
+    /// Never used twice, and new after a reset, so that no later peer inherits a window.
+    pub life: u64,
+}
 
 struct Region {
     domain: Handle,
     memory: *mut [u8],
     access: Access,
     sharing: Sharing,
+    bound_windows: Cell<usize>,
 }
 
 // SAFETY: whoever registers memory lets the device use it from any thread.
 unsafe impl Send for Region {}
 
 impl Region {
+    /// Where a range starts in it, if it holds all of that.
+    fn offset_of(&self, address: u64, length: u64) -> Result<usize, Denied> {
+        let start = address.checked_sub(self.memory.addr() as u64).ok_or(Denied)?;
+        let end = start.checked_add(length).ok_or(Denied)?;
+        if end <= self.memory.len() as u64 { Ok(start as usize) } else { Err(Denied) }
+    }
+
     fn words(&self) -> &[AtomicU64] {
         // SAFETY: a concurrent region is whole aligned words, valid while it is registered,
         // and everyone reaches it through atomics.
@@ -36,8 +59,16 @@ impl Region {
 }
 
 pub struct Memory {
+    /// By key.
     regions: HashMap<u32, Region>,
-    keys: Names,
+    /// By name.
+    windows: HashMap<u32, MemoryWindow>,
+    names: Names,
+}
+
+/// The upper 24 bits of a key, which no two regions or windows share.
+fn name_of(key: u32) -> u32 {
+    key >> 8
 }
 
 impl From<Remote> for Segment {
@@ -48,7 +79,8 @@ impl From<Remote> for Segment {
 
 impl Memory {
     pub fn new(seeds: &mut StdRng) -> Self {
-        Self { regions: HashMap::new(), keys: Names::new(1..=u32::MAX, seeds) }
+        let names = Names::new(1..=name_of(u32::MAX), seeds);
+        Self { regions: HashMap::new(), windows: HashMap::new(), names }
     }
 
     /// Returns the region's key.
@@ -63,33 +95,47 @@ impl Memory {
         access: Access,
         sharing: Sharing,
     ) -> io::Result<u32> {
-        let peer_writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let peer_writes = access.intersects(PEER_WRITES);
         let whole_words = (memory.addr() | memory.len()).is_multiple_of(8);
         if peer_writes && !access.contains(Access::LOCAL_WRITE)
             || sharing == Sharing::Concurrent && !whole_words
         {
             return Err(Errno::INVAL.into());
         }
-        let key = self.keys.take().ok_or(Errno::NOMEM)?;
-        self.regions.insert(key, Region { domain, memory, access, sharing });
+        let key = self.new_key()?;
+        let bound_windows = Cell::new(0);
+        self.regions.insert(key, Region { domain, memory, access, sharing, bound_windows });
         Ok(key)
     }
 
     pub fn deregister(&mut self, key: u32) -> io::Result<()> {
-        self.regions.remove(&key).ok_or(Errno::INVAL)?;
-        self.keys.retire(key);
+        if self.regions.get(&key).ok_or(Errno::INVAL)?.bound_windows.get() > 0 {
+            return Err(Errno::BUSY.into());
+        }
+        self.regions.remove(&key);
+        self.names.retire(name_of(key));
         Ok(())
     }
 
-    /// The memory as a queue pair of `domain` may use it for `need`.
-    pub fn view(&self, domain: Handle, need: Access) -> View<'_> {
-        View { memory: self, domain, need }
+    /// The memory as `user` may use it for `need`. Windows serve only a peer's needs.
+    pub fn view(&self, user: User, need: Access) -> View<'_> {
+        View { memory: self, user, need }
+    }
+
+    fn new_key(&mut self) -> io::Result<u32> {
+        Ok(self.names.take().ok_or(Errno::NOMEM)? << 8 | u32::from(self.names.salt()))
+    }
+
+    fn region(&self, user: User, key: u32, need: Access) -> Result<&Region, Denied> {
+        let allows =
+            |region: &&Region| region.domain == user.domain && region.access.contains(need);
+        self.regions.get(&key).filter(allows).ok_or(Denied)
     }
 }
 
 pub struct View<'a> {
     memory: &'a Memory,
-    domain: Handle,
+    user: User,
     need: Access,
 }
 
@@ -132,6 +178,18 @@ impl View<'_> {
         })
     }
 
+    /// The aligned word that an atomic names. The view's need is the right to atomics.
+    pub fn word(&self, remote: Remote) -> Result<&AtomicU64, Denied> {
+        let (region, start) = self.find(&Remote { length: ATOMIC_SIZE, ..remote }.into())?;
+        let word = region.memory.cast::<u8>().wrapping_add(start).cast::<u64>();
+        if !word.cast::<AtomicU64>().is_aligned() {
+            return Err(Denied);
+        }
+        // SAFETY: it is aligned and within a live, writable region, whose bytes are either ours
+        // for now or reached by everyone as atomic words.
+        Ok(unsafe { AtomicU64::from_ptr(word) })
+    }
+
     /// Calls `copy` with each piece's region, its start in there, and its place in the packet.
     fn walk(
         &self,
@@ -154,12 +212,13 @@ impl View<'_> {
     }
 
     fn find(&self, segment: &Segment) -> Result<(&Region, usize), Denied> {
-        let region = self.memory.regions.get(&segment.local_key).ok_or(Denied)?;
-        let start = segment.address.checked_sub(region.memory.addr() as u64).ok_or(Denied)?;
-        let end = start.checked_add(segment.length.into()).ok_or(Denied)?;
-        let allowed = region.domain == self.domain
-            && region.access.contains(self.need)
-            && end <= region.memory.len() as u64;
-        if allowed { Ok((region, start as usize)) } else { Err(Denied) }
+        let Self { memory, user, need } = *self;
+        let region = match memory.region(user, segment.local_key, need) {
+            Err(Denied) if need.intersects(PEER_RIGHTS) => {
+                memory.behind_window(user, segment, need)
+            }
+            found => found,
+        }?;
+        Ok((region, region.offset_of(segment.address, segment.length.into())?))
     }
 }

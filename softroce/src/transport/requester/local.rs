@@ -1,0 +1,59 @@
+//! Binds and invalidations, which keep their place in the send queue but send nothing.
+//!
+//! Each is done once, when all before it has been sent, and completes when all that has.
+
+use ibcm_datapath::seam::{send_flag, status};
+
+use super::Requester;
+use crate::transport::endpoint::{Context, Failed};
+use crate::transport::send_work::Task;
+
+impl Requester {
+    /// Whether one has been posted and not yet looked at. It needs no room in the peer's window.
+    pub fn has_local_work(&self) -> bool {
+        self.flow.local_posted
+    }
+
+    /// Moves `issued` as far as it can go.
+    pub(super) fn issue(&mut self, context: &Context) -> Result<(), Failed> {
+        self.flow.local_posted = false;
+        while let Some((work, _)) = self.queue.get(self.flow.issued) {
+            let (memory, user) = (context.memory, context.endpoint.user);
+            let outcome = match &work.task {
+                Task::Packets(_) if work.sequences.end <= self.flow.sent => Ok(()),
+                Task::Packets(_) => break,
+                _ if work.has(send_flag::FENCE) && !self.reads.is_empty() => break,
+                Task::Bind(bind) => memory.bind(user, bind).or(Err(status::WINDOW_BIND)),
+                Task::Invalidate(key) => {
+                    memory.invalidate(user, *key).or(Err(status::LOCAL_OPERATION))
+                }
+            };
+            match outcome {
+                Ok(()) => self.flow.issued += 1,
+                // Completions come in order, so a bad request fails once it is the oldest.
+                Err(_) if self.flow.issued > 0 => break,
+                Err(status) => {
+                    context.endpoint.complete_in_error(work.id, status);
+                    self.queue.pop();
+                    return Err(Failed);
+                }
+            }
+            self.retire(context);
+        }
+        Ok(())
+    }
+
+    /// Completes the requests at the front that are over.
+    pub(super) fn retire(&mut self, context: &Context) {
+        while let Some((work, _)) = self.queue.get(0)
+            && self.flow.issued > 0
+            && work.sequences.end <= self.flow.unanswered
+        {
+            if work.has(send_flag::SIGNALLED) {
+                context.endpoint.complete(work.success());
+            }
+            self.queue.pop();
+            self.flow.issued -= 1;
+        }
+    }
+}

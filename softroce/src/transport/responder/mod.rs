@@ -1,0 +1,177 @@
+//! The half of a queue pair that takes requests in order, and answers them.
+
+mod requests;
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use ibcm_datapath::seam::{Capacity, Segment, status};
+use ibcm_mad::{Access, Psn};
+use requests::authorise;
+use rustix::io::Errno;
+
+use super::attributes::READ_DEPTH;
+use super::endpoint::{Context, Endpoint, Failed};
+use super::read_replies::{ReadReplies, Source};
+use super::route::Wire;
+use super::sequence;
+use super::work_queue::WorkQueue;
+use crate::packet::{Header, Opcode, Operation, Remote, Syndrome};
+
+pub struct Responder {
+    /// The IDs of the posted receives; with a shared queue, of the one that it has begun.
+    receives: WorkQueue<u64>,
+    reads: ReadReplies,
+    /// The sequences of the latest atomics and what each found, for their duplicates.
+    originals: VecDeque<(u64, u64)>,
+    flow: Flow,
+}
+
+#[derive(Default)]
+struct Flow {
+    expected: u64,
+    messages: u32,
+    arriving: Option<Arriving>,
+    /// The newest send or write packet. An ACK names no other: Linux would take one that names
+    /// a read's last PSN for that read's end, data or not.
+    acknowledgeable: Option<u64>,
+    /// The ACK or NAK that follows the read responses.
+    owed: Option<(u64, Syndrome)>,
+    /// The requester has been told to go back to `expected`.
+    gap_reported: bool,
+    /// What is owed ends the connection.
+    failing: bool,
+}
+
+/// A message that has begun.
+#[derive(Clone, Copy)]
+struct Arriving {
+    operation: Operation,
+    remote: Remote,
+    received: u32,
+}
+
+impl Responder {
+    pub fn new(capacity: &Capacity) -> Self {
+        Self {
+            receives: WorkQueue::new(capacity.receives, capacity.receive_segments, 0),
+            reads: ReadReplies::new(),
+            originals: VecDeque::with_capacity(READ_DEPTH.into()),
+            flow: Flow::default(),
+        }
+    }
+
+    pub fn expect(&mut self, psn: Psn) {
+        self.flow = Flow { expected: sequence::starting_at(psn), ..Flow::default() };
+    }
+
+    pub fn reset(&mut self) {
+        self.receives.clear();
+        self.reads.clear();
+        self.originals.clear();
+        self.flow = Flow::default();
+    }
+
+    pub fn flush(&mut self, endpoint: &Endpoint) {
+        while let Some(id) = self.receives.pop() {
+            endpoint.complete_in_error(id, status::FLUSHED);
+        }
+        self.reset();
+    }
+
+    pub fn post(&mut self, id: u64, segments: &[Segment]) -> Result<(), Errno> {
+        self.receives.push(id, segments, 0).map(drop)
+    }
+
+    pub fn has_output(&self) -> bool {
+        if self.reads.is_empty() { self.flow.owed.is_some() } else { self.deadline().is_none() }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.reads.paused_until
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        self.reads.paused_until.take_if(|end| *end <= now);
+    }
+
+    pub fn transmit(&mut self, context: &mut Context, wire: &mut dyn Wire) -> Result<(), Failed> {
+        if let Err(at) = self.reads.transmit(context, wire) {
+            self.reads.clear();
+            (self.flow.owed, self.flow.failing) = (Some((at, Syndrome::ACCESS_ERROR)), true);
+        }
+        if !self.reads.is_empty() {
+            return Ok(());
+        }
+        self.send_owed(context, wire);
+        if self.flow.failing { Err(Failed) } else { Ok(()) }
+    }
+
+    pub fn send_owed(&mut self, context: &mut Context, wire: &mut dyn Wire) {
+        // Only an ACK refills Linux's retry count, and lets it heed the next NAK.
+        if let Some(taken) = self.flow.acknowledgeable
+            && self.flow.owed == Some((taken + 1, Syndrome::OUT_OF_SEQUENCE))
+        {
+            let ack = context.header(Opcode::only(Operation::Acknowledge), taken);
+            context.send_empty(wire, &Header { messages: self.flow.messages, ..ack });
+        }
+        if let Some(header) = self.take_owed(context) {
+            context.send_empty(wire, &header);
+        }
+    }
+
+    pub fn take_owed(&mut self, context: &mut Context) -> Option<Header> {
+        let (at, syndrome) = self.flow.owed.take()?;
+        if syndrome.rnr_timer().is_some() {
+            context.counters.rnr_naks_sent += 1;
+        } else if !syndrome.is_ack() {
+            context.counters.naks_sent += 1;
+        }
+        let header = context.header(Opcode::only(Operation::Acknowledge), at);
+        Some(Header { syndrome, messages: self.flow.messages, ..header })
+    }
+
+    pub fn receive(&mut self, header: &Header, data: &[u8], context: &mut Context) {
+        let expected = self.flow.expected;
+        let at = sequence::widen(header.psn, expected);
+        if self.flow.failing {
+            context.counters.dropped_no_queue_pair += 1;
+        } else if at < expected {
+            self.answer_again(at, header, context);
+        } else if at > expected {
+            context.counters.dropped_out_of_sequence += 1;
+            if !std::mem::replace(&mut self.flow.gap_reported, true) {
+                self.flow.owed = Some((expected, Syndrome::OUT_OF_SEQUENCE));
+            }
+        } else if let Err(nak) = self.execute(header, data, context) {
+            (self.flow.owed, self.flow.gap_reported) = (Some((at, nak)), true);
+            self.flow.failing = nak.rnr_timer().is_none() && nak != Syndrome::OUT_OF_SEQUENCE;
+        } else {
+            self.flow.gap_reported = false;
+        }
+    }
+
+    /// A duplicate may be very old, so one that cannot be served is no error.
+    fn answer_again(&mut self, at: u64, header: &Header, context: &mut Context) {
+        let flow = &mut self.flow;
+        let served = if header.opcode.operation == Operation::ReadRequest {
+            let end = at + sequence::packets(header.remote.length, context.endpoint.mtu);
+            end <= flow.expected
+                && authorise(header.remote, Access::REMOTE_READ, context).is_ok()
+                && self.reads.repeat(Source::Memory(header.remote), at..end, flow.messages)
+        } else if header.opcode.operation.is_atomic() {
+            let saved = self.originals.iter().find(|(sequence, _)| *sequence == at);
+            saved.is_some_and(|&(_, original)| {
+                self.reads.repeat(Source::Original(original), at..at + 1, flow.messages)
+            })
+        } else {
+            flow.owed = flow.owed.or(flow.acknowledgeable.map(|at| (at, Syndrome::ACK)));
+            flow.acknowledgeable.is_some()
+        };
+        if served {
+            context.counters.duplicates += 1;
+        } else {
+            context.counters.dropped_unexpected += 1;
+        }
+    }
+}
