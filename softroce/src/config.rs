@@ -55,8 +55,9 @@ impl Config {
         Self { mtu, ..self }
     }
 
-    /// Asks for a receive buffer of this size, as the kernel counts it and `ss -m` shows it.
-    /// The default is 8 MiB. The kernel grants at most twice `net.core.rmem_max`.
+    /// Asks for a receive buffer of this size, as the kernel counts it and `ss -m` shows it,
+    /// and another for MADs. The default is 8 MiB.
+    /// The kernel grants at most twice `net.core.rmem_max`.
     pub fn receive_buffer(self, bytes: usize) -> Self {
         Self { receive_buffer: bytes, ..self }
     }

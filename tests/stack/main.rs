@@ -2,6 +2,7 @@
 
 mod allocations;
 mod connecting;
+mod crowding;
 mod ids;
 mod messages;
 mod storage;

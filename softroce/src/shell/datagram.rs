@@ -8,9 +8,10 @@ use std::mem::zeroed;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
+use ibcm_mad::Qpn;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
 use rustix::net::addr::SocketAddrStorage;
-use rustix::net::{SocketAddrAny, sockopt};
+use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 
 use crate::transport::Route;
 
@@ -45,18 +46,48 @@ pub struct Socket {
     pub local: SocketAddr,
 }
 
+/// Picks a port's second socket for a packet to QP1, and its first for any other datagram.
+static STEERING: [libc::sock_filter; 5] = {
+    use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    const fn step(code: u32, k: u32, skip_if_false: u8) -> libc::sock_filter {
+        libc::sock_filter { code: code as u16, jt: 0, jf: skip_if_false, k }
+    }
+    [
+        step(BPF_LD | BPF_W | BPF_ABS, 4, 0),
+        step(BPF_ALU | BPF_AND, 0x00ff_ffff, 0),
+        step(BPF_JMP | BPF_JEQ, Qpn::GENERAL_SERVICES.0, 1),
+        step(BPF_RET, 1, 0),
+        step(BPF_RET, 0, 0),
+    ]
+};
+
 impl Socket {
-    pub fn for_receiving(local: SocketAddr, buffer: usize) -> io::Result<Self> {
-        let this = Self::bind(local)?;
-        // The kernel doubles it.
-        sockopt::set_socket_recv_buffer_size(&this, (buffer / 2).min(1 << 29))?;
-        if local.is_ipv4() {
-            this.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
-        } else {
-            this.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
-            this.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
+    /// A socket for data and one for MADs, on one port, each with a buffer of its own.
+    pub fn for_receiving(local: SocketAddr, buffer: usize) -> io::Result<[Self; 2]> {
+        // It offers to share the port only once it has it, so that a second device is refused.
+        let data = Self::bind(local)?;
+        sockopt::set_socket_reuseport(&data, true)?;
+        let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?;
+        sockopt::set_socket_reuseport(&socket, true)?;
+        rustix::net::bind(&socket, &data.local)?;
+        let mads = Self { socket: socket.into(), local: data.local };
+        let program =
+            libc::sock_fprog { len: STEERING.len() as u16, filter: STEERING.as_ptr().cast_mut() };
+        data.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
+
+        for socket in [&data, &mads] {
+            // The kernel doubles it.
+            sockopt::set_socket_recv_buffer_size(socket, (buffer / 2).min(1 << 29))?;
+            if local.is_ipv4() {
+                socket.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+            } else {
+                socket.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+                socket.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
+            }
         }
-        Ok(this)
+        Ok([data, mads])
     }
 
     /// A socket on any free port of `local`'s address.
@@ -80,9 +111,9 @@ impl Socket {
         Ok(Self { local: socket.local_addr()?, socket })
     }
 
-    fn set(&self, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
-        let (socket, size) = (self.socket.as_raw_fd(), size_of::<c_int>() as _);
-        // SAFETY: the kernel reads one integer.
+    fn set<T>(&self, level: c_int, name: c_int, value: T) -> io::Result<()> {
+        let (socket, size) = (self.socket.as_raw_fd(), size_of::<T>() as _);
+        // SAFETY: the kernel only reads the value, and what that points to.
         match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), size) } {
             0 => Ok(()),
             _ => Err(io::Error::last_os_error()),

@@ -45,13 +45,13 @@ impl SoftDevice {
         ] {
             valid.then_some(()).ok_or(OpenError::InvalidConfig(need))?;
         }
-        let (socket, interface_index) = match config.address {
+        let ([socket, mad_socket], interface_index) = match config.address {
             Some(address) => bind(address, &config)?,
             None => bind_loopback(&config)?,
         };
         let (_, mtu) = link(&socket, interface_index, config.mtu)?;
         let name = format!("soft:{}", socket.local.ip());
-        let engine = Arc::new(Engine::new(socket, mtu.bytes().unwrap_or(0), &config)?);
+        let engine = Arc::new(Engine::new(socket, mad_socket, mtu.bytes().unwrap_or(0), &config)?);
         let shared = Arc::clone(&engine);
         let thread =
             thread::Builder::new().name("ibcm-softroce".into()).spawn(move || shared.run())?;
@@ -94,7 +94,7 @@ impl SoftDevice {
     }
 }
 
-fn bind_loopback(config: &Config) -> Result<(Socket, u32), OpenError> {
+fn bind_loopback(config: &Config) -> Result<([Socket; 2], u32), OpenError> {
     // Not 127.0.x.y, where other programs have their fixed addresses.
     let attempt =
         || bind(Ipv4Addr::from(rand::random_range(0x7f01_0000..0x7fff_ffff)).into(), config);
@@ -104,8 +104,8 @@ fn bind_loopback(config: &Config) -> Result<(Socket, u32), OpenError> {
     })
 }
 
-/// The device's socket, and the index of its interface.
-fn bind(address: IpAddr, config: &Config) -> Result<(Socket, u32), OpenError> {
+/// The device's sockets, and the index of its interface.
+fn bind(address: IpAddr, config: &Config) -> Result<([Socket; 2], u32), OpenError> {
     if !is_unicast(address) {
         return Err(OpenError::NotUnicast(address));
     }
@@ -117,7 +117,7 @@ fn bind(address: IpAddr, config: &Config) -> Result<(Socket, u32), OpenError> {
         IpAddr::V6(address) => SocketAddrV6::new(address, config.udp_port, 0, index).into(),
     };
     match Socket::for_receiving(local, config.receive_buffer) {
-        Ok(socket) => Ok((socket, index)),
+        Ok(sockets) => Ok((sockets, index)),
         Err(error) => Err(match error.kind() {
             io::ErrorKind::AddrInUse => OpenError::PortInUse(local),
             io::ErrorKind::AddrNotAvailable => OpenError::NotLocal(address),

@@ -2,6 +2,7 @@
 //! thread, or a caller that posts or polls.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use ibcm_mad::Qpn;
@@ -24,9 +25,13 @@ use crate::{Config, icrc};
 const BATCH: usize = 32;
 /// The least that the kernel charges a socket for a datagram, beyond its bytes.
 const DATAGRAM_OVERHEAD: usize = 512;
+const MAD_BATCH: usize = 256;
+const MOST_MADS_WAITING: usize = 4096;
 
 pub struct Engine {
     pub socket: Socket,
+    /// Apart, so that no flood of data can crowd a MAD out.
+    mad_socket: Socket,
     pub mads: Mailbox<Envelope>,
     receive_buffer: usize,
     state: Mutex<State>,
@@ -40,6 +45,10 @@ pub struct State {
     buffer: Box<[u8; LARGEST_PACKET + 1]>,
     /// Since when the socket has not been empty, and how much may be left from before then.
     backlog: Option<(Instant, usize)>,
+    /// MADs wait for the data that came before them, or a disconnect could overtake the last ACK.
+    held_mads: Vec<Envelope>,
+    /// How much of that data may be left.
+    ahead_of_mads: usize,
     thread: Thread,
 }
 
@@ -51,9 +60,14 @@ enum Thread {
 }
 
 impl Engine {
-    pub fn new(socket: Socket, mtu: usize, config: &Config) -> io::Result<Self> {
+    pub fn new(
+        socket: Socket,
+        mad_socket: Socket,
+        mtu: usize,
+        config: &Config,
+    ) -> io::Result<Self> {
         let receive_buffer = sockopt::socket_recv_buffer_size(&socket)?;
-        // A peer's buffer is taken to be like ours, and a third of it is left for MADs and ACKs.
+        // A peer's buffer is taken to be like ours, and a third of it is left for ACKs.
         // The kernel rounds a packet's memory up to a power of two.
         let window = receive_buffer * 2 / 3 / (2 * mtu + DATAGRAM_OVERHEAD);
         let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
@@ -62,10 +76,12 @@ impl Engine {
             outlet: Outlet::new(socket.local, config)?,
             buffer: Box::new([0; LARGEST_PACKET + 1]),
             backlog: None,
+            held_mads: Vec::new(),
+            ahead_of_mads: 0,
             thread: Thread::Awake,
         };
         let (mads, bell) = (Mailbox::new()?, Bell::new()?);
-        Ok(Self { socket, mads, receive_buffer, state: Mutex::new(state), bell })
+        Ok(Self { socket, mad_socket, mads, receive_buffer, state: Mutex::new(state), bell })
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -94,7 +110,9 @@ impl Engine {
         let mut state = self.lock();
         while state.thread != Thread::Stopping {
             state.thread = Thread::Awake;
+            self.read_mads(&mut state);
             self.drive(&mut state);
+            self.release_mads(&mut state);
             if state.backlog.is_some() || state.transport.has_output() {
                 MutexGuard::bump(&mut state);
             } else {
@@ -113,14 +131,39 @@ impl Engine {
     fn sleep(&self, deadline: Option<Instant>) {
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
-        let mut sources =
-            [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&self.bell, PollFlags::IN)];
+        let mut sources = [self.socket.as_fd(), self.bell.as_fd(), self.mad_socket.as_fd()]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         if poll(&mut sources, wait.as_ref()).is_err() {
             // A signal, or a limit that has been lowered: go on, but do not spin.
             std::thread::sleep(Duration::from_micros(100));
         }
         if !sources[1].revents().is_empty() {
             self.bell.silence();
+        }
+    }
+
+    fn read_mads(&self, state: &mut State) {
+        if !state.held_mads.is_empty() {
+            return;
+        }
+        state.outlet.now = Instant::now();
+        for _ in 0..MAD_BATCH {
+            let Some(arrival) = self.mad_socket.receive(&mut *state.buffer) else { break };
+            self.deliver(state, &arrival, state.outlet.now);
+        }
+        state.ahead_of_mads = self.receive_buffer;
+    }
+
+    fn release_mads(&self, state: &mut State) {
+        if state.backlog.is_some() && state.ahead_of_mads > 0 {
+            return;
+        }
+        for mad in state.held_mads.drain(..) {
+            if self.mads.len() < MOST_MADS_WAITING {
+                self.mads.push(mad);
+            } else {
+                state.transport.counters.dropped_mad_overflow += 1;
+            }
         }
     }
 
@@ -131,7 +174,9 @@ impl Engine {
         let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
         let emptied = (0..BATCH).any(|_| {
             let Some(arrival) = self.socket.receive(&mut *state.buffer) else { return true };
-            unread = unread.saturating_sub(arrival.length + DATAGRAM_OVERHEAD);
+            for left in [&mut unread, &mut state.ahead_of_mads] {
+                *left = left.saturating_sub(arrival.length + DATAGRAM_OVERHEAD);
+            }
             self.deliver(state, &arrival, now);
             false
         });
@@ -160,7 +205,7 @@ impl Engine {
         }
         state.outlet.heard_from(arrival.from.ip());
         if header.destination == Qpn::GENERAL_SERVICES {
-            management::deliver(&self.mads, arrival, &header, data, counters);
+            state.held_mads.extend(management::unwrap(arrival, &header, data, counters));
         } else {
             state.transport.receive(arrival.from.ip(), &header, data, now);
         }
@@ -177,5 +222,49 @@ impl Engine {
             state.thread = Thread::Awake;
             self.bell.ring();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use ibcm_mad::port::{MadAddress, MadPort};
+    use ibcm_mad::{AddressVector, GlobalRoute};
+
+    use super::*;
+    use crate::SoftDevice;
+
+    #[test]
+    fn a_mad_survives_a_full_data_buffer_and_waits_for_the_data_before_it() {
+        const FLOOD: u64 = 1000;
+        let config = Config::loopback().udp_port(14791).receive_buffer(212_992);
+        let sender = SoftDevice::open(config.clone()).unwrap();
+        // Its own thread is stopped, so that the test says when it reads.
+        let device = SoftDevice::open(config).unwrap();
+        let engine = &device.engine;
+        engine.stop();
+        let state = &mut *engine.lock();
+
+        let stranger = UdpSocket::bind((sender.address(), 0)).unwrap();
+        for _ in 0..FLOOD {
+            stranger.send_to(&[0xff; 280], engine.socket.local).unwrap();
+        }
+        let global = Some(GlobalRoute { gid: device.address().into(), ..Default::default() });
+        let vector = AddressVector { global, ..Default::default() };
+        let peer = MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
+        sender.send(&Envelope { peer, bytes: vec![7; 256] }).unwrap();
+        let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
+        let source = PollFd::new(&engine.mad_socket, PollFlags::IN);
+        assert_eq!(poll(&mut [source], Some(&patience)), Ok(1));
+
+        engine.read_mads(state);
+        while !state.held_mads.is_empty() {
+            engine.drive(state);
+            engine.release_mads(state);
+        }
+        assert_eq!(engine.mads.pop().unwrap().bytes, [7; 256]);
+        let data_read = state.transport.counters.dropped_malformed;
+        assert!((2 * BATCH as u64..FLOOD).contains(&data_read), "{data_read}");
     }
 }

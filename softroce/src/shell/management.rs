@@ -9,28 +9,23 @@ use ibcm_mad::{AddressVector, GlobalRoute, Pkey, Qpn};
 
 use super::SoftDevice;
 use super::datagram::Arrival;
-use super::mailbox::Mailbox;
 use crate::Counters;
 use crate::packet::{Header, LARGEST_PACKET, Opcode, Operation};
 use crate::transport::{DEFAULT_HOP_LIMIT, Route, invalid};
 
 const QKEY: u32 = 0x8001_0000;
-const MOST_WAITING: usize = 4096;
 
-/// Queues a packet that came for QP1, if it is a MAD.
-pub fn deliver(
-    mads: &Mailbox<Envelope>,
+/// The MAD in a packet that came for QP1, if it has one.
+pub fn unwrap(
     arrival: &Arrival,
     header: &Header,
     data: &[u8],
     counters: &mut Counters,
-) {
+) -> Option<Envelope> {
     if header.opcode != Opcode::only(Operation::Datagram) || data.len() != MAD_SIZE {
         counters.dropped_malformed += 1;
     } else if header.qkey != QKEY || !header.pkey.same_partition(Pkey::DEFAULT) {
         counters.dropped_wrong_key += 1;
-    } else if mads.len() >= MOST_WAITING {
-        counters.dropped_mad_overflow += 1;
     } else {
         let global = GlobalRoute {
             gid: arrival.from.ip().into(),
@@ -40,8 +35,9 @@ pub fn deliver(
         };
         let vector = AddressVector { global: Some(global), ..AddressVector::default() };
         let peer = MadAddress { vector, qpn: header.source, pkey_index: 0 };
-        mads.push(Envelope { peer, bytes: data.to_vec() });
+        return Some(Envelope { peer, bytes: data.to_vec() });
     }
+    None
 }
 
 impl MadPort for SoftDevice {
