@@ -52,11 +52,15 @@ pub enum Error {
         "all {count} loans of the queue pair are out; poll for one, or raise `QueueSizes::loans`"
     )]
     NoLoanLeft { count: u32 },
+    #[error("the window is not bound, so there is no key to invalidate")]
+    NotBound,
     #[error("the {0} belongs to another queue; use it where it was made")]
     Foreign(&'static str),
     #[error("the queue pair takes its receives from a shared queue; post them there")]
     ReceivesAreShared,
-    #[error("threads can share only a queue pair with queues of its own, before it sends or lends")]
+    #[error(
+        "threads can share only a connected queue pair with queues of its own, before it sends or lends"
+    )]
     CannotShare,
     #[error("all {count} buffers of the pool are in use; drop one, or make a larger pool")]
     PoolEmpty { count: usize },

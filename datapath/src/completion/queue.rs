@@ -178,10 +178,11 @@ impl<T> CompletionQueue<T> {
         let work = &self.fetched[self.cursor];
         self.cursor += 1;
         let slot = self.shared[index].slots.take(work.id as u32, SharedRoute::<T>::STAMP)?;
-        let (qpn, failed) = (Qpn(work.qpn), work.status != status::SUCCESS);
+        let qpn = Qpn(work.qpn);
         match self.by_number.get(&qpn) {
-            Some(&route) => self.routes[route].settle(slot, work, failed, &mut self.ended),
-            None if failed => slot.fail(qpn, Failure::from_code(work.status)),
+            // A late flush may bear the number of a newer queue pair, whose loans must go on.
+            _ if work.status != status::SUCCESS => slot.fail(qpn, Failure::from_code(work.status)),
+            Some(&route) => self.routes[route].settle(slot, work, false, &mut self.ended),
             None => slot.succeed(qpn, work),
         }
     }

@@ -22,7 +22,7 @@ pub(crate) struct Slot<T> {
 pub(crate) enum Concerns {
     Nothing,
     Loan(Ticket),
-    Window(#[expect(dead_code, reason = "keeps the window allocated")] Arc<WindowGuard>),
+    Window(Arc<WindowGuard>),
 }
 
 impl<T> Slot<T> {

@@ -19,7 +19,7 @@ pub(crate) struct Ticket {
     pub stamp: u64,
 }
 
-/// A buffer that a peer may reach, through its place's window or else a region of its own.
+/// A buffer that a peer may reach, through its place's window, a region of its own, or both.
 pub(super) struct Collateral {
     pub buffer: Option<Buffer>,
     pub region: Option<Region>,
@@ -49,7 +49,7 @@ pub(crate) struct Ledger<T> {
     /// By the part of a window's key that never changes.
     places: HashMap<u32, u32>,
     /// A failure leaves windows bound, and a region cannot go before its windows.
-    still_bound: Mutex<Vec<Pool>>,
+    still_bound: Mutex<(Vec<Region>, Vec<Pool>)>,
 }
 
 impl<T> Ledger<T> {
@@ -85,12 +85,15 @@ impl<T> Ledger<T> {
         qpn: Qpn,
         status: Result<(), Failure>,
     ) -> Option<Completion<T>> {
-        let (buffers, tag) = self.take(ticket)?;
+        let (tag, mut collateral) = self.loans.take(ticket.place, ticket.stamp)?;
         if status.is_err() && !self.places.is_empty() {
-            let mut pools = self.still_bound.lock();
-            let new = buffers.first().map(Buffer::pool).filter(|pool| !pools.contains(pool));
-            pools.extend(new);
+            let (regions, pools) = &mut *self.still_bound.lock();
+            // It has no remote rights of its own, so the buffer is safe without its end.
+            regions.extend(collateral.region.take());
+            let new = collateral.buffer.as_ref().map(Buffer::pool);
+            pools.extend(new.filter(|pool| !pools.contains(pool)));
         }
+        let buffers = collateral.release();
         let length = buffers.first().map_or(0, |buffer| buffer.len() as u32);
         Some(Completion::new(tag, Kind::Loan, qpn, buffers, status.map(|()| length)))
     }

@@ -40,6 +40,8 @@ pub(crate) struct Lender<T> {
     pub ledger: Arc<Ledger<T>>,
     /// Each place's window and its latest key; none on a device without windows.
     windows: Vec<(Handle, u32)>,
+    /// The stamp of each place's latest loan whose invalidation is staged or posted.
+    pub revoked: Vec<Option<u64>>,
     last_place: u32,
     serial: u32,
 }
@@ -51,7 +53,7 @@ impl<T> Lender<T> {
             (0..needed).map(|_| all.allocate(domain, None).map(|(_, handle, key)| (handle, key)));
         let windows: Vec<_> = made.collect::<Result<_>>()?;
         let ledger = Arc::new(Ledger::new(count, windows.iter().map(|&(_, key)| key)));
-        Ok(Self { ledger, windows, last_place: 0, serial: 0 })
+        Ok(Self { ledger, revoked: vec![None; windows.len()], windows, last_place: 0, serial: 0 })
     }
 }
 
@@ -73,23 +75,30 @@ impl<T> Batch<'_, T> {
         let Ticket { place, stamp } = loan.ticket;
         let collateral = Collateral { buffer: Some(buffer), region };
         self.0.lender.ledger.loans.put(place, stamp, (tag, collateral));
+        // With no bind to be flushed, nothing else would end it.
+        if !loan.has_window && self.0.work.control.is_in_error() {
+            self.0.work.control.flush();
+        }
         Ok(loan)
     }
 
-    /// Kills a loan's key, unless the loan has ended. Use it only if the peer will not invalidate
-    /// that key, as a device may fail the queue pair for the second of two invalidations.
+    /// Kills a loan's key, unless the loan has ended or is being revoked. Use it only if the peer
+    /// will not invalidate that key: a device may fail the queue pair for the second of two
+    /// invalidations, and Linux's rxe may crash the kernel.
     pub fn revoke(&mut self, loan: Loan) -> Result<()> {
         let control = &self.0.work.control;
         if loan.qpn != control.number() {
             return Err(Error::Foreign("loan"));
         }
-        if self.0.lender.ledger.loans.stamp(loan.ticket.place) != Some(loan.ticket.stamp) {
+        let Ticket { place, stamp } = loan.ticket;
+        if self.0.lender.ledger.loans.stamp(place) != Some(stamp) {
             return Ok(());
         }
         if self.0.lender.windows.is_empty() {
             control.revoke(loan.ticket);
-        } else {
+        } else if self.0.lender.revoked[place as usize] != Some(stamp) {
             let admitted = self.0.work.admit_empty()?;
+            self.0.lender.revoked[place as usize] = Some(stamp);
             self.0.stage_invalidate(admitted, loan.remote.key(), None, Concerns::Loan(loan.ticket));
         }
         Ok(())
@@ -111,18 +120,26 @@ impl<T> Batch<'_, T> {
             let ticket = Ticket { place, stamp: u64::from(serial) << 32 | u64::from(key) };
             Loan { remote: Remote::new(address, key, buffer.len() as u64), has_window, qpn, ticket }
         };
-        let Some((window, key)) = lender.windows.get_mut(place as usize) else {
+        let register = |access| {
             let bytes = ptr::slice_from_raw_parts_mut(buffer.start(), buffer.len());
-            // SAFETY: the buffer goes into the ledger, which gives it up only after the region.
+            // SAFETY: the buffer goes into the ledger, which gives it up only once no peer can
+            // reach the region, and keeps its memory for as long as the region.
             let memory = unsafe { Memory::from_raw(bytes, ()) };
-            let region = Region::new(domain, memory, access, Sharing::Exclusive)?;
+            Region::new(domain, memory, access, Sharing::Exclusive)
+        };
+        let Some((window, key)) = lender.windows.get_mut(place as usize) else {
+            let region = register(access)?;
             return Ok((loan(region.remote_key, false), Some(region)));
         };
+        // Otherwise the key would open the pool's other buffers too.
+        let needs_fence = !domain.device().backend().enforces_window_bounds();
+        let fence = needs_fence.then(|| register(Access::empty())).transpose()?;
         let admitted = self.0.work.admit_empty()?;
-        *key = window::next_key(*key);
+        *key = window::step_key(*key, 1);
         let loan = loan(*key, true);
-        let bind = window::bind(*window, buffer.region().handle(), loan.remote, access);
+        let region = fence.as_ref().unwrap_or(buffer.region()).handle();
+        let bind = window::bind(*window, region, loan.remote, access);
         self.0.stage_bind(admitted, bind, None, Concerns::Loan(loan.ticket));
-        Ok((loan, None))
+        Ok((loan, fence))
     }
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::Access;
 use parking_lot::Mutex;
@@ -12,7 +14,7 @@ use crate::completion::Concerns;
 use crate::memory::Region;
 use crate::owned::Owned;
 use crate::seam::{Bind, BindRange, Handle, Object};
-use crate::{Batch, Domain, Error, Exposed, QueuePair, Refused, Remote, Result};
+use crate::{Batch, Domain, Error, Exposed, MAX_MESSAGE, QueuePair, Refused, Remote, Result};
 
 type Allocated = Owned<(Domain, Option<Arc<Region>>)>;
 
@@ -44,11 +46,27 @@ impl Windows {
 }
 
 /// Frees a window once neither its owner nor a request names it.
-pub(crate) struct WindowGuard(Windows, usize);
+pub(crate) struct WindowGuard {
+    all: Windows,
+    index: usize,
+    /// As the requests that were posted or are staged leave them.
+    key: AtomicU32,
+    is_bound: AtomicBool,
+}
+
+impl WindowGuard {
+    /// For a bind or an invalidation that the device has refused, the newest first.
+    pub fn undo(&self, was_bind: bool) {
+        self.is_bound.store(!was_bind, Relaxed);
+        if was_bind {
+            self.key.store(step_key(self.key.load(Relaxed), -1), Relaxed);
+        }
+    }
+}
 
 impl Drop for WindowGuard {
     fn drop(&mut self) {
-        let window = self.0.0.lock().try_remove(self.1);
+        let window = self.all.0.lock().try_remove(self.index);
         drop(window);
     }
 }
@@ -58,10 +76,11 @@ impl Drop for WindowGuard {
 /// [`Batch::bind`] opens it. [`Batch::invalidate`], or the peer's send with invalidate, closes it,
 /// which must happen before the next bind. It is freed, and its key dies, when its queue pair ends,
 /// or when it is dropped and its requests have been polled.
+///
+/// On rxe, which does not check a window's range, its key opens all of the [`Exposed`].
 pub struct Window {
     guard: Arc<WindowGuard>,
     handle: Handle,
-    /// All of the memory, and the latest key.
     whole: Remote,
     region: Handle,
 }
@@ -80,7 +99,12 @@ impl<T> QueuePair<T> {
         let (index, handle, key) = windows.allocate(self.domain(), Some(region.clone()))?;
         let whole = Remote::new(memory.remote().address(), key, memory.len() as u64);
         Ok(Window {
-            guard: Arc::new(WindowGuard(windows, index)),
+            guard: Arc::new(WindowGuard {
+                all: windows,
+                index,
+                key: key.into(),
+                is_bound: false.into(),
+            }),
             handle,
             whole,
             region: region.handle(),
@@ -98,16 +122,22 @@ impl<T> Batch<'_, T> {
         tag: T,
     ) -> Result<Remote, Refused<T>> {
         let Window { handle, whole, region, .. } = *window;
-        let whole = Remote::new(whole.address(), next_key(whole.key()), whole.length());
+        let whole = Remote::new(
+            whole.address(),
+            step_key(window.guard.key.load(Relaxed), 1),
+            whole.length(),
+        );
         let admitted = self.check_owner(window).and_then(|()| {
-            Error::check_range("the length of a window", range.len() as u64, 1, u32::MAX)?;
+            Error::check_range("the length of a window", range.len() as u64, 1, MAX_MESSAGE)?;
             let part = whole.slice(range.start as u64, range.len() as u64)?;
             self.0.post_any_bind_of(handle)?;
             Ok((self.0.work.admit_empty()?, part))
         });
         match admitted {
             Ok((admitted, part)) => {
-                window.whole = whole;
+                window.guard.key.store(whole.key(), Relaxed);
+                window.guard.is_bound.store(true, Relaxed);
+                self.0.binding.push(window.guard.clone());
                 let bind = bind(handle, region, part, remote_rights(access));
                 self.0.stage_bind(
                     admitted,
@@ -121,12 +151,23 @@ impl<T> Batch<'_, T> {
         }
     }
 
-    /// Closes a window. Its key is dead when this completes.
+    /// Closes a window. Its key is dead when this completes. Never do so if the peer has invalidated
+    /// the key or may yet: see [`revoke`](Self::revoke).
+    ///
+    /// Use it only on an open window that the peer will not close: the rxe of Linux 6.12 crashes the
+    /// kernel if the window is closed already.
     pub fn invalidate(&mut self, window: &Window, tag: T) -> Result<(), Refused<T>> {
-        match self.check_owner(window).and_then(|()| self.0.work.admit_empty()) {
+        let is_bound = window.guard.is_bound.load(Relaxed).then_some(()).ok_or(Error::NotBound);
+        match self.check_owner(window).and(is_bound).and_then(|()| self.0.work.admit_empty()) {
             Ok(admitted) => {
+                window.guard.is_bound.store(false, Relaxed);
                 let concerns = Concerns::Window(window.guard.clone());
-                self.0.stage_invalidate(admitted, window.whole.key(), Some(tag), concerns);
+                self.0.stage_invalidate(
+                    admitted,
+                    window.guard.key.load(Relaxed),
+                    Some(tag),
+                    concerns,
+                );
                 Ok(())
             }
             Err(error) => Err(Refused { error, buffers: ().into(), tag }),
@@ -134,7 +175,7 @@ impl<T> Batch<'_, T> {
     }
 
     fn check_owner(&self, window: &Window) -> Result<()> {
-        let is_ours = Arc::ptr_eq(&window.guard.0.0, &self.0.work.control.windows().0);
+        let is_ours = Arc::ptr_eq(&window.guard.all.0, &self.0.work.control.windows().0);
         is_ours.then_some(()).ok_or(Error::Foreign("window"))
     }
 }
@@ -146,8 +187,8 @@ impl fmt::Debug for Window {
 }
 
 /// Only the low 8 bits are ours to choose, so a key comes round again after 256 binds.
-pub(super) fn next_key(key: u32) -> u32 {
-    key & !0xff | key.wrapping_add(1) & 0xff
+pub(super) fn step_key(key: u32, step: i32) -> u32 {
+    key & !0xff | key.wrapping_add_signed(step) & 0xff
 }
 
 pub(super) fn remote_rights(access: Access) -> Access {

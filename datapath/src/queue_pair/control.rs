@@ -172,6 +172,10 @@ impl QpControl {
             .map_err(|cause| Error::system("query a queue pair", cause))
     }
 
+    pub(crate) fn is_in_error(&self) -> bool {
+        self.state() == QpState::Error
+    }
+
     fn state(&self) -> QpState {
         let queried = self.query().ok().and_then(|attributes| attributes.state);
         queried.unwrap_or_else(|| self.reached().into())
@@ -189,7 +193,7 @@ impl QpControl {
 
     /// Has the device flush what it holds. Whatever it does not is handed back at its end.
     #[cold]
-    pub(super) fn flush(&self) {
+    pub(crate) fn flush(&self) {
         let error = QpAttributes::for_state(QpState::Error);
         // SAFETY: we keep the queue pair alive.
         if unsafe { self.device().backend().modify(self.handle(), &error) }.is_ok() {

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::sync::Parker;
 
+use ibcm_mad::QpState;
+
 use super::relay::{Job, NOBODY, Queues, Relay, Seat};
 use super::send::ATOMIC_SIZE;
 use super::work_queue::describe;
@@ -85,14 +87,14 @@ pub struct Poster<T> {
 
 impl<T> QueuePair<T> {
     /// Splits it and its own completion queue into equal shares, one for each thread. The receives
-    /// that are posted already are the first poster's, on top of its share.
+    /// that are posted already are the first poster's, on top of its share. An error drops both.
     pub fn share(self, completions: CompletionQueue<T>, threads: usize) -> Result<Vec<Poster<T>>> {
         let (sizes, domain) = (self.sizes, self.domain().clone());
         let is_unused =
             self.send_room() == sizes.sends as usize && self.sends.lender.ledger.is_empty();
         let is_alone =
             completions.has_one_queue_pair() && self.control().completes_on(&completions.bell());
-        if !is_unused || !is_alone {
+        if !is_unused || !is_alone || self.control().reached() < QpState::ReadyToSend.into() {
             return Err(Error::CannotShare);
         }
         Error::check_range("the number of threads", threads as u64, 1, sizes.sends)?;
@@ -154,8 +156,8 @@ impl<T> Poster<T> {
         buffers: impl Into<Buffers>,
         tag: T,
     ) -> Result<(), Refused<T>> {
-        let mut buffers = buffers.into();
-        if let Err(error) = self.admit(operation, &mut buffers) {
+        let buffers = buffers.into();
+        if let Err(error) = self.admit(operation, &buffers) {
             return Err(Refused { error, buffers, tag });
         }
         let _has_room_for_every_share =
@@ -224,15 +226,22 @@ impl<T> Poster<T> {
     }
 
     /// The checks that the queue pair will make, while the buffers can still be handed back.
-    fn admit(&mut self, operation: Operation, buffers: &mut Buffers) -> Result<()> {
+    fn admit(&mut self, operation: Operation, buffers: &Buffers) -> Result<()> {
         let (kind, remote) = operation.describe();
+        let mut room = remote.map_or(u64::MAX, |remote| remote.length());
         if kind == Kind::Atomic {
+            self.domain
+                .device()
+                .limits()
+                .atomics
+                .then_some(())
+                .ok_or(Error::Unsupported("atomic operations"))?;
             Error::check_range("the number of buffers", buffers.len() as u64, 1, 1)?;
-            buffers[0].set_len(ATOMIC_SIZE)?;
+            Error::check_bounds(0, ATOMIC_SIZE as u64, room.min(buffers[0].capacity() as u64))?;
+            room = u64::MAX;
         }
         let queue = usize::from(kind.is_receive());
         let most = [self.sizes.send_segments, self.sizes.receive_segments][queue];
-        let room = remote.map_or(u64::MAX, |remote| remote.length());
         describe(buffers, (&self.domain, most, kind.is_receive()), room, &mut Default::default())?;
         if self.outstanding[queue] == self.share[queue] {
             return Err(Error::QueueFull { depth: self.share[queue] });

@@ -135,11 +135,15 @@ impl<T> Batch<'_, T> {
         [compare_or_add, swap]: [u64; 2],
         tag: T,
     ) -> Result<StagedPlain<'_>, Refused<T>> {
+        let length = buffer.len();
         let able = self.0.has_atomics.then_some(()).ok_or(Error::Unsupported("atomic operations"));
         if let Err(error) = able.and_then(|()| buffer.set_len(ATOMIC_SIZE)) {
             return Err(Refused { error, buffers: buffer.into(), tag });
         }
-        let request = self.add(Kind::Atomic, buffer.into(), at, tag)?;
+        let request = self.add(Kind::Atomic, buffer.into(), at, tag).map_err(|mut refused| {
+            let _it_had_that_length = refused.buffers[0].set_len(length);
+            refused
+        })?;
         request.opcode = opcode;
         request.target.atomic =
             AtomicTarget { address: at.address(), compare_or_add, swap, key: at.key() };

@@ -1,11 +1,12 @@
 //! The send queue: its inline data, its signalling, and the requests that it builds.
 
+use std::sync::Arc;
 use std::{io, ptr};
 
 use super::Unsubmitted;
 use super::work_queue::{Admitted, WorkQueue, refusal};
 use crate::completion::{Concerns, Slot};
-use crate::lending::Lender;
+use crate::lending::{Lender, WindowGuard};
 use crate::seam::{
     AtomicTarget, Bind, Handle, MemoryTarget, SendRequest, Target, opcode, send_flag,
 };
@@ -18,6 +19,8 @@ pub(crate) struct SendQueue<T> {
     pub work: WorkQueue<T, SendRequest>,
     pub lender: Lender<T>,
     pub has_atomics: bool,
+    /// The windows of staged binds. The post touches them after the device may have finished.
+    pub binding: Vec<Arc<WindowGuard>>,
     inline_bytes: u32,
     /// Copies of inline data, by position: the caller's borrow may end before the doorbell.
     inline: Vec<u8>,
@@ -30,7 +33,8 @@ impl<T> SendQueue<T> {
         let depth = work.slots.depth();
         let inline = vec![0; depth.next_power_of_two() as usize * inline_bytes as usize];
         let has_atomics = work.control.device().limits().atomics;
-        Self { work, lender, has_atomics, inline_bytes, inline, silence_left: depth / 2 }
+        let binding = Vec::with_capacity(depth as usize);
+        Self { work, lender, has_atomics, binding, inline_bytes, inline, silence_left: depth / 2 }
     }
 
     #[inline]
@@ -108,14 +112,24 @@ impl<T> SendQueue<T> {
             }
         }
         // The signalled request may be among those refused.
-        self.work.doorbell().inspect_err(|_| self.silence_left = 0)
+        self.work.doorbell().inspect_err(|_| self.silence_left = 0)?;
+        self.binding.clear();
+        Ok(())
     }
 
     /// Hands back what the doorbell left staged. A loan whose window was never bound is among that.
     pub fn take_back(&mut self, cause: io::Error) -> Unsubmitted<T> {
-        self.work.take_back(usize::MAX, cause, |slot| match (slot.kind, &slot.concerns) {
-            (Kind::Bind, &Concerns::Loan(ticket)) => self.lender.ledger.take(ticket),
-            _ => slot.open(),
+        self.binding.clear();
+        self.work.take_back(usize::MAX, cause, |slot| {
+            match (slot.kind == Kind::Bind, &slot.concerns) {
+                (true, &Concerns::Loan(ticket)) => return self.lender.ledger.take(ticket),
+                (false, Concerns::Loan(ticket)) => {
+                    self.lender.revoked[ticket.place as usize] = None
+                }
+                (was_bind, Concerns::Window(window)) => window.undo(was_bind),
+                (_, Concerns::Nothing) => {}
+            }
+            slot.open()
         })
     }
 }

@@ -9,12 +9,13 @@ use crate::completion::{Lane, Mailbox, Notice, SharedRoute, Slot};
 use crate::lock_free::Pigeonholes;
 use crate::owned::{Keeper, Owned};
 use crate::seam::{Object, ReceiveRequest};
-use crate::{Buffer, Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
+use crate::{Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
 
 /// Receives that any of [its queue pairs](crate::QueuePair::with_shared_receives) may use, so that
 /// an idle one holds no buffer. Each completion says which one did.
 ///
 /// Those still posted when it and its last queue pair are gone come back flushed, with number 0.
+/// So may one that a queue pair had half filled when it was dropped, if the device reports it late.
 pub struct SharedReceiveQueue<T> {
     pub(super) owned: Arc<Owned<Needs>>,
     slots: Arc<Pigeonholes<Slot<T>>>,
@@ -77,8 +78,8 @@ impl<T> SharedReceiveQueue<T> {
 
     /// Posts one receive, which offers the whole capacity of its buffer to one message.
     #[inline]
-    pub fn post_recv(&mut self, buffer: Buffer, tag: T) -> Result<(), Refused<T>> {
-        let (buffers, mut list) = (Buffers::from(buffer), Default::default());
+    pub fn post_recv(&mut self, buffer: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
+        let (buffers, mut list) = (buffer.into(), Default::default());
         let (depth, stamp) = (self.slots.count(), SharedRoute::<T>::STAMP);
         let described = describe(&buffers, (self.domain(), 1, true), u64::MAX, &mut list);
         let vacancy = self.slots.vacancy(self.last_place).ok_or(Error::QueueFull { depth });

@@ -230,6 +230,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(PartialPost { accepted: 0, cause: io::ErrorKind::Unsupported.into() })
     }
 
+    /// Whether a window's key stops at the window's range, and not only at that of its region.
+    fn enforces_window_bounds(&self) -> bool {
+        true
+    }
+
     /// Its `ibv_context`, if its handles are libibverbs' pointers.
     fn verbs_context(&self) -> Option<Handle> {
         None

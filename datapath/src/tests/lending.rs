@@ -35,7 +35,8 @@ fn the_peer_ends_a_loan_by_its_present_key_only() {
 fn a_revoked_loan_comes_back_when_the_invalidation_has_completed() {
     let mut rig = rig(8);
     let loan = lend(&mut rig, 1);
-    rig.queue_pair.batch().revoke(loan).unwrap();
+    (0..2).for_each(|_| rig.queue_pair.batch().revoke(loan).unwrap());
+    assert_eq!(rig.mock.state().sends.len(), 2);
     rig.mock.state().finish_send(status::SUCCESS);
     assert_eq!(outcomes(&mut rig.completions), []);
     assert_eq!(rig.mock.state().sends[0].immediate, loan.remote().key());
@@ -152,4 +153,36 @@ fn a_window_lives_until_its_requests_are_polled_or_its_queue_pair_ends() {
     let Rig { mock, domain, pool, completions, queue_pair } = rig;
     drop((other, domain, pool, completions, queue_pair));
     assert!(mock.state().live.is_empty());
+}
+
+#[test]
+fn a_window_is_invalidated_once_and_by_the_key_that_the_device_has() {
+    let mut rig = rig(8);
+    let memory = rig.domain.expose(8, Access::empty()).unwrap();
+    let mut window = rig.queue_pair.window(&memory).unwrap();
+    let mut bind = |queue_pair: &mut QueuePair<u32>| {
+        let mut batch = queue_pair.batch();
+        (
+            batch.bind(&mut window, 0..8, Access::REMOTE_READ, 0).unwrap().key(),
+            batch.submit().is_ok(),
+        )
+    };
+    rig.mock.state().accept = Some(0);
+    let (key, false) = bind(&mut rig.queue_pair) else { panic!("the device took it") };
+    assert_eq!(bind(&mut rig.queue_pair), (key, true));
+    rig.queue_pair.batch().invalidate(&window, 1).unwrap();
+    assert!(matches!(
+        rig.queue_pair.batch().invalidate(&window, 2).unwrap_err().error,
+        Error::NotBound
+    ));
+    assert_eq!(rig.mock.state().sends[1].immediate, key);
+}
+
+#[test]
+fn without_windows_a_loan_made_after_a_failure_comes_back() {
+    let mut rig = rig_with(8, |state| state.has_no_windows = true);
+    rig.queue_pair.control().modify(&QpAttributes::for_state(QpState::Error)).unwrap();
+    assert_eq!(outcomes(&mut rig.completions), []);
+    lend(&mut rig, 1);
+    assert_eq!(outcomes(&mut rig.completions), [(1, FLUSHED)]);
 }

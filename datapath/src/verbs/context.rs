@@ -12,6 +12,8 @@ use super::{abi, check, open};
 use crate::seam::{Handle, Limits, ReceiveRequest, SendRequest};
 use crate::{Error, Result};
 
+const RXE_VENDOR: u32 = 0xff_ffff;
+
 pub(super) struct Context {
     library: &'static Library,
     pub raw: *mut abi::Context,
@@ -37,6 +39,8 @@ pub(crate) struct Verbs {
     pub(super) context: Context,
     pub(super) name: String,
     pub(super) limits: Limits,
+    /// Whether it is Linux's Soft-RoCE, whose faults we work around.
+    pub(super) is_rxe: bool,
     pub(super) poll: abi::PollCq,
     pub(super) arm: abi::ReqNotifyCq,
     pub(super) post_send: abi::Post<SendRequest>,
@@ -82,6 +86,7 @@ impl Verbs {
             context,
             name,
             limits,
+            is_rxe: device.vendor_id == RXE_VENDOR,
             poll,
             arm,
             post_send,

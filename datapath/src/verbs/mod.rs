@@ -21,8 +21,11 @@ use rustix::io::Errno;
 
 use crate::seam::{
     Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
-    SendRequest, Sharing, WorkCompletion, opcode,
+    SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
 };
+
+/// rxe flags an invalidation with the kernel's bit, which to libibverbs means a good IP checksum.
+const RXE_INVALIDATED: u32 = 1 << 2;
 
 // SAFETY: each method is the verb of the same meaning.
 unsafe impl Backend for Verbs {
@@ -102,7 +105,13 @@ unsafe impl Backend for Verbs {
         let room = c_int::try_from(into.len()).unwrap_or(c_int::MAX);
         // SAFETY: the caller vouches for the queue, and `into` has this much room.
         let count = unsafe { (self.poll)(raw(completions), room, into.as_mut_ptr()) };
-        usize::try_from(count).map_err(|_| Errno::IO.into())
+        let count = usize::try_from(count).map_err(|_| Errno::IO)?;
+        if self.is_rxe {
+            for work in into[..count].iter_mut().filter(|work| work.flags & RXE_INVALIDATED != 0) {
+                work.flags |= completion_flag::INVALIDATED;
+            }
+        }
+        Ok(count)
     }
 
     unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
@@ -196,6 +205,10 @@ unsafe impl Backend for Verbs {
         let missing = || PartialPost { accepted: 0, cause: Errno::OPNOTSUPP.into() };
         // SAFETY: the caller's promise is the same.
         unsafe { post(self.context.ops().post_srq_recv.ok_or_else(missing)?, to, requests) }
+    }
+
+    fn enforces_window_bounds(&self) -> bool {
+        !self.is_rxe
     }
 
     fn verbs_context(&self) -> Option<Handle> {
