@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use crate::harness::{BARE, Device, LINUX, RXE, SOFT, eventually, fresh_port, shared};
+use crate::harness::{AS_NOBODY, BARE, Device, LINUX, RXE, SOFT, eventually, fresh_port, shared};
 
-const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 const PING_LINUX: &str = "ping 192.0.2.11:9 -c 1";
 const LISTEN: &str = "ping --listen 0.0.0.0:9";
 

@@ -1,11 +1,21 @@
 //! Against Linux, in the RoCE lab. `tests/lab/run [FILTER]` boots it and runs these one at a time.
 
 mod absent_hosts;
+mod bad_access;
 mod bad_input;
+mod crowds;
 mod descriptors;
 mod endings;
+mod foreign;
 mod harness;
+mod lending;
+mod link;
+mod memory;
+mod nvme;
 mod ping;
+mod probe;
 mod qp_attributes;
 mod rping;
+mod sharing;
 mod streams;
+mod teardown;

@@ -75,6 +75,12 @@ impl Job {
         self.output.clone()
     }
 
+    /// Waits for a test, which must have run and passed.
+    #[track_caller]
+    pub fn pass(self) {
+        assert!(self.succeed().contains(" 1 passed;"), "the test did not run there");
+    }
+
     /// The status, or -1 for a job that was killed or is overdue.
     fn wait(&mut self) -> i32 {
         while self.next_line().is_some() {}

@@ -1,5 +1,6 @@
 //! Shell lines and test code on the lab's nodes, each under a deadline.
 
+mod duet;
 mod job;
 mod node;
 
@@ -7,9 +8,13 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+pub use duet::{Side, duet, duet_behind};
 use ibcm_tests::PATIENCE;
 pub use job::Job;
-pub use node::{BARE, BRIDGE, Device, LINUX, RXE, RXE_V6, SOFT, SOFT_V6};
+pub use node::{BARE, BRIDGE, Device, LINUX, RXE, RXE_V6, SOFT, SOFT_V6, is_entered};
+
+/// Runs the rest of a line without root's rights.
+pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
 /// A path in the writable folder that every node sees, which shell lines know as `$LAB`.
 pub fn shared(name: &str) -> PathBuf {

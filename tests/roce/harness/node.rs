@@ -25,6 +25,11 @@ pub const BRIDGE: Node = Node::new("bridge", 1, 1);
 /// Names the node, in a test binary that [`Node::enter`] has started.
 const ENTERED: &str = "LAB_ENTERED";
 
+/// Whether this is the test that [`Node::start_test`] has started.
+pub fn is_entered() -> bool {
+    env::var_os(ENTERED).is_some()
+}
+
 impl Node {
     const fn new(name: &'static str, v4: u8, v6: u16) -> Self {
         let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, v6);
@@ -58,14 +63,18 @@ impl Node {
     /// Runs `body` in a process of its own on this node, by starting the current test again there.
     /// Whatever else the test does is done twice. From a guest, every node but the bridge is in reach.
     pub fn enter(self, body: impl FnOnce()) {
-        if env::var_os(ENTERED).is_some() {
+        if is_entered() {
             return body();
         }
+        self.start_test("").pass();
+    }
+
+    /// Starts the current test again on this node, behind `wrapper`, such as `env A=1`.
+    pub fn start_test(self, wrapper: impl Display) -> Job {
         let test = thread::current().name().expect("a test's thread has its name").to_owned();
         let binary = env::current_exe().unwrap().display().to_string();
         let arguments = format!("--ignored --nocapture --exact {test}");
-        let output = self.run(format!("{ENTERED}={} '{binary}' {arguments}", self.name));
-        assert!(output.contains(" 1 passed;"), "{test} did not run on {}", self.name);
+        self.start(format!("{ENTERED}={} {wrapper} '{binary}' {arguments}", self.name))
     }
 
     /// What runs a script there, with both of its outputs on standard output.
