@@ -74,6 +74,10 @@ impl<T> Connection<Queues<T>> {
     pub fn next_completion(&mut self, timeout: Duration) -> Result<crate::Completion<T>> {
         let deadline = Deadline::after(timeout);
         let Queues { queue_pair, completions, bell } = &mut self.queues;
+        // What the device refused of a batch that was merely dropped would never complete.
+        if self.life.now().end.is_none() {
+            queue_pair.batch().submit()?;
+        }
         let mut armed = false;
         loop {
             if let Some(completion) = completions.poll().next() {
