@@ -46,6 +46,17 @@ impl Pkey {
         (self.0 ^ other.0) & 0x7fff == 0
     }
 
+    /// Whether it names a partition, as the empty entries of a table do not.
+    pub fn is_valid(self) -> bool {
+        self.0 & 0x7fff != 0
+    }
+
+    /// The key of a full member of its partition.
+    #[must_use]
+    pub fn as_full(self) -> Self {
+        Self(self.0 | 0x8000)
+    }
+
     /// Whether this is a full member's key.
     pub fn is_full(self) -> bool {
         self.0 & 0x8000 != 0
@@ -104,5 +115,21 @@ impl fmt::Display for Gid {
 impl fmt::Debug for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// Text that names no partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a P_Key is 16 bits in hex, such as 0x8001, and not all of its low 15 are zero")]
+pub struct PkeyError;
+
+impl FromStr for Pkey {
+    type Err = PkeyError;
+
+    /// Always hex, as the subnet's tools print it.
+    fn from_str(text: &str) -> Result<Self, PkeyError> {
+        let text = text.trim().to_ascii_lowercase();
+        let pkey = u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).map(Self);
+        pkey.ok().filter(|pkey| pkey.is_valid()).ok_or(PkeyError)
     }
 }

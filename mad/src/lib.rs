@@ -16,7 +16,7 @@ mod qp;
 mod units;
 
 pub use header::ParseError;
-pub use ids::{CommId, Gid, Guid, Lid, Pkey, Psn, Qpn, ServiceId};
+pub use ids::{CommId, Gid, Guid, Lid, Pkey, PkeyError, Psn, Qpn, ServiceId};
 pub use path::{AddressVector, GlobalRoute, Path};
 pub use qp::{Access, QpAttributes, QpState};
 pub use units::{Mtu, RnrTimer, Timeout};
