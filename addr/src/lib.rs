@@ -3,20 +3,28 @@
 //! On RoCE the kernel's routing table decides, as it does for TCP: [`Routes`] gives the source
 //! address and interface, a [`GidFinder`] the entry that matches both, and a [`NeighbourWatch`]
 //! waits for the next hop without blocking anything else.
+//!
+//! On InfiniBand a GID comes from a [`Hosts`] file or from the kernel's [`Ipoib`] neighbours.
 
 #![forbid(unsafe_code)]
 
 mod error;
 mod gids;
+mod hosts;
+mod kernel_ipoib;
 mod neighbours;
 mod netlink;
+mod port_address;
 mod roce_path;
 mod routes;
 mod scope;
 
 pub use error::ResolveError;
 pub use gids::{GidFinder, WantedGid};
+pub use hosts::{Hosts, HostsError};
+pub use kernel_ipoib::Ipoib;
 pub use neighbours::NeighbourWatch;
+pub use port_address::{PortAddress, PortAddressError};
 pub use roce_path::flow_label;
 pub use routes::{Interface, NextHop, Route, Routes};
 pub use scope::{is_link_local, scope_of, scoped};

@@ -11,7 +11,7 @@ use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
@@ -71,6 +71,14 @@ fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
+fn question_for(destination: IpAddr) -> RouteMessage {
+    let mut question = RouteMessage::default();
+    question.header.address_family = family(destination);
+    question.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
+    question.attributes.push(RouteAttribute::Destination(destination.into()));
+    question
+}
+
 fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
     match *address {
         RouteAddress::Inet(ip) => Some(ip.into()),
@@ -109,12 +117,9 @@ impl Routes {
             return Err(ResolveError::NoScope(destination));
         }
 
-        let mut question = RouteMessage::default();
-        let prefix_length = if destination.is_ipv4() { 32 } else { 128 };
-        question.header.address_family = family(destination);
-        question.header.destination_prefix_length = prefix_length;
-        question.header.source_prefix_length = source.map_or(0, |_| prefix_length);
-        question.attributes.push(RouteAttribute::Destination(destination.into()));
+        let mut question = question_for(destination);
+        question.header.source_prefix_length =
+            source.map_or(0, |_| question.header.destination_prefix_length);
         question.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
         question.attributes.extend(scope.map(RouteAttribute::Oif));
 
@@ -150,14 +155,7 @@ impl Routes {
 
     /// The interface with this name.
     pub fn interface(&self, name: &str) -> io::Result<Interface> {
-        let mut question = LinkMessage::default();
-        question.header.index = self.interface_index(name)?;
-        question.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
-        let RouteNetlinkMessage::NewLink(answer) =
-            self.ask(RouteNetlinkMessage::GetLink(question))?
-        else {
-            return Err(netlink::unexpected());
-        };
+        let answer = self.link(self.interface_index(name)?)?;
         let mut interface = Interface { name: name.to_owned(), ..Interface::default() };
         for attribute in answer.attributes {
             match attribute {
@@ -169,8 +167,41 @@ impl Routes {
         Ok(interface)
     }
 
+    /// The index of the interface that has one of this host's addresses.
+    pub fn interface_with(&self, address: SocketAddr) -> Option<u32> {
+        scope_of(address).or_else(|| {
+            let mut question = question_for(address.ip());
+            // The table's own entry names the interface, where the route would name `lo`.
+            question.header.flags = RouteFlags::FibMatch;
+            let Ok(RouteNetlinkMessage::NewRoute(entry)) =
+                self.ask(RouteNetlinkMessage::GetRoute(question))
+            else {
+                return None;
+            };
+            entry.attributes.iter().find_map(|attribute| match *attribute {
+                RouteAttribute::Oif(index) if entry.header.kind == RouteType::Local => Some(index),
+                _ => None,
+            })
+        })
+    }
+
+    pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {
+        let mut question = LinkMessage::default();
+        question.header.index = index;
+        question.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        match self.ask(RouteNetlinkMessage::GetLink(question))? {
+            RouteNetlinkMessage::NewLink(answer) => Ok(answer),
+            _ => Err(netlink::unexpected()),
+        }
+    }
+
     /// Whether the kernel can send to `hop` now, with no wait for its link address.
     pub fn knows(&self, hop: NextHop) -> io::Result<bool> {
+        Ok(self.neighbour(hop)?.is_some())
+    }
+
+    /// Its entry, if that is usable.
+    pub(crate) fn neighbour(&self, hop: NextHop) -> io::Result<Option<NeighbourMessage>> {
         let mut question = NeighbourMessage::default();
         question.header.family = family(hop.address);
         question.header.ifindex = hop.interface;
@@ -179,9 +210,11 @@ impl Routes {
             IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
         }));
         match self.ask(RouteNetlinkMessage::GetNeighbour(question)) {
-            Ok(RouteNetlinkMessage::NewNeighbour(answer)) => Ok(is_usable(answer.header.state)),
+            Ok(RouteNetlinkMessage::NewNeighbour(answer)) => {
+                Ok(is_usable(answer.header.state).then_some(answer))
+            }
             Ok(_) => Err(netlink::unexpected()),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
         }
     }
@@ -240,6 +273,17 @@ fn vlan_priorities(info: &[LinkInfo]) -> Vec<(u32, u32)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_address_of_this_host_has_an_interface() {
+        let routes = Routes::open().unwrap();
+        let lo = routes.interface_with("127.0.0.1:0".parse().unwrap()).unwrap();
+        assert_eq!(
+            (routes.interface_name(lo).unwrap().as_str(), routes.ipoib(lo).unwrap()),
+            ("lo", None)
+        );
+        assert_eq!(routes.interface_with("203.0.113.9:0".parse().unwrap()), None);
+    }
 
     #[test]
     fn a_vlans_egress_map_gives_the_service_level() {
