@@ -18,5 +18,5 @@ mod units;
 pub use header::ParseError;
 pub use ids::{CommId, Gid, Guid, Lid, Pkey, PkeyError, Psn, Qpn, ServiceId};
 pub use path::{AddressVector, GlobalRoute, Path};
-pub use qp::{Access, QpAttributes, QpState};
+pub use qp::{Access, AlternatePath, Migration, QpAttributes, QpState};
 pub use units::{Mtu, RnrTimer, Timeout};

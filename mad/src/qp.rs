@@ -15,6 +15,28 @@ wire_enum! {
     }
 }
 
+wire_enum! {
+    /// How ready a queue pair is to move to its alternate path, numbered as in libibverbs.
+    Migration(u32) {
+        Migrated = 0 => "migrated",
+        Rearm = 1 => "rearm",
+        Armed = 2 => "armed",
+    }
+}
+
+/// The path to which a queue pair moves when its primary fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AlternatePath {
+    /// Where the peer is.
+    pub address: AddressVector,
+    /// The device's port, from 1.
+    pub port: u8,
+    /// The entry of that port's P_Key table.
+    pub pkey_index: u16,
+    /// How long to await an ACK on this path.
+    pub ack_timeout: Timeout,
+}
+
 bitflags::bitflags! {
     /// What may be done to memory, or through a queue pair, with the bits of libibverbs.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -66,6 +88,10 @@ pub struct QpAttributes {
     pub retry_count: Option<u8>,
     /// RTS: resends to a peer with no receive posted, 0 to 6, or 7 for no limit.
     pub rnr_retry_count: Option<u8>,
+    /// RTR and RTS, optional: the path to fall back on.
+    pub alternate: Option<AlternatePath>,
+    /// RTS, optional: `Rearm` readies the alternate, and `Migrated` moves to it.
+    pub migration: Option<Migration>,
 }
 
 impl QpAttributes {

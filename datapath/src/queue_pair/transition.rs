@@ -31,7 +31,7 @@ pub(super) fn explain(
     let reason = match Errno::from_io_error(cause) {
         _ if !faults.is_empty() => faults.join(", "),
         Some(Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH)
-            if attributes.address.is_some() =>
+            if attributes.address.is_some() || attributes.alternate.is_some() =>
         {
             format!("the peer's address cannot be reached: {cause}")
         }
@@ -44,18 +44,19 @@ pub(super) fn explain(
 /// The attributes that a transition of an RC queue pair needs, and those that it also allows.
 fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
+    const WHILE_SENDING: Names = &["access", "rnr_timer", "alternate", "migration"];
     Some(match (from, to) {
         (Reset, Init) => (&["port", "pkey_index", "access"], &[]),
         (Init, Init) => (&[], &["port", "pkey_index", "access"]),
         (Init, ReadyToReceive) => (
             &["address", "mtu", "peer_qpn", "receive_psn", "responder_resources", "rnr_timer"],
-            &["pkey_index", "access"],
+            &["pkey_index", "access", "alternate"],
         ),
         (ReadyToReceive, ReadyToSend) => (
             &["send_psn", "initiator_depth", "ack_timeout", "retry_count", "rnr_retry_count"],
-            &["access", "rnr_timer"],
+            WHILE_SENDING,
         ),
-        (ReadyToSend | SendQueueDrained, ReadyToSend) => (&[], &["access", "rnr_timer"]),
+        (ReadyToSend | SendQueueDrained, ReadyToSend) => (&[], WHILE_SENDING),
         (ReadyToSend, SendQueueDrained) => (&[], &[]),
         (from, QpState::Error) if from != Reset => (&[], &[]),
         _ => return None,
@@ -68,7 +69,7 @@ fn present(attributes: &QpAttributes) -> Vec<&'static str> {
     }
     let names = names!(
         port pkey_index access address mtu peer_qpn receive_psn responder_resources rnr_timer
-        send_psn initiator_depth ack_timeout retry_count rnr_retry_count
+        send_psn initiator_depth ack_timeout retry_count rnr_retry_count alternate migration
     );
     names.into_iter().flatten().collect()
 }

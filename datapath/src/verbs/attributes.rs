@@ -3,16 +3,18 @@
 use std::ffi::c_int;
 
 use ibcm_mad::{
-    Access, AddressVector, Gid, GlobalRoute, Lid, Psn, QpAttributes, Qpn, RnrTimer, Timeout,
+    Access, AddressVector, AlternatePath, Gid, GlobalRoute, Lid, Psn, QpAttributes, Qpn, RnrTimer,
+    Timeout,
 };
 
 use super::abi::{self, AhAttr, QpAttr};
 
 /// Declares both directions from one table of: our field, theirs, its mask bit, and conversions.
+/// The alternate path is not in the table, as it spans four of their fields.
 macro_rules! translate {
     ($($ours:ident, $theirs:ident, $bit:ident, $to:expr, $from:expr;)+) => {
         /// The mask of every attribute that we know.
-        pub(super) const ALL: c_int = $(abi::$bit)|+;
+        pub(super) const ALL: c_int = abi::IBV_QP_ALT_PATH | $(abi::$bit)|+;
 
         /// The attributes that are present, and their mask.
         pub(super) fn to_verbs(attributes: &QpAttributes) -> (QpAttr, c_int) {
@@ -21,12 +23,17 @@ macro_rules! translate {
                 raw.$theirs = value;
                 mask |= abi::$bit;
             })+
+            if let Some(alternate) = attributes.alternate {
+                alternate_to_verbs(alternate, &mut raw);
+                mask |= abi::IBV_QP_ALT_PATH;
+            }
             (raw, mask)
         }
 
         pub(super) fn from_verbs(raw: &QpAttr) -> QpAttributes {
             let mut attributes = QpAttributes::default();
             $(attributes.$ours = Some(raw.$theirs).map($from);)+
+            attributes.alternate = alternate_from_verbs(raw);
             attributes
         }
     };
@@ -48,6 +55,26 @@ translate! {
     ack_timeout, timeout, IBV_QP_TIMEOUT, Timeout::exponent, Timeout::from_exponent;
     retry_count, retry_cnt, IBV_QP_RETRY_CNT, u8::from, u8::from;
     rnr_retry_count, rnr_retry, IBV_QP_RNR_RETRY, u8::from, u8::from;
+    migration, path_mig_state, IBV_QP_PATH_MIG_STATE, u32::from, Into::into;
+}
+
+fn alternate_to_verbs(alternate: AlternatePath, raw: &mut QpAttr) {
+    raw.alt_ah_attr = AhAttr { port_num: alternate.port, ..address_to_verbs(alternate.address) };
+    raw.alt_port_num = alternate.port;
+    raw.alt_pkey_index = alternate.pkey_index;
+    raw.alt_timeout = alternate.ack_timeout.exponent();
+}
+
+/// A query has no flag for an absent alternate: it then names no destination.
+fn alternate_from_verbs(raw: &QpAttr) -> Option<AlternatePath> {
+    let address = address_from_verbs(raw.alt_ah_attr);
+    let has_gid = address.global.is_some_and(|route| !route.gid.is_zero());
+    (has_gid || address.lid != Lid(0)).then_some(AlternatePath {
+        address,
+        port: raw.alt_port_num,
+        pkey_index: raw.alt_pkey_index,
+        ack_timeout: Timeout::from_exponent(raw.alt_timeout),
+    })
 }
 
 /// Leaves the port for the caller to fill in.
@@ -85,5 +112,31 @@ fn address_from_verbs(raw: AhAttr) -> AddressVector {
             traffic_class: raw.grh.traffic_class,
             flow_label: raw.grh.flow_label,
         }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ibcm_mad::Migration;
+
+    use super::*;
+
+    #[test]
+    fn an_alternate_is_set_whole_and_reported_only_if_it_leads_somewhere() {
+        let routed = |gid| Some(GlobalRoute { gid: Gid([gid; 16]), ..GlobalRoute::default() });
+        for (lid, global, exists) in
+            [(7, None, true), (0, routed(1), true), (0, routed(0), false), (0, None, false)]
+        {
+            let address = AddressVector { lid: Lid(lid), global, ..AddressVector::default() };
+            let ack_timeout = Timeout::from_exponent(14);
+            let alternate = AlternatePath { address, port: 2, pkey_index: 3, ack_timeout };
+            let mut attributes = QpAttributes::default();
+            attributes.alternate = Some(alternate);
+            attributes.migration = Some(Migration::Rearm);
+            let (raw, mask) = to_verbs(&attributes);
+            assert_eq!(mask, abi::IBV_QP_ALT_PATH | abi::IBV_QP_PATH_MIG_STATE);
+            assert_eq!((raw.alt_ah_attr.port_num, raw.path_mig_state), (2, 1));
+            assert_eq!(from_verbs(&raw).alternate, exists.then_some(alternate));
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use ibcm_datapath::Failure;
 use ibcm_datapath::seam::*;
 use ibcm_datapath::verbs::abi;
-use ibcm_mad::{Access, Mtu, QpState};
+use ibcm_mad::{Access, Migration, Mtu, QpState};
 use rdma_sys::*;
 
 fn size_of_field<Whole, Field>(_: fn(&Whole) -> *const Field) -> usize {
@@ -64,6 +64,7 @@ numbers! {
     i32 => i32::from,
     Mtu => u8::from,
     QpState => u32::from,
+    Migration => u32::from,
     Failure => Failure::code,
     Access => |access| access.bits(),
     ibv_access_flags => |flags| flags.0,
@@ -278,6 +279,8 @@ fn constants_match_rdma_sys() {
             IBV_QP_SQ_PSN,
             IBV_QP_MAX_DEST_RD_ATOMIC,
             IBV_QP_DEST_QPN,
+            IBV_QP_ALT_PATH,
+            IBV_QP_PATH_MIG_STATE,
         }
     );
     constants!(Access = ibv_access_flags {
@@ -289,6 +292,9 @@ fn constants_match_rdma_sys() {
         Reset = IBV_QPS_RESET, Init = IBV_QPS_INIT, ReadyToReceive = IBV_QPS_RTR,
         ReadyToSend = IBV_QPS_RTS, SendQueueDrained = IBV_QPS_SQD, SendQueueError = IBV_QPS_SQE,
         Error = IBV_QPS_ERR,
+    });
+    constants!(Migration = ibv_mig_state {
+        Migrated = IBV_MIG_MIGRATED, Rearm = IBV_MIG_REARM, Armed = IBV_MIG_ARMED,
     });
     constants!(Mtu = ibv_mtu {
         Bytes256 = IBV_MTU_256, Bytes512 = IBV_MTU_512, Bytes1024 = IBV_MTU_1024,
