@@ -4,16 +4,20 @@ use std::time::Instant;
 
 use ibcm_mad::cm::{
     AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
-    Request, RequestedPath, Transport,
+    Request, Transport,
 };
-use ibcm_mad::{CommId, Lid, Path, Psn, Qpn, ServiceId, Timeout};
+use ibcm_mad::{CommId, Mtu, Psn, Qpn, ServiceId, Timeout};
 
 use crate::connection::{Connection, Peer};
-use crate::timers::bounded;
+use crate::link::round_trip;
+use crate::paths::{Alternate, MorePaths};
 use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, State, WrongState};
 
 const MOST_RETRIES: u8 = 7;
 const MOST_CM_RETRIES: u8 = 15;
+/// What a REP says of the request's alternate path.
+pub(crate) const FAILOVER_ACCEPTED: u8 = 0;
+const FAILOVER_REJECTED: u8 = 2;
 
 /// What the active side puts into its request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +42,8 @@ pub struct Proposal {
     pub cm_timeout: Timeout,
     /// How often either end may resend one.
     pub max_cm_retries: u8,
+    /// A path to fall back on. The connection keeps it unless the reply declines it.
+    pub alternate: Option<Link>,
     /// The whole field, any header included.
     pub private_data: [u8; 92],
 }
@@ -57,28 +63,6 @@ pub struct Acceptance {
     pub private_data: [u8; 196],
 }
 
-fn requested_path(path: &Path, ack_delay: Timeout) -> RequestedPath {
-    let subnet_local = path.hop_limit <= 1;
-    let lid = |lid| if subnet_local { lid } else { Lid::PERMISSIVE };
-    RequestedPath {
-        local_lid: lid(path.source_lid),
-        remote_lid: lid(path.destination_lid),
-        local_gid: path.source,
-        remote_gid: path.destination,
-        flow_label: path.flow_label,
-        rate: path.rate,
-        traffic_class: path.traffic_class,
-        hop_limit: path.hop_limit,
-        service_level: path.service_level,
-        subnet_local,
-        ack_timeout: Timeout::for_ack(ack_delay, path.packet_lifetime),
-    }
-}
-
-fn round_trip(path: &Path) -> Timeout {
-    Timeout::from_exponent(path.packet_lifetime.exponent() + 1)
-}
-
 pub(crate) fn rejection(
     sender: CommId,
     receiver: CommId,
@@ -96,24 +80,30 @@ pub(crate) fn rejection(
 }
 
 impl Endpoint {
-    /// Sends REQ.
-    pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
+    /// Sends REQ, with the smallest MTU of all the paths given.
+    pub fn connect(&mut self, now: Instant, mut link: Link, proposal: &Proposal) -> CommId {
+        let links = [Some(link), proposal.alternate].into_iter().flatten();
+        let paths = links.flat_map(|link| [Some(link.path), link.reverse]).flatten();
+        link.path.mtu = paths.map(|path| path.mtu).fold(link.path.mtu, Mtu::min);
+        let alternate =
+            proposal.alternate.map(|link| Alternate { link, ack_timeout: round_trip(&link.path) });
         let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
         let retry_count = proposal.retry_count.min(MOST_RETRIES);
         let max_cm_retries = proposal.max_cm_retries.min(MOST_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
         let id = self.insert(Connection {
             state: State::RequestSent,
-            link,
+            active: true,
+            link: link.into(),
+            more: MorePaths::if_needed(&link, alternate),
+            alternate_declined: false,
             transaction_id,
             psn,
             peer: None,
             depths: proposal.depths,
             retry_count,
             ack_timeout: round_trip(&link.path),
-            resend_interval: bounded(
-                proposal.cm_timeout.duration() + round_trip(&link.path).duration(),
-            ),
+            cm_timeout: proposal.cm_timeout,
             max_resends: max_cm_retries,
             qpn: Some(proposal.qpn),
             unanswered: None,
@@ -143,21 +133,31 @@ impl Endpoint {
             rnr_retry_count: proposal.rnr_retry_count.min(MOST_RETRIES),
             max_cm_retries,
             srq: proposal.srq,
-            primary: requested_path(&link.path, link.port.ack_delay),
-            alternate: RequestedPath::default(),
+            primary: link.described(),
+            alternate: proposal
+                .alternate
+                .map(|link| link.described_as_alternate())
+                .unwrap_or_default(),
             private_data: proposal.private_data,
         };
         self.send_until_answered(now, id, State::RequestSent, Message::Request(request));
         id
     }
 
-    /// Makes a connection of a request, for the application to accept or reject.
-    pub fn admit(&mut self, incoming: Incoming, link: Link) -> CommId {
+    /// Makes a connection of a request, for the application to accept or reject. `alternate` is
+    /// the link for the request's alternate path; without it, the reply declines that path.
+    pub fn admit(&mut self, incoming: Incoming, link: Link, alternate: Option<Link>) -> CommId {
         let request = &incoming.request;
+        let asked = request.alternate_path();
+        let alternate =
+            alternate.zip(asked).map(|(link, asked)| Alternate::described(link, asked.ack_timeout));
         let psn = self.choices.psn();
         self.insert(Connection {
             state: State::RequestReceived,
-            link,
+            active: false,
+            link: link.into(),
+            more: MorePaths::if_needed(&link, alternate),
+            alternate_declined: asked.is_some() && alternate.is_none(),
             transaction_id: incoming.transaction_id,
             psn,
             peer: Some(Peer {
@@ -167,11 +167,12 @@ impl Endpoint {
                 psn: request.starting_psn,
                 rnr_retry_count: request.rnr_retry_count,
                 initiator_depth: request.initiator_depth,
+                ack_delay: request.primary.ack_timeout,
             }),
             depths: ReadDepths::answering(request),
             retry_count: request.retry_count,
             ack_timeout: round_trip(&link.path),
-            resend_interval: bounded(request.local_cm_timeout.duration()),
+            cm_timeout: request.local_cm_timeout,
             max_resends: request.max_cm_retries,
             qpn: None,
             unanswered: None,
@@ -223,7 +224,11 @@ impl Endpoint {
             responder_resources: connection.depths.responder_resources,
             initiator_depth: connection.depths.initiator_depth,
             target_ack_delay: connection.link.port.ack_delay,
-            failover: 0,
+            failover: if connection.alternate_declined {
+                FAILOVER_REJECTED
+            } else {
+                FAILOVER_ACCEPTED
+            },
             flow_control: acceptance.flow_control,
             rnr_retry_count: acceptance.rnr_retry_count.min(MOST_RETRIES),
             srq: acceptance.srq,

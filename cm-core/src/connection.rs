@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request};
-use ibcm_mad::{Access, CommId, Guid, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout};
+use ibcm_mad::{
+    Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
+};
 
-use crate::Link;
-use crate::link::Origin;
+use crate::link::{ForwardLink, Origin};
+use crate::paths::{Alternate, MorePaths};
 
 /// The state of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +70,8 @@ pub(crate) struct Peer {
     pub rnr_retry_count: u8,
     /// As it asked, whatever we then agreed to serve.
     pub initiator_depth: u8,
+    /// From its REP. A REQ gives only an upper bound: its ACK timeout.
+    pub ack_delay: Timeout,
 }
 
 /// A name of the peer's, by which a message without our comm ID finds its connection.
@@ -89,7 +93,12 @@ pub(crate) struct Unanswered {
 
 pub(crate) struct Connection {
     pub state: State,
-    pub link: Link,
+    /// We sent the REQ.
+    pub active: bool,
+    pub link: ForwardLink,
+    pub more: Option<Box<MorePaths>>,
+    /// The peer's REQ had an alternate path that we did not take.
+    pub alternate_declined: bool,
     /// Of the exchange under way; answers repeat it.
     pub transaction_id: u64,
     pub psn: Psn,
@@ -97,7 +106,7 @@ pub(crate) struct Connection {
     pub depths: ReadDepths,
     pub retry_count: u8,
     pub ack_timeout: Timeout,
-    pub resend_interval: Duration,
+    pub cm_timeout: Timeout,
     pub max_resends: u8,
     pub qpn: Option<Qpn>,
     pub unanswered: Option<Box<Unanswered>>,
@@ -116,8 +125,10 @@ impl Connection {
     }
 
     pub fn peer_names(&self) -> impl Iterator<Item = PeerName> + use<> {
-        let origin = self.link.via().origin();
-        self.peer.into_iter().flat_map(move |peer| {
+        let former = self.more.as_ref().and_then(|more| more.former);
+        let origins = [Some(self.primary()), former].map(|link| link.map(|link| link.origin()));
+        let peer = self.peer;
+        origins.into_iter().filter_map(move |origin| origin.zip(peer)).flat_map(|(origin, peer)| {
             [
                 PeerName::Id(origin, peer.node_guid, peer.id),
                 PeerName::QueuePair(origin, peer.node_guid, peer.qpn),
@@ -149,6 +160,7 @@ impl Connection {
                 attributes.receive_psn = Some(self.psn);
                 attributes.responder_resources = Some(self.depths.responder_resources);
                 attributes.rnr_timer = Some(RnrTimer::default());
+                attributes.alternate = self.alternate().map(Alternate::for_queue_pair);
             }
             QpState::ReadyToSend => {
                 attributes.send_psn = Some(self.peer?.psn);
@@ -156,6 +168,7 @@ impl Connection {
                 attributes.retry_count = Some(self.retry_count);
                 attributes.initiator_depth = Some(self.depths.initiator_depth);
                 attributes.ack_timeout = Some(self.ack_timeout);
+                attributes.migration = self.alternate().map(|_| Migration::Rearm);
             }
             _ => return None,
         }

@@ -7,6 +7,7 @@ use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
 use crate::connection::{Connection, PeerName};
+use crate::link::Origin;
 use crate::{Choices, Counters, Event, State, Via};
 
 /// A MAD to send.
@@ -131,21 +132,30 @@ impl Endpoint {
         }
     }
 
+    /// The connection that has this name at whoever sent a MAD.
+    pub(crate) fn named(&self, via: Via, name: impl Fn(Origin) -> PeerName) -> Option<CommId> {
+        via.origins().find_map(|origin| self.by_peer_name.get(&name(origin)).copied())
+    }
+
+    pub(crate) fn forget_peer_names(&mut self, id: CommId) {
+        for name in self.connection(id).peer_names() {
+            // By the end of time-wait, a name may be a newer connection's.
+            if self.by_peer_name.get(&name) == Some(&id) {
+                self.by_peer_name.remove(&name);
+            }
+        }
+    }
+
     /// The one place where a state changes. Whatever the old state was waiting for is over.
     pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
         let connection = self.connection(id);
         connection.state = state;
         connection.unanswered = None;
-        let (released, names) = (connection.released, connection.peer_names());
+        let released = connection.released;
         let time_wait = (state == State::TimeWait).then(|| connection.time_wait());
         self.set_deadline(id, time_wait.map(|wait| now + wait));
         if matches!(state, State::TimeWait | State::Idle) {
-            // By the end of time-wait, a name may be a newer connection's.
-            for name in names {
-                if self.by_peer_name.get(&name) == Some(&id) {
-                    self.by_peer_name.remove(&name);
-                }
-            }
+            self.forget_peer_names(id);
         }
         if state == State::Idle && released {
             self.connections.remove(&id);

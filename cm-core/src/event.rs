@@ -1,6 +1,7 @@
 //! What an endpoint tells the layer above.
 
-use ibcm_mad::cm::{Reject, Reply, Request};
+use ibcm_mad::Path;
+use ibcm_mad::cm::{AlternatePathStatus, Reject, Reply, Request};
 
 use crate::Via;
 
@@ -22,6 +23,15 @@ pub enum Event {
     Disconnected,
     /// No packet of the connection is left in the network; its queue pair may be used again.
     TimeWaitOver,
+    /// The peer proposes this alternate, seen from us, and awaits
+    /// [`answer_alternate`](crate::Endpoint::answer_alternate).
+    AlternateProposed(Path),
+    /// The peer has accepted our alternate. Apply
+    /// [`alternate_attributes`](crate::Endpoint::alternate_attributes).
+    AlternateLoaded,
+    /// The peer has refused our alternate or, with `None`, never answered, as Linux does not. The
+    /// connection stays established, with the paths that it had.
+    AlternateRefused(Option<AlternatePathStatus>),
 }
 
 /// A new request, for which nothing is held yet. Pass it to [`admit`](crate::Endpoint::admit),

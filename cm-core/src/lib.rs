@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod alternate;
 mod calls;
 mod choices;
 mod connection;
@@ -13,6 +14,7 @@ mod counters;
 mod endpoint;
 mod event;
 mod link;
+mod paths;
 mod receive;
 #[cfg(test)]
 mod tests;

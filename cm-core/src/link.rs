@@ -1,5 +1,6 @@
 //! Where a connection runs: our port, and the ways to the peer for MADs and for data.
 
+use ibcm_mad::cm::RequestedPath;
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, Gid, Guid, Lid, Path, Timeout};
 
@@ -37,12 +38,16 @@ pub(crate) enum Origin {
 }
 
 impl Via {
-    pub(crate) fn origin(&self) -> Origin {
-        match self.peer.vector.global {
-            Some(route) => Origin::Global(self.port, route.gid),
-            None => Origin::Subnet(self.port, self.peer.vector.lid),
-        }
+    /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
+    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        let by_gid = global.map(|route| Origin::Global(self.port, route.gid));
+        by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
     }
+}
+
+pub(crate) fn round_trip(path: &Path) -> Timeout {
+    Timeout::from_exponent(path.packet_lifetime.exponent() + 1)
 }
 
 /// Everything about a connection that comes from the network and not from the handshake.
@@ -52,16 +57,104 @@ pub struct Link {
     pub port: LocalPort,
     /// The path of our data, from us to the peer.
     pub path: Path,
-    /// That path, as our queue pair needs it.
+    /// The path of the peer's data, from it to us, where that is not `path` reversed. It is what
+    /// a REQ or LAP describes.
+    pub reverse: Option<Path>,
+    /// `path`, as our queue pair needs it.
     pub data: AddressVector,
     /// Our entry for the path's partition.
     pub pkey_index: u16,
-    /// Where our MADs go.
+    /// Where our MADs go. On RoCE its LID is 0.
     pub mads: MadAddress,
 }
 
 impl Link {
     pub(crate) fn via(&self) -> Via {
         Via { port: self.port.id, peer: self.mads }
+    }
+
+    /// Within an InfiniBand subnet a port is known by its LID, with or without a GRH. Beyond it the
+    /// LID is a router's, and on RoCE it means nothing.
+    fn origin_of(&self, vector: &AddressVector) -> Origin {
+        let Path { source, destination, source_lid, hop_limit, .. } = self.path;
+        let infiniband = source_lid != Lid(0) && vector.lid != Lid(0);
+        let same_subnet = hop_limit <= 1 || source.0[..8] == destination.0[..8];
+        match vector.global {
+            Some(route) if !(infiniband && same_subnet) => Origin::Global(self.port.id, route.gid),
+            _ => Origin::Subnet(self.port.id, vector.lid),
+        }
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin_of(&self.mads.vector)
+    }
+
+    /// Whether a MAD came by the path of our MADs, of our data or of the peer's data.
+    pub(crate) fn hears(&self, via: &Via) -> bool {
+        let comes_from = |origin| via.origins().any(|candidate| candidate == origin);
+        comes_from(self.origin())
+            || comes_from(self.origin_of(&self.data))
+            || self.reverse.is_some_and(|reverse| {
+                comes_from(match self.origin() {
+                    Origin::Global(port, _) => Origin::Global(port, reverse.source),
+                    Origin::Subnet(port, _) => Origin::Subnet(port, reverse.source_lid),
+                })
+            })
+    }
+
+    /// The path of the peer's data, as a REQ puts it.
+    pub(crate) fn described(&self) -> RequestedPath {
+        let path = self.reverse.map_or(self.path, |reverse| reverse.reversed());
+        let subnet_local = path.hop_limit <= 1;
+        let lid = |lid| if subnet_local { lid } else { Lid::PERMISSIVE };
+        RequestedPath {
+            local_lid: lid(path.source_lid),
+            remote_lid: lid(path.destination_lid),
+            local_gid: path.source,
+            remote_gid: path.destination,
+            flow_label: path.flow_label,
+            rate: path.rate,
+            traffic_class: path.traffic_class,
+            hop_limit: path.hop_limit,
+            service_level: path.service_level,
+            subnet_local,
+            ack_timeout: Timeout::for_ack(self.port.ack_delay, path.packet_lifetime),
+        }
+    }
+
+    /// An alternate with LID 0, as on RoCE, would read as none at all.
+    pub(crate) fn described_as_alternate(&self) -> RequestedPath {
+        let mut path = self.described();
+        if path.local_lid == Lid(0) {
+            (path.local_lid, path.remote_lid) = (Lid::PERMISSIVE, Lid::PERMISSIVE);
+        }
+        path
+    }
+}
+
+/// A [`Link`] without its reverse path, for which few connections need the room.
+#[derive(Clone, Copy)]
+pub(crate) struct ForwardLink {
+    pub port: LocalPort,
+    pub path: Path,
+    pub data: AddressVector,
+    pub pkey_index: u16,
+    pub mads: MadAddress,
+}
+
+impl From<Link> for ForwardLink {
+    fn from(Link { port, path, reverse: _, data, pkey_index, mads }: Link) -> Self {
+        Self { port, path, data, pkey_index, mads }
+    }
+}
+
+impl ForwardLink {
+    pub fn with_reverse(self, reverse: Option<Path>) -> Link {
+        let Self { port, path, data, pkey_index, mads } = self;
+        Link { port, path, reverse, data, pkey_index, mads }
+    }
+
+    pub fn via(&self) -> Via {
+        self.with_reverse(None).via()
     }
 }

@@ -8,7 +8,7 @@ use ibcm_mad::cm::{
 };
 use ibcm_mad::{CommId, Guid, Timeout};
 
-use crate::calls::rejection;
+use crate::calls::{FAILOVER_ACCEPTED, rejection};
 use crate::connection::{Peer, PeerName};
 use crate::timers::bounded;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
@@ -16,7 +16,7 @@ use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
 /// The time that our MRA asks for, about 69 s.
 const SERVICE_TIMEOUT: Timeout = Timeout::from_exponent(24);
 
-type Outcome = Result<(), Dropped>;
+pub(crate) type Outcome = Result<(), Dropped>;
 
 impl Endpoint {
     /// Takes a MAD from the wire. If it is a new request, the caller decides what becomes of it.
@@ -47,7 +47,7 @@ impl Endpoint {
             Message::Request(request) => {
                 return self.on_request(now, Incoming { via, transaction_id, request });
             }
-            Message::Receipt(receipt) => self.on_receipt(now, via, &receipt),
+            Message::Receipt(receipt) => self.on_receipt(now, via, transaction_id, &receipt),
             Message::Reject(reject) => self.on_reject(now, via, reject),
             Message::Reply(reply) => self.on_reply(now, via, reply),
             Message::Ready(ready) => self.on_ready(now, via, &ready),
@@ -55,17 +55,25 @@ impl Endpoint {
                 self.on_disconnect_request(now, via, transaction_id, &request)
             }
             Message::DisconnectReply(reply) => self.on_disconnect_reply(now, via, &reply),
-            Message::SidrRequest(_)
-            | Message::SidrReply(_)
-            | Message::LoadAlternatePath(_)
-            | Message::AlternatePathResponse(_) => Err(Dropped::Unsupported),
+            Message::LoadAlternatePath(proposal) => {
+                self.on_load_alternate(now, via, transaction_id, &proposal)
+            }
+            Message::AlternatePathResponse(response) => {
+                self.on_alternate_response(via, transaction_id, &response)
+            }
+            Message::SidrRequest(_) | Message::SidrReply(_) => Err(Dropped::Unsupported),
         }?;
         Ok(None)
     }
 
     /// The state of the connection that a message names, if it comes from that connection's peer.
     /// `sender` is `None` for an answer to our REQ, which is how we learn the peer's comm ID.
-    fn find(&self, via: Via, id: CommId, sender: Option<CommId>) -> Result<State, Dropped> {
+    pub(crate) fn find(
+        &self,
+        via: Via,
+        id: CommId,
+        sender: Option<CommId>,
+    ) -> Result<State, Dropped> {
         let connection = self
             .connections
             .get(&id)
@@ -73,7 +81,7 @@ impl Endpoint {
                 connection.state != State::Idle && connection.peer.map(|peer| peer.id) == sender
             })
             .ok_or(Dropped::UnknownConnection)?;
-        if connection.link.via().origin() != via.origin() {
+        if !connection.hears(&via) {
             return Err(Dropped::WrongSender);
         }
         Ok(connection.state)
@@ -84,9 +92,8 @@ impl Endpoint {
         now: Instant,
         incoming: Incoming,
     ) -> Result<Option<Incoming>, Dropped> {
-        let (origin, request) = (incoming.via.origin(), &incoming.request);
-        if let Some(&id) =
-            self.by_peer_name.get(&PeerName::Id(origin, request.node_guid, request.sender))
+        let (via, request) = (incoming.via, &incoming.request);
+        if let Some(id) = self.named(via, |at| PeerName::Id(at, request.node_guid, request.sender))
         {
             if self.state(id) != State::RequestReceived {
                 return Err(Dropped::Duplicate);
@@ -94,15 +101,15 @@ impl Endpoint {
             self.ask_for_time(id, Answered::Request);
             return Ok(None);
         }
-        let queue_pair = PeerName::QueuePair(origin, request.node_guid, request.qpn);
+        let old = self.named(via, |at| PeerName::QueuePair(at, request.node_guid, request.qpn));
         // A late copy of the request that came before a step down in MTU must not end its successor.
-        if let Some(old) = self.by_peer_name.get(&queue_pair)
-            && self.connections[old].link.path.mtu.min(request.mtu) != request.mtu
+        if let Some(old) = old
+            && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
         {
             self.refuse(incoming, RejectReason::InvalidMtu);
             return Ok(None);
         }
-        if self.end_if_stale(now, queue_pair) {
+        if self.end_if_stale(now, old) {
             self.refuse(incoming, RejectReason::StaleConnection);
             return Ok(None);
         }
@@ -110,8 +117,8 @@ impl Endpoint {
     }
 
     /// A peer that offers a queue pair to which we are connected has forgotten that connection.
-    fn end_if_stale(&mut self, now: Instant, queue_pair: PeerName) -> bool {
-        let Some(&old) = self.by_peer_name.get(&queue_pair) else { return false };
+    fn end_if_stale(&mut self, now: Instant, old: Option<CommId>) -> bool {
+        let Some(old) = old else { return false };
         match self.state(old) {
             State::Established => self.disconnect(now, old).expect("it is established"),
             // The peer is evidently back, and its DREP makes room for its next attempt.
@@ -123,25 +130,37 @@ impl Endpoint {
 
     /// The peer has had to repeat itself, so the application is slow.
     fn ask_for_time(&mut self, id: CommId, answered: Answered) {
-        let receiver = self.connection(id).peer_id();
-        let receipt = Receipt {
+        let receipt = self.receipt(id, answered);
+        self.send(id, receipt);
+    }
+
+    pub(crate) fn receipt(&self, id: CommId, answered: Answered) -> Message {
+        Message::Receipt(Receipt {
             sender: id,
-            receiver,
+            receiver: self.connections[&id].peer_id(),
             answered,
             service_timeout: SERVICE_TIMEOUT,
             private_data: [0; 222],
-        };
-        self.send(id, Message::Receipt(receipt));
+        })
     }
 
-    fn on_receipt(&mut self, now: Instant, via: Via, receipt: &Receipt) -> Outcome {
+    fn on_receipt(
+        &mut self,
+        now: Instant,
+        via: Via,
+        transaction_id: u64,
+        receipt: &Receipt,
+    ) -> Outcome {
         let id = receipt.receiver;
         let sender = (receipt.answered != Answered::Request).then_some(receipt.sender);
         let state = self.find(via, id, sender)?;
-        if !matches!(
-            (state, receipt.answered),
-            (State::RequestSent, Answered::Request) | (State::ReplySent, Answered::Reply)
-        ) {
+        let awaited = match receipt.answered {
+            Answered::Request => state == State::RequestSent,
+            Answered::Reply => state == State::ReplySent,
+            Answered::Other => self.awaits_response(id, transaction_id),
+            _ => false,
+        };
+        if !awaited {
             return Err(Dropped::Unexpected);
         }
         let connection = self.connection(id);
@@ -159,12 +178,8 @@ impl Endpoint {
         let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
         {
             (RejectReason::Timeout, _, Some(&guid)) => {
-                let name =
-                    PeerName::Id(via.origin(), Guid(u64::from_be_bytes(guid)), reject.sender);
-                (
-                    *self.by_peer_name.get(&name).ok_or(Dropped::UnknownConnection)?,
-                    Some(reject.sender),
-                )
+                let name = |at| PeerName::Id(at, Guid(u64::from_be_bytes(guid)), reject.sender);
+                (self.named(via, name).ok_or(Dropped::UnknownConnection)?, Some(reject.sender))
             }
             (_, Answered::Request, _) => (reject.receiver, None),
             // The peer withdraws a REP that we never saw.
@@ -193,14 +208,12 @@ impl Endpoint {
             return self.on_repeated_reply(via, &reply);
         }
         self.find(via, id, None)?;
-        if self.by_peer_name.contains_key(&PeerName::Id(
-            via.origin(),
-            reply.node_guid,
-            reply.sender,
-        )) {
+        let known = self.connection(id).primary().origin();
+        if self.by_peer_name.contains_key(&PeerName::Id(known, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
         }
-        if self.end_if_stale(now, PeerName::QueuePair(via.origin(), reply.node_guid, reply.qpn)) {
+        let queue_pair = PeerName::QueuePair(known, reply.node_guid, reply.qpn);
+        if self.end_if_stale(now, self.by_peer_name.get(&queue_pair).copied()) {
             // Our REQ goes on being resent, and is a new request to the peer.
             let reject =
                 rejection(id, reply.sender, Answered::Reply, RejectReason::StaleConnection);
@@ -215,10 +228,16 @@ impl Endpoint {
             psn: reply.starting_psn,
             rnr_retry_count: reply.rnr_retry_count,
             initiator_depth: reply.initiator_depth,
+            ack_delay: reply.target_ack_delay,
         });
         connection.depths = ReadDepths::following(&reply);
         connection.ack_timeout =
             Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
+        if let Some(offered) = connection.alternate() {
+            let alternate = connection.with_ack_timeout(offered.link);
+            connection.more().alternate =
+                (reply.failover == FAILOVER_ACCEPTED).then_some(alternate);
+        }
         let names = connection.peer_names();
         self.by_peer_name.extend(names.map(|name| (name, id)));
         self.enter(now, id, State::ReplyReceived);

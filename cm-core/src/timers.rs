@@ -6,6 +6,7 @@ use ibcm_mad::cm::Message;
 use ibcm_mad::{CommId, Timeout};
 
 use crate::connection::{Connection, Unanswered};
+use crate::link::round_trip;
 use crate::{Endpoint, Event, State};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
@@ -14,6 +15,13 @@ pub(crate) fn bounded(interval: Duration) -> Duration {
 }
 
 impl Connection {
+    /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
+    fn resend_interval(&self) -> Duration {
+        let timeout = self.cm_timeout.duration();
+        let travel = round_trip(&self.link.path).duration().min(timeout / 8);
+        bounded(if self.active { timeout + travel } else { timeout })
+    }
+
     pub(crate) fn time_wait(&self) -> Duration {
         bounded(self.ack_timeout.duration())
     }
@@ -42,6 +50,7 @@ impl Endpoint {
             return self.restart_resend_timer(now, id);
         }
         let (event, next) = match connection.state {
+            State::Established => return self.end_proposal(id, None),
             State::DisconnectSent => (Event::Disconnected, State::TimeWait),
             State::TimeWait => (Event::TimeWaitOver, State::Idle),
             _ => (Event::TimedOut, State::Idle),
@@ -59,12 +68,24 @@ impl Endpoint {
         message: Message,
     ) {
         self.enter(now, id, state);
-        let mad = self.send(id, message).clone();
+        let transaction_id = self.connection(id).transaction_id;
+        self.send_repeatedly(now, id, transaction_id, message);
+    }
+
+    pub(crate) fn send_repeatedly(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        transaction_id: u64,
+        message: Message,
+    ) {
+        let via = self.connection(id).link.via();
+        let mad = self.transmit(via, transaction_id, message).clone();
         let connection = self.connection(id);
         connection.unanswered = Some(Box::new(Unanswered {
             mad,
             resends_left: connection.max_resends,
-            interval: connection.resend_interval,
+            interval: connection.resend_interval(),
             extended_by_receipt: false,
         }));
         self.restart_resend_timer(now, id);

@@ -49,7 +49,7 @@ impl Network {
         if self.dice.random_bool(0.1) {
             return cm.refuse(incoming, RejectReason::Consumer);
         }
-        let id = cm.admit(incoming, *link);
+        let id = cm.admit(incoming, *link, None);
         cm.accept(*now, id, &acceptance).unwrap();
         assert_eq!(self.endings.insert((at, id), Vec::new()), None);
     }

@@ -62,6 +62,7 @@ fn link(from: u8, to: u8) -> Link {
             rate: 0,
             packet_lifetime: Timeout::from_exponent(16),
         },
+        reverse: None,
         data: AddressVector { service_level: 3, ..vector },
         pkey_index: 2,
         mads: MadAddress { vector, qpn: Qpn(1), pkey_index: 2 },
@@ -81,6 +82,7 @@ fn proposal() -> Proposal {
         srq: false,
         cm_timeout: Timeout::from_exponent(20),
         max_cm_retries: 15,
+        alternate: None,
         private_data: [1; 92],
     }
 }
@@ -192,7 +194,7 @@ impl Side {
     fn gets(&mut self, mad: &CmMad) {
         if let Some(incoming) = self.cm.receive(self.now, self.link.via(), &mad.encode()) {
             let link = self.link_for(incoming.request());
-            self.id = self.cm.admit(incoming, link);
+            self.id = self.cm.admit(incoming, link, None);
         }
     }
 
