@@ -23,4 +23,5 @@ mod transport;
 pub use config::{Config, ROCE_UDP_PORT};
 pub use counters::Counters;
 pub use error::OpenError;
-pub use shell::SoftDevice;
+pub use ibcm_mad::port::IbsimError;
+pub use shell::{IbsimDevice, SoftDevice};

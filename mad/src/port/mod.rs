@@ -1,6 +1,7 @@
 //! Ports: where MADs enter and leave, and the wrappers that stack on any of them.
 
 mod faulty;
+mod ibsim;
 mod status;
 mod sysfs;
 mod tap;
@@ -10,6 +11,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 pub use faulty::{Faults, FaultyPort};
+pub use ibsim::{IbsimError, IbsimPort};
 pub use status::{GidEntry, GidKind, LinkLayer, PortState, PortStatus};
 pub use sysfs::HardwarePort;
 pub use tap::{Direction, TappedPort};

@@ -132,6 +132,10 @@ unsafe impl Backend for SoftDevice {
     }
 
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
+        let names_a_path = attributes.address.is_some() || attributes.pkey_index.is_some();
+        if let Some(attachment) = self.attachment.as_ref().filter(|_| names_a_path) {
+            attachment.follower.catch_up()?;
+        }
         if let Some(mtu) = attributes.mtu {
             let ours = self.status()?.mtu;
             if mtu.min(ours) != mtu {

@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::{fmt, io};
 
-use ibcm_mad::port::{GidEntry, GidKind, LinkLayer, PortState, PortStatus, PortTables};
+use ibcm_mad::port::{GidEntry, GidKind, IbsimPort, LinkLayer, PortState, PortStatus, PortTables};
 use ibcm_mad::{Gid, Guid, Lid, Mtu, Pkey};
 use rustix::net::netdevice;
 
 use super::datagram::Socket;
-use super::engine::Engine;
+use super::engine::{Engine, Sockets};
+use super::ibsim::Attachment;
 use super::interface;
 use crate::transport::is_unicast;
 use crate::{Config, Counters, OpenError};
@@ -30,6 +31,8 @@ pub struct SoftDevice {
     pub(super) engine: Arc<Engine>,
     pub(super) mads_sent: AtomicU64,
     pub(super) domains_made: AtomicUsize,
+    /// The simulated InfiniBand port whose data it carries, if it is not a RoCE device.
+    pub(super) attachment: Option<Attachment>,
     interface_index: u32,
     largest_mtu: Mtu,
     thread: Option<JoinHandle<()>>,
@@ -38,6 +41,10 @@ pub struct SoftDevice {
 impl SoftDevice {
     /// Takes the UDP port on the configured address, and starts the engine thread.
     pub fn open(config: Config) -> Result<Arc<Self>, OpenError> {
+        Self::start(config).map(Arc::new)
+    }
+
+    pub(super) fn start(config: Config) -> Result<Self, OpenError> {
         for (valid, need) in [
             (config.udp_port != 0, "a UDP port other than 0"),
             (config.mtu.bytes().is_some(), "an MTU from 256 to 4096"),
@@ -45,30 +52,31 @@ impl SoftDevice {
         ] {
             valid.then_some(()).ok_or(OpenError::InvalidConfig(need))?;
         }
-        let ([socket, mad_socket], interface_index) = match config.address {
+        let (sockets, interface_index) = match config.address {
             Some(address) => bind(address, &config)?,
             None => bind_loopback(&config)?,
         };
-        let (_, mtu) = link(&socket, interface_index, config.mtu)?;
-        let name = format!("soft:{}", socket.local.ip());
-        let engine = Arc::new(Engine::new(socket, mad_socket, mtu.bytes().unwrap_or(0), &config)?);
+        let (_, mtu) = link(&sockets.data, interface_index, config.mtu)?;
+        let name = format!("soft:{}", sockets.data.local.ip());
+        let engine = Arc::new(Engine::new(sockets, mtu.bytes().unwrap_or(0), &config)?);
         let shared = Arc::clone(&engine);
         let thread =
             thread::Builder::new().name("ibcm-softroce".into()).spawn(move || shared.run())?;
-        Ok(Arc::new(Self {
+        Ok(Self {
             name,
             engine,
             mads_sent: AtomicU64::new(0),
             domains_made: AtomicUsize::new(0),
+            attachment: None,
             interface_index,
             largest_mtu: config.mtu,
             thread: Some(thread),
-        }))
+        })
     }
 
     /// Its IP address, which is also its one GID.
     pub fn address(&self) -> IpAddr {
-        self.engine.socket.local.ip()
+        self.engine.sockets().data.local.ip()
     }
 
     /// What it has sent, received and dropped so far.
@@ -84,17 +92,25 @@ impl SoftDevice {
         }
     }
 
+    fn simulated_port(&self) -> Option<&IbsimPort> {
+        self.attachment.as_ref().map(|attachment| &*attachment.follower.port)
+    }
+
     /// A locally administered EUI-64: the UDP port, then the IPv4 address or a digest of IPv6's.
     fn node_guid(&self) -> Guid {
         let (prefix, address) = match self.address() {
             IpAddr::V4(address) => (0x0204, address.to_bits()),
             IpAddr::V6(address) => (0x0206, crc32fast::hash(&address.octets())),
         };
-        Guid(prefix << 48 | u64::from(self.engine.socket.local.port()) << 32 | u64::from(address))
+        Guid(
+            prefix << 48
+                | u64::from(self.engine.sockets().data.local.port()) << 32
+                | u64::from(address),
+        )
     }
 }
 
-fn bind_loopback(config: &Config) -> Result<([Socket; 2], u32), OpenError> {
+pub(super) fn bind_loopback(config: &Config) -> Result<(Sockets, u32), OpenError> {
     // Not 127.0.x.y, where other programs have their fixed addresses.
     let attempt =
         || bind(Ipv4Addr::from(rand::random_range(0x7f01_0000..0x7fff_ffff)).into(), config);
@@ -105,7 +121,7 @@ fn bind_loopback(config: &Config) -> Result<([Socket; 2], u32), OpenError> {
 }
 
 /// The device's sockets, and the index of its interface.
-fn bind(address: IpAddr, config: &Config) -> Result<([Socket; 2], u32), OpenError> {
+pub(super) fn bind(address: IpAddr, config: &Config) -> Result<(Sockets, u32), OpenError> {
     if !is_unicast(address) {
         return Err(OpenError::NotUnicast(address));
     }
@@ -117,7 +133,7 @@ fn bind(address: IpAddr, config: &Config) -> Result<([Socket; 2], u32), OpenErro
         IpAddr::V6(address) => SocketAddrV6::new(address, config.udp_port, 0, index).into(),
     };
     match Socket::for_receiving(local, config.receive_buffer) {
-        Ok(sockets) => Ok((sockets, index)),
+        Ok([data, mads]) => Ok((Sockets { data, mads }, index)),
         Err(error) => Err(match error.kind() {
             io::ErrorKind::AddrInUse => OpenError::PortInUse(local),
             io::ErrorKind::AddrNotAvailable => OpenError::NotLocal(address),
@@ -136,7 +152,11 @@ fn link(socket: &Socket, index: u32, largest: Mtu) -> io::Result<(PortState, Mtu
 
 impl PortTables for SoftDevice {
     fn status(&self) -> io::Result<PortStatus> {
-        let (state, mtu) = link(&self.engine.socket, self.interface_index, self.largest_mtu)?;
+        if let Some(port) = self.simulated_port() {
+            return port.status();
+        }
+        let (state, mtu) =
+            link(&self.engine.sockets().data, self.interface_index, self.largest_mtu)?;
         Ok(PortStatus {
             state,
             link_layer: LinkLayer::Ethernet,
@@ -150,10 +170,14 @@ impl PortTables for SoftDevice {
     }
 
     fn gid(&self, index: u8) -> io::Result<Option<GidEntry>> {
-        let interface = match netdevice::index_to_name(&self.engine.socket, self.interface_index) {
-            Err(rustix::io::Errno::NODEV) => return Ok(None),
-            name => Some(name?),
-        };
+        if let Some(port) = self.simulated_port() {
+            return port.gid(index);
+        }
+        let interface =
+            match netdevice::index_to_name(&self.engine.sockets().data, self.interface_index) {
+                Err(rustix::io::Errno::NODEV) => return Ok(None),
+                name => Some(name?),
+            };
         let gid = Gid::from(self.address());
         Ok((index == 0).then_some(GidEntry { index, gid, kind: GidKind::RoceV2, interface }))
     }
@@ -163,6 +187,9 @@ impl PortTables for SoftDevice {
     }
 
     fn pkeys(&self) -> io::Result<Vec<Pkey>> {
+        if let Some(port) = self.simulated_port() {
+            return port.pkeys();
+        }
         Ok(vec![Pkey::DEFAULT])
     }
 }

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibcm_mad::Qpn;
@@ -28,10 +29,15 @@ const DATAGRAM_OVERHEAD: usize = 512;
 const MAD_BATCH: usize = 256;
 const MOST_MADS_WAITING: usize = 4096;
 
-pub struct Engine {
-    pub socket: Socket,
+pub struct Sockets {
+    pub data: Socket,
     /// Apart, so that no flood of data can crowd a MAD out.
-    mad_socket: Socket,
+    pub mads: Socket,
+}
+
+pub struct Engine {
+    /// Replaced only under the lock of the state.
+    sockets: Mutex<Arc<Sockets>>,
     pub mads: Mailbox<Envelope>,
     receive_buffer: usize,
     state: Mutex<State>,
@@ -60,13 +66,9 @@ enum Thread {
 }
 
 impl Engine {
-    pub fn new(
-        socket: Socket,
-        mad_socket: Socket,
-        mtu: usize,
-        config: &Config,
-    ) -> io::Result<Self> {
-        let receive_buffer = sockopt::socket_recv_buffer_size(&socket)?;
+    pub fn new(sockets: Sockets, mtu: usize, config: &Config) -> io::Result<Self> {
+        let socket = &sockets.data;
+        let receive_buffer = sockopt::socket_recv_buffer_size(socket)?;
         // A peer's buffer is taken to be like ours, and a third of it is left for ACKs.
         // The kernel rounds a packet's memory up to a power of two.
         let window = receive_buffer * 2 / 3 / (2 * mtu + DATAGRAM_OVERHEAD);
@@ -81,7 +83,21 @@ impl Engine {
             thread: Thread::Awake,
         };
         let (mads, bell) = (Mailbox::new()?, Bell::new()?);
-        Ok(Self { socket, mad_socket, mads, receive_buffer, state: Mutex::new(state), bell })
+        let sockets = Mutex::new(Arc::new(sockets));
+        Ok(Self { sockets, mads, receive_buffer, state: Mutex::new(state), bell })
+    }
+
+    pub fn sockets(&self) -> Arc<Sockets> {
+        Arc::clone(&self.sockets.lock())
+    }
+
+    /// Gives up its address for that of `sockets`.
+    pub fn move_to(&self, sockets: Sockets) -> io::Result<()> {
+        let mut state = self.lock();
+        state.outlet.move_to(sockets.data.local)?;
+        *self.sockets.lock() = Arc::new(sockets);
+        self.bell.ring();
+        Ok(())
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -131,7 +147,8 @@ impl Engine {
     fn sleep(&self, deadline: Option<Instant>) {
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
-        let mut sources = [self.socket.as_fd(), self.bell.as_fd(), self.mad_socket.as_fd()]
+        let sockets = self.sockets();
+        let mut sources = [sockets.data.as_fd(), self.bell.as_fd(), sockets.mads.as_fd()]
             .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         if poll(&mut sources, wait.as_ref()).is_err() {
             // A signal, or a limit that has been lowered: go on, but do not spin.
@@ -147,8 +164,9 @@ impl Engine {
             return;
         }
         state.outlet.now = Instant::now();
+        let sockets = self.sockets();
         for _ in 0..MAD_BATCH {
-            let Some(arrival) = self.mad_socket.receive(&mut *state.buffer) else { break };
+            let Some(arrival) = sockets.mads.receive(&mut *state.buffer) else { break };
             self.deliver(state, &arrival, state.outlet.now);
         }
         state.ahead_of_mads = self.receive_buffer;
@@ -172,8 +190,9 @@ impl Engine {
         let now = Instant::now();
         state.outlet.now = now;
         let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
+        let sockets = self.sockets();
         let emptied = (0..BATCH).any(|_| {
-            let Some(arrival) = self.socket.receive(&mut *state.buffer) else { return true };
+            let Some(arrival) = sockets.data.receive(&mut *state.buffer) else { return true };
             for left in [&mut unread, &mut state.ahead_of_mads] {
                 *left = left.saturating_sub(arrival.length + DATAGRAM_OVERHEAD);
             }
@@ -199,7 +218,7 @@ impl Engine {
             counters.dropped_malformed += 1;
             return;
         };
-        if !icrc::verify(arrival.from, self.socket.local, datagram) {
+        if !icrc::verify(arrival.from, state.outlet.local, datagram) {
             counters.dropped_icrc += 1;
             return;
         }
@@ -248,14 +267,15 @@ mod tests {
 
         let stranger = UdpSocket::bind((sender.address(), 0)).unwrap();
         for _ in 0..FLOOD {
-            stranger.send_to(&[0xff; 280], engine.socket.local).unwrap();
+            stranger.send_to(&[0xff; 280], state.outlet.local).unwrap();
         }
         let global = Some(GlobalRoute { gid: device.address().into(), ..Default::default() });
         let vector = AddressVector { global, ..Default::default() };
         let peer = MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
         sender.send(&Envelope { peer, bytes: vec![7; 256] }).unwrap();
         let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
-        let source = PollFd::new(&engine.mad_socket, PollFlags::IN);
+        let sockets = engine.sockets();
+        let source = PollFd::new(&sockets.mads, PollFlags::IN);
         assert_eq!(poll(&mut [source], Some(&patience)), Ok(1));
 
         engine.read_mads(state);

@@ -4,9 +4,11 @@ mod backend;
 mod datagram;
 mod device;
 mod engine;
+mod ibsim;
 mod interface;
 mod mailbox;
 mod management;
 mod outlet;
 
 pub use device::SoftDevice;
+pub use ibsim::IbsimDevice;

@@ -20,7 +20,7 @@ const LATELY: Duration = Duration::from_secs(1);
 
 pub struct Outlet {
     /// The device's address, and the UDP port of every peer.
-    local: SocketAddr,
+    pub local: SocketAddr,
     pool: [Socket; POOL],
     for_strangers: Socket,
     heard: Box<[Option<(IpAddr, Instant)>]>,
@@ -43,6 +43,13 @@ impl Outlet {
             now: Instant::now(),
             counters: Counters::default(),
         })
+    }
+
+    /// Sends from another address from now on.
+    pub fn move_to(&mut self, local: SocketAddr) -> io::Result<()> {
+        let socket = || Socket::for_sending(local);
+        (self.pool, self.for_strangers, self.local) = ([socket()?, socket()?], socket()?, local);
+        Ok(())
     }
 
     pub fn heard_from(&mut self, peer: IpAddr) {

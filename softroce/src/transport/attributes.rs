@@ -5,6 +5,8 @@ use std::io;
 use ibcm_mad::QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
 use ibcm_mad::{Mtu, Psn, QpAttributes};
 
+use super::Port;
+
 /// The most reads that a queue pair has outstanding, in each direction.
 pub const READ_DEPTH: u8 = 16;
 
@@ -21,7 +23,11 @@ pub fn invalid(message: String) -> io::Error {
 }
 
 /// The attributes after `change`, if verbs allows it.
-pub fn apply(current: &QpAttributes, change: &QpAttributes) -> io::Result<QpAttributes> {
+pub fn apply(
+    current: &QpAttributes,
+    change: &QpAttributes,
+    port: &Port,
+) -> io::Result<QpAttributes> {
     let from = current.state.unwrap_or(Reset);
     let to = change.state.unwrap_or(from);
     let refuse = |why: &str| invalid(format!("a queue pair cannot go from {from} to {to}{why}"));
@@ -52,8 +58,8 @@ pub fn apply(current: &QpAttributes, change: &QpAttributes) -> io::Result<QpAttr
         )+};
     }
     take! {
-        port: |port| port == 1,
-        pkey_index: |index| index == 0,
+        port: |number| number == 1,
+        pkey_index: |index| port.pkey(index).is_some(),
         access: |_| true,
         address: |_| true,
         mtu: |mtu: Mtu| mtu.bytes().is_some(),

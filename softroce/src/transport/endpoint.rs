@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ibcm_datapath::seam::{Handle, WorkCompletion};
-use ibcm_mad::{Access, QpAttributes, Qpn};
+use ibcm_mad::{Access, Pkey, QpAttributes, Qpn};
 
 use super::completions::CompletionQueue;
 use super::memory::{Denied, Memory, User, View};
@@ -43,6 +43,7 @@ pub struct Context<'a> {
     pub now: Instant,
     pub endpoint: &'a Endpoint,
     pub route: Route,
+    pub pkey: Pkey,
     pub window: &'a mut Window,
     pub memory: &'a Memory,
     /// The receives in its shared queue, if it has one.
@@ -57,7 +58,8 @@ impl<'a> Context<'a> {
     }
 
     pub fn header(&self, opcode: Opcode, sequence: u64) -> Header {
-        Header::new(opcode, self.endpoint.attributes.peer_qpn.unwrap_or_default(), sequence)
+        let peer = self.endpoint.attributes.peer_qpn.unwrap_or_default();
+        Header { pkey: self.pkey, ..Header::new(opcode, peer, sequence) }
     }
 
     /// Sends a packet whose `length` bytes of data come from `fill`, unless that fails.

@@ -9,6 +9,7 @@ mod completions;
 mod endpoint;
 mod memory;
 mod names;
+mod port;
 mod queue_pair;
 mod read_replies;
 mod requester;
@@ -35,6 +36,7 @@ use ibcm_datapath::seam::{Capacity, Handle, PartialPost, ReceiveRequest, SendReq
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
 use memory::{Memory, User};
 use names::Names;
+pub use port::{Addressing, LidMap, Port};
 use queue_pair::QueuePair;
 use rand::rngs::StdRng;
 use requester::Requester;
@@ -54,7 +56,7 @@ const TURNS: usize = 8;
 pub struct Transport {
     pub memory: Memory,
     pub counters: Counters,
-    address: IpAddr,
+    pub port: Port,
     largest_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
     numbers: Names,
@@ -72,7 +74,7 @@ impl Transport {
         Self {
             memory: Memory::new(&mut seeds),
             counters: Counters::default(),
-            address,
+            port: Port { addressing: Addressing::ByGid(address), pkeys: vec![Pkey::DEFAULT] },
             largest_window: largest_window.min(2 * read_replies::BURST),
             pairs: HashMap::new(),
             // The lowest numbers and the highest have special meanings.
@@ -129,8 +131,8 @@ impl Transport {
         now: Instant,
         wire: &mut dyn Wire,
     ) -> io::Result<()> {
-        let next = attributes::apply(&self.query(qpn)?, change)?;
-        let route = change.address.map(|vector| Route::new(&vector, self.address)).transpose()?;
+        let next = attributes::apply(&self.query(qpn)?, change, &self.port)?;
+        let route = change.address.map(|vector| self.port.route(&vector)).transpose()?;
         if matches!(next.state, Some(QpState::Reset | QpState::Error)) {
             self.step(qpn, now, |_, responder, context| {
                 responder.send_owed(context, wire);
@@ -189,7 +191,8 @@ impl Transport {
     pub fn receive(&mut self, from: IpAddr, header: &Header, data: &[u8], now: Instant) {
         let pair = self.pairs.get(&header.destination).filter(|pair| pair.is_connected());
         let peer = pair.and_then(|pair| pair.link.as_ref()).map(|link| link.route.address);
-        if !header.pkey.same_partition(Pkey::DEFAULT) {
+        let pkey_index = pair.and_then(|pair| pair.endpoint.attributes.pkey_index);
+        if pkey_index.is_some_and(|index| !self.port.admits(index, header.pkey)) {
             self.counters.dropped_wrong_key += 1;
         } else if peer.is_none() || header.opcode.operation == Operation::Datagram {
             self.counters.dropped_no_queue_pair += 1;
@@ -265,10 +268,13 @@ impl Transport {
         let Some(pair) = self.pairs.get_mut(&qpn) else { return };
         let Some(link) = &pair.link else { return };
         let shared = pair.endpoint.shared_queue.map(|queue| &mut self.shared[queue.0]);
+        let pkey_index = pair.endpoint.attributes.pkey_index;
         let mut context = Context {
             now,
             endpoint: &pair.endpoint,
             route: link.route,
+            // An entry that has been emptied gives a key that nobody admits.
+            pkey: pkey_index.and_then(|index| self.port.pkey(index)).unwrap_or_default(),
             window: &mut self.schedule.peers[link.peer].window,
             memory: &self.memory,
             shared_receives: shared.map(|queue| &mut queue.receives),

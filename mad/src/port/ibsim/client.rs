@@ -1,0 +1,141 @@
+//! One of ibsim's ten places for a client, and the questions that it can ask about its port.
+
+use std::io::{self, ErrorKind};
+use std::net::Shutdown;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::net::{RecvFlags, recv};
+
+use super::packet::{Packet, SM_INFO};
+use super::{IbsimError, field};
+
+const MAGIC: u32 = 0xdead_beef;
+const HEADER: usize = 16;
+const DATA: usize = 64;
+const LONGEST_NAME: usize = 31;
+const REFUSAL: u32 = 0;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy)]
+pub enum Question {
+    Connect = 1,
+    Disconnect = 2,
+    NodeInfo = 7,
+    PortInfo = 8,
+    Pkeys = 10,
+}
+
+pub struct Client {
+    control: Mutex<UnixDatagram>,
+    pub packets: UnixDatagram,
+    index: u32,
+}
+
+impl Client {
+    /// Becomes the one client that gets the node's requests.
+    pub fn take_node(subnet: &str, node: &str) -> Result<Self, IbsimError> {
+        // An empty name would mean the simulator's default node.
+        if !(1..=LONGEST_NAME).contains(&node.len()) || node.contains('\0') {
+            return Err(IbsimError::NoSuchNode(node.into()));
+        }
+        let failed = |cause: io::Error| match cause.kind() {
+            ErrorKind::ConnectionRefused => {
+                IbsimError::NoSimulator { node: node.into(), subnet: subnet.into() }
+            }
+            _ => IbsimError::System { node: node.into(), cause },
+        };
+        let connect = |takes_requests| Self::connect(subnet, node, takes_requests).map_err(failed);
+        if let Some(client) = connect(true)? {
+            return Ok(client);
+        }
+        let visitor = connect(false)?.ok_or_else(|| IbsimError::NoSuchNode(node.into()))?;
+        visitor.knock().map_err(failed)?;
+        connect(true)?.ok_or_else(|| IbsimError::NodeTaken(node.into()))
+    }
+
+    fn connect(subnet: &str, node: &str, takes_requests: bool) -> io::Result<Option<Self>> {
+        let address = |name: &str| SocketAddr::from_abstract_name(format!("{subnet}:{name}\0"));
+        // Other clients use their process IDs, which are lower.
+        let id: u32 = rand::random_range(1 << 23..1 << 31);
+        let control = UnixDatagram::bind_addr(&address(&format!("ctl{id}"))?)?;
+        let packets = UnixDatagram::bind_addr(&address(&format!("in{id}"))?)?;
+        control.set_read_timeout(Some(PATIENCE))?;
+        control.set_write_timeout(Some(PATIENCE))?;
+        control.connect_addr(&address("ctl")?)?;
+        packets.set_nonblocking(true)?;
+
+        let mut request = [id, 0, takes_requests.into()].map(u32::to_ne_bytes).concat();
+        request.extend(node.as_bytes());
+        let Some(reply) = exchange(&control, 0, Question::Connect, &request)? else {
+            return Ok(None);
+        };
+        let index = u32::from_ne_bytes(field(&reply, 0));
+        let client = Self { control: Mutex::new(control), packets, index };
+        client.packets.connect_addr(&address(&format!("out{index}"))?)?;
+        Ok(Some(client))
+    }
+
+    /// Sends a harmless request to the client that has the node. ibsim finds out that a client is
+    /// dead, and frees its place, only when it has something for it.
+    fn knock(self) -> io::Result<()> {
+        self.packets.send(Packet::local_get(SM_INFO).bytes())?;
+        // Each of the simulator's rounds takes a question and then a packet.
+        self.ask(Question::NodeInfo).map(drop)
+    }
+
+    pub fn ask(&self, question: Question) -> io::Result<[u8; DATA]> {
+        let control = self.control.try_lock_for(PATIENCE).ok_or_else(silence)?;
+        exchange(&control, self.index, question, &[])?
+            .ok_or_else(|| io::Error::other("the simulator has dropped this port; open it again"))
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let _the_simulator_may_be_gone = self.ask(Question::Disconnect);
+        // If it did not hear that, it must not wait for us to read.
+        let _nothing_else_to_try = self.packets.shutdown(Shutdown::Both);
+    }
+}
+
+fn silence() -> io::Error {
+    let message = "the simulator does not answer; resume or end any stopped client of it";
+    io::Error::new(ErrorKind::TimedOut, message)
+}
+
+/// The answer's data, or nothing for a refusal.
+fn exchange(
+    control: &UnixDatagram,
+    index: u32,
+    question: Question,
+    data: &[u8],
+) -> io::Result<Option<[u8; DATA]>> {
+    let mut message = [MAGIC, index, question as u32, DATA as u32].map(u32::to_ne_bytes).concat();
+    message.extend(data);
+    message.resize(HEADER + DATA, 0);
+    let mut reply = [0; HEADER + DATA];
+    // Answers that came too late for earlier questions.
+    while recv(control, &mut reply, RecvFlags::DONTWAIT).is_ok() {}
+    patiently(|| control.send(&message))?;
+    loop {
+        let whole = patiently(|| control.recv(&mut reply))? == reply.len();
+        match u32::from_ne_bytes(field(&reply, 8)) {
+            REFUSAL if whole => return Ok(None),
+            kind if whole && kind == question as u32 => return Ok(Some(field(&reply, HEADER))),
+            _ => {}
+        }
+    }
+}
+
+fn patiently(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+    loop {
+        return match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(silence()),
+            result => result,
+        };
+    }
+}

@@ -1,0 +1,157 @@
+//! The queues between a port and the simulator, and the thread that keeps them moving.
+//!
+//! ibsim stops for everybody while one client's socket is full, so the thread always reads,
+//! whatever the port's user does.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::packet::{NODE_INFO, Packet};
+
+/// In each direction.
+const MOST_WAITING: usize = 16_384;
+const BATCH: usize = 64;
+/// How long a closing port waits for the simulator to take what is queued.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Pump {
+    socket: UnixDatagram,
+    /// Readable while MADs wait to be taken.
+    pub arrived: OwnedFd,
+    wake: OwnedFd,
+    queues: Mutex<Queues>,
+}
+
+#[derive(Default)]
+struct Queues {
+    incoming: VecDeque<Packet>,
+    outgoing: VecDeque<Packet>,
+    overflows: u64,
+    closing_by: Option<Instant>,
+}
+
+fn ring(bell: &OwnedFd) {
+    let _fails_only_if_ringing = rustix::io::write(bell, &1u64.to_ne_bytes());
+}
+
+fn silence(bell: &OwnedFd) {
+    let _fails_only_if_silent = rustix::io::read(bell, &mut [0; 8]);
+}
+
+impl Pump {
+    /// The socket does not block.
+    pub fn new(socket: UnixDatagram) -> io::Result<Self> {
+        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        Ok(Self { socket, arrived: bell()?, wake: bell()?, queues: Mutex::default() })
+    }
+
+    pub fn overflows(&self) -> u64 {
+        self.queues.lock().overflows
+    }
+
+    /// A full queue is a loss like any other, and no error.
+    pub fn send(&self, packet: Packet) -> io::Result<()> {
+        let mut queues = self.queues.lock();
+        if queues.outgoing.is_empty() {
+            match self.socket.send(packet.bytes()) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => ring(&self.wake),
+                result => return result.map(drop),
+            }
+        }
+        if queues.outgoing.len() < MOST_WAITING {
+            queues.outgoing.push_back(packet);
+        } else {
+            queues.overflows += 1;
+        }
+        Ok(())
+    }
+
+    pub fn take(&self) -> Option<Packet> {
+        let mut queues = self.queues.lock();
+        let packet = queues.incoming.pop_front()?;
+        if queues.incoming.is_empty() {
+            silence(&self.arrived);
+        }
+        Some(packet)
+    }
+
+    /// Ends [`run`](Self::run) once the simulator has read everything, which its answer to one
+    /// last packet shows. It discards what a client that has left had sent.
+    pub fn finish(&self) {
+        let mut queues = self.queues.lock();
+        queues.outgoing.push_back(Packet::local_get(NODE_INFO));
+        queues.closing_by = Some(Instant::now() + LINGER);
+        ring(&self.wake);
+    }
+
+    pub fn run(&self) {
+        loop {
+            let (is_backed_up, is_gone, closing_by) = self.write();
+            let left = closing_by.map(|end| end.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero() || is_gone) {
+                return;
+            }
+            let room = if is_backed_up { PollFlags::OUT } else { PollFlags::empty() };
+            let mut sources = [
+                PollFd::new(&self.socket, PollFlags::IN | room),
+                PollFd::new(&self.wake, PollFlags::IN),
+            ];
+            let wait = left.and_then(|left| Timespec::try_from(left).ok());
+            if poll(&mut sources, wait.as_ref()).is_err() {
+                // A signal, or a limit that has been lowered: go on, but do not spin.
+                std::thread::sleep(Duration::from_micros(100));
+            }
+            silence(&self.wake);
+            let mut packet = Packet::new_zeroed();
+            for _ in 0..BATCH {
+                match self.socket.recv(packet.as_mut_bytes()) {
+                    Ok(length) if length != size_of::<Packet>() => {}
+                    Ok(_) if !packet.ends_local_get(NODE_INFO) => self.sort(packet),
+                    Ok(_) if self.queues.lock().closing_by.is_some() => return,
+                    Ok(_) => {}
+                    Err(_) => break,
+                }
+            }
+        }
+    }
+
+    /// Sends what fits. Says whether more is left, whether the simulator is gone, and when to end.
+    fn write(&self) -> (bool, bool, Option<Instant>) {
+        let mut queues = self.queues.lock();
+        let mut is_gone = false;
+        while let Some(packet) = queues.outgoing.front() {
+            match self.socket.send(packet.bytes()) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                result => is_gone = result.is_err(),
+            }
+            queues.outgoing.pop_front();
+        }
+        (!queues.outgoing.is_empty(), is_gone, queues.closing_by)
+    }
+
+    fn sort(&self, packet: Packet) {
+        if packet.was_returned() {
+            return;
+        }
+        if packet.is_for_a_subnet_manager() {
+            let _the_simulator_may_be_gone = packet.refusal().map(|refusal| self.send(refusal));
+            return;
+        }
+        let mut queues = self.queues.lock();
+        if queues.incoming.is_empty() {
+            ring(&self.arrived);
+        }
+        if queues.incoming.len() < MOST_WAITING {
+            queues.incoming.push_back(packet);
+        } else {
+            queues.overflows += 1;
+        }
+    }
+}
