@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::mem::discriminant;
 
-use ibcm_mad::cm::RejectReason;
+use ibcm_mad::cm::{AlternatePathStatus, RejectReason};
 use proptest::collection::vec;
 use proptest::prelude::{any, prop_assert, proptest};
 use rand::rngs::StdRng;
@@ -20,6 +20,11 @@ struct Network {
     /// How each connection ended, by side and comm ID.
     endings: BTreeMap<(usize, CommId), Vec<Event>>,
     next_qpn: u32,
+    /// Whether connections are left up, and how many more LAPs may be sent.
+    keeps_connections: bool,
+    laps_left: u8,
+    /// How each LAP ended.
+    verdicts: Vec<Event>,
 }
 
 impl Network {
@@ -28,7 +33,16 @@ impl Network {
             .map(|(host, peer)| Side::new(host, peer, CountingChoices::below_wrap(3)));
         sides[1].now = sides[0].now;
         let dice = StdRng::seed_from_u64(seed);
-        Self { dice, sides, in_flight: BTreeMap::new(), endings: BTreeMap::new(), next_qpn: 0 }
+        Self {
+            dice,
+            sides,
+            in_flight: BTreeMap::new(),
+            endings: BTreeMap::new(),
+            next_qpn: 0,
+            keeps_connections: false,
+            laps_left: 0,
+            verdicts: Vec::new(),
+        }
     }
 
     fn qpn(&mut self) -> Qpn {
@@ -37,7 +51,8 @@ impl Network {
     }
 
     fn connect(&mut self, at: usize) {
-        let proposal = Proposal { qpn: self.qpn(), max_cm_retries: 3, ..proposal() };
+        let max_cm_retries = if self.keeps_connections { 15 } else { 3 };
+        let proposal = Proposal { qpn: self.qpn(), max_cm_retries, ..proposal() };
         let Side { cm, now, link, .. } = &mut self.sides[at];
         self.endings.insert((at, cm.connect(*now, *link, &proposal)), Vec::new());
     }
@@ -55,11 +70,22 @@ impl Network {
     }
 
     fn react(&mut self, at: usize) {
+        let other = self.sides[at].other_link(0);
+        let numbered = |flow_label| Link { path: Path { flow_label, ..other.path }, ..other };
         let Side { cm, now, .. } = &mut self.sides[at];
         while let Some((id, event)) = cm.poll_event() {
             match event {
+                Event::AlternateProposed(path) => {
+                    let link = self.dice.random_bool(0.8).then(|| numbered(path.flow_label));
+                    let answer = link.ok_or(AlternatePathStatus::InvalidGid);
+                    let answered = cm.answer_alternate(*now, id, answer);
+                    assert_eq!(answered.is_ok(), cm.state(id) == State::Established);
+                }
+                Event::AlternateLoaded | Event::AlternateRefused(_) => self.verdicts.push(event),
                 Event::Replied(_) => cm.confirm(*now, id).unwrap(),
-                Event::Established if self.dice.random() => cm.disconnect(*now, id).unwrap(),
+                Event::Established if !self.keeps_connections && self.dice.random() => {
+                    cm.disconnect(*now, id).unwrap()
+                }
                 Event::Established | Event::TimeWaitOver => {}
                 ending => {
                     if ending == Event::DisconnectRequested {
@@ -67,6 +93,12 @@ impl Network {
                     }
                     self.endings.get_mut(&(at, id)).unwrap().push(ending);
                 }
+            }
+        }
+        for &(_, id) in self.endings.keys().filter(|(side, _)| *side == at) {
+            if self.laps_left > 0 && self.dice.random_bool(0.3) {
+                let sent = cm.load_alternate(*now, id, numbered(self.laps_left.into()));
+                self.laps_left -= u8::from(sent.is_ok());
             }
         }
         while let Some(Transmit { mad, .. }) = cm.poll_transmit() {
@@ -102,6 +134,7 @@ fn every_connection_ends_exactly_once_and_leaves_nothing() {
     let mut kinds = HashSet::new();
     for seed in 0..300 {
         let mut network = Network::new(seed);
+        network.laps_left = if seed % 2 == 0 { 0 } else { 20 };
         (0..8).for_each(|number| network.connect(number % 2));
         network.run_until_quiet();
         for &(at, id) in network.endings.keys() {
@@ -120,6 +153,33 @@ fn every_connection_ends_exactly_once_and_leaves_nothing() {
         assert!(network.sides.iter().all(Side::holds_nothing), "seed {seed}");
     }
     assert_eq!(kinds.len(), 4, "the seeds miss a way to end");
+}
+
+#[test]
+fn both_ends_agree_on_the_alternate_however_laps_cross_and_straggle() {
+    let (mut compared, mut crossed) = (0, 0);
+    for seed in 0..300 {
+        let mut network = Network::new(seed);
+        (network.keeps_connections, network.laps_left) = (true, 12);
+        network.connect(0);
+        network.run_until_quiet();
+        let [ours, theirs] = network.sides.each_ref().map(|side| {
+            let up = side.cm.connections.values().find(|it| it.state == State::Established);
+            up.map(|it| it.alternate().map(|alternate| alternate.link.path.flow_label))
+        });
+        // An end whose LAP was never answered cannot know whether the other took it.
+        if ours.is_some()
+            && theirs.is_some()
+            && !network.verdicts.contains(&Event::AlternateRefused(None))
+        {
+            assert_eq!(ours, theirs, "seed {seed}");
+            assert_eq!(network.verdicts.len(), usize::from(12 - network.laps_left), "seed {seed}");
+            compared += 1;
+            let lost_the_tie = Event::AlternateRefused(Some(AlternatePathStatus::Rejected));
+            crossed += usize::from(network.verdicts.contains(&lost_the_tie));
+        }
+    }
+    assert!(compared > 200 && crossed > 50, "{compared} compared, {crossed} crossed");
 }
 
 proptest! {

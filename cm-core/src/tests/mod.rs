@@ -1,8 +1,10 @@
 //! Two endpoints, each on a virtual clock that jumps to its next deadline.
 
+mod alternate;
 mod attributes;
 mod chaos;
 mod exchanges;
+mod paths;
 mod recordings;
 mod table;
 
@@ -155,6 +157,21 @@ impl Side {
         self.cm.state(self.id)
     }
 
+    /// One of many more ways to the peer, from our second port. Its flow label is its number.
+    fn other_link(&self, number: u8) -> Link {
+        let [from, to] = [self.link.path.source, self.link.path.destination].map(|gid| gid.0[15]);
+        let mut other = link(from + 100, to + 100);
+        other.port = LocalPort { id: PortId(1), number: 2, ..self.link.port };
+        other.path.flow_label = number.into();
+        other.path.packet_lifetime = Timeout::from_exponent(10);
+        other.pkey_index = 4;
+        other
+    }
+
+    fn alternate(&self) -> Option<Link> {
+        self.cm.links(self.id).unwrap().1
+    }
+
     fn connect(&mut self) {
         self.id = self.cm.connect(self.now, self.link, &proposal());
     }
@@ -213,6 +230,7 @@ impl Side {
             from_fn(|| self.cm.poll_transmit()).map(|sent| label(&sent.mad.message)).collect();
         names.extend(from_fn(|| self.cm.poll_event()).map(|(_, event)| match event {
             Event::Replied(_) => "Replied".to_owned(),
+            Event::AlternateProposed(_) => "AlternateProposed".to_owned(),
             Event::Rejected(reject) => format!("Rejected {}", u16::from(reject.reason)),
             other => format!("{other:?}"),
         }));

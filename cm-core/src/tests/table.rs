@@ -141,6 +141,26 @@ fn drep_in_each_state() {
 }
 
 #[test]
+fn lap_in_each_state() {
+    on_message(
+        |side, peer| {
+            Message::LoadAlternatePath(ibcm_mad::cm::LoadAlternatePath {
+                sender: peer.id,
+                receiver: side.id,
+                receiver_qpn: own_qpn(side),
+                remote_cm_timeout: Timeout::from_exponent(20),
+                path: peer.other_link(1).described(),
+                private_data: [0; 168],
+            })
+        },
+        &[
+            (ReplySent, Established, "Established, AlternateProposed"),
+            (Established, Established, "AlternateProposed"),
+        ],
+    );
+}
+
+#[test]
 fn another_senders_comm_id_finds_nothing() {
     on_message(|side, _| Message::Ready(Confirmation::new(CommId(99), side.id)), &[]);
     on_message(|side, _| Message::DisconnectReply(Confirmation::new(CommId(99), side.id)), &[]);
@@ -165,6 +185,12 @@ fn each_call_in_each_state() {
         |cm, now, id| cm.accept(now, id, &acceptance()),
         &[(RequestReceived, ReplySent, "REP")],
     );
+    on_call(
+        |cm, now, id| cm.load_alternate(now, id, link(1, 2)),
+        &[(Established, Established, "LAP")],
+    );
+    on_call(|cm, now, id| cm.answer_alternate(now, id, Ok(link(1, 2))), &[]);
+    on_call(|cm, _, id| cm.migrated(id), &[]);
     on_call(Endpoint::confirm, &[(ReplyReceived, Established, "RTU")]);
     on_call(Endpoint::notify, &[(ReplySent, Established, "Established")]);
     on_call(
