@@ -13,6 +13,7 @@ mod ids;
 mod path;
 pub mod port;
 mod qp;
+pub mod sa;
 mod units;
 
 pub use header::ParseError;

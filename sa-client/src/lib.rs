@@ -1,1 +1,24 @@
-//! The client of the subnet administrator.
+//! The client of InfiniBand's subnet administrator (SA), built to spare it: one SA serves a whole
+//! fabric.
+//!
+//! It does no I/O and reads no clock. MADs, calls and the time go into an [`SaClient`]. After each,
+//! drain [`SaClient::poll_transmit`], [`SaClient::poll_answer`] and [`SaClient::poll_event`], and
+//! call [`SaClient::handle_timers`] when [`SaClient::next_deadline`] comes.
+
+#![forbid(unsafe_code)]
+
+mod cache;
+mod calls;
+mod client;
+mod error;
+mod notices;
+mod queries;
+mod question;
+mod receive;
+mod settings;
+
+pub use calls::{Answer, Class, MemberCall, MemberMethod, PathQuery};
+pub use client::{Counters, SaClient};
+pub use error::SaError;
+pub use notices::Event;
+pub use settings::Settings;

@@ -11,7 +11,8 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::{Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
-use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm};
+use crate::header::Header;
+use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm, sa};
 
 const ABI_VERSION: u32 = 5;
 const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
@@ -20,8 +21,11 @@ const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
 /// MRA. Each agent has IDs of its own, so the next one takes it.
 const SEND_AGENTS: usize = 8;
 
+/// The kernel delivers the SA's response only while it awaits one, so this is how late one can be.
+const SA_PATIENCE_MS: u32 = 10_000;
+
 /// `ib_user_mad_reg_req2`.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Registration {
     agent: u32,
@@ -96,12 +100,13 @@ pub enum UmadError {
     Io(#[from] io::Error),
 }
 
-/// The CM class of a hardware port, which is ours until this is dropped.
+/// One management class of a hardware port, which is ours until this is dropped.
 pub struct UmadPort {
     receiver: OwnedFd,
     // On RoCE a write can wait a second for the neighbour, and holds up reads on its descriptor.
     sender: OwnedFd,
     send_agents: Vec<u32>,
+    receives_reports: bool,
 }
 
 impl UmadPort {
@@ -123,7 +128,65 @@ impl UmadPort {
         let sender = open(&node)?;
         let send_agents = (0..SEND_AGENTS).map(|_| register(&sender, Registration::default()));
         let send_agents = send_agents.collect::<Result<_, _>>().map_err(io::Error::from)?;
-        Ok(Self { receiver, sender, send_agents })
+        Ok(Self { receiver, sender, send_agents, receives_reports: false })
+    }
+
+    /// Opens `port` for asking the SA, which any number of processes can do at once.
+    ///
+    /// A resend needs a transaction ID of its own: the kernel refuses one that it is waiting on.
+    pub fn open_sa(port: &HardwarePort) -> Result<Self, UmadError> {
+        let receiver = open(&node_of(port)?)?;
+        let client = Registration {
+            class: sa::CLASS,
+            class_version: sa::CLASS_VERSION,
+            rmpp_version: sa::RMPP_VERSION,
+            ..Registration::default()
+        };
+        let methods = [1 << u8::from(sa::Method::Report), 0];
+        let (agent, receives_reports) =
+            match register(&receiver, Registration { methods, ..client }) {
+                Err(Errno::INVAL) => (register(&receiver, client), false),
+                outcome => (outcome, true),
+            };
+        let send_agents = vec![agent.map_err(io::Error::from)?];
+        // A response goes to the agent that asked.
+        Ok(Self { sender: receiver.try_clone()?, receiver, send_agents, receives_reports })
+    }
+
+    /// Whether the SA's Reports arrive here. Linux gives a port's to one process only.
+    pub fn receives_reports(&self) -> bool {
+        self.receives_reports
+    }
+
+    /// Reads one frame, or gives the length that it needs. It then stays in the kernel's queue.
+    fn read(&self, frame: &mut [u8]) -> Result<Reading, Errno> {
+        let outcome = retry_on_intr(|| rustix::io::read(&self.receiver, &mut *frame));
+        let length = match outcome {
+            Err(Errno::NOSPC) => frame.len(),
+            outcome => outcome?,
+        };
+        let (header, bytes) =
+            UserHeader::read_from_prefix(&frame[..length]).map_err(|_| Errno::PROTO)?;
+        Ok(match outcome {
+            Err(_) => Reading::Needs(size_of::<UserHeader>() + header.length as usize),
+            Ok(_) if header.status != 0 => Reading::Expiry,
+            Ok(_) => Reading::Mad(Envelope { peer: header.peer(), bytes: bytes.to_vec() }),
+        })
+    }
+}
+
+enum Reading {
+    Mad(Envelope),
+    /// The kernel has stopped waiting for a response.
+    Expiry,
+    Needs(usize),
+}
+
+/// With no timeout, the kernel sends once and awaits nothing. It never resends: that is left to us.
+fn timeout_ms(mad: &[u8]) -> u32 {
+    match Header::parse(mad, sa::CLASS) {
+        Ok((header, _)) if !sa::Method::from(header.method).is_response() => SA_PATIENCE_MS,
+        _ => 0,
     }
 }
 
@@ -159,11 +222,12 @@ fn register(node: &OwnedFd, wanted: Registration) -> Result<u32, Errno> {
 }
 
 impl UserHeader {
-    /// With no timeout, the kernel sends once and leaves resending to us.
-    fn to(peer: &MadAddress, agent: u32) -> Self {
+    fn sending(mad: &Envelope, agent: u32) -> Self {
+        let peer = &mad.peer;
         let global = peer.vector.global.unwrap_or_default();
         Self {
             agent,
+            timeout_ms: timeout_ms(&mad.bytes),
             qpn: peer.qpn.0.into(),
             lid: peer.vector.lid.0.into(),
             service_level: peer.vector.service_level,
@@ -210,7 +274,7 @@ fn without_ipv4_junk(route: GlobalRoute) -> GlobalRoute {
 impl MadPort for UmadPort {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
         for &agent in &self.send_agents {
-            let frame = [UserHeader::to(&mad.peer, agent).as_bytes(), &mad.bytes].concat();
+            let frame = [UserHeader::sending(mad, agent).as_bytes(), &mad.bytes].concat();
             match retry_on_intr(|| rustix::io::write(&self.sender, &frame)) {
                 Err(Errno::INVAL) => {}
                 outcome => return Ok(outcome.map(drop)?),
@@ -220,14 +284,17 @@ impl MadPort for UmadPort {
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
-        let mut frame = [0; size_of::<UserHeader>() + MAD_SIZE];
-        let length = match retry_on_intr(|| rustix::io::read(&self.receiver, &mut frame)) {
-            Err(Errno::AGAIN) => return Ok(None),
-            outcome => outcome?,
-        };
-        let (header, bytes) =
-            UserHeader::read_from_prefix(&frame[..length]).map_err(|_| Errno::PROTO)?;
-        Ok(Some(Envelope { peer: header.peer(), bytes: bytes.to_vec() }))
+        let mut usual = [0; size_of::<UserHeader>() + MAD_SIZE];
+        let mut grown = Vec::new();
+        loop {
+            match self.read(if grown.is_empty() { &mut usual } else { &mut grown }) {
+                Ok(Reading::Mad(mad)) => return Ok(Some(mad)),
+                Ok(Reading::Expiry) => {}
+                Ok(Reading::Needs(length)) => grown.resize(length, 0),
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(other) => return Err(other.into()),
+            }
+        }
     }
 }
 

@@ -1,0 +1,183 @@
+//! The client's state, and what follows the port's.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Instant;
+
+use ibcm_mad::Lid;
+use ibcm_mad::port::{Envelope, MadAddress};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::cache::Cache;
+use crate::queries::{Flight, Query, QueryId, Tag, WaiterId};
+use crate::question::Question;
+use crate::{Answer, Event, SaError, Settings};
+
+/// Totals since the client was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// MADs sent, resends included.
+    pub sent: u64,
+    /// Requests sent again.
+    pub resent: u64,
+    /// PathRecord requests, resends excluded.
+    pub path_queries: u64,
+    /// Calls that the cache answered.
+    pub cache_hits: u64,
+    /// Calls that joined an identical query.
+    pub shared: u64,
+    /// MADs received, dropped ones included.
+    pub received: u64,
+    /// Responses that said busy, or out of resources.
+    pub busy: u64,
+    /// Responses that named another place to ask.
+    pub redirects: u64,
+    /// Reports from the SA.
+    pub reports: u64,
+    /// MADs dropped because they were malformed, not the SA's, or answered nothing still asked.
+    pub dropped: u64,
+    /// Notices dropped because too many events were unread.
+    pub lost_events: u64,
+}
+
+/// One port's client. `W` is whatever tells the caller who waits for an answer.
+pub struct SaClient<W> {
+    pub(crate) settings: Settings,
+    pub(crate) random: StdRng,
+    pub(crate) counters: Counters,
+    pub(crate) is_shut_down: bool,
+
+    lid: Lid,
+    pub(crate) sa: Option<MadAddress>,
+    has_had_sa: bool,
+    pub(crate) redirect: Option<MadAddress>,
+    pub(crate) has_qos: Option<bool>,
+    pub(crate) last_busy: Option<Instant>,
+    pub(crate) wants_notices: bool,
+    /// Set once this SA has been asked for subscriptions.
+    pub(crate) resubscribe_at: Option<Instant>,
+
+    pub(crate) cache: Cache,
+    pub(crate) queries: BTreeMap<QueryId, Query<W>>,
+    pub(crate) shared: HashMap<Question, QueryId>,
+    /// The queries that are not in flight, oldest first.
+    pub(crate) queue: BTreeSet<QueryId>,
+    pub(crate) flights: BTreeMap<Tag, Flight>,
+    pub(crate) resends: BTreeSet<(Instant, Tag)>,
+    pub(crate) deadlines: BTreeSet<(Instant, QueryId, WaiterId)>,
+    /// The waiters that are not the client itself.
+    pub(crate) callers: usize,
+    pub(crate) last_id: u64,
+    pub(crate) last_tag: Tag,
+
+    pub(crate) transmits: VecDeque<Envelope>,
+    pub(crate) answers: VecDeque<(W, Result<Answer, SaError>)>,
+    pub(crate) events: VecDeque<Event>,
+    sm_changed: bool,
+}
+
+impl<W> SaClient<W> {
+    /// A client that knows of no SA yet. `seed` sets its jitter, and must differ between hosts.
+    pub fn new(settings: Settings, seed: u64) -> Self {
+        let mut random = StdRng::seed_from_u64(seed);
+        Self {
+            settings: settings.workable(),
+            last_tag: Tag::of(random.random()),
+            random,
+            counters: Counters::default(),
+            is_shut_down: false,
+            lid: Lid(0),
+            sa: None,
+            has_had_sa: false,
+            redirect: None,
+            has_qos: None,
+            last_busy: None,
+            wants_notices: false,
+            resubscribe_at: None,
+            cache: Cache::default(),
+            queries: BTreeMap::new(),
+            shared: HashMap::new(),
+            queue: BTreeSet::new(),
+            flights: BTreeMap::new(),
+            resends: BTreeSet::new(),
+            deadlines: BTreeSet::new(),
+            callers: 0,
+            last_id: 0,
+            transmits: VecDeque::new(),
+            answers: VecDeque::new(),
+            events: VecDeque::new(),
+            sm_changed: false,
+        }
+    }
+
+    /// Tells it the port's LID and where the SA is, if anywhere. A change of either empties the
+    /// cache, and starts pending queries and subscriptions afresh.
+    pub fn set_port(&mut self, now: Instant, lid: Lid, sa: Option<MadAddress>) {
+        if (lid, sa) == (self.lid, self.sa) || self.is_shut_down {
+            return;
+        }
+        (self.lid, self.sa) = (lid, sa);
+        self.sm_changed |= sa.is_some() && self.has_had_sa;
+        self.has_had_sa |= sa.is_some();
+        (self.redirect, self.has_qos, self.last_busy) = (None, None, None);
+        self.cache = Cache::default();
+        self.transmits.clear();
+        self.abandon_subscriptions();
+        self.requeue_flights();
+        self.launch_queued(now);
+        self.keep_subscribed(now);
+    }
+
+    /// Whether a change of the port would matter, so that [`set_port`](Self::set_port) should be
+    /// called from time to time.
+    pub fn wants_port_polled(&self) -> bool {
+        !self.queries.is_empty() || !self.cache.is_empty() || self.wants_notices
+    }
+
+    /// Fails every waiter and all later calls, and queues the end of each subscription, once.
+    pub fn shut_down(&mut self, _now: Instant) {
+        self.is_shut_down = true;
+        self.cache = Cache::default();
+        while let Some((&id, _)) = self.queries.first_key_value() {
+            self.finish(id, &Err(SaError::ShutDown));
+        }
+        self.unsubscribe();
+    }
+
+    /// When [`handle_timers`](Self::handle_timers) next has work.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let resend = self.resends.first().map(|&(at, _)| at);
+        let deadline = self.deadlines.first().map(|&(at, ..)| at);
+        [resend, deadline, self.cache.next_expiry()].into_iter().flatten().min()
+    }
+
+    /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
+    pub fn handle_timers(&mut self, now: Instant) {
+        self.cache.expire(now);
+        self.expire_waiters(now);
+        self.resend_unanswered(now);
+        self.launch_queued(now);
+    }
+
+    /// The next MAD to send.
+    pub fn poll_transmit(&mut self) -> Option<Envelope> {
+        self.transmits.pop_front()
+    }
+
+    /// The next waiter whose call has ended.
+    pub fn poll_answer(&mut self) -> Option<(W, Result<Answer, SaError>)> {
+        self.answers.pop_front()
+    }
+
+    /// The next thing that happened in the subnet.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        let sm_changed = std::mem::take(&mut self.sm_changed);
+        sm_changed.then_some(Event::SmChanged).or_else(|| self.events.pop_front())
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+}
