@@ -1,0 +1,55 @@
+//! A large job against a bad SA.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use ibcm_mad::sa::{Records, Status};
+use ibcm_sa_client::{Answer, Settings};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::rig::*;
+
+#[test]
+fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the_cap() {
+    const DESTINATIONS: u16 = 10_000;
+    let (mut rig, mut random) = (Rig::subscribing(), StdRng::seed_from_u64(1));
+    let start = rig.now;
+    for number in 1..=DESTINATIONS {
+        let deadline = start + Duration::from_secs(600);
+        assert!(rig.paths(start, &to(number), deadline, number.into()).is_pending());
+    }
+    // The SA serves one request at a time, and stalls now and then, so resends overtake answers.
+    let (mut backlog, mut free_at) = (VecDeque::new(), start);
+    let (mut open, mut resolved, mut most_open) = (HashSet::new(), HashSet::new(), 0);
+    while resolved.len() < DESTINATIONS.into() {
+        for sent in rig.sent() {
+            if let Records::Paths(paths) = &sent.mad.records {
+                open.insert(paths[0].path.destination);
+            }
+            if !random.random_ratio(1, 3) {
+                let work = if random.random_ratio(1, 500) { ms(1500) } else { ms(10) };
+                free_at = free_at.max(rig.now) + work;
+                backlog.push_back((free_at, sent.echo(Status::Success)));
+            }
+        }
+        most_open = most_open.max(open.len());
+        if backlog.front().is_some_and(|(due, _)| Some(*due) <= rig.next_deadline()) {
+            let (due, response) = backlog.pop_front().unwrap();
+            rig.now = due;
+            rig.hear(&response);
+        } else {
+            rig.tick();
+        }
+        for (number, outcome) in rig.answers() {
+            let Ok(Answer::Paths(paths)) = outcome else { panic!("{number}: {outcome:?}") };
+            assert_eq!(paths[0].path.destination, host(number as u16));
+            assert!(open.remove(&paths[0].path.destination) && resolved.insert(number));
+        }
+    }
+    let counters = rig.counters();
+    assert_eq!(most_open, Settings::default().most_outstanding);
+    assert_eq!(counters.path_queries, DESTINATIONS.into());
+    assert!(counters.dropped > 0, "some answers came twice");
+    assert!((15_000..25_000).contains(&counters.sent), "{counters:?}");
+}
