@@ -11,6 +11,9 @@ pub const LARGEST_PACKET: usize = BASE_HEADER + 16 + 4 + 4096 + icrc::SIZE;
 /// The bytes that an atomic operation works on, and their alignment.
 pub const ATOMIC_SIZE: u32 = 8;
 
+/// How many values [`Header::migrations`] has.
+pub const MIGRATION_COUNTS: u8 = 128;
+
 pub type Buffer = [u8; LARGEST_PACKET];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,7 +176,10 @@ impl Syndrome {
 pub struct Header {
     pub opcode: Opcode,
     pub solicited: bool,
+    /// MigReq.
     pub migrated: bool,
+    /// How often the sender has migrated, in the seven reserved bits after AckReq.
+    pub migrations: u8,
     pub pkey: Pkey,
     pub destination: Qpn,
     pub ack_request: bool,
@@ -207,6 +213,7 @@ impl Header {
             opcode,
             solicited: false,
             migrated: true,
+            migrations: 0,
             pkey: Pkey::DEFAULT,
             destination,
             ack_request: false,
@@ -237,6 +244,7 @@ impl Header {
             solicited: flags & 0x80 != 0,
             migrated: flags & 0x40 != 0,
             pkey: Pkey(u16::from_be_bytes(pkey)),
+            migrations: (sequence >> 24) as u8 % MIGRATION_COUNTS,
             ack_request: sequence >> 31 != 0,
             ..Self::new(opcode, destination, sequence.into())
         };
@@ -281,7 +289,7 @@ impl Header {
             u8::from(self.solicited) << 7 | u8::from(self.migrated) << 6 | (padding as u8) << 4;
         word(u32::from(self.opcode.code()) << 24 | u32::from(flags) << 16 | u32::from(self.pkey.0));
         word(self.destination.0 & LOW_24);
-        word(u32::from(self.ack_request) << 31 | self.psn.0);
+        word(u32::from(self.ack_request) << 31 | u32::from(self.migrations) << 24 | self.psn.0);
         if self.opcode.operation == Operation::Datagram {
             word(self.qkey);
             word(self.source.0);

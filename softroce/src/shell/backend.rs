@@ -132,7 +132,9 @@ unsafe impl Backend for SoftDevice {
     }
 
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
-        let names_a_path = attributes.address.is_some() || attributes.pkey_index.is_some();
+        let names_a_path = attributes.address.is_some()
+            || attributes.pkey_index.is_some()
+            || attributes.alternate.is_some();
         if let Some(attachment) = self.attachment.as_ref().filter(|_| names_a_path) {
             attachment.follower.catch_up()?;
         }

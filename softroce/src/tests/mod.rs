@@ -1,5 +1,6 @@
 mod atomics;
 mod faults;
+mod migration;
 mod network;
 mod recordings;
 mod recovery;

@@ -3,7 +3,7 @@
 use std::io;
 
 use ibcm_mad::QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
-use ibcm_mad::{Mtu, Psn, QpAttributes};
+use ibcm_mad::{AlternatePath, Migration, Mtu, Psn, QpAttributes};
 
 use super::Port;
 
@@ -17,6 +17,7 @@ const FOR_RECEIVING: Fields =
     &["address", "mtu", "peer_qpn", "receive_psn", "responder_resources", "rnr_timer"];
 const FOR_SENDING: Fields =
     &["send_psn", "initiator_depth", "ack_timeout", "retry_count", "rnr_retry_count"];
+const WHILE_SENDING: Fields = &["access", "rnr_timer", "alternate", "migration"];
 
 pub fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
@@ -35,9 +36,11 @@ pub fn apply(
         (_, Reset) | (Init | ReadyToReceive | ReadyToSend | Error, Error) => (&[], &[]),
         (Reset, Init) => (FOR_INIT, &[]),
         (Init, Init) => (&[], FOR_INIT),
-        (Init, ReadyToReceive) => (FOR_RECEIVING, &["access", "pkey_index"]),
-        (ReadyToReceive, ReadyToSend) => (FOR_SENDING, &["access", "rnr_timer"]),
-        (ReadyToSend, ReadyToSend) => (&[], &["access", "rnr_timer"]),
+        (Init, ReadyToReceive) => {
+            (FOR_RECEIVING, &["access", "pkey_index", "alternate", "migration"])
+        }
+        (ReadyToReceive, ReadyToSend) => (FOR_SENDING, WHILE_SENDING),
+        (ReadyToSend, ReadyToSend) => (&[], WHILE_SENDING),
         _ => return Err(refuse("")),
     };
 
@@ -72,6 +75,32 @@ pub fn apply(
         ack_timeout: |_| true,
         retry_count: |count| count <= 7,
         rnr_retry_count: |count| count <= 7,
+        alternate: |path: AlternatePath| path.port == 1 && port.pkey(path.pkey_index).is_some(),
+        migration: |state| !matches!(state, Migration::Unknown(_)),
+    }
+    change.alternate.map(|path| port.route(&path.address)).transpose()?;
+    match change.migration {
+        None => {}
+        Some(Migration::Migrated) if migrates(current, change) => move_to_alternate(&mut next),
+        Some(Migration::Migrated) => {}
+        Some(_) if next.alternate.is_none() => return Err(refuse(" and arm without alternate")),
+        Some(_) => next.migration = Some(Migration::Armed),
     }
     Ok(next)
+}
+
+/// Whether `change` moves a connected queue pair to its alternate path.
+pub fn migrates(current: &QpAttributes, change: &QpAttributes) -> bool {
+    change.migration == Some(Migration::Migrated)
+        && current.address.is_some()
+        && change.alternate.or(current.alternate).is_some()
+}
+
+pub fn move_to_alternate(attributes: &mut QpAttributes) {
+    if let Some(path) = attributes.alternate.take() {
+        (attributes.address, attributes.port) = (Some(path.address), Some(path.port));
+        attributes.pkey_index = Some(path.pkey_index);
+        attributes.ack_timeout = Some(path.ack_timeout);
+        attributes.migration = Some(Migration::Migrated);
+    }
 }

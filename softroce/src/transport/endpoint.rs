@@ -23,6 +23,8 @@ pub struct Endpoint {
     pub attributes: QpAttributes,
     /// The path MTU in bytes, from RTR on.
     pub mtu: u32,
+    /// How often the connection has changed its path, as far as this end knows.
+    pub migrations: u8,
 }
 
 impl Endpoint {
@@ -50,6 +52,8 @@ pub struct Context<'a> {
     pub shared_receives: Option<&'a mut WorkQueue<u64>>,
     pub counters: &'a mut Counters,
     pub buffer: &'a mut Buffer,
+    /// Set when the retries are used up, and the alternate path is to be tried.
+    pub path_failed: bool,
 }
 
 impl<'a> Context<'a> {
@@ -59,7 +63,12 @@ impl<'a> Context<'a> {
 
     pub fn header(&self, opcode: Opcode, sequence: u64) -> Header {
         let peer = self.endpoint.attributes.peer_qpn.unwrap_or_default();
-        Header { pkey: self.pkey, ..Header::new(opcode, peer, sequence) }
+        Header {
+            pkey: self.pkey,
+            migrated: !self.endpoint.is_armed(),
+            migrations: self.endpoint.migrations,
+            ..Header::new(opcode, peer, sequence)
+        }
     }
 
     /// Sends a packet whose `length` bytes of data come from `fill`, unless that fails.

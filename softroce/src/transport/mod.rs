@@ -8,6 +8,7 @@ mod attributes;
 mod completions;
 mod endpoint;
 mod memory;
+mod migration;
 mod names;
 mod port;
 mod queue_pair;
@@ -63,7 +64,7 @@ pub struct Transport {
     lives: u64,
     shared: Slab<SharedQueue>,
     schedule: Schedule,
-    /// The ACKs that queue pairs still owed when they failed.
+    /// The ACKs that queue pairs still owed when they failed, and those that announce a migration.
     last_words: Vec<(Route, Header)>,
     buffer: Box<Buffer>,
 }
@@ -106,7 +107,8 @@ impl Transport {
         self.lives += 1;
         let user = User { domain, life: self.lives };
         let attributes = QpAttributes::for_state(QpState::Reset);
-        let endpoint = Endpoint { qpn, user, shared_queue, completions, attributes, mtu: 0 };
+        let endpoint =
+            Endpoint { qpn, user, shared_queue, completions, attributes, mtu: 0, migrations: 0 };
         self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, &capacity)));
         Ok(qpn)
     }
@@ -131,7 +133,8 @@ impl Transport {
         now: Instant,
         wire: &mut dyn Wire,
     ) -> io::Result<()> {
-        let next = attributes::apply(&self.query(qpn)?, change, &self.port)?;
+        let current = self.query(qpn)?;
+        let next = attributes::apply(&current, change, &self.port)?;
         let route = change.address.map(|vector| self.port.route(&vector)).transpose()?;
         if matches!(next.state, Some(QpState::Reset | QpState::Error)) {
             self.step(qpn, now, |_, responder, context| {
@@ -150,6 +153,10 @@ impl Transport {
             pair.endpoint.user.life = self.lives;
         }
         self.schedule.update(pair);
+        if attributes::migrates(&current, change) {
+            pair.endpoint.count_migration();
+            self.take_new_path(qpn, now);
+        }
         Ok(())
     }
 
@@ -189,6 +196,9 @@ impl Transport {
 
     /// Takes a packet whose ICRC is right.
     pub fn receive(&mut self, from: IpAddr, header: &Header, data: &[u8], now: Instant) {
+        if header.migrations != 0 {
+            self.follow_peer(from, header, now);
+        }
         let pair = self.pairs.get(&header.destination).filter(|pair| pair.is_connected());
         let peer = pair.and_then(|pair| pair.link.as_ref()).map(|link| link.route.address);
         let pkey_index = pair.and_then(|pair| pair.endpoint.attributes.pkey_index);
@@ -221,6 +231,8 @@ impl Transport {
     }
 
     pub fn transmit(&mut self, now: Instant, wire: &mut dyn Wire) {
+        // News of a migration goes ahead of the packets that follow it.
+        self.say_last_words(wire);
         for _ in 0..TURNS {
             let Some(qpn) = self.schedule.urgent.pop_front() else { break };
             let Some(link) = self.link(qpn) else { continue };
@@ -241,6 +253,10 @@ impl Transport {
             }
             self.schedule.offer(peer);
         }
+        self.say_last_words(wire);
+    }
+
+    fn say_last_words(&mut self, wire: &mut dyn Wire) {
         for (route, ack) in self.last_words.drain(..) {
             wire.send(&route, ack.emit(0, &mut self.buffer).0);
         }
@@ -280,11 +296,15 @@ impl Transport {
             shared_receives: shared.map(|queue| &mut queue.receives),
             counters: &mut self.counters,
             buffer: &mut self.buffer,
+            path_failed: false,
         };
         if act(&mut pair.requester, &mut pair.responder, &mut context).is_err() {
             self.last_words
                 .extend(pair.responder.take_owed(&mut context).map(|ack| (link.route, ack)));
             pair.fail();
+        } else if context.path_failed {
+            pair.endpoint.count_migration();
+            return self.migrate(qpn, now);
         }
         self.schedule.update(pair);
     }

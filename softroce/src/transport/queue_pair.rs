@@ -41,6 +41,7 @@ impl QueuePair {
         match (from, self.state()) {
             (_, QpState::Reset) => {
                 self.requester.reset(Psn(0));
+                self.endpoint.migrations = 0;
                 // A receive from a shared queue is not this queue pair's to forget.
                 match self.endpoint.shared_queue {
                     Some(_) => self.responder.flush(&self.endpoint),

@@ -48,6 +48,11 @@ impl Retry {
         }
     }
 
+    /// Another path gets all the retries again.
+    pub fn start_afresh(&mut self) {
+        *self = Self { ambiguous_below: self.ambiguous_below, ..Self::default() };
+    }
+
     /// Nothing is on its way any more.
     pub fn stop(&mut self) {
         (self.deadline, self.timed) = (None, None);

@@ -36,7 +36,10 @@ pub struct End {
 
 impl End {
     pub fn new(config: Config, contents: Vec<u8>) -> Self {
-        let device = SoftDevice::open(config).unwrap();
+        Self::on(SoftDevice::open(config).unwrap(), contents)
+    }
+
+    pub fn on(device: Arc<SoftDevice>, contents: Vec<u8>) -> Self {
         let (domain, channel) = (device.create_domain().unwrap(), device.create_channel().unwrap());
         let memory = Box::into_raw(contents.into_boxed_slice());
         let capacity = Capacity {
@@ -59,10 +62,21 @@ impl End {
     }
 
     pub fn connect(&self, peer: AddressVector, qpn: Qpn, mtu: Mtu) {
+        self.connect_in(0, peer, qpn, mtu);
+        assert_eq!(self.query().address, Some(peer));
+    }
+
+    pub fn query(&self) -> QpAttributes {
+        // SAFETY: the queue pair is alive.
+        unsafe { self.device.query(self.pair) }.unwrap()
+    }
+
+    pub fn connect_in(&self, pkey_index: u16, peer: AddressVector, qpn: Qpn, mtu: Mtu) {
         let [mut init, mut receive, mut send] =
             [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend]
                 .map(QpAttributes::for_state);
-        (init.port, init.pkey_index, init.access) = (Some(1), Some(0), Some(Access::all()));
+        (init.port, init.pkey_index, init.access) =
+            (Some(1), Some(pkey_index), Some(Access::all()));
         (receive.address, receive.mtu, receive.peer_qpn) = (Some(peer), Some(mtu), Some(qpn));
         (receive.receive_psn, receive.responder_resources) = (Some(FIRST_PSN), Some(4));
         receive.rnr_timer = Some(RnrTimer::from_code(14));

@@ -154,7 +154,11 @@ impl Requester {
         if !matches!(self.flow.pace, Pace::PausedUntil(_)) {
             context.counters.timeouts += 1;
             if !self.flow.retry.timed_out(self.flow.sent, context) {
-                return Err(self.fail(self.flow.unanswered, status::RETRIES_EXCEEDED, context));
+                if !context.endpoint.is_armed() {
+                    return Err(self.fail(self.flow.unanswered, status::RETRIES_EXCEEDED, context));
+                }
+                context.path_failed = true;
+                self.flow.retry.start_afresh();
             }
         }
         if self.flow.pace == Pace::Open {

@@ -120,6 +120,13 @@ impl Responder {
         }
     }
 
+    /// An ACK so old that a requester takes it for a duplicate.
+    pub fn stale_ack(&self, context: &Context) -> Header {
+        const FAR_BEHIND: u64 = 1 << 22;
+        let at = self.flow.expected.wrapping_sub(FAR_BEHIND);
+        context.header(Opcode::only(Operation::Acknowledge), at)
+    }
+
     pub fn take_owed(&mut self, context: &mut Context) -> Option<Header> {
         let (at, syndrome) = self.flow.owed.take()?;
         if syndrome.rnr_timer().is_some() {
