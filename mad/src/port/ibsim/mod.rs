@@ -1,6 +1,7 @@
 //! A port of a subnet that ibsim simulates, reached through the simulator's own sockets.
 
 mod client;
+mod pacer;
 mod packet;
 mod pump;
 

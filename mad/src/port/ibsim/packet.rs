@@ -11,6 +11,7 @@ pub const SM_INFO: u16 = 0x20;
 
 const LID_ROUTED: u8 = 0x01;
 const DIRECTED: u8 = 0x81;
+const SA: u8 = 0x03;
 const GET: u8 = 0x01;
 const SET: u8 = 0x02;
 const RESPONSE: u8 = 0x80;
@@ -76,12 +77,25 @@ impl Packet {
         self.as_bytes()
     }
 
+    /// The part of the transaction ID that ibsim leaves alone.
+    pub fn transaction(&self) -> u64 {
+        u64::from_be_bytes(super::field(&self.mad, 8)) << 16
+    }
+
+    pub fn is_of_the_sa(&self) -> bool {
+        self.mad[1] == SA
+    }
+
+    pub fn is_response(&self) -> bool {
+        self.mad[3] & RESPONSE != 0
+    }
+
     pub fn was_returned(&self) -> bool {
         self.status != 0
     }
 
     pub fn is_for_a_subnet_manager(&self) -> bool {
-        matches!(self.mad[1], LID_ROUTED | DIRECTED) && self.mad[3] & RESPONSE == 0
+        matches!(self.mad[1], LID_ROUTED | DIRECTED) && !self.is_response()
     }
 
     /// Tells the sender of an SMP that no subnet manager is here, if it awaits an answer.

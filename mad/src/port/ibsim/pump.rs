@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::pacer::Pacer;
 use super::packet::{NODE_INFO, Packet};
 
 /// In each direction.
@@ -33,8 +34,15 @@ pub struct Pump {
 struct Queues {
     incoming: VecDeque<Packet>,
     outgoing: VecDeque<Packet>,
+    pacer: Pacer,
     overflows: u64,
     closing_by: Option<Instant>,
+}
+
+impl Queues {
+    fn is_idle(&self) -> bool {
+        self.outgoing.is_empty() && self.pacer.held.is_empty()
+    }
 }
 
 fn ring(bell: &OwnedFd) {
@@ -59,18 +67,23 @@ impl Pump {
     /// A full queue is a loss like any other, and no error.
     pub fn send(&self, packet: Packet) -> io::Result<()> {
         let mut queues = self.queues.lock();
-        if queues.outgoing.is_empty() {
-            match self.socket.send(packet.bytes()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => ring(&self.wake),
-                result => return result.map(drop),
-            }
-        }
-        if queues.outgoing.len() < MOST_WAITING {
-            queues.outgoing.push_back(packet);
-        } else {
+        if queues.outgoing.len() + queues.pacer.held.len() >= MOST_WAITING {
             queues.overflows += 1;
+            return Ok(());
         }
-        Ok(())
+        let was_idle = queues.is_idle();
+        if packet.is_of_the_sa() && !packet.is_response() {
+            queues.pacer.held.push_back(packet);
+        } else {
+            queues.outgoing.push_back(packet);
+        }
+        // Otherwise the thread is already waiting for room or for an answer.
+        let was_flowing = was_idle || queues.outgoing.len() == 1;
+        let result = if was_flowing { self.write(&mut queues) } else { Ok(()) };
+        if was_flowing && !queues.is_idle() {
+            ring(&self.wake);
+        }
+        result
     }
 
     pub fn take(&self) -> Option<Packet> {
@@ -86,18 +99,23 @@ impl Pump {
     /// last packet shows. It discards what a client that has left had sent.
     pub fn finish(&self) {
         let mut queues = self.queues.lock();
-        queues.outgoing.push_back(Packet::local_get(NODE_INFO));
+        queues.pacer.held.push_back(Packet::local_get(NODE_INFO));
         queues.closing_by = Some(Instant::now() + LINGER);
         ring(&self.wake);
     }
 
     pub fn run(&self) {
         loop {
-            let (is_backed_up, is_gone, closing_by) = self.write();
-            let left = closing_by.map(|end| end.saturating_duration_since(Instant::now()));
-            if left.is_some_and(|left| left.is_zero() || is_gone) {
+            let mut queues = self.queues.lock();
+            let is_gone = self.write(&mut queues).is_err();
+            if queues.closing_by.is_some_and(|end| is_gone || end <= Instant::now()) {
                 return;
             }
+            let is_backed_up = !queues.outgoing.is_empty();
+            let next_query = queues.pacer.deadline().filter(|_| !is_backed_up);
+            let deadline = queues.closing_by.into_iter().chain(next_query).min();
+            drop(queues);
+            let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
             let room = if is_backed_up { PollFlags::OUT } else { PollFlags::empty() };
             let mut sources = [
                 PollFd::new(&self.socket, PollFlags::IN | room),
@@ -122,21 +140,27 @@ impl Pump {
         }
     }
 
-    /// Sends what fits. Says whether more is left, whether the simulator is gone, and when to end.
-    fn write(&self) -> (bool, bool, Option<Instant>) {
-        let mut queues = self.queues.lock();
-        let mut is_gone = false;
-        while let Some(packet) = queues.outgoing.front() {
+    /// Sends what fits. An error means that the simulator is gone.
+    fn write(&self, queues: &mut Queues) -> io::Result<()> {
+        let mut result = Ok(());
+        while let Some(packet) =
+            queues.outgoing.pop_front().or_else(|| queues.pacer.release(Instant::now()))
+        {
             match self.socket.send(packet.bytes()) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                result => is_gone = result.is_err(),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    queues.outgoing.push_front(packet);
+                    break;
+                }
+                sent => result = sent.map(drop),
             }
-            queues.outgoing.pop_front();
         }
-        (!queues.outgoing.is_empty(), is_gone, queues.closing_by)
+        result
     }
 
     fn sort(&self, packet: Packet) {
+        if packet.is_of_the_sa() && (packet.is_response() || packet.was_returned()) {
+            self.queues.lock().pacer.settle(packet.transaction());
+        }
         if packet.was_returned() {
             return;
         }

@@ -1,0 +1,46 @@
+//! Holds queries to the SA back, so that few are unanswered at a time.
+//!
+//! A few hundred fill the sockets between ibsim and OpenSM both ways, and then each waits for the
+//! other for ever.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::packet::Packet;
+
+/// Nine clients' worth fit in one socket.
+const MOST_UNANSWERED: usize = 24;
+/// After this a query counts as lost.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Pacer {
+    pub held: VecDeque<Packet>,
+    /// Each one's transaction, and when it counts as lost.
+    unanswered: VecDeque<(u64, Instant)>,
+}
+
+impl Pacer {
+    /// The next query, if it may go now.
+    pub fn release(&mut self, now: Instant) -> Option<Packet> {
+        self.unanswered.retain(|(_, lost)| now < *lost);
+        if self.unanswered.len() >= MOST_UNANSWERED {
+            return None;
+        }
+        let query = self.held.pop_front()?;
+        self.unanswered.push_back((query.transaction(), now + PATIENCE));
+        Some(query)
+    }
+
+    /// Takes note of an answer, or of a query that has come back.
+    pub fn settle(&mut self, transaction: u64) {
+        if let Some(index) = self.unanswered.iter().position(|(it, _)| *it == transaction) {
+            self.unanswered.remove(index);
+        }
+    }
+
+    /// When a held query may go even if nothing is answered.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.unanswered.front().map(|(_, lost)| *lost).filter(|_| !self.held.is_empty())
+    }
+}
