@@ -1,6 +1,7 @@
 //! A hosts file in the format of ibacm's `ibacm_hosts.data`: a name or IP address, then a GID.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -75,8 +76,8 @@ impl Hosts {
             .filter(is_a_port)
             .ok_or_else(|| format!("{} is not a port's GID", quoted(gid)))?;
         if let Ok(ip) = host.parse().map(|ip: IpAddr| ip.to_canonical()) {
-            if !self.by_address.contains_key(&ip) {
-                self.by_address.insert(ip, gid);
+            if let Entry::Vacant(place) = self.by_address.entry(ip) {
+                place.insert(gid);
                 self.addresses.entry(gid).or_default().push(ip);
             }
         } else if is_a_name(host) {

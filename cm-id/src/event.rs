@@ -3,8 +3,8 @@
 use std::fmt;
 
 use ibcm_cm_core::ReadDepths;
-use ibcm_mad::cm::{IpHeader, Reject, RejectReason, Reply, Request};
-use ibcm_mad::{Psn, Qpn};
+use ibcm_mad::cm::{AlternatePathStatus, Reject, RejectReason, Reply, Request};
+use ibcm_mad::{Path, Psn, Qpn};
 
 use crate::IdKey;
 
@@ -36,7 +36,8 @@ pub struct Terms {
 }
 
 impl Terms {
-    pub(crate) fn of_request(request: &Request) -> Self {
+    /// `skipped` is the length of the header that is not the application's.
+    pub(crate) fn of_request(request: &Request, skipped: usize) -> Self {
         let ReadDepths { responder_resources, initiator_depth } = ReadDepths::answering(request);
         Self {
             qpn: request.qpn,
@@ -47,7 +48,7 @@ impl Terms {
             rnr_retry_count: request.rnr_retry_count,
             flow_control: request.flow_control,
             srq: request.srq,
-            private_data: request.private_data[IpHeader::SIZE..].to_vec(),
+            private_data: request.private_data[skipped..].to_vec(),
         }
     }
 
@@ -135,6 +136,12 @@ pub enum Event<F> {
     Unreachable,
     /// The connection is over, whichever end asked.
     Disconnected,
+    /// The peer proposes this alternate path, from us to it. Answer it.
+    AlternateProposed(Path),
+    /// The peer has taken our alternate path.
+    AlternateLoaded,
+    /// It has not, for this reason, or it never answered. The connection goes on.
+    AlternateRefused(Option<AlternatePathStatus>),
     /// Its queue pair may be used again.
     TimeWaitExit,
 }

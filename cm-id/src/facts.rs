@@ -1,23 +1,24 @@
 //! What the host finds out for an ID.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ibcm_cm_core::{Link, LocalPort, PortId};
 use ibcm_mad::port::GidEntry;
-use ibcm_mad::{Gid, Mtu, ServiceId};
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{Gid, Mtu, Pkey, ServiceId};
 
-/// An address and port that the host has set aside for one ID.
+use crate::Address;
+
+/// An address and service that the host has set aside for one ID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Binding {
     /// The address, which may be a wildcard.
-    pub address: SocketAddr,
+    pub address: Address,
+    /// What its port stands for.
+    pub service_id: ServiceId,
     /// The RDMA port that has the address, unless it is a wildcard.
     pub port: Option<PortId>,
-}
-
-/// Whether a socket bound to `bound` takes what is sent to `address`. `::` takes IPv4 as well.
-pub fn covers(bound: IpAddr, address: IpAddr) -> bool {
-    bound == address || (bound.is_unspecified() && (bound.is_ipv6() || address.is_ipv4()))
 }
 
 /// The two ends of a connection to come.
@@ -26,26 +27,41 @@ pub struct Resolution {
     /// Our port.
     pub port: LocalPort,
     /// Our address; its port number is not set.
-    pub local: SocketAddr,
+    pub local: Address,
     /// Our GID.
     pub source: GidEntry,
     /// The peer's GID.
     pub destination: Gid,
-    /// The TTL of the route.
+    /// The partition.
+    pub pkey: Pkey,
+    /// On RoCE, the TTL of the route.
     pub hop_limit: u8,
+    /// What gave the peer's GID, such as `hosts`.
+    pub resolver: &'static str,
 }
 
-/// A question for a path.
+/// A question for paths.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathQuery {
-    /// Its ends.
+    /// Their ends.
     pub resolution: Resolution,
-    /// What it is for.
+    /// What they are for.
     pub service_id: ServiceId,
     /// Our port number.
     pub source_port: u16,
     /// The IP type of service.
     pub type_of_service: u8,
+    /// Whether to find all of them, and not just one.
+    pub all: bool,
+}
+
+/// The answer to a [`PathQuery`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FoundPaths {
+    /// The link along the first.
+    pub link: Link,
+    /// All that were found.
+    pub records: Arc<[PathRecord]>,
 }
 
 /// Where a request has arrived, and the way back.
@@ -53,10 +69,10 @@ pub struct PathQuery {
 pub struct Arrival {
     /// The connection's link, were it accepted.
     pub link: Link,
-    /// The address and port that were asked for.
-    pub local: SocketAddr,
-    /// The requester.
-    pub peer: SocketAddr,
+    /// The link to fail over to, if the request has one.
+    pub alternate: Option<Link>,
+    /// The address that was asked for, and the requester's, if it has an IP header.
+    pub ip: Option<[SocketAddr; 2]>,
     /// The largest MTU that our end carries.
     pub largest_mtu: Mtu,
 }

@@ -6,21 +6,34 @@ use ibcm_cm_core::{self as core, Acceptance, Proposal, WrongState};
 use ibcm_mad::cm::{IpHeader, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
-use crate::listening::service_id;
-use crate::{CallError, Event, IdKey, IdState, Manager, Terms};
+use crate::{Address, CallError, Event, IdKey, IdState, Manager, Terms};
 
-/// The private data that a request has room for after its IP header.
-pub const CONNECT_PRIVATE_DATA: usize = 56;
+/// The private data of a request between two addresses: for IP a header and then up to 56 bytes,
+/// and for AF_IB up to 92 bytes alone.
+pub fn request_private_data(
+    local: Address,
+    peer: Address,
+    bytes: &[u8],
+) -> Result<[u8; 92], CallError> {
+    match (local, peer) {
+        (Address::Ip(source), Address::Ip(peer)) => {
+            let header = IpHeader { source, destination: peer.ip() }.encode();
+            Ok(private_data(&[&header[..], &private_data::<56>(bytes)?].concat())?)
+        }
+        _ if bytes.first().is_some_and(|&first| first != 0) => Err(CallError::FirstByte),
+        _ => Ok(private_data(bytes)?),
+    }
+}
 
 impl<F> Manager<F> {
     /// Sends a request. If the listener refuses its MTU, smaller ones are tried, with no event.
     pub fn connect(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
-        let bytes = private_data::<CONNECT_PRIVATE_DATA>(&terms.private_data)?;
         let id = self.in_state(key, IdState::RouteResolved)?;
-        let (source, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
-        let header = IpHeader { source, destination: peer.ip() }.encode();
+        let (local, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
+        let private_data = request_private_data(local, peer, &terms.private_data)?;
         id.proposal = Some(Box::new(Proposal {
-            service_id: service_id(peer.port()),
+            service_id: peer.service_id(id.kind.port_space),
+            alternate: id.alternate.take().map(|link| *link),
             qpn: terms.qpn,
             psn: id.options.psn,
             depths: terms.depths(),
@@ -30,19 +43,21 @@ impl<F> Manager<F> {
             srq: terms.srq,
             cm_timeout: id.options.cm_timeout,
             max_cm_retries: id.options.max_cm_retries,
-            private_data: private_data(&[&header[..], &bytes].concat())?,
+            private_data,
         }));
         id.state = IdState::Connecting;
         self.propose(now, key);
         Ok(())
     }
 
-    fn propose(&mut self, now: Instant, key: IdKey) {
+    pub(crate) fn propose(&mut self, now: Instant, key: IdKey) {
         self.release_connection(now, key);
         let Some(id) = self.ids.get_mut(&key) else { return };
         if let (Some(link), Some(proposal)) = (id.link, &id.proposal) {
             let connection = self.endpoint.connect(now, link, proposal);
             id.connection = Some(connection);
+            // Its MTU is now the smallest of all its paths.
+            id.link = self.endpoint.links(connection).map(|(primary, _)| primary);
             self.by_connection.insert(connection, key);
         }
     }
@@ -163,7 +178,7 @@ impl<F> Manager<F> {
     }
 
     /// Makes a call on the connection of an ID that is in one of the states `from`.
-    fn step(
+    pub(crate) fn step(
         &mut self,
         key: IdKey,
         from: &[IdState],
@@ -195,6 +210,15 @@ impl<F> Manager<F> {
         change: core::Event,
     ) -> Option<Event<F>> {
         let id = self.ids.get_mut(&key)?;
+        let about_alternate = match &change {
+            core::Event::AlternateProposed(path) => Some(Event::AlternateProposed(*path)),
+            core::Event::AlternateLoaded => Some(Event::AlternateLoaded),
+            core::Event::AlternateRefused(status) => Some(Event::AlternateRefused(*status)),
+            _ => None,
+        };
+        if about_alternate.is_some() {
+            return about_alternate.filter(|_| id.state == IdState::Connected);
+        }
         let (next, event) = match (id.state, change) {
             (IdState::Connecting, core::Event::Replied(reply)) => {
                 (IdState::Responded, Event::ConnectResponse(Terms::of_reply(&reply)))
@@ -237,7 +261,7 @@ impl<F> Manager<F> {
             _ => return None,
         };
         id.state = next;
-        id.proposal = None;
+        (id.proposal, id.resolution, id.records) = (None, None, None);
         Some(event)
     }
 }

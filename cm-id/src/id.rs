@@ -1,17 +1,41 @@
 //! One ID: its state, its options and what it has learnt.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ibcm_cm_core::{Link, Proposal};
-use ibcm_mad::cm::PrivateDataTooLong;
-use ibcm_mad::{CommId, Mtu, Psn, RnrTimer, Timeout};
+use ibcm_mad::cm::{PortSpace, PrivateDataTooLong};
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
 
-use crate::{Binding, ChannelKey, Event, Resolution};
+use crate::{Address, Binding, ChannelKey, Event, Resolution};
 
 /// Names an ID. No two ever have the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct IdKey(pub(crate) u64);
+
+/// The kind of queue pair that an ID is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpType {
+    /// A reliable connection.
+    Reliable,
+}
+
+/// What is fixed when an ID is made. The default is TCP's port space, with reliable connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdKind {
+    /// Which service IDs its port numbers stand for.
+    pub port_space: PortSpace,
+    /// The kind of its queue pair.
+    pub qp_type: QpType,
+}
+
+impl Default for IdKind {
+    fn default() -> Self {
+        Self { port_space: PortSpace::Tcp, qp_type: QpType::Reliable }
+    }
+}
 
 /// How far an ID has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +79,10 @@ pub enum IdState {
 pub struct IdOptions {
     /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
     pub type_of_service: u8,
+    /// On InfiniBand, the partition to connect in, in place of the address's.
+    pub pkey: Option<Pkey>,
+    /// Whether resolving the route finds every path, to choose among.
+    pub all_paths: bool,
     /// The largest MTU to offer or accept, if smaller than the port's.
     pub mtu: Option<Mtu>,
     /// How long our queue pair awaits an ACK, in place of what the path implies.
@@ -74,6 +102,8 @@ impl Default for IdOptions {
     fn default() -> Self {
         Self {
             type_of_service: 0,
+            pkey: None,
+            all_paths: false,
             mtu: None,
             ack_timeout: None,
             rnr_timer: RnrTimer::default(),
@@ -97,6 +127,12 @@ pub enum CallError {
     /// The ID has been destroyed.
     #[error("the ID has been destroyed")]
     Destroyed,
+    /// Linux takes the first byte of an AF_IB request's private data for a version.
+    #[error("the private data of an AF_IB request must start with a zero byte")]
+    FirstByte,
+    /// A path is not between the ID's device and its peer.
+    #[error("{0}")]
+    WrongPath(&'static str),
     /// The private data does not fit.
     #[error(transparent)]
     PrivateData(#[from] PrivateDataTooLong),
@@ -107,12 +143,16 @@ pub(crate) struct Id<F> {
     pub channel: ChannelKey,
     /// Unread, each with its turn on the channel.
     pub events: VecDeque<(u64, Event<F>)>,
+    pub kind: IdKind,
     pub options: IdOptions,
     pub binding: Option<Binding>,
-    pub local: Option<SocketAddr>,
-    pub peer: Option<SocketAddr>,
+    pub local: Option<Address>,
+    pub peer: Option<Address>,
     pub resolution: Option<Box<Resolution>>,
     pub link: Option<Link>,
+    /// Until the handshake, which takes it over.
+    pub alternate: Option<Box<Link>>,
+    pub records: Option<Arc<[PathRecord]>>,
     pub connection: Option<CommId>,
     /// Kept while connecting, to ask again with a smaller MTU.
     pub proposal: Option<Box<Proposal>>,
@@ -122,17 +162,20 @@ pub(crate) struct Id<F> {
 }
 
 impl<F> Id<F> {
-    pub fn new(channel: ChannelKey) -> Self {
+    pub fn new(channel: ChannelKey, kind: IdKind) -> Self {
         Self {
             state: IdState::Idle,
             channel,
             events: VecDeque::new(),
+            kind,
             options: IdOptions::default(),
             binding: None,
             local: None,
             peer: None,
             resolution: None,
             link: None,
+            alternate: None,
+            records: None,
             connection: None,
             proposal: None,
             backlog: 0,

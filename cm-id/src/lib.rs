@@ -6,6 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+mod address;
+mod alternate;
 mod channels;
 mod event;
 mod facts;
@@ -15,9 +17,10 @@ mod listening;
 mod manager;
 mod resolving;
 
+pub use address::{Address, IbAddress, Service};
 pub use channels::ChannelKey;
 pub use event::{Event, Rejection, Terms};
-pub use facts::{Arrival, Binding, PathQuery, Resolution, covers};
-pub use handshake::CONNECT_PRIVATE_DATA;
-pub use id::{CallError, IdKey, IdOptions, IdState};
+pub use facts::{Arrival, Binding, FoundPaths, PathQuery, Resolution};
+pub use handshake::request_private_data;
+pub use id::{CallError, IdKey, IdKind, IdOptions, IdState, QpType};
 pub use manager::Manager;

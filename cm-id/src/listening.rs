@@ -1,16 +1,27 @@
 //! Listeners: which one gets a request, and how many may wait.
 
 use ibcm_cm_core::{Dropped, Incoming};
-use ibcm_mad::ServiceId;
-use ibcm_mad::cm::{PortSpace, RejectReason, Transport};
+use ibcm_mad::cm::{IpHeader, RejectReason, Transport};
 
 use crate::id::Id;
-use crate::{Arrival, Binding, CallError, Event, IdKey, IdState, Manager, Terms, covers};
+use crate::{
+    Address, Arrival, Binding, CallError, Event, IbAddress, IdKey, IdState, Manager, Terms,
+};
 
 const LARGEST_BACKLOG: usize = 1024;
 
-pub(crate) fn service_id(port: u16) -> ServiceId {
-    ServiceId::of_port(PortSpace::Tcp, port)
+/// Our address and the peer's, if a listener on `bound` takes what has arrived. One on AF_IB takes
+/// IP requests too, but sees only their GIDs.
+fn ends(bound: Address, arrival: &Arrival) -> Option<[Address; 2]> {
+    let path = &arrival.link.path;
+    let ends = match bound {
+        Address::Ip(_) => arrival.ip?.map(Address::Ip),
+        Address::Ib(bound) => [
+            IbAddress { gid: path.source, pkey: path.pkey, ..bound }.into(),
+            IbAddress { pkey: path.pkey, ..IbAddress::new(path.destination, 0) }.into(),
+        ],
+    };
+    bound.covers(&ends[0]).then_some(ends)
 }
 
 impl<F> Manager<F> {
@@ -21,12 +32,12 @@ impl<F> Manager<F> {
         let binding = id.binding.ok_or(id.refusal())?;
         id.state = IdState::Listening;
         id.backlog = if backlog == 0 { LARGEST_BACKLOG } else { backlog.min(LARGEST_BACKLOG) };
-        self.listeners.entry(service_id(binding.address.port())).or_default().push(key);
+        self.listeners.entry(binding.service_id).or_default().push(key);
         Ok(())
     }
 
     pub(crate) fn stop_listening(&mut self, key: IdKey, binding: Binding) {
-        let service = service_id(binding.address.port());
+        let service = binding.service_id;
         let Some(listeners) = self.listeners.get_mut(&service) else { return };
         listeners.retain(|&listener| listener != key);
         if listeners.is_empty() {
@@ -39,7 +50,8 @@ impl<F> Manager<F> {
         incoming: Incoming,
         arrival: Result<Arrival, RejectReason>,
     ) {
-        let (listener_key, arrival) = match self.choose_listener(&incoming, arrival) {
+        let (listener_key, arrival, [local, peer]) = match self.choose_listener(&incoming, arrival)
+        {
             Ok(chosen) => chosen,
             Err(reason) => return self.endpoint.refuse(incoming, reason),
         };
@@ -49,16 +61,16 @@ impl<F> Manager<F> {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
         listener.unread_requests.insert(key);
-        let terms = Terms::of_request(incoming.request());
-        let connection = self.endpoint.admit(incoming, arrival.link);
+        let terms = Terms::of_request(incoming.request(), local.ip().map_or(0, |_| IpHeader::SIZE));
+        let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
         let id = Id {
             state: IdState::Requested,
             options: listener.options,
-            local: Some(arrival.local),
-            peer: Some(arrival.peer),
+            local: Some(local),
+            peer: Some(peer),
             link: Some(arrival.link),
             connection: Some(connection),
-            ..Id::new(listener.channel)
+            ..Id::new(listener.channel, listener.kind)
         };
         self.ids.insert(key, id);
         self.by_connection.insert(connection, key);
@@ -70,7 +82,7 @@ impl<F> Manager<F> {
         &self,
         incoming: &Incoming,
         arrival: Result<Arrival, RejectReason>,
-    ) -> Result<(IdKey, Arrival), RejectReason> {
+    ) -> Result<(IdKey, Arrival, [Address; 2]), RejectReason> {
         let request = incoming.request();
         let mut on_port = (self.listeners.get(&request.service_id).into_iter().flatten())
             .filter_map(|key| Some((*key, self.ids.get(key)?.binding?)))
@@ -78,8 +90,8 @@ impl<F> Manager<F> {
             .peekable();
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
         let arrival = arrival?;
-        let (key, _) = on_port
-            .find(|(_, binding)| covers(binding.address.ip(), arrival.local.ip()))
+        let (key, ends) = on_port
+            .find_map(|(key, binding)| Some((key, ends(binding.address, &arrival)?)))
             .filter(|_| request.transport == Transport::ReliableConnected)
             .ok_or(RejectReason::Consumer)?;
         // Linux takes any MTU, and the connection then dies on its first full packet.
@@ -88,6 +100,6 @@ impl<F> Manager<F> {
         if request.mtu.bytes().is_none() || request.mtu.min(largest) != request.mtu {
             return Err(RejectReason::InvalidMtu);
         }
-        Ok((key, arrival))
+        Ok((key, arrival, ends))
     }
 }

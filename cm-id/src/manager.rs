@@ -1,7 +1,6 @@
 //! The table of IDs, over the table of connections.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::time::Instant;
 
 use ibcm_cm_core::{Choices, Counters, Endpoint, Link, PortId, Transmit, Via};
@@ -10,7 +9,7 @@ use ibcm_mad::{CommId, ServiceId};
 
 use crate::channels::Turns;
 use crate::id::Id;
-use crate::{Arrival, Binding, CallError, ChannelKey, IdKey, IdOptions, IdState};
+use crate::{Address, Arrival, Binding, CallError, ChannelKey, IdKey, IdKind, IdOptions, IdState};
 
 /// All the IDs and event channels of one process. `F` is the host's kind of failure.
 pub struct Manager<F> {
@@ -38,9 +37,9 @@ impl<F> Manager<F> {
     }
 
     /// Makes an ID whose events go to `channel`.
-    pub fn create_id(&mut self, channel: ChannelKey) -> IdKey {
+    pub fn create_id(&mut self, channel: ChannelKey, kind: IdKind) -> IdKey {
         let key = IdKey(self.next_number());
-        self.ids.insert(key, Id::new(channel));
+        self.ids.insert(key, Id::new(channel, kind));
         key
     }
 
@@ -69,18 +68,28 @@ impl<F> Manager<F> {
         Some(self.ids.get(&key)?.state)
     }
 
+    /// What an ID was made as.
+    pub fn kind(&self, key: IdKey) -> Option<IdKind> {
+        Some(self.ids.get(&key)?.kind)
+    }
+
+    /// What the host has set aside for it.
+    pub fn binding(&self, key: IdKey) -> Option<Binding> {
+        self.ids.get(&key)?.binding
+    }
+
     /// An ID's options, to read or change. Each takes effect at the step that uses it.
     pub fn options(&mut self, key: IdKey) -> Result<&mut IdOptions, CallError> {
         Ok(&mut self.id(key)?.options)
     }
 
     /// Our address and port, once bound or resolved.
-    pub fn local_address(&self, key: IdKey) -> Option<SocketAddr> {
+    pub fn local_address(&self, key: IdKey) -> Option<Address> {
         self.ids.get(&key)?.local
     }
 
     /// The peer's address and port.
-    pub fn peer_address(&self, key: IdKey) -> Option<SocketAddr> {
+    pub fn peer_address(&self, key: IdKey) -> Option<Address> {
         self.ids.get(&key)?.peer
     }
 

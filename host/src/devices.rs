@@ -22,6 +22,8 @@ pub enum Devices {
     },
     /// A soft device: `soft:IP`, or `soft` for a free loopback address.
     Soft(Config),
+    /// A node of a simulated InfiniBand subnet: `ibsim:NODE`, at the sockets that `IBSIM_SOCKNAME` names.
+    Ibsim(String),
 }
 
 impl FromStr for Devices {
@@ -38,6 +40,8 @@ impl FromStr for Devices {
             None if text.trim() == "soft" => Ok(Self::Soft(Config::loopback())),
             None => hardware(text.trim(), None),
             Some(("soft", address)) => soft(address).map(Self::Soft).ok_or_else(bad),
+            Some(("ibsim", "")) => Err(bad()),
+            Some(("ibsim", node)) => Ok(Self::Ibsim(node.to_owned())),
             Some((name, port)) => hardware(name, Some(port.parse().map_err(|_| bad())?)),
         }
     }
@@ -64,6 +68,7 @@ mod tests {
         for (text, expected) in [
             ("rxe0", rxe(None)),
             (" rxe0:2\r\n", rxe(Some(2))),
+            ("ibsim:h2", Devices::Ibsim("h2".into())),
             ("soft", Devices::Soft(Config::loopback())),
             ("soft:192.0.2.1", Devices::Soft(soft("192.0.2.1"))),
             ("soft:2001:db8::1", Devices::Soft(soft("2001:db8::1"))),

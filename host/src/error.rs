@@ -1,10 +1,12 @@
 //! Why a host cannot do what was asked, in one line with the remedy.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 
 use ibcm_addr::ResolveError;
+use ibcm_cm_id::Address;
 use ibcm_mad::port::{PortState, UmadError};
+use ibcm_mad::{Gid, Pkey};
 
 /// The result of a call on a host.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -24,7 +26,9 @@ pub enum Error {
     )]
     UnknownDevice(String),
     /// The text cannot name a device.
-    #[error("{0:?} is not a device name; give one like mlx5_0, rxe0:1, soft or soft:192.0.2.1")]
+    #[error(
+        "{0:?} is not a device name; give one like mlx5_0, rxe0:1, soft, soft:192.0.2.1 or ibsim:h2"
+    )]
     BadName(String),
     /// The port's MADs cannot be ours.
     #[error("cannot use {port}: {cause}")]
@@ -42,12 +46,45 @@ pub enum Error {
         /// Its state.
         state: PortState,
     },
+    /// The link is up, but no subnet manager has configured it.
+    #[error("port {0} has no subnet manager; start one, such as opensm, on a host of the subnet")]
+    NoSubnetManager(String),
+    /// The port is no member of a partition.
+    #[error(
+        "port {port} is not in partition {pkey}; add it in the subnet manager's partitions.conf"
+    )]
+    NotInPartition {
+        /// Its name.
+        port: String,
+        /// The partition.
+        pkey: Pkey,
+    },
+    /// No port has the GID.
+    #[error("no port of ours has the GID {0}; `ibcmctl devices` lists them")]
+    NotOurGid(Gid),
+    /// No resolver knows the address.
+    #[error("no GID is known for {0}; list it in a hosts file (--hosts), or use [gid:GID]:PORT")]
+    Unresolved(IpAddr),
+    /// The InfiniBand port has no address of the peer's family.
+    #[error(
+        "this host has no address on InfiniBand from which to reach {0}; give one with --address, or list it in the hosts file"
+    )]
+    NoSourceAddress(IpAddr),
+    /// The ID is bound to the other kind of address.
+    #[error("an IP address and an AF_IB one cannot be the two ends of a connection")]
+    MixedFamilies,
+    /// The subnet administrator did not give what was asked.
+    #[error(transparent)]
+    Subnet(#[from] ibcm_sa_client::SaError),
+    /// The simulated device did not open.
+    #[error(transparent)]
+    Ibsim(#[from] ibcm_softroce::IbsimError),
     /// The link cannot carry RoCE.
     #[error("the MTU of {0} is too small for RoCE; raise it to 352 or more")]
     MtuTooSmall(String),
     /// Another ID has the port number.
     #[error("{0} is in use by another ID; choose another port")]
-    AddressInUse(SocketAddr),
+    AddressInUse(Address),
     /// Every port number that we pick from is taken.
     #[error("no port number is free; close some connections")]
     NoFreePort,

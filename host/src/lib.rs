@@ -7,17 +7,22 @@
 
 mod devices;
 mod error;
+mod infiniband;
 mod local;
 mod outbox;
 mod port;
 mod port_space;
+mod resolvers;
 mod roce;
 mod seam;
+mod settings;
+mod subnet;
 mod wakeup;
 
 pub use devices::Devices;
 pub use error::{Error, Result};
-pub use local::{LocalHost, PortWrapper, Settings};
+pub use local::LocalHost;
 pub use port::PortReport;
-pub use seam::{Host, Input};
+pub use seam::{Host, Input, Paths};
+pub use settings::{PortWrapper, Settings};
 pub use wakeup::Wakeup;

@@ -7,10 +7,12 @@ use std::sync::{Arc, OnceLock};
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_datapath::Device;
 use ibcm_mad::port::{
-    GidEntry, HardwarePort, MadPort, PortState, PortStatus, PortTables, UmadPort,
+    GidEntry, HardwarePort, LinkLayer, MadPort, PortState, PortStatus, PortTables, UmadPort,
 };
-use ibcm_softroce::SoftDevice;
+use ibcm_mad::{Gid, Pkey};
+use ibcm_softroce::{IbsimDevice, SoftDevice};
 
+use crate::subnet::Subnet;
 use crate::{Devices, Error, Result};
 
 /// One port as it is now.
@@ -23,6 +25,10 @@ pub struct PortReport {
     pub status: Option<PortStatus>,
     /// The GIDs in use.
     pub gids: Vec<GidEntry>,
+    /// The IP addresses at which peers can reach it.
+    pub addresses: Vec<IpAddr>,
+    /// The partitions that it is in.
+    pub pkeys: Vec<Pkey>,
     /// Why this process cannot run the CM on it, if it cannot.
     pub obstacle: Option<Error>,
 }
@@ -30,12 +36,14 @@ pub struct PortReport {
 pub(crate) enum Kind {
     Hardware(HardwarePort),
     Soft(Arc<SoftDevice>),
+    Ibsim(IbsimDevice, String),
 }
 
 pub(crate) struct Port {
     pub id: PortId,
     pub name: String,
     pub kind: Kind,
+    pub is_infiniband: bool,
     pub claim: OnceLock<Claim>,
 }
 
@@ -44,6 +52,8 @@ pub(crate) struct Claim {
     pub mads: Arc<dyn MadPort>,
     pub device: Device,
     pub local: LocalPort,
+    /// On InfiniBand.
+    pub subnet: Option<Subnet>,
 }
 
 impl Port {
@@ -51,6 +61,9 @@ impl Port {
     pub fn select(devices: Devices) -> Result<Vec<Self>> {
         let (kinds, if_none): (Vec<Kind>, _) = match devices {
             Devices::Soft(config) => (vec![Kind::Soft(SoftDevice::open(config)?)], Error::NoDevice),
+            Devices::Ibsim(node) => {
+                (vec![Kind::Ibsim(IbsimDevice::open(&node)?, node)], Error::NoDevice)
+            }
             Devices::All => {
                 (HardwarePort::all()?.into_iter().map(Kind::Hardware).collect(), Error::NoDevice)
             }
@@ -73,21 +86,26 @@ impl Port {
         let name = match &kind {
             Kind::Hardware(port) => format!("{}:{}", port.device(), port.number()),
             Kind::Soft(device) => format!("soft:{}", device.address()),
+            Kind::Ibsim(_, node) => format!("ibsim:{node}"),
         };
-        Self { id, name, kind, claim: OnceLock::new() }
+        let mut port = Self { id, name, kind, is_infiniband: false, claim: OnceLock::new() };
+        let status = port.tables().status();
+        port.is_infiniband = status.is_ok_and(|status| status.link_layer == LinkLayer::InfiniBand);
+        port
     }
 
     pub fn tables(&self) -> &dyn PortTables {
         match &self.kind {
             Kind::Hardware(port) => port,
             Kind::Soft(device) => &**device,
+            Kind::Ibsim(device, _) => &*device.port,
         }
     }
 
     /// A soft device's one address. Its packets go wherever the kernel routes them from there.
     pub fn soft_address(&self) -> Option<IpAddr> {
         match &self.kind {
-            Kind::Hardware(_) => None,
+            Kind::Hardware(_) | Kind::Ibsim(..) => None,
             Kind::Soft(device) => Some(device.address()),
         }
     }
@@ -95,14 +113,43 @@ impl Port {
     pub fn active_status(&self) -> Result<PortStatus> {
         match self.tables().status()? {
             status if status.state == PortState::Active => Ok(status),
+            status if status.state == PortState::Init && self.is_infiniband => {
+                Err(Error::NoSubnetManager(self.name.clone()))
+            }
             status => Err(Error::PortDown { port: self.name.clone(), state: status.state }),
         }
+    }
+
+    /// Its entry for a GID, if it has one.
+    pub fn entry(&self, gid: Gid) -> Option<GidEntry> {
+        self.tables().gids().map_while(io::Result::ok).find(|entry| entry.gid == gid)
+    }
+
+    /// The index of its best entry for a partition: a full member's, or else a limited one's.
+    pub fn pkey_index(&self, pkey: Pkey) -> Result<u16> {
+        let table = self.tables().pkeys()?;
+        let entries =
+            (0..).zip(table).filter(|(_, entry)| entry.is_valid() && entry.same_partition(pkey));
+        let best = entries.min_by_key(|(_, entry)| !entry.is_full());
+        best.map(|(index, _)| index)
+            .ok_or_else(|| Error::NotInPartition { port: self.name.clone(), pkey })
+    }
+
+    /// The port for the SA's MADs, where that is not the CM's.
+    pub fn open_sa(&self) -> Result<Option<Arc<dyn MadPort>>> {
+        let Kind::Hardware(port) = &self.kind else { return Ok(None) };
+        let mads = UmadPort::open_sa(port)
+            .map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
+        Ok(Some(Arc::new(mads)))
     }
 
     /// Takes the CM class and opens the device, unless one of `others` has that device open.
     pub fn open(&self, others: &[Self]) -> Result<Claim> {
         let (mads, device, number): (Arc<dyn MadPort>, _, _) = match &self.kind {
             Kind::Soft(device) => (device.clone(), Device::from_backend(device.clone()), 1),
+            Kind::Ibsim(device, _) => {
+                (device.port.clone(), Device::from_backend(device.data.clone()), 1)
+            }
             Kind::Hardware(port) => {
                 let mads = UmadPort::claim_cm(port)
                     .map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
@@ -117,13 +164,19 @@ impl Port {
         let node_guid = self.tables().status()?.node_guid;
         let local =
             LocalPort { id: self.id, number, node_guid, ack_delay: device.limits().ack_delay };
-        Ok(Claim { mads, device, local })
+        Ok(Claim { mads, device, local, subnet: None })
     }
 
-    pub fn report(&self) -> PortReport {
-        let gids = self.tables().gids().map_while(io::Result::ok).collect();
+    /// `addresses` are those that it has besides its GIDs.
+    pub fn report(&self, mut addresses: Vec<IpAddr>) -> PortReport {
+        let gids: Vec<_> = self.tables().gids().map_while(io::Result::ok).collect();
         let obstacle = if self.claim.get().is_some() { None } else { self.open(&[]).err() };
         let obstacle = obstacle.or_else(|| self.active_status().err());
-        PortReport { name: self.name.clone(), status: self.tables().status().ok(), gids, obstacle }
+        addresses
+            .extend(gids.iter().filter(|_| !self.is_infiniband).map(|entry| entry.gid.to_ip()));
+        let mut pkeys = self.tables().pkeys().unwrap_or_default();
+        pkeys.retain(|pkey| pkey.is_valid());
+        let (name, status) = (self.name.clone(), self.tables().status().ok());
+        PortReport { name, status, gids, addresses, pkeys, obstacle }
     }
 }

@@ -1,10 +1,11 @@
 //! Which port numbers are taken, on which addresses.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use ibcm_cm_id::covers;
+use ibcm_cm_id::Address;
+use ibcm_mad::ServiceId;
+use ibcm_mad::cm::PortSpace;
 
 use crate::{Error, Result};
 
@@ -12,8 +13,13 @@ use crate::{Error, Result};
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 pub(crate) struct PortNumbers {
-    taken: HashMap<u16, Vec<SocketAddr>>,
+    taken: HashMap<ServiceId, Vec<Address>>,
     last_picked: u16,
+}
+
+/// An AF_IB listener takes IP requests too, for any address of its port.
+fn overlap(one: &Address, other: &Address) -> bool {
+    one.ip().is_some() != other.ip().is_some() || one.covers(other) || other.covers(one)
 }
 
 impl PortNumbers {
@@ -22,30 +28,27 @@ impl PortNumbers {
     }
 
     /// Takes `address`, with a free port if it has port 0.
-    pub fn take(&mut self, mut address: SocketAddr) -> Result<SocketAddr> {
-        if address.port() == 0 {
+    pub fn take(&mut self, mut address: Address, space: PortSpace) -> Result<Address> {
+        if address.wants_port() {
             let mut in_turn = (self.last_picked + 1..=*EPHEMERAL.end())
                 .chain(*EPHEMERAL.start()..=self.last_picked);
-            self.last_picked =
-                in_turn.find(|port| !self.taken.contains_key(port)).ok_or(Error::NoFreePort)?;
-            address.set_port(self.last_picked);
+            let is_free = |&port: &u16| !self.taken.contains_key(&ServiceId::of_port(space, port));
+            self.last_picked = in_turn.find(is_free).ok_or(Error::NoFreePort)?;
+            address = address.with_port(self.last_picked);
         }
-        let holders = self.taken.entry(address.port()).or_default();
-        if holders
-            .iter()
-            .any(|held| covers(held.ip(), address.ip()) || covers(address.ip(), held.ip()))
-        {
+        let holders = self.taken.entry(address.service_id(space)).or_default();
+        if holders.iter().any(|held| overlap(held, &address)) {
             return Err(Error::AddressInUse(address));
         }
         holders.push(address);
         Ok(address)
     }
 
-    pub fn free(&mut self, address: SocketAddr) {
-        let Some(holders) = self.taken.get_mut(&address.port()) else { return };
+    pub fn free(&mut self, address: Address, service_id: ServiceId) {
+        let Some(holders) = self.taken.get_mut(&service_id) else { return };
         holders.retain(|&held| held != address);
         if holders.is_empty() {
-            self.taken.remove(&address.port());
+            self.taken.remove(&service_id);
         }
     }
 }
@@ -54,10 +57,17 @@ impl PortNumbers {
 mod tests {
     use super::*;
 
+    fn address(text: &str) -> Address {
+        match text.parse::<std::net::SocketAddr>() {
+            Ok(address) => address.into(),
+            Err(_) => ibcm_cm_id::IbAddress::new(text.parse().unwrap(), 7).into(),
+        }
+    }
+
     fn both_fit(first: &str, second: &str) -> bool {
         let mut numbers = PortNumbers::new();
-        numbers.take(first.parse().unwrap()).unwrap();
-        numbers.take(second.parse().unwrap()).is_ok()
+        numbers.take(address(first), PortSpace::Tcp).unwrap();
+        numbers.take(address(second), PortSpace::Tcp).is_ok()
     }
 
     #[test]
@@ -70,6 +80,9 @@ mod tests {
             ("192.0.2.1:7", "0.0.0.0:7", false),
             ("[::]:7", "192.0.2.1:7", false),
             ("[::]:7", "0.0.0.0:7", false),
+            ("fe80::1", "fe80::2", true),
+            ("fe80::1", "::", false),
+            ("fe80::1", "192.0.2.1:7", false),
         ] {
             assert_eq!(
                 (both_fit(first, second), both_fit(second, first)),
@@ -81,10 +94,11 @@ mod tests {
 
     #[test]
     fn running_out_of_ports_fails_one_bind_until_one_is_freed() {
-        let (mut numbers, any) = (PortNumbers::new(), "0.0.0.0:0".parse().unwrap());
-        let all: Vec<_> = EPHEMERAL.map(|_| numbers.take(any).unwrap()).collect();
-        assert!(matches!(numbers.take(any), Err(Error::NoFreePort)));
-        numbers.free(all[100]);
-        assert_eq!(numbers.take(any).unwrap(), all[100]);
+        let (mut numbers, any) = (PortNumbers::new(), address("0.0.0.0:0"));
+        let all: Vec<_> = EPHEMERAL.map(|_| numbers.take(any, PortSpace::Tcp).unwrap()).collect();
+        assert!(matches!(numbers.take(any, PortSpace::Tcp), Err(Error::NoFreePort)));
+        numbers.take(any, PortSpace::InfiniBand).unwrap();
+        numbers.free(all[100], all[100].service_id(PortSpace::Tcp));
+        assert_eq!(numbers.take(any, PortSpace::Tcp).unwrap(), all[100]);
     }
 }

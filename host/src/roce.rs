@@ -7,12 +7,13 @@ use ibcm_addr::{
 };
 use ibcm_cm_core::{Link, LocalPort};
 use ibcm_cm_id::{Arrival, PathQuery};
-use ibcm_mad::cm::{IpHeader, RejectReason, Request};
+use ibcm_mad::cm::{RejectReason, Request};
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};
 
+use crate::infiniband::ip_header;
 use crate::port::Port;
-use crate::{Error, Result};
+use crate::{Error, Paths, Result};
 
 /// What Linux assumes of any Ethernet path: about 268 ms.
 const PACKET_LIFETIME: Timeout = Timeout::from_exponent(16);
@@ -153,10 +154,10 @@ impl Roce {
             .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
             .ok_or(RejectReason::InvalidGid)?;
 
-        let header = IpHeader::parse(&request.private_data).ok().map(|(header, _)| header);
-        let header = header
-            .filter(|header| (header.source.ip(), header.destination) == (theirs, ours))
-            .ok_or(RejectReason::Consumer)?;
+        let header = ip_header(&request.private_data)?;
+        if header.is_some_and(|header| (header.source.ip(), header.destination) != (theirs, ours)) {
+            return Err(RejectReason::Consumer);
+        }
         let (largest_mtu, _) =
             self.link_settings(port, &entry, 0).map_err(|_| RejectReason::NoResources)?;
         let path = Path {
@@ -167,11 +168,22 @@ impl Roce {
         };
         Ok(Arrival {
             link: link(local, path, entry.index),
-            local: scoped(ours, request.service_id.port(), scope),
-            peer: scoped(theirs, header.source.port(), scope),
+            alternate: None,
+            ip: header.map(|header| {
+                [
+                    scoped(ours, request.service_id.port(), scope),
+                    scoped(theirs, header.source.port(), scope),
+                ]
+            }),
             largest_mtu,
         })
     }
+}
+
+/// The link along paths of the user's, from an entry of ours.
+pub(crate) fn link_along(port: LocalPort, paths: &Paths, gid_index: u8) -> Link {
+    let mads = link(port, paths.cm.unwrap_or(paths.forward), gid_index).mads;
+    Link { reverse: paths.reverse, mads, ..link(port, paths.forward, gid_index) }
 }
 
 /// MADs take the path of the data, so that they share its priority.
@@ -190,5 +202,5 @@ fn link(port: LocalPort, path: Path, gid_index: u8) -> Link {
         ..AddressVector::default()
     };
     let mads = MadAddress { vector: data, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
-    Link { port, path, data, pkey_index: 0, mads }
+    Link { port, path, reverse: None, data, pkey_index: 0, mads }
 }

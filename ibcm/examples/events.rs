@@ -11,7 +11,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 fn main() -> Result<()> {
     let stack = Stack::on("soft")?;
     let channel = stack.event_channel();
-    let address = (stack.addresses()[0], 7471).into();
+    let address = (stack.addresses()[0], 7471);
     let (listener, client) = (channel.create_id()?, channel.create_id()?);
     listener.bind(address)?;
     listener.listen(8)?;

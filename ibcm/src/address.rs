@@ -3,118 +3,129 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::str::FromStr;
 
-use crate::{Error, ErrorKind, Result};
+use ibcm_mad::{Pkey, ServiceId};
+
+use crate::{Address, Error, ErrorKind, IbAddress, Result, Service, Stack};
 
 /// Something that names one or more addresses with a port: `"node7:7471"`, `"192.0.2.11:7471"`,
-/// `"[fe80::1%eth0]:7471"`, a [`SocketAddr`], or a pair of host and port.
+/// `"[fe80::1%eth0]:7471"`, `"[gid:fe80::2:c900:0:31]:7471"`, an [`Address`] or a [`SocketAddr`],
+/// or a pair of host and port.
 ///
-/// A host name is looked up by the system's resolver, which keeps to its own timeouts.
+/// A name is looked up in the stack's hosts file, and then by the system's resolver, which keeps
+/// to its own timeouts.
 pub trait ToAddresses {
     /// The addresses, in the order in which to try them.
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>>;
-}
-
-macro_rules! numeric {
-    ($($type:ty),+) => {$(
-        impl ToAddresses for $type {
-            fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-                Ok(vec![(*self).into()])
-            }
-        }
-    )+};
-}
-
-numeric!(SocketAddr, SocketAddrV4, SocketAddrV6, (IpAddr, u16), (Ipv4Addr, u16), (Ipv6Addr, u16));
-
-impl ToAddresses for (String, u16) {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        (self.0.as_str(), self.1).to_addresses()
-    }
-}
-
-impl ToAddresses for (&str, u16) {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        let unknown = |cause| {
-            Error::new(
-                ErrorKind::UnknownHost,
-                format!("cannot find the host {:?}: {cause}", self.0),
-            )
-        };
-        Ok(self.to_socket_addrs().map_err(unknown)?.collect())
-    }
+    fn to_addresses(&self, stack: &Stack) -> Result<Vec<Address>>;
 }
 
 /// A host and port whose spelling has been checked, but which has not been looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Target {
-    host: String,
-    port: u16,
+pub struct Target(Spelling);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Spelling {
+    Host(String, u16),
+    Gid(IbAddress),
 }
 
 impl FromStr for Target {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let malformed = || {
-            Error::new(ErrorKind::InvalidInput, format!("{text:?} is not HOST:PORT or [IPV6]:PORT"))
-        };
-        let (host, port) = text.trim().rsplit_once(':').ok_or_else(malformed)?;
-        let host = match host.strip_prefix('[') {
-            Some(rest) => rest.strip_suffix(']'),
-            None => Some(host).filter(|host| !host.contains(':')),
-        };
-        let host = host.filter(|host| !host.is_empty()).ok_or_else(malformed)?;
-        Ok(Self { host: host.to_owned(), port: port.parse().map_err(|_| malformed())? })
+        let forms = "HOST:PORT, [IPV6]:PORT or [gid:GID]:PORT";
+        let malformed = || Error::new(ErrorKind::InvalidInput, format!("{text:?} is not {forms}"));
+        spelling(text.trim()).map(Self).ok_or_else(malformed)
     }
 }
 
-impl ToAddresses for Target {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        (self.host.as_str(), self.port).to_addresses()
-    }
+fn spelling(text: &str) -> Option<Spelling> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = match host.strip_prefix('[') {
+        Some(rest) => rest.strip_suffix(']')?,
+        None => Some(host).filter(|host| !host.contains(':'))?,
+    };
+    let Some(gid) = host.strip_prefix("gid:") else {
+        return Some(Spelling::Host(
+            Some(host).filter(|host| !host.is_empty())?.to_owned(),
+            port.parse().ok()?,
+        ));
+    };
+    let (gid, pkey) = match gid.split_once('%') {
+        Some((gid, pkey)) => (gid, pkey.parse().ok()?),
+        None => (gid, Pkey::DEFAULT),
+    };
+    let service = match port.strip_prefix("0x") {
+        Some(digits) => Service::Id(ServiceId(u64::from_str_radix(digits, 16).ok()?)),
+        None => Service::Port(port.parse().ok()?),
+    };
+    Some(Spelling::Gid(IbAddress { gid: gid.parse().ok()?, pkey, service }))
 }
 
-impl ToAddresses for str {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        self.parse::<Target>()?.to_addresses()
-    }
+macro_rules! forms {
+    ($($type:ty => |$it:pat_param, $stack:pat_param| $addresses:expr,)+) => {$(
+        impl ToAddresses for $type {
+            fn to_addresses(&self, $stack: &Stack) -> Result<Vec<Address>> {
+                let $it = self;
+                $addresses
+            }
+        }
+    )+};
 }
 
-impl ToAddresses for [SocketAddr] {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        Ok(self.to_vec())
-    }
+fn one(address: impl Into<SocketAddr>) -> Result<Vec<Address>> {
+    Ok(vec![address.into().into()])
 }
 
-impl ToAddresses for String {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        self.as_str().to_addresses()
-    }
+forms! {
+    Address => |&address, _| Ok(vec![address]),
+    [Address] => |all, _| Ok(all.to_vec()),
+    IbAddress => |&address, _| Ok(vec![address.into()]),
+    SocketAddr => |&address, _| one(address),
+    SocketAddrV4 => |&address, _| one(address),
+    SocketAddrV6 => |&address, _| one(address),
+    (IpAddr, u16) => |&parts, _| one(parts),
+    (Ipv4Addr, u16) => |&parts, _| one(parts),
+    (Ipv6Addr, u16) => |&parts, _| one(parts),
+    (&str, u16) => |&(host, port), stack| look_up(stack, host, port),
+    (String, u16) => |(host, port), stack| look_up(stack, host, *port),
+    str => |text, stack| text.parse::<Target>()?.to_addresses(stack),
+    String => |text, stack| text.as_str().to_addresses(stack),
+    Target => |Target(spelling), stack| match spelling {
+        Spelling::Host(host, port) => look_up(stack, host, *port),
+        Spelling::Gid(address) => address.to_addresses(stack),
+    },
 }
 
 impl<T: ToAddresses + ?Sized> ToAddresses for &T {
-    fn to_addresses(&self) -> Result<Vec<SocketAddr>> {
-        (**self).to_addresses()
+    fn to_addresses(&self, stack: &Stack) -> Result<Vec<Address>> {
+        (**self).to_addresses(stack)
     }
 }
 
-/// `::ffff:a.b.c.d` and `a.b.c.d` are one GID, so they must be one address.
-pub(crate) fn canonical(mut address: SocketAddr) -> SocketAddr {
-    address.set_ip(address.ip().to_canonical());
-    address
+/// A name in the hosts file stands for the IP addresses of its GID, and then for the GID itself.
+fn look_up(stack: &Stack, host: &str, port: u16) -> Result<Vec<Address>> {
+    if let Some((gid, addresses)) = stack.runtime().host.look_up(host) {
+        let by_ip = addresses.into_iter().map(|ip| (ip, port).into());
+        return Ok(by_ip.chain([IbAddress::new(gid, port).into()]).collect());
+    }
+    let unknown = |cause| {
+        Error::new(ErrorKind::UnknownHost, format!("cannot find the host {host:?}: {cause}"))
+    };
+    Ok((host, port).to_socket_addrs().map_err(unknown)?.map(Address::from).collect())
 }
 
 /// The first success among a name's addresses, or else the failure that says the most.
 pub(crate) fn try_each<T>(
+    stack: &Stack,
     name: impl ToAddresses,
-    mut attempt: impl FnMut(SocketAddr) -> Result<T>,
+    mut attempt: impl FnMut(Address) -> Result<T>,
 ) -> Result<T> {
     let mut failure = Error::new(ErrorKind::UnknownHost, "the name has no address");
-    for address in name.to_addresses()? {
+    for address in name.to_addresses(stack)? {
         match attempt(address) {
             Ok(success) => return Ok(success),
-            // Such as an IPv6 address on an IPv4 port, which should not hide a real answer.
-            Err(error) if error.is_about_reach() && !failure.is_about_reach() => {}
+            // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
+            Err(_) if !failure.is_about_reach() => {}
             Err(error) => failure = error,
         }
     }
@@ -127,15 +138,19 @@ mod tests {
 
     #[test]
     fn addresses_read_as_people_type_them() {
-        let first = |text: &str| text.to_addresses().unwrap()[0].to_string();
+        let stack = Stack::on("soft").unwrap();
+        let first = |text: &str| text.to_addresses(&stack).unwrap()[0].to_string();
         assert_eq!(first(" 192.0.2.11:7471\n"), "192.0.2.11:7471");
+        assert_eq!(first("[::ffff:192.0.2.11]:7471"), "192.0.2.11:7471");
         assert_eq!(first("[2001:DB8::11]:7471"), "[2001:db8::11]:7471");
         assert_eq!(first("[fe80::1%lo]:7"), "[fe80::1%1]:7");
+        assert_eq!(first("[gid:FE80:0:0:0:2:C900:0:31]:7"), "[gid:fe80::2:c900:0:31]:7");
+        assert_eq!(first("[gid:::%0x8001]:0x1f"), "[gid:::%0x8001]:0x000000000000001f");
     }
 
     #[test]
-    fn a_missing_or_ambiguous_port_is_refused() {
-        for text in [
+    fn a_missing_or_ambiguous_part_is_refused() {
+        let ip = [
             "",
             "192.0.2.1",
             "192.0.2.1:",
@@ -144,8 +159,15 @@ mod tests {
             "2001:db8::1:7",
             "[::1:7",
             "[]:7",
-        ] {
-            assert_eq!(text.to_addresses().unwrap_err().kind(), ErrorKind::InvalidInput, "{text}");
+        ];
+        for text in
+            ip.into_iter().chain(["[gid:]:7", "[gid:h3]:7", "[gid:::1%0]:7", "[gid:::1]:0x"])
+        {
+            assert_eq!(
+                text.parse::<Target>().unwrap_err().kind(),
+                ErrorKind::InvalidInput,
+                "{text}"
+            );
         }
     }
 }

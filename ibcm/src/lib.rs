@@ -26,6 +26,7 @@
 #![forbid(unsafe_code)]
 
 mod address;
+mod builder;
 pub mod cm;
 mod connection;
 mod deadline;
@@ -33,27 +34,34 @@ mod error;
 mod listener;
 mod options;
 mod pending;
+mod resolved;
 mod route;
 mod runtime;
 mod stack;
 mod stream;
 
 pub use address::{Target, ToAddresses};
+pub use builder::Builder;
 pub use connection::{Connection, Messages, Queues};
 pub use error::{Error, ErrorKind, Result};
-pub use ibcm_cm_id::{Rejection, Terms};
+pub use ibcm_addr::PortAddress;
+pub use ibcm_cm_id::{Address, IbAddress, Rejection, Service, Terms};
 pub use ibcm_datapath as datapath;
 pub use ibcm_datapath::{
     Access, Buffer, Completion, Domain, Exposed, Loan, Memory, Pool, QueueSizes, Remote,
 };
-pub use ibcm_host::{Devices, Error as PortError, PortReport};
+pub use ibcm_host::{Devices, Error as PortError, Paths, PortReport};
 pub use ibcm_mad as mad;
 pub use ibcm_mad::Mtu;
+pub use ibcm_mad::cm::PortSpace;
 pub use ibcm_mad::cm::RejectReason;
+pub use ibcm_mad::sa::PathRecord;
+pub use ibcm_mad::{Gid, Path, Pkey};
 pub use ibcm_softroce::Config as SoftConfig;
 pub use listener::{Listener, Request};
 pub use options::Options;
 pub use pending::Pending;
+pub use resolved::Resolved;
 pub use route::Route;
-pub use stack::{Builder, Counters, Stack};
+pub use stack::{Counters, Stack};
 pub use stream::Stream;

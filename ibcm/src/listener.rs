@@ -1,6 +1,5 @@
 //! The server's side: from a port to a connection.
 
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -12,8 +11,8 @@ use crate::cm::{EventChannel, EventKind, Id};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
-    Connection, Domain, Error, ErrorKind, Messages, Options, Pending, QueueSizes, Queues, Result,
-    Stack, Terms, ToAddresses,
+    Address, Connection, Domain, Error, ErrorKind, IbAddress, Messages, Options, Pending,
+    QueueSizes, Queues, Result, Stack, Terms, ToAddresses,
 };
 
 /// Takes requests on an address and port. Dropping it refuses those that are unread, and leaves
@@ -22,7 +21,7 @@ use crate::{
 pub struct Listener {
     _id: Id,
     channel: EventChannel,
-    address: SocketAddr,
+    address: Address,
     options: Options,
 }
 
@@ -35,17 +34,16 @@ pub struct Request {
 
 impl Stack {
     /// Listens with the default options. `0.0.0.0` takes IPv4 on every usable port, `[::]` both
-    /// families, and port 0 picks a free one.
+    /// families, `[gid:::]` AF_IB and IP alike, and port 0 picks a free one.
     pub fn listen(&self, address: impl ToAddresses) -> Result<Listener> {
         self.listen_with(address, &Options::default())
     }
 
     /// Listens, with options for the listener and for each of its connections.
     pub fn listen_with(&self, address: impl ToAddresses, options: &Options) -> Result<Listener> {
-        try_each(address, |address| {
+        try_each(self, address, |address| {
             let channel = self.event_channel();
-            let id = channel.create_id()?;
-            options.configure(&id)?;
+            let id = options.create_id(&channel)?;
             id.bind(address)
                 .and_then(|()| id.listen(options.backlog))
                 .map_err(|error| error.during("listen on", address))?;
@@ -57,18 +55,27 @@ impl Stack {
 
 impl Listener {
     /// The address and port that it listens on.
-    pub fn local_address(&self) -> SocketAddr {
+    pub fn local_address(&self) -> Address {
         self.address
     }
 
     /// Where peers can reach it now: for a wildcard, each address of the stack that it covers.
-    pub fn addresses(&self) -> Vec<SocketAddr> {
-        if !self.address.ip().is_unspecified() {
-            return vec![self.address];
-        }
-        let all = self.channel.stack().addresses().into_iter();
-        let covered = all.filter(|&ip| ibcm_cm_id::covers(self.address.ip(), ip));
-        covered.map(|ip| (ip, self.address.port()).into()).collect()
+    pub fn addresses(&self) -> Vec<Address> {
+        let stack = self.channel.stack();
+        let all: Vec<Address> = match self.address {
+            _ if !self.address.is_wildcard() => vec![self.address],
+            Address::Ip(any) => {
+                stack.addresses().into_iter().map(|ip| (ip, any.port()).into()).collect()
+            }
+            Address::Ib(any) => {
+                let usable = stack.ports().into_iter().filter(|port| port.obstacle.is_none());
+                usable
+                    .flat_map(|port| port.gids)
+                    .map(|entry| IbAddress { gid: entry.gid, ..any }.into())
+                    .collect()
+            }
+        };
+        all.into_iter().filter(|address| self.address.covers(address)).collect()
     }
 
     /// For poll or epoll: it is readable while a request waits, or once the stack has stopped.
@@ -129,16 +136,17 @@ impl Listener {
 
 impl Request {
     /// The client's address and port.
-    pub fn peer_address(&self) -> SocketAddr {
+    pub fn peer_address(&self) -> Address {
         self.handshake.peer
     }
 
     /// The address and port that it asked for.
-    pub fn local_address(&self) -> SocketAddr {
+    pub fn local_address(&self) -> Address {
         self.handshake.local
     }
 
-    /// The client's 56 bytes. No length travels, so they are padded with zeros.
+    /// The client's 56 bytes, or at an AF_IB listener all 92, with any IP header. No length
+    /// travels, so they are padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.terms.private_data
     }

@@ -1,6 +1,5 @@
 //! The settings of a connection.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use ibcm_cm_id::CallError;
@@ -8,8 +7,8 @@ use ibcm_datapath::Limits;
 use ibcm_mad::cm::private_data;
 use ibcm_mad::{Psn, RnrTimer, Timeout};
 
-use crate::cm::{Id, MOST_RETRIES, Parameters, at_most};
-use crate::{Error, ErrorKind, Mtu, Result, Terms};
+use crate::cm::{EventChannel, Id, IdKind, MOST_RETRIES, Parameters, at_most};
+use crate::{Address, Error, ErrorKind, Mtu, Pkey, PortSpace, Result, Terms};
 
 const ACCEPT_PRIVATE_DATA: usize = 196;
 const DEFAULT_READ_DEPTH: u8 = 16;
@@ -21,12 +20,15 @@ const DEFAULT_READ_DEPTH: u8 = 16;
 #[must_use]
 pub struct Options {
     pub(crate) timeout: Duration,
-    pub(crate) source: Option<SocketAddr>,
+    pub(crate) source: Option<Address>,
     pub(crate) backlog: usize,
     pub(crate) private_data: Vec<u8>,
     pub(crate) message_size: usize,
     pub(crate) messages: u32,
     pub(crate) keepalive: Option<Duration>,
+    port_space: PortSpace,
+    pkey: Option<Pkey>,
+    all_paths: bool,
     type_of_service: u8,
     mtu: Option<Mtu>,
     ack_timeout: Option<Duration>,
@@ -49,6 +51,9 @@ impl Default for Options {
             message_size: 4096,
             messages: 8,
             keepalive: None,
+            port_space: PortSpace::Tcp,
+            pkey: None,
+            all_paths: false,
             type_of_service: 0,
             mtu: None,
             ack_timeout: None,
@@ -83,10 +88,11 @@ impl Options {
         /// How long connecting, accepting or closing may take; 15 s by default.
         timeout: Duration,
         /// The local address and port to connect from.
-        source: SocketAddr,
+        source: Address,
         /// How many requests may wait unread; more are dropped and resent. 1,024 by default and at most.
         backlog: usize,
-        /// Bytes for the peer's application: at most 56 when connecting, and 196 when accepting.
+        /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
+        /// a zero), and 196 when accepting.
         private_data: &[u8],
         /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
         /// by default. A longer one ends the connection.
@@ -96,6 +102,12 @@ impl Options {
         /// How long a copying call or a stream waits in silence before it checks that the peer lives,
         /// by an empty RDMA write. By default a stream does so after 5 s, and other calls never.
         keepalive: Duration,
+        /// Which service IDs port numbers stand for; TCP's by default, as nearly everywhere.
+        port_space: PortSpace,
+        /// On InfiniBand, the partition to connect in, in place of the address's.
+        pkey: Pkey,
+        /// Whether [`Route::paths`](crate::Route::paths) has every path, and not just the first.
+        all_paths: bool,
         /// The IP type of service (DSCP × 4) of the data, in both directions. The client decides.
         type_of_service: u8,
         /// The largest MTU to offer or accept, if smaller than the port's.
@@ -113,12 +125,26 @@ impl Options {
         responder_resources: u8,
         /// How many we have outstanding, on the same terms.
         initiator_depth: u8,
-        /// How long either end waits to resend a lost CM message, up to 15 times; 4.3 s by default,
-        /// as on Linux. The client decides, and adds the path's round trip to its own wait.
+        /// How long either end waits to resend a lost CM message, up to 15 times. The client decides.
+        /// By default it is 4.3 s on RoCE, as on Linux, and 1.1 s on InfiniBand.
         resend_interval: Duration,
         /// The PSN from which the peer is to send. Leave it to chance, which makes forging harder,
         /// unless the peer's library can only send from a fixed one.
         psn: Psn,
+    }
+
+    /// A new ID with these options.
+    pub(crate) fn create_id(&self, channel: &EventChannel) -> Result<Id> {
+        let id =
+            channel.create_id_of(IdKind { port_space: self.port_space, ..IdKind::default() })?;
+        self.configure(&id)?;
+        Ok(id)
+    }
+
+    /// A subnet drops MADs when it is busy, and Linux's interval leaves a connect too few tries.
+    pub(crate) fn suit_infiniband(&self, id: &Id) -> Result<()> {
+        let interval = self.resend_interval.unwrap_or(Duration::from_secs(1));
+        id.configure(|options| options.cm_timeout = Timeout::at_least(interval))
     }
 
     pub(crate) fn configure(&self, id: &Id) -> Result<()> {
@@ -135,6 +161,7 @@ impl Options {
         let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
         id.configure(|options| {
             options.type_of_service = self.type_of_service;
+            (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
             options.mtu = self.mtu;
             options.psn = self.psn;
             options.ack_timeout = self.ack_timeout.map(finite);

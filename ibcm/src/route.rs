@@ -1,20 +1,22 @@
 //! The client's side: from a name to a connection.
 
-use std::net::SocketAddr;
+use std::time::Duration;
 
-use ibcm_cm_id::{CONNECT_PRIVATE_DATA, CallError};
+use ibcm_cm_id::request_private_data;
 use ibcm_datapath::QpControl;
-use ibcm_mad::Path;
-use ibcm_mad::cm::private_data;
+use ibcm_mad::{Lid, Path};
 
 use crate::address::try_each;
-use crate::cm::{EventChannel, EventKind};
+use crate::cm::{EventChannel, EventKind, Id, IdState};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
-    Connection, Domain, Error, Messages, Options, Pending, QueueSizes, Queues, Result, Stack,
-    ToAddresses,
+    Address, Connection, Domain, Error, ErrorKind, Messages, Options, PathRecord, Paths, Pending,
+    QueueSizes, Queues, Resolved, Result, Stack, ToAddresses,
 };
+
+/// How long a request goes unanswered before we ask whether its path still holds.
+const DOUBT_AFTER: Duration = Duration::from_secs(5);
 
 /// A peer whose address and path are resolved, so that its device is known. Nothing has been sent.
 #[derive(Debug)]
@@ -22,7 +24,7 @@ pub struct Route {
     pub(crate) handshake: Handshake,
     channel: EventChannel,
     /// What resolving has left of the timeout.
-    patience: std::time::Duration,
+    patience: Duration,
 }
 
 impl Stack {
@@ -41,6 +43,17 @@ impl Stack {
         self.through_each_route(peer, options, Ok)
     }
 
+    /// Finds the ports that a name or address leads to, and asks for no path.
+    pub fn resolve(&self, peer: impl ToAddresses, options: &Options) -> Result<Resolved> {
+        let deadline = Deadline::after(options.timeout);
+        try_each(self, peer, |peer| {
+            let found = resolve_address(&self.event_channel(), peer, options, deadline);
+            found
+                .and_then(|id| id.resolved().ok_or_else(Error::stopped))
+                .map_err(|error| error.during("resolve", peer))
+        })
+    }
+
     pub(crate) fn through_each_route<T>(
         &self,
         peer: impl ToAddresses,
@@ -48,7 +61,7 @@ impl Stack {
         then: impl Fn(Route) -> Result<T>,
     ) -> Result<T> {
         let deadline = Deadline::after(options.timeout);
-        try_each(peer, |peer| {
+        try_each(self, peer, |peer| {
             Route::resolve(self, peer, options, deadline)
                 .and_then(&then)
                 .map_err(|error| error.during("connect to", peer))
@@ -70,23 +83,35 @@ fn outcome(channel: &EventChannel, deadline: Deadline) -> Result<EventKind> {
     }
 }
 
+fn resolve_address(
+    channel: &EventChannel,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+) -> Result<Id> {
+    let id = options.create_id(channel)?;
+    options.source.map(|source| id.bind(source)).transpose()?;
+    id.resolve_address(peer, deadline.left())?;
+    // The host ends each step in time, with a better error than ours would be.
+    outcome(channel, Deadline::NEVER)?;
+    Ok(id)
+}
+
 impl Route {
     fn resolve(
         stack: &Stack,
-        peer: SocketAddr,
+        peer: Address,
         options: &Options,
         deadline: Deadline,
     ) -> Result<Self> {
-        private_data::<CONNECT_PRIVATE_DATA>(&options.private_data).map_err(CallError::from)?;
+        request_private_data(peer, peer, &options.private_data)?;
         let channel = stack.event_channel();
-        let id = channel.create_id()?;
-        options.configure(&id)?;
-        options.source.map(|source| id.bind(source)).transpose()?;
-        // The host ends each step in time, with a better error than ours would be.
-        id.resolve_address(peer, deadline.left())?;
-        outcome(&channel, Deadline::NEVER)?;
+        let id = resolve_address(&channel, peer, options, deadline)?;
         id.resolve_route(deadline.left())?;
         outcome(&channel, Deadline::NEVER)?;
+        if id.path().is_some_and(|path| path.destination_lid != Lid(0)) {
+            options.suit_infiniband(&id)?;
+        }
         Ok(Self {
             handshake: Handshake::new(id, options.clone())?,
             channel,
@@ -95,13 +120,25 @@ impl Route {
     }
 
     /// The peer's address and port.
-    pub fn peer_address(&self) -> SocketAddr {
+    pub fn peer_address(&self) -> Address {
         self.handshake.peer
     }
 
     /// The path to it.
     pub fn path(&self) -> Path {
         self.handshake.path
+    }
+
+    /// What was found: that path, or with [`Options::all_paths`] every one.
+    pub fn paths(&self) -> Vec<PathRecord> {
+        self.handshake.id.paths()
+    }
+
+    /// Takes paths of your own choosing. The alternate travels with the request.
+    pub fn set_paths(&mut self, primary: impl Into<Paths>, alternate: Option<Paths>) -> Result<()> {
+        self.handshake.id.set_paths(primary, alternate)?;
+        self.handshake.path = self.handshake.id.path().ok_or_else(Error::stopped)?;
+        Ok(())
     }
 
     /// The domain for its buffers and queues, which all connections on that device share.
@@ -144,7 +181,20 @@ impl<Q> Pending<Route, Q> {
         let peer = handshake.peer;
         let connect = || {
             handshake.id.connect(&handshake.parameters(None))?;
-            match outcome(&channel, Deadline::after(patience))? {
+            let deadline = Deadline::after(patience);
+            let answer = loop {
+                match outcome(&channel, deadline.or_sooner(Deadline::after(DOUBT_AFTER))) {
+                    Err(error) if error.kind() == ErrorKind::TimedOut => {
+                        if deadline.has_passed() || handshake.id.state() == IdState::Closed {
+                            handshake.id.runtime().doubt(handshake.id.key());
+                            return Err(error);
+                        }
+                        handshake.id.recheck_route(deadline.left());
+                    }
+                    answer => break answer?,
+                }
+            };
+            match answer {
                 EventKind::Established(Some(terms)) => {
                     handshake.into_connection(terms, true, self.queues)
                 }

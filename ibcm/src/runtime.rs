@@ -114,7 +114,7 @@ impl Runtime {
                             state.manager.receive(now, via, &bytes, arrival)
                         }
                         Input::Resolved(id, answer) => state.manager.address_resolved(id, answer),
-                        Input::Path(id, answer) => state.manager.route_resolved(id, answer),
+                        Input::Path(id, answer) => state.manager.route_resolved(now, id, answer),
                     }
                 }
                 if rounds == 0 {
@@ -132,6 +132,7 @@ impl Runtime {
 
     /// Destroys an ID, and flushes its queue pair if it had come to use it.
     pub fn destroy(&self, key: IdKey) {
+        self.follow_migration(key);
         let (queue_pair, life) =
             self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);

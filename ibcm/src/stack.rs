@@ -5,14 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use ibcm_cm_core::{Choices, RandomChoices};
-use ibcm_host::{LocalHost, Settings};
-use ibcm_mad::port::{GidKind, MadPort};
-
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
 use crate::runtime::Runtime;
-use crate::{Devices, Domain, Error, ErrorKind, PortReport, Result};
+use crate::{Builder, Domain, Error, ErrorKind, PortReport, Result};
 
 /// Queue pair transitions are slow on hardware, so one of them must not hold up every disconnect.
 const WORKERS: usize = 2;
@@ -28,15 +24,6 @@ struct Threads {
     running: Vec<JoinHandle<()>>,
 }
 
-/// Opens a [`Stack`] with other settings than the defaults.
-#[derive(Default)]
-#[must_use]
-pub struct Builder {
-    devices: Option<Devices>,
-    settings: Settings,
-    choices: Option<Box<dyn Choices>>,
-}
-
 /// What a stack has done with MADs since it opened.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -47,54 +34,6 @@ pub struct Counters {
     pub unsent: u64,
     /// Connections held now, closing ones included.
     pub connections: usize,
-}
-
-impl Builder {
-    /// Uses these ports, whatever `IBCM_DEVICE` says.
-    pub fn devices(mut self, devices: Devices) -> Self {
-        self.devices = Some(devices);
-        self
-    }
-
-    /// Connects by RoCE v1 where a port has both versions and no gateway is in the way.
-    /// A listener takes either.
-    pub fn prefer_roce_v1(mut self, prefer: bool) -> Self {
-        self.settings.prefer_roce_v1 = prefer;
-        self
-    }
-
-    /// Puts something around each port's MADs, such as a [`FaultyPort`](ibcm_mad::port::FaultyPort)
-    /// or a [`TappedPort`](ibcm_mad::port::TappedPort). It must not call the stack.
-    pub fn wrap_ports(
-        mut self,
-        wrap: impl Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync + 'static,
-    ) -> Self {
-        self.settings.wrappers.push(Box::new(wrap));
-        self
-    }
-
-    /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
-    #[doc(hidden)]
-    pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
-        self.choices = Some(Box::new(choices));
-        self
-    }
-
-    /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
-    pub fn open(mut self) -> Result<Stack> {
-        self.settings.devices = match (self.devices, std::env::var_os("IBCM_DEVICE")) {
-            (Some(devices), _) => devices,
-            (None, Some(name)) if !name.is_empty() => name.to_string_lossy().parse()?,
-            (None, _) => Devices::All,
-        };
-        let choices =
-            self.choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
-        let runtime = Arc::new(Runtime::new(Arc::new(LocalHost::open(self.settings)?), choices));
-        let mut threads = Threads { runtime, running: Vec::new() };
-        threads.spawn("ibcm-receive", Runtime::receive)?;
-        (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
-        Ok(Stack(Arc::new(threads)))
-    }
 }
 
 impl Threads {
@@ -125,13 +64,21 @@ impl Drop for Threads {
 }
 
 impl Stack {
+    pub(crate) fn start(runtime: Runtime) -> Result<Self> {
+        let mut threads = Threads { runtime: Arc::new(runtime), running: Vec::new() };
+        threads.spawn("ibcm-receive", Runtime::receive)?;
+        (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
+        Ok(Self(Arc::new(threads)))
+    }
+
     /// Opens the device that `IBCM_DEVICE` names, or else every usable hardware port.
     /// It never falls back to the soft device.
     pub fn open() -> Result<Self> {
         Self::builder().open()
     }
 
-    /// Opens one device: `mlx5_0`, `rxe0:1`, `soft:192.0.2.1`, or `soft` for a free loopback address.
+    /// Opens one device: `mlx5_0`, `rxe0:1`, `ibsim:h2`, `soft:192.0.2.1`, or `soft` for a free
+    /// loopback address.
     pub fn on(device: &str) -> Result<Self> {
         Self::builder().devices(device.parse()?).open()
     }
@@ -150,9 +97,7 @@ impl Stack {
     /// The IP addresses at which peers can reach this stack now.
     pub fn addresses(&self) -> Vec<IpAddr> {
         let usable = self.ports().into_iter().filter(|port| port.obstacle.is_none());
-        let gids =
-            usable.flat_map(|port| port.gids).filter(|entry| entry.kind != GidKind::InfiniBand);
-        let mut addresses: Vec<IpAddr> = gids.map(|entry| entry.gid.to_ip()).collect();
+        let mut addresses: Vec<IpAddr> = usable.flat_map(|port| port.addresses).collect();
         addresses.sort_by_key(|&ip| (ibcm_addr::is_link_local(ip), ip));
         addresses.dedup();
         addresses
@@ -165,7 +110,7 @@ impl Stack {
             return Err(Error::new(ErrorKind::InvalidInput, "a wildcard names no device"));
         }
         let id = self.event_channel().create_id()?;
-        id.bind((local, 0).into())?;
+        id.bind((local, 0))?;
         id.domain()
     }
 

@@ -29,7 +29,7 @@ fn attach(id: &Id) -> QueuePair<()> {
 /// A listener, and a client whose route to it is resolved.
 fn routed(stack: &Stack, serving: &EventChannel, asking: &EventChannel) -> (Id, Id) {
     let (listener, client) = (serving.create_id().unwrap(), asking.create_id().unwrap());
-    listener.bind((stack.addresses()[0], 0).into()).unwrap();
+    listener.bind((stack.addresses()[0], 0)).unwrap();
     listener.listen(0).unwrap();
     client.resolve_address(listener.local_address().unwrap(), PATIENCE).unwrap();
     assert!(matches!(next(asking), EventKind::AddressResolved));
@@ -87,7 +87,7 @@ fn a_channel_is_readable_exactly_while_an_event_waits() {
     let channel = stack.event_channel();
     let resolving = || {
         let id = channel.create_id().unwrap();
-        id.resolve_address((stack.addresses()[0], 7).into(), PATIENCE).unwrap();
+        id.resolve_address((stack.addresses()[0], 7), PATIENCE).unwrap();
         id
     };
     assert!(!is_readable(&channel));

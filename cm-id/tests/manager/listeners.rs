@@ -38,7 +38,7 @@ fn two_addresses_share_a_port() {
         let ours = client.connect(address);
         client.talks(&mut server);
         let (id, Event::ConnectRequest { listener, .. }) = server.event() else { panic!() };
-        assert_eq!((listener, server.cm.local_address(id)), (expected, address.parse().ok()));
+        assert_eq!((listener, server.cm.local_address(id)), (expected, Some(at(address))));
         assert_eq!(server.cm.peer_address(id), client.cm.local_address(ours));
     }
 }

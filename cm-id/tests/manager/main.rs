@@ -10,13 +10,25 @@ use std::time::Instant;
 
 use ibcm_cm_core::{CountingChoices, Link, LocalPort, PortId, Via};
 use ibcm_cm_id::*;
-use ibcm_mad::cm::{CmMad, IpHeader, Message, RejectReason};
+use ibcm_mad::cm::{CmMad, IpHeader, Message, PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress};
 use ibcm_mad::{AddressVector, Gid, Guid, Lid, Mtu, Path, Pkey, Qpn, Timeout};
 
 const SERVICE: &str = "192.0.2.1:7000";
 
 type Failure = &'static str;
+
+fn at(text: &str) -> Address {
+    text.parse::<SocketAddr>().unwrap().into()
+}
+
+fn binding(address: Address, port: Option<PortId>) -> Binding {
+    Binding { address, service_id: address.service_id(PortSpace::Tcp), port }
+}
+
+fn found(link: Link) -> FoundPaths {
+    FoundPaths { link, records: [link.path.into()].into() }
+}
 
 fn terms(qpn: u32, private_data: &[u8]) -> Terms {
     let mut terms = Terms::default();
@@ -44,6 +56,7 @@ fn link(mtu: Mtu) -> Link {
             rate: 0,
             packet_lifetime: time(16),
         },
+        reverse: None,
         data,
         pkey_index: 0,
         mads: MadAddress { vector: data, qpn: Qpn(1), pkey_index: 0 },
@@ -51,10 +64,18 @@ fn link(mtu: Mtu) -> Link {
 }
 
 fn resolution(peer: IpAddr) -> Resolution {
-    let local = if peer.is_ipv4() { "192.0.2.2:0" } else { "[2001:db8::2]:0" }.parse().unwrap();
+    let local = if peer.is_ipv4() { at("192.0.2.2:0") } else { at("[2001:db8::2]:0") };
     let source = GidEntry { index: 0, gid: Gid::default(), kind: GidKind::RoceV2, interface: None };
     let port = link(Mtu::Bytes4096).port;
-    Resolution { port, local, source, destination: peer.into(), hop_limit: 64 }
+    Resolution {
+        port,
+        local,
+        source,
+        destination: peer.into(),
+        pkey: Pkey::DEFAULT,
+        hop_limit: 64,
+        resolver: "route",
+    }
 }
 
 struct Host {
@@ -79,8 +100,8 @@ impl Host {
     }
 
     fn bound(&mut self, address: &str, port: Option<PortId>) -> IdKey {
-        let id = self.cm.create_id(self.channel);
-        self.cm.bind(id, Binding { address: address.parse().unwrap(), port }).unwrap();
+        let id = self.cm.create_id(self.channel, IdKind::default());
+        self.cm.bind(id, binding(at(address), port)).unwrap();
         id
     }
 
@@ -94,10 +115,10 @@ impl Host {
         let peer: SocketAddr = peer.parse().unwrap();
         let id = self.bound("[::]:5000", None);
         choose(self.cm.options(id).unwrap());
-        self.cm.resolve_address(id, peer).unwrap();
+        self.cm.resolve_address(id, peer.into()).unwrap();
         self.cm.address_resolved(id, Ok(resolution(peer.ip())));
         self.cm.resolve_route(id).unwrap();
-        self.cm.route_resolved(id, Ok(link(self.mtu)));
+        self.cm.route_resolved(self.now, id, Ok(found(link(self.mtu))));
         let events = [self.event(), self.event()];
         assert_eq!(events, [(id, Event::AddressResolved), (id, Event::RouteResolved)]);
         id
@@ -130,7 +151,12 @@ impl Host {
             let (header, _) = IpHeader::parse(&request.private_data).unwrap();
             let link = Link { path: request.path_back(&request.primary), ..link(self.mtu) };
             let local = SocketAddr::new(header.destination, request.service_id.port());
-            let found = Arrival { link, local, peer: header.source, largest_mtu: self.mtu };
+            let found = Arrival {
+                link,
+                alternate: None,
+                ip: Some([local, header.source]),
+                largest_mtu: self.mtu,
+            };
             arrival = self.objection.map_or(Ok(found), Err);
         }
         let via = Via { port: PortId(0), peer: link(self.mtu).mads };

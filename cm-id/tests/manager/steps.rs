@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn a_failed_step_can_be_tried_again() {
-    let (mut host, peer) = (Host::new(), SERVICE.parse().unwrap());
+    let (mut host, peer) = (Host::new(), at(SERVICE));
     let id = host.bound("0.0.0.0:5000", None);
     host.cm.options(id).unwrap().type_of_service = 0x68;
     for answer in [Err("absent"), Ok(resolution("192.0.2.1".parse().unwrap()))] {
@@ -17,12 +17,12 @@ fn a_failed_step_can_be_tried_again() {
         let query = host.cm.resolve_route(id).unwrap();
         assert_eq!((query.service_id.0, query.source_port), (0x0106_0000 + 7000, 5000));
         assert_eq!(query.type_of_service, 0x68);
-        host.cm.route_resolved(id, answer);
+        host.cm.route_resolved(host.now, id, answer.map(found));
     }
     let events =
         r#"AddressFailed("absent"), AddressResolved, RouteFailed("no path"), RouteResolved"#;
     assert_eq!(host.events(), events);
-    assert_eq!(host.cm.local_address(id), "192.0.2.2:5000".parse().ok());
+    assert_eq!(host.cm.local_address(id), Some(at("192.0.2.2:5000")));
 }
 
 #[test]
@@ -30,7 +30,7 @@ fn a_channel_keeps_the_order_of_events_and_has_none_for_a_destroyed_id() {
     let mut host = Host::new();
     let ids = [(); 4].map(|()| host.bound("0.0.0.0:5000", None));
     for id in ids {
-        host.cm.resolve_address(id, SERVICE.parse().unwrap()).unwrap();
+        host.cm.resolve_address(id, at(SERVICE)).unwrap();
     }
     host.cm.destroy_id(host.now, ids[3]);
     for position in [2, 3, 1, 0] {
@@ -75,7 +75,7 @@ fn id_in(state: Option<IdState>) -> (Host, IdKey) {
     use IdState::*;
     let mut host = Host::new();
     let id = match state {
-        None | Some(Idle) => host.cm.create_id(host.channel),
+        None | Some(Idle) => host.cm.create_id(host.channel, IdKind::default()),
         Some(Bound) => host.bound(SERVICE, None),
         Some(Listening) => host.listen(SERVICE, 0),
         Some(RouteResolved) => host.resolved(SERVICE, |_| {}),
@@ -97,11 +97,11 @@ fn id_in(state: Option<IdState>) -> (Host, IdKey) {
 fn a_call_out_of_order_changes_and_sends_nothing() {
     use IdState::*;
     type Call = fn(&mut Host, IdKey) -> Result<(), CallError>;
-    fn address() -> SocketAddr {
-        SERVICE.parse().unwrap()
+    fn address() -> Address {
+        at(SERVICE)
     }
     let calls: [(Call, &[IdState]); 10] = [
-        (|host, id| host.cm.bind(id, Binding { address: address(), port: None }), &[Idle]),
+        (|host, id| host.cm.bind(id, binding(address(), None)), &[Idle]),
         (|host, id| host.cm.listen(id, 0), &[Bound]),
         (|host, id| host.cm.resolve_address(id, address()).map(drop), &[Bound]),
         (|host, id| host.cm.resolve_route(id).map(drop), &[]),

@@ -42,11 +42,11 @@ fn main() -> ExitCode {
 }
 
 fn discover(Arguments { target, device, queue_size }: &Arguments) -> Result<()> {
-    let addresses = match target.parse::<Target>() {
-        Ok(target) => target.to_addresses()?,
-        Err(_) => (target.trim_matches(['[', ']']), nvme::PORT).to_addresses()?,
-    };
     let stack = device.as_deref().map_or_else(Stack::open, Stack::on)?;
+    let addresses = match target.parse::<Target>() {
+        Ok(target) => target.to_addresses(&stack)?,
+        Err(_) => (target.trim_matches(['[', ']']), nvme::PORT).to_addresses(&stack)?,
+    };
     let mut admin = AdminQueue::connect(&stack, &addresses[..], *queue_size)?;
     admin.enable()?;
     let (generation, entries) = admin.read_log()?;

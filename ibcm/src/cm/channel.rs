@@ -12,7 +12,7 @@ use ibcm_host::Wakeup;
 use parking_lot::Condvar;
 
 use super::handshake::complete_connect;
-use super::{Event, EventKind, Id};
+use super::{Event, EventKind, Id, IdKind};
 use crate::deadline::Deadline;
 use crate::runtime::{Runtime, flush};
 use crate::{Error, Result, Stack};
@@ -86,10 +86,15 @@ impl EventChannel {
 
     /// Makes an ID whose events come here.
     pub fn create_id(&self) -> Result<Id> {
+        self.create_id_of(IdKind::default())
+    }
+
+    /// Likewise, in another port space or for another kind of queue pair.
+    pub fn create_id_of(&self, kind: IdKind) -> Result<Id> {
         let key = self
             .stack()
             .runtime()
-            .with(|state, _| (!state.stopped).then(|| state.manager.create_id(self.key())));
+            .with(|state, _| (!state.stopped).then(|| state.manager.create_id(self.key(), kind)));
         Ok(Id::new(self.stack(), key.ok_or_else(Error::stopped)?))
     }
 
@@ -146,7 +151,16 @@ impl EventChannel {
                 attached().inspect(flush);
                 EventKind::Rejected(rejection)
             }
-            cm_id::Event::Unreachable => EventKind::Unreachable,
+            cm_id::Event::Unreachable => {
+                runtime.doubt(id);
+                EventKind::Unreachable
+            }
+            cm_id::Event::AlternateProposed(_)
+            | cm_id::Event::AlternateLoaded
+            | cm_id::Event::AlternateRefused(_) => {
+                let outcome = runtime.follow_alternate(id, &event);
+                outcome.map_or_else(EventKind::AlternateError, |()| EventKind::AlternateLoaded)
+            }
             cm_id::Event::Disconnected => EventKind::Disconnected,
             cm_id::Event::TimeWaitExit => EventKind::TimeWaitExit,
         };

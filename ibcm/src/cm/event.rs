@@ -40,6 +40,12 @@ pub enum EventKind {
     Unreachable,
     /// The connection is over. If the peer asked, call [`Id::disconnect`] to confirm and flush.
     Disconnected,
+    /// Both ends have a new alternate path, whichever proposed it. An attached queue pair has it
+    /// too; give it to one of your own by [`Id::alternate_attributes`].
+    AlternateLoaded,
+    /// The peer refused an alternate path or never answered, or we could not take its own.
+    /// The connection goes on.
+    AlternateError(Error),
     /// No packet of the connection is left in the network.
     TimeWaitExit,
 }

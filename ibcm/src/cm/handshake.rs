@@ -31,7 +31,7 @@ pub struct Parameters {
     pub qpn: Option<Qpn>,
     /// Whether that queue pair uses a shared receive queue.
     pub srq: bool,
-    /// At most 56 bytes in a request, and 196 in an acceptance.
+    /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an acceptance.
     pub private_data: Vec<u8>,
 }
 
@@ -169,6 +169,7 @@ impl Id {
 
 impl Runtime {
     pub(crate) fn disconnect(&self, key: IdKey) -> Result<()> {
+        self.follow_migration(key);
         let connected = self.with(|state, _| {
             use IdState::{Accepting, Closed, Connected};
             let connected =

@@ -1,18 +1,16 @@
 //! An ID, and its steps up to the handshake.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_id::{CallError, Manager};
+use ibcm_cm_id::{CallError, Manager, PathQuery};
 use ibcm_datapath::Domain;
 use ibcm_mad::{Path, Psn};
 
 use super::{EventChannel, IdKey, IdOptions, IdState};
-use crate::address::canonical;
 use crate::runtime::Runtime;
-use crate::{Error, ErrorKind, Result, Stack};
+use crate::{Address, Error, ErrorKind, PathRecord, Paths, Resolved, Result, Stack};
 
 /// One end of a connection, or a listener: what a socket is to TCP.
 ///
@@ -57,10 +55,11 @@ impl Id {
     }
 
     /// Takes a local address, which may be a wildcard, and a port; 0 picks a free one.
-    pub fn bind(&self, address: SocketAddr) -> Result<()> {
-        let host = &self.runtime().host;
+    pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
+        let (host, address) = (&self.runtime().host, address.into());
+        let kind = self.call(|manager, _| manager.kind(self.key)).ok_or(CallError::Destroyed)?;
         let binding = host
-            .bind(canonical(address))
+            .bind(address, kind.port_space)
             .map_err(|cause| Error::from(cause).during("bind to", address))?;
         Ok(self
             .call(|manager, _| manager.bind(self.key, binding))
@@ -70,41 +69,69 @@ impl Id {
     /// Takes requests, once bound. While `backlog` of them are unread, more are dropped, and their
     /// senders try again. 0 means the most, which is 1,024.
     pub fn listen(&self, backlog: usize) -> Result<()> {
-        let bound = self.call(|manager, _| {
-            manager.local_address(self.key).map(|address| (address, manager.port(self.key)))
-        });
-        if let Some((address, port)) = bound {
-            let listening = self.runtime().host.listen(&ibcm_cm_id::Binding { address, port });
-            listening.map_err(|cause| Error::from(cause).during("listen on", address))?;
+        if let Some(binding) = self.call(|manager, _| manager.binding(self.key)) {
+            let listening = self.runtime().host.listen(&binding);
+            listening.map_err(|cause| Error::from(cause).during("listen on", binding.address))?;
         }
         Ok(self.call(|manager, _| manager.listen(self.key, backlog))?)
     }
 
     /// Starts looking for the port that leads to `peer`, binding first if need be.
-    pub fn resolve_address(&self, peer: SocketAddr, timeout: Duration) -> Result<()> {
-        let peer = canonical(peer);
+    pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
+        let peer = peer.into();
         if self.state() == IdState::Idle {
-            let any: IpAddr = if peer.is_ipv4() {
-                Ipv4Addr::UNSPECIFIED.into()
-            } else {
-                Ipv6Addr::UNSPECIFIED.into()
-            };
-            self.bind((any, 0).into())?;
+            self.bind(peer.wildcard())?;
         }
+        let pkey = self.call(|manager, _| manager.options(self.key).map(|options| options.pkey))?;
         let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
-        if let Some(answer) = answer(self.runtime().host.resolve(self.key, bound, peer, timeout)) {
+        if let Some(answer) =
+            answer(self.runtime().host.resolve(self.key, bound, peer, pkey, timeout))
+        {
             self.call(|manager, _| manager.address_resolved(self.key, answer));
         }
         Ok(())
     }
 
+    /// The ports that the address has led to, from then until the connection is made.
+    pub fn resolved(&self) -> Option<Resolved> {
+        let resolution = self.call(|manager, _| manager.resolution(self.key).cloned())?;
+        let device = self.runtime().host.device(resolution.port.id).ok()?;
+        Some(Resolved::new(&device, resolution, self.peer_address()?))
+    }
+
     /// Starts looking for a path, once the address is resolved.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        let query = self.call(|manager, _| manager.resolve_route(self.key))?;
-        if let Some(answer) = answer(self.runtime().host.path(self.key, &query, timeout)) {
-            self.call(|manager, _| manager.route_resolved(self.key, answer));
-        }
+        self.ask_for_paths(&self.call(|manager, _| manager.resolve_route(self.key))?, timeout);
         Ok(())
+    }
+
+    /// For a request that has had no answer: the peer may have another LID by now.
+    pub(crate) fn recheck_route(&self, timeout: Duration) {
+        self.runtime().doubt(self.key);
+        if let Some(query) = self.call(|manager, _| manager.recheck_route(self.key)) {
+            self.ask_for_paths(&query, timeout);
+        }
+    }
+
+    fn ask_for_paths(&self, query: &PathQuery, timeout: Duration) {
+        if let Some(answer) = answer(self.runtime().host.path(self.key, query, timeout)) {
+            self.call(|manager, now| manager.route_resolved(now, self.key, answer));
+        }
+    }
+
+    /// What resolving the route has found, until the connection is made: one path, or with
+    /// [`IdOptions::all_paths`] every one. The ID takes the first.
+    pub fn paths(&self) -> Vec<PathRecord> {
+        self.call(|manager, _| manager.records(self.key))
+            .map_or(Vec::new(), |records| records.to_vec())
+    }
+
+    /// Takes paths of your own, once the address is resolved, in place of resolving the route or of
+    /// what that found. The alternate travels with the request. No event follows.
+    pub fn set_paths(&self, primary: impl Into<Paths>, alternate: Option<Paths>) -> Result<()> {
+        let primary = self.runtime().link(&primary.into())?;
+        let alternate = alternate.map(|paths| self.runtime().link(&paths)).transpose()?;
+        Ok(self.call(|manager, _| manager.set_links(self.key, primary, alternate))?)
     }
 
     /// Moves it to another channel, with its unread events.
@@ -114,12 +141,12 @@ impl Id {
     }
 
     /// Our address and port, once bound.
-    pub fn local_address(&self) -> Option<SocketAddr> {
+    pub fn local_address(&self) -> Option<Address> {
         self.call(|manager, _| manager.local_address(self.key))
     }
 
     /// The peer's address and port.
-    pub fn peer_address(&self) -> Option<SocketAddr> {
+    pub fn peer_address(&self) -> Option<Address> {
         self.call(|manager, _| manager.peer_address(self.key))
     }
 

@@ -9,6 +9,7 @@
 //! | [`Id::attach`], [`Id::connect`] | `Established` | [`Id::accept`] | `Established` |
 //! | [`Id::disconnect`] | `Disconnected` | [`Id::disconnect`] | `Disconnected`, beforehand |
 
+mod alternate;
 mod channel;
 mod event;
 mod handshake;
@@ -22,5 +23,5 @@ pub(crate) use handshake::{MOST_RETRIES, at_most};
 #[doc(hidden)]
 pub use ibcm_cm_core::{Choices, CountingChoices};
 pub use ibcm_cm_core::{Counters, Dropped};
-pub use ibcm_cm_id::{IdKey, IdOptions, IdState};
+pub use ibcm_cm_id::{IdKey, IdKind, IdOptions, IdState, QpType};
 pub use id::Id;

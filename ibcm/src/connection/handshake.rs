@@ -1,6 +1,5 @@
 //! What a route and a request have in common: an ID with a link, on its way to a connection.
 
-use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use ibcm_datapath::{Bell, QpControl};
@@ -9,14 +8,14 @@ use ibcm_mad::Path;
 use super::{Connection, Life};
 use crate::cm::{Id, Parameters};
 use crate::deadline::Deadline;
-use crate::{Domain, Error, Options, Result, Terms};
+use crate::{Address, Domain, Error, Options, Result, Terms};
 
 #[derive(Debug)]
 pub(crate) struct Handshake {
     pub id: Id,
     pub options: Options,
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
+    pub local: Address,
+    pub peer: Address,
     pub path: Path,
     pub domain: Domain,
     attached: OnceLock<(QpControl, Option<Bell>)>,

@@ -33,6 +33,8 @@ pub(crate) struct Stage {
     pub end: Option<End>,
     /// The peer knows of the end, or never will.
     pub closed: bool,
+    /// How our latest proposal of an alternate path has ended.
+    pub alternate: Option<Result<(), Error>>,
 }
 
 pub(crate) struct Life {
@@ -44,7 +46,7 @@ pub(crate) struct Life {
 impl Life {
     pub fn new(confirmed: bool, bell: Option<Bell>) -> Self {
         Self {
-            stage: Mutex::new(Stage { confirmed, end: None, closed: false }),
+            stage: Mutex::new(Stage { confirmed, end: None, closed: false, alternate: None }),
             changed: Condvar::new(),
             bell,
         }
@@ -64,6 +66,10 @@ impl Life {
 
     pub fn confirm(&self) {
         self.change(|stage| stage.confirmed = true);
+    }
+
+    pub fn settle_alternate(&self, outcome: Option<Result<(), Error>>) {
+        self.change(|stage| stage.alternate = outcome);
     }
 
     /// The first cause stands.
@@ -99,6 +105,16 @@ pub(crate) fn keep_house(runtime: &Runtime) {
             }
             Event::Rejected(rejection) => Some(rejection.into()),
             Event::Unreachable => Some(Error::unanswered()),
+            Event::AlternateProposed(_) => {
+                runtime
+                    .follow_alternate(key, &event)
+                    .unwrap_or_else(|error| tracing::info!("{error}"));
+                continue;
+            }
+            Event::AlternateLoaded | Event::AlternateRefused(_) => {
+                life.settle_alternate(Some(runtime.follow_alternate(key, &event)));
+                continue;
+            }
             _ => continue,
         };
         // Before the flush, so that whoever sees that knows why.

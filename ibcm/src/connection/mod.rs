@@ -7,7 +7,6 @@ mod queues;
 mod shared;
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +20,7 @@ pub(crate) use shared::{Protocol, Shared};
 
 use crate::cm::Id;
 use crate::deadline::Deadline;
-use crate::{Domain, Error, Result, Terms};
+use crate::{Address, Domain, Error, Paths, Result, Terms};
 
 /// An open reliable connection. It puts nothing of its own on the wire, so it can speak any protocol.
 ///
@@ -36,8 +35,8 @@ pub struct Connection<Q = Messages> {
     pub(crate) life: Arc<Life>,
     pub(crate) queues: Q,
     queue_pair: QpControl,
-    local: SocketAddr,
-    peer: SocketAddr,
+    local: Address,
+    peer: Address,
     path: Path,
     terms: Terms,
     pub(crate) timeout: Duration,
@@ -47,12 +46,12 @@ pub struct Connection<Q = Messages> {
 
 impl<Q> Connection<Q> {
     /// Our address and port.
-    pub fn local_address(&self) -> SocketAddr {
+    pub fn local_address(&self) -> Address {
         self.local
     }
 
     /// The peer's address and port.
-    pub fn peer_address(&self) -> SocketAddr {
+    pub fn peer_address(&self) -> Address {
         self.peer
     }
 
@@ -68,7 +67,37 @@ impl<Q> Connection<Q> {
 
     /// The path to the peer, with the MTU that both ends use.
     pub fn path(&self) -> Path {
-        self.path
+        self.id.runtime().follow_migration(self.id.key());
+        self.id.path().unwrap_or(self.path)
+    }
+
+    /// The path to fail over to, if there is one.
+    pub fn alternate_path(&self) -> Option<Path> {
+        self.id.runtime().follow_migration(self.id.key());
+        self.id.alternate_path()
+    }
+
+    /// Gives both ends a path to fail over to, within the options' timeout. Whatever the outcome,
+    /// the connection stays open. Linux never answers: give it one by [`Route::set_paths`](crate::Route::set_paths).
+    pub fn load_alternate(&self, paths: impl Into<Paths>) -> Result<()> {
+        self.wait_confirmed()?;
+        self.life.settle_alternate(None);
+        let settled = || {
+            let seen = self.life.wait(Deadline::after(self.timeout), |seen| {
+                seen.alternate.is_some() || seen.end.is_some()
+            });
+            seen.alternate
+                .unwrap_or_else(|| Err(seen.end.map_or_else(Error::late, life::End::error)))
+        };
+        self.id
+            .load_alternate(paths)
+            .and_then(|()| settled())
+            .map_err(|error| error.during("load a path to", self.peer))
+    }
+
+    /// Moves to the alternate path now, as the device would on a fault. The peer's device follows.
+    pub fn migrate(&self) -> Result<()> {
+        self.id.migrate_path().map_err(|error| error.during("migrate the path to", self.peer))
     }
 
     /// The domain whose buffers it takes, and whose exposed memory the peer can reach.

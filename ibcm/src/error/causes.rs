@@ -7,6 +7,7 @@ use ibcm_cm_id::{CallError, IdState, Rejection};
 use ibcm_datapath::{self as datapath, Failure, Refused, Unsubmitted};
 use ibcm_host as host;
 use ibcm_mad::port::UmadError;
+use ibcm_sa_client::SaError;
 use ibcm_softroce::OpenError;
 
 use super::{Error, ErrorKind};
@@ -50,7 +51,9 @@ impl From<Failure> for Error {
 impl From<CallError> for Error {
     fn from(error: CallError) -> Self {
         match error {
-            CallError::PrivateData(_) => Self::new(ErrorKind::InvalidInput, error),
+            CallError::PrivateData(_) | CallError::FirstByte | CallError::WrongPath(_) => {
+                Self::new(ErrorKind::InvalidInput, error)
+            }
             CallError::Abandoned => Self::new(ErrorKind::Closed, error),
             CallError::WrongState(IdState::Closed) => {
                 Self::new(ErrorKind::Closed, "the connection has ended, or the peer gave up on it")
@@ -117,6 +120,16 @@ impl From<host::Error> for Error {
             | E::UnknownDevice(_)
             | E::Claim { .. }
             | E::Soft(OpenError::NotLocal(_)) => ErrorKind::NoDevice,
+            E::Ibsim(_) => ErrorKind::NoDevice,
+            E::NoSubnetManager(_) | E::Subnet(SaError::NoSm | SaError::TimedOut) => {
+                ErrorKind::NoSubnetManager
+            }
+            E::Subnet(SaError::NoResources) => ErrorKind::SubnetBusy,
+            E::Subnet(SaError::UnknownGid(_)) | E::Unresolved(_) => ErrorKind::UnknownHost,
+            E::NotInPartition { .. } => ErrorKind::NotInPartition,
+            E::Subnet(SaError::NoPath { .. }) => ErrorKind::NoRoute,
+            E::Subnet(_) => ErrorKind::Other,
+            E::NotOurGid(_) | E::NoSourceAddress(_) => ErrorKind::NoGid,
             E::PortDown { .. } => ErrorKind::PortDown,
             E::AddressInUse(_) => ErrorKind::AddressInUse,
             E::NoFreePort | E::Soft(OpenError::NoDescriptors) => ErrorKind::OutOfResources,

@@ -40,7 +40,13 @@ kinds! {
     DeviceBusy = "device_busy", BUSY;
     /// The port's link is not up.
     PortDown = "port_down", NETDOWN;
-    /// A name has no address.
+    /// The subnet has no manager, or its administrator does not answer.
+    NoSubnetManager = "no_subnet_manager", TIMEDOUT;
+    /// The subnet administrator is out of resources.
+    SubnetBusy = "subnet_busy", AGAIN;
+    /// Our port is no member of the partition.
+    NotInPartition = "not_in_partition", NODEV;
+    /// A name has no address, an address no GID, or a GID no port.
     UnknownHost = "unknown_host", HOSTUNREACH;
     /// There is no route or path to the peer.
     NoRoute = "no_route", NETUNREACH;

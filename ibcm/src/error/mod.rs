@@ -3,10 +3,9 @@
 mod causes;
 mod kind;
 
-use std::net::SocketAddr;
 use std::{fmt, io};
 
-use ibcm_cm_id::Rejection;
+use ibcm_cm_id::{Address, Rejection};
 use ibcm_datapath::Failure;
 pub use kind::ErrorKind;
 use rustix::io::Errno;
@@ -22,7 +21,7 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     cause: String,
-    step: Option<(&'static str, SocketAddr)>,
+    step: Option<(&'static str, Address)>,
     rejection: Option<Rejection>,
     failure: Option<Failure>,
 }
@@ -52,8 +51,15 @@ impl Error {
     }
 
     /// Names the step, such as `connect to`, and the address that it was about.
-    pub(crate) fn during(mut self, step: &'static str, address: SocketAddr) -> Self {
+    pub(crate) fn during(mut self, step: &'static str, address: Address) -> Self {
         self.0.step = Some((step, address));
+        self
+    }
+
+    /// The same error, printed as that of another step, such as `find a path to`.
+    #[must_use]
+    pub fn with_step(mut self, step: &'static str) -> Self {
+        self.0.step = self.0.step.map(|(_, address)| (step, address));
         self
     }
 
@@ -72,7 +78,7 @@ impl Error {
     }
 
     /// The peer's address or, if binding or listening failed, ours.
-    pub fn address(&self) -> Option<SocketAddr> {
+    pub fn address(&self) -> Option<Address> {
         Some(self.0.step?.1)
     }
 

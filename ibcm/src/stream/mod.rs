@@ -2,22 +2,22 @@
 
 mod flow;
 
-use std::net::SocketAddr;
 use std::time::Duration;
 use std::{fmt, io};
 
 use flow::{Flow, foreign};
 use ibcm_datapath::QueuePair;
+use ibcm_mad::cm::IpHeader;
 use parking_lot::Mutex;
 
 use crate::connection::Shared;
 use crate::deadline::Deadline;
 use crate::{
-    Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Route, Stack,
-    ToAddresses,
+    Address, Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Route,
+    Stack, ToAddresses,
 };
 
-/// Both ends put this in their private data.
+/// Both ends put this in their private data. By AF_IB, zeros stand for the IP header before it.
 const HELLO: &[u8] = b"ibcm stream 1\n";
 /// A side that is out of credits sends nothing, and so would never learn of the peer's death.
 const KEEPALIVE: Duration = Duration::from_secs(5);
@@ -42,7 +42,10 @@ impl Stack {
     pub fn connect_stream(&self, peer: impl ToAddresses, options: &Options) -> Result<Stream> {
         self.through_each_route(peer, options, |route: Route| {
             let flow = Flow::open(&route.handshake)?;
-            let connection = Pending::new(route, flow).private_data(HELLO).connect()?;
+            let header =
+                if route.peer_address().ip().is_some() { &[][..] } else { &[0; IpHeader::SIZE] };
+            let hello = [header, HELLO].concat();
+            let connection = Pending::new(route, flow).private_data(&hello).connect()?;
             if !connection.private_data().starts_with(HELLO) {
                 return Err(foreign("the server speaks another protocol"));
             }
@@ -66,7 +69,8 @@ impl Listener {
 impl Request {
     /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`].
     pub fn accept_stream(self) -> Result<Stream> {
-        if !self.private_data().starts_with(HELLO) {
+        let header = self.local_address().ip().map_or(IpHeader::SIZE, |_| 0);
+        if !self.private_data()[header..].starts_with(HELLO) {
             let error = self.failed(foreign("the client speaks another protocol"));
             self.reject(HELLO)?;
             return Err(error);
@@ -83,12 +87,12 @@ impl Stream {
     }
 
     /// Our address and port.
-    pub fn local_address(&self) -> SocketAddr {
+    pub fn local_address(&self) -> Address {
         self.connection.local_address()
     }
 
     /// The peer's address and port.
-    pub fn peer_address(&self) -> SocketAddr {
+    pub fn peer_address(&self) -> Address {
         self.connection.peer_address()
     }
 

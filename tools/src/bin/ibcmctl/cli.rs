@@ -1,10 +1,12 @@
 //! The command line.
 
+use std::path::PathBuf;
+
 use clap::{ArgAction, Args, Parser, Subcommand};
-use ibcm::{Devices, Target};
+use ibcm::{Devices, PortAddress, Target};
 
 use crate::tuning::Tuning;
-use crate::{ping, probe};
+use crate::{lookup, ping, probe};
 
 /// Test, inspect and use RDMA connections, with no CM in the kernel.
 ///
@@ -22,10 +24,17 @@ pub struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Global options", next_display_order = 100)]
 pub struct Global {
-    /// The device: mlx5_0, rxe0:1, soft:IP, or soft for a free loopback address
+    /// The device: mlx5_0, rxe0:1, ibsim:NODE, soft:IP, or soft for a free loopback address
     /// [default: $IBCM_DEVICE, or else every usable hardware port]
     #[arg(long, short, global = true, value_name = "NAME")]
     pub device: Option<Devices>,
+    /// A file of lines `NAME-OR-IP GID`, for InfiniBand [default: $IBCM_HOSTS]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub hosts: Option<PathBuf>,
+    /// An address for an InfiniBand port with no IPoIB interface; repeat it for more
+    /// [default: $IBCM_ADDRESS]
+    #[arg(long = "address", global = true, value_name = "IP/PREFIX", value_delimiter = ',')]
+    pub addresses: Vec<PortAddress>,
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
     #[arg(long, global = true)]
     pub roce_v1: bool,
@@ -43,13 +52,23 @@ pub enum Command {
     Demo,
     /// List ports and GIDs, and whether the CM can be ours on each
     Devices,
+    /// Show the device, GID and P_Key that a host leads to, and what said so
+    Resolve(lookup::Arguments),
+    /// Show the path to a host, as the subnet administrator gives it
+    Path {
+        #[command(flatten)]
+        lookup: lookup::Arguments,
+        /// Show every path, and not just the first
+        #[arg(long)]
+        all: bool,
+    },
     /// Exchange and verify data with rping or another ibcmctl
     Ping(ping::Arguments),
     /// Do only the handshake, with any service, and say how it was answered
     Probe(probe::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output
     Listen {
-        /// Where to listen; 0.0.0.0 or [::] for every address
+        /// Where to listen; 0.0.0.0 or [::] for every address, [gid:::] for every GID too
         #[arg(value_name = "ADDR:PORT")]
         address: Target,
         #[command(flatten)]

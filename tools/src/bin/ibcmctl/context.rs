@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use ibcm::{Builder, Listener, Options, Stack, Target};
@@ -26,6 +25,8 @@ impl Context {
     /// Opens the device that the user named.
     pub fn open(&self) -> Result<Stack> {
         let builder = Stack::builder().prefer_roce_v1(self.global.roce_v1);
+        let builder = self.global.hosts.iter().fold(builder, Builder::hosts);
+        let builder = self.global.addresses.iter().copied().fold(builder, Builder::address);
         self.open_with(self.global.device.iter().cloned().fold(builder, Builder::devices))
     }
 
@@ -46,7 +47,10 @@ impl Context {
         if let Some(obstacle) = obstacles.into_iter().flatten().next() {
             return Err(ibcm::Error::from(obstacle).into());
         }
-        let places: Vec<_> = listener.addresses().iter().map(SocketAddr::to_string).collect();
+        let mut places: Vec<_> = listener.addresses().iter().map(ToString::to_string).collect();
+        if places.is_empty() {
+            places.push(listener.local_address().to_string());
+        }
         self.remark(format!("listening on {}", places.join(", ")), json!({ "listening": places }));
         Ok(listener)
     }

@@ -30,6 +30,10 @@ fn describe(port: &PortReport) -> String {
         let line = format!("  GID {:<3}{:<27} {}  {interface}", entry.index, entry.gid, entry.kind);
         line.trim_end().to_owned()
     }));
+    if port.status.is_some_and(|status| status.link_layer == LinkLayer::InfiniBand) {
+        lines.push(format!("  P_Keys {}", strings(&port.pkeys).join(" ")));
+        lines.extend(port.addresses.iter().map(|ip| format!("  IP     {ip}")));
+    }
     lines.join("\n")
 }
 
@@ -50,8 +54,15 @@ fn to_json(port: &PortReport) -> Value {
         "mtu": port.status.and_then(|status| status.mtu.bytes()),
         "node_guid": port.status.map(|status| status.node_guid.to_string()),
         "lid": port.status.map(|status| status.lid.0),
+        "sm_lid": port.status.map(|status| status.sm_lid.0),
+        "pkeys": strings(&port.pkeys),
+        "addresses": strings(&port.addresses),
         "cm_available": port.obstacle.is_none(),
         "obstacle": port.obstacle.as_ref().map(ToString::to_string),
         "gids": port.gids.iter().map(gid).collect::<Vec<_>>(),
     })
+}
+
+fn strings(all: &[impl ToString]) -> Vec<String> {
+    all.iter().map(ToString::to_string).collect()
 }

@@ -7,6 +7,7 @@ mod context;
 mod demo;
 mod devices;
 mod failure;
+mod lookup;
 mod ping;
 mod pipe;
 mod probe;
@@ -76,6 +77,8 @@ fn run(context: &Context, command: Command) -> Result<()> {
     match command {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
+        Command::Resolve(arguments) => lookup::resolve(context, &arguments),
+        Command::Path { lookup, all } => lookup::path(context, &lookup, all),
         Command::Ping(arguments) => ping::run(context, &arguments),
         Command::Probe(arguments) => probe::run(context, &arguments),
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),

@@ -1,10 +1,10 @@
 //! The flags that set a connection's options.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use ibcm::{Mtu, Options};
+use ibcm::{Address, IbAddress, Mtu, Options, Pkey};
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection options")]
@@ -12,9 +12,12 @@ pub struct Tuning {
     /// How long to wait for the peer
     #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
     pub timeout: Duration,
-    /// The local address to connect from
-    #[arg(long, value_name = "IP")]
-    source: Option<IpAddr>,
+    /// The local address to connect from: an IP address, or gid:GID
+    #[arg(long, value_name = "ADDR", value_parser = source)]
+    source: Option<Address>,
+    /// On InfiniBand, the partition to connect in, in hex
+    #[arg(long, value_name = "P_KEY")]
+    pkey: Option<Pkey>,
     /// The IP type of service (DSCP × 4) of the data, in both directions
     #[arg(long, value_name = "BYTE")]
     tos: Option<u8>,
@@ -36,7 +39,7 @@ pub struct Tuning {
     /// How many RDMA reads we have outstanding
     #[arg(long, value_name = "COUNT")]
     initiator_depth: Option<u8>,
-    /// How long to wait before resending a lost CM message [default: 4.3]
+    /// How long to wait before resending a lost CM message [default: 4.3; 1 on InfiniBand]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     resend_interval: Option<Duration>,
 }
@@ -53,7 +56,8 @@ impl Tuning {
             )+};
         }
         set! {
-            self.source.map(|ip| SocketAddr::new(ip, 0)) => source,
+            self.source => source,
+            self.pkey => pkey,
             self.tos => type_of_service,
             self.mtu => mtu,
             self.ack_timeout => ack_timeout,
@@ -70,6 +74,14 @@ impl Tuning {
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("give a number of seconds, such as 2 or 0.5")
+}
+
+pub fn source(text: &str) -> Result<Address, &'static str> {
+    let address = match text.strip_prefix("gid:") {
+        Some(gid) => gid.parse().map(|gid| IbAddress::new(gid, 0).into()),
+        None => text.parse().map(|ip: IpAddr| (ip, 0).into()),
+    };
+    address.map_err(|_| "give an IP address, or gid:GID")
 }
 
 fn mtu(text: &str) -> Result<Mtu, &'static str> {

@@ -22,7 +22,7 @@ pub fn run(context: &Context) -> Result<()> {
     let [client, server] = open_pair(context, &ladder)?;
     let (near, far) = connect(&client, &server)?;
     move_data(&near, &far, &ladder)?;
-    let [from, to] = [&near, &far].map(|end| end.local_address().ip().to_string());
+    let [from, to] = [&near, &far].map(|end| end.path().source.to_ip().to_string());
     near.close()?;
 
     let text = format!(

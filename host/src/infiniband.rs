@@ -1,0 +1,96 @@
+//! Links on InfiniBand, where the subnet administrator gives the paths.
+
+use std::net::SocketAddr;
+
+use ibcm_cm_core::{Link, LocalPort};
+use ibcm_cm_id::{Arrival, PathQuery};
+use ibcm_mad::cm::{IpHeader, IpHeaderError, RejectReason, Request};
+use ibcm_mad::port::MadAddress;
+use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Qpn};
+use ibcm_sa_client::{self as sa, Class};
+
+use crate::port::Port;
+use crate::{Error, Paths, Result};
+
+/// As Linux asks: an IPv4 type of service is a QoS class, and any other a traffic class.
+pub(crate) fn sa_query(query: &PathQuery) -> sa::PathQuery {
+    let ends = &query.resolution;
+    let is_ipv4 = ends.local.ip().is_some_and(|ip| ip.is_ipv4());
+    let service = query.type_of_service;
+    sa::PathQuery {
+        source: ends.source.gid,
+        destination: ends.destination,
+        pkey: ends.pkey,
+        service_id: query.service_id,
+        class: if is_ipv4 { Class::Qos(service.into()) } else { Class::Traffic(service) },
+        all: query.all,
+    }
+}
+
+/// A global route header only where the path leaves the subnet.
+fn vector(port: &Port, path: &Path, has_header: bool) -> Result<AddressVector> {
+    let entry = port.entry(path.source).ok_or(Error::NotOurGid(path.source))?;
+    let global = has_header.then_some(GlobalRoute {
+        gid: path.destination,
+        gid_index: entry.index,
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        flow_label: path.flow_label,
+    });
+    let path_bits = path.source_lid.0 & ((1 << (port.tables().status()?.lid_mask_bits & 7)) - 1);
+    Ok(AddressVector {
+        lid: path.destination_lid,
+        service_level: path.service_level,
+        path_bits: path_bits as u8,
+        rate: path.rate,
+        global,
+    })
+}
+
+pub(crate) fn link(port: &Port, local: LocalPort, paths: &Paths) -> Result<Link> {
+    let along = |path: &Path| {
+        Ok::<_, Error>((vector(port, path, path.hop_limit > 0)?, port.pkey_index(path.pkey)?))
+    };
+    let (data, pkey_index) = along(&paths.forward)?;
+    let (vector, cm_pkey_index) = paths.cm.as_ref().map_or(Ok((data, pkey_index)), along)?;
+    let mads = MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index: cm_pkey_index };
+    Ok(Link { port: local, path: paths.forward, reverse: paths.reverse, data, pkey_index, mads })
+}
+
+/// The way back to a request's sender. MADs return as it came, and data goes where it says.
+pub(crate) fn arrival(
+    port: &Port,
+    local: LocalPort,
+    from: &MadAddress,
+    request: &Request,
+) -> Result<Arrival, RejectReason> {
+    let mut path = request.path_back(&request.primary);
+    let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;
+    let status = port.tables().status().map_err(|_| RejectReason::NoResources)?;
+    if is_unset(path.destination_lid) {
+        (path.destination_lid, path.service_level) = (from.vector.lid, from.vector.service_level);
+    }
+    if is_unset(path.source_lid) {
+        path.source_lid = Lid(status.lid.0 | u16::from(from.vector.path_bits));
+    }
+    let pkey_index = port.pkey_index(path.pkey).map_err(|_| RejectReason::InvalidGid)?;
+    let data =
+        vector(port, &path, from.vector.global.is_some()).map_err(|_| RejectReason::InvalidGid)?;
+    let asked = |header: IpHeader| SocketAddr::new(header.destination, request.service_id.port());
+    Ok(Arrival {
+        link: Link { port: local, path, reverse: None, data, pkey_index, mads: *from },
+        alternate: None,
+        ip: ip_header(&request.private_data)?.map(|header| [asked(header), header.source]),
+        // Sysfs does not give the MTU, but the path is the subnet administrator's, who knows it.
+        largest_mtu: Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096),
+    })
+}
+
+/// `None` for an AF_IB request.
+pub(crate) fn ip_header(private_data: &[u8]) -> Result<Option<IpHeader>, RejectReason> {
+    match IpHeader::parse(private_data) {
+        Ok((header, _)) => Ok(Some(header)),
+        Err(IpHeaderError::Absent) => Ok(None),
+        Err(_) => Err(RejectReason::Consumer),
+    }
+}

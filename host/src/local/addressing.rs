@@ -1,0 +1,188 @@
+//! Which port an address leads to, and the paths from there, on either kind of link.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use ibcm_addr::{NextHop, ResolveError, Route, scope_of, scoped};
+use ibcm_cm_core::Link;
+use ibcm_cm_id::{Address, FoundPaths, IbAddress, IdKey, PathQuery, Resolution};
+use ibcm_mad::port::UmadError;
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{Gid, Pkey};
+
+use super::LocalHost;
+use crate::port::{Kind, Port};
+use crate::resolvers::{Far, Near};
+use crate::{Error, Host, Paths, Result, infiniband, roce};
+
+/// No query waits longer for the subnet administrator, whatever its caller's patience.
+const LONGEST_QUERY: Duration = Duration::from_secs(3600);
+
+/// An address that is resolved but for its next hop.
+pub(super) struct Unconfirmed {
+    pub id: IdKey,
+    resolution: Resolution,
+    next_hop: Option<NextHop>,
+}
+
+/// On RoCE a GID is an IP address.
+fn as_ip(address: Address) -> SocketAddr {
+    match address {
+        Address::Ip(address) => address,
+        Address::Ib(address) => SocketAddr::new(address.gid.to_ip(), 0),
+    }
+}
+
+impl LocalHost {
+    pub(super) fn owner(&self, address: Address) -> Result<&Port> {
+        if let Some(near) = self.resolvers.owner(&self.ports, &self.roce.routes, address) {
+            return Ok(near.port);
+        }
+        match (self.roce.owner(&self.ports, as_ip(address)), address) {
+            (Ok(source), _) => Ok(source.port),
+            (Err(_), Address::Ib(ours)) => Err(Error::NotOurGid(ours.gid)),
+            (Err(error), _) => Err(self.explain(error)),
+        }
+    }
+
+    pub(super) fn find_ends(
+        &self,
+        id: IdKey,
+        bound: Address,
+        peer: Address,
+        pkey: Option<Pkey>,
+        patience: Duration,
+    ) -> Result<Poll<Resolution>> {
+        if bound.ip().is_some() != peer.ip().is_some() {
+            return Err(Error::MixedFamilies);
+        }
+        let (resolution, route) =
+            match self.resolvers.resolve(&self.ports, &self.roce.routes, bound, peer)? {
+                Some((near, far)) => self.on_infiniband(near, far, pkey)?,
+                None => self.on_ethernet(bound, peer)?,
+            };
+        let Some(route) = route else { return Ok(Poll::Ready(resolution)) };
+        let waiter = Unconfirmed { id, resolution, next_hop: route.next_hop };
+        let known = self.neighbours.lock().watch(&self.roce.routes, &route, patience, waiter)?;
+        match known {
+            Some(known) => self.confirm(known, true).map(Poll::Ready),
+            None => {
+                // The receiving thread has a new deadline to keep.
+                self.wake();
+                Ok(Poll::Pending)
+            }
+        }
+    }
+
+    fn on_infiniband(
+        &self,
+        near: Near<'_>,
+        far: Far,
+        pkey: Option<Pkey>,
+    ) -> Result<(Resolution, Option<Route>)> {
+        let port = self.claim(near.port)?.local;
+        near.port.active_status()?;
+        let pkey = pkey.unwrap_or(near.pkey).as_full();
+        near.port.pkey_index(pkey)?;
+        let (destination, resolver, route) = match far {
+            Far::Known(gid, resolver) => (gid, resolver, None),
+            Far::Neighbour(route) => (Gid::default(), "ipoib", Some(route)),
+        };
+        let (local, source) = (near.address, near.entry);
+        Ok((Resolution { port, local, source, destination, pkey, hop_limit: 0, resolver }, route))
+    }
+
+    fn on_ethernet(&self, bound: Address, peer: Address) -> Result<(Resolution, Option<Route>)> {
+        let (source, route) = self
+            .roce
+            .depart(&self.ports, as_ip(bound), as_ip(peer))
+            .map_err(|error| self.explain(error))?;
+        let port = self.claim(source.port)?.local;
+        source.port.active_status()?;
+        let scope = route.next_hop.map(|hop| hop.interface).or(scope_of(as_ip(peer)));
+        let local = match peer {
+            Address::Ip(_) => scoped(route.source, 0, scope.unwrap_or(0)).into(),
+            Address::Ib(_) => IbAddress::new(source.entry.gid, 0).into(),
+        };
+        let resolution = Resolution {
+            port,
+            local,
+            source: source.entry,
+            destination: as_ip(peer).ip().into(),
+            pkey: Pkey::DEFAULT,
+            hop_limit: route.hop_limit,
+            resolver: "route",
+        };
+        Ok((resolution, Some(route)))
+    }
+
+    /// On IPoIB, the next hop's link address holds the GID.
+    pub(super) fn confirm(&self, waiter: Unconfirmed, answered: bool) -> Result<Resolution> {
+        let Unconfirmed { mut resolution, next_hop, .. } = waiter;
+        let Some(hop) = next_hop else { return Ok(resolution) };
+        let absent = || Error::from(ResolveError::Absent(hop.address));
+        answered.then_some(()).ok_or_else(absent)?;
+        if self.port(resolution.port.id).is_infiniband {
+            resolution.destination = self.roce.routes.ipoib_neighbour(hop)?.ok_or_else(absent)?;
+        }
+        Ok(resolution)
+    }
+
+    /// A link that is down takes its routes and GIDs along, and an iWARP device never has any.
+    /// If that is so of every port, it is the better explanation.
+    fn explain(&self, error: Error) -> Error {
+        let fault = |port: &Port| match &port.kind {
+            Kind::Hardware(hardware) if hardware.is_iwarp().unwrap_or(false) => {
+                Some(Error::Claim { port: port.name.clone(), cause: UmadError::Iwarp })
+            }
+            _ => port.active_status().err(),
+        };
+        let unplaced = matches!(
+            error,
+            Error::Resolve(ResolveError::NoRoute { .. } | ResolveError::NoGid { .. })
+        );
+        let faults: Option<Vec<Error>> =
+            unplaced.then(|| self.ports.iter().map(fault).collect()).flatten();
+        faults.and_then(|faults| faults.into_iter().next()).unwrap_or(error)
+    }
+
+    pub(super) fn find_paths(
+        &self,
+        id: IdKey,
+        query: &PathQuery,
+        patience: Duration,
+    ) -> Result<Poll<FoundPaths>> {
+        let port = self.port(query.resolution.port.id);
+        let Some(subnet) = &self.claim(port)?.subnet else {
+            let link = self.roce.path(port, query)?;
+            return Ok(Poll::Ready(FoundPaths { link, records: [link.path.into()].into() }));
+        };
+        subnet.look(port);
+        let (query, patience) = (infiniband::sa_query(query), patience.min(LONGEST_QUERY));
+        match subnet.with(|client, now| client.paths(now, &query, now + patience, id)) {
+            Poll::Ready(records) => self.along_first(records?).map(Poll::Ready),
+            Poll::Pending => {
+                self.wake();
+                Ok(Poll::Pending)
+            }
+        }
+    }
+
+    /// The SA client gives at least one record.
+    pub(super) fn along_first(&self, records: Arc<[PathRecord]>) -> Result<FoundPaths> {
+        Ok(FoundPaths { link: self.link_along(&records[0].path.into())?, records })
+    }
+
+    pub(super) fn link_along(&self, paths: &Paths) -> Result<Link> {
+        let source = paths.forward.source;
+        let port = self.owner(IbAddress::new(source, 0).into())?;
+        let local = self.claim(port)?.local;
+        if port.is_infiniband {
+            return infiniband::link(port, local, paths);
+        }
+        let entry = self.roce.owner(&self.ports, SocketAddr::new(source.to_ip(), 0))?.entry;
+        Ok(roce::link_along(local, paths, entry.index))
+    }
+}

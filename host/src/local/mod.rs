@@ -1,0 +1,194 @@
+//! The host that lives in the process, and owns its ports alone.
+
+mod addressing;
+mod claiming;
+mod receiving;
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use addressing::Unconfirmed;
+use ibcm_addr::NeighbourWatch;
+use ibcm_cm_core::{Link, PortId, Transmit};
+use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution};
+use ibcm_datapath::Device;
+use ibcm_mad::cm::PortSpace;
+use ibcm_mad::port::Envelope;
+use ibcm_mad::{Gid, Pkey};
+use parking_lot::Mutex;
+use receiving::Source;
+use rustix::event::epoll::{self, CreateFlags};
+
+use crate::outbox::{Outbox, Outlet, count_unsent};
+use crate::port::{Kind, Port};
+use crate::port_space::PortNumbers;
+use crate::resolvers::Resolvers;
+use crate::roce::Roce;
+use crate::subnet::Subnet;
+use crate::{Host, Input, Paths, PortReport, PortWrapper, Result, Settings, Wakeup};
+
+/// A path that is younger than this is not to blame for a silence.
+const FRESH_PATH: Duration = Duration::from_secs(2);
+
+/// The host that lives in the process.
+pub struct LocalHost {
+    ports: Vec<Port>,
+    /// By port, for those whose MADs go through the outbox.
+    outlets: Vec<OnceLock<Arc<Outlet>>>,
+    outbox: OnceLock<Outbox>,
+    /// Held while a port is being claimed.
+    wrappers: Mutex<Vec<PortWrapper>>,
+    numbers: Mutex<PortNumbers>,
+    roce: Roce,
+    resolvers: Resolvers,
+    subnet_settings: ibcm_sa_client::Settings,
+    neighbours: Mutex<NeighbourWatch<Unconfirmed>>,
+    epoll: OwnedFd,
+    wakeup: Wakeup,
+    unsent: Arc<AtomicU64>,
+}
+
+impl LocalHost {
+    /// Finds the ports. No hardware port is claimed until it is used.
+    pub fn open(settings: Settings) -> Result<Self> {
+        let ports = Port::select(settings.devices)?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
+        let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
+        Source::Wakeup.watch(&epoll, &wakeup)?;
+        Source::Neighbours.watch(&epoll, &neighbours)?;
+        let host = Self {
+            outlets: ports.iter().map(|_| OnceLock::new()).collect(),
+            ports,
+            outbox: OnceLock::new(),
+            wrappers: Mutex::new(settings.wrappers),
+            numbers: Mutex::new(PortNumbers::new()),
+            roce: Roce::open(settings.prefer_roce_v1)?,
+            resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
+            subnet_settings: settings.subnet,
+            neighbours: Mutex::new(neighbours),
+            epoll,
+            wakeup,
+            unsent: Arc::default(),
+        };
+        // A device in software is ours already, so nobody else would answer for it.
+        for port in host.ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
+            host.claim(port)?;
+        }
+        Ok(host)
+    }
+
+    fn port(&self, id: PortId) -> &Port {
+        &self.ports[usize::from(id.0)]
+    }
+
+    fn subnets(&self) -> impl Iterator<Item = (&Port, &Subnet)> {
+        self.ports.iter().filter_map(|port| Some((port, port.claim.get()?.subnet.as_ref()?)))
+    }
+}
+
+impl Host for LocalHost {
+    fn bind(&self, address: Address, space: PortSpace) -> Result<Binding> {
+        let port = (!address.is_wildcard()).then(|| self.owner(address)).transpose()?;
+        let address = self.numbers.lock().take(address, space)?;
+        Ok(Binding {
+            address,
+            service_id: address.service_id(space),
+            port: port.map(|port| port.id),
+        })
+    }
+
+    fn listen(&self, binding: &Binding) -> Result<()> {
+        let covered = self.ports.iter().filter(|port| binding.port.is_none_or(|id| id == port.id));
+        let (claimed, mut failures): (Vec<_>, Vec<_>) =
+            covered.map(|port| self.claim(port)).partition(Result::is_ok);
+        if claimed.is_empty() {
+            return failures.swap_remove(0).map(drop);
+        }
+        for failure in failures.into_iter().filter_map(Result::err) {
+            tracing::warn!("listening on the other ports only: {failure}");
+        }
+        Ok(())
+    }
+
+    fn release(&self, binding: &Binding) {
+        self.numbers.lock().free(binding.address, binding.service_id);
+    }
+
+    fn resolve(
+        &self,
+        id: IdKey,
+        bound: Address,
+        peer: Address,
+        pkey: Option<Pkey>,
+        patience: Duration,
+    ) -> Result<Poll<Resolution>> {
+        self.find_ends(id, bound, peer, pkey, patience)
+    }
+
+    fn path(&self, id: IdKey, query: &PathQuery, patience: Duration) -> Result<Poll<FoundPaths>> {
+        self.find_paths(id, query, patience)
+    }
+
+    fn link(&self, paths: &Paths) -> Result<Link> {
+        self.link_along(paths)
+    }
+
+    fn doubt(&self, link: &Link) {
+        for (_, subnet) in self.subnets().filter(|(port, _)| port.id == link.port.id) {
+            subnet.with(|client, now| client.forget_paths(link.path.destination, now - FRESH_PATH));
+        }
+    }
+
+    fn look_up(&self, name: &str) -> Option<(Gid, Vec<IpAddr>)> {
+        let gid = self.resolvers.hosts.gid_of_name(name)?;
+        Some((gid, self.resolvers.hosts.addresses_of(gid).collect()))
+    }
+
+    fn device(&self, port: PortId) -> Result<Device> {
+        Ok(self.claim(self.port(port))?.device.clone())
+    }
+
+    fn send(&self, Transmit { via, mad }: Transmit) {
+        let port = self.port(via.port);
+        tracing::debug!("{} sends {}", port.name, mad.message.name());
+        let envelope = Envelope { peer: via.peer, bytes: mad.encode() };
+        if let (Some(outbox), Some(outlet)) =
+            (self.outbox.get(), self.outlets[usize::from(via.port.0)].get())
+        {
+            outbox.send(outlet, envelope);
+        } else if let Some(Err(cause)) = port.claim.get().map(|claim| claim.mads.send(&envelope)) {
+            count_unsent(&self.unsent, cause);
+        }
+    }
+
+    fn unsent(&self) -> u64 {
+        self.unsent.load(Relaxed)
+    }
+
+    fn flush(&self, deadline: Instant) {
+        self.subnets().for_each(|(_, subnet)| subnet.with(|client, now| client.shut_down(now)));
+        self.outbox.get().inspect(|outbox| outbox.flush(deadline));
+    }
+
+    fn receive(&self, deadline: Option<Instant>, into: &mut Vec<Input>) -> io::Result<bool> {
+        self.wait_for_input(deadline, into)
+    }
+
+    fn wake(&self) {
+        self.wakeup.raise();
+    }
+
+    fn survey(&self) -> Vec<PortReport> {
+        let _no_claim_meanwhile = self.wrappers.lock();
+        self.ports
+            .iter()
+            .map(|port| port.report(self.resolvers.addresses_of(&self.ports, port)))
+            .collect()
+    }
+}

@@ -1,0 +1,159 @@
+//! The host's one wait, and what ends it.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
+
+use ibcm_cm_core::{PortId, Via};
+use ibcm_cm_id::Arrival;
+use ibcm_mad::cm::{CmMad, Message, RejectReason, Request};
+use ibcm_mad::port::{Envelope, MadAddress, MadPort};
+use ibcm_mad::sa;
+use ibcm_sa_client::Answer;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::LocalHost;
+use crate::port::{Claim, Port};
+use crate::wakeup::time_until;
+use crate::{Input, infiniband};
+
+/// The most MADs taken from one port before the others get their turn.
+const MADS_PER_TURN: usize = 128;
+
+/// What a readable descriptor stands for.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Wakeup,
+    Neighbours,
+    Cm(PortId),
+    Sa(PortId),
+}
+
+impl Source {
+    pub fn watch(self, epoll: &OwnedFd, descriptor: impl AsFd) -> io::Result<()> {
+        let (kind, PortId(port)): (u64, _) = match self {
+            Self::Wakeup => (0, PortId(0)),
+            Self::Neighbours => (1, PortId(0)),
+            Self::Cm(port) => (2, port),
+            Self::Sa(port) => (3, port),
+        };
+        Ok(epoll::add(
+            epoll,
+            descriptor,
+            EventData::new_u64(kind << 16 | u64::from(port)),
+            EventFlags::IN,
+        )?)
+    }
+
+    fn of(token: u64) -> Self {
+        let port = PortId(token as u16);
+        [Self::Wakeup, Self::Neighbours, Self::Cm(port), Self::Sa(port)][(token >> 16) as usize]
+    }
+}
+
+impl LocalHost {
+    pub(super) fn wait_for_input(
+        &self,
+        deadline: Option<Instant>,
+        into: &mut Vec<Input>,
+    ) -> io::Result<bool> {
+        let patience_ends = self.neighbours.lock().next_deadline();
+        let queries_due = self.subnets().filter_map(|(_, subnet)| subnet.next_deadline());
+        let timeout = time_until(queries_due.chain(deadline).chain(patience_ends).min());
+        let mut ready = Vec::with_capacity(3 * self.ports.len() + 2);
+        match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
+            // As after SIGSTOP and SIGCONT, when there is all the more to read.
+            Err(Errno::INTR) => return Ok(true),
+            outcome => outcome?,
+        };
+        let mut more = false;
+        for source in ready.iter().map(|event| Source::of(event.data.u64())) {
+            match source {
+                Source::Wakeup => self.wakeup.clear(),
+                Source::Neighbours => self.read_neighbours(into),
+                Source::Cm(port) | Source::Sa(port) => {
+                    more |= self.read_mads(self.port(port), source, into)
+                }
+            }
+        }
+        if patience_ends.is_some_and(|end| end <= Instant::now()) {
+            self.read_neighbours(into);
+        }
+        for (id, answer) in self.subnets().flat_map(|(port, subnet)| subnet.tend(port)) {
+            match answer {
+                Ok(Answer::Paths(records)) => into.push(Input::Path(id, self.along_first(records))),
+                Ok(_) => {}
+                Err(failure) => into.push(Input::Path(id, Err(failure.into()))),
+            }
+        }
+        Ok(more)
+    }
+
+    /// Returns whether more may be waiting.
+    fn read_mads(&self, port: &Port, source: Source, into: &mut Vec<Input>) -> bool {
+        let Some(claim) = port.claim.get() else { return true };
+        let mads: &dyn MadPort = match (source, &claim.subnet) {
+            (Source::Sa(_), Some(subnet)) => &*subnet.mads,
+            _ => &*claim.mads,
+        };
+        for _ in 0..MADS_PER_TURN {
+            match (mads.receive(), &claim.subnet) {
+                (Ok(Some(mad)), Some(subnet)) if mad.bytes.get(1) == Some(&sa::CLASS) => {
+                    subnet.with(|client, now| client.receive(now, &mad));
+                }
+                (Ok(Some(mad)), _) => into.push(self.examine(port, claim, mad)),
+                (Ok(None), _) => return false,
+                (Err(cause), _) => {
+                    // Its descriptor would be readable for ever.
+                    tracing::error!("{} receives no more MADs: {cause}", port.name);
+                    epoll::delete(&self.epoll, mads).ok();
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn examine(&self, port: &Port, claim: &Claim, Envelope { peer, bytes }: Envelope) -> Input {
+        let message = CmMad::parse(&bytes).map(|mad| mad.message);
+        tracing::debug!(
+            "{} received {}",
+            port.name,
+            message.as_ref().map_or("a malformed MAD", Message::name)
+        );
+        let arrival = match message {
+            Ok(Message::Request(request)) => self.arrival(port, claim, &peer, &request),
+            _ => Err(RejectReason::Unsupported),
+        };
+        Input::Mad { via: Via { port: port.id, peer }, bytes, arrival }
+    }
+
+    fn arrival(
+        &self,
+        port: &Port,
+        claim: &Claim,
+        from: &MadAddress,
+        request: &Request,
+    ) -> Result<Arrival, RejectReason> {
+        if !port.is_infiniband {
+            return self.roce.arrival(port, claim.local, from, request);
+        }
+        let arrival = infiniband::arrival(port, claim.local, from, request)?;
+        let alternate = request.alternate_path().map(|path| {
+            let link = self.link_along(&request.path_back(path).into()).ok();
+            link.filter(|link| link.port.node_guid == claim.local.node_guid)
+                .ok_or(RejectReason::InvalidAlternateGid)
+        });
+        Ok(Arrival { alternate: alternate.transpose()?, ..arrival })
+    }
+
+    fn read_neighbours(&self, into: &mut Vec<Input>) {
+        let settled = self.neighbours.lock().settle(&self.roce.routes);
+        let answer = |(waiter, answered): (super::Unconfirmed, bool)| {
+            Input::Resolved(waiter.id, self.confirm(waiter, answered))
+        };
+        into.extend(settled.into_iter().map(answer));
+    }
+}

@@ -1,0 +1,184 @@
+//! From an address to a port and a GID on InfiniBand, by the first resolver that knows it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ibcm_addr::{Hosts, PortAddress, Route, Routes, scoped};
+use ibcm_cm_id::{Address, IbAddress};
+use ibcm_mad::port::GidEntry;
+use ibcm_mad::{Gid, Pkey};
+
+use crate::port::Port;
+use crate::{Error, Result};
+
+/// One of our ports, with the address and partition in which it appears.
+#[derive(Clone)]
+pub(crate) struct Near<'a> {
+    pub port: &'a Port,
+    pub entry: GidEntry,
+    pub address: Address,
+    pub pkey: Pkey,
+}
+
+/// What a resolver knows of the peer.
+pub(crate) enum Far {
+    Known(Gid, &'static str),
+    /// The kernel is to find this route's next hop on an IPoIB interface.
+    Neighbour(Route),
+}
+
+pub(crate) struct Resolvers {
+    pub hosts: Hosts,
+    pub given: Vec<PortAddress>,
+}
+
+fn infiniband(ports: &[Port]) -> impl Iterator<Item = (&Port, GidEntry)> {
+    let first_entry = |port: &Port| port.tables().gid(0).ok().flatten();
+    ports
+        .iter()
+        .filter(|port| port.is_infiniband)
+        .filter_map(move |port| Some((port, first_entry(port)?)))
+}
+
+fn owner(ports: &[Port], gid: Gid) -> Option<(&Port, GidEntry)> {
+    ports.iter().filter(|port| port.is_infiniband).find_map(|port| Some((port, port.entry(gid)?)))
+}
+
+/// The default partition, or the port's first if it is not in that.
+fn usual_pkey(port: &Port) -> Pkey {
+    let mut table = port.tables().pkeys().unwrap_or_default();
+    table.retain(|pkey| pkey.is_valid());
+    let default = table.iter().find(|pkey| pkey.same_partition(Pkey::DEFAULT));
+    default.or(table.first()).map_or(Pkey::DEFAULT, |pkey| pkey.as_full())
+}
+
+impl Resolvers {
+    /// The addresses that our ports have without an IPoIB interface: those that were given, and
+    /// those that the hosts file has for their GIDs.
+    pub fn ours<'a>(&self, ports: &'a [Port]) -> Vec<(PortAddress, Near<'a>)> {
+        let mut all = Vec::new();
+        for (position, (port, entry)) in infiniband(ports).enumerate() {
+            let given = self.given.iter().copied().filter(|_| position == 0);
+            for own in given.chain(self.hosts.addresses_of(entry.gid).map(PortAddress::from)) {
+                let (address, pkey) =
+                    ((own.ip, 0).into(), own.pkey.unwrap_or_else(|| usual_pkey(port)));
+                all.push((own, Near { port, entry: entry.clone(), address, pkey }));
+            }
+        }
+        all
+    }
+
+    /// The InfiniBand port that has one of this host's addresses, if one has.
+    pub fn owner<'a>(
+        &self,
+        ports: &'a [Port],
+        routes: &Routes,
+        address: Address,
+    ) -> Option<Near<'a>> {
+        match address {
+            Address::Ib(ours) => owner(ports, ours.gid).map(|(port, entry)| Near {
+                port,
+                entry,
+                address,
+                pkey: ours.pkey,
+            }),
+            Address::Ip(ours) => {
+                let own = self.ours(ports).into_iter().find(|(own, _)| own.ip == ours.ip());
+                own.map(|(_, near)| near).or_else(|| {
+                    infiniband(ports).next()?;
+                    let ipoib = routes.ipoib(routes.interface_with(ours)?).ok()??;
+                    let (port, entry) = owner(ports, ipoib.gid)?;
+                    Some(Near { port, entry, address, pkey: ipoib.pkey })
+                })
+            }
+        }
+    }
+
+    /// Both ends, or `None` if the peer is not on InfiniBand.
+    pub fn resolve<'a>(
+        &self,
+        ports: &'a [Port],
+        routes: &Routes,
+        bound: Address,
+        peer: Address,
+    ) -> Result<Option<(Near<'a>, Far)>> {
+        if !ports.iter().any(|port| port.is_infiniband) {
+            return Ok(None);
+        }
+        let named = (!bound.is_wildcard()).then(|| self.owner(ports, routes, bound));
+        match (named, peer) {
+            (Some(None), _) => Ok(None),
+            (named, Address::Ib(peer)) => Ok(by_gid(ports, named.flatten(), peer)),
+            (named, Address::Ip(peer)) => self.by_ip(ports, routes, named.flatten(), peer),
+        }
+    }
+
+    fn by_ip<'a>(
+        &self,
+        ports: &'a [Port],
+        routes: &Routes,
+        named: Option<Near<'a>>,
+        peer: SocketAddr,
+    ) -> Result<Option<(Near<'a>, Far)>> {
+        let (ip, mut ours) = (peer.ip(), self.ours(ports));
+        ours.retain(|(own, _)| own.ip.is_ipv4() == ip.is_ipv4());
+        let on_link = ours.iter().find(|(own, _)| own.contains(ip));
+        let route = routes.route(peer, named.as_ref().and_then(|near| near.address.ip())).ok();
+        let by_kernel = route.and_then(|route| {
+            self.owner(
+                ports,
+                routes,
+                scoped(route.source, 0, route.next_hop.map_or(0, |hop| hop.interface)).into(),
+            )
+        });
+        let near = named.clone().or(on_link.map(|(_, near)| near.clone())).or(by_kernel.clone());
+
+        let is_ours =
+            || Some(Far::Known(self.owner(ports, routes, peer.into())?.entry.gid, "local"));
+        let in_hosts = || Some(Far::Known(self.hosts.gid_of(ip)?, "hosts"));
+        let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(Far::Neighbour);
+        match is_ours().or_else(in_hosts).or_else(is_neighbour) {
+            Some(far) => {
+                let near = near.or_else(|| ours.into_iter().next().map(|(_, near)| near));
+                Ok(Some((near.ok_or(Error::NoSourceAddress(ip))?, far)))
+            }
+            None if near.is_some() || ports.iter().all(|port| port.is_infiniband) => {
+                Err(Error::Unresolved(ip))
+            }
+            None => Ok(None),
+        }
+    }
+
+    /// For a port's report.
+    pub fn addresses_of(&self, ports: &[Port], port: &Port) -> Vec<IpAddr> {
+        let own = self.ours(ports).into_iter().filter(|(_, near)| near.port.id == port.id);
+        own.map(|(own, _)| own.ip).collect()
+    }
+}
+
+/// From the port that was named, or else the one that suits best.
+fn by_gid<'a>(
+    ports: &'a [Port],
+    named: Option<Near<'a>>,
+    peer: IbAddress,
+) -> Option<(Near<'a>, Far)> {
+    let same_subnet = |entry: &GidEntry| entry.gid.0[..8] == peer.gid.0[..8];
+    let demerits = |(port, entry): &(&Port, GidEntry)| {
+        (
+            port.active_status().is_err(),
+            entry.gid != peer.gid,
+            !same_subnet(entry),
+            port.pkey_index(peer.pkey).is_err(),
+        )
+    };
+    let (port, entry) = match named {
+        Some(near) => (near.port, near.entry),
+        None => {
+            let best = infiniband(ports).min_by_key(demerits);
+            best.filter(|(_, entry)| {
+                same_subnet(entry) || ports.iter().all(|port| port.is_infiniband)
+            })?
+        }
+    };
+    let address = IbAddress { gid: entry.gid, ..peer }.into();
+    Some((Near { port, entry, address, pkey: peer.pkey }, Far::Known(peer.gid, "given")))
+}

@@ -1,0 +1,29 @@
+//! What a host is opened with.
+
+use std::sync::Arc;
+
+use ibcm_addr::{Hosts, PortAddress};
+use ibcm_mad::port::MadPort;
+
+use crate::Devices;
+
+/// Puts something around each port's MADs, such as faults or a tap.
+pub type PortWrapper = Box<dyn Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync>;
+
+/// What a [`LocalHost`](crate::LocalHost) is opened with.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Which ports to use.
+    pub devices: Devices,
+    /// Whether to connect by RoCE v1 where a port has both versions and no gateway is in the way.
+    pub prefer_roce_v1: bool,
+    /// Addresses for the first InfiniBand port.
+    pub addresses: Vec<PortAddress>,
+    /// The GIDs of hosts on InfiniBand.
+    pub hosts: Hosts,
+    /// How to treat the subnet administrator.
+    pub subnet: ibcm_sa_client::Settings,
+    /// The first is the innermost.
+    pub wrappers: Vec<PortWrapper>,
+}

@@ -1,0 +1,102 @@
+//! Opening a stack with other settings than the defaults, or those of the environment.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ibcm_addr::Hosts;
+use ibcm_cm_core::{Choices, RandomChoices};
+use ibcm_host::{LocalHost, Settings};
+use ibcm_mad::port::MadPort;
+
+use crate::runtime::Runtime;
+use crate::{Devices, Error, ErrorKind, PortAddress, Result, Stack};
+
+/// Opens a [`Stack`] with other settings than the defaults.
+#[derive(Default)]
+#[must_use]
+pub struct Builder {
+    devices: Option<Devices>,
+    hosts: Option<PathBuf>,
+    settings: Settings,
+    choices: Option<Box<dyn Choices>>,
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+impl Builder {
+    /// Uses these ports, whatever `IBCM_DEVICE` says.
+    pub fn devices(mut self, devices: Devices) -> Self {
+        self.devices = Some(devices);
+        self
+    }
+
+    /// Connects by RoCE v1 where a port has both versions and no gateway is in the way.
+    /// A listener takes either.
+    pub fn prefer_roce_v1(mut self, prefer: bool) -> Self {
+        self.settings.prefer_roce_v1 = prefer;
+        self
+    }
+
+    /// Puts something around each port's MADs, such as a [`FaultyPort`](ibcm_mad::port::FaultyPort)
+    /// or a [`TappedPort`](ibcm_mad::port::TappedPort). It must not call the stack.
+    pub fn wrap_ports(
+        mut self,
+        wrap: impl Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.wrappers.push(Box::new(wrap));
+        self
+    }
+
+    /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
+    #[doc(hidden)]
+    pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
+        self.choices = Some(Box::new(choices));
+        self
+    }
+
+    /// Reads the GIDs of hosts on InfiniBand from this file, in ibacm's format, whatever
+    /// `IBCM_HOSTS` says. An address that it gives to one of our own GIDs is that port's.
+    pub fn hosts(mut self, file: impl Into<PathBuf>) -> Self {
+        self.hosts = Some(file.into());
+        self
+    }
+
+    /// Gives the first InfiniBand port one more IP address, whatever `IBCM_ADDRESS` says.
+    pub fn address(mut self, address: PortAddress) -> Self {
+        self.settings.addresses.push(address);
+        self
+    }
+
+    /// Caches paths by service ID too, for a fabric that sets quality of service by it.
+    pub fn paths_by_service(mut self, by_service: bool) -> Self {
+        self.settings.subnet.key_by_service = by_service;
+        self
+    }
+
+    /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
+    pub fn open(self) -> Result<Stack> {
+        let Self { devices, hosts, mut settings, choices } = self;
+        settings.devices = match (devices, variable("IBCM_DEVICE")) {
+            (Some(devices), _) => devices,
+            (None, Some(name)) => name.to_string_lossy().parse()?,
+            (None, None) => Devices::All,
+        };
+        if let Some(file) = hosts.or(variable("IBCM_HOSTS").map(PathBuf::from)) {
+            settings.hosts =
+                Hosts::read(&file).map_err(|fault| Error::new(ErrorKind::InvalidInput, fault))?;
+        }
+        if let Some(list) = variable("IBCM_ADDRESS").filter(|_| settings.addresses.is_empty()) {
+            let addresses: std::result::Result<_, _> =
+                list.to_string_lossy().split(',').map(str::parse).collect();
+            settings.addresses = addresses.map_err(|fault| {
+                Error::new(ErrorKind::InvalidInput, format!("IBCM_ADDRESS: {fault}"))
+            })?;
+        }
+        let choices = choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
+        Stack::start(Runtime::new(Arc::new(LocalHost::open(settings)?), choices))
+    }
+}

@@ -1,0 +1,102 @@
+//! An ID's alternate path, and what its queue pair needs for it.
+
+use ibcm_cm_id::Event;
+use ibcm_mad::{Migration, Path, QpAttributes};
+
+use super::{Id, IdKey};
+use crate::runtime::Runtime;
+use crate::{Error, ErrorKind, Paths, Result};
+
+impl Id {
+    /// The path to fail over to, if there is one.
+    pub fn alternate_path(&self) -> Option<Path> {
+        self.call(|manager, _| Some(manager.alternate(self.key())?.path))
+    }
+
+    /// Proposes an alternate path for an open connection. `AlternateLoaded` or `AlternateError`
+    /// follows; Linux never answers, so against it the error comes once the retries are used up.
+    pub fn load_alternate(&self, paths: impl Into<Paths>) -> Result<()> {
+        let link = self.runtime().link(&paths.into())?;
+        self.runtime().follow_migration(self.key());
+        Ok(self.call(|manager, now| manager.load_alternate(now, self.key(), link))?)
+    }
+
+    /// What gives the alternate path to a queue pair of your own that is in RTS.
+    pub fn alternate_attributes(&self) -> Result<QpAttributes> {
+        Ok(self.call(|manager, _| manager.alternate_attributes(self.key()))?)
+    }
+
+    /// Makes the alternate path the primary, for the attached queue pair and for the CM's messages.
+    /// Call it too when a queue pair of your own has migrated.
+    pub fn migrate_path(&self) -> Result<()> {
+        self.alternate_attributes()?;
+        let mut attributes = QpAttributes::default();
+        attributes.migration = Some(Migration::Migrated);
+        self.runtime().modify(self.key(), &attributes)?;
+        Ok(self.call(|manager, _| manager.migrated(self.key()))?)
+    }
+}
+
+impl Runtime {
+    /// The link along paths of the user's or the peer's.
+    pub(crate) fn link(&self, paths: &Paths) -> Result<ibcm_cm_core::Link> {
+        let all = [Some(paths.forward), paths.reverse, paths.cm].into_iter().flatten();
+        if all.into_iter().any(|path| path.mtu.bytes().is_none() || path.service_level > 15) {
+            let fault = "a path needs an MTU from 256 to 4096 and a service level below 16";
+            return Err(Error::new(ErrorKind::InvalidInput, fault));
+        }
+        Ok(self.host.link(paths)?)
+    }
+
+    /// Answers a proposal, and gives the attached queue pair whatever path was agreed.
+    pub(crate) fn follow_alternate(
+        &self,
+        key: IdKey,
+        event: &Event<ibcm_host::Error>,
+    ) -> Result<()> {
+        match *event {
+            Event::AlternateRefused(None) => {
+                let cause =
+                    "the peer never answered; Linux takes an alternate path only with the request";
+                return Err(Error::new(ErrorKind::TimedOut, cause));
+            }
+            Event::AlternateRefused(Some(status)) => {
+                return Err(Error::new(
+                    ErrorKind::Rejected,
+                    format!("the peer refused the path: {status}"),
+                ));
+            }
+            Event::AlternateProposed(path) => {
+                self.follow_migration(key);
+                let link = self.link(&path.into()).ok();
+                if !self.with(|state, now| state.manager.answer_alternate(now, key, link))? {
+                    let cause = "the peer proposed a path that does not end on this device";
+                    return Err(Error::new(ErrorKind::NoRoute, cause));
+                }
+            }
+            _ => {}
+        }
+        self.modify(key, &self.with(|state, _| state.manager.alternate_attributes(key))?)
+    }
+
+    /// A device migrates by itself, on a fault or after the peer, so we look before we send.
+    pub(crate) fn follow_migration(&self, key: IdKey) {
+        let armed = self.with(|state, _| {
+            state.manager.alternate(key).and(state.queue_pairs.get(&key).cloned())
+        });
+        let state = armed.and_then(|queue_pair| queue_pair.query().ok()?.migration);
+        if state == Some(Migration::Migrated) {
+            let _too_late_once_closed = self.with(|state, _| state.manager.migrated(key));
+        }
+    }
+
+    /// Has the host drop what it has cached about a link on which nothing answers.
+    pub(crate) fn doubt(&self, key: IdKey) {
+        self.with(|state, _| state.manager.link(key)).inspect(|link| self.host.doubt(link));
+    }
+
+    fn modify(&self, key: IdKey, attributes: &QpAttributes) -> Result<()> {
+        let attached = self.with(|state, _| state.queue_pairs.get(&key).cloned());
+        Ok(attached.map_or(Ok(()), |queue_pair| queue_pair.modify(attributes))?)
+    }
+}

@@ -1,0 +1,7 @@
+//! InfiniBand mode under a real OpenSM. Each test gets a simulated subnet of its own.
+
+mod addresses;
+mod changes;
+mod harness;
+mod lookups;
+mod paths;
