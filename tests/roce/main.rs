@@ -11,6 +11,7 @@ mod harness;
 mod lending;
 mod link;
 mod memory;
+mod mock_sa;
 mod nvme;
 mod ping;
 mod probe;
