@@ -121,6 +121,13 @@ impl Endpoint {
         Ok(())
     }
 
+    /// For when the queue pair has not taken the alternate, and so will never move to it.
+    pub fn drop_alternate(&mut self, id: CommId) {
+        if self.usable_alternate(id).is_ok() {
+            self.connection(id).more().alternate = None;
+        }
+    }
+
     fn usable_alternate(&self, id: CommId) -> Result<Alternate, WrongState> {
         let connection = self.connections.get(&id);
         connection.and_then(Connection::usable_alternate).ok_or(WrongState(self.state(id)))

@@ -63,6 +63,12 @@ impl<F> Manager<F> {
         attributes.ok_or(CallError::WrongPath("the connection has no alternate path"))
     }
 
+    /// Notes that the queue pair has refused the alternate path.
+    pub fn drop_alternate(&mut self, key: IdKey) {
+        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        connection.into_iter().for_each(|open| self.endpoint.drop_alternate(open));
+    }
+
     /// Notes that the queue pair has moved to the alternate path, so that MADs take it too.
     pub fn migrated(&mut self, key: IdKey) -> Result<(), CallError> {
         let link = self

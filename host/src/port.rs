@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_datapath::Device;
@@ -11,9 +12,12 @@ use ibcm_mad::port::{
 };
 use ibcm_mad::{Gid, Pkey};
 use ibcm_softroce::{IbsimDevice, SoftDevice};
+use parking_lot::Mutex;
 
 use crate::subnet::Subnet;
 use crate::{Devices, Error, Result};
+
+pub(crate) const PKEYS_TRUSTED_FOR: Duration = Duration::from_millis(500);
 
 /// One port as it is now.
 #[derive(Debug)]
@@ -44,6 +48,7 @@ pub(crate) struct Port {
     pub name: String,
     pub kind: Kind,
     pub is_infiniband: bool,
+    pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
     pub claim: OnceLock<Claim>,
 }
 
@@ -88,7 +93,14 @@ impl Port {
             Kind::Soft(device) => format!("soft:{}", device.address()),
             Kind::Ibsim(_, node) => format!("ibsim:{node}"),
         };
-        let mut port = Self { id, name, kind, is_infiniband: false, claim: OnceLock::new() };
+        let mut port = Self {
+            id,
+            name,
+            kind,
+            is_infiniband: false,
+            pkeys: Mutex::default(),
+            claim: OnceLock::new(),
+        };
         let status = port.tables().status();
         port.is_infiniband = status.is_ok_and(|status| status.link_layer == LinkLayer::InfiniBand);
         port
@@ -127,20 +139,31 @@ impl Port {
 
     /// The index of its best entry for a partition: a full member's, or else a limited one's.
     pub fn pkey_index(&self, pkey: Pkey) -> Result<u16> {
-        let table = self.tables().pkeys()?;
-        let entries =
-            (0..).zip(table).filter(|(_, entry)| entry.is_valid() && entry.same_partition(pkey));
-        let best = entries.min_by_key(|(_, entry)| !entry.is_full());
-        best.map(|(index, _)| index)
-            .ok_or_else(|| Error::NotInPartition { port: self.name.clone(), pkey })
+        let find = |age| {
+            let entries = (0..).zip(self.pkeys(age)?);
+            let entries =
+                entries.filter(|(_, entry)| entry.is_valid() && entry.same_partition(pkey));
+            let best = entries.min_by_key(|(_, entry)| !entry.is_full()).map(|(index, _)| index);
+            best.ok_or_else(|| Error::NotInPartition { port: self.name.clone(), pkey })
+        };
+        find(PKEYS_TRUSTED_FOR).or_else(|_| find(PKEYS_TRUSTED_FOR / 10))
+    }
+
+    /// Its table, as it was less than `age` ago. Sysfs has a file for each entry.
+    pub fn pkeys(&self, age: Duration) -> io::Result<Vec<Pkey>> {
+        let mut seen = self.pkeys.lock();
+        if let Some((_, table)) = seen.as_ref().filter(|(when, _)| when.elapsed() < age) {
+            return Ok(table.clone());
+        }
+        Ok(seen.insert((Instant::now(), self.tables().pkeys()?)).1.clone())
     }
 
     /// The port for the SA's MADs, where that is not the CM's.
-    pub fn open_sa(&self) -> Result<Option<Arc<dyn MadPort>>> {
+    pub fn open_sa(&self) -> Result<Option<UmadPort>> {
         let Kind::Hardware(port) = &self.kind else { return Ok(None) };
         let mads = UmadPort::open_sa(port)
             .map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
-        Ok(Some(Arc::new(mads)))
+        Ok(Some(mads))
     }
 
     /// Takes the CM class and opens the device, unless one of `others` has that device open.

@@ -7,7 +7,7 @@ use ibcm_cm_id::{Address, IbAddress};
 use ibcm_mad::port::GidEntry;
 use ibcm_mad::{Gid, Pkey};
 
-use crate::port::Port;
+use crate::port::{PKEYS_TRUSTED_FOR, Port};
 use crate::{Error, Result};
 
 /// One of our ports, with the address and partition in which it appears.
@@ -45,7 +45,7 @@ fn owner(ports: &[Port], gid: Gid) -> Option<(&Port, GidEntry)> {
 
 /// The default partition, or the port's first if it is not in that.
 fn usual_pkey(port: &Port) -> Pkey {
-    let mut table = port.tables().pkeys().unwrap_or_default();
+    let mut table = port.pkeys(PKEYS_TRUSTED_FOR).unwrap_or_default();
     table.retain(|pkey| pkey.is_valid());
     let default = table.iter().find(|pkey| pkey.same_partition(Pkey::DEFAULT));
     default.or(table.first()).map_or(Pkey::DEFAULT, |pkey| pkey.as_full())
@@ -124,11 +124,10 @@ impl Resolvers {
         let on_link = ours.iter().find(|(own, _)| own.contains(ip));
         let route = routes.route(peer, named.as_ref().and_then(|near| near.address.ip())).ok();
         let by_kernel = route.and_then(|route| {
-            self.owner(
-                ports,
-                routes,
-                scoped(route.source, 0, route.next_hop.map_or(0, |hop| hop.interface)).into(),
-            )
+            let ipoib = routes.ipoib(route.next_hop?.interface).ok()??;
+            let (port, entry) = owner(ports, ipoib.gid)?;
+            let address = scoped(route.source, 0, route.next_hop?.interface).into();
+            Some(Near { port, entry, address, pkey: ipoib.pkey })
         });
         let near = named.clone().or(on_link.map(|(_, near)| near.clone())).or(by_kernel.clone());
 
@@ -138,7 +137,10 @@ impl Resolvers {
         let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(Far::Neighbour);
         match is_ours().or_else(in_hosts).or_else(is_neighbour) {
             Some(far) => {
-                let near = near.or_else(|| ours.into_iter().next().map(|(_, near)| near));
+                let bits = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0);
+                let distance = |(own, _): &(PortAddress, _)| bits(own.ip) ^ bits(ip);
+                let near =
+                    near.or_else(|| ours.into_iter().min_by_key(distance).map(|(_, near)| near));
                 Ok(Some((near.ok_or(Error::NoSourceAddress(ip))?, far)))
             }
             None if near.is_some() || ports.iter().all(|port| port.is_infiniband) => {

@@ -102,11 +102,11 @@ impl<T: ToAddresses + ?Sized> ToAddresses for &T {
     }
 }
 
-/// A name in the hosts file stands for the IP addresses of its GID, and then for the GID itself.
+/// A name in the hosts file stands for the IP addresses of its GID, or with none for the GID.
 fn look_up(stack: &Stack, host: &str, port: u16) -> Result<Vec<Address>> {
     if let Some((gid, addresses)) = stack.runtime().host.look_up(host) {
-        let by_ip = addresses.into_iter().map(|ip| (ip, port).into());
-        return Ok(by_ip.chain([IbAddress::new(gid, port).into()]).collect());
+        let by_ip: Vec<_> = addresses.into_iter().map(|ip| (ip, port).into()).collect();
+        return Ok(if by_ip.is_empty() { vec![IbAddress::new(gid, port).into()] } else { by_ip });
     }
     let unknown = |cause| {
         Error::new(ErrorKind::UnknownHost, format!("cannot find the host {host:?}: {cause}"))

@@ -59,6 +59,9 @@ in_fabric! {
         fails_with("ibcmctl -d ibsim:h9 devices", "h9");
         write_file("hosts", "h2 fe80::2:c900:0:21\nh3 10.0.0.3\n");
         fails_with("ibcmctl -d ibsim:h2 --hosts hosts resolve h2", "line 2");
+        write_file("hosts", "127.0.0.1 fe80::2:c900:0:21\nh4 fe80::2:c900:0:41\n10.0.0.4 fe80::2:c900:0:41\n");
+        fails_with("ibcmctl -d ibsim:h2 --hosts hosts resolve 127.0.0.5", "no GID is known");
+        fails_with("ibcmctl -d ibsim:h2 --hosts hosts --address 10.0.0.2/24%8001 path h4", "no path");
         run("stop-sm h1");
         fails_with(&path(2, 3, "-w 1"), "subnet manager");
     }
@@ -74,7 +77,8 @@ in_fabric! {
 
     fn ping_and_streams_pass_by_gid_and_by_hosts_file() {
         write_file("hosts", HOSTS);
-        write_file("names", "h3 fe80::2:c900:0:31\n10.0.0.3 fe80::2:c900:0:31\n");
+        write_file("names", "h3 fe80::2:c900:0:31\n");
+        write_file("peer", "h3 fe80::2:c900:0:31\n10.0.0.3 fe80::2:c900:0:31\n");
         let server = Server::start("-d ibsim:h3 ping --listen [gid:::]:7174");
         let ping = |words: &str| format!("ibcmctl -d ibsim:h2 ping {words} -c 3 -s 60000");
         run(&ping(&format!("[gid:{}]:7174", gid(3))));
@@ -85,8 +89,8 @@ in_fabric! {
         let server = Server::start("-d ibsim:h3 --hosts hosts ping --listen 10.0.0.3:7174");
         run(&ping("--hosts hosts 10.0.0.3:7174"));
         run(&ping("--hosts hosts h3:7174"));
-        run(&ping("--hosts names --address 10.0.0.2/24 10.0.0.3:7174"));
-        fails_with(&ping("--hosts names 10.0.0.3:7174"), "--address");
+        run(&ping("--hosts peer --address 10.0.0.2/24 10.0.0.3:7174"));
+        fails_with(&ping("--hosts peer h3:7174"), "--address");
         drop(server);
 
         run("head -c 5M /dev/urandom >original");

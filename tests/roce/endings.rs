@@ -1,6 +1,10 @@
 //! Linux hears of it when we leave or refuse.
 
 use std::net::SocketAddr;
+use std::time::Duration;
+
+use ibcm::{Options, Path, Stack};
+use ibcm_tests::PATIENCE;
 
 use crate::harness::{LINUX, RXE, SOFT, fresh_port};
 use crate::rping;
@@ -41,4 +45,15 @@ fn a_client_with_a_larger_mtu_gets_rej_26() {
         let _server = device.serve(format!("ping --listen {address}"));
         rping::client(address, "-C 1").wait_for("RDMA_CM_EVENT_REJECTED, error 26");
     }
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn an_alternate_path_that_linux_ignores_leaves_the_connection_up() {
+    let (_server, address) = rping::server(LINUX.v4, 64);
+    let hasty = Options::new().resend_interval(Duration::from_millis(100)).timeout(PATIENCE);
+    let connection = Stack::on(SOFT.name).unwrap().connect_with(address, &hasty).unwrap();
+    let error = connection.load_alternate(Path { flow_label: 1, ..connection.path() }).unwrap_err();
+    assert!(error.to_string().contains("never answered"), "{error}");
+    rping::ping(&connection, 64);
 }

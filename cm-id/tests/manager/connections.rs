@@ -14,6 +14,7 @@ fn terms_arrive_with_their_depths_crossed_and_private_data_up_to_the_limit() {
         let mut terms = terms(qpn, bytes);
         (terms.responder_resources, terms.initiator_depth) = (resources, depth);
         (terms.retry_count, terms.rnr_retry_count) = (retries, rnr_retries);
+        terms.psn = Psn(Psn::MASK);
         terms
     };
     let (mut client, mut server) = pair();

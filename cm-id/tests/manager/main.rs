@@ -12,7 +12,7 @@ use ibcm_cm_core::{CountingChoices, Link, LocalPort, PortId, Via};
 use ibcm_cm_id::*;
 use ibcm_mad::cm::{CmMad, IpHeader, Message, PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress};
-use ibcm_mad::{AddressVector, Gid, Guid, Lid, Mtu, Path, Pkey, Qpn, Timeout};
+use ibcm_mad::{AddressVector, Gid, Guid, Lid, Mtu, Path, Pkey, Psn, Qpn, Timeout};
 
 const SERVICE: &str = "192.0.2.1:7000";
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ibcm_mad::port::MadPort;
+use ibcm_mad::port::{MadPort, UmadPort};
 
 use super::{LocalHost, Source};
 use crate::Result;
@@ -21,10 +21,13 @@ impl LocalHost {
         claim.mads = wrap(claim.mads);
         let mut outlet = None;
         if port.is_infiniband {
-            let own = port.open_sa()?.map(wrap);
+            let (own, mut settings) = (port.open_sa()?, self.subnet_settings.clone());
+            // Subscriptions are the port's, so ending ours would end those of whoever gets Reports.
+            settings.subscribe &= own.as_ref().is_none_or(UmadPort::receives_reports);
+            let own = own.map(|mads| wrap(Arc::new(mads)));
             own.as_ref().map(|mads| Source::Sa(port.id).watch(&self.epoll, &**mads)).transpose()?;
             let mads = own.unwrap_or_else(|| claim.mads.clone());
-            claim.subnet = Some(Subnet::new(mads, self.subnet_settings.clone()));
+            claim.subnet = Some(Subnet::new(mads, settings));
         } else if let Kind::Hardware(tables) = &port.kind {
             if self.outbox.get().is_none() {
                 let outbox = Outbox::start(self.unsent.clone())?;

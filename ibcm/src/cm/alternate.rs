@@ -1,7 +1,8 @@
 //! An ID's alternate path, and what its queue pair needs for it.
 
+use ibcm_cm_core::Link;
 use ibcm_cm_id::Event;
-use ibcm_mad::{Migration, Path, QpAttributes};
+use ibcm_mad::{AlternatePath, Migration, Path, QpAttributes, Timeout};
 
 use super::{Id, IdKey};
 use crate::runtime::Runtime;
@@ -39,7 +40,7 @@ impl Id {
 
 impl Runtime {
     /// The link along paths of the user's or the peer's.
-    pub(crate) fn link(&self, paths: &Paths) -> Result<ibcm_cm_core::Link> {
+    pub(crate) fn link(&self, paths: &Paths) -> Result<Link> {
         let all = [Some(paths.forward), paths.reverse, paths.cm].into_iter().flatten();
         if all.into_iter().any(|path| path.mtu.bytes().is_none() || path.service_level > 15) {
             let fault = "a path needs an MTU from 256 to 4096 and a service level below 16";
@@ -68,15 +69,30 @@ impl Runtime {
             }
             Event::AlternateProposed(path) => {
                 self.follow_migration(key);
-                let link = self.link(&path.into()).ok();
+                // First, so that the peer is never told of a path that our queue pair lacks.
+                let link =
+                    self.link(&path.into()).ok().filter(|link| self.try_alternate(key, link));
                 if !self.with(|state, now| state.manager.answer_alternate(now, key, link))? {
-                    let cause = "the peer proposed a path that does not end on this device";
+                    let cause = "the peer proposed a path that this device cannot take";
                     return Err(Error::new(ErrorKind::NoRoute, cause));
                 }
             }
             _ => {}
         }
-        self.modify(key, &self.with(|state, _| state.manager.alternate_attributes(key))?)
+        let attributes = self.with(|state, _| state.manager.alternate_attributes(key))?;
+        self.modify(key, &attributes)
+            .inspect_err(|_| self.with(|state, _| state.manager.drop_alternate(key)))
+    }
+
+    /// Whether the link is of the connection's device, and the attached queue pair takes it.
+    fn try_alternate(&self, key: IdKey, link: &Link) -> bool {
+        let primary = self.with(|state, _| state.manager.link(key));
+        let mut attributes = QpAttributes::default();
+        let (address, port, pkey_index) = (link.data, link.port.number, link.pkey_index);
+        let ack_timeout = Timeout::for_ack(link.port.ack_delay, link.path.packet_lifetime);
+        attributes.alternate = Some(AlternatePath { address, port, pkey_index, ack_timeout });
+        primary.is_some_and(|primary| primary.port.node_guid == link.port.node_guid)
+            && self.modify(key, &attributes).is_ok()
     }
 
     /// A device migrates by itself, on a fault or after the peer, so we look before we send.

@@ -40,7 +40,7 @@ fn main() -> Result<()> {
     }
 
     let (listener, client) = (channel.create_id()?, channel.create_id()?);
-    listener.bind((ip, 0).into())?;
+    listener.bind((ip, 0))?;
     listener.listen(1)?;
     client.resolve_address(listener.local_address().ok_or("not bound")?, TIMEOUT)?;
     expect!(EventKind::AddressResolved);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ibcm::mad::port::GidKind;
-use ibcm::{Address, Gid, IbAddress, Options, PathRecord, Pkey, Stack, ToAddresses};
+use ibcm::{Address, Gid, IbAddress, Options, PathRecord, Pkey, Stack, Target, ToAddresses};
 use serde_json::{Value, json};
 
 use crate::tuning::{seconds, source};
@@ -34,6 +34,9 @@ impl Arguments {
 
     /// A GID looks like an IPv6 address, and is told from one by the prefix of a subnet of ours.
     fn addresses(&self, stack: &Stack) -> Result<Vec<Address>> {
+        if let Ok(with_port) = self.host.parse::<Target>() {
+            return Ok(with_port.to_addresses(stack)?);
+        }
         let host = self.host.trim().trim_start_matches('[').trim_end_matches(']');
         let entries = || stack.ports().into_iter().flat_map(|port| port.gids);
         let in_subnet = |gid: &Gid| {
@@ -49,12 +52,14 @@ impl Arguments {
 pub fn resolve(context: &Context, given: &Arguments) -> Result<()> {
     let stack = context.open()?;
     let found = stack.resolve(&given.addresses(&stack)?[..], &given.options())?;
+    let is_a_name = given.host.matches(':').count() < 2;
+    let resolver = if found.resolver == "given" && is_a_name { "hosts" } else { found.resolver };
     let ip = |address: Address| address.ip().map(|ip| ip.to_string());
     let fields = [
         Field::plain("address", "address", ip(found.peer)),
         Field::plain("gid", "GID", found.destination.to_string()),
         Field::plain("pkey", "P_Key", found.pkey.to_string()),
-        Field::plain("resolver", "resolver", found.resolver),
+        Field::plain("resolver", "resolver", resolver),
         Field::plain("device", "device", found.device),
         Field::plain("port", "port", found.port),
         Field::plain("source_address", "source address", ip(found.local)),
