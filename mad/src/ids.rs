@@ -66,6 +66,8 @@ impl Pkey {
 impl Qpn {
     /// QP1, which carries every MAD of ours.
     pub const GENERAL_SERVICES: Self = Self(1);
+    /// Where a datagram for a multicast group is sent.
+    pub const MULTICAST: Self = Self(0x00ff_ffff);
 }
 
 impl Psn {

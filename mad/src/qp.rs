@@ -66,6 +66,8 @@ pub struct QpAttributes {
     pub pkey_index: Option<u16>,
     /// INIT: what the peer may do.
     pub access: Option<Access>,
+    /// INIT, for datagrams: the key that they must carry.
+    pub qkey: Option<u32>,
     /// RTR: where the peer is.
     pub address: Option<AddressVector>,
     /// RTR: the largest payload of a packet.
@@ -95,6 +97,18 @@ pub struct QpAttributes {
 }
 
 impl QpAttributes {
+    /// What moves a datagram queue pair to INIT, RTR or RTS.
+    pub fn for_datagrams(state: QpState, port: u8, pkey_index: u16, qkey: u32) -> Self {
+        let bare = Self::for_state(state);
+        match state {
+            QpState::Init => {
+                Self { port: Some(port), pkey_index: Some(pkey_index), qkey: Some(qkey), ..bare }
+            }
+            QpState::ReadyToSend => Self { send_psn: Some(Psn(0)), ..bare },
+            _ => bare,
+        }
+    }
+
     /// A move to `state` that sets nothing else.
     pub fn for_state(state: QpState) -> Self {
         Self { state: Some(state), ..Self::default() }

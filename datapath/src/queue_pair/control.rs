@@ -76,8 +76,13 @@ impl QpControl {
         }
         let completions = ties.mailbox.bell.queue();
         let shared_receives = ties.shared_receives.as_ref().map(|queue| queue.handle());
-        let parts =
-            QueuePairParts { domain: domain.handle(), completions, shared_receives, capacity };
+        let parts = QueuePairParts {
+            for_datagrams: false,
+            domain: domain.handle(),
+            completions,
+            shared_receives,
+            capacity,
+        };
         // SAFETY: the handles are of this device, and `Needs` keeps them alive.
         let (handle, number) = unsafe { device.backend().create_queue_pair(&parts) }
             .map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;

@@ -9,7 +9,7 @@ mod work;
 use std::io;
 use std::os::fd::RawFd;
 
-use ibcm_mad::{Access, QpAttributes, Qpn, Timeout};
+use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
 pub use work::*;
 
 /// A back end's name for one of its objects: a pointer on verbs.
@@ -47,6 +47,8 @@ pub enum Object {
     Window,
     /// A shared receive queue.
     SharedReceiveQueue,
+    /// An address handle.
+    Address,
 }
 
 /// What a device can do at most.
@@ -110,7 +112,7 @@ pub struct Capacity {
     pub inline_bytes: u32,
 }
 
-/// What an RC queue pair is made from.
+/// What a queue pair is made from.
 #[derive(Clone, Copy, Debug)]
 pub struct QueuePairParts {
     /// Its protection domain.
@@ -119,6 +121,8 @@ pub struct QueuePairParts {
     pub completions: Handle,
     /// The queue of its domain that it takes receives from, in place of its own.
     pub shared_receives: Option<Handle>,
+    /// Whether it is UD, and not RC. Each of its receives then starts with 40 bytes for a header.
+    pub for_datagrams: bool,
     /// The least that it must hold.
     pub capacity: Capacity,
 }
@@ -179,7 +183,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Moves completions into the start of `into`, without waiting, and counts them.
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize>;
 
-    /// Makes an RC queue pair in RESET.
+    /// Makes a queue pair in RESET.
     unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)>;
 
     /// Sets the attributes that are present. A move to ERR flushes both queues.
@@ -233,6 +237,32 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Whether a window's key stops at the window's range, and not only at that of its region.
     fn enforces_window_bounds(&self) -> bool {
         true
+    }
+
+    /// Makes an address handle for datagrams that leave by `port`.
+    unsafe fn create_address(
+        &self,
+        _domain: Handle,
+        _port: u8,
+        _address: &AddressVector,
+    ) -> io::Result<Handle> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Has a datagram queue pair receive a multicast group. It is not attached to it already, and is
+    /// detached before it is destroyed.
+    unsafe fn attach_group(&self, _queue_pair: Handle, _gid: Gid, _lid: Lid) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The reverse of [`attach_group`](Self::attach_group).
+    unsafe fn detach_group(&self, _queue_pair: Handle, _gid: Gid, _lid: Lid) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// How many packets it has dropped for a wrong Q_Key or P_Key, if it can say.
+    fn wrong_keys(&self) -> Option<u64> {
+        None
     }
 
     /// Its `ibv_context`, if its handles are libibverbs' pointers.

@@ -62,6 +62,20 @@ pub union Target {
     pub memory: MemoryTarget,
     /// For atomics.
     pub atomic: AtomicTarget,
+    /// For datagrams.
+    pub datagram: DatagramTarget,
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct DatagramTarget {
+    /// The address handle.
+    pub address: Handle,
+    /// The peer's queue pair.
+    pub qpn: u32,
+    /// Its Q_Key. With bit 31 set, the sender's own is sent instead.
+    pub qkey: u32,
 }
 
 /// Where a read or write goes.
@@ -199,6 +213,7 @@ constants! {
 constants! {
     /// What else a completion carries.
     completion_flag {
+        GLOBAL_HEADER = 1 as IBV_WC_GRH,
         IMMEDIATE = 2 as IBV_WC_WITH_IMM,
         INVALIDATED = 8 as IBV_WC_WITH_INV,
     }

@@ -54,7 +54,13 @@ impl End {
             let region =
                 device.register(domain, memory, Access::all(), Sharing::Exclusive).unwrap();
             let completions = device.create_completion_queue(16, channel.0).unwrap();
-            let parts = QueuePairParts { shared_receives: None, domain, completions, capacity };
+            let parts = QueuePairParts {
+                for_datagrams: false,
+                shared_receives: None,
+                domain,
+                completions,
+                capacity,
+            };
             let (pair, qpn) = device.create_queue_pair(&parts).unwrap();
             let target = MemoryTarget { address: memory.addr() as u64, key: region.remote_key };
             Self { device, qpn, target, memory, region: region.handle, channel, completions, pair }
