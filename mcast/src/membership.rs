@@ -1,0 +1,105 @@
+//! The port's part in one group, and its users.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use ibcm_mad::Gid;
+use ibcm_mad::sa::{JoinState, MemberRecord};
+
+use crate::schedule::TimerId;
+use crate::{CallId, Group, GroupError, Join};
+
+pub(crate) const STATES: [JoinState; 2] = [JoinState::FULL, JoinState::SEND_ONLY_FULL];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Key {
+    Named(Gid),
+    /// A wildcard join that the SA has yet to answer.
+    Unnamed(u64),
+}
+
+pub(crate) struct User {
+    pub join: Join,
+    pub key: Key,
+    /// Its place in the order of joining.
+    pub ticket: u64,
+    /// The state that it relies on: the join's own, unless the SA refused that.
+    pub state: JoinState,
+    /// What it was last told. From then on it has no deadline, and cannot fail.
+    pub told: Option<Group>,
+    pub deadline: Instant,
+    pub timer: Option<TimerId>,
+}
+
+/// The users of one join state, by ticket.
+pub(crate) struct Users<W> {
+    pub waiting: BTreeMap<u64, W>,
+    pub served: BTreeMap<u64, W>,
+}
+
+pub(crate) struct Membership<W> {
+    users: [Users<W>; 2],
+    /// The states that the SA may have, and that must be left.
+    pub held: JoinState,
+    /// The states that the present SA is known to have.
+    pub confirmed: JoinState,
+    /// The group, while any state is confirmed.
+    pub record: MemberRecord,
+    /// Set when the last user goes. All is left before the next joins, perhaps on other terms.
+    pub is_abandoned: bool,
+    pub call: Option<CallId>,
+    pub retry: Option<TimerId>,
+    pub failed_joins: u32,
+    pub failed_leaves: u32,
+    /// Why the last join failed.
+    pub cause: Option<GroupError>,
+}
+
+impl<W: Copy> Membership<W> {
+    pub fn new() -> Self {
+        Self {
+            users: STATES.map(|_| Users { waiting: BTreeMap::new(), served: BTreeMap::new() }),
+            held: JoinState::empty(),
+            confirmed: JoinState::empty(),
+            record: MemberRecord::default(),
+            is_abandoned: false,
+            call: None,
+            retry: None,
+            failed_joins: 0,
+            failed_leaves: 0,
+            cause: None,
+        }
+    }
+
+    pub fn users(&mut self, state: JoinState) -> &mut Users<W> {
+        &mut self.users[usize::from(state != JoinState::FULL)]
+    }
+
+    /// The states that have users.
+    pub fn wanted(&self) -> JoinState {
+        let is_used = |users: &Users<W>| !users.waiting.is_empty() || !users.served.is_empty();
+        STATES
+            .into_iter()
+            .zip(&self.users)
+            .filter(|(_, users)| is_used(users))
+            .map(|x| x.0)
+            .collect()
+    }
+
+    pub fn longest_waiting(&self) -> Option<W> {
+        let firsts = self.users.iter().filter_map(|users| users.waiting.first_key_value());
+        firsts.min_by_key(|(ticket, _)| **ticket).map(|(_, who)| *who)
+    }
+
+    pub fn waiting(&self) -> Vec<W> {
+        self.users.iter().flat_map(|users| users.waiting.values()).copied().collect()
+    }
+
+    /// Has every user wait for the SA's word anew.
+    pub fn doubt(&mut self) {
+        self.confirmed = JoinState::empty();
+        for users in &mut self.users {
+            users.waiting.append(&mut users.served);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! One port's memberships, as callers see them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
+use std::time::Instant;
+
+use ibcm_mad::{Gid, Pkey};
+use ibcm_sa_client::{MemberCall, SaError};
+
+use crate::broadcast::Partition;
+use crate::events::Events;
+use crate::membership::{Key, Membership, User};
+use crate::schedule::{GRACE, Schedule, Subject, Timer};
+use crate::{CallId, Event, GroupError, Join, infiniband_mgid};
+
+/// The groups that one port is in. `W` is whatever tells the caller's users apart.
+///
+/// The SA knows ports, not users, so all users of a group and join state share one membership.
+pub struct Memberships<W> {
+    pub(crate) port: Gid,
+    pub(crate) users: HashMap<W, User>,
+    pub(crate) groups: BTreeMap<Key, Membership<W>>,
+    /// By a full member's key.
+    pub(crate) partitions: BTreeMap<Pkey, Partition>,
+    pub(crate) schedule: Schedule<W>,
+    pub(crate) events: Events<W>,
+    pub(crate) is_shut_down: bool,
+}
+
+impl<W: Copy + Eq + Hash> Memberships<W> {
+    /// For the port with this GID.
+    pub fn new(port: Gid) -> Self {
+        Self {
+            port,
+            users: HashMap::new(),
+            groups: BTreeMap::new(),
+            partitions: BTreeMap::new(),
+            schedule: Schedule::new(),
+            events: Events::new(),
+            is_shut_down: false,
+        }
+    }
+
+    /// Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `who` leaves first. If
+    /// `who` is in a group already, it leaves that one.
+    ///
+    /// The SA makes a group for every wildcard request that reaches it. One whose answer is lost
+    /// has no name that we know, and so cannot be left.
+    pub fn join(&mut self, now: Instant, who: W, join: &Join, deadline: Instant) {
+        if self.users.contains_key(&who) {
+            self.leave(now, &who);
+        }
+        let key = match infiniband_mgid(join.address, join.space, join.pkey) {
+            _ if self.is_shut_down => {
+                return self.events.push(who, Event::Failed(SaError::ShutDown.into()));
+            }
+            Err(error) => return self.events.push(who, Event::Failed(error)),
+            Ok(gid) if gid.is_zero() => Key::Unnamed(self.schedule.next_number()),
+            Ok(gid) => Key::Named(gid),
+        };
+        let (ticket, state) = (self.schedule.next_number(), join.state());
+        let timer = Some(self.schedule.start(deadline, Timer::Deadline(who)));
+        let join = Join { pkey: join.pkey.as_full(), ..*join };
+        self.users.insert(who, User { join, key, ticket, state, told: None, deadline, timer });
+        self.seat(who, key, state);
+        self.advance(now, key);
+    }
+
+    /// Leaves, or cancels the join. No event for `who` follows, not even one that was queued.
+    pub fn leave(&mut self, now: Instant, who: &W) {
+        self.events.withdraw(who);
+        if let Some(user) = self.remove(who) {
+            self.advance(now, user.key);
+        }
+    }
+
+    /// Joins everything again, for as long as it takes, since a new SM knows no members.
+    pub fn sm_changed(&mut self, now: Instant) {
+        self.schedule.calls.values_mut().for_each(|call| call.is_stale = true);
+        self.forget_broadcasts(now);
+        for key in self.keys() {
+            let group = self.group(key);
+            group.doubt();
+            for who in group.waiting() {
+                self.seat(who, key, self.users[&who].join.state());
+            }
+            self.hurry(now, key);
+        }
+    }
+
+    /// Leaves every group, and fails pending and later joins. Go on making its calls until it
+    /// [is idle](Self::is_idle).
+    pub fn shut_down(&mut self, now: Instant) {
+        self.is_shut_down = true;
+        for who in self.users.keys().copied().collect::<Vec<_>>() {
+            if self.remove(&who).is_some_and(|user| user.told.is_none()) {
+                self.events.push(who, Event::Failed(SaError::ShutDown.into()));
+            }
+        }
+        self.forget_broadcasts(now);
+        for key in self.keys() {
+            self.hurry(now, key);
+        }
+    }
+
+    /// Whether it has no membership, and no call is outstanding or due.
+    pub fn is_idle(&self) -> bool {
+        self.groups.is_empty() && self.schedule.calls.is_empty() && self.schedule.timers.is_empty()
+    }
+
+    /// The next call for [`SaClient::member`](ibcm_sa_client::SaClient::member), and its deadline.
+    /// Each must be [`answered`](Self::answered).
+    pub fn poll_call(&mut self) -> Option<(CallId, MemberCall, Instant)> {
+        self.schedule.unsent.pop_front()
+    }
+
+    /// The next thing that a user must know.
+    pub fn poll_event(&mut self) -> Option<(W, Event)> {
+        self.events.pop()
+    }
+
+    /// When [`handle_timers`](Self::handle_timers) next has work.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.schedule.timers.first_key_value().map(|(&(at, _), _)| at)
+    }
+
+    /// Fires the timers that are due.
+    pub fn handle_timers(&mut self, now: Instant) {
+        while let Some(due) = self.schedule.timers.first_entry().filter(|due| due.key().0 <= now) {
+            match due.remove() {
+                Timer::Deadline(who) => self.expire(now, who),
+                Timer::Retry(Subject::Broadcast(pkey)) => self.retry_lookup(now, pkey),
+                Timer::Retry(Subject::Group(key)) => {
+                    self.group(key).retry = None;
+                    self.advance(now, key);
+                }
+            }
+        }
+    }
+
+    fn expire(&mut self, now: Instant, who: W) {
+        let user = self.users.get_mut(&who).expect("a deadline ends with its user");
+        let (key, group) = (user.key, &self.groups[&user.key]);
+        let lookup = self.partitions.get(&user.join.pkey).filter(|found| found.record.is_none());
+        let (call, cause) = match lookup {
+            Some(partition) => (partition.call, &partition.cause),
+            None => (group.call, &group.cause),
+        };
+        if self.schedule.is_about_to_end(now, call, user.deadline) {
+            user.timer = Some(self.schedule.start(user.deadline + GRACE, Timer::Deadline(who)));
+            return;
+        }
+        let cause = cause.clone().unwrap_or(GroupError::Subnet(SaError::TimedOut));
+        self.fail(who, cause);
+        self.advance(now, key);
+    }
+
+    fn keys(&self) -> Vec<Key> {
+        self.groups.keys().copied().collect()
+    }
+
+    /// Ends the group's backoff.
+    fn hurry(&mut self, now: Instant, key: Key) {
+        if let Some(group) = self.groups.get_mut(&key) {
+            (group.failed_joins, group.cause) = (0, None);
+            self.schedule.stop(&mut group.retry);
+            self.advance(now, key);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The calls that are under way, and the timers.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::{Duration, Instant};
+
+use ibcm_mad::{Gid, Pkey};
+use ibcm_sa_client::MemberCall;
+
+use crate::membership::Key;
+
+/// The longest that one call holds up its group.
+pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(10);
+
+/// How long past a deadline to wait for a call that ends with it, and will say what went wrong.
+pub(crate) const GRACE: Duration = Duration::from_millis(100);
+
+const FIRST_PAUSE: Duration = Duration::from_millis(125);
+const MOST_DOUBLINGS: u32 = 5;
+
+/// Names a call until it is [answered](crate::Memberships::answered).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId(u64);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Subject {
+    Group(Key),
+    Broadcast(Pkey),
+}
+
+pub(crate) struct Call {
+    pub subject: Subject,
+    pub request: MemberCall,
+    pub deadline: Instant,
+    /// Whether its answer may no longer be true when it comes.
+    pub is_stale: bool,
+}
+
+pub(crate) enum Timer<W> {
+    Deadline(W),
+    Retry(Subject),
+}
+
+pub(crate) type TimerId = (Instant, u64);
+
+pub(crate) struct Schedule<W> {
+    pub calls: HashMap<CallId, Call>,
+    pub unsent: VecDeque<(CallId, MemberCall, Instant)>,
+    pub timers: BTreeMap<TimerId, Timer<W>>,
+    last_number: u64,
+}
+
+impl<W> Schedule<W> {
+    pub fn new() -> Self {
+        let (calls, unsent, timers) = Default::default();
+        Self { calls, unsent, timers, last_number: 0 }
+    }
+
+    pub fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    pub fn call(&mut self, subject: Subject, request: MemberCall, deadline: Instant) -> CallId {
+        let id = CallId(self.next_number());
+        self.calls.insert(id, Call { subject, request, deadline, is_stale: false });
+        self.unsent.push_back((id, request, deadline));
+        id
+    }
+
+    pub fn distrust(&mut self, call: Option<CallId>) {
+        if let Some(call) = call.and_then(|id| self.calls.get_mut(&id)) {
+            call.is_stale = true;
+        }
+    }
+
+    /// Whether `call` ends by a deadline that has only just passed.
+    pub fn is_about_to_end(&self, now: Instant, call: Option<CallId>, deadline: Instant) -> bool {
+        now < deadline + GRACE && call.is_some_and(|id| self.calls[&id].deadline <= deadline)
+    }
+
+    pub fn start(&mut self, at: Instant, timer: Timer<W>) -> TimerId {
+        let id = (at, self.next_number());
+        self.timers.insert(id, timer);
+        id
+    }
+
+    pub fn stop(&mut self, timer: &mut Option<TimerId>) {
+        if let Some(id) = timer.take() {
+            self.timers.remove(&id);
+        }
+    }
+}
+
+/// The wait after so many failures. It differs between ports, which all meet a new SM at once.
+pub(crate) fn pause(port: Gid, failures: u32) -> Duration {
+    let mut hasher = DefaultHasher::new();
+    (port, failures).hash(&mut hasher);
+    let longest = FIRST_PAUSE * (1 << failures.min(MOST_DOUBLINGS));
+    longest - longest * u32::from(hasher.finish() as u8) / 512
+}
