@@ -5,12 +5,12 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use ibcm_mad::Access;
+use ibcm_mad::{Access, AddressVector};
 
 use crate::owned::{Keeper, Owned};
 use crate::seam::{Backend, Handle, Limits, Object};
 use crate::verbs::Verbs;
-use crate::{Buffer, Error, Exposed, Memory, Pool, Result};
+use crate::{AddressHandle, Buffer, Error, Exposed, Memory, Pool, Result};
 
 /// An open RDMA device. Clones are equal, and it closes after everything made on it.
 #[derive(Clone)]
@@ -57,6 +57,11 @@ impl Device {
     /// What it can do at most.
     pub fn limits(&self) -> Limits {
         self.0.limits()
+    }
+
+    /// How many packets its ports have dropped for a wrong Q_Key or P_Key, if it can say.
+    pub fn wrong_keys(&self) -> Option<u64> {
+        self.0.wrong_keys()
     }
 
     /// Makes a protection domain.
@@ -121,6 +126,12 @@ impl Domain {
     /// Likewise for your own memory, whose address and length must be multiples of 8.
     pub fn expose_memory(&self, memory: Memory, access: Access) -> Result<Exposed> {
         Exposed::of_memory(self, memory, access)
+    }
+
+    /// Makes a handle for datagrams that leave by `port`. On RoCE this may wait for ARP;
+    /// an [`AddressCache`](crate::AddressCache) makes it rare.
+    pub fn address_handle(&self, port: u8, address: &AddressVector) -> Result<AddressHandle> {
+        AddressHandle::new(self, port, address)
     }
 
     /// Its `ibv_pd`, which lives as long as it does. A soft device's has none.

@@ -73,6 +73,10 @@ pub enum Error {
     CompletionQueueTooSmall { needed: u32, free: u32 },
     #[error("the buffer belongs to another protection domain; take it from the queue pair's")]
     ForeignBuffer,
+    #[error("the address handle belongs to another protection domain; make it in the queue pair's")]
+    ForeignAddress,
+    #[error("only a datagram queue pair can receive a multicast group")]
+    NotForDatagrams,
     #[error("the completion queue belongs to another device; make it on the domain's")]
     ForeignCompletionQueue,
     #[error("the queue pair is in {state}, too early for this request; connect it first")]

@@ -33,6 +33,7 @@
 //! # }
 //! ```
 
+mod address;
 mod completion;
 mod device;
 mod error;
@@ -53,7 +54,11 @@ pub mod verbs;
 #[doc = include_str!("misuse.md")]
 struct Misuse;
 
-pub use completion::{Bell, Completion, CompletionQueue, Completions, Failure, Kind, Wake};
+pub use address::{AddressCache, AddressHandle, Destination};
+pub use completion::{
+    Bell, Completion, CompletionQueue, Completions, Failure, HEADER_ROOM, Kind, Sender,
+    SenderRoute, Wake,
+};
 pub use device::{Device, Domain};
 pub use error::{Error, Result};
 pub use ibcm_mad::Access;
@@ -62,7 +67,7 @@ pub use memory::{
     Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
 };
 pub use queue_pair::{
-    Batch, Operation, Poster, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused,
-    SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
+    Attachment, Batch, DatagramQueuePair, Operation, Poster, QpControl, QueuePair, QueueSizes,
+    ReceiveBatch, Refused, SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
 };
 pub use seam::Limits;

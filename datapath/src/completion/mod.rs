@@ -6,6 +6,7 @@ mod notice;
 mod outcome;
 mod queue;
 mod route;
+mod sender;
 mod slot;
 
 pub use bell::{Bell, Wake};
@@ -14,4 +15,5 @@ pub(crate) use notice::{Mailbox, Notice};
 pub use outcome::{Completion, Failure, Kind};
 pub use queue::{CompletionQueue, Completions};
 pub(crate) use route::{Ended, Route, SharedRoute};
+pub use sender::{HEADER_ROOM, Sender, SenderRoute};
 pub(crate) use slot::{Concerns, Slot};

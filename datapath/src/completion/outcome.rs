@@ -3,7 +3,7 @@
 use ibcm_mad::Qpn;
 
 use crate::seam::status;
-use crate::{Buffer, Buffers};
+use crate::{Buffer, Buffers, Sender};
 
 /// The end of one request. Every request that a queue took has exactly one.
 #[derive(Debug)]
@@ -11,7 +11,7 @@ use crate::{Buffer, Buffers};
 pub struct Completion<T> {
     /// The tag that it was posted with.
     pub tag: T,
-    /// Whether it worked. After a failure the queue pair is in ERR, and flushes the rest.
+    /// Whether it worked. After a failure an RC queue pair is in ERR, and flushes the rest.
     pub status: Result<(), Failure>,
     /// What it was.
     pub kind: Kind,
@@ -25,6 +25,7 @@ pub struct Completion<T> {
     pub invalidated: Option<u32>,
     /// Its buffers, whatever the status. A receive's are cut to the bytes that came.
     pub buffers: Buffers,
+    pub(super) sender: Option<Sender>,
 }
 
 impl<T> Completion<T> {
@@ -37,7 +38,23 @@ impl<T> Completion<T> {
         outcome: Result<u32, Failure>,
     ) -> Self {
         let (status, length) = (outcome.map(drop), outcome.unwrap_or(0) as usize);
-        Self { tag, status, kind, qpn, length, immediate: None, invalidated: None, buffers }
+        Self {
+            tag,
+            status,
+            kind,
+            qpn,
+            length,
+            immediate: None,
+            invalidated: None,
+            buffers,
+            sender: None,
+        }
+    }
+
+    /// Who sent the datagram that a receive brought. Its buffers and its length still include
+    /// the [`HEADER_ROOM`](crate::HEADER_ROOM).
+    pub fn sender(&self) -> Option<Sender> {
+        self.sender
     }
 
     /// What an atomic operation found, before it changed anything.

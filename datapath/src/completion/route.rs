@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Concerns, Failure, Kind, Lane, Slot};
+use super::{Completion, Concerns, Failure, Kind, Lane, Sender, Slot};
 use crate::lending::Ledger;
 use crate::lock_free::{Consumer, Pigeonholes};
 use crate::seam::{WorkCompletion, status};
@@ -24,8 +24,10 @@ pub(crate) struct Route<T> {
     /// The send queue, then the receive queue.
     pub queues: [Consumer<Slot<T>>; 2],
     pub ledger: Arc<Ledger<T>>,
-    /// Tells the queue pair that the device has moved it to ERR.
+    /// Tells the queue pair that a request has failed, which for RC means that it is in ERR.
     pub failed: Arc<AtomicBool>,
+    /// For a datagram queue pair: whether its port is Ethernet.
+    pub on_ethernet: Option<Arc<AtomicBool>>,
 }
 
 /// One shared receive queue. A request's number is that of its hole.
@@ -81,7 +83,10 @@ impl<T> Route<T> {
         if let (Kind::Invalidate, &Concerns::Loan(ticket)) = (slot.kind, &slot.concerns) {
             return self.ledger.end(ticket, self.qpn, Ok(()));
         }
-        let done = slot.succeed(self.qpn, work)?;
+        let mut done = slot.succeed(self.qpn, work)?;
+        if let (Some(on_ethernet), Kind::Receive) = (&self.on_ethernet, done.kind) {
+            done.sender = Some(Sender::of(work, &done.buffers, on_ethernet.load(Relaxed)));
+        }
         if let Some(ticket) = done.invalidated.and_then(|key| self.ledger.find(key)) {
             ended.extend(self.ledger.end(ticket, self.qpn, Ok(())));
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ibcm_mad::Qpn;
 
 use super::{Completion, Failure, Kind};
-use crate::Buffers;
 use crate::lending::{Ticket, WindowGuard};
 use crate::seam::{WorkCompletion, completed, completion_flag};
+use crate::{AddressHandle, Buffers};
 
 pub(crate) struct Slot<T> {
     /// `None` for a request of our own, whose end is not reported.
@@ -18,11 +18,12 @@ pub(crate) struct Slot<T> {
     pub concerns: Concerns,
 }
 
-/// What a bind or an invalidation acts on.
+/// What a bind or an invalidation acts on, or where a datagram goes.
 pub(crate) enum Concerns {
     Nothing,
     Loan(Ticket),
     Window(Arc<WindowGuard>),
+    Address(#[expect(dead_code, reason = "held only to be dropped")] AddressHandle),
 }
 
 impl<T> Slot<T> {

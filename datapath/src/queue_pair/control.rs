@@ -4,11 +4,12 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 
+use super::groups::Groups;
 use super::{shared_receives, transition};
 use crate::completion::{Mailbox, Notice};
 use crate::lending::{Ticket, Windows};
@@ -29,6 +30,8 @@ struct Shared {
     windows: Windows,
     number: Qpn,
     has_shared_receives: bool,
+    /// `None` unless it is for datagrams.
+    groups: Option<Groups>,
     /// The furthest state that we have set. With no way back to RESET, it only grows.
     reached: AtomicU32,
 }
@@ -51,6 +54,8 @@ pub(super) struct Ties {
     pub mailbox: Mailbox,
     pub route: usize,
     pub can_lend: bool,
+    /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
+    pub on_ethernet: Option<Arc<AtomicBool>>,
     pub shared_receives: Option<Arc<Owned<shared_receives::Needs>>>,
     /// All that owns its buffers.
     pub _slots: Keeper,
@@ -77,7 +82,7 @@ impl QpControl {
         let completions = ties.mailbox.bell.queue();
         let shared_receives = ties.shared_receives.as_ref().map(|queue| queue.handle());
         let parts = QueuePairParts {
-            for_datagrams: false,
+            for_datagrams: ties.on_ethernet.is_some(),
             domain: domain.handle(),
             completions,
             shared_receives,
@@ -89,10 +94,10 @@ impl QpControl {
         let needs = Needs { domain: domain.clone(), ties: Some(ties) };
         // SAFETY: the handle is new, and of this kind and device.
         let owned = unsafe { Owned::new(device, Object::QueuePair, handle, needs) };
-        Ok(Self::of(owned, windows, number, shared_receives.is_some()))
+        Ok(Self::of(owned, windows, number, shared_receives.is_some(), parts.for_datagrams))
     }
 
-    /// Takes an RC `ibv_qp` that was made elsewhere, for a connection to drive from RESET to RTS
+    /// Takes an RC or UD `ibv_qp` that was made elsewhere, for a connection to drive from RESET to RTS
     /// and at its end to ERR. Posting, polling and destroying it stay with `owner`, which is
     /// dropped when we are done with it.
     ///
@@ -110,13 +115,21 @@ impl QpControl {
             let device = Device::from_raw(NonNull::new_unchecked((*raw).context.cast()))?;
             let domain = Domain::borrowed(&device, Handle::of((*raw).pd), Keeper::new(owner));
             let owned = Owned::borrowed(&device, Handle::of(raw), Needs { domain, ties: None });
-            Ok(Self::of(owned, Windows::default(), Qpn((*raw).qp_num), !(*raw).srq.is_null()))
+            let (number, is_datagram) = (Qpn((*raw).qp_num), (*raw).qp_type == abi::IBV_QPT_UD);
+            Ok(Self::of(owned, Windows::default(), number, !(*raw).srq.is_null(), is_datagram))
         }
     }
 
-    fn of(owned: Owned<Needs>, windows: Windows, number: Qpn, has_shared_receives: bool) -> Self {
+    fn of(
+        owned: Owned<Needs>,
+        windows: Windows,
+        number: Qpn,
+        has_shared_receives: bool,
+        is_datagram: bool,
+    ) -> Self {
+        let groups = is_datagram.then(Groups::default);
         let reached = AtomicU32::new(QpState::Reset.into());
-        Self(Arc::new(Shared { owned, windows, number, has_shared_receives, reached }))
+        Self(Arc::new(Shared { owned, windows, number, has_shared_receives, groups, reached }))
     }
 
     /// Its `ibv_qp`, which lives as long as this does. A soft device's has none.
@@ -128,6 +141,11 @@ impl QpControl {
     /// Whether it takes its receives from a shared queue.
     pub fn has_shared_receives(&self) -> bool {
         self.0.has_shared_receives
+    }
+
+    /// Whether it is UD.
+    pub fn is_datagram(&self) -> bool {
+        self.0.groups.is_some()
     }
 
     /// The number that the peer sends to.
@@ -159,7 +177,15 @@ impl QpControl {
         // SAFETY: we keep the queue pair alive.
         if let Err(cause) = unsafe { self.device().backend().modify(self.handle(), attributes) } {
             let limits = self.device().limits();
-            return Err(transition::explain(self.state(), attributes, &limits, &cause));
+            let rules =
+                if self.is_datagram() { transition::datagram } else { transition::connected };
+            return Err(transition::explain(rules, self.state(), attributes, &limits, &cause));
+        }
+        let ties = self.0.owned.needs().ties.as_ref();
+        if let Some((flag, port)) =
+            ties.and_then(|ties| ties.on_ethernet.as_ref().zip(attributes.port))
+        {
+            flag.store(self.device().backend().is_ethernet(port), Release);
         }
         if let Some(state) = attributes.state {
             self.0.reached.fetch_max(state.into(), Release);
@@ -181,7 +207,7 @@ impl QpControl {
         self.state() == QpState::Error
     }
 
-    fn state(&self) -> QpState {
+    pub(super) fn state(&self) -> QpState {
         let queried = self.query().ok().and_then(|attributes| attributes.state);
         queried.unwrap_or_else(|| self.reached().into())
     }
@@ -224,6 +250,10 @@ impl QpControl {
 
     pub(super) fn completes_on(&self, bell: &crate::Bell) -> bool {
         self.0.owned.needs().ties.as_ref().is_some_and(|ties| ties.mailbox.bell == *bell)
+    }
+
+    pub(super) fn groups(&self) -> Option<&Groups> {
+        self.0.groups.as_ref()
     }
 
     pub(crate) fn windows(&self) -> &Windows {

@@ -1,6 +1,8 @@
-//! Reliable connected queue pairs.
+//! Queue pairs: reliable connected ones, and those for datagrams.
 
 mod control;
+mod datagram;
+mod groups;
 mod poster;
 mod receive;
 mod refusal;
@@ -18,6 +20,8 @@ use std::sync::atomic::AtomicBool;
 
 pub use control::QpControl;
 use control::Ties;
+pub use datagram::DatagramQueuePair;
+pub use groups::Attachment;
 use ibcm_mad::Qpn;
 pub use poster::{Operation, Poster};
 pub use receive::ReceiveBatch;
@@ -55,7 +59,7 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
-        Self::create(domain, completions, None, sizes)
+        Self::create(domain, completions, None, sizes, None)
     }
 
     /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
@@ -68,14 +72,16 @@ impl<T: Send + 'static> QueuePair<T> {
         if shared.owned.needs().mailbox.bell != completions.bell() {
             return Err(Error::Foreign("shared receive queue"));
         }
-        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0))
+        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None)
     }
 
+    /// It is UD if it has `on_ethernet`, which is set once its port is known.
     fn create(
         domain: &Domain,
         completions: &mut CompletionQueue<T>,
         shared: Option<&SharedReceiveQueue<T>>,
         sizes: &QueueSizes,
+        on_ethernet: Option<Arc<AtomicBool>>,
     ) -> Result<Self> {
         let capacity = sizes.capacity(&domain.device().limits())?;
         let entries = sizes.completions();
@@ -88,6 +94,7 @@ impl<T: Send + 'static> QueuePair<T> {
         let ties = Ties {
             mailbox: completions.mailbox(),
             route: lane.index(),
+            on_ethernet: on_ethernet.clone(),
             can_lend: sizes.loans > 0,
             shared_receives: shared.map(|shared| shared.owned.clone()),
             _slots: Keeper::new((sends.ring(), receives.ring(), ledger.clone())),
@@ -96,7 +103,15 @@ impl<T: Send + 'static> QueuePair<T> {
 
         let failed = Arc::new(AtomicBool::new(false));
         let (qpn, queues) = (control.number(), [sent, received]);
-        completions.add_route(Route { lane, qpn, entries, queues, ledger, failed: failed.clone() });
+        completions.add_route(Route {
+            lane,
+            qpn,
+            entries,
+            queues,
+            ledger,
+            failed: failed.clone(),
+            on_ethernet,
+        });
         let sends = WorkQueue::new(control.clone(), sends, lane, sizes.send_segments);
         let receives = WorkQueue::new(control, receives, lane.receiving(), sizes.receive_segments);
         Ok(Self {

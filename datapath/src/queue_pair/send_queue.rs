@@ -127,7 +127,7 @@ impl<T> SendQueue<T> {
                     self.lender.revoked[ticket.place as usize] = None
                 }
                 (was_bind, Concerns::Window(window)) => window.undo(was_bind),
-                (_, Concerns::Nothing) => {}
+                (_, Concerns::Nothing | Concerns::Address(_)) => {}
             }
             slot.open()
         })

@@ -11,6 +11,7 @@ use crate::seam::Limits;
 type Names = &'static [&'static str];
 
 pub(super) fn explain(
+    rules: fn(QpState, QpState) -> Option<(Names, Names)>,
     from: QpState,
     attributes: &QpAttributes,
     limits: &Limits,
@@ -42,7 +43,7 @@ pub(super) fn explain(
 }
 
 /// The attributes that a transition of an RC queue pair needs, and those that it also allows.
-fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
+pub(super) fn connected(from: QpState, to: QpState) -> Option<(Names, Names)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
     const WHILE_SENDING: Names = &["access", "rnr_timer", "alternate", "migration"];
     Some(match (from, to) {
@@ -63,12 +64,29 @@ fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
     })
 }
 
+/// Likewise for UD.
+pub(super) fn datagram(from: QpState, to: QpState) -> Option<(Names, Names)> {
+    use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained, SendQueueError};
+    Some(match (from, to) {
+        (Reset, Init) => (&["port", "pkey_index", "qkey"], &[]),
+        (Init, Init) => (&[], &["port", "pkey_index", "qkey"]),
+        (Init, ReadyToReceive) | (SendQueueDrained, SendQueueDrained) => {
+            (&[], &["pkey_index", "qkey"])
+        }
+        (ReadyToReceive, ReadyToSend) => (&["send_psn"], &["qkey"]),
+        (ReadyToSend | SendQueueDrained | SendQueueError, ReadyToSend) => (&[], &["qkey"]),
+        (ReadyToSend, SendQueueDrained) => (&[], &[]),
+        (from, QpState::Error) if from != Reset => (&[], &[]),
+        _ => return None,
+    })
+}
+
 fn present(attributes: &QpAttributes) -> Vec<&'static str> {
     macro_rules! names {
         ($($field:ident)+) => { [$(attributes.$field.map(|_| stringify!($field))),+] };
     }
     let names = names!(
-        port pkey_index access address mtu peer_qpn receive_psn responder_resources rnr_timer
+        port pkey_index access qkey address mtu peer_qpn receive_psn responder_resources rnr_timer
         send_psn initiator_depth ack_timeout retry_count rnr_retry_count alternate migration
     );
     names.into_iter().flatten().collect()

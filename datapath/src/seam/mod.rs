@@ -260,6 +260,12 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
+    /// Whether `port` is known to be Ethernet, where a completion's LID means nothing.
+    /// Only RoCE v1 needs this: a datagram of v2 shows it by its header.
+    fn is_ethernet(&self, _port: u8) -> bool {
+        false
+    }
+
     /// How many packets it has dropped for a wrong Q_Key or P_Key, if it can say.
     fn wrong_keys(&self) -> Option<u64> {
         None

@@ -76,6 +76,18 @@ pub struct DeviceAttr {
     pub phys_port_cnt: u8,
 }
 
+/// `ibv_port_attr`.
+#[derive(Default)]
+#[repr(C)]
+pub struct PortAttr {
+    before_counters: [u32; 6],
+    pub bad_pkey_cntr: u32,
+    pub qkey_viol_cntr: u32,
+    before_link_layer: [u8; 14],
+    pub link_layer: u8,
+    after_link_layer: [u8; 9],
+}
+
 /// `ibv_mr`.
 #[repr(C)]
 pub struct Mr {
@@ -125,6 +137,8 @@ pub struct Qp {
     pub srq: *mut c_void,
     pub handle: u32,
     pub qp_num: u32,
+    pub state: u32,
+    pub qp_type: u32,
 }
 
 /// `ibv_qp_init_attr`.
@@ -146,6 +160,12 @@ pub struct QpInitAttr {
 pub struct Gid {
     pub raw: [u8; 16],
     alignment: [u64; 0],
+}
+
+impl From<ibcm_mad::Gid> for Gid {
+    fn from(gid: ibcm_mad::Gid) -> Self {
+        Self { raw: gid.0, alignment: [] }
+    }
 }
 
 /// `ibv_global_route`.
@@ -205,6 +225,8 @@ pub struct QpAttr {
 }
 
 pub const IBV_QPT_RC: u32 = 2;
+pub const IBV_QPT_UD: u32 = 4;
+pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;
 pub const IBV_MW_TYPE_2: u32 = 2;
 pub const IBV_ATOMIC_NONE: u32 = 0;
 pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: u32 = 1 << 23;
@@ -214,6 +236,7 @@ pub const IBV_QP_STATE: c_int = 1;
 pub const IBV_QP_ACCESS_FLAGS: c_int = 1 << 3;
 pub const IBV_QP_PKEY_INDEX: c_int = 1 << 4;
 pub const IBV_QP_PORT: c_int = 1 << 5;
+pub const IBV_QP_QKEY: c_int = 1 << 6;
 pub const IBV_QP_AV: c_int = 1 << 7;
 pub const IBV_QP_PATH_MTU: c_int = 1 << 8;
 pub const IBV_QP_TIMEOUT: c_int = 1 << 9;

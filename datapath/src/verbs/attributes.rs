@@ -44,6 +44,7 @@ translate! {
     port, port_num, IBV_QP_PORT, u8::from, u8::from;
     pkey_index, pkey_index, IBV_QP_PKEY_INDEX, u16::from, u16::from;
     access, qp_access_flags, IBV_QP_ACCESS_FLAGS, |access| access.bits(), Access::from_bits_retain;
+    qkey, qkey, IBV_QP_QKEY, u32::from, u32::from;
     address, ah_attr, IBV_QP_AV, address_to_verbs, address_from_verbs;
     mtu, path_mtu, IBV_QP_PATH_MTU, |mtu| u8::from(mtu).into(), |code| (code as u8).into();
     peer_qpn, dest_qp_num, IBV_QP_DEST_QPN, |qpn| qpn.0, Qpn;
@@ -56,6 +57,18 @@ translate! {
     retry_count, retry_cnt, IBV_QP_RETRY_CNT, u8::from, u8::from;
     rnr_retry_count, rnr_retry, IBV_QP_RNR_RETRY, u8::from, u8::from;
     migration, path_mig_state, IBV_QP_PATH_MIG_STATE, u32::from, Into::into;
+}
+
+/// A query fills in every field, even those that this type of queue pair does not have.
+pub(super) fn of_type(qp_type: u32, mut all: QpAttributes) -> QpAttributes {
+    let qkey = all.qkey.take();
+    if qp_type != abi::IBV_QPT_UD {
+        return all;
+    }
+    let mut few = QpAttributes::default();
+    (few.state, few.port, few.pkey_index) = (all.state, all.port, all.pkey_index);
+    (few.qkey, few.send_psn) = (qkey, all.send_psn);
+    few
 }
 
 fn alternate_to_verbs(alternate: AlternatePath, raw: &mut QpAttr) {
@@ -78,13 +91,11 @@ fn alternate_from_verbs(raw: &QpAttr) -> Option<AlternatePath> {
 }
 
 /// Leaves the port for the caller to fill in.
-fn address_to_verbs(address: AddressVector) -> AhAttr {
+pub(super) fn address_to_verbs(address: AddressVector) -> AhAttr {
     let global = address.global.unwrap_or_default();
-    let mut dgid = abi::Gid::default();
-    dgid.raw = global.gid.0;
     AhAttr {
         grh: abi::GlobalRoute {
-            dgid,
+            dgid: global.gid.into(),
             flow_label: global.flow_label,
             sgid_index: global.gid_index,
             hop_limit: global.hop_limit,

@@ -39,6 +39,7 @@ pub(crate) struct Verbs {
     pub(super) context: Context,
     pub(super) name: String,
     pub(super) limits: Limits,
+    pub(super) port_count: u8,
     /// Whether it is Linux's Soft-RoCE, whose faults we work around.
     pub(super) is_rxe: bool,
     pub(super) poll: abi::PollCq,
@@ -65,6 +66,14 @@ impl Verbs {
         Self::new(Context { library: Library::get()?, raw, is_ours: false })
     }
 
+    pub(super) fn port(&self, number: u8) -> Option<abi::PortAttr> {
+        let mut port = abi::PortAttr::default();
+        // SAFETY: the context is open, and the structure is the library's whole one.
+        check(unsafe { (self.library.ibv_query_port)(self.context.raw, number, &mut port) })
+            .ok()?;
+        Some(port)
+    }
+
     fn new(context: Context) -> Result<Self> {
         let library = context.library;
         let mut device = abi::DeviceAttr::default();
@@ -86,6 +95,7 @@ impl Verbs {
             context,
             name,
             limits,
+            port_count: device.phys_port_cnt,
             is_rxe: device.vendor_id == RXE_VENDOR,
             poll,
             arm,

@@ -6,7 +6,10 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library as Loaded, RTLD_NOW};
 
-use super::abi::{CompChannel, Context, DeviceAttr, Mr, Qp, QpAttr, QpInitAttr, SrqInitAttr};
+use super::abi::{
+    AhAttr, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr, QpInitAttr,
+    SrqInitAttr,
+};
 use crate::{Error, Result};
 
 type Opaque = *mut c_void;
@@ -38,6 +41,7 @@ functions! {
     ibv_open_device(Opaque) -> *mut Context;
     ibv_close_device(*mut Context) -> c_int;
     ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
+    ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
     ibv_alloc_pd(*mut Context) -> Opaque;
     ibv_dealloc_pd(Opaque) -> c_int;
     ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut Mr;
@@ -52,6 +56,10 @@ functions! {
     ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
     ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
     ibv_destroy_qp(*mut Qp) -> c_int;
+    ibv_create_ah(Opaque, *mut AhAttr) -> Opaque;
+    ibv_destroy_ah(Opaque) -> c_int;
+    ibv_attach_mcast(*mut Qp, *const Gid, u16) -> c_int;
+    ibv_detach_mcast(*mut Qp, *const Gid, u16) -> c_int;
     ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
     ibv_destroy_srq(Opaque) -> c_int;
 }

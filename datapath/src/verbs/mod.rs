@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
 pub(crate) use context::Verbs;
-use ibcm_mad::{Access, QpAttributes, Qpn};
+use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn};
 use rustix::io::Errno;
 
 use crate::seam::{
@@ -120,7 +120,7 @@ unsafe impl Backend for Verbs {
             recv_cq: raw(parts.completions),
             srq: raw(parts.shared_receives.unwrap_or_default()),
             cap: parts.capacity,
-            qp_type: abi::IBV_QPT_RC,
+            qp_type: if parts.for_datagrams { abi::IBV_QPT_UD } else { abi::IBV_QPT_RC },
             ..Default::default()
         };
         // SAFETY: the caller vouches for the parts; the queue pair is new.
@@ -147,7 +147,9 @@ unsafe impl Backend for Verbs {
         let query = self.library.ibv_query_qp;
         // SAFETY: the caller vouches for the queue pair, and both structures are whole.
         check(unsafe { query(raw(queue_pair), &mut found, attributes::ALL, &mut parts) })?;
-        Ok(attributes::from_verbs(&found))
+        // SAFETY: as above, and its type never changes.
+        let qp_type = unsafe { (*raw::<abi::Qp>(queue_pair)).qp_type };
+        Ok(attributes::of_type(qp_type, attributes::from_verbs(&found)))
     }
 
     unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
@@ -211,6 +213,42 @@ unsafe impl Backend for Verbs {
         !self.is_rxe
     }
 
+    unsafe fn create_address(
+        &self,
+        domain: Handle,
+        port: u8,
+        address: &AddressVector,
+    ) -> io::Result<Handle> {
+        let mut wanted = abi::AhAttr { port_num: port, ..attributes::address_to_verbs(*address) };
+        // SAFETY: the caller vouches for the domain.
+        made(unsafe { (self.library.ibv_create_ah)(raw(domain), &mut wanted) })
+            .map(|made| Handle::of(made))
+    }
+
+    unsafe fn attach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        // SAFETY: the caller vouches for the queue pair.
+        check(unsafe {
+            (self.library.ibv_attach_mcast)(raw(queue_pair), &abi::Gid::from(gid), lid.0)
+        })
+    }
+
+    unsafe fn detach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        // SAFETY: the caller vouches for the queue pair.
+        check(unsafe {
+            (self.library.ibv_detach_mcast)(raw(queue_pair), &abi::Gid::from(gid), lid.0)
+        })
+    }
+
+    fn is_ethernet(&self, port: u8) -> bool {
+        self.port(port).is_some_and(|port| port.link_layer == abi::IBV_LINK_LAYER_ETHERNET)
+    }
+
+    fn wrong_keys(&self) -> Option<u64> {
+        let both =
+            |port: abi::PortAttr| u64::from(port.bad_pkey_cntr) + u64::from(port.qkey_viol_cntr);
+        (1..=self.port_count).map(|number| self.port(number).map(both)).sum()
+    }
+
     fn verbs_context(&self) -> Option<Handle> {
         Some(Handle::of(self.context.raw))
     }
@@ -227,6 +265,7 @@ unsafe impl Backend for Verbs {
                     self.context.ops().dealloc_mw.ok_or(Errno::OPNOTSUPP)?(raw(handle))
                 }
                 Object::SharedReceiveQueue => (self.library.ibv_destroy_srq)(raw(handle)),
+                Object::Address => (self.library.ibv_destroy_ah)(raw(handle)),
                 Object::QueuePair => {
                     self.ports.lock().remove(&handle);
                     (self.library.ibv_destroy_qp)(raw(handle))

@@ -1,0 +1,112 @@
+//! Who sent a datagram, read from its completion and from the header before it.
+
+use std::array;
+use std::net::IpAddr;
+
+use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Psn, Qpn};
+
+use crate::Buffers;
+use crate::seam::{WorkCompletion, completion_flag};
+
+/// The bytes at the start of every datagram receive that the device keeps for a network header.
+pub const HEADER_ROOM: usize = 40;
+
+const IPV4_SIZE: usize = 20;
+const UDP: u8 = 17;
+const ECN_BITS: u8 = 0b11;
+
+/// The source of a received datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sender {
+    /// Its queue pair.
+    pub qpn: Qpn,
+    /// Its LID, or that of the last router; 0 on RoCE.
+    pub lid: Lid,
+    /// The datagram's service level.
+    pub service_level: u8,
+    /// Which of our LIDs it came to; 0 on RoCE, and for a multicast.
+    pub path_bits: u8,
+    /// Present on RoCE, for a multicast, and across InfiniBand subnets.
+    pub global: Option<SenderRoute>,
+}
+
+/// What a datagram's global route header said, or on RoCE v2 its IP header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SenderRoute {
+    /// The sender's GID.
+    pub source: Gid,
+    /// Ours, or the group's.
+    pub destination: Gid,
+    /// The traffic class, or type of service.
+    pub traffic_class: u8,
+    /// The flow label; 0 over IPv4.
+    pub flow_label: u32,
+}
+
+impl Sender {
+    pub(super) fn of(work: &WorkCompletion, buffers: &Buffers, on_ethernet: bool) -> Self {
+        let has_header = work.flags & completion_flag::GLOBAL_HEADER != 0;
+        let room = buffers.first().and_then(|first| first.first_chunk()).filter(|_| has_header);
+        let (global, over_udp) = room.map(SenderRoute::read).unzip();
+        let is_roce = on_ethernet || over_udp == Some(true);
+        let to_group = global.is_some_and(|route| route.destination.to_ip().is_multicast());
+        Self {
+            qpn: Qpn(work.source_qpn & Psn::MASK),
+            lid: Lid(if is_roce { 0 } else { work.source_lid }),
+            service_level: work.service_level,
+            path_bits: if is_roce || to_group { 0 } else { work.path_bits },
+            global,
+        }
+    }
+
+    /// The address that answers it, even if it sent to a group. `gid_index` is our entry in the
+    /// port's GID table to answer from: on InfiniBand nearly always 0.
+    pub fn way_back(&self, gid_index: u8) -> AddressVector {
+        // On RoCE these bits tell of congestion on the way here.
+        let not_ours = if self.lid == Lid(0) { ECN_BITS } else { 0 };
+        AddressVector {
+            lid: self.lid,
+            service_level: self.service_level,
+            path_bits: self.path_bits,
+            rate: 0,
+            global: self.global.map(|route| GlobalRoute {
+                gid: route.source,
+                gid_index,
+                hop_limit: u8::MAX,
+                traffic_class: route.traffic_class & !not_ours,
+                flow_label: route.flow_label,
+            }),
+        }
+    }
+}
+
+impl SenderRoute {
+    /// Also says whether UDP follows the header, as it does on RoCE v2 alone.
+    fn read(room: &[u8; HEADER_ROOM]) -> (Self, bool) {
+        let ipv4: [u8; IPV4_SIZE] = field(room, HEADER_ROOM - IPV4_SIZE);
+        // Stale bytes before an IPv4 header may look like a GRH, and a GRH's GIDs like IPv4.
+        if ipv4[0] >> 4 == 4 && (room[0] >> 4 != 6 || is_whole(&ipv4)) {
+            let gid = |offset| Gid::from(IpAddr::from(field::<4>(&ipv4, offset)));
+            let (source, destination) = (gid(12), gid(16));
+            return (Self { source, destination, traffic_class: ipv4[1], flow_label: 0 }, true);
+        }
+        let first_word = u32::from_be_bytes(field(room, 0));
+        let route = Self {
+            source: Gid(field(room, 8)),
+            destination: Gid(field(room, 24)),
+            traffic_class: (first_word >> 20) as u8,
+            flow_label: first_word & 0xf_ffff,
+        };
+        (route, room[6] == UDP)
+    }
+}
+
+/// Whether it has no options, carries UDP, and has the right checksum.
+fn is_whole(ipv4: &[u8; IPV4_SIZE]) -> bool {
+    let words = ipv4.chunks(2).map(|word| u32::from(u16::from_be_bytes(field(word, 0))));
+    ipv4[0] == 0x45 && ipv4[9] == UDP && words.sum::<u32>() % 0xffff == 0
+}
+
+fn field<const SIZE: usize>(bytes: &[u8], offset: usize) -> [u8; SIZE] {
+    array::from_fn(|index| bytes[offset + index])
+}

@@ -1,0 +1,152 @@
+//! Unreliable datagram queue pairs.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, mem};
+
+use ibcm_mad::{Psn, QpAttributes, QpState, Qpn};
+
+use super::send_queue::{ANYWHERE, request};
+use super::work_queue::Admitted;
+use super::{QpControl, QueuePair, QueueSizes, Refused, Unsubmitted};
+use crate::completion::{Concerns, Slot};
+use crate::seam::{DatagramTarget, opcode};
+use crate::{
+    Buffers, CompletionQueue, Destination, Domain, Error, HEADER_ROOM, Kind, MAX_MESSAGE, Result,
+};
+
+/// A datagram is one packet, and no port has a larger MTU.
+const MAX_DATAGRAM: u32 = 4096;
+
+/// The posting side of a UD queue pair. Its states, its room and its end are as a [`QueuePair`]'s.
+///
+/// A send that fails takes those behind it along, as flushed, but not the receives. Once the
+/// failure has been polled, the next post moves the queue pair from SQE back to RTS.
+pub struct DatagramQueuePair<T> {
+    queues: QueuePair<T>,
+    /// Whether a request has failed since we last asked the device for the state.
+    has_news: Arc<AtomicBool>,
+}
+
+impl<T: Send + 'static> DatagramQueuePair<T> {
+    /// Makes a queue pair in RESET, unless it could overflow `completions`.
+    /// It has no loans or inline data, whatever `sizes` says.
+    pub fn new(
+        domain: &Domain,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
+        let sizes = sizes.loans(0).inline_bytes(0);
+        let mut queues =
+            QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()))?;
+        // The receive queue would take any failure to mean ERR.
+        let has_news = mem::take(&mut queues.receives.failed);
+        Ok(Self { queues, has_news })
+    }
+}
+
+impl<T> DatagramQueuePair<T> {
+    /// The number that peers send to.
+    pub fn number(&self) -> Qpn {
+        self.queues.number()
+    }
+
+    /// A handle that changes its state and attaches it to groups, from any thread.
+    pub fn control(&self) -> QpControl {
+        self.queues.control()
+    }
+
+    /// The domain whose buffers and address handles it takes.
+    pub fn domain(&self) -> &Domain {
+        self.queues.domain()
+    }
+
+    /// How many more sends fit.
+    pub fn send_room(&self) -> usize {
+        self.queues.send_room()
+    }
+
+    /// How many more receives fit.
+    pub fn recv_room(&self) -> usize {
+        self.queues.recv_room()
+    }
+
+    /// Posts one receive. The datagram lands after the [`HEADER_ROOM`], which the first buffer must
+    /// hold. Leave room for the port's whole MTU: a longer datagram puts some devices in ERR.
+    #[inline]
+    pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
+        let buffers = buffers.into();
+        let what = "the size of a datagram receive's first buffer";
+        let size = buffers.first().map_or(0, |first| first.capacity() as u64);
+        if let Err(error) = Error::check_range(what, size, HEADER_ROOM as u32, MAX_MESSAGE) {
+            return Err(Refused { error, buffers, tag });
+        }
+        self.follow_failures();
+        self.queues.post_recv(buffers, tag)
+    }
+
+    /// Sends the buffers' bytes as one datagram, which must fit the MTU of the path.
+    /// Its completion says that it has left, not that it has arrived.
+    #[inline]
+    pub fn send(
+        &mut self,
+        buffers: impl Into<Buffers>,
+        to: &Destination,
+        immediate: Option<u32>,
+        tag: T,
+    ) -> Result<(), Refused<T>> {
+        let buffers = buffers.into();
+        self.follow_failures();
+        let admitted = match self.admit(&buffers, to) {
+            Ok(admitted) => admitted,
+            Err(error) => return Err(Refused { error, buffers, tag }),
+        };
+        let mut send = request(admitted, Kind::Send, ANYWHERE, 0);
+        send.target.datagram =
+            DatagramTarget { address: to.handle.handle(), qpn: to.qpn.0, qkey: to.qkey };
+        if let Some(value) = immediate {
+            (send.opcode, send.immediate_or_key) = (opcode::SEND_WITH_IMMEDIATE, value.to_be());
+        }
+        let slot = Slot::new(Some(tag), Kind::Send, buffers, admitted.length);
+        let work = &mut self.queues.sends.work;
+        work.push(Slot { concerns: Concerns::Address(to.handle.clone()), ..slot }, send);
+        let Err(cause) = work.doorbell() else { return Ok(()) };
+        let Unsubmitted { error, mut requests } = work.take_back(1, cause, Slot::open);
+        requests.pop().map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
+    }
+
+    #[inline]
+    fn admit(&mut self, buffers: &Buffers, to: &Destination) -> Result<Admitted> {
+        if to.handle.domain() != self.domain() {
+            return Err(Error::ForeignAddress);
+        }
+        Error::check_range("the destination's QPN", to.qpn.0.into(), 0, Psn::MASK)?;
+        let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+        Error::check_range("the length of a datagram", length, 0, MAX_DATAGRAM)?;
+        self.queues.sends.work.admit(buffers, u64::MAX)
+    }
+
+    /// A failure leaves it in RTS, SQE or ERR, depending on the device.
+    #[inline]
+    fn follow_failures(&mut self) {
+        if !self.has_news.load(Relaxed) || !self.has_news.swap(false, Relaxed) {
+            return;
+        }
+        let control = &self.queues.sends.work.control;
+        match control.state() {
+            QpState::Error => self.queues.receives.failed.store(true, Relaxed),
+            QpState::SendQueueError => {
+                let _else_the_next_send_is_flushed =
+                    control.modify(&QpAttributes::for_state(QpState::ReadyToSend));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<T> fmt::Debug for DatagramQueuePair<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DatagramQueuePair").field(&self.number()).field(self.queues.sizes()).finish()
+    }
+}
