@@ -189,7 +189,7 @@ impl Endpoint {
 
     /// Drops a request without an answer, so that the peer sends it again.
     pub fn ignore(&mut self, _: Incoming, cause: Dropped) {
-        self.count_drop(cause);
+        self.counters.count_drop(cause);
     }
 
     /// Sets the read depths that our queue pair and our reply will have, in place of the request's.

@@ -1,5 +1,7 @@
 //! What an endpoint has sent, received and dropped.
 
+use std::ops::Add;
+
 /// Why a MAD was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,5 +52,23 @@ impl Counters {
     /// MADs dropped for this cause.
     pub fn dropped(&self, cause: Dropped) -> u64 {
         self.dropped[cause as usize]
+    }
+
+    /// Counts one more.
+    pub fn count_drop(&mut self, cause: Dropped) {
+        self.dropped[cause as usize] += 1;
+    }
+}
+
+impl Add for Counters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            sent: self.sent + other.sent,
+            resent: self.resent + other.resent,
+            received: self.received + other.received,
+            dropped: std::array::from_fn(|cause| self.dropped[cause] + other.dropped[cause]),
+        }
     }
 }

@@ -85,6 +85,11 @@ impl Endpoint {
         self.counters
     }
 
+    /// Its source of free choices, for whatever else speaks on its ports.
+    pub fn choices(&mut self) -> &mut dyn Choices {
+        &mut *self.choices
+    }
+
     /// For an ID that the caller has just found in the table.
     pub(crate) fn connection(&mut self, id: CommId) -> &mut Connection {
         self.connections.get_mut(&id).expect("the connection was looked up")

@@ -26,4 +26,4 @@ pub use connection::{ReadDepths, State};
 pub use counters::{Counters, Dropped};
 pub use endpoint::{Endpoint, Transmit, WrongState};
 pub use event::{Event, Incoming};
-pub use link::{Link, LocalPort, PortId, Via};
+pub use link::{Link, LocalPort, Origin, PortId, Via};

@@ -32,12 +32,29 @@ pub struct Via {
 
 /// The part of a [`Via`] that says who the peer is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Origin {
+pub enum Origin {
+    /// Known by its GID.
     Global(PortId, Gid),
+    /// Known by its LID.
     Subnet(PortId, Lid),
 }
 
 impl Via {
+    /// Who the peer is, where there is no link to ask: its GID if packets carry one, else its LID.
+    pub fn origin(&self) -> Origin {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        global.map_or(Origin::Subnet(self.port, lid), |route| Origin::Global(self.port, route.gid))
+    }
+
+    /// Whether a MAD that came by `answer` is from the peer that this leads to.
+    pub fn hears(&self, answer: &Via) -> bool {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        // Within an InfiniBand subnet, the peer may leave out the GRH that we sent.
+        let by_lid = lid != Lid(0) && global.is_none_or(|route| route.hop_limit <= 1);
+        let peer = if by_lid { Origin::Subnet(self.port, lid) } else { self.origin() };
+        answer.origins().any(|origin| origin == peer)
+    }
+
     /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
     pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
         let AddressVector { lid, global, .. } = self.peer.vector;

@@ -23,13 +23,9 @@ impl Endpoint {
     pub fn receive(&mut self, now: Instant, via: Via, bytes: &[u8]) -> Option<Incoming> {
         self.counters.received += 1;
         self.dispatch(now, via, bytes).unwrap_or_else(|cause| {
-            self.count_drop(cause);
+            self.counters.count_drop(cause);
             None
         })
-    }
-
-    pub(crate) fn count_drop(&mut self, cause: Dropped) {
-        self.counters.dropped[cause as usize] += 1;
     }
 
     fn dispatch(
