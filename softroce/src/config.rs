@@ -56,13 +56,13 @@ impl Config {
     }
 
     /// Asks for a receive buffer of this size, as the kernel counts it and `ss -m` shows it,
-    /// and another for MADs. The default is 8 MiB.
+    /// another for MADs, and one for each multicast group. The default is 8 MiB.
     /// The kernel grants at most twice `net.core.rmem_max`.
     pub fn receive_buffer(self, bytes: usize) -> Self {
         Self { receive_buffer: bytes, ..self }
     }
 
-    /// For tests: loses each RC packet that this device sends with `probability`, from 0 to 1.
+    /// For tests: loses each packet that this device sends with `probability`, from 0 to 1.
     /// MADs are spared.
     pub fn loss(self, probability: f64, seed: u64) -> Self {
         Self { loss: probability, loss_seed: seed, ..self }

@@ -32,13 +32,17 @@ pub struct Counters {
     pub dropped_wrong_source: u64,
     /// Dropped: the P_Key or Q_Key was wrong.
     pub dropped_wrong_key: u64,
+    /// Dropped: a datagram found no receive posted.
+    pub dropped_no_receive: u64,
+    /// Dropped: a datagram was too long for the next receive.
+    pub dropped_too_long: u64,
     /// Dropped: an earlier packet is missing.
     pub dropped_out_of_sequence: u64,
     /// Dropped: it answers nothing that we asked, or repeats what can no longer be served.
     pub dropped_unexpected: u64,
     /// Dropped: too many MADs were waiting to be taken.
     pub dropped_mad_overflow: u64,
-    /// Not sent: the send buffer was full, or the kernel refused.
+    /// Not sent: the send buffer was full, the kernel refused, or a simulated port was down.
     pub dropped_send_failed: u64,
     /// Not sent: [`Config::loss`](crate::Config::loss) chose it.
     pub dropped_on_purpose: u64,

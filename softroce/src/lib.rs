@@ -1,4 +1,4 @@
-//! An RDMA device in software: RoCE v2 reliable connections and MADs over ordinary UDP sockets.
+//! An RDMA device in software: RoCE v2 connections, datagrams and MADs over ordinary UDP sockets.
 //!
 //! It needs no privilege and no kernel module, and it talks to Linux's rxe.
 //!

@@ -3,10 +3,13 @@
 use ibcm_mad::{Pkey, Psn, Qpn, RnrTimer};
 
 use crate::icrc;
+use crate::transport::LONGEST_LINK_HEADER;
 
 pub const BASE_HEADER: usize = 12;
-/// A write of 4096 bytes with immediate data.
-pub const LARGEST_PACKET: usize = BASE_HEADER + 16 + 4 + 4096 + icrc::SIZE;
+pub const LARGEST_MTU: usize = 4096;
+/// A full datagram with immediate data and a GRH, on a simulated subnet.
+pub const LARGEST_PACKET: usize =
+    BASE_HEADER + 8 + 4 + LONGEST_LINK_HEADER + LARGEST_MTU + icrc::SIZE;
 
 /// The bytes that an atomic operation works on, and their alignment.
 pub const ATOMIC_SIZE: u32 = 8;
@@ -276,7 +279,7 @@ impl Header {
         well_formed.then_some((header, data))
     }
 
-    /// Lays out a packet with `length` bytes of data, at most 4096, and room for the ICRC.
+    /// Lays out a packet with `length` bytes of data, which must fit, and room for the ICRC.
     /// Returns the whole packet, and where its data is to go.
     pub fn emit<'a>(&self, length: usize, buffer: &'a mut Buffer) -> (&'a mut [u8], usize) {
         let padding = length.next_multiple_of(4) - length;

@@ -13,7 +13,7 @@ use ibcm_datapath::seam::{
     SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
-use ibcm_mad::{Access, QpAttributes, Qpn, Timeout};
+use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
 use rustix::io::Errno;
 
 use super::SoftDevice;
@@ -37,6 +37,20 @@ struct Completions {
 
 fn number(queue_pair: Handle) -> Qpn {
     Qpn(queue_pair.0 as u32)
+}
+
+impl SoftDevice {
+    /// Reads a simulated port now, and not at its next turn.
+    fn catch_up(&self) -> io::Result<()> {
+        self.attachment.as_ref().map_or(Ok(()), |attachment| attachment.follower.catch_up())
+    }
+
+    /// Keeps the port's MTU at hand, so that no send has to ask for it.
+    fn note_mtu(&self) -> io::Result<()> {
+        let mtu = self.status()?.mtu.bytes().unwrap_or(0);
+        self.engine.lock().transport.datagrams.mtu = mtu;
+        Ok(())
+    }
 }
 
 // SAFETY: the transport reaches memory only through `Memory`, which checks the key, bounds and
@@ -124,10 +138,19 @@ unsafe impl Backend for SoftDevice {
         {
             return Err(Errno::INVAL.into());
         }
+        if parts.for_datagrams {
+            self.note_mtu()?;
+        }
         // SAFETY: the handle is a live completion queue's.
         let queue = Arc::clone(&unsafe { &*parts.completions.pointer::<Completions>() }.queue);
         let transport = &mut self.engine.lock().transport;
-        let qpn = transport.create(parts.domain, queue, parts.shared_receives, *capacity)?;
+        let qpn = transport.create(
+            parts.domain,
+            queue,
+            parts.shared_receives,
+            *capacity,
+            parts.for_datagrams,
+        )?;
         Ok((Handle(qpn.0 as usize), qpn))
     }
 
@@ -135,8 +158,8 @@ unsafe impl Backend for SoftDevice {
         let names_a_path = attributes.address.is_some()
             || attributes.pkey_index.is_some()
             || attributes.alternate.is_some();
-        if let Some(attachment) = self.attachment.as_ref().filter(|_| names_a_path) {
-            attachment.follower.catch_up()?;
+        if names_a_path {
+            self.catch_up()?;
         }
         if let Some(mtu) = attributes.mtu {
             let ours = self.status()?.mtu;
@@ -160,7 +183,13 @@ unsafe impl Backend for SoftDevice {
     ) -> Result<(), PartialPost> {
         let qpn = number(queue_pair);
         // SAFETY: the caller's promise.
-        self.engine.with(|state, _| unsafe { state.transport.post_send(qpn, requests) })
+        self.engine.with(|state, _| unsafe {
+            if state.transport.datagrams.has(qpn) {
+                state.transport.send_datagrams(qpn, requests, &mut state.outlet)
+            } else {
+                state.transport.post_send(qpn, requests)
+            }
+        })
     }
 
     unsafe fn post_receive(
@@ -198,9 +227,45 @@ unsafe impl Backend for SoftDevice {
         unsafe { self.engine.lock().transport.post_shared(queue, requests) }
     }
 
+    unsafe fn create_address(
+        &self,
+        domain: Handle,
+        port: u8,
+        address: &AddressVector,
+    ) -> io::Result<Handle> {
+        if port != 1 {
+            return Err(invalid(format!("{} has only port 1, not {port}", self.name)));
+        }
+        self.catch_up()?;
+        self.note_mtu()?;
+        self.engine.lock().transport.create_address(domain, address)
+    }
+
+    unsafe fn attach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        self.catch_up()?;
+        let (state, sockets) = (&mut *self.engine.lock(), self.engine.sockets());
+        let (group, address) = state.transport.port.group(gid, lid)?;
+        state.groups.join(address, sockets.data.local, sockets.interface)?;
+        let attached = state.transport.datagrams.attach(number(queue_pair), group);
+        attached.inspect_err(|_| state.groups.leave(address))
+    }
+
+    unsafe fn detach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        let state = &mut *self.engine.lock();
+        let (group, address) = state.transport.port.group(gid, lid)?;
+        state.transport.datagrams.detach(number(queue_pair), group)?;
+        state.groups.leave(address);
+        Ok(())
+    }
+
+    fn wrong_keys(&self) -> Option<u64> {
+        Some(self.counters().dropped_wrong_key)
+    }
+
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
         match kind {
             Object::Domain => {}
+            Object::Address => self.engine.lock().transport.destroy_address(handle)?,
             Object::Region => self.engine.lock().transport.memory.deregister(handle.0 as u32)?,
             Object::Window => {
                 self.engine.lock().transport.memory.destroy_window(handle.0 as u32)?

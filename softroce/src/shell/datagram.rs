@@ -5,8 +5,8 @@
 
 use std::io;
 use std::mem::zeroed;
-use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use ibcm_mad::Qpn;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
@@ -37,8 +37,10 @@ impl Control {
 
 pub struct Arrival {
     pub from: SocketAddr,
+    pub to: SocketAddr,
     pub length: usize,
     pub traffic_class: u8,
+    pub hop_limit: u8,
 }
 
 pub struct Socket {
@@ -67,9 +69,7 @@ impl Socket {
         // It offers to share the port only once it has it, so that a second device is refused.
         let data = Self::bind(local)?;
         sockopt::set_socket_reuseport(&data, true)?;
-        let family = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?;
+        let socket = unbound(local)?;
         sockopt::set_socket_reuseport(&socket, true)?;
         rustix::net::bind(&socket, &data.local)?;
         let mads = Self { socket: socket.into(), local: data.local };
@@ -77,21 +77,54 @@ impl Socket {
             libc::sock_fprog { len: STEERING.len() as u16, filter: STEERING.as_ptr().cast_mut() };
         data.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
 
-        for socket in [&data, &mads] {
-            // The kernel doubles it.
-            sockopt::set_socket_recv_buffer_size(socket, (buffer / 2).min(1 << 29))?;
-            if local.is_ipv4() {
-                socket.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
-            } else {
-                socket.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
-                socket.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)?;
-            }
-        }
+        data.prepare_to_receive(buffer)?;
+        mads.prepare_to_receive(buffer)?;
         Ok([data, mads])
     }
 
-    /// A socket on any free port of `local`'s address.
-    pub fn for_sending(mut local: SocketAddr) -> io::Result<Self> {
+    /// A socket on `local`'s port that is a member of `group` on one interface, and of no other.
+    pub fn for_group(
+        group: IpAddr,
+        local: SocketAddr,
+        interface: u32,
+        buffer: usize,
+    ) -> io::Result<Self> {
+        let mut bound = local;
+        bound.set_ip(group);
+        let this = Self { socket: unbound(local)?.into(), local: bound };
+        // Every member on this host binds the same address, and gets its own copy.
+        sockopt::set_socket_reuseaddr(&this, true)?;
+        this.prepare_to_receive(buffer)?;
+        match group {
+            IpAddr::V4(group) => {
+                this.set(IPPROTO_IP, libc::IP_MULTICAST_ALL, 0)?;
+                this.set(IPPROTO_IP, libc::IP_ADD_MEMBERSHIP, on_interface(group, interface))?;
+            }
+            IpAddr::V6(group) => {
+                // IPv6 does not filter by the interface of a membership.
+                this.set(libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, interface)?;
+                this.socket.join_multicast_v6(&group, interface)?;
+            }
+        }
+        rustix::net::bind(&this, &bound)?;
+        Ok(this)
+    }
+
+    fn prepare_to_receive(&self, buffer: usize) -> io::Result<()> {
+        // The kernel doubles it.
+        sockopt::set_socket_recv_buffer_size(self, (buffer / 2).min(1 << 29))?;
+        if self.local.is_ipv4() {
+            self.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
+            self.set(IPPROTO_IP, libc::IP_RECVTTL, 1)
+        } else {
+            self.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
+            self.set(IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
+            self.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)
+        }
+    }
+
+    /// A socket on any free port of `local`'s address, whose multicast leaves by `interface`.
+    pub fn for_sending(mut local: SocketAddr, interface: u32) -> io::Result<Self> {
         local.set_port(0);
         let this = Self::bind(local)?;
         sockopt::set_socket_send_buffer_size(&this, 1 << 20)?;
@@ -99,8 +132,14 @@ impl Socket {
         sockopt::set_socket_recv_buffer_size(&this, 0)?;
         if local.is_ipv4() {
             this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+            this.set(
+                IPPROTO_IP,
+                libc::IP_MULTICAST_IF,
+                on_interface(Ipv4Addr::UNSPECIFIED, interface),
+            )?;
         } else {
             this.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+            this.set(IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, interface)?;
         }
         Ok(this)
     }
@@ -144,7 +183,7 @@ impl Socket {
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
         // SAFETY: it is all integers.
         let mut from: SocketAddrStorage = unsafe { zeroed() };
-        let mut controls = [Control::new(0, 0, 0)];
+        let mut controls = [(); 2].map(|()| Control::new(0, 0, 0));
         let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         let mut message =
             message(&mut from, size_of::<SocketAddrStorage>() as _, &mut data, &mut controls);
@@ -153,10 +192,35 @@ impl Socket {
         let length = usize::try_from(length).ok()?;
         // SAFETY: the kernel has written an address of this length.
         let from = unsafe { SocketAddrAny::read(&from, message.msg_namelen) };
-        // IPv4 gives a byte, and IPv6 an integer.
-        let class = controls[0].value;
-        let traffic_class = if self.local.is_ipv4() { class.to_ne_bytes()[0] } else { class as u8 };
-        Some(Arrival { from: from.try_into().ok()?, length, traffic_class })
+        let (from, to) = (from.try_into().ok()?, self.local);
+        let mut arrival = Arrival { from, to, length, traffic_class: 0, hop_limit: 0 };
+        for Control { header, value } in controls {
+            match (header.cmsg_level, header.cmsg_type) {
+                // This one is a byte, and the others are integers.
+                (IPPROTO_IP, libc::IP_TOS) => arrival.traffic_class = value.to_ne_bytes()[0],
+                (IPPROTO_IPV6, libc::IPV6_TCLASS) => arrival.traffic_class = value as u8,
+                (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                    arrival.hop_limit = value as u8;
+                }
+                _ => {}
+            }
+        }
+        Some(arrival)
+    }
+}
+
+fn unbound(like: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?)
+}
+
+/// Names the interface by its index, which leaves the routing table no say.
+fn on_interface(group: Ipv4Addr, interface: u32) -> libc::ip_mreqn {
+    libc::ip_mreqn {
+        imr_multiaddr: libc::in_addr { s_addr: group.to_bits().to_be() },
+        imr_address: libc::in_addr { s_addr: libc::INADDR_ANY },
+        imr_ifindex: interface as c_int,
     }
 }
 

@@ -86,7 +86,7 @@ impl SoftDevice {
             state.outlet.counters;
         Counters {
             packets_sent,
-            dropped_send_failed,
+            dropped_send_failed: dropped_send_failed + state.transport.counters.dropped_send_failed,
             dropped_on_purpose,
             ..state.transport.counters
         }
@@ -133,7 +133,7 @@ pub(super) fn bind(address: IpAddr, config: &Config) -> Result<(Sockets, u32), O
         IpAddr::V6(address) => SocketAddrV6::new(address, config.udp_port, 0, index).into(),
     };
     match Socket::for_receiving(local, config.receive_buffer) {
-        Ok([data, mads]) => Ok((Sockets { data, mads }, index)),
+        Ok([data, mads]) => Ok((Sockets { data, mads, interface: index }, index)),
         Err(error) => Err(match error.kind() {
             io::ErrorKind::AddrInUse => OpenError::PortInUse(local),
             io::ErrorKind::AddrNotAvailable => OpenError::NotLocal(address),

@@ -2,7 +2,7 @@
 //! thread, or a caller that posts or polls.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,11 +15,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
 use super::datagram::{Arrival, Socket};
+use super::groups::Groups;
 use super::mailbox::{Bell, Mailbox};
 use super::management;
 use super::outlet::Outlet;
-use crate::packet::{Header, LARGEST_PACKET};
-use crate::transport::Transport;
+use crate::packet::{Header, LARGEST_PACKET, Operation};
+use crate::transport::{Delivery, Transport};
 use crate::{Config, icrc};
 
 /// Datagrams that are read before answers go out.
@@ -33,6 +34,8 @@ pub struct Sockets {
     pub data: Socket,
     /// Apart, so that no flood of data can crowd a MAD out.
     pub mads: Socket,
+    /// The index of the interface that has their address.
+    pub interface: u32,
 }
 
 pub struct Engine {
@@ -42,11 +45,13 @@ pub struct Engine {
     receive_buffer: usize,
     state: Mutex<State>,
     bell: Bell,
+    any_group: Arc<OwnedFd>,
 }
 
 pub struct State {
     pub transport: Transport,
     pub outlet: Outlet,
+    pub groups: Groups,
     /// One byte too long for any packet, so that a datagram that was cut short is refused.
     buffer: Box<[u8; LARGEST_PACKET + 1]>,
     /// Since when the socket has not been empty, and how much may be left from before then.
@@ -75,7 +80,8 @@ impl Engine {
         let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
         let state = State {
             transport: Transport::new(socket.local.ip(), window as u64, seeds),
-            outlet: Outlet::new(socket.local, config)?,
+            outlet: Outlet::new(socket.local, sockets.interface, config)?,
+            groups: Groups::new(config.receive_buffer)?,
             buffer: Box::new([0; LARGEST_PACKET + 1]),
             backlog: None,
             held_mads: Vec::new(),
@@ -84,7 +90,8 @@ impl Engine {
         };
         let (mads, bell) = (Mailbox::new()?, Bell::new()?);
         let sockets = Mutex::new(Arc::new(sockets));
-        Ok(Self { sockets, mads, receive_buffer, state: Mutex::new(state), bell })
+        let any_group = Arc::clone(&state.groups.any);
+        Ok(Self { sockets, mads, receive_buffer, state: Mutex::new(state), bell, any_group })
     }
 
     pub fn sockets(&self) -> Arc<Sockets> {
@@ -148,8 +155,9 @@ impl Engine {
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
         let sockets = self.sockets();
-        let mut sources = [sockets.data.as_fd(), self.bell.as_fd(), sockets.mads.as_fd()]
-            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        let mut sources =
+            [sockets.data.as_fd(), self.bell.as_fd(), sockets.mads.as_fd(), self.any_group.as_fd()]
+                .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         if poll(&mut sources, wait.as_ref()).is_err() {
             // A signal, or a limit that has been lowered: go on, but do not spin.
             std::thread::sleep(Duration::from_micros(100));
@@ -199,6 +207,7 @@ impl Engine {
             self.deliver(state, &arrival, now);
             false
         });
+        self.read_groups(state, now);
         if emptied {
             state.transport.expire(now);
         } else if unread == 0 {
@@ -210,6 +219,17 @@ impl Engine {
         self.transmit(state);
     }
 
+    fn read_groups(&self, state: &mut State, now: Instant) {
+        for key in state.groups.readable() {
+            for _ in 0..BATCH {
+                let Some(arrival) = state.groups.socket(key).receive(&mut *state.buffer) else {
+                    break;
+                };
+                self.deliver(state, &arrival, now);
+            }
+        }
+    }
+
     fn deliver(&self, state: &mut State, arrival: &Arrival, now: Instant) {
         let datagram = &state.buffer[..arrival.length];
         let counters = &mut state.transport.counters;
@@ -218,13 +238,19 @@ impl Engine {
             counters.dropped_malformed += 1;
             return;
         };
-        if !icrc::verify(arrival.from, state.outlet.local, datagram) {
+        if !icrc::verify(arrival.from, arrival.to, datagram) {
             counters.dropped_icrc += 1;
             return;
         }
         state.outlet.heard_from(arrival.from.ip());
-        if header.destination == Qpn::GENERAL_SERVICES {
+        let Arrival { from, to, length, traffic_class, hop_limit } = *arrival;
+        let is_for_group = to.ip().is_multicast();
+        if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
             state.held_mads.extend(management::unwrap(arrival, &header, data, counters));
+        } else if header.opcode.operation == Operation::Datagram || is_for_group {
+            let delivery =
+                Delivery { from: from.ip(), to: to.ip(), traffic_class, hop_limit, length };
+            state.transport.receive_datagram(&delivery, &header, data);
         } else {
             state.transport.receive(arrival.from.ip(), &header, data, now);
         }

@@ -102,8 +102,10 @@ impl Follower {
         let mut address = self.address.lock();
         let (status, pkeys) = (self.port.status()?, self.port.pkeys()?);
         let map = LidMap { network: self.network, mask_bits: status.lid_mask_bits };
-        self.engine.lock().transport.port = Port { addressing: Addressing::ByLid(map), pkeys };
         let wanted = map.address(status.lid).filter(|_| status.state != PortState::Down);
+        let gid = self.port.gid(0)?.map(|entry| entry.gid).unwrap_or_default();
+        let addressing = Addressing::ByLid { map, lid: wanted.map(|_| status.lid), gid };
+        self.engine.lock().transport.port = Port { addressing, pkeys };
         // The old address goes first, so that two ports can swap their LIDs.
         if address.is_some() && *address != wanted {
             self.engine.move_to(bind_loopback(&self.config).map_err(explain)?.0)?;

@@ -4,6 +4,7 @@ mod backend;
 mod datagram;
 mod device;
 mod engine;
+mod groups;
 mod ibsim;
 mod interface;
 mod mailbox;

@@ -21,6 +21,7 @@ const LATELY: Duration = Duration::from_secs(1);
 pub struct Outlet {
     /// The device's address, and the UDP port of every peer.
     pub local: SocketAddr,
+    interface: u32,
     pool: [Socket; POOL],
     for_strangers: Socket,
     heard: Box<[Option<(IpAddr, Instant)>]>,
@@ -32,11 +33,13 @@ pub struct Outlet {
 }
 
 impl Outlet {
-    pub fn new(local: SocketAddr, config: &Config) -> io::Result<Self> {
+    pub fn new(local: SocketAddr, interface: u32, config: &Config) -> io::Result<Self> {
+        let socket = || Socket::for_sending(local, interface);
         Ok(Self {
             local,
-            pool: [Socket::for_sending(local)?, Socket::for_sending(local)?],
-            for_strangers: Socket::for_sending(local)?,
+            interface,
+            pool: [socket()?, socket()?],
+            for_strangers: socket()?,
             heard: vec![None; REMEMBERED_PEERS].into(),
             loss: config.loss,
             random: StdRng::seed_from_u64(config.loss_seed),
@@ -45,9 +48,9 @@ impl Outlet {
         })
     }
 
-    /// Sends from another address from now on.
+    /// Sends from another address of its interface from now on.
     pub fn move_to(&mut self, local: SocketAddr) -> io::Result<()> {
-        let socket = || Socket::for_sending(local);
+        let socket = || Socket::for_sending(local, self.interface);
         (self.pool, self.for_strangers, self.local) = ([socket()?, socket()?], socket()?, local);
         Ok(())
     }
@@ -67,13 +70,15 @@ impl Outlet {
         };
         let is_full = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
         let slot = slot(route.address);
-        let is_live = self.heard[slot]
-            .is_some_and(|(peer, heard)| peer == route.address && self.now < heard + LATELY);
+        // A group needs no link address looked up.
+        let is_live = route.address.is_multicast()
+            || self.heard[slot]
+                .is_some_and(|(peer, heard)| peer == route.address && self.now < heard + LATELY);
         let mut result = send(if is_live { &self.pool[slot % POOL] } else { &self.for_strangers });
         // The first packet to a live host must not queue behind those to absent ones either.
         if !is_live
             && result.as_ref().is_err_and(is_full)
-            && let Ok(fresh) = Socket::for_sending(self.local)
+            && let Ok(fresh) = Socket::for_sending(self.local, self.interface)
         {
             self.for_strangers = fresh;
             result = send(&self.for_strangers);
@@ -91,7 +96,7 @@ impl Wire for Outlet {
         if self.loss > 0.0 && self.random.random_bool(self.loss) {
             self.counters.dropped_on_purpose += 1;
         } else {
-            let _counted_and_resent = self.seal_and_send(route, packet);
+            let _counted_as_a_loss = self.seal_and_send(route, packet);
         }
     }
 }

@@ -100,7 +100,7 @@ impl Host {
             inline_bytes: 600,
         };
         self.transport
-            .create(DOMAIN, Arc::clone(&self.completions), self.shared_queue, capacity)
+            .create(DOMAIN, Arc::clone(&self.completions), self.shared_queue, capacity, false)
             .unwrap()
     }
 

@@ -1,9 +1,9 @@
-//! Which attributes each transition of an RC queue pair needs and allows.
+//! Which attributes each transition of a queue pair needs and allows.
 
 use std::io;
 
 use ibcm_mad::QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
-use ibcm_mad::{AlternatePath, Migration, Mtu, Psn, QpAttributes};
+use ibcm_mad::{AlternatePath, Migration, Mtu, Psn, QpAttributes, QpState};
 
 use super::Port;
 
@@ -18,30 +18,61 @@ const FOR_RECEIVING: Fields =
 const FOR_SENDING: Fields =
     &["send_psn", "initiator_depth", "ack_timeout", "retry_count", "rnr_retry_count"];
 const WHILE_SENDING: Fields = &["access", "rnr_timer", "alternate", "migration"];
+const FOR_DATAGRAMS: Fields = &["port", "pkey_index", "qkey"];
+
+/// The attributes that a transition needs and those that it allows, if it can be made.
+type Rules = fn(QpState, QpState) -> Option<(Fields, Fields)>;
 
 pub fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, message)
 }
 
-/// The attributes after `change`, if verbs allows it.
+/// The attributes of an RC queue pair after `change`, if verbs allows it.
 pub fn apply(
     current: &QpAttributes,
     change: &QpAttributes,
     port: &Port,
+) -> io::Result<QpAttributes> {
+    apply_by(current, change, port, |from, to| match (from, to) {
+        (Reset, Init) => Some((FOR_INIT, &[])),
+        (Init, Init) => Some((&[], FOR_INIT)),
+        (Init, ReadyToReceive) => {
+            Some((FOR_RECEIVING, &["access", "pkey_index", "alternate", "migration"]))
+        }
+        (ReadyToReceive, ReadyToSend) => Some((FOR_SENDING, WHILE_SENDING)),
+        (ReadyToSend, ReadyToSend) => Some((&[], WHILE_SENDING)),
+        _ => None,
+    })
+}
+
+/// The same for a UD queue pair.
+pub fn apply_for_datagrams(
+    current: &QpAttributes,
+    change: &QpAttributes,
+    port: &Port,
+) -> io::Result<QpAttributes> {
+    apply_by(current, change, port, |from, to| match (from, to) {
+        (Reset, Init) => Some((FOR_DATAGRAMS, &[])),
+        (Init, Init) => Some((&[], FOR_DATAGRAMS)),
+        (Init, ReadyToReceive) => Some((&[], &["pkey_index", "qkey"])),
+        (ReadyToReceive, ReadyToSend) => Some((&["send_psn"], &["qkey"])),
+        (ReadyToSend, ReadyToSend) => Some((&[], &["qkey"])),
+        _ => None,
+    })
+}
+
+fn apply_by(
+    current: &QpAttributes,
+    change: &QpAttributes,
+    port: &Port,
+    rules: Rules,
 ) -> io::Result<QpAttributes> {
     let from = current.state.unwrap_or(Reset);
     let to = change.state.unwrap_or(from);
     let refuse = |why: &str| invalid(format!("a queue pair cannot go from {from} to {to}{why}"));
     let (required, optional): (Fields, Fields) = match (from, to) {
         (_, Reset) | (Init | ReadyToReceive | ReadyToSend | Error, Error) => (&[], &[]),
-        (Reset, Init) => (FOR_INIT, &[]),
-        (Init, Init) => (&[], FOR_INIT),
-        (Init, ReadyToReceive) => {
-            (FOR_RECEIVING, &["access", "pkey_index", "alternate", "migration"])
-        }
-        (ReadyToReceive, ReadyToSend) => (FOR_SENDING, WHILE_SENDING),
-        (ReadyToSend, ReadyToSend) => (&[], WHILE_SENDING),
-        _ => return Err(refuse("")),
+        _ => rules(from, to).ok_or_else(|| refuse(""))?,
     };
 
     let mut next = if to == Reset { QpAttributes::default() } else { *current };
@@ -64,6 +95,7 @@ pub fn apply(
         port: |number| number == 1,
         pkey_index: |index| port.pkey(index).is_some(),
         access: |_| true,
+        qkey: |_| true,
         address: |_| true,
         mtu: |mtu: Mtu| mtu.bytes().is_some(),
         peer_qpn: |qpn| qpn.0 <= Psn::MASK,

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{Handle, WorkCompletion};
-use ibcm_mad::{Access, Pkey, QpAttributes, Qpn};
+use ibcm_datapath::seam::{Handle, WorkCompletion, status};
+use ibcm_mad::{Access, Pkey, QpAttributes, QpState, Qpn};
+use rustix::io::Errno;
 
 use super::completions::CompletionQueue;
 use super::memory::{Denied, Memory, User, View};
@@ -28,6 +29,19 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    pub fn state(&self) -> QpState {
+        self.attributes.state.unwrap_or(QpState::Reset)
+    }
+
+    /// Deals with a request that its state does not let it carry out.
+    pub fn flush_or_refuse(&self, id: u64) -> Result<(), Errno> {
+        if self.state() != QpState::Error {
+            return Err(Errno::INVAL);
+        }
+        self.complete_in_error(id, status::FLUSHED);
+        Ok(())
+    }
+
     pub fn complete(&self, completion: WorkCompletion) {
         self.completions.push(WorkCompletion { qpn: self.qpn.0, ..completion });
     }

@@ -1,4 +1,4 @@
-//! The RC transport, with no sockets and no clock.
+//! The RC and UD transports, with no sockets and no clock.
 //!
 //! Its driver feeds it posts and packets, calls [`Transport::expire`] once the input is read,
 //! then [`Transport::transmit`], and comes back at once if there is more output, or else by
@@ -6,6 +6,7 @@
 
 mod attributes;
 mod completions;
+mod datagrams;
 mod endpoint;
 mod memory;
 mod migration;
@@ -32,6 +33,8 @@ use std::time::Instant;
 
 pub use attributes::{READ_DEPTH, invalid};
 pub use completions::CompletionQueue;
+use datagrams::{DatagramPair, Datagrams};
+pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
 use ibcm_datapath::seam::{Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
@@ -58,6 +61,7 @@ pub struct Transport {
     pub memory: Memory,
     pub counters: Counters,
     pub port: Port,
+    pub datagrams: Datagrams,
     largest_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
     numbers: Names,
@@ -77,6 +81,7 @@ impl Transport {
             counters: Counters::default(),
             port: Port { addressing: Addressing::ByGid(address), pkeys: vec![Pkey::DEFAULT] },
             largest_window: largest_window.min(2 * read_replies::BURST),
+            datagrams: Datagrams::default(),
             pairs: HashMap::new(),
             // The lowest numbers and the highest have special meanings.
             numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
@@ -94,6 +99,7 @@ impl Transport {
         completions: Arc<CompletionQueue>,
         shared_queue: Option<Handle>,
         mut capacity: Capacity,
+        for_datagrams: bool,
     ) -> io::Result<Qpn> {
         let shared = shared_queue.and_then(|queue| self.shared.get_mut(queue.0));
         if shared_queue.is_some() && shared.as_ref().is_none_or(|queue| queue.domain != domain) {
@@ -109,13 +115,22 @@ impl Transport {
         let attributes = QpAttributes::for_state(QpState::Reset);
         let endpoint =
             Endpoint { qpn, user, shared_queue, completions, attributes, mtu: 0, migrations: 0 };
-        self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, &capacity)));
+        if for_datagrams {
+            self.datagrams.pairs.insert(qpn, DatagramPair::new(endpoint, capacity));
+        } else {
+            self.pairs.insert(qpn, Box::new(QueuePair::new(endpoint, &capacity)));
+        }
         Ok(qpn)
     }
 
     pub fn destroy(&mut self, qpn: Qpn, now: Instant, wire: &mut dyn Wire) -> io::Result<()> {
+        if self.datagrams.is_attached(qpn) {
+            return Err(Errno::BUSY.into());
+        }
         self.modify(qpn, &QpAttributes::for_state(QpState::Reset), now, wire)?;
-        if let Some(queue) = self.pairs.remove(&qpn).and_then(|pair| pair.endpoint.shared_queue) {
+        let connected = self.pairs.remove(&qpn).map(|pair| pair.endpoint);
+        let gone = connected.or(self.datagrams.pairs.remove(&qpn).map(|pair| pair.endpoint));
+        if let Some(queue) = gone.and_then(|endpoint| endpoint.shared_queue) {
             self.shared[queue.0].queue_pairs -= 1;
         }
         self.numbers.retire(qpn.0);
@@ -123,6 +138,9 @@ impl Transport {
     }
 
     pub fn query(&self, qpn: Qpn) -> io::Result<QpAttributes> {
+        if let Some(pair) = self.datagrams.pairs.get(&qpn) {
+            return Ok(pair.endpoint.attributes);
+        }
         Ok(self.pairs.get(&qpn).ok_or(Errno::INVAL)?.endpoint.attributes)
     }
 
@@ -133,6 +151,9 @@ impl Transport {
         now: Instant,
         wire: &mut dyn Wire,
     ) -> io::Result<()> {
+        if let Some(pair) = self.datagrams.pairs.get_mut(&qpn) {
+            return pair.modify(change, &self.port);
+        }
         let current = self.query(qpn)?;
         let next = attributes::apply(&current, change, &self.port)?;
         let route = change.address.map(|vector| self.port.route(&vector)).transpose()?;
@@ -176,6 +197,10 @@ impl Transport {
         qpn: Qpn,
         list: &[ReceiveRequest],
     ) -> Result<(), PartialPost> {
+        if let pair @ Some(_) = self.datagrams.pairs.get_mut(&qpn) {
+            // SAFETY: the caller's promise.
+            return post_each(pair, list, |pair, request| unsafe { pair.post_receive(request) });
+        }
         // SAFETY: the caller's promise.
         self.post(qpn, list, |pair, request| unsafe { pair.post_receive(request) })
     }
@@ -194,7 +219,7 @@ impl Transport {
         result
     }
 
-    /// Takes a packet whose ICRC is right.
+    /// Takes an RC packet whose ICRC is right.
     pub fn receive(&mut self, from: IpAddr, header: &Header, data: &[u8], now: Instant) {
         if header.migrations != 0 {
             self.follow_peer(from, header, now);

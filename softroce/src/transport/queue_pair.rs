@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ibcm_datapath::seam::{Capacity, ReceiveRequest, Segment, SendRequest, opcode, status};
+use ibcm_datapath::seam::{Capacity, ReceiveRequest, Segment, SendRequest, opcode};
 use ibcm_mad::{Psn, QpAttributes, QpState};
 use rustix::io::Errno;
 
@@ -26,7 +26,7 @@ impl QueuePair {
     }
 
     pub fn state(&self) -> QpState {
-        self.endpoint.attributes.state.unwrap_or(QpState::Reset)
+        self.endpoint.state()
     }
 
     pub fn is_connected(&self) -> bool {
@@ -78,7 +78,7 @@ impl QueuePair {
                 let segments = segments(request.segments, request.segment_count)?;
                 self.requester.post(request, segments, self.endpoint.mtu)
             },
-            _ => self.flush_or_refuse(request.id),
+            _ => self.endpoint.flush_or_refuse(request.id),
         }
     }
 
@@ -90,19 +90,11 @@ impl QueuePair {
             return Err(Errno::INVAL);
         }
         if matches!(self.state(), QpState::Reset | QpState::Error) {
-            return self.flush_or_refuse(request.id);
+            return self.endpoint.flush_or_refuse(request.id);
         }
         // SAFETY: the caller's promise.
         let segments = unsafe { segments(request.segments, request.segment_count)? };
         self.responder.post(request.id, segments)
-    }
-
-    fn flush_or_refuse(&self, id: u64) -> Result<(), Errno> {
-        if self.state() != QpState::Error {
-            return Err(Errno::INVAL);
-        }
-        self.endpoint.complete_in_error(id, status::FLUSHED);
-        Ok(())
     }
 }
 

@@ -20,13 +20,26 @@ pub struct Route {
 impl Route {
     /// The route for `vector`, if a device at `local` can take it.
     pub fn new(vector: &AddressVector, local: IpAddr) -> io::Result<Self> {
+        Self::among(vector, local, is_unicast)
+    }
+
+    /// The same for datagrams, which may go to a group.
+    pub fn for_datagrams(vector: &AddressVector, local: IpAddr) -> io::Result<Self> {
+        Self::among(vector, local, |address| is_unicast(address) || address.is_multicast())
+    }
+
+    fn among(
+        vector: &AddressVector,
+        local: IpAddr,
+        allowed: fn(IpAddr) -> bool,
+    ) -> io::Result<Self> {
         /// We do not slow down for congestion marks, so we must not invite them.
         const ECN: u8 = 0b11;
         let global = vector.global.filter(|global| global.gid_index == 0).ok_or_else(|| {
             invalid(format!("soft:{local} needs an address with a GID, and GID index 0"))
         })?;
         let address = global.gid.to_ip();
-        if address.is_ipv4() != local.is_ipv4() || !is_unicast(address) {
+        if address.is_ipv4() != local.is_ipv4() || !allowed(address) {
             return Err(invalid(format!(
                 "soft:{local} cannot send to {address}; use a unicast address of its IP version"
             )));
@@ -34,7 +47,11 @@ impl Route {
         Ok(Self {
             address,
             traffic_class: global.traffic_class & !ECN,
-            hop_limit: if global.hop_limit == 0 { DEFAULT_HOP_LIMIT } else { global.hop_limit },
+            hop_limit: match global.hop_limit {
+                0 if address.is_multicast() => 1,
+                0 => DEFAULT_HOP_LIMIT,
+                limit => limit,
+            },
         })
     }
 }

@@ -1,8 +1,11 @@
 //! A request in the send queue.
 
 use std::ops::Range;
+use std::ptr;
 
-use ibcm_datapath::seam::{Bind, SendRequest, WorkCompletion, completed, opcode, send_flag};
+use ibcm_datapath::seam::{
+    Bind, Segment, SendRequest, WorkCompletion, completed, opcode, send_flag,
+};
 use rustix::io::Errno;
 
 use super::sequence;
@@ -31,6 +34,21 @@ pub struct Message {
     /// Its length is the message's, for a send too.
     pub remote: Remote,
     pub operands: Operands,
+}
+
+/// Fills `room`, which is as long as the buffers together.
+///
+/// # Safety
+///
+/// The buffers are readable.
+pub unsafe fn copy_inline(segments: &[Segment], mut room: &mut [u8]) {
+    for segment in segments.iter().filter(|segment| segment.length > 0) {
+        let part;
+        (part, room) = room.split_at_mut(segment.length as usize);
+        let from = ptr::with_exposed_provenance(segment.address as usize);
+        // SAFETY: the caller's promise; the room is ours and as long.
+        unsafe { ptr::copy_nonoverlapping(from, part.as_mut_ptr(), part.len()) };
+    }
 }
 
 impl Message {

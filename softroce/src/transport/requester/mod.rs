@@ -5,7 +5,6 @@ mod local;
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::ptr;
 use std::time::Instant;
 
 use ibcm_datapath::seam::{Capacity, Segment, SendRequest, send_flag, status};
@@ -17,7 +16,7 @@ use super::endpoint::{Context, Endpoint, Failed};
 use super::memory::Denied;
 use super::retry::Retry;
 use super::route::Wire;
-use super::send_work::SendWork;
+use super::send_work::{SendWork, copy_inline};
 use super::sequence;
 use super::work_queue::{WorkQueue, total_length};
 use crate::packet::{Extra, Header, Opcode, Operation, Remote};
@@ -108,14 +107,9 @@ impl Requester {
             self.queue.push(work, &[], 0)?;
             self.flow.local_posted = true;
         } else if work.has(send_flag::INLINE) {
-            let mut room = self.queue.push(work, &[], length)?;
-            for segment in segments.iter().filter(|segment| segment.length > 0) {
-                let part;
-                (part, room) = room.split_at_mut(segment.length as usize);
-                let from = ptr::with_exposed_provenance(segment.address as usize);
-                // SAFETY: the caller's promise; the room is ours and as long.
-                unsafe { ptr::copy_nonoverlapping(from, part.as_mut_ptr(), part.len()) };
-            }
+            let room = self.queue.push(work, &[], length)?;
+            // SAFETY: the caller's promise.
+            unsafe { copy_inline(segments, room) };
         } else {
             self.queue.push(work, segments, 0)?;
         }

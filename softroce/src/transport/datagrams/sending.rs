@@ -1,0 +1,127 @@
+//! Sending datagrams, each of which leaves and completes while it is posted.
+
+use ibcm_datapath::seam::{
+    PartialPost, SendRequest, WorkCompletion, completed, opcode, send_flag, status,
+};
+use ibcm_mad::{Access, AddressVector, Lid, QpState, Qpn};
+use rustix::io::Errno;
+
+use super::headers::{self, LinkHeader};
+use crate::icrc;
+use crate::packet::{BASE_HEADER, Extra, Header, Opcode, Operation};
+use crate::transport::queue_pair::segments;
+use crate::transport::send_work::copy_inline;
+use crate::transport::work_queue::total_length;
+use crate::transport::{Addressing, Transport, Wire, post_each};
+
+/// In a request's Q_Key: send the queue pair's own instead.
+const OWN_QKEY: u32 = 1 << 31;
+const DATAGRAM_HEADER: usize = 8;
+
+impl Transport {
+    /// # Safety
+    ///
+    /// The requests are as the seam's `post_send` describes them, with datagram targets.
+    pub unsafe fn send_datagrams(
+        &mut self,
+        qpn: Qpn,
+        list: &[SendRequest],
+        wire: &mut dyn Wire,
+    ) -> Result<(), PartialPost> {
+        post_each(Some(&mut (self, wire)), list, |(transport, wire), request| {
+            // SAFETY: the caller's promise.
+            unsafe { transport.send_datagram(qpn, request, *wire) }
+        })
+    }
+
+    unsafe fn send_datagram(
+        &mut self,
+        qpn: Qpn,
+        request: &SendRequest,
+        wire: &mut dyn Wire,
+    ) -> Result<(), Errno> {
+        let pair = self.datagrams.pairs.get_mut(&qpn).ok_or(Errno::INVAL)?;
+        let endpoint = &pair.endpoint;
+        if endpoint.state() != QpState::ReadyToSend {
+            return endpoint.flush_or_refuse(request.id);
+        }
+        let extra = match request.opcode {
+            opcode::SEND => Extra::None,
+            opcode::SEND_WITH_IMMEDIATE => Extra::Immediate,
+            _ => return Err(Errno::INVAL),
+        };
+        // SAFETY: the caller's promise.
+        let (list, target) = unsafe {
+            (segments(request.segments, request.segment_count)?, request.target.datagram)
+        };
+        let has = |flag| request.flags & flag != 0;
+        let length = total_length(list) as usize;
+        let fits = if has(send_flag::INLINE) {
+            length <= pair.capacity.inline_bytes as usize
+        } else {
+            list.len() <= pair.capacity.send_segments as usize
+        };
+        let address = (self.datagrams.addresses.get(target.address.0.wrapping_sub(1)))
+            .filter(|address| address.domain == endpoint.user.domain)
+            .ok_or(Errno::INVAL)?;
+        if !fits || length > self.datagrams.mtu || target.qpn > Qpn::MULTICAST.0 {
+            return Err(Errno::INVAL);
+        }
+
+        let own_qkey = endpoint.attributes.qkey.filter(|_| target.qkey & OWN_QKEY != 0);
+        let pkey = endpoint.attributes.pkey_index.and_then(|index| self.port.pkey(index));
+        let opcode = Opcode { extra, ..Opcode::only(Operation::Datagram) };
+        let header = Header {
+            solicited: has(send_flag::SOLICITED),
+            // An entry that has been emptied gives a key that nobody admits.
+            pkey: pkey.unwrap_or_default(),
+            qkey: own_qkey.unwrap_or(target.qkey),
+            source: qpn,
+            extra: u32::from_be(request.immediate_or_key),
+            ..Header::new(opcode, Qpn(target.qpn), pair.next_sequence)
+        };
+        let link = link_header(self.port.addressing, &address.vector, extra, length);
+        let ahead = link.map_or(0, |link| link.length());
+        let (packet, start) = header.emit(ahead + length, &mut self.buffer);
+        link.inspect(|link| link.emit(&mut packet[start..]));
+        let data = &mut packet[start + ahead..][..length];
+        if has(send_flag::INLINE) {
+            // SAFETY: the caller's promise.
+            unsafe { copy_inline(list, data) };
+        } else if self.memory.view(endpoint.user, Access::empty()).gather(list, 0, data).is_err() {
+            endpoint.complete_in_error(request.id, status::LOCAL_PROTECTION);
+            pair.fail();
+            return Ok(());
+        }
+        if self.port.is_cut_off() {
+            self.counters.dropped_send_failed += 1;
+        } else {
+            wire.send(&address.route, packet);
+        }
+        pair.next_sequence += 1;
+        if has(send_flag::SIGNALLED) {
+            let (id, opcode, length) = (request.id, completed::SEND, length as u32);
+            endpoint.complete(WorkCompletion { id, opcode, length, ..Default::default() });
+        }
+        Ok(())
+    }
+}
+
+/// Made for each datagram, since the port's LID and GID can change under an address handle.
+fn link_header(
+    addressing: Addressing,
+    vector: &AddressVector,
+    extra: Extra,
+    length: usize,
+) -> Option<LinkHeader> {
+    let Addressing::ByLid { map, lid, gid } = addressing else { return None };
+    let immediate = if extra == Extra::None { 0 } else { size_of::<u32>() };
+    let length =
+        BASE_HEADER + DATAGRAM_HEADER + immediate + length.next_multiple_of(4) + icrc::SIZE;
+    Some(LinkHeader {
+        source: Lid(lid.unwrap_or_default().0 | map.path_bits(vector.path_bits.into())),
+        destination: vector.lid,
+        service_level: vector.service_level,
+        global: vector.global.map(|route| headers::global(gid, &route, length)),
+    })
+}
