@@ -4,13 +4,15 @@
 //! address and interface, a [`GidFinder`] the entry that matches both, and a [`NeighbourWatch`]
 //! waits for the next hop without blocking anything else.
 //!
-//! On InfiniBand a GID comes from a [`Hosts`] file or from the kernel's [`Ipoib`] neighbours.
+//! On InfiniBand a GID comes from a [`Hosts`] file, from the kernel's [`Ipoib`] neighbours, or from
+//! our own ARP and neighbour discovery in [`ipoib`].
 
 #![forbid(unsafe_code)]
 
 mod error;
 mod gids;
 mod hosts;
+pub mod ipoib;
 mod kernel_ipoib;
 mod neighbours;
 mod netlink;
