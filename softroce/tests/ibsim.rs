@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use common::{End, is_readable};
-use ibcm_datapath::seam::{Backend, opcode, status};
+use ibcm_datapath::seam::{Backend, completion_flag, opcode, status};
 use ibcm_mad::port::*;
-use ibcm_mad::{AddressVector, Guid, Lid, Mtu, Pkey, Qpn};
+use ibcm_mad::{AddressVector, Gid, GlobalRoute, Guid, Lid, Mtu, Pkey, Qpn};
 use ibcm_softroce::IbsimDevice;
 
 const CM: u8 = 7;
@@ -93,6 +93,21 @@ fn transfer(devices: [&IbsimDevice; 2], pkeys: [u16; 2]) {
     reader.post(opcode::READ, 9000, source.target);
     assert_eq!(reader.wait().status, status::SUCCESS);
     assert_eq!(reader.contents(), [1; 9000]);
+}
+
+const MGID: Gid = Gid([0xff, 0x12, 0x40, 0x1b, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0, 0, 0, 9]);
+
+fn with_grh(lid: u16, gid: Gid) -> AddressVector {
+    AddressVector { global: Some(GlobalRoute { gid, ..Default::default() }), ..to(lid) }
+}
+
+fn gid_of(device: &IbsimDevice) -> Gid {
+    device.port.gid(0).unwrap().unwrap().gid
+}
+
+fn datagram_end(device: &IbsimDevice, pkey: u16) -> End {
+    let index = device.port.pkeys().unwrap().iter().position(|key| *key == Pkey(pkey)).unwrap();
+    End::for_datagrams(&device.data, index as u16, 0, 8)
 }
 
 fn await_active(device: &IbsimDevice, lid: u16, sm_lid: u16) {
@@ -183,6 +198,55 @@ fabric_tests! {
             eventually("a drop", || peer.data.counters().dropped_wrong_key > 0);
             assert_eq!(target.contents(), [1; 9000]);
         }
+    }
+
+    fn datagrams_have_a_grh_only_if_their_handle_does_and_stay_in_their_partition() {
+        let [h2, h3] = open(["h2", "h3"]);
+        let [sender, receiver] = [&h2, &h3].map(|device| datagram_end(device, 0x8001));
+        let outsider = datagram_end(&h2, 0xffff);
+        outsider.send_to(outsider.toward(to(3), receiver.qpn));
+        let global = (with_grh(3, gid_of(&h3)), completion_flag::GLOBAL_HEADER);
+        for (vector, flags) in [(to(3), 0), global] {
+            sender.send_to(sender.toward(vector, receiver.qpn));
+            let done = receiver.wait();
+            assert_eq!((done.source_qpn, done.source_lid), (sender.qpn.0, 2));
+            assert_eq!((done.length, done.service_level, done.flags), (140, 5, flags));
+        }
+        assert_eq!(receiver.contents()[8..40], [gid_of(&h2).0, gid_of(&h3).0].concat());
+        eventually("a drop", || h3.data.wrong_keys() == Some(1));
+    }
+
+    fn a_group_needs_both_its_mgid_and_its_mlid() {
+        let [h2, h3] = open(["h2", "h3"]);
+        let other = Gid([0xff; 16]);
+        let groups = [(MGID, 0xc001), (MGID, 0xc001), (other, 0xc001), (MGID, 0xc002)];
+        let ends = [&h2, &h3, &h3, &h3].map(|device| datagram_end(device, 0xffff));
+        assert!(ends[0].attach(MGID, 3).is_err());
+        ends.iter().zip(groups).for_each(|(end, (gid, lid))| end.attach(gid, lid).unwrap());
+        ends[0].send_to(ends[0].toward(with_grh(0xc001, MGID), Qpn::MULTICAST));
+        for member in &ends[..2] {
+            assert_eq!(member.wait().flags, completion_flag::GLOBAL_HEADER);
+            assert_eq!(member.contents()[8..40], [gid_of(&h2).0, MGID.0].concat());
+        }
+        assert!(ends.iter().all(End::is_idle));
+        ends.iter().zip(groups).for_each(|(end, (gid, lid))| end.detach(gid, lid));
+    }
+
+    fn datagram_queue_pairs_outlive_their_lid() {
+        let [h2, h3] = open(["h2", "h3"]);
+        let [moved, peer] = [&h2, &h3].map(|device| datagram_end(device, 0xffff));
+        moved.attach(MGID, 0xc001).unwrap();
+        let old_handle = moved.toward(to(3), peer.qpn);
+        shell(r#"stop-sm h1; sim 'Baselid "h2"[1] 7'; start-sm h1; await-sm h1"#);
+        await_active(&h2, 7, 1);
+        eventually("the move", || h2.data.address().to_string().ends_with(".0.7"));
+        moved.send_to(old_handle);
+        assert_eq!(peer.wait().source_lid, 7);
+        for (vector, qpn) in [(to(7), moved.qpn), (with_grh(0xc001, MGID), Qpn::MULTICAST)] {
+            peer.send_to(peer.toward(vector, qpn));
+            assert_eq!(moved.wait().source_lid, 3);
+        }
+        moved.detach(MGID, 0xc001);
     }
 
     fn two_subnets_have_the_same_lids() {

@@ -4,12 +4,13 @@ mod common;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};
-use ibcm_datapath::seam::{Backend, opcode, status};
+use ibcm_datapath::seam::{Backend, DatagramTarget, completion_flag, opcode, status};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
@@ -102,6 +103,60 @@ fn posting_and_polling_allocate_nothing() {
     Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
     allocations_in(10);
     assert_eq!(allocations_in(200), 0);
+}
+
+/// A group that no other run uses.
+fn group_of(device: &SoftDevice) -> IpAddr {
+    let IpAddr::V4(address) = device.address() else { unreachable!() };
+    Ipv4Addr::from(address.to_bits() & 0x00ff_ffff | 239 << 24).into()
+}
+
+#[test]
+fn a_burst_of_datagrams_arrives_whole_and_allocates_nothing() {
+    let limit = std::fs::read_to_string("/proc/sys/net/core/rmem_max").unwrap();
+    // As many as the receive buffer is sure to hold.
+    let burst = (limit.trim().parse::<usize>().unwrap() / 1024).min(1000);
+    let [ours, theirs] = [(); 2].map(|()| SoftDevice::open(config()).unwrap());
+    let (sender, receiver) =
+        (End::for_datagrams(&ours, 0, 7, 0), End::for_datagrams(&theirs, 0, 0, 0));
+    let group = group_of(&ours);
+    receiver.attach(group.into(), 0).unwrap();
+    Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
+    for (to, qpn) in [(theirs.address(), receiver.qpn), (group, Qpn::MULTICAST)] {
+        let target = sender.toward(vector(to, 0x68, 9), qpn);
+        let before = ALLOCATIONS.get();
+        (0..burst).for_each(|_| receiver.post_receive(40 + PAYLOAD));
+        (0..burst).for_each(|_| sender.send_to(target));
+        for _ in 0..burst {
+            let done = receiver.wait();
+            assert_eq!((done.length as usize, done.source_qpn), (40 + PAYLOAD, sender.qpn.0));
+            assert_eq!(done.flags, completion_flag::GLOBAL_HEADER);
+        }
+        assert_eq!(ALLOCATIONS.get(), before);
+        let contents = receiver.contents();
+        let (header, data) = etherparse::Ipv4Header::from_slice(&contents[20..]).unwrap();
+        assert_eq!([header.source, header.destination].map(IpAddr::from), [ours.address(), to]);
+        assert_eq!((contents[21], header.time_to_live, data), (0x68, 9, &[7; PAYLOAD][..]));
+    }
+    receiver.detach(group.into(), 0);
+}
+
+#[test]
+fn each_attached_queue_pair_gets_one_copy_until_it_is_detached() {
+    let [ours, theirs] = [(); 2].map(|()| SoftDevice::open(config()).unwrap());
+    let ends = [&ours, &ours, &theirs].map(|device| End::for_datagrams(device, 0, 0, 8));
+    let group = group_of(&ours);
+    assert!(ends[0].attach(ours.address().into(), 0).is_err());
+    ends.iter().for_each(|end| end.attach(group.into(), 0).unwrap());
+    let target = ends[0].toward(vector(group, 0, 1), Qpn::MULTICAST);
+    ends[0].send_to(DatagramTarget { qkey: 1, ..target });
+    for gone in 0..ends.len() {
+        ends[0].send_to(target);
+        ends[gone..].iter().for_each(|end| assert_eq!(end.wait().source_qpn, ends[0].qpn.0));
+        assert!(ends.iter().all(End::is_idle));
+        ends[gone].detach(group.into(), 0);
+    }
+    assert_eq!([ours.wrong_keys(), theirs.wrong_keys()], [Some(2), Some(1)]);
 }
 
 #[test]

@@ -1,4 +1,5 @@
 mod atomics;
+mod datagrams;
 mod faults;
 mod migration;
 mod network;

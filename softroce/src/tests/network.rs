@@ -92,6 +92,10 @@ impl Host {
     }
 
     pub fn create(&mut self) -> Qpn {
+        self.create_as(false)
+    }
+
+    pub fn create_as(&mut self, for_datagrams: bool) -> Qpn {
         let capacity = Capacity {
             sends: 32,
             receives: 32,
@@ -100,7 +104,13 @@ impl Host {
             inline_bytes: 600,
         };
         self.transport
-            .create(DOMAIN, Arc::clone(&self.completions), self.shared_queue, capacity, false)
+            .create(
+                DOMAIN,
+                Arc::clone(&self.completions),
+                self.shared_queue,
+                capacity,
+                for_datagrams,
+            )
             .unwrap()
     }
 

@@ -11,14 +11,14 @@ use proptest::prelude::*;
 use crate::packet::{Extra, Header, LARGEST_PACKET, Operation};
 use crate::{ROCE_UDP_PORT, icrc};
 
-struct Recorded {
-    ip_packet: Vec<u8>,
-    from: SocketAddr,
-    to: SocketAddr,
-    datagram: Vec<u8>,
+pub struct Recorded {
+    pub ip_packet: Vec<u8>,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub datagram: Vec<u8>,
 }
 
-fn recorded() -> Vec<Recorded> {
+pub fn recorded() -> Vec<Recorded> {
     const ETHERNET_HEADER: usize = 14;
     let mut all = Vec::new();
     let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces")).unwrap();

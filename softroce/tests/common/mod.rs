@@ -1,5 +1,7 @@
 //! One end of a connection over real sockets, driven through the seam.
 
+pub mod datagrams;
+
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
@@ -28,6 +30,7 @@ pub struct End {
     pub qpn: Qpn,
     pub target: MemoryTarget,
     memory: *mut [u8],
+    domain: Handle,
     region: Handle,
     channel: (Handle, RawFd),
     completions: Handle,
@@ -40,11 +43,15 @@ impl End {
     }
 
     pub fn on(device: Arc<SoftDevice>, contents: Vec<u8>) -> Self {
+        Self::of_kind(device, contents, false)
+    }
+
+    fn of_kind(device: Arc<SoftDevice>, contents: Vec<u8>, for_datagrams: bool) -> Self {
         let (domain, channel) = (device.create_domain().unwrap(), device.create_channel().unwrap());
         let memory = Box::into_raw(contents.into_boxed_slice());
         let capacity = Capacity {
             sends: 8,
-            receives: 8,
+            receives: 1024,
             send_segments: 1,
             receive_segments: 1,
             inline_bytes: 0,
@@ -53,9 +60,9 @@ impl End {
         unsafe {
             let region =
                 device.register(domain, memory, Access::all(), Sharing::Exclusive).unwrap();
-            let completions = device.create_completion_queue(16, channel.0).unwrap();
+            let completions = device.create_completion_queue(2048, channel.0).unwrap();
             let parts = QueuePairParts {
-                for_datagrams: false,
+                for_datagrams,
                 shared_receives: None,
                 domain,
                 completions,
@@ -63,7 +70,17 @@ impl End {
             };
             let (pair, qpn) = device.create_queue_pair(&parts).unwrap();
             let target = MemoryTarget { address: memory.addr() as u64, key: region.remote_key };
-            Self { device, qpn, target, memory, region: region.handle, channel, completions, pair }
+            Self {
+                device,
+                qpn,
+                target,
+                memory,
+                domain,
+                region: region.handle,
+                channel,
+                completions,
+                pair,
+            }
         }
     }
 
@@ -107,15 +124,19 @@ impl End {
     }
 
     pub fn post(&self, opcode: u32, length: usize, memory: MemoryTarget) {
+        self.post_to(opcode, send_flag::SIGNALLED, length, Target { memory });
+    }
+
+    fn post_to(&self, opcode: u32, flags: u32, length: usize, target: Target) {
         let request = SendRequest {
             id: 0,
             next: ptr::null(),
             segments: &self.segment(length),
             segment_count: 1,
             opcode,
-            flags: send_flag::SIGNALLED,
+            flags,
             immediate_or_key: 0,
-            target: Target { memory },
+            target,
             remote_srq: 0,
             bind: Bind::default(),
         };
