@@ -10,6 +10,8 @@ mod answering;
 mod asking;
 mod lookups;
 mod memory;
+#[cfg(test)]
+mod tests;
 
 pub use answering::{Answer, Incoming, NotPending};
 pub use asking::{Event, Question};

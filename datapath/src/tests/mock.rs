@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::{io, ptr, slice};
 
-use ibcm_mad::{Access, QpAttributes, QpState, Qpn};
+use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, QpState, Qpn};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
@@ -20,6 +20,9 @@ pub struct Taken {
     pub flags: u32,
     pub immediate: u32,
     pub target: (u64, u32),
+    pub datagram: DatagramTarget,
+    /// The address of its first buffer.
+    pub start: usize,
     pub lengths: Vec<u32>,
     pub bytes: Vec<u8>,
 }
@@ -41,7 +44,11 @@ pub struct State {
     /// A move to ERR reports nothing.
     pub never_flush: bool,
     pub has_no_windows: bool,
-    states: BTreeMap<usize, QpState>,
+    pub is_ethernet: bool,
+    pub groups: Vec<(Handle, Gid, Lid)>,
+    pub refused_lid: Option<Lid>,
+    pub datagram_queue_pairs: Vec<Handle>,
+    pub states: BTreeMap<usize, QpState>,
     channel: Option<OwnedFd>,
     armed: bool,
     last_handle: usize,
@@ -76,6 +83,16 @@ impl State {
     pub fn finish_receive(&mut self, work: WorkCompletion) {
         let request = self.receives.pop_front().unwrap();
         self.report(&request, work);
+    }
+
+    /// Ends the oldest receive with `bytes`, which must fit in its first buffer.
+    pub fn deliver(&mut self, bytes: &[u8], work: WorkCompletion) {
+        let request = &self.receives[0];
+        assert!(bytes.len() <= request.lengths[0] as usize);
+        let start = ptr::with_exposed_provenance_mut(request.start);
+        // SAFETY: the buffer is the device's until it completes, and has the room.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start, bytes.len()) };
+        self.finish_receive(WorkCompletion { length: bytes.len() as u32, ..work });
     }
 
     fn remove_requests(&mut self, queue_pair: Handle) -> Vec<Taken> {
@@ -128,12 +145,15 @@ unsafe fn taken(id: u64, to: Handle, segments: *const Segment, count: i32) -> Ta
         let start = ptr::with_exposed_provenance::<u8>(segment.address as usize);
         // SAFETY: as above.
         taken.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
+        if taken.lengths.is_empty() {
+            taken.start = segment.address as usize;
+        }
         taken.lengths.push(segment.length);
     }
     taken
 }
 
-// SAFETY: it reads a request's memory during the post, and touches none otherwise.
+// SAFETY: it reads a request's memory during the post, and writes only to a posted receive.
 unsafe impl Backend for Mock {
     fn name(&self) -> &str {
         "mock"
@@ -194,7 +214,9 @@ unsafe impl Backend for Mock {
 
     unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
         let needs = [parts.domain, parts.completions, parts.shared_receives.unwrap_or_default()];
-        let handle = self.0.lock().create(Object::QueuePair, &needs)?;
+        let mut state = self.0.lock();
+        let handle = state.create(Object::QueuePair, &needs)?;
+        state.datagram_queue_pairs.extend(parts.for_datagrams.then_some(handle));
         Ok((handle, Qpn(handle.0 as u32)))
     }
 
@@ -221,11 +243,15 @@ unsafe impl Backend for Mock {
     unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &SendRequest| {
             // SAFETY: the request is being posted, and none is atomic.
-            let (taken, target) = unsafe {
+            let (mut taken, target) = unsafe {
                 let taken = taken(request.id, to, request.segments, request.segment_count);
                 (taken, (request.target.memory.address, request.target.memory.key))
             };
             let SendRequest { opcode, flags, immediate_or_key: immediate, .. } = *request;
+            if state.datagram_queue_pairs.contains(&to) {
+                // SAFETY: this is the field that a datagram sets.
+                taken.datagram = unsafe { request.target.datagram };
+            }
             if opcode == opcode::BIND {
                 // As on rxe, a window that was bound holds on to its queue pair.
                 state.live.get_mut(&request.bind.window.0).unwrap().1.push(to);
@@ -262,6 +288,35 @@ unsafe impl Backend for Mock {
         unsafe { self.post_receive(to, all) }
     }
 
+    unsafe fn create_address(
+        &self,
+        domain: Handle,
+        _: u8,
+        _: &AddressVector,
+    ) -> io::Result<Handle> {
+        self.0.lock().create(Object::Address, &[domain])
+    }
+
+    unsafe fn attach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        let mut state = self.0.lock();
+        assert!(state.groups.iter().all(|group| (group.0, group.1) != (queue_pair, gid)));
+        if state.refused_lid == Some(lid) {
+            return Err(Errno::INVAL.into());
+        }
+        state.groups.push((queue_pair, gid, lid));
+        Ok(())
+    }
+
+    unsafe fn detach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
+        let groups = &mut self.0.lock().groups;
+        groups.remove(groups.iter().position(|&group| group == (queue_pair, gid, lid)).unwrap());
+        Ok(())
+    }
+
+    fn is_ethernet(&self, _: u8) -> bool {
+        self.0.lock().is_ethernet
+    }
+
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {
         let mut state = self.0.lock();
         if state.fail_destroy == Some(kind) {
@@ -269,6 +324,8 @@ unsafe impl Backend for Mock {
         }
         assert_eq!(state.live.remove(&handle.0).map(|object| object.0), Some(kind));
         assert!(state.live.values().all(|object| !object.1.contains(&handle)), "{kind:?} in use");
+        assert!(state.sends.iter().all(|send| send.datagram.address != handle), "address in use");
+        assert!(state.groups.iter().all(|group| group.0 != handle), "still attached");
         if kind == Object::QueuePair {
             state.remove_requests(handle);
             // As mlx5 does.

@@ -1,9 +1,13 @@
 //! The safe API against a mock device.
 
+mod allocations;
+mod datagrams;
+mod groups;
 mod lending;
 mod memory;
 mod mock;
 mod posting;
+mod senders;
 mod sharing;
 mod teardown;
 mod waiting;
@@ -88,6 +92,7 @@ fn handles_cross_threads() {
     fn shared<T: Send + Sync>() {}
     shared::<(Device, Domain, Pool, Buffer, Exposed, Bell, QpControl, Error, Refused<u32>)>();
     shared::<(Window, Loan, Memory, SharedReceiveQueue<u32>, CompletionQueue<u32>)>();
+    shared::<(AddressHandle, AddressCache, Destination, Attachment, DatagramQueuePair<u32>)>();
     fn sent<T: Send>() {}
     type Unshared = std::cell::Cell<u32>;
     sent::<(QueuePair<Unshared>, CompletionQueue<Unshared>, Poster<Unshared>)>();

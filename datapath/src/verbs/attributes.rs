@@ -133,6 +133,21 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_query_reports_only_what_the_type_of_queue_pair_has() {
+        let wanted = QpAttributes::for_datagrams(ibcm_mad::QpState::Init, 1, 2, 0x0b1b);
+        let (raw, mask) = to_verbs(&wanted);
+        assert_eq!(
+            mask,
+            abi::IBV_QP_STATE | abi::IBV_QP_PORT | abi::IBV_QP_PKEY_INDEX | abi::IBV_QP_QKEY
+        );
+        let mut datagram = of_type(abi::IBV_QPT_UD, from_verbs(&raw));
+        assert_eq!(datagram.send_psn.take(), Some(Psn(0)));
+        assert_eq!(datagram, wanted);
+        let connected = of_type(abi::IBV_QPT_RC, from_verbs(&raw));
+        assert_eq!((connected.qkey, connected.retry_count), (None, Some(0)));
+    }
+
+    #[test]
     fn an_alternate_is_set_whole_and_reported_only_if_it_leads_somewhere() {
         let routed = |gid| Some(GlobalRoute { gid: Gid([gid; 16]), ..GlobalRoute::default() });
         for (lid, global, exists) in
