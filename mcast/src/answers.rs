@@ -13,21 +13,29 @@ use crate::{CallId, Group, GroupError, Memberships};
 
 const LEAVE_ATTEMPTS: u32 = 3;
 
-/// An SA makes no group under a name of the kind that it assigns. After so many failures to get
-/// back into a wildcard's group, we ask for a new one.
-const ATTEMPTS_AT_OLD_NAME: u32 = 3;
+/// After so many refusals we leave and start afresh. A wildcard then asks for a new group, since an
+/// SA makes none under a name of the kind that it assigns.
+const ATTEMPTS_BEFORE_RESTART: u32 = 3;
 
 impl<W: Copy + Eq + Hash> Memberships<W> {
     /// Takes the outcome of a call from [`poll_call`](Self::poll_call).
     pub fn answered(&mut self, now: Instant, id: CallId, outcome: Result<MemberRecord, SaError>) {
-        let Some(call) = self.schedule.calls.remove(&id) else { return };
+        let Some(mut call) = self.schedule.calls.remove(&id) else { return };
         let key = match call.subject {
             Subject::Broadcast(pkey) => return self.looked_up(now, pkey, call.is_stale, outcome),
             Subject::Group(key) => key,
         };
         self.group(key).call = None;
+        if call.request.method == MemberMethod::Delete {
+            self.first_after_leave = Some(self.schedule.next_id());
+        } else if outcome.is_ok() && matches!(key, Key::Unnamed(_)) {
+            // The SA may have chosen the very name that we were leaving.
+            call.is_stale |= Some(id) < self.first_after_leave;
+        }
         let state = call.request.record.join_state;
         match (call.request.method, outcome, key) {
+            // It may have come before a join that has been made since, so it is made again.
+            (MemberMethod::Delete, ..) if call.is_stale => {}
             (MemberMethod::Delete, outcome, _) => self.left(now, key, state, outcome.err()),
             (_, Err(error), _) => self.not_joined(now, key, &call, error),
             (_, Ok(record), Key::Named(group)) => {
@@ -60,12 +68,12 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         if call.is_stale {
             return;
         }
+        let confirmed = group.confirmed | state;
         if Group::of(&group.record) != Group::of(&record) {
             // The users of the other state must hear of it too.
             group.doubt();
         }
-        group.confirmed |= state;
-        group.record = record;
+        (group.confirmed, group.record) = (confirmed, record);
         self.serve(key);
         let group = self.group(key);
         if group.users(state).waiting.is_empty() {
@@ -121,11 +129,11 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         for who in self.group(key).waiting() {
             let user = &self.users[&who];
             let was_for_it = user.state == asked.join_state && self.agrees(&who, asked);
+            let can_renew = is_refusal && user.join.address.is_wildcard() && !asked.group.is_zero();
+            let is_hopeless = was_for_it && error.is_final() && !can_renew;
             if was_for_it && falls_back {
                 self.seat(who, key, JoinState::FULL);
-            } else if user.told.is_none()
-                && (user.deadline <= now || was_for_it && error.is_final())
-            {
+            } else if user.told.is_none() && (user.deadline <= now || is_hopeless) {
                 self.fail(who, error.clone());
             } else if was_for_it {
                 must_retry = true;
@@ -134,8 +142,11 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
         if must_retry {
             self.retry_join(now, key, error);
-            let is_name_lost = is_refusal && self.group(key).failed_joins >= ATTEMPTS_AT_OLD_NAME;
-            if is_name_lost && matches!(key, Key::Named(_)) {
+            let group = self.group(key);
+            if is_refusal && group.failed_joins >= ATTEMPTS_BEFORE_RESTART && !asked.group.is_zero()
+            {
+                // What we hold may be all that keeps the group alive on other terms.
+                group.is_abandoned |= group.confirmed.is_empty();
                 self.renew_wildcards(now, key);
             }
         }

@@ -45,7 +45,7 @@ pub(crate) struct Membership<W> {
     pub confirmed: JoinState,
     /// The group, while any state is confirmed.
     pub record: MemberRecord,
-    /// Set when the last user goes. All is left before the next joins, perhaps on other terms.
+    /// Whether all must be left before the next join, which may be on other terms.
     pub is_abandoned: bool,
     pub call: Option<CallId>,
     pub retry: Option<TimerId>,
@@ -84,6 +84,16 @@ impl<W: Copy> Membership<W> {
             .filter(|(_, users)| is_used(users))
             .map(|x| x.0)
             .collect()
+    }
+
+    /// One state at a time, since the SA refuses the whole of a leave that names one it lacks.
+    ///
+    /// A port that is in both states stays a full member until it has left the other. OpenSM
+    /// would otherwise drop it from both, and never free the group.
+    pub fn next_to_leave(&self) -> Option<JoinState> {
+        let wanted = if self.is_abandoned { JoinState::empty() } else { self.wanted() };
+        let last = STATES.into_iter().rfind(|&state| self.held.contains(state));
+        last.filter(|&state| !wanted.contains(state))
     }
 
     pub fn longest_waiting(&self) -> Option<W> {

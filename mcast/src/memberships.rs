@@ -16,6 +16,7 @@ use crate::{CallId, Event, GroupError, Join, infiniband_mgid};
 /// The groups that one port is in. `W` is whatever tells the caller's users apart.
 ///
 /// The SA knows ports, not users, so all users of a group and join state share one membership.
+/// A port whose send-only users outlast its full ones stays a full member until they too leave.
 pub struct Memberships<W> {
     pub(crate) port: Gid,
     pub(crate) users: HashMap<W, User>,
@@ -24,6 +25,8 @@ pub struct Memberships<W> {
     pub(crate) partitions: BTreeMap<Pkey, Partition>,
     pub(crate) schedule: Schedule<W>,
     pub(crate) events: Events<W>,
+    /// The calls before this one may have overlapped a leave that has ended.
+    pub(crate) first_after_leave: Option<CallId>,
     pub(crate) is_shut_down: bool,
 }
 
@@ -37,6 +40,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             partitions: BTreeMap::new(),
             schedule: Schedule::new(),
             events: Events::new(),
+            first_after_leave: None,
             is_shut_down: false,
         }
     }

@@ -61,8 +61,12 @@ impl<W> Schedule<W> {
         self.last_number
     }
 
+    pub fn next_id(&mut self) -> CallId {
+        CallId(self.next_number())
+    }
+
     pub fn call(&mut self, subject: Subject, request: MemberCall, deadline: Instant) -> CallId {
-        let id = CallId(self.next_number());
+        let id = self.next_id();
         self.calls.insert(id, Call { subject, request, deadline, is_stale: false });
         self.unsent.push_back((id, request, deadline));
         id

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_mad::Gid;
 use ibcm_mad::sa::{JoinState, MemberRecord};
+use ibcm_sa_client::MemberMethod;
 
 use crate::membership::{Key, Membership, STATES, User};
 use crate::schedule::{LONGEST_CALL, Subject};
@@ -38,7 +39,8 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         if group.wanted().is_empty() {
             (group.is_abandoned, group.confirmed) = (true, JoinState::empty());
             (group.failed_joins, group.cause) = (0, None);
-            self.schedule.distrust(group.call);
+            let is_join = |id: &_| self.schedule.calls[id].request.method == MemberMethod::Set;
+            self.schedule.distrust(group.call.filter(is_join));
             self.schedule.stop(&mut group.retry);
         }
         Some(user)
@@ -69,9 +71,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             }
         }
         let group = self.groups.get_mut(&key).expect("it was there above");
-        let wanted = if group.is_abandoned { JoinState::empty() } else { group.wanted() };
-        // Singly: the SA refuses the whole of a leave that names a state which it lacks.
-        match (key, (group.held - wanted).iter().next()) {
+        match (key, group.next_to_leave()) {
             _ if is_pausing && group.failed_leaves > 0 => {}
             (Key::Named(gid), Some(state)) => {
                 group.confirmed -= state;
