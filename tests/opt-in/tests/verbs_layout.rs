@@ -178,7 +178,8 @@ fn structures_match_rdma_sys() {
         immediate_or_key = imm_data_invalidated_rkey_union, target = wr, remote_srq = qp_type,
         bind = bind_mw_tso_union,
     });
-    whole!(Target = wr_t { memory = rdma, atomic });
+    whole!(Target = wr_t { memory = rdma, atomic, datagram = ud });
+    whole!(DatagramTarget = ud_t { address = ah, qpn = remote_qpn, qkey = remote_qkey });
     whole!(MemoryTarget = rdma_t { address = remote_addr, key = rkey });
     whole!(AtomicTarget = atomic_t {
         address = remote_addr, compare_or_add = compare_add, swap, key = rkey,
@@ -207,7 +208,20 @@ fn structures_match_rdma_sys() {
     });
     start!(abi::Mw = ibv_mw { context, pd, rkey });
     start!(abi::Context = ibv_context { device, ops });
-    start!(abi::Qp = ibv_qp { context, qp_context, pd, send_cq, recv_cq, srq, handle, qp_num });
+    start!(
+        abi::Qp = ibv_qp {
+            context,
+            qp_context,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            handle,
+            qp_num,
+            state,
+            qp_type
+        }
+    );
 }
 
 #[test]
@@ -230,7 +244,7 @@ fn constants_match_rdma_sys() {
         RECEIVE = IBV_WC_RECV, RECEIVE_OF_WRITE = IBV_WC_RECV_RDMA_WITH_IMM,
     });
     constants!(completion_flag = ibv_wc_flags {
-        IMMEDIATE = IBV_WC_WITH_IMM, INVALIDATED = IBV_WC_WITH_INV,
+        GLOBAL_HEADER = IBV_WC_GRH, IMMEDIATE = IBV_WC_WITH_IMM, INVALIDATED = IBV_WC_WITH_INV,
     });
     constants!(status = ibv_wc_status {
         SUCCESS = IBV_WC_SUCCESS, LOCAL_LENGTH = IBV_WC_LOC_LEN_ERR,
@@ -256,7 +270,7 @@ fn constants_match_rdma_sys() {
         General = IBV_WC_GENERAL_ERR, TagMatching = IBV_WC_TM_ERR,
         RendezvousIncomplete = IBV_WC_TM_RNDV_INCOMPLETE,
     });
-    constants!(abi = ibv_qp_type { IBV_QPT_RC });
+    constants!(abi = ibv_qp_type { IBV_QPT_RC, IBV_QPT_UD });
     constants!(abi = ibv_mw_type { IBV_MW_TYPE_2 });
     constants!(abi = ibv_atomic_cap { IBV_ATOMIC_NONE });
     constants!(
@@ -268,6 +282,7 @@ fn constants_match_rdma_sys() {
             IBV_QP_ACCESS_FLAGS,
             IBV_QP_PKEY_INDEX,
             IBV_QP_PORT,
+            IBV_QP_QKEY,
             IBV_QP_AV,
             IBV_QP_PATH_MTU,
             IBV_QP_TIMEOUT,
@@ -323,6 +338,8 @@ fn structures_that_rdma_sys_does_not_generate_match_the_headers() {
         target.memory.key = "wr.rdma.rkey", target.atomic.address = "wr.atomic.remote_addr",
         target.atomic.compare_or_add = "wr.atomic.compare_add",
         target.atomic.swap = "wr.atomic.swap", target.atomic.key = "wr.atomic.rkey",
+        target.datagram.address = "wr.ud.ah", target.datagram.qpn = "wr.ud.remote_qpn",
+        target.datagram.qkey = "wr.ud.remote_qkey",
         remote_srq = "qp_type.xrc.remote_srqn", bind.window = "bind_mw.mw",
         bind.key = "bind_mw.rkey", bind.range = "bind_mw.bind_info",
     });
@@ -344,5 +361,17 @@ fn structures_that_rdma_sys_does_not_generate_match_the_headers() {
         grh = "grh", dlid = "dlid", sl = "sl", src_path_bits = "src_path_bits",
         static_rate = "static_rate", is_global = "is_global", port_num = "port_num",
     });
+    // This one grows from version to version, so ours is only at least as large.
+    facts.extend([
+        (format!("(sizeof(struct ibv_port_attr) <= {})", size_of::<abi::PortAttr>()), 1),
+        ("IBV_LINK_LAYER_ETHERNET".into(), abi::IBV_LINK_LAYER_ETHERNET.into()),
+    ]);
+    for (field, offset) in [
+        ("bad_pkey_cntr", offset_of!(abi::PortAttr, bad_pkey_cntr)),
+        ("qkey_viol_cntr", offset_of!(abi::PortAttr, qkey_viol_cntr)),
+        ("link_layer", offset_of!(abi::PortAttr, link_layer)),
+    ] {
+        facts.push((format!("offsetof(struct ibv_port_attr, {field})"), offset));
+    }
     ibcm_opt_in::assert_in_header("infiniband/verbs.h", &facts);
 }
