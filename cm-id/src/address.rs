@@ -127,6 +127,27 @@ impl From<(IpAddr, u16)> for Address {
     }
 }
 
+impl From<IpAddr> for Address {
+    /// With port 0, as for a multicast group.
+    fn from(ip: IpAddr) -> Self {
+        (ip, 0).into()
+    }
+}
+
+impl From<Ipv4Addr> for Address {
+    /// With port 0, as for a multicast group.
+    fn from(ip: Ipv4Addr) -> Self {
+        IpAddr::V4(ip).into()
+    }
+}
+
+impl From<Gid> for Address {
+    /// With port 0, as for a multicast group.
+    fn from(gid: Gid) -> Self {
+        IbAddress::new(gid, 0).into()
+    }
+}
+
 impl From<IbAddress> for Address {
     fn from(address: IbAddress) -> Self {
         Self::Ib(address)

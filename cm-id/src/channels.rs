@@ -1,6 +1,6 @@
 //! Event channels. An event is held by its ID; a channel holds only whose turn it is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use crate::{CallError, Event, IdKey, Manager};
 
@@ -69,6 +69,15 @@ impl<F> Manager<F> {
         if let Event::ConnectRequest { listener, .. } = event {
             self.ids.get_mut(listener).map(|listener| listener.unread_requests.remove(&key));
         }
+    }
+
+    pub(crate) fn discard_events_if(&mut self, key: IdKey, is_void: impl Fn(&Event<F>) -> bool) {
+        let Ok(id) = self.id(key) else { return };
+        let (void, kept): (VecDeque<_>, _) =
+            id.events.drain(..).partition(|(_, event)| is_void(event));
+        let channel = id.channel;
+        id.events = kept;
+        void.into_iter().for_each(|(turn, _)| self.dequeue(channel, turn));
     }
 
     fn enqueue(&mut self, channel: ChannelKey, turn: u64, key: IdKey) {

@@ -3,10 +3,12 @@
 use std::fmt;
 
 use ibcm_cm_core::ReadDepths;
-use ibcm_mad::cm::{AlternatePathStatus, Reject, RejectReason, Reply, Request};
+use ibcm_mad::cm::{AlternatePathStatus, Reject, RejectReason, Reply, Request, SidrStatus};
 use ibcm_mad::{Path, Psn, Qpn};
 
-use crate::IdKey;
+use ibcm_mcast::Group;
+
+use crate::{Address, IdKey};
 
 /// What one end brings to a handshake.
 ///
@@ -31,6 +33,8 @@ pub struct Terms {
     pub flow_control: bool,
     /// Whether that end uses a shared receive queue.
     pub srq: bool,
+    /// For datagrams, the Q_Key that they must carry.
+    pub qkey: u32,
     /// The application's bytes. No length travels, so they arrive padded with zeros.
     pub private_data: Vec<u8>,
 }
@@ -48,6 +52,7 @@ impl Terms {
             rnr_retry_count: request.rnr_retry_count,
             flow_control: request.flow_control,
             srq: request.srq,
+            qkey: 0,
             private_data: request.private_data[skipped..].to_vec(),
         }
     }
@@ -63,6 +68,7 @@ impl Terms {
             rnr_retry_count: reply.rnr_retry_count,
             flow_control: reply.flow_control,
             srq: reply.srq,
+            qkey: 0,
             private_data: reply.private_data.to_vec(),
         }
     }
@@ -142,6 +148,14 @@ pub enum Event<F> {
     AlternateLoaded,
     /// It has not, for this reason, or it never answered. The connection goes on.
     AlternateRefused(Option<AlternatePathStatus>),
+    /// Our lookup has found this queue pair, Q_Key and private data.
+    ServiceFound(Terms),
+    /// It was refused, with this private data.
+    ServiceRefused(SidrStatus, Vec<u8>),
+    /// The ID is a member of the group at this address. It comes again if the group moves.
+    Joined(Address, Group),
+    /// It is not, or no longer.
+    JoinFailed(Address, F),
     /// Its queue pair may be used again.
     TimeWaitExit,
 }

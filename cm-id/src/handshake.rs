@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ibcm_cm_core::{self as core, Acceptance, Proposal, WrongState};
-use ibcm_mad::cm::{IpHeader, RejectReason, private_data};
+use ibcm_mad::cm::{IpHeader, PrivateDataTooLong, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
 use crate::{Address, CallError, Event, IdKey, IdState, Manager, Terms};
@@ -15,19 +15,32 @@ pub fn request_private_data(
     peer: Address,
     bytes: &[u8],
 ) -> Result<[u8; 92], CallError> {
-    match (local, peer) {
+    with_header(local, peer, bytes)
+}
+
+/// Likewise, for a field of any size.
+pub(crate) fn with_header<const ROOM: usize>(
+    local: Address,
+    peer: Address,
+    bytes: &[u8],
+) -> Result<[u8; ROOM], CallError> {
+    let header = match (local, peer) {
         (Address::Ip(source), Address::Ip(peer)) => {
-            let header = IpHeader { source, destination: peer.ip() }.encode();
-            Ok(private_data(&[&header[..], &private_data::<56>(bytes)?].concat())?)
+            &IpHeader { source, destination: peer.ip() }.encode()[..]
         }
-        _ if bytes.first().is_some_and(|&first| first != 0) => Err(CallError::FirstByte),
-        _ => Ok(private_data(bytes)?),
-    }
+        _ if bytes.first().is_some_and(|&first| first != 0) => return Err(CallError::FirstByte),
+        _ => &[],
+    };
+    let too_long = PrivateDataTooLong { length: bytes.len(), limit: ROOM - header.len() };
+    Ok(private_data(&[header, bytes].concat()).map_err(|_| too_long)?)
 }
 
 impl<F> Manager<F> {
     /// Sends a request. If the listener refuses its MTU, smaller ones are tried, with no event.
     pub fn connect(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
+        if self.is_for_datagrams(key) {
+            return self.look_up(now, key, terms);
+        }
         let id = self.in_state(key, IdState::RouteResolved)?;
         let (local, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
         let private_data = request_private_data(local, peer, &terms.private_data)?;
@@ -72,6 +85,9 @@ impl<F> Manager<F> {
 
     /// Accepts a request. The queue pair must be in RTS, as data may follow at once.
     pub fn accept(&mut self, now: Instant, key: IdKey, terms: &Terms) -> Result<(), CallError> {
+        if self.is_for_datagrams(key) {
+            return self.answer_lookup(now, key, Some(terms), &terms.private_data);
+        }
         let acceptance = acceptance(terms)?;
         self.apply_psn(key);
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
@@ -98,6 +114,9 @@ impl<F> Manager<F> {
 
     /// Refuses a request or an acceptance. No event follows.
     pub fn reject(&mut self, now: Instant, key: IdKey, bytes: &[u8]) -> Result<(), CallError> {
+        if self.is_for_datagrams(key) {
+            return self.answer_lookup(now, key, None, bytes);
+        }
         let bytes = private_data(bytes)?;
         let undecided = [IdState::Requested, IdState::Accepting, IdState::Responded];
         self.step(key, &undecided, IdState::Abandoned, |endpoint, connection| {

@@ -8,6 +8,8 @@ use ibcm_mad::cm::{PortSpace, PrivateDataTooLong};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
 
+use ibcm_sidr::LookupId;
+
 use crate::{Address, Binding, ChannelKey, Event, Resolution};
 
 /// Names an ID. No two ever have the same key.
@@ -20,6 +22,8 @@ pub struct IdKey(pub(crate) u64);
 pub enum QpType {
     /// A reliable connection.
     Reliable,
+    /// Unreliable datagrams, whose services are looked up by SIDR.
+    Datagram,
 }
 
 /// What is fixed when an ID is made. The default is TCP's port space, with reliable connections.
@@ -29,6 +33,17 @@ pub struct IdKind {
     pub port_space: PortSpace,
     /// The kind of its queue pair.
     pub qp_type: QpType,
+}
+
+impl From<PortSpace> for IdKind {
+    /// With the port space's own kind of queue pair: datagrams for UDP and IPoIB.
+    fn from(port_space: PortSpace) -> Self {
+        let is_for_datagrams = matches!(port_space, PortSpace::Udp | PortSpace::IpOverIb);
+        Self {
+            port_space,
+            qp_type: if is_for_datagrams { QpType::Datagram } else { QpType::Reliable },
+        }
+    }
 }
 
 impl Default for IdKind {
@@ -81,6 +96,8 @@ pub struct IdOptions {
     pub type_of_service: u8,
     /// On InfiniBand, the partition to connect in, in place of the address's.
     pub pkey: Option<Pkey>,
+    /// The Q_Key of its datagrams, in place of the port space's. Linux allows that with AF_IB only.
+    pub qkey: Option<u32>,
     /// Whether resolving the route finds every path, to choose among.
     pub all_paths: bool,
     /// The largest MTU to offer or accept, if smaller than the port's.
@@ -103,6 +120,7 @@ impl Default for IdOptions {
         Self {
             type_of_service: 0,
             pkey: None,
+            qkey: None,
             all_paths: false,
             mtu: None,
             ack_timeout: None,
@@ -154,6 +172,7 @@ pub(crate) struct Id<F> {
     pub alternate: Option<Box<Link>>,
     pub records: Option<Arc<[PathRecord]>>,
     pub connection: Option<CommId>,
+    pub lookup: Option<LookupId>,
     /// Kept while connecting, to ask again with a smaller MTU.
     pub proposal: Option<Box<Proposal>>,
     pub backlog: usize,
@@ -177,6 +196,7 @@ impl<F> Id<F> {
             alternate: None,
             records: None,
             connection: None,
+            lookup: None,
             proposal: None,
             backlog: 0,
             unread_requests: BTreeSet::new(),

@@ -11,9 +11,11 @@ mod alternate;
 mod channels;
 mod event;
 mod facts;
+mod groups;
 mod handshake;
 mod id;
 mod listening;
+mod lookups;
 mod manager;
 mod resolving;
 

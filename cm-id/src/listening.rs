@@ -1,11 +1,12 @@
 //! Listeners: which one gets a request, and how many may wait.
 
-use ibcm_cm_core::{Dropped, Incoming};
+use ibcm_cm_core::{Dropped, Incoming, Via};
 use ibcm_mad::cm::{IpHeader, RejectReason, Transport};
+use ibcm_mad::{Mtu, ServiceId};
 
 use crate::id::Id;
 use crate::{
-    Address, Arrival, Binding, CallError, Event, IbAddress, IdKey, IdState, Manager, Terms,
+    Address, Arrival, Binding, CallError, Event, IbAddress, IdKey, IdState, Manager, QpType, Terms,
 };
 
 const LARGEST_BACKLOG: usize = 1024;
@@ -50,56 +51,76 @@ impl<F> Manager<F> {
         incoming: Incoming,
         arrival: Result<Arrival, RejectReason>,
     ) {
-        let (listener_key, arrival, [local, peer]) = match self.choose_listener(&incoming, arrival)
-        {
+        let request = incoming.request();
+        let wanted =
+            (request.transport == Transport::ReliableConnected).then_some(QpType::Reliable);
+        let chosen = self.choose_listener(request.service_id, *incoming.via(), wanted, arrival);
+        let (listener, arrival, ends) = match chosen {
             Ok(chosen) => chosen,
             Err(reason) => return self.endpoint.refuse(incoming, reason),
         };
-        let key = IdKey(self.next_number());
-        let listener = self.ids.get_mut(&listener_key).expect("it was just chosen");
-        if listener.unread_requests.len() >= listener.backlog {
+        // Linux takes any MTU, and the connection then dies on its first full packet.
+        let largest =
+            self.ids[&listener].options.mtu.into_iter().fold(arrival.largest_mtu, Mtu::min);
+        if request.mtu.bytes().is_none() || request.mtu.min(largest) != request.mtu {
+            return self.endpoint.refuse(incoming, RejectReason::InvalidMtu);
+        }
+        if !self.has_room(listener) {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
-        listener.unread_requests.insert(key);
-        let terms = Terms::of_request(incoming.request(), local.ip().map_or(0, |_| IpHeader::SIZE));
+        let terms = Terms::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
+        let (key, id) = self.add_request(listener, &arrival, ends, terms);
+        id.connection = Some(connection);
+        self.by_connection.insert(connection, key);
+    }
+
+    pub(crate) fn has_room(&self, listener: IdKey) -> bool {
+        self.ids[&listener].unread_requests.len() < self.ids[&listener].backlog
+    }
+
+    /// Makes and announces the ID of a request that `listener` has just been chosen for.
+    pub(crate) fn add_request(
+        &mut self,
+        listener: IdKey,
+        arrival: &Arrival,
+        [local, peer]: [Address; 2],
+        terms: Terms,
+    ) -> (IdKey, &mut Id<F>) {
+        let key = IdKey(self.next_number());
+        let parent = self.ids.get_mut(&listener).expect("it was just chosen");
+        parent.unread_requests.insert(key);
         let id = Id {
             state: IdState::Requested,
-            options: listener.options,
+            options: parent.options,
             local: Some(local),
             peer: Some(peer),
             link: Some(arrival.link),
-            connection: Some(connection),
-            ..Id::new(listener.channel, listener.kind)
+            ..Id::new(parent.channel, parent.kind)
         };
         self.ids.insert(key, id);
-        self.by_connection.insert(connection, key);
-        self.report(key, Event::ConnectRequest { listener: listener_key, terms });
+        self.report(key, Event::ConnectRequest { listener, terms });
+        (key, self.ids.get_mut(&key).expect("it was just added"))
     }
 
     /// The checks come in the order of Linux's, so that a requester sees the same reasons.
-    fn choose_listener(
+    pub(crate) fn choose_listener(
         &self,
-        incoming: &Incoming,
+        service: ServiceId,
+        via: Via,
+        wanted: Option<QpType>,
         arrival: Result<Arrival, RejectReason>,
     ) -> Result<(IdKey, Arrival, [Address; 2]), RejectReason> {
-        let request = incoming.request();
-        let mut on_port = (self.listeners.get(&request.service_id).into_iter().flatten())
+        let mut on_port = (self.listeners.get(&service).into_iter().flatten())
             .filter_map(|key| Some((*key, self.ids.get(key)?.binding?)))
-            .filter(|(_, binding)| binding.port.is_none_or(|port| port == incoming.via().port))
+            .filter(|(_, binding)| binding.port.is_none_or(|port| port == via.port))
             .peekable();
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
         let arrival = arrival?;
         let (key, ends) = on_port
             .find_map(|(key, binding)| Some((key, ends(binding.address, &arrival)?)))
-            .filter(|_| request.transport == Transport::ReliableConnected)
+            .filter(|(key, _)| Some(self.ids[key].kind.qp_type) == wanted)
             .ok_or(RejectReason::Consumer)?;
-        // Linux takes any MTU, and the connection then dies on its first full packet.
-        let largest =
-            arrival.largest_mtu.min(self.ids[&key].options.mtu.unwrap_or(arrival.largest_mtu));
-        if request.mtu.bytes().is_none() || request.mtu.min(largest) != request.mtu {
-            return Err(RejectReason::InvalidMtu);
-        }
         Ok((key, arrival, ends))
     }
 }

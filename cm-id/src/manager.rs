@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use ibcm_cm_core::{Choices, Counters, Endpoint, Link, PortId, Transmit, Via};
-use ibcm_mad::cm::RejectReason;
+use ibcm_mad::cm::{CmMad, Message, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
+use ibcm_sidr::{LookupId, Lookups};
 
 use crate::channels::Turns;
 use crate::id::Id;
@@ -16,6 +17,8 @@ pub struct Manager<F> {
     pub(crate) endpoint: Endpoint,
     pub(crate) ids: HashMap<IdKey, Id<F>>,
     pub(crate) by_connection: HashMap<CommId, IdKey>,
+    pub(crate) lookups: Lookups,
+    pub(crate) by_lookup: HashMap<LookupId, IdKey>,
     pub(crate) listeners: HashMap<ServiceId, Vec<IdKey>>,
     pub(crate) channels: HashMap<ChannelKey, Turns>,
     pub(crate) changed_channels: Vec<ChannelKey>,
@@ -29,6 +32,8 @@ impl<F> Manager<F> {
             endpoint: Endpoint::new(choices),
             ids: HashMap::new(),
             by_connection: HashMap::new(),
+            lookups: Lookups::default(),
+            by_lookup: HashMap::new(),
             listeners: HashMap::new(),
             channels: HashMap::new(),
             changed_channels: Vec::new(),
@@ -105,7 +110,7 @@ impl<F> Manager<F> {
         self.ids.get(&key)?.link
     }
 
-    /// Takes a MAD from the wire. With a REQ, the host says where it arrived or why it cannot be.
+    /// Takes a MAD from the wire. With a REQ or SIDR_REQ, the host says where it arrived or why it cannot be.
     pub fn receive(
         &mut self,
         now: Instant,
@@ -113,6 +118,12 @@ impl<F> Manager<F> {
         bytes: &[u8],
         arrival: Result<Arrival, RejectReason>,
     ) {
+        if let Ok(mad @ CmMad { message: Message::SidrRequest(_) | Message::SidrReply(_), .. }) =
+            CmMad::parse(bytes)
+        {
+            self.on_lookup(now, via, mad, arrival);
+            return self.follow_lookups();
+        }
         if let Some(incoming) = self.endpoint.receive(now, via, bytes) {
             self.on_request(incoming, arrival);
         }
@@ -121,23 +132,25 @@ impl<F> Manager<F> {
 
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.endpoint.next_deadline()
+        self.endpoint.next_deadline().into_iter().chain(self.lookups.next_deadline()).min()
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
     pub fn handle_timers(&mut self, now: Instant) {
+        self.lookups.handle_timers(now);
+        self.follow_lookups();
         self.endpoint.handle_timers(now);
         self.follow_connections(now);
     }
 
     /// The next MAD to send. Send them in this order.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
-        self.endpoint.poll_transmit()
+        self.endpoint.poll_transmit().or_else(|| self.lookups.poll_transmit())
     }
 
     /// What has been sent, received and dropped.
     pub fn counters(&self) -> Counters {
-        self.endpoint.counters()
+        self.endpoint.counters() + self.lookups.counters()
     }
 
     /// How many connections are held, those of destroyed IDs that are still closing included.
@@ -164,6 +177,10 @@ impl<F> Manager<F> {
     }
 
     pub(crate) fn release_connection(&mut self, now: Instant, key: IdKey) {
+        if let Some(lookup) = self.ids.get_mut(&key).and_then(|id| id.lookup.take()) {
+            self.by_lookup.remove(&lookup);
+            self.lookups.release(now, lookup);
+        }
         if let Some(connection) = self.ids.get_mut(&key).and_then(|id| id.connection.take()) {
             self.by_connection.remove(&connection);
             self.endpoint.release(now, connection);

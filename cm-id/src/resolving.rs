@@ -84,7 +84,9 @@ impl<F> Manager<F> {
     /// Returns that question again, for a request that has gone unanswered on the path that was
     /// found. If the answer names other LIDs, the request starts over on those, with no event.
     pub fn recheck_route(&mut self, key: IdKey) -> Option<PathQuery> {
-        self.records(key).and(self.path_query(key, IdState::Connecting).ok())
+        self.records(key)
+            .filter(|_| !self.is_for_datagrams(key))
+            .and(self.path_query(key, IdState::Connecting).ok())
     }
 
     fn path_query(&mut self, key: IdKey, state: IdState) -> Result<PathQuery, CallError> {

@@ -63,7 +63,9 @@ pub enum Error {
     #[error("no port of ours has the GID {0}; `ibcmctl devices` lists them")]
     NotOurGid(Gid),
     /// No resolver knows the address.
-    #[error("no GID is known for {0}; list it in a hosts file (--hosts), or use [gid:GID]:PORT")]
+    #[error(
+        "no GID is known for {0}; give this port an --address in its subnet, list it in --hosts, or use [gid:GID]:PORT"
+    )]
     Unresolved(IpAddr),
     /// The InfiniBand port has no address of the peer's family.
     #[error(
@@ -76,6 +78,12 @@ pub enum Error {
     /// The subnet administrator did not give what was asked.
     #[error(transparent)]
     Subnet(#[from] ibcm_sa_client::SaError),
+    /// A multicast group cannot be joined.
+    #[error(transparent)]
+    Group(#[from] ibcm_mcast::GroupError),
+    /// The port space needs InfiniBand.
+    #[error("the IPoIB port space exists only on InfiniBand, and {0} is RoCE; use the UDP one")]
+    NotInfiniBand(String),
     /// The simulated device did not open.
     #[error(transparent)]
     Ibsim(#[from] ibcm_softroce::IbsimError),

@@ -4,11 +4,12 @@ use std::net::SocketAddr;
 
 use ibcm_cm_core::{Link, LocalPort};
 use ibcm_cm_id::{Arrival, PathQuery};
-use ibcm_mad::cm::{IpHeader, IpHeaderError, RejectReason, Request};
+use ibcm_mad::cm::{IpHeader, RejectReason};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Qpn};
 use ibcm_sa_client::{self as sa, Class};
 
+use crate::asking::Asking;
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
@@ -62,9 +63,9 @@ pub(crate) fn arrival(
     port: &Port,
     local: LocalPort,
     from: &MadAddress,
-    request: &Request,
+    request: Asking<'_>,
 ) -> Result<Arrival, RejectReason> {
-    let mut path = request.path_back(&request.primary);
+    let mut path = request.path;
     let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;
     let status = port.tables().status().map_err(|_| RejectReason::NoResources)?;
     if is_unset(path.destination_lid) {
@@ -80,17 +81,8 @@ pub(crate) fn arrival(
     Ok(Arrival {
         link: Link { port: local, path, reverse: None, data, pkey_index, mads: *from },
         alternate: None,
-        ip: ip_header(&request.private_data)?.map(|header| [asked(header), header.source]),
+        ip: request.ip_header()?.map(|header| [asked(header), header.source]),
         // Sysfs does not give the MTU, but the path is the subnet administrator's, who knows it.
         largest_mtu: Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096),
     })
-}
-
-/// `None` for an AF_IB request.
-pub(crate) fn ip_header(private_data: &[u8]) -> Result<Option<IpHeader>, RejectReason> {
-    match IpHeader::parse(private_data) {
-        Ok((header, _)) => Ok(Some(header)),
-        Err(IpHeaderError::Absent) => Ok(None),
-        Err(_) => Err(RejectReason::Consumer),
-    }
 }

@@ -5,9 +5,11 @@
 
 #![forbid(unsafe_code)]
 
+mod asking;
 mod devices;
 mod error;
 mod infiniband;
+mod ipoib;
 mod local;
 mod outbox;
 mod port;
@@ -23,6 +25,6 @@ pub use devices::Devices;
 pub use error::{Error, Result};
 pub use local::LocalHost;
 pub use port::PortReport;
-pub use seam::{Host, Input, Paths};
+pub use seam::{DatagramTerms, Host, Input, Joining, Losses, Paths};
 pub use settings::{PortWrapper, Settings};
 pub use wakeup::Wakeup;

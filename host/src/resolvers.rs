@@ -24,6 +24,8 @@ pub(crate) enum Far {
     Known(Gid, &'static str),
     /// The kernel is to find this route's next hop on an IPoIB interface.
     Neighbour(Route),
+    /// It is in the subnet of an address that we were given, so we ask by ARP or ND.
+    OnLink([IpAddr; 2]),
 }
 
 pub(crate) struct Resolvers {
@@ -44,7 +46,7 @@ fn owner(ports: &[Port], gid: Gid) -> Option<(&Port, GidEntry)> {
 }
 
 /// The default partition, or the port's first if it is not in that.
-fn usual_pkey(port: &Port) -> Pkey {
+pub(crate) fn usual_pkey(port: &Port) -> Pkey {
     let mut table = port.pkeys(PKEYS_TRUSTED_FOR).unwrap_or_default();
     table.retain(|pkey| pkey.is_valid());
     let default = table.iter().find(|pkey| pkey.same_partition(Pkey::DEFAULT));
@@ -135,7 +137,10 @@ impl Resolvers {
             || Some(Far::Known(self.owner(ports, routes, peer.into())?.entry.gid, "local"));
         let in_hosts = || Some(Far::Known(self.hosts.gid_of(ip)?, "hosts"));
         let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(Far::Neighbour);
-        match is_ours().or_else(in_hosts).or_else(is_neighbour) {
+        let asker = near.as_ref().and_then(|near| near.address.ip());
+        let is_on_link = ours.iter().find(|(own, _)| Some(own.ip) == asker && own.contains(ip));
+        let is_on_link = is_on_link.map(|(own, _)| Far::OnLink([own.ip, ip]));
+        match is_ours().or_else(in_hosts).or_else(is_neighbour).or(is_on_link) {
             Some(far) => {
                 let bits = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0);
                 let distance = |(own, _): &(PortAddress, _)| bits(own.ip) ^ bits(ip);

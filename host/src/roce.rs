@@ -7,11 +7,11 @@ use ibcm_addr::{
 };
 use ibcm_cm_core::{Link, LocalPort};
 use ibcm_cm_id::{Arrival, PathQuery};
-use ibcm_mad::cm::{RejectReason, Request};
+use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};
 
-use crate::infiniband::ip_header;
+use crate::asking::Asking;
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
@@ -132,11 +132,11 @@ impl Roce {
         port: &Port,
         local: LocalPort,
         from: &MadAddress,
-        request: &Request,
+        request: Asking<'_>,
     ) -> Result<Arrival, RejectReason> {
         let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
         let entry = port.tables().gid(packet.gid_index).map_err(|_| RejectReason::NoResources)?;
-        let path = request.path_back(&request.primary);
+        let path = request.path;
         // Otherwise anyone could aim our queue pair at a third host.
         let entry = entry
             .filter(|entry| (entry.gid, packet.gid) == (path.source, path.destination))
@@ -154,7 +154,7 @@ impl Roce {
             .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
             .ok_or(RejectReason::InvalidGid)?;
 
-        let header = ip_header(&request.private_data)?;
+        let header = request.ip_header()?;
         if header.is_some_and(|header| (header.source.ip(), header.destination) != (theirs, ours)) {
             return Err(RejectReason::Consumer);
         }

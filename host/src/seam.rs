@@ -9,7 +9,8 @@ use ibcm_cm_core::{Link, PortId, Transmit, Via};
 use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::{PortSpace, RejectReason};
-use ibcm_mad::{Gid, Path, Pkey};
+use ibcm_mad::{Gid, Mtu, Path, Pkey};
+use ibcm_mcast::Group;
 
 use crate::{PortReport, Result};
 
@@ -23,13 +24,15 @@ pub enum Input {
         via: Via,
         /// Its bytes, which may be anything.
         bytes: Vec<u8>,
-        /// For a REQ, where it has arrived, or why no listener could take it.
+        /// For a REQ or SIDR_REQ, where it has arrived, or why no listener could take it.
         arrival: Result<Arrival, RejectReason>,
     },
     /// The answer to a [`Host::resolve`] that was pending.
     Resolved(IdKey, Result<Resolution>),
     /// The answer to a [`Host::path`] that was pending.
     Path(IdKey, Result<FoundPaths>),
+    /// The answer to a [`Host::join`] that was pending, or word that the group has moved.
+    Group(IdKey, Address, Result<Group>),
 }
 
 /// Up to three paths that serve together, as a connection's primary or its alternate.
@@ -50,7 +53,50 @@ impl From<Path> for Paths {
     }
 }
 
-/// The ports of a host. Any thread may call, and only `receive` and `flush` wait for the network.
+/// What a datagram queue pair needs to know of its port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DatagramTerms {
+    /// The port's number on its device.
+    pub port: u8,
+    /// The partition.
+    pub pkey: Pkey,
+    /// The port's entry for it.
+    pub pkey_index: u16,
+    /// The port space's Q_Key.
+    pub qkey: u32,
+    /// The longest datagram.
+    pub mtu: Mtu,
+}
+
+/// An ID's wish to join a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Joining {
+    /// A multicast IP address or GID; a wildcard has the subnet administrator pick one.
+    pub group: Address,
+    /// The ID's port.
+    pub port: PortId,
+    /// Its own address there.
+    pub local: Address,
+    /// Its port space, which the group's GID depends on.
+    pub space: PortSpace,
+    /// Its partition and Q_Key.
+    pub terms: DatagramTerms,
+    /// Whether it will not receive.
+    pub send_only: bool,
+}
+
+/// What a host could not send, or has dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    /// MADs that could not be sent.
+    pub unsent: u64,
+    /// Malformed ARP and ND frames.
+    pub malformed_frames: u64,
+    /// Packets with a wrong Q_Key or P_Key, on devices that count them for us.
+    pub wrong_keys: u64,
+}
+
+/// The ports of a host. Any thread may call, and only `receive`, `flush` and `datagram_terms` wait for the network.
 pub trait Host: Send + Sync {
     /// Sets an address and port aside; port 0 picks a free one.
     fn bind(&self, address: Address, space: PortSpace) -> Result<Binding>;
@@ -90,10 +136,32 @@ pub trait Host: Send + Sync {
     /// Sends a MAD, after those that went to the same peer before it. A failure counts as a loss.
     fn send(&self, transmit: Transmit);
 
-    /// How many MADs could not be sent.
-    fn unsent(&self) -> u64;
+    /// What it could not send, or has dropped.
+    fn losses(&self) -> Losses;
 
-    /// Ends its subscriptions, and waits, at most until `deadline`, for the MADs that are ready to go to have gone.
+    /// The terms for datagrams at a local address, in its partition unless `pkey` names one. In the
+    /// IPoIB port space, the first call for a partition waits for the subnet administrator.
+    fn datagram_terms(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<DatagramTerms>;
+
+    /// An address of ours that `wildcard` covers, or else an InfiniBand port's GID.
+    fn first_address(&self, wildcard: Address) -> Result<Address>;
+
+    /// A port's entry for one of its GIDs.
+    fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8>;
+
+    /// Joins a group, on the terms of [`resolve`](Self::resolve).
+    fn join(&self, id: IdKey, joining: &Joining, patience: Duration) -> Result<Poll<Group>>;
+
+    /// Leaves a group, or cancels the join.
+    fn leave(&self, id: IdKey, group: Address);
+
+    /// Ends its subscriptions and memberships, and waits, at most until `deadline`, for the MADs that are ready to go to have gone.
     fn flush(&self, deadline: Instant);
 
     /// Waits for input, a [`wake`](Self::wake) or the deadline. One thread calls it.

@@ -1,40 +1,82 @@
-//! Drives the SA client of one InfiniBand port.
+//! All that talks to the subnet administrator of one InfiniBand port: paths, groups and IPoIB.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_id::IdKey;
+use ibcm_cm_id::{Address, IdKey, Resolution};
 use ibcm_mad::port::{MadAddress, MadPort, PortState};
-use ibcm_mad::{AddressVector, Lid, Pkey, Qpn};
-use ibcm_sa_client::{Answer, SaClient, SaError, Settings};
-use parking_lot::Mutex;
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn};
+use ibcm_mcast::{self as mcast, CallId, Group, Memberships};
+use ibcm_sa_client::{self as sa, Answer, SaClient, Settings};
+use parking_lot::{Condvar, Mutex};
 
+use crate::Result;
+use crate::ipoib::Interface;
 use crate::port::Port;
 
 /// Nothing tells us that the port's LID or SM has changed, so we look this often while it matters.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
+/// Who awaits an answer of the subnet administrator.
+pub(crate) enum Asker {
+    Path(IdKey),
+    Groups(CallId),
+}
+
+/// Who is in a group.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Member {
+    Id(IdKey, Address),
+    Interface(Pkey, std::net::IpAddr),
+}
+
+/// An answer for an ID.
+pub(crate) enum Outcome {
+    Paths(IdKey, Result<Arc<[PathRecord]>>),
+    Group(IdKey, Address, Result<Group>),
+    Resolved(IdKey, Result<Resolution>),
+}
+
 pub(crate) struct Subnet {
     pub mads: Arc<dyn MadPort>,
     state: Mutex<State>,
+    changed: Condvar,
 }
 
-struct State {
-    client: SaClient<IdKey>,
+pub(crate) struct State {
+    pub client: SaClient<Asker>,
+    pub groups: Memberships<Member>,
+    /// One for each partition in which the port has an IP address.
+    pub interfaces: Vec<Interface>,
+    outcomes: Vec<Outcome>,
     looked: Instant,
 }
 
 impl Subnet {
-    pub fn new(mads: Arc<dyn MadPort>, settings: Settings) -> Self {
-        let client = SaClient::new(settings, rand::random());
-        Self { mads, state: Mutex::new(State { client, looked: Instant::now() }) }
+    pub fn new(mads: Arc<dyn MadPort>, settings: Settings, port: Gid) -> Self {
+        let state = State {
+            client: SaClient::new(settings, rand::random()),
+            groups: Memberships::new(port),
+            interfaces: Vec::new(),
+            outcomes: Vec::new(),
+            looked: Instant::now(),
+        };
+        Self { mads, state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    /// Runs a call on the client, and sends what it caused. A failure to send counts as a loss.
-    pub fn with<R>(&self, call: impl FnOnce(&mut SaClient<IdKey>, Instant) -> R) -> R {
-        let client = &mut self.state.lock().client;
-        let result = call(client, Instant::now());
-        while let Some(mad) = client.poll_transmit() {
+    /// Runs a call, and passes on what it caused.
+    pub fn with<R>(&self, call: impl FnOnce(&mut State, Instant) -> R) -> R {
+        self.run(&mut self.state.lock(), call)
+    }
+
+    /// A failure to send counts as a loss.
+    fn run<R>(&self, state: &mut State, call: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let now = Instant::now();
+        let result = call(state, now);
+        while state.step(now) {}
+        while let Some(mad) = state.client.poll_transmit() {
             self.mads
                 .send(&mad)
                 .unwrap_or_else(|cause| tracing::debug!("an SA MAD was not sent: {cause}"));
@@ -42,49 +84,132 @@ impl Subnet {
         result
     }
 
+    /// Repeats a call until it is ready. `wake` has the receiving thread look at its deadlines.
+    pub fn wait<R>(
+        &self,
+        wake: impl Fn(),
+        mut call: impl FnMut(&mut State, Instant) -> Poll<R>,
+    ) -> R {
+        let mut state = self.state.lock();
+        let mut is_first = true;
+        loop {
+            if let Poll::Ready(result) = self.run(&mut state, &mut call) {
+                return result;
+            }
+            std::mem::take(&mut is_first).then(&wake);
+            // Once the receiving thread has stopped, only we notice a deadline.
+            if self.changed.wait_for(&mut state, LOOK_INTERVAL).timed_out() {
+                self.run(&mut state, State::handle_timers);
+            }
+        }
+    }
+
     /// Tells the client where the port and its SM are now.
     pub fn look(&self, port: &Port) {
         let status = port.tables().status().ok();
-        let sa = status
-            .filter(|status| status.state == PortState::Active && status.sm_lid != Lid(0))
-            .map(|status| {
-                let vector = AddressVector {
-                    lid: status.sm_lid,
-                    service_level: status.sm_service_level,
-                    ..AddressVector::default()
-                };
-                MadAddress {
-                    vector,
-                    qpn: Qpn::GENERAL_SERVICES,
-                    pkey_index: port.pkey_index(Pkey::DEFAULT).unwrap_or(0),
-                }
-            });
-        self.with(|client, now| {
-            client.set_port(now, status.map_or(Lid(0), |status| status.lid), sa)
+        let managed =
+            status.filter(|status| status.state == PortState::Active && status.sm_lid != Lid(0));
+        let sa = managed.map(|status| {
+            let vector = AddressVector {
+                lid: status.sm_lid,
+                service_level: status.sm_service_level,
+                ..AddressVector::default()
+            };
+            MadAddress {
+                vector,
+                qpn: Qpn::GENERAL_SERVICES,
+                pkey_index: port.pkey_index(Pkey::DEFAULT).unwrap_or(0),
+            }
         });
-        self.state.lock().looked = Instant::now();
+        self.with(|state, now| {
+            state.looked = now;
+            state.client.set_port(now, status.map_or(Lid(0), |status| status.lid), sa);
+        });
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
         let state = self.state.lock();
-        state.client.next_deadline().into_iter().chain(state.next_look()).min()
+        let at_once = (!state.outcomes.is_empty()).then(Instant::now);
+        let own = [
+            at_once,
+            state.next_look(),
+            state.client.next_deadline(),
+            state.groups.next_deadline(),
+        ];
+        own.into_iter().chain(state.interfaces.iter().map(Interface::next_deadline)).flatten().min()
     }
 
     /// Does what is due, and takes the answers that are ready.
-    pub fn tend(&self, port: &Port) -> Vec<(IdKey, Result<Answer, SaError>)> {
+    pub fn tend(&self, port: &Port) -> Vec<Outcome> {
         if self.state.lock().next_look().is_some_and(|due| due <= Instant::now()) {
             self.look(port);
         }
-        self.with(|client, now| {
-            client.handle_timers(now);
-            while client.poll_event().is_some() {}
-            std::iter::from_fn(|| client.poll_answer()).collect()
-        })
+        self.with(State::handle_timers);
+        self.changed.notify_all();
+        std::mem::take(&mut self.state.lock().outcomes)
     }
 }
 
 impl State {
     fn next_look(&self) -> Option<Instant> {
-        self.client.wants_port_polled().then(|| self.looked + LOOK_INTERVAL)
+        let matters = self.client.wants_port_polled() || !self.groups.is_idle();
+        matters.then(|| self.looked + LOOK_INTERVAL)
+    }
+
+    fn handle_timers(&mut self, now: Instant) {
+        self.client.handle_timers(now);
+        self.groups.handle_timers(now);
+        self.interfaces
+            .iter_mut()
+            .for_each(|interface| interface.handle_timers(now, &mut self.groups));
+    }
+
+    /// Carries one thing from one part to another, and says whether there was any.
+    fn step(&mut self, now: Instant) -> bool {
+        if let Some(event) = self.client.poll_event() {
+            if matches!(event, sa::Event::SmChanged) {
+                self.groups.sm_changed(now);
+            }
+        } else if let Some((id, call, deadline)) = self.groups.poll_call() {
+            self.client.member(now, call, deadline, Asker::Groups(id));
+        } else if let Some((asker, answer)) = self.client.poll_answer() {
+            match (asker, answer) {
+                (Asker::Path(id), Ok(Answer::Paths(records))) => {
+                    self.outcomes.push(Outcome::Paths(id, Ok(records)))
+                }
+                (Asker::Path(id), Err(failure)) => {
+                    self.outcomes.push(Outcome::Paths(id, Err(failure.into())))
+                }
+                (Asker::Groups(id), Ok(Answer::Member(record))) => {
+                    self.groups.answered(now, id, Ok(record))
+                }
+                (Asker::Groups(id), Err(failure)) => self.groups.answered(now, id, Err(failure)),
+                (_, Ok(_)) => {}
+            }
+        } else if let Some((member, event)) = self.groups.poll_event() {
+            let outcome = match event {
+                mcast::Event::Joined(group) | mcast::Event::Moved(group) => Ok(group),
+                mcast::Event::Failed(failure) => Err(failure),
+            };
+            match member {
+                Member::Id(id, address) => {
+                    self.outcomes.push(Outcome::Group(id, address, outcome.map_err(Into::into)))
+                }
+                Member::Interface(pkey, address) => {
+                    let interface =
+                        self.interfaces.iter_mut().find(|interface| interface.pkey == pkey);
+                    if let Some(interface) = interface {
+                        interface.joined(now, address, outcome);
+                    }
+                }
+            }
+        } else {
+            let (groups, outcomes) = (&mut self.groups, &mut self.outcomes);
+            return self
+                .interfaces
+                .iter_mut()
+                .any(|interface| interface.step(now, groups, outcomes));
+        }
+        true
     }
 }

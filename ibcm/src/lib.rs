@@ -21,6 +21,7 @@
 //! | Messages, reads and writes, by copy | [`Stack::connect`], [`Listener::accept`] |
 //! | Many operations in flight, in your own buffers | [`Route::prepare`], [`Request::prepare`] |
 //! | Queues of your own making, such as shared ones | [`Route::adopt`], [`Request::adopt`] |
+//! | Datagrams and multicast, as over UDP | [`Datagram`] |
 //! | rdma_cm's IDs and events, step by step | [`cm`] |
 
 #![forbid(unsafe_code)]
@@ -29,8 +30,10 @@ mod address;
 mod builder;
 pub mod cm;
 mod connection;
+mod datagram;
 mod deadline;
 mod error;
+mod gate;
 mod listener;
 mod options;
 mod pending;
@@ -43,6 +46,7 @@ mod stream;
 pub use address::{Target, ToAddresses};
 pub use builder::Builder;
 pub use connection::{Connection, Messages, Queues};
+pub use datagram::{Datagram, Peer, ToPeer};
 pub use error::{Error, ErrorKind, Result};
 pub use ibcm_addr::PortAddress;
 pub use ibcm_cm_id::{Address, IbAddress, Rejection, Service, Terms};
@@ -57,6 +61,7 @@ pub use ibcm_mad::cm::PortSpace;
 pub use ibcm_mad::cm::RejectReason;
 pub use ibcm_mad::sa::PathRecord;
 pub use ibcm_mad::{Gid, Path, Pkey};
+pub use ibcm_mcast::Group;
 pub use ibcm_softroce::Config as SoftConfig;
 pub use listener::{Listener, Request};
 pub use options::Options;

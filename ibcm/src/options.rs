@@ -7,7 +7,7 @@ use ibcm_datapath::Limits;
 use ibcm_mad::cm::private_data;
 use ibcm_mad::{Psn, RnrTimer, Timeout};
 
-use crate::cm::{EventChannel, Id, IdKind, MOST_RETRIES, Parameters, at_most};
+use crate::cm::{EventChannel, Id, IdKind, MOST_RETRIES, Parameters, QpType, at_most};
 use crate::{Address, Error, ErrorKind, Mtu, Pkey, PortSpace, Result, Terms};
 
 const ACCEPT_PRIVATE_DATA: usize = 196;
@@ -24,9 +24,11 @@ pub struct Options {
     pub(crate) backlog: usize,
     pub(crate) private_data: Vec<u8>,
     pub(crate) message_size: usize,
-    pub(crate) messages: u32,
+    pub(crate) messages: Option<u32>,
     pub(crate) keepalive: Option<Duration>,
-    port_space: PortSpace,
+    port_space: Option<PortSpace>,
+    pub(crate) qp_type: QpType,
+    qkey: Option<u32>,
     pkey: Option<Pkey>,
     all_paths: bool,
     type_of_service: u8,
@@ -49,9 +51,11 @@ impl Default for Options {
             backlog: 0,
             private_data: Vec::new(),
             message_size: 4096,
-            messages: 8,
+            messages: None,
             keepalive: None,
-            port_space: PortSpace::Tcp,
+            port_space: None,
+            qp_type: QpType::Reliable,
+            qkey: None,
             pkey: None,
             all_paths: false,
             type_of_service: 0,
@@ -97,13 +101,16 @@ impl Options {
         /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
         /// by default. A longer one ends the connection.
         message_size: usize,
-        /// How many messages can arrive before one is read; 8 by default. The sender then waits.
+        /// How many messages can arrive before one is read; 8 by default, and the sender then waits.
+        /// For datagrams it is 256, and more are lost.
         messages: u32,
         /// How long a copying call or a stream waits in silence before it checks that the peer lives,
         /// by an empty RDMA write. By default a stream does so after 5 s, and other calls never.
         keepalive: Duration,
-        /// Which service IDs port numbers stand for; TCP's by default, as nearly everywhere.
+        /// Which service IDs port numbers stand for; by default TCP's, or for datagrams UDP's.
         port_space: PortSpace,
+        /// The Q_Key of datagrams, in place of the port space's. Linux allows that with AF_IB only.
+        qkey: u32,
         /// On InfiniBand, the partition to connect in, in place of the address's.
         pkey: Pkey,
         /// Whether [`Route::paths`](crate::Route::paths) has every path, and not just the first.
@@ -135,8 +142,11 @@ impl Options {
 
     /// A new ID with these options.
     pub(crate) fn create_id(&self, channel: &EventChannel) -> Result<Id> {
-        let id =
-            channel.create_id_of(IdKind { port_space: self.port_space, ..IdKind::default() })?;
+        let usual = if self.qp_type == QpType::Datagram { PortSpace::Udp } else { PortSpace::Tcp };
+        let id = channel.create_id_of(IdKind {
+            port_space: self.port_space.unwrap_or(usual),
+            qp_type: self.qp_type,
+        })?;
         self.configure(&id)?;
         Ok(id)
     }
@@ -162,6 +172,7 @@ impl Options {
         id.configure(|options| {
             options.type_of_service = self.type_of_service;
             (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
+            options.qkey = self.qkey;
             options.mtu = self.mtu;
             options.psn = self.psn;
             options.ack_timeout = self.ack_timeout.map(finite);

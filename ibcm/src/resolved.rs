@@ -23,7 +23,8 @@ pub struct Resolved {
     pub destination: Gid,
     /// The partition.
     pub pkey: Pkey,
-    /// What gave the peer's GID: `route` on RoCE, or `given`, `local`, `hosts` or `ipoib`.
+    /// What gave the peer's GID: `route` on RoCE, or `given`, `local`, `hosts`, `ipoib`, `arp`
+    /// or `nd`.
     pub resolver: &'static str,
 }
 

@@ -70,12 +70,13 @@ impl Stack {
 }
 
 /// Waits for the one event that ends a step, and turns a bad one into its error.
-fn outcome(channel: &EventChannel, deadline: Deadline) -> Result<EventKind> {
+pub(crate) fn outcome(channel: &EventChannel, deadline: Deadline) -> Result<EventKind> {
     match channel.next_by(deadline)?.map(|event| event.kind) {
         Some(
             EventKind::AddressError(error)
             | EventKind::RouteError(error)
-            | EventKind::ConnectError(error),
+            | EventKind::ConnectError(error)
+            | EventKind::LookupError(error),
         ) => Err(error),
         Some(EventKind::Rejected(rejection)) => Err(rejection.into()),
         Some(EventKind::Unreachable) | None => Err(Error::unanswered()),
@@ -97,6 +98,21 @@ fn resolve_address(
     Ok(id)
 }
 
+pub(crate) fn resolve_route(
+    channel: &EventChannel,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+) -> Result<Id> {
+    let id = resolve_address(channel, peer, options, deadline)?;
+    id.resolve_route(deadline.left())?;
+    outcome(channel, Deadline::NEVER)?;
+    if id.path().is_some_and(|path| path.destination_lid != Lid(0)) {
+        options.suit_infiniband(&id)?;
+    }
+    Ok(id)
+}
+
 impl Route {
     fn resolve(
         stack: &Stack,
@@ -106,12 +122,7 @@ impl Route {
     ) -> Result<Self> {
         request_private_data(peer, peer, &options.private_data)?;
         let channel = stack.event_channel();
-        let id = resolve_address(&channel, peer, options, deadline)?;
-        id.resolve_route(deadline.left())?;
-        outcome(&channel, Deadline::NEVER)?;
-        if id.path().is_some_and(|path| path.destination_lid != Lid(0)) {
-            options.suit_infiniband(&id)?;
-        }
+        let id = resolve_route(&channel, peer, options, deadline)?;
         Ok(Self {
             handshake: Handshake::new(id, options.clone())?,
             channel,

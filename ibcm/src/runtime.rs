@@ -11,9 +11,9 @@ use ibcm_host::{Host, Input};
 use ibcm_mad::{QpAttributes, QpState};
 use parking_lot::Mutex;
 
-use crate::cm::Signal;
+use crate::cm::{Memberships, Signal};
 use crate::connection::Life;
-use crate::{Error, Result};
+use crate::{Error, Result, Terms};
 
 /// After a pause, timers wait for this many rounds of input, but a flood cannot hold them for ever.
 const ROUNDS_BEFORE_TIMERS: u32 = 64;
@@ -25,6 +25,8 @@ pub(crate) struct Runtime {
     pub state: Mutex<State>,
     /// The channel of open connections, which the workers read.
     pub housekeeping: ChannelKey,
+    /// Taken before the state, if both are.
+    pub memberships: Mutex<Memberships>,
     domains: Mutex<Vec<Domain>>,
 }
 
@@ -34,6 +36,8 @@ pub(crate) struct State {
     /// The queue pairs whose transitions we make.
     pub queue_pairs: HashMap<IdKey, QpControl>,
     pub lives: HashMap<IdKey, Arc<Life>>,
+    /// The listeners whose lookups the workers answer, with the port and terms to answer for.
+    pub services: HashMap<IdKey, (PortId, Terms)>,
     pub stopped: bool,
     /// When the receiving thread will wake by itself.
     alarm: Option<Instant>,
@@ -55,10 +59,17 @@ impl Runtime {
             signals: HashMap::from([(housekeeping, Arc::default())]),
             queue_pairs: HashMap::new(),
             lives: HashMap::new(),
+            services: HashMap::new(),
             stopped: false,
             alarm: None,
         };
-        Self { host, state: Mutex::new(state), housekeeping, domains: Mutex::default() }
+        Self {
+            host,
+            state: Mutex::new(state),
+            housekeeping,
+            memberships: Mutex::default(),
+            domains: Mutex::default(),
+        }
     }
 
     /// Runs a call on the state machines, and passes on what it caused. It must not block.
@@ -107,12 +118,18 @@ impl Runtime {
                 Err(cause) => return tracing::error!("cannot receive: {cause}"),
             };
             rounds = if more { (rounds + 1) % ROUNDS_BEFORE_TIMERS } else { 0 };
+            for input in inputs.extract_if(.., |input| matches!(input, Input::Group(..))) {
+                if let Input::Group(id, address, outcome) = input {
+                    self.follow_group(id, address, outcome);
+                }
+            }
             let stopped = self.with(|state, now| {
                 for input in inputs.drain(..) {
                     match input {
                         Input::Mad { via, bytes, arrival } => {
                             state.manager.receive(now, via, &bytes, arrival)
                         }
+                        Input::Group(..) => {}
                         Input::Resolved(id, answer) => state.manager.address_resolved(id, answer),
                         Input::Path(id, answer) => state.manager.route_resolved(now, id, answer),
                     }
@@ -133,12 +150,14 @@ impl Runtime {
     /// Destroys an ID, and flushes its queue pair if it had come to use it.
     pub fn destroy(&self, key: IdKey) {
         self.follow_migration(key);
+        self.leave_all(key);
         let (queue_pair, life) =
             self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);
         let binding = self.with(|state, now| {
             // The application has it as a connection, confirmed or not, so it is no refusal.
             life.as_ref().map(|_| state.manager.disconnect(now, key));
+            state.services.remove(&key);
             state.manager.destroy_id(now, key)
         });
         if let Some(binding) = binding {

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use ibcm_host::Losses;
+
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
 use crate::runtime::Runtime;
@@ -32,6 +34,10 @@ pub struct Counters {
     pub mads: ibcm_cm_core::Counters,
     /// Those that the device did not take, or whose next hop never answered.
     pub unsent: u64,
+    /// ARP and ND frames that were malformed.
+    pub malformed_frames: u64,
+    /// Packets with a wrong Q_Key or P_Key, on a soft device. Hardware counts them in sysfs.
+    pub wrong_keys: u64,
     /// Connections held now, closing ones included.
     pub connections: usize,
 }
@@ -124,7 +130,8 @@ impl Stack {
         let (mads, connections) = self
             .runtime()
             .with(|state, _| (state.manager.counters(), state.manager.connection_count()));
-        Counters { mads, connections, unsent: self.runtime().host.unsent() }
+        let Losses { unsent, malformed_frames, wrong_keys } = self.runtime().host.losses();
+        Counters { mads, connections, unsent, malformed_frames, wrong_keys }
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.

@@ -83,11 +83,20 @@ impl Server {
         assert!(line.starts_with("listening on"), "{line}");
         Self(child)
     }
+
+    /// Waits for it to succeed by itself, and gives the rest of its output.
+    pub fn finish(mut self) -> String {
+        let output = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
+        assert!(self.0.wait().unwrap().success(), "{output}");
+        output
+    }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        try_run(&format!("kill {}", self.0.id()));
+        if self.0.try_wait().unwrap().is_none() {
+            try_run(&format!("kill {}", self.0.id()));
+        }
         self.0.wait().unwrap();
     }
 }

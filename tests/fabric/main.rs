@@ -2,6 +2,8 @@
 
 mod addresses;
 mod changes;
+mod groups;
 mod harness;
 mod lookups;
+mod neighbours;
 mod paths;

@@ -4,6 +4,7 @@ mod absent_hosts;
 mod bad_access;
 mod bad_input;
 mod crowds;
+mod datagrams;
 mod descriptors;
 mod endings;
 mod foreign;

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ibcm::{Connection, Listener, Options, QueueSizes, Queues, Stack};
+use ibcm::{Connection, Datagram, Listener, Options, Peer, QueueSizes, Queues, Stack};
 
 /// How long a test waits for what must come. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -42,6 +42,15 @@ pub fn connect(client: &Stack, listener: &Listener, options: &Options) -> (Conne
 /// The two ends of a connection between two new soft devices.
 pub fn pair() -> (Connection, Connection) {
     connect(&soft(), &listen(&soft(), &options()), &options())
+}
+
+/// The next datagram, and its sender.
+#[track_caller]
+pub fn receive(socket: &Datagram) -> (Vec<u8>, Peer) {
+    let mut bytes = vec![0; socket.mtu()];
+    let (length, sender) = socket.recv_from_timeout(&mut bytes, PATIENCE).unwrap();
+    bytes.truncate(length);
+    (bytes, sender)
 }
 
 /// Bytes in which any shift or swap of a block shows.

@@ -3,6 +3,7 @@
 mod allocations;
 mod connecting;
 mod crowding;
+mod datagrams;
 mod ids;
 mod messages;
 mod storage;

@@ -1,6 +1,6 @@
 //! Which port an address leads to, and the paths from there, on either kind of link.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -15,10 +15,11 @@ use ibcm_mad::{Gid, Pkey};
 use super::LocalHost;
 use crate::port::{Kind, Port};
 use crate::resolvers::{Far, Near};
+use crate::subnet::Asker;
 use crate::{Error, Host, Paths, Result, infiniband, roce};
 
 /// No query waits longer for the subnet administrator, whatever its caller's patience.
-const LONGEST_QUERY: Duration = Duration::from_secs(3600);
+pub(super) const LONGEST_QUERY: Duration = Duration::from_secs(3600);
 
 /// An address that is resolved but for its next hop.
 pub(super) struct Unconfirmed {
@@ -28,7 +29,7 @@ pub(super) struct Unconfirmed {
 }
 
 /// On RoCE a GID is an IP address.
-fn as_ip(address: Address) -> SocketAddr {
+pub(super) fn as_ip(address: Address) -> SocketAddr {
     match address {
         Address::Ip(address) => address,
         Address::Ib(address) => SocketAddr::new(address.gid.to_ip(), 0),
@@ -60,6 +61,9 @@ impl LocalHost {
         }
         let (resolution, route) =
             match self.resolvers.resolve(&self.ports, &self.roce.routes, bound, peer)? {
+                Some((near, Far::OnLink(ends))) => {
+                    return self.ask_on_link(id, near, ends, pkey, patience);
+                }
                 Some((near, far)) => self.on_infiniband(near, far, pkey)?,
                 None => self.on_ethernet(bound, peer)?,
             };
@@ -89,9 +93,33 @@ impl LocalHost {
         let (destination, resolver, route) = match far {
             Far::Known(gid, resolver) => (gid, resolver, None),
             Far::Neighbour(route) => (Gid::default(), "ipoib", Some(route)),
+            Far::OnLink([own, _]) => {
+                (Gid::default(), if own.is_ipv4() { "arp" } else { "nd" }, None)
+            }
         };
         let (local, source) = (near.address, near.entry);
         Ok((Resolution { port, local, source, destination, pkey, hop_limit: 0, resolver }, route))
+    }
+
+    fn ask_on_link(
+        &self,
+        id: IdKey,
+        near: Near<'_>,
+        ends: [IpAddr; 2],
+        pkey: Option<Pkey>,
+        patience: Duration,
+    ) -> Result<Poll<Resolution>> {
+        let (port, partition) = (near.port, near.pkey.as_full());
+        let (found, _) = self.on_infiniband(near, Far::OnLink(ends), pkey)?;
+        let answer = self.claim(port)?.subnet.as_ref().and_then(|subnet| {
+            subnet.with(|state, now| {
+                let interface =
+                    state.interfaces.iter_mut().find(|interface| interface.pkey == partition)?;
+                Some(interface.resolve(now, id, found, ends, now + patience.min(LONGEST_QUERY)))
+            })
+        });
+        self.wake();
+        answer.ok_or(Error::Unresolved(ends[1]))
     }
 
     fn on_ethernet(&self, bound: Address, peer: Address) -> Result<(Resolution, Option<Route>)> {
@@ -161,7 +189,9 @@ impl LocalHost {
         };
         subnet.look(port);
         let (query, patience) = (infiniband::sa_query(query), patience.min(LONGEST_QUERY));
-        match subnet.with(|client, now| client.paths(now, &query, now + patience, id)) {
+        match subnet
+            .with(|state, now| state.client.paths(now, &query, now + patience, Asker::Path(id)))
+        {
             Poll::Ready(records) => self.along_first(records?).map(Poll::Ready),
             Poll::Pending => {
                 self.wake();

@@ -1,11 +1,13 @@
 //! Making a port ours.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ibcm_mad::port::{MadPort, UmadPort};
 
 use super::{LocalHost, Source};
 use crate::Result;
+use crate::ipoib::Interface;
 use crate::outbox::{Outbox, Outlet};
 use crate::port::{Claim, Kind, Port};
 use crate::subnet::Subnet;
@@ -27,7 +29,7 @@ impl LocalHost {
             let own = own.map(|mads| wrap(Arc::new(mads)));
             own.as_ref().map(|mads| Source::Sa(port.id).watch(&self.epoll, &**mads)).transpose()?;
             let mads = own.unwrap_or_else(|| claim.mads.clone());
-            claim.subnet = Some(Subnet::new(mads, settings));
+            claim.subnet = Some(self.enter_subnet(port, &claim, mads, settings)?);
         } else if let Kind::Hardware(tables) = &port.kind {
             if self.outbox.get().is_none() {
                 let outbox = Outbox::start(self.unsent.clone())?;
@@ -37,6 +39,37 @@ impl LocalHost {
         }
         Source::Cm(port.id).watch(&self.epoll, &*claim.mads)?;
         outlet.map(|outlet| self.outlets[usize::from(port.id.0)].get_or_init(|| Arc::new(outlet)));
-        Ok(port.claim.get_or_init(|| claim))
+        let claim = port.claim.get_or_init(|| claim);
+        self.wakeup.raise();
+        Ok(claim)
+    }
+
+    /// With an IPoIB interface of our own for each partition in which the port has an address.
+    fn enter_subnet(
+        &self,
+        port: &Port,
+        claim: &Claim,
+        mads: Arc<dyn MadPort>,
+        settings: ibcm_sa_client::Settings,
+    ) -> Result<Subnet> {
+        let gid = port.tables().gid(0)?.map(|entry| entry.gid).unwrap_or_default();
+        let subnet = Subnet::new(mads, settings, gid);
+        let mut partitions = BTreeMap::<_, Vec<_>>::new();
+        for (own, near) in self.resolvers.ours(&self.ports) {
+            if near.port.id == port.id {
+                partitions.entry(near.pkey.as_full()).or_default().push(own.ip);
+            }
+        }
+        subnet.look(port);
+        for (pkey, addresses) in partitions {
+            let partition = (pkey, port.pkey_index(pkey)?);
+            let interface =
+                Interface::new(&claim.device, claim.local.number, partition, gid, &addresses)?;
+            for descriptor in interface.bell().descriptors() {
+                Source::Frames(port.id).watch(&self.epoll, descriptor)?;
+            }
+            subnet.with(|state, _| state.interfaces.push(interface));
+        }
+        Ok(subnet)
     }
 }

@@ -2,10 +2,12 @@
 
 mod addressing;
 mod claiming;
+mod datagrams;
 mod receiving;
 
+use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,18 +23,24 @@ use ibcm_datapath::Device;
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Pkey};
+use ibcm_mcast::Group;
 use parking_lot::Mutex;
 use receiving::Source;
 use rustix::event::epoll::{self, CreateFlags};
 
+use crate::ipoib::Interface;
 use crate::outbox::{Outbox, Outlet, count_unsent};
 use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
 use crate::resolvers::Resolvers;
 use crate::roce::Roce;
 use crate::subnet::Subnet;
-use crate::{Host, Input, Paths, PortReport, PortWrapper, Result, Settings, Wakeup};
+use crate::{
+    DatagramTerms, Host, Input, Joining, Losses, Paths, PortReport, PortWrapper, Result, Settings,
+    Wakeup,
+};
 
+const FLUSH_STEP: Duration = Duration::from_millis(10);
 /// A path that is younger than this is not to blame for a silence.
 const FRESH_PATH: Duration = Duration::from_secs(2);
 
@@ -46,6 +54,7 @@ pub struct LocalHost {
     wrappers: Mutex<Vec<PortWrapper>>,
     numbers: Mutex<PortNumbers>,
     roce: Roce,
+    igmp: Mutex<HashMap<(IdKey, Address), UdpSocket>>,
     resolvers: Resolvers,
     subnet_settings: ibcm_sa_client::Settings,
     neighbours: Mutex<NeighbourWatch<Unconfirmed>>,
@@ -71,6 +80,7 @@ impl LocalHost {
             roce: Roce::open(settings.prefer_roce_v1)?,
             resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
             subnet_settings: settings.subnet,
+            igmp: Mutex::default(),
             neighbours: Mutex::new(neighbours),
             epoll,
             wakeup,
@@ -141,7 +151,10 @@ impl Host for LocalHost {
 
     fn doubt(&self, link: &Link) {
         for (_, subnet) in self.subnets().filter(|(port, _)| port.id == link.port.id) {
-            subnet.with(|client, now| client.forget_paths(link.path.destination, now - FRESH_PATH));
+            subnet.with(|state, now| {
+                state.client.forget_paths(link.path.destination, now - FRESH_PATH);
+                state.interfaces.iter_mut().for_each(|own| own.forget(link.path.destination));
+            });
         }
     }
 
@@ -167,12 +180,64 @@ impl Host for LocalHost {
         }
     }
 
-    fn unsent(&self) -> u64 {
-        self.unsent.load(Relaxed)
+    fn losses(&self) -> Losses {
+        let frames = |(_, subnet): (_, &Subnet)| {
+            subnet.with(|state, _| {
+                state.interfaces.iter().map(Interface::malformed_frames).sum::<u64>()
+            })
+        };
+        let claims = self.ports.iter().filter_map(|port| port.claim.get());
+        Losses {
+            unsent: self.unsent.load(Relaxed),
+            malformed_frames: self.subnets().map(frames).sum(),
+            wrong_keys: claims.filter_map(|claim| claim.device.wrong_keys()).sum(),
+        }
+    }
+
+    fn datagram_terms(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<DatagramTerms> {
+        self.terms(port, local, pkey, space)
+    }
+
+    fn first_address(&self, wildcard: Address) -> Result<Address> {
+        self.any_address(wildcard)
+    }
+
+    fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
+        let port = self.port(port);
+        let on_ethernet =
+            || Some(self.roce.owner(&self.ports, (gid.to_ip(), 0).into()).ok()?.entry);
+        Some(if port.is_infiniband { port.entry(gid) } else { on_ethernet() }?.index)
+    }
+
+    fn join(&self, id: IdKey, joining: &Joining, patience: Duration) -> Result<Poll<Group>> {
+        self.join_group(id, joining, patience)
+    }
+
+    fn leave(&self, id: IdKey, group: Address) {
+        self.leave_group(id, group);
     }
 
     fn flush(&self, deadline: Instant) {
-        self.subnets().for_each(|(_, subnet)| subnet.with(|client, now| client.shut_down(now)));
+        for (_, subnet) in self.subnets() {
+            subnet.with(|state, now| {
+                state.interfaces.clear();
+                state.groups.shut_down(now);
+            });
+        }
+        // The receiving thread may have stopped, and a lost leave would stay at the SA.
+        let is_leaving =
+            || self.subnets().any(|(_, subnet)| subnet.with(|state, _| !state.groups.is_idle()));
+        while is_leaving() && Instant::now() < deadline {
+            self.wait_for_input(Some(Instant::now() + FLUSH_STEP), &mut Vec::new()).ok();
+        }
+        self.subnets()
+            .for_each(|(_, subnet)| subnet.with(|state, now| state.client.shut_down(now)));
         self.outbox.get().inspect(|outbox| outbox.flush(deadline));
     }
 

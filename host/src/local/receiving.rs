@@ -9,13 +9,14 @@ use ibcm_cm_id::Arrival;
 use ibcm_mad::cm::{CmMad, Message, RejectReason, Request};
 use ibcm_mad::port::{Envelope, MadAddress, MadPort};
 use ibcm_mad::sa;
-use ibcm_sa_client::Answer;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::LocalHost;
+use crate::asking::Asking;
 use crate::port::{Claim, Port};
+use crate::subnet::Outcome;
 use crate::wakeup::time_until;
 use crate::{Input, infiniband};
 
@@ -29,6 +30,7 @@ pub(super) enum Source {
     Neighbours,
     Cm(PortId),
     Sa(PortId),
+    Frames(PortId),
 }
 
 impl Source {
@@ -38,6 +40,7 @@ impl Source {
             Self::Neighbours => (1, PortId(0)),
             Self::Cm(port) => (2, port),
             Self::Sa(port) => (3, port),
+            Self::Frames(port) => (4, port),
         };
         Ok(epoll::add(
             epoll,
@@ -49,7 +52,8 @@ impl Source {
 
     fn of(token: u64) -> Self {
         let port = PortId(token as u16);
-        [Self::Wakeup, Self::Neighbours, Self::Cm(port), Self::Sa(port)][(token >> 16) as usize]
+        [Self::Wakeup, Self::Neighbours, Self::Cm(port), Self::Sa(port), Self::Frames(port)]
+            [(token >> 16) as usize]
     }
 }
 
@@ -73,6 +77,13 @@ impl LocalHost {
             match source {
                 Source::Wakeup => self.wakeup.clear(),
                 Source::Neighbours => self.read_neighbours(into),
+                Source::Frames(id) => {
+                    for (_, subnet) in self.subnets().filter(|(port, _)| port.id == id) {
+                        subnet.with(|state, now| {
+                            state.interfaces.iter_mut().for_each(|own| own.receive(now))
+                        });
+                    }
+                }
                 Source::Cm(port) | Source::Sa(port) => {
                     more |= self.read_mads(self.port(port), source, into)
                 }
@@ -81,13 +92,14 @@ impl LocalHost {
         if patience_ends.is_some_and(|end| end <= Instant::now()) {
             self.read_neighbours(into);
         }
-        for (id, answer) in self.subnets().flat_map(|(port, subnet)| subnet.tend(port)) {
-            match answer {
-                Ok(Answer::Paths(records)) => into.push(Input::Path(id, self.along_first(records))),
-                Ok(_) => {}
-                Err(failure) => into.push(Input::Path(id, Err(failure.into()))),
+        let outcomes = self.subnets().flat_map(|(port, subnet)| subnet.tend(port));
+        into.extend(outcomes.map(|outcome| match outcome {
+            Outcome::Paths(id, records) => {
+                Input::Path(id, records.and_then(|records| self.along_first(records)))
             }
-        }
+            Outcome::Group(id, address, group) => Input::Group(id, address, group),
+            Outcome::Resolved(id, resolution) => Input::Resolved(id, resolution),
+        }));
         Ok(more)
     }
 
@@ -101,7 +113,7 @@ impl LocalHost {
         for _ in 0..MADS_PER_TURN {
             match (mads.receive(), &claim.subnet) {
                 (Ok(Some(mad)), Some(subnet)) if mad.bytes.get(1) == Some(&sa::CLASS) => {
-                    subnet.with(|client, now| client.receive(now, &mad));
+                    subnet.with(|state, now| state.client.receive(now, &mad));
                 }
                 (Ok(Some(mad)), _) => into.push(self.examine(port, claim, mad)),
                 (Ok(None), _) => return false,
@@ -125,6 +137,10 @@ impl LocalHost {
         );
         let arrival = match message {
             Ok(Message::Request(request)) => self.arrival(port, claim, &peer, &request),
+            Ok(Message::SidrRequest(request)) => {
+                let asking = Asking::of_lookup(port, &peer, &request);
+                asking.and_then(|asking| self.primary_arrival(port, claim, &peer, asking))
+            }
             _ => Err(RejectReason::Unsupported),
         };
         Input::Mad { via: Via { port: port.id, peer }, bytes, arrival }
@@ -137,16 +153,30 @@ impl LocalHost {
         from: &MadAddress,
         request: &Request,
     ) -> Result<Arrival, RejectReason> {
+        let arrival = self.primary_arrival(port, claim, from, Asking::of_request(request))?;
         if !port.is_infiniband {
-            return self.roce.arrival(port, claim.local, from, request);
+            return Ok(arrival);
         }
-        let arrival = infiniband::arrival(port, claim.local, from, request)?;
         let alternate = request.alternate_path().map(|path| {
             let link = self.link_along(&request.path_back(path).into()).ok();
             link.filter(|link| link.port.node_guid == claim.local.node_guid)
                 .ok_or(RejectReason::InvalidAlternateGid)
         });
         Ok(Arrival { alternate: alternate.transpose()?, ..arrival })
+    }
+
+    fn primary_arrival(
+        &self,
+        port: &Port,
+        claim: &Claim,
+        from: &MadAddress,
+        asking: Asking<'_>,
+    ) -> Result<Arrival, RejectReason> {
+        if port.is_infiniband {
+            infiniband::arrival(port, claim.local, from, asking)
+        } else {
+            self.roce.arrival(port, claim.local, from, asking)
+        }
     }
 
     fn read_neighbours(&self, into: &mut Vec<Input>) {

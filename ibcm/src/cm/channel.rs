@@ -161,6 +161,14 @@ impl EventChannel {
                 let outcome = runtime.follow_alternate(id, &event);
                 outcome.map_or_else(EventKind::AlternateError, |()| EventKind::AlternateLoaded)
             }
+            cm_id::Event::ServiceFound(terms) => runtime
+                .found_service(id, terms)
+                .map_or_else(EventKind::LookupError, EventKind::ServiceFound),
+            cm_id::Event::ServiceRefused(status, bytes) => {
+                EventKind::LookupError(Error::refused_lookup(status, bytes))
+            }
+            cm_id::Event::Joined(address, group) => EventKind::Joined(address, group),
+            cm_id::Event::JoinFailed(address, cause) => EventKind::JoinError(address, cause.into()),
             cm_id::Event::Disconnected => EventKind::Disconnected,
             cm_id::Event::TimeWaitExit => EventKind::TimeWaitExit,
         };

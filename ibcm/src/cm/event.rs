@@ -1,7 +1,7 @@
 //! What happens to an ID.
 
-use super::{Id, IdKey};
-use crate::{Error, Rejection, Terms};
+use super::{FoundService, Id, IdKey};
+use crate::{Address, Error, Group, Rejection, Terms};
 
 /// Something that happened to an ID. It needs no acknowledging, and may outlive the ID.
 #[derive(Debug)]
@@ -46,6 +46,15 @@ pub enum EventKind {
     /// The peer refused an alternate path or never answered, or we could not take its own.
     /// The connection goes on.
     AlternateError(Error),
+    /// For datagrams: the lookup has succeeded.
+    ServiceFound(FoundService),
+    /// It was refused, or the service has another Q_Key than ours.
+    LookupError(Error),
+    /// The ID is a member of the group at this address, and an attached queue pair receives it.
+    /// It comes again if the group has moved to another LID.
+    Joined(Address, Group),
+    /// It is not, or no longer. Other groups go on.
+    JoinError(Address, Error),
     /// No packet of the connection is left in the network.
     TimeWaitExit,
 }

@@ -12,6 +12,8 @@ use crate::{Error, ErrorKind, Result, Terms};
 
 pub(crate) const MOST_RETRIES: u8 = 7;
 
+const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+
 /// What we bring to a handshake.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,6 +34,7 @@ pub struct Parameters {
     /// Whether that queue pair uses a shared receive queue.
     pub srq: bool,
     /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an acceptance.
+    /// For datagrams, 180, 216 and 136.
     pub private_data: Vec<u8>,
 }
 
@@ -59,7 +62,7 @@ pub(crate) fn at_most(what: &str, value: u8, most: u8) -> Result<u8> {
 
 impl Id {
     /// Moves a new queue pair to INIT, where it takes receives, and has the ID make its other
-    /// transitions. The ID must have a device, and the queue pair must be of that device.
+    /// transitions; one for datagrams goes on to RTS at once. The ID must have a device, and the queue pair must be of that device.
     pub fn attach(&self, queue_pair: QpControl) -> Result<()> {
         // By name, as it may have been made in another context of that device.
         if queue_pair.device().name() != self.domain()?.device().name() {
@@ -71,7 +74,15 @@ impl Id {
         if self.attached().is_some() {
             return Err(Error::new(ErrorKind::WrongState, "the ID has a queue pair already"));
         }
-        queue_pair.modify(&self.qp_attributes(QpState::Init)?)?;
+        if queue_pair.is_datagram() != self.is_for_datagrams() {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                "the queue pair is of another kind than the ID",
+            ));
+        }
+        for &state in &TO_READY[..if queue_pair.is_datagram() { 3 } else { 1 }] {
+            queue_pair.modify(&self.qp_attributes(state)?)?;
+        }
         self.runtime().with(|state, _| {
             state.manager.state(self.key()).ok_or(CallError::Destroyed)?;
             state.queue_pairs.insert(self.key(), queue_pair.clone());
@@ -81,13 +92,24 @@ impl Id {
 
     /// Sends a request, once the route is resolved.
     pub fn connect(&self, parameters: &Parameters) -> Result<()> {
-        let terms = self.terms(parameters, [u8::MAX; 2])?;
+        let terms = if self.is_for_datagrams() {
+            let mut terms = Terms::default();
+            terms.private_data = parameters.private_data.clone();
+            terms
+        } else {
+            self.terms(parameters, [u8::MAX; 2])?
+        };
         Ok(self.call(|manager, now| manager.connect(now, self.key(), &terms))?)
     }
 
     /// Accepts a request. An attached queue pair is moved to RTS first; if that fails, the request
     /// is refused. Without one, move yours beforehand.
     pub fn accept(&self, parameters: &Parameters) -> Result<()> {
+        if self.is_for_datagrams() {
+            let mut terms = self.terms(parameters, [0; 2])?;
+            terms.qkey = self.runtime().datagram_terms(self.key())?.2.qkey;
+            return Ok(self.call(|manager, now| manager.accept(now, self.key(), &terms))?);
+        }
         let asked =
             [QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| self.qp_attributes(state));
         let [receiving, sending] = asked;
@@ -127,7 +149,19 @@ impl Id {
 
     /// What moves a queue pair of your own to INIT, RTR or RTS. Apply INIT again before RTR:
     /// only then are the peer's rights known.
+    ///
+    /// For datagrams they are known once the ID has a device, the Q_Key too. In the IPoIB port
+    /// space, the first ID of a partition waits here for the subnet administrator.
     pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
+        if self.is_for_datagrams() && TO_READY.contains(&state) {
+            let (.., terms) = self.runtime().datagram_terms(self.key())?;
+            return Ok(QpAttributes::for_datagrams(
+                state,
+                terms.port,
+                terms.pkey_index,
+                terms.qkey,
+            ));
+        }
         Ok(self.call(|manager, _| manager.qp_attributes(self.key(), state))?)
     }
 
@@ -203,9 +237,7 @@ fn make_ready(
         let attributes = runtime.with(|held, _| held.manager.qp_attributes(key, state))?;
         Ok(queue_pair.modify(&attributes)?)
     };
-    let ready = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend]
-        .into_iter()
-        .try_for_each(advance);
+    let ready = TO_READY.into_iter().try_for_each(advance);
     ready.and_then(|()| announce()).inspect_err(|_| {
         flush(queue_pair);
         runtime.with(|state, now| state.manager.abandon(now, key));

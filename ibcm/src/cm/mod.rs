@@ -8,16 +8,24 @@
 //! | [`Id::resolve_route`] | `RouteResolved` | [`Id::attach`] | |
 //! | [`Id::attach`], [`Id::connect`] | `Established` | [`Id::accept`] | `Established` |
 //! | [`Id::disconnect`] | `Disconnected` | [`Id::disconnect`] | `Disconnected`, beforehand |
+//!
+//! An ID for datagrams takes the same steps up to `connect`, which looks the service up and ends in
+//! `ServiceFound`; accepting gives the queue pair's number, and no event follows. [`Id::join`] needs
+//! only an address of our own.
 
 mod alternate;
 mod channel;
+mod datagrams;
 mod event;
+mod groups;
 mod handshake;
 mod id;
 
 pub use channel::EventChannel;
 pub(crate) use channel::{Signal, take_event};
+pub use datagrams::FoundService;
 pub use event::{Event, EventKind};
+pub(crate) use groups::Memberships;
 pub use handshake::Parameters;
 pub(crate) use handshake::{MOST_RETRIES, at_most};
 #[doc(hidden)]

@@ -89,9 +89,13 @@ impl Life {
     }
 }
 
-/// Takes the events of open connections, until the stack stops.
+/// Takes the events of open connections, and the lookups of datagram sockets, until the stack stops.
 pub(crate) fn keep_house(runtime: &Runtime) {
     while let Ok(Some((key, event))) = take_event(runtime, runtime.housekeeping, Deadline::NEVER) {
+        if let Event::ConnectRequest { listener, .. } = event {
+            runtime.serve_lookup(listener, key);
+            continue;
+        }
         let Some(life) = runtime.with(|state, _| state.lives.get(&key).cloned()) else { continue };
         let failure = match event {
             Event::Established => {

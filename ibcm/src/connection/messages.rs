@@ -11,6 +11,7 @@ use crate::{Error, ErrorKind, QueueSizes, Remote, Result};
 
 /// How many threads can have an operation in flight; more wait their turn.
 const CONCURRENT_CALLS: u32 = 16;
+const DEFAULT_MESSAGES: u32 = 8;
 const SMALLEST_SPARE: usize = 4096;
 /// A larger buffer is not kept between calls, as it is locked memory.
 const LARGEST_SPARE: usize = 1 << 20;
@@ -55,8 +56,9 @@ impl Protocol for Mail {
 impl Messages {
     pub(crate) fn new(handshake: &Handshake) -> Result<Self> {
         let options = &handshake.options;
-        let pool = handshake.domain.pool(options.messages as usize, options.message_size)?;
-        let sizes = QueueSizes::default().sends(CONCURRENT_CALLS).receives(options.messages);
+        let messages = options.messages.unwrap_or(DEFAULT_MESSAGES);
+        let pool = handshake.domain.pool(messages as usize, options.message_size)?;
+        let sizes = QueueSizes::default().sends(CONCURRENT_CALLS).receives(messages);
         let mut queues = Queues::new(handshake, &sizes)?;
         queues.post_all(&pool, || Tag::Receive)?;
         Ok(Self(Shared::new(queues, Mail::default())))

@@ -1,13 +1,13 @@
-//! Queues that several threads block on. One sleeps on the device, and the others on it.
+//! A connection's queues, for calls that block on any number of threads.
 
 use std::time::Duration;
 
-use ibcm_datapath::{Bell, Completion, Failure, QueuePair, Remote};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use ibcm_datapath::{Completion, Failure, QueuePair, Remote};
 
 use super::life::End;
 use super::{Connection, Queues};
 use crate::deadline::Deadline;
+use crate::gate::{Gate, Hold};
 use crate::{Error, Result};
 
 /// What a connection makes of its completions.
@@ -24,16 +24,11 @@ pub(crate) trait Protocol {
     ) -> Result<()>;
 }
 
-pub(crate) struct Shared<P: Protocol> {
-    inner: Mutex<Inner<P>>,
-    changed: Condvar,
-    bell: Bell,
-}
+pub(crate) struct Shared<P: Protocol>(Gate<Inner<P>>);
 
 struct Inner<P: Protocol> {
     queues: Queues<P::Tag>,
     protocol: P,
-    has_sleeper: bool,
     /// The first error, of which later flushes are only the consequence.
     failure: Option<Error>,
     flushed: bool,
@@ -54,23 +49,14 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        let inner = Inner {
-            queues,
-            protocol,
-            has_sleeper: false,
-            failure: None,
-            flushed: false,
-            probe_at: None,
-        };
-        Self { inner: Mutex::new(inner), changed: Condvar::new(), bell }
+        let inner = Inner { queues, protocol, failure: None, flushed: false, probe_at: None };
+        Self(Gate::new(inner, bell))
     }
 
     /// Changes the protocol's state without waiting, and has the waiters look again.
     pub fn change<R>(&self, change: impl FnOnce(&mut P) -> R) -> R {
-        let mut inner = self.inner.lock();
-        if inner.has_sleeper {
-            self.bell.ring();
-        }
+        let mut inner = self.0.hold();
+        inner.rouse();
         change(&mut inner.protocol)
     }
 
@@ -81,8 +67,7 @@ impl<P: Protocol> Shared<P> {
         deadline: Deadline,
         mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
-        let mut inner = self.inner.lock();
-        let mut armed = false;
+        let mut inner = self.0.hold();
         loop {
             self.drain(&mut inner, connection);
             let stage = connection.life.now();
@@ -111,18 +96,18 @@ impl<P: Protocol> Shared<P> {
                 return Err(Error::late());
             }
             let probe_at = if can_send { inner.probe(connection.keepalive)? } else { confirm_by };
-            armed = self.sleep(&mut inner, armed, deadline.or_sooner(probe_at))?;
+            inner.sleep(deadline.or_sooner(probe_at), |inner| inner.queues.completions.arm())?;
         }
     }
 
-    fn drain<Q>(&self, inner: &mut Inner<P>, connection: &Connection<Q>) {
+    fn drain<Q>(&self, inner: &mut Hold<'_, Inner<P>>, connection: &Connection<Q>) {
         let Inner {
             queues: Queues { queue_pair, completions, .. },
             protocol,
             failure,
             flushed,
             ..
-        } = inner;
+        } = &mut **inner;
         let (mut any, mut heard) = (false, false);
         for completion in completions.poll() {
             any = true;
@@ -144,30 +129,8 @@ impl<P: Protocol> Shared<P> {
         }
         if any {
             inner.probe_at = None;
-            self.changed.notify_all();
+            inner.notify();
         }
-    }
-
-    /// Arms the queue, or sleeps if that is done and it has been polled since. Returns whether it is armed.
-    fn sleep(
-        &self,
-        inner: &mut MutexGuard<'_, Inner<P>>,
-        armed: bool,
-        deadline: Deadline,
-    ) -> Result<bool> {
-        if inner.has_sleeper {
-            deadline.wait(&self.changed, inner);
-        } else if armed {
-            inner.has_sleeper = true;
-            let woken = MutexGuard::unlocked(inner, || self.bell.wait(deadline.0));
-            inner.has_sleeper = false;
-            self.changed.notify_all();
-            woken?;
-        } else {
-            inner.queues.completions.arm()?;
-            return Ok(true);
-        }
-        Ok(false)
     }
 }
 

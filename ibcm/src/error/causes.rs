@@ -7,6 +7,7 @@ use ibcm_cm_id::{CallError, IdState, Rejection};
 use ibcm_datapath::{self as datapath, Failure, Refused, Unsubmitted};
 use ibcm_host as host;
 use ibcm_mad::port::UmadError;
+use ibcm_mcast::GroupError;
 use ibcm_sa_client::SaError;
 use ibcm_softroce::OpenError;
 
@@ -128,6 +129,10 @@ impl From<host::Error> for Error {
             E::Subnet(SaError::UnknownGid(_)) | E::Unresolved(_) => ErrorKind::UnknownHost,
             E::NotInPartition { .. } => ErrorKind::NotInPartition,
             E::Subnet(SaError::NoPath { .. }) => ErrorKind::NoRoute,
+            E::Group(GroupError::Subnet(cause)) => {
+                return Self::new(Self::from(E::Subnet(cause.clone())).kind(), cause);
+            }
+            E::NotInfiniBand(_) => ErrorKind::Unsupported,
             E::Subnet(_) => ErrorKind::Other,
             E::NotOurGid(_) | E::NoSourceAddress(_) => ErrorKind::NoGid,
             E::PortDown { .. } => ErrorKind::PortDown,

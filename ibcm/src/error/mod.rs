@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use ibcm_cm_id::{Address, Rejection};
 use ibcm_datapath::Failure;
+use ibcm_mad::cm::SidrStatus;
 pub use kind::ErrorKind;
 use rustix::io::Errno;
 
@@ -24,6 +25,7 @@ struct Details {
     step: Option<(&'static str, Address)>,
     rejection: Option<Rejection>,
     failure: Option<Failure>,
+    lookup: Option<(SidrStatus, Vec<u8>)>,
 }
 
 impl Error {
@@ -34,6 +36,7 @@ impl Error {
             step: None,
             rejection: None,
             failure: None,
+            lookup: None,
         }))
     }
 
@@ -44,6 +47,19 @@ impl Error {
     pub(crate) fn unanswered() -> Self {
         let cause = "no answer in time; check that a CM runs at that address, and that no firewall drops UDP 4791";
         Self::new(ErrorKind::TimedOut, cause)
+    }
+
+    pub(crate) fn refused_lookup(status: SidrStatus, private_data: Vec<u8>) -> Self {
+        let cause = match status {
+            SidrStatus::Unsupported => "nothing listens on that port",
+            _ => "the peer refused the lookup",
+        };
+        let mut error = Self::new(
+            ErrorKind::Rejected,
+            format!("{cause} (SIDR status {}, {status})", u8::from(status)),
+        );
+        error.0.lookup = Some((status, private_data));
+        error
     }
 
     pub(crate) fn late() -> Self {
@@ -85,6 +101,11 @@ impl Error {
     /// The reason and the bytes with which the peer refused.
     pub fn rejection(&self) -> Option<&Rejection> {
         self.0.rejection.as_ref()
+    }
+
+    /// The status and the bytes with which the peer refused to name its datagram service.
+    pub fn lookup_refusal(&self) -> Option<(SidrStatus, &[u8])> {
+        self.0.lookup.as_ref().map(|(status, bytes)| (*status, &bytes[..]))
     }
 
     /// The status of the operation that failed.

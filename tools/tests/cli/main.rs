@@ -1,5 +1,6 @@
 //! `ibcmctl` as users run it, on soft devices.
 
+mod datagrams;
 mod ping;
 mod pipe;
 mod probe;

@@ -6,7 +6,20 @@ use crate::running::{Outcome, Running, ibcmctl, run};
 
 #[test]
 fn the_demo_shows_the_exchange_in_order() {
-    let expected = ["REQ", "REP", "RTU", "SEND", "RDMA WRITE", "RDMA READ", "DREQ", "DREP"];
+    let expected = [
+        "REQ",
+        "REP",
+        "RTU",
+        "SEND",
+        "RDMA WRITE",
+        "RDMA READ",
+        "DREQ",
+        "DREP",
+        "SIDR_REQ",
+        "SIDR_REP",
+        "DATAGRAM",
+        "MULTICAST",
+    ];
     let steps = run("demo --json").json()["steps"].as_array().unwrap().clone();
     let names: Vec<_> = steps.iter().map(|step| step["name"].as_str().unwrap()).collect();
     assert_eq!(names, expected);
@@ -70,7 +83,7 @@ fn each_failure_is_one_line_with_its_remedy() {
 
 #[test]
 fn too_few_descriptors_at_any_step_is_one_line() {
-    let outcomes = (4..60).map(|limit| {
+    let outcomes = (4..80).map(|limit| {
         let line = format!("ulimit -n {limit}; exec \"$0\" demo");
         let mut shell = Command::new("sh");
         Outcome::from(shell.args(["-c", &line, env!("CARGO_BIN_EXE_ibcmctl")]).output().unwrap())

@@ -6,7 +6,7 @@ use clap::{ArgAction, Args, Parser, Subcommand};
 use ibcm::{Devices, PortAddress, Target};
 
 use crate::tuning::Tuning;
-use crate::{lookup, ping, probe};
+use crate::{lookup, mcast, ping, probe};
 
 /// Test, inspect and use RDMA connections, with no CM in the kernel.
 ///
@@ -62,8 +62,11 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
-    /// Exchange and verify data with rping or another ibcmctl
+    /// Exchange and verify data with rping, udaddy or another ibcmctl
     Ping(ping::Arguments),
+    /// Send lines to a multicast group, or print what it is sent
+    #[command(subcommand)]
+    Mcast(mcast::Role),
     /// Do only the handshake, with any service, and say how it was answered
     Probe(probe::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output

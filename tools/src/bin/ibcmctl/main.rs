@@ -8,6 +8,7 @@ mod demo;
 mod devices;
 mod failure;
 mod lookup;
+mod mcast;
 mod ping;
 mod pipe;
 mod probe;
@@ -80,6 +81,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),
         Command::Ping(arguments) => ping::run(context, &arguments),
+        Command::Mcast(role) => mcast::run(context, &role),
         Command::Probe(arguments) => probe::run(context, &arguments),
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
         Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),
@@ -94,4 +96,8 @@ fn part_from(connection: &ibcm::Connection) {
 
 fn milliseconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e3
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

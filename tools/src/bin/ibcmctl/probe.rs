@@ -7,7 +7,7 @@ use ibcm::{Connection, Error, ErrorKind, Options, RejectReason, Target};
 use serde_json::{Value, json};
 
 use crate::tuning::Tuning;
-use crate::{Context, Failure, Result, milliseconds};
+use crate::{Context, Failure, Result, hex, milliseconds};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -96,10 +96,6 @@ fn describe(bytes: &[u8]) -> String {
     let used = bytes.iter().rposition(|&byte| byte != 0).map(|last| &bytes[..=last]);
     let shown = used.map(|used| format!("{} \"{}\", then zeros", hex(used), used.escape_ascii()));
     format!("\n  {:<20} {}", "private data", shown.as_deref().unwrap_or("all zeros"))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn parse_hex(text: &str) -> std::result::Result<Box<[u8]>, &'static str> {

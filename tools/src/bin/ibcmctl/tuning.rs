@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
-use ibcm::{Address, IbAddress, Mtu, Options, Pkey};
+use ibcm::{Address, IbAddress, Mtu, Options, Pkey, PortSpace};
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection options")]
@@ -82,6 +83,14 @@ pub fn source(text: &str) -> Result<Address, &'static str> {
         None => text.parse().map(|ip: IpAddr| (ip, 0).into()),
     };
     address.map_err(|_| "give an IP address, or gid:GID")
+}
+
+pub fn port_space() -> impl TypedValueParser<Value = PortSpace> {
+    PossibleValuesParser::new(["udp", "ipoib", "ib"]).map(|name| match name.as_str() {
+        "udp" => PortSpace::Udp,
+        "ipoib" => PortSpace::IpOverIb,
+        _ => PortSpace::InfiniBand,
+    })
 }
 
 fn mtu(text: &str) -> Result<Mtu, &'static str> {

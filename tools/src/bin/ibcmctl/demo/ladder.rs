@@ -9,6 +9,8 @@ use ibcm::mad::port::{Direction, Envelope, TappedPort};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use crate::{Failure, Result};
+
 const WIDTH: usize = 34;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,9 +45,21 @@ impl Ladder {
         builder.wrap_ports(move |port| Arc::new(TappedPort::new(port, observer.clone())))
     }
 
-    /// Records data that has just been seen to arrive.
-    pub fn moved(&self, from: Side, name: &'static str, detail: String) {
+    /// Records data that has just arrived, if it is what was sent.
+    pub fn verify(
+        &self,
+        from: Side,
+        name: &'static str,
+        sent: &[u8],
+        arrived: &[u8],
+        purpose: &str,
+    ) -> Result<()> {
+        if sent != arrived {
+            return Err(Failure::Peer(format!("the data of the {name} arrived changed")));
+        }
+        let detail = format!("{} bytes {purpose}", sent.len());
         self.0.lock().push(Rung { at: Instant::now(), from, is_mad: false, name, detail });
+        Ok(())
     }
 
     pub fn draw(&self, client: &str, server: &str) -> String {
@@ -97,6 +111,10 @@ fn describe(message: &Message) -> String {
         Message::Ready(_) => "ready to use".into(),
         Message::DisconnectRequest(_) => "disconnect".into(),
         Message::DisconnectReply(_) => "disconnected".into(),
+        Message::SidrRequest(lookup) => {
+            format!("who serves UDP port {}?", lookup.service_id.port())
+        }
+        Message::SidrReply(answer) => format!("QP {}, Q_Key {:#x}", answer.qpn, answer.qkey),
         _ => String::new(),
     }
 }

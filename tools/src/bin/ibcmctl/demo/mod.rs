@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use ibcm::{Access, Connection, Devices, ErrorKind, SoftConfig, Stack};
+use ibcm::{Access, Connection, Datagram, Devices, ErrorKind, Gid, SoftConfig, Stack};
 use ladder::{Ladder, Side};
 use serde_json::json;
 
@@ -24,10 +24,12 @@ pub fn run(context: &Context) -> Result<()> {
     move_data(&near, &far, &ladder)?;
     let [from, to] = [&near, &far].map(|end| end.path().source.to_ip().to_string());
     near.close()?;
+    exchange_datagrams(&client, &server, &ladder)?;
 
     let text = format!(
         "Two soft RoCE v2 devices on loopback; --- is a CM message and === is data.\n\n{}\n\n\
-         Connected, sent, wrote, read and disconnected. All data was verified.",
+         Connected, sent, wrote, read and disconnected; then looked up a datagram service, and\n\
+         sent to it and to a multicast group. All data was verified.",
         ladder.draw(&from, &to)
     );
     context.result(text, json!({ "client": from, "server": to, "steps": ladder.to_json() }))
@@ -70,23 +72,39 @@ fn connect(client: &Stack, server: &Stack) -> Result<(Connection, Connection)> {
 }
 
 fn move_data(near: &Connection, far: &Connection, ladder: &Ladder) -> Result<()> {
-    let verify = |from, name, sent: &[u8], arrived: &[u8], purpose| {
-        if sent != arrived {
-            return Err(Failure::Peer(format!("the data of the {name} arrived changed")));
-        }
-        ladder.moved(from, name, format!("{} bytes {purpose}", sent.len()));
-        Ok(())
-    };
     near.send(GREETING)?;
     let message = far.recv_timeout(PATIENCE)?.unwrap_or_default();
-    verify(Side::Client, "SEND", GREETING, &message, "as a message")?;
+    ladder.verify(Side::Client, "SEND", GREETING, &message, "as a message")?;
 
     let block: Vec<u8> = (0..=250).cycle().take(BLOCK).collect();
     let memory = far.domain().expose(BLOCK, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
     let (mut written, mut read) = (vec![0; BLOCK], vec![0; BLOCK]);
     near.write(memory.remote(), &block)?;
     memory.read_at(0, &mut written)?;
-    verify(Side::Client, "RDMA WRITE", &block, &written, "into the server's memory")?;
+    ladder.verify(Side::Client, "RDMA WRITE", &block, &written, "into the server's memory")?;
     near.read(memory.remote(), &mut read)?;
-    verify(Side::Server, "RDMA READ", &block, &read, "fetched back by the client")
+    ladder.verify(Side::Server, "RDMA READ", &block, &read, "fetched back by the client")
+}
+
+fn exchange_datagrams(client: &Stack, server: &Stack, ladder: &Ladder) -> Result<()> {
+    let near = Datagram::bind(client, "0.0.0.0:0")?;
+    let far = Datagram::bind(server, ("0.0.0.0", PORT))?;
+    let mut arrived = [0; 64];
+    near.send_to(GREETING, far.reachable_address())?;
+    let (length, _) = far.recv_from_timeout(&mut arrived, PATIENCE)?;
+    ladder.verify(Side::Client, "DATAGRAM", GREETING, &arrived[..length], "to that queue pair")?;
+
+    // A group of its own, so that two demos at once do not hear each other.
+    let [.., high, middle, low] = Gid::from(server.addresses()[0]).0;
+    let group = Ipv4Addr::new(239, high, middle, low);
+    near.join(group)?;
+    far.send_to(GREETING, (group, 0))?;
+    let (length, _) = near.recv_from_timeout(&mut arrived, PATIENCE)?;
+    ladder.verify(
+        Side::Server,
+        "MULTICAST",
+        GREETING,
+        &arrived[..length],
+        &format!("to the group {group}"),
+    )
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use ibcm::{Access, Connection, Exposed, Options, Target};
 use serde_json::json;
 
+use super::times::Times;
 use super::{Arguments, advertise, next_advert};
 use crate::{Context, Failure, Result, milliseconds, part_from};
 
@@ -27,15 +28,10 @@ pub fn run(context: &Context, peer: &Target, options: &Options, given: &Argument
     part_from(&connection);
 
     let (received, sent) = (times.count, times.count + u64::from(outcome.is_err()));
-    let mut text = format!(
-        "\n--- {address} ping statistics ---\n{sent} pings transmitted, {received} received and verified"
+    let (rtt_line, rtt) = times.report();
+    let text = format!(
+        "\n--- {address} ping statistics ---\n{sent} pings transmitted, {received} received and verified{rtt_line}"
     );
-    let summary = times.summary();
-    if let Some([min, avg, max, mdev]) = summary {
-        text += &format!("\nrtt min/avg/max/mdev = {min:.3}/{avg:.3}/{max:.3}/{mdev:.3} ms");
-    }
-    let rtt = summary
-        .map(|[min, avg, max, mdev]| json!({ "min": min, "avg": avg, "max": max, "mdev": mdev }));
     let json = json!({
         "peer": address.to_string(),
         "size": size,
@@ -108,37 +104,11 @@ impl<'a> Pinger<'a> {
 }
 
 /// Text with one NUL, at its end: rping's server sends back a C string.
-fn payload(sequence: u64, size: usize) -> Vec<u8> {
+pub(super) fn payload(sequence: u64, size: usize) -> Vec<u8> {
     let letters = b'A'..=b'z';
     let shift = (sequence % letters.len() as u64) as usize;
     let text = format!("rdma-ping-{sequence}: ").into_bytes().into_iter();
     text.chain(letters.cycle().skip(shift)).take(size - 1).chain([0]).collect()
-}
-
-#[derive(Default)]
-struct Times {
-    count: u64,
-    sum: f64,
-    sum_of_squares: f64,
-    least: Option<f64>,
-    most: f64,
-}
-
-impl Times {
-    fn add(&mut self, time: f64) {
-        self.count += 1;
-        self.sum += time;
-        self.sum_of_squares += time * time;
-        self.least = Some(self.least.map_or(time, |least| least.min(time)));
-        self.most = self.most.max(time);
-    }
-
-    /// The minimum, mean, maximum and standard deviation.
-    fn summary(&self) -> Option<[f64; 4]> {
-        let mean = self.sum / self.count as f64;
-        let variance = self.sum_of_squares / self.count as f64 - mean * mean;
-        Some([self.least?, mean, self.most, variance.max(0.0).sqrt()])
-    }
 }
 
 #[cfg(test)]
@@ -149,13 +119,5 @@ mod tests {
     fn a_payload_is_a_c_string_of_the_whole_size() {
         assert_eq!(payload(2, 18), b"rdma-ping-2: CDEF\0");
         assert_eq!(payload(0, 1), b"\0");
-    }
-
-    #[test]
-    fn the_summary_is_that_of_ping() {
-        let mut times = Times::default();
-        assert_eq!(times.summary(), None);
-        [2.0, 4.0, 4.0, 4.0, 5.0, 5.0, 7.0, 9.0].into_iter().for_each(|time| times.add(time));
-        assert_eq!(times.summary(), Some([2.0, 5.0, 9.0, 2.0]));
     }
 }

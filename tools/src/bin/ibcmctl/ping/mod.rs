@@ -4,16 +4,18 @@
 //! It then advertises a sink, to which the server writes the same bytes, and acknowledges again.
 
 mod client;
+mod datagrams;
 mod server;
+mod times;
 
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, value_parser};
-use ibcm::{Connection, Options, Remote, Target};
+use ibcm::{Connection, Options, PortSpace, Remote, Target};
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::tuning::{Tuning, seconds};
+use crate::tuning::{Tuning, port_space, seconds};
 use crate::{Context, Failure, Result};
 
 /// rping itself stops at 65,535.
@@ -38,13 +40,22 @@ pub struct Arguments {
     /// The pause between pings [default: 1, or 0 with --count]
     #[arg(long, short, conflicts_with = "listen", value_name = "SECONDS", value_parser = seconds)]
     interval: Option<Duration>,
+    /// Use datagrams, with a `udaddy` or an `ibcmctl ping --ud --listen`
+    #[arg(long)]
+    ud: bool,
+    /// The port space of the datagrams [default: udp]
+    #[arg(long, requires = "ud", value_name = "SPACE", value_parser = port_space())]
+    port_space: Option<PortSpace>,
     #[command(flatten)]
     tuning: Tuning,
 }
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
     let options = arguments.tuning.over(Options::new().responder_resources(1).initiator_depth(1));
+    let options = arguments.port_space.into_iter().fold(options, Options::port_space);
     match (&arguments.listen, &arguments.peer) {
+        (Some(address), _) if arguments.ud => datagrams::echo(context, address, &options),
+        (None, Some(peer)) if arguments.ud => datagrams::ping(context, peer, &options, arguments),
         (Some(address), _) => server::run(context, address, &options),
         (None, Some(peer)) => client::run(context, peer, &options, arguments),
         (None, None) => unreachable!("the command line requires one of them"),

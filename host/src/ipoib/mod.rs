@@ -1,0 +1,204 @@
+//! As much of datagram-mode IPoIB as ARP and neighbour discovery need, in one partition.
+
+mod wire;
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_addr::ResolveError;
+use ibcm_addr::ipoib::{LinkAddress, Neighbours, To, solicited_node};
+use ibcm_cm_id::{IdKey, Resolution};
+use ibcm_datapath::{Attachment, Bell, Device, Sender};
+use ibcm_mad::cm::PortSpace;
+use ibcm_mad::{Gid, Pkey, Qpn};
+use ibcm_mcast::{Group, GroupAddress, GroupError, Join, Memberships};
+use wire::Wire;
+
+use crate::subnet::{Member, Outcome};
+use crate::{Error, Result};
+
+const BROADCAST: IpAddr = IpAddr::V4(Ipv4Addr::BROADCAST);
+const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+const JOIN_PATIENCE: Duration = Duration::from_secs(15);
+/// The pause before a group that we listen to is asked for again.
+const REJOIN_AFTER: Duration = Duration::from_secs(5);
+const MOST_PARKED_FRAMES: usize = 256;
+
+type Waiter = (IdKey, Resolution, IpAddr);
+
+/// A group that we listen to, or only send to.
+#[derive(Default)]
+struct Place {
+    listens: bool,
+    is_asked_for: bool,
+    group: Option<Group>,
+    _attachment: Option<Attachment>,
+    /// Frames that wait for the join.
+    parked: Vec<Vec<u8>>,
+}
+
+pub(crate) struct Interface {
+    pub pkey: Pkey,
+    wire: Wire,
+    neighbours: Neighbours<Waiter, Sender>,
+    places: HashMap<IpAddr, Place>,
+    /// Why the broadcast group could not be joined, which says more than "no answer".
+    fault: Option<GroupError>,
+    rejoin_at: Option<Instant>,
+}
+
+impl Interface {
+    pub fn new(
+        device: &Device,
+        port: u8,
+        (pkey, pkey_index): (Pkey, u16),
+        gid: Gid,
+        addresses: &[IpAddr],
+    ) -> Result<Self> {
+        let wire = Wire::new(device, port, pkey_index)?;
+        let mut neighbours = Neighbours::new(LinkAddress { qpn: wire.qpn(), gid });
+        let mut heard = vec![BROADCAST];
+        for &address in addresses {
+            neighbours.add_address(Instant::now(), address);
+            if let IpAddr::V6(address) = address {
+                heard.extend([ALL_NODES, solicited_node(address)].map(IpAddr::V6));
+            }
+        }
+        let places = heard
+            .into_iter()
+            .map(|group| (group, Place { listens: true, ..Place::default() }))
+            .collect();
+        Ok(Self { pkey, wire, neighbours, places, fault: None, rejoin_at: Some(Instant::now()) })
+    }
+
+    pub fn bell(&self) -> Bell {
+        self.wire.bell()
+    }
+
+    pub fn malformed_frames(&self) -> u64 {
+        self.neighbours.dropped()
+    }
+
+    /// `found` has all but the peer's GID.
+    pub fn resolve(
+        &mut self,
+        now: Instant,
+        id: IdKey,
+        found: Resolution,
+        [source, peer]: [IpAddr; 2],
+        deadline: Instant,
+    ) -> Poll<Resolution> {
+        let known = self.neighbours.resolve(now, source, peer, deadline, (id, found.clone(), peer));
+        known.map(|neighbour| Resolution { destination: neighbour.gid, ..found })
+    }
+
+    pub fn forget(&mut self, gid: Gid) {
+        self.neighbours.forget(gid);
+    }
+
+    /// For when the bell is readable.
+    pub fn receive(&mut self, now: Instant) {
+        self.wire.receive(|frame, sender| self.neighbours.receive(now, frame, sender, sender.qpn));
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.rejoin_at.into_iter().chain(self.neighbours.next_deadline()).min()
+    }
+
+    pub fn handle_timers(&mut self, now: Instant, groups: &mut Memberships<Member>) {
+        self.neighbours.handle_timers(now);
+        if self.rejoin_at.take_if(|due| *due <= now).is_some() {
+            let heard = self.places.iter_mut().filter(|(_, place)| place.listens);
+            heard.for_each(|(&address, place)| place.ask(now, groups, self.pkey, address));
+        }
+        if !self.neighbours.is_asking() {
+            self.places.retain(|&address, place| {
+                if !place.listens {
+                    groups.leave(now, &Member::Interface(self.pkey, address));
+                }
+                place.listens
+            });
+        }
+    }
+
+    pub fn joined(&mut self, now: Instant, address: IpAddr, outcome: Result<Group, GroupError>) {
+        let Some(place) = self.places.get_mut(&address) else { return };
+        let parked = std::mem::take(&mut place.parked);
+        *place = Place { listens: place.listens, ..Place::default() };
+        if address == BROADCAST {
+            self.fault = outcome.as_ref().err().cloned();
+        }
+        let attached = outcome.map_err(Error::from).and_then(|group| {
+            // In this port space every group has the broadcast group's Q_Key.
+            self.wire.start(group.qkey)?;
+            Ok((group, place.listens.then(|| self.wire.attach(&group)).transpose()?))
+        });
+        match attached {
+            Ok((group, attachment)) => {
+                (place.is_asked_for, place.group, place._attachment) =
+                    (true, Some(group), attachment);
+                parked
+                    .iter()
+                    .for_each(|frame| self.wire.send(frame, &group.address, Qpn::MULTICAST));
+            }
+            Err(error) => {
+                tracing::debug!("no ARP or ND by {address} in partition {}: {error}", self.pkey);
+                self.rejoin_at.get_or_insert(now + REJOIN_AFTER);
+            }
+        }
+    }
+
+    /// Passes on one frame or answer, and says whether there was any.
+    pub fn step(
+        &mut self,
+        now: Instant,
+        groups: &mut Memberships<Member>,
+        outcomes: &mut Vec<Outcome>,
+    ) -> bool {
+        match self.neighbours.poll_transmit() {
+            // Back the way that it came, which spares the subnet administrator a query.
+            Some((To::Sender(sender, qpn), frame)) => {
+                self.wire.send(&frame, &sender.way_back(0), qpn)
+            }
+            Some((To::Group(address), frame)) => {
+                let place = self.places.entry(address).or_default();
+                match place.group {
+                    Some(group) => self.wire.send(&frame, &group.address, Qpn::MULTICAST),
+                    None if place.parked.len() < MOST_PARKED_FRAMES => place.parked.push(frame),
+                    None => {}
+                }
+                place.ask(now, groups, self.pkey, address);
+            }
+            None => {
+                let Some(((id, found, peer), neighbour)) = self.neighbours.poll_answer() else {
+                    return false;
+                };
+                let failure =
+                    || self.fault.clone().map_or(ResolveError::Absent(peer).into(), Error::from);
+                let answer =
+                    neighbour.map(|neighbour| Resolution { destination: neighbour.gid, ..found });
+                outcomes.push(Outcome::Resolved(id, answer.ok_or_else(failure)));
+            }
+        }
+        true
+    }
+}
+
+impl Place {
+    fn ask(&mut self, now: Instant, groups: &mut Memberships<Member>, pkey: Pkey, address: IpAddr) {
+        if !std::mem::replace(&mut self.is_asked_for, true) {
+            let member = Member::Interface(pkey, address);
+            let join = Join {
+                address: GroupAddress::Ip(address),
+                space: PortSpace::IpOverIb,
+                pkey,
+                send_only: !self.listens,
+                qkey: None,
+            };
+            groups.leave(now, &member);
+            groups.join(now, member, &join, now + JOIN_PATIENCE);
+        }
+    }
+}

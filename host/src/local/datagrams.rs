@@ -1,0 +1,145 @@
+//! What datagrams need of a port: a Q_Key, an address to start from, and groups.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_addr::{ResolveError, is_link_local};
+use ibcm_cm_core::PortId;
+use ibcm_cm_id::{Address, IbAddress, IdKey};
+use ibcm_mad::cm::PortSpace;
+use ibcm_mad::port::GidKind;
+use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Pkey};
+use ibcm_mcast::{Group, GroupAddress, Join, roce_mgid};
+
+use super::LocalHost;
+use super::addressing::{LONGEST_QUERY, as_ip};
+use crate::port::{Kind, Port};
+use crate::resolvers::usual_pkey;
+use crate::subnet::Member;
+use crate::{DatagramTerms, Error, Host, Joining, Result};
+
+/// The Q_Key of the UDP and IB port spaces.
+const UDP_QKEY: u32 = 0x0123_4567;
+const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
+const ROUTED_HOP_LIMIT: u8 = 64;
+
+fn group_address(group: Address) -> GroupAddress {
+    match group {
+        Address::Ip(group) => GroupAddress::Ip(group.ip()),
+        Address::Ib(group) => GroupAddress::Gid(group.gid),
+    }
+}
+
+impl LocalHost {
+    pub(super) fn terms(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<DatagramTerms> {
+        let port = self.port(port);
+        let (claim, status) = (self.claim(port)?, port.active_status()?);
+        let own =
+            || self.resolvers.owner(&self.ports, &self.roce.routes, local).map(|near| near.pkey);
+        let pkey = pkey.or_else(own).unwrap_or_else(|| usual_pkey(port)).as_full();
+        let pkey_index = port.pkey_index(pkey)?;
+        let (qkey, group_mtu) = match (&claim.subnet, space) {
+            (Some(subnet), PortSpace::IpOverIb) => {
+                subnet.look(port);
+                let deadline = Instant::now() + BROADCAST_PATIENCE;
+                let group = subnet.wait(
+                    || self.wake(),
+                    |state, now| state.groups.broadcast(now, pkey, deadline),
+                )?;
+                (group.qkey, Some(group.mtu))
+            }
+            (None, PortSpace::IpOverIb) => return Err(Error::NotInfiniBand(port.name.clone())),
+            _ => (UDP_QKEY, None),
+        };
+        let known = Some(status.mtu).filter(|mtu| mtu.bytes().is_some());
+        let mtu = known.into_iter().chain(group_mtu).fold(Mtu::Bytes4096, Mtu::min);
+        Ok(DatagramTerms { port: claim.local.number, pkey, pkey_index, qkey, mtu })
+    }
+
+    pub(super) fn any_address(&self, wildcard: Address) -> Result<Address> {
+        let (mut usable, unusable): (Vec<_>, Vec<_>) =
+            self.survey().into_iter().partition(|port| port.obstacle.is_none());
+        let ips = usable.iter().flat_map(|port| &port.addresses).map(|&ip| Address::from((ip, 0)));
+        let rank = |own: &Address| own.ip().map(|ip| (is_link_local(ip), ip.is_ipv4()));
+        let by_ip = ips.filter(|own| wildcard.covers(own)).min_by_key(rank);
+        let entries = usable.iter_mut().flat_map(|port| port.gids.drain(..));
+        let entries =
+            entries.filter(|entry| entry.kind == GidKind::InfiniBand || wildcard.ip().is_none());
+        let rank = |entry: &ibcm_mad::port::GidEntry| {
+            (entry.kind != GidKind::InfiniBand, is_link_local(entry.gid.to_ip()))
+        };
+        let by_gid = entries.min_by_key(rank).map(|entry| IbAddress::new(entry.gid, 0).into());
+        by_ip.or(by_gid).ok_or_else(|| {
+            let no_gid = ResolveError::NoGid { address: as_ip(wildcard).ip(), interface: None };
+            unusable.into_iter().find_map(|port| port.obstacle).unwrap_or(no_gid.into())
+        })
+    }
+
+    pub(super) fn join_group(
+        &self,
+        id: IdKey,
+        joining: &Joining,
+        patience: Duration,
+    ) -> Result<Poll<Group>> {
+        let Joining { group, space, terms, send_only, .. } = *joining;
+        let port = self.port(joining.port);
+        let Some(subnet) = &self.claim(port)?.subnet else {
+            return self.join_on_ethernet(id, port, joining).map(Poll::Ready);
+        };
+        let qkey = Some(terms.qkey).filter(|_| space != PortSpace::IpOverIb);
+        let join = Join { address: group_address(group), space, pkey: terms.pkey, send_only, qkey };
+        subnet.look(port);
+        subnet.with(|state, now| {
+            state.groups.join(now, Member::Id(id, group), &join, now + patience.min(LONGEST_QUERY))
+        });
+        self.wake();
+        Ok(Poll::Pending)
+    }
+
+    /// There is nobody to ask, but the switches learn of us by IGMP.
+    fn join_on_ethernet(&self, id: IdKey, port: &Port, joining: &Joining) -> Result<Group> {
+        let own = as_ip(joining.local);
+        let entry = self.roce.owner(&self.ports, own)?.entry;
+        let gid = roce_mgid(group_address(joining.group), entry.kind)?;
+        let is_routed = entry.kind == GidKind::RoceV2;
+        // A soft device joins by its own socket.
+        let needs_igmp = is_routed && !joining.send_only && matches!(port.kind, Kind::Hardware(_));
+        match (gid.to_ip(), own.ip()) {
+            (IpAddr::V4(group), IpAddr::V4(own)) if needs_igmp => {
+                self.igmp.lock().insert((id, joining.group), igmp_membership(group, own)?);
+            }
+            (destination, from @ IpAddr::V6(_)) if is_routed => {
+                return Err(ResolveError::MixedFamilies { destination, from }.into());
+            }
+            _ => {}
+        }
+        let hop_limit = if is_routed { ROUTED_HOP_LIMIT } else { 1 };
+        let route =
+            GlobalRoute { gid, gid_index: entry.index, hop_limit, ..GlobalRoute::default() };
+        let address = AddressVector { global: Some(route), ..AddressVector::default() };
+        Ok(Group { gid, lid: Lid(0), qkey: joining.terms.qkey, mtu: joining.terms.mtu, address })
+    }
+
+    pub(super) fn leave_group(&self, id: IdKey, group: Address) {
+        self.igmp.lock().remove(&(id, group));
+        for (_, subnet) in self.subnets() {
+            subnet.with(|state, now| state.groups.leave(now, &Member::Id(id, group)));
+            self.wake();
+        }
+    }
+}
+
+/// The host is a member for as long as the socket is open.
+fn igmp_membership(group: Ipv4Addr, own: Ipv4Addr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((own, 0))?;
+    socket.join_multicast_v4(&group, &own)?;
+    Ok(socket)
+}

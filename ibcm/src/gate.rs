@@ -1,0 +1,83 @@
+//! Queues that several threads block on. One sleeps on the device, and the others on it.
+
+use std::ops::{Deref, DerefMut};
+
+use ibcm_datapath::Bell;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::Result;
+use crate::deadline::Deadline;
+
+pub(crate) struct Gate<S> {
+    /// With whether a thread sleeps on the bell.
+    inner: Mutex<(S, bool)>,
+    changed: Condvar,
+    bell: Bell,
+}
+
+/// One thread's hold on the state, which it gives up while it sleeps.
+pub(crate) struct Hold<'a, S> {
+    gate: &'a Gate<S>,
+    guard: MutexGuard<'a, (S, bool)>,
+    is_armed: bool,
+}
+
+impl<S> Gate<S> {
+    pub fn new(state: S, bell: Bell) -> Self {
+        Self { inner: Mutex::new((state, false)), changed: Condvar::new(), bell }
+    }
+
+    pub fn hold(&self) -> Hold<'_, S> {
+        Hold { gate: self, guard: self.inner.lock(), is_armed: false }
+    }
+}
+
+impl<S> Hold<'_, S> {
+    /// Has the threads that wait for the sleeper look again.
+    pub fn notify(&self) {
+        self.gate.changed.notify_all();
+    }
+
+    /// Has the sleeper look again, and so all of them.
+    pub fn rouse(&self) {
+        if self.guard.1 {
+            self.gate.bell.ring();
+        }
+    }
+
+    /// Arms the queue, or sleeps if the last call did that. Poll between any two calls.
+    pub fn sleep(
+        &mut self,
+        deadline: Deadline,
+        arm: impl FnOnce(&mut S) -> ibcm_datapath::Result<()>,
+    ) -> Result<()> {
+        let was_armed = std::mem::take(&mut self.is_armed);
+        if self.guard.1 {
+            deadline.wait(&self.gate.changed, &mut self.guard);
+        } else if was_armed {
+            self.guard.1 = true;
+            let woken = MutexGuard::unlocked(&mut self.guard, || self.gate.bell.wait(deadline.0));
+            self.guard.1 = false;
+            self.notify();
+            woken?;
+        } else {
+            arm(self)?;
+            self.is_armed = true;
+        }
+        Ok(())
+    }
+}
+
+impl<S> Deref for Hold<'_, S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.guard.0
+    }
+}
+
+impl<S> DerefMut for Hold<'_, S> {
+    fn deref_mut(&mut self) -> &mut S {
+        &mut self.guard.0
+    }
+}
