@@ -74,6 +74,9 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             group.doubt();
         }
         (group.confirmed, group.record) = (confirmed, record);
+        for who in group.waiting() {
+            self.vet(who);
+        }
         self.serve(key);
         let group = self.group(key);
         if group.users(state).waiting.is_empty() {

@@ -67,6 +67,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         let join = Join { pkey: join.pkey.as_full(), ..*join };
         self.users.insert(who, User { join, key, ticket, state, told: None, deadline, timer });
         self.seat(who, key, state);
+        self.vet(who);
         self.advance(now, key);
     }
 

@@ -117,10 +117,18 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             for who in waiting {
                 if self.agrees(&who, &record) {
                     self.admit(who, Group::of(&record));
-                } else if self.users[&who].told.is_none() {
-                    self.fail(who, GroupError::OTHER_TERMS);
                 }
             }
+        }
+    }
+
+    /// Fails a new user whose terms are not the group's. If it were left to ask, it might reach a
+    /// new SM first, and lock the others out.
+    pub(crate) fn vet(&mut self, who: W) {
+        let user = &self.users[&who];
+        let group = &self.groups[&user.key];
+        if user.told.is_none() && !group.confirmed.is_empty() && !self.agrees(&who, &group.record) {
+            self.fail(who, GroupError::OTHER_TERMS);
         }
     }
 

@@ -1,3 +1,5 @@
+use ibcm_mcast::Join;
+
 use crate::rig::{PATIENCE, Rig, full, sender};
 
 #[test]
@@ -51,4 +53,17 @@ fn retries_end_with_the_last_user() {
     rig.run(PATIENCE * 3);
     rig.leave(0);
     rig.assert_nothing_is_left();
+}
+
+#[test]
+fn a_latecomer_with_another_qkey_cannot_take_the_group_over() {
+    let mut rig = Rig::new();
+    rig.join(0, full("239.1.2.3")).unwrap();
+    rig.start(1, Join { qkey: Some(7), ..sender("239.1.2.3") });
+    rig.start(2, full("239.1.2.3"));
+    rig.leave(0);
+    rig.fail_over(0xd000);
+    rig.run(PATIENCE);
+    assert!(rig.group(2).lid.0 >= 0xd000);
+    assert!(matches!(rig.told[&1], Some(Err(_))));
 }
