@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ibcm::cm::EventKind;
 use ibcm::mad::QpState;
-use ibcm::{Datagram, Gid, Pkey, PortSpace, Stack};
+use ibcm::{Address, Datagram, Gid, Options, Pkey, PortSpace, Stack};
 use ibcm_tests::{PATIENCE, eventually, options, receive};
 
 use crate::harness::{Sent, Server, builder, gid, in_fabric, open, run};
@@ -36,19 +36,24 @@ fn members(group: Gid, hosts: &[u8]) -> BTreeSet<(Gid, Gid)> {
 in_fabric! {
     fn three_hosts_share_a_group_in_each_port_space_and_leave_nothing() {
         let stacks = [2, 3, 4].map(open);
-        for (space, mgid, qkey) in [
-            (PortSpace::Udp, "ff12:4001:ffff::f01:203", 0x0123_4567),
-            (PortSpace::IpOverIb, "ff12:401b:ffff::f01:203", 0xb1b),
-            (PortSpace::InfiniBand, "ff12:401b:ffff::f01:203", 0x0123_4567),
+        let named: Gid = "ff12:1234:ffff::7".parse().unwrap();
+        // OpenSM holds every group with IPoIB's signature to the broadcast group's Q_Key.
+        for (space, own_key, address, mgid, qkey) in [
+            (PortSpace::Udp, None, Address::from(GROUP), "ff12:4001:ffff::f01:203", 0x0123_4567),
+            (PortSpace::IpOverIb, None, GROUP.into(), "ff12:401b:ffff::f01:203", 0xb1b),
+            (PortSpace::InfiniBand, Some(0xb1b), GROUP.into(), "ff12:401b:ffff::f01:203", 0xb1b),
+            (PortSpace::InfiniBand, None, named.into(), "ff12:1234:ffff::7", 0x0123_4567),
         ] {
-            let (sockets, mgid) = (stacks.each_ref().map(|stack| socket(stack, space)), mgid.parse().unwrap());
+            let options = own_key.into_iter().fold(options().port_space(space), Options::qkey);
+            let sockets = stacks.each_ref().map(|stack| Datagram::bind_with(stack, "[gid:::]:0", &options).unwrap());
+            let mgid = mgid.parse().unwrap();
             for socket in &sockets {
-                let group = socket.join(GROUP).unwrap();
+                let group = socket.join(address).unwrap();
                 assert_eq!((group.gid, group.qkey), (mgid, qkey));
             }
             assert_eq!(memberships(), members(mgid, &[2, 3, 4]));
             for (host, sender) in (2..).zip(&sockets) {
-                sender.send_to(&[host], (GROUP, 0)).unwrap();
+                sender.send_to(&[host], address).unwrap();
                 for (bytes, from) in sockets.iter().map(receive) {
                     assert_eq!((bytes, from.gid()), (vec![host], Some(gid(host))));
                 }
@@ -56,7 +61,7 @@ in_fabric! {
             sockets[0].send_to(b"unicast", sockets[1].reachable_address()).unwrap();
             sockets[1].send_to(b"reply", receive(&sockets[1]).1).unwrap();
             assert_eq!(receive(&sockets[0]).0, b"reply");
-            sockets[0].leave(GROUP).unwrap();
+            sockets[0].leave(address).unwrap();
             eventually(|| memberships() == members(mgid, &[3, 4]));
             drop(sockets);
             eventually(|| memberships().is_empty());
@@ -111,7 +116,7 @@ in_fabric! {
         assert_eq!((&made.0[..4], far.join(made).unwrap().gid), (&[0xff, 0x12, 0xa0, 0x1b][..], made));
         let in_another_partition: Gid = "ff12:401b:8001::ffff:ffff".parse().unwrap();
         assert!(near.join(in_another_partition).unwrap_err().to_string().contains("refused"));
-        far.send_to(b"hello", ibcm::Address::from(made)).unwrap();
+        far.send_to(b"hello", Address::from(made)).unwrap();
         assert_eq!(receive(&near).0, b"hello");
 
         let no_broadcast = options().port_space(PortSpace::IpOverIb).pkey(Pkey(0x8002));
