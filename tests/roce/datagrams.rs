@@ -99,7 +99,10 @@ fn we_receive_mckeys_datagrams_and_are_in_the_ip_group_meanwhile() {
         ))
     });
     assert_eq!(in_ip_group(), [true; 2]);
-    LINUX.run(format!("mckey -m {group} -b {} -C 3 -S 50 -s", LINUX.v4));
+    // mckey exits without waiting for its sends, so that often only the first one leaves.
+    for _ in 0..3 {
+        LINUX.run(format!("mckey -m {group} -b {} -C 100 -S 50 -s", LINUX.v4));
+    }
     for output in receivers.map(Job::succeed) {
         for line in output.lines().skip(1) {
             let datagram: Value = serde_json::from_str(line).unwrap();
