@@ -71,7 +71,7 @@ pub enum Command {
     Probe(probe::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output
     Listen {
-        /// Where to listen; 0.0.0.0 or [::] for every address, [gid:::] for every GID too
+        /// Where to listen; `0.0.0.0` or `[::]` for every address, `[gid:::]` for every GID too
         #[arg(value_name = "ADDR:PORT")]
         address: Target,
         #[command(flatten)]
