@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_id::{Address, IdKey, Resolution};
 use ibcm_mad::port::{MadAddress, MadPort, PortState};
-use ibcm_mad::sa::PathRecord;
+use ibcm_mad::sa::{PathRecord, Status};
 use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn};
 use ibcm_mcast::{self as mcast, CallId, Group, Memberships};
-use ibcm_sa_client::{self as sa, Answer, SaClient, Settings};
+use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
 use parking_lot::{Condvar, Mutex};
 
 use crate::Result;
@@ -19,10 +19,14 @@ use crate::port::Port;
 /// Nothing tells us that the port's LID or SM has changed, so we look this often while it matters.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
+/// An SM that restarts at the same LID shows only in that it has forgotten our memberships.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(10);
+
 /// Who awaits an answer of the subnet administrator.
 pub(crate) enum Asker {
     Path(IdKey),
     Groups(CallId),
+    RollCall,
 }
 
 /// Who is in a group.
@@ -52,6 +56,7 @@ pub(crate) struct State {
     pub interfaces: Vec<Interface>,
     outcomes: Vec<Outcome>,
     looked: Instant,
+    roll_called: Instant,
 }
 
 impl Subnet {
@@ -62,6 +67,7 @@ impl Subnet {
             interfaces: Vec::new(),
             outcomes: Vec::new(),
             looked: Instant::now(),
+            roll_called: Instant::now(),
         };
         Self { mads, state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -159,9 +165,21 @@ impl State {
     fn handle_timers(&mut self, now: Instant) {
         self.client.handle_timers(now);
         self.groups.handle_timers(now);
+        self.call_the_roll(now);
         self.interfaces
             .iter_mut()
             .for_each(|interface| interface.handle_timers(now, &mut self.groups));
+    }
+
+    fn call_the_roll(&mut self, now: Instant) {
+        if self.groups.is_idle() {
+            self.roll_called = now;
+        } else if now >= self.roll_called + ROLL_CALL_INTERVAL {
+            self.roll_called = now;
+            if let Some(call) = self.groups.roll_call() {
+                self.client.member(now, call, now + ROLL_CALL_INTERVAL, Asker::RollCall);
+            }
+        }
     }
 
     /// Carries one thing from one part to another, and says whether there was any.
@@ -184,7 +202,10 @@ impl State {
                     self.groups.answered(now, id, Ok(record))
                 }
                 (Asker::Groups(id), Err(failure)) => self.groups.answered(now, id, Err(failure)),
-                (_, Ok(_)) => {}
+                (Asker::RollCall, Err(SaError::Refused(Status::NoRecords))) => {
+                    self.client.sm_restarted(now)
+                }
+                (Asker::RollCall, Err(_)) | (_, Ok(_)) => {}
             }
         } else if let Some((member, event)) = self.groups.poll_event() {
             let outcome = match event {

@@ -10,6 +10,7 @@ use ibcm_sa_client::{MemberCall, SaError};
 use crate::broadcast::Partition;
 use crate::events::Events;
 use crate::membership::{Key, Membership, User};
+use crate::requests::look_up_member;
 use crate::schedule::{GRACE, Schedule, Subject, Timer};
 use crate::{CallId, Event, GroupError, Join, infiniband_mgid};
 
@@ -91,6 +92,14 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             }
             self.hurry(now, key);
         }
+    }
+
+    /// A call that finds no record if the SA has forgotten the port, as it does when it restarts.
+    pub fn roll_call(&self) -> Option<MemberCall> {
+        self.groups
+            .values()
+            .find(|group| !group.confirmed.is_empty() && group.call.is_none())
+            .map(|group| look_up_member(group.record.group, self.port))
     }
 
     /// Leaves every group, and fails pending and later joins. Go on making its calls until it

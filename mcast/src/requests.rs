@@ -15,6 +15,11 @@ pub(crate) fn look_up_broadcast(pkey: Pkey) -> MemberCall {
     MemberCall { method: MemberMethod::Get, record, mask: MemberMask::GROUP }
 }
 
+pub(crate) fn look_up_member(group: Gid, port: Gid) -> MemberCall {
+    let record = MemberRecord { group, port, ..MemberRecord::default() };
+    MemberCall { method: MemberMethod::Get, record, mask: MemberMask::GROUP | MemberMask::PORT }
+}
+
 /// Creates the group if need be, on the pattern of the broadcast group, but never that one itself.
 pub(crate) fn join(
     group: Gid,

@@ -118,8 +118,16 @@ impl<W> SaClient<W> {
             return;
         }
         (self.lid, self.sa) = (lid, sa);
-        self.sm_changed |= sa.is_some() && self.has_had_sa;
-        self.has_had_sa |= sa.is_some();
+        self.sm_restarted(now);
+    }
+
+    /// Starts over as for another SM, since this one has turned out to know nothing of us.
+    pub fn sm_restarted(&mut self, now: Instant) {
+        if self.is_shut_down {
+            return;
+        }
+        self.sm_changed |= self.sa.is_some() && self.has_had_sa;
+        self.has_had_sa |= self.sa.is_some();
         (self.redirect, self.has_qos, self.last_busy) = (None, None, None);
         self.cache = Cache::default();
         self.transmits.clear();

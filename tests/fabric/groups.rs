@@ -81,6 +81,13 @@ in_fabric! {
         }
     }
 
+    fn the_ib_port_space_takes_the_broadcast_groups_qkey_from_a_flag() {
+        let mcast = |host: u8, role: &str| format!("-d ibsim:h{host} mcast {role} {GROUP} --port-space ib --source gid::: --qkey 0xb1b");
+        let receiver = Server::start(&mcast(3, "recv -c 1"));
+        run(&format!("echo one | ibcmctl {}", mcast(2, "send")));
+        assert_eq!(receiver.finish(), "one\n");
+    }
+
     fn after_a_failover_both_are_members_again_and_traffic_resumes_on_the_new_mlid() {
         let [near, far] = [2, 3].map(|host| socket(&open(host), PortSpace::Udp));
         // Only the old SM knows of these, so the new one gives our group a lower MLID.
@@ -95,6 +102,15 @@ in_fabric! {
         eventually(|| [&near, &far].iter().all(|socket| socket.join(GROUP).unwrap().lid != old.lid));
         let lid = near.join(GROUP).unwrap().lid.0;
         assert!(run("on h1 saquery -g").to_lowercase().contains(&format!("{lid:#x}")));
+        near.send_to(b"again", (GROUP, 0)).unwrap();
+        assert_eq!(receive(&far).0, b"again");
+    }
+
+    fn after_a_restart_at_the_same_lid_both_are_members_again() {
+        let [near, far] = [2, 3].map(|host| socket(&open(host), PortSpace::Udp));
+        let [group, _] = [&near, &far].map(|socket| socket.join(GROUP).unwrap());
+        run("stop-sm h1; start-sm h1; await-sm h1");
+        eventually(|| memberships() == members(group.gid, &[2, 3]));
         near.send_to(b"again", (GROUP, 0)).unwrap();
         assert_eq!(receive(&far).0, b"again");
     }
@@ -118,6 +134,8 @@ in_fabric! {
         assert!(near.join(in_another_partition).unwrap_err().to_string().contains("refused"));
         far.send_to(b"hello", Address::from(made)).unwrap();
         assert_eq!(receive(&near).0, b"hello");
+        near.send_to(b"by the name that it was joined by", Address::from(Gid::default())).unwrap();
+        assert_eq!([receive(&far).0, receive(&far).0][1], b"by the name that it was joined by");
 
         let no_broadcast = options().port_space(PortSpace::IpOverIb).pkey(Pkey(0x8002));
         let error = Datagram::bind_with(&open(4), "[gid:::]:0", &no_broadcast).unwrap_err();

@@ -94,8 +94,10 @@ impl Runtime {
                 receiver.map(|own| own.attach_group(group.gid, group.lid)).transpose()?;
             Ok(*membership.group.insert(group))
         });
-        if outcome.is_err() {
-            groups.remove(&address);
+        if let Err(cause) = &outcome {
+            if groups.remove(&address).is_some_and(|lost| lost.group.is_some()) {
+                tracing::warn!("the group {address} is lost: {cause}");
+            }
             self.host.leave(key, address);
         }
         self.with(|state, _| state.manager.joined(key, address, outcome));

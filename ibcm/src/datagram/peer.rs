@@ -52,7 +52,8 @@ impl ToPeer for &Peer {
 impl<T: ToAddresses> ToPeer for T {
     fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
         try_each(&socket.stack, self, |address| {
-            if is_group(&address) {
+            if is_group(&address) || (address.is_wildcard() && socket.home.group(address).is_some())
+            {
                 let group = socket.group_to_send_to(address)?;
                 return Ok(Peer::new(group.address, Qpn::MULTICAST, group.mtu));
             }

@@ -60,6 +60,10 @@ impl Context {
         self.stacks.lock().take().iter().flatten().for_each(Stack::shut_down);
     }
 
+    pub fn is_stopped(&self) -> bool {
+        self.stacks.lock().is_none()
+    }
+
     pub fn wants_json(&self) -> bool {
         self.global.json
     }

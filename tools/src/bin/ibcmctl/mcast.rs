@@ -41,9 +41,16 @@ pub struct Arguments {
     /// On InfiniBand, the partition, in hex
     #[arg(long, value_name = "P_KEY")]
     pkey: Option<Pkey>,
+    /// With a GID as the source, the Q_Key, in hex
+    #[arg(long, value_name = "Q_KEY", value_parser = qkey)]
+    qkey: Option<u32>,
     /// How long to wait for the join
     #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
     timeout: Duration,
+}
+
+fn qkey(text: &str) -> std::result::Result<u32, &'static str> {
+    u32::from_str_radix(text.trim_start_matches("0x"), 16).map_err(|_| "give up to 8 hex digits")
 }
 
 impl Arguments {
@@ -51,6 +58,7 @@ impl Arguments {
         let options =
             Options::new().port_space(self.port_space).timeout(self.timeout).messages(receives);
         let options = self.pkey.into_iter().fold(options, Options::pkey);
+        let options = self.qkey.into_iter().fold(options, Options::qkey);
         Ok(Datagram::bind_with(
             &context.open()?,
             self.source.unwrap_or(self.group.wildcard()),
@@ -72,7 +80,11 @@ pub fn run(context: &Context, role: &Role) -> Result<()> {
 fn receive(context: &Context, given: &Arguments, count: Option<u64>) -> Result<()> {
     let socket = given.bind(context, BACKLOG)?;
     let Group { gid, lid, qkey, .. } = socket.join(given.group)?;
-    let name = given.group.ip().map_or(Gid::to_string(&gid), |ip| ip.to_string());
+    let name = given
+        .group
+        .ip()
+        .filter(|ip| !ip.is_unspecified())
+        .map_or(Gid::to_string(&gid), |ip| ip.to_string());
     let json = json!({ "listening": [name], "mgid": gid.to_string(), "mlid": lid.0, "qkey": qkey });
     context.remark(
         format!("listening on {name}: MGID {gid}, MLID {:#x}, Q_Key {qkey:#x}", lid.0),
@@ -126,7 +138,8 @@ fn send(context: &Context, given: &Arguments) -> Result<()> {
         }
         socket.send_to(text, given.group)?;
     }
-    Ok(())
+    // The signal that stops us often ends the input too.
+    if context.is_stopped() { Err(Failure::Interrupted) } else { Ok(()) }
 }
 
 #[cfg(test)]
