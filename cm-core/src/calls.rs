@@ -24,6 +24,10 @@ const FAILOVER_REJECTED: u8 = 2;
 pub struct Proposal {
     /// What is asked for.
     pub service_id: ServiceId,
+    /// The kind of connection. For XRC we are the initiator.
+    pub transport: Transport,
+    /// Our vendor options.
+    pub ece: Ece,
     /// Our queue pair.
     pub qpn: Qpn,
     /// The PSN that it expects first, unless that is left to chance.
@@ -51,6 +55,8 @@ pub struct Proposal {
 /// What the passive side puts into its reply, besides its [read depths](Endpoint::set_depths).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Acceptance {
+    /// Our vendor options.
+    pub ece: Ece,
     /// Our queue pair, which is in RTS already.
     pub qpn: Qpn,
     /// How often the peer resends when we have no receive posted.
@@ -94,6 +100,7 @@ impl Endpoint {
         let id = self.insert(Connection {
             state: State::RequestSent,
             active: true,
+            transport: proposal.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
             alternate_declined: false,
@@ -110,9 +117,9 @@ impl Endpoint {
             deadline: None,
             released: false,
         });
-        let request = Request {
+        let mut request = Request {
             sender: id,
-            ece: Ece::default(),
+            ece: proposal.ece,
             service_id: proposal.service_id,
             node_guid: link.port.node_guid,
             qkey: 0,
@@ -122,7 +129,7 @@ impl Endpoint {
             initiator_depth: proposal.depths.initiator_depth,
             remote_eecn: 0,
             remote_cm_timeout: proposal.cm_timeout,
-            transport: Transport::ReliableConnected,
+            transport: proposal.transport,
             flow_control: proposal.flow_control,
             starting_psn: psn,
             local_cm_timeout: proposal.cm_timeout,
@@ -140,6 +147,11 @@ impl Endpoint {
                 .unwrap_or_default(),
             private_data: proposal.private_data,
         };
+        // An XRC initiator only sends, and its target only receives.
+        if proposal.transport == Transport::ExtendedReliable {
+            (request.responder_resources, request.srq) = (0, false);
+            (request.retry_count, request.rnr_retry_count) = (0, 0);
+        }
         self.send_until_answered(now, id, State::RequestSent, Message::Request(request));
         id
     }
@@ -155,6 +167,7 @@ impl Endpoint {
         self.insert(Connection {
             state: State::RequestReceived,
             active: false,
+            transport: request.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
             alternate_declined: asked.is_some() && alternate.is_none(),
@@ -213,10 +226,10 @@ impl Endpoint {
     ) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::RequestReceived)?;
         connection.qpn = Some(acceptance.qpn);
-        let reply = Reply {
+        let mut reply = Reply {
             sender: id,
             receiver: connection.peer_id(),
-            ece: Ece::default(),
+            ece: acceptance.ece,
             qkey: 0,
             qpn: acceptance.qpn,
             eecn: 0,
@@ -235,6 +248,10 @@ impl Endpoint {
             node_guid: connection.link.port.node_guid,
             private_data: acceptance.private_data,
         };
+        if connection.is_xrc_target() {
+            (reply.eecn, reply.qpn, reply.srq) = (acceptance.qpn.0, Qpn(0), true);
+            (reply.initiator_depth, reply.flow_control) = (0, false);
+        }
         self.send_until_answered(now, id, State::ReplySent, Message::Reply(reply));
         Ok(())
     }
@@ -313,6 +330,8 @@ impl Endpoint {
         connection.released = true;
         match connection.state {
             State::RequestSent => self.give_up(now, id),
+            // Other processes may go on using an XRC target.
+            State::Established if connection.is_xrc_target() => self.enter(now, id, State::Idle),
             State::RequestReceived | State::ReplySent | State::ReplyReceived => {
                 self.reject(now, id, RejectReason::Consumer, [0; 148])
                     .expect("these states can reject");

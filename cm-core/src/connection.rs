@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request};
+use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request, Transport};
 use ibcm_mad::{
     Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
 };
@@ -95,6 +95,7 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
+    pub transport: Transport,
     pub link: ForwardLink,
     pub more: Option<Box<MorePaths>>,
     /// The peer's REQ had an alternate path that we did not take.
@@ -118,6 +119,10 @@ pub(crate) struct Connection {
 impl Connection {
     pub fn peer_id(&self) -> CommId {
         self.peer.map_or(CommId(0), |peer| peer.id)
+    }
+
+    pub fn is_xrc_target(&self) -> bool {
+        self.transport == Transport::ExtendedReliable && !self.active
     }
 
     pub fn confirmation(&self, id: CommId) -> Confirmation {
@@ -172,6 +177,16 @@ impl Connection {
             }
             _ => return None,
         }
+        let is_reliable = self.transport != Transport::UnreliableConnected;
+        let is_xrc = self.transport == Transport::ExtendedReliable;
+        if !is_reliable || is_xrc && self.active {
+            (attributes.responder_resources, attributes.rnr_timer) = (None, None);
+        }
+        if !is_reliable || self.is_xrc_target() {
+            (attributes.retry_count, attributes.rnr_retry_count) = (None, None);
+            attributes.initiator_depth = None;
+        }
+        attributes.ack_timeout = attributes.ack_timeout.filter(|_| is_reliable);
         Some(attributes)
     }
 }

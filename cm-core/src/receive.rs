@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use ibcm_mad::cm::{
     self, Answered, CmMad, Confirmation, DisconnectRequest, Message, Receipt, Reject, RejectReason,
-    Reply,
+    Reply, Transport,
 };
-use ibcm_mad::{CommId, Guid, Timeout};
+use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
 use crate::calls::{FAILOVER_ACCEPTED, rejection};
 use crate::connection::{Peer, PeerName};
@@ -198,7 +198,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_reply(&mut self, now: Instant, via: Via, reply: Reply) -> Outcome {
+    fn on_reply(&mut self, now: Instant, via: Via, mut reply: Reply) -> Outcome {
         let id = reply.receiver;
         if self.state(id) != State::RequestSent {
             return self.on_repeated_reply(via, &reply);
@@ -207,6 +207,9 @@ impl Endpoint {
         let known = self.connection(id).primary().origin();
         if self.by_peer_name.contains_key(&PeerName::Id(known, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
+        }
+        if self.connection(id).transport == Transport::ExtendedReliable {
+            reply.qpn = Qpn(reply.eecn);
         }
         let queue_pair = PeerName::QueuePair(known, reply.node_guid, reply.qpn);
         if self.end_if_stale(now, self.by_peer_name.get(&queue_pair).copied()) {

@@ -63,6 +63,8 @@ fn endpoint(id: CommId, psn: Psn, transaction_id: u64) -> Endpoint {
 fn proposal(request: &Request) -> Proposal {
     let Request { responder_resources, initiator_depth, .. } = *request;
     Proposal {
+        transport: request.transport,
+        ece: request.ece,
         service_id: request.service_id,
         qpn: request.qpn,
         psn: None,
@@ -128,7 +130,8 @@ fn req_rep_and_rtu_are_the_hardwares() {
         let id = server.admit(incoming, link(path, reply.node_guid, reply.target_ack_delay), None);
         server.set_depths(id, ReadDepths::default()).unwrap();
         let Reply { qpn, rnr_retry_count, flow_control, srq, private_data, .. } = *reply;
-        let acceptance = Acceptance { qpn, rnr_retry_count, flow_control, srq, private_data };
+        let acceptance =
+            Acceptance { ece: reply.ece, qpn, rnr_retry_count, flow_control, srq, private_data };
         server.accept(now, id, &acceptance).unwrap();
         assert_sends(&mut server, rep, 0);
         assert!(server.receive(now, via(rtu), &rtu.payload).is_none());

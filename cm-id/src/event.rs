@@ -3,7 +3,7 @@
 use std::fmt;
 
 use ibcm_cm_core::ReadDepths;
-use ibcm_mad::cm::{AlternatePathStatus, Reject, RejectReason, Reply, Request, SidrStatus};
+use ibcm_mad::cm::{AlternatePathStatus, Ece, Reject, RejectReason, Reply, Request, SidrStatus};
 use ibcm_mad::{Path, Psn, Qpn};
 
 use ibcm_mcast::Group;
@@ -33,6 +33,8 @@ pub struct Terms {
     pub flow_control: bool,
     /// Whether that end uses a shared receive queue.
     pub srq: bool,
+    /// That end's vendor options (ECE). An acceptance carries them only if it has the request's vendor.
+    pub ece: Ece,
     /// For datagrams, the Q_Key that they must carry.
     pub qkey: u32,
     /// The application's bytes. No length travels, so they arrive padded with zeros.
@@ -52,6 +54,7 @@ impl Terms {
             rnr_retry_count: request.rnr_retry_count,
             flow_control: request.flow_control,
             srq: request.srq,
+            ece: request.ece,
             qkey: 0,
             private_data: request.private_data[skipped..].to_vec(),
         }
@@ -68,6 +71,7 @@ impl Terms {
             rnr_retry_count: reply.rnr_retry_count,
             flow_control: reply.flow_control,
             srq: reply.srq,
+            ece: reply.ece,
             qkey: 0,
             private_data: reply.private_data.to_vec(),
         }

@@ -19,6 +19,32 @@ pub struct Binding {
     pub service_id: ServiceId,
     /// The RDMA port that has the address, unless it is a wildcard.
     pub port: Option<PortId>,
+    /// What it leaves to others.
+    pub sharing: Sharing,
+}
+
+/// What a bound ID leaves to others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sharing {
+    /// Whether other IDs with this option may bind the same address, as long as none of them listens.
+    pub reuse_address: bool,
+    /// Whether `::` leaves IPv4 alone.
+    pub ipv6_only: bool,
+}
+
+impl Binding {
+    /// Whether it takes what is sent to `address`'s host.
+    pub fn covers(&self, address: &Address) -> bool {
+        let is_ipv4 = |address: &Address| address.ip().is_some_and(|ip| ip.is_ipv4());
+        self.address.covers(address)
+            && !(self.sharing.ipv6_only && is_ipv4(address) && !is_ipv4(&self.address))
+    }
+
+    /// Whether it is on a loopback address that no RDMA port has, and so stands for this host.
+    pub fn is_loopback(&self) -> bool {
+        self.port.is_none() && self.address.ip().is_some_and(|ip| ip.is_loopback())
+    }
 }
 
 /// The two ends of a connection to come.

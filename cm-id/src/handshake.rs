@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use ibcm_cm_core::{self as core, Acceptance, Proposal, WrongState};
-use ibcm_mad::cm::{IpHeader, PrivateDataTooLong, RejectReason, private_data};
+use ibcm_mad::cm::{Ece, IpHeader, PrivateDataTooLong, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
 use crate::{Address, CallError, Event, IdKey, IdState, Manager, Terms};
@@ -47,6 +47,8 @@ impl<F> Manager<F> {
         id.proposal = Some(Box::new(Proposal {
             service_id: peer.service_id(id.kind.port_space),
             alternate: id.alternate.take().map(|link| *link),
+            transport: id.kind.qp_type.transport(),
+            ece: terms.ece,
             qpn: terms.qpn,
             psn: id.options.psn,
             depths: terms.depths(),
@@ -88,7 +90,11 @@ impl<F> Manager<F> {
         if self.is_for_datagrams(key) {
             return self.answer_lookup(now, key, Some(terms), &terms.private_data);
         }
-        let acceptance = acceptance(terms)?;
+        let mut acceptance = acceptance(terms)?;
+        // librdmacm fails a connection whose reply names another vendor than its request.
+        if acceptance.ece.vendor != self.id(key)?.peer_vendor || acceptance.ece.vendor == 0 {
+            acceptance.ece = Ece::default();
+        }
         self.apply_psn(key);
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
             endpoint.set_depths(connection, terms.depths())?;
@@ -287,6 +293,7 @@ impl<F> Manager<F> {
 
 fn acceptance(terms: &Terms) -> Result<Acceptance, CallError> {
     Ok(Acceptance {
+        ece: terms.ece,
         qpn: terms.qpn,
         rnr_retry_count: terms.rnr_retry_count,
         flow_control: terms.flow_control,

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use ibcm_cm_core::{Link, Proposal};
-use ibcm_mad::cm::{PortSpace, PrivateDataTooLong};
+use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
 
 use ibcm_sidr::LookupId;
 
-use crate::{Address, Binding, ChannelKey, Event, Resolution};
+use crate::{Address, Binding, ChannelKey, Event, Resolution, Sharing};
 
 /// Names an ID. No two ever have the same key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +24,30 @@ pub enum QpType {
     Reliable,
     /// Unreliable datagrams, whose services are looked up by SIDR.
     Datagram,
+    /// An unreliable connection (UC), for a queue pair of your own.
+    Unreliable,
+    /// The sending end of XRC, which connects, for a queue pair of your own.
+    XrcInitiator,
+    /// The receiving end of XRC, which listens, likewise.
+    XrcTarget,
+}
+
+impl QpType {
+    /// What its request says.
+    pub(crate) fn transport(self) -> Transport {
+        match self {
+            Self::Unreliable => Transport::UnreliableConnected,
+            Self::XrcInitiator | Self::XrcTarget => Transport::ExtendedReliable,
+            Self::Reliable | Self::Datagram => Transport::ReliableConnected,
+        }
+    }
+
+    /// The kind of listener that takes a request.
+    pub(crate) fn serving(transport: Transport) -> Option<Self> {
+        [Self::Reliable, Self::Unreliable, Self::XrcTarget]
+            .into_iter()
+            .find(|kind| kind.transport() == transport)
+    }
 }
 
 /// What is fixed when an ID is made. The default is TCP's port space, with reliable connections.
@@ -92,6 +116,8 @@ pub enum IdState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct IdOptions {
+    /// How its address and port are shared. It takes effect when binding.
+    pub sharing: Sharing,
     /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
     pub type_of_service: u8,
     /// On InfiniBand, the partition to connect in, in place of the address's.
@@ -118,6 +144,7 @@ pub struct IdOptions {
 impl Default for IdOptions {
     fn default() -> Self {
         Self {
+            sharing: Sharing::default(),
             type_of_service: 0,
             pkey: None,
             qkey: None,
@@ -175,6 +202,8 @@ pub(crate) struct Id<F> {
     pub lookup: Option<LookupId>,
     /// Kept while connecting, to ask again with a smaller MTU.
     pub proposal: Option<Box<Proposal>>,
+    /// The vendor of a request's options.
+    pub peer_vendor: u32,
     pub backlog: usize,
     /// A listener's requests that nobody has read yet.
     pub unread_requests: BTreeSet<IdKey>,
@@ -198,6 +227,7 @@ impl<F> Id<F> {
             connection: None,
             lookup: None,
             proposal: None,
+            peer_vendor: 0,
             backlog: 0,
             unread_requests: BTreeSet::new(),
         }

@@ -22,7 +22,7 @@ mod resolving;
 pub use address::{Address, IbAddress, Service};
 pub use channels::ChannelKey;
 pub use event::{Event, Rejection, Terms};
-pub use facts::{Arrival, Binding, FoundPaths, PathQuery, Resolution};
+pub use facts::{Arrival, Binding, FoundPaths, PathQuery, Resolution, Sharing};
 pub use handshake::request_private_data;
 pub use id::{CallError, IdKey, IdKind, IdOptions, IdState, QpType};
 pub use manager::Manager;

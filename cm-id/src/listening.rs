@@ -1,7 +1,7 @@
 //! Listeners: which one gets a request, and how many may wait.
 
 use ibcm_cm_core::{Dropped, Incoming, Via};
-use ibcm_mad::cm::{IpHeader, RejectReason, Transport};
+use ibcm_mad::cm::{IpHeader, RejectReason};
 use ibcm_mad::{Mtu, ServiceId};
 
 use crate::id::Id;
@@ -13,16 +13,18 @@ const LARGEST_BACKLOG: usize = 1024;
 
 /// Our address and the peer's, if a listener on `bound` takes what has arrived. One on AF_IB takes
 /// IP requests too, but sees only their GIDs.
-fn ends(bound: Address, arrival: &Arrival) -> Option<[Address; 2]> {
+fn ends(binding: Binding, arrival: &Arrival) -> Option<[Address; 2]> {
     let path = &arrival.link.path;
-    let ends = match bound {
+    let ends = match binding.address {
         Address::Ip(_) => arrival.ip?.map(Address::Ip),
         Address::Ib(bound) => [
             IbAddress { gid: path.source, pkey: path.pkey, ..bound }.into(),
             IbAddress { pkey: path.pkey, ..IbAddress::new(path.destination, 0) }.into(),
         ],
     };
-    bound.covers(&ends[0]).then_some(ends)
+    let from_this_host =
+        path.source == path.destination && binding.address.wildcard() == ends[0].wildcard();
+    (binding.covers(&ends[0]) || binding.is_loopback() && from_this_host).then_some(ends)
 }
 
 impl<F> Manager<F> {
@@ -52,8 +54,7 @@ impl<F> Manager<F> {
         arrival: Result<Arrival, RejectReason>,
     ) {
         let request = incoming.request();
-        let wanted =
-            (request.transport == Transport::ReliableConnected).then_some(QpType::Reliable);
+        let wanted = QpType::serving(request.transport);
         let chosen = self.choose_listener(request.service_id, *incoming.via(), wanted, arrival);
         let (listener, arrival, ends) = match chosen {
             Ok(chosen) => chosen,
@@ -69,9 +70,10 @@ impl<F> Manager<F> {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
         let terms = Terms::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
+        let peer_vendor = request.ece.vendor;
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
         let (key, id) = self.add_request(listener, &arrival, ends, terms);
-        id.connection = Some(connection);
+        (id.connection, id.peer_vendor) = (Some(connection), peer_vendor);
         self.by_connection.insert(connection, key);
     }
 
@@ -118,7 +120,7 @@ impl<F> Manager<F> {
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
         let arrival = arrival?;
         let (key, ends) = on_port
-            .find_map(|(key, binding)| Some((key, ends(binding.address, &arrival)?)))
+            .find_map(|(key, binding)| Some((key, ends(binding, &arrival)?)))
             .filter(|(key, _)| Some(self.ids[key].kind.qp_type) == wanted)
             .ok_or(RejectReason::Consumer)?;
         Ok((key, arrival, ends))

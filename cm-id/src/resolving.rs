@@ -42,7 +42,7 @@ impl<F> Manager<F> {
         let binding = id.binding.ok_or(id.refusal())?;
         id.state = IdState::ResolvingAddress;
         id.peer = Some(peer);
-        Ok(binding.address)
+        Ok(if binding.is_loopback() { binding.address.wildcard() } else { binding.address })
     }
 
     /// Takes the host's answer. After a failure the ID can try another address.

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use ibcm_cm_id::Address;
+use ibcm_cm_core::PortId;
+use ibcm_cm_id::{Address, Binding, Sharing};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 
@@ -13,13 +14,20 @@ use crate::{Error, Result};
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 pub(crate) struct PortNumbers {
-    taken: HashMap<ServiceId, Vec<Address>>,
+    taken: HashMap<ServiceId, Vec<Holder>>,
     last_picked: u16,
 }
 
+struct Holder {
+    binding: Binding,
+    listens: bool,
+}
+
 /// An AF_IB listener takes IP requests too, for any address of its port.
-fn overlap(one: &Address, other: &Address) -> bool {
-    one.ip().is_some() != other.ip().is_some() || one.covers(other) || other.covers(one)
+fn overlap(one: &Binding, other: &Binding) -> bool {
+    one.address.ip().is_some() != other.address.ip().is_some()
+        || one.covers(&other.address)
+        || other.covers(&one.address)
 }
 
 impl PortNumbers {
@@ -28,7 +36,13 @@ impl PortNumbers {
     }
 
     /// Takes `address`, with a free port if it has port 0.
-    pub fn take(&mut self, mut address: Address, space: PortSpace) -> Result<Address> {
+    pub fn take(
+        &mut self,
+        mut address: Address,
+        space: PortSpace,
+        port: Option<PortId>,
+        sharing: Sharing,
+    ) -> Result<Binding> {
         if address.wants_port() {
             let mut in_turn = (self.last_picked + 1..=*EPHEMERAL.end())
                 .chain(*EPHEMERAL.start()..=self.last_picked);
@@ -36,19 +50,36 @@ impl PortNumbers {
             self.last_picked = in_turn.find(is_free).ok_or(Error::NoFreePort)?;
             address = address.with_port(self.last_picked);
         }
-        let holders = self.taken.entry(address.service_id(space)).or_default();
-        if holders.iter().any(|held| overlap(held, &address)) {
+        let binding = Binding { address, service_id: address.service_id(space), port, sharing };
+        let holders = self.taken.entry(binding.service_id).or_default();
+        let shares = |held: &Holder| {
+            sharing.reuse_address && held.binding.sharing.reuse_address && !held.listens
+        };
+        if holders.iter().any(|held| overlap(&held.binding, &binding) && !shares(held)) {
             return Err(Error::AddressInUse(address));
         }
-        holders.push(address);
-        Ok(address)
+        holders.push(Holder { binding, listens: false });
+        Ok(binding)
     }
 
-    pub fn free(&mut self, address: Address, service_id: ServiceId) {
-        let Some(holders) = self.taken.get_mut(&service_id) else { return };
-        holders.retain(|&held| held != address);
+    /// A listener shares its address with nobody.
+    pub fn listen(&mut self, binding: &Binding) -> Result<()> {
+        let holders = self.taken.get_mut(&binding.service_id).into_iter().flatten();
+        match &mut holders.filter(|held| overlap(&held.binding, binding)).collect::<Vec<_>>()[..] {
+            [only] => only.listens = true,
+            _ => return Err(Error::AddressInUse(binding.address)),
+        }
+        Ok(())
+    }
+
+    pub fn free(&mut self, binding: &Binding) {
+        let Some(holders) = self.taken.get_mut(&binding.service_id) else { return };
+        holders
+            .iter()
+            .position(|held| held.binding == *binding)
+            .map(|place| holders.swap_remove(place));
         if holders.is_empty() {
-            self.taken.remove(&service_id);
+            self.taken.remove(&binding.service_id);
         }
     }
 }
@@ -66,8 +97,8 @@ mod tests {
 
     fn both_fit(first: &str, second: &str) -> bool {
         let mut numbers = PortNumbers::new();
-        numbers.take(address(first), PortSpace::Tcp).unwrap();
-        numbers.take(address(second), PortSpace::Tcp).is_ok()
+        numbers.take(address(first), PortSpace::Tcp, None, Sharing::default()).unwrap();
+        numbers.take(address(second), PortSpace::Tcp, None, Sharing::default()).is_ok()
     }
 
     #[test]
@@ -95,10 +126,15 @@ mod tests {
     #[test]
     fn running_out_of_ports_fails_one_bind_until_one_is_freed() {
         let (mut numbers, any) = (PortNumbers::new(), address("0.0.0.0:0"));
-        let all: Vec<_> = EPHEMERAL.map(|_| numbers.take(any, PortSpace::Tcp).unwrap()).collect();
-        assert!(matches!(numbers.take(any, PortSpace::Tcp), Err(Error::NoFreePort)));
-        numbers.take(any, PortSpace::InfiniBand).unwrap();
-        numbers.free(all[100], all[100].service_id(PortSpace::Tcp));
-        assert_eq!(numbers.take(any, PortSpace::Tcp).unwrap(), all[100]);
+        let all: Vec<_> = EPHEMERAL
+            .map(|_| numbers.take(any, PortSpace::Tcp, None, Sharing::default()).unwrap())
+            .collect();
+        assert!(matches!(
+            numbers.take(any, PortSpace::Tcp, None, Sharing::default()),
+            Err(Error::NoFreePort)
+        ));
+        numbers.take(any, PortSpace::InfiniBand, None, Sharing::default()).unwrap();
+        numbers.free(&all[100]);
+        assert_eq!(numbers.take(any, PortSpace::Tcp, None, Sharing::default()).unwrap(), all[100]);
     }
 }

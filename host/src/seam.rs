@@ -6,7 +6,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::{Link, PortId, Transmit, Via};
-use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution};
+use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::{Gid, Mtu, Path, Pkey};
@@ -99,7 +99,10 @@ pub struct Losses {
 /// The ports of a host. Any thread may call, and only `receive`, `flush` and `datagram_terms` wait for the network.
 pub trait Host: Send + Sync {
     /// Sets an address and port aside; port 0 picks a free one.
-    fn bind(&self, address: Address, space: PortSpace) -> Result<Binding>;
+    fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding>;
+
+    /// The address of ours that a wildcard or loopback address stands for as a peer, or else `peer`.
+    fn stand_in(&self, peer: Address) -> Address;
 
     /// Sees to it that requests for a binding arrive.
     fn listen(&self, binding: &Binding) -> Result<()>;

@@ -19,7 +19,7 @@ use crate::{
 /// its connections open.
 #[derive(Debug)]
 pub struct Listener {
-    _id: Id,
+    id: Id,
     channel: EventChannel,
     address: Address,
     options: Options,
@@ -48,7 +48,7 @@ impl Stack {
                 .and_then(|()| id.listen(options.backlog))
                 .map_err(|error| error.during("listen on", address))?;
             let address = id.local_address().ok_or_else(Error::stopped)?;
-            Ok(Listener { _id: id, channel, address, options: options.clone() })
+            Ok(Listener { id, channel, address, options: options.clone() })
         })
     }
 }
@@ -75,7 +75,8 @@ impl Listener {
                     .collect()
             }
         };
-        all.into_iter().filter(|address| self.address.covers(address)).collect()
+        let binding = self.id.call(|manager, _| manager.binding(self.id.key()));
+        all.into_iter().filter(|address| binding.is_some_and(|ours| ours.covers(address))).collect()
     }
 
     /// For poll or epoll: it is readable while a request waits, or once the stack has stopped.

@@ -29,6 +29,8 @@ pub struct Options {
     port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
     qkey: Option<u32>,
+    reuse_address: bool,
+    ipv6_only: bool,
     pkey: Option<Pkey>,
     all_paths: bool,
     type_of_service: u8,
@@ -56,6 +58,8 @@ impl Default for Options {
             port_space: None,
             qp_type: QpType::Reliable,
             qkey: None,
+            reuse_address: false,
+            ipv6_only: false,
             pkey: None,
             all_paths: false,
             type_of_service: 0,
@@ -93,6 +97,10 @@ impl Options {
         timeout: Duration,
         /// The local address and port to connect from.
         source: Address,
+        /// Whether other connections with this option may have the same source address and port.
+        reuse_address: bool,
+        /// Whether a listener on `[::]` leaves IPv4 alone.
+        ipv6_only: bool,
         /// How many requests may wait unread; more are dropped and resent. 1,024 by default and at most.
         backlog: usize,
         /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
@@ -172,6 +180,8 @@ impl Options {
         id.configure(|options| {
             options.type_of_service = self.type_of_service;
             (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
+            options.sharing.reuse_address = self.reuse_address;
+            options.sharing.ipv6_only = self.ipv6_only;
             options.qkey = self.qkey;
             options.mtu = self.mtu;
             options.psn = self.psn;

@@ -71,17 +71,7 @@ impl Stack {
 
 /// Waits for the one event that ends a step, and turns a bad one into its error.
 pub(crate) fn outcome(channel: &EventChannel, deadline: Deadline) -> Result<EventKind> {
-    match channel.next_by(deadline)?.map(|event| event.kind) {
-        Some(
-            EventKind::AddressError(error)
-            | EventKind::RouteError(error)
-            | EventKind::ConnectError(error)
-            | EventKind::LookupError(error),
-        ) => Err(error),
-        Some(EventKind::Rejected(rejection)) => Err(rejection.into()),
-        Some(EventKind::Unreachable) | None => Err(Error::unanswered()),
-        Some(success) => Ok(success),
-    }
+    channel.next_by(deadline)?.ok_or_else(Error::unanswered)?.kind.into_result()
 }
 
 fn resolve_address(

@@ -6,6 +6,7 @@ mod crowding;
 mod datagrams;
 mod ids;
 mod messages;
+mod rules;
 mod storage;
 mod streams;
 mod wrap;

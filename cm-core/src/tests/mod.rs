@@ -74,6 +74,8 @@ fn link(from: u8, to: u8) -> Link {
 /// No two of its numbers are equal, nor equal to one of [`acceptance`].
 fn proposal() -> Proposal {
     Proposal {
+        transport: ibcm_mad::cm::Transport::ReliableConnected,
+        ece: Default::default(),
         psn: None,
         service_id: ServiceId(1),
         qpn: Qpn(0xc1),
@@ -91,6 +93,7 @@ fn proposal() -> Proposal {
 
 fn acceptance() -> Acceptance {
     Acceptance {
+        ece: Default::default(),
         qpn: Qpn(0x5e),
         rnr_retry_count: 4,
         flow_control: false,

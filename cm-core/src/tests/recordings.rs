@@ -36,6 +36,8 @@ fn client_of(mads: &[CmMad]) -> Side {
     client.link.path.flow_label = request.primary.flow_label;
     let Request { responder_resources, initiator_depth, .. } = *request;
     let proposal = Proposal {
+        transport: request.transport,
+        ece: request.ece,
         psn: None,
         service_id: request.service_id,
         qpn: request.qpn,
@@ -65,8 +67,14 @@ fn prompt(side: &mut Side, mad: &CmMad) {
         (Message::Reply(reply), State::RequestReceived) => {
             let Reply { qpn, rnr_retry_count, flow_control, private_data, .. } = *reply;
             let Reply { responder_resources, initiator_depth, .. } = *reply;
-            let acceptance =
-                Acceptance { qpn, rnr_retry_count, flow_control, srq: false, private_data };
+            let acceptance = Acceptance {
+                ece: reply.ece,
+                qpn,
+                rnr_retry_count,
+                flow_control,
+                srq: false,
+                private_data,
+            };
             side.cm
                 .set_depths(side.id, ReadDepths { responder_resources, initiator_depth })
                 .unwrap();

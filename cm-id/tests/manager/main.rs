@@ -2,6 +2,7 @@
 
 mod connections;
 mod listeners;
+mod rules;
 mod steps;
 
 use std::iter::from_fn;
@@ -23,7 +24,12 @@ fn at(text: &str) -> Address {
 }
 
 fn binding(address: Address, port: Option<PortId>) -> Binding {
-    Binding { address, service_id: address.service_id(PortSpace::Tcp), port }
+    Binding {
+        address,
+        service_id: address.service_id(PortSpace::Tcp),
+        port,
+        sharing: Sharing::default(),
+    }
 }
 
 fn found(link: Link) -> FoundPaths {
@@ -86,6 +92,8 @@ struct Host {
     /// What the host has against any request.
     objection: Option<RejectReason>,
     next_qpn: u32,
+    /// Of the IDs that it makes.
+    kind: IdKind,
 }
 
 fn pair() -> (Host, Host) {
@@ -96,11 +104,19 @@ impl Host {
     fn new() -> Self {
         let mut cm = Manager::new(Box::new(CountingChoices::below_wrap(1)));
         let channel = cm.create_channel();
-        Self { cm, channel, now: Instant::now(), mtu: Mtu::Bytes4096, objection: None, next_qpn: 0 }
+        Self {
+            cm,
+            channel,
+            now: Instant::now(),
+            mtu: Mtu::Bytes4096,
+            objection: None,
+            next_qpn: 0,
+            kind: IdKind::default(),
+        }
     }
 
     fn bound(&mut self, address: &str, port: Option<PortId>) -> IdKey {
-        let id = self.cm.create_id(self.channel, IdKind::default());
+        let id = self.cm.create_id(self.channel, self.kind);
         self.cm.bind(id, binding(at(address), port)).unwrap();
         id
     }

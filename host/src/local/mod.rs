@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use addressing::Unconfirmed;
 use ibcm_addr::NeighbourWatch;
 use ibcm_cm_core::{Link, PortId, Transmit};
-use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution};
+use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::Envelope;
@@ -97,23 +97,42 @@ impl LocalHost {
         &self.ports[usize::from(id.0)]
     }
 
+    /// To a soft device on loopback, other loopback addresses are other devices.
+    fn has_loopback_peers(&self) -> bool {
+        self.ports.iter().filter_map(Port::soft_address).any(|ip| ip.is_loopback())
+    }
+
     fn subnets(&self) -> impl Iterator<Item = (&Port, &Subnet)> {
         self.ports.iter().filter_map(|port| Some((port, port.claim.get()?.subnet.as_ref()?)))
     }
 }
 
+fn is_loopback(address: Address) -> bool {
+    address.ip().is_some_and(|ip| ip.is_loopback())
+}
+
 impl Host for LocalHost {
-    fn bind(&self, address: Address, space: PortSpace) -> Result<Binding> {
-        let port = (!address.is_wildcard()).then(|| self.owner(address)).transpose()?;
-        let address = self.numbers.lock().take(address, space)?;
-        Ok(Binding {
-            address,
-            service_id: address.service_id(space),
-            port: port.map(|port| port.id),
-        })
+    fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
+        let port = match (!address.is_wildcard()).then(|| self.owner(address)).transpose() {
+            Err(_) if is_loopback(address) => None,
+            owner => owner?.map(|port| port.id),
+        };
+        self.numbers.lock().take(address, space, port, sharing)
+    }
+
+    fn stand_in(&self, peer: Address) -> Address {
+        let means_us = peer.ip().is_some() && peer.is_wildcard()
+            || is_loopback(peer) && !self.has_loopback_peers();
+        let ours = means_us.then(|| self.any_address(peer.wildcard()).ok()).flatten();
+        ours.filter(|ours| ours.wildcard() == peer.wildcard())
+            .map_or(peer, |ours| ours.with_port(peer.port()))
     }
 
     fn listen(&self, binding: &Binding) -> Result<()> {
+        // It is the address of some other soft device, and nothing would ever arrive.
+        if binding.is_loopback() && self.has_loopback_peers() {
+            self.owner(binding.address)?;
+        }
         let covered = self.ports.iter().filter(|port| binding.port.is_none_or(|id| id == port.id));
         let (claimed, mut failures): (Vec<_>, Vec<_>) =
             covered.map(|port| self.claim(port)).partition(Result::is_ok);
@@ -123,11 +142,11 @@ impl Host for LocalHost {
         for failure in failures.into_iter().filter_map(Result::err) {
             tracing::warn!("listening on the other ports only: {failure}");
         }
-        Ok(())
+        self.numbers.lock().listen(binding)
     }
 
     fn release(&self, binding: &Binding) {
-        self.numbers.lock().free(binding.address, binding.service_id);
+        self.numbers.lock().free(binding);
     }
 
     fn resolve(

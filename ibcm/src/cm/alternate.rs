@@ -19,7 +19,8 @@ impl Id {
     pub fn load_alternate(&self, paths: impl Into<Paths>) -> Result<()> {
         let link = self.runtime().link(&paths.into())?;
         self.runtime().follow_migration(self.key());
-        Ok(self.call(|manager, now| manager.load_alternate(now, self.key(), link))?)
+        self.call(|manager, now| manager.load_alternate(now, self.key(), link))?;
+        self.complete()
     }
 
     /// What gives the alternate path to a queue pair of your own that is in RTS.

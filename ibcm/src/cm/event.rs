@@ -58,3 +58,20 @@ pub enum EventKind {
     /// No packet of the connection is left in the network.
     TimeWaitExit,
 }
+
+impl EventKind {
+    /// A bad one as its error.
+    pub fn into_result(self) -> Result<Self, Error> {
+        match self {
+            Self::AddressError(error)
+            | Self::RouteError(error)
+            | Self::ConnectError(error)
+            | Self::AlternateError(error)
+            | Self::LookupError(error)
+            | Self::JoinError(_, error) => Err(error),
+            Self::Rejected(rejection) => Err(rejection.into()),
+            Self::Unreachable => Err(Error::unanswered()),
+            success => Ok(success),
+        }
+    }
+}

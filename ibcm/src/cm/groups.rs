@@ -7,7 +7,7 @@ use std::time::Duration;
 use ibcm_datapath::Attachment;
 use ibcm_host::Joining;
 
-use super::{Id, IdKey};
+use super::{EventKind, Id, IdKey};
 use crate::runtime::Runtime;
 use crate::{Address, Error, ErrorKind, Group, Result};
 
@@ -70,7 +70,7 @@ impl Id {
         if let Poll::Ready(joined) = answer {
             runtime.follow_group(self.key(), group, Ok(joined));
         }
-        Ok(())
+        self.complete_with(|event| matches!(event, EventKind::Joined(about, _) | EventKind::JoinError(about, _) if *about == group))
     }
 }
 

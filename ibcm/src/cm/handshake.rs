@@ -4,9 +4,10 @@
 
 use ibcm_cm_id::CallError;
 use ibcm_datapath::QpControl;
+use ibcm_mad::cm::Ece;
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 
-use super::{Id, IdKey, IdState};
+use super::{EventKind, Id, IdKey, IdState, QpType};
 use crate::runtime::{Runtime, flush};
 use crate::{Error, ErrorKind, Result, Terms};
 
@@ -33,6 +34,8 @@ pub struct Parameters {
     pub qpn: Option<Qpn>,
     /// Whether that queue pair uses a shared receive queue.
     pub srq: bool,
+    /// Our vendor options (ECE), as the device gives them for a queue pair of your own.
+    pub ece: Ece,
     /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an acceptance.
     /// For datagrams, 180, 216 and 136.
     pub private_data: Vec<u8>,
@@ -48,6 +51,7 @@ impl Default for Parameters {
             flow_control: false,
             qpn: None,
             srq: false,
+            ece: Ece::default(),
             private_data: Vec::new(),
         }
     }
@@ -74,7 +78,9 @@ impl Id {
         if self.attached().is_some() {
             return Err(Error::new(ErrorKind::WrongState, "the ID has a queue pair already"));
         }
-        if queue_pair.is_datagram() != self.is_for_datagrams() {
+        let kind = if queue_pair.is_datagram() { QpType::Datagram } else { QpType::Reliable };
+        if self.call(|manager, _| manager.kind(self.key())).is_some_and(|ours| ours.qp_type != kind)
+        {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "the queue pair is of another kind than the ID",
@@ -99,7 +105,8 @@ impl Id {
         } else {
             self.terms(parameters, [u8::MAX; 2])?
         };
-        Ok(self.call(|manager, now| manager.connect(now, self.key(), &terms))?)
+        self.call(|manager, now| manager.connect(now, self.key(), &terms))?;
+        self.complete()
     }
 
     /// Accepts a request. An attached queue pair is moved to RTS first; if that fails, the request
@@ -120,7 +127,8 @@ impl Id {
         match self.attached() {
             Some(queue_pair) => make_ready(self.runtime(), self.key(), &queue_pair, accept),
             None => accept(),
-        }
+        }?;
+        self.complete()
     }
 
     /// Refuses a request, or an acceptance, with at most 148 bytes.
@@ -144,7 +152,15 @@ impl Id {
     /// Flushes the attached queue pair, and ends the connection or confirms that the peer has.
     /// There is one `Disconnected` event in all.
     pub fn disconnect(&self) -> Result<()> {
-        self.runtime().disconnect(self.key())
+        let was_open = matches!(self.state(), IdState::Accepting | IdState::Connected);
+        self.runtime().disconnect(self.key())?;
+        if was_open {
+            self.complete_with(|event| {
+                matches!(event, EventKind::Disconnected | EventKind::Rejected(_))
+            })
+        } else {
+            Ok(())
+        }
     }
 
     /// What moves a queue pair of your own to INIT, RTR or RTS. Apply INIT again before RTR:
@@ -194,6 +210,7 @@ impl Id {
         terms.retry_count = at_most("retry_count", parameters.retry_count, MOST_RETRIES)?;
         terms.rnr_retry_count =
             at_most("rnr_retry_count", parameters.rnr_retry_count, MOST_RETRIES)?;
+        terms.ece = parameters.ece;
         terms.flow_control = parameters.flow_control;
         terms.srq = self.attached().map_or(parameters.srq, |ours| ours.has_shared_receives());
         terms.private_data = parameters.private_data.clone();

@@ -1,6 +1,7 @@
 //! An ID, and its steps up to the handshake.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,9 @@ use ibcm_cm_id::{CallError, Manager, PathQuery};
 use ibcm_datapath::Domain;
 use ibcm_mad::{Path, Psn};
 
+use parking_lot::Mutex;
+
+use super::synchronous::Waiting;
 use super::{EventChannel, IdKey, IdOptions, IdState};
 use crate::runtime::Runtime;
 use crate::{Address, Error, ErrorKind, PathRecord, Paths, Resolved, Result, Stack};
@@ -18,6 +22,8 @@ use crate::{Address, Error, ErrorKind, PathRecord, Paths, Resolved, Result, Stac
 pub struct Id {
     stack: Stack,
     key: IdKey,
+    /// Present while it is synchronous.
+    pub(super) waiting: Mutex<Option<Waiting>>,
 }
 
 /// Turns a host's outcome into its answer, unless that comes later.
@@ -31,7 +37,7 @@ fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
 
 impl Id {
     pub(super) fn new(stack: &Stack, key: IdKey) -> Self {
-        Self { stack: stack.clone(), key }
+        Self { stack: stack.clone(), key, waiting: Mutex::default() }
     }
 
     /// What its events call it.
@@ -58,17 +64,22 @@ impl Id {
     pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
         let (host, address) = (&self.runtime().host, address.into());
         let kind = self.call(|manager, _| manager.kind(self.key)).ok_or(CallError::Destroyed)?;
+        let sharing =
+            self.call(|manager, _| manager.options(self.key).map(|options| options.sharing))?;
         let binding = host
-            .bind(address, kind.port_space)
+            .bind(address, kind.port_space, sharing)
             .map_err(|cause| Error::from(cause).during("bind to", address))?;
         Ok(self
             .call(|manager, _| manager.bind(self.key, binding))
             .inspect_err(|_| host.release(&binding))?)
     }
 
-    /// Takes requests, once bound. While `backlog` of them are unread, more are dropped, and their
+    /// Takes requests; with no `bind` before it, on a free port of any IPv4 address. While `backlog` of them are unread, more are dropped, and their
     /// senders try again. 0 means the most, which is 1,024.
     pub fn listen(&self, backlog: usize) -> Result<()> {
+        if self.state() == IdState::Idle {
+            self.bind(Ipv4Addr::UNSPECIFIED)?;
+        }
         if let Some(binding) = self.call(|manager, _| manager.binding(self.key)) {
             let listening = self.runtime().host.listen(&binding);
             listening.map_err(|cause| Error::from(cause).during("listen on", binding.address))?;
@@ -76,9 +87,10 @@ impl Id {
         Ok(self.call(|manager, _| manager.listen(self.key, backlog))?)
     }
 
-    /// Starts looking for the port that leads to `peer`, binding first if need be.
+    /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
+    /// loopback address stands for this host's first.
     pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
-        let peer = peer.into();
+        let peer = self.runtime().host.stand_in(peer.into());
         if self.state() == IdState::Idle {
             self.bind(peer.wildcard())?;
         }
@@ -89,7 +101,7 @@ impl Id {
         {
             self.call(|manager, _| manager.address_resolved(self.key, answer));
         }
-        Ok(())
+        self.complete()
     }
 
     /// The ports that the address has led to, from then until the connection is made.
@@ -102,7 +114,7 @@ impl Id {
     /// Starts looking for a path, once the address is resolved.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         self.ask_for_paths(&self.call(|manager, _| manager.resolve_route(self.key))?, timeout);
-        Ok(())
+        self.complete()
     }
 
     /// For a request that has had no answer: the peer may have another LID by now.
@@ -134,10 +146,12 @@ impl Id {
         Ok(self.call(|manager, _| manager.set_links(self.key, primary, alternate))?)
     }
 
-    /// Moves it to another channel, with its unread events.
+    /// Moves it to another channel, with its unread events. It is then not synchronous.
     pub fn migrate(&self, to: &EventChannel) -> Result<()> {
         self.stack.require_same(to.stack())?;
-        Ok(self.call(|manager, _| manager.migrate(self.key, to.key()))?)
+        self.call(|manager, _| manager.migrate(self.key, to.key()))?;
+        *self.waiting.lock() = None;
+        Ok(())
     }
 
     /// Our address and port, once bound.
@@ -163,6 +177,10 @@ impl Id {
             })
         })?;
         self.runtime().domain(port)
+    }
+
+    pub(super) fn stack(&self) -> &Stack {
+        &self.stack
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {

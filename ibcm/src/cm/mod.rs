@@ -1,6 +1,7 @@
 //! IDs and event channels: rdma_cm's model, step by step.
 //!
-//! No call waits for the network; each step's outcome is an [`Event`] on the ID's channel.
+//! No call waits for the network; each step's outcome is an [`Event`] on the ID's channel. An ID
+//! [with no channel](crate::Stack::synchronous_id) waits for each outcome instead.
 //!
 //! | Client | Its event | Server | Its event |
 //! |---|---|---|---|
@@ -20,6 +21,7 @@ mod event;
 mod groups;
 mod handshake;
 mod id;
+mod synchronous;
 
 pub use channel::EventChannel;
 pub(crate) use channel::{Signal, take_event};
@@ -31,5 +33,5 @@ pub(crate) use handshake::{MOST_RETRIES, at_most};
 #[doc(hidden)]
 pub use ibcm_cm_core::{Choices, CountingChoices};
 pub use ibcm_cm_core::{Counters, Dropped};
-pub use ibcm_cm_id::{IdKey, IdKind, IdOptions, IdState, QpType};
+pub use ibcm_cm_id::{IdKey, IdKind, IdOptions, IdState, QpType, Sharing};
 pub use id::Id;
