@@ -1,0 +1,67 @@
+//! What can be wrong with a capture.
+
+use std::io;
+
+/// Why a capture cannot be read, or read further.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The input failed.
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    /// It has no bytes.
+    #[error("it is empty")]
+    Empty,
+    /// It is packed, and this command unpacks it.
+    #[error("it is compressed; unpack it, or pipe it in through `{0}`")]
+    Compressed(&'static str),
+    /// It is a file of another kind.
+    #[error("it is not a pcap, a pcapng or a hex dump")]
+    NotACapture,
+    /// It is a capture whose own header is cut or wrong.
+    #[error("its file header is truncated or damaged")]
+    Header,
+    /// What follows a frame makes no sense.
+    #[error("it is damaged after frame {frame}: {cause}")]
+    Damaged {
+        /// The last good frame.
+        frame: u64,
+        /// What is wrong.
+        cause: String,
+    },
+    /// A line of a hex dump is something else.
+    #[error("line {0} is not part of a hex dump")]
+    NotHex(u64),
+    /// It holds no whole MAD, for this reason.
+    #[error("it holds no MADs: {0}")]
+    Unusable(Warning),
+    /// It holds this many frames, all of other traffic.
+    #[error(
+        "it holds no MADs in its {0} frames; capture while a connection is made, on UDP port \
+         4791 for RoCE v2, and on the RDMA device itself if that bypasses the kernel"
+    )]
+    NoMads(u64),
+}
+
+/// Something that a capture lacks. The rest of it is good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Warning {
+    /// It ends within the frame after this one.
+    #[error("the capture is truncated after frame {0}")]
+    Truncated(u64),
+    /// Frames that may have held a MAD were cut short.
+    #[error("a snap length of {length} bytes cut {frames} frames short; capture with `-s 0`")]
+    SnapLength {
+        /// The bytes kept of the last.
+        length: usize,
+        /// How many.
+        frames: u64,
+    },
+    /// This many MADs lack their end, though the capture kept all that it saw.
+    #[error("{0} MADs have fewer than 256 bytes")]
+    ShortMads(u64),
+    /// Frames of this link type were skipped.
+    #[error("link type {0} is not Ethernet, Linux cooked, raw IP, ERF or InfiniBand")]
+    LinkType(u32),
+}
