@@ -19,7 +19,7 @@ use crate::{Dropped, Endpoint, Event, Link, State, Via, WrongState};
 const OVERTAKEN_WITHIN: u32 = 1024;
 
 /// The latest LAP of each end.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Exchanges {
     /// What ours proposes, until it is answered.
     pub proposed: Option<Link>,

@@ -84,6 +84,7 @@ pub(crate) enum PeerName {
 }
 
 /// A message that is sent again until it is answered.
+#[derive(Clone)]
 pub(crate) struct Unanswered {
     pub mad: CmMad,
     pub resends_left: u8,
@@ -91,6 +92,7 @@ pub(crate) struct Unanswered {
     pub extended_by_receipt: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.

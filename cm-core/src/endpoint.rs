@@ -51,6 +51,19 @@ impl Endpoint {
         }
     }
 
+    /// A copy that goes its own way, with other choices.
+    pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
+        Self {
+            connections: self.connections.clone(),
+            by_peer_name: self.by_peer_name.clone(),
+            deadlines: self.deadlines.clone(),
+            choices,
+            counters: self.counters,
+            transmits: self.transmits.clone(),
+            events: self.events.clone(),
+        }
+    }
+
     /// The next MAD to send. Send them in this order.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.transmits.pop_front()

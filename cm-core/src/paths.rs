@@ -31,7 +31,7 @@ impl Alternate {
 }
 
 /// What only a connection with more than one path needs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct MorePaths {
     /// The primary's.
     pub reverse: Option<Path>,

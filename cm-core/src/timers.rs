@@ -40,7 +40,7 @@ impl Endpoint {
         }
     }
 
-    fn fire(&mut self, now: Instant, id: CommId) {
+    pub(crate) fn fire(&mut self, now: Instant, id: CommId) {
         let connection = self.connection(id);
         if let Some(unanswered) =
             connection.unanswered.as_mut().filter(|left| left.resends_left > 0)

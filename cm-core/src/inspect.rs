@@ -1,0 +1,72 @@
+//! What a model checker needs: to copy an endpoint, tell its states apart and pick its timers.
+
+use std::time::Instant;
+
+use ibcm_mad::CommId;
+
+use crate::{Endpoint, State};
+
+/// The part of a connection that changes as its handshake and disconnect go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Our comm ID.
+    pub id: CommId,
+    /// Its state.
+    pub state: State,
+    /// The peer's comm ID, once known.
+    pub peer: Option<CommId>,
+    /// That of the exchange under way.
+    pub transaction_id: u64,
+    /// For a message that awaits its answer.
+    pub resends_left: Option<u8>,
+    /// Whether an MRA has come for that message.
+    pub extended_by_receipt: bool,
+    /// Whether its timer runs.
+    pub timed: bool,
+    /// How many of the peer's names lead to it.
+    pub names: usize,
+    /// Whether the layer above has let go.
+    pub released: bool,
+}
+
+impl Endpoint {
+    /// Every connection, in the order of comm IDs. Unlike other calls, it looks at them all.
+    pub fn snapshots(&self) -> Vec<Snapshot> {
+        let snapshots = self.connections.iter().map(|(&id, connection)| {
+            let unanswered = connection.unanswered.as_ref();
+            let ours = |name: &_| self.by_peer_name.get(name) == Some(&id);
+            Snapshot {
+                id,
+                state: connection.state,
+                peer: connection.peer.map(|peer| peer.id),
+                transaction_id: connection.transaction_id,
+                resends_left: unanswered.map(|it| it.resends_left),
+                extended_by_receipt: unanswered.is_some_and(|it| it.extended_by_receipt),
+                timed: connection.deadline.is_some_and(|at| self.deadlines.contains(&(at, id))),
+                names: connection.peer_names().filter(ours).count(),
+                released: connection.released,
+            }
+        });
+        let mut snapshots: Vec<_> = snapshots.collect();
+        snapshots.sort_by_key(|snapshot| snapshot.id);
+        snapshots
+    }
+
+    /// Whether no connection is left, nor a name or timer of one.
+    pub fn holds_nothing(&self) -> bool {
+        self.connections.is_empty() && self.by_peer_name.is_empty() && self.deadlines.is_empty()
+    }
+
+    /// When a connection's timer runs out.
+    pub fn deadline(&self, id: CommId) -> Option<Instant> {
+        self.connections.get(&id)?.deadline
+    }
+
+    /// Fires a connection's timer, if it runs, whether or not it is due.
+    pub fn expire(&mut self, now: Instant, id: CommId) {
+        if self.deadline(id).is_some() {
+            self.fire(now, id);
+        }
+    }
+}
