@@ -1,0 +1,255 @@
+//! Every order of everything that can happen to one connection's two ends.
+//!
+//! The clock stands still and any timer may run out at any step, which covers all timings.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+use std::time::Instant;
+
+use ibcm_cm_core::{Choices, CountingChoices, ReadDepths, Snapshot, State};
+use ibcm_mad::{CommId, Mtu};
+
+use crate::Checked;
+use crate::fabric::{Packet, ends};
+use crate::host::{Host, Output};
+use crate::session::Call;
+use crate::table::{Input, Table};
+
+const CALLS: [Call; 6] =
+    [Call::Accept, Call::Confirm, Call::Notify, Call::Reject, Call::Disconnect, Call::Release];
+
+/// What keeps the search finite. Any packet may be lost, and they arrive in any order.
+#[derive(Clone, Copy, Debug, clap::Args)]
+pub struct Bounds {
+    /// How often a message is resent.
+    #[arg(long, default_value_t = Self::QUICK.resends, value_parser = clap::value_parser!(u8).range(..=15))]
+    pub resends: u8,
+    /// How many packets the network duplicates.
+    #[arg(long, default_value_t = Self::QUICK.duplicates)]
+    pub duplicates: u8,
+    /// How many packets the network holds. With more, it must lose one.
+    #[arg(long, default_value_t = Self::QUICK.in_flight)]
+    pub in_flight: usize,
+    /// How many requests the listener takes. A late copy of a REQ is a new request.
+    #[arg(long, default_value_t = Self::QUICK.admissions)]
+    pub admissions: u32,
+}
+
+impl Bounds {
+    /// Those of the tests and of the state table.
+    pub const QUICK: Self = Self { resends: 1, duplicates: 1, in_flight: 2, admissions: 1 };
+}
+
+/// What a search that broke no check has seen.
+pub struct Searched {
+    /// Distinct states of the two ends and the network.
+    pub states: usize,
+    /// Steps between them.
+    pub steps: usize,
+    /// What one end did in those steps.
+    pub table: Table,
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    Lose(usize),
+    Deliver { index: usize, keep_copy: bool },
+    Expire(usize, CommId),
+    Call(usize, CommId, Call),
+}
+
+/// Something shared between states, with its hash.
+struct Keyed<T>(u64, Rc<T>);
+
+impl<T> Clone for Keyed<T> {
+    fn clone(&self) -> Self {
+        Self(self.0, self.1.clone())
+    }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+struct End {
+    host: Host,
+    held: Vec<Snapshot>,
+}
+
+impl End {
+    fn keyed(host: Host) -> Keyed<Self> {
+        let held = host.endpoint.snapshots();
+        // The checks tie the rest of a session to its snapshot.
+        let waiting: Vec<_> = host.sessions.values().map(|it| it.asked_to_wait).collect();
+        Keyed(hash((&held, waiting, host.opened)), Rc::new(Self { host, held }))
+    }
+
+    fn find(&self, id: CommId) -> Option<&Snapshot> {
+        self.held.iter().find(|held| held.id == id)
+    }
+
+    /// The connection that a packet is meant for.
+    fn addressee(&self, packet: &Packet) -> Option<&Snapshot> {
+        match ends(&packet.message) {
+            (sender, CommId(0)) => self.held.iter().find(|held| {
+                held.peer == Some(sender) && !matches!(held.state, State::TimeWait | State::Idle)
+            }),
+            (_, receiver) => self.find(receiver),
+        }
+    }
+}
+
+/// They depend on the host's state alone, so that two ways to one state meet.
+fn choices(number: u8, opened: u32) -> Box<dyn Choices> {
+    let base = (u32::from(number) + 1) * 0x1000 + opened;
+    Box::new(CountingChoices { comm_id: base, psn: base + 0x100, transaction_id: base + 0x200 })
+}
+
+#[derive(Clone)]
+struct Node {
+    ends: [Keyed<End>; 2],
+    network: Vec<Keyed<Packet>>,
+    duplicates_left: u8,
+}
+
+impl Node {
+    fn start(now: Instant, bounds: Bounds) -> Checked<Self> {
+        let [mut client, mut server] = [0, 1].map(|number| Host::boot(number, choices(number, 0)));
+        server.most_opened = bounds.admissions;
+        let depths = ReadDepths { responder_resources: 3, initiator_depth: 9 };
+        let output = client.connect(now, (1, Mtu::Bytes2048), depths, bounds.resends)?;
+        let ends = [client, server].map(End::keyed);
+        let mut node = Self { ends, network: Vec::new(), duplicates_left: bounds.duplicates };
+        node.send(output);
+        Ok(node)
+    }
+
+    fn send(&mut self, output: Output) {
+        let keyed = |packet: Packet| Keyed(hash((packet.to, &packet.bytes)), Rc::new(packet));
+        self.network.extend(output.packets.into_iter().map(keyed));
+        self.network.sort_by_key(|packet| packet.0);
+    }
+
+    fn key(&self) -> u64 {
+        let mut keys = vec![self.ends[0].0, self.ends[1].0, self.duplicates_left.into()];
+        keys.extend(self.network.iter().map(|packet| packet.0));
+        hash(keys)
+    }
+
+    fn steps(&self, bounds: Bounds) -> Vec<Step> {
+        let mut steps: Vec<_> = (0..self.network.len()).map(Step::Lose).collect();
+        if self.network.len() > bounds.in_flight {
+            return steps;
+        }
+        for index in 0..self.network.len() {
+            steps.push(Step::Deliver { index, keep_copy: false });
+            if self.duplicates_left > 0 {
+                steps.push(Step::Deliver { index, keep_copy: true });
+            }
+        }
+        for (side, Keyed(_, end)) in self.ends.iter().enumerate() {
+            steps.extend(end.held.iter().filter(|it| it.timed).map(|it| Step::Expire(side, it.id)));
+            for (&id, session) in &end.host.sessions {
+                let allowed = CALLS.into_iter().filter(|&call| session.after_call(call).is_some());
+                steps.extend(allowed.map(|call| Step::Call(side, id, call)));
+            }
+        }
+        steps
+    }
+
+    fn after(&self, now: Instant, step: Step, table: &mut Table) -> Checked<Self> {
+        let mut next = self.clone();
+        let (side, input, before) = match step {
+            Step::Lose(index) => {
+                next.network.remove(index);
+                return Ok(next);
+            }
+            Step::Deliver { index, keep_copy } => {
+                if keep_copy {
+                    next.duplicates_left -= 1;
+                } else {
+                    next.network.remove(index);
+                }
+                let packet = &*self.network[index].1;
+                let side = usize::from(packet.to);
+                (side, Input::Packet(packet), self.ends[side].1.addressee(packet))
+            }
+            Step::Expire(side, id) => (side, Input::Timer(id), self.ends[side].1.find(id)),
+            Step::Call(side, id, call) => (side, Input::Call(id, call), self.ends[side].1.find(id)),
+        };
+        let host = &self.ends[side].1.host;
+        let mut host = host.fork(choices(host.number, host.opened));
+        let output = match input {
+            Input::Packet(packet) => host.deliver(now, packet),
+            Input::Call(id, call) => host.call(now, id, call),
+            Input::Timer(id) => {
+                host.endpoint.expire(now, id);
+                host.collect(now, None, None)
+            }
+        }?;
+        host.check_progress()?;
+        next.ends[side] = End::keyed(host);
+        let id = before.map(|held| held.id).or(output.entered.first().map(|&(id, _)| id));
+        table.record(before, &input, &output, id.and_then(|id| next.ends[side].1.find(id)));
+        next.send(output);
+        Ok(next)
+    }
+
+    fn describe(&self, step: Step) -> String {
+        let name = |index: usize| self.network[index].1.message.name();
+        let sides = ["client", "server"];
+        match step {
+            Step::Lose(index) => format!("{} is lost", name(index)),
+            Step::Deliver { index, keep_copy } => {
+                let copy = if keep_copy { "a copy of " } else { "" };
+                format!(
+                    "{} gets {copy}{}",
+                    sides[usize::from(self.network[index].1.to)],
+                    name(index)
+                )
+            }
+            Step::Expire(side, _) => format!("{}'s timer runs out", sides[side]),
+            Step::Call(side, _, call) => format!("{} calls {call:?}", sides[side]),
+        }
+    }
+}
+
+/// Searches breadth first. An error names the check that broke and a shortest way to break it.
+pub fn search(bounds: Bounds) -> Result<Searched, String> {
+    let now = Instant::now();
+    let start = Node::start(now, bounds)?;
+    let mut seen = HashSet::from([start.key()]);
+    // For each state but the first: the one before it, and the step from there.
+    let mut ways: Vec<(Option<usize>, Step)> = Vec::new();
+    let mut queue = VecDeque::from([(start.clone(), None)]);
+    let (mut table, mut steps) = (Table::default(), 0);
+    while let Some((node, way)) = queue.pop_front() {
+        for step in node.steps(bounds) {
+            steps += 1;
+            let next = node.after(now, step, &mut table).map_err(|broken| {
+                let back = std::iter::successors(Some((way, step)), |&(way, _)| Some(ways[way?]));
+                let path: Vec<_> = back.map(|(_, step)| step).collect();
+                format!("{broken}\nafter: {}", retell(now, &start, path.into_iter().rev()))
+            })?;
+            if seen.insert(next.key()) {
+                queue.push_back((next, Some(ways.len())));
+                ways.push((way, step));
+            }
+        }
+    }
+    Ok(Searched { states: seen.len(), steps, table })
+}
+
+fn retell(now: Instant, start: &Node, path: impl Iterator<Item = Step>) -> String {
+    let mut story = "client connects".to_owned();
+    let mut node = start.clone();
+    for step in path {
+        story = format!("{story}; {}", node.describe(step));
+        let Ok(next) = node.after(now, step, &mut Table::default()) else { break };
+        node = next;
+    }
+    story
+}

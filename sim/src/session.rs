@@ -1,0 +1,141 @@
+//! What an application knows of one connection, from its own calls and its events alone.
+
+use ibcm_cm_core::{Endpoint, Event, ReadDepths, State};
+use ibcm_mad::{CommId, Mtu, Psn, QpState, Qpn};
+
+use crate::Checked;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Accept,
+    /// Accepts with half of the read depths on offer.
+    AcceptLess,
+    Confirm,
+    Notify,
+    Reject,
+    Disconnect,
+    LoadAlternate,
+    Release,
+}
+
+/// What a queue pair is given on its way to RTS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub qpn: Qpn,
+    pub peer_qpn: Qpn,
+    pub send_psn: Psn,
+    pub receive_psn: Psn,
+    pub mtu: Mtu,
+    pub depths: ReadDepths,
+}
+
+impl Terms {
+    pub fn read(endpoint: &Endpoint, id: CommId, qpn: Qpn) -> Checked<Self> {
+        let read = || {
+            let receiving = endpoint.qp_attributes(id, QpState::ReadyToReceive).ok()?;
+            let sending = endpoint.qp_attributes(id, QpState::ReadyToSend).ok()?;
+            Some(Self {
+                qpn,
+                peer_qpn: receiving.peer_qpn?,
+                send_psn: sending.send_psn?,
+                receive_psn: receiving.receive_psn?,
+                mtu: receiving.mtu?,
+                depths: ReadDepths {
+                    responder_resources: receiving.responder_resources?,
+                    initiator_depth: sending.initiator_depth?,
+                },
+            })
+        };
+        read().ok_or_else(|| "agreement: a queue pair's attributes are incomplete".to_owned())
+    }
+
+    /// What the other end must have.
+    pub fn mirrored(self) -> Self {
+        Self {
+            qpn: self.peer_qpn,
+            peer_qpn: self.qpn,
+            send_psn: self.receive_psn,
+            receive_psn: self.send_psn,
+            mtu: self.mtu,
+            depths: ReadDepths {
+                responder_resources: self.depths.initiator_depth,
+                initiator_depth: self.depths.responder_resources,
+            },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Session {
+    pub state: State,
+    pub active: bool,
+    pub peer_host: u8,
+    pub peer: Option<CommId>,
+    pub qpn: Qpn,
+    pub terms: Option<Terms>,
+    /// An MRA has come for our REQ or REP.
+    pub asked_to_wait: bool,
+    pub loading_alternate: bool,
+}
+
+impl Session {
+    pub fn new(active: bool, peer_host: u8, qpn: Qpn) -> Self {
+        Self {
+            state: if active { State::RequestSent } else { State::RequestReceived },
+            active,
+            peer_host,
+            peer: None,
+            qpn,
+            terms: None,
+            asked_to_wait: false,
+            loading_alternate: false,
+        }
+    }
+
+    /// Where a call leads, if it is allowed. A release leaves no session to be in a state.
+    pub fn after_call(&self, call: Call) -> Option<State> {
+        use State::*;
+        Some(match (call, self.state) {
+            (Call::Accept | Call::AcceptLess, RequestReceived) => ReplySent,
+            (Call::Confirm, ReplyReceived) => Established,
+            // Its event is what establishes the connection.
+            (Call::Notify, ReplySent) => ReplySent,
+            (Call::Reject, RequestReceived | ReplyReceived) | (Call::Release, _) => Idle,
+            (Call::Reject, ReplySent) | (Call::Disconnect, DisconnectReceived) => TimeWait,
+            (Call::Disconnect, Established) => DisconnectSent,
+            (Call::LoadAlternate, Established) if !self.loading_alternate => Established,
+            _ => return None,
+        })
+    }
+
+    /// An event must end an operation that is under way, so a second ending has no place.
+    pub fn follow(&mut self, event: &Event, actual: State) -> Checked {
+        use State::*;
+        self.state =
+            match (event, self.state) {
+                (Event::Replied(_), RequestSent) => ReplyReceived,
+                (Event::Established, ReplySent) => Established,
+                (Event::TimedOut, RequestSent | ReplySent) | (Event::TimeWaitOver, TimeWait) => {
+                    Idle
+                }
+                (Event::Rejected(_), state)
+                    if !matches!(state, DisconnectReceived | TimeWait | Idle) =>
+                {
+                    if actual == TimeWait { TimeWait } else { Idle }
+                }
+                (Event::DisconnectRequested, ReplySent | Established | DisconnectSent) => {
+                    DisconnectReceived
+                }
+                (Event::Disconnected, DisconnectSent | DisconnectReceived) => TimeWait,
+                (Event::AlternateProposed(_), Established) => Established,
+                (Event::AlternateLoaded | Event::AlternateRefused(_), Established)
+                    if self.loading_alternate =>
+                {
+                    self.loading_alternate = false;
+                    Established
+                }
+                (_, state) => return Err(format!("one ending: {event:?} came in {state:?}")),
+            };
+        Ok(())
+    }
+}
