@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod asking;
+mod capture;
 mod devices;
 mod error;
 mod infiniband;
@@ -21,6 +22,7 @@ mod settings;
 mod subnet;
 mod wakeup;
 
+pub use capture::Capture;
 pub use devices::Devices;
 pub use error::{Error, Result};
 pub use local::LocalHost;

@@ -114,6 +114,14 @@ impl Port {
         }
     }
 
+    pub fn shared_tables(&self) -> Arc<dyn PortTables> {
+        match &self.kind {
+            Kind::Hardware(port) => Arc::new(port.clone()),
+            Kind::Soft(device) => device.clone(),
+            Kind::Ibsim(device, _) => device.port.clone(),
+        }
+    }
+
     /// A soft device's one address. Its packets go wherever the kernel routes them from there.
     pub fn soft_address(&self) -> Option<IpAddr> {
         match &self.kind {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ibcm_addr::{Hosts, PortAddress};
 use ibcm_mad::port::MadPort;
 
-use crate::Devices;
+use crate::{Capture, Devices};
 
 /// Puts something around each port's MADs, such as faults or a tap.
 pub type PortWrapper = Box<dyn Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync>;
@@ -24,6 +24,8 @@ pub struct Settings {
     pub hosts: Hosts,
     /// How to treat the subnet administrator.
     pub subnet: ibcm_sa_client::Settings,
+    /// Gets every MAD, from inside the wrappers.
+    pub capture: Option<Arc<Capture>>,
     /// The first is the innermost.
     pub wrappers: Vec<PortWrapper>,
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ibcm_addr::Hosts;
 use ibcm_cm_core::{Choices, RandomChoices};
-use ibcm_host::{LocalHost, Settings};
+use ibcm_host::{Capture, LocalHost, Settings};
 use ibcm_mad::port::MadPort;
 
 use crate::runtime::Runtime;
@@ -19,6 +19,7 @@ use crate::{Devices, Error, ErrorKind, PortAddress, Result, Stack};
 pub struct Builder {
     devices: Option<Devices>,
     hosts: Option<PathBuf>,
+    capture: Option<PathBuf>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
 }
@@ -51,6 +52,13 @@ impl Builder {
         self
     }
 
+    /// Writes every MAD that is sent or received to this pcap file, whatever `IBCM_CAPTURE` says.
+    /// The first stack of a process to name a file replaces it, and the others add to it.
+    pub fn capture(mut self, file: impl Into<PathBuf>) -> Self {
+        self.capture = Some(file.into());
+        self
+    }
+
     /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
     #[doc(hidden)]
     pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
@@ -79,7 +87,7 @@ impl Builder {
 
     /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
     pub fn open(self) -> Result<Stack> {
-        let Self { devices, hosts, mut settings, choices } = self;
+        let Self { devices, hosts, capture, mut settings, choices } = self;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,
@@ -95,6 +103,12 @@ impl Builder {
             settings.addresses = addresses.map_err(|fault| {
                 Error::new(ErrorKind::InvalidInput, format!("IBCM_ADDRESS: {fault}"))
             })?;
+        }
+        if let Some(file) = capture.or(variable("IBCM_CAPTURE").map(PathBuf::from)) {
+            settings.capture = Some(Capture::open(&file).map_err(|fault| {
+                let cause = format!("cannot write the capture {file:?}: {fault}");
+                Error::new(ErrorKind::InvalidInput, cause)
+            })?);
         }
         let choices = choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
         Stack::start(Runtime::new(Arc::new(LocalHost::open(settings)?), choices))

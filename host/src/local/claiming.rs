@@ -18,7 +18,12 @@ impl LocalHost {
         if let Some(claim) = port.claim.get() {
             return Ok(claim);
         }
-        let wrap = |mads: Arc<dyn MadPort>| wrappers.iter().fold(mads, |mads, wrap| wrap(mads));
+        let wrap = |mut mads: Arc<dyn MadPort>| {
+            if let Some(capture) = self.capture.clone() {
+                mads = capture.tap(mads, port.shared_tables());
+            }
+            wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
+        };
         let mut claim = port.open(&self.ports)?;
         claim.mads = wrap(claim.mads);
         let mut outlet = None;

@@ -36,8 +36,8 @@ use crate::resolvers::Resolvers;
 use crate::roce::Roce;
 use crate::subnet::Subnet;
 use crate::{
-    DatagramTerms, Host, Input, Joining, Losses, Paths, PortReport, PortWrapper, Result, Settings,
-    Wakeup,
+    Capture, DatagramTerms, Host, Input, Joining, Losses, Paths, PortReport, PortWrapper, Result,
+    Settings, Wakeup,
 };
 
 const FLUSH_STEP: Duration = Duration::from_millis(10);
@@ -52,6 +52,7 @@ pub struct LocalHost {
     outbox: OnceLock<Outbox>,
     /// Held while a port is being claimed.
     wrappers: Mutex<Vec<PortWrapper>>,
+    capture: Option<Arc<Capture>>,
     numbers: Mutex<PortNumbers>,
     roce: Roce,
     igmp: Mutex<HashMap<(IdKey, Address), UdpSocket>>,
@@ -76,6 +77,7 @@ impl LocalHost {
             ports,
             outbox: OnceLock::new(),
             wrappers: Mutex::new(settings.wrappers),
+            capture: settings.capture,
             numbers: Mutex::new(PortNumbers::new()),
             roce: Roce::open(settings.prefer_roce_v1)?,
             resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
