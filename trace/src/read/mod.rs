@@ -48,6 +48,7 @@ struct Tally {
     unknown_link_type: Option<u32>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is never stored")]
 enum Step {
     Mad(Found),
     Skipped,

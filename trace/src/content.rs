@@ -1,0 +1,139 @@
+//! What a MAD's bytes mean.
+
+use ibcm_mad::cm::{self, CmMad, Message};
+use ibcm_mad::sa::{self, Method, SaMad};
+use ibcm_mad::{CommId, ParseError};
+
+#[expect(clippy::large_enum_variant, reason = "most MADs are the large one")]
+pub enum Content {
+    Cm(CmMad),
+    Sa(SaMad),
+    /// The rest of an SA's long answer, or word about its transfer.
+    Transfer {
+        name: &'static str,
+        segment: u32,
+    },
+    /// Another management class, such as the subnet manager's.
+    Foreign,
+    Malformed(ParseError),
+}
+
+/// The header that every class has.
+pub struct Header {
+    pub class: u8,
+    pub class_version: u8,
+    pub method: u8,
+    pub status: u16,
+    pub transaction_id: u64,
+    pub attribute: u16,
+    pub modifier: u32,
+}
+
+fn at<const N: usize>(bytes: &[u8; 256], offset: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[offset + index])
+}
+
+impl Header {
+    pub const SIZE: usize = 24;
+
+    pub fn of(bytes: &[u8; 256]) -> Self {
+        Self {
+            class: bytes[1],
+            class_version: bytes[2],
+            method: bytes[3],
+            status: u16::from_be_bytes(at(bytes, 4)),
+            transaction_id: u64::from_be_bytes(at(bytes, 8)),
+            attribute: u16::from_be_bytes(at(bytes, 16)),
+            modifier: u32::from_be_bytes(at(bytes, 20)),
+        }
+    }
+
+    pub fn is_response(&self) -> bool {
+        Method::from(self.method).is_response()
+    }
+}
+
+impl Content {
+    pub fn of(bytes: &[u8; 256]) -> Self {
+        match Header::of(bytes).class {
+            cm::CLASS => CmMad::parse(bytes).map_or_else(Self::Malformed, Self::Cm),
+            sa::CLASS => Self::of_sa(bytes),
+            _ => Self::Foreign,
+        }
+    }
+
+    fn of_sa(bytes: &[u8; 256]) -> Self {
+        const RECORDS: usize = 56;
+        const ONLY_SEGMENT: u8 = 7;
+        let [_, kind, flags] = at(bytes, 24);
+        let segment = u32::from_be_bytes(at(bytes, 28));
+        let transfer = |name| Self::Transfer { name, segment };
+        match (flags & 1, kind) {
+            (1, 1) if segment > 1 => return transfer("RMPP_DATA"),
+            (1, 2) => return transfer("RMPP_ACK"),
+            (1, 3) => return transfer("RMPP_STOP"),
+            (1, 4) => return transfer("RMPP_ABORT"),
+            _ => {}
+        }
+        let mut length = bytes.len();
+        if Method::from(bytes[3]) == Method::GetTableResponse {
+            // A table ends where RMPP says, or else where its padding starts.
+            let stated = u32::from_be_bytes(at(bytes, 32)) as usize;
+            let stride = usize::from(u16::from_be_bytes(at(bytes, 44))).max(1) * 8;
+            length = length.min(if flags & 7 == ONLY_SEGMENT && stated >= 20 {
+                stated.saturating_add(36)
+            } else {
+                RECORDS + unpadded(&bytes[RECORDS..]).len().next_multiple_of(stride)
+            });
+        }
+        SaMad::parse(&bytes[..length]).map_or_else(Self::Malformed, Self::Sa)
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Cm(mad) => mad.message.name(),
+            Self::Sa(mad) => match mad.method {
+                Method::Get => "SA_GET",
+                Method::Set => "SA_SET",
+                Method::Report => "SA_REPORT",
+                Method::GetTable => "SA_GET_TABLE",
+                Method::Delete => "SA_DELETE",
+                Method::GetResponse => "SA_GET_RESP",
+                Method::ReportResponse => "SA_REPORT_RESP",
+                Method::GetTableResponse => "SA_GET_TABLE_RESP",
+                Method::DeleteResponse => "SA_DELETE_RESP",
+                _ => "SA",
+            },
+            Self::Transfer { name, .. } => name,
+            Self::Foreign => "MAD",
+            Self::Malformed(_) => "MALFORMED",
+        }
+    }
+
+    pub fn message(&self) -> Option<&Message> {
+        if let Self::Cm(mad) = self { Some(&mad.message) } else { None }
+    }
+}
+
+/// The sender's and the receiver's comm ID, where a message has them. A lookup's request ID counts
+/// as the asker's.
+pub fn ids(message: &Message) -> [Option<CommId>; 2] {
+    let both = |sender, receiver| [Some(sender), Some(receiver)];
+    match message {
+        Message::Request(it) => [Some(it.sender), None],
+        Message::Receipt(it) => both(it.sender, it.receiver),
+        Message::Reject(it) => [it.sender, it.receiver].map(|id| (id.0 != 0).then_some(id)),
+        Message::Reply(it) => both(it.sender, it.receiver),
+        Message::Ready(it) | Message::DisconnectReply(it) => both(it.sender, it.receiver),
+        Message::DisconnectRequest(it) => both(it.sender, it.receiver),
+        Message::LoadAlternatePath(it) => both(it.sender, it.receiver),
+        Message::AlternatePathResponse(it) => both(it.sender, it.receiver),
+        Message::SidrRequest(it) => [Some(CommId(it.request_id)), None],
+        Message::SidrReply(it) => [None, Some(CommId(it.request_id))],
+    }
+}
+
+/// Without the zeros at its end.
+pub fn unpadded(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
+}

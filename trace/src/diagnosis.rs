@@ -1,0 +1,324 @@
+//! Says in words what went wrong in a conversation.
+
+use std::time::Duration;
+
+use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, RejectReason, SidrStatus};
+use ibcm_mad::sa::{Method, Records, SaMad, Status};
+
+use crate::content::{Content, ids, unpadded};
+use crate::conversation::Kind;
+use crate::words::{Attribute, Private, Span};
+use crate::{Conversation, Endpoint, nvme};
+
+/// An application that takes longer to answer is called slow, even with no MRA.
+const SLOW: Duration = Duration::from_secs(1);
+
+/// Something that went wrong, or that the capture lacks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// Where it shows.
+    pub frame: u64,
+    /// `unanswered`, `resent`, `rejected`, `stale`, `slow`, `mismatch`, `sa_error`, `malformed` or
+    /// `partial`.
+    pub kind: &'static str,
+    /// A sentence, in which a peer's bytes are escaped.
+    pub text: String,
+}
+
+impl Conversation {
+    /// What went wrong, in the order of the frames.
+    pub fn findings(&self) -> Vec<Finding> {
+        let case = Case { conversation: self, contents: self.contents() };
+        let mut findings = Vec::new();
+        for (at, rung) in self.rungs.iter().enumerate().filter(|(_, it)| it.repeats.is_none()) {
+            let checks = [
+                Case::partial,
+                Case::mismatch,
+                Case::resent,
+                Case::unanswered,
+                Case::slow,
+                Case::refusal,
+            ];
+            let found = checks.into_iter().filter_map(|check| check(&case, at));
+            let frame = rung.captured.frame;
+            findings.extend(found.map(|(kind, text)| Finding { frame, kind, text }));
+        }
+        if let Some(last) = self.mads().last().filter(|_| self.is_cut) {
+            let text = "shown before its end to save memory; any later MADs get a new number";
+            findings.push(Finding { frame: last.frame, kind: "partial", text: text.into() });
+        }
+        findings
+    }
+}
+
+type Found = Option<(&'static str, String)>;
+
+/// Each check looks at the rung `at`, which repeats no other.
+struct Case<'a> {
+    conversation: &'a Conversation,
+    contents: Vec<Content>,
+}
+
+/// The messages that settle this one, if it awaits any.
+fn answers(message: &Message) -> &'static [&'static str] {
+    match message {
+        Message::Request(_) => &["REP", "REJ"],
+        Message::Reply(_) => &["RTU", "REJ", "DREQ"],
+        Message::DisconnectRequest(_) => &["DREP", "DREQ"],
+        Message::SidrRequest(_) => &["SIDR_REP"],
+        Message::LoadAlternatePath(_) => &["APR", "DREQ"],
+        _ => &[],
+    }
+}
+
+impl Case<'_> {
+    fn side(&self, at: usize) -> usize {
+        self.conversation.rungs[at].side
+    }
+
+    fn frame(&self, at: usize) -> u64 {
+        self.conversation.rungs[at].captured.frame
+    }
+
+    fn between(&self, earlier: usize, later: usize) -> Duration {
+        let time = |at: usize| self.conversation.rungs[at].captured.time;
+        time(later).saturating_sub(time(earlier))
+    }
+
+    fn who(&self, side: usize) -> String {
+        match self.conversation.ends {
+            [left, right] if left == right => ["the requester", "the responder"][side].into(),
+            ends => ends[side].to_string(),
+        }
+    }
+
+    /// The rung and its resends.
+    fn copies(&self, at: usize) -> impl Iterator<Item = usize> {
+        let rungs = &self.conversation.rungs;
+        let is_copy = move |index: &usize| rungs[*index].repeats == Some(at as u8);
+        [at].into_iter().chain((at..rungs.len()).filter(is_copy))
+    }
+
+    fn peers_rungs(&self, at: usize) -> impl Iterator<Item = usize> {
+        (0..self.contents.len()).filter(move |other| self.side(*other) != self.side(at))
+    }
+
+    fn awaits_answer(&self, at: usize) -> bool {
+        match &self.contents[at] {
+            Content::Cm(mad) => !answers(&mad.message).is_empty(),
+            Content::Sa(mad) => !mad.method.is_response(),
+            _ => false,
+        }
+    }
+
+    fn answer(&self, at: usize) -> Option<usize> {
+        let names = self.contents[at].message().map(answers);
+        let settles =
+            |other: usize| names.is_none_or(|it| it.contains(&self.contents[other].name()));
+        // Two DREQs that cross settle each other.
+        let crosses = |other: usize| self.contents[other].name() == self.contents[at].name();
+        self.peers_rungs(at).find(|other| settles(*other) && (*other > at || crosses(*other)))
+    }
+
+    fn receipt(&self, at: usize) -> Option<usize> {
+        let about = match self.contents[at].message()? {
+            Message::Request(_) => Answered::Request,
+            Message::Reply(_) => Answered::Reply,
+            Message::LoadAlternatePath(_) => Answered::Other,
+            _ => return None,
+        };
+        self.peers_rungs(at).find(|other| {
+            matches!(self.contents[*other].message(), Some(Message::Receipt(it)) if it.answered == about)
+        })
+    }
+
+    fn partial(&self, at: usize) -> Found {
+        let name = self.contents[at].name();
+        let is_opening = match self.conversation.kind {
+            Kind::Connection | Kind::Lookup => matches!(name, "REQ" | "SIDR_REQ"),
+            Kind::Query | Kind::Report => self.awaits_answer(at),
+            Kind::Other(_) => true,
+        };
+        (at == 0 && !is_opening)
+            .then(|| ("partial", format!("what came before this {name} is not shown")))
+    }
+
+    fn mismatch(&self, at: usize) -> Found {
+        let message = self.contents[at].message()?;
+        let (name, side) = (message.name(), self.side(at));
+        let wrong = |what: String, owner, right: String| {
+            Some((
+                "mismatch",
+                format!("{name} names {what}, but that of {} is {right}", self.who(owner)),
+            ))
+        };
+        let is_refusal = matches!(message, Message::Reject(it) if it.answered == Answered::Request);
+        for (id, owner) in ids(message).into_iter().zip([side, 1 - side]) {
+            if let (Some(id), Some(known)) = (id, self.conversation.ids[owner])
+                && id != known
+                && !(is_refusal && owner == side)
+            {
+                return wrong(format!("comm ID {id}"), owner, known.to_string());
+            }
+        }
+        let named = match message {
+            Message::DisconnectRequest(it) => it.receiver_qpn,
+            Message::LoadAlternatePath(it) => it.receiver_qpn,
+            _ => return None,
+        };
+        let known =
+            self.peers_rungs(at).find_map(|other| match self.contents[other].message()? {
+                Message::Request(it) => Some(it.qpn),
+                // XRC has its queue pair in the place of the EEC.
+                Message::Reply(it) if it.eecn != named.0 || named.0 == 0 => Some(it.qpn),
+                _ => None,
+            });
+        wrong(format!("QP {named}"), 1 - side, known.filter(|it| *it != named)?.to_string())
+    }
+
+    fn resent(&self, at: usize) -> Found {
+        let last = self.copies(at).last().filter(|last| *last != at && self.awaits_answer(at))?;
+        let (name, sender) = (self.contents[at].name(), self.who(self.side(at)));
+        let times = match self.copies(at).count() - 1 {
+            1 => "once".into(),
+            more => format!("{more} times"),
+        };
+        let mut text = format!("{sender} resent {name} {times}");
+        if self.conversation.ends[0] != Endpoint::Unknown {
+            text += &format!(" in {}", Span(self.between(at, last)));
+        }
+        match self.answer(at).map(|answer| (answer, self.contents[answer].name())) {
+            Some((answer, what)) if answer < last => {
+                text += &format!(": the {what} of frame {} was lost or late", self.frame(answer));
+            }
+            Some((_, what)) if self.receipt(at).is_none() => {
+                text += &format!(": it or its {what} was lost");
+            }
+            _ => {}
+        }
+        Some(("resent", text))
+    }
+
+    fn unanswered(&self, at: usize) -> Found {
+        if !self.awaits_answer(at) || self.answer(at).is_some() {
+            return None;
+        }
+        let (name, peer) = (self.contents[at].name(), self.who(1 - self.side(at)));
+        let hint = match name {
+            _ if self.conversation.is_cut => " so far",
+            _ if self.receipt(at).is_some() => " but for an MRA: its application did not decide",
+            "REQ" | "SIDR_REQ" => ": it is out of reach, runs no CM, or has a full backlog",
+            "REP" => ": no RTU is in the capture",
+            _ => "",
+        };
+        Some(("unanswered", format!("{name} went unanswered by {peer}{hint}")))
+    }
+
+    fn slow(&self, at: usize) -> Found {
+        let (what, deed) = match self.contents[at].message()? {
+            Message::Request(_) | Message::SidrRequest(_) => ("accept", "answer the request"),
+            Message::Reply(_) => ("confirmation", "answer the REP"),
+            _ => return None,
+        };
+        let answer = self.answer(at).filter(|it| self.contents[*it].name() != "DREQ")?;
+        let receipt = self.receipt(at);
+        // With no MRA, the earlier copies may never have arrived.
+        let last_copy = self.copies(at).take_while(|copy| *copy < answer).last()?;
+        let delay = self.between(if receipt.is_some() { at } else { last_copy }, answer);
+        if receipt.is_none() && delay < SLOW {
+            return None;
+        }
+        let how = if receipt.is_some() { ", and asked for time with an MRA" } else { "" };
+        let (peer, delay) = (self.who(1 - self.side(at)), Span(delay));
+        Some(("slow", format!("slow {what}: {peer} took {delay} to {deed}{how}")))
+    }
+
+    fn refusal(&self, at: usize) -> Found {
+        let sender = || self.who(self.side(at));
+        let message = match &self.contents[at] {
+            Content::Cm(mad) => &mad.message,
+            Content::Sa(mad) => return sa_error(mad).map(|text| ("sa_error", text)),
+            Content::Malformed(error) => return Some(("malformed", format!("malformed: {error}"))),
+            Content::Transfer { name: "RMPP_STOP" | "RMPP_ABORT", .. } => {
+                return Some(("sa_error", format!("{} broke off the transfer", sender())));
+            }
+            Content::Transfer { .. } | Content::Foreign => return None,
+        };
+        let text = match message {
+            Message::Reject(it) => return Some(self.rejection(&sender(), it)),
+            Message::SidrReply(it) if it.status != SidrStatus::Success => {
+                let is_absent = it.status == SidrStatus::Unsupported;
+                let hint = if is_absent { "; nothing listens on that port" } else { "" };
+                let (status, said) = (u8::from(it.status), said(&it.private_data));
+                format!(
+                    "{} rejected the lookup with status {status}, {}{hint}{said}",
+                    sender(),
+                    it.status
+                )
+            }
+            Message::AlternatePathResponse(it) if it.status != AlternatePathStatus::Loaded => {
+                format!("{} rejected the alternate path: {}", sender(), it.status)
+            }
+            _ => return None,
+        };
+        Some(("rejected", text))
+    }
+
+    fn rejection(&self, sender: &str, reject: &Reject) -> (&'static str, String) {
+        let hint = match reject.reason {
+            RejectReason::InvalidServiceId => "; nothing listens on that port",
+            RejectReason::Consumer => "; the application refused, or closed without accepting",
+            RejectReason::Timeout => "; it gave up waiting",
+            RejectReason::StaleConnection => {
+                "; it still has an earlier connection to that QP, as after its peer restarts"
+            }
+            RejectReason::InvalidMtu => "; its port has a smaller MTU",
+            RejectReason::InvalidGid => "; its port does not have that address",
+            _ => "",
+        };
+        let is_on_nvme_port = matches!(self.contents[0].message(),
+            Some(Message::Request(request)) if request.service_id.port() == nvme::PORT);
+        let data = &reject.private_data;
+        let said = match nvme::refusal(data).filter(|_| reject.reason == RejectReason::Consumer) {
+            Some(reason) if is_on_nvme_port => format!("; NVMe-oF status {}, {reason}", data[2]),
+            Some(reason) => format!("{}, which in NVMe-oF means {reason}", said(data)),
+            None => said(data),
+        };
+        let kind =
+            if reject.reason == RejectReason::StaleConnection { "stale" } else { "rejected" };
+        let (number, reason) = (u16::from(reject.reason), reject.reason);
+        (
+            kind,
+            format!("{sender} rejected the connection with reason {number}, {reason}{hint}{said}"),
+        )
+    }
+}
+
+fn said(data: &[u8]) -> String {
+    if unpadded(data).is_empty() {
+        String::new()
+    } else {
+        format!("; private data {}", Private(data))
+    }
+}
+
+fn sa_error(mad: &SaMad) -> Option<String> {
+    if mad.status == Status::Success {
+        let is_empty = matches!(&mad.records, Records::Paths(paths) if paths.is_empty());
+        return is_empty.then(|| "the SA knows no such path: its table is empty".into());
+    }
+    let hint = match (&mad.records, mad.status, mad.method) {
+        (Records::Paths(_), Status::NoRecords, _) => {
+            "; the port is down or unknown, or the two share no partition"
+        }
+        (Records::Members(_), Status::TooFewComponents, _) => {
+            "; the group does not exist, and the join says too little to create it"
+        }
+        (Records::Members(_), Status::InvalidRequest, Method::DeleteResponse) => {
+            "; the port may not be a member"
+        }
+        _ => "",
+    };
+    let (attribute, code) = (Attribute(mad.records.attribute()), u16::from(mad.status));
+    Some(format!("SA error {code:#06x} for {attribute}: {}{hint}", mad.status))
+}

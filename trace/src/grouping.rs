@@ -1,0 +1,187 @@
+//! Sorts MADs into conversations, in bounded memory.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use ibcm_mad::cm::Message;
+
+use crate::content::{Content, Header, ids};
+use crate::conversation::Kind;
+use crate::{Captured, Conversation, Endpoint};
+
+/// How long a conversation that is over awaits a resend: four of Linux's timeouts, and more.
+const LINGER: Duration = Duration::from_secs(20);
+/// The most MADs and keys held at once, which is some 40 MiB.
+const ROOM: usize = 100_000;
+
+/// A number that one end chose for its dealings with another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    kind: Kind,
+    owner: Endpoint,
+    peer: Endpoint,
+    name: Name,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Name {
+    CommId(u32),
+    Transaction(u64),
+    /// The kernel fills in the upper half after a program has recorded its request.
+    TransactionLow(u32),
+}
+
+struct Held {
+    conversation: Conversation,
+    keys: Vec<Key>,
+}
+
+/// Groups MADs as they come.
+///
+/// A MAD belongs to a live conversation if it has its addresses, and its transaction ID or one of
+/// its comm IDs. Of several, it belongs to the one with which it shares the most.
+#[derive(Default)]
+pub struct Conversations {
+    count: u64,
+    held: BTreeMap<u64, Box<Held>>,
+    index: HashMap<Key, u64>,
+    /// Those that are over, by the time of their last MAD.
+    lingering: BTreeSet<(Duration, u64)>,
+    used: usize,
+    finished: VecDeque<Conversation>,
+}
+
+/// What a MAD can be recognised by, the most telling last.
+fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
+    let header = Header::of(&captured.bytes);
+    let kind = Kind::of(&header, content);
+    let (source, destination) = (captured.source, captured.destination);
+    let senders = |name| Key { kind, owner: source, peer: destination, name };
+    let receivers = |name| Key { kind, owner: destination, peer: source, name };
+    let transaction = Name::Transaction(header.transaction_id);
+    let Some(message) = content.message() else {
+        let askers = |name| if header.is_response() { receivers(name) } else { senders(name) };
+        let low = Name::TransactionLow(header.transaction_id as u32);
+        return [None, None, Some(askers(low)), Some(askers(transaction))];
+    };
+    let (may_have_asked, may_answer) = match message {
+        Message::Receipt(_) | Message::Reject(_) => (true, true),
+        Message::Reply(_)
+        | Message::DisconnectReply(_)
+        | Message::SidrReply(_)
+        | Message::AlternatePathResponse(_) => (false, true),
+        _ => (true, false),
+    };
+    let [sender, receiver] = ids(message).map(|id| id.map(|id| Name::CommId(id.0)));
+    [
+        (may_have_asked && !(may_answer && source == destination)).then(|| senders(transaction)),
+        may_answer.then(|| receivers(transaction)),
+        sender.map(senders),
+        receiver.map(receivers),
+    ]
+}
+
+impl Conversations {
+    /// Takes the next MAD, and gives the number of its conversation.
+    pub fn push(&mut self, captured: Captured) -> u64 {
+        self.finish_before(captured.time.saturating_sub(LINGER));
+        let content = Content::of(&captured.bytes);
+        let keys = keys(&captured, &content);
+        let owners = keys.map(|key| self.index.get(&key?).copied());
+        let votes = |number: &u64| owners.iter().filter(|owner| **owner == Some(*number)).count();
+        let best = owners.into_iter().flatten().max_by_key(votes);
+        let number = best.filter(|best| !self.starts_anew(*best, &captured, &content));
+        let number = number.unwrap_or_else(|| {
+            self.count += 1;
+            self.count
+        });
+        let held = self.held.entry(number).or_insert_with(|| {
+            let conversation = Conversation::new(number, &captured, &content);
+            Box::new(Held { conversation, keys: Vec::new() })
+        });
+
+        // A wrong ID must not take another conversation's key from it.
+        let is_first = held.conversation.rungs.is_empty();
+        for (key, owner) in keys.into_iter().zip(owners) {
+            if let Some(key) = key.filter(|_| owner.is_none() || is_first) {
+                self.index.insert(key, number);
+                held.keys.push(key);
+                self.used += 1;
+            }
+        }
+        let conversation = &mut held.conversation;
+        if conversation.is_over {
+            self.lingering.remove(&(conversation.last_time(), number));
+        }
+        conversation.add(captured, &content);
+        self.used += 1;
+        if conversation.is_over {
+            self.lingering.insert((conversation.last_time(), number));
+        }
+        if conversation.rungs.len() == Conversation::MOST_RUNGS {
+            self.finish(number, true);
+        }
+        self.make_room();
+        number
+    }
+
+    /// Whether it is a new request that uses an earlier one's numbers again.
+    fn starts_anew(&self, number: u64, captured: &Captured, content: &Content) -> bool {
+        let earlier = &self.held[&number].conversation;
+        let first = &earlier.rungs[0].captured.bytes;
+        match content {
+            Content::Cm(mad) => {
+                matches!(mad.message, Message::Request(_) | Message::SidrRequest(_))
+                    && earlier.is_over
+                    && (first[16..] != captured.bytes[16..] || earlier.was_disconnected())
+            }
+            Content::Transfer { .. } => false,
+            _ => !Header::of(&captured.bytes).is_response() && *first != captured.bytes,
+        }
+    }
+
+    fn make_room(&mut self) {
+        while self.used > ROOM {
+            let over = self.lingering.first().map(|(_, number)| number);
+            let Some(&number) = over.or(self.held.keys().next()) else { return };
+            self.finish(number, true);
+        }
+    }
+
+    fn finish_before(&mut self, time: Duration) {
+        while let Some(&(_, number)) = self.lingering.first().filter(|(last, _)| *last < time) {
+            self.finish(number, false);
+        }
+    }
+
+    fn finish(&mut self, number: u64, is_early: bool) {
+        let Some(held) = self.held.remove(&number) else { return };
+        let Held { mut conversation, keys } = *held;
+        self.used -= keys.len() + conversation.rungs.len();
+        for key in keys {
+            if let Some(heir) = self.index.remove(&key).filter(|owner| *owner != number) {
+                self.index.insert(key, heir);
+            }
+        }
+        if conversation.is_over {
+            self.lingering.remove(&(conversation.last_time(), number));
+        }
+        conversation.is_cut = is_early && !conversation.is_over;
+        self.finished.push_back(conversation);
+    }
+
+    /// Stops awaiting resends in the conversations that are over.
+    pub fn finish_those_over(&mut self) {
+        self.finish_before(Duration::MAX);
+    }
+
+    /// The next that takes no more MADs. Take them all after each [`push`](Self::push).
+    pub fn pop_finished(&mut self) -> Option<Conversation> {
+        self.finished.pop_front()
+    }
+
+    /// All that are left at the capture's end.
+    pub fn into_rest(self) -> impl Iterator<Item = Conversation> {
+        self.finished.into_iter().chain(self.held.into_values().map(|held| held.conversation))
+    }
+}
