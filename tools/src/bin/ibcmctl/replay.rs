@@ -1,0 +1,132 @@
+//! `replay`: a capture's conversations, played against our state machines.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use ibcm_replay::{Difference, Replay, Report, Verdict};
+use ibcm_trace::{Error, Reader};
+use serde_json::{Value, json};
+
+use crate::{Context, Failure, Result};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A pcap, a pcapng or a hex dump; - reads standard input
+    file: PathBuf,
+}
+
+#[derive(Default)]
+struct Totals {
+    clean: usize,
+    partial: usize,
+    not_replayed: usize,
+    differing: usize,
+    first: Option<Difference>,
+}
+
+pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
+    let mut replay = Replay::default();
+    // What came before a damaged frame is still worth playing.
+    let reading = read(context, &arguments.file, &mut replay);
+    let mut totals = Totals::default();
+    let mut reports = replay.play(Instant::now()).peekable();
+    if reports.peek().is_none() && reading.is_err() {
+        return reading;
+    }
+    for report in reports {
+        context.result(describe(&report), to_json(&report))?;
+        totals.count(report.verdict);
+    }
+    let Totals { clean, partial, not_replayed, differing, first } = totals;
+    let mut text = format!(
+        "{clean} clean, {partial} partial, {not_replayed} not replayed, {differing} differing"
+    );
+    text.extend(first.iter().map(|first| format!("\nfirst difference: {first}")));
+    let json = json!({
+        "clean": clean,
+        "partial": partial,
+        "not_replayed": not_replayed,
+        "differing": differing,
+        "first_difference": first.as_ref().map(difference_to_json),
+    });
+    context.result(text, json)?;
+    reading.and(first.map_or(Ok(()), |_| Err(Failure::InResult)))
+}
+
+fn read(context: &Context, path: &Path, replay: &mut Replay) -> Result<()> {
+    let failed = |cause: &dyn ToString| {
+        let cause = format!("{}: {}", path.display(), cause.to_string());
+        Failure::Terminal("read the capture", io::Error::other(cause))
+    };
+    let warn = |warning: &dyn ToString| {
+        let warning = warning.to_string();
+        context.remark(format!("ibcmctl: warning: {warning}"), json!({ "warning": warning }));
+    };
+    let input: Box<dyn Read> = match path == Path::new("-") {
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(path).map_err(|cause| failed(&cause))?),
+    };
+    let mut reader = Reader::new(input).map_err(|cause| failed(&cause))?;
+    for captured in &mut reader {
+        match captured {
+            Ok(captured) => replay.add(&captured),
+            Err(cause @ Error::NoMads(_)) => warn(&cause),
+            Err(cause) => return Err(failed(&cause)),
+        }
+    }
+    reader.warnings().iter().for_each(|warning| warn(warning));
+    Ok(())
+}
+
+impl Totals {
+    fn count(&mut self, verdict: Verdict) {
+        match verdict {
+            Verdict::Clean => self.clean += 1,
+            Verdict::Partial(_) => self.partial += 1,
+            Verdict::NotReplayed(_) => self.not_replayed += 1,
+            Verdict::Differs(difference) => {
+                self.differing += 1;
+                // Conversations overlap, so a later one may go wrong sooner.
+                let both = self.first.take().into_iter().chain([difference]);
+                self.first = both.min_by_key(|difference| difference.frame);
+            }
+        }
+    }
+}
+
+fn describe(report: &Report) -> String {
+    let Report { protocol, first_frame, source, destination, mads, verdict } = report;
+    let verdict = match verdict {
+        Verdict::Clean => "clean".into(),
+        Verdict::Partial(what) => format!("partial: {what}"),
+        Verdict::NotReplayed(why) => format!("not replayed: {why}"),
+        Verdict::Differs(difference) => format!("differs: {difference}"),
+    };
+    let mads = if *mads == 1 { "1 MAD".into() } else { format!("{mads} MADs") };
+    format!("{protocol} {source} -> {destination}, {mads} from #{first_frame}: {verdict}")
+}
+
+fn to_json(report: &Report) -> Value {
+    let (verdict, reason, difference) = match &report.verdict {
+        Verdict::Clean => ("clean", None, None),
+        Verdict::Partial(what) => ("partial", Some(what), None),
+        Verdict::NotReplayed(why) => ("not_replayed", Some(why), None),
+        Verdict::Differs(difference) => ("differs", None, Some(difference_to_json(difference))),
+    };
+    json!({
+        "protocol": report.protocol.to_string(),
+        "first_frame": report.first_frame,
+        "src": report.source.to_string(),
+        "dst": report.destination.to_string(),
+        "mads": report.mads,
+        "verdict": verdict,
+        "reason": reason,
+        "difference": difference,
+    })
+}
+
+fn difference_to_json(Difference { frame, message, field, trace, ours }: &Difference) -> Value {
+    json!({ "frame": frame, "message": message, "field": field, "trace": trace, "ours": ours })
+}
