@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use ibcm_cm_core::{Acceptance, Link, LocalPort, PortId, Proposal, ReadDepths, Via};
+use ibcm_cm_core::{Acceptance, Link, LocalPort, PortId, Proposal, ReadDepths, Transmit, Via};
 use ibcm_mad::cm::{Ece, Message, Transport};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{
@@ -18,6 +18,17 @@ pub struct Packet {
     pub bytes: Vec<u8>,
     /// How the sender's queue pair was set up. Only the checks see it.
     pub terms: Option<Terms>,
+}
+
+impl Packet {
+    pub fn new(from: u8, Transmit { via, mad }: Transmit, terms: Option<Terms>) -> Self {
+        let to = via.peer.vector.global.expect("every link here has a GID").gid.0[15];
+        Self { from, to, bytes: mad.encode(), message: mad.message, terms }
+    }
+
+    pub fn is_sidr(&self) -> bool {
+        matches!(self.message, Message::SidrRequest(_) | Message::SidrReply(_))
+    }
 }
 
 /// A message's sender and, if it names one, its receiver.
@@ -43,10 +54,6 @@ pub fn via(host: u8) -> Via {
     let global = Some(GlobalRoute { gid: gid(host), ..GlobalRoute::default() });
     let vector = AddressVector { global, ..AddressVector::default() };
     Via { port: PortId(0), peer: MadAddress { vector, qpn: Qpn(1), pkey_index: 0 } }
-}
-
-pub fn host_at(via: &Via) -> u8 {
-    via.peer.vector.global.expect("every link here has a GID").gid.0[15]
 }
 
 pub fn link(from: u8, to: u8, mtu: Mtu) -> Link {

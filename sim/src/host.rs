@@ -199,14 +199,14 @@ impl Host {
             output.events.push((id, event));
         }
         while let Some(sent) = self.endpoint.poll_transmit() {
-            let (bytes, message) = (sent.mad.encode(), sent.mad.message);
-            let id = ends(&message).0;
+            let message = &sent.mad.message;
+            let id = ends(message).0;
             let mut terms = None;
             if let Some(session) = self.sessions.get_mut(&id) {
                 terms = session.terms;
                 // A stale connection is ended without a call, because of its successor's message.
                 if let (Message::DisconnectRequest(_), State::Established) =
-                    (&message, session.state)
+                    (message, session.state)
                 {
                     let successor = cause.map(|packet| packet.message.name());
                     ensure!(matches!(successor, Some("REQ" | "REP")), "calls: a DREQ unasked for");
@@ -214,8 +214,7 @@ impl Host {
                     output.entered.push((id, session.state));
                 }
             }
-            let to = fabric::host_at(&sent.via);
-            output.packets.push(Packet { from: self.number, to, message, bytes, terms });
+            output.packets.push(Packet::new(self.number, sent, terms));
         }
         output.entered.iter().try_for_each(|&(id, _)| self.check_informed(id))?;
         Ok(output)

@@ -15,6 +15,7 @@ macro_rules! ensure {
 
 mod fabric;
 mod host;
+mod resolver;
 mod search;
 mod session;
 mod simulation;

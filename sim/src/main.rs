@@ -8,7 +8,7 @@ use ibcm_sim::{Bounds, Scenario, Tally, search, simulate};
 /// Checks ibcm's connection state machine on a bad network.
 #[derive(Parser)]
 enum Command {
-    /// Runs seeded worlds of 8 hosts and 200 connects each.
+    /// Runs seeded worlds of 8 hosts, 200 connects and 20 lookups each.
     Simulate {
         /// The first world's seed. The others count up from it.
         #[arg(long, default_value_t = 0)]
@@ -36,9 +36,11 @@ fn run(command: Command) -> Result<(), String> {
             for world in 0..worlds {
                 total += simulate(Scenario { loss, chaos }, seed.wrapping_add(world))?;
             }
-            let Tally { connects, connected, sent, lost, crashes, stale } = total;
+            let Tally { connects, connected, lookups, resolved, sent, lost, crashes, stale } =
+                total;
             let share = 100.0 * connected as f64 / connects as f64;
             println!("{connected} of {connects} connected ({share:.4}%), and no check broke");
+            println!("{resolved} of {lookups} lookups answered");
             println!("{sent} MADs, {lost} lost; {crashes} crashes, {stale} stale rejects");
         }
         Command::Search(bounds) => {

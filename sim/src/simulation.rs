@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::{RandomChoices, ReadDepths, State};
 use ibcm_mad::cm::{Message, RejectReason};
-use ibcm_mad::{CommId, Mtu};
+use ibcm_mad::{CommId, Mtu, ServiceId};
+use ibcm_sidr::LookupId;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -16,11 +17,13 @@ use rand::{Rng, SeedableRng};
 use crate::Checked;
 use crate::fabric::Packet;
 use crate::host::{Host, Output};
+use crate::resolver::Resolver;
 use crate::session::Call;
 
 const HOSTS: u8 = 8;
 const CONNECTS: u64 = 200;
-/// Connects and crashes fall within this many milliseconds.
+const LOOKUPS: u64 = 20;
+/// Connects, lookups and crashes fall within this many milliseconds.
 const BUSY: u64 = 120_000;
 const CRASHES: u64 = 6;
 const DUPLICATION: f64 = 0.05;
@@ -56,6 +59,10 @@ pub struct Tally {
     pub connects: u64,
     /// Passive ends established. Without chaos, each means that its active end was too.
     pub connected: u64,
+    /// SIDR lookups begun.
+    pub lookups: u64,
+    /// Those that were answered.
+    pub resolved: u64,
     /// MADs sent.
     pub sent: u64,
     /// MADs that the network lost.
@@ -70,6 +77,8 @@ impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.connects += other.connects;
         self.connected += other.connected;
+        self.lookups += other.lookups;
+        self.resolved += other.resolved;
         self.sent += other.sent;
         self.lost += other.lost;
         self.crashes += other.crashes;
@@ -77,11 +86,14 @@ impl AddAssign for Tally {
     }
 }
 
+#[derive(Clone)]
 enum Happening {
     Connect,
     Arrival(Rc<Packet>),
     /// It is made only if the connection is still in the state.
     Call(CommId, State, Call),
+    Lookup,
+    Settle(LookupId),
     Timers,
     Crash,
 }
@@ -92,6 +104,7 @@ struct World {
     random: StdRng,
     now: Instant,
     hosts: Vec<Host>,
+    resolvers: Vec<Resolver>,
     /// When each host is, or was, back from its last crash.
     up_from: Vec<Instant>,
     agenda: BTreeMap<(Instant, u64), (u8, Happening)>,
@@ -99,8 +112,8 @@ struct World {
     tally: Tally,
 }
 
-/// Runs one world of 8 hosts and 200 connects until all is quiet. An error names the check that
-/// broke and the command that breaks it again.
+/// Runs one world of 8 hosts, 200 connects and 20 lookups until all is quiet. An error names the
+/// check that broke and the command that breaks it again.
 pub fn simulate(scenario: Scenario, seed: u64) -> Result<Tally, String> {
     let outcome = catch_unwind(|| World::new(scenario, seed).run());
     outcome.unwrap_or_else(|_| Err("panic".to_owned())).map_err(|broken| {
@@ -122,6 +135,7 @@ impl World {
             chaos,
             loss: f64::from(loss.unwrap_or_else(|| random.random_range(0..=30))) / 100.0,
             hosts: (0..HOSTS).map(|number| boot(number, &mut random)).collect(),
+            resolvers: (0..HOSTS).map(Resolver::boot).collect(),
             random,
             now,
             up_from: vec![now; HOSTS.into()],
@@ -129,10 +143,17 @@ impl World {
             scheduled: 0,
             tally: Tally::default(),
         };
-        for index in 0..CONNECTS + if chaos { CRASHES } else { 0 } {
-            let (host, after) = (world.random.random_range(0..HOSTS), world.within(BUSY));
-            let what = if index < CONNECTS { Happening::Connect } else { Happening::Crash };
-            world.schedule(after, host, what);
+        let crashes = if chaos { CRASHES } else { 0 };
+        let plan = [
+            (Happening::Connect, CONNECTS),
+            (Happening::Lookup, LOOKUPS),
+            (Happening::Crash, crashes),
+        ];
+        for (what, count) in plan {
+            for _ in 0..count {
+                let (host, after) = (world.random.random_range(0..HOSTS), world.within(BUSY));
+                world.schedule(after, host, what.clone());
+            }
         }
         world
     }
@@ -153,8 +174,10 @@ impl World {
     }
 
     fn next(&mut self) -> Option<(Instant, u8, Happening)> {
-        let timers =
-            self.hosts.iter().filter_map(|it| Some((it.endpoint.next_deadline()?, it.number)));
+        let timers = self.hosts.iter().zip(&self.resolvers).flat_map(|(host, resolver)| {
+            let deadlines = [host.endpoint.next_deadline(), resolver.lookups.next_deadline()];
+            deadlines.into_iter().flatten().map(|when| (when, host.number))
+        });
         let planned = self.agenda.first_key_value().map(|(&(when, _), _)| when);
         match timers.min() {
             Some((when, host)) if planned.is_none_or(|planned| when < planned) => {
@@ -169,7 +192,9 @@ impl World {
             let Some((when, host, what)) = self.next() else { return self.finish() };
             self.now = when;
             let output = self.step(host, what)?;
-            output.packets.into_iter().for_each(|packet| self.carry(packet));
+            let (lookups, resolved) = self.resolvers[usize::from(host)].collect()?;
+            self.tally.resolved += resolved;
+            output.packets.into_iter().chain(lookups).for_each(|packet| self.carry(packet));
             output.entered.into_iter().for_each(|(id, state)| self.react(host, id, state));
         }
         Err("one ending: the network never falls quiet".to_owned())
@@ -180,15 +205,18 @@ impl World {
             host.check_progress()?;
             ensure!(host.endpoint.holds_nothing(), "no leak: {:?}", host.endpoint.snapshots());
         }
+        self.resolvers.iter().try_for_each(Resolver::check_ended)?;
         Ok(self.tally)
     }
 
     fn step(&mut self, number: u8, what: Happening) -> Checked<Output> {
         let (now, index) = (self.now, usize::from(number));
         let down_for = self.up_from[index].saturating_duration_since(now);
-        let host = &mut self.hosts[index];
+        let (host, resolver) = (&mut self.hosts[index], &mut self.resolvers[index]);
         match what {
-            Happening::Connect if !down_for.is_zero() => self.schedule(down_for, number, what),
+            Happening::Connect | Happening::Lookup if !down_for.is_zero() => {
+                self.schedule(down_for, number, what)
+            }
             _ if !down_for.is_zero() => {}
             Happening::Connect => {
                 self.tally.connects += 1;
@@ -202,6 +230,21 @@ impl World {
                     if self.chaos { self.random.random_range(0..=RESENDS) } else { RESENDS };
                 return host.connect(now, (to, mtu), depths, resends);
             }
+            Happening::Lookup => {
+                self.tally.lookups += 1;
+                let to = (number + self.random.random_range(1..HOSTS)) % HOSTS;
+                let service = ServiceId(self.random.random());
+                let id = resolver.ask(now, (to, service), RESENDS, host.endpoint.choices());
+                if self.chaos && self.random.random_bool(0.2) {
+                    self.settle_later(number, id);
+                }
+            }
+            Happening::Arrival(packet) if packet.is_sidr() => {
+                if let Some(id) = resolver.deliver(now, &packet)? {
+                    self.settle_later(number, id);
+                }
+            }
+            Happening::Settle(id) => resolver.settle(now, id)?,
             Happening::Arrival(packet) => return host.deliver(now, &packet),
             Happening::Call(id, state, call) => {
                 if host.sessions.get(&id).is_some_and(|session| session.state == state) {
@@ -210,16 +253,22 @@ impl World {
             }
             Happening::Timers => {
                 host.endpoint.handle_timers(now);
+                resolver.lookups.handle_timers(now);
                 return host.collect(now, None, None);
             }
             Happening::Crash => {
                 host.check_progress()?;
-                *host = boot(number, &mut self.random);
+                (*host, *resolver) = (boot(number, &mut self.random), Resolver::boot(number));
                 self.tally.crashes += 1;
                 self.up_from[index] = now + self.within(20_000);
             }
         }
         Ok(Output::default())
+    }
+
+    fn settle_later(&mut self, host: u8, id: LookupId) {
+        let delay = self.delay();
+        self.schedule(delay, host, Happening::Settle(id));
     }
 
     fn carry(&mut self, packet: Packet) {

@@ -16,7 +16,7 @@ fn total(scenario: Scenario, seeds: Range<u64>) -> Tally {
 #[test]
 fn simulation_connects_999_in_1000_at_30_percent_loss() {
     let tally = total(Scenario { loss: Some(30), chaos: false }, 0..10);
-    assert_eq!(tally.connects, 2000);
+    assert_eq!((tally.connects, tally.lookups, tally.resolved), (2000, 200, 200));
     assert!((1998..=2000).contains(&tally.connected), "{tally:?}");
     assert!((28..32).contains(&(tally.lost * 100 / tally.sent)), "{tally:?}");
 }
@@ -30,7 +30,7 @@ fn simulation_breaks_no_check_with_crashes_and_random_calls() {
 #[test]
 fn simulation_on_a_dead_network_ends_every_connect() {
     let tally = total(Scenario { loss: Some(100), chaos: false }, 0..1);
-    assert_eq!((tally.connects, tally.connected, tally.sent), (200, 0, 200 * 16));
+    assert_eq!((tally.connects, tally.connected, tally.sent), (200, 0, 220 * 16));
 }
 
 #[test]
