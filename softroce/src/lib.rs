@@ -15,6 +15,8 @@ mod counters;
 mod error;
 pub mod icrc;
 mod packet;
+#[cfg(any(test, feature = "fuzzing"))]
+mod round_trip;
 mod shell;
 #[cfg(test)]
 mod tests;
@@ -24,4 +26,6 @@ pub use config::{Config, ROCE_UDP_PORT};
 pub use counters::Counters;
 pub use error::OpenError;
 pub use ibcm_mad::port::IbsimError;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use round_trip::check_round_trip;
 pub use shell::{IbsimDevice, SoftDevice};

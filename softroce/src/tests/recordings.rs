@@ -129,11 +129,6 @@ proptest! {
     fn whatever_parses_survives_a_round_trip(code in 0..0x70u8, flags in 0..16u8, rest in vec(any::<u8>(), 0..80)) {
         let datagram = [&[code, flags << 4], &rest[..]].concat();
         prop_assert!(icrc::of_ip_packet(&datagram).is_none() || datagram.len() >= 44);
-        if let Some((header, data)) = Header::parse(&datagram) {
-            let mut buffer = [0; LARGEST_PACKET];
-            let (ours, start) = header.emit(data.len(), &mut buffer);
-            ours[start..][..data.len()].copy_from_slice(data);
-            prop_assert_eq!(Header::parse(ours), Some((header, data)));
-        }
+        crate::check_round_trip(&datagram);
     }
 }

@@ -1,8 +1,11 @@
 //! `ibcmctl` as users run it, on soft devices.
 
+mod capture;
 mod datagrams;
+mod decode;
 mod ping;
 mod pipe;
 mod probe;
+mod replay;
 mod running;
 mod usage;

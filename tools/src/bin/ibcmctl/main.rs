@@ -4,6 +4,7 @@
 
 mod cli;
 mod context;
+mod decode;
 mod demo;
 mod devices;
 mod failure;
@@ -12,6 +13,7 @@ mod mcast;
 mod ping;
 mod pipe;
 mod probe;
+mod replay;
 mod tuning;
 
 use std::process::ExitCode;
@@ -83,6 +85,8 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Ping(arguments) => ping::run(context, &arguments),
         Command::Mcast(role) => mcast::run(context, &role),
         Command::Probe(arguments) => probe::run(context, &arguments),
+        Command::Decode(arguments) => decode::run(context, &arguments),
+        Command::Replay(arguments) => replay::run(context, &arguments),
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
         Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),
     }
