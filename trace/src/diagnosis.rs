@@ -228,6 +228,7 @@ impl Case<'_> {
         if receipt.is_none() && delay < SLOW {
             return None;
         }
+        let what = if self.refusal(answer).is_some() { "refusal" } else { what };
         let how = if receipt.is_some() { ", and asked for time with an MRA" } else { "" };
         let (peer, delay) = (self.who(1 - self.side(at)), Span(delay));
         Some(("slow", format!("slow {what}: {peer} took {delay} to {deed}{how}")))

@@ -1,0 +1,149 @@
+//! Which MADs belong together, and what is said about them.
+
+use std::time::Duration;
+
+use ibcm_mad::cm::{CmMad, Message, RejectReason, private_data};
+use ibcm_trace::{Captured, Conversations, Endpoint};
+
+use crate::files::*;
+
+/// `REQ`, `REP`, `RTU`, `DREQ` and `DREP`.
+fn connection() -> Vec<Captured> {
+    mads("rping-ipv4.pcap")
+}
+
+fn change(captured: &mut Captured, edit: impl FnOnce(&mut Message)) {
+    let mut mad = CmMad::parse(&captured.bytes).unwrap();
+    edit(&mut mad.message);
+    captured.bytes.copy_from_slice(&mad.encode());
+}
+
+/// Of one conversation, each as `kind: text`.
+#[track_caller]
+fn findings(mads: Vec<Captured>) -> Vec<String> {
+    let [only] = &group(mads)[..] else { panic!("not one conversation") };
+    only.findings().iter().map(|it| format!("{}: {}", it.kind, it.text)).collect()
+}
+
+#[track_caller]
+fn assert_says(mads: Vec<Captured>, expected: &[&str]) {
+    let findings = findings(mads);
+    let matches = findings.iter().zip(expected).all(|(text, words)| text.contains(words));
+    assert!(matches && findings.len() == expected.len(), "{findings:#?}");
+}
+
+#[test]
+fn each_recorded_mishap_is_named() {
+    assert_says(connection(), &[]);
+    assert_says(mads("udaddy.pcap"), &[]);
+    assert_says(mads("no-listener.pcap"), &["reason 8, invalid service ID; nothing listens"]);
+    assert_says(mads("listener-dies.pcap"), &["slow refusal", "reason 28, consumer reject"]);
+    assert_says(mads("udaddy-no-listener.pcap"), &["status 1, service ID not supported"]);
+    assert_says(mads("lost-req.pcap"), &["resent: 192.0.2.12 resent REQ once in 4."]);
+    assert_says(mads("slow-accept.pcap"), &["resent REQ once", "slow accept: 192.0.2.11 took"]);
+    for (name, words) in [("lost-rep.pcap", "the REP of frame"), ("lost-rtu.pcap", "the RTU of")] {
+        let findings = findings(mads(name));
+        assert!(findings.iter().all(|it| it.starts_with("resent")), "{findings:?}");
+        assert!(findings.iter().any(|it| it.contains(words) || it.contains("resent REP")));
+    }
+}
+
+#[test]
+fn interleaved_connections_are_kept_apart_even_without_addresses() {
+    let bare = |mad| Captured { source: Endpoint::Unknown, destination: Endpoint::Unknown, ..mad };
+    for mads in [mads("ucmatose.pcap"), mads("ucmatose.pcap").into_iter().map(bare).collect()] {
+        let sizes: Vec<_> =
+            group(mads).iter().map(|it| (it.mads().count(), it.findings().len())).collect();
+        assert_eq!(sizes, [(5, 0); 3]);
+    }
+}
+
+#[test]
+fn a_mad_with_one_wrong_number_stays_in_its_conversation_and_is_blamed() {
+    let (sender, receiver, qpn) = (27, 31, 34);
+    let faults = [(1, receiver), (2, sender), (2, receiver), (3, sender), (3, qpn), (4, receiver)];
+    for (index, offset) in faults {
+        let mut mads = connection();
+        mads[index].bytes[offset] ^= 0x40;
+        let frame = mads[index].frame;
+        let [only] = &group(mads)[..] else { panic!("{index} {offset}") };
+        let blamed: Vec<_> = only.findings().iter().map(|it| (it.kind, it.frame)).collect();
+        assert_eq!(blamed, [("mismatch", frame)]);
+    }
+}
+
+#[test]
+fn the_transaction_id_alone_is_enough_but_not_between_other_hosts() {
+    let mut mads = connection()[..3].to_vec();
+    mads[2].bytes[24..32].fill(7);
+    assert_eq!(group(mads).len(), 1);
+    let mut mads = connection()[..3].to_vec();
+    mads[2].source = Endpoint::Ip([192, 0, 2, 99].into());
+    assert_eq!(group(mads).len(), 2);
+}
+
+#[test]
+fn a_capture_that_starts_or_stops_early_says_what_it_lacks() {
+    for (end, name) in [(1, "REQ"), (2, "REP"), (4, "DREQ")] {
+        assert_says(connection()[..end].to_vec(), &[&format!("unanswered: {name} went")]);
+    }
+    assert_says(connection()[3..].to_vec(), &["partial: what came before this DREQ"]);
+}
+
+#[test]
+fn a_rejection_is_explained_and_its_bytes_are_escaped() {
+    let rejected = |reason, data: &[u8]| {
+        let mut mads = mads("no-listener.pcap");
+        mads[0].bytes[38..40].copy_from_slice(&4420u16.to_be_bytes());
+        change(&mut mads[1], |message| {
+            let Message::Reject(reject) = message else { panic!() };
+            (reject.reason, reject.private_data) = (reason, private_data(data).unwrap());
+        });
+        mads
+    };
+    assert_says(rejected(RejectReason::StaleConnection, b""), &["stale: 192.0.2.11 rejected"]);
+    let consumer = |data| rejected(RejectReason::Consumer, data);
+    assert_says(consumer(&[0, 0, 3, 0]), &["NVMe-oF status 3, invalid queue ID"]);
+    assert_says(consumer(b"too\r\nbusy"), &[r#"private data "too\r\nbusy""#]);
+    assert_says(consumer(b"\x1b[2J"), &["private data 0x1b5b324a"]);
+}
+
+#[test]
+fn each_sa_request_is_paired_with_its_answer() {
+    let conversations = group(mads("opensm-sa.txt"));
+    assert!(conversations.iter().all(|it| it.mads().count() == 2));
+    let findings: Vec<_> = conversations.iter().flat_map(|it| it.findings()).collect();
+    let frames: Vec<_> = findings.iter().map(|it| (it.kind, it.frame)).collect();
+    assert_eq!(frames, [8, 10, 14, 22, 40, 48, 58].map(|frame| ("sa_error", frame)));
+    assert!(findings[0].text.starts_with("SA error 0x0300 for PathRecord: no records"));
+}
+
+#[test]
+fn a_conversation_that_is_over_is_handed_out_once_no_resend_can_follow() {
+    let mut conversations = Conversations::default();
+    let later =
+        |seconds| Captured { time: Duration::from_secs(seconds), ..connection()[3].clone() };
+    for mad in connection().into_iter().chain([later(5)]) {
+        assert_eq!(conversations.push(mad), 1);
+    }
+    assert!(conversations.pop_finished().is_none());
+    assert_eq!(conversations.push(later(60)), 2);
+    assert_eq!(conversations.pop_finished().unwrap().mads().count(), 6);
+}
+
+#[test]
+fn a_flood_is_handed_out_as_it_comes_and_nothing_is_lost() {
+    let (mut conversations, mut request, mut early) = (Conversations::default(), connection(), 0);
+    let request = &mut request[0];
+    for id in 0..40_000u32 {
+        request.bytes[12..16].copy_from_slice(&id.to_be_bytes());
+        request.bytes[24..28].copy_from_slice(&id.to_be_bytes());
+        conversations.push(request.clone());
+        early += std::iter::from_fn(|| conversations.pop_finished()).count();
+    }
+    assert!(early > 0);
+    assert_eq!(early + conversations.into_rest().count(), 40_000);
+    let sizes: Vec<_> =
+        group(vec![request.clone(); 300]).iter().map(|it| it.mads().count()).collect();
+    assert_eq!(sizes, [256, 44]);
+}

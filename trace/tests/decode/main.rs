@@ -1,0 +1,6 @@
+//! Reading captures, and telling what happened in them.
+
+mod conversations;
+mod files;
+mod formats;
+mod properties;
