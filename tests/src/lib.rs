@@ -1,5 +1,7 @@
 //! What the tests of this package share.
 
+pub mod flood;
+
 use std::thread;
 use std::time::{Duration, Instant};
 

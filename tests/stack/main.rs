@@ -4,6 +4,7 @@ mod allocations;
 mod connecting;
 mod crowding;
 mod datagrams;
+mod flooding;
 mod ids;
 mod messages;
 mod rules;

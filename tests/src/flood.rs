@@ -1,0 +1,102 @@
+//! A flood of requests from soft devices on loopback, none of which is ever followed up.
+
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ibcm::mad::cm::{CmMad, Message};
+use ibcm::mad::port::{Direction, Envelope, MadPort, TappedPort};
+use ibcm::mad::{CommId, Guid, Qpn};
+use ibcm::{Connection, Listener, Stack};
+
+use crate::{PATIENCE, both, connect, options, soft};
+
+/// Few enough for a socket's buffer.
+const BURST: usize = 64;
+
+/// A device, and a real request that it once sent.
+struct Source {
+    _stack: Stack,
+    port: Arc<dyn MadPort>,
+    request: Envelope,
+}
+
+impl Source {
+    fn new(listener: &Listener) -> Self {
+        let (sender, sent) = mpsc::channel();
+        let builder = Stack::builder().devices("soft".parse().unwrap()).wrap_ports(move |port| {
+            let (sender, inner) = (sender.clone(), port.clone());
+            Arc::new(TappedPort::new(port, move |direction, mad: &Envelope| {
+                if direction == Direction::Sent {
+                    sender.send((inner.clone(), mad.clone())).ok();
+                }
+            }))
+        });
+        let stack = builder.open().unwrap();
+        connect(&stack, listener, &options()).0.close().unwrap();
+        let (port, request) = sent.recv().unwrap();
+        Self { _stack: stack, port, request }
+    }
+
+    /// Each number is another node, comm ID and queue pair.
+    fn send(&self, number: u32) {
+        let mut mad = CmMad::parse(&self.request.bytes).unwrap();
+        let Message::Request(request) = &mut mad.message else {
+            panic!("a client starts with REQ")
+        };
+        (request.node_guid, request.sender) = (Guid(number.into()), CommId(number));
+        request.qpn = Qpn(2 + number % 0xff_0000);
+        self.port.send(&Envelope { peer: self.request.peer, bytes: mad.encode() }).unwrap();
+    }
+}
+
+/// The devices that flood one listener.
+pub struct Flood(Vec<Source>);
+
+impl Flood {
+    /// Each source connects once, for a request to copy.
+    pub fn new(listener: &Listener, sources: usize) -> Self {
+        Self((0..sources).map(|_| Source::new(listener)).collect())
+    }
+
+    /// Goes on until `target` has handled `count` more MADs, whatever the kernel drops.
+    pub fn run(&self, target: &Stack, count: u64, mut between_bursts: impl FnMut()) {
+        let received = || target.counters().mads.received;
+        let (goal, mut requests) = (received() + count, self.0.iter().cycle().zip(1..));
+        let mut progress = Instant::now();
+        while received() < goal {
+            let (before, start) = (received(), Instant::now());
+            requests.by_ref().take(BURST).for_each(|(source, number)| source.send(number));
+            while received() < before + BURST as u64 && start.elapsed().as_millis() < 100 {
+                thread::sleep(Duration::from_micros(100));
+            }
+            if received() > before {
+                progress = Instant::now();
+            }
+            assert!(progress.elapsed() < PATIENCE, "the listener's stack has stopped");
+            between_bursts();
+        }
+    }
+}
+
+/// Connects a new client, while the server refuses what a flood has left in its backlog.
+pub fn connect_after_flood(listener: &Listener) -> (Connection, Connection) {
+    const PASSWORD: &[u8] = b"real";
+    let accept = || loop {
+        let request = listener.next_request_timeout(PATIENCE).unwrap();
+        if request.private_data().starts_with(PASSWORD) {
+            break request.accept().unwrap();
+        }
+    };
+    let options = options().private_data(PASSWORD);
+    both(|| soft().connect_with(listener.addresses()[0], &options).unwrap(), accept)
+}
+
+/// Sends a message each way.
+#[track_caller]
+pub fn assert_carries((near, far): &(Connection, Connection)) {
+    for (from, to) in [(near, far), (far, near)] {
+        from.send(b"still here").unwrap();
+        assert_eq!(to.recv_timeout(PATIENCE).unwrap().unwrap(), b"still here");
+    }
+}
