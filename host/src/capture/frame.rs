@@ -164,7 +164,43 @@ pub fn segments(bytes: &[u8]) -> Vec<[u8; MAD_SIZE]> {
 
 #[cfg(test)]
 mod tests {
+    use ibcm_mad::AddressVector;
+    use ibcm_mad::cm::{CmMad, Confirmation, Message};
+
     use super::*;
+    use crate::Capture;
+
+    #[test]
+    fn each_kind_of_link_reads_back_in_both_directions() {
+        let message = Message::Ready(Confirmation::new(Default::default(), Default::default()));
+        let mad = CmMad { class_version: 2, transaction_id: 9, message }.encode();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let capture = Capture::open(file.path()).unwrap();
+        let gid = |text: &str| Gid::from(text.parse::<IpAddr>().unwrap());
+        let mut expected = Vec::new();
+        for (kind, ours, theirs) in [
+            (GidKind::RoceV2, "192.0.2.1", "192.0.2.2"),
+            (GidKind::RoceV2, "2001:db8::1", "2001:db8::2"),
+            (GidKind::RoceV1, "fe80::1", "fe80::2"),
+            (GidKind::InfiniBand, "fec0::1", "fec0::2"),
+        ] {
+            let local = Local { kind, lid: Lid(4), gid: gid(ours), pkey: Pkey::DEFAULT };
+            let global =
+                Some(GlobalRoute { gid: gid(theirs), hop_limit: 64, ..Default::default() });
+            let vector = AddressVector { lid: Lid(8), path_bits: 1, global, ..Default::default() };
+            let peer = MadAddress { vector, qpn: Qpn(1), pkey_index: 0 };
+            for direction in [Direction::Sent, Direction::Received] {
+                capture.record(direction, &Ends::new(direction, &local, &peer), &mad);
+            }
+            let [ours, theirs] =
+                if kind == GidKind::InfiniBand { ["LID 5", "LID 8"] } else { [ours, theirs] };
+            expected.extend([format!("{ours} {theirs}"), format!("{theirs} {ours}")]);
+        }
+        let found = ibcm_trace::Reader::new(file.reopen().unwrap()).unwrap().map(Result::unwrap);
+        let found = found.inspect(|found| assert_eq!(found.bytes[..], mad));
+        let ways = found.map(|found| format!("{} {}", found.source, found.destination));
+        assert_eq!(ways.collect::<Vec<_>>(), expected);
+    }
 
     #[test]
     fn a_reassembled_table_is_cut_into_numbered_segments() {

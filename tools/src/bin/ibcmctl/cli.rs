@@ -38,6 +38,9 @@ pub struct Global {
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
     #[arg(long, global = true)]
     pub roce_v1: bool,
+    /// Write every MAD to this pcap file, for `decode` or Wireshark [default: $IBCM_CAPTURE]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub capture: Option<PathBuf>,
     /// Print results and errors as JSON, one object a line
     #[arg(long, global = true)]
     pub json: bool,
@@ -69,6 +72,10 @@ pub enum Command {
     Mcast(mcast::Role),
     /// Do only the handshake, with any service, and say how it was answered
     Probe(probe::Arguments),
+    /// Draw the conversations in a capture, and say what went wrong in them
+    Decode(crate::decode::Arguments),
+    /// Play a capture against our state machines, and name the first field that differs
+    Replay(crate::replay::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output
     Listen {
         /// Where to listen; `0.0.0.0` or `[::]` for every address, `[gid:::]` for every GID too

@@ -32,7 +32,7 @@ impl Context {
 
     /// Opens a stack that [`stop`](Self::stop) shuts down.
     pub fn open_with(&self, builder: Builder) -> Result<Stack> {
-        let stack = builder.open()?;
+        let stack = self.global.capture.iter().fold(builder, Builder::capture).open()?;
         self.stacks.lock().as_mut().ok_or(Failure::Interrupted)?.push(stack.clone());
         Ok(stack)
     }
