@@ -41,11 +41,8 @@ fn each_recorded_mishap_is_named() {
     assert_says(mads("udaddy-no-listener.pcap"), &["status 1, service ID not supported"]);
     assert_says(mads("lost-req.pcap"), &["resent: 192.0.2.12 resent REQ once in 4."]);
     assert_says(mads("slow-accept.pcap"), &["resent REQ once", "slow accept: 192.0.2.11 took"]);
-    for (name, words) in [("lost-rep.pcap", "the REP of frame"), ("lost-rtu.pcap", "the RTU of")] {
-        let findings = findings(mads(name));
-        assert!(findings.iter().all(|it| it.starts_with("resent")), "{findings:?}");
-        assert!(findings.iter().any(|it| it.contains(words) || it.contains("resent REP")));
-    }
+    assert_says(mads("lost-rep.pcap"), &["resent REP once in 4.20 s: it or its RTU was lost"]);
+    assert_says(mads("lost-rtu.pcap"), &["resent REP once in 4.20 s: the RTU of frame 3 was lost"]);
 }
 
 #[test]

@@ -14,6 +14,8 @@ pub enum Failure {
     Terminal(&'static str, io::Error),
     /// The peer broke the command's protocol, or data came back changed.
     Peer(String),
+    /// The capture with this name cannot be read.
+    Capture(String, ibcm_trace::Error),
     Interrupted,
     /// The result says it all.
     InResult,
@@ -30,7 +32,8 @@ impl Failure {
     pub fn to_json(&self) -> Value {
         let (kind, rejection) = match self {
             Self::Library(error) => (error.kind().name(), error.rejection()),
-            Self::Terminal(..) => ("io", None),
+            Self::Terminal(..) | Self::Capture(_, ibcm_trace::Error::Io(_)) => ("io", None),
+            Self::Capture(..) => ("capture", None),
             Self::Peer(_) | Self::InResult => (ErrorKind::Protocol.name(), None),
             Self::Interrupted => ("interrupted", None),
         };
@@ -49,6 +52,7 @@ impl fmt::Display for Failure {
                 _ => error.fmt(f),
             },
             Self::Terminal(step, cause) => write!(f, "cannot {step}: {cause}"),
+            Self::Capture(name, cause) => write!(f, "cannot read {name}: {cause}"),
             Self::Peer(what) => f.write_str(what),
             Self::InResult => Ok(()),
             Self::Interrupted => f.write_str("interrupted"),
