@@ -134,12 +134,15 @@ impl Conversation {
         })
     }
 
-    pub(crate) fn add(&mut self, captured: Captured, content: &Content) {
-        let side = self.side_of(&captured, content);
+    pub(crate) fn add(&mut self, captured: &Captured, content: &Content) {
+        let side = self.side_of(captured, content);
         // Each copy of a CM message may get a transaction ID of its own.
         let is_same = |rung: &Rung| {
             let (earlier, now) = (&rung.captured.bytes, &captured.bytes);
-            rung.side == side && earlier[16..] == now[16..] && earlier[..8] == now[..8]
+            rung.side == side
+                && earlier[16..24] == now[16..24]
+                && earlier[..8] == now[..8]
+                && earlier[24..] == now[24..]
         };
         let repeats = self.rungs.iter().position(is_same).map(|index| index as u8);
         match content.message() {
@@ -158,6 +161,10 @@ impl Conversation {
             }
             None => self.is_over |= side == 1 || matches!(self.kind, Kind::Other(_)),
         }
-        self.rungs.push(Rung { captured, side, repeats });
+        if self.kind == Kind::Connection && self.rungs.len() == 1 {
+            // Room for the rest of a usual connection; a flood of REQs takes none.
+            self.rungs.reserve_exact(4);
+        }
+        self.rungs.push(Rung { captured: captured.clone(), side, repeats });
     }
 }

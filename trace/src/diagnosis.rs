@@ -31,17 +31,18 @@ impl Conversation {
         let case = Case { conversation: self, contents: self.contents() };
         let mut findings = Vec::new();
         for (at, rung) in self.rungs.iter().enumerate().filter(|(_, it)| it.repeats.is_none()) {
-            let checks = [
-                Case::partial,
-                Case::mismatch,
-                Case::resent,
-                Case::unanswered,
-                Case::slow,
-                Case::refusal,
-            ];
-            let found = checks.into_iter().filter_map(|check| check(&case, at));
             let frame = rung.captured.frame;
-            findings.extend(found.map(|(kind, text)| Finding { frame, kind, text }));
+            let mut note = |found: Found| {
+                if let Some((kind, text)) = found {
+                    findings.push(Finding { frame, kind, text });
+                }
+            };
+            note(case.partial(at));
+            note(case.mismatch(at));
+            note(case.resent(at));
+            note(case.unanswered(at));
+            note(case.slow(at));
+            note(case.refusal(at));
         }
         if let Some(last) = self.mads().last().filter(|_| self.is_cut) {
             let text = "shown before its end to save memory; any later MADs get a new number";

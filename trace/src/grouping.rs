@@ -1,8 +1,9 @@
 //! Sorts MADs into conversations, in bounded memory.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use ibcm_mad::cm::Message;
 
 use crate::content::{Content, Header, ids};
@@ -113,7 +114,7 @@ impl Conversations {
         if conversation.is_over {
             self.lingering.remove(&(conversation.last_time(), number));
         }
-        conversation.add(captured, &content);
+        conversation.add(&captured, &content);
         self.used += 1;
         if conversation.is_over {
             self.lingering.insert((conversation.last_time(), number));
@@ -127,16 +128,16 @@ impl Conversations {
 
     /// Whether it is a new request that uses an earlier one's numbers again.
     fn starts_anew(&self, number: u64, captured: &Captured, content: &Content) -> bool {
-        let earlier = &self.held[&number].conversation;
-        let first = &earlier.rungs[0].captured.bytes;
+        let earlier = || &self.held[&number].conversation;
+        let first = || &earlier().rungs[0].captured.bytes;
         match content {
             Content::Cm(mad) => {
                 matches!(mad.message, Message::Request(_) | Message::SidrRequest(_))
-                    && earlier.is_over
-                    && (first[16..] != captured.bytes[16..] || earlier.was_disconnected())
+                    && earlier().is_over
+                    && (first()[16..] != captured.bytes[16..] || earlier().was_disconnected())
             }
             Content::Transfer { .. } => false,
-            _ => !Header::of(&captured.bytes).is_response() && *first != captured.bytes,
+            _ => !Header::of(&captured.bytes).is_response() && *first() != captured.bytes,
         }
     }
 
