@@ -55,6 +55,49 @@ fn an_id_with_no_channel_is_synchronous() {
 }
 
 #[test]
+fn a_synchronous_call_ends_on_its_own_event_and_not_on_one_left_unread() {
+    let stack = soft();
+    let id = stack.event_channel().create_id().unwrap();
+    id.resolve_address((stack.addresses()[0], 8), PATIENCE).unwrap();
+    eventually(|| id.resolve_route(PATIENCE).is_ok());
+    eventually(|| id.path().is_some());
+    id.make_synchronous().unwrap();
+    assert_eq!(id.connect(&with_qpn(3)).unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[test]
+fn no_other_thread_can_take_away_the_event_that_a_synchronous_call_awaits() {
+    let (stack, listener) = (soft(), listen(&soft(), &options()));
+    let id = synchronous(&stack);
+    id.resolve_address(listener.addresses()[0], PATIENCE).unwrap();
+    id.resolve_route(PATIENCE).unwrap();
+    let (refusal, meanwhile) = both(
+        || id.connect(&with_qpn(3)).unwrap_err().kind(),
+        || {
+            let _unanswered = listener.next_request().unwrap();
+            [id.migrate(&stack.event_channel()), id.disconnect()]
+                .map(|call| call.unwrap_err().kind())
+        },
+    );
+    assert_eq!((refusal, meanwhile), (ErrorKind::Rejected, [ErrorKind::WrongState; 2]));
+}
+
+#[test]
+fn ece_reaches_the_peer_whole_or_is_refused() {
+    let stack = soft();
+    let [listener, client] = [(); 2].map(|()| synchronous(&stack));
+    listener.bind((stack.addresses()[0], 7)).and_then(|()| listener.listen(0)).unwrap();
+    client.resolve_address((stack.addresses()[0], 7), PATIENCE).unwrap();
+    client.resolve_route(PATIENCE).unwrap();
+    let mut parameters = with_qpn(1);
+    (parameters.ece.vendor, parameters.ece.options) = (1 << 24, 5);
+    assert_eq!(client.connect(&parameters).unwrap_err().kind(), ErrorKind::InvalidInput);
+    parameters.ece.vendor -= 1;
+    let (_, ece) = both(|| client.connect(&parameters), || listener.next_request().unwrap().1.ece);
+    assert_eq!(ece, parameters.ece);
+}
+
+#[test]
 fn listen_without_bind_picks_a_port() {
     let id = synchronous(&soft());
     id.listen(0).unwrap();

@@ -4,7 +4,7 @@ use ibcm_cm_core::Link;
 use ibcm_cm_id::Event;
 use ibcm_mad::{AlternatePath, Migration, Path, QpAttributes, Timeout};
 
-use super::{Id, IdKey};
+use super::{EventKind, Id, IdKey};
 use crate::runtime::Runtime;
 use crate::{Error, ErrorKind, Paths, Result};
 
@@ -17,10 +17,14 @@ impl Id {
     /// Proposes an alternate path for an open connection. `AlternateLoaded` or `AlternateError`
     /// follows; Linux never answers, so against it the error comes once the retries are used up.
     pub fn load_alternate(&self, paths: impl Into<Paths>) -> Result<()> {
+        let turn = self.take_turn()?;
+        turn.skip_unread()?;
         let link = self.runtime().link(&paths.into())?;
         self.runtime().follow_migration(self.key());
         self.call(|manager, now| manager.load_alternate(now, self.key(), link))?;
-        self.complete()
+        turn.complete(|event| {
+            matches!(event, EventKind::AlternateLoaded | EventKind::AlternateError(_))
+        })
     }
 
     /// What gives the alternate path to a queue pair of your own that is in RTS.

@@ -37,6 +37,7 @@ impl Id {
 
     /// Leaves a group and detaches the queue pair, or cancels the join. No event follows.
     pub fn leave(&self, group: impl Into<Address>) -> Result<()> {
+        let _turn = self.take_turn()?;
         let (runtime, group) = (self.runtime(), group.into().with_port(0));
         let mut all = runtime.memberships.lock();
         let membership = all.get_mut(&self.key()).and_then(|groups| groups.remove(&group));
@@ -55,6 +56,7 @@ impl Id {
 
     fn join_as(&self, group: Address, send_only: bool, timeout: Duration) -> Result<()> {
         let (runtime, group) = (self.runtime(), group.with_port(0));
+        let turn = self.take_turn()?;
         let (port, local, terms) = runtime.datagram_terms(self.key())?;
         let mut all = runtime.memberships.lock();
         let space =
@@ -70,7 +72,7 @@ impl Id {
         if let Poll::Ready(joined) = answer {
             runtime.follow_group(self.key(), group, Ok(joined));
         }
-        self.complete_with(|event| matches!(event, EventKind::Joined(about, _) | EventKind::JoinError(about, _) if *about == group))
+        turn.complete(|event| matches!(event, EventKind::Joined(about, _) | EventKind::JoinError(about, _) if *about == group))
     }
 }
 

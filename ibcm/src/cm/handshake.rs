@@ -64,9 +64,23 @@ pub(crate) fn at_most(what: &str, value: u8, most: u8) -> Result<u8> {
     (value <= most).then_some(value).ok_or_else(excess)
 }
 
+fn ends_handshake(event: &EventKind) -> bool {
+    use EventKind::*;
+    matches!(
+        event,
+        ConnectResponse(_)
+            | Established(_)
+            | ConnectError(_)
+            | Unreachable
+            | ServiceFound(_)
+            | LookupError(_)
+    )
+}
+
 impl Id {
     /// Moves a new queue pair to INIT, where it takes receives, and has the ID make its other
-    /// transitions; one for datagrams goes on to RTS at once. The ID must have a device, and the queue pair must be of that device.
+    /// transitions; one for datagrams goes on to RTS at once. The ID must have a device, and the
+    /// queue pair must be of that device.
     pub fn attach(&self, queue_pair: QpControl) -> Result<()> {
         // By name, as it may have been made in another context of that device.
         if queue_pair.device().name() != self.domain()?.device().name() {
@@ -105,8 +119,9 @@ impl Id {
         } else {
             self.terms(parameters, [u8::MAX; 2])?
         };
+        let turn = self.take_turn()?;
         self.call(|manager, now| manager.connect(now, self.key(), &terms))?;
-        self.complete()
+        turn.complete(ends_handshake)
     }
 
     /// Accepts a request. An attached queue pair is moved to RTS first; if that fails, the request
@@ -117,6 +132,7 @@ impl Id {
             terms.qkey = self.runtime().datagram_terms(self.key())?.2.qkey;
             return Ok(self.call(|manager, now| manager.accept(now, self.key(), &terms))?);
         }
+        let turn = self.take_turn()?;
         let asked =
             [QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| self.qp_attributes(state));
         let [receiving, sending] = asked;
@@ -128,11 +144,12 @@ impl Id {
             Some(queue_pair) => make_ready(self.runtime(), self.key(), &queue_pair, accept),
             None => accept(),
         }?;
-        self.complete()
+        turn.complete(ends_handshake)
     }
 
     /// Refuses a request, or an acceptance, with at most 148 bytes.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        let _turn = self.take_turn()?;
         self.call(|manager, now| manager.reject(now, self.key(), private_data))?;
         self.attached().inspect(flush);
         Ok(())
@@ -152,12 +169,11 @@ impl Id {
     /// Flushes the attached queue pair, and ends the connection or confirms that the peer has.
     /// There is one `Disconnected` event in all.
     pub fn disconnect(&self) -> Result<()> {
+        let turn = self.take_turn()?;
         let was_open = matches!(self.state(), IdState::Accepting | IdState::Connected);
         self.runtime().disconnect(self.key())?;
         if was_open {
-            self.complete_with(|event| {
-                matches!(event, EventKind::Disconnected | EventKind::Rejected(_))
-            })
+            turn.complete(|event| matches!(event, EventKind::Disconnected))
         } else {
             Ok(())
         }
@@ -210,6 +226,9 @@ impl Id {
         terms.retry_count = at_most("retry_count", parameters.retry_count, MOST_RETRIES)?;
         terms.rnr_retry_count =
             at_most("rnr_retry_count", parameters.rnr_retry_count, MOST_RETRIES)?;
+        if parameters.ece.vendor >> 24 != 0 {
+            return Err(Error::new(ErrorKind::InvalidInput, "an ECE vendor has only 24 bits"));
+        }
         terms.ece = parameters.ece;
         terms.flow_control = parameters.flow_control;
         terms.srq = self.attached().map_or(parameters.srq, |ours| ours.has_shared_receives());

@@ -12,7 +12,7 @@ use ibcm_mad::{Path, Psn};
 use parking_lot::Mutex;
 
 use super::synchronous::Waiting;
-use super::{EventChannel, IdKey, IdOptions, IdState};
+use super::{EventChannel, EventKind, IdKey, IdOptions, IdState};
 use crate::runtime::Runtime;
 use crate::{Address, Error, ErrorKind, PathRecord, Paths, Resolved, Result, Stack};
 
@@ -90,6 +90,7 @@ impl Id {
     /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
     /// loopback address stands for this host's first.
     pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
+        let turn = self.take_turn()?;
         let peer = self.runtime().host.stand_in(peer.into());
         if self.state() == IdState::Idle {
             self.bind(peer.wildcard())?;
@@ -101,7 +102,9 @@ impl Id {
         {
             self.call(|manager, _| manager.address_resolved(self.key, answer));
         }
-        self.complete()
+        turn.complete(|event| {
+            matches!(event, EventKind::AddressResolved | EventKind::AddressError(_))
+        })
     }
 
     /// The ports that the address has led to, from then until the connection is made.
@@ -113,8 +116,9 @@ impl Id {
 
     /// Starts looking for a path, once the address is resolved.
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
+        let turn = self.take_turn()?;
         self.ask_for_paths(&self.call(|manager, _| manager.resolve_route(self.key))?, timeout);
-        self.complete()
+        turn.complete(|event| matches!(event, EventKind::RouteResolved | EventKind::RouteError(_)))
     }
 
     /// For a request that has had no answer: the peer may have another LID by now.
@@ -149,6 +153,7 @@ impl Id {
     /// Moves it to another channel, with its unread events. It is then not synchronous.
     pub fn migrate(&self, to: &EventChannel) -> Result<()> {
         self.stack.require_same(to.stack())?;
+        let _turn = self.take_turn()?;
         self.call(|manager, _| manager.migrate(self.key, to.key()))?;
         *self.waiting.lock() = None;
         Ok(())
