@@ -74,6 +74,12 @@ pub(crate) fn arrival(
     if is_unset(path.source_lid) {
         path.source_lid = Lid(status.lid.0 | u16::from(from.vector.path_bits));
     }
+    // A listener on a loopback address trusts a request from its own port.
+    let is_ours = [status.lid, Lid(status.lid.0 | u16::from(from.vector.path_bits))]
+        .contains(&from.vector.lid);
+    if path.source == path.destination && !is_ours {
+        return Err(RejectReason::InvalidGid);
+    }
     let pkey_index = port.pkey_index(path.pkey).map_err(|_| RejectReason::InvalidGid)?;
     let data =
         vector(port, &path, from.vector.global.is_some()).map_err(|_| RejectReason::InvalidGid)?;

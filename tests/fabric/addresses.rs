@@ -1,6 +1,12 @@
 //! AF_IB, port spaces and partitions.
 
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
 use ibcm::mad::ServiceId;
+use ibcm::mad::cm::{CmMad, Message};
+use ibcm::mad::port::{Envelope, MadPort};
 use ibcm::{Address, ErrorKind, IbAddress, Pkey, PortSpace, RejectReason, Service};
 use ibcm_tests::{both, connect, options};
 
@@ -8,6 +14,28 @@ use crate::harness::{Sent, builder, gid, in_fabric, open, write_file};
 
 fn refusal(error: ibcm::Error) -> RejectReason {
     error.rejection().unwrap_or_else(|| panic!("{error}")).reason
+}
+
+struct ClaimingToBeThePeer(Arc<dyn MadPort>);
+
+impl MadPort for ClaimingToBeThePeer {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        let Ok(mut parsed) = CmMad::parse(&mad.bytes) else { return self.0.send(mad) };
+        if let Message::Request(request) = &mut parsed.message {
+            request.primary.local_gid = request.primary.remote_gid;
+        }
+        self.0.send(&Envelope { peer: mad.peer, bytes: parsed.encode() })
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        self.0.receive()
+    }
+}
+
+impl AsFd for ClaimingToBeThePeer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
 }
 
 in_fabric! {
@@ -40,6 +68,20 @@ in_fabric! {
         let (_client, server) = both(|| near.connect_with("10.0.0.3:2", &hello).unwrap(), || by_gid.accept().unwrap());
         assert_eq!((server.private_data()[1], &server.private_data()[36..41]), (0x40, &b"hello"[..]));
         assert_eq!(far.listen(IbAddress::new(gid(2), 3)).unwrap_err().kind(), ErrorKind::NoGid);
+    }
+
+    fn a_listener_on_loopback_takes_its_own_host_and_no_other_that_claims_its_gid() {
+        let hosts = write_file("hosts", "10.0.0.2 fe80::2:c900:0:21\n10.0.0.3 fe80::2:c900:0:31\n");
+        let far = builder(3).hosts(&hosts).open().unwrap();
+        connect(&far, &far.listen("10.0.0.3:6").unwrap(), &options());
+        let listener = far.listen("127.0.0.1:7").unwrap();
+        both(|| far.connect_with("127.0.0.1:7", &options()).unwrap(), || listener.accept().unwrap());
+
+        let honest = builder(2).hosts(&hosts).open().unwrap();
+        assert_eq!(refusal(honest.connect("10.0.0.3:7").unwrap_err()), RejectReason::Consumer);
+        drop(honest);
+        let lying = builder(2).hosts(&hosts).wrap_ports(|port| Arc::new(ClaimingToBeThePeer(port)));
+        assert_eq!(refusal(lying.open().unwrap().connect("10.0.0.3:7").unwrap_err()), RejectReason::InvalidGid);
     }
 
     fn the_ib_port_space_has_ports_of_its_own() {

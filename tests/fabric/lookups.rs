@@ -60,7 +60,7 @@ in_fabric! {
         write_file("hosts", "h2 fe80::2:c900:0:21\nh3 10.0.0.3\n");
         fails_with("ibcmctl -d ibsim:h2 --hosts hosts resolve h2", "line 2");
         write_file("hosts", "127.0.0.1 fe80::2:c900:0:21\nh4 fe80::2:c900:0:41\n10.0.0.4 fe80::2:c900:0:41\n");
-        fails_with("ibcmctl -d ibsim:h2 --hosts hosts resolve 127.0.0.5", "no GID is known");
+        fails_with("ibcmctl -d ibsim:h2 --hosts hosts resolve 10.0.0.5", "no GID is known");
         fails_with("ibcmctl -d ibsim:h2 --hosts hosts --address 10.0.0.2/24%8001 path h4", "no path");
         run("stop-sm h1");
         fails_with(&path(2, 3, "-w 1"), "subnet manager");
@@ -68,7 +68,7 @@ in_fabric! {
 
     fn resolve_names_the_resolver_that_answered() {
         write_file("hosts", HOSTS);
-        for (host, resolver, to) in [("10.0.0.3", "hosts", 3), ("h3", "hosts", 3), ("10.0.0.2", "local", 2), ("gid:fe80::2:c900:0:41", "given", 4)] {
+        for (host, resolver, to) in [("10.0.0.3", "hosts", 3), ("h3", "hosts", 3), ("10.0.0.2", "local", 2), ("127.0.0.5", "local", 2), ("gid:fe80::2:c900:0:41", "given", 4)] {
             let found = json(&format!("IBCM_HOSTS=hosts ibcmctl -d ibsim:h2 --json resolve {host}"));
             let expected = [resolver, &gid(to).to_string(), "0xffff", "ibsim:h2"].map(Value::from);
             assert_eq!(["resolver", "gid", "pkey", "device"].map(|key| found[key].clone()), expected, "{host}");
