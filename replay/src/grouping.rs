@@ -200,6 +200,7 @@ impl Conversation {
         let (Mads::Cm(frames) | Mads::Sidr(frames)) = &self.mads else { return false };
         let is_open = || frames.iter().all(|frame| ["REQ", "MRA"].contains(&frame.name()));
         match mad.message {
+            Message::Request(_) if frames.iter().any(|frame| frame.name() == "DREP") => false,
             Message::Request(_) => frames[0].mad == *mad || frames[0].name() == "REQ" && is_open(),
             Message::SidrRequest(_) => frames[0].mad == *mad,
             _ => true,

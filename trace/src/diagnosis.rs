@@ -13,6 +13,9 @@ use crate::{Conversation, Endpoint, nvme};
 /// An application that takes longer to answer is called slow, even with no MRA.
 const SLOW: Duration = Duration::from_secs(1);
 
+/// No CM resends this soon, so it is one MAD that was captured twice.
+const SHORTEST_TIMER: Duration = Duration::from_millis(1);
+
 /// Something that went wrong, or that the capture lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
@@ -178,14 +181,20 @@ impl Case<'_> {
     }
 
     fn resent(&self, at: usize) -> Found {
-        let last = self.copies(at).last().filter(|last| *last != at && self.awaits_answer(at))?;
+        let is_timed = self.conversation.ends[0] != Endpoint::Unknown;
+        let pairs = self.copies(at).zip(self.copies(at).skip(1));
+        let resends = pairs.filter(|&(earlier, later)| {
+            !is_timed || self.between(earlier, later) >= SHORTEST_TIMER
+        });
+        let (before_last, (_, last)) =
+            resends.enumerate().last().filter(|_| self.awaits_answer(at))?;
         let (name, sender) = (self.contents[at].name(), self.who(self.side(at)));
-        let times = match self.copies(at).count() - 1 {
+        let times = match before_last + 1 {
             1 => "once".into(),
             more => format!("{more} times"),
         };
         let mut text = format!("{sender} resent {name} {times}");
-        if self.conversation.ends[0] != Endpoint::Unknown {
+        if is_timed {
             text += &format!(" in {}", Span(self.between(at, last)));
         }
         match self.answer(at).map(|answer| (answer, self.contents[answer].name())) {
@@ -205,6 +214,9 @@ impl Case<'_> {
             return None;
         }
         let (name, peer) = (self.contents[at].name(), self.who(1 - self.side(at)));
+        if name == "REQ" && self.contents.iter().any(|it| matches!(it.name(), "REP" | "RTU")) {
+            return Some(("partial", "the REP to this REQ is missing, or out of order".into()));
+        }
         let hint = match name {
             _ if self.conversation.is_cut => " so far",
             _ if self.receipt(at).is_some() => " but for an MRA: its application did not decide",

@@ -118,6 +118,9 @@ fn cm(f: &mut Formatter<'_>, message: &Message) -> fmt::Result {
             write!(f, "wait up to {} more", Span(it.service_timeout.duration()))
         }
         Message::Reject(it) => write!(f, "reason {}, {}", u16::from(it.reason), it.reason),
+        Message::Reply(it) if it.qpn.0 == 0 && it.eecn != 0 => {
+            write!(f, "accepted, XRC QP {}, PSN {}", ibcm_mad::Qpn(it.eecn), it.starting_psn)
+        }
         Message::Reply(it) => write!(f, "accepted, QP {}, PSN {}", it.qpn, it.starting_psn),
         Message::Ready(_) => f.write_str("ready to use"),
         Message::DisconnectRequest(it) => write!(f, "disconnect QP {}", it.receiver_qpn),

@@ -79,7 +79,11 @@ fn check_playable(before: &[CmFrame], frame: &CmFrame) -> Outcome {
         _ => return Ok(()),
     };
     // After a REJ, it is no gap in the capture that the handshake did not go on.
-    if has(needed) || has("REJ") {
+    // Of two DREQs that cross, each DREP answers the other side's.
+    let is_needed = |earlier: &CmFrame| {
+        earlier.name() == needed && (needed != "DREQ" || earlier.from_opener != frame.from_opener)
+    };
+    if before.iter().any(is_needed) || has("REJ") {
         return Ok(());
     }
     Err(Stop::Partial(format!("the trace lacks the {needed} before frame {}", frame.number)))

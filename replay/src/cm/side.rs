@@ -14,6 +14,9 @@ use crate::report::{Gaps, Outcome};
 /// No timer of ours is shorter, so the same bytes again this soon are one MAD captured twice.
 const SHORTEST_TIMER: Duration = Duration::from_millis(1);
 
+/// How far apart two capture points may see one MAD, where no timer or message can explain a repeat.
+const LONGEST_ECHO: Duration = Duration::from_secs(1);
+
 pub(super) struct Side<'a> {
     pub cm: Endpoint,
     pub choices: Dictated,
@@ -83,7 +86,7 @@ impl<'a> Side<'a> {
         self.sent.push(frame);
         let is_copy = since_twin.is_some_and(|since| match is_resend {
             true => since < SHORTEST_TIMER,
-            false => self.next_cause(frame).is_none(),
+            false => since < LONGEST_ECHO && self.next_cause(frame).is_none(),
         });
         if is_copy {
             return Ok(());

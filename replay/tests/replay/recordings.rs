@@ -1,6 +1,7 @@
 //! The recordings of Linux and OpenSM.
 
 use std::path::Path;
+use std::time::Duration;
 
 use ibcm_replay::Verdict;
 use ibcm_trace::{Captured, Endpoint};
@@ -51,6 +52,36 @@ fn sides_are_told_apart_without_addresses() {
 #[test]
 fn a_frame_captured_twice_is_one_mad() {
     assert_clean_after(|mad| vec![mad.clone(), mad]);
+}
+
+#[test]
+fn a_req_that_is_resent_long_after_its_rtu_differs() {
+    let mut mads = pcap("rping-ipv4");
+    mads.truncate(3);
+    mads.push(Captured {
+        frame: 99,
+        time: mads[2].time + Duration::from_secs(5),
+        ..mads[0].clone()
+    });
+    assert_eq!(difference(&mads).map(|(frame, _)| frame), Some(99));
+}
+
+#[test]
+fn the_same_ids_after_a_drep_are_another_connection() {
+    assert_eq!(
+        verdicts(&[pcap("rping-ipv4"), pcap("rping-ipv4")].concat()),
+        vec![Verdict::Clean; 2]
+    );
+}
+
+#[test]
+fn a_drep_whose_dreq_crossed_ours_unseen_is_partial() {
+    let mut mads = pcap("rping-ipv4");
+    let (request, reply) = (mads[3].clone(), &mut mads[4]);
+    (reply.source, reply.destination) = (request.source, request.destination);
+    reply.bytes[24..32].copy_from_slice(&request.bytes[24..32]);
+    reply.bytes[15] ^= 0x40;
+    assert!(matches!(verdicts(&mads)[..], [Verdict::Partial(_)]));
 }
 
 #[test]

@@ -97,8 +97,14 @@ fn a_truncated_capture_gives_what_it_holds_and_a_warning() {
 }
 
 #[test]
+fn a_capture_with_no_mads_gets_a_warning_that_says_so() {
+    let outcome = decode("mckey.pcap");
+    assert!(outcome.stderr.starts_with("ibcmctl: warning: the capture holds no MADs"));
+    assert_eq!(outcome.success(), "");
+}
+
+#[test]
 fn an_unusable_file_fails_with_its_cause() {
-    decode("mckey.pcap").fails_with("cannot read mckey.pcap: it holds no MADs");
     decode("absent.pcap").fails_with("No such file");
     decode("../Cargo.toml").fails_with("not a pcap, a pcapng or a hex dump");
     decode("-").fails_with("standard input: it is empty");

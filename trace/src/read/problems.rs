@@ -37,7 +37,7 @@ pub enum Error {
     Unusable(Warning),
     /// It holds this many frames, all of other traffic.
     #[error(
-        "it holds no MADs in its {0} frames; capture while a connection is made, on UDP port \
+        "the capture holds no MADs in its {0} frames; record while a connection is made, on UDP port \
          4791 for RoCE v2, and on the RDMA device itself if that bypasses the kernel"
     )]
     NoMads(u64),

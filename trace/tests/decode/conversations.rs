@@ -46,6 +46,14 @@ fn each_recorded_mishap_is_named() {
 }
 
 #[test]
+fn a_flaw_of_the_capture_is_not_blamed_on_the_network() {
+    assert_says(connection().into_iter().flat_map(|mad| [mad.clone(), mad]).collect(), &[]);
+    let mut without_reply = connection();
+    without_reply.remove(1);
+    assert_says(without_reply, &["partial: the REP to this REQ is missing"]);
+}
+
+#[test]
 fn interleaved_connections_are_kept_apart_even_without_addresses() {
     let bare = |mad| Captured { source: Endpoint::Unknown, destination: Endpoint::Unknown, ..mad };
     for mads in [mads("ucmatose.pcap"), mads("ucmatose.pcap").into_iter().map(bare).collect()] {

@@ -84,6 +84,10 @@ impl Context {
         io::stderr().write_all(line.as_bytes()).ok();
     }
 
+    pub fn warn(&self, text: impl Display) {
+        self.remark(format!("ibcmctl: warning: {text}"), json!({ "warning": text.to_string() }));
+    }
+
     pub fn fail(&self, failure: &Failure) -> ExitCode {
         if !matches!(failure, Failure::InResult) {
             self.remark(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 use std::{mem, thread};
 
-use ibcm_trace::{Captured, Conversation, Conversations, Reader};
+use ibcm_trace::{Captured, Conversation, Conversations, Error, Reader};
 use serde_json::json;
 
 use crate::{Context, Failure, Result};
@@ -42,6 +42,7 @@ pub fn run(context: &Context, Arguments { file, verbose }: &Arguments) -> Result
     while printed.is_ok() {
         match reader.next() {
             Some(Ok(mad)) => printed = printer.borrow_mut().take(mad),
+            Some(Err(cause @ Error::NoMads(_))) => context.warn(cause),
             Some(Err(cause)) => outcome = Err(unreadable(cause)),
             None => break,
         }
@@ -52,10 +53,7 @@ pub fn run(context: &Context, Arguments { file, verbose }: &Arguments) -> Result
         printed => printed.map_err(|cause| Failure::Terminal("print the result", cause))?,
     }
     if printer.borrow().mads > 0 {
-        for warning in reader.warnings() {
-            let text = warning.to_string();
-            context.remark(format!("ibcmctl: warning: {text}"), json!({ "warning": text }));
-        }
+        reader.warnings().iter().for_each(|warning| context.warn(warning));
     }
     outcome
 }

@@ -36,7 +36,7 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
         return reading;
     }
     for report in reports {
-        context.result(describe(&report), to_json(&report))?;
+        unless_unread(context.result(describe(&report), to_json(&report)))?;
         totals.count(report.verdict);
     }
     let Totals { clean, partial, not_replayed, differing, first } = totals;
@@ -51,18 +51,22 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
         "differing": differing,
         "first_difference": first.as_ref().map(difference_to_json),
     });
-    context.result(text, json)?;
+    unless_unread(context.result(text, json))?;
     reading.and(first.map_or(Ok(()), |_| Err(Failure::InResult)))
+}
+
+/// The exit status is the verdict, even when `head` has seen enough.
+fn unless_unread(printed: Result<()>) -> Result<()> {
+    match printed {
+        Err(Failure::Terminal(_, cause)) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        printed => printed,
+    }
 }
 
 fn read(context: &Context, path: &Path, replay: &mut Replay) -> Result<()> {
     let failed = |cause: &dyn ToString| {
         let cause = format!("{}: {}", path.display(), cause.to_string());
         Failure::Terminal("read the capture", io::Error::other(cause))
-    };
-    let warn = |warning: &dyn ToString| {
-        let warning = warning.to_string();
-        context.remark(format!("ibcmctl: warning: {warning}"), json!({ "warning": warning }));
     };
     let input: Box<dyn Read> = match path == Path::new("-") {
         true => Box::new(io::stdin()),
@@ -72,11 +76,11 @@ fn read(context: &Context, path: &Path, replay: &mut Replay) -> Result<()> {
     for captured in &mut reader {
         match captured {
             Ok(captured) => replay.add(&captured),
-            Err(cause @ Error::NoMads(_)) => warn(&cause),
+            Err(cause @ Error::NoMads(_)) => context.warn(cause),
             Err(cause) => return Err(failed(&cause)),
         }
     }
-    reader.warnings().iter().for_each(|warning| warn(warning));
+    reader.warnings().iter().for_each(|warning| context.warn(warning));
     Ok(())
 }
 
