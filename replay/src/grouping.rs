@@ -9,7 +9,7 @@ use std::time::Duration;
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, Answered, CmMad, Message};
 use ibcm_mad::sa::{self, SaMad};
-use ibcm_trace::{Captured, Endpoint};
+use ibcm_trace::{Captured, Endpoint, comm_ids};
 
 use crate::Protocol;
 use crate::choices::own_half;
@@ -74,19 +74,8 @@ fn key(protocol: Protocol, captured: &Captured, name: Name) -> Key {
 }
 
 /// The sender's ID and the receiver's, 0 where the message has none.
-pub(crate) fn ids(message: &Message) -> [CommId; 2] {
-    match message {
-        Message::Request(it) => [it.sender, CommId(0)],
-        Message::Receipt(it) => [it.sender, it.receiver],
-        Message::Reject(it) => [it.sender, it.receiver],
-        Message::Reply(it) => [it.sender, it.receiver],
-        Message::Ready(it) | Message::DisconnectReply(it) => [it.sender, it.receiver],
-        Message::DisconnectRequest(it) => [it.sender, it.receiver],
-        Message::LoadAlternatePath(it) => [it.sender, it.receiver],
-        Message::AlternatePathResponse(it) => [it.sender, it.receiver],
-        Message::SidrRequest(it) => [CommId(it.request_id), CommId(0)],
-        Message::SidrReply(it) => [CommId(0), CommId(it.request_id)],
-    }
+fn ids(message: &Message) -> [CommId; 2] {
+    comm_ids(message).map(|id| id.unwrap_or(CommId(0)))
 }
 
 impl Conversations {

@@ -117,7 +117,7 @@ impl Content {
 
 /// The sender's and the receiver's comm ID, where a message has them. A lookup's request ID counts
 /// as the asker's.
-pub fn ids(message: &Message) -> [Option<CommId>; 2] {
+pub fn comm_ids(message: &Message) -> [Option<CommId>; 2] {
     let both = |sender, receiver| [Some(sender), Some(receiver)];
     match message {
         Message::Request(it) => [Some(it.sender), None],

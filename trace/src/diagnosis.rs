@@ -5,7 +5,7 @@ use std::time::Duration;
 use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, RejectReason, SidrStatus};
 use ibcm_mad::sa::{Method, Records, SaMad, Status};
 
-use crate::content::{Content, ids, unpadded};
+use crate::content::{Content, comm_ids, unpadded};
 use crate::conversation::Kind;
 use crate::words::{Attribute, Private, Span};
 use crate::{Conversation, Endpoint, nvme};
@@ -13,8 +13,8 @@ use crate::{Conversation, Endpoint, nvme};
 /// An application that takes longer to answer is called slow, even with no MRA.
 const SLOW: Duration = Duration::from_secs(1);
 
-/// No CM resends this soon, so it is one MAD that was captured twice.
-const SHORTEST_TIMER: Duration = Duration::from_millis(1);
+/// No CM resends this soon, so the same bytes again within it are one MAD that was captured twice.
+pub const SHORTEST_TIMER: Duration = Duration::from_millis(1);
 
 /// Something that went wrong, or that the capture lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ impl Case<'_> {
             ))
         };
         let is_refusal = matches!(message, Message::Reject(it) if it.answered == Answered::Request);
-        for (id, owner) in ids(message).into_iter().zip([side, 1 - side]) {
+        for (id, owner) in comm_ids(message).into_iter().zip([side, 1 - side]) {
             if let (Some(id), Some(known)) = (id, self.conversation.ids[owner])
                 && id != known
                 && !(is_refusal && owner == side)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use ibcm_mad::cm::Message;
 
-use crate::content::{Content, Header, ids};
+use crate::content::{Content, Header, comm_ids};
 use crate::conversation::Kind;
 use crate::{Captured, Conversation, Endpoint};
 
@@ -73,7 +73,7 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
         | Message::AlternatePathResponse(_) => (false, true),
         _ => (true, false),
     };
-    let [sender, receiver] = ids(message).map(|id| id.map(|id| Name::CommId(id.0)));
+    let [sender, receiver] = comm_ids(message).map(|id| id.map(|id| Name::CommId(id.0)));
     [
         (may_have_asked && !(may_answer && source == destination)).then(|| senders(transaction)),
         may_answer.then(|| receivers(transaction)),

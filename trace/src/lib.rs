@@ -18,7 +18,8 @@ mod read;
 mod words;
 
 pub use captured::{Captured, Endpoint};
+pub use content::comm_ids;
 pub use conversation::Conversation;
-pub use diagnosis::Finding;
+pub use diagnosis::{Finding, SHORTEST_TIMER};
 pub use grouping::Conversations;
 pub use read::{Error, Reader, Warning};

@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::{Endpoint, Incoming, State};
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{Answered, CmMad, Message};
+use ibcm_trace::SHORTEST_TIMER;
 
 use super::{CmFrame, Handshake};
 use crate::choices::{Dictated, PEER};
 use crate::report::{Gaps, Outcome};
-
-/// No timer of ours is shorter, so the same bytes again this soon are one MAD captured twice.
-const SHORTEST_TIMER: Duration = Duration::from_millis(1);
 
 /// How far apart two capture points may see one MAD, where no timer or message can explain a repeat.
 const LONGEST_ECHO: Duration = Duration::from_secs(1);
