@@ -1,15 +1,15 @@
 //! Soft devices over real loopback sockets.
 
 mod common;
+mod counting;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};
+use counting::ALLOCATIONS;
 use ibcm_datapath::seam::{Backend, DatagramTarget, completion_flag, opcode, status};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
@@ -17,27 +17,6 @@ use ibcm_softroce::{Config, OpenError, SoftDevice};
 use parking_lot::{Condvar, Mutex};
 
 const LENGTH: usize = 1_000_003;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// Away from 4791, which an rxe device on this host would hold.
 fn config() -> Config {

@@ -1,32 +1,12 @@
 //! Posting and polling allocate nothing, whatever is posted.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+#[path = "../../softroce/tests/counting/mod.rs"]
+mod counting;
 
+use counting::ALLOCATIONS;
 use ibcm::datapath::{CompletionQueue, Operation, QueuePair, SharedReceiveQueue};
 use ibcm::{Access, QueueSizes};
 use ibcm_tests::{PATIENCE, both, listen, options, queued_pair, soft};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise is the same.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// What this thread allocates in many rounds, from the first on.
 fn allocations_of(mut round: impl FnMut()) -> usize {
