@@ -6,6 +6,7 @@ mod bad_input;
 mod crowds;
 mod datagrams;
 mod descriptors;
+mod doctor;
 mod endings;
 mod foreign;
 mod harness;

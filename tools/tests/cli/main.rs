@@ -3,6 +3,7 @@
 mod capture;
 mod datagrams;
 mod decode;
+mod doctor;
 mod ping;
 mod pipe;
 mod probe;

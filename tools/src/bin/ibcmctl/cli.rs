@@ -35,6 +35,13 @@ pub struct Global {
     /// [default: $IBCM_ADDRESS]
     #[arg(long = "address", global = true, value_name = "IP/PREFIX", value_delimiter = ',')]
     pub addresses: Vec<PortAddress>,
+    /// The broker's socket [default: $IBCM_SOCKET, or else /run/ibcm/ibcmd.sock]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// Run beside the kernel's CM, where only other ibcm hosts can be peers
+    /// [default: $IBCM_BESIDE_KERNEL=1]
+    #[arg(long, global = true)]
+    pub beside_kernel: bool,
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
     #[arg(long, global = true)]
     pub roce_v1: bool,
@@ -55,6 +62,8 @@ pub enum Command {
     Demo,
     /// List ports and GIDs, and whether the CM can be ours on each
     Devices,
+    /// Check this host, and the way to a peer, and say how to mend each fault
+    Doctor(crate::doctor::Arguments),
     /// Show the device, GID and P_Key that a host leads to, and what said so
     Resolve(lookup::Arguments),
     /// Show the path to a host, as the subnet administrator gives it

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use ibcm::{Builder, Listener, Options, Stack, Target};
@@ -62,6 +63,17 @@ impl Context {
 
     pub fn is_stopped(&self) -> bool {
         self.stacks.lock().is_none()
+    }
+
+    pub fn global(&self) -> &Global {
+        &self.global
+    }
+
+    /// Where the broker is looked for.
+    pub fn socket(&self) -> PathBuf {
+        let named =
+            || std::env::var_os("IBCM_SOCKET").filter(|path| !path.is_empty()).map(Into::into);
+        self.global.socket.clone().or_else(named).unwrap_or("/run/ibcm/ibcmd.sock".into())
     }
 
     pub fn wants_json(&self) -> bool {

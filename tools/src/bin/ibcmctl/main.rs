@@ -7,6 +7,7 @@ mod context;
 mod decode;
 mod demo;
 mod devices;
+mod doctor;
 mod failure;
 mod lookup;
 mod mcast;
@@ -80,6 +81,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
     match command {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
+        Command::Doctor(arguments) => doctor::run(context, &arguments),
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),
         Command::Ping(arguments) => ping::run(context, &arguments),

@@ -1,0 +1,1 @@
+//! `doctor` names each fault that a guest is given, and its command mends it.

@@ -1,0 +1,1 @@
+//! `doctor`, on a host with or without RDMA.
