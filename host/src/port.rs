@@ -48,6 +48,7 @@ pub(crate) struct Port {
     pub name: String,
     pub kind: Kind,
     pub is_infiniband: bool,
+    pub is_beside_kernel: bool,
     pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
     pub claim: OnceLock<Claim>,
 }
@@ -87,6 +88,11 @@ impl Port {
         Ok((0..).zip(kinds).map(|(id, kind)| Self::new(PortId(id), kind)).collect())
     }
 
+    /// Has them all speak our own class version, or all the standard one.
+    pub fn beside_kernel(ports: Vec<Self>, is_beside_kernel: bool) -> Vec<Self> {
+        ports.into_iter().map(|port| Self { is_beside_kernel, ..port }).collect()
+    }
+
     fn new(id: PortId, kind: Kind) -> Self {
         let name = match &kind {
             Kind::Hardware(port) => format!("{}:{}", port.device(), port.number()),
@@ -98,6 +104,7 @@ impl Port {
             name,
             kind,
             is_infiniband: false,
+            is_beside_kernel: false,
             pkeys: Mutex::default(),
             claim: OnceLock::new(),
         };
@@ -182,8 +189,12 @@ impl Port {
                 (device.port.clone(), Device::from_backend(device.data.clone()), 1)
             }
             Kind::Hardware(port) => {
-                let mads = UmadPort::claim_cm(port)
-                    .map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
+                let claimed = match self.is_beside_kernel {
+                    true => UmadPort::claim_cm_beside_kernel(port),
+                    false => UmadPort::claim_cm(port),
+                };
+                let mads =
+                    claimed.map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
                 let mut open = others.iter().filter_map(|other| Some(&other.claim.get()?.device));
                 let device = match open.find(|device| device.name() == port.device()) {
                     Some(device) => device.clone(),

@@ -18,6 +18,9 @@ pub struct Settings {
     pub devices: Devices,
     /// Whether to connect by RoCE v1 where a port has both versions and no gateway is in the way.
     pub prefer_roce_v1: bool,
+    /// Whether to speak a class version of our own, which leaves the standard one to the kernel's
+    /// CM. Only peers that do the same can be reached.
+    pub beside_kernel: bool,
     /// Addresses for the first InfiniBand port.
     pub addresses: Vec<PortAddress>,
     /// The GIDs of hosts on InfiniBand.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, Answered, CmMad, Message};
+use ibcm_mad::port::BesideKernelPort;
 use ibcm_mad::sa::{self, SaMad};
 use ibcm_trace::{Captured, Endpoint, comm_ids};
 
@@ -84,6 +85,11 @@ impl Conversations {
         let (protocol, why) = match bytes[1] {
             cm::CLASS => match CmMad::parse(bytes) {
                 Ok(mad) if mad.class_version == cm::CLASS_VERSION => {
+                    return self.add_cm(captured, mad);
+                }
+                // As that port hands it to the state machines.
+                Ok(mad) if mad.class_version == BesideKernelPort::CLASS_VERSION => {
+                    let mad = CmMad { class_version: cm::CLASS_VERSION, ..mad };
                     return self.add_cm(captured, mad);
                 }
                 Ok(mad) => (Protocol::Cm, format!("class version {}", mad.class_version)),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ibcm_mad::port::{MadPort, UmadPort};
+use ibcm_mad::port::{BesideKernelPort, MadPort, UmadPort};
 
 use super::{LocalHost, Source};
 use crate::Result;
@@ -21,6 +21,10 @@ impl LocalHost {
         let wrap = |mut mads: Arc<dyn MadPort>| {
             if let Some(capture) = self.capture.clone() {
                 mads = capture.tap(mads, port.shared_tables());
+            }
+            // Outside the capture, which is to show what was on the wire.
+            if port.is_beside_kernel {
+                mads = Arc::new(BesideKernelPort::new(mads));
             }
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };

@@ -1,5 +1,6 @@
 //! Ports: where MADs enter and leave, and the wrappers that stack on any of them.
 
+mod beside_kernel;
 mod faulty;
 mod ibsim;
 mod status;
@@ -10,6 +11,7 @@ mod umad;
 use std::io;
 use std::os::fd::AsFd;
 
+pub use beside_kernel::BesideKernelPort;
 pub use faulty::{Faults, FaultyPort};
 pub use ibsim::{IbsimError, IbsimPort};
 pub use status::{GidEntry, GidKind, LinkLayer, PortState, PortStatus};
@@ -23,7 +25,7 @@ use crate::{AddressVector, Pkey, Qpn};
 pub const MAD_SIZE: usize = 256;
 
 /// The port at the other end of a MAD: its receiver when sent, its sender when received.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct MadAddress {
     /// The way there.
     pub vector: AddressVector,

@@ -10,7 +10,7 @@ use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::{Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
+use super::{BesideKernelPort, Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
 use crate::header::Header;
 use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm, sa};
 
@@ -85,15 +85,18 @@ pub enum UmadError {
     #[error("{} does not exist; in a container, pass /dev/infiniband in", .0.display())]
     NodeMissing(PathBuf),
     /// We may not open the device node.
-    #[error("no permission to open {node}; run as root, or grant access with `setfacl -m u:$USER:rw {node}`", node = .0.display())]
+    #[error("no permission to open {node}; use the port through ibcmd, run as root, or grant access with `setfacl -m u:$USER:rw {node}`", node = .0.display())]
     Permission(PathBuf),
     /// ib_cm owns the CM class.
     #[error(
-        "the kernel's ib_cm module owns its CM class; unload it and its users, with `modprobe -r rdma_ucm ib_ipoib ib_cm`"
+        "the kernel's ib_cm module owns its CM class; unload it and its users, with \
+         `modprobe -r rdma_ucm ib_ipoib ib_cm`; or start `ibcmd --device NAME` before it loads, \
+         which leaves it the other devices; or, if the peer is ibcm too, give both ends \
+         `--beside-kernel` or IBCM_BESIDE_KERNEL=1"
     )]
     KernelCm,
     /// Another process owns the CM class.
-    #[error("another process owns its CM class, which Linux gives to one only; find it with `fuser -v {}`", .0.display())]
+    #[error("another process owns its CM class, which Linux gives to one only; find it with `fuser -v {}`, or let both share the port through ibcmd", .0.display())]
     Taken(PathBuf),
     /// Anything else.
     #[error("cannot open its umad device: {0}")]
@@ -112,16 +115,27 @@ pub struct UmadPort {
 impl UmadPort {
     /// Claims the CM class of `port`.
     pub fn claim_cm(port: &HardwarePort) -> Result<Self, UmadError> {
+        Self::claim_cm_version(port, cm::CLASS_VERSION)
+    }
+
+    /// Claims the version of the CM class that a [`BesideKernelPort`] around it speaks.
+    pub fn claim_cm_beside_kernel(port: &HardwarePort) -> Result<Self, UmadError> {
+        Self::claim_cm_version(port, BesideKernelPort::CLASS_VERSION)
+    }
+
+    fn claim_cm_version(port: &HardwarePort, class_version: u8) -> Result<Self, UmadError> {
         let node = node_of(port)?;
         let receiver = open(&node)?;
         let wanted = Registration {
             class: cm::CLASS,
-            class_version: cm::CLASS_VERSION,
+            class_version,
             methods: [1 << cm::METHOD_SEND, 0],
             ..Registration::default()
         };
         register(&receiver, wanted).map_err(|errno| match errno {
-            Errno::INVAL if port.has_kernel_cm() => UmadError::KernelCm,
+            Errno::INVAL if class_version == cm::CLASS_VERSION && port.has_kernel_cm() => {
+                UmadError::KernelCm
+            }
             Errno::INVAL => UmadError::Taken(node.clone()),
             other => UmadError::Io(other.into()),
         })?;

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use ibcm_mad::port::BesideKernelPort;
 use ibcm_replay::Verdict;
 use ibcm_trace::{Captured, Endpoint};
 
@@ -41,6 +42,14 @@ fn assert_clean_after(change: impl Fn(Captured) -> Vec<Captured>) {
 #[test]
 fn linux_replays_clean_in_both_roles() {
     assert_clean_after(|mad| vec![mad]);
+}
+
+#[test]
+fn conversations_beside_the_kernel_replay_clean() {
+    assert_clean_after(|mut mad| {
+        mad.bytes[2] = BesideKernelPort::CLASS_VERSION;
+        vec![mad]
+    });
 }
 
 #[test]

@@ -1,0 +1,67 @@
+//! A port that speaks a class version of our own, and leaves the standard one to the kernel.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use super::{Envelope, MadPort};
+use crate::cm::{CLASS, CLASS_VERSION};
+
+/// Wraps any port, and exchanges [`CLASS_VERSION`] and [its own](Self::CLASS_VERSION) in CM MADs.
+///
+/// The state machines above it know only the standard version. So a MAD that really came with that
+/// one reaches them as a foreign version, which they drop and count.
+pub struct BesideKernelPort(Arc<dyn MadPort>);
+
+impl BesideKernelPort {
+    /// The class version on the wire, which ib_cm does not claim.
+    pub const CLASS_VERSION: u8 = 0x42;
+
+    /// Wraps `inner`.
+    pub fn new(inner: Arc<dyn MadPort>) -> Self {
+        Self(inner)
+    }
+}
+
+fn exchange_versions(mut mad: Envelope) -> Envelope {
+    match &mut mad.bytes[..] {
+        [_, CLASS, version @ CLASS_VERSION, ..] => *version = BesideKernelPort::CLASS_VERSION,
+        [_, CLASS, version @ BesideKernelPort::CLASS_VERSION, ..] => *version = CLASS_VERSION,
+        _ => {}
+    }
+    mad
+}
+
+impl MadPort for BesideKernelPort {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        self.0.send(&exchange_versions(mad.clone()))
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        Ok(self.0.receive()?.map(exchange_versions))
+    }
+}
+
+impl AsFd for BesideKernelPort {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::port::MadAddress;
+    use crate::{AddressVector, Qpn, sa};
+
+    #[test]
+    fn only_the_cms_two_versions_change_places() {
+        let peer = MadAddress { vector: AddressVector::default(), qpn: Qpn(1), pkey_index: 0 };
+        let passed = |bytes: &[u8]| exchange_versions(Envelope { peer, bytes: bytes.into() }).bytes;
+        assert_eq!(passed(&[1, 7, 2, 3]), [1, 7, 0x42, 3]);
+        assert_eq!(passed(&[1, 7, 0x42, 3]), [1, 7, 2, 3]);
+        for other in [&[1, sa::CLASS, 2, 3][..], &[1, 7, 1, 3], &[1, 7], &[]] {
+            assert_eq!(passed(other), other);
+        }
+    }
+}
