@@ -1,6 +1,6 @@
 //! What the kernel's IPoIB interfaces know: their port and partition, and their neighbours' GIDs.
 
-use std::io;
+use std::{fs, io};
 
 use ibcm_mad::{Gid, Pkey};
 use netlink_packet_route::link::{LinkAttribute, LinkLayerType, LinkMessage};
@@ -22,6 +22,10 @@ fn gid_in(link_address: &[u8]) -> Option<Gid> {
     link_address.get(4..)?.try_into().ok().map(Gid)
 }
 
+fn partition_of(Gid([_, _, _, _, high, low, ..]): Gid) -> Pkey {
+    Pkey(u16::from_be_bytes([high, low]))
+}
+
 impl Ipoib {
     fn of(link: &LinkMessage) -> Option<Self> {
         let (mut own, mut broadcast) = (None, None);
@@ -32,9 +36,30 @@ impl Ipoib {
                 _ => {}
             }
         }
-        let (gid, Gid([_, _, _, _, high, low, ..])) = (own?, broadcast?);
-        let pkey = Pkey(u16::from_be_bytes([high, low]));
-        (link.header.link_layer_type == LinkLayerType::Infiniband).then_some(Self { gid, pkey })
+        let interface = Self { gid: own?, pkey: partition_of(broadcast?) };
+        (link.header.link_layer_type == LinkLayerType::Infiniband).then_some(interface)
+    }
+
+    /// Those that are now on the port with this GID, up or down.
+    pub fn on_port(port: Gid) -> Vec<Self> {
+        let read = |interface: fs::DirEntry| {
+            let gid = |name| {
+                let text = fs::read_to_string(interface.path().join(name)).ok()?;
+                let bytes = text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
+                gid_in(&bytes.collect::<Option<Vec<_>>>()?)
+            };
+            // By GUID, as the subnet's prefix may have changed since either was read.
+            let own = gid("address").filter(|own| own.0[8..] == port.0[8..])?;
+            Some(Self { gid: own, pkey: partition_of(gid("broadcast")?) })
+        };
+        fs::read_dir("/sys/class/net").into_iter().flatten().flatten().filter_map(read).collect()
+    }
+
+    /// Whether it may be in this group. The kernel does not list those that it only sends to, so
+    /// this holds for every IPoIB group of its partition.
+    pub fn may_use(&self, group: Gid) -> bool {
+        matches!(group.0, [0xff, _, 0x40 | 0x60, 0x1b, ..])
+            && partition_of(group).same_partition(self.pkey)
     }
 }
 
@@ -78,6 +103,20 @@ mod tests {
             Ipoib::of(&link),
             Some(Ipoib { gid: "fe80::2:c900:0:21".parse().unwrap(), pkey: Pkey(0x8001) })
         );
+    }
+
+    #[test]
+    fn an_interface_may_use_the_ipoib_groups_of_its_partition_and_no_others() {
+        let interface = Ipoib { gid: Gid::default(), pkey: Pkey(0x8001) };
+        for (group, expected) in [
+            ("ff12:401b:8001::ffff:ffff", true),
+            ("ff15:601b:8001::1:ff00:3", true),
+            ("ff12:401b:ffff::ffff:ffff", false),
+            ("ff12:4001:8001::1", false),
+            ("ff12:a01b:8001::1", false),
+        ] {
+            assert_eq!(interface.may_use(group.parse().unwrap()), expected, "{group}");
+        }
     }
 
     #[test]

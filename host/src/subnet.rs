@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use ibcm_addr::Ipoib;
 use ibcm_cm_id::{Address, IdKey, Resolution};
 use ibcm_mad::port::{MadAddress, MadPort, PortState};
 use ibcm_mad::sa::{PathRecord, Status};
@@ -59,11 +60,16 @@ pub(crate) struct State {
     roll_called: Instant,
 }
 
+/// The SA knows only the port, so our leave would be the kernel's too.
+fn kernel_may_use(port: Gid, group: Gid) -> bool {
+    Ipoib::on_port(port).iter().any(|interface| interface.may_use(group))
+}
+
 impl Subnet {
     pub fn new(mads: Arc<dyn MadPort>, settings: Settings, port: Gid) -> Self {
         let state = State {
             client: SaClient::new(settings, rand::random()),
-            groups: Memberships::new(port),
+            groups: Memberships::new(port).sparing(kernel_may_use),
             interfaces: Vec::new(),
             outcomes: Vec::new(),
             looked: Instant::now(),

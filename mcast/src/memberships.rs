@@ -29,6 +29,7 @@ pub struct Memberships<W> {
     /// The calls before this one may have overlapped a leave that has ended.
     pub(crate) first_after_leave: Option<CallId>,
     pub(crate) is_shut_down: bool,
+    pub(crate) is_spared: fn(Gid, Gid) -> bool,
 }
 
 impl<W: Copy + Eq + Hash> Memberships<W> {
@@ -43,7 +44,15 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             events: Events::new(),
             first_after_leave: None,
             is_shut_down: false,
+            is_spared: |_, _| false,
         }
+    }
+
+    /// Has the port stay in the groups that something else on it relies on, such as the kernel.
+    /// `is_spared` gets the port's GID and the group's, each time that a leave is due.
+    #[must_use]
+    pub fn sparing(self, is_spared: fn(Gid, Gid) -> bool) -> Self {
+        Self { is_spared, ..self }
     }
 
     /// Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `who` leaves first. If

@@ -73,6 +73,12 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         let group = self.groups.get_mut(&key).expect("it was there above");
         match (key, group.next_to_leave()) {
             _ if is_pausing && group.failed_leaves > 0 => {}
+            (Key::Named(gid), Some(state)) if (self.is_spared)(self.port, gid) => {
+                group.confirmed -= state;
+                group.held -= state;
+                group.failed_leaves = 0;
+                self.advance(now, key);
+            }
             (Key::Named(gid), Some(state)) => {
                 group.confirmed -= state;
                 let leave = requests::leave(gid, self.port, state);

@@ -1,5 +1,6 @@
 //! As much of datagram-mode IPoIB as ARP and neighbour discovery need, in one partition.
 
+mod kernel;
 mod wire;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use ibcm_datapath::{Attachment, Bell, Device, Sender};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::{Gid, Pkey, Qpn};
 use ibcm_mcast::{Group, GroupAddress, GroupError, Join, Memberships};
+use kernel::KernelWatch;
 use wire::Wire;
 
 use crate::subnet::{Member, Outcome};
@@ -42,6 +44,7 @@ struct Place {
 pub(crate) struct Interface {
     pub pkey: Pkey,
     wire: Wire,
+    kernel: KernelWatch,
     neighbours: Neighbours<Waiter, Sender>,
     places: HashMap<IpAddr, Place>,
     /// Why the broadcast group could not be joined, which says more than "no answer".
@@ -70,7 +73,8 @@ impl Interface {
             .into_iter()
             .map(|group| (group, Place { listens: true, ..Place::default() }))
             .collect();
-        Ok(Self { pkey, wire, neighbours, places, fault: None, rejoin_at: Some(Instant::now()) })
+        let (kernel, rejoin_at) = (KernelWatch::new(gid), Some(Instant::now()));
+        Ok(Self { pkey, wire, kernel, neighbours, places, fault: None, rejoin_at })
     }
 
     pub fn bell(&self) -> Bell {
@@ -158,6 +162,8 @@ impl Interface {
         outcomes: &mut Vec<Outcome>,
     ) -> bool {
         match self.neighbours.poll_transmit() {
+            // Questions too: each would tell the peers that the address is at our queue pair.
+            Some(_) if self.kernel.has_interface(now) => {}
             // Back the way that it came, which spares the subnet administrator a query.
             Some((To::Sender(sender, qpn), frame)) => {
                 self.wire.send(&frame, &sender.way_back(0), qpn)

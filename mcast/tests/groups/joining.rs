@@ -30,6 +30,25 @@ fn users_share_one_membership_for_each_state() {
 }
 
 #[test]
+fn a_spared_group_is_never_left_and_can_be_joined_again() {
+    let mut rig = Rig::new();
+    rig.port = rig.port.sparing(|_, group| group.0[15] == 3);
+    for round in 0..2 {
+        let spared = rig.join(0, full(GROUP)).unwrap().gid;
+        rig.join(1, sender(GROUP)).unwrap();
+        let other = rig.join(2, full("239.1.2.4")).unwrap().gid;
+        match round {
+            0 => (0..3).for_each(|who| rig.leave(who)),
+            _ => rig.port.shut_down(rig.now),
+        }
+        rig.run(PATIENCE);
+        assert_eq!(rig.sa.states(), [9]);
+        assert!(rig.sa.groups.contains_key(&spared) && !rig.sa.groups.contains_key(&other));
+        assert!(rig.port.is_idle());
+    }
+}
+
+#[test]
 fn a_sender_that_outlasts_the_full_members_keeps_its_group() {
     let mut rig = Rig::new();
     let group = rig.join(0, full(GROUP)).unwrap();
