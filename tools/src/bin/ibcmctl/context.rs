@@ -25,10 +25,15 @@ impl Context {
 
     /// Opens the device that the user named.
     pub fn open(&self) -> Result<Stack> {
+        self.open_with(self.builder())
+    }
+
+    /// A builder with the global options.
+    pub fn builder(&self) -> Builder {
         let builder = Stack::builder().prefer_roce_v1(self.global.roce_v1);
         let builder = self.global.hosts.iter().fold(builder, Builder::hosts);
         let builder = self.global.addresses.iter().copied().fold(builder, Builder::address);
-        self.open_with(self.global.device.iter().cloned().fold(builder, Builder::devices))
+        self.global.device.iter().cloned().fold(builder, Builder::devices)
     }
 
     /// Opens a stack that [`stop`](Self::stop) shuts down.
@@ -71,9 +76,7 @@ impl Context {
 
     /// Where the broker is looked for.
     pub fn socket(&self) -> PathBuf {
-        let named =
-            || std::env::var_os("IBCM_SOCKET").filter(|path| !path.is_empty()).map(Into::into);
-        self.global.socket.clone().or_else(named).unwrap_or("/run/ibcm/ibcmd.sock".into())
+        self.global.socket.clone().unwrap_or_else(ibcm_broker::socket_path)
     }
 
     pub fn wants_json(&self) -> bool {

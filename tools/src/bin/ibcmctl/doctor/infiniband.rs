@@ -1,0 +1,168 @@
+//! The way to a peer on InfiniBand, which the subnet administrator gives.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+use std::{env, io};
+
+use ibcm::mad::port::{Envelope, GidKind, HardwarePort, MadAddress, MadPort, PortTables, UmadPort};
+use ibcm::mad::sa::{Method, PathMask, Records, SaMad, Status};
+use ibcm::mad::{AddressVector, Qpn};
+use ibcm::{Address, Devices, Gid, IbAddress, Options, Path, PathRecord, Pkey, PortAddress};
+use ibcm_addr::Ipoib;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::finding::{Finding, Mend, word};
+use super::peer::Origin;
+use super::port::name_of;
+
+const TRIES: u64 = 3;
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Origin<'_> {
+    fn on_infiniband(&self) -> impl Iterator<Item = (&HardwarePort, Gid)> {
+        let first_entries = self.ports.iter().filter_map(|port| Some((port, port.gid(0).ok()??)));
+        first_entries
+            .filter(|(_, it)| it.kind == GidKind::InfiniBand)
+            .map(|(port, it)| (port, it.gid))
+    }
+
+    pub fn has_infiniband(&self) -> bool {
+        self.on_infiniband().next().is_some()
+    }
+
+    /// Our best port with the same subnet prefix.
+    pub fn in_subnet(&self, peer: Gid) -> Option<(&HardwarePort, Gid)> {
+        let is_idle = |port: &HardwarePort| port.status().is_ok_and(|status| status.sm_lid.0 == 0);
+        let near = self.on_infiniband().filter(|(_, gid)| gid.0[..8] == peer.0[..8]);
+        near.min_by_key(|(port, _)| is_idle(port))
+    }
+
+    pub fn by_gid(&self, peer: Gid, ipoib: Option<Ipoib>, resolver: &str) -> Vec<Finding> {
+        let near = match ipoib {
+            Some(ipoib) => self.on_infiniband().find(|&(_, gid)| gid == ipoib.gid),
+            None => self.in_subnet(peer),
+        };
+        let Some((port, source)) = near else {
+            let text = format!("no InfiniBand port of ours is in the subnet of {peer}");
+            return vec![Finding::fault("gid", text, Mend::as_user("rdma link show"))];
+        };
+        let pkeys = port.pkeys().unwrap_or_default();
+        let valid = pkeys.iter().copied().filter(|pkey| pkey.is_valid());
+        let usual = valid.min_by_key(|pkey| !pkey.same_partition(Pkey::DEFAULT)).map(Pkey::as_full);
+        let pkey = ipoib.map(|ipoib| ipoib.pkey).or(usual).unwrap_or(Pkey::DEFAULT);
+        let path = if self.machine.broker.serves(&name_of(port)).is_some() {
+            self.ask_broker(port, IbAddress { pkey, ..IbAddress::new(peer, 0) }.into())
+        } else {
+            ask_port(port, &pkeys, question(source, peer, pkey)).map_err(|error| error.to_string())
+        };
+        let text = format!("{peer} ({resolver}), from {source} on {}", name_of(port));
+        vec![Finding::fact("gid", text), judge(port, path)]
+    }
+
+    /// For a peer that only our own ARP or ND can find. Only the port's owner can send those.
+    pub fn by_own_arp(&self, peer: IpAddr) -> Option<Vec<Finding>> {
+        let (port, _) = self.on_infiniband().next()?;
+        let mut ours = self.context.global().addresses.clone();
+        if ours.is_empty() {
+            let list = env::var("IBCM_ADDRESS").unwrap_or_default();
+            ours.extend(list.split(',').filter_map(|own| own.parse::<PortAddress>().ok()));
+        }
+        let is_served = self.machine.broker.serves(&name_of(port)).is_some();
+        // The broker has addresses of its own, which we do not know.
+        let has_no_other_way = is_served && self.on_infiniband().count() == self.ports.len();
+        if !has_no_other_way && !ours.iter().any(|own| own.contains(peer)) {
+            return None;
+        }
+        Some(vec![if is_served {
+            judge(port, self.ask_broker(port, (peer, 0).into()))
+        } else {
+            let text = "not checked: asking for its GID by ARP takes the port, which this does";
+            Finding::warning("neighbour", text, Mend::as_user(format!("ibcmctl path {peer}")))
+        }])
+    }
+
+    /// The library takes no class on a port that the broker serves.
+    fn ask_broker(&self, port: &HardwarePort, peer: Address) -> Result<Path, String> {
+        let only = Devices::Hardware { name: port.device().into(), port: Some(port.number()) };
+        let stack = self.context.open_with(self.context.builder().devices(only));
+        let options = Options::new().timeout(PATIENCE * TRIES as u32);
+        let route = stack.map_err(|error| error.to_string())?.route(peer, &options);
+        route.map(|route| route.path()).map_err(|error| error.to_string())
+    }
+}
+
+fn judge(port: &HardwarePort, path: Result<Path, String>) -> Finding {
+    match path {
+        Ok(path) => Finding::fact(
+            "path",
+            format!(
+                "LID {} to {}, P_Key {}, MTU {}, service level {}",
+                path.source_lid, path.destination_lid, path.pkey, path.mtu, path.service_level
+            ),
+        ),
+        Err(why) => {
+            let list =
+                format!("saquery -C {} -P {} NodeRecord", word(port.device()), port.number());
+            Finding::fault("path", why, Mend::as_root(list))
+        }
+    }
+}
+
+pub fn question(source: Gid, destination: Gid, pkey: Pkey) -> SaMad {
+    let mut record = PathRecord { reversible: true, path_count: 1, ..PathRecord::default() };
+    record.path = Path { source, destination, pkey, ..record.path };
+    let ends = PathMask::SOURCE | PathMask::DESTINATION | PathMask::PKEY;
+    let mask = ends | PathMask::REVERSIBLE | PathMask::PATH_COUNT;
+    SaMad::request(0, Method::Get, mask.bits(), record)
+}
+
+fn ask_port(port: &HardwarePort, pkeys: &[Pkey], question: SaMad) -> io::Result<Path> {
+    let open = || UmadPort::open_sa(port).map_err(io::Error::other);
+    let mut mads = open()?;
+    if mads.receives_reports() {
+        // Only one process gets the SA's Reports. A second opening goes without, and frees them.
+        mads = open()?;
+    }
+    let status = port.status()?;
+    let (lid, service_level) = (status.sm_lid, status.sm_service_level);
+    let pkey_index = pkeys.iter().position(|pkey| pkey.same_partition(Pkey::DEFAULT));
+    let sa = MadAddress {
+        vector: AddressVector { lid, service_level, ..AddressVector::default() },
+        qpn: Qpn::GENERAL_SERVICES,
+        pkey_index: pkey_index.unwrap_or(0) as u16,
+    };
+    ask(&mads, sa, question, PATIENCE)
+}
+
+pub fn ask(
+    mads: &impl MadPort,
+    sa: MadAddress,
+    question: SaMad,
+    patience: Duration,
+) -> io::Result<Path> {
+    for transaction_id in 1..=TRIES {
+        let bytes = SaMad { transaction_id, ..question.clone() }.encode();
+        mads.send(&Envelope { peer: sa, bytes })?;
+        let deadline = Instant::now() + patience;
+        loop {
+            let mad = mads.receive()?;
+            match mad.and_then(|mad| SaMad::parse(&mad.bytes).ok()) {
+                Some(SaMad { status: Status::Success, records: Records::Paths(paths), .. })
+                    if !paths.is_empty() =>
+                {
+                    return Ok(paths[0].path);
+                }
+                Some(SaMad { status, .. }) if !status.is_busy() => {
+                    return Err(io::Error::other(format!(
+                        "the subnet administrator has no path ({status}); check the GID and partition"
+                    )));
+                }
+                _ => {}
+            }
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
+            let left = Timespec::try_from(left).ok();
+            poll(&mut [PollFd::new(mads, PollFlags::IN)], left.as_ref()).ok();
+        }
+    }
+    Err(io::Error::other("the subnet administrator does not answer; check that its host is up"))
+}

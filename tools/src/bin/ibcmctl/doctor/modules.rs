@@ -1,0 +1,68 @@
+//! The kernel's modules, and who holds its CM.
+
+use super::finding::{Finding, Mend};
+use super::machine::{Machine, listed};
+
+/// Network drivers whose RDMA half is a module of its own.
+const HALVES: [(&str, &str); 5] = [
+    ("mlx5_core", "mlx5_ib"),
+    ("mlx4_core", "mlx4_ib"),
+    ("bnxt_en", "bnxt_re"),
+    ("ice", "irdma"),
+    ("qede", "qedr"),
+];
+
+pub fn is_loaded(machine: &Machine, module: &str) -> bool {
+    machine.has(&format!("/sys/module/{module}"))
+}
+
+pub fn missing_driver(machine: &Machine) -> Option<&'static str> {
+    let lacks =
+        |(network, rdma): &(&str, &str)| is_loaded(machine, network) && !is_loaded(machine, rdma);
+    HALVES.into_iter().find(lacks).map(|(_, rdma)| rdma)
+}
+
+/// Adds a module after all that use it, which is the order in which they can be unloaded.
+fn add_with_users(machine: &Machine, module: &str, order: &mut Vec<String>) {
+    if !order.iter().any(|known| known == module) {
+        for user in machine.names(&format!("/sys/module/{module}/holders")) {
+            add_with_users(machine, &user, order);
+        }
+        order.push(module.to_owned());
+    }
+}
+
+/// ib_cm, last, and its users; none unless it is a loaded module.
+fn cm_and_users(machine: &Machine) -> Vec<String> {
+    let mut order = Vec::new();
+    if machine.has("/sys/module/ib_cm/initstate") {
+        add_with_users(machine, "ib_cm", &mut order);
+    }
+    order
+}
+
+/// The command that unloads ib_cm, unless it is built in.
+pub fn unload_cm(machine: &Machine) -> Option<Mend> {
+    let order = cm_and_users(machine);
+    (!order.is_empty()).then(|| Mend::as_root(format!("modprobe -r {}", order.join(" "))))
+}
+
+pub fn kernel_cm(machine: &Machine) -> Finding {
+    // A built-in one shows only by the counters that it gives each port.
+    let has_counters = |device: &String| {
+        machine.has(&format!("/sys/class/infiniband/{device}/ports/1/cm_tx_msgs"))
+    };
+    let mut text = match &cm_and_users(machine)[..] {
+        [] if machine.names("/sys/class/infiniband").iter().any(has_counters) => {
+            "ib_cm is built into the kernel".to_owned()
+        }
+        [] => "ib_cm is not loaded".to_owned(),
+        [_] => "ib_cm is loaded, and no module uses it".to_owned(),
+        [users @ .., _] => format!("ib_cm is loaded, and held by {}", listed(users)),
+    };
+    let programs = machine.holders("/dev/infiniband/rdma_cm");
+    if !programs.is_empty() {
+        text += &format!("; in use by {}", listed(programs));
+    }
+    Finding::fact("ib_cm", text)
+}

@@ -1,0 +1,217 @@
+//! The four ways in which ibcm can run on a port, and what each still needs.
+
+use std::fmt::{self, Display};
+
+use ibcm::mad::port::HardwarePort;
+use serde_json::{Value, json};
+
+use super::broker::Broker;
+use super::finding::{Mend, printable, word};
+use super::machine::{Holder, Machine};
+use super::modules;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Alone,
+    Shared,
+    OneDeviceEach,
+    BesideKernel,
+}
+
+const KINDS: [Kind; 4] = [Kind::Alone, Kind::Shared, Kind::OneDeviceEach, Kind::BesideKernel];
+
+impl Kind {
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Alone => "alone",
+            Self::Shared => "shared",
+            Self::OneDeviceEach => "one_device_each",
+            Self::BesideKernel => "beside_kernel",
+        }
+    }
+
+    fn words(self) -> &'static str {
+        match self {
+            Self::Alone => "alone",
+            Self::Shared => "shared through ibcmd",
+            Self::OneDeviceEach => "one device each",
+            Self::BesideKernel => "beside the kernel",
+        }
+    }
+}
+
+pub struct Way {
+    pub kind: Kind,
+    /// `yes`, `later` or `no`.
+    pub answer: &'static str,
+    why: String,
+    /// What turns `later` into `yes`.
+    pub step: Option<Mend>,
+}
+
+impl Kind {
+    fn yes(self, why: impl Display) -> Way {
+        Way { kind: self, answer: "yes", why: printable(why), step: None }
+    }
+
+    fn later(self, why: impl Display, step: Mend) -> Way {
+        Way { answer: "later", step: Some(step), ..self.yes(why) }
+    }
+
+    fn no(self, why: impl Display) -> Way {
+        Way { answer: "no", ..self.yes(why) }
+    }
+}
+
+impl Way {
+    pub fn to_json(&self) -> Value {
+        let command = self.step.as_ref().map(ToString::to_string);
+        json!({ "possible": self.answer, "message": self.why, "command": command })
+    }
+}
+
+impl Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "    {:<21} {:<6}{}", self.kind.words(), self.answer, self.why)?;
+        self.step.iter().try_for_each(|step| writeln!(f, "{:32}$ {step}", ""))
+    }
+}
+
+pub fn none(why: &str) -> Vec<Way> {
+    KINDS.map(|kind| kind.no(why)).into()
+}
+
+/// For a device that belongs to one process.
+pub fn only_alone() -> Vec<Way> {
+    let mut ways = none("that is for hardware ports");
+    ways[0] = Kind::Alone.yes("each process opens a device of its own");
+    ways
+}
+
+/// What decides the ways.
+pub struct Standing<'a> {
+    pub port: &'a HardwarePort,
+    pub name: &'a str,
+    /// Whether it has a fault that no broker gets around.
+    pub is_broken: bool,
+    pub has_umad: bool,
+    /// The process that seems to have a CM class.
+    pub owner: Option<Holder>,
+}
+
+const NO_UMAD: &str = "that needs umad";
+const BUILT_IN: &str = "ib_cm owns the port, and cannot be unloaded";
+
+impl Standing<'_> {
+    /// Who has the CM class.
+    pub fn describe(&self, machine: &Machine) -> String {
+        let process = match (machine.broker.serves(self.name), &self.owner) {
+            (Some(false), _) => return "ibcmd has it".into(),
+            (Some(true), _) => Some("ibcmd runs beside the kernel".into()),
+            (None, Some(owner)) if self.port.has_kernel_cm() => {
+                Some(format!("{owner} seems to run beside the kernel"))
+            }
+            (None, Some(owner)) => return format!("{owner} seems to have it"),
+            (None, None) => None,
+        };
+        let owner = match (self.port.has_kernel_cm(), machine.uid) {
+            (true, _) => "the kernel's ib_cm has it",
+            (false, 0) => "free",
+            (false, _) => "free, unless another user's process has it",
+        };
+        process.map_or(owner.into(), |process: String| format!("{owner}; {process}"))
+    }
+
+    pub fn ways(&self, machine: &Machine) -> Vec<Way> {
+        if self.is_broken {
+            return none("mend the port first");
+        }
+        let served = machine.broker.serves(self.name);
+        vec![
+            self.alone(machine, served),
+            self.shared(machine, served),
+            self.one_device_each(machine, served),
+            self.beside_kernel(served),
+        ]
+    }
+
+    fn start_broker(&self, machine: &Machine, flags: &str) -> String {
+        let socket = (machine.socket != std::path::Path::new("/run/ibcm/ibcmd.sock"))
+            .then(|| format!(" --socket {}", word(machine.socket.display())));
+        format!("ibcmd --device {}{}{flags}", word(self.name), socket.unwrap_or_default())
+    }
+
+    fn alone(&self, machine: &Machine, served: Option<bool>) -> Way {
+        let way = Kind::Alone;
+        if served.is_some() {
+            way.no("programs use the broker while it serves the port")
+        } else if !self.has_umad {
+            way.no(NO_UMAD)
+        } else if self.port.has_kernel_cm() {
+            let why = "once ib_cm is unloaded, which stops all that uses it";
+            modules::unload_cm(machine).map_or(way.no(BUILT_IN), |step| way.later(why, step))
+        } else if let Some(owner) = &self.owner {
+            way.later(format!("once {owner} ends"), Mend::as_root(format!("kill {}", owner.pid)))
+        } else {
+            way.yes("one process at a time")
+        }
+    }
+
+    fn shared(&self, machine: &Machine, served: Option<bool>) -> Way {
+        let way = Kind::Shared;
+        let start = |flags| Mend::as_root(self.start_broker(machine, flags));
+        match (served, &machine.broker, &self.owner) {
+            (Some(false), ..) => way.yes("any number of processes"),
+            (Some(true), ..) => way.yes("any number of processes, beside the kernel"),
+            (_, Broker::Unusable(..), _) => way.no("mend the broker first"),
+            (_, Broker::Live { .. }, _) => {
+                let flags = if self.port.has_kernel_cm() { " --beside-kernel" } else { "" };
+                way.later("once a broker for this port replaces the one that runs", start(flags))
+            }
+            (.., Some(owner)) => {
+                let flags = if self.port.has_kernel_cm() { " --beside-kernel" } else { "" };
+                way.later(format!("once {owner} ends, and the broker runs"), start(flags))
+            }
+            _ if self.port.has_kernel_cm() => way.later(
+                "once the broker runs, beside the kernel or with ib_cm unloaded",
+                start(" --beside-kernel"),
+            ),
+            _ => way.later("once the broker runs", start("")),
+        }
+    }
+
+    fn one_device_each(&self, machine: &Machine, served: Option<bool>) -> Way {
+        let way = Kind::OneDeviceEach;
+        let load = Mend::as_root("modprobe rdma_ucm");
+        if machine.names("/sys/class/infiniband").len() < 2 {
+            way.no("the host has only one device")
+        } else if self.port.has_kernel_cm() {
+            let why = "once ib_cm is unloaded, and loaded again while ibcmd has this device";
+            modules::unload_cm(machine).map_or(way.no(BUILT_IN), |step| way.later(why, step))
+        } else if !modules::is_loaded(machine, "ib_cm") && served == Some(false) {
+            way.later("once ib_cm is loaded, for the devices that ibcmd does not have", load)
+        } else if !modules::is_loaded(machine, "ib_cm") {
+            let start = Mend::as_root(self.start_broker(machine, ""));
+            way.later("once ibcmd has this device, and ib_cm is loaded after it", start)
+        } else if self.has_umad || served.is_some() {
+            way.yes("ib_cm has left this device to us")
+        } else {
+            way.no(NO_UMAD)
+        }
+    }
+
+    fn beside_kernel(&self, served: Option<bool>) -> Way {
+        let way = Kind::BesideKernel;
+        let how = "with --beside-kernel at both ends; Linux's own CM cannot be a peer";
+        match (served, &self.owner) {
+            (Some(true), _) => way.yes(how),
+            (Some(false), _) => way.no("the broker serves the port without --beside-kernel"),
+            _ if !self.has_umad => way.no(NO_UMAD),
+            (_, Some(owner)) if self.port.has_kernel_cm() => {
+                let end = Mend::as_root(format!("kill {}", owner.pid));
+                way.later(format!("once {owner} ends"), end)
+            }
+            _ => way.yes(how),
+        }
+    }
+}
