@@ -33,6 +33,8 @@ impl Context {
         let builder = Stack::builder().prefer_roce_v1(self.global.roce_v1);
         let builder = self.global.hosts.iter().fold(builder, Builder::hosts);
         let builder = self.global.addresses.iter().copied().fold(builder, Builder::address);
+        let builder = self.global.socket.iter().fold(builder, Builder::socket);
+        let builder = if self.global.beside_kernel { builder.beside_kernel(true) } else { builder };
         self.global.device.iter().cloned().fold(builder, Builder::devices)
     }
 
