@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_datapath::Device;
 use ibcm_mad::port::{
-    GidEntry, HardwarePort, LinkLayer, MadPort, PortState, PortStatus, PortTables, UmadPort,
+    BesideKernelPort, GidEntry, HardwarePort, LinkLayer, MadPort, PortState, PortStatus,
+    PortTables, UmadPort,
 };
 use ibcm_mad::{Gid, Pkey};
 use ibcm_softroce::{IbsimDevice, SoftDevice};
@@ -186,7 +187,11 @@ impl Port {
         let (mads, device, number): (Arc<dyn MadPort>, _, _) = match &self.kind {
             Kind::Soft(device) => (device.clone(), Device::from_backend(device.clone()), 1),
             Kind::Ibsim(device, _) => {
-                (device.port.clone(), Device::from_backend(device.data.clone()), 1)
+                let mut mads: Arc<dyn MadPort> = device.port.clone();
+                if self.is_beside_kernel {
+                    mads = Arc::new(BesideKernelPort::across_ibsim(mads));
+                }
+                (mads, Device::from_backend(device.data.clone()), 1)
             }
             Kind::Hardware(port) => {
                 let claimed = match self.is_beside_kernel {

@@ -11,7 +11,11 @@ use crate::cm::{CLASS, CLASS_VERSION};
 ///
 /// The state machines above it know only the standard version. So a MAD that really came with that
 /// one reaches them as a foreign version, which they drop and count.
-pub struct BesideKernelPort(Arc<dyn MadPort>);
+pub struct BesideKernelPort {
+    inner: Arc<dyn MadPort>,
+    /// The version that changes places with ours.
+    other: u8,
+}
 
 impl BesideKernelPort {
     /// The class version on the wire, which ib_cm does not claim.
@@ -19,14 +23,20 @@ impl BesideKernelPort {
 
     /// Wraps `inner`.
     pub fn new(inner: Arc<dyn MadPort>) -> Self {
-        Self(inner)
+        Self { inner, other: CLASS_VERSION }
+    }
+
+    /// Lets our version cross ibsim, which discards all but 1 and 2, as the obsolete version 1.
+    /// It goes inside the wrapper that [`new`](Self::new) makes.
+    pub fn across_ibsim(inner: Arc<dyn MadPort>) -> Self {
+        Self { inner, other: 1 }
     }
 }
 
-fn exchange_versions(mut mad: Envelope) -> Envelope {
+fn exchange_with(other: u8, mut mad: Envelope) -> Envelope {
     match &mut mad.bytes[..] {
-        [_, CLASS, version @ CLASS_VERSION, ..] => *version = BesideKernelPort::CLASS_VERSION,
-        [_, CLASS, version @ BesideKernelPort::CLASS_VERSION, ..] => *version = CLASS_VERSION,
+        [_, CLASS, version @ BesideKernelPort::CLASS_VERSION, ..] => *version = other,
+        [_, CLASS, version, ..] if *version == other => *version = BesideKernelPort::CLASS_VERSION,
         _ => {}
     }
     mad
@@ -34,17 +44,17 @@ fn exchange_versions(mut mad: Envelope) -> Envelope {
 
 impl MadPort for BesideKernelPort {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        self.0.send(&exchange_versions(mad.clone()))
+        self.inner.send(&exchange_with(self.other, mad.clone()))
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
-        Ok(self.0.receive()?.map(exchange_versions))
+        Ok(self.inner.receive()?.map(|mad| exchange_with(self.other, mad)))
     }
 }
 
 impl AsFd for BesideKernelPort {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.inner.as_fd()
     }
 }
 
@@ -57,7 +67,7 @@ mod tests {
     #[test]
     fn only_the_cms_two_versions_change_places() {
         let peer = MadAddress { vector: AddressVector::default(), qpn: Qpn(1), pkey_index: 0 };
-        let passed = |bytes: &[u8]| exchange_versions(Envelope { peer, bytes: bytes.into() }).bytes;
+        let passed = |bytes: &[u8]| exchange_with(2, Envelope { peer, bytes: bytes.into() }).bytes;
         assert_eq!(passed(&[1, 7, 2, 3]), [1, 7, 0x42, 3]);
         assert_eq!(passed(&[1, 7, 0x42, 3]), [1, 7, 2, 3]);
         for other in [&[1, sa::CLASS, 2, 3][..], &[1, 7, 1, 3], &[1, 7], &[]] {
