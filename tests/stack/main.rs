@@ -1,6 +1,7 @@
 //! Whole stacks on soft devices, through the public API.
 
 mod allocations;
+mod beside_kernel;
 mod connecting;
 mod crowding;
 mod datagrams;

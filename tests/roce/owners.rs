@@ -1,0 +1,75 @@
+//! Whose a queue pair is, as the broker asks the kernel.
+
+use std::{io, thread};
+
+use ibcm::datapath::{CompletionQueue, Device, Domain, QueuePair};
+use ibcm::mad::{QpAttributes, QpState, Qpn};
+use ibcm::{Access, QueueSizes};
+use ibcm_addr::{Owner, QueuePairOwners};
+
+use crate::harness::{AS_NOBODY, BARE, RXE, eventually, is_entered};
+
+const NOBODY: Owner = Owner::User(65534);
+
+fn queue_pair(domain: &Domain) -> (QueuePair<()>, CompletionQueue<()>) {
+    let sizes = QueueSizes::default();
+    let mut completions = CompletionQueue::new(domain.device(), sizes.completions()).unwrap();
+    (QueuePair::new(domain, &mut completions, &sizes).unwrap(), completions)
+}
+
+/// Gives what `make` made on a thread that is gone, to the kernel too.
+fn on_an_ended_thread<T: Send>(make: impl FnOnce() -> T + Send) -> T {
+    let run = || (make(), std::fs::canonicalize("/proc/thread-self").unwrap());
+    let (made, entry) = thread::scope(|scope| scope.spawn(run).join().unwrap());
+    eventually("the thread is gone", || !entry.exists());
+    made
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn a_queue_pair_is_its_makers_in_reset_on_a_port_and_after_its_thread() {
+    if !is_entered() {
+        return BARE.start_test(AS_NOBODY).pass();
+    }
+    let (owners, device) =
+        (QueuePairOwners::open().unwrap(), Device::open_verbs(RXE.name).unwrap());
+    let owner = |qpn| owners.owner(RXE.name, qpn).unwrap();
+    let domain = device.create_domain().unwrap();
+    let made = queue_pair(&domain);
+    let qpn = made.0.number();
+    assert_eq!(owner(qpn), Some(NOBODY));
+    let mut init = QpAttributes::default();
+    (init.state, init.port, init.pkey_index) = (Some(QpState::Init), Some(1), Some(0));
+    init.access = Some(Access::empty());
+    made.0.control().modify(&init).unwrap();
+    assert_eq!(owner(qpn), Some(NOBODY));
+    assert_eq!(owners.owner("absent0", qpn).unwrap(), None);
+    drop(made);
+    assert_eq!(owner(qpn), None);
+    assert_eq!(owner(Qpn::GENERAL_SERVICES), Some(Owner::Kernel));
+
+    let orphan = on_an_ended_thread(|| queue_pair(&domain));
+    assert_eq!(owner(orphan.0.number()), Some(NOBODY));
+    let nameless = on_an_ended_thread(|| queue_pair(&device.create_domain().unwrap()));
+    let error = owners.owner(RXE.name, nameless.0.number()).unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::NotFound, "{error}");
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn a_device_that_is_made_anew_is_found_again() {
+    BARE.enter(|| {
+        let owners = QueuePairOwners::open().unwrap();
+        let _interface = BARE.change(
+            "modprobe dummy numdummies=0 && ip link add owned up type dummy",
+            "ip link delete owned && modprobe -r dummy",
+        );
+        for _ in 0..2 {
+            let _device =
+                BARE.change("rdma link add rxe7 type rxe netdev owned", "rdma link delete rxe7");
+            let made = queue_pair(&Device::open_verbs("rxe7").unwrap().create_domain().unwrap());
+            assert_eq!(owners.owner("rxe7", made.0.number()).unwrap(), Some(Owner::User(0)));
+        }
+        assert_eq!(owners.owner("rxe7", Qpn::GENERAL_SERVICES).unwrap(), None);
+    });
+}
