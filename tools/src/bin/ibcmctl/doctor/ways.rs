@@ -126,6 +126,9 @@ impl Standing<'_> {
         if self.is_broken {
             return none("mend the port first");
         }
+        if let Broker::Unusable(..) = machine.broker {
+            return none("mend the broker first");
+        }
         let served = machine.broker.serves(self.name);
         vec![
             self.alone(machine, served),
@@ -163,7 +166,6 @@ impl Standing<'_> {
         match (served, &machine.broker, &self.owner) {
             (Some(false), ..) => way.yes("any number of processes"),
             (Some(true), ..) => way.yes("any number of processes, beside the kernel"),
-            (_, Broker::Unusable(..), _) => way.no("mend the broker first"),
             (_, Broker::Live { .. }, _) => {
                 let flags = if self.port.has_kernel_cm() { " --beside-kernel" } else { "" };
                 way.later("once a broker for this port replaces the one that runs", start(flags))

@@ -89,6 +89,7 @@ fn a_broker_that_cannot_be_used_is_a_fault() {
     assert_eq!(host.faults(), ["broker: nsenter --target 1 --net"]);
     host.machine.broker = Broker::Unusable(Trouble::Other, String::new());
     assert_eq!(host.faults(), ["broker: systemctl restart ibcmd"]);
+    assert_eq!(host.answers(), ["no"; 4]);
     host.write("/etc/passwd", "root:x:0:0::/:/bin/sh\nann:x:1000:7::/:/bin/sh");
     (host.machine.uid, host.machine.broker) = (1000, Broker::Unusable(Trouble::Denied, "".into()));
     host.machine.socket = host.machine.path("/run/ibcmd.sock");
