@@ -1,0 +1,97 @@
+//! `ibcmd`: share a host's RDMA ports among processes.
+
+#![deny(unsafe_code)]
+
+mod cli;
+mod group;
+mod http;
+#[path = "../../manuals.rs"]
+mod manuals;
+
+use std::net::{SocketAddr, TcpListener};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{self, UnixDatagram};
+use std::process::{self, ExitCode};
+use std::time::Duration;
+use std::{io, thread};
+
+use clap::Parser;
+use cli::Cli;
+use ibcm_broker::Server;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::{Level, info, warn};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// How long stopping may take. It can block on a log that nobody reads.
+const GRACE: Duration = Duration::from_secs(10);
+
+fn main() -> ExitCode {
+    manuals::write_if_asked::<Cli>(8);
+    let cli = Cli::parse();
+    let levels = [Level::INFO, Level::DEBUG, Level::TRACE];
+    tracing_subscriber::fmt()
+        .with_max_level(levels[usize::from(cli.verbose).min(levels.len() - 1)])
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    let Err(fault) = run(&cli) else { return ExitCode::SUCCESS };
+    tracing::error!("{fault}");
+    ExitCode::FAILURE
+}
+
+fn run(cli: &Cli) -> Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(fault) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        warn!("cannot raise the limit on descriptors, which bounds the clients: {fault}");
+    }
+    let scrapers = cli.metrics.map(listen_for_scrapers).transpose()?;
+    let socket = cli.socket.clone().unwrap_or_else(ibcm_broker::socket_path);
+    let server = Server::open(cli.settings()?, &socket, cli.group)?;
+
+    if let Some(listener) = scrapers {
+        info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        let metrics = server.metrics();
+        thread::Builder::new().spawn(move || http::serve(&listener, move || metrics.text()))?;
+    }
+    let stopper = server.stopper();
+    thread::Builder::new().spawn(move || {
+        signals.forever().next();
+        stopper.stop();
+        thread::sleep(GRACE);
+        process::exit(1)
+    })?;
+
+    let about = server.about();
+    let ports: Vec<_> = about.ports.into_iter().map(|port| port.name).collect();
+    let manner = if about.beside_kernel { " beside the kernel's CM" } else { "" };
+    let state = format!("serving {}{manner} on {}", ports.join(", "), socket.display());
+    info!("{state}");
+    if let Err(fault) = announce_readiness(&state) {
+        warn!("cannot tell NOTIFY_SOCKET that the broker is ready: {fault}");
+    }
+    server.run()?;
+    info!("stopped");
+    Ok(())
+}
+
+fn listen_for_scrapers(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address)
+        .map_err(|fault| format!("cannot offer metrics at {address}: {fault}").into())
+}
+
+/// As sd_notify(3) does.
+fn announce_readiness(state: &str) -> io::Result<()> {
+    let Some(name) = cli::variable("NOTIFY_SOCKET") else { return Ok(()) };
+    let manager = match name.as_bytes().strip_prefix(b"@") {
+        Some(name) => net::SocketAddr::from_abstract_name(name)?,
+        None => net::SocketAddr::from_pathname(&name)?,
+    };
+    let message = format!("READY=1\nSTATUS={state}\n");
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &manager).map(drop)
+}
