@@ -100,6 +100,7 @@ impl Endpoint {
         let id = self.insert(Connection {
             state: State::RequestSent,
             active: true,
+            asked_at: Some(now),
             transport: proposal.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
@@ -167,6 +168,7 @@ impl Endpoint {
         self.insert(Connection {
             state: State::RequestReceived,
             active: false,
+            asked_at: None,
             transport: request.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
@@ -198,10 +200,12 @@ impl Endpoint {
     pub fn refuse(&mut self, incoming: Incoming, reason: RejectReason) {
         let reject = rejection(CommId(0), incoming.request.sender, Answered::Request, reason);
         self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
+        self.note_ending(|_| incoming.names());
     }
 
     /// Drops a request without an answer, so that the peer sends it again.
-    pub fn ignore(&mut self, _: Incoming, cause: Dropped) {
+    pub fn ignore(&mut self, incoming: Incoming, cause: Dropped) {
+        self.note_ending(|_| incoming.names());
         self.counters.count_drop(cause);
     }
 
@@ -258,7 +262,9 @@ impl Endpoint {
 
     /// Sends RTU, once our queue pair is in RTS.
     pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
-        let ready = self.in_state(id, State::ReplyReceived)?.confirmation(id);
+        let connection = self.in_state(id, State::ReplyReceived)?;
+        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at);
+        self.counters.setup.count(now - asked_at.unwrap_or(now));
         self.send(id, Message::Ready(ready));
         self.enter(now, id, State::Established);
         Ok(())

@@ -11,7 +11,7 @@ use crate::link::{ForwardLink, Origin};
 use crate::paths::{Alternate, MorePaths};
 
 /// The state of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum State {
     /// Our REQ awaits an answer.
     RequestSent,
@@ -97,6 +97,7 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
+    pub asked_at: Option<Instant>,
     pub transport: Transport,
     pub link: ForwardLink,
     pub more: Option<Box<MorePaths>>,

@@ -8,7 +8,7 @@ use ibcm_mad::{CommId, QpAttributes, QpState};
 
 use crate::connection::{Connection, PeerName};
 use crate::link::Origin;
-use crate::{Choices, Counters, Event, State, Via};
+use crate::{Choices, Counters, Event, Names, State, Via};
 
 /// A MAD to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,7 @@ pub struct Endpoint {
     pub(crate) deadlines: BTreeSet<(Instant, CommId)>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
+    pub(crate) endings: Option<VecDeque<Names>>,
     transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
 }
@@ -46,6 +47,7 @@ impl Endpoint {
             deadlines: BTreeSet::new(),
             choices,
             counters: Counters::default(),
+            endings: None,
             transmits: VecDeque::new(),
             events: VecDeque::new(),
         }
@@ -59,6 +61,7 @@ impl Endpoint {
             deadlines: self.deadlines.clone(),
             choices,
             counters: self.counters,
+            endings: self.endings.clone(),
             transmits: self.transmits.clone(),
             events: self.events.clone(),
         }
@@ -132,6 +135,9 @@ impl Endpoint {
 
     pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) -> &CmMad {
         self.counters.sent += 1;
+        if let Message::Reject(reject) = &message {
+            self.counters.rejects_sent.count(reject.reason);
+        }
         let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
         self.transmits.push_back(Transmit { via, mad });
         &self.transmits[self.transmits.len() - 1].mad
@@ -167,12 +173,14 @@ impl Endpoint {
     /// The one place where a state changes. Whatever the old state was waiting for is over.
     pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
         let connection = self.connection(id);
+        let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;
         connection.unanswered = None;
         let released = connection.released;
         let time_wait = (state == State::TimeWait).then(|| connection.time_wait());
         self.set_deadline(id, time_wait.map(|wait| now + wait));
-        if matches!(state, State::TimeWait | State::Idle) {
+        if matches!(state, State::TimeWait | State::Idle) && !was_over {
+            self.note_ending(|endpoint| endpoint.names(id));
             self.forget_peer_names(id);
         }
         if state == State::Idle && released {

@@ -17,6 +17,7 @@ mod inspect;
 mod link;
 mod paths;
 mod receive;
+mod sharing;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -24,8 +25,9 @@ mod timers;
 pub use calls::{Acceptance, Proposal};
 pub use choices::{Choices, CountingChoices, RandomChoices};
 pub use connection::{ReadDepths, State};
-pub use counters::{Counters, Dropped};
+pub use counters::{Counters, Dropped, Latencies, Rejects};
 pub use endpoint::{Endpoint, Transmit, WrongState};
 pub use event::{Event, Incoming};
 pub use inspect::Snapshot;
 pub use link::{Link, LocalPort, Origin, PortId, Via};
+pub use sharing::Names;

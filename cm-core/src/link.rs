@@ -5,11 +5,13 @@ use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, Gid, Guid, Lid, Path, Timeout};
 
 /// The host's number for one of its ports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct PortId(pub u16);
 
 /// What a handshake says about our port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct LocalPort {
     /// Which port it is on this host.
     pub id: PortId,
@@ -22,7 +24,7 @@ pub struct LocalPort {
 }
 
 /// The way of a MAD: our port and the peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Via {
     /// Ours.
     pub port: PortId,
@@ -31,7 +33,7 @@ pub struct Via {
 }
 
 /// The part of a [`Via`] that says who the peer is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Origin {
     /// Known by its GID.
     Global(PortId, Gid),
@@ -56,7 +58,7 @@ impl Via {
     }
 
     /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
-    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
+    pub fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
         let AddressVector { lid, global, .. } = self.peer.vector;
         let by_gid = global.map(|route| Origin::Global(self.port, route.gid));
         by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
@@ -68,7 +70,7 @@ pub(crate) fn round_trip(path: &Path) -> Timeout {
 }
 
 /// Everything about a connection that comes from the network and not from the handshake.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Link {
     /// Our port.
     pub port: LocalPort,
@@ -102,7 +104,8 @@ impl Link {
         }
     }
 
-    pub(crate) fn origin(&self) -> Origin {
+    /// Who the peer is.
+    pub fn origin(&self) -> Origin {
         self.origin_of(&self.mads.vector)
     }
 

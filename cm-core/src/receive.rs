@@ -113,7 +113,7 @@ impl Endpoint {
     }
 
     /// A peer that offers a queue pair to which we are connected has forgotten that connection.
-    fn end_if_stale(&mut self, now: Instant, old: Option<CommId>) -> bool {
+    pub(crate) fn end_if_stale(&mut self, now: Instant, old: Option<CommId>) -> bool {
         let Some(old) = old else { return false };
         match self.state(old) {
             State::Established => self.disconnect(now, old).expect("it is established"),
@@ -193,6 +193,7 @@ impl Endpoint {
             }
             _ => State::TimeWait,
         };
+        self.counters.rejects_received.count(reject.reason);
         self.report(id, Event::Rejected(Box::new(reject)));
         self.enter(now, id, next);
         Ok(())

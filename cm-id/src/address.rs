@@ -7,7 +7,7 @@ use ibcm_mad::cm::PortSpace;
 use ibcm_mad::{Gid, Pkey, ServiceId};
 
 /// One end of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Address {
     /// An IP address and a port in the ID's port space.
     Ip(SocketAddr),
@@ -16,7 +16,7 @@ pub enum Address {
 }
 
 /// An AF_IB address. It prints as `[gid:GID]:PORT`, or in full as `[gid:GID%PKEY]:0xSERVICE`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct IbAddress {
     /// The port's GID, or zero for any.
     pub gid: Gid,
@@ -27,7 +27,7 @@ pub struct IbAddress {
 }
 
 /// The service of an AF_IB address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Service {
     /// A port in the ID's port space.
     Port(u16),

@@ -8,10 +8,10 @@ use ibcm_mad::port::GidEntry;
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{Gid, Mtu, Pkey, ServiceId};
 
-use crate::Address;
+use crate::{Address, IbAddress};
 
 /// An address and service that the host has set aside for one ID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Binding {
     /// The address, which may be a wildcard.
     pub address: Address,
@@ -24,7 +24,7 @@ pub struct Binding {
 }
 
 /// What a bound ID leaves to others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Sharing {
     /// Whether other IDs with this option may bind the same address, as long as none of them listens.
@@ -41,6 +41,22 @@ impl Binding {
             && !(self.sharing.ipv6_only && is_ipv4(address) && !is_ipv4(&self.address))
     }
 
+    /// Our address and the peer's, if a listener here takes what has arrived. One on AF_IB takes
+    /// IP requests too, but sees only their GIDs.
+    pub fn takes(&self, arrival: &Arrival) -> Option<[Address; 2]> {
+        let path = &arrival.link.path;
+        let ends = match self.address {
+            Address::Ip(_) => arrival.ip?.map(Address::Ip),
+            Address::Ib(bound) => [
+                IbAddress { gid: path.source, pkey: path.pkey, ..bound }.into(),
+                IbAddress { pkey: path.pkey, ..IbAddress::new(path.destination, 0) }.into(),
+            ],
+        };
+        let from_this_host =
+            path.source == path.destination && self.address.wildcard() == ends[0].wildcard();
+        (self.covers(&ends[0]) || self.is_loopback() && from_this_host).then_some(ends)
+    }
+
     /// Whether it is on a loopback address that no RDMA port has, and so stands for this host.
     pub fn is_loopback(&self) -> bool {
         self.port.is_none() && self.address.ip().is_some_and(|ip| ip.is_loopback())
@@ -48,7 +64,7 @@ impl Binding {
 }
 
 /// The two ends of a connection to come.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Resolution {
     /// Our port.
     pub port: LocalPort,
@@ -63,11 +79,21 @@ pub struct Resolution {
     /// On RoCE, the TTL of the route.
     pub hop_limit: u8,
     /// What gave the peer's GID, such as `hosts`.
-    pub resolver: &'static str,
+    #[serde(deserialize_with = "resolver_name")]
+    pub resolver: ResolverName,
+}
+
+/// Under its own name, serde would borrow it from the input.
+type ResolverName = &'static str;
+
+fn resolver_name<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ResolverName, D::Error> {
+    const KNOWN: [&str; 7] = ["route", "given", "local", "hosts", "ipoib", "arp", "nd"];
+    let name: String = serde::Deserialize::deserialize(from)?;
+    Ok(KNOWN.into_iter().find(|known| *known == name).unwrap_or("broker"))
 }
 
 /// A question for paths.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PathQuery {
     /// Their ends.
     pub resolution: Resolution,
@@ -82,7 +108,7 @@ pub struct PathQuery {
 }
 
 /// The answer to a [`PathQuery`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct FoundPaths {
     /// The link along the first.
     pub link: Link,
@@ -91,7 +117,7 @@ pub struct FoundPaths {
 }
 
 /// Where a request has arrived, and the way back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Arrival {
     /// The connection's link, were it accepted.
     pub link: Link,

@@ -13,8 +13,17 @@ use ibcm_sidr::LookupId;
 use crate::{Address, Binding, ChannelKey, Event, Resolution, Sharing};
 
 /// Names an ID. No two ever have the same key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct IdKey(pub(crate) u64);
+
+impl From<u64> for IdKey {
+    /// For whoever asks a host for IDs that are not of one manager.
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}
 
 /// The kind of queue pair that an ID is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,27 +5,9 @@ use ibcm_mad::cm::{IpHeader, RejectReason};
 use ibcm_mad::{Mtu, ServiceId};
 
 use crate::id::Id;
-use crate::{
-    Address, Arrival, Binding, CallError, Event, IbAddress, IdKey, IdState, Manager, QpType, Terms,
-};
+use crate::{Address, Arrival, Binding, CallError, Event, IdKey, IdState, Manager, QpType, Terms};
 
 const LARGEST_BACKLOG: usize = 1024;
-
-/// Our address and the peer's, if a listener on `bound` takes what has arrived. One on AF_IB takes
-/// IP requests too, but sees only their GIDs.
-fn ends(binding: Binding, arrival: &Arrival) -> Option<[Address; 2]> {
-    let path = &arrival.link.path;
-    let ends = match binding.address {
-        Address::Ip(_) => arrival.ip?.map(Address::Ip),
-        Address::Ib(bound) => [
-            IbAddress { gid: path.source, pkey: path.pkey, ..bound }.into(),
-            IbAddress { pkey: path.pkey, ..IbAddress::new(path.destination, 0) }.into(),
-        ],
-    };
-    let from_this_host =
-        path.source == path.destination && binding.address.wildcard() == ends[0].wildcard();
-    (binding.covers(&ends[0]) || binding.is_loopback() && from_this_host).then_some(ends)
-}
 
 impl<F> Manager<F> {
     /// Takes requests on a bound ID. While `backlog` of them are unread, more are dropped, and
@@ -120,7 +102,7 @@ impl<F> Manager<F> {
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
         let arrival = arrival?;
         let (key, ends) = on_port
-            .find_map(|(key, binding)| Some((key, ends(binding, &arrival)?)))
+            .find_map(|(key, binding)| Some((key, binding.takes(&arrival)?)))
             .filter(|(key, _)| Some(self.ids[key].kind.qp_type) == wanted)
             .ok_or(RejectReason::Consumer)?;
         Ok((key, arrival, ends))

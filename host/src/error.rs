@@ -8,6 +8,8 @@ use ibcm_cm_id::Address;
 use ibcm_mad::port::{PortState, UmadError};
 use ibcm_mad::{Gid, Pkey};
 
+use crate::ErrorKind;
+
 /// The result of a call on a host.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -105,6 +107,14 @@ pub enum Error {
     /// A device did not open.
     #[error(transparent)]
     Datapath(#[from] ibcm_datapath::Error),
+    /// What a broker said, or what stands between us and it.
+    #[error("{cause}")]
+    Broker {
+        /// What kind of thing went wrong.
+        kind: ErrorKind,
+        /// In words.
+        cause: String,
+    },
     /// A system call failed.
     #[error(transparent)]
     Io(#[from] io::Error),

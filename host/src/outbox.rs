@@ -71,6 +71,10 @@ impl Outbox {
         }
     }
 
+    pub fn backlog(&self) -> usize {
+        self.jobs.as_ref().map_or(0, Sender::len)
+    }
+
     pub fn flush(&self, deadline: Instant) {
         let (marker, done) = bounded(0);
         if self.queue(Job::Flush(marker)) {

@@ -51,15 +51,19 @@ impl PortNumbers {
             address = address.with_port(self.last_picked);
         }
         let binding = Binding { address, service_id: address.service_id(space), port, sharing };
+        self.hold(binding).map(|()| binding)
+    }
+
+    pub fn hold(&mut self, binding: Binding) -> Result<()> {
         let holders = self.taken.entry(binding.service_id).or_default();
         let shares = |held: &Holder| {
-            sharing.reuse_address && held.binding.sharing.reuse_address && !held.listens
+            binding.sharing.reuse_address && held.binding.sharing.reuse_address && !held.listens
         };
         if holders.iter().any(|held| overlap(&held.binding, &binding) && !shares(held)) {
-            return Err(Error::AddressInUse(address));
+            return Err(Error::AddressInUse(binding.address));
         }
         holders.push(Holder { binding, listens: false });
-        Ok(binding)
+        Ok(())
     }
 
     /// A listener shares its address with nobody.

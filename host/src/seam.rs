@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Link, PortId, Transmit, Via};
+use ibcm_cm_core::{Link, Names, PortId, Transmit, Via};
 use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::{PortSpace, RejectReason};
-use ibcm_mad::{Gid, Mtu, Path, Pkey};
+use ibcm_mad::{CommId, Gid, Mtu, Path, Pkey};
 use ibcm_mcast::Group;
 
 use crate::{PortReport, Result};
@@ -35,8 +35,18 @@ pub enum Input {
     Group(IdKey, Address, Result<Group>),
 }
 
+/// What a host has for the runtime besides its [`Input`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum News {
+    /// The peer of this connection has offered its queue pair to another process.
+    Stale(CommId),
+    /// The broker has restarted, and asks whether this has ended meanwhile.
+    Recorded(Names),
+}
+
 /// Up to three paths that serve together, as a connection's primary or its alternate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Paths {
     /// For our data.
@@ -54,7 +64,7 @@ impl From<Path> for Paths {
 }
 
 /// What a datagram queue pair needs to know of its port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct DatagramTerms {
     /// The port's number on its device.
     pub port: u8,
@@ -69,7 +79,7 @@ pub struct DatagramTerms {
 }
 
 /// An ID's wish to join a group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Joining {
     /// A multicast IP address or GID; a wildcard has the subnet administrator pick one.
     pub group: Address,
@@ -86,7 +96,7 @@ pub struct Joining {
 }
 
 /// What a host could not send, or has dropped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Losses {
     /// MADs that could not be sent.
     pub unsent: u64,
@@ -176,4 +186,12 @@ pub trait Host: Send + Sync {
 
     /// Describes each port as it is now, and tries whether its CM class can be had.
     fn survey(&self) -> Vec<PortReport>;
+
+    /// Takes the news that [`receive`](Self::receive) has gathered.
+    fn take_news(&self) -> Vec<News> {
+        Vec::new()
+    }
+
+    /// Hears that a connection or request is over.
+    fn forget(&self, _names: Names) {}
 }

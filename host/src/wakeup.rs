@@ -34,7 +34,7 @@ impl AsFd for Wakeup {
 }
 
 /// The timeout of a system call that is to return by `deadline`.
-pub(crate) fn time_until(deadline: Option<Instant>) -> Option<Timespec> {
+pub fn time_until(deadline: Option<Instant>) -> Option<Timespec> {
     // Older kernels take no more than 24 days; the caller simply waits again.
     const LONGEST: std::time::Duration = std::time::Duration::from_secs(86_400);
     deadline?.saturating_duration_since(Instant::now()).min(LONGEST).try_into().ok()

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ibcm_addr::Hosts;
+use ibcm_broker::{BrokerHost, Lender, Opened, PrivateBroker, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
-use ibcm_host::{Capture, LocalHost, Settings};
+use ibcm_host::{Capture, Settings};
 use ibcm_mad::port::MadPort;
 
 use crate::runtime::Runtime;
@@ -20,12 +21,27 @@ pub struct Builder {
     devices: Option<Devices>,
     hosts: Option<PathBuf>,
     capture: Option<PathBuf>,
+    socket: Option<PathBuf>,
+    lender: Option<Lender>,
+    has_own_broker: bool,
+    beside_kernel: Option<bool>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
 }
 
 fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn switch(name: &str) -> Result<bool> {
+    match variable(name).unwrap_or("0".into()).to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        other => Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!("{name} is {other:?}; set it to 1 or 0"),
+        )),
+    }
 }
 
 impl Builder {
@@ -39,6 +55,34 @@ impl Builder {
     /// A listener takes either.
     pub fn prefer_roce_v1(mut self, prefer: bool) -> Self {
         self.settings.prefer_roce_v1 = prefer;
+        self
+    }
+
+    /// Looks for ibcmd at this socket, whatever `IBCM_SOCKET` says. If it serves any of the ports
+    /// that are asked for, the stack has those, and takes no CM class itself.
+    pub fn socket(mut self, path: impl Into<PathBuf>) -> Self {
+        self.socket = Some(path.into());
+        self
+    }
+
+    /// For tests: takes the devices of a broker in this process, which may then be soft ones.
+    #[doc(hidden)]
+    pub fn lender(mut self, lender: Lender) -> Self {
+        self.lender = Some(lender);
+        self
+    }
+
+    /// For tests: gives the ports to a broker on a thread of its own, and makes the stack its client.
+    #[doc(hidden)]
+    pub fn own_broker(mut self, own: bool) -> Self {
+        self.has_own_broker = own;
+        self
+    }
+
+    /// Leaves the standard CM class version to the kernel, whatever `IBCM_BESIDE_KERNEL` says.
+    /// Only peers that do the same can then be reached.
+    pub fn beside_kernel(mut self, beside: bool) -> Self {
+        self.beside_kernel = Some(beside);
         self
     }
 
@@ -87,7 +131,18 @@ impl Builder {
 
     /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
     pub fn open(self) -> Result<Stack> {
-        let Self { devices, hosts, capture, mut settings, choices } = self;
+        let Self {
+            devices,
+            hosts,
+            capture,
+            mut socket,
+            mut lender,
+            has_own_broker,
+            beside_kernel,
+            mut settings,
+            choices,
+        } = self;
+        settings.beside_kernel = beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL"), Ok)?;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,
@@ -111,6 +166,17 @@ impl Builder {
             })?);
         }
         let choices = choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
-        Stack::start(Runtime::new(Arc::new(LocalHost::open(settings)?), choices))
+        if has_own_broker {
+            let broker = PrivateBroker::start(std::mem::take(&mut settings))
+                .map_err(ibcm_host::Error::from)?;
+            (socket, lender) = (Some(broker.socket), Some(broker.lender));
+        }
+        let opened =
+            BrokerHost::open_or_local(settings, &socket.unwrap_or_else(socket_path), lender);
+        let Opened { host, slot } = opened.map_err(ibcm_host::Error::from)?;
+        let runtime =
+            Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
+        runtime.with(|state, _| slot.map(|_| state.manager.report_endings()));
+        Stack::start(runtime)
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::{Choices, PortId};
 use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
-use ibcm_host::{Host, Input};
+use ibcm_host::{Host, Input, News};
 use ibcm_mad::{QpAttributes, QpState};
 use parking_lot::Mutex;
 
@@ -85,6 +85,9 @@ impl Runtime {
         while let Some(transmit) = state.manager.poll_transmit() {
             self.host.send(transmit);
         }
+        while let Some(names) = state.manager.poll_ending() {
+            self.host.forget(names);
+        }
         while let Some(channel) = state.manager.poll_changed_channel() {
             if let Some(signal) = state.signals.get(&channel) {
                 signal.set(state.stopped || state.manager.has_event(channel));
@@ -132,6 +135,13 @@ impl Runtime {
                         Input::Group(..) => {}
                         Input::Resolved(id, answer) => state.manager.address_resolved(id, answer),
                         Input::Path(id, answer) => state.manager.route_resolved(now, id, answer),
+                    }
+                }
+                for news in self.host.take_news() {
+                    match news {
+                        News::Stale(connection) => state.manager.end_stale(now, connection),
+                        News::Recorded(names) => state.manager.report_if_ended(names),
+                        _ => {}
                     }
                 }
                 if rounds == 0 {

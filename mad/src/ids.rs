@@ -8,6 +8,7 @@ macro_rules! number {
     ($(#[$meta:meta])* $name:ident($raw:ty), $format:literal) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize)]
         pub struct $name(pub $raw);
 
         impl fmt::Display for $name {
@@ -76,7 +77,9 @@ impl Psn {
 }
 
 /// A port's global address. On RoCE it is an IP address, IPv4 as `::ffff:a.b.c.d`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {

@@ -3,7 +3,7 @@
 use crate::{Gid, Lid, Mtu, Pkey, Timeout};
 
 /// A way from one port to another, with the fields of the SA's PathRecord.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Path {
     /// The sender's GID.
     pub source: Gid,
@@ -46,7 +46,9 @@ impl Path {
 
 /// The other end of a packet as a port sees it: where to send, or where a packet came from.
 /// The address of a received packet serves to answer it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct AddressVector {
     /// The other port's LID.
     pub lid: Lid,
@@ -61,7 +63,9 @@ pub struct AddressVector {
 }
 
 /// What goes into a global route header, or on RoCE v2 into the IP header.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct GlobalRoute {
     /// The other port's GID.
     pub gid: Gid,

@@ -43,8 +43,24 @@ impl Mtu {
 }
 
 /// A time of 4.096 µs × 2ⁿ, for n from 0 to 31.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Timeout(u8);
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+pub struct Timeout(#[serde(deserialize_with = "exponent")] u8);
+
+fn exponent<'de, D: serde::Deserializer<'de>>(from: D) -> Result<u8, D::Error> {
+    serde::Deserialize::deserialize(from).map(|exponent| Timeout::from_exponent(exponent).0)
+}
 
 impl Timeout {
     const LARGEST: u8 = 31;

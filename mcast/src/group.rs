@@ -36,7 +36,7 @@ impl fmt::Display for GroupAddress {
 }
 
 /// What it takes to send to a group and to receive from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Group {
     /// The MGID.
     pub gid: Gid,

@@ -16,7 +16,8 @@ use parking_lot::Mutex;
 const TABLES_TRUSTED_FOR: Duration = Duration::from_millis(500);
 
 impl Capture {
-    pub(crate) fn tap(
+    /// Has it record the MADs of a port with these tables.
+    pub fn tap(
         self: Arc<Self>,
         mads: Arc<dyn MadPort>,
         tables: Arc<dyn PortTables>,

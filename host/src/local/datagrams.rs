@@ -17,12 +17,11 @@ use super::LocalHost;
 use super::addressing::{LONGEST_QUERY, as_ip};
 use crate::port::{Kind, Port};
 use crate::resolvers::usual_pkey;
-use crate::subnet::Member;
+use crate::subnet::{Member, Subnet};
 use crate::{DatagramTerms, Error, Host, Joining, Result};
 
 /// The Q_Key of the UDP and IB port spaces.
 const UDP_QKEY: u32 = 0x0123_4567;
-const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
 const ROUTED_HOP_LIMIT: u8 = 64;
 
 fn group_address(group: Address) -> GroupAddress {
@@ -32,41 +31,57 @@ fn group_address(group: Address) -> GroupAddress {
     }
 }
 
+impl DatagramTerms {
+    /// As a broadcast group has them.
+    pub(super) fn in_group(self, group: &Group) -> Self {
+        Self { qkey: group.qkey, mtu: self.mtu.min(group.mtu), ..self }
+    }
+}
+
 impl LocalHost {
-    pub(super) fn terms(
+    /// Like [`Host::datagram_terms`], but while it is pending, call again with the same deadline.
+    pub fn poll_datagram_terms(
         &self,
         port: PortId,
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
-    ) -> Result<DatagramTerms> {
+        deadline: Instant,
+    ) -> Result<Poll<DatagramTerms>> {
+        let (terms, subnet) = self.terms_of_port(port, local, pkey, space)?;
+        let Some(subnet) = subnet else { return Ok(Poll::Ready(terms)) };
+        let group = subnet.with(|state, now| state.groups.broadcast(now, terms.pkey, deadline))?;
+        Ok(group.map(|group| terms.in_group(&group)))
+    }
+
+    /// With the subnet, if its broadcast group has the last word.
+    pub(super) fn terms_of_port(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<(DatagramTerms, Option<&Subnet>)> {
         let port = self.port(port);
         let (claim, status) = (self.claim(port)?, port.active_status()?);
         let own =
             || self.resolvers.owner(&self.ports, &self.roce.routes, local).map(|near| near.pkey);
         let pkey = pkey.or_else(own).unwrap_or_else(|| usual_pkey(port)).as_full();
         let pkey_index = port.pkey_index(pkey)?;
-        let (qkey, group_mtu) = match (&claim.subnet, space) {
-            (Some(subnet), PortSpace::IpOverIb) => {
-                subnet.look(port);
-                let deadline = Instant::now() + BROADCAST_PATIENCE;
-                let group = subnet.wait(
-                    || self.wake(),
-                    |state, now| state.groups.broadcast(now, pkey, deadline),
-                )?;
-                (group.qkey, Some(group.mtu))
-            }
-            (None, PortSpace::IpOverIb) => return Err(Error::NotInfiniBand(port.name.clone())),
-            _ => (UDP_QKEY, None),
-        };
-        let known = Some(status.mtu).filter(|mtu| mtu.bytes().is_some());
-        let mtu = known.into_iter().chain(group_mtu).fold(Mtu::Bytes4096, Mtu::min);
-        Ok(DatagramTerms { port: claim.local.number, pkey, pkey_index, qkey, mtu })
+        let subnet = claim.subnet.as_ref().filter(|_| space == PortSpace::IpOverIb);
+        if space == PortSpace::IpOverIb {
+            subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?.look(port);
+        }
+        let mtu = Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096);
+        let terms =
+            DatagramTerms { port: claim.local.number, pkey, pkey_index, qkey: UDP_QKEY, mtu };
+        Ok((terms, subnet))
     }
 
-    pub(super) fn any_address(&self, wildcard: Address) -> Result<Address> {
+    /// Like [`Host::first_address`], among some ports.
+    pub fn first_address_on(&self, ports: &[PortId], wildcard: Address) -> Result<Address> {
         let (mut usable, unusable): (Vec<_>, Vec<_>) =
-            self.survey().into_iter().partition(|port| port.obstacle.is_none());
+            self.survey_of(ports).into_iter().partition(|port| port.obstacle.is_none());
         let ips = usable.iter().flat_map(|port| &port.addresses).map(|&ip| Address::from((ip, 0)));
         let rank = |own: &Address| own.ip().map(|ip| (is_link_local(ip), ip.is_ipv4()));
         let by_ip = ips.filter(|own| wildcard.covers(own)).min_by_key(rank);

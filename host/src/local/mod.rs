@@ -4,6 +4,7 @@ mod addressing;
 mod claiming;
 mod datagrams;
 mod receiving;
+mod serving;
 
 use std::collections::HashMap;
 use std::io;
@@ -34,12 +35,13 @@ use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
 use crate::resolvers::Resolvers;
 use crate::roce::Roce;
-use crate::subnet::Subnet;
+use crate::subnet::{State, Subnet};
 use crate::{
     Capture, DatagramTerms, Host, Input, Joining, Losses, Paths, PortReport, PortWrapper, Result,
     Settings, Wakeup,
 };
 
+const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
 const FLUSH_STEP: Duration = Duration::from_millis(10);
 /// A path that is younger than this is not to blame for a silence.
 const FRESH_PATH: Duration = Duration::from_secs(2);
@@ -68,6 +70,7 @@ impl LocalHost {
     /// Finds the ports. No hardware port is claimed until it is used.
     pub fn open(settings: Settings) -> Result<Self> {
         let ports = Port::select(settings.devices)?;
+        let ports = Port::beside_kernel(ports, settings.beside_kernel);
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
         Source::Wakeup.watch(&epoll, &wakeup)?;
@@ -99,6 +102,19 @@ impl LocalHost {
         &self.ports[usize::from(id.0)]
     }
 
+    fn port_ids(&self) -> Vec<PortId> {
+        self.ports.iter().map(|port| port.id).collect()
+    }
+
+    /// Like [`Host::stand_in`], among some ports.
+    pub fn stand_in_on(&self, ports: &[PortId], peer: Address) -> Address {
+        let means_us = peer.ip().is_some() && peer.is_wildcard()
+            || is_loopback(peer) && !self.has_loopback_peers();
+        let ours = means_us.then(|| self.first_address_on(ports, peer.wildcard()).ok()).flatten();
+        ours.filter(|ours| ours.wildcard() == peer.wildcard())
+            .map_or(peer, |ours| ours.with_port(peer.port()))
+    }
+
     /// To a soft device on loopback, other loopback addresses are other devices.
     fn has_loopback_peers(&self) -> bool {
         self.ports.iter().filter_map(Port::soft_address).any(|ip| ip.is_loopback())
@@ -123,11 +139,7 @@ impl Host for LocalHost {
     }
 
     fn stand_in(&self, peer: Address) -> Address {
-        let means_us = peer.ip().is_some() && peer.is_wildcard()
-            || is_loopback(peer) && !self.has_loopback_peers();
-        let ours = means_us.then(|| self.any_address(peer.wildcard()).ok()).flatten();
-        ours.filter(|ours| ours.wildcard() == peer.wildcard())
-            .map_or(peer, |ours| ours.with_port(peer.port()))
+        self.stand_in_on(&self.port_ids(), peer)
     }
 
     fn listen(&self, binding: &Binding) -> Result<()> {
@@ -222,11 +234,15 @@ impl Host for LocalHost {
         pkey: Option<Pkey>,
         space: PortSpace,
     ) -> Result<DatagramTerms> {
-        self.terms(port, local, pkey, space)
+        let deadline = Instant::now() + BROADCAST_PATIENCE;
+        let (terms, subnet) = self.terms_of_port(port, local, pkey, space)?;
+        let Some(subnet) = subnet else { return Ok(terms) };
+        let ask = |state: &mut State, now| state.groups.broadcast(now, terms.pkey, deadline);
+        Ok(terms.in_group(&subnet.wait(|| self.wake(), ask)?))
     }
 
     fn first_address(&self, wildcard: Address) -> Result<Address> {
-        self.any_address(wildcard)
+        self.first_address_on(&self.port_ids(), wildcard)
     }
 
     fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
@@ -259,7 +275,7 @@ impl Host for LocalHost {
         }
         self.subnets()
             .for_each(|(_, subnet)| subnet.with(|state, now| state.client.shut_down(now)));
-        self.outbox.get().inspect(|outbox| outbox.flush(deadline));
+        self.drain(deadline);
     }
 
     fn receive(&self, deadline: Option<Instant>, into: &mut Vec<Input>) -> io::Result<bool> {
@@ -271,10 +287,6 @@ impl Host for LocalHost {
     }
 
     fn survey(&self) -> Vec<PortReport> {
-        let _no_claim_meanwhile = self.wrappers.lock();
-        self.ports
-            .iter()
-            .map(|port| port.report(self.resolvers.addresses_of(&self.ports, port)))
-            .collect()
+        self.survey_of(&self.port_ids())
     }
 }

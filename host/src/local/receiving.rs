@@ -64,8 +64,7 @@ impl LocalHost {
         into: &mut Vec<Input>,
     ) -> io::Result<bool> {
         let patience_ends = self.neighbours.lock().next_deadline();
-        let queries_due = self.subnets().filter_map(|(_, subnet)| subnet.next_deadline());
-        let timeout = time_until(queries_due.chain(deadline).chain(patience_ends).min());
+        let timeout = time_until(self.next_deadline().into_iter().chain(deadline).min());
         let mut ready = Vec::with_capacity(3 * self.ports.len() + 2);
         match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
             // As after SIGSTOP and SIGCONT, when there is all the more to read.

@@ -32,6 +32,6 @@ pub use handshake::Parameters;
 pub(crate) use handshake::{MOST_RETRIES, at_most};
 #[doc(hidden)]
 pub use ibcm_cm_core::{Choices, CountingChoices};
-pub use ibcm_cm_core::{Counters, Dropped};
+pub use ibcm_cm_core::{Counters, Dropped, Latencies, Rejects};
 pub use ibcm_cm_id::{IdKey, IdKind, IdOptions, IdState, QpType, Sharing};
 pub use id::Id;

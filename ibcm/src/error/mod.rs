@@ -1,15 +1,13 @@
 //! One error type, which names the step, the peer, the cause and, where known, the remedy.
 
 mod causes;
-mod kind;
 
-use std::{fmt, io};
+use std::fmt;
 
 use ibcm_cm_id::{Address, Rejection};
 use ibcm_datapath::Failure;
+pub use ibcm_host::ErrorKind;
 use ibcm_mad::cm::SidrStatus;
-pub use kind::ErrorKind;
-use rustix::io::Errno;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -115,21 +113,7 @@ impl Error {
 
     /// The `errno` that stands for this kind of failure, such as `ETIMEDOUT` for an absent host.
     pub fn errno(&self) -> i32 {
-        self.kind().errno().raw_os_error()
-    }
-
-    /// A system call's failure, inside `whole`.
-    fn system(cause: &io::Error, whole: impl fmt::Display) -> Self {
-        match Errno::from_io_error(cause) {
-            Some(Errno::MFILE | Errno::NFILE) => Self::new(
-                ErrorKind::OutOfResources,
-                format!("{whole}; close some, or raise `ulimit -n`"),
-            ),
-            Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC | Errno::AGAIN) => {
-                Self::new(ErrorKind::OutOfResources, whole)
-            }
-            _ => Self::new(ErrorKind::Other, whole),
-        }
+        self.kind().errno()
     }
 }
 

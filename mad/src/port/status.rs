@@ -13,7 +13,7 @@ wire_enum! {
 }
 
 /// What a port is plugged into.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum LinkLayer {
     /// An InfiniBand subnet.
     InfiniBand,
@@ -22,7 +22,7 @@ pub enum LinkLayer {
 }
 
 /// The protocol that a GID is used with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum GidKind {
     /// Native InfiniBand.
@@ -53,7 +53,7 @@ impl std::fmt::Display for GidKind {
 }
 
 /// One entry of a port's GID table.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct GidEntry {
     /// Its place in the table.
     pub index: u8,
@@ -66,7 +66,7 @@ pub struct GidEntry {
 }
 
 /// A port's condition at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PortStatus {
     /// Only an active port carries traffic.
     pub state: PortState,

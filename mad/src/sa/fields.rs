@@ -3,7 +3,9 @@
 use crate::bits::{join, split};
 
 /// How a request compares an MTU, rate or lifetime with its own value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Selector {
     /// Above it. This is also what a field that is not named has.
     #[default]

@@ -49,7 +49,7 @@ bitflags::bitflags! {
 }
 
 /// A path, and what else the SA says or is asked about it. The default is all zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct PathRecord {
     /// The path.
     pub path: Path,

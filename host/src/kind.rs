@@ -2,9 +2,6 @@
 
 use rustix::io::Errno;
 
-#[cfg(doc)]
-use super::Error;
-
 macro_rules! kinds {
     ($($(#[$meta:meta])* $variant:ident = $name:literal, $errno:ident;)+) => {
         /// What kind of thing went wrong, for a program to act on.
@@ -22,9 +19,15 @@ macro_rules! kinds {
                 }
             }
 
-            pub(super) fn errno(self) -> Errno {
+            /// The kind with this [`name`](Self::name).
+            pub fn named(name: &str) -> Option<Self> {
+                [$(Self::$variant,)+].into_iter().find(|kind| kind.name() == name)
+            }
+
+            /// The `errno` that stands for it.
+            pub fn errno(self) -> i32 {
                 match self {
-                    $(Self::$variant => Errno::$errno,)+
+                    $(Self::$variant => Errno::$errno.raw_os_error(),)+
                 }
             }
         }
@@ -56,7 +59,7 @@ kinds! {
     HostAbsent = "host_absent", TIMEDOUT;
     /// Another ID has that address and port.
     AddressInUse = "address_in_use", ADDRINUSE;
-    /// The peer refused; see [`Error::rejection`].
+    /// The peer refused; see `Error::rejection`.
     Rejected = "rejected", CONNREFUSED;
     /// The deadline came, or the peer never answered.
     TimedOut = "timed_out", TIMEDOUT;
@@ -68,7 +71,7 @@ kinds! {
     OutOfResources = "out_of_resources", NOMEM;
     /// The connection has ended.
     Closed = "closed", CONNRESET;
-    /// An operation failed, and the connection with it; see [`Error::failure`].
+    /// An operation failed, and the connection with it; see `Error::failure`.
     Transfer = "transfer", IO;
     /// The peer does not speak the byte stream's protocol.
     Protocol = "protocol", PROTO;

@@ -1,0 +1,218 @@
+//! The [`Host`] trait, as messages to the broker.
+
+use std::io;
+use std::net::IpAddr;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::{Link, Names, PortId, Transmit};
+use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_datapath::Device;
+use ibcm_host::{DatagramTerms, Host, Input, Joining, Losses, News, Paths, PortReport, Result};
+use ibcm_mad::cm::PortSpace;
+use ibcm_mad::{Gid, Pkey};
+use ibcm_mcast::Group;
+
+use super::BrokerHost;
+use super::receiving::REVIEW_PAUSE;
+use crate::Error;
+use crate::protocol::{Call, FromClient, Question, Reply};
+
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+const LONGEST_NAME: usize = 255;
+/// Between two questions for a broadcast group that the broker has yet to hear of.
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(10);
+
+/// The value of a reply that must be of one variant.
+macro_rules! reply {
+    ($host:expr, $call:expr, $variant:ident) => {
+        $host.call($call).and_then(|reply| match reply {
+            Reply::$variant(value) => Ok(value),
+            _ => Err(Error::Garbled.into()),
+        })
+    };
+}
+
+impl BrokerHost {
+    fn call(&self, call: Call) -> Result<Reply> {
+        Ok(self.line.call(&call)?.0)
+    }
+
+    fn say(&self, message: FromClient) {
+        self.line.with(|state| state.say(&message));
+    }
+
+    fn ask<T>(&self, id: IdKey, question: Question, patience: Duration) -> Result<Poll<T>> {
+        let patience = patience.min(LONGEST_PATIENCE);
+        self.line.with(|state| {
+            if state.next_review.is_none() {
+                state.next_review = Some(Instant::now() + REVIEW_PAUSE);
+                self.wake();
+            }
+            state.questions.insert(id, (question.clone(), Instant::now() + patience));
+            state.say(&FromClient::Ask(id, question, patience));
+        });
+        Ok(Poll::Pending)
+    }
+}
+
+impl Host for BrokerHost {
+    fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
+        let (Reply::Binding(binding), mut state) =
+            self.line.call(&Call::Bind(address, space, sharing))?
+        else {
+            return Err(Error::Garbled.into());
+        };
+        state.bindings.entry(binding.service_id).or_default().push((binding, false));
+        Ok(binding)
+    }
+
+    fn stand_in(&self, peer: Address) -> Address {
+        let may_mean_us = peer.ip().is_some_and(|ip| ip.is_unspecified() || ip.is_loopback());
+        may_mean_us
+            .then(|| reply!(self, Call::StandIn(peer), Address).ok())
+            .flatten()
+            .unwrap_or(peer)
+    }
+
+    fn listen(&self, binding: &Binding) -> Result<()> {
+        let (_, mut state) = self.line.call(&Call::Listen(*binding))?;
+        let held = state.bindings.get_mut(&binding.service_id).into_iter().flatten();
+        held.filter(|(held, _)| held == binding).for_each(|(_, listens)| *listens = true);
+        Ok(())
+    }
+
+    fn release(&self, binding: &Binding) {
+        self.line.with(|state| {
+            let mut all = state.bindings.remove(&binding.service_id).unwrap_or_default();
+            all.iter().position(|(held, _)| held == binding).map(|place| all.swap_remove(place));
+            state.bindings.extend((!all.is_empty()).then_some((binding.service_id, all)));
+            state.say(&FromClient::Release(*binding));
+        });
+    }
+
+    fn resolve(
+        &self,
+        id: IdKey,
+        bound: Address,
+        peer: Address,
+        pkey: Option<Pkey>,
+        patience: Duration,
+    ) -> Result<Poll<Resolution>> {
+        self.ask(id, Question::Resolve(bound, peer, pkey), patience)
+    }
+
+    fn path(&self, id: IdKey, query: &PathQuery, patience: Duration) -> Result<Poll<FoundPaths>> {
+        self.ask(id, Question::Path(query.clone()), patience)
+    }
+
+    fn link(&self, paths: &Paths) -> Result<Link> {
+        reply!(self, Call::Link(*paths), Link)
+    }
+
+    fn doubt(&self, link: &Link) {
+        self.say(FromClient::Doubt(*link));
+    }
+
+    fn look_up(&self, name: &str) -> Option<(Gid, Vec<IpAddr>)> {
+        if let Some(gid) = self.hosts.gid_of_name(name) {
+            return Some((gid, self.hosts.addresses_of(gid).collect()));
+        }
+        match (name.len() <= LONGEST_NAME).then(|| self.call(Call::LookUp(name.into())))? {
+            Ok(Reply::Host(gid, addresses)) => Some((gid, addresses)),
+            _ => None,
+        }
+    }
+
+    fn device(&self, port: PortId) -> Result<Device> {
+        self.open_device(port)
+    }
+
+    fn send(&self, Transmit { via, mad }: Transmit) {
+        tracing::debug!("ibcmd is given {}", mad.message.name());
+        match &self.taps {
+            Some(taps) => taps.send(via, mad.encode()),
+            None => self.line.send_mad(via, mad.encode()),
+        }
+    }
+
+    fn losses(&self) -> Losses {
+        let is_there = self.line.state.lock().sockets.is_some();
+        let shared =
+            is_there.then(|| reply!(self, Call::Losses, Losses).ok()).flatten().unwrap_or_default();
+        Losses { unsent: shared.unsent + self.line.state.lock().unsent, ..shared }
+    }
+
+    fn datagram_terms(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<DatagramTerms> {
+        loop {
+            match self.call(Call::DatagramTerms(port, local, pkey, space))? {
+                Reply::DatagramTerms(terms) => return Ok(terms),
+                _ => std::thread::sleep(ASK_AGAIN_AFTER),
+            }
+        }
+    }
+
+    fn first_address(&self, wildcard: Address) -> Result<Address> {
+        reply!(self, Call::FirstAddress(wildcard), Address)
+    }
+
+    fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
+        reply!(self, Call::GidIndex(port, gid), GidIndex).ok()
+    }
+
+    fn join(&self, id: IdKey, joining: &Joining, patience: Duration) -> Result<Poll<Group>> {
+        let call = Call::Join(id, *joining, patience.min(LONGEST_PATIENCE));
+        let (reply, mut state) =
+            self.line.call(&call).inspect_err(|_| self.leave(id, joining.group))?;
+        let group = if let Reply::Group(group) = reply { Some(group) } else { None };
+        state.groups.insert((id, joining.group), (*joining, group));
+        Ok(group.map_or(Poll::Pending, Poll::Ready))
+    }
+
+    fn leave(&self, id: IdKey, group: Address) {
+        self.line.with(|state| {
+            state.groups.remove(&(id, group));
+            state.say(&FromClient::Leave(id, group));
+        });
+    }
+
+    fn flush(&self, deadline: Instant) {
+        self.line.close(deadline);
+    }
+
+    fn receive(&self, deadline: Option<Instant>, into: &mut Vec<Input>) -> io::Result<bool> {
+        self.wait_for_input(deadline, into).map_err(io::Error::other)
+    }
+
+    fn wake(&self) {
+        self.line.wakeup.raise();
+    }
+
+    fn survey(&self) -> Vec<PortReport> {
+        let report = |port: &crate::ServedPort| {
+            let mut report = reply!(self, Call::Survey(port.id), Port).map_or_else(
+                |fault| {
+                    PortReport::new(port.name.clone(), None, vec![], vec![], vec![], Some(fault))
+                },
+                PortReport::from,
+            );
+            report.obstacle = report.obstacle.or_else(|| self.open_device(port.id).err());
+            report
+        };
+        self.ports.iter().map(report).collect()
+    }
+
+    fn take_news(&self) -> Vec<News> {
+        std::mem::take(&mut self.news.lock())
+    }
+
+    fn forget(&self, names: Names) {
+        self.say(FromClient::Forget(names));
+    }
+}

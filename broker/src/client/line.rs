@@ -1,0 +1,270 @@
+//! A client's connection to its broker, and what it takes to make that anew.
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::Via;
+use ibcm_cm_id::{Address, Binding, IdKey};
+use ibcm_host::{Joining, Wakeup};
+use ibcm_mad::ServiceId;
+use ibcm_mcast::Group;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags};
+
+use super::PATIENCE;
+use crate::protocol::{
+    Call, FromBroker, FromClient, LONGEST_FROM_BROKER, Question, Reply, Ticket, decode, encode,
+};
+use crate::socket::{self, Backlog, Received, Visit};
+use crate::{Error, Result, ServedPort, Slot};
+
+/// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
+const MOST_UNSENT: usize = 65_536;
+/// The receiving thread waits this long for a broker that has taken its connection.
+const RETURN_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(super) struct Line {
+    path: PathBuf,
+    ports: Vec<ServedPort>,
+    ticket: Ticket,
+    pub state: Mutex<State>,
+    returned: Condvar,
+    /// The latest call's number, and room for its reply. Held throughout a call.
+    calling: Mutex<(u64, Vec<u8>)>,
+    pub wakeup: Wakeup,
+}
+
+pub(super) struct Sockets {
+    pub main: OwnedFd,
+    replies: OwnedFd,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// None while the broker is away.
+    pub sockets: Option<Arc<Sockets>>,
+    sign_of_life: Option<OwnedFd>,
+    pub backlog: Backlog,
+    pub unsent: u64,
+    /// The receiving thread has stopped, so the broker will not be found again.
+    pub is_closing: bool,
+    /// Each with whether it listens.
+    pub bindings: HashMap<ServiceId, Vec<(Binding, bool)>>,
+    /// Each with what the runtime has been told of it.
+    pub groups: HashMap<(IdKey, Address), (Joining, Option<Group>)>,
+    /// Unanswered, each with the end of its patience.
+    pub questions: HashMap<IdKey, (Question, Instant)>,
+    /// When to look for the broker, if it is away, and for overdue questions.
+    pub next_review: Option<Instant>,
+}
+
+impl State {
+    /// While the broker is away it is lost, and made up for on its return.
+    pub fn say(&mut self, message: &FromClient) {
+        if let Some(sockets) = &self.sockets {
+            self.backlog.send(&sockets.main, encode(message));
+        }
+    }
+
+    /// Takes up a line to a broker that has greeted us.
+    fn enter(&mut self, sockets: Sockets, sign_of_life: Option<OwnedFd>) {
+        (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
+        self.sign_of_life = sign_of_life.or(self.sign_of_life.take());
+    }
+
+    fn restore(&mut self) {
+        let bindings = self
+            .bindings
+            .values()
+            .flatten()
+            .map(|&(it, listens)| FromClient::StillBound(it, listens));
+        let groups = self
+            .groups
+            .iter()
+            .map(|(&(id, _), &(joining, _))| FromClient::StillJoined(id, joining));
+        let questions = self.questions.iter().map(|(&id, (question, end))| {
+            FromClient::Ask(id, question.clone(), end.saturating_duration_since(Instant::now()))
+        });
+        let all: Vec<_> =
+            bindings.chain(groups).chain([FromClient::Restored]).chain(questions).collect();
+        all.iter().for_each(|message| self.say(message));
+    }
+}
+
+fn handshake(
+    visit: Visit,
+    ports: &[ServedPort],
+    ticket: Option<Ticket>,
+) -> Result<(Ticket, Sockets, Option<OwnedFd>)> {
+    let name = std::fs::read("/proc/self/comm").unwrap_or_default();
+    let name = String::from_utf8_lossy(&name).trim_end().to_owned();
+    visit.say(&FromClient::Enter(name, ports.iter().map(|port| port.id).collect(), ticket));
+    let (FromBroker::Welcome(ticket), passed) = visit.next()? else { return Err(Error::Garbled) };
+    let mut passed = passed.into_iter();
+    let sockets = Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)? };
+    Ok((ticket, sockets, passed.next()))
+}
+
+impl Line {
+    pub fn enter(visit: Visit, path: &Path, ports: Vec<ServedPort>) -> Result<Self> {
+        let (ticket, sockets, sign_of_life) = handshake(visit, &ports, None)?;
+        let mut state = State::default();
+        state.enter(sockets, sign_of_life);
+        Ok(Self {
+            path: std::path::absolute(path)?,
+            ports,
+            ticket,
+            state: Mutex::new(state),
+            returned: Condvar::new(),
+            calling: Mutex::new((0, vec![0; LONGEST_FROM_BROKER])),
+            wakeup: Wakeup::new()?,
+        })
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.ticket.slot
+    }
+
+    /// Tries once to find the broker again. An error is final.
+    pub fn try_return(&self) -> Result<bool> {
+        let attempt = || match Visit::start(&self.path, Instant::now() + RETURN_PATIENCE)? {
+            Some((visit, FromBroker::About(broker))) => {
+                let mut ports = self.ports.clone();
+                ports.retain(|port| broker.ports.contains(port));
+                // It may have started before its device.
+                if ports.is_empty() {
+                    Err(Error::Silent)
+                } else {
+                    handshake(visit, &ports, Some(self.ticket))
+                }
+            }
+            _ => Err(Error::Silent),
+        };
+        match attempt() {
+            Ok((_, sockets, sign_of_life)) => {
+                let mut state = self.state.lock();
+                state.enter(sockets, sign_of_life);
+                state.restore();
+                self.returned.notify_all();
+                tracing::info!("ibcmd is back");
+                Ok(true)
+            }
+            Err(dismissal @ Error::Dismissed(_)) => Err(dismissal),
+            Err(cause) => {
+                tracing::debug!("ibcmd is still away: {cause}");
+                Ok(false)
+            }
+        }
+    }
+
+    /// Runs something that speaks, and has the receiving thread send what the socket did not take.
+    pub fn with<R>(&self, speak: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let was_empty = state.backlog.is_empty();
+        let result = speak(&mut state);
+        if was_empty && !state.backlog.is_empty() {
+            self.wakeup.raise();
+        }
+        result
+    }
+
+    pub fn send_mad(&self, via: Via, bytes: Vec<u8>) {
+        self.with(|state| match state.sockets.is_some() && state.backlog.len() < MOST_UNSENT {
+            true => state.say(&FromClient::Send(via, bytes)),
+            false => state.unsent += 1,
+        });
+    }
+
+    /// Makes a call, again if the broker restarts meanwhile. Until the guard is dropped, the broker
+    /// that replied is the one we have.
+    pub fn call(&self, call: &Call) -> ibcm_host::Result<(Reply, MutexGuard<'_, State>)> {
+        let deadline = Instant::now() + PATIENCE;
+        let mut calling = self.calling.try_lock_until(deadline).ok_or(Error::Silent)?;
+        let mut failed = None;
+        loop {
+            let sockets =
+                self.sockets_other_than(failed.as_ref(), deadline).ok_or(Error::Silent)?;
+            calling.0 += 1;
+            self.with(|state| {
+                state
+                    .sockets
+                    .iter()
+                    .any(|now| Arc::ptr_eq(now, &sockets))
+                    .then(|| state.say(&FromClient::Call(calling.0, call.clone())))
+            });
+            let reply = self.await_reply(&sockets, &mut calling, deadline)?;
+            let state = self.state.lock();
+            match reply.filter(|_| state.sockets.iter().any(|now| Arc::ptr_eq(now, &sockets))) {
+                Some(Reply::Failed(fault)) => return Err(fault.into()),
+                Some(reply) => return Ok((reply, state)),
+                None => failed = Some(sockets),
+            }
+        }
+    }
+
+    fn sockets_other_than(
+        &self,
+        failed: Option<&Arc<Sockets>>,
+        deadline: Instant,
+    ) -> Option<Arc<Sockets>> {
+        let mut state = self.state.lock();
+        loop {
+            let fresh = state
+                .sockets
+                .as_ref()
+                .filter(|now| failed.is_none_or(|old| !Arc::ptr_eq(now, old)));
+            if fresh.is_some() || state.is_closing {
+                return fresh.cloned();
+            }
+            if self.returned.wait_until(&mut state, deadline).timed_out() {
+                return None;
+            }
+        }
+    }
+
+    /// `None` if the broker has gone.
+    fn await_reply(
+        &self,
+        sockets: &Sockets,
+        (number, room): &mut (u64, Vec<u8>),
+        deadline: Instant,
+    ) -> Result<Option<Reply>> {
+        loop {
+            if !socket::wait(&mut [PollFd::new(&sockets.replies, PollFlags::IN)], deadline) {
+                return Err(Error::Silent);
+            }
+            match socket::receive(&sockets.replies, room) {
+                Received::Packet(packet) => {
+                    match decode::<(u64, Reply)>(packet).ok_or(Error::Garbled)? {
+                        (answered, reply) if answered == *number => return Ok(Some(reply)),
+                        // Its caller gave up.
+                        (_, Reply::Binding(binding)) => {
+                            self.with(|state| state.say(&FromClient::Release(binding)))
+                        }
+                        _ => {}
+                    }
+                }
+                Received::Nothing => {}
+                Received::Oversized(_) => return Err(Error::Garbled),
+                Received::Closed => return Ok(None),
+            }
+        }
+    }
+
+    /// Hands over what is unsent, at most until `deadline`. No call waits for a restart after it.
+    pub fn close(&self, deadline: Instant) {
+        let mut state = self.state.lock();
+        state.is_closing = true;
+        self.returned.notify_all();
+        while let Some(sockets) = state.sockets.clone() {
+            state.backlog.flush(&sockets.main);
+            let wait = || socket::wait(&mut [PollFd::new(&sockets.main, PollFlags::OUT)], deadline);
+            if state.backlog.is_empty() || !MutexGuard::unlocked(&mut state, wait) {
+                return;
+            }
+        }
+    }
+}

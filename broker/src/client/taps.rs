@@ -1,0 +1,111 @@
+//! Captures and port wrappers in a client, which see its own MADs as if a port carried them.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use ibcm_cm_core::{PortId, Via};
+use ibcm_cm_id::Arrival;
+use ibcm_host::{Input, Settings, Wakeup};
+use ibcm_mad::cm::RejectReason;
+use ibcm_mad::port::{Envelope, MadPort, PortTables};
+use parking_lot::Mutex;
+
+use super::line::Line;
+use crate::{Result, ServedPort};
+
+/// A wrapper may hold a request back for this many later ones.
+const REMEMBERED_ARRIVALS: usize = 1024;
+/// A request's transaction ID, attribute and comm ID, which tell it from others.
+const NAME: std::ops::Range<usize> = 8..28;
+
+type Arrivals = VecDeque<(Vec<u8>, Result<Arrival, RejectReason>)>;
+
+pub(super) struct Taps {
+    /// The innermost port and the outermost.
+    ports: HashMap<PortId, (Arc<Relay>, Arc<dyn MadPort>)>,
+    arrivals: Mutex<Arrivals>,
+}
+
+struct Relay {
+    line: Arc<Line>,
+    port: PortId,
+    unread: Mutex<VecDeque<Envelope>>,
+    /// Never raised: the thread that delivers also reads.
+    silence: Wakeup,
+}
+
+impl MadPort for Relay {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        self.line.send_mad(Via { port: self.port, peer: mad.peer }, mad.bytes.clone());
+        Ok(())
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        Ok(self.unread.lock().pop_front())
+    }
+}
+
+impl AsFd for Relay {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.silence.as_fd()
+    }
+}
+
+impl Taps {
+    pub fn if_needed(
+        line: &Arc<Line>,
+        served: &[ServedPort],
+        settings: &Settings,
+        tables: impl Fn(&ServedPort) -> Result<Arc<dyn PortTables>>,
+    ) -> Result<Option<Self>> {
+        if settings.capture.is_none() && settings.wrappers.is_empty() {
+            return Ok(None);
+        }
+        let mut ports = HashMap::new();
+        for port in served {
+            let (line, unread) = (line.clone(), Mutex::default());
+            let relay = Arc::new(Relay { line, port: port.id, unread, silence: Wakeup::new()? });
+            let inner = match settings.capture.clone() {
+                Some(capture) => capture.tap(relay.clone(), tables(port)?),
+                None => relay.clone(),
+            };
+            ports.insert(
+                port.id,
+                (relay, settings.wrappers.iter().fold(inner, |mads, wrap| wrap(mads))),
+            );
+        }
+        Ok(Some(Self { ports, arrivals: Mutex::default() }))
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &dyn MadPort> {
+        self.ports.values().map(|(_, outer)| &**outer)
+    }
+
+    pub fn send(&self, via: Via, bytes: Vec<u8>) {
+        let port = self.ports.get(&via.port);
+        let _counts_as_lost =
+            port.map(|(_, outer)| outer.send(&Envelope { peer: via.peer, bytes }));
+    }
+
+    pub fn deliver(&self, via: Via, bytes: Vec<u8>, arrival: Result<Arrival, RejectReason>) {
+        let mut arrivals = self.arrivals.lock();
+        arrivals.truncate(REMEMBERED_ARRIVALS);
+        arrivals.push_front((bytes.get(NAME).unwrap_or_default().to_vec(), arrival));
+        if let Some((relay, _)) = self.ports.get(&via.port) {
+            relay.unread.lock().push_back(Envelope { peer: via.peer, bytes });
+        }
+    }
+
+    pub fn receive(&self, into: &mut Vec<Input>) {
+        for (&port, (_, outer)) in &self.ports {
+            while let Ok(Some(Envelope { peer, bytes })) = outer.receive() {
+                let arrivals = self.arrivals.lock();
+                let found = arrivals.iter().find(|(name, _)| Some(&name[..]) == bytes.get(NAME));
+                let arrival = found.map_or(Err(RejectReason::NoResources), |&(_, arrival)| arrival);
+                into.push(Input::Mad { via: Via { port, peer }, bytes, arrival });
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! A broker on a thread of this process, for tests.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use ibcm_host::Settings;
+
+use crate::{Lender, Metrics, Result, Server, Stopper};
+
+/// A broker on a thread of this process, at a socket of its own. It can serve a soft device.
+/// It runs until it and its clients are dropped.
+pub struct PrivateBroker {
+    /// Its socket.
+    pub socket: PathBuf,
+    /// What its clients need.
+    pub lender: Lender,
+    /// Its counters.
+    pub metrics: Arc<Metrics>,
+}
+
+struct Running {
+    folder: PathBuf,
+    thread: Option<(Stopper, JoinHandle<()>)>,
+}
+
+impl PrivateBroker {
+    /// Starts one.
+    pub fn start(settings: Settings) -> Result<Self> {
+        let folder = std::env::temp_dir().join(format!("ibcm-{:016x}", rand::random::<u64>()));
+        let (socket, mut running) = (folder.join("socket"), Running { folder, thread: None });
+        let server = Server::open(settings, &socket, None)?;
+        let (lender, metrics, stopper) = (server.lender()?, server.metrics(), server.stopper());
+        let run = move || {
+            server
+                .run_until_unused(Default::default())
+                .unwrap_or_else(|cause| tracing::error!("{cause}"))
+        };
+        running.thread = Some((stopper, thread::Builder::new().name("ibcmd".into()).spawn(run)?));
+        Ok(Self { socket, lender: lender.keeping(running), metrics })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some((stopper, thread)) = self.thread.take() {
+            stopper.stop();
+            let _a_panic_was_reported_then = thread.join();
+        }
+        let _may_not_exist = std::fs::remove_dir_all(&self.folder);
+    }
+}

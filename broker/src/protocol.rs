@@ -1,0 +1,211 @@
+//! What a broker and its clients say: one value a packet, in postcard's encoding.
+//!
+//! A variant's place and a struct's fields are the format. Add variants at the end, change none,
+//! and `tests/protocol.rs` holds the bytes.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ibcm_cm_core::{Link, Names, PortId, Via};
+use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_host::{DatagramTerms, ErrorKind, Joining, Losses, Paths, PortReport};
+use ibcm_mad::cm::{PortSpace, RejectReason};
+use ibcm_mad::port::{GidEntry, PortStatus};
+use ibcm_mad::{CommId, Gid, Pkey};
+use ibcm_mcast::Group;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{About, Row, Slot};
+
+/// The version that this crate speaks.
+pub const VERSION: u16 = 1;
+/// The longest packet that a client may send.
+pub const LONGEST_FROM_CLIENT: usize = 1024;
+/// The longest that a broker sends.
+pub const LONGEST_FROM_BROKER: usize = 64 << 10;
+
+const MAGIC: &[u8; 4] = b"ibcm";
+
+/// Each side's first packet, which is the same in every version: a magic word, then the version.
+pub fn preamble() -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_be_bytes()].concat()
+}
+
+/// The version in a preamble.
+pub fn version_in(packet: &[u8]) -> Option<u16> {
+    Some(u16::from_be_bytes(packet.strip_prefix(MAGIC)?.try_into().ok()?))
+}
+
+/// A value as a packet.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("postcard takes every type of the protocol")
+}
+
+/// The value that fills a packet.
+pub fn decode<T: DeserializeOwned>(packet: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(packet).ok().filter(|(_, rest)| rest.is_empty()).map(|(it, _)| it)
+}
+
+/// A client's right to its slot, for when the broker has restarted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    /// The slot.
+    pub slot: Slot,
+    /// A secret.
+    pub token: u64,
+}
+
+/// From a client. It starts with `Enter` or `Status`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum FromClient {
+    /// Asks for a `Row` for each thing held, and then `End`.
+    Status,
+    /// Becomes a client, with its name and its ports. With a ticket, `Restored` must follow.
+    Enter(String, Vec<PortId>, Option<Ticket>),
+    /// After a restart: it still has this binding, and whether it listens there.
+    StillBound(Binding, bool),
+    /// After a restart: it is still in this group.
+    StillJoined(IdKey, Joining),
+    /// It has nothing else.
+    Restored,
+    /// Awaits a [`Reply`] with the same number, on the second socket.
+    Call(u64, Call),
+    /// Frees a binding.
+    Release(Binding),
+    /// Asks for `Resolved`, within this time.
+    Ask(IdKey, Question, Duration),
+    /// Nothing answers along this link.
+    Doubt(Link),
+    /// Sends a CM MAD.
+    Send(Via, Vec<u8>),
+    /// A connection or request is over.
+    Forget(Names),
+    /// Leaves a group.
+    Leave(IdKey, Address),
+}
+
+/// What may take the network's time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Question {
+    /// From a bound address to a peer's, in a partition.
+    Resolve(Address, Address, Option<Pkey>),
+    /// Paths.
+    Path(PathQuery),
+}
+
+/// The like-named call of [`Host`](ibcm_host::Host), with its arguments in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the trait has them")]
+pub enum Call {
+    Bind(Address, PortSpace, Sharing),
+    StandIn(Address),
+    Listen(Binding),
+    Link(Paths),
+    LookUp(String),
+    Losses,
+    DatagramTerms(PortId, Address, Option<Pkey>, PortSpace),
+    FirstAddress(Address),
+    GidIndex(PortId, Gid),
+    Join(IdKey, Joining, Duration),
+    Survey(PortId),
+}
+
+/// What a [`Call`] returns.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the trait has them")]
+pub enum Reply {
+    Failed(Fault),
+    /// There is no value. For datagram terms: ask again. For a join: `Group` will follow.
+    Nothing,
+    Binding(Binding),
+    Address(Address),
+    Link(Link),
+    Host(Gid, Vec<IpAddr>),
+    Losses(Losses),
+    DatagramTerms(DatagramTerms),
+    GidIndex(u8),
+    Group(Group),
+    Port(Report),
+}
+
+/// From a broker. It starts with one of the first three.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
+pub enum FromBroker {
+    /// Who it is.
+    About(About),
+    /// The client is in another network namespace.
+    OtherNamespace(About),
+    /// It has hung up, for this reason.
+    Dismissed(String),
+    /// Answers `Enter`. It carries the socket for replies and, the first time, a locked file: the
+    /// client lives for as long as that is open.
+    Welcome(Ticket),
+    /// One line of the status.
+    Row(Row),
+    /// There are no more.
+    End,
+    /// A CM MAD, and for a request where it has arrived.
+    Mad(Via, Vec<u8>, Result<Arrival, RejectReason>),
+    /// Answers a question for an address.
+    Resolved(IdKey, Result<Resolution, Fault>),
+    /// Answers one for paths.
+    Path(IdKey, Result<FoundPaths, Fault>),
+    /// A join has ended, or the group has moved.
+    Group(IdKey, Address, Result<Group, Fault>),
+    /// The peer of this connection has offered its queue pair to another client.
+    Stale(CommId),
+    /// After a restart: the broker has this on record. `Forget` it if it is over.
+    Recorded(Names),
+}
+
+/// A failure.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    /// The [name](ErrorKind::name) of its kind.
+    pub kind: String,
+    /// In words.
+    pub cause: String,
+}
+
+impl Fault {
+    pub(crate) fn new(kind: ErrorKind, cause: impl ToString) -> Self {
+        Self { kind: kind.name().into(), cause: cause.to_string() }
+    }
+}
+
+impl From<ibcm_host::Error> for Fault {
+    fn from(error: ibcm_host::Error) -> Self {
+        let (kind, cause) = error.verdict();
+        Self::new(kind, cause)
+    }
+}
+
+impl From<Fault> for ibcm_host::Error {
+    fn from(Fault { kind, cause }: Fault) -> Self {
+        Self::Broker { kind: ErrorKind::named(&kind).unwrap_or(ErrorKind::Other), cause }
+    }
+}
+
+/// A [`PortReport`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report(String, Option<PortStatus>, Vec<GidEntry>, Vec<IpAddr>, Vec<Pkey>, Option<Fault>);
+
+impl From<PortReport> for Report {
+    fn from(port: PortReport) -> Self {
+        let PortReport { name, status, gids, addresses, pkeys, obstacle, .. } = port;
+        Self(name, status, gids, addresses, pkeys, obstacle.map(Fault::from))
+    }
+}
+
+impl From<Report> for PortReport {
+    fn from(Report(name, status, gids, addresses, pkeys, obstacle): Report) -> Self {
+        Self::new(name, status, gids, addresses, pkeys, obstacle.map(Into::into))
+    }
+}

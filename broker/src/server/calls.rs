@@ -1,0 +1,206 @@
+//! What a client asks for, and the host's later answers.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::PortId;
+use ibcm_cm_id::{Address, FoundPaths, IdKey, Resolution};
+use ibcm_host::{ErrorKind, Host, Input};
+use ibcm_mad::Pkey;
+use ibcm_mad::cm::PortSpace;
+
+use super::holdings::{not_its_port, over_quota};
+use super::lines::Offence;
+use super::{Server, uptime};
+use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, encode};
+use crate::{Result, Slot, socket};
+
+const MOST_OPEN_QUESTIONS: usize = 16_384;
+/// A client that lets this much pile up asks faster than it reads.
+const MOST_UNREAD: usize = 1 << 18;
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
+
+impl Server {
+    pub(super) fn obey(&mut self, slot: Slot, message: FromClient) -> Result<(), Offence> {
+        let unread = self.member(slot).line().map_or(0, |key| self.lines[&key].backlog.len());
+        if unread > MOST_UNREAD {
+            return Err("it goes on asking, and reads no answer".into());
+        }
+        match message {
+            FromClient::Send(via, bytes) => return self.send_for(slot, via, &bytes),
+            FromClient::Forget(names) => self.switchboard.forget(slot, names),
+            FromClient::Call(number, call) => {
+                let reply = self.call(slot, call).unwrap_or_else(Reply::Failed);
+                // What the client is told must outlast us.
+                self.pass_on();
+                if let Some((_, replies)) = &self.member(slot).reach {
+                    let _it_has_given_up_on_so_many =
+                        socket::send(replies, &encode(&(number, reply)));
+                }
+            }
+            FromClient::Ask(id, question, patience) => {
+                self.ask(slot, id, question, patience.min(LONGEST_PATIENCE));
+            }
+            FromClient::Release(binding) => self.release(slot, &binding),
+            FromClient::Leave(id, group) => self.leave(slot, id, group),
+            FromClient::Doubt(link) => self.host.doubt(&link),
+            FromClient::StillBound(binding, listens) => {
+                self.confirm_binding(slot, binding, listens)
+            }
+            FromClient::StillJoined(id, joining) => self.confirm_group(slot, id, joining),
+            FromClient::Restored => self.drop_holdings(slot, false),
+            FromClient::Status | FromClient::Enter(..) => return Err("it spoke out of turn".into()),
+        }
+        Ok(())
+    }
+
+    fn own_port(&self, slot: Slot, port: PortId) -> Result<PortId, Fault> {
+        let is_own = self.members[&slot].identity.ports.contains(&port);
+        let cause =
+            "that is a port which this process has not chosen, or which ibcmd does not serve";
+        is_own.then_some(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, cause))
+    }
+
+    fn call(&mut self, slot: Slot, call: Call) -> Result<Reply, Fault> {
+        let ports = &self.members[&slot].identity.ports;
+        Ok(match call {
+            Call::Bind(address, space, sharing) => {
+                Reply::Binding(self.bind(slot, address, space, sharing)?)
+            }
+            Call::Listen(binding) => self.listen(slot, &binding).map(|()| Reply::Nothing)?,
+            Call::StandIn(peer) => Reply::Address(self.host.stand_in_on(ports, peer)),
+            Call::FirstAddress(wildcard) => {
+                Reply::Address(self.host.first_address_on(ports, wildcard)?)
+            }
+            Call::Link(paths) => {
+                let link = self.host.link(&paths)?;
+                self.own_port(slot, link.port.id).map(|_| Reply::Link(link))?
+            }
+            Call::LookUp(name) => {
+                self.host.look_up(&name).map_or(Reply::Nothing, |(gid, ips)| Reply::Host(gid, ips))
+            }
+            Call::Losses => Reply::Losses(self.host.losses()),
+            Call::DatagramTerms(port, local, pkey, space) => {
+                self.datagram_terms(slot, port, local, pkey, space)?
+            }
+            Call::GidIndex(port, gid) => self
+                .host
+                .gid_index(self.own_port(slot, port)?, gid)
+                .map_or(Reply::Nothing, Reply::GidIndex),
+            Call::Join(id, joining, patience) => {
+                match self.join(slot, id, joining, patience.min(LONGEST_PATIENCE), uptime())? {
+                    Poll::Ready(group) => Reply::Group(group),
+                    Poll::Pending => Reply::Nothing,
+                }
+            }
+            Call::Survey(port) => {
+                let report = self.host.survey_of(&[self.own_port(slot, port)?]).pop();
+                report.map_or(Reply::Nothing, |report| Reply::Port(report.into()))
+            }
+        })
+    }
+
+    fn datagram_terms(
+        &mut self,
+        slot: Slot,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<Reply, Fault> {
+        let name = (self.own_port(slot, port)?, pkey);
+        let begun = self.member(slot).broadcast_deadlines.remove(&name);
+        let deadline = begun.unwrap_or(Instant::now() + BROADCAST_PATIENCE);
+        match self.host.poll_datagram_terms(port, local, pkey, space, deadline)? {
+            Poll::Ready(terms) => Ok(Reply::DatagramTerms(terms)),
+            Poll::Pending => {
+                self.member(slot).broadcast_deadlines.insert(name, deadline);
+                Ok(Reply::Nothing)
+            }
+        }
+    }
+
+    fn ask(&mut self, slot: Slot, id: IdKey, question: Question, patience: Duration) {
+        let key = IdKey::from(self.next_number());
+        self.askers.insert(key, (slot, id));
+        self.member(slot).open_questions += 1;
+        let allowed = match self.member(slot).open_questions > MOST_OPEN_QUESTIONS {
+            true => Err(over_quota("open lookups", MOST_OPEN_QUESTIONS)),
+            false => Ok(()),
+        };
+        match question {
+            Question::Resolve(bound, peer, pkey) => {
+                let bound = self.narrowed(slot, bound, peer);
+                let answer = allowed
+                    .and_then(|()| Ok(self.host.resolve(key, bound, peer, pkey, patience)?));
+                settled(answer).into_iter().for_each(|answer| self.resolved(key, answer));
+            }
+            Question::Path(query) => {
+                let allowed = allowed.and(self.own_port(slot, query.resolution.port.id));
+                let answer = allowed.and_then(|_| Ok(self.host.path(key, &query, patience)?));
+                settled(answer).into_iter().for_each(|answer| self.found_paths(key, answer));
+            }
+        }
+    }
+
+    /// No route says by which port a GID is reached, so the host would pick among all.
+    fn narrowed(&self, slot: Slot, bound: Address, peer: Address) -> Address {
+        let ports = &self.members[&slot].identity.ports;
+        let is_open = bound.is_wildcard()
+            && peer.ip().is_none()
+            && ports.len() < self.host.port_names().len();
+        is_open.then(|| self.host.first_address_on(ports, bound).ok()).flatten().unwrap_or(bound)
+    }
+
+    fn asker(&mut self, key: IdKey) -> Option<(Slot, IdKey)> {
+        let (slot, id) = self.askers.remove(&key)?;
+        self.member(slot).open_questions -= 1;
+        Some((slot, id))
+    }
+
+    fn resolved(&mut self, key: IdKey, answer: Result<Resolution, Fault>) {
+        let Some((slot, id)) = self.asker(key) else { return };
+        let answer = answer.and_then(|found| match self.own_port(slot, found.port.id) {
+            Ok(_) => Ok(found),
+            Err(_) => Err(not_its_port(found.local)),
+        });
+        self.tell(slot, &FromBroker::Resolved(id, answer));
+    }
+
+    fn found_paths(&mut self, key: IdKey, answer: Result<FoundPaths, Fault>) {
+        if let Some((slot, id)) = self.asker(key) {
+            self.tell(slot, &FromBroker::Path(id, answer));
+        }
+    }
+
+    pub(super) fn read_host(&mut self) -> Result<()> {
+        let mut inputs = Vec::new();
+        self.host.receive(Some(Instant::now()), &mut inputs)?;
+        for input in inputs {
+            match input {
+                Input::Mad { via, bytes, arrival } => self.route(via, bytes, arrival),
+                Input::Resolved(key, answer) => self.resolved(key, answer.map_err(Fault::from)),
+                Input::Path(key, answer) => self.found_paths(key, answer.map_err(Fault::from)),
+                Input::Group(key, address, outcome) => {
+                    let Some(&(slot, id)) = self.askers.get(&key) else { continue };
+                    if let Some(joined) = self.member(slot).groups.get_mut(&(id, address)) {
+                        joined.group = outcome.as_ref().ok().copied();
+                    }
+                    outcome.is_err().then(|| self.leave(slot, id, address));
+                    self.tell(slot, &FromBroker::Group(id, address, outcome.map_err(Fault::from)));
+                }
+            }
+        }
+        self.pass_on();
+        Ok(())
+    }
+}
+
+fn settled<T>(outcome: Result<Poll<T>, Fault>) -> Option<Result<T, Fault>> {
+    match outcome {
+        Ok(Poll::Pending) => None,
+        Ok(Poll::Ready(found)) => Some(Ok(found)),
+        Err(fault) => Some(Err(fault)),
+    }
+}

@@ -1,0 +1,225 @@
+//! A client's port numbers and groups.
+
+use std::task::Poll;
+use std::time::Duration;
+
+use ibcm_cm_id::{Address, Binding, IdKey, Sharing};
+use ibcm_host::{ErrorKind, Host, Joining};
+use ibcm_mad::ServiceId;
+use ibcm_mad::cm::PortSpace;
+use ibcm_mcast::Group;
+
+use super::claims::{Bound, Key, Value};
+use super::{Server, uptime};
+use crate::Slot;
+use crate::protocol::{Fault, FromBroker};
+
+const MOST_BINDINGS: usize = 16_384;
+/// IDs that share a port number by `reuse_address`, or on different addresses.
+const MOST_BINDINGS_PER_SERVICE: usize = 1024;
+const MOST_GROUPS: usize = 4096;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+const REJOIN_PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Joined {
+    /// What the host knows it by.
+    pub key: IdKey,
+    pub joining: Joining,
+    pub group: Option<Group>,
+    pub since: Duration,
+    /// False from a restart until its client names it.
+    pub is_confirmed: bool,
+}
+
+pub(super) fn over_quota(what: &str, most: usize) -> Fault {
+    Fault::new(
+        ErrorKind::OutOfResources,
+        format!("ibcmd allows a process {most} {what}; close some"),
+    )
+}
+
+pub(super) fn not_its_port(address: Address) -> Fault {
+    let cause = format!(
+        "{address} leads to a port that this process has not chosen, or that ibcmd does not serve"
+    );
+    Fault::new(ErrorKind::NoGid, cause)
+}
+
+impl Server {
+    pub(super) fn bind(
+        &mut self,
+        slot: Slot,
+        address: Address,
+        space: PortSpace,
+        sharing: Sharing,
+    ) -> Result<Binding, Fault> {
+        let member = self.member(slot);
+        if member.identity.uid != 0
+            && !address.wants_port()
+            && address.port() < FIRST_UNPRIVILEGED_PORT
+        {
+            let cause = format!("ports below {FIRST_UNPRIVILEGED_PORT} are root's; choose another");
+            return Err(Fault::new(ErrorKind::PermissionDenied, cause));
+        }
+        if member.binding_count >= MOST_BINDINGS {
+            return Err(over_quota("bound addresses", MOST_BINDINGS));
+        }
+        if member
+            .services
+            .get(&address.service_id(space))
+            .is_some_and(|all| all.len() >= MOST_BINDINGS_PER_SERVICE)
+        {
+            return Err(over_quota("IDs on one port number", MOST_BINDINGS_PER_SERVICE));
+        }
+        let binding = self.host.bind(address, space, sharing).or_else(|_| {
+            // Its holder may have died since we last looked.
+            self.call_the_roll();
+            self.host.bind(address, space, sharing)
+        })?;
+        if binding.port.is_some_and(|port| !self.member(slot).identity.ports.contains(&port)) {
+            self.host.release(&binding);
+            return Err(not_its_port(address));
+        }
+        self.hold(slot, Bound { binding, listens: false, since: uptime(), is_confirmed: true });
+        Ok(binding)
+    }
+
+    pub(super) fn hold(&mut self, slot: Slot, bound: Bound) {
+        if bound.listens {
+            self.switchboard.listen(slot, bound.binding);
+        }
+        self.member(slot).binding_count += 1;
+        self.change_service(slot, bound.binding.service_id, |all| all.push(bound));
+    }
+
+    pub(super) fn listen(&mut self, slot: Slot, binding: &Binding) -> Result<(), Fault> {
+        let unbound = || Fault::new(ErrorKind::WrongState, "ibcmd has no such binding");
+        let (place, bound) = self.find_binding(slot, binding).ok_or_else(unbound)?;
+        if !bound.listens {
+            self.host.listen(binding)?;
+            self.switchboard.listen(slot, *binding);
+            self.change_service(slot, binding.service_id, |all| all[place].listens = true);
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
+        if let Some((place, _)) = self.find_binding(slot, binding) {
+            self.change_service(slot, binding.service_id, |all| _ = all.remove(place));
+            self.member(slot).binding_count -= 1;
+            self.switchboard.stop_listening(slot, binding);
+            self.host.release(binding);
+        }
+    }
+
+    /// Of several that are alike, an unconfirmed one.
+    fn find_binding(&self, slot: Slot, binding: &Binding) -> Option<(usize, &Bound)> {
+        let all = self.members.get(&slot)?.services.get(&binding.service_id)?.iter().enumerate();
+        all.filter(|(_, bound)| bound.binding == *binding)
+            .min_by_key(|(_, bound)| bound.is_confirmed)
+    }
+
+    fn change_service(
+        &mut self,
+        slot: Slot,
+        service: ServiceId,
+        change: impl FnOnce(&mut Vec<Bound>),
+    ) {
+        let services = &mut self.member(slot).services;
+        let mut all = services.remove(&service).unwrap_or_default();
+        change(&mut all);
+        let value = (!all.is_empty())
+            .then(|| Value::Service(services.entry(service).or_insert(all).clone()));
+        self.claims.set(Key::Service(slot, service), value.as_ref());
+    }
+
+    pub(super) fn confirm_binding(&mut self, slot: Slot, binding: Binding, listens: bool) {
+        let known = self.find_binding(slot, &binding).filter(|(_, bound)| !bound.is_confirmed);
+        let held = match known {
+            Some((place, _)) => {
+                self.change_service(slot, binding.service_id, |all| all[place].is_confirmed = true);
+                Ok(binding)
+            }
+            None => {
+                let space = PortSpace::from((binding.service_id.0 >> 16) as u16);
+                self.bind(slot, binding.address, space, binding.sharing)
+            }
+        };
+        if let Err(fault) =
+            held.and_then(|held| if listens { self.listen(slot, &held) } else { Ok(()) })
+        {
+            let pid = self.member(slot).identity.pid;
+            tracing::warn!("process {pid} has lost {}: {}", binding.address, fault.cause);
+        }
+    }
+
+    pub(super) fn join(
+        &mut self,
+        slot: Slot,
+        id: IdKey,
+        joining: Joining,
+        patience: Duration,
+        since: Duration,
+    ) -> Result<Poll<Group>, Fault> {
+        self.leave(slot, id, joining.group);
+        let member = self.member(slot);
+        if !member.identity.ports.contains(&joining.port) {
+            return Err(not_its_port(joining.local));
+        }
+        if member.groups.len() >= MOST_GROUPS {
+            return Err(over_quota("memberships", MOST_GROUPS));
+        }
+        let key = IdKey::from(self.next_number());
+        // First, so that a broker that dies now leaves no membership at the SA.
+        self.claims.set(Key::Group(slot, id, joining.group), Some(&Value::Group(joining, since)));
+        self.pass_on();
+        let answer = self.host.join(key, &joining, patience).inspect_err(|_| {
+            self.claims.set(Key::Group(slot, id, joining.group), None);
+        })?;
+        let group = if let Poll::Ready(group) = answer { Some(group) } else { None };
+        self.askers.insert(key, (slot, id));
+        let joined = Joined { key, joining, group, since, is_confirmed: true };
+        self.member(slot).groups.insert((id, joining.group), joined);
+        Ok(answer)
+    }
+
+    pub(super) fn rejoin(&mut self, slot: Slot, id: IdKey, joining: Joining, since: Duration) {
+        if let Err(fault) = self.join(slot, id, joining, REJOIN_PATIENCE, since) {
+            self.claims.set(Key::Group(slot, id, joining.group), None);
+            self.tell(slot, &FromBroker::Group(id, joining.group, Err(fault)));
+        }
+    }
+
+    pub(super) fn confirm_group(&mut self, slot: Slot, id: IdKey, joining: Joining) {
+        match self.member(slot).groups.get_mut(&(id, joining.group)) {
+            Some(joined) => joined.is_confirmed = true,
+            None => self.rejoin(slot, id, joining, uptime()),
+        }
+        // It may have moved, or the first answer may have been lost. The client can tell.
+        if let Some(group) =
+            self.member(slot).groups.get(&(id, joining.group)).and_then(|it| it.group)
+        {
+            self.tell(slot, &FromBroker::Group(id, joining.group, Ok(group)));
+        }
+    }
+
+    pub(super) fn leave(&mut self, slot: Slot, id: IdKey, group: Address) {
+        if let Some(joined) = self.member(slot).groups.remove(&(id, group)) {
+            self.askers.remove(&joined.key);
+            self.host.leave(joined.key, group);
+            self.claims.set(Key::Group(slot, id, group), None);
+        }
+    }
+
+    /// Drops all that a client has, or else what it has not confirmed.
+    pub(super) fn drop_holdings(&mut self, slot: Slot, all: bool) {
+        let Some(member) = self.members.get(&slot) else { return };
+        let bindings =
+            member.services.values().flatten().filter(|bound| all || !bound.is_confirmed);
+        let bindings: Vec<_> = bindings.map(|bound| bound.binding).collect();
+        let groups = member.groups.iter().filter(|(_, joined)| all || !joined.is_confirmed);
+        let groups: Vec<_> = groups.map(|(&name, _)| name).collect();
+        bindings.iter().for_each(|binding| self.release(slot, binding));
+        groups.into_iter().for_each(|(id, group)| self.leave(slot, id, group));
+    }
+}

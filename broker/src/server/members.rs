@@ -1,0 +1,170 @@
+//! The clients: entering, going missing and dying.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::PortId;
+use ibcm_cm_id::{Address, IdKey};
+use ibcm_mad::{Pkey, ServiceId};
+use rand::seq::IteratorRandom;
+use rustix::net::{AddressFamily, SocketType, socketpair};
+
+use super::claims::{Bound, Identity, Key, Value};
+use super::holdings::Joined;
+use super::lines::{LineKey, Offence, Stage};
+use super::{Server, uptime};
+use crate::protocol::{FromBroker, Ticket, encode};
+use crate::{Slot, socket};
+
+/// A dying process closes its socket a moment before or after its lock.
+const ROLL_CALL_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(200)];
+
+pub(super) struct Member {
+    pub identity: Identity,
+    /// Its line and its socket for replies, unless it is absent.
+    pub reach: Option<(LineKey, OwnedFd)>,
+    pub services: HashMap<ServiceId, Vec<Bound>>,
+    pub binding_count: usize,
+    pub groups: HashMap<(IdKey, Address), Joined>,
+    pub open_questions: usize,
+    /// When its questions for each partition's broadcast group run out of time.
+    pub broadcast_deadlines: HashMap<(PortId, Option<Pkey>), Instant>,
+}
+
+impl Member {
+    pub fn new(identity: Identity) -> Self {
+        Self {
+            identity,
+            reach: None,
+            services: HashMap::new(),
+            binding_count: 0,
+            groups: HashMap::new(),
+            open_questions: 0,
+            broadcast_deadlines: HashMap::new(),
+        }
+    }
+
+    pub fn line(&self) -> Option<LineKey> {
+        self.reach.as_ref().map(|&(key, _)| key)
+    }
+}
+
+impl Server {
+    pub(super) fn enter(
+        &mut self,
+        key: LineKey,
+        name: String,
+        mut ports: Vec<PortId>,
+        ticket: Option<Ticket>,
+    ) -> Result<(), Offence> {
+        ports.retain(|port| self.ports.contains_key(port));
+        if ports.is_empty() {
+            return Err("none of its ports is served".into());
+        }
+        let (pid, uid) = (self.lines[&key].pid, self.lines[&key].uid);
+        let ticket = self.ticket_for(uid, ticket)?;
+        let Ticket { slot, token } = ticket;
+        let short = |cause: std::io::Error| format!("the broker is short of resources: {cause}");
+        let (replies, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, socket::FLAGS, None)
+                .map_err(|cause| short(cause.into()))?;
+        let is_new = !self.members.contains_key(&slot);
+        let sign = is_new.then(|| self.claims.sign_of_life(slot)).transpose().map_err(short)?;
+
+        let identity = Identity { pid, uid, name, token, ports };
+        self.claims.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
+        let member = self.members.entry(slot).or_insert_with(|| Member::new(identity.clone()));
+        member.identity = identity;
+        member.services.values_mut().flatten().for_each(|bound| bound.is_confirmed = false);
+        member.groups.values_mut().for_each(|joined| joined.is_confirmed = false);
+        // It gave up waiting on that one.
+        member.reach.replace((key, replies)).map(|(old, _)| self.close_line(old));
+        self.lines.entry(key).and_modify(|line| line.stage = Stage::Entered(slot));
+        self.pass_on();
+
+        let passed: Vec<_> =
+            [theirs.as_fd()].into_iter().chain(sign.as_ref().map(AsFd::as_fd)).collect();
+        let welcome = encode(&FromBroker::Welcome(ticket));
+        let _a_closed_line_shows_next =
+            socket::send_with(&self.lines[&key].socket, &welcome, &passed);
+        for names in self.switchboard.recorded(slot) {
+            self.say(key, &FromBroker::Recorded(names));
+        }
+        tracing::debug!("process {pid} of user {uid} has entered");
+        Ok(())
+    }
+
+    /// A ticket of which we know nothing is from a broker whose claims were deleted.
+    fn ticket_for(&self, uid: u32, shown: Option<Ticket>) -> Result<Ticket, Offence> {
+        let is_free = |slot: &Slot| {
+            !self.members.contains_key(slot) && self.switchboard.records_of(*slot).next().is_none()
+        };
+        let mut slots = (1..=Slot::LAST.0).map(Slot).filter(is_free);
+        let Some(ticket) = shown else {
+            let owned = self.members.values().filter(|member| member.identity.uid == uid).count();
+            let slot = slots
+                .choose(&mut rand::rng())
+                .filter(|_| uid == 0 || owned < usize::from(Slot::LAST.0 / 2));
+            let slot = slot
+                .ok_or("the broker, or this user's share of it, has no room for another client")?;
+            return Ok(Ticket { slot, token: rand::random() });
+        };
+        // A daemon may have given up root since it entered.
+        let is_its_own = |member: &Member| member.identity.token == ticket.token;
+        let is_good = self
+            .members
+            .get(&ticket.slot)
+            .map_or_else(|| slots.any(|slot| slot == ticket.slot), is_its_own);
+        is_good.then_some(ticket).ok_or_else(|| "its place has been given up".into())
+    }
+
+    /// For a client that has no line. It keeps all that it has, for as long as it lives.
+    pub(super) fn miss(&mut self, slot: Slot) {
+        self.members.entry(slot).and_modify(|member| member.reach = None);
+        if self.claims.lives(slot) {
+            self.roll_call = Some((Instant::now() + ROLL_CALL_PAUSES[0], ROLL_CALL_PAUSES[0]));
+        } else {
+            self.bury(slot);
+        }
+    }
+
+    pub(super) fn call_the_roll_if_due(&mut self) {
+        if let Some((_, pause)) = self.roll_call.take_if(|(due, _)| *due <= Instant::now()) {
+            let pause = (2 * pause).min(ROLL_CALL_PAUSES[1]);
+            self.roll_call = self.call_the_roll().then(|| (Instant::now() + pause, pause));
+        }
+    }
+
+    /// Buries the absent clients that have died, and says whether any other is absent.
+    pub(super) fn call_the_roll(&mut self) -> bool {
+        let absent = self.members.iter().filter(|(_, member)| member.reach.is_none());
+        let (living, dead): (Vec<Slot>, _) =
+            absent.map(|(&slot, _)| slot).partition(|&slot| self.claims.lives(slot));
+        dead.into_iter().for_each(|slot| self.bury(slot));
+        !living.is_empty()
+    }
+
+    /// Frees a client's ports, leaves its groups and tells its peers.
+    pub(super) fn bury(&mut self, slot: Slot) {
+        self.drop_holdings(slot, true);
+        if let Some(member) = self.members.remove(&slot) {
+            tracing::debug!("process {} has gone", member.identity.pid);
+        }
+        self.askers.retain(|_, (owner, _)| *owner != slot);
+        self.claims.set(Key::Client(slot), None);
+        self.claims.erase_sign_of_life(slot);
+        self.switchboard.bury(uptime(), slot);
+    }
+
+    /// For a slot whose line has just spoken.
+    pub(super) fn member(&mut self, slot: Slot) -> &mut Member {
+        self.members.get_mut(&slot).expect("it has entered")
+    }
+
+    pub(super) fn tell(&mut self, slot: Slot, message: &FromBroker) {
+        if let Some(key) = self.members.get(&slot).and_then(Member::line) {
+            self.say(key, message);
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The broker: one thread, which waits for nothing but its epoll.
+
+mod calls;
+mod claims;
+mod holdings;
+mod lines;
+mod mads;
+mod members;
+mod restart;
+mod rows;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, Permissions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use claims::Claims;
+use ibcm_addr::QueuePairOwners;
+use ibcm_cm_core::{LocalPort, PortId};
+use ibcm_cm_id::IdKey;
+use ibcm_host::{Host, LocalHost, Settings, Wakeup, time_until};
+use lines::{Line, LineKey};
+use members::Member;
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::{self, SocketAddrUnix};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::switchboard::Switchboard;
+use crate::{About, Error, Lender, Metrics, Result, ServedPort, Slot, socket};
+
+const HOST: u64 = 0;
+const DOOR: u64 = 1;
+const STOP: u64 = 2;
+const FIRST_LINE: LineKey = 3;
+/// How long a broker that stops waits for its last MADs to leave.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+/// A broker.
+pub struct Server {
+    host: LocalHost,
+    about: About,
+    ports: HashMap<PortId, LocalPort>,
+    owners: QueuePairOwners,
+    switchboard: Switchboard,
+    claims: Claims,
+    metrics: Arc<Metrics>,
+
+    path: PathBuf,
+    door: OwnedFd,
+    epoll: OwnedFd,
+    stop: Arc<Wakeup>,
+    lines: HashMap<LineKey, Line>,
+    /// Lines that are not read until then.
+    resting: BTreeSet<(Instant, LineKey)>,
+    members: HashMap<Slot, Member>,
+    /// When to look whether absent clients live, and the pause after that.
+    roll_call: Option<(Instant, Duration)>,
+    /// The clients' IDs behind the keys that the host knows.
+    askers: HashMap<IdKey, (Slot, IdKey)>,
+    last_number: u64,
+    /// When to stop, if there is no client by then.
+    idle_limit: Option<Instant>,
+}
+
+/// Stops a [`Server`] from any thread.
+#[derive(Clone, Debug)]
+pub struct Stopper(Arc<Wakeup>);
+
+impl Stopper {
+    /// Has [`Server::run`] return. Clients keep all that they have, for the next broker.
+    pub fn stop(&self) {
+        self.0.raise();
+    }
+}
+
+/// The monotonic clock, in a form that the next broker can read.
+fn uptime() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// The claims' lock is ours, so a socket file that is there is stale.
+fn open_door(path: &Path, group: Option<u32>) -> std::io::Result<OwnedFd> {
+    if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
+        fs::remove_file(path)?;
+    }
+    let door = socket::new()?;
+    net::bind(&door, &SocketAddrUnix::new(path)?)?;
+    std::os::unix::fs::chown(path, None, group)?;
+    fs::set_permissions(path, Permissions::from_mode(0o660))?;
+    net::listen(&door, 1024)?;
+    Ok(door)
+}
+
+impl Server {
+    /// Claims the ports, takes over what an earlier broker left, and listens on a socket for the
+    /// members of `group`. Of several ports, those that cannot be had are left out.
+    pub fn open(settings: Settings, socket: &Path, group: Option<u32>) -> Result<Self> {
+        let (claims, stored) = Claims::open(socket)?;
+        // Its claims may have been deleted.
+        if let Ok(Some(_)) | Err(Error::OtherNamespace(_)) = crate::about(socket) {
+            return Err(Error::AlreadyServed(socket.into()));
+        }
+        let beside_kernel = settings.beside_kernel;
+        let host = LocalHost::open(settings)?;
+        let (mut served, mut ports, mut failures) = (Vec::new(), HashMap::new(), Vec::new());
+        for (id, name) in host.port_names() {
+            match host.claim_port(id) {
+                Ok(port) => {
+                    served.push(ServedPort { id, name });
+                    ports.insert(id, port);
+                }
+                Err(failure) => failures.push(failure),
+            }
+        }
+        if ports.is_empty() {
+            return Err(failures.swap_remove(0).into());
+        }
+        failures.iter().for_each(|failure| tracing::warn!("leaving a port out: {failure}"));
+        let unusable = |cause| Error::Path { path: socket.into(), cause };
+        let mut server = Self {
+            about: About { pid: std::process::id(), beside_kernel, ports: served },
+            host,
+            ports,
+            owners: QueuePairOwners::open()?,
+            switchboard: Switchboard::default(),
+            claims,
+            metrics: Arc::default(),
+            path: socket.into(),
+            door: open_door(socket, group).map_err(unusable)?,
+            epoll: epoll::create(CreateFlags::CLOEXEC)?,
+            stop: Arc::new(Wakeup::new()?),
+            lines: HashMap::new(),
+            resting: BTreeSet::new(),
+            members: HashMap::new(),
+            roll_call: None,
+            askers: HashMap::new(),
+            last_number: FIRST_LINE,
+            idle_limit: None,
+        };
+        let token = EventData::new_u64;
+        epoll::add(&server.epoll, &server.host, token(HOST), EventFlags::IN)?;
+        epoll::add(&server.epoll, &server.door, token(DOOR), EventFlags::IN)?;
+        epoll::add(&server.epoll, &*server.stop, token(STOP), EventFlags::IN)?;
+        server.restore(stored);
+        Ok(server)
+    }
+
+    /// What it says of itself.
+    pub fn about(&self) -> About {
+        self.about.clone()
+    }
+
+    /// Its counters, which go on counting.
+    pub fn metrics(&self) -> Arc<Metrics> {
+        self.metrics.clone()
+    }
+
+    /// What stops it.
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.stop.clone())
+    }
+
+    /// For clients in this process, as no other can open a device in software.
+    pub fn lender(&self) -> Result<Lender> {
+        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id))));
+        Ok(Lender::new(self.ports.keys().map(lend).collect::<Result<_>>()?))
+    }
+
+    /// Serves until it is stopped.
+    pub fn run(mut self) -> Result<()> {
+        while self.turn()? {}
+        self.close();
+        Ok(())
+    }
+
+    /// Likewise, and then until its last client has gone and that one's peers have answered, or
+    /// have had `patience` for it.
+    pub fn run_until_unused(mut self, patience: Duration) -> Result<()> {
+        while self.turn()? {}
+        self.stop.clear();
+        loop {
+            let is_unused = self.members.is_empty() && self.lines.is_empty();
+            self.idle_limit =
+                is_unused.then(|| self.idle_limit.unwrap_or(Instant::now() + patience));
+            let is_done = self.switchboard.record_count() == 0;
+            if self.idle_limit.is_some_and(|limit| is_done || limit <= Instant::now())
+                || !self.turn()?
+            {
+                self.close();
+                return Ok(());
+            }
+        }
+    }
+
+    fn close(&mut self) {
+        let _someone_else_has = fs::remove_file(&self.path);
+        let deadline = Instant::now() + FLUSH_TIME;
+        // Flushing leaves the groups, which live clients still need.
+        if self.members.is_empty() { self.host.flush(deadline) } else { self.host.drain(deadline) }
+    }
+
+    /// Waits once, and does what there is to do. Returns false if it was stopped.
+    fn turn(&mut self) -> Result<bool> {
+        let host_is_due = self.host.next_deadline();
+        let due = [
+            host_is_due,
+            self.next_farewell(),
+            self.resting.first().map(|&(until, _)| until),
+            self.roll_call.map(|(due, _)| due),
+            self.idle_limit,
+        ];
+        let timeout = time_until(due.into_iter().flatten().min());
+        let mut ready = Vec::with_capacity(64);
+        match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        let is_ready = |token| ready.iter().any(|event| event.data.u64() == token);
+        if is_ready(HOST) || host_is_due.is_some_and(|due| due <= Instant::now()) {
+            self.read_host()?;
+        }
+        for event in ready.iter().filter(|event| event.data.u64() >= FIRST_LINE) {
+            self.serve(event.data.u64(), event.flags);
+        }
+        if is_ready(DOOR) {
+            self.answer_door();
+        }
+        self.end_rests();
+        self.call_the_roll_if_due();
+        self.resend_farewells();
+        self.pass_on();
+        self.publish_levels();
+        Ok(!is_ready(STOP))
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
+}

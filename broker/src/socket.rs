@@ -1,0 +1,196 @@
+//! Packets on Unix sockets, none of whose calls waits unasked.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use ibcm_host::time_until;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::Error;
+use crate::protocol::{self, FromBroker, LONGEST_FROM_BROKER, VERSION, decode};
+
+pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const SENDING: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
+
+/// `IBCM_SOCKET`, or else where ibcmd listens by default.
+pub fn socket_path() -> PathBuf {
+    let named = std::env::var_os("IBCM_SOCKET").filter(|path| !path.is_empty());
+    named.map_or("/run/ibcm/ibcmd.sock".into(), PathBuf::from)
+}
+
+pub(crate) fn new() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+pub(crate) fn send(socket: impl AsFd, packet: &[u8]) -> Result<()> {
+    net::send(socket, packet, SENDING).map(drop)
+}
+
+pub(crate) fn send_with(socket: impl AsFd, packet: &[u8], passed: &[BorrowedFd<'_>]) -> Result<()> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut room);
+    control.push(SendAncillaryMessage::ScmRights(passed));
+    net::sendmsg(socket, &[IoSlice::new(packet)], &mut control, SENDING).map(drop)
+}
+
+/// What a socket has for us.
+pub(crate) enum Received<'a> {
+    Packet(&'a [u8]),
+    Oversized(usize),
+    Nothing,
+    Closed,
+}
+
+/// Descriptors that come along are closed.
+pub(crate) fn receive(socket: impl AsFd, room: &mut [u8]) -> Received<'_> {
+    loop {
+        return match net::recv(&socket, &mut *room, RecvFlags::DONTWAIT | RecvFlags::TRUNC) {
+            // A peer that left packets unread causes a reset, which comes ahead of its last words.
+            Err(Errno::INTR | Errno::CONNRESET) => continue,
+            Err(Errno::AGAIN) => Received::Nothing,
+            Ok((_, 0)) | Err(_) => Received::Closed,
+            Ok((_, length)) => {
+                room.get(..length).map_or(Received::Oversized(length), Received::Packet)
+            }
+        };
+    }
+}
+
+/// Returns whether there was time left to wait.
+pub(crate) fn wait(watched: &mut [PollFd<'_>], deadline: Instant) -> bool {
+    let _the_caller_looks = poll(watched, time_until(Some(deadline)).as_ref());
+    Instant::now() < deadline || watched.iter().any(|one| !one.revents().is_empty())
+}
+
+/// The peer's process, or 0 if our PID namespace does not have it, and its user.
+pub(crate) fn credentials(socket: &OwnedFd) -> Option<(u32, u32)> {
+    // rustix's type for this cannot hold a process ID of 0.
+    let [pid, uid, _] = option::<3>(socket, libc::SO_PEERCRED)?;
+    Some((pid, uid))
+}
+
+/// Names the network namespace in which a socket, or the client of an accepted one, was made.
+/// Linux before 5.14 does not say.
+pub(crate) fn network_namespace(socket: &OwnedFd) -> Option<[u32; 2]> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    option(socket, SO_NETNS_COOKIE)
+}
+
+fn option<const WORDS: usize>(socket: &OwnedFd, name: libc::c_int) -> Option<[u32; WORDS]> {
+    let (mut value, mut length) = ([0; WORDS], size_of::<[u32; WORDS]>() as libc::socklen_t);
+    let (socket, place) = (socket.as_raw_fd(), value.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `length` bytes, which `value` has.
+    let outcome = unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, name, place, &mut length) };
+    (outcome == 0).then_some(value)
+}
+
+/// Packets that a socket has not taken yet.
+#[derive(Default)]
+pub(crate) struct Backlog(VecDeque<Vec<u8>>);
+
+impl Backlog {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn send(&mut self, socket: impl AsFd, packet: Vec<u8>) {
+        self.0.push_back(packet);
+        if self.0.len() == 1 {
+            self.flush(socket);
+        }
+    }
+
+    /// A closed socket takes everything: its reader finds out.
+    pub fn flush(&mut self, socket: impl AsFd) {
+        while self.0.front().is_some_and(|packet| send(&socket, packet) != Err(Errno::AGAIN)) {
+            self.0.pop_front();
+        }
+    }
+}
+
+/// A connection to a broker that has not entered yet. Its calls wait, until its deadline.
+pub(crate) struct Visit {
+    pub socket: OwnedFd,
+    pub deadline: Instant,
+}
+
+impl Visit {
+    /// With the broker's first word, unless no broker lives there.
+    pub fn start(path: &Path, deadline: Instant) -> crate::Result<Option<(Self, FromBroker)>> {
+        let unusable = |cause: Errno| Error::Path { path: path.into(), cause: cause.into() };
+        let (socket, address) = (new()?, SocketAddrUnix::new(path).map_err(unusable)?);
+        loop {
+            match net::connect(&socket, &address) {
+                Ok(()) => break,
+                Err(Errno::NOENT | Errno::CONNREFUSED | Errno::NOTDIR) => return Ok(None),
+                Err(Errno::ACCESS | Errno::PERM) => return Err(Error::Denied(path.into())),
+                Err(Errno::PROTOTYPE) => return Err(Error::Garbled),
+                Err(Errno::AGAIN) if Instant::now() >= deadline => return Err(Error::Silent),
+                Err(Errno::AGAIN) => std::thread::sleep(std::time::Duration::from_millis(10)),
+                Err(other) => return Err(unusable(other)),
+            }
+        }
+        let visit = Self { socket, deadline };
+        let _its_answer_says_more = send(&visit.socket, &protocol::preamble());
+        match protocol::version_in(&visit.next_packet()?.0).ok_or(Error::Garbled)? {
+            VERSION => {}
+            theirs => return Err(Error::Version { theirs }),
+        }
+        let (greeting, _) = visit.next()?;
+        Ok(Some((visit, greeting)))
+    }
+
+    pub fn say(&self, message: &protocol::FromClient) {
+        let _its_answer_says_more = send(&self.socket, &protocol::encode(message));
+    }
+
+    pub fn next(&self) -> crate::Result<(FromBroker, Vec<OwnedFd>)> {
+        let (packet, passed) = self.next_packet()?;
+        match decode(&packet).ok_or(Error::Garbled)? {
+            FromBroker::Dismissed(why) => Err(Error::Dismissed(why)),
+            message => Ok((message, passed)),
+        }
+    }
+
+    fn next_packet(&self) -> crate::Result<(Vec<u8>, Vec<OwnedFd>)> {
+        let mut packet = vec![0; LONGEST_FROM_BROKER];
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = RecvAncillaryBuffer::new(&mut room);
+        let received = loop {
+            let parts = &mut [IoSliceMut::new(&mut packet)];
+            match net::recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
+                Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => {}
+                outcome => break outcome?,
+            }
+            if !wait(&mut [PollFd::new(&self.socket, PollFlags::IN)], self.deadline) {
+                return Err(Error::Silent);
+            }
+        };
+        if received.flags.contains(net::ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        packet.truncate(received.bytes);
+        let passed = control.drain().filter_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(passed) => Some(passed),
+            _ => None,
+        });
+        if packet.is_empty() {
+            Err(Error::Silent)
+        } else {
+            Ok((packet, passed.flatten().collect()))
+        }
+    }
+}

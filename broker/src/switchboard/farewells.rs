@@ -1,0 +1,93 @@
+//! Ending the connections of a client that has died, as the kernel does for its own.
+
+use std::time::Duration;
+
+use ibcm_cm_core::State;
+use ibcm_mad::cm::{
+    AdditionalInfo, Answered, Confirmation, DisconnectRequest, Message, Reject, RejectReason,
+};
+use ibcm_mad::{CommId, Timeout};
+
+use super::{Output, RecordKey, Switchboard, rejection};
+use crate::Slot;
+
+/// A peer names the interval, and must make us neither flood it nor hold the slot for hours.
+const INTERVALS: [Duration; 2] = [Duration::from_millis(10), Timeout::from_exponent(20).duration()];
+
+impl Switchboard {
+    /// Tells the peers of a client that has died. Its slot must stay empty while it has records.
+    pub fn bury(&mut self, now: Duration, owner: Slot) {
+        for key in self.table.keys_of(owner).collect::<Vec<_>>() {
+            self.say_farewell(now, key);
+        }
+    }
+
+    /// When [`handle_timer`](Self::handle_timer) next has work.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.farewells.first().map(|&(due, ..)| due)
+    }
+
+    /// Resends a DREQ that is due, and says whether there was one.
+    pub fn handle_timer(&mut self, now: Duration) -> bool {
+        let due = self.farewells.first().copied().filter(|&(due, ..)| due <= now);
+        let Some((_, key, sends_left)) = due else { return false };
+        self.farewells.pop_first();
+        if sends_left == 0 {
+            self.table.take(key);
+        } else if self.table.get(key).is_some() {
+            self.outputs.push_back(Output::Resent);
+            self.table.change(key, |record| record.retries = record.retries.saturating_add(1));
+            self.request_disconnect(now, key, sends_left - 1);
+        }
+        true
+    }
+
+    /// Its timer finds nothing.
+    pub(super) fn end_farewell(&mut self, key: RecordKey) {
+        self.table.take(key);
+    }
+
+    fn say_farewell(&mut self, now: Duration, key: RecordKey) {
+        let Some(record) = self.table.get(key).cloned() else { return };
+        let ours = record.ours.map_or(CommId(0), |(id, _)| id);
+        let theirs = record.peer.map_or(CommId(0), |peer| peer.id);
+        let refusal = |answered| rejection(ours, theirs, answered, RejectReason::Consumer);
+        // Past a REP, the peer may be established whatever we saw, and a REJ is never resent.
+        let (first, disconnects) = match record.state {
+            State::RequestSent => {
+                let info = AdditionalInfo::new(&record.node_guid.0.to_be_bytes());
+                let (info, reason) = (info.expect("a GUID fits"), RejectReason::Timeout);
+                (Some(Message::Reject(Reject { info, reason, ..refusal(Answered::Other) })), false)
+            }
+            State::RequestReceived => (Some(Message::Reject(refusal(Answered::Request))), false),
+            State::ReplySent => (Some(Message::Reject(refusal(Answered::Other))), true),
+            State::ReplyReceived => (Some(Message::Reject(refusal(Answered::Reply))), true),
+            // Other processes may go on using an XRC target.
+            State::Established if record.is_xrc && !record.active => (None, false),
+            State::Established | State::DisconnectSent => (None, true),
+            State::DisconnectReceived => {
+                (Some(Message::DisconnectReply(Confirmation::new(ours, theirs))), false)
+            }
+            State::TimeWait | State::Idle => (None, false),
+        };
+        first.into_iter().for_each(|first| self.send(record.via, record.transaction_id, first));
+        if disconnects {
+            self.table.change(key, |record| record.state = State::DisconnectSent);
+            self.request_disconnect(now, key, record.most_resends);
+        } else {
+            self.table.take(key);
+        }
+    }
+
+    fn request_disconnect(&mut self, now: Duration, key: RecordKey, sends_left: u8) {
+        let Some(record) = self.table.get(key) else { return };
+        let Some(((sender, _), peer)) = record.ours.zip(record.peer) else {
+            return self.end_farewell(key);
+        };
+        let (receiver, receiver_qpn) = (peer.id, peer.qpn);
+        let request = DisconnectRequest { sender, receiver, receiver_qpn, private_data: [0; 220] };
+        let due = now + record.cm_timeout.duration().clamp(INTERVALS[0], INTERVALS[1]);
+        self.farewells.insert((due, key, sends_left));
+        self.send(record.via, sender.0.into(), Message::DisconnectRequest(request));
+    }
+}

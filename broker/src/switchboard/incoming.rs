@@ -1,0 +1,247 @@
+//! MADs from the wire: whose they are, and what they do to the records.
+
+use std::time::Duration;
+
+use ibcm_cm_core::{PortId, State, Via};
+use ibcm_cm_id::Arrival;
+use ibcm_mad::cm::{
+    self, Answered, CmMad, Confirmation, Message, Reject, RejectReason, Reply, Request, SidrStatus,
+};
+use ibcm_mad::{CommId, Guid, Qpn, ServiceId};
+
+use super::record::Peer;
+use super::{MOST_RECORDS, Output, Reach, Record, Switchboard, lookup_refusal, rejection};
+use crate::Slot;
+
+/// A MAD's circumstances.
+struct Arriving<'a> {
+    now: Duration,
+    via: Via,
+    transaction_id: u64,
+    arrival: Result<Arrival, RejectReason>,
+    reach: &'a dyn Fn(Slot, PortId) -> Reach,
+}
+
+/// The client to give it to, none if we have answered, or why it is dropped.
+type Verdict = Result<Option<Slot>, &'static str>;
+
+impl Arriving<'_> {
+    /// Whether the slot has a live client. If that cannot be given the MAD, nothing may change.
+    fn lives(&self, slot: Slot) -> Result<bool, &'static str> {
+        match (self.reach)(slot, self.via.port) {
+            Reach::NotNow(cause) => Err(cause),
+            reach => Ok(reach == Reach::Ready),
+        }
+    }
+
+    fn owner(&self, id: CommId) -> Result<Slot, &'static str> {
+        self.lives(Slot::of(id))?.then_some(Slot::of(id)).ok_or("no_owner")
+    }
+
+    fn peer(&self, id: CommId, node_guid: Guid, qpn: Qpn) -> Peer {
+        Peer { origin: self.via.origin(), id, node_guid, qpn }
+    }
+}
+
+impl Switchboard {
+    /// Takes a MAD from the wire. `reach` says whether a client can be given one from that port.
+    pub fn incoming(
+        &mut self,
+        now: Duration,
+        via: Via,
+        bytes: Vec<u8>,
+        arrival: Result<Arrival, RejectReason>,
+        reach: &dyn Fn(Slot, PortId) -> Reach,
+    ) {
+        let verdict = match CmMad::parse(&bytes) {
+            Ok(CmMad { class_version: cm::CLASS_VERSION, transaction_id, message }) => {
+                self.route(&Arriving { now, via, transaction_id, arrival, reach }, &message)
+            }
+            Ok(_) => Err("unsupported"),
+            Err(_) => Err("malformed"),
+        };
+        match verdict {
+            Ok(Some(owner)) => self.outputs.push_back(Output::Deliver(owner, via, bytes, arrival)),
+            Ok(None) => {}
+            Err(cause) => self.count_drop(cause),
+        }
+    }
+
+    fn route(&mut self, mad: &Arriving<'_>, message: &Message) -> Verdict {
+        match message {
+            Message::Request(request) => self.on_request(mad, request),
+            Message::Reply(reply) => self.on_reply(mad, reply),
+            Message::Reject(reject) => self.on_reject(mad, reject),
+            Message::Ready(ready) => self.on_ready(mad, ready),
+            Message::DisconnectRequest(request) => self.on_disconnect_request(mad, request),
+            Message::DisconnectReply(reply) => self.on_disconnect_reply(mad, reply),
+            Message::SidrRequest(request) => match self.listener(mad, request.service_id) {
+                Ok(owner) => mad.lives(owner).map(|_| Some(owner)),
+                Err(reason) => {
+                    let unheard = reason == RejectReason::InvalidServiceId;
+                    let status =
+                        if unheard { SidrStatus::Unsupported } else { SidrStatus::Rejected };
+                    self.answer(mad, lookup_refusal(request, status))
+                }
+            },
+            Message::SidrReply(reply) => mad.owner(CommId(reply.request_id)).map(Some),
+            Message::Receipt(receipt) => mad.owner(receipt.receiver).map(Some),
+            Message::LoadAlternatePath(proposal) => mad.owner(proposal.receiver).map(Some),
+            Message::AlternatePathResponse(response) => mad.owner(response.receiver).map(Some),
+        }
+    }
+
+    fn answer(&mut self, mad: &Arriving<'_>, message: Message) -> Verdict {
+        self.send(mad.via, mad.transaction_id, message);
+        Ok(None)
+    }
+
+    /// With the reasons that a client would give.
+    fn listener(&self, mad: &Arriving<'_>, service: ServiceId) -> Result<Slot, RejectReason> {
+        let port = mad.via.port;
+        let mut on_port = (self.listeners.get(&service).into_iter().flatten())
+            .filter(|(_, binding)| binding.port.is_none_or(|own| own == port))
+            .filter(|&&(owner, _)| (mad.reach)(owner, port) != Reach::Nobody)
+            .peekable();
+        on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
+        let arrival = mad.arrival?;
+        let taker = on_port.find(|(_, binding)| binding.takes(&arrival).is_some());
+        taker.map(|&(owner, _)| owner).ok_or(RejectReason::Consumer)
+    }
+
+    /// Whether the queue pair is connected to another client than `owner`, who cannot know.
+    fn is_stale(&mut self, mad: &Arriving<'_>, owner: Option<Slot>, peer: Peer) -> bool {
+        let found = self.table.with_queue_pair(&mad.via, peer.node_guid, peer.qpn);
+        let Some((key, old)) = found.filter(|(_, old)| Some(old.owner) != owner) else {
+            return false;
+        };
+        if (mad.reach)(old.owner, old.via.port) == Reach::Nobody {
+            self.end_farewell(key);
+            return false;
+        }
+        self.outputs.extend(old.ours.map(|(id, _)| Output::Stale(old.owner, id)));
+        // Its owner may be stopped, and the peer's next attempt must not wait for that.
+        self.table.change(key, |old| old.state = State::TimeWait);
+        true
+    }
+
+    fn on_request(&mut self, mad: &Arriving<'_>, request: &Request) -> Verdict {
+        if let Some((key, record)) = self.table.with_peer_id(&mad.via, request.sender) {
+            let owner = record.owner;
+            mad.lives(owner)?.then_some(()).ok_or("no_owner")?;
+            self.table.change(key, |record| record.copies = record.copies.saturating_add(1));
+            return Ok(Some(owner));
+        }
+        let peer = mad.peer(request.sender, request.node_guid, request.qpn);
+        let listener = self.listener(mad, request.service_id);
+        let is_stale = self.is_stale(mad, listener.ok(), peer);
+        let owner = match if is_stale { Err(RejectReason::StaleConnection) } else { listener } {
+            Ok(owner) => owner,
+            Err(reason) => {
+                let reject = rejection(CommId(0), request.sender, Answered::Request, reason);
+                return self.answer(mad, Message::Reject(reject));
+            }
+        };
+        mad.lives(owner)?;
+        if self.table.count_of(owner) >= MOST_RECORDS {
+            return Err("quota");
+        }
+        let record = Record::of_request(mad.now, owner, mad.via, mad.transaction_id, request);
+        self.table.add(record.turned(peer));
+        Ok(Some(owner))
+    }
+
+    fn on_reply(&mut self, mad: &Arriving<'_>, reply: &Reply) -> Verdict {
+        let owner = mad.owner(reply.receiver)?;
+        let awaits = |(_, record): &(_, &Record)| {
+            record.state == State::RequestSent && record.via.hears(&mad.via)
+        };
+        if let Some((key, record)) = self.table.with_our_id(reply.receiver).filter(awaits) {
+            let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
+            let peer = mad.peer(reply.sender, reply.node_guid, qpn);
+            if self.is_stale(mad, Some(owner), peer) {
+                let reason = RejectReason::StaleConnection;
+                let reject = rejection(reply.receiver, reply.sender, Answered::Reply, reason);
+                return self.answer(mad, Message::Reject(reject));
+            }
+            self.table.change(key, |record| {
+                (record.state, record.peer) = (State::ReplyReceived, Some(peer));
+            });
+        }
+        Ok(Some(owner))
+    }
+
+    fn on_reject(&mut self, mad: &Arriving<'_>, reject: &Reject) -> Verdict {
+        let gives_up = reject.reason == RejectReason::Timeout && reject.info.bytes().len() >= 8;
+        let found = match gives_up {
+            true => self.table.with_peer_id(&mad.via, reject.sender),
+            false => self.table.with_our_id(reject.receiver).filter(|(_, record)| {
+                let is_unanswered = record.peer.is_none() && record.via.hears(&mad.via);
+                is_unanswered || record.is_with(&mad.via, reject.sender)
+            }),
+        };
+        let Some((key, record)) = found else { return mad.owner(reject.receiver).map(Some) };
+        // A late refusal of a copy of our request counts for nothing once another was accepted.
+        let is_late = !gives_up && reject.answered == Answered::Request && record.peer.is_some();
+        let owner = record.owner;
+        match (mad.lives(owner)?, is_late) {
+            (true, true) => {}
+            (true, false) => self.table.change(key, |record| record.state = State::TimeWait),
+            (false, true) => return Err("no_owner"),
+            (false, false) => {
+                self.end_farewell(key);
+                return Ok(None);
+            }
+        }
+        Ok(Some(owner))
+    }
+
+    fn on_ready(&mut self, mad: &Arriving<'_>, ready: &Confirmation) -> Verdict {
+        let owner = mad.owner(ready.receiver)?;
+        if let Some((key, record)) = self.table.with_our_id(ready.receiver)
+            && record.state == State::ReplySent
+            && record.is_with(&mad.via, ready.sender)
+        {
+            self.outputs
+                .push_back(Output::Established(false, mad.now.saturating_sub(record.since)));
+            self.table.change(key, |record| record.state = State::Established);
+        }
+        Ok(Some(owner))
+    }
+
+    fn on_disconnect_request(
+        &mut self,
+        mad: &Arriving<'_>,
+        request: &cm::DisconnectRequest,
+    ) -> Verdict {
+        let (id, sender) = (request.receiver, request.sender);
+        let found = self.table.with_our_id(id).filter(|(_, record)| {
+            record.is_with(&mad.via, sender) && record.ours == Some((id, request.receiver_qpn))
+        });
+        let found = found.map(|(key, record)| (key, record.state));
+        if !mad.lives(Slot::of(id))? {
+            found.inspect(|&(key, _)| self.end_farewell(key));
+            return self.answer(mad, Message::DisconnectReply(Confirmation::new(id, sender)));
+        }
+        if let Some((key, State::ReplySent | State::Established | State::DisconnectSent)) = found {
+            self.table.change(key, |record| {
+                (record.state, record.transaction_id) =
+                    (State::DisconnectReceived, mad.transaction_id);
+            });
+        }
+        Ok(Some(Slot::of(id)))
+    }
+
+    fn on_disconnect_reply(&mut self, mad: &Arriving<'_>, reply: &Confirmation) -> Verdict {
+        let found = self.table.with_our_id(reply.receiver).filter(|(_, record)| {
+            record.state == State::DisconnectSent && record.is_with(&mad.via, reply.sender)
+        });
+        let (owner, key) = (Slot::of(reply.receiver), found.map(|(key, _)| key));
+        if !mad.lives(owner)? {
+            self.end_farewell(key.ok_or("no_owner")?);
+            return Ok(None);
+        }
+        key.inspect(|&key| self.table.change(key, |record| record.state = State::TimeWait));
+        Ok(Some(owner))
+    }
+}

@@ -1,0 +1,178 @@
+//! Which client a MAD is for, what a client may send, and what is sent for one that has died.
+//!
+//! It does no I/O and reads no clock; times count from any fixed moment that outlasts a restart.
+//! After each call, store [`Switchboard::poll_change`], and only then act on
+//! [`Switchboard::poll_output`]: a record must be safe before its REQ or REP leaves.
+
+mod farewells;
+mod incoming;
+mod outgoing;
+mod record;
+mod table;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::Duration;
+
+use ibcm_cm_core::{Names, Transmit, Via};
+use ibcm_cm_id::{Arrival, Binding};
+use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
+use ibcm_mad::{CommId, ServiceId};
+pub use outgoing::ForeignId;
+pub use record::Record;
+pub use table::RecordKey;
+use table::Table;
+
+use crate::Slot;
+
+/// The most connections and requests on record for one client.
+pub const MOST_RECORDS: usize = 131_072;
+
+/// What the switchboard asks of its owner.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// Send this.
+    Send(Transmit),
+    /// Give this to a client.
+    Deliver(Slot, Via, Vec<u8>, Result<Arrival, RejectReason>),
+    /// Tell a client that this connection is stale.
+    Stale(Slot, CommId),
+    /// Count a drop, for this cause.
+    Dropped(&'static str),
+    /// Count a resend.
+    Resent,
+    /// Count a handshake: whether we began it, and how long it took.
+    Established(bool, Duration),
+}
+
+/// Whether a client can be given a MAD.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// It can.
+    Ready,
+    /// It lives, but is absent or has too many unread. The peer will send the MAD again.
+    NotNow(&'static str),
+    /// The slot has no live client.
+    Nobody,
+}
+
+/// The records of all clients' connections, and their listeners.
+#[derive(Default)]
+pub struct Switchboard {
+    table: Table,
+    listeners: HashMap<ServiceId, Vec<(Slot, Binding)>>,
+    /// When to resend the DREQ of a client that has died, and how often that may still be done.
+    farewells: BTreeSet<(Duration, RecordKey, u8)>,
+    outputs: VecDeque<Output>,
+}
+
+impl Switchboard {
+    /// Takes a record that an earlier broker has stored.
+    pub fn restore(&mut self, key: RecordKey, record: Record) {
+        self.table.put(key, record);
+    }
+
+    /// The next record to store, or with `None` to erase.
+    pub fn poll_change(&mut self) -> Option<(RecordKey, Option<&Record>)> {
+        self.table.changed.pop_first().map(|key| (key, self.table.get(key)))
+    }
+
+    /// The next thing to do.
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// Gives a client the requests for a binding.
+    pub fn listen(&mut self, owner: Slot, binding: Binding) {
+        self.listeners.entry(binding.service_id).or_default().push((owner, binding));
+    }
+
+    /// Ends that.
+    pub fn stop_listening(&mut self, owner: Slot, binding: &Binding) {
+        let Some(listeners) = self.listeners.get_mut(&binding.service_id) else { return };
+        listeners.retain(|listener| *listener != (owner, *binding));
+        if listeners.is_empty() {
+            self.listeners.remove(&binding.service_id);
+        }
+    }
+
+    /// Takes a client's word that one of its connections or requests is over.
+    pub fn forget(&mut self, owner: Slot, names: Names) {
+        let by_ours = names.ours.and_then(|id| self.table.with_our_id(id));
+        let by_theirs = names.theirs.and_then(|(origin, _, id)| self.table.at(origin, id));
+        let found = by_ours.or(by_theirs.filter(|(_, record)| record.ours.is_none()));
+        let Some((key, record)) = found.filter(|(_, record)| record.owner == owner) else { return };
+        // It has turned one copy down, and may yet admit the next.
+        if names.ours.is_none() && record.copies > 1 {
+            self.table.change(key, |record| record.copies -= 1);
+        } else {
+            self.table.take(key);
+        }
+    }
+
+    /// For a client that is back after a restart: what it should [`forget`](Self::forget) if over.
+    pub fn recorded(&mut self, owner: Slot) -> Vec<Names> {
+        let keys: Vec<_> = self.table.keys_of(owner).collect();
+        // Copies that were on their way have gone with the old socket.
+        keys.iter().for_each(|&key| self.table.change(key, |record| record.copies = 1));
+        self.records_of(owner).map(Record::names).collect()
+    }
+
+    /// A client's records, oldest first.
+    pub fn records_of(&self, owner: Slot) -> impl Iterator<Item = &Record> {
+        self.table.keys_of(owner).filter_map(|key| self.table.get(key))
+    }
+
+    /// The slots that have records.
+    pub fn owners(&self) -> impl Iterator<Item = Slot> {
+        self.table.owners()
+    }
+
+    /// How many records there are.
+    pub fn record_count(&self) -> usize {
+        self.table.len()
+    }
+
+    /// How many listeners there are.
+    pub fn listener_count(&self) -> usize {
+        self.listeners.len()
+    }
+
+    /// Whether no record is left, nor a name or timer of one.
+    pub fn holds_no_record(&self) -> bool {
+        self.table.is_empty() && self.farewells.is_empty()
+    }
+
+    fn send(&mut self, via: Via, transaction_id: u64, message: Message) {
+        let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
+        self.outputs.push_back(Output::Send(Transmit { via, mad }));
+    }
+
+    fn count_drop(&mut self, cause: &'static str) {
+        self.outputs.push_back(Output::Dropped(cause));
+    }
+}
+
+fn rejection(sender: CommId, receiver: CommId, answered: Answered, reason: RejectReason) -> Reject {
+    Reject {
+        sender,
+        receiver,
+        answered,
+        reason,
+        info: AdditionalInfo::EMPTY,
+        private_data: [0; 148],
+    }
+}
+
+fn lookup_refusal(request: &cm::SidrRequest, status: cm::SidrStatus) -> Message {
+    Message::SidrReply(cm::SidrReply {
+        request_id: request.request_id,
+        status,
+        ece: cm::Ece::default(),
+        qpn: ibcm_mad::Qpn(0),
+        service_id: request.service_id,
+        qkey: 0,
+        info: AdditionalInfo::EMPTY,
+        private_data: [0; 136],
+    })
+}

@@ -1,0 +1,155 @@
+//! MADs from clients: which may leave, and what they do to the records.
+
+use std::time::Duration;
+
+use ibcm_cm_core::{State, Transmit};
+use ibcm_mad::cm::{Answered, CmMad, Message, RejectReason, SidrStatus};
+use ibcm_mad::{CommId, Qpn};
+
+use super::{MOST_RECORDS, Output, Record, RecordKey, Switchboard, lookup_refusal, rejection};
+use crate::Slot;
+
+/// A client has spoken for a comm ID outside its slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it sent a {0} with a comm ID that is not its own")]
+pub struct ForeignId(&'static str);
+
+/// Our comm ID in a message, unless it needs none.
+fn sender(message: &Message) -> Option<CommId> {
+    Some(match message {
+        Message::Request(request) => request.sender,
+        Message::Receipt(receipt) => receipt.sender,
+        Message::Reject(reject) if reject.answered == Answered::Request => {
+            Some(reject.sender).filter(|&id| id != CommId(0))?
+        }
+        Message::Reject(reject) => reject.sender,
+        Message::Reply(reply) => reply.sender,
+        Message::Ready(confirmation) | Message::DisconnectReply(confirmation) => {
+            confirmation.sender
+        }
+        Message::DisconnectRequest(request) => request.sender,
+        Message::SidrRequest(request) => CommId(request.request_id),
+        Message::SidrReply(_) => return None,
+        Message::LoadAlternatePath(proposal) => proposal.sender,
+        Message::AlternatePathResponse(response) => response.sender,
+    })
+}
+
+impl Switchboard {
+    /// Takes a client's MAD. With an `objection` it does not leave, and the client is refused.
+    pub fn outgoing(
+        &mut self,
+        now: Duration,
+        owner: Slot,
+        transmit: Transmit,
+        objection: Option<RejectReason>,
+    ) -> Result<(), ForeignId> {
+        let message = &transmit.mad.message;
+        let id = sender(message);
+        if id.is_some_and(|id| Slot::of(id) != owner) {
+            return Err(ForeignId(message.name()));
+        }
+        let key = id.and_then(|id| self.table.with_our_id(id)).map(|(key, _)| key);
+        let is_new = matches!(message, Message::Request(_)) && key.is_none();
+        let excess = is_new && self.table.count_of(owner) >= MOST_RECORDS;
+        match objection.or(excess.then_some(RejectReason::NoResources)) {
+            Some(reason) => self.refuse(owner, transmit, reason),
+            None => match self.follow(now, owner, key, &transmit) {
+                Some(()) => self.outputs.push_back(Output::Send(transmit)),
+                None => self.count_drop("unasked"),
+            },
+        }
+        Ok(())
+    }
+
+    /// `None` for an answer to a request that the client was not given. Linux takes such an answer
+    /// from any comm ID.
+    fn follow(
+        &mut self,
+        now: Duration,
+        owner: Slot,
+        key: Option<RecordKey>,
+        Transmit { via, mad }: &Transmit,
+    ) -> Option<()> {
+        let asked = |peer: CommId| {
+            let found = self.table.with_peer_id(via, peer);
+            found.filter(|(_, record)| record.owner == owner && !record.active).map(|(key, _)| key)
+        };
+        let (key, next) = match &mad.message {
+            Message::Request(request) if key.is_none() => {
+                self.table.add(Record::of_request(now, owner, *via, mad.transaction_id, request));
+                return Some(());
+            }
+            Message::Request(_) => (key, State::RequestSent),
+            Message::Reply(reply) => (Some(asked(reply.receiver)?), State::ReplySent),
+            Message::Receipt(receipt) if receipt.answered == Answered::Request => {
+                return asked(receipt.receiver).map(drop);
+            }
+            Message::Reject(reject) if reject.answered == Answered::Request => {
+                (Some(asked(reject.receiver)?), State::TimeWait)
+            }
+            Message::Reject(_) | Message::DisconnectReply(_) => (key, State::TimeWait),
+            Message::Ready(_) => (key, State::Established),
+            Message::DisconnectRequest(_) => (key, State::DisconnectSent),
+            _ => return Some(()),
+        };
+        let Some(key) = key else { return Some(()) };
+        let outputs = &mut self.outputs;
+        self.table.change(key, |record| {
+            let is_repeat = match &mad.message {
+                // The answer may have crossed it, and then its state stands.
+                Message::Request(_) => true,
+                Message::Reply(reply) => {
+                    let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
+                    record.ours.replace((reply.sender, qpn)).is_some()
+                }
+                Message::Ready(_) if record.state == State::ReplyReceived => {
+                    outputs.push_back(Output::Established(true, now.saturating_sub(record.since)));
+                    false
+                }
+                Message::Ready(_) => true,
+                // It turns the reply down, and goes on asking.
+                Message::Reject(reject)
+                    if reject.answered == Answered::Reply
+                        && reject.reason == RejectReason::StaleConnection =>
+                {
+                    return (record.state, record.peer) = (State::RequestSent, None);
+                }
+                // That may answer a DREQ for an earlier connection of the same number.
+                Message::DisconnectReply(reply) if !record.is_with(via, reply.receiver) => return,
+                _ => record.state == next && next != State::TimeWait,
+            };
+            if is_repeat {
+                record.retries = record.retries.saturating_add(1);
+                outputs.push_back(Output::Resent);
+            } else {
+                (record.state, record.via, record.transaction_id) =
+                    (next, *via, mad.transaction_id);
+            }
+        });
+        Some(())
+    }
+
+    /// Answers as the peer would, so that the client's call fails at once.
+    fn refuse(&mut self, owner: Slot, Transmit { via, mad }: Transmit, reason: RejectReason) {
+        self.count_drop("refused");
+        let reject = |sender, receiver, answered| {
+            Message::Reject(rejection(sender, receiver, answered, reason))
+        };
+        let message = match &mad.message {
+            Message::Request(request) => reject(CommId(0), request.sender, Answered::Request),
+            Message::SidrRequest(request) => lookup_refusal(request, SidrStatus::Rejected),
+            Message::Reply(reply) => {
+                let asker = self.table.with_peer_id(&via, reply.receiver);
+                if asker.is_some_and(|(_, record)| record.owner == owner) {
+                    let message = reject(reply.sender, reply.receiver, Answered::Request);
+                    self.send(via, mad.transaction_id, message);
+                }
+                reject(reply.receiver, reply.sender, Answered::Reply)
+            }
+            _ => return,
+        };
+        let bytes = CmMad { message, ..mad }.encode();
+        self.outputs.push_back(Output::Deliver(owner, via, bytes, Err(reason)));
+    }
+}
