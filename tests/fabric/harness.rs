@@ -106,7 +106,7 @@ pub fn gid(host: u8) -> Gid {
 }
 
 pub fn builder(host: u8) -> Builder {
-    Stack::builder().devices(format!("ibsim:h{host}").parse().unwrap())
+    ibcm_tests::builder().devices(format!("ibsim:h{host}").parse().unwrap())
 }
 
 pub fn open(host: u8) -> Stack {

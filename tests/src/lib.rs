@@ -5,14 +5,20 @@ pub mod flood;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ibcm::{Connection, Datagram, Listener, Options, Peer, QueueSizes, Queues, Stack};
+use ibcm::{Builder, Connection, Datagram, Listener, Options, Peer, QueueSizes, Queues, Stack};
 
 /// How long a test waits for what must come. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// A builder for the form of host that this test binary is for. Each suite is built twice.
+pub fn builder() -> Builder {
+    let binary = std::env::current_exe().unwrap();
+    Stack::builder().own_broker(binary.file_name().unwrap().to_string_lossy().contains("_brokered"))
+}
+
 /// A stack on a soft device of its own.
 pub fn soft() -> Stack {
-    Stack::on("soft").unwrap()
+    builder().devices("soft".parse().unwrap()).open().unwrap()
 }
 
 /// The default options, but for an overloaded machine.

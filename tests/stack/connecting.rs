@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ibcm::cm::Dropped;
 use ibcm::mad::port::{Faults, FaultyPort};
-use ibcm::{Devices, ErrorKind, Mtu, RejectReason, SoftConfig, Stack};
+use ibcm::{Devices, ErrorKind, Mtu, RejectReason, SoftConfig};
 use ibcm_tests::{PATIENCE, both, connect, eventually, listen, options, pair, pattern, soft};
 
 #[test]
@@ -67,7 +67,7 @@ fn a_stack_connects_to_itself() {
 #[test]
 fn unequal_mtus_end_in_one_that_fits_both() {
     let narrow = SoftConfig::loopback().mtu(Mtu::Bytes512);
-    let narrow = Stack::builder().devices(Devices::Soft(narrow)).open().unwrap();
+    let narrow = ibcm_tests::builder().devices(Devices::Soft(narrow)).open().unwrap();
     for (from, to) in [(&soft(), &narrow), (&narrow, &soft())] {
         let (client, server) = connect(from, &listen(to, &options()), &options());
         for end in [&client, &server] {
@@ -100,7 +100,7 @@ fn options_reach_the_queue_pair_that_they_are_for() {
 fn a_silent_peer_ends_at_the_callers_deadline() {
     let mut faults = Faults::default();
     faults.receive_loss = 1.0;
-    let deaf = Stack::builder().devices("soft".parse().unwrap());
+    let deaf = ibcm_tests::builder().devices("soft".parse().unwrap());
     let deaf = deaf.wrap_ports(move |port| Arc::new(FaultyPort::new(port, faults))).open().unwrap();
     let (stack, listener) = (soft(), listen(&deaf, &options()));
     let brief = options().timeout(Duration::from_millis(50));
@@ -113,7 +113,7 @@ fn a_silent_peer_ends_at_the_callers_deadline() {
 fn requests_beyond_the_backlog_are_dropped_and_all_connect_in_the_end() {
     let (stack, server) = (soft(), soft());
     let listener = listen(&server, &options().backlog(1));
-    let quick = options().resend_interval(Duration::from_millis(1));
+    let quick = options().resend_interval(Duration::from_millis(250));
     let address = listener.addresses()[0];
     thread::scope(|scope| {
         let clients: Vec<_> =

@@ -18,7 +18,7 @@ const LATE_CONNECTS: usize = 10;
 /// With the most that Linux grants by default.
 fn cramped() -> Stack {
     let device = Devices::Soft(SoftConfig::loopback().receive_buffer(425_984));
-    Stack::builder().devices(device).open().unwrap()
+    ibcm_tests::builder().devices(device).open().unwrap()
 }
 
 /// No two streams, and no two blocks in a row, are alike.

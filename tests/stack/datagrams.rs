@@ -8,7 +8,7 @@ use ibcm::cm::{EventKind, IdKind, Parameters, QpType};
 use ibcm::mad::cm::SidrStatus;
 use ibcm::mad::port::{Faults, FaultyPort};
 use ibcm::mad::{QpState, Qpn};
-use ibcm::{Datagram, ErrorKind, Gid, IbAddress, Options, PortSpace, Stack};
+use ibcm::{Datagram, ErrorKind, Gid, IbAddress, Options, PortSpace};
 use ibcm_tests::{PATIENCE, both, eventually, options, pattern, receive, soft};
 
 fn bound(options: &Options) -> Datagram {
@@ -78,7 +78,7 @@ fn a_lookup_of_a_closed_port_or_another_kind_of_service_says_why() {
 fn lookups_are_resent_until_they_are_answered() {
     let mut faults = Faults::default();
     (faults.send_loss, faults.receive_loss, faults.duplication) = (0.2, 0.2, 0.3);
-    let lossy = Stack::builder().devices("soft".parse().unwrap());
+    let lossy = ibcm_tests::builder().devices("soft".parse().unwrap());
     let stack =
         lossy.wrap_ports(move |port| Arc::new(FaultyPort::new(port, faults))).open().unwrap();
     let near = Datagram::bind_with(

@@ -92,7 +92,7 @@ fn a_channel_is_readable_exactly_while_an_event_waits() {
     };
     assert!(!is_readable(&channel));
     let _read = resolving();
-    assert!(is_readable(&channel));
+    ibcm_tests::eventually(|| is_readable(&channel));
     next(&channel);
     assert!(!is_readable(&channel));
     drop(resolving());

@@ -217,7 +217,7 @@ impl std::os::fd::AsFd for WithoutRtu {
 
 #[test]
 fn data_may_arrive_before_rtu_and_be_answered() {
-    let builder = Stack::builder().devices("soft".parse().unwrap());
+    let builder = ibcm_tests::builder().devices("soft".parse().unwrap());
     let stack = builder.wrap_ports(|port| Arc::new(WithoutRtu(port))).open().unwrap();
     let (client, server) = connect(&stack, &listen(&soft(), &options()), &options());
     client.send(b"question").unwrap();

@@ -23,7 +23,7 @@ fn read_all(mut stream: &Stream) -> io::Result<Vec<u8>> {
 fn both_directions_arrive_whole_at_once_with_packets_lost() {
     let lossy = |seed| {
         let device = Devices::Soft(SoftConfig::loopback().loss(0.02, seed));
-        Stack::builder().devices(device).open().unwrap()
+        ibcm_tests::builder().devices(device).open().unwrap()
     };
     let (client, server) = streams(&lossy(1), &lossy(2));
     let data = pattern(3_000_001);

@@ -15,7 +15,7 @@ const STEPS_TO_WRAP: u32 = 4;
 fn unlucky(seed: u64) -> Stack {
     let mut faults = Faults::default();
     (faults.seed, faults.send_loss) = (seed, 0.2);
-    Stack::builder()
+    ibcm_tests::builder()
         .devices(Devices::Soft(SoftConfig::loopback().loss(0.1, seed)))
         .choices(CountingChoices::below_wrap(STEPS_TO_WRAP))
         .wrap_ports(move |port| Arc::new(FaultyPort::new(port, faults)))

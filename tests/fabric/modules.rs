@@ -1,0 +1,9 @@
+mod addresses;
+mod beside_kernel;
+mod capture;
+mod changes;
+mod groups;
+mod harness;
+mod lookups;
+mod neighbours;
+mod paths;
