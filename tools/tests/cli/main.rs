@@ -1,6 +1,7 @@
 //! `ibcmctl` as users run it, on soft devices.
 
 mod capture;
+mod daemon;
 mod datagrams;
 mod decode;
 mod doctor;
@@ -9,4 +10,5 @@ mod pipe;
 mod probe;
 mod replay;
 mod running;
+mod status;
 mod usage;

@@ -64,6 +64,8 @@ pub enum Command {
     Devices,
     /// Check this host, and the way to a peer, and say how to mend each fault
     Doctor(crate::doctor::Arguments),
+    /// List the broker's listeners, connections and groups, and whose they are
+    Status,
     /// Show the device, GID and P_Key that a host leads to, and what said so
     Resolve(lookup::Arguments),
     /// Show the path to a host, as the subnet administrator gives it

@@ -10,11 +10,14 @@ mod devices;
 mod doctor;
 mod failure;
 mod lookup;
+#[path = "../../manuals.rs"]
+mod manuals;
 mod mcast;
 mod ping;
 mod pipe;
 mod probe;
 mod replay;
+mod status;
 mod tuning;
 
 use std::process::ExitCode;
@@ -34,6 +37,7 @@ use tracing::Level;
 const GRACE: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
+    manuals::write_if_asked::<Cli>(1);
     let Cli { global, command } = Cli::parse();
     let levels = [Level::WARN, Level::DEBUG, Level::TRACE];
     let level = levels[usize::from(global.verbose).min(levels.len() - 1)];
@@ -82,6 +86,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
         Command::Doctor(arguments) => doctor::run(context, &arguments),
+        Command::Status => status::run(context),
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),
         Command::Ping(arguments) => ping::run(context, &arguments),
