@@ -1,0 +1,7 @@
+//! Real endpoints behind a real switchboard, on a virtual clock.
+
+mod deaths;
+#[path = "../fixtures/mod.rs"]
+mod fixtures;
+mod routing;
+mod world;

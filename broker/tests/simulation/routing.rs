@@ -1,0 +1,168 @@
+//! Single MADs, and what the switchboard does with each.
+
+use std::iter::from_fn;
+use std::time::{Duration, Instant};
+
+use ibcm_broker::Slot;
+use ibcm_broker::switchboard::{ForeignId, Output, Reach, Switchboard};
+use ibcm_cm_core::{Acceptance, CountingChoices, Endpoint, Transmit};
+use ibcm_mad::cm::*;
+use ibcm_mad::{CommId, Pkey, Qpn, ServiceId};
+
+use crate::fixtures::{arrival, binding, link, proposal, via};
+use crate::world::{BROKER, Plan, REMOTE, SLOTS, World};
+
+/// The comm IDs of a world's two ends, and one of a third client.
+const IDS: [CommId; 3] = [CommId(1 << 22 | 7), CommId(2 << 22 | 7), CommId(3 << 22 | 7)];
+
+/// A REQ from a host and the REP to it, with the queue pairs of a world's ends.
+fn handshake(from: u8, [asker, answerer]: [CommId; 2]) -> [Message; 2] {
+    let (now, to) = (Instant::now(), BROKER + REMOTE - from);
+    let [mut active, mut passive] = [asker, answerer].map(|CommId(comm_id)| {
+        Endpoint::new(Box::new(CountingChoices { comm_id, psn: 1, transaction_id: 2 }))
+    });
+    active.connect(now, link(from, to), &proposal());
+    let request = active.poll_transmit().unwrap().mad;
+    let incoming = passive.receive(now, via(from), &request.encode()).unwrap();
+    let id = passive.admit(incoming, link(to, from), None);
+    let acceptance = Acceptance {
+        ece: Ece::default(),
+        qpn: Qpn(0x5e),
+        rnr_retry_count: 4,
+        flow_control: false,
+        srq: false,
+        private_data: [0; 196],
+    };
+    passive.accept(now, id, &acceptance).unwrap();
+    [request.message, passive.poll_transmit().unwrap().mad.message]
+}
+
+fn request(sender: CommId) -> Message {
+    handshake(REMOTE, [sender, IDS[1]])[0].clone()
+}
+
+fn disconnect() -> Message {
+    let (sender, receiver, receiver_qpn) = (IDS[0], IDS[1], Qpn(0x5e));
+    let private_data = [0; 220];
+    Message::DisconnectRequest(DisconnectRequest { sender, receiver, receiver_qpn, private_data })
+}
+
+fn lookup() -> Message {
+    let (pkey, service_id) = (Pkey::DEFAULT, ServiceId(1));
+    Message::SidrRequest(SidrRequest { request_id: 5, pkey, service_id, private_data: [0; 216] })
+}
+
+fn mad(message: Message) -> CmMad {
+    CmMad { class_version: CLASS_VERSION, transaction_id: 3, message }
+}
+
+fn hear(board: &mut Switchboard, message: Message, reach: Reach) -> Vec<Output> {
+    let (bytes, at) = (mad(message).encode(), Ok(arrival(REMOTE, BROKER)));
+    board.incoming(Duration::ZERO, via(REMOTE), bytes, at, &|_, _| reach);
+    from_fn(|| board.poll_output()).collect()
+}
+
+fn say(board: &mut Switchboard, slot: Slot, message: Message) -> Result<Vec<Output>, ForeignId> {
+    board.outgoing(Duration::ZERO, slot, Transmit { via: via(REMOTE), mad: mad(message) }, None)?;
+    Ok(from_fn(|| board.poll_output()).collect())
+}
+
+fn sent(outputs: &[Output]) -> &Message {
+    let [Output::Send(transmit)] = outputs else { panic!("{outputs:?}") };
+    &transmit.mad.message
+}
+
+fn is_rejection(outputs: &[Output], reason: RejectReason) -> bool {
+    matches!(sent(outputs), Message::Reject(reject) if reject.reason == reason)
+}
+
+fn established(hosts: [u8; 2]) -> Switchboard {
+    let mut world = World::new(hosts, Plan::Stay, None);
+    world.settle();
+    world.board
+}
+
+#[test]
+fn what_nobody_owns_is_answered() {
+    let mut board = Switchboard::default();
+    let mut answer = |message| hear(&mut board, message, Reach::Nobody);
+    assert!(is_rejection(&answer(request(IDS[0])), RejectReason::InvalidServiceId));
+    let Message::SidrReply(reply) = sent(&answer(lookup())).clone() else { panic!() };
+    assert_eq!((reply.request_id, reply.status), (5, SidrStatus::Unsupported));
+    let confirmation = Message::DisconnectReply(Confirmation::new(IDS[1], IDS[0]));
+    assert_eq!(sent(&answer(disconnect())), &confirmation);
+    assert!(board.holds_no_record());
+}
+
+#[test]
+fn a_message_for_an_absent_owner_is_dropped_not_refused() {
+    let mut board = established([REMOTE, BROKER]);
+    let Message::Request(fresh) = request(CommId(99)) else { panic!() };
+    let fresh = Message::Request(Request { qpn: Qpn(99), ..fresh });
+    for message in [fresh, request(IDS[0]), lookup(), disconnect()] {
+        assert_eq!(hear(&mut board, message, Reach::NotNow("absent")), [Output::Dropped("absent")]);
+        assert!(board.poll_change().is_none());
+    }
+}
+
+#[test]
+fn duplicate_requests_and_rej_4_reach_the_owner_after_its_listener_closed() {
+    let mut board = Switchboard::default();
+    board.listen(SLOTS[1], binding());
+    let gives_up = Message::Reject(Reject {
+        sender: IDS[0],
+        receiver: CommId(0),
+        answered: Answered::Other,
+        reason: RejectReason::Timeout,
+        info: AdditionalInfo::new(&u64::from(REMOTE).to_be_bytes()).unwrap(),
+        private_data: [0; 148],
+    });
+    for message in [request(IDS[0]), request(IDS[0]), gives_up] {
+        let outputs = hear(&mut board, message, Reach::Ready);
+        assert!(matches!(outputs[..], [Output::Deliver(Slot(2), ..)]), "{outputs:?}");
+        board.stop_listening(SLOTS[1], &binding());
+    }
+}
+
+#[test]
+fn a_request_shows_another_clients_connection_stale() {
+    let mut board = established([REMOTE, BROKER]);
+    board.stop_listening(SLOTS[1], &binding());
+    board.listen(Slot(3), binding());
+    let outputs = hear(&mut board, request(CommId(99)), Reach::Ready);
+    assert_eq!(outputs[0], Output::Stale(SLOTS[1], IDS[1]));
+    assert!(is_rejection(&outputs[1..], RejectReason::StaleConnection));
+    let outputs = hear(&mut board, request(CommId(100)), Reach::Ready);
+    assert!(matches!(outputs[..], [Output::Deliver(Slot(3), ..)]), "{outputs:?}");
+}
+
+#[test]
+fn a_reply_shows_another_clients_connection_stale() {
+    let mut board = established([BROKER, REMOTE]);
+    let [request, reply] = handshake(BROKER, [IDS[2], CommId(99)]);
+    say(&mut board, Slot(3), request).unwrap();
+    let outputs = hear(&mut board, reply, Reach::Ready);
+    assert_eq!(outputs[0], Output::Stale(SLOTS[0], IDS[0]));
+    assert!(is_rejection(&outputs[1..], RejectReason::StaleConnection));
+}
+
+#[test]
+fn a_client_cannot_use_anothers_ids() {
+    let mut board = established([BROKER, REMOTE]);
+    for message in [disconnect(), request(IDS[0]), lookup()] {
+        assert!(say(&mut board, Slot(3), message).is_err());
+    }
+    for names in board.recorded(SLOTS[0]) {
+        board.forget(Slot(3), names);
+    }
+    assert_eq!((board.record_count(), board.poll_output()), (1, None));
+}
+
+#[test]
+fn a_client_cannot_answer_a_request_that_it_was_not_given() {
+    let mut board = Switchboard::default();
+    board.listen(SLOTS[1], binding());
+    let [request, reply] = handshake(REMOTE, [IDS[0], IDS[2]]);
+    hear(&mut board, request, Reach::Ready);
+    assert_eq!(say(&mut board, Slot(3), reply), Ok(vec![Output::Dropped("unasked")]));
+}
