@@ -30,6 +30,7 @@ pub const MOST_RECORDS: usize = 131_072;
 /// What the switchboard asks of its owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "most are the large ones, and none is kept")]
 pub enum Output {
     /// Send this.
     Send(Transmit),
