@@ -25,7 +25,7 @@ use serde::de::DeserializeOwned;
 
 /// Builds a type that has no public constructor. The table's text shows where each field went.
 fn of<T: DeserializeOwned>(fields: impl Serialize) -> T {
-    decode(&encode(&fields)).expect(std::any::type_name::<T>())
+    decode(&encode(&fields)).unwrap_or_else(|| panic!("{}", std::any::type_name::<T>()))
 }
 
 fn request() -> CmMad {
