@@ -3,6 +3,8 @@
 mod absent_hosts;
 mod bad_access;
 mod bad_input;
+mod beside_kernel;
+mod broker;
 mod crowds;
 mod datagrams;
 mod descriptors;
@@ -16,6 +18,8 @@ mod losses;
 mod memory;
 mod mock_sa;
 mod nvme;
+mod owners;
+mod package;
 mod ping;
 mod probe;
 mod qp_attributes;

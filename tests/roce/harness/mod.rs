@@ -1,5 +1,7 @@
 //! Shell lines and test code on the lab's nodes, each under a deadline.
 
+mod broker;
+pub use broker::{Broker, Process};
 mod duet;
 mod job;
 mod node;

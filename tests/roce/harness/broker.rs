@@ -1,0 +1,107 @@
+//! ibcmd on bare1's rxe0, and its unprivileged clients.
+
+use std::fmt::Display;
+
+use serde_json::Value;
+
+use super::node::Undo;
+use super::{BARE, Job};
+
+const GROUP: u32 = 4242;
+const METRICS_PORT: u16 = 9464;
+
+/// A job that is one process on bare1, and so can take signals that `timeout` does not pass on.
+pub struct Process {
+    pub job: Job,
+    pub pid: u32,
+}
+
+impl Process {
+    fn start(command: impl Display) -> Self {
+        let mut job = BARE.start(format!("echo pid $$; exec {command}"));
+        let pid = job.wait_for("pid ")["pid ".len()..].parse().unwrap();
+        Self { job, pid }
+    }
+
+    pub fn signal(&self, name: &str) {
+        BARE.run(format!("kill -{name} {}", self.pid));
+    }
+
+    /// Sends SIGKILL, and waits until it has gone.
+    pub fn kill(self) {
+        self.signal("KILL");
+        self.job.finish();
+    }
+}
+
+/// Dropping it ends the broker and removes its folder.
+pub struct Broker {
+    daemon: Option<Process>,
+    _folder: Undo,
+}
+
+impl Broker {
+    /// Tests may keep files here too.
+    pub const FOLDER: &str = "/run/broker-test";
+    pub const SOCKET: &str = "/run/broker-test/ibcmd.sock";
+    /// Whose clients are, unless a test says otherwise.
+    pub const USER: u32 = 65534;
+
+    pub fn start() -> Self {
+        let folder = Self::FOLDER;
+        let _folder = BARE.change(format!("mkdir -m 755 {folder}"), format!("rm -r {folder}"));
+        let mut broker = Self { daemon: None, _folder };
+        broker.start_again();
+        broker
+    }
+
+    pub fn kill(&mut self) {
+        self.daemon.take().expect("the broker runs").kill();
+    }
+
+    pub fn start_again(&mut self) {
+        let mut daemon = Process::start(format!(
+            "ibcmd --device rxe0 --socket {} --group {GROUP} --metrics 127.0.0.1:{METRICS_PORT}",
+            Self::SOCKET
+        ));
+        daemon.job.wait_for("serving");
+        self.daemon = Some(daemon);
+    }
+
+    /// Runs the rest of a line as a user in the broker's group.
+    pub fn as_user(&self, uid: u32) -> String {
+        let socket = Self::SOCKET;
+        format!("env IBCM_SOCKET={socket} setpriv --reuid {uid} --regid {uid} --groups {GROUP}")
+    }
+
+    pub fn ibcmctl(&self, arguments: impl Display) -> Process {
+        self.ibcmctl_as(Self::USER, arguments)
+    }
+
+    pub fn ibcmctl_as(&self, uid: u32, arguments: impl Display) -> Process {
+        Process::start(format!("{} ibcmctl {arguments}", self.as_user(uid)))
+    }
+
+    /// Starts `ibcmctl`, and waits until it listens.
+    pub fn serve(&self, arguments: impl Display) -> Process {
+        let mut server = self.ibcmctl(arguments);
+        server.job.wait_for("listening on");
+        server
+    }
+
+    /// The status, as that user sees it.
+    pub fn rows(&self, uid: u32) -> Vec<Value> {
+        let output = BARE.run(format!("{} ibcmctl --json status", self.as_user(uid)));
+        serde_json::from_str::<Value>(&output).unwrap()["rows"].as_array().unwrap().clone()
+    }
+
+    /// The sum of the metrics whose name or labels contain `text`.
+    pub fn count(&self, text: &str) -> f64 {
+        let page = BARE.run(format!(
+            r"exec 3<>/dev/tcp/127.0.0.1/{METRICS_PORT}
+            env printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3"
+        ));
+        let lines = page.lines().filter(|line| line.contains(text) && !line.starts_with('#'));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+}
