@@ -47,7 +47,8 @@ fn a_client_that_sends_garbage_too_much_or_anothers_ids_is_disconnected_and_othe
         let sender = CommId(1);
         raw.send_mad(via, Message::Request(Request { sender, ..request.clone() }));
     };
-    let offences: [(&dyn Fn(&Raw), &str); 6] = [
+    type Offend<'a> = &'a dyn Fn(&Raw);
+    let offences: [(Offend<'_>, &str); 6] = [
         (&|raw| raw.send(b"\xffGET / HTTP/1.1"), "not of the protocol"),
         (&|raw| raw.send(&[0; 100_000]), "100000 bytes at once"),
         (&foreign, "a comm ID that is not its own"),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::Via;
+use ibcm_cm_core::{PortId, Via};
 use ibcm_cm_id::{Address, Binding, IdKey};
 use ibcm_host::{Joining, Wakeup};
 use ibcm_mad::ServiceId;
@@ -40,6 +40,8 @@ pub(super) struct Line {
 pub(super) struct Sockets {
     pub main: OwnedFd,
     replies: OwnedFd,
+    /// A broker that has restarted may serve fewer, and expels whoever sends by another.
+    ports: Vec<PortId>,
 }
 
 #[derive(Default)]
@@ -49,6 +51,8 @@ pub(super) struct State {
     sign_of_life: Option<OwnedFd>,
     pub backlog: Backlog,
     pub unsent: u64,
+    /// The version of the last broker that we could not return to, once that is logged.
+    strange_version: Option<u16>,
     /// The receiving thread has stopped, so the broker will not be found again.
     pub is_closing: bool,
     /// Each with whether it listens.
@@ -101,10 +105,12 @@ fn handshake(
 ) -> Result<(Ticket, Sockets, Option<OwnedFd>)> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
-    visit.say(&FromClient::Enter(name, ports.iter().map(|port| port.id).collect(), ticket));
+    let ports: Vec<_> = ports.iter().map(|port| port.id).collect();
+    visit.say(&FromClient::Enter(name, ports.clone(), ticket));
     let (FromBroker::Welcome(ticket), passed) = visit.next()? else { return Err(Error::Garbled) };
     let mut passed = passed.into_iter();
-    let sockets = Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)? };
+    let sockets =
+        Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)?, ports };
     Ok((ticket, sockets, passed.next()))
 }
 
@@ -153,6 +159,12 @@ impl Line {
                 Ok(true)
             }
             Err(dismissal @ Error::Dismissed(_)) => Err(dismissal),
+            Err(mismatch @ Error::Version { theirs }) => {
+                if self.state.lock().strange_version.replace(theirs) != Some(theirs) {
+                    tracing::warn!("cannot return to ibcmd: {mismatch}");
+                }
+                Ok(false)
+            }
             Err(cause) => {
                 tracing::debug!("ibcmd is still away: {cause}");
                 Ok(false)
@@ -172,7 +184,8 @@ impl Line {
     }
 
     pub fn send_mad(&self, via: Via, bytes: Vec<u8>) {
-        self.with(|state| match state.sockets.is_some() && state.backlog.len() < MOST_UNSENT {
+        let is_served = |state: &State| state.sockets.iter().any(|it| it.ports.contains(&via.port));
+        self.with(|state| match is_served(state) && state.backlog.len() < MOST_UNSENT {
             true => state.say(&FromClient::Send(via, bytes)),
             false => state.unsent += 1,
         });
@@ -225,6 +238,15 @@ impl Line {
         }
     }
 
+    /// Returns whether anything is left for that broker.
+    fn flush_to(&self, sockets: &Sockets) -> bool {
+        let mut state = self.state.lock();
+        state.sockets.as_deref().is_some_and(|now| std::ptr::eq(now, sockets)) && {
+            state.backlog.flush(&sockets.main);
+            !state.backlog.is_empty()
+        }
+    }
+
     /// `None` if the broker has gone.
     fn await_reply(
         &self,
@@ -233,7 +255,12 @@ impl Line {
         deadline: Instant,
     ) -> Result<Option<Reply>> {
         loop {
-            if !socket::wait(&mut [PollFd::new(&sockets.replies, PollFlags::IN)], deadline) {
+            let mut watched = vec![PollFd::new(&sockets.replies, PollFlags::IN)];
+            // The call may be in the backlog, and the receiving thread may be waiting for us.
+            if self.flush_to(sockets) {
+                watched.push(PollFd::new(&sockets.main, PollFlags::OUT));
+            }
+            if !socket::wait(&mut watched, deadline) {
                 return Err(Error::Silent);
             }
             match socket::receive(&sockets.replies, room) {

@@ -16,6 +16,7 @@ use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, enco
 use crate::{Result, Slot, socket};
 
 const MOST_OPEN_QUESTIONS: usize = 16_384;
+const MOST_ABANDONED_QUESTIONS: usize = 4 * MOST_OPEN_QUESTIONS;
 /// A client that lets this much pile up asks faster than it reads.
 const MOST_UNREAD: usize = 1 << 18;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
@@ -125,8 +126,13 @@ impl Server {
         let key = IdKey::from(self.next_number());
         self.askers.insert(key, (slot, id));
         self.member(slot).open_questions += 1;
+        let abandoned = self.abandoned_by.get(&self.members[&slot].identity.uid).map_or(0, |&n| n);
         let allowed = match self.member(slot).open_questions > MOST_OPEN_QUESTIONS {
             true => Err(over_quota("open lookups", MOST_OPEN_QUESTIONS)),
+            false if abandoned >= MOST_ABANDONED_QUESTIONS => Err(Fault::new(
+                ErrorKind::OutOfResources,
+                "this user's dead processes have left too many lookups open; wait for them to end",
+            )),
             false => Ok(()),
         };
         match question {
@@ -154,6 +160,9 @@ impl Server {
     }
 
     fn asker(&mut self, key: IdKey) -> Option<(Slot, IdKey)> {
+        if let Some(uid) = self.abandoned.remove(&key) {
+            self.abandoned_by.entry(uid).and_modify(|count| *count -= 1);
+        }
         let (slot, id) = self.askers.remove(&key)?;
         self.member(slot).open_questions -= 1;
         Some((slot, id))

@@ -128,9 +128,15 @@ impl Server {
         let services = &mut self.member(slot).services;
         let mut all = services.remove(&service).unwrap_or_default();
         change(&mut all);
-        let value = (!all.is_empty())
-            .then(|| Value::Service(services.entry(service).or_insert(all).clone()));
-        self.claims.set(Key::Service(slot, service), value.as_ref());
+        services.extend((!all.is_empty()).then_some((service, all)));
+        self.unstored_services.insert((slot, service));
+    }
+
+    pub(super) fn store_services(&mut self) {
+        for (slot, service) in std::mem::take(&mut self.unstored_services) {
+            let all = self.members.get(&slot).and_then(|member| member.services.get(&service));
+            self.claims.set(Key::Service(slot, service), all.cloned().map(Value::Service).as_ref());
+        }
     }
 
     pub(super) fn confirm_binding(&mut self, slot: Slot, binding: Binding, listens: bool) {
@@ -149,7 +155,8 @@ impl Server {
             held.and_then(|held| if listens { self.listen(slot, &held) } else { Ok(()) })
         {
             let pid = self.member(slot).identity.pid;
-            tracing::warn!("process {pid} has lost {}: {}", binding.address, fault.cause);
+            let (address, cause) = (binding.address, fault.cause);
+            self.refusals.log(format_args!("process {pid} has lost {address}: {cause}"));
         }
     }
 

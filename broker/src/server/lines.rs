@@ -37,7 +37,7 @@ pub(super) struct Line {
 pub(super) enum Stage {
     AwaitsPreamble,
     Visiting,
-    /// It has had its status.
+    /// It has asked for the status.
     Leaving,
     Entered(Slot),
 }
@@ -52,7 +52,7 @@ impl Server {
                 Ok(socket) => self.greet(socket),
                 Err(Errno::AGAIN) => return,
                 Err(cause) => {
-                    tracing::warn!("cannot take a client: {cause}");
+                    self.dismissals.log(format_args!("cannot take a client: {cause}"));
                     self.resting.insert((Instant::now() + Duration::from_millis(100), DOOR));
                     return self.watch_door(EventFlags::empty());
                 }
@@ -69,7 +69,8 @@ impl Server {
         let say = |message| socket::send(&socket, &encode(&message)).unwrap_or_default();
         socket::send(&socket, &protocol::preamble()).ok();
         if network_namespace(&socket) != network_namespace(&self.door) {
-            tracing::info!("process {pid} is refused: it is in another network namespace");
+            self.dismissals
+                .log(format_args!("process {pid} is refused: it is in another network namespace"));
             return say(FromBroker::OtherNamespace(self.about()));
         }
         if uid != 0
@@ -133,7 +134,7 @@ impl Server {
         match (line.stage, decode(packet).ok_or_else(garbage)?) {
             (Stage::Visiting, FromClient::Status) => {
                 line.stage = Stage::Leaving;
-                self.show_status(key);
+                self.viewers.push_back(key);
                 Ok(())
             }
             (Stage::Visiting, FromClient::Enter(name, ports, ticket)) => {
@@ -190,7 +191,8 @@ impl Server {
 
     fn expel(&mut self, key: LineKey, offence: Offence) {
         let Some(line) = self.lines.get(&key) else { return };
-        tracing::warn!("process {} of user {} is disconnected: {offence}", line.pid, line.uid);
+        let (pid, uid) = (line.pid, line.uid);
+        self.dismissals.log(format_args!("process {pid} of user {uid} is disconnected: {offence}"));
         self.metrics.expelled();
         socket::send(&line.socket, &encode(&FromBroker::Dismissed(offence))).ok();
         if let Some(Stage::Entered(slot)) = self.close_line(key) {

@@ -55,7 +55,7 @@ impl Server {
         }
         let objection = self.vet(slot, via, &mad.message).err().map(|(reason, fault)| {
             let (name, pid) = (mad.message.name(), identity.pid);
-            tracing::warn!("a {name} of process {pid} is refused: {fault}");
+            self.refusals.log(format_args!("a {name} of process {pid} is refused: {fault}"));
             reason
         });
         let outcome = self.switchboard.outgoing(uptime(), slot, Transmit { via, mad }, objection);
@@ -151,6 +151,7 @@ impl Server {
 
     /// Stores what has changed, and then sends and delivers.
     pub(super) fn pass_on(&mut self) {
+        self.store_services();
         while let Some((key, record)) = self.switchboard.poll_change() {
             self.claims.set(Key::Record(key), record.cloned().map(Value::Record).as_ref());
         }

@@ -20,6 +20,9 @@ use crate::{Slot, socket};
 /// A dying process closes its socket a moment before or after its lock.
 const ROLL_CALL_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(200)];
 
+/// Each row of the status repeats it. Linux's are of 15 bytes.
+const LONGEST_NAME: usize = 32;
+
 pub(super) struct Member {
     pub identity: Identity,
     /// Its line and its socket for replies, unless it is absent.
@@ -72,6 +75,7 @@ impl Server {
         let is_new = !self.members.contains_key(&slot);
         let sign = is_new.then(|| self.claims.sign_of_life(slot)).transpose().map_err(short)?;
 
+        let name = name.chars().take(LONGEST_NAME).collect();
         let identity = Identity { pid, uid, name, token, ports };
         self.claims.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
         let member = self.members.entry(slot).or_insert_with(|| Member::new(identity.clone()));
@@ -101,11 +105,10 @@ impl Server {
             !self.members.contains_key(slot) && self.switchboard.records_of(*slot).next().is_none()
         };
         let mut slots = (1..=Slot::LAST.0).map(Slot).filter(is_free);
+        let owned = self.members.values().filter(|member| member.identity.uid == uid).count();
+        let has_room = uid == 0 || owned < usize::from(Slot::LAST.0 / 2);
         let Some(ticket) = shown else {
-            let owned = self.members.values().filter(|member| member.identity.uid == uid).count();
-            let slot = slots
-                .choose(&mut rand::rng())
-                .filter(|_| uid == 0 || owned < usize::from(Slot::LAST.0 / 2));
+            let slot = slots.choose(&mut rand::rng()).filter(|_| has_room);
             let slot = slot
                 .ok_or("the broker, or this user's share of it, has no room for another client")?;
             return Ok(Ticket { slot, token: rand::random() });
@@ -115,7 +118,7 @@ impl Server {
         let is_good = self
             .members
             .get(&ticket.slot)
-            .map_or_else(|| slots.any(|slot| slot == ticket.slot), is_its_own);
+            .map_or_else(|| has_room && slots.any(|slot| slot == ticket.slot), is_its_own);
         is_good.then_some(ticket).ok_or_else(|| "its place has been given up".into())
     }
 
@@ -150,8 +153,11 @@ impl Server {
         self.drop_holdings(slot, true);
         if let Some(member) = self.members.remove(&slot) {
             tracing::debug!("process {} has gone", member.identity.pid);
+            for (key, _) in self.askers.extract_if(|_, (owner, _)| *owner == slot) {
+                self.abandoned.insert(key, member.identity.uid);
+                *self.abandoned_by.entry(member.identity.uid).or_default() += 1;
+            }
         }
-        self.askers.retain(|_, (owner, _)| *owner != slot);
         self.claims.set(Key::Client(slot), None);
         self.claims.erase_sign_of_life(slot);
         self.switchboard.bury(uptime(), slot);

@@ -2,6 +2,7 @@
 
 mod calls;
 mod claims;
+mod complaints;
 mod holdings;
 mod lines;
 mod mads;
@@ -9,7 +10,7 @@ mod members;
 mod restart;
 mod rows;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::fs::{self, Permissions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -18,10 +19,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use claims::Claims;
+use complaints::Complaints;
 use ibcm_addr::QueuePairOwners;
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_cm_id::IdKey;
 use ibcm_host::{Host, LocalHost, Settings, Wakeup, time_until};
+use ibcm_mad::ServiceId;
 use lines::{Line, LineKey};
 use members::Member;
 use rustix::buffer::spare_capacity;
@@ -48,7 +51,12 @@ pub struct Server {
     owners: QueuePairOwners,
     switchboard: Switchboard,
     claims: Claims,
+    /// Each is stored whole, so only once however many of its bindings have changed.
+    unstored_services: HashSet<(Slot, ServiceId)>,
     metrics: Arc<Metrics>,
+    /// Of connections that are turned away, and of what clients are refused.
+    dismissals: Complaints,
+    refusals: Complaints,
 
     path: PathBuf,
     door: OwnedFd,
@@ -57,11 +65,17 @@ pub struct Server {
     lines: HashMap<LineKey, Line>,
     /// Lines that are not read until then.
     resting: BTreeSet<(Instant, LineKey)>,
+    /// Lines that await the status, and until when none gets it.
+    viewers: VecDeque<LineKey>,
+    status_rest: Option<Instant>,
     members: HashMap<Slot, Member>,
     /// When to look whether absent clients live, and the pause after that.
     roll_call: Option<(Instant, Duration)>,
     /// The clients' IDs behind the keys that the host knows.
     askers: HashMap<IdKey, (Slot, IdKey)>,
+    /// Dead clients' lookups, which the host cannot call off: each one's user, each user's count.
+    abandoned: HashMap<IdKey, u32>,
+    abandoned_by: HashMap<u32, usize>,
     last_number: u64,
     /// When to stop, if there is no client by then.
     idle_limit: Option<Instant>,
@@ -129,16 +143,23 @@ impl Server {
             owners: QueuePairOwners::open()?,
             switchboard: Switchboard::default(),
             claims,
+            unstored_services: HashSet::new(),
             metrics: Arc::default(),
+            dismissals: Complaints::default(),
+            refusals: Complaints::default(),
             path: socket.into(),
             door: open_door(socket, group).map_err(unusable)?,
             epoll: epoll::create(CreateFlags::CLOEXEC)?,
             stop: Arc::new(Wakeup::new()?),
             lines: HashMap::new(),
             resting: BTreeSet::new(),
+            viewers: VecDeque::new(),
+            status_rest: None,
             members: HashMap::new(),
             roll_call: None,
             askers: HashMap::new(),
+            abandoned: HashMap::new(),
+            abandoned_by: HashMap::new(),
             last_number: FIRST_LINE,
             idle_limit: None,
         };
@@ -212,6 +233,7 @@ impl Server {
             self.next_farewell(),
             self.resting.first().map(|&(until, _)| until),
             self.roll_call.map(|(due, _)| due),
+            self.status_rest,
             self.idle_limit,
         ];
         let timeout = time_until(due.into_iter().flatten().min());
@@ -231,6 +253,7 @@ impl Server {
             self.answer_door();
         }
         self.end_rests();
+        self.show_status_if_due();
         self.call_the_roll_if_due();
         self.resend_farewells();
         self.pass_on();

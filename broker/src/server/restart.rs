@@ -27,10 +27,10 @@ impl Server {
                     identity.ports.retain(is_kept);
                     self.members.insert(slot, Member::new(identity));
                 }
-                (key @ Key::Service(slot, _), Value::Service(all))
+                (Key::Service(slot, service), Value::Service(all))
                     if self.members.contains_key(&slot) =>
                 {
-                    self.claims.set(key, None);
+                    self.unstored_services.insert((slot, service));
                     for bound in all
                         .into_iter()
                         .filter(|bound| bound.binding.port.as_ref().is_none_or(is_kept))

@@ -1,18 +1,37 @@
 //! What the broker shows: its status, and the levels among its metrics.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::collections::{BTreeSet, HashSet};
+use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
 use ibcm_host::Host;
 
-use super::lines::LineKey;
+use super::lines::{LineKey, Stage};
 use super::{Server, uptime};
 use crate::protocol::FromBroker;
 use crate::{Held, Presence, Process, Row, Slot};
 
 impl Server {
-    pub(super) fn show_status(&mut self, key: LineKey) {
+    /// A status is as large as all that clients hold. So a user has one unread at a time, and
+    /// after each, none is made for as long as that one took.
+    pub(super) fn show_status_if_due(&mut self) {
+        self.status_rest.take_if(|until| *until <= Instant::now());
+        if self.status_rest.is_some() || self.viewers.is_empty() {
+            return;
+        }
+        self.viewers.retain(|key| self.lines.contains_key(key));
+        let unread =
+            self.lines.values().filter(|it| it.stage == Stage::Leaving && !it.backlog.is_empty());
+        let behind: HashSet<_> = unread.map(|line| line.uid).collect();
+        let next = self.viewers.iter().position(|key| !behind.contains(&self.lines[key].uid));
+        if let Some(key) = next.and_then(|place| self.viewers.remove(place)) {
+            let start = Instant::now();
+            self.show_status(key);
+            self.status_rest = Some(Instant::now() + start.elapsed());
+        }
+    }
+
+    fn show_status(&mut self, key: LineKey) {
         let slots: BTreeSet<_> =
             self.members.keys().copied().chain(self.switchboard.owners()).collect();
         let viewer = self.lines[&key].uid;

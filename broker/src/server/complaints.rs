@@ -1,0 +1,47 @@
+//! Warnings that clients can cause at will, kept from filling the log.
+
+use std::fmt::Arguments;
+use std::time::{Duration, Instant};
+
+const MOST_PER_PERIOD: u64 = 50;
+const PERIOD: Duration = Duration::from_secs(10);
+
+/// The warnings of one kind.
+#[derive(Default)]
+pub(super) struct Complaints {
+    period_ends: Option<Instant>,
+    count: u64,
+}
+
+impl Complaints {
+    pub fn log(&mut self, complaint: Arguments<'_>) {
+        match self.count_at(Instant::now()) {
+            ..MOST_PER_PERIOD => tracing::warn!("{complaint}"),
+            MOST_PER_PERIOD => {
+                tracing::warn!("{complaint}; no more of this kind is logged for up to {PERIOD:?}")
+            }
+            _ => {}
+        }
+    }
+
+    /// Which one of its period this is.
+    fn count_at(&mut self, now: Instant) -> u64 {
+        if self.period_ends.is_none_or(|end| end <= now) {
+            (self.period_ends, self.count) = (Some(now + PERIOD), 0);
+        }
+        self.count += 1;
+        self.count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_count_starts_anew_with_each_period() {
+        let (mut complaints, start) = (Complaints::default(), Instant::now());
+        let times = [start, start + PERIOD / 2, start + PERIOD, start + PERIOD];
+        assert_eq!(times.map(|now| complaints.count_at(now)), [1, 2, 1, 2]);
+    }
+}
