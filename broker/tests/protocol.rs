@@ -219,3 +219,15 @@ proptest! {
         prop_assert!(board.holds_no_record());
     }
 }
+
+#[test]
+fn a_link_local_address_keeps_its_interface() {
+    let address: std::net::SocketAddr = "[fe80::1%3]:7".parse().unwrap();
+    let mut arrivals = samples().2.into_iter().filter_map(|message| match message {
+        FromBroker::Mad(_, _, arrival) => arrival.ok(),
+        _ => None,
+    });
+    let arrival = ibcm_cm_id::Arrival { ip: Some([address; 2]), ..arrivals.next().unwrap() };
+    let value = (ibcm_cm_id::Address::from(address), arrival);
+    assert_eq!(decode(&encode(&value)), Some(value));
+}

@@ -10,7 +10,7 @@ use ibcm_mad::{Gid, Pkey, ServiceId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Address {
     /// An IP address and a port in the ID's port space.
-    Ip(SocketAddr),
+    Ip(#[serde(with = "crate::scoped")] SocketAddr),
     /// AF_IB, which needs no IP at all.
     Ib(IbAddress),
 }

@@ -124,6 +124,7 @@ pub struct Arrival {
     /// The link to fail over to, if the request has one.
     pub alternate: Option<Link>,
     /// The address that was asked for, and the requester's, if it has an IP header.
+    #[serde(with = "crate::scoped::pair")]
     pub ip: Option<[SocketAddr; 2]>,
     /// The largest MTU that our end carries.
     pub largest_mtu: Mtu,

@@ -18,6 +18,7 @@ mod listening;
 mod lookups;
 mod manager;
 mod resolving;
+mod scoped;
 mod sharing;
 
 pub use address::{Address, IbAddress, Service};

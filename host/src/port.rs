@@ -15,6 +15,7 @@ use ibcm_mad::{Gid, Pkey};
 use ibcm_softroce::{IbsimDevice, SoftDevice};
 use parking_lot::Mutex;
 
+use crate::outbox::Outlet;
 use crate::subnet::Subnet;
 use crate::{Devices, Error, Result};
 
@@ -50,13 +51,18 @@ pub(crate) struct Port {
     pub kind: Kind,
     pub is_infiniband: bool,
     pub is_beside_kernel: bool,
+    /// A broker has its MADs.
+    pub is_borrowed: bool,
     pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
     pub claim: OnceLock<Claim>,
 }
 
 /// A port that is ours.
 pub(crate) struct Claim {
-    pub mads: Arc<dyn MadPort>,
+    /// None if the port is borrowed.
+    pub mads: Option<Arc<dyn MadPort>>,
+    /// On hardware RoCE, whose MADs go through the outbox.
+    pub outlet: Option<Arc<Outlet>>,
     pub device: Device,
     pub local: LocalPort,
     /// On InfiniBand.
@@ -94,6 +100,15 @@ impl Port {
         ports.into_iter().map(|port| Self { is_beside_kernel, ..port }).collect()
     }
 
+    /// Those that a broker has, under its numbers, unless `borrowed` is empty.
+    pub fn borrow(ports: Vec<Self>, borrowed: &[(PortId, String)]) -> Vec<Self> {
+        let borrow = |port: Self| match borrowed.iter().find(|(_, name)| *name == port.name) {
+            Some(&(id, _)) => Some(Self { id, is_borrowed: true, ..port }),
+            None => borrowed.is_empty().then_some(port),
+        };
+        ports.into_iter().filter_map(borrow).collect()
+    }
+
     fn new(id: PortId, kind: Kind) -> Self {
         let name = match &kind {
             Kind::Hardware(port) => format!("{}:{}", port.device(), port.number()),
@@ -106,6 +121,7 @@ impl Port {
             kind,
             is_infiniband: false,
             is_beside_kernel: false,
+            is_borrowed: false,
             pkeys: Mutex::default(),
             claim: OnceLock::new(),
         };
@@ -182,36 +198,39 @@ impl Port {
         Ok(Some(mads))
     }
 
-    /// Takes the CM class and opens the device, unless one of `others` has that device open.
-    pub fn open(&self, others: &[Self]) -> Result<Claim> {
-        let (mads, device, number): (Arc<dyn MadPort>, _, _) = match &self.kind {
-            Kind::Soft(device) => (device.clone(), Device::from_backend(device.clone()), 1),
-            Kind::Ibsim(device, _) => {
-                let mut mads: Arc<dyn MadPort> = device.port.clone();
-                if self.is_beside_kernel {
-                    mads = Arc::new(BesideKernelPort::across_ibsim(mads));
-                }
-                (mads, Device::from_backend(device.data.clone()), 1)
+    fn take_class(&self) -> Result<Arc<dyn MadPort>> {
+        Ok(match &self.kind {
+            Kind::Soft(device) => device.clone(),
+            Kind::Ibsim(device, _) if self.is_beside_kernel => {
+                Arc::new(BesideKernelPort::across_ibsim(device.port.clone()))
             }
+            Kind::Ibsim(device, _) => device.port.clone(),
             Kind::Hardware(port) => {
                 let claimed = match self.is_beside_kernel {
                     true => UmadPort::claim_cm_beside_kernel(port),
                     false => UmadPort::claim_cm(port),
                 };
-                let mads =
-                    claimed.map_err(|cause| Error::Claim { port: self.name.clone(), cause })?;
+                Arc::new(claimed.map_err(|cause| Error::Claim { port: self.name.clone(), cause })?)
+            }
+        })
+    }
+
+    /// Takes the CM class and opens the device, unless one of `others` has that device open.
+    pub fn open(&self, others: &[Self]) -> Result<Claim> {
+        let mads = (!self.is_borrowed).then(|| self.take_class()).transpose()?;
+        let (device, number) = match &self.kind {
+            Kind::Soft(device) => (Device::from_backend(device.clone()), 1),
+            Kind::Ibsim(device, _) => (Device::from_backend(device.data.clone()), 1),
+            Kind::Hardware(port) => {
                 let mut open = others.iter().filter_map(|other| Some(&other.claim.get()?.device));
-                let device = match open.find(|device| device.name() == port.device()) {
-                    Some(device) => device.clone(),
-                    None => Device::open_verbs(port.device())?,
-                };
-                (Arc::new(mads), device, port.number())
+                let open = open.find(|device| device.name() == port.device()).cloned();
+                (open.map_or_else(|| Device::open_verbs(port.device()), Ok)?, port.number())
             }
         };
         let node_guid = self.tables().status()?.node_guid;
         let local =
             LocalPort { id: self.id, number, node_guid, ack_delay: device.limits().ack_delay };
-        Ok(Claim { mads, device, local, subnet: None })
+        Ok(Claim { mads, outlet: None, device, local, subnet: None })
     }
 
     /// `addresses` are those that it has besides its GIDs.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ibcm_addr::{Hosts, PortAddress};
+use ibcm_cm_core::PortId;
 use ibcm_mad::port::MadPort;
 
 use crate::{Capture, Devices};
@@ -29,6 +30,9 @@ pub struct Settings {
     pub subnet: ibcm_sa_client::Settings,
     /// Gets every MAD, from inside the wrappers.
     pub capture: Option<Arc<Capture>>,
+    /// Hardware ports of a broker, by its numbers and their names. If there are any, the host has
+    /// only those, takes no CM class, and serves only to find addresses and paths on RoCE.
+    pub borrowed: Vec<(PortId, String)>,
     /// The first is the innermost.
     pub wrappers: Vec<PortWrapper>,
 }

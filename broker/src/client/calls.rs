@@ -99,11 +99,17 @@ impl Host for BrokerHost {
         pkey: Option<Pkey>,
         patience: Duration,
     ) -> Result<Poll<Resolution>> {
-        self.ask(id, Question::Resolve(bound, peer, pkey), patience)
+        match &self.roce {
+            Some(roce) => roce.resolve(id, bound, peer, pkey, patience),
+            None => self.ask(id, Question::Resolve(bound, peer, pkey), patience),
+        }
     }
 
     fn path(&self, id: IdKey, query: &PathQuery, patience: Duration) -> Result<Poll<FoundPaths>> {
-        self.ask(id, Question::Path(query.clone()), patience)
+        match &self.roce {
+            Some(roce) => roce.path(id, query, patience),
+            None => self.ask(id, Question::Path(query.clone()), patience),
+        }
     }
 
     fn link(&self, paths: &Paths) -> Result<Link> {

@@ -51,6 +51,8 @@ pub struct BrokerHost {
     line: Arc<Line>,
     ports: Vec<ServedPort>,
     hosts: Hosts,
+    /// On RoCE the kernel has all the answers, so the broker need not be asked for them.
+    roce: Option<LocalHost>,
     devices: Mutex<Vec<Device>>,
     taps: Option<Taps>,
     news: Mutex<Vec<News>>,
@@ -132,11 +134,14 @@ impl BrokerHost {
         settings: Settings,
         lender: Option<Lender>,
     ) -> Result<Self> {
-        if settings.prefer_roce_v1 || !settings.addresses.is_empty() {
-            tracing::warn!(
-                "through ibcmd, the RoCE version and the port's addresses are ibcmd's to set"
-            );
+        if !settings.addresses.is_empty() {
+            tracing::warn!("through ibcmd, the port's addresses are ibcmd's to set");
         }
+        let mut own = Settings::default();
+        own.prefer_roce_v1 = settings.prefer_roce_v1;
+        own.borrowed = ports.iter().map(|port| (port.id, port.name.clone())).collect();
+        let roce = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
+        let roce = roce.filter(|host| host.is_all_roce() && host.port_names().len() == ports.len());
         let line = Arc::new(Line::enter(visit, socket, ports.clone())?);
         let tables = |port: &ServedPort| -> Result<Arc<dyn PortTables>> {
             if let Some((_, tables)) = lender.as_ref().and_then(|lender| lender.ports.get(&port.id))
@@ -150,13 +155,16 @@ impl BrokerHost {
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;
         let (devices, news, room) = Default::default();
-        Ok(Self { line, ports, hosts: settings.hosts, devices, taps, news, room, lender })
+        Ok(Self { line, ports, hosts: settings.hosts, roce, devices, taps, news, room, lender })
     }
 
     /// The ports of one device share its context.
     fn open_device(&self, port: PortId) -> ibcm_host::Result<Device> {
         if let Some((device, _)) = self.lender.as_ref().and_then(|lender| lender.ports.get(&port)) {
             return Ok(device.clone());
+        }
+        if let Some(roce) = &self.roce {
+            return roce.device(port);
         }
         let name = self.ports.iter().find(|served| served.id == port).and_then(parts);
         let (name, _) = name.ok_or(Error::Garbled)?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_host::{Input, News, time_until};
+use ibcm_host::{Host, Input, LocalHost, News, time_until};
 use ibcm_mad::cm::{CmMad, Message};
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -32,10 +32,16 @@ impl BrokerHost {
         let writing = if has_backlog { PollFlags::OUT } else { PollFlags::empty() };
         let mut watched = vec![PollFd::new(&self.line.wakeup, PollFlags::IN)];
         watched.extend(sockets.as_ref().map(|it| PollFd::new(&it.main, PollFlags::IN | writing)));
+        let roce_is_due = self.roce.as_ref().and_then(LocalHost::next_deadline);
+        let roce_place = watched.len();
+        watched.extend(self.roce.as_ref().map(|roce| PollFd::new(roce, PollFlags::IN)));
         let tapped = self.taps.iter().flat_map(|taps| taps.ports());
         watched.extend(tapped.map(|port| PollFd::from_borrowed_fd(port.as_fd(), PollFlags::IN)));
-        if poll(&mut watched, time_until(deadline.into_iter().chain(next_review).min()).as_ref())
-            .is_err()
+        if poll(
+            &mut watched,
+            time_until(deadline.into_iter().chain(next_review).chain(roce_is_due).min()).as_ref(),
+        )
+        .is_err()
         {
             // As after SIGSTOP and SIGCONT, when there is all the more to read.
             return Ok(true);
@@ -47,6 +53,12 @@ impl BrokerHost {
         if let Some(sockets) = sockets.as_ref().filter(|_| !watched[1].revents().is_empty()) {
             has_backlog.then(|| self.line.state.lock().backlog.flush(&sockets.main));
             more = self.read(sockets, into)?;
+        }
+        if let Some(roce) = &self.roce
+            && (!watched[roce_place].revents().is_empty()
+                || roce_is_due.is_some_and(|due| due <= Instant::now()))
+        {
+            roce.receive(Some(Instant::now()), into)?;
         }
         self.taps.iter().for_each(|taps| taps.receive(into));
         if !more && next_review.is_some_and(|due| due <= Instant::now()) {

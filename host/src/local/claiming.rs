@@ -29,25 +29,27 @@ impl LocalHost {
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };
         let mut claim = port.open(&self.ports)?;
-        claim.mads = wrap(claim.mads);
-        let mut outlet = None;
+        let Some(cm) = claim.mads.take().map(wrap) else {
+            return Ok(port.claim.get_or_init(|| claim));
+        };
         if port.is_infiniband {
             let (own, mut settings) = (port.open_sa()?, self.subnet_settings.clone());
             // Subscriptions are the port's, so ending ours would end those of whoever gets Reports.
             settings.subscribe &= own.as_ref().is_none_or(UmadPort::receives_reports);
             let own = own.map(|mads| wrap(Arc::new(mads)));
             own.as_ref().map(|mads| Source::Sa(port.id).watch(&self.epoll, &**mads)).transpose()?;
-            let mads = own.unwrap_or_else(|| claim.mads.clone());
+            let mads = own.unwrap_or_else(|| cm.clone());
             claim.subnet = Some(self.enter_subnet(port, &claim, mads, settings)?);
         } else if let Kind::Hardware(tables) = &port.kind {
             if self.outbox.get().is_none() {
                 let outbox = Outbox::start(self.unsent.clone())?;
                 self.outbox.get_or_init(|| outbox);
             }
-            outlet = Some(Outlet { id: port.id, tables: tables.clone(), mads: claim.mads.clone() });
+            claim.outlet =
+                Some(Arc::new(Outlet { id: port.id, tables: tables.clone(), mads: cm.clone() }));
         }
-        Source::Cm(port.id).watch(&self.epoll, &*claim.mads)?;
-        outlet.map(|outlet| self.outlets[usize::from(port.id.0)].get_or_init(|| Arc::new(outlet)));
+        Source::Cm(port.id).watch(&self.epoll, &*cm)?;
+        claim.mads = Some(cm);
         let claim = port.claim.get_or_init(|| claim);
         self.wakeup.raise();
         Ok(claim)

@@ -30,7 +30,7 @@ use receiving::Source;
 use rustix::event::epoll::{self, CreateFlags};
 
 use crate::ipoib::Interface;
-use crate::outbox::{Outbox, Outlet, count_unsent};
+use crate::outbox::{Outbox, count_unsent};
 use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
 use crate::resolvers::Resolvers;
@@ -49,8 +49,6 @@ const FRESH_PATH: Duration = Duration::from_secs(2);
 /// The host that lives in the process.
 pub struct LocalHost {
     ports: Vec<Port>,
-    /// By port, for those whose MADs go through the outbox.
-    outlets: Vec<OnceLock<Arc<Outlet>>>,
     outbox: OnceLock<Outbox>,
     /// Held while a port is being claimed.
     wrappers: Mutex<Vec<PortWrapper>>,
@@ -71,12 +69,12 @@ impl LocalHost {
     pub fn open(settings: Settings) -> Result<Self> {
         let ports = Port::select(settings.devices)?;
         let ports = Port::beside_kernel(ports, settings.beside_kernel);
+        let ports = Port::borrow(ports, &settings.borrowed);
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
         let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
         Source::Wakeup.watch(&epoll, &wakeup)?;
         Source::Neighbours.watch(&epoll, &neighbours)?;
         let host = Self {
-            outlets: ports.iter().map(|_| OnceLock::new()).collect(),
             ports,
             outbox: OnceLock::new(),
             wrappers: Mutex::new(settings.wrappers),
@@ -99,7 +97,7 @@ impl LocalHost {
     }
 
     fn port(&self, id: PortId) -> &Port {
-        &self.ports[usize::from(id.0)]
+        self.ports.iter().find(|port| port.id == id).expect("port numbers come from this host")
     }
 
     fn port_ids(&self) -> Vec<PortId> {
@@ -204,11 +202,10 @@ impl Host for LocalHost {
         let port = self.port(via.port);
         tracing::debug!("{} sends {}", port.name, mad.message.name());
         let envelope = Envelope { peer: via.peer, bytes: mad.encode() };
-        if let (Some(outbox), Some(outlet)) =
-            (self.outbox.get(), self.outlets[usize::from(via.port.0)].get())
-        {
+        let Some(claim) = port.claim.get() else { return };
+        if let Some((outbox, outlet)) = self.outbox.get().zip(claim.outlet.as_ref()) {
             outbox.send(outlet, envelope);
-        } else if let Some(Err(cause)) = port.claim.get().map(|claim| claim.mads.send(&envelope)) {
+        } else if let Some(Err(cause)) = claim.mads.as_ref().map(|mads| mads.send(&envelope)) {
             count_unsent(&self.unsent, cause);
         }
     }

@@ -105,9 +105,10 @@ impl LocalHost {
     /// Returns whether more may be waiting.
     fn read_mads(&self, port: &Port, source: Source, into: &mut Vec<Input>) -> bool {
         let Some(claim) = port.claim.get() else { return true };
-        let mads: &dyn MadPort = match (source, &claim.subnet) {
-            (Source::Sa(_), Some(subnet)) => &*subnet.mads,
-            _ => &*claim.mads,
+        let mads: &dyn MadPort = match (source, &claim.subnet, &claim.mads) {
+            (Source::Sa(_), Some(subnet), _) => &*subnet.mads,
+            (_, _, Some(mads)) => &**mads,
+            _ => return false,
         };
         for _ in 0..MADS_PER_TURN {
             match (mads.receive(), &claim.subnet) {

@@ -22,6 +22,11 @@ impl LocalHost {
         self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
     }
 
+    /// Whether all of its ports are RoCE.
+    pub fn is_all_roce(&self) -> bool {
+        !self.ports.iter().any(|port| port.is_infiniband)
+    }
+
     /// Takes a port's CM class, if it is not ours yet.
     pub fn claim_port(&self, port: PortId) -> Result<LocalPort> {
         Ok(self.claim(self.port(port))?.local)
