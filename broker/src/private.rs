@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ibcm_host::Settings;
 
@@ -36,7 +36,7 @@ impl PrivateBroker {
                 .run_until_unused(Default::default())
                 .unwrap_or_else(|cause| tracing::error!("{cause}"))
         };
-        running.thread = Some((stopper, thread::Builder::new().name("ibcmd".into()).spawn(run)?));
+        running.thread = Some((stopper, ibcm_process::spawn("ibcmd", run)?));
         Ok(Self { socket, lender: lender.keeping(running), metrics })
     }
 }

@@ -120,13 +120,24 @@ impl<F> Manager<F> {
 
     /// Refuses a request or an acceptance. No event follows.
     pub fn reject(&mut self, now: Instant, key: IdKey, bytes: &[u8]) -> Result<(), CallError> {
+        self.reject_for(now, key, RejectReason::Consumer, bytes)
+    }
+
+    /// Likewise, for another reason than the application's own.
+    pub fn reject_for(
+        &mut self,
+        now: Instant,
+        key: IdKey,
+        reason: RejectReason,
+        bytes: &[u8],
+    ) -> Result<(), CallError> {
         if self.is_for_datagrams(key) {
             return self.answer_lookup(now, key, None, bytes);
         }
         let bytes = private_data(bytes)?;
         let undecided = [IdState::Requested, IdState::Accepting, IdState::Responded];
         self.step(key, &undecided, IdState::Abandoned, |endpoint, connection| {
-            endpoint.reject(now, connection, RejectReason::Consumer, bytes)
+            endpoint.reject(now, connection, reason, bytes)
         })?;
         self.abandon(now, key);
         Ok(())

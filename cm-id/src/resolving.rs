@@ -64,6 +64,18 @@ impl<F> Manager<F> {
         self.report(key, event);
     }
 
+    /// Takes that step back, with no event.
+    pub fn stop_resolving(&mut self, key: IdKey) {
+        self.in_state(key, IdState::ResolvingAddress)
+            .into_iter()
+            .for_each(|id| id.state = IdState::Bound);
+    }
+
+    /// Reports a route that [`set_links`](Self::set_links) has given.
+    pub fn announce_route(&mut self, key: IdKey) {
+        self.report(key, Event::RouteResolved);
+    }
+
     /// What the address has led to, until the connection is made.
     pub fn resolution(&self, key: IdKey) -> Option<&Resolution> {
         self.ids.get(&key)?.resolution.as_deref()

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
@@ -59,9 +59,7 @@ impl Outbox {
             unsent: unsent.clone(),
         };
         let woken = wakeup.clone();
-        let thread = thread::Builder::new()
-            .name("ibcm-send".into())
-            .spawn(move || courier.run(&queue, &woken))?;
+        let thread = ibcm_process::spawn("ibcm-send", move || courier.run(&queue, &woken))?;
         Ok(Self { jobs: Some(jobs), wakeup, unsent, thread: Some(thread) })
     }
 

@@ -187,6 +187,11 @@ pub trait Host: Send + Sync {
     /// Describes each port as it is now, and tries whether its CM class can be had.
     fn survey(&self) -> Vec<PortReport>;
 
+    /// Each port's number and name.
+    fn port_names(&self) -> Vec<(PortId, String)> {
+        (0..).map(PortId).zip(self.survey().into_iter().map(|port| port.name)).collect()
+    }
+
     /// Takes the news that [`receive`](Self::receive) has gathered.
     fn take_news(&self) -> Vec<News> {
         Vec::new()

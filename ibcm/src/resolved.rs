@@ -3,7 +3,7 @@
 use ibcm_cm_id::Resolution;
 use ibcm_datapath::Device;
 
-use crate::{Address, Gid, Pkey};
+use crate::{Address, Devices, Gid, Pkey};
 
 /// The two ports that an address leads to.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,5 +33,13 @@ impl Resolved {
         let Resolution { port, local, source, destination, pkey, resolver, .. } = found;
         let (device, port, source) = (device.name().to_owned(), port.number, source.gid);
         Self { device, port, local, peer, source, destination, pkey, resolver }
+    }
+}
+
+/// The device and the number in a hardware port's name.
+pub(crate) fn hardware_port(name: &str) -> Option<(String, u8)> {
+    match name.parse() {
+        Ok(Devices::Hardware { name, port }) => Some((name, port?)),
+        _ => None,
     }
 }

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ibcm_host::Losses;
 
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
+use crate::resolved::hardware_port;
 use crate::runtime::Runtime;
 use crate::{Builder, Domain, Error, ErrorKind, PortReport, Result};
 
@@ -54,8 +55,7 @@ impl Threads {
             }
         }
         let runtime = self.runtime.clone();
-        self.running
-            .push(thread::Builder::new().name(name.into()).spawn(move || work(&Vital(runtime).0))?);
+        self.running.push(ibcm_process::spawn(name, move || work(&Vital(runtime).0))?);
         Ok(())
     }
 }
@@ -98,6 +98,15 @@ impl Stack {
     /// takes that class for a moment.
     pub fn ports(&self) -> Vec<PortReport> {
         self.runtime().host.survey()
+    }
+
+    /// The names of its hardware devices, as libibverbs has them.
+    pub fn device_names(&self) -> Vec<String> {
+        let ports = self.runtime().host.port_names().into_iter();
+        let mut names: Vec<_> =
+            ports.filter_map(|(_, name)| Some(hardware_port(&name)?.0)).collect();
+        names.dedup();
+        names
     }
 
     /// The IP addresses at which peers can reach this stack now.

@@ -214,6 +214,10 @@ impl Host for BrokerHost {
         self.ports.iter().map(report).collect()
     }
 
+    fn port_names(&self) -> Vec<(PortId, String)> {
+        self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
+    }
+
     fn take_news(&self) -> Vec<News> {
         std::mem::take(&mut self.news.lock())
     }

@@ -59,6 +59,18 @@ translate! {
     migration, path_mig_state, IBV_QP_PATH_MIG_STATE, u32::from, Into::into;
 }
 
+/// The attributes that are present as `ibv_modify_qp` takes them, for a queue pair on `port`.
+pub fn raw_attributes(attributes: &QpAttributes, port: u8) -> (QpAttr, c_int) {
+    let (mut raw, mask) = to_verbs(attributes);
+    raw.ah_attr.port_num = attributes.address.map_or(0, |_| port);
+    (raw, mask)
+}
+
+/// An address as `ibv_create_ah` takes it.
+pub fn raw_address(address: AddressVector, port: u8) -> AhAttr {
+    AhAttr { port_num: port, ..address_to_verbs(address) }
+}
+
 /// A query fills in every field, even those that this type of queue pair does not have.
 pub(super) fn of_type(qp_type: u32, mut all: QpAttributes) -> QpAttributes {
     let qkey = all.qkey.take();

@@ -10,6 +10,8 @@ mod context;
 mod library;
 mod open;
 
+pub use attributes::{raw_address, raw_attributes};
+
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -219,7 +221,7 @@ unsafe impl Backend for Verbs {
         port: u8,
         address: &AddressVector,
     ) -> io::Result<Handle> {
-        let mut wanted = abi::AhAttr { port_num: port, ..attributes::address_to_verbs(*address) };
+        let mut wanted = raw_address(*address, port);
         // SAFETY: the caller vouches for the domain.
         made(unsafe { (self.library.ibv_create_ah)(raw(domain), &mut wanted) })
             .map(|made| Handle::of(made))

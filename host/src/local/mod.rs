@@ -283,6 +283,10 @@ impl Host for LocalHost {
         self.wakeup.raise();
     }
 
+    fn port_names(&self) -> Vec<(PortId, String)> {
+        self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
+    }
+
     fn survey(&self) -> Vec<PortReport> {
         self.survey_of(&self.port_ids())
     }

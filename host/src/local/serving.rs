@@ -17,11 +17,6 @@ use crate::outbox::Outbox;
 use crate::{PortReport, Result};
 
 impl LocalHost {
-    /// Each port's number and name.
-    pub fn port_names(&self) -> Vec<(PortId, String)> {
-        self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
-    }
-
     /// Whether all of its ports are RoCE.
     pub fn is_all_roce(&self) -> bool {
         !self.ports.iter().any(|port| port.is_infiniband)

@@ -24,6 +24,7 @@ pub(crate) struct Signal {
     readable: AtomicBool,
     /// Made on demand, so that a channel which is only waited on costs no descriptor.
     descriptor: OnceLock<Wakeup>,
+    watcher: OnceLock<Box<dyn Fn(bool) + Send + Sync>>,
 }
 
 impl Signal {
@@ -31,10 +32,9 @@ impl Signal {
         if readable {
             self.changed.notify_all();
         }
-        if self.readable.swap(readable, Relaxed) != readable
-            && let Some(descriptor) = self.descriptor.get()
-        {
-            if readable { descriptor.raise() } else { descriptor.clear() }
+        if self.readable.swap(readable, Relaxed) != readable {
+            self.watcher.get().inspect(|watcher| watcher(readable));
+            self.descriptor.get().inspect(|it| if readable { it.raise() } else { it.clear() });
         }
     }
 }
@@ -121,6 +121,22 @@ impl EventChannel {
             descriptor.raise();
         }
         Ok(signal.descriptor.get_or_init(|| descriptor).as_fd())
+    }
+
+    /// For a descriptor of another kind: calls `watcher` under the stack's lock whenever
+    /// [`descriptor`](Self::descriptor) would change. A channel takes one watcher.
+    #[doc(hidden)]
+    pub fn watch(&self, watcher: impl Fn(bool) + Send + Sync + 'static) {
+        let _no_change_meanwhile = self.stack().runtime().state.lock();
+        self.0.signal.readable.load(Relaxed).then(|| watcher(true));
+        self.0.signal.watcher.get_or_init(|| Box::new(watcher));
+    }
+
+    /// If an event waits, runs `action` under the stack's lock.
+    #[doc(hidden)]
+    pub fn while_readable(&self, action: impl FnOnce()) {
+        let _no_change_meanwhile = self.stack().runtime().state.lock();
+        self.0.signal.readable.load(Relaxed).then(action);
     }
 
     pub(crate) fn next_by(&self, deadline: Deadline) -> Result<Option<Event>> {

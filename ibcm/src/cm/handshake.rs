@@ -9,7 +9,7 @@ use ibcm_mad::{QpAttributes, QpState, Qpn};
 
 use super::{EventKind, Id, IdKey, IdState, QpType};
 use crate::runtime::{Runtime, flush};
-use crate::{Error, ErrorKind, Result, Terms};
+use crate::{Error, ErrorKind, RejectReason, Result, Terms};
 
 pub(crate) const MOST_RETRIES: u8 = 7;
 
@@ -149,8 +149,13 @@ impl Id {
 
     /// Refuses a request, or an acceptance, with at most 148 bytes.
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.reject_for(RejectReason::Consumer, private_data)
+    }
+
+    /// Likewise, for another reason than the application's own.
+    pub fn reject_for(&self, reason: RejectReason, private_data: &[u8]) -> Result<()> {
         let _turn = self.take_turn()?;
-        self.call(|manager, now| manager.reject(now, self.key(), private_data))?;
+        self.call(|manager, now| manager.reject_for(now, self.key(), reason, private_data))?;
         self.attached().inspect(flush);
         Ok(())
     }

@@ -90,17 +90,30 @@ impl Id {
     /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
     /// loopback address stands for this host's first.
     pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
+        self.start_resolving(peer.into(), timeout, &[])
+    }
+
+    /// A failure of one of the kinds `at_once` is the call's, if it is known by then.
+    pub(super) fn start_resolving(
+        &self,
+        peer: Address,
+        timeout: Duration,
+        at_once: &[ErrorKind],
+    ) -> Result<()> {
         let turn = self.take_turn()?;
-        let peer = self.runtime().host.stand_in(peer.into());
+        let peer = self.runtime().host.stand_in(peer);
         if self.state() == IdState::Idle {
             self.bind(peer.wildcard())?;
         }
         let pkey = self.call(|manager, _| manager.options(self.key).map(|options| options.pkey))?;
         let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
-        if let Some(answer) =
-            answer(self.runtime().host.resolve(self.key, bound, peer, pkey, timeout))
-        {
-            self.call(|manager, _| manager.address_resolved(self.key, answer));
+        match answer(self.runtime().host.resolve(self.key, bound, peer, pkey, timeout)) {
+            Some(Err(failure)) if at_once.contains(&failure.verdict().0) => {
+                self.call(|manager, _| manager.stop_resolving(self.key));
+                return Err(Error::from(failure).during("resolve", peer));
+            }
+            Some(answer) => self.call(|manager, _| manager.address_resolved(self.key, answer)),
+            None => {}
         }
         turn.complete(|event| {
             matches!(event, EventKind::AddressResolved | EventKind::AddressError(_))

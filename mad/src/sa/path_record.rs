@@ -71,6 +71,13 @@ pub struct PathRecord {
     pub lifetime_selector: Selector,
 }
 
+impl PathRecord {
+    /// Reads the 64 bytes that it is on the wire.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        zerocopy::FromBytes::read_from_bytes(bytes).ok().map(|wire| Self::parse(&wire))
+    }
+}
+
 layout! {
     pub(super) struct PathLayout {
         service_id: U64,

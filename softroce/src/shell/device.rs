@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::{fmt, io};
 
 use ibcm_mad::port::{GidEntry, GidKind, IbsimPort, LinkLayer, PortState, PortStatus, PortTables};
@@ -60,8 +60,7 @@ impl SoftDevice {
         let name = format!("soft:{}", sockets.data.local.ip());
         let engine = Arc::new(Engine::new(sockets, mtu.bytes().unwrap_or(0), &config)?);
         let shared = Arc::clone(&engine);
-        let thread =
-            thread::Builder::new().name("ibcm-softroce".into()).spawn(move || shared.run())?;
+        let thread = ibcm_process::spawn("ibcm-softroce", move || shared.run())?;
         Ok(Self {
             name,
             engine,

@@ -129,7 +129,7 @@ impl Attachment {
     fn new(follower: Follower) -> io::Result<Self> {
         let (follower, (stop, stopped)) = (Arc::new(follower), mpsc::channel());
         let shared = Arc::clone(&follower);
-        let thread = thread::Builder::new().name("ibcm-ibsim-lid".into()).spawn(move || {
+        let thread = ibcm_process::spawn("ibcm-ibsim-lid", move || {
             while stopped.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let _tried_again_and_reported_by_modify = shared.follow();
             }

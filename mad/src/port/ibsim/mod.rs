@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::{array, env, fmt, io};
 
 use client::{Client, Question};
@@ -87,7 +87,7 @@ impl IbsimPort {
         let system = |cause| IbsimError::System { node: node.into(), cause };
         let pump = Arc::new(client.packets.try_clone().and_then(Pump::new).map_err(system)?);
         let shared = Arc::clone(&pump);
-        let thread = thread::Builder::new().name("ibcm-ibsim".into()).spawn(move || shared.run());
+        let thread = ibcm_process::spawn("ibcm-ibsim", move || shared.run());
         let port = Self {
             node: node.into(),
             subnet: subnet.into(),

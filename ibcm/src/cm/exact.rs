@@ -1,0 +1,88 @@
+//! What it takes to follow librdmacm to the letter.
+
+use std::time::Duration;
+
+use super::Id;
+use crate::resolved::hardware_port;
+use crate::{Address, ErrorKind, Gid, Path, Pkey, Result};
+
+/// Where an ID is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// Its device's name.
+    pub device: String,
+    /// Its port's number there.
+    pub port: u8,
+    /// Our GID, or zero while that is open.
+    pub source: Gid,
+    /// The peer's GID.
+    pub destination: Option<Gid>,
+    /// The partition.
+    pub pkey: Pkey,
+}
+
+impl Id {
+    /// Where it is, once it has a device.
+    pub fn place(&self) -> Result<Option<Place>> {
+        let (port, known) = self.call(|manager, _| {
+            let linked = manager
+                .link(self.key())
+                .map(|it| (it.port, it.path.source, it.path.destination, it.path.pkey));
+            let resolved = manager
+                .resolution(self.key())
+                .map(|it| (it.port, it.source.gid, it.destination, it.pkey));
+            (manager.port(self.key()), linked.or(resolved))
+        });
+        let (host, Some(id)) = (&self.runtime().host, port) else { return Ok(None) };
+        let device = host.device(id)?.name().to_owned();
+        if let Some((port, source, destination, pkey)) = known {
+            return Ok(Some(Place {
+                device,
+                port: port.number,
+                source,
+                destination: Some(destination),
+                pkey,
+            }));
+        }
+        let (source, pkey) = match self.local_address() {
+            Some(Address::Ib(own)) => (own.gid, own.pkey),
+            own => {
+                let gid = own.and_then(|own| own.ip()).map(Gid::from);
+                (
+                    gid.filter(|&gid| host.gid_index(id, gid).is_some()).unwrap_or_default(),
+                    Pkey::DEFAULT,
+                )
+            }
+        };
+        let name = host.port_names().into_iter().find(|(port, _)| *port == id);
+        let port = name.and_then(|(_, name)| hardware_port(&name)).map_or(1, |(_, number)| number);
+        Ok(Some(Place { device, port, source, destination: None, pkey }))
+    }
+
+    /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails.
+    pub fn resolve_address_if_routable(
+        &self,
+        peer: impl Into<Address>,
+        timeout: Duration,
+    ) -> Result<()> {
+        self.start_resolving(peer.into(), timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
+    }
+
+    /// Like [`set_paths`](Self::set_paths) with one path, but `RouteResolved` follows.
+    pub fn set_route(&self, path: Path) -> Result<()> {
+        self.set_paths(path, None)?;
+        self.call(|manager, _| manager.announce_route(self.key()));
+        Ok(())
+    }
+
+    /// Gives up a handshake after a failure on this side, and tells the peer. No event follows.
+    pub fn abandon(&self) {
+        self.call(|manager, now| manager.abandon(now, self.key()));
+    }
+
+    /// Does now what dropping it would. Later calls fail.
+    pub fn destroy(&self) {
+        self.runtime().destroy(self.key());
+    }
+}

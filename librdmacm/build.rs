@@ -1,0 +1,28 @@
+//! Gives the library the name and the symbol versions of rdma-core's.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+fn main() {
+    let variable = |name| env::var(name).expect("cargo sets it");
+    println!("cargo::rerun-if-changed=versions.map");
+    println!("cargo::rustc-check-cfg=cfg(versioned)");
+    // Its threads must outlast a dlclose.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librdmacm.so.1,-z,nodelete");
+
+    // GNU ld cannot join our version script with rustc's. The lld that rustup installs can.
+    let sysroot = Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output();
+    let sysroot = String::from_utf8(sysroot.expect("rustc runs").stdout).expect("it is UTF-8");
+    let lld = format!("{}/lib/rustlib/{}/bin/gcc-ld", sysroot.trim_end(), variable("HOST"));
+    if !Path::new(&lld).exists() {
+        return println!(
+            "cargo::warning=this toolchain has no lld, so the symbols have no versions"
+        );
+    }
+    println!("cargo::rustc-cfg=versioned");
+    let script = format!("-Wl,--version-script={}/versions.map", variable("CARGO_MANIFEST_DIR"));
+    for argument in [&format!("-B{lld}"), "-fuse-ld=lld", &script] {
+        println!("cargo::rustc-cdylib-link-arg={argument}");
+    }
+}

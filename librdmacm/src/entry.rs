@@ -1,0 +1,75 @@
+//! The way in from C: symbols, `errno`, panics and thread cancellation.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::fault::{Fault, Outcome};
+
+/// Exports functions under a symbol version.
+///
+/// They may unwind, since that is how a thread is cancelled. It happens only where we wait for an
+/// event, outside [`enter`], in frames that have nothing to drop.
+macro_rules! export {
+    ($version:literal $(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)+) => {$(
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? $body
+
+        #[cfg(versioned)]
+        std::arch::global_asm!(concat!(".symver ", stringify!($name), ", ", stringify!($name), "@@RDMACM_", $version));
+    )+};
+}
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+unsafe extern "C-unwind" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+}
+
+/// Runs the body of the function `name`. On a failure it logs why, and sets `errno`.
+pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Outcome<T>) -> Option<T> {
+    let mut cancel_state = 0;
+    // SAFETY: it writes one int.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state) };
+    let logged = || {
+        crate::library::start_logging();
+        body().map_err(|fault| fault.log(name))
+    };
+    let outcome = catch_unwind(AssertUnwindSafe(logged));
+    let outcome =
+        outcome.unwrap_or_else(|_| Err(Fault::new(libc::EIO, "ibcm has panicked").log(name)));
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(cancel_state, &mut cancel_state) };
+    outcome.map_err(set_errno).ok()
+}
+
+/// Likewise, for a function that returns 0 or -1.
+pub fn status(name: &str, body: impl FnOnce() -> Outcome<()>) -> c_int {
+    enter(name, body).map_or(-1, |()| 0)
+}
+
+pub fn set_errno(errno: c_int) {
+    // SAFETY: each thread has one.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+/// What a program's pointer points to. See the crate's promise.
+pub unsafe fn given<'a, T>(what: &str, pointer: *const T) -> Outcome<&'a T> {
+    // SAFETY: the program's promise.
+    unsafe { pointer.as_ref() }.ok_or_else(|| Fault::invalid(format!("{what} is null")))
+}
+
+/// Likewise, for what we may change.
+pub unsafe fn given_mut<'a, T>(what: &str, pointer: *mut T) -> Outcome<&'a mut T> {
+    // SAFETY: the program's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| Fault::invalid(format!("{what} is null")))
+}
+
+/// A program's bytes, of which a null pointer has none.
+pub unsafe fn bytes<'a>(pointer: *const std::ffi::c_void, length: usize) -> &'a [u8] {
+    // SAFETY: the program's promise.
+    if pointer.is_null() {
+        &[]
+    } else {
+        unsafe { std::slice::from_raw_parts(pointer.cast(), length) }
+    }
+}

@@ -1,0 +1,80 @@
+//! A failure, as `errno` and in words.
+
+use std::ffi::c_int;
+use std::io;
+
+use ibcm::ErrorKind;
+
+pub type Outcome<T> = Result<T, Fault>;
+
+#[derive(Debug)]
+pub struct Fault {
+    pub errno: c_int,
+    cause: String,
+}
+
+impl Fault {
+    pub fn new(errno: c_int, cause: impl ToString) -> Self {
+        Self { errno, cause: cause.to_string() }
+    }
+
+    pub fn invalid(cause: impl ToString) -> Self {
+        Self::new(libc::EINVAL, cause)
+    }
+
+    /// That of a call to libibverbs or libc which has just failed.
+    pub fn last(call: &str) -> Self {
+        Self::of(
+            call,
+            io::Error::last_os_error()
+                .raw_os_error()
+                .filter(|&errno| errno != 0)
+                .unwrap_or(libc::ENOMEM),
+        )
+    }
+
+    pub fn of(call: &str, errno: c_int) -> Self {
+        Self::new(errno, format!("{call} failed"))
+    }
+
+    pub fn log(self, what: &str) -> c_int {
+        let name = io::Error::from_raw_os_error(self.errno);
+        // A program that polls meets this all the time.
+        match self.errno {
+            libc::EAGAIN => tracing::debug!("{what}: {} [{name}]", self.cause),
+            _ => tracing::info!("{what}: {} [{name}]", self.cause),
+        }
+        self.errno
+    }
+}
+
+pub fn require(holds: bool, otherwise: &str) -> Outcome<()> {
+    holds.then_some(()).ok_or_else(|| Fault::invalid(otherwise))
+}
+
+/// The result of a verbs call that returns an `errno`.
+pub fn check(call: &str, errno: c_int) -> Outcome<()> {
+    (errno == 0).then_some(()).ok_or_else(|| Fault::of(call, errno.abs()))
+}
+
+/// That of one which returns an object.
+pub fn made<T>(call: &str, object: *mut T) -> Outcome<*mut T> {
+    if object.is_null() { Err(Fault::last(call)) } else { Ok(object) }
+}
+
+impl From<ibcm::Error> for Fault {
+    fn from(error: ibcm::Error) -> Self {
+        let errno = match error.kind() {
+            // To Linux, each is a call in the wrong state.
+            ErrorKind::Closed | ErrorKind::Stopped | ErrorKind::Unsupported => libc::EINVAL,
+            _ => error.errno(),
+        };
+        Self::new(errno, error)
+    }
+}
+
+impl From<rustix::io::Errno> for Fault {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::new(errno.raw_os_error(), "a system call failed")
+    }
+}

@@ -1,0 +1,91 @@
+//! What the process has once: its stack, its log, and its end.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Once, OnceLock, mpsc};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+use std::{env, io};
+
+use ibcm::cm::IdKey;
+use ibcm::{Devices, Stack};
+use parking_lot::Mutex;
+use tracing::Level;
+
+use crate::devices::Device;
+use crate::fault::{Fault, Outcome};
+use crate::identifier::Identifier;
+
+/// How long an exit waits for the farewells. A signal's handler may exit with one of our locks held.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Library {
+    pub stack: Stack,
+    pub identifiers: Mutex<HashMap<IdKey, Arc<Identifier>>>,
+    pub devices: Mutex<Vec<&'static Device>>,
+    process: u32,
+    exiting: OnceLock<ThreadId>,
+}
+
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
+impl Library {
+    /// Opens it at its first use. A failure is not remembered.
+    pub fn get() -> Outcome<&'static Self> {
+        static OPENING: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = LIBRARY.get().is_none().then(|| OPENING.lock());
+        if let Some(library) = LIBRARY.get() {
+            return Ok(library);
+        }
+        if let Ok(Ok(Devices::Soft(_) | Devices::Ibsim(_))) =
+            env::var("IBCM_DEVICE").map(|name| name.parse())
+        {
+            let cause = "IBCM_DEVICE names a device in software, which has no ibv_context; use hardware or rxe";
+            return Err(Fault::new(libc::ENODEV, cause));
+        }
+        let (stack, process) = (Stack::open()?, std::process::id());
+        let (identifiers, devices, exiting) = Default::default();
+        Ok(LIBRARY.get_or_init(|| Self { stack, identifiers, devices, process, exiting }))
+    }
+
+    /// Whether another thread is ending the process. On Linux, nothing would wake this one.
+    pub fn is_left_behind(&self) -> bool {
+        self.exiting.get().is_some_and(|&exiting| exiting != thread::current().id())
+    }
+}
+
+/// It runs after the program's own handlers and destructors, which may still use their IDs.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = say_farewell;
+
+extern "C" fn say_farewell() {
+    let Some(library) = LIBRARY.get().filter(|library| library.process == std::process::id())
+    else {
+        return;
+    };
+    crate::entry::enter("exit", || {
+        library.exiting.get_or_init(|| thread::current().id());
+        let (done, is_done) = mpsc::channel();
+        let farewell = ibcm::process::spawn("ibcm-exit", move || {
+            library.stack.shut_down();
+            done.send(()).ok()
+        });
+        farewell.ok().and_then(|_| is_done.recv_timeout(EXIT_PATIENCE).ok());
+        Ok(())
+    });
+}
+
+/// `IBCM_LOG` is a level, or anything else for `info`. Without it, or with 0, nothing is printed.
+pub fn start_logging() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        let wanted = env::var("IBCM_LOG").unwrap_or_default().trim().to_lowercase();
+        let level = match wanted.as_str() {
+            "" | "0" | "off" => return,
+            "1" => Level::INFO,
+            name => name.parse().unwrap_or(Level::INFO),
+        };
+        let format = tracing_subscriber::fmt().with_max_level(level).with_target(false);
+        format.with_writer(io::stderr).log_internal_errors(false).try_init().ok();
+    });
+}

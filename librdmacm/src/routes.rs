@@ -1,0 +1,84 @@
+//! What an ID has learnt, in its public fields.
+
+use ibcm::mad::Path;
+
+use crate::abi::{CmId, SaPathRec};
+use crate::addresses;
+use crate::fault::Outcome;
+use crate::identifier::Identifier;
+
+const EXACTLY: u8 = 2;
+/// The flags of the path, which rdma-core's library leaves in this field.
+const PREFERENCE: u8 = crate::abi::PATH_FOR_ALL as u8;
+
+fn record(path: Path) -> SaPathRec {
+    SaPathRec {
+        dgid: path.destination.into(),
+        sgid: path.source.into(),
+        dlid: path.destination_lid.0.to_be(),
+        slid: path.source_lid.0.to_be(),
+        raw_traffic: 0,
+        flow_label: path.flow_label.to_be(),
+        hop_limit: path.hop_limit,
+        traffic_class: path.traffic_class,
+        reversible: 1,
+        numb_path: 1,
+        pkey: path.pkey.0.to_be(),
+        sl: path.service_level,
+        mtu_selector: EXACTLY,
+        mtu: path.mtu.into(),
+        rate_selector: EXACTLY,
+        rate: path.rate,
+        packet_life_time_selector: EXACTLY,
+        packet_life_time: path.packet_lifetime.exponent(),
+        preference: PREFERENCE,
+    }
+}
+
+impl Identifier {
+    /// Shows its addresses, and its device once it has one.
+    pub fn show_addresses(&self) -> Outcome<()> {
+        let route = &self.public.route;
+        for (field, address) in [
+            (&route.src_storage, self.id.local_address()),
+            (&route.dst_storage, self.id.peer_address()),
+        ] {
+            address.inspect(|&address| {
+                field.set(addresses::write(address, self.space(), field.get()))
+            });
+        }
+        let Some(place) = self.id.place()? else { return Ok(()) };
+        route.sgid.set(place.source.into());
+        route.dgid.set(place.destination.unwrap_or_default().into());
+        route.pkey.set(place.pkey.0.to_be());
+        if self.device.get().is_none() {
+            let device = self.library.device(&place.device)?;
+            self.public.pd.set(device.domain()?);
+            self.public.verbs.set(device.context());
+            self.public.port_num.set(place.port);
+            self.device.get_or_init(|| device);
+        }
+        Ok(())
+    }
+
+    pub fn show_path(&self) {
+        let Some(path) = self.id.path() else { return };
+        let mut state = self.state.lock();
+        let shown = state.path.get_or_insert_default();
+        **shown = record(path);
+        self.public.route.path_rec.set(&raw mut **shown);
+        self.public.route.num_paths.set(1);
+    }
+}
+
+export! { "1.0"
+    fn rdma_get_src_port(id: *const CmId) -> u16 {
+        // SAFETY: the program's promise.
+        unsafe { id.as_ref() }.map_or(0, |id| addresses::port(&id.route.src_storage.get()))
+    }
+
+    fn rdma_get_dst_port(id: *const CmId) -> u16 {
+        // SAFETY: the program's promise.
+        unsafe { id.as_ref() }.map_or(0, |id| addresses::port(&id.route.dst_storage.get()))
+    }
+}
