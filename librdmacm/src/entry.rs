@@ -66,10 +66,9 @@ pub unsafe fn given_mut<'a, T>(what: &str, pointer: *mut T) -> Outcome<&'a mut T
 
 /// A program's bytes, of which a null pointer has none.
 pub unsafe fn bytes<'a>(pointer: *const std::ffi::c_void, length: usize) -> &'a [u8] {
-    // SAFETY: the program's promise.
     if pointer.is_null() {
-        &[]
-    } else {
-        unsafe { std::slice::from_raw_parts(pointer.cast(), length) }
+        return &[];
     }
+    // SAFETY: the program's promise.
+    unsafe { std::slice::from_raw_parts(pointer.cast(), length) }
 }

@@ -197,7 +197,10 @@ impl Identifier {
 
     /// Waits for an event on a synchronous ID's channel. Its last one is acknowledged first.
     pub fn await_event(&self, name: &'static str) -> Option<*mut abi::CmEvent> {
-        enter(name, || Ok(self.drop_event()))?;
+        enter(name, || {
+            self.drop_event();
+            Ok(())
+        })?;
         // SAFETY: the channel is the ID's own, and lasts while the program is in a call on that.
         unsafe { &*self.public.channel.get().cast::<Channel>() }.next_event(name)
     }

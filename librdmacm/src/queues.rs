@@ -72,11 +72,10 @@ impl Identifier {
         ] {
             let mut objects = pair.map(Cell::take).to_vec();
             objects.dedup();
-            // SAFETY: each is from libibverbs, and is destroyed once.
-            objects
-                .into_iter()
-                .filter(|object| !object.is_null())
-                .for_each(|object| _ = unsafe { destroy(object) });
+            for object in objects.into_iter().filter(|object| !object.is_null()) {
+                // SAFETY: each is from libibverbs, and is destroyed once.
+                unsafe { destroy(object) };
+            }
         }
     }
 
