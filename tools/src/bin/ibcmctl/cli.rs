@@ -66,6 +66,8 @@ pub enum Command {
     Doctor(crate::doctor::Arguments),
     /// List the broker's listeners, connections and groups, and whose they are
     Status,
+    /// Run an unmodified librdmacm program on ibcm, and end with its status
+    Run(crate::run::Arguments),
     /// Show the device, GID and P_Key that a host leads to, and what said so
     Resolve(lookup::Arguments),
     /// Show the path to a host, as the subnet administrator gives it

@@ -16,6 +16,8 @@ pub enum Failure {
     Peer(String),
     /// The capture with this name cannot be read.
     Capture(String, ibcm_trace::Error),
+    /// A program cannot be given what it needs to run.
+    Setup(ErrorKind, String),
     Interrupted,
     /// The result says it all.
     InResult,
@@ -34,6 +36,7 @@ impl Failure {
             Self::Library(error) => (error.kind().name(), error.rejection()),
             Self::Terminal(..) | Self::Capture(_, ibcm_trace::Error::Io(_)) => ("io", None),
             Self::Capture(..) => ("capture", None),
+            Self::Setup(kind, _) => (kind.name(), None),
             Self::Peer(_) | Self::InResult => (ErrorKind::Protocol.name(), None),
             Self::Interrupted => ("interrupted", None),
         };
@@ -53,7 +56,7 @@ impl fmt::Display for Failure {
             },
             Self::Terminal(step, cause) => write!(f, "cannot {step}: {cause}"),
             Self::Capture(name, cause) => write!(f, "cannot read {name}: {cause}"),
-            Self::Peer(what) => f.write_str(what),
+            Self::Peer(what) | Self::Setup(_, what) => f.write_str(what),
             Self::InResult => Ok(()),
             Self::Interrupted => f.write_str("interrupted"),
         }

@@ -1,6 +1,6 @@
 //! `ibcmctl`: test, inspect and use RDMA connections from the command line.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cli;
 mod context;
@@ -17,8 +17,11 @@ mod ping;
 mod pipe;
 mod probe;
 mod replay;
+mod run;
 mod status;
 mod tuning;
+#[path = "../../variables.rs"]
+mod variables;
 
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
@@ -49,6 +52,9 @@ fn main() -> ExitCode {
         .init();
 
     let context = Arc::new(Context::new(global));
+    if let Command::Run(arguments) = &command {
+        return run::run(&context, arguments).unwrap_or_else(|failure| context.fail(&failure));
+    }
     let outcome = run_until_signalled(&context, command);
     context.stop();
     outcome.map_or_else(|failure| context.fail(&failure), |()| ExitCode::SUCCESS)
@@ -86,6 +92,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
         Command::Doctor(arguments) => doctor::run(context, &arguments),
+        Command::Run(_) => unreachable!("it has the main thread, and its own way with signals"),
         Command::Status => status::run(context),
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),

@@ -1,14 +1,13 @@
 //! The command line, and the variables that stand in for it.
 
-use std::env;
-use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Parser};
-use ibcm_addr::{Hosts, PortAddress};
-use ibcm_host::{Capture, Devices, Settings};
+use ibcm_addr::PortAddress;
+use ibcm_host::{Devices, Settings};
 
+use crate::variables::{self, variable};
 use crate::{Result, group};
 
 /// Share this host's RDMA ports among processes that use ibcm.
@@ -63,19 +62,6 @@ fn hardware(name: &str) -> std::result::Result<Devices, String> {
     }
 }
 
-pub fn variable(name: &str) -> Option<OsString> {
-    env::var_os(name).filter(|value| !value.is_empty())
-}
-
-/// Takes the words that the library takes.
-fn switch(name: &str) -> Result<bool> {
-    match variable(name).unwrap_or("0".into()).to_string_lossy().trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        other => Err(format!("{name} is {other:?}; set it to 1 or 0").into()),
-    }
-}
-
 impl Cli {
     /// Reads the hosts file and creates the capture.
     pub fn settings(&self) -> Result<Settings> {
@@ -87,20 +73,10 @@ impl Cli {
                 .map_err(|fault| format!("IBCM_DEVICE: {fault}"))?,
             (None, None) => Devices::All,
         };
-        settings.beside_kernel = self.beside_kernel || switch("IBCM_BESIDE_KERNEL")?;
-        settings.addresses = match variable("IBCM_ADDRESS") {
-            Some(list) if self.addresses.is_empty() => (list.to_string_lossy().split(','))
-                .map(|text| text.parse().map_err(|fault| format!("IBCM_ADDRESS: {fault}").into()))
-                .collect::<Result<_>>()?,
-            _ => self.addresses.clone(),
-        };
-        if let Some(file) = self.hosts.clone().or(variable("IBCM_HOSTS").map(PathBuf::from)) {
-            settings.hosts = Hosts::read(&file)?;
-        }
-        if let Some(file) = self.capture.clone().or(variable("IBCM_CAPTURE").map(PathBuf::from)) {
-            let failed = |fault| format!("cannot write the capture {file:?}: {fault}");
-            settings.capture = Some(Capture::open(&file).map_err(failed)?);
-        }
+        settings.beside_kernel = variables::beside_kernel(self.beside_kernel)?;
+        settings.addresses = variables::addresses(&self.addresses)?;
+        settings.hosts = variables::hosts(self.hosts.as_deref())?;
+        settings.capture = variables::capture(self.capture.as_deref())?;
         Ok(settings)
     }
 }

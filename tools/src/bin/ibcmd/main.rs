@@ -7,6 +7,8 @@ mod group;
 mod http;
 #[path = "../../manuals.rs"]
 mod manuals;
+#[path = "../../variables.rs"]
+mod variables;
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
@@ -87,7 +89,7 @@ fn listen_for_scrapers(address: SocketAddr) -> Result<TcpListener> {
 
 /// As sd_notify(3) does.
 fn announce_readiness(state: &str) -> io::Result<()> {
-    let Some(name) = cli::variable("NOTIFY_SOCKET") else { return Ok(()) };
+    let Some(name) = variables::variable("NOTIFY_SOCKET") else { return Ok(()) };
     let manager = match name.as_bytes().strip_prefix(b"@") {
         Some(name) => net::SocketAddr::from_abstract_name(name)?,
         None => net::SocketAddr::from_pathname(&name)?,

@@ -1,0 +1,48 @@
+//! Which ports the program will ask for.
+
+use ibcm::ErrorKind;
+use ibcm_broker::{About, ServedPort};
+use ibcm_host::{Devices, Settings};
+
+use super::invalid;
+use crate::cli::Global;
+use crate::{Failure, Result, variables};
+
+/// All but the capture, which only the process that writes it may create.
+pub fn settings(global: &Global) -> Result<Settings> {
+    let mut settings = Settings::default();
+    settings.devices = match (&global.device, variables::variable("IBCM_DEVICE")) {
+        (Some(devices), _) => devices.clone(),
+        (None, Some(name)) => (name.to_string_lossy().parse())
+            .map_err(|fault| invalid(format!("IBCM_DEVICE: {fault}")))?,
+        (None, None) => Devices::All,
+    };
+    if !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {
+        let cause = "a soft or ibsim device has no ibv_context, which librdmacm's programs need \
+                     for their verbs; use hardware, or Linux's rxe driver";
+        return Err(Failure::Setup(ErrorKind::NoDevice, cause.into()));
+    }
+    settings.prefer_roce_v1 = global.roce_v1;
+    settings.beside_kernel = variables::beside_kernel(global.beside_kernel).map_err(invalid)?;
+    settings.addresses = variables::addresses(&global.addresses).map_err(invalid)?;
+    settings.hosts = variables::hosts(global.hosts.as_deref()).map_err(invalid)?;
+    Ok(settings)
+}
+
+/// As `IBCM_DEVICE` takes it.
+pub fn name(devices: &Devices) -> Option<String> {
+    match devices {
+        Devices::Hardware { name, port: Some(port) } => Some(format!("{name}:{port}")),
+        Devices::Hardware { name, port: None } => Some(name.clone()),
+        _ => None,
+    }
+}
+
+/// Whether the library would become this broker's client.
+pub fn are_served(settings: &Settings, broker: &About) -> bool {
+    let is_wanted = |port: &ServedPort| {
+        let device = port.name.rsplit_once(':').map(|(device, _)| device);
+        name(&settings.devices).is_none_or(|name| name == port.name || device == Some(&name))
+    };
+    (broker.beside_kernel || !settings.beside_kernel) && broker.ports.iter().any(is_wanted)
+}

@@ -1,0 +1,85 @@
+//! The program, and the variables that tell it of our flags.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::{self, Path};
+use std::process::{Command, ExitCode};
+
+use rustix::process::Pid;
+
+use super::system::{self, Inheritance};
+use super::{invalid, library, ports};
+use crate::variables::variable;
+use crate::{Context, Result};
+
+/// The statuses that a shell gives.
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+pub struct Program<'a> {
+    context: &'a Context,
+    command: Command,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(context: &'a Context, words: &[OsString], library: &Path) -> Result<Self> {
+        let (name, arguments) = words.split_first().ok_or_else(|| invalid("name a program"))?;
+        let (mut command, global) = (Command::new(name), context.global());
+        command.args(arguments).env("LD_PRELOAD", library::preloads(library));
+
+        let addresses: Vec<_> =
+            global.addresses.iter().map(|it| format!("{}/{}", it.ip, it.prefix_length)).collect();
+        let level = if global.verbose > 1 { "trace" } else { "debug" };
+        for (name, value) in [
+            ("IBCM_DEVICE", global.device.as_ref().and_then(ports::name)),
+            ("IBCM_ADDRESS", (!addresses.is_empty()).then(|| addresses.join(","))),
+            ("IBCM_BESIDE_KERNEL", global.beside_kernel.then(|| "1".into())),
+            ("IBCM_LOG", (global.verbose > 0).then(|| level.into())),
+        ] {
+            command.envs(value.map(|value| (name, value)));
+        }
+        for (name, flag) in [
+            ("IBCM_SOCKET", &global.socket),
+            ("IBCM_HOSTS", &global.hosts),
+            ("IBCM_CAPTURE", &global.capture),
+        ] {
+            // The program may change its working folder.
+            let file = flag.clone().map(Into::into).or(variable(name));
+            command.envs(file.map(path::absolute).transpose()?.map(|file| (name, file)));
+        }
+        if global.roce_v1 {
+            context.warn("--roce-v1 does not reach the program, which prefers RoCE v2");
+        }
+        Ok(Self { context, command })
+    }
+
+    pub fn use_broker(&mut self, socket: &Path) {
+        self.command.env("IBCM_SOCKET", socket);
+    }
+
+    /// Our own broker has the addresses, and writes one capture for all its clients.
+    pub fn leave_settings_to_broker(&mut self) {
+        self.command.env_remove("IBCM_ADDRESS").env_remove("IBCM_CAPTURE");
+    }
+
+    /// Returns only if that fails.
+    pub fn replace_this_process(mut self) -> ExitCode {
+        let cause = self.command.exec();
+        self.complain(cause).into()
+    }
+
+    /// On failure it has said why, and gives the status for that.
+    pub fn start(mut self, signals: Inheritance) -> std::result::Result<Pid, u8> {
+        system::bequeath(&mut self.command, signals);
+        let child = self.command.spawn().map_err(|cause| self.complain(cause))?;
+        Ok(Pid::from_child(&child))
+    }
+
+    fn complain(&self, cause: io::Error) -> u8 {
+        let is_missing = cause.kind() == io::ErrorKind::NotFound;
+        self.context
+            .fail(&invalid(format!("cannot run {:?}: {cause}", self.command.get_program())));
+        if is_missing { NOT_FOUND } else { NOT_EXECUTABLE }
+    }
+}

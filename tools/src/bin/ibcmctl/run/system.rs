@@ -1,0 +1,155 @@
+//! The calls on processes and signals that have no safe form.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{io, mem, ptr};
+
+use libc::{c_int, sigset_t};
+use rustix::process::{Pid, getpgid, getpgrp, getpid, getsid};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Gives the child, or nothing in the child. The process must have no other thread.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with one thread, the child finds no lock held.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        child => Ok(Pid::from_raw(child)),
+    }
+}
+
+/// Those beyond the standard three that the caller passed in. To be called once.
+pub fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
+    let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let numbers = names.filter_map(|name| name.to_str()?.parse::<RawFd>().ok());
+    // SAFETY: all that we open is closed on exec, so nothing in this process owns the others.
+    let adopt = |number| unsafe {
+        (libc::fcntl(number, libc::F_GETFD) == 0).then(|| OwnedFd::from_raw_fd(number))
+    };
+    Ok(numbers.filter(|&number| number > libc::STDERR_FILENO).filter_map(adopt).collect())
+}
+
+/// Points standard streams at `/dev/null`.
+pub fn silence(streams: &[RawFd]) -> io::Result<()> {
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    // SAFETY: each stays open.
+    let replace = |&stream: &RawFd| unsafe { libc::dup2(null.as_raw_fd(), stream) } >= 0;
+    streams.iter().all(replace).then_some(()).ok_or_else(io::Error::last_os_error)
+}
+
+/// One signal, or else all.
+fn set_of(signal: Option<c_int>) -> sigset_t {
+    // SAFETY: zeros are the empty set.
+    unsafe {
+        let mut set = mem::zeroed();
+        match signal {
+            Some(signal) => libc::sigaddset(&mut set, signal),
+            None => libc::sigfillset(&mut set),
+        };
+        set
+    }
+}
+
+/// Returns the mask as it was.
+fn mask(how: c_int, set: &sigset_t) -> sigset_t {
+    let mut before = *set;
+    // SAFETY: both sets are valid.
+    unsafe { libc::pthread_sigmask(how, set, &mut before) };
+    before
+}
+
+/// How the caller had left the signals.
+#[derive(Clone, Copy)]
+pub struct Inheritance {
+    mask: sigset_t,
+    on_child: libc::sighandler_t,
+}
+
+/// For this thread, and those that it starts.
+pub fn block_signals() -> Inheritance {
+    // SAFETY: it sets no handler. Were the signal ignored, `wait` would give no status.
+    let on_child = unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+    Inheritance { mask: mask(libc::SIG_BLOCK, &set_of(None)), on_child }
+}
+
+pub fn bequeath(command: &mut Command, signals: Inheritance) {
+    // SAFETY: both calls may be made after a fork, and what survives an exec is no handler.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGCHLD, signals.on_child);
+            mask(libc::SIG_SETMASK, &signals.mask);
+            Ok(())
+        })
+    };
+}
+
+/// A signal that the stand-in got.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Delivery {
+    pub signal: c_int,
+    sender: libc::pid_t,
+    /// The process group that a terminal sent it to, or 0.
+    group: libc::pid_t,
+}
+
+impl Delivery {
+    /// Unless the program has had it already, or sent it to its own group.
+    pub fn repeat_for(&self, program: Pid) {
+        let has_it = getpgid(Some(program)).is_ok_and(|group| group.as_raw_pid() == self.group);
+        if !has_it && self.sender != program.as_raw_pid() {
+            kill(program, self.signal);
+        }
+    }
+}
+
+fn next_in(set: &sigset_t) -> libc::siginfo_t {
+    // SAFETY: zeros are a valid `siginfo_t`, which the call fills.
+    unsafe {
+        let mut info = mem::zeroed();
+        while libc::sigwaitinfo(set, &mut info) < 0 {}
+        info
+    }
+}
+
+/// Waits for a signal that is blocked.
+pub fn next_of(signal: c_int) {
+    next_in(&set_of(Some(signal)));
+}
+
+/// Waits for any.
+pub fn next_signal() -> Delivery {
+    use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+    let info = next_in(&set_of(None));
+    let is_for_group = info.si_code == libc::SI_KERNEL
+        && match info.si_signo {
+            SIGINT | SIGQUIT | SIGTSTP | SIGTTIN | SIGTTOU | SIGWINCH => true,
+            // A terminal that hangs up tells only the session's leader.
+            SIGHUP | SIGCONT => getsid(None) != Ok(getpid()),
+            _ => false,
+        };
+    // SAFETY: `kill` fills that field.
+    let sender = if info.si_code == libc::SI_USER { unsafe { info.si_pid() } } else { 0 };
+    let group = if is_for_group { getpgrp().as_raw_pid() } else { 0 };
+    Delivery { signal: info.si_signo, sender, group }
+}
+
+/// Unlike rustix's, it takes real-time signals.
+pub fn kill(process: Pid, signal: c_int) {
+    // SAFETY: it touches no memory.
+    unsafe { libc::kill(process.as_raw_pid(), signal) };
+}
+
+/// Lets a blocked signal have its effect on this process, once.
+pub fn suffer(signal: c_int) {
+    // SAFETY: it touches no memory.
+    unsafe { libc::raise(signal) };
+    mask(libc::SIG_SETMASK, &mask(libc::SIG_UNBLOCK, &set_of(Some(signal))));
+}
+
+pub fn die_of(signal: c_int) {
+    // SAFETY: zeros are the default action.
+    unsafe { libc::sigaction(signal, &mem::zeroed(), ptr::null_mut()) };
+    suffer(signal);
+}

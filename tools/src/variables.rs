@@ -1,0 +1,53 @@
+//! The `IBCM_*` variables that stand in for a broker's flags.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ibcm_addr::{Hosts, PortAddress};
+use ibcm_host::Capture;
+
+type Result<T> = std::result::Result<T, String>;
+
+/// An empty one counts as unset.
+pub fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn file(flag: Option<&Path>, name: &str) -> Option<PathBuf> {
+    flag.map(PathBuf::from).or(variable(name).map(PathBuf::from))
+}
+
+/// Takes the words that the library takes.
+pub fn beside_kernel(flag: bool) -> Result<bool> {
+    let word = if flag { "1".into() } else { variable("IBCM_BESIDE_KERNEL").unwrap_or("0".into()) };
+    match word.to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        other => Err(format!("IBCM_BESIDE_KERNEL is {other:?}; set it to 1 or 0")),
+    }
+}
+
+pub fn addresses(flags: &[PortAddress]) -> Result<Vec<PortAddress>> {
+    match variable("IBCM_ADDRESS") {
+        Some(list) if flags.is_empty() => (list.to_string_lossy().split(','))
+            .map(|text| text.parse().map_err(|fault| format!("IBCM_ADDRESS: {fault}")))
+            .collect(),
+        _ => Ok(flags.into()),
+    }
+}
+
+/// Reads the file.
+pub fn hosts(flag: Option<&Path>) -> Result<Hosts> {
+    let read = |file: PathBuf| Hosts::read(&file).map_err(|fault| fault.to_string());
+    Ok(file(flag, "IBCM_HOSTS").map(read).transpose()?.unwrap_or_default())
+}
+
+/// Creates the file.
+pub fn capture(flag: Option<&Path>) -> Result<Option<Arc<Capture>>> {
+    let open = |file: PathBuf| {
+        Capture::open(&file).map_err(|fault| format!("cannot write the capture {file:?}: {fault}"))
+    };
+    file(flag, "IBCM_CAPTURE").map(open).transpose()
+}
