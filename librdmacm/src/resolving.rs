@@ -88,6 +88,7 @@ export! { "1.0"
         let listen = |identifier: &Identifier| {
             require(matches!(identifier.id.state(), IdState::Idle | IdState::Bound), "the ID is past binding")?;
             identifier.id.listen(backlog.try_into().unwrap_or(0))?;
+            identifier.id.local_address().inspect(|address| tracing::info!("rdma_listen: listening on {address}"));
             identifier.show_addresses()
         };
         // SAFETY: the program's promise.
