@@ -9,6 +9,7 @@ mod ping;
 mod pipe;
 mod probe;
 mod replay;
+mod run;
 mod running;
 mod status;
 mod usage;

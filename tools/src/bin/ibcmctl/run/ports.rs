@@ -1,6 +1,6 @@
 //! Which ports the program will ask for.
 
-use ibcm::ErrorKind;
+use ibcm::{ErrorKind, PortAddress};
 use ibcm_broker::{About, ServedPort};
 use ibcm_host::{Devices, Settings};
 
@@ -36,6 +36,12 @@ pub fn name(devices: &Devices) -> Option<String> {
         Devices::Hardware { name, port: None } => Some(name.clone()),
         _ => None,
     }
+}
+
+/// As `IBCM_ADDRESS` takes it.
+pub fn address(address: &PortAddress) -> String {
+    let partition = address.pkey.map(|pkey| format!("%{pkey}")).unwrap_or_default();
+    format!("{}/{}{partition}", address.ip, address.prefix_length)
 }
 
 /// Whether the library would become this broker's client.

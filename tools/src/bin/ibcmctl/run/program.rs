@@ -28,8 +28,7 @@ impl<'a> Program<'a> {
         let (mut command, global) = (Command::new(name), context.global());
         command.args(arguments).env("LD_PRELOAD", library::preloads(library));
 
-        let addresses: Vec<_> =
-            global.addresses.iter().map(|it| format!("{}/{}", it.ip, it.prefix_length)).collect();
+        let addresses: Vec<_> = global.addresses.iter().map(ports::address).collect();
         let level = if global.verbose > 1 { "trace" } else { "debug" };
         for (name, value) in [
             ("IBCM_DEVICE", global.device.as_ref().and_then(ports::name)),

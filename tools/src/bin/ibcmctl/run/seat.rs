@@ -12,7 +12,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use ibcm_broker::{Error, Server, Stopper};
-use ibcm_host::Settings;
+use ibcm_host::{Devices, Settings};
 use rustix::fs::FlockOperation::{
     self, LockExclusive, LockShared, NonBlockingLockExclusive, NonBlockingLockShared, Unlock,
 };
@@ -65,9 +65,10 @@ pub fn take(
             let capture = context.global().capture.as_deref();
             settings.capture = variables::capture(capture).map_err(invalid)?;
             let folder = home.join(format!("{PREFIX}{:08x}", rand::random::<u32>()));
+            let wants_any = settings.devices == Devices::All;
             match serve(&folder, settings).inspect_err(|_| remove(&folder)) {
                 Ok((lease, broker)) => (folder, lease, Some(broker)),
-                Err(Error::Host(ibcm_host::Error::NoDevice)) => {
+                Err(Error::Host(ibcm_host::Error::NoDevice)) if wants_any => {
                     context.warn("no RDMA device on this host, so the program will find none");
                     return Ok(None);
                 }
