@@ -59,6 +59,18 @@ fn the_status_is_the_programs_or_a_shells() {
 }
 
 #[test]
+fn the_program_ignores_sigpipe_only_if_the_caller_did() {
+    let folder = tempdir().unwrap();
+    let status = |trap: &str| {
+        let line = format!("{trap} exec \"$0\" run --alone sh -c 'kill -PIPE $$'");
+        let mut outer = run_in(&folder, "run --alone sh -c");
+        outer.args([&line, env!("CARGO_BIN_EXE_ibcmctl")]).output().unwrap().status
+    };
+    assert_eq!(status("").signal(), Some(libc::SIGPIPE));
+    assert!(status("trap '' PIPE;").success());
+}
+
+#[test]
 fn flags_before_the_program_become_variables_and_those_after_it_are_its_own() {
     let folder = tempdir().unwrap();
     fs::write(folder.path().join("hosts"), "node fe80::1\n").unwrap();

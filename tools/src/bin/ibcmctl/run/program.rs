@@ -27,6 +27,7 @@ impl<'a> Program<'a> {
         let (name, arguments) = words.split_first().ok_or_else(|| invalid("name a program"))?;
         let (mut command, global) = (Command::new(name), context.global());
         command.args(arguments).env("LD_PRELOAD", library::preloads(library));
+        system::bequeath_sigpipe(&mut command);
 
         let addresses: Vec<_> = global.addresses.iter().map(ports::address).collect();
         let level = if global.verbose > 1 { "trace" } else { "debug" };

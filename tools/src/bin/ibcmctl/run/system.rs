@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, mem, ptr};
 
 use libc::{c_int, sigset_t};
@@ -59,7 +60,32 @@ fn mask(how: c_int, set: &sigset_t) -> sigset_t {
     before
 }
 
-/// How the caller had left the signals.
+static ON_BROKEN_PIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+/// Rust ignores SIGPIPE before `main`, and gives every child the default, whatever the caller chose.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn note_sigpipe() {
+        // SAFETY: it sets no handler.
+        let before = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        ON_BROKEN_PIPE.store(before, Ordering::Relaxed);
+    }
+    note_sigpipe
+};
+
+/// As the caller had left it; systemd ignores it for its services.
+pub fn bequeath_sigpipe(command: &mut Command) {
+    // SAFETY: the call may be made after a fork, and what survives an exec is no handler.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGPIPE, ON_BROKEN_PIPE.load(Ordering::Relaxed));
+            Ok(())
+        })
+    };
+}
+
+/// How the caller had left the other signals.
 #[derive(Clone, Copy)]
 pub struct Inheritance {
     mask: sigset_t,
