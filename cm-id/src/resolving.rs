@@ -49,7 +49,10 @@ impl<F> Manager<F> {
     pub fn address_resolved(&mut self, key: IdKey, answer: Result<Resolution, F>) {
         let Ok(id) = self.in_state(key, IdState::ResolvingAddress) else { return };
         let event = match answer {
-            Ok(resolution) => {
+            Ok(mut resolution) => {
+                // For a group, the host has found only our own end.
+                let group = id.peer.and_then(|peer| peer.ip()).filter(|ip| ip.is_multicast());
+                resolution.destination = group.map_or(resolution.destination, Into::into);
                 let local = resolution.local.with_port(id.local.map_or(0, |bound| bound.port()));
                 id.state = IdState::AddressResolved;
                 id.local = Some(local);

@@ -1,10 +1,11 @@
 //! What it takes to follow librdmacm to the letter.
 
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use super::Id;
 use crate::resolved::hardware_port;
-use crate::{Address, ErrorKind, Gid, Path, Pkey, Result};
+use crate::{Address, Error, ErrorKind, Gid, Path, Pkey, Result};
 
 /// Where an ID is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,13 +61,33 @@ impl Id {
         Ok(Some(Place { device, port, source, destination: None, pkey }))
     }
 
-    /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails.
+    /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails,
+    /// and a multicast IP address leads to the port on which that group would be joined.
     pub fn resolve_address_if_routable(
         &self,
         peer: impl Into<Address>,
         timeout: Duration,
     ) -> Result<()> {
-        self.start_resolving(peer.into(), timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
+        let peer = peer.into();
+        let own = match peer {
+            Address::Ip(group) if group.ip().is_multicast() => Some(self.source_for(group)?),
+            _ => None,
+        };
+        self.start_resolving(peer, own, timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
+    }
+
+    /// The bound address, or else the one from which the kernel would send to a group.
+    fn source_for(&self, group: SocketAddr) -> Result<Address> {
+        if let Some(own) = self.local_address().filter(|own| !own.is_wildcard()) {
+            return Ok(own);
+        }
+        let any = if group.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+        // Connecting it sends nothing.
+        let own = UdpSocket::bind(any).and_then(|it| it.connect(group).and(it.local_addr()));
+        own.map(Address::from).map_err(|cause| {
+            let cause = format!("no route to {}: {cause}; bind an address first", group.ip());
+            Error::new(ErrorKind::NoRoute, cause)
+        })
     }
 
     /// Like [`set_paths`](Self::set_paths) with one path, but `RouteResolved` follows.

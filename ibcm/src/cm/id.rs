@@ -90,13 +90,15 @@ impl Id {
     /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
     /// loopback address stands for this host's first.
     pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
-        self.start_resolving(peer.into(), timeout, &[])
+        self.start_resolving(peer.into(), None, timeout, &[])
     }
 
     /// A failure of one of the kinds `at_once` is the call's, if it is known by then.
+    /// A group has no host to find, so `in_its_place` is an address of the port that would join it.
     pub(super) fn start_resolving(
         &self,
         peer: Address,
+        in_its_place: Option<Address>,
         timeout: Duration,
         at_once: &[ErrorKind],
     ) -> Result<()> {
@@ -107,7 +109,8 @@ impl Id {
         }
         let pkey = self.call(|manager, _| manager.options(self.key).map(|options| options.pkey))?;
         let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
-        match answer(self.runtime().host.resolve(self.key, bound, peer, pkey, timeout)) {
+        let sought = in_its_place.unwrap_or(peer);
+        match answer(self.runtime().host.resolve(self.key, bound, sought, pkey, timeout)) {
             Some(Err(failure)) if at_once.contains(&failure.verdict().0) => {
                 self.call(|manager, _| manager.stop_resolving(self.key));
                 return Err(Error::from(failure).during("resolve", peer));
