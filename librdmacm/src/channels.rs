@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
@@ -62,7 +62,12 @@ impl Channel {
         let library = Library::get()?;
         let (events, bell) = (library.stack.event_channel(), Arc::new(Bell::new()?));
         let rung = bell.clone();
-        events.watch(move |is_readable| if is_readable { rung.put() } else { _ = rung.take() });
+        let was_readable = AtomicBool::new(false);
+        // Each event sends a byte, for edge-triggered epoll, and one byte stays.
+        events.watch(move |is_readable| {
+            is_readable.then(|| rung.put());
+            was_readable.swap(is_readable, SeqCst).then(|| rung.take());
+        });
         let public = EventChannel { fd: bell.0.as_raw_fd() };
         Ok(Arc::new(Self { public, events, library, bell, waiters: AtomicUsize::new(0) }))
     }

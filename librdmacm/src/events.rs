@@ -154,7 +154,7 @@ impl Held {
                 ([terms.responder_resources, terms.initiator_depth], terms.ece);
         }
         new.show_addresses().inspect_err(|_| drop(new.destroy()))?;
-        new.show_path();
+        (!new.is_for_datagrams()).then(|| new.show_path());
         (self.public.listen_id, self.public.id) = (self.public.id, new.pointer());
         if new.is_for_datagrams() {
             self.carry(terms.private_data)

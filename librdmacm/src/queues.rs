@@ -146,7 +146,7 @@ impl Identifier {
         let negotiates = theirs.vendor != 0;
         negotiates.then(|| follow_ece(queue_pair, ours, theirs)).transpose()?;
         for &state in &TO_READY[..if self.is_for_datagrams() { 3 } else { 1 }] {
-            self.modify(queue_pair, &self.id.qp_attributes(state)?)?;
+            self.modify(queue_pair, &self.qp_attributes(state)?)?;
         }
         if negotiates {
             ours.options = query_ece(queue_pair)?.options;

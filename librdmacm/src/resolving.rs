@@ -1,10 +1,10 @@
 //! Binding, listening and resolving.
 
 use std::ffi::c_int;
-use std::net::UdpSocket;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use ibcm::cm::IdState;
+use ibcm::cm::{Id, IdState};
 use ibcm::{Address, ErrorKind};
 use libc::sockaddr;
 
@@ -17,25 +17,40 @@ fn patience(milliseconds: c_int) -> Duration {
     Duration::from_millis(milliseconds.try_into().unwrap_or(0))
 }
 
-/// Linux tells an address of another host from one of ours that has no RDMA port.
-fn bind_fault(error: ibcm::Error, address: Address) -> Fault {
-    let is_ours = |address| matches!(address, Address::Ip(ip) if UdpSocket::bind(ip).is_ok());
-    match error.kind() {
-        ErrorKind::NoGid if !is_ours(address.with_port(0)) => {
-            Fault::new(libc::EADDRNOTAVAIL, error)
-        }
-        _ => error.into(),
-    }
-}
-
 impl Identifier {
+    /// Linux tells an address of another host from one of ours that has no RDMA port, and a clash
+    /// with a wildcard from one between equal addresses.
+    fn bind_fault(&self, error: ibcm::Error, address: Address) -> Fault {
+        let Address::Ip(address) = address else { return error.into() };
+        let mut any_port = address;
+        any_port.set_port(0);
+        let is_unavailable = match error.kind() {
+            ErrorKind::NoGid => UdpSocket::bind(any_port).is_err(),
+            ErrorKind::AddressInUse => {
+                address.ip().is_unspecified() || self.is_held_by_wildcard(address)
+            }
+            _ => false,
+        };
+        if is_unavailable { Fault::new(libc::EADDRNOTAVAIL, error) } else { error.into() }
+    }
+
+    /// A wildcard, which may be another process's, holds the port on the loopback address too.
+    fn is_held_by_wildcard(&self, address: SocketAddr) -> bool {
+        let loopback: IpAddr =
+            if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let bind = |probe: Id| probe.bind(SocketAddr::new(loopback, address.port()));
+        let probe = || self.channel().events.create_id_of(self.space().into());
+        address.ip() != loopback
+            && probe().and_then(bind).is_err_and(|error| error.kind() == ErrorKind::AddressInUse)
+    }
+
     /// See the crate's promise.
     pub unsafe fn bind(&self, address: *const sockaddr) -> Outcome<()> {
         // SAFETY: the caller's promise.
         let (wanted, blank) =
             unsafe { (addresses::read(address)?, addresses::blank_like(address)) };
         require(self.id.state() == IdState::Idle, "the ID is bound already")?;
-        self.id.bind(wanted).map_err(|error| bind_fault(error, wanted))?;
+        self.id.bind(wanted).map_err(|error| self.bind_fault(error, wanted))?;
         self.public.route.src_storage.set(blank);
         self.show_addresses()
     }
@@ -87,7 +102,10 @@ export! { "1.0"
     fn rdma_listen(id: *const CmId, backlog: c_int) -> c_int {
         let listen = |identifier: &Identifier| {
             require(matches!(identifier.id.state(), IdState::Idle | IdState::Bound), "the ID is past binding")?;
-            identifier.id.listen(backlog.try_into().unwrap_or(0))?;
+            identifier.id.listen(backlog.try_into().unwrap_or(0)).map_err(|error| match identifier.id.local_address() {
+                Some(address) => identifier.bind_fault(error, address),
+                None => error.into(),
+            })?;
             identifier.id.local_address().inspect(|address| tracing::info!("rdma_listen: listening on {address}"));
             identifier.show_addresses()
         };

@@ -47,6 +47,12 @@ impl Identifier {
                 field.set(addresses::write(address, self.space(), field.get()))
             });
         }
+        if self.id.peer_address().is_none() {
+            // SAFETY: storage holds any address.
+            route
+                .dst_storage
+                .set(unsafe { addresses::blank_like(route.src_storage.as_ptr().cast()) });
+        }
         let Some(place) = self.id.place()? else { return Ok(()) };
         route.sgid.set(place.source.into());
         route.dgid.set(place.destination.unwrap_or_default().into());

@@ -4,6 +4,7 @@
 
 use std::ffi::c_int;
 
+use ibcm::cm::IdState;
 use ibcm::datapath::verbs::abi::{Qp, QpAttr};
 use ibcm::datapath::verbs::raw_attributes;
 use ibcm::mad::cm::Ece;
@@ -42,6 +43,19 @@ impl Identifier {
         Some(self.public.qp.get()).filter(|queue_pair| !queue_pair.is_null())
     }
 
+    /// An ID that has only been bound can have a queue pair too, with no rights for a peer.
+    pub fn qp_attributes(&self, state: QpState) -> Outcome<QpAttributes> {
+        use IdState::{Bound, Listening, ResolvingAddress};
+        let has_no_peer = matches!(self.id.state(), Bound | Listening | ResolvingAddress);
+        if !has_no_peer || state != QpState::Init || self.is_for_datagrams() {
+            return Ok(self.id.qp_attributes(state)?);
+        }
+        let mut attributes = QpAttributes::for_state(state);
+        attributes.port = Some(self.public.port_num.get());
+        (attributes.pkey_index, attributes.access) = (Some(0), Some(Default::default()));
+        Ok(attributes)
+    }
+
     pub fn modify(&self, queue_pair: *mut Qp, attributes: &QpAttributes) -> Outcome<()> {
         let (mut raw, mask) = raw_attributes(attributes, self.public.port_num.get());
         // SAFETY: the caller has it from libibverbs or from the program.
@@ -52,7 +66,7 @@ impl Identifier {
     pub fn make_ready(&self, depths: Option<[u8; 2]>) -> Outcome<()> {
         let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
         TO_READY.into_iter().try_for_each(|state| {
-            let mut attributes = self.id.qp_attributes(state)?;
+            let mut attributes = self.qp_attributes(state)?;
             if let Some([served, issued]) = depths {
                 attributes.responder_resources = attributes.responder_resources.and(Some(served));
                 attributes.initiator_depth = attributes.initiator_depth.and(Some(issued));
@@ -74,7 +88,7 @@ export! { "1.2"
             with("rdma_init_qp_attr", id, |identifier| {
                 require(!attributes.is_null() && !mask.is_null(), "the attributes or the mask are null")?;
                 identifier.device()?;
-                let wanted = identifier.id.qp_attributes((&raw const (*attributes).qp_state).read().into())?;
+                let wanted = identifier.qp_attributes((&raw const (*attributes).qp_state).read().into())?;
                 let (raw, bits) = raw_attributes(&wanted, identifier.public.port_num.get());
                 // Programs that are older than `rate_limit` have no room for it.
                 let length = std::mem::offset_of!(QpAttr, rate_limit);

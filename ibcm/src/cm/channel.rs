@@ -32,8 +32,8 @@ impl Signal {
         if readable {
             self.changed.notify_all();
         }
+        self.watcher.get().inspect(|watcher| watcher(readable));
         if self.readable.swap(readable, Relaxed) != readable {
-            self.watcher.get().inspect(|watcher| watcher(readable));
             self.descriptor.get().inspect(|it| if readable { it.raise() } else { it.clear() });
         }
     }
@@ -123,8 +123,8 @@ impl EventChannel {
         Ok(signal.descriptor.get_or_init(|| descriptor).as_fd())
     }
 
-    /// For a descriptor of another kind: calls `watcher` under the stack's lock whenever
-    /// [`descriptor`](Self::descriptor) would change. A channel takes one watcher.
+    /// For a descriptor of another kind: calls `watcher` under the stack's lock whenever an
+    /// event comes or the last one goes, with whether one waits. A channel takes one watcher.
     #[doc(hidden)]
     pub fn watch(&self, watcher: impl Fn(bool) + Send + Sync + 'static) {
         let _no_change_meanwhile = self.stack().runtime().state.lock();
