@@ -117,6 +117,7 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             released: false,
+            disconnect_timed_out: false,
         });
         let mut request = Request {
             sender: id,
@@ -193,6 +194,7 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             released: false,
+            disconnect_timed_out: false,
         })
     }
 

@@ -117,6 +117,8 @@ pub(crate) struct Connection {
     pub deadline: Option<Instant>,
     /// The layer above has let go: no more events, and it is forgotten once idle.
     pub released: bool,
+    /// Our DREQ was never answered.
+    pub disconnect_timed_out: bool,
 }
 
 impl Connection {

@@ -40,6 +40,11 @@ impl Endpoint {
         }
     }
 
+    /// Whether a connection has ended because our DREQ was never answered.
+    pub fn disconnect_timed_out(&self, id: CommId) -> bool {
+        self.connections.get(&id).is_some_and(|connection| connection.disconnect_timed_out)
+    }
+
     pub(crate) fn fire(&mut self, now: Instant, id: CommId) {
         let connection = self.connection(id);
         if let Some(unanswered) =
@@ -51,7 +56,10 @@ impl Endpoint {
         }
         let (event, next) = match connection.state {
             State::Established => return self.end_proposal(id, None),
-            State::DisconnectSent => (Event::Disconnected, State::TimeWait),
+            State::DisconnectSent => {
+                connection.disconnect_timed_out = true;
+                (Event::Disconnected, State::TimeWait)
+            }
             State::TimeWait => (Event::TimeWaitOver, State::Idle),
             _ => (Event::TimedOut, State::Idle),
         };

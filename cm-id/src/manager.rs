@@ -105,6 +105,12 @@ impl<F> Manager<F> {
         id.link.map(|link| link.port.id).or(resolved).or_else(|| id.binding?.port)
     }
 
+    /// Whether [`Event::Disconnected`](crate::Event::Disconnected) came of the peer's silence.
+    pub fn disconnect_timed_out(&self, key: IdKey) -> bool {
+        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        connection.is_some_and(|connection| self.endpoint.disconnect_timed_out(connection))
+    }
+
     /// The link, once the route is known.
     pub fn link(&self, key: IdKey) -> Option<Link> {
         self.ids.get(&key)?.link

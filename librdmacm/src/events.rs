@@ -208,6 +208,10 @@ impl Held {
             unanswered @ EventKind::Unreachable => {
                 self.fail(unanswered.into_result().err()?, abi::RDMA_CM_EVENT_UNREACHABLE)
             }
+            EventKind::Disconnected if owner.id.disconnect_timed_out() => {
+                let silence = Fault::new(libc::ETIMEDOUT, "the peer never answered our DREQ");
+                self.fail(silence, abi::RDMA_CM_EVENT_DISCONNECTED)
+            }
             EventKind::Disconnected => abi::RDMA_CM_EVENT_DISCONNECTED,
             EventKind::TimeWaitExit => abi::RDMA_CM_EVENT_TIMEWAIT_EXIT,
             EventKind::ServiceFound(found) => {

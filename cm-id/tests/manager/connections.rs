@@ -83,6 +83,22 @@ fn silence_ends_in_one_event() {
 }
 
 #[test]
+fn a_disconnect_tells_silence_from_an_answer() {
+    let (mut client, ours, mut server, theirs) = connected();
+    client.cm.disconnect(client.now, ours).unwrap();
+    server.cm.disconnect(server.now, theirs).unwrap();
+    client.talks(&mut server);
+    assert_eq!(client.events(), "Disconnected");
+    assert!(!client.cm.disconnect_timed_out(ours));
+
+    let (mut client, ours, ..) = connected();
+    client.cm.disconnect(client.now, ours).unwrap();
+    (0..16).for_each(|_| client.waits());
+    assert_eq!(client.events(), "Disconnected");
+    assert!(client.cm.disconnect_timed_out(ours));
+}
+
+#[test]
 fn notify_stands_in_for_a_late_rtu() {
     let (mut client, ours, mut server, theirs) = accepted();
     client.cm.establish(client.now, ours).unwrap();

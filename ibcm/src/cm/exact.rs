@@ -97,6 +97,11 @@ impl Id {
         Ok(())
     }
 
+    /// Whether `Disconnected` came because the peer never answered our disconnect.
+    pub fn disconnect_timed_out(&self) -> bool {
+        self.call(|manager, _| manager.disconnect_timed_out(self.key()))
+    }
+
     /// Gives up a handshake after a failure on this side, and tells the peer. No event follows.
     pub fn abandon(&self) {
         self.call(|manager, now| manager.abandon(now, self.key()));
