@@ -1,5 +1,7 @@
 //! What clients share, and what each keeps to itself.
 
+use std::time::Duration;
+
 use ibcm::cm::Sharing;
 use ibcm::{ErrorKind, PortSpace, RejectReason};
 use ibcm_broker::protocol::{Call, FromBroker, FromClient};
@@ -24,6 +26,31 @@ fn clients_share_the_port_numbers_and_reach_each_other() {
     let address = listener.local_address();
     drop(listener);
     eventually(|| other.listen(address).is_ok());
+}
+
+#[test]
+fn a_request_waits_a_while_for_a_port_to_be_opened_again() {
+    let (broker, peer) = (broker(), soft());
+    let server = client(&broker);
+    let address = listen(&server, &options()).addresses()[0];
+    let is_closed = || status(&broker.socket).unwrap().unwrap().rows.is_empty();
+    eventually(is_closed);
+    let refusal = peer.connect_with(address, &options()).unwrap_err();
+    assert_eq!(refusal.rejection().unwrap().reason, RejectReason::InvalidServiceId);
+
+    // An overloaded machine may miss the time, so it may take more than one try.
+    let requests = || metric(&broker, r#"ibcm_mads_total{direction="received",message="REQ"}"#);
+    eventually(|| {
+        drop(server.listen(address).unwrap());
+        eventually(is_closed);
+        let before = requests();
+        let reopen = || {
+            eventually(|| requests() > before);
+            let listener = server.listen_with(address, &options()).unwrap();
+            listener.accept_timeout(Duration::from_secs(5))
+        };
+        both(|| peer.connect_with(address, &options()), reopen).0.is_ok()
+    });
 }
 
 #[test]

@@ -104,7 +104,8 @@ impl Server {
     }
 
     pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
-        if let Some((place, _)) = self.find_binding(slot, binding) {
+        if let Some((place, &Bound { listens, .. })) = self.find_binding(slot, binding) {
+            listens.then(|| self.reopening.note_closed(slot, binding.service_id));
             self.change_service(slot, binding.service_id, |all| _ = all.remove(place));
             self.member(slot).binding_count -= 1;
             self.switchboard.stop_listening(slot, binding);

@@ -33,7 +33,21 @@ impl Server {
         bytes: Vec<u8>,
         arrival: Result<Arrival, RejectReason>,
     ) {
-        CmMad::parse(&bytes).inspect(|mad| self.metrics.received(&mad.message)).ok();
+        let mad = CmMad::parse(&bytes).inspect(|mad| self.metrics.received(&mad.message));
+        match mad.map(|mad| mad.message) {
+            Ok(Message::Request(request)) if self.should_hold(request.service_id) => {
+                self.reopening.hold(request.service_id, (via, bytes, arrival))
+            }
+            _ => self.switch(via, bytes, arrival),
+        }
+    }
+
+    pub(super) fn switch(
+        &mut self,
+        via: Via,
+        bytes: Vec<u8>,
+        arrival: Result<Arrival, RejectReason>,
+    ) {
         let reach = |slot, port| {
             let member = self.members.get(&slot).filter(|it| it.identity.ports.contains(&port));
             match member.map(|member| member.line().map(|key| self.lines[&key].backlog.len())) {

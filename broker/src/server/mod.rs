@@ -7,6 +7,7 @@ mod holdings;
 mod lines;
 mod mads;
 mod members;
+mod reopening;
 mod restart;
 mod rows;
 
@@ -27,6 +28,7 @@ use ibcm_host::{Host, LocalHost, Settings, Wakeup, time_until};
 use ibcm_mad::ServiceId;
 use lines::{Line, LineKey};
 use members::Member;
+use reopening::Reopening;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
@@ -50,6 +52,7 @@ pub struct Server {
     ports: HashMap<PortId, LocalPort>,
     owners: QueuePairOwners,
     switchboard: Switchboard,
+    reopening: Reopening,
     claims: Claims,
     /// Each is stored whole, so only once however many of its bindings have changed.
     unstored_services: HashSet<(Slot, ServiceId)>,
@@ -142,6 +145,7 @@ impl Server {
             ports,
             owners: QueuePairOwners::open()?,
             switchboard: Switchboard::default(),
+            reopening: Reopening::default(),
             claims,
             unstored_services: HashSet::new(),
             metrics: Arc::default(),
@@ -231,6 +235,7 @@ impl Server {
         let due = [
             host_is_due,
             self.next_farewell(),
+            self.reopening.next_deadline(),
             self.resting.first().map(|&(until, _)| until),
             self.roll_call.map(|(due, _)| due),
             self.status_rest,
@@ -255,6 +260,7 @@ impl Server {
         self.end_rests();
         self.show_status_if_due();
         self.call_the_roll_if_due();
+        self.review_held_requests();
         self.resend_farewells();
         self.pass_on();
         self.publish_levels();

@@ -134,6 +134,11 @@ impl Switchboard {
         self.table.len()
     }
 
+    /// Whether anyone listens for a service.
+    pub fn has_listener(&self, service: ServiceId) -> bool {
+        self.listeners.contains_key(&service)
+    }
+
     /// How many listeners there are.
     pub fn listener_count(&self) -> usize {
         self.listeners.len()
