@@ -1,0 +1,107 @@
+//! Programs as Debian ships them, on our librdmacm on bare1, against Linux's on linux1.
+
+mod benchmarks;
+mod examples;
+mod exits;
+
+use std::fmt::Display;
+use std::net::IpAddr;
+
+use crate::harness::{BARE, Job, LINUX, eventually, fresh_port};
+
+/// Where a program runs, and on which library.
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Linux,
+    Ours,
+    /// Ours, with no broker.
+    Alone,
+}
+
+/// What a server's client needs to be there first.
+#[derive(Clone, Copy)]
+enum Listener {
+    Rdma,
+    Tcp,
+}
+
+/// Servers and their clients.
+const BOTH_ROLES: [(Side, Side); 2] = [(Side::Linux, Side::Ours), (Side::Ours, Side::Linux)];
+
+impl Side {
+    fn ip(self) -> IpAddr {
+        if self == Self::Linux { LINUX.v4 } else { BARE.v4 }
+    }
+
+    /// Most of these programs wait for ever for a peer that has failed.
+    fn start(self, program: impl Display) -> Job {
+        let (node, runner) = match self {
+            Self::Linux => (LINUX, ""),
+            Self::Ours => (BARE, "env IBCM_LOG=info ibcmctl run --"),
+            Self::Alone => (BARE, "env IBCM_LOG=info ibcmctl run --alone --"),
+        };
+        node.start(format!("timeout --foreground -k 5 90 {runner} stdbuf -oL {program}"))
+    }
+
+    /// Starts a server, and waits until it listens.
+    fn serve(self, program: impl Display, listener: Listener, port: u16) -> Job {
+        let mut server = self.start(program);
+        let node = if self == Self::Linux { LINUX } else { BARE };
+        let listens = |line: &str| line.contains("LISTEN") && line.contains(&format!(":{port} "));
+        let await_in = |table| eventually("it listens", || node.run(table).lines().any(listens));
+        match (listener, self) {
+            (Listener::Tcp, _) => await_in("ss -ltn"),
+            (Listener::Rdma, Self::Linux) => await_in("rdma resource show cm_id"),
+            (Listener::Rdma, _) => drop(server.wait_for("rdma_listen: listening on")),
+        }
+        server
+    }
+}
+
+/// A server's line and its client's, in which `PORT` and `SERVER` stand for the server's.
+struct Pair<'a> {
+    server: &'a str,
+    client: &'a str,
+    listener: Listener,
+}
+
+impl<'a> Pair<'a> {
+    fn new(server: &'a str, client: &'a str) -> Self {
+        Self { server, client, listener: Listener::Rdma }
+    }
+
+    fn start(&self, (server, client): (Side, Side)) -> [Job; 2] {
+        let port = fresh_port();
+        let fill = |line: &str| {
+            line.replace("PORT", &port.to_string()).replace("SERVER", &server.ip().to_string())
+        };
+        [server.serve(fill(self.server), self.listener, port), client.start(fill(self.client))]
+    }
+
+    /// Both must succeed. Gives the server's output and the client's.
+    #[track_caller]
+    fn run(&self, sides: (Side, Side)) -> [String; 2] {
+        let [server, client] = self.start(sides);
+        let client = client.succeed();
+        [server.succeed(), client]
+    }
+
+    fn run_in_both_roles(&self) -> impl Iterator<Item = [String; 2]> {
+        BOTH_ROLES.into_iter().map(|sides| self.run(sides))
+    }
+}
+
+#[track_caller]
+fn assert_says(output: &str, texts: &[&str]) {
+    for text in texts {
+        assert!(output.contains(text), "there is no {text:?} in: {output}");
+    }
+}
+
+/// The words that follow `start` on the first line that begins with those.
+#[track_caller]
+fn row<'a>(output: &'a str, start: &[&'a str]) -> Vec<&'a str> {
+    let mut rows = output.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let found = rows.find_map(|words| words.strip_prefix(start).map(<[_]>::to_vec));
+    found.unwrap_or_else(|| panic!("no line begins with {start:?} in: {output}"))
+}
