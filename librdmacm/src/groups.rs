@@ -6,7 +6,7 @@ use std::time::Duration;
 use ibcm::cm::IdState;
 use ibcm::datapath::verbs::raw_address;
 use ibcm::mad::Qpn;
-use ibcm::{Address, Group};
+use ibcm::{Address, ErrorKind, Group};
 use libc::sockaddr;
 
 use crate::abi::{self, CmId, JoinAttr, Opaque};
@@ -19,8 +19,12 @@ use crate::verbs::verbs;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// A program may join one group several times. Each join has its event, and needs its leave.
 pub struct Membership {
-    context: Opaque,
+    /// One for each join, oldest first.
+    contexts: Vec<Opaque>,
+    /// How many of the latest still await their events.
+    unreported: usize,
     send_only: bool,
     /// As it was when we attached the queue pair.
     attached: Option<Group>,
@@ -43,12 +47,25 @@ impl Identifier {
         )?;
         // Held, as another thread may take the event.
         let mut state = self.state.lock();
-        if send_only {
+        let joined = if send_only {
             self.id.join_send_only(group, PATIENCE)
         } else {
             self.id.join(group, PATIENCE)
-        }?;
-        state.groups.insert(group, Membership { context, send_only, attached: None });
+        };
+        let earlier = state.groups.get_mut(&group).filter(|it| it.send_only == send_only);
+        match (joined, earlier) {
+            (Err(error), Some(membership)) if error.kind() == ErrorKind::AddressInUse => {
+                membership.contexts.push(context);
+                membership.unreported += 1;
+                self.id.announce_group(group);
+            }
+            (joined, _) => {
+                joined?;
+                let contexts = vec![context];
+                let membership = Membership { contexts, unreported: 1, send_only, attached: None };
+                state.groups.insert(group, membership);
+            }
+        }
         Ok(())
     }
 
@@ -82,7 +99,12 @@ impl Identifier {
     ) -> Option<u32> {
         let mut state = self.state.lock();
         let membership = state.groups.get_mut(&address)?;
-        event.public.param.ud.private_data = membership.context;
+        event.public.param.ud.private_data =
+            membership.contexts[membership.contexts.len() - membership.unreported.max(1)];
+        membership.unreported = membership.unreported.saturating_sub(1);
+        if membership.unreported > 0 {
+            self.id.announce_group(address);
+        }
         self.detach(membership);
         let attached = outcome.map_err(Fault::from).and_then(|group| {
             event.public.param.ud.ah_attr = raw_address(group.address, self.public.port_num.get());
@@ -98,7 +120,13 @@ impl Identifier {
     }
 
     fn leave(&self, group: Address) -> Outcome<()> {
-        let membership = self.state.lock().groups.remove(&group);
+        let mut state = self.state.lock();
+        if let Some(shared) = state.groups.get_mut(&group).filter(|it| it.contexts.len() > 1) {
+            shared.contexts.pop();
+            shared.unreported = shared.unreported.saturating_sub(1);
+            return Ok(());
+        }
+        let membership = state.groups.remove(&group);
         self.detach(
             &mut membership
                 .ok_or_else(|| Fault::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,

@@ -102,6 +102,13 @@ impl Id {
         self.call(|manager, _| manager.disconnect_timed_out(self.key()))
     }
 
+    /// Has `Joined` come again for a group that has been joined.
+    pub fn announce_group(&self, address: Address) {
+        if let Some(group) = self.group(address) {
+            self.call(|manager, _| manager.joined(self.key(), address, Ok(group)));
+        }
+    }
+
     /// Gives up a handshake after a failure on this side, and tells the peer. No event follows.
     pub fn abandon(&self) {
         self.call(|manager, now| manager.abandon(now, self.key()));
