@@ -13,7 +13,7 @@ use std::{env, fs, thread};
 pub use duet::{Side, duet, duet_behind};
 use ibcm_tests::PATIENCE;
 pub use job::Job;
-pub use node::{BARE, BRIDGE, Device, LINUX, RXE, RXE_V6, SOFT, SOFT_V6, is_entered};
+pub use node::{BARE, BRIDGE, Device, LINUX, Node, RXE, RXE_V6, SOFT, SOFT_V6, is_entered};
 
 /// Runs the rest of a line without root's rights.
 pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
