@@ -8,7 +8,7 @@ use ibcm_mad::cm::{
 };
 use ibcm_mad::{CommId, Mtu, Psn, Qpn, ServiceId, Timeout};
 
-use crate::connection::{Connection, Peer};
+use crate::connection::{Connection, Hold, Peer};
 use crate::link::round_trip;
 use crate::paths::{Alternate, MorePaths};
 use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, State, WrongState};
@@ -100,7 +100,7 @@ impl Endpoint {
         let id = self.insert(Connection {
             state: State::RequestSent,
             active: true,
-            asked_at: Some(now),
+            asked_at: Some(Box::new(now)),
             transport: proposal.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
@@ -116,8 +116,7 @@ impl Endpoint {
             qpn: Some(proposal.qpn),
             unanswered: None,
             deadline: None,
-            released: false,
-            disconnect_timed_out: false,
+            hold: Hold::Held,
         });
         let mut request = Request {
             sender: id,
@@ -193,8 +192,7 @@ impl Endpoint {
             qpn: None,
             unanswered: None,
             deadline: None,
-            released: false,
-            disconnect_timed_out: false,
+            hold: Hold::Held,
         })
     }
 
@@ -265,8 +263,8 @@ impl Endpoint {
     /// Sends RTU, once our queue pair is in RTS.
     pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::ReplyReceived)?;
-        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at);
-        self.counters.setup.count(now - asked_at.unwrap_or(now));
+        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at.take());
+        self.counters.setup.count(now - asked_at.map_or(now, |at| *at));
         self.send(id, Message::Ready(ready));
         self.enter(now, id, State::Established);
         Ok(())
@@ -335,7 +333,7 @@ impl Endpoint {
     /// comm ID stays taken through time-wait, but it raises no more events.
     pub fn release(&mut self, now: Instant, id: CommId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        connection.released = true;
+        connection.hold = Hold::Released;
         match connection.state {
             State::RequestSent => self.give_up(now, id),
             // Other processes may go on using an XRC target.

@@ -97,7 +97,8 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
-    pub asked_at: Option<Instant>,
+    /// Boxed, as only a handshake needs it.
+    pub asked_at: Option<Box<Instant>>,
     pub transport: Transport,
     pub link: ForwardLink,
     pub more: Option<Box<MorePaths>>,
@@ -115,13 +116,24 @@ pub(crate) struct Connection {
     pub qpn: Option<Qpn>,
     pub unanswered: Option<Box<Unanswered>>,
     pub deadline: Option<Instant>,
-    /// The layer above has let go: no more events, and it is forgotten once idle.
-    pub released: bool,
-    /// Our DREQ was never answered.
-    pub disconnect_timed_out: bool,
+    pub hold: Hold,
+}
+
+/// How the layer above stands to a connection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Hold {
+    Held,
+    /// And our DREQ was never answered.
+    HeldAfterSilence,
+    /// It has let go: no more events, and the connection is forgotten once idle.
+    Released,
 }
 
 impl Connection {
+    pub fn is_released(&self) -> bool {
+        self.hold == Hold::Released
+    }
+
     pub fn peer_id(&self) -> CommId {
         self.peer.map_or(CommId(0), |peer| peer.id)
     }

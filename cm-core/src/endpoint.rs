@@ -151,7 +151,7 @@ impl Endpoint {
     }
 
     pub(crate) fn report(&mut self, id: CommId, event: Event) {
-        if !self.connection(id).released {
+        if !self.connection(id).is_released() {
             self.events.push_back((id, event));
         }
     }
@@ -176,7 +176,7 @@ impl Endpoint {
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;
         connection.unanswered = None;
-        let released = connection.released;
+        let released = connection.is_released();
         let time_wait = (state == State::TimeWait).then(|| connection.time_wait());
         self.set_deadline(id, time_wait.map(|wait| now + wait));
         if matches!(state, State::TimeWait | State::Idle) && !was_over {

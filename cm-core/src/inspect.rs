@@ -45,7 +45,7 @@ impl Endpoint {
                 extended_by_receipt: unanswered.is_some_and(|it| it.extended_by_receipt),
                 timed: connection.deadline.is_some_and(|at| self.deadlines.contains(&(at, id))),
                 names: connection.peer_names().filter(ours).count(),
-                released: connection.released,
+                released: connection.is_released(),
             }
         });
         let mut snapshots: Vec<_> = snapshots.collect();

@@ -295,7 +295,7 @@ impl Endpoint {
                 self.report(id, Event::DisconnectRequested);
                 let connection = self.connection(id);
                 connection.transaction_id = transaction_id;
-                if connection.released {
+                if connection.is_released() {
                     self.release(now, id);
                 }
                 Ok(())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ibcm_mad::cm::Message;
 use ibcm_mad::{CommId, Timeout};
 
-use crate::connection::{Connection, Unanswered};
+use crate::connection::{Connection, Hold, Unanswered};
 use crate::link::round_trip;
 use crate::{Endpoint, Event, State};
 
@@ -42,7 +42,9 @@ impl Endpoint {
 
     /// Whether a connection has ended because our DREQ was never answered.
     pub fn disconnect_timed_out(&self, id: CommId) -> bool {
-        self.connections.get(&id).is_some_and(|connection| connection.disconnect_timed_out)
+        self.connections
+            .get(&id)
+            .is_some_and(|connection| connection.hold == Hold::HeldAfterSilence)
     }
 
     pub(crate) fn fire(&mut self, now: Instant, id: CommId) {
@@ -57,7 +59,9 @@ impl Endpoint {
         let (event, next) = match connection.state {
             State::Established => return self.end_proposal(id, None),
             State::DisconnectSent => {
-                connection.disconnect_timed_out = true;
+                if !connection.is_released() {
+                    connection.hold = Hold::HeldAfterSilence;
+                }
                 (Event::Disconnected, State::TimeWait)
             }
             State::TimeWait => (Event::TimeWaitOver, State::Idle),
