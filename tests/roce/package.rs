@@ -89,6 +89,17 @@ fn the_package_installs_and_its_ping_passes_through_its_broker() {
     ping.signal("INT");
     assert!(ping.succeed().contains("received and verified"));
     assert!(server.succeed().contains("server DISCONNECT EVENT"));
+
+    assert!(!BARE.run("ldconfig -p; ldd /usr/bin/rping").contains("/ibcm/"));
+    let (server, address) = rping::server(LINUX.v4, 64);
+    let (ip, port) = (address.ip(), address.port());
+    let output = BARE.run(format!(
+        "{member} run -- sh -c 'echo $LD_PRELOAD; timeout 60 rping -c -C 3 -vV -a {ip} -p {port}'"
+    ));
+    assert!(output.contains("/usr/lib/ibcm/librdmacm.so.1\n"), "{output}");
+    assert_eq!(output.matches("ping data").count(), 3, "{output}");
+    server.succeed();
+
     broker.signal("TERM");
     assert!(broker.succeed().contains("stopped"));
 }

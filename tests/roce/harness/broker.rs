@@ -17,7 +17,7 @@ pub struct Process {
 }
 
 impl Process {
-    fn start(command: impl Display) -> Self {
+    pub fn start(command: impl Display) -> Self {
         let mut job = BARE.start(format!("echo pid $$; exec {command}"));
         let pid = job.wait_for("pid ")["pid ".len()..].parse().unwrap();
         Self { job, pid }
