@@ -5,7 +5,7 @@ use std::io;
 
 use ibcm_mad::Gid;
 use ibcm_mad::port::{GidEntry, GidKind, PortTables};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 /// What a GID entry must be.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

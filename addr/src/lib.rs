@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod changes;
 mod error;
 mod gids;
 mod hosts;
@@ -23,6 +24,7 @@ mod roce_path;
 mod routes;
 mod scope;
 
+pub use changes::{Change, ChangeWatch};
 pub use error::ResolveError;
 pub use gids::{GidFinder, WantedGid};
 pub use hosts::{Hosts, HostsError};

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use ibcm_process::Private;
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
@@ -25,7 +26,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(10);
 ///
 /// Call [`settle`](Self::settle) when the descriptor is readable or the deadline comes.
 pub struct NeighbourWatch<W> {
-    events: Socket,
+    events: Private<Socket>,
     waiting: HashMap<NextHop, BTreeMap<Turn, W>>,
     deadlines: BTreeMap<Turn, NextHop>,
     turns: u64,

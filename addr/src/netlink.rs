@@ -2,14 +2,15 @@
 
 use std::io;
 
+use ibcm_process::Private;
 use netlink_packet_core::{NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
 /// Opens a routing socket that never blocks.
-pub(crate) fn open() -> io::Result<Socket> {
-    let mut socket = Socket::new(NETLINK_ROUTE)?;
+pub(crate) fn open() -> io::Result<Private<Socket>> {
+    let mut socket = Private::open(|| Socket::new(NETLINK_ROUTE))?;
     socket.bind_auto()?;
     socket.set_non_blocking(true)?;
     Ok(socket)

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use ibcm_mad::Qpn;
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 use rustix::io::Errno;
 
 use crate::nldev::{Attribute, Attributes, Command, Nldev};

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ibcm_mad::Mtu;
+use ibcm_process::{Mutex, Private};
 use netlink_packet_route::link::{
     InfoData, InfoVlan, LinkAttribute, LinkExtentMask, LinkInfo, LinkMessage, VlanQosMapping,
 };
@@ -15,7 +16,6 @@ use netlink_packet_route::route::{
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
-use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use crate::roce_path::priority;
@@ -65,7 +65,7 @@ impl Interface {
 }
 
 /// The kernel's tables, in the network namespace where this was opened.
-pub struct Routes(Mutex<Socket>);
+pub struct Routes(Mutex<Private<Socket>>);
 
 fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }

@@ -84,6 +84,8 @@ pub enum FromClient {
     Forget(Names),
     /// Leaves a group.
     Leave(IdKey, Address),
+    /// Its ports are now these.
+    Ports(Vec<PortId>),
 }
 
 /// What may take the network's time.
@@ -138,7 +140,7 @@ pub enum Reply {
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
 pub enum FromBroker {
-    /// Who it is.
+    /// Who it is. It comes again when it has a new port.
     About(About),
     /// The client is in another network namespace.
     OtherNamespace(About),

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use ibcm_host::time_until;
+use ibcm_process::{Private, without_fork};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -123,7 +124,7 @@ impl Backlog {
 
 /// A connection to a broker that has not entered yet. Its calls wait, until its deadline.
 pub(crate) struct Visit {
-    pub socket: OwnedFd,
+    pub socket: Private<OwnedFd>,
     pub deadline: Instant,
 }
 
@@ -131,7 +132,7 @@ impl Visit {
     /// With the broker's first word, unless no broker lives there.
     pub fn start(path: &Path, deadline: Instant) -> crate::Result<Option<(Self, FromBroker)>> {
         let unusable = |cause: Errno| Error::Path { path: path.into(), cause: cause.into() };
-        let (socket, address) = (new()?, SocketAddrUnix::new(path).map_err(unusable)?);
+        let (socket, address) = (Private::open(new)?, SocketAddrUnix::new(path).map_err(unusable)?);
         loop {
             match net::connect(&socket, &address) {
                 Ok(()) => break,
@@ -157,7 +158,7 @@ impl Visit {
         let _its_answer_says_more = send(&self.socket, &protocol::encode(message));
     }
 
-    pub fn next(&self) -> crate::Result<(FromBroker, Vec<OwnedFd>)> {
+    pub fn next(&self) -> crate::Result<(FromBroker, Vec<Private<OwnedFd>>)> {
         let (packet, passed) = self.next_packet()?;
         match decode(&packet).ok_or(Error::Garbled)? {
             FromBroker::Dismissed(why) => Err(Error::Dismissed(why)),
@@ -165,32 +166,38 @@ impl Visit {
         }
     }
 
-    fn next_packet(&self) -> crate::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    fn next_packet(&self) -> crate::Result<(Vec<u8>, Vec<Private<OwnedFd>>)> {
         let mut packet = vec![0; LONGEST_FROM_BROKER];
-        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = RecvAncillaryBuffer::new(&mut room);
-        let received = loop {
-            let parts = &mut [IoSliceMut::new(&mut packet)];
-            match net::recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
+        loop {
+            match without_fork(|| self.receive_with_descriptors(&mut packet)) {
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => {}
-                outcome => break outcome?,
+                Ok((0, _)) => return Err(Error::Silent),
+                outcome => {
+                    return Ok(outcome.map(|(length, passed)| (packet[..length].to_vec(), passed))?);
+                }
             }
             if !wait(&mut [PollFd::new(&self.socket, PollFlags::IN)], self.deadline) {
                 return Err(Error::Silent);
             }
-        };
-        if received.flags.contains(net::ReturnFlags::CTRUNC) {
-            return Err(Errno::MFILE.into());
         }
-        packet.truncate(received.bytes);
+    }
+
+    fn receive_with_descriptors(
+        &self,
+        packet: &mut [u8],
+    ) -> Result<(usize, Vec<Private<OwnedFd>>)> {
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = RecvAncillaryBuffer::new(&mut room);
+        let parts = &mut [IoSliceMut::new(packet)];
+        let received = net::recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        if received.flags.contains(net::ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE);
+        }
         let passed = control.drain().filter_map(|message| match message {
             RecvAncillaryMessage::ScmRights(passed) => Some(passed),
             _ => None,
         });
-        if packet.is_empty() {
-            Err(Error::Silent)
-        } else {
-            Ok((packet, passed.flatten().collect()))
-        }
+        let passed: Result<_> = passed.flatten().map(|one| Private::open(|| Ok(one))).collect();
+        Ok((received.bytes, passed?))
     }
 }

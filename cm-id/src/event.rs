@@ -123,7 +123,7 @@ impl fmt::Display for Rejection {
 pub enum Event<F> {
     /// The peer's address leads to a port and a GID.
     AddressResolved,
-    /// It does not.
+    /// It does not; or our own address or device has changed since.
     AddressFailed(F),
     /// There is a path.
     RouteResolved,

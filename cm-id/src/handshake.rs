@@ -146,6 +146,9 @@ impl<F> Manager<F> {
     /// Gives up after a failure on this side, and tells the peer. Unread events are discarded,
     /// since the caller reports the failure, and none follows.
     pub fn abandon(&mut self, now: Instant, key: IdKey) {
+        if self.state(key) == Some(IdState::Removed) {
+            return;
+        }
         self.discard_events(key);
         self.release_connection(now, key);
         if let Some(id) = self.ids.get_mut(&key).filter(|id| id.link.is_some()) {
@@ -171,7 +174,7 @@ impl<F> Manager<F> {
             (IdState::Closed, Some(connection)) => {
                 self.endpoint.disconnect(now, connection).ok();
             }
-            (IdState::Disconnecting, _) => {}
+            (IdState::Disconnecting | IdState::Removed, _) => {}
             _ => return Err(id.refusal()),
         }
         Ok(())
@@ -188,7 +191,10 @@ impl<F> Manager<F> {
                 .map(|link| link.port)
                 .or(id.resolution.as_ref().map(|resolution| resolution.port));
             let port = port
-                .filter(|_| state == QpState::Init && id.state != IdState::Abandoned)
+                .filter(|_| {
+                    state == QpState::Init
+                        && !matches!(id.state, IdState::Abandoned | IdState::Removed)
+                })
                 .ok_or(id.refusal())?;
             let mut attributes = QpAttributes::for_state(state);
             attributes.port = Some(port.number);

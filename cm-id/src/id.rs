@@ -119,6 +119,8 @@ pub enum IdState {
     Closed,
     /// It was refused or given up on this side, or by a requester; it gets no more events.
     Abandoned,
+    /// Its device has been removed. All that is left is to destroy it.
+    Removed,
 }
 
 /// Settings of an ID. A request's ID starts with its listener's.

@@ -8,6 +8,7 @@
 
 mod address;
 mod alternate;
+mod changes;
 mod channels;
 mod event;
 mod facts;

@@ -6,7 +6,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibcm_mad::{Access, AddressVector};
+use ibcm_process::{Generation, without_fork};
 
+use crate::inherited::Inherited;
 use crate::owned::{Keeper, Owned};
 use crate::seam::{Backend, Handle, Limits, Object};
 use crate::verbs::Verbs;
@@ -14,12 +16,21 @@ use crate::{AddressHandle, Buffer, Error, Exposed, Memory, Pool, Result};
 
 /// An open RDMA device. Clones are equal, and it closes after everything made on it.
 #[derive(Clone)]
-pub struct Device(Arc<dyn Backend>);
+pub struct Device(Arc<dyn Backend>, Generation);
 
 impl Device {
     /// Opens the kernel's device of this name, such as `mlx5_0`, through libibverbs.
     pub fn open_verbs(name: &str) -> Result<Self> {
-        Ok(Self(Arc::new(Verbs::open(name)?)))
+        Ok(Self(Arc::new(without_fork(|| Verbs::open(name))?), Generation::ANY))
+    }
+
+    /// Likewise, for this process only. A child of `fork` keeps none of its descriptors, and there
+    /// every call on it or on what was made from it fails.
+    pub fn open_private(name: &str) -> Result<Self> {
+        Ok(Self(
+            Arc::new(without_fork(|| Verbs::open(name).map(Verbs::private))?),
+            Generation::current(),
+        ))
     }
 
     /// Uses an `ibv_context` that was opened elsewhere, and leaves closing it to its owner.
@@ -30,7 +41,7 @@ impl Device {
     /// made on it are dropped.
     pub unsafe fn from_raw(context: NonNull<c_void>) -> Result<Self> {
         // SAFETY: the caller's promise is the same.
-        Ok(Self(Arc::new(unsafe { Verbs::borrow(context.cast().as_ptr()) }?)))
+        Ok(Self(Arc::new(unsafe { Verbs::borrow(context.cast().as_ptr()) }?), Generation::ANY))
     }
 
     /// Its `ibv_context`, which is open while it lives. A soft device has none.
@@ -46,7 +57,7 @@ impl Device {
     /// Wraps any other back end, such as the soft device.
     #[doc(hidden)]
     pub fn from_backend(backend: Arc<dyn Backend>) -> Self {
-        Self(backend)
+        Self(backend, Generation::current())
     }
 
     /// The name that users know it by.
@@ -61,12 +72,12 @@ impl Device {
 
     /// How many packets its ports have dropped for a wrong Q_Key or P_Key, if it can say.
     pub fn wrong_keys(&self) -> Option<u64> {
-        self.0.wrong_keys()
+        self.backend().wrong_keys()
     }
 
     /// Makes a protection domain.
     pub fn create_domain(&self) -> Result<Domain> {
-        let handle = self.0.create_domain();
+        let handle = self.backend().create_domain();
         let handle = handle.map_err(|cause| Error::system("make a protection domain", cause))?;
         // SAFETY: the handle is new, and of this kind and device.
         Ok(Domain(Arc::new(unsafe { Owned::new(self, Object::Domain, handle, None) })))
@@ -74,7 +85,7 @@ impl Device {
 
     #[inline]
     pub(crate) fn backend(&self) -> &dyn Backend {
-        &*self.0
+        if self.1.is_inherited() { &Inherited } else { &*self.0 }
     }
 }
 

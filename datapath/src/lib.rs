@@ -37,6 +37,7 @@ mod address;
 mod completion;
 mod device;
 mod error;
+mod inherited;
 mod lending;
 mod lock_free;
 mod memory;

@@ -26,6 +26,19 @@ pub enum Devices {
     Ibsim(String),
 }
 
+impl Devices {
+    /// Whether it names this port of a hardware device.
+    pub fn has(&self, device: &str, number: u8) -> bool {
+        match self {
+            Self::All => true,
+            Self::Hardware { name, port } => {
+                name == device && port.is_none_or(|port| port == number)
+            }
+            Self::Soft(_) | Self::Ibsim(_) => false,
+        }
+    }
+}
+
 impl FromStr for Devices {
     type Err = Error;
 

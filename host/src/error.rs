@@ -107,6 +107,20 @@ pub enum Error {
     /// A device did not open.
     #[error(transparent)]
     Datapath(#[from] ibcm_datapath::Error),
+    /// The port's device has gone.
+    #[error(
+        "the device has been removed; drop what was made on it, and start anew once it is back"
+    )]
+    DeviceRemoved,
+    /// No interface has the address any more.
+    #[error("our address {0} has been removed; start anew from another")]
+    AddressRemoved(IpAddr),
+    /// The address is on a bond that has moved to another slave.
+    #[error("the bond that has our address {0} has failed over; bind or connect anew")]
+    Failover(IpAddr),
+    /// The host belongs to the parent process.
+    #[error("the stack was inherited through fork; open a new one in the child")]
+    Inherited,
     /// What a broker said, or what stands between us and it.
     #[error("{cause}")]
     Broker {

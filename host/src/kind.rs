@@ -81,4 +81,8 @@ kinds! {
     Unsupported = "unsupported", OPNOTSUPP;
     /// Anything else.
     Other = "other", IO;
+    /// The device has gone.
+    DeviceRemoved = "device_removed", NODEV;
+    /// Our address has been removed, or its bond has failed over.
+    AddressChanged = "address_changed", ADDRNOTAVAIL;
 }

@@ -16,6 +16,7 @@ mod local;
 mod outbox;
 mod port;
 mod port_space;
+mod ports;
 mod report;
 mod resolvers;
 mod roce;

@@ -12,12 +12,12 @@ use ibcm_mad::port::{
     PortTables, UmadPort,
 };
 use ibcm_mad::{Gid, Pkey};
+use ibcm_process::Mutex;
 use ibcm_softroce::{IbsimDevice, SoftDevice};
-use parking_lot::Mutex;
 
 use crate::outbox::Outlet;
 use crate::subnet::Subnet;
-use crate::{Devices, Error, Result};
+use crate::{Error, Result};
 
 pub(crate) const PKEYS_TRUSTED_FOR: Duration = Duration::from_millis(500);
 
@@ -45,6 +45,16 @@ pub(crate) enum Kind {
     Ibsim(IbsimDevice, String),
 }
 
+impl Kind {
+    pub fn name(&self) -> String {
+        match self {
+            Self::Hardware(port) => format!("{}:{}", port.device(), port.number()),
+            Self::Soft(device) => format!("soft:{}", device.address()),
+            Self::Ibsim(_, node) => format!("ibsim:{node}"),
+        }
+    }
+}
+
 pub(crate) struct Port {
     pub id: PortId,
     pub name: String,
@@ -53,6 +63,8 @@ pub(crate) struct Port {
     pub is_beside_kernel: bool,
     /// A broker has its MADs.
     pub is_borrowed: bool,
+    /// Of a hardware port, as it was when the port was found.
+    pub incarnation: Option<u64>,
     pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
     pub claim: OnceLock<Claim>,
 }
@@ -70,51 +82,8 @@ pub(crate) struct Claim {
 }
 
 impl Port {
-    /// The ports that `devices` names, of which there is at least one.
-    pub fn select(devices: Devices) -> Result<Vec<Self>> {
-        let (kinds, if_none): (Vec<Kind>, _) = match devices {
-            Devices::Soft(config) => (vec![Kind::Soft(SoftDevice::open(config)?)], Error::NoDevice),
-            Devices::Ibsim(node) => {
-                (vec![Kind::Ibsim(IbsimDevice::open(&node)?, node)], Error::NoDevice)
-            }
-            Devices::All => {
-                (HardwarePort::all()?.into_iter().map(Kind::Hardware).collect(), Error::NoDevice)
-            }
-            Devices::Hardware { name, port } => {
-                let mut ports = HardwarePort::all()?;
-                ports.retain(|found| {
-                    found.device() == name && port.is_none_or(|port| port == found.number())
-                });
-                let asked = port.map_or(name.clone(), |port| format!("{name}:{port}"));
-                (ports.into_iter().map(Kind::Hardware).collect(), Error::UnknownDevice(asked))
-            }
-        };
-        if kinds.is_empty() {
-            return Err(if_none);
-        }
-        Ok((0..).zip(kinds).map(|(id, kind)| Self::new(PortId(id), kind)).collect())
-    }
-
-    /// Has them all speak our own class version, or all the standard one.
-    pub fn beside_kernel(ports: Vec<Self>, is_beside_kernel: bool) -> Vec<Self> {
-        ports.into_iter().map(|port| Self { is_beside_kernel, ..port }).collect()
-    }
-
-    /// Those that a broker has, under its numbers, unless `borrowed` is empty.
-    pub fn borrow(ports: Vec<Self>, borrowed: &[(PortId, String)]) -> Vec<Self> {
-        let borrow = |port: Self| match borrowed.iter().find(|(_, name)| *name == port.name) {
-            Some(&(id, _)) => Some(Self { id, is_borrowed: true, ..port }),
-            None => borrowed.is_empty().then_some(port),
-        };
-        ports.into_iter().filter_map(borrow).collect()
-    }
-
-    fn new(id: PortId, kind: Kind) -> Self {
-        let name = match &kind {
-            Kind::Hardware(port) => format!("{}:{}", port.device(), port.number()),
-            Kind::Soft(device) => format!("soft:{}", device.address()),
-            Kind::Ibsim(_, node) => format!("ibsim:{node}"),
-        };
+    pub fn new(id: PortId, kind: Kind) -> Self {
+        let name = kind.name();
         let mut port = Self {
             id,
             name,
@@ -122,6 +91,7 @@ impl Port {
             is_infiniband: false,
             is_beside_kernel: false,
             is_borrowed: false,
+            incarnation: None,
             pkeys: Mutex::default(),
             claim: OnceLock::new(),
         };
@@ -216,7 +186,7 @@ impl Port {
     }
 
     /// Takes the CM class and opens the device, unless one of `others` has that device open.
-    pub fn open(&self, others: &[Self]) -> Result<Claim> {
+    pub fn open(&self, others: &[Arc<Self>]) -> Result<Claim> {
         let mads = (!self.is_borrowed).then(|| self.take_class()).transpose()?;
         let (device, number) = match &self.kind {
             Kind::Soft(device) => (Device::from_backend(device.clone()), 1),
@@ -224,7 +194,7 @@ impl Port {
             Kind::Hardware(port) => {
                 let mut open = others.iter().filter_map(|other| Some(&other.claim.get()?.device));
                 let open = open.find(|device| device.name() == port.device()).cloned();
-                (open.map_or_else(|| Device::open_verbs(port.device()), Ok)?, port.number())
+                (open.map_or_else(|| Device::open_private(port.device()), Ok)?, port.number())
             }
         };
         let node_guid = self.tables().status()?.node_guid;

@@ -76,6 +76,10 @@ impl PortNumbers {
         Ok(())
     }
 
+    pub fn has_wildcard_listener(&self) -> bool {
+        self.taken.values().flatten().any(|held| held.listens && held.binding.port.is_none())
+    }
+
     pub fn free(&mut self, binding: &Binding) {
         let Some(holders) = self.taken.get_mut(&binding.service_id) else { return };
         holders

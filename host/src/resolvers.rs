@@ -1,6 +1,7 @@
 //! From an address to a port and a GID on InfiniBand, by the first resolver that knows it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use ibcm_addr::{Hosts, PortAddress, Route, Routes, scoped};
 use ibcm_cm_id::{Address, IbAddress};
@@ -13,7 +14,7 @@ use crate::{Error, Result};
 /// One of our ports, with the address and partition in which it appears.
 #[derive(Clone)]
 pub(crate) struct Near<'a> {
-    pub port: &'a Port,
+    pub port: &'a Arc<Port>,
     pub entry: GidEntry,
     pub address: Address,
     pub pkey: Pkey,
@@ -33,15 +34,15 @@ pub(crate) struct Resolvers {
     pub given: Vec<PortAddress>,
 }
 
-fn infiniband(ports: &[Port]) -> impl Iterator<Item = (&Port, GidEntry)> {
-    let first_entry = |port: &Port| port.tables().gid(0).ok().flatten();
+fn infiniband(ports: &[Arc<Port>]) -> impl Iterator<Item = (&Arc<Port>, GidEntry)> {
+    let first_entry = |port: &Arc<Port>| port.tables().gid(0).ok().flatten();
     ports
         .iter()
         .filter(|port| port.is_infiniband)
         .filter_map(move |port| Some((port, first_entry(port)?)))
 }
 
-fn owner(ports: &[Port], gid: Gid) -> Option<(&Port, GidEntry)> {
+fn owner(ports: &[Arc<Port>], gid: Gid) -> Option<(&Arc<Port>, GidEntry)> {
     ports.iter().filter(|port| port.is_infiniband).find_map(|port| Some((port, port.entry(gid)?)))
 }
 
@@ -56,7 +57,7 @@ pub(crate) fn usual_pkey(port: &Port) -> Pkey {
 impl Resolvers {
     /// The addresses that our ports have without an IPoIB interface: those that were given, and
     /// those that the hosts file has for their GIDs.
-    pub fn ours<'a>(&self, ports: &'a [Port]) -> Vec<(PortAddress, Near<'a>)> {
+    pub fn ours<'a>(&self, ports: &'a [Arc<Port>]) -> Vec<(PortAddress, Near<'a>)> {
         let mut all = Vec::new();
         for (position, (port, entry)) in infiniband(ports).enumerate() {
             let given = self.given.iter().copied().filter(|_| position == 0);
@@ -72,7 +73,7 @@ impl Resolvers {
     /// The InfiniBand port that has one of this host's addresses, if one has.
     pub fn owner<'a>(
         &self,
-        ports: &'a [Port],
+        ports: &'a [Arc<Port>],
         routes: &Routes,
         address: Address,
     ) -> Option<Near<'a>> {
@@ -98,7 +99,7 @@ impl Resolvers {
     /// Both ends, or `None` if the peer is not on InfiniBand.
     pub fn resolve<'a>(
         &self,
-        ports: &'a [Port],
+        ports: &'a [Arc<Port>],
         routes: &Routes,
         bound: Address,
         peer: Address,
@@ -116,7 +117,7 @@ impl Resolvers {
 
     fn by_ip<'a>(
         &self,
-        ports: &'a [Port],
+        ports: &'a [Arc<Port>],
         routes: &Routes,
         named: Option<Near<'a>>,
         peer: SocketAddr,
@@ -156,7 +157,7 @@ impl Resolvers {
     }
 
     /// For a port's report.
-    pub fn addresses_of(&self, ports: &[Port], port: &Port) -> Vec<IpAddr> {
+    pub fn addresses_of(&self, ports: &[Arc<Port>], port: &Port) -> Vec<IpAddr> {
         let own = self.ours(ports).into_iter().filter(|(_, near)| near.port.id == port.id);
         own.map(|(own, _)| own.ip).collect()
     }
@@ -164,12 +165,12 @@ impl Resolvers {
 
 /// From the port that was named, or else the one that suits best.
 fn by_gid<'a>(
-    ports: &'a [Port],
+    ports: &'a [Arc<Port>],
     named: Option<Near<'a>>,
     peer: IbAddress,
 ) -> Option<(Near<'a>, Far)> {
     let same_subnet = |entry: &GidEntry| entry.gid.0[..8] == peer.gid.0[..8];
-    let demerits = |(port, entry): &(&Port, GidEntry)| {
+    let demerits = |(port, entry): &(&Arc<Port>, GidEntry)| {
         (
             port.active_status().is_err(),
             entry.gid != peer.gid,

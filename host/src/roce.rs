@@ -1,6 +1,7 @@
 //! Addresses and paths on RoCE, where a GID is an IP address and the routing table decides.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use ibcm_addr::{
     GidFinder, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local, scope_of, scoped,
@@ -26,7 +27,7 @@ pub(crate) struct Roce {
 
 /// Our end of a route.
 pub(crate) struct Source<'a> {
-    pub port: &'a Port,
+    pub port: &'a Arc<Port>,
     pub entry: GidEntry,
 }
 
@@ -41,18 +42,18 @@ impl Roce {
     }
 
     /// The port that has one of this host's addresses.
-    pub fn owner<'a>(&self, ports: &'a [Port], address: SocketAddr) -> Result<Source<'a>> {
+    pub fn owner<'a>(&self, ports: &'a [Arc<Port>], address: SocketAddr) -> Result<Source<'a>> {
         self.find(ports, address.ip(), scope_of(address), self.on_link)
     }
 
     /// The route to `peer`, and the port that it leaves by.
     pub fn depart<'a>(
         &self,
-        ports: &'a [Port],
+        ports: &'a [Arc<Port>],
         bound: SocketAddr,
         peer: SocketAddr,
     ) -> Result<(Source<'a>, Route)> {
-        let soft = ports.iter().find_map(Port::soft_address);
+        let soft = ports.iter().find_map(|port| port.soft_address());
         let source = Some(bound.ip()).filter(|ip| !ip.is_unspecified()).or(soft);
         let peer =
             scope_of(peer).or(scope_of(bound)).map_or(peer, |scope| scoped(peer.ip(), 0, scope));
@@ -64,14 +65,14 @@ impl Roce {
 
     fn find<'a>(
         &self,
-        ports: &'a [Port],
+        ports: &'a [Arc<Port>],
         address: IpAddr,
         interface: Option<u32>,
         kinds: &'static [GidKind],
     ) -> Result<Source<'a>> {
         let interface = interface.map(|index| self.routes.interface_name(index)).transpose()?;
         let wanted = WantedGid { gid: address.into(), interface, kinds };
-        let tables: Vec<&dyn PortTables> = ports.iter().map(Port::tables).collect();
+        let tables: Vec<&dyn PortTables> = ports.iter().map(|port| port.tables()).collect();
         match self.gids.find(&tables, &wanted)? {
             Some((position, entry)) => Ok(Source { port: &ports[position], entry }),
             None => Err(ResolveError::NoGid { address, interface: wanted.interface }.into()),

@@ -1,7 +1,7 @@
 //! All that the runtime asks of a host.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -43,6 +43,14 @@ pub enum News {
     Stale(CommId),
     /// The broker has restarted, and asks whether this has ended meanwhile.
     Recorded(Names),
+    /// This port's device, of this name, has gone. A new one may get the same number.
+    PortRemoved(PortId, String),
+    /// A port has come.
+    PortAdded(PortId),
+    /// No interface has this address any more.
+    AddressRemoved(IpAddr),
+    /// The bond with this index has moved to another slave.
+    Failover(u32),
 }
 
 /// Up to three paths that serve together, as a connection's primary or its alternate.
@@ -190,6 +198,11 @@ pub trait Host: Send + Sync {
     /// Each port's number and name.
     fn port_names(&self) -> Vec<(PortId, String)> {
         (0..).map(PortId).zip(self.survey().into_iter().map(|port| port.name)).collect()
+    }
+
+    /// The index of the network interface that has one of our addresses.
+    fn interface_with(&self, _address: SocketAddr) -> Option<u32> {
+        None
     }
 
     /// Takes the news that [`receive`](Self::receive) has gathered.

@@ -30,9 +30,11 @@ pub struct Settings {
     pub subnet: ibcm_sa_client::Settings,
     /// Gets every MAD, from inside the wrappers.
     pub capture: Option<Arc<Capture>>,
-    /// Hardware ports of a broker, by its numbers and their names. If there are any, the host has
-    /// only those, takes no CM class, and serves only to find addresses and paths on RoCE.
-    pub borrowed: Vec<(PortId, String)>,
+    /// The numbers that hardware ports of these names are to have.
+    pub numbers: Vec<(PortId, String)>,
+    /// Whether a broker has the ports. The host then has only those in `numbers`, takes no CM
+    /// class, and serves to open devices, to notice changes, and to find paths on RoCE.
+    pub is_borrowed: bool,
     /// The first is the innermost.
     pub wrappers: Vec<PortWrapper>,
 }

@@ -10,8 +10,8 @@ use ibcm_mad::port::{MadAddress, MadPort, PortState};
 use ibcm_mad::sa::{PathRecord, Status};
 use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn};
 use ibcm_mcast::{self as mcast, CallId, Group, Memberships};
+use ibcm_process::{Condvar, Mutex};
 use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
-use parking_lot::{Condvar, Mutex};
 
 use crate::Result;
 use crate::ipoib::Interface;
@@ -110,7 +110,7 @@ impl Subnet {
             }
             std::mem::take(&mut is_first).then(&wake);
             // Once the receiving thread has stopped, only we notice a deadline.
-            if self.changed.wait_for(&mut state, LOOK_INTERVAL).timed_out() {
+            if !self.changed.wait(&mut state, Some(Instant::now() + LOOK_INTERVAL)) {
                 self.run(&mut state, State::handle_timers);
             }
         }
@@ -149,6 +149,16 @@ impl Subnet {
             state.groups.next_deadline(),
         ];
         own.into_iter().chain(state.interfaces.iter().map(Interface::next_deadline)).flatten().min()
+    }
+
+    /// Runs out the time of all who wait, for a port that has gone.
+    pub fn give_up(&self) -> Vec<Outcome> {
+        const PAST_ALL_PATIENCE: Duration = Duration::from_secs(86_400);
+        let (mut state, then) = (self.state.lock(), Instant::now() + PAST_ALL_PATIENCE);
+        state.handle_timers(then);
+        while state.step(then) {}
+        state.interfaces.clear();
+        std::mem::take(&mut state.outcomes)
     }
 
     /// Does what is due, and takes the answers that are ready.

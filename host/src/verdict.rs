@@ -43,6 +43,9 @@ impl Error {
         match self {
             E::Broker { kind, .. } => *kind,
             E::Datapath(error) => datapath_kind(error),
+            E::DeviceRemoved => ErrorKind::DeviceRemoved,
+            E::AddressRemoved(_) | E::Failover(_) => ErrorKind::AddressChanged,
+            E::Inherited => ErrorKind::Stopped,
             E::Claim { cause: UmadError::Permission(_), .. } => ErrorKind::PermissionDenied,
             E::Claim { cause: UmadError::KernelCm | UmadError::Taken(_), .. }
             | E::Soft(OpenError::PortInUse(_)) => ErrorKind::DeviceBusy,

@@ -4,16 +4,17 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
+use ibcm_process::Private;
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 
 /// A descriptor that is readable from [`raise`](Self::raise) to [`clear`](Self::clear).
 #[derive(Debug)]
-pub struct Wakeup(OwnedFd);
+pub struct Wakeup(Private<OwnedFd>);
 
 impl Wakeup {
     /// One that is not readable.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?))
     }
 
     /// Makes it readable.

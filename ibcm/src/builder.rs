@@ -142,6 +142,8 @@ impl Builder {
             mut settings,
             choices,
         } = self;
+        // Children of one parent would otherwise all draw the same numbers.
+        rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
         settings.beside_kernel = beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL"), Ok)?;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, MutexGuard};
+use ibcm_process::{Condvar, MutexGuard};
 
 /// A moment on the monotonic clock, or never.
 #[derive(Clone, Copy, Debug)]
@@ -29,9 +29,6 @@ impl Deadline {
 
     /// Sleeps until `changed` is notified, at the longest until this deadline.
     pub fn wait<T>(self, changed: &Condvar, guard: &mut MutexGuard<'_, T>) {
-        match self.0 {
-            Some(end) => _ = changed.wait_until(guard, end),
-            None => changed.wait(guard),
-        }
+        changed.wait(guard, self.0);
     }
 }

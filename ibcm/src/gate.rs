@@ -3,16 +3,17 @@
 use std::ops::{Deref, DerefMut};
 
 use ibcm_datapath::Bell;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use ibcm_process::{Condvar, Generation, Mutex, MutexGuard};
 
-use crate::Result;
 use crate::deadline::Deadline;
+use crate::{Error, Result};
 
 pub(crate) struct Gate<S> {
     /// With whether a thread sleeps on the bell.
     inner: Mutex<(S, bool)>,
     changed: Condvar,
     bell: Bell,
+    born: Generation,
 }
 
 /// One thread's hold on the state, which it gives up while it sleeps.
@@ -24,11 +25,19 @@ pub(crate) struct Hold<'a, S> {
 
 impl<S> Gate<S> {
     pub fn new(state: S, bell: Bell) -> Self {
-        Self { inner: Mutex::new((state, false)), changed: Condvar::new(), bell }
+        Self {
+            inner: Mutex::new((state, false)),
+            changed: Condvar::new(),
+            bell,
+            born: Generation::current(),
+        }
     }
 
-    pub fn hold(&self) -> Hold<'_, S> {
-        Hold { gate: self, guard: self.inner.lock(), is_armed: false }
+    /// It fails in a child of `fork`, where a thread that is gone may have the hold.
+    pub fn hold(&self) -> Result<Hold<'_, S>> {
+        (!self.born.is_inherited())
+            .then(|| Hold { gate: self, guard: self.inner.lock(), is_armed: false })
+            .ok_or_else(Error::stopped)
     }
 }
 

@@ -7,7 +7,7 @@ use ibcm_datapath::QpControl;
 use ibcm_mad::Path;
 
 use crate::address::try_each;
-use crate::cm::{EventChannel, EventKind, Id};
+use crate::cm::{EventChannel, EventKind, Id, IdState};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
@@ -17,6 +17,10 @@ use crate::{
 
 /// Takes requests on an address and port. Dropping it refuses those that are unread, and leaves
 /// its connections open.
+///
+/// On a wildcard it takes devices and addresses as they come. On one address, a wait for a request
+/// fails once with [`ErrorKind::AddressChanged`] when that is removed or its bond fails over, and
+/// for good with [`ErrorKind::DeviceRemoved`].
 #[derive(Debug)]
 pub struct Listener {
     id: Id,
@@ -103,8 +107,17 @@ impl Listener {
     pub fn next_request_timeout(&self, timeout: Duration) -> Result<Request> {
         let deadline = Deadline::after(timeout);
         let next = || loop {
+            // Its event has been taken, and no other would ever come.
+            let is_removed = self.id.state() == IdState::Removed;
+            let event = self.channel.next_by(if is_removed {
+                Deadline::after(Duration::ZERO)
+            } else {
+                deadline
+            })?;
+            let event =
+                event.map(|event| event.kind).or(is_removed.then_some(EventKind::DeviceRemoval));
             if let EventKind::ConnectRequest(id, terms) =
-                self.channel.next_by(deadline)?.ok_or_else(Error::late)?.kind
+                event.ok_or_else(Error::late)?.into_result()?
             {
                 return Ok(Request { handshake: Handshake::new(id, self.options.clone())?, terms });
             }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::{Choices, PortId};
 use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
-use ibcm_host::{Host, Input, News};
+use ibcm_host::{Host, Input};
 use ibcm_mad::{QpAttributes, QpState};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use crate::cm::{Memberships, Signal};
 use crate::connection::Life;
@@ -27,7 +27,7 @@ pub(crate) struct Runtime {
     pub housekeeping: ChannelKey,
     /// Taken before the state, if both are.
     pub memberships: Mutex<Memberships>,
-    domains: Mutex<Vec<Domain>>,
+    pub domains: Mutex<Vec<Domain>>,
 }
 
 pub(crate) struct State {
@@ -38,6 +38,8 @@ pub(crate) struct State {
     pub lives: HashMap<IdKey, Arc<Life>>,
     /// The listeners whose lookups the workers answer, with the port and terms to answer for.
     pub services: HashMap<IdKey, (PortId, Terms)>,
+    /// How often a device of each name has been removed.
+    pub removals: HashMap<String, u64>,
     pub stopped: bool,
     /// When the receiving thread will wake by itself.
     alarm: Option<Instant>,
@@ -60,6 +62,7 @@ impl Runtime {
             queue_pairs: HashMap::new(),
             lives: HashMap::new(),
             services: HashMap::new(),
+            removals: HashMap::new(),
             stopped: false,
             alarm: None,
         };
@@ -126,6 +129,7 @@ impl Runtime {
                     self.follow_group(id, address, outcome);
                 }
             }
+            self.host.take_news().into_iter().for_each(|news| self.follow_news(news));
             let stopped = self.with(|state, now| {
                 for input in inputs.drain(..) {
                     match input {
@@ -135,13 +139,6 @@ impl Runtime {
                         Input::Group(..) => {}
                         Input::Resolved(id, answer) => state.manager.address_resolved(id, answer),
                         Input::Path(id, answer) => state.manager.route_resolved(now, id, answer),
-                    }
-                }
-                for news in self.host.take_news() {
-                    match news {
-                        News::Stale(connection) => state.manager.end_stale(now, connection),
-                        News::Recorded(names) => state.manager.report_if_ended(names),
-                        _ => {}
                     }
                 }
                 if rounds == 0 {

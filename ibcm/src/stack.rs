@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use ibcm_host::Losses;
+use ibcm_process::Generation;
 
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
@@ -25,6 +26,7 @@ pub struct Stack(Arc<Threads>);
 struct Threads {
     runtime: Arc<Runtime>,
     running: Vec<JoinHandle<()>>,
+    born: Generation,
 }
 
 /// What a stack has done with MADs since it opened.
@@ -62,6 +64,9 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
+        if self.born.is_inherited() {
+            return std::mem::forget((self.runtime.clone(), std::mem::take(&mut self.running)));
+        }
         self.runtime.shut_down();
         for thread in self.running.drain(..) {
             let _a_panic_was_reported_then = thread.join();
@@ -71,7 +76,11 @@ impl Drop for Threads {
 
 impl Stack {
     pub(crate) fn start(runtime: Runtime) -> Result<Self> {
-        let mut threads = Threads { runtime: Arc::new(runtime), running: Vec::new() };
+        let mut threads = Threads {
+            runtime: Arc::new(runtime),
+            running: Vec::new(),
+            born: Generation::current(),
+        };
         threads.spawn("ibcm-receive", Runtime::receive)?;
         (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
         Ok(Self(Arc::new(threads)))
@@ -129,6 +138,18 @@ impl Stack {
         id.domain()
     }
 
+    /// Whether this process has it from its parent, through `fork`. All calls on it and on what was
+    /// made from it then fail, and dropping them tells nobody.
+    pub fn is_inherited(&self) -> bool {
+        self.0.born.is_inherited()
+    }
+
+    /// How often a device of this name has been removed while the stack ran.
+    #[doc(hidden)]
+    pub fn removals(&self, device: &str) -> u64 {
+        self.runtime().with(|state, _| state.removals.get(device).copied().unwrap_or(0))
+    }
+
     /// Makes a channel for IDs of your own.
     pub fn event_channel(&self) -> EventChannel {
         EventChannel::new(self)
@@ -150,7 +171,7 @@ impl Stack {
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {
-        &self.0.runtime
+        if self.is_inherited() { crate::inherited::runtime() } else { &self.0.runtime }
     }
 
     pub(crate) fn require_same(&self, other: &Self) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use ibcm::datapath::seam::Limits;
 use ibcm::datapath::verbs::abi::Context;
 use ibcm::{Domain, datapath};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdInitAttr};
 use crate::entry::enter;

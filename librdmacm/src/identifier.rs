@@ -9,7 +9,7 @@ use ibcm::cm::{Id, IdKind, QpType};
 use ibcm::datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD, QpInitAttr};
 use ibcm::mad::cm::Ece;
 use ibcm::{Address, PortSpace};
-use parking_lot::{Condvar, Mutex};
+use ibcm_process::{Condvar, Mutex};
 
 use crate::abi::{self, CmId, EventChannel, Opaque, SaPathRec};
 use crate::channels::Channel;

@@ -8,7 +8,7 @@ use std::{env, io};
 
 use ibcm::cm::IdKey;
 use ibcm::{Devices, Stack};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 use tracing::Level;
 
 use crate::devices::Device;

@@ -14,7 +14,6 @@ use ibcm_datapath::seam::{Backend, DatagramTarget, completion_flag, opcode, stat
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
-use parking_lot::{Condvar, Mutex};
 
 const LENGTH: usize = 1_000_003;
 
@@ -78,8 +77,6 @@ fn posting_and_polling_allocate_nothing() {
         }
         ALLOCATIONS.get() - before
     };
-    // parking_lot may allocate when a thread first waits for a lock, whenever that happens.
-    Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
     allocations_in(10);
     assert_eq!(allocations_in(200), 0);
 }

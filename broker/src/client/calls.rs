@@ -1,7 +1,7 @@
 //! The [`Host`] trait, as messages to the broker.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -99,14 +99,14 @@ impl Host for BrokerHost {
         pkey: Option<Pkey>,
         patience: Duration,
     ) -> Result<Poll<Resolution>> {
-        match &self.roce {
+        match self.roce() {
             Some(roce) => roce.resolve(id, bound, peer, pkey, patience),
             None => self.ask(id, Question::Resolve(bound, peer, pkey), patience),
         }
     }
 
     fn path(&self, id: IdKey, query: &PathQuery, patience: Duration) -> Result<Poll<FoundPaths>> {
-        match &self.roce {
+        match self.roce() {
             Some(roce) => roce.path(id, query, patience),
             None => self.ask(id, Question::Path(query.clone()), patience),
         }
@@ -131,12 +131,15 @@ impl Host for BrokerHost {
     }
 
     fn device(&self, port: PortId) -> Result<Device> {
-        self.open_device(port)
+        let lent = || Some(self.lender.as_ref()?.ports.get(&port)?.0.clone());
+        self.own
+            .as_ref()
+            .map_or_else(|| lent().ok_or(ibcm_host::Error::DeviceRemoved), |own| own.device(port))
     }
 
     fn send(&self, Transmit { via, mad }: Transmit) {
         tracing::debug!("ibcmd is given {}", mad.message.name());
-        match &self.taps {
+        match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
             Some(taps) => taps.send(via, mad.encode()),
             None => self.line.send_mad(via, mad.encode()),
         }
@@ -201,25 +204,29 @@ impl Host for BrokerHost {
     }
 
     fn survey(&self) -> Vec<PortReport> {
-        let report = |port: &crate::ServedPort| {
-            let mut report = reply!(self, Call::Survey(port.id), Port).map_or_else(
-                |fault| {
-                    PortReport::new(port.name.clone(), None, vec![], vec![], vec![], Some(fault))
-                },
+        let report = |(id, name): (PortId, String)| {
+            let mut report = reply!(self, Call::Survey(id), Port).map_or_else(
+                |fault| PortReport::new(name, None, vec![], vec![], vec![], Some(fault)),
                 PortReport::from,
             );
-            report.obstacle = report.obstacle.or_else(|| self.open_device(port.id).err());
+            report.obstacle = report.obstacle.or_else(|| self.device(id).err());
             report
         };
-        self.ports.iter().map(report).collect()
+        self.port_names().into_iter().map(report).collect()
     }
 
     fn port_names(&self) -> Vec<(PortId, String)> {
-        self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
+        self.own
+            .as_ref()
+            .map_or_else(|| super::numbers(&self.line.state.lock().ports), Host::port_names)
+    }
+
+    fn interface_with(&self, address: SocketAddr) -> Option<u32> {
+        self.own.as_ref()?.interface_with(address)
     }
 
     fn take_news(&self) -> Vec<News> {
-        std::mem::take(&mut self.news.lock())
+        self.news.lock().drain(..).chain(self.own.iter().flat_map(Host::take_news)).collect()
     }
 
     fn forget(&self, names: Names) {

@@ -6,20 +6,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{PortId, Via};
+use ibcm_cm_core::Via;
 use ibcm_cm_id::{Address, Binding, IdKey};
 use ibcm_host::{Joining, Wakeup};
 use ibcm_mad::ServiceId;
 use ibcm_mcast::Group;
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use ibcm_process::{Condvar, Mutex, MutexGuard, Private};
 use rustix::event::{PollFd, PollFlags};
 
-use super::PATIENCE;
+use super::{PATIENCE, Wish};
 use crate::protocol::{
     Call, FromBroker, FromClient, LONGEST_FROM_BROKER, Question, Reply, Ticket, decode, encode,
 };
 use crate::socket::{self, Backlog, Received, Visit};
-use crate::{Error, Result, ServedPort, Slot};
+use crate::{About, Error, Result, ServedPort, Slot};
 
 /// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
 const MOST_UNSENT: usize = 65_536;
@@ -28,7 +28,7 @@ const RETURN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Line {
     path: PathBuf,
-    ports: Vec<ServedPort>,
+    wish: Wish,
     ticket: Ticket,
     pub state: Mutex<State>,
     returned: Condvar,
@@ -38,17 +38,17 @@ pub(super) struct Line {
 }
 
 pub(super) struct Sockets {
-    pub main: OwnedFd,
-    replies: OwnedFd,
-    /// A broker that has restarted may serve fewer, and expels whoever sends by another.
-    ports: Vec<PortId>,
+    pub main: Private<OwnedFd>,
+    replies: Private<OwnedFd>,
 }
 
 #[derive(Default)]
 pub(super) struct State {
     /// None while the broker is away.
     pub sockets: Option<Arc<Sockets>>,
-    sign_of_life: Option<OwnedFd>,
+    sign_of_life: Option<Private<OwnedFd>>,
+    /// Those of the broker's that are ours. It expels whoever sends by another.
+    pub ports: Vec<ServedPort>,
     pub backlog: Backlog,
     pub unsent: u64,
     /// The version of the last broker that we could not return to, once that is logged.
@@ -74,7 +74,7 @@ impl State {
     }
 
     /// Takes up a line to a broker that has greeted us.
-    fn enter(&mut self, sockets: Sockets, sign_of_life: Option<OwnedFd>) {
+    fn enter(&mut self, sockets: Sockets, sign_of_life: Option<Private<OwnedFd>>) {
         (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
         self.sign_of_life = sign_of_life.or(self.sign_of_life.take());
     }
@@ -102,26 +102,25 @@ fn handshake(
     visit: Visit,
     ports: &[ServedPort],
     ticket: Option<Ticket>,
-) -> Result<(Ticket, Sockets, Option<OwnedFd>)> {
+) -> Result<(Ticket, Sockets, Option<Private<OwnedFd>>)> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
     let ports: Vec<_> = ports.iter().map(|port| port.id).collect();
-    visit.say(&FromClient::Enter(name, ports.clone(), ticket));
+    visit.say(&FromClient::Enter(name, ports, ticket));
     let (FromBroker::Welcome(ticket), passed) = visit.next()? else { return Err(Error::Garbled) };
     let mut passed = passed.into_iter();
-    let sockets =
-        Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)?, ports };
+    let sockets = Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)? };
     Ok((ticket, sockets, passed.next()))
 }
 
 impl Line {
-    pub fn enter(visit: Visit, path: &Path, ports: Vec<ServedPort>) -> Result<Self> {
+    pub fn enter(visit: Visit, path: &Path, wish: Wish, ports: Vec<ServedPort>) -> Result<Self> {
         let (ticket, sockets, sign_of_life) = handshake(visit, &ports, None)?;
-        let mut state = State::default();
+        let mut state = State { ports, ..State::default() };
         state.enter(sockets, sign_of_life);
         Ok(Self {
             path: std::path::absolute(path)?,
-            ports,
+            wish,
             ticket,
             state: Mutex::new(state),
             returned: Condvar::new(),
@@ -134,24 +133,32 @@ impl Line {
         self.ticket.slot
     }
 
+    /// Takes up a new port of the broker's, if it is wanted.
+    pub fn take_ports(&self, broker: &About) {
+        self.with(|state| {
+            state.ports = self.wish.among(broker);
+            state.say(&FromClient::Ports(state.ports.iter().map(|port| port.id).collect()));
+        });
+    }
+
     /// Tries once to find the broker again. An error is final.
     pub fn try_return(&self) -> Result<bool> {
         let attempt = || match Visit::start(&self.path, Instant::now() + RETURN_PATIENCE)? {
             Some((visit, FromBroker::About(broker))) => {
-                let mut ports = self.ports.clone();
-                ports.retain(|port| broker.ports.contains(port));
+                let ports = self.wish.among(&broker);
                 // It may have started before its device.
                 if ports.is_empty() {
                     Err(Error::Silent)
                 } else {
-                    handshake(visit, &ports, Some(self.ticket))
+                    Ok((handshake(visit, &ports, Some(self.ticket))?, ports))
                 }
             }
             _ => Err(Error::Silent),
         };
         match attempt() {
-            Ok((_, sockets, sign_of_life)) => {
+            Ok(((_, sockets, sign_of_life), ports)) => {
                 let mut state = self.state.lock();
+                state.ports = ports;
                 state.enter(sockets, sign_of_life);
                 state.restore();
                 self.returned.notify_all();
@@ -184,7 +191,9 @@ impl Line {
     }
 
     pub fn send_mad(&self, via: Via, bytes: Vec<u8>) {
-        let is_served = |state: &State| state.sockets.iter().any(|it| it.ports.contains(&via.port));
+        let is_served = |state: &State| {
+            state.sockets.is_some() && state.ports.iter().any(|port| port.id == via.port)
+        };
         self.with(|state| match is_served(state) && state.backlog.len() < MOST_UNSENT {
             true => state.say(&FromClient::Send(via, bytes)),
             false => state.unsent += 1,
@@ -232,7 +241,7 @@ impl Line {
             if fresh.is_some() || state.is_closing {
                 return fresh.cloned();
             }
-            if self.returned.wait_until(&mut state, deadline).timed_out() {
+            if !self.returned.wait(&mut state, Some(deadline)) {
                 return None;
             }
         }

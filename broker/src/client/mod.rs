@@ -14,9 +14,9 @@ use ibcm_addr::Hosts;
 use ibcm_cm_core::PortId;
 use ibcm_datapath::Device;
 use ibcm_host::{Devices, Host, LocalHost, News, Settings};
-use ibcm_mad::port::{HardwarePort, PortTables};
+use ibcm_mad::port::PortTables;
+use ibcm_process::Mutex;
 use line::Line;
-use parking_lot::Mutex;
 use taps::Taps;
 
 use crate::protocol::FromBroker;
@@ -49,11 +49,10 @@ impl Lender {
 /// The ports of a broker, as one of its clients has them.
 pub struct BrokerHost {
     line: Arc<Line>,
-    ports: Vec<ServedPort>,
     hosts: Hosts,
-    /// On RoCE the kernel has all the answers, so the broker need not be asked for them.
-    roce: Option<LocalHost>,
-    devices: Mutex<Vec<Device>>,
+    /// The ports as this process sees them: it opens their devices, and notices when they change.
+    /// On RoCE it finds the paths too, as the kernel has all the answers. A lender takes its place.
+    own: Option<LocalHost>,
     taps: Option<Taps>,
     news: Mutex<Vec<News>>,
     /// For a packet from the broker.
@@ -70,23 +69,30 @@ pub struct Opened {
     pub slot: Option<Slot>,
 }
 
-/// The device and the number in the name of a hardware port.
-fn parts(port: &ServedPort) -> Option<(&str, u8)> {
-    port.name.rsplit_once(':').and_then(|(device, number)| Some((device, number.parse().ok()?)))
+/// Which of a broker's ports a client asks for.
+#[derive(Clone)]
+struct Wish {
+    /// `None` for a lender's, whatever they are.
+    devices: Option<Devices>,
+    beside_kernel: bool,
 }
 
-/// The broker's ports that the settings ask for.
-fn wanted(settings: &Settings, broker: &About, is_lent: bool) -> Vec<ServedPort> {
-    let is_wanted = |served: &&ServedPort| match (&settings.devices, parts(served)) {
-        _ if is_lent => true,
-        (Devices::All, _) => true,
-        (Devices::Hardware { name, port }, Some((device, number))) => {
-            name == device && port.is_none_or(|port| port == number)
-        }
-        _ => false,
-    };
-    let speaks_ours = broker.beside_kernel || !settings.beside_kernel;
-    broker.ports.iter().filter(is_wanted).filter(|_| speaks_ours).cloned().collect()
+impl Wish {
+    fn among(&self, broker: &About) -> Vec<ServedPort> {
+        let is_wanted = |served: &&ServedPort| match (&self.devices, served.name.parse()) {
+            (None, _) => true,
+            (Some(devices), Ok(Devices::Hardware { name, port: Some(port) })) => {
+                devices.has(&name, port)
+            }
+            _ => false,
+        };
+        let speaks_ours = broker.beside_kernel || !self.beside_kernel;
+        broker.ports.iter().filter(is_wanted).filter(|_| speaks_ours).cloned().collect()
+    }
+}
+
+fn numbers(ports: &[ServedPort]) -> Vec<(PortId, String)> {
+    ports.iter().map(|port| (port.id, port.name.clone())).collect()
 }
 
 impl BrokerHost {
@@ -100,17 +106,21 @@ impl BrokerHost {
         let is_hardware = matches!(settings.devices, Devices::All | Devices::Hardware { .. });
         let visit = (is_hardware || lender.is_some())
             .then(|| Visit::start(socket, Instant::now() + PATIENCE));
+        let wish = Wish {
+            devices: lender.is_none().then(|| settings.devices.clone()),
+            beside_kernel: settings.beside_kernel,
+        };
         let local = |host| Opened { host: Arc::new(host), slot: None };
         match visit.unwrap_or(Ok(None)) {
             Ok(Some((visit, FromBroker::About(broker)))) => {
-                let ports = wanted(&settings, &broker, lender.is_some());
+                let ports = wish.among(&broker);
                 if !ports.is_empty() {
-                    let host = Self::enter(visit, socket, ports, settings, lender)?;
+                    let host = Self::enter(visit, socket, wish, ports, settings, lender)?;
                     return Ok(Opened { slot: Some(host.line.slot()), host: Arc::new(host) });
                 }
             }
             Ok(Some((_, FromBroker::OtherNamespace(broker)))) => {
-                if !wanted(&settings, &broker, lender.is_some()).is_empty() {
+                if !wish.among(&broker).is_empty() {
                     return Err(Error::OtherNamespace(socket.into()));
                 }
             }
@@ -130,6 +140,7 @@ impl BrokerHost {
     fn enter(
         visit: Visit,
         socket: &Path,
+        wish: Wish,
         ports: Vec<ServedPort>,
         settings: Settings,
         lender: Option<Lender>,
@@ -139,41 +150,24 @@ impl BrokerHost {
         }
         let mut own = Settings::default();
         own.prefer_roce_v1 = settings.prefer_roce_v1;
-        own.borrowed = ports.iter().map(|port| (port.id, port.name.clone())).collect();
-        let roce = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
-        let roce = roce.filter(|host| host.is_all_roce() && host.port_names().len() == ports.len());
-        let line = Arc::new(Line::enter(visit, socket, ports.clone())?);
-        let tables = |port: &ServedPort| -> Result<Arc<dyn PortTables>> {
-            if let Some((_, tables)) = lender.as_ref().and_then(|lender| lender.ports.get(&port.id))
-            {
-                return Ok(tables.clone());
-            }
-            let found = HardwarePort::all()?
-                .into_iter()
-                .find(|it| Some((it.device(), it.number())) == parts(port));
-            Ok(Arc::new(found.ok_or_else(|| ibcm_host::Error::UnknownDevice(port.name.clone()))?))
+        (own.is_borrowed, own.numbers) = (true, numbers(&ports));
+        let own = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
+        let line = Arc::new(Line::enter(visit, socket, wish, ports.clone())?);
+        let tables = |port: &ServedPort| match (&own, &lender) {
+            (Some(own), _) => own.tables(port.id).ok(),
+            (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;
-        let (devices, news, room) = Default::default();
-        Ok(Self { line, ports, hosts: settings.hosts, roce, devices, taps, news, room, lender })
+        let (news, room) = Default::default();
+        Ok(Self { line, hosts: settings.hosts, own, taps, news, room, lender })
     }
 
-    /// The ports of one device share its context.
-    fn open_device(&self, port: PortId) -> ibcm_host::Result<Device> {
-        if let Some((device, _)) = self.lender.as_ref().and_then(|lender| lender.ports.get(&port)) {
-            return Ok(device.clone());
-        }
-        if let Some(roce) = &self.roce {
-            return roce.device(port);
-        }
-        let name = self.ports.iter().find(|served| served.id == port).and_then(parts);
-        let (name, _) = name.ok_or(Error::Garbled)?;
-        let mut devices = self.devices.lock();
-        if let Some(device) = devices.iter().find(|device| device.name() == name) {
-            return Ok(device.clone());
-        }
-        let device = Device::open_verbs(name)?;
-        devices.push(device.clone());
-        Ok(device)
+    fn roce(&self) -> Option<&LocalHost> {
+        self.own.as_ref().filter(|own| own.is_all_roce())
+    }
+
+    /// Has this process's view follow the broker's list.
+    fn follow_ports(&self) {
+        self.own.as_ref().inspect(|own| own.borrow(numbers(&self.line.state.lock().ports)));
     }
 }

@@ -32,14 +32,14 @@ impl BrokerHost {
         let writing = if has_backlog { PollFlags::OUT } else { PollFlags::empty() };
         let mut watched = vec![PollFd::new(&self.line.wakeup, PollFlags::IN)];
         watched.extend(sockets.as_ref().map(|it| PollFd::new(&it.main, PollFlags::IN | writing)));
-        let roce_is_due = self.roce.as_ref().and_then(LocalHost::next_deadline);
-        let roce_place = watched.len();
-        watched.extend(self.roce.as_ref().map(|roce| PollFd::new(roce, PollFlags::IN)));
+        let own_is_due = self.own.as_ref().and_then(LocalHost::next_deadline);
+        let own_place = watched.len();
+        watched.extend(self.own.as_ref().map(|own| PollFd::new(own, PollFlags::IN)));
         let tapped = self.taps.iter().flat_map(|taps| taps.ports());
         watched.extend(tapped.map(|port| PollFd::from_borrowed_fd(port.as_fd(), PollFlags::IN)));
         if poll(
             &mut watched,
-            time_until(deadline.into_iter().chain(next_review).chain(roce_is_due).min()).as_ref(),
+            time_until(deadline.into_iter().chain(next_review).chain(own_is_due).min()).as_ref(),
         )
         .is_err()
         {
@@ -54,11 +54,11 @@ impl BrokerHost {
             has_backlog.then(|| self.line.state.lock().backlog.flush(&sockets.main));
             more = self.read(sockets, into)?;
         }
-        if let Some(roce) = &self.roce
-            && (!watched[roce_place].revents().is_empty()
-                || roce_is_due.is_some_and(|due| due <= Instant::now()))
+        if let Some(own) = &self.own
+            && (!watched[own_place].revents().is_empty()
+                || own_is_due.is_some_and(|due| due <= Instant::now()))
         {
-            roce.receive(Some(Instant::now()), into)?;
+            own.receive(Some(Instant::now()), into)?;
         }
         self.taps.iter().for_each(|taps| taps.receive(into));
         if !more && next_review.is_some_and(|due| due <= Instant::now()) {
@@ -104,7 +104,7 @@ impl BrokerHost {
                         .map_or("a malformed MAD", |mad| Message::name(&mad.message))
                 };
                 tracing::debug!("ibcmd has received {}", name());
-                match &self.taps {
+                match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
                     Some(taps) => {
                         taps.deliver(via, bytes, arrival);
                         None
@@ -126,6 +126,11 @@ impl BrokerHost {
                     .is_some_and(|(known, &now)| known.replace(now) == Some(now));
                 (!is_old).then(|| Input::Group(id, address, outcome.map_err(Into::into)))
             }
+            FromBroker::About(broker) => {
+                self.line.take_ports(&broker);
+                self.follow_ports();
+                None
+            }
             FromBroker::Stale(id) => announce(News::Stale(id)),
             FromBroker::Recorded(names) => announce(News::Recorded(names)),
             FromBroker::Dismissed(why) => return Err(Error::Dismissed(why)),
@@ -137,6 +142,7 @@ impl BrokerHost {
     fn review(&self, into: &mut Vec<Input>) -> Result<()> {
         let has_line = self.line.state.lock().sockets.is_some();
         let is_there = has_line || self.line.try_return()?;
+        (is_there && !has_line).then(|| self.follow_ports());
         let (mut state, now) = (self.line.state.lock(), Instant::now());
         let grace = if is_there { GRACE } else { Duration::ZERO };
         let overdue = state.questions.extract_if(|_, (_, end)| *end + grace <= now);

@@ -10,7 +10,7 @@ use ibcm_cm_id::Arrival;
 use ibcm_host::{Input, Settings, Wakeup};
 use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{Envelope, MadPort, PortTables};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use super::line::Line;
 use crate::{Result, ServedPort};
@@ -58,7 +58,7 @@ impl Taps {
         line: &Arc<Line>,
         served: &[ServedPort],
         settings: &Settings,
-        tables: impl Fn(&ServedPort) -> Result<Arc<dyn PortTables>>,
+        tables: impl Fn(&ServedPort) -> Option<Arc<dyn PortTables>>,
     ) -> Result<Option<Self>> {
         if settings.capture.is_none() && settings.wrappers.is_empty() {
             return Ok(None);
@@ -67,8 +67,8 @@ impl Taps {
         for port in served {
             let (line, unread) = (line.clone(), Mutex::default());
             let relay = Arc::new(Relay { line, port: port.id, unread, silence: Wakeup::new()? });
-            let inner = match settings.capture.clone() {
-                Some(capture) => capture.tap(relay.clone(), tables(port)?),
+            let inner = match settings.capture.clone().zip(tables(port)) {
+                Some((capture, tables)) => capture.tap(relay.clone(), tables),
                 None => relay.clone(),
             };
             ports.insert(
@@ -77,6 +77,11 @@ impl Taps {
             );
         }
         Ok(Some(Self { ports, arrivals: Mutex::default() }))
+    }
+
+    /// A port that has come later has none.
+    pub fn has(&self, port: PortId) -> bool {
+        self.ports.contains_key(&port)
     }
 
     pub fn ports(&self) -> impl Iterator<Item = &dyn MadPort> {

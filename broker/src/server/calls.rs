@@ -45,6 +45,7 @@ impl Server {
             }
             FromClient::Release(binding) => self.release(slot, &binding),
             FromClient::Leave(id, group) => self.leave(slot, id, group),
+            FromClient::Ports(ports) => self.set_ports(slot, ports),
             FromClient::Doubt(link) => self.host.doubt(&link),
             FromClient::StillBound(binding, listens) => {
                 self.confirm_binding(slot, binding, listens)
@@ -186,6 +187,7 @@ impl Server {
     pub(super) fn read_host(&mut self) -> Result<()> {
         let mut inputs = Vec::new();
         self.host.receive(Some(Instant::now()), &mut inputs)?;
+        self.host.take_news().into_iter().for_each(|news| self.follow_ports(news));
         for input in inputs {
             match input {
                 Input::Mad { via, bytes, arrival } => self.route(via, bytes, arrival),

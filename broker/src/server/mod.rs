@@ -8,6 +8,7 @@ mod lines;
 mod mads;
 mod members;
 mod reopening;
+mod ports;
 mod restart;
 mod rows;
 
@@ -116,14 +117,18 @@ fn open_door(path: &Path, group: Option<u32>) -> std::io::Result<OwnedFd> {
 impl Server {
     /// Claims the ports, takes over what an earlier broker left, and listens on a socket for the
     /// members of `group`. Of several ports, those that cannot be had are left out.
-    pub fn open(settings: Settings, socket: &Path, group: Option<u32>) -> Result<Self> {
+    pub fn open(mut settings: Settings, socket: &Path, group: Option<u32>) -> Result<Self> {
         let (claims, stored) = Claims::open(socket)?;
         // Its claims may have been deleted.
         if let Ok(Some(_)) | Err(Error::OtherNamespace(_)) = crate::about(socket) {
             return Err(Error::AlreadyServed(socket.into()));
         }
         let beside_kernel = settings.beside_kernel;
+        if let Some(claims::Value::Ports(known)) = stored.get(&claims::Key::Ports) {
+            settings.numbers = known.iter().map(|port| (port.id, port.name.clone())).collect();
+        }
         let host = LocalHost::open(settings)?;
+        host.claim_new_ports();
         let (mut served, mut ports, mut failures) = (Vec::new(), HashMap::new(), Vec::new());
         for (id, name) in host.port_names() {
             match host.claim_port(id) {
@@ -192,7 +197,7 @@ impl Server {
 
     /// For clients in this process, as no other can open a device in software.
     pub fn lender(&self) -> Result<Lender> {
-        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id))));
+        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id)?)));
         Ok(Lender::new(self.ports.keys().map(lend).collect::<Result<_>>()?))
     }
 

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ibcm_process::Private;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
@@ -23,7 +24,7 @@ pub struct Bell(Arc<Shared>);
 struct Shared {
     queue: Owned<Owned<()>>,
     notifications: RawFd,
-    rings: OwnedFd,
+    rings: Private<OwnedFd>,
 }
 
 /// Why [`Bell::wait`] returned.
@@ -42,7 +43,7 @@ impl Bell {
     /// Makes the device's channel and queue.
     pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
         let failed = |cause| Error::system("make a completion queue", cause);
-        let rings = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let rings = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
             .map_err(|cause| failed(cause.into()))?;
         let (channel, notifications) = device.backend().create_channel().map_err(failed)?;
         // SAFETY: both handles are new, and the queue keeps its channel alive.

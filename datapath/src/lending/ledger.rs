@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem;
 
 use ibcm_mad::Qpn;
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use crate::completion::Ended;
 use crate::lock_free::Pigeonholes;

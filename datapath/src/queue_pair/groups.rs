@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use ibcm_mad::{Gid, Lid};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use crate::{Error, QpControl, Result};
 

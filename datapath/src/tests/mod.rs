@@ -15,8 +15,8 @@ mod waiting;
 use std::sync::Arc;
 
 use ibcm_mad::{QpAttributes, QpState};
+use ibcm_process::MutexGuard;
 use mock::{Mock, State};
-use parking_lot::MutexGuard;
 
 use crate::*;
 

@@ -13,6 +13,8 @@ use crate::seam::{Capacity, ReceiveRequest, SendRequest, WorkCompletion};
 pub struct Context {
     pub device: *mut c_void,
     pub ops: ContextOps,
+    pub cmd_fd: c_int,
+    pub async_fd: c_int,
 }
 
 /// `ibv_context_ops`: the provider's fast path, which the C header reaches by inline functions.

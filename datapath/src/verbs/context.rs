@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 
 use ibcm_mad::Timeout;
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, PrivateNumber, without_fork};
 
 use super::library::Library;
 use super::{abi, check, open};
@@ -18,6 +19,8 @@ pub(super) struct Context {
     library: &'static Library,
     pub raw: *mut abi::Context,
     is_ours: bool,
+    /// If it is for this process only: its descriptors, and those of its channels.
+    private: Option<Mutex<HashMap<RawFd, PrivateNumber>>>,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -28,8 +31,11 @@ unsafe impl Sync for Context {}
 impl Drop for Context {
     fn drop(&mut self) {
         if self.is_ours {
-            // SAFETY: the context is open, and every object made on it has kept it alive.
-            unsafe { (self.library.ibv_close_device)(self.raw) };
+            without_fork(|| {
+                self.private = None;
+                // SAFETY: the context is open, and every object made on it has kept it alive.
+                unsafe { (self.library.ibv_close_device)(self.raw) };
+            });
         }
     }
 }
@@ -56,14 +62,29 @@ impl Verbs {
     pub fn open(name: &str) -> Result<Self> {
         open::require_descriptors()?;
         let library = Library::get()?;
-        Self::new(Context { library, raw: open::open(library, name)?, is_ours: true })
+        Self::new(Context {
+            library,
+            raw: open::open(library, name)?,
+            is_ours: true,
+            private: None,
+        })
     }
 
     /// # Safety
     ///
     /// `raw` is of the shared library that we load, and stays open for as long as this lives.
     pub unsafe fn borrow(raw: *mut abi::Context) -> Result<Self> {
-        Self::new(Context { library: Library::get()?, raw, is_ours: false })
+        Self::new(Context { library: Library::get()?, raw, is_ours: false, private: None })
+    }
+
+    pub fn private(mut self) -> Self {
+        self.context.private = Some(Mutex::default());
+        // SAFETY: the context is open, and so are its descriptors.
+        unsafe {
+            self.context.mark((*self.context.raw).cmd_fd);
+            self.context.mark((*self.context.raw).async_fd);
+        }
+        self
     }
 
     pub(super) fn port(&self, number: u8) -> Option<abi::PortAttr> {
@@ -108,6 +129,19 @@ impl Verbs {
 }
 
 impl Context {
+    /// # Safety
+    ///
+    /// The descriptor is open until it is unmarked, or the context is closed.
+    pub unsafe fn mark(&self, number: RawFd) {
+        // SAFETY: the caller's promise.
+        let mark = || PrivateNumber::new(unsafe { BorrowedFd::borrow_raw(number) });
+        self.private.as_ref().map(|marks| marks.lock().insert(number, mark()));
+    }
+
+    pub fn unmark(&self, number: RawFd) {
+        self.private.as_ref().map(|marks| marks.lock().remove(&number));
+    }
+
     #[inline]
     pub fn ops(&self) -> &abi::ContextOps {
         // SAFETY: the context is open, and its table no longer changes.

@@ -19,6 +19,7 @@ use std::{io, ptr};
 
 pub(crate) use context::Verbs;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn};
+use ibcm_process::without_fork;
 use rustix::io::Errno;
 
 use crate::seam::{
@@ -65,11 +66,14 @@ unsafe impl Backend for Verbs {
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
         // SAFETY: the context is open, and the new channel and its descriptor are ours alone.
         unsafe {
-            let channel = made((self.library.ibv_create_comp_channel)(self.context.raw))?;
+            let channel = without_fork(|| {
+                made((self.library.ibv_create_comp_channel)(self.context.raw))
+                    .inspect(|&channel| self.context.mark((*channel).fd))
+            })?;
             let descriptor = (*channel).fd;
             if let Err(cause) = rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw(descriptor), true)
             {
-                (self.library.ibv_destroy_comp_channel)(channel);
+                self.destroy(Object::Channel, Handle::of(channel)).ok();
                 return Err(cause.into());
             }
             Ok((Handle::of(channel), descriptor))
@@ -261,7 +265,10 @@ unsafe impl Backend for Verbs {
             match kind {
                 Object::Domain => (self.library.ibv_dealloc_pd)(raw(handle)),
                 Object::Region => (self.library.ibv_dereg_mr)(raw(handle)),
-                Object::Channel => (self.library.ibv_destroy_comp_channel)(raw(handle)),
+                Object::Channel => without_fork(|| {
+                    self.context.unmark((*raw::<abi::CompChannel>(handle)).fd);
+                    (self.library.ibv_destroy_comp_channel)(raw(handle))
+                }),
                 Object::CompletionQueue => (self.library.ibv_destroy_cq)(raw(handle)),
                 Object::Window => {
                     self.context.ops().dealloc_mw.ok_or(Errno::OPNOTSUPP)?(raw(handle))

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ibcm_mad::port::Direction;
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, without_fork};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use rustix::fs::{FlockOperation, flock};
@@ -75,6 +75,10 @@ impl Capture {
     /// Replaces the file, unless this process is writing it already.
     pub fn open(path: &Path) -> io::Result<Arc<Self>> {
         let file = File::options().append(true).create(true).open(path)?;
+        without_fork(|| Self::of_file(path, file))
+    }
+
+    fn of_file(path: &Path, file: File) -> io::Result<Arc<Self>> {
         let metadata = file.metadata()?;
         let (mut open, identity) = (OPEN.lock(), (metadata.dev(), metadata.ino()));
         if let Some(capture) = open.get(&identity) {
@@ -100,6 +104,11 @@ impl Capture {
     }
 
     pub(super) fn record(&self, direction: Direction, ends: &Ends, bytes: &[u8]) {
+        // A child of `fork` may go on writing it.
+        without_fork(|| self.record_alone(direction, ends, bytes));
+    }
+
+    fn record_alone(&self, direction: Direction, ends: &Ends, bytes: &[u8]) {
         let writer = &mut *self.writer.lock();
         // A MAD between two of our ports crossed the wire once, and a second copy would look like
         // a resend. umad changes the upper half of its transaction ID on the way.

@@ -37,12 +37,12 @@ pub(super) fn as_ip(address: Address) -> SocketAddr {
 }
 
 impl LocalHost {
-    pub(super) fn owner(&self, address: Address) -> Result<&Port> {
-        if let Some(near) = self.resolvers.owner(&self.ports, &self.roce.routes, address) {
-            return Ok(near.port);
+    pub(super) fn owner(&self, address: Address) -> Result<Arc<Port>> {
+        if let Some(near) = self.resolvers.owner(&self.ports(), &self.roce.routes, address) {
+            return Ok(near.port.clone());
         }
-        match (self.roce.owner(&self.ports, as_ip(address)), address) {
-            (Ok(source), _) => Ok(source.port),
+        match (self.roce.owner(&self.ports(), as_ip(address)), address) {
+            (Ok(source), _) => Ok(source.port.clone()),
             (Err(_), Address::Ib(ours)) => Err(Error::NotOurGid(ours.gid)),
             (Err(error), _) => Err(self.explain(error)),
         }
@@ -60,7 +60,7 @@ impl LocalHost {
             return Err(Error::MixedFamilies);
         }
         let (resolution, route) =
-            match self.resolvers.resolve(&self.ports, &self.roce.routes, bound, peer)? {
+            match self.resolvers.resolve(&self.ports(), &self.roce.routes, bound, peer)? {
                 Some((near, Far::OnLink(ends))) => {
                     return self.ask_on_link(id, near, ends, pkey, patience);
                 }
@@ -123,9 +123,10 @@ impl LocalHost {
     }
 
     fn on_ethernet(&self, bound: Address, peer: Address) -> Result<(Resolution, Option<Route>)> {
+        let ports = self.ports();
         let (source, route) = self
             .roce
-            .depart(&self.ports, as_ip(bound), as_ip(peer))
+            .depart(&ports, as_ip(bound), as_ip(peer))
             .map_err(|error| self.explain(error))?;
         let port = self.claim(source.port)?.local;
         source.port.active_status()?;
@@ -152,7 +153,7 @@ impl LocalHost {
         let Some(hop) = next_hop else { return Ok(resolution) };
         let absent = || Error::from(ResolveError::Absent(hop.address));
         answered.then_some(()).ok_or_else(absent)?;
-        if self.port(resolution.port.id).is_infiniband {
+        if self.port(resolution.port.id)?.is_infiniband {
             resolution.destination = self.roce.routes.ipoib_neighbour(hop)?.ok_or_else(absent)?;
         }
         Ok(resolution)
@@ -161,7 +162,7 @@ impl LocalHost {
     /// A link that is down takes its routes and GIDs along, and an iWARP device never has any.
     /// If that is so of every port, it is the better explanation.
     fn explain(&self, error: Error) -> Error {
-        let fault = |port: &Port| match &port.kind {
+        let fault = |port: &Arc<Port>| match &port.kind {
             Kind::Hardware(hardware) if hardware.is_iwarp().unwrap_or(false) => {
                 Some(Error::Claim { port: port.name.clone(), cause: UmadError::Iwarp })
             }
@@ -172,7 +173,7 @@ impl LocalHost {
             Error::Resolve(ResolveError::NoRoute { .. } | ResolveError::NoGid { .. })
         );
         let faults: Option<Vec<Error>> =
-            unplaced.then(|| self.ports.iter().map(fault).collect()).flatten();
+            unplaced.then(|| self.ports().iter().map(fault).collect()).flatten();
         faults.and_then(|faults| faults.into_iter().next()).unwrap_or(error)
     }
 
@@ -182,7 +183,7 @@ impl LocalHost {
         query: &PathQuery,
         patience: Duration,
     ) -> Result<Poll<FoundPaths>> {
-        let port = self.port(query.resolution.port.id);
+        let port = &*self.port(query.resolution.port.id)?;
         let Some(subnet) = &self.claim(port)?.subnet else {
             let link = self.roce.path(port, query)?;
             return Ok(Poll::Ready(FoundPaths { link, records: [link.path.into()].into() }));
@@ -207,12 +208,12 @@ impl LocalHost {
 
     pub(super) fn link_along(&self, paths: &Paths) -> Result<Link> {
         let source = paths.forward.source;
-        let port = self.owner(IbAddress::new(source, 0).into())?;
+        let port = &*self.owner(IbAddress::new(source, 0).into())?;
         let local = self.claim(port)?.local;
         if port.is_infiniband {
             return infiniband::link(port, local, paths);
         }
-        let entry = self.roce.owner(&self.ports, SocketAddr::new(source.to_ip(), 0))?.entry;
+        let entry = self.roce.owner(&self.ports(), SocketAddr::new(source.to_ip(), 0))?.entry;
         Ok(roce::link_along(local, paths, entry.index))
     }
 }

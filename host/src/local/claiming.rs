@@ -28,7 +28,7 @@ impl LocalHost {
             }
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };
-        let mut claim = port.open(&self.ports)?;
+        let mut claim = port.open(&self.ports())?;
         let Some(cm) = claim.mads.take().map(wrap) else {
             return Ok(port.claim.get_or_init(|| claim));
         };
@@ -66,7 +66,7 @@ impl LocalHost {
         let gid = port.tables().gid(0)?.map(|entry| entry.gid).unwrap_or_default();
         let subnet = Subnet::new(mads, settings, gid);
         let mut partitions = BTreeMap::<_, Vec<_>>::new();
-        for (own, near) in self.resolvers.ours(&self.ports) {
+        for (own, near) in self.resolvers.ours(&self.ports()) {
             if near.port.id == port.id {
                 partitions.entry(near.pkey.as_full()).or_default().push(own.ip);
             }

@@ -12,6 +12,7 @@ use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::GidKind;
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Pkey};
 use ibcm_mcast::{Group, GroupAddress, Join, roce_mgid};
+use ibcm_process::Private;
 
 use super::LocalHost;
 use super::addressing::{LONGEST_QUERY, as_ip};
@@ -48,24 +49,24 @@ impl LocalHost {
         space: PortSpace,
         deadline: Instant,
     ) -> Result<Poll<DatagramTerms>> {
-        let (terms, subnet) = self.terms_of_port(port, local, pkey, space)?;
+        let port = self.port(port)?;
+        let (terms, subnet) = self.terms_of_port(&port, local, pkey, space)?;
         let Some(subnet) = subnet else { return Ok(Poll::Ready(terms)) };
         let group = subnet.with(|state, now| state.groups.broadcast(now, terms.pkey, deadline))?;
         Ok(group.map(|group| terms.in_group(&group)))
     }
 
     /// With the subnet, if its broadcast group has the last word.
-    pub(super) fn terms_of_port(
+    pub(super) fn terms_of_port<'a>(
         &self,
-        port: PortId,
+        port: &'a Port,
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
-    ) -> Result<(DatagramTerms, Option<&Subnet>)> {
-        let port = self.port(port);
+    ) -> Result<(DatagramTerms, Option<&'a Subnet>)> {
         let (claim, status) = (self.claim(port)?, port.active_status()?);
         let own =
-            || self.resolvers.owner(&self.ports, &self.roce.routes, local).map(|near| near.pkey);
+            || self.resolvers.owner(&self.ports(), &self.roce.routes, local).map(|near| near.pkey);
         let pkey = pkey.or_else(own).unwrap_or_else(|| usual_pkey(port)).as_full();
         let pkey_index = port.pkey_index(pkey)?;
         let subnet = claim.subnet.as_ref().filter(|_| space == PortSpace::IpOverIb);
@@ -105,7 +106,7 @@ impl LocalHost {
         patience: Duration,
     ) -> Result<Poll<Group>> {
         let Joining { group, space, terms, send_only, .. } = *joining;
-        let port = self.port(joining.port);
+        let port = &*self.port(joining.port)?;
         let Some(subnet) = &self.claim(port)?.subnet else {
             return self.join_on_ethernet(id, port, joining).map(Poll::Ready);
         };
@@ -122,7 +123,7 @@ impl LocalHost {
     /// There is nobody to ask, but the switches learn of us by IGMP.
     fn join_on_ethernet(&self, id: IdKey, port: &Port, joining: &Joining) -> Result<Group> {
         let own = as_ip(joining.local);
-        let entry = self.roce.owner(&self.ports, own)?.entry;
+        let entry = self.roce.owner(&self.ports(), own)?.entry;
         let gid = roce_mgid(group_address(joining.group), entry.kind)?;
         let is_routed = entry.kind == GidKind::RoceV2;
         // A soft device joins by its own socket.
@@ -145,7 +146,7 @@ impl LocalHost {
 
     pub(super) fn leave_group(&self, id: IdKey, group: Address) {
         self.igmp.lock().remove(&(id, group));
-        for (_, subnet) in self.subnets() {
+        for (_, subnet) in self.ports().subnets() {
             subnet.with(|state, now| state.groups.leave(now, &Member::Id(id, group)));
             self.wake();
         }
@@ -153,8 +154,8 @@ impl LocalHost {
 }
 
 /// The host is a member for as long as the socket is open.
-fn igmp_membership(group: Ipv4Addr, own: Ipv4Addr) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::bind((own, 0))?;
+fn igmp_membership(group: Ipv4Addr, own: Ipv4Addr) -> io::Result<Private<UdpSocket>> {
+    let socket = Private::open(|| UdpSocket::bind((own, 0)))?;
     socket.join_multicast_v4(&group, &own)?;
     Ok(socket)
 }

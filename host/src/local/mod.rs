@@ -1,6 +1,7 @@
 //! The host that lives in the process, and owns its ports alone.
 
 mod addressing;
+mod changes;
 mod claiming;
 mod datagrams;
 mod receiving;
@@ -8,7 +9,7 @@ mod serving;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +18,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use addressing::Unconfirmed;
-use ibcm_addr::NeighbourWatch;
+use ibcm_addr::{ChangeWatch, NeighbourWatch};
 use ibcm_cm_core::{Link, PortId, Transmit};
 use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
@@ -25,7 +26,7 @@ use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Pkey};
 use ibcm_mcast::Group;
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, Private};
 use receiving::Source;
 use rustix::event::epoll::{self, CreateFlags};
 
@@ -33,12 +34,13 @@ use crate::ipoib::Interface;
 use crate::outbox::{Outbox, count_unsent};
 use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
+use crate::ports::{Ports, Selection};
 use crate::resolvers::Resolvers;
 use crate::roce::Roce;
 use crate::subnet::{State, Subnet};
 use crate::{
-    Capture, DatagramTerms, Host, Input, Joining, Losses, Paths, PortReport, PortWrapper, Result,
-    Settings, Wakeup,
+    Capture, DatagramTerms, Host, Input, Joining, Losses, News, Paths, PortReport, PortWrapper,
+    Result, Settings, Wakeup,
 };
 
 const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
@@ -48,18 +50,25 @@ const FRESH_PATH: Duration = Duration::from_secs(2);
 
 /// The host that lives in the process.
 pub struct LocalHost {
-    ports: Vec<Port>,
+    ports: Mutex<Ports>,
+    selection: Mutex<Selection>,
+    /// For hardware.
+    changes: Option<ChangeWatch>,
+    /// When to look for devices that have come or gone, and the pause after that.
+    next_look: Mutex<Option<(Instant, Duration)>>,
+    claims_all: OnceLock<()>,
+    news: Mutex<Vec<News>>,
     outbox: OnceLock<Outbox>,
     /// Held while a port is being claimed.
     wrappers: Mutex<Vec<PortWrapper>>,
     capture: Option<Arc<Capture>>,
     numbers: Mutex<PortNumbers>,
     roce: Roce,
-    igmp: Mutex<HashMap<(IdKey, Address), UdpSocket>>,
+    igmp: Mutex<HashMap<(IdKey, Address), Private<UdpSocket>>>,
     resolvers: Resolvers,
     subnet_settings: ibcm_sa_client::Settings,
     neighbours: Mutex<NeighbourWatch<Unconfirmed>>,
-    epoll: OwnedFd,
+    epoll: Private<OwnedFd>,
     wakeup: Wakeup,
     unsent: Arc<AtomicU64>,
 }
@@ -67,15 +76,27 @@ pub struct LocalHost {
 impl LocalHost {
     /// Finds the ports. No hardware port is claimed until it is used.
     pub fn open(settings: Settings) -> Result<Self> {
-        let ports = Port::select(settings.devices)?;
-        let ports = Port::beside_kernel(ports, settings.beside_kernel);
-        let ports = Port::borrow(ports, &settings.borrowed);
-        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(io::Error::from)?;
+        let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
+            settings;
+        let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
+        // First, so that no change falls between.
+        let changes = selection.is_hardware().then(ChangeWatch::open).transpose()?;
+        let ports = selection.open()?;
+        let epoll =
+            Private::open(|| epoll::create(CreateFlags::CLOEXEC)).map_err(io::Error::from)?;
+        for descriptor in changes.iter().flat_map(ChangeWatch::descriptors) {
+            Source::Changes.watch(&epoll, descriptor)?;
+        }
         let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
         Source::Wakeup.watch(&epoll, &wakeup)?;
         Source::Neighbours.watch(&epoll, &neighbours)?;
         let host = Self {
-            ports,
+            ports: Mutex::new(ports.clone()),
+            selection: Mutex::new(selection),
+            changes,
+            next_look: Mutex::default(),
+            claims_all: OnceLock::new(),
+            news: Mutex::default(),
             outbox: OnceLock::new(),
             wrappers: Mutex::new(settings.wrappers),
             capture: settings.capture,
@@ -90,18 +111,22 @@ impl LocalHost {
             unsent: Arc::default(),
         };
         // A device in software is ours already, so nobody else would answer for it.
-        for port in host.ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
+        for port in ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
             host.claim(port)?;
         }
         Ok(host)
     }
 
-    fn port(&self, id: PortId) -> &Port {
-        self.ports.iter().find(|port| port.id == id).expect("port numbers come from this host")
+    fn ports(&self) -> Ports {
+        self.ports.lock().clone()
+    }
+
+    fn port(&self, id: PortId) -> Result<Arc<Port>> {
+        self.ports().by_id(id).cloned()
     }
 
     fn port_ids(&self) -> Vec<PortId> {
-        self.ports.iter().map(|port| port.id).collect()
+        self.ports().iter().map(|port| port.id).collect()
     }
 
     /// Like [`Host::stand_in`], among some ports.
@@ -115,11 +140,7 @@ impl LocalHost {
 
     /// To a soft device on loopback, other loopback addresses are other devices.
     fn has_loopback_peers(&self) -> bool {
-        self.ports.iter().filter_map(Port::soft_address).any(|ip| ip.is_loopback())
-    }
-
-    fn subnets(&self) -> impl Iterator<Item = (&Port, &Subnet)> {
-        self.ports.iter().filter_map(|port| Some((port, port.claim.get()?.subnet.as_ref()?)))
+        self.ports().iter().filter_map(|port| port.soft_address()).any(|ip| ip.is_loopback())
     }
 }
 
@@ -145,10 +166,12 @@ impl Host for LocalHost {
         if binding.is_loopback() && self.has_loopback_peers() {
             self.owner(binding.address)?;
         }
-        let covered = self.ports.iter().filter(|port| binding.port.is_none_or(|id| id == port.id));
+        let ports = self.ports();
+        binding.port.map(|id| ports.by_id(id)).transpose()?;
+        let covered = ports.iter().filter(|port| binding.port.is_none_or(|id| id == port.id));
         let (claimed, mut failures): (Vec<_>, Vec<_>) =
             covered.map(|port| self.claim(port)).partition(Result::is_ok);
-        if claimed.is_empty() {
+        if claimed.is_empty() && !failures.is_empty() {
             return failures.swap_remove(0).map(drop);
         }
         for failure in failures.into_iter().filter_map(Result::err) {
@@ -181,7 +204,7 @@ impl Host for LocalHost {
     }
 
     fn doubt(&self, link: &Link) {
-        for (_, subnet) in self.subnets().filter(|(port, _)| port.id == link.port.id) {
+        for (_, subnet) in self.ports().subnets().filter(|(port, _)| port.id == link.port.id) {
             subnet.with(|state, now| {
                 state.client.forget_paths(link.path.destination, now - FRESH_PATH);
                 state.interfaces.iter_mut().for_each(|own| own.forget(link.path.destination));
@@ -195,11 +218,14 @@ impl Host for LocalHost {
     }
 
     fn device(&self, port: PortId) -> Result<Device> {
-        Ok(self.claim(self.port(port))?.device.clone())
+        Ok(self.claim(&*self.port(port)?)?.device.clone())
     }
 
     fn send(&self, Transmit { via, mad }: Transmit) {
-        let port = self.port(via.port);
+        let port = match self.port(via.port) {
+            Ok(port) => port,
+            Err(cause) => return count_unsent(&self.unsent, cause),
+        };
         tracing::debug!("{} sends {}", port.name, mad.message.name());
         let envelope = Envelope { peer: via.peer, bytes: mad.encode() };
         let Some(claim) = port.claim.get() else { return };
@@ -216,10 +242,11 @@ impl Host for LocalHost {
                 state.interfaces.iter().map(Interface::malformed_frames).sum::<u64>()
             })
         };
-        let claims = self.ports.iter().filter_map(|port| port.claim.get());
+        let ports = self.ports();
+        let claims = ports.iter().filter_map(|port| port.claim.get());
         Losses {
             unsent: self.unsent.load(Relaxed),
-            malformed_frames: self.subnets().map(frames).sum(),
+            malformed_frames: self.ports().subnets().map(frames).sum(),
             wrong_keys: claims.filter_map(|claim| claim.device.wrong_keys()).sum(),
         }
     }
@@ -232,7 +259,8 @@ impl Host for LocalHost {
         space: PortSpace,
     ) -> Result<DatagramTerms> {
         let deadline = Instant::now() + BROADCAST_PATIENCE;
-        let (terms, subnet) = self.terms_of_port(port, local, pkey, space)?;
+        let port = self.port(port)?;
+        let (terms, subnet) = self.terms_of_port(&port, local, pkey, space)?;
         let Some(subnet) = subnet else { return Ok(terms) };
         let ask = |state: &mut State, now| state.groups.broadcast(now, terms.pkey, deadline);
         Ok(terms.in_group(&subnet.wait(|| self.wake(), ask)?))
@@ -243,9 +271,9 @@ impl Host for LocalHost {
     }
 
     fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
-        let port = self.port(port);
+        let port = self.port(port).ok()?;
         let on_ethernet =
-            || Some(self.roce.owner(&self.ports, (gid.to_ip(), 0).into()).ok()?.entry);
+            || Some(self.roce.owner(&self.ports(), (gid.to_ip(), 0).into()).ok()?.entry);
         Some(if port.is_infiniband { port.entry(gid) } else { on_ethernet() }?.index)
     }
 
@@ -258,19 +286,23 @@ impl Host for LocalHost {
     }
 
     fn flush(&self, deadline: Instant) {
-        for (_, subnet) in self.subnets() {
+        for (_, subnet) in self.ports().subnets() {
             subnet.with(|state, now| {
                 state.interfaces.clear();
                 state.groups.shut_down(now);
             });
         }
         // The receiving thread may have stopped, and a lost leave would stay at the SA.
-        let is_leaving =
-            || self.subnets().any(|(_, subnet)| subnet.with(|state, _| !state.groups.is_idle()));
+        let is_leaving = || {
+            self.ports()
+                .subnets()
+                .any(|(_, subnet)| subnet.with(|state, _| !state.groups.is_idle()))
+        };
         while is_leaving() && Instant::now() < deadline {
             self.wait_for_input(Some(Instant::now() + FLUSH_STEP), &mut Vec::new()).ok();
         }
-        self.subnets()
+        self.ports()
+            .subnets()
             .for_each(|(_, subnet)| subnet.with(|state, now| state.client.shut_down(now)));
         self.drain(deadline);
     }
@@ -284,7 +316,15 @@ impl Host for LocalHost {
     }
 
     fn port_names(&self) -> Vec<(PortId, String)> {
-        self.ports.iter().map(|port| (port.id, port.name.clone())).collect()
+        self.ports().iter().map(|port| (port.id, port.name.clone())).collect()
+    }
+
+    fn interface_with(&self, address: SocketAddr) -> Option<u32> {
+        self.roce.routes.interface_with(address)
+    }
+
+    fn take_news(&self) -> Vec<News> {
+        std::mem::take(&mut self.news.lock())
     }
 
     fn survey(&self) -> Vec<PortReport> {

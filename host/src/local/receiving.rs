@@ -31,6 +31,7 @@ pub(super) enum Source {
     Cm(PortId),
     Sa(PortId),
     Frames(PortId),
+    Changes,
 }
 
 impl Source {
@@ -41,6 +42,7 @@ impl Source {
             Self::Cm(port) => (2, port),
             Self::Sa(port) => (3, port),
             Self::Frames(port) => (4, port),
+            Self::Changes => (5, PortId(0)),
         };
         Ok(epoll::add(
             epoll,
@@ -52,8 +54,14 @@ impl Source {
 
     fn of(token: u64) -> Self {
         let port = PortId(token as u16);
-        [Self::Wakeup, Self::Neighbours, Self::Cm(port), Self::Sa(port), Self::Frames(port)]
-            [(token >> 16) as usize]
+        [
+            Self::Wakeup,
+            Self::Neighbours,
+            Self::Cm(port),
+            Self::Sa(port),
+            Self::Frames(port),
+            Self::Changes,
+        ][(token >> 16) as usize]
     }
 }
 
@@ -65,7 +73,7 @@ impl LocalHost {
     ) -> io::Result<bool> {
         let patience_ends = self.neighbours.lock().next_deadline();
         let timeout = time_until(self.next_deadline().into_iter().chain(deadline).min());
-        let mut ready = Vec::with_capacity(3 * self.ports.len() + 2);
+        let mut ready = Vec::with_capacity(3 * self.ports().len() + 4);
         match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
             // As after SIGSTOP and SIGCONT, when there is all the more to read.
             Err(Errno::INTR) => return Ok(true),
@@ -76,22 +84,25 @@ impl LocalHost {
             match source {
                 Source::Wakeup => self.wakeup.clear(),
                 Source::Neighbours => self.read_neighbours(into),
+                Source::Changes => self.read_changes(),
                 Source::Frames(id) => {
-                    for (_, subnet) in self.subnets().filter(|(port, _)| port.id == id) {
+                    for (_, subnet) in self.ports().subnets().filter(|(port, _)| port.id == id) {
                         subnet.with(|state, now| {
                             state.interfaces.iter_mut().for_each(|own| own.receive(now))
                         });
                     }
                 }
                 Source::Cm(port) | Source::Sa(port) => {
-                    more |= self.read_mads(self.port(port), source, into)
+                    more |= self.port(port).is_ok_and(|port| self.read_mads(&port, source, into))
                 }
             }
         }
         if patience_ends.is_some_and(|end| end <= Instant::now()) {
             self.read_neighbours(into);
         }
-        let outcomes = self.subnets().flat_map(|(port, subnet)| subnet.tend(port));
+        self.look_if_due(into);
+        let ports = self.ports();
+        let outcomes = ports.subnets().flat_map(|(port, subnet)| subnet.tend(port));
         into.extend(outcomes.map(|outcome| match outcome {
             Outcome::Paths(id, records) => {
                 Input::Path(id, records.and_then(|records| self.along_first(records)))
@@ -119,7 +130,8 @@ impl LocalHost {
                 (Ok(None), _) => return false,
                 (Err(cause), _) => {
                     // Its descriptor would be readable for ever.
-                    tracing::error!("{} receives no more MADs: {cause}", port.name);
+                    tracing::info!("{} receives no more MADs: {cause}", port.name);
+                    self.look_soon();
                     epoll::delete(&self.epoll, mads).ok();
                     return false;
                 }

@@ -19,34 +19,36 @@ use crate::{PortReport, Result};
 impl LocalHost {
     /// Whether all of its ports are RoCE.
     pub fn is_all_roce(&self) -> bool {
-        !self.ports.iter().any(|port| port.is_infiniband)
+        !self.ports().iter().any(|port| port.is_infiniband)
     }
 
     /// Takes a port's CM class, if it is not ours yet.
     pub fn claim_port(&self, port: PortId) -> Result<LocalPort> {
-        Ok(self.claim(self.port(port))?.local)
+        Ok(self.claim(&*self.port(port)?)?.local)
     }
 
     /// A port's tables.
-    pub fn tables(&self, port: PortId) -> Arc<dyn PortTables> {
-        self.port(port).shared_tables()
+    pub fn tables(&self, port: PortId) -> Result<Arc<dyn PortTables>> {
+        Ok(self.port(port)?.shared_tables())
     }
 
     /// Like [`Host::survey`], for some ports.
     pub fn survey_of(&self, wanted: &[PortId]) -> Vec<PortReport> {
         let _no_claim_meanwhile = self.wrappers.lock();
-        let ports = self.ports.iter().filter(|port| wanted.contains(&port.id));
-        ports.map(|port| port.report(self.resolvers.addresses_of(&self.ports, port))).collect()
+        let all = self.ports();
+        let ports = all.iter().filter(|port| wanted.contains(&port.id));
+        ports.map(|port| port.report(self.resolvers.addresses_of(&self.ports(), port))).collect()
     }
 
     /// Whether a request may say that it comes from this GID and IP address of a port.
     pub fn has_source(&self, port: PortId, gid: Gid, ip: Option<IpAddr>) -> bool {
-        let has_ip = |ip: IpAddr| match self.port(port).is_infiniband {
+        let Ok(own) = self.port(port) else { return false };
+        let has_ip = |ip: IpAddr| match own.is_infiniband {
             true => self.owner(ip.into()).is_ok_and(|owner| owner.id == port),
             false => Gid::from(ip) == gid,
         };
         let has_gid = self.owner(IbAddress::new(gid, 0).into()).is_ok_and(|own| own.id == port);
-        (has_gid || self.port(port).entry(gid).is_some()) && ip.is_none_or(has_ip)
+        (has_gid || own.entry(gid).is_some()) && ip.is_none_or(has_ip)
     }
 
     /// Takes again what an earlier broker had set aside, even if the address has gone since.
@@ -68,8 +70,9 @@ impl LocalHost {
 
     /// When [`Host::receive`] has work, even if the descriptor is not readable.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let queries_due = self.subnets().filter_map(|(_, subnet)| subnet.next_deadline());
-        queries_due.chain(self.neighbours.lock().next_deadline()).min()
+        let (ports, look) = (self.ports(), self.next_look.lock().map(|(due, _)| due));
+        let queries_due = ports.subnets().filter_map(|(_, subnet)| subnet.next_deadline());
+        queries_due.chain(self.neighbours.lock().next_deadline()).chain(look).min()
     }
 }
 

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use ibcm_cm_id::{self as cm_id, ChannelKey, IdKey};
 use ibcm_host::Wakeup;
-use parking_lot::Condvar;
+use ibcm_process::Condvar;
 
 use super::handshake::complete_connect;
-use super::{Event, EventKind, Id, IdKind};
+use super::{Event, EventKind, Id, IdKind, IdState};
 use crate::deadline::Deadline;
 use crate::runtime::{Runtime, flush};
-use crate::{Error, Result, Stack};
+use crate::{Error, PortError, Result, Stack};
 
 /// Tells a channel's readers whether an event waits. It changes only under the runtime's lock.
 #[derive(Default)]
@@ -46,7 +46,7 @@ pub(crate) fn take_event(
     deadline: Deadline,
 ) -> Result<Option<(IdKey, cm_id::Event<ibcm_host::Error>)>> {
     let mut state = runtime.state.lock();
-    let signal = state.signals[&channel].clone();
+    let signal = state.signals.get(&channel).cloned().ok_or_else(Error::stopped)?;
     loop {
         if state.stopped {
             return Err(Error::stopped());
@@ -145,8 +145,17 @@ impl EventChannel {
             return Ok(None);
         };
         let attached = || runtime.with(|state, _| state.queue_pairs.get(&id).cloned());
+        let is_removed =
+            || runtime.with(|state, _| state.manager.state(id)) == Some(IdState::Removed);
         let kind = match event {
             cm_id::Event::AddressResolved => EventKind::AddressResolved,
+            cm_id::Event::AddressFailed(PortError::DeviceRemoved) if is_removed() => {
+                attached().inspect(flush);
+                EventKind::DeviceRemoval
+            }
+            cm_id::Event::AddressFailed(
+                cause @ (PortError::AddressRemoved(_) | PortError::Failover(_)),
+            ) => EventKind::AddressChange(cause.into()),
             cm_id::Event::AddressFailed(cause) => EventKind::AddressError(cause.into()),
             cm_id::Event::RouteResolved => EventKind::RouteResolved,
             cm_id::Event::RouteFailed(cause) => EventKind::RouteError(cause.into()),

@@ -57,6 +57,11 @@ pub enum EventKind {
     JoinError(Address, Error),
     /// No packet of the connection is left in the network.
     TimeWaitExit,
+    /// The ID's device has gone, and an attached queue pair is flushed. It is the ID's last event.
+    /// Drop the ID and all that was made on the device: some drivers wait for that.
+    DeviceRemoval,
+    /// The ID's own address has been removed, or its bond has failed over. The ID is as it was.
+    AddressChange(Error),
 }
 
 impl EventKind {
@@ -64,6 +69,7 @@ impl EventKind {
     pub fn into_result(self) -> Result<Self, Error> {
         match self {
             Self::AddressError(error)
+            | Self::AddressChange(error)
             | Self::RouteError(error)
             | Self::ConnectError(error)
             | Self::AlternateError(error)
@@ -71,6 +77,7 @@ impl EventKind {
             | Self::JoinError(_, error) => Err(error),
             Self::Rejected(rejection) => Err(rejection.into()),
             Self::Unreachable => Err(Error::unanswered()),
+            Self::DeviceRemoval => Err(ibcm_host::Error::DeviceRemoved.into()),
             success => Ok(success),
         }
     }

@@ -246,9 +246,9 @@ impl Runtime {
     pub(crate) fn disconnect(&self, key: IdKey) -> Result<()> {
         self.follow_migration(key);
         let connected = self.with(|state, _| {
-            use IdState::{Accepting, Closed, Connected};
+            use IdState::{Accepting, Closed, Connected, Removed};
             let connected =
-                matches!(state.manager.state(key), Some(Accepting | Connected | Closed));
+                matches!(state.manager.state(key), Some(Accepting | Connected | Closed | Removed));
             state.queue_pairs.get(&key).filter(|_| connected).cloned()
         });
         connected.inspect(flush);

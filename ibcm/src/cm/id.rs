@@ -9,7 +9,7 @@ use ibcm_cm_id::{CallError, Manager, PathQuery};
 use ibcm_datapath::Domain;
 use ibcm_mad::{Path, Psn};
 
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use super::synchronous::Waiting;
 use super::{EventChannel, EventKind, IdKey, IdOptions, IdState};

@@ -47,7 +47,9 @@ impl Id {
             Error::new(ErrorKind::WrongState, "the ID is no synchronous listener")
         })?;
         loop {
-            if let EventKind::ConnectRequest(id, terms) = channel.next_event()?.kind {
+            if let EventKind::ConnectRequest(id, terms) =
+                channel.next_event()?.kind.into_result()?
+            {
                 id.make_synchronous()?;
                 return Ok((id, terms));
             }
@@ -56,6 +58,7 @@ impl Id {
 
     /// Starts a call that waits, or that would take away the event which another is waiting for.
     pub(super) fn take_turn(&self) -> Result<Turn<'_>> {
+        (!self.stack().is_inherited()).then_some(()).ok_or_else(Error::stopped)?;
         let waiting = self.waiting.lock();
         let channel = waiting.as_ref().map(|waiting| &waiting.channel);
         if channel.is_some_and(|channel| Arc::strong_count(channel) > 1) {
@@ -87,6 +90,7 @@ impl Turn<'_> {
             match channel.next_event()?.kind {
                 event if is_its_own(&event) => break event.into_result()?,
                 EventKind::Rejected(rejection) => return Err(rejection.into()),
+                gone @ EventKind::DeviceRemoval => return gone.into_result().map(drop),
                 EventKind::Disconnected => {
                     return Err(Error::new(ErrorKind::Closed, "the peer has disconnected"));
                 }

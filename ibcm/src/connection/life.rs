@@ -2,12 +2,12 @@
 
 use ibcm_cm_id::Event;
 use ibcm_datapath::Bell;
-use parking_lot::{Condvar, Mutex};
+use ibcm_process::{Condvar, Generation, Mutex};
 
 use crate::cm::take_event;
 use crate::deadline::Deadline;
 use crate::runtime::Runtime;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, PortError};
 
 /// How a connection ended.
 #[derive(Clone, Debug)]
@@ -41,6 +41,8 @@ pub(crate) struct Life {
     stage: Mutex<Stage>,
     changed: Condvar,
     bell: Option<Bell>,
+    /// In a child of `fork`, a thread that is gone may hold the lock.
+    born: Generation,
 }
 
 impl Life {
@@ -49,19 +51,28 @@ impl Life {
             stage: Mutex::new(Stage { confirmed, end: None, closed: false, alternate: None }),
             changed: Condvar::new(),
             bell,
+            born: Generation::current(),
         }
     }
 
     pub fn now(&self) -> Stage {
-        self.stage.lock().clone()
+        self.wait(Deadline::NEVER, |_| true)
     }
 
     pub fn wait(&self, deadline: Deadline, reached: impl Fn(&Stage) -> bool) -> Stage {
+        if self.born.is_inherited() {
+            let end = Some(End::Failed(Error::stopped()));
+            return Stage { confirmed: false, end, closed: true, alternate: None };
+        }
         let mut stage = self.stage.lock();
         while !reached(&stage) && !deadline.has_passed() {
             deadline.wait(&self.changed, &mut stage);
         }
         stage.clone()
+    }
+
+    pub fn require_open(&self) -> Result<(), Error> {
+        self.now().end.map_or(Ok(()), |end| Err(end.error()))
     }
 
     pub fn confirm(&self) {
@@ -83,6 +94,9 @@ impl Life {
     }
 
     fn change(&self, change: impl FnOnce(&mut Stage)) {
+        if self.born.is_inherited() {
+            return;
+        }
         change(&mut self.stage.lock());
         self.changed.notify_all();
         self.bell.as_ref().inspect(|bell| bell.ring());
@@ -108,6 +122,9 @@ pub(crate) fn keep_house(runtime: &Runtime) {
                 None
             }
             Event::Rejected(rejection) => Some(rejection.into()),
+            // Hardware bonds carry a connection over, and otherwise its next request finds out.
+            Event::AddressFailed(PortError::Failover(_)) => continue,
+            Event::AddressFailed(cause) => Some(cause.into()),
             Event::Unreachable => Some(Error::unanswered()),
             Event::AlternateProposed(_) => {
                 runtime

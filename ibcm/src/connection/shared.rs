@@ -54,8 +54,8 @@ impl<P: Protocol> Shared<P> {
     }
 
     /// Changes the protocol's state without waiting, and has the waiters look again.
-    pub fn change<R>(&self, change: impl FnOnce(&mut P) -> R) -> R {
-        let mut inner = self.0.hold();
+    pub fn change<R: Default>(&self, change: impl FnOnce(&mut P) -> R) -> R {
+        let Ok(mut inner) = self.0.hold() else { return R::default() };
         inner.rouse();
         change(&mut inner.protocol)
     }
@@ -67,7 +67,7 @@ impl<P: Protocol> Shared<P> {
         deadline: Deadline,
         mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
-        let mut inner = self.0.hold();
+        let mut inner = self.0.hold()?;
         loop {
             self.drain(&mut inner, connection);
             let stage = connection.life.now();

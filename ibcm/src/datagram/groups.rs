@@ -30,6 +30,7 @@ impl Datagram {
 
     /// Leaves a group, however it was joined.
     pub fn leave(&self, group: impl Into<Address>) -> Result<()> {
+        self.life.require_open()?;
         let _no_join_meanwhile = self.channel.lock();
         let group = group.into();
         self.sends_only_to.lock().remove(&group.with_port(0));
@@ -41,6 +42,7 @@ impl Datagram {
     }
 
     fn join_as(&self, address: Address, send_only: bool) -> Result<Group> {
+        self.life.require_open()?;
         let (channel, address) = (self.channel.lock(), address.with_port(0));
         let join = || {
             if let Some(group) = self.home.group(address) {
@@ -63,6 +65,7 @@ impl Datagram {
                     Some(EventKind::JoinError(about, error)) if about == address => {
                         return Err(error);
                     }
+                    Some(EventKind::DeviceRemoval) => self.life.require_open()?,
                     _ => {}
                 }
             }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use ibcm_cm_core::PortId;
 use ibcm_host::DatagramTerms;
 use ibcm_mad::Qpn;
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 pub use peer::{Peer, ToPeer};
 use queues::Queues;
 
@@ -37,6 +37,8 @@ pub struct Datagram {
     channel: Mutex<EventChannel>,
     sends_only_to: Mutex<HashSet<Address>>,
     queues: Queues,
+    /// Ends with the stack, or with the device.
+    life: Arc<Life>,
     /// Those looked up, each until it is to be looked up again.
     peers: Mutex<HashMap<Address, (Peer, Deadline)>>,
     stack: Stack,
@@ -83,11 +85,11 @@ impl Datagram {
         let mut answer = Terms::default();
         (answer.qpn, answer.qkey, answer.private_data) =
             (queues.qpn, terms.qkey, options.private_data.clone());
+        let life = Arc::new(Life::new(true, Some(bell)));
         runtime.with(|state, _| {
             state.manager.migrate(listener.key(), runtime.housekeeping)?;
             state.services.insert(listener.key(), (port, answer));
-            // So that a shutdown rings the bell.
-            state.lives.insert(home.key(), Arc::new(Life::new(true, Some(bell))));
+            state.lives.insert(home.key(), life.clone());
             if state.stopped { Err(Error::stopped()) } else { Ok(()) }
         })?;
         listener.listen(options.backlog)?;
@@ -99,6 +101,7 @@ impl Datagram {
             channel,
             sends_only_to: Mutex::default(),
             queues,
+            life,
             peers,
             stack,
             address,
@@ -159,7 +162,7 @@ impl Datagram {
         }
         let deadline = Deadline::after(self.options.timeout);
         let sent =
-            self.queues.send(&self.stack, deadline, bytes, (&self.way_to(to), to.qpn), immediate);
+            self.queues.send(&self.life, deadline, bytes, (&self.way_to(to), to.qpn), immediate);
         sent.map_err(|error| error.during("send from", self.address))
     }
 
@@ -171,7 +174,7 @@ impl Datagram {
 
     /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn recv_from_timeout(&self, into: &mut [u8], timeout: Duration) -> Result<(usize, Peer)> {
-        let received = self.queues.receive(&self.stack, Deadline::after(timeout), into);
+        let received = self.queues.receive(&self.life, Deadline::after(timeout), into);
         let (length, sender) =
             received.map_err(|error| error.during("receive on", self.address))?;
         Ok((length, Peer::of_sender(sender, self.terms.mtu)))

@@ -51,6 +51,7 @@ impl ToPeer for &Peer {
 
 impl<T: ToAddresses> ToPeer for T {
     fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
+        socket.life.require_open()?;
         try_each(&socket.stack, self, |address| {
             if is_group(&address) || (address.is_wildcard() && socket.home.group(address).is_some())
             {

@@ -8,11 +8,12 @@ use ibcm_datapath::{
 };
 use ibcm_host::DatagramTerms;
 use ibcm_mad::{AddressVector, Qpn};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
+use crate::connection::Life;
 use crate::deadline::Deadline;
 use crate::gate::Gate;
-use crate::{Domain, Error, QueueSizes, Result, Stack};
+use crate::{Domain, Error, QueueSizes, Result};
 
 const CONCURRENT_SENDS: u32 = 16;
 const CACHED_ADDRESSES: usize = 1024;
@@ -69,7 +70,7 @@ impl Queues {
     }
 
     pub fn post_receives(&self) -> Result<()> {
-        let mut inner = self.gate.hold();
+        let mut inner = self.gate.hold()?;
         while let Ok(buffer) = self.pools[1].take() {
             inner.queue_pair.post_recv(buffer, 0)?;
         }
@@ -78,15 +79,16 @@ impl Queues {
 
     pub fn send(
         &self,
-        stack: &Stack,
+        life: &Life,
         deadline: Deadline,
         bytes: &[u8],
         (address, qpn): (&AddressVector, Qpn),
         immediate: Option<u32>,
     ) -> Result<()> {
+        life.require_open()?;
         let to = Destination { handle: self.addresses.lock().get(address)?, qpn, qkey: self.qkey };
         let mut number = None;
-        let outcome = self.wait(stack, deadline, |inner| {
+        let outcome = self.wait(life, deadline, |inner| {
             if number.is_none()
                 && let Ok(mut buffer) = self.pools[0].take()
             {
@@ -97,17 +99,17 @@ impl Queues {
             }
             Ok(number.and_then(|number| inner.outcomes[&number]).transpose()?)
         });
-        number.map(|number| self.gate.hold().outcomes.remove(&number));
+        number.map(|number| self.gate.hold().map(|mut inner| inner.outcomes.remove(&number)));
         outcome
     }
 
     pub fn receive(
         &self,
-        stack: &Stack,
+        life: &Life,
         deadline: Deadline,
         into: &mut [u8],
     ) -> Result<(usize, Sender)> {
-        self.wait(stack, deadline, |inner| {
+        self.wait(life, deadline, |inner| {
             let Some((buffer, sender)) = inner.inbox.pop_front() else { return Ok(None) };
             let length = into.len().min(buffer.len() - HEADER_ROOM);
             into[..length].copy_from_slice(&buffer[HEADER_ROOM..][..length]);
@@ -119,12 +121,11 @@ impl Queues {
 
     fn wait<R>(
         &self,
-        stack: &Stack,
+        life: &Life,
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Inner) -> Result<Option<R>>,
     ) -> Result<R> {
-        let mut inner = self.gate.hold();
-        let is_stopped = || stack.runtime().state.lock().stopped;
+        let mut inner = self.gate.hold()?;
         loop {
             if inner.drain() {
                 inner.notify();
@@ -136,8 +137,7 @@ impl Queues {
                 }
                 Err(error) => Some(error),
             };
-            match failure {
-                _ if is_stopped() => return Err(Error::stopped()),
+            match life.now().end.map(|end| end.error()).or(failure) {
                 Some(failure) => return Err(failure),
                 None => inner.sleep(deadline, |inner| inner.completions.arm())?,
             }

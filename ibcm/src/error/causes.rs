@@ -54,6 +54,7 @@ impl From<CallError> for Error {
             CallError::WrongState(IdState::Closed) => {
                 Self::new(ErrorKind::Closed, "the connection has ended, or the peer gave up on it")
             }
+            CallError::WrongState(IdState::Removed) => host::Error::DeviceRemoved.into(),
             // Only a shutdown destroys an ID that its owner still holds.
             CallError::Destroyed => Self::stopped(),
             _ => Self::new(ErrorKind::WrongState, error),

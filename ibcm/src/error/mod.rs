@@ -8,6 +8,7 @@ use ibcm_cm_id::{Address, Rejection};
 use ibcm_datapath::Failure;
 pub use ibcm_host::ErrorKind;
 use ibcm_mad::cm::SidrStatus;
+use ibcm_process::Generation;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,7 +40,12 @@ impl Error {
     }
 
     pub(crate) fn stopped() -> Self {
-        Self::new(ErrorKind::Stopped, "the stack has been shut down")
+        let or = if Generation::current().is_forked() {
+            ", or was inherited through fork; open a new one"
+        } else {
+            ""
+        };
+        Self::new(ErrorKind::Stopped, format!("the stack has been shut down{or}"))
     }
 
     pub(crate) fn unanswered() -> Self {

@@ -8,7 +8,7 @@ use std::{fmt, io};
 use flow::{Flow, foreign};
 use ibcm_datapath::QueuePair;
 use ibcm_mad::cm::IpHeader;
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use crate::connection::Shared;
 use crate::deadline::Deadline;

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{GidEntry, GidKind, LinkLayer, PortStatus, PortTables};
@@ -48,6 +49,16 @@ impl HardwarePort {
     pub fn is_iwarp(&self) -> io::Result<bool> {
         const RNIC: u8 = 4;
         Ok(number::<u8>(&self.device_file("node_type"))? == RNIC)
+    }
+
+    /// Differs from that of an earlier device of the same name. `None` once it is being removed:
+    /// its verbs node goes first, and the rest only when every context is closed.
+    pub fn incarnation(&self) -> io::Result<Option<u64>> {
+        let nodes = self.classes.join("infiniband_verbs");
+        let is_ours =
+            |node: &PathBuf| text(&node.join("ibdev")).is_ok_and(|name| name == self.device);
+        let node = names_in(&nodes)?.into_iter().map(|name| nodes.join(name)).find(is_ours);
+        Ok(node.and_then(|node| fs::metadata(node).ok()).map(|node| node.ino()))
     }
 
     /// Whether ib_cm serves this port. It can be loaded and yet have skipped the device.

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use ibcm_process::Private;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
@@ -105,9 +106,9 @@ pub enum UmadError {
 
 /// One management class of a hardware port, which is ours until this is dropped.
 pub struct UmadPort {
-    receiver: OwnedFd,
+    receiver: Private<OwnedFd>,
     // On RoCE a write can wait a second for the neighbour, and holds up reads on its descriptor.
-    sender: OwnedFd,
+    sender: Private<OwnedFd>,
     send_agents: Vec<u32>,
     receives_reports: bool,
 }
@@ -164,7 +165,12 @@ impl UmadPort {
             };
         let send_agents = vec![agent.map_err(io::Error::from)?];
         // A response goes to the agent that asked.
-        Ok(Self { sender: receiver.try_clone()?, receiver, send_agents, receives_reports })
+        Ok(Self {
+            sender: Private::open(|| receiver.try_clone())?,
+            receiver,
+            send_agents,
+            receives_reports,
+        })
     }
 
     /// Whether the SA's Reports arrive here. Linux gives a port's to one process only.
@@ -219,9 +225,9 @@ fn node_of(port: &HardwarePort) -> Result<PathBuf, UmadError> {
     Ok(Path::new("/dev/infiniband").join(name))
 }
 
-fn open(node: &Path) -> Result<OwnedFd, UmadError> {
+fn open(node: &Path) -> Result<Private<OwnedFd>, UmadError> {
     let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    rustix::fs::open(node, flags, Mode::empty()).map_err(|errno| match errno {
+    Private::open(|| rustix::fs::open(node, flags, Mode::empty())).map_err(|errno| match errno {
         Errno::ACCESS | Errno::PERM => UmadError::Permission(node.to_owned()),
         Errno::NOENT => UmadError::NodeMissing(node.to_owned()),
         other => UmadError::Io(other.into()),

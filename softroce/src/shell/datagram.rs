@@ -6,9 +6,10 @@
 use std::io;
 use std::mem::zeroed;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use ibcm_mad::Qpn;
+use ibcm_process::Private;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
@@ -44,7 +45,7 @@ pub struct Arrival {
 }
 
 pub struct Socket {
-    socket: UdpSocket,
+    socket: Private<UdpSocket>,
     pub local: SocketAddr,
 }
 
@@ -72,7 +73,7 @@ impl Socket {
         let socket = unbound(local)?;
         sockopt::set_socket_reuseport(&socket, true)?;
         rustix::net::bind(&socket, &data.local)?;
-        let mads = Self { socket: socket.into(), local: data.local };
+        let mads = Self { socket, local: data.local };
         let program =
             libc::sock_fprog { len: STEERING.len() as u16, filter: STEERING.as_ptr().cast_mut() };
         data.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
@@ -91,7 +92,7 @@ impl Socket {
     ) -> io::Result<Self> {
         let mut bound = local;
         bound.set_ip(group);
-        let this = Self { socket: unbound(local)?.into(), local: bound };
+        let this = Self { socket: unbound(local)?, local: bound };
         // Every member on this host binds the same address, and gets its own copy.
         sockopt::set_socket_reuseaddr(&this, true)?;
         this.prepare_to_receive(buffer)?;
@@ -145,7 +146,7 @@ impl Socket {
     }
 
     fn bind(local: SocketAddr) -> io::Result<Self> {
-        let socket = UdpSocket::bind(local)?;
+        let socket = Private::open(|| UdpSocket::bind(local))?;
         socket.set_nonblocking(true)?;
         Ok(Self { local: socket.local_addr()?, socket })
     }
@@ -209,10 +210,10 @@ impl Socket {
     }
 }
 
-fn unbound(like: SocketAddr) -> io::Result<OwnedFd> {
+fn unbound(like: SocketAddr) -> io::Result<Private<UdpSocket>> {
     let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?)
+    Private::open(|| Ok(rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?.into()))
 }
 
 /// Names the interface by its index, which leaves the routing table no say.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_mad::Qpn;
 use ibcm_mad::port::Envelope;
-use parking_lot::{Mutex, MutexGuard};
+use ibcm_process::{Mutex, MutexGuard, Private};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -45,7 +45,7 @@ pub struct Engine {
     receive_buffer: usize,
     state: Mutex<State>,
     bell: Bell,
-    any_group: Arc<OwnedFd>,
+    any_group: Arc<Private<OwnedFd>>,
 }
 
 pub struct State {

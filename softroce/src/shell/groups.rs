@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use ibcm_process::Private;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
@@ -17,7 +18,7 @@ const AT_ONCE: usize = 8;
 
 pub struct Groups {
     /// Readable while any of the sockets is.
-    pub any: Arc<OwnedFd>,
+    pub any: Arc<Private<OwnedFd>>,
     /// Each socket, and how many attachments need it.
     joined: Slab<(Socket, usize)>,
     receive_buffer: usize,
@@ -25,7 +26,7 @@ pub struct Groups {
 
 impl Groups {
     pub fn new(receive_buffer: usize) -> io::Result<Self> {
-        let any = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        let any = Arc::new(Private::open(|| epoll::create(CreateFlags::CLOEXEC))?);
         Ok(Self { any, joined: Slab::new(), receive_buffer })
     }
 

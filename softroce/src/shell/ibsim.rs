@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ibcm_mad::port::{IbsimError, IbsimPort, PortState, PortTables};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 
 use super::SoftDevice;
 use super::device::{bind, bind_loopback};

@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, Private};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// A descriptor that is readable from a ring until it is silenced.
-pub struct Bell(OwnedFd);
+pub struct Bell(Private<OwnedFd>);
 
 impl Bell {
     pub fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+        Ok(Self(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?))
     }
 
     pub fn ring(&self) {

@@ -6,7 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, Private};
 use rustix::net::{RecvFlags, recv};
 
 use super::packet::{Packet, SM_INFO};
@@ -29,8 +29,8 @@ pub enum Question {
 }
 
 pub struct Client {
-    control: Mutex<UnixDatagram>,
-    pub packets: UnixDatagram,
+    control: Mutex<Private<UnixDatagram>>,
+    pub packets: Private<UnixDatagram>,
     index: u32,
 }
 
@@ -60,8 +60,8 @@ impl Client {
         let address = |name: &str| SocketAddr::from_abstract_name(format!("{subnet}:{name}\0"));
         // Other clients use their process IDs, which are lower.
         let id: u32 = rand::random_range(1 << 23..1 << 31);
-        let control = UnixDatagram::bind_addr(&address(&format!("ctl{id}"))?)?;
-        let packets = UnixDatagram::bind_addr(&address(&format!("in{id}"))?)?;
+        let control = Private::open(|| UnixDatagram::bind_addr(&address(&format!("ctl{id}"))?))?;
+        let packets = Private::open(|| UnixDatagram::bind_addr(&address(&format!("in{id}"))?))?;
         control.set_read_timeout(Some(PATIENCE))?;
         control.set_write_timeout(Some(PATIENCE))?;
         control.connect_addr(&address("ctl")?)?;

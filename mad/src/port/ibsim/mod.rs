@@ -85,7 +85,7 @@ impl IbsimPort {
     pub fn open_in(subnet: &str, node: &str) -> Result<Self, IbsimError> {
         let client = Client::take_node(subnet, node)?;
         let system = |cause| IbsimError::System { node: node.into(), cause };
-        let pump = Arc::new(client.packets.try_clone().and_then(Pump::new).map_err(system)?);
+        let pump = Arc::new(Pump::new(&client.packets).map_err(system)?);
         let shared = Arc::clone(&pump);
         let thread = ibcm_process::spawn("ibcm-ibsim", move || shared.run());
         let port = Self {

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use ibcm_process::{Mutex, Private};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -23,10 +23,10 @@ const BATCH: usize = 64;
 const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Pump {
-    socket: UnixDatagram,
+    socket: Private<UnixDatagram>,
     /// Readable while MADs wait to be taken.
-    pub arrived: OwnedFd,
-    wake: OwnedFd,
+    pub arrived: Private<OwnedFd>,
+    wake: Private<OwnedFd>,
     queues: Mutex<Queues>,
 }
 
@@ -55,8 +55,9 @@ fn silence(bell: &OwnedFd) {
 
 impl Pump {
     /// The socket does not block.
-    pub fn new(socket: UnixDatagram) -> io::Result<Self> {
-        let bell = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+    pub fn new(socket: &UnixDatagram) -> io::Result<Self> {
+        let socket = Private::open(|| socket.try_clone())?;
+        let bell = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         Ok(Self { socket, arrived: bell()?, wake: bell()?, queues: Mutex::default() })
     }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 use ibcm::Builder;
 use ibcm::mad::cm::{CmMad, Message};
 use ibcm::mad::port::{Direction, Envelope, TappedPort};
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 use serde_json::{Value, json};
 
 use crate::{Failure, Result};

@@ -8,7 +8,7 @@ use std::process::{self, ExitCode};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use parking_lot::Mutex;
+use ibcm_process::Mutex;
 use rustix::io::Errno;
 use rustix::process::{
     Pid, Resource, Rlimit, WaitOptions, getpid, getrlimit, set_child_subreaper, setrlimit, setsid,

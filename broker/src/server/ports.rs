@@ -1,0 +1,35 @@
+//! Ports that come while the broker runs. One that goes stays on its list, for when it is back;
+//! each client notices that for itself.
+
+use ibcm_cm_core::PortId;
+use ibcm_host::{Host, News};
+
+use super::Server;
+use super::claims::{Key, Value};
+use crate::protocol::FromBroker;
+use crate::{ServedPort, Slot};
+
+impl Server {
+    pub(super) fn follow_ports(&mut self, news: News) {
+        let News::PortAdded(id) = news else { return };
+        let name = self.host.port_names().into_iter().find(|(port, _)| *port == id);
+        let (Some((_, name)), Ok(port)) = (name, self.host.claim_port(id)) else { return };
+        tracing::info!("{name} has come, and is served");
+        if self.ports.insert(id, port).is_none() {
+            self.about.ports.push(ServedPort { id, name });
+            self.claims.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
+            let (slots, about): (Vec<_>, _) =
+                (self.members.keys().copied().collect(), FromBroker::About(self.about()));
+            slots.into_iter().for_each(|slot| self.tell(slot, &about));
+        }
+    }
+
+    pub(super) fn set_ports(&mut self, slot: Slot, wanted: Vec<PortId>) {
+        let served =
+            self.about.ports.iter().map(|port| port.id).filter(|id| wanted.contains(id)).collect();
+        let identity = &mut self.member(slot).identity;
+        identity.ports = served;
+        let value = Value::Client(identity.clone());
+        self.claims.set(Key::Client(slot), Some(&value));
+    }
+}

@@ -1,0 +1,106 @@
+//! Which ports a host has. Hardware ones come and go, and a name keeps its number.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use ibcm_cm_core::PortId;
+use ibcm_mad::port::HardwarePort;
+use ibcm_softroce::{IbsimDevice, SoftDevice};
+
+use crate::port::{Kind, Port};
+use crate::subnet::Subnet;
+use crate::{Devices, Error, Result};
+
+/// The ports at one moment.
+#[derive(Clone, Default)]
+pub(crate) struct Ports(Arc<[Arc<Port>]>);
+
+impl Deref for Ports {
+    type Target = [Arc<Port>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Ports {
+    pub fn by_id(&self, id: PortId) -> Result<&Arc<Port>> {
+        self.iter().find(|port| port.id == id).ok_or(Error::DeviceRemoved)
+    }
+
+    pub fn subnets(&self) -> impl Iterator<Item = (&Port, &Subnet)> {
+        self.iter().filter_map(|port| Some((&**port, port.claim.get()?.subnet.as_ref()?)))
+    }
+}
+
+/// Which ports are wanted, and how.
+pub(crate) struct Selection {
+    pub devices: Devices,
+    pub is_beside_kernel: bool,
+    /// Only the numbered ones are wanted, and a broker has their MADs.
+    pub is_borrowed: bool,
+    pub numbers: Vec<(PortId, String)>,
+}
+
+impl Selection {
+    /// The first ports, of which there is at least one.
+    pub fn open(&mut self) -> Result<Ports> {
+        let kind = match self.devices.clone() {
+            Devices::Soft(config) => Kind::Soft(SoftDevice::open(config)?),
+            Devices::Ibsim(node) => Kind::Ibsim(IbsimDevice::open(&node)?, node),
+            Devices::All => {
+                return Some(self.find(&Ports::default())?)
+                    .filter(|all| !all.is_empty())
+                    .ok_or(Error::NoDevice);
+            }
+            Devices::Hardware { name, port } => {
+                let asked = port.map_or(name.clone(), |port| format!("{name}:{port}"));
+                return Some(self.find(&Ports::default())?)
+                    .filter(|all| !all.is_empty())
+                    .ok_or(Error::UnknownDevice(asked));
+            }
+        };
+        Ok(Ports([Arc::new(self.port(PortId(0), kind))].into()))
+    }
+
+    pub fn is_hardware(&self) -> bool {
+        matches!(self.devices, Devices::All | Devices::Hardware { .. })
+    }
+
+    /// The hardware ports as they are now. Those of `before` that have not changed are kept.
+    pub fn find(&mut self, before: &Ports) -> Result<Ports> {
+        let mut found = Vec::new();
+        for hardware in HardwarePort::all()? {
+            if !self.devices.has(hardware.device(), hardware.number()) {
+                continue;
+            }
+            let (incarnation, kind) = (hardware.incarnation()?, Kind::Hardware(hardware));
+            let name = kind.name();
+            let Some(id) = self.number(&name) else { continue };
+            let is_same =
+                |old: &&Arc<Port>| (old.id, &old.name, old.incarnation) == (id, &name, incarnation);
+            found.push(before.iter().find(is_same).cloned().unwrap_or_else(|| {
+                let mut port = self.port(id, kind);
+                port.incarnation = incarnation;
+                Arc::new(port)
+            }));
+        }
+        Ok(Ports(found.into()))
+    }
+
+    fn number(&mut self, name: &str) -> Option<PortId> {
+        if let Some(&(id, _)) = self.numbers.iter().find(|(_, known)| known == name) {
+            return Some(id);
+        }
+        let is_free = |id: &PortId| self.numbers.iter().all(|(taken, _)| taken != id);
+        let id = (0..=u16::MAX).map(PortId).find(is_free).filter(|_| !self.is_borrowed)?;
+        self.numbers.push((id, name.into()));
+        Some(id)
+    }
+
+    fn port(&self, id: PortId, kind: Kind) -> Port {
+        let mut port = Port::new(id, kind);
+        (port.is_beside_kernel, port.is_borrowed) = (self.is_beside_kernel, self.is_borrowed);
+        port
+    }
+}
