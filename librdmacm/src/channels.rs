@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
+use ibcm_process::Private;
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
@@ -28,18 +29,23 @@ pub struct Channel {
     bell: Arc<Bell>,
     /// Threads that wait on the descriptor. A cancelled one stays counted, which costs little.
     waiters: AtomicUsize,
+    /// In a child of `fork`, what takes its place once it is given a new ID.
+    successor: OnceLock<Arc<Channel>>,
+    /// For such a one, the address of the channel that the program has.
+    predecessor: Option<usize>,
 }
 
 /// A socket that is connected to itself, and holds a byte while an event waits.
 ///
 /// Peeking at it waits as Linux's channel does: it obeys O_NONBLOCK and SA_RESTART, and a thread
 /// can be cancelled there.
-struct Bell(OwnedFd);
+struct Bell(Private<OwnedFd>);
 
 impl Bell {
     fn new() -> Outcome<Self> {
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+        let socket = Private::open(|| {
+            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
+        })?;
         net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
         net::connect(&socket, &net::getsockname(&socket)?)?;
         let bell = Self(socket);
@@ -59,6 +65,10 @@ impl Bell {
 
 impl Channel {
     pub fn new() -> Outcome<Arc<Self>> {
+        Self::after(None)
+    }
+
+    fn after(predecessor: Option<usize>) -> Outcome<Arc<Self>> {
         let library = Library::get()?;
         let (events, bell) = (library.stack.event_channel(), Arc::new(Bell::new()?));
         let rung = bell.clone();
@@ -69,16 +79,54 @@ impl Channel {
             was_readable.swap(is_readable, SeqCst).then(|| rung.take());
         });
         let public = EventChannel { fd: bell.0.as_raw_fd() };
-        Ok(Arc::new(Self { public, events, library, bell, waiters: AtomicUsize::new(0) }))
+        Ok(Arc::new(Self {
+            public,
+            events,
+            library,
+            bell,
+            waiters: AtomicUsize::new(0),
+            successor: OnceLock::new(),
+            predecessor,
+        }))
     }
 
     /// A share of one that the program has. See the crate's promise.
-    pub unsafe fn share(channel: *const EventChannel) -> Option<Arc<Self>> {
+    pub unsafe fn share(channel: *const EventChannel) -> Outcome<Option<Arc<Self>>> {
         // SAFETY: the program's pointer is one from `Arc::into_raw`, whose share it still has.
-        (!channel.is_null()).then(|| unsafe {
+        let given = (!channel.is_null()).then(|| unsafe {
             Arc::increment_strong_count(channel.cast::<Self>());
-            Arc::from_raw(channel.cast())
-        })
+            Arc::from_raw(channel.cast::<Self>())
+        });
+        given.map(Self::renewed).transpose()
+    }
+
+    /// Itself, or in a child of `fork` a new one behind the same descriptor.
+    fn renewed(self: Arc<Self>) -> Outcome<Arc<Self>> {
+        if !self.library.stack.is_inherited() {
+            return Ok(self);
+        }
+        let new = self.successor.get().cloned().map_or_else(
+            || Self::after(Some(self.as_the_program_has_it().expose_provenance())),
+            Ok,
+        )?;
+        let successor = self.successor.get_or_init(|| {
+            // SAFETY: both descriptors are open, and stay so.
+            unsafe {
+                let number = (*self.as_the_program_has_it()).fd;
+                libc::fcntl(new.public.fd, libc::F_SETFL, libc::fcntl(number, libc::F_GETFL));
+                libc::dup3(new.public.fd, number, libc::O_CLOEXEC);
+            }
+            new
+        });
+        successor.clone().renewed()
+    }
+
+    fn latest(&self) -> &Self {
+        self.successor.get().map_or(self, |successor| successor.latest())
+    }
+
+    pub fn as_the_program_has_it(&self) -> *const EventChannel {
+        self.predecessor.map_or(&raw const self.public, ptr::with_exposed_provenance)
     }
 
     /// A byte wakes one waiter only, so each that leaves wakes the next.
@@ -94,7 +142,12 @@ impl Channel {
     /// Waits for the next event. If there is none to be had, it sets `errno`.
     pub fn next_event(&self, name: &'static str) -> Option<*mut CmEvent> {
         loop {
-            let taken = enter(name, || self.take_event().inspect(|_| self.pass_the_turn()));
+            let taken = enter(name, || {
+                self.library
+                    .require_own()
+                    .and_then(|()| self.take_event())
+                    .inspect(|_| self.pass_the_turn())
+            });
             if self.library.is_left_behind() {
                 // SAFETY: it takes nothing.
                 unsafe { libc::pause() };
@@ -125,9 +178,10 @@ export! { "1.0"
             // SAFETY: the program's promise. It gives up its share.
             let channel = unsafe { given("the channel", channel).map(|_| Arc::from_raw(channel.cast::<Channel>())) }?;
             // As on Linux, its IDs end with it.
-            if Arc::strong_count(&channel) > 1 {
-                let all: Vec<_> = channel.library.identifiers.lock().values().cloned().collect();
-                all.iter().filter(|one| Arc::ptr_eq(&one.channel(), &channel)).for_each(|one| one.id.destroy());
+            let latest = channel.latest();
+            if (Arc::strong_count(&channel) > 1 || latest.predecessor.is_some()) && !latest.library.stack.is_inherited() {
+                let all: Vec<_> = latest.library.identifiers.lock().values().cloned().collect();
+                all.iter().filter(|one| ptr::eq(&*one.channel(), latest)).for_each(|one| one.id.destroy());
             }
             Ok(())
         });
@@ -137,7 +191,7 @@ export! { "1.0"
         const NAME: &str = "rdma_get_cm_event";
         // SAFETY: the program's promise.
         let checked = enter(NAME, || unsafe { given_mut("the event's place", event).and(given("the channel", channel.cast::<Channel>())) });
-        let Some(taken) = checked.and_then(|channel| channel.next_event(NAME)) else { return -1 };
+        let Some(taken) = checked.and_then(|channel| channel.latest().next_event(NAME)) else { return -1 };
         // SAFETY: it was checked.
         unsafe { event.write(taken) };
         0

@@ -1,13 +1,15 @@
 //! The program's device contexts. The stack has others, so these ones' async events are the program's.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use ibcm::datapath::seam::Limits;
 use ibcm::datapath::verbs::abi::Context;
+use ibcm::mad::port::HardwarePort;
 use ibcm::{Domain, datapath};
-use ibcm_process::Mutex;
+use ibcm_process::{Mutex, without_fork};
 
 use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdInitAttr};
 use crate::entry::enter;
@@ -15,8 +17,14 @@ use crate::fault::{Fault, Outcome, made};
 use crate::library::Library;
 use crate::verbs::extended;
 
-/// It is never closed, as programs keep contexts and domains past their last ID.
+/// Programs keep contexts and domains past their last ID, and across a `fork`. So a context is closed
+/// only when a lookup finds its device gone, and no ID or list has it.
+static OPEN: Mutex<Vec<Arc<Device>>> = Mutex::new(Vec::new());
+/// What each list from `rdma_get_devices` has, by its address.
+static LISTS: Mutex<BTreeMap<usize, Vec<Arc<Device>>>> = Mutex::new(BTreeMap::new());
+
 pub struct Device {
+    incarnation: Option<u64>,
     opened: datapath::Device,
     domain: OnceLock<Domain>,
     xrc_domain: Mutex<usize>,
@@ -62,41 +70,59 @@ impl Device {
     }
 }
 
-impl Library {
-    pub fn device(&self, name: &str) -> Outcome<&'static Device> {
-        let mut devices = self.devices.lock();
-        if let Some(device) = devices.iter().find(|device| device.opened.name() == name) {
-            return Ok(device);
+fn incarnation(name: &str) -> Option<u64> {
+    HardwarePort::all().ok()?.into_iter().find(|port| port.device() == name)?.incarnation().ok()?
+}
+
+fn close_removed() {
+    without_fork(|| {
+        OPEN.lock().retain(|device| device.incarnation == incarnation(device.opened.name()))
+    });
+}
+
+fn open(name: &str) -> Outcome<Arc<Device>> {
+    without_fork(|| {
+        let mut all = OPEN.lock();
+        if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
+            return Ok(device.clone());
         }
         let opened =
             datapath::Device::open_verbs(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
-        let device = Box::leak(Box::new(Device {
-            opened,
-            domain: OnceLock::new(),
-            xrc_domain: Mutex::new(0),
-        }));
-        devices.push(device);
-        Ok(device)
-    }
+        let (domain, xrc_domain) = Default::default();
+        all.push(Arc::new(Device { incarnation: incarnation(name), opened, domain, xrc_domain }));
+        Ok(all[all.len() - 1].clone())
+    })
+}
 
-    /// Those that can be opened.
-    fn contexts(&self) -> Vec<*mut Context> {
-        let open =
-            |name: String| self.device(&name).map_err(|fault| fault.log("rdma_get_devices")).ok();
-        self.stack.device_names().into_iter().filter_map(open).map(Device::context).collect()
+impl Library {
+    pub fn device(&self, name: &str) -> Outcome<Arc<Device>> {
+        let (removals, mut known) = (self.stack.removals(name), self.devices.lock());
+        let current = known.get(name).filter(|(then, _)| *then == removals);
+        if let Some(device) = current.and_then(|(_, device)| device.upgrade()) {
+            return Ok(device);
+        }
+        close_removed();
+        open(name)
+            .inspect(|device| _ = known.insert(name.into(), (removals, Arc::downgrade(device))))
     }
 }
 
 export! { "1.0"
     fn rdma_get_devices(count: *mut c_int) -> *mut *mut Context {
-        let list = enter("rdma_get_devices", || {
-            let contexts = Library::get()?.contexts();
+        const NAME: &str = "rdma_get_devices";
+        let list = enter(NAME, || {
+            close_removed();
+            let names = Library::get()?.stack.device_names();
+            let devices: Vec<_> = names.iter().filter_map(|name| open(name).map_err(|fault| fault.log(NAME)).ok()).collect();
             // SAFETY: the list has room for them all, and ends in a null pointer.
-            unsafe {
-                let list = made("calloc", libc::calloc(contexts.len() + 1, size_of::<Opaque>()).cast())?;
-                ptr::copy_nonoverlapping(contexts.as_ptr(), list, contexts.len());
-                Ok((list, contexts.len() as c_int))
-            }
+            let list = unsafe {
+                let list = made("calloc", libc::calloc(devices.len() + 1, size_of::<Opaque>()).cast::<*mut Context>())?;
+                devices.iter().enumerate().for_each(|(place, device)| list.add(place).write(device.context()));
+                list
+            };
+            let length = devices.len() as c_int;
+            without_fork(|| LISTS.lock().insert(list.addr(), devices));
+            Ok((list, length))
         });
         let (list, length) = list.unwrap_or_default();
         // SAFETY: the program's promise.
@@ -105,7 +131,11 @@ export! { "1.0"
     }
 
     fn rdma_free_devices(list: *mut *mut Context) {
-        // SAFETY: it is null, or from `rdma_get_devices`.
-        unsafe { libc::free(list.cast()) }
+        enter("rdma_free_devices", || {
+            drop(without_fork(|| LISTS.lock().remove(&list.addr())));
+            // SAFETY: it is null, or from `rdma_get_devices`.
+            unsafe { libc::free(list.cast()) };
+            Ok(())
+        });
     }
 }

@@ -48,6 +48,9 @@ pub struct Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
+        if self.owner.library.stack.is_inherited() {
+            return;
+        }
         let held = &mut self.owner.state.lock().unacknowledged;
         held.iter().position(|&kind| kind == self.counted_as).map(|place| held.swap_remove(place));
         self.owner.acknowledged.notify_all();
@@ -213,6 +216,11 @@ impl Held {
                 self.fail(silence, abi::RDMA_CM_EVENT_DISCONNECTED)
             }
             EventKind::Disconnected => abi::RDMA_CM_EVENT_DISCONNECTED,
+            EventKind::DeviceRemoval => abi::RDMA_CM_EVENT_DEVICE_REMOVAL,
+            EventKind::AddressChange(cause) => {
+                tracing::info!("RDMA_CM_EVENT_ADDR_CHANGE: {cause}");
+                abi::RDMA_CM_EVENT_ADDR_CHANGE
+            }
             EventKind::TimeWaitExit => abi::RDMA_CM_EVENT_TIMEWAIT_EXIT,
             EventKind::ServiceFound(found) => {
                 self.public.param.ud.ah_attr =

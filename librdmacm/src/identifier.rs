@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibcm::cm::{Id, IdKind, QpType};
 use ibcm::datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD, QpInitAttr};
@@ -28,7 +28,7 @@ pub struct Identifier {
     pub public: CmId,
     pub id: Id,
     pub library: &'static Library,
-    pub device: OnceLock<&'static Device>,
+    pub device: OnceLock<Arc<Device>>,
     pub state: Mutex<State>,
     pub acknowledged: Condvar,
 }
@@ -98,7 +98,7 @@ impl Identifier {
         qp_type: u32,
     ) -> Arc<Self> {
         let public = CmId {
-            channel: (&raw const channel.public).into(),
+            channel: channel.as_the_program_has_it().into(),
             context: context.into(),
             ps: space.into(),
             qp_type: qp_type.into(),
@@ -128,7 +128,14 @@ impl Identifier {
     /// The one that a program's pointer stands for. See the crate's promise.
     pub unsafe fn at<'a>(id: *const CmId) -> Outcome<&'a Self> {
         // SAFETY: each `CmId` that a program has is the start of one of us.
-        unsafe { given("the ID", id.cast()) }
+        let identifier: &Self = unsafe { given("the ID", id.cast()) }?;
+        identifier.library.require_own().map(|()| identifier)
+    }
+
+    /// Whether it is the parent process's, whose queues and locks a child must leave alone.
+    pub unsafe fn is_inherited(id: *const CmId) -> bool {
+        // SAFETY: as above.
+        unsafe { id.cast::<Self>().as_ref() }.is_some_and(|it| it.library.stack.is_inherited())
     }
 
     pub fn pointer(self: &Arc<Self>) -> *const CmId {
@@ -147,8 +154,8 @@ impl Identifier {
         self.public.qp_type.get() == IBV_QPT_UD
     }
 
-    pub fn device(&self) -> Outcome<&'static Device> {
-        self.device.get().copied().ok_or_else(|| {
+    pub fn device(&self) -> Outcome<&Device> {
+        self.device.get().map(|device| &**device).ok_or_else(|| {
             Fault::invalid("the ID has no device yet; bind it, or resolve an address")
         })
     }
@@ -162,14 +169,16 @@ impl Identifier {
 
     fn await_acknowledgements(&self, name: &str) {
         let mut state = self.state.lock();
-        let is_held = |state: &mut State| !state.unacknowledged.is_empty();
-        self.acknowledged.wait_while_for(&mut state, is_held, SUSPICIOUS_WAIT);
+        let suspicious = Some(Instant::now() + SUSPICIOUS_WAIT);
+        while !state.unacknowledged.is_empty() && self.acknowledged.wait(&mut state, suspicious) {}
         if let Some(&kind) = state.unacknowledged.first() {
             let (id, event) = (&raw const self.public, event_name(kind).to_string_lossy());
             tracing::warn!(
                 "{name} waits for rdma_ack_cm_event: the ID {id:p} has a {event} that the program still holds"
             );
-            self.acknowledged.wait_while(&mut state, is_held);
+        }
+        while !state.unacknowledged.is_empty() {
+            self.acknowledged.wait(&mut state, None);
         }
     }
 
@@ -189,7 +198,7 @@ impl Identifier {
         let to = to.map_or_else(Channel::new, Ok)?;
         self.id.migrate(&to.events)?;
         was_synchronous.then(|| self.drop_event());
-        self.public.channel.set(&raw const to.public);
+        self.public.channel.set(to.as_the_program_has_it());
         let mut state = self.state.lock();
         (state.channel, state.is_synchronous) = (to, is_synchronous);
         Ok(())
@@ -253,7 +262,7 @@ export! { "1.0"
     fn rdma_create_id(channel: *const EventChannel, id: *mut *const CmId, context: Opaque, space: u32) -> c_int {
         status("rdma_create_id", || {
             // SAFETY: the program's promise.
-            let (channel, id) = unsafe { (Channel::share(channel), given_mut("the ID's place", id)?) };
+            let (channel, id) = unsafe { (Channel::share(channel)?, given_mut("the ID's place", id)?) };
             let is_for_datagrams = [abi::RDMA_PS_UDP, abi::RDMA_PS_IPOIB].contains(&space);
             let qp_type = if is_for_datagrams { IBV_QPT_UD } else { IBV_QPT_RC };
             *id = Identifier::create(channel, context, space, qp_type)?.pointer();
@@ -263,7 +272,9 @@ export! { "1.0"
 
     fn rdma_destroy_id(id: *const CmId) -> c_int {
         // SAFETY: the program's promise.
-        status("rdma_destroy_id", || unsafe { Identifier::at(id) }.map(Identifier::destroy).map(drop))
+        status("rdma_destroy_id", || unsafe {
+            if Identifier::is_inherited(id) { Ok(()) } else { Identifier::at(id).map(Identifier::destroy).map(drop) }
+        })
     }
 
     fn rdma_migrate_id(id: *const CmId, channel: *const EventChannel) -> c_int {
@@ -271,7 +282,7 @@ export! { "1.0"
         // SAFETY: the program's promise.
         unsafe {
             with(NAME, id, |identifier| {
-                identifier.migrate(Channel::share(channel)).map(|()| identifier.await_acknowledgements(NAME))
+                identifier.migrate(Channel::share(channel)?).map(|()| identifier.await_acknowledgements(NAME))
             })
         }
     }

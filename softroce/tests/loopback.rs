@@ -97,7 +97,6 @@ fn a_burst_of_datagrams_arrives_whole_and_allocates_nothing() {
         (End::for_datagrams(&ours, 0, 7, 0), End::for_datagrams(&theirs, 0, 0, 0));
     let group = group_of(&ours);
     receiver.attach(group.into(), 0).unwrap();
-    Condvar::new().wait_for(&mut Mutex::new(()).lock(), Duration::ZERO);
     for (to, qpn) in [(theirs.address(), receiver.qpn), (group, Qpn::MULTICAST)] {
         let target = sender.toward(vector(to, 0x68, 9), qpn);
         let before = ALLOCATIONS.get();

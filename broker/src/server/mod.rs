@@ -7,8 +7,8 @@ mod holdings;
 mod lines;
 mod mads;
 mod members;
-mod reopening;
 mod ports;
+mod reopening;
 mod restart;
 mod rows;
 
