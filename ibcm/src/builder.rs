@@ -18,7 +18,8 @@ use crate::{Devices, Error, ErrorKind, PortAddress, Result, Stack};
 #[derive(Default)]
 #[must_use]
 pub struct Builder {
-    devices: Option<Devices>,
+    pub(crate) devices: Option<Devices>,
+    pub(crate) ignores_environment: bool,
     hosts: Option<PathBuf>,
     capture: Option<PathBuf>,
     socket: Option<PathBuf>,
@@ -29,11 +30,7 @@ pub struct Builder {
     choices: Option<Box<dyn Choices>>,
 }
 
-fn variable(name: &str) -> Option<OsString> {
-    env::var_os(name).filter(|value| !value.is_empty())
-}
-
-fn switch(name: &str) -> Result<bool> {
+fn switch(name: &str, variable: impl Fn(&str) -> Option<OsString>) -> Result<bool> {
     match variable(name).unwrap_or("0".into()).to_string_lossy().trim().to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
@@ -131,8 +128,13 @@ impl Builder {
 
     /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
     pub fn open(self) -> Result<Stack> {
+        Stack::start(|| self.runtime())
+    }
+
+    fn runtime(self) -> Result<Runtime> {
         let Self {
             devices,
+            ignores_environment,
             hosts,
             capture,
             mut socket,
@@ -142,9 +144,13 @@ impl Builder {
             mut settings,
             choices,
         } = self;
+        let variable = |name: &str| {
+            env::var_os(name).filter(|value| !ignores_environment && !value.is_empty())
+        };
         // Children of one parent would otherwise all draw the same numbers.
         rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
-        settings.beside_kernel = beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL"), Ok)?;
+        settings.beside_kernel =
+            beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL", variable), Ok)?;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,
@@ -179,6 +185,6 @@ impl Builder {
         let runtime =
             Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
         runtime.with(|state, _| slot.map(|_| state.manager.report_endings()));
-        Stack::start(runtime)
+        Ok(runtime)
     }
 }

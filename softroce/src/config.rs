@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use ibcm_mad::Mtu;
 
+use crate::Cable;
+
 /// The UDP port of RoCE v2.
 pub const ROCE_UDP_PORT: u16 = 4791;
 
@@ -19,6 +21,7 @@ pub struct Config {
     pub(crate) receive_buffer: usize,
     pub(crate) loss: f64,
     pub(crate) loss_seed: u64,
+    pub(crate) cable: Option<Cable>,
 }
 
 impl Config {
@@ -37,6 +40,7 @@ impl Config {
             receive_buffer: 8 << 20,
             loss: 0.0,
             loss_seed: 0,
+            cable: None,
         }
     }
 
@@ -66,5 +70,10 @@ impl Config {
     /// MADs are spared.
     pub fn loss(self, probability: f64, seed: u64) -> Self {
         Self { loss: probability, loss_seed: seed, ..self }
+    }
+
+    /// For tests: sends through `cable`, whose faults can be changed while the device runs.
+    pub fn cable(self, cable: Cable) -> Self {
+        Self { cable: Some(cable), ..self }
     }
 }

@@ -28,4 +28,4 @@ pub use error::OpenError;
 pub use ibcm_mad::port::IbsimError;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use round_trip::check_round_trip;
-pub use shell::{IbsimDevice, SoftDevice};
+pub use shell::{Cable, IbsimDevice, SoftDevice};

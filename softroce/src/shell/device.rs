@@ -52,13 +52,16 @@ impl SoftDevice {
         ] {
             valid.then_some(()).ok_or(OpenError::InvalidConfig(need))?;
         }
-        let (sockets, interface_index) = match config.address {
-            Some(address) => bind(address, &config)?,
-            None => bind_loopback(&config)?,
+        let taken_over = config.cable.as_ref().map_or(Ok(None), |it| it.take_over(&config))?;
+        let (sockets, interface_index) = match (taken_over, config.address) {
+            (Some(bound), _) => bound,
+            (None, Some(address)) => bind(address, &config)?,
+            (None, None) => bind_loopback(&config)?,
         };
         let (_, mtu) = link(&sockets.data, interface_index, config.mtu)?;
         let name = format!("soft:{}", sockets.data.local.ip());
         let engine = Arc::new(Engine::new(sockets, mtu.bytes().unwrap_or(0), &config)?);
+        config.cable.as_ref().inspect(|cable| cable.plug_in(&engine));
         let shared = Arc::clone(&engine);
         let thread = ibcm_process::spawn("ibcm-softroce", move || shared.run())?;
         Ok(Self {

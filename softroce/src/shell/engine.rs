@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ibcm_datapath::Incident;
 use ibcm_mad::Qpn;
 use ibcm_mad::port::Envelope;
 use ibcm_process::{Mutex, MutexGuard, Private};
@@ -29,6 +30,8 @@ const BATCH: usize = 32;
 const DATAGRAM_OVERHEAD: usize = 512;
 const MAD_BATCH: usize = 256;
 const MOST_MADS_WAITING: usize = 4096;
+/// For a device whose incidents nobody reads.
+const MOST_INCIDENTS_WAITING: usize = 65_536;
 
 pub struct Sockets {
     pub data: Socket,
@@ -42,6 +45,7 @@ pub struct Engine {
     /// Replaced only under the lock of the state.
     sockets: Mutex<Arc<Sockets>>,
     pub mads: Mailbox<Envelope>,
+    pub incidents: Arc<Mailbox<(Qpn, Incident)>>,
     receive_buffer: usize,
     state: Mutex<State>,
     bell: Bell,
@@ -78,7 +82,7 @@ impl Engine {
         // The kernel rounds a packet's memory up to a power of two.
         let window = receive_buffer * 2 / 3 / (2 * mtu + DATAGRAM_OVERHEAD);
         let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
-        let state = State {
+        let mut state = State {
             transport: Transport::new(socket.local.ip(), window as u64, seeds),
             outlet: Outlet::new(socket.local, sockets.interface, config)?,
             groups: Groups::new(config.receive_buffer)?,
@@ -88,10 +92,16 @@ impl Engine {
             ahead_of_mads: 0,
             thread: Thread::Awake,
         };
-        let (mads, bell) = (Mailbox::new()?, Bell::new()?);
+        let (mads, bell, incidents) = (Mailbox::new()?, Bell::new()?, Arc::new(Mailbox::new()?));
+        let waiting = Arc::clone(&incidents);
+        state.transport.report = Box::new(move |qpn, incident| {
+            if waiting.len() < MOST_INCIDENTS_WAITING {
+                waiting.push((qpn, incident));
+            }
+        });
         let sockets = Mutex::new(Arc::new(sockets));
         let any_group = Arc::clone(&state.groups.any);
-        Ok(Self { sockets, mads, receive_buffer, state: Mutex::new(state), bell, any_group })
+        Ok(Self { sockets, mads, incidents, receive_buffer, state: Mutex::new(state), bell, any_group })
     }
 
     pub fn sockets(&self) -> Arc<Sockets> {
@@ -245,6 +255,10 @@ impl Engine {
         state.outlet.heard_from(arrival.from.ip());
         let Arrival { from, to, length, traffic_class, hop_limit } = *arrival;
         let is_for_group = to.ip().is_multicast();
+        // A sender cannot leave one member of a group out.
+        if is_for_group && state.outlet.is_cut_off_from(from.ip()) {
+            return;
+        }
         if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
             state.held_mads.extend(management::unwrap(arrival, &header, data, counters));
         } else if header.opcode.operation == Operation::Datagram || is_for_group {

@@ -8,6 +8,7 @@ use ibcm_mad::port::{Envelope, MAD_SIZE, MadAddress, MadPort};
 use ibcm_mad::{AddressVector, GlobalRoute, Pkey, Qpn};
 
 use super::SoftDevice;
+use super::cable::Cargo;
 use super::datagram::Arrival;
 use crate::Counters;
 use crate::packet::{Header, LARGEST_PACKET, Opcode, Operation};
@@ -55,7 +56,7 @@ impl MadPort for SoftDevice {
         let mut buffer = [0; LARGEST_PACKET];
         let (packet, start) = header.emit(MAD_SIZE, &mut buffer);
         packet[start..][..mad.bytes.len()].copy_from_slice(&mad.bytes);
-        self.engine.with(|state, _| state.outlet.seal_and_send(&route, packet))
+        self.engine.with(|state, _| state.outlet.emit(&route, packet, Cargo::Mad))
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {

@@ -1,6 +1,7 @@
 //! What surrounds the transport: sockets, the clock and the engine thread.
 
 mod backend;
+mod cable;
 mod datagram;
 mod device;
 mod engine;
@@ -11,5 +12,6 @@ mod mailbox;
 mod management;
 mod outlet;
 
+pub use cable::Cable;
 pub use device::SoftDevice;
 pub use ibsim::IbsimDevice;

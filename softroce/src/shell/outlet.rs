@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+use super::cable::{Cable, Cargo};
 use super::datagram::Socket;
 use crate::transport::{Route, Wire};
 use crate::{Config, Counters, icrc};
@@ -27,6 +28,8 @@ pub struct Outlet {
     heard: Box<[Option<(IpAddr, Instant)>]>,
     loss: f64,
     random: StdRng,
+    cable: Option<Cable>,
+    pub is_unplugged: bool,
     pub now: Instant,
     /// Only those about sending.
     pub counters: Counters,
@@ -43,6 +46,8 @@ impl Outlet {
             heard: vec![None; REMEMBERED_PEERS].into(),
             loss: config.loss,
             random: StdRng::seed_from_u64(config.loss_seed),
+            cable: config.cable.clone(),
+            is_unplugged: false,
             now: Instant::now(),
             counters: Counters::default(),
         })
@@ -59,8 +64,24 @@ impl Outlet {
         self.heard[slot(peer)] = Some((peer, self.now));
     }
 
+    /// Whether a test has put `peer` out of reach.
+    pub fn is_cut_off_from(&self, peer: IpAddr) -> bool {
+        self.is_unplugged || self.cable.as_ref().is_some_and(|cable| !cable.reaches(peer))
+    }
+
+    /// Sends, unless a test wants the packet lost.
+    pub fn emit(&mut self, route: &Route, packet: &mut [u8], cargo: Cargo) -> io::Result<()> {
+        if self.is_cut_off_from(route.address)
+            || self.cable.as_ref().is_some_and(|cable| cable.loses(cargo))
+        {
+            self.counters.dropped_on_purpose += 1;
+            return Ok(());
+        }
+        self.seal_and_send(route, packet)
+    }
+
     /// Adds the ICRC and sends. A full buffer is a loss like any other, and no error.
-    pub fn seal_and_send(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
+    fn seal_and_send(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
         // This keeps the scope of a link-local address.
         let mut to = self.local;
         to.set_ip(route.address);
@@ -96,7 +117,7 @@ impl Wire for Outlet {
         if self.loss > 0.0 && self.random.random_bool(self.loss) {
             self.counters.dropped_on_purpose += 1;
         } else {
-            let _counted_as_a_loss = self.seal_and_send(route, packet);
+            let _counted_as_a_loss = self.emit(route, packet, Cargo::Data);
         }
     }
 }

@@ -1,0 +1,48 @@
+//! For your own tests: a network of stacks, with faults on demand.
+//!
+//! It needs no hardware or root, and reads no `IBCM_*` variable. Each node is a soft device on a
+//! loopback address of its own, so tests can run in parallel, in threads or in processes.
+//!
+//! ```
+//! # fn main() -> Result<(), ibcm::Error> {
+//! use std::time::Duration;
+//! use ibcm::testing::Network;
+//!
+//! let network = Network::new(7); // the seed
+//! let (client, server) = (network.add_node()?, network.add_node()?);
+//! let options = ibcm::Options::new();
+//! let (near, far) = network.connect(&client, &server, &options)?;
+//!
+//! network.set_loss(0.05);
+//! near.send(b"resent if need be")?;
+//! assert_eq!(far.recv()?.unwrap(), b"resent if need be");
+//! network.set_loss(0.0);
+//!
+//! server.kill();
+//! assert!(near.send(b"anyone there?").is_err());
+//!
+//! server.restart()?;
+//! let (near, far) = network.connect(&client, &server, &options)?;
+//! ibcm::testing::force_qp_error(&far);
+//! assert!(far.recv().is_err());
+//! assert!(near.wait_closed(Duration::from_secs(60)));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Time is real. To meet faults sooner, shorten [`Options::ack_timeout`](crate::Options::ack_timeout)
+//! and [`Options::resend_interval`](crate::Options::resend_interval).
+
+mod network;
+mod node;
+
+pub use network::Network;
+pub use node::Node;
+
+use crate::Connection;
+
+/// Puts the connection's queue pair in the error state, as a fault in the device would.
+/// The connection ends with that as its cause, and the peer is told.
+pub fn force_qp_error<Q>(connection: &Connection<Q>) {
+    connection.force_error();
+}

@@ -1,0 +1,83 @@
+//! A host that can be killed and restarted.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use ibcm_process::Mutex;
+use ibcm_softroce::Cable;
+
+use crate::{Builder, Devices, Error, ErrorKind, Result, SoftConfig, Stack};
+
+/// Not RoCE's, which Linux's rxe holds on every address once it is in use.
+const UDP_PORT: u16 = 14791;
+
+type Configure = Box<dyn Fn(Builder) -> Builder + Send + Sync>;
+
+/// A host of a [`Network`](super::Network).
+///
+/// Dropping it is no fault: its stack runs for as long as anything made from it lives.
+pub struct Node {
+    pub(super) cable: Cable,
+    address: IpAddr,
+    configure: Configure,
+    stack: Mutex<Stack>,
+}
+
+impl Node {
+    pub(super) fn start(cable: Cable, configure: Configure) -> Result<Self> {
+        let stack = Mutex::new(boot(&cable, &configure)?);
+        let address = cable.address().ok_or_else(not_soft)?;
+        Ok(Self { cable, address, configure, stack })
+    }
+
+    /// Its stack. After a [`restart`](Self::restart) that is a new one.
+    pub fn stack(&self) -> Stack {
+        self.stack.lock().clone()
+    }
+
+    /// Its address, which never changes.
+    pub fn address(&self) -> IpAddr {
+        self.address
+    }
+
+    /// Cuts its power: it tells no peer, and answers nothing. Calls on its stack, and on all that
+    /// was made from that, fail with [`ErrorKind::Stopped`], so the code that ran on it can end.
+    pub fn kill(&self) {
+        self.power_off(&self.stack.lock());
+    }
+
+    /// Kills it if it runs, and starts a new stack with the same address and GUID that remembers
+    /// nothing, as a reboot does. What was made from the old stack need not be dropped first.
+    pub fn restart(&self) -> Result<Stack> {
+        let mut stack = self.stack.lock();
+        self.power_off(&stack);
+        *stack = boot(&self.cable, &self.configure)?;
+        Ok(stack.clone())
+    }
+
+    fn power_off(&self, stack: &Stack) {
+        self.cable.unplug();
+        stack.shut_down();
+    }
+}
+
+fn boot(cable: &Cable, configure: &Configure) -> Result<Stack> {
+    let mut builder = configure(Stack::builder());
+    let config = match builder.devices.take() {
+        None => SoftConfig::loopback(),
+        Some(Devices::Soft(config)) => config,
+        Some(_) => return Err(not_soft()),
+    };
+    builder.ignores_environment = true;
+    builder.devices(Devices::Soft(config.udp_port(UDP_PORT).cable(cable.clone()))).open()
+}
+
+fn not_soft() -> Error {
+    Error::new(ErrorKind::InvalidInput, "a node of a test network needs a soft device of its own")
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Node").field(&self.address).finish()
+    }
+}
