@@ -58,6 +58,11 @@ impl Endpoint {
         self.connections.is_empty() && self.by_peer_name.is_empty() && self.deadlines.is_empty()
     }
 
+    /// Whether a DREQ of ours awaits its answer. It may look at every connection.
+    pub fn is_disconnecting(&self) -> bool {
+        self.connections.values().any(|connection| connection.state == State::DisconnectSent)
+    }
+
     /// When a connection's timer runs out.
     pub fn deadline(&self, id: CommId) -> Option<Instant> {
         self.connections.get(&id)?.deadline

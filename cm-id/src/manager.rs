@@ -164,6 +164,11 @@ impl<F> Manager<F> {
         self.endpoint.connection_count()
     }
 
+    /// Whether a DREQ of ours awaits its answer, even one of a destroyed ID.
+    pub fn is_disconnecting(&self) -> bool {
+        self.endpoint.is_disconnecting()
+    }
+
     pub(crate) fn next_number(&mut self) -> u64 {
         self.numbers += 1;
         self.numbers

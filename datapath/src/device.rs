@@ -2,15 +2,17 @@
 
 use std::ffi::c_void;
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use ibcm_mad::{Access, AddressVector};
+use ibcm_mad::{Access, AddressVector, Qpn};
 use ibcm_process::{Generation, without_fork};
 
 use crate::inherited::Inherited;
 use crate::owned::{Keeper, Owned};
-use crate::seam::{Backend, Handle, Limits, Object};
+use crate::seam::{Backend, Handle, Incident, Limits, Object};
 use crate::verbs::Verbs;
 use crate::{AddressHandle, Buffer, Error, Exposed, Memory, Pool, Result};
 
@@ -28,7 +30,7 @@ impl Device {
     /// every call on it or on what was made from it fails.
     pub fn open_private(name: &str) -> Result<Self> {
         Ok(Self(
-            Arc::new(without_fork(|| Verbs::open(name).map(Verbs::private))?),
+            Arc::new(without_fork(|| Verbs::open(name).and_then(Verbs::private))?),
             Generation::current(),
         ))
     }
@@ -75,6 +77,18 @@ impl Device {
         self.backend().wrong_keys()
     }
 
+    /// For poll or epoll: it is readable while an incident may wait. Of libibverbs' devices only
+    /// a [private](Self::open_private) one has it; the events of others are their owner's.
+    pub fn incidents(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the descriptor is open for as long as the device.
+        self.backend().incidents().map(|number| unsafe { BorrowedFd::borrow_raw(number) })
+    }
+
+    /// Takes the next incident of any of its queue pairs, without waiting.
+    pub fn take_incident(&self) -> Result<Option<(Qpn, Incident)>> {
+        self.backend().take_incident().map_err(|cause| Error::system("read a device event", cause))
+    }
+
     /// Makes a protection domain.
     pub fn create_domain(&self) -> Result<Domain> {
         let handle = self.backend().create_domain();
@@ -96,6 +110,12 @@ impl PartialEq for Device {
 }
 
 impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).cast::<()>().hash(state);
+    }
+}
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

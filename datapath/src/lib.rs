@@ -58,7 +58,7 @@ struct Misuse;
 pub use address::{AddressCache, AddressHandle, Destination};
 pub use completion::{
     Bell, Completion, CompletionQueue, Completions, Failure, HEADER_ROOM, Kind, Sender,
-    SenderRoute, Wake,
+    SenderRoute, Sign, Wake,
 };
 pub use device::{Device, Domain};
 pub use error::{Error, Result};
@@ -69,6 +69,6 @@ pub use memory::{
 };
 pub use queue_pair::{
     Attachment, Batch, DatagramQueuePair, Operation, Poster, QpControl, QueuePair, QueueSizes,
-    ReceiveBatch, Refused, SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
+    ReceiveBatch, Refused, Sentry, SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
 };
-pub use seam::Limits;
+pub use seam::{Incident, Limits};

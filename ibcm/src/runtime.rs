@@ -9,10 +9,12 @@ use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
 use ibcm_host::{Host, Input};
 use ibcm_mad::{QpAttributes, QpState};
-use ibcm_process::Mutex;
+use ibcm_process::{Condvar, Mutex};
 
 use crate::cm::{Memberships, Signal};
 use crate::connection::Life;
+use crate::deadline::Deadline;
+use crate::minder::Minder;
 use crate::{Error, Result, Terms};
 
 /// After a pause, timers wait for this many rounds of input, but a flood cannot hold them for ever.
@@ -27,7 +29,11 @@ pub(crate) struct Runtime {
     pub housekeeping: ChannelKey,
     /// Taken before the state, if both are.
     pub memberships: Mutex<Memberships>,
+    /// The minder is woken after a change.
     pub domains: Mutex<Vec<Domain>>,
+    pub minder: Arc<Minder>,
+    /// For a shutdown that lingers: the receiving thread has had another round.
+    heard: Condvar,
 }
 
 pub(crate) struct State {
@@ -41,6 +47,8 @@ pub(crate) struct State {
     /// How often a device of each name has been removed.
     pub removals: HashMap<String, u64>,
     pub stopped: bool,
+    /// How many shutdowns still await DREPs, and so need the receiving thread.
+    lingering: usize,
     /// When the receiving thread will wake by itself.
     alarm: Option<Instant>,
 }
@@ -64,6 +72,7 @@ impl Runtime {
             services: HashMap::new(),
             removals: HashMap::new(),
             stopped: false,
+            lingering: 0,
             alarm: None,
         };
         Self {
@@ -72,6 +81,8 @@ impl Runtime {
             housekeeping,
             memberships: Mutex::default(),
             domains: Mutex::default(),
+            minder: Arc::default(),
+            heard: Condvar::new(),
         }
     }
 
@@ -112,6 +123,7 @@ impl Runtime {
         }
         let domain = device.create_domain()?;
         domains.push(domain.clone());
+        self.minder.wake();
         Ok(domain)
     }
 
@@ -146,7 +158,8 @@ impl Runtime {
                 }
                 alarm = if more { Some(now) } else { state.manager.next_deadline() };
                 state.alarm = alarm;
-                state.stopped
+                state.stopped.then(|| self.heard.notify_all());
+                state.stopped && state.lingering == 0
             });
             if stopped {
                 return;
@@ -158,6 +171,7 @@ impl Runtime {
     pub fn destroy(&self, key: IdKey) {
         self.follow_migration(key);
         self.leave_all(key);
+        self.minder.release(key);
         let (queue_pair, life) =
             self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);
@@ -172,8 +186,30 @@ impl Runtime {
         }
     }
 
+    /// Shuts down, and returns whether every DREQ has had its answer by the deadline.
+    pub fn shut_down_by(&self, deadline: Deadline) -> bool {
+        // Otherwise nobody receives any more.
+        let lingers = self.with(|state, _| {
+            let lingers = !state.stopped || state.lingering > 0;
+            state.lingering += usize::from(lingers);
+            lingers
+        });
+        self.shut_down();
+        let mut state = self.state.lock();
+        while lingers && state.manager.is_disconnecting() && !deadline.has_passed() {
+            deadline.wait(&self.heard, &mut state);
+        }
+        state.lingering -= usize::from(lingers);
+        self.host.wake();
+        !state.manager.is_disconnecting()
+    }
+
     /// Tells every peer, and gives every waiter an error.
     pub fn shut_down(&self) {
+        self.shut_down_for(&Error::stopped());
+    }
+
+    pub fn shut_down_for(&self, cause: &Error) {
         let (ids, lives) = self.with(|state, _| {
             state.stopped = true;
             (
@@ -182,10 +218,11 @@ impl Runtime {
             )
         });
         // First, so that a waiter who sees its queues flushed knows why.
-        lives.iter().for_each(|life| life.close(Some(Error::stopped())));
+        lives.iter().for_each(|life| life.close(Some(cause.clone())));
         ids.into_iter().for_each(|key| self.destroy(key));
         self.host.flush(Instant::now() + FLUSH_TIME);
         self.with(|state, _| state.signals.values().for_each(|signal| signal.set(true)));
         self.host.wake();
+        self.minder.wake();
     }
 }

@@ -4,12 +4,15 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use ibcm_host::Losses;
 use ibcm_process::Generation;
 
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
+use crate::deadline::Deadline;
+use crate::minder::{Minder, mind};
 use crate::resolved::hardware_port;
 use crate::runtime::Runtime;
 use crate::{Builder, Domain, Error, ErrorKind, PortReport, Result};
@@ -52,7 +55,11 @@ impl Threads {
         impl Drop for Vital {
             fn drop(&mut self) {
                 if !self.0.with(|state, _| state.stopped) {
-                    self.0.shut_down();
+                    let ours = std::thread::current();
+                    let dead = self.0.minder.crew.casualty().or(ours.name()).unwrap_or_default();
+                    let cause = format!("the stack's thread {dead} has died");
+                    tracing::error!("{cause}");
+                    self.0.shut_down_for(&Error::new(ErrorKind::Stopped, cause));
                 }
             }
         }
@@ -75,13 +82,25 @@ impl Drop for Threads {
 }
 
 impl Stack {
-    pub(crate) fn start(runtime: Runtime) -> Result<Self> {
+    /// Every thread that `open` starts is vital to the stack, as are its own.
+    pub(crate) fn start(open: impl FnOnce() -> Result<Runtime>) -> Result<Self> {
+        let minder = Arc::<Minder>::default();
+        minder.prepare()?;
+        minder.crew.hire(|| {
+            let mut runtime = open()?;
+            runtime.minder = minder.clone();
+            Self::run(runtime)
+        })
+    }
+
+    fn run(runtime: Runtime) -> Result<Self> {
         let mut threads = Threads {
             runtime: Arc::new(runtime),
             running: Vec::new(),
             born: Generation::current(),
         };
         threads.spawn("ibcm-receive", Runtime::receive)?;
+        threads.spawn("ibcm-minder", mind)?;
         (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
         Ok(Self(Arc::new(threads)))
     }
@@ -168,6 +187,12 @@ impl Stack {
     /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`].
     pub fn shut_down(&self) {
         self.runtime().shut_down();
+    }
+
+    /// Likewise, but goes on resending until the peers have answered, for at most `timeout`.
+    /// Returns whether none is still awaited.
+    pub fn shut_down_gracefully(&self, timeout: Duration) -> bool {
+        self.runtime().shut_down_by(Deadline::after(timeout))
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {

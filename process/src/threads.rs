@@ -18,7 +18,7 @@ pub fn spawn<T: Send + 'static>(
         libc::sigfillset(all.as_mut_ptr());
         FAULTS.into_iter().for_each(|fault| _ = libc::sigdelset(all.as_mut_ptr(), fault));
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-        let thread = thread::Builder::new().name(name.into()).spawn(work);
+        let thread = thread::Builder::new().name(name.into()).spawn(crate::crew::enlist(work));
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         thread
     }

@@ -5,7 +5,6 @@ mod counting;
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};

@@ -8,6 +8,7 @@ mod queue;
 mod route;
 mod sender;
 mod slot;
+mod watch;
 
 pub use bell::{Bell, Wake};
 pub(crate) use lane::Lane;
@@ -17,3 +18,5 @@ pub use queue::{CompletionQueue, Completions};
 pub(crate) use route::{Ended, Route, SharedRoute};
 pub use sender::{HEADER_ROOM, Sender, SenderRoute};
 pub(crate) use slot::{Concerns, Slot};
+pub use watch::Sign;
+pub(crate) use watch::{PROBE, Watch};

@@ -9,7 +9,7 @@ use crossbeam_queue::SegQueue;
 use ibcm_mad::Qpn;
 use slab::Slab;
 
-use super::{Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute};
+use super::{Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute, Watch};
 use crate::seam::{WorkCompletion, status};
 use crate::{Device, Error, Result};
 
@@ -37,6 +37,8 @@ pub struct CompletionQueue<T> {
     /// The notice in hand, and how many completions from before it may still be unfetched.
     notice: Option<(Notice, u32)>,
     failure: Option<io::Error>,
+    /// While there is one, everything is fetched through it.
+    watch: Option<Arc<Watch>>,
 }
 
 /// Where the next completion comes from.
@@ -52,6 +54,14 @@ enum Source {
 impl<T> CompletionQueue<T> {
     /// Makes a queue for queue pairs whose send and receive depths add up to at most `entries`.
     pub fn new(device: &Device, entries: u32) -> Result<Self> {
+        let queue = Self::frugal(device, entries)?;
+        queue.bell.rings()?;
+        Ok(queue)
+    }
+
+    /// Likewise, but it holds one descriptor and not two, until its [`Bell`] is first waited on or
+    /// asked for both.
+    pub fn frugal(device: &Device, entries: u32) -> Result<Self> {
         let most = device.limits().completions;
         Error::check_range("the size of a completion queue", entries.into(), 1, most)?;
         Ok(Self {
@@ -69,6 +79,7 @@ impl<T> CompletionQueue<T> {
             notices: Arc::default(),
             notice: None,
             failure: None,
+            watch: None,
         })
     }
 
@@ -147,6 +158,16 @@ impl<T> CompletionQueue<T> {
         self.routes.len() == 1 && self.shared.is_empty() && self.ended.is_empty()
     }
 
+    /// Whether no queue has ever been made on it.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.generation == 0 && self.watch.is_none()
+    }
+
+    pub(crate) fn set_watch(&mut self, watch: &Arc<Watch>) {
+        self.routes.iter_mut().for_each(|(_, route)| route.watch = Some(watch.clone()));
+        self.watch = Some(watch.clone());
+    }
+
     pub(crate) fn mailbox(&self) -> Mailbox {
         Mailbox { notices: Arc::downgrade(&self.notices), bell: self.bell() }
     }
@@ -189,15 +210,26 @@ impl<T> CompletionQueue<T> {
 
     #[inline]
     fn fetch(&mut self) -> usize {
-        let backend = self.bell.device().backend();
-        // SAFETY: the bell keeps the queue alive.
-        let count = unsafe { backend.poll(self.bell.queue(), &mut *self.fetched) };
+        let count = if self.watch.is_some() {
+            self.fetch_watched()
+        } else {
+            // SAFETY: the bell keeps the queue alive.
+            unsafe { self.bell.device().backend().poll(self.bell.queue(), &mut *self.fetched) }
+        };
         self.cursor = 0;
         self.end = count.unwrap_or_else(|cause| {
             self.failure = Some(cause);
             0
         });
         self.end
+    }
+
+    #[inline(never)]
+    fn fetch_watched(&mut self) -> io::Result<usize> {
+        let Some(watch) = &self.watch else { return Ok(0) };
+        let count = watch.fetch(&self.bell, &mut *self.fetched);
+        self.watch.take_if(|watch| !watch.needs_completions());
+        count
     }
 
     /// Takes one step with the oldest notice. Everything fetched has been handed out.

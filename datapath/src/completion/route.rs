@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Concerns, Failure, Kind, Lane, Sender, Slot};
+use super::{Completion, Concerns, Failure, Kind, Lane, Sender, Slot, Watch};
 use crate::lending::Ledger;
 use crate::lock_free::{Consumer, Pigeonholes};
 use crate::seam::{WorkCompletion, status};
@@ -28,6 +28,7 @@ pub(crate) struct Route<T> {
     pub failed: Arc<AtomicBool>,
     /// For a datagram queue pair: whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
+    pub watch: Option<Arc<Watch>>,
 }
 
 /// One shared receive queue. A request's number is that of its hole.
@@ -96,6 +97,7 @@ impl<T> Route<T> {
     #[cold]
     fn fail(&self, slot: Slot<T>, failure: Failure, ended: &mut Ended<T>) -> Option<Completion<T>> {
         self.failed.store(true, Relaxed);
+        self.watch.as_ref().inspect(|watch| watch.fail(failure));
         if let Concerns::Loan(ticket) = slot.concerns {
             ended.extend(self.ledger.end(ticket, self.qpn, Err(failure)));
         }

@@ -9,6 +9,7 @@ mod refusal;
 mod relay;
 mod send;
 mod send_queue;
+mod sentry;
 mod shared_receives;
 mod sizes;
 mod transition;
@@ -29,6 +30,7 @@ use receive::ReceiveQueue;
 pub use refusal::{Refused, Unsubmitted};
 pub use send::{Batch, Staged, StagedPlain};
 use send_queue::SendQueue;
+pub use sentry::Sentry;
 pub use shared_receives::SharedReceiveQueue;
 pub use sizes::QueueSizes;
 use work_queue::WorkQueue;
@@ -59,7 +61,7 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
-        Self::create(domain, completions, None, sizes, None)
+        Self::create(domain, completions, None, sizes, None, 0)
     }
 
     /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
@@ -72,19 +74,22 @@ impl<T: Send + 'static> QueuePair<T> {
         if shared.owned.needs().mailbox.bell != completions.bell() {
             return Err(Error::Foreign("shared receive queue"));
         }
-        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None)
+        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None, 0)
     }
 
     /// It is UD if it has `on_ethernet`, which is set once its port is known.
+    /// `reserved` more sends fit the device's queues than ours.
     fn create(
         domain: &Domain,
         completions: &mut CompletionQueue<T>,
         shared: Option<&SharedReceiveQueue<T>>,
         sizes: &QueueSizes,
         on_ethernet: Option<Arc<AtomicBool>>,
+        reserved: u32,
     ) -> Result<Self> {
-        let capacity = sizes.capacity(&domain.device().limits())?;
-        let entries = sizes.completions();
+        let in_device = sizes.sends(sizes.sends.saturating_add(reserved));
+        let capacity = in_device.capacity(&domain.device().limits())?;
+        let entries = in_device.completions();
         let lane = completions.next_lane(entries, false)?;
         let (sends, sent) = ring(sizes.sends);
         let (receives, received) = ring(sizes.receives);
@@ -111,6 +116,7 @@ impl<T: Send + 'static> QueuePair<T> {
             ledger,
             failed: failed.clone(),
             on_ethernet,
+            watch: None,
         });
         let sends = WorkQueue::new(control.clone(), sends, lane, sizes.send_segments);
         let receives = WorkQueue::new(control, receives, lane.receiving(), sizes.receive_segments);

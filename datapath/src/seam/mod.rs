@@ -136,6 +136,24 @@ pub struct PartialPost {
     pub cause: io::Error,
 }
 
+/// What a device says of a queue pair apart from completions: an asynchronous event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Incident {
+    /// COMM_EST. After each of the others the queue pair is in ERR.
+    #[error("the peer's first packet has arrived")]
+    FirstPacket,
+    /// QP_FATAL.
+    #[error("the device has put the queue pair in its error state")]
+    Fatal,
+    /// QP_REQ_ERR.
+    #[error("the queue pair has failed: the peer made an invalid request")]
+    InvalidRequest,
+    /// QP_ACCESS_ERR.
+    #[error("the queue pair has failed: the peer reached for memory that it has no right to")]
+    AccessViolation,
+}
+
 /// An RDMA device. Every call may come from any thread.
 ///
 /// # Safety
@@ -269,6 +287,16 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// How many packets it has dropped for a wrong Q_Key or P_Key, if it can say.
     fn wrong_keys(&self) -> Option<u64> {
         None
+    }
+
+    /// A descriptor, open for as long as the device, that is readable while an incident may wait.
+    fn incidents(&self) -> Option<RawFd> {
+        None
+    }
+
+    /// Takes an incident, without waiting.
+    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+        Ok(None)
     }
 
     /// Its `ibv_context`, if its handles are libibverbs' pointers.

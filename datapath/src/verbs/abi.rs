@@ -42,6 +42,20 @@ pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 pub type Post<Request> =
     unsafe extern "C" fn(*mut c_void, *const Request, *mut *const Request) -> c_int;
 
+/// `ibv_async_event`.
+#[derive(Default)]
+#[repr(C)]
+pub struct AsyncEvent {
+    /// For the types below, an `ibv_qp`.
+    pub element: *mut c_void,
+    pub event_type: u32,
+}
+
+pub const IBV_EVENT_QP_FATAL: u32 = 1;
+pub const IBV_EVENT_QP_REQ_ERR: u32 = 2;
+pub const IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
+pub const IBV_EVENT_COMM_EST: u32 = 4;
+
 /// `ibv_device_attr`.
 #[derive(Default)]
 #[repr(C)]

@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int};
+use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 
-use ibcm_mad::Timeout;
+use ibcm_mad::{Qpn, Timeout};
 use ibcm_process::{Mutex, PrivateNumber, without_fork};
 
 use super::library::Library;
 use super::{abi, check, open};
-use crate::seam::{Handle, Limits, ReceiveRequest, SendRequest};
+use crate::seam::{Handle, Incident, Limits, ReceiveRequest, SendRequest};
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
@@ -77,14 +78,16 @@ impl Verbs {
         Self::new(Context { library: Library::get()?, raw, is_ours: false, private: None })
     }
 
-    pub fn private(mut self) -> Self {
+    pub fn private(mut self) -> Result<Self> {
         self.context.private = Some(Mutex::default());
         // SAFETY: the context is open, and so are its descriptors.
         unsafe {
             self.context.mark((*self.context.raw).cmd_fd);
             self.context.mark((*self.context.raw).async_fd);
+            rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*self.context.raw).async_fd), true)
+                .map_err(|cause| Error::system("watch the device's events", cause))?;
         }
-        self
+        Ok(self)
     }
 
     pub(super) fn port(&self, number: u8) -> Option<abi::PortAttr> {
@@ -140,6 +143,39 @@ impl Context {
 
     pub fn unmark(&self, number: RawFd) {
         self.private.as_ref().map(|marks| marks.lock().remove(&number));
+    }
+
+    pub fn incidents(&self) -> Option<RawFd> {
+        // SAFETY: the context is open.
+        self.private.as_ref().map(|_| unsafe { (*self.raw).async_fd })
+    }
+
+    /// Passes over the events of ports and of other objects.
+    pub fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+        while self.private.is_some() {
+            let mut event = abi::AsyncEvent::default();
+            // SAFETY: the context is open, and the structure is whole.
+            match check(unsafe { (self.library.ibv_get_async_event)(self.raw, &mut event) }) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                outcome => outcome?,
+            }
+            let incident = match event.event_type {
+                abi::IBV_EVENT_QP_FATAL => Some(Incident::Fatal),
+                abi::IBV_EVENT_QP_REQ_ERR => Some(Incident::InvalidRequest),
+                abi::IBV_EVENT_QP_ACCESS_ERR => Some(Incident::AccessViolation),
+                abi::IBV_EVENT_COMM_EST => Some(Incident::FirstPacket),
+                _ => None,
+            };
+            // SAFETY: these name a queue pair, which lives until the event is acknowledged.
+            let number = || Qpn(unsafe { (*event.element.cast::<abi::Qp>()).qp_num });
+            let found = incident.map(|incident| (number(), incident));
+            // SAFETY: the event has just been read.
+            unsafe { (self.library.ibv_ack_async_event)(&mut event) };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libloading::os::unix::{Library as Loaded, RTLD_NOW};
 
 use super::abi::{
-    AhAttr, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr, QpInitAttr,
+    AhAttr, AsyncEvent, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr, QpInitAttr,
     SrqInitAttr,
 };
 use crate::{Error, Result};
@@ -42,6 +42,8 @@ functions! {
     ibv_close_device(*mut Context) -> c_int;
     ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
     ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
+    ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
+    ibv_ack_async_event(*mut AsyncEvent);
     ibv_alloc_pd(*mut Context) -> Opaque;
     ibv_dealloc_pd(Opaque) -> c_int;
     ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut Mr;

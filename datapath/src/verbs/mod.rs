@@ -1,8 +1,7 @@
 //! The libibverbs back end, which [`Device::open_verbs`](crate::Device::open_verbs) opens.
 //!
-//! Destroying an object waits until every event that was *read* for it is acknowledged. Completion
-//! events are acknowledged as they are read. Asynchronous ones are never read, and the kernel
-//! discards those with their object. So no destroy waits.
+//! Destroying an object waits until every event that was *read* for it is acknowledged. Ours
+//! are acknowledged as they are read, so no destroy waits.
 
 pub mod abi;
 mod attributes;
@@ -23,7 +22,7 @@ use ibcm_process::without_fork;
 use rustix::io::Errno;
 
 use crate::seam::{
-    Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
+    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
     SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
 };
 
@@ -253,6 +252,14 @@ unsafe impl Backend for Verbs {
         let both =
             |port: abi::PortAttr| u64::from(port.bad_pkey_cntr) + u64::from(port.qkey_viol_cntr);
         (1..=self.port_count).map(|number| self.port(number).map(both)).sum()
+    }
+
+    fn incidents(&self) -> Option<RawFd> {
+        self.context.incidents()
+    }
+
+    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+        self.context.take_incident()
     }
 
     fn verbs_context(&self) -> Option<Handle> {

@@ -18,7 +18,7 @@ pub(crate) struct Handshake {
     pub peer: Address,
     pub path: Path,
     pub domain: Domain,
-    attached: OnceLock<(QpControl, Option<Bell>)>,
+    attached: OnceLock<(QpControl, Arc<Life>)>,
 }
 
 impl Handshake {
@@ -33,8 +33,12 @@ impl Handshake {
 
     /// `bell` is rung whenever the connection's life changes.
     pub fn attach(&self, queue_pair: QpControl, bell: Option<Bell>) -> Result<()> {
+        self.attach_with(queue_pair, Arc::new(Life::new(false, bell)))
+    }
+
+    pub(super) fn attach_with(&self, queue_pair: QpControl, life: Arc<Life>) -> Result<()> {
         self.id.attach(queue_pair.clone())?;
-        self.attached.get_or_init(|| (queue_pair, bell));
+        self.attached.get_or_init(|| (queue_pair, life));
         Ok(())
     }
 
@@ -50,10 +54,12 @@ impl Handshake {
         queues: Q,
     ) -> Result<Connection<Q>> {
         let Self { id, options, local, peer, attached, .. } = self;
-        let (queue_pair, bell) =
+        let (queue_pair, life) =
             attached.into_inner().expect("only a `Pending` gets here, and it has attached");
-        let life = Arc::new(Life::new(confirmed, bell));
+        confirmed.then(|| life.begin_confirmed());
         let runtime = id.runtime();
+        let keepalive = options.keepalive.filter(|_| life.sentry.get().is_some());
+        runtime.minder.mind(id.key(), &life, &queue_pair, keepalive);
         let link = runtime.with(|state, _| {
             state.manager.migrate(id.key(), runtime.housekeeping)?;
             state.lives.insert(id.key(), life.clone());

@@ -1,7 +1,10 @@
 //! How far a connection has come, and the workers that follow it while the application is busy.
 
+use std::fmt;
+use std::sync::OnceLock;
+
 use ibcm_cm_id::Event;
-use ibcm_datapath::Bell;
+use ibcm_datapath::{Bell, Sentry};
 use ibcm_process::{Condvar, Generation, Mutex};
 
 use crate::cm::take_event;
@@ -41,6 +44,8 @@ pub(crate) struct Life {
     stage: Mutex<Stage>,
     changed: Condvar,
     bell: Option<Bell>,
+    /// Only queues of our own making have one.
+    pub sentry: OnceLock<Sentry>,
     /// In a child of `fork`, a thread that is gone may hold the lock.
     born: Generation,
 }
@@ -51,6 +56,7 @@ impl Life {
             stage: Mutex::new(Stage { confirmed, end: None, closed: false, alternate: None }),
             changed: Condvar::new(),
             bell,
+            sentry: OnceLock::new(),
             born: Generation::current(),
         }
     }
@@ -76,7 +82,19 @@ impl Life {
     }
 
     pub fn confirm(&self) {
+        self.sentry.get().inspect(|sentry| sentry.confirm());
         self.change(|stage| stage.confirmed = true);
+    }
+
+    /// Likewise, while nobody can be waiting yet.
+    pub fn begin_confirmed(&self) {
+        self.sentry.get().inspect(|sentry| sentry.confirm());
+        self.stage.lock().confirmed = true;
+    }
+
+    /// Sends a keepalive, if the peer is ready for one.
+    pub fn probe(&self) -> Result<(), Error> {
+        Ok(self.sentry.get().filter(|_| self.now().confirmed).map_or(Ok(()), Sentry::probe)?)
     }
 
     pub fn settle_alternate(&self, outcome: Option<Result<(), Error>>) {
@@ -103,6 +121,12 @@ impl Life {
     }
 }
 
+impl fmt::Debug for Life {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.now().fmt(f)
+    }
+}
+
 /// Takes the events of open connections, and the lookups of datagram sockets, until the stack stops.
 pub(crate) fn keep_house(runtime: &Runtime) {
     while let Ok(Some((key, event))) = take_event(runtime, runtime.housekeeping, Deadline::NEVER) {
@@ -119,6 +143,10 @@ pub(crate) fn keep_house(runtime: &Runtime) {
             // Only a client that was ready can disconnect.
             Event::Disconnected => {
                 life.confirm();
+                // The peer may be answering a failure of our queue pair, which is the better cause.
+                if life.now().end.is_none() {
+                    runtime.minder.seek_cause(key);
+                }
                 None
             }
             Event::Rejected(rejection) => Some(rejection.into()),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_datapath::seam::{
-    Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
+    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
     SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
@@ -256,6 +256,14 @@ unsafe impl Backend for SoftDevice {
         state.transport.datagrams.detach(number(queue_pair), group)?;
         state.groups.leave(address);
         Ok(())
+    }
+
+    fn incidents(&self) -> Option<RawFd> {
+        Some(self.engine.incidents.bell.as_fd().as_raw_fd())
+    }
+
+    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+        Ok(self.engine.incidents.pop())
     }
 
     fn wrong_keys(&self) -> Option<u64> {

@@ -36,7 +36,7 @@ pub use completions::CompletionQueue;
 use datagrams::{DatagramPair, Datagrams};
 pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
-use ibcm_datapath::seam::{Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
+use ibcm_datapath::seam::{Capacity, Handle, Incident, PartialPost, ReceiveRequest, SendRequest};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
 use memory::{Memory, User};
 use names::Names;
@@ -62,6 +62,8 @@ pub struct Transport {
     pub counters: Counters,
     pub port: Port,
     pub datagrams: Datagrams,
+    /// Told of a responder's failure, before its receives are flushed.
+    pub report: Box<dyn Fn(Qpn, Incident) + Send>,
     largest_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
     numbers: Names,
@@ -82,6 +84,7 @@ impl Transport {
             port: Port { addressing: Addressing::ByGid(address), pkeys: vec![Pkey::DEFAULT] },
             largest_window: largest_window.min(2 * read_replies::BURST),
             datagrams: Datagrams::default(),
+            report: Box::new(|_, _| {}),
             pairs: HashMap::new(),
             // The lowest numbers and the highest have special meanings.
             numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
@@ -326,6 +329,7 @@ impl Transport {
         if act(&mut pair.requester, &mut pair.responder, &mut context).is_err() {
             self.last_words
                 .extend(pair.responder.take_owed(&mut context).map(|ack| (link.route, ack)));
+            pair.responder.incident().inspect(|&incident| (self.report)(qpn, incident));
             pair.fail();
         } else if context.path_failed {
             pair.endpoint.count_migration();

@@ -207,7 +207,8 @@ fn structures_match_rdma_sys() {
         srq_context, max_wr = attr.max_wr, max_sge = attr.max_sge, srq_limit = attr.srq_limit,
     });
     start!(abi::Mw = ibv_mw { context, pd, rkey });
-    start!(abi::Context = ibv_context { device, ops });
+    start!(abi::Context = ibv_context { device, ops, cmd_fd, async_fd });
+    whole!(abi::AsyncEvent = ibv_async_event { element, event_type });
     start!(
         abi::Qp = ibv_qp {
             context,
@@ -271,6 +272,9 @@ fn constants_match_rdma_sys() {
         RendezvousIncomplete = IBV_WC_TM_RNDV_INCOMPLETE,
     });
     constants!(abi = ibv_qp_type { IBV_QPT_RC, IBV_QPT_UD });
+    constants!(abi = ibv_event_type {
+        IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_COMM_EST,
+    });
     constants!(abi = ibv_mw_type { IBV_MW_TYPE_2 });
     constants!(abi = ibv_atomic_cap { IBV_ATOMIC_NONE });
     constants!(

@@ -5,7 +5,7 @@ mod requests;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{Capacity, Segment, status};
+use ibcm_datapath::seam::{Capacity, Incident, Segment, status};
 use ibcm_mad::{Access, Psn};
 use requests::authorise;
 use rustix::io::Errno;
@@ -39,8 +39,8 @@ struct Flow {
     owed: Option<(u64, Syndrome)>,
     /// The requester has been told to go back to `expected`.
     gap_reported: bool,
-    /// What is owed ends the connection.
-    failing: bool,
+    /// Why what is owed ends the connection, if it does.
+    failing: Option<Incident>,
 }
 
 /// A message that has begun.
@@ -98,13 +98,19 @@ impl Responder {
     pub fn transmit(&mut self, context: &mut Context, wire: &mut dyn Wire) -> Result<(), Failed> {
         if let Err(at) = self.reads.transmit(context, wire) {
             self.reads.clear();
-            (self.flow.owed, self.flow.failing) = (Some((at, Syndrome::ACCESS_ERROR)), true);
+            self.flow.owed = Some((at, Syndrome::ACCESS_ERROR));
+            self.flow.failing = Some(Incident::AccessViolation);
         }
         if !self.reads.is_empty() {
             return Ok(());
         }
         self.send_owed(context, wire);
-        if self.flow.failing { Err(Failed) } else { Ok(()) }
+        if self.flow.failing.is_some() { Err(Failed) } else { Ok(()) }
+    }
+
+    /// What the peer has done to end the connection.
+    pub fn incident(&self) -> Option<Incident> {
+        self.flow.failing
     }
 
     pub fn send_owed(&mut self, context: &mut Context, wire: &mut dyn Wire) {
@@ -141,7 +147,7 @@ impl Responder {
     pub fn receive(&mut self, header: &Header, data: &[u8], context: &mut Context) {
         let expected = self.flow.expected;
         let at = sequence::widen(header.psn, expected);
-        if self.flow.failing {
+        if self.flow.failing.is_some() {
             context.counters.dropped_no_queue_pair += 1;
         } else if at < expected {
             self.answer_again(at, header, context);
@@ -152,7 +158,12 @@ impl Responder {
             }
         } else if let Err(nak) = self.execute(header, data, context) {
             (self.flow.owed, self.flow.gap_reported) = (Some((at, nak)), true);
-            self.flow.failing = nak.rnr_timer().is_none() && nak != Syndrome::OUT_OF_SEQUENCE;
+            self.flow.failing = match nak {
+                Syndrome::ACCESS_ERROR => Some(Incident::AccessViolation),
+                Syndrome::INVALID_REQUEST => Some(Incident::InvalidRequest),
+                Syndrome::OPERATION_ERROR => Some(Incident::Fatal),
+                _ => None,
+            };
         } else {
             self.flow.gap_reported = false;
         }

@@ -1,0 +1,50 @@
+//! Keepalive needs nothing of a stock program, and finds out when its host is gone.
+
+use std::time::Duration;
+
+use ibcm::datapath::Failure;
+use ibcm::{ErrorKind, Stack};
+use ibcm_tests::options;
+
+use crate::harness::{BARE, Device, LINUX, RXE, SOFT, eventually};
+use crate::rping;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// As the wire carries it.
+const ACK_TIMEOUT: Duration = Duration::from_micros(268_435);
+const RETRIES: u8 = 3;
+
+fn acks_from_linux() -> u64 {
+    let counter = "/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts";
+    LINUX.run(format!("cat {counter}")).trim().parse().unwrap()
+}
+
+fn idle_and_then_cut_off(device: Device) {
+    let (_server, address) = rping::server(LINUX.v4, 64);
+    let options = options().keepalive(INTERVAL).ack_timeout(ACK_TIMEOUT).retry_count(RETRIES);
+    let connection = Stack::on(device.name).unwrap().connect_with(address, &options).unwrap();
+    rping::ping(&connection, 64);
+    let before = acks_from_linux();
+    eventually("Linux has answered four probes", || acks_from_linux() >= before + 4);
+    assert_eq!(connection.wait_ended(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+    rping::ping(&connection, 64);
+
+    let route = format!("blackhole {}", device.ip);
+    let _cut = LINUX.change(format!("ip route add {route}"), format!("ip route del {route}"));
+    // A device may take up to four times its ACK timeout.
+    let bound = 2 * INTERVAL + 4 * ACK_TIMEOUT * (u32::from(RETRIES) + 1);
+    let cause = connection.wait_ended(bound).unwrap_err();
+    assert_eq!(cause.failure(), Some(Failure::RetriesExceeded), "{cause}");
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn an_idle_rxe_connection_to_rping_stays_up_until_linux_is_cut_off() {
+    BARE.enter(|| idle_and_then_cut_off(RXE));
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn an_idle_soft_connection_to_rping_stays_up_until_linux_is_cut_off() {
+    idle_and_then_cut_off(SOFT);
+}
