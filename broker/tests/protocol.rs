@@ -98,6 +98,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         FromClient::Leave(key, ib),
     ];
     from_client.extend(calls.map(|call| FromClient::Call(55, call)));
+    from_client.push(FromClient::Ports(vec![port]));
     let ips = vec![ip.ip().unwrap()];
     let replies = vec![
         Reply::Failed(fault()),
