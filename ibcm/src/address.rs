@@ -16,6 +16,12 @@ use crate::{Address, Error, ErrorKind, IbAddress, Result, Service, Stack};
 pub trait ToAddresses {
     /// The addresses, in the order in which to try them.
     fn to_addresses(&self, stack: &Stack) -> Result<Vec<Address>>;
+
+    /// The host and port that it has to look up, if any. An async call then does that on another
+    /// thread, and otherwise calls [`to_addresses`](Self::to_addresses) on its own.
+    fn name_to_look_up(&self) -> Option<(String, u16)> {
+        None
+    }
 }
 
 /// A host and port whose spelling has been checked, but which has not been looked up.
@@ -62,12 +68,20 @@ fn spelling(text: &str) -> Option<Spelling> {
 }
 
 macro_rules! forms {
-    ($($type:ty => |$it:pat_param, $stack:pat_param| $addresses:expr,)+) => {$(
+    ($(
+        $type:ty => |$it:pat_param, $stack:pat_param| $addresses:expr
+        $(; |$named:pat_param| $name:expr)?,
+    )+) => {$(
         impl ToAddresses for $type {
             fn to_addresses(&self, $stack: &Stack) -> Result<Vec<Address>> {
                 let $it = self;
                 $addresses
             }
+
+            $(fn name_to_look_up(&self) -> Option<(String, u16)> {
+                let $named = self;
+                $name
+            })?
         }
     )+};
 }
@@ -86,19 +100,30 @@ forms! {
     (IpAddr, u16) => |&parts, _| one(parts),
     (Ipv4Addr, u16) => |&parts, _| one(parts),
     (Ipv6Addr, u16) => |&parts, _| one(parts),
-    (&str, u16) => |&(host, port), stack| look_up(stack, host, port),
-    (String, u16) => |(host, port), stack| look_up(stack, host, *port),
-    str => |text, stack| text.parse::<Target>()?.to_addresses(stack),
-    String => |text, stack| text.as_str().to_addresses(stack),
+    (&str, u16) => |&(host, port), stack| look_up(stack, host, port);
+        |&(host, port)| Some((host.to_owned(), port)),
+    (String, u16) => |(host, port), stack| look_up(stack, host, *port);
+        |name| Some(name.clone()),
+    str => |text, stack| text.parse::<Target>()?.to_addresses(stack);
+        |text| text.parse::<Target>().ok()?.name_to_look_up(),
+    String => |text, stack| text.as_str().to_addresses(stack);
+        |text| text.as_str().name_to_look_up(),
     Target => |Target(spelling), stack| match spelling {
         Spelling::Host(host, port) => look_up(stack, host, *port),
         Spelling::Gid(address) => address.to_addresses(stack),
+    }; |Target(spelling)| match spelling {
+        Spelling::Host(host, port) => Some((host.clone(), *port)),
+        Spelling::Gid(_) => None,
     },
 }
 
 impl<T: ToAddresses + ?Sized> ToAddresses for &T {
     fn to_addresses(&self, stack: &Stack) -> Result<Vec<Address>> {
         (**self).to_addresses(stack)
+    }
+
+    fn name_to_look_up(&self) -> Option<(String, u16)> {
+        (**self).name_to_look_up()
     }
 }
 
@@ -120,16 +145,25 @@ pub(crate) fn try_each<T>(
     name: impl ToAddresses,
     mut attempt: impl FnMut(Address) -> Result<T>,
 ) -> Result<T> {
-    let mut failure = Error::new(ErrorKind::UnknownHost, "the name has no address");
-    for address in name.to_addresses(stack)? {
-        match attempt(address) {
-            Ok(success) => return Ok(success),
-            // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
-            Err(_) if !failure.is_about_reach() => {}
-            Err(error) => failure = error,
-        }
+    let mut failures = Failures::default();
+    let mut addresses = name.to_addresses(stack)?.into_iter();
+    addresses.find_map(|address| failures.note(attempt(address))).ok_or_else(|| failures.verdict())
+}
+
+/// How a name's addresses have failed so far.
+#[derive(Default)]
+pub(crate) struct Failures(Option<Error>);
+
+impl Failures {
+    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
+        let may_replace = self.0.as_ref().is_none_or(Error::is_about_reach);
+        outcome.map_err(|error| may_replace.then(|| self.0 = Some(error))).ok()
     }
-    Err(failure)
+
+    pub fn verdict(self) -> Error {
+        self.0.unwrap_or_else(|| Error::new(ErrorKind::UnknownHost, "the name has no address"))
+    }
 }
 
 #[cfg(test)]

@@ -33,6 +33,11 @@ impl<S> Gate<S> {
         }
     }
 
+    #[cfg(feature = "tokio")]
+    pub fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
     /// It fails in a child of `fork`, where a thread that is gone may have the hold.
     pub fn hold(&self) -> Result<Hold<'_, S>> {
         (!self.born.is_inherited())

@@ -32,10 +32,13 @@ pub mod cm;
 mod connection;
 mod datagram;
 mod deadline;
+mod dialing;
+mod errand;
 mod error;
 mod gate;
 mod inherited;
 mod listener;
+mod minder;
 mod news;
 mod options;
 mod pending;
@@ -44,6 +47,9 @@ mod route;
 mod runtime;
 mod stack;
 mod stream;
+#[cfg(feature = "tokio")]
+pub mod tokio;
+pub mod testing;
 
 pub use address::{Target, ToAddresses};
 pub use builder::Builder;

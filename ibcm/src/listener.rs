@@ -24,7 +24,7 @@ use crate::{
 #[derive(Debug)]
 pub struct Listener {
     id: Id,
-    channel: EventChannel,
+    pub(crate) channel: EventChannel,
     address: Address,
     options: Options,
 }
@@ -108,7 +108,7 @@ impl Listener {
         let deadline = Deadline::after(timeout);
         let next = || loop {
             // Its event has been taken, and no other would ever come.
-            let is_removed = self.id.state() == IdState::Removed;
+            let is_removed = self.is_removed();
             let event = self.channel.next_by(if is_removed {
                 Deadline::after(Duration::ZERO)
             } else {
@@ -125,6 +125,10 @@ impl Listener {
         next().map_err(|error: Error| error.during("accept on", self.address))
     }
 
+    pub(crate) fn is_removed(&self) -> bool {
+        self.id.state() == IdState::Removed
+    }
+
     pub(crate) fn first_accepted<T>(
         &self,
         timeout: Duration,
@@ -132,19 +136,23 @@ impl Listener {
     ) -> Result<T> {
         let deadline = Deadline::after(timeout);
         loop {
-            match accept(self.next_request_timeout(deadline.left())?) {
-                // The client's doing, and no reason for a server to stop.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::Closed | ErrorKind::Protocol | ErrorKind::WrongState
-                    ) =>
-                {
-                    tracing::info!("{error}");
-                }
-                outcome => return outcome,
+            let outcome = accept(self.next_request_timeout(deadline.left())?);
+            if let Some(outcome) = unless_clients_doing(outcome) {
+                return outcome;
             }
         }
+    }
+}
+
+/// Logs and drops a failure to accept that is no reason for a server to stop.
+pub(crate) fn unless_clients_doing<T>(outcome: Result<T>) -> Option<Result<T>> {
+    use ErrorKind::{Closed, Protocol, WrongState};
+    match outcome {
+        Err(error) if matches!(error.kind(), Closed | Protocol | WrongState) => {
+            tracing::info!("{error}");
+            None
+        }
+        outcome => Some(outcome),
     }
 }
 

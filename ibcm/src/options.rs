@@ -25,6 +25,7 @@ pub struct Options {
     pub(crate) private_data: Vec<u8>,
     pub(crate) message_size: usize,
     pub(crate) messages: Option<u32>,
+    pub(crate) send_depth: Option<u32>,
     pub(crate) keepalive: Option<Duration>,
     port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
@@ -54,6 +55,7 @@ impl Default for Options {
             private_data: Vec::new(),
             message_size: 4096,
             messages: None,
+            send_depth: None,
             keepalive: None,
             port_space: None,
             qp_type: QpType::Reliable,
@@ -112,8 +114,11 @@ impl Options {
         /// How many messages can arrive before one is read; 8 by default, and the sender then waits.
         /// For datagrams it is 256, and more are lost.
         messages: u32,
-        /// How long a copying call or a stream waits in silence before it checks that the peer lives,
-        /// by an empty RDMA write. By default a stream does so after 5 s, and other calls never.
+        /// How many copying calls can be in flight; more wait. 16 by default, and 64 if they are async.
+        send_depth: u32,
+        /// How often to check that the peer lives, by an empty RDMA write that its application never
+        /// sees. A dead peer ends the connection within two intervals plus the time of the retries.
+        /// By default a stream checks every 5 s, and other connections never; an adopted queue pair cannot.
         keepalive: Duration,
         /// Which service IDs port numbers stand for; by default TCP's, or for datagrams UDP's.
         port_space: PortSpace,

@@ -2,21 +2,19 @@
 
 use std::time::Duration;
 
-use ibcm_cm_id::request_private_data;
 use ibcm_datapath::QpControl;
-use ibcm_mad::{Lid, Path};
+use ibcm_mad::Path;
 
 use crate::address::try_each;
-use crate::cm::{EventChannel, EventKind, Id, IdState};
+use crate::cm::{EventChannel, Id};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
+use crate::dialing::{Dialing, Prepare, Requesting, Resolving, outcome};
+use crate::errand::Errand;
 use crate::{
-    Address, Connection, Domain, Error, ErrorKind, Messages, Options, PathRecord, Paths, Pending,
-    QueueSizes, Queues, Resolved, Result, Stack, ToAddresses,
+    Address, Connection, Domain, Error, Messages, Options, PathRecord, Paths, Pending, QueueSizes,
+    Queues, Resolved, Result, Stack, ToAddresses,
 };
-
-/// How long a request goes unanswered before we ask whether its path still holds.
-const DOUBT_AFTER: Duration = Duration::from_secs(5);
 
 /// A peer whose address and path are resolved, so that its device is known. Nothing has been sent.
 #[derive(Debug)]
@@ -24,7 +22,7 @@ pub struct Route {
     pub(crate) handshake: Handshake,
     channel: EventChannel,
     /// What resolving has left of the timeout.
-    patience: Duration,
+    pub(crate) patience: Duration,
 }
 
 impl Stack {
@@ -34,90 +32,62 @@ impl Stack {
     }
 
     /// Connects, trying each address of a name in turn, all within the options' timeout.
+    /// A request that is refused as stale is made once more, with a new comm ID and queue pair.
     pub fn connect_with(&self, peer: impl ToAddresses, options: &Options) -> Result<Connection> {
-        self.through_each_route(peer, options, Route::connect)
+        self.dial(peer, options, Route::prepare_messages)
     }
 
     /// Resolves a peer, for connecting in steps.
     pub fn route(&self, peer: impl ToAddresses, options: &Options) -> Result<Route> {
-        self.through_each_route(peer, options, Ok)
+        self.for_each_address(peer, options, "connect to", |channel, peer, deadline| {
+            let id = Resolving::for_request(channel, peer, options, deadline)?.finish(channel)?;
+            Route::new(id, channel, options, deadline)
+        })
     }
 
     /// Finds the ports that a name or address leads to, and asks for no path.
     pub fn resolve(&self, peer: impl ToAddresses, options: &Options) -> Result<Resolved> {
-        let deadline = Deadline::after(options.timeout);
-        try_each(self, peer, |peer| {
-            let found = resolve_address(&self.event_channel(), peer, options, deadline);
-            found
-                .and_then(|id| id.resolved().ok_or_else(Error::stopped))
-                .map_err(|error| error.during("resolve", peer))
+        self.for_each_address(peer, options, "resolve", |channel, peer, deadline| {
+            let resolving = Resolving::start(channel, peer, options, deadline)?;
+            outcome(channel.next_by(resolving.deadline())?.map(|event| event.kind))?;
+            resolving.id.resolved().ok_or_else(Error::stopped)
         })
     }
 
-    pub(crate) fn through_each_route<T>(
+    pub(crate) fn dial<Q>(
         &self,
         peer: impl ToAddresses,
         options: &Options,
-        then: impl Fn(Route) -> Result<T>,
+        prepare: Prepare<Q>,
+    ) -> Result<Connection<Q>> {
+        self.for_each_address(peer, options, "connect to", |channel, peer, deadline| {
+            Dialing::start(channel, peer, options, deadline, prepare)?.finish(channel)
+        })
+    }
+
+    fn for_each_address<T>(
+        &self,
+        peer: impl ToAddresses,
+        options: &Options,
+        step: &'static str,
+        attempt: impl Fn(&EventChannel, Address, Deadline) -> Result<T>,
     ) -> Result<T> {
         let deadline = Deadline::after(options.timeout);
         try_each(self, peer, |peer| {
-            Route::resolve(self, peer, options, deadline)
-                .and_then(&then)
-                .map_err(|error| error.during("connect to", peer))
+            attempt(&self.event_channel(), peer, deadline).map_err(|error| error.during(step, peer))
         })
     }
-}
-
-/// Waits for the one event that ends a step, and turns a bad one into its error.
-pub(crate) fn outcome(channel: &EventChannel, deadline: Deadline) -> Result<EventKind> {
-    channel.next_by(deadline)?.ok_or_else(Error::unanswered)?.kind.into_result()
-}
-
-fn resolve_address(
-    channel: &EventChannel,
-    peer: Address,
-    options: &Options,
-    deadline: Deadline,
-) -> Result<Id> {
-    let id = options.create_id(channel)?;
-    options.source.map(|source| id.bind(source)).transpose()?;
-    id.resolve_address(peer, deadline.left())?;
-    // The host ends each step in time, with a better error than ours would be.
-    outcome(channel, Deadline::NEVER)?;
-    Ok(id)
-}
-
-pub(crate) fn resolve_route(
-    channel: &EventChannel,
-    peer: Address,
-    options: &Options,
-    deadline: Deadline,
-) -> Result<Id> {
-    let id = resolve_address(channel, peer, options, deadline)?;
-    id.resolve_route(deadline.left())?;
-    outcome(channel, Deadline::NEVER)?;
-    if id.path().is_some_and(|path| path.destination_lid != Lid(0)) {
-        options.suit_infiniband(&id)?;
-    }
-    Ok(id)
 }
 
 impl Route {
-    fn resolve(
-        stack: &Stack,
-        peer: Address,
+    pub(crate) fn new(
+        id: Id,
+        channel: &EventChannel,
         options: &Options,
         deadline: Deadline,
     ) -> Result<Self> {
-        request_private_data(peer, peer, &options.private_data)?;
-        let channel = stack.event_channel();
-        let id = resolve_route(&channel, peer, options, deadline)?;
-        Ok(Self {
-            handshake: Handshake::new(id, options.clone())?,
-            channel,
-            patience: deadline.left(),
-        })
+        let handshake = Handshake::new(id, options.clone())?;
+        Ok(Self { handshake, channel: channel.clone(), patience: deadline.left() })
     }
 
     /// The peer's address and port.
@@ -149,8 +119,12 @@ impl Route {
 
     /// Connects, for messages by copy.
     pub fn connect(self) -> Result<Connection> {
+        self.prepare_messages()?.connect()
+    }
+
+    fn prepare_messages(self) -> Result<Pending<Self, Messages>> {
         let queues = Messages::new(&self.handshake)?;
-        Pending::new(self, queues).connect()
+        Ok(Pending::new(self, queues))
     }
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then connect.
@@ -178,30 +152,9 @@ impl<Q> Pending<Route, Q> {
 
     /// Sends the request, and waits for the answer.
     pub fn connect(self) -> Result<Connection<Q>> {
-        let Route { handshake, channel, patience } = self.side;
-        let peer = handshake.peer;
-        let connect = || {
-            handshake.id.connect(&handshake.parameters(None))?;
-            let deadline = Deadline::after(patience);
-            let answer = loop {
-                match outcome(&channel, deadline.or_sooner(Deadline::after(DOUBT_AFTER))) {
-                    Err(error) if error.kind() == ErrorKind::TimedOut => {
-                        if deadline.has_passed() || handshake.id.state() == IdState::Closed {
-                            handshake.id.runtime().doubt(handshake.id.key());
-                            return Err(error);
-                        }
-                        handshake.id.recheck_route(deadline.left());
-                    }
-                    answer => break answer?,
-                }
-            };
-            match answer {
-                EventKind::Established(Some(terms)) => {
-                    handshake.into_connection(terms, true, self.queues)
-                }
-                _ => Err(Error::unanswered()),
-            }
-        };
-        connect().map_err(|error| error.during("connect to", peer))
+        let (channel, peer) = (self.side.channel.clone(), self.side.peer_address());
+        Requesting::start(self)
+            .and_then(|requesting| requesting.finish(&channel))
+            .map_err(|error| error.during("connect to", peer))
     }
 }

@@ -2,7 +2,10 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::Instant;
 
 use ibcm_process::Private;
@@ -24,7 +27,10 @@ pub struct Bell(Arc<Shared>);
 struct Shared {
     queue: Owned<Owned<()>>,
     notifications: RawFd,
-    rings: Private<OwnedFd>,
+    rings: OnceLock<Private<OwnedFd>>,
+    /// A ring from before there was a descriptor for it.
+    rung_early: AtomicBool,
+    watcher: OnceLock<Waker>,
 }
 
 /// Why [`Bell::wait`] returned.
@@ -40,11 +46,9 @@ pub enum Wake {
 }
 
 impl Bell {
-    /// Makes the device's channel and queue.
+    /// Makes the device's channel and queue, but no descriptor for rings yet.
     pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
         let failed = |cause| Error::system("make a completion queue", cause);
-        let rings = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
-            .map_err(|cause| failed(cause.into()))?;
         let (channel, notifications) = device.backend().create_channel().map_err(failed)?;
         // SAFETY: both handles are new, and the queue keeps its channel alive.
         let queue = unsafe {
@@ -52,38 +56,54 @@ impl Bell {
             let queue = device.backend().create_completion_queue(entries, channel.handle());
             Owned::new(device, Object::CompletionQueue, queue.map_err(failed)?, channel)
         };
-        Ok(Self(Arc::new(Shared { queue, notifications, rings })))
+        let (rings, rung_early, watcher) = Default::default();
+        Ok(Self(Arc::new(Shared { queue, notifications, rings, rung_early, watcher })))
+    }
+
+    /// The descriptor for rings, which the first call makes.
+    pub(super) fn rings(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(rings) = self.0.rings.get() {
+            return Ok(rings.as_fd());
+        }
+        let made = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
+            .map_err(|cause| Error::system("make a completion queue's bell", cause))?;
+        let rings = self.0.rings.get_or_init(|| made);
+        self.pass_on_early_ring();
+        Ok(rings.as_fd())
+    }
+
+    /// Both the ringer and the maker of the descriptor call it, and at least one sees the other.
+    fn pass_on_early_ring(&self) {
+        fence(SeqCst);
+        if self.0.rings.get().is_some() && self.0.rung_early.swap(false, SeqCst) {
+            self.ring();
+        }
     }
 
     /// Sleeps until a notification or a ring, which it consumes, or until the deadline.
     /// With a deadline in the past it only looks.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<Wake> {
-        let failed = |cause| Error::system("wait for a completion", cause);
+        let failed = |cause: Errno| Error::system("wait for a completion", cause);
+        let descriptors = [self.channel(), self.rings()?];
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-            let mut watched =
-                self.descriptors().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             match poll(&mut watched, timeout.as_ref()) {
                 Ok(0) => return Ok(Wake::TimedOut),
                 Ok(_) => {}
                 Err(Errno::INTR) => continue,
-                Err(cause) => return Err(failed(cause.into())),
+                Err(cause) => return Err(failed(cause)),
             }
             let [channel, rings] = watched.map(|watched| watched.revents());
-            let channel_handle = self.0.queue.needs().handle();
-            let notified = !channel.is_empty()
-                // SAFETY: we keep the channel and its queue alive.
-                && unsafe { self.device().backend().take_notification(channel_handle) }
-                    .map_err(failed)?
-                    .is_some();
+            let notified = !channel.is_empty() && self.take_notification()?;
             // Both are consumed, so that an edge-triggered watcher misses neither.
-            let rung = !rings.is_empty() && rustix::io::read(&self.0.rings, &mut [0; 8]).is_ok();
+            let rung = !rings.is_empty() && rustix::io::read(descriptors[1], &mut [0; 8]).is_ok();
             if notified || rung {
                 return Ok(if notified { Wake::Notified } else { Wake::Rung });
             }
             if channel.intersects(PollFlags::ERR | PollFlags::HUP) {
-                return Err(failed(Errno::NODEV.into()));
+                return Err(failed(Errno::NODEV));
             }
         }
     }
@@ -96,13 +116,40 @@ impl Bell {
 
     /// Wakes the sleeper, or else the next one.
     pub fn ring(&self) {
-        let _full_means_rung = rustix::io::write(&self.0.rings, &1u64.to_ne_bytes());
+        if let Some(watcher) = self.0.watcher.get() {
+            watcher.wake_by_ref();
+        } else if let Some(rings) = self.0.rings.get() {
+            let _full_means_rung = rustix::io::write(rings, &1u64.to_ne_bytes());
+        } else {
+            self.0.rung_early.store(true, SeqCst);
+            self.pass_on_early_ring();
+        }
     }
 
     /// For poll or epoll: while either is readable, [`wait`](Self::wait) returns at once.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        // Only a frugal queue can lack the second, and its `wait` then says why.
+        [self.channel(), self.rings().unwrap_or(self.channel())]
+    }
+
+    /// The device's channel, which is readable while a notification waits.
+    pub fn channel(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel, which we keep alive.
-        [unsafe { BorrowedFd::borrow_raw(self.0.notifications) }, self.0.rings.as_fd()]
+        unsafe { BorrowedFd::borrow_raw(self.0.notifications) }
+    }
+
+    /// Consumes a notification without waiting, and returns whether there was one.
+    pub fn take_notification(&self) -> Result<bool> {
+        // SAFETY: we keep the channel and its queue alive.
+        unsafe { self.device().backend().take_notification(self.0.queue.needs().handle()) }
+            .map(|queue| queue.is_some())
+            .map_err(|cause| Error::system("wait for a completion", cause))
+    }
+
+    /// For a task that watches the [`channel`](Self::channel): later rings wake `waker`, and no
+    /// sleeper. Look afterwards for what earlier ones announced. A bell keeps its first waker.
+    pub fn watch(&self, waker: &Waker) {
+        self.0.watcher.get_or_init(|| waker.clone());
     }
 
     #[inline]
@@ -126,6 +173,6 @@ impl Eq for Bell {}
 
 impl fmt::Debug for Bell {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Bell").field(&self.descriptors()).finish()
+        f.debug_tuple("Bell").field(&self.channel()).finish()
     }
 }

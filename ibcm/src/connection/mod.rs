@@ -1,5 +1,6 @@
 //! An open connection, whatever its queues.
 
+pub(crate) mod copying;
 mod handshake;
 mod life;
 mod messages;
@@ -11,11 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use handshake::Handshake;
-use ibcm_datapath::QpControl;
+use ibcm_datapath::{Incident, QpControl};
 use ibcm_mad::{Path, QpAttributes};
 pub(crate) use life::{Life, keep_house};
 pub use messages::Messages;
 pub use queues::Queues;
+#[cfg(feature = "tokio")]
+pub(crate) use shared::View;
 pub(crate) use shared::{Protocol, Shared};
 
 use crate::cm::Id;
@@ -113,6 +116,28 @@ impl<Q> Connection<Q> {
     /// Whether neither end has ended it.
     pub fn is_open(&self) -> bool {
         self.life.now().end.is_none()
+    }
+
+    /// Why it has ended, if that was by a failure. The first cause stands.
+    pub fn failure(&self) -> Option<Error> {
+        match self.life.now().end? {
+            life::End::Orderly => None,
+            life::End::Failed(cause) => Some(cause.during("connection with", self.peer)),
+        }
+    }
+
+    /// Waits until it has ended, without reading from it. Gives the cause of a failure, `Ok` if
+    /// either end closed it, and [`TimedOut`](crate::ErrorKind::TimedOut) while it is still open.
+    pub fn wait_ended(&self, timeout: Duration) -> Result<()> {
+        let end = self.life.wait(Deadline::after(timeout), |seen| seen.end.is_some()).end;
+        end.ok_or_else(|| Error::late().during("wait for", self.peer))?;
+        self.failure().map_or(Ok(()), Err)
+    }
+
+    /// As if the device had reported a fatal error of the queue pair.
+    pub(crate) fn force_error(&self) {
+        self.id.runtime().minder.follow(self.id.key(), &self.life, Incident::Fatal);
+        crate::runtime::flush(&self.queue_pair);
     }
 
     /// Waits until the client has confirmed our acceptance, within the options' timeout.

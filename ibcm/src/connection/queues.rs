@@ -1,17 +1,19 @@
 //! The fast path: many operations in flight, in the application's own buffers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibcm_datapath::{
     Batch, Bell, Buffers, CompletionQueue, Completions, Poster, QueuePair, Refused,
 };
 
-use super::{Connection, Handshake};
+use super::{Connection, Handshake, Life};
 use crate::deadline::Deadline;
 use crate::{Error, Pool, QueueSizes, Result};
 
 /// A connection's own queue pair and completion queue, for requests with tags of type `T`.
-/// Posting and polling take no lock and allocate nothing.
+/// Posting and polling allocate nothing, and take no lock but one per poll with a
+/// [keepalive](crate::Options::keepalive).
 #[derive(Debug)]
 pub struct Queues<T> {
     pub(crate) queue_pair: QueuePair<T>,
@@ -21,10 +23,22 @@ pub struct Queues<T> {
 
 impl<T: Send + 'static> Queues<T> {
     pub(crate) fn new(handshake: &Handshake, sizes: &QueueSizes) -> Result<Self> {
-        let mut completions = CompletionQueue::new(handshake.domain.device(), sizes.completions())?;
-        let queue_pair = QueuePair::new(&handshake.domain, &mut completions, sizes)?;
+        let (domain, with_probes) = (&handshake.domain, handshake.options.keepalive.is_some());
+        let entries = sizes.completions().saturating_add(with_probes.into());
+        let mut completions = CompletionQueue::frugal(domain.device(), entries)?;
         let bell = completions.bell();
-        handshake.attach(queue_pair.control(), Some(bell.clone()))?;
+        let life = Arc::new(Life::new(false, Some(bell.clone())));
+        let (key, ward) = (handshake.id.key(), Arc::downgrade(&life));
+        let minder = Arc::downgrade(&handshake.id.runtime().minder);
+        let report = move |sign| {
+            if let Some((minder, life)) = minder.upgrade().zip(ward.upgrade()) {
+                minder.hear(key, &life, sign);
+            }
+        };
+        let (queue_pair, sentry) =
+            QueuePair::with_sentry(domain, &mut completions, sizes, with_probes, report)?;
+        life.sentry.get_or_init(|| sentry);
+        handshake.attach_with(queue_pair.control(), life)?;
         Ok(Self { queue_pair, completions, bell })
     }
 

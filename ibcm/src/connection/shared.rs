@@ -1,8 +1,6 @@
-//! A connection's queues, for calls that block on any number of threads.
+//! A connection's queues, for calls that wait on any number of threads or tasks.
 
-use std::time::Duration;
-
-use ibcm_datapath::{Completion, Failure, QueuePair, Remote};
+use ibcm_datapath::{Completion, Failure, QueuePair};
 
 use super::life::End;
 use super::{Connection, Queues};
@@ -13,9 +11,6 @@ use crate::{Error, Result};
 /// What a connection makes of its completions.
 pub(crate) trait Protocol {
     type Tag;
-
-    /// The tag of a keepalive, which is an empty RDMA write.
-    const PROBE: Self::Tag;
 
     fn absorb(
         &mut self,
@@ -32,8 +27,6 @@ struct Inner<P: Protocol> {
     /// The first error, of which later flushes are only the consequence.
     failure: Option<Error>,
     flushed: bool,
-    /// When the peer will have been quiet for too long, if a call has had to wait.
-    probe_at: Option<Deadline>,
 }
 
 /// What a waiting call sees each time that something has changed.
@@ -49,11 +42,10 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        let inner = Inner { queues, protocol, failure: None, flushed: false, probe_at: None };
-        Self(Gate::new(inner, bell))
+        Self(Gate::new(Inner { queues, protocol, failure: None, flushed: false }, bell))
     }
 
-    /// Changes the protocol's state without waiting, and has the waiters look again.
+    /// Changes the protocol's state without waiting, and has the blocked calls look again.
     pub fn change<R: Default>(&self, change: impl FnOnce(&mut P) -> R) -> R {
         let Ok(mut inner) = self.0.hold() else { return R::default() };
         inner.rouse();
@@ -69,46 +61,29 @@ impl<P: Protocol> Shared<P> {
     ) -> Result<R> {
         let mut inner = self.0.hold()?;
         loop {
-            self.drain(&mut inner, connection);
-            let stage = connection.life.now();
-            let Inner { queues: Queues { queue_pair, .. }, protocol, failure, flushed, .. } =
-                &mut *inner;
-            let broken = failure.is_some() || *flushed;
-            // Until every request is back, one that succeeded may still be on its way.
-            let over = (broken || stage.end.is_some()) && queue_pair.is_idle();
-            let closed = over && failure.is_none() && matches!(stage.end, Some(End::Orderly));
-            let can_send = stage.confirmed && stage.end.is_none() && !broken;
-            if let Some(result) = attempt(View { protocol, queue_pair, can_send, closed })? {
+            if Self::drain(&mut inner, connection) {
+                // So that the peer does not wait for a connection that is dead.
+                connection.disconnect();
+            }
+            if let Some(result) = inner.attempt(connection, &mut attempt)? {
                 return Ok(result);
             }
-            if over {
-                return Err(failure
-                    .clone()
-                    .or(stage.end.map(End::error))
-                    .unwrap_or(Failure::Flushed.into()));
-            }
-            let awaits_client = !stage.confirmed && stage.end.is_none();
-            let confirm_by = if awaits_client { connection.confirm_by } else { Deadline::NEVER };
+            let confirm_by = connection.confirmation_deadline();
             if confirm_by.has_passed() {
                 return Err(connection.give_up());
             }
             if deadline.has_passed() {
                 return Err(Error::late());
             }
-            let probe_at = if can_send { inner.probe(connection.keepalive)? } else { confirm_by };
-            inner.sleep(deadline.or_sooner(probe_at), |inner| inner.queues.completions.arm())?;
+            inner.sleep(deadline.or_sooner(confirm_by), |inner| inner.queues.completions.arm())?;
         }
     }
 
-    fn drain<Q>(&self, inner: &mut Hold<'_, Inner<P>>, connection: &Connection<Q>) {
-        let Inner {
-            queues: Queues { queue_pair, completions, .. },
-            protocol,
-            failure,
-            flushed,
-            ..
-        } = &mut **inner;
-        let (mut any, mut heard) = (false, false);
+    /// Returns whether it has found the first failure, and so ended the connection's life.
+    fn drain<Q>(inner: &mut Hold<'_, Inner<P>>, connection: &Connection<Q>) -> bool {
+        let Inner { queues: Queues { queue_pair, completions, .. }, protocol, failure, flushed } =
+            &mut **inner;
+        let (mut any, mut heard, was_sound) = (false, false, failure.is_none());
         for completion in completions.poll() {
             any = true;
             let status = completion.status;
@@ -116,11 +91,11 @@ impl<P: Protocol> Shared<P> {
             *flushed |= status == Err(Failure::Flushed);
             let refused = protocol.absorb(completion, queue_pair).err();
             let failed = status.err().filter(|&cause| cause != Failure::Flushed).map(Error::from);
-            if failure.is_none() {
-                *failure = failed.or(refused);
-                // So that the peer does not wait for a connection that is dead.
-                failure.as_ref().inspect(|cause| connection.fail(cause));
-            }
+            *failure = failure.take().or(failed).or(refused);
+        }
+        let has_failed = was_sound && failure.is_some();
+        if has_failed {
+            connection.life.end(failure.clone());
         }
         if heard && !connection.life.now().confirmed {
             // The confirmation was lost, or is still on its way.
@@ -128,31 +103,62 @@ impl<P: Protocol> Shared<P> {
             connection.life.confirm();
         }
         if any {
-            inner.probe_at = None;
             inner.notify();
         }
+        has_failed
+    }
+}
+
+/// The parts of [`Shared::wait`], for a task that sleeps by other means.
+#[cfg(feature = "tokio")]
+impl<P: Protocol> Shared<P> {
+    pub fn bell(&self) -> &ibcm_datapath::Bell {
+        self.0.bell()
+    }
+
+    /// Takes the completions. Returns whether the caller has to disconnect, after a failure.
+    pub fn collect<Q>(&self, connection: &Connection<Q>, arm: bool) -> Result<bool> {
+        let mut inner = self.0.hold()?;
+        arm.then(|| inner.queues.completions.arm()).transpose()?;
+        Ok(Self::drain(&mut inner, connection))
+    }
+
+    /// Calls `attempt` once, and fails if that gives nothing and nothing more can come.
+    pub fn attempt<Q, R>(
+        &self,
+        connection: &Connection<Q>,
+        attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
+    ) -> Result<Option<R>> {
+        self.0.hold()?.attempt(connection, attempt)
     }
 }
 
 impl<P: Protocol> Inner<P> {
-    /// Only a request finds out that the peer is dead. Returns when to come back.
-    fn probe(&mut self, quiet: Option<Duration>) -> Result<Deadline> {
-        let queue_pair = &mut self.queues.queue_pair;
-        let is_sending = queue_pair.send_room() < queue_pair.sizes().sends as usize;
-        let Some(quiet) = quiet.filter(|_| !is_sending) else { return Ok(Deadline::NEVER) };
-        let due = *self.probe_at.get_or_insert_with(|| Deadline::after(quiet));
-        if due.has_passed() {
-            let mut batch = queue_pair.batch();
-            batch.write((), Remote::default(), P::PROBE)?;
-            batch.submit()?;
+    fn attempt<Q, R>(
+        &mut self,
+        connection: &Connection<Q>,
+        attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
+    ) -> Result<Option<R>> {
+        let stage = connection.life.now();
+        let Self { queues: Queues { queue_pair, .. }, protocol, failure, flushed } = self;
+        let broken = failure.is_some() || *flushed;
+        // Until every request is back, one that succeeded may still be on its way.
+        let over = (broken || stage.end.is_some()) && queue_pair.is_idle();
+        let closed = over && failure.is_none() && matches!(stage.end, Some(End::Orderly));
+        let can_send = stage.confirmed && stage.end.is_none() && !broken;
+        let result = attempt(View { protocol, queue_pair, can_send, closed })?;
+        if result.is_none() && over {
+            let cause = failure.clone().or(stage.end.map(End::error));
+            return Err(cause.unwrap_or(Failure::Flushed.into()));
         }
-        Ok(due)
+        Ok(result)
     }
 }
 
 impl<Q> Connection<Q> {
-    fn fail(&self, cause: &Error) {
-        self.life.end(Some(cause.clone()));
-        self.disconnect();
+    /// When to give up on a client that has not confirmed.
+    pub(crate) fn confirmation_deadline(&self) -> Deadline {
+        let stage = self.life.now();
+        if !stage.confirmed && stage.end.is_none() { self.confirm_by } else { Deadline::NEVER }
     }
 }

@@ -1,11 +1,15 @@
 //! A socket's multicast groups.
 
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
+
 use super::Datagram;
 use crate::cm::EventKind;
-use crate::deadline::Deadline;
+use crate::connection::Life;
+use crate::errand::{Errand, Progress};
 use crate::{Address, Group, Result};
 
-pub(super) fn is_group(address: &Address) -> bool {
+pub(crate) fn is_group(address: &Address) -> bool {
     match address {
         Address::Ip(address) => {
             address.ip().is_multicast() || address.ip() == std::net::Ipv4Addr::BROADCAST
@@ -37,39 +41,51 @@ impl Datagram {
         self.home.leave(group).map_err(|error| error.during("leave", group))
     }
 
-    pub(super) fn group_to_send_to(&self, address: Address) -> Result<Group> {
-        self.home.group(address).map_or_else(|| self.join_send_only(address), Ok)
-    }
-
     fn join_as(&self, address: Address, send_only: bool) -> Result<Group> {
         self.life.require_open()?;
         let (channel, address) = (self.channel.lock(), address.with_port(0));
-        let join = || {
-            if let Some(group) = self.home.group(address) {
-                if send_only || !self.sends_only_to.lock().remove(&address) {
-                    return Ok(group);
-                }
-                self.home.leave(address)?;
+        let joined = self.start_join(address, send_only).and_then(|progress| match progress {
+            Break(group) => Ok(group),
+            Continue(joining) => joining.finish(&channel),
+        });
+        joined.map_err(|error| error.during("join", address))
+    }
+
+    /// The caller sees to it that no other join is under way.
+    pub(crate) fn start_join(&self, address: Address, send_only: bool) -> Progress<Joining> {
+        if let Some(group) = self.home.group(address) {
+            if send_only || !self.sends_only_to.lock().remove(&address) {
+                return Ok(Break(group));
             }
-            if send_only {
-                self.home.join_send_only(address, self.options.timeout)?;
-                self.sends_only_to.lock().insert(address);
-            } else {
-                self.sends_only_to.lock().remove(&address);
-                self.home.join(address, self.options.timeout)?;
-            }
-            // The host ends the join in time. Other groups' moves have been followed already.
-            loop {
-                match channel.next_by(Deadline::NEVER)?.map(|event| event.kind) {
-                    Some(EventKind::Joined(about, group)) if about == address => return Ok(group),
-                    Some(EventKind::JoinError(about, error)) if about == address => {
-                        return Err(error);
-                    }
-                    Some(EventKind::DeviceRemoval) => self.life.require_open()?,
-                    _ => {}
-                }
-            }
-        };
-        join().map_err(|error: crate::Error| error.during("join", address))
+            self.home.leave(address)?;
+        }
+        if send_only {
+            self.home.join_send_only(address, self.options.timeout)?;
+            self.sends_only_to.lock().insert(address);
+        } else {
+            self.sends_only_to.lock().remove(&address);
+            self.home.join(address, self.options.timeout)?;
+        }
+        Ok(Continue(Joining { address, life: self.life.clone() }))
+    }
+}
+
+/// Awaits the end of a join.
+pub(crate) struct Joining {
+    address: Address,
+    life: Arc<Life>,
+}
+
+impl Errand for Joining {
+    type Output = Group;
+
+    fn advance(self, event: Option<EventKind>) -> Progress<Self> {
+        match event {
+            Some(EventKind::Joined(about, group)) if about == self.address => Ok(Break(group)),
+            Some(EventKind::JoinError(about, error)) if about == self.address => Err(error),
+            Some(EventKind::DeviceRemoval) => self.life.require_open().map(|()| Continue(self)),
+            // Other groups' moves have been followed already.
+            _ => Ok(Continue(self)),
+        }
     }
 }

@@ -1,8 +1,8 @@
 //! Datagrams and multicast, as with a UDP socket.
 
-mod groups;
+pub(crate) mod groups;
 mod peer;
-mod queues;
+pub(crate) mod queues;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -32,20 +32,20 @@ pub struct Datagram {
     /// Has the address, which may be a wildcard.
     _listener: Id,
     /// Has the port, the queue pair and the groups.
-    home: Id,
+    pub(crate) home: Id,
     /// Where joins end. The lock lets one at a time wait there.
-    channel: Mutex<EventChannel>,
+    pub(crate) channel: Mutex<EventChannel>,
     sends_only_to: Mutex<HashSet<Address>>,
-    queues: Queues,
+    pub(crate) queues: Queues,
     /// Ends with the stack, or with the device.
-    life: Arc<Life>,
+    pub(crate) life: Arc<Life>,
     /// Those looked up, each until it is to be looked up again.
     peers: Mutex<HashMap<Address, (Peer, Deadline)>>,
-    stack: Stack,
+    pub(crate) stack: Stack,
     address: Address,
     port: PortId,
-    terms: DatagramTerms,
-    options: Options,
+    pub(crate) terms: DatagramTerms,
+    pub(crate) options: Options,
 }
 
 impl Datagram {
@@ -151,7 +151,7 @@ impl Datagram {
         self.send(bytes, &to.to_peer(self)?, Some(immediate))
     }
 
-    fn send(&self, bytes: &[u8], to: &Peer, immediate: Option<u32>) -> Result<()> {
+    pub(crate) fn require_fit(&self, bytes: &[u8], to: &Peer) -> Result<()> {
         let limit = to.mtu.min(self.terms.mtu).bytes().unwrap_or(0);
         if bytes.len() > limit {
             let cause = format!(
@@ -160,6 +160,11 @@ impl Datagram {
             );
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
+        Ok(())
+    }
+
+    fn send(&self, bytes: &[u8], to: &Peer, immediate: Option<u32>) -> Result<()> {
+        self.require_fit(bytes, to)?;
         let deadline = Deadline::after(self.options.timeout);
         let sent =
             self.queues.send(&self.life, deadline, bytes, (&self.way_to(to), to.qpn), immediate);

@@ -1,4 +1,4 @@
-//! A socket's queue pair, for calls that copy and block.
+//! A socket's queue pair, for calls that copy.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -16,28 +16,30 @@ use crate::gate::Gate;
 use crate::{Domain, Error, QueueSizes, Result};
 
 const CONCURRENT_SENDS: u32 = 16;
-const CACHED_ADDRESSES: usize = 1024;
+pub(crate) const CACHED_ADDRESSES: usize = 1024;
 
-pub(super) struct Queues {
+pub(crate) struct Queues {
     pub qpn: Qpn,
     qkey: u32,
     /// Apart, as making a handle can wait for the kernel to find a neighbour.
     addresses: Mutex<AddressCache>,
     /// For sends, and for receives.
     pools: [Pool; 2],
-    gate: Gate<Inner>,
+    pub gate: Gate<Inner>,
 }
 
-struct Inner {
+pub(crate) struct Inner {
     /// A send's tag is its number.
     queue_pair: DatagramQueuePair<u64>,
-    completions: CompletionQueue<u64>,
-    inbox: VecDeque<(Buffer, Sender)>,
+    pub completions: CompletionQueue<u64>,
+    pub inbox: VecDeque<(Buffer, Sender)>,
     /// Has an entry for each send whose caller still waits.
-    outcomes: HashMap<u64, Option<Result<(), Failure>>>,
+    pub outcomes: HashMap<u64, Option<Result<(), Failure>>>,
     sends: u64,
+    /// The number of the latest send that has completed.
+    pub completed: u64,
     /// The first failure of a receive.
-    failure: Option<Failure>,
+    pub failure: Option<Failure>,
 }
 
 impl Queues {
@@ -62,6 +64,7 @@ impl Queues {
             inbox: VecDeque::new(),
             outcomes: HashMap::new(),
             sends: 0,
+            completed: 0,
             failure: None,
         };
         let addresses = Mutex::new(AddressCache::new(domain, terms.port, CACHED_ADDRESSES));
@@ -89,18 +92,29 @@ impl Queues {
         let to = Destination { handle: self.addresses.lock().get(address)?, qpn, qkey: self.qkey };
         let mut number = None;
         let outcome = self.wait(life, deadline, |inner| {
-            if number.is_none()
-                && let Ok(mut buffer) = self.pools[0].take()
-            {
-                buffer.fill_from(bytes)?;
-                inner.sends += 1;
-                inner.queue_pair.send(buffer, &to, immediate, inner.sends)?;
-                inner.outcomes.insert(*number.insert(inner.sends), None);
+            if number.is_none() {
+                number = self.post(inner, bytes, &to, immediate)?;
             }
             Ok(number.and_then(|number| inner.outcomes[&number]).transpose()?)
         });
         number.map(|number| self.gate.hold().map(|mut inner| inner.outcomes.remove(&number)));
         outcome
+    }
+
+    /// Gives the send's number, or `None` if it must wait for room.
+    pub fn post(
+        &self,
+        inner: &mut Inner,
+        bytes: &[u8],
+        to: &Destination,
+        immediate: Option<u32>,
+    ) -> Result<Option<u64>> {
+        let Ok(mut buffer) = self.pools[0].take() else { return Ok(None) };
+        buffer.fill_from(bytes)?;
+        inner.sends += 1;
+        inner.queue_pair.send(buffer, to, immediate, inner.sends)?;
+        inner.outcomes.insert(inner.sends, None);
+        Ok(Some(inner.sends))
     }
 
     pub fn receive(
@@ -109,14 +123,7 @@ impl Queues {
         deadline: Deadline,
         into: &mut [u8],
     ) -> Result<(usize, Sender)> {
-        self.wait(life, deadline, |inner| {
-            let Some((buffer, sender)) = inner.inbox.pop_front() else { return Ok(None) };
-            let length = into.len().min(buffer.len() - HEADER_ROOM);
-            into[..length].copy_from_slice(&buffer[HEADER_ROOM..][..length]);
-            // A queue pair that refuses this has failed, which the next call reports.
-            inner.queue_pair.post_recv(buffer, 0).ok();
-            Ok(Some((length, sender)))
-        })
+        self.wait(life, deadline, |inner| Ok(inner.take(into)))
     }
 
     fn wait<R>(
@@ -146,8 +153,17 @@ impl Queues {
 }
 
 impl Inner {
+    pub fn take(&mut self, into: &mut [u8]) -> Option<(usize, Sender)> {
+        let (buffer, sender) = self.inbox.pop_front()?;
+        let length = into.len().min(buffer.len() - HEADER_ROOM);
+        into[..length].copy_from_slice(&buffer[HEADER_ROOM..][..length]);
+        // A queue pair that refuses this has failed, which the next call reports.
+        self.queue_pair.post_recv(buffer, 0).ok();
+        Some((length, sender))
+    }
+
     /// Returns whether anything had completed.
-    fn drain(&mut self) -> bool {
+    pub fn drain(&mut self) -> bool {
         let mut any = false;
         for mut done in self.completions.poll() {
             any = true;
@@ -155,8 +171,9 @@ impl Inner {
                 self.failure = self.failure.or(done.status.err());
                 let sender = done.sender();
                 self.inbox.extend(done.take_buffer().zip(sender));
-            } else if let Some(outcome) = self.outcomes.get_mut(&done.tag) {
-                *outcome = Some(done.status);
+            } else {
+                self.completed = done.tag;
+                self.outcomes.entry(done.tag).and_modify(|outcome| *outcome = Some(done.status));
             }
         }
         any

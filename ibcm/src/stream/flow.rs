@@ -5,12 +5,15 @@
 //! [`END`] or [`ALL_READ`].
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use ibcm_datapath::{Buffer, Completion, Kind, Pool, QueuePair};
+use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
 
 use crate::connection::{Handshake, Protocol, Shared};
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
 
+/// A side that is out of credits sends nothing, and so would never learn of the peer's death.
+const KEEPALIVE: Duration = Duration::from_secs(5);
 const CHUNK: usize = 32 * 1024;
 const WINDOW: u32 = 16;
 const CREDITS_AT_ONCE: u32 = WINDOW / 4;
@@ -21,7 +24,9 @@ const END: u32 = 1 << 31;
 /// The sender has read everything up to our `END`.
 const ALL_READ: u32 = 1 << 30;
 
-pub(super) struct Flow {
+pub(crate) struct Flow {
+    /// So that no poll has to deregister them, after a flush.
+    _receive_buffers: Pool,
     send_buffers: Pool,
     credits: u32,
     /// The first is read up to `read_offset`.
@@ -43,8 +48,6 @@ pub(super) fn foreign(what: &str) -> Error {
 impl Protocol for Flow {
     type Tag = ();
 
-    const PROBE: () = ();
-
     fn absorb(
         &mut self,
         mut completion: Completion<()>,
@@ -55,7 +58,7 @@ impl Protocol for Flow {
             return Ok(());
         }
         match (completion.kind.is_receive(), completion.take_buffer(), completion.immediate) {
-            (false, ..) => self.unacknowledged -= u32::from(completion.kind == Kind::Send),
+            (false, ..) => self.unacknowledged -= 1,
             (true, Some(data), None) if !data.is_empty() && self.flags_received & END == 0 => {
                 self.inbox.push_back(data)
             }
@@ -73,10 +76,15 @@ impl Protocol for Flow {
 }
 
 impl Flow {
-    pub fn open(handshake: &Handshake) -> Result<Shared<Self>> {
+    #[cfg(feature = "tokio")]
+    pub const MOST_UNREAD: usize = CHUNK * WINDOW as usize;
+
+    pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
+        handshake.options.keepalive.get_or_insert(KEEPALIVE);
         let depth = WINDOW + CONTROL_ROOM;
         let receive_buffers = handshake.domain.pool(depth as usize, CHUNK)?;
         let flow = Self {
+            _receive_buffers: receive_buffers.clone(),
             send_buffers: handshake.domain.pool(WINDOW as usize, CHUNK)?,
             credits: WINDOW,
             inbox: VecDeque::new(),
@@ -94,8 +102,21 @@ impl Flow {
         Ok(Shared::new(queues, flow))
     }
 
+    /// Calls `attempt`, and keeps up the control messages around it.
+    pub fn with_control<R>(
+        &mut self,
+        queue_pair: &mut QueuePair<()>,
+        can_send: bool,
+        attempt: impl FnOnce(&mut Self, &mut QueuePair<()>, bool) -> Result<R>,
+    ) -> Result<R> {
+        self.send_control(queue_pair, can_send)?;
+        let result = attempt(self, queue_pair, can_send)?;
+        self.send_control(queue_pair, can_send)?;
+        Ok(result)
+    }
+
     /// Sends the control message that is due, if any, once there is room.
-    pub fn send_control(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
+    fn send_control(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
         let flags = self.flags_due & !self.flags_sent;
         let due = flags != 0 || self.credits_owed >= CREDITS_AT_ONCE;
         if !due || !can_send || queue_pair.send_room() == 0 {

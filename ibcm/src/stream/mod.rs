@@ -5,7 +5,8 @@ mod flow;
 use std::time::Duration;
 use std::{fmt, io};
 
-use flow::{Flow, foreign};
+pub(crate) use flow::Flow;
+use flow::foreign;
 use ibcm_datapath::QueuePair;
 use ibcm_mad::cm::IpHeader;
 use ibcm_process::Mutex;
@@ -19,10 +20,8 @@ use crate::{
 
 /// Both ends put this in their private data. By AF_IB, zeros stand for the IP header before it.
 const HELLO: &[u8] = b"ibcm stream 1\n";
-/// A side that is out of credits sends nothing, and so would never learn of the peer's death.
-const KEEPALIVE: Duration = Duration::from_secs(5);
 /// How long a drop waits for what was written to reach the peer's device.
-const LINGER: Duration = Duration::from_secs(5);
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
 /// A reliable stream of bytes in both directions, with flow control, in constant memory.
 ///
@@ -40,18 +39,29 @@ impl Stack {
     /// Opens a byte stream to a listener that [accepts one](Listener::accept_stream).
     /// The options' private data and message settings do not apply.
     pub fn connect_stream(&self, peer: impl ToAddresses, options: &Options) -> Result<Stream> {
-        self.through_each_route(peer, options, |route: Route| {
-            let flow = Flow::open(&route.handshake)?;
-            let header =
-                if route.peer_address().ip().is_some() { &[][..] } else { &[0; IpHeader::SIZE] };
-            let hello = [header, HELLO].concat();
-            let connection = Pending::new(route, flow).private_data(&hello).connect()?;
-            if !connection.private_data().starts_with(HELLO) {
-                return Err(foreign("the server speaks another protocol"));
-            }
-            Ok(Stream::new(connection))
-        })
+        require_hello(self.dial(peer, options, prepare)?).map(Stream::new)
     }
+}
+
+pub(crate) fn prepare(mut route: Route) -> Result<Pending<Route, Shared<Flow>>> {
+    let flow = Flow::open(&mut route.handshake)?;
+    let header = if route.peer_address().ip().is_some() { &[][..] } else { &[0; IpHeader::SIZE] };
+    Ok(Pending::new(route, flow).private_data(&[header, HELLO].concat()))
+}
+
+pub(crate) fn require_hello<Q>(connection: Connection<Q>) -> Result<Connection<Q>> {
+    if !connection.private_data().starts_with(HELLO) {
+        let error = foreign("the server speaks another protocol");
+        return Err(error.during("connect to", connection.peer_address()));
+    }
+    Ok(connection)
+}
+
+/// Words an error for a reader or writer, to whom an end of the connection is no orderly one.
+pub(crate) fn cut_short(error: Error, step: &'static str, peer: Address) -> Error {
+    let early = "the connection was closed before the stream's end";
+    let is_early = error.kind() == ErrorKind::Closed;
+    if is_early { Error::new(ErrorKind::Closed, early) } else { error }.during(step, peer)
 }
 
 impl Listener {
@@ -69,20 +79,23 @@ impl Listener {
 impl Request {
     /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`].
     pub fn accept_stream(self) -> Result<Stream> {
+        self.accept_flow().map(Stream::new)
+    }
+
+    pub(crate) fn accept_flow(mut self) -> Result<Connection<Shared<Flow>>> {
         let header = self.local_address().ip().map_or(IpHeader::SIZE, |_| 0);
         if !self.private_data()[header..].starts_with(HELLO) {
             let error = self.failed(foreign("the client speaks another protocol"));
             self.reject(HELLO)?;
             return Err(error);
         }
-        let flow = Flow::open(&self.handshake).map_err(|error| self.failed(error))?;
-        Ok(Stream::new(Pending::new(self, flow).private_data(HELLO).accept_unconfirmed()?))
+        let flow = Flow::open(&mut self.handshake).map_err(|error| self.failed(error))?;
+        Pending::new(self, flow).private_data(HELLO).accept_unconfirmed()
     }
 }
 
 impl Stream {
-    fn new(mut connection: Connection<Shared<Flow>>) -> Self {
-        connection.keepalive = connection.keepalive.or(Some(KEEPALIVE));
+    fn new(connection: Connection<Shared<Flow>>) -> Self {
         Self { connection, timeout: Mutex::new(Duration::MAX) }
     }
 
@@ -146,16 +159,7 @@ impl Stream {
         attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
     ) -> Result<R> {
         let deadline = Deadline::after(*self.timeout.lock());
-        self.wait_by(deadline, attempt).map_err(|error| {
-            let error = match error.kind() {
-                ErrorKind::Closed => Error::new(
-                    ErrorKind::Closed,
-                    "the connection was closed before the stream's end",
-                ),
-                _ => error,
-            };
-            error.during(step, self.peer_address())
-        })
+        self.wait_by(deadline, attempt).map_err(|error| cut_short(error, step, self.peer_address()))
     }
 
     fn wait_by<R>(
@@ -164,10 +168,7 @@ impl Stream {
         mut attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
     ) -> Result<R> {
         self.connection.queues.wait(&self.connection, deadline, |view| {
-            view.protocol.send_control(view.queue_pair, view.can_send)?;
-            let result = attempt(view.protocol, view.queue_pair, view.can_send)?;
-            view.protocol.send_control(view.queue_pair, view.can_send)?;
-            Ok(result)
+            view.protocol.with_control(view.queue_pair, view.can_send, &mut attempt)
         })
     }
 }

@@ -1,0 +1,117 @@
+//! What the blocking and the async calls that copy have in common.
+
+use std::collections::VecDeque;
+
+use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+
+use super::{Connection, Handshake, Queues};
+use crate::{Error, ErrorKind, QueueSizes, Remote, Result};
+
+const DEFAULT_MESSAGES: u32 = 8;
+
+pub(crate) enum Tag {
+    Receive,
+    Call(u64),
+}
+
+/// The messages that have arrived, and are not read yet.
+pub(crate) struct Inbox {
+    messages: VecDeque<Buffer>,
+    /// So that no poll has to deregister it, after a flush.
+    _pool: Pool,
+}
+
+impl Inbox {
+    /// Makes the queues and posts the receives. `send_depth` holds unless the options have one.
+    pub fn open(handshake: &Handshake, send_depth: u32) -> Result<(Queues<Tag>, Self)> {
+        let options = &handshake.options;
+        let sends = options.send_depth.unwrap_or(send_depth);
+        if sends == 0 {
+            return Err(Error::new(ErrorKind::InvalidInput, "send_depth must be at least 1"));
+        }
+        let messages = options.messages.unwrap_or(DEFAULT_MESSAGES);
+        let pool = handshake.domain.pool(messages as usize, options.message_size)?;
+        let sizes = QueueSizes::default().sends(sends).receives(messages);
+        let mut queues = Queues::new(handshake, &sizes)?;
+        queues.post_all(&pool, || Tag::Receive)?;
+        Ok((queues, Self { messages: VecDeque::new(), _pool: pool }))
+    }
+
+    /// Keeps a message. Gives a call's number and, if it has succeeded, its buffer; after a failure
+    /// the call ends with the connection, and so with the first cause.
+    pub fn absorb(&mut self, mut completion: Completion<Tag>) -> Option<(u64, Buffer)> {
+        let buffer = completion.take_buffer().filter(|_| completion.status.is_ok())?;
+        match completion.tag {
+            Tag::Call(number) => return Some((number, buffer)),
+            Tag::Receive => self.messages.push_back(buffer),
+        }
+        None
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// The next message, or its absence for good once `closed`. Gives `None` if it must wait.
+    pub fn take(&mut self, queues: &mut QueuePair<Tag>, closed: bool) -> Option<Option<Vec<u8>>> {
+        if closed && self.is_empty() {
+            return Some(None);
+        }
+        let buffer = self.messages.pop_front()?;
+        let message = buffer.to_vec();
+        // A queue pair that refuses this has failed, which the next call reports.
+        queues.post_recv(buffer, Tag::Receive).ok();
+        Some(Some(message))
+    }
+}
+
+/// What a call does with its buffer.
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Send,
+    Write(Remote),
+    Read(Remote),
+    FetchAdd { at: Remote, addend: u64 },
+    CompareSwap { at: Remote, expected: u64, new: u64 },
+}
+
+impl Operation {
+    /// Its name in an error.
+    pub fn step(self) -> &'static str {
+        match self {
+            Self::Send => "send to",
+            Self::Write(_) => "write to",
+            Self::Read(_) => "read from",
+            Self::FetchAdd { .. } | Self::CompareSwap { .. } => "atomic operation at",
+        }
+    }
+
+    pub fn require_agreed<Q>(self, connection: &Connection<Q>) -> Result<()> {
+        if connection.terms().initiator_depth == 0 && !matches!(self, Self::Send | Self::Write(_)) {
+            let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
+            return Err(Error::new(ErrorKind::WrongState, cause));
+        }
+        Ok(())
+    }
+
+    pub fn post(self, queue_pair: &mut QueuePair<Tag>, buffer: Buffer, number: u64) -> Result<()> {
+        let (mut batch, tag) = (queue_pair.batch(), Tag::Call(number));
+        match self {
+            Self::Send => _ = batch.send(buffer, tag)?,
+            Self::Write(to) => _ = batch.write(buffer, to, tag)?,
+            Self::Read(from) => _ = batch.read(buffer, from, tag)?,
+            Self::FetchAdd { at, addend } => _ = batch.fetch_add(buffer, at, addend, tag)?,
+            Self::CompareSwap { at, expected, new } => {
+                _ = batch.compare_swap(buffer, at, expected, new, tag)?
+            }
+        }
+        Ok(batch.submit()?)
+    }
+}
+
+/// Gives a buffer the length of `bytes`, or else of `answer`, and fills it with the former.
+pub(crate) fn load(mut buffer: Buffer, bytes: &[u8], answer: usize) -> Result<Buffer> {
+    buffer.set_len(bytes.len().max(answer))?;
+    buffer[..bytes.len()].copy_from_slice(bytes);
+    Ok(buffer)
+}

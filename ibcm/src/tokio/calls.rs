@@ -1,0 +1,209 @@
+//! A connection's sends, writes, reads and atomic operations, in the order of their first polls.
+
+use std::collections::{BTreeMap, HashMap};
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+
+use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+use tokio::sync::Notify;
+
+use super::driver::Driven;
+use super::link::{Held, Link, Tended};
+use super::pool::Lane;
+use super::stock::Stock;
+use crate::Result;
+use crate::connection::copying::{Inbox, Operation, Tag, load};
+use crate::connection::{Handshake, Protocol, Shared, View};
+
+const DEFAULT_SEND_DEPTH: u32 = 64;
+
+pub(super) struct Calls {
+    pub inbox: Inbox,
+    /// Has an entry for each call whose future lives.
+    calls: HashMap<u64, Call>,
+    /// Those that wait for room or memory. The driver posts them, so that a future which is not
+    /// being polled holds up no other.
+    backlog: BTreeMap<u64, Unposted>,
+    last_number: u64,
+    woken: Vec<Waker>,
+    stock: Stock,
+    is_growing: bool,
+}
+
+#[derive(Default)]
+struct Call {
+    waker: Option<Waker>,
+    outcome: Option<Result<Buffer>>,
+}
+
+struct Unposted {
+    operation: Operation,
+    bytes: Vec<u8>,
+    length: usize,
+}
+
+impl Calls {
+    pub fn open(handshake: &Handshake) -> Result<Shared<Self>> {
+        let (queues, inbox) = Inbox::open(handshake, DEFAULT_SEND_DEPTH)?;
+        let (calls, backlog, last_number, woken, stock, is_growing) = Default::default();
+        let this = Self { inbox, calls, backlog, last_number, woken, stock, is_growing };
+        Ok(Shared::new(queues, this))
+    }
+
+    fn end(&mut self, number: u64, outcome: Result<Buffer>) {
+        if let Some(call) = self.calls.get_mut(&number) {
+            call.outcome = Some(outcome);
+            self.woken.extend(call.waker.take());
+        }
+    }
+
+    fn post_backlog(&mut self, link: &Held<Self>, queue_pair: &mut QueuePair<Tag>) {
+        while let Some(first) = self.backlog.first_entry().filter(|_| queue_pair.send_room() > 0) {
+            let Some(buffer) = self.stock.take(first.get().length) else {
+                let (number, length) = (*first.key(), first.get().length);
+                return self.grow(link, number, length, queue_pair.send_room());
+            };
+            let (number, Unposted { operation, bytes, length }) = first.remove_entry();
+            load(buffer, &bytes, length)
+                .and_then(|buffer| operation.post(queue_pair, buffer, number))
+                .unwrap_or_else(|error| self.end(number, Err(error)));
+        }
+    }
+
+    /// Has the pool register memory, for the call with this number first of all.
+    fn grow(&mut self, link: &Held<Self>, number: u64, length: usize, room: usize) {
+        if std::mem::replace(&mut self.is_growing, true) {
+            return;
+        }
+        let (count, size) = self.stock.growth(length, self.backlog.len().min(room));
+        let link = link.clone();
+        Lane::Verbs.submit(move || {
+            let made = link.connection.domain().pool(count, size).map_err(Into::into);
+            link.connection.queues.change(|calls| calls.grown(number, made));
+            link.bell().ring();
+        });
+    }
+
+    fn grown(&mut self, number: u64, made: Result<Pool>) {
+        self.is_growing = false;
+        match made {
+            Ok(pool) => self.stock.add(pool),
+            Err(error) if self.backlog.remove(&number).is_some() => self.end(number, Err(error)),
+            Err(_) => {}
+        }
+    }
+
+    fn trim_if_idle(&mut self) {
+        if self.calls.is_empty() {
+            self.stock.trim();
+        }
+    }
+}
+
+impl Protocol for Calls {
+    type Tag = Tag;
+
+    fn absorb(&mut self, completion: Completion<Tag>, _: &mut QueuePair<Tag>) -> Result<()> {
+        if let Some((number, buffer)) = self.inbox.absorb(completion) {
+            self.end(number, Ok(buffer));
+        }
+        Ok(())
+    }
+}
+
+impl Tended for Calls {
+    /// Wakes one receiver at a time, which wakes the next if it leaves a message.
+    type Waiters = Notify;
+
+    fn tend(link: &Held<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
+        let this = view.protocol;
+        if view.can_send {
+            this.post_backlog(link, view.queue_pair);
+        }
+        this.trim_if_idle();
+        woken.append(&mut this.woken);
+        if !this.inbox.is_empty() {
+            link.waiters.notify_one();
+        }
+        Ok(())
+    }
+
+    fn wake_all(link: &Link<Self>) {
+        let wakers: Vec<Waker> = link.connection.queues.change(|this| {
+            let waiting = this.calls.values_mut().filter_map(|call| call.waker.take());
+            waiting.chain(this.woken.drain(..)).collect()
+        });
+        wakers.into_iter().for_each(Waker::wake);
+        link.waiters.notify_waiters();
+    }
+}
+
+/// A future's place among the calls. Dropping it withdraws a call that is not posted yet, and
+/// leaves one that is to the queue.
+struct Ticket<'a>(&'a Held<Calls>, u64);
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let Self(link, number) = *self;
+        let (_waker, was_in_the_way) = link.connection.queues.change(|this| {
+            let was_first = this.backlog.first_key_value().is_some_and(|(&at, _)| at == number);
+            this.backlog.remove(&number);
+            let waker = this.calls.remove(&number).and_then(|call| call.waker);
+            this.trim_if_idle();
+            (waker, was_first && !this.backlog.is_empty())
+        });
+        if was_in_the_way {
+            link.bell().ring();
+        }
+    }
+}
+
+/// Performs an operation that carries `bytes`, or one that fills `answer`.
+pub(super) async fn perform(
+    link: &Held<Calls>,
+    operation: Operation,
+    bytes: &[u8],
+    answer: &mut [u8],
+) -> Result<()> {
+    operation.require_agreed(&link.connection)?;
+    let Some(number) = link.attempt(|view| enter(link, view, operation, bytes, answer.len()))?
+    else {
+        unreachable!("a call is always entered")
+    };
+    let _ticket = Ticket(link, number);
+    poll_fn(|context| {
+        let ended = link.attempt(|view| {
+            let call = view.protocol.calls.entry(number).or_default();
+            let Some(buffer) = call.outcome.take().transpose()? else {
+                call.waker = Some(context.waker().clone());
+                return Ok(None);
+            };
+            answer.copy_from_slice(&buffer[..answer.len()]);
+            Ok(Some(()))
+        });
+        ended.transpose().map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
+}
+
+/// Posts a call, or puts it in the backlog, and gives its number.
+fn enter(
+    link: &Held<Calls>,
+    view: View<'_, Calls>,
+    operation: Operation,
+    bytes: &[u8],
+    answer: usize,
+) -> Result<Option<u64>> {
+    let (this, length) = (view.protocol, bytes.len().max(answer));
+    this.last_number += 1;
+    let number = this.last_number;
+    let is_next = view.can_send && this.backlog.is_empty() && view.queue_pair.send_room() > 0;
+    if let Some(buffer) = is_next.then(|| this.stock.take(length)).flatten() {
+        operation.post(view.queue_pair, load(buffer, bytes, length)?, number)?;
+    } else {
+        this.backlog.insert(number, Unposted { operation, bytes: bytes.to_vec(), length });
+        is_next.then(|| this.grow(link, number, length, 1));
+    }
+    this.calls.insert(number, Call::default());
+    Ok(Some(number))
+}

@@ -1,0 +1,237 @@
+//! Sending and receiving datagrams.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ibcm_datapath::{AddressHandle, Bell, Destination};
+use ibcm_mad::{AddressVector, Qpn};
+use ibcm_process::Mutex;
+use tokio::sync::Notify;
+
+use super::driver::{Driven, Driver, until};
+use super::events::{Events, addresses};
+use super::pool::{Kept, Lane};
+use crate::datagram::queues::{CACHED_ADDRESSES, Inner};
+use crate::deadline::Deadline;
+use crate::{Address, Error, Gid, Options, Peer, Result, Stack, ToAddresses, ToPeer};
+
+/// On RoCE a handle holds the neighbour's MAC address, which may change.
+const HANDLE_LIFETIME: Duration = Duration::from_secs(10);
+
+/// A socket for unreliable datagrams, as [`crate::Datagram`] is, for any number of tasks.
+pub struct Datagram {
+    pub(super) socket: Arc<Driver<Socket>>,
+    /// Where joins end. The lock lets one at a time wait there.
+    pub(super) joins: Arc<tokio::sync::Mutex<Events>>,
+}
+
+type Handle = Arc<Kept<AddressHandle>>;
+/// A peer's address, and the GID of ours that it wrote to.
+type Way = (AddressVector, Option<Gid>);
+
+pub(super) struct Socket {
+    pub inner: crate::Datagram,
+    handles: Mutex<HashMap<Way, (Handle, Deadline)>>,
+    /// Each send's handle until it completes, so that no poll has to destroy one.
+    in_flight: Mutex<VecDeque<(u64, Handle)>>,
+    /// These two wake one waiter, which wakes the next if it leaves something.
+    arrival: Notify,
+    room: Notify,
+    /// Wakes all whose sends are posted, who are few.
+    completion: Notify,
+}
+
+impl Socket {
+    fn wake_all(&self) {
+        [&self.arrival, &self.room, &self.completion].into_iter().for_each(Notify::notify_waiters);
+    }
+}
+
+impl Driven for Socket {
+    fn bell(&self) -> &Bell {
+        self.inner.queues.gate.bell()
+    }
+
+    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline> {
+        let mut queues = this.inner.queues.gate.hold()?;
+        arm.then(|| queues.completions.arm()).transpose()?;
+        let before = queues.completed;
+        queues.drain();
+        this.in_flight.lock().retain(|&(number, _)| number > queues.completed);
+        let (has_sent, has_mail) = (queues.completed != before, !queues.inbox.is_empty());
+        let has_failed = queues.failure.is_some();
+        drop(queues);
+        if has_sent {
+            this.completion.notify_waiters();
+            this.room.notify_one();
+        }
+        if has_mail {
+            this.arrival.notify_one();
+        }
+        if has_failed || this.inner.life.now().end.is_some() {
+            this.wake_all();
+        }
+        Ok(Deadline::NEVER)
+    }
+
+    fn halt(this: &Arc<Driver<Self>>, _: Error) {
+        this.wake_all();
+    }
+}
+
+/// Forgets the outcome of a send, once nobody waits for it.
+struct Ticket<'a>(&'a Socket, u64);
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.0.inner.queues.gate.hold().map(|mut queues| queues.outcomes.remove(&self.1)).ok();
+    }
+}
+
+impl Datagram {
+    /// Takes an address as [`crate::Datagram::bind`] does.
+    pub async fn bind(stack: &Stack, address: impl ToAddresses) -> Result<Self> {
+        Self::bind_with(stack, address, &Options::default()).await
+    }
+
+    /// Likewise with options. Its private data goes with each lookup and each answer to one.
+    pub async fn bind_with(
+        stack: &Stack,
+        address: impl ToAddresses,
+        options: &Options,
+    ) -> Result<Self> {
+        let found = addresses(stack, &address);
+        let (found, stack, options) = (found.await?, stack.clone(), options.clone());
+        let bound = Lane::Ports.run(move || {
+            let inner = crate::Datagram::bind_with(&stack, &found[..], &options)?;
+            let (handles, in_flight, arrival, room, completion) = Default::default();
+            Ok(Socket { inner, handles, in_flight, arrival, room, completion })
+        });
+        let socket = Driver::start(bound.await?)?;
+        let events = Events::new(socket.inner.channel.lock().clone())?;
+        Ok(Self { socket, joins: Arc::new(events.into()) })
+    }
+
+    /// The address and port that it is bound to.
+    pub fn local_address(&self) -> Address {
+        self.socket.inner.local_address()
+    }
+
+    /// An address at which peers can look it up, even if it is bound to a wildcard.
+    pub fn reachable_address(&self) -> Address {
+        self.socket.inner.reachable_address()
+    }
+
+    /// The number of its queue pair.
+    pub fn qpn(&self) -> Qpn {
+        self.socket.inner.qpn()
+    }
+
+    /// The longest datagram on its port. A path or a group may allow less.
+    pub fn mtu(&self) -> usize {
+        self.socket.inner.mtu()
+    }
+
+    /// Sends one datagram to a [`peer`](Self::peer), and waits until it has left.
+    pub async fn send_to(&self, bytes: &[u8], to: impl ToPeer) -> Result<()> {
+        self.send(bytes, &self.peer(to).await?, None).await
+    }
+
+    /// Likewise, with immediate data.
+    pub async fn send_to_with_immediate(
+        &self,
+        bytes: &[u8],
+        to: impl ToPeer,
+        immediate: u32,
+    ) -> Result<()> {
+        self.send(bytes, &self.peer(to).await?, Some(immediate)).await
+    }
+
+    /// Waits for a datagram, and gives its length and a peer to reply to. What does not fit in
+    /// `into` is lost. Dropping the future loses nothing.
+    pub async fn recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
+        let arrival = &self.socket.arrival;
+        let received = self.wait(arrival, |queues| {
+            let taken = queues.take(into);
+            (!queues.inbox.is_empty()).then(|| arrival.notify_one());
+            Ok(taken)
+        });
+        let (length, sender) =
+            received.await.map_err(|error| error.during("receive on", self.local_address()))?;
+        Ok((length, Peer::of_sender(sender, self.socket.inner.terms.mtu)))
+    }
+
+    async fn send(&self, bytes: &[u8], to: &Peer, immediate: Option<u32>) -> Result<()> {
+        let socket: &Socket = &self.socket;
+        socket.inner.require_fit(bytes, to)?;
+        let send = async {
+            socket.inner.life.require_open()?;
+            self.socket.require_running()?;
+            let handle = self.handle(to).await?;
+            let posted = self.wait(&socket.room, |queues| {
+                let (qpn, qkey) = (to.qpn(), socket.inner.terms.qkey);
+                let to = Destination { handle: AddressHandle::clone(&handle), qpn, qkey };
+                let posted = socket.inner.queues.post(queues, bytes, &to, immediate);
+                if !matches!(posted, Ok(None)) {
+                    socket.room.notify_one();
+                }
+                let keep =
+                    |&number: &u64| socket.in_flight.lock().push_back((number, handle.clone()));
+                Ok(posted?.inspect(keep))
+            });
+            let ticket = Ticket(socket, posted.await?);
+            self.wait(&socket.completion, |queues| Ok(queues.outcomes[&ticket.1].transpose()?))
+                .await
+        };
+        send.await.map_err(|error| error.during("send from", self.local_address()))
+    }
+
+    async fn handle(&self, to: &Peer) -> Result<Handle> {
+        let way = (to.address, to.reached);
+        let cached = self.socket.handles.lock().get(&way).cloned();
+        if let Some((handle, _)) = cached.filter(|(_, until)| !until.has_passed()) {
+            return Ok(handle);
+        }
+        // A lookup has found its peer's link address, but a sender may never give its own.
+        let lane = if to.reached.is_some() { Lane::Lookups } else { Lane::Verbs };
+        let (socket, to) = (self.socket.clone(), to.clone());
+        let made = lane.run(move || {
+            let inner = &socket.inner;
+            Ok(inner.home.domain()?.address_handle(inner.terms.port, &inner.way_to(&to))?)
+        });
+        let handle = Arc::new(made.await?);
+        let mut handles = self.socket.handles.lock();
+        if handles.len() >= CACHED_ADDRESSES {
+            handles.clear();
+        }
+        handles.insert(way, (handle.clone(), Deadline::after(HANDLE_LIFETIME)));
+        Ok(handle)
+    }
+
+    async fn wait<R>(
+        &self,
+        changed: &Notify,
+        mut attempt: impl FnMut(&mut Inner) -> Result<Option<R>>,
+    ) -> Result<R> {
+        let inner = &self.socket.inner;
+        until(changed, || {
+            let mut queues = inner.queues.gate.hold()?;
+            let outcome = attempt(&mut queues);
+            if !matches!(outcome, Ok(Some(_))) {
+                inner.life.require_open()?;
+                self.socket.require_running()?;
+                queues.failure.map_or(Ok(()), Err)?;
+            }
+            outcome
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for Datagram {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.socket.inner.fmt(f)
+    }
+}

@@ -1,0 +1,141 @@
+//! The task that polls one completion queue, whatever becomes of the futures that wait on it.
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::os::fd::RawFd;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::{Context, Poll};
+
+use ibcm_datapath::Bell;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio::time::Sleep;
+
+use super::events::{runtime, watch};
+use super::pool::Kept;
+use crate::deadline::Deadline;
+use crate::{Error, ErrorKind, PortError, Result};
+
+/// Queues, and those who wait on them.
+pub(super) trait Driven: Send + Sync + Sized + 'static {
+    fn bell(&self) -> &Bell;
+
+    /// Arms the queue if asked to, polls it, and wakes whom that concerns. Gives the time at which
+    /// it needs another turn, even if nothing happens.
+    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline>;
+
+    /// Wakes all who wait, as there will be no more turns.
+    fn halt(this: &Arc<Driver<Self>>, cause: Error);
+}
+
+/// Queues with a task. It ends when they are dropped.
+pub(super) struct Driver<T: Driven> {
+    // First, so that it is not watched after it is closed.
+    channel: AsyncFd<RawFd>,
+    task: OnceLock<AbortHandle>,
+    halted: OnceLock<Error>,
+    queues: Kept<T>,
+}
+
+impl<T: Driven> Driver<T> {
+    pub fn start(queues: Kept<T>) -> Result<Arc<Self>> {
+        let channel = watch(queues.bell().channel())?;
+        let this =
+            Arc::new(Self { channel, task: OnceLock::new(), halted: OnceLock::new(), queues });
+        let mut task = Task { driver: Arc::downgrade(&this), is_armed: false, timer: None };
+        let spawned = runtime()?.spawn(poll_fn(move |context| task.poll(context)));
+        this.task.get_or_init(|| spawned.abort_handle());
+        Ok(this)
+    }
+
+    pub fn require_running(&self) -> Result<()> {
+        self.halted.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn halt(self: &Arc<Self>, cause: Error) {
+        if self.halted.set(cause.clone()).is_ok() {
+            T::halt(self, cause);
+        }
+    }
+}
+
+impl<T: Driven> Deref for Driver<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.queues
+    }
+}
+
+impl<T: Driven> Drop for Driver<T> {
+    fn drop(&mut self) {
+        self.task.get().inspect(|task| task.abort());
+    }
+}
+
+struct Task<T: Driven> {
+    driver: Weak<Driver<T>>,
+    is_armed: bool,
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl<T: Driven> Task<T> {
+    fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Some(driver) = self.driver.upgrade() else { return Poll::Ready(()) };
+        match self.turn(&driver, context) {
+            Ok(()) => return Poll::Pending,
+            Err(cause) => driver.halt(cause),
+        }
+        Poll::Ready(())
+    }
+
+    fn turn(&mut self, driver: &Arc<Driver<T>>, context: &mut Context<'_>) -> Result<()> {
+        driver.bell().watch(context.waker());
+        while let Poll::Ready(readiness) = driver.channel.poll_read_ready(context) {
+            let mut readiness = readiness.map_err(|_| runtime_gone())?;
+            if readiness.ready().is_read_closed() {
+                return Err(PortError::DeviceRemoved.into());
+            }
+            readiness.clear_ready();
+            while driver.bell().take_notification()? {
+                self.is_armed = false;
+            }
+        }
+        let deadline = T::turn(driver, !std::mem::replace(&mut self.is_armed, true))?;
+        self.timer = deadline.0.map(|_| Box::pin(tokio::time::sleep(deadline.left())));
+        if self.timer.as_mut().is_some_and(|timer| timer.as_mut().poll(context).is_ready()) {
+            context.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+}
+
+impl<T: Driven> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.driver.upgrade().inspect(|driver| driver.halt(runtime_gone()));
+    }
+}
+
+fn runtime_gone() -> Error {
+    Error::new(ErrorKind::Stopped, "the tokio runtime that it was made in has shut down")
+}
+
+/// Calls `attempt` at once and after each notification, until it gives something.
+pub(super) async fn until<R>(
+    changed: &Notify,
+    mut attempt: impl FnMut() -> Result<Option<R>>,
+) -> Result<R> {
+    loop {
+        if let Some(result) = attempt()? {
+            return Ok(result);
+        }
+        let mut notified = pin!(changed.notified());
+        notified.as_mut().enable();
+        if let Some(result) = attempt()? {
+            return Ok(result);
+        }
+        notified.await;
+    }
+}

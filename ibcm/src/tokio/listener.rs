@@ -1,0 +1,197 @@
+//! The server's side. What a dropped future had begun is left for the next one.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+
+use super::calls::Calls;
+use super::events::{Events, addresses, runtime};
+use super::pool::{Job, Kept, Lane};
+use super::{Connection, Stream};
+use crate::connection::Shared;
+use crate::listener::unless_clients_doing;
+use crate::stream::Flow;
+use crate::{Address, Domain, ErrorKind, Options, Pending, Result, Stack, Terms, ToAddresses};
+
+/// The job that the callers of one method wait for, in turn.
+type Slot<T> = Mutex<Option<Job<T>>>;
+type Accepted<P> = crate::Connection<Shared<P>>;
+
+/// Takes requests on an address and port, as [`crate::Listener`] does, for any number of tasks.
+///
+/// Dropping a future loses nothing: the next call of the same method gets what it would have given.
+pub struct Listener {
+    events: Events,
+    requests: Slot<crate::Request>,
+    connections: Slot<Accepted<Calls>>,
+    streams: Slot<Accepted<Flow>>,
+    inner: Arc<Kept<crate::Listener>>,
+}
+
+/// A peer's request. Dropping it refuses it, and dropping the future that accepts it ends the
+/// connection.
+pub struct Request(Kept<crate::Request>);
+
+/// Awaits the job in a slot, where it stays if the future is dropped.
+async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Result<Kept<T>>> {
+    let outcome = slot.as_mut()?.await;
+    *slot = None;
+    Some(outcome)
+}
+
+fn accept_calls(request: crate::Request) -> Result<Accepted<Calls>> {
+    let calls = Calls::open(&request.handshake).map_err(|error| request.failed(error))?;
+    Pending::new(request, calls).accept_unconfirmed()
+}
+
+impl Listener {
+    /// Listens with the default options, on the same addresses as [`Stack::listen`].
+    pub async fn bind(stack: &Stack, address: impl ToAddresses) -> Result<Self> {
+        Self::bind_with(stack, address, &Options::default()).await
+    }
+
+    /// Listens, with options for the listener and for each of its connections.
+    pub async fn bind_with(
+        stack: &Stack,
+        address: impl ToAddresses,
+        options: &Options,
+    ) -> Result<Self> {
+        let found = addresses(stack, &address);
+        let (found, stack, options) = (found.await?, stack.clone(), options.clone());
+        let inner = Lane::Ports.run(move || stack.listen_with(&found[..], &options)).await?;
+        let (requests, connections, streams) = Default::default();
+        let events = Events::new(inner.channel.clone())?;
+        Ok(Self { events, requests, connections, streams, inner: Arc::new(inner) })
+    }
+
+    /// The address and port that it listens on.
+    pub fn local_address(&self) -> Address {
+        self.inner.local_address()
+    }
+
+    /// Where peers can reach it now: for a wildcard, each address of the stack that it covers.
+    pub async fn addresses(&self) -> Result<Vec<Address>> {
+        let inner = self.inner.clone();
+        Lane::Verbs.run(move || Ok(inner.addresses())).await.map(Kept::into_inner)
+    }
+
+    /// Waits for a request, to look at before answering. Requests that are accepted in tasks of
+    /// their own have their queues made side by side.
+    pub async fn next_request(&self) -> Result<Request> {
+        runtime()?;
+        let mut slot = self.requests.lock().await;
+        loop {
+            match finish(&mut slot).await {
+                // The client gave up before its request was read.
+                Some(Err(error)) if error.kind() == ErrorKind::TimedOut => {}
+                Some(outcome) => return outcome.map(Request),
+                None => {}
+            }
+            if !self.inner.is_removed() {
+                self.events.readable().await?;
+            }
+            let inner = self.inner.clone();
+            *slot = Some(Lane::Verbs.run(move || inner.next_request_timeout(Duration::ZERO)));
+        }
+    }
+
+    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given up.
+    pub async fn accept(&self) -> Result<Connection> {
+        Connection::new(self.first_accepted(&self.connections, accept_calls).await?)
+    }
+
+    /// Waits for a client that asks for a byte stream, and refuses any others meanwhile.
+    pub async fn accept_stream(&self) -> Result<Stream> {
+        Stream::new(self.first_accepted(&self.streams, crate::Request::accept_flow).await?)
+    }
+
+    async fn first_accepted<T: Send + 'static>(
+        &self,
+        slot: &Slot<T>,
+        accept: fn(crate::Request) -> Result<T>,
+    ) -> Result<Kept<T>> {
+        runtime()?;
+        let mut slot = slot.lock().await;
+        loop {
+            if let Some(outcome) = finish(&mut slot).await.and_then(unless_clients_doing) {
+                return outcome;
+            }
+            let request = self.next_request().await?;
+            *slot = Some(request.answer(accept));
+        }
+    }
+}
+
+impl Request {
+    /// The client's address and port.
+    pub fn peer_address(&self) -> Address {
+        self.0.peer_address()
+    }
+
+    /// The address and port that it asked for.
+    pub fn local_address(&self) -> Address {
+        self.0.local_address()
+    }
+
+    /// The client's bytes, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.0.private_data()
+    }
+
+    /// All that the client offers.
+    pub fn terms(&self) -> &Terms {
+        self.0.terms()
+    }
+
+    /// The domain that all connections on its device share.
+    pub fn domain(&self) -> &Domain {
+        self.0.domain()
+    }
+
+    /// Accepts, with the listener's options. It does not wait for the client to confirm: the
+    /// connection's first call does.
+    pub async fn accept(self) -> Result<Connection> {
+        runtime()?;
+        Connection::new(self.answer(accept_calls).await?)
+    }
+
+    /// Likewise, with other options, such as private data for this client.
+    pub async fn accept_with(self, options: &Options) -> Result<Connection> {
+        runtime()?;
+        let options = options.clone();
+        Connection::new(self.answer(move |it| accept_calls(it.options(&options)?)).await?)
+    }
+
+    /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`].
+    pub async fn accept_stream(self) -> Result<Stream> {
+        runtime()?;
+        Stream::new(self.answer(crate::Request::accept_flow).await?)
+    }
+
+    /// Refuses, with at most 148 bytes for the client's application.
+    pub async fn reject(self, private_data: &[u8]) -> Result<()> {
+        let bytes = private_data.to_vec();
+        self.answer(move |request| request.reject(&bytes)).await.map(Kept::into_inner)
+    }
+
+    fn answer<T: Send + 'static>(
+        self,
+        answer: impl FnOnce(crate::Request) -> Result<T> + Send + 'static,
+    ) -> Job<T> {
+        Lane::Verbs.run(move || answer(self.0.into_inner()))
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.local_address())
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({} to {})", self.peer_address(), self.local_address())
+    }
+}
