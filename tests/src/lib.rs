@@ -1,19 +1,33 @@
 //! What the tests of this package share.
 
+pub mod cancel;
 pub mod flood;
+pub mod forking;
+pub mod usage;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ibcm::testing::{Network, Node};
 use ibcm::{Builder, Connection, Datagram, Listener, Options, Peer, QueueSizes, Queues, Stack};
 
 /// How long a test waits for what must come. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// A builder for the form of host that this test binary is for. Each suite is built twice.
-pub fn builder() -> Builder {
+/// Asks for the form of host that this test binary is for. Each suite is built twice.
+fn for_this_suite(builder: Builder) -> Builder {
     let binary = std::env::current_exe().unwrap();
-    Stack::builder().own_broker(binary.file_name().unwrap().to_string_lossy().contains("_brokered"))
+    builder.own_broker(binary.file_name().unwrap().to_string_lossy().contains("_brokered"))
+}
+
+/// A builder for this suite's form of host.
+pub fn builder() -> Builder {
+    for_this_suite(Stack::builder())
+}
+
+/// New nodes, with this suite's form of host.
+pub fn nodes<const N: usize>(network: &Network) -> [Node; N] {
+    [(); N].map(|()| network.add_node_with(for_this_suite).unwrap())
 }
 
 /// A stack on a soft device of its own.
@@ -49,7 +63,9 @@ pub fn connect(client: &Stack, listener: &Listener, options: &Options) -> (Conne
 
 /// The two ends of a connection between two new soft devices.
 pub fn pair() -> (Connection, Connection) {
-    connect(&soft(), &listen(&soft(), &options()), &options())
+    let network = Network::new(0);
+    let [client, server] = nodes(&network);
+    network.connect(&client, &server, &options()).unwrap()
 }
 
 /// The next datagram, and its sender.
@@ -78,8 +94,9 @@ pub fn eventually(condition: impl Fn() -> bool) {
 
 /// The two ends of a connection with queues of these sizes, for the application's own buffers.
 pub fn queued_pair<T: Send + 'static>(sizes: &QueueSizes) -> [Connection<Queues<T>>; 2] {
-    let listener = listen(&soft(), &options());
-    let route = soft().route(listener.addresses()[0], &options()).unwrap();
+    let [client, server] = nodes(&Network::new(0)).map(|node| node.stack());
+    let listener = listen(&server, &options());
+    let route = client.route(listener.addresses()[0], &options()).unwrap();
     let ends = both(
         || route.prepare(sizes).unwrap().connect().unwrap(),
         || listener.next_request().unwrap().prepare(sizes).unwrap().accept().unwrap(),
