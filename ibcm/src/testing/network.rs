@@ -48,7 +48,7 @@ impl Network {
     }
 
     /// Makes a connection with these options at both ends, and returns the client's end and the
-    /// server's.
+    /// server's once the handshake is complete at both.
     pub fn connect(
         &self,
         client: &Node,
@@ -60,7 +60,10 @@ impl Network {
             let far = scope.spawn(|| listener.accept_timeout(options.timeout));
             let near = client.stack().connect_with(listener.addresses()[0], options);
             let far = far.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
-            Ok((near?, far?))
+            let (near, far) = (near?, far?);
+            // Or the next fault could still strike the handshake.
+            far.wait_confirmed()?;
+            Ok((near, far))
         })
     }
 

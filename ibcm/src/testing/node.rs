@@ -3,9 +3,12 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use ibcm_datapath::Incident;
 use ibcm_process::Mutex;
 use ibcm_softroce::Cable;
 
+use crate::cm::QpType;
+use crate::runtime::flush;
 use crate::{Builder, Devices, Error, ErrorKind, Result, SoftConfig, Stack};
 
 /// Not RoCE's, which Linux's rxe holds on every address once it is in use.
@@ -53,6 +56,27 @@ impl Node {
         self.power_off(&stack);
         *stack = boot(&self.cable, &self.configure)?;
         Ok(stack.clone())
+    }
+
+    /// Does what [`force_qp_error`](super::force_qp_error) does to each of its connections, streams
+    /// and async ones included, whoever holds them.
+    pub fn force_qp_errors(&self) {
+        let stack = self.stack();
+        let runtime = stack.runtime();
+        let connections: Vec<_> = runtime.with(|state, _| {
+            let is_datagram =
+                |key| state.manager.kind(key).is_some_and(|kind| kind.qp_type == QpType::Datagram);
+            let lives = state.lives.iter().filter(|&(&key, _)| !is_datagram(key));
+            lives
+                .filter_map(|(key, life)| {
+                    Some((*key, life.clone(), state.queue_pairs.get(key)?.clone()))
+                })
+                .collect()
+        });
+        for (key, life, queue_pair) in connections {
+            runtime.minder.follow(key, &life, Incident::Fatal);
+            flush(&queue_pair);
+        }
     }
 
     fn power_off(&self, stack: &Stack) {
