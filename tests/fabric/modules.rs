@@ -7,3 +7,4 @@ mod harness;
 mod lookups;
 mod neighbours;
 mod paths;
+mod situations;

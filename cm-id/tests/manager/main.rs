@@ -3,6 +3,7 @@
 mod connections;
 mod listeners;
 mod rules;
+mod situations;
 mod steps;
 
 use std::iter::from_fn;

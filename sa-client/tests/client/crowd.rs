@@ -53,3 +53,35 @@ fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the
     assert!(counters.dropped > 0, "some answers came twice");
     assert!((15_000..25_000).contains(&counters.sent), "{counters:?}");
 }
+
+#[test]
+fn thousands_share_their_queries_and_each_gets_a_route_or_one_error() {
+    const DESTINATIONS: u32 = 500;
+    const ASKERS: u32 = 8 * DESTINATIONS;
+    let destination = |asker| (1 + asker % DESTINATIONS) as u16;
+    let ignored: HashSet<_> = (10..=DESTINATIONS as u16).step_by(10).map(host).collect();
+    let (mut rig, mut random) = (Rig::new(), StdRng::seed_from_u64(2));
+    let (start, deadline) = (rig.now, rig.now + Duration::from_secs(600));
+    for asker in 0..ASKERS {
+        assert!(rig.paths(start, &to(destination(asker)), deadline, asker).is_pending());
+    }
+    let mut ended = HashSet::new();
+    while ended.len() < ASKERS as usize {
+        let sent = rig.sent();
+        for sent in &sent {
+            if !ignored.contains(&sent.path().path.destination) && random.random() {
+                rig.hear(&sent.echo(Status::Success));
+            }
+        }
+        if sent.is_empty() {
+            rig.tick();
+        }
+        for (asker, outcome) in rig.answers() {
+            assert!(ended.insert(asker) && rig.now <= deadline);
+            assert_eq!(outcome.is_err(), ignored.contains(&host(destination(asker))));
+        }
+    }
+    rig.pass(PATIENCE);
+    assert!(rig.answers().is_empty());
+    assert_eq!(rig.counters().path_queries, DESTINATIONS.into());
+}

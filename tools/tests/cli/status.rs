@@ -1,13 +1,19 @@
 //! `status`, with and without a broker. The lab shows it a connection.
 
+use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
-use ibcm_broker::Server;
+use ibcm::mad::port::{Faults, FaultyPort};
+use ibcm::{Options, Stack};
+use ibcm_broker::{PrivateBroker, Server};
 use ibcm_host::Settings;
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use serde_json::json;
 
 use crate::running::run;
+
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[test]
 fn no_broker_is_a_failure_with_or_without_a_stale_socket() {
@@ -37,4 +43,33 @@ fn an_idle_broker_shows_its_ports_and_no_rows() {
 
     stopper.stop();
     serving.join().unwrap();
+}
+
+#[test]
+fn a_lost_request_shows_with_its_state_and_its_retries_so_far() {
+    let mut settings = Settings::default();
+    settings.devices = "soft".parse().unwrap();
+    let mut faults = Faults::default();
+    faults.send_loss = 1.0;
+    settings.wrappers.push(Box::new(move |port| Arc::new(FaultyPort::new(port, faults))));
+    let broker = PrivateBroker::start(settings).unwrap();
+    let stack = Stack::builder().socket(&broker.socket).lender(broker.lender).open().unwrap();
+
+    let options = Options::new().resend_interval(Duration::from_secs(1)).timeout(PATIENCE);
+    let client = stack.clone();
+    let connecting =
+        thread::spawn(move || client.connect_with((client.addresses()[0], 7), &options));
+    let words = format!("status --socket {} --json", broker.socket.display());
+    let row = loop {
+        assert!(!connecting.is_finished(), "no second retry was shown");
+        let row = run(&words).json()["rows"][0].take();
+        if row["retries"].as_u64() >= Some(2) {
+            break row;
+        }
+        thread::sleep(Duration::from_millis(50));
+    };
+    assert_eq!(row["state"], "req-sent");
+    assert!(row["retries"].as_u64() <= Some(stack.counters().mads.resent));
+    stack.shut_down();
+    connecting.join().unwrap().unwrap_err();
 }
