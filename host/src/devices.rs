@@ -23,6 +23,7 @@ pub enum Devices {
     /// A soft device: `soft:IP`, or `soft` for a free loopback address.
     Soft(Config),
     /// A node of a simulated InfiniBand subnet: `ibsim:NODE`, at the sockets that `IBSIM_SOCKNAME` names.
+    /// `ibsim:NODE,NODE` makes several nodes the ports of one host.
     Ibsim(String),
 }
 
