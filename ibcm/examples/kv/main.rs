@@ -1,0 +1,155 @@
+//! A key-value server, and a client that reconnects: `cargo run --features tokio --example kv`.
+//!
+//! Requests go by send, and a get fetches its value by RDMA read. docs/key-value.md explains it.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod exercise;
+mod protocol;
+mod server;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::io::{Write, stdout};
+use std::net::Ipv6Addr;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::{Args, Parser, Subcommand};
+use client::Client;
+use exercise::Exercise;
+use ibcm::tokio::Listener;
+use ibcm::{Stack, Target};
+use server::Limits;
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+const LIMITS: Limits = Limits { clients: 256, bytes: 256 << 20 };
+
+/// A key-value server and its client. With no command, a demo on a soft device.
+#[derive(Parser)]
+struct Arguments {
+    /// The RDMA device, such as mlx5_0 or soft:192.0.2.1
+    #[arg(long, env = "IBCM_DEVICE", value_name = "NAME", global = true)]
+    device: Option<String>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serves on every address, present and future
+    Serve {
+        #[arg(default_value_t = 7471)]
+        port: u16,
+    },
+    /// Stores a value of up to 64 KiB, under a key of up to 255 bytes
+    Put {
+        #[command(flatten)]
+        server: Server,
+        key: String,
+        value: String,
+    },
+    /// Prints a value
+    Get {
+        #[command(flatten)]
+        server: Server,
+        key: String,
+    },
+    /// Puts and gets in a loop, and fails on a wrong value
+    Exercise {
+        #[command(flatten)]
+        server: Server,
+        /// Stops after so many rounds
+        #[arg(long, value_name = "N")]
+        rounds: Option<u64>,
+    },
+}
+
+#[derive(Args)]
+struct Server {
+    /// The server's names or addresses, with commas between
+    #[arg(long = "server", value_name = "HOST:PORT", value_delimiter = ',', required = true)]
+    names: Vec<Target>,
+    /// How long to retry a request
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    patience: u64,
+}
+
+impl Server {
+    async fn with_client(
+        self,
+        stack: Stack,
+        work: impl AsyncFn(&Client) -> Result<()>,
+    ) -> Result<()> {
+        let patience = Duration::from_secs(self.patience);
+        let client = Client::new(stack, self.names, protocol::options(), patience);
+        work(&client).await.and(client.close().await)
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = run(Arguments::parse()).await.inspect_err(|error| eprintln!("kv: {error}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+async fn run(Arguments { device, command }: Arguments) -> Result<()> {
+    let Some(command) = command else { return demo().await };
+    let stack = device.as_deref().map_or_else(Stack::open, Stack::on)?;
+    match command {
+        Command::Serve { port } => server::serve(listen(&stack, port).await?, LIMITS).await,
+        Command::Put { server, key, value } => {
+            let put = async |client: &Client| client.put(key.as_bytes(), value.as_bytes()).await;
+            server.with_client(stack, put).await
+        }
+        Command::Get { server, key } => {
+            server.with_client(stack, async |client| print_value(client, &key).await).await
+        }
+        Command::Exercise { server, rounds } => {
+            let rounds = rounds.unwrap_or(u64::MAX);
+            server.with_client(stack, async |client| exercise(client, rounds).await).await
+        }
+    }
+}
+
+async fn listen(stack: &Stack, port: u16) -> Result<Listener> {
+    let everywhere = (Ipv6Addr::UNSPECIFIED, port);
+    let listener = Listener::bind_with(stack, everywhere, &protocol::options()).await?;
+    for address in listener.addresses().await? {
+        eprintln!("listening on {address}");
+    }
+    Ok(listener)
+}
+
+async fn print_value(client: &Client, key: &str) -> Result<()> {
+    let value = client.get(key.as_bytes()).await?.ok_or("there is no such key")?;
+    Ok(writeln!(stdout(), "{}", value.escape_ascii())?)
+}
+
+async fn exercise(client: &Client, rounds: u64) -> Result<()> {
+    let (start, mut exercise) = (Instant::now(), Exercise::default());
+    for _ in 0..rounds {
+        exercise.round(client).await?;
+        let (seconds, Exercise { verified, refilled, .. }) =
+            (start.elapsed().as_secs_f64(), &exercise);
+        writeln!(stdout(), "{seconds:.1} s: {verified} verified, {refilled} refilled")?;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}
+
+async fn demo() -> Result<()> {
+    let listener = listen(&Stack::on("soft")?, 0).await?;
+    let names = vec![listener.addresses().await?[0].to_string().parse()?];
+    tokio::spawn(server::serve(listener, LIMITS));
+    let work = async |client: &Client| {
+        client.put(b"greeting", b"hello, by RDMA read").await?;
+        print_value(client, "greeting").await?;
+        exercise(client, 3).await
+    };
+    Server { names, patience: 60 }.with_client(Stack::on("soft")?, work).await
+}
