@@ -139,6 +139,10 @@ unsafe impl Backend for Verbs {
         let (mut wanted, mask) = attributes::to_verbs(attributes);
         let port = attributes.port.or_else(|| self.ports.lock().get(&queue_pair).copied());
         wanted.ah_attr.port_num = port.unwrap_or_default();
+        if self.is_rxe {
+            // To rxe 7 means no limit, and a dead peer would never be noticed.
+            wanted.retry_cnt = wanted.retry_cnt.min(6);
+        }
         // SAFETY: the caller vouches for the queue pair.
         check(unsafe { (self.library.ibv_modify_qp)(raw(queue_pair), &mut wanted, mask) })?;
         if let Some(port) = attributes.port {
