@@ -185,6 +185,10 @@ impl Endpoint {
         }
         if state == State::Idle && released {
             self.connections.remove(&id);
+            // Or the table would keep the size of the largest burst for good.
+            if self.connections.capacity() > 8 * self.connections.len().max(32) {
+                self.connections.shrink_to(2 * self.connections.len());
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Keys and queue pair numbers that a peer cannot guess.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 
 use rand::rngs::StdRng;
@@ -12,14 +12,15 @@ const QUARANTINE: usize = 1 << 14;
 pub struct Names {
     range: RangeInclusive<u32>,
     random: StdRng,
-    unavailable: HashSet<u32>,
+    /// A hash table would double under the churn.
+    unavailable: BTreeSet<u32>,
     retired: VecDeque<u32>,
 }
 
 impl Names {
     pub fn new(range: RangeInclusive<u32>, seeds: &mut StdRng) -> Self {
         let random = StdRng::from_rng(seeds);
-        Self { range, random, unavailable: HashSet::new(), retired: VecDeque::new() }
+        Self { range, random, unavailable: BTreeSet::new(), retired: VecDeque::new() }
     }
 
     /// A fresh number, unless half of them are gone.
