@@ -330,3 +330,36 @@ fn a_send_depth_of_zero_is_refused() {
         assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
     });
 }
+
+#[test]
+fn a_client_that_never_confirms_is_given_up_with_nobody_waiting() {
+    let (stack, mut parameters) = (soft(), ibcm::cm::Parameters::default());
+    parameters.qpn = Some(ibcm::mad::Qpn(77));
+    run(async {
+        let brief = options().timeout(Duration::from_millis(50));
+        let (listener, address) = listen(&soft(), &brief).await;
+        let channel = stack.event_channel();
+        let id = channel.create_id().unwrap();
+        id.resolve_address(address, PATIENCE).and_then(|()| channel.next_event()).unwrap();
+        id.resolve_route(PATIENCE).and_then(|()| channel.next_event()).unwrap();
+        id.connect(&parameters).unwrap();
+        let server = listener.accept().await.unwrap();
+        while server.is_open() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        assert_eq!(server.send(b"anyone?").await.unwrap_err().kind(), ErrorKind::TimedOut);
+    });
+}
+
+#[test]
+fn a_frugal_queue_keeps_a_ring_from_before_its_first_wait() {
+    use ibcm::datapath::{CompletionQueue, Wake};
+    let stack = soft();
+    let domain = stack.domain(stack.addresses()[0]).unwrap();
+    let bell = CompletionQueue::<()>::frugal(domain.device(), 1).unwrap().bell();
+    let look = || bell.wait(Some(std::time::Instant::now())).unwrap();
+    for _ in 0..2 {
+        bell.ring();
+        assert_eq!([look(), look()], [Wake::Rung, Wake::TimedOut]);
+    }
+}

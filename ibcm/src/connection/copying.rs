@@ -53,14 +53,22 @@ impl Inbox {
     }
 
     /// The next message, or its absence for good once `closed`. Gives `None` if it must wait.
-    pub fn take(&mut self, queues: &mut QueuePair<Tag>, closed: bool) -> Option<Option<Vec<u8>>> {
+    pub fn take(
+        &mut self,
+        queue_pair: &mut QueuePair<Tag>,
+        is_sound: bool,
+        closed: bool,
+    ) -> Option<Option<Vec<u8>>> {
         if closed && self.is_empty() {
             return Some(None);
         }
         let buffer = self.messages.pop_front()?;
         let message = buffer.to_vec();
-        // A queue pair that refuses this has failed, which the next call reports.
-        queues.post_recv(buffer, Tag::Receive).ok();
+        // After the end, a receive would only cost another flush, which is slow.
+        if is_sound {
+            // A queue pair that refuses this has failed, which the next call reports.
+            queue_pair.post_recv(buffer, Tag::Receive).ok();
+        }
         Some(Some(message))
     }
 }

@@ -65,7 +65,7 @@ impl Connection<Messages> {
     /// Likewise, but fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
         let received = self.queues.0.wait(self, Deadline::after(timeout), |view| {
-            Ok(view.protocol.inbox.take(view.queue_pair, view.closed))
+            Ok(view.protocol.inbox.take(view.queue_pair, view.is_sound, view.closed))
         });
         received.map_err(|error| error.during("receive from", self.peer))
     }

@@ -33,6 +33,8 @@ struct Inner<P: Protocol> {
 pub(crate) struct View<'a, P: Protocol> {
     pub protocol: &'a mut P,
     pub queue_pair: &'a mut QueuePair<P::Tag>,
+    /// Whether it has neither ended nor failed.
+    pub is_sound: bool,
     /// Whether a request would reach the peer.
     pub can_send: bool,
     /// Whether the connection was closed in order, and no more completions will come.
@@ -145,8 +147,9 @@ impl<P: Protocol> Inner<P> {
         // Until every request is back, one that succeeded may still be on its way.
         let over = (broken || stage.end.is_some()) && queue_pair.is_idle();
         let closed = over && failure.is_none() && matches!(stage.end, Some(End::Orderly));
-        let can_send = stage.confirmed && stage.end.is_none() && !broken;
-        let result = attempt(View { protocol, queue_pair, can_send, closed })?;
+        let is_sound = stage.end.is_none() && !broken;
+        let can_send = stage.confirmed && is_sound;
+        let result = attempt(View { protocol, queue_pair, is_sound, can_send, closed })?;
         if result.is_none() && over {
             let cause = failure.clone().or(stage.end.map(End::error));
             return Err(cause.unwrap_or(Failure::Flushed.into()));

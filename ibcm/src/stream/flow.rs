@@ -131,7 +131,12 @@ impl Flow {
         Ok(())
     }
 
-    fn copy_out(&mut self, into: &mut [u8], queue_pair: &mut QueuePair<()>) -> Result<usize> {
+    fn copy_out(
+        &mut self,
+        into: &mut [u8],
+        queue_pair: &mut QueuePair<()>,
+        can_send: bool,
+    ) -> Result<usize> {
         let mut filled = 0;
         while let Some(chunk) = self.inbox.front().filter(|_| filled < into.len()) {
             let count = (chunk.len() - self.read_offset).min(into.len() - filled);
@@ -141,7 +146,9 @@ impl Flow {
             if self.read_offset == chunk.len() {
                 self.read_offset = 0;
                 self.credits_owed += 1;
-                self.inbox.pop_front().map(|chunk| queue_pair.post_recv(chunk, ())).transpose()?;
+                // With data here, only the end bars sending, and a receive would then cost a flush.
+                let spent = self.inbox.pop_front().filter(|_| can_send);
+                spent.map(|chunk| queue_pair.post_recv(chunk, ())).transpose()?;
             }
         }
         Ok(filled)
@@ -152,9 +159,10 @@ impl Flow {
         &mut self,
         into: &mut [u8],
         queue_pair: &mut QueuePair<()>,
+        can_send: bool,
     ) -> Result<Option<usize>> {
         if into.is_empty() || !self.inbox.is_empty() {
-            return self.copy_out(into, queue_pair).map(Some);
+            return self.copy_out(into, queue_pair, can_send).map(Some);
         }
         Ok(self.reach_end().then_some(0))
     }

@@ -175,7 +175,9 @@ impl Stream {
 
 impl io::Read for &Stream {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        Ok(self.wait("read from", |flow, queue_pair, _| flow.read(into, queue_pair))?)
+        Ok(self.wait("read from", |flow, queue_pair, can_send| {
+            flow.read(into, queue_pair, can_send)
+        })?)
     }
 }
 

@@ -88,7 +88,7 @@ impl Connection {
         let link = &self.0;
         let received = until(&link.waiters, || {
             link.attempt(|view| {
-                let message = view.protocol.inbox.take(view.queue_pair, view.closed);
+                let message = view.protocol.inbox.take(view.queue_pair, view.is_sound, view.closed);
                 if !view.protocol.inbox.is_empty() {
                     link.waiters.notify_one();
                 }

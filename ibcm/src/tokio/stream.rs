@@ -143,8 +143,9 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         // No more can be unread, and a larger buffer would be zeroed in vain.
         let room = into.initialize_unfilled_to(into.remaining().min(Flow::MOST_UNREAD));
-        let read =
-            self.link.poll(Half::Reading, context, |flow, queues, _| flow.read(room, queues));
+        let read = self.link.poll(Half::Reading, context, |flow, queue_pair, can_send| {
+            flow.read(room, queue_pair, can_send)
+        });
         into.advance(ready!(read)?);
         Poll::Ready(Ok(()))
     }
