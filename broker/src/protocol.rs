@@ -25,6 +25,10 @@ pub const LONGEST_FROM_CLIENT: usize = 1024;
 /// The longest that a broker sends.
 pub const LONGEST_FROM_BROKER: usize = 64 << 10;
 
+/// Among the ports of an `Enter`, it asks to be told of new ones. A broker that cannot tell passes
+/// over it, as over any port that it does not serve.
+pub const LATER_PORTS: PortId = PortId(u16::MAX);
+
 const MAGIC: &[u8; 4] = b"ibcm";
 
 /// Each side's first packet, which is the same in every version: a magic word, then the version.
@@ -140,7 +144,8 @@ pub enum Reply {
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
 pub enum FromBroker {
-    /// Who it is. It comes again when it has a new port.
+    /// Who it is. For a client that asks for [`LATER_PORTS`], it comes again after `Welcome`, and
+    /// with each new port.
     About(About),
     /// The client is in another network namespace.
     OtherNamespace(About),

@@ -16,7 +16,8 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::{PATIENCE, Wish};
 use crate::protocol::{
-    Call, FromBroker, FromClient, LONGEST_FROM_BROKER, Question, Reply, Ticket, decode, encode,
+    Call, FromBroker, FromClient, LATER_PORTS, LONGEST_FROM_BROKER, Question, Reply, Ticket,
+    decode, encode,
 };
 use crate::socket::{self, Backlog, Received, Visit};
 use crate::{About, Error, Result, ServedPort, Slot};
@@ -105,7 +106,7 @@ fn handshake(
 ) -> Result<(Ticket, Sockets, Option<Private<OwnedFd>>)> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
-    let ports: Vec<_> = ports.iter().map(|port| port.id).collect();
+    let ports: Vec<_> = ports.iter().map(|port| port.id).chain([LATER_PORTS]).collect();
     visit.say(&FromClient::Enter(name, ports, ticket));
     let (FromBroker::Welcome(ticket), passed) = visit.next()? else { return Err(Error::Garbled) };
     let mut passed = passed.into_iter();
@@ -133,12 +134,17 @@ impl Line {
         self.ticket.slot
     }
 
-    /// Takes up a new port of the broker's, if it is wanted.
-    pub fn take_ports(&self, broker: &About) {
-        self.with(|state| {
-            state.ports = self.wish.among(broker);
-            state.say(&FromClient::Ports(state.ports.iter().map(|port| port.id).collect()));
-        });
+    /// Takes up a new port of the broker's, if it is wanted, and says whether there was one.
+    pub fn take_ports(&self, broker: &About) -> bool {
+        let wanted = self.wish.among(broker);
+        let is_news = self.state.lock().ports != wanted;
+        if is_news {
+            self.with(|state| {
+                state.say(&FromClient::Ports(wanted.iter().map(|port| port.id).collect()));
+                state.ports = wanted;
+            });
+        }
+        is_news
     }
 
     /// Tries once to find the broker again. An error is final.

@@ -127,8 +127,7 @@ impl BrokerHost {
                 (!is_old).then(|| Input::Group(id, address, outcome.map_err(Into::into)))
             }
             FromBroker::About(broker) => {
-                self.line.take_ports(&broker);
-                self.follow_ports();
+                self.line.take_ports(&broker).then(|| self.follow_ports());
                 None
             }
             FromBroker::Stale(id) => announce(News::Stale(id)),

@@ -14,7 +14,7 @@ use super::claims::{Bound, Identity, Key, Value};
 use super::holdings::Joined;
 use super::lines::{LineKey, Offence, Stage};
 use super::{Server, uptime};
-use crate::protocol::{FromBroker, Ticket, encode};
+use crate::protocol::{FromBroker, LATER_PORTS, Ticket, encode};
 use crate::{Slot, socket};
 
 /// A dying process closes its socket a moment before or after its lock.
@@ -27,6 +27,8 @@ pub(super) struct Member {
     pub identity: Identity,
     /// Its line and its socket for replies, unless it is absent.
     pub reach: Option<(LineKey, OwnedFd)>,
+    /// Whether it has asked for `LATER_PORTS`. To another, a second `About` is garbage.
+    pub follows_ports: bool,
     pub services: HashMap<ServiceId, Vec<Bound>>,
     pub binding_count: usize,
     pub groups: HashMap<(IdKey, Address), Joined>,
@@ -40,6 +42,7 @@ impl Member {
         Self {
             identity,
             reach: None,
+            follows_ports: false,
             services: HashMap::new(),
             binding_count: 0,
             groups: HashMap::new(),
@@ -61,6 +64,7 @@ impl Server {
         mut ports: Vec<PortId>,
         ticket: Option<Ticket>,
     ) -> Result<(), Offence> {
+        let follows_ports = ports.contains(&LATER_PORTS);
         ports.retain(|port| self.ports.contains_key(port));
         if ports.is_empty() {
             return Err("none of its ports is served".into());
@@ -79,7 +83,7 @@ impl Server {
         let identity = Identity { pid, uid, name, token, ports };
         self.claims.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
         let member = self.members.entry(slot).or_insert_with(|| Member::new(identity.clone()));
-        member.identity = identity;
+        (member.identity, member.follows_ports) = (identity, follows_ports);
         member.services.values_mut().flatten().for_each(|bound| bound.is_confirmed = false);
         member.groups.values_mut().for_each(|joined| joined.is_confirmed = false);
         // It gave up waiting on that one.
@@ -92,6 +96,8 @@ impl Server {
         let welcome = encode(&FromBroker::Welcome(ticket));
         let _a_closed_line_shows_next =
             socket::send_with(&self.lines[&key].socket, &welcome, &passed);
+        // A port may have come since its greeting.
+        self.tell_of_ports(slot);
         for names in self.switchboard.recorded(slot) {
             self.say(key, &FromBroker::Recorded(names));
         }

@@ -18,9 +18,14 @@ impl Server {
         if self.ports.insert(id, port).is_none() {
             self.about.ports.push(ServedPort { id, name });
             self.claims.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
-            let (slots, about): (Vec<_>, _) =
-                (self.members.keys().copied().collect(), FromBroker::About(self.about()));
-            slots.into_iter().for_each(|slot| self.tell(slot, &about));
+            let slots: Vec<_> = self.members.keys().copied().collect();
+            slots.into_iter().for_each(|slot| self.tell_of_ports(slot));
+        }
+    }
+
+    pub(super) fn tell_of_ports(&mut self, slot: Slot) {
+        if self.members.get(&slot).is_some_and(|member| member.follows_ports) {
+            self.tell(slot, &FromBroker::About(self.about()));
         }
     }
 
