@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use ibcm_mad::Mtu;
 use ibcm_process::{Mutex, Private};
 use netlink_packet_route::link::{
-    InfoData, InfoVlan, LinkAttribute, LinkExtentMask, LinkInfo, LinkMessage, VlanQosMapping,
+    InfoData, InfoVlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+    VlanQosMapping,
 };
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
@@ -183,6 +184,19 @@ impl Routes {
                 _ => None,
             })
         })
+    }
+
+    /// Whether the interface with this index is up, and has a carrier.
+    pub fn carries_traffic(&self, index: u32) -> io::Result<bool> {
+        Ok(self.link(index)?.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp))
+    }
+
+    /// Whether some interface has an address whose removal from one has just been announced.
+    pub fn still_has(&self, ip: IpAddr) -> bool {
+        const LOOPBACK: u32 = 1;
+        // The route goes only after the announcement, under a lock that a question for a link awaits.
+        self.link(LOOPBACK).ok();
+        self.interface_with((ip, 0).into()).is_some()
     }
 
     pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {

@@ -12,8 +12,10 @@ use crate::seam::{
 
 pub(crate) struct Inherited;
 
+/// The layers above know it by its kind.
 fn refusal() -> io::Error {
-    io::Error::other("the device was inherited through fork; open a new stack in the child")
+    let cause = "the device was inherited through fork; open a new stack in the child";
+    io::Error::new(io::ErrorKind::StaleNetworkFileHandle, cause)
 }
 
 macro_rules! refuse {

@@ -2,6 +2,8 @@
 //!
 //! There a write to umad waits up to a second for an unknown next hop. So no caller writes, and
 //! this thread parks a MAD until the kernel knows its next hop: a silent peer delays nobody else.
+//!
+//! It drops a MAD that has no way out. rxe would put the whole port's QP1 into error for good.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,7 +14,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
-use ibcm_addr::{NeighbourWatch, Route, Routes, scoped};
+use ibcm_addr::{ChangeWatch, NeighbourWatch, Route, Routes, scoped};
 use ibcm_cm_core::PortId;
 use ibcm_mad::Gid;
 use ibcm_mad::port::{Envelope, HardwarePort, MadPort, PortTables};
@@ -54,6 +56,7 @@ impl Outbox {
         let mut courier = Courier {
             routes: Routes::open()?,
             watch: NeighbourWatch::open()?,
+            changes: ChangeWatch::open()?,
             parked: HashMap::new(),
             known: HashMap::new(),
             unsent: unsent.clone(),
@@ -101,6 +104,8 @@ type Destination = (PortId, u8, Gid);
 struct Courier {
     routes: Routes,
     watch: NeighbourWatch<Destination>,
+    /// Its own, as a change must be known here before any MAD that it causes.
+    changes: ChangeWatch,
     parked: HashMap<Destination, (Arc<Outlet>, Vec<Envelope>)>,
     known: HashMap<Destination, Instant>,
     unsent: Arc<AtomicU64>,
@@ -154,6 +159,9 @@ impl Courier {
     /// Whether the next hop is known. If not, it is being watched.
     fn is_reachable(&mut self, outlet: &Outlet, destination: Destination) -> crate::Result<bool> {
         let now = Instant::now();
+        if !self.changes.take().is_empty() {
+            self.known.clear();
+        }
         if self.known.get(&destination).is_some_and(|&until| now < until) {
             return Ok(true);
         }
@@ -177,6 +185,10 @@ impl Courier {
         let entry =
             outlet.tables.gid(gid_index)?.ok_or_else(|| io::Error::other("our address is gone"))?;
         let scope = self.routes.interface_index(entry.interface.as_deref().unwrap_or_default())?;
+        // This also waits for the end of a change that has been announced.
+        if !self.routes.carries_traffic(scope)? {
+            return Err(io::Error::other("the link is down").into());
+        }
         Ok(self.routes.route(scoped(peer.to_ip(), 0, scope), Some(entry.gid.to_ip()))?)
     }
 

@@ -63,8 +63,8 @@ pub(crate) struct Port {
     pub is_beside_kernel: bool,
     /// A broker has its MADs.
     pub is_borrowed: bool,
-    /// Of a hardware port, as it was when the port was found.
-    pub incarnation: Option<u64>,
+    /// Of a hardware port, once it has a verbs node.
+    pub incarnation: OnceLock<u64>,
     pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
     pub claim: OnceLock<Claim>,
 }
@@ -91,7 +91,7 @@ impl Port {
             is_infiniband: false,
             is_beside_kernel: false,
             is_borrowed: false,
-            incarnation: None,
+            incarnation: OnceLock::new(),
             pkeys: Mutex::default(),
             claim: OnceLock::new(),
         };

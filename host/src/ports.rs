@@ -47,7 +47,13 @@ impl Selection {
     pub fn open(&mut self) -> Result<Ports> {
         let kind = match self.devices.clone() {
             Devices::Soft(config) => Kind::Soft(SoftDevice::open(config)?),
-            Devices::Ibsim(node) => Kind::Ibsim(IbsimDevice::open(&node)?, node),
+            Devices::Ibsim(nodes) => {
+                let open = |(id, node)| {
+                    let kind = Kind::Ibsim(IbsimDevice::open(node)?, node.into());
+                    Ok(Arc::new(self.port(PortId(id), kind)))
+                };
+                return (0..).zip(nodes.split(',')).map(open).collect::<Result<_>>().map(Ports);
+            }
             Devices::All => {
                 return Some(self.find(&Ports::default())?)
                     .filter(|all| !all.is_empty())
@@ -77,13 +83,16 @@ impl Selection {
             let (incarnation, kind) = (hardware.incarnation()?, Kind::Hardware(hardware));
             let name = kind.name();
             let Some(id) = self.number(&name) else { continue };
-            let is_same =
-                |old: &&Arc<Port>| (old.id, &old.name, old.incarnation) == (id, &name, incarnation);
-            found.push(before.iter().find(is_same).cloned().unwrap_or_else(|| {
-                let mut port = self.port(id, kind);
-                port.incarnation = incarnation;
-                Arc::new(port)
-            }));
+            let is_same = |old: &&Arc<Port>| {
+                let known = old.incarnation.get().copied();
+                // It was found before its verbs node came, and has been claimed since.
+                let was_early = known.is_none() && old.claim.get().is_some();
+                (old.id, &old.name) == (id, &name) && (known == incarnation || was_early)
+            };
+            let port = before.iter().find(is_same).cloned();
+            let port = port.unwrap_or_else(|| Arc::new(self.port(id, kind)));
+            incarnation.map(|now| port.incarnation.set(now));
+            found.push(port);
         }
         Ok(Ports(found.into()))
     }

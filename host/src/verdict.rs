@@ -15,6 +15,12 @@ use crate::{Error, ErrorKind};
 impl Error {
     /// Its kind, and its words with any remedy that the kind suggests.
     pub fn verdict(&self) -> (ErrorKind, String) {
+        // A device's answer in a child of `fork`.
+        if let Self::Datapath(datapath::Error::Device { cause, .. }) = self
+            && cause.kind() == io::ErrorKind::StaleNetworkFileHandle
+        {
+            return (ErrorKind::Stopped, self.to_string());
+        }
         match self.system_cause().map(Errno::from_io_error) {
             Some(Some(Errno::MFILE | Errno::NFILE)) => {
                 (ErrorKind::OutOfResources, format!("{self}; close some, or raise `ulimit -n`"))

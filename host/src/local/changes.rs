@@ -37,9 +37,7 @@ impl LocalHost {
         for change in self.changes.iter().flat_map(|watch| watch.take()) {
             match change {
                 // Another interface may have it too.
-                Change::AddressRemoved(ip)
-                    if self.roce.routes.interface_with((ip, 0).into()).is_none() =>
-                {
+                Change::AddressRemoved(ip) if !self.roce.routes.still_has(ip) => {
                     self.news.lock().push(News::AddressRemoved(ip));
                 }
                 Change::Failover(bond) => self.news.lock().push(News::Failover(bond)),
@@ -65,7 +63,7 @@ impl LocalHost {
             return;
         }
         for port in
-            now.iter().filter(|port| port.claim.get().is_none() && port.incarnation.is_some())
+            now.iter().filter(|port| port.claim.get().is_none() && port.incarnation.get().is_some())
         {
             match self.claim(port) {
                 Ok(_) => self.news.lock().push(News::PortAdded(port.id)),
@@ -78,7 +76,9 @@ impl LocalHost {
     /// Its descriptors close with the last thread that is using it.
     fn let_go(&self, port: &Port, into: &mut Vec<Input>) {
         // It has only got its verbs node, which is no loss.
-        let (Kind::Hardware(hardware), Some(_)) = (&port.kind, port.incarnation) else { return };
+        let (Kind::Hardware(hardware), Some(_)) = (&port.kind, port.incarnation.get()) else {
+            return;
+        };
         tracing::info!("{} has been removed", port.name);
         self.news.lock().push(News::PortRemoved(port.id, hardware.device().into()));
         let Some(claim) = port.claim.get() else { return };
