@@ -9,7 +9,7 @@ use ibcm::datapath::seam::Limits;
 use ibcm::datapath::verbs::abi::Context;
 use ibcm::mad::port::HardwarePort;
 use ibcm::{Domain, datapath};
-use ibcm_process::{Mutex, without_fork};
+use ibcm_process::{Mutex, PerProcess};
 
 use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdInitAttr};
 use crate::entry::enter;
@@ -17,11 +17,20 @@ use crate::fault::{Fault, Outcome, made};
 use crate::library::Library;
 use crate::verbs::extended;
 
-/// Programs keep contexts and domains past their last ID, and across a `fork`. So a context is closed
-/// only when a lookup finds its device gone, and no ID or list has it.
-static OPEN: Mutex<Vec<Arc<Device>>> = Mutex::new(Vec::new());
-/// What each list from `rdma_get_devices` has, by its address.
-static LISTS: Mutex<BTreeMap<usize, Vec<Arc<Device>>>> = Mutex::new(BTreeMap::new());
+/// A child of `fork` starts with none: the kernel refuses it some calls on its parent's contexts.
+#[derive(Default)]
+struct Contexts {
+    /// Programs keep contexts and domains past their last ID. So a context is closed only when a
+    /// lookup finds its device gone, and no ID or list has it.
+    open: Mutex<Vec<Arc<Device>>>,
+    /// What each list from `rdma_get_devices` has, by its address.
+    lists: Mutex<BTreeMap<usize, Vec<Arc<Device>>>>,
+}
+
+fn contexts() -> &'static Contexts {
+    static CONTEXTS: PerProcess<Contexts> = PerProcess::new();
+    CONTEXTS.get_or_init(Contexts::default)
+}
 
 pub struct Device {
     incarnation: Option<u64>,
@@ -75,23 +84,19 @@ fn incarnation(name: &str) -> Option<u64> {
 }
 
 fn close_removed() {
-    without_fork(|| {
-        OPEN.lock().retain(|device| device.incarnation == incarnation(device.opened.name()))
-    });
+    contexts().open.lock().retain(|device| device.incarnation == incarnation(device.opened.name()));
 }
 
 fn open(name: &str) -> Outcome<Arc<Device>> {
-    without_fork(|| {
-        let mut all = OPEN.lock();
-        if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
-            return Ok(device.clone());
-        }
-        let opened =
-            datapath::Device::open_verbs(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
-        let (domain, xrc_domain) = Default::default();
-        all.push(Arc::new(Device { incarnation: incarnation(name), opened, domain, xrc_domain }));
-        Ok(all[all.len() - 1].clone())
-    })
+    let mut all = contexts().open.lock();
+    if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
+        return Ok(device.clone());
+    }
+    let opened =
+        datapath::Device::open_private(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
+    let (domain, xrc_domain) = Default::default();
+    all.push(Arc::new(Device { incarnation: incarnation(name), opened, domain, xrc_domain }));
+    Ok(all[all.len() - 1].clone())
 }
 
 impl Library {
@@ -121,7 +126,7 @@ export! { "1.0"
                 list
             };
             let length = devices.len() as c_int;
-            without_fork(|| LISTS.lock().insert(list.addr(), devices));
+            contexts().lists.lock().insert(list.addr(), devices);
             Ok((list, length))
         });
         let (list, length) = list.unwrap_or_default();
@@ -132,7 +137,7 @@ export! { "1.0"
 
     fn rdma_free_devices(list: *mut *mut Context) {
         enter("rdma_free_devices", || {
-            drop(without_fork(|| LISTS.lock().remove(&list.addr())));
+            contexts().lists.lock().remove(&list.addr());
             // SAFETY: it is null, or from `rdma_get_devices`.
             unsafe { libc::free(list.cast()) };
             Ok(())

@@ -117,6 +117,10 @@ impl Identifier {
             Abandoned, Accepting, Closed, Connected, Connecting, Disconnecting, Listening,
             Requested, Responded,
         };
+        // It was disconnected when its device went.
+        if self.id.state() == IdState::Removed {
+            return Ok(());
+        }
         self.device()?;
         self.flush()?;
         match self.id.state() {

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ibcm::cm::{Id, IdKind, QpType};
+use ibcm::cm::{Id, IdKind, IdState, QpType};
 use ibcm::datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD, QpInitAttr};
 use ibcm::mad::cm::Ece;
 use ibcm::{Address, PortSpace};
@@ -160,6 +160,14 @@ impl Identifier {
         })
     }
 
+    /// Once its device has gone, that is the cause of any failure.
+    fn run(&self, call: impl FnOnce(&Self) -> Outcome<()>) -> Outcome<()> {
+        call(self).map_err(|fault| match self.id.state() {
+            IdState::Removed => Fault::new(libc::ENODEV, ibcm::PortError::DeviceRemoved),
+            _ => fault,
+        })
+    }
+
     /// Acknowledges the event of its latest synchronous call.
     pub fn drop_event(&self) {
         let event = self.public.event.take();
@@ -234,7 +242,7 @@ pub unsafe fn with(
     body: impl FnOnce(&Identifier) -> Outcome<()>,
 ) -> c_int {
     // SAFETY: the caller's promise.
-    status(name, || body(unsafe { Identifier::at(id) }?))
+    status(name, || unsafe { Identifier::at(id) }?.run(body))
 }
 
 /// Likewise, for one whose outcome is an event.
@@ -253,7 +261,7 @@ pub unsafe fn start(
             Arc::increment_strong_count(id.cast::<Identifier>());
             Arc::from_raw(id.cast::<Identifier>())
         };
-        body(identifier).map(|()| is_synchronous.then_some(identifier))
+        identifier.run(body).map(|()| is_synchronous.then_some(identifier))
     });
     started.map_or(-1, |waiting| waiting.map_or(0, |identifier| identifier.complete(name)))
 }

@@ -8,7 +8,7 @@ use std::{env, io};
 
 use ibcm::cm::IdKey;
 use ibcm::{Devices, Stack};
-use ibcm_process::{Mutex, PerProcess};
+use ibcm_process::{Mutex, PerProcess, without_fork};
 use tracing::Level;
 
 use crate::devices::Device;
@@ -90,10 +90,23 @@ extern "C" fn say_farewell() {
     });
 }
 
+/// Standard error without Rust's lock, which a child of `fork` could find held for ever.
+struct Log;
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(rustix::io::write(io::stderr(), bytes)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// `IBCM_LOG` is a level, or anything else for `info`. Without it, or with 0, nothing is printed.
 pub fn start_logging() {
     static STARTED: Once = Once::new();
-    STARTED.call_once(|| {
+    let start = || {
         let wanted = env::var("IBCM_LOG").unwrap_or_default().trim().to_lowercase();
         let level = match wanted.as_str() {
             "" | "0" | "off" => return,
@@ -101,6 +114,9 @@ pub fn start_logging() {
             name => name.parse().unwrap_or(Level::INFO),
         };
         let format = tracing_subscriber::fmt().with_max_level(level).with_target(false);
-        format.with_writer(io::stderr).log_internal_errors(false).try_init().ok();
-    });
+        format.with_writer(|| Log).log_internal_errors(false).try_init().ok();
+    };
+    if !STARTED.is_completed() {
+        without_fork(|| STARTED.call_once(start));
+    }
 }

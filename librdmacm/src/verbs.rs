@@ -51,7 +51,7 @@ pub fn verbs() -> Outcome<&'static Verbs> {
         None => {
             let verbs =
                 load().map_err(|cause| Fault::new(libc::ENODEV, format!("libibverbs: {cause}")))?;
-            Ok(VERBS.get_or_init(|| verbs))
+            Ok(ibcm_process::without_fork(|| VERBS.get_or_init(|| verbs)))
         }
     }
 }
