@@ -31,7 +31,7 @@ fn walk(node: Node, scenes: &str) -> String {
     format!("'{program}' {} {} {scenes}", node.v4, node.v6)
 }
 
-fn walk_on_ours(scenes: &str) -> String {
+pub fn walk_on_ours(scenes: &str) -> String {
     let library = env::current_exe().unwrap().with_file_name("librdmacm.so");
     format!("env LD_PRELOAD='{}' {}", library.display(), walk(BARE, scenes))
 }

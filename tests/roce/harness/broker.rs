@@ -34,9 +34,18 @@ impl Process {
     }
 }
 
+/// Runs `test` with no wrapper, and then with one that makes root a client of a broker of all devices.
+pub fn alone_and_brokered(test: impl Fn(&str)) {
+    test("");
+    let broker = Broker::start_on("");
+    test(&broker.as_user(0));
+}
+
 /// Dropping it ends the broker and removes its folder.
 pub struct Broker {
     daemon: Option<Process>,
+    /// The flag that names its devices, if not all.
+    devices: &'static str,
     _folder: Undo,
 }
 
@@ -48,9 +57,13 @@ impl Broker {
     pub const USER: u32 = 65534;
 
     pub fn start() -> Self {
+        Self::start_on("--device rxe0")
+    }
+
+    fn start_on(devices: &'static str) -> Self {
         let folder = Self::FOLDER;
         let _folder = BARE.change(format!("mkdir -m 755 {folder}"), format!("rm -r {folder}"));
-        let mut broker = Self { daemon: None, _folder };
+        let mut broker = Self { daemon: None, devices, _folder };
         broker.start_again();
         broker
     }
@@ -61,7 +74,8 @@ impl Broker {
 
     pub fn start_again(&mut self) {
         let mut daemon = Process::start(format!(
-            "ibcmd --device rxe0 --socket {} --group {GROUP} --metrics 127.0.0.1:{METRICS_PORT}",
+            "ibcmd {} --socket {} --group {GROUP} --metrics 127.0.0.1:{METRICS_PORT}",
+            self.devices,
             Self::SOCKET
         ));
         daemon.job.wait_for("serving");

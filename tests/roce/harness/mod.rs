@@ -1,19 +1,20 @@
 //! Shell lines and test code on the lab's nodes, each under a deadline.
 
 mod broker;
-pub use broker::{Broker, Process};
+pub use broker::{Broker, Process, alone_and_brokered};
 mod duet;
 mod job;
 mod node;
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 pub use duet::{Side, duet, duet_behind};
 use ibcm_tests::PATIENCE;
 pub use job::Job;
-pub use node::{BARE, BRIDGE, Device, LINUX, Node, RXE, RXE_V6, SOFT, SOFT_V6, is_entered};
+pub use node::{BARE, BRIDGE, Device, LINUX, Node, RXE, RXE_V6, SOFT, SOFT_V6, Undo, is_entered};
 
 /// Runs the rest of a line without root's rights.
 pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
@@ -41,6 +42,14 @@ pub fn compile(name: &str, flags: &str) -> String {
         BRIDGE.run(format!("cc -Wall -Wextra -Werror -o '{program}' '{source}' {flags}"));
     }
     program
+}
+
+/// Runs a line that must succeed on this process's own node, sooner than [`Node::run`] can.
+#[track_caller]
+pub fn here(line: impl AsRef<str>) {
+    let line = line.as_ref();
+    println!("$ {line}");
+    assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "`{line}` failed");
 }
 
 /// Polls for something that announces itself in no other way.

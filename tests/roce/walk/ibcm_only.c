@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <rdma/rsocket.h>
 
-#define FAILS(code, call) (errno = 0, (call) == -1 && errno == code ? (void)0 : err(1, "%s is not -1 with %s", #call, #code))
 #define INVALID(call) FAILS(EINVAL, call)
 
 SCENE(IBCM_ONLY, null_pointers)

@@ -170,6 +170,19 @@ void show_completion(struct ibv_cq *queue)
     printf("completion: %s\n", ibv_wc_status_str(done.status));
 }
 
+/* An empty message each way. */
+void exchange(Id *client, Id *server)
+{
+    post(client, false), post(server, false), post(client, true), post(server, true);
+    struct ibv_cq *queues[] = { client->send_cq, server->send_cq, client->recv_cq, server->recv_cq };
+    for (int place = 0; place < 4; place++) {
+        struct ibv_wc done;
+        while (ibv_poll_cq(queues[place], 1, &done) == 0)
+            usleep(1000);
+        MUST(done.status);
+    }
+}
+
 void end(Id *id)
 {
     if (id->qp)

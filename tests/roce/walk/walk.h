@@ -19,6 +19,7 @@ typedef struct rdma_event_channel Channel;
 typedef struct rdma_conn_param Terms;
 
 #define MUST(call) ((call) ? err(1, "%s:%d: %s", __func__, __LINE__, #call) : (void)0)
+#define FAILS(code, call) (errno = 0, (call) == -1 && errno == code ? (void)0 : err(1, "%s is not -1 with %s", #call, #code))
 /* Prints the call, and "ok" or its errno. */
 #define TRY(call) (errno = 0, show_result(#call, (call)))
 #define SHOW(value) printf("%s = %ld\n", #value, (long)(value))
@@ -72,6 +73,7 @@ struct ibv_qp *own_qp(Id *id, enum ibv_qp_type type);
 void drive(Id *id, struct ibv_qp *qp);
 void post(Id *id, bool sends);
 void show_completion(struct ibv_cq *queue);
+void exchange(Id *client, Id *server);
 void end(Id *id);
 
 /* Scenes run in the order of their names, each in a process of its own. */

@@ -1,0 +1,13 @@
+//! `fork` on soft devices. It is one test in a binary of its own, as a child has only one thread.
+
+use ibcm::Stack;
+use ibcm_tests::{forking, soft};
+
+#[test]
+fn a_child_loses_what_it_inherits_and_starts_anew() {
+    forking::children_inherit_nothing(soft, 30, || forking::use_anew(&soft()));
+
+    // Its UDP port is free only if the child has closed its copy.
+    let device = format!("soft:{}", soft().addresses()[0]);
+    forking::a_daemon_takes_over(|| Stack::on(&device).unwrap());
+}
