@@ -82,6 +82,9 @@ fn levels(stacks: &[Stack]) -> [u64; 3] {
 }
 
 fn main() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: no other thread runs yet. `malloc_trim` leaves the free top of any arena but the first.
+    assert_eq!(unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) }, 1);
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let (stacks, start) = ([soft(), soft()], Instant::now());
     let address = Address::from((stacks[1].addresses()[0], 7471));
