@@ -47,9 +47,9 @@ mod route;
 mod runtime;
 mod stack;
 mod stream;
+pub mod testing;
 #[cfg(feature = "tokio")]
 pub mod tokio;
-pub mod testing;
 
 pub use address::{Target, ToAddresses};
 pub use builder::Builder;
