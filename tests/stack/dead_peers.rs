@@ -94,19 +94,29 @@ fn probes_take_no_slot_of_the_owner_and_neither_lose_nor_reorder_its_completions
 }
 
 #[test]
-fn a_failed_request_that_is_merely_polled_ends_the_connection_at_both_ends_with_its_cause() {
+fn a_failed_request_that_is_merely_polled_ends_the_connection_and_the_peer_is_told() {
+    let [mut client, server] = queued(&soft(), &soft(), &options().rnr_retry_count(0));
+    let buffer = client.domain().buffer(8).unwrap();
+    client.batch().send(buffer, 0).unwrap();
+    while client.poll().next().is_none() {
+        std::thread::yield_now();
+    }
+    assert_eq!(client.failure().unwrap().failure(), Some(Failure::RnrRetriesExceeded));
+    server.wait_ended(PATIENCE).unwrap();
+    assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
+}
+
+#[test]
+fn an_error_that_only_the_device_reports_ends_an_idle_connection_with_its_cause() {
     let [mut client, server] = queued(&soft(), &soft(), &options());
     let readable = server.domain().expose(8, Access::REMOTE_READ).unwrap();
     let buffer = client.domain().buffer(8).unwrap();
     client.batch().write(buffer, readable.remote(), 0).unwrap();
-    while client.poll().next().is_none() {
-        std::thread::yield_now();
-    }
-    assert_eq!(client.failure().unwrap().failure(), Some(Failure::RemoteAccess));
     let cause = server.wait_ended(PATIENCE).unwrap_err();
     assert!(cause.to_string().contains("memory that it has no right to"), "{cause}");
     assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
     assert_eq!(server.failure().unwrap().kind(), ErrorKind::Transfer);
+    assert_eq!(client.next_completion(PATIENCE).unwrap().status, Err(Failure::RemoteAccess));
 }
 
 #[test]
