@@ -77,7 +77,6 @@ impl Handshake {
             path,
             terms,
             timeout,
-            keepalive: options.keepalive,
             confirm_by: Deadline::after(timeout),
         })
     }

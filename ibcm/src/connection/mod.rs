@@ -43,7 +43,6 @@ pub struct Connection<Q = Messages> {
     path: Path,
     terms: Terms,
     pub(crate) timeout: Duration,
-    pub(crate) keepalive: Option<Duration>,
     pub(crate) confirm_by: Deadline,
 }
 
@@ -183,7 +182,6 @@ impl<Q> Connection<Q> {
             path,
             terms,
             timeout,
-            keepalive,
             confirm_by,
         } = self;
         (
@@ -197,7 +195,6 @@ impl<Q> Connection<Q> {
                 path,
                 terms,
                 timeout,
-                keepalive,
                 confirm_by,
             },
             queues,
