@@ -125,6 +125,8 @@ pub(crate) enum Hold {
     Held,
     /// And our DREQ was never answered.
     HeldAfterSilence,
+    /// And our DREQ has had its DREP.
+    HeldAfterAnswer,
     /// It has let go: no more events, and the connection is forgotten once idle.
     Released,
 }

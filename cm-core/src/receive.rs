@@ -9,7 +9,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
 use crate::calls::{FAILOVER_ACCEPTED, rejection};
-use crate::connection::{Peer, PeerName};
+use crate::connection::{Hold, Peer, PeerName};
 use crate::timers::bounded;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
 
@@ -310,6 +310,10 @@ impl Endpoint {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
             State::DisconnectSent | State::DisconnectReceived => {
+                let connection = self.connection(id);
+                if !connection.is_released() {
+                    connection.hold = Hold::HeldAfterAnswer;
+                }
                 self.enter(now, id, State::TimeWait);
                 self.report(id, Event::Disconnected);
                 Ok(())

@@ -47,6 +47,11 @@ impl Endpoint {
             .is_some_and(|connection| connection.hold == Hold::HeldAfterSilence)
     }
 
+    /// Whether a connection has ended with the peer's DREP, so that the peer is sure to be done.
+    pub fn disconnect_was_answered(&self, id: CommId) -> bool {
+        self.connections.get(&id).is_some_and(|connection| connection.hold == Hold::HeldAfterAnswer)
+    }
+
     pub(crate) fn fire(&mut self, now: Instant, id: CommId) {
         let connection = self.connection(id);
         if let Some(unanswered) =

@@ -159,6 +159,12 @@ impl<F> Manager<F> {
         self.endpoint.counters() + self.lookups.counters()
     }
 
+    /// Whether an ID's connection has ended with the peer's DREP.
+    pub fn disconnect_was_answered(&self, key: IdKey) -> bool {
+        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        connection.is_some_and(|connection| self.endpoint.disconnect_was_answered(connection))
+    }
+
     /// How many connections are held, those of destroyed IDs that are still closing included.
     pub fn connection_count(&self) -> usize {
         self.endpoint.connection_count()

@@ -49,6 +49,10 @@ impl<Needs> Owned<Needs> {
         &self.held.0
     }
 
+    pub fn needs_mut(&mut self) -> &mut Needs {
+        &mut self.held.0
+    }
+
     pub fn device(&self) -> &Device {
         &self.held.1
     }

@@ -45,6 +45,7 @@ mod pending;
 mod resolved;
 mod route;
 mod runtime;
+mod spares;
 mod stack;
 mod stream;
 pub mod testing;

@@ -42,6 +42,7 @@ impl Runtime {
     fn lose_port(&self, port: PortId, device: String) {
         // First, so that whoever hears of it finds the new device and not the old.
         self.domains.lock().retain(|domain| domain.device().name() != device);
+        self.spares.clear(Some(&device));
         self.minder.wake();
         self.with(|state, now| {
             *state.removals.entry(device).or_default() += 1;

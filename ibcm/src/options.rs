@@ -27,6 +27,7 @@ pub struct Options {
     pub(crate) messages: Option<u32>,
     pub(crate) send_depth: Option<u32>,
     pub(crate) keepalive: Option<Duration>,
+    pub(crate) pool: u32,
     port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
     qkey: Option<u32>,
@@ -57,6 +58,7 @@ impl Default for Options {
             messages: None,
             send_depth: None,
             keepalive: None,
+            pool: 0,
             port_space: None,
             qp_type: QpType::Reliable,
             qkey: None,
@@ -120,6 +122,9 @@ impl Options {
         /// sees. A dead peer ends the connection within two intervals plus the time of the retries.
         /// By default a stream checks every 5 s, and other connections never; an adopted queue pair cannot.
         keepalive: Duration,
+        /// How many queue pairs to keep ready for connections like this one; none by default. The
+        /// first such connection starts the pool. Each takes a descriptor and the device's memory.
+        pool: u32,
         /// Which service IDs port numbers stand for; by default TCP's, or for datagrams UDP's.
         port_space: PortSpace,
         /// The Q_Key of datagrams, in place of the port space's. Linux allows that with AF_IB only.

@@ -8,13 +8,13 @@ use ibcm_cm_core::{Choices, PortId};
 use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
 use ibcm_host::{Host, Input};
-use ibcm_mad::{QpAttributes, QpState};
 use ibcm_process::{Condvar, Mutex};
 
 use crate::cm::{Memberships, Signal};
 use crate::connection::Life;
 use crate::deadline::Deadline;
 use crate::minder::Minder;
+use crate::spares::Spares;
 use crate::{Error, Result, Terms};
 
 /// After a pause, timers wait for this many rounds of input, but a flood cannot hold them for ever.
@@ -32,6 +32,7 @@ pub(crate) struct Runtime {
     /// The minder is woken after a change.
     pub domains: Mutex<Vec<Domain>>,
     pub minder: Arc<Minder>,
+    pub spares: Spares,
     /// For a shutdown that lingers: the receiving thread has had another round.
     heard: Condvar,
 }
@@ -55,7 +56,7 @@ pub(crate) struct State {
 
 /// Flushes a queue pair. If even that fails the device is gone, and its queues with it.
 pub(crate) fn flush(queue_pair: &QpControl) {
-    if let Err(error) = queue_pair.modify(&QpAttributes::for_state(QpState::Error)) {
+    if let Err(error) = queue_pair.fail() {
         tracing::debug!("cannot flush a queue pair: {error}");
     }
 }
@@ -82,6 +83,7 @@ impl Runtime {
             memberships: Mutex::default(),
             domains: Mutex::default(),
             minder: Arc::default(),
+            spares: Spares::default(),
             heard: Condvar::new(),
         }
     }
@@ -156,7 +158,10 @@ impl Runtime {
                 if rounds == 0 {
                     state.manager.handle_timers(now);
                 }
-                alarm = if more { Some(now) } else { state.manager.next_deadline() };
+                // An alarm that is needless by now saves the next call from waking us to set one.
+                let set = state.alarm.filter(|&set| set > now);
+                let next = state.manager.next_deadline().into_iter().chain(set).min();
+                alarm = if more { Some(now) } else { next };
                 state.alarm = alarm;
                 state.stopped.then(|| self.heard.notify_all());
                 state.stopped && state.lingering == 0
@@ -167,17 +172,27 @@ impl Runtime {
         }
     }
 
-    /// Destroys an ID, and flushes its queue pair if it had come to use it.
-    pub fn destroy(&self, key: IdKey) {
+    /// An ID's owner lets go of it.
+    pub fn release(&self, key: IdKey) {
+        if self.spares.adopt(self, key) { self.vacate(key) } else { self.destroy(key) }
+    }
+
+    /// Ends all that an ID is doing, and flushes its queue pair if it had come to use it.
+    fn vacate(&self, key: IdKey) {
         self.follow_migration(key);
         self.leave_all(key);
         self.minder.release(key);
         let (queue_pair, life) =
             self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);
+        // The application has it as a connection, confirmed or not, so it is no refusal.
+        life.map(|_| self.with(|state, now| state.manager.disconnect(now, key)));
+    }
+
+    pub fn destroy(&self, key: IdKey) {
+        self.vacate(key);
+        self.spares.end_loan(self, key);
         let binding = self.with(|state, now| {
-            // The application has it as a connection, confirmed or not, so it is no refusal.
-            life.as_ref().map(|_| state.manager.disconnect(now, key));
             state.services.remove(&key);
             state.manager.destroy_id(now, key)
         });
@@ -220,6 +235,7 @@ impl Runtime {
         // First, so that a waiter who sees its queues flushed knows why.
         lives.iter().for_each(|life| life.close(Some(cause.clone())));
         ids.into_iter().for_each(|key| self.destroy(key));
+        self.spares.clear(None);
         self.host.flush(Instant::now() + FLUSH_TIME);
         self.with(|state, _| state.signals.values().for_each(|signal| signal.set(true)));
         self.host.wake();

@@ -46,6 +46,8 @@ pub struct Counters {
     pub wrong_keys: u64,
     /// Connections held now, closing ones included.
     pub connections: usize,
+    /// Queue pairs that wait in [pools](crate::Options::pool) now.
+    pub pooled: usize,
 }
 
 impl Threads {
@@ -180,7 +182,8 @@ impl Stack {
             .runtime()
             .with(|state, _| (state.manager.counters(), state.manager.connection_count()));
         let Losses { unsent, malformed_frames, wrong_keys } = self.runtime().host.losses();
-        Counters { mads, connections, unsent, malformed_frames, wrong_keys }
+        let pooled = self.runtime().spares.count();
+        Counters { mads, connections, pooled, unsent, malformed_frames, wrong_keys }
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.

@@ -48,6 +48,8 @@ pub struct State {
     pub unacknowledged: Vec<u32>,
     /// The responder resources and the initiator depth that a request asks of us.
     pub asked_depths: [u8; 2],
+    /// The queue pair that we have moved to INIT, with the port and the P_Key index that it got.
+    pub initialised: Option<(usize, Option<u8>, Option<u16>)>,
     pub our_ece: Ece,
     pub their_ece: Ece,
     pub groups: HashMap<Address, Membership>,
@@ -111,6 +113,7 @@ impl Identifier {
             is_destroyed: false,
             unacknowledged: Vec::new(),
             asked_depths: [0; 2],
+            initialised: None,
             our_ece: Ece::default(),
             their_ece: Ece::default(),
             groups: HashMap::new(),

@@ -146,7 +146,10 @@ impl Identifier {
         let negotiates = theirs.vendor != 0;
         negotiates.then(|| follow_ece(queue_pair, ours, theirs)).transpose()?;
         for &state in &TO_READY[..if self.is_for_datagrams() { 3 } else { 1 }] {
-            self.modify(queue_pair, &self.qp_attributes(state)?)?;
+            let attributes = self.qp_attributes(state)?;
+            self.modify(queue_pair, &attributes)?;
+            let place = (queue_pair.addr(), attributes.port, attributes.pkey_index);
+            self.state.lock().initialised = Some(place);
         }
         if negotiates {
             ours.options = query_ece(queue_pair)?.options;

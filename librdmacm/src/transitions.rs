@@ -65,8 +65,16 @@ impl Identifier {
     /// Moves its queue pair, if it has one, to RTS. `depths` replace those that were agreed.
     pub fn make_ready(&self, depths: Option<[u8; 2]>) -> Outcome<()> {
         let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
-        TO_READY.into_iter().try_for_each(|state| {
+        let init = self.qp_attributes(QpState::Init)?;
+        // SAFETY: the program has it from libibverbs, which keeps its state there.
+        let is_in_init = unsafe { (*queue_pair).state } == u32::from(QpState::Init);
+        let place = Some((queue_pair.addr(), init.port, init.pkey_index));
+        let skips_init = is_in_init && self.state.lock().initialised == place;
+        TO_READY.into_iter().skip(skips_init.into()).try_for_each(|state| {
             let mut attributes = self.qp_attributes(state)?;
+            if state == QpState::ReadyToReceive {
+                attributes.access = init.access;
+            }
             if let Some([served, issued]) = depths {
                 attributes.responder_resources = attributes.responder_resources.and(Some(served));
                 attributes.initiator_depth = attributes.initiator_depth.and(Some(issued));

@@ -10,6 +10,7 @@ mod dead_peers;
 mod flooding;
 mod ids;
 mod messages;
+mod pools;
 mod rules;
 mod situations;
 mod stale;

@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
 
 use crate::owned::Owned;
-use crate::seam::{Handle, Object};
+use crate::seam::{Handle, Object, WorkCompletion};
 use crate::{Device, Error, Result};
 
 /// A completion queue's channel, and a way to wake its sleeper by hand.
@@ -47,7 +47,9 @@ pub enum Wake {
 
 impl Bell {
     /// Makes the device's channel and queue, but no descriptor for rings yet.
-    pub(super) fn new(device: &Device, entries: u32) -> Result<Self> {
+    pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
+        let most = device.limits().completions;
+        Error::check_range("the size of a completion queue", entries.into(), 1, most)?;
         let failed = |cause| Error::system("make a completion queue", cause);
         let (channel, notifications) = device.backend().create_channel().map_err(failed)?;
         // SAFETY: both handles are new, and the queue keeps its channel alive.
@@ -58,6 +60,17 @@ impl Bell {
         };
         let (rings, rung_early, watcher) = Default::default();
         Ok(Self(Arc::new(Shared { queue, notifications, rings, rung_early, watcher })))
+    }
+
+    /// Makes it as new, unless it has a clone. Nothing completes on its queue any more.
+    pub(crate) fn renew(&mut self) -> Option<()> {
+        let shared = Arc::get_mut(&mut self.0)?;
+        (shared.rings, shared.rung_early, shared.watcher) = Default::default();
+        let mut discarded = [WorkCompletion::default(); 16];
+        // SAFETY: we keep the queue alive.
+        while unsafe { self.device().backend().poll(self.queue(), &mut discarded) }.ok()? > 0 {}
+        while self.take_notification().ok()? {}
+        Some(())
     }
 
     /// The descriptor for rings, which the first call makes.

@@ -62,10 +62,13 @@ impl<T> CompletionQueue<T> {
     /// Likewise, but it holds one descriptor and not two, until its [`Bell`] is first waited on or
     /// asked for both.
     pub fn frugal(device: &Device, entries: u32) -> Result<Self> {
-        let most = device.limits().completions;
-        Error::check_range("the size of a completion queue", entries.into(), 1, most)?;
-        Ok(Self {
-            bell: Bell::new(device, entries)?,
+        Ok(Self::around(Bell::new(device, entries)?, entries))
+    }
+
+    /// `bell` was made for `entries`, and no other queue has it.
+    pub(crate) fn around(bell: Bell, entries: u32) -> Self {
+        Self {
+            bell,
             entries,
             free_entries: entries,
             routes: Slab::new(),
@@ -80,7 +83,7 @@ impl<T> CompletionQueue<T> {
             notice: None,
             failure: None,
             watch: None,
-        })
+        }
     }
 
     /// The device that it was made on.
@@ -126,15 +129,23 @@ impl<T> CompletionQueue<T> {
         self.bell.clone()
     }
 
-    /// Finds the lane for a queue pair or shared queue that can fill `needed` entries, if they are free.
-    pub(crate) fn next_lane(&mut self, needed: u32, is_shared: bool) -> Result<Lane> {
-        // Frees the entries of queue pairs that have ended.
-        self.find();
+    /// Gives the index of the next route, if `needed` entries are free for it.
+    pub(crate) fn require_room(&mut self, needed: u32, is_shared: bool) -> Result<usize> {
+        if self.generation != 0 {
+            // Frees the entries of queue pairs that have ended.
+            self.find();
+        }
         let index = if is_shared { self.shared.vacant_key() } else { self.routes.vacant_key() };
         let free = if index < Lane::ROUTES { self.free_entries } else { 0 };
         if needed > free {
             return Err(Error::CompletionQueueTooSmall { needed, free });
         }
+        Ok(index)
+    }
+
+    /// Finds the lane for a queue pair or shared queue that can fill `needed` entries, if they are free.
+    pub(crate) fn next_lane(&mut self, needed: u32, is_shared: bool) -> Result<Lane> {
+        let index = self.require_room(needed, is_shared)?;
         self.generation = self.generation.wrapping_add(1);
         let lane = Lane::new(index, self.generation);
         Ok(if is_shared { lane.shared() } else { lane })
@@ -156,11 +167,6 @@ impl<T> CompletionQueue<T> {
     /// Whether it has one queue pair, and nothing of any other queue.
     pub(crate) fn has_one_queue_pair(&self) -> bool {
         self.routes.len() == 1 && self.shared.is_empty() && self.ended.is_empty()
-    }
-
-    /// Whether no queue has ever been made on it.
-    pub(crate) fn is_unused(&self) -> bool {
-        self.generation == 0 && self.watch.is_none()
     }
 
     pub(crate) fn set_watch(&mut self, watch: &Arc<Watch>) {

@@ -39,6 +39,10 @@ impl Windows {
         Ok((self.0.lock().insert(window), handle, key))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     /// For when nothing more can be posted.
     pub fn free_all(&self) {
         self.0.lock().clear();

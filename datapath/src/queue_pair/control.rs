@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
+use ibcm_process::Mutex;
 
 use super::groups::Groups;
 use super::{shared_receives, transition};
@@ -16,7 +17,7 @@ use crate::lending::{Ticket, Windows};
 use crate::owned::{Keeper, Owned};
 use crate::seam::{Capacity, Handle, Object, QueuePairParts};
 use crate::verbs::abi;
-use crate::{Device, Domain, Error, Result};
+use crate::{Bell, Device, Domain, Error, Result};
 
 /// Changes and reads a queue pair's state, from any thread.
 ///
@@ -32,8 +33,10 @@ struct Shared {
     has_shared_receives: bool,
     /// `None` unless it is for datagrams.
     groups: Option<Groups>,
-    /// The furthest state that we have set. With no way back to RESET, it only grows.
+    /// The furthest state that we have set. While it is shared, it only grows.
     reached: AtomicU32,
+    /// The port and the P_Key index that we have last set.
+    place: Mutex<(Option<u8>, Option<u16>)>,
 }
 
 impl Drop for Shared {
@@ -45,9 +48,14 @@ impl Drop for Shared {
 /// Dropped once the device has destroyed the queue pair.
 struct Needs {
     domain: Domain,
-    /// `None` if it was made elsewhere.
+    /// `None` if it was made elsewhere, or has no queues of ours just now.
     ties: Option<Ties>,
+    /// `None` if it was made elsewhere.
+    completions: Option<Bell>,
+    _shared_receives: Option<SharedReceives>,
 }
+
+type SharedReceives = Arc<Owned<shared_receives::Needs>>;
 
 /// What one of our own queue pairs is tied to.
 pub(super) struct Ties {
@@ -56,45 +64,64 @@ pub(super) struct Ties {
     pub can_lend: bool,
     /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
-    pub shared_receives: Option<Arc<Owned<shared_receives::Needs>>>,
     /// All that owns its buffers.
     pub _slots: Keeper,
 }
 
-impl Drop for Needs {
+impl Drop for Ties {
     fn drop(&mut self) {
-        self.ties.as_ref().inspect(|ties| ties.mailbox.send(Notice::Destroyed(ties.route)));
+        self.mailbox.send(Notice::Destroyed(self.route));
     }
 }
 
 impl QpControl {
-    /// Makes a queue pair that keeps its ties until its end, which it then reports.
-    pub(super) fn new(
+    /// Makes a queue pair in RESET, to which nothing can be posted until it is tied.
+    pub(super) fn untied(
         domain: &Domain,
         capacity: Capacity,
-        ties: Ties,
-        windows: Windows,
+        completions: &Bell,
+        shared: Option<SharedReceives>,
+        for_datagrams: bool,
     ) -> Result<Self> {
         let device = domain.device();
-        if ties.mailbox.bell.device() != device {
+        if completions.device() != device {
             return Err(Error::ForeignCompletionQueue);
         }
-        let completions = ties.mailbox.bell.queue();
-        let shared_receives = ties.shared_receives.as_ref().map(|queue| queue.handle());
+        let shared_receives = shared.as_ref().map(|queue| queue.handle());
         let parts = QueuePairParts {
-            for_datagrams: ties.on_ethernet.is_some(),
+            for_datagrams,
             domain: domain.handle(),
-            completions,
+            completions: completions.queue(),
             shared_receives,
             capacity,
         };
         // SAFETY: the handles are of this device, and `Needs` keeps them alive.
         let (handle, number) = unsafe { device.backend().create_queue_pair(&parts) }
             .map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;
-        let needs = Needs { domain: domain.clone(), ties: Some(ties) };
+        let completions = Some(completions.clone());
+        let needs =
+            Needs { domain: domain.clone(), ties: None, completions, _shared_receives: shared };
         // SAFETY: the handle is new, and of this kind and device.
         let owned = unsafe { Owned::new(device, Object::QueuePair, handle, needs) };
-        Ok(Self::of(owned, windows, number, shared_receives.is_some(), parts.for_datagrams))
+        Ok(Self::of(owned, number, shared_receives.is_some(), for_datagrams))
+    }
+
+    /// It keeps its ties until its end or its reset, which it then reports.
+    pub(super) fn tie(&mut self, ties: Ties) {
+        let shared = Arc::get_mut(&mut self.0).expect("an untied queue pair has no clones");
+        shared.owned.needs_mut().ties = Some(ties);
+    }
+
+    /// Makes it as [`untied`](Self::untied) did, if nothing else holds it or its completion queue.
+    pub(super) fn reset(&mut self) -> Option<()> {
+        let shared = Arc::get_mut(&mut self.0).filter(|shared| shared.windows.is_empty())?;
+        let (owned, reset) = (&mut shared.owned, QpAttributes::for_state(QpState::Reset));
+        // SAFETY: we keep the queue pair alive, and nobody can be posting to it.
+        unsafe { owned.device().backend().modify(owned.handle(), &reset) }.ok()?;
+        shared.reached = AtomicU32::new(QpState::Reset.into());
+        // In RESET the device is done with every buffer.
+        owned.needs_mut().ties = None;
+        owned.needs_mut().completions.as_mut()?.renew()
     }
 
     /// Takes an RC or UD `ibv_qp` that was made elsewhere, for a connection to drive from RESET to RTS
@@ -114,22 +141,26 @@ impl QpControl {
         unsafe {
             let device = Device::from_raw(NonNull::new_unchecked((*raw).context.cast()))?;
             let domain = Domain::borrowed(&device, Handle::of((*raw).pd), Keeper::new(owner));
-            let owned = Owned::borrowed(&device, Handle::of(raw), Needs { domain, ties: None });
+            let needs = Needs { domain, ties: None, completions: None, _shared_receives: None };
+            let owned = Owned::borrowed(&device, Handle::of(raw), needs);
             let (number, is_datagram) = (Qpn((*raw).qp_num), (*raw).qp_type == abi::IBV_QPT_UD);
-            Ok(Self::of(owned, Windows::default(), number, !(*raw).srq.is_null(), is_datagram))
+            Ok(Self::of(owned, number, !(*raw).srq.is_null(), is_datagram))
         }
     }
 
-    fn of(
-        owned: Owned<Needs>,
-        windows: Windows,
-        number: Qpn,
-        has_shared_receives: bool,
-        is_datagram: bool,
-    ) -> Self {
+    fn of(owned: Owned<Needs>, number: Qpn, has_shared_receives: bool, is_datagram: bool) -> Self {
         let groups = is_datagram.then(Groups::default);
         let reached = AtomicU32::new(QpState::Reset.into());
-        Self(Arc::new(Shared { owned, windows, number, has_shared_receives, groups, reached }))
+        let (windows, place) = Default::default();
+        Self(Arc::new(Shared {
+            owned,
+            windows,
+            number,
+            has_shared_receives,
+            groups,
+            reached,
+            place,
+        }))
     }
 
     /// Its `ibv_qp`, which lives as long as this does. A soft device's has none.
@@ -171,7 +202,7 @@ impl QpControl {
     /// their queues for it with no regard for a thread that is posting.
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         if attributes.state == Some(QpState::Reset) {
-            let reason = "a queue pair is never reused; make a new one".into();
+            let reason = "a queue pair in use cannot be reset; make a new one".into();
             return Err(Error::Transition { from: self.state(), to: QpState::Reset, reason });
         }
         // SAFETY: we keep the queue pair alive.
@@ -187,6 +218,8 @@ impl QpControl {
         {
             flag.store(self.device().backend().is_ethernet(port), Release);
         }
+        let place = &mut *self.0.place.lock();
+        *place = (attributes.port.or(place.0), attributes.pkey_index.or(place.1));
         if let Some(state) = attributes.state {
             self.0.reached.fetch_max(state.into(), Release);
             if state == QpState::Error {
@@ -194,6 +227,20 @@ impl QpControl {
             }
         }
         Ok(())
+    }
+
+    /// Moves it to ERR, unless we have done so already.
+    pub fn fail(&self) -> Result<()> {
+        if self.reached() == QpState::Error.into() {
+            return Ok(());
+        }
+        self.modify(&QpAttributes::for_state(QpState::Error))
+    }
+
+    /// Whether we have moved it to INIT, and no further, with the port and partition of `init`.
+    pub fn is_initialised_for(&self, init: &QpAttributes) -> bool {
+        self.reached() == QpState::Init.into()
+            && *self.0.place.lock() == (init.port, init.pkey_index)
     }
 
     /// Reads every attribute from the device.
@@ -248,8 +295,12 @@ impl QpControl {
         self.notify(|_| Notice::Abandoned(self.clone()));
     }
 
-    pub(super) fn completes_on(&self, bell: &crate::Bell) -> bool {
-        self.0.owned.needs().ties.as_ref().is_some_and(|ties| ties.mailbox.bell == *bell)
+    pub(super) fn bell(&self) -> Option<&Bell> {
+        self.0.owned.needs().completions.as_ref()
+    }
+
+    pub(super) fn completes_on(&self, bell: &Bell) -> bool {
+        self.bell() == Some(bell)
     }
 
     pub(super) fn groups(&self) -> Option<&Groups> {

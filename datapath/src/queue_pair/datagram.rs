@@ -39,7 +39,7 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
     ) -> Result<Self> {
         let sizes = sizes.loans(0).inline_bytes(0);
         let mut queues =
-            QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()), 0)?;
+            QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()))?;
         // The receive queue would take any failure to mean ERR.
         let has_news = mem::take(&mut queues.receives.failed);
         Ok(Self { queues, has_news })

@@ -12,6 +12,7 @@ mod send_queue;
 mod sentry;
 mod shared_receives;
 mod sizes;
+mod spare;
 mod transition;
 mod work_queue;
 
@@ -33,10 +34,11 @@ use send_queue::SendQueue;
 pub use sentry::Sentry;
 pub use shared_receives::SharedReceiveQueue;
 pub use sizes::QueueSizes;
+pub use spare::{Deposit, InUse, Spare};
 use work_queue::WorkQueue;
 
 use crate::completion::Route;
-use crate::lending::{Lender, Windows};
+use crate::lending::Lender;
 use crate::lock_free::ring;
 use crate::owned::Keeper;
 use crate::{Buffers, CompletionQueue, Domain, Error, Result};
@@ -61,7 +63,7 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
-        Self::create(domain, completions, None, sizes, None, 0)
+        Self::create(domain, completions, None, sizes, None)
     }
 
     /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
@@ -74,37 +76,45 @@ impl<T: Send + 'static> QueuePair<T> {
         if shared.owned.needs().mailbox.bell != completions.bell() {
             return Err(Error::Foreign("shared receive queue"));
         }
-        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None, 0)
+        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None)
     }
 
     /// It is UD if it has `on_ethernet`, which is set once its port is known.
-    /// `reserved` more sends fit the device's queues than ours.
     fn create(
         domain: &Domain,
         completions: &mut CompletionQueue<T>,
         shared: Option<&SharedReceiveQueue<T>>,
         sizes: &QueueSizes,
         on_ethernet: Option<Arc<AtomicBool>>,
-        reserved: u32,
     ) -> Result<Self> {
-        let in_device = sizes.sends(sizes.sends.saturating_add(reserved));
-        let capacity = in_device.capacity(&domain.device().limits())?;
-        let entries = in_device.completions();
+        let capacity = sizes.capacity(&domain.device().limits())?;
+        let (receives, is_datagram) = (shared.map(|it| it.owned.clone()), on_ethernet.is_some());
+        completions.require_room(sizes.completions(), false)?;
+        let control =
+            QpControl::untied(domain, capacity, &completions.bell(), receives, is_datagram)?;
+        Self::around(control, completions, sizes, on_ethernet)
+    }
+
+    /// `control` is new or reset, has these sizes, and completes on `completions`.
+    fn around(
+        mut control: QpControl,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+        on_ethernet: Option<Arc<AtomicBool>>,
+    ) -> Result<Self> {
+        let entries = sizes.completions();
         let lane = completions.next_lane(entries, false)?;
         let (sends, sent) = ring(sizes.sends);
         let (receives, received) = ring(sizes.receives);
-        let windows = Windows::default();
-        let lender = Lender::new(domain, &windows, sizes.loans)?;
+        let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
         let ledger = lender.ledger.clone();
-        let ties = Ties {
+        control.tie(Ties {
             mailbox: completions.mailbox(),
             route: lane.index(),
             on_ethernet: on_ethernet.clone(),
             can_lend: sizes.loans > 0,
-            shared_receives: shared.map(|shared| shared.owned.clone()),
             _slots: Keeper::new((sends.ring(), receives.ring(), ledger.clone())),
-        };
-        let control = QpControl::new(domain, capacity, ties, windows)?;
+        });
 
         let failed = Arc::new(AtomicBool::new(false));
         let (qpn, queues) = (control.number(), [sent, received]);
@@ -197,7 +207,12 @@ impl<T> Drop for QueuePair<T> {
         // What is only staged is handed back with the rest.
         sends.slots.publish();
         receives.slots.publish();
-        sends.control.flush();
+        // Some devices flush what is posted in ERR only when they are told again.
+        if sends.slots.len() + receives.slots.len() > 0 || !self.sends.lender.ledger.is_empty() {
+            sends.control.flush();
+        } else {
+            sends.control.fail().ok();
+        }
         if !self.is_idle() || self.sends.work.control.has_shared_receives() {
             self.sends.work.control.abandon();
         }

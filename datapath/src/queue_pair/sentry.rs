@@ -6,41 +6,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::QpState;
 
+use super::QpControl;
 use super::send_queue::request;
 use super::work_queue::Admitted;
-use super::{QpControl, QueuePair, QueueSizes};
 use crate::completion::{PROBE, Watch};
-use crate::{Bell, CompletionQueue, Domain, Error, Kind, Remote, Result, Sign};
+use crate::{Bell, Error, Kind, Remote, Result};
 
 /// Hears of a queue pair's first receive and first failure, and probes its peer.
 pub struct Sentry {
-    watch: Arc<Watch>,
-    control: QpControl,
-    bell: Bell,
-}
-
-impl<T: Send + 'static> QueuePair<T> {
-    /// Like [`new`](Self::new), for a completion queue that serves it alone. `report` is called by
-    /// whichever thread polls.
-    ///
-    /// Probes take a slot of their own in the send queue and one more entry of `completions`, and
-    /// with them each fetch from the device takes a lock.
-    pub fn with_sentry(
-        domain: &Domain,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-        with_probes: bool,
-        report: impl Fn(Sign) + Send + Sync + 'static,
-    ) -> Result<(Self, Sentry)> {
-        if !completions.is_unused() {
-            return Err(Error::ForeignCompletionQueue);
-        }
-        let pair = Self::create(domain, completions, None, sizes, None, with_probes.into())?;
-        let watch = Arc::new(Watch::new(with_probes, Box::new(report)));
-        completions.set_watch(&watch);
-        let sentry = Sentry { watch, control: pair.control(), bell: completions.bell() };
-        Ok((pair, sentry))
-    }
+    pub(super) watch: Arc<Watch>,
+    pub(super) control: QpControl,
+    pub(super) bell: Bell,
 }
 
 impl Sentry {

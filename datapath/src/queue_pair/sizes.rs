@@ -58,6 +58,11 @@ impl QueueSizes {
         self.sends.saturating_add(self.receives).max(1)
     }
 
+    /// With room for `count` sends that are not the owner's.
+    pub(super) fn with_reserved(&self, count: u32) -> Self {
+        self.sends(self.sends.saturating_add(count))
+    }
+
     /// What to ask of a device with these limits.
     pub(super) fn capacity(&self, limits: &Limits) -> Result<Capacity> {
         let depth = limits.queue_depth.min(MAX_DEPTH);

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use libloading::os::unix::{Library as Loaded, RTLD_NOW};
 
 use super::abi::{
-    AhAttr, AsyncEvent, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr, QpInitAttr,
-    SrqInitAttr,
+    AhAttr, AsyncEvent, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr,
+    QpInitAttr, SrqInitAttr,
 };
 use crate::{Error, Result};
 

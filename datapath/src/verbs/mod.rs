@@ -22,8 +22,8 @@ use ibcm_process::without_fork;
 use rustix::io::Errno;
 
 use crate::seam::{
-    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
-    SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
+    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
+    Registration, SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
 };
 
 /// rxe flags an invalidation with the kernel's bit, which to libibverbs means a good IP checksum.

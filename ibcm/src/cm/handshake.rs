@@ -101,7 +101,10 @@ impl Id {
             ));
         }
         for &state in &TO_READY[..if queue_pair.is_datagram() { 3 } else { 1 }] {
-            queue_pair.modify(&self.qp_attributes(state)?)?;
+            let attributes = self.qp_attributes(state)?;
+            if queue_pair.is_datagram() || !queue_pair.is_initialised_for(&attributes) {
+                queue_pair.modify(&attributes)?;
+            }
         }
         self.runtime().with(|state, _| {
             state.manager.state(self.key()).ok_or(CallError::Destroyed)?;
@@ -274,12 +277,19 @@ fn make_ready(
     queue_pair: &QpControl,
     announce: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let advance = |state| -> Result<()> {
-        let attributes = runtime.with(|held, _| held.manager.qp_attributes(key, state))?;
-        Ok(queue_pair.modify(&attributes)?)
+    let advance = || -> Result<()> {
+        let all = runtime.with(|held, _| TO_READY.map(|to| held.manager.qp_attributes(key, to)));
+        let [init, receiving, sending] = all;
+        let (init, mut receiving) = (init?, receiving?);
+        if !queue_pair.is_initialised_for(&init) {
+            queue_pair.modify(&init)?;
+        }
+        // Only now are the peer's rights known, and they need no transition of their own.
+        receiving.access = init.access;
+        queue_pair.modify(&receiving)?;
+        Ok(queue_pair.modify(&sending?)?)
     };
-    let ready = TO_READY.into_iter().try_for_each(advance);
-    ready.and_then(|()| announce()).inspect_err(|_| {
+    advance().and_then(|()| announce()).inspect_err(|_| {
         flush(queue_pair);
         runtime.with(|state, now| state.manager.abandon(now, key));
     })

@@ -218,7 +218,7 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        self.runtime().destroy(self.key);
+        self.runtime().release(self.key);
     }
 }
 

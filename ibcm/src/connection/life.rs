@@ -134,6 +134,9 @@ pub(crate) fn keep_house(runtime: &Runtime) {
             runtime.serve_lookup(listener, key);
             continue;
         }
+        if runtime.spares.follow(runtime, key, &event) {
+            continue;
+        }
         let Some(life) = runtime.with(|state, _| state.lives.get(&key).cloned()) else { continue };
         let failure = match event {
             Event::Established => {

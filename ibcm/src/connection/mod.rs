@@ -172,18 +172,8 @@ impl<Q> Connection<Q> {
     }
 
     fn take_queues(self) -> (Connection<()>, Q) {
-        let Self {
-            id,
-            life,
-            queues,
-            queue_pair,
-            local,
-            peer,
-            path,
-            terms,
-            timeout,
-            confirm_by,
-        } = self;
+        let Self { id, life, queues, queue_pair, local, peer, path, terms, timeout, confirm_by } =
+            self;
         (
             Connection {
                 id,

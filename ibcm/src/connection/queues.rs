@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ibcm_datapath::{
-    Batch, Bell, Buffers, CompletionQueue, Completions, Poster, QueuePair, Refused,
+    Batch, Bell, Buffers, CompletionQueue, Completions, InUse, Poster, QueuePair, Refused,
 };
+use ibcm_mad::QpState;
 
 use super::{Connection, Handshake, Life};
 use crate::deadline::Deadline;
-use crate::{Error, Pool, QueueSizes, Result};
+use crate::spares::{Settings, Stocked};
+use crate::{Access, Error, Pool, QueueSizes, Result};
 
 /// A connection's own queue pair and completion queue, for requests with tags of type `T`.
 /// Posting and polling allocate nothing, and take no lock but one per poll with a
@@ -23,22 +25,31 @@ pub struct Queues<T> {
 
 impl<T: Send + 'static> Queues<T> {
     pub(crate) fn new(handshake: &Handshake, sizes: &QueueSizes) -> Result<Self> {
-        let (domain, with_probes) = (&handshake.domain, handshake.options.keepalive.is_some());
-        let entries = sizes.completions().saturating_add(with_probes.into());
-        let mut completions = CompletionQueue::frugal(domain.device(), entries)?;
-        let bell = completions.bell();
+        let Handshake { id, options, domain, path, .. } = handshake;
+        let (runtime, peer) = (id.runtime(), path.destination);
+        // The peer's rights are given on the way to RTR.
+        let mut init = id.qp_attributes(QpState::Init)?;
+        init.access = Some(Access::empty());
+        let with_probes = options.keepalive.is_some();
+        let settings = Settings { domain: domain.clone(), sizes: *sizes, with_probes, init };
+        let Stocked { spare, barred } =
+            runtime.spares.take(runtime, &settings, options.pool as usize, peer)?;
+        let bell = spare.bell();
         let life = Arc::new(Life::new(false, Some(bell.clone())));
-        let (key, ward) = (handshake.id.key(), Arc::downgrade(&life));
-        let minder = Arc::downgrade(&handshake.id.runtime().minder);
+        let (key, ward) = (id.key(), Arc::downgrade(&life));
+        let minder = Arc::downgrade(&runtime.minder);
         let report = move |sign| {
             if let Some((minder, life)) = minder.upgrade().zip(ward.upgrade()) {
                 minder.hear(key, &life, sign);
             }
         };
-        let (queue_pair, sentry) =
-            QueuePair::with_sentry(domain, &mut completions, sizes, with_probes, report)?;
+        let InUse { queue_pair, completions, sentry, deposit } = spare.into_use(report)?;
         life.sentry.get_or_init(|| sentry);
         handshake.attach_with(queue_pair.control(), life)?;
+        // Otherwise a source port that the user needs again would stay taken through time-wait.
+        if options.pool > 0 && options.source.is_none_or(|source| source.port() == 0) {
+            runtime.spares.lend(key, deposit, settings, barred, peer);
+        }
         Ok(Self { queue_pair, completions, bell })
     }
 

@@ -1,5 +1,6 @@
 //! The thread that looks after connections while their owners are idle: it probes their peers,
 //! reads the devices' events, and tells the peer of a connection whose queue pair has failed.
+//! It also tends the pools.
 
 mod wards;
 
@@ -149,7 +150,8 @@ pub(crate) fn mind(runtime: &Runtime) {
         }
         let devices: Vec<_> = runtime.domains.lock().iter().map(|it| it.device().clone()).collect();
         broken.retain(|device| devices.contains(device));
-        let until = minder.wards.lock().next_due();
+        let more_spares = runtime.spares.tend();
+        let until = minder.wards.lock().next_due().into_iter().chain(more_spares).min();
         minder.sleep(&devices, until, &mut broken);
     }
 }

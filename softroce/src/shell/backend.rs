@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_datapath::seam::{
-    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
-    SendRequest, Sharing, WorkCompletion,
+    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
+    Registration, SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};

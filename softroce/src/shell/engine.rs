@@ -101,7 +101,15 @@ impl Engine {
         });
         let sockets = Mutex::new(Arc::new(sockets));
         let any_group = Arc::clone(&state.groups.any);
-        Ok(Self { sockets, mads, incidents, receive_buffer, state: Mutex::new(state), bell, any_group })
+        Ok(Self {
+            sockets,
+            mads,
+            incidents,
+            receive_buffer,
+            state: Mutex::new(state),
+            bell,
+            any_group,
+        })
     }
 
     pub fn sockets(&self) -> Arc<Sockets> {

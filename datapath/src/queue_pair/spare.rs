@@ -1,0 +1,87 @@
+//! Queue pairs that are made ahead of their connection, and used again after it.
+
+use std::sync::Arc;
+
+use ibcm_mad::QpAttributes;
+
+use super::{QpControl, QueuePair, QueueSizes, Sentry};
+use crate::completion::Watch;
+use crate::{Bell, CompletionQueue, Domain, Result, Sign};
+
+/// An RC queue pair in INIT, with a completion queue of its own and no requests.
+#[derive(Debug)]
+pub struct Spare(Deposit);
+
+/// The claim to a [`Spare`] that is in use. It keeps the queue pair alive.
+#[derive(Debug)]
+pub struct Deposit {
+    control: QpControl,
+    sizes: QueueSizes,
+    with_probes: bool,
+}
+
+/// What a [`Spare`] is in use.
+pub struct InUse<T> {
+    /// For posting.
+    pub queue_pair: QueuePair<T>,
+    /// For polling. It is [frugal](CompletionQueue::frugal).
+    pub completions: CompletionQueue<T>,
+    /// For whoever minds the connection.
+    pub sentry: Sentry,
+    /// For using it again.
+    pub deposit: Deposit,
+}
+
+impl Spare {
+    /// `with_probes` sets aside a slot for [`Sentry::probe`], and has each fetch of completions take
+    /// a lock. `init` moves it to INIT.
+    pub fn new(
+        domain: &Domain,
+        sizes: &QueueSizes,
+        with_probes: bool,
+        init: &QpAttributes,
+    ) -> Result<Self> {
+        let in_device = sizes.with_reserved(with_probes.into());
+        let capacity = in_device.capacity(&domain.device().limits())?;
+        let bell = Bell::new(domain.device(), in_device.completions())?;
+        let control = QpControl::untied(domain, capacity, &bell, None, false)?;
+        control.modify(init)?;
+        Ok(Self(Deposit { control, sizes: *sizes, with_probes }))
+    }
+
+    /// Its completion queue's bell. It is not used again while a clone lives.
+    pub fn bell(&self) -> Bell {
+        self.0.control.bell().expect("a spare is of our own making").clone()
+    }
+
+    /// Gives it queues for tags of type `T`. `report` is called by whichever thread polls.
+    pub fn into_use<T: Send + 'static>(
+        self,
+        report: impl Fn(Sign) + Send + Sync + 'static,
+    ) -> Result<InUse<T>> {
+        let (bell, Deposit { control, sizes, with_probes }) = (self.bell(), self.0);
+        let entries = sizes.with_reserved(with_probes.into()).completions();
+        let mut completions = CompletionQueue::around(bell.clone(), entries);
+        let queue_pair = QueuePair::around(control, &mut completions, &sizes, None)?;
+        let watch = Arc::new(Watch::new(with_probes, Box::new(report)));
+        completions.set_watch(&watch);
+        let control = queue_pair.control();
+        let sentry = Sentry { watch, control: control.clone(), bell };
+        Ok(InUse {
+            queue_pair,
+            completions,
+            sentry,
+            deposit: Deposit { control, sizes, with_probes },
+        })
+    }
+}
+
+impl Deposit {
+    /// Takes the queue pair through RESET to INIT, and discards its completions. It gives nothing
+    /// if any of its parts is still held, if it has memory windows, or if the device refuses.
+    pub fn redeem(mut self, init: &QpAttributes) -> Option<Spare> {
+        self.control.reset()?;
+        self.control.modify(init).ok()?;
+        Some(Spare(self))
+    }
+}

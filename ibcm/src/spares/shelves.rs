@@ -1,0 +1,134 @@
+//! Queue pairs that wait in INIT, by their settings.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use ibcm_datapath::Spare;
+use ibcm_mad::{Gid, QpAttributes};
+
+use crate::{Domain, QueueSizes, Result};
+
+/// A shelf is refilled only after a pause this long, so as not to slow a burst of connects.
+const QUIET: Duration = Duration::from_millis(100);
+/// How many of those that came back last are looked at for one that a peer may have.
+const LOOKED_AT: usize = 16;
+
+/// All that a queue pair has been given by the time it is in INIT.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Settings {
+    pub domain: Domain,
+    pub sizes: QueueSizes,
+    pub with_probes: bool,
+    pub init: QpAttributes,
+}
+
+impl Settings {
+    pub fn make(&self) -> Result<Stocked> {
+        let spare = Spare::new(&self.domain, &self.sizes, self.with_probes, &self.init)?;
+        Ok(Stocked { spare, barred: Vec::new() })
+    }
+}
+
+pub(crate) struct Stocked {
+    pub spare: Spare,
+    /// The peers that may still take it for connected, and would refuse it as stale.
+    pub barred: Vec<Gid>,
+}
+
+struct Shelf {
+    settings: Settings,
+    wanted: usize,
+    /// Those that came back are at the front, and new ones at the back.
+    ready: VecDeque<Stocked>,
+    /// How many were passed over, and are to make way for new ones.
+    passed_over: usize,
+    refill_at: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Shelves(Vec<Shelf>);
+
+impl Shelves {
+    fn find(&mut self, settings: &Settings) -> Option<&mut Shelf> {
+        self.0.iter_mut().find(|shelf| shelf.settings == *settings)
+    }
+
+    /// Also says whether the shelf has only now come to need refilling.
+    pub fn take(
+        &mut self,
+        settings: &Settings,
+        wanted: usize,
+        peer: Gid,
+        now: Instant,
+    ) -> (Option<Stocked>, bool) {
+        let refill_at = now + QUIET;
+        let Some(shelf) = self.find(settings) else {
+            let (settings, ready) = (settings.clone(), VecDeque::new());
+            self.0.push(Shelf { settings, wanted, ready, passed_over: 0, refill_at });
+            return (None, true);
+        };
+        let was_full = !shelf.is_short();
+        (shelf.wanted, shelf.refill_at) = (shelf.wanted.max(wanted), refill_at);
+        let count = shelf.ready.len();
+        let mut places = (0..count.min(LOOKED_AT)).chain(count.checked_sub(1));
+        let place = places.find(|&place| !shelf.ready[place].barred.contains(&peer));
+        shelf.passed_over += usize::from(place.is_none() && !shelf.ready.is_empty());
+        (place.and_then(|place| shelf.ready.remove(place)), was_full && shelf.is_short())
+    }
+
+    pub fn takes_returns(&mut self, settings: &Settings) -> bool {
+        self.find(settings).is_some_and(|shelf| shelf.takes_returns())
+    }
+
+    /// Gives back what there is no room for.
+    pub fn put(&mut self, settings: &Settings, stocked: Stocked, is_new: bool) -> Option<Stocked> {
+        match self.find(settings).filter(|shelf| shelf.takes_returns()) {
+            Some(shelf) if is_new => shelf.ready.push_back(stocked),
+            Some(shelf) => shelf.ready.push_front(stocked),
+            None => return Some(stocked),
+        }
+        None
+    }
+
+    pub fn next_refill(&self) -> Option<Instant> {
+        self.0.iter().filter(|shelf| shelf.is_short()).map(|shelf| shelf.refill_at).min()
+    }
+
+    /// What to make next for a shelf that is due by `by`, or for any, and what that replaces.
+    pub fn order(&mut self, by: Option<Instant>) -> Option<(Settings, Option<Stocked>)> {
+        let is_due = |shelf: &Shelf| by.is_none_or(|by| shelf.refill_at <= by);
+        let shelf = self.0.iter_mut().find(|shelf| shelf.is_short() && is_due(shelf))?;
+        let barred = shelf.ready.iter().position(|it| !it.barred.is_empty());
+        let replaced = barred.filter(|_| shelf.passed_over > 0);
+        shelf.passed_over = replaced.map_or(0, |_| shelf.passed_over - 1);
+        let replaced = replaced.and_then(|place| shelf.ready.remove(place));
+        Some((shelf.settings.clone(), replaced))
+    }
+
+    /// The device makes no more. The next connection has it try again.
+    pub fn give_up(&mut self, settings: &Settings) {
+        if let Some(shelf) = self.find(settings) {
+            (shelf.wanted, shelf.passed_over) = (shelf.ready.len().min(shelf.wanted), 0);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.iter().map(|shelf| shelf.ready.len()).sum()
+    }
+
+    /// Takes out those of some domains.
+    pub fn remove(&mut self, is_gone: impl Fn(&Settings) -> bool) -> Self {
+        Self(self.0.extract_if(.., |shelf| is_gone(&shelf.settings)).collect())
+    }
+}
+
+impl Shelf {
+    /// It may have been refilled while they were out, and a return is cheaper than the next refill.
+    fn takes_returns(&self) -> bool {
+        self.ready.len() < 2 * self.wanted
+    }
+
+    fn is_short(&self) -> bool {
+        self.ready.len() < self.wanted || self.passed_over > 0
+    }
+}
