@@ -80,6 +80,9 @@ pub enum Command {
     },
     /// Exchange and verify data with rping, udaddy or another ibcmctl
     Ping(ping::Arguments),
+    /// Measure the rate of connections, latency or bandwidth
+    #[command(subcommand)]
+    Bench(crate::bench::Measure),
     /// Send lines to a multicast group, or print what it is sent
     #[command(subcommand)]
     Mcast(mcast::Role),

@@ -47,6 +47,14 @@ impl Context {
 
     /// Listens, and says where: the address of `soft`, or port 0, is only known now.
     pub fn listen(&self, address: &Target, options: &Options) -> Result<Listener> {
+        Ok(self.listen_on_stack(address, options)?.1)
+    }
+
+    pub fn listen_on_stack(
+        &self,
+        address: &Target,
+        options: &Options,
+    ) -> Result<(Stack, Listener)> {
         let stack = self.open()?;
         let listener = stack.listen_with(address, options)?;
         // A daemon would wait for a link to come up, but a person wants to know.
@@ -60,7 +68,7 @@ impl Context {
             places.push(listener.local_address().to_string());
         }
         self.remark(format!("listening on {}", places.join(", ")), json!({ "listening": places }));
-        Ok(listener)
+        Ok((stack, listener))
     }
 
     /// Tells every peer, and ends every wait.

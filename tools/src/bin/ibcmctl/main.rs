@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod bench;
 mod cli;
 mod context;
 mod decode;
@@ -97,6 +98,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),
         Command::Ping(arguments) => ping::run(context, &arguments),
+        Command::Bench(measure) => bench::run(context, &measure),
         Command::Mcast(role) => mcast::run(context, &role),
         Command::Probe(arguments) => probe::run(context, &arguments),
         Command::Decode(arguments) => decode::run(context, &arguments),

@@ -1,0 +1,136 @@
+// Connections a second through librdmacm, each with a queue pair on one shared completion queue.
+//
+//   connect PORT                        serves until it is killed
+//   connect PORT IP COUNT IN_FLIGHT     prints the rate and percentiles as JSON
+#include <arpa/inet.h>
+#include <rdma/rdma_cma.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
+
+enum { DEPTH = 16, RESOLVE_MS = 10000 };
+
+static struct rdma_event_channel *channel;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+// Its `id` and `event` outlive the acknowledgement.
+static struct rdma_cm_event next_event(void) {
+    struct rdma_cm_event *event;
+    MUST(!rdma_get_cm_event(channel, &event));
+    struct rdma_cm_event copy = *event;
+    rdma_ack_cm_event(event);
+    return copy;
+}
+
+static void give_up(struct rdma_cm_event event) {
+    fprintf(stderr, "unexpected %s, status %d\n", rdma_event_str(event.event), event.status);
+    exit(1);
+}
+
+static struct rdma_conn_param *with_queue_pair(struct rdma_cm_id *id) {
+    static struct rdma_conn_param terms = {
+        .responder_resources = DEPTH, .initiator_depth = DEPTH, .retry_count = 7, .rnr_retry_count = 7};
+    static struct ibv_pd *domain;
+    static struct ibv_cq *completions;
+    if (!domain) {
+        MUST(domain = ibv_alloc_pd(id->verbs));
+        MUST(completions = ibv_create_cq(id->verbs, 2 * DEPTH, NULL, NULL, 0));
+    }
+    struct ibv_qp_init_attr wanted = {
+        .send_cq = completions, .recv_cq = completions, .qp_type = IBV_QPT_RC,
+        .cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1}};
+    MUST(!rdma_create_qp(id, domain, &wanted));
+    return &terms;
+}
+
+static void destroy(struct rdma_cm_id *id) {
+    rdma_disconnect(id);
+    rdma_destroy_qp(id);
+    MUST(!rdma_destroy_id(id));
+}
+
+static void serve(struct sockaddr *address) {
+    struct rdma_cm_id *listener;
+    MUST(!rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
+    MUST(!rdma_bind_addr(listener, address) && !rdma_listen(listener, 1024));
+    puts("listening");
+    fflush(stdout);
+    for (;;) {
+        struct rdma_cm_event event = next_event();
+        if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST)
+            MUST(!rdma_accept(event.id, with_queue_pair(event.id)));
+        else if (event.event == RDMA_CM_EVENT_DISCONNECTED)
+            destroy(event.id);
+        else if (event.event != RDMA_CM_EVENT_ESTABLISHED)
+            give_up(event);
+    }
+}
+
+// Leaves in `seconds` how long each took.
+static void connect_all(struct sockaddr *to, int count, int in_flight, struct rdma_cm_id **ids,
+                        double *seconds) {
+    for (int begun = 0, done = 0; done < count;) {
+        for (; begun < count && begun - done < in_flight; begun++) {
+            seconds[begun] = -now();
+            MUST(!rdma_create_id(channel, &ids[begun], &seconds[begun], RDMA_PS_TCP));
+            MUST(!rdma_resolve_addr(ids[begun], NULL, to, RESOLVE_MS));
+        }
+        struct rdma_cm_event event = next_event();
+        if (event.event == RDMA_CM_EVENT_ADDR_RESOLVED) {
+            MUST(!rdma_resolve_route(event.id, RESOLVE_MS));
+        } else if (event.event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
+            MUST(!rdma_connect(event.id, with_queue_pair(event.id)));
+        } else if (event.event == RDMA_CM_EVENT_ESTABLISHED) {
+            *(double *)event.id->context += now();
+            done++;
+        } else {
+            give_up(event);
+        }
+    }
+}
+
+static void disconnect_all(int count, struct rdma_cm_id **ids) {
+    enum { AT_ONCE = 64 };
+    for (int begun = 0, done = 0; done < count; done++) {
+        for (; begun < count && begun - done < AT_ONCE; begun++)
+            MUST(!rdma_disconnect(ids[begun]));
+        struct rdma_cm_event event = next_event();
+        if (event.event != RDMA_CM_EVENT_DISCONNECTED)
+            give_up(event);
+        destroy(event.id);
+    }
+}
+
+static int ascending(const void *one, const void *other) {
+    return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
+}
+
+int main(int argc, char **argv) {
+    MUST(argc == 2 || argc == 5);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[1]))};
+    MUST(channel = rdma_create_event_channel());
+    if (argc == 2)
+        serve((struct sockaddr *)&address);
+    int count = atoi(argv[3]), in_flight = atoi(argv[4]);
+    MUST(inet_pton(AF_INET, argv[2], &address.sin_addr) == 1 && count > 0 && in_flight > 0);
+    struct rdma_cm_id **ids = calloc(count + 1, sizeof *ids);
+    double *seconds = calloc(count + 1, sizeof *seconds);
+    MUST(ids && seconds);
+
+    // The first opens the devices and finds the neighbour, and is not counted.
+    connect_all((struct sockaddr *)&address, 1, 1, ids + count, seconds + count);
+    double start = now();
+    connect_all((struct sockaddr *)&address, count, in_flight, ids, seconds);
+    double rate = count / (now() - start);
+    disconnect_all(count + 1, ids);
+    qsort(seconds, count, sizeof *seconds, ascending);
+    printf("{\"per_second\":%.2f,\"connect_ms\":{\"p50\":%.3f,\"p99\":%.3f}}\n", rate,
+           seconds[(count - 1) / 2] * 1e3, seconds[(count * 99 + 99) / 100 - 1] * 1e3);
+}
