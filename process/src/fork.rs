@@ -112,9 +112,8 @@ impl<T: Sync + Send> PerProcess<T> {
         loop {
             let seen = self.0.load(Acquire);
             // SAFETY: whatever has been stored is never freed.
-            if let Some((_, own)) =
-                unsafe { seen.as_ref() }.filter(|(born, _)| !born.is_inherited())
-            {
+            let stored = unsafe { seen.as_ref() };
+            if let Some((_, own)) = stored.filter(|(born, _)| !born.is_inherited()) {
                 return own;
             }
             let new = Box::into_raw(Box::new((Generation::current(), make())));
