@@ -78,6 +78,8 @@ pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwar
     channel.descriptor().unwrap();
     let all = (stack, listener, channel, id, pair, socket);
     let (stack, listener, channel, id, pair, socket) = &all;
+    // The RTU may still be on its way.
+    eventually(|| stack.counters().mads.received >= 3);
     let (ours, counters) = (descriptors(), stack.counters());
     assert!(ours.len() > before.len());
 
