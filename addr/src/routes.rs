@@ -193,10 +193,16 @@ impl Routes {
 
     /// Whether some interface has an address whose removal from one has just been announced.
     pub fn still_has(&self, ip: IpAddr) -> bool {
-        const LOOPBACK: u32 = 1;
-        // The route goes only after the announcement, under a lock that a question for a link awaits.
-        self.link(LOOPBACK).ok();
+        // The route goes only after the announcement.
+        self.await_change();
         self.interface_with((ip, 0).into()).is_some()
+    }
+
+    /// Waits for the end of any change to a link or an address that the kernel is making now.
+    pub fn await_change(&self) {
+        const LOOPBACK: u32 = 1;
+        // A question for a link takes the lock under which such changes are made.
+        self.link(LOOPBACK).ok();
     }
 
     pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {
