@@ -142,8 +142,10 @@ fn the_example_survives_ten_seconds_with_the_link_down() {
     let _links = make_links();
     let _servers = start_servers();
     let mut clients = Exercise::start_both();
-    // If the test fails, the listing shows whether rxe has put QP1 into error.
-    let [down, up] = ["down", "up"].map(|state| on_both(&format!("ip link set $link {state}")));
-    BARE.run(format!("set -e; {down}; sleep 10; rdma resource show qp; {up}"));
+    // By its carrier: `ip link set down` leaves rxe's QP1 in error for good.
+    let [down, up] =
+        ["on", "off"].map(|state| on_both(&format!("ip link set $link protodown {state}")));
+    BARE.run(format!("set -e; {down}; sleep 10; {up}"));
+    clients.iter_mut().for_each(|client| _ = client.job.wait_for("retrying"));
     assert_recover(&mut clients, "a dead link", 0);
 }
