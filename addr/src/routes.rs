@@ -193,16 +193,10 @@ impl Routes {
 
     /// Whether some interface has an address whose removal from one has just been announced.
     pub fn still_has(&self, ip: IpAddr) -> bool {
-        // The route goes only after the announcement.
-        self.await_change();
-        self.interface_with((ip, 0).into()).is_some()
-    }
-
-    /// Waits for the end of any change to a link or an address that the kernel is making now.
-    pub fn await_change(&self) {
         const LOOPBACK: u32 = 1;
-        // A question for a link takes the lock under which such changes are made.
+        // The route goes only after the announcement, under a lock that a question for a link awaits.
         self.link(LOOPBACK).ok();
+        self.interface_with((ip, 0).into()).is_some()
     }
 
     pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {

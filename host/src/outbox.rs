@@ -17,7 +17,6 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
 use ibcm_addr::{ChangeWatch, NeighbourWatch, Route, Routes, scoped};
 use ibcm_cm_core::PortId;
 use ibcm_mad::Gid;
-use ibcm_mad::cm::{CmMad, Message};
 use ibcm_mad::port::{Envelope, HardwarePort, MadPort, PortTables};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -147,12 +146,6 @@ impl Courier {
                 return self.lose("too many wait for the next hop");
             }
             return waiting.push(mad);
-        }
-        // A link that is going down fails its queue pairs before it is announced.
-        if CmMad::parse(&mad.bytes)
-            .is_ok_and(|it| matches!(it.message, Message::DisconnectRequest(_)))
-        {
-            self.routes.await_change();
         }
         match self.is_reachable(&outlet, destination) {
             Ok(true) => self.send(&outlet, &mad),
