@@ -214,6 +214,11 @@ impl Routes {
         Ok(self.neighbour(hop)?.is_some())
     }
 
+    /// Whether it knows `hop` and is not probing it, so that it will not give it up for some seconds.
+    pub fn is_sure_of(&self, hop: NextHop) -> io::Result<bool> {
+        Ok(self.neighbour(hop)?.is_some_and(|entry| entry.header.state != NeighbourState::Probe))
+    }
+
     /// Its entry, if that is usable.
     pub(crate) fn neighbour(&self, hop: NextHop) -> io::Result<Option<NeighbourMessage>> {
         let mut question = NeighbourMessage::default();

@@ -13,6 +13,7 @@ mod infiniband;
 mod ipoib;
 mod kind;
 mod local;
+mod memo;
 mod outbox;
 mod port;
 mod port_space;

@@ -1,33 +1,33 @@
 //! The thread that sends the MADs of hardware RoCE ports.
 //!
-//! There a write to umad waits up to a second for an unknown next hop. So no caller writes, and
-//! this thread parks a MAD until the kernel knows its next hop: a silent peer delays nobody else.
+//! There a write to umad waits up to a second for an unknown next hop. So a caller writes only
+//! to one that was known a moment ago, and this thread parks any other MAD until the kernel knows its
+//! next hop: a silent peer delays nobody else.
 //!
 //! It drops a MAD that has no way out. rxe would put the whole port's QP1 into error for good.
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
-use ibcm_addr::{ChangeWatch, NeighbourWatch, Route, Routes, scoped};
+use ibcm_addr::{NeighbourWatch, Route, Routes, scoped};
 use ibcm_cm_core::PortId;
 use ibcm_mad::Gid;
 use ibcm_mad::port::{Envelope, HardwarePort, MadPort, PortTables};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
+use crate::memo::{Calm, Memo};
 use crate::wakeup::{Wakeup, time_until};
 
 const MOST_QUEUED: usize = 16_384;
 const MOST_PARKED_PEERS: usize = 1024;
 const MOST_PARKED_PER_PEER: usize = 64;
-/// How long a next hop is taken to stay known. The kernel keeps one for far longer.
-const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
 /// A port, as the thread needs it.
 pub(crate) struct Outlet {
@@ -46,28 +46,41 @@ pub(crate) struct Outbox {
     jobs: Option<Sender<Job>>,
     wakeup: Arc<Wakeup>,
     unsent: Arc<AtomicU64>,
+    known: Arc<Memo<Destination, ()>>,
+    /// MADs that the thread has yet to send or park, which none may overtake.
+    in_hand: Arc<AtomicUsize>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Outbox {
-    pub fn start(unsent: Arc<AtomicU64>) -> io::Result<Self> {
+    pub fn start(unsent: Arc<AtomicU64>, calm: &Calm) -> io::Result<Self> {
         let (jobs, queue) = bounded(MOST_QUEUED);
         let wakeup = Arc::new(Wakeup::new()?);
+        let (known, in_hand) = (Arc::new(Memo::new(calm)), Arc::<AtomicUsize>::default());
         let mut courier = Courier {
             routes: Routes::open()?,
             watch: NeighbourWatch::open()?,
-            changes: ChangeWatch::open()?,
             parked: HashMap::new(),
-            known: HashMap::new(),
+            known: known.clone(),
+            in_hand: in_hand.clone(),
             unsent: unsent.clone(),
         };
         let woken = wakeup.clone();
         let thread = ibcm_process::spawn("ibcm-send", move || courier.run(&queue, &woken))?;
-        Ok(Self { jobs: Some(jobs), wakeup, unsent, thread: Some(thread) })
+        Ok(Self { jobs: Some(jobs), wakeup, unsent, known, in_hand, thread: Some(thread) })
     }
 
     pub fn send(&self, outlet: &Arc<Outlet>, mad: Envelope) {
+        let is_known = || self.known.recall_afresh(&destination(outlet, &mad)).is_some();
+        if self.in_hand.load(Acquire) == 0 && is_known() {
+            return outlet
+                .mads
+                .send(&mad)
+                .unwrap_or_else(|cause| count_unsent(&self.unsent, cause));
+        }
+        self.in_hand.fetch_add(1, Relaxed);
         if !self.queue(Job::Send(outlet.clone(), mad)) {
+            self.in_hand.fetch_sub(1, Relaxed);
             self.unsent.fetch_add(1, Relaxed);
         }
     }
@@ -101,13 +114,17 @@ impl Drop for Outbox {
 /// Our port, our GID entry and the peer's GID.
 type Destination = (PortId, u8, Gid);
 
+fn destination(outlet: &Outlet, mad: &Envelope) -> Destination {
+    let route = mad.peer.vector.global.unwrap_or_default();
+    (outlet.id, route.gid_index, route.gid)
+}
+
 struct Courier {
     routes: Routes,
     watch: NeighbourWatch<Destination>,
-    /// Its own, as a change must be known here before any MAD that it causes.
-    changes: ChangeWatch,
     parked: HashMap<Destination, (Arc<Outlet>, Vec<Envelope>)>,
-    known: HashMap<Destination, Instant>,
+    known: Arc<Memo<Destination, ()>>,
+    in_hand: Arc<AtomicUsize>,
     unsent: Arc<AtomicU64>,
 }
 
@@ -115,7 +132,10 @@ impl Courier {
     fn run(&mut self, jobs: &Receiver<Job>, wakeup: &Wakeup) {
         loop {
             match jobs.try_recv() {
-                Ok(Job::Send(outlet, mad)) => self.send_or_park(outlet, mad),
+                Ok(Job::Send(outlet, mad)) => {
+                    self.send_or_park(outlet, mad);
+                    self.in_hand.fetch_sub(1, Release);
+                }
                 Ok(Job::Flush(marker)) => drop(marker),
                 Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) => {
@@ -139,8 +159,7 @@ impl Courier {
     }
 
     fn send_or_park(&mut self, outlet: Arc<Outlet>, mad: Envelope) {
-        let route = mad.peer.vector.global.unwrap_or_default();
-        let destination = (outlet.id, route.gid_index, route.gid);
+        let destination = destination(&outlet, &mad);
         if let Some((_, waiting)) = self.parked.get_mut(&destination) {
             if waiting.len() >= MOST_PARKED_PER_PEER {
                 return self.lose("too many wait for the next hop");
@@ -159,10 +178,7 @@ impl Courier {
     /// Whether the next hop is known. If not, it is being watched.
     fn is_reachable(&mut self, outlet: &Outlet, destination: Destination) -> crate::Result<bool> {
         let now = Instant::now();
-        if !self.changes.take().is_empty() {
-            self.known.clear();
-        }
-        if self.known.get(&destination).is_some_and(|&until| now < until) {
+        if self.known.recall_afresh(&destination).is_some() {
             return Ok(true);
         }
         let route = self.route(outlet, destination)?;
@@ -172,11 +188,8 @@ impl Courier {
             return Err(io::Error::other("too many next hops are silent").into());
         }
         let known = self.watch.watch(&self.routes, &route, Duration::MAX, destination)?.is_some();
-        if known {
-            if self.known.len() >= MOST_QUEUED {
-                self.known.clear();
-            }
-            self.known.insert(destination, now + TRUSTED_FOR);
+        if known && route.next_hop.map_or(Ok(true), |hop| self.routes.is_sure_of(hop))? {
+            self.known.keep(destination, (), now);
         }
         Ok(known)
     }

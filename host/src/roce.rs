@@ -4,15 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ibcm_addr::{
-    GidFinder, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local, scope_of, scoped,
+    GidFinder, Interface, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local,
+    scope_of, scoped,
 };
-use ibcm_cm_core::{Link, LocalPort};
-use ibcm_cm_id::{Arrival, PathQuery};
+use ibcm_cm_core::{Link, LocalPort, PortId};
+use ibcm_cm_id::{Address, Arrival, PathQuery, Resolution};
 use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};
 
 use crate::asking::Asking;
+use crate::memo::{Calm, Memo};
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
@@ -23,6 +25,13 @@ pub(crate) struct Roce {
     pub routes: Routes,
     gids: GidFinder,
     on_link: &'static [GidKind],
+    pub calm: Calm,
+    /// By our address and the peer's, once the next hop is known.
+    pub resolutions: Memo<[Address; 2], Resolution>,
+    owners: Memo<SocketAddr, (PortId, GidEntry)>,
+    entries: Memo<(PortId, u8), Option<GidEntry>>,
+    interfaces: Memo<String, Interface>,
+    ways_back: Memo<(SocketAddr, IpAddr), Route>,
 }
 
 /// Our end of a route.
@@ -32,18 +41,34 @@ pub(crate) struct Source<'a> {
 }
 
 impl Roce {
-    pub fn open(prefer_v1: bool) -> Result<Self> {
+    pub fn open(prefer_v1: bool, calm: Calm) -> Result<Self> {
         let on_link = if prefer_v1 {
             &[GidKind::RoceV1, GidKind::RoceV2]
         } else {
             &[GidKind::RoceV2, GidKind::RoceV1]
         };
-        Ok(Self { routes: Routes::open()?, gids: GidFinder::default(), on_link })
+        Ok(Self {
+            routes: Routes::open()?,
+            gids: GidFinder::default(),
+            on_link,
+            resolutions: Memo::new(&calm),
+            owners: Memo::new(&calm),
+            entries: Memo::new(&calm),
+            interfaces: Memo::new(&calm),
+            ways_back: Memo::new(&calm),
+            calm,
+        })
     }
 
     /// The port that has one of this host's addresses.
     pub fn owner<'a>(&self, ports: &'a [Arc<Port>], address: SocketAddr) -> Result<Source<'a>> {
-        self.find(ports, address.ip(), scope_of(address), self.on_link)
+        let (ip, scope) = (address.ip(), scope_of(address));
+        let find = || self.find(ports, ip, scope, self.on_link);
+        let (id, entry) = self.owners.or_ask(scoped(ip, 0, scope.unwrap_or(0)), || {
+            find().map(|Source { port, entry }| (port.id, entry))
+        })?;
+        let port = ports.iter().find(|port| port.id == id);
+        port.map_or_else(find, |port| Ok(Source { port, entry }))
     }
 
     /// The route to `peer`, and the port that it leaves by.
@@ -114,7 +139,8 @@ impl Roce {
         let too_small = |name: &str| Error::MtuTooSmall(name.to_owned());
         match (&entry.interface, port.soft_address()) {
             (Some(name), None) => {
-                let interface = self.routes.interface(name)?;
+                let interface =
+                    self.interfaces.or_ask(name.clone(), || self.routes.interface(name))?;
                 Ok((
                     interface.mtu.ok_or_else(|| too_small(name))?,
                     interface.service_level(type_of_service),
@@ -136,7 +162,10 @@ impl Roce {
         request: Asking<'_>,
     ) -> Result<Arrival, RejectReason> {
         let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
-        let entry = port.tables().gid(packet.gid_index).map_err(|_| RejectReason::NoResources)?;
+        let entry = self
+            .entries
+            .or_ask((port.id, packet.gid_index), || port.tables().gid(packet.gid_index));
+        let entry = entry.map_err(|_| RejectReason::NoResources)?;
         let path = request.path;
         // Otherwise anyone could aim our queue pair at a third host.
         let entry = entry
@@ -150,8 +179,10 @@ impl Roce {
             }
             _ => 0,
         };
-        let route = self.routes.route(scoped(theirs, 0, scope), Some(ours)).ok();
+        let peer = scoped(theirs, 0, scope);
+        let route = self.ways_back.or_ask((peer, ours), || self.routes.route(peer, Some(ours)));
         let route = route
+            .ok()
             .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
             .ok_or(RejectReason::InvalidGid)?;
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibcm_addr::{NextHop, ResolveError, Route, scope_of, scoped};
 use ibcm_cm_core::Link;
@@ -59,6 +59,10 @@ impl LocalHost {
         if bound.ip().is_some() != peer.ip().is_some() {
             return Err(Error::MixedFamilies);
         }
+        let (ends, asked) = ([bound, peer].map(|end| end.with_port(0)), Instant::now());
+        if let Some(resolution) = self.roce.resolutions.recall_afresh(&ends) {
+            return Ok(Poll::Ready(resolution));
+        }
         let (resolution, route) =
             match self.resolvers.resolve(&self.ports(), &self.roce.routes, bound, peer)? {
                 Some((near, Far::OnLink(ends))) => {
@@ -71,7 +75,13 @@ impl LocalHost {
         let waiter = Unconfirmed { id, resolution, next_hop: route.next_hop };
         let known = self.neighbours.lock().watch(&self.roce.routes, &route, patience, waiter)?;
         match known {
-            Some(known) => self.confirm(known, true).map(Poll::Ready),
+            Some(known) => {
+                let resolution = self.confirm(known, true)?;
+                if !self.port(resolution.port.id)?.is_infiniband {
+                    self.roce.resolutions.keep(ends, resolution.clone(), asked);
+                }
+                Ok(Poll::Ready(resolution))
+            }
             None => {
                 // The receiving thread has a new deadline to keep.
                 self.wake();

@@ -34,7 +34,7 @@ impl LocalHost {
     }
 
     pub(super) fn read_changes(&self) {
-        for change in self.changes.iter().flat_map(|watch| watch.take()) {
+        for change in self.roce.calm.take_changes() {
             match change {
                 // Another interface may have it too.
                 Change::AddressRemoved(ip) if !self.roce.routes.still_has(ip) => {
@@ -49,7 +49,7 @@ impl LocalHost {
 
     pub(super) fn look_if_due(&self, into: &mut Vec<Input>) {
         let due = self.next_look.lock().take_if(|(due, _)| *due <= Instant::now());
-        let Some((_, pause)) = due.filter(|_| self.changes.is_some()) else { return };
+        let Some((_, pause)) = due.filter(|_| self.roce.calm.is_watching()) else { return };
         let is_last = pause > PAUSES[1];
         *self.next_look.lock() = (!is_last).then(|| (Instant::now() + pause, 2 * pause));
 
@@ -79,6 +79,7 @@ impl LocalHost {
         let (Kind::Hardware(hardware), Some(_)) = (&port.kind, port.incarnation.get()) else {
             return;
         };
+        self.roce.calm.disturb();
         tracing::info!("{} has been removed", port.name);
         self.news.lock().push(News::PortRemoved(port.id, hardware.device().into()));
         let Some(claim) = port.claim.get() else { return };

@@ -42,7 +42,7 @@ impl LocalHost {
             claim.subnet = Some(self.enter_subnet(port, &claim, mads, settings)?);
         } else if let Kind::Hardware(tables) = &port.kind {
             if self.outbox.get().is_none() {
-                let outbox = Outbox::start(self.unsent.clone())?;
+                let outbox = Outbox::start(self.unsent.clone(), &self.roce.calm)?;
                 self.outbox.get_or_init(|| outbox);
             }
             claim.outlet =

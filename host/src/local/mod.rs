@@ -31,6 +31,7 @@ use receiving::Source;
 use rustix::event::epoll::{self, CreateFlags};
 
 use crate::ipoib::Interface;
+use crate::memo::Calm;
 use crate::outbox::{Outbox, count_unsent};
 use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
@@ -52,8 +53,6 @@ const FRESH_PATH: Duration = Duration::from_secs(2);
 pub struct LocalHost {
     ports: Mutex<Ports>,
     selection: Mutex<Selection>,
-    /// For hardware.
-    changes: Option<ChangeWatch>,
     /// When to look for devices that have come or gone, and the pause after that.
     next_look: Mutex<Option<(Instant, Duration)>>,
     claims_all: OnceLock<()>,
@@ -80,11 +79,11 @@ impl LocalHost {
             settings;
         let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
         // First, so that no change falls between.
-        let changes = selection.is_hardware().then(ChangeWatch::open).transpose()?;
+        let calm = Calm::new(selection.is_hardware().then(ChangeWatch::open).transpose()?);
         let ports = selection.open()?;
         let epoll =
             Private::open(|| epoll::create(CreateFlags::CLOEXEC)).map_err(io::Error::from)?;
-        for descriptor in changes.iter().flat_map(ChangeWatch::descriptors) {
+        for descriptor in calm.descriptors() {
             Source::Changes.watch(&epoll, descriptor)?;
         }
         let (wakeup, neighbours) = (Wakeup::new()?, NeighbourWatch::open()?);
@@ -93,7 +92,6 @@ impl LocalHost {
         let host = Self {
             ports: Mutex::new(ports.clone()),
             selection: Mutex::new(selection),
-            changes,
             next_look: Mutex::default(),
             claims_all: OnceLock::new(),
             news: Mutex::default(),
@@ -101,7 +99,7 @@ impl LocalHost {
             wrappers: Mutex::new(settings.wrappers),
             capture: settings.capture,
             numbers: Mutex::new(PortNumbers::new()),
-            roce: Roce::open(settings.prefer_roce_v1)?,
+            roce: Roce::open(settings.prefer_roce_v1, calm)?,
             resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
             subnet_settings: settings.subnet,
             igmp: Mutex::default(),
@@ -150,6 +148,7 @@ fn is_loopback(address: Address) -> bool {
 
 impl Host for LocalHost {
     fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
+        (!address.is_wildcard()).then(|| self.roce.calm.look());
         let port = match (!address.is_wildcard()).then(|| self.owner(address)).transpose() {
             Err(_) if is_loopback(address) => None,
             owner => owner?.map(|port| port.id),

@@ -80,6 +80,8 @@ impl LocalHost {
             outcome => outcome?,
         };
         let mut more = false;
+        // Changes first, as they bear on the requests that came after them.
+        ready.sort_by_key(|event| !matches!(Source::of(event.data.u64()), Source::Changes));
         for source in ready.iter().map(|event| Source::of(event.data.u64())) {
             match source {
                 Source::Wakeup => self.wakeup.clear(),
