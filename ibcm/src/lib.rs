@@ -71,6 +71,8 @@ pub use ibcm_mad::cm::RejectReason;
 pub use ibcm_mad::sa::PathRecord;
 pub use ibcm_mad::{Gid, Path, Pkey};
 pub use ibcm_mcast::Group;
+#[doc(hidden)]
+pub use ibcm_process as process;
 pub use ibcm_softroce::Config as SoftConfig;
 pub use listener::{Listener, Request};
 pub use options::Options;

@@ -154,7 +154,7 @@ impl BrokerHost {
         let own = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
         let line = Arc::new(Line::enter(visit, socket, wish, ports.clone())?);
         let tables = |port: &ServedPort| match (&own, &lender) {
-            (Some(own), _) => own.tables(port.id).ok(),
+            (Some(own), _) => own.try_tables(port.id).ok(),
             (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;

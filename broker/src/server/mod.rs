@@ -197,7 +197,7 @@ impl Server {
 
     /// For clients in this process, as no other can open a device in software.
     pub fn lender(&self) -> Result<Lender> {
-        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id)?)));
+        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id))));
         Ok(Lender::new(self.ports.keys().map(lend).collect::<Result<_>>()?))
     }
 

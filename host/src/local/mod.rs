@@ -78,6 +78,9 @@ impl LocalHost {
         let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
             settings;
         let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
+        if !settings.borrowed.is_empty() {
+            (selection.is_borrowed, selection.numbers) = (true, settings.borrowed);
+        }
         // First, so that no change falls between.
         let calm = Calm::new(selection.is_hardware().then(ChangeWatch::open).transpose()?);
         let ports = selection.open()?;
