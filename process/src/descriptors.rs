@@ -86,22 +86,29 @@ pub(crate) fn close_all() {
     // SAFETY: each marked number is a descriptor of ours, and stays an open one.
     unsafe {
         let errno = *libc::__errno_location();
-        // Shut down, so that whoever polls one wakes and learns the rest.
-        let stand_ins = [0, libc::SOCK_NONBLOCK].map(|blocking| {
-            let socket =
-                libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC | blocking, 0);
-            libc::shutdown(socket, libc::SHUT_RD);
-            socket
-        });
+        // One that blocks and one that does not.
+        let mut stand_ins = [-1; 2];
         for (word, first) in used.iter().zip((0..).step_by(64)) {
             let bits = word.load(Relaxed);
             for number in (first..first + 64).filter(|number| bits >> (number % 64) & 1 == 1) {
-                let stand_in = stand_ins
-                    [usize::from(libc::fcntl(number, libc::F_GETFL) & libc::O_NONBLOCK != 0)];
-                libc::dup3(stand_in, number, libc::O_CLOEXEC);
+                let blocking = libc::fcntl(number, libc::F_GETFL) & libc::O_NONBLOCK;
+                let stand_in = &mut stand_ins[usize::from(blocking != 0)];
+                if libc::dup3(*stand_in, number, libc::O_CLOEXEC) >= 0 {
+                    continue;
+                }
+                // First, so that there is room for the socket even at the limit of descriptors.
+                libc::close(number);
+                let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | blocking;
+                let socket = libc::socket(libc::AF_UNIX, kind, 0);
+                // So that whoever polls it wakes and learns the rest.
+                libc::shutdown(socket, libc::SHUT_RD);
+                if socket != number {
+                    libc::dup3(socket, number, libc::O_CLOEXEC);
+                    libc::close(socket);
+                }
+                *stand_in = number;
             }
         }
-        stand_ins.into_iter().for_each(|socket| _ = libc::close(socket));
         *libc::__errno_location() = errno;
     }
 }
