@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
@@ -35,6 +35,8 @@ struct Shared {
     groups: Option<Groups>,
     /// The furthest state that we have set. While it is shared, it only grows.
     reached: AtomicU32,
+    /// Set before a move to ERR, as a receive that is posted during one may miss its flush.
+    is_failing: AtomicBool,
     /// The port and the P_Key index that we have last set.
     place: Mutex<(Option<u8>, Option<u16>)>,
 }
@@ -119,6 +121,7 @@ impl QpControl {
         // SAFETY: we keep the queue pair alive, and nobody can be posting to it.
         unsafe { owned.device().backend().modify(owned.handle(), &reset) }.ok()?;
         shared.reached = AtomicU32::new(QpState::Reset.into());
+        shared.is_failing = AtomicBool::new(false);
         // In RESET the device is done with every buffer.
         owned.needs_mut().ties = None;
         owned.needs_mut().completions.as_mut()?.renew()
@@ -151,7 +154,7 @@ impl QpControl {
     fn of(owned: Owned<Needs>, number: Qpn, has_shared_receives: bool, is_datagram: bool) -> Self {
         let groups = is_datagram.then(Groups::default);
         let reached = AtomicU32::new(QpState::Reset.into());
-        let (windows, place) = Default::default();
+        let (windows, place, is_failing) = Default::default();
         Self(Arc::new(Shared {
             owned,
             windows,
@@ -159,6 +162,7 @@ impl QpControl {
             has_shared_receives,
             groups,
             reached,
+            is_failing,
             place,
         }))
     }
@@ -205,8 +209,11 @@ impl QpControl {
             let reason = "a queue pair in use cannot be reset; make a new one".into();
             return Err(Error::Transition { from: self.state(), to: QpState::Reset, reason });
         }
+        let fails = attributes.state == Some(QpState::Error);
+        fails.then(|| self.0.is_failing.store(true, SeqCst));
         // SAFETY: we keep the queue pair alive.
         if let Err(cause) = unsafe { self.device().backend().modify(self.handle(), attributes) } {
+            fails.then(|| self.0.is_failing.store(self.reached() == QpState::Error.into(), SeqCst));
             let limits = self.device().limits();
             let rules =
                 if self.is_datagram() { transition::datagram } else { transition::connected };
@@ -262,6 +269,11 @@ impl QpControl {
     #[inline]
     pub(super) fn reached(&self) -> u32 {
         self.0.reached.load(Acquire)
+    }
+
+    #[inline]
+    pub(super) fn is_failing(&self) -> bool {
+        self.0.is_failing.load(SeqCst)
     }
 
     #[inline]

@@ -5,8 +5,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, ptr};
 
-use ibcm_mad::QpState;
-
 use super::work_queue::{Admitted, WorkQueue};
 use super::{Refused, Unsubmitted};
 use crate::completion::Slot;
@@ -24,7 +22,7 @@ impl<T> ReceiveQueue<T> {
     fn doorbell(&mut self) -> io::Result<()> {
         let posted = self.work.doorbell();
         // Linux's rxe does not notice a receive that is posted in ERR until it is moved there again.
-        if self.work.control.reached() == QpState::Error.into() || self.failed.load(Relaxed) {
+        if self.work.control.is_failing() || self.failed.load(Relaxed) {
             self.work.control.flush();
         }
         posted
