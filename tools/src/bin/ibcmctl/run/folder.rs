@@ -16,8 +16,8 @@ pub fn open() -> Result<PathBuf> {
     let open = || {
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         let found = fs::symlink_metadata(&folder)?;
-        if !found.is_dir() || found.uid() != user || found.mode() & 0o022 != 0 {
-            return Err(io::Error::other("it is not a folder that only you can write to"));
+        if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+            return Err(io::Error::other("it is not a folder that only you can open"));
         }
         path::absolute(&folder)
     };
