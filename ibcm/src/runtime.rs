@@ -50,6 +50,8 @@ pub(crate) struct State {
     pub stopped: bool,
     /// How many shutdowns still await DREPs, and so need the receiving thread.
     lingering: usize,
+    /// The receiving thread has ended, so no answer can come and no timer fire.
+    is_deaf: bool,
     /// When the receiving thread will wake by itself.
     alarm: Option<Instant>,
 }
@@ -74,6 +76,7 @@ impl Runtime {
             removals: HashMap::new(),
             stopped: false,
             lingering: 0,
+            is_deaf: false,
             alarm: None,
         };
         Self {
@@ -125,12 +128,26 @@ impl Runtime {
         }
         let domain = device.create_domain()?;
         domains.push(domain.clone());
+        drop(domains);
+        // If the device has gone meanwhile, the purge of its domains may have come too soon.
+        let is_current = self.host.device(port).is_ok_and(|current| current == device);
+        if !is_current {
+            self.domains.lock().retain(|domain| *domain.device() != device);
+        }
         self.minder.wake();
-        Ok(domain)
+        if is_current { Ok(domain) } else { Err(ibcm_host::Error::DeviceRemoved.into()) }
     }
 
     /// Receives and fires timers, until the stack stops.
     pub fn receive(&self) {
+        struct Receiving<'a>(&'a Runtime);
+        impl Drop for Receiving<'_> {
+            fn drop(&mut self) {
+                self.0.state.lock().is_deaf = true;
+                self.0.heard.notify_all();
+            }
+        }
+        let _however_it_ends = Receiving(self);
         let (mut inputs, mut alarm, mut rounds) = (Vec::new(), None, 0);
         loop {
             let more = match self.host.receive(alarm, &mut inputs) {
@@ -211,7 +228,11 @@ impl Runtime {
         });
         self.shut_down();
         let mut state = self.state.lock();
-        while lingers && state.manager.is_disconnecting() && !deadline.has_passed() {
+        while lingers
+            && !state.is_deaf
+            && state.manager.is_disconnecting()
+            && !deadline.has_passed()
+        {
             deadline.wait(&self.heard, &mut state);
         }
         state.lingering -= usize::from(lingers);

@@ -154,6 +154,28 @@ fn a_polled_receive_establishes_a_connection_whose_rtu_is_lost() {
 }
 
 #[test]
+fn the_devices_comm_est_establishes_a_connection_whose_rtu_is_lost() {
+    let [_client, server] = queued(&sieved(|kind| kind != RTU), &soft(), &options());
+    ibcm::testing::report_incident(&server, ibcm::datapath::Incident::FirstPacket);
+    server.wait_confirmed().unwrap();
+    assert!(server.is_open());
+}
+
+#[test]
+fn a_graceful_shutdown_ends_when_the_receiving_thread_dies() {
+    let has_sent_dreq = AtomicBool::new(false);
+    let builder = Stack::builder().devices("soft".parse().unwrap());
+    let rule = Arc::new(move |kind| {
+        has_sent_dreq.fetch_or(kind == DREQ, Relaxed);
+        assert!(kind != 0 || !has_sent_dreq.load(Relaxed), "the DREP kills its receiver");
+        true
+    });
+    let stack = builder.wrap_ports(move |port| Arc::new(Sieve(port, rule.clone()))).open().unwrap();
+    let _ends = connect(&stack, &listen(&soft(), &options()), &options());
+    assert!(!stack.shut_down_gracefully(Duration::MAX));
+}
+
+#[test]
 fn a_graceful_shutdown_resends_until_its_dreq_is_answered() {
     let sent = AtomicU32::new(0);
     let stack = sieved(move |kind| kind != DREQ || sent.fetch_add(1, Relaxed) >= 2);

@@ -133,9 +133,13 @@ impl<Q> Connection<Q> {
         self.failure().map_or(Ok(()), Err)
     }
 
+    pub(crate) fn follow_incident(&self, incident: Incident) {
+        self.id.runtime().minder.follow(self.id.key(), &self.life, incident);
+    }
+
     /// As if the device had reported a fatal error of the queue pair.
     pub(crate) fn force_error(&self) {
-        self.id.runtime().minder.follow(self.id.key(), &self.life, Incident::Fatal);
+        self.follow_incident(Incident::Fatal);
         crate::runtime::flush(&self.queue_pair);
     }
 

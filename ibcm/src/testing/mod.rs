@@ -40,9 +40,16 @@ pub use network::Network;
 pub use node::Node;
 
 use crate::Connection;
+use crate::datapath::Incident;
 
 /// Puts the connection's queue pair in the error state, as a fault in the device would.
 /// The connection ends with that as its cause, and the peer is told.
 pub fn force_qp_error<Q>(connection: &Connection<Q>) {
     connection.force_error();
+}
+
+/// Has the stack act as if the device had reported this of the connection's queue pair, which is
+/// itself left as it is.
+pub fn report_incident<Q>(connection: &Connection<Q>, incident: Incident) {
+    connection.follow_incident(incident);
 }
