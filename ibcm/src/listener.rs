@@ -114,15 +114,26 @@ impl Listener {
             } else {
                 deadline
             })?;
-            let event =
-                event.map(|event| event.kind).or(is_removed.then_some(EventKind::DeviceRemoval));
-            if let EventKind::ConnectRequest(id, terms) =
-                event.ok_or_else(Error::late)?.into_result()?
+            let kind = match event {
+                // A request that is held stays on our channel, and finds out when it is answered.
+                Some(event) if event.id != self.id.key() => continue,
+                Some(event) => event.kind,
+                None if is_removed => EventKind::DeviceRemoval,
+                None => return Err(Error::late()),
+            };
+            if let EventKind::ConnectRequest(id, terms) = kind.into_result()?
+                && let Some(begun) = unless_clients_doing(Handshake::new(id, self.options.clone()))
             {
-                return Ok(Request { handshake: Handshake::new(id, self.options.clone())?, terms });
+                return Ok(Request { handshake: begun?, terms });
             }
         };
         next().map_err(|error: Error| error.during("accept on", self.address))
+    }
+
+    /// Frees the port now, whoever still has the listener.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn unbind(&self) {
+        self.id.destroy();
     }
 
     pub(crate) fn is_removed(&self) -> bool {
@@ -144,11 +155,12 @@ impl Listener {
     }
 }
 
-/// Logs and drops a failure to accept that is no reason for a server to stop.
+/// Logs and drops a failure to accept that is no reason for a server to stop. If the device that
+/// has gone is the listener's own, its next wait says so.
 pub(crate) fn unless_clients_doing<T>(outcome: Result<T>) -> Option<Result<T>> {
-    use ErrorKind::{Closed, Protocol, WrongState};
+    use ErrorKind::{Closed, DeviceRemoved, Protocol, WrongState};
     match outcome {
-        Err(error) if matches!(error.kind(), Closed | Protocol | WrongState) => {
+        Err(error) if matches!(error.kind(), Closed | DeviceRemoved | Protocol | WrongState) => {
             tracing::info!("{error}");
             None
         }

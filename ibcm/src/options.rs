@@ -28,7 +28,7 @@ pub struct Options {
     pub(crate) send_depth: Option<u32>,
     pub(crate) keepalive: Option<Duration>,
     pub(crate) pool: u32,
-    port_space: Option<PortSpace>,
+    pub(crate) port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
     qkey: Option<u32>,
     reuse_address: bool,

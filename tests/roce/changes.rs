@@ -2,9 +2,10 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
+use std::time::Duration;
 
-use ibcm::cm::EventKind;
-use ibcm::{Connection, Datagram, ErrorKind, Listener, Stack};
+use ibcm::cm::{EventKind, Id, Parameters};
+use ibcm::{Connection, Datagram, ErrorKind, Listener, Request, Stack};
 use ibcm_tests::forking::exchange;
 use ibcm_tests::{PATIENCE, both, options, receive};
 
@@ -58,6 +59,16 @@ fn pair_at(stack: &Stack, listener: &Listener, ip: IpAddr) -> (Connection, Conne
     pair
 }
 
+fn unanswered_request(stack: &Stack, listener: &Listener, ip: IpAddr) -> (Id, Request) {
+    let (channel, mut parameters) = (stack.event_channel(), Parameters::default());
+    let (id, peer) = (channel.create_id().unwrap(), (ip, listener.local_address().port()));
+    parameters.qpn = Some(ibcm::mad::Qpn(0xabcdef));
+    id.resolve_address(peer, PATIENCE).and_then(|()| channel.next_event()).unwrap();
+    id.resolve_route(PATIENCE).and_then(|()| channel.next_event()).unwrap();
+    id.connect(&parameters).unwrap();
+    (id, listener.next_request_timeout(PATIENCE).unwrap())
+}
+
 fn await_route(stack: &Stack, ip: IpAddr) {
     let from_there = options().source(SocketAddr::new(ip, 0).into());
     eventually("the address can be used", || stack.route((ip, 9), &from_there).is_ok());
@@ -90,10 +101,12 @@ fn addresses_come_and_go(stack: &Stack, wildcard: &Listener) {
         here(format!("ip address add {ip} dev spare {flags}"));
         let bound = listen_on(stack, ip);
         let pair = pair_at(stack, wildcard, ip);
+        let _held = unanswered_request(stack, wildcard, ip);
         here(format!("ip address delete {ip}/{} dev spare", if ip.is_ipv4() { 32 } else { 128 }));
         assert_fails(bound.accept_timeout(PATIENCE), ErrorKind::AddressChanged);
         assert_fails(pair.0.recv_timeout(PATIENCE), ErrorKind::AddressChanged);
         assert_fails(pair.1.recv_timeout(PATIENCE), ErrorKind::AddressChanged);
+        assert_fails(wildcard.accept_timeout(Duration::ZERO), ErrorKind::TimedOut);
     }
     let source = || stack.route((on_spare(11), 9), &options()).map(|route| route.path().source);
     for (old, new) in [(SPARE, on_spare(23)), (on_spare(23), SPARE)] {

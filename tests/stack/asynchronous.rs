@@ -169,7 +169,7 @@ fn dropped_sends_go_whole_and_in_order_and_dropped_receives_lose_nothing() {
 }
 
 #[test]
-fn a_future_that_is_left_unpolled_or_dropped_when_woken_holds_up_no_other() {
+fn a_send_left_unpolled_or_a_receive_dropped_when_woken_holds_up_no_other() {
     run(async {
         let (client, server) = pair(&options()).await;
         let mut neglected = pin!(client.send(b"first"));
@@ -303,6 +303,29 @@ fn a_port_can_be_bound_right_after_its_listener_is_dropped() {
             let _held = Listener::bind(&stack, "0.0.0.0:7471").await.unwrap();
             let error = Listener::bind(&stack, "0.0.0.0:7471").await.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::AddressInUse);
+        }
+    });
+}
+
+#[test]
+fn a_port_can_be_bound_right_after_a_dropped_bind_or_accept() {
+    run(async {
+        let (stack, client) = (soft(), soft());
+        let address = Address::from((stack.addresses()[0], 7471));
+        for _ in 0..20 {
+            cut(Listener::bind(&stack, address), 0, false).await;
+            cut(Datagram::bind(&stack, address), 0, false).await;
+            drop(Datagram::bind(&stack, address).await.unwrap());
+            let (listener, client) =
+                (Listener::bind(&stack, address).await.unwrap(), client.clone());
+            let connect = tokio::spawn(async move {
+                Connection::connect_with(&client, address, &options()).await
+            });
+            // The request wakes it, and it leaves a job behind.
+            cut(listener.next_request(), 1, false).await;
+            drop(listener);
+            drop(Listener::bind(&stack, address).await.unwrap());
+            connect.abort();
         }
     });
 }

@@ -93,3 +93,26 @@ fn an_aborted_stream_is_an_error_and_not_end_of_file() {
         assert_eq!((&read[..], error.kind()), (&b"part"[..], ErrorKind::ConnectionReset));
     });
 }
+
+#[test]
+fn a_close_has_sent_its_dreq_when_it_returns() {
+    run(async {
+        let (stack, options) = (soft(), options());
+        let (listener, address) = listen(&soft(), &options).await;
+        let ends = join!(Stream::connect(&stack, address, &options), listener.accept_stream());
+        let (mut client, before) = (ends.0.unwrap(), stack.counters().mads.sent);
+        client.close().await.unwrap();
+        assert!(stack.counters().mads.sent > before);
+    });
+}
+
+#[test]
+fn a_close_goes_on_without_its_future() {
+    run(async {
+        let (mut client, mut server) = pair().await;
+        ibcm_tests::cancel::cut(client.close(), 0, false).await;
+        // The client reads none of this, so only its disconnect can end the wait.
+        let error = server.write_all(&pattern(LENGTH)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    });
+}

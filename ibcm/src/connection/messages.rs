@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use ibcm_datapath::{Buffer, Completion, QueuePair};
+use ibcm_datapath::{Buffer, Completion};
 
 use super::copying::{Inbox, Operation, Tag, load};
 use super::{Connection, Handshake, Protocol, Shared};
@@ -30,7 +30,7 @@ struct Mail {
 impl Protocol for Mail {
     type Tag = Tag;
 
-    fn absorb(&mut self, completion: Completion<Tag>, _: &mut QueuePair<Tag>) -> Result<()> {
+    fn absorb(&mut self, completion: Completion<Tag>) -> Result<()> {
         if let Some((number, buffer)) = self.inbox.absorb(completion) {
             self.outcomes.entry(number).and_modify(|outcome| *outcome = Some(buffer));
         }

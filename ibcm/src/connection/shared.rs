@@ -12,11 +12,8 @@ use crate::{Error, Result};
 pub(crate) trait Protocol {
     type Tag;
 
-    fn absorb(
-        &mut self,
-        completion: Completion<Self::Tag>,
-        queue_pair: &mut QueuePair<Self::Tag>,
-    ) -> Result<()>;
+    /// It posts nothing: only a [`View`] says whether the queue pair is still sound.
+    fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
 }
 
 pub(crate) struct Shared<P: Protocol>(Gate<Inner<P>>);
@@ -83,15 +80,14 @@ impl<P: Protocol> Shared<P> {
 
     /// Returns whether it has found the first failure, and so ended the connection's life.
     fn drain<Q>(inner: &mut Hold<'_, Inner<P>>, connection: &Connection<Q>) -> bool {
-        let Inner { queues: Queues { queue_pair, completions, .. }, protocol, failure, flushed } =
-            &mut **inner;
+        let Inner { queues: Queues { completions, .. }, protocol, failure, flushed } = &mut **inner;
         let (mut any, mut heard, was_sound) = (false, false, failure.is_none());
         for completion in completions.poll() {
             any = true;
             let status = completion.status;
             heard |= status.is_ok() && completion.kind.is_receive();
             *flushed |= status == Err(Failure::Flushed);
-            let refused = protocol.absorb(completion, queue_pair).err();
+            let refused = protocol.absorb(completion).err();
             let failed = status.err().filter(|&cause| cause != Failure::Flushed).map(Error::from);
             *failure = failure.take().or(failed).or(refused);
         }

@@ -30,7 +30,8 @@ const DEFAULT_RECEIVES: u32 = 256;
 /// socket's address by itself. Dropping the socket leaves its groups.
 pub struct Datagram {
     /// Has the address, which may be a wildcard.
-    _listener: Id,
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "it is kept for its drop"))]
+    listener: Id,
     /// Has the port, the queue pair and the groups.
     pub(crate) home: Id,
     /// Where joins end. The lock lets one at a time wait there.
@@ -46,6 +47,31 @@ pub struct Datagram {
     port: PortId,
     pub(crate) terms: DatagramTerms,
     pub(crate) options: Options,
+}
+
+/// Ties an ID to the RDMA port of a socket at `address`. In the IPoIB port space it waits for the
+/// subnet administrator, unless the host knows the broadcast group already.
+fn settle(home: &Id, address: Address) -> Result<(PortId, DatagramTerms)> {
+    let runtime = home.runtime();
+    home.bind(if address.is_wildcard() {
+        runtime.host.first_address(address)?
+    } else {
+        address.with_port(0)
+    })?;
+    runtime.datagram_terms(home.key()).map(|(port, _, terms)| (port, terms))
+}
+
+/// Does that waiting ahead of a bind, and gives the first address for which it has succeeded.
+#[cfg(feature = "tokio")]
+pub(crate) fn first_with_terms(
+    stack: &Stack,
+    addresses: &[Address],
+    options: &Options,
+) -> Result<Address> {
+    try_each(stack, addresses, |address| {
+        let settled = settle(&options.create_id(&stack.event_channel())?, address);
+        settled.map(|_| address).map_err(|error| error.during("bind to", address))
+    })
 }
 
 impl Datagram {
@@ -71,12 +97,7 @@ impl Datagram {
             .map_err(ibcm_cm_id::CallError::from)?;
         let (listener, home) = (options.create_id(&channel)?, options.create_id(&channel)?);
         listener.bind(address)?;
-        home.bind(if address.is_wildcard() {
-            runtime.host.first_address(address)?
-        } else {
-            address.with_port(0)
-        })?;
-        let (port, _, terms) = runtime.datagram_terms(home.key())?;
+        let (port, terms) = settle(&home, address)?;
         let (queues, control, bell) =
             Queues::new(&home.domain()?, &terms, options.messages.unwrap_or(DEFAULT_RECEIVES))?;
         home.attach(control)?;
@@ -96,7 +117,7 @@ impl Datagram {
         let address = listener.local_address().ok_or_else(Error::stopped)?;
         let (stack, channel, peers) = (stack.clone(), Mutex::new(channel), Mutex::default());
         Ok(Self {
-            _listener: listener,
+            listener,
             home,
             channel,
             sends_only_to: Mutex::default(),
@@ -109,6 +130,12 @@ impl Datagram {
             terms,
             options,
         })
+    }
+
+    /// Frees the port now, whoever still has the socket.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn unbind(&self) {
+        self.listener.destroy();
     }
 
     /// The address and port that it is bound to.

@@ -123,7 +123,7 @@ impl Queues {
         deadline: Deadline,
         into: &mut [u8],
     ) -> Result<(usize, Sender)> {
-        self.wait(life, deadline, |inner| Ok(inner.take(into)))
+        self.wait(life, deadline, |inner| Ok(inner.take(life, into)))
     }
 
     fn wait<R>(
@@ -153,12 +153,15 @@ impl Queues {
 }
 
 impl Inner {
-    pub fn take(&mut self, into: &mut [u8]) -> Option<(usize, Sender)> {
+    pub fn take(&mut self, life: &Life, into: &mut [u8]) -> Option<(usize, Sender)> {
         let (buffer, sender) = self.inbox.pop_front()?;
         let length = into.len().min(buffer.len() - HEADER_ROOM);
         into[..length].copy_from_slice(&buffer[HEADER_ROOM..][..length]);
-        // A queue pair that refuses this has failed, which the next call reports.
-        self.queue_pair.post_recv(buffer, 0).ok();
+        // After the end, a receive would only cost another flush, which is slow.
+        if self.failure.is_none() && life.now().end.is_none() {
+            // A queue pair that refuses this has failed, which the next call reports.
+            self.queue_pair.post_recv(buffer, 0).ok();
+        }
         Some((length, sender))
     }
 

@@ -28,6 +28,8 @@ pub(crate) struct Flow {
     /// So that no poll has to deregister them, after a flush.
     _receive_buffers: Pool,
     send_buffers: Pool,
+    /// Those of control messages, which go back before anything is sent that could cause more.
+    unposted: Vec<Buffer>,
     credits: u32,
     /// The first is read up to `read_offset`.
     inbox: VecDeque<Buffer>,
@@ -48,11 +50,7 @@ pub(super) fn foreign(what: &str) -> Error {
 impl Protocol for Flow {
     type Tag = ();
 
-    fn absorb(
-        &mut self,
-        mut completion: Completion<()>,
-        queue_pair: &mut QueuePair<()>,
-    ) -> Result<()> {
+    fn absorb(&mut self, mut completion: Completion<()>) -> Result<()> {
         if completion.status.is_err() {
             self.lost_data |= !completion.kind.is_receive() && !completion.buffers.is_empty();
             return Ok(());
@@ -67,7 +65,7 @@ impl Protocol for Flow {
             {
                 self.credits += control & 0xffff;
                 self.flags_received |= control & (END | ALL_READ);
-                queue_pair.post_recv(empty, ())?;
+                self.unposted.push(empty);
             }
             _ => return Err(foreign("the peer sent something that is no part of a stream")),
         }
@@ -86,6 +84,7 @@ impl Flow {
         let flow = Self {
             _receive_buffers: receive_buffers.clone(),
             send_buffers: handshake.domain.pool(WINDOW as usize, CHUNK)?,
+            unposted: Vec::with_capacity(depth as usize),
             credits: WINDOW,
             inbox: VecDeque::new(),
             read_offset: 0,
@@ -109,6 +108,10 @@ impl Flow {
         can_send: bool,
         attempt: impl FnOnce(&mut Self, &mut QueuePair<()>, bool) -> Result<R>,
     ) -> Result<R> {
+        // After the end, each would cost a flush.
+        while can_send && let Some(buffer) = self.unposted.pop() {
+            queue_pair.post_recv(buffer, ())?;
+        }
         self.send_control(queue_pair, can_send)?;
         let result = attempt(self, queue_pair, can_send)?;
         self.send_control(queue_pair, can_send)?;

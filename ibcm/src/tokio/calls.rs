@@ -28,6 +28,8 @@ pub(super) struct Calls {
     woken: Vec<Waker>,
     stock: Stock,
     is_growing: bool,
+    /// The call for which no more memory could be had, so that it waits for a buffer to return.
+    starved: Option<u64>,
 }
 
 #[derive(Default)]
@@ -45,8 +47,8 @@ struct Unposted {
 impl Calls {
     pub fn open(handshake: &Handshake) -> Result<Shared<Self>> {
         let (queues, inbox) = Inbox::open(handshake, DEFAULT_SEND_DEPTH)?;
-        let (calls, backlog, last_number, woken, stock, is_growing) = Default::default();
-        let this = Self { inbox, calls, backlog, last_number, woken, stock, is_growing };
+        let (calls, backlog, last_number, woken, stock, is_growing, starved) = Default::default();
+        let this = Self { inbox, calls, backlog, last_number, woken, stock, is_growing, starved };
         Ok(Shared::new(queues, this))
     }
 
@@ -72,22 +74,23 @@ impl Calls {
 
     /// Has the pool register memory, for the call with this number first of all.
     fn grow(&mut self, link: &Held<Self>, number: u64, length: usize, room: usize) {
-        if std::mem::replace(&mut self.is_growing, true) {
+        if self.starved == Some(number) || std::mem::replace(&mut self.is_growing, true) {
             return;
         }
         let (count, size) = self.stock.growth(length, self.backlog.len().min(room));
         let link = link.clone();
         Lane::Verbs.submit(move || {
             let made = link.connection.domain().pool(count, size).map_err(Into::into);
-            link.connection.queues.change(|calls| calls.grown(number, made));
+            link.connection.queues.change(|calls| calls.grown(number, length, made));
             link.bell().ring();
         });
     }
 
-    fn grown(&mut self, number: u64, made: Result<Pool>) {
+    fn grown(&mut self, number: u64, length: usize, made: Result<Pool>) {
         self.is_growing = false;
         match made {
             Ok(pool) => self.stock.add(pool),
+            Err(_) if self.stock.has_size_for(length) => self.starved = Some(number),
             Err(error) if self.backlog.remove(&number).is_some() => self.end(number, Err(error)),
             Err(_) => {}
         }
@@ -103,7 +106,7 @@ impl Calls {
 impl Protocol for Calls {
     type Tag = Tag;
 
-    fn absorb(&mut self, completion: Completion<Tag>, _: &mut QueuePair<Tag>) -> Result<()> {
+    fn absorb(&mut self, completion: Completion<Tag>) -> Result<()> {
         if let Some((number, buffer)) = self.inbox.absorb(completion) {
             self.end(number, Ok(buffer));
         }
@@ -150,7 +153,9 @@ impl Drop for Ticket<'_> {
             this.backlog.remove(&number);
             let waker = this.calls.remove(&number).and_then(|call| call.waker);
             this.trim_if_idle();
-            (waker, was_first && !this.backlog.is_empty())
+            // It may have had the buffer that another waits for.
+            let next = this.backlog.first_key_value().map(|(&next, _)| next);
+            (waker, next.is_some() && (was_first || next == this.starved))
         });
         if was_in_the_way {
             link.bell().ring();

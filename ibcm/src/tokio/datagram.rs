@@ -13,9 +13,10 @@ use tokio::sync::Notify;
 use super::driver::{Driven, Driver, until};
 use super::events::{Events, addresses};
 use super::pool::{Kept, Lane};
+use crate::datagram::first_with_terms;
 use crate::datagram::queues::{CACHED_ADDRESSES, Inner};
 use crate::deadline::Deadline;
-use crate::{Address, Error, Gid, Options, Peer, Result, Stack, ToAddresses, ToPeer};
+use crate::{Address, Error, Gid, Options, Peer, PortSpace, Result, Stack, ToAddresses, ToPeer};
 
 /// On RoCE a handle holds the neighbour's MAC address, which may change.
 const HANDLE_LIFETIME: Duration = Duration::from_secs(10);
@@ -103,7 +104,12 @@ impl Datagram {
         options: &Options,
     ) -> Result<Self> {
         let found = addresses(stack, &address);
-        let (found, stack, options) = (found.await?, stack.clone(), options.clone());
+        let (mut found, stack, options) = (found.await?, stack.clone(), options.clone());
+        if options.port_space == Some(PortSpace::IpOverIb) {
+            let (stack, options) = (stack.clone(), options.clone());
+            let asked = Lane::Lookups.run(move || first_with_terms(&stack, &found, &options));
+            found = vec![asked.await?.into_inner()];
+        }
         let bound = Lane::Ports.run(move || {
             let inner = crate::Datagram::bind_with(&stack, &found[..], &options)?;
             let (handles, in_flight, arrival, room, completion) = Default::default();
@@ -154,7 +160,7 @@ impl Datagram {
     pub async fn recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
         let arrival = &self.socket.arrival;
         let received = self.wait(arrival, |queues| {
-            let taken = queues.take(into);
+            let taken = queues.take(&self.socket.inner.life, into);
             (!queues.inbox.is_empty()).then(|| arrival.notify_one());
             Ok(taken)
         });
@@ -227,6 +233,14 @@ impl Datagram {
             outcome
         })
         .await
+    }
+}
+
+impl Drop for Datagram {
+    fn drop(&mut self) {
+        // Its driver or a job may hold it for a while yet.
+        let socket = self.socket.clone();
+        Lane::Ports.submit(move || socket.inner.unbind());
     }
 }
 

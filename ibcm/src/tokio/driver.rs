@@ -118,7 +118,7 @@ impl<T: Driven> Drop for Task<T> {
     }
 }
 
-fn runtime_gone() -> Error {
+pub(super) fn runtime_gone() -> Error {
     Error::new(ErrorKind::Stopped, "the tokio runtime that it was made in has shut down")
 }
 

@@ -62,6 +62,17 @@ impl<P: Tended> Driver<Link<P>> {
         Lane::Verbs.submit(move || this.connection.disconnect());
     }
 
+    /// Likewise, and waits until the pool has done so.
+    pub async fn hang_up(self: &Arc<Self>) -> Result<()> {
+        self.connection.life.end(None);
+        let this = self.clone();
+        let told = Lane::Verbs.run(move || {
+            this.connection.disconnect();
+            Ok(())
+        });
+        told.await.map(Kept::into_inner)
+    }
+
     /// Waits for the end, and gives its cause.
     pub async fn ended(&self) -> Error {
         let cause = || Ok(self.connection.life.require_open().err());

@@ -124,6 +124,14 @@ impl Listener {
     }
 }
 
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // The job of a dropped future may hold it for a while yet.
+        let inner = self.inner.clone();
+        Lane::Ports.submit(move || inner.unbind());
+    }
+}
+
 impl Request {
     /// The client's address and port.
     pub fn peer_address(&self) -> Address {

@@ -70,7 +70,12 @@ impl Lane {
         let (sender, receiver) = oneshot::channel();
         // The first job of a child of `fork` may be about something inherited.
         match start() {
-            Ok(()) => self.submit(move || _ = sender.send(work().map(|made| self.keep(made)))),
+            Ok(()) => self.submit(move || {
+                // Here, and not behind the jobs that have come since: one may want its port.
+                if let Err(Ok(unwanted)) = sender.send(work().map(|made| self.keep(made))) {
+                    drop(unwanted.into_inner());
+                }
+            }),
             Err(error) => _ = sender.send(Err(error)),
         }
         Job(receiver)

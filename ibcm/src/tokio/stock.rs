@@ -26,6 +26,11 @@ impl Stock {
         self.pools.iter().filter(move |pool| sizes.contains(&pool.buffer_size()))
     }
 
+    /// Whether it has buffers that would do, free or not.
+    pub fn has_size_for(&self, length: usize) -> bool {
+        self.fitting(length).next().is_some()
+    }
+
     pub fn take(&self, length: usize) -> Option<Buffer> {
         self.fitting(length).find_map(|pool| pool.take().ok())
     }

@@ -9,8 +9,9 @@ use ibcm_datapath::QueuePair;
 use ibcm_process::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 
-use super::driver::Driver;
+use super::driver::{Driver, runtime_gone};
 use super::events::{dial, runtime, within};
 use super::link::{Held, Link, Tended};
 use super::pool::{Kept, Lane};
@@ -28,17 +29,20 @@ use crate::{Address, Error, Options, Result, Stack, ToAddresses};
 pub struct Stream {
     link: Held<Flow>,
     runtime: Handle,
+    /// The task of a `close`, until its outcome is taken.
+    closing: Option<JoinHandle<Result<()>>>,
 }
 
 #[derive(Clone, Copy)]
-enum Half {
-    Reading,
-    Writing,
+enum Waiter {
+    Reader,
+    Writer,
+    Closer,
 }
 
 impl Tended for Flow {
-    /// One for each half.
-    type Waiters = Mutex<[Option<Waker>; 2]>;
+    /// One for each [`Waiter`].
+    type Waiters = Mutex<[Option<Waker>; 3]>;
 
     fn tend(link: &Held<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
         woken.extend(std::mem::take(&mut *link.waiters.lock()).into_iter().flatten());
@@ -54,39 +58,44 @@ impl Tended for Flow {
 impl Driver<Link<Flow>> {
     fn poll<R>(
         &self,
-        half: Half,
+        waiter: Waiter,
         context: &Context<'_>,
         attempt: impl FnOnce(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
     ) -> Poll<Result<R>> {
         let outcome = self.attempt(|view| {
             let result = view.protocol.with_control(view.queue_pair, view.can_send, attempt)?;
             if result.is_none() {
-                self.waiters.lock()[half as usize] = Some(context.waker().clone());
+                self.waiters.lock()[waiter as usize] = Some(context.waker().clone());
             }
             Ok(result)
         });
-        let step = ["read from", "write to"][half as usize];
+        let step = ["read from", "write to", "write to"][waiter as usize];
         let outcome =
             outcome.map_err(|error| cut_short(error, step, self.connection.peer_address()));
         outcome.transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Ends the writing half, and waits for a condition.
-    fn poll_end(&self, context: &Context<'_>, reached: fn(&mut Flow) -> bool) -> Poll<Result<()>> {
+    fn poll_end(
+        &self,
+        waiter: Waiter,
+        context: &Context<'_>,
+        reached: fn(&mut Flow) -> bool,
+    ) -> Poll<Result<()>> {
         self.connection.queues.change(Flow::end);
-        self.poll(Half::Writing, context, |flow, _, _| Ok(reached(flow).then_some(())))
+        self.poll(waiter, context, |flow, _, _| Ok(reached(flow).then_some(())))
     }
 }
 
-async fn close(link: &Held<Flow>) -> Result<()> {
+async fn close(link: Held<Flow>) -> Result<()> {
     let settled = poll_fn(|context| {
-        link.poll_end(context, |flow| {
+        link.poll_end(Waiter::Closer, context, |flow| {
             flow.reach_end();
             flow.is_settled()
         })
     });
     let settled = within(Deadline::after(LINGER), settled).await;
-    link.disconnect();
+    link.hang_up().await?;
     settled?.ok_or_else(Error::late)?
 }
 
@@ -98,7 +107,7 @@ impl Stream {
     }
 
     pub(super) fn new(connection: Kept<crate::Connection<Shared<Flow>>>) -> Result<Self> {
-        Ok(Self { link: Link::start(connection)?, runtime: runtime()? })
+        Ok(Self { link: Link::start(connection)?, runtime: runtime()?, closing: None })
     }
 
     /// Our address and port.
@@ -114,7 +123,7 @@ impl Stream {
     /// Ends the writing half, and waits until the peer's application has read up to that end.
     pub async fn finish(&mut self) -> Result<()> {
         poll_fn(|context| {
-            self.link.poll_end(context, |flow| {
+            self.link.poll_end(Waiter::Writer, context, |flow| {
                 flow.reach_end();
                 flow.peer_has_read_all()
             })
@@ -122,10 +131,13 @@ impl Stream {
         .await
     }
 
-    /// What dropping it does, but with the outcome.
+    /// What dropping it does, but with the outcome. Once begun, it goes on without its future.
     pub async fn close(&mut self) -> Result<()> {
-        close(&self.link)
-            .await
+        let start = || self.runtime.spawn(close(self.link.clone()));
+        let closed = self.closing.get_or_insert_with(start).await;
+        self.closing = None;
+        closed
+            .unwrap_or_else(|_| Err(runtime_gone()))
             .map_err(|error| error.during("disconnect from", self.peer_address()))
     }
 
@@ -143,7 +155,7 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         // No more can be unread, and a larger buffer would be zeroed in vain.
         let room = into.initialize_unfilled_to(into.remaining().min(Flow::MOST_UNREAD));
-        let read = self.link.poll(Half::Reading, context, |flow, queue_pair, can_send| {
+        let read = self.link.poll(Waiter::Reader, context, |flow, queue_pair, can_send| {
             flow.read(room, queue_pair, can_send)
         });
         into.advance(ready!(read)?);
@@ -160,7 +172,7 @@ impl AsyncWrite for Stream {
         if bytes.is_empty() {
             return Poll::Ready(Ok(0));
         }
-        let written = self.link.poll(Half::Writing, context, |flow, queue_pair, can_send| {
+        let written = self.link.poll(Waiter::Writer, context, |flow, queue_pair, can_send| {
             flow.write(bytes, queue_pair, can_send)
         });
         written.map_err(Into::into)
@@ -170,22 +182,23 @@ impl AsyncWrite for Stream {
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let flushed = self
             .link
-            .poll(Half::Writing, context, |flow, _, _| Ok(flow.is_flushed().then_some(())));
+            .poll(Waiter::Writer, context, |flow, _, _| Ok(flow.is_flushed().then_some(())));
         flushed.map_err(Into::into)
     }
 
     /// Flushes, and ends the writing half. Reading goes on.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let ended = self.link.poll_end(context, |flow| flow.has_sent_end() && flow.is_flushed());
+        let ended = self
+            .link
+            .poll_end(Waiter::Writer, context, |flow| flow.has_sent_end() && flow.is_flushed());
         ended.map_err(Into::into)
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if !std::thread::panicking() && self.link.connection.is_open() {
-            let link = self.link.clone();
-            self.runtime.spawn(async move { close(&link).await });
+        if !std::thread::panicking() && self.closing.is_none() && self.link.connection.is_open() {
+            self.runtime.spawn(close(self.link.clone()));
         }
     }
 }
