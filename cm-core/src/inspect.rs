@@ -63,6 +63,15 @@ impl Endpoint {
         self.connections.values().any(|connection| connection.state == State::DisconnectSent)
     }
 
+    /// Forgets the released connections of a port that has gone, without awaiting DREPs or the end
+    /// of time-wait. It looks at every connection.
+    pub fn forget_port(&mut self, now: Instant, port: crate::PortId) {
+        let gone = self.connections.iter().filter(|(_, it)| it.link.port.id == port);
+        let mut gone: Vec<_> = gone.filter(|(_, it)| it.is_released()).map(|(&id, _)| id).collect();
+        gone.sort();
+        gone.into_iter().for_each(|id| self.enter(now, id, State::Idle));
+    }
+
     /// When a connection's timer runs out.
     pub fn deadline(&self, id: CommId) -> Option<Instant> {
         self.connections.get(&id)?.deadline

@@ -18,6 +18,8 @@ impl<F> Manager<F> {
                 .inspect(|&own| self.stop_listening(key, own));
             self.report(key, Event::AddressFailed(cause()));
         }
+        // Nothing can answer them, and a device that is made anew may repeat their QPNs.
+        self.endpoint.forget_port(now, port);
     }
 
     /// Tells each ID for whose own address `cause` gives one, and changes nothing.

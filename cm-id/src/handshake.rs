@@ -253,6 +253,12 @@ impl<F> Manager<F> {
     ) -> Option<Event<F>> {
         let id = self.ids.get_mut(&key)?;
         let about_alternate = match &change {
+            core::Event::AlternateProposed(_) if id.options.refuses_alternates => {
+                let refusal = Err(ibcm_mad::cm::AlternatePathStatus::Unsupported);
+                let _too_late_once_closed =
+                    self.endpoint.answer_alternate(now, connection, refusal);
+                return None;
+            }
             core::Event::AlternateProposed(path) => Some(Event::AlternateProposed(*path)),
             core::Event::AlternateLoaded => Some(Event::AlternateLoaded),
             core::Event::AlternateRefused(status) => Some(Event::AlternateRefused(*status)),

@@ -137,6 +137,8 @@ pub struct IdOptions {
     pub qkey: Option<u32>,
     /// Whether resolving the route finds every path, to choose among.
     pub all_paths: bool,
+    /// Whether a peer's LAP is refused at once, with no event.
+    pub refuses_alternates: bool,
     /// The largest MTU to offer or accept, if smaller than the port's.
     pub mtu: Option<Mtu>,
     /// How long our queue pair awaits an ACK, in place of what the path implies.
@@ -160,6 +162,7 @@ impl Default for IdOptions {
             pkey: None,
             qkey: None,
             all_paths: false,
+            refuses_alternates: false,
             mtu: None,
             ack_timeout: None,
             rnr_timer: RnrTimer::default(),

@@ -85,3 +85,24 @@ fn a_qp_error_a_peers_disconnect_and_a_neighbour_change_end_in_one_event_in_any_
         }
     }
 }
+
+#[test]
+fn a_removed_device_leaves_no_connection_behind_not_even_a_closing_one() {
+    for is_closing in [false, true] {
+        let (mut client, ours, ..) = connected();
+        is_closing.then(|| client.cm.destroy_id(client.now, ours));
+        client.cm.device_removed(client.now, PortId(1), || "another has gone");
+        assert_eq!(client.cm.connection_count(), 1);
+        client.cm.device_removed(client.now, PortId(0), || "it has gone");
+        assert_eq!(client.cm.connection_count(), 0);
+    }
+}
+
+#[test]
+fn an_id_that_refuses_alternate_paths_answers_a_lap_with_no_event() {
+    let (mut client, ours, mut server, theirs) = connected();
+    server.cm.options(theirs).unwrap().refuses_alternates = true;
+    client.cm.load_alternate(client.now, ours, link(client.mtu)).unwrap();
+    assert_eq!(client.talks(&mut server), "LAP, APR");
+    assert_eq!([client.events(), server.events()], ["AlternateRefused(Some(Unsupported))", ""]);
+}
