@@ -9,7 +9,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use ibcm_process::Private;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::io::Errno;
 
 use crate::owned::Owned;
@@ -100,15 +100,14 @@ impl Bell {
         let descriptors = [self.channel(), self.rings()?];
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-            let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            match poll(&mut watched, timeout.as_ref()) {
-                Ok(0) => return Ok(Wake::TimedOut),
-                Ok(_) => {}
-                Err(Errno::INTR) => continue,
-                Err(cause) => return Err(failed(cause)),
-            }
-            let [channel, rings] = watched.map(|watched| watched.revents());
+            let handle = self.0.queue.needs().handle();
+            // SAFETY: we keep the channel alive.
+            let [channel, rings] =
+                match unsafe { self.device().backend().sleep(handle, descriptors, left) } {
+                    Ok(events) => events,
+                    Err(Errno::INTR) => continue,
+                    Err(cause) => return Err(failed(cause)),
+                };
             let notified = !channel.is_empty() && self.take_notification()?;
             // Both are consumed, so that an edge-triggered watcher misses neither.
             let rung = !rings.is_empty() && rustix::io::read(descriptors[1], &mut [0; 8]).is_ok();
@@ -117,6 +116,9 @@ impl Bell {
             }
             if channel.intersects(PollFlags::ERR | PollFlags::HUP) {
                 return Err(failed(Errno::NODEV));
+            }
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(Wake::TimedOut);
             }
         }
     }

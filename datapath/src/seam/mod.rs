@@ -7,10 +7,24 @@ pub mod shared_memory;
 mod work;
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
 
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 pub use work::*;
+
+/// Sleeps until one of the descriptors is readable, or for `timeout`, and gives the events of each.
+pub fn await_readable<const N: usize>(
+    descriptors: [BorrowedFd<'_>; N],
+    timeout: Option<Duration>,
+) -> Result<[PollFlags; N], Errno> {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    poll(&mut watched, timeout.as_ref())?;
+    Ok(watched.map(|watched| watched.revents()))
+}
 
 /// A back end's name for one of its objects: a pointer on verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -191,6 +205,18 @@ pub unsafe trait Backend: Send + Sync + 'static {
 
     /// Takes and acknowledges one notification, without waiting. Returns its completion queue.
     unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>>;
+
+    /// Sleeps as [`await_readable`] does, on the channel's descriptor and one more. A device in
+    /// software may do its work meanwhile, and return early. If the channel has an event, the
+    /// caller must take a notification.
+    unsafe fn sleep(
+        &self,
+        _channel: Handle,
+        descriptors: [BorrowedFd<'_>; 2],
+        timeout: Option<Duration>,
+    ) -> Result<[PollFlags; 2], Errno> {
+        await_readable(descriptors, timeout)
+    }
 
     /// Makes a completion queue of at least `entries`.
     unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle>;

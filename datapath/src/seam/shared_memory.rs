@@ -8,6 +8,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const WORD: usize = size_of::<u64>();
+/// Words in one turn of a loop. The compiler does not unroll atomics by itself.
+const LINE: usize = 8;
 
 /// Fills `into` from byte `offset` of `words`.
 ///
@@ -25,9 +27,14 @@ pub fn read(words: &[AtomicU64], offset: usize, into: &mut [u8]) {
     let first = offset.div_ceil(WORD);
     let (whole, tail) = rest.as_chunks_mut::<WORD>();
     let end = first + whole.len();
-    for (word, chunk) in words[first..end].iter().zip(whole) {
-        *chunk = word.load(Acquire).to_ne_bytes();
+    let load =
+        |(word, chunk): (&AtomicU64, &mut [u8; WORD])| *chunk = word.load(Acquire).to_ne_bytes();
+    let ((lines, words), (into_lines, into)) =
+        (words[first..end].as_chunks::<LINE>(), whole.as_chunks_mut::<LINE>());
+    for (line, into) in lines.iter().zip(into_lines) {
+        line.iter().zip(into).for_each(load);
     }
+    words.iter().zip(into).for_each(load);
     read_part(end, 0..tail.len(), tail);
 }
 
@@ -51,9 +58,14 @@ pub fn write(words: &[AtomicU64], offset: usize, from: &[u8]) {
     let first = offset.div_ceil(WORD);
     let (whole, tail) = rest.as_chunks::<WORD>();
     let end = first + whole.len();
-    for (word, chunk) in words[first..end].iter().zip(whole) {
-        word.store(u64::from_ne_bytes(*chunk), Release);
+    let store =
+        |(word, chunk): (&AtomicU64, &[u8; WORD])| word.store(u64::from_ne_bytes(*chunk), Release);
+    let ((lines, words), (from_lines, from)) =
+        (words[first..end].as_chunks::<LINE>(), whole.as_chunks::<LINE>());
+    for (line, from) in lines.iter().zip(from_lines) {
+        line.iter().zip(from).for_each(store);
     }
+    words.iter().zip(from).for_each(store);
     write_part(end, 0, tail);
 }
 
@@ -68,15 +80,15 @@ mod tests {
 
     #[test]
     fn every_range_is_copied_and_its_neighbours_are_kept() {
-        for offset in 0..=32 {
-            for length in 0..=32 - offset {
-                let words = [const { AtomicU64::new(u64::MAX) }; 4];
+        for offset in 0..=160 {
+            for length in 0..=160 - offset {
+                let words = [const { AtomicU64::new(u64::MAX) }; 20];
                 let data: Vec<u8> = (0..length as u8).collect();
                 write(&words, offset, &data);
 
-                let mut expected = [0xff; 32];
+                let mut expected = [0xff; 160];
                 expected[offset..offset + length].copy_from_slice(&data);
-                let (mut all, mut part) = ([0; 32], vec![0; length]);
+                let (mut all, mut part) = ([0; 160], vec![0; length]);
                 read(&words, 0, &mut all);
                 read(&words, offset, &mut part);
                 assert_eq!((all, part), (expected, data), "{length} bytes at {offset}");
