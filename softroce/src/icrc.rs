@@ -14,6 +14,9 @@ const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const UDP_HEADER: usize = 8;
 const UDP: u8 = 17;
+/// Ones that stand for InfiniBand's local route header.
+const ABSENT_HEADER: usize = 8;
+const LONGEST_PREFIX: usize = ABSENT_HEADER + IPV6_HEADER + UDP_HEADER + BASE_HEADER;
 
 /// The ICRC that belongs in the last four bytes of this IPv4 or IPv6 packet.
 /// `None` if it is too short, is not UDP, or has IP options or extension headers.
@@ -24,40 +27,47 @@ pub fn of_ip_packet(packet: &[u8]) -> Option<u32> {
         _ => return None,
     };
     let (headers, datagram) = packet.split_at_checked(ip_header + UDP_HEADER)?;
-    let mut copy = [0; IPV6_HEADER + UDP_HEADER];
-    copy[..headers.len()].copy_from_slice(headers);
-    compute(&mut copy[..headers.len()], datagram)
+    let mut prefix = [0xff; LONGEST_PREFIX];
+    prefix[ABSENT_HEADER..][..headers.len()].copy_from_slice(headers);
+    compute(&mut prefix, ip_header, datagram)
 }
 
-/// Fills in the ICRC at the end of a UDP payload.
-pub(crate) fn seal(from: SocketAddr, to: SocketAddr, datagram: &mut [u8]) {
-    if let (Some(icrc), Some(end)) = (of_datagram(from, to, datagram), datagram.last_chunk_mut()) {
+/// Fills in the ICRC at the end of a UDP payload. IPv6 has no `identification`.
+pub(crate) fn seal(from: SocketAddr, to: SocketAddr, identification: u16, datagram: &mut [u8]) {
+    let icrc = of_datagram(from, to, identification, datagram);
+    if let (Some(icrc), Some(end)) = (icrc, datagram.last_chunk_mut()) {
         *end = icrc.to_le_bytes();
     }
 }
 
 /// Whether a UDP payload ends in the right ICRC, for some value of IPv4's identification.
 ///
-/// A UDP socket hides that field. But a CRC is linear: the difference from the CRC for
-/// identification 0, run backwards to the field, must fit in its 16 bits.
-pub(crate) fn verify(from: SocketAddr, to: SocketAddr, datagram: &[u8]) -> bool {
-    let (Some(icrc), Some(end)) = (of_datagram(from, to, datagram), datagram.last_chunk()) else {
-        return false;
-    };
+/// A UDP socket hides that field. But a CRC is linear: the difference from the CRC for a
+/// `guess`, run backwards to the field, must fit in its 16 bits. A right guess only saves time.
+pub(crate) fn verify(from: SocketAddr, to: SocketAddr, guess: u16, datagram: &[u8]) -> bool {
+    let icrc = of_datagram(from, to, guess, datagram);
+    let (Some(icrc), Some(end)) = (icrc, datagram.last_chunk()) else { return false };
     let difference = icrc ^ u32::from_le_bytes(*end);
     let distance = FROM_IDENTIFICATION + datagram.len() - SIZE;
     let fits = |&rewind: &u32| multiply(difference, rewind) >> 16 == 0;
     difference == 0 || from.is_ipv4() && REWIND.get(distance).is_some_and(fits)
 }
 
-/// The ICRC under the headers that an unconnected socket sends: identification 0, don't fragment.
-fn of_datagram(from: SocketAddr, to: SocketAddr, datagram: &[u8]) -> Option<u32> {
+/// The ICRC under the headers that our sockets send, which say "don't fragment".
+fn of_datagram(
+    from: SocketAddr,
+    to: SocketAddr,
+    identification: u16,
+    datagram: &[u8],
+) -> Option<u32> {
     let udp_length = u16::try_from(UDP_HEADER + datagram.len()).ok()?;
-    let mut headers = [0; IPV6_HEADER + UDP_HEADER];
+    let mut prefix = [0xff; LONGEST_PREFIX];
+    let headers = &mut prefix[ABSENT_HEADER..];
     let udp = match (from.ip(), to.ip()) {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
             let [high, low] = udp_length.checked_add(IPV4_HEADER as u16)?.to_be_bytes();
             headers[..10].copy_from_slice(&[0x45, 0, high, low, 0, 0, 0x40, 0, 0, UDP]);
+            headers[4..6].copy_from_slice(&identification.to_be_bytes());
             headers[12..16].copy_from_slice(&source.octets());
             headers[16..20].copy_from_slice(&destination.octets());
             IPV4_HEADER
@@ -74,31 +84,29 @@ fn of_datagram(from: SocketAddr, to: SocketAddr, datagram: &[u8]) -> Option<u32>
     headers[udp..udp + 2].copy_from_slice(&from.port().to_be_bytes());
     headers[udp + 2..udp + 4].copy_from_slice(&to.port().to_be_bytes());
     headers[udp + 4..udp + 6].copy_from_slice(&udp_length.to_be_bytes());
-    compute(&mut headers[..udp + UDP_HEADER], datagram)
+    compute(&mut prefix, udp, datagram)
 }
 
-fn compute(ip_and_udp: &mut [u8], datagram: &[u8]) -> Option<u32> {
-    /// Stands for InfiniBand's local route header.
-    const ABSENT_HEADER: [u8; 8] = [0xff; 8];
+/// `prefix` has the IP and UDP headers after the absent one, and room for the base header.
+fn compute(prefix: &mut [u8; LONGEST_PREFIX], ip_header: usize, datagram: &[u8]) -> Option<u32> {
     let (base, rest) = datagram.split_last_chunk::<SIZE>()?.0.split_first_chunk::<BASE_HEADER>()?;
-    let length = ip_and_udp.len();
-    if length == IPV4_HEADER + UDP_HEADER {
+    let prefix = &mut prefix[..ABSENT_HEADER + ip_header + UDP_HEADER + BASE_HEADER];
+    let (ip, after_ip) = prefix[ABSENT_HEADER..].split_at_mut(ip_header);
+    if ip_header == IPV4_HEADER {
         // Type of service, TTL and checksum.
-        [ip_and_udp[1], ip_and_udp[8], ip_and_udp[10], ip_and_udp[11]] = [0xff; 4];
+        [ip[1], ip[8], ip[10], ip[11]] = [0xff; 4];
     } else {
         // Traffic class, flow label and hop limit.
-        ip_and_udp[..4].copy_from_slice(&[0x6f, 0xff, 0xff, 0xff]);
-        ip_and_udp[7] = 0xff;
+        ip[..4].copy_from_slice(&[0x6f, 0xff, 0xff, 0xff]);
+        ip[7] = 0xff;
     }
+    after_ip[UDP_HEADER..].copy_from_slice(base);
     // The UDP checksum, and the base header's congestion marks.
-    [ip_and_udp[length - 2], ip_and_udp[length - 1]] = [0xff; 2];
-    let mut base = *base;
-    base[4] = 0xff;
+    [after_ip[6], after_ip[7], after_ip[UDP_HEADER + 4]] = [0xff; 3];
 
     let mut crc = crc32fast::Hasher::new();
-    for part in [&ABSENT_HEADER[..], ip_and_udp, &base, rest] {
-        crc.update(part);
-    }
+    crc.update(prefix);
+    crc.update(rest);
     Some(crc.finalize())
 }
 

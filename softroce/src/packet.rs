@@ -10,6 +10,8 @@ pub const LARGEST_MTU: usize = 4096;
 /// A full datagram with immediate data and a GRH, on a simulated subnet.
 pub const LARGEST_PACKET: usize =
     BASE_HEADER + 8 + 4 + LONGEST_LINK_HEADER + LARGEST_MTU + icrc::SIZE;
+/// The length of an ACK or a NAK.
+pub const ACK_PACKET: usize = BASE_HEADER + 4 + icrc::SIZE;
 
 /// The bytes that an atomic operation works on, and their alignment.
 pub const ATOMIC_SIZE: u32 = 8;

@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};
 use counting::ALLOCATIONS;
-use ibcm_datapath::seam::{Backend, DatagramTarget, completion_flag, opcode, status};
+use ibcm_datapath::seam::{Backend, DatagramTarget, completed, completion_flag, opcode, status};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
@@ -78,6 +78,27 @@ fn posting_and_polling_allocate_nothing() {
     };
     allocations_in(10);
     assert_eq!(allocations_in(200), 0);
+}
+
+#[test]
+fn the_last_message_of_a_conversation_is_acknowledged_though_its_receiver_has_left() {
+    for next in [End::spin, End::sleep, End::wait] {
+        let (client, server) = connected(config(), Mtu::Bytes4096);
+        let tell = |from: &End, to: &End| {
+            to.post_receive(64);
+            from.post(opcode::SEND, 64, to.target);
+        };
+        tell(&client, &server);
+        assert_eq!(next(&server).opcode, completed::RECEIVE);
+        for (from, to) in [(&server, &client), (&client, &server)].repeat(500) {
+            tell(from, to);
+            assert_eq!([next(to).opcode, next(to).opcode], [completed::SEND, completed::RECEIVE]);
+        }
+        assert_eq!(client.wait().status, status::SUCCESS);
+        client.post(opcode::WRITE, LENGTH, server.target);
+        assert_eq!(client.wait().status, status::SUCCESS);
+        assert!(server.contents() == pattern());
+    }
 }
 
 /// A group that no other run uses.

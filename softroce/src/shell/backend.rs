@@ -4,9 +4,10 @@
 //! and completion queues are used without the engine's lock, so their handles are pointers.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use ibcm_datapath::seam::{
     Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
@@ -14,9 +15,11 @@ use ibcm_datapath::seam::{
 };
 use ibcm_mad::port::PortTables;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::SoftDevice;
+use super::engine::Channel;
 use super::mailbox::Mailbox;
 use crate::transport::{CompletionQueue, READ_DEPTH, invalid};
 
@@ -27,12 +30,16 @@ const COMPLETIONS: u32 = 1 << 20;
 /// 134 ms: the engine is a thread, and has to wait for a core.
 const ACK_DELAY: Timeout = Timeout::from_exponent(15);
 
-type Channel = Mailbox<Handle>;
-
 /// What a completion queue's handle points to.
 struct Completions {
     queue: Arc<CompletionQueue>,
     channel: Option<Arc<Channel>>,
+}
+
+impl Completions {
+    fn owner_sleeps_here(&self) -> bool {
+        self.channel.as_ref().is_some_and(|channel| channel.sleeps_here.load(Relaxed))
+    }
 }
 
 fn number(queue_pair: Handle) -> Qpn {
@@ -87,14 +94,26 @@ unsafe impl Backend for SoftDevice {
     }
 
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
-        let channel = Arc::new(Channel::new()?);
-        let descriptor = channel.bell.as_fd().as_raw_fd();
+        let channel =
+            Arc::new(Channel { notifications: Mailbox::new()?, sleeps_here: false.into() });
+        let descriptor = channel.notifications.bell.as_fd().as_raw_fd();
         Ok((Handle::of(Box::into_raw(Box::new(channel))), descriptor))
     }
 
     unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>> {
         // SAFETY: the handle is a live channel's.
-        Ok(unsafe { &*channel.pointer::<Arc<Channel>>() }.pop())
+        Ok(unsafe { &*channel.pointer::<Arc<Channel>>() }.notifications.pop())
+    }
+
+    unsafe fn sleep(
+        &self,
+        channel: Handle,
+        descriptors: [BorrowedFd; 2],
+        timeout: Option<Duration>,
+    ) -> Result<[PollFlags; 2], Errno> {
+        // SAFETY: the handle is a live channel's.
+        let channel = unsafe { &*channel.pointer::<Arc<Channel>>() };
+        self.engine.await_channel(channel, descriptors, timeout)
     }
 
     unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
@@ -105,7 +124,7 @@ unsafe impl Backend for SoftDevice {
         let channel = unsafe { channel.pointer::<Arc<Channel>>().as_ref() }.cloned();
         let place = Box::into_raw(Box::<Completions>::new_uninit());
         let (handle, listener) = (Handle::of(place), channel.clone());
-        let notify = move || listener.iter().for_each(|channel| channel.push(handle));
+        let notify = move || listener.iter().for_each(|channel| channel.notifications.push(handle));
         let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
         // SAFETY: the place was just allocated, and nobody has its handle yet.
         unsafe { (*place).write(Completions { queue, channel }) };
@@ -114,16 +133,28 @@ unsafe impl Backend for SoftDevice {
 
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
         // SAFETY: the handle is a live completion queue's.
-        unsafe { &*completions.pointer::<Completions>() }.queue.arm();
+        let completions = unsafe { &*completions.pointer::<Completions>() };
+        completions.queue.arm();
+        if !completions.owner_sleeps_here() {
+            self.engine.dismiss_callers();
+        }
         Ok(())
     }
 
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize> {
         // SAFETY: the handle is a live completion queue's.
-        let queue = &unsafe { &*completions.pointer::<Completions>() }.queue;
+        let completions = unsafe { &*completions.pointer::<Completions>() };
+        let queue = &completions.queue;
         match queue.poll(into)? {
+            // Its owner is about to sleep on the socket, and will see to it then.
+            0 if self.engine.callers_are_in_charge()
+                && completions.owner_sleeps_here()
+                && queue.is_armed() =>
+            {
+                Ok(0)
+            }
             0 => {
-                self.engine.drive_if_free();
+                self.engine.visit_if_free(|| !queue.is_empty());
                 queue.poll(into)
             }
             count => Ok(count),
@@ -183,7 +214,8 @@ unsafe impl Backend for SoftDevice {
     ) -> Result<(), PartialPost> {
         let qpn = number(queue_pair);
         // SAFETY: the caller's promise.
-        self.engine.with(|state, _| unsafe {
+        self.engine.with(|state, now| unsafe {
+            state.attendance.posted(now);
             if state.transport.datagrams.has(qpn) {
                 state.transport.send_datagrams(qpn, requests, &mut state.outlet)
             } else {
@@ -290,7 +322,9 @@ unsafe impl Backend for SoftDevice {
                 // SAFETY: the handle came from this kind of box, and is not used again.
                 let gone = unsafe { Box::from_raw(handle.pointer::<Completions>()) };
                 if let Some(channel) = &gone.channel {
-                    channel.change(|waiting| waiting.retain(|&queue| queue != handle));
+                    channel
+                        .notifications
+                        .change(|waiting| waiting.retain(|&queue| queue != handle));
                 }
             }
             _ => return Err(Errno::INVAL.into()),

@@ -62,11 +62,13 @@ impl Cable {
 
     /// Loses each MAD and each other packet that is sent with `probability`, from 0 to 1.
     pub fn set_loss(&self, probability: f64) {
+        self.settle();
         self.0.lock().loss = probability;
     }
 
     /// Whether packets get to `peer`, and whether its multicast gets to us.
     pub fn set_reachable(&self, peer: IpAddr, is_reachable: bool) {
+        self.settle();
         let peers = &mut self.0.lock().in_reach;
         _ = if is_reachable { peers.insert(peer) } else { peers.remove(&peer) };
     }
@@ -78,7 +80,13 @@ impl Cable {
 
     /// Silences its present device for good.
     pub fn unplug(&self) {
+        self.settle();
         self.engine().inspect(|engine| engine.lock().outlet.is_unplugged = true);
+    }
+
+    /// Sends an ACK that waits for a reply, so that a fault strikes only what comes after it.
+    fn settle(&self) {
+        self.engine().inspect(|engine| engine.with(|_, _| ()));
     }
 
     fn engine(&self) -> Option<Arc<Engine>> {

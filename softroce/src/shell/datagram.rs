@@ -1,16 +1,17 @@
 //! UDP sockets that never block, with the traffic class and hop limit of each datagram.
 //!
-//! None is ever connected: only then does Linux send the IPv4 identification 0 that our ICRC
-//! assumes.
+//! None is ever connected: only then does Linux number the datagrams of each call from 0, in the
+//! IPv4 identification that the ICRC covers.
 
 use std::io;
 use std::mem::zeroed;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::num::NonZero;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use ibcm_mad::Qpn;
 use ibcm_process::Private;
-use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 
@@ -18,6 +19,8 @@ use crate::transport::Route;
 
 /// From `linux/udp.h`. Linux's rxe sends no UDP checksum, even over IPv6.
 const UDP_NO_CHECK6_RX: c_int = 102;
+const UDP_SEGMENT: c_int = 103;
+const UDP_GRO: c_int = 104;
 
 /// A control message that holds one integer, padded as the kernel expects.
 #[repr(C)]
@@ -34,12 +37,22 @@ impl Control {
         (header.cmsg_level, header.cmsg_type) = (level, kind);
         Self { header, value: value.into() }
     }
+
+    /// Has the kernel cut what is sent into datagrams of `size`. This value has only 16 bits.
+    fn segment(size: u16) -> Self {
+        let Self { mut header, .. } = Self::new(IPPROTO_UDP, UDP_SEGMENT, 0);
+        header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
+        let [first, second] = size.to_ne_bytes();
+        Self { header, value: c_int::from_ne_bytes([first, second, 0, 0]) }
+    }
 }
 
 pub struct Arrival {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub length: usize,
+    /// The length of each datagram but the last, if the kernel has joined several.
+    pub segment: Option<NonZero<usize>>,
     pub traffic_class: u8,
     pub hop_limit: u8,
 }
@@ -78,6 +91,7 @@ impl Socket {
             libc::sock_fprog { len: STEERING.len() as u16, filter: STEERING.as_ptr().cast_mut() };
         data.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
 
+        let _an_old_kernel_joins_nothing = data.set(IPPROTO_UDP, UDP_GRO, 1);
         data.prepare_to_receive(buffer)?;
         mads.prepare_to_receive(buffer)?;
         Ok([data, mads])
@@ -120,7 +134,7 @@ impl Socket {
         } else {
             self.set(IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1)?;
             self.set(IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, 1)?;
-            self.set(libc::IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)
+            self.set(IPPROTO_UDP, UDP_NO_CHECK6_RX, 1)
         }
     }
 
@@ -160,7 +174,19 @@ impl Socket {
         }
     }
 
-    pub fn send(&self, to: SocketAddr, route: &Route, datagram: &[u8]) -> io::Result<()> {
+    /// A kernel that cannot would ignore the request, and send one long datagram.
+    pub fn can_segment(&self) -> bool {
+        self.set(IPPROTO_UDP, UDP_SEGMENT, 0).is_ok()
+    }
+
+    /// Sends `bytes` as datagrams of `segment` bytes, of which the last may be shorter.
+    pub fn send(
+        &self,
+        to: SocketAddr,
+        route: &Route,
+        bytes: &[u8],
+        segment: usize,
+    ) -> io::Result<()> {
         let (level, class, hops) = match to {
             SocketAddr::V4(_) => (IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
             SocketAddr::V6(_) => (IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
@@ -168,23 +194,25 @@ impl Socket {
         let mut controls = [
             Control::new(level, class, route.traffic_class),
             Control::new(level, hops, route.hop_limit),
+            Control::segment(segment as u16),
         ];
+        let controls = &mut controls[..if segment < bytes.len() { 3 } else { 2 }];
         let to = SocketAddrAny::from(to);
         let mut data =
-            libc::iovec { iov_base: datagram.as_ptr().cast_mut().cast(), iov_len: datagram.len() };
-        let message = message(to.as_ptr().cast_mut(), to.addr_len(), &mut data, &mut controls);
-        // SAFETY: the message points to locals and to `datagram`, which the kernel only reads.
+            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let message = message(to.as_ptr().cast_mut(), to.addr_len(), &mut data, controls);
+        // SAFETY: the message points to locals and to `bytes`, which the kernel only reads.
         match unsafe { libc::sendmsg(self.socket.as_raw_fd(), &message, 0) } {
             0.. => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }
 
-    /// The next datagram, cut to the buffer's length.
+    /// The next datagram or train of them, cut to the buffer's length.
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
         // SAFETY: it is all integers.
         let mut from: SocketAddrStorage = unsafe { zeroed() };
-        let mut controls = [(); 2].map(|()| Control::new(0, 0, 0));
+        let mut controls = [(); 3].map(|()| Control::new(0, 0, 0));
         let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         let mut message =
             message(&mut from, size_of::<SocketAddrStorage>() as _, &mut data, &mut controls);
@@ -194,7 +222,8 @@ impl Socket {
         // SAFETY: the kernel has written an address of this length.
         let from = unsafe { SocketAddrAny::read(&from, message.msg_namelen) };
         let (from, to) = (from.try_into().ok()?, self.local);
-        let mut arrival = Arrival { from, to, length, traffic_class: 0, hop_limit: 0 };
+        let mut arrival =
+            Arrival { from, to, length, segment: None, traffic_class: 0, hop_limit: 0 };
         for Control { header, value } in controls {
             match (header.cmsg_level, header.cmsg_type) {
                 // This one is a byte, and the others are integers.
@@ -203,6 +232,7 @@ impl Socket {
                 (IPPROTO_IP, libc::IP_TTL) | (IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
                     arrival.hop_limit = value as u8;
                 }
+                (IPPROTO_UDP, UDP_GRO) => arrival.segment = NonZero::new(value as usize),
                 _ => {}
             }
         }

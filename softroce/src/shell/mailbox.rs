@@ -31,17 +31,24 @@ impl AsFd for Bell {
 }
 
 pub struct Mailbox<T> {
-    items: Mutex<VecDeque<T>>,
+    state: Mutex<State<T>>,
     pub bell: Bell,
+}
+
+struct State<T> {
+    items: VecDeque<T>,
+    is_ringing: bool,
+    is_muted: bool,
 }
 
 impl<T> Mailbox<T> {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { items: Mutex::new(VecDeque::with_capacity(4)), bell: Bell::new()? })
+        let state = State { items: VecDeque::with_capacity(4), is_ringing: false, is_muted: false };
+        Ok(Self { state: Mutex::new(state), bell: Bell::new()? })
     }
 
     pub fn len(&self) -> usize {
-        self.items.lock().len()
+        self.state.lock().items.len()
     }
 
     pub fn push(&self, item: T) {
@@ -53,14 +60,23 @@ impl<T> Mailbox<T> {
     }
 
     pub fn change<R>(&self, change: impl FnOnce(&mut VecDeque<T>) -> R) -> R {
-        let mut items = self.items.lock();
-        let was_empty = items.is_empty();
-        let result = change(&mut items);
-        match (was_empty, items.is_empty()) {
-            (true, false) => self.bell.ring(),
-            (false, true) => self.bell.silence(),
+        let state = &mut *self.state.lock();
+        let result = change(&mut state.items);
+        let should_ring = !state.items.is_empty() && (state.is_ringing || !state.is_muted);
+        match (std::mem::replace(&mut state.is_ringing, should_ring), should_ring) {
+            (false, true) => self.bell.ring(),
+            (true, false) => self.bell.silence(),
             _ => {}
         }
         result
+    }
+
+    /// Rings for nothing that comes during `act`. If it returns true, the caller must pop.
+    pub fn muted(&self, act: impl FnOnce()) -> bool {
+        self.state.lock().is_muted = true;
+        act();
+        let mut state = self.state.lock();
+        state.is_muted = false;
+        !state.items.is_empty()
     }
 }

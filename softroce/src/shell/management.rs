@@ -56,7 +56,11 @@ impl MadPort for SoftDevice {
         let mut buffer = [0; LARGEST_PACKET];
         let (packet, start) = header.emit(MAD_SIZE, &mut buffer);
         packet[start..][..mad.bytes.len()].copy_from_slice(&mad.bytes);
-        self.engine.with(|state, _| state.outlet.emit(&route, packet, Cargo::Mad))
+        self.engine.with(|state, _| {
+            // A disconnect must not overtake an ACK that waits for a reply.
+            self.engine.transmit(state);
+            state.outlet.emit(&route, packet, Cargo::Mad)
+        })
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {

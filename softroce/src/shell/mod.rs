@@ -1,5 +1,6 @@
 //! What surrounds the transport: sockets, the clock and the engine thread.
 
+mod attendance;
 mod backend;
 mod cable;
 mod datagram;
@@ -11,6 +12,9 @@ mod interface;
 mod mailbox;
 mod management;
 mod outlet;
+#[cfg(test)]
+mod tests;
+mod train;
 
 pub use cable::Cable;
 pub use device::SoftDevice;

@@ -12,7 +12,9 @@ use rand::{Rng, SeedableRng};
 
 use super::cable::{Cable, Cargo};
 use super::datagram::Socket;
-use crate::transport::{Route, Wire};
+use super::train::{Track, Train};
+use crate::packet::Buffer;
+use crate::transport::{Blueprint, Denied, Route, Wire};
 use crate::{Config, Counters, icrc};
 
 const POOL: usize = 2;
@@ -25,6 +27,9 @@ pub struct Outlet {
     interface: u32,
     pool: [Socket; POOL],
     for_strangers: Socket,
+    /// The packets that wait for [`flush`](Self::flush).
+    train: Train,
+    can_segment: bool,
     heard: Box<[Option<(IpAddr, Instant)>]>,
     loss: f64,
     random: StdRng,
@@ -38,11 +43,14 @@ pub struct Outlet {
 impl Outlet {
     pub fn new(local: SocketAddr, interface: u32, config: &Config) -> io::Result<Self> {
         let socket = || Socket::for_sending(local, interface);
+        let for_strangers = socket()?;
         Ok(Self {
             local,
             interface,
             pool: [socket()?, socket()?],
-            for_strangers: socket()?,
+            can_segment: for_strangers.can_segment(),
+            for_strangers,
+            train: Train::new(),
             heard: vec![None; REMEMBERED_PEERS].into(),
             loss: config.loss,
             random: StdRng::seed_from_u64(config.loss_seed),
@@ -69,33 +77,83 @@ impl Outlet {
         self.is_unplugged || self.cable.as_ref().is_some_and(|cable| !cable.reaches(peer))
     }
 
-    /// Sends, unless a test wants the packet lost.
+    /// Sends at once, unless a test wants the packet lost.
     pub fn emit(&mut self, route: &Route, packet: &mut [u8], cargo: Cargo) -> io::Result<()> {
-        if self.is_cut_off_from(route.address)
-            || self.cable.as_ref().is_some_and(|cable| cable.loses(cargo))
-        {
-            self.counters.dropped_on_purpose += 1;
-            return Ok(());
-        }
-        self.seal_and_send(route, packet)
+        if self.loses(route, cargo) { Ok(()) } else { self.send_alone(route, packet) }
     }
 
-    /// Adds the ICRC and sends. A full buffer is a loss like any other, and no error.
-    fn seal_and_send(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
+    fn loses(&mut self, route: &Route, cargo: Cargo) -> bool {
+        let is_lost =
+            matches!(cargo, Cargo::Data) && self.loss > 0.0 && self.random.random_bool(self.loss)
+                || self.is_cut_off_from(route.address)
+                || self.cable.as_ref().is_some_and(|cable| cable.loses(cargo));
+        self.counters.dropped_on_purpose += u64::from(is_lost);
+        is_lost
+    }
+
+    fn is_live(&self, peer: IpAddr) -> bool {
+        // A group needs no link address looked up.
+        peer.is_multicast()
+            || self.heard[slot(peer)]
+                .is_some_and(|(it, heard)| it == peer && self.now < heard + LATELY)
+    }
+
+    fn destination(&self, route: &Route) -> SocketAddr {
         // This keeps the scope of a link-local address.
         let mut to = self.local;
         to.set_ip(route.address);
-        let mut send = |socket: &Socket| {
-            icrc::seal(socket.local, to, packet);
-            socket.send(to, route, packet)
+        to
+    }
+
+    /// Sends the RC packet of `length` bytes at the train's end, with the train if it can.
+    fn send_laid_out(&mut self, route: &Route, length: usize, spare: &mut Buffer) {
+        if self.loses(route, Cargo::Data) {
+            return;
+        }
+        let to = self.destination(route);
+        let track = Track { from: self.pool[place(to)].local, to, route: *route };
+        let may_ride = self.can_segment && self.is_live(route.address);
+        if !(may_ride && self.train.couple(track, length)) {
+            spare[..length].copy_from_slice(&self.train.end()[..length]);
+            if !may_ride {
+                let _counted_as_a_loss = self.send_alone(route, &mut spare[..length]);
+                return;
+            }
+            self.flush();
+            self.train.end()[..length].copy_from_slice(&spare[..length]);
+            self.train.couple(track, length);
+        }
+        if self.train.is_full() {
+            self.flush();
+        }
+    }
+
+    /// Sends the train.
+    pub fn flush(&mut self) {
+        let Train { track: Some(Track { to, route, .. }), segment, packets, .. } = self.train
+        else {
+            return;
         };
-        let is_full = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        let slot = slot(route.address);
-        // A group needs no link address looked up.
-        let is_live = route.address.is_multicast()
-            || self.heard[slot]
-                .is_some_and(|(peer, heard)| peer == route.address && self.now < heard + LATELY);
-        let mut result = send(if is_live { &self.pool[slot % POOL] } else { &self.for_strangers });
+        let (socket, bytes) = (&self.pool[place(to)], self.train.bytes());
+        let sent = match socket.send(to, &route, bytes, segment) {
+            Ok(()) => u64::from(packets),
+            Err(error) if is_full(&error) || packets == 1 => 0,
+            // Not every route takes a train: one through IPsec does not.
+            Err(_) => (bytes.chunks_mut(segment))
+                .map(|packet| u64::from(seal_and_send(socket, to, &route, packet).is_ok()))
+                .sum(),
+        };
+        self.counters.packets_sent += sent;
+        self.counters.dropped_send_failed += u64::from(packets) - sent;
+        self.train.clear();
+    }
+
+    /// A full buffer is a loss like any other, and no error.
+    fn send_alone(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
+        self.flush();
+        let (to, is_live) = (self.destination(route), self.is_live(route.address));
+        let mut send = |socket: &Socket| seal_and_send(socket, to, route, packet);
+        let mut result = send(if is_live { &self.pool[place(to)] } else { &self.for_strangers });
         // The first packet to a live host must not queue behind those to absent ones either.
         if !is_live
             && result.as_ref().is_err_and(is_full)
@@ -114,12 +172,40 @@ impl Outlet {
 
 impl Wire for Outlet {
     fn send(&mut self, route: &Route, packet: &mut [u8]) {
-        if self.loss > 0.0 && self.random.random_bool(self.loss) {
-            self.counters.dropped_on_purpose += 1;
-        } else {
-            let _counted_as_a_loss = self.emit(route, packet, Cargo::Data);
-        }
+        let _counted_as_a_loss = self.emit(route, packet, Cargo::Data);
     }
+
+    fn send_filled(
+        &mut self,
+        route: &Route,
+        (header, length, fill): Blueprint,
+        spare: &mut Buffer,
+    ) -> Result<(), Denied> {
+        let (packet, start) = header.emit(length, self.train.end());
+        fill(&mut packet[start..][..length])?;
+        let length = packet.len();
+        self.send_laid_out(route, length, spare);
+        Ok(())
+    }
+}
+
+fn seal_and_send(
+    socket: &Socket,
+    to: SocketAddr,
+    route: &Route,
+    packet: &mut [u8],
+) -> io::Result<()> {
+    icrc::seal(socket.local, to, 0, packet);
+    socket.send(to, route, packet, packet.len())
+}
+
+fn is_full(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}
+
+/// Which socket of the pool serves a peer.
+fn place(peer: SocketAddr) -> usize {
+    slot(peer.ip()) % POOL
 }
 
 fn slot(peer: IpAddr) -> usize {

@@ -62,7 +62,7 @@ fn every_recorded_icrc_is_ours() {
     let all = recorded();
     for packet in &all {
         assert_eq!(icrc::of_ip_packet(&packet.ip_packet), trailer(&packet.datagram));
-        assert!(icrc::verify(packet.from, packet.to, &packet.datagram));
+        assert!(icrc::verify(packet.from, packet.to, 0, &packet.datagram));
     }
     assert!(all.iter().any(|packet| packet.from.is_ipv4() && packet.ip_packet[4..6] != [0, 0]));
 }
@@ -98,11 +98,11 @@ fn corruption_slips_through_only_as_often_as_16_bits_allow() {
     for mut packet in recorded() {
         for index in (0..packet.datagram.len()).filter(|&index| index != CONGESTION_MARKS) {
             packet.datagram[index] ^= 1 << (index % 8);
-            missed += usize::from(icrc::verify(packet.from, packet.to, &packet.datagram));
+            missed += usize::from(icrc::verify(packet.from, packet.to, 0, &packet.datagram));
             packet.datagram[index] ^= 1 << (index % 8);
             tried += 1;
         }
-        assert!(!icrc::verify(packet.to, packet.from, &packet.datagram));
+        assert!(!icrc::verify(packet.to, packet.from, 0, &packet.datagram));
     }
     assert!(missed <= tried >> 13, "{missed} of {tried}");
 }
@@ -112,16 +112,16 @@ fn ipv6_keeps_all_32_bits_and_ignores_what_routers_change() {
     let [from, to] =
         ["[2001:db8::1]:50000", "[2001:db8::2]:4791"].map(|text| text.parse().unwrap());
     let mut datagram = [7; 40];
-    icrc::seal(from, to, &mut datagram);
+    icrc::seal(from, to, 0, &mut datagram);
     let octets = |end: SocketAddr| ibcm_mad::Gid::from(end.ip()).0;
     let mut packet = Vec::new();
     let builder = PacketBuilder::ipv6(octets(from), octets(to), 9).udp(from.port(), to.port());
     builder.write(&mut packet, &datagram).unwrap();
     packet[1..4].fill(0x5a);
     assert_eq!(icrc::of_ip_packet(&packet), trailer(&datagram));
-    assert!(icrc::verify(from, to, &datagram));
+    assert!(icrc::verify(from, to, 0, &datagram));
     datagram[20] ^= 1;
-    assert!(!icrc::verify(from, to, &datagram));
+    assert!(!icrc::verify(from, to, 0, &datagram));
 }
 
 proptest! {

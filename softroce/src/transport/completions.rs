@@ -47,6 +47,14 @@ impl CompletionQueue {
         self.state.lock().armed = true;
     }
 
+    pub fn is_armed(&self) -> bool {
+        self.state.lock().armed
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.state.lock().entries.is_empty()
+    }
+
     /// After an overrun it gives what it had kept, and then fails for good.
     pub fn poll(&self, into: &mut [WorkCompletion]) -> io::Result<usize> {
         let mut state = self.state.lock();

@@ -91,15 +91,12 @@ impl<'a> Context<'a> {
         wire: &mut dyn Wire,
         header: &Header,
         length: u32,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), Denied>,
+        fill: impl Fn(&mut [u8]) -> Result<(), Denied>,
     ) -> Result<(), Denied> {
-        let (packet, start) = header.emit(length as usize, self.buffer);
-        fill(&mut packet[start..][..length as usize])?;
-        wire.send(&self.route, packet);
-        Ok(())
+        wire.send_filled(&self.route, (header, length as usize, &fill), self.buffer)
     }
 
     pub fn send_empty(&mut self, wire: &mut dyn Wire, header: &Header) {
-        wire.send(&self.route, header.emit(0, self.buffer).0);
+        let _nothing_to_deny = self.send(wire, header, 0, |_| Ok(()));
     }
 }

@@ -25,7 +25,6 @@ mod shared_queue;
 mod window;
 mod work_queue;
 
-use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -36,8 +35,10 @@ pub use completions::CompletionQueue;
 use datagrams::{DatagramPair, Datagrams};
 pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
+use foldhash::HashMap;
 use ibcm_datapath::seam::{Capacity, Handle, Incident, PartialPost, ReceiveRequest, SendRequest};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
+pub use memory::Denied;
 use memory::{Memory, User};
 use names::Names;
 pub use port::{Addressing, LidMap, Port};
@@ -45,7 +46,7 @@ use queue_pair::QueuePair;
 use rand::rngs::StdRng;
 use requester::Requester;
 use responder::Responder;
-pub use route::{DEFAULT_HOP_LIMIT, Route, Wire, is_unicast};
+pub use route::{Blueprint, DEFAULT_HOP_LIMIT, Route, Wire, is_unicast};
 use rustix::io::Errno;
 use schedule::Schedule;
 use shared_queue::SharedQueue;
@@ -85,7 +86,7 @@ impl Transport {
             largest_window: largest_window.min(2 * read_replies::BURST),
             datagrams: Datagrams::default(),
             report: Box::new(|_, _| {}),
-            pairs: HashMap::new(),
+            pairs: HashMap::default(),
             // The lowest numbers and the highest have special meanings.
             numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
             lives: 0,
@@ -292,6 +293,15 @@ impl Transport {
 
     pub fn has_output(&self) -> bool {
         self.schedule.has_output() || !self.last_words.is_empty()
+    }
+
+    /// Whether all its output is one ACK, of a message that has done no harm.
+    pub fn owes_only_an_ack(&self) -> bool {
+        let pair = self.schedule.lone_urgent().and_then(|qpn| self.pairs.get(&qpn));
+        pair.is_some_and(|pair| {
+            let has_requests = pair.requester.wants_probe() || pair.requester.has_local_work();
+            pair.responder.owes_only_an_ack() && !has_requests && self.last_words.is_empty()
+        })
     }
 
     pub fn deadline(&self) -> Option<Instant> {

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use ibcm_mad::AddressVector;
 
 use super::invalid;
+use super::memory::Denied;
+use crate::packet::{Buffer, Header};
 
 pub const DEFAULT_HOP_LIMIT: u8 = 64;
 
@@ -61,8 +63,25 @@ pub fn is_unicast(address: IpAddr) -> bool {
     !(broadcast || address.is_multicast() || address.is_unspecified())
 }
 
+/// A packet's header, the length of its data, and what fills that in.
+pub type Blueprint<'a> = (&'a Header, usize, &'a dyn Fn(&mut [u8]) -> Result<(), Denied>);
+
 /// Takes packets away, or loses them. It never blocks.
 pub trait Wire {
     /// The last four bytes of `packet` are room for the ICRC.
     fn send(&mut self, route: &Route, packet: &mut [u8]);
+
+    /// Lays an RC packet out, in `spare` if it has no better place, and sends it unless that fails.
+    /// The wire may keep it until the transport's call has returned.
+    fn send_filled(
+        &mut self,
+        route: &Route,
+        (header, length, fill): Blueprint,
+        spare: &mut Buffer,
+    ) -> Result<(), Denied> {
+        let (packet, start) = header.emit(length, spare);
+        fill(&mut packet[start..][..length])?;
+        self.send(route, packet);
+        Ok(())
+    }
 }

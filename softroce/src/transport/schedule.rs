@@ -125,6 +125,11 @@ impl Schedule {
         !self.urgent.is_empty() || !self.ready.is_empty()
     }
 
+    /// The urgent queue pair, if no other has output.
+    pub fn lone_urgent(&self) -> Option<Qpn> {
+        self.urgent.front().copied().filter(|_| self.urgent.len() == 1 && self.ready.is_empty())
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.timers.peek().map(|Reverse((deadline, _))| *deadline)
     }

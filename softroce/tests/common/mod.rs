@@ -3,7 +3,7 @@
 pub mod datagrams;
 
 use std::net::IpAddr;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
 
@@ -158,6 +158,32 @@ impl End {
                 assert!(is_readable(BorrowedFd::borrow_raw(self.channel.1), 60), "no completion");
                 let notified = self.device.take_notification(self.channel.0).unwrap();
                 assert_eq!(notified, Some(self.completions));
+            }
+        }
+    }
+
+    /// Polls until the next completion.
+    pub fn spin(&self) -> WorkCompletion {
+        let mut done = [WorkCompletion::default()];
+        // SAFETY: the queue is alive.
+        while unsafe { self.device.poll(self.completions, &mut done) }.unwrap() == 0 {}
+        done[0]
+    }
+
+    /// Like `wait`, but does the device's work meanwhile, as the safe API does.
+    pub fn sleep(&self) -> WorkCompletion {
+        let mut done = [WorkCompletion::default()];
+        // SAFETY: the queue and its channel are alive.
+        unsafe {
+            let descriptors = [BorrowedFd::borrow_raw(self.channel.1), self.device.as_fd()];
+            loop {
+                self.device.arm(self.completions).unwrap();
+                if self.device.poll(self.completions, &mut done).unwrap() == 1 {
+                    return done[0];
+                }
+                if !self.device.sleep(self.channel.0, descriptors, None).unwrap()[0].is_empty() {
+                    self.device.take_notification(self.channel.0).unwrap();
+                }
             }
         }
     }

@@ -4,9 +4,9 @@ mod headers;
 mod receiving;
 mod sending;
 
-use std::collections::HashMap;
 use std::io;
 
+use foldhash::HashMap;
 pub use headers::{Delivery, LONGEST_LINK_HEADER};
 use ibcm_datapath::seam::{Capacity, Handle, ReceiveRequest, status};
 use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};

@@ -3,11 +3,11 @@
 mod windows;
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::{io, ptr, slice};
 
+use foldhash::HashMap;
 use ibcm_datapath::seam::{Handle, Segment, Sharing, shared_memory};
 use ibcm_mad::Access;
 use rand::rngs::StdRng;
@@ -80,7 +80,7 @@ impl From<Remote> for Segment {
 impl Memory {
     pub fn new(seeds: &mut StdRng) -> Self {
         let names = Names::new(1..=name_of(u32::MAX), seeds);
-        Self { regions: HashMap::new(), windows: HashMap::new(), names }
+        Self { regions: HashMap::default(), windows: HashMap::default(), names }
     }
 
     /// Returns the region's key.

@@ -87,6 +87,11 @@ impl Responder {
         if self.reads.is_empty() { self.flow.owed.is_some() } else { self.deadline().is_none() }
     }
 
+    pub fn owes_only_an_ack(&self) -> bool {
+        let owes_an_ack = self.flow.owed.is_some_and(|(_, syndrome)| syndrome.is_ack());
+        owes_an_ack && self.reads.is_empty() && self.flow.failing.is_none()
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         self.reads.paused_until
     }

@@ -1,11 +1,15 @@
 //! Joins the transport to its sockets and the clock. Whoever holds the lock drives it: the engine
-//! thread, or a caller that posts or polls.
+//! thread, or a caller that posts, polls or sleeps.
+
+mod callers;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+pub use callers::Channel;
 use ibcm_datapath::Incident;
 use ibcm_mad::Qpn;
 use ibcm_mad::port::Envelope;
@@ -15,17 +19,18 @@ use rand::rngs::StdRng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
+use super::attendance::Attendance;
 use super::datagram::{Arrival, Socket};
 use super::groups::Groups;
 use super::mailbox::{Bell, Mailbox};
-use super::management;
 use super::outlet::Outlet;
-use crate::packet::{Header, LARGEST_PACKET, Operation};
+use super::{management, train};
+use crate::packet::{Header, Operation};
 use crate::transport::{Delivery, Transport};
 use crate::{Config, icrc};
 
-/// Datagrams that are read before answers go out.
-const BATCH: usize = 32;
+/// Packets that are read before answers go out.
+const BATCH: usize = 60;
 /// The least that the kernel charges a socket for a datagram, beyond its bytes.
 const DATAGRAM_OVERHEAD: usize = 512;
 const MAD_BATCH: usize = 256;
@@ -50,14 +55,18 @@ pub struct Engine {
     state: Mutex<State>,
     bell: Bell,
     any_group: Arc<Private<OwnedFd>>,
+    /// What the attendance says, for those without the lock.
+    callers_in_charge: AtomicBool,
+    sleepers: AtomicUsize,
 }
 
 pub struct State {
     pub transport: Transport,
     pub outlet: Outlet,
     pub groups: Groups,
-    /// One byte too long for any packet, so that a datagram that was cut short is refused.
-    buffer: Box<[u8; LARGEST_PACKET + 1]>,
+    pub attendance: Attendance,
+    /// Room for any datagram or train.
+    buffer: Box<[u8]>,
     /// Since when the socket has not been empty, and how much may be left from before then.
     backlog: Option<(Instant, usize)>,
     /// MADs wait for the data that came before them, or a disconnect could overtake the last ACK.
@@ -86,7 +95,8 @@ impl Engine {
             transport: Transport::new(socket.local.ip(), window as u64, seeds),
             outlet: Outlet::new(socket.local, sockets.interface, config)?,
             groups: Groups::new(config.receive_buffer)?,
-            buffer: Box::new([0; LARGEST_PACKET + 1]),
+            attendance: Attendance::new(Instant::now()),
+            buffer: vec![0; 1 << 16].into(),
             backlog: None,
             held_mads: Vec::new(),
             ahead_of_mads: 0,
@@ -109,6 +119,8 @@ impl Engine {
             state: Mutex::new(state),
             bell,
             any_group,
+            callers_in_charge: AtomicBool::new(false),
+            sleepers: AtomicUsize::new(0),
         })
     }
 
@@ -139,13 +151,6 @@ impl Engine {
         result
     }
 
-    /// Does a round of the engine's work, unless somebody else is at it.
-    pub fn drive_if_free(&self) {
-        if let Some(mut state) = self.state.try_lock() {
-            self.drive(&mut state);
-        }
-    }
-
     /// The engine thread.
     pub fn run(&self) {
         let mut state = self.lock();
@@ -157,9 +162,12 @@ impl Engine {
             if state.backlog.is_some() || state.transport.has_output() {
                 MutexGuard::bump(&mut state);
             } else {
-                let deadline = state.transport.deadline();
+                state.attendance.review(Instant::now());
+                self.announce(&mut state);
+                let standby = state.attendance.standby();
+                let deadline = state.transport.deadline().into_iter().chain(standby).min();
                 state.thread = Thread::AsleepUntil(deadline);
-                MutexGuard::unlocked(&mut state, || self.sleep(deadline));
+                MutexGuard::unlocked(&mut state, || self.sleep(deadline, standby.is_some()));
             }
         }
     }
@@ -169,18 +177,18 @@ impl Engine {
         self.bell.ring();
     }
 
-    fn sleep(&self, deadline: Option<Instant>) {
+    fn sleep(&self, deadline: Option<Instant>, stands_by: bool) {
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
         let sockets = self.sockets();
         let mut sources =
-            [sockets.data.as_fd(), self.bell.as_fd(), sockets.mads.as_fd(), self.any_group.as_fd()]
+            [self.bell.as_fd(), sockets.mads.as_fd(), self.any_group.as_fd(), sockets.data.as_fd()]
                 .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
-        if poll(&mut sources, wait.as_ref()).is_err() {
+        if poll(&mut sources[..if stands_by { 3 } else { 4 }], wait.as_ref()).is_err() {
             // A signal, or a limit that has been lowered: go on, but do not spin.
             std::thread::sleep(Duration::from_micros(100));
         }
-        if !sources[1].revents().is_empty() {
+        if !sources[0].revents().is_empty() {
             self.bell.silence();
         }
     }
@@ -192,7 +200,7 @@ impl Engine {
         state.outlet.now = Instant::now();
         let sockets = self.sockets();
         for _ in 0..MAD_BATCH {
-            let Some(arrival) = sockets.mads.receive(&mut *state.buffer) else { break };
+            let Some(arrival) = sockets.mads.receive(&mut state.buffer) else { break };
             self.deliver(state, &arrival, state.outlet.now);
         }
         state.ahead_of_mads = self.receive_buffer;
@@ -211,20 +219,27 @@ impl Engine {
         }
     }
 
-    /// A timer fires only once everything that came before it was due has been read.
     fn drive(&self, state: &mut State) {
-        let now = Instant::now();
+        self.read(state, Instant::now(), || false);
+        self.transmit(state);
+    }
+
+    /// A timer fires only once everything that came before it was due has been read.
+    fn read(&self, state: &mut State, now: Instant, is_enough: impl Fn() -> bool) {
         state.outlet.now = now;
         let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
         let sockets = self.sockets();
-        let emptied = (0..BATCH).any(|_| {
-            let Some(arrival) = sockets.data.receive(&mut *state.buffer) else { return true };
+        let end = state.transport.counters.packets_received + BATCH as u64;
+        let emptied = loop {
+            let Some(arrival) = sockets.data.receive(&mut state.buffer) else { break true };
             for left in [&mut unread, &mut state.ahead_of_mads] {
                 *left = left.saturating_sub(arrival.length + DATAGRAM_OVERHEAD);
             }
             self.deliver(state, &arrival, now);
-            false
-        });
+            if state.transport.counters.packets_received >= end || is_enough() {
+                break false;
+            }
+        };
         self.read_groups(state, now);
         if emptied {
             state.transport.expire(now);
@@ -234,13 +249,12 @@ impl Engine {
         } else {
             state.backlog = Some((since, unread));
         }
-        self.transmit(state);
     }
 
     fn read_groups(&self, state: &mut State, now: Instant) {
         for key in state.groups.readable() {
             for _ in 0..BATCH {
-                let Some(arrival) = state.groups.socket(key).receive(&mut *state.buffer) else {
+                let Some(arrival) = state.groups.socket(key).receive(&mut state.buffer) else {
                     break;
                 };
                 self.deliver(state, &arrival, now);
@@ -249,43 +263,54 @@ impl Engine {
     }
 
     fn deliver(&self, state: &mut State, arrival: &Arrival, now: Instant) {
-        let datagram = &state.buffer[..arrival.length];
-        let counters = &mut state.transport.counters;
-        counters.packets_received += 1;
-        let Some((header, data)) = Header::parse(datagram) else {
-            counters.dropped_malformed += 1;
-            return;
-        };
-        if !icrc::verify(arrival.from, arrival.to, datagram) {
-            counters.dropped_icrc += 1;
-            return;
-        }
-        state.outlet.heard_from(arrival.from.ip());
-        let Arrival { from, to, length, traffic_class, hop_limit } = *arrival;
+        let State { transport, outlet, buffer, held_mads, .. } = state;
+        let Arrival { from, to, length, segment, traffic_class, hop_limit } = *arrival;
         let is_for_group = to.ip().is_multicast();
-        // A sender cannot leave one member of a group out.
-        if is_for_group && state.outlet.is_cut_off_from(from.ip()) {
-            return;
-        }
-        if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
-            state.held_mads.extend(management::unwrap(arrival, &header, data, counters));
-        } else if header.opcode.operation == Operation::Datagram || is_for_group {
-            let delivery =
-                Delivery { from: from.ip(), to: to.ip(), traffic_class, hop_limit, length };
-            state.transport.receive_datagram(&delivery, &header, data);
-        } else {
-            state.transport.receive(arrival.from.ip(), &header, data, now);
+        for (place, datagram) in
+            train::uncouple(&buffer[..length], segment.map_or(length, Into::into))
+        {
+            let counters = &mut transport.counters;
+            counters.packets_received += 1;
+            let Some((header, data)) = Header::parse(datagram) else {
+                counters.dropped_malformed += 1;
+                continue;
+            };
+            if !icrc::verify(from, to, place, datagram) {
+                counters.dropped_icrc += 1;
+                continue;
+            }
+            outlet.heard_from(from.ip());
+            // A sender cannot leave one member of a group out.
+            if is_for_group && outlet.is_cut_off_from(from.ip()) {
+                continue;
+            }
+            if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
+                held_mads.extend(management::unwrap(arrival, &header, data, counters));
+            } else if header.opcode.operation == Operation::Datagram || is_for_group {
+                let (from, to, length) = (from.ip(), to.ip(), datagram.len());
+                let delivery = Delivery { from, to, traffic_class, hop_limit, length };
+                transport.receive_datagram(&delivery, &header, data);
+            } else {
+                transport.receive(from.ip(), &header, data, now);
+            }
         }
     }
 
-    /// Sends some of what is ready, and wakes the thread if it would be late for the rest.
-    fn transmit(&self, state: &mut State) {
+    /// Sends some of what is ready, and leaves the rest to the thread.
+    pub fn transmit(&self, state: &mut State) {
         if state.transport.has_output() {
             state.transport.transmit(Instant::now(), &mut state.outlet);
         }
+        state.outlet.flush();
+        self.rouse_if_late(state, state.transport.has_output());
+    }
+
+    fn rouse_if_late(&self, state: &mut State, has_output: bool) {
         let Thread::AsleepUntil(waking) = state.thread else { return };
         let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
-        if state.transport.has_output() || state.transport.deadline().is_some_and(too_late) {
+        // A network card may join a MAD to the data before it, so a caller can come upon one.
+        let has_work = has_output || !state.held_mads.is_empty();
+        if has_work || state.transport.deadline().is_some_and(too_late) {
             state.thread = Thread::Awake;
             self.bell.ring();
         }

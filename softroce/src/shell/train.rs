@@ -1,0 +1,100 @@
+//! Packets that cross the kernel in one call, by UDP's segmentation and receive offload.
+//!
+//! All have one route and one length, but the last may be shorter. So an ACK cannot lead a longer
+//! request: the two change places for the journey, and the receiver changes them back.
+
+use std::net::SocketAddr;
+
+use crate::icrc;
+use crate::packet::{ACK_PACKET, Buffer, Header, LARGEST_PACKET, Operation};
+use crate::transport::Route;
+
+/// What a UDP datagram can hold.
+const MOST_BYTES: usize = 65_507;
+/// The limit of older kernels.
+const MOST_PACKETS: u16 = 64;
+
+/// Where a train goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Track {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub route: Route,
+}
+
+pub struct Train {
+    /// `None` while it is empty.
+    pub track: Option<Track>,
+    pub segment: usize,
+    pub packets: u16,
+    length: usize,
+    /// Long enough to lay out one more packet than fits.
+    room: Box<[u8]>,
+}
+
+impl Train {
+    pub fn new() -> Self {
+        let room = vec![0; MOST_BYTES + LARGEST_PACKET].into();
+        Self { track: None, segment: 0, packets: 0, length: 0, room }
+    }
+
+    pub fn clear(&mut self) {
+        (self.track, self.packets, self.length) = (None, 0, 0);
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.room[..self.length]
+    }
+
+    /// Where the next packet is to be laid out.
+    pub fn end(&mut self) -> &mut Buffer {
+        self.room[self.length..].first_chunk_mut().expect("there is room for one more")
+    }
+
+    /// Whether it has no room for another packet like its first.
+    pub fn is_full(&self) -> bool {
+        self.packets == MOST_PACKETS
+            || self.length + self.segment > MOST_BYTES
+            || self.length < self.segment * usize::from(self.packets)
+    }
+
+    /// Seals the `length` bytes at its end and adds them, unless the train has to leave first.
+    pub fn couple(&mut self, track: Track, length: usize) -> bool {
+        if self.track.is_some_and(|ours| ours != track || self.is_full()) {
+            return false;
+        }
+        let (ahead, packet) = self.room[..self.length + length].split_at(self.length);
+        if may_change_places(ahead, packet) {
+            self.room[..ACK_PACKET + length].rotate_left(ACK_PACKET);
+            self.clear();
+            return self.couple(track, length) && self.couple(track, ACK_PACKET);
+        }
+        if self.packets == 0 {
+            (self.track, self.segment) = (Some(track), length);
+        } else if length > self.segment {
+            return false;
+        }
+        icrc::seal(track.from, track.to, self.packets, &mut self.room[self.length..][..length]);
+        (self.packets, self.length) = (self.packets + 1, self.length + length);
+        true
+    }
+}
+
+/// The packets of a train that has arrived, each with its place in it.
+pub fn uncouple(bytes: &[u8], segment: usize) -> impl Iterator<Item = (u16, &[u8])> {
+    let (first, rest) = bytes.split_at(segment.min(bytes.len()));
+    let is_swapped = may_change_places(rest, first);
+    let (ack, rest) = if is_swapped { (Some((1, rest)), &[][..]) } else { (None, rest) };
+    let rest = rest.chunks(segment.max(1)).zip(1..=u16::MAX).map(|(packet, place)| (place, packet));
+    ack.into_iter().chain([(0, first)]).chain(rest)
+}
+
+/// An ACK and a request belong to opposite directions, so their order means nothing.
+fn may_change_places(ack: &[u8], request: &[u8]) -> bool {
+    let header = |packet| Header::parse(packet).map(|(header, _)| header);
+    let is_ack = |it: Header| it.opcode.operation == Operation::Acknowledge && it.syndrome.is_ack();
+    ack.len() == ACK_PACKET
+        && request.len() > ACK_PACKET
+        && header(ack).is_some_and(is_ack)
+        && header(request).is_some_and(|it| !it.opcode.operation.is_answer())
+}
