@@ -1,25 +1,32 @@
 //! Event channels, and waiting on one.
 
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
-use ibcm_process::Private;
+use ibcm_process::{Mutex, PerProcess, Private};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 use crate::abi::{CmEvent, EventChannel};
-use crate::entry::{enter, given, given_mut, status};
-use crate::fault::{Fault, Outcome};
+use crate::entry::{enter, given, status};
+use crate::fault::{Fault, Outcome, require};
 use crate::library::Library;
 
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
+    fn pause() -> c_int;
 }
+
+/// How many destroyed channels keep their addresses, though nothing else. Programs such as rping
+/// destroy one while a thread that has just acknowledged its last event is on its way back to it.
+const REMEMBERED: usize = 64;
 
 #[repr(C)]
 pub struct Channel {
@@ -63,6 +70,15 @@ impl Bell {
     }
 }
 
+/// What a reader does next.
+#[derive(Clone, Copy)]
+enum Turn {
+    Return(*mut CmEvent),
+    WaitOn(c_int),
+    /// The channel has been destroyed. As on Linux, only a signal ends the wait.
+    Sleep,
+}
+
 impl Channel {
     pub fn new() -> Outcome<Arc<Self>> {
         Self::after(None)
@@ -75,6 +91,8 @@ impl Channel {
         let was_readable = AtomicBool::new(false);
         // Each event sends a byte, for edge-triggered epoll, and one byte stays.
         events.watch(move |is_readable| {
+            // A stopped stack makes every channel readable, with no event.
+            let is_readable = is_readable && !library.is_exiting();
             is_readable.then(|| rung.put());
             was_readable.swap(is_readable, SeqCst).then(|| rung.take());
         });
@@ -139,32 +157,66 @@ impl Channel {
         }
     }
 
-    /// Waits for the next event. If there is none to be had, it sets `errno`.
-    pub fn next_event(&self, name: &'static str) -> Option<*mut CmEvent> {
-        loop {
-            let taken = enter(name, || {
-                self.library
-                    .require_own()
-                    .and_then(|()| self.take_event())
-                    .inspect(|_| self.pass_the_turn())
-            });
-            if self.library.is_left_behind() {
-                // SAFETY: it takes nothing.
-                unsafe { libc::pause() };
-                continue;
-            }
-            if let Some(event) = taken? {
-                return Some(event);
-            }
-            self.waiters.fetch_add(1, SeqCst);
-            // SAFETY: there is room for no bytes.
-            let errno = (unsafe { recv(self.public.fd, ptr::null_mut(), 0, libc::MSG_PEEK) } < 0)
-                .then(|| std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO));
-            self.waiters.fetch_sub(1, SeqCst);
-            if let Some(errno) = errno {
-                return enter(name, || Err(Fault::new(errno, "no event has come")));
-            }
+    fn take_turn(&self) -> Outcome<Turn> {
+        let taken = self.library.require_own().and_then(|()| self.take_event());
+        let taken = if taken.is_err() && self.library.is_left_behind() { None } else { taken? };
+        self.pass_the_turn();
+        if let Some(event) = taken {
+            return Ok(Turn::Return(event));
         }
+        if rustix::fs::fcntl_getfl(&self.bell.0)?.contains(rustix::fs::OFlags::NONBLOCK) {
+            return Err(Fault::new(libc::EAGAIN, "no event has come"));
+        }
+        self.waiters.fetch_add(1, SeqCst);
+        Ok(Turn::WaitOn(self.public.fd))
+    }
+
+    /// Waits for the next event of a channel that the program has. If there is none to be had, it
+    /// sets `errno`.
+    ///
+    /// Another thread may destroy the channel meanwhile. A reader has only a weak share while it
+    /// waits, so that one which is cancelled keeps no descriptor open.
+    pub unsafe fn next_event(
+        given: *const EventChannel,
+        name: &'static str,
+    ) -> Option<*mut CmEvent> {
+        // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own share.
+        let channel = ManuallyDrop::new(unsafe { Weak::from_raw(given.cast::<Self>()) });
+        let channel = ManuallyDrop::new(Weak::clone(&channel));
+        let errno = || std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+        let (mut is_counted, mut failure) = (false, None);
+        let event = loop {
+            let turn = enter(name, || {
+                let alive = channel.upgrade();
+                let alive = alive.as_deref().map(Self::latest);
+                alive.filter(|_| is_counted).inspect(|it| _ = it.waiters.fetch_sub(1, SeqCst));
+                // Any other failure came of the descriptor's closing.
+                match failure.filter(|&errno| errno == libc::EINTR || alive.is_some()) {
+                    Some(errno) => Err(Fault::new(errno, "no event has come")),
+                    None => alive.map_or(Ok(Turn::Sleep), Self::take_turn),
+                }
+            });
+            let has_failed = match turn {
+                None => break None,
+                Some(Turn::Return(event)) => break Some(event),
+                // SAFETY: there is room for no bytes.
+                Some(Turn::WaitOn(fd)) => unsafe {
+                    recv(fd, ptr::null_mut(), 0, libc::MSG_PEEK) < 0
+                },
+                // SAFETY: it takes nothing.
+                Some(Turn::Sleep) => unsafe { pause() < 0 },
+            };
+            (is_counted, failure) = (true, has_failed.then(errno));
+        };
+        drop(ManuallyDrop::into_inner(channel));
+        event
+    }
+
+    fn remember(self: &Arc<Self>) {
+        static DESTROYED: PerProcess<Mutex<VecDeque<Weak<Channel>>>> = PerProcess::new();
+        let mut destroyed = DESTROYED.get_or_init(Mutex::default).lock();
+        destroyed.truncate(REMEMBERED - 1);
+        destroyed.push_front(Arc::downgrade(self));
     }
 }
 
@@ -177,6 +229,7 @@ export! { "1.0"
         enter("rdma_destroy_event_channel", || {
             // SAFETY: the program's promise. It gives up its share.
             let channel = unsafe { given("the channel", channel).map(|_| Arc::from_raw(channel.cast::<Channel>())) }?;
+            channel.remember();
             // As on Linux, its IDs end with it.
             let latest = channel.latest();
             if (Arc::strong_count(&channel) > 1 || latest.predecessor.is_some()) && !latest.library.stack.is_inherited() {
@@ -189,9 +242,9 @@ export! { "1.0"
 
     fn rdma_get_cm_event(channel: *const EventChannel, event: *mut *mut CmEvent) -> c_int {
         const NAME: &str = "rdma_get_cm_event";
+        let checked = enter(NAME, || require(!channel.is_null() && !event.is_null(), "the channel or the event's place is null"));
         // SAFETY: the program's promise.
-        let checked = enter(NAME, || unsafe { given_mut("the event's place", event).and(given("the channel", channel.cast::<Channel>())) });
-        let Some(taken) = checked.and_then(|channel| channel.latest().next_event(NAME)) else { return -1 };
+        let Some(taken) = checked.and_then(|()| unsafe { Channel::next_event(channel, NAME) }) else { return -1 };
         // SAFETY: it was checked.
         unsafe { event.write(taken) };
         0

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, OnceLock};
 
@@ -79,12 +80,16 @@ impl Device {
     }
 }
 
-fn incarnation(name: &str) -> Option<u64> {
-    HardwarePort::all().ok()?.into_iter().find(|port| port.device() == name)?.incarnation().ok()?
+fn incarnation(name: &str) -> io::Result<Option<u64>> {
+    let port = HardwarePort::all()?.into_iter().find(|port| port.device() == name);
+    port.map_or(Ok(None), |port| port.incarnation())
 }
 
+/// A device about which sysfs cannot be read just now stays open.
 fn close_removed() {
-    contexts().open.lock().retain(|device| device.incarnation == incarnation(device.opened.name()));
+    contexts().open.lock().retain(|device| {
+        incarnation(device.opened.name()).ok().is_none_or(|now| now == device.incarnation)
+    });
 }
 
 fn open(name: &str) -> Outcome<Arc<Device>> {
@@ -92,10 +97,12 @@ fn open(name: &str) -> Outcome<Arc<Device>> {
     if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
         return Ok(device.clone());
     }
+    let incarnation = incarnation(name)
+        .map_err(|cause| Fault::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
     let opened =
         datapath::Device::open_private(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
     let (domain, xrc_domain) = Default::default();
-    all.push(Arc::new(Device { incarnation: incarnation(name), opened, domain, xrc_domain }));
+    all.push(Arc::new(Device { incarnation, opened, domain, xrc_domain }));
     Ok(all[all.len() - 1].clone())
 }
 

@@ -31,12 +31,11 @@ pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Outcome<T>) -> Option<T
     // SAFETY: it writes one int.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state) };
     let logged = || {
-        crate::library::start_logging();
+        crate::log::start();
         body().map_err(|fault| fault.log(name))
     };
-    let outcome = catch_unwind(AssertUnwindSafe(logged));
-    let outcome =
-        outcome.unwrap_or_else(|_| Err(Fault::new(libc::EIO, "ibcm has panicked").log(name)));
+    // The panic has printed its message. The log may be what panicked, so it is left out.
+    let outcome = catch_unwind(AssertUnwindSafe(logged)).unwrap_or(Err(libc::EIO));
     // SAFETY: as above.
     unsafe { pthread_setcancelstate(cancel_state, &mut cancel_state) };
     outcome.map_err(set_errno).ok()

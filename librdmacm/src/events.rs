@@ -5,14 +5,14 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ibcm::Terms;
 use ibcm::cm::{EventKind, Id};
 use ibcm::datapath::verbs::raw_address;
+use ibcm::{Address, Terms};
 
 use crate::abi::{self, CmEvent, ConnParam, EventParam, UdParam};
 use crate::channels::Channel;
 use crate::fault::{Fault, Outcome};
-use crate::identifier::Identifier;
+use crate::identifier::{Identifier, Unacknowledged};
 
 const NAMES: [&CStr; 16] = [
     c"RDMA_CM_EVENT_ADDR_RESOLVED",
@@ -42,7 +42,7 @@ pub fn event_name(kind: u32) -> &'static CStr {
 pub struct Held {
     pub public: CmEvent,
     owner: Arc<Identifier>,
-    counted_as: u32,
+    serial: u64,
     private_data: Vec<u8>,
 }
 
@@ -52,7 +52,7 @@ impl Drop for Held {
             return;
         }
         let held = &mut self.owner.state.lock().unacknowledged;
-        held.iter().position(|&kind| kind == self.counted_as).map(|place| held.swap_remove(place));
+        held.iter().position(|it| it.serial == self.serial).map(|place| held.swap_remove(place));
         self.owner.acknowledged.notify_all();
     }
 }
@@ -83,15 +83,15 @@ pub fn outcome(event: &CmEvent) -> Outcome<()> {
 impl Held {
     /// Unless the ID is being destroyed.
     fn hold(owner: Arc<Identifier>) -> Option<Box<Self>> {
-        let counted_as = u32::MAX;
-        Some(owner.state.lock())
-            .filter(|state| !state.is_destroyed)?
-            .unacknowledged
-            .push(counted_as);
+        let mut state = Some(owner.state.lock()).filter(|state| !state.is_destroyed)?;
+        let serial = state.reported;
+        state.reported += 1;
+        state.unacknowledged.push(Unacknowledged { serial, kind: u32::MAX, join: None });
+        drop(state);
         let param = EventParam { ud: UdParam::default() };
         let public =
             CmEvent { id: owner.pointer(), listen_id: ptr::null(), event: 0, status: 0, param };
-        let mut held = Box::new(Self { public, owner, counted_as, private_data: Vec::new() });
+        let mut held = Box::new(Self { public, owner, serial, private_data: Vec::new() });
         // SAFETY: zeros are valid in all its fields, and clear what one variant leaves as padding.
         unsafe { (&raw mut held.public.param).write_bytes(0, 1) };
         Some(held)
@@ -99,11 +99,13 @@ impl Held {
 
     fn name(&mut self, kind: u32) {
         let held = &mut self.owner.state.lock().unacknowledged;
-        held.iter_mut()
-            .find(|held| **held == self.counted_as)
-            .into_iter()
-            .for_each(|held| *held = kind);
-        (self.public.event, self.counted_as) = (kind, kind);
+        held.iter_mut().filter(|it| it.serial == self.serial).for_each(|it| it.kind = kind);
+        self.public.event = kind;
+    }
+
+    /// Marks it, among its owner's, as the event of one join of a group.
+    pub fn mark(&self, held: &mut [Unacknowledged], join: (Address, usize)) {
+        held.iter_mut().filter(|it| it.serial == self.serial).for_each(|it| it.join = Some(join));
     }
 
     /// Both forms of the parameters start with it.
@@ -138,9 +140,10 @@ impl Held {
     }
 
     fn take_request(&mut self, id: Id, terms: Terms) -> Outcome<()> {
-        let (listener, is_synchronous) =
-            (&self.owner.public, self.owner.state.lock().is_synchronous);
-        let channel = if is_synchronous { Channel::new()? } else { self.owner.channel() };
+        let (listener, state) = (&self.owner.public, self.owner.state.lock());
+        let (channel, is_synchronous) = (state.channel.clone(), state.is_synchronous);
+        drop(state);
+        let channel = if is_synchronous { Channel::new()? } else { channel };
         // The listener may have moved since the request was taken.
         id.migrate(&channel.events)?;
         let new = Identifier::adopt(

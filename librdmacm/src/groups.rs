@@ -14,7 +14,7 @@ use crate::addresses;
 use crate::entry::given;
 use crate::events::Held;
 use crate::fault::{Fault, Outcome, check, require};
-use crate::identifier::{Identifier, start, with};
+use crate::identifier::{Identifier, State, start, with};
 use crate::verbs::verbs;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -47,11 +47,7 @@ impl Identifier {
         )?;
         // Held, as another thread may take the event.
         let mut state = self.state.lock();
-        let joined = if send_only {
-            self.id.join_send_only(group, PATIENCE)
-        } else {
-            self.id.join(group, PATIENCE)
-        };
+        let joined = self.start_join(group, send_only);
         let earlier = state.groups.get_mut(&group).filter(|it| it.send_only == send_only);
         match (joined, earlier) {
             (Err(error), Some(membership)) if error.kind() == ErrorKind::AddressInUse => {
@@ -67,6 +63,14 @@ impl Identifier {
             }
         }
         Ok(())
+    }
+
+    fn start_join(&self, group: Address, send_only: bool) -> ibcm::Result<()> {
+        if send_only {
+            self.id.join_send_only(group, PATIENCE)
+        } else {
+            self.id.join(group, PATIENCE)
+        }
     }
 
     fn detach(&self, membership: &mut Membership) {
@@ -97,13 +101,18 @@ impl Identifier {
         address: Address,
         outcome: ibcm::Result<Group>,
     ) -> Option<u32> {
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
         let membership = state.groups.get_mut(&address)?;
-        event.public.param.ud.private_data =
-            membership.contexts[membership.contexts.len() - membership.unreported.max(1)];
+        let join = membership.contexts.len() - membership.unreported.max(1);
+        event.public.param.ud.private_data = membership.contexts[join];
+        event.mark(&mut state.unacknowledged, (address, join));
         membership.unreported = membership.unreported.saturating_sub(1);
-        if membership.unreported > 0 {
+        if membership.unreported > 0 && outcome.is_ok() {
             self.id.announce_group(address);
+        } else if membership.unreported > 0 {
+            // The stack has forgotten the group, so the next join has a try of its own.
+            let started = self.start_join(address, membership.send_only);
+            started.unwrap_or_else(|error| _ = Fault::from(error).log("rdma_join_multicast"));
         }
         self.detach(membership);
         let attached = outcome.map_err(Fault::from).and_then(|group| {
@@ -119,12 +128,30 @@ impl Identifier {
         ))
     }
 
+    /// Undoes the latest join, and waits for its events, after which its context may be freed.
     fn leave(&self, group: Address) -> Outcome<()> {
         let mut state = self.state.lock();
+        let join = Some((group, self.undo_join(&mut state, group)?));
+        // A synchronous ID holds its last event itself.
+        let reported = if state.is_synchronous { 0 } else { state.reported };
+        drop(state);
+        self.await_acknowledgements("rdma_leave_multicast", |it| {
+            it.join == join && it.serial < reported
+        });
+        Ok(())
+    }
+
+    /// Returns which of the group's joins that was.
+    fn undo_join(&self, state: &mut State, group: Address) -> Outcome<usize> {
         if let Some(shared) = state.groups.get_mut(&group).filter(|it| it.contexts.len() > 1) {
             shared.contexts.pop();
+            // Unless the event that waits has become news of a change.
+            let is_known = |now| shared.send_only || shared.attached == Some(now);
+            if shared.unreported == 1 && self.id.group(group).is_some_and(is_known) {
+                self.id.withdraw_announcement(group);
+            }
             shared.unreported = shared.unreported.saturating_sub(1);
-            return Ok(());
+            return Ok(shared.contexts.len());
         }
         let membership = state.groups.remove(&group);
         self.detach(
@@ -132,7 +159,7 @@ impl Identifier {
                 .ok_or_else(|| Fault::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,
         );
         let _its_join_may_have_failed = self.id.leave(group);
-        Ok(())
+        Ok(0)
     }
 }
 

@@ -44,8 +44,9 @@ pub struct State {
     /// The channel is its own, and its calls wait for their events.
     pub is_synchronous: bool,
     pub is_destroyed: bool,
-    /// The kinds of the events that the program holds.
-    pub unacknowledged: Vec<u32>,
+    /// The events that the program holds, and how many it has ever been given.
+    pub unacknowledged: Vec<Unacknowledged>,
+    pub reported: u64,
     /// The responder resources and the initiator depth that a request asks of us.
     pub asked_depths: [u8; 2],
     /// The queue pair that we have moved to INIT, with the port and the P_Key index that it got.
@@ -59,6 +60,14 @@ pub struct State {
     pub template: Option<QpInitAttr>,
     /// For one that connects: what precedes its private data.
     pub preface: Vec<u8>,
+}
+
+pub struct Unacknowledged {
+    /// How many had been reported before it.
+    pub serial: u64,
+    pub kind: u32,
+    /// The group that it is about, and which of the joins of that.
+    pub join: Option<(Address, usize)>,
 }
 
 fn kind(space: u32, qp_type: u32) -> Outcome<IdKind> {
@@ -87,6 +96,8 @@ impl Identifier {
         let is_synchronous = channel.is_none();
         let channel = channel.map_or_else(Channel::new, Ok)?;
         let id = channel.events.create_id_of(kind(space, qp_type)?)?;
+        // C has no event for one, and the program's queue pair would not get the path.
+        id.configure(|options| options.refuses_alternates = true)?;
         Ok(Self::adopt(id, channel, is_synchronous, context, space, qp_type))
     }
 
@@ -112,6 +123,7 @@ impl Identifier {
             is_synchronous,
             is_destroyed: false,
             unacknowledged: Vec::new(),
+            reported: 0,
             asked_depths: [0; 2],
             initialised: None,
             our_ece: Ece::default(),
@@ -178,17 +190,19 @@ impl Identifier {
         (!event.is_null()).then(|| unsafe { events::acknowledge(event) });
     }
 
-    fn await_acknowledgements(&self, name: &str) {
+    pub fn await_acknowledgements(&self, name: &str, counts: impl Fn(&Unacknowledged) -> bool) {
+        let awaited =
+            |state: &State| state.unacknowledged.iter().find(|it| counts(it)).map(|it| it.kind);
         let mut state = self.state.lock();
         let suspicious = Some(Instant::now() + SUSPICIOUS_WAIT);
-        while !state.unacknowledged.is_empty() && self.acknowledged.wait(&mut state, suspicious) {}
-        if let Some(&kind) = state.unacknowledged.first() {
+        while awaited(&state).is_some() && self.acknowledged.wait(&mut state, suspicious) {}
+        if let Some(kind) = awaited(&state) {
             let (id, event) = (&raw const self.public, event_name(kind).to_string_lossy());
             tracing::warn!(
                 "{name} waits for rdma_ack_cm_event: the ID {id:p} has a {event} that the program still holds"
             );
         }
-        while !state.unacknowledged.is_empty() {
+        while awaited(&state).is_some() {
             self.acknowledged.wait(&mut state, None);
         }
     }
@@ -198,20 +212,24 @@ impl Identifier {
         self.state.lock().is_destroyed = true;
         self.id.destroy();
         self.drop_event();
-        self.await_acknowledgements("rdma_destroy_id");
+        self.await_acknowledgements("rdma_destroy_id", |_| true);
         self.library.identifiers.lock().remove(&self.id.key())
     }
 
-    /// With no channel it becomes synchronous.
-    pub fn migrate(&self, to: Option<Arc<Channel>>) -> Outcome<()> {
+    /// With no channel it becomes synchronous. It waits for the events that the old one has given.
+    fn migrate(&self, to: Option<Arc<Channel>>) -> Outcome<()> {
         let (was_synchronous, is_synchronous) = (self.state.lock().is_synchronous, to.is_none());
         require(!(was_synchronous && is_synchronous), "the ID is synchronous already")?;
         let to = to.map_or_else(Channel::new, Ok)?;
-        self.id.migrate(&to.events)?;
         was_synchronous.then(|| self.drop_event());
-        self.public.channel.set(to.as_the_program_has_it());
+        // Held, as the move itself may wake a reader of the new channel.
         let mut state = self.state.lock();
+        self.id.migrate(&to.events)?;
+        self.public.channel.set(to.as_the_program_has_it());
         (state.channel, state.is_synchronous) = (to, is_synchronous);
+        let reported = state.reported;
+        drop(state);
+        self.await_acknowledgements("rdma_migrate_id", |event| event.serial < reported);
         Ok(())
     }
 
@@ -221,8 +239,8 @@ impl Identifier {
             self.drop_event();
             Ok(())
         })?;
-        // SAFETY: the channel is the ID's own, and lasts while the program is in a call on that.
-        unsafe { &*self.public.channel.get().cast::<Channel>() }.next_event(name)
+        // SAFETY: the channel is the ID's own, and is there when the program makes a call on that.
+        unsafe { Channel::next_event(self.public.channel.get(), name) }
     }
 
     /// Ends a call: on a synchronous ID, with the event that it leads to.
@@ -289,12 +307,7 @@ export! { "1.0"
     }
 
     fn rdma_migrate_id(id: *const CmId, channel: *const EventChannel) -> c_int {
-        const NAME: &str = "rdma_migrate_id";
         // SAFETY: the program's promise.
-        unsafe {
-            with(NAME, id, |identifier| {
-                identifier.migrate(Channel::share(channel)?).map(|()| identifier.await_acknowledgements(NAME))
-            })
-        }
+        unsafe { with("rdma_migrate_id", id, |identifier| identifier.migrate(Channel::share(channel)?)) }
     }
 }

@@ -18,6 +18,7 @@ mod groups;
 mod handshake;
 mod identifier;
 mod library;
+mod log;
 mod options;
 mod queues;
 mod resolving;

@@ -1,15 +1,14 @@
-//! What the process has once: its stack, its log, and its end.
+//! What the process has once: its stack, and its end.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Once, OnceLock, Weak, mpsc};
+use std::env;
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
-use std::{env, io};
 
 use ibcm::cm::IdKey;
 use ibcm::{Devices, Stack};
-use ibcm_process::{Mutex, PerProcess, without_fork};
-use tracing::Level;
+use ibcm_process::{Mutex, PerProcess};
 
 use crate::devices::Device;
 use crate::fault::{Fault, Outcome, require};
@@ -64,6 +63,10 @@ impl Library {
         )
     }
 
+    pub fn is_exiting(&self) -> bool {
+        self.exiting.get().is_some()
+    }
+
     /// Whether another thread is ending the process. On Linux, nothing would wake this one.
     pub fn is_left_behind(&self) -> bool {
         !self.stack.is_inherited()
@@ -88,35 +91,4 @@ extern "C" fn say_farewell() {
         farewell.ok().and_then(|_| is_done.recv_timeout(EXIT_PATIENCE).ok());
         Ok(())
     });
-}
-
-/// Standard error without Rust's lock, which a child of `fork` could find held for ever.
-struct Log;
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(rustix::io::write(io::stderr(), bytes)?)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// `IBCM_LOG` is a level, or anything else for `info`. Without it, or with 0, nothing is printed.
-pub fn start_logging() {
-    static STARTED: Once = Once::new();
-    let start = || {
-        let wanted = env::var("IBCM_LOG").unwrap_or_default().trim().to_lowercase();
-        let level = match wanted.as_str() {
-            "" | "0" | "off" => return,
-            "1" => Level::INFO,
-            name => name.parse().unwrap_or(Level::INFO),
-        };
-        let format = tracing_subscriber::fmt().with_max_level(level).with_target(false);
-        format.with_writer(|| Log).log_internal_errors(false).try_init().ok();
-    };
-    if !STARTED.is_completed() {
-        without_fork(|| STARTED.call_once(start));
-    }
 }

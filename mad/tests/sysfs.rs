@@ -114,3 +114,16 @@ fn a_claim_says_what_is_in_its_way() {
     tree.write(&[("../../node_type", "4: RNIC")]);
     assert!(matches!(claim(), UmadError::Iwarp));
 }
+
+#[test]
+fn a_verbs_node_that_cannot_be_read_is_not_taken_for_a_removed_one() {
+    let tree = Tree::new("Ethernet");
+    let nodes = tree.0.path().join("infiniband_verbs");
+    tree.write(&[("../../../../infiniband_verbs/abi_version", "6")]);
+    assert_eq!(tree.port().incarnation().unwrap(), None);
+    fs::create_dir_all(nodes.join("uverbs0/ibdev")).unwrap();
+    assert!(tree.port().incarnation().is_err());
+    fs::remove_dir(nodes.join("uverbs0/ibdev")).unwrap();
+    fs::write(nodes.join("uverbs0/ibdev"), "dev0").unwrap();
+    assert!(tree.port().incarnation().unwrap().is_some());
+}

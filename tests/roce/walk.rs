@@ -67,7 +67,7 @@ fn a_walk_through_the_rules_prints_what_it_does_on_linux() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn what_linux_crashes_on_or_does_not_promise_is_harmless() {
-    assert_eq!(BARE.run(walk_on_ours("ibcm")).matches("== ").count(), 6);
+    assert_eq!(BARE.run(walk_on_ours("ibcm")).matches("== ").count(), 11);
 }
 
 #[test]
@@ -86,4 +86,13 @@ fn the_log_explains_a_failure_and_names_what_a_destroy_waits_for() {
     let id = job.wait_for("destroying ").replace("destroying ", "");
     let warning = job.wait_for("rdma_destroy_id waits for rdma_ack_cm_event");
     assert!(warning.contains(&format!("ID {id} has a RDMA_CM_EVENT_ADDR_RESOLVED")), "{warning}");
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn calls_from_an_exit_handler_work_and_are_logged() {
+    for level in ["2", "debug"] {
+        let output = BARE.run(format!("IBCM_LOG={level} {}", walk_on_ours("calls_at_exit")));
+        assert!(output.contains("the ID has no device yet") && output.contains("parted"));
+    }
 }

@@ -109,6 +109,11 @@ impl Id {
         }
     }
 
+    /// Discards the unread event about a group.
+    pub fn withdraw_announcement(&self, address: Address) {
+        self.call(|manager, _| manager.left(self.key(), address));
+    }
+
     /// Gives up a handshake after a failure on this side, and tells the peer. No event follows.
     pub fn abandon(&self) {
         self.call(|manager, now| manager.abandon(now, self.key()));

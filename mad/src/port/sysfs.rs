@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 use super::{GidEntry, GidKind, LinkLayer, PortStatus, PortTables};
 use crate::{Gid, Guid, Lid, Mtu, Pkey};
 
@@ -55,10 +57,12 @@ impl HardwarePort {
     /// its verbs node goes first, and the rest only when every context is closed.
     pub fn incarnation(&self) -> io::Result<Option<u64>> {
         let nodes = self.classes.join("infiniband_verbs");
-        let is_ours =
-            |node: &PathBuf| text(&node.join("ibdev")).is_ok_and(|name| name == self.device);
-        let node = names_in(&nodes)?.into_iter().map(|name| nodes.join(name)).find(is_ours);
-        Ok(node.and_then(|node| fs::metadata(node).ok()).map(|node| node.ino()))
+        for node in names_in(&nodes)?.into_iter().map(|name| nodes.join(name)) {
+            if unless_absent(text(&node.join("ibdev")))?.as_ref() == Some(&self.device) {
+                return Ok(unless_absent(fs::metadata(node))?.map(|node| node.ino()));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether ib_cm serves this port. It can be loaded and yet have skipped the device.
@@ -166,6 +170,14 @@ fn names_in(folder: &Path) -> io::Result<Vec<String>> {
         entries => {
             entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
         }
+    }
+}
+
+/// Tells what is not there, or is being removed, from what cannot be read just now.
+fn unless_absent<T>(read: io::Result<T>) -> io::Result<Option<T>> {
+    match read.as_ref().map_err(Errno::from_io_error) {
+        Err(Some(Errno::NOENT | Errno::NOTDIR | Errno::NODEV)) => Ok(None),
+        _ => read.map(Some),
     }
 }
 

@@ -100,9 +100,7 @@ SCENE(ON_REQUEST, changes)
     UNTIL(device_count() == 2 && is_usable(SPARE));
     listener = listening(RDMA_PS_TCP, SPARE, OTHER_PORT);
     MUST(ibv_get_device_guid(listener->verbs->device) != guid);
-    /* rxe repeats its QPNs, which are stale to old connections that are still resending a DREQ. */
-    for (int used = 0; used < 8; used++)
-        end(with_qp(route(new_id(clients, "client", RDMA_PS_TCP), SPARE, PORT)));
+    /* rxe repeats its QPNs, which old connections must not make stale. */
     part(pair_at(SPARE, OTHER_PORT)), part(pair_at(SPARE, PORT));
 
     puts("a port goes down and up");
