@@ -11,7 +11,7 @@ use ibcm_mad::{CommId, Mtu, Psn, Qpn, ServiceId, Timeout};
 use crate::connection::{Connection, Hold, Peer};
 use crate::link::round_trip;
 use crate::paths::{Alternate, MorePaths};
-use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, State, WrongState};
+use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, Recovery, State, WrongState};
 
 const MOST_RETRIES: u8 = 7;
 const MOST_CM_RETRIES: u8 = 15;
@@ -87,7 +87,18 @@ pub(crate) fn rejection(
 
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
-    pub fn connect(&mut self, now: Instant, mut link: Link, proposal: &Proposal) -> CommId {
+    pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
+        self.connect_with(now, link, proposal, Recovery::Plain)
+    }
+
+    /// Likewise, for a connection with this kind of recovery.
+    pub fn connect_with(
+        &mut self,
+        now: Instant,
+        mut link: Link,
+        proposal: &Proposal,
+        recovery: Recovery,
+    ) -> CommId {
         let links = [Some(link), proposal.alternate].into_iter().flatten();
         let paths = links.flat_map(|link| [Some(link.path), link.reverse]).flatten();
         link.path.mtu = paths.map(|path| path.mtu).fold(link.path.mtu, Mtu::min);
@@ -100,7 +111,8 @@ impl Endpoint {
         let id = self.insert(Connection {
             state: State::RequestSent,
             active: true,
-            asked_at: Some(Box::new(now)),
+            asked_at: Some(now),
+            recovery,
             transport: proposal.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
@@ -169,6 +181,7 @@ impl Endpoint {
             state: State::RequestReceived,
             active: false,
             asked_at: None,
+            recovery: Recovery::Plain,
             transport: request.transport,
             link: link.into(),
             more: MorePaths::if_needed(&link, alternate),
@@ -196,9 +209,14 @@ impl Endpoint {
         })
     }
 
-    /// Answers a request with REJ, and holds nothing for it.
+    /// Answers a request with REJ, as it will answer late copies. No connection is held for it.
     pub fn refuse(&mut self, incoming: Incoming, reason: RejectReason) {
         let reject = rejection(CommId(0), incoming.request.sender, Answered::Request, reason);
+        self.closed.refuse(incoming.at, &incoming.via, &incoming.request, reject.clone());
+        self.turn_down(&incoming, reject);
+    }
+
+    pub(crate) fn turn_down(&mut self, incoming: &Incoming, reject: Reject) {
         self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
         self.note_ending(|_| incoming.names());
     }
@@ -228,8 +246,19 @@ impl Endpoint {
         id: CommId,
         acceptance: &Acceptance,
     ) -> Result<(), WrongState> {
+        self.accept_with(now, id, acceptance, Recovery::Plain)
+    }
+
+    /// Likewise, and gives the connection this kind of recovery.
+    pub fn accept_with(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        acceptance: &Acceptance,
+        recovery: Recovery,
+    ) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::RequestReceived)?;
-        connection.qpn = Some(acceptance.qpn);
+        (connection.qpn, connection.recovery) = (Some(acceptance.qpn), recovery);
         let mut reply = Reply {
             sender: id,
             receiver: connection.peer_id(),
@@ -264,7 +293,7 @@ impl Endpoint {
     pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::ReplyReceived)?;
         let (ready, asked_at) = (connection.confirmation(id), connection.asked_at.take());
-        self.counters.setup.count(now - asked_at.map_or(now, |at| *at));
+        self.counters.setup.count(now - asked_at.unwrap_or(now));
         self.send(id, Message::Ready(ready));
         self.enter(now, id, State::Established);
         Ok(())
@@ -293,8 +322,9 @@ impl Endpoint {
             other => return Err(WrongState(other)),
         };
         let reject = rejection(id, self.connection(id).peer_id(), answered, reason);
-        self.send(id, Message::Reject(Reject { private_data, ..reject }));
-        self.enter(now, id, next);
+        let reject = Reject { private_data, ..reject };
+        self.send(id, Message::Reject(reject.clone()));
+        self.close(now, id, next, Some(reject));
         Ok(())
     }
 
@@ -322,7 +352,7 @@ impl Endpoint {
             State::DisconnectReceived => {
                 let reply = self.connection(id).confirmation(id);
                 self.send(id, Message::DisconnectReply(reply));
-                self.enter(now, id, State::TimeWait);
+                self.close(now, id, State::TimeWait, None);
             }
             other => return Err(WrongState(other)),
         }
@@ -337,7 +367,9 @@ impl Endpoint {
         match connection.state {
             State::RequestSent => self.give_up(now, id),
             // Other processes may go on using an XRC target.
-            State::Established if connection.is_xrc_target() => self.enter(now, id, State::Idle),
+            State::Established if connection.is_xrc_target() => {
+                self.close(now, id, State::Idle, None)
+            }
             State::RequestReceived | State::ReplySent | State::ReplyReceived => {
                 self.reject(now, id, RejectReason::Consumer, [0; 148])
                     .expect("these states can reject");

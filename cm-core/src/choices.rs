@@ -46,7 +46,7 @@ impl Choices for RandomChoices {
 
     fn jitter(&mut self, interval: Duration) -> Duration {
         // Only ever longer: the peer was promised the whole interval.
-        interval.mul_f64(self.0.random_range(1.0..1.125))
+        interval + interval * u32::from(self.0.random::<u16>()) / (8 << 16)
     }
 }
 

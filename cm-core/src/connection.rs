@@ -7,8 +7,10 @@ use ibcm_mad::{
     Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
 };
 
-use crate::link::{ForwardLink, Origin};
+use crate::link::ForwardLink;
+use crate::names::PeerName;
 use crate::paths::{Alternate, MorePaths};
+use crate::recovery::{Haste, Recovery};
 
 /// The state of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -74,15 +76,6 @@ pub(crate) struct Peer {
     pub ack_delay: Timeout,
 }
 
-/// A name of the peer's, by which a message without our comm ID finds its connection.
-///
-/// The origin is part of it, so that a third host cannot end a connection by claiming its GUID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum PeerName {
-    Id(Origin, Guid, CommId),
-    QueuePair(Origin, Guid, Qpn),
-}
-
 /// A message that is sent again until it is answered.
 #[derive(Clone)]
 pub(crate) struct Unanswered {
@@ -90,6 +83,16 @@ pub(crate) struct Unanswered {
     pub resends_left: u8,
     pub interval: Duration,
     pub extended_by_receipt: bool,
+    /// When the interval ends.
+    pub due: Instant,
+    pub haste: Option<Haste>,
+}
+
+impl Unanswered {
+    pub fn deadline(&self) -> Instant {
+        let backoff = self.haste.as_ref().and_then(|haste| haste.backoff);
+        backoff.map_or(self.due, |(early, _)| early.min(self.due))
+    }
 }
 
 #[derive(Clone)]
@@ -97,8 +100,8 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
-    /// Boxed, as only a handshake needs it.
-    pub asked_at: Option<Box<Instant>>,
+    pub asked_at: Option<Instant>,
+    pub recovery: Recovery,
     pub transport: Transport,
     pub link: ForwardLink,
     pub more: Option<Box<MorePaths>>,
@@ -154,8 +157,8 @@ impl Connection {
         let peer = self.peer;
         origins.into_iter().filter_map(move |origin| origin.zip(peer)).flat_map(|(origin, peer)| {
             [
-                PeerName::Id(origin, peer.node_guid, peer.id),
-                PeerName::QueuePair(origin, peer.node_guid, peer.qpn),
+                PeerName::id(origin, peer.node_guid, peer.id),
+                PeerName::queue_pair(origin, peer.node_guid, peer.qpn),
             ]
         })
     }

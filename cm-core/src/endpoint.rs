@@ -3,12 +3,15 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
-use ibcm_mad::cm::{self, CmMad, Message};
+use ibcm_mad::cm::{self, CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
-use crate::connection::{Connection, PeerName};
+use crate::closed::Closed;
+use crate::connection::Connection;
+use crate::lines::Lines;
 use crate::link::Origin;
-use crate::{Choices, Counters, Event, Names, State, Via};
+use crate::names::{ByName, PeerName};
+use crate::{Choices, ClosedRequests, Counters, Event, Names, State, Via};
 
 /// A MAD to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,8 +31,11 @@ pub struct WrongState(pub State);
 ///
 /// No operation looks at more than two connections, however many there are.
 pub struct Endpoint {
-    pub(crate) connections: HashMap<CommId, Connection>,
-    pub(crate) by_peer_name: HashMap<PeerName, CommId>,
+    /// We choose these keys. Boxes keep the table's empty places small.
+    pub(crate) connections: HashMap<CommId, Box<Connection>, foldhash::fast::RandomState>,
+    pub(crate) by_peer_name: ByName<CommId>,
+    pub(crate) closed: ClosedRequests<Instant>,
+    pub(crate) lines: Lines,
     pub(crate) deadlines: BTreeSet<(Instant, CommId)>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
@@ -42,8 +48,10 @@ impl Endpoint {
     /// An endpoint with no connections.
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
-            connections: HashMap::new(),
-            by_peer_name: HashMap::new(),
+            connections: HashMap::default(),
+            by_peer_name: ByName::default(),
+            closed: ClosedRequests::default(),
+            lines: Lines::default(),
             deadlines: BTreeSet::new(),
             choices,
             counters: Counters::default(),
@@ -58,6 +66,8 @@ impl Endpoint {
         Self {
             connections: self.connections.clone(),
             by_peer_name: self.by_peer_name.clone(),
+            closed: self.closed.clone(),
+            lines: self.lines.clone(),
             deadlines: self.deadlines.clone(),
             choices,
             counters: self.counters,
@@ -127,7 +137,7 @@ impl Endpoint {
             let id = self.choices.comm_id();
             if id != CommId(0) && !self.connections.contains_key(&id) {
                 self.by_peer_name.extend(connection.peer_names().map(|name| (name, id)));
-                self.connections.insert(id, connection);
+                self.connections.insert(id, Box::new(connection));
                 return id;
             }
         }
@@ -170,8 +180,20 @@ impl Endpoint {
         }
     }
 
+    /// Ends a connection whose requester has moved on, or will once it has had `refusal`.
+    pub(crate) fn close(&mut self, now: Instant, id: CommId, next: State, refusal: Option<Reject>) {
+        let connection = self.connection(id);
+        if let Some(peer) = connection.peer.filter(|_| !connection.active) {
+            let name = PeerName::id(connection.primary().origin(), peer.node_guid, peer.id);
+            let (numbers, refusal) = ((peer.qpn, peer.psn), refusal.map(Box::new));
+            self.closed.insert(name, Closed { at: now, numbers, refusal });
+        }
+        self.enter(now, id, next);
+    }
+
     /// The one place where a state changes. Whatever the old state was waiting for is over.
     pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
+        self.end_haste(id, None);
         let connection = self.connection(id);
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;

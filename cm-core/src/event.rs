@@ -1,5 +1,7 @@
 //! What an endpoint tells the layer above.
 
+use std::time::Instant;
+
 use ibcm_mad::Path;
 use ibcm_mad::cm::{AlternatePathStatus, Reject, Reply, Request};
 
@@ -39,6 +41,7 @@ pub enum Event {
 #[derive(Debug)]
 #[must_use]
 pub struct Incoming {
+    pub(crate) at: Instant,
     pub(crate) via: Via,
     pub(crate) transaction_id: u64,
     pub(crate) request: Request,

@@ -55,7 +55,19 @@ impl Endpoint {
 
     /// Whether no connection is left, nor a name or timer of one.
     pub fn holds_nothing(&self) -> bool {
-        self.connections.is_empty() && self.by_peer_name.is_empty() && self.deadlines.is_empty()
+        self.connections.is_empty()
+            && self.by_peer_name.is_empty()
+            && self.next_deadline().is_none()
+    }
+
+    /// How many refused or closed requests are remembered.
+    pub fn remembered_requests(&self) -> usize {
+        self.closed.len()
+    }
+
+    /// Forgets them, so that a late copy is a new request, as it is to Linux.
+    pub fn forget_requests(&mut self) {
+        self.closed = Default::default();
     }
 
     /// Whether a DREQ of ours awaits its answer. It may look at every connection.
@@ -77,7 +89,23 @@ impl Endpoint {
         self.connections.get(&id)?.deadline
     }
 
-    /// Fires a connection's timer, if it runs, whether or not it is due.
+    /// The earliest that a connection will give up on its unanswered message.
+    pub fn patient_until(&self, id: CommId) -> Option<Instant> {
+        let unanswered = self.connections.get(&id)?.unanswered.as_ref()?;
+        let spent = unanswered.due + unanswered.interval * unanswered.resends_left.into();
+        let extension = unanswered.haste.and_then(|haste| haste.extension);
+        Some(extension.map_or(spent, |extension| extension.until.max(spent)))
+    }
+
+    /// Sends an early copy, if the connection may, whether or not its message looks lost.
+    pub fn resend_early(&mut self, id: CommId) {
+        let unanswered = self.connections.get(&id).and_then(|it| it.unanswered.as_ref());
+        if unanswered.is_some_and(|unanswered| unanswered.haste.is_some()) {
+            self.resend(id);
+        }
+    }
+
+    /// Ends a connection's interval or time-wait, if one runs, whether or not it is due.
     pub fn expire(&mut self, now: Instant, id: CommId) {
         if self.deadline(id).is_some() {
             self.fire(now, id);

@@ -9,14 +9,18 @@
 mod alternate;
 mod calls;
 mod choices;
+mod closed;
 mod connection;
 mod counters;
 mod endpoint;
 mod event;
 mod inspect;
+mod lines;
 mod link;
+mod names;
 mod paths;
 mod receive;
+mod recovery;
 mod sharing;
 #[cfg(test)]
 mod tests;
@@ -24,10 +28,12 @@ mod timers;
 
 pub use calls::{Acceptance, Proposal};
 pub use choices::{Choices, CountingChoices, RandomChoices};
+pub use closed::ClosedRequests;
 pub use connection::{ReadDepths, State};
 pub use counters::{Counters, Dropped, Latencies, Rejects};
 pub use endpoint::{Endpoint, Transmit, WrongState};
 pub use event::{Event, Incoming};
 pub use inspect::Snapshot;
 pub use link::{Link, LocalPort, Origin, PortId, Via};
+pub use recovery::Recovery;
 pub use sharing::Names;

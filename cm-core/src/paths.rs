@@ -130,6 +130,6 @@ impl Endpoint {
 
     fn usable_alternate(&self, id: CommId) -> Result<Alternate, WrongState> {
         let connection = self.connections.get(&id);
-        connection.and_then(Connection::usable_alternate).ok_or(WrongState(self.state(id)))
+        connection.and_then(|it| it.usable_alternate()).ok_or(WrongState(self.state(id)))
     }
 }

@@ -9,7 +9,8 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
 use crate::calls::{FAILOVER_ACCEPTED, rejection};
-use crate::connection::{Hold, Peer, PeerName};
+use crate::connection::{Hold, Peer};
+use crate::names::PeerName;
 use crate::timers::bounded;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
 
@@ -41,7 +42,7 @@ impl Endpoint {
         }
         match message {
             Message::Request(request) => {
-                return self.on_request(now, Incoming { via, transaction_id, request });
+                return self.on_request(now, Incoming { at: now, via, transaction_id, request });
             }
             Message::Receipt(receipt) => self.on_receipt(now, via, transaction_id, &receipt),
             Message::Reject(reject) => self.on_reject(now, via, reject),
@@ -89,15 +90,20 @@ impl Endpoint {
         incoming: Incoming,
     ) -> Result<Option<Incoming>, Dropped> {
         let (via, request) = (incoming.via, &incoming.request);
-        if let Some(id) = self.named(via, |at| PeerName::Id(at, request.node_guid, request.sender))
+        if let Some(id) = self.named(via, |at| PeerName::id(at, request.node_guid, request.sender))
         {
-            if self.state(id) != State::RequestReceived {
-                return Err(Dropped::Duplicate);
+            match self.state(id) {
+                State::RequestReceived => self.ask_for_time(id, Answered::Request),
+                State::ReplySent => self.resend(id),
+                _ => return Err(Dropped::Duplicate),
             }
-            self.ask_for_time(id, Answered::Request);
             return Ok(None);
         }
-        let old = self.named(via, |at| PeerName::QueuePair(at, request.node_guid, request.qpn));
+        if let Some(reject) = self.closed.answer(now, &via, request) {
+            self.turn_down(&incoming, reject);
+            return Ok(None);
+        }
+        let old = self.named(via, |at| PeerName::queue_pair(at, request.node_guid, request.qpn));
         // A late copy of the request that came before a step down in MTU must not end its successor.
         if let Some(old) = old
             && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
@@ -161,11 +167,17 @@ impl Endpoint {
         }
         let connection = self.connection(id);
         let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
-        if std::mem::replace(&mut unanswered.extended_by_receipt, true) {
+        let asked = bounded(receipt.service_timeout.duration())
+            + bounded(connection.ack_timeout.duration());
+        let is_repeat = std::mem::replace(&mut unanswered.extended_by_receipt, true);
+        if let Some(haste) = &mut unanswered.haste {
+            haste.extend(now, asked, unanswered.resends_left);
+            return Ok(());
+        }
+        if is_repeat {
             return Err(Dropped::Duplicate);
         }
-        unanswered.interval = bounded(receipt.service_timeout.duration())
-            + bounded(connection.ack_timeout.duration());
+        unanswered.interval = asked;
         self.restart_resend_timer(now, id);
         Ok(())
     }
@@ -174,7 +186,7 @@ impl Endpoint {
         let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
         {
             (RejectReason::Timeout, _, Some(&guid)) => {
-                let name = |at| PeerName::Id(at, Guid(u64::from_be_bytes(guid)), reject.sender);
+                let name = |at| PeerName::id(at, Guid(u64::from_be_bytes(guid)), reject.sender);
                 (self.named(via, name).ok_or(Dropped::UnknownConnection)?, Some(reject.sender))
             }
             (_, Answered::Request, _) => (reject.receiver, None),
@@ -194,8 +206,17 @@ impl Endpoint {
             _ => State::TimeWait,
         };
         self.counters.rejects_received.count(reject.reason);
+        let (reason, answered) = (reject.reason, reject.answered);
         self.report(id, Event::Rejected(Box::new(reject)));
-        self.enter(now, id, next);
+        // One that a peer's CM makes at once says nothing of those that await an application.
+        if answered == Answered::Request && reason == RejectReason::Consumer {
+            self.note_answer(now, id);
+        }
+        match reason {
+            // The peer may go on asking, for a reply with another queue pair.
+            RejectReason::StaleConnection => self.enter(now, id, next),
+            _ => self.close(now, id, next, None),
+        }
         Ok(())
     }
 
@@ -206,15 +227,18 @@ impl Endpoint {
         }
         self.find(via, id, None)?;
         let known = self.connection(id).primary().origin();
-        if self.by_peer_name.contains_key(&PeerName::Id(known, reply.node_guid, reply.sender)) {
+        if self.by_peer_name.contains_key(&PeerName::id(known, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
         }
         if self.connection(id).transport == Transport::ExtendedReliable {
             reply.qpn = Qpn(reply.eecn);
         }
-        let queue_pair = PeerName::QueuePair(known, reply.node_guid, reply.qpn);
+        let queue_pair = PeerName::queue_pair(known, reply.node_guid, reply.qpn);
         if self.end_if_stale(now, self.by_peer_name.get(&queue_pair).copied()) {
-            // Our REQ goes on being resent, and is a new request to the peer.
+            // Our REQ goes on being resent, but not early: each copy is a new request to the peer.
+            self.note_answer(now, id);
+            let due = self.connection(id).unanswered.as_ref().map(|unanswered| unanswered.due);
+            self.set_deadline(id, due);
             let reject =
                 rejection(id, reply.sender, Answered::Reply, RejectReason::StaleConnection);
             self.send(id, Message::Reject(reject));
@@ -240,6 +264,7 @@ impl Endpoint {
         }
         let names = connection.peer_names();
         self.by_peer_name.extend(names.map(|name| (name, id)));
+        self.note_answer(now, id);
         self.enter(now, id, State::ReplyReceived);
         self.report(id, Event::Replied(Box::new(reply)));
         Ok(())
@@ -265,7 +290,11 @@ impl Endpoint {
                 self.resend(ready.receiver);
                 Ok(())
             }
-            _ => self.notify(now, ready.receiver).map_err(|_| Dropped::Unexpected),
+            State::ReplySent => {
+                self.note_answer(now, ready.receiver);
+                self.notify(now, ready.receiver).map_err(|_| Dropped::Unexpected)
+            }
+            _ => Err(Dropped::Unexpected),
         }
     }
 
@@ -314,7 +343,8 @@ impl Endpoint {
                 if !connection.is_released() {
                     connection.hold = Hold::HeldAfterAnswer;
                 }
-                self.enter(now, id, State::TimeWait);
+                self.note_answer(now, id);
+                self.close(now, id, State::TimeWait, None);
                 self.report(id, Event::Disconnected);
                 Ok(())
             }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use ibcm_mad::{CommId, Guid};
 
-use crate::connection::PeerName;
+use crate::names::PeerName;
 use crate::{Endpoint, Incoming, Origin, State};
 
 /// A connection or request, by as much of its two names as is known.
@@ -29,7 +29,7 @@ impl Endpoint {
 
     /// Reports an ending for these names, unless they are those of an open connection.
     pub fn report_if_ended(&mut self, names: Names) {
-        let theirs = names.theirs.map(|(at, guid, id)| PeerName::Id(at, guid, id));
+        let theirs = names.theirs.map(|(at, guid, id)| PeerName::id(at, guid, id));
         let id = names.ours.or_else(|| self.by_peer_name.get(&theirs?).copied());
         if id.is_none_or(|id| matches!(self.state(id), State::TimeWait | State::Idle)) {
             self.note_ending(|_| names);

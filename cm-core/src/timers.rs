@@ -7,7 +7,9 @@ use ibcm_mad::{CommId, Timeout};
 
 use crate::connection::{Connection, Hold, Unanswered};
 use crate::link::round_trip;
-use crate::{Endpoint, Event, State};
+use crate::names::PeerName;
+use crate::recovery::Haste;
+use crate::{Endpoint, Event, Recovery, State};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
 pub(crate) fn bounded(interval: Duration) -> Duration {
@@ -30,12 +32,37 @@ impl Connection {
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let own = self.deadlines.first().map(|&(deadline, _)| deadline);
+        own.into_iter().chain(self.lines.next_alarm()).min()
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
     pub fn handle_timers(&mut self, now: Instant) {
         while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            self.on_deadline(now, id);
+        }
+        while let Some((id, waited)) = self.lines.poll_lost(now, &mut *self.choices) {
+            self.back_off(now, id, waited);
+        }
+    }
+
+    fn on_deadline(&mut self, now: Instant, id: CommId) {
+        let Some(&Unanswered { haste: Some(haste), due, interval, resends_left, .. }) =
+            self.connections[&id].unanswered.as_deref()
+        else {
+            return self.fire(now, id);
+        };
+        let lately = now.checked_sub(interval / 4);
+        if let Some((_, waited)) = haste.backoff.filter(|&(early, _)| early < due) {
+            self.back_off(now, id, waited);
+        } else if lately.is_some_and(|since| self.lines.is_queued(&haste.ticket, since)) {
+            // A copy would only lengthen the queue. That ends with the messages ahead of it.
+            self.restart_resend_timer(now, id);
+        } else if let Some(next) = haste.next_reminder(now, interval).filter(|_| resends_left == 0)
+        {
+            self.resend(id);
+            self.set_due(id, next);
+        } else {
             self.fire(now, id);
         }
     }
@@ -73,7 +100,11 @@ impl Endpoint {
             _ => (Event::TimedOut, State::Idle),
         };
         self.report(id, event);
-        self.enter(now, id, next);
+        match next {
+            State::TimeWait => self.close(now, id, next, None),
+            // After so long, a REQ is no late copy: the peer is still asking.
+            _ => self.enter(now, id, next),
+        }
     }
 
     /// Enters `state`, and sends `message` until something ends that state.
@@ -98,29 +129,48 @@ impl Endpoint {
     ) {
         let via = self.connection(id).link.via();
         let mad = self.transmit(via, transaction_id, message).clone();
-        let connection = self.connection(id);
+        let connection = self.connections.get_mut(&id).expect("the connection was looked up");
+        // That is a LAP, which Linux never answers.
+        let is_quick =
+            connection.recovery == Recovery::Quick && connection.state != State::Established;
+        let haste = is_quick.then(|| {
+            let line = PeerName::line(via.origin(), connection.state);
+            Haste::new(self.lines.join(now, line, id, &mut *self.choices))
+        });
+        let interval = connection.resend_interval();
+        let due = now + self.choices.jitter(interval);
         connection.unanswered = Some(Box::new(Unanswered {
             mad,
             resends_left: connection.max_resends,
-            interval: connection.resend_interval(),
+            interval,
             extended_by_receipt: false,
+            due,
+            haste,
         }));
-        self.restart_resend_timer(now, id);
+        self.set_deadline(id, Some(due));
     }
 
     pub(crate) fn resend(&mut self, id: CommId) {
         let connection = self.connection(id);
-        if let Some(mad) = connection.unanswered.as_ref().map(|unanswered| unanswered.mad.clone()) {
-            let via = connection.link.via();
-            self.counters.resent += 1;
-            self.transmit(via, mad.transaction_id, mad.message);
-        }
+        let Some(unanswered) = &mut connection.unanswered else { return };
+        unanswered.haste.iter_mut().for_each(|haste| haste.was_copied = true);
+        let (via, mad) = (connection.link.via(), unanswered.mad.clone());
+        self.counters.resent += 1;
+        self.transmit(via, mad.transaction_id, mad.message);
     }
 
     pub(crate) fn restart_resend_timer(&mut self, now: Instant, id: CommId) {
-        let interval =
-            self.connection(id).unanswered.as_ref().map(|unanswered| unanswered.interval);
-        let deadline = interval.map(|interval| now + self.choices.jitter(interval));
+        if let Some(interval) = self.connection(id).unanswered.as_ref().map(|it| it.interval) {
+            let due = now + self.choices.jitter(interval);
+            self.set_due(id, due);
+        }
+    }
+
+    fn set_due(&mut self, id: CommId, due: Instant) {
+        let deadline = self.connection(id).unanswered.as_mut().map(|unanswered| {
+            unanswered.due = due;
+            unanswered.deadline()
+        });
         self.set_deadline(id, deadline);
     }
 

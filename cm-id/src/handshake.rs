@@ -69,7 +69,7 @@ impl<F> Manager<F> {
         self.release_connection(now, key);
         let Some(id) = self.ids.get_mut(&key) else { return };
         if let (Some(link), Some(proposal)) = (id.link, &id.proposal) {
-            let connection = self.endpoint.connect(now, link, proposal);
+            let connection = self.endpoint.connect_with(now, link, proposal, id.options.recovery());
             id.connection = Some(connection);
             // Its MTU is now the smallest of all its paths.
             id.link = self.endpoint.links(connection).map(|(primary, _)| primary);
@@ -96,9 +96,10 @@ impl<F> Manager<F> {
             acceptance.ece = Ece::default();
         }
         self.apply_psn(key);
+        let recovery = self.id(key)?.options.recovery();
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
             endpoint.set_depths(connection, terms.depths())?;
-            endpoint.accept(now, connection, &acceptance)
+            endpoint.accept_with(now, connection, &acceptance, recovery)
         })
     }
 

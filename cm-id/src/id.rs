@@ -152,6 +152,16 @@ pub struct IdOptions {
     pub cm_timeout: Timeout,
     /// How often they do so, at most 15. The requester decides.
     pub max_cm_retries: u8,
+    /// Whether we also resend a REQ, REP or DREQ as soon as it looks lost. It takes effect when
+    /// connecting or accepting, and is on by default. Lookups are never resent early.
+    pub early_resends: bool,
+}
+
+impl IdOptions {
+    pub(crate) fn recovery(&self) -> ibcm_cm_core::Recovery {
+        use ibcm_cm_core::Recovery::{Plain, Quick};
+        if self.early_resends { Quick } else { Plain }
+    }
 }
 
 impl Default for IdOptions {
@@ -169,6 +179,7 @@ impl Default for IdOptions {
             psn: None,
             cm_timeout: Timeout::from_exponent(20),
             max_cm_retries: 15,
+            early_resends: true,
         }
     }
 }

@@ -23,6 +23,7 @@ pub struct Manager<F> {
     pub(crate) channels: HashMap<ChannelKey, Turns>,
     pub(crate) changed_channels: Vec<ChannelKey>,
     numbers: u64,
+    early_resends: bool,
 }
 
 impl<F> Manager<F> {
@@ -38,13 +39,21 @@ impl<F> Manager<F> {
             channels: HashMap::new(),
             changed_channels: Vec::new(),
             numbers: 0,
+            early_resends: true,
         }
+    }
+
+    /// Sets what [`IdOptions::early_resends`] starts as, for IDs made from now on.
+    pub fn set_early_resends(&mut self, early: bool) {
+        self.early_resends = early;
     }
 
     /// Makes an ID whose events go to `channel`.
     pub fn create_id(&mut self, channel: ChannelKey, kind: IdKind) -> IdKey {
         let key = IdKey(self.next_number());
-        self.ids.insert(key, Id::new(channel, kind));
+        let mut id = Id::new(channel, kind);
+        id.options.early_resends = self.early_resends;
+        self.ids.insert(key, id);
         key
     }
 

@@ -26,6 +26,7 @@ pub struct Builder {
     lender: Option<Lender>,
     has_own_broker: bool,
     beside_kernel: Option<bool>,
+    early_resends: Option<bool>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
 }
@@ -80,6 +81,13 @@ impl Builder {
     /// Only peers that do the same can then be reached.
     pub fn beside_kernel(mut self, beside: bool) -> Self {
         self.beside_kernel = Some(beside);
+        self
+    }
+
+    /// Whether CM messages are resent as soon as they look lost, whatever `IBCM_EARLY_RESENDS`
+    /// says. They are by default. [`Options`](crate::Options::early_resends) can overrule it.
+    pub fn early_resends(mut self, early: bool) -> Self {
+        self.early_resends = Some(early);
         self
     }
 
@@ -141,6 +149,7 @@ impl Builder {
             mut lender,
             has_own_broker,
             beside_kernel,
+            early_resends,
             mut settings,
             choices,
         } = self;
@@ -151,6 +160,9 @@ impl Builder {
         rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
         settings.beside_kernel =
             beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL", variable), Ok)?;
+        let or_on = |name: &str| variable(name).or(Some("1".into()));
+        let early_resends =
+            early_resends.map_or_else(|| switch("IBCM_EARLY_RESENDS", or_on), Ok)?;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,
@@ -185,6 +197,7 @@ impl Builder {
         let runtime =
             Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
         runtime.with(|state, _| slot.map(|_| state.manager.report_endings()));
+        runtime.with(|state, _| state.manager.set_early_resends(early_resends));
         Ok(runtime)
     }
 }

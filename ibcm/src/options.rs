@@ -44,6 +44,7 @@ pub struct Options {
     responder_resources: Option<u8>,
     initiator_depth: Option<u8>,
     resend_interval: Option<Duration>,
+    early_resends: Option<bool>,
     psn: Option<Psn>,
 }
 
@@ -75,6 +76,7 @@ impl Default for Options {
             responder_resources: None,
             initiator_depth: None,
             resend_interval: None,
+            early_resends: None,
             psn: None,
         }
     }
@@ -153,6 +155,9 @@ impl Options {
         /// How long either end waits to resend a lost CM message, up to 15 times. The client decides.
         /// By default it is 4.3 s on RoCE, as on Linux, and 1.1 s on InfiniBand.
         resend_interval: Duration,
+        /// Whether we also resend a CM message as soon as it looks lost, which takes milliseconds.
+        /// By default the [stack](crate::Builder::early_resends) decides. Lookups are never early.
+        early_resends: bool,
         /// The PSN from which the peer is to send. Leave it to chance, which makes forging harder,
         /// unless the peer's library can only send from a fixed one.
         psn: Psn,
@@ -195,6 +200,7 @@ impl Options {
             options.qkey = self.qkey;
             options.mtu = self.mtu;
             options.psn = self.psn;
+            options.early_resends = self.early_resends.unwrap_or(options.early_resends);
             options.ack_timeout = self.ack_timeout.map(finite);
             options.rnr_timer = RnrTimer::at_least(self.rnr_delay);
             options.cm_timeout = self.resend_interval.map_or(options.cm_timeout, Timeout::at_least);

@@ -1,15 +1,17 @@
 //! A real endpoint and its application, with the checks around everything that they do.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, State};
+use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, Recovery, State};
 use ibcm_mad::cm::{Answered, Message, RejectReason};
 use ibcm_mad::{CommId, Mtu, Qpn};
 
 use crate::Checked;
 use crate::fabric::{self, Packet, ends};
 use crate::session::{Call, Session, Terms};
+
+const REMEMBERED: Duration = Duration::from_secs(30);
 
 /// What came of one step.
 #[derive(Default)]
@@ -29,16 +31,35 @@ pub struct Host {
     pub opened: u32,
     /// It stops listening when it has opened this many.
     pub most_opened: u32,
+    /// When it last refused a request or confirmed a disconnect, by the requester and its comm ID.
+    pub ended: BTreeMap<(u8, CommId), Instant>,
 }
 
 impl Host {
     pub fn boot(number: u8, choices: Box<dyn Choices>) -> Self {
         let endpoint = Endpoint::new(choices);
-        Self { number, endpoint, sessions: BTreeMap::new(), opened: 0, most_opened: u32::MAX }
+        Self {
+            number,
+            endpoint,
+            sessions: BTreeMap::new(),
+            opened: 0,
+            most_opened: u32::MAX,
+            ended: BTreeMap::new(),
+        }
     }
 
     pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
-        Self { endpoint: self.endpoint.fork(choices), sessions: self.sessions.clone(), ..*self }
+        Self {
+            endpoint: self.endpoint.fork(choices),
+            sessions: self.sessions.clone(),
+            ended: self.ended.clone(),
+            ..*self
+        }
+    }
+
+    /// A quarter of the hosts resend as Linux does. The search has none of those.
+    fn recovery(&self) -> Recovery {
+        if self.number % 4 == 3 { Recovery::Plain } else { Recovery::Quick }
     }
 
     fn next_qpn(&mut self) -> Qpn {
@@ -55,16 +76,26 @@ impl Host {
     ) -> Checked<Output> {
         let qpn = self.next_qpn();
         let proposal = fabric::proposal(qpn, depths, resends);
-        let id = self.endpoint.connect(now, fabric::link(self.number, to, mtu), &proposal);
+        let link = fabric::link(self.number, to, mtu);
+        let id = self.endpoint.connect_with(now, link, &proposal, self.recovery());
         self.sessions.insert(id, Session::new(true, to, qpn));
         self.collect(now, None, Some(id))
     }
 
     /// Makes any call in any state. One that the state does not allow must fail and do nothing.
     pub fn call(&mut self, now: Instant, id: CommId, call: Call) -> Checked<Output> {
+        let recovery = self.recovery();
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(Output::default()) };
         let endpoint = &mut self.endpoint;
         let next = session.after_call(call);
+        let ends = matches!(
+            (call, session.state),
+            (Call::Reject | Call::Release, State::RequestReceived | State::ReplySent)
+                | (Call::Disconnect | Call::Release, State::DisconnectReceived)
+        );
+        if let Some(peer) = session.peer.filter(|_| ends && !session.active) {
+            self.ended.insert((session.peer_host, peer), now);
+        }
         if let (Call::AcceptLess, Some(_), Some(terms)) = (call, next, session.terms) {
             let depths = ReadDepths {
                 responder_resources: terms.depths.responder_resources / 2,
@@ -75,7 +106,7 @@ impl Host {
         }
         let result = match call {
             Call::Accept | Call::AcceptLess => {
-                endpoint.accept(now, id, &fabric::acceptance(session.qpn))
+                endpoint.accept_with(now, id, &fabric::acceptance(session.qpn), recovery)
             }
             Call::Confirm => endpoint.confirm(now, id),
             Call::Notify => endpoint.notify(now, id),
@@ -104,7 +135,8 @@ impl Host {
     pub fn deliver(&mut self, now: Instant, packet: &Packet) -> Checked<Output> {
         let owed = self.answer_owed(packet);
         let incoming = self.endpoint.receive(now, fabric::via(packet.from), &packet.bytes);
-        let admitted = incoming.map(|incoming| self.admit(packet.from, incoming)).transpose()?;
+        let admitted =
+            incoming.map(|incoming| self.admit(now, packet.from, incoming)).transpose()?;
         self.check_patience(now, packet)?;
         let output = self.collect(now, Some(packet), admitted.flatten())?;
         if let Some(owed) = owed {
@@ -130,6 +162,7 @@ impl Host {
         match (&packet.message, self.state_with(packet.from, sender)) {
             (Message::Request(_), Some(State::RequestReceived))
             | (Message::Reply(_), Some(State::ReplyReceived)) => Some("MRA"),
+            (Message::Request(_), Some(State::ReplySent)) => Some("REP"),
             (Message::Reply(_), Some(State::Established)) => Some("RTU"),
             (Message::DisconnectRequest(_), _) => {
                 matches!(self.endpoint.state(receiver), State::TimeWait | State::Idle)
@@ -148,17 +181,23 @@ impl Host {
         );
         if awaited && !std::mem::replace(&mut session.asked_to_wait, true) {
             let asked = now + receipt.service_timeout.duration();
-            let deadline = self.endpoint.deadline(receipt.receiver);
-            ensure!(deadline >= Some(asked), "patience: an MRA did not put off the timer");
+            let deadline = self.endpoint.patient_until(receipt.receiver);
+            ensure!(deadline >= Some(asked), "patience: an MRA did not put off the deadline");
         }
         Ok(())
     }
 
-    fn admit(&mut self, from: u8, incoming: Incoming) -> Checked<Option<CommId>> {
+    fn admit(&mut self, now: Instant, from: u8, incoming: Incoming) -> Checked<Option<CommId>> {
         let request = incoming.request().clone();
         let twin = self.state_with(from, request.sender);
         ensure!(twin.is_none(), "one ending: a REQ in {twin:?} was taken for a new one");
+        let ended = self.ended.get(&(from, request.sender));
+        ensure!(
+            ended.is_none_or(|&at| now >= at + REMEMBERED),
+            "one ending: a late REQ was taken for a new one"
+        );
         if self.opened == self.most_opened {
+            self.ended.insert((from, request.sender), now);
             self.endpoint.refuse(incoming, RejectReason::InvalidServiceId);
             return Ok(None);
         }

@@ -1,6 +1,7 @@
 //! Every order of everything that can happen to one connection's two ends.
 //!
 //! The clock stands still and any timer may run out at any step, which covers all timings.
+//! So may an early copy be sent, any number of times.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -31,7 +32,7 @@ pub struct Bounds {
     /// How many packets the network holds. With more, it must lose one.
     #[arg(long, default_value_t = Self::QUICK.in_flight)]
     pub in_flight: usize,
-    /// How many requests the listener takes. A late copy of a REQ is a new request.
+    /// How many requests the listener takes. A REQ is a new one again once its reply has timed out.
     #[arg(long, default_value_t = Self::QUICK.admissions)]
     pub admissions: u32,
 }
@@ -56,6 +57,7 @@ enum Step {
     Lose(usize),
     Deliver { index: usize, keep_copy: bool },
     Expire(usize, CommId),
+    Early(usize, CommId),
     Call(usize, CommId, Call),
 }
 
@@ -84,7 +86,16 @@ impl End {
         let held = host.endpoint.snapshots();
         // The checks tie the rest of a session to its snapshot.
         let waiting: Vec<_> = host.sessions.values().map(|it| it.asked_to_wait).collect();
-        Keyed(hash((&held, waiting, host.opened)), Rc::new(Self { host, held }))
+        Keyed(
+            hash((
+                &held,
+                waiting,
+                host.opened,
+                host.endpoint.remembered_requests(),
+                host.ended.len(),
+            )),
+            Rc::new(Self { host, held }),
+        )
     }
 
     fn find(&self, id: CommId) -> Option<&Snapshot> {
@@ -152,6 +163,8 @@ impl Node {
         }
         for (side, Keyed(_, end)) in self.ends.iter().enumerate() {
             steps.extend(end.held.iter().filter(|it| it.timed).map(|it| Step::Expire(side, it.id)));
+            let unanswered = end.held.iter().filter(|it| it.resends_left.is_some());
+            steps.extend(unanswered.map(|it| Step::Early(side, it.id)));
             for (&id, session) in &end.host.sessions {
                 let allowed = CALLS.into_iter().filter(|&call| session.after_call(call).is_some());
                 steps.extend(allowed.map(|call| Step::Call(side, id, call)));
@@ -178,6 +191,7 @@ impl Node {
                 (side, Input::Packet(packet), self.ends[side].1.addressee(packet))
             }
             Step::Expire(side, id) => (side, Input::Timer(id), self.ends[side].1.find(id)),
+            Step::Early(side, id) => (side, Input::Early(id), self.ends[side].1.find(id)),
             Step::Call(side, id, call) => (side, Input::Call(id, call), self.ends[side].1.find(id)),
         };
         let host = &self.ends[side].1.host;
@@ -185,6 +199,10 @@ impl Node {
         let output = match input {
             Input::Packet(packet) => host.deliver(now, packet),
             Input::Call(id, call) => host.call(now, id, call),
+            Input::Early(id) => {
+                host.endpoint.resend_early(id);
+                host.collect(now, None, None)
+            }
             Input::Timer(id) => {
                 host.endpoint.expire(now, id);
                 host.collect(now, None, None)
@@ -212,6 +230,7 @@ impl Node {
                 )
             }
             Step::Expire(side, _) => format!("{}'s timer runs out", sides[side]),
+            Step::Early(side, _) => format!("{} resends early", sides[side]),
             Step::Call(side, _, call) => format!("{} calls {call:?}", sides[side]),
         }
     }

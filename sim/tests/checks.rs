@@ -30,7 +30,9 @@ fn simulation_breaks_no_check_with_crashes_and_random_calls() {
 #[test]
 fn simulation_on_a_dead_network_ends_every_connect() {
     let tally = total(Scenario { loss: Some(100), chaos: false }, 0..1);
-    assert_eq!((tally.connects, tally.connected, tally.sent), (200, 0, 220 * 16));
+    assert_eq!((tally.connects, tally.connected), (200, 0));
+    // Each connect may add eight early copies to its 16.
+    assert!((220 * 16 + 1..=220 * 16 + 200 * 8).contains(&tally.sent), "{tally:?}");
 }
 
 #[test]

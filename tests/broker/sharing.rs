@@ -56,8 +56,9 @@ fn a_request_waits_a_while_for_a_port_to_be_opened_again() {
 #[test]
 fn the_status_has_each_listener_and_connection_until_it_ends() {
     let (broker, peer) = (broker(), soft());
-    let listener = listen(&client(&broker), &options());
-    let (theirs, ours) = connect(&peer, &listener, &options());
+    let plain = options().early_resends(false);
+    let listener = listen(&client(&broker), &plain);
+    let (theirs, ours) = connect(&peer, &listener, &plain);
     let held = || {
         status(&broker.socket)
             .unwrap()

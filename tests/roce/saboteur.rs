@@ -30,7 +30,8 @@ pub enum Fault {
 struct Record {
     fault: Fault,
     struck: bool,
-    first_offer: Option<(u32, Qpn)>,
+    /// The comm IDs and queue pairs of the first two connections.
+    offers: Vec<(u32, Qpn)>,
     delivered: Vec<(Direction, Message)>,
 }
 
@@ -44,14 +45,19 @@ impl Record {
                 self.struck = true;
                 return None;
             }
-            Fault::ReuseQpn(chosen) if chosen == kind && !self.struck => {
+            Fault::ReuseQpn(chosen) if chosen == kind => {
                 let (id, qpn) = match &mut mad.message {
                     Message::Request(request) => (request.sender.0, &mut request.qpn),
                     Message::Reply(reply) => (reply.sender.0, &mut reply.qpn),
                     _ => panic!("{kind:?} offers no queue pair"),
                 };
-                let (first_id, first_qpn) = *self.first_offer.get_or_insert((id, *qpn));
-                (*qpn, self.struck) = (first_qpn, id != first_id);
+                if self.offers.len() < 2 && self.offers.iter().all(|offer| offer.0 != id) {
+                    self.offers.push((id, *qpn));
+                }
+                // Its copies too.
+                if self.offers.get(1).is_some_and(|second| second.0 == id) {
+                    (*qpn, self.struck) = (self.offers[0].1, true);
+                }
                 self.delivered.push((direction, mad.message.clone()));
                 return Some(Envelope { peer: envelope.peer, bytes: mad.encode() });
             }
@@ -101,7 +107,7 @@ impl Saboteur {
         let [add, delete] =
             ["add", "delete"].map(|verb| format!("ip address {verb} {ip}/24 dev br0"));
         let _address = BRIDGE.change(add, delete);
-        let record = Record { fault, struck: false, first_offer: None, delivered: Vec::new() };
+        let record = Record { fault, struck: false, offers: Vec::new(), delivered: Vec::new() };
         let record = Arc::new(Mutex::new(record));
         let shared = record.clone();
         let stack = Stack::builder()

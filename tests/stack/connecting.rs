@@ -181,9 +181,9 @@ fn threads_connect_and_drop_in_waves_and_nothing_is_left() {
 
 #[test]
 fn a_server_that_leaves_before_the_client_has_confirmed_has_disconnected_and_not_refused() {
-    let (stack, listener) = (soft(), listen(&soft(), &options()));
+    let (stack, listener) = (soft(), listen(&soft(), &options().early_resends(false)));
     // No resend comes to the rescue.
-    let patient = options().resend_interval(PATIENCE);
+    let patient = options().resend_interval(PATIENCE).early_resends(false);
     for _ in 0..20 {
         let (client, ()) = both(
             || stack.connect_with(listener.addresses()[0], &patient).unwrap(),

@@ -91,7 +91,8 @@ fn a_crowd_of_streams_arrives_whole_and_new_connects_lose_no_message() {
         (0..STREAMS).for_each(|_| first_blocks.recv_timeout(PATIENCE).unwrap());
 
         // Nothing is resent in time, so one lost message fails the test.
-        let (newcomer, once) = (cramped(), options.clone().resend_interval(PATIENCE));
+        let (newcomer, once) =
+            (cramped(), options.clone().resend_interval(PATIENCE).early_resends(false));
         for _ in 0..LATE_CONNECTS {
             connect(&newcomer, &listener, &once);
         }

@@ -132,6 +132,9 @@ impl Switchboard {
             self.table.change(key, |record| record.copies = record.copies.saturating_add(1));
             return Ok(Some(owner));
         }
+        if let Some(reject) = self.refused.answer(mad.now, &mad.via, request) {
+            return self.answer(mad, Message::Reject(reject));
+        }
         let peer = mad.peer(request.sender, request.node_guid, request.qpn);
         let listener = self.listener(mad, request.service_id);
         let is_stale = self.is_stale(mad, listener.ok(), peer);
@@ -139,6 +142,7 @@ impl Switchboard {
             Ok(owner) => owner,
             Err(reason) => {
                 let reject = rejection(CommId(0), request.sender, Answered::Request, reason);
+                self.refused.refuse(mad.now, &mad.via, request, reject.clone());
                 return self.answer(mad, Message::Reject(reject));
             }
         };

@@ -13,7 +13,7 @@ mod table;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use ibcm_cm_core::{Names, Transmit, Via};
+use ibcm_cm_core::{ClosedRequests, Names, Transmit, Via};
 use ibcm_cm_id::{Arrival, Binding};
 use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
@@ -64,6 +64,8 @@ pub struct Switchboard {
     listeners: HashMap<ServiceId, Vec<(Slot, Binding)>>,
     /// When to resend the DREQ of a client that has died, and how often that may still be done.
     farewells: BTreeSet<(Duration, RecordKey, u8)>,
+    /// Requests that no client was given. Clients remember those that they end.
+    refused: ClosedRequests<Duration>,
     outputs: VecDeque<Output>,
 }
 

@@ -101,3 +101,24 @@ fn a_client_that_dies_with_its_broker_leaves_nothing() {
 fn a_broker_that_dies_during_a_farewell_leaves_nothing() {
     play_all(Death::ClientThenBroker);
 }
+
+#[test]
+fn early_copies_at_any_step_raise_no_second_request_and_leave_no_record() {
+    for hosts in [[BROKER, REMOTE], [REMOTE, BROKER], [BROKER, BROKER]] {
+        for (plan, step) in PLANS.into_iter().flat_map(|plan| (0..30).map(move |it| (plan, it))) {
+            let mut world = World::new(hosts, plan, None);
+            for _ in 0..step {
+                world.step();
+            }
+            world.resend_early();
+            world.step();
+            world.resend_early();
+            world.run_out();
+            let case = (hosts, plan, step);
+            assert_eq!(world.offered, 1, "{case:?}");
+            let open = if plan == Plan::Stay { vec![State::Established] } else { vec![] };
+            assert_eq!([world.open(0), world.open(1)], [open.clone(), open], "{case:?}");
+            assert_eq!(world.board.holds_no_record(), plan != Plan::Stay, "{case:?}");
+        }
+    }
+}

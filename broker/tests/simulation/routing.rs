@@ -166,3 +166,12 @@ fn a_client_cannot_answer_a_request_that_it_was_not_given() {
     hear(&mut board, request, Reach::Ready);
     assert_eq!(say(&mut board, Slot(3), reply), Ok(vec![Output::Dropped("unasked")]));
 }
+
+#[test]
+fn a_late_copy_of_a_request_that_nobody_wanted_reaches_no_new_listener() {
+    let mut board = Switchboard::default();
+    let refusal = hear(&mut board, request(IDS[0]), Reach::Nobody);
+    board.listen(SLOTS[1], binding());
+    assert_eq!(hear(&mut board, request(IDS[0]), Reach::Ready), refusal);
+    assert!(matches!(hear(&mut board, request(IDS[2]), Reach::Ready)[..], [Output::Deliver(..)]));
+}

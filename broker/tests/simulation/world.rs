@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ibcm_broker::Slot;
 use ibcm_broker::protocol::{FromBroker, FromClient, decode, encode};
 use ibcm_broker::switchboard::{Output, Reach, RecordKey, Switchboard};
-use ibcm_cm_core::{Acceptance, Choices, CountingChoices, Endpoint, State, Transmit};
+use ibcm_cm_core::{Acceptance, Choices, CountingChoices, Endpoint, Recovery, State, Transmit};
 use ibcm_mad::cm::{CmMad, RejectReason};
 use ibcm_mad::{CommId, Qpn};
 
@@ -43,6 +43,8 @@ pub struct World {
     pub plan: Plan,
     /// How many MADs have crossed the wire.
     pub carried: usize,
+    /// How many requests the listener has been offered.
+    pub offered: usize,
     lost: Option<usize>,
     wire: VecDeque<(u8, u8, Vec<u8>)>,
     start: Instant,
@@ -61,9 +63,10 @@ impl World {
             End { cm, host: hosts[end], alive: true, up: VecDeque::new(), down: VecDeque::new() }
         });
         let start = Instant::now();
-        ends[0].cm.connect(start, link(hosts[0], hosts[1]), &proposal());
+        ends[0].cm.connect_with(start, link(hosts[0], hosts[1]), &proposal(), Recovery::Quick);
         let (board, store, wire, now) = Default::default();
-        let mut world = Self { ends, board, store, plan, carried: 0, lost, wire, start, now };
+        let mut world =
+            Self { ends, board, store, plan, carried: 0, offered: 0, lost, wire, start, now };
         world.listen();
         world.drain();
         world
@@ -119,6 +122,13 @@ impl World {
             || self.carry();
         self.drain();
         moved
+    }
+
+    pub fn resend_early(&mut self) {
+        for End { cm, .. } in &mut self.ends {
+            cm.snapshots().iter().for_each(|held| cm.resend_early(held.id));
+        }
+        self.drain();
     }
 
     pub fn settle(&mut self) {
@@ -201,7 +211,9 @@ impl World {
     fn receive(&mut self, end: usize, bytes: &[u8]) {
         let (host, peer) = (self.ends[end].host, self.ends[1 - end].host);
         let cm = &mut self.ends[end].cm;
-        match cm.receive(self.start + self.now, via(peer), bytes) {
+        let incoming = cm.receive(self.start + self.now, via(peer), bytes);
+        self.offered += usize::from(incoming.is_some());
+        match incoming {
             Some(it) if self.plan == Plan::RefuseRequest => cm.refuse(it, RejectReason::Consumer),
             Some(it) => _ = cm.admit(it, link(host, peer), None),
             None => {}
@@ -251,7 +263,7 @@ fn call(cm: &mut Endpoint, now: Instant, id: CommId, plan: Plan, end: usize) -> 
                 srq: false,
                 private_data: [2; 196],
             };
-            cm.accept(now, id, &acceptance).unwrap();
+            cm.accept_with(now, id, &acceptance, Recovery::Quick).unwrap();
         }
         (State::ReplyReceived, _) => cm.confirm(now, id).unwrap(),
         (State::Established, Plan::Disconnect(who)) if who[end] => cm.disconnect(now, id).unwrap(),

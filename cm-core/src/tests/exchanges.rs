@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ibcm_mad::cm::{Receipt, RejectReason};
+use ibcm_mad::cm::Receipt;
 use ibcm_mad::{Psn, QpState};
 
 use super::*;
@@ -71,7 +71,7 @@ fn jitter_only_lengthens_and_by_an_eighth_at_most() {
 }
 
 #[test]
-fn a_repeated_req_draws_mra_until_it_is_accepted() {
+fn a_repeated_req_draws_mra_until_it_is_accepted_and_then_the_rep() {
     let (mut client, mut server) = pair();
     client.connect();
     let request = client.sends("REQ");
@@ -84,10 +84,8 @@ fn a_repeated_req_draws_mra_until_it_is_accepted() {
     }
     server.accept();
     server.gets(&request);
-    assert_eq!((server.output().as_str(), server.cm.connection_count()), ("REP", 1));
-    for side in [client, server] {
-        assert_eq!(side.cm.counters().dropped(Dropped::Duplicate), 1);
-    }
+    assert_eq!((server.output().as_str(), server.cm.connection_count()), ("REP, REP", 1));
+    assert_eq!(client.cm.counters().dropped(Dropped::Duplicate), 1);
 }
 
 #[test]
@@ -215,10 +213,11 @@ fn crossing_dreqs_stop_the_resends_and_a_released_side_answers_by_itself() {
 }
 
 #[test]
-fn a_req_repeated_after_its_rejection_is_new() {
+fn a_req_repeated_after_its_reply_has_timed_out_is_new() {
     let (mut server, mut client) = side_in(State::RequestReceived);
     let first = server.id;
-    server.cm.reject(server.now, first, RejectReason::Consumer, [0; 148]).unwrap();
+    server.accept();
+    server.run_out_timers();
     client.waits();
     client.tells(&mut server, "REQ");
     assert!(server.id != first && server.state() == State::RequestReceived);

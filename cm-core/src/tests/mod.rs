@@ -6,6 +6,7 @@ mod chaos;
 mod exchanges;
 mod paths;
 mod recordings;
+mod recovery;
 mod table;
 
 use std::iter::from_fn;

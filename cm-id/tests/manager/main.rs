@@ -104,6 +104,8 @@ fn pair() -> (Host, Host) {
 impl Host {
     fn new() -> Self {
         let mut cm = Manager::new(Box::new(CountingChoices::below_wrap(1)));
+        // So that each timer is an announced resend.
+        cm.set_early_resends(false);
         let channel = cm.create_channel();
         Self {
             cm,

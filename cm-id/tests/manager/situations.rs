@@ -44,7 +44,9 @@ fn a_lost_request_is_resent_at_the_interval_that_the_user_set() {
     for wish in [10, 300, 20_000].map(Duration::from_millis) {
         let (mut client, mut server, interval) = (jittery(1), jittery(2), Timeout::at_least(wish));
         server.listen(SERVICE, 0);
-        let id = client.resolved(SERVICE, |options| options.cm_timeout = interval);
+        let id = client.resolved(SERVICE, |options| {
+            (options.cm_timeout, options.early_resends) = (interval, false)
+        });
         let start = client.now;
         client.cm.connect(start, id, &terms(1, b"")).unwrap();
         assert_eq!(client.sent().len(), 1);
@@ -53,6 +55,29 @@ fn a_lost_request_is_resent_at_the_interval_that_the_user_set() {
         assert!((1.0..1.27).contains(&ratio), "{wish:?}: {ratio}");
         assert_eq!([client.talks(&mut server), server.events()], ["REQ", "ConnectRequest"]);
     }
+}
+
+#[test]
+fn a_lost_request_or_reply_is_resent_early_by_default_and_a_lookup_is_not() {
+    let (mut client, mut server) = (jittery(1), jittery(2));
+    let wait = |host: &mut Host| {
+        let (before, _lost) = (host.now, host.sent());
+        host.waits();
+        host.now - before
+    };
+    server.listen(SERVICE, 0);
+    client.connect(SERVICE);
+    assert!(wait(&mut client) < Duration::from_millis(25));
+    assert_eq!(client.talks(&mut server), "REQ");
+    let (request, _) = server.event();
+    server.accept(request).unwrap();
+    assert!(wait(&mut server) < Duration::from_millis(25));
+    assert_eq!([server.talks(&mut client), client.events()], ["REP", "ConnectResponse"]);
+
+    let mut asker = jittery(3);
+    asker.kind.qp_type = ibcm_cm_id::QpType::Datagram;
+    asker.connect(SERVICE);
+    assert!(wait(&mut asker) > Duration::from_secs(4));
 }
 
 #[test]

@@ -83,7 +83,7 @@ impl<'a> Side<'a> {
         let is_resend = self.is_resend(frame);
         self.sent.push(frame);
         let is_copy = since_twin.is_some_and(|since| match is_resend {
-            true => since < SHORTEST_TIMER,
+            true => since < SHORTEST_TIMER || self.is_early(frame, since),
             false => since < LONGEST_ECHO && self.next_cause(frame).is_none(),
         });
         if is_copy {
@@ -110,6 +110,13 @@ impl<'a> Side<'a> {
             }
             _ => false,
         }
+    }
+
+    /// An early copy is extra, and uses up none of the resends that the REQ announces.
+    fn is_early(&self, frame: &CmFrame, since_twin: Duration) -> bool {
+        let interval = self.cm.next_deadline().map(|at| at - self.now).unwrap_or_default();
+        let has_receipt = self.in_flight.iter().any(|waiting| waiting.name() == "MRA");
+        frame.name() != "LAP" && (has_receipt || since_twin < interval * 3 / 4)
     }
 
     /// When a timer fires is the host's choice, so the clock goes straight there.
@@ -158,6 +165,8 @@ impl<'a> Side<'a> {
 
     fn receive(&mut self, frame: &'a CmFrame) -> Outcome {
         let before = self.state();
+        // Whether a late copy of a REQ is a new request is the host's choice.
+        self.cm.forget_requests();
         self.incoming = self.cm.receive(self.now, PEER, &frame.mad.encode());
         self.last_received = Some(frame);
         self.check_effect(frame, before)

@@ -157,3 +157,27 @@ fn depths_that_differ_each_way_are_crossed() {
     stage.mads.remove(0);
     stage.is_clean();
 }
+
+#[test]
+fn early_copies_use_up_no_resends_and_may_cross_their_answers() {
+    let mut stage = Stage::after(1);
+    let (request, reply) =
+        (Message::Request(stage.request.clone()), Message::Reply(stage.reply.clone()));
+    let (sender, receiver) = stage.ids(CLIENT);
+    (0..23).for_each(|_| stage.sends(CLIENT, request.clone()));
+    stage.sends(SERVER, reply.clone());
+    stage.sends(CLIENT, request);
+    stage.sends(SERVER, reply);
+    (0..2).for_each(|_| stage.sends(CLIENT, Message::Ready(Confirmation::new(sender, receiver))));
+    stage.is_clean();
+}
+
+#[test]
+fn a_copy_of_a_refused_request_may_get_the_same_rej() {
+    let mut stage = Stage::after(1);
+    let refusal = Message::Reject(stage.rejection(SERVER, Answered::Request));
+    stage.sends(SERVER, refusal.clone());
+    stage.sends(CLIENT, Message::Request(stage.request.clone()));
+    stage.sends(SERVER, refusal);
+    stage.is_clean();
+}

@@ -12,12 +12,18 @@ use ibcm_tests::PATIENCE;
 pub struct End {
     pub stack: Stack,
     pub channel: EventChannel,
+    pub early_resends: bool,
     last_qpn: Cell<u32>,
 }
 
 impl End {
     pub fn new(stack: Stack) -> Self {
-        Self { channel: stack.event_channel(), stack, last_qpn: Cell::new(100) }
+        Self {
+            channel: stack.event_channel(),
+            stack,
+            early_resends: true,
+            last_qpn: Cell::new(100),
+        }
     }
 
     #[track_caller]
@@ -37,6 +43,7 @@ impl End {
 
     pub fn listen(&self, backlog: usize) -> (Id, Address) {
         let id = self.channel.create_id().unwrap();
+        id.configure(|options| options.early_resends = self.early_resends).unwrap();
         id.bind((self.stack.addresses()[0], 0)).and_then(|()| id.listen(backlog)).unwrap();
         let address = id.local_address().unwrap();
         (id, address)
@@ -46,6 +53,7 @@ impl End {
     pub fn routed(&self, peer: impl Into<Address>, resend_interval: Duration) -> Id {
         let id = self.stack.synchronous_id(Default::default()).unwrap();
         id.configure(|options| options.cm_timeout = Timeout::at_least(resend_interval)).unwrap();
+        id.configure(|options| options.early_resends = self.early_resends).unwrap();
         id.resolve_address(peer, PATIENCE).and_then(|()| id.resolve_route(PATIENCE)).unwrap();
         id.migrate(&self.channel).unwrap();
         id

@@ -15,7 +15,8 @@ fn waves_of_ten_thousand_take_the_same_work_and_leave_nothing() {
     const WAVE: usize = 10_000;
     // As many MADs as the smallest socket buffer that Linux grants by default is sure to hold.
     const AT_ONCE: usize = 50;
-    let [near, far] = nodes(&Network::new(0)).map(|node| End::new(node.stack()));
+    let [mut near, mut far] = nodes(&Network::new(0)).map(|node| End::new(node.stack()));
+    (near.early_resends, far.early_resends) = (false, false);
     let (_listener, address) = far.listen(0);
     let counters = || [&near, &far].map(|end| end.stack.counters());
     for wave in 1..=3 {

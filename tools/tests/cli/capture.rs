@@ -43,7 +43,7 @@ fn a_killed_process_leaves_all_that_it_sent_and_received() {
     let [ours, theirs] = ["server", "client"].map(|name| folder.path().join(name));
     let mut listen = ibcmctl("ping --listen 0.0.0.0:7");
     let (mut server, address) = Running::listening(listen.env("IBCM_CAPTURE", &ours));
-    let mut ping = ibcmctl(&format!("ping {address} -c 1 -w 120 --capture"));
+    let mut ping = ibcmctl(&format!("ping {address} -c 1 -w 120 --no-early-resends --capture"));
     // The flag wins, or the client would find the file taken.
     Outcome::from(ping.arg(&theirs).env("IBCM_CAPTURE", &ours).output().unwrap()).success();
     let output = BufReader::new(server.child.stdout.as_mut().unwrap());

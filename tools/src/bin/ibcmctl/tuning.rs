@@ -43,6 +43,10 @@ pub struct Tuning {
     /// How long to wait before resending a lost CM message [default: 4.3; 1 on InfiniBand]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     resend_interval: Option<Duration>,
+    /// Resend CM messages at that interval only, and not as soon as they look lost
+    /// [default: $IBCM_EARLY_RESENDS=0]
+    #[arg(long)]
+    no_early_resends: bool,
 }
 
 impl Tuning {
@@ -67,6 +71,7 @@ impl Tuning {
             self.responder_resources => responder_resources,
             self.initiator_depth => initiator_depth,
             self.resend_interval => resend_interval,
+            self.no_early_resends.then_some(false) => early_resends,
         }
         options
     }

@@ -39,7 +39,9 @@ pub fn run(context: &Context) -> Result<()> {
 fn open_pair(context: &Context, ladder: &Ladder) -> Result<[Stack; 2]> {
     let open = |config: SoftConfig| {
         let open_side = |side| {
-            let builder = Stack::builder().devices(Devices::Soft(config.clone()));
+            // A busy machine would draw early copies, and clutter the ladder.
+            let builder = Stack::builder().early_resends(false);
+            let builder = builder.devices(Devices::Soft(config.clone()));
             context.open_with(ladder.tap(builder, side))
         };
         Ok::<_, Failure>([open_side(Side::Client)?, open_side(Side::Server)?])

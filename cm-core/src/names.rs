@@ -1,0 +1,92 @@
+//! Table keys that a peer chooses, and a hash that it cannot make collide.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+
+use ibcm_mad::{CommId, Guid, Qpn};
+
+use crate::{Origin, State};
+
+/// A name of the peer's, by which a message without our comm ID finds its connection.
+///
+/// The origin is part of it, so that a third host cannot end a connection by claiming its GUID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PeerName([u64; 4]);
+
+impl PeerName {
+    pub fn id(origin: Origin, node: Guid, id: CommId) -> Self {
+        Self::pack(0, origin, node, id.0)
+    }
+
+    pub fn queue_pair(origin: Origin, node: Guid, qpn: Qpn) -> Self {
+        Self::pack(1, origin, node, qpn.0)
+    }
+
+    /// For all that awaits an answer from there in this state.
+    pub fn line(origin: Origin, state: State) -> Self {
+        Self::pack(2, origin, Guid(0), state as u32)
+    }
+
+    fn pack(kind: u64, origin: Origin, node: Guid, number: u32) -> Self {
+        let (is_global, port, address) = match origin {
+            Origin::Global(port, gid) => (1, port, u128::from_ne_bytes(gid.0)),
+            Origin::Subnet(port, lid) => (0, port, lid.0.into()),
+        };
+        let rest = kind << 49 | is_global << 48 | u64::from(port.0) << 32 | u64::from(number);
+        Self([address as u64, (address >> 64) as u64, node.0, rest])
+    }
+}
+
+impl Hash for PeerName {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let [a, b, c, d] = self.0.map(u128::from);
+        hasher.write_u128(a << 64 | b);
+        hasher.write_u128(c << 64 | d);
+    }
+}
+
+pub(crate) type ByName<T> = HashMap<PeerName, T, NameHasher>;
+
+/// NH, the universal hash of UMAC, with a secret key for each table. Whatever two names a peer
+/// picks, their sums are equal for one key in 2⁶⁴. It is several times faster than SipHash.
+#[derive(Clone, Copy)]
+pub(crate) struct NameHasher {
+    key: [u64; 6],
+    next: usize,
+    sum: u128,
+}
+
+impl Default for NameHasher {
+    fn default() -> Self {
+        let secret = RandomState::new();
+        Self { key: std::array::from_fn(|place| secret.hash_one(place)), next: 0, sum: 0 }
+    }
+}
+
+impl BuildHasher for NameHasher {
+    type Hasher = Self;
+
+    fn build_hasher(&self) -> Self {
+        Self { key: self.key, next: 0, sum: 0 }
+    }
+}
+
+impl Hasher for NameHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a name is two 128-bit words");
+    }
+
+    fn write_u128(&mut self, word: u128) {
+        let high = self.key[self.next].wrapping_add((word >> 64) as u64);
+        let low = self.key[self.next + 1].wrapping_add(word as u64);
+        self.sum = self.sum.wrapping_add(u128::from(high) * u128::from(low));
+        self.next += 2;
+    }
+
+    /// A table looks at a few bits only, so each must depend on the whole sum.
+    fn finish(&self) -> u64 {
+        let [high, low] = [(self.sum >> 64) as u64 ^ self.key[4], self.sum as u64 ^ self.key[5]];
+        let product = u128::from(high) * u128::from(low);
+        (product >> 64) as u64 ^ product as u64
+    }
+}
