@@ -1,5 +1,6 @@
 """Connections a second between the lab's guests: ibcm's ways of connecting, and Linux's."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,6 +16,7 @@ IN_FLIGHT = {1: "one at a time", 64: "64 in flight"}
 def build() -> None:
     build_product()
     build_c("connect", "-lrdmacm", "-libverbs")
+    build_c("mads", "-libumad")
 
 
 def c_program(before: str, in_flight: int) -> float:
@@ -49,13 +51,21 @@ def in_rust(flags: str) -> list[float]:
     return rates
 
 
+def bare_mads() -> list[float]:
+    lab.use_kernel_cm(False)
+    with lab.serving(lab.SERVER, "mads"):
+        clients = [f"mads {lab.SERVER_IP} {COUNT} {in_flight}" for in_flight in IN_FLIGHT]
+        return [lab.result(lab.CLIENT, client)["per_second"] for client in clients]
+
+
 def measure(rounds: int) -> list[Row]:
-    ours = {
+    ours: dict[str, tuple[Callable[[], list[float]], list[float | None]]] = {
         "Rust, warm pool": (partial(in_rust, f"--pool {COUNT}"), [2, 1.7]),
         "Rust, no pool": (partial(in_rust, "--shared-queue"), [1.3, 1.3]),
         "Rust, no pool, a completion queue each": (partial(in_rust, ""), [None, None]),
         "C, alone": (partial(on_our_library, False), [1.2, 1.2]),
         "C, through the broker": (partial(on_our_library, True), [1, 0.85]),
+        "three bare MADs and no queue pair": (bare_mads, [None, None]),
     }
     samples = alternate(rounds, {"Linux": on_linux} | {name: run for name, (run, _) in ours.items()})
     return [
