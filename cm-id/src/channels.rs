@@ -35,6 +35,12 @@ impl<F> Manager<F> {
         Some((key, event))
     }
 
+    /// The oldest event of a channel, which stays there.
+    pub fn next_event(&self, channel: ChannelKey) -> Option<(IdKey, &Event<F>)> {
+        let key = *self.channels.get(&channel)?.first_key_value()?.1;
+        Some((key, &self.ids.get(&key)?.events.front()?.1))
+    }
+
     /// Moves an ID to another channel, with its unread events and a listener's unread requests.
     pub fn migrate(&mut self, key: IdKey, to: ChannelKey) -> Result<(), CallError> {
         let id = self.id(key)?;

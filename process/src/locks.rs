@@ -110,9 +110,14 @@ impl Condvar {
         Self::default()
     }
 
+    /// Whether any thread waits. Under the lock, none can begin to.
+    pub fn is_awaited(&self) -> bool {
+        self.waiters.load(SeqCst) > 0
+    }
+
     /// Wakes all that wait.
     pub fn notify_all(&self) {
-        if self.waiters.load(SeqCst) > 0 {
+        if self.is_awaited() {
             self.turn.fetch_add(1, SeqCst);
             futex::wake(&self.turn, Flags::PRIVATE, i32::MAX as u32).ok();
         }

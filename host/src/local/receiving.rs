@@ -1,6 +1,7 @@
 //! The host's one wait, and what ends it.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
@@ -9,7 +10,6 @@ use ibcm_cm_id::Arrival;
 use ibcm_mad::cm::{CmMad, Message, RejectReason, Request};
 use ibcm_mad::port::{Envelope, MadAddress, MadPort};
 use ibcm_mad::sa;
-use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
@@ -22,6 +22,7 @@ use crate::{Input, infiniband};
 
 /// The most MADs taken from one port before the others get their turn.
 const MADS_PER_TURN: usize = 128;
+const SOURCES_PER_TURN: usize = 64;
 
 /// What a readable descriptor stands for.
 #[derive(Clone, Copy)]
@@ -73,8 +74,8 @@ impl LocalHost {
     ) -> io::Result<bool> {
         let patience_ends = self.neighbours.lock().next_deadline();
         let timeout = time_until(self.next_deadline().into_iter().chain(deadline).min());
-        let mut ready = Vec::with_capacity(3 * self.ports().len() + 4);
-        match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
+        let mut room = [MaybeUninit::uninit(); SOURCES_PER_TURN];
+        let (ready, _) = match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
             // As after SIGSTOP and SIGCONT, when there is all the more to read.
             Err(Errno::INTR) => return Ok(true),
             outcome => outcome?,

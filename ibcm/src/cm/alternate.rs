@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Paths, Result};
 impl Id {
     /// The path to fail over to, if there is one.
     pub fn alternate_path(&self) -> Option<Path> {
-        self.call(|manager, _| Some(manager.alternate(self.key())?.path))
+        self.look(|manager| Some(manager.alternate(self.key())?.path))
     }
 
     /// Proposes an alternate path for an open connection. `AlternateLoaded` or `AlternateError`
@@ -102,7 +102,7 @@ impl Runtime {
 
     /// A device migrates by itself, on a fault or after the peer, so we look before we send.
     pub(crate) fn follow_migration(&self, key: IdKey) {
-        let armed = self.with(|state, _| {
+        let armed = self.look(|state| {
             state.manager.alternate(key).and(state.queue_pairs.get(&key).cloned())
         });
         let state = armed.and_then(|queue_pair| queue_pair.query().ok()?.migration);

@@ -28,14 +28,17 @@ pub(crate) struct Signal {
 }
 
 impl Signal {
-    pub fn set(&self, readable: bool) {
-        if readable {
-            self.changed.notify_all();
-        }
+    /// Returns whether there are threads to [`wake`](Self::wake).
+    pub fn set(&self, readable: bool) -> bool {
         self.watcher.get().inspect(|watcher| watcher(readable));
         if self.readable.swap(readable, Relaxed) != readable {
             self.descriptor.get().inspect(|it| if readable { it.raise() } else { it.clear() });
         }
+        readable && self.changed.is_awaited()
+    }
+
+    pub fn wake(&self) {
+        self.changed.notify_all();
     }
 }
 
@@ -52,7 +55,7 @@ pub(crate) fn take_event(
             return Err(Error::stopped());
         }
         if let Some(event) = state.manager.take_event(channel) {
-            runtime.pass_on(&mut state);
+            runtime.pass_on(state);
             return Ok(Some(event));
         }
         if deadline.has_passed() {
@@ -75,7 +78,7 @@ struct Registered {
 impl EventChannel {
     pub(crate) fn new(stack: &Stack) -> Self {
         let signal = Arc::<Signal>::default();
-        let key = stack.runtime().with(|state, _| {
+        let key = stack.runtime().look(|state| {
             let key = state.manager.create_channel();
             signal.set(state.stopped);
             state.signals.insert(key, signal.clone());
@@ -94,7 +97,7 @@ impl EventChannel {
         let key = self
             .stack()
             .runtime()
-            .with(|state, _| (!state.stopped).then(|| state.manager.create_id(self.key(), kind)));
+            .look(|state| (!state.stopped).then(|| state.manager.create_id(self.key(), kind)));
         Ok(Id::new(self.stack(), key.ok_or_else(Error::stopped)?))
     }
 
@@ -144,7 +147,7 @@ impl EventChannel {
         let Some((mut id, event)) = take_event(runtime, self.key(), deadline)? else {
             return Ok(None);
         };
-        let attached = || runtime.with(|state, _| state.queue_pairs.get(&id).cloned());
+        let attached = || runtime.look(|state| state.queue_pairs.get(&id).cloned());
         let is_removed =
             || runtime.with(|state, _| state.manager.state(id)) == Some(IdState::Removed);
         let kind = match event {
@@ -211,7 +214,7 @@ impl EventChannel {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        self.stack.runtime().with(|state, _| state.signals.remove(&self.key));
+        self.stack.runtime().look(|state| state.signals.remove(&self.key));
     }
 }
 

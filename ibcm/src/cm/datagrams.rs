@@ -27,7 +27,7 @@ pub struct FoundService {
 
 impl Id {
     pub(crate) fn is_for_datagrams(&self) -> bool {
-        self.call(|manager, _| manager.kind(self.key()))
+        self.look(|manager| manager.kind(self.key()))
             .is_some_and(|kind| kind.qp_type == QpType::Datagram)
     }
 }

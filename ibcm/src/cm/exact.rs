@@ -26,7 +26,7 @@ pub struct Place {
 impl Id {
     /// Where it is, once it has a device.
     pub fn place(&self) -> Result<Option<Place>> {
-        let (port, known) = self.call(|manager, _| {
+        let (port, known) = self.look(|manager| {
             let linked = manager
                 .link(self.key())
                 .map(|it| (it.port, it.path.source, it.path.destination, it.path.pkey));
@@ -99,7 +99,7 @@ impl Id {
 
     /// Whether `Disconnected` came because the peer never answered our disconnect.
     pub fn disconnect_timed_out(&self) -> bool {
-        self.call(|manager, _| manager.disconnect_timed_out(self.key()))
+        self.look(|manager| manager.disconnect_timed_out(self.key()))
     }
 
     /// Has `Joined` come again for a group that has been joined.

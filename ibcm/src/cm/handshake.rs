@@ -93,8 +93,7 @@ impl Id {
             return Err(Error::new(ErrorKind::WrongState, "the ID has a queue pair already"));
         }
         let kind = if queue_pair.is_datagram() { QpType::Datagram } else { QpType::Reliable };
-        if self.call(|manager, _| manager.kind(self.key())).is_some_and(|ours| ours.qp_type != kind)
-        {
+        if self.look(|manager| manager.kind(self.key())).is_some_and(|ours| ours.qp_type != kind) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
                 "the queue pair is of another kind than the ID",
@@ -106,7 +105,7 @@ impl Id {
                 queue_pair.modify(&attributes)?;
             }
         }
-        self.runtime().with(|state, _| {
+        self.runtime().look(|state| {
             state.manager.state(self.key()).ok_or(CallError::Destroyed)?;
             state.queue_pairs.insert(self.key(), queue_pair.clone());
             Ok(())
@@ -206,7 +205,7 @@ impl Id {
     }
 
     fn attached(&self) -> Option<QpControl> {
-        self.runtime().with(|state, _| state.queue_pairs.get(&self.key()).cloned())
+        self.runtime().look(|state| state.queue_pairs.get(&self.key()).cloned())
     }
 
     /// `asked` bounds the two read depths where they are left to us.

@@ -47,25 +47,25 @@ impl Id {
 
     /// How far it has come.
     pub fn state(&self) -> IdState {
-        self.call(|manager, _| manager.state(self.key)).unwrap_or(IdState::Abandoned)
+        self.look(|manager| manager.state(self.key)).unwrap_or(IdState::Abandoned)
     }
 
     /// Changes its options. Each takes effect at the step that uses it.
     pub fn configure(&self, change: impl FnOnce(&mut IdOptions)) -> Result<()> {
-        let mut options = self.call(|manager, _| manager.options(self.key).copied())?;
+        let mut options = self.look(|manager| manager.options(self.key).copied())?;
         change(&mut options);
         if options.psn.is_some_and(|psn| psn.0 > Psn::MASK) {
             return Err(Error::new(ErrorKind::InvalidInput, "a PSN has only 24 bits"));
         }
-        Ok(self.call(|manager, _| manager.options(self.key).map(|held| *held = options))?)
+        Ok(self.look(|manager| manager.options(self.key).map(|held| *held = options))?)
     }
 
     /// Takes a local address, which may be a wildcard, and a port; 0 picks a free one.
     pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
         let (host, address) = (&self.runtime().host, address.into());
-        let kind = self.call(|manager, _| manager.kind(self.key)).ok_or(CallError::Destroyed)?;
+        let kind = self.look(|manager| manager.kind(self.key)).ok_or(CallError::Destroyed)?;
         let sharing =
-            self.call(|manager, _| manager.options(self.key).map(|options| options.sharing))?;
+            self.look(|manager| manager.options(self.key).map(|options| options.sharing))?;
         let binding = host
             .bind(address, kind.port_space, sharing)
             .map_err(|cause| Error::from(cause).during("bind to", address))?;
@@ -80,7 +80,7 @@ impl Id {
         if self.state() == IdState::Idle {
             self.bind(Ipv4Addr::UNSPECIFIED)?;
         }
-        if let Some(binding) = self.call(|manager, _| manager.binding(self.key)) {
+        if let Some(binding) = self.look(|manager| manager.binding(self.key)) {
             let listening = self.runtime().host.listen(&binding);
             listening.map_err(|cause| Error::from(cause).during("listen on", binding.address))?;
         }
@@ -107,7 +107,7 @@ impl Id {
         if self.state() == IdState::Idle {
             self.bind(peer.wildcard())?;
         }
-        let pkey = self.call(|manager, _| manager.options(self.key).map(|options| options.pkey))?;
+        let pkey = self.look(|manager| manager.options(self.key).map(|options| options.pkey))?;
         let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
         let sought = in_its_place.unwrap_or(peer);
         match answer(self.runtime().host.resolve(self.key, bound, sought, pkey, timeout)) {
@@ -125,7 +125,7 @@ impl Id {
 
     /// The ports that the address has led to, from then until the connection is made.
     pub fn resolved(&self) -> Option<Resolved> {
-        let resolution = self.call(|manager, _| manager.resolution(self.key).cloned())?;
+        let resolution = self.look(|manager| manager.resolution(self.key).cloned())?;
         let device = self.runtime().host.device(resolution.port.id).ok()?;
         Some(Resolved::new(&device, resolution, self.peer_address()?))
     }
@@ -154,7 +154,7 @@ impl Id {
     /// What resolving the route has found, until the connection is made: one path, or with
     /// [`IdOptions::all_paths`] every one. The ID takes the first.
     pub fn paths(&self) -> Vec<PathRecord> {
-        self.call(|manager, _| manager.records(self.key))
+        self.look(|manager| manager.records(self.key))
             .map_or(Vec::new(), |records| records.to_vec())
     }
 
@@ -177,22 +177,22 @@ impl Id {
 
     /// Our address and port, once bound.
     pub fn local_address(&self) -> Option<Address> {
-        self.call(|manager, _| manager.local_address(self.key))
+        self.look(|manager| manager.local_address(self.key))
     }
 
     /// The peer's address and port.
     pub fn peer_address(&self) -> Option<Address> {
-        self.call(|manager, _| manager.peer_address(self.key))
+        self.look(|manager| manager.peer_address(self.key))
     }
 
     /// The path from us to the peer, once the route is resolved or a request has come.
     pub fn path(&self) -> Option<Path> {
-        self.call(|manager, _| Some(manager.link(self.key)?.path))
+        self.look(|manager| Some(manager.link(self.key)?.path))
     }
 
     /// The protection domain that the stack keeps for the ID's device, once it has one.
     pub fn domain(&self) -> Result<Domain> {
-        let port = self.call(|manager, _| {
+        let port = self.look(|manager| {
             manager.port(self.key).ok_or_else(|| {
                 manager.state(self.key).map_or(CallError::Destroyed, CallError::WrongState)
             })
@@ -206,6 +206,11 @@ impl Id {
 
     pub(crate) fn runtime(&self) -> &Runtime {
         self.stack.runtime()
+    }
+
+    /// For what causes nothing.
+    pub(crate) fn look<R>(&self, look: impl FnOnce(&mut Manager<ibcm_host::Error>) -> R) -> R {
+        self.runtime().look(|state| look(&mut state.manager))
     }
 
     pub(crate) fn call<R>(

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use ibcm_cm_id::Event;
+use ibcm_cm_id::{Event, IdKey};
 use ibcm_datapath::{Bell, Sentry};
 use ibcm_process::{Condvar, Generation, Mutex};
 
@@ -46,6 +46,8 @@ pub(crate) struct Life {
     bell: Option<Bell>,
     /// Only queues of our own making have one.
     pub sentry: OnceLock<Sentry>,
+    /// Whose sentry that is. Both may be made before the ID.
+    pub key: OnceLock<IdKey>,
     /// In a child of `fork`, a thread that is gone may hold the lock.
     born: Generation,
 }
@@ -57,6 +59,7 @@ impl Life {
             changed: Condvar::new(),
             bell,
             sentry: OnceLock::new(),
+            key: OnceLock::new(),
             born: Generation::current(),
         }
     }
@@ -137,7 +140,7 @@ pub(crate) fn keep_house(runtime: &Runtime) {
         if runtime.spares.follow(runtime, key, &event) {
             continue;
         }
-        let Some(life) = runtime.with(|state, _| state.lives.get(&key).cloned()) else { continue };
+        let Some(life) = runtime.look(|state| state.lives.get(&key).cloned()) else { continue };
         let failure = match event {
             Event::Established => {
                 life.confirm();

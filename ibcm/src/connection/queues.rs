@@ -1,15 +1,18 @@
 //! The fast path: many operations in flight, in the application's own buffers.
 
-use std::sync::Arc;
+use std::any::{Any, TypeId};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibcm_datapath::{
-    Batch, Bell, Buffers, CompletionQueue, Completions, InUse, Poster, QueuePair, Refused,
+    Batch, Bell, Buffers, CompletionQueue, Completions, Deposit, InUse, Poster, QueuePair, Refused,
+    Spare,
 };
 use ibcm_mad::QpState;
 
 use super::{Connection, Handshake, Life};
 use crate::deadline::Deadline;
+use crate::minder::Minder;
 use crate::spares::{Settings, Stocked};
 use crate::{Access, Error, Pool, QueueSizes, Result};
 
@@ -23,6 +26,9 @@ pub struct Queues<T> {
     pub(crate) bell: Bell,
 }
 
+/// All of a connection that can be made before its peer is known.
+type Fitted<T> = (Queues<T>, Arc<Life>, Deposit);
+
 impl<T: Send + 'static> Queues<T> {
     pub(crate) fn new(handshake: &Handshake, sizes: &QueueSizes) -> Result<Self> {
         let Handshake { id, options, domain, path, .. } = handshake;
@@ -30,27 +36,40 @@ impl<T: Send + 'static> Queues<T> {
         // The peer's rights are given on the way to RTR.
         let mut init = id.qp_attributes(QpState::Init)?;
         init.access = Some(Access::empty());
-        let with_probes = options.keepalive.is_some();
-        let settings = Settings { domain: domain.clone(), sizes: *sizes, with_probes, init };
-        let Stocked { spare, barred } =
+        let settings = Settings {
+            domain: domain.clone(),
+            sizes: *sizes,
+            with_probes: options.keepalive.is_some(),
+            init,
+            tag: TypeId::of::<T>(),
+            fit: Self::fit,
+            minder: Arc::downgrade(&runtime.minder),
+        };
+        let Stocked { fitted, barred } =
             runtime.spares.take(runtime, &settings, options.pool as usize, peer)?;
+        let (queues, life, deposit) =
+            *fitted.downcast::<Fitted<T>>().expect("the tag is a setting");
+        life.key.get_or_init(|| id.key());
+        handshake.attach_with(queues.queue_pair.control(), life)?;
+        // Otherwise a source port that the user needs again would stay taken through time-wait.
+        if options.pool > 0 && options.source.is_none_or(|source| source.port() == 0) {
+            runtime.spares.lend(id.key(), deposit, settings, barred, peer);
+        }
+        Ok(queues)
+    }
+
+    fn fit(spare: Spare, minder: &Weak<Minder>) -> Result<Box<dyn Any + Send>> {
         let bell = spare.bell();
         let life = Arc::new(Life::new(false, Some(bell.clone())));
-        let (key, ward) = (id.key(), Arc::downgrade(&life));
-        let minder = Arc::downgrade(&runtime.minder);
+        let (minder, ward) = (minder.clone(), Arc::downgrade(&life));
         let report = move |sign| {
             if let Some((minder, life)) = minder.upgrade().zip(ward.upgrade()) {
-                minder.hear(key, &life, sign);
+                life.key.get().inspect(|&&key| minder.hear(key, &life, sign));
             }
         };
         let InUse { queue_pair, completions, sentry, deposit } = spare.into_use(report)?;
         life.sentry.get_or_init(|| sentry);
-        handshake.attach_with(queue_pair.control(), life)?;
-        // Otherwise a source port that the user needs again would stay taken through time-wait.
-        if options.pool > 0 && options.source.is_none_or(|source| source.port() == 0) {
-            runtime.spares.lend(key, deposit, settings, barred, peer);
-        }
-        Ok(Self { queue_pair, completions, bell })
+        Ok(Box::<Fitted<T>>::new((Self { queue_pair, completions, bell }, life, deposit)))
     }
 
     /// Posts each of a pool's buffers as a receive.

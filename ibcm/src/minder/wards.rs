@@ -1,9 +1,10 @@
 //! The open connections, by ID, by queue pair and by when each is next to be probed.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use ibcm_cm_id::IdKey;
 use ibcm_datapath::{Device, QpControl};
 use ibcm_mad::Qpn;

@@ -2,9 +2,10 @@
 
 mod shelves;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use ibcm_cm_id::{Event, IdKey, IdState};
 use ibcm_datapath::Deposit;
 use ibcm_mad::Gid;
@@ -161,9 +162,9 @@ impl Spares {
         };
         drop(stock);
         let Lent { deposit, settings, barred, .. } = lent;
-        if let Some(spare) = deposit.redeem(&settings.init) {
-            let _surplus =
-                { self.0.lock().shelves.put(&settings, Stocked { spare, barred }, false) };
+        let spare = deposit.redeem(&settings.init);
+        if let Some(Ok(stocked)) = spare.map(|spare| settings.stock(spare, barred)) {
+            let _surplus = { self.0.lock().shelves.put(&settings, stocked, false) };
         }
         true
     }

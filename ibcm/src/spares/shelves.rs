@@ -1,11 +1,14 @@
 //! Queue pairs that wait in INIT, by their settings.
 
+use std::any::{Any, TypeId};
 use std::collections::VecDeque;
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use ibcm_datapath::Spare;
 use ibcm_mad::{Gid, QpAttributes};
 
+use crate::minder::Minder;
 use crate::{Domain, QueueSizes, Result};
 
 /// A shelf is refilled only after a pause this long, so as not to slow a burst of connects.
@@ -13,24 +16,42 @@ const QUIET: Duration = Duration::from_millis(100);
 /// How many of those that came back last are looked at for one that a peer may have.
 const LOOKED_AT: usize = 16;
 
+/// Gives a queue pair the queues for one type of tag.
+pub(crate) type Fit = fn(Spare, &Weak<Minder>) -> Result<Box<dyn Any + Send>>;
+
 /// All that a queue pair has been given by the time it is in INIT.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub domain: Domain,
     pub sizes: QueueSizes,
     pub with_probes: bool,
     pub init: QpAttributes,
+    pub tag: TypeId,
+    pub fit: Fit,
+    pub minder: Weak<Minder>,
 }
 
 impl Settings {
     pub fn make(&self) -> Result<Stocked> {
-        let spare = Spare::new(&self.domain, &self.sizes, self.with_probes, &self.init)?;
-        Ok(Stocked { spare, barred: Vec::new() })
+        self.stock(Spare::new(&self.domain, &self.sizes, self.with_probes, &self.init)?, Vec::new())
+    }
+
+    pub fn stock(&self, spare: Spare, barred: Vec<Gid>) -> Result<Stocked> {
+        Ok(Stocked { fitted: (self.fit)(spare, &self.minder)?, barred })
+    }
+}
+
+impl PartialEq for Settings {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.domain, self.sizes, self.with_probes, self.tag)
+            == (&other.domain, other.sizes, other.with_probes, other.tag)
+            && (self.init.port, self.init.pkey_index) == (other.init.port, other.init.pkey_index)
     }
 }
 
 pub(crate) struct Stocked {
-    pub spare: Spare,
+    /// What its settings' `fit` has made.
+    pub fitted: Box<dyn Any + Send>,
     /// The peers that may still take it for connected, and would refuse it as stale.
     pub barred: Vec<Gid>,
 }

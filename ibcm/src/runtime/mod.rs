@@ -1,9 +1,12 @@
 //! The state machines behind their lock, and the thread that feeds them.
 
-use std::collections::HashMap;
+mod aftermath;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use aftermath::Outgoing;
+use foldhash::{HashMap, HashMapExt};
 use ibcm_cm_core::{Choices, PortId};
 use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
@@ -35,6 +38,7 @@ pub(crate) struct Runtime {
     pub spares: Spares,
     /// For a shutdown that lingers: the receiving thread has had another round.
     heard: Condvar,
+    outgoing: Outgoing,
 }
 
 pub(crate) struct State {
@@ -69,7 +73,7 @@ impl Runtime {
         let housekeeping = manager.create_channel();
         let state = State {
             manager,
-            signals: HashMap::from([(housekeeping, Arc::default())]),
+            signals: HashMap::from_iter([(housekeeping, Arc::default())]),
             queue_pairs: HashMap::new(),
             lives: HashMap::new(),
             services: HashMap::new(),
@@ -88,6 +92,7 @@ impl Runtime {
             minder: Arc::default(),
             spares: Spares::default(),
             heard: Condvar::new(),
+            outgoing: Outgoing::default(),
         }
     }
 
@@ -95,28 +100,13 @@ impl Runtime {
     pub fn with<R>(&self, call: impl FnOnce(&mut State, Instant) -> R) -> R {
         let mut state = self.state.lock();
         let result = call(&mut state, Instant::now());
-        self.pass_on(&mut state);
+        self.pass_on(state);
         result
     }
 
-    /// Under the lock, so that each connection's MADs leave in order.
-    pub fn pass_on(&self, state: &mut State) {
-        while let Some(transmit) = state.manager.poll_transmit() {
-            self.host.send(transmit);
-        }
-        while let Some(names) = state.manager.poll_ending() {
-            self.host.forget(names);
-        }
-        while let Some(channel) = state.manager.poll_changed_channel() {
-            if let Some(signal) = state.signals.get(&channel) {
-                signal.set(state.stopped || state.manager.has_event(channel));
-            }
-        }
-        let next = state.manager.next_deadline();
-        if next.is_some_and(|next| state.alarm.is_none_or(|alarm| next < alarm)) {
-            state.alarm = next;
-            self.host.wake();
-        }
+    /// Likewise, for a call that needs no clock and causes no MAD, event or timer.
+    pub fn look<R>(&self, call: impl FnOnce(&mut State) -> R) -> R {
+        call(&mut self.state.lock())
     }
 
     /// The protection domain that a port's connections share.
@@ -200,7 +190,7 @@ impl Runtime {
         self.leave_all(key);
         self.minder.release(key);
         let (queue_pair, life) =
-            self.with(|state, _| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
+            self.look(|state| (state.queue_pairs.remove(&key), state.lives.remove(&key)));
         queue_pair.inspect(flush);
         // The application has it as a connection, confirmed or not, so it is no refusal.
         life.map(|_| self.with(|state, now| state.manager.disconnect(now, key)));
@@ -257,8 +247,15 @@ impl Runtime {
         lives.iter().for_each(|life| life.close(Some(cause.clone())));
         ids.into_iter().for_each(|key| self.destroy(key));
         self.spares.clear(None);
+        self.hand_over();
         self.host.flush(Instant::now() + FLUSH_TIME);
-        self.with(|state, _| state.signals.values().for_each(|signal| signal.set(true)));
+        self.with(|state, _| {
+            state
+                .signals
+                .values()
+                .filter(|signal| signal.set(true))
+                .for_each(|signal| signal.wake());
+        });
         self.host.wake();
         self.minder.wake();
     }
