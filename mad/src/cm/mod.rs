@@ -16,7 +16,7 @@ pub use endings::{Confirmation, DisconnectRequest};
 pub use ip_header::{IpHeader, IpHeaderError, PortSpace};
 pub use request::{Request, RequestedPath, Transport};
 pub use sidr::{SidrReply, SidrRequest, SidrStatus};
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
 use crate::header::{BASE_VERSION, Header, ParseError};
 
@@ -28,6 +28,13 @@ pub const CLASS_VERSION: u8 = 2;
 pub const METHOD_SEND: u8 = 3;
 
 type Body = [u8; 232];
+
+layout! {
+    struct Whole {
+        header: Header,
+        body: Body,
+    }
+}
 
 /// Enhanced connection establishment: a vendor's own options for a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -130,6 +137,11 @@ impl CmMad {
 
     /// The 256 bytes to send.
     pub fn encode(&self) -> Vec<u8> {
+        self.to_bytes().to_vec()
+    }
+
+    /// Likewise, without allocating.
+    pub fn to_bytes(&self) -> [u8; 256] {
         let (attribute, body) = self.message.encode();
         let modifier = match &self.message {
             Message::Request(Request { ece, .. })
@@ -147,7 +159,7 @@ impl CmMad {
             modifier: modifier.into(),
             ..FromZeros::new_zeroed()
         };
-        [header.as_bytes(), &body].concat()
+        zerocopy::transmute!(Whole { header, body })
     }
 }
 

@@ -1,0 +1,182 @@
+// Connects through librdmacm while the network loses MADs. A client prints milliseconds.
+//
+//   loss serve PORT IP           until it is killed
+//   loss first PORT IP           one connect, until both ends are established
+//   loss paced PORT IP COUNT     one every few milliseconds, with no queue pairs: the 99th percentile
+//   loss crowd PORT IP COUNT     all at once, until the last is established
+#include <arpa/inet.h>
+#include <math.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
+
+enum { DEPTH = 16, RESOLVE_MS = 10000, PACE_MS = 6, MOST = 4096 };
+
+// A request's private data: what the client wants of the server.
+struct wish { char queue_pair, word; };
+
+static struct rdma_event_channel *channel;
+static struct ibv_pd *domain;
+static struct ibv_cq *completions;
+static struct rdma_cm_id *ids[MOST];
+static double began[MOST], took[MOST];
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+static struct rdma_cm_event next_event(struct wish *wish) {
+    struct rdma_cm_event *event;
+    MUST(!rdma_get_cm_event(channel, &event));
+    struct rdma_cm_event copy = *event;
+    if (wish && copy.event == RDMA_CM_EVENT_CONNECT_REQUEST)
+        memcpy(wish, copy.param.conn.private_data, sizeof *wish);
+    rdma_ack_cm_event(event);
+    return copy;
+}
+
+static struct rdma_cm_id *expect(enum rdma_cm_event_type wanted) {
+    struct rdma_cm_event event = next_event(NULL);
+    if (event.event != wanted) {
+        fprintf(stderr, "unexpected %s, status %d\n", rdma_event_str(event.event), event.status);
+        exit(1);
+    }
+    return event.id;
+}
+
+static void open_device(struct rdma_cm_id *id) {
+    MUST(domain = ibv_alloc_pd(id->verbs));
+    MUST(completions = ibv_create_cq(id->verbs, 2 * DEPTH, NULL, NULL, 0));
+}
+
+static void add_queue_pair(struct rdma_cm_id *id) {
+    struct ibv_qp_init_attr wanted = {
+        .send_cq = completions, .recv_cq = completions, .qp_type = IBV_QPT_RC,
+        .cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1}};
+    MUST(!rdma_create_qp(id, domain, &wanted));
+}
+
+// The QPN counts only for an ID without a queue pair.
+static struct rdma_conn_param terms(void) {
+    static uint32_t qpn = 0x100000;
+    return (struct rdma_conn_param){.retry_count = 7, .rnr_retry_count = 7, .qp_num = qpn++};
+}
+
+// The guests share no clock, so the server sends word by UDP when its end is established.
+static void serve(struct sockaddr_in address) {
+    struct rdma_cm_id *listener;
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    MUST(!rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
+    MUST(!rdma_bind_addr(listener, (struct sockaddr *)&address) && !rdma_listen(listener, 1024));
+    open_device(listener);
+    puts("listening");
+    fflush(stdout);
+    for (struct wish wish = {0};;) {
+        struct rdma_cm_event event = next_event(&wish);
+        if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+            if (wish.queue_pair)
+                add_queue_pair(event.id);
+            struct rdma_conn_param accepted = terms();
+            // It fails for a client that has left meanwhile. One that is still there will say so.
+            rdma_accept(event.id, &accepted);
+        } else if (event.event == RDMA_CM_EVENT_ESTABLISHED && wish.word) {
+            address.sin_addr = event.id->route.addr.dst_sin.sin_addr;
+            MUST(sendto(udp, "", 1, 0, (struct sockaddr *)&address, sizeof address) == 1);
+        }
+    }
+}
+
+static void prepare(struct sockaddr_in to, int count, struct wish wish) {
+    for (long at = 0; at < count; at++) {
+        MUST(!rdma_create_id(channel, &ids[at], (void *)at, RDMA_PS_TCP));
+        MUST(!rdma_resolve_addr(ids[at], NULL, (struct sockaddr *)&to, RESOLVE_MS));
+        MUST(!rdma_resolve_route(expect(RDMA_CM_EVENT_ADDR_RESOLVED), RESOLVE_MS));
+        expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
+        if (!domain)
+            open_device(ids[at]);
+        if (wish.queue_pair)
+            add_queue_pair(ids[at]);
+    }
+}
+
+static void ask(int at, struct wish wish) {
+    struct rdma_conn_param asked = terms();
+    asked.private_data = &wish;
+    asked.private_data_len = sizeof wish;
+    MUST(!rdma_connect(ids[at], &asked));
+}
+
+static double all_at_once(struct sockaddr_in to, int count, struct wish wish) {
+    struct sockaddr_in here = {.sin_family = AF_INET, .sin_port = to.sin_port};
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    MUST(!bind(udp, (struct sockaddr *)&here, sizeof here));
+    prepare(to, count, wish);
+    double start = now();
+    for (int at = 0; at < count; at++)
+        ask(at, wish);
+    for (int at = 0; at < count; at++)
+        expect(RDMA_CM_EVENT_ESTABLISHED);
+    char word;
+    MUST(!wish.word || recv(udp, &word, 1, 0) == 1);
+    return now() - start;
+}
+
+static int ascending(const void *one, const void *other) {
+    return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
+}
+
+static int faster_than(double limit, int count) {
+    int found = 0;
+    for (int at = 0; at < count; at++)
+        found += took[at] <= limit;
+    return found;
+}
+
+// Each connect is timed from when it was due. It ends once those left must be the slowest 1%.
+static double paced(struct sockaddr_in to, int count) {
+    struct wish wish = {0};
+    int wanted = (count * 99 + 99) / 100;
+    prepare(to, count, wish);
+    double start = now();
+    for (int at = 0; at < count; at++)
+        began[at] = start + at * PACE_MS, took[at] = INFINITY;
+    for (int next = 0; next < count || faster_than(now() - began[count - 1], count) < wanted;) {
+        if (next < count && began[next] <= now())
+            ask(next++, wish);
+        struct pollfd events = {.fd = channel->fd, .events = POLLIN};
+        int wait = next < count ? began[next] - now() + 1 : 100;
+        if (poll(&events, 1, wait < 0 ? 0 : wait) == 1) {
+            struct rdma_cm_id *id = expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
+            MUST(!rdma_establish(id));
+            took[(long)id->context] = now() - began[(long)id->context];
+        }
+    }
+    qsort(took, count, sizeof *took, ascending);
+    return took[wanted - 1];
+}
+
+int main(int argc, char **argv) {
+    MUST(argc == 4 || argc == 5);
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[2]))};
+    int count = argc == 5 ? atoi(argv[4]) : 1;
+    MUST(inet_pton(AF_INET, argv[3], &address.sin_addr) == 1 && count > 0 && count <= MOST);
+    MUST(channel = rdma_create_event_channel());
+    if (!strcmp(argv[1], "serve"))
+        serve(address);
+    struct wish wish = {.queue_pair = 1, .word = !strcmp(argv[1], "first")};
+    int is_paced = !strcmp(argv[1], "paced");
+    printf("%.3f\n", is_paced ? paced(address, count) : all_at_once(address, count, wish));
+    fflush(stdout);
+    // A crowd's last RTUs are still to be sent, and counted.
+    if (!is_paced && !wish.word)
+        sleep(1);
+    _exit(0);
+}

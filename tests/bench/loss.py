@@ -1,0 +1,83 @@
+"""What lost MADs cost one C program, on Linux's librdmacm and on ours."""
+
+import re
+from functools import partial
+
+import lab
+from places import PROGRAMS, build_c, build_product
+from rows import Row, alternate
+
+NEEDS_LAB = True
+PACED, CROWD = 2000, 1000
+# A RoCE packet for QP1, and the place of its MAD's attribute.
+MAD, ATTRIBUTE = "udp dport 4791 @th,104,24 1", "@th,352,16"
+REQ, MRA, REP, RTU = 0x10, 0x11, 0x13, 0x14
+# Each message, and who would receive it.
+LOST = {"REQ": (REQ, lab.SERVER), "REP": (REP, lab.CLIENT), "RTU": (RTU, lab.SERVER)}
+BOTH = [lab.CLIENT, lab.SERVER]
+
+
+def build() -> None:
+    build_product()
+    build_c("loss", "-lrdmacm", "-libverbs")
+
+
+def under(rule: str, nodes: list[str], program: str, mode: str, count: int) -> tuple[float, int]:
+    """Gives the client's milliseconds, and what the rule's counters came to."""
+    chain = "add table ip loss; add chain ip loss in { type filter hook input priority 0; }"
+    for node in nodes:
+        lab.run(node, f"nft '{chain}; add rule ip loss in {MAD} {rule}'")
+    where = f"{next(lab.ports)} {lab.SERVER_IP}"
+    with lab.serving(lab.SERVER, f"{program} serve {where}"):
+        milliseconds = lab.result(lab.CLIENT, f"{program} {mode} {where} {count}")
+        listed = [lab.run(node, "nft 'list table ip loss; delete table ip loss'") for node in nodes]
+    return milliseconds, sum(int(packets) for packets in re.findall(r"packets (\d+)", "".join(listed)))
+
+
+def one_lost(program: str, attribute: int, node: str) -> float:
+    rule = f"{ATTRIBUTE} {attribute} numgen inc mod 1000000 < 1 counter drop"
+    milliseconds, lost = under(rule, [node], program, "first", 1)
+    if lost != 1:
+        raise RuntimeError(f"{lost} MADs were lost, and not one")
+    return milliseconds
+
+
+def lossy(program: str) -> float:
+    milliseconds, lost = under("numgen random mod 100 < 5 counter drop", BOTH, program, "paced", PACED)
+    if lost < 0.04 * 3 * PACED:
+        raise RuntimeError(f"only {lost} MADs were lost")
+    return milliseconds
+
+
+def percent_extra(program: str) -> float:
+    """Of the handshakes' MADs, those beyond three each: resends, and the answers that they draw."""
+    rule = f"{ATTRIBUTE} {{ {REQ}, {MRA}, {REP}, {RTU} }} counter"
+    _, seen = under(rule, BOTH, program, "crowd", CROWD)
+    if seen < 3 * CROWD:
+        raise RuntimeError(f"only {seen} MADs were counted")
+    return 100 * (seen - 3 * CROWD) / seen
+
+
+def one_round(on_linux: bool) -> dict[str, float]:
+    lab.use_kernel_cm(on_linux)
+    program = "loss" if on_linux else f"env LD_PRELOAD={PROGRAMS}/librdmacm.so loss"
+    figures = {name: one_lost(program, *where) for name, where in LOST.items()}
+    figures["p99"] = lossy(program)
+    return figures if on_linux else figures | {"extra": percent_extra(program)}
+
+
+def measure(rounds: int) -> list[Row]:
+    samples = alternate(rounds, {"Linux": partial(one_round, True), "ibcm": partial(one_round, False)})
+
+    def column(who: str, key: str) -> list[float]:
+        return [figures[key] for figures in samples[who]]
+
+    def against_linux(name: str, key: str, goal: float) -> Row:
+        return Row(name, "ms", column("ibcm", key), "rdma_cm", column("Linux", key), goal, False)
+
+    crowd = f"Resends and their answers, no loss, {CROWD:,} in flight"
+    return [
+        *(against_linux(f"First connect, one {name} lost", name, 1 / 50) for name in LOST),
+        against_linux("Connect at 5% loss, 99th percentile", "p99", 1 / 30),
+        Row(crowd, "% of MADs", column("ibcm", "extra"), goal=5, more_is_better=False),
+    ]
