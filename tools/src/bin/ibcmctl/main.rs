@@ -109,7 +109,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
 }
 
 /// Disconnects, and gives the peer a moment to confirm. No result depends on that.
-fn part_from(connection: &ibcm::Connection) {
+fn part_from<Q>(connection: &ibcm::Connection<Q>) {
     connection.disconnect();
     connection.wait_closed(GRACE);
 }
