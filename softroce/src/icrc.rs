@@ -88,6 +88,7 @@ fn of_datagram(
 }
 
 /// `prefix` has the IP and UDP headers after the absent one, and room for the base header.
+#[inline(always)]
 fn compute(prefix: &mut [u8; LONGEST_PREFIX], ip_header: usize, datagram: &[u8]) -> Option<u32> {
     let (base, rest) = datagram.split_last_chunk::<SIZE>()?.0.split_first_chunk::<BASE_HEADER>()?;
     let prefix = &mut prefix[..ABSENT_HEADER + ip_header + UDP_HEADER + BASE_HEADER];

@@ -201,6 +201,19 @@ pub struct Header {
     pub original: u64,
 }
 
+/// Whether a packet is an ACK, and no NAK, at a glance.
+pub fn is_ack(packet: &[u8]) -> bool {
+    packet.len() == ACK_PACKET
+        && packet[0] == Opcode::only(Operation::Acknowledge).code()
+        && Syndrome(packet[BASE_HEADER]).is_ack()
+}
+
+/// Whether a packet is one that a requester sends, at a glance.
+pub fn is_request(packet: &[u8]) -> bool {
+    let opcode = packet.first().and_then(|&code| Opcode::from_code(code));
+    opcode.is_some_and(|opcode| !opcode.operation.is_answer())
+}
+
 const LOW_24: u32 = 0x00ff_ffff;
 
 fn join(high: u32, low: u32) -> u64 {
@@ -235,6 +248,7 @@ impl Header {
     }
 
     /// Splits a UDP payload into its headers and its data, without padding or ICRC.
+    #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
         let mut rest = datagram.split_last_chunk::<{ icrc::SIZE }>()?.0;
         let mut word = || {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 const TERM: Duration = Duration::from_millis(1);
 const FEWEST_VISITS: u32 = 6;
 /// Callers that keep it up for fewer terms have cost more than they saved.
-const WORTHWHILE_TERMS: u32 = 4;
-const LONGEST_BAN: Duration = Duration::from_millis(256);
+const WORTHWHILE_TERMS: u32 = 2;
+const LONGEST_BAN: Duration = Duration::from_millis(64);
 /// How long an ACK waits for a reply.
 const PROMPTLY: Duration = Duration::from_micros(50);
 

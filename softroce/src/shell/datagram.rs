@@ -15,7 +15,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};
 
-use crate::transport::Route;
+use crate::transport::{DEFAULT_HOP_LIMIT, Route};
 
 /// From `linux/udp.h`. Linux's rxe sends no UDP checksum, even over IPv6.
 const UDP_NO_CHECK6_RX: c_int = 102;
@@ -147,6 +147,7 @@ impl Socket {
         sockopt::set_socket_recv_buffer_size(&this, 0)?;
         if local.is_ipv4() {
             this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+            this.set(IPPROTO_IP, libc::IP_TTL, c_int::from(DEFAULT_HOP_LIMIT))?;
             this.set(
                 IPPROTO_IP,
                 libc::IP_MULTICAST_IF,
@@ -154,6 +155,7 @@ impl Socket {
             )?;
         } else {
             this.set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+            this.set(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, c_int::from(DEFAULT_HOP_LIMIT))?;
             this.set(IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, interface)?;
         }
         Ok(this)
@@ -165,7 +167,7 @@ impl Socket {
         Ok(Self { local: socket.local_addr()?, socket })
     }
 
-    fn set<T>(&self, level: c_int, name: c_int, value: T) -> io::Result<()> {
+    pub(super) fn set<T>(&self, level: c_int, name: c_int, value: T) -> io::Result<()> {
         let (socket, size) = (self.socket.as_raw_fd(), size_of::<T>() as _);
         // SAFETY: the kernel only reads the value, and what that points to.
         match unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), size) } {
@@ -196,7 +198,10 @@ impl Socket {
             Control::new(level, hops, route.hop_limit),
             Control::segment(segment as u16),
         ];
-        let controls = &mut controls[..if segment < bytes.len() { 3 } else { 2 }];
+        let is_usual = (route.traffic_class, route.hop_limit) == (0, DEFAULT_HOP_LIMIT)
+            && !to.ip().is_multicast();
+        let controls =
+            &mut controls[if is_usual { 2 } else { 0 }..if segment < bytes.len() { 3 } else { 2 }];
         let to = SocketAddrAny::from(to);
         let mut data =
             libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };

@@ -56,9 +56,9 @@ impl MadPort for SoftDevice {
         let mut buffer = [0; LARGEST_PACKET];
         let (packet, start) = header.emit(MAD_SIZE, &mut buffer);
         packet[start..][..mad.bytes.len()].copy_from_slice(&mad.bytes);
-        self.engine.with(|state, _| {
+        self.engine.with(|state, now| {
             // A disconnect must not overtake an ACK that waits for a reply.
-            self.engine.transmit(state);
+            self.engine.transmit(state, now);
             state.outlet.emit(&route, packet, Cargo::Mad)
         })
     }

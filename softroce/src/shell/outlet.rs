@@ -105,20 +105,26 @@ impl Outlet {
         to
     }
 
+    /// Trains go only to live peers.
+    fn track(&self, route: &Route) -> Option<Track> {
+        let to = self.destination(route);
+        let track = Track { from: self.pool[place(to)].local, to, route: *route };
+        (self.can_segment && self.is_live(route.address)).then_some(track)
+    }
+
     /// Sends the RC packet of `length` bytes at the train's end, with the train if it can.
     fn send_laid_out(&mut self, route: &Route, length: usize, spare: &mut Buffer) {
         if self.loses(route, Cargo::Data) {
             return;
         }
-        let to = self.destination(route);
-        let track = Track { from: self.pool[place(to)].local, to, route: *route };
-        let may_ride = self.can_segment && self.is_live(route.address);
-        if !(may_ride && self.train.couple(track, length)) {
+        let track =
+            self.train.track.filter(|track| track.route == *route).or_else(|| self.track(route));
+        if !track.is_some_and(|track| self.train.couple(track, length)) {
             spare[..length].copy_from_slice(&self.train.end()[..length]);
-            if !may_ride {
+            let Some(track) = track else {
                 let _counted_as_a_loss = self.send_alone(route, &mut spare[..length]);
                 return;
-            }
+            };
             self.flush();
             self.train.end()[..length].copy_from_slice(&spare[..length]);
             self.train.couple(track, length);
@@ -214,4 +220,44 @@ fn slot(peer: IpAddr) -> usize {
         IpAddr::V6(peer) => peer.to_bits() as u32,
     };
     low_bits as usize % REMEMBERED_PEERS
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use ibcm_mad::Qpn;
+
+    use super::*;
+    use crate::packet::{Header, LARGEST_PACKET, Opcode, Operation};
+
+    #[test]
+    fn a_train_arrives_as_packets_even_if_the_kernel_refuses_to_cut_it() {
+        for has_no_checksum in [0, 1] {
+            let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
+            peer.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            let to = peer.local_addr().unwrap();
+            let mut outlet = Outlet::new(to, 1, &Config::loopback()).unwrap();
+            // The kernel cuts only what has checksums.
+            outlet.pool[place(to)]
+                .set(libc::SOL_SOCKET, libc::SO_NO_CHECK, has_no_checksum)
+                .unwrap();
+            outlet.heard_from(to.ip());
+            let route = Route { address: to.ip(), traffic_class: 0, hop_limit: 64 };
+            let headers =
+                [1, 2, 3].map(|at| Header::new(Opcode::only(Operation::Send), Qpn(77), at));
+            let mut buffer = [0; LARGEST_PACKET];
+            for header in &headers {
+                outlet.send_filled(&route, (header, 256, &|_| Ok(())), &mut buffer).unwrap();
+            }
+            assert_eq!(outlet.counters.packets_sent, if outlet.can_segment { 0 } else { 3 });
+            outlet.flush();
+            assert_eq!(outlet.counters.packets_sent, 3);
+            for header in headers {
+                let (length, from) = peer.recv_from(&mut buffer).unwrap();
+                assert_eq!(Header::parse(&buffer[..length]).unwrap().0, header);
+                assert!(icrc::verify(from, to, 0, &buffer[..length]));
+            }
+        }
+    }
 }

@@ -131,12 +131,12 @@ fn the_thread_takes_over_before_a_peer_times_out_and_then_stops_waking() {
 fn callers_that_keep_leaving_wait_ever_longer() {
     let mut now = Instant::now();
     let mut attendance = Attendance::new(now);
-    let waits = [(); 11].map(|()| {
+    let waits = [(); 9].map(|()| {
         let wait = visit(&mut attendance, &mut now, 10).unwrap();
         stand_by(&mut attendance, &mut now);
         wait.as_millis()
     });
-    assert_eq!(waits, [1, 2, 4, 8, 16, 32, 64, 128, 256, 256, 256]);
+    assert_eq!(waits, [1, 2, 4, 8, 16, 32, 64, 64, 64]);
 }
 
 #[test]

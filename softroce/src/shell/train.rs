@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 
 use crate::icrc;
-use crate::packet::{ACK_PACKET, Buffer, Header, LARGEST_PACKET, Operation};
+use crate::packet::{ACK_PACKET, Buffer, LARGEST_PACKET, is_ack, is_request};
 use crate::transport::Route;
 
 /// What a UDP datagram can hold.
@@ -91,10 +91,5 @@ pub fn uncouple(bytes: &[u8], segment: usize) -> impl Iterator<Item = (u16, &[u8
 
 /// An ACK and a request belong to opposite directions, so their order means nothing.
 fn may_change_places(ack: &[u8], request: &[u8]) -> bool {
-    let header = |packet| Header::parse(packet).map(|(header, _)| header);
-    let is_ack = |it: Header| it.opcode.operation == Operation::Acknowledge && it.syndrome.is_ack();
-    ack.len() == ACK_PACKET
-        && request.len() > ACK_PACKET
-        && header(ack).is_some_and(is_ack)
-        && header(request).is_some_and(|it| !it.opcode.operation.is_answer())
+    is_ack(ack) && request.len() > ACK_PACKET && is_request(request)
 }

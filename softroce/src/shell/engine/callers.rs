@@ -14,6 +14,8 @@ use crate::shell::mailbox::Mailbox;
 
 /// A sleeper keeps the socket open, and a device that has moved must give its address up.
 const LONGEST_WATCH: Duration = Duration::from_millis(10);
+/// Polls in a row that find the engine busy, before the poller yields.
+const SPINS: usize = 64;
 
 /// A completion channel.
 pub struct Channel {
@@ -29,10 +31,12 @@ impl Engine {
 
     /// Does a round of the engine's work, unless somebody else is at it.
     pub fn visit_if_free(&self, is_served: impl Fn() -> bool) {
-        match self.state.try_lock() {
-            Some(mut state) => self.visit(&mut state, is_served),
+        if let Some(mut state) = self.state.try_lock() {
+            self.rebuffs.store(0, Relaxed);
+            self.visit(&mut state, is_served);
+        } else if self.rebuffs.fetch_add(1, Relaxed) % SPINS == SPINS - 1 {
             // The holder may be waiting for this very core.
-            None => std::thread::yield_now(),
+            std::thread::yield_now();
         }
     }
 
@@ -52,7 +56,7 @@ impl Engine {
                 return self.rouse_if_late(state, false);
             }
         }
-        self.transmit(state);
+        self.answer(state);
     }
 
     /// For a caller that will sleep where it cannot do the engine's work.

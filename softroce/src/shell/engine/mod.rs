@@ -58,6 +58,7 @@ pub struct Engine {
     /// What the attendance says, for those without the lock.
     callers_in_charge: AtomicBool,
     sleepers: AtomicUsize,
+    rebuffs: AtomicUsize,
 }
 
 pub struct State {
@@ -121,6 +122,7 @@ impl Engine {
             any_group,
             callers_in_charge: AtomicBool::new(false),
             sleepers: AtomicUsize::new(0),
+            rebuffs: AtomicUsize::new(0),
         })
     }
 
@@ -147,7 +149,7 @@ impl Engine {
         let now = Instant::now();
         state.outlet.now = now;
         let result = act(&mut state, now);
-        self.transmit(&mut state);
+        self.transmit(&mut state, now);
         result
     }
 
@@ -221,7 +223,7 @@ impl Engine {
 
     fn drive(&self, state: &mut State) {
         self.read(state, Instant::now(), || false);
-        self.transmit(state);
+        self.answer(state);
     }
 
     /// A timer fires only once everything that came before it was due has been read.
@@ -296,10 +298,19 @@ impl Engine {
         }
     }
 
-    /// Sends some of what is ready, and leaves the rest to the thread.
-    pub fn transmit(&self, state: &mut State) {
+    /// Transmits after reading, which may have taken a while.
+    fn answer(&self, state: &mut State) {
         if state.transport.has_output() {
-            state.transport.transmit(Instant::now(), &mut state.outlet);
+            self.transmit(state, Instant::now());
+        } else {
+            self.rouse_if_late(state, false);
+        }
+    }
+
+    /// Sends some of what is ready, and leaves the rest to the thread.
+    pub fn transmit(&self, state: &mut State, now: Instant) {
+        if state.transport.has_output() {
+            state.transport.transmit(now, &mut state.outlet);
         }
         state.outlet.flush();
         self.rouse_if_late(state, state.transport.has_output());
