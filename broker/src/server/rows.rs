@@ -94,6 +94,6 @@ impl Server {
         let (listeners, connections) =
             (self.switchboard.listener_count(), self.switchboard.record_count());
         self.metrics.set_levels(self.members.len(), listeners, connections, groups);
-        self.metrics.set_unsent(self.host.losses().unsent);
+        self.metrics.set_unsent(self.host.unsent());
     }
 }

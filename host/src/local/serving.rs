@@ -4,6 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use ibcm_cm_core::{LocalPort, PortId};
@@ -63,6 +64,11 @@ impl LocalHost {
         let mut numbers = self.numbers.lock();
         numbers.hold(*binding)?;
         if listens { numbers.listen(binding) } else { Ok(()) }
+    }
+
+    /// That one of [`Host::losses`], for which no device is asked.
+    pub fn unsent(&self) -> u64 {
+        self.unsent.load(Relaxed)
     }
 
     /// How many MADs wait to be sent.
