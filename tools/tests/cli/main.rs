@@ -1,5 +1,6 @@
 //! `ibcmctl` as users run it, on soft devices.
 
+mod bench;
 mod capture;
 mod daemon;
 mod datagrams;

@@ -2,6 +2,7 @@
 
 mod connect;
 mod samples;
+mod transfer;
 
 use clap::Subcommand;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -13,6 +14,10 @@ use crate::{Context, Result};
 pub enum Measure {
     /// Connections a second, and the time of each step
     Connect(connect::Arguments),
+    /// The time that one message takes, as in perftest
+    Latency(transfer::Arguments),
+    /// Bytes and messages a second, as in perftest
+    Bandwidth(transfer::Streaming),
 }
 
 pub fn run(context: &Context, measure: &Measure) -> Result<()> {
@@ -22,6 +27,8 @@ pub fn run(context: &Context, measure: &Measure) -> Result<()> {
     setrlimit(Resource::Nofile, descriptors).ok();
     match measure {
         Measure::Connect(arguments) => connect::run(context, arguments),
+        Measure::Latency(arguments) => transfer::latency(context, arguments),
+        Measure::Bandwidth(arguments) => transfer::bandwidth(context, arguments),
     }
 }
 

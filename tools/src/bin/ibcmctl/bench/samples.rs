@@ -20,6 +20,13 @@ impl Samples {
     pub fn mean(&self) -> Duration {
         self.0.iter().sum::<Duration>().div_f64(self.0.len() as f64)
     }
+
+    /// The standard deviation.
+    pub fn deviation(&self) -> Duration {
+        let mean = self.mean();
+        let squares = self.0.iter().map(|time| time.abs_diff(mean).as_secs_f64().powi(2));
+        Duration::from_secs_f64((squares.sum::<f64>() / self.0.len() as f64).sqrt())
+    }
 }
 
 #[cfg(test)]
@@ -32,6 +39,7 @@ mod tests {
         let seconds = [0, 500, 990, 999, 1000].map(|rank| samples.at(rank).as_secs());
         assert_eq!(seconds, [1, 100, 198, 200, 200]);
         assert_eq!(samples.mean(), Duration::from_millis(100_500));
+        assert_eq!(samples.deviation().as_millis(), 57_734);
         assert!(Samples::new([]).is_none());
     }
 }
