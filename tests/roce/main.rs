@@ -27,6 +27,7 @@ mod outages;
 mod owners;
 mod package;
 mod ping;
+mod pools;
 mod probe;
 mod qp_attributes;
 mod rping;

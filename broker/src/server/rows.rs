@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
-use ibcm_host::Host;
 
 use super::lines::{LineKey, Stage};
 use super::{Server, uptime};
