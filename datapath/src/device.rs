@@ -97,6 +97,10 @@ impl Device {
         Ok(Domain(Arc::new(unsafe { Owned::new(self, Object::Domain, handle, None) })))
     }
 
+    pub(crate) fn generation(&self) -> Generation {
+        self.1
+    }
+
     #[inline]
     pub(crate) fn backend(&self) -> &dyn Backend {
         if self.1.is_inherited() { &Inherited } else { &*self.0 }

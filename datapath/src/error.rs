@@ -83,6 +83,8 @@ pub enum Error {
     NotReady { state: QpState },
     #[error("cannot move the queue pair from {from} to {to}: {reason}")]
     Transition { from: QpState, to: QpState, reason: Box<str> },
+    #[error("a request failed: {0}")]
+    Failed(crate::Failure),
 }
 
 impl Error {

@@ -13,7 +13,7 @@ use crate::seam::{
 pub(crate) struct Inherited;
 
 /// The layers above know it by its kind.
-fn refusal() -> io::Error {
+pub(crate) fn refusal() -> io::Error {
     let cause = "the device was inherited through fork; open a new stack in the child";
     io::Error::new(io::ErrorKind::StaleNetworkFileHandle, cause)
 }

@@ -68,8 +68,8 @@ pub use memory::{
     Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
 };
 pub use queue_pair::{
-    Attachment, Batch, DatagramQueuePair, Deposit, InUse, Operation, Poster, QpControl, QueuePair,
-    QueueSizes, ReceiveBatch, Refused, Sentry, SharedReceiveQueue, Spare, Staged, StagedPlain,
-    Unsubmitted,
+    Attachment, Batch, DatagramQueuePair, Deposit, Draft, FixedQueuePair, InUse, Operation, Poster,
+    QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused, Sentry, SharedReceiveQueue, Spare,
+    Staged, StagedPlain, Unsubmitted,
 };
 pub use seam::{Incident, Limits};

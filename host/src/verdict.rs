@@ -101,6 +101,8 @@ fn datapath_kind(error: &datapath::Error) -> ErrorKind {
         | E::QueueFull { .. }
         | E::CompletionQueueTooSmall { .. } => ErrorKind::OutOfResources,
         E::Unsupported(_) => ErrorKind::Unsupported,
+        E::Failed(datapath::Failure::Flushed) => ErrorKind::Closed,
+        E::Failed(_) => ErrorKind::Transfer,
         E::NotReady { .. } | E::Transition { .. } | E::CannotShare => ErrorKind::WrongState,
         _ => ErrorKind::InvalidInput,
     }

@@ -2,6 +2,7 @@
 
 mod control;
 mod datagram;
+mod fixed;
 mod groups;
 mod poster;
 mod receive;
@@ -23,6 +24,7 @@ use std::sync::atomic::AtomicBool;
 pub use control::QpControl;
 use control::Ties;
 pub use datagram::DatagramQueuePair;
+pub use fixed::{Draft, FixedQueuePair};
 pub use groups::Attachment;
 use ibcm_mad::Qpn;
 pub use poster::{Operation, Poster};

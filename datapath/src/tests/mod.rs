@@ -2,6 +2,7 @@
 
 mod allocations;
 mod datagrams;
+mod fixed;
 mod groups;
 mod lending;
 mod memory;

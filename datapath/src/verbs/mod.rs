@@ -321,9 +321,13 @@ fn made<T>(object: *mut T) -> io::Result<*mut T> {
 /// For verbs that return an error number. Some negate it, and some return -1 and set errno.
 #[inline]
 fn check(result: c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(cause(result)) }
+}
+
+#[cold]
+pub(crate) fn cause(result: c_int) -> io::Error {
     match result {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        number => Err(io::Error::from_raw_os_error(number.saturating_abs())),
+        -1 => io::Error::last_os_error(),
+        number => io::Error::from_raw_os_error(number.saturating_abs()),
     }
 }
