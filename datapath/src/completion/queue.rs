@@ -9,8 +9,10 @@ use crossbeam_queue::SegQueue;
 use ibcm_mad::Qpn;
 use slab::Slab;
 
-use super::{Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute, Watch};
-use crate::seam::{WorkCompletion, status};
+use super::{
+    Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute, Slot, Watch,
+};
+use crate::seam::{WorkCompletion, completion_flag, status};
 use crate::{Device, Error, Result};
 
 /// How many completions one call to the device fetches.
@@ -178,7 +180,7 @@ impl<T> CompletionQueue<T> {
         Mailbox { notices: Arc::downgrade(&self.notices), bell: self.bell() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self) -> Option<Source> {
         while self.ended.is_empty() {
             while self.cursor < self.end {
@@ -199,6 +201,25 @@ impl<T> CompletionQueue<T> {
             }
         }
         Some(Source::Ended)
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&mut self) -> Option<Completion<T>> {
+        loop {
+            let completion = match self.find()? {
+                Source::Fetched(index) => {
+                    let (work, route) = (&self.fetched[self.cursor], &mut self.routes[index]);
+                    self.cursor += usize::from(route.is_next(work.id));
+                    // SAFETY: `find` has checked that the route awaits this completion.
+                    unsafe { route.complete(work, &mut self.ended) }
+                }
+                Source::Shared(index) => self.complete_shared(index),
+                Source::Ended => self.ended.pop_front(),
+            };
+            if completion.is_some() {
+                return completion;
+            }
+        }
     }
 
     fn complete_shared(&mut self, index: usize) -> Option<Completion<T>> {
@@ -300,23 +321,23 @@ pub struct Completions<'a, T>(&'a mut CompletionQueue<T>);
 impl<T> Iterator for Completions<'_, T> {
     type Item = Completion<T>;
 
+    /// A completion is large, so the usual kind is built where the caller wants it.
     #[inline]
     fn next(&mut self) -> Option<Completion<T>> {
         let queue = &mut *self.0;
-        loop {
-            let completion = match queue.find()? {
-                Source::Fetched(index) => {
-                    let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
-                    queue.cursor += usize::from(route.is_next(work.id));
-                    // SAFETY: `find` has checked that the route awaits this completion.
-                    unsafe { route.complete(work, &mut queue.ended) }
-                }
-                Source::Shared(index) => queue.complete_shared(index),
-                Source::Ended => queue.ended.pop_front(),
-            };
-            if completion.is_some() {
-                return completion;
-            }
+        let Source::Fetched(index) = queue.find()? else { return queue.next_of_any_kind() };
+        let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
+        let is_usual = work.status == status::SUCCESS
+            && work.flags & completion_flag::INVALIDATED == 0
+            && route.on_ethernet.is_none();
+        let slots = &mut route.queues[Lane::of(work.id).queue()];
+        let absorb = |slot: &mut Slot<T>| (is_usual && slot.is_plain()).then(|| slot.absorb(work));
+        // SAFETY: `find` has checked that the route awaits this completion, so the device took the
+        // oldest request, and has finished with it.
+        unsafe {
+            let Some(carried) = slots.peek(absorb) else { return queue.next_of_any_kind() };
+            queue.cursor += usize::from(slots.next_sequence() == work.id as u32);
+            slots.pop()?.report(route.qpn, carried)
         }
     }
 }

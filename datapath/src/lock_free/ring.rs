@@ -123,6 +123,17 @@ impl<V> Consumer<V> {
         !self.holds(self.next)
     }
 
+    /// Looks at the oldest value.
+    ///
+    /// # Safety
+    ///
+    /// As for [`pop`](Self::pop).
+    #[inline]
+    pub unsafe fn peek<R>(&mut self, look: impl FnOnce(&mut V) -> Option<R>) -> Option<R> {
+        // SAFETY: by the caller's promise the slot is ours alone.
+        self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).as_mut() }.and_then(look))
+    }
+
     /// Takes the oldest value.
     ///
     /// # Safety

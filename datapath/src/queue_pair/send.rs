@@ -17,13 +17,13 @@ pub struct Batch<'a, T>(pub(crate) &'a mut SendQueue<T>);
 
 impl<T> Batch<'_, T> {
     /// Adds a send of the buffers' bytes, as one message, to the peer's next receive.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<Staged<'_>, Refused<T>> {
         self.add(Kind::Send, buffers.into(), ANYWHERE, tag).map(Staged)
     }
 
     /// Adds a write of the buffers' bytes to the start of `to`.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         buffers: impl Into<Buffers>,
@@ -34,7 +34,7 @@ impl<T> Batch<'_, T> {
     }
 
     /// Adds a read that fills each buffer's length from the start of `from`.
-    #[inline]
+    #[inline(always)]
     pub fn read(
         &mut self,
         buffers: impl Into<Buffers>,
@@ -113,7 +113,8 @@ impl<T> Batch<'_, T> {
         batch.0.doorbell().map_err(|cause| batch.0.take_back(cause))
     }
 
-    #[inline]
+    // Inlined all the way, as each call would copy the list of buffers.
+    #[inline(always)]
     fn add(
         &mut self,
         kind: Kind,

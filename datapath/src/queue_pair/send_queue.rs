@@ -113,7 +113,9 @@ impl<T> SendQueue<T> {
         }
         // The signalled request may be among those refused.
         self.work.doorbell().inspect_err(|_| self.silence_left = 0)?;
-        self.binding.clear();
+        if !self.binding.is_empty() {
+            self.binding.clear();
+        }
         Ok(())
     }
 

@@ -113,7 +113,7 @@ impl<T, R: Request> WorkQueue<T, R> {
     }
 
     /// Admits a request for `buffers`, which may hold `room` bytes at most.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, buffers: &Buffers, room: u64) -> Result<Admitted> {
         let id = self.next_id()?;
         let segments = &mut self.segments[self.next_position()];
@@ -137,7 +137,7 @@ impl<T, R: Request> WorkQueue<T, R> {
     }
 
     /// Stages a request if it was admitted, and else hands it back.
-    #[inline]
+    #[inline(always)]
     pub fn stage(
         &mut self,
         admitted: Result<Admitted>,
@@ -154,7 +154,7 @@ impl<T, R: Request> WorkQueue<T, R> {
     }
 
     /// Stages a request that has just been admitted.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, slot: Slot<T>, request: R) -> &mut R {
         self.slots.push(slot);
         let position = self.staged.len();
@@ -163,7 +163,7 @@ impl<T, R: Request> WorkQueue<T, R> {
     }
 
     /// Posts what is staged. What the device refuses stays staged.
-    #[inline]
+    #[inline(always)]
     pub fn doorbell(&mut self) -> io::Result<()> {
         let count = self.staged.len();
         if count == 0 {
@@ -220,7 +220,7 @@ pub(super) fn refusal(cause: io::Error, depth: u32) -> Error {
 
 /// Checks that a queue of this domain and number of segments takes `buffers`, whole or not, and
 /// that they hold at most `room` bytes. Lists them, and gives the list's length and their own.
-#[inline]
+#[inline(always)]
 pub(super) fn describe(
     buffers: &Buffers,
     (domain, most, whole): (&Domain, u32, bool),

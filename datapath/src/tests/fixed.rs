@@ -31,7 +31,13 @@ fn a_buffer_comes_round_again_only_once_its_send_is_polled() {
         mock.state().finish_send(status::SUCCESS);
         assert!(matches!(pair.draft(), Err(Error::QueueFull { depth: 3 })));
         assert_eq!(pair.poll().unwrap(), 1);
-        assert_eq!(pair.draft().unwrap()[..2], [lap, 0]);
+        pair.draft().unwrap().fill(0xff);
+        assert!(
+            mock.state()
+                .sends
+                .iter()
+                .all(|busy| busy.start != pair.draft().unwrap().as_ptr().addr())
+        );
         mock.state().finish_sends();
         assert_eq!(pair.wait(None).unwrap(), 2);
     }

@@ -4,6 +4,7 @@ mod receives;
 mod sends;
 mod verbs;
 
+use std::num::NonZeroUsize;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 use std::{fmt, io, ptr};
@@ -58,7 +59,7 @@ pub struct FixedQueuePair {
     verbs: Verbs,
     generation: Generation,
     fetched: [WorkCompletion; FETCH],
-    /// Boxed, so that a call that is not inlined borrows none of the fields above.
+    /// Boxed, so that the compiler knows that a call on it leaves the fields above alone.
     rest: Box<Rest>,
 }
 
@@ -76,19 +77,20 @@ struct Rest {
 unsafe impl Send for FixedQueuePair {}
 
 impl FixedQueuePair {
-    /// Makes a queue pair in RESET, with so many zeroed buffers of `size` bytes for each queue.
+    /// Makes a queue pair in RESET, with these depths, and zeroed buffers of `size` bytes.
     pub fn new(domain: &Domain, sends: u32, receives: u32, size: usize) -> Result<Self> {
         Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
+        let size = NonZeroUsize::new(size).expect("it has just been checked");
         let (device, sizes) =
             (domain.device(), QueueSizes::default().sends(sends).receives(receives));
         let capacity = sizes.capacity(&device.limits())?;
-        let stride = size.next_multiple_of(CACHE_LINE);
-        let memory = Memory::zeroed(stride.saturating_mul(sizes.completions() as usize))?;
+        let stride = size.get().next_multiple_of(CACHE_LINE);
+        let memory = Memory::zeroed(stride.saturating_mul(sizes.completions() as usize + 1))?;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
         let (start, local_key) = (region.start().expose_provenance(), region.local_key);
         let segment = |index: u32| Segment {
             address: (start + index as usize * stride) as u64,
-            length: size as u32,
+            length: size.get() as u32,
             local_key,
         };
         let bell = Bell::new(device, sizes.completions())?;
@@ -101,14 +103,14 @@ impl FixedQueuePair {
             _slots: Keeper::new(region),
         });
         Ok(Self {
-            sends: Sends::new((0..sends).map(segment), size),
+            sends: Sends::new((0..=sends).map(segment), size),
             verbs: Verbs::new(&control, &bell),
             generation: device.generation(),
             fetched: Default::default(),
             rest: Box::new(Rest {
                 control,
                 bell,
-                receives: Receives::new((sends..sends + receives).map(segment)),
+                receives: Receives::new((sends + 1..=sends + receives).map(segment)),
                 depth: sends,
                 has_started: false,
                 failure: None,
@@ -124,8 +126,9 @@ impl FixedQueuePair {
     /// The next send buffer, from RTS on. It fails with [`Error::QueueFull`] until one is polled.
     #[inline]
     pub fn draft(&mut self) -> Result<Draft<'_>> {
-        if self.sends.room == 0 {
-            self.sends.room = self.rest.first_room()?;
+        if self.sends.is_full() {
+            self.rest.start()?;
+            self.sends.open();
         }
         // SAFETY: there is room, and the buffers live as long as we do.
         Ok(unsafe { self.sends.draft() })
@@ -157,31 +160,35 @@ impl FixedQueuePair {
         if count <= 0 {
             return self.rest.found_none(count).map(|()| 0);
         }
-        let (before, mut work) = (self.sends.room, self.fetched.as_ptr());
-        for _ in 0..count {
-            // SAFETY: the device has filled in `count`, which is at most as many as there are.
-            let done = unsafe { &*work };
-            if done.status != status::SUCCESS || !self.sends.retire(done.id) {
-                self.rest.take(done);
+        let mut ended = count as usize;
+        // SAFETY: the device has filled in `count`, which is at most as many as there are.
+        for work in unsafe { self.fetched.get_unchecked(..ended) } {
+            if work.status != status::SUCCESS || !self.sends.retire(work.id) {
+                self.rest.take(work);
+                ended -= 1;
             }
-            work = work.wrapping_add(1);
         }
-        Ok(self.sends.room - before)
+        Ok(ended)
     }
 
     /// Polls, and sleeps until something has ended, a message is unread, or the timeout has come.
     /// It takes a `Duration`, or `None` for no limit.
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<usize> {
         let deadline = timeout.into().and_then(|timeout| Instant::now().checked_add(timeout));
+        let mut is_armed = false;
         loop {
-            self.rest.bell.arm()?;
             let ended = self.poll()?;
             let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
             if ended > 0 || self.rest.receives.has_unread() || is_late {
                 return Ok(ended);
             }
             self.rest.check()?;
-            self.rest.bell.wait(deadline)?;
+            if is_armed {
+                self.rest.bell.wait(deadline)?;
+            } else {
+                self.rest.bell.arm()?;
+            }
+            is_armed = !is_armed;
         }
     }
 
@@ -217,16 +224,16 @@ impl Rest {
 
     /// There is no room until RTS, so that a draft has one thing to check.
     #[cold]
-    fn first_room(&mut self) -> Result<usize> {
+    fn start(&mut self) -> Result<()> {
         self.require(QpState::ReadyToSend)?;
         if std::mem::replace(&mut self.has_started, true) || self.depth == 0 {
             return Err(Error::QueueFull { depth: self.depth });
         }
-        Ok(self.depth as usize)
+        Ok(())
     }
 
     /// Any completion but the success of the oldest send.
-    #[inline(never)]
+    #[cold]
     fn take(&mut self, work: &WorkCompletion) {
         if work.status == status::SUCCESS {
             self.receives.complete(work);
@@ -235,7 +242,7 @@ impl Rest {
         }
     }
 
-    #[inline]
+    #[cold]
     fn found_none(&self, count: i32) -> Result<()> {
         if count < 0 {
             return Err(Error::system("poll a completion queue", rustix::io::Errno::IO));

@@ -1,6 +1,7 @@
 //! A circle of ready-made send requests, each with its buffer.
 
 use std::ffi::c_int;
+use std::num::NonZeroUsize;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, ptr, slice};
 
@@ -17,14 +18,12 @@ struct Place {
     segment: Segment,
 }
 
-/// From `oldest` on, places are posted; from `drafted` to `newest`, drafted; and then free.
+/// In the circle's order: places after `retired` are posted, after `posted` drafted, and after
+/// `newest` free. `retired` itself is left unused, to tell a full circle from an empty one.
 pub(super) struct Sends {
-    /// At most as many as are free.
-    pub room: usize,
-    size: usize,
-    oldest: *const Place,
-    /// The first place that is drafted, or null if there is none.
-    drafted: *mut Place,
+    size: NonZeroUsize,
+    retired: *mut Place,
+    posted: *mut Place,
     newest: *mut Place,
     _places: Places,
 }
@@ -40,7 +39,8 @@ impl Drop for Places {
 }
 
 impl Sends {
-    pub fn new(segments: impl Iterator<Item = Segment>, size: usize) -> Self {
+    /// It takes one more segment than it is deep, and has no room until it is opened.
+    pub fn new(segments: impl Iterator<Item = Segment>, size: NonZeroUsize) -> Self {
         let blank =
             request(Admitted { id: 0, segment_count: 1, length: 0 }, Kind::Send, ANYWHERE, 0);
         let places = segments.map(|segment| Place { request: blank, segment });
@@ -55,36 +55,44 @@ impl Sends {
                 (*place).request.segments = &raw const (*place).segment;
             }
         }
-        let newest = first.wrapping_add(count.saturating_sub(1));
-        Self {
-            room: 0,
-            size,
-            oldest: first,
-            drafted: ptr::null_mut(),
-            newest,
-            _places: Places(places),
-        }
+        let retired = first.wrapping_add(1 % count);
+        Self { size, retired, posted: first, newest: first, _places: Places(places) }
+    }
+
+    /// Makes every place free. It is called once.
+    #[inline]
+    pub fn open(&mut self) {
+        self.retired = self.newest;
+    }
+
+    #[inline]
+    fn after(place: *mut Place) -> *mut Place {
+        // SAFETY: we pass only our places, and the device writes to no request.
+        unsafe { (*place).request.next }.cast_mut().cast()
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        Self::after(self.newest) == self.retired
     }
 
     /// # Safety
     ///
-    /// There is room, and the segments' memory outlives the draft.
+    /// It is not full, and the segments' memory outlives the draft.
     #[inline]
     pub unsafe fn draft(&mut self) -> Draft<'_> {
-        // SAFETY: with room, there are places.
-        let place = unsafe { (*self.newest).request.next }.cast_mut().cast();
-        Draft { sends: self, place }
+        Draft { place: Self::after(self.newest), sends: self }
     }
 
     /// Gives `post` the list of what is drafted, if anything is. Whatever the outcome, it then
     /// counts as posted: a place that the device refused never completes, and so is never free.
     #[inline]
     pub fn hand_over(&mut self, post: impl FnOnce(*const SendRequest) -> c_int) -> c_int {
-        let first = std::mem::take(&mut self.drafted);
-        if first.is_null() {
+        if self.posted == self.newest {
             return 0;
         }
-        // SAFETY: a draft has made `newest` a place, which only `post` reads meanwhile.
+        let first = Self::after(std::mem::replace(&mut self.posted, self.newest));
+        // SAFETY: `newest` is a drafted place, which only `post` reads meanwhile.
         unsafe {
             let link = &raw mut (*self.newest).request.next;
             let next = link.replace(ptr::null());
@@ -97,11 +105,10 @@ impl Sends {
     /// Frees the oldest place, if the request that has worked is its own.
     #[inline]
     pub fn retire(&mut self, id: u64) -> bool {
-        let is_oldest = id == self.oldest.addr() as u64;
+        let oldest = Self::after(self.retired);
+        let is_oldest = id == oldest.addr() as u64;
         if is_oldest {
-            // SAFETY: only a place has such an ID.
-            self.oldest = unsafe { (*self.oldest).request.next }.cast();
-            self.room += 1;
+            self.retired = oldest;
         }
         is_oldest
     }
@@ -137,7 +144,7 @@ impl Draft<'_> {
     #[inline]
     fn stage(self, length: usize, opcode: u32) -> Result<*mut Place> {
         let Self { sends, place } = self;
-        Error::check_bounds(0, length as u64, sends.size as u64)?;
+        Error::check_bounds(0, length as u64, sends.size.get() as u64)?;
         // SAFETY: the place is free.
         unsafe {
             (*place).segment.length = length as u32;
@@ -145,10 +152,7 @@ impl Draft<'_> {
             (*place).request.segment_count = (length != 0).into();
             (*place).request.opcode = opcode;
         }
-        if sends.drafted.is_null() {
-            sends.drafted = place;
-        }
-        (sends.newest, sends.room) = (place, sends.room - 1);
+        sends.newest = place;
         Ok(place)
     }
 }
@@ -159,7 +163,7 @@ impl Deref for Draft<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are mapped and initialised, and the device is done with a free place.
-        unsafe { slice::from_raw_parts(start(&(*self.place).segment), self.sends.size) }
+        unsafe { slice::from_raw_parts(start(&(*self.place).segment), self.sends.size.get()) }
     }
 }
 
@@ -167,7 +171,7 @@ impl DerefMut for Draft<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(start(&(*self.place).segment), self.sends.size) }
+        unsafe { slice::from_raw_parts_mut(start(&(*self.place).segment), self.sends.size.get()) }
     }
 }
 
