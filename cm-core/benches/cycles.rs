@@ -54,7 +54,8 @@ impl End {
 
     /// Takes the peer's one MAD, by way of its bytes.
     fn hear(&mut self, now: Instant, peer: &mut Self) -> Option<Incoming> {
-        let bytes = peer.cm.poll_transmit().expect("a MAD is due").mad.to_bytes();
+        let Some(Transmit { mad, .. }) = &peer.cm.poll_transmit() else { panic!("a MAD is due") };
+        let bytes = mad.to_bytes();
         self.cm.receive(now, Via { port: PortId(0), peer: self.link.mads }, &bytes)
     }
 

@@ -1,6 +1,6 @@
 //! What the application asks of a connection.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
     AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
@@ -108,10 +108,11 @@ impl Endpoint {
         let retry_count = proposal.retry_count.min(MOST_RETRIES);
         let max_cm_retries = proposal.max_cm_retries.min(MOST_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
-        let id = self.insert(Connection {
+        let asked_at = self.clock.read(now);
+        let id = self.insert(Box::new(Connection {
             state: State::RequestSent,
             active: true,
-            asked_at: Some(now),
+            asked_at,
             recovery,
             transport: proposal.transport,
             link: link.into(),
@@ -129,7 +130,7 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             hold: Hold::Held,
-        });
+        }));
         let mut request = Request {
             sender: id,
             ece: proposal.ece,
@@ -177,10 +178,10 @@ impl Endpoint {
         let alternate =
             alternate.zip(asked).map(|(link, asked)| Alternate::described(link, asked.ack_timeout));
         let psn = self.choices.psn();
-        self.insert(Connection {
+        self.insert(Box::new(Connection {
             state: State::RequestReceived,
             active: false,
-            asked_at: None,
+            asked_at: 0,
             recovery: Recovery::Plain,
             transport: request.transport,
             link: link.into(),
@@ -206,13 +207,14 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             hold: Hold::Held,
-        })
+        }))
     }
 
     /// Answers a request with REJ, as it will answer late copies. No connection is held for it.
     pub fn refuse(&mut self, incoming: Incoming, reason: RejectReason) {
         let reject = rejection(CommId(0), incoming.request.sender, Answered::Request, reason);
-        self.closed.refuse(incoming.at, &incoming.via, &incoming.request, reject.clone());
+        let now = Duration::from_nanos(self.clock.read(incoming.at));
+        self.closed.refuse(now, &incoming.via, &incoming.request, reject.clone());
         self.turn_down(&incoming, reject);
     }
 
@@ -292,8 +294,9 @@ impl Endpoint {
     /// Sends RTU, once our queue pair is in RTS.
     pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::ReplyReceived)?;
-        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at.take());
-        self.counters.setup.count(now - asked_at.unwrap_or(now));
+        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at);
+        let took = self.clock.read(now).saturating_sub(asked_at);
+        self.counters.setup.count(Duration::from_nanos(took));
         self.send(id, Message::Ready(ready));
         self.enter(now, id, State::Established);
         Ok(())

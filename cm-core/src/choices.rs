@@ -6,6 +6,8 @@ use ibcm_mad::{CommId, Psn};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+use crate::clock::{Nanos, nanos};
+
 /// Makes an endpoint's free choices.
 pub trait Choices: Send {
     /// A candidate comm ID. It is asked again if that one is 0 or in use.
@@ -19,6 +21,10 @@ pub trait Choices: Send {
 
     /// How long to wait in place of `interval`, so that hosts do not resend in step.
     fn jitter(&mut self, interval: Duration) -> Duration;
+}
+
+pub(crate) fn jittered(choices: &mut dyn Choices, interval: Nanos) -> Nanos {
+    nanos(choices.jitter(Duration::from_nanos(interval)))
 }
 
 /// Choices that a peer cannot predict. The CM has no other defence against forged messages.
@@ -46,7 +52,8 @@ impl Choices for RandomChoices {
 
     fn jitter(&mut self, interval: Duration) -> Duration {
         // Only ever longer: the peer was promised the whole interval.
-        interval + interval * u32::from(self.0.random::<u16>()) / (8 << 16)
+        let extra = (interval.as_nanos() * u128::from(self.0.random::<u32>())) >> 35;
+        interval + Duration::from_nanos(extra as u64)
     }
 }
 

@@ -1,12 +1,12 @@
 //! One connection: its state, and what the handshake has agreed so far.
 
-use std::time::{Duration, Instant};
-
 use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request, Transport};
 use ibcm_mad::{
     Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
 };
 
+use crate::alarms::Alarm;
+use crate::clock::Nanos;
 use crate::link::ForwardLink;
 use crate::names::PeerName;
 use crate::paths::{Alternate, MorePaths};
@@ -81,15 +81,15 @@ pub(crate) struct Peer {
 pub(crate) struct Unanswered {
     pub mad: CmMad,
     pub resends_left: u8,
-    pub interval: Duration,
+    pub interval: Nanos,
     pub extended_by_receipt: bool,
     /// When the interval ends.
-    pub due: Instant,
+    pub due: Nanos,
     pub haste: Option<Haste>,
 }
 
 impl Unanswered {
-    pub fn deadline(&self) -> Instant {
+    pub fn deadline(&self) -> Nanos {
         let backoff = self.haste.as_ref().and_then(|haste| haste.backoff);
         backoff.map_or(self.due, |(early, _)| early.min(self.due))
     }
@@ -100,7 +100,8 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
-    pub asked_at: Option<Instant>,
+    /// When we did.
+    pub asked_at: Nanos,
     pub recovery: Recovery,
     pub transport: Transport,
     pub link: ForwardLink,
@@ -118,7 +119,7 @@ pub(crate) struct Connection {
     pub max_resends: u8,
     pub qpn: Option<Qpn>,
     pub unanswered: Option<Box<Unanswered>>,
-    pub deadline: Option<Instant>,
+    pub deadline: Option<Alarm>,
     pub hold: Hold,
 }
 
@@ -151,16 +152,17 @@ impl Connection {
         Confirmation::new(id, self.peer_id())
     }
 
-    pub fn peer_names(&self) -> impl Iterator<Item = PeerName> + use<> {
-        let former = self.more.as_ref().and_then(|more| more.former);
-        let origins = [Some(self.primary()), former].map(|link| link.map(|link| link.origin()));
-        let peer = self.peer;
-        origins.into_iter().filter_map(move |origin| origin.zip(peer)).flat_map(|(origin, peer)| {
-            [
-                PeerName::id(origin, peer.node_guid, peer.id),
-                PeerName::queue_pair(origin, peer.node_guid, peer.qpn),
-            ]
-        })
+    #[inline]
+    pub fn for_peer_names(&self, mut visit: impl FnMut(PeerName)) {
+        let Some(peer) = &self.peer else { return };
+        let mut at = |origin| {
+            visit(PeerName::id(origin, peer.node_guid, peer.id));
+            visit(PeerName::queue_pair(origin, peer.node_guid, peer.qpn));
+        };
+        at(self.link.origin());
+        if let Some(former) = self.more.as_ref().and_then(|more| more.former.as_ref()) {
+            at(former.origin());
+        }
     }
 
     /// What moves our queue pair to `state`, if the handshake has come far enough to say.

@@ -1,16 +1,19 @@
 //! The table of connections, and what leaves it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use ibcm_mad::cm::{self, CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
+use crate::alarms::Alarms;
+use crate::clock::Clock;
 use crate::closed::Closed;
 use crate::connection::Connection;
 use crate::lines::Lines;
 use crate::link::Origin;
 use crate::names::{ByName, PeerName};
+use crate::store::Store;
 use crate::{Choices, ClosedRequests, Counters, Event, Names, State, Via};
 
 /// A MAD to send.
@@ -31,16 +34,16 @@ pub struct WrongState(pub State);
 ///
 /// No operation looks at more than two connections, however many there are.
 pub struct Endpoint {
-    /// We choose these keys. Boxes keep the table's empty places small.
-    pub(crate) connections: HashMap<CommId, Box<Connection>, foldhash::fast::RandomState>,
+    pub(crate) connections: Store,
+    pub(crate) clock: Clock,
     pub(crate) by_peer_name: ByName<CommId>,
-    pub(crate) closed: ClosedRequests<Instant>,
+    pub(crate) closed: ClosedRequests,
     pub(crate) lines: Lines,
-    pub(crate) deadlines: BTreeSet<(Instant, CommId)>,
+    pub(crate) deadlines: Alarms<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
     pub(crate) endings: Option<VecDeque<Names>>,
-    transmits: VecDeque<Transmit>,
+    pub(crate) transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
 }
 
@@ -48,11 +51,12 @@ impl Endpoint {
     /// An endpoint with no connections.
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
-            connections: HashMap::default(),
+            connections: Store::default(),
+            clock: Clock::default(),
             by_peer_name: ByName::default(),
             closed: ClosedRequests::default(),
             lines: Lines::default(),
-            deadlines: BTreeSet::new(),
+            deadlines: Alarms::default(),
             choices,
             counters: Counters::default(),
             endings: None,
@@ -65,6 +69,7 @@ impl Endpoint {
     pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
         Self {
             connections: self.connections.clone(),
+            clock: self.clock,
             by_peer_name: self.by_peer_name.clone(),
             closed: self.closed.clone(),
             lines: self.lines.clone(),
@@ -78,11 +83,13 @@ impl Endpoint {
     }
 
     /// The next MAD to send. Send them in this order.
+    #[inline]
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
         self.transmits.pop_front()
     }
 
     /// The next change in a connection.
+    #[inline]
     pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
         self.events.pop_front()
     }
@@ -117,6 +124,7 @@ impl Endpoint {
     }
 
     /// For an ID that the caller has just found in the table.
+    #[inline]
     pub(crate) fn connection(&mut self, id: CommId) -> &mut Connection {
         self.connections.get_mut(&id).expect("the connection was looked up")
     }
@@ -132,34 +140,35 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn insert(&mut self, connection: Connection) -> CommId {
-        loop {
-            let id = self.choices.comm_id();
-            if id != CommId(0) && !self.connections.contains_key(&id) {
-                self.by_peer_name.extend(connection.peer_names().map(|name| (name, id)));
-                self.connections.insert(id, Box::new(connection));
-                return id;
-            }
-        }
+    pub(crate) fn insert(&mut self, connection: Box<Connection>) -> CommId {
+        let id = self.connections.insert(connection, || self.choices.comm_id());
+        self.learn_peer_names(id);
+        id
     }
 
-    pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) -> &CmMad {
+    pub(crate) fn learn_peer_names(&mut self, id: CommId) {
+        self.connections[&id].for_peer_names(|name| _ = self.by_peer_name.insert(name, id));
+    }
+
+    #[inline(always)]
+    pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) {
         self.counters.sent += 1;
         if let Message::Reject(reject) = &message {
             self.counters.rejects_sent.count(reject.reason);
         }
         let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
         self.transmits.push_back(Transmit { via, mad });
-        &self.transmits[self.transmits.len() - 1].mad
     }
 
     /// Sends a message of the exchange under way.
-    pub(crate) fn send(&mut self, id: CommId, message: Message) -> &CmMad {
+    #[inline(always)]
+    pub(crate) fn send(&mut self, id: CommId, message: Message) {
         let connection = self.connection(id);
         let (via, transaction_id) = (connection.link.via(), connection.transaction_id);
-        self.transmit(via, transaction_id, message)
+        self.transmit(via, transaction_id, message);
     }
 
+    #[inline(always)]
     pub(crate) fn report(&mut self, id: CommId, event: Event) {
         if !self.connection(id).is_released() {
             self.events.push_back((id, event));
@@ -168,49 +177,47 @@ impl Endpoint {
 
     /// The connection that has this name at whoever sent a MAD.
     pub(crate) fn named(&self, via: Via, name: impl Fn(Origin) -> PeerName) -> Option<CommId> {
-        via.origins().find_map(|origin| self.by_peer_name.get(&name(origin)).copied())
+        via.find_origin(|origin| self.by_peer_name.get(&name(origin)).copied())
     }
 
     pub(crate) fn forget_peer_names(&mut self, id: CommId) {
-        for name in self.connection(id).peer_names() {
-            // By the end of time-wait, a name may be a newer connection's.
-            if self.by_peer_name.get(&name) == Some(&id) {
-                self.by_peer_name.remove(&name);
+        self.connections[&id].for_peer_names(|name| {
+            // After a migration, a name may be another connection's.
+            if let Some(other) = self.by_peer_name.remove(&name).filter(|&named| named != id) {
+                self.by_peer_name.insert(name, other);
             }
-        }
+        });
     }
 
     /// Ends a connection whose requester has moved on, or will once it has had `refusal`.
     pub(crate) fn close(&mut self, now: Instant, id: CommId, next: State, refusal: Option<Reject>) {
         let connection = self.connection(id);
         if let Some(peer) = connection.peer.filter(|_| !connection.active) {
-            let name = PeerName::id(connection.primary().origin(), peer.node_guid, peer.id);
+            let name = PeerName::id(connection.link.origin(), peer.node_guid, peer.id);
             let (numbers, refusal) = ((peer.qpn, peer.psn), refusal.map(Box::new));
-            self.closed.insert(name, Closed { at: now, numbers, refusal });
+            self.closed.insert(name, Closed { at: self.clock.read(now), numbers, refusal });
         }
         self.enter(now, id, next);
     }
 
     /// The one place where a state changes. Whatever the old state was waiting for is over.
     pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
-        self.end_haste(id, None);
-        let connection = self.connection(id);
+        let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;
+        if let Some(haste) = connection.unanswered.as_ref().and_then(|it| it.haste.as_ref()) {
+            self.lines.leave(&haste.ticket, None, &mut *self.choices);
+        }
         connection.unanswered = None;
         let released = connection.is_released();
-        let time_wait = (state == State::TimeWait).then(|| connection.time_wait());
-        self.set_deadline(id, time_wait.map(|wait| now + wait));
+        let end = (state == State::TimeWait).then(|| self.clock.read(now) + connection.time_wait());
+        self.deadlines.set(&mut connection.deadline, end, id);
         if matches!(state, State::TimeWait | State::Idle) && !was_over {
             self.note_ending(|endpoint| endpoint.names(id));
             self.forget_peer_names(id);
         }
         if state == State::Idle && released {
             self.connections.remove(&id);
-            // Or the table would keep the size of the largest burst for good.
-            if self.connections.capacity() > 8 * self.connections.len().max(32) {
-                self.connections.shrink_to(2 * self.connections.len());
-            }
         }
     }
 }

@@ -35,7 +35,10 @@ impl Endpoint {
     pub fn snapshots(&self) -> Vec<Snapshot> {
         let snapshots = self.connections.iter().map(|(&id, connection)| {
             let unanswered = connection.unanswered.as_ref();
-            let ours = |name: &_| self.by_peer_name.get(name) == Some(&id);
+            let mut names = 0;
+            connection.for_peer_names(|name| {
+                names += usize::from(self.by_peer_name.get(&name) == Some(&id))
+            });
             Snapshot {
                 id,
                 state: connection.state,
@@ -43,8 +46,8 @@ impl Endpoint {
                 transaction_id: connection.transaction_id,
                 resends_left: unanswered.map(|it| it.resends_left),
                 extended_by_receipt: unanswered.is_some_and(|it| it.extended_by_receipt),
-                timed: connection.deadline.is_some_and(|at| self.deadlines.contains(&(at, id))),
-                names: connection.peer_names().filter(ours).count(),
+                timed: connection.deadline.is_some(),
+                names,
                 released: connection.is_released(),
             }
         });
@@ -86,15 +89,15 @@ impl Endpoint {
 
     /// When a connection's timer runs out.
     pub fn deadline(&self, id: CommId) -> Option<Instant> {
-        self.connections.get(&id)?.deadline
+        Some(self.clock.instant(self.deadlines.time(self.connections.get(&id)?.deadline?)))
     }
 
     /// The earliest that a connection will give up on its unanswered message.
     pub fn patient_until(&self, id: CommId) -> Option<Instant> {
         let unanswered = self.connections.get(&id)?.unanswered.as_ref()?;
-        let spent = unanswered.due + unanswered.interval * unanswered.resends_left.into();
+        let spent = unanswered.due + unanswered.interval * u64::from(unanswered.resends_left);
         let extension = unanswered.haste.and_then(|haste| haste.extension);
-        Some(extension.map_or(spent, |extension| extension.until.max(spent)))
+        Some(self.clock.instant(extension.map_or(spent, |extension| extension.until.max(spent))))
     }
 
     /// Sends an early copy, if the connection may, whether or not its message looks lost.

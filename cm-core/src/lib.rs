@@ -6,9 +6,11 @@
 
 #![forbid(unsafe_code)]
 
+mod alarms;
 mod alternate;
 mod calls;
 mod choices;
+mod clock;
 mod closed;
 mod connection;
 mod counters;
@@ -22,6 +24,7 @@ mod paths;
 mod receive;
 mod recovery;
 mod sharing;
+mod store;
 #[cfg(test)]
 mod tests;
 mod timers;

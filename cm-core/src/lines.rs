@@ -4,20 +4,22 @@
 //! says nothing: a message looks lost when a later one has been answered, or when the whole line has
 //! stood still. Then just one is picked, as its answer will expose the others.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
 
 use ibcm_mad::CommId;
 
 use crate::Choices;
+use crate::alarms::{Alarm, Alarms};
+use crate::choices::jittered;
+use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::names::{ByName, PeerName};
 
 /// The round trip of a peer that has not been measured. It includes the peer's application.
-const FIRST_GUESS: Duration = Duration::from_millis(10);
+const FIRST_GUESS: Nanos = 10 * MILLISECOND;
 /// Below this, a peer's scheduler would cause more resends than the network.
-const SHORTEST_WAIT: Duration = Duration::from_millis(10);
+const SHORTEST_WAIT: Nanos = 10 * MILLISECOND;
 /// A line that has been empty for this long is measured afresh.
-const STALE_AFTER: Duration = Duration::from_secs(5);
+const STALE_AFTER: Nanos = 5 * SECOND;
 const MOST_DOUBLINGS: u8 = 10;
 /// Empty lines are dropped when there are this many.
 const FEWEST_TO_SWEEP: usize = 1024;
@@ -27,13 +29,13 @@ const FEWEST_TO_SWEEP: usize = 1024;
 pub(crate) struct Ticket {
     line: PeerName,
     number: u64,
-    sent: Instant,
+    sent: Nanos,
 }
 
 #[derive(Clone, Copy)]
 struct Waiting {
     number: u64,
-    sent: Instant,
+    sent: Nanos,
     /// `None` once it has left. Neither end of a line has such a gap.
     id: Option<CommId>,
 }
@@ -41,24 +43,24 @@ struct Waiting {
 #[derive(Clone)]
 struct Line {
     waiting: VecDeque<Waiting>,
-    round_trip: Duration,
+    round_trip: Nanos,
     /// The latest message to have been answered: its number, and how long that took.
-    overtaker: (u64, Duration),
-    answered_at: Option<Instant>,
+    overtaker: (u64, Nanos),
+    answered_at: Option<Nanos>,
     /// The last answer or pick, or when the line formed.
-    still_since: Instant,
+    still_since: Nanos,
     /// Picks since the last answer.
     picks: u8,
     /// It may be too early, but never too late.
-    alarm: Option<Instant>,
+    alarm: Option<Alarm>,
 }
 
 impl Line {
-    fn new(now: Instant) -> Self {
+    fn new(now: Nanos) -> Self {
         Self {
             waiting: VecDeque::new(),
             round_trip: FIRST_GUESS,
-            overtaker: (0, Duration::ZERO),
+            overtaker: (0, 0),
             answered_at: None,
             still_since: now,
             picks: 0,
@@ -66,22 +68,22 @@ impl Line {
         }
     }
 
-    fn usual_wait(&self) -> Duration {
+    fn usual_wait(&self) -> Nanos {
         (2 * self.round_trip).max(SHORTEST_WAIT)
     }
 
     /// From when, and for how long, the line waits before its next message looks lost.
-    fn wait(&self) -> Option<(Instant, Duration)> {
+    fn wait(&self) -> Option<(Nanos, Nanos)> {
         let first = self.waiting.front()?;
         Some(if first.number < self.overtaker.0 {
             (first.sent, self.usual_wait().max(2 * self.overtaker.1))
         } else {
-            (first.sent.max(self.still_since), self.usual_wait() * (1 << self.picks))
+            (first.sent.max(self.still_since), self.usual_wait() << self.picks)
         })
     }
 
     /// Takes out a message that looks lost, and says how long it was given.
-    fn take_lost(&mut self, now: Instant) -> Option<(CommId, Duration)> {
+    fn take_lost(&mut self, now: Nanos) -> Option<(CommId, Nanos)> {
         let (_, wait) = self.wait().filter(|&(from, wait)| from + wait <= now)?;
         if self.waiting[0].number < self.overtaker.0 {
             return Some((self.take(0)?, wait));
@@ -107,9 +109,11 @@ impl Line {
         id
     }
 
-    fn measure(&mut self, now: Instant, ticket: &Ticket, was_copied: bool) {
-        let (took, known) = (now - ticket.sent, self.round_trip);
+    fn measure(&mut self, now: Nanos, ticket: &Ticket, was_copied: bool) {
+        let (took, known) = (now.saturating_sub(ticket.sent), self.round_trip);
         self.round_trip = match was_copied {
+            // Its time is mostly our own wait, which must not feed on itself.
+            true if ticket.number < self.overtaker.0 => known,
             // Either copy may have been answered. If the peer is just slow, this finds that out.
             true => took.clamp(known, 2 * known),
             false if took > known => (known + took) / 2,
@@ -119,26 +123,23 @@ impl Line {
         (self.answered_at, self.still_since, self.picks) = (Some(now), now, 0);
     }
 
-    fn set_alarm(&mut self, name: PeerName, alarms: &mut Alarms, choices: &mut dyn Choices) {
-        let wanted = self.wait().map(|(from, wait)| from + choices.jitter(wait));
-        if wanted.zip(self.alarm).is_some_and(|(wanted, set)| set <= wanted) {
-            return;
-        }
-        if let Some(old) = std::mem::replace(&mut self.alarm, wanted) {
-            alarms.remove(&(old, name));
-        }
-        if let Some(wanted) = wanted {
-            alarms.insert((wanted, name));
+    fn set_alarm(
+        &mut self,
+        name: PeerName,
+        alarms: &mut Alarms<PeerName>,
+        choices: &mut dyn Choices,
+    ) {
+        let wanted = self.wait().map(|(from, wait)| from + jittered(choices, wait));
+        if wanted.zip(self.alarm).is_none_or(|(wanted, set)| wanted < alarms.time(set)) {
+            alarms.set(&mut self.alarm, wanted, name);
         }
     }
 }
 
-type Alarms = BTreeSet<(Instant, PeerName)>;
-
 #[derive(Clone, Default)]
 pub(crate) struct Lines {
     lines: ByName<Line>,
-    alarms: Alarms,
+    alarms: Alarms<PeerName>,
     tickets: u64,
     after_last_sweep: usize,
 }
@@ -146,7 +147,7 @@ pub(crate) struct Lines {
 impl Lines {
     pub fn join(
         &mut self,
-        now: Instant,
+        now: Nanos,
         name: PeerName,
         id: CommId,
         choices: &mut dyn Choices,
@@ -173,7 +174,7 @@ impl Lines {
     pub fn leave(
         &mut self,
         ticket: &Ticket,
-        answer: Option<(Instant, bool)>,
+        answer: Option<(Nanos, bool)>,
         choices: &mut dyn Choices,
     ) {
         let Some(line) = self.lines.get_mut(&ticket.line) else { return };
@@ -187,31 +188,27 @@ impl Lines {
     }
 
     /// Whether the peer has answered since then, but only what was sent before this message.
-    pub fn is_queued(&self, ticket: &Ticket, since: Instant) -> bool {
+    pub fn is_queued(&self, ticket: &Ticket, since: Nanos) -> bool {
         self.lines.get(&ticket.line).is_some_and(|line| {
             line.overtaker.0 < ticket.number && line.answered_at > Some(since.max(ticket.sent))
         })
     }
 
-    pub fn next_alarm(&self) -> Option<Instant> {
-        self.alarms.first().map(|&(alarm, _)| alarm)
+    pub fn next_alarm(&self) -> Option<Nanos> {
+        self.alarms.first().map(|(alarm, _)| alarm)
     }
 
     /// The next message that looks lost, and how long it was given. It leaves its line.
-    pub fn poll_lost(
-        &mut self,
-        now: Instant,
-        choices: &mut dyn Choices,
-    ) -> Option<(CommId, Duration)> {
-        while let Some(&(_, name)) = self.alarms.first().filter(|(alarm, _)| *alarm <= now) {
-            self.alarms.pop_first();
+    pub fn poll_lost(&mut self, now: Nanos, choices: &mut dyn Choices) -> Option<(CommId, Nanos)> {
+        while let Some((_, name)) = self.alarms.first().filter(|(alarm, _)| *alarm <= now) {
             let line = self.lines.get_mut(&name).expect("a line with an alarm is kept");
             let lost = line.take_lost(now);
-            line.alarm = None;
-            line.set_alarm(name, &mut self.alarms, choices);
+            // The alarm stays due until all that look lost have been taken.
             if lost.is_some() {
                 return lost;
             }
+            self.alarms.set(&mut line.alarm, None, name);
+            line.set_alarm(name, &mut self.alarms, choices);
         }
         None
     }

@@ -43,6 +43,7 @@ pub enum Origin {
 
 impl Via {
     /// Who the peer is, where there is no link to ask: its GID if packets carry one, else its LID.
+    #[inline]
     pub fn origin(&self) -> Origin {
         let AddressVector { lid, global, .. } = self.peer.vector;
         global.map_or(Origin::Subnet(self.port, lid), |route| Origin::Global(self.port, route.gid))
@@ -54,7 +55,7 @@ impl Via {
         // Within an InfiniBand subnet, the peer may leave out the GRH that we sent.
         let by_lid = lid != Lid(0) && global.is_none_or(|route| route.hop_limit <= 1);
         let peer = if by_lid { Origin::Subnet(self.port, lid) } else { self.origin() };
-        answer.origins().any(|origin| origin == peer)
+        answer.comes_from(peer)
     }
 
     /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
@@ -62,6 +63,25 @@ impl Via {
         let AddressVector { lid, global, .. } = self.peer.vector;
         let by_gid = global.map(|route| Origin::Global(self.port, route.gid));
         by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
+    }
+
+    /// Tries those of the origins that can be a link's: with a GRH, LID 0 means RoCE.
+    #[inline]
+    pub(crate) fn find_origin<T>(&self, look_up: impl Fn(Origin) -> Option<T>) -> Option<T> {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        look_up(self.origin()).or_else(|| {
+            (global.is_some() && lid != Lid(0)).then(|| look_up(Origin::Subnet(self.port, lid)))?
+        })
+    }
+
+    fn comes_from(&self, origin: Origin) -> bool {
+        let AddressVector { lid, global, .. } = &self.peer.vector;
+        match origin {
+            Origin::Global(port, gid) => {
+                port == self.port && global.is_some_and(|route| route.gid == gid)
+            }
+            Origin::Subnet(port, wanted) => port == self.port && wanted == *lid,
+        }
     }
 }
 
@@ -94,6 +114,7 @@ impl Link {
 
     /// Within an InfiniBand subnet a port is known by its LID, with or without a GRH. Beyond it the
     /// LID is a router's, and on RoCE it means nothing.
+    #[inline]
     fn origin_of(&self, vector: &AddressVector) -> Origin {
         let Path { source, destination, source_lid, hop_limit, .. } = self.path;
         let infiniband = source_lid != Lid(0) && vector.lid != Lid(0);
@@ -105,13 +126,14 @@ impl Link {
     }
 
     /// Who the peer is.
+    #[inline]
     pub fn origin(&self) -> Origin {
         self.origin_of(&self.mads.vector)
     }
 
     /// Whether a MAD came by the path of our MADs, of our data or of the peer's data.
     pub(crate) fn hears(&self, via: &Via) -> bool {
-        let comes_from = |origin| via.origins().any(|candidate| candidate == origin);
+        let comes_from = |origin| via.comes_from(origin);
         comes_from(self.origin())
             || comes_from(self.origin_of(&self.data))
             || self.reverse.is_some_and(|reverse| {
@@ -176,5 +198,14 @@ impl ForwardLink {
 
     pub fn via(&self) -> Via {
         self.with_reverse(None).via()
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.with_reverse(None).origin()
+    }
+
+    /// Whether a MAD came by the path of ours, as nearly all do.
+    pub fn is_answered_by(&self, via: &Via) -> bool {
+        via.comes_from(self.origin())
     }
 }

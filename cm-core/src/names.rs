@@ -10,7 +10,7 @@ use crate::{Origin, State};
 /// A name of the peer's, by which a message without our comm ID finds its connection.
 ///
 /// The origin is part of it, so that a third host cannot end a connection by claiming its GUID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PeerName([u64; 4]);
 
 impl PeerName {

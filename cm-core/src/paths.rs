@@ -73,7 +73,8 @@ impl Connection {
 
     /// Whether a MAD that came this way is from our peer.
     pub fn hears(&self, via: &Via) -> bool {
-        self.primary().hears(via)
+        self.link.is_answered_by(via)
+            || self.primary().hears(via)
             || self.more.as_ref().is_some_and(|more| {
                 [more.alternate.map(|it| it.link), more.former, more.exchanges.proposed]
                     .iter()
@@ -115,9 +116,8 @@ impl Endpoint {
         (connection.link, connection.ack_timeout) = (link.into(), ack_timeout);
         let more = connection.more();
         (more.reverse, more.alternate, more.former) = (link.reverse, None, Some(former));
-        for name in connection.peer_names() {
-            self.by_peer_name.entry(name).or_insert(id);
-        }
+        self.connections[&id]
+            .for_peer_names(|name| _ = self.by_peer_name.entry(name).or_insert(id));
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! What each message from a peer does in each state.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
     self, Answered, CmMad, Confirmation, DisconnectRequest, Message, Receipt, Reject, RejectReason,
@@ -35,28 +35,31 @@ impl Endpoint {
         via: Via,
         bytes: &[u8],
     ) -> Result<Option<Incoming>, Dropped> {
-        let CmMad { class_version, transaction_id, message } =
-            CmMad::parse(bytes).map_err(|_| Dropped::Malformed)?;
+        let mad = CmMad::parse(bytes);
+        let Ok(CmMad { class_version, transaction_id, ref message }) = mad else {
+            return Err(Dropped::Malformed);
+        };
         if class_version != cm::CLASS_VERSION {
             return Err(Dropped::Unsupported);
         }
         match message {
             Message::Request(request) => {
+                let request = request.clone();
                 return self.on_request(now, Incoming { at: now, via, transaction_id, request });
             }
-            Message::Receipt(receipt) => self.on_receipt(now, via, transaction_id, &receipt),
-            Message::Reject(reject) => self.on_reject(now, via, reject),
-            Message::Reply(reply) => self.on_reply(now, via, reply),
-            Message::Ready(ready) => self.on_ready(now, via, &ready),
+            Message::Receipt(receipt) => self.on_receipt(now, via, transaction_id, receipt),
+            Message::Reject(reject) => self.on_reject(now, via, reject.clone()),
+            Message::Reply(reply) => self.on_reply(now, via, Box::new(reply.clone())),
+            Message::Ready(ready) => self.on_ready(now, via, ready),
             Message::DisconnectRequest(request) => {
-                self.on_disconnect_request(now, via, transaction_id, &request)
+                self.on_disconnect_request(now, via, transaction_id, request)
             }
-            Message::DisconnectReply(reply) => self.on_disconnect_reply(now, via, &reply),
+            Message::DisconnectReply(reply) => self.on_disconnect_reply(now, via, reply),
             Message::LoadAlternatePath(proposal) => {
-                self.on_load_alternate(now, via, transaction_id, &proposal)
+                self.on_load_alternate(now, via, transaction_id, proposal)
             }
             Message::AlternatePathResponse(response) => {
-                self.on_alternate_response(via, transaction_id, &response)
+                self.on_alternate_response(via, transaction_id, response)
             }
             Message::SidrRequest(_) | Message::SidrReply(_) => Err(Dropped::Unsupported),
         }?;
@@ -99,7 +102,8 @@ impl Endpoint {
             }
             return Ok(None);
         }
-        if let Some(reject) = self.closed.answer(now, &via, request) {
+        let reading = Duration::from_nanos(self.clock.read(now));
+        if let Some(reject) = self.closed.answer(reading, &via, request) {
             self.turn_down(&incoming, reject);
             return Ok(None);
         }
@@ -165,6 +169,7 @@ impl Endpoint {
         if !awaited {
             return Err(Dropped::Unexpected);
         }
+        let now = self.clock.read(now);
         let connection = self.connection(id);
         let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
         let asked = bounded(receipt.service_timeout.duration())
@@ -220,13 +225,13 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_reply(&mut self, now: Instant, via: Via, mut reply: Reply) -> Outcome {
+    fn on_reply(&mut self, now: Instant, via: Via, mut reply: Box<Reply>) -> Outcome {
         let id = reply.receiver;
         if self.state(id) != State::RequestSent {
             return self.on_repeated_reply(via, &reply);
         }
         self.find(via, id, None)?;
-        let known = self.connection(id).primary().origin();
+        let known = self.connection(id).link.origin();
         if self.by_peer_name.contains_key(&PeerName::id(known, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
         }
@@ -262,11 +267,10 @@ impl Endpoint {
             connection.more().alternate =
                 (reply.failover == FAILOVER_ACCEPTED).then_some(alternate);
         }
-        let names = connection.peer_names();
-        self.by_peer_name.extend(names.map(|name| (name, id)));
+        self.learn_peer_names(id);
         self.note_answer(now, id);
         self.enter(now, id, State::ReplyReceived);
-        self.report(id, Event::Replied(Box::new(reply)));
+        self.report(id, Event::Replied(reply));
         Ok(())
     }
 

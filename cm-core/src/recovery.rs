@@ -1,14 +1,16 @@
 //! Early resends: extra copies of a REQ, REP or DREQ, besides those that the REQ announces.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ibcm_mad::CommId;
 
 use crate::Endpoint;
+use crate::choices::jittered;
+use crate::clock::{Nanos, SECOND};
 use crate::lines::Ticket;
 
 /// Between copies while only an MRA keeps us waiting, however short the connection's interval is.
-const SHORTEST_REMINDER: Duration = Duration::from_secs(4);
+const SHORTEST_REMINDER: Nanos = 4 * SECOND;
 
 /// How a connection makes up for lost messages. Its peer cannot tell from the REQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,16 +28,16 @@ pub(crate) struct Haste {
     pub ticket: Ticket,
     pub was_copied: bool,
     /// Once it looks lost: when the next early copy is due, and the wait that ends then.
-    pub backoff: Option<(Instant, Duration)>,
+    pub backoff: Option<(Nanos, Nanos)>,
     pub extension: Option<Extension>,
 }
 
 /// The time that the peer's MRAs have asked for.
 #[derive(Clone, Copy)]
 pub(crate) struct Extension {
-    pub until: Instant,
+    pub until: Nanos,
     /// Where plain recovery would give up. No MRA moves `until` beyond it.
-    limit: Instant,
+    limit: Nanos,
 }
 
 impl Haste {
@@ -43,15 +45,15 @@ impl Haste {
         Self { ticket, was_copied: false, backoff: None, extension: None }
     }
 
-    pub fn extend(&mut self, now: Instant, asked: Duration, resends_left: u8) {
-        let first_limit = now + asked * (u32::from(resends_left) + 1);
+    pub fn extend(&mut self, now: Nanos, asked: Nanos, resends_left: u8) {
+        let first_limit = now + asked * (u64::from(resends_left) + 1);
         let Extension { until, limit } =
             self.extension.unwrap_or(Extension { until: now, limit: first_limit });
         self.extension = Some(Extension { until: (now + asked).clamp(until, limit), limit });
     }
 
     /// When to ask again, if the announced resends are spent but an MRA's time is not.
-    pub fn next_reminder(&self, now: Instant, interval: Duration) -> Option<Instant> {
+    pub fn next_reminder(&self, now: Nanos, interval: Nanos) -> Option<Nanos> {
         let until = self.extension?.until;
         (now < until).then(|| until.min(now + interval.max(SHORTEST_REMINDER)))
     }
@@ -59,18 +61,18 @@ impl Haste {
 
 impl Endpoint {
     /// A message has been given `waited`, and looks lost.
-    pub(crate) fn back_off(&mut self, now: Instant, id: CommId, waited: Duration) {
+    pub(crate) fn back_off(&mut self, now: Nanos, id: CommId, waited: Nanos) {
         let Some(unanswered) = self.connections.get_mut(&id).and_then(|it| it.unanswered.as_mut())
         else {
             return;
         };
         let Some(haste) = &mut unanswered.haste else { return };
-        let is_queued = haste.backoff.is_some_and(|(due, wait)| {
-            due.checked_sub(wait).is_some_and(|since| self.lines.is_queued(&haste.ticket, since))
-        });
+        let is_queued = haste
+            .backoff
+            .is_some_and(|(due, wait)| self.lines.is_queued(&haste.ticket, due - wait));
         let wait = 2 * waited;
         haste.backoff =
-            (wait < unanswered.interval).then(|| (now + self.choices.jitter(wait), wait));
+            (wait < unanswered.interval).then(|| (now + jittered(&mut *self.choices, wait), wait));
         let (deadline, is_early) = (unanswered.deadline(), waited < unanswered.interval);
         self.set_deadline(id, Some(deadline));
         if is_early && !is_queued {
@@ -80,14 +82,12 @@ impl Endpoint {
 
     /// The peer has answered what a connection was resending.
     pub(crate) fn note_answer(&mut self, now: Instant, id: CommId) {
-        self.end_haste(id, Some(now));
-    }
-
-    pub(crate) fn end_haste(&mut self, id: CommId, answered_at: Option<Instant>) {
-        let unanswered = self.connection(id).unanswered.as_mut();
-        if let Some(haste) = unanswered.and_then(|unanswered| unanswered.haste.take()) {
-            let answer = answered_at.map(|now| (now, haste.was_copied));
-            self.lines.leave(&haste.ticket, answer, &mut *self.choices);
+        let connection = self.connections.get_mut(&id).expect("the connection was looked up");
+        let Some(unanswered) = &mut connection.unanswered else { return };
+        if let Some(haste) = &unanswered.haste {
+            let answer = (self.clock.read(now), haste.was_copied);
+            self.lines.leave(&haste.ticket, Some(answer), &mut *self.choices);
         }
+        unanswered.haste = None;
     }
 }

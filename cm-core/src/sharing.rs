@@ -51,7 +51,7 @@ impl Endpoint {
     pub(crate) fn names(&self, id: CommId) -> Names {
         let connection = &self.connections[&id];
         let theirs =
-            connection.peer.map(|peer| (connection.primary().origin(), peer.node_guid, peer.id));
+            connection.peer.map(|peer| (connection.link.origin(), peer.node_guid, peer.id));
         Names { ours: Some(id), theirs }
     }
 }

@@ -2,29 +2,31 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_mad::cm::Message;
+use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::{CommId, Timeout};
 
+use crate::choices::jittered;
+use crate::clock::{MILLISECOND, Nanos, nanos};
 use crate::connection::{Connection, Hold, Unanswered};
 use crate::link::round_trip;
 use crate::names::PeerName;
 use crate::recovery::Haste;
-use crate::{Endpoint, Event, Recovery, State};
+use crate::{Endpoint, Event, Recovery, State, Transmit};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
-pub(crate) fn bounded(interval: Duration) -> Duration {
-    interval.clamp(Duration::from_millis(1), Timeout::from_exponent(24).duration())
+pub(crate) fn bounded(interval: Duration) -> Nanos {
+    nanos(interval).clamp(MILLISECOND, nanos(Timeout::from_exponent(24).duration()))
 }
 
 impl Connection {
     /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
-    fn resend_interval(&self) -> Duration {
-        let timeout = self.cm_timeout.duration();
-        let travel = round_trip(&self.link.path).duration().min(timeout / 8);
-        bounded(if self.active { timeout + travel } else { timeout })
+    fn resend_interval(&self) -> Nanos {
+        let timeout = nanos(self.cm_timeout.duration());
+        let travel = nanos(round_trip(&self.link.path).duration()).min(timeout / 8);
+        bounded(Duration::from_nanos(if self.active { timeout + travel } else { timeout }))
     }
 
-    pub(crate) fn time_wait(&self) -> Duration {
+    pub(crate) fn time_wait(&self) -> Nanos {
         bounded(self.ack_timeout.duration())
     }
 }
@@ -32,30 +34,31 @@ impl Connection {
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let own = self.deadlines.first().map(|&(deadline, _)| deadline);
-        own.into_iter().chain(self.lines.next_alarm()).min()
+        let own = self.deadlines.first().map(|(deadline, _)| deadline);
+        own.into_iter().chain(self.lines.next_alarm()).min().map(|next| self.clock.instant(next))
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
     pub fn handle_timers(&mut self, now: Instant) {
-        while let Some(&(_, id)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+        let reading = self.clock.read(now);
+        while let Some((_, id)) = self.deadlines.first().filter(|&(due, _)| due <= reading) {
             self.on_deadline(now, id);
         }
-        while let Some((id, waited)) = self.lines.poll_lost(now, &mut *self.choices) {
-            self.back_off(now, id, waited);
+        while let Some((id, waited)) = self.lines.poll_lost(reading, &mut *self.choices) {
+            self.back_off(reading, id, waited);
         }
     }
 
-    fn on_deadline(&mut self, now: Instant, id: CommId) {
+    fn on_deadline(&mut self, instant: Instant, id: CommId) {
         let Some(&Unanswered { haste: Some(haste), due, interval, resends_left, .. }) =
             self.connections[&id].unanswered.as_deref()
         else {
-            return self.fire(now, id);
+            return self.fire(instant, id);
         };
-        let lately = now.checked_sub(interval / 4);
+        let now = self.clock.read(instant);
         if let Some((_, waited)) = haste.backoff.filter(|&(early, _)| early < due) {
             self.back_off(now, id, waited);
-        } else if lately.is_some_and(|since| self.lines.is_queued(&haste.ticket, since)) {
+        } else if self.lines.is_queued(&haste.ticket, now.saturating_sub(interval / 4)) {
             // A copy would only lengthen the queue. That ends with the messages ahead of it.
             self.restart_resend_timer(now, id);
         } else if let Some(next) = haste.next_reminder(now, interval).filter(|_| resends_left == 0)
@@ -63,7 +66,7 @@ impl Endpoint {
             self.resend(id);
             self.set_due(id, next);
         } else {
-            self.fire(now, id);
+            self.fire(instant, id);
         }
     }
 
@@ -86,6 +89,7 @@ impl Endpoint {
         {
             unanswered.resends_left -= 1;
             self.resend(id);
+            let now = self.clock.read(now);
             return self.restart_resend_timer(now, id);
         }
         let (event, next) = match connection.state {
@@ -108,6 +112,7 @@ impl Endpoint {
     }
 
     /// Enters `state`, and sends `message` until something ends that state.
+    #[inline(always)]
     pub(crate) fn send_until_answered(
         &mut self,
         now: Instant,
@@ -120,6 +125,7 @@ impl Endpoint {
         self.send_repeatedly(now, id, transaction_id, message);
     }
 
+    #[inline(always)]
     pub(crate) fn send_repeatedly(
         &mut self,
         now: Instant,
@@ -127,27 +133,26 @@ impl Endpoint {
         transaction_id: u64,
         message: Message,
     ) {
-        let via = self.connection(id).link.via();
-        let mad = self.transmit(via, transaction_id, message).clone();
+        let now = self.clock.read(now);
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
-        // That is a LAP, which Linux never answers.
-        let is_quick =
-            connection.recovery == Recovery::Quick && connection.state != State::Established;
-        let haste = is_quick.then(|| {
-            let line = PeerName::line(via.origin(), connection.state);
-            Haste::new(self.lines.join(now, line, id, &mut *self.choices))
-        });
-        let interval = connection.resend_interval();
-        let due = now + self.choices.jitter(interval);
-        connection.unanswered = Some(Box::new(Unanswered {
-            mad,
+        let (via, interval) = (connection.link.via(), connection.resend_interval());
+        let due = now + jittered(&mut *self.choices, interval);
+        let unanswered = connection.unanswered.insert(Box::new(Unanswered {
+            mad: CmMad { class_version: cm::CLASS_VERSION, transaction_id, message },
             resends_left: connection.max_resends,
             interval,
             extended_by_receipt: false,
             due,
-            haste,
+            haste: None,
         }));
-        self.set_deadline(id, Some(due));
+        // What an established connection repeats is a LAP, which Linux never answers.
+        if connection.recovery == Recovery::Quick && connection.state != State::Established {
+            let line = PeerName::line(via.origin(), connection.state);
+            unanswered.haste = Some(Haste::new(self.lines.join(now, line, id, &mut *self.choices)));
+        }
+        self.counters.sent += 1;
+        self.transmits.push_back(Transmit { via, mad: unanswered.mad.clone() });
+        self.deadlines.set(&mut connection.deadline, Some(due), id);
     }
 
     pub(crate) fn resend(&mut self, id: CommId) {
@@ -159,14 +164,14 @@ impl Endpoint {
         self.transmit(via, mad.transaction_id, mad.message);
     }
 
-    pub(crate) fn restart_resend_timer(&mut self, now: Instant, id: CommId) {
+    pub(crate) fn restart_resend_timer(&mut self, now: Nanos, id: CommId) {
         if let Some(interval) = self.connection(id).unanswered.as_ref().map(|it| it.interval) {
-            let due = now + self.choices.jitter(interval);
+            let due = now + jittered(&mut *self.choices, interval);
             self.set_due(id, due);
         }
     }
 
-    fn set_due(&mut self, id: CommId, due: Instant) {
+    fn set_due(&mut self, id: CommId, due: Nanos) {
         let deadline = self.connection(id).unanswered.as_mut().map(|unanswered| {
             unanswered.due = due;
             unanswered.deadline()
@@ -174,10 +179,8 @@ impl Endpoint {
         self.set_deadline(id, deadline);
     }
 
-    pub(crate) fn set_deadline(&mut self, id: CommId, deadline: Option<Instant>) {
-        if let Some(old) = std::mem::replace(&mut self.connection(id).deadline, deadline) {
-            self.deadlines.remove(&(old, id));
-        }
-        self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
+    pub(crate) fn set_deadline(&mut self, id: CommId, deadline: Option<Nanos>) {
+        let connection = self.connections.get_mut(&id).expect("the connection was looked up");
+        self.deadlines.set(&mut connection.deadline, deadline, id);
     }
 }

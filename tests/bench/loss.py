@@ -23,19 +23,21 @@ def build() -> None:
 
 
 def under(rule: str, nodes: list[str], program: str, mode: str, count: int) -> tuple[float, int]:
-    """Gives the client's milliseconds, and what the rule's counters came to."""
-    chain = "add table ip loss; add chain ip loss in { type filter hook input priority 0; }"
+    """Gives the client's milliseconds, and what the rule's counter came to."""
+    table = "add table ip loss; add counter ip loss seen"
+    chain = "add chain ip loss in { type filter hook input priority 0; }"
     for node in nodes:
-        lab.run(node, f"nft '{chain}; add rule ip loss in {MAD} {rule}'")
+        lab.run(node, f"nft '{table}; {chain}; add rule ip loss in {MAD} {rule}'")
     where = f"{next(lab.ports)} {lab.SERVER_IP}"
     with lab.serving(lab.SERVER, f"{program} serve {where}"):
         milliseconds = lab.result(lab.CLIENT, f"{program} {mode} {where} {count}")
-        listed = [lab.run(node, "nft 'list table ip loss; delete table ip loss'") for node in nodes]
+        ending = "nft list counter ip loss seen && nft delete table ip loss"
+        listed = [lab.run(node, ending) for node in nodes]
     return milliseconds, sum(int(packets) for packets in re.findall(r"packets (\d+)", "".join(listed)))
 
 
 def one_lost(program: str, attribute: int, node: str) -> float:
-    rule = f"{ATTRIBUTE} {attribute} numgen inc mod 1000000 < 1 counter drop"
+    rule = f"{ATTRIBUTE} {attribute} numgen inc mod 1000000 < 1 counter name seen drop"
     milliseconds, lost = under(rule, [node], program, "first", 1)
     if lost != 1:
         raise RuntimeError(f"{lost} MADs were lost, and not one")
@@ -43,7 +45,8 @@ def one_lost(program: str, attribute: int, node: str) -> float:
 
 
 def lossy(program: str) -> float:
-    milliseconds, lost = under("numgen random mod 100 < 5 counter drop", BOTH, program, "paced", PACED)
+    rule = "numgen random mod 100 < 5 counter name seen drop"
+    milliseconds, lost = under(rule, BOTH, program, "paced", PACED)
     if lost < 0.04 * 3 * PACED:
         raise RuntimeError(f"only {lost} MADs were lost")
     return milliseconds
@@ -51,7 +54,7 @@ def lossy(program: str) -> float:
 
 def percent_extra(program: str) -> float:
     """Of the handshakes' MADs, those beyond three each: resends, and the answers that they draw."""
-    rule = f"{ATTRIBUTE} {{ {REQ}, {MRA}, {REP}, {RTU} }} counter"
+    rule = f"{ATTRIBUTE} {{ {REQ}, {MRA}, {REP}, {RTU} }} counter name seen"
     _, seen = under(rule, BOTH, program, "crowd", CROWD)
     if seen < 3 * CROWD:
         raise RuntimeError(f"only {seen} MADs were counted")

@@ -65,7 +65,7 @@ pub struct Switchboard {
     /// When to resend the DREQ of a client that has died, and how often that may still be done.
     farewells: BTreeSet<(Duration, RecordKey, u8)>,
     /// Requests that no client was given. Clients remember those that they end.
-    refused: ClosedRequests<Duration>,
+    refused: ClosedRequests,
     outputs: VecDeque<Output>,
 }
 

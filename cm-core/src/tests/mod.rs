@@ -252,8 +252,7 @@ impl Side {
     }
 
     fn holds_nothing(&self) -> bool {
-        let Endpoint { connections, by_peer_name, deadlines, .. } = &self.cm;
-        connections.is_empty() && by_peer_name.is_empty() && deadlines.is_empty()
+        self.cm.holds_nothing()
     }
 }
 

@@ -186,5 +186,5 @@ fn the_round_trip_adds_an_eighth_of_the_cm_timeout_at_most() {
 fn a_connection_with_one_path_holds_no_room_for_more() {
     let (side, _) = side_in(State::Established);
     assert!(side.cm.connections[&side.id].more.is_none());
-    assert!(size_of::<crate::connection::Connection>() <= 272);
+    assert!(size_of::<crate::connection::Connection>() <= 256);
 }

@@ -179,10 +179,12 @@ fn with_a_thousand_in_flight_and_no_loss_under_five_percent_are_resends() {
 
 #[test]
 fn a_burst_that_is_lost_whole_is_resent_once_one_copy_is_answered() {
-    let mut sent = 0;
-    let mut lab = Lab::new(move |_| (sent += 1, sent <= 100).1);
-    lab.run(100, Duration::ZERO);
-    assert!(lab.times[99] < LINUX / 10, "{:?}", lab.times[99]);
+    for burst in (10..=100).step_by(10) {
+        let mut numbers = 0..;
+        let mut lab = Lab::new(move |_| numbers.next() < Some(burst));
+        lab.run(burst, Duration::ZERO);
+        assert!(lab.times.last() < Some(&(LINUX / 10)), "{burst}: {:?}", lab.times.last());
+    }
 }
 
 #[test]

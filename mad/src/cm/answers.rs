@@ -113,6 +113,7 @@ layout! {
 }
 
 impl Reply {
+    #[inline(always)]
     pub(super) fn parse(wire: &ReplyLayout) -> Self {
         let [target_ack_delay, failover, flow_control] = split(wire.delay_failover_flow, [5, 2, 1]);
         let [rnr_retry_count, srq] = split(wire.rnr_srq, [3, 1]);
@@ -137,6 +138,7 @@ impl Reply {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> ReplyLayout {
         let U24([vendor_high, vendor_middle, vendor_low]) = self.ece.vendor.into();
         ReplyLayout {
@@ -192,6 +194,7 @@ layout! {
 }
 
 impl Reject {
+    #[inline(always)]
     pub(super) fn parse(wire: &RejectLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
@@ -203,6 +206,7 @@ impl Reject {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> RejectLayout {
         RejectLayout {
             sender: self.sender.0.into(),
@@ -242,6 +246,7 @@ layout! {
 }
 
 impl Receipt {
+    #[inline(always)]
     pub(super) fn parse(wire: &ReceiptLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
@@ -252,6 +257,7 @@ impl Receipt {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> ReceiptLayout {
         ReceiptLayout {
             sender: self.sender.0.into(),

@@ -30,6 +30,7 @@ impl Confirmation {
         Self { sender, receiver, private_data: [0; 224] }
     }
 
+    #[inline(always)]
     pub(super) fn parse(wire: &ConfirmationLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
@@ -38,6 +39,7 @@ impl Confirmation {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> ConfirmationLayout {
         ConfirmationLayout {
             sender: self.sender.0.into(),
@@ -71,6 +73,7 @@ layout! {
 }
 
 impl DisconnectRequest {
+    #[inline(always)]
     pub(super) fn parse(wire: &DisconnectRequestLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
@@ -80,6 +83,7 @@ impl DisconnectRequest {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> DisconnectRequestLayout {
         DisconnectRequestLayout {
             sender: self.sender.0.into(),

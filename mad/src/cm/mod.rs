@@ -57,7 +57,7 @@ pub struct CmMad {
 }
 
 macro_rules! messages {
-    ($($(#[$meta:meta])* $variant:ident($body:ty) = $attribute:literal $name:literal,)+) => {
+    ($($(#[$meta:meta])* $variant:ident($body:ty) = $attribute:literal $name:literal $(with ECE as $body_with_ece:ident)?,)+) => {
         /// One of the CM's messages.
         #[derive(Clone, Debug, PartialEq, Eq)]
         pub enum Message {
@@ -71,17 +71,31 @@ macro_rules! messages {
                     $(Self::$variant(_) => $name,)+
                 }
             }
+        }
 
-            fn parse(attribute: u16, body: &Body) -> Result<Self, ParseError> {
-                match attribute {
-                    $($attribute => Ok(Self::$variant(<$body>::parse(zerocopy::transmute_ref!(body)))),)+
+        // A message is large, so each arm builds it where it stays.
+        impl CmMad {
+            #[inline(always)]
+            fn of_parts(header: &Header, body: &Body) -> Result<Self, ParseError> {
+                let class_version = header.class_version;
+                let transaction_id = header.transaction_id.get();
+                match header.attribute.get() {
+                    $($attribute => {
+                        let body = <$body>::parse(zerocopy::transmute_ref!(body));
+                        $(let body = $body_with_ece { ece: Ece { options: header.modifier.get(), ..body.ece }, ..body };)?
+                        Ok(Self { class_version, transaction_id, message: Message::$variant(body) })
+                    })+
                     other => Err(ParseError::Attribute(other)),
                 }
             }
 
-            fn encode(&self) -> (u16, Body) {
-                match self {
-                    $(Self::$variant(body) => ($attribute, zerocopy::transmute!(body.encode())),)+
+            /// The 256 bytes to send, without allocating.
+            pub fn to_bytes(&self) -> [u8; 256] {
+                match &self.message {
+                    $(Message::$variant(body) => zerocopy::transmute!(Whole {
+                        header: self.header($attribute),
+                        body: zerocopy::transmute!(body.encode()),
+                    }),)+
                 }
             }
         }
@@ -90,13 +104,13 @@ macro_rules! messages {
 
 messages! {
     /// REQ asks for a connection.
-    Request(Request) = 0x10 "REQ",
+    Request(Request) = 0x10 "REQ" with ECE as Request,
     /// MRA says that an answer will take longer.
     Receipt(Receipt) = 0x11 "MRA",
     /// REJ refuses, or gives up.
     Reject(Reject) = 0x12 "REJ",
     /// REP accepts a request.
-    Reply(Reply) = 0x13 "REP",
+    Reply(Reply) = 0x13 "REP" with ECE as Reply,
     /// RTU confirms a reply: the connection is ready to use.
     Ready(Confirmation) = 0x14 "RTU",
     /// DREQ ends a connection.
@@ -106,7 +120,7 @@ messages! {
     /// SIDR_REQ asks which queue pair serves datagrams.
     SidrRequest(SidrRequest) = 0x17 "SIDR_REQ",
     /// SIDR_REP answers it.
-    SidrReply(SidrReply) = 0x18 "SIDR_REP",
+    SidrReply(SidrReply) = 0x18 "SIDR_REP" with ECE as SidrReply,
     /// LAP proposes an alternate path.
     LoadAlternatePath(LoadAlternatePath) = 0x19 "LAP",
     /// APR answers it.
@@ -121,18 +135,7 @@ impl CmMad {
         if header.method != METHOD_SEND {
             return Err(ParseError::Method(header.method));
         }
-        let mut message = Message::parse(header.attribute.get(), body)?;
-        if let Message::Request(Request { ece, .. })
-        | Message::Reply(Reply { ece, .. })
-        | Message::SidrReply(SidrReply { ece, .. }) = &mut message
-        {
-            ece.options = header.modifier.get();
-        }
-        Ok(Self {
-            class_version: header.class_version,
-            transaction_id: header.transaction_id.get(),
-            message,
-        })
+        Self::of_parts(header, body)
     }
 
     /// The 256 bytes to send.
@@ -140,16 +143,15 @@ impl CmMad {
         self.to_bytes().to_vec()
     }
 
-    /// Likewise, without allocating.
-    pub fn to_bytes(&self) -> [u8; 256] {
-        let (attribute, body) = self.message.encode();
+    #[inline(always)]
+    fn header(&self, attribute: u16) -> Header {
         let modifier = match &self.message {
             Message::Request(Request { ece, .. })
             | Message::Reply(Reply { ece, .. })
             | Message::SidrReply(SidrReply { ece, .. }) => ece.options,
             _ => 0,
         };
-        let header = Header {
+        Header {
             base_version: BASE_VERSION,
             class: CLASS,
             class_version: self.class_version,
@@ -158,8 +160,7 @@ impl CmMad {
             attribute: attribute.into(),
             modifier: modifier.into(),
             ..FromZeros::new_zeroed()
-        };
-        zerocopy::transmute!(Whole { header, body })
+        }
     }
 }
 

@@ -164,6 +164,7 @@ impl Request {
         }
     }
 
+    #[inline(always)]
     pub(super) fn parse(wire: &RequestLayout) -> Self {
         let [remote_cm_timeout, transport, flow_control] =
             split(wire.timeout_transport_flow, [5, 2, 1]);
@@ -199,6 +200,7 @@ impl Request {
         }
     }
 
+    #[inline(always)]
     pub(super) fn encode(&self) -> RequestLayout {
         let transport = u8::from(self.transport);
         RequestLayout {
@@ -236,6 +238,7 @@ impl Request {
 }
 
 impl RequestedPath {
+    #[inline(always)]
     fn parse(wire: &PathLayout) -> Self {
         let [service_level, subnet_local] = split(wire.level_local, [4, 1]);
         Self {
@@ -253,6 +256,7 @@ impl RequestedPath {
         }
     }
 
+    #[inline(always)]
     fn encode(&self) -> PathLayout {
         PathLayout {
             local_lid: self.local_lid.0.into(),
