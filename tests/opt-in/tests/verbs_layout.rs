@@ -72,6 +72,7 @@ numbers! {
     ibv_wc_flags => |flags| flags.0,
     ibv_device_cap_flags => |flags| flags.0,
     ibv_qp_attr_mask => |flags| flags.0,
+    ibv_event_type => |event| event as u32,
 }
 
 macro_rules! constants {
