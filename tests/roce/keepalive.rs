@@ -29,8 +29,9 @@ fn idle_and_then_cut_off(device: Device) {
     assert_eq!(connection.wait_ended(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
     rping::ping(&connection, 64);
 
-    let route = format!("blackhole {}", device.ip);
-    let _cut = LINUX.change(format!("ip route add {route}"), format!("ip route del {route}"));
+    let rules = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; \
+        add rule ip cut in udp dport 4791 drop";
+    let _cut = LINUX.change(format!("nft '{rules}'"), "nft delete table ip cut");
     // A device may take up to four times its ACK timeout.
     let bound = 2 * INTERVAL + 4 * ACK_TIMEOUT * (u32::from(RETRIES) + 1);
     let cause = connection.wait_ended(bound).unwrap_err();
