@@ -273,9 +273,14 @@ fn constants_match_rdma_sys() {
         RendezvousIncomplete = IBV_WC_TM_RNDV_INCOMPLETE,
     });
     constants!(abi = ibv_qp_type { IBV_QPT_RC, IBV_QPT_UD });
-    constants!(abi = ibv_event_type {
-        IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_COMM_EST,
-    });
+    constants!(
+        abi = ibv_event_type {
+            IBV_EVENT_QP_FATAL,
+            IBV_EVENT_QP_REQ_ERR,
+            IBV_EVENT_QP_ACCESS_ERR,
+            IBV_EVENT_COMM_EST,
+        }
+    );
     constants!(abi = ibv_mw_type { IBV_MW_TYPE_2 });
     constants!(abi = ibv_atomic_cap { IBV_ATOMIC_NONE });
     constants!(
