@@ -77,6 +77,7 @@ impl SharedQueues {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "a run has only one kind")]
 enum Open {
     Own(Connection<Queues<()>>),
     Sharing(Connection<()>, #[expect(dead_code, reason = "held to be dropped")] QueuePair<()>),
