@@ -255,7 +255,8 @@ fn a_stale_connection_is_refused_and_ended() {
         let [first, second] = [0, 1].map(|step| Server::rping(ours.address.port() + step));
         let old = first.connect(ours).unwrap();
         rping::ping(&old, 64);
-        assert!(second.connect(ours).is_err());
+        // A client that is refused tries once more, with another queue pair.
+        assert_eq!(second.connect(ours).is_ok(), refusal == Received);
         assert_rejects(ours, refusal, RejectReason::StaleConnection);
         ours.wait_for((refusal, "DREQ"));
         assert!(old.wait_closed(PATIENCE));
