@@ -4,6 +4,8 @@
 //   loss first PORT IP           one connect, until both ends are established
 //   loss paced PORT IP COUNT     one every few milliseconds, with no queue pairs: the 99th percentile
 //   loss crowd PORT IP COUNT     all at once, until the last is established
+//
+// Each first connects to itself, unless COLD is set.
 #include <arpa/inet.h>
 #include <math.h>
 #include <poll.h>
@@ -70,13 +72,42 @@ static struct rdma_conn_param terms(void) {
     return (struct rdma_conn_param){.retry_count = 7, .rnr_retry_count = 7, .qp_num = qpn++};
 }
 
+// A connection within this host. The emulator translates code when it first runs, which takes
+// longer than a resend. This tells neither library anything about the other host.
+static void rehearse(struct sockaddr_in here) {
+    struct rdma_cm_id *listener, *id;
+    here.sin_port = htons(ntohs(here.sin_port) + 20000);
+    MUST(!rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
+    MUST(!rdma_bind_addr(listener, (struct sockaddr *)&here) && !rdma_listen(listener, 1));
+    open_device(listener);
+    if (getenv("COLD"))
+        return;
+    MUST(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
+    MUST(!rdma_resolve_addr(id, NULL, (struct sockaddr *)&here, RESOLVE_MS));
+    MUST(!rdma_resolve_route(expect(RDMA_CM_EVENT_ADDR_RESOLVED), RESOLVE_MS));
+    add_queue_pair(expect(RDMA_CM_EVENT_ROUTE_RESOLVED));
+    MUST(!rdma_connect(id, NULL));
+    add_queue_pair(id = expect(RDMA_CM_EVENT_CONNECT_REQUEST));
+    MUST(!rdma_accept(id, NULL));
+    expect(RDMA_CM_EVENT_ESTABLISHED);
+    expect(RDMA_CM_EVENT_ESTABLISHED);
+}
+
+static struct sockaddr_in source_for(struct sockaddr_in to) {
+    struct sockaddr_in here;
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    MUST(!connect(udp, (struct sockaddr *)&to, sizeof to));
+    MUST(!getsockname(udp, (struct sockaddr *)&here, &(socklen_t){sizeof here}));
+    here.sin_port = to.sin_port;
+    return here;
+}
+
 // The guests share no clock, so the server sends word by UDP when its end is established.
 static void serve(struct sockaddr_in address) {
     struct rdma_cm_id *listener;
     int udp = socket(AF_INET, SOCK_DGRAM, 0);
     MUST(!rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
     MUST(!rdma_bind_addr(listener, (struct sockaddr *)&address) && !rdma_listen(listener, 1024));
-    open_device(listener);
     puts("listening");
     fflush(stdout);
     for (struct wish wish = {0};;) {
@@ -100,8 +131,6 @@ static void prepare(struct sockaddr_in to, int count, struct wish wish) {
         MUST(!rdma_resolve_addr(ids[at], NULL, (struct sockaddr *)&to, RESOLVE_MS));
         MUST(!rdma_resolve_route(expect(RDMA_CM_EVENT_ADDR_RESOLVED), RESOLVE_MS));
         expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
-        if (!domain)
-            open_device(ids[at]);
         if (wish.queue_pair)
             add_queue_pair(ids[at]);
     }
@@ -169,6 +198,7 @@ int main(int argc, char **argv) {
     int count = argc == 5 ? atoi(argv[4]) : 1;
     MUST(inet_pton(AF_INET, argv[3], &address.sin_addr) == 1 && count > 0 && count <= MOST);
     MUST(channel = rdma_create_event_channel());
+    rehearse(source_for(address));
     if (!strcmp(argv[1], "serve"))
         serve(address);
     struct wish wish = {.queue_pair = 1, .word = !strcmp(argv[1], "first")};

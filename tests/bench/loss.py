@@ -9,8 +9,8 @@ from rows import Row, alternate
 
 NEEDS_LAB = True
 PACED, CROWD = 2000, 1000
-# A RoCE packet for QP1, and the place of its MAD's attribute.
-MAD, ATTRIBUTE = "udp dport 4791 @th,104,24 1", "@th,352,16"
+# Another host's RoCE packet for QP1, and the place of its MAD's attribute.
+MAD, ATTRIBUTE = "iif != lo udp dport 4791 @th,104,24 1", "@th,352,16"
 REQ, MRA, REP, RTU = 0x10, 0x11, 0x13, 0x14
 # Each message, and who would receive it.
 LOST = {"REQ": (REQ, lab.SERVER), "REP": (REP, lab.CLIENT), "RTU": (RTU, lab.SERVER)}
