@@ -1,7 +1,7 @@
-// Connects through librdmacm while the network loses MADs. A client prints milliseconds.
+// Connects through librdmacm while the network loses MADs. A client prints a list of milliseconds.
 //
 //   loss serve PORT IP           until it is killed
-//   loss first PORT IP           one connect, until both ends are established
+//   loss first PORT IP COUNT     half a second apart: each, until both ends are established
 //   loss paced PORT IP COUNT     one every few milliseconds, with no queue pairs: the 99th percentile
 //   loss crowd PORT IP COUNT     all at once, until the last is established
 //
@@ -18,9 +18,9 @@
 
 #define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
 
-enum { DEPTH = 16, RESOLVE_MS = 10000, PACE_MS = 6, MOST = 4096 };
+enum { DEPTH = 16, RESOLVE_MS = 10000, PACE_MS = 5, APART_MS = 500, MOST = 4096 };
 
-// A request's private data: what the client wants of the server.
+// A request's private data: what the client wants of the server. A word is its number plus 1.
 struct wish { char queue_pair, word; };
 
 static struct rdma_event_channel *channel;
@@ -113,14 +113,16 @@ static void serve(struct sockaddr_in address) {
     for (struct wish wish = {0};;) {
         struct rdma_cm_event event = next_event(&wish);
         if (event.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+            event.id->context = (void *)(long)wish.word;
             if (wish.queue_pair)
                 add_queue_pair(event.id);
             struct rdma_conn_param accepted = terms();
             // It fails for a client that has left meanwhile. One that is still there will say so.
             rdma_accept(event.id, &accepted);
-        } else if (event.event == RDMA_CM_EVENT_ESTABLISHED && wish.word) {
+        } else if (event.event == RDMA_CM_EVENT_ESTABLISHED && event.id->context) {
+            char word = (long)event.id->context;
             address.sin_addr = event.id->route.addr.dst_sin.sin_addr;
-            MUST(sendto(udp, "", 1, 0, (struct sockaddr *)&address, sizeof address) == 1);
+            MUST(sendto(udp, &word, 1, 0, (struct sockaddr *)&address, sizeof address) == 1);
         }
     }
 }
@@ -143,19 +145,42 @@ static void ask(int at, struct wish wish) {
     MUST(!rdma_connect(ids[at], &asked));
 }
 
-static double all_at_once(struct sockaddr_in to, int count, struct wish wish) {
+static void first(struct sockaddr_in to, int count) {
     struct sockaddr_in here = {.sin_family = AF_INET, .sin_port = to.sin_port};
     int udp = socket(AF_INET, SOCK_DGRAM, 0);
     MUST(!bind(udp, (struct sockaddr *)&here, sizeof here));
+    prepare(to, count, (struct wish){.queue_pair = 1});
+    for (int next = 0, ends = 0; ends < 2 * count;) {
+        if (next < count && (!next || began[next - 1] + APART_MS <= now())) {
+            began[next] = now();
+            ask(next, (struct wish){.queue_pair = 1, .word = next + 1});
+            next++;
+        }
+        struct pollfd news[] = {{.fd = channel->fd, .events = POLLIN}, {.fd = udp, .events = POLLIN}};
+        if (poll(news, 2, APART_MS) < 1)
+            continue;
+        char word = 0;
+        if (news[0].revents)
+            word = 1 + (long)expect(RDMA_CM_EVENT_ESTABLISHED)->context;
+        else
+            MUST(recv(udp, &word, 1, 0) == 1 && word >= 1 && word <= count);
+        took[word - 1] = now() - began[word - 1];
+        ends++;
+    }
+}
+
+static double crowd(struct sockaddr_in to, int count) {
+    struct wish wish = {.queue_pair = 1};
     prepare(to, count, wish);
     double start = now();
     for (int at = 0; at < count; at++)
         ask(at, wish);
     for (int at = 0; at < count; at++)
         expect(RDMA_CM_EVENT_ESTABLISHED);
-    char word;
-    MUST(!wish.word || recv(udp, &word, 1, 0) == 1);
-    return now() - start;
+    double all = now() - start;
+    // The last RTUs are still to be sent, and counted.
+    sleep(1);
+    return all;
 }
 
 static int ascending(const void *one, const void *other) {
@@ -201,12 +226,14 @@ int main(int argc, char **argv) {
     rehearse(source_for(address));
     if (!strcmp(argv[1], "serve"))
         serve(address);
-    struct wish wish = {.queue_pair = 1, .word = !strcmp(argv[1], "first")};
-    int is_paced = !strcmp(argv[1], "paced");
-    printf("%.3f\n", is_paced ? paced(address, count) : all_at_once(address, count, wish));
+    if (!strcmp(argv[1], "first")) {
+        first(address, count);
+        for (int at = 0; at < count; at++)
+            printf("%c%.3f", at ? ',' : '[', took[at]);
+        puts("]");
+    } else {
+        printf("[%.3f]\n", (strcmp(argv[1], "paced") ? crowd : paced)(address, count));
+    }
     fflush(stdout);
-    // A crowd's last RTUs are still to be sent, and counted.
-    if (!is_paced && !wish.word)
-        sleep(1);
     _exit(0);
 }

@@ -1,6 +1,7 @@
 """What lost MADs cost one C program, on Linux's librdmacm and on ours."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import lab
@@ -16,46 +17,59 @@ REQ, MRA, REP, RTU = 0x10, 0x11, 0x13, 0x14
 LOST = {"REQ": (REQ, lab.SERVER), "REP": (REP, lab.CLIENT), "RTU": (RTU, lab.SERVER)}
 BOTH = [lab.CLIENT, lab.SERVER]
 
+Rules = dict[str, list[str]]
+
 
 def build() -> None:
     build_product()
     build_c("loss", "-lrdmacm", "-libverbs")
 
 
-def under(rule: str, nodes: list[str], program: str, mode: str, count: int) -> tuple[float, int]:
-    """Gives the client's milliseconds, and what the rule's counter came to."""
+def under(rules: Rules, program: str, mode: str, count: int) -> tuple[list[float], int]:
+    """Gives the client's milliseconds, and how many MADs the nodes' rules have counted."""
     table = "add table ip loss; add counter ip loss seen"
     chain = "add chain ip loss in { type filter hook input priority 0; }"
-    for node in nodes:
-        lab.run(node, f"nft '{table}; {chain}; add rule ip loss in {MAD} {rule}'")
     where = f"{next(lab.ports)} {lab.SERVER_IP}"
-    with lab.serving(lab.SERVER, f"{program} serve {where}"):
-        milliseconds = lab.result(lab.CLIENT, f"{program} {mode} {where} {count}")
-        ending = "nft list counter ip loss seen && nft delete table ip loss"
-        listed = [lab.run(node, ending) for node in nodes]
-    return milliseconds, sum(int(packets) for packets in re.findall(r"packets (\d+)", "".join(listed)))
+
+    def begin(node: str) -> str:
+        added = "; ".join(f"add rule ip loss in {MAD} {rule}" for rule in rules[node])
+        return lab.run(node, f"nft '{table}; {chain}; {added}'")
+
+    def end(node: str) -> str:
+        return lab.run(node, "nft list counter ip loss seen && nft delete table ip loss")
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(begin, rules))
+        with lab.serving(lab.SERVER, f"{program} serve {where}"):
+            milliseconds = lab.result(lab.CLIENT, f"{program} {mode} {where} {count}")
+            listed = "".join(pool.map(end, rules))
+    return milliseconds, sum(int(packets) for packets in re.findall(r"packets (\d+)", listed))
 
 
-def one_lost(program: str, attribute: int, node: str) -> float:
-    rule = f"{ATTRIBUTE} {attribute} numgen inc mod 1000000 < 1 counter name seen drop"
-    milliseconds, lost = under(rule, [node], program, "first", 1)
-    if lost != 1:
-        raise RuntimeError(f"{lost} MADs were lost, and not one")
-    return milliseconds
+def losing(program: str, names: list[str]) -> dict[str, float]:
+    """The first of each kind is lost. So each connect gets one step further than the one before."""
+    rules: Rules = {}
+    for attribute, node in (LOST[name] for name in names):
+        rule = f"{ATTRIBUTE} {attribute} numgen inc mod 1000000 < 1 counter name seen drop"
+        rules.setdefault(node, []).append(rule)
+    milliseconds, lost = under(rules, program, "first", len(names))
+    if lost != len(names):
+        raise RuntimeError(f"{lost} MADs were lost, and not {len(names)}")
+    return dict(zip(names, milliseconds))
 
 
 def lossy(program: str) -> float:
     rule = "numgen random mod 100 < 5 counter name seen drop"
-    milliseconds, lost = under(rule, BOTH, program, "paced", PACED)
+    milliseconds, lost = under(dict.fromkeys(BOTH, [rule]), program, "paced", PACED)
     if lost < 0.04 * 3 * PACED:
         raise RuntimeError(f"only {lost} MADs were lost")
-    return milliseconds
+    return milliseconds[0]
 
 
 def percent_extra(program: str) -> float:
     """Of the handshakes' MADs, those beyond three each: resends, and the answers that they draw."""
     rule = f"{ATTRIBUTE} {{ {REQ}, {MRA}, {REP}, {RTU} }} counter name seen"
-    _, seen = under(rule, BOTH, program, "crowd", CROWD)
+    _, seen = under(dict.fromkeys(BOTH, [rule]), program, "crowd", CROWD)
     if seen < 3 * CROWD:
         raise RuntimeError(f"only {seen} MADs were counted")
     return 100 * (seen - 3 * CROWD) / seen
@@ -64,7 +78,9 @@ def percent_extra(program: str) -> float:
 def one_round(on_linux: bool) -> dict[str, float]:
     lab.use_kernel_cm(on_linux)
     program = "loss" if on_linux else f"env LD_PRELOAD={PROGRAMS}/librdmacm.so loss"
-    figures = {name: one_lost(program, *where) for name, where in LOST.items()}
+    # Linux's waits run side by side. Ours need new processes, which have not measured their peer.
+    runs = [list(LOST)] if on_linux else [[name] for name in LOST]
+    figures = {name: took for names in runs for name, took in losing(program, names).items()}
     figures["p99"] = lossy(program)
     return figures if on_linux else figures | {"extra": percent_extra(program)}
 
