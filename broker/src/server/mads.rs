@@ -106,8 +106,7 @@ impl Server {
             }
             Message::SidrRequest(request) => {
                 let index = via.peer.vector.global.map_or(0, |route| route.gid_index);
-                let entry =
-                    self.host.tables(port).gid(index).ok().flatten();
+                let entry = self.host.tables(port).gid(index).ok().flatten();
                 let source = entry.map(|entry| entry.gid).unwrap_or_default();
                 self.vet_source(slot, port, source, request.service_id, &request.private_data)
             }

@@ -102,9 +102,8 @@ impl Runtime {
 
     /// A device migrates by itself, on a fault or after the peer, so we look before we send.
     pub(crate) fn follow_migration(&self, key: IdKey) {
-        let armed = self.look(|state| {
-            state.manager.alternate(key).and(state.queue_pairs.get(&key).cloned())
-        });
+        let armed = self
+            .look(|state| state.manager.alternate(key).and(state.queue_pairs.get(&key).cloned()));
         let state = armed.and_then(|queue_pair| queue_pair.query().ok()?.migration);
         if state == Some(Migration::Migrated) {
             let _too_late_once_closed = self.with(|state, _| state.manager.migrated(key));
