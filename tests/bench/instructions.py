@@ -56,10 +56,11 @@ def measure(rounds: int) -> list[Row]:
     for batch, pace in BATCHES.items():
         plain, crate = each("instructions-c", batch), each("instructions ibverbs", batch)
         fixed, owned = each("instructions fixed", batch), each("instructions owned", batch)
+        near_c = max(1.1, (plain + SLACK) / plain)
         for way, ours, against, theirs, goal in [
-            ("FixedQueuePair", fixed, "a C loop", plain, max(1.1, (plain + SLACK) / plain)),
+            ("FixedQueuePair", fixed, "a C loop", plain, near_c),
             ("FixedQueuePair", fixed, "the ibverbs crate", crate, (crate + SLACK) / crate),
-            ("QueuePair", owned, "a C loop", plain, None),
+            ("QueuePair", owned, "a C loop", plain, near_c),
         ]:
             name = f"Post and poll: {way}, {pace}"
             rows.append(Row(name, "instructions", [ours], against, [theirs], goal, more_is_better=False))

@@ -125,7 +125,7 @@ fn in_parallel<J, T: Send>(
                 _ => {}
             }
             *ended.lock() = Instant::now();
-            bar.inc(1);
+            (!bar.is_hidden()).then(|| bar.inc(1));
         }
     };
     let began = thread::scope(|scope| {
