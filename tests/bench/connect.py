@@ -51,10 +51,10 @@ def in_rust(flags: str) -> list[float]:
     return rates
 
 
-def bare_mads() -> list[float]:
+def bare_mads(batch: int) -> list[float]:
     lab.use_kernel_cm(False)
-    with lab.serving(lab.SERVER, "mads"):
-        clients = [f"mads {lab.SERVER_IP} {COUNT} {in_flight}" for in_flight in IN_FLIGHT]
+    with lab.serving(lab.SERVER, f"mads {batch}"):
+        clients = [f"mads {batch} {lab.SERVER_IP} {COUNT} {in_flight}" for in_flight in IN_FLIGHT]
         return [lab.result(lab.CLIENT, client)["per_second"] for client in clients]
 
 
@@ -65,7 +65,8 @@ def measure(rounds: int) -> list[Row]:
         "Rust, no pool, a completion queue each": (partial(in_rust, ""), [None, None]),
         "C, alone": (partial(on_our_library, False), [1.2, 1.2]),
         "C, through the broker": (partial(on_our_library, True), [1, 0.85]),
-        "three bare MADs and no queue pair": (bare_mads, [None, None]),
+        "three bare MADs": (partial(bare_mads, 1), [None, None]),
+        "three bare MADs, by readv and writev": (partial(bare_mads, 64), [None, None]),
     }
     samples = alternate(rounds, {"Linux": on_linux} | {name: run for name, (run, _) in ours.items()})
     return [

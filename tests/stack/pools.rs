@@ -1,10 +1,11 @@
 //! Queue pairs that are made ahead, and used again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibcm::mad::Qpn;
 use ibcm::{Connection, Listener, Options, QueueSizes, Stack};
-use ibcm_tests::{PATIENCE, connect, eventually, listen, options, soft};
+use ibcm_tests::{PATIENCE, both, connect, eventually, listen, options, soft};
 
 /// Time-wait is one ACK timeout.
 fn brisk() -> Options {
@@ -64,4 +65,20 @@ fn a_queue_pair_with_no_drep_serves_other_peers_only() {
     let (fresh, _near, _far) = used(&client, &first, &pooled);
     assert_ne!(fresh, barred);
     assert_eq!(used(&client, &other, &pooled).0, barred);
+}
+
+#[test]
+fn a_long_time_wait_holds_no_more_queue_pairs_than_could_come_back() {
+    let (client, listener) = (soft(), listen(&soft(), &options()));
+    let (pooled, tag) = (options().ack_timeout(PATIENCE / 2).pool(1), Arc::new(()));
+    for _ in 0..10 {
+        let route = client.route(listener.addresses()[0], &pooled).unwrap();
+        let mut pending = route.prepare(&QueueSizes::default()).unwrap();
+        // Its queue pair keeps the tag for as long as it lives.
+        pending.post_recv((), tag.clone()).unwrap();
+        let (near, _far) = both(|| pending.connect().unwrap(), || listener.accept().unwrap());
+        near.close().unwrap();
+    }
+    eventually(|| Arc::strong_count(&tag) <= 1 + 2);
+    assert!(Arc::strong_count(&tag) > 1, "they have all been kept until their time-wait was over");
 }

@@ -307,6 +307,10 @@ impl QpControl {
         self.notify(|_| Notice::Abandoned(self.clone()));
     }
 
+    pub(super) fn has_clones(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     pub(super) fn bell(&self) -> Option<&Bell> {
         self.0.owned.needs().completions.as_ref()
     }

@@ -77,6 +77,11 @@ impl Spare {
 }
 
 impl Deposit {
+    /// Whether anything else still holds the queue pair.
+    pub fn is_in_use(&self) -> bool {
+        self.control.has_clones()
+    }
+
     /// Takes the queue pair through RESET to INIT, and discards its completions. It gives nothing
     /// if any of its parts is still held, if it has memory windows, or if the device refuses.
     pub fn redeem(mut self, init: &QpAttributes) -> Option<Spare> {

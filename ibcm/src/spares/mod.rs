@@ -10,7 +10,7 @@ use ibcm_cm_id::{Event, IdKey, IdState};
 use ibcm_datapath::Deposit;
 use ibcm_mad::Gid;
 use ibcm_process::Mutex;
-use shelves::Shelves;
+use shelves::{Arrival, Place, Shelves};
 pub(crate) use shelves::{Settings, Stocked};
 
 use crate::runtime::Runtime;
@@ -18,6 +18,7 @@ use crate::{PortError, Result, Stack};
 
 /// A connection's queues are dropped just after its ID, and must be gone before it can be reset.
 const GRACE: Duration = Duration::from_millis(50);
+const MOST_GRACES: u8 = 100;
 /// A queue pair with more barred peers is not worth keeping.
 const MOST_BARRED: usize = 4;
 /// The slow steps that the minder takes before it looks to its other work.
@@ -40,8 +41,9 @@ pub(crate) struct Lent {
     barred: Vec<Gid>,
     peer: Gid,
     phase: Phase,
-    /// Its owner has dropped the ID, which lives on for the sake of its events.
-    is_orphan: bool,
+    /// From when its owner drops the ID, which may live on as an orphan for the sake of its events.
+    place: Option<Place>,
+    graces: u8,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +78,8 @@ impl Spares {
         barred: Vec<Gid>,
         peer: Gid,
     ) {
-        let lent = Lent { deposit, settings, barred, peer, phase: Phase::Open, is_orphan: false };
+        let lent =
+            Lent { deposit, settings, barred, peer, phase: Phase::Open, place: None, graces: 0 };
         self.0.lock().lent.insert(key, lent);
     }
 
@@ -88,24 +91,26 @@ impl Spares {
         let state = runtime.with(|state, _| {
             state.manager.state(key).filter(|_| !state.stopped && state.lives.contains_key(&key))
         });
-        let mut stock = self.0.lock();
-        let Some(lent) = stock.lent.get_mut(&key) else { return false };
+        let Stock { lent, shelves, .. } = &mut *self.0.lock();
+        let Some(lent) = lent.get_mut(&key) else { return false };
         use IdState::{Accepting, Connected, Disconnecting};
-        lent.is_orphan = matches!(
+        let has_more_events = matches!(
             (lent.phase, state),
             (Phase::Open, Some(Accepting | Connected | Disconnecting))
                 | (Phase::Disconnected, Some(_))
         );
-        lent.is_orphan
+        lent.place = shelves.keep_place(&lent.settings);
+        has_more_events && lent.place.is_some()
     }
 
     /// Takes note of an open connection's event. Returns whether that was an orphan's, and is dealt with.
     pub fn follow(&self, runtime: &Runtime, key: IdKey, event: &Event<PortError>) -> bool {
         let mut stock = self.0.lock();
         let Some(lent) = stock.lent.get_mut(&key) else { return false };
-        let (is_orphan, mut failed) = (lent.is_orphan, None);
+        let (is_orphan, mut failed) = (lent.place.is_some(), None);
         match event {
-            Event::Disconnected => lent.phase = Phase::Disconnected,
+            // The other worker may have overtaken us.
+            Event::Disconnected if lent.phase == Phase::Open => lent.phase = Phase::Disconnected,
             Event::TimeWaitExit => lent.phase = Phase::TimeWaitOver,
             Event::Rejected(_) | Event::Unreachable | Event::AddressFailed(_) => {
                 failed = stock.lent.remove(&key);
@@ -130,7 +135,7 @@ impl Spares {
             lent.barred.push(lent.peer);
         }
         let mut stock = self.0.lock();
-        if lent.barred.len() <= MOST_BARRED && stock.shelves.takes_returns(&lent.settings) {
+        if lent.barred.len() <= MOST_BARRED && lent.place.is_some() {
             stock.returning.is_empty().then(|| runtime.minder.wake());
             stock.returning.push_back((Instant::now() + GRACE, lent));
         }
@@ -157,14 +162,19 @@ impl Spares {
     fn take_back(&self, now: Instant) -> bool {
         let mut stock = self.0.lock();
         let is_due = stock.returning.front().is_some_and(|&(due, _)| due <= now);
-        let Some((_, lent)) = is_due.then(|| stock.returning.pop_front()).flatten() else {
+        let Some((_, mut lent)) = is_due.then(|| stock.returning.pop_front()).flatten() else {
             return false;
         };
+        if lent.deposit.is_in_use() && lent.graces < MOST_GRACES {
+            lent.graces += 1;
+            stock.returning.push_back((now + GRACE, lent));
+            return true;
+        }
         drop(stock);
         let Lent { deposit, settings, barred, .. } = lent;
         let spare = deposit.redeem(&settings.init);
         if let Some(Ok(stocked)) = spare.map(|spare| settings.stock(spare, barred)) {
-            let _surplus = { self.0.lock().shelves.put(&settings, stocked, false) };
+            let _surplus = { self.0.lock().shelves.put(&settings, stocked, Arrival::Return) };
         }
         true
     }
@@ -172,12 +182,13 @@ impl Spares {
     /// Makes one, and returns whether one was needed.
     fn refill(&self, due_by: Option<Instant>) -> Result<bool> {
         let order = self.0.lock().shelves.order(due_by);
-        let Some((settings, _replaced)) = order else { return Ok(false) };
+        let Some((settings, replaced)) = order else { return Ok(false) };
+        let how = replaced.map_or(Arrival::Refill, |_| Arrival::Replacement);
         let stocked = settings.make().inspect_err(|cause| {
             tracing::info!("a pool of queue pairs stays short: {cause}");
             self.0.lock().shelves.give_up(&settings);
         })?;
-        let _surplus = { self.0.lock().shelves.put(&settings, stocked, true) };
+        let _surplus = { self.0.lock().shelves.put(&settings, stocked, how) };
         Ok(true)
     }
 

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::collections::VecDeque;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use ibcm_datapath::Spare;
@@ -64,6 +64,20 @@ struct Shelf {
     /// How many were passed over, and are to make way for new ones.
     passed_over: usize,
     refill_at: Instant,
+    /// Has a clone for each that is on its way back.
+    awaited: Place,
+}
+
+/// Room on a shelf for a queue pair that is on its way back.
+#[derive(Clone, Default)]
+pub(super) struct Place(Arc<()>);
+
+/// How a queue pair comes to a shelf.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrival {
+    Refill,
+    Replacement,
+    Return,
 }
 
 #[derive(Default)]
@@ -85,7 +99,8 @@ impl Shelves {
         let refill_at = now + QUIET;
         let Some(shelf) = self.find(settings) else {
             let (settings, ready) = (settings.clone(), VecDeque::new());
-            self.0.push(Shelf { settings, wanted, ready, passed_over: 0, refill_at });
+            let awaited = Place::default();
+            self.0.push(Shelf { settings, wanted, ready, passed_over: 0, refill_at, awaited });
             return (None, true);
         };
         let was_full = !shelf.is_short();
@@ -97,15 +112,19 @@ impl Shelves {
         (place.and_then(|place| shelf.ready.remove(place)), was_full && shelf.is_short())
     }
 
-    pub fn takes_returns(&mut self, settings: &Settings) -> bool {
-        self.find(settings).is_some_and(|shelf| shelf.takes_returns())
+    /// A peer chooses how long time-wait is, so only as many may be in it as could come back.
+    pub fn keep_place(&mut self, settings: &Settings) -> Option<Place> {
+        let shelf = self.find(settings)?;
+        let awaited = Arc::strong_count(&shelf.awaited.0) - 1;
+        (shelf.ready.len() + awaited < shelf.most()).then(|| shelf.awaited.clone())
     }
 
     /// Gives back what there is no room for.
-    pub fn put(&mut self, settings: &Settings, stocked: Stocked, is_new: bool) -> Option<Stocked> {
-        match self.find(settings).filter(|shelf| shelf.takes_returns()) {
-            Some(shelf) if is_new => shelf.ready.push_back(stocked),
-            Some(shelf) => shelf.ready.push_front(stocked),
+    pub fn put(&mut self, settings: &Settings, stocked: Stocked, how: Arrival) -> Option<Stocked> {
+        let room = |shelf: &Shelf| if how == Arrival::Refill { shelf.wanted } else { shelf.most() };
+        match self.find(settings).filter(|shelf| shelf.ready.len() < room(shelf)) {
+            Some(shelf) if how == Arrival::Return => shelf.ready.push_front(stocked),
+            Some(shelf) => shelf.ready.push_back(stocked),
             None => return Some(stocked),
         }
         None
@@ -145,8 +164,8 @@ impl Shelves {
 
 impl Shelf {
     /// It may have been refilled while they were out, and a return is cheaper than the next refill.
-    fn takes_returns(&self) -> bool {
-        self.ready.len() < 2 * self.wanted
+    fn most(&self) -> usize {
+        2 * self.wanted
     }
 
     fn is_short(&self) -> bool {

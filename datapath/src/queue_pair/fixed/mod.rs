@@ -204,7 +204,12 @@ impl FixedQueuePair {
     pub fn post_receives(&mut self) -> Result<()> {
         let rest = &mut *self.rest;
         rest.require(QpState::Init)?;
-        rest.receives.post(&rest.control).map_err(|cause| rest.refused(cause))
+        rest.receives.post(&rest.control).map_err(|cause| rest.refused(cause))?;
+        // Linux's rxe does not notice a receive that is posted in ERR until it is moved there again.
+        if rest.control.is_failing() {
+            rest.control.flush();
+        }
+        Ok(())
     }
 }
 
