@@ -22,9 +22,9 @@ fn hold(side: &Side, connections: &[Connection]) {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn a_hundred_connections_fit_in_8_mib_and_1024_descriptors() {
-    let nodes = "/dev/infiniband/u*";
+    let node = "/dev/infiniband/umad0";
     let _open = (!is_entered())
-        .then(|| BARE.change(format!("chmod o+rw {nodes}"), format!("chmod o-rw {nodes}")));
+        .then(|| BARE.change(format!("chmod o+rw {node}"), format!("chmod o-rw {node}")));
     duet_behind(
         format!("prlimit --memlock={MEMLOCK} --nofile=1024 {AS_NOBODY}"),
         |side| {

@@ -101,11 +101,11 @@ impl Exercise {
 }
 
 #[track_caller]
-fn assert_recover(clients: &mut [Exercise; 2], fault: &str, refilled: u64) {
+fn assert_recover(clients: &mut [Exercise; 2], fault: &str, refilled: &[u64]) {
     let mended = Instant::now();
     for client in clients {
         client.verifies_after(mended);
-        assert_eq!(client.refilled, refilled, "values lost after {fault}");
+        assert!(refilled.contains(&client.refilled), "{} lost after {fault}", client.refilled);
     }
     println!("verified again {:.1?} after {fault}", mended.elapsed());
 }
@@ -116,24 +116,25 @@ fn the_example_survives_killed_peers_a_new_device_and_a_new_address() {
     let _links = make_links();
     let mut servers = start_servers();
     let mut clients = Exercise::start_both();
-    assert_recover(&mut clients, "the start", 0);
+    assert_recover(&mut clients, "the start", &[0]);
 
     // Dropping a job kills it.
     drop(clients);
     servers.iter_mut().for_each(|server| _ = server.wait_for("released"));
     let mut clients = Exercise::start_both();
-    assert_recover(&mut clients, "killed clients", 0);
+    assert_recover(&mut clients, "killed clients", &[0]);
 
     // The deletion ends only once the example has let go of the device.
     change_both("timeout 20 rdma link delete $device; rdma link add $device type rxe netdev $link");
-    assert_recover(&mut clients, "a new device", 0);
+    assert_recover(&mut clients, "a new device", &[0]);
 
     change_both("ip address delete $net.21/24 dev $link; ip address add $net.22/24 dev $link");
-    assert_recover(&mut clients, "a new address", 0);
+    assert_recover(&mut clients, "a new address", &[0]);
 
     drop(servers);
     let _servers = start_servers();
-    assert_recover(&mut clients, "killed servers", 8);
+    // A put that was under way goes to the new server.
+    assert_recover(&mut clients, "killed servers", &[7, 8]);
 }
 
 #[test]
@@ -147,5 +148,5 @@ fn the_example_survives_ten_seconds_with_the_link_down() {
         ["on", "off"].map(|state| on_both(&format!("ip link set $link protodown {state}")));
     BARE.run(format!("set -e; {down}; sleep 10; {up}"));
     clients.iter_mut().for_each(|client| _ = client.job.wait_for("retrying"));
-    assert_recover(&mut clients, "a dead link", 0);
+    assert_recover(&mut clients, "a dead link", &[0]);
 }

@@ -19,12 +19,16 @@ use crate::connection::Life;
 use crate::runtime::Runtime;
 use crate::{Error, ErrorKind};
 
+/// After a failure that the peer has caused, our DREQ waits this long. If it overtook the device's
+/// NAK, the peer's request would be flushed and its cause lost.
+const NAK_HEAD_START: Duration = Duration::from_millis(250);
+
 /// Any thread may call it, under any lock but the runtime's.
 #[derive(Default)]
 pub(crate) struct Minder {
     pub crew: Crew,
     wards: Mutex<Wards>,
-    chores: Mutex<Vec<(IdKey, Chore)>>,
+    chores: Mutex<Vec<(Instant, IdKey, Chore)>>,
     /// Held from reading an incident until its connection knows.
     reading: Mutex<()>,
     wakeup: OnceLock<Wakeup>,
@@ -65,11 +69,16 @@ impl Minder {
         match sign {
             Sign::Received => self.establish(key, life),
             Sign::Failed(_) if life.now().end.is_some() => {}
+            Sign::Failed(Failure::Flushed) => {
+                self.seek_cause(key);
+                self.fail(key, life, Failure::Flushed.into(), NAK_HEAD_START);
+            }
             Sign::Failed(failure) => {
-                if failure == Failure::Flushed {
-                    self.seek_cause(key);
-                }
-                self.fail(key, life, failure.into());
+                use Failure::{LocalAccess, LocalLength, RemoteInvalidRequest};
+                let may_be_ours_to_nak =
+                    matches!(failure, LocalAccess | LocalLength | RemoteInvalidRequest);
+                let delay = if may_be_ours_to_nak { NAK_HEAD_START } else { Duration::ZERO };
+                self.fail(key, life, failure.into(), delay);
             }
             _ => {}
         }
@@ -84,24 +93,24 @@ impl Minder {
     pub fn follow(&self, key: IdKey, life: &Life, incident: Incident) {
         match incident {
             Incident::FirstPacket => self.establish(key, life),
-            _ => self.fail(key, life, Error::new(ErrorKind::Transfer, incident)),
+            _ => self.fail(key, life, Error::new(ErrorKind::Transfer, incident), NAK_HEAD_START),
         }
     }
 
     fn establish(&self, key: IdKey, life: &Life) {
         if !life.now().confirmed {
             life.confirm();
-            self.leave(key, Chore::Establish);
+            self.leave(key, Chore::Establish, Duration::ZERO);
         }
     }
 
-    fn fail(&self, key: IdKey, life: &Life, cause: Error) {
+    fn fail(&self, key: IdKey, life: &Life, cause: Error, delay: Duration) {
         life.end(Some(cause));
-        self.leave(key, Chore::Disconnect);
+        self.leave(key, Chore::Disconnect, delay);
     }
 
-    fn leave(&self, key: IdKey, chore: Chore) {
-        self.chores.lock().push((key, chore));
+    fn leave(&self, key: IdKey, chore: Chore, delay: Duration) {
+        self.chores.lock().push((Instant::now() + delay, key, chore));
         self.wake();
     }
 
@@ -136,8 +145,9 @@ impl Minder {
 pub(crate) fn mind(runtime: &Runtime) {
     let (minder, mut broken) = (&runtime.minder, Vec::new());
     while minder.crew.casualty().is_none() && !runtime.with(|state, _| state.stopped) {
-        let chores = std::mem::take(&mut *minder.chores.lock());
-        for (key, chore) in chores {
+        let now = Instant::now();
+        let chores: Vec<_> = minder.chores.lock().extract_if(.., |chore| chore.0 <= now).collect();
+        for (_, key, chore) in chores {
             // Either fails only if the connection is past that point.
             match chore {
                 Chore::Establish => _ = runtime.with(|state, now| state.manager.notify(now, key)),
@@ -146,12 +156,14 @@ pub(crate) fn mind(runtime: &Runtime) {
         }
         let due = minder.wards.lock().take_due(Instant::now());
         for (key, life) in due {
-            life.probe().unwrap_or_else(|cause| minder.fail(key, &life, cause));
+            life.probe().unwrap_or_else(|cause| minder.fail(key, &life, cause, Duration::ZERO));
         }
         let devices: Vec<_> = runtime.domains.lock().iter().map(|it| it.device().clone()).collect();
         broken.retain(|device| devices.contains(device));
         let more_spares = runtime.spares.tend();
-        let until = minder.wards.lock().next_due().into_iter().chain(more_spares).min();
+        let next_chore = minder.chores.lock().iter().map(|&(due, ..)| due).min();
+        let next_probe = minder.wards.lock().next_due();
+        let until = [next_probe, next_chore, more_spares].into_iter().flatten().min();
         minder.sleep(&devices, until, &mut broken);
     }
 }
