@@ -83,7 +83,7 @@ pub enum FromClient {
     /// Nothing answers along this link.
     Doubt(Link),
     /// Sends a CM MAD.
-    Send(Via, Vec<u8>),
+    Send(Via, #[serde(with = "serde_bytes")] Vec<u8>),
     /// A connection or request is over.
     Forget(Names),
     /// Leaves a group.
@@ -159,7 +159,7 @@ pub enum FromBroker {
     /// There are no more.
     End,
     /// A CM MAD, and for a request where it has arrived.
-    Mad(Via, Vec<u8>, Result<Arrival, RejectReason>),
+    Mad(Via, #[serde(with = "serde_bytes")] Vec<u8>, Result<Arrival, RejectReason>),
     /// Answers a question for an address.
     Resolved(IdKey, Result<Resolution, Fault>),
     /// Answers one for paths.
