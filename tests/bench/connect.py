@@ -16,7 +16,7 @@ IN_FLIGHT = {1: "one at a time", 64: "64 in flight"}
 def build() -> None:
     build_product()
     build_c("connect", "-lrdmacm", "-libverbs")
-    build_c("mads", "-libumad")
+    build_c("mads", "-libumad", "-libverbs")
 
 
 def c_program(before: str, in_flight: int) -> float:
@@ -51,11 +51,14 @@ def in_rust(flags: str) -> list[float]:
     return rates
 
 
-def bare_mads(batch: int) -> list[float]:
+def bare_mads(batch: int, pairs: int | str = "none") -> list[float]:
     lab.use_kernel_cm(False)
-    with lab.serving(lab.SERVER, f"mads {batch}"):
-        clients = [f"mads {batch} {lab.SERVER_IP} {COUNT} {in_flight}" for in_flight in IN_FLIGHT]
-        return [lab.result(lab.CLIENT, client)["per_second"] for client in clients]
+    rates = []
+    for in_flight in IN_FLIGHT:
+        with lab.serving(lab.SERVER, f"mads {batch} {pairs}"):
+            client = f"mads {batch} {pairs} {lab.SERVER_IP} {COUNT} {in_flight}"
+            rates.append(lab.result(lab.CLIENT, client)["per_second"])
+    return rates
 
 
 def measure(rounds: int) -> list[Row]:
@@ -67,6 +70,8 @@ def measure(rounds: int) -> list[Row]:
         "C, through the broker": (partial(on_our_library, True), [1, 0.85]),
         "three bare MADs": (partial(bare_mads, 1), [None, None]),
         "three bare MADs, by readv and writev": (partial(bare_mads, 64), [None, None]),
+        "three bare MADs, queue pairs made ahead": (partial(bare_mads, 1, COUNT + 1), [None, None]),
+        "three bare MADs, new queue pairs": (partial(bare_mads, 1, 0), [None, None]),
     }
     samples = alternate(rounds, {"Linux": on_linux} | {name: run for name, (run, _) in ours.items()})
     return [
