@@ -6,19 +6,12 @@
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
-#define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
+#include "bench.h"
 
-enum { DEPTH = 16, RESOLVE_MS = 10000 };
+enum { RESOLVE_MS = 10000 };
 
 static struct rdma_event_channel *channel;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
 
 // Its `id` and `event` outlive the acknowledgement.
 static struct rdma_cm_event next_event(void) {
@@ -37,15 +30,9 @@ static void give_up(struct rdma_cm_event event) {
 static struct rdma_conn_param *with_queue_pair(struct rdma_cm_id *id) {
     static struct rdma_conn_param terms = {
         .responder_resources = DEPTH, .initiator_depth = DEPTH, .retry_count = 7, .rnr_retry_count = 7};
-    static struct ibv_pd *domain;
-    static struct ibv_cq *completions;
-    if (!domain) {
-        MUST(domain = ibv_alloc_pd(id->verbs));
-        MUST(completions = ibv_create_cq(id->verbs, 2 * DEPTH, NULL, NULL, 0));
-    }
-    struct ibv_qp_init_attr wanted = {
-        .send_cq = completions, .recv_cq = completions, .qp_type = IBV_QPT_RC,
-        .cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1}};
+    if (!domain)
+        open_device(id->verbs);
+    struct ibv_qp_init_attr wanted = queue_pair_settings();
     MUST(!rdma_create_qp(id, domain, &wanted));
     return &terms;
 }
@@ -73,13 +60,13 @@ static void serve(struct sockaddr *address) {
     }
 }
 
-// Leaves in `seconds` how long each took.
+// Leaves in `took_ms` how long each took.
 static void connect_all(struct sockaddr *to, int count, int in_flight, struct rdma_cm_id **ids,
-                        double *seconds) {
+                        double *took_ms) {
     for (int begun = 0, done = 0; done < count;) {
         for (; begun < count && begun - done < in_flight; begun++) {
-            seconds[begun] = -now();
-            MUST(!rdma_create_id(channel, &ids[begun], &seconds[begun], RDMA_PS_TCP));
+            took_ms[begun] = -now_ms();
+            MUST(!rdma_create_id(channel, &ids[begun], &took_ms[begun], RDMA_PS_TCP));
             MUST(!rdma_resolve_addr(ids[begun], NULL, to, RESOLVE_MS));
         }
         struct rdma_cm_event event = next_event();
@@ -88,7 +75,7 @@ static void connect_all(struct sockaddr *to, int count, int in_flight, struct rd
         } else if (event.event == RDMA_CM_EVENT_ROUTE_RESOLVED) {
             MUST(!rdma_connect(event.id, with_queue_pair(event.id)));
         } else if (event.event == RDMA_CM_EVENT_ESTABLISHED) {
-            *(double *)event.id->context += now();
+            *(double *)event.id->context += now_ms();
             done++;
         } else {
             give_up(event);
@@ -108,10 +95,6 @@ static void disconnect_all(int count, struct rdma_cm_id **ids) {
     }
 }
 
-static int ascending(const void *one, const void *other) {
-    return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
-}
-
 int main(int argc, char **argv) {
     MUST(argc == 2 || argc == 5);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[1]))};
@@ -121,16 +104,16 @@ int main(int argc, char **argv) {
     int count = atoi(argv[3]), in_flight = atoi(argv[4]);
     MUST(inet_pton(AF_INET, argv[2], &address.sin_addr) == 1 && count > 0 && in_flight > 0);
     struct rdma_cm_id **ids = calloc(count + 1, sizeof *ids);
-    double *seconds = calloc(count + 1, sizeof *seconds);
-    MUST(ids && seconds);
+    double *took_ms = calloc(count + 1, sizeof *took_ms);
+    MUST(ids && took_ms);
 
     // The first opens the devices and finds the neighbour, and is not counted.
-    connect_all((struct sockaddr *)&address, 1, 1, ids + count, seconds + count);
-    double start = now();
-    connect_all((struct sockaddr *)&address, count, in_flight, ids, seconds);
-    double rate = count / (now() - start);
+    connect_all((struct sockaddr *)&address, 1, 1, ids + count, took_ms + count);
+    double start = now_ms();
+    connect_all((struct sockaddr *)&address, count, in_flight, ids, took_ms);
+    double rate = count * 1e3 / (now_ms() - start);
     disconnect_all(count + 1, ids);
-    qsort(seconds, count, sizeof *seconds, ascending);
+    qsort(took_ms, count, sizeof *took_ms, ascending);
     printf("{\"per_second\":%.2f,\"connect_ms\":{\"p50\":%.3f,\"p99\":%.3f}}\n", rate,
-           seconds[(count - 1) / 2] * 1e3, seconds[(count * 99 + 99) / 100 - 1] * 1e3);
+           took_ms[(count - 1) / 2], took_ms[(count * 99 + 99) / 100 - 1]);
 }

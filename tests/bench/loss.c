@@ -13,27 +13,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
-#define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
+#include "bench.h"
 
-enum { DEPTH = 16, RESOLVE_MS = 10000, PACE_MS = 5, APART_MS = 500, MOST = 4096 };
+enum { RESOLVE_MS = 10000, PACE_MS = 5, APART_MS = 500, MOST = 4096 };
 
 // A request's private data: what the client wants of the server. A word is its number plus 1.
 struct wish { char queue_pair, word; };
 
 static struct rdma_event_channel *channel;
-static struct ibv_pd *domain;
-static struct ibv_cq *completions;
 static struct rdma_cm_id *ids[MOST];
 static double began[MOST], took[MOST];
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
-}
 
 static struct rdma_cm_event next_event(struct wish *wish) {
     struct rdma_cm_event *event;
@@ -54,15 +45,8 @@ static struct rdma_cm_id *expect(enum rdma_cm_event_type wanted) {
     return event.id;
 }
 
-static void open_device(struct rdma_cm_id *id) {
-    MUST(domain = ibv_alloc_pd(id->verbs));
-    MUST(completions = ibv_create_cq(id->verbs, 2 * DEPTH, NULL, NULL, 0));
-}
-
 static void add_queue_pair(struct rdma_cm_id *id) {
-    struct ibv_qp_init_attr wanted = {
-        .send_cq = completions, .recv_cq = completions, .qp_type = IBV_QPT_RC,
-        .cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1}};
+    struct ibv_qp_init_attr wanted = queue_pair_settings();
     MUST(!rdma_create_qp(id, domain, &wanted));
 }
 
@@ -79,7 +63,7 @@ static void rehearse(struct sockaddr_in here) {
     here.sin_port = htons(ntohs(here.sin_port) + 20000);
     MUST(!rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
     MUST(!rdma_bind_addr(listener, (struct sockaddr *)&here) && !rdma_listen(listener, 1));
-    open_device(listener);
+    open_device(listener->verbs);
     if (getenv("COLD"))
         return;
     MUST(!rdma_create_id(channel, &id, NULL, RDMA_PS_TCP));
@@ -151,8 +135,8 @@ static void first(struct sockaddr_in to, int count) {
     MUST(!bind(udp, (struct sockaddr *)&here, sizeof here));
     prepare(to, count, (struct wish){.queue_pair = 1});
     for (int next = 0, ends = 0; ends < 2 * count;) {
-        if (next < count && (!next || began[next - 1] + APART_MS <= now())) {
-            began[next] = now();
+        if (next < count && (!next || began[next - 1] + APART_MS <= now_ms())) {
+            began[next] = now_ms();
             ask(next, (struct wish){.queue_pair = 1, .word = next + 1});
             next++;
         }
@@ -164,7 +148,7 @@ static void first(struct sockaddr_in to, int count) {
             word = 1 + (long)expect(RDMA_CM_EVENT_ESTABLISHED)->context;
         else
             MUST(recv(udp, &word, 1, 0) == 1 && word >= 1 && word <= count);
-        took[word - 1] = now() - began[word - 1];
+        took[word - 1] = now_ms() - began[word - 1];
         ends++;
     }
 }
@@ -172,19 +156,15 @@ static void first(struct sockaddr_in to, int count) {
 static double crowd(struct sockaddr_in to, int count) {
     struct wish wish = {.queue_pair = 1};
     prepare(to, count, wish);
-    double start = now();
+    double start = now_ms();
     for (int at = 0; at < count; at++)
         ask(at, wish);
     for (int at = 0; at < count; at++)
         expect(RDMA_CM_EVENT_ESTABLISHED);
-    double all = now() - start;
+    double all = now_ms() - start;
     // The last RTUs are still to be sent, and counted.
     sleep(1);
     return all;
-}
-
-static int ascending(const void *one, const void *other) {
-    return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
 }
 
 static int faster_than(double limit, int count) {
@@ -199,18 +179,18 @@ static double paced(struct sockaddr_in to, int count) {
     struct wish wish = {0};
     int wanted = (count * 99 + 99) / 100;
     prepare(to, count, wish);
-    double start = now();
+    double start = now_ms();
     for (int at = 0; at < count; at++)
         began[at] = start + at * PACE_MS, took[at] = INFINITY;
-    for (int next = 0; next < count || faster_than(now() - began[count - 1], count) < wanted;) {
-        if (next < count && began[next] <= now())
+    for (int next = 0; next < count || faster_than(now_ms() - began[count - 1], count) < wanted;) {
+        if (next < count && began[next] <= now_ms())
             ask(next++, wish);
         struct pollfd events = {.fd = channel->fd, .events = POLLIN};
-        int wait = next < count ? began[next] - now() + 1 : 100;
+        int wait = next < count ? began[next] - now_ms() + 1 : 100;
         if (poll(&events, 1, wait < 0 ? 0 : wait) == 1) {
             struct rdma_cm_id *id = expect(RDMA_CM_EVENT_CONNECT_RESPONSE);
             MUST(!rdma_establish(id));
-            took[(long)id->context] = now() - began[(long)id->context];
+            took[(long)id->context] = now_ms() - began[(long)id->context];
         }
     }
     qsort(took, count, sizeof *took, ascending);

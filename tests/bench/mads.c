@@ -16,12 +16,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
-#include <time.h>
 
-#define MUST(call) do { if (!(call)) { perror(#call); exit(1); } } while (0)
+#include "bench.h"
 
 // A lab guest's IPv4 address follows its link-local one.
-enum { IPV4_GID_INDEX = 1, MOST = 64, MOST_PAIRS = 4096, DEPTH = 16 };
+enum { IPV4_GID_INDEX = 1, MOST = 64, MOST_PAIRS = 4096 };
 
 typedef struct { struct ib_user_mad header; struct umad_packet mad; } Frame;
 
@@ -34,18 +33,13 @@ static struct ibv_qp *pairs[MOST_PAIRS];
 static int made, claimed, readied;
 
 static void make_pair(void) {
-    static struct ibv_pd *domain;
-    static struct ibv_cq *completions;
     if (!domain) {
         struct ibv_device **devices = ibv_get_device_list(NULL);
         struct ibv_context *device;
         MUST(devices && *devices && (device = ibv_open_device(*devices)));
-        MUST(domain = ibv_alloc_pd(device));
-        MUST(completions = ibv_create_cq(device, 2 * DEPTH, NULL, NULL, 0));
+        open_device(device);
     }
-    struct ibv_qp_init_attr wanted = {
-        .send_cq = completions, .recv_cq = completions, .qp_type = IBV_QPT_RC,
-        .cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1}};
+    struct ibv_qp_init_attr wanted = queue_pair_settings();
     MUST(made < MOST_PAIRS && (pairs[made] = ibv_create_qp(domain, &wanted)));
     struct ibv_qp_attr init = {.qp_state = IBV_QPS_INIT, .port_num = 1};
     MUST(!ibv_modify_qp(pairs[made++], &init, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
@@ -146,10 +140,7 @@ int main(int argc, char **argv) {
     ib_mad_addr_t peer = {.grh_present = 1, .gid_index = IPV4_GID_INDEX, .gid[10] = 0xff, 0xff};
     MUST(inet_pton(AF_INET, argv[3], &peer.gid[12]) == 1);
     exchange(peer, 1, 1);
-    struct timespec start, end;
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    double start = now_ms();
     exchange(peer, atoi(argv[4]), atoi(argv[5]));
-    clock_gettime(CLOCK_MONOTONIC, &end);
-    double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
-    printf("{\"per_second\":%.2f}\n", atoi(argv[4]) / seconds);
+    printf("{\"per_second\":%.2f}\n", atoi(argv[4]) * 1e3 / (now_ms() - start));
 }
