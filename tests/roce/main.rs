@@ -15,6 +15,7 @@ mod endings;
 mod foreign;
 mod forks;
 mod harness;
+mod idler;
 mod keepalive;
 mod kv;
 mod lending;

@@ -3,7 +3,7 @@
 use std::env;
 
 use crate::harness::{BARE, BRIDGE, LINUX};
-use crate::rping;
+use crate::{idler, rping};
 
 const UNIT: &str = "/usr/lib/systemd/system/ibcmd.service";
 
@@ -72,7 +72,7 @@ fn the_package_installs_and_its_ping_passes_through_its_broker() {
     // It has no access to umad, so only the broker can have sent its messages.
     let member = "exec setpriv --reuid 65534 --regid 65534 --groups ibcm /usr/bin/ibcmctl";
     let (server, address) = rping::server(LINUX.v4, 64);
-    let mut ping = BARE.start(format!("{member} ping {address} -i 0.2"));
+    let mut ping = BARE.start(format!("{member} {}", idler::after_one_ping(address)));
     ping.wait_for("bytes from");
 
     let status = BARE.run(format!("{member} status"));

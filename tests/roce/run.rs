@@ -1,7 +1,7 @@
 //! `ibcmctl run`: the program's signals and status, and the life of its broker.
 
 use crate::harness::{BARE, Broker, LINUX, Process, compile, eventually, fresh_port};
-use crate::rping;
+use crate::{idler, rping};
 
 /// It succeeds if the CM class is free, and no `run` has left a broker's files behind.
 const ALL_IS_FREE: &str = r#"ibcmctl --json devices | grep -q '"cm_available":true' &&
@@ -76,9 +76,9 @@ fn signals_reach_the_program_and_those_of_a_terminal_only_once() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn the_peer_of_a_killed_program_is_told_and_the_port_is_free_on_return() {
     let (server, address) = rping::server(LINUX.v4, 64);
-    let (ip, port) = (address.ip(), address.port());
+    let client = idler::staying(address);
     BARE.run(format!(
-        "ibcmctl run bash -c 'exec rping -c -v -a {ip} -p {port} > >(read; kill -9 $$)'
+        "ibcmctl run bash -c 'exec {client} > >(read; kill -9 $$)'
         [[ $? == 137 ]] && ibcmctl run true && {ALL_IS_FREE}"
     ));
     assert!(server.finish().1.contains("server DISCONNECT EVENT"));

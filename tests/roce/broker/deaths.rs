@@ -1,8 +1,8 @@
 //! Clients and the broker are killed.
 
 use super::{assert_fails, fresh_address, ping_linux};
-use crate::harness::{BARE, Broker, eventually};
-use crate::rping;
+use crate::harness::{BARE, Broker, LINUX, eventually};
+use crate::{idler, rping};
 
 /// rping has no timeout, and reports a disconnect only for a DREQ or its own close.
 #[test]
@@ -15,11 +15,11 @@ fn linux_hears_of_a_killed_client_or_server_and_the_port_is_free() {
 
     let address = fresh_address();
     let server = broker.serve(format!("ping --listen {address}"));
-    let mut client = rping::client(address, "-v");
-    client.wait_for("ping data");
+    let mut client = LINUX.start(idler::staying(address));
+    client.wait_for("connected");
     server.kill();
     let _successor = broker.serve(format!("ping --listen {address}"));
-    client.wait_for("client DISCONNECT EVENT");
+    client.wait_for("RDMA_CM_EVENT_DISCONNECTED");
     rping::client(address, "-C 3").succeed();
 }
 

@@ -7,7 +7,7 @@ mod sharing;
 use std::net::SocketAddr;
 
 use crate::harness::{BARE, Broker, Job, LINUX, Process, fresh_port};
-use crate::rping;
+use crate::{idler, rping};
 
 fn fresh_address() -> SocketAddr {
     SocketAddr::new(BARE.v4, fresh_port())
@@ -24,10 +24,10 @@ fn assert_fails(job: Job, cause: &str) {
     assert!(status == 1 && output.contains(cause), "status {status}, and no {cause:?}: {output}");
 }
 
-/// A client that goes on pinging stock rping, and that server.
+/// A client that has pinged stock rping and stays connected, and that server.
 fn ping_linux(broker: &Broker, uid: u32) -> (Process, Job) {
     let (server, address) = rping::server(LINUX.v4, 64);
-    let mut client = broker.ibcmctl_as(uid, format!("ping {address}"));
+    let mut client = broker.ibcmctl_as(uid, idler::after_one_ping(address));
     client.job.wait_for("seq=0");
     (client, server)
 }
