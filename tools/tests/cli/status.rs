@@ -62,7 +62,8 @@ fn a_lost_request_shows_with_its_state_and_its_retries_so_far() {
     let words = format!("status --socket {} --json", broker.socket.display());
     let row = loop {
         assert!(!connecting.is_finished(), "no second retry was shown");
-        let row = run(&words).json()["rows"][0].take();
+        // Null until the thread has begun its connect.
+        let row = run(&words).json()["rows"][0].clone();
         if row["retries"].as_u64() >= Some(2) {
             break row;
         }
