@@ -54,13 +54,13 @@ fn a_datagram_above_the_mtu_fails_at_the_call_and_one_above_the_buffer_is_cut() 
 #[test]
 fn a_lookup_of_a_closed_port_or_another_kind_of_service_says_why() {
     let (near, far) = (bound(&options()), soft());
-    let error = near.look_up((far.addresses()[0], 7)).unwrap_err();
+    let error = near.look_up((far.addresses()[0], 7007)).unwrap_err();
     assert_eq!(error.lookup_refusal().unwrap().0, SidrStatus::Unsupported);
     assert!(error.to_string().contains("nothing listens on that port"), "{error}");
 
     let in_one_space = options().port_space(PortSpace::InfiniBand);
     let (listener, socket) =
-        (far.listen_with("0.0.0.0:7", &in_one_space).unwrap(), bound(&in_one_space));
+        (far.listen_with("0.0.0.0:7007", &in_one_space).unwrap(), bound(&in_one_space));
     assert_eq!(
         socket.look_up(listener.addresses()[0]).unwrap_err().lookup_refusal().unwrap().0,
         SidrStatus::Rejected
@@ -156,7 +156,7 @@ fn ids_look_up_accept_and_refuse_with_private_data() {
     let kind = IdKind::from(PortSpace::Udp);
     assert_eq!(kind.qp_type, QpType::Datagram);
     let listener = channel.create_id_of(kind).unwrap();
-    listener.bind((stack.addresses()[0], 7)).and_then(|()| listener.listen(0)).unwrap();
+    listener.bind((stack.addresses()[0], 7007)).and_then(|()| listener.listen(0)).unwrap();
     assert_eq!(listener.qp_attributes(QpState::Init).unwrap().qkey, Some(0x0123_4567));
     for accepts in [true, false] {
         let (client, mut parameters) = (channel.create_id_of(kind).unwrap(), Parameters::default());

@@ -25,8 +25,8 @@ fn with_qpn(number: u32) -> Parameters {
 fn an_id_with_no_channel_is_synchronous() {
     let stack = soft();
     let [listener, client, refused] = [(); 3].map(|()| synchronous(&stack));
-    listener.bind((stack.addresses()[0], 7)).and_then(|()| listener.listen(0)).unwrap();
-    for (id, port) in [(&client, 7), (&refused, 8)] {
+    listener.bind((stack.addresses()[0], 7007)).and_then(|()| listener.listen(0)).unwrap();
+    for (id, port) in [(&client, 7007), (&refused, 7008)] {
         id.resolve_address((stack.addresses()[0], port), PATIENCE).unwrap();
         id.resolve_route(PATIENCE).unwrap();
     }
@@ -86,8 +86,8 @@ fn no_other_thread_can_take_away_the_event_that_a_synchronous_call_awaits() {
 fn ece_reaches_the_peer_whole_or_is_refused() {
     let stack = soft();
     let [listener, client] = [(); 2].map(|()| synchronous(&stack));
-    listener.bind((stack.addresses()[0], 7)).and_then(|()| listener.listen(0)).unwrap();
-    client.resolve_address((stack.addresses()[0], 7), PATIENCE).unwrap();
+    listener.bind((stack.addresses()[0], 7007)).and_then(|()| listener.listen(0)).unwrap();
+    client.resolve_address((stack.addresses()[0], 7007), PATIENCE).unwrap();
     client.resolve_route(PATIENCE).unwrap();
     let mut parameters = with_qpn(1);
     (parameters.ece.vendor, parameters.ece.options) = (1 << 24, 5);
@@ -124,10 +124,10 @@ fn binding_the_wildcard_or_loopback_address_and_then_resolving_works() {
         (Ipv4Addr::LOCALHOST, Ipv4Addr::UNSPECIFIED.into()),
     ] {
         let id = synchronous(&stack);
-        id.bind((bound.into(), 9)).and_then(|()| id.resolve_address((peer, 7), PATIENCE)).unwrap();
+        id.bind((bound.into(), 7009)).and_then(|()| id.resolve_address((peer, 7007), PATIENCE)).unwrap();
         assert_eq!(
             [id.local_address(), id.peer_address()],
-            [9, 7].map(|port| Some((ours, port).into()))
+            [7009, 7007].map(|port| Some((ours, port).into()))
         );
     }
 }
@@ -138,7 +138,7 @@ fn address_reuse_is_an_option_that_ends_at_listen() {
     let bound = |reuse| {
         let id = synchronous(&stack);
         id.configure(|options| options.sharing.reuse_address = reuse).unwrap();
-        id.bind((stack.addresses()[0], 7)).map(|()| id).map_err(|error| error.kind())
+        id.bind((stack.addresses()[0], 7007)).map(|()| id).map_err(|error| error.kind())
     };
     let (first, second) = (bound(true).unwrap(), bound(true).unwrap());
     assert_eq!(bound(false).unwrap_err(), ErrorKind::AddressInUse);
@@ -151,9 +151,9 @@ fn address_reuse_is_an_option_that_ends_at_listen() {
 #[test]
 fn ipv6_only_is_an_option_that_frees_the_port_for_ipv4() {
     let stack = soft();
-    let by_ipv6 = stack.listen_with("[::]:7", &options().ipv6_only(true)).unwrap();
+    let by_ipv6 = stack.listen_with("[::]:7007", &options().ipv6_only(true)).unwrap();
     assert_eq!(by_ipv6.addresses(), []);
-    connect(&soft(), &stack.listen("0.0.0.0:7").unwrap(), &options());
+    connect(&soft(), &stack.listen("0.0.0.0:7007").unwrap(), &options());
 }
 
 #[test]
