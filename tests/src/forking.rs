@@ -74,19 +74,21 @@ pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwar
     let (listener, channel) = (listen_at(&stack, 0).unwrap(), stack.event_channel());
     let (address, id) = (listener.addresses()[0], channel.create_id().unwrap());
     let pair = connect(&stack, &listener, &options());
+    // A child finds this one half changed, so it is not dropped there. Safe code could not either.
+    let busy = connect(&stack, &listener, &options());
     let socket = Datagram::bind(&stack, address.with_port(0)).unwrap();
     channel.descriptor().unwrap();
     let all = (stack, listener, channel, id, pair, socket);
     let (stack, listener, channel, id, pair, socket) = &all;
-    // The RTU may still be on its way.
-    eventually(|| stack.counters().mads.received >= 3);
+    // The RTUs may still be on their way.
+    eventually(|| stack.counters().mads.received >= 6);
     let (ours, counters) = (descriptors(), stack.counters());
     assert!(ours.len() > before.len());
 
     let child = || {
         let failures = [
-            pair.0.send(b"from the child").err(),
-            pair.1.recv().err(),
+            busy.0.send(b"from the child").err(),
+            busy.1.recv().err(),
             listener.accept().err(),
             channel.next_event().err(),
             channel.create_id().err(),
@@ -101,18 +103,19 @@ pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwar
             assert_eq!(error.kind(), ErrorKind::Stopped, "call {place}: {error}");
             assert!(error.to_string().contains("inherited through fork"), "{error}");
         }
-        assert!(stack.is_inherited() && !pair.0.is_open());
+        assert!(stack.is_inherited() && !busy.0.is_open());
         let mut kept = descriptors();
         kept.retain(|number, file| ours.get(number) == Some(file) && !before.contains_key(number));
         assert_eq!(kept, HashMap::new());
-        pair.0.disconnect();
+        busy.0.disconnect();
         stack.shut_down();
         // SAFETY: the threads that borrow it are not in this process, which never drops it again.
+        // They changed only the stack's shared state, which a child leaves alone.
         drop(unsafe { ptr::read(&all) });
         afterwards();
     };
     let chores: [&(dyn Fn() + Sync); 3] = [
-        &|| exchange(pair),
+        &|| exchange(&busy),
         &|| channel.create_id().unwrap().bind(address.with_port(0)).unwrap(),
         &|| _ = stack.counters(),
     ];
@@ -135,6 +138,7 @@ pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwar
     outcome.unwrap();
 
     exchange(pair);
+    exchange(&busy);
     assert_eq!(format!("{:?}", stack.counters()), format!("{counters:?}"), "a MAD has moved");
     exchange(&connect(stack, listener, &options()));
 }
