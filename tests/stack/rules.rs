@@ -124,7 +124,9 @@ fn binding_the_wildcard_or_loopback_address_and_then_resolving_works() {
         (Ipv4Addr::LOCALHOST, Ipv4Addr::UNSPECIFIED.into()),
     ] {
         let id = synchronous(&stack);
-        id.bind((bound.into(), 7009)).and_then(|()| id.resolve_address((peer, 7007), PATIENCE)).unwrap();
+        id.bind((bound.into(), 7009))
+            .and_then(|()| id.resolve_address((peer, 7007), PATIENCE))
+            .unwrap();
         assert_eq!(
             [id.local_address(), id.peer_address()],
             [7009, 7007].map(|port| Some((ours, port).into()))
