@@ -2,12 +2,11 @@
 
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from places import PROGRAMS, ROOT
+from places import PROGRAMS, build_bench
 from rows import Row
 
 NEEDS_LAB = False
@@ -17,12 +16,7 @@ TIMED_CYCLES, COUNTED_CYCLES = 2_000_000, 50_000
 
 
 def build() -> None:
-    command = ["cargo", "bench", "--no-run", "-p", "ibcm-cm-core", "--bench", "cycles"]
-    command += ["--message-format", "json-render-diagnostics"]
-    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
-    built = [json.loads(line).get("executable") for line in lines]
-    PROGRAM.unlink(missing_ok=True)
-    shutil.copy(next(path for path in built if path), PROGRAM)
+    build_bench("ibcm-cm-core", "cycles")
 
 
 def run(connections: int, cycles: int, *before: str) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Where the comparisons keep their programs and results, and how they build them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -23,6 +24,16 @@ def build_product() -> None:
     subprocess.run(["cargo", "build", "--release", *packages], cwd=ROOT, check=True)
     for name in ["ibcmctl", "ibcmd", "librdmacm.so"]:
         install(TARGET / "release" / name)
+
+
+def build_bench(package: str, name: str) -> None:
+    command = ["cargo", "build", "--release", "--locked", "-p", package, "--bench", name]
+    command += ["--message-format", "json-render-diagnostics"]
+    lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    built = [json.loads(line) for line in lines]
+    program = next(it["executable"] for it in built if it.get("target", {}).get("name") == name)
+    (PROGRAMS / name).unlink(missing_ok=True)
+    shutil.copy(program, PROGRAMS / name)
 
 
 def build_c(name: str, *flags: str) -> None:
