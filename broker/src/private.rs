@@ -36,7 +36,7 @@ impl PrivateBroker {
                 .run_until_unused(Default::default())
                 .unwrap_or_else(|cause| tracing::error!("{cause}"))
         };
-        running.thread = Some((stopper, ibcm_process::spawn("ibcmd", run)?));
+        running.thread = Some((stopper, ibcm_sys::spawn("ibcmd", run)?));
         Ok(Self { socket, lender: lender.keeping(running), metrics })
     }
 }

@@ -6,8 +6,10 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ibcm_cm_core::{Link, Names, PortId, Via};
-use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_cm_core::id::{
+    Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing,
+};
+use ibcm_cm_core::{CommIds, Link, PortId, Via};
 use ibcm_host::{DatagramTerms, ErrorKind, Joining, Losses, Paths, PortReport};
 use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, PortStatus};
@@ -85,7 +87,7 @@ pub enum FromClient {
     /// Sends a CM MAD.
     Send(Via, #[serde(with = "serde_bytes")] Vec<u8>),
     /// A connection or request is over.
-    Forget(Names),
+    Forget(CommIds),
     /// Leaves a group.
     Leave(IdKey, Address),
     /// Its ports are now these.
@@ -169,7 +171,7 @@ pub enum FromBroker {
     /// The peer of this connection has offered its queue pair to another client.
     Stale(CommId),
     /// After a restart: the broker has this on record. `Forget` it if it is over.
-    Recorded(Names),
+    Recorded(CommIds),
 }
 
 /// A failure.

@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use ibcm_host::time_until;
-use ibcm_process::{Private, without_fork};
+use ibcm_sys::time_until;
+use ibcm_sys::{Private, without_fork};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ibcm_cm_core::State;
-use ibcm_cm_id::Address;
+use ibcm_cm_core::id::Address;
 use ibcm_mad::{CommId, Gid, Qpn, ServiceId};
 use serde::{Deserialize, Serialize};
 

@@ -10,8 +10,8 @@ use fixtures::{arrival, binding, link, proposal, via};
 use ibcm_broker::protocol::*;
 use ibcm_broker::switchboard::{Reach, Record, Switchboard};
 use ibcm_broker::{Held, Presence, Slot};
-use ibcm_cm_core::{CountingChoices, Endpoint, Names, Origin, PortId, State, Transmit};
-use ibcm_cm_id::{Address, Binding, FoundPaths, IbAddress, PathQuery};
+use ibcm_cm_core::id::{Address, Binding, FoundPaths, IbAddress, PathQuery};
+use ibcm_cm_core::{CommIds, CountingChoices, Endpoint, Origin, PortId, State, Transmit};
 use ibcm_host::{DatagramTerms, Joining, Losses};
 use ibcm_mad::cm::{CmMad, PortSpace, RejectReason};
 use ibcm_mad::port::{GidKind, LinkLayer};
@@ -53,7 +53,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     let group = Group { gid, lid: Lid(38), qkey: 39, mtu, address: link.data };
     let ticket = Ticket { slot: Slot(40), token: 41 };
     let theirs = Some((Origin::Subnet(port, Lid(42)), Guid(43), CommId(44)));
-    let names = Names { ours: Some(CommId(45)), theirs };
+    let names = CommIds { ours: Some(CommId(45)), theirs };
     let entry = (46u8, gid, GidKind::RoceV2, Some("eth0"));
     let resolution = || of((link.port, ip, entry, Gid([47; 16]), pkey, 48u8, "route"));
     let service_id = ServiceId(49);
@@ -228,7 +228,7 @@ fn a_link_local_address_keeps_its_interface() {
         FromBroker::Mad(_, _, arrival) => arrival.ok(),
         _ => None,
     });
-    let arrival = ibcm_cm_id::Arrival { ip: Some([address; 2]), ..arrivals.next().unwrap() };
-    let value = (ibcm_cm_id::Address::from(address), arrival);
+    let arrival = ibcm_cm_core::id::Arrival { ip: Some([address; 2]), ..arrivals.next().unwrap() };
+    let value = (ibcm_cm_core::id::Address::from(address), arrival);
     assert_eq!(decode(&encode(&value)), Some(value));
 }

@@ -13,8 +13,8 @@ use crate::link::round_trip;
 use crate::paths::{Alternate, MorePaths};
 use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, Recovery, State, WrongState};
 
-const MOST_RETRIES: u8 = 7;
-const MOST_CM_RETRIES: u8 = 15;
+const MAX_RETRIES: u8 = 7;
+const MAX_CM_RETRIES: u8 = 15;
 /// What a REP says of the request's alternate path.
 pub(crate) const FAILOVER_ACCEPTED: u8 = 0;
 const FAILOVER_REJECTED: u8 = 2;
@@ -105,8 +105,8 @@ impl Endpoint {
         let alternate =
             proposal.alternate.map(|link| Alternate { link, ack_timeout: round_trip(&link.path) });
         let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
-        let retry_count = proposal.retry_count.min(MOST_RETRIES);
-        let max_cm_retries = proposal.max_cm_retries.min(MOST_CM_RETRIES);
+        let retry_count = proposal.retry_count.min(MAX_RETRIES);
+        let max_cm_retries = proposal.max_cm_retries.min(MAX_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
         let asked_at = self.clock.read(now);
         let id = self.insert(Box::new(Connection {
@@ -151,7 +151,7 @@ impl Endpoint {
             pkey: link.path.pkey,
             mtu: link.path.mtu,
             rdc_exists: false,
-            rnr_retry_count: proposal.rnr_retry_count.min(MOST_RETRIES),
+            rnr_retry_count: proposal.rnr_retry_count.min(MAX_RETRIES),
             max_cm_retries,
             srq: proposal.srq,
             primary: link.described(),
@@ -278,7 +278,7 @@ impl Endpoint {
                 FAILOVER_ACCEPTED
             },
             flow_control: acceptance.flow_control,
-            rnr_retry_count: acceptance.rnr_retry_count.min(MOST_RETRIES),
+            rnr_retry_count: acceptance.rnr_retry_count.min(MAX_RETRIES),
             srq: acceptance.srq,
             node_guid: connection.link.port.node_guid,
             private_data: acceptance.private_data,
@@ -297,7 +297,7 @@ impl Endpoint {
         let (ready, asked_at) = (connection.confirmation(id), connection.asked_at);
         let took = self.clock.read(now).saturating_sub(asked_at);
         self.counters.setup.count(Duration::from_nanos(took));
-        self.send(id, Message::Ready(ready));
+        self.send(id, Message::Rtu(ready));
         self.enter(now, id, State::Established);
         Ok(())
     }

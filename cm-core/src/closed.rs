@@ -7,8 +7,8 @@ use ibcm_mad::{CommId, Psn, Qpn};
 
 use crate::Via;
 use crate::calls::rejection;
-use crate::clock::{Nanos, SECOND, nanos};
 use crate::names::{ByName, PeerName};
+use ibcm_sys::{Nanos, SECOND, nanos};
 
 /// Less than a requester goes on asking, so one that restarts with the same numbers gets through.
 const KEPT_FOR: Nanos = 30 * SECOND;

@@ -1,16 +1,16 @@
 //! One connection: its state, and what the handshake has agreed so far.
 
-use ibcm_mad::cm::{CmMad, Confirmation, Reply, Request, Transport};
+use ibcm_mad::cm::{CmMad, Reply, Request, Rtu, Transport};
 use ibcm_mad::{
     Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
 };
 
-use crate::alarms::Alarm;
-use crate::clock::Nanos;
 use crate::link::ForwardLink;
 use crate::names::PeerName;
 use crate::paths::{Alternate, MorePaths};
-use crate::recovery::{Haste, Recovery};
+use crate::recovery::{EarlyResend, Recovery};
+use ibcm_sys::Nanos;
+use ibcm_sys::Timer;
 
 /// The state of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -85,7 +85,7 @@ pub(crate) struct Unanswered {
     pub extended_by_receipt: bool,
     /// When the interval ends.
     pub due: Nanos,
-    pub haste: Option<Haste>,
+    pub haste: Option<EarlyResend>,
 }
 
 impl Unanswered {
@@ -119,7 +119,7 @@ pub(crate) struct Connection {
     pub max_resends: u8,
     pub qpn: Option<Qpn>,
     pub unanswered: Option<Box<Unanswered>>,
-    pub deadline: Option<Alarm>,
+    pub deadline: Option<Timer>,
     pub hold: Hold,
 }
 
@@ -148,8 +148,8 @@ impl Connection {
         self.transport == Transport::ExtendedReliable && !self.active
     }
 
-    pub fn confirmation(&self, id: CommId) -> Confirmation {
-        Confirmation::new(id, self.peer_id())
+    pub fn confirmation(&self, id: CommId) -> Rtu {
+        Rtu::new(id, self.peer_id())
     }
 
     #[inline]

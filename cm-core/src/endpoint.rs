@@ -6,24 +6,14 @@ use std::time::Instant;
 use ibcm_mad::cm::{self, CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
-use crate::alarms::Alarms;
-use crate::clock::Clock;
 use crate::closed::Closed;
 use crate::connection::Connection;
 use crate::lines::Lines;
-use crate::link::Origin;
 use crate::names::{ByName, PeerName};
 use crate::store::Store;
-use crate::{Choices, ClosedRequests, Counters, Event, Names, State, Via};
-
-/// A MAD to send.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Transmit {
-    /// Its way.
-    pub via: Via,
-    /// The MAD.
-    pub mad: CmMad,
-}
+use crate::{Choices, ClosedRequests, CommIds, Counters, Event, Origin, State, Transmit, Via};
+use ibcm_sys::Clock;
+use ibcm_sys::TimerHeap;
 
 /// A call that the connection's state does not allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,10 +29,10 @@ pub struct Endpoint {
     pub(crate) by_peer_name: ByName<CommId>,
     pub(crate) closed: ClosedRequests,
     pub(crate) lines: Lines,
-    pub(crate) deadlines: Alarms<CommId>,
+    pub(crate) deadlines: TimerHeap<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
-    pub(crate) endings: Option<VecDeque<Names>>,
+    pub(crate) endings: Option<VecDeque<CommIds>>,
     pub(crate) transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
 }
@@ -56,7 +46,7 @@ impl Endpoint {
             by_peer_name: ByName::default(),
             closed: ClosedRequests::default(),
             lines: Lines::default(),
-            deadlines: Alarms::default(),
+            deadlines: TimerHeap::default(),
             choices,
             counters: Counters::default(),
             endings: None,

@@ -6,16 +6,13 @@
 
 #![forbid(unsafe_code)]
 
-mod alarms;
 mod alternate;
 mod calls;
-mod choices;
-mod clock;
 mod closed;
 mod connection;
-mod counters;
 mod endpoint;
 mod event;
+pub mod id;
 mod inspect;
 mod lines;
 mod link;
@@ -30,13 +27,15 @@ mod tests;
 mod timers;
 
 pub use calls::{Acceptance, Proposal};
-pub use choices::{Choices, CountingChoices, RandomChoices};
 pub use closed::ClosedRequests;
 pub use connection::{ReadDepths, State};
-pub use counters::{Counters, Dropped, Latencies, Rejects};
-pub use endpoint::{Endpoint, Transmit, WrongState};
+pub use endpoint::{Endpoint, WrongState};
 pub use event::{Event, Incoming};
+pub use ibcm_mad::agent::{
+    Choices, Counters, CountingChoices, Dropped, Latencies, Origin, PortId, RandomChoices, Rejects,
+    Transmit, Via,
+};
 pub use inspect::Snapshot;
-pub use link::{Link, LocalPort, Origin, PortId, Via};
+pub use link::{Link, LocalPort};
 pub use recovery::Recovery;
-pub use sharing::Names;
+pub use sharing::CommIds;

@@ -9,10 +9,9 @@ use std::collections::VecDeque;
 use ibcm_mad::CommId;
 
 use crate::Choices;
-use crate::alarms::{Alarm, Alarms};
-use crate::choices::jittered;
-use crate::clock::{MILLISECOND, Nanos, SECOND};
 use crate::names::{ByName, PeerName};
+use ibcm_sys::{MILLISECOND, Nanos, SECOND};
+use ibcm_sys::{Timer, TimerHeap};
 
 /// The round trip of a peer that has not been measured. It includes the peer's application.
 const FIRST_GUESS: Nanos = 10 * MILLISECOND;
@@ -20,7 +19,7 @@ const FIRST_GUESS: Nanos = 10 * MILLISECOND;
 const SHORTEST_WAIT: Nanos = 10 * MILLISECOND;
 /// A line that has been empty for this long is measured afresh.
 const STALE_AFTER: Nanos = 5 * SECOND;
-const MOST_DOUBLINGS: u8 = 10;
+const MAX_DOUBLINGS: u8 = 10;
 /// Empty lines are dropped when there are this many.
 const FEWEST_TO_SWEEP: usize = 1024;
 
@@ -52,7 +51,7 @@ struct Line {
     /// Picks since the last answer.
     picks: u8,
     /// It may be too early, but never too late.
-    alarm: Option<Alarm>,
+    alarm: Option<Timer>,
 }
 
 impl Line {
@@ -91,7 +90,7 @@ impl Line {
         let usual = self.usual_wait();
         let is_overdue = |it: &Waiting| it.id.is_some() && it.sent + usual <= now;
         let place = self.waiting.iter().rposition(is_overdue).unwrap_or(0);
-        (self.still_since, self.picks) = (now, (self.picks + 1).min(MOST_DOUBLINGS));
+        (self.still_since, self.picks) = (now, (self.picks + 1).min(MAX_DOUBLINGS));
         Some((self.take(place)?, wait))
     }
 
@@ -126,10 +125,10 @@ impl Line {
     fn set_alarm(
         &mut self,
         name: PeerName,
-        alarms: &mut Alarms<PeerName>,
+        alarms: &mut TimerHeap<PeerName>,
         choices: &mut dyn Choices,
     ) {
-        let wanted = self.wait().map(|(from, wait)| from + jittered(choices, wait));
+        let wanted = self.wait().map(|(from, wait)| from + choices.jittered(wait));
         if wanted.zip(self.alarm).is_none_or(|(wanted, set)| wanted < alarms.time(set)) {
             alarms.set(&mut self.alarm, wanted, name);
         }
@@ -139,7 +138,7 @@ impl Line {
 #[derive(Clone, Default)]
 pub(crate) struct Lines {
     lines: ByName<Line>,
-    alarms: Alarms<PeerName>,
+    alarms: TimerHeap<PeerName>,
     tickets: u64,
     after_last_sweep: usize,
 }

@@ -1,14 +1,9 @@
 //! Where a connection runs: our port, and the ways to the peer for MADs and for data.
 
+use ibcm_mad::agent::{Origin, PortId, Via};
 use ibcm_mad::cm::RequestedPath;
 use ibcm_mad::port::MadAddress;
-use ibcm_mad::{AddressVector, Gid, Guid, Lid, Path, Timeout};
-
-/// The host's number for one of its ports.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
-)]
-pub struct PortId(pub u16);
+use ibcm_mad::{AddressVector, Guid, Lid, Path, Timeout};
 
 /// What a handshake says about our port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -21,68 +16,6 @@ pub struct LocalPort {
     pub node_guid: Guid,
     /// The longest that its device takes to send an ACK.
     pub ack_delay: Timeout,
-}
-
-/// The way of a MAD: our port and the peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Via {
-    /// Ours.
-    pub port: PortId,
-    /// The peer's.
-    pub peer: MadAddress,
-}
-
-/// The part of a [`Via`] that says who the peer is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum Origin {
-    /// Known by its GID.
-    Global(PortId, Gid),
-    /// Known by its LID.
-    Subnet(PortId, Lid),
-}
-
-impl Via {
-    /// Who the peer is, where there is no link to ask: its GID if packets carry one, else its LID.
-    #[inline]
-    pub fn origin(&self) -> Origin {
-        let AddressVector { lid, global, .. } = self.peer.vector;
-        global.map_or(Origin::Subnet(self.port, lid), |route| Origin::Global(self.port, route.gid))
-    }
-
-    /// Whether a MAD that came by `answer` is from the peer that this leads to.
-    pub fn hears(&self, answer: &Via) -> bool {
-        let AddressVector { lid, global, .. } = self.peer.vector;
-        // Within an InfiniBand subnet, the peer may leave out the GRH that we sent.
-        let by_lid = lid != Lid(0) && global.is_none_or(|route| route.hop_limit <= 1);
-        let peer = if by_lid { Origin::Subnet(self.port, lid) } else { self.origin() };
-        answer.comes_from(peer)
-    }
-
-    /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
-    pub fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
-        let AddressVector { lid, global, .. } = self.peer.vector;
-        let by_gid = global.map(|route| Origin::Global(self.port, route.gid));
-        by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
-    }
-
-    /// Tries those of the origins that can be a link's: with a GRH, LID 0 means RoCE.
-    #[inline]
-    pub(crate) fn find_origin<T>(&self, look_up: impl Fn(Origin) -> Option<T>) -> Option<T> {
-        let AddressVector { lid, global, .. } = self.peer.vector;
-        look_up(self.origin()).or_else(|| {
-            (global.is_some() && lid != Lid(0)).then(|| look_up(Origin::Subnet(self.port, lid)))?
-        })
-    }
-
-    fn comes_from(&self, origin: Origin) -> bool {
-        let AddressVector { lid, global, .. } = &self.peer.vector;
-        match origin {
-            Origin::Global(port, gid) => {
-                port == self.port && global.is_some_and(|route| route.gid == gid)
-            }
-            Origin::Subnet(port, wanted) => port == self.port && wanted == *lid,
-        }
-    }
 }
 
 pub(crate) fn round_trip(path: &Path) -> Timeout {

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
-    self, Answered, CmMad, Confirmation, DisconnectRequest, Message, Receipt, Reject, RejectReason,
-    Reply, Transport,
+    self, Answered, CmMad, DisconnectRequest, Message, Mra, Reject, RejectReason, Reply, Rtu,
+    Transport,
 };
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
@@ -22,8 +22,18 @@ pub(crate) type Outcome = Result<(), Dropped>;
 impl Endpoint {
     /// Takes a MAD from the wire. If it is a new request, the caller decides what becomes of it.
     pub fn receive(&mut self, now: Instant, via: Via, bytes: &[u8]) -> Option<Incoming> {
+        self.receive_parsed(now, via, CmMad::parse(bytes).as_ref().ok())
+    }
+
+    /// Takes a MAD that the caller has parsed, or with `None` counts one that would not parse.
+    pub fn receive_parsed(
+        &mut self,
+        now: Instant,
+        via: Via,
+        mad: Option<&CmMad>,
+    ) -> Option<Incoming> {
         self.counters.received += 1;
-        self.dispatch(now, via, bytes).unwrap_or_else(|cause| {
+        self.dispatch(now, via, mad).unwrap_or_else(|cause| {
             self.counters.count_drop(cause);
             None
         })
@@ -33,12 +43,10 @@ impl Endpoint {
         &mut self,
         now: Instant,
         via: Via,
-        bytes: &[u8],
+        mad: Option<&CmMad>,
     ) -> Result<Option<Incoming>, Dropped> {
-        let mad = CmMad::parse(bytes);
-        let Ok(CmMad { class_version, transaction_id, ref message }) = mad else {
-            return Err(Dropped::Malformed);
-        };
+        let CmMad { class_version, transaction_id, ref message } =
+            *mad.ok_or(Dropped::Malformed)?;
         if class_version != cm::CLASS_VERSION {
             return Err(Dropped::Unsupported);
         }
@@ -47,10 +55,10 @@ impl Endpoint {
                 let request = request.clone();
                 return self.on_request(now, Incoming { at: now, via, transaction_id, request });
             }
-            Message::Receipt(receipt) => self.on_receipt(now, via, transaction_id, receipt),
+            Message::Mra(receipt) => self.on_receipt(now, via, transaction_id, receipt),
             Message::Reject(reject) => self.on_reject(now, via, reject.clone()),
             Message::Reply(reply) => self.on_reply(now, via, Box::new(reply.clone())),
-            Message::Ready(ready) => self.on_ready(now, via, ready),
+            Message::Rtu(ready) => self.on_ready(now, via, ready),
             Message::DisconnectRequest(request) => {
                 self.on_disconnect_request(now, via, transaction_id, request)
             }
@@ -141,7 +149,7 @@ impl Endpoint {
     }
 
     pub(crate) fn receipt(&self, id: CommId, answered: Answered) -> Message {
-        Message::Receipt(Receipt {
+        Message::Mra(Mra {
             sender: id,
             receiver: self.connections[&id].peer_id(),
             answered,
@@ -155,7 +163,7 @@ impl Endpoint {
         now: Instant,
         via: Via,
         transaction_id: u64,
-        receipt: &Receipt,
+        receipt: &Mra,
     ) -> Outcome {
         let id = receipt.receiver;
         let sender = (receipt.answered != Answered::Request).then_some(receipt.sender);
@@ -279,14 +287,14 @@ impl Endpoint {
         match self.find(via, id, Some(reply.sender))? {
             State::ReplyReceived => self.ask_for_time(id, Answered::Reply),
             State::Established => {
-                self.send(id, Message::Ready(Confirmation::new(id, reply.sender)));
+                self.send(id, Message::Rtu(Rtu::new(id, reply.sender)));
             }
             _ => return Err(Dropped::Duplicate),
         }
         Ok(())
     }
 
-    fn on_ready(&mut self, now: Instant, via: Via, ready: &Confirmation) -> Outcome {
+    fn on_ready(&mut self, now: Instant, via: Via, ready: &Rtu) -> Outcome {
         match self.find(via, ready.receiver, Some(ready.sender))? {
             State::Established => Err(Dropped::Duplicate),
             // Our DREQ came before the peer was ready for one.
@@ -319,7 +327,7 @@ impl Endpoint {
                 self.transmit(
                     via,
                     transaction_id,
-                    Message::DisconnectReply(Confirmation::new(id, request.sender)),
+                    Message::DisconnectReply(Rtu::new(id, request.sender)),
                 );
                 Ok(())
             }
@@ -339,7 +347,7 @@ impl Endpoint {
         }
     }
 
-    fn on_disconnect_reply(&mut self, now: Instant, via: Via, reply: &Confirmation) -> Outcome {
+    fn on_disconnect_reply(&mut self, now: Instant, via: Via, reply: &Rtu) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
             State::DisconnectSent | State::DisconnectReceived => {

@@ -5,9 +5,8 @@ use std::time::Instant;
 use ibcm_mad::CommId;
 
 use crate::Endpoint;
-use crate::choices::jittered;
-use crate::clock::{Nanos, SECOND};
 use crate::lines::Ticket;
+use ibcm_sys::{Nanos, SECOND};
 
 /// Between copies while only an MRA keeps us waiting, however short the connection's interval is.
 const SHORTEST_REMINDER: Nanos = 4 * SECOND;
@@ -24,7 +23,7 @@ pub enum Recovery {
 
 /// What quick recovery knows of an unanswered message.
 #[derive(Clone, Copy)]
-pub(crate) struct Haste {
+pub(crate) struct EarlyResend {
     pub ticket: Ticket,
     pub was_copied: bool,
     /// Once it looks lost: when the next early copy is due, and the wait that ends then.
@@ -40,7 +39,7 @@ pub(crate) struct Extension {
     limit: Nanos,
 }
 
-impl Haste {
+impl EarlyResend {
     pub fn new(ticket: Ticket) -> Self {
         Self { ticket, was_copied: false, backoff: None, extension: None }
     }
@@ -72,7 +71,7 @@ impl Endpoint {
             .is_some_and(|(due, wait)| self.lines.is_queued(&haste.ticket, due - wait));
         let wait = 2 * waited;
         haste.backoff =
-            (wait < unanswered.interval).then(|| (now + jittered(&mut *self.choices, wait), wait));
+            (wait < unanswered.interval).then(|| (now + self.choices.jittered(wait), wait));
         let (deadline, is_early) = (unanswered.deadline(), waited < unanswered.interval);
         self.set_deadline(id, Some(deadline));
         if is_early && !is_queued {

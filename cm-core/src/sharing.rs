@@ -9,7 +9,7 @@ use crate::{Endpoint, Incoming, Origin, State};
 
 /// A connection or request, by as much of its two names as is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Names {
+pub struct CommIds {
     /// Our comm ID. A request that was never admitted has none.
     pub ours: Option<CommId>,
     /// Where the peer is, its node's GUID and its comm ID.
@@ -23,12 +23,12 @@ impl Endpoint {
     }
 
     /// The next connection or request that is over. Drain the MADs first.
-    pub fn poll_ending(&mut self) -> Option<Names> {
+    pub fn poll_ending(&mut self) -> Option<CommIds> {
         self.endings.as_mut()?.pop_front()
     }
 
     /// Reports an ending for these names, unless they are those of an open connection.
-    pub fn report_if_ended(&mut self, names: Names) {
+    pub fn report_if_ended(&mut self, names: CommIds) {
         let theirs = names.theirs.map(|(at, guid, id)| PeerName::id(at, guid, id));
         let id = names.ours.or_else(|| self.by_peer_name.get(&theirs?).copied());
         if id.is_none_or(|id| matches!(self.state(id), State::TimeWait | State::Idle)) {
@@ -41,24 +41,24 @@ impl Endpoint {
         self.end_if_stale(now, Some(id));
     }
 
-    pub(crate) fn note_ending(&mut self, names: impl FnOnce(&Self) -> Names) {
+    pub(crate) fn note_ending(&mut self, names: impl FnOnce(&Self) -> CommIds) {
         if self.endings.is_some() {
             let names = names(self);
             self.endings.iter_mut().for_each(|endings| endings.push_back(names));
         }
     }
 
-    pub(crate) fn names(&self, id: CommId) -> Names {
+    pub(crate) fn names(&self, id: CommId) -> CommIds {
         let connection = &self.connections[&id];
         let theirs =
             connection.peer.map(|peer| (connection.link.origin(), peer.node_guid, peer.id));
-        Names { ours: Some(id), theirs }
+        CommIds { ours: Some(id), theirs }
     }
 }
 
 impl Incoming {
-    pub(crate) fn names(&self) -> Names {
+    pub(crate) fn names(&self) -> CommIds {
         let theirs = (self.via.origin(), self.request.node_guid, self.request.sender);
-        Names { ours: None, theirs: Some(theirs) }
+        CommIds { ours: None, theirs: Some(theirs) }
     }
 }

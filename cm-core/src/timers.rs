@@ -5,13 +5,12 @@ use std::time::{Duration, Instant};
 use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::{CommId, Timeout};
 
-use crate::choices::jittered;
-use crate::clock::{MILLISECOND, Nanos, nanos};
 use crate::connection::{Connection, Hold, Unanswered};
 use crate::link::round_trip;
 use crate::names::PeerName;
-use crate::recovery::Haste;
+use crate::recovery::EarlyResend;
 use crate::{Endpoint, Event, Recovery, State, Transmit};
+use ibcm_sys::{MILLISECOND, Nanos, nanos};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
 pub(crate) fn bounded(interval: Duration) -> Nanos {
@@ -136,7 +135,7 @@ impl Endpoint {
         let now = self.clock.read(now);
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let (via, interval) = (connection.link.via(), connection.resend_interval());
-        let due = now + jittered(&mut *self.choices, interval);
+        let due = now + self.choices.jittered(interval);
         let unanswered = connection.unanswered.insert(Box::new(Unanswered {
             mad: CmMad { class_version: cm::CLASS_VERSION, transaction_id, message },
             resends_left: connection.max_resends,
@@ -148,7 +147,8 @@ impl Endpoint {
         // What an established connection repeats is a LAP, which Linux never answers.
         if connection.recovery == Recovery::Quick && connection.state != State::Established {
             let line = PeerName::line(via.origin(), connection.state);
-            unanswered.haste = Some(Haste::new(self.lines.join(now, line, id, &mut *self.choices)));
+            unanswered.haste =
+                Some(EarlyResend::new(self.lines.join(now, line, id, &mut *self.choices)));
         }
         self.counters.sent += 1;
         self.transmits.push_back(Transmit { via, mad: unanswered.mad.clone() });
@@ -166,7 +166,7 @@ impl Endpoint {
 
     pub(crate) fn restart_resend_timer(&mut self, now: Nanos, id: CommId) {
         if let Some(interval) = self.connection(id).unanswered.as_ref().map(|it| it.interval) {
-            let due = now + jittered(&mut *self.choices, interval);
+            let due = now + self.choices.jittered(interval);
             self.set_due(id, due);
         }
     }

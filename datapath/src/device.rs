@@ -8,11 +8,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibcm_mad::{Access, AddressVector, Qpn};
-use ibcm_process::{Generation, without_fork};
+use ibcm_sys::{Generation, without_fork};
 
 use crate::inherited::Inherited;
 use crate::owned::{Keeper, Owned};
-use crate::seam::{Backend, Handle, Incident, Limits, Object};
+use crate::seam::{AsyncEvent, Backend, Handle, Limits, Object};
 use crate::verbs::Verbs;
 use crate::{AddressHandle, Buffer, Error, Exposed, Memory, Pool, Result};
 
@@ -85,7 +85,7 @@ impl Device {
     }
 
     /// Takes the next incident of any of its queue pairs, without waiting.
-    pub fn take_incident(&self) -> Result<Option<(Qpn, Incident)>> {
+    pub fn take_incident(&self) -> Result<Option<(Qpn, AsyncEvent)>> {
         self.backend().take_incident().map_err(|cause| Error::system("read a device event", cause))
     }
 

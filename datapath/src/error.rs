@@ -84,7 +84,7 @@ pub enum Error {
     #[error("cannot move the queue pair from {from} to {to}: {reason}")]
     Transition { from: QpState, to: QpState, reason: Box<str> },
     #[error("a request failed: {0}")]
-    Failed(crate::Failure),
+    Failed(crate::WcStatus),
 }
 
 impl Error {

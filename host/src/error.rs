@@ -3,8 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
-use ibcm_addr::ResolveError;
-use ibcm_cm_id::Address;
+use crate::addr::ResolveError;
+use ibcm_cm_core::id::Address;
 use ibcm_mad::port::{PortState, UmadError};
 use ibcm_mad::{Gid, Pkey};
 

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
+use ibcm_cm_core::id::{Arrival, PathQuery};
 use ibcm_cm_core::{Link, LocalPort};
-use ibcm_cm_id::{Arrival, PathQuery};
 use ibcm_mad::cm::{IpHeader, RejectReason};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Qpn};

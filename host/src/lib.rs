@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod addr;
 mod asking;
 mod capture;
 mod devices;
@@ -25,7 +26,6 @@ mod seam;
 mod settings;
 mod subnet;
 mod verdict;
-mod wakeup;
 
 pub use capture::Capture;
 pub use devices::Devices;
@@ -35,4 +35,3 @@ pub use local::LocalHost;
 pub use port::PortReport;
 pub use seam::{DatagramTerms, Host, Input, Joining, Losses, News, Paths};
 pub use settings::{PortWrapper, Settings};
-pub use wakeup::{Wakeup, time_until};

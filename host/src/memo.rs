@@ -6,15 +6,15 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::{Change, ChangeWatch};
-use ibcm_process::Mutex;
+use crate::addr::{Change, ChangeWatch};
+use ibcm_sys::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// Not every change is announced: a policy rule is not, nor a port's state on every device.
 const LIFETIME: Duration = Duration::from_secs(1);
 /// GID tables follow an announced change a little later.
 const SETTLING: Duration = Duration::from_millis(500);
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 
 /// Since when nothing has changed. Clones share it. With no watch, nothing is ever kept.
 #[derive(Clone)]
@@ -86,7 +86,7 @@ impl<K: Eq + Hash, V: Clone> Memo<K, V> {
     pub fn keep(&self, key: K, value: V, asked: Instant) {
         if self.calm.vouches_for(asked, asked) {
             let mut entries = self.entries.lock();
-            (entries.len() >= MOST_ENTRIES).then(|| entries.clear());
+            (entries.len() >= MAX_ENTRIES).then(|| entries.clear());
             entries.insert(key, (asked, value));
         }
     }

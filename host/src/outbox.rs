@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::addr::{NeighbourWatch, Route, Routes, scoped};
 use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
-use ibcm_addr::{NeighbourWatch, Route, Routes, scoped};
 use ibcm_cm_core::PortId;
 use ibcm_mad::Gid;
 use ibcm_mad::port::{Envelope, HardwarePort, MadPort, PortTables};
@@ -23,11 +23,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use crate::memo::{Calm, Memo};
-use crate::wakeup::{Wakeup, time_until};
+use ibcm_sys::{Wakeup, time_until};
 
-const MOST_QUEUED: usize = 16_384;
-const MOST_PARKED_PEERS: usize = 1024;
-const MOST_PARKED_PER_PEER: usize = 64;
+const MAX_QUEUED: usize = 16_384;
+const MAX_PARKED_PEERS: usize = 1024;
+const MAX_PARKED_PER_PEER: usize = 64;
 
 /// A port, as the thread needs it.
 pub(crate) struct Outlet {
@@ -54,7 +54,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub fn start(unsent: Arc<AtomicU64>, calm: &Calm) -> io::Result<Self> {
-        let (jobs, queue) = bounded(MOST_QUEUED);
+        let (jobs, queue) = bounded(MAX_QUEUED);
         let wakeup = Arc::new(Wakeup::new()?);
         let (known, in_hand) = (Arc::new(Memo::new(calm)), Arc::<AtomicUsize>::default());
         let mut courier = Courier {
@@ -66,7 +66,7 @@ impl Outbox {
             unsent: unsent.clone(),
         };
         let woken = wakeup.clone();
-        let thread = ibcm_process::spawn("ibcm-send", move || courier.run(&queue, &woken))?;
+        let thread = ibcm_sys::spawn("ibcm-send", move || courier.run(&queue, &woken))?;
         Ok(Self { jobs: Some(jobs), wakeup, unsent, known, in_hand, thread: Some(thread) })
     }
 
@@ -161,7 +161,7 @@ impl Courier {
     fn send_or_park(&mut self, outlet: Arc<Outlet>, mad: Envelope) {
         let destination = destination(&outlet, &mad);
         if let Some((_, waiting)) = self.parked.get_mut(&destination) {
-            if waiting.len() >= MOST_PARKED_PER_PEER {
+            if waiting.len() >= MAX_PARKED_PER_PEER {
                 return self.lose("too many wait for the next hop");
             }
             return waiting.push(mad);
@@ -182,7 +182,7 @@ impl Courier {
             return Ok(true);
         }
         let route = self.route(outlet, destination)?;
-        if self.parked.len() >= MOST_PARKED_PEERS
+        if self.parked.len() >= MAX_PARKED_PEERS
             && !route.next_hop.map_or(Ok(true), |hop| self.routes.knows(hop))?
         {
             return Err(io::Error::other("too many next hops are silent").into());

@@ -12,8 +12,8 @@ use ibcm_mad::port::{
     PortTables, UmadPort,
 };
 use ibcm_mad::{Gid, Pkey};
-use ibcm_process::Mutex;
 use ibcm_softroce::{IbsimDevice, SoftDevice};
+use ibcm_sys::Mutex;
 
 use crate::outbox::Outlet;
 use crate::subnet::Subnet;

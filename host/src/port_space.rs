@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{Address, Binding, Sharing};
+use ibcm_cm_core::id::{Address, Binding, Sharing};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 
@@ -99,7 +99,7 @@ mod tests {
     fn address(text: &str) -> Address {
         match text.parse::<std::net::SocketAddr>() {
             Ok(address) => address.into(),
-            Err(_) => ibcm_cm_id::IbAddress::new(text.parse().unwrap(), 7).into(),
+            Err(_) => ibcm_cm_core::id::IbAddress::new(text.parse().unwrap(), 7).into(),
         }
     }
 

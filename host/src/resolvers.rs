@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ibcm_addr::{Hosts, PortAddress, Route, Routes, scoped};
-use ibcm_cm_id::{Address, IbAddress};
+use crate::addr::{Hosts, PortAddress, Route, Routes, scoped};
+use ibcm_cm_core::id::{Address, IbAddress};
 use ibcm_mad::port::GidEntry;
 use ibcm_mad::{Gid, Pkey};
 

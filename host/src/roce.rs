@@ -3,12 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use ibcm_addr::{
+use crate::addr::{
     GidFinder, Interface, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local,
     scope_of, scoped,
 };
+use ibcm_cm_core::id::{Address, Arrival, PathQuery, Resolution};
 use ibcm_cm_core::{Link, LocalPort, PortId};
-use ibcm_cm_id::{Address, Arrival, PathQuery, Resolution};
 use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};

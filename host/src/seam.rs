@@ -5,8 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Link, Names, PortId, Transmit, Via};
-use ibcm_cm_id::{Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_cm_core::id::{
+    Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing,
+};
+use ibcm_cm_core::{CommIds, Link, PortId, Transmit, Via};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::{CommId, Gid, Mtu, Path, Pkey};
@@ -42,7 +44,7 @@ pub enum News {
     /// The peer of this connection has offered its queue pair to another process.
     Stale(CommId),
     /// The broker has restarted, and asks whether this has ended meanwhile.
-    Recorded(Names),
+    Recorded(CommIds),
     /// This port's device, of this name, has gone. A new one may get the same number.
     PortRemoved(PortId, String),
     /// A port has come.
@@ -211,5 +213,5 @@ pub trait Host: Send + Sync {
     }
 
     /// Hears that a connection or request is over.
-    fn forget(&self, _names: Names) {}
+    fn forget(&self, _names: CommIds) {}
 }

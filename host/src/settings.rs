@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ibcm_addr::{Hosts, PortAddress};
+use crate::addr::{Hosts, PortAddress};
 use ibcm_cm_core::PortId;
 use ibcm_mad::port::MadPort;
 
@@ -30,9 +30,6 @@ pub struct Settings {
     pub subnet: ibcm_sa_client::Settings,
     /// Gets every MAD, from inside the wrappers.
     pub capture: Option<Arc<Capture>>,
-    /// Hardware ports of a broker, by its numbers and their names. If there are any, they stand
-    /// for `numbers`, with `is_borrowed` set.
-    pub borrowed: Vec<(PortId, String)>,
     /// The numbers that hardware ports of these names are to have.
     pub numbers: Vec<(PortId, String)>,
     /// Whether a broker has the ports. The host then has only those in `numbers`, takes no CM

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::Ipoib;
-use ibcm_cm_id::{Address, IdKey, Resolution};
+use crate::addr::Ipoib;
+use ibcm_cm_core::id::{Address, IdKey, Resolution};
 use ibcm_mad::port::{MadAddress, MadPort, PortState};
 use ibcm_mad::sa::{PathRecord, Status};
 use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn};
 use ibcm_mcast::{self as mcast, CallId, Group, Memberships};
-use ibcm_process::{Condvar, Mutex};
 use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
+use ibcm_sys::{Condvar, Mutex};
 
 use crate::Result;
 use crate::ipoib::Interface;

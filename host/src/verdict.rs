@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ibcm_addr::ResolveError;
+use crate::addr::ResolveError;
 use ibcm_datapath as datapath;
 use ibcm_mad::port::UmadError;
 use ibcm_mcast::GroupError;
@@ -101,7 +101,7 @@ fn datapath_kind(error: &datapath::Error) -> ErrorKind {
         | E::QueueFull { .. }
         | E::CompletionQueueTooSmall { .. } => ErrorKind::OutOfResources,
         E::Unsupported(_) => ErrorKind::Unsupported,
-        E::Failed(datapath::Failure::Flushed) => ErrorKind::Closed,
+        E::Failed(datapath::WcStatus::Flushed) => ErrorKind::Closed,
         E::Failed(_) => ErrorKind::Transfer,
         E::NotReady { .. } | E::Transition { .. } | E::CannotShare => ErrorKind::WrongState,
         _ => ErrorKind::InvalidInput,

@@ -5,9 +5,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ibcm_addr::Hosts;
 use ibcm_broker::{BrokerHost, Lender, Opened, PrivateBroker, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
+use ibcm_host::addr::Hosts;
 use ibcm_host::{Capture, Settings};
 use ibcm_mad::port::MadPort;
 

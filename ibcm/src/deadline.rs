@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_process::{Condvar, MutexGuard};
+use ibcm_sys::{Condvar, MutexGuard};
 
 /// A moment on the monotonic clock, or never.
 #[derive(Clone, Copy, Debug)]

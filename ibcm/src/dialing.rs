@@ -3,7 +3,7 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
-use ibcm_cm_id::request_private_data;
+use ibcm_cm_core::id::request_private_data;
 use ibcm_datapath::QpControl;
 use ibcm_mad::Lid;
 

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use ibcm_datapath::Bell;
-use ibcm_process::{Condvar, Generation, Mutex, MutexGuard};
+use ibcm_sys::{Condvar, Generation, Mutex, MutexGuard};
 
 use crate::deadline::Deadline;
 use crate::{Error, Result};

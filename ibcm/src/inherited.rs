@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use ibcm_cm_core::id::{Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_cm_core::{Link, PortId, RandomChoices, Transmit};
-use ibcm_cm_id::{Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
 use ibcm_host::{DatagramTerms, Error, Host, Input, Joining, Losses, Result};
-use ibcm_process::PerProcess;
+use ibcm_sys::PerProcess;
 
 use crate::runtime::Runtime;
 use crate::{Address, Gid, Group, Paths, Pkey, PortReport, PortSpace};

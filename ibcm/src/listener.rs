@@ -11,8 +11,8 @@ use crate::cm::{EventChannel, EventKind, Id, IdState};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
-    Address, Connection, Domain, Error, ErrorKind, IbAddress, Messages, Options, Pending,
-    QueueSizes, Queues, Result, Stack, Terms, ToAddresses,
+    Address, ConnParams, Connection, Domain, Error, ErrorKind, IbAddress, Messages, Options,
+    Pending, QueueSizes, Queues, Result, Stack, ToAddresses,
 };
 
 /// Takes requests on an address and port. Dropping it refuses those that are unread, and leaves
@@ -33,7 +33,7 @@ pub struct Listener {
 #[derive(Debug)]
 pub struct Request {
     pub(crate) handshake: Handshake,
-    terms: Terms,
+    terms: ConnParams,
 }
 
 impl Stack {
@@ -186,7 +186,7 @@ impl Request {
     }
 
     /// All that the client offers.
-    pub fn terms(&self) -> &Terms {
+    pub fn terms(&self) -> &ConnParams {
         &self.terms
     }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use ibcm_cm_id::CallError;
+use ibcm_cm_core::id::CallError;
 use ibcm_datapath::Limits;
 use ibcm_mad::cm::private_data;
 use ibcm_mad::{Psn, RnrTimer, Timeout};
 
-use crate::cm::{EventChannel, Id, IdKind, MOST_RETRIES, Parameters, QpType, at_most};
-use crate::{Address, Error, ErrorKind, Mtu, Pkey, PortSpace, Result, Terms};
+use crate::cm::{EventChannel, Id, IdKind, MAX_RETRIES, Parameters, QpType, at_most};
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Pkey, PortSpace, Result};
 
 const ACCEPT_PRIVATE_DATA: usize = 196;
 const DEFAULT_READ_DEPTH: u8 = 16;
@@ -187,8 +187,8 @@ impl Options {
                 format!("the MTU cannot be the {mtu}"),
             ));
         }
-        at_most("retry_count", self.retry_count, MOST_RETRIES)?;
-        at_most("rnr_retry_count", self.rnr_retry_count, MOST_RETRIES)?;
+        at_most("retry_count", self.retry_count, MAX_RETRIES)?;
+        at_most("rnr_retry_count", self.rnr_retry_count, MAX_RETRIES)?;
         private_data::<ACCEPT_PRIVATE_DATA>(&self.private_data).map_err(CallError::from)?;
         // Exponent 0 would mean no timeout at all.
         let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
@@ -208,7 +208,7 @@ impl Options {
     }
 
     /// `request` is the client's terms, if we are the server.
-    pub(crate) fn parameters(&self, limits: &Limits, request: Option<&Terms>) -> Parameters {
+    pub(crate) fn parameters(&self, limits: &Limits, request: Option<&ConnParams>) -> Parameters {
         let depth = |chosen: Option<u8>, most: u8, asked: Option<u8>| {
             Some(chosen.unwrap_or(DEFAULT_READ_DEPTH.min(most)).min(asked.unwrap_or(u8::MAX)))
         };

@@ -1,6 +1,6 @@
 //! What an address leads to.
 
-use ibcm_cm_id::Resolution;
+use ibcm_cm_core::id::Resolution;
 use ibcm_datapath::Device;
 
 use crate::{Address, Devices, Gid, Pkey};

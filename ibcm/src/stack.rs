@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use ibcm_host::Losses;
-use ibcm_process::Generation;
+use ibcm_sys::Generation;
 
 use crate::cm::EventChannel;
 use crate::connection::keep_house;
@@ -66,7 +66,7 @@ impl Threads {
             }
         }
         let runtime = self.runtime.clone();
-        self.running.push(ibcm_process::spawn(name, move || work(&Vital(runtime).0))?);
+        self.running.push(ibcm_sys::spawn(name, move || work(&Vital(runtime).0))?);
         Ok(())
     }
 }
@@ -143,7 +143,7 @@ impl Stack {
     pub fn addresses(&self) -> Vec<IpAddr> {
         let usable = self.ports().into_iter().filter(|port| port.obstacle.is_none());
         let mut addresses: Vec<IpAddr> = usable.flat_map(|port| port.addresses).collect();
-        addresses.sort_by_key(|&ip| (ibcm_addr::is_link_local(ip), ip));
+        addresses.sort_by_key(|&ip| (ibcm_host::addr::is_link_local(ip), ip));
         addresses.dedup();
         addresses
     }

@@ -7,6 +7,7 @@ mod bits;
 #[macro_use]
 mod wire_enum;
 
+pub mod agent;
 pub mod cm;
 mod header;
 mod ids;

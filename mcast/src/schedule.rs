@@ -16,7 +16,7 @@ pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(10);
 pub(crate) const GRACE: Duration = Duration::from_millis(100);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(125);
-const MOST_DOUBLINGS: u32 = 5;
+const MAX_DOUBLINGS: u32 = 5;
 
 /// Names a call until it is [answered](crate::Memberships::answered).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -100,6 +100,6 @@ impl<W> Schedule<W> {
 pub(crate) fn pause(port: Gid, failures: u32) -> Duration {
     let mut hasher = DefaultHasher::new();
     (port, failures).hash(&mut hasher);
-    let longest = FIRST_PAUSE * (1 << failures.min(MOST_DOUBLINGS));
+    let longest = FIRST_PAUSE * (1 << failures.min(MAX_DOUBLINGS));
     longest - longest * u32::from(hasher.finish() as u8) / 512
 }

@@ -11,7 +11,7 @@ use crate::queries::QueryId;
 use crate::question::{Question, subscription};
 
 const TRAPS: [Trap; 2] = [Trap::PortUp, Trap::PortDown];
-const MOST_EVENTS: usize = 1024;
+const MAX_EVENTS: usize = 1024;
 
 /// How long a subscription is resent before it is left to the next path query.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -74,7 +74,7 @@ impl<W> SaClient<W> {
         if let Some(port) = notice.gid().filter(|_| TRAPS.contains(&notice.trap)) {
             self.distrust_paths_to(port);
         }
-        if self.events.len() < MOST_EVENTS {
+        if self.events.len() < MAX_EVENTS {
             self.events.push_back(Event::Notice(notice));
         } else {
             self.counters.lost_events += 1;

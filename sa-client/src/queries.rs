@@ -14,7 +14,7 @@ pub(crate) type QueryId = u64;
 pub(crate) type WaiterId = u64;
 
 /// After this many requests in vain, the place that we were redirected to is given up.
-const MOST_SILENCES: u32 = 3;
+const MAX_SILENCES: u32 = 3;
 
 /// The 24 bits of a transaction ID that all attempts at one request share. The 8 below them count
 /// the attempts, as the kernel refuses an ID that it is waiting on. Those above are not ours.
@@ -156,7 +156,7 @@ impl<W> SaClient<W> {
         while let Some(&(_, tag)) = self.resends.first().filter(|(at, _)| *at <= now) {
             let flight = self.flights.get_mut(&tag).expect("a resend ends with its flight");
             flight.silences = flight.silences.saturating_add(1);
-            if flight.silences >= MOST_SILENCES {
+            if flight.silences >= MAX_SILENCES {
                 flight.found_busy = false;
                 self.redirect.take_if(|redirect| *redirect == flight.sent_to);
             }

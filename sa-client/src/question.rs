@@ -43,9 +43,9 @@ impl PathKey {
     }
 
     fn request(&self, has_qos: bool) -> SaMad {
-        const MOST_PATHS: u8 = 127;
+        const MAX_PATHS: u8 = 127;
         let (method, path_count) =
-            if self.all { (Method::GetTable, MOST_PATHS) } else { (Method::Get, 1) };
+            if self.all { (Method::GetTable, MAX_PATHS) } else { (Method::Get, 1) };
         let mut record = PathRecord { reversible: true, path_count, ..PathRecord::default() };
         record.path.source = self.source;
         record.path.destination = self.destination;

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use ibcm_cm_core::{Dropped, Origin, Via};
 use ibcm_mad::Qpn;
+use ibcm_mad::agent::{Dropped, Origin, Via};
 use ibcm_mad::cm::{AdditionalInfo, Ece, Message, SidrReply, SidrRequest, SidrStatus};
 
 use crate::{LookupId, Lookups};

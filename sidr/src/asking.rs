@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Choices, Dropped, Via};
+use ibcm_mad::agent::{Choices, Dropped, Via};
 use ibcm_mad::cm::{Message, SidrReply, SidrRequest};
 use ibcm_mad::{Pkey, ServiceId, Timeout};
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Instant;
 
-use ibcm_cm_core::{Counters, Dropped, Transmit, Via};
+use ibcm_mad::agent::{Counters, Dropped, Transmit, Via};
 use ibcm_mad::cm::{self, CmMad, Message, SidrStatus};
 
 use crate::answering::PeerName;

@@ -20,7 +20,7 @@ def install(built: Path) -> None:
 
 
 def build_product() -> None:
-    packages = ["-p", "ibcm-tools", "-p", "ibcm-librdmacm"]
+    packages = ["-p", "ibcm-tools", "-p", "ibcm-capi"]
     subprocess.run(["cargo", "build", "--release", *packages], cwd=ROOT, check=True)
     for name in ["ibcmctl", "ibcmd", "librdmacm.so"]:
         install(TARGET / "release" / name)

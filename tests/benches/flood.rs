@@ -11,7 +11,7 @@ use ibcm_tests::{connect, listen, options, soft};
 
 const REQUESTS: u64 = 1_000_000;
 const SOURCES: usize = 64;
-const MOST_MEBIBYTES: f64 = 64.0;
+const MAX_MEBIBYTES: f64 = 64.0;
 /// What the application does with the requests.
 const HABITS: [&str; 2] = ["unread", "refused"];
 
@@ -36,7 +36,7 @@ fn measure(habit: &str) {
     let (added, time) = (mebibytes("VmHWM:") - before, start.elapsed());
     assert_carries(&connect_after_flood(&listener));
     println!("{REQUESTS} requests, {habit}: {added:.1} MiB over {before:.1} MiB, in {time:.1?}");
-    assert!(added < MOST_MEBIBYTES);
+    assert!(added < MAX_MEBIBYTES);
 }
 
 fn main() {

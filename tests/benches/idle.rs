@@ -21,7 +21,7 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 /// Longer than any timer of a handshake, each of which may wake its thread once.
 const SETTLING: Duration = Duration::from_secs(6);
 const WATCHED: Duration = Duration::from_secs(20);
-const MOST_OF_A_CORE: f64 = 0.05;
+const MAX_OF_A_CORE: f64 = 0.05;
 
 /// Echoes on every connection, until standard input ends.
 fn serve(runtime: &Runtime) {
@@ -92,7 +92,7 @@ fn measure(runtime: &Runtime, keepalive: bool) {
     assert!(all.try_join_next().is_none(), "a connection has ended");
     peers.kill().and_then(|()| peers.wait()).unwrap();
     assert_eq!(few, many);
-    assert!(if keepalive { switches > 0 && share < MOST_OF_A_CORE } else { switches == 0 });
+    assert!(if keepalive { switches > 0 && share < MAX_OF_A_CORE } else { switches == 0 });
 }
 
 fn again(role: &str) -> Command {

@@ -18,7 +18,7 @@ const FIRST_CYCLES: i64 = 20_000;
 const CYCLES: i64 = 200_000;
 const CLIENTS: usize = 16;
 const SHARE_CUT: f64 = 0.2;
-const MOST_GROWTH: f64 = 1.05;
+const MAX_GROWTH: f64 = 1.05;
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
@@ -102,7 +102,7 @@ fn main() {
     {
         let growth = late as f64 / early as f64;
         println!("{name}: {early} at cycle {FIRST_CYCLES}, {late} at the end ({growth:.3} times)");
-        holds &= growth <= MOST_GROWTH;
+        holds &= growth <= MAX_GROWTH;
     }
     assert!(holds, "something has grown by more than 5%");
 }

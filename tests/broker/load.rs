@@ -4,7 +4,7 @@ use ibcm::cm::Sharing;
 use ibcm::{Address, PortSpace};
 use ibcm_broker::protocol::{FromBroker, FromClient, preamble};
 use ibcm_broker::{BrokerHost, PrivateBroker};
-use ibcm_cm_id::{Binding, IdKey};
+use ibcm_cm_core::id::{Binding, IdKey};
 use ibcm_host::Host;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};

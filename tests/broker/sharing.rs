@@ -90,7 +90,7 @@ fn a_client_that_dies_has_its_requests_refused_and_its_port_freed() {
     let (raw, _) = Raw::enter(&broker);
     raw.say(&FromClient::Call(1, Call::Bind(address, PortSpace::Tcp, Sharing::default())));
     let port = Some(ibcm_cm_core::PortId(0));
-    let binding = ibcm_cm_id::Binding {
+    let binding = ibcm_cm_core::id::Binding {
         address,
         service_id: address.service_id(PortSpace::Tcp),
         port,

@@ -1,7 +1,7 @@
 //! A forbidden access fails at both ends as it does between two rxe, and touches no memory.
 
-use ibcm::datapath::Failure::{self, Flushed, RemoteAccess, RemoteInvalidRequest};
 use ibcm::datapath::Kind;
+use ibcm::datapath::WcStatus::{self, Flushed, RemoteAccess, RemoteInvalidRequest};
 use ibcm::{Access, Remote};
 use ibcm_tests::{PATIENCE, pattern};
 
@@ -63,7 +63,7 @@ fn cases(server_is_soft: bool, client_is_soft: bool) -> Vec<(Flaw, Attempt)> {
 }
 
 /// The status of the client's request, and of a receive that the server has posted.
-fn statuses(flaw: Flaw, attempt: Attempt) -> [Result<(), Failure>; 2] {
+fn statuses(flaw: Flaw, attempt: Attempt) -> [Result<(), WcStatus>; 2] {
     match (flaw, attempt) {
         (_, Attempt::Invalidate) => [Ok(()), Err(RemoteInvalidRequest)],
         (Flaw::Misaligned, _) => [Err(RemoteInvalidRequest), Err(Flushed)],
@@ -77,7 +77,7 @@ fn peer_is_soft(side: &Side) -> bool {
 }
 
 /// Gives the status of a receive that the server had posted, and whether its memory is untouched.
-fn suffer(side: &Side, flaw: Flaw, attempt: Attempt) -> (Result<(), Failure>, bool) {
+fn suffer(side: &Side, flaw: Flaw, attempt: Attempt) -> (Result<(), WcStatus>, bool) {
     let mut link = Link::accept(side);
     let all_but_the_needed = ALL
         - match attempt {
@@ -154,7 +154,7 @@ fn suffer(side: &Side, flaw: Flaw, attempt: Attempt) -> (Result<(), Failure>, bo
     (received, bytes == pattern(SIZE))
 }
 
-fn try_it(side: &Side, flaw: Flaw, attempt: Attempt) -> Result<(), Failure> {
+fn try_it(side: &Side, flaw: Flaw, attempt: Attempt) -> Result<(), WcStatus> {
     let mut link = Link::connect(side);
     if flaw == Flaw::WindowInvalidatedByThePeer {
         link.send_and_invalidate(side.hear_remote().key(), b"done").unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ibcm::datapath::Failure;
+use ibcm::datapath::WcStatus;
 use ibcm::{ErrorKind, Stack};
 use ibcm_tests::options;
 
@@ -35,7 +35,7 @@ fn idle_and_then_cut_off(device: Device) {
     // A device may take up to four times its ACK timeout.
     let bound = 2 * INTERVAL + 4 * ACK_TIMEOUT * (u32::from(RETRIES) + 1);
     let cause = connection.wait_ended(bound).unwrap_err();
-    assert_eq!(cause.failure(), Some(Failure::RetriesExceeded), "{cause}");
+    assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
 }
 
 #[test]

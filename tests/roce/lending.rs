@@ -1,7 +1,7 @@
 //! Windows, loans and atomics that are used as they should be.
 
 use ibcm::Access;
-use ibcm::datapath::{Failure, Kind};
+use ibcm::datapath::{Kind, WcStatus};
 use ibcm_tests::{PATIENCE, options, pattern};
 
 use crate::harness::duet;
@@ -82,7 +82,7 @@ fn a_loan_ends_by_the_peer_by_revoking_or_by_a_disconnect() {
 
             lend(&mut link);
             let flushed = link.next(Kind::Loan);
-            assert_eq!(flushed.status, Err(Failure::Flushed));
+            assert_eq!(flushed.status, Err(WcStatus::Flushed));
             assert!(flushed.buffers[0][..] == answer);
             drop((message, flushed));
             assert_eq!(link.pool.available(), link.pool.count());

@@ -1,6 +1,6 @@
 //! A connection with queues and buffers of its own, between the two sides of a duet.
 
-use ibcm::datapath::{Failure, Kind};
+use ibcm::datapath::{Kind, WcStatus};
 use ibcm::{
     Access, Buffer, Completion, Connection, Exposed, Loan, Pool, QueueSizes, Queues, Remote,
 };
@@ -64,26 +64,26 @@ impl Link {
         loan
     }
 
-    pub fn write(&mut self, to: Remote, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn write(&mut self, to: Remote, bytes: &[u8]) -> Result<(), WcStatus> {
         let buffer = self.buffer(bytes);
         self.connection.batch().write(buffer, to, ()).unwrap();
         self.next(Kind::Write).status
     }
 
-    pub fn read(&mut self, from: Remote) -> Result<Vec<u8>, Failure> {
+    pub fn read(&mut self, from: Remote) -> Result<Vec<u8>, WcStatus> {
         let buffer = self.buffer(&vec![0; from.length() as usize]);
         self.connection.batch().read(buffer, from, ()).unwrap();
         let done = self.next(Kind::Read);
         done.status.map(|()| done.buffers[0].to_vec())
     }
 
-    pub fn fetch_add(&mut self, at: Remote, addend: u64) -> Result<u64, Failure> {
+    pub fn fetch_add(&mut self, at: Remote, addend: u64) -> Result<u64, WcStatus> {
         self.connection.batch().fetch_add(self.pool.take().unwrap(), at, addend, ()).unwrap();
         let done = self.next(Kind::Atomic);
         done.status.map(|()| done.fetched().unwrap())
     }
 
-    pub fn send_and_invalidate(&mut self, key: u32, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn send_and_invalidate(&mut self, key: u32, bytes: &[u8]) -> Result<(), WcStatus> {
         let buffer = self.buffer(bytes);
         self.connection.batch().send_and_invalidate(buffer, key, ()).unwrap();
         self.next(Kind::Send).status

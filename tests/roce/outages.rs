@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use ibcm::datapath::Failure;
+use ibcm::datapath::WcStatus;
 use ibcm::{Connection, Stack};
 use ibcm_tests::{PATIENCE, options};
 
@@ -60,7 +60,7 @@ fn a_silent_server_or_a_dead_link_fails_a_send_and_a_new_connect_works() {
     drop(server);
     let (before, start) = (resends(), Instant::now());
     let error = failure_of_a_send(&connection, 16);
-    assert_eq!(error.failure(), Some(Failure::RetriesExceeded));
+    assert_eq!(error.failure(), Some(WcStatus::RetriesExceeded));
     assert!(start.elapsed() >= ACK_TIMEOUT * RETRIES.into());
     assert_eq!(resends() - before, u64::from(RETRIES));
     LINUX.run(format!("ip neighbour delete {ours} dev vlan8"));

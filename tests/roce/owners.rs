@@ -5,7 +5,7 @@ use std::{io, thread};
 use ibcm::datapath::{CompletionQueue, Device, Domain, QueuePair};
 use ibcm::mad::{QpAttributes, QpState, Qpn};
 use ibcm::{Access, QueueSizes};
-use ibcm_addr::{Owner, QueuePairOwners};
+use ibcm_host::addr::{Owner, QueuePairOwners};
 
 use crate::harness::{AS_NOBODY, BARE, RXE, eventually, is_entered};
 

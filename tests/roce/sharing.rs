@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::thread;
 
-use ibcm::datapath::{CompletionQueue, Failure, Operation, Poster, QueuePair, SharedReceiveQueue};
+use ibcm::datapath::{CompletionQueue, Operation, Poster, QueuePair, SharedReceiveQueue, WcStatus};
 use ibcm::{Access, Pool, QueueSizes, Remote};
 use ibcm_tests::{PATIENCE, options, pattern};
 
@@ -55,7 +55,7 @@ fn connections_share_a_receive_queue() {
             side.meet();
             drop((senders, shared));
             let left: Vec<_> = completions.poll().map(|done| done.status).collect();
-            assert_eq!(left, [Err(Failure::Flushed); DEPTH as usize]);
+            assert_eq!(left, [Err(WcStatus::Flushed); DEPTH as usize]);
             assert_eq!(pool.available(), pool.count());
         },
         |side| {

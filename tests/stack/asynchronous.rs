@@ -262,7 +262,7 @@ fn a_failure_reaches_every_waiter_with_its_cause_and_ends_the_peer() {
         let forbidden = client.write(Remote::new(4096, 1, 8), b"trespass");
         let ends = join!(forbidden, client.send(b"after"), client.recv(), client.closed());
         for error in [ends.0.unwrap_err(), ends.1.unwrap_err(), ends.2.unwrap_err(), ends.3] {
-            assert_eq!(error.failure(), Some(ibcm::datapath::Failure::RemoteAccess), "{error}");
+            assert_eq!(error.failure(), Some(ibcm::datapath::WcStatus::RemoteAccess), "{error}");
         }
         server.closed().await;
     });
@@ -379,7 +379,7 @@ fn a_frugal_queue_keeps_a_ring_from_before_its_first_wait() {
     use ibcm::datapath::{CompletionQueue, Wake};
     let stack = soft();
     let domain = stack.domain(stack.addresses()[0]).unwrap();
-    let bell = CompletionQueue::<()>::frugal(domain.device(), 1).unwrap().bell();
+    let bell = CompletionQueue::<()>::with_lazy_eventfd(domain.device(), 1).unwrap().bell();
     let look = || bell.wait(Some(std::time::Instant::now())).unwrap();
     for _ in 0..2 {
         bell.ring();

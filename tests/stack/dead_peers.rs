@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use ibcm::datapath::{Failure, Kind};
+use ibcm::datapath::{Kind, WcStatus};
 use ibcm::mad::port::{Envelope, MadPort};
 use ibcm::testing::Network;
 use ibcm::{Access, Connection, ErrorKind, Options, QueueSizes, Queues, Remote, Stack};
@@ -61,11 +61,11 @@ fn an_idle_connection_of_any_kind_reports_a_dead_peer_only_with_keepalive() {
     server.wait_confirmed().unwrap();
     far.kill();
     for end in [client.wait_ended(PATIENCE), server.wait_ended(PATIENCE)] {
-        assert_eq!(end.unwrap_err().failure(), Some(Failure::RetriesExceeded));
+        assert_eq!(end.unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
     }
     let cause = own_buffers.wait_ended(PATIENCE).unwrap_err();
-    assert_eq!(cause.failure(), Some(Failure::RetriesExceeded));
-    assert_eq!(client.recv().unwrap_err().failure(), Some(Failure::RetriesExceeded));
+    assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded));
+    assert_eq!(client.recv().unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
     assert!(unaware.is_open());
 }
 
@@ -101,7 +101,7 @@ fn a_failed_request_that_is_merely_polled_ends_the_connection_and_the_peer_is_to
     while client.poll().next().is_none() {
         std::thread::yield_now();
     }
-    assert_eq!(client.failure().unwrap().failure(), Some(Failure::RnrRetriesExceeded));
+    assert_eq!(client.failure().unwrap().failure(), Some(WcStatus::RnrRetriesExceeded));
     server.wait_ended(PATIENCE).unwrap();
     assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
 }
@@ -116,7 +116,7 @@ fn an_error_that_only_the_device_reports_ends_an_idle_connection_with_its_cause(
     assert!(cause.to_string().contains("memory that it has no right to"), "{cause}");
     assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
     assert_eq!(server.failure().unwrap().kind(), ErrorKind::Transfer);
-    assert_eq!(client.next_completion(PATIENCE).unwrap().status, Err(Failure::RemoteAccess));
+    assert_eq!(client.next_completion(PATIENCE).unwrap().status, Err(WcStatus::RemoteAccess));
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn a_polled_receive_establishes_a_connection_whose_rtu_is_lost() {
 #[test]
 fn the_devices_comm_est_establishes_a_connection_whose_rtu_is_lost() {
     let [_client, server] = queued(&sieved(|kind| kind != RTU), &soft(), &options());
-    ibcm::testing::report_incident(&server, ibcm::datapath::Incident::FirstPacket);
+    ibcm::testing::report_incident(&server, ibcm::datapath::AsyncEvent::FirstPacket);
     server.wait_confirmed().unwrap();
     assert!(server.is_open());
 }

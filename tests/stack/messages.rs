@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use ibcm::datapath::{Failure, Kind};
+use ibcm::datapath::{Kind, WcStatus};
 use ibcm::{Access, ErrorKind, QueueSizes, Remote};
 use ibcm_tests::{PATIENCE, both, connect, listen, options, pair, pattern, soft};
 
@@ -42,7 +42,7 @@ fn a_message_that_is_too_long_ends_the_connection_with_its_cause_at_both_ends() 
     let (client, server) = pair();
     let (sending, receiving) = both(|| client.send(&pattern(4097)), || server.recv());
     assert!(sending.is_err());
-    assert_eq!(receiving.unwrap_err().failure(), Some(Failure::LocalLength));
+    assert_eq!(receiving.unwrap_err().failure(), Some(WcStatus::LocalLength));
     assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
 }
 
@@ -73,7 +73,7 @@ fn many_threads_write_and_read_through_one_connection() {
 fn a_wrong_key_fails_the_write_and_the_peer_learns_of_the_end() {
     let (client, server) = pair();
     let error = client.write(Remote::new(4096, 1, 8), b"intruder").unwrap_err();
-    assert_eq!(error.failure(), Some(Failure::RemoteAccess));
+    assert_eq!(error.failure(), Some(WcStatus::RemoteAccess));
     assert!(server.wait_closed(PATIENCE));
 }
 
@@ -106,7 +106,7 @@ fn own_buffers_come_back_with_their_tags_even_after_the_end() {
     assert_eq!(pool.available(), 2);
     client.close().unwrap();
 
-    let expected = [(0, Ok(()), None), (1, Ok(()), Some(7)), (2, Err(Failure::Flushed), None)];
+    let expected = [(0, Ok(()), None), (1, Ok(()), Some(7)), (2, Err(WcStatus::Flushed), None)];
     for expected in expected {
         let done = server.next_completion(PATIENCE).unwrap();
         assert_eq!(((done.tag, done.status, done.immediate), done.buffers.len()), (expected, 1));

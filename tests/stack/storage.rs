@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use ibcm::datapath::{
-    CompletionQueue, Failure, Kind, Operation, Poster, QueuePair, SharedReceiveQueue,
+    CompletionQueue, Kind, Operation, Poster, QueuePair, SharedReceiveQueue, WcStatus,
 };
 use ibcm::mad::Psn;
 use ibcm::{Access, Completion, Connection, ErrorKind, QueueSizes, Queues};
@@ -39,7 +39,7 @@ fn a_lent_buffer_comes_back_filled_after_the_message_that_kills_its_key() {
         last = Some(loan.remote());
     }
     target.batch().write(theirs.take().unwrap(), last.unwrap(), ()).unwrap();
-    assert_eq!(next(&mut target).status, Err(Failure::RemoteAccess));
+    assert_eq!(next(&mut target).status, Err(WcStatus::RemoteAccess));
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn a_loan_comes_back_when_the_peer_disconnects() {
     let back = next(&mut host);
     assert_eq!(
         (back.kind, back.status, back.buffers.len()),
-        (Kind::Loan, Err(Failure::Flushed), 1)
+        (Kind::Loan, Err(WcStatus::Flushed), 1)
     );
     assert_eq!(host.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
 }
@@ -72,7 +72,7 @@ fn a_window_opens_its_range_until_it_is_invalidated() {
     assert_eq!(read().buffers[0][..], pattern(64)[8..24]);
     owner.batch().invalidate(&window, ()).unwrap();
     assert_eq!(next(&mut owner).status, Ok(()));
-    assert_eq!(read().status, Err(Failure::RemoteAccess));
+    assert_eq!(read().status, Err(WcStatus::RemoteAccess));
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ibcm_addr::{Hosts, PortAddress};
 use ibcm_host::Capture;
+use ibcm_host::addr::{Hosts, PortAddress};
 
 type Result<T> = std::result::Result<T, String>;
 

@@ -121,10 +121,10 @@ pub fn comm_ids(message: &Message) -> [Option<CommId>; 2] {
     let both = |sender, receiver| [Some(sender), Some(receiver)];
     match message {
         Message::Request(it) => [Some(it.sender), None],
-        Message::Receipt(it) => both(it.sender, it.receiver),
+        Message::Mra(it) => both(it.sender, it.receiver),
         Message::Reject(it) => [it.sender, it.receiver].map(|id| (id.0 != 0).then_some(id)),
         Message::Reply(it) => both(it.sender, it.receiver),
-        Message::Ready(it) | Message::DisconnectReply(it) => both(it.sender, it.receiver),
+        Message::Rtu(it) | Message::DisconnectReply(it) => both(it.sender, it.receiver),
         Message::DisconnectRequest(it) => both(it.sender, it.receiver),
         Message::LoadAlternatePath(it) => both(it.sender, it.receiver),
         Message::AlternatePathResponse(it) => both(it.sender, it.receiver),

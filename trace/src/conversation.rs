@@ -63,9 +63,9 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
         _ => None,
     };
     match content.message() {
-        Some(Message::Request(_) | Message::Ready(_) | Message::SidrRequest(_)) => Some(0),
+        Some(Message::Request(_) | Message::Rtu(_) | Message::SidrRequest(_)) => Some(0),
         Some(Message::Reply(_) | Message::SidrReply(_)) => Some(1),
-        Some(Message::Receipt(receipt)) => of_answer(receipt.answered),
+        Some(Message::Mra(receipt)) => of_answer(receipt.answered),
         Some(Message::Reject(reject)) => of_answer(reject.answered),
         Some(_) => None,
         None => Some(header.is_response().into()),
@@ -74,7 +74,7 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
 
 impl Conversation {
     /// A rung names the one that it repeats in a byte.
-    pub(crate) const MOST_RUNGS: usize = 256;
+    pub(crate) const MAX_RUNGS: usize = 256;
 
     pub(crate) fn new(number: u64, first: &Captured, content: &Content) -> Self {
         let header = Header::of(&first.bytes);

@@ -132,7 +132,7 @@ impl Case<'_> {
             _ => return None,
         };
         self.peers_rungs(at).find(|other| {
-            matches!(self.contents[*other].message(), Some(Message::Receipt(it)) if it.answered == about)
+            matches!(self.contents[*other].message(), Some(Message::Mra(it)) if it.answered == about)
         })
     }
 

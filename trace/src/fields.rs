@@ -109,12 +109,12 @@ fn of_cm(message: &Message) -> Fields {
                 remote_eecn rdc_exists ece primary alternate; "qkey" => Value::id(it.qkey));
             with_private(fields, it.service_id, &it.private_data)
         }
-        Message::Receipt(it) => fields!(it; sender receiver answered service_timeout private_data),
+        Message::Mra(it) => fields!(it; sender receiver answered service_timeout private_data),
         Message::Reject(it) => fields!(it; sender receiver answered reason info private_data),
         Message::Reply(it) => fields!(it; sender receiver node_guid qpn starting_psn
             responder_resources initiator_depth target_ack_delay failover rnr_retry_count
             flow_control srq eecn ece private_data; "qkey" => Value::id(it.qkey)),
-        Message::Ready(it) | Message::DisconnectReply(it) => {
+        Message::Rtu(it) | Message::DisconnectReply(it) => {
             fields!(it; sender receiver private_data)
         }
         Message::DisconnectRequest(it) => fields!(it; sender receiver receiver_qpn private_data),

@@ -66,7 +66,7 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
         return [None, None, Some(askers(low)), Some(askers(transaction))];
     };
     let (may_have_asked, may_answer) = match message {
-        Message::Receipt(_) | Message::Reject(_) => (true, true),
+        Message::Mra(_) | Message::Reject(_) => (true, true),
         Message::Reply(_)
         | Message::DisconnectReply(_)
         | Message::SidrReply(_)
@@ -119,7 +119,7 @@ impl Conversations {
         if conversation.is_over {
             self.lingering.insert((conversation.last_time(), number));
         }
-        if conversation.rungs.len() == Conversation::MOST_RUNGS {
+        if conversation.rungs.len() == Conversation::MAX_RUNGS {
             self.finish(number, true);
         }
         self.make_room();

@@ -15,6 +15,7 @@ mod json;
 mod ladder;
 mod nvme;
 mod read;
+pub mod replay;
 mod words;
 
 pub use captured::{Captured, Endpoint};

@@ -114,7 +114,7 @@ fn cm(f: &mut Formatter<'_>, message: &Message) -> fmt::Result {
             service(f, it.service_id, &it.private_data)?;
             write!(f, ", {} QP {}, PSN {}, MTU {}", it.transport, it.qpn, it.starting_psn, it.mtu)
         }
-        Message::Receipt(it) => {
+        Message::Mra(it) => {
             write!(f, "wait up to {} more", Span(it.service_timeout.duration()))
         }
         Message::Reject(it) => write!(f, "reason {}, {}", u16::from(it.reason), it.reason),
@@ -122,7 +122,7 @@ fn cm(f: &mut Formatter<'_>, message: &Message) -> fmt::Result {
             write!(f, "accepted, XRC QP {}, PSN {}", ibcm_mad::Qpn(it.eecn), it.starting_psn)
         }
         Message::Reply(it) => write!(f, "accepted, QP {}, PSN {}", it.qpn, it.starting_psn),
-        Message::Ready(_) => f.write_str("ready to use"),
+        Message::Rtu(_) => f.write_str("ready to use"),
         Message::DisconnectRequest(it) => write!(f, "disconnect QP {}", it.receiver_qpn),
         Message::DisconnectReply(_) => f.write_str("disconnected"),
         Message::SidrRequest(it) => service(f, it.service_id, &it.private_data),

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Link, Names, PortId, Transmit};
-use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_cm_core::id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
+use ibcm_cm_core::{CommIds, Link, PortId, Transmit};
 use ibcm_datapath::Device;
 use ibcm_host::{DatagramTerms, Host, Input, Joining, Losses, News, Paths, PortReport, Result};
 use ibcm_mad::cm::PortSpace;
@@ -229,7 +229,7 @@ impl Host for BrokerHost {
         self.news.lock().drain(..).chain(self.own.iter().flat_map(Host::take_news)).collect()
     }
 
-    fn forget(&self, names: Names) {
+    fn forget(&self, names: CommIds) {
         self.say(FromClient::Forget(names));
     }
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::Via;
-use ibcm_cm_id::{Address, Binding, IdKey};
-use ibcm_host::{Joining, Wakeup};
+use ibcm_cm_core::id::{Address, Binding, IdKey};
+use ibcm_host::Joining;
 use ibcm_mad::ServiceId;
 use ibcm_mcast::Group;
-use ibcm_process::{Condvar, Mutex, MutexGuard, Private};
+use ibcm_sys::Wakeup;
+use ibcm_sys::{Condvar, Mutex, MutexGuard, Private};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{PATIENCE, Wish};
@@ -23,7 +24,7 @@ use crate::socket::{self, Backlog, Received, Visit};
 use crate::{About, Error, Result, ServedPort, Slot};
 
 /// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
-const MOST_UNSENT: usize = 65_536;
+const MAX_UNSENT: usize = 65_536;
 /// The receiving thread waits this long for a broker that has taken its connection.
 const RETURN_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -200,7 +201,7 @@ impl Line {
         let is_served = |state: &State| {
             state.sockets.is_some() && state.ports.iter().any(|port| port.id == via.port)
         };
-        self.with(|state| match is_served(state) && state.backlog.len() < MOST_UNSENT {
+        self.with(|state| match is_served(state) && state.backlog.len() < MAX_UNSENT {
             true => state.say(&FromClient::Send(via, bytes)),
             false => state.unsent += 1,
         });

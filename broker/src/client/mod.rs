@@ -10,12 +10,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::Hosts;
 use ibcm_cm_core::PortId;
 use ibcm_datapath::Device;
+use ibcm_host::addr::Hosts;
 use ibcm_host::{Devices, Host, LocalHost, News, Settings};
 use ibcm_mad::port::PortTables;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use line::Line;
 use taps::Taps;
 
@@ -154,7 +154,7 @@ impl BrokerHost {
         let own = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
         let line = Arc::new(Line::enter(visit, socket, wish, ports.clone())?);
         let tables = |port: &ServedPort| match (&own, &lender) {
-            (Some(own), _) => own.try_tables(port.id).ok(),
+            (Some(own), _) => own.tables(port.id).ok(),
             (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;

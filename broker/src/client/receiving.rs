@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_host::{Host, Input, LocalHost, News, time_until};
+use ibcm_host::{Host, Input, LocalHost, News};
 use ibcm_mad::cm::{CmMad, Message};
+use ibcm_sys::time_until;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::BrokerHost;

@@ -5,12 +5,13 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{PortId, Via};
-use ibcm_cm_id::Arrival;
-use ibcm_host::{Input, Settings, Wakeup};
+use ibcm_host::{Input, Settings};
 use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{Envelope, MadPort, PortTables};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
+use ibcm_sys::Wakeup;
 
 use super::line::Line;
 use crate::{Result, ServedPort};

@@ -4,7 +4,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{Address, FoundPaths, IdKey, Resolution};
+use ibcm_cm_core::id::{Address, FoundPaths, IdKey, Resolution};
 use ibcm_host::{ErrorKind, Host, Input};
 use ibcm_mad::Pkey;
 use ibcm_mad::cm::PortSpace;
@@ -15,17 +15,17 @@ use super::{Server, uptime};
 use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, encode};
 use crate::{Result, Slot, socket};
 
-const MOST_OPEN_QUESTIONS: usize = 16_384;
-const MOST_ABANDONED_QUESTIONS: usize = 4 * MOST_OPEN_QUESTIONS;
+const MAX_OPEN_QUESTIONS: usize = 16_384;
+const MAX_ABANDONED_QUESTIONS: usize = 4 * MAX_OPEN_QUESTIONS;
 /// A client that lets this much pile up asks faster than it reads.
-const MOST_UNREAD: usize = 1 << 18;
+const MAX_UNREAD: usize = 1 << 18;
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Server {
     pub(super) fn obey(&mut self, slot: Slot, message: FromClient) -> Result<(), Offence> {
         let unread = self.member(slot).line().map_or(0, |key| self.lines[&key].backlog.len());
-        if unread > MOST_UNREAD {
+        if unread > MAX_UNREAD {
             return Err("it goes on asking, and reads no answer".into());
         }
         match message {
@@ -128,9 +128,9 @@ impl Server {
         self.askers.insert(key, (slot, id));
         self.member(slot).open_questions += 1;
         let abandoned = self.abandoned_by.get(&self.members[&slot].identity.uid).map_or(0, |&n| n);
-        let allowed = match self.member(slot).open_questions > MOST_OPEN_QUESTIONS {
-            true => Err(over_quota("open lookups", MOST_OPEN_QUESTIONS)),
-            false if abandoned >= MOST_ABANDONED_QUESTIONS => Err(Fault::new(
+        let allowed = match self.member(slot).open_questions > MAX_OPEN_QUESTIONS {
+            true => Err(over_quota("open lookups", MAX_OPEN_QUESTIONS)),
+            false if abandoned >= MAX_ABANDONED_QUESTIONS => Err(Fault::new(
                 ErrorKind::OutOfResources,
                 "this user's dead processes have left too many lookups open; wait for them to end",
             )),

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{Address, Binding, IdKey};
+use ibcm_cm_core::id::{Address, Binding, IdKey};
 use ibcm_host::Joining;
 use ibcm_mad::ServiceId;
 use rustix::fs::{FlockOperation, flock};

@@ -3,7 +3,7 @@
 use std::fmt::Arguments;
 use std::time::{Duration, Instant};
 
-const MOST_PER_PERIOD: u64 = 50;
+const MAX_PER_PERIOD: u64 = 50;
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// The warnings of one kind.
@@ -16,8 +16,8 @@ pub(super) struct Complaints {
 impl Complaints {
     pub fn log(&mut self, complaint: Arguments<'_>) {
         match self.count_at(Instant::now()) {
-            ..MOST_PER_PERIOD => tracing::warn!("{complaint}"),
-            MOST_PER_PERIOD => {
+            ..MAX_PER_PERIOD => tracing::warn!("{complaint}"),
+            MAX_PER_PERIOD => {
                 tracing::warn!("{complaint}; no more of this kind is logged for up to {PERIOD:?}")
             }
             _ => {}

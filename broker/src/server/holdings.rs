@@ -3,7 +3,7 @@
 use std::task::Poll;
 use std::time::Duration;
 
-use ibcm_cm_id::{Address, Binding, IdKey, Sharing};
+use ibcm_cm_core::id::{Address, Binding, IdKey, Sharing};
 use ibcm_host::{ErrorKind, Host, Joining};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
@@ -14,10 +14,10 @@ use super::{Server, uptime};
 use crate::Slot;
 use crate::protocol::{Fault, FromBroker};
 
-const MOST_BINDINGS: usize = 16_384;
+const MAX_BINDINGS: usize = 16_384;
 /// IDs that share a port number by `reuse_address`, or on different addresses.
-const MOST_BINDINGS_PER_SERVICE: usize = 1024;
-const MOST_GROUPS: usize = 4096;
+const MAX_BINDINGS_PER_SERVICE: usize = 1024;
+const MAX_GROUPS: usize = 4096;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 const REJOIN_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -61,15 +61,15 @@ impl Server {
             let cause = format!("ports below {FIRST_UNPRIVILEGED_PORT} are root's; choose another");
             return Err(Fault::new(ErrorKind::PermissionDenied, cause));
         }
-        if member.binding_count >= MOST_BINDINGS {
-            return Err(over_quota("bound addresses", MOST_BINDINGS));
+        if member.binding_count >= MAX_BINDINGS {
+            return Err(over_quota("bound addresses", MAX_BINDINGS));
         }
         if member
             .services
             .get(&address.service_id(space))
-            .is_some_and(|all| all.len() >= MOST_BINDINGS_PER_SERVICE)
+            .is_some_and(|all| all.len() >= MAX_BINDINGS_PER_SERVICE)
         {
-            return Err(over_quota("IDs on one port number", MOST_BINDINGS_PER_SERVICE));
+            return Err(over_quota("IDs on one port number", MAX_BINDINGS_PER_SERVICE));
         }
         let binding = self.host.bind(address, space, sharing).or_else(|_| {
             // Its holder may have died since we last looked.
@@ -174,8 +174,8 @@ impl Server {
         if !member.identity.ports.contains(&joining.port) {
             return Err(not_its_port(joining.local));
         }
-        if member.groups.len() >= MOST_GROUPS {
-            return Err(over_quota("memberships", MOST_GROUPS));
+        if member.groups.len() >= MAX_GROUPS {
+            return Err(over_quota("memberships", MAX_GROUPS));
         }
         let key = IdKey::from(self.next_number());
         // First, so that a broker that dies now leaves no membership at the SA.

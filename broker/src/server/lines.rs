@@ -19,7 +19,7 @@ const FAIR_TURN: Duration = Duration::from_millis(5);
 pub(super) const DEEP_BACKLOG: usize = 64;
 pub(super) const SHORT_REST: Duration = Duration::from_millis(2);
 /// Of a user other than root. It is half of the slots.
-const MOST_LINES_PER_USER: usize = 512;
+const MAX_LINES_PER_USER: usize = 512;
 
 pub(super) type LineKey = u64;
 
@@ -74,10 +74,10 @@ impl Server {
             return say(FromBroker::OtherNamespace(self.about()));
         }
         if uid != 0
-            && self.lines.values().filter(|line| line.uid == uid).count() >= MOST_LINES_PER_USER
+            && self.lines.values().filter(|line| line.uid == uid).count() >= MAX_LINES_PER_USER
         {
             return say(FromBroker::Dismissed(format!(
-                "its user has {MOST_LINES_PER_USER} clients already"
+                "its user has {MAX_LINES_PER_USER} clients already"
             )));
         }
         say(FromBroker::About(self.about()));

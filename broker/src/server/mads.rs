@@ -2,10 +2,10 @@
 
 use std::time::Instant;
 
-use ibcm_addr::Owner;
+use ibcm_cm_core::id::{Address, Arrival};
 use ibcm_cm_core::{PortId, Transmit, Via};
-use ibcm_cm_id::{Address, Arrival};
 use ibcm_host::Host;
+use ibcm_host::addr::Owner;
 use ibcm_mad::cm::{self, CmMad, IpHeader, Message, RejectReason, SidrStatus};
 use ibcm_mad::{Gid, Guid, Qpn, ServiceId};
 
@@ -17,7 +17,7 @@ use crate::protocol::FromBroker;
 use crate::switchboard::{Output, Reach};
 
 /// For one client, besides what its socket holds.
-const MOST_UNREAD_MADS: usize = 4096;
+const MAX_UNREAD_MADS: usize = 4096;
 
 /// Why a client's MAD does not leave.
 type Objection = (RejectReason, &'static str);
@@ -53,7 +53,7 @@ impl Server {
             match member.map(|member| member.line().map(|key| self.lines[&key].backlog.len())) {
                 None => Reach::Nobody,
                 Some(None) => Reach::NotNow("owner_absent"),
-                Some(Some(MOST_UNREAD_MADS..)) => Reach::NotNow("queue_full"),
+                Some(Some(MAX_UNREAD_MADS..)) => Reach::NotNow("queue_full"),
                 Some(Some(_)) => Reach::Ready,
             }
         };
@@ -106,7 +106,7 @@ impl Server {
             }
             Message::SidrRequest(request) => {
                 let index = via.peer.vector.global.map_or(0, |route| route.gid_index);
-                let entry = self.host.tables(port).gid(index).ok().flatten();
+                let entry = self.host.tables(port).ok().and_then(|it| it.gid(index).ok()?);
                 let source = entry.map(|entry| entry.gid).unwrap_or_default();
                 self.vet_source(slot, port, source, request.service_id, &request.private_data)
             }

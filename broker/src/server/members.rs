@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{Address, IdKey};
+use ibcm_cm_core::id::{Address, IdKey};
 use ibcm_mad::{Pkey, ServiceId};
 use rand::seq::IteratorRandom;
 use rustix::net::{AddressFamily, SocketType, socketpair};

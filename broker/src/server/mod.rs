@@ -22,11 +22,12 @@ use std::time::{Duration, Instant};
 
 use claims::Claims;
 use complaints::Complaints;
-use ibcm_addr::QueuePairOwners;
+use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
-use ibcm_cm_id::IdKey;
-use ibcm_host::{Host, LocalHost, Settings, Wakeup, time_until};
+use ibcm_host::addr::QueuePairOwners;
+use ibcm_host::{Host, LocalHost, Settings};
 use ibcm_mad::ServiceId;
+use ibcm_sys::{Wakeup, time_until};
 use lines::{Line, LineKey};
 use members::Member;
 use reopening::Reopening;
@@ -197,7 +198,7 @@ impl Server {
 
     /// For clients in this process, as no other can open a device in software.
     pub fn lender(&self) -> Result<Lender> {
-        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id))));
+        let lend = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id)?)));
         Ok(Lender::new(self.ports.keys().map(lend).collect::<Result<_>>()?))
     }
 

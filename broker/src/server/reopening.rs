@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::Via;
-use ibcm_cm_id::Arrival;
+use ibcm_cm_core::id::Arrival;
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::RejectReason;
 
@@ -16,8 +16,8 @@ use crate::Slot;
 
 /// Well within the time after which a peer sends its request again.
 const GRACE: Duration = Duration::from_secs(2);
-const MOST_CLOSED: usize = 64;
-const MOST_HELD: usize = 256;
+const MAX_CLOSED: usize = 64;
+const MAX_HELD: usize = 256;
 
 type Request = (Via, Vec<u8>, Result<Arrival, RejectReason>);
 
@@ -30,7 +30,7 @@ pub(super) struct Reopening {
 
 impl Reopening {
     pub fn note_closed(&mut self, owner: Slot, service: ServiceId) {
-        if self.closed.len() == MOST_CLOSED {
+        if self.closed.len() == MAX_CLOSED {
             self.closed.pop_front();
         }
         self.closed.push_back((Instant::now() + GRACE, owner, service));
@@ -54,7 +54,7 @@ impl Server {
     }
 
     pub(super) fn should_hold(&self, service: ServiceId) -> bool {
-        self.reopening.held.len() < MOST_HELD && self.may_reopen(service)
+        self.reopening.held.len() < MAX_HELD && self.may_reopen(service)
     }
 
     /// Routes those whose port has a listener again, or has had its time.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ibcm_cm_core::State;
 use ibcm_mad::cm::{
-    AdditionalInfo, Answered, Confirmation, DisconnectRequest, Message, Reject, RejectReason,
+    AdditionalInfo, Answered, DisconnectRequest, Message, Reject, RejectReason, Rtu,
 };
 use ibcm_mad::{CommId, Timeout};
 
@@ -66,7 +66,7 @@ impl Switchboard {
             State::Established if record.is_xrc && !record.active => (None, false),
             State::Established | State::DisconnectSent => (None, true),
             State::DisconnectReceived => {
-                (Some(Message::DisconnectReply(Confirmation::new(ours, theirs))), false)
+                (Some(Message::DisconnectReply(Rtu::new(ours, theirs))), false)
             }
             State::TimeWait | State::Idle => (None, false),
         };

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{PortId, State, Via};
-use ibcm_cm_id::Arrival;
 use ibcm_mad::cm::{
-    self, Answered, CmMad, Confirmation, Message, Reject, RejectReason, Reply, Request, SidrStatus,
+    self, Answered, CmMad, Message, Reject, RejectReason, Reply, Request, Rtu, SidrStatus,
 };
 use ibcm_mad::{CommId, Guid, Qpn, ServiceId};
 
 use super::record::Peer;
-use super::{MOST_RECORDS, Output, Reach, Record, Switchboard, lookup_refusal, rejection};
+use super::{MAX_RECORDS, Output, Reach, Record, Switchboard, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A MAD's circumstances.
@@ -72,7 +72,7 @@ impl Switchboard {
             Message::Request(request) => self.on_request(mad, request),
             Message::Reply(reply) => self.on_reply(mad, reply),
             Message::Reject(reject) => self.on_reject(mad, reject),
-            Message::Ready(ready) => self.on_ready(mad, ready),
+            Message::Rtu(ready) => self.on_ready(mad, ready),
             Message::DisconnectRequest(request) => self.on_disconnect_request(mad, request),
             Message::DisconnectReply(reply) => self.on_disconnect_reply(mad, reply),
             Message::SidrRequest(request) => match self.listener(mad, request.service_id) {
@@ -85,7 +85,7 @@ impl Switchboard {
                 }
             },
             Message::SidrReply(reply) => mad.owner(CommId(reply.request_id)).map(Some),
-            Message::Receipt(receipt) => mad.owner(receipt.receiver).map(Some),
+            Message::Mra(receipt) => mad.owner(receipt.receiver).map(Some),
             Message::LoadAlternatePath(proposal) => mad.owner(proposal.receiver).map(Some),
             Message::AlternatePathResponse(response) => mad.owner(response.receiver).map(Some),
         }
@@ -147,7 +147,7 @@ impl Switchboard {
             }
         };
         mad.lives(owner)?;
-        if self.table.count_of(owner) >= MOST_RECORDS {
+        if self.table.count_of(owner) >= MAX_RECORDS {
             return Err("quota");
         }
         let record = Record::of_request(mad.now, owner, mad.via, mad.transaction_id, request);
@@ -200,7 +200,7 @@ impl Switchboard {
         Ok(Some(owner))
     }
 
-    fn on_ready(&mut self, mad: &Arriving<'_>, ready: &Confirmation) -> Verdict {
+    fn on_ready(&mut self, mad: &Arriving<'_>, ready: &Rtu) -> Verdict {
         let owner = mad.owner(ready.receiver)?;
         if let Some((key, record)) = self.table.with_our_id(ready.receiver)
             && record.state == State::ReplySent
@@ -225,7 +225,7 @@ impl Switchboard {
         let found = found.map(|(key, record)| (key, record.state));
         if !mad.lives(Slot::of(id))? {
             found.inspect(|&(key, _)| self.end_farewell(key));
-            return self.answer(mad, Message::DisconnectReply(Confirmation::new(id, sender)));
+            return self.answer(mad, Message::DisconnectReply(Rtu::new(id, sender)));
         }
         if let Some((key, State::ReplySent | State::Established | State::DisconnectSent)) = found {
             self.table.change(key, |record| {
@@ -236,7 +236,7 @@ impl Switchboard {
         Ok(Some(Slot::of(id)))
     }
 
-    fn on_disconnect_reply(&mut self, mad: &Arriving<'_>, reply: &Confirmation) -> Verdict {
+    fn on_disconnect_reply(&mut self, mad: &Arriving<'_>, reply: &Rtu) -> Verdict {
         let found = self.table.with_our_id(reply.receiver).filter(|(_, record)| {
             record.state == State::DisconnectSent && record.is_with(&mad.via, reply.sender)
         });

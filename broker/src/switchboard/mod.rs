@@ -13,8 +13,8 @@ mod table;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
-use ibcm_cm_core::{ClosedRequests, Names, Transmit, Via};
-use ibcm_cm_id::{Arrival, Binding};
+use ibcm_cm_core::id::{Arrival, Binding};
+use ibcm_cm_core::{ClosedRequests, CommIds, Transmit, Via};
 use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
 pub use outgoing::ForeignId;
@@ -25,7 +25,7 @@ use table::Table;
 use crate::Slot;
 
 /// The most connections and requests on record for one client.
-pub const MOST_RECORDS: usize = 131_072;
+pub const MAX_RECORDS: usize = 131_072;
 
 /// What the switchboard asks of its owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,7 +100,7 @@ impl Switchboard {
     }
 
     /// Takes a client's word that one of its connections or requests is over.
-    pub fn forget(&mut self, owner: Slot, names: Names) {
+    pub fn forget(&mut self, owner: Slot, names: CommIds) {
         let by_ours = names.ours.and_then(|id| self.table.with_our_id(id));
         let by_theirs = names.theirs.and_then(|(origin, _, id)| self.table.at(origin, id));
         let found = by_ours.or(by_theirs.filter(|(_, record)| record.ours.is_none()));
@@ -114,7 +114,7 @@ impl Switchboard {
     }
 
     /// For a client that is back after a restart: what it should [`forget`](Self::forget) if over.
-    pub fn recorded(&mut self, owner: Slot) -> Vec<Names> {
+    pub fn recorded(&mut self, owner: Slot) -> Vec<CommIds> {
         let keys: Vec<_> = self.table.keys_of(owner).collect();
         // Copies that were on their way have gone with the old socket.
         keys.iter().for_each(|&key| self.table.change(key, |record| record.copies = 1));

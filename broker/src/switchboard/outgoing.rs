@@ -6,7 +6,7 @@ use ibcm_cm_core::{State, Transmit};
 use ibcm_mad::cm::{Answered, CmMad, Message, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Qpn};
 
-use super::{MOST_RECORDS, Output, Record, RecordKey, Switchboard, lookup_refusal, rejection};
+use super::{MAX_RECORDS, Output, Record, RecordKey, Switchboard, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A client has spoken for a comm ID outside its slot.
@@ -18,15 +18,13 @@ pub struct ForeignId(&'static str);
 fn sender(message: &Message) -> Option<CommId> {
     Some(match message {
         Message::Request(request) => request.sender,
-        Message::Receipt(receipt) => receipt.sender,
+        Message::Mra(receipt) => receipt.sender,
         Message::Reject(reject) if reject.answered == Answered::Request => {
             Some(reject.sender).filter(|&id| id != CommId(0))?
         }
         Message::Reject(reject) => reject.sender,
         Message::Reply(reply) => reply.sender,
-        Message::Ready(confirmation) | Message::DisconnectReply(confirmation) => {
-            confirmation.sender
-        }
+        Message::Rtu(confirmation) | Message::DisconnectReply(confirmation) => confirmation.sender,
         Message::DisconnectRequest(request) => request.sender,
         Message::SidrRequest(request) => CommId(request.request_id),
         Message::SidrReply(_) => return None,
@@ -51,7 +49,7 @@ impl Switchboard {
         }
         let key = id.and_then(|id| self.table.with_our_id(id)).map(|(key, _)| key);
         let is_new = matches!(message, Message::Request(_)) && key.is_none();
-        let excess = is_new && self.table.count_of(owner) >= MOST_RECORDS;
+        let excess = is_new && self.table.count_of(owner) >= MAX_RECORDS;
         match objection.or(excess.then_some(RejectReason::NoResources)) {
             Some(reason) => self.refuse(owner, transmit, reason),
             None => match self.follow(now, owner, key, &transmit) {
@@ -82,14 +80,14 @@ impl Switchboard {
             }
             Message::Request(_) => (key, State::RequestSent),
             Message::Reply(reply) => (Some(asked(reply.receiver)?), State::ReplySent),
-            Message::Receipt(receipt) if receipt.answered == Answered::Request => {
+            Message::Mra(receipt) if receipt.answered == Answered::Request => {
                 return asked(receipt.receiver).map(drop);
             }
             Message::Reject(reject) if reject.answered == Answered::Request => {
                 (Some(asked(reject.receiver)?), State::TimeWait)
             }
             Message::Reject(_) | Message::DisconnectReply(_) => (key, State::TimeWait),
-            Message::Ready(_) => (key, State::Established),
+            Message::Rtu(_) => (key, State::Established),
             Message::DisconnectRequest(_) => (key, State::DisconnectSent),
             _ => return Some(()),
         };
@@ -103,11 +101,11 @@ impl Switchboard {
                     let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
                     record.ours.replace((reply.sender, qpn)).is_some()
                 }
-                Message::Ready(_) if record.state == State::ReplyReceived => {
+                Message::Rtu(_) if record.state == State::ReplyReceived => {
                     outputs.push_back(Output::Established(true, now.saturating_sub(record.since)));
                     false
                 }
-                Message::Ready(_) => true,
+                Message::Rtu(_) => true,
                 // It turns the reply down, and goes on asking.
                 Message::Reject(reject)
                     if reject.answered == Answered::Reply

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ibcm_cm_core::{Names, Origin, State, Via};
-use ibcm_cm_id::{Address, IbAddress};
+use ibcm_cm_core::id::{Address, IbAddress};
+use ibcm_cm_core::{CommIds, Origin, State, Via};
 use ibcm_mad::cm::{IpHeader, Request, Transport};
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 use serde::{Deserialize, Serialize};
@@ -84,9 +84,9 @@ impl Record {
         Self { active: false, state, ours: None, peer: Some(peer), addresses, copies: 1, ..self }
     }
 
-    pub(crate) fn names(&self) -> Names {
+    pub(crate) fn names(&self) -> CommIds {
         let theirs = self.peer.map(|peer| (peer.origin, peer.node_guid, peer.id));
-        Names { ours: self.ours.map(|(id, _)| id), theirs }
+        CommIds { ours: self.ours.map(|(id, _)| id), theirs }
     }
 
     pub(super) fn is_with(&self, via: &Via, sender: CommId) -> bool {

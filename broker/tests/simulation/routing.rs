@@ -89,7 +89,7 @@ fn what_nobody_owns_is_answered() {
     assert!(is_rejection(&answer(request(IDS[0])), RejectReason::InvalidServiceId));
     let Message::SidrReply(reply) = sent(&answer(lookup())).clone() else { panic!() };
     assert_eq!((reply.request_id, reply.status), (5, SidrStatus::Unsupported));
-    let confirmation = Message::DisconnectReply(Confirmation::new(IDS[1], IDS[0]));
+    let confirmation = Message::DisconnectReply(Rtu::new(IDS[1], IDS[0]));
     assert_eq!(sent(&answer(disconnect())), &confirmation);
     assert!(board.holds_no_record());
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use ibcm_mad::cm::Receipt;
+use ibcm_mad::cm::Mra;
 use ibcm_mad::{Psn, QpState};
 
 use super::*;
@@ -113,8 +113,8 @@ fn no_time_that_a_peer_names_is_under_a_millisecond_or_over_minutes() {
 
         server.tells(&mut client, "REP");
         let mad = client.sends("MRA REP");
-        let Message::Receipt(receipt) = mad.message else { panic!() };
-        let message = Message::Receipt(Receipt { service_timeout: extreme, ..receipt });
+        let Message::Mra(receipt) = mad.message else { panic!() };
+        let message = Message::Mra(Mra { service_timeout: extreme, ..receipt });
         server.gets(&CmMad { message, ..mad });
         assert!(sane.contains(&server.waits()), "MRA, {extreme:?}");
 

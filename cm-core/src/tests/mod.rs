@@ -259,7 +259,7 @@ impl Side {
 fn label(message: &Message) -> String {
     match message {
         Message::Reject(reject) => format!("REJ {} {}", u16::from(reject.reason), reject.answered),
-        Message::Receipt(receipt) => format!("MRA {}", receipt.answered),
+        Message::Mra(receipt) => format!("MRA {}", receipt.answered),
         other => other.name().to_owned(),
     }
 }

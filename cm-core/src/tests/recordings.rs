@@ -80,7 +80,7 @@ fn prompt(side: &mut Side, mad: &CmMad) {
                 .unwrap();
             side.cm.accept(side.now, side.id, &acceptance).unwrap();
         }
-        (Message::Ready(_), _) => side.confirm(),
+        (Message::Rtu(_), _) => side.confirm(),
         (Message::DisconnectRequest(_) | Message::DisconnectReply(_), _) => side.disconnect(),
         _ => drop(side.waits()),
     }

@@ -1,6 +1,6 @@
 //! Every message and every call, in every state.
 
-use ibcm_mad::cm::{Answered, Confirmation, DisconnectRequest, Receipt, RejectReason};
+use ibcm_mad::cm::{Answered, DisconnectRequest, Mra, RejectReason, Rtu};
 
 use super::*;
 use crate::State::*;
@@ -70,7 +70,7 @@ fn rep_in_each_state() {
 #[test]
 fn rtu_in_each_state() {
     on_message(
-        |side, peer| Message::Ready(Confirmation::new(peer.id, side.id)),
+        |side, peer| Message::Rtu(Rtu::new(peer.id, side.id)),
         &[(ReplySent, Established, "Established"), (DisconnectSent, DisconnectSent, "DREQ")],
     );
 }
@@ -81,7 +81,7 @@ fn mra_in_each_state() {
         let (service_timeout, private_data) = (Timeout::from_exponent(24), [0; 222]);
         let receipt = |side: &Side, peer: &Side| {
             let (sender, receiver) = (peer.id, side.id);
-            Message::Receipt(Receipt { sender, receiver, answered, service_timeout, private_data })
+            Message::Mra(Mra { sender, receiver, answered, service_timeout, private_data })
         };
         on_message(receipt, &[(state, state, "")]);
     }
@@ -132,7 +132,7 @@ fn dreq_with_the_senders_qpn_is_ignored() {
 #[test]
 fn drep_in_each_state() {
     on_message(
-        |side, peer| Message::DisconnectReply(Confirmation::new(peer.id, side.id)),
+        |side, peer| Message::DisconnectReply(Rtu::new(peer.id, side.id)),
         &[
             (DisconnectSent, TimeWait, "Disconnected"),
             (DisconnectReceived, TimeWait, "Disconnected"),
@@ -162,8 +162,8 @@ fn lap_in_each_state() {
 
 #[test]
 fn another_senders_comm_id_finds_nothing() {
-    on_message(|side, _| Message::Ready(Confirmation::new(CommId(99), side.id)), &[]);
-    on_message(|side, _| Message::DisconnectReply(Confirmation::new(CommId(99), side.id)), &[]);
+    on_message(|side, _| Message::Rtu(Rtu::new(CommId(99), side.id)), &[]);
+    on_message(|side, _| Message::DisconnectReply(Rtu::new(CommId(99), side.id)), &[]);
 }
 
 /// In a state with no row the call fails, and changes nothing.

@@ -13,7 +13,7 @@ mod watch;
 pub use bell::{Bell, Wake};
 pub(crate) use lane::Lane;
 pub(crate) use notice::{Mailbox, Notice};
-pub use outcome::{Completion, Failure, Kind};
+pub use outcome::{Completion, Kind, WcStatus};
 pub use queue::{CompletionQueue, Completions};
 pub(crate) use route::{Ended, Route, SharedRoute};
 pub use sender::{HEADER_ROOM, Sender, SenderRoute};

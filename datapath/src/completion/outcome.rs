@@ -12,7 +12,7 @@ pub struct Completion<T> {
     /// The tag that it was posted with.
     pub tag: T,
     /// Whether it worked. After a failure an RC queue pair is in ERR, and flushes the rest.
-    pub status: Result<(), Failure>,
+    pub status: Result<(), WcStatus>,
     /// What it was.
     pub kind: Kind,
     /// The queue pair that it was posted to.
@@ -35,7 +35,7 @@ impl<T> Completion<T> {
         kind: Kind,
         qpn: Qpn,
         buffers: Buffers,
-        outcome: Result<u32, Failure>,
+        outcome: Result<u32, WcStatus>,
     ) -> Self {
         let (status, length) = (outcome.map(drop), outcome.unwrap_or(0) as usize);
         Self {
@@ -107,14 +107,14 @@ macro_rules! failures {
         /// Why a request failed.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
         #[non_exhaustive]
-        pub enum Failure {
+        pub enum WcStatus {
             $(#[doc = concat!("Shown as: ", $words, ".")] #[error($words)] $variant,)+
             /// A status that has no name here.
             #[error("the device reported the unknown status {0}")]
             Unknown(u32),
         }
 
-        impl Failure {
+        impl WcStatus {
             /// The failure with this `ibv_wc_status`, which is not that of success.
             pub(crate) fn from_code(code: u32) -> Self {
                 $(if code == $code { return Self::$variant; })+

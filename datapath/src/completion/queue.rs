@@ -10,7 +10,7 @@ use ibcm_mad::Qpn;
 use slab::Slab;
 
 use super::{
-    Bell, Completion, Ended, Failure, Lane, Mailbox, Notice, Route, SharedRoute, Slot, Watch,
+    Bell, Completion, Ended, Lane, Mailbox, Notice, Route, SharedRoute, Slot, Watch, WcStatus,
 };
 use crate::seam::{WorkCompletion, completion_flag, status};
 use crate::{Device, Error, Result};
@@ -56,14 +56,14 @@ enum Source {
 impl<T> CompletionQueue<T> {
     /// Makes a queue for queue pairs whose send and receive depths add up to at most `entries`.
     pub fn new(device: &Device, entries: u32) -> Result<Self> {
-        let queue = Self::frugal(device, entries)?;
+        let queue = Self::with_lazy_eventfd(device, entries)?;
         queue.bell.rings()?;
         Ok(queue)
     }
 
     /// Likewise, but it holds one descriptor and not two, until its [`Bell`] is first waited on or
     /// asked for both.
-    pub fn frugal(device: &Device, entries: u32) -> Result<Self> {
+    pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
         Ok(Self::around(Bell::new(device, entries)?, entries))
     }
 
@@ -229,7 +229,7 @@ impl<T> CompletionQueue<T> {
         let qpn = Qpn(work.qpn);
         match self.by_number.get(&qpn) {
             // A late flush may bear the number of a newer queue pair, whose loans must go on.
-            _ if work.status != status::SUCCESS => slot.fail(qpn, Failure::from_code(work.status)),
+            _ if work.status != status::SUCCESS => slot.fail(qpn, WcStatus::from_code(work.status)),
             Some(&route) => self.routes[route].settle(slot, work, false, &mut self.ended),
             None => slot.succeed(qpn, work),
         }
@@ -299,7 +299,7 @@ impl<T> CompletionQueue<T> {
                 let slots = self.shared.remove(index).slots;
                 self.free_entries += slots.count();
                 self.ended.extend(
-                    slots.take_all().filter_map(|slot| slot.fail(Qpn(0), Failure::Flushed)),
+                    slots.take_all().filter_map(|slot| slot.fail(Qpn(0), WcStatus::Flushed)),
                 );
             }
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Concerns, Failure, Kind, Lane, Sender, Slot, Watch};
+use super::{Completion, Concerns, Kind, Lane, Sender, Slot, Watch, WcStatus};
 use crate::lending::Ledger;
 use crate::lock_free::{Consumer, Pigeonholes};
 use crate::seam::{WorkCompletion, status};
@@ -79,7 +79,7 @@ impl<T> Route<T> {
         ended: &mut Ended<T>,
     ) -> Option<Completion<T>> {
         if failed {
-            return self.fail(slot, Failure::from_code(work.status), ended);
+            return self.fail(slot, WcStatus::from_code(work.status), ended);
         }
         if let (Kind::Invalidate, &Concerns::Loan(ticket)) = (slot.kind, &slot.concerns) {
             return self.ledger.end(ticket, self.qpn, Ok(()));
@@ -95,7 +95,12 @@ impl<T> Route<T> {
     }
 
     #[cold]
-    fn fail(&self, slot: Slot<T>, failure: Failure, ended: &mut Ended<T>) -> Option<Completion<T>> {
+    fn fail(
+        &self,
+        slot: Slot<T>,
+        failure: WcStatus,
+        ended: &mut Ended<T>,
+    ) -> Option<Completion<T>> {
         self.failed.store(true, Relaxed);
         self.watch.as_ref().inspect(|watch| watch.fail(failure));
         if let Concerns::Loan(ticket) = slot.concerns {
@@ -116,7 +121,7 @@ impl<T> Route<T> {
             while !queue.is_empty() {
                 // SAFETY: the queue has a request, and neither the producer nor the device is left.
                 ended.extend(
-                    unsafe { queue.pop() }.and_then(|slot| slot.fail(self.qpn, Failure::Flushed)),
+                    unsafe { queue.pop() }.and_then(|slot| slot.fail(self.qpn, WcStatus::Flushed)),
                 );
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Failure, Kind};
+use super::{Completion, Kind, WcStatus};
 use crate::lending::{Ticket, WindowGuard};
 use crate::seam::{WorkCompletion, completed, completion_flag};
 use crate::{AddressHandle, Buffers};
@@ -86,7 +86,7 @@ impl<T> Slot<T> {
     }
 
     #[cold]
-    pub fn fail(mut self, qpn: Qpn, failure: Failure) -> Option<Completion<T>> {
+    pub fn fail(mut self, qpn: Qpn, failure: WcStatus) -> Option<Completion<T>> {
         if self.kind == Kind::Receive {
             self.buffers.iter_mut().for_each(|buffer| _ = buffer.absorb(0));
         }

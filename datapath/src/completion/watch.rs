@@ -5,9 +5,9 @@ use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ibcm_process::{Generation, Mutex};
+use ibcm_sys::{Generation, Mutex};
 
-use super::{Bell, Failure, Lane};
+use super::{Bell, Lane, WcStatus};
 use crate::seam::{WorkCompletion, status};
 
 /// The ID of a probe. No lane has it, so the queue's owner passes it over.
@@ -20,7 +20,7 @@ pub enum Sign {
     /// A message has arrived, so the peer is ready.
     Received,
     /// A request has failed, so the queue pair is in ERR.
-    Failed(Failure),
+    Failed(WcStatus),
 }
 
 pub(crate) struct Watch {
@@ -56,7 +56,7 @@ impl Watch {
         self.probing.is_some() || self.awaits_receive.load(Relaxed)
     }
 
-    pub fn fail(&self, failure: Failure) {
+    pub fn fail(&self, failure: WcStatus) {
         if !self.born.is_inherited() && !self.has_failed.swap(true, Relaxed) {
             (self.report)(Sign::Failed(failure));
         }
@@ -108,7 +108,7 @@ impl Watch {
         for work in &into[..count] {
             *is_outstanding &= work.id != PROBE;
             if work.status != status::SUCCESS {
-                self.fail(Failure::from_code(work.status));
+                self.fail(WcStatus::from_code(work.status));
             } else if work.id != PROBE
                 && Lane::of(work.id).queue() == 1
                 && self.awaits_receive.load(Relaxed)

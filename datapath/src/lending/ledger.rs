@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::mem;
 
 use ibcm_mad::Qpn;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use crate::completion::Ended;
 use crate::lock_free::Pigeonholes;
 use crate::memory::Region;
-use crate::{Buffer, Buffers, Completion, Failure, Kind, Pool};
+use crate::{Buffer, Buffers, Completion, Kind, Pool, WcStatus};
 
 /// Names one loan, and no later one in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl<T> Ledger<T> {
         &self,
         ticket: Ticket,
         qpn: Qpn,
-        status: Result<(), Failure>,
+        status: Result<(), WcStatus>,
     ) -> Option<Completion<T>> {
         let (tag, mut collateral) = self.loans.take(ticket.place, ticket.stamp)?;
         if status.is_err() && !self.places.is_empty() {
@@ -103,7 +103,7 @@ impl<T> Ledger<T> {
     pub fn flush(&self, qpn: Qpn, ended: &mut Ended<T>) {
         for place in (0..self.count()).take_while(|_| !self.is_empty()) {
             let ticket = self.loans.stamp(place).map(|stamp| Ticket { place, stamp });
-            ended.extend(ticket.and_then(|ticket| self.end(ticket, qpn, Err(Failure::Flushed))));
+            ended.extend(ticket.and_then(|ticket| self.end(ticket, qpn, Err(WcStatus::Flushed))));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::Access;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use slab::Slab;
 
 use crate::completion::Concerns;

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use super::groups::Groups;
 use super::{shared_receives, transition};

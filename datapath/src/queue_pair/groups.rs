@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use ibcm_mad::{Gid, Lid};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use crate::{Error, QpControl, Result};
 

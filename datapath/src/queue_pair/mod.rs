@@ -33,10 +33,10 @@ use receive::ReceiveQueue;
 pub use refusal::{Refused, Unsubmitted};
 pub use send::{Batch, Staged, StagedPlain};
 use send_queue::SendQueue;
-pub use sentry::Sentry;
+pub use sentry::Keepalive;
 pub use shared_receives::SharedReceiveQueue;
 pub use sizes::QueueSizes;
-pub use spare::{Deposit, InUse, Spare};
+pub use spare::{Deposit, InUse, PooledQp};
 use work_queue::WorkQueue;
 
 use crate::completion::Route;

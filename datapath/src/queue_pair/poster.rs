@@ -73,7 +73,7 @@ impl Operation {
 /// A request goes into a lock-free ring. Whichever thread finds the queue pair free posts all that
 /// is in the ring with one doorbell, so no post waits for another thread. Each poster's requests
 /// keep their order. One that the device refuses completes with
-/// [`Failure::LocalOperation`](crate::Failure::LocalOperation).
+/// [`WcStatus::LocalOperation`](crate::WcStatus::LocalOperation).
 pub struct Poster<T> {
     relay: Arc<Relay<T>>,
     seat: usize,

@@ -9,7 +9,7 @@ use crossbeam_utils::sync::Unparker;
 
 use super::{Batch, Operation, QueuePair, Refused};
 use crate::lock_free::Baton;
-use crate::{Bell, Buffers, Completion, CompletionQueue, Failure, Kind};
+use crate::{Bell, Buffers, Completion, CompletionQueue, Kind, WcStatus};
 
 pub(super) const NOBODY: usize = usize::MAX;
 
@@ -50,7 +50,7 @@ impl<T> Relay<T> {
         let Queues { queue_pair, completions, posters: [senders, receivers] } = queues;
         let qpn = queue_pair.number();
         let refuse = |(seat, kind), buffers, tag| {
-            let failed = Completion::new(tag, kind, qpn, buffers, Err(Failure::LocalOperation));
+            let failed = Completion::new(tag, kind, qpn, buffers, Err(WcStatus::LocalOperation));
             self.deliver(seat, failed, worker);
         };
         while let Some(Job { seat, operation, buffers, tag }) = self.jobs.pop() {

@@ -13,13 +13,13 @@ use crate::completion::{PROBE, Watch};
 use crate::{Bell, Error, Kind, Remote, Result};
 
 /// Hears of a queue pair's first receive and first failure, and probes its peer.
-pub struct Sentry {
+pub struct Keepalive {
     pub(super) watch: Arc<Watch>,
     pub(super) control: QpControl,
     pub(super) bell: Bell,
 }
 
-impl Sentry {
+impl Keepalive {
     /// The peer is known to be ready, so the first receive is no news.
     pub fn confirm(&self) {
         self.watch.awaits_receive.store(false, Relaxed);
@@ -42,8 +42,8 @@ impl Sentry {
     }
 }
 
-impl fmt::Debug for Sentry {
+impl fmt::Debug for Keepalive {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Sentry").field(&self.control).finish()
+        f.debug_tuple("Keepalive").field(&self.control).finish()
     }
 }

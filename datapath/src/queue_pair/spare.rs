@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use ibcm_mad::QpAttributes;
 
-use super::{QpControl, QueuePair, QueueSizes, Sentry};
+use super::{Keepalive, QpControl, QueuePair, QueueSizes};
 use crate::completion::Watch;
 use crate::{Bell, CompletionQueue, Domain, Result, Sign};
 
 /// An RC queue pair in INIT, with a completion queue of its own and no requests.
 #[derive(Debug)]
-pub struct Spare(Deposit);
+pub struct PooledQp(Deposit);
 
-/// The claim to a [`Spare`] that is in use. It keeps the queue pair alive.
+/// The claim to a [`PooledQp`] that is in use. It keeps the queue pair alive.
 #[derive(Debug)]
 pub struct Deposit {
     control: QpControl,
@@ -20,20 +20,20 @@ pub struct Deposit {
     with_probes: bool,
 }
 
-/// What a [`Spare`] is in use.
+/// What a [`PooledQp`] is in use.
 pub struct InUse<T> {
     /// For posting.
     pub queue_pair: QueuePair<T>,
-    /// For polling. It is [frugal](CompletionQueue::frugal).
+    /// For polling. It is made [`with_lazy_eventfd`](CompletionQueue::with_lazy_eventfd).
     pub completions: CompletionQueue<T>,
     /// For whoever minds the connection.
-    pub sentry: Sentry,
+    pub sentry: Keepalive,
     /// For using it again.
     pub deposit: Deposit,
 }
 
-impl Spare {
-    /// `with_probes` sets aside a slot for [`Sentry::probe`], and has each fetch of completions take
+impl PooledQp {
+    /// `with_probes` sets aside a slot for [`Keepalive::probe`], and has each fetch of completions take
     /// a lock. `init` moves it to INIT.
     pub fn new(
         domain: &Domain,
@@ -66,7 +66,7 @@ impl Spare {
         let watch = Arc::new(Watch::new(with_probes, Box::new(report)));
         completions.set_watch(&watch);
         let control = queue_pair.control();
-        let sentry = Sentry { watch, control: control.clone(), bell };
+        let sentry = Keepalive { watch, control: control.clone(), bell };
         Ok(InUse {
             queue_pair,
             completions,
@@ -84,9 +84,9 @@ impl Deposit {
 
     /// Takes the queue pair through RESET to INIT, and discards its completions. It gives nothing
     /// if any of its parts is still held, if it has memory windows, or if the device refuses.
-    pub fn redeem(mut self, init: &QpAttributes) -> Option<Spare> {
+    pub fn reset(mut self, init: &QpAttributes) -> Option<PooledQp> {
         self.control.reset()?;
         self.control.modify(init).ok()?;
-        Some(Spare(self))
+        Some(PooledQp(self))
     }
 }

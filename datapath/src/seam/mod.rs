@@ -153,7 +153,7 @@ pub struct PartialPost {
 /// What a device says of a queue pair apart from completions: an asynchronous event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Incident {
+pub enum AsyncEvent {
     /// COMM_EST. After each of the others the queue pair is in ERR.
     #[error("the peer's first packet has arrived")]
     FirstPacket,
@@ -321,7 +321,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     }
 
     /// Takes an incident, without waiting.
-    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+    fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         Ok(None)
     }
 

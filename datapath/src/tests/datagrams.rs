@@ -105,7 +105,7 @@ fn a_failed_send_spares_the_receives_and_sending_resumes() {
     queue_pair.send((), &to, None, 1).unwrap();
     mock.state().states.insert(queue_pair.number().0 as usize, QpState::SendQueueError);
     mock.state().finish_send(status::LOCAL_LENGTH);
-    assert_eq!(outcomes(&mut completions), [(1, Err(Failure::LocalLength))]);
+    assert_eq!(outcomes(&mut completions), [(1, Err(WcStatus::LocalLength))]);
     queue_pair.send((), &to, None, 2).unwrap();
     assert_eq!(state_of(&queue_pair), QpState::ReadyToSend);
     queue_pair.post_recv(pool.take().unwrap(), 3).unwrap();

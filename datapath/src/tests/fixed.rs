@@ -104,7 +104,7 @@ fn the_first_failure_stands_and_earlier_messages_can_be_read() {
     assert_eq!(pair.poll().unwrap(), 0);
     assert_eq!(pair.recv(), Some(&b"in"[..]));
     for error in [pair.poll().err(), pair.wait(None).err(), pair.draft().err()] {
-        assert!(matches!(error, Some(Error::Failed(Failure::RetriesExceeded))), "{error:?}");
+        assert!(matches!(error, Some(Error::Failed(WcStatus::RetriesExceeded))), "{error:?}");
     }
 }
 
@@ -117,7 +117,7 @@ fn a_refused_post_ends_the_queue_pair_and_is_not_made_again() {
     assert!(pair.control().is_in_error());
     pair.submit().unwrap();
     assert_eq!(mock.state().doorbells, 1);
-    assert!(matches!(pair.poll(), Err(Error::Failed(Failure::LocalOperation))));
+    assert!(matches!(pair.poll(), Err(Error::Failed(WcStatus::LocalOperation))));
 }
 
 #[test]

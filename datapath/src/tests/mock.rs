@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::{io, ptr, slice};
 
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, QpState, Qpn};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 

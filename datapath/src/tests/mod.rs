@@ -16,7 +16,7 @@ mod waiting;
 use std::sync::Arc;
 
 use ibcm_mad::{QpAttributes, QpState};
-use ibcm_process::MutexGuard;
+use ibcm_sys::MutexGuard;
 use mock::{Mock, State};
 
 use crate::*;
@@ -81,10 +81,10 @@ fn send(queue_pair: &mut QueuePair<u32>, pool: &Pool, tags: impl IntoIterator<It
     batch.submit().unwrap();
 }
 
-const DONE: Result<(), Failure> = Ok(());
-const FLUSHED: Result<(), Failure> = Err(Failure::Flushed);
+const DONE: Result<(), WcStatus> = Ok(());
+const FLUSHED: Result<(), WcStatus> = Err(WcStatus::Flushed);
 
-fn outcomes(completions: &mut CompletionQueue<u32>) -> Vec<(u32, Result<(), Failure>)> {
+fn outcomes(completions: &mut CompletionQueue<u32>) -> Vec<(u32, Result<(), WcStatus>)> {
     completions.poll().map(|done| (done.tag, done.status)).collect()
 }
 

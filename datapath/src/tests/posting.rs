@@ -179,7 +179,7 @@ fn a_failure_is_pinned_on_its_own_request_and_flushes_later_receives() {
     for status in [status::SUCCESS, status::RETRIES_EXCEEDED, status::FLUSHED] {
         mock.state().finish_send(status);
     }
-    let failed = Err(Failure::RetriesExceeded);
+    let failed = Err(WcStatus::RetriesExceeded);
     assert_eq!(outcomes(&mut completions), [(0, DONE), (1, failed), (2, FLUSHED)]);
     queue_pair.post_recv((), 3).unwrap();
     assert_eq!(outcomes(&mut completions), [(3, FLUSHED)]);

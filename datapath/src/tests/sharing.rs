@@ -57,7 +57,7 @@ fn each_poster_has_its_share_and_its_own_completions() {
         std::iter::from_fn(|| poster.poll()).map(|done| (done.tag, done.status)).collect::<Vec<_>>()
     };
     assert_eq!(all(&mut first), [(2, DONE), (0, DONE)]);
-    assert_eq!(all(&mut second), [(3, Err(Failure::LocalOperation)), (1, DONE)]);
+    assert_eq!(all(&mut second), [(3, Err(WcStatus::LocalOperation)), (1, DONE)]);
     assert!(second.wait(std::time::Duration::MAX).unwrap().is_none());
 }
 

@@ -7,11 +7,11 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 
 use ibcm_mad::{Qpn, Timeout};
-use ibcm_process::{Mutex, PrivateNumber, without_fork};
+use ibcm_sys::{Mutex, PrivateNumber, without_fork};
 
 use super::library::Library;
 use super::{abi, check, open};
-use crate::seam::{Handle, Incident, Limits, ReceiveRequest, SendRequest};
+use crate::seam::{AsyncEvent, Handle, Limits, ReceiveRequest, SendRequest};
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
@@ -151,7 +151,7 @@ impl Context {
     }
 
     /// Passes over the events of ports and of other objects.
-    pub fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+    pub fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         while self.private.is_some() {
             let mut event = abi::AsyncEvent::default();
             // SAFETY: the context is open, and the structure is whole.
@@ -160,10 +160,10 @@ impl Context {
                 outcome => outcome?,
             }
             let incident = match event.event_type {
-                abi::IBV_EVENT_QP_FATAL => Some(Incident::Fatal),
-                abi::IBV_EVENT_QP_REQ_ERR => Some(Incident::InvalidRequest),
-                abi::IBV_EVENT_QP_ACCESS_ERR => Some(Incident::AccessViolation),
-                abi::IBV_EVENT_COMM_EST => Some(Incident::FirstPacket),
+                abi::IBV_EVENT_QP_FATAL => Some(AsyncEvent::Fatal),
+                abi::IBV_EVENT_QP_REQ_ERR => Some(AsyncEvent::InvalidRequest),
+                abi::IBV_EVENT_QP_ACCESS_ERR => Some(AsyncEvent::AccessViolation),
+                abi::IBV_EVENT_COMM_EST => Some(AsyncEvent::FirstPacket),
                 _ => None,
             };
             // SAFETY: these name a queue pair, which lives until the event is acknowledged.

@@ -18,11 +18,11 @@ use std::{io, ptr};
 
 pub(crate) use context::Verbs;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn};
-use ibcm_process::without_fork;
+use ibcm_sys::without_fork;
 use rustix::io::Errno;
 
 use crate::seam::{
-    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
+    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
     Registration, SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
 };
 
@@ -262,7 +262,7 @@ unsafe impl Backend for Verbs {
         self.context.incidents()
     }
 
-    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+    fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         self.context.take_incident()
     }
 

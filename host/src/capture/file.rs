@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use ibcm_mad::port::Direction;
-use ibcm_process::{Mutex, without_fork};
+use ibcm_sys::{Mutex, without_fork};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 use rustix::fs::{FlockOperation, flock};

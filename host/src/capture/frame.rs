@@ -165,14 +165,14 @@ pub fn segments(bytes: &[u8]) -> Vec<[u8; MAD_SIZE]> {
 #[cfg(test)]
 mod tests {
     use ibcm_mad::AddressVector;
-    use ibcm_mad::cm::{CmMad, Confirmation, Message};
+    use ibcm_mad::cm::{CmMad, Message, Rtu};
 
     use super::*;
     use crate::Capture;
 
     #[test]
     fn each_kind_of_link_reads_back_in_both_directions() {
-        let message = Message::Ready(Confirmation::new(Default::default(), Default::default()));
+        let message = Message::Rtu(Rtu::new(Default::default(), Default::default()));
         let mad = CmMad { class_version: 2, transaction_id: 9, message }.encode();
         let file = tempfile::NamedTempFile::new().unwrap();
         let capture = Capture::open(file.path()).unwrap();

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 pub use file::Capture;
 use frame::Ends;
 use ibcm_mad::port::{Direction, Envelope, MadPort, PortTables, TappedPort};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 /// Reading a port's tables costs far more than writing a frame.
 const TABLES_TRUSTED_FOR: Duration = Duration::from_millis(500);

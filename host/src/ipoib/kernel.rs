@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_addr::Ipoib;
+use crate::addr::Ipoib;
 use ibcm_mad::Gid;
 
 /// An interface can come or go at any time, but a flood of frames must not become one of reads.

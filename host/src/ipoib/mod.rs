@@ -8,9 +8,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::ResolveError;
-use ibcm_addr::ipoib::{LinkAddress, Neighbours, To, solicited_node};
-use ibcm_cm_id::{IdKey, Resolution};
+use crate::addr::ResolveError;
+use crate::addr::ipoib::{LinkAddress, Neighbours, To, solicited_node};
+use ibcm_cm_core::id::{IdKey, Resolution};
 use ibcm_datapath::{Attachment, Bell, Device, Sender};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::{Gid, Pkey, Qpn};
@@ -26,7 +26,7 @@ const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const JOIN_PATIENCE: Duration = Duration::from_secs(15);
 /// The pause before a group that we listen to is asked for again.
 const REJOIN_AFTER: Duration = Duration::from_secs(5);
-const MOST_PARKED_FRAMES: usize = 256;
+const MAX_PARKED_FRAMES: usize = 256;
 
 type Waiter = (IdKey, Resolution, IpAddr);
 
@@ -172,7 +172,7 @@ impl Interface {
                 let place = self.places.entry(address).or_default();
                 match place.group {
                     Some(group) => self.wire.send(&frame, &group.address, Qpn::MULTICAST),
-                    None if place.parked.len() < MOST_PARKED_FRAMES => place.parked.push(frame),
+                    None if place.parked.len() < MAX_PARKED_FRAMES => place.parked.push(frame),
                     None => {}
                 }
                 place.ask(now, groups, self.pkey, address);

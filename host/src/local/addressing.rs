@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::{NextHop, ResolveError, Route, scope_of, scoped};
+use crate::addr::{NextHop, ResolveError, Route, scope_of, scoped};
 use ibcm_cm_core::Link;
-use ibcm_cm_id::{Address, FoundPaths, IbAddress, IdKey, PathQuery, Resolution};
+use ibcm_cm_core::id::{Address, FoundPaths, IbAddress, IdKey, PathQuery, Resolution};
 use ibcm_mad::port::UmadError;
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{Gid, Pkey};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::Change;
+use crate::addr::Change;
 use ibcm_cm_core::PortId;
 use rustix::event::epoll;
 

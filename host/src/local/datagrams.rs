@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_addr::{ResolveError, is_link_local};
+use crate::addr::{ResolveError, is_link_local};
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{Address, IbAddress, IdKey};
+use ibcm_cm_core::id::{Address, IbAddress, IdKey};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::GidKind;
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Pkey};
 use ibcm_mcast::{Group, GroupAddress, Join, roce_mgid};
-use ibcm_process::Private;
+use ibcm_sys::Private;
 
 use super::LocalHost;
 use super::addressing::{LONGEST_QUERY, as_ip};

@@ -17,16 +17,16 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use crate::addr::{ChangeWatch, NeighbourWatch};
 use addressing::Unconfirmed;
-use ibcm_addr::{ChangeWatch, NeighbourWatch};
+use ibcm_cm_core::id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_cm_core::{Link, PortId, Transmit};
-use ibcm_cm_id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
 use ibcm_datapath::Device;
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Pkey};
 use ibcm_mcast::Group;
-use ibcm_process::{Mutex, Private};
+use ibcm_sys::{Mutex, Private};
 use receiving::Source;
 use rustix::event::epoll::{self, CreateFlags};
 
@@ -41,8 +41,9 @@ use crate::roce::Roce;
 use crate::subnet::{State, Subnet};
 use crate::{
     Capture, DatagramTerms, Host, Input, Joining, Losses, News, Paths, PortReport, PortWrapper,
-    Result, Settings, Wakeup,
+    Result, Settings,
 };
+use ibcm_sys::Wakeup;
 
 const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
 const FLUSH_STEP: Duration = Duration::from_millis(10);
@@ -78,9 +79,6 @@ impl LocalHost {
         let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
             settings;
         let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
-        if !settings.borrowed.is_empty() {
-            (selection.is_borrowed, selection.numbers) = (true, settings.borrowed);
-        }
         // First, so that no change falls between.
         let calm = Calm::new(selection.is_hardware().then(ChangeWatch::open).transpose()?);
         let ports = selection.open()?;

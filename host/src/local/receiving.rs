@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{PortId, Via};
-use ibcm_cm_id::Arrival;
 use ibcm_mad::cm::{CmMad, Message, RejectReason, Request};
 use ibcm_mad::port::{Envelope, MadAddress, MadPort};
 use ibcm_mad::sa;
@@ -17,8 +17,8 @@ use super::LocalHost;
 use crate::asking::Asking;
 use crate::port::{Claim, Port};
 use crate::subnet::Outcome;
-use crate::wakeup::time_until;
 use crate::{Input, infiniband};
+use ibcm_sys::time_until;
 
 /// The most MADs taken from one port before the others get their turn.
 const MADS_PER_TURN: usize = 128;

@@ -1,17 +1,15 @@
 //! What a broker needs besides the [`Host`] trait, to serve this host to others without waiting.
 
-use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use ibcm_cm_core::id::{Binding, IbAddress};
 use ibcm_cm_core::{LocalPort, PortId};
-use ibcm_cm_id::{Binding, IbAddress};
-use ibcm_mad::port::{GidEntry, PortStatus, PortTables};
-use ibcm_mad::{Gid, Pkey};
-use rustix::io::Errno;
+use ibcm_mad::Gid;
+use ibcm_mad::port::PortTables;
 
 use super::LocalHost;
 #[cfg(doc)]
@@ -30,13 +28,8 @@ impl LocalHost {
         Ok(self.claim(&*self.port(port)?)?.local)
     }
 
-    /// A port's tables. If there is no such port, every read of them fails.
-    pub fn tables(&self, port: PortId) -> Arc<dyn PortTables> {
-        self.try_tables(port).unwrap_or_else(|_| Arc::new(NoTables))
-    }
-
-    /// Likewise, but fails at once.
-    pub fn try_tables(&self, port: PortId) -> Result<Arc<dyn PortTables>> {
+    /// A port's tables.
+    pub fn tables(&self, port: PortId) -> Result<Arc<dyn PortTables>> {
         Ok(self.port(port)?.shared_tables())
     }
 
@@ -93,25 +86,5 @@ impl AsFd for LocalHost {
     /// It is readable while [`Host::receive`] has input.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
-    }
-}
-
-struct NoTables;
-
-impl PortTables for NoTables {
-    fn status(&self) -> io::Result<PortStatus> {
-        Err(Errno::NODEV.into())
-    }
-
-    fn gid(&self, _: u8) -> io::Result<Option<GidEntry>> {
-        Err(Errno::NODEV.into())
-    }
-
-    fn last_gid_index(&self) -> u8 {
-        0
-    }
-
-    fn pkeys(&self) -> io::Result<Vec<Pkey>> {
-        Err(Errno::NODEV.into())
     }
 }

@@ -1,7 +1,7 @@
 //! An ID's alternate path, and what its queue pair needs for it.
 
 use ibcm_cm_core::Link;
-use ibcm_cm_id::Event;
+use ibcm_cm_core::id::Event;
 use ibcm_mad::{AlternatePath, Migration, Path, QpAttributes, Timeout};
 
 use super::{EventKind, Id, IdKey};

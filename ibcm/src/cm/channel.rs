@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use ibcm_cm_id::{self as cm_id, ChannelKey, IdKey};
-use ibcm_host::Wakeup;
-use ibcm_process::Condvar;
+use ibcm_cm_core::id::{self as cm_id, ChannelKey, IdKey};
+use ibcm_sys::Condvar;
+use ibcm_sys::Wakeup;
 
 use super::handshake::complete_connect;
 use super::{Event, EventKind, Id, IdKind, IdState};

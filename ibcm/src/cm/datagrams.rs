@@ -1,13 +1,13 @@
 //! An ID for datagrams: its Q_Key, its queue pair, and what a lookup finds.
 
 use ibcm_cm_core::PortId;
-use ibcm_cm_id::{CallError, QpType};
+use ibcm_cm_core::id::{CallError, QpType};
 use ibcm_host::DatagramTerms;
 use ibcm_mad::{AddressVector, Qpn};
 
 use super::{Id, IdKey};
 use crate::runtime::Runtime;
-use crate::{Address, Error, ErrorKind, Mtu, Result, Terms};
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Result};
 
 /// Where to send datagrams for a service.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,8 +52,8 @@ impl Runtime {
         Ok((port, local, DatagramTerms { qkey: qkey.unwrap_or(terms.qkey), ..terms }))
     }
 
-    pub(super) fn found_service(&self, key: IdKey, theirs: Terms) -> Result<FoundService> {
-        let (Terms { qpn, qkey, private_data, .. }, ours) =
+    pub(super) fn found_service(&self, key: IdKey, theirs: ConnParams) -> Result<FoundService> {
+        let (ConnParams { qpn, qkey, private_data, .. }, ours) =
             (theirs, self.datagram_terms(key)?.2.qkey);
         if qkey != ours {
             let cause = format!(

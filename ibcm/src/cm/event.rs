@@ -1,7 +1,7 @@
 //! What happens to an ID.
 
 use super::{FoundService, Id, IdKey};
-use crate::{Address, Error, Group, Rejection, Terms};
+use crate::{Address, ConnParams, Error, Group, Rejection};
 
 /// Something that happened to an ID. It needs no acknowledging, and may outlive the ID.
 #[derive(Debug)]
@@ -26,14 +26,14 @@ pub enum EventKind {
     /// There is none.
     RouteError(Error),
     /// A peer asks for a connection. Dropping the new ID refuses it.
-    ConnectRequest(Id, Terms),
+    ConnectRequest(Id, ConnParams),
     /// The peer has accepted, and the ID has no queue pair attached. Move yours to RTS by
     /// [`Id::qp_attributes`], then call [`Id::establish`].
-    ConnectResponse(Terms),
+    ConnectResponse(ConnParams),
     /// The peer accepted, but our queue pair could not follow. The peer has been told.
     ConnectError(Error),
     /// Both ends may send. The client gets the server's terms.
-    Established(Option<Terms>),
+    Established(Option<ConnParams>),
     /// The peer refused or gave up. An attached queue pair has been flushed.
     Rejected(Rejection),
     /// The peer never answered.

@@ -2,16 +2,16 @@
 //!
 //! Transitions are slow on hardware, so they never run under the runtime's lock.
 
-use ibcm_cm_id::CallError;
+use ibcm_cm_core::id::CallError;
 use ibcm_datapath::QpControl;
 use ibcm_mad::cm::Ece;
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 
 use super::{EventKind, Id, IdKey, IdState, QpType};
 use crate::runtime::{Runtime, flush};
-use crate::{Error, ErrorKind, RejectReason, Result, Terms};
+use crate::{ConnParams, Error, ErrorKind, RejectReason, Result};
 
-pub(crate) const MOST_RETRIES: u8 = 7;
+pub(crate) const MAX_RETRIES: u8 = 7;
 
 const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
 
@@ -46,8 +46,8 @@ impl Default for Parameters {
         Self {
             responder_resources: None,
             initiator_depth: None,
-            retry_count: MOST_RETRIES,
-            rnr_retry_count: MOST_RETRIES,
+            retry_count: MAX_RETRIES,
+            rnr_retry_count: MAX_RETRIES,
             flow_control: false,
             qpn: None,
             srq: false,
@@ -115,7 +115,7 @@ impl Id {
     /// Sends a request, once the route is resolved.
     pub fn connect(&self, parameters: &Parameters) -> Result<()> {
         let terms = if self.is_for_datagrams() {
-            let mut terms = Terms::default();
+            let mut terms = ConnParams::default();
             terms.private_data = parameters.private_data.clone();
             terms
         } else {
@@ -209,14 +209,14 @@ impl Id {
     }
 
     /// `asked` bounds the two read depths where they are left to us.
-    fn terms(&self, parameters: &Parameters, asked: [u8; 2]) -> Result<Terms> {
+    fn terms(&self, parameters: &Parameters, asked: [u8; 2]) -> Result<ConnParams> {
         let limits = self.domain()?.device().limits();
         let depth = |what, given: Option<u8>, asked: u8, most| {
             at_most(what, given.unwrap_or(asked.min(most)), most)
         };
         let no_qpn =
             || Error::new(ErrorKind::InvalidInput, "attach a queue pair, or give its number");
-        let mut terms = Terms::default();
+        let mut terms = ConnParams::default();
         terms.qpn = self
             .attached()
             .map(|attached| attached.number())
@@ -230,9 +230,9 @@ impl Id {
         )?;
         terms.initiator_depth =
             depth("initiator_depth", parameters.initiator_depth, asked[1], limits.initiator_depth)?;
-        terms.retry_count = at_most("retry_count", parameters.retry_count, MOST_RETRIES)?;
+        terms.retry_count = at_most("retry_count", parameters.retry_count, MAX_RETRIES)?;
         terms.rnr_retry_count =
-            at_most("rnr_retry_count", parameters.rnr_retry_count, MOST_RETRIES)?;
+            at_most("rnr_retry_count", parameters.rnr_retry_count, MAX_RETRIES)?;
         if parameters.ece.vendor >> 24 != 0 {
             return Err(Error::new(ErrorKind::InvalidInput, "an ECE vendor has only 24 bits"));
         }

@@ -5,11 +5,11 @@ use std::net::Ipv4Addr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_id::{CallError, Manager, PathQuery};
+use ibcm_cm_core::id::{CallError, Manager, PathQuery};
 use ibcm_datapath::Domain;
 use ibcm_mad::{Path, Psn};
 
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use super::synchronous::Waiting;
 use super::{EventChannel, EventKind, IdKey, IdOptions, IdState};

@@ -31,9 +31,9 @@ pub use event::{Event, EventKind};
 pub use exact::Place;
 pub(crate) use groups::Memberships;
 pub use handshake::Parameters;
-pub(crate) use handshake::{MOST_RETRIES, at_most};
+pub(crate) use handshake::{MAX_RETRIES, at_most};
+pub use ibcm_cm_core::id::{IdKey, IdKind, IdOptions, IdState, QpType, Sharing};
 #[doc(hidden)]
 pub use ibcm_cm_core::{Choices, CountingChoices};
 pub use ibcm_cm_core::{Counters, Dropped, Latencies, Rejects};
-pub use ibcm_cm_id::{IdKey, IdKind, IdOptions, IdState, QpType, Sharing};
 pub use id::Id;

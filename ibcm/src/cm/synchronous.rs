@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{EventChannel, EventKind, Id, IdKind};
-use crate::{Error, ErrorKind, Result, Stack, Terms};
+use crate::{ConnParams, Error, ErrorKind, Result, Stack};
 
 /// A synchronous ID's own channel, and the event that ended its latest call.
 pub(super) struct Waiting {
@@ -39,7 +39,7 @@ impl Id {
     }
 
     /// On a synchronous listener, waits for a request. Its ID is synchronous too.
-    pub fn next_request(&self) -> Result<(Id, Terms)> {
+    pub fn next_request(&self) -> Result<(Id, ConnParams)> {
         let is_listening = self.state() == super::IdState::Listening;
         let channel =
             self.waiting.lock().as_ref().filter(|_| is_listening).map(|own| own.channel.clone());

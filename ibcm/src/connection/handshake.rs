@@ -8,7 +8,7 @@ use ibcm_mad::Path;
 use super::{Connection, Life};
 use crate::cm::{Id, Parameters};
 use crate::deadline::Deadline;
-use crate::{Address, Domain, Error, Options, Result, Terms};
+use crate::{Address, ConnParams, Domain, Error, Options, Result};
 
 #[derive(Debug)]
 pub(crate) struct Handshake {
@@ -42,14 +42,14 @@ impl Handshake {
         Ok(())
     }
 
-    pub fn parameters(&self, request: Option<&Terms>) -> Parameters {
+    pub fn parameters(&self, request: Option<&ConnParams>) -> Parameters {
         self.options.parameters(&self.domain.device().limits(), request)
     }
 
     /// Hands the ID's events to the stack's workers from now on.
     pub fn into_connection<Q>(
         self,
-        terms: Terms,
+        terms: ConnParams,
         confirmed: bool,
         queues: Q,
     ) -> Result<Connection<Q>> {

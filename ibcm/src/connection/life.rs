@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::OnceLock;
 
-use ibcm_cm_id::{Event, IdKey};
-use ibcm_datapath::{Bell, Sentry};
-use ibcm_process::{Condvar, Generation, Mutex};
+use ibcm_cm_core::id::{Event, IdKey};
+use ibcm_datapath::{Bell, Keepalive};
+use ibcm_sys::{Condvar, Generation, Mutex};
 
 use crate::cm::take_event;
 use crate::deadline::Deadline;
@@ -45,7 +45,7 @@ pub(crate) struct Life {
     changed: Condvar,
     bell: Option<Bell>,
     /// Only queues of our own making have one.
-    pub sentry: OnceLock<Sentry>,
+    pub sentry: OnceLock<Keepalive>,
     /// Whose sentry that is. Both may be made before the ID.
     pub key: OnceLock<IdKey>,
     /// In a child of `fork`, a thread that is gone may hold the lock.
@@ -97,7 +97,7 @@ impl Life {
 
     /// Sends a keepalive, if the peer is ready for one.
     pub fn probe(&self) -> Result<(), Error> {
-        Ok(self.sentry.get().filter(|_| self.now().confirmed).map_or(Ok(()), Sentry::probe)?)
+        Ok(self.sentry.get().filter(|_| self.now().confirmed).map_or(Ok(()), Keepalive::probe)?)
     }
 
     pub fn settle_alternate(&self, outcome: Option<Result<(), Error>>) {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use handshake::Handshake;
-use ibcm_datapath::{Incident, QpControl};
+use ibcm_datapath::{AsyncEvent, QpControl};
 use ibcm_mad::{Path, QpAttributes};
 pub(crate) use life::{Life, keep_house};
 pub use messages::Messages;
@@ -23,7 +23,7 @@ pub(crate) use shared::{Protocol, Shared};
 
 use crate::cm::Id;
 use crate::deadline::Deadline;
-use crate::{Address, Domain, Error, Paths, Result, Terms};
+use crate::{Address, ConnParams, Domain, Error, Paths, Result};
 
 /// An open reliable connection. It puts nothing of its own on the wire, so it can speak any protocol.
 ///
@@ -41,7 +41,7 @@ pub struct Connection<Q = Messages> {
     local: Address,
     peer: Address,
     path: Path,
-    terms: Terms,
+    terms: ConnParams,
     pub(crate) timeout: Duration,
     pub(crate) confirm_by: Deadline,
 }
@@ -63,7 +63,7 @@ impl<Q> Connection<Q> {
     }
 
     /// All that the peer brought to the handshake.
-    pub fn terms(&self) -> &Terms {
+    pub fn terms(&self) -> &ConnParams {
         &self.terms
     }
 
@@ -133,13 +133,13 @@ impl<Q> Connection<Q> {
         self.failure().map_or(Ok(()), Err)
     }
 
-    pub(crate) fn follow_incident(&self, incident: Incident) {
+    pub(crate) fn follow_incident(&self, incident: AsyncEvent) {
         self.id.runtime().minder.follow(self.id.key(), &self.life, incident);
     }
 
     /// As if the device had reported a fatal error of the queue pair.
     pub(crate) fn force_error(&self) {
-        self.follow_incident(Incident::Fatal);
+        self.follow_incident(AsyncEvent::Fatal);
         crate::runtime::flush(&self.queue_pair);
     }
 

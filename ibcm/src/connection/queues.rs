@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibcm_datapath::{
-    Batch, Bell, Buffers, CompletionQueue, Completions, Deposit, InUse, Poster, QueuePair, Refused,
-    Spare,
+    Batch, Bell, Buffers, CompletionQueue, Completions, Deposit, InUse, PooledQp, Poster,
+    QueuePair, Refused,
 };
 use ibcm_mad::QpState;
 
@@ -58,7 +58,7 @@ impl<T: Send + 'static> Queues<T> {
         Ok(queues)
     }
 
-    fn fit(spare: Spare, minder: &Weak<Minder>) -> Result<Box<dyn Any + Send>> {
+    fn fit(spare: PooledQp, minder: &Weak<Minder>) -> Result<Box<dyn Any + Send>> {
         let bell = spare.bell();
         let life = Arc::new(Life::new(false, Some(bell.clone())));
         let (minder, ward) = (minder.clone(), Arc::downgrade(&life));

@@ -1,6 +1,6 @@
 //! A connection's queues, for calls that wait on any number of threads or tasks.
 
-use ibcm_datapath::{Completion, Failure, QueuePair};
+use ibcm_datapath::{Completion, QueuePair, WcStatus};
 
 use super::life::End;
 use super::{Connection, Queues};
@@ -86,9 +86,9 @@ impl<P: Protocol> Shared<P> {
             any = true;
             let status = completion.status;
             heard |= status.is_ok() && completion.kind.is_receive();
-            *flushed |= status == Err(Failure::Flushed);
+            *flushed |= status == Err(WcStatus::Flushed);
             let refused = protocol.absorb(completion).err();
-            let failed = status.err().filter(|&cause| cause != Failure::Flushed).map(Error::from);
+            let failed = status.err().filter(|&cause| cause != WcStatus::Flushed).map(Error::from);
             *failure = failure.take().or(failed).or(refused);
         }
         let has_failed = was_sound && failure.is_some();
@@ -148,7 +148,7 @@ impl<P: Protocol> Inner<P> {
         let result = attempt(View { protocol, queue_pair, is_sound, can_send, closed })?;
         if result.is_none() && over {
             let cause = failure.clone().or(stage.end.map(End::error));
-            return Err(cause.unwrap_or(Failure::Flushed.into()));
+            return Err(cause.unwrap_or(WcStatus::Flushed.into()));
         }
         Ok(result)
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use ibcm_cm_core::PortId;
 use ibcm_host::DatagramTerms;
 use ibcm_mad::Qpn;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 pub use peer::{Peer, ToPeer};
 use queues::Queues;
 
@@ -20,7 +20,7 @@ use crate::address::try_each;
 use crate::cm::{EventChannel, Id, QpType};
 use crate::connection::Life;
 use crate::deadline::Deadline;
-use crate::{Address, Error, ErrorKind, Options, Result, Stack, Terms, ToAddresses};
+use crate::{Address, ConnParams, Error, ErrorKind, Options, Result, Stack, ToAddresses};
 
 const DEFAULT_RECEIVES: u32 = 256;
 
@@ -94,7 +94,7 @@ impl Datagram {
     fn open(stack: &Stack, address: Address, options: Options) -> Result<Self> {
         let (runtime, channel) = (stack.runtime(), stack.event_channel());
         ibcm_mad::cm::private_data::<136>(&options.private_data)
-            .map_err(ibcm_cm_id::CallError::from)?;
+            .map_err(ibcm_cm_core::id::CallError::from)?;
         let (listener, home) = (options.create_id(&channel)?, options.create_id(&channel)?);
         listener.bind(address)?;
         let (port, terms) = settle(&home, address)?;
@@ -103,7 +103,7 @@ impl Datagram {
         home.attach(control)?;
         queues.post_receives()?;
 
-        let mut answer = Terms::default();
+        let mut answer = ConnParams::default();
         (answer.qpn, answer.qkey, answer.private_data) =
             (queues.qpn, terms.qkey, options.private_data.clone());
         let life = Arc::new(Life::new(true, Some(bell)));

@@ -20,7 +20,7 @@ use crate::{Address, Error, ErrorKind, Gid, Group, Mtu, Result, ToAddresses};
 
 /// A service that restarts has another queue pair, and datagrams to the old one vanish.
 const LOOK_UP_AGAIN_AFTER: Duration = Duration::from_secs(10);
-const MOST_CACHED_PEERS: usize = 4096;
+const MAX_CACHED_PEERS: usize = 4096;
 
 /// Somewhere that a [`Datagram`] socket can send to. A datagram carries no port number, so its
 /// sender is known by host and queue pair. Two are equal if those are.
@@ -165,7 +165,7 @@ impl Datagram {
 
     pub(crate) fn remember(&self, address: Address, peer: &Peer) {
         let mut peers = self.peers.lock();
-        if peers.len() >= MOST_CACHED_PEERS {
+        if peers.len() >= MAX_CACHED_PEERS {
             peers.clear();
         }
         let peer = Peer { private_data: Vec::new(), ..*peer };

@@ -3,12 +3,12 @@
 use std::collections::{HashMap, VecDeque};
 
 use ibcm_datapath::{
-    AddressCache, Bell, Buffer, CompletionQueue, DatagramQueuePair, Destination, Failure,
-    HEADER_ROOM, Pool, QpControl, Sender,
+    AddressCache, Bell, Buffer, CompletionQueue, DatagramQueuePair, Destination, HEADER_ROOM, Pool,
+    QpControl, Sender, WcStatus,
 };
 use ibcm_host::DatagramTerms;
 use ibcm_mad::{AddressVector, Qpn};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use crate::connection::Life;
 use crate::deadline::Deadline;
@@ -34,12 +34,12 @@ pub(crate) struct Inner {
     pub completions: CompletionQueue<u64>,
     pub inbox: VecDeque<(Buffer, Sender)>,
     /// Has an entry for each send whose caller still waits.
-    pub outcomes: HashMap<u64, Option<Result<(), Failure>>>,
+    pub outcomes: HashMap<u64, Option<Result<(), WcStatus>>>,
     sends: u64,
     /// The number of the latest send that has completed.
     pub completed: u64,
     /// The first failure of a receive.
-    pub failure: Option<Failure>,
+    pub failure: Option<WcStatus>,
 }
 
 impl Queues {

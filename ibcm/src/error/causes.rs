@@ -2,8 +2,8 @@
 
 use std::io;
 
-use ibcm_cm_id::{CallError, IdState, Rejection};
-use ibcm_datapath::{self as datapath, Failure, Refused, Unsubmitted};
+use ibcm_cm_core::id::{CallError, IdState, Rejection};
+use ibcm_datapath::{self as datapath, Refused, Unsubmitted, WcStatus};
 use ibcm_host as host;
 
 use super::{Error, ErrorKind};
@@ -34,10 +34,10 @@ impl From<Rejection> for Error {
     }
 }
 
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
+impl From<WcStatus> for Error {
+    fn from(failure: WcStatus) -> Self {
         let kind =
-            if failure == Failure::Flushed { ErrorKind::Closed } else { ErrorKind::Transfer };
+            if failure == WcStatus::Flushed { ErrorKind::Closed } else { ErrorKind::Transfer };
         let mut error = Self::new(kind, failure);
         error.0.failure = Some(failure);
         error

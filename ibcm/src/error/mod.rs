@@ -4,11 +4,11 @@ mod causes;
 
 use std::fmt;
 
-use ibcm_cm_id::{Address, Rejection};
-use ibcm_datapath::Failure;
+use ibcm_cm_core::id::{Address, Rejection};
+use ibcm_datapath::WcStatus;
 pub use ibcm_host::ErrorKind;
 use ibcm_mad::cm::SidrStatus;
-use ibcm_process::Generation;
+use ibcm_sys::Generation;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,7 +23,7 @@ struct Details {
     cause: String,
     step: Option<(&'static str, Address)>,
     rejection: Option<Rejection>,
-    failure: Option<Failure>,
+    failure: Option<WcStatus>,
     lookup: Option<(SidrStatus, Vec<u8>)>,
 }
 
@@ -113,7 +113,7 @@ impl Error {
     }
 
     /// The status of the operation that failed.
-    pub fn failure(&self) -> Option<Failure> {
+    pub fn failure(&self) -> Option<WcStatus> {
         self.0.failure
     }
 

@@ -8,10 +8,10 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ibcm_cm_id::IdKey;
-use ibcm_datapath::{Device, Failure, Incident, QpControl, Sign};
-use ibcm_host::{Wakeup, time_until};
-use ibcm_process::{Crew, Mutex};
+use ibcm_cm_core::id::IdKey;
+use ibcm_datapath::{AsyncEvent, Device, QpControl, Sign, WcStatus};
+use ibcm_sys::{Crew, Mutex};
+use ibcm_sys::{Wakeup, time_until};
 use rustix::event::{PollFd, PollFlags, poll};
 use wards::Wards;
 
@@ -69,12 +69,12 @@ impl Minder {
         match sign {
             Sign::Received => self.establish(key, life),
             Sign::Failed(_) if life.now().end.is_some() => {}
-            Sign::Failed(Failure::Flushed) => {
+            Sign::Failed(WcStatus::Flushed) => {
                 self.seek_cause(key);
-                self.fail(key, life, Failure::Flushed.into(), NAK_HEAD_START);
+                self.fail(key, life, WcStatus::Flushed.into(), NAK_HEAD_START);
             }
             Sign::Failed(failure) => {
-                use Failure::{LocalAccess, LocalLength, RemoteInvalidRequest};
+                use WcStatus::{LocalAccess, LocalLength, RemoteInvalidRequest};
                 let may_be_ours_to_nak =
                     matches!(failure, LocalAccess | LocalLength | RemoteInvalidRequest);
                 let delay = if may_be_ours_to_nak { NAK_HEAD_START } else { Duration::ZERO };
@@ -90,9 +90,9 @@ impl Minder {
         device.inspect(|device| _ = self.read_incidents(device));
     }
 
-    pub fn follow(&self, key: IdKey, life: &Life, incident: Incident) {
+    pub fn follow(&self, key: IdKey, life: &Life, incident: AsyncEvent) {
         match incident {
-            Incident::FirstPacket => self.establish(key, life),
+            AsyncEvent::FirstPacket => self.establish(key, life),
             _ => self.fail(key, life, Error::new(ErrorKind::Transfer, incident), NAK_HEAD_START),
         }
     }

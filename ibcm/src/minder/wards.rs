@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use ibcm_cm_id::IdKey;
+use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::{Device, QpControl};
 use ibcm_mad::Qpn;
 

@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ibcm_cm_core::{Names, Transmit};
-use ibcm_cm_id::Event;
-use ibcm_process::{Mutex, MutexGuard};
+use ibcm_cm_core::id::Event;
+use ibcm_cm_core::{CommIds, Transmit};
+use ibcm_sys::{Mutex, MutexGuard};
 
 use super::{Runtime, State};
 use crate::cm::Signal;
@@ -23,7 +23,7 @@ pub(super) struct Outgoing {
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
 enum Word {
     Send(Transmit),
-    Forget(Names),
+    Forget(CommIds),
 }
 
 enum Waiter {

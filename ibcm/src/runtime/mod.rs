@@ -7,18 +7,18 @@ use std::time::{Duration, Instant};
 
 use aftermath::Outgoing;
 use foldhash::{HashMap, HashMapExt};
+use ibcm_cm_core::id::{ChannelKey, IdKey, Manager};
 use ibcm_cm_core::{Choices, PortId};
-use ibcm_cm_id::{ChannelKey, IdKey, Manager};
 use ibcm_datapath::{Domain, QpControl};
 use ibcm_host::{Host, Input};
-use ibcm_process::{Condvar, Mutex};
+use ibcm_sys::{Condvar, Mutex};
 
 use crate::cm::{Memberships, Signal};
 use crate::connection::Life;
 use crate::deadline::Deadline;
 use crate::minder::Minder;
 use crate::spares::Spares;
-use crate::{Error, Result, Terms};
+use crate::{ConnParams, Error, Result};
 
 /// After a pause, timers wait for this many rounds of input, but a flood cannot hold them for ever.
 const ROUNDS_BEFORE_TIMERS: u32 = 64;
@@ -48,7 +48,7 @@ pub(crate) struct State {
     pub queue_pairs: HashMap<IdKey, QpControl>,
     pub lives: HashMap<IdKey, Arc<Life>>,
     /// The listeners whose lookups the workers answer, with the port and terms to answer for.
-    pub services: HashMap<IdKey, (PortId, Terms)>,
+    pub services: HashMap<IdKey, (PortId, ConnParams)>,
     /// How often a device of each name has been removed.
     pub removals: HashMap<String, u64>,
     pub stopped: bool,

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use ibcm_cm_id::{Event, IdKey, IdState};
+use ibcm_cm_core::id::{Event, IdKey, IdState};
 use ibcm_datapath::Deposit;
 use ibcm_mad::Gid;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use shelves::{Arrival, Place, Shelves};
 pub(crate) use shelves::{Settings, Stocked};
 
@@ -18,9 +18,9 @@ use crate::{PortError, Result, Stack};
 
 /// A connection's queues are dropped just after its ID, and must be gone before it can be reset.
 const GRACE: Duration = Duration::from_millis(50);
-const MOST_GRACES: u8 = 100;
+const MAX_GRACES: u8 = 100;
 /// A queue pair with more barred peers is not worth keeping.
-const MOST_BARRED: usize = 4;
+const MAX_BARRED: usize = 4;
 /// The slow steps that the minder takes before it looks to its other work.
 const STEPS_PER_TURN: usize = 8;
 
@@ -135,7 +135,7 @@ impl Spares {
             lent.barred.push(lent.peer);
         }
         let mut stock = self.0.lock();
-        if lent.barred.len() <= MOST_BARRED && lent.place.is_some() {
+        if lent.barred.len() <= MAX_BARRED && lent.place.is_some() {
             stock.returning.is_empty().then(|| runtime.minder.wake());
             stock.returning.push_back((Instant::now() + GRACE, lent));
         }
@@ -165,14 +165,14 @@ impl Spares {
         let Some((_, mut lent)) = is_due.then(|| stock.returning.pop_front()).flatten() else {
             return false;
         };
-        if lent.deposit.is_in_use() && lent.graces < MOST_GRACES {
+        if lent.deposit.is_in_use() && lent.graces < MAX_GRACES {
             lent.graces += 1;
             stock.returning.push_back((now + GRACE, lent));
             return true;
         }
         drop(stock);
         let Lent { deposit, settings, barred, .. } = lent;
-        let spare = deposit.redeem(&settings.init);
+        let spare = deposit.reset(&settings.init);
         if let Some(Ok(stocked)) = spare.map(|spare| settings.stock(spare, barred)) {
             let _surplus = { self.0.lock().shelves.put(&settings, stocked, Arrival::Return) };
         }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use ibcm_datapath::Spare;
+use ibcm_datapath::PooledQp;
 use ibcm_mad::{Gid, QpAttributes};
 
 use crate::minder::Minder;
@@ -17,7 +17,7 @@ const QUIET: Duration = Duration::from_millis(100);
 const LOOKED_AT: usize = 16;
 
 /// Gives a queue pair the queues for one type of tag.
-pub(crate) type Fit = fn(Spare, &Weak<Minder>) -> Result<Box<dyn Any + Send>>;
+pub(crate) type Fit = fn(PooledQp, &Weak<Minder>) -> Result<Box<dyn Any + Send>>;
 
 /// All that a queue pair has been given by the time it is in INIT.
 #[derive(Clone)]
@@ -33,10 +33,13 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn make(&self) -> Result<Stocked> {
-        self.stock(Spare::new(&self.domain, &self.sizes, self.with_probes, &self.init)?, Vec::new())
+        self.stock(
+            PooledQp::new(&self.domain, &self.sizes, self.with_probes, &self.init)?,
+            Vec::new(),
+        )
     }
 
-    pub fn stock(&self, spare: Spare, barred: Vec<Gid>) -> Result<Stocked> {
+    pub fn stock(&self, spare: PooledQp, barred: Vec<Gid>) -> Result<Stocked> {
         Ok(Stocked { fitted: (self.fit)(spare, &self.minder)?, barred })
     }
 }

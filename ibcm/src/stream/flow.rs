@@ -75,7 +75,7 @@ impl Protocol for Flow {
 
 impl Flow {
     #[cfg(feature = "tokio")]
-    pub const MOST_UNREAD: usize = CHUNK * WINDOW as usize;
+    pub const MAX_UNREAD: usize = CHUNK * WINDOW as usize;
 
     pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
         handshake.options.keepalive.get_or_insert(KEEPALIVE);

@@ -9,7 +9,7 @@ pub(crate) use flow::Flow;
 use flow::foreign;
 use ibcm_datapath::QueuePair;
 use ibcm_mad::cm::IpHeader;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use crate::connection::Shared;
 use crate::deadline::Deadline;

@@ -40,7 +40,7 @@ pub use network::Network;
 pub use node::Node;
 
 use crate::Connection;
-use crate::datapath::Incident;
+use crate::datapath::AsyncEvent;
 
 /// Puts the connection's queue pair in the error state, as a fault in the device would.
 /// The connection ends with that as its cause, and the peer is told.
@@ -50,6 +50,6 @@ pub fn force_qp_error<Q>(connection: &Connection<Q>) {
 
 /// Has the stack act as if the device had reported this of the connection's queue pair, which is
 /// itself left as it is.
-pub fn report_incident<Q>(connection: &Connection<Q>, incident: Incident) {
+pub fn report_incident<Q>(connection: &Connection<Q>, incident: AsyncEvent) {
     connection.follow_incident(incident);
 }

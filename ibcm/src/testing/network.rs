@@ -2,8 +2,8 @@
 
 use std::{fmt, panic, thread};
 
-use ibcm_process::Mutex;
 use ibcm_softroce::Cable;
+use ibcm_sys::Mutex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 

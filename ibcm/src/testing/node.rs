@@ -3,9 +3,9 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use ibcm_datapath::Incident;
-use ibcm_process::Mutex;
+use ibcm_datapath::AsyncEvent;
 use ibcm_softroce::Cable;
+use ibcm_sys::Mutex;
 
 use crate::cm::QpType;
 use crate::runtime::flush;
@@ -74,7 +74,7 @@ impl Node {
                 .collect()
         });
         for (key, life, queue_pair) in connections {
-            runtime.minder.follow(key, &life, Incident::Fatal);
+            runtime.minder.follow(key, &life, AsyncEvent::Fatal);
             flush(&queue_pair);
         }
     }

@@ -11,7 +11,7 @@ use crate::connection::Shared;
 use crate::connection::copying::Operation;
 use crate::deadline::Deadline;
 use crate::{
-    Address, Domain, Error, Options, Pending, Remote, Result, Route, Stack, Terms, ToAddresses,
+    Address, ConnParams, Domain, Error, Options, Pending, Remote, Result, Route, Stack, ToAddresses,
 };
 
 /// An open reliable connection, which any number of tasks may share. Its peer may be of any kind.
@@ -62,7 +62,7 @@ impl Connection {
     }
 
     /// All that the peer brought to the handshake.
-    pub fn terms(&self) -> &Terms {
+    pub fn terms(&self) -> &ConnParams {
         self.0.connection.terms()
     }
 

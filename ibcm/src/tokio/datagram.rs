@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ibcm_datapath::{AddressHandle, Bell, Destination};
 use ibcm_mad::{AddressVector, Qpn};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use tokio::sync::Notify;
 
 use super::driver::{Driven, Driver, until};

@@ -13,7 +13,7 @@ use super::{Connection, Stream};
 use crate::connection::Shared;
 use crate::listener::unless_clients_doing;
 use crate::stream::Flow;
-use crate::{Address, Domain, ErrorKind, Options, Pending, Result, Stack, Terms, ToAddresses};
+use crate::{Address, ConnParams, Domain, ErrorKind, Options, Pending, Result, Stack, ToAddresses};
 
 /// The job that the callers of one method wait for, in turn.
 type Slot<T> = Mutex<Option<Job<T>>>;
@@ -149,7 +149,7 @@ impl Request {
     }
 
     /// All that the client offers.
-    pub fn terms(&self) -> &Terms {
+    pub fn terms(&self) -> &ConnParams {
         self.0.terms()
     }
 

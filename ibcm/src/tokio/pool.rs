@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use ibcm_process::{Mutex, PerProcess};
+use ibcm_sys::{Mutex, PerProcess};
 use tokio::sync::oneshot;
 
 use crate::{Error, ErrorKind, Result};
@@ -47,7 +47,7 @@ pub(super) fn start() -> Result<()> {
     for (queue, (name, count)) in queues().iter().zip(THREADS) {
         let mut threads = queue.threads.lock();
         while *threads < count {
-            ibcm_process::spawn(name, || {
+            ibcm_sys::spawn(name, || {
                 queue.receiver.iter().for_each(|work| _ = catch_unwind(AssertUnwindSafe(work)));
             })?;
             *threads += 1;

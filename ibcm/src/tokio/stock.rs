@@ -8,7 +8,7 @@ const SMALLEST: usize = 4096;
 /// How much is registered at once, unless one buffer is larger.
 const BATCH: usize = 1 << 20;
 /// How much stays registered while no call is under way, as it is locked memory.
-const MOST_IDLE: usize = 2 << 20;
+const MAX_IDLE: usize = 2 << 20;
 
 #[derive(Default)]
 pub(super) struct Stock {
@@ -50,7 +50,7 @@ impl Stock {
     /// Gives back the excess, of those pools that no request uses.
     pub fn trim(&mut self) {
         let is_unused = |pool: &Pool| pool.available() == pool.count();
-        while self.bytes > MOST_IDLE
+        while self.bytes > MAX_IDLE
             && let Some(place) = self.pools.iter().rposition(is_unused)
         {
             let excess = Lane::Verbs.keep(self.pools.remove(place));

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::{fmt, io};
 
 use ibcm_datapath::QueuePair;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -154,7 +154,7 @@ impl AsyncRead for Stream {
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         // No more can be unread, and a larger buffer would be zeroed in vain.
-        let room = into.initialize_unfilled_to(into.remaining().min(Flow::MOST_UNREAD));
+        let room = into.initialize_unfilled_to(into.remaining().min(Flow::MAX_UNREAD));
         let read = self.link.poll(Waiter::Reader, context, |flow, queue_pair, can_send| {
             flow.read(room, queue_pair, can_send)
         });

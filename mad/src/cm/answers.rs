@@ -222,7 +222,7 @@ impl Reject {
 
 /// Word that a message has arrived and that its answer will take longer.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Receipt {
+pub struct Mra {
     /// The sender's comm ID.
     pub sender: CommId,
     /// The receiver's comm ID.
@@ -236,7 +236,7 @@ pub struct Receipt {
 }
 
 layout! {
-    pub(super) struct ReceiptLayout {
+    pub(super) struct MraLayout {
         sender: U32,
         receiver: U32,
         answered: u8,
@@ -245,9 +245,9 @@ layout! {
     }
 }
 
-impl Receipt {
+impl Mra {
     #[inline(always)]
-    pub(super) fn parse(wire: &ReceiptLayout) -> Self {
+    pub(super) fn parse(wire: &MraLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
             receiver: CommId(wire.receiver.get()),
@@ -258,8 +258,8 @@ impl Receipt {
     }
 
     #[inline(always)]
-    pub(super) fn encode(&self) -> ReceiptLayout {
-        ReceiptLayout {
+    pub(super) fn encode(&self) -> MraLayout {
+        MraLayout {
             sender: self.sender.0.into(),
             receiver: self.receiver.0.into(),
             answered: u8::from(self.answered) << 6,

@@ -7,7 +7,7 @@ use crate::{CommId, Qpn};
 
 /// The body of RTU and of DREP.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Confirmation {
+pub struct Rtu {
     /// The sender's comm ID.
     pub sender: CommId,
     /// The receiver's comm ID.
@@ -17,21 +17,21 @@ pub struct Confirmation {
 }
 
 layout! {
-    pub(super) struct ConfirmationLayout {
+    pub(super) struct RtuLayout {
         sender: U32,
         receiver: U32,
         private_data: [u8; 224],
     }
 }
 
-impl Confirmation {
+impl Rtu {
     /// One without private data.
     pub fn new(sender: CommId, receiver: CommId) -> Self {
         Self { sender, receiver, private_data: [0; 224] }
     }
 
     #[inline(always)]
-    pub(super) fn parse(wire: &ConfirmationLayout) -> Self {
+    pub(super) fn parse(wire: &RtuLayout) -> Self {
         Self {
             sender: CommId(wire.sender.get()),
             receiver: CommId(wire.receiver.get()),
@@ -40,8 +40,8 @@ impl Confirmation {
     }
 
     #[inline(always)]
-    pub(super) fn encode(&self) -> ConfirmationLayout {
-        ConfirmationLayout {
+    pub(super) fn encode(&self) -> RtuLayout {
+        RtuLayout {
             sender: self.sender.0.into(),
             receiver: self.receiver.0.into(),
             private_data: self.private_data,

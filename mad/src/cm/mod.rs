@@ -11,8 +11,8 @@ mod request;
 mod sidr;
 
 pub use alternate::{AlternatePathResponse, AlternatePathStatus, LoadAlternatePath};
-pub use answers::{Answered, Receipt, Reject, RejectReason, Reply};
-pub use endings::{Confirmation, DisconnectRequest};
+pub use answers::{Answered, Mra, Reject, RejectReason, Reply};
+pub use endings::{DisconnectRequest, Rtu};
 pub use ip_header::{IpHeader, IpHeaderError, PortSpace};
 pub use request::{Request, RequestedPath, Transport};
 pub use sidr::{SidrReply, SidrRequest, SidrStatus};
@@ -106,17 +106,17 @@ messages! {
     /// REQ asks for a connection.
     Request(Request) = 0x10 "REQ" with ECE as Request,
     /// MRA says that an answer will take longer.
-    Receipt(Receipt) = 0x11 "MRA",
+    Mra(Mra) = 0x11 "MRA",
     /// REJ refuses, or gives up.
     Reject(Reject) = 0x12 "REJ",
     /// REP accepts a request.
     Reply(Reply) = 0x13 "REP" with ECE as Reply,
     /// RTU confirms a reply: the connection is ready to use.
-    Ready(Confirmation) = 0x14 "RTU",
+    Rtu(Rtu) = 0x14 "RTU",
     /// DREQ ends a connection.
     DisconnectRequest(DisconnectRequest) = 0x15 "DREQ",
     /// DREP confirms the end.
-    DisconnectReply(Confirmation) = 0x16 "DREP",
+    DisconnectReply(Rtu) = 0x16 "DREP",
     /// SIDR_REQ asks which queue pair serves datagrams.
     SidrRequest(SidrRequest) = 0x17 "SIDR_REQ",
     /// SIDR_REP answers it.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 

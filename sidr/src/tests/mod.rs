@@ -6,7 +6,7 @@ mod repeats;
 
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{CountingChoices, Dropped, PortId, Via};
+use ibcm_mad::agent::{CountingChoices, Dropped, PortId, Via};
 use ibcm_mad::cm::{CmMad, Message, SidrReply, SidrStatus};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Pkey, Qpn, ServiceId};

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ibcm_datapath::seam::{
-    Backend, Handle, Incident, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
+    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
     Registration, SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
@@ -294,7 +294,7 @@ unsafe impl Backend for SoftDevice {
         Some(self.engine.incidents.bell.as_fd().as_raw_fd())
     }
 
-    fn take_incident(&self) -> io::Result<Option<(Qpn, Incident)>> {
+    fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         Ok(self.engine.incidents.pop())
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 

@@ -10,7 +10,7 @@ use std::num::NonZero;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use ibcm_mad::Qpn;
-use ibcm_process::Private;
+use ibcm_sys::Private;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, c_int};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType, sockopt};

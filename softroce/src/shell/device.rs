@@ -63,7 +63,7 @@ impl SoftDevice {
         let engine = Arc::new(Engine::new(sockets, mtu.bytes().unwrap_or(0), &config)?);
         config.cable.as_ref().inspect(|cable| cable.plug_in(&engine));
         let shared = Arc::clone(&engine);
-        let thread = ibcm_process::spawn("ibcm-softroce", move || shared.run())?;
+        let thread = ibcm_sys::spawn("ibcm-softroce", move || shared.run())?;
         Ok(Self {
             name,
             engine,

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ibcm_mad::port::{IbsimError, IbsimPort, PortState, PortTables};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use super::SoftDevice;
 use super::device::{bind, bind_loopback};
@@ -129,7 +129,7 @@ impl Attachment {
     fn new(follower: Follower) -> io::Result<Self> {
         let (follower, (stop, stopped)) = (Arc::new(follower), mpsc::channel());
         let shared = Arc::clone(&follower);
-        let thread = ibcm_process::spawn("ibcm-ibsim-lid", move || {
+        let thread = ibcm_sys::spawn("ibcm-ibsim-lid", move || {
             while stopped.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let _tried_again_and_reported_by_modify = shared.follow();
             }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use ibcm_process::{Mutex, Private};
+use ibcm_sys::{Mutex, Private};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// A descriptor that is readable from a ring until it is silenced.

@@ -10,9 +10,9 @@ use crate::packet::{ACK_PACKET, Buffer, LARGEST_PACKET, is_ack, is_request};
 use crate::transport::Route;
 
 /// What a UDP datagram can hold.
-const MOST_BYTES: usize = 65_507;
+const MAX_BYTES: usize = 65_507;
 /// The limit of older kernels.
-const MOST_PACKETS: u16 = 64;
+const MAX_PACKETS: u16 = 64;
 
 /// Where a train goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,7 +34,7 @@ pub struct Train {
 
 impl Train {
     pub fn new() -> Self {
-        let room = vec![0; MOST_BYTES + LARGEST_PACKET].into();
+        let room = vec![0; MAX_BYTES + LARGEST_PACKET].into();
         Self { track: None, segment: 0, packets: 0, length: 0, room }
     }
 
@@ -53,8 +53,8 @@ impl Train {
 
     /// Whether it has no room for another packet like its first.
     pub fn is_full(&self) -> bool {
-        self.packets == MOST_PACKETS
-            || self.length + self.segment > MOST_BYTES
+        self.packets == MAX_PACKETS
+            || self.length + self.segment > MAX_BYTES
             || self.length < self.segment * usize::from(self.packets)
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use ibcm_datapath::seam::WorkCompletion;
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 type Notify = Box<dyn Fn() + Send + Sync>;
 

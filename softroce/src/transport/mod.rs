@@ -36,7 +36,7 @@ use datagrams::{DatagramPair, Datagrams};
 pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
 use foldhash::HashMap;
-use ibcm_datapath::seam::{Capacity, Handle, Incident, PartialPost, ReceiveRequest, SendRequest};
+use ibcm_datapath::seam::{AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
 pub use memory::Denied;
 use memory::{Memory, User};
@@ -64,7 +64,7 @@ pub struct Transport {
     pub port: Port,
     pub datagrams: Datagrams,
     /// Told of a responder's failure, before its receives are flushed.
-    pub report: Box<dyn Fn(Qpn, Incident) + Send>,
+    pub report: Box<dyn Fn(Qpn, AsyncEvent) + Send>,
     largest_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
     numbers: Names,

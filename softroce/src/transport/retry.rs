@@ -9,7 +9,7 @@ use super::endpoint::Context;
 use super::window::SHORTEST_TIMEOUT;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
-const MOST_DOUBLINGS: u32 = 10;
+const MAX_DOUBLINGS: u32 = 10;
 
 #[derive(Default)]
 pub struct Retry {
@@ -62,7 +62,7 @@ impl Retry {
     pub fn timed_out(&mut self, sent: u64, context: &Context) -> bool {
         let retries = context.endpoint.attributes.retry_count.unwrap_or(0);
         self.timeouts = self.timeouts.saturating_add(1);
-        self.doublings = (self.doublings + 1).min(MOST_DOUBLINGS);
+        self.doublings = (self.doublings + 1).min(MAX_DOUBLINGS);
         self.ambiguous_below = sent;
         self.timeouts <= retries.into() || self.end(context).is_none_or(|end| context.now < end)
     }

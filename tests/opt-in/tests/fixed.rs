@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use ibcm::datapath::{Error, Failure, FixedQueuePair};
+use ibcm::datapath::{Error, FixedQueuePair, WcStatus};
 use ibcm::{Access, Options, Stack};
 
 const DEPTH: u32 = 4;
@@ -57,5 +57,5 @@ fn messages_and_writes_arrive_in_order_until_the_connection_ends() {
         assert_eq!(written, [lap as u8 + 1; 8]);
     }
     client.close().unwrap();
-    assert!(matches!(receiver.wait(PATIENCE), Err(Error::Failed(Failure::Flushed))));
+    assert!(matches!(receiver.wait(PATIENCE), Err(Error::Failed(WcStatus::Flushed))));
 }

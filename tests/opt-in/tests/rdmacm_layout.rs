@@ -1,6 +1,6 @@
 //! The C library's declarations against the installed headers.
 
-#[path = "../../../librdmacm/src/abi.rs"]
+#[path = "../../../capi/src/abi.rs"]
 mod abi;
 
 use std::io::Write;
@@ -110,7 +110,7 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
         IBV_SRQ_INIT_ATTR_CQ IBV_SRQT_BASIC IBV_SRQT_XRC IBV_XRCD_INIT_ATTR_FD
         IBV_XRCD_INIT_ATTR_OFLAGS);
     constants!(RDMA_CM_EVENT_DEVICE_REMOVAL RDMA_CM_EVENT_ADDR_CHANGE);
-    claim("RDMA_MAX_RESP_RES", MOST_READS.into());
+    claim("RDMA_MAX_RESP_RES", MAX_READS.into());
     claim(
         "IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL",
         PATH_FOR_ALL as usize,

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use ibcm_datapath::Failure;
+use ibcm_datapath::WcStatus;
 use ibcm_datapath::seam::*;
 use ibcm_datapath::verbs::abi;
 use ibcm_mad::{Access, Migration, Mtu, QpState};
@@ -65,7 +65,7 @@ numbers! {
     Mtu => u8::from,
     QpState => u32::from,
     Migration => u32::from,
-    Failure => Failure::code,
+    WcStatus => WcStatus::code,
     Access => |access| access.bits(),
     ibv_access_flags => |flags| flags.0,
     ibv_send_flags => |flags| flags.0,
@@ -257,7 +257,7 @@ fn constants_match_rdma_sys() {
         REMOTE_OPERATION = IBV_WC_REM_OP_ERR, RETRIES_EXCEEDED = IBV_WC_RETRY_EXC_ERR,
         RNR_RETRIES_EXCEEDED = IBV_WC_RNR_RETRY_EXC_ERR,
     });
-    constants!(Failure = ibv_wc_status {
+    constants!(WcStatus = ibv_wc_status {
         LocalLength = IBV_WC_LOC_LEN_ERR, LocalOperation = IBV_WC_LOC_QP_OP_ERR,
         LocalContextOperation = IBV_WC_LOC_EEC_OP_ERR, LocalProtection = IBV_WC_LOC_PROT_ERR,
         Flushed = IBV_WC_WR_FLUSH_ERR, WindowBind = IBV_WC_MW_BIND_ERR,

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, ptr};
 
 use ibcm_mad::{Access, QpState};
-use ibcm_process::Generation;
+use ibcm_sys::Generation;
 use receives::Receives;
 pub use sends::Draft;
 use sends::Sends;
@@ -22,7 +22,7 @@ use crate::completion::Mailbox;
 use crate::memory::Region;
 use crate::owned::Keeper;
 use crate::seam::{Segment, Sharing, WorkCompletion, status};
-use crate::{Bell, Domain, Error, Failure, MAX_MESSAGE, Memory, Result, inherited};
+use crate::{Bell, Domain, Error, MAX_MESSAGE, Memory, Result, WcStatus, inherited};
 
 /// How many completions one call to the device fetches.
 const FETCH: usize = 16;
@@ -70,7 +70,7 @@ struct Rest {
     receives: Receives,
     depth: u32,
     has_started: bool,
-    failure: Option<Failure>,
+    failure: Option<WcStatus>,
 }
 
 // SAFETY: its pointers lead to what it owns or keeps alive, and any thread may call the device.
@@ -243,7 +243,7 @@ impl Rest {
         if work.status == status::SUCCESS {
             self.receives.complete(work);
         } else {
-            self.failure.get_or_insert(Failure::from_code(work.status));
+            self.failure.get_or_insert(WcStatus::from_code(work.status));
         }
     }
 
@@ -257,7 +257,7 @@ impl Rest {
 
     #[cold]
     fn refused(&mut self, cause: io::Error) -> Error {
-        self.failure.get_or_insert(Failure::LocalOperation);
+        self.failure.get_or_insert(WcStatus::LocalOperation);
         self.control.fail().ok();
         Error::system("post a request", cause)
     }

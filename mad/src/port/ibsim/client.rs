@@ -6,7 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
-use ibcm_process::{Mutex, Private};
+use ibcm_sys::{Mutex, Private};
 use rustix::net::{RecvFlags, recv};
 
 use super::packet::{Packet, SM_INFO};

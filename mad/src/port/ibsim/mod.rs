@@ -87,7 +87,7 @@ impl IbsimPort {
         let system = |cause| IbsimError::System { node: node.into(), cause };
         let pump = Arc::new(Pump::new(&client.packets).map_err(system)?);
         let shared = Arc::clone(&pump);
-        let thread = ibcm_process::spawn("ibcm-ibsim", move || shared.run());
+        let thread = ibcm_sys::spawn("ibcm-ibsim", move || shared.run());
         let port = Self {
             node: node.into(),
             subnet: subnet.into(),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::packet::Packet;
 
 /// Nine clients' worth fit in one socket.
-const MOST_UNANSWERED: usize = 24;
+const MAX_UNANSWERED: usize = 24;
 /// After this a query counts as lost.
 const PATIENCE: Duration = Duration::from_millis(250);
 
@@ -24,7 +24,7 @@ impl Pacer {
     /// The next query, if it may go now.
     pub fn release(&mut self, now: Instant) -> Option<Packet> {
         self.unanswered.retain(|(_, lost)| now < *lost);
-        if self.unanswered.len() >= MOST_UNANSWERED {
+        if self.unanswered.len() >= MAX_UNANSWERED {
             return None;
         }
         let query = self.held.pop_front()?;

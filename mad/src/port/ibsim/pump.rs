@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
-use ibcm_process::{Mutex, Private};
+use ibcm_sys::{Mutex, Private};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -17,7 +17,7 @@ use super::pacer::Pacer;
 use super::packet::{NODE_INFO, Packet};
 
 /// In each direction.
-const MOST_WAITING: usize = 16_384;
+const MAX_WAITING: usize = 16_384;
 const BATCH: usize = 64;
 /// How long a closing port waits for the simulator to take what is queued.
 const LINGER: Duration = Duration::from_secs(2);
@@ -68,7 +68,7 @@ impl Pump {
     /// A full queue is a loss like any other, and no error.
     pub fn send(&self, packet: Packet) -> io::Result<()> {
         let mut queues = self.queues.lock();
-        if queues.outgoing.len() + queues.pacer.held.len() >= MOST_WAITING {
+        if queues.outgoing.len() + queues.pacer.held.len() >= MAX_WAITING {
             queues.overflows += 1;
             return Ok(());
         }
@@ -173,7 +173,7 @@ impl Pump {
         if queues.incoming.is_empty() {
             ring(&self.arrived);
         }
-        if queues.incoming.len() < MOST_WAITING {
+        if queues.incoming.len() < MAX_WAITING {
             queues.incoming.push_back(packet);
         } else {
             queues.overflows += 1;

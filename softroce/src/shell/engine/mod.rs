@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 pub use callers::Channel;
-use ibcm_datapath::Incident;
+use ibcm_datapath::AsyncEvent;
 use ibcm_mad::Qpn;
 use ibcm_mad::port::Envelope;
-use ibcm_process::{Mutex, MutexGuard, Private};
+use ibcm_sys::{Mutex, MutexGuard, Private};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -34,9 +34,9 @@ const BATCH: usize = 60;
 /// The least that the kernel charges a socket for a datagram, beyond its bytes.
 const DATAGRAM_OVERHEAD: usize = 512;
 const MAD_BATCH: usize = 256;
-const MOST_MADS_WAITING: usize = 4096;
+const MAX_MADS_WAITING: usize = 4096;
 /// For a device whose incidents nobody reads.
-const MOST_INCIDENTS_WAITING: usize = 65_536;
+const MAX_INCIDENTS_WAITING: usize = 65_536;
 
 pub struct Sockets {
     pub data: Socket,
@@ -50,7 +50,7 @@ pub struct Engine {
     /// Replaced only under the lock of the state.
     sockets: Mutex<Arc<Sockets>>,
     pub mads: Mailbox<Envelope>,
-    pub incidents: Arc<Mailbox<(Qpn, Incident)>>,
+    pub incidents: Arc<Mailbox<(Qpn, AsyncEvent)>>,
     receive_buffer: usize,
     state: Mutex<State>,
     bell: Bell,
@@ -106,7 +106,7 @@ impl Engine {
         let (mads, bell, incidents) = (Mailbox::new()?, Bell::new()?, Arc::new(Mailbox::new()?));
         let waiting = Arc::clone(&incidents);
         state.transport.report = Box::new(move |qpn, incident| {
-            if waiting.len() < MOST_INCIDENTS_WAITING {
+            if waiting.len() < MAX_INCIDENTS_WAITING {
                 waiting.push((qpn, incident));
             }
         });
@@ -213,7 +213,7 @@ impl Engine {
             return;
         }
         for mad in state.held_mads.drain(..) {
-            if self.mads.len() < MOST_MADS_WAITING {
+            if self.mads.len() < MAX_MADS_WAITING {
                 self.mads.push(mad);
             } else {
                 state.transport.counters.dropped_mad_overflow += 1;

@@ -5,7 +5,7 @@ mod requests;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{Capacity, Incident, Segment, status};
+use ibcm_datapath::seam::{AsyncEvent, Capacity, Segment, status};
 use ibcm_mad::{Access, Psn};
 use requests::authorise;
 use rustix::io::Errno;
@@ -40,7 +40,7 @@ struct Flow {
     /// The requester has been told to go back to `expected`.
     gap_reported: bool,
     /// Why what is owed ends the connection, if it does.
-    failing: Option<Incident>,
+    failing: Option<AsyncEvent>,
 }
 
 /// A message that has begun.
@@ -104,7 +104,7 @@ impl Responder {
         if let Err(at) = self.reads.transmit(context, wire) {
             self.reads.clear();
             self.flow.owed = Some((at, Syndrome::ACCESS_ERROR));
-            self.flow.failing = Some(Incident::AccessViolation);
+            self.flow.failing = Some(AsyncEvent::AccessViolation);
         }
         if !self.reads.is_empty() {
             return Ok(());
@@ -114,7 +114,7 @@ impl Responder {
     }
 
     /// What the peer has done to end the connection.
-    pub fn incident(&self) -> Option<Incident> {
+    pub fn incident(&self) -> Option<AsyncEvent> {
         self.flow.failing
     }
 
@@ -164,9 +164,9 @@ impl Responder {
         } else if let Err(nak) = self.execute(header, data, context) {
             (self.flow.owed, self.flow.gap_reported) = (Some((at, nak)), true);
             self.flow.failing = match nak {
-                Syndrome::ACCESS_ERROR => Some(Incident::AccessViolation),
-                Syndrome::INVALID_REQUEST => Some(Incident::InvalidRequest),
-                Syndrome::OPERATION_ERROR => Some(Incident::Fatal),
+                Syndrome::ACCESS_ERROR => Some(AsyncEvent::AccessViolation),
+                Syndrome::INVALID_REQUEST => Some(AsyncEvent::InvalidRequest),
+                Syndrome::OPERATION_ERROR => Some(AsyncEvent::Fatal),
                 _ => None,
             };
         } else {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use ibcm_datapath::seam::{Incident, WorkCompletion, completed, completion_flag, status};
+use ibcm_datapath::seam::{AsyncEvent, WorkCompletion, completed, completion_flag, status};
 use ibcm_mad::Access;
 
 use super::{Arriving, Responder};
@@ -80,7 +80,7 @@ impl Responder {
                 if context.memory.invalidate_for_peer(context.endpoint.user, header.extra).is_err()
                 {
                     // As on Linux, the message has arrived and is acknowledged: only this end fails.
-                    self.flow.failing = Some(Incident::InvalidRequest);
+                    self.flow.failing = Some(AsyncEvent::InvalidRequest);
                     return context.endpoint.complete_in_error(id, status::REMOTE_INVALID_REQUEST);
                 }
                 (completion_flag::INVALIDATED, header.extra)

@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Err((_, fault)) = ibcm_addr::Hosts::parse(text) {
+    if let Err((_, fault)) = ibcm_host::addr::Hosts::parse(text) {
         assert!(!fault.contains(char::is_control));
     }
 });

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use ibcm_addr::ipoib::{LinkAddress, Neighbours};
+use ibcm_host::addr::ipoib::{LinkAddress, Neighbours};
 use ibcm_mad::Qpn;
 
 libfuzzer_sys::fuzz_target!(|frame: &[u8]| {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use ibcm::{Builder, Listener, Options, Stack, Target};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use serde_json::{Value, json};
 
 use crate::cli::Global;

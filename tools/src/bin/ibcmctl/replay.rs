@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use ibcm_replay::{Difference, Replay, Report, Verdict};
+use ibcm_trace::replay::{Difference, Replay, Report, Verdict};
 use ibcm_trace::{Error, Reader};
 use serde_json::{Value, json};
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Parser};
-use ibcm_addr::PortAddress;
+use ibcm_host::addr::PortAddress;
 use ibcm_host::{Devices, Settings};
 
 use crate::variables::{self, variable};

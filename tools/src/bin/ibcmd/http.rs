@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 /// One more than this ends the oldest, so that those who stall keep nobody out.
-const MOST_READERS: usize = 16;
+const MAX_READERS: usize = 16;
 const LONGEST_REQUEST: u64 = 8192;
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// How long to wait for descriptors or memory to come back.
@@ -23,7 +23,7 @@ pub fn serve(listener: &TcpListener, text: impl Fn() -> String + Clone + Send + 
             continue;
         };
         readers.retain(|reader| reader.strong_count() > 0);
-        if readers.len() == MOST_READERS
+        if readers.len() == MAX_READERS
             && let Some(oldest) = readers.pop_front().and_then(|reader| reader.upgrade())
         {
             oldest.shutdown(Shutdown::Both).ok();
@@ -105,7 +105,7 @@ mod tests {
     fn stalled_readers_make_room_for_a_new_one() {
         let address = start();
         let stalled: Vec<_> =
-            (0..2 * MOST_READERS).map(|_| TcpStream::connect(address).unwrap()).collect();
+            (0..2 * MAX_READERS).map(|_| TcpStream::connect(address).unwrap()).collect();
         assert!(ask(address, b"GET /metrics HTTP/1.1\r\n\r\n").ends_with("up 1\n"));
         // One that had only timed out would have been told 400.
         assert_eq!(io::read_to_string(&stalled[0]).unwrap(), "");

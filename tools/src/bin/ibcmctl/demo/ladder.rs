@@ -6,7 +6,7 @@ use std::time::Instant;
 use ibcm::Builder;
 use ibcm::mad::cm::{CmMad, Message};
 use ibcm::mad::port::{Direction, Envelope, TappedPort};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use serde_json::{Value, json};
 
 use crate::{Failure, Result};
@@ -108,7 +108,7 @@ fn describe(message: &Message) -> String {
             format!("port {port}, QP {qpn}, MTU {mtu}")
         }
         Message::Reply(reply) => format!("accepted, QP {}", reply.qpn),
-        Message::Ready(_) => "ready to use".into(),
+        Message::Rtu(_) => "ready to use".into(),
         Message::DisconnectRequest(_) => "disconnect".into(),
         Message::DisconnectReply(_) => "disconnected".into(),
         Message::SidrRequest(lookup) => {

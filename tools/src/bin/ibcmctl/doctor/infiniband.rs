@@ -8,7 +8,7 @@ use ibcm::mad::port::{Envelope, GidKind, HardwarePort, MadAddress, MadPort, Port
 use ibcm::mad::sa::{Method, PathMask, Records, SaMad, Status};
 use ibcm::mad::{AddressVector, Qpn};
 use ibcm::{Address, Devices, Gid, IbAddress, Options, Path, PathRecord, Pkey, PortAddress};
-use ibcm_addr::Ipoib;
+use ibcm_host::addr::Ipoib;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::finding::{Finding, Mend, word};

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ibcm::Mtu;
 use ibcm::mad::port::{GidEntry, HardwarePort, LinkLayer, PortState, PortStatus, PortTables};
-use ibcm_addr::is_link_local;
+use ibcm_host::addr::is_link_local;
 
 use super::broker::enter_host_namespace;
 use super::finding::{Finding, Mend, word};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use ibcm::datapath::{self, Device};
-use ibcm_addr::Routes;
+use ibcm_host::addr::Routes;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit};
 
 use super::broker::Broker;

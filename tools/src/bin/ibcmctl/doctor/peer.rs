@@ -7,7 +7,7 @@ use std::{env, io};
 
 use ibcm::mad::port::{GidKind, HardwarePort, PortTables};
 use ibcm::{Devices, Gid};
-use ibcm_addr::{GidFinder, Hosts, NeighbourWatch, ResolveError, Route, Routes, WantedGid};
+use ibcm_host::addr::{GidFinder, Hosts, NeighbourWatch, ResolveError, Route, Routes, WantedGid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::finding::{Finding, Mend, word};

@@ -19,7 +19,7 @@ pub fn examine(machine: &Machine, address: Option<IpAddr>) -> PortReport {
     let elsewhere = || Mend::as_user("export IBCM_DEVICE=soft");
     let finding = match address {
         None => Finding::fact("device", "a soft device on loopback, which needs no rights"),
-        Some(ip) if !ibcm_addr::is_link_local(ip) && !(machine.has_address)(ip) => {
+        Some(ip) if !ibcm_host::addr::is_link_local(ip) && !(machine.has_address)(ip) => {
             let text = format!("{ip} is not an address of this host; choose one of these");
             Finding::fault("device", text, Mend::as_user("ip -brief address"))
         }

@@ -19,7 +19,7 @@ const BRIEF_WAIT: Duration = Duration::from_millis(200);
 /// How long the last replies are awaited, unless the timeout is shorter.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 /// Older ones count as lost.
-const MOST_UNANSWERED: usize = 1024;
+const MAX_UNANSWERED: usize = 1024;
 
 pub fn echo(context: &Context, address: &Target, options: &Options) -> Result<()> {
     let socket = Datagram::bind_with(&context.open()?, address, options)?;
@@ -115,7 +115,7 @@ impl Run<'_> {
             if sequence > 0 {
                 self.collect(if pause.is_zero() { BRIEF_WAIT } else { pause }, pause.is_zero())?;
             }
-            if self.unanswered.len() == MOST_UNANSWERED {
+            if self.unanswered.len() == MAX_UNANSWERED {
                 self.unanswered.pop_front();
             }
             self.unanswered.push_back((sequence, Instant::now()));

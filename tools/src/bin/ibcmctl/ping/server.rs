@@ -11,7 +11,7 @@ use super::{LARGEST_PING, advertise, next_advert};
 use crate::{Context, Failure, Result};
 
 /// Each has a thread, and up to [`LARGEST_PING`] bytes of locked memory.
-const MOST_CLIENTS: usize = 1024;
+const MAX_CLIENTS: usize = 1024;
 /// So that a client which was killed gives up its seat.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 const PATIENT: Duration = Duration::MAX;
@@ -30,8 +30,8 @@ pub fn run(context: &Context, address: &Target, options: &Options) -> Result<()>
                 Ok(request) => request,
             };
             // Dropping a request refuses it.
-            if Arc::strong_count(&seats) > MOST_CLIENTS {
-                tracing::warn!("refused {}: {MOST_CLIENTS} are connected", request.peer_address());
+            if Arc::strong_count(&seats) > MAX_CLIENTS {
+                tracing::warn!("refused {}: {MAX_CLIENTS} are connected", request.peer_address());
                 continue;
             }
             let seat = seats.clone();

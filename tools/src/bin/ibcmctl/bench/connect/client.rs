@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ibcm::{Address, Options, Stack, Target};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use indicatif::ProgressBar;
 use serde_json::{Map, Value, json};
 

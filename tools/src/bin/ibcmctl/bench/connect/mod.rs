@@ -6,7 +6,7 @@ mod server;
 use clap::{ArgGroup, Args, value_parser};
 use ibcm::datapath::{CompletionQueue, QpControl, QueuePair};
 use ibcm::{Connection, Domain, Options, QueueSizes, Queues, Target};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 
 use crate::tuning::Tuning;
 use crate::{Context, Result};

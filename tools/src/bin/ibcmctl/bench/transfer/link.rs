@@ -236,7 +236,7 @@ impl Link {
             return Ok(false);
         };
         match (done.status, done.tag, done.kind.is_receive()) {
-            (Err(datapath::Failure::Flushed), ..) => return Err(self.cause_of_end()),
+            (Err(datapath::WcStatus::Flushed), ..) => return Err(self.cause_of_end()),
             (Err(failure), ..) => {
                 let peer = self.connection.peer_address();
                 return Err(Failure::Peer(format!("cannot measure with {peer}: {failure}")));

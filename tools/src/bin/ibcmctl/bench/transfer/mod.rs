@@ -11,7 +11,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, value_parser};
 use ibcm::{ErrorKind, Options, Target};
 use link::Link;
-use plan::{LARGEST, MOST_DEPTH, MOST_INLINE, MOST_MESSAGES, Measure, Operation, Plan};
+use plan::{LARGEST, MAX_DEPTH, MAX_INLINE, MAX_MESSAGES, Measure, Operation, Plan};
 use serde_json::json;
 
 use super::progress;
@@ -39,11 +39,11 @@ pub struct Arguments {
     size: Option<Sizes>,
     /// How many messages of each size
     #[arg(long, short, conflicts_with = "listen", default_value_t = 1000)]
-    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MOST_MESSAGES)))]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_MESSAGES)))]
     count: u32,
     /// Copy sends and writes of up to this many bytes into their requests
     #[arg(long, conflicts_with = "listen", value_name = "BYTES", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u32).range(..=i64::from(MOST_INLINE)))]
+    #[arg(value_parser = value_parser!(u32).range(..=i64::from(MAX_INLINE)))]
     inline: u32,
     #[command(flatten)]
     tuning: Tuning,
@@ -53,7 +53,7 @@ pub struct Arguments {
 pub struct Streaming {
     /// How many requests to have outstanding; fewer if their buffers would pass 4 MiB
     #[arg(long, conflicts_with = "listen", value_name = "COUNT", default_value_t = 128)]
-    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MOST_DEPTH)))]
+    #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: u32,
     /// Ask for a completion of one request in this many, and at most half the depth
     #[arg(long, conflicts_with = "listen", value_name = "COUNT", default_value_t = 64)]

@@ -10,9 +10,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// perftest's largest size.
 pub const LARGEST: u32 = 8 << 20;
-pub const MOST_MESSAGES: u32 = 10_000_000;
-pub const MOST_DEPTH: u32 = 8192;
-pub const MOST_INLINE: u32 = 1024;
+pub const MAX_MESSAGES: u32 = 10_000_000;
+pub const MAX_DEPTH: u32 = 8192;
+pub const MAX_INLINE: u32 = 1024;
 /// perftest's default.
 const RECEIVES: u32 = 512;
 /// The bytes in one queue's buffers, unless two are more. Users may often lock only 8 MiB.
@@ -143,9 +143,9 @@ impl Plan {
         let [size, count, depth] = [wire.size, wire.count, wire.depth].map(U32::get);
         let is_inline = wire.is_inline != 0;
         let is_within_limits = (1..=LARGEST).contains(&size)
-            && (1..=MOST_MESSAGES).contains(&count)
-            && (1..=MOST_DEPTH.min(most_buffers(size))).contains(&depth)
-            && (!is_inline || (size <= MOST_INLINE && operation.can_be_inline()));
+            && (1..=MAX_MESSAGES).contains(&count)
+            && (1..=MAX_DEPTH.min(most_buffers(size))).contains(&depth)
+            && (!is_inline || (size <= MAX_INLINE && operation.can_be_inline()));
         if !is_within_limits {
             return Err("its test is beyond the limits");
         }
@@ -175,10 +175,10 @@ mod tests {
             Plan { size: LARGEST + 1, depth: 1, ..plain },
             Plan { size: LARGEST, depth: 3, ..plain },
             Plan { count: 0, ..plain },
-            Plan { count: MOST_MESSAGES + 1, ..plain },
+            Plan { count: MAX_MESSAGES + 1, ..plain },
             Plan { depth: 0, ..plain },
-            Plan { depth: MOST_DEPTH + 1, ..plain },
-            Plan { size: MOST_INLINE + 1, ..good },
+            Plan { depth: MAX_DEPTH + 1, ..plain },
+            Plan { size: MAX_INLINE + 1, ..good },
             Plan { operation: Operation::Read, ..good },
         ] {
             assert_eq!(Plan::decode(&bad.encode(PLACE)), Err("its test is beyond the limits"));

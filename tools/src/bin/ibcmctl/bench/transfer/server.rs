@@ -12,7 +12,7 @@ use super::{bandwidth, latency};
 use crate::{Context, Failure, Result};
 
 /// Each may spin on a processor, and lock 24 MiB.
-const MOST_CLIENTS: usize = 8;
+const MAX_CLIENTS: usize = 8;
 /// So that a killed client, of whose requests we see nothing, gives up its seat.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
@@ -34,7 +34,7 @@ pub fn run(
                     continue;
                 }
             };
-            let seat = (Arc::strong_count(&seats) <= MOST_CLIENTS).then(|| seats.clone());
+            let seat = (Arc::strong_count(&seats) <= MAX_CLIENTS).then(|| seats.clone());
             let has_seat = seat.is_some();
             let client = move || {
                 let _taken_until_the_end = seat;

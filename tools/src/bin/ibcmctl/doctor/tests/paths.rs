@@ -8,7 +8,7 @@ use ibcm::mad::port::{Envelope, MadAddress, MadPort};
 use ibcm::mad::sa::{Records, SaMad, Status};
 use ibcm::mad::{AddressVector, Lid, Qpn};
 use ibcm::{Path, Pkey};
-use ibcm_process::Mutex;
+use ibcm_sys::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::super::infiniband::{ask, question};

@@ -1,0 +1,153 @@
+//! The program's device contexts. The stack has others, so these ones' async events are the program's.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, OnceLock};
+
+use ibcm::mad::port::HardwarePort;
+use ibcm::{Domain, datapath};
+use ibcm_datapath::seam::Limits;
+use ibcm_datapath::verbs::abi::Context;
+use ibcm_sys::{Mutex, PerProcess};
+
+use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdInitAttr};
+use crate::entry::enter;
+use crate::fault::{Fault, Outcome, made};
+use crate::library::Library;
+use crate::verbs::extended;
+
+/// A child of `fork` starts with none: the kernel refuses it some calls on its parent's contexts.
+#[derive(Default)]
+struct Contexts {
+    /// Programs keep contexts and domains past their last ID. So a context is closed only when a
+    /// lookup finds its device gone, and no ID or list has it.
+    open: Mutex<Vec<Arc<Device>>>,
+    /// What each list from `rdma_get_devices` has, by its address.
+    lists: Mutex<BTreeMap<usize, Vec<Arc<Device>>>>,
+}
+
+fn contexts() -> &'static Contexts {
+    static CONTEXTS: PerProcess<Contexts> = PerProcess::new();
+    CONTEXTS.get_or_init(Contexts::default)
+}
+
+pub struct Device {
+    incarnation: Option<u64>,
+    opened: datapath::Device,
+    domain: OnceLock<Domain>,
+    xrc_domain: Mutex<usize>,
+}
+
+fn pointer<T>(raw: Option<NonNull<std::ffi::c_void>>) -> *mut T {
+    raw.map_or(ptr::null_mut(), |raw| raw.as_ptr().cast())
+}
+
+impl Device {
+    pub fn context(&self) -> *mut Context {
+        pointer(self.opened.as_raw())
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.opened.limits()
+    }
+
+    /// The protection domain of IDs that are given none.
+    pub fn domain(&self) -> Outcome<Opaque> {
+        if self.domain.get().is_none() {
+            let domain = self.opened.create_domain().map_err(ibcm::Error::from)?;
+            self.domain.get_or_init(|| domain);
+        }
+        Ok(pointer(self.domain.get().and_then(Domain::as_raw)))
+    }
+
+    pub fn xrc_domain(&self) -> Outcome<Opaque> {
+        let mut domain = self.xrc_domain.lock();
+        if *domain == 0 {
+            let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+            let mut wanted = XrcdInitAttr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+            // SAFETY: the context is open.
+            let opened = unsafe {
+                extended(self.context(), "ibv_open_xrcd", |ops| ops.open_xrcd)?(
+                    self.context(),
+                    &mut wanted,
+                )
+            };
+            *domain = made("ibv_open_xrcd", opened)?.expose_provenance();
+        }
+        Ok(ptr::with_exposed_provenance_mut(*domain))
+    }
+}
+
+fn incarnation(name: &str) -> io::Result<Option<u64>> {
+    let port = HardwarePort::all()?.into_iter().find(|port| port.device() == name);
+    port.map_or(Ok(None), |port| port.incarnation())
+}
+
+/// A device about which sysfs cannot be read just now stays open.
+fn close_removed() {
+    contexts().open.lock().retain(|device| {
+        incarnation(device.opened.name()).ok().is_none_or(|now| now == device.incarnation)
+    });
+}
+
+fn open(name: &str) -> Outcome<Arc<Device>> {
+    let mut all = contexts().open.lock();
+    if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
+        return Ok(device.clone());
+    }
+    let incarnation = incarnation(name)
+        .map_err(|cause| Fault::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
+    let opened =
+        datapath::Device::open_private(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
+    let (domain, xrc_domain) = Default::default();
+    all.push(Arc::new(Device { incarnation, opened, domain, xrc_domain }));
+    Ok(all[all.len() - 1].clone())
+}
+
+impl Library {
+    pub fn device(&self, name: &str) -> Outcome<Arc<Device>> {
+        let (removals, mut known) = (self.stack.removals(name), self.devices.lock());
+        let current = known.get(name).filter(|(then, _)| *then == removals);
+        if let Some(device) = current.and_then(|(_, device)| device.upgrade()) {
+            return Ok(device);
+        }
+        close_removed();
+        open(name)
+            .inspect(|device| _ = known.insert(name.into(), (removals, Arc::downgrade(device))))
+    }
+}
+
+export! { "1.0"
+    fn rdma_get_devices(count: *mut c_int) -> *mut *mut Context {
+        const NAME: &str = "rdma_get_devices";
+        let list = enter(NAME, || {
+            close_removed();
+            let names = Library::get()?.stack.device_names();
+            let devices: Vec<_> = names.iter().filter_map(|name| open(name).map_err(|fault| fault.log(NAME)).ok()).collect();
+            // SAFETY: the list has room for them all, and ends in a null pointer.
+            let list = unsafe {
+                let list = made("calloc", libc::calloc(devices.len() + 1, size_of::<Opaque>()).cast::<*mut Context>())?;
+                devices.iter().enumerate().for_each(|(place, device)| list.add(place).write(device.context()));
+                list
+            };
+            let length = devices.len() as c_int;
+            contexts().lists.lock().insert(list.addr(), devices);
+            Ok((list, length))
+        });
+        let (list, length) = list.unwrap_or_default();
+        // SAFETY: the program's promise.
+        unsafe { count.as_mut() }.into_iter().for_each(|count| *count = length);
+        list
+    }
+
+    fn rdma_free_devices(list: *mut *mut Context) {
+        enter("rdma_free_devices", || {
+            contexts().lists.lock().remove(&list.addr());
+            // SAFETY: it is null, or from `rdma_get_devices`.
+            unsafe { libc::free(list.cast()) };
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,194 @@
+//! Multicast groups, and the attachment of the program's queue pair to them.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use ibcm::cm::IdState;
+use ibcm::mad::Qpn;
+use ibcm::{Address, ErrorKind, Group};
+use ibcm_datapath::verbs::raw_address;
+use libc::sockaddr;
+
+use crate::abi::{self, CmId, JoinAttr, Opaque};
+use crate::addresses;
+use crate::entry::given;
+use crate::events::Held;
+use crate::fault::{Fault, Outcome, check, require};
+use crate::identifier::{Identifier, State, start, with};
+use crate::verbs::verbs;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A program may join one group several times. Each join has its event, and needs its leave.
+pub struct Membership {
+    /// One for each join, oldest first.
+    contexts: Vec<Opaque>,
+    /// How many of the latest still await their events.
+    unreported: usize,
+    send_only: bool,
+    /// As it was when we attached the queue pair.
+    attached: Option<Group>,
+}
+
+impl Identifier {
+    unsafe fn join(
+        &self,
+        address: *const sockaddr,
+        send_only: bool,
+        context: Opaque,
+    ) -> Outcome<()> {
+        // SAFETY: the caller's promise.
+        let group = unsafe { addresses::read(address) }?.with_port(0);
+        self.device()?;
+        require(self.is_for_datagrams(), "only an ID for datagrams can join")?;
+        require(
+            matches!(self.id.state(), IdState::Bound | IdState::AddressResolved),
+            "the ID is past resolving its address",
+        )?;
+        // Held, as another thread may take the event.
+        let mut state = self.state.lock();
+        let joined = self.start_join(group, send_only);
+        let earlier = state.groups.get_mut(&group).filter(|it| it.send_only == send_only);
+        match (joined, earlier) {
+            (Err(error), Some(membership)) if error.kind() == ErrorKind::AddressInUse => {
+                membership.contexts.push(context);
+                membership.unreported += 1;
+                self.id.announce_group(group);
+            }
+            (joined, _) => {
+                joined?;
+                let contexts = vec![context];
+                let membership = Membership { contexts, unreported: 1, send_only, attached: None };
+                state.groups.insert(group, membership);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_join(&self, group: Address, send_only: bool) -> ibcm::Result<()> {
+        if send_only {
+            self.id.join_send_only(group, PATIENCE)
+        } else {
+            self.id.join(group, PATIENCE)
+        }
+    }
+
+    fn detach(&self, membership: &mut Membership) {
+        if let (Some(group), Some(queue_pair), Ok(verbs)) =
+            (membership.attached.take(), self.queue_pair(), verbs())
+        {
+            // SAFETY: the queue pair is the program's.
+            let _it_may_have_done_so_itself =
+                unsafe { (verbs.ibv_detach_mcast)(queue_pair, &group.gid.into(), group.lid.0) };
+        }
+    }
+
+    fn attach(&self, membership: &mut Membership, group: Group) -> Outcome<()> {
+        membership.attached = Some(group).filter(|_| !membership.send_only);
+        let Some(queue_pair) = self.queue_pair().filter(|_| !membership.send_only) else {
+            return Ok(());
+        };
+        // SAFETY: the queue pair is the program's.
+        check("ibv_attach_mcast", unsafe {
+            (verbs()?.ibv_attach_mcast)(queue_pair, &group.gid.into(), group.lid.0)
+        })
+    }
+
+    /// Returns the event's kind, unless the group has been left since.
+    pub fn describe_join(
+        &self,
+        event: &mut Held,
+        address: Address,
+        outcome: ibcm::Result<Group>,
+    ) -> Option<u32> {
+        let state = &mut *self.state.lock();
+        let membership = state.groups.get_mut(&address)?;
+        let join = membership.contexts.len() - membership.unreported.max(1);
+        event.public.param.ud.private_data = membership.contexts[join];
+        event.mark(&mut state.unacknowledged, (address, join));
+        membership.unreported = membership.unreported.saturating_sub(1);
+        if membership.unreported > 0 && outcome.is_ok() {
+            self.id.announce_group(address);
+        } else if membership.unreported > 0 {
+            // The stack has forgotten the group, so the next join has a try of its own.
+            let started = self.start_join(address, membership.send_only);
+            started.unwrap_or_else(|error| _ = Fault::from(error).log("rdma_join_multicast"));
+        }
+        self.detach(membership);
+        let attached = outcome.map_err(Fault::from).and_then(|group| {
+            event.public.param.ud.ah_attr = raw_address(group.address, self.public.port_num.get());
+            (event.public.param.ud.qp_num, event.public.param.ud.qkey) =
+                (Qpn::MULTICAST.0, group.qkey);
+            self.attach(membership, group)
+        });
+        Some(event.either(
+            attached,
+            abi::RDMA_CM_EVENT_MULTICAST_JOIN,
+            abi::RDMA_CM_EVENT_MULTICAST_ERROR,
+        ))
+    }
+
+    /// Undoes the latest join, and waits for its events, after which its context may be freed.
+    fn leave(&self, group: Address) -> Outcome<()> {
+        let mut state = self.state.lock();
+        let join = Some((group, self.undo_join(&mut state, group)?));
+        // A synchronous ID holds its last event itself.
+        let reported = if state.is_synchronous { 0 } else { state.reported };
+        drop(state);
+        self.await_acknowledgements("rdma_leave_multicast", |it| {
+            it.join == join && it.serial < reported
+        });
+        Ok(())
+    }
+
+    /// Returns which of the group's joins that was.
+    fn undo_join(&self, state: &mut State, group: Address) -> Outcome<usize> {
+        if let Some(shared) = state.groups.get_mut(&group).filter(|it| it.contexts.len() > 1) {
+            shared.contexts.pop();
+            // Unless the event that waits has become news of a change.
+            let is_known = |now| shared.send_only || shared.attached == Some(now);
+            if shared.unreported == 1 && self.id.group(group).is_some_and(is_known) {
+                self.id.withdraw_announcement(group);
+            }
+            shared.unreported = shared.unreported.saturating_sub(1);
+            return Ok(shared.contexts.len());
+        }
+        let membership = state.groups.remove(&group);
+        self.detach(
+            &mut membership
+                .ok_or_else(|| Fault::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,
+        );
+        let _its_join_may_have_failed = self.id.leave(group);
+        Ok(0)
+    }
+}
+
+export! { "1.0"
+    fn rdma_join_multicast(id: *const CmId, address: *const sockaddr, context: Opaque) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { start("rdma_join_multicast", id, |identifier| identifier.join(address, false, context)) }
+    }
+
+    fn rdma_leave_multicast(id: *const CmId, address: *const sockaddr) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { with("rdma_leave_multicast", id, |identifier| identifier.leave(addresses::read(address)?.with_port(0))) }
+    }
+}
+
+export! { "1.1"
+    fn rdma_join_multicast_ex(id: *const CmId, wish: *const JoinAttr, context: Opaque) -> c_int {
+        const BOTH: u32 = abi::RDMA_CM_JOIN_MC_ATTR_ADDRESS | abi::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
+        // SAFETY: the program's promise.
+        unsafe {
+            start("rdma_join_multicast_ex", id, |identifier| {
+                let wish = given("the attributes", wish)?;
+                if wish.comp_mask > BOTH {
+                    return Err(Fault::new(libc::ENOTSUP, "comp_mask has bits that have no meaning"));
+                }
+                require(wish.comp_mask == BOTH, "both the address and the flags are needed")?;
+                require(wish.join_flags <= abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "there is no such join flag")?;
+                identifier.join(wish.addr, wish.join_flags == abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
+            })
+        }
+    }
+}

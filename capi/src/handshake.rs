@@ -1,0 +1,218 @@
+//! Connecting, accepting, refusing and disconnecting.
+
+use std::ffi::{c_int, c_void};
+
+use ibcm::cm::{IdState, Parameters};
+use ibcm::mad::Qpn;
+use ibcm::mad::cm::Ece;
+use ibcm::{ConnParams, RejectReason};
+
+use crate::abi::{self, CmId, ConnParam, MAX_READS};
+use crate::entry::bytes;
+use crate::fault::{Fault, Outcome, require};
+use crate::identifier::{Identifier, start, with};
+use crate::transitions::follow_ece;
+
+const MAX_RETRIES: u8 = 7;
+const QPN_BITS: u32 = 0xff_ffff;
+
+impl Identifier {
+    /// `asked` bounds the read depths that the program leaves open. See the crate's promise.
+    unsafe fn parameters(&self, given: *const ConnParam, asked: [u8; 2]) -> Outcome<Parameters> {
+        // SAFETY: the caller's promise.
+        let (given, queue_pair) = unsafe { (given.as_ref(), self.public.qp.get().as_ref()) };
+        let limits = self.device()?.limits();
+        let needs_number = self.public.ps.get() == abi::RDMA_PS_TCP;
+        require(
+            given.is_some() || queue_pair.is_some() || !needs_number,
+            "there is neither a queue pair nor a conn_param",
+        )?;
+        let usual = ConnParam {
+            responder_resources: MAX_READS,
+            initiator_depth: MAX_READS,
+            retry_count: MAX_RETRIES,
+            rnr_retry_count: MAX_RETRIES,
+            ..ConnParam::default()
+        };
+        let (given, state) = (given.unwrap_or(&usual), self.state.lock());
+        let depth = |given, asked: u8, most| match given {
+            _ if self.is_for_datagrams() => Ok(Some(0)),
+            MAX_READS => Ok(Some(asked.min(most))),
+            _ if given > most => Err(Fault::invalid(format!(
+                "a read depth is {given}, and the device's most is {most}"
+            ))),
+            _ => Ok(Some(given)),
+        };
+        let mut parameters = Parameters::default();
+        parameters.responder_resources =
+            depth(given.responder_resources, asked[0], limits.responder_resources)?;
+        parameters.initiator_depth =
+            depth(given.initiator_depth, asked[1], limits.initiator_depth)?;
+        parameters.retry_count = given.retry_count.min(MAX_RETRIES);
+        parameters.rnr_retry_count = given.rnr_retry_count.min(MAX_RETRIES);
+        parameters.flow_control = given.flow_control & 1 != 0;
+        parameters.qpn = Some(Qpn(queue_pair.map_or(given.qp_num, |own| own.qp_num) & QPN_BITS));
+        parameters.srq = queue_pair.map_or(given.srq != 0, |own| !own.srq.is_null());
+        parameters.ece = state.our_ece;
+        // SAFETY: the caller's promise.
+        parameters.private_data = [&state.preface[..], unsafe {
+            bytes(given.private_data, given.private_data_len.into())
+        }]
+        .concat();
+        Ok(parameters)
+    }
+
+    unsafe fn accept(&self, given: *const ConnParam) -> Outcome<()> {
+        require(
+            !given.is_null() || self.queue_pair().is_some(),
+            "there is neither a queue pair nor a conn_param",
+        )?;
+        // Programs from before rdma_establish confirm this way.
+        if self.id.state() == IdState::Responded && self.queue_pair().is_none() {
+            return Ok(self.id.establish()?);
+        }
+        let (asked, vendor) = {
+            let state = self.state.lock();
+            (state.asked_depths, state.their_ece.vendor)
+        };
+        // SAFETY: the caller's promise.
+        let mut parameters = unsafe { self.parameters(given, asked) }?;
+        parameters.ece.vendor = vendor;
+        if !self.is_for_datagrams() {
+            self.make_ready(Some(
+                [parameters.responder_resources, parameters.initiator_depth]
+                    .map(Option::unwrap_or_default),
+            ))?;
+        }
+        self.id.accept(&parameters).map_err(|error| {
+            self.flush().ok();
+            // As on Linux, the peer is refused.
+            self.id.reject(&[]).ok();
+            error.into()
+        })
+    }
+
+    /// Follows the peer's acceptance with the ID's queue pair, and confirms.
+    pub fn follow_acceptance(&self, theirs: &ConnParams) -> Outcome<()> {
+        let ours = self.state.lock().our_ece;
+        let follow = || {
+            require(
+                [0, ours.vendor].contains(&theirs.ece.vendor),
+                "the peer answered with another vendor's options",
+            )?;
+            if ours != Ece::default() {
+                follow_ece(self.public.qp.get(), ours, theirs.ece)?;
+            }
+            self.make_ready(None)?;
+            Ok(self.id.establish()?)
+        };
+        follow().inspect_err(|_| {
+            self.flush().ok();
+            self.id.abandon();
+        })
+    }
+
+    fn disconnect(&self) -> Outcome<()> {
+        use IdState::{
+            Abandoned, Accepting, Closed, Connected, Connecting, Disconnecting, Listening,
+            Requested, Responded,
+        };
+        // It was disconnected when its device went.
+        if self.id.state() == IdState::Removed {
+            return Ok(());
+        }
+        self.device()?;
+        self.flush()?;
+        match self.id.state() {
+            Accepting | Connected | Closed if !self.is_for_datagrams() => {
+                self.id.disconnect().or(Ok(()))
+            }
+            // Linux does nothing then, and calls that a success.
+            Listening | Connecting | Requested | Responded | Disconnecting | Closed | Abandoned => {
+                Ok(())
+            }
+            _ => Err(Fault::invalid("the ID has never had a connection")),
+        }
+    }
+
+    fn notify(&self, event: u32) -> Outcome<()> {
+        require(
+            event == abi::IBV_EVENT_COMM_EST,
+            "the only event to tell of is IBV_EVENT_COMM_EST",
+        )?;
+        self.id.notify().map_err(|error| match self.id.state() {
+            IdState::Connected => {
+                Fault::new(libc::EISCONN, "the connection is established already")
+            }
+            _ => error.into(),
+        })
+    }
+}
+
+unsafe fn reject(
+    name: &str,
+    id: *const CmId,
+    reason: RejectReason,
+    data: *const c_void,
+    length: u8,
+) -> c_int {
+    // SAFETY: the program's promise.
+    unsafe {
+        with(name, id, |identifier| {
+            Ok(identifier.id.reject_for(reason, bytes(data, length.into()))?)
+        })
+    }
+}
+
+export! { "1.0"
+    fn rdma_connect(id: *const CmId, given: *const ConnParam) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { start("rdma_connect", id, |identifier| Ok(identifier.id.connect(&identifier.parameters(given, [MAX_READS; 2])?)?)) }
+    }
+
+    fn rdma_accept(id: *const CmId, given: *const ConnParam) -> c_int {
+        const NAME: &str = "rdma_accept";
+        // SAFETY: the program's promise.
+        unsafe {
+            match id.cast::<Identifier>().as_ref().is_some_and(Identifier::is_for_datagrams) {
+                // No event follows.
+                true => with(NAME, id, |identifier| identifier.accept(given).map(|()| identifier.drop_event())),
+                false => start(NAME, id, |identifier| identifier.accept(given)),
+            }
+        }
+    }
+
+    fn rdma_reject(id: *const CmId, data: *const c_void, length: u8) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { reject("rdma_reject", id, RejectReason::Consumer, data, length) }
+    }
+
+    fn rdma_notify(id: *const CmId, event: u32) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { with("rdma_notify", id, |identifier| identifier.notify(event)) }
+    }
+
+    fn rdma_disconnect(id: *const CmId) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { start("rdma_disconnect", id, Identifier::disconnect) }
+    }
+}
+
+export! { "1.2"
+    fn rdma_establish(id: *const CmId) -> c_int {
+        let establish = |identifier: &Identifier| {
+            require(identifier.queue_pair().is_none(), "the ID has a queue pair, and establishes by itself")?;
+            Ok(identifier.id.establish()?)
+        };
+        // SAFETY: the program's promise.
+        unsafe { with("rdma_establish", id, establish) }
+    }
+}
+
+export! { "1.3"
+    fn rdma_reject_ece(id: *const CmId, data: *const c_void, length: u8) -> c_int {
+        const VENDOR_OPTION_UNSUPPORTED: u16 = 35;
+        // SAFETY: the program's promise.
+        unsafe { reject("rdma_reject_ece", id, VENDOR_OPTION_UNSUPPORTED.into(), data, length) }
+    }
+}

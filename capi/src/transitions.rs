@@ -1,0 +1,136 @@
+//! Moving the program's queue pair from state to state, and its vendor options (ECE).
+//!
+//! Programs set and destroy `id->qp` by themselves, so it is read anew in each call and never kept.
+
+use std::ffi::c_int;
+
+use ibcm::cm::IdState;
+use ibcm::mad::cm::Ece;
+use ibcm::mad::{QpAttributes, QpState};
+use ibcm_datapath::verbs::abi::{Qp, QpAttr};
+use ibcm_datapath::verbs::raw_attributes;
+
+use crate::abi::{self, CmId};
+use crate::entry::{given, given_mut};
+use crate::fault::{Outcome, check, require};
+use crate::identifier::{Identifier, with};
+use crate::verbs::verbs;
+
+pub const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+
+/// A device without vendor options has none to give, and takes any.
+fn optional(call: &str, errno: c_int) -> Outcome<()> {
+    check(call, if errno == libc::EOPNOTSUPP { 0 } else { errno })
+}
+
+pub fn query_ece(queue_pair: *mut Qp) -> Outcome<Ece> {
+    let mut ece = abi::Ece::default();
+    // SAFETY: the caller has it from libibverbs.
+    optional("ibv_query_ece", unsafe { (verbs()?.ibv_query_ece)(queue_pair, &mut ece) })?;
+    Ok(Ece { vendor: ece.vendor_id, options: ece.options })
+}
+
+/// Another vendor's options mean nothing to our device.
+pub fn follow_ece(queue_pair: *mut Qp, ours: Ece, theirs: Ece) -> Outcome<()> {
+    let options = if theirs.vendor == ours.vendor { theirs.options } else { 0 };
+    let mut ece = abi::Ece { vendor_id: ours.vendor, options, comp_mask: 0 };
+    // SAFETY: the caller has it from libibverbs or from the program.
+    optional("ibv_set_ece", unsafe { (verbs()?.ibv_set_ece)(queue_pair, &mut ece) })
+}
+
+impl Identifier {
+    pub fn queue_pair(&self) -> Option<*mut Qp> {
+        Some(self.public.qp.get()).filter(|queue_pair| !queue_pair.is_null())
+    }
+
+    /// An ID that has only been bound can have a queue pair too, with no rights for a peer.
+    pub fn qp_attributes(&self, state: QpState) -> Outcome<QpAttributes> {
+        use IdState::{Bound, Listening, ResolvingAddress};
+        let has_no_peer = matches!(self.id.state(), Bound | Listening | ResolvingAddress);
+        if !has_no_peer || state != QpState::Init || self.is_for_datagrams() {
+            return Ok(self.id.qp_attributes(state)?);
+        }
+        let mut attributes = QpAttributes::for_state(state);
+        attributes.port = Some(self.public.port_num.get());
+        (attributes.pkey_index, attributes.access) = (Some(0), Some(Default::default()));
+        Ok(attributes)
+    }
+
+    pub fn modify(&self, queue_pair: *mut Qp, attributes: &QpAttributes) -> Outcome<()> {
+        let (mut raw, mask) = raw_attributes(attributes, self.public.port_num.get());
+        // SAFETY: the caller has it from libibverbs or from the program.
+        check("ibv_modify_qp", unsafe { (verbs()?.ibv_modify_qp)(queue_pair, &mut raw, mask) })
+    }
+
+    /// Moves its queue pair, if it has one, to RTS. `depths` replace those that were agreed.
+    pub fn make_ready(&self, depths: Option<[u8; 2]>) -> Outcome<()> {
+        let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
+        let init = self.qp_attributes(QpState::Init)?;
+        // SAFETY: the program has it from libibverbs, which keeps its state there.
+        let is_in_init = unsafe { (*queue_pair).state } == u32::from(QpState::Init);
+        let place = Some((queue_pair.addr(), init.port, init.pkey_index));
+        let skips_init = is_in_init && self.state.lock().initialised == place;
+        TO_READY.into_iter().skip(skips_init.into()).try_for_each(|state| {
+            let mut attributes = self.qp_attributes(state)?;
+            if state == QpState::ReadyToReceive {
+                attributes.access = init.access;
+            }
+            if let Some([served, issued]) = depths {
+                attributes.responder_resources = attributes.responder_resources.and(Some(served));
+                attributes.initiator_depth = attributes.initiator_depth.and(Some(issued));
+            }
+            self.modify(queue_pair, &attributes)
+        })
+    }
+
+    pub fn flush(&self) -> Outcome<()> {
+        self.queue_pair()
+            .map_or(Ok(()), |own| self.modify(own, &QpAttributes::for_state(QpState::Error)))
+    }
+}
+
+export! { "1.2"
+    fn rdma_init_qp_attr(id: *const CmId, attributes: *mut QpAttr, mask: *mut c_int) -> c_int {
+        // SAFETY: the program's promise. It may have set only the state.
+        unsafe {
+            with("rdma_init_qp_attr", id, |identifier| {
+                require(!attributes.is_null() && !mask.is_null(), "the attributes or the mask are null")?;
+                identifier.device()?;
+                let wanted = identifier.qp_attributes((&raw const (*attributes).qp_state).read().into())?;
+                let (raw, bits) = raw_attributes(&wanted, identifier.public.port_num.get());
+                // Programs that are older than `rate_limit` have no room for it.
+                let length = std::mem::offset_of!(QpAttr, rate_limit);
+                attributes.cast::<u8>().copy_from_nonoverlapping((&raw const raw).cast(), length);
+                mask.write(bits);
+                Ok(())
+            })
+        }
+    }
+}
+
+export! { "1.3"
+    fn rdma_set_local_ece(id: *const CmId, ece: *const abi::Ece) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe {
+            with("rdma_set_local_ece", id, |identifier| {
+                let ece = given("the ECE", ece)?;
+                require(identifier.queue_pair().is_none(), "the ID has a queue pair, whose options count")?;
+                require(ece.vendor_id != 0 && ece.comp_mask == 0, "the ECE has no vendor, or has a comp_mask")?;
+                identifier.state.lock().our_ece = Ece { vendor: ece.vendor_id & 0xff_ffff, options: ece.options };
+                Ok(())
+            })
+        }
+    }
+
+    fn rdma_get_remote_ece(id: *const CmId, ece: *mut abi::Ece) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe {
+            with("rdma_get_remote_ece", id, |identifier| {
+                require(identifier.queue_pair().is_none(), "the ID has a queue pair, which has taken the options")?;
+                let theirs = identifier.state.lock().their_ece;
+                *given_mut("the ECE", ece)? = abi::Ece { vendor_id: theirs.vendor, options: theirs.options, comp_mask: 0 };
+                Ok(())
+            })
+        }
+    }
+}

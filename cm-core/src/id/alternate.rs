@@ -1,0 +1,83 @@
+//! A connection's alternate path: loading one, and migrating to it.
+
+use std::time::Instant;
+
+use crate::Link;
+use ibcm_mad::QpAttributes;
+use ibcm_mad::cm::AlternatePathStatus;
+
+use crate::id::{CallError, IdKey, IdState, Manager};
+
+/// A queue pair cannot leave its device.
+pub(crate) fn check(primary: &Link, alternate: &Link) -> Result<(), CallError> {
+    let fault = CallError::WrongPath("the alternate path must start on the primary's device");
+    (primary.port.node_guid == alternate.port.node_guid).then_some(()).ok_or(fault)
+}
+
+impl<F> Manager<F> {
+    /// The link to fail over to, if there is one.
+    pub fn alternate(&self, key: IdKey) -> Option<Link> {
+        let id = self.ids.get(&key)?;
+        id.connection.map_or(id.alternate.as_deref().copied(), |open| self.endpoint.links(open)?.1)
+    }
+
+    /// Proposes an alternate path to the peer. One event follows, unless the connection ends first.
+    pub fn load_alternate(
+        &mut self,
+        now: Instant,
+        key: IdKey,
+        link: Link,
+    ) -> Result<(), CallError> {
+        let id = self.in_state(key, IdState::Connected)?;
+        check(&id.link.ok_or(id.refusal())?, &link)?;
+        let link = id.tuned(link);
+        if id.link.is_some_and(|primary| primary.path.mtu.min(link.path.mtu) != primary.path.mtu) {
+            return Err(CallError::WrongPath("the alternate path must carry the connection's MTU"));
+        }
+        self.step(key, &[IdState::Connected], IdState::Connected, |endpoint, connection| {
+            endpoint.load_alternate(now, connection, link)
+        })
+    }
+
+    /// Answers the peer's proposal, with the link that the host has made of it, if any.
+    /// Returns whether it was taken.
+    pub fn answer_alternate(
+        &mut self,
+        now: Instant,
+        key: IdKey,
+        link: Option<Link>,
+    ) -> Result<bool, CallError> {
+        let primary = self.id(key)?.link;
+        let link = link.filter(|link| primary.is_some_and(|primary| check(&primary, link).is_ok()));
+        self.step(key, &[IdState::Connected], IdState::Connected, |endpoint, connection| {
+            endpoint.answer_alternate(now, connection, link.ok_or(AlternatePathStatus::InvalidGid))
+        })?;
+        Ok(link.is_some())
+    }
+
+    /// What gives a queue pair in RTS the alternate path.
+    pub fn alternate_attributes(&mut self, key: IdKey) -> Result<QpAttributes, CallError> {
+        let id = self.ids.get(&key).ok_or(CallError::Destroyed)?;
+        let attributes =
+            id.connection.and_then(|open| self.endpoint.alternate_attributes(open).ok());
+        attributes.ok_or(CallError::WrongPath("the connection has no alternate path"))
+    }
+
+    /// Notes that the queue pair has refused the alternate path.
+    pub fn drop_alternate(&mut self, key: IdKey) {
+        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        connection.into_iter().for_each(|open| self.endpoint.drop_alternate(open));
+    }
+
+    /// Notes that the queue pair has moved to the alternate path, so that MADs take it too.
+    pub fn migrated(&mut self, key: IdKey) -> Result<(), CallError> {
+        let link = self
+            .alternate(key)
+            .ok_or(CallError::WrongPath("the connection has no alternate path"))?;
+        self.step(key, &[IdState::Connected], IdState::Connected, |endpoint, connection| {
+            endpoint.migrated(connection)
+        })?;
+        self.id(key)?.link = Some(link);
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! The rules of rdma_cm: the states of an ID, which listener gets a request, and the order of events.
+//!
+//! A [`Manager`] does no I/O and reads no clock. Its owner asks the host for ports, addresses and
+//! paths, and passes the answers in. After each call, drain [`Manager::poll_transmit`] and
+//! [`Manager::poll_changed_channel`].
+
+mod address;
+mod alternate;
+mod changes;
+mod channels;
+mod event;
+mod facts;
+mod groups;
+mod handshake;
+mod listening;
+mod lookups;
+mod manager;
+mod resolving;
+mod scoped;
+mod sharing;
+mod state;
+
+pub use address::{Address, IbAddress, Service};
+pub use channels::ChannelKey;
+pub use event::{ConnParams, Event, Rejection};
+pub use facts::{Arrival, Binding, FoundPaths, PathQuery, Resolution, Sharing};
+pub use handshake::request_private_data;
+pub use manager::Manager;
+pub use state::{CallError, IdKey, IdKind, IdOptions, IdState, QpType};

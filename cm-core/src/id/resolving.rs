@@ -1,0 +1,166 @@
+//! The steps before a handshake: bind, resolve the address, resolve the route.
+//!
+//! An answer for an ID that has been destroyed meanwhile is ignored.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::Link;
+use ibcm_mad::Timeout;
+use ibcm_mad::sa::PathRecord;
+
+use crate::id::state::Id;
+use crate::id::{
+    Address, Binding, CallError, Event, FoundPaths, IdKey, IdState, Manager, PathQuery, Resolution,
+};
+
+impl<F> Id<F> {
+    /// A link, as the options have it.
+    pub(crate) fn tuned(&self, mut link: Link) -> Link {
+        link.path.mtu = link.path.mtu.min(self.options.mtu.unwrap_or(link.path.mtu));
+        // The request carries the lifetime, so the peer's timeout follows ours.
+        if let Some(timeout) = self.options.ack_timeout.filter(|timeout| timeout.exponent() > 0) {
+            link.path.packet_lifetime = Timeout::from_exponent(timeout.exponent() - 1);
+        }
+        link
+    }
+}
+
+impl<F> Manager<F> {
+    /// Gives a new ID the address and port that the host has set aside for it.
+    pub fn bind(&mut self, key: IdKey, binding: Binding) -> Result<(), CallError> {
+        let id = self.in_state(key, IdState::Idle)?;
+        id.state = IdState::Bound;
+        id.binding = Some(binding);
+        id.local = Some(binding.address);
+        Ok(())
+    }
+
+    /// Notes that the host is being asked for `peer`. Returns the address that the ID is bound to.
+    pub fn resolve_address(&mut self, key: IdKey, peer: Address) -> Result<Address, CallError> {
+        let id = self.in_state(key, IdState::Bound)?;
+        let binding = id.binding.ok_or(id.refusal())?;
+        id.state = IdState::ResolvingAddress;
+        id.peer = Some(peer);
+        Ok(if binding.is_loopback() { binding.address.wildcard() } else { binding.address })
+    }
+
+    /// Takes the host's answer. After a failure the ID can try another address.
+    pub fn address_resolved(&mut self, key: IdKey, answer: Result<Resolution, F>) {
+        let Ok(id) = self.in_state(key, IdState::ResolvingAddress) else { return };
+        let event = match answer {
+            Ok(mut resolution) => {
+                // For a group, the host has found only our own end.
+                let group = id.peer.and_then(|peer| peer.ip()).filter(|ip| ip.is_multicast());
+                resolution.destination = group.map_or(resolution.destination, Into::into);
+                let local = resolution.local.with_port(id.local.map_or(0, |bound| bound.port()));
+                id.state = IdState::AddressResolved;
+                id.local = Some(local);
+                id.resolution = Some(Box::new(resolution));
+                Event::AddressResolved
+            }
+            Err(failure) => {
+                id.state = IdState::Bound;
+                Event::AddressFailed(failure)
+            }
+        };
+        self.report(key, event);
+    }
+
+    /// Takes that step back, with no event.
+    pub fn stop_resolving(&mut self, key: IdKey) {
+        self.in_state(key, IdState::ResolvingAddress)
+            .into_iter()
+            .for_each(|id| id.state = IdState::Bound);
+    }
+
+    /// Reports a route that [`set_links`](Self::set_links) has given.
+    pub fn announce_route(&mut self, key: IdKey) {
+        self.report(key, Event::RouteResolved);
+    }
+
+    /// What the address has led to, until the connection is made.
+    pub fn resolution(&self, key: IdKey) -> Option<&Resolution> {
+        self.ids.get(&key)?.resolution.as_deref()
+    }
+
+    /// The paths that were found, until the connection is made.
+    pub fn records(&self, key: IdKey) -> Option<Arc<[PathRecord]>> {
+        self.ids.get(&key)?.records.clone()
+    }
+
+    /// Returns the question to put to the host.
+    pub fn resolve_route(&mut self, key: IdKey) -> Result<PathQuery, CallError> {
+        let query = self.path_query(key, IdState::AddressResolved)?;
+        self.id(key)?.state = IdState::ResolvingRoute;
+        Ok(query)
+    }
+
+    /// Returns that question again, for a request that has gone unanswered on the path that was
+    /// found. If the answer names other LIDs, the request starts over on those, with no event.
+    pub fn recheck_route(&mut self, key: IdKey) -> Option<PathQuery> {
+        self.records(key)
+            .filter(|_| !self.is_for_datagrams(key))
+            .and(self.path_query(key, IdState::Connecting).ok())
+    }
+
+    fn path_query(&mut self, key: IdKey, state: IdState) -> Result<PathQuery, CallError> {
+        let id = self.in_state(key, state)?;
+        let (Some(resolution), Some(local), Some(peer)) =
+            (id.resolution.as_deref(), id.local, id.peer)
+        else {
+            return Err(id.refusal());
+        };
+        Ok(PathQuery {
+            resolution: resolution.clone(),
+            service_id: peer.service_id(id.kind.port_space),
+            source_port: local.port(),
+            type_of_service: id.options.type_of_service,
+            all: id.options.all_paths,
+        })
+    }
+
+    /// Takes the host's answer. After a failure the ID can ask again.
+    pub fn route_resolved(&mut self, now: Instant, key: IdKey, answer: Result<FoundPaths, F>) {
+        let Ok(id) = self.id(key) else { return };
+        let lids = |link: Link| (link.path.source_lid, link.path.destination_lid);
+        match (id.state, answer) {
+            (IdState::ResolvingRoute, Ok(FoundPaths { link, records })) => {
+                (id.state, id.link, id.records) =
+                    (IdState::RouteResolved, Some(id.tuned(link)), Some(records));
+                self.report(key, Event::RouteResolved);
+            }
+            (IdState::ResolvingRoute, Err(failure)) => {
+                id.state = IdState::AddressResolved;
+                self.report(key, Event::RouteFailed(failure));
+            }
+            (IdState::Connecting, Ok(FoundPaths { link, .. }))
+                if id.link.map(lids) != Some(lids(link)) =>
+            {
+                id.link = Some(id.tuned(link));
+                self.propose(now, key);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the user's own paths, in place of resolving the route or of what that found.
+    /// The ID can then connect; no event follows.
+    pub fn set_links(
+        &mut self,
+        key: IdKey,
+        primary: Link,
+        alternate: Option<Link>,
+    ) -> Result<(), CallError> {
+        let id = self.id(key)?;
+        let is_ready = matches!(id.state, IdState::AddressResolved | IdState::RouteResolved);
+        let ends = id.resolution.as_deref().filter(|_| is_ready).ok_or(id.refusal())?;
+        if (primary.port.id, primary.path.destination) != (ends.port.id, ends.destination) {
+            return Err(CallError::WrongPath("the primary path must join the two resolved ports"));
+        }
+        alternate.map(|alternate| crate::id::alternate::check(&primary, &alternate)).transpose()?;
+        id.alternate = alternate.map(|link| Box::new(id.tuned(link)));
+        (id.state, id.link, id.records) = (IdState::RouteResolved, Some(id.tuned(primary)), None);
+        Ok(())
+    }
+}

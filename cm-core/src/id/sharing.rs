@@ -1,0 +1,30 @@
+//! What a broker needs to hear, and has to say.
+
+use std::time::Instant;
+
+use crate::CommIds;
+use ibcm_mad::CommId;
+
+use crate::id::Manager;
+
+impl<F> Manager<F> {
+    /// Has [`poll_ending`](Self::poll_ending) report from now on.
+    pub fn report_endings(&mut self) {
+        self.endpoint.report_endings();
+    }
+
+    /// The next connection or request that is over. Drain the MADs first.
+    pub fn poll_ending(&mut self) -> Option<CommIds> {
+        self.endpoint.poll_ending()
+    }
+
+    /// Reports an ending for these names, unless they are those of an open connection.
+    pub fn report_if_ended(&mut self, names: CommIds) {
+        self.endpoint.report_if_ended(names);
+    }
+
+    /// Ends a connection whose peer has offered its queue pair to another process.
+    pub fn end_stale(&mut self, now: Instant, connection: CommId) {
+        self.endpoint.end_stale(now, connection);
+    }
+}

@@ -1,0 +1,268 @@
+//! One ID: its state, its options and what it has learnt.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use crate::{Link, Proposal};
+use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
+
+use ibcm_sidr::LookupId;
+
+use crate::id::{Address, Binding, ChannelKey, Event, Resolution, Sharing};
+
+/// Names an ID. No two ever have the same key.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+pub struct IdKey(pub(crate) u64);
+
+impl From<u64> for IdKey {
+    /// For whoever asks a host for IDs that are not of one manager.
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}
+
+/// The kind of queue pair that an ID is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QpType {
+    /// A reliable connection.
+    Reliable,
+    /// Unreliable datagrams, whose services are looked up by SIDR.
+    Datagram,
+    /// An unreliable connection (UC), for a queue pair of your own.
+    Unreliable,
+    /// The sending end of XRC, which connects, for a queue pair of your own.
+    XrcInitiator,
+    /// The receiving end of XRC, which listens, likewise.
+    XrcTarget,
+}
+
+impl QpType {
+    /// What its request says.
+    pub(crate) fn transport(self) -> Transport {
+        match self {
+            Self::Unreliable => Transport::UnreliableConnected,
+            Self::XrcInitiator | Self::XrcTarget => Transport::ExtendedReliable,
+            Self::Reliable | Self::Datagram => Transport::ReliableConnected,
+        }
+    }
+
+    /// The kind of listener that takes a request.
+    pub(crate) fn serving(transport: Transport) -> Option<Self> {
+        [Self::Reliable, Self::Unreliable, Self::XrcTarget]
+            .into_iter()
+            .find(|kind| kind.transport() == transport)
+    }
+}
+
+/// What is fixed when an ID is made. The default is TCP's port space, with reliable connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdKind {
+    /// Which service IDs its port numbers stand for.
+    pub port_space: PortSpace,
+    /// The kind of its queue pair.
+    pub qp_type: QpType,
+}
+
+impl From<PortSpace> for IdKind {
+    /// With the port space's own kind of queue pair: datagrams for UDP and IPoIB.
+    fn from(port_space: PortSpace) -> Self {
+        let is_for_datagrams = matches!(port_space, PortSpace::Udp | PortSpace::IpOverIb);
+        Self {
+            port_space,
+            qp_type: if is_for_datagrams { QpType::Datagram } else { QpType::Reliable },
+        }
+    }
+}
+
+impl Default for IdKind {
+    fn default() -> Self {
+        Self { port_space: PortSpace::Tcp, qp_type: QpType::Reliable }
+    }
+}
+
+/// How far an ID has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IdState {
+    /// It is new.
+    Idle,
+    /// It has a local address and port.
+    Bound,
+    /// It takes requests.
+    Listening,
+    /// The peer's address is being resolved.
+    ResolvingAddress,
+    /// Both GIDs are known.
+    AddressResolved,
+    /// A path is being looked for.
+    ResolvingRoute,
+    /// It can connect.
+    RouteResolved,
+    /// Its request awaits an answer.
+    Connecting,
+    /// Its request was accepted, and it has yet to confirm.
+    Responded,
+    /// It stands for a peer's request, to accept or reject.
+    Requested,
+    /// Its acceptance awaits confirmation.
+    Accepting,
+    /// Both ends may send.
+    Connected,
+    /// Its disconnect awaits confirmation.
+    Disconnecting,
+    /// Its connection has ended, or failed to begin.
+    Closed,
+    /// It was refused or given up on this side, or by a requester; it gets no more events.
+    Abandoned,
+    /// Its device has been removed. All that is left is to destroy it.
+    Removed,
+}
+
+/// Settings of an ID. A request's ID starts with its listener's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IdOptions {
+    /// How its address and port are shared. It takes effect when binding.
+    pub sharing: Sharing,
+    /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
+    pub type_of_service: u8,
+    /// On InfiniBand, the partition to connect in, in place of the address's.
+    pub pkey: Option<Pkey>,
+    /// The Q_Key of its datagrams, in place of the port space's. Linux allows that with AF_IB only.
+    pub qkey: Option<u32>,
+    /// Whether resolving the route finds every path, to choose among.
+    pub all_paths: bool,
+    /// Whether a peer's LAP is refused at once, with no event.
+    pub refuses_alternates: bool,
+    /// The largest MTU to offer or accept, if smaller than the port's.
+    pub mtu: Option<Mtu>,
+    /// How long our queue pair awaits an ACK, in place of what the path implies.
+    pub ack_timeout: Option<Timeout>,
+    /// The pause that we ask for when no receive is posted. As on Linux, 655 ms.
+    pub rnr_timer: RnrTimer,
+    /// The PSN that we announce, from which the peer then sends. Leave it to chance, unless a queue
+    /// pair of another library can only expect a fixed one.
+    pub psn: Option<Psn>,
+    /// How long either end waits to resend a CM message. As on Linux, 4.3 s. The requester decides.
+    pub cm_timeout: Timeout,
+    /// How often they do so, at most 15. The requester decides.
+    pub max_cm_retries: u8,
+    /// Whether we also resend a REQ, REP or DREQ as soon as it looks lost. It takes effect when
+    /// connecting or accepting, and is on by default. Lookups are never resent early.
+    pub early_resends: bool,
+}
+
+impl IdOptions {
+    pub(crate) fn recovery(&self) -> crate::Recovery {
+        use crate::Recovery::{Plain, Quick};
+        if self.early_resends { Quick } else { Plain }
+    }
+}
+
+impl Default for IdOptions {
+    fn default() -> Self {
+        Self {
+            sharing: Sharing::default(),
+            type_of_service: 0,
+            pkey: None,
+            qkey: None,
+            all_paths: false,
+            refuses_alternates: false,
+            mtu: None,
+            ack_timeout: None,
+            rnr_timer: RnrTimer::default(),
+            psn: None,
+            cm_timeout: Timeout::from_exponent(20),
+            max_cm_retries: 15,
+            early_resends: true,
+        }
+    }
+}
+
+/// A call that cannot be made. It has changed nothing and sent nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum CallError {
+    /// The ID is not at the step before.
+    #[error("not possible while the ID is in state {0:?}")]
+    WrongState(IdState),
+    /// The requester gave up, or the request was already refused.
+    #[error("the connection was given up before it began")]
+    Abandoned,
+    /// The ID has been destroyed.
+    #[error("the ID has been destroyed")]
+    Destroyed,
+    /// Linux takes the first byte of an AF_IB request's private data for a version.
+    #[error("the private data of an AF_IB request must start with a zero byte")]
+    FirstByte,
+    /// A path is not between the ID's device and its peer.
+    #[error("{0}")]
+    WrongPath(&'static str),
+    /// The private data does not fit.
+    #[error(transparent)]
+    PrivateData(#[from] PrivateDataTooLong),
+}
+
+pub(crate) struct Id<F> {
+    pub state: IdState,
+    pub channel: ChannelKey,
+    /// Unread, each with its turn on the channel.
+    pub events: VecDeque<(u64, Event<F>)>,
+    pub kind: IdKind,
+    pub options: IdOptions,
+    pub binding: Option<Binding>,
+    pub local: Option<Address>,
+    pub peer: Option<Address>,
+    pub resolution: Option<Box<Resolution>>,
+    pub link: Option<Link>,
+    /// Until the handshake, which takes it over.
+    pub alternate: Option<Box<Link>>,
+    pub records: Option<Arc<[PathRecord]>>,
+    pub connection: Option<CommId>,
+    pub lookup: Option<LookupId>,
+    /// Kept while connecting, to ask again with a smaller MTU.
+    pub proposal: Option<Box<Proposal>>,
+    /// The vendor of a request's options.
+    pub peer_vendor: u32,
+    pub backlog: usize,
+    /// A listener's requests that nobody has read yet.
+    pub unread_requests: BTreeSet<IdKey>,
+}
+
+impl<F> Id<F> {
+    pub fn new(channel: ChannelKey, kind: IdKind) -> Self {
+        Self {
+            state: IdState::Idle,
+            channel,
+            events: VecDeque::new(),
+            kind,
+            options: IdOptions::default(),
+            binding: None,
+            local: None,
+            peer: None,
+            resolution: None,
+            link: None,
+            alternate: None,
+            records: None,
+            connection: None,
+            lookup: None,
+            proposal: None,
+            peer_vendor: 0,
+            backlog: 0,
+            unread_requests: BTreeSet::new(),
+        }
+    }
+
+    /// The error for a call that this state does not allow.
+    pub fn refusal(&self) -> CallError {
+        match self.state {
+            IdState::Abandoned => CallError::Abandoned,
+            state => CallError::WrongState(state),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! From an IP address to an RDMA port, a GID and a next hop.
+//!
+//! On RoCE the kernel's routing table decides, as it does for TCP: [`Routes`] gives the source
+//! address and interface, a [`GidFinder`] the entry that matches both, and a [`NeighbourWatch`]
+//! waits for the next hop without blocking anything else.
+//!
+//! On InfiniBand a GID comes from a [`Hosts`] file, from the kernel's [`Ipoib`] neighbours, or from
+//! our own ARP and neighbour discovery in [`ipoib`].
+
+mod changes;
+mod error;
+mod gids;
+mod hosts;
+pub mod ipoib;
+mod kernel_ipoib;
+mod neighbours;
+mod netlink;
+mod nldev;
+mod owners;
+mod port_address;
+mod roce_path;
+mod routes;
+mod scope;
+
+pub use changes::{Change, ChangeWatch};
+pub use error::ResolveError;
+pub use gids::{GidFinder, WantedGid};
+pub use hosts::{Hosts, HostsError};
+pub use kernel_ipoib::Ipoib;
+pub use neighbours::NeighbourWatch;
+pub use owners::{Owner, QueuePairOwners};
+pub use port_address::{PortAddress, PortAddressError};
+pub use roce_path::flow_label;
+pub use routes::{Interface, NextHop, Route, Routes};
+pub use scope::{is_link_local, scope_of, scoped};

@@ -1,0 +1,145 @@
+//! Whose a queue pair is, by the kernel's own tracking of resources.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use ibcm_mad::Qpn;
+use ibcm_sys::Mutex;
+use rustix::io::Errno;
+
+use crate::addr::nldev::{Attribute, Attributes, Command, Nldev};
+
+/// Who made a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A part of the kernel.
+    Kernel,
+    /// A process with this effective user ID.
+    User(u32),
+}
+
+/// Finds the owners of queue pairs, in the network namespace where it was opened.
+pub struct QueuePairOwners(Option<Mutex<Lookup>>);
+
+struct Lookup {
+    nldev: Nldev,
+    devices: HashMap<String, Device>,
+}
+
+#[derive(Clone, Copy)]
+struct Device {
+    index: u32,
+    ports: u32,
+}
+
+/// What the kernel says of a resource's origin.
+struct Maker {
+    is_kernel: bool,
+    /// Absent once it has ended, or if it is outside our PID namespace.
+    thread: Option<u32>,
+    domain: Option<u32>,
+}
+
+impl Maker {
+    fn of(resource: Attributes<'_>) -> Self {
+        Self {
+            is_kernel: resource.text(Attribute::KernelName).is_some(),
+            thread: resource.number(Attribute::Thread),
+            domain: resource.number(Attribute::Domain),
+        }
+    }
+
+    fn user(&self) -> Option<u32> {
+        Some(fs::metadata(format!("/proc/{}", self.thread?)).ok()?.uid())
+    }
+}
+
+impl QueuePairOwners {
+    /// Opens an RDMA netlink socket, which takes no privilege. A kernel with no RDMA has no devices.
+    pub fn open() -> io::Result<Self> {
+        let lookup = |nldev| Mutex::new(Lookup { nldev, devices: HashMap::new() });
+        Ok(Self(Nldev::open()?.map(lookup)))
+    }
+
+    /// The owner of a queue pair on a device such as `mlx5_0`, or `None` if either does not exist.
+    /// It takes three system calls for one that is on the first port and past RESET.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](io::ErrorKind::NotFound) means that a process has it, but not one that we can
+    /// name: the threads that made it and its protection domain have ended, or are hidden from us.
+    pub fn owner(&self, device: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
+        self.0.as_ref().map_or(Ok(None), |lookup| lookup.lock().owner(device, qpn))
+    }
+}
+
+impl Lookup {
+    fn owner(&mut self, name: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
+        // A miss may only mean that the name has passed to another device.
+        if let Some(&device) = self.devices.get(name)
+            && let Some(owner) = self.owner_on(name, device, qpn)?
+        {
+            return Ok(Some(owner));
+        }
+        self.devices.remove(name);
+        let found = self.nldev.find(Command::Device, &[], |device| {
+            let index = device.number(Attribute::DeviceIndex).filter(|_| is_named(device, name))?;
+            Some(Device { index, ports: device.number(Attribute::Port)? })
+        });
+        let Some(device) = found? else { return Ok(None) };
+        self.devices.insert(name.to_owned(), device);
+        // Every port has these two, so the kernel does not file them by number.
+        if qpn.0 <= Qpn::GENERAL_SERVICES.0 {
+            return Ok(Some(Owner::Kernel));
+        }
+        self.owner_on(name, device, qpn)
+    }
+
+    fn owner_on(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Owner>> {
+        let maker = match self.maker(name, device, qpn) {
+            Ok(Some(maker)) if maker.is_kernel => return Ok(Some(Owner::Kernel)),
+            Ok(Some(maker)) => maker,
+            // No such queue pair, and no such device.
+            Err(error) if is(&error, Errno::NOENT) || is(&error, Errno::INVAL) => return Ok(None),
+            other => return other.map(|_| None),
+        };
+        // The kernel names a thread, which a queue pair can outlive.
+        let of_domain = || {
+            let keys = [(Attribute::DeviceIndex, device.index), (Attribute::Domain, maker.domain?)];
+            self.nldev.get(Command::Domain, &keys, Maker::of).ok()?.user()
+        };
+        let unnamed = || {
+            let text = format!("queue pair {qpn} was made by a thread that has ended or is hidden");
+            io::Error::new(io::ErrorKind::NotFound, text)
+        };
+        Ok(Some(Owner::User(maker.user().or_else(of_domain).ok_or_else(unnamed)?)))
+    }
+
+    fn maker(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Maker>> {
+        let index = (Attribute::DeviceIndex, device.index);
+        let read = |answer: Attributes<'_>| is_named(answer, name).then(|| Maker::of(answer));
+        for port in 1..=device.ports {
+            let keys = [index, (Attribute::Port, port), (Attribute::Qpn, qpn.0)];
+            match self.nldev.get(Command::QueuePair, &keys, read) {
+                // It exists, but not on this port.
+                Err(error) if is(&error, Errno::AGAIN) => {}
+                outcome => return outcome,
+            }
+        }
+        // Until it first leaves RESET it is on no port, and only the full list shows it.
+        self.nldev.find(Command::QueuePair, &[index], |answer| {
+            let mut entries = answer.entries(Attribute::QueuePairs);
+            let entry = entries.find(|entry| entry.number(Attribute::Qpn) == Some(qpn.0));
+            entry.filter(|_| is_named(answer, name)).map(Maker::of)
+        })
+    }
+}
+
+fn is_named(answer: Attributes<'_>, name: &str) -> bool {
+    answer.text(Attribute::DeviceName) == Some(name.as_bytes())
+}
+
+fn is(error: &io::Error, errno: Errno) -> bool {
+    Errno::from_io_error(error) == Some(errno)
+}

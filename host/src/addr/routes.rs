@@ -1,0 +1,314 @@
+//! Questions to the kernel about routes, interfaces and neighbours. None of them waits.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use ibcm_mad::Mtu;
+use ibcm_sys::{Mutex, Private};
+use netlink_packet_route::link::{
+    InfoData, InfoVlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
+    VlanQosMapping,
+};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteType, RouteVia,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+use netlink_sys::Socket;
+use rustix::io::Errno;
+
+use crate::addr::roce_path::priority;
+use crate::addr::{ResolveError, is_link_local, netlink, scope_of};
+
+const DEFAULT_HOP_LIMIT: u8 = 64;
+
+/// The neighbour that takes a packet first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NextHop {
+    /// The destination itself, or a gateway.
+    pub address: IpAddr,
+    /// The index of the interface that it is on.
+    pub interface: u32,
+}
+
+/// The kernel's way to an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Our address.
+    pub source: IpAddr,
+    /// Where packets go first, unless the destination is this host.
+    pub next_hop: Option<NextHop>,
+    /// Whether that is a gateway.
+    pub routed: bool,
+    /// The TTL.
+    pub hop_limit: u8,
+}
+
+/// A network interface.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// The largest RoCE payload that fits its frames.
+    pub mtu: Option<Mtu>,
+    vlan_priorities: Vec<(u32, u32)>,
+}
+
+impl Interface {
+    /// The service level for a type of service: on a VLAN, what its egress map gives; else 0.
+    pub fn service_level(&self, type_of_service: u8) -> u8 {
+        let mapping =
+            self.vlan_priorities.iter().find(|(from, _)| *from == priority(type_of_service));
+        mapping.map_or(0, |&(_, to)| (to & 7) as u8)
+    }
+}
+
+/// The kernel's tables, in the network namespace where this was opened.
+pub struct Routes(Mutex<Private<Socket>>);
+
+fn family(ip: IpAddr) -> AddressFamily {
+    if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+fn question_for(destination: IpAddr) -> RouteMessage {
+    let mut question = RouteMessage::default();
+    question.header.address_family = family(destination);
+    question.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
+    question.attributes.push(RouteAttribute::Destination(destination.into()));
+    question
+}
+
+fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(ip) => Some(ip.into()),
+        RouteAddress::Inet6(ip) => Some(ip.into()),
+        _ => None,
+    }
+}
+
+impl Routes {
+    /// Opens a routing socket.
+    pub fn open() -> io::Result<Self> {
+        netlink::open().map(|socket| Self(Mutex::new(socket)))
+    }
+
+    fn ask(&self, question: RouteNetlinkMessage) -> io::Result<RouteNetlinkMessage> {
+        netlink::ask(&self.0.lock(), question)
+    }
+
+    /// The route to `destination`, from `source` or else from the address that the kernel picks.
+    /// A wildcard is no source.
+    pub fn route(
+        &self,
+        destination: SocketAddr,
+        source: Option<IpAddr>,
+    ) -> Result<Route, ResolveError> {
+        let scope = scope_of(destination);
+        let destination = destination.ip();
+        let source = source.filter(|source| !source.is_unspecified());
+        if destination.is_unspecified() || destination.is_multicast() {
+            return Err(ResolveError::NotUnicast(destination));
+        }
+        if let Some(from) = source.filter(|source| source.is_ipv4() != destination.is_ipv4()) {
+            return Err(ResolveError::MixedFamilies { destination, from });
+        }
+        if is_link_local(destination) && scope.is_none() {
+            return Err(ResolveError::NoScope(destination));
+        }
+
+        let mut question = question_for(destination);
+        question.header.source_prefix_length =
+            source.map_or(0, |_| question.header.destination_prefix_length);
+        question.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
+        question.attributes.extend(scope.map(RouteAttribute::Oif));
+
+        let no_route = ResolveError::NoRoute { destination, from: source };
+        let out_of_resources = |error: &io::Error| {
+            matches!(Errno::from_io_error(error), None | Some(Errno::NOMEM | Errno::NOBUFS))
+        };
+        match self.ask(RouteNetlinkMessage::GetRoute(question)) {
+            Ok(RouteNetlinkMessage::NewRoute(answer)) => match answer.header.kind {
+                RouteType::Unicast | RouteType::Local => {
+                    read_route(&answer, destination, source).ok_or(no_route)
+                }
+                RouteType::Broadcast | RouteType::Anycast => {
+                    Err(ResolveError::NotUnicast(destination))
+                }
+                _ => Err(no_route),
+            },
+            Ok(_) => Err(netlink::unexpected().into()),
+            Err(error) if out_of_resources(&error) => Err(error.into()),
+            Err(_) => Err(no_route),
+        }
+    }
+
+    /// The index of the interface with this name.
+    pub fn interface_index(&self, name: &str) -> io::Result<u32> {
+        Ok(rustix::net::netdevice::name_to_index(&*self.0.lock(), name)?)
+    }
+
+    /// The name of the interface with this index.
+    pub fn interface_name(&self, index: u32) -> io::Result<String> {
+        Ok(rustix::net::netdevice::index_to_name(&*self.0.lock(), index)?)
+    }
+
+    /// The interface with this name.
+    pub fn interface(&self, name: &str) -> io::Result<Interface> {
+        let answer = self.link(self.interface_index(name)?)?;
+        let mut interface = Interface { name: name.to_owned(), ..Interface::default() };
+        for attribute in answer.attributes {
+            match attribute {
+                LinkAttribute::Mtu(mtu) => interface.mtu = Mtu::over_ethernet(mtu as usize),
+                LinkAttribute::LinkInfo(info) => interface.vlan_priorities = vlan_priorities(&info),
+                _ => {}
+            }
+        }
+        Ok(interface)
+    }
+
+    /// The index of the interface that has one of this host's addresses.
+    pub fn interface_with(&self, address: SocketAddr) -> Option<u32> {
+        scope_of(address).or_else(|| {
+            let mut question = question_for(address.ip());
+            // The table's own entry names the interface, where the route would name `lo`.
+            question.header.flags = RouteFlags::FibMatch;
+            let Ok(RouteNetlinkMessage::NewRoute(entry)) =
+                self.ask(RouteNetlinkMessage::GetRoute(question))
+            else {
+                return None;
+            };
+            entry.attributes.iter().find_map(|attribute| match *attribute {
+                RouteAttribute::Oif(index) if entry.header.kind == RouteType::Local => Some(index),
+                _ => None,
+            })
+        })
+    }
+
+    /// Whether the interface with this index is up, and has a carrier.
+    pub fn carries_traffic(&self, index: u32) -> io::Result<bool> {
+        Ok(self.link(index)?.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp))
+    }
+
+    /// Whether some interface has an address whose removal from one has just been announced.
+    pub fn still_has(&self, ip: IpAddr) -> bool {
+        const LOOPBACK: u32 = 1;
+        // The route goes only after the announcement, under a lock that a question for a link awaits.
+        self.link(LOOPBACK).ok();
+        self.interface_with((ip, 0).into()).is_some()
+    }
+
+    pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {
+        let mut question = LinkMessage::default();
+        question.header.index = index;
+        question.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        match self.ask(RouteNetlinkMessage::GetLink(question))? {
+            RouteNetlinkMessage::NewLink(answer) => Ok(answer),
+            _ => Err(netlink::unexpected()),
+        }
+    }
+
+    /// Whether the kernel can send to `hop` now, with no wait for its link address.
+    pub fn knows(&self, hop: NextHop) -> io::Result<bool> {
+        Ok(self.neighbour(hop)?.is_some())
+    }
+
+    /// Whether it knows `hop` and is not probing it, so that it will not give it up for some seconds.
+    pub fn is_sure_of(&self, hop: NextHop) -> io::Result<bool> {
+        Ok(self.neighbour(hop)?.is_some_and(|entry| entry.header.state != NeighbourState::Probe))
+    }
+
+    /// Its entry, if that is usable.
+    pub(crate) fn neighbour(&self, hop: NextHop) -> io::Result<Option<NeighbourMessage>> {
+        let mut question = NeighbourMessage::default();
+        question.header.family = family(hop.address);
+        question.header.ifindex = hop.interface;
+        question.attributes.push(NeighbourAttribute::Destination(match hop.address {
+            IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
+            IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
+        }));
+        match self.ask(RouteNetlinkMessage::GetNeighbour(question)) {
+            Ok(RouteNetlinkMessage::NewNeighbour(answer)) => {
+                Ok(is_usable(answer.header.state).then_some(answer))
+            }
+            Ok(_) => Err(netlink::unexpected()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+pub(crate) fn is_usable(state: NeighbourState) -> bool {
+    !matches!(state, NeighbourState::None | NeighbourState::Incomplete | NeighbourState::Failed)
+}
+
+fn read_route(
+    answer: &RouteMessage,
+    destination: IpAddr,
+    mut source: Option<IpAddr>,
+) -> Option<Route> {
+    let (mut interface, mut gateway, mut hop_limit) = (None, None, DEFAULT_HOP_LIMIT);
+    for attribute in &answer.attributes {
+        match attribute {
+            RouteAttribute::PrefSource(address) => source = source.or(ip_of(address)),
+            RouteAttribute::Oif(index) => interface = Some(*index),
+            RouteAttribute::Gateway(address) => gateway = ip_of(address),
+            RouteAttribute::Via(RouteVia::Inet6(ip)) => gateway = Some((*ip).into()),
+            RouteAttribute::Metrics(metrics) => {
+                for metric in metrics {
+                    if let RouteMetric::Hoplimit(limit @ 1..=255) = *metric {
+                        hop_limit = limit as u8;
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    let next_hop = NextHop { address: gateway.unwrap_or(destination), interface: interface? };
+    Some(Route {
+        source: source?,
+        next_hop: (answer.header.kind != RouteType::Local).then_some(next_hop),
+        routed: gateway.is_some(),
+        hop_limit,
+    })
+}
+
+fn vlan_priorities(info: &[LinkInfo]) -> Vec<(u32, u32)> {
+    let mut priorities = Vec::new();
+    for entry in info {
+        let LinkInfo::Data(InfoData::Vlan(settings)) = entry else { continue };
+        for setting in settings {
+            let InfoVlan::EgressQos(mappings) = setting else { continue };
+            priorities.extend(mappings.iter().filter_map(|mapping| match *mapping {
+                VlanQosMapping::Mapping(from, to) => Some((from, to)),
+                _ => None,
+            }));
+        }
+    }
+    priorities
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_address_of_this_host_has_an_interface() {
+        let routes = Routes::open().unwrap();
+        let lo = routes.interface_with("127.0.0.1:0".parse().unwrap()).unwrap();
+        assert_eq!(
+            (routes.interface_name(lo).unwrap().as_str(), routes.ipoib(lo).unwrap()),
+            ("lo", None)
+        );
+        assert_eq!(routes.interface_with("203.0.113.9:0".parse().unwrap()), None);
+    }
+
+    #[test]
+    fn a_vlans_egress_map_gives_the_service_level() {
+        let map = [(2, 3), (6, 5)].map(|(from, to)| VlanQosMapping::Mapping(from, to));
+        let info = [LinkInfo::Data(InfoData::Vlan(vec![InfoVlan::EgressQos(map.into())]))];
+        let vlan = Interface { vlan_priorities: vlan_priorities(&info), ..Interface::default() };
+        assert_eq!([0, 0x08, 0x10, 0x18, 0x68].map(|tos| vlan.service_level(tos)), [0, 3, 5, 0, 3]);
+    }
+}

@@ -1,0 +1,9 @@
+//! What the CM's two protocols, connections and SIDR, both need in order to speak on a port.
+
+mod choices;
+mod counters;
+mod via;
+
+pub use choices::{Choices, CountingChoices, RandomChoices};
+pub use counters::{Counters, Dropped, Latencies, Rejects};
+pub use via::{Origin, PortId, Transmit, Via};

@@ -1,0 +1,83 @@
+//! The two ports between which a MAD travels.
+
+use crate::cm::CmMad;
+use crate::port::MadAddress;
+use crate::{AddressVector, Gid, Lid};
+
+/// The host's number for one of its ports.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
+pub struct PortId(pub u16);
+
+/// The way of a MAD: our port and the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Via {
+    /// Ours.
+    pub port: PortId,
+    /// The peer's.
+    pub peer: MadAddress,
+}
+
+/// The part of a [`Via`] that says who the peer is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub enum Origin {
+    /// Known by its GID.
+    Global(PortId, Gid),
+    /// Known by its LID.
+    Subnet(PortId, Lid),
+}
+
+impl Via {
+    /// Who the peer is, where there is no link to ask: its GID if packets carry one, else its LID.
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        global.map_or(Origin::Subnet(self.port, lid), |route| Origin::Global(self.port, route.gid))
+    }
+
+    /// Whether a MAD that came by `answer` is from the peer that this leads to.
+    pub fn hears(&self, answer: &Via) -> bool {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        // Within an InfiniBand subnet, the peer may leave out the GRH that we sent.
+        let by_lid = lid != Lid(0) && global.is_none_or(|route| route.hop_limit <= 1);
+        let peer = if by_lid { Origin::Subnet(self.port, lid) } else { self.origin() };
+        answer.comes_from(peer)
+    }
+
+    /// Who may have sent a MAD. Only a link knows whether its GID or its LID is what counts.
+    pub fn origins(&self) -> impl Iterator<Item = Origin> + use<> {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        let by_gid = global.map(|route| Origin::Global(self.port, route.gid));
+        by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
+    }
+
+    /// Tries those of the origins that can be a link's: with a GRH, LID 0 means RoCE.
+    #[inline]
+    pub fn find_origin<T>(&self, look_up: impl Fn(Origin) -> Option<T>) -> Option<T> {
+        let AddressVector { lid, global, .. } = self.peer.vector;
+        look_up(self.origin()).or_else(|| {
+            (global.is_some() && lid != Lid(0)).then(|| look_up(Origin::Subnet(self.port, lid)))?
+        })
+    }
+
+    /// Whether a MAD that came this way is from `origin`.
+    pub fn comes_from(&self, origin: Origin) -> bool {
+        let AddressVector { lid, global, .. } = &self.peer.vector;
+        match origin {
+            Origin::Global(port, gid) => {
+                port == self.port && global.is_some_and(|route| route.gid == gid)
+            }
+            Origin::Subnet(port, wanted) => port == self.port && wanted == *lid,
+        }
+    }
+}
+
+/// A MAD to send.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Transmit {
+    /// Its way.
+    pub via: Via,
+    /// The MAD.
+    pub mad: CmMad,
+}

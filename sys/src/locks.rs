@@ -1,0 +1,174 @@
+//! Locks that are one futex each.
+//!
+//! parking_lot keeps its waiters in a table of the whole process. A child of `fork` inherits entries
+//! there that point into the stacks of threads which it does not have, and then reuses those.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex::{self, Flags};
+
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const AWAITED: u32 = 2;
+
+/// A lock with no poisoning.
+pub type Mutex<T> = lock_api::Mutex<Futex, T>;
+/// The hold on a [`Mutex`].
+pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Futex, T>;
+
+/// The word of a [`Mutex`].
+pub struct Futex(AtomicU32);
+
+/// Returns false once the deadline has passed. It may return early.
+fn sleep_on(word: &AtomicU32, expected: u32, deadline: Option<Instant>) -> bool {
+    let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let timeout = left.and_then(|left| left.try_into().ok());
+    let _the_caller_looks = futex::wait(word, Flags::PRIVATE, expected, timeout.as_ref());
+    deadline.is_none_or(|deadline| Instant::now() < deadline)
+}
+
+impl Futex {
+    #[cold]
+    fn contend(&self, deadline: Option<Instant>) -> bool {
+        while self.0.swap(AWAITED, Acquire) != FREE {
+            if !sleep_on(&self.0, AWAITED, deadline) {
+                // We may have been the one to be woken.
+                return self.0.swap(AWAITED, Acquire) == FREE;
+            }
+        }
+        true
+    }
+}
+
+// SAFETY: only the thread that moves the word from FREE goes on, and only that one moves it back.
+unsafe impl lock_api::RawMutex for Futex {
+    const INIT: Self = Self(AtomicU32::new(FREE));
+    type GuardMarker = lock_api::GuardNoSend;
+
+    #[inline]
+    fn lock(&self) {
+        let _always = self.try_lock() || self.contend(None);
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        if self.0.swap(FREE, Release) == AWAITED {
+            futex::wake(&self.0, Flags::PRIVATE, 1).ok();
+        }
+    }
+
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed) != FREE
+    }
+}
+
+// SAFETY: as above.
+unsafe impl lock_api::RawMutexFair for Futex {
+    /// Gives a waiter the time to take it, so that a thread that locks in a loop starves nobody.
+    unsafe fn unlock_fair(&self) {
+        const MAX_YIELDS: usize = 200;
+        if self.0.swap(FREE, Release) == AWAITED && futex::wake(&self.0, Flags::PRIVATE, 1) == Ok(1)
+        {
+            (0..MAX_YIELDS)
+                .take_while(|_| self.0.load(Relaxed) == FREE)
+                .for_each(|_| std::thread::yield_now());
+        }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl lock_api::RawMutexTimed for Futex {
+    type Duration = Duration;
+    type Instant = Instant;
+
+    fn try_lock_for(&self, timeout: Duration) -> bool {
+        lock_api::RawMutex::try_lock(self) || self.contend(Instant::now().checked_add(timeout))
+    }
+
+    fn try_lock_until(&self, deadline: Instant) -> bool {
+        lock_api::RawMutex::try_lock(self) || self.contend(Some(deadline))
+    }
+}
+
+/// A condition variable for a [`Mutex`]. With nobody waiting, a notification is no system call.
+#[derive(Debug, Default)]
+pub struct Condvar {
+    turn: AtomicU32,
+    waiters: AtomicU32,
+}
+
+impl Condvar {
+    /// One that nobody waits on.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Whether any thread waits. Under the lock, none can begin to.
+    pub fn is_awaited(&self) -> bool {
+        self.waiters.load(SeqCst) > 0
+    }
+
+    /// Wakes all that wait.
+    pub fn notify_all(&self) {
+        if self.is_awaited() {
+            self.turn.fetch_add(1, SeqCst);
+            futex::wake(&self.turn, Flags::PRIVATE, i32::MAX as u32).ok();
+        }
+    }
+
+    /// Gives the lock up until a notification or the deadline, or for no reason. Returns false
+    /// once the deadline has passed.
+    pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>, deadline: Option<Instant>) -> bool {
+        self.waiters.fetch_add(1, SeqCst);
+        let turn = self.turn.load(SeqCst);
+        MutexGuard::unlocked(guard, || {
+            let has_time = sleep_on(&self.turn, turn, deadline);
+            self.waiters.fetch_sub(1, SeqCst);
+            has_time
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_take_turns_lose_no_count_and_no_wake_up() {
+        const THREADS: usize = 4;
+        let (count, changed) = (Mutex::new(0), Condvar::new());
+        std::thread::scope(|scope| {
+            for place in 0..THREADS {
+                let (count, changed) = (&count, &changed);
+                scope.spawn(move || {
+                    for _ in 0..2000 {
+                        let mut count = count.lock();
+                        while *count % THREADS != place {
+                            changed.wait(&mut count, None);
+                        }
+                        *count += 1;
+                        changed.notify_all();
+                    }
+                });
+            }
+        });
+        assert_eq!(*count.lock(), THREADS * 2000);
+    }
+
+    #[test]
+    fn a_wait_for_a_held_lock_or_for_nothing_ends_at_its_deadline() {
+        let lock = Mutex::new(());
+        let mut held = lock.lock();
+        assert!(lock.try_lock_for(Duration::from_millis(1)).is_none());
+        assert!(!Condvar::new().wait(&mut held, Some(Instant::now())));
+        drop(held);
+        assert!(lock.try_lock().is_some());
+    }
+}

@@ -1,0 +1,42 @@
+//! A descriptor that one thread makes readable for another.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use crate::Private;
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+
+/// A descriptor that is readable from [`raise`](Self::raise) to [`clear`](Self::clear).
+#[derive(Debug)]
+pub struct Wakeup(Private<OwnedFd>);
+
+impl Wakeup {
+    /// One that is not readable.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?))
+    }
+
+    /// Makes it readable.
+    pub fn raise(&self) {
+        let _full_means_raised = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Makes it not readable.
+    pub fn clear(&self) {
+        let _empty_means_clear = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Wakeup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The timeout of a system call that is to return by `deadline`.
+pub fn time_until(deadline: Option<Instant>) -> Option<Timespec> {
+    // Older kernels take no more than 24 days; the caller simply waits again.
+    const LONGEST: std::time::Duration = std::time::Duration::from_secs(86_400);
+    deadline?.saturating_duration_since(Instant::now()).min(LONGEST).try_into().ok()
+}

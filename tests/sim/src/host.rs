@@ -1,0 +1,312 @@
+//! A real endpoint and its application, with the checks around everything that they do.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, Recovery, State};
+use ibcm_mad::cm::{Answered, Message, RejectReason};
+use ibcm_mad::{CommId, Mtu, Qpn};
+
+use crate::Checked;
+use crate::fabric::{self, Packet, ends};
+use crate::session::{Call, Session, Terms};
+
+const REMEMBERED: Duration = Duration::from_secs(30);
+
+/// What came of one step.
+#[derive(Default)]
+pub struct Output {
+    pub packets: Vec<Packet>,
+    pub events: Vec<(CommId, Event)>,
+    /// Sessions that have entered a state.
+    pub entered: Vec<(CommId, State)>,
+}
+
+pub struct Host {
+    pub number: u8,
+    pub endpoint: Endpoint,
+    /// The connections that the application has not released.
+    pub sessions: BTreeMap<CommId, Session>,
+    /// Connections since it booted. QPNs follow from it, so a reboot makes its peers' ones stale.
+    pub opened: u32,
+    /// It stops listening when it has opened this many.
+    pub most_opened: u32,
+    /// When it last refused a request or confirmed a disconnect, by the requester and its comm ID.
+    pub ended: BTreeMap<(u8, CommId), Instant>,
+}
+
+impl Host {
+    pub fn boot(number: u8, choices: Box<dyn Choices>) -> Self {
+        let endpoint = Endpoint::new(choices);
+        Self {
+            number,
+            endpoint,
+            sessions: BTreeMap::new(),
+            opened: 0,
+            most_opened: u32::MAX,
+            ended: BTreeMap::new(),
+        }
+    }
+
+    pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
+        Self {
+            endpoint: self.endpoint.fork(choices),
+            sessions: self.sessions.clone(),
+            ended: self.ended.clone(),
+            ..*self
+        }
+    }
+
+    /// A quarter of the hosts resend as Linux does. The search has none of those.
+    fn recovery(&self) -> Recovery {
+        if self.number % 4 == 3 { Recovery::Plain } else { Recovery::Quick }
+    }
+
+    fn next_qpn(&mut self) -> Qpn {
+        self.opened += 1;
+        Qpn((u32::from(self.number) << 16) + self.opened)
+    }
+
+    pub fn connect(
+        &mut self,
+        now: Instant,
+        (to, mtu): (u8, Mtu),
+        depths: ReadDepths,
+        resends: u8,
+    ) -> Checked<Output> {
+        let qpn = self.next_qpn();
+        let proposal = fabric::proposal(qpn, depths, resends);
+        let link = fabric::link(self.number, to, mtu);
+        let id = self.endpoint.connect_with(now, link, &proposal, self.recovery());
+        self.sessions.insert(id, Session::new(true, to, qpn));
+        self.collect(now, None, Some(id))
+    }
+
+    /// Makes any call in any state. One that the state does not allow must fail and do nothing.
+    pub fn call(&mut self, now: Instant, id: CommId, call: Call) -> Checked<Output> {
+        let recovery = self.recovery();
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(Output::default()) };
+        let endpoint = &mut self.endpoint;
+        let next = session.after_call(call);
+        let ends = matches!(
+            (call, session.state),
+            (Call::Reject | Call::Release, State::RequestReceived | State::ReplySent)
+                | (Call::Disconnect | Call::Release, State::DisconnectReceived)
+        );
+        if let Some(peer) = session.peer.filter(|_| ends && !session.active) {
+            self.ended.insert((session.peer_host, peer), now);
+        }
+        if let (Call::AcceptLess, Some(_), Some(terms)) = (call, next, session.terms) {
+            let depths = ReadDepths {
+                responder_resources: terms.depths.responder_resources / 2,
+                initiator_depth: terms.depths.initiator_depth / 2,
+            };
+            endpoint.set_depths(id, depths).map_err(|error| format!("calls: {error}"))?;
+            session.terms = Some(Terms::read(endpoint, id, session.qpn)?);
+        }
+        let result = match call {
+            Call::Accept | Call::AcceptLess => {
+                endpoint.accept_with(now, id, &fabric::acceptance(session.qpn), recovery)
+            }
+            Call::Confirm => endpoint.confirm(now, id),
+            Call::Notify => endpoint.notify(now, id),
+            Call::Reject => endpoint.reject(now, id, RejectReason::Consumer, [0; 148]),
+            Call::Disconnect => endpoint.disconnect(now, id),
+            Call::LoadAlternate => {
+                let link = fabric::link(self.number, session.peer_host, Mtu::Bytes4096);
+                endpoint.load_alternate(now, id, link)
+            }
+            Call::Release => {
+                endpoint.release(now, id);
+                self.sessions.remove(&id);
+                return self.collect(now, None, None);
+            }
+        };
+        let state = session.state;
+        ensure!(result.is_ok() == next.is_some(), "calls: {call:?} in {state:?} gave {result:?}");
+        session.loading_alternate |= call == Call::LoadAlternate && result.is_ok();
+        session.state = next.unwrap_or(state);
+        let moved = (session.state != state).then_some(id);
+        let output = self.collect(now, None, moved)?;
+        ensure!(result.is_ok() || output.packets.is_empty(), "calls: a failed {call:?} sent a MAD");
+        Ok(output)
+    }
+
+    pub fn deliver(&mut self, now: Instant, packet: &Packet) -> Checked<Output> {
+        let owed = self.answer_owed(packet);
+        let incoming = self.endpoint.receive(now, fabric::via(packet.from), &packet.bytes);
+        let admitted =
+            incoming.map(|incoming| self.admit(now, packet.from, incoming)).transpose()?;
+        self.check_patience(now, packet)?;
+        let output = self.collect(now, Some(packet), admitted.flatten())?;
+        if let Some(owed) = owed {
+            let name = packet.message.name();
+            let sent = output.packets.iter().any(|answer| answer.message.name() == owed);
+            ensure!(sent, "answers: no {owed} for a {name}");
+        }
+        Ok(output)
+    }
+
+    /// The state of our live session with a peer's connection.
+    fn state_with(&self, host: u8, peer: CommId) -> Option<State> {
+        let sessions = self.sessions.values();
+        sessions
+            .filter(|session| session.peer == Some(peer) && session.peer_host == host)
+            .map(|session| session.state)
+            .find(|state| !matches!(state, State::TimeWait | State::Idle))
+    }
+
+    /// Without these, a peer that lost one message or met a slow application would time out.
+    fn answer_owed(&self, packet: &Packet) -> Option<&'static str> {
+        let (sender, receiver) = ends(&packet.message);
+        match (&packet.message, self.state_with(packet.from, sender)) {
+            (Message::Request(_), Some(State::RequestReceived))
+            | (Message::Reply(_), Some(State::ReplyReceived)) => Some("MRA"),
+            (Message::Request(_), Some(State::ReplySent)) => Some("REP"),
+            (Message::Reply(_), Some(State::Established)) => Some("RTU"),
+            (Message::DisconnectRequest(_), _) => {
+                matches!(self.endpoint.state(receiver), State::TimeWait | State::Idle)
+                    .then_some("DREP")
+            }
+            _ => None,
+        }
+    }
+
+    fn check_patience(&mut self, now: Instant, packet: &Packet) -> Checked {
+        let Message::Mra(receipt) = &packet.message else { return Ok(()) };
+        let Some(session) = self.sessions.get_mut(&receipt.receiver) else { return Ok(()) };
+        let awaited = matches!(
+            (receipt.answered, session.state),
+            (Answered::Request, State::RequestSent) | (Answered::Reply, State::ReplySent)
+        );
+        if awaited && !std::mem::replace(&mut session.asked_to_wait, true) {
+            let asked = now + receipt.service_timeout.duration();
+            let deadline = self.endpoint.patient_until(receipt.receiver);
+            ensure!(deadline >= Some(asked), "patience: an MRA did not put off the deadline");
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, now: Instant, from: u8, incoming: Incoming) -> Checked<Option<CommId>> {
+        let request = incoming.request().clone();
+        let twin = self.state_with(from, request.sender);
+        ensure!(twin.is_none(), "one ending: a REQ in {twin:?} was taken for a new one");
+        let ended = self.ended.get(&(from, request.sender));
+        ensure!(
+            ended.is_none_or(|&at| now >= at + REMEMBERED),
+            "one ending: a late REQ was taken for a new one"
+        );
+        if self.opened == self.most_opened {
+            self.ended.insert((from, request.sender), now);
+            self.endpoint.refuse(incoming, RejectReason::InvalidServiceId);
+            return Ok(None);
+        }
+        let mut link = fabric::link(self.number, from, request.mtu);
+        link.path = request.path_back(&request.primary);
+        let id = self.endpoint.admit(incoming, link, None);
+        let session = Session::new(false, from, self.next_qpn());
+        let terms = Terms::read(&self.endpoint, id, session.qpn)?;
+        // Two ends of ours could share a mistake, so this end is also held to the wire.
+        let theirs = terms.mirrored();
+        let ReadDepths { responder_resources, initiator_depth } = theirs.depths;
+        ensure!(
+            theirs.receive_psn == request.starting_psn,
+            "agreement: the first PSN to send is not the REQ's"
+        );
+        ensure!(
+            (responder_resources, initiator_depth)
+                == (request.responder_resources, request.initiator_depth),
+            "agreement: the read depths are not the REQ's, crossed"
+        );
+        self.sessions
+            .insert(id, Session { peer: Some(request.sender), terms: Some(terms), ..session });
+        Ok(Some(id))
+    }
+
+    /// Drains the endpoint after a step. `cause` is the packet that it took, and `moved` a session
+    /// that the step itself put into a state.
+    pub fn collect(
+        &mut self,
+        now: Instant,
+        cause: Option<&Packet>,
+        moved: Option<CommId>,
+    ) -> Checked<Output> {
+        let mut output = Output::default();
+        output.entered.extend(moved.map(|id| (id, self.sessions[&id].state)));
+        while let Some((id, event)) = self.endpoint.poll_event() {
+            output.entered.extend(self.follow(now, id, &event, cause)?.map(|state| (id, state)));
+            output.events.push((id, event));
+        }
+        while let Some(sent) = self.endpoint.poll_transmit() {
+            let message = &sent.mad.message;
+            let id = ends(message).0;
+            let mut terms = None;
+            if let Some(session) = self.sessions.get_mut(&id) {
+                terms = session.terms;
+                // A stale connection is ended without a call, because of its successor's message.
+                if let (Message::DisconnectRequest(_), State::Established) =
+                    (message, session.state)
+                {
+                    let successor = cause.map(|packet| packet.message.name());
+                    ensure!(matches!(successor, Some("REQ" | "REP")), "calls: a DREQ unasked for");
+                    session.state = State::DisconnectSent;
+                    output.entered.push((id, session.state));
+                }
+            }
+            output.packets.push(Packet::new(self.number, sent, terms));
+        }
+        output.entered.iter().try_for_each(|&(id, _)| self.check_informed(id))?;
+        Ok(output)
+    }
+
+    /// Gives the state that an event leads to, if that is another.
+    fn follow(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        event: &Event,
+        cause: Option<&Packet>,
+    ) -> Checked<Option<State>> {
+        let session = (self.sessions.get_mut(&id))
+            .ok_or_else(|| format!("one ending: {event:?} came after a release"))?;
+        let before = session.state;
+        session.follow(event, self.endpoint.state(id))?;
+        match event {
+            Event::Replied(reply) => session.peer = Some(reply.sender),
+            Event::AlternateProposed(_) => {
+                let link = fabric::link(self.number, session.peer_host, Mtu::Bytes4096);
+                let answered = self.endpoint.answer_alternate(now, id, Ok(link));
+                answered.map_err(|error| format!("calls: answering a LAP is {error}"))?;
+            }
+            _ => {}
+        }
+        if let (Event::Replied(_) | Event::Established, Some(packet)) = (event, cause) {
+            let ours = Terms::read(&self.endpoint, id, session.qpn)?;
+            let theirs = packet.terms;
+            ensure!(theirs == Some(ours.mirrored()), "agreement: {ours:?} against {theirs:?}");
+            session.terms = Some(ours);
+        }
+        Ok((session.state != before).then_some(session.state))
+    }
+
+    fn check_informed(&self, id: CommId) -> Checked {
+        let (known, actual) = (self.sessions[&id].state, self.endpoint.state(id));
+        ensure!(known == actual, "one ending: the application is in {known:?}, not {actual:?}");
+        Ok(())
+    }
+
+    /// Whatever does not await the application has a timer to end it, and leaves nothing behind.
+    pub fn check_progress(&self) -> Checked {
+        use State::*;
+        self.sessions.keys().try_for_each(|&id| self.check_informed(id))?;
+        for held in self.endpoint.snapshots() {
+            let state = held.state;
+            let waits = matches!(state, RequestSent | ReplySent | DisconnectSent | TimeWait);
+            ensure!(held.timed || !waits, "one ending: {state:?} has no timer");
+            ensure!(waits || self.sessions.contains_key(&held.id), "no leak: {state:?} is kept");
+        }
+        let tidy = self.endpoint.connection_count() > 0 || self.endpoint.holds_nothing();
+        ensure!(tidy, "no leak: a name or a timer outlives its connection");
+        Ok(())
+    }
+}

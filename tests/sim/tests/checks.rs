@@ -1,0 +1,56 @@
+//! A short share of the simulation, and the search within its quick bounds.
+
+use std::ops::Range;
+
+use ibcm_cm_core::State::*;
+use ibcm_sim::{Bounds, Scenario, Tally, search, simulate};
+
+fn total(scenario: Scenario, seeds: Range<u64>) -> Tally {
+    let mut total = Tally::default();
+    for seed in seeds {
+        total += simulate(scenario, seed).unwrap_or_else(|broken| panic!("{broken}"));
+    }
+    total
+}
+
+#[test]
+fn simulation_connects_999_in_1000_at_30_percent_loss() {
+    let tally = total(Scenario { loss: Some(30), chaos: false }, 0..10);
+    assert_eq!((tally.connects, tally.lookups, tally.resolved), (2000, 200, 200));
+    assert!((1998..=2000).contains(&tally.connected), "{tally:?}");
+    assert!((28..32).contains(&(tally.lost * 100 / tally.sent)), "{tally:?}");
+}
+
+#[test]
+fn simulation_breaks_no_check_with_crashes_and_random_calls() {
+    let tally = total(Scenario { loss: None, chaos: true }, 0..20);
+    assert!(tally.crashes > 0 && tally.stale > 0 && tally.connected > 1000, "{tally:?}");
+}
+
+#[test]
+fn simulation_on_a_dead_network_ends_every_connect() {
+    let tally = total(Scenario { loss: Some(100), chaos: false }, 0..1);
+    assert_eq!((tally.connects, tally.connected), (200, 0));
+    // Each connect may add eight early copies to its 16.
+    assert!((220 * 16 + 1..=220 * 16 + 200 * 8).contains(&tally.sent), "{tally:?}");
+}
+
+#[test]
+fn simulation_repeats_itself_from_a_seed() {
+    let run = |seed| total(Scenario { loss: None, chaos: true }, seed..seed + 1);
+    assert_eq!(run(7), run(7));
+    assert_ne!(run(7), run(8));
+}
+
+#[test]
+fn search_breaks_no_check_and_yields_the_documented_table() {
+    let table = search(Bounds::QUICK).unwrap_or_else(|broken| panic!("{broken}")).table;
+    let opening = [RequestSent, RequestReceived, ReplySent, ReplyReceived, Established];
+    for state in opening.into_iter().chain([DisconnectSent, DisconnectReceived, TimeWait, Idle]) {
+        assert!(table.covers(state), "{state:?} was never reached");
+    }
+    assert!(
+        table.to_string() == include_str!("../../../docs/states.md"),
+        "stale: cargo run -p ibcm-sim -- states > docs/states.md"
+    );
+}

@@ -1,0 +1,54 @@
+//! Reading a capture, corrupting it and replaying it.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Instant;
+
+use ibcm_mad::cm::CmMad;
+use ibcm_trace::replay::{Replay, Verdict};
+use ibcm_trace::{Captured, Reader};
+
+pub fn read(path: &Path) -> Vec<Captured> {
+    Reader::new(File::open(path).unwrap()).unwrap().map(Result::unwrap).collect()
+}
+
+pub fn verdicts(mads: &[Captured]) -> Vec<Verdict> {
+    let mut replay = Replay::default();
+    mads.iter().for_each(|mad| replay.add(mad));
+    replay.play(Instant::now()).map(|report| report.verdict).collect()
+}
+
+/// The frame and field of the first difference.
+pub fn difference(mads: &[Captured]) -> Option<(u64, String)> {
+    let differences = verdicts(mads).into_iter().filter_map(|verdict| match verdict {
+        Verdict::Differs(difference) => Some((difference.frame, difference.field)),
+        _ => None,
+    });
+    differences.min()
+}
+
+/// Changes each QPN and comm ID that is no free choice, one at a time. Gives how many there were.
+pub fn assert_corruptions_fail(mads: &[Captured]) -> usize {
+    let mut count = 0;
+    for (at, captured) in mads.iter().enumerate() {
+        // Each field, and the offset of its last byte.
+        let [sender, receiver, qpn] =
+            [("sender_comm_id", 27), ("receiver_comm_id", 31), ("receiver_qpn", 34)];
+        let fields = match CmMad::parse(&captured.bytes).map(|mad| mad.message.name()) {
+            Ok("REP") => vec![receiver],
+            Ok("RTU" | "DREP") => vec![sender, receiver],
+            Ok("DREQ") => vec![sender, receiver, qpn],
+            _ => continue,
+        };
+        for (field, offset) in fields {
+            // Linux's IDs count up, so the small changes name a neighbouring connection.
+            for change in [1, 2, 3, 0x80] {
+                let mut wrong = mads.to_vec();
+                wrong[at].bytes[offset] ^= change;
+                assert_eq!(difference(&wrong), Some((captured.frame, field.into())), "{change}");
+            }
+            count += 1;
+        }
+    }
+    count
+}
