@@ -90,6 +90,7 @@ impl Device {
     }
 
     /// Makes a protection domain.
+    #[inline(never)]
     pub fn create_domain(&self) -> Result<Domain> {
         let handle = self.backend().create_domain();
         let handle = handle.map_err(|cause| Error::system("make a protection domain", cause))?;
@@ -139,11 +140,13 @@ impl Domain {
     }
 
     /// Registers `count` zeroed buffers of `size` bytes, as one region that no peer can reach.
+    #[inline(never)]
     pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
         Pool::new(self, count, size)
     }
 
     /// Registers your own memory as such a pool, cut into as many buffers of `size` bytes as fit.
+    #[inline(never)]
     pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
         Pool::in_memory(self, memory, size)
     }

@@ -66,6 +66,7 @@ impl<Needs> Owned<Needs> {
     /// # Safety
     ///
     /// It is not used afterwards.
+    #[inline(never)]
     unsafe fn end(&mut self) -> bool {
         // SAFETY: the handle is ours, and each object that refers to it keeps us alive.
         let destroy = |kind| unsafe { self.device().backend().destroy(kind, self.handle) }.is_ok();

@@ -55,6 +55,7 @@ enum Source {
 
 impl<T> CompletionQueue<T> {
     /// Makes a queue for queue pairs whose send and receive depths add up to at most `entries`.
+    #[inline(never)]
     pub fn new(device: &Device, entries: u32) -> Result<Self> {
         let queue = Self::with_lazy_eventfd(device, entries)?;
         queue.bell.rings()?;
@@ -63,6 +64,7 @@ impl<T> CompletionQueue<T> {
 
     /// Likewise, but it holds one descriptor and not two, until its [`Bell`] is first waited on or
     /// asked for both.
+    #[inline(never)]
     pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
         Ok(Self::around(Bell::new(device, entries)?, entries))
     }

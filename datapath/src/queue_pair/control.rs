@@ -135,6 +135,7 @@ impl QpControl {
     ///
     /// It is of the system's `libibverbs.so.1`. It, its domain and its context live until `owner`
     /// is dropped, and the context for as long as any clone of [`device`](Self::device) does.
+    #[inline(never)]
     pub unsafe fn from_raw(
         queue_pair: NonNull<c_void>,
         owner: impl Send + 'static,
@@ -204,6 +205,7 @@ impl QpControl {
     ///
     /// A move to RESET is refused: it makes the device forget its requests, and providers rewind
     /// their queues for it with no regard for a thread that is posting.
+    #[inline(never)]
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         if attributes.state == Some(QpState::Reset) {
             let reason = "a queue pair in use cannot be reset; make a new one".into();
@@ -237,6 +239,7 @@ impl QpControl {
     }
 
     /// Moves it to ERR, unless we have done so already.
+    #[inline(never)]
     pub fn fail(&self) -> Result<()> {
         if self.reached() == QpState::Error.into() {
             return Ok(());
@@ -251,6 +254,7 @@ impl QpControl {
     }
 
     /// Reads every attribute from the device.
+    #[inline(never)]
     pub fn query(&self) -> Result<QpAttributes> {
         // SAFETY: we keep the queue pair alive.
         unsafe { self.device().backend().query(self.handle()) }

@@ -32,6 +32,7 @@ pub struct DatagramQueuePair<T> {
 impl<T: Send + 'static> DatagramQueuePair<T> {
     /// Makes a queue pair in RESET, unless it could overflow `completions`.
     /// It has no loans or inline data, whatever `sizes` says.
+    #[inline(never)]
     pub fn new(
         domain: &Domain,
         completions: &mut CompletionQueue<T>,

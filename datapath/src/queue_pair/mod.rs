@@ -60,6 +60,7 @@ pub struct QueuePair<T> {
 
 impl<T: Send + 'static> QueuePair<T> {
     /// Makes a queue pair in RESET, unless it could overflow `completions`.
+    #[inline(never)]
     pub fn new(
         domain: &Domain,
         completions: &mut CompletionQueue<T>,
@@ -70,6 +71,7 @@ impl<T: Send + 'static> QueuePair<T> {
 
     /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
     /// `completions` is the queue that `shared` was made with.
+    #[inline(never)]
     pub fn with_shared_receives(
         shared: &SharedReceiveQueue<T>,
         completions: &mut CompletionQueue<T>,
@@ -204,6 +206,7 @@ impl<T> QueuePair<T> {
 }
 
 impl<T> Drop for QueuePair<T> {
+    #[inline(never)]
     fn drop(&mut self) {
         let (sends, receives) = (&mut self.sends.work, &mut self.receives.work);
         // What is only staged is handed back with the rest.

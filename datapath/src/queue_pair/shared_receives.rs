@@ -39,6 +39,7 @@ impl Drop for Needs {
 
 impl<T: Send + 'static> SharedReceiveQueue<T> {
     /// Makes a queue for `depth` receives, which takes as many entries of `completions`.
+    #[inline(never)]
     pub fn new(domain: &Domain, completions: &mut CompletionQueue<T>, depth: u32) -> Result<Self> {
         let device = domain.device();
         let most = device.limits().shared_queue_depth.min(MAX_DEPTH);

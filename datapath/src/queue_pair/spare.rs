@@ -35,6 +35,7 @@ pub struct InUse<T> {
 impl PooledQp {
     /// `with_probes` sets aside a slot for [`Keepalive::probe`], and has each fetch of completions take
     /// a lock. `init` moves it to INIT.
+    #[inline(never)]
     pub fn new(
         domain: &Domain,
         sizes: &QueueSizes,
@@ -55,6 +56,7 @@ impl PooledQp {
     }
 
     /// Gives it queues for tags of type `T`. `report` is called by whichever thread polls.
+    #[inline(never)]
     pub fn into_use<T: Send + 'static>(
         self,
         report: impl Fn(Sign) + Send + Sync + 'static,
@@ -84,6 +86,7 @@ impl Deposit {
 
     /// Takes the queue pair through RESET to INIT, and discards its completions. It gives nothing
     /// if any of its parts is still held, if it has memory windows, or if the device refuses.
+    #[inline(never)]
     pub fn reset(mut self, init: &QpAttributes) -> Option<PooledQp> {
         self.control.reset()?;
         self.control.modify(init).ok()?;
