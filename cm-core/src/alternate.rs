@@ -111,7 +111,7 @@ impl Endpoint {
         theirs.progress = Progress::Answered(status);
         let transaction_id = theirs.transaction_id;
         let via = self.connection(id).link.via();
-        self.respond(id, via, transaction_id, status);
+        self.respond(id, &via, transaction_id, status);
         Ok(())
     }
 
@@ -119,7 +119,7 @@ impl Endpoint {
         &mut self.connection(id).more().exchanges
     }
 
-    fn respond(&mut self, id: CommId, via: Via, transaction_id: u64, status: AlternatePathStatus) {
+    fn respond(&mut self, id: CommId, via: &Via, transaction_id: u64, status: AlternatePathStatus) {
         let response = AlternatePathResponse {
             sender: id,
             receiver: self.connection(id).peer_id(),
@@ -127,13 +127,13 @@ impl Endpoint {
             info: AdditionalInfo::EMPTY,
             private_data: [0; 148],
         };
-        self.transmit(via, transaction_id, Message::AlternatePathResponse(response));
+        self.transmit(*via, transaction_id, Message::AlternatePathResponse(response));
     }
 
     pub(crate) fn on_load_alternate(
         &mut self,
         now: Instant,
-        via: Via,
+        via: &Via,
         transaction_id: u64,
         proposal: &LoadAlternatePath,
     ) -> Outcome {
@@ -159,7 +159,7 @@ impl Endpoint {
                 }
                 (0, _) if latest.path == path => {
                     let receipt = self.receipt(id, Answered::Other);
-                    self.transmit(via, transaction_id, receipt);
+                    self.transmit(*via, transaction_id, receipt);
                     return Ok(());
                 }
                 (1..=OVERTAKEN_WITHIN, _) => return Err(Dropped::Duplicate),
@@ -199,7 +199,7 @@ impl Endpoint {
 
     pub(crate) fn on_alternate_response(
         &mut self,
-        via: Via,
+        via: &Via,
         transaction_id: u64,
         response: &AlternatePathResponse,
     ) -> Outcome {

@@ -6,7 +6,7 @@ use ibcm_mad::cm::{
     AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
     Request, Transport,
 };
-use ibcm_mad::{CommId, Mtu, Psn, Qpn, ServiceId, Timeout};
+use ibcm_mad::{CommId, Psn, Qpn, ServiceId, Timeout};
 
 use crate::connection::{Connection, Hold, Peer};
 use crate::link::round_trip;
@@ -99,9 +99,10 @@ impl Endpoint {
         proposal: &Proposal,
         recovery: Recovery,
     ) -> CommId {
-        let links = [Some(link), proposal.alternate].into_iter().flatten();
-        let paths = links.flat_map(|link| [Some(link.path), link.reverse]).flatten();
-        link.path.mtu = paths.map(|path| path.mtu).fold(link.path.mtu, Mtu::min);
+        link.path.mtu = link.smallest_mtu();
+        if let Some(alternate) = &proposal.alternate {
+            link.path.mtu = link.path.mtu.min(alternate.smallest_mtu());
+        }
         let alternate =
             proposal.alternate.map(|link| Alternate { link, ack_timeout: round_trip(&link.path) });
         let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
@@ -166,7 +167,7 @@ impl Endpoint {
             (request.responder_resources, request.srq) = (0, false);
             (request.retry_count, request.rnr_retry_count) = (0, 0);
         }
-        self.send_until_answered(now, id, State::RequestSent, Message::Request(request));
+        self.send_repeatedly(now, id, transaction_id, Message::Request(request));
         id
     }
 

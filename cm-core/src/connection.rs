@@ -152,7 +152,7 @@ impl Connection {
         Rtu::new(id, self.peer_id())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn for_peer_names(&self, mut visit: impl FnMut(PeerName)) {
         let Some(peer) = &self.peer else { return };
         let mut at = |origin| {

@@ -7,7 +7,8 @@ use ibcm_mad::cm::{self, CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
 use crate::closed::Closed;
-use crate::connection::Connection;
+use crate::connection::{Connection, Unanswered};
+use crate::free_list::FreeList;
 use crate::lines::Lines;
 use crate::names::{ByName, PeerName};
 use crate::store::Store;
@@ -25,6 +26,7 @@ pub struct WrongState(pub State);
 /// No operation looks at more than two connections, however many there are.
 pub struct Endpoint {
     pub(crate) connections: Store,
+    pub(crate) free_list: FreeList<Unanswered>,
     pub(crate) clock: Clock,
     pub(crate) by_peer_name: ByName<CommId>,
     pub(crate) closed: ClosedRequests,
@@ -42,6 +44,7 @@ impl Endpoint {
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
             connections: Store::default(),
+            free_list: FreeList::default(),
             clock: Clock::default(),
             by_peer_name: ByName::default(),
             closed: ClosedRequests::default(),
@@ -59,6 +62,7 @@ impl Endpoint {
     pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
         Self {
             connections: self.connections.clone(),
+            free_list: FreeList::default(),
             clock: self.clock,
             by_peer_name: self.by_peer_name.clone(),
             closed: self.closed.clone(),
@@ -119,6 +123,7 @@ impl Endpoint {
         self.connections.get_mut(&id).expect("the connection was looked up")
     }
 
+    #[inline]
     pub(crate) fn in_state(
         &mut self,
         id: CommId,
@@ -166,7 +171,7 @@ impl Endpoint {
     }
 
     /// The connection that has this name at whoever sent a MAD.
-    pub(crate) fn named(&self, via: Via, name: impl Fn(Origin) -> PeerName) -> Option<CommId> {
+    pub(crate) fn named(&self, via: &Via, name: impl Fn(Origin) -> PeerName) -> Option<CommId> {
         via.find_origin(|origin| self.by_peer_name.get(&name(origin)).copied())
     }
 
@@ -195,10 +200,12 @@ impl Endpoint {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;
-        if let Some(haste) = connection.unanswered.as_ref().and_then(|it| it.haste.as_ref()) {
-            self.lines.leave(&haste.ticket, None, &mut *self.choices);
+        if let Some(unanswered) = connection.unanswered.take() {
+            if let Some(haste) = &unanswered.haste {
+                self.lines.leave(&haste.ticket, None, &mut *self.choices);
+            }
+            self.free_list.put(unanswered);
         }
-        connection.unanswered = None;
         let released = connection.is_released();
         let end = (state == State::TimeWait).then(|| self.clock.read(now) + connection.time_wait());
         self.deadlines.set(&mut connection.deadline, end, id);

@@ -10,9 +10,10 @@ use crate::Via;
 /// A change in one connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a box would cost every connect an allocation")]
 pub enum Event {
     /// Our request was accepted. Move the queue pair to RTS, then confirm.
-    Replied(Box<Reply>),
+    Replied(Reply),
     /// Our reply was confirmed.
     Established,
     /// The peer refused, or gave up.

@@ -12,6 +12,7 @@ mod closed;
 mod connection;
 mod endpoint;
 mod event;
+mod free_list;
 pub mod id;
 mod inspect;
 mod lines;

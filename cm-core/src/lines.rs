@@ -159,7 +159,7 @@ impl Lines {
         let line = self.lines.entry(name).or_insert_with(|| Line::new(now));
         let forms = line.waiting.is_empty();
         if forms && line.still_since + STALE_AFTER < now {
-            *line = Line::new(now);
+            *line = Line { waiting: std::mem::take(&mut line.waiting), ..Line::new(now) };
         }
         line.waiting.push_back(Waiting { number: self.tickets, sent: now, id: Some(id) });
         if forms {

@@ -3,7 +3,7 @@
 use ibcm_mad::agent::{Origin, PortId, Via};
 use ibcm_mad::cm::RequestedPath;
 use ibcm_mad::port::MadAddress;
-use ibcm_mad::{AddressVector, Guid, Lid, Path, Timeout};
+use ibcm_mad::{AddressVector, Guid, Lid, Mtu, Path, Timeout};
 
 /// What a handshake says about our port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -41,8 +41,13 @@ pub struct Link {
 }
 
 impl Link {
+    #[cfg(test)]
     pub(crate) fn via(&self) -> Via {
         Via { port: self.port.id, peer: self.mads }
+    }
+
+    pub(crate) fn smallest_mtu(&self) -> Mtu {
+        self.reverse.map_or(self.path.mtu, |reverse| reverse.mtu.min(self.path.mtu))
     }
 
     /// Within an InfiniBand subnet a port is known by its LID, with or without a GRH. Beyond it the
@@ -115,30 +120,35 @@ pub(crate) struct ForwardLink {
     pub data: AddressVector,
     pub pkey_index: u16,
     pub mads: MadAddress,
+    /// Which kind [`Link::origin`] gives. Every message needs it.
+    is_known_by_gid: bool,
 }
 
 impl From<Link> for ForwardLink {
-    fn from(Link { port, path, reverse: _, data, pkey_index, mads }: Link) -> Self {
-        Self { port, path, data, pkey_index, mads }
+    #[inline]
+    fn from(link: Link) -> Self {
+        let is_known_by_gid = matches!(link.origin(), Origin::Global(..));
+        let Link { port, path, reverse: _, data, pkey_index, mads } = link;
+        Self { port, path, data, pkey_index, mads, is_known_by_gid }
     }
 }
 
 impl ForwardLink {
     pub fn with_reverse(self, reverse: Option<Path>) -> Link {
-        let Self { port, path, data, pkey_index, mads } = self;
+        let Self { port, path, data, pkey_index, mads, .. } = self;
         Link { port, path, reverse, data, pkey_index, mads }
     }
 
+    #[inline]
     pub fn via(&self) -> Via {
-        self.with_reverse(None).via()
+        Via { port: self.port.id, peer: self.mads }
     }
 
+    #[inline]
     pub fn origin(&self) -> Origin {
-        self.with_reverse(None).origin()
-    }
-
-    /// Whether a MAD came by the path of ours, as nearly all do.
-    pub fn is_answered_by(&self, via: &Via) -> bool {
-        via.comes_from(self.origin())
+        match &self.mads.vector.global {
+            Some(route) if self.is_known_by_gid => Origin::Global(self.port.id, route.gid),
+            _ => Origin::Subnet(self.port.id, self.mads.vector.lid),
+        }
     }
 }

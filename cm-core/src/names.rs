@@ -27,6 +27,7 @@ impl PeerName {
         Self::pack(2, origin, Guid(0), state as u32)
     }
 
+    #[inline(always)]
     fn pack(kind: u64, origin: Origin, node: Guid, number: u32) -> Self {
         let (is_global, port, address) = match origin {
             Origin::Global(port, gid) => (1, port, u128::from_ne_bytes(gid.0)),
@@ -39,9 +40,9 @@ impl PeerName {
 
 impl Hash for PeerName {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let [a, b, c, d] = self.0.map(u128::from);
-        hasher.write_u128(a << 64 | b);
-        hasher.write_u128(c << 64 | d);
+        let [a, b, c, d] = self.0;
+        hasher.write_u128(u128::from(a) << 64 | u128::from(b));
+        hasher.write_u128(u128::from(c) << 64 | u128::from(d));
     }
 }
 

@@ -42,6 +42,7 @@ pub(crate) struct MorePaths {
 }
 
 impl MorePaths {
+    #[inline]
     pub fn if_needed(primary: &Link, alternate: Option<Alternate>) -> Option<Box<Self>> {
         (primary.reverse.is_some() || alternate.is_some())
             .then(|| Box::new(Self { reverse: primary.reverse, alternate, ..Self::default() }))
@@ -72,9 +73,14 @@ impl Connection {
     }
 
     /// Whether a MAD that came this way is from our peer.
+    #[inline]
     pub fn hears(&self, via: &Via) -> bool {
-        self.link.is_answered_by(via)
-            || self.primary().hears(via)
+        via.comes_from(self.link.origin()) || self.hears_on_other_path(via)
+    }
+
+    #[cold]
+    fn hears_on_other_path(&self, via: &Via) -> bool {
+        self.primary().hears(via)
             || self.more.as_ref().is_some_and(|more| {
                 [more.alternate.map(|it| it.link), more.former, more.exchanges.proposed]
                     .iter()

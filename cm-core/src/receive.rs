@@ -26,6 +26,7 @@ impl Endpoint {
     }
 
     /// Takes a MAD that the caller has parsed, or with `None` counts one that would not parse.
+    #[inline]
     pub fn receive_parsed(
         &mut self,
         now: Instant,
@@ -33,31 +34,28 @@ impl Endpoint {
         mad: Option<&CmMad>,
     ) -> Option<Incoming> {
         self.counters.received += 1;
-        self.dispatch(now, via, mad).unwrap_or_else(|cause| {
+        let outcome = match mad {
+            None => Err(Dropped::Malformed),
+            Some(mad) if mad.class_version != cm::CLASS_VERSION => Err(Dropped::Unsupported),
+            Some(&CmMad { transaction_id, message: Message::Request(ref request), .. }) => {
+                let request = request.clone();
+                return self.on_request(Incoming { at: now, via, transaction_id, request });
+            }
+            Some(mad) => self.dispatch(now, &via, mad),
+        };
+        if let Err(cause) = outcome {
             self.counters.count_drop(cause);
-            None
-        })
+        }
+        None
     }
 
-    fn dispatch(
-        &mut self,
-        now: Instant,
-        via: Via,
-        mad: Option<&CmMad>,
-    ) -> Result<Option<Incoming>, Dropped> {
-        let CmMad { class_version, transaction_id, ref message } =
-            *mad.ok_or(Dropped::Malformed)?;
-        if class_version != cm::CLASS_VERSION {
-            return Err(Dropped::Unsupported);
-        }
-        match message {
-            Message::Request(request) => {
-                let request = request.clone();
-                return self.on_request(now, Incoming { at: now, via, transaction_id, request });
-            }
+    /// Takes a message for a connection that exists.
+    fn dispatch(&mut self, now: Instant, via: &Via, mad: &CmMad) -> Outcome {
+        let transaction_id = mad.transaction_id;
+        match &mad.message {
             Message::Mra(receipt) => self.on_receipt(now, via, transaction_id, receipt),
             Message::Reject(reject) => self.on_reject(now, via, reject.clone()),
-            Message::Reply(reply) => self.on_reply(now, via, Box::new(reply.clone())),
+            Message::Reply(reply) => self.on_reply(now, via, reply),
             Message::Rtu(ready) => self.on_ready(now, via, ready),
             Message::DisconnectRequest(request) => {
                 self.on_disconnect_request(now, via, transaction_id, request)
@@ -69,16 +67,18 @@ impl Endpoint {
             Message::AlternatePathResponse(response) => {
                 self.on_alternate_response(via, transaction_id, response)
             }
-            Message::SidrRequest(_) | Message::SidrReply(_) => Err(Dropped::Unsupported),
-        }?;
-        Ok(None)
+            Message::Request(_) | Message::SidrRequest(_) | Message::SidrReply(_) => {
+                Err(Dropped::Unsupported)
+            }
+        }
     }
 
     /// The state of the connection that a message names, if it comes from that connection's peer.
     /// `sender` is `None` for an answer to our REQ, which is how we learn the peer's comm ID.
+    #[inline]
     pub(crate) fn find(
         &self,
-        via: Via,
+        via: &Via,
         id: CommId,
         sender: Option<CommId>,
     ) -> Result<State, Dropped> {
@@ -89,31 +89,28 @@ impl Endpoint {
                 connection.state != State::Idle && connection.peer.map(|peer| peer.id) == sender
             })
             .ok_or(Dropped::UnknownConnection)?;
-        if !connection.hears(&via) {
+        if !connection.hears(via) {
             return Err(Dropped::WrongSender);
         }
         Ok(connection.state)
     }
 
-    fn on_request(
-        &mut self,
-        now: Instant,
-        incoming: Incoming,
-    ) -> Result<Option<Incoming>, Dropped> {
-        let (via, request) = (incoming.via, &incoming.request);
+    #[inline(never)]
+    fn on_request(&mut self, incoming: Incoming) -> Option<Incoming> {
+        let (now, via, request) = (incoming.at, &incoming.via, &incoming.request);
         if let Some(id) = self.named(via, |at| PeerName::id(at, request.node_guid, request.sender))
         {
             match self.state(id) {
                 State::RequestReceived => self.ask_for_time(id, Answered::Request),
                 State::ReplySent => self.resend(id),
-                _ => return Err(Dropped::Duplicate),
+                _ => self.counters.count_drop(Dropped::Duplicate),
             }
-            return Ok(None);
+            return None;
         }
         let reading = Duration::from_nanos(self.clock.read(now));
-        if let Some(reject) = self.closed.answer(reading, &via, request) {
+        if let Some(reject) = self.closed.answer(reading, via, request) {
             self.turn_down(&incoming, reject);
-            return Ok(None);
+            return None;
         }
         let old = self.named(via, |at| PeerName::queue_pair(at, request.node_guid, request.qpn));
         // A late copy of the request that came before a step down in MTU must not end its successor.
@@ -121,13 +118,13 @@ impl Endpoint {
             && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
         {
             self.refuse(incoming, RejectReason::InvalidMtu);
-            return Ok(None);
+            return None;
         }
         if self.end_if_stale(now, old) {
             self.refuse(incoming, RejectReason::StaleConnection);
-            return Ok(None);
+            return None;
         }
-        Ok(Some(incoming))
+        Some(incoming)
     }
 
     /// A peer that offers a queue pair to which we are connected has forgotten that connection.
@@ -161,7 +158,7 @@ impl Endpoint {
     fn on_receipt(
         &mut self,
         now: Instant,
-        via: Via,
+        via: &Via,
         transaction_id: u64,
         receipt: &Mra,
     ) -> Outcome {
@@ -180,8 +177,8 @@ impl Endpoint {
         let now = self.clock.read(now);
         let connection = self.connection(id);
         let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
-        let asked = bounded(receipt.service_timeout.duration())
-            + bounded(connection.ack_timeout.duration());
+        let asked =
+            bounded(receipt.service_timeout.nanos()) + bounded(connection.ack_timeout.nanos());
         let is_repeat = std::mem::replace(&mut unanswered.extended_by_receipt, true);
         if let Some(haste) = &mut unanswered.haste {
             haste.extend(now, asked, unanswered.resends_left);
@@ -195,7 +192,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_reject(&mut self, now: Instant, via: Via, reject: Reject) -> Outcome {
+    fn on_reject(&mut self, now: Instant, via: &Via, reject: Reject) -> Outcome {
         let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
         {
             (RejectReason::Timeout, _, Some(&guid)) => {
@@ -233,20 +230,19 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_reply(&mut self, now: Instant, via: Via, mut reply: Box<Reply>) -> Outcome {
+    fn on_reply(&mut self, now: Instant, via: &Via, reply: &Reply) -> Outcome {
         let id = reply.receiver;
         if self.state(id) != State::RequestSent {
-            return self.on_repeated_reply(via, &reply);
+            return self.on_repeated_reply(via, reply);
         }
         self.find(via, id, None)?;
         let known = self.connection(id).link.origin();
         if self.by_peer_name.contains_key(&PeerName::id(known, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
         }
-        if self.connection(id).transport == Transport::ExtendedReliable {
-            reply.qpn = Qpn(reply.eecn);
-        }
-        let queue_pair = PeerName::queue_pair(known, reply.node_guid, reply.qpn);
+        let is_xrc = self.connection(id).transport == Transport::ExtendedReliable;
+        let qpn = if is_xrc { Qpn(reply.eecn) } else { reply.qpn };
+        let queue_pair = PeerName::queue_pair(known, reply.node_guid, qpn);
         if self.end_if_stale(now, self.by_peer_name.get(&queue_pair).copied()) {
             // Our REQ goes on being resent, but not early: each copy is a new request to the peer.
             self.note_answer(now, id);
@@ -261,13 +257,13 @@ impl Endpoint {
         connection.peer = Some(Peer {
             id: reply.sender,
             node_guid: reply.node_guid,
-            qpn: reply.qpn,
+            qpn,
             psn: reply.starting_psn,
             rnr_retry_count: reply.rnr_retry_count,
             initiator_depth: reply.initiator_depth,
             ack_delay: reply.target_ack_delay,
         });
-        connection.depths = ReadDepths::following(&reply);
+        connection.depths = ReadDepths::following(reply);
         connection.ack_timeout =
             Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
         if let Some(offered) = connection.alternate() {
@@ -278,11 +274,11 @@ impl Endpoint {
         self.learn_peer_names(id);
         self.note_answer(now, id);
         self.enter(now, id, State::ReplyReceived);
-        self.report(id, Event::Replied(reply));
+        self.report(id, Event::Replied(Reply { qpn, ..*reply }));
         Ok(())
     }
 
-    fn on_repeated_reply(&mut self, via: Via, reply: &Reply) -> Outcome {
+    fn on_repeated_reply(&mut self, via: &Via, reply: &Reply) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
             State::ReplyReceived => self.ask_for_time(id, Answered::Reply),
@@ -294,7 +290,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_ready(&mut self, now: Instant, via: Via, ready: &Rtu) -> Outcome {
+    fn on_ready(&mut self, now: Instant, via: &Via, ready: &Rtu) -> Outcome {
         match self.find(via, ready.receiver, Some(ready.sender))? {
             State::Established => Err(Dropped::Duplicate),
             // Our DREQ came before the peer was ready for one.
@@ -313,7 +309,7 @@ impl Endpoint {
     fn on_disconnect_request(
         &mut self,
         now: Instant,
-        via: Via,
+        via: &Via,
         transaction_id: u64,
         request: &DisconnectRequest,
     ) -> Outcome {
@@ -325,7 +321,7 @@ impl Endpoint {
             // Our DREP was lost, or we have restarted. The peer waits for one all the same.
             Ok(State::TimeWait) | Err(Dropped::UnknownConnection) => {
                 self.transmit(
-                    via,
+                    *via,
                     transaction_id,
                     Message::DisconnectReply(Rtu::new(id, request.sender)),
                 );
@@ -347,7 +343,7 @@ impl Endpoint {
         }
     }
 
-    fn on_disconnect_reply(&mut self, now: Instant, via: Via, reply: &Rtu) -> Outcome {
+    fn on_disconnect_reply(&mut self, now: Instant, via: &Via, reply: &Rtu) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
             State::DisconnectSent | State::DisconnectReceived => {

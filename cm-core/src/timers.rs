@@ -1,6 +1,6 @@
 //! A connection's one timer: it resends a message, or ends time-wait.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::{CommId, Timeout};
@@ -10,23 +10,23 @@ use crate::link::round_trip;
 use crate::names::PeerName;
 use crate::recovery::EarlyResend;
 use crate::{Endpoint, Event, Recovery, State, Transmit};
-use ibcm_sys::{MILLISECOND, Nanos, nanos};
+use ibcm_sys::{MILLISECOND, Nanos};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
-pub(crate) fn bounded(interval: Duration) -> Nanos {
-    nanos(interval).clamp(MILLISECOND, nanos(Timeout::from_exponent(24).duration()))
+pub(crate) fn bounded(interval: Nanos) -> Nanos {
+    interval.clamp(MILLISECOND, Timeout::from_exponent(24).nanos())
 }
 
 impl Connection {
     /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
     fn resend_interval(&self) -> Nanos {
-        let timeout = nanos(self.cm_timeout.duration());
-        let travel = nanos(round_trip(&self.link.path).duration()).min(timeout / 8);
-        bounded(Duration::from_nanos(if self.active { timeout + travel } else { timeout }))
+        let timeout = self.cm_timeout.nanos();
+        let travel = round_trip(&self.link.path).nanos().min(timeout / 8);
+        bounded(if self.active { timeout + travel } else { timeout })
     }
 
     pub(crate) fn time_wait(&self) -> Nanos {
-        bounded(self.ack_timeout.duration())
+        bounded(self.ack_timeout.nanos())
     }
 }
 
@@ -136,7 +136,7 @@ impl Endpoint {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let (via, interval) = (connection.link.via(), connection.resend_interval());
         let due = now + self.choices.jittered(interval);
-        let unanswered = connection.unanswered.insert(Box::new(Unanswered {
+        let unanswered = connection.unanswered.insert(self.free_list.boxed(Unanswered {
             mad: CmMad { class_version: cm::CLASS_VERSION, transaction_id, message },
             resends_left: connection.max_resends,
             interval,

@@ -22,15 +22,18 @@ impl From<u32> for U24 {
 }
 
 /// Cuts fields of these widths from the top of a byte.
+#[inline(always)]
 pub(crate) fn split<const N: usize>(byte: u8, widths: [u8; N]) -> [u8; N] {
-    let mut left = 8;
-    widths.map(|width| {
+    let (mut fields, mut left) = ([0; N], 8);
+    for (field, width) in fields.iter_mut().zip(widths) {
         left -= width;
-        (byte >> left) & (u8::MAX >> (8 - width))
-    })
+        *field = (byte >> left) & (u8::MAX >> (8 - width));
+    }
+    fields
 }
 
 /// The reverse of [`split`]. A value that is too wide cannot spill into its neighbour.
+#[inline(always)]
 pub(crate) fn join<const N: usize>(values: [u8; N], widths: [u8; N]) -> u8 {
     let mut left = 8;
     values.into_iter().zip(widths).fold(0, |byte, (value, width)| {

@@ -83,7 +83,13 @@ impl Timeout {
 
     /// The time itself.
     pub const fn duration(self) -> Duration {
-        Duration::from_nanos(4096 << self.0)
+        Duration::from_nanos(self.nanos())
+    }
+
+    /// The time itself, in nanoseconds.
+    #[doc(hidden)]
+    pub const fn nanos(self) -> u64 {
+        4096 << self.0
     }
 
     /// How long to await an ACK from an adapter with this delay, on a path with this lifetime:

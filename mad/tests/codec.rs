@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use ibcm_mad::ParseError;
-use ibcm_mad::cm::{CmMad, IpHeader, IpHeaderError, Message, RejectReason, Transport};
+use ibcm_mad::cm::{CmMad, IpHeader, IpHeaderError, Message, RejectReason, Rtu, Transport};
+use ibcm_mad::{CommId, ParseError};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -152,5 +152,18 @@ proptest! {
             let bytes = [&header.encode()[..], b"user"].concat();
             prop_assert_eq!(IpHeader::parse(&bytes), Ok((header, &b"user"[..])));
         }
+    }
+}
+
+#[test]
+fn encoding_into_a_vector_replaces_its_contents_and_keeps_its_memory() {
+    let message = Message::Rtu(Rtu::new(CommId(1), CommId(2)));
+    let mad = CmMad { class_version: 2, transaction_id: 3, message };
+    for length in [0, 256, 300] {
+        let mut bytes = vec![0xff; 300];
+        bytes.truncate(length);
+        let memory = bytes.as_ptr();
+        mad.encode_into(&mut bytes);
+        assert_eq!((&bytes, bytes.as_ptr()), (&mad.encode(), memory));
     }
 }

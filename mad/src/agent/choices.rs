@@ -20,11 +20,9 @@ pub trait Choices: Send {
 
     /// How long to wait in place of `interval`, so that hosts do not resend in step.
     fn jitter(&mut self, interval: Duration) -> Duration;
-}
 
-impl dyn Choices + '_ {
     /// [`jitter`](Choices::jitter) for an interval in nanoseconds.
-    pub fn jittered(&mut self, interval: Nanos) -> Nanos {
+    fn jittered(&mut self, interval: Nanos) -> Nanos {
         nanos(self.jitter(Duration::from_nanos(interval)))
     }
 }
@@ -53,9 +51,12 @@ impl Choices for RandomChoices {
     }
 
     fn jitter(&mut self, interval: Duration) -> Duration {
-        // Only ever longer: the peer was promised the whole interval.
-        let extra = (interval.as_nanos() * u128::from(self.0.random::<u32>())) >> 35;
-        interval + Duration::from_nanos(extra as u64)
+        Duration::from_nanos(self.jittered(nanos(interval)))
+    }
+
+    fn jittered(&mut self, interval: Nanos) -> Nanos {
+        // Only ever longer, by up to an eighth: the peer was promised the whole interval.
+        interval + ((u128::from(interval) * u128::from(self.0.random::<u32>())) >> 35) as Nanos
     }
 }
 

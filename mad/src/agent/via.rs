@@ -62,6 +62,7 @@ impl Via {
     }
 
     /// Whether a MAD that came this way is from `origin`.
+    #[inline]
     pub fn comes_from(&self, origin: Origin) -> bool {
         let AddressVector { lid, global, .. } = &self.peer.vector;
         match origin {

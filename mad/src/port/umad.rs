@@ -12,7 +12,7 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::{BesideKernelPort, Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
-use crate::header::Header;
+use crate::header::BASE_VERSION;
 use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm, sa};
 
 const ABI_VERSION: u32 = 5;
@@ -23,7 +23,7 @@ const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
 const SEND_AGENTS: usize = 8;
 
 /// The kernel delivers the SA's response only while it awaits one, so this is how late one can be.
-const SA_PATIENCE_MS: u32 = 10_000;
+const SA_TIMEOUT_MS: u32 = 10_000;
 
 /// `ib_user_mad_reg_req2`.
 #[derive(Clone, Copy, Default)]
@@ -63,6 +63,14 @@ struct UserHeader {
     flow_label: U32,
     pkey_index: u16,
     reserved: [u8; 6],
+}
+
+/// What is written for a MAD of the usual size.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Frame {
+    header: UserHeader,
+    mad: [u8; MAD_SIZE],
 }
 
 /// Why a port's MADs cannot be ours.
@@ -178,6 +186,19 @@ impl UmadPort {
         self.receives_reports
     }
 
+    /// Writes a frame through the first agent that takes it.
+    fn write(&self, frame: &mut [u8]) -> Result<(), Errno> {
+        const AGENT: usize = std::mem::offset_of!(UserHeader, agent);
+        for agent in &self.send_agents {
+            frame[AGENT..][..size_of::<u32>()].copy_from_slice(agent.as_bytes());
+            match retry_on_intr(|| rustix::io::write(&self.sender, frame)) {
+                Err(Errno::INVAL) => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+        Err(Errno::INVAL)
+    }
+
     /// Reads one frame, or gives the length that it needs. It then stays in the kernel's queue.
     fn read(&self, frame: &mut [u8]) -> Result<Reading, Errno> {
         let outcome = retry_on_intr(|| rustix::io::read(&self.receiver, &mut *frame));
@@ -204,8 +225,10 @@ enum Reading {
 
 /// With no timeout, the kernel sends once and awaits nothing. It never resends: that is left to us.
 fn timeout_ms(mad: &[u8]) -> u32 {
-    match Header::parse(mad, sa::CLASS) {
-        Ok((header, _)) if !sa::Method::from(header.method).is_response() => SA_PATIENCE_MS,
+    match *mad {
+        [BASE_VERSION, sa::CLASS, _, method, ..] if !sa::Method::from(method).is_response() => {
+            SA_TIMEOUT_MS
+        }
         _ => 0,
     }
 }
@@ -242,11 +265,10 @@ fn register(node: &OwnedFd, wanted: Registration) -> Result<u32, Errno> {
 }
 
 impl UserHeader {
-    fn sending(mad: &Envelope, agent: u32) -> Self {
+    fn sending(mad: &Envelope) -> Self {
         let peer = &mad.peer;
         let global = peer.vector.global.unwrap_or_default();
         Self {
-            agent,
             timeout_ms: timeout_ms(&mad.bytes),
             qpn: peer.qpn.0.into(),
             lid: peer.vector.lid.0.into(),
@@ -293,18 +315,16 @@ fn without_ipv4_junk(route: GlobalRoute) -> GlobalRoute {
 
 impl MadPort for UmadPort {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        for &agent in &self.send_agents {
-            let frame = [UserHeader::sending(mad, agent).as_bytes(), &mad.bytes].concat();
-            match retry_on_intr(|| rustix::io::write(&self.sender, &frame)) {
-                Err(Errno::INVAL) => {}
-                outcome => return Ok(outcome.map(drop)?),
-            }
-        }
-        Err(Errno::INVAL.into())
+        // Not `writev`: the kernel would take each of its parts for a whole frame.
+        let header = UserHeader::sending(mad);
+        Ok(match mad.bytes[..].try_into() {
+            Ok(bytes) => self.write(Frame { header, mad: bytes }.as_mut_bytes()),
+            Err(_) => self.write(&mut [header.as_bytes(), &mad.bytes].concat()),
+        }?)
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
-        let mut usual = [0; size_of::<UserHeader>() + MAD_SIZE];
+        let mut usual = [0; size_of::<Frame>()];
         let mut grown = Vec::new();
         loop {
             match self.read(if grown.is_empty() { &mut usual } else { &mut grown }) {
