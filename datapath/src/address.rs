@@ -1,37 +1,45 @@
 //! Where datagrams go: address handles, and a cache of them.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibcm_mad::{AddressVector, Qpn};
+use ibcm_sys::Cache;
 
+use crate::backend::{Handle, Object};
 use crate::owned::Owned;
-use crate::seam::{Handle, Object};
 use crate::{Domain, Error, Result};
 
 /// On RoCE a handle holds the neighbour's MAC address, which may change.
 const LIFETIME: Duration = Duration::from_secs(10);
 
-/// The device's record of the way to a port or a group. Clones are equal.
+/// An address handle (`ibv_ah`): the device's record of the path to a port or a group.
+/// Clones are equal.
+#[doc(alias("ibv_ah", "ah"))]
 #[derive(Clone)]
 pub struct AddressHandle(Arc<Owned<Domain>>);
 
-impl AddressHandle {
-    pub(crate) fn new(domain: &Domain, port: u8, address: &AddressVector) -> Result<Self> {
-        let device = domain.device();
+impl Domain {
+    /// Makes a handle for datagrams that leave by `port`. On RoCE this may wait for ARP;
+    /// an [`AddressCache`] makes it rare.
+    #[doc(alias = "ibv_create_ah")]
+    pub fn address_handle(&self, port: u8, address: &AddressVector) -> Result<AddressHandle> {
+        let device = self.device();
         // SAFETY: the domain is live.
-        let handle = unsafe { device.backend().create_address(domain.handle(), port, address) }
+        let handle = unsafe { device.backend().create_address(self.handle(), port, address) }
             .map_err(|cause| Error::system("make an address handle for this destination", cause))?;
         // SAFETY: the handle is new, and of this kind and device.
-        Ok(Self(Arc::new(unsafe { Owned::new(device, Object::Address, handle, domain.clone()) })))
+        let owned = unsafe { Owned::new(device, Object::Address, handle, self.clone()) };
+        Ok(AddressHandle(Arc::new(owned)))
     }
+}
 
+impl AddressHandle {
     /// The domain whose queue pairs take it.
     #[inline]
     pub fn domain(&self) -> &Domain {
-        self.0.needs()
+        self.0.dependencies()
     }
 
     #[inline]
@@ -57,7 +65,7 @@ impl fmt::Debug for AddressHandle {
 /// All that a datagram needs to arrive.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
-    /// The way to the port or group.
+    /// The path to the port or group.
     pub handle: AddressHandle,
     /// The queue pair there; for a group, 0xFFFFFF.
     pub qpn: Qpn,
@@ -70,22 +78,13 @@ pub struct Destination {
 pub struct AddressCache {
     domain: Domain,
     port: u8,
-    capacity: usize,
-    entries: HashMap<AddressVector, Entry>,
-    uses: u64,
-}
-
-#[derive(Debug)]
-struct Entry {
-    handle: AddressHandle,
-    expiry: Instant,
-    last_use: u64,
+    handles: Cache<AddressVector, AddressHandle>,
 }
 
 impl AddressCache {
     /// An empty cache for `capacity` handles, or for one if that is 0.
     pub fn new(domain: &Domain, port: u8, capacity: usize) -> Self {
-        Self { domain: domain.clone(), port, capacity, entries: HashMap::new(), uses: 0 }
+        Self { domain: domain.clone(), port, handles: Cache::new(capacity.max(1)) }
     }
 
     /// The handle for `address`. It stays valid after the cache has let go of it.
@@ -98,21 +97,13 @@ impl AddressCache {
         now: Instant,
         address: &AddressVector,
     ) -> Result<AddressHandle> {
-        self.uses += 1;
-        if let Some(entry) = self.entries.get_mut(address).filter(|entry| now < entry.expiry) {
-            entry.last_use = self.uses;
-            return Ok(entry.handle.clone());
+        if let Some(handle) = self.handles.get(now, address) {
+            return Ok(handle.clone());
         }
-        self.entries.remove(address);
+        // An expired handle is freed first, and even if no new one can be made.
+        self.handles.remove(address);
         let handle = self.domain.address_handle(self.port, address)?;
-        // A search here, beside a system call, spares each hit the upkeep of an order.
-        if self.entries.len() >= self.capacity
-            && let Some((&oldest, _)) = self.entries.iter().min_by_key(|(_, entry)| entry.last_use)
-        {
-            self.entries.remove(&oldest);
-        }
-        let entry = Entry { handle: handle.clone(), expiry: now + LIFETIME, last_use: self.uses };
-        self.entries.insert(*address, entry);
+        self.handles.insert(*address, handle.clone(), now + LIFETIME);
         Ok(handle)
     }
 }

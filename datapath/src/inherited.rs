@@ -1,19 +1,19 @@
-//! What stands for a device in a child of `fork`, whose queues are still its parent's.
+//! The back end of a device in a child of `fork`, whose queues are still its parent's.
 
 use std::io;
 use std::os::fd::RawFd;
 
 use ibcm_mad::{Access, QpAttributes, Qpn};
 
-use crate::seam::{
-    Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest, Registration,
+use crate::backend::{
+    Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest, Registration,
     SendRequest, Sharing, WorkCompletion,
 };
 
 pub(crate) struct Inherited;
 
-/// The layers above know it by its kind.
-pub(crate) fn refusal() -> io::Error {
+/// The error of every call. The layers above recognise it by its kind.
+pub(crate) fn error() -> io::Error {
     let cause = "the device was inherited through fork; open a new stack in the child";
     io::Error::new(io::ErrorKind::StaleNetworkFileHandle, cause)
 }
@@ -21,7 +21,7 @@ pub(crate) fn refusal() -> io::Error {
 macro_rules! refuse {
     ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {$(
         unsafe fn $name(&self, $(_: $argument),*) -> io::Result<$result> {
-            Err(refusal())
+            Err(error())
         }
     )+};
 }
@@ -37,19 +37,19 @@ unsafe impl Backend for Inherited {
     }
 
     fn create_domain(&self) -> io::Result<Handle> {
-        Err(refusal())
+        Err(error())
     }
 
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
-        Err(refusal())
+        Err(error())
     }
 
     unsafe fn post_send(&self, _: Handle, _: &[SendRequest]) -> Result<(), PartialPost> {
-        Err(PartialPost { accepted: 0, cause: refusal() })
+        Err(PartialPost { accepted: 0, cause: error() })
     }
 
     unsafe fn post_receive(&self, _: Handle, _: &[ReceiveRequest]) -> Result<(), PartialPost> {
-        Err(PartialPost { accepted: 0, cause: refusal() })
+        Err(PartialPost { accepted: 0, cause: error() })
     }
 
     refuse! {
@@ -58,7 +58,7 @@ unsafe impl Backend for Inherited {
         create_completion_queue(u32, Handle) -> Handle;
         arm(Handle) -> ();
         poll(Handle, &mut [WorkCompletion]) -> usize;
-        create_queue_pair(&QueuePairParts) -> (Handle, Qpn);
+        create_queue_pair(&QpInitAttributes) -> (Handle, Qpn);
         modify(Handle, &QpAttributes) -> ();
         query(Handle) -> QpAttributes;
         destroy(Object, Handle) -> ();

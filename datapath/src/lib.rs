@@ -3,8 +3,12 @@
 //! Users have it as `ibcm::datapath`, whose page gives the rules and an example.
 
 mod address;
+// The hidden modules are for ibcm's own crates, and may change.
+#[doc(hidden)]
+pub mod backend;
 mod completion;
 mod device;
+mod pd;
 mod error;
 mod inherited;
 mod lending;
@@ -12,9 +16,6 @@ mod lock_free;
 mod memory;
 mod owned;
 mod queue_pair;
-// These two are for ibcm's own crates, and may change.
-#[doc(hidden)]
-pub mod seam;
 #[cfg(test)]
 mod tests;
 #[doc(hidden)]
@@ -25,11 +26,15 @@ pub mod verbs;
 struct Misuse;
 
 pub use address::{AddressCache, AddressHandle, Destination};
+#[doc(hidden)]
+pub use backend as seam;
+pub use backend::{AsyncEvent, Limits};
 pub use completion::{
     Bell, Completion, CompletionQueue, Completions, HEADER_ROOM, Kind, Sender, SenderRoute, Sign,
     Wake, WcStatus,
 };
-pub use device::{Device, Domain};
+pub use device::Device;
+pub use pd::Domain;
 pub use error::{Error, Result};
 pub use ibcm_mad::Access;
 pub use lending::{Loan, Window};
@@ -41,4 +46,3 @@ pub use queue_pair::{
     Operation, PooledQp, Poster, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused,
     SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
 };
-pub use seam::{AsyncEvent, Limits};

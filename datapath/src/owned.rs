@@ -3,15 +3,15 @@
 use std::mem::ManuallyDrop;
 
 use crate::Device;
-use crate::seam::{Handle, Object};
+use crate::backend::{Handle, Object};
 
-/// Something that is held only to be dropped.
-pub(crate) struct Keeper(#[expect(dead_code, reason = "held only to be dropped")] Box<dyn Send>);
+/// Keeps a value of any type alive until it is dropped.
+pub(crate) struct DropGuard(#[expect(dead_code, reason = "held only to be dropped")] Box<dyn Send>);
 
 // SAFETY: a shared reference reaches nothing.
-unsafe impl Sync for Keeper {}
+unsafe impl Sync for DropGuard {}
 
-impl Keeper {
+impl DropGuard {
     pub fn new(held: impl Send + 'static) -> Self {
         Self(Box::new(held))
     }
@@ -19,37 +19,42 @@ impl Keeper {
 
 /// An object of a device, with whatever must outlive it.
 /// If the device fails to destroy the object, all of that is leaked.
-pub(crate) struct Owned<Needs> {
+pub(crate) struct Owned<Dependencies> {
     /// `None` if it is not ours to destroy.
     kind: Option<Object>,
     handle: Handle,
-    held: ManuallyDrop<(Needs, Device)>,
+    held: ManuallyDrop<(Dependencies, Device)>,
 }
 
-impl<Needs> Owned<Needs> {
+impl<Dependencies> Owned<Dependencies> {
     /// # Safety
     ///
     /// `handle` is a live `kind` of `device`, which nothing else destroys.
-    pub unsafe fn new(device: &Device, kind: Object, handle: Handle, needs: Needs) -> Self {
-        Self { kind: Some(kind), handle, held: ManuallyDrop::new((needs, device.clone())) }
+    pub unsafe fn new(
+        device: &Device,
+        kind: Object,
+        handle: Handle,
+        dependencies: Dependencies,
+    ) -> Self {
+        Self { kind: Some(kind), handle, held: ManuallyDrop::new((dependencies, device.clone())) }
     }
 
     /// # Safety
     ///
     /// `handle` is an object of `device` that outlives this.
-    pub unsafe fn borrowed(device: &Device, handle: Handle, needs: Needs) -> Self {
-        Self { kind: None, handle, held: ManuallyDrop::new((needs, device.clone())) }
+    pub unsafe fn borrowed(device: &Device, handle: Handle, dependencies: Dependencies) -> Self {
+        Self { kind: None, handle, held: ManuallyDrop::new((dependencies, device.clone())) }
     }
 
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
-    pub fn needs(&self) -> &Needs {
+    pub fn dependencies(&self) -> &Dependencies {
         &self.held.0
     }
 
-    pub fn needs_mut(&mut self) -> &mut Needs {
+    pub fn dependencies_mut(&mut self) -> &mut Dependencies {
         &mut self.held.0
     }
 
@@ -57,17 +62,17 @@ impl<Needs> Owned<Needs> {
         &self.held.1
     }
 
-    /// Drops it, and says whether the device has let go.
+    /// Drops it, and says whether the device has destroyed the object.
     pub fn destroy(self) -> bool {
         // SAFETY: it is never dropped or used again.
-        unsafe { ManuallyDrop::new(self).end() }
+        unsafe { ManuallyDrop::new(self).release() }
     }
 
     /// # Safety
     ///
     /// It is not used afterwards.
     #[inline(never)]
-    unsafe fn end(&mut self) -> bool {
+    unsafe fn release(&mut self) -> bool {
         // SAFETY: the handle is ours, and each object that refers to it keeps us alive.
         let destroy = |kind| unsafe { self.device().backend().destroy(kind, self.handle) }.is_ok();
         let gone = self.kind.is_none_or(destroy);
@@ -79,9 +84,9 @@ impl<Needs> Owned<Needs> {
     }
 }
 
-impl<Needs> Drop for Owned<Needs> {
+impl<Dependencies> Drop for Owned<Dependencies> {
     fn drop(&mut self) {
         // SAFETY: this is its last use.
-        unsafe { self.end() };
+        unsafe { self.release() };
     }
 }

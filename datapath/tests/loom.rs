@@ -3,10 +3,10 @@
 
 #![expect(dead_code, reason = "the structures are compiled whole, but tested in part")]
 
-#[path = "../src/lock_free/baton.rs"]
-mod baton;
-#[path = "../src/lock_free/pigeonholes.rs"]
-mod pigeonholes;
+#[path = "../src/lock_free/atomic_slab.rs"]
+mod atomic_slab;
+#[path = "../src/lock_free/combining_lock.rs"]
+mod combining_lock;
 #[path = "../src/lock_free/ring.rs"]
 mod ring;
 
@@ -72,36 +72,36 @@ fn a_ring_takes_back_its_newest_value_while_an_older_one_is_popped() {
 #[test]
 fn of_two_takers_one_gets_the_value_and_neither_gets_its_successor() {
     model(|| {
-        let holes = Arc::new(pigeonholes::Pigeonholes::new(1));
+        let slab = Arc::new(atomic_slab::AtomicSlab::new(1));
         let takers =
-            [holes.clone(), holes.clone()].map(|holes| thread::spawn(move || holes.take(0, 1)));
-        holes.put(0, 1, "first");
-        let refilled = holes.vacancy(0).map(|index| holes.put(index, 2, "second")).is_some();
+            [slab.clone(), slab.clone()].map(|slab| thread::spawn(move || slab.take(0, 1)));
+        slab.insert(0, 1, "first");
+        let refilled = slab.next_vacant(0).map(|index| slab.insert(index, 2, "second")).is_some();
         let mut all: Vec<_> =
             takers.into_iter().filter_map(|taker| taker.join().unwrap()).collect();
         assert!(!all.contains(&"second"));
-        all.extend(holes.take_all());
+        all.extend(slab.take_all());
         assert_eq!(all, ["first", "second"][..1 + usize::from(refilled)]);
-        assert_eq!(holes.filled(), 0);
+        assert_eq!(slab.len(), 0);
     });
 }
 
 #[test]
-fn no_demand_on_a_baton_is_lost_and_no_two_hold_it() {
+fn no_work_for_a_combining_lock_is_lost_and_no_two_hold_it() {
     model(|| {
-        let shared = Arc::new((baton::Baton::new(0), AtomicUsize::new(0)));
+        let shared = Arc::new((combining_lock::CombiningLock::new(0), AtomicUsize::new(0)));
         let threads = [true, true, false].map(|has_job| {
             let shared = shared.clone();
             thread::spawn(move || {
-                let (baton, jobs) = &*shared;
+                let (lock, jobs) = &*shared;
                 let work = |done: &mut usize| *done = jobs.load(Relaxed);
                 jobs.fetch_add(has_job.into(), Relaxed);
-                if has_job { baton.demand(work) } else { baton.offer(work) }
+                if has_job { lock.run_or_delegate(work) } else { lock.try_run(work) }
             })
         });
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         let mut done = None;
-        shared.0.offer(|count| done = Some(*count));
+        shared.0.try_run(|count| done = Some(*count));
         assert_eq!(done, Some(2));
     });
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use common::{End, is_readable};
-use ibcm_datapath::seam::{Backend, completion_flag, opcode, status};
+use ibcm_datapath::backend::{Backend, completion_flag, opcode, status};
 use ibcm_mad::port::*;
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Guid, Lid, Mtu, Pkey, Qpn};
 use ibcm_softroce::IbsimDevice;

@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};
 use counting::ALLOCATIONS;
-use ibcm_datapath::seam::{Backend, DatagramTarget, completed, completion_flag, opcode, status};
+use ibcm_datapath::backend::{Backend, DatagramTarget, completion_flag, opcode, status, wc_opcode};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
@@ -89,10 +89,10 @@ fn the_last_message_of_a_conversation_is_acknowledged_though_its_receiver_has_le
             from.post(opcode::SEND, 64, to.target);
         };
         tell(&client, &server);
-        assert_eq!(next(&server).opcode, completed::RECEIVE);
+        assert_eq!(next(&server).opcode, wc_opcode::RECEIVE);
         for (from, to) in [(&server, &client), (&client, &server)].repeat(500) {
             tell(from, to);
-            assert_eq!([next(to).opcode, next(to).opcode], [completed::SEND, completed::RECEIVE]);
+            assert_eq!([next(to).opcode, next(to).opcode], [wc_opcode::SEND, wc_opcode::RECEIVE]);
         }
         assert_eq!(client.wait().status, status::SUCCESS);
         client.post(opcode::WRITE, LENGTH, server.target);

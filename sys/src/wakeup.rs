@@ -26,6 +26,11 @@ impl Wakeup {
     pub fn clear(&self) {
         let _empty_means_clear = rustix::io::read(&self.0, &mut [0; 8]);
     }
+
+    /// Makes it not readable, and returns whether it was readable.
+    pub fn take(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
 }
 
 impl AsFd for Wakeup {

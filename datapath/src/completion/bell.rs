@@ -1,36 +1,37 @@
 //! Sleeping until a completion queue has something, without holding the queue.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
 
-use ibcm_sys::Private;
-use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use ibcm_sys::Wakeup;
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use crate::backend::{Handle, Object, WorkCompletion};
 use crate::owned::Owned;
-use crate::seam::{Handle, Object, WorkCompletion};
 use crate::{Device, Error, Result};
 
-/// A completion queue's channel, and a way to wake its sleeper by hand.
+/// A completion queue's completion channel (`ibv_comp_channel`), and a way to wake its sleeper.
 ///
 /// To sleep safely: [`arm`](crate::CompletionQueue::arm) the queue, poll it until it is empty,
 /// then [`wait`](Self::wait). A wake-up reaches one sleeper, and is kept until there is one.
 /// A bell keeps the device's queue and both descriptors alive.
 #[derive(Clone)]
+#[doc(alias("ibv_comp_channel", "comp_channel"))]
 pub struct Bell(Arc<Shared>);
 
 struct Shared {
     queue: Owned<Owned<()>>,
-    notifications: RawFd,
-    rings: OnceLock<Private<OwnedFd>>,
-    /// A ring from before there was a descriptor for it.
-    rung_early: AtomicBool,
-    watcher: OnceLock<Waker>,
+    channel_fd: RawFd,
+    wakeup: OnceLock<Wakeup>,
+    /// Whether it was rung before the eventfd was made.
+    wakeup_pending: AtomicBool,
+    waker: OnceLock<Waker>,
 }
 
 /// Why [`Bell::wait`] returned.
@@ -46,26 +47,26 @@ pub enum Wake {
 }
 
 impl Bell {
-    /// Makes the device's channel and queue, but no descriptor for rings yet.
+    /// Makes the device's channel and queue, but no eventfd yet.
     pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
-        let most = device.limits().completions;
-        Error::check_range("the size of a completion queue", entries.into(), 1, most)?;
+        let max = device.limits().completions;
+        Error::check_range("the size of a completion queue", entries.into(), 1, max)?;
         let failed = |cause| Error::system("make a completion queue", cause);
-        let (channel, notifications) = device.backend().create_channel().map_err(failed)?;
+        let (channel, channel_fd) = device.backend().create_channel().map_err(failed)?;
         // SAFETY: both handles are new, and the queue keeps its channel alive.
         let queue = unsafe {
             let channel = Owned::new(device, Object::Channel, channel, ());
             let queue = device.backend().create_completion_queue(entries, channel.handle());
             Owned::new(device, Object::CompletionQueue, queue.map_err(failed)?, channel)
         };
-        let (rings, rung_early, watcher) = Default::default();
-        Ok(Self(Arc::new(Shared { queue, notifications, rings, rung_early, watcher })))
+        let (wakeup, wakeup_pending, waker) = Default::default();
+        Ok(Self(Arc::new(Shared { queue, channel_fd, wakeup, wakeup_pending, waker })))
     }
 
     /// Makes it as new, unless it has a clone. Nothing completes on its queue any more.
-    pub(crate) fn renew(&mut self) -> Option<()> {
+    pub(crate) fn reset(&mut self) -> Option<()> {
         let shared = Arc::get_mut(&mut self.0)?;
-        (shared.rings, shared.rung_early, shared.watcher) = Default::default();
+        (shared.wakeup, shared.wakeup_pending, shared.waker) = Default::default();
         let mut discarded = [WorkCompletion::default(); 16];
         // SAFETY: we keep the queue alive.
         while unsafe { self.device().backend().poll(self.queue(), &mut discarded) }.ok()? > 0 {}
@@ -73,22 +74,23 @@ impl Bell {
         Some(())
     }
 
-    /// The descriptor for rings, which the first call makes.
-    pub(super) fn rings(&self) -> Result<BorrowedFd<'_>> {
-        if let Some(rings) = self.0.rings.get() {
-            return Ok(rings.as_fd());
+    /// The eventfd that [`ring`](Self::ring) raises, which the first call makes.
+    pub(super) fn wakeup(&self) -> Result<&Wakeup> {
+        if let Some(wakeup) = self.0.wakeup.get() {
+            return Ok(wakeup);
         }
-        let made = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))
+        let made = Wakeup::new()
             .map_err(|cause| Error::system("make a completion queue's bell", cause))?;
-        let rings = self.0.rings.get_or_init(|| made);
-        self.pass_on_early_ring();
-        Ok(rings.as_fd())
+        let wakeup = self.0.wakeup.get_or_init(|| made);
+        self.raise_if_pending();
+        Ok(wakeup)
     }
 
-    /// Both the ringer and the maker of the descriptor call it, and at least one sees the other.
-    fn pass_on_early_ring(&self) {
+    /// Both the thread that rings and the one that makes the eventfd call this, so that at least
+    /// one of them sees what the other has stored.
+    fn raise_if_pending(&self) {
         fence(SeqCst);
-        if self.0.rings.get().is_some() && self.0.rung_early.swap(false, SeqCst) {
+        if self.0.wakeup.get().is_some() && self.0.wakeup_pending.swap(false, SeqCst) {
             self.ring();
         }
     }
@@ -97,12 +99,13 @@ impl Bell {
     /// With a deadline in the past it only looks.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<Wake> {
         let failed = |cause: Errno| Error::system("wait for a completion", cause);
-        let descriptors = [self.channel(), self.rings()?];
+        let wakeup = self.wakeup()?;
+        let descriptors = [self.channel(), wakeup.as_fd()];
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let handle = self.0.queue.needs().handle();
+            let handle = self.0.queue.dependencies().handle();
             // SAFETY: we keep the channel alive.
-            let [channel, rings] =
+            let [channel, wakeup_events] =
                 match unsafe { self.device().backend().sleep(handle, descriptors, left) } {
                     Ok(events) => events,
                     Err(Errno::INTR) => continue,
@@ -110,7 +113,7 @@ impl Bell {
                 };
             let notified = !channel.is_empty() && self.take_notification()?;
             // Both are consumed, so that an edge-triggered watcher misses neither.
-            let rung = !rings.is_empty() && rustix::io::read(descriptors[1], &mut [0; 8]).is_ok();
+            let rung = !wakeup_events.is_empty() && wakeup.take();
             if notified || rung {
                 return Ok(if notified { Wake::Notified } else { Wake::Rung });
             }
@@ -131,32 +134,34 @@ impl Bell {
 
     /// Wakes the sleeper, or else the next one.
     pub fn ring(&self) {
-        if let Some(watcher) = self.0.watcher.get() {
-            watcher.wake_by_ref();
-        } else if let Some(rings) = self.0.rings.get() {
-            let _full_means_rung = rustix::io::write(rings, &1u64.to_ne_bytes());
+        if let Some(waker) = self.0.waker.get() {
+            waker.wake_by_ref();
+        } else if let Some(wakeup) = self.0.wakeup.get() {
+            wakeup.raise();
         } else {
-            self.0.rung_early.store(true, SeqCst);
-            self.pass_on_early_ring();
+            self.0.wakeup_pending.store(true, SeqCst);
+            self.raise_if_pending();
         }
     }
 
     /// For poll or epoll: while either is readable, [`wait`](Self::wait) returns at once.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        // Only a frugal queue can lack the second, and its `wait` then says why.
-        [self.channel(), self.rings().unwrap_or(self.channel())]
+        // Only a queue with a lazy eventfd can lack the second, and its `wait` then says why.
+        [self.channel(), self.wakeup().map_or(self.channel(), AsFd::as_fd)]
     }
 
     /// The device's channel, which is readable while a notification waits.
     pub fn channel(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel, which we keep alive.
-        unsafe { BorrowedFd::borrow_raw(self.0.notifications) }
+        unsafe { BorrowedFd::borrow_raw(self.0.channel_fd) }
     }
 
-    /// Consumes a notification without waiting, and returns whether there was one.
+    /// Consumes a notification (`ibv_get_cq_event`) without waiting, and returns whether there
+    /// was one.
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn take_notification(&self) -> Result<bool> {
         // SAFETY: we keep the channel and its queue alive.
-        unsafe { self.device().backend().take_notification(self.0.queue.needs().handle()) }
+        unsafe { self.device().backend().take_notification(self.0.queue.dependencies().handle()) }
             .map(|queue| queue.is_some())
             .map_err(|cause| Error::system("wait for a completion", cause))
     }
@@ -164,7 +169,7 @@ impl Bell {
     /// For a task that watches the [`channel`](Self::channel): later rings wake `waker`, and no
     /// sleeper. Look afterwards for what earlier ones announced. A bell keeps its first waker.
     pub fn watch(&self, waker: &Waker) {
-        self.0.watcher.get_or_init(|| waker.clone());
+        self.0.waker.get_or_init(|| waker.clone());
     }
 
     #[inline]

@@ -1,22 +1,25 @@
-//! How requests end: completions, the queue that yields them, and the bell that announces them.
+//! How requests end: completions, the queue that yields them, and the channel that announces them.
 
 mod bell;
-mod lane;
-mod notice;
+mod event;
+mod monitor;
 mod outcome;
 mod queue;
-mod route;
+mod queue_id;
 mod sender;
 mod slot;
-mod watch;
+mod status;
+mod tracked;
 
 pub use bell::{Bell, Wake};
-pub(crate) use lane::Lane;
-pub(crate) use notice::{Mailbox, Notice};
-pub use outcome::{Completion, Kind, WcStatus};
+pub(crate) use event::{EventSender, QueueEvent};
+pub use monitor::Sign;
+pub(crate) use monitor::{CqMonitor, PROBE};
+pub(crate) use outcome::Synthetic;
+pub use outcome::{Completion, Kind};
 pub use queue::{CompletionQueue, Completions};
-pub(crate) use route::{Ended, Route, SharedRoute};
+pub(crate) use queue_id::QueueId;
 pub use sender::{HEADER_ROOM, Sender, SenderRoute};
-pub(crate) use slot::{Concerns, Slot};
-pub use watch::Sign;
-pub(crate) use watch::{PROBE, Watch};
+pub(crate) use slot::{Resource, Slot};
+pub use status::WcStatus;
+pub(crate) use tracked::{TrackedQp, TrackedSrq};

@@ -10,83 +10,88 @@ use ibcm_mad::Qpn;
 use slab::Slab;
 
 use super::{
-    Bell, Completion, Ended, Lane, Mailbox, Notice, Route, SharedRoute, Slot, Watch, WcStatus,
+    Bell, Completion, CqMonitor, EventSender, QueueEvent, QueueId, Slot, Synthetic, TrackedQp,
+    TrackedSrq, WcStatus,
 };
-use crate::seam::{WorkCompletion, completion_flag, status};
+use crate::backend::{WorkCompletion, completion_flag, status};
 use crate::{Device, Error, Result};
 
 /// How many completions one call to the device fetches.
 const FETCH: usize = 16;
 
-/// Where the requests of one or many queue pairs end. `T` is the tag that they are posted with.
+/// A completion queue (`ibv_cq`), where the requests of one or many queue pairs end.
+/// `T` is the tag that they are posted with.
 ///
 /// Dropping it frees no posted buffer before that buffer's queue pair is destroyed.
+#[doc(alias("ibv_cq", "cq"))]
 pub struct CompletionQueue<T> {
     bell: Bell,
     entries: u32,
     free_entries: u32,
-    routes: Slab<Route<T>>,
-    shared: Slab<SharedRoute<T>>,
-    /// Each queue pair's route. A shared receive's completion names it by number only.
+    qps: Slab<TrackedQp<T>>,
+    srqs: Slab<TrackedSrq<T>>,
+    /// Each queue pair's index. A shared receive's completion names it by number only.
     by_number: HashMap<Qpn, usize>,
-    ended: Ended<T>,
+    synthetic: Synthetic<T>,
     generation: u32,
     fetched: Box<[WorkCompletion; FETCH]>,
     /// `fetched[cursor..end]` is still to be handed out.
     cursor: usize,
     end: usize,
-    notices: Arc<SegQueue<Notice>>,
-    /// The notice in hand, and how many completions from before it may still be unfetched.
-    notice: Option<(Notice, u32)>,
+    events: Arc<SegQueue<QueueEvent>>,
+    /// The event that is being processed, and how many completions from before it may still be
+    /// unfetched.
+    event: Option<(QueueEvent, u32)>,
     failure: Option<io::Error>,
-    /// While there is one, everything is fetched through it.
-    watch: Option<Arc<Watch>>,
+    /// While there is a monitor, all completions are fetched through it.
+    monitor: Option<Arc<CqMonitor>>,
 }
 
 /// Where the next completion comes from.
 enum Source {
-    /// `fetched[cursor]`, which the route with this index awaits.
+    /// `fetched[cursor]`, which the queue pair with this index awaits.
     Fetched(usize),
     /// `fetched[cursor]`, for the shared receive queue with this index.
     Shared(usize),
-    /// `ended`.
-    Ended,
+    /// `synthetic`.
+    Synthetic,
 }
 
 impl<T> CompletionQueue<T> {
     /// Makes a queue for queue pairs whose send and receive depths add up to at most `entries`.
+    #[doc(alias = "ibv_create_cq")]
     #[inline(never)]
     pub fn new(device: &Device, entries: u32) -> Result<Self> {
         let queue = Self::with_lazy_eventfd(device, entries)?;
-        queue.bell.rings()?;
+        queue.bell.wakeup()?;
         Ok(queue)
     }
 
-    /// Likewise, but it holds one descriptor and not two, until its [`Bell`] is first waited on or
-    /// asked for both.
+    /// Makes a queue as [`new`](Self::new) does, but with one descriptor and not two until its
+    /// [`Bell`] is first waited on or asked for both.
     #[inline(never)]
     pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
-        Ok(Self::around(Bell::new(device, entries)?, entries))
+        Ok(Self::from_parts(Bell::new(device, entries)?, entries))
     }
 
     /// `bell` was made for `entries`, and no other queue has it.
-    pub(crate) fn around(bell: Bell, entries: u32) -> Self {
+    pub(crate) fn from_parts(bell: Bell, entries: u32) -> Self {
         Self {
             bell,
             entries,
             free_entries: entries,
-            routes: Slab::new(),
-            shared: Slab::new(),
+            qps: Slab::new(),
+            srqs: Slab::new(),
             by_number: HashMap::new(),
-            ended: Ended::new(),
+            synthetic: Synthetic::new(),
             generation: 0,
             fetched: Box::default(),
             cursor: 0,
             end: 0,
-            notices: Arc::default(),
-            notice: None,
+            events: Arc::default(),
+            event: None,
             failure: None,
-            watch: None,
+            monitor: None,
         }
     }
 
@@ -97,6 +102,7 @@ impl<T> CompletionQueue<T> {
 
     /// Yields completions until there are none, without waiting. Those that are not taken from
     /// the iterator stay queued. If the device fails, `arm` and `wait` say so.
+    #[doc(alias = "ibv_poll_cq")]
     #[inline]
     pub fn poll(&mut self) -> Completions<'_, T> {
         Completions(self)
@@ -104,6 +110,7 @@ impl<T> CompletionQueue<T> {
 
     /// Asks for one notification on the [`bell`](Self::bell), at the next new completion.
     /// Poll afterwards, as those that are queued already give none.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<()> {
         if let Some(cause) = self.failure.take() {
             return Err(Error::system("poll a completion queue", cause));
@@ -133,76 +140,79 @@ impl<T> CompletionQueue<T> {
         self.bell.clone()
     }
 
-    /// Gives the index of the next route, if `needed` entries are free for it.
+    /// Gives the index of the next queue pair or shared queue, if `needed` entries are free for it.
     pub(crate) fn require_room(&mut self, needed: u32, is_shared: bool) -> Result<usize> {
         if self.generation != 0 {
             // Frees the entries of queue pairs that have ended.
             self.find();
         }
-        let index = if is_shared { self.shared.vacant_key() } else { self.routes.vacant_key() };
-        let free = if index < Lane::ROUTES { self.free_entries } else { 0 };
+        let index = if is_shared { self.srqs.vacant_key() } else { self.qps.vacant_key() };
+        let free = if index < QueueId::MAX_INDEXES { self.free_entries } else { 0 };
         if needed > free {
             return Err(Error::CompletionQueueTooSmall { needed, free });
         }
         Ok(index)
     }
 
-    /// Finds the lane for a queue pair or shared queue that can fill `needed` entries, if they are free.
-    pub(crate) fn next_lane(&mut self, needed: u32, is_shared: bool) -> Result<Lane> {
+    /// Allots the ID of a queue pair or shared queue that can fill `needed` entries, if they are
+    /// free.
+    pub(crate) fn next_queue_id(&mut self, needed: u32, is_shared: bool) -> Result<QueueId> {
         let index = self.require_room(needed, is_shared)?;
         self.generation = self.generation.wrapping_add(1);
-        let lane = Lane::new(index, self.generation);
-        Ok(if is_shared { lane.shared() } else { lane })
+        let queue_id = QueueId::new(index, self.generation);
+        Ok(if is_shared { queue_id.shared() } else { queue_id })
     }
 
-    /// Adds the route for the lane that `next_lane` has just given.
-    pub(crate) fn add_route(&mut self, route: Route<T>) {
-        self.free_entries -= route.entries;
-        self.ended.reserve(route.ledger.count() as usize);
-        self.by_number.insert(route.qpn, self.routes.insert(route));
+    /// Adds the queue pair with the ID that `next_queue_id` has just given.
+    pub(crate) fn add_qp(&mut self, qp: TrackedQp<T>) {
+        self.free_entries -= qp.entries;
+        self.synthetic.reserve(qp.loan_table.count() as usize);
+        self.by_number.insert(qp.qpn, self.qps.insert(qp));
     }
 
-    /// Likewise.
-    pub(crate) fn add_shared_route(&mut self, route: SharedRoute<T>) {
-        self.free_entries -= route.slots.count();
-        self.shared.insert(route);
+    /// Adds the shared receive queue with the ID that `next_queue_id` has just given.
+    pub(crate) fn add_srq(&mut self, srq: TrackedSrq<T>) {
+        self.free_entries -= srq.slots.capacity();
+        self.srqs.insert(srq);
     }
 
     /// Whether it has one queue pair, and nothing of any other queue.
     pub(crate) fn has_one_queue_pair(&self) -> bool {
-        self.routes.len() == 1 && self.shared.is_empty() && self.ended.is_empty()
+        self.qps.len() == 1 && self.srqs.is_empty() && self.synthetic.is_empty()
     }
 
-    pub(crate) fn set_watch(&mut self, watch: &Arc<Watch>) {
-        self.routes.iter_mut().for_each(|(_, route)| route.watch = Some(watch.clone()));
-        self.watch = Some(watch.clone());
+    pub(crate) fn set_monitor(&mut self, monitor: &Arc<CqMonitor>) {
+        for (_, qp) in &mut self.qps {
+            qp.monitor = Some(monitor.clone());
+        }
+        self.monitor = Some(monitor.clone());
     }
 
-    pub(crate) fn mailbox(&self) -> Mailbox {
-        Mailbox { notices: Arc::downgrade(&self.notices), bell: self.bell() }
+    pub(crate) fn event_sender(&self) -> EventSender {
+        EventSender { events: Arc::downgrade(&self.events), bell: self.bell() }
     }
 
     #[inline(always)]
     fn find(&mut self) -> Option<Source> {
-        while self.ended.is_empty() {
+        while self.synthetic.is_empty() {
             while self.cursor < self.end {
                 let id = self.fetched[self.cursor].id;
-                let index = Lane::of(id).index();
-                if self.routes.get(index).is_some_and(|route| route.awaits(id)) {
+                let index = QueueId::from_wr_id(id).index();
+                if self.qps.get(index).is_some_and(|qp| qp.awaits(id)) {
                     return Some(Source::Fetched(index));
                 }
-                if self.shared.get(index).is_some_and(|route| route.lane == Lane::of(id)) {
+                if self.srqs.get(index).is_some_and(|srq| srq.queue_id == QueueId::from_wr_id(id)) {
                     return Some(Source::Shared(index));
                 }
                 self.cursor += 1;
             }
-            if self.notice.is_some() || !self.notices.is_empty() {
-                self.attend_to_notice();
+            if self.event.is_some() || !self.events.is_empty() {
+                self.process_event();
             } else if self.fetch() == 0 {
                 return None;
             }
         }
-        Some(Source::Ended)
+        Some(Source::Synthetic)
     }
 
     #[inline(never)]
@@ -210,13 +220,13 @@ impl<T> CompletionQueue<T> {
         loop {
             let completion = match self.find()? {
                 Source::Fetched(index) => {
-                    let (work, route) = (&self.fetched[self.cursor], &mut self.routes[index]);
-                    self.cursor += usize::from(route.is_next(work.id));
-                    // SAFETY: `find` has checked that the route awaits this completion.
-                    unsafe { route.complete(work, &mut self.ended) }
+                    let (work, qp) = (&self.fetched[self.cursor], &mut self.qps[index]);
+                    self.cursor += usize::from(qp.is_next(work.id));
+                    // SAFETY: `find` has checked that the queue pair awaits this completion.
+                    unsafe { qp.complete(work, &mut self.synthetic) }
                 }
                 Source::Shared(index) => self.complete_shared(index),
-                Source::Ended => self.ended.pop_front(),
+                Source::Synthetic => self.synthetic.pop_front(),
             };
             if completion.is_some() {
                 return completion;
@@ -227,20 +237,20 @@ impl<T> CompletionQueue<T> {
     fn complete_shared(&mut self, index: usize) -> Option<Completion<T>> {
         let work = &self.fetched[self.cursor];
         self.cursor += 1;
-        let slot = self.shared[index].slots.take(work.id as u32, SharedRoute::<T>::STAMP)?;
+        let slot = self.srqs[index].slots.take(work.id as u32, TrackedSrq::<T>::VERSION)?;
         let qpn = Qpn(work.qpn);
         match self.by_number.get(&qpn) {
             // A late flush may bear the number of a newer queue pair, whose loans must go on.
             _ if work.status != status::SUCCESS => slot.fail(qpn, WcStatus::from_code(work.status)),
-            Some(&route) => self.routes[route].settle(slot, work, false, &mut self.ended),
+            Some(&index) => self.qps[index].finish(slot, work, false, &mut self.synthetic),
             None => slot.succeed(qpn, work),
         }
     }
 
     #[inline]
     fn fetch(&mut self) -> usize {
-        let count = if self.watch.is_some() {
-            self.fetch_watched()
+        let count = if self.monitor.is_some() {
+            self.fetch_monitored()
         } else {
             // SAFETY: the bell keeps the queue alive.
             unsafe { self.bell.device().backend().poll(self.bell.queue(), &mut *self.fetched) }
@@ -254,53 +264,53 @@ impl<T> CompletionQueue<T> {
     }
 
     #[inline(never)]
-    fn fetch_watched(&mut self) -> io::Result<usize> {
-        let Some(watch) = &self.watch else { return Ok(0) };
-        let count = watch.fetch(&self.bell, &mut *self.fetched);
-        self.watch.take_if(|watch| !watch.needs_completions());
+    fn fetch_monitored(&mut self) -> io::Result<usize> {
+        let Some(monitor) = &self.monitor else { return Ok(0) };
+        let count = monitor.fetch(&self.bell, &mut *self.fetched);
+        self.monitor.take_if(|monitor| !monitor.needs_completions());
         count
     }
 
-    /// Takes one step with the oldest notice. Everything fetched has been handed out.
+    /// Takes one step with the oldest event. Everything fetched has been handed out.
     #[cold]
-    fn attend_to_notice(&mut self) {
-        match self.notice.take().or_else(|| Some((self.notices.pop()?, self.entries))) {
+    fn process_event(&mut self) {
+        match self.event.take().or_else(|| Some((self.events.pop()?, self.entries))) {
             None => {}
-            Some((notice, 0)) => self.act_on(notice),
-            // A busy queue is never empty, but it held at most `entries` when the notice came.
-            Some((notice, earlier)) => {
+            Some((event, 0)) => self.apply_event(event),
+            // A busy queue is never empty, but it held at most `entries` when the event came.
+            Some((event, earlier)) => {
                 let count = self.fetch() as u32;
                 let earlier = if count == 0 { 0 } else { earlier.saturating_sub(count) };
-                self.notice = Some((notice, earlier));
+                self.event = Some((event, earlier));
             }
         }
     }
 
-    fn act_on(&mut self, notice: Notice) {
-        match notice {
-            Notice::Abandoned(_) => {}
-            Notice::Flushed(index) => {
-                let route = &self.routes[index];
-                route.ledger.flush(route.qpn, &mut self.ended);
+    fn apply_event(&mut self, event: QueueEvent) {
+        match event {
+            QueueEvent::Abandoned(_) => {}
+            QueueEvent::Flushed(index) => {
+                let qp = &self.qps[index];
+                qp.loan_table.flush(qp.qpn, &mut self.synthetic);
             }
-            Notice::Revoked(index, ticket) => {
-                let route = &self.routes[index];
-                self.ended.extend(route.ledger.end(ticket, route.qpn, Ok(())));
+            QueueEvent::Revoked(index, loan_id) => {
+                let qp = &self.qps[index];
+                self.synthetic.extend(qp.loan_table.end(loan_id, qp.qpn, Ok(())));
             }
-            Notice::Destroyed(index) => {
-                let route = self.routes.remove(index);
-                self.free_entries += route.entries;
+            QueueEvent::Destroyed(index) => {
+                let qp = self.qps.remove(index);
+                self.free_entries += qp.entries;
                 // Its number may be a newer queue pair's by now.
-                if self.by_number.get(&route.qpn) == Some(&index) {
-                    self.by_number.remove(&route.qpn);
+                if self.by_number.get(&qp.qpn) == Some(&index) {
+                    self.by_number.remove(&qp.qpn);
                 }
-                // SAFETY: this notice says that the queue pair is destroyed.
-                unsafe { route.flush(&mut self.ended) };
+                // SAFETY: this event says that the queue pair is destroyed.
+                unsafe { qp.flush(&mut self.synthetic) };
             }
-            Notice::SharedDestroyed(index) => {
-                let slots = self.shared.remove(index).slots;
-                self.free_entries += slots.count();
-                self.ended.extend(
+            QueueEvent::SharedDestroyed(index) => {
+                let slots = self.srqs.remove(index).slots;
+                self.free_entries += slots.capacity();
+                self.synthetic.extend(
                     slots.take_all().filter_map(|slot| slot.fail(Qpn(0), WcStatus::Flushed)),
                 );
             }
@@ -310,7 +320,7 @@ impl<T> CompletionQueue<T> {
 
 impl<T> fmt::Debug for CompletionQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "CompletionQueue({} entries, {} queue pairs)", self.entries, self.routes.len())
+        write!(f, "CompletionQueue({} entries, {} queue pairs)", self.entries, self.qps.len())
     }
 }
 
@@ -328,18 +338,19 @@ impl<T> Iterator for Completions<'_, T> {
     fn next(&mut self) -> Option<Completion<T>> {
         let queue = &mut *self.0;
         let Source::Fetched(index) = queue.find()? else { return queue.next_of_any_kind() };
-        let (work, route) = (&queue.fetched[queue.cursor], &mut queue.routes[index]);
+        let (work, qp) = (&queue.fetched[queue.cursor], &mut queue.qps[index]);
         let is_usual = work.status == status::SUCCESS
             && work.flags & completion_flag::INVALIDATED == 0
-            && route.on_ethernet.is_none();
-        let slots = &mut route.queues[Lane::of(work.id).queue()];
-        let absorb = |slot: &mut Slot<T>| (is_usual && slot.is_plain()).then(|| slot.absorb(work));
-        // SAFETY: `find` has checked that the route awaits this completion, so the device took the
-        // oldest request, and has finished with it.
+            && qp.on_ethernet.is_none();
+        let slots = &mut qp.queues[QueueId::from_wr_id(work.id).queue()];
+        let record_receive =
+            |slot: &mut Slot<T>| (is_usual && slot.is_plain()).then(|| slot.record_receive(work));
+        // SAFETY: `find` has checked that the queue pair awaits this completion, so the device took
+        // the oldest request, and has finished with it.
         unsafe {
-            let Some(carried) = slots.peek(absorb) else { return queue.next_of_any_kind() };
+            let Some(info) = slots.peek(record_receive) else { return queue.next_of_any_kind() };
             queue.cursor += usize::from(slots.next_sequence() == work.id as u32);
-            slots.pop()?.report(route.qpn, carried)
+            slots.pop()?.into_completion(qp.qpn, info)
         }
     }
 }

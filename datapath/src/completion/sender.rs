@@ -6,9 +6,10 @@ use std::net::IpAddr;
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Psn, Qpn};
 
 use crate::Buffers;
-use crate::seam::{WorkCompletion, completion_flag};
+use crate::backend::{WorkCompletion, completion_flag};
 
-/// The bytes at the start of every datagram receive that the device keeps for a network header.
+/// The bytes at the start of every datagram receive that the device keeps for the GRH.
+#[doc(alias = "grh")]
 pub const HEADER_ROOM: usize = 40;
 
 const IPV4_SIZE: usize = 20;
@@ -30,8 +31,9 @@ pub struct Sender {
     pub global: Option<SenderRoute>,
 }
 
-/// What a datagram's global route header said, or on RoCE v2 its IP header.
+/// What a datagram's global route header (`ibv_grh`) said, or on RoCE v2 its IP header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias("ibv_grh", "grh"))]
 pub struct SenderRoute {
     /// The sender's GID.
     pub source: Gid,
@@ -59,11 +61,13 @@ impl Sender {
         }
     }
 
-    /// The address that answers it, even if it sent to a group. `gid_index` is our entry in the
+    /// The address that answers it (`ibv_init_ah_from_wc`),
+    /// even if it sent to a group. `gid_index` is our entry in the
     /// port's GID table to answer from: on InfiniBand nearly always 0.
+    #[doc(alias = "ibv_init_ah_from_wc")]
     pub fn way_back(&self, gid_index: u8) -> AddressVector {
         // On RoCE these bits tell of congestion on the way here.
-        let not_ours = if self.lid == Lid(0) { ECN_BITS } else { 0 };
+        let congestion_bits = if self.lid == Lid(0) { ECN_BITS } else { 0 };
         AddressVector {
             lid: self.lid,
             service_level: self.service_level,
@@ -73,7 +77,7 @@ impl Sender {
                 gid: route.source,
                 gid_index,
                 hop_limit: u8::MAX,
-                traffic_class: route.traffic_class & !not_ours,
+                traffic_class: route.traffic_class & !congestion_bits,
                 flow_label: route.flow_label,
             }),
         }
@@ -85,7 +89,7 @@ impl SenderRoute {
     fn read(room: &[u8; HEADER_ROOM]) -> (Self, bool) {
         let ipv4: [u8; IPV4_SIZE] = field(room, HEADER_ROOM - IPV4_SIZE);
         // Stale bytes before an IPv4 header may look like a GRH, and a GRH's GIDs like IPv4.
-        if ipv4[0] >> 4 == 4 && (room[0] >> 4 != 6 || is_whole(&ipv4)) {
+        if ipv4[0] >> 4 == 4 && (room[0] >> 4 != 6 || is_valid_ipv4(&ipv4)) {
             let gid = |offset| Gid::from(IpAddr::from(field::<4>(&ipv4, offset)));
             let (source, destination) = (gid(12), gid(16));
             return (Self { source, destination, traffic_class: ipv4[1], flow_label: 0 }, true);
@@ -102,7 +106,7 @@ impl SenderRoute {
 }
 
 /// Whether it has no options, carries UDP, and has the right checksum.
-fn is_whole(ipv4: &[u8; IPV4_SIZE]) -> bool {
+fn is_valid_ipv4(ipv4: &[u8; IPV4_SIZE]) -> bool {
     let words = ipv4.chunks(2).map(|word| u32::from(u16::from_be_bytes(field(word, 0))));
     ipv4[0] == 0x45 && ipv4[9] == UDP && words.sum::<u32>() % 0xffff == 0
 }

@@ -1,11 +1,11 @@
-//! Keys that die: windows on exposed memory, and loans of buffers.
+//! Remote keys that can be invalidated: windows on exposed memory, and loans of buffers.
 
-mod ledger;
 mod loan;
-mod window;
+mod table;
+pub(crate) mod window;
 
-pub(crate) use ledger::{Ledger, Ticket};
 pub(crate) use loan::Lender;
 pub use loan::Loan;
+pub(crate) use table::{LentBuffer, LoanId, LoanTable};
 pub use window::Window;
 pub(crate) use window::{WindowGuard, Windows};

@@ -1,7 +1,6 @@
 //! Memory windows: a key for part of some memory, for one peer, until it is invalidated.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -10,21 +9,20 @@ use ibcm_mad::Access;
 use ibcm_sys::Mutex;
 use slab::Slab;
 
-use crate::completion::Concerns;
+use crate::backend::{Bind, BindRange, Handle, Object};
 use crate::memory::Region;
 use crate::owned::Owned;
-use crate::seam::{Bind, BindRange, Handle, Object};
-use crate::{Batch, Domain, Error, Exposed, MAX_MESSAGE, QueuePair, Refused, Remote, Result};
+use crate::{Domain, Error, Remote, Result};
 
-type Allocated = Owned<(Domain, Option<Arc<Region>>)>;
+type OwnedWindow = Owned<(Domain, Option<Arc<Region>>)>;
 
 /// All the windows of one queue pair, which cannot be destroyed while any is bound.
 #[derive(Clone, Default)]
-pub(crate) struct Windows(Arc<Mutex<Slab<Allocated>>>);
+pub(crate) struct Windows(Arc<Mutex<Slab<OwnedWindow>>>);
 
 impl Windows {
     /// Gives a new window's index, handle and key. It keeps `region` alive.
-    pub(super) fn allocate(
+    pub fn allocate(
         &self,
         domain: &Domain,
         region: Option<Arc<Region>>,
@@ -43,7 +41,7 @@ impl Windows {
         self.0.lock().is_empty()
     }
 
-    /// For when nothing more can be posted.
+    /// Frees every window, once nothing more can be posted.
     pub fn free_all(&self) {
         self.0.lock().clear();
     }
@@ -53,13 +51,22 @@ impl Windows {
 pub(crate) struct WindowGuard {
     all: Windows,
     index: usize,
-    /// As the requests that were posted or are staged leave them.
-    key: AtomicU32,
-    is_bound: AtomicBool,
+    /// The key, and below whether it is bound, once all posted and staged requests are done.
+    pub key: AtomicU32,
+    pub is_bound: AtomicBool,
 }
 
 impl WindowGuard {
-    /// For a bind or an invalidation that the device has refused, the newest first.
+    /// For the window that `all` has just allocated.
+    pub fn new(all: Windows, index: usize, key: u32) -> Self {
+        Self { all, index, key: key.into(), is_bound: false.into() }
+    }
+
+    pub fn is_in(&self, windows: &Windows) -> bool {
+        Arc::ptr_eq(&self.all.0, &windows.0)
+    }
+
+    /// Undoes a bind or an invalidation that the device has refused. Undo the newest first.
     pub fn undo(&self, was_bind: bool) {
         self.is_bound.store(!was_bind, Relaxed);
         if was_bind {
@@ -75,113 +82,21 @@ impl Drop for WindowGuard {
     }
 }
 
-/// Opens part of an [`Exposed`] to the peer of one queue pair, under a new key each time.
+/// A memory window (`ibv_mw`) of type 2: opens part of an [`Exposed`](crate::Exposed) to the peer
+/// of one queue pair, under a new key each time.
 ///
-/// [`Batch::bind`] opens it. [`Batch::invalidate`], or the peer's send with invalidate, closes it,
-/// which must happen before the next bind. It is freed, and its key dies, when its queue pair ends,
-/// or when it is dropped and its requests have been polled.
+/// [`Batch::bind`](crate::Batch::bind) opens it. [`Batch::invalidate`](crate::Batch::invalidate),
+/// or the peer's send with invalidate, closes it, which must happen before the next bind. It is
+/// freed, and its key is invalidated, when its queue pair ends, or when it is dropped and its
+/// requests have been polled.
 ///
-/// On rxe, which does not check a window's range, its key opens all of the [`Exposed`].
+/// On rxe, which does not check a window's range, its key opens all of the `Exposed`.
+#[doc(alias("ibv_mw", "mw"))]
 pub struct Window {
-    guard: Arc<WindowGuard>,
-    handle: Handle,
-    whole: Remote,
-    region: Handle,
-}
-
-impl<T> QueuePair<T> {
-    /// Allocates a window on `memory`, which may have fewer rights than the window will give.
-    pub fn window(&self, memory: &Exposed) -> Result<Window> {
-        if !self.domain().device().limits().windows {
-            return Err(Error::Unsupported("memory windows"));
-        }
-        let region = memory.region();
-        if region.domain() != self.domain() {
-            return Err(Error::ForeignBuffer);
-        }
-        let windows = self.control().windows().clone();
-        let (index, handle, key) = windows.allocate(self.domain(), Some(region.clone()))?;
-        let whole = Remote::new(memory.remote().address(), key, memory.len() as u64);
-        Ok(Window {
-            guard: Arc::new(WindowGuard {
-                all: windows,
-                index,
-                key: key.into(),
-                is_bound: false.into(),
-            }),
-            handle,
-            whole,
-            region: region.handle(),
-        })
-    }
-}
-
-impl<T> Batch<'_, T> {
-    /// Opens a window on `range` of its memory, from this point of the batch on.
-    pub fn bind(
-        &mut self,
-        window: &mut Window,
-        range: Range<usize>,
-        access: Access,
-        tag: T,
-    ) -> Result<Remote, Refused<T>> {
-        let Window { handle, whole, region, .. } = *window;
-        let whole = Remote::new(
-            whole.address(),
-            step_key(window.guard.key.load(Relaxed), 1),
-            whole.length(),
-        );
-        let admitted = self.check_owner(window).and_then(|()| {
-            Error::check_range("the length of a window", range.len() as u64, 1, MAX_MESSAGE)?;
-            let part = whole.slice(range.start as u64, range.len() as u64)?;
-            self.0.post_any_bind_of(handle)?;
-            Ok((self.0.work.admit_empty()?, part))
-        });
-        match admitted {
-            Ok((admitted, part)) => {
-                window.guard.key.store(whole.key(), Relaxed);
-                window.guard.is_bound.store(true, Relaxed);
-                self.0.binding.push(window.guard.clone());
-                let bind = bind(handle, region, part, remote_rights(access));
-                self.0.stage_bind(
-                    admitted,
-                    bind,
-                    Some(tag),
-                    Concerns::Window(window.guard.clone()),
-                );
-                Ok(part)
-            }
-            Err(error) => Err(Refused { error, buffers: ().into(), tag }),
-        }
-    }
-
-    /// Closes a window. Its key is dead when this completes. Never do so if the peer has invalidated
-    /// the key or may yet: see [`revoke`](Self::revoke).
-    ///
-    /// Use it only on an open window that the peer will not close: the rxe of Linux 6.12 crashes the
-    /// kernel if the window is closed already.
-    pub fn invalidate(&mut self, window: &Window, tag: T) -> Result<(), Refused<T>> {
-        let is_bound = window.guard.is_bound.load(Relaxed).then_some(()).ok_or(Error::NotBound);
-        match self.check_owner(window).and(is_bound).and_then(|()| self.0.work.admit_empty()) {
-            Ok(admitted) => {
-                window.guard.is_bound.store(false, Relaxed);
-                let concerns = Concerns::Window(window.guard.clone());
-                self.0.stage_invalidate(
-                    admitted,
-                    window.guard.key.load(Relaxed),
-                    Some(tag),
-                    concerns,
-                );
-                Ok(())
-            }
-            Err(error) => Err(Refused { error, buffers: ().into(), tag }),
-        }
-    }
-
-    fn check_owner(&self, window: &Window) -> Result<()> {
-        let is_ours = Arc::ptr_eq(&window.guard.all.0, &self.0.work.control.windows().0);
-        is_ours.then_some(()).ok_or(Error::Foreign("window"))
-    }
+    pub(crate) guard: Arc<WindowGuard>,
+    pub(crate) handle: Handle,
+    pub(crate) whole: Remote,
+    pub(crate) region: Handle,
 }
 
 impl fmt::Debug for Window {
@@ -191,15 +106,15 @@ impl fmt::Debug for Window {
 }
 
 /// Only the low 8 bits are ours to choose, so a key comes round again after 256 binds.
-pub(super) fn step_key(key: u32, step: i32) -> u32 {
+pub(crate) fn step_key(key: u32, step: i32) -> u32 {
     key & !0xff | key.wrapping_add_signed(step) & 0xff
 }
 
-pub(super) fn remote_rights(access: Access) -> Access {
+pub(crate) fn remote_rights(access: Access) -> Access {
     access & (Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
 }
 
-pub(super) fn bind(window: Handle, region: Handle, to: Remote, access: Access) -> Bind {
+pub(crate) fn bind(window: Handle, region: Handle, to: Remote, access: Access) -> Bind {
     let range =
         BindRange { region, address: to.address(), length: to.length(), access: access.bits() };
     Bind { window, key: to.key(), range }

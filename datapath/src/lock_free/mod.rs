@@ -1,10 +1,10 @@
 //! Our own lock-free structures. `tests/loom.rs` compiles them over another `sync`.
 
-mod baton;
-mod pigeonholes;
+mod atomic_slab;
+mod combining_lock;
 mod ring;
 mod sync;
 
-pub(crate) use baton::Baton;
-pub(crate) use pigeonholes::Pigeonholes;
+pub(crate) use atomic_slab::AtomicSlab;
+pub(crate) use combining_lock::CombiningLock;
 pub(crate) use ring::{Consumer, Producer, ring};

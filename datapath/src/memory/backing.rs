@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use crate::owned::Keeper;
+use crate::owned::DropGuard;
 use crate::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -15,7 +15,7 @@ const HUGE_PAGE: usize = 2 << 20;
 /// That is dropped once neither the device nor any buffer can reach them.
 pub struct Memory {
     bytes: *mut [u8],
-    _owner: Keeper,
+    _owner: DropGuard,
 }
 
 // SAFETY: it never touches its bytes, and any thread may drop their owner.
@@ -27,18 +27,20 @@ impl Memory {
     /// Takes anything that owns bytes, such as a `Vec<u8>` or a mapping of a file.
     pub fn new<Owner: AsMut<[u8]> + Send + 'static>(owner: Owner) -> Self {
         let owner = Pinned(Box::into_raw(Box::new(owner)));
-        // SAFETY: the owner is neither moved nor touched again before its drop, so this borrow lasts.
+        // SAFETY: the owner is neither moved nor touched again before its drop, so this borrow
+        // lasts.
         let bytes = ptr::from_mut(unsafe { &mut *owner.0 }.as_mut());
-        Self { bytes, _owner: Keeper::new(owner) }
+        Self { bytes, _owner: DropGuard::new(owner) }
     }
 
     /// Takes bytes by their address. `owner` is dropped when they are free again.
     ///
     /// # Safety
     ///
-    /// The bytes are initialised and writable, and nothing else touches them, until `owner` is dropped.
+    /// The bytes are initialised and writable, and nothing else touches them, until `owner` is
+    /// dropped.
     pub unsafe fn from_raw(bytes: *mut [u8], owner: impl Send + 'static) -> Self {
-        Self { bytes, _owner: Keeper::new(owner) }
+        Self { bytes, _owner: DropGuard::new(owner) }
     }
 
     /// Zeroed memory that starts on a page.
@@ -57,7 +59,7 @@ impl Memory {
         let start = mapping.0.cast::<u8>().map_addr(|start| start.next_multiple_of(alignment));
         Ok(Self {
             bytes: ptr::slice_from_raw_parts_mut(start, length),
-            _owner: Keeper::new(mapping),
+            _owner: DropGuard::new(mapping),
         })
     }
 
@@ -68,7 +70,7 @@ impl Memory {
         let mapping = Mapping::new(pages.saturating_mul(HUGE_PAGE), flags)
             .map_err(|cause| Error::NoHugePages { pages, cause: cause.into() })?;
         let bytes = ptr::slice_from_raw_parts_mut(mapping.0.cast(), length);
-        Ok(Self { bytes, _owner: Keeper::new(mapping) })
+        Ok(Self { bytes, _owner: DropGuard::new(mapping) })
     }
 
     /// Its length in bytes.
@@ -123,6 +125,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and neither a region nor a buffer outlives it.
-        let _leaked_on_failure = unsafe { munmap(self.0.cast(), self.0.len()) };
+        let _ = unsafe { munmap(self.0.cast(), self.0.len()) };
     }
 }

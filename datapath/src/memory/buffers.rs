@@ -9,10 +9,11 @@ use super::Buffer;
 /// The most buffers in one request.
 pub const MAX_SEGMENTS: usize = 4;
 
-/// The buffers of one request, in order, held without allocating.
+/// The buffers of one request (its `sg_list`), in order, held without allocating.
 ///
 /// It is made from a [`Buffer`], an array of them, or `()` for a request of no bytes.
 #[derive(Debug, Default)]
+#[doc(alias("sg_list", "ibv_sge"))]
 pub struct Buffers(ArrayVec<Buffer, MAX_SEGMENTS>);
 
 impl Buffers {

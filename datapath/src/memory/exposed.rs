@@ -7,39 +7,47 @@ use std::{fmt, slice};
 use ibcm_mad::Access;
 
 use super::{Memory, Region, Remote};
-use crate::seam::{Sharing, shared_memory};
+use crate::backend::{Sharing, shared_memory};
 use crate::{Domain, Error, Result};
 
 const WORD: usize = size_of::<AtomicU64>();
 
-/// Memory that a peer may read or write until it, and every window on it, is dropped.
+/// A memory region (`ibv_mr`) that a peer may read or write until it, and every window on it, is
+/// dropped.
 ///
 /// It may change at any moment, so the program reaches it by copy and atomics only, and a copy that
 /// meets a peer's write may see part of it. The key also covers the padding up to a multiple of
 /// 8 bytes. With no rights at all, a peer reaches it only through a [`Window`](crate::Window).
+#[doc(alias("ibv_mr", "mr"))]
 pub struct Exposed {
     region: Arc<Region>,
     length: usize,
 }
 
-impl Exposed {
-    pub(crate) fn new(domain: &Domain, length: usize, access: Access) -> Result<Self> {
+impl Domain {
+    /// Registers zeroed memory that any peer of this domain may reach, given its key.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn expose(&self, length: usize, access: Access) -> Result<Exposed> {
         let padded = length.max(1).div_ceil(WORD).saturating_mul(WORD);
-        Ok(Self { length, ..Self::of_memory(domain, Memory::zeroed(padded)?, access)? })
+        Ok(Exposed { length, ..self.expose_memory(Memory::zeroed(padded)?, access)? })
     }
 
-    pub(crate) fn of_memory(domain: &Domain, memory: Memory, access: Access) -> Result<Self> {
+    /// Registers your own memory so that any peer of this domain may reach it, given its key.
+    /// Its address and length must be multiples of 8.
+    pub fn expose_memory(&self, memory: Memory, access: Access) -> Result<Exposed> {
         let length = memory.len();
         if length == 0 || !(memory.bytes().addr() | length).is_multiple_of(WORD) {
             let need = "exposed memory must start on a multiple of 8, and have one as its length";
             return Err(Error::Misaligned { need });
         }
-        Ok(Self {
-            region: Arc::new(Region::new(domain, memory, access, Sharing::Concurrent)?),
+        Ok(Exposed {
+            region: Arc::new(Region::new(self, memory, access, Sharing::Concurrent)?),
             length,
         })
     }
+}
 
+impl Exposed {
     /// What a peer needs to reach it.
     pub fn remote(&self) -> Remote {
         let address = self.region.start().expose_provenance() as u64;

@@ -1,4 +1,4 @@
-//! Registered memory: ours to post, and ours or a peer's to reach from afar.
+//! Registered memory: buffers to post, memory that a peer may reach, and a peer's memory.
 
 mod backing;
 mod buffers;

@@ -8,17 +8,19 @@ use crossbeam_queue::ArrayQueue;
 use ibcm_mad::Access;
 
 use super::{MAX_MESSAGE, Memory, Region};
-use crate::seam::{Segment, Sharing};
+use crate::backend::{Segment, Sharing};
 use crate::{Domain, Error, Result};
 
 /// No two buffers share a cache line.
 const ALIGNMENT: usize = 64;
 
-/// Registered buffers of one size. Any thread may take and drop them, without a lock.
+/// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
+/// without a lock.
+#[doc(alias("ibv_mr", "mr"))]
 #[derive(Clone)]
-pub struct Pool(Arc<Stock>);
+pub struct Pool(Arc<Shared>);
 
-struct Stock {
+struct Shared {
     region: Region,
     size: u32,
     stride: usize,
@@ -26,18 +28,31 @@ struct Stock {
     free: ArrayQueue<u32>,
 }
 
-impl Pool {
-    pub(crate) fn new(domain: &Domain, count: usize, size: usize) -> Result<Self> {
-        Self::check(count, size)?;
+impl Domain {
+    /// Registers `count` zeroed buffers of `size` bytes, as one region that no peer can reach.
+    #[doc(alias = "ibv_reg_mr")]
+    #[inline(never)]
+    pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
+        Pool::check(count, size)?;
         let stride = size.next_multiple_of(ALIGNMENT);
-        Self::register(domain, Memory::zeroed(stride.saturating_mul(count))?, size, stride)
+        Pool::register(self, Memory::zeroed(stride.saturating_mul(count))?, size, stride)
     }
 
-    pub(crate) fn in_memory(domain: &Domain, memory: Memory, size: usize) -> Result<Self> {
-        Self::check(memory.len() / size.max(1), size)?;
-        Self::register(domain, memory, size, size)
+    /// Registers your own memory as a pool that no peer can reach, cut into as many buffers of
+    /// `size` bytes as fit.
+    #[inline(never)]
+    pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
+        Pool::check(memory.len() / size.max(1), size)?;
+        Pool::register(self, memory, size, size)
     }
 
+    /// Registers one zeroed buffer, as a region of its own. A pool is far cheaper for many.
+    pub fn buffer(&self, size: usize) -> Result<Buffer> {
+        self.pool(1, size)?.take()
+    }
+}
+
+impl Pool {
     fn check(count: usize, size: usize) -> Result<()> {
         Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
         Error::check_range("the number of buffers", count as u64, 1, 1 << 24)
@@ -46,16 +61,16 @@ impl Pool {
     fn register(domain: &Domain, memory: Memory, size: usize, stride: usize) -> Result<Self> {
         let count = memory.len() / stride;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
-        let stock = Stock { region, size: size as u32, stride, free: ArrayQueue::new(count) };
-        (0..count as u32).for_each(|index| stock.put(index));
-        Ok(Self(Arc::new(stock)))
+        let pool = Shared { region, size: size as u32, stride, free: ArrayQueue::new(count) };
+        (0..count as u32).for_each(|index| pool.put(index));
+        Ok(Self(Arc::new(pool)))
     }
 
     /// Takes a buffer, at its full length. It holds whatever its last user left in it.
     #[inline]
     pub fn take(&self) -> Result<Buffer> {
         match self.0.free.pop() {
-            Some(index) => Ok(Buffer { stock: self.0.clone(), index, length: self.0.size }),
+            Some(index) => Ok(Buffer { pool: self.0.clone(), index, length: self.0.size }),
             None => Err(Error::PoolEmpty { count: self.count() }),
         }
     }
@@ -81,10 +96,11 @@ impl Pool {
     }
 }
 
-impl Stock {
+impl Shared {
     #[inline]
     fn put(&self, index: u32) {
-        let _has_room_for_every_index = self.free.push(index);
+        // The queue has room for every index.
+        let _ = self.free.push(index);
     }
 }
 
@@ -107,7 +123,7 @@ impl fmt::Debug for Pool {
 /// It dereferences to its first `len()` bytes. A send or write carries those, and a read fills
 /// them; a receive offers the whole capacity, and sets the length when it completes.
 pub struct Buffer {
-    stock: Arc<Stock>,
+    pool: Arc<Shared>,
     index: u32,
     length: u32,
 }
@@ -116,13 +132,13 @@ impl Buffer {
     /// The most bytes that it holds.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.stock.size as usize
+        self.pool.size as usize
     }
 
     /// Sets the length, up to the capacity, and changes no byte.
     #[inline]
     pub fn set_len(&mut self, length: usize) -> Result<()> {
-        Error::check_bounds(0, length as u64, self.stock.size.into())?;
+        Error::check_bounds(0, length as u64, self.pool.size.into())?;
         self.length = length as u32;
         Ok(())
     }
@@ -138,22 +154,22 @@ impl Buffer {
     /// The domain whose queue pairs take it.
     #[inline]
     pub fn domain(&self) -> &Domain {
-        self.stock.region.domain()
+        self.pool.region.domain()
     }
 
     /// The pool that it goes back to.
     pub fn pool(&self) -> Pool {
-        Pool(self.stock.clone())
+        Pool(self.pool.clone())
     }
 
     pub(crate) fn region(&self) -> &Region {
-        &self.stock.region
+        &self.pool.region
     }
 
     /// Takes as its length as much of `received` as it holds, and returns the rest.
     #[inline]
-    pub(crate) fn absorb(&mut self, received: u32) -> u32 {
-        self.length = received.min(self.stock.size);
+    pub(crate) fn set_received(&mut self, received: u32) -> u32 {
+        self.length = received.min(self.pool.size);
         received - self.length
     }
 
@@ -161,14 +177,14 @@ impl Buffer {
     pub(crate) fn segment(&self, whole: bool) -> Segment {
         Segment {
             address: self.start().expose_provenance() as u64,
-            length: if whole { self.stock.size } else { self.length },
-            local_key: self.stock.region.local_key,
+            length: if whole { self.pool.size } else { self.length },
+            local_key: self.pool.region.local_key,
         }
     }
 
     #[inline]
     pub(crate) fn start(&self) -> *mut u8 {
-        self.stock.region.start().wrapping_add(self.index as usize * self.stock.stride)
+        self.pool.region.start().wrapping_add(self.index as usize * self.pool.stride)
     }
 }
 
@@ -194,12 +210,12 @@ impl DerefMut for Buffer {
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        self.stock.put(self.index);
+        self.pool.put(self.index);
     }
 }
 
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} of {} bytes)", self.length, self.stock.size)
+        write!(f, "Buffer({} of {} bytes)", self.length, self.pool.size)
     }
 }

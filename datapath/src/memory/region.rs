@@ -3,8 +3,8 @@
 use ibcm_mad::Access;
 
 use super::Memory;
+use crate::backend::{Handle, Object, Sharing};
 use crate::owned::Owned;
-use crate::seam::{Handle, Object, Sharing};
 use crate::{Domain, Error, Result};
 
 /// Memory that stays valid for as long as the device knows it.
@@ -31,19 +31,19 @@ impl Region {
 
     #[inline]
     pub fn start(&self) -> *mut u8 {
-        self.owned.needs().0.bytes().cast()
+        self.owned.dependencies().0.bytes().cast()
     }
 
     #[inline]
     pub fn domain(&self) -> &Domain {
-        &self.owned.needs().1
+        &self.owned.dependencies().1
     }
 
     pub fn handle(&self) -> Handle {
         self.owned.handle()
     }
 
-    /// Drops it, and says whether its key is dead.
+    /// Drops it, and says whether its key is now invalid.
     pub fn destroy(self) -> bool {
         self.owned.destroy()
     }

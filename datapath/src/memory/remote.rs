@@ -2,7 +2,8 @@
 
 use crate::{Error, Result};
 
-/// A range of memory at the other end, as its owner described it.
+/// A range of memory at the other end (`remote_addr` and `rkey`), as its owner described it.
+#[doc(alias("remote_addr", "rkey"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Remote {
     address: u64,

@@ -12,14 +12,14 @@ use ibcm_sys::Mutex;
 
 use super::groups::Groups;
 use super::{shared_receives, transition};
-use crate::completion::{Mailbox, Notice};
-use crate::lending::{Ticket, Windows};
-use crate::owned::{Keeper, Owned};
-use crate::seam::{Capacity, Handle, Object, QueuePairParts};
+use crate::backend::{Capacity, Handle, Object, QpInitAttributes};
+use crate::completion::{EventSender, QueueEvent};
+use crate::lending::{LoanId, Windows};
+use crate::owned::{DropGuard, Owned};
 use crate::verbs::abi;
 use crate::{Bell, Device, Domain, Error, Result};
 
-/// Changes and reads a queue pair's state, from any thread.
+/// Changes and reads a queue pair's state (`ibv_modify_qp`, `ibv_query_qp`), from any thread.
 ///
 /// It keeps the device's queue pair, and so its number, alive; with those, its completion
 /// queue's descriptors, and the buffers of any request that has not been polled.
@@ -27,18 +27,18 @@ use crate::{Bell, Device, Domain, Error, Result};
 pub struct QpControl(Arc<Shared>);
 
 struct Shared {
-    owned: Owned<Needs>,
+    owned: Owned<Dependencies>,
     windows: Windows,
     number: Qpn,
     has_shared_receives: bool,
     /// `None` unless it is for datagrams.
     groups: Option<Groups>,
     /// The furthest state that we have set. While it is shared, it only grows.
-    reached: AtomicU32,
+    highest_state: AtomicU32,
     /// Set before a move to ERR, as a receive that is posted during one may miss its flush.
     is_failing: AtomicBool,
     /// The port and the P_Key index that we have last set.
-    place: Mutex<(Option<u8>, Option<u16>)>,
+    port_and_pkey: Mutex<(Option<u8>, Option<u16>)>,
 }
 
 impl Drop for Shared {
@@ -48,37 +48,38 @@ impl Drop for Shared {
 }
 
 /// Dropped once the device has destroyed the queue pair.
-struct Needs {
+struct Dependencies {
     domain: Domain,
     /// `None` if it was made elsewhere, or has no queues of ours just now.
-    ties: Option<Ties>,
+    cq_link: Option<CqLink>,
     /// `None` if it was made elsewhere.
     completions: Option<Bell>,
     _shared_receives: Option<SharedReceives>,
 }
 
-type SharedReceives = Arc<Owned<shared_receives::Needs>>;
+type SharedReceives = Arc<Owned<shared_receives::Dependencies>>;
 
-/// What one of our own queue pairs is tied to.
-pub(super) struct Ties {
-    pub mailbox: Mailbox,
-    pub route: usize,
+/// Links one of our own queue pairs to its entry in a completion queue.
+pub(super) struct CqLink {
+    pub event_sender: EventSender,
+    /// The index of its entry there.
+    pub cq_index: usize,
     pub can_lend: bool,
     /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
     /// All that owns its buffers.
-    pub _slots: Keeper,
+    pub _slots: DropGuard,
 }
 
-impl Drop for Ties {
+impl Drop for CqLink {
     fn drop(&mut self) {
-        self.mailbox.send(Notice::Destroyed(self.route));
+        self.event_sender.send(QueueEvent::Destroyed(self.cq_index));
     }
 }
 
 impl QpControl {
-    /// Makes a queue pair in RESET, to which nothing can be posted until it is tied.
-    pub(super) fn untied(
+    /// Makes a queue pair in RESET, to which nothing can be posted until it has a [`CqLink`].
+    pub(super) fn create(
         domain: &Domain,
         capacity: Capacity,
         completions: &Bell,
@@ -90,45 +91,50 @@ impl QpControl {
             return Err(Error::ForeignCompletionQueue);
         }
         let shared_receives = shared.as_ref().map(|queue| queue.handle());
-        let parts = QueuePairParts {
+        let parts = QpInitAttributes {
             for_datagrams,
             domain: domain.handle(),
             completions: completions.queue(),
             shared_receives,
             capacity,
         };
-        // SAFETY: the handles are of this device, and `Needs` keeps them alive.
+        // SAFETY: the handles are of this device, and `Dependencies` keeps them alive.
         let (handle, number) = unsafe { device.backend().create_queue_pair(&parts) }
             .map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;
         let completions = Some(completions.clone());
-        let needs =
-            Needs { domain: domain.clone(), ties: None, completions, _shared_receives: shared };
+        let dependencies = Dependencies {
+            domain: domain.clone(),
+            cq_link: None,
+            completions,
+            _shared_receives: shared,
+        };
         // SAFETY: the handle is new, and of this kind and device.
-        let owned = unsafe { Owned::new(device, Object::QueuePair, handle, needs) };
-        Ok(Self::of(owned, number, shared_receives.is_some(), for_datagrams))
+        let owned = unsafe { Owned::new(device, Object::QueuePair, handle, dependencies) };
+        Ok(Self::from_parts(owned, number, shared_receives.is_some(), for_datagrams))
     }
 
-    /// It keeps its ties until its end or its reset, which it then reports.
-    pub(super) fn tie(&mut self, ties: Ties) {
-        let shared = Arc::get_mut(&mut self.0).expect("an untied queue pair has no clones");
-        shared.owned.needs_mut().ties = Some(ties);
+    /// It keeps the link until it is destroyed or reset, which the link then reports.
+    pub(super) fn link(&mut self, cq_link: CqLink) {
+        let shared = Arc::get_mut(&mut self.0).expect("an unlinked queue pair has no clones");
+        shared.owned.dependencies_mut().cq_link = Some(cq_link);
     }
 
-    /// Makes it as [`untied`](Self::untied) did, if nothing else holds it or its completion queue.
+    /// Returns it to the state that [`create`](Self::create) gave it,
+    /// if nothing else holds it or its completion queue.
     pub(super) fn reset(&mut self) -> Option<()> {
         let shared = Arc::get_mut(&mut self.0).filter(|shared| shared.windows.is_empty())?;
         let (owned, reset) = (&mut shared.owned, QpAttributes::for_state(QpState::Reset));
         // SAFETY: we keep the queue pair alive, and nobody can be posting to it.
         unsafe { owned.device().backend().modify(owned.handle(), &reset) }.ok()?;
-        shared.reached = AtomicU32::new(QpState::Reset.into());
+        shared.highest_state = AtomicU32::new(QpState::Reset.into());
         shared.is_failing = AtomicBool::new(false);
         // In RESET the device is done with every buffer.
-        owned.needs_mut().ties = None;
-        owned.needs_mut().completions.as_mut()?.renew()
+        owned.dependencies_mut().cq_link = None;
+        owned.dependencies_mut().completions.as_mut()?.reset()
     }
 
-    /// Takes an RC or UD `ibv_qp` that was made elsewhere, for a connection to drive from RESET to RTS
-    /// and at its end to ERR. Posting, polling and destroying it stay with `owner`, which is
+    /// Takes an RC or UD `ibv_qp` that was made elsewhere, for a connection to drive from RESET to
+    /// RTS and at its end to ERR. Posting, polling and destroying it stay with `owner`, which is
     /// dropped when we are done with it.
     ///
     /// # Safety
@@ -144,27 +150,33 @@ impl QpControl {
         // SAFETY: the caller vouches for all three, and these fields never change.
         unsafe {
             let device = Device::from_raw(NonNull::new_unchecked((*raw).context.cast()))?;
-            let domain = Domain::borrowed(&device, Handle::of((*raw).pd), Keeper::new(owner));
-            let needs = Needs { domain, ties: None, completions: None, _shared_receives: None };
-            let owned = Owned::borrowed(&device, Handle::of(raw), needs);
+            let domain = Domain::borrowed(&device, Handle::of((*raw).pd), DropGuard::new(owner));
+            let dependencies =
+                Dependencies { domain, cq_link: None, completions: None, _shared_receives: None };
+            let owned = Owned::borrowed(&device, Handle::of(raw), dependencies);
             let (number, is_datagram) = (Qpn((*raw).qp_num), (*raw).qp_type == abi::IBV_QPT_UD);
-            Ok(Self::of(owned, number, !(*raw).srq.is_null(), is_datagram))
+            Ok(Self::from_parts(owned, number, !(*raw).srq.is_null(), is_datagram))
         }
     }
 
-    fn of(owned: Owned<Needs>, number: Qpn, has_shared_receives: bool, is_datagram: bool) -> Self {
+    fn from_parts(
+        owned: Owned<Dependencies>,
+        number: Qpn,
+        has_shared_receives: bool,
+        is_datagram: bool,
+    ) -> Self {
         let groups = is_datagram.then(Groups::default);
-        let reached = AtomicU32::new(QpState::Reset.into());
-        let (windows, place, is_failing) = Default::default();
+        let highest_state = AtomicU32::new(QpState::Reset.into());
+        let (windows, port_and_pkey, is_failing) = Default::default();
         Self(Arc::new(Shared {
             owned,
             windows,
             number,
             has_shared_receives,
             groups,
-            reached,
+            highest_state,
             is_failing,
-            place,
+            port_and_pkey,
         }))
     }
 
@@ -185,6 +197,7 @@ impl QpControl {
     }
 
     /// The number that the peer sends to.
+    #[doc(alias("qp_num", "qpn"))]
     pub fn number(&self) -> Qpn {
         self.0.number
     }
@@ -198,13 +211,14 @@ impl QpControl {
     /// The domain whose buffers it takes.
     #[inline]
     pub fn domain(&self) -> &Domain {
-        &self.0.owned.needs().domain
+        &self.0.owned.dependencies().domain
     }
 
     /// Sets the attributes that are present. On hardware this is slow.
     ///
     /// A move to RESET is refused: it makes the device forget its requests, and providers rewind
     /// their queues for it with no regard for a thread that is posting.
+    #[doc(alias = "ibv_modify_qp")]
     #[inline(never)]
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
         if attributes.state == Some(QpState::Reset) {
@@ -212,25 +226,30 @@ impl QpControl {
             return Err(Error::Transition { from: self.state(), to: QpState::Reset, reason });
         }
         let fails = attributes.state == Some(QpState::Error);
-        fails.then(|| self.0.is_failing.store(true, SeqCst));
+        if fails {
+            self.0.is_failing.store(true, SeqCst);
+        }
         // SAFETY: we keep the queue pair alive.
         if let Err(cause) = unsafe { self.device().backend().modify(self.handle(), attributes) } {
-            fails.then(|| self.0.is_failing.store(self.reached() == QpState::Error.into(), SeqCst));
+            if fails {
+                self.0.is_failing.store(self.highest_state() == QpState::Error.into(), SeqCst);
+            }
             let limits = self.device().limits();
             let rules =
                 if self.is_datagram() { transition::datagram } else { transition::connected };
             return Err(transition::explain(rules, self.state(), attributes, &limits, &cause));
         }
-        let ties = self.0.owned.needs().ties.as_ref();
+        let cq_link = self.0.owned.dependencies().cq_link.as_ref();
         if let Some((flag, port)) =
-            ties.and_then(|ties| ties.on_ethernet.as_ref().zip(attributes.port))
+            cq_link.and_then(|cq_link| cq_link.on_ethernet.as_ref().zip(attributes.port))
         {
             flag.store(self.device().backend().is_ethernet(port), Release);
         }
-        let place = &mut *self.0.place.lock();
-        *place = (attributes.port.or(place.0), attributes.pkey_index.or(place.1));
+        let port_and_pkey = &mut *self.0.port_and_pkey.lock();
+        *port_and_pkey =
+            (attributes.port.or(port_and_pkey.0), attributes.pkey_index.or(port_and_pkey.1));
         if let Some(state) = attributes.state {
-            self.0.reached.fetch_max(state.into(), Release);
+            self.0.highest_state.fetch_max(state.into(), Release);
             if state == QpState::Error {
                 self.end_loans();
             }
@@ -241,7 +260,7 @@ impl QpControl {
     /// Moves it to ERR, unless we have done so already.
     #[inline(never)]
     pub fn fail(&self) -> Result<()> {
-        if self.reached() == QpState::Error.into() {
+        if self.highest_state() == QpState::Error.into() {
             return Ok(());
         }
         self.modify(&QpAttributes::for_state(QpState::Error))
@@ -249,11 +268,12 @@ impl QpControl {
 
     /// Whether we have moved it to INIT, and no further, with the port and partition of `init`.
     pub fn is_initialised_for(&self, init: &QpAttributes) -> bool {
-        self.reached() == QpState::Init.into()
-            && *self.0.place.lock() == (init.port, init.pkey_index)
+        self.highest_state() == QpState::Init.into()
+            && *self.0.port_and_pkey.lock() == (init.port, init.pkey_index)
     }
 
     /// Reads every attribute from the device.
+    #[doc(alias = "ibv_query_qp")]
     #[inline(never)]
     pub fn query(&self) -> Result<QpAttributes> {
         // SAFETY: we keep the queue pair alive.
@@ -267,12 +287,12 @@ impl QpControl {
 
     pub(super) fn state(&self) -> QpState {
         let queried = self.query().ok().and_then(|attributes| attributes.state);
-        queried.unwrap_or_else(|| self.reached().into())
+        queried.unwrap_or_else(|| self.highest_state().into())
     }
 
     #[inline]
-    pub(super) fn reached(&self) -> u32 {
-        self.0.reached.load(Acquire)
+    pub(super) fn highest_state(&self) -> u32 {
+        self.0.highest_state.load(Acquire)
     }
 
     #[inline]
@@ -296,19 +316,19 @@ impl QpControl {
     }
 
     fn end_loans(&self) {
-        if self.0.owned.needs().ties.as_ref().is_some_and(|ties| ties.can_lend) {
-            self.notify(Notice::Flushed);
+        if self.0.owned.dependencies().cq_link.as_ref().is_some_and(|cq_link| cq_link.can_lend) {
+            self.notify(QueueEvent::Flushed);
         }
     }
 
     /// Has the completion queue end a loan that has a region of its own.
-    pub(crate) fn revoke(&self, ticket: Ticket) {
-        self.notify(|route| Notice::Revoked(route, ticket));
+    pub(crate) fn revoke(&self, loan_id: LoanId) {
+        self.notify(|cq_index| QueueEvent::Revoked(cq_index, loan_id));
     }
 
     /// Has the completion queue keep it alive until what has completed is polled.
     pub(super) fn abandon(&self) {
-        self.notify(|_| Notice::Abandoned(self.clone()));
+        self.notify(|_| QueueEvent::Abandoned(self.0.clone()));
     }
 
     pub(super) fn has_clones(&self) -> bool {
@@ -316,7 +336,7 @@ impl QpControl {
     }
 
     pub(super) fn bell(&self) -> Option<&Bell> {
-        self.0.owned.needs().completions.as_ref()
+        self.0.owned.dependencies().completions.as_ref()
     }
 
     pub(super) fn completes_on(&self, bell: &Bell) -> bool {
@@ -331,8 +351,10 @@ impl QpControl {
         &self.0.windows
     }
 
-    fn notify(&self, notice: impl FnOnce(usize) -> Notice) {
-        self.0.owned.needs().ties.as_ref().inspect(|ties| ties.mailbox.send(notice(ties.route)));
+    fn notify(&self, event: impl FnOnce(usize) -> QueueEvent) {
+        if let Some(cq_link) = &self.0.owned.dependencies().cq_link {
+            cq_link.event_sender.send(event(cq_link.cq_index));
+        }
     }
 }
 

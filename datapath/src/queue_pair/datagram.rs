@@ -7,11 +7,11 @@ use std::{fmt, mem};
 
 use ibcm_mad::{Psn, QpAttributes, QpState, Qpn};
 
-use super::send_queue::{ANYWHERE, request};
-use super::work_queue::Admitted;
+use super::send_queue::{NO_REMOTE, request};
+use super::work_queue::Validated;
 use super::{QpControl, QueuePair, QueueSizes, Refused, Unsubmitted};
-use crate::completion::{Concerns, Slot};
-use crate::seam::{DatagramTarget, opcode};
+use crate::backend::{DatagramTarget, opcode};
+use crate::completion::{Resource, Slot};
 use crate::{
     Buffers, CompletionQueue, Destination, Domain, Error, HEADER_ROOM, Kind, MAX_MESSAGE, Result,
 };
@@ -23,10 +23,11 @@ const MAX_DATAGRAM: u32 = 4096;
 ///
 /// A send that fails takes those behind it along, as flushed, but not the receives. Once the
 /// failure has been polled, the next post moves the queue pair from SQE back to RTS.
+#[doc(alias("ibv_qp", "ud"))]
 pub struct DatagramQueuePair<T> {
     queues: QueuePair<T>,
     /// Whether a request has failed since we last asked the device for the state.
-    has_news: Arc<AtomicBool>,
+    has_new_failure: Arc<AtomicBool>,
 }
 
 impl<T: Send + 'static> DatagramQueuePair<T> {
@@ -42,8 +43,8 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
         let mut queues =
             QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()))?;
         // The receive queue would take any failure to mean ERR.
-        let has_news = mem::take(&mut queues.receives.failed);
-        Ok(Self { queues, has_news })
+        let has_new_failure = mem::take(&mut queues.receives.failed);
+        Ok(Self { queues, has_new_failure })
     }
 }
 
@@ -83,7 +84,7 @@ impl<T> DatagramQueuePair<T> {
         if let Err(error) = Error::check_range(what, size, HEADER_ROOM as u32, MAX_MESSAGE) {
             return Err(Refused { error, buffers, tag });
         }
-        self.follow_failures();
+        self.recover_from_failure();
         self.queues.post_recv(buffers, tag)
     }
 
@@ -98,48 +99,48 @@ impl<T> DatagramQueuePair<T> {
         tag: T,
     ) -> Result<(), Refused<T>> {
         let buffers = buffers.into();
-        self.follow_failures();
-        let admitted = match self.admit(&buffers, to) {
-            Ok(admitted) => admitted,
+        self.recover_from_failure();
+        let validated = match self.validate(&buffers, to) {
+            Ok(validated) => validated,
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
-        let mut send = request(admitted, Kind::Send, ANYWHERE, 0);
+        let mut send = request(validated, Kind::Send, NO_REMOTE, 0);
         send.target.datagram =
             DatagramTarget { address: to.handle.handle(), qpn: to.qpn.0, qkey: to.qkey };
         if let Some(value) = immediate {
             (send.opcode, send.immediate_or_key) = (opcode::SEND_WITH_IMMEDIATE, value.to_be());
         }
-        let slot = Slot::new(Some(tag), Kind::Send, buffers, admitted.length);
+        let slot = Slot::new(Some(tag), Kind::Send, buffers, validated.length);
         let work = &mut self.queues.sends.work;
-        work.push(Slot { concerns: Concerns::Address(to.handle.clone()), ..slot }, send);
+        work.push(Slot { resource: Resource::Address(to.handle.clone()), ..slot }, send);
         let Err(cause) = work.doorbell() else { return Ok(()) };
-        let Unsubmitted { error, mut requests } = work.take_back(1, cause, Slot::open);
+        let Unsubmitted { error, mut requests } = work.take_back(1, cause, Slot::into_parts);
         requests.pop().map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
     }
 
     #[inline]
-    fn admit(&mut self, buffers: &Buffers, to: &Destination) -> Result<Admitted> {
+    fn validate(&mut self, buffers: &Buffers, to: &Destination) -> Result<Validated> {
         if to.handle.domain() != self.domain() {
             return Err(Error::ForeignAddress);
         }
         Error::check_range("the destination's QPN", to.qpn.0.into(), 0, Psn::MASK)?;
         let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
         Error::check_range("the length of a datagram", length, 0, MAX_DATAGRAM)?;
-        self.queues.sends.work.admit(buffers, u64::MAX)
+        self.queues.sends.work.validate(buffers, u64::MAX)
     }
 
     /// A failure leaves it in RTS, SQE or ERR, depending on the device.
     #[inline]
-    fn follow_failures(&mut self) {
-        if !self.has_news.load(Relaxed) || !self.has_news.swap(false, Relaxed) {
+    fn recover_from_failure(&mut self) {
+        if !self.has_new_failure.load(Relaxed) || !self.has_new_failure.swap(false, Relaxed) {
             return;
         }
         let control = &self.queues.sends.work.control;
         match control.state() {
             QpState::Error => self.queues.receives.failed.store(true, Relaxed),
             QpState::SendQueueError => {
-                let _else_the_next_send_is_flushed =
-                    control.modify(&QpAttributes::for_state(QpState::ReadyToSend));
+                // If this fails, the next send is flushed and reports it.
+                let _ = control.modify(&QpAttributes::for_state(QpState::ReadyToSend));
             }
             _ => {}
         }

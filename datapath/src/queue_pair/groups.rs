@@ -5,79 +5,13 @@ use std::collections::HashMap;
 use ibcm_mad::{Gid, Lid};
 use ibcm_sys::Mutex;
 
-use crate::{Error, QpControl, Result};
-
-/// By GID alone, as drivers have them: detaching under an old LID would undo the new one.
+/// Keyed by GID alone, as in the drivers: detaching under an old LID would undo the new one.
 pub(super) type Groups = Mutex<HashMap<Gid, Group>>;
 
 #[derive(Default)]
 pub(super) struct Group {
     /// The LID that the device has it under, if the device has it.
-    attached: Option<Lid>,
-    guards: usize,
-}
-
-/// Keeps a queue pair alive and attached to a group. Dropping the last one for that group detaches it.
-#[derive(Debug)]
-#[must_use = "dropping it detaches the queue pair"]
-pub struct Attachment {
-    control: QpControl,
-    gid: Gid,
-}
-
-impl QpControl {
-    /// Has a datagram queue pair receive a group that its port has joined. On RoCE `lid` is 0.
-    /// If it is attached under another LID, it moves to this one, for the earlier guards too.
-    pub fn attach_group(&self, gid: Gid, lid: Lid) -> Result<Attachment> {
-        self.change_group(gid, |group| {
-            let before = group.attached;
-            if let Err(error) = self.set_attached(gid, group, Some(lid)) {
-                let _the_first_error_counts = self.set_attached(gid, group, before);
-                return Err(error);
-            }
-            group.guards += 1;
-            Ok(())
-        })?;
-        Ok(Attachment { control: self.clone(), gid })
-    }
-
-    fn change_group(&self, gid: Gid, change: impl FnOnce(&mut Group) -> Result<()>) -> Result<()> {
-        let mut groups = self.groups().ok_or(Error::NotForDatagrams)?.lock();
-        let group = groups.entry(gid).or_default();
-        let changed = change(group);
-        if group.guards == 0 && group.attached.is_none() {
-            groups.remove(&gid);
-        }
-        changed
-    }
-
-    fn set_attached(&self, gid: Gid, group: &mut Group, wanted: Option<Lid>) -> Result<()> {
-        let backend = self.device().backend();
-        if let Some(old) = group.attached.filter(|&old| Some(old) != wanted) {
-            // SAFETY: we keep the queue pair alive, and it is attached.
-            unsafe { backend.detach_group(self.handle(), gid, old) }
-                .map_err(|cause| Error::system("detach from a multicast group", cause))?;
-            group.attached = None;
-        }
-        if let (None, Some(new)) = (group.attached, wanted) {
-            // SAFETY: we keep the queue pair alive, and it is not attached.
-            unsafe { backend.attach_group(self.handle(), gid, new) }
-                .map_err(|cause| Error::system("attach to a multicast group", cause))?;
-            group.attached = wanted;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Attachment {
-    fn drop(&mut self) {
-        let _stays_attached_on_failure = self.control.change_group(self.gid, |group| {
-            group.guards -= 1;
-            if group.guards == 0 {
-                self.control.set_attached(self.gid, group, None)
-            } else {
-                Ok(())
-            }
-        });
-    }
+    pub attached: Option<Lid>,
+    /// How many [`Attachment`](crate::Attachment)s keep it attached.
+    pub guards: usize,
 }

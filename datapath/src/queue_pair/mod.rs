@@ -1,231 +1,39 @@
 //! Queue pairs: reliable connected ones, and those for datagrams.
 
+mod attachment;
+mod combiner;
+mod connected;
 mod control;
 mod datagram;
+mod errors;
 mod fixed;
 mod groups;
+mod keepalive;
+mod loans;
+mod operation;
+mod pooled;
 mod poster;
 mod receive;
-mod refusal;
-mod relay;
 mod send;
 mod send_queue;
-mod sentry;
+mod sg_list;
 mod shared_receives;
 mod sizes;
-mod spare;
 mod transition;
+mod windows;
 mod work_queue;
 
-use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
+pub use attachment::Attachment;
+pub use connected::QueuePair;
 pub use control::QpControl;
-use control::Ties;
 pub use datagram::DatagramQueuePair;
+pub use errors::{Refused, Unsubmitted};
 pub use fixed::{Draft, FixedQueuePair};
-pub use groups::Attachment;
-use ibcm_mad::Qpn;
-pub use poster::{Operation, Poster};
+pub use keepalive::Keepalive;
+pub use operation::Operation;
+pub use pooled::{Deposit, InUse, PooledQp};
+pub use poster::Poster;
 pub use receive::ReceiveBatch;
-use receive::ReceiveQueue;
-pub use refusal::{Refused, Unsubmitted};
 pub use send::{Batch, Staged, StagedPlain};
-use send_queue::SendQueue;
-pub use sentry::Keepalive;
 pub use shared_receives::SharedReceiveQueue;
 pub use sizes::QueueSizes;
-pub use spare::{Deposit, InUse, PooledQp};
-use work_queue::WorkQueue;
-
-use crate::completion::Route;
-use crate::lending::Lender;
-use crate::lock_free::ring;
-use crate::owned::Keeper;
-use crate::{Buffers, CompletionQueue, Domain, Error, Result};
-
-/// The posting side of an RC queue pair. It may live on another thread than its completion queue.
-///
-/// It takes receives from INIT on, and other requests from RTS on; in ERR they are flushed.
-/// A request keeps its place in the queue until its completion has been polled.
-///
-/// Dropping it moves it to ERR, and the completion queue still yields every request. Those that
-/// the device does not report come as flushed, once the last [`QpControl`] is gone too.
-pub struct QueuePair<T> {
-    sends: SendQueue<T>,
-    receives: ReceiveQueue<T>,
-    sizes: QueueSizes,
-}
-
-impl<T: Send + 'static> QueuePair<T> {
-    /// Makes a queue pair in RESET, unless it could overflow `completions`.
-    #[inline(never)]
-    pub fn new(
-        domain: &Domain,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-    ) -> Result<Self> {
-        Self::create(domain, completions, None, sizes, None)
-    }
-
-    /// Likewise, but it takes its receives from `shared`, whatever `sizes` says of receives.
-    /// `completions` is the queue that `shared` was made with.
-    #[inline(never)]
-    pub fn with_shared_receives(
-        shared: &SharedReceiveQueue<T>,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-    ) -> Result<Self> {
-        if shared.owned.needs().mailbox.bell != completions.bell() {
-            return Err(Error::Foreign("shared receive queue"));
-        }
-        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None)
-    }
-
-    /// It is UD if it has `on_ethernet`, which is set once its port is known.
-    fn create(
-        domain: &Domain,
-        completions: &mut CompletionQueue<T>,
-        shared: Option<&SharedReceiveQueue<T>>,
-        sizes: &QueueSizes,
-        on_ethernet: Option<Arc<AtomicBool>>,
-    ) -> Result<Self> {
-        let capacity = sizes.capacity(&domain.device().limits())?;
-        let (receives, is_datagram) = (shared.map(|it| it.owned.clone()), on_ethernet.is_some());
-        completions.require_room(sizes.completions(), false)?;
-        let control =
-            QpControl::untied(domain, capacity, &completions.bell(), receives, is_datagram)?;
-        Self::around(control, completions, sizes, on_ethernet)
-    }
-
-    /// `control` is new or reset, has these sizes, and completes on `completions`.
-    fn around(
-        mut control: QpControl,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-        on_ethernet: Option<Arc<AtomicBool>>,
-    ) -> Result<Self> {
-        let entries = sizes.completions();
-        let lane = completions.next_lane(entries, false)?;
-        let (sends, sent) = ring(sizes.sends);
-        let (receives, received) = ring(sizes.receives);
-        let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
-        let ledger = lender.ledger.clone();
-        control.tie(Ties {
-            mailbox: completions.mailbox(),
-            route: lane.index(),
-            on_ethernet: on_ethernet.clone(),
-            can_lend: sizes.loans > 0,
-            _slots: Keeper::new((sends.ring(), receives.ring(), ledger.clone())),
-        });
-
-        let failed = Arc::new(AtomicBool::new(false));
-        let (qpn, queues) = (control.number(), [sent, received]);
-        completions.add_route(Route {
-            lane,
-            qpn,
-            entries,
-            queues,
-            ledger,
-            failed: failed.clone(),
-            on_ethernet,
-            watch: None,
-        });
-        let sends = WorkQueue::new(control.clone(), sends, lane, sizes.send_segments);
-        let receives = WorkQueue::new(control, receives, lane.receiving(), sizes.receive_segments);
-        Ok(Self {
-            sends: SendQueue::new(sends, lender, sizes.inline_bytes),
-            receives: ReceiveQueue { work: receives, failed },
-            sizes: *sizes,
-        })
-    }
-}
-
-impl<T> QueuePair<T> {
-    /// The number that the peer sends to.
-    pub fn number(&self) -> Qpn {
-        self.sends.work.control.number()
-    }
-
-    /// The domain whose buffers it takes.
-    pub fn domain(&self) -> &Domain {
-        self.sends.work.control.domain()
-    }
-
-    /// The sizes that it was made with.
-    pub fn sizes(&self) -> &QueueSizes {
-        &self.sizes
-    }
-
-    /// A handle that changes its state, from any thread.
-    pub fn control(&self) -> QpControl {
-        self.sends.work.control.clone()
-    }
-
-    /// How many more sends, writes and reads fit.
-    pub fn send_room(&self) -> usize {
-        self.sends.work.room()
-    }
-
-    /// How many more receives fit.
-    pub fn recv_room(&self) -> usize {
-        self.receives.work.room()
-    }
-
-    /// Whether every request and loan that it took has been polled.
-    pub fn is_idle(&self) -> bool {
-        self.sends.work.slots.len() + self.receives.work.slots.len() == 0
-            && self.sends.lender.ledger.is_empty()
-    }
-
-    /// Moves it to ERR, so that polling ends every request, even unsignalled ones that nothing
-    /// followed. If the send queue was full, call it again after polling.
-    pub fn drain(&mut self) {
-        self.sends.work.control.flush();
-        self.sends.report_silent();
-    }
-
-    /// Starts a batch of sends, writes and reads.
-    #[inline]
-    pub fn batch(&mut self) -> Batch<'_, T> {
-        Batch(&mut self.sends)
-    }
-
-    /// Starts a batch of receives.
-    #[inline]
-    pub fn recv_batch(&mut self) -> ReceiveBatch<'_, T> {
-        ReceiveBatch(&mut self.receives)
-    }
-
-    /// Posts one receive, which offers the whole capacity of its buffers to one message.
-    #[inline]
-    pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
-        self.recv_batch().submit_with(buffers.into(), tag)
-    }
-}
-
-impl<T> Drop for QueuePair<T> {
-    #[inline(never)]
-    fn drop(&mut self) {
-        let (sends, receives) = (&mut self.sends.work, &mut self.receives.work);
-        // What is only staged is handed back with the rest.
-        sends.slots.publish();
-        receives.slots.publish();
-        // Some devices flush what is posted in ERR only when they are told again.
-        if sends.slots.len() + receives.slots.len() > 0 || !self.sends.lender.ledger.is_empty() {
-            sends.control.flush();
-        } else {
-            sends.control.fail().ok();
-        }
-        if !self.is_idle() || self.sends.work.control.has_shared_receives() {
-            self.sends.work.control.abandon();
-        }
-    }
-}
-
-impl<T> fmt::Debug for QueuePair<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("QueuePair").field(&self.number()).field(&self.sizes).finish()
-    }
-}

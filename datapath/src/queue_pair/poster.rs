@@ -12,71 +12,24 @@ use crossbeam_utils::sync::Parker;
 
 use ibcm_mad::QpState;
 
-use super::relay::{Job, NOBODY, Queues, Relay, Seat};
+use super::combiner::{Combiner, NO_POSTER, PosterState, Queues, Submission};
 use super::send::ATOMIC_SIZE;
-use super::work_queue::describe;
-use super::{QueuePair, QueueSizes, Refused};
-use crate::lock_free::Baton;
-use crate::{Buffers, Completion, CompletionQueue, Domain, Error, Kind, Remote, Result};
+use super::sg_list::build_sg_list;
+use super::{Operation, QueuePair, QueueSizes, Refused};
+use crate::lock_free::CombiningLock;
+use crate::{Buffers, Completion, CompletionQueue, Domain, Error, Kind, Result};
 
-/// What a [`Poster`] can post. Each is as the method of that name on a [`Batch`](crate::Batch).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Operation {
-    /// A receive, which takes the next message for the queue pair, whichever thread expects it.
-    Receive,
-    /// A send.
-    Send,
-    /// A send with immediate data.
-    SendWithImmediate(u32),
-    /// A send that kills this key of the peer's.
-    SendAndInvalidate(u32),
-    /// An RDMA write.
-    Write(Remote),
-    /// An RDMA write with immediate data.
-    WriteWithImmediate(Remote, u32),
-    /// An RDMA read.
-    Read(Remote),
-    /// A fetch-and-add, with one buffer.
-    FetchAdd(Remote, u64),
-    /// A compare-and-swap, with one buffer.
-    CompareSwap {
-        /// The peer's 8 bytes.
-        at: Remote,
-        /// What they must hold.
-        expected: u64,
-        /// What they then get.
-        new: u64,
-    },
-}
-
-impl Operation {
-    pub(super) fn kind(self) -> Kind {
-        self.describe().0
-    }
-
-    fn describe(self) -> (Kind, Option<Remote>) {
-        match self {
-            Self::Receive => (Kind::Receive, None),
-            Self::Send | Self::SendWithImmediate(_) | Self::SendAndInvalidate(_) => {
-                (Kind::Send, None)
-            }
-            Self::Write(to) | Self::WriteWithImmediate(to, _) => (Kind::Write, Some(to)),
-            Self::Read(from) => (Kind::Read, Some(from)),
-            Self::FetchAdd(at, _) | Self::CompareSwap { at, .. } => (Kind::Atomic, Some(at)),
-        }
-    }
-}
-
-/// One thread's share of a queue pair. It gets the completions of its own requests, and no others.
+/// One thread's share of a queue pair, on which it posts (`ibv_post_send`, `ibv_post_recv`) and
+/// polls (`ibv_poll_cq`). It gets the completions of its own requests, and no others.
 ///
 /// A request goes into a lock-free ring. Whichever thread finds the queue pair free posts all that
 /// is in the ring with one doorbell, so no post waits for another thread. Each poster's requests
 /// keep their order. One that the device refuses completes with
 /// [`WcStatus::LocalOperation`](crate::WcStatus::LocalOperation).
+#[doc(alias("ibv_post_send", "ibv_post_recv", "ibv_poll_cq"))]
 pub struct Poster<T> {
-    relay: Arc<Relay<T>>,
-    seat: usize,
+    combiner: Arc<Combiner<T>>,
+    index: usize,
     parker: Parker,
     domain: Domain,
     sizes: QueueSizes,
@@ -91,37 +44,37 @@ impl<T> QueuePair<T> {
     pub fn share(self, completions: CompletionQueue<T>, threads: usize) -> Result<Vec<Poster<T>>> {
         let (sizes, domain) = (self.sizes, self.domain().clone());
         let is_unused =
-            self.send_room() == sizes.sends as usize && self.sends.lender.ledger.is_empty();
+            self.send_room() == sizes.sends as usize && self.sends.lender.loan_table.is_empty();
         let is_alone =
             completions.has_one_queue_pair() && self.control().completes_on(&completions.bell());
-        if !is_unused || !is_alone || self.control().reached() < QpState::ReadyToSend.into() {
+        if !is_unused || !is_alone || self.control().highest_state() < QpState::ReadyToSend.into() {
             return Err(Error::CannotShare);
         }
         Error::check_range("the number of threads", threads as u64, 1, sizes.sends)?;
         let posted = sizes.receives - self.recv_room() as u32;
         let each = [sizes.sends, sizes.receives - posted].map(|room| room / threads as u32);
-        let share = |seat| [each[0], each[1] + if seat == 0 { posted } else { 0 }];
-        let mut posters =
+        let share = |index| [each[0], each[1] + if index == 0 { posted } else { 0 }];
+        let mut posted_by =
             [sizes.sends, sizes.receives].map(|depth| VecDeque::with_capacity(depth as usize));
-        posters[1].resize(posted as usize, (0, Kind::Receive));
+        posted_by[1].resize(posted as usize, (0, Kind::Receive));
         let parkers: Vec<_> = (0..threads).map(|_| Parker::new()).collect();
-        let seats = parkers.iter().enumerate().map(|(seat, parker)| Seat {
-            inbox: ArrayQueue::new(share(seat).iter().sum::<u32>() as usize),
-            sleeper: parker.unparker().clone(),
+        let posters = parkers.iter().enumerate().map(|(index, parker)| PosterState {
+            inbox: ArrayQueue::new(share(index).iter().sum::<u32>() as usize),
+            unparker: parker.unparker().clone(),
         });
-        let relay = Arc::new(Relay {
-            jobs: ArrayQueue::new(sizes.completions() as usize),
-            seats: seats.collect(),
+        let combiner = Arc::new(Combiner {
+            submissions: ArrayQueue::new(sizes.completions() as usize),
+            posters: posters.collect(),
             bell: completions.bell(),
-            watcher: NOBODY.into(),
+            channel_waiter: NO_POSTER.into(),
             poll_wanted: false.into(),
-            baton: Baton::new(Queues { queue_pair: self, completions, posters }),
+            queues: CombiningLock::new(Queues { queue_pair: self, completions, posted_by }),
         });
-        let poster = |(seat, parker)| {
-            let (relay, domain, share) = (relay.clone(), domain.clone(), share(seat));
+        let poster = |(index, parker)| {
+            let (combiner, domain, share) = (combiner.clone(), domain.clone(), share(index));
             Poster {
-                relay,
-                seat,
+                combiner,
+                index,
                 parker,
                 domain,
                 sizes,
@@ -157,19 +110,24 @@ impl<T> Poster<T> {
         tag: T,
     ) -> Result<(), Refused<T>> {
         let buffers = buffers.into();
-        if let Err(error) = self.admit(operation, &buffers) {
+        if let Err(error) = self.validate(operation, &buffers) {
             return Err(Refused { error, buffers, tag });
         }
-        let _has_room_for_every_share =
-            self.relay.jobs.push(Job { seat: self.seat, operation, buffers, tag });
-        self.relay.baton.demand(|queues| self.relay.work(queues, self.seat));
+        // The ring has room for every share.
+        let _ = self.combiner.submissions.push(Submission {
+            index: self.index,
+            operation,
+            buffers,
+            tag,
+        });
+        self.combiner.queues.run_or_delegate(|queues| self.combiner.work(queues, self.index));
         Ok(())
     }
 
     /// Its next completion, if one is ready.
     pub fn poll(&mut self) -> Option<Completion<T>> {
         if self.inbox().is_empty() {
-            self.relay.baton.offer(self.polling());
+            self.combiner.queues.try_run(self.polling());
         }
         let done = self.inbox().pop()?;
         self.outstanding[usize::from(done.kind.is_receive())] -= 1;
@@ -183,66 +141,79 @@ impl<T> Poster<T> {
             return Ok(Some(done));
         }
         let slept = self.sleep(Instant::now().checked_add(timeout));
-        if self.relay.watcher.compare_exchange(self.seat, NOBODY, SeqCst, SeqCst).is_ok() {
-            // One of them takes over the bell.
-            self.relay.seats.iter().for_each(|seat| seat.sleeper.unpark());
+        if self
+            .combiner
+            .channel_waiter
+            .compare_exchange(self.index, NO_POSTER, SeqCst, SeqCst)
+            .is_ok()
+        {
+            // Another poster must take over the wait on the completion channel.
+            for poster in &self.combiner.posters {
+                poster.unparker.unpark();
+            }
         }
         slept.map(|()| self.poll())
     }
 
     fn sleep(&self, deadline: Option<Instant>) -> Result<()> {
-        let relay = &*self.relay;
+        let combiner = &*self.combiner;
         let in_time = || deadline.is_none_or(|deadline| Instant::now() < deadline);
         while self.outstanding != [0, 0] && self.inbox().is_empty() && in_time() {
-            let watcher = relay.watcher.compare_exchange(NOBODY, self.seat, SeqCst, SeqCst);
-            if watcher.is_err_and(|watcher| watcher != self.seat) {
-                deadline.map_or_else(|| self.parker.park(), |end| self.parker.park_deadline(end));
+            let channel_waiter =
+                combiner.channel_waiter.compare_exchange(NO_POSTER, self.index, SeqCst, SeqCst);
+            if channel_waiter.is_err_and(|channel_waiter| channel_waiter != self.index) {
+                match deadline {
+                    Some(end) => self.parker.park_deadline(end),
+                    None => self.parker.park(),
+                }
                 continue;
             }
-            relay.bell.arm()?;
-            relay.poll_wanted.store(true, SeqCst);
-            relay.baton.demand(|queues| relay.work(queues, self.seat));
+            combiner.bell.arm()?;
+            combiner.poll_wanted.store(true, SeqCst);
+            combiner.queues.run_or_delegate(|queues| combiner.work(queues, self.index));
             fence(SeqCst);
             if self.inbox().is_empty() {
-                relay.bell.wait(deadline)?;
+                combiner.bell.wait(deadline)?;
             }
         }
         Ok(())
     }
 
-    /// Polls in its first round only, however many follow.
+    /// The work for the combining lock. It polls in its first round only, however many follow.
     fn polling(&self) -> impl FnMut(&mut Queues<T>) {
         let mut is_first = true;
         move |queues| {
             if std::mem::take(&mut is_first) {
-                self.relay.poll_wanted.store(true, SeqCst);
+                self.combiner.poll_wanted.store(true, SeqCst);
             }
-            self.relay.work(queues, self.seat);
+            self.combiner.work(queues, self.index);
         }
     }
 
     fn inbox(&self) -> &ArrayQueue<Completion<T>> {
-        &self.relay.seats[self.seat].inbox
+        &self.combiner.posters[self.index].inbox
     }
 
     /// The checks that the queue pair will make, while the buffers can still be handed back.
-    fn admit(&mut self, operation: Operation, buffers: &Buffers) -> Result<()> {
-        let (kind, remote) = operation.describe();
+    fn validate(&mut self, operation: Operation, buffers: &Buffers) -> Result<()> {
+        let (kind, remote) = operation.kind_and_remote();
         let mut room = remote.map_or(u64::MAX, |remote| remote.length());
         if kind == Kind::Atomic {
-            self.domain
-                .device()
-                .limits()
-                .atomics
-                .then_some(())
-                .ok_or(Error::Unsupported("atomic operations"))?;
+            if !self.domain.device().limits().atomics {
+                return Err(Error::Unsupported("atomic operations"));
+            }
             Error::check_range("the number of buffers", buffers.len() as u64, 1, 1)?;
             Error::check_bounds(0, ATOMIC_SIZE as u64, room.min(buffers[0].capacity() as u64))?;
             room = u64::MAX;
         }
         let queue = usize::from(kind.is_receive());
-        let most = [self.sizes.send_segments, self.sizes.receive_segments][queue];
-        describe(buffers, (&self.domain, most, kind.is_receive()), room, &mut Default::default())?;
+        let max = [self.sizes.send_segments, self.sizes.receive_segments][queue];
+        build_sg_list(
+            buffers,
+            (&self.domain, max, kind.is_receive()),
+            room,
+            &mut Default::default(),
+        )?;
         if self.outstanding[queue] == self.share[queue] {
             return Err(Error::QueueFull { depth: self.share[queue] });
         }
@@ -253,6 +224,6 @@ impl<T> Poster<T> {
 
 impl<T> fmt::Debug for Poster<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Poster({} of {})", self.seat, self.relay.seats.len())
+        write!(f, "Poster({} of {})", self.index, self.combiner.posters.len())
     }
 }

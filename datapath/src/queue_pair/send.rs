@@ -2,24 +2,25 @@
 
 use std::mem;
 
-use super::send_queue::{ANYWHERE, SendQueue, request};
+use super::send_queue::{NO_REMOTE, SendQueue, request};
 use super::{Refused, Unsubmitted};
-use crate::seam::{AtomicTarget, SendRequest, opcode, send_flag};
+use crate::backend::{AtomicTarget, SendRequest, opcode, send_flag};
 use crate::{Buffer, Buffers, Error, Kind, Remote, Result};
 
 pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();
 
-/// Sends, writes and reads that go to the device together, in order, with one doorbell.
+/// Sends, writes and reads that go to the device together, in order, in one `ibv_post_send`.
 ///
 /// Dropping a batch submits it. What the device refuses then, and all of a forgotten batch, stays
 /// with the queue pair: it goes with the next batch, or is flushed at the queue pair's end.
+#[doc(alias = "ibv_post_send")]
 pub struct Batch<'a, T>(pub(crate) &'a mut SendQueue<T>);
 
 impl<T> Batch<'_, T> {
     /// Adds a send of the buffers' bytes, as one message, to the peer's next receive.
     #[inline(always)]
     pub fn send(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<Staged<'_>, Refused<T>> {
-        self.add(Kind::Send, buffers.into(), ANYWHERE, tag).map(Staged)
+        self.add(Kind::Send, buffers.into(), NO_REMOTE, tag).map(Staged)
     }
 
     /// Adds a write of the buffers' bytes to the start of `to`.
@@ -44,8 +45,8 @@ impl<T> Batch<'_, T> {
         self.add(Kind::Read, buffers.into(), from, tag).map(StagedPlain)
     }
 
-    /// Adds a send that also kills the peer's key `key`, which must be a window's or an invalidable
-    /// region's.
+    /// Adds a send that also invalidates the peer's key `key`, which must be a window's or an
+    /// invalidable region's.
     #[inline]
     pub fn send_and_invalidate(
         &mut self,
@@ -53,7 +54,7 @@ impl<T> Batch<'_, T> {
         key: u32,
         tag: T,
     ) -> Result<StagedPlain<'_>, Refused<T>> {
-        let request = self.add(Kind::Send, buffers.into(), ANYWHERE, tag)?;
+        let request = self.add(Kind::Send, buffers.into(), NO_REMOTE, tag)?;
         (request.opcode, request.immediate_or_key) = (opcode::SEND_WITH_INVALIDATE, key);
         Ok(StagedPlain(request))
     }
@@ -71,7 +72,8 @@ impl<T> Batch<'_, T> {
         self.add_atomic(opcode::FETCH_ADD, buffer, at, [addend, 0], tag)
     }
 
-    /// Likewise, but replaces those bytes with `new` if they hold `expected`.
+    /// Replaces the 8 bytes at the start of `at` with `new` if they hold `expected`. The address
+    /// must be a multiple of 8, and the buffer gets what they held.
     #[inline]
     pub fn compare_swap(
         &mut self,
@@ -87,7 +89,7 @@ impl<T> Batch<'_, T> {
     /// Adds a send of a few bytes that are copied into the request, and so need no buffer.
     #[inline]
     pub fn send_inline(&mut self, bytes: &[u8], tag: T) -> Result<Staged<'_>, Refused<T>> {
-        self.add_inline(Kind::Send, bytes, ANYWHERE, tag).map(Staged)
+        self.add_inline(Kind::Send, bytes, NO_REMOTE, tag).map(Staged)
     }
 
     /// Adds a write of a few bytes that are copied into the request, and so need no buffer.
@@ -122,9 +124,9 @@ impl<T> Batch<'_, T> {
         remote: Remote,
         tag: T,
     ) -> Result<&mut SendRequest, Refused<T>> {
-        let admitted = self.0.work.admit(&buffers, remote.length());
-        let build = |admitted| request(admitted, kind, remote, 0);
-        self.0.work.stage(admitted, (kind, buffers, tag), build)
+        let validated = self.0.work.validate(&buffers, remote.length());
+        let build = |validated| request(validated, kind, remote, 0);
+        self.0.work.stage(validated, (kind, buffers, tag), build)
     }
 
     #[inline]
@@ -142,7 +144,8 @@ impl<T> Batch<'_, T> {
             return Err(Refused { error, buffers: buffer.into(), tag });
         }
         let request = self.add(Kind::Atomic, buffer.into(), at, tag).map_err(|mut refused| {
-            let _it_had_that_length = refused.buffers[0].set_len(length);
+            // The buffer had this length before, so it fits.
+            let _ = refused.buffers[0].set_len(length);
             refused
         })?;
         request.opcode = opcode;
@@ -159,22 +162,24 @@ impl<T> Batch<'_, T> {
         remote: Remote,
         tag: T,
     ) -> Result<&mut SendRequest, Refused<T>> {
-        let admitted = self.0.admit_inline(bytes, remote.length());
-        let build = |admitted| request(admitted, kind, remote, send_flag::INLINE);
-        self.0.work.stage(admitted, (kind, Buffers::default(), tag), build)
+        let validated = self.0.validate_inline(bytes, remote.length());
+        let build = |validated| request(validated, kind, remote, send_flag::INLINE);
+        self.0.work.stage(validated, (kind, Buffers::default(), tag), build)
     }
 }
 
 impl<T> Drop for Batch<'_, T> {
     fn drop(&mut self) {
-        let _refused_stay_staged = self.0.doorbell();
+        // What the device refuses stays staged.
+        let _ = self.0.doorbell();
     }
 }
 
-/// A send or write in a batch, whose options can still be set.
+/// A send or write (`ibv_send_wr`) in a batch, whose options can still be set.
+#[doc(alias = "ibv_send_wr")]
 pub struct Staged<'a>(&'a mut SendRequest);
 
-/// Any other request in a batch, whose options can still be set.
+/// A request in a batch that cannot carry immediate data, whose other options can still be set.
 pub struct StagedPlain<'a>(&'a mut SendRequest);
 
 macro_rules! common_options {

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use super::Unsubmitted;
-use super::work_queue::{Admitted, WorkQueue, refusal};
-use crate::completion::{Concerns, Slot};
-use crate::lending::{Lender, WindowGuard};
-use crate::seam::{
+use super::errors::post_error;
+use super::work_queue::{Validated, WorkQueue};
+use crate::backend::{
     AtomicTarget, Bind, Handle, MemoryTarget, SendRequest, Target, opcode, send_flag,
 };
+use crate::completion::{Resource, Slot};
+use crate::lending::{Lender, WindowGuard};
 use crate::{Buffers, Error, Kind, Remote, Result};
 
-/// The room at the peer for a send, which only the peer knows.
-pub(super) const ANYWHERE: Remote = Remote::new(0, 0, u64::MAX);
+/// The target of a send. It limits nothing, as only the peer knows the size of its receive.
+pub(super) const NO_REMOTE: Remote = Remote::new(0, 0, u64::MAX);
 
 pub(crate) struct SendQueue<T> {
     pub work: WorkQueue<T, SendRequest>,
@@ -25,7 +26,7 @@ pub(crate) struct SendQueue<T> {
     /// Copies of inline data, by position: the caller's borrow may end before the doorbell.
     inline: Vec<u8>,
     /// How many more requests in a row may go unsignalled.
-    silence_left: u32,
+    unsignalled_left: u32,
 }
 
 impl<T> SendQueue<T> {
@@ -34,69 +35,79 @@ impl<T> SendQueue<T> {
         let inline = vec![0; depth.next_power_of_two() as usize * inline_bytes as usize];
         let has_atomics = work.control.device().limits().atomics;
         let binding = Vec::with_capacity(depth as usize);
-        Self { work, lender, has_atomics, binding, inline_bytes, inline, silence_left: depth / 2 }
+        Self {
+            work,
+            lender,
+            has_atomics,
+            binding,
+            inline_bytes,
+            inline,
+            unsignalled_left: depth / 2,
+        }
     }
 
     #[inline]
-    pub fn admit_inline(&mut self, bytes: &[u8], room: u64) -> Result<Admitted> {
+    pub fn validate_inline(&mut self, bytes: &[u8], room: u64) -> Result<Validated> {
         let length = bytes.len() as u64;
         Error::check_range("the length of inline data", length, 0, self.inline_bytes)?;
         Error::check_bounds(0, length, room)?;
         let offset = self.work.next_position() * self.inline_bytes as usize;
         let copy = self.inline.as_mut_ptr().wrapping_add(offset);
-        let admitted = self.work.admit_inline(copy, length as u32)?;
+        let validated = self.work.validate_inline(copy, length as u32)?;
         // SAFETY: each position has `inline_bytes` of its own, and this one is free. A reference
         // to the vector's bytes would invalidate the addresses that are staged already.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len()) };
-        Ok(admitted)
+        Ok(validated)
     }
 
     pub fn stage_bind(
         &mut self,
-        admitted: Admitted,
+        validated: Validated,
         bind: Bind,
         tag: Option<T>,
-        concerns: Concerns,
+        resource: Resource,
     ) {
-        self.stage_empty(admitted, Kind::Bind, tag, concerns).bind = bind;
+        self.stage_empty(validated, Kind::Bind, tag, resource).bind = bind;
     }
 
     pub fn stage_invalidate(
         &mut self,
-        admitted: Admitted,
+        validated: Validated,
         key: u32,
         tag: Option<T>,
-        concerns: Concerns,
+        resource: Resource,
     ) {
-        self.stage_empty(admitted, Kind::Invalidate, tag, concerns).immediate_or_key = key;
+        self.stage_empty(validated, Kind::Invalidate, tag, resource).immediate_or_key = key;
     }
 
     fn stage_empty(
         &mut self,
-        admitted: Admitted,
+        validated: Validated,
         kind: Kind,
         tag: Option<T>,
-        concerns: Concerns,
+        resource: Resource,
     ) -> &mut SendRequest {
-        let slot = Slot { concerns, ..Slot::new(tag, kind, Buffers::default(), 0) };
-        self.work.push(slot, request(admitted, kind, ANYWHERE, 0))
+        let slot = Slot { resource, ..Slot::new(tag, kind, Buffers::default(), 0) };
+        self.work.push(slot, request(validated, kind, NO_REMOTE, 0))
     }
 
-    /// One post must not bind a window twice.
-    pub fn post_any_bind_of(&mut self, window: Handle) -> Result<()> {
+    /// Posts what is staged if it binds `window`, since one post must not bind a window twice.
+    pub fn post_if_binding(&mut self, window: Handle) -> Result<()> {
         if self.work.staged.iter().any(|staged| staged.bind.window == window) {
-            self.doorbell().map_err(|cause| refusal(cause, self.work.slots.depth()))?;
+            self.doorbell().map_err(|cause| post_error(cause, self.work.slots.depth()))?;
         }
         Ok(())
     }
 
-    /// In ERR: has the unsignalled requests at the end reported, which no flush does if they worked.
-    pub fn report_silent(&mut self) {
-        if self.silence_left < self.work.slots.depth() / 2
-            && let Ok(admitted) = self.work.admit_empty()
+    /// In ERR: posts an empty signalled request, so that the unsignalled ones before it are
+    /// reported. No flush reports those that have succeeded.
+    pub fn flush_unsignalled(&mut self) {
+        if self.unsignalled_left < self.work.slots.depth() / 2
+            && let Ok(validated) = self.work.validate_empty()
         {
-            self.stage_empty(admitted, Kind::Write, None, Concerns::Nothing);
-            let _refused_stay_staged = self.doorbell();
+            self.stage_empty(validated, Kind::Write, None, Resource::Nothing);
+            // What the device refuses stays staged.
+            let _ = self.doorbell();
         }
     }
 
@@ -104,15 +115,18 @@ impl<T> SendQueue<T> {
     pub fn doorbell(&mut self) -> io::Result<()> {
         // Only a completion frees slots, so a full queue must hold a signalled request.
         for request in &mut self.work.staged {
-            if request.flags & send_flag::SIGNALLED == 0 && self.silence_left > 0 {
-                self.silence_left -= 1;
+            if request.flags & send_flag::SIGNALLED == 0 && self.unsignalled_left > 0 {
+                self.unsignalled_left -= 1;
             } else {
                 request.flags |= send_flag::SIGNALLED;
-                self.silence_left = self.work.slots.depth() / 2;
+                self.unsignalled_left = self.work.slots.depth() / 2;
             }
         }
         // The signalled request may be among those refused.
-        self.work.doorbell().inspect_err(|_| self.silence_left = 0)?;
+        if let Err(cause) = self.work.doorbell() {
+            self.unsignalled_left = 0;
+            return Err(cause);
+        }
         if !self.binding.is_empty() {
             self.binding.clear();
         }
@@ -123,28 +137,28 @@ impl<T> SendQueue<T> {
     pub fn take_back(&mut self, cause: io::Error) -> Unsubmitted<T> {
         self.binding.clear();
         self.work.take_back(usize::MAX, cause, |slot| {
-            match (slot.kind == Kind::Bind, &slot.concerns) {
-                (true, &Concerns::Loan(ticket)) => return self.lender.ledger.take(ticket),
-                (false, Concerns::Loan(ticket)) => {
-                    self.lender.revoked[ticket.place as usize] = None
+            match (slot.kind == Kind::Bind, &slot.resource) {
+                (true, &Resource::Loan(loan_id)) => return self.lender.loan_table.take(loan_id),
+                (false, Resource::Loan(loan_id)) => {
+                    self.lender.revoked[loan_id.index as usize] = None
                 }
-                (was_bind, Concerns::Window(window)) => window.undo(was_bind),
-                (_, Concerns::Nothing | Concerns::Address(_)) => {}
+                (was_bind, Resource::Window(window)) => window.undo(was_bind),
+                (_, Resource::Nothing | Resource::Address(_)) => {}
             }
-            slot.open()
+            slot.into_parts()
         })
     }
 }
 
 #[inline]
-pub(super) fn request(admitted: Admitted, kind: Kind, remote: Remote, flags: u32) -> SendRequest {
+pub(super) fn request(validated: Validated, kind: Kind, remote: Remote, flags: u32) -> SendRequest {
     let mut target = Target { atomic: AtomicTarget::default() };
     target.memory = MemoryTarget { address: remote.address(), key: remote.key() };
     SendRequest {
-        id: admitted.id,
+        id: validated.id,
         next: ptr::null(),
         segments: ptr::null(),
-        segment_count: admitted.segment_count,
+        segment_count: validated.segment_count,
         opcode: match kind {
             Kind::Write => opcode::WRITE,
             Kind::Read => opcode::READ,

@@ -3,37 +3,40 @@
 use std::sync::Arc;
 use std::{fmt, ptr};
 
+use super::errors::post_error;
+use super::sg_list::build_sg_list;
 use super::sizes::MAX_DEPTH;
-use super::work_queue::{describe, refusal};
-use crate::completion::{Lane, Mailbox, Notice, SharedRoute, Slot};
-use crate::lock_free::Pigeonholes;
-use crate::owned::{Keeper, Owned};
-use crate::seam::{Object, ReceiveRequest};
+use crate::backend::{Object, ReceiveRequest};
+use crate::completion::{EventSender, QueueEvent, QueueId, Slot, TrackedSrq};
+use crate::lock_free::AtomicSlab;
+use crate::owned::{DropGuard, Owned};
 use crate::{Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
 
-/// Receives that any of [its queue pairs](crate::QueuePair::with_shared_receives) may use, so that
-/// an idle one holds no buffer. Each completion says which one did.
+/// A shared receive queue (`ibv_srq`): receives that any of
+/// [its queue pairs](crate::QueuePair::with_shared_receives) may use, so that an idle one holds no
+/// buffer. Each completion says which one did.
 ///
 /// Those still posted when it and its last queue pair are gone come back flushed, with number 0.
 /// So may one that a queue pair had half filled when it was dropped, if the device reports it late.
+#[doc(alias("ibv_srq", "srq"))]
 pub struct SharedReceiveQueue<T> {
-    pub(super) owned: Arc<Owned<Needs>>,
-    slots: Arc<Pigeonholes<Slot<T>>>,
-    lane: Lane,
-    last_place: u32,
+    pub(super) owned: Arc<Owned<Dependencies>>,
+    slots: Arc<AtomicSlab<Slot<T>>>,
+    queue_id: QueueId,
+    last_index: u32,
 }
 
 /// Dropped once the device has destroyed the queue.
-pub(super) struct Needs {
+pub(super) struct Dependencies {
     pub domain: Domain,
-    pub mailbox: Mailbox,
-    route: usize,
-    _slots: Keeper,
+    pub event_sender: EventSender,
+    cq_index: usize,
+    _slots: DropGuard,
 }
 
-impl Drop for Needs {
+impl Drop for Dependencies {
     fn drop(&mut self) {
-        self.mailbox.send(Notice::SharedDestroyed(self.route));
+        self.event_sender.send(QueueEvent::SharedDestroyed(self.cq_index));
     }
 }
 
@@ -42,70 +45,75 @@ impl<T: Send + 'static> SharedReceiveQueue<T> {
     #[inline(never)]
     pub fn new(domain: &Domain, completions: &mut CompletionQueue<T>, depth: u32) -> Result<Self> {
         let device = domain.device();
-        let most = device.limits().shared_queue_depth.min(MAX_DEPTH);
-        if most == 0 {
+        let max = device.limits().shared_queue_depth.min(MAX_DEPTH);
+        if max == 0 {
             return Err(Error::Unsupported("shared receive queues"));
         }
-        Error::check_range("the depth of a shared receive queue", depth.into(), 1, most)?;
+        Error::check_range("the depth of a shared receive queue", depth.into(), 1, max)?;
         if completions.device() != device {
             return Err(Error::ForeignCompletionQueue);
         }
-        let lane = completions.next_lane(depth, true)?;
+        let queue_id = completions.next_queue_id(depth, true)?;
         // SAFETY: the domain is live.
         let handle = unsafe { device.backend().create_shared_queue(domain.handle(), depth, 1) }
             .map_err(|cause| Error::system("make a shared receive queue", cause))?;
-        let slots = Arc::new(Pigeonholes::new(depth));
-        let (mailbox, route) = (completions.mailbox(), lane.index());
-        let needs =
-            Needs { domain: domain.clone(), mailbox, route, _slots: Keeper::new(slots.clone()) };
+        let slots = Arc::new(AtomicSlab::new(depth));
+        let (event_sender, cq_index) = (completions.event_sender(), queue_id.index());
+        let dependencies = Dependencies {
+            domain: domain.clone(),
+            event_sender,
+            cq_index,
+            _slots: DropGuard::new(slots.clone()),
+        };
         // SAFETY: the handle is new, and of this kind and device.
-        let owned =
-            Arc::new(unsafe { Owned::new(device, Object::SharedReceiveQueue, handle, needs) });
-        completions.add_shared_route(SharedRoute { lane, slots: slots.clone() });
-        Ok(Self { owned, slots, lane, last_place: 0 })
+        let owned = Arc::new(unsafe {
+            Owned::new(device, Object::SharedReceiveQueue, handle, dependencies)
+        });
+        completions.add_srq(TrackedSrq { queue_id, slots: slots.clone() });
+        Ok(Self { owned, slots, queue_id, last_index: 0 })
     }
 }
 
 impl<T> SharedReceiveQueue<T> {
     /// The domain whose buffers it takes.
     pub fn domain(&self) -> &Domain {
-        &self.owned.needs().domain
+        &self.owned.dependencies().domain
     }
 
     /// How many more receives fit.
     pub fn room(&self) -> usize {
-        (self.slots.count() - self.slots.filled()) as usize
+        (self.slots.capacity() - self.slots.len()) as usize
     }
 
     /// Posts one receive, which offers the whole capacity of its buffer to one message.
+    #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub fn post_recv(&mut self, buffer: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         let (buffers, mut list) = (buffer.into(), Default::default());
-        let (depth, stamp) = (self.slots.count(), SharedRoute::<T>::STAMP);
-        let described = describe(&buffers, (self.domain(), 1, true), u64::MAX, &mut list);
-        let vacancy = self.slots.vacancy(self.last_place).ok_or(Error::QueueFull { depth });
-        let ((segment_count, length), place) = match described.and_then(|list| Ok((list, vacancy?)))
-        {
-            Ok(admitted) => admitted,
+        let (depth, version) = (self.slots.capacity(), TrackedSrq::<T>::VERSION);
+        let listed = build_sg_list(&buffers, (self.domain(), 1, true), u64::MAX, &mut list);
+        let vacancy = self.slots.next_vacant(self.last_index).ok_or(Error::QueueFull { depth });
+        let ((segment_count, length), index) = match listed.and_then(|list| Ok((list, vacancy?))) {
+            Ok(validated) => validated,
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
-        self.last_place = place;
-        self.slots.put(place, stamp, Slot::new(Some(tag), Kind::Receive, buffers, length));
-        let (id, segments) = (self.lane.id(place), list.as_ptr());
+        self.last_index = index;
+        self.slots.insert(index, version, Slot::new(Some(tag), Kind::Receive, buffers, length));
+        let (id, segments) = (self.queue_id.wr_id(index), list.as_ptr());
         let request = ReceiveRequest { id, next: ptr::null(), segments, segment_count };
         let backend = self.owned.device().backend();
         // SAFETY: the buffer is of this domain, and stays in its slot until it completes or the
         // queue is destroyed.
         let posted = unsafe { backend.post_shared_receive(self.owned.handle(), &[request]) };
         let Some(refused) = posted.err().filter(|post| post.accepted == 0) else { return Ok(()) };
-        let error = refusal(refused.cause, depth);
-        let taken_back = self.slots.take(place, stamp).and_then(Slot::open);
+        let error = post_error(refused.cause, depth);
+        let taken_back = self.slots.take(index, version).and_then(Slot::into_parts);
         taken_back.map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
     }
 }
 
 impl<T> fmt::Debug for SharedReceiveQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SharedReceiveQueue({} of {} posted)", self.slots.filled(), self.slots.count())
+        write!(f, "SharedReceiveQueue({} of {} posted)", self.slots.len(), self.slots.capacity())
     }
 }

@@ -1,6 +1,6 @@
 //! How much a queue pair holds.
 
-use crate::seam::{Capacity, Limits};
+use crate::backend::{Capacity, Limits};
 use crate::{Error, MAX_SEGMENTS, Result};
 
 /// Bounds on what we allocate for a queue, whatever the device claims.
@@ -8,10 +8,11 @@ pub(super) const MAX_DEPTH: u32 = 1 << 20;
 const MAX_LOANS: u32 = 1 << 16;
 const MAX_INLINE: u32 = 4096;
 
-/// The sizes of a queue pair. The default is 64 requests each way, of one buffer, with no inline
-/// data and no loans.
+/// The sizes of a queue pair (`ibv_qp_cap`). The default is 64 requests each way, of one buffer,
+/// with no inline data and no loans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_cap")]
 pub struct QueueSizes {
     /// Sends, writes and reads outstanding at once.
     pub sends: u32,
@@ -67,8 +68,8 @@ impl QueueSizes {
     pub(super) fn capacity(&self, limits: &Limits) -> Result<Capacity> {
         let depth = limits.queue_depth.min(MAX_DEPTH);
         let segments = limits.segments.min(MAX_SEGMENTS as u32);
-        let check = |what, value: u32, least, most| {
-            Error::check_range(what, value.into(), least, most).map(|()| value)
+        let check = |what, value: u32, min, max| {
+            Error::check_range(what, value.into(), min, max).map(|()| value)
         };
         check("the number of loans", self.loans, 0, MAX_LOANS)?;
         // Not every device makes a queue of no requests.

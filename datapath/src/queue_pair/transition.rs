@@ -1,4 +1,4 @@
-//! Finds the words for a transition that a device refused with a bare error number.
+//! Explains a transition that a device refused with a bare error number.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use ibcm_mad::{Psn, QpAttributes, QpState};
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::seam::Limits;
+use crate::backend::Limits;
 
 type Names = &'static [&'static str];
 
@@ -64,7 +64,7 @@ pub(super) fn connected(from: QpState, to: QpState) -> Option<(Names, Names)> {
     })
 }
 
-/// Likewise for UD.
+/// The attributes that a transition of a UD queue pair needs, and those that it also allows.
 pub(super) fn datagram(from: QpState, to: QpState) -> Option<(Names, Names)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained, SendQueueError};
     Some(match (from, to) {
@@ -93,7 +93,7 @@ fn present(attributes: &QpAttributes) -> Vec<&'static str> {
 }
 
 fn too_large(attributes: &QpAttributes, limits: &Limits) -> impl Iterator<Item = String> {
-    let small = |name, value: Option<u8>, most: u8| (name, value.map(u32::from), u32::from(most));
+    let small = |name, value: Option<u8>, max: u8| (name, value.map(u32::from), u32::from(max));
     [
         ("peer_qpn", attributes.peer_qpn.map(|qpn| qpn.0), Psn::MASK),
         ("receive_psn", attributes.receive_psn.map(|psn| psn.0), Psn::MASK),
@@ -104,8 +104,8 @@ fn too_large(attributes: &QpAttributes, limits: &Limits) -> impl Iterator<Item =
         small("rnr_retry_count", attributes.rnr_retry_count, 7),
     ]
     .into_iter()
-    .filter_map(|(name, value, most)| {
-        let value = value.filter(|&value| value > most)?;
-        Some(format!("{name} is {value} but at most {most} is possible"))
+    .filter_map(|(name, value, max)| {
+        let value = value.filter(|&value| value > max)?;
+        Some(format!("{name} is {value} but at most {max} is possible"))
     })
 }

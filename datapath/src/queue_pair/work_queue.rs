@@ -3,13 +3,14 @@
 use std::{io, ptr};
 
 use ibcm_mad::QpState;
-use rustix::io::Errno;
 
+use super::errors::post_error;
+use super::sg_list::build_sg_list;
 use super::{QpControl, Refused, Unsubmitted};
-use crate::completion::{Lane, Slot};
+use crate::backend::{Backend, Handle, PartialPost, ReceiveRequest, Segment, SendRequest};
+use crate::completion::{QueueId, Slot};
 use crate::lock_free::Producer;
-use crate::seam::{Backend, Handle, PartialPost, ReceiveRequest, Segment, SendRequest};
-use crate::{Buffers, Domain, Error, Kind, MAX_MESSAGE, MAX_SEGMENTS, Result};
+use crate::{Buffers, Error, Kind, MAX_SEGMENTS, Result};
 
 /// What differs between the send queue and the receive queue.
 pub(crate) trait Request: Sized {
@@ -58,7 +59,7 @@ request!(ReceiveRequest, Init, true, post_receive);
 
 /// A request that has passed every check, and whose segments are in place.
 #[derive(Clone, Copy)]
-pub(crate) struct Admitted {
+pub(crate) struct Validated {
     pub id: u64,
     pub segment_count: i32,
     pub length: u32,
@@ -69,8 +70,8 @@ pub(crate) struct WorkQueue<T, R> {
     pub slots: Producer<Slot<T>>,
     /// The requests of the newest slots, which the device has not seen. It never reallocates.
     pub staged: Vec<R>,
-    lane: Lane,
-    most_segments: u32,
+    queue_id: QueueId,
+    max_segments: u32,
     /// By sequence number, like the slots.
     segments: Box<[[Segment; MAX_SEGMENTS]]>,
 }
@@ -81,11 +82,11 @@ unsafe impl<T: Send, R: Request> Send for WorkQueue<T, R> {}
 unsafe impl<T: Send, R: Request> Sync for WorkQueue<T, R> {}
 
 impl<T, R: Request> WorkQueue<T, R> {
-    pub fn new(control: QpControl, slots: Producer<Slot<T>>, lane: Lane, most: u32) -> Self {
+    pub fn new(control: QpControl, slots: Producer<Slot<T>>, queue_id: QueueId, max: u32) -> Self {
         let depth = slots.depth() as usize;
         let segments = vec![Default::default(); depth.next_power_of_two()].into();
         let staged = Vec::with_capacity(depth);
-        Self { control, slots, staged, lane, most_segments: most, segments }
+        Self { control, slots, staged, queue_id, max_segments: max, segments }
     }
 
     pub fn room(&self) -> usize {
@@ -102,58 +103,58 @@ impl<T, R: Request> WorkQueue<T, R> {
     #[inline]
     fn next_id(&mut self) -> Result<u64> {
         // Some providers take a request that is too early, and report an error all the same.
-        let reached = self.control.reached();
-        if reached < R::EARLIEST.into() {
-            return Err(Error::NotReady { state: reached.into() });
+        let highest_state = self.control.highest_state();
+        if highest_state < R::EARLIEST.into() {
+            return Err(Error::NotReady { state: highest_state.into() });
         }
         if !self.slots.has_room() {
             return Err(Error::QueueFull { depth: self.slots.depth() });
         }
-        Ok(self.lane.id(self.slots.next_sequence()))
+        Ok(self.queue_id.wr_id(self.slots.next_sequence()))
     }
 
-    /// Admits a request for `buffers`, which may hold `room` bytes at most.
+    /// Validates a request for `buffers`, which may hold `room` bytes at most.
     #[inline(always)]
-    pub fn admit(&mut self, buffers: &Buffers, room: u64) -> Result<Admitted> {
+    pub fn validate(&mut self, buffers: &Buffers, room: u64) -> Result<Validated> {
         let id = self.next_id()?;
         let segments = &mut self.segments[self.next_position()];
-        let rules = (self.control.domain(), self.most_segments, R::WHOLE);
-        let (segment_count, length) = describe(buffers, rules, room, segments)?;
-        Ok(Admitted { id, segment_count, length })
+        let rules = (self.control.domain(), self.max_segments, R::WHOLE);
+        let (segment_count, length) = build_sg_list(buffers, rules, room, segments)?;
+        Ok(Validated { id, segment_count, length })
     }
 
-    /// Admits a request that moves no bytes.
-    pub fn admit_empty(&mut self) -> Result<Admitted> {
-        Ok(Admitted { id: self.next_id()?, segment_count: 0, length: 0 })
+    /// Validates a request that moves no bytes.
+    pub fn validate_empty(&mut self) -> Result<Validated> {
+        Ok(Validated { id: self.next_id()?, segment_count: 0, length: 0 })
     }
 
-    /// Admits a request for the `length` bytes at `start`, which the post will copy.
+    /// Validates a request for the `length` bytes at `start`, which the post will copy.
     #[inline]
-    pub fn admit_inline(&mut self, start: *const u8, length: u32) -> Result<Admitted> {
+    pub fn validate_inline(&mut self, start: *const u8, length: u32) -> Result<Validated> {
         let id = self.next_id()?;
         let address = start.expose_provenance() as u64;
         self.segments[self.next_position()][0] = Segment { address, length, local_key: 0 };
-        Ok(Admitted { id, segment_count: (length != 0).into(), length })
+        Ok(Validated { id, segment_count: (length != 0).into(), length })
     }
 
-    /// Stages a request if it was admitted, and else hands it back.
+    /// Stages a request if it is valid, or else hands it back.
     #[inline(always)]
     pub fn stage(
         &mut self,
-        admitted: Result<Admitted>,
+        validated: Result<Validated>,
         (kind, buffers, tag): (Kind, Buffers, T),
-        request: impl FnOnce(Admitted) -> R,
+        request: impl FnOnce(Validated) -> R,
     ) -> Result<&mut R, Refused<T>> {
-        match admitted {
-            Ok(admitted) => {
-                let slot = Slot::new(Some(tag), kind, buffers, admitted.length);
-                Ok(self.push(slot, request(admitted)))
+        match validated {
+            Ok(validated) => {
+                let slot = Slot::new(Some(tag), kind, buffers, validated.length);
+                Ok(self.push(slot, request(validated)))
             }
             Err(error) => Err(Refused { error, buffers, tag }),
         }
     }
 
-    /// Stages a request that has just been admitted.
+    /// Stages a request that has just been validated.
     #[inline(always)]
     pub fn push(&mut self, slot: Slot<T>, request: R) -> &mut R {
         self.slots.push(slot);
@@ -193,53 +194,20 @@ impl<T, R: Request> WorkQueue<T, R> {
         }
     }
 
-    /// Hands back at most `count` of what the doorbell left staged, each as `open` finds it.
+    /// Hands back at most `count` of what the doorbell left staged, each as `unpack` returns it.
     #[cold]
     pub fn take_back(
         &mut self,
         count: usize,
         cause: io::Error,
-        open: impl FnMut(Slot<T>) -> Option<(Buffers, T)>,
+        unpack: impl FnMut(Slot<T>) -> Option<(Buffers, T)>,
     ) -> Unsubmitted<T> {
         let refused = self.staged.drain(self.staged.len().saturating_sub(count)..);
         // SAFETY: each staged request has one of the newest slots. The device has not taken it,
         // so no completion leads the consumer to it.
         let slots = refused.filter_map(|_| unsafe { self.slots.retract() });
-        let mut requests: Vec<_> = slots.filter_map(open).collect();
+        let mut requests: Vec<_> = slots.filter_map(unpack).collect();
         requests.reverse();
-        Unsubmitted { error: refusal(cause, self.slots.depth()), requests }
+        Unsubmitted { error: post_error(cause, self.slots.depth()), requests }
     }
-}
-
-pub(super) fn refusal(cause: io::Error, depth: u32) -> Error {
-    match Errno::from_io_error(&cause) {
-        Some(Errno::NOMEM) => Error::QueueFull { depth },
-        _ => Error::system("post a request", cause),
-    }
-}
-
-/// Checks that a queue of this domain and number of segments takes `buffers`, whole or not, and
-/// that they hold at most `room` bytes. Lists them, and gives the list's length and their own.
-#[inline(always)]
-pub(super) fn describe(
-    buffers: &Buffers,
-    (domain, most, whole): (&Domain, u32, bool),
-    room: u64,
-    list: &mut [Segment; MAX_SEGMENTS],
-) -> Result<(i32, u32)> {
-    Error::check_range("the number of buffers", buffers.len() as u64, 0, most)?;
-    let (mut count, mut length) = (0, 0);
-    for buffer in buffers.iter() {
-        if buffer.domain() != domain {
-            return Err(Error::ForeignBuffer);
-        }
-        let segment = buffer.segment(whole);
-        list[count] = segment;
-        // Some devices read a length of 0 as 2 GiB.
-        count += usize::from(segment.length != 0);
-        length += u64::from(segment.length);
-    }
-    Error::check_range("the length of a request", length, 0, MAX_MESSAGE)?;
-    Error::check_bounds(0, length, room)?;
-    Ok((count as i32, length as u32))
 }

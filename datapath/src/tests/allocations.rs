@@ -1,9 +1,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use super::datagrams::{DatagramRig, datagram_rig, destination};
+use super::datagrams::{DatagramFixture, datagram_fixture, destination};
 use crate::HEADER_ROOM;
-use crate::seam::{WorkCompletion, completion_flag};
+use crate::backend::{WorkCompletion, completion_flag};
 
 thread_local! {
     static WATCHED: Cell<*const super::Mock> = const { Cell::new(std::ptr::null()) };
@@ -36,7 +36,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn datagrams_are_posted_and_polled_without_allocating() {
     static KEPT: std::sync::OnceLock<std::sync::Arc<super::Mock>> = std::sync::OnceLock::new();
-    let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(false);
+    let DatagramFixture { mock, pool, mut completions, mut queue_pair } = datagram_fixture(false);
     let to = destination(pool.domain());
     WATCHED.set(&**KEPT.get_or_init(|| mock.clone()));
     for _ in 0..20 {

@@ -4,17 +4,17 @@ use ibcm_mad::{AddressVector, Lid, Qpn};
 use rustix::io::Errno;
 
 use super::*;
-use crate::seam::{Object, WorkCompletion, opcode, status};
+use crate::backend::{Object, WorkCompletion, opcode, status};
 
 /// One UD queue pair in RTS.
-pub struct DatagramRig {
+pub struct DatagramFixture {
     pub mock: Arc<Mock>,
     pub pool: Pool,
     pub completions: CompletionQueue<u32>,
     pub queue_pair: DatagramQueuePair<u32>,
 }
 
-pub fn datagram_rig(is_ethernet: bool) -> DatagramRig {
+pub fn datagram_fixture(is_ethernet: bool) -> DatagramFixture {
     let (mock, domain) = domain();
     mock.state().is_ethernet = is_ethernet;
     let mut completions = CompletionQueue::new(domain.device(), 8).unwrap();
@@ -22,7 +22,7 @@ pub fn datagram_rig(is_ethernet: bool) -> DatagramRig {
     for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
         queue_pair.control().modify(&QpAttributes::for_datagrams(state, 1, 0, 7)).unwrap();
     }
-    DatagramRig { mock, pool: domain.pool(8, 4096).unwrap(), completions, queue_pair }
+    DatagramFixture { mock, pool: domain.pool(8, 4096).unwrap(), completions, queue_pair }
 }
 
 fn at(lid: u16) -> AddressVector {
@@ -39,8 +39,8 @@ fn state_of(queue_pair: &DatagramQueuePair<u32>) -> QpState {
 
 #[test]
 fn a_send_names_its_destination_and_holds_its_handle_until_polled() {
-    let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(false);
-    assert!(queue_pair.control().is_datagram() && !rig(1).queue_pair.control().is_datagram());
+    let DatagramFixture { mock, pool, mut completions, mut queue_pair } = datagram_fixture(false);
+    assert!(queue_pair.control().is_datagram() && !fixture(1).queue_pair.control().is_datagram());
     let to = destination(pool.domain());
     queue_pair.send([holding(&pool, b"he"), holding(&pool, b"llo")], &to, None, 0).unwrap();
     queue_pair.send((), &to, Some(5), 1).unwrap();
@@ -59,7 +59,7 @@ fn a_send_names_its_destination_and_holds_its_handle_until_polled() {
 
 #[test]
 fn a_handle_outlives_a_send_that_is_never_reported() {
-    let DatagramRig { mock, pool, completions, mut queue_pair } = datagram_rig(false);
+    let DatagramFixture { mock, pool, completions, mut queue_pair } = datagram_fixture(false);
     mock.state().never_flush = true;
     queue_pair.send((), &destination(pool.domain()), None, 0).unwrap();
     let control = queue_pair.control();
@@ -71,7 +71,7 @@ fn a_handle_outlives_a_send_that_is_never_reported() {
 
 #[test]
 fn a_bad_request_comes_back_with_its_reason() {
-    let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(false);
+    let DatagramFixture { mock, pool, mut completions, mut queue_pair } = datagram_fixture(false);
     let (own, to) = (pool.domain(), destination(pool.domain()));
     let refused =
         queue_pair.send([pool.take().unwrap(), holding(&pool, b"!")], &to, None, 1).unwrap_err();
@@ -99,7 +99,7 @@ fn a_bad_request_comes_back_with_its_reason() {
 
 #[test]
 fn a_failed_send_spares_the_receives_and_sending_resumes() {
-    let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(false);
+    let DatagramFixture { mock, pool, mut completions, mut queue_pair } = datagram_fixture(false);
     let to = destination(pool.domain());
     queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
     queue_pair.send((), &to, None, 1).unwrap();
@@ -116,7 +116,8 @@ fn a_failed_send_spares_the_receives_and_sending_resumes() {
 fn after_a_failed_receive_later_ones_are_flushed_only_in_err() {
     for (state, expected) in [(QpState::ReadyToSend, vec![]), (QpState::Error, vec![(1, FLUSHED)])]
     {
-        let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(false);
+        let DatagramFixture { mock, pool, mut completions, mut queue_pair } =
+            datagram_fixture(false);
         queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
         mock.state().states.insert(queue_pair.number().0 as usize, state);
         mock.state()

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::seam::{Object, WorkCompletion, completed, opcode, status};
+use crate::backend::{Object, WorkCompletion, opcode, status, wc_opcode};
 
 fn ready(depth: u32) -> (Arc<Mock>, FixedQueuePair) {
     let (mock, domain) = domain();
@@ -17,7 +17,7 @@ fn draft(pair: &mut FixedQueuePair, bytes: &[u8]) {
 }
 
 fn sent(mock: &Mock) -> Vec<Vec<u8>> {
-    mock.state().sends.iter().map(|taken| taken.bytes.clone()).collect()
+    mock.state().sends.iter().map(|posted| posted.bytes.clone()).collect()
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn a_receive_is_posted_again_only_once_its_message_is_read() {
     for lap in 0..4 {
         mock.state().deliver(&[lap; 5], Default::default());
         let write = WorkCompletion {
-            opcode: completed::RECEIVE_OF_WRITE,
+            opcode: wc_opcode::RECEIVE_OF_WRITE,
             length: 99,
             ..Default::default()
         };

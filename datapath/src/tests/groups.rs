@@ -1,8 +1,8 @@
 use ibcm_mad::{Gid, Lid};
 
-use super::datagrams::{DatagramRig, datagram_rig};
+use super::datagrams::{DatagramFixture, datagram_fixture};
 use super::*;
-use crate::seam::Object;
+use crate::backend::Object;
 
 const GROUP: Gid = Gid([0xff; 16]);
 
@@ -12,7 +12,7 @@ fn lids(mock: &Mock) -> Vec<u16> {
 
 #[test]
 fn the_last_guard_detaches_and_then_frees_the_queue_pair() {
-    let DatagramRig { mock, queue_pair, .. } = datagram_rig(false);
+    let DatagramFixture { mock, queue_pair, .. } = datagram_fixture(false);
     let attach = |gid, lid| queue_pair.control().attach_group(gid, Lid(lid)).unwrap();
     let (first, second) = (attach(GROUP, 0xc001), attach(GROUP, 0xc001));
     drop(attach(Gid([0xfe; 16]), 0xc002));
@@ -24,7 +24,7 @@ fn the_last_guard_detaches_and_then_frees_the_queue_pair() {
 
 #[test]
 fn a_group_moves_to_a_new_lid_or_stays_where_it_was() {
-    let DatagramRig { mock, queue_pair, .. } = datagram_rig(false);
+    let DatagramFixture { mock, queue_pair, .. } = datagram_fixture(false);
     let attach = |lid| queue_pair.control().attach_group(GROUP, Lid(lid));
     let old = attach(0xc001).unwrap();
     mock.state().refused_lid = Some(Lid(1));
@@ -39,6 +39,6 @@ fn a_group_moves_to_a_new_lid_or_stays_where_it_was() {
 
 #[test]
 fn a_connected_queue_pair_joins_no_group() {
-    let attached = rig(1).queue_pair.control().attach_group(GROUP, Lid(0));
+    let attached = fixture(1).queue_pair.control().attach_group(GROUP, Lid(0));
     assert!(matches!(attached, Err(Error::NotForDatagrams)));
 }

@@ -1,7 +1,7 @@
 use rustix::io::Errno;
 
 use super::*;
-use crate::seam::Object;
+use crate::backend::Object;
 
 #[test]
 fn buffers_are_zeroed_disjoint_and_return_at_full_length() {

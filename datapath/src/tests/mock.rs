@@ -1,19 +1,18 @@
 //! A device that does nothing until a test tells it to, and checks the order of teardown.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::{io, ptr, slice};
 
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, QpState, Qpn};
-use ibcm_sys::Mutex;
-use rustix::event::{EventfdFlags, eventfd};
+use ibcm_sys::{Mutex, Wakeup};
 use rustix::io::Errno;
 
-use crate::seam::*;
+use crate::backend::*;
 
 /// A request as the device took it.
 #[derive(Clone, Debug, Default)]
-pub struct Taken {
+pub struct Posted {
     pub id: u64,
     pub qpn: u32,
     pub opcode: u32,
@@ -31,8 +30,8 @@ pub struct Taken {
 pub struct State {
     /// Each live object, with those that it refers to.
     pub live: BTreeMap<usize, (Object, Vec<Handle>)>,
-    pub sends: VecDeque<Taken>,
-    pub receives: VecDeque<Taken>,
+    pub sends: VecDeque<Posted>,
+    pub receives: VecDeque<Posted>,
     pub completions: VecDeque<WorkCompletion>,
     pub doorbells: usize,
     /// How many requests the next post takes before it fails.
@@ -49,7 +48,7 @@ pub struct State {
     pub refused_lid: Option<Lid>,
     pub datagram_queue_pairs: Vec<Handle>,
     pub states: BTreeMap<usize, QpState>,
-    channel: Option<OwnedFd>,
+    channel: Option<Wakeup>,
     armed: bool,
     last_handle: usize,
 }
@@ -59,10 +58,10 @@ impl State {
         self.live.values().filter(|object| object.0 == kind).count()
     }
 
-    pub fn report(&mut self, request: &Taken, work: WorkCompletion) {
+    pub fn report(&mut self, request: &Posted, work: WorkCompletion) {
         self.completions.push_back(WorkCompletion { id: request.id, qpn: request.qpn, ..work });
         if std::mem::take(&mut self.armed) {
-            rustix::io::write(self.channel.as_ref().unwrap(), &1u64.to_ne_bytes()).unwrap();
+            self.channel.as_ref().unwrap().raise();
         }
     }
 
@@ -95,10 +94,10 @@ impl State {
         self.finish_receive(WorkCompletion { length: bytes.len() as u32, ..work });
     }
 
-    fn remove_requests(&mut self, queue_pair: Handle) -> Vec<Taken> {
+    fn remove_requests(&mut self, queue_pair: Handle) -> Vec<Posted> {
         let mut removed = Vec::new();
         for queue in [&mut self.sends, &mut self.receives] {
-            let is_its = |request: &Taken| request.qpn == queue_pair.0 as u32;
+            let is_its = |request: &Posted| request.qpn == queue_pair.0 as u32;
             removed.extend(queue.iter().filter(|request| is_its(request)).cloned());
             queue.retain(|request| !is_its(request));
         }
@@ -138,19 +137,19 @@ pub struct Mock(pub Mutex<State>);
 /// # Safety
 ///
 /// The list and its memory are those of a request that is being posted.
-unsafe fn taken(id: u64, to: Handle, segments: *const Segment, count: i32) -> Taken {
-    let mut taken = Taken { id, qpn: to.0 as u32, ..Taken::default() };
+unsafe fn posted(id: u64, to: Handle, segments: *const Segment, count: i32) -> Posted {
+    let mut posted = Posted { id, qpn: to.0 as u32, ..Posted::default() };
     // SAFETY: by the caller's promise.
     for segment in unsafe { slice::from_raw_parts(segments, count as usize) } {
         let start = ptr::with_exposed_provenance::<u8>(segment.address as usize);
         // SAFETY: as above.
-        taken.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
-        if taken.lengths.is_empty() {
-            taken.start = segment.address as usize;
+        posted.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
+        if posted.lengths.is_empty() {
+            posted.start = segment.address as usize;
         }
-        taken.lengths.push(segment.length);
+        posted.lengths.push(segment.length);
     }
-    taken
+    posted
 }
 
 // SAFETY: it reads a request's memory during the post, and writes only to a posted receive.
@@ -184,13 +183,12 @@ unsafe impl Backend for Mock {
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
         let mut state = self.0.lock();
         let handle = state.create(Object::Channel, &[])?;
-        let descriptor = eventfd(0, EventfdFlags::NONBLOCK)?;
-        Ok((handle, state.channel.get_or_insert(descriptor).as_raw_fd()))
+        let descriptor = Wakeup::new()?;
+        Ok((handle, state.channel.get_or_insert(descriptor).as_fd().as_raw_fd()))
     }
 
     unsafe fn take_notification(&self, _: Handle) -> io::Result<Option<Handle>> {
-        let read = rustix::io::read(self.0.lock().channel.as_ref().unwrap(), &mut [0; 8]);
-        Ok(read.ok().map(|_| Handle::default()))
+        Ok(self.0.lock().channel.as_ref().unwrap().take().then(Handle::default))
     }
 
     unsafe fn create_completion_queue(&self, _: u32, channel: Handle) -> io::Result<Handle> {
@@ -212,7 +210,7 @@ unsafe impl Backend for Mock {
         Ok(count)
     }
 
-    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
+    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
         let needs = [parts.domain, parts.completions, parts.shared_receives.unwrap_or_default()];
         let mut state = self.0.lock();
         let handle = state.create(Object::QueuePair, &needs)?;
@@ -243,20 +241,20 @@ unsafe impl Backend for Mock {
     unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &SendRequest| {
             // SAFETY: the request is being posted, and none is atomic.
-            let (mut taken, target) = unsafe {
-                let taken = taken(request.id, to, request.segments, request.segment_count);
-                (taken, (request.target.memory.address, request.target.memory.key))
+            let (mut posted, target) = unsafe {
+                let posted = posted(request.id, to, request.segments, request.segment_count);
+                (posted, (request.target.memory.address, request.target.memory.key))
             };
             let SendRequest { opcode, flags, immediate_or_key: immediate, .. } = *request;
             if state.datagram_queue_pairs.contains(&to) {
                 // SAFETY: this is the field that a datagram sets.
-                taken.datagram = unsafe { request.target.datagram };
+                posted.datagram = unsafe { request.target.datagram };
             }
             if opcode == opcode::BIND {
                 // As on rxe, a window that was bound holds on to its queue pair.
                 state.live.get_mut(&request.bind.window.0).unwrap().1.push(to);
             }
-            state.sends.push_back(Taken { opcode, flags, immediate, target, ..taken });
+            state.sends.push_back(Posted { opcode, flags, immediate, target, ..posted });
         };
         self.0.lock().post(requests, |request| request.next, take)
     }
@@ -264,8 +262,8 @@ unsafe impl Backend for Mock {
     unsafe fn post_receive(&self, to: Handle, all: &[ReceiveRequest]) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &ReceiveRequest| {
             // SAFETY: the request is being posted.
-            let taken = unsafe { taken(request.id, to, request.segments, request.segment_count) };
-            state.receives.push_back(taken);
+            let posted = unsafe { posted(request.id, to, request.segments, request.segment_count) };
+            state.receives.push_back(posted);
         };
         self.0.lock().post(all, |request| request.next, take)
     }

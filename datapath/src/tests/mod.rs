@@ -24,7 +24,7 @@ use crate::*;
 const BUFFERS: usize = 32;
 
 /// One queue pair in RTS, on a completion queue with room for another.
-struct Rig {
+struct Fixture {
     mock: Arc<Mock>,
     domain: Domain,
     pool: Pool,
@@ -48,16 +48,16 @@ fn connected(domain: &Domain, on: &mut CompletionQueue<u32>, depth: u32) -> Queu
     queue_pair
 }
 
-fn rig(depth: u32) -> Rig {
-    rig_with(depth, |_| {})
+fn fixture(depth: u32) -> Fixture {
+    fixture_with(depth, |_| {})
 }
 
-fn rig_with(depth: u32, prepare: fn(&mut State)) -> Rig {
+fn fixture_with(depth: u32, prepare: fn(&mut State)) -> Fixture {
     let (mock, domain) = domain();
     prepare(&mut mock.state());
     let mut completions = CompletionQueue::new(domain.device(), 4 * depth).unwrap();
     let queue_pair = connected(&domain, &mut completions, depth);
-    Rig { mock, pool: domain.pool(BUFFERS, 16).unwrap(), domain, completions, queue_pair }
+    Fixture { mock, pool: domain.pool(BUFFERS, 16).unwrap(), domain, completions, queue_pair }
 }
 
 impl Mock {

@@ -1,12 +1,12 @@
 use std::{mem, thread};
 
 use super::*;
-use crate::seam::send_flag::{FENCE, INLINE, SIGNALLED, SOLICITED};
-use crate::seam::{WorkCompletion, completed, completion_flag, opcode, status};
+use crate::backend::send_flag::{FENCE, INLINE, SIGNALLED, SOLICITED};
+use crate::backend::{WorkCompletion, completion_flag, opcode, status, wc_opcode};
 
 #[test]
 fn a_batch_reaches_the_device_as_written_with_one_doorbell() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(8);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(8);
     let remote = Remote::new(0x1000, 9, 16);
     let mut batch = queue_pair.batch();
     let parts = [holding(&pool, b"ab"), holding(&pool, b""), holding(&pool, b"c")];
@@ -44,17 +44,17 @@ fn a_batch_reaches_the_device_as_written_with_one_doorbell() {
 
 #[test]
 fn a_receive_offers_its_capacity_and_is_cut_to_what_came() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(4);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(4);
     let mut batch = queue_pair.recv_batch();
     batch.recv([(); 3].map(|()| holding(&pool, b"x")), 0).unwrap();
     batch.recv(pool.take().unwrap(), 1).unwrap();
     batch.submit().unwrap();
     assert_eq!(mock.state().receives[0].lengths, [16; 3]);
 
-    let plain = WorkCompletion { opcode: completed::RECEIVE, length: 20, ..Default::default() };
+    let plain = WorkCompletion { opcode: wc_opcode::RECEIVE, length: 20, ..Default::default() };
     mock.state().finish_receive(plain);
     mock.state().finish_receive(WorkCompletion {
-        opcode: completed::RECEIVE_OF_WRITE,
+        opcode: wc_opcode::RECEIVE_OF_WRITE,
         flags: completion_flag::IMMEDIATE,
         immediate_or_key: 7u32.to_be(),
         ..plain
@@ -71,7 +71,7 @@ fn a_receive_offers_its_capacity_and_is_cut_to_what_came() {
 
 #[test]
 fn a_refused_request_comes_back_and_leaves_no_trace() {
-    let Rig { mock, domain, pool, mut completions, mut queue_pair } = rig(1);
+    let Fixture { mock, domain, pool, mut completions, mut queue_pair } = fixture(1);
     let foreign = domain.device().create_domain().unwrap().buffer(1).unwrap();
     let mut batch = queue_pair.batch();
     let refused = batch.send([holding(&pool, b"kept"), foreign], 7).err().unwrap();
@@ -102,7 +102,7 @@ fn a_refused_request_comes_back_and_leaves_no_trace() {
 
 #[test]
 fn requests_wait_for_their_state() {
-    let Rig { domain, mut completions, .. } = rig(1);
+    let Fixture { domain, mut completions, .. } = fixture(1);
     let mut queue_pair = QueuePair::new(&domain, &mut completions, &sizes(1)).unwrap();
     let early = queue_pair.post_recv((), 0).unwrap_err().error;
     assert!(matches!(early, Error::NotReady { state: QpState::Reset }));
@@ -115,7 +115,7 @@ fn requests_wait_for_their_state() {
 #[test]
 fn a_partial_post_hands_back_exactly_the_rest() {
     for accepted in 0..5 {
-        let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(5);
+        let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(5);
         mock.state().accept = Some(accepted as usize);
         let mut batch = queue_pair.batch();
         for tag in 0..5 {
@@ -133,7 +133,7 @@ fn a_partial_post_hands_back_exactly_the_rest() {
 
 #[test]
 fn a_receive_that_the_device_refuses_comes_back() {
-    let Rig { mock, pool, mut queue_pair, .. } = rig(1);
+    let Fixture { mock, pool, mut queue_pair, .. } = fixture(1);
     mock.state().accept = Some(0);
     let refused = queue_pair.post_recv(pool.take().unwrap(), 7).unwrap_err();
     assert_eq!((refused.tag, refused.buffers.len(), queue_pair.recv_room()), (7, 1, 1));
@@ -141,7 +141,7 @@ fn a_receive_that_the_device_refuses_comes_back() {
 
 #[test]
 fn a_dropped_batch_is_submitted_and_a_forgotten_one_goes_with_the_next() {
-    let Rig { mock, mut queue_pair, .. } = rig(4);
+    let Fixture { mock, mut queue_pair, .. } = fixture(4);
     queue_pair.batch().send_inline(b"dropped", 0).unwrap();
     let (mut batch, mut bytes) = (queue_pair.batch(), *b"forgot");
     batch.send_inline(&bytes, 1).unwrap();
@@ -156,7 +156,7 @@ fn a_dropped_batch_is_submitted_and_a_forgotten_one_goes_with_the_next() {
 #[test]
 fn unsignalled_requests_alone_never_wedge_the_queue() {
     for depth in 1..=9 {
-        let Rig { mock, mut completions, mut queue_pair, .. } = rig(depth);
+        let Fixture { mock, mut completions, mut queue_pair, .. } = fixture(depth);
         let (mut posted, mut done) = (0, Vec::new());
         for _ in 0..20 {
             assert!(queue_pair.send_room() > 0, "depth {depth}");
@@ -172,7 +172,7 @@ fn unsignalled_requests_alone_never_wedge_the_queue() {
 
 #[test]
 fn a_failure_is_pinned_on_its_own_request_and_flushes_later_receives() {
-    let Rig { mock, mut completions, mut queue_pair, .. } = rig(8);
+    let Fixture { mock, mut completions, mut queue_pair, .. } = fixture(8);
     for tag in 0..3 {
         queue_pair.batch().send((), tag).unwrap().unsignalled();
     }
@@ -187,7 +187,7 @@ fn a_failure_is_pinned_on_its_own_request_and_flushes_later_receives() {
 
 #[test]
 fn an_iterator_dropped_early_loses_nothing() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(20);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(20);
     send(&mut queue_pair, &pool, 0..20);
     mock.state().finish_sends();
     let one_by_one = std::iter::from_fn(|| completions.poll().next());
@@ -196,7 +196,7 @@ fn an_iterator_dropped_early_loses_nothing() {
 
 #[test]
 fn a_shared_queue_routes_completions_and_ignores_stale_ones() {
-    let Rig { mock, domain, pool, mut completions, mut queue_pair } = rig(2);
+    let Fixture { mock, domain, pool, mut completions, mut queue_pair } = fixture(2);
     let mut old = connected(&domain, &mut completions, 2);
     let crowded = QueuePair::new(&domain, &mut completions, &sizes(1));
     assert!(matches!(crowded, Err(Error::CompletionQueueTooSmall { needed: 2, free: 0 })));
@@ -218,7 +218,7 @@ fn a_shared_queue_routes_completions_and_ignores_stale_ones() {
 #[test]
 fn one_thread_posts_while_another_polls() {
     const COUNT: u32 = 5000;
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(3);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(3);
     let poster = thread::spawn(move || {
         for tag in 0..COUNT {
             while queue_pair.send_room() == 0 {
@@ -238,7 +238,7 @@ fn one_thread_posts_while_another_polls() {
 
 #[test]
 fn a_failed_transition_names_the_states_and_attributes() {
-    let Rig { mock, domain, mut completions, .. } = rig(1);
+    let Fixture { mock, domain, mut completions, .. } = fixture(1);
     let control = QueuePair::new(&domain, &mut completions, &sizes(1)).unwrap().control();
     control.modify(&QpAttributes::for_state(QpState::ReadyToReceive)).unwrap();
     let reset = control.modify(&QpAttributes::for_state(QpState::Reset));

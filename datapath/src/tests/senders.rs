@@ -2,9 +2,9 @@ use std::net::IpAddr;
 
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Qpn};
 
-use super::datagrams::{DatagramRig, datagram_rig};
+use super::datagrams::{DatagramFixture, datagram_fixture};
 use super::*;
-use crate::seam::{WorkCompletion, completed, completion_flag};
+use crate::backend::{WorkCompletion, completion_flag, wc_opcode};
 
 /// From 192.168.0.1 to 192.168.0.199, with type of service 0x23.
 const IPV4: [u8; 20] =
@@ -20,10 +20,11 @@ fn grh(next: u8, source: &str, destination: &str) -> Vec<u8> {
 }
 
 fn receive(is_ethernet: bool, room: &[u8], flags: u32) -> Sender {
-    let DatagramRig { mock, pool, mut completions, mut queue_pair } = datagram_rig(is_ethernet);
+    let DatagramFixture { mock, pool, mut completions, mut queue_pair } =
+        datagram_fixture(is_ethernet);
     queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
     let work = WorkCompletion {
-        opcode: completed::RECEIVE,
+        opcode: wc_opcode::RECEIVE,
         flags,
         source_qpn: 9,
         source_lid: 4,
@@ -93,7 +94,7 @@ fn roce_has_no_lid() {
 
 #[test]
 fn a_connected_receive_has_no_sender() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(1);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(1);
     queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
     mock.state().deliver(b"hello", WorkCompletion::default());
     assert_eq!(completions.poll().next().unwrap().sender(), None);

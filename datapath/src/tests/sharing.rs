@@ -1,11 +1,11 @@
 //! Shared receive queues, and queue pairs that threads share.
 
 use super::*;
-use crate::seam::WorkCompletion;
+use crate::backend::WorkCompletion;
 
 #[test]
 fn shared_receives_end_in_any_order_and_the_rest_come_back_with_the_queue() {
-    let Rig { mock, domain, pool, mut completions, .. } = rig(8);
+    let Fixture { mock, domain, pool, mut completions, .. } = fixture(8);
     let mut shared = SharedReceiveQueue::new(&domain, &mut completions, 3).unwrap();
     let mut user = QueuePair::with_shared_receives(&shared, &mut completions, &sizes(4)).unwrap();
     (1..=3).for_each(|tag| shared.post_recv(pool.take().unwrap(), tag).unwrap());
@@ -35,7 +35,7 @@ fn shared_receives_end_in_any_order_and_the_rest_come_back_with_the_queue() {
 
 #[test]
 fn each_poster_has_its_share_and_its_own_completions() {
-    let Rig { mock, pool, completions, mut queue_pair, .. } = rig(4);
+    let Fixture { mock, pool, completions, mut queue_pair, .. } = fixture(4);
     queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
     let [mut first, mut second] = queue_pair.share(completions, 2).unwrap().try_into().unwrap();
     assert_eq!([first.send_room(), first.recv_room(), second.recv_room()], [2, 1, 1]);
@@ -63,7 +63,7 @@ fn each_poster_has_its_share_and_its_own_completions() {
 
 #[test]
 fn a_queue_pair_on_a_shared_completion_queue_cannot_be_split() {
-    let Rig { domain, mut completions, queue_pair, .. } = rig(4);
+    let Fixture { domain, mut completions, queue_pair, .. } = fixture(4);
     let _other = connected(&domain, &mut completions, 4);
     assert!(matches!(queue_pair.share(completions, 2), Err(Error::CannotShare)));
 }

@@ -4,12 +4,12 @@ use std::mem;
 use rustix::io::Errno;
 
 use super::*;
-use crate::seam::Object;
+use crate::backend::Object;
 
 #[test]
 fn every_drop_order_keeps_posted_buffers_until_the_queue_pair_is_destroyed() {
     for mut order in 0..120 {
-        let Rig { mock, domain, pool, completions, mut queue_pair } = rig(2);
+        let Fixture { mock, domain, pool, completions, mut queue_pair } = fixture(2);
         mock.state().never_flush = true;
         send(&mut queue_pair, &pool, [0]);
         queue_pair.post_recv(pool.take().unwrap(), 1).unwrap();
@@ -32,7 +32,7 @@ fn every_drop_order_keeps_posted_buffers_until_the_queue_pair_is_destroyed() {
 
 #[test]
 fn a_dropped_queue_pair_still_ends_every_request_truthfully() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(24);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(24);
     send(&mut queue_pair, &pool, 0..20);
     mock.state().finish_sends();
     send(&mut queue_pair, &pool, [20]);
@@ -50,7 +50,7 @@ fn a_dropped_queue_pair_still_ends_every_request_truthfully() {
 
 #[test]
 fn what_the_device_never_flushes_waits_for_the_last_control() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(2);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(2);
     mock.state().never_flush = true;
     send(&mut queue_pair, &pool, [0, 1]);
     let control = queue_pair.control();
@@ -63,7 +63,7 @@ fn what_the_device_never_flushes_waits_for_the_last_control() {
 
 #[test]
 fn a_queue_pair_that_cannot_be_destroyed_keeps_its_buffers_for_ever() {
-    let Rig { mock, domain, pool, mut completions, mut queue_pair } = rig(2);
+    let Fixture { mock, domain, pool, mut completions, mut queue_pair } = fixture(2);
     mock.state().never_flush = true;
     mock.state().fail_destroy = Some(Object::QueuePair);
     send(&mut queue_pair, &pool, [0]);
@@ -89,7 +89,7 @@ fn a_failure_half_way_leaks_nothing() {
 
 #[test]
 fn a_refused_queue_pair_takes_no_entries() {
-    let Rig { mock, domain: own, mut completions, queue_pair: _first, .. } = rig(1);
+    let Fixture { mock, domain: own, mut completions, queue_pair: _first, .. } = fixture(1);
     let foreign = QueuePair::new(&domain().1, &mut completions, &sizes(1));
     assert!(matches!(foreign, Err(Error::ForeignCompletionQueue)));
     mock.state().fail_create = Some((Object::QueuePair, Errno::NOMEM));

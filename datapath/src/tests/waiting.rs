@@ -9,7 +9,7 @@ fn look(bell: &Bell) -> Wake {
 
 #[test]
 fn the_bell_reports_each_cause_once() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(2);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(2);
     let bell = completions.bell();
     bell.ring();
     bell.ring();
@@ -26,7 +26,7 @@ fn the_bell_reports_each_cause_once() {
 
 #[test]
 fn a_ring_wakes_a_sleeper_on_another_thread() {
-    let bell = rig(1).completions.bell();
+    let bell = fixture(1).completions.bell();
     thread::scope(|scope| {
         let sleeper = scope.spawn(|| bell.wait(None).unwrap());
         bell.ring();
@@ -36,7 +36,7 @@ fn a_ring_wakes_a_sleeper_on_another_thread() {
 
 #[test]
 fn wait_is_true_only_with_a_completion_and_consumes_none() {
-    let Rig { mock, pool, mut completions, mut queue_pair, .. } = rig(2);
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(2);
     completions.bell().ring();
     assert!(!completions.wait(Duration::from_millis(1)).unwrap());
     send(&mut queue_pair, &pool, [0]);
@@ -47,7 +47,7 @@ fn wait_is_true_only_with_a_completion_and_consumes_none() {
 
 #[test]
 fn a_device_that_cannot_be_polled_fails_the_wait() {
-    let Rig { mock, mut completions, .. } = rig(1);
+    let Fixture { mock, mut completions, .. } = fixture(1);
     mock.state().fail_poll = true;
     assert_eq!(outcomes(&mut completions), []);
     assert!(matches!(completions.wait(None), Err(Error::Device { .. })));

@@ -6,7 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::seam::{Capacity, ReceiveRequest, SendRequest, WorkCompletion};
+use crate::backend::{Capacity, ReceiveRequest, SendRequest, WorkCompletion};
 
 /// The start of `ibv_context`.
 #[repr(C)]

@@ -9,9 +9,10 @@ use std::sync::atomic::AtomicBool;
 use ibcm_mad::{Qpn, Timeout};
 use ibcm_sys::{Mutex, PrivateNumber, without_fork};
 
+use super::errno::check;
 use super::library::Library;
-use super::{abi, check, open};
-use crate::seam::{AsyncEvent, Handle, Limits, ReceiveRequest, SendRequest};
+use super::{abi, open};
+use crate::backend::{AsyncEvent, Handle, Limits, ReceiveRequest, SendRequest};
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
@@ -137,21 +138,25 @@ impl Context {
     /// The descriptor is open until it is unmarked, or the context is closed.
     pub unsafe fn mark(&self, number: RawFd) {
         // SAFETY: the caller's promise.
-        let mark = || PrivateNumber::new(unsafe { BorrowedFd::borrow_raw(number) });
-        self.private.as_ref().map(|marks| marks.lock().insert(number, mark()));
+        let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
+        if let Some(marks) = &self.private {
+            marks.lock().insert(number, PrivateNumber::new(descriptor));
+        }
     }
 
     pub fn unmark(&self, number: RawFd) {
-        self.private.as_ref().map(|marks| marks.lock().remove(&number));
+        if let Some(marks) = &self.private {
+            marks.lock().remove(&number);
+        }
     }
 
-    pub fn incidents(&self) -> Option<RawFd> {
+    pub fn async_fd(&self) -> Option<RawFd> {
         // SAFETY: the context is open.
         self.private.as_ref().map(|_| unsafe { (*self.raw).async_fd })
     }
 
-    /// Passes over the events of ports and of other objects.
-    pub fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
+    /// Skips the events of ports and of other objects.
+    pub fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         while self.private.is_some() {
             let mut event = abi::AsyncEvent::default();
             // SAFETY: the context is open, and the structure is whole.
@@ -159,7 +164,7 @@ impl Context {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
                 outcome => outcome?,
             }
-            let incident = match event.event_type {
+            let kind = match event.event_type {
                 abi::IBV_EVENT_QP_FATAL => Some(AsyncEvent::Fatal),
                 abi::IBV_EVENT_QP_REQ_ERR => Some(AsyncEvent::InvalidRequest),
                 abi::IBV_EVENT_QP_ACCESS_ERR => Some(AsyncEvent::AccessViolation),
@@ -168,7 +173,7 @@ impl Context {
             };
             // SAFETY: these name a queue pair, which lives until the event is acknowledged.
             let number = || Qpn(unsafe { (*event.element.cast::<abi::Qp>()).qp_num });
-            let found = incident.map(|incident| (number(), incident));
+            let found = kind.map(|kind| (number(), kind));
             // SAFETY: the event has just been read.
             unsafe { (self.library.ibv_ack_async_event)(&mut event) };
             if found.is_some() {
@@ -186,7 +191,7 @@ impl Context {
 }
 
 fn limits(device: &abi::DeviceAttr) -> Limits {
-    let depth = |most: c_int| most.clamp(0, u8::MAX.into()) as u8;
+    let depth = |max: c_int| max.clamp(0, u8::MAX.into()) as u8;
     let type_2 = abi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | abi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     Limits {
         queue_depth: device.max_qp_wr as u32,

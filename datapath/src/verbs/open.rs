@@ -4,46 +4,45 @@ use std::ffi::CStr;
 use std::path::Path;
 use std::{fs, io, slice};
 
-use rustix::event::{EventfdFlags, eventfd};
+use ibcm_sys::Wakeup;
 
 use super::abi::Context;
+use super::errno::non_null;
 use super::library::Library;
-use super::made;
 use crate::{Error, Result};
 
 /// Short of descriptors, libibverbs fails to load or finds no provider, without saying why. It
 /// looks for providers only once, so that failure would last.
 pub(super) fn require_descriptors() -> Result<()> {
     const NEEDED_AT_ONCE: usize = 4;
-    let spares: Result<Vec<_>, _> =
-        (0..NEEDED_AT_ONCE).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect();
-    spares.map(drop).map_err(|cause| Error::system("open the device", cause))
+    let reserved: Result<Vec<_>, _> = (0..NEEDED_AT_ONCE).map(|_| Wakeup::new()).collect();
+    reserved.map(drop).map_err(|cause| Error::system("open the device", cause))
 }
 
 pub(super) fn open(library: &Library, name: &str) -> Result<*mut Context> {
     let mut count = 0;
     // SAFETY: the list holds `count` devices until it is freed, which an open one survives.
     let opened = unsafe {
-        made((library.ibv_get_device_list)(&mut count)).and_then(|list| {
+        non_null((library.ibv_get_device_list)(&mut count)).and_then(|list| {
             let is_named = |device| {
                 CStr::from_ptr((library.ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
             };
             let devices = slice::from_raw_parts(list, count as usize);
             let device = devices.iter().copied().find(|&device| is_named(device));
-            let opened = device.map(|device| made((library.ibv_open_device)(device)));
+            let opened = device.map(|device| non_null((library.ibv_open_device)(device)));
             (library.ibv_free_device_list)(list);
             opened.transpose()
         })
     };
     match opened {
         Ok(Some(context)) => Ok(context),
-        Ok(None) => Err(obstacle(name).unwrap_or(Error::NoProvider { name: name.into() })),
-        Err(cause) => Err(obstacle(name).unwrap_or(Error::system("open the device", cause))),
+        Ok(None) => Err(diagnose(name).unwrap_or(Error::NoProvider { name: name.into() })),
+        Err(cause) => Err(diagnose(name).unwrap_or(Error::system("open the device", cause))),
     }
 }
 
 /// What keeps this process from the device's node. libibverbs passes over such a device.
-fn obstacle(name: &str) -> Option<Error> {
+fn diagnose(name: &str) -> Option<Error> {
     let failed = |cause| Some(Error::system("open the device", cause));
     match entries("/sys/class/infiniband") {
         Ok(devices) if devices.iter().any(|device| device.file_name() == name) => {}

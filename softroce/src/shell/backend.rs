@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ibcm_datapath::seam::{
-    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QueuePairParts, ReceiveRequest,
+use ibcm_datapath::backend::{
+    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
     Registration, SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
@@ -161,7 +161,7 @@ unsafe impl Backend for SoftDevice {
         }
     }
 
-    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)> {
+    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
         let capacity = &parts.capacity;
         if capacity.sends.max(capacity.receives) > QUEUE_DEPTH
             || capacity.send_segments.max(capacity.receive_segments) > SEGMENTS
@@ -290,11 +290,11 @@ unsafe impl Backend for SoftDevice {
         Ok(())
     }
 
-    fn incidents(&self) -> Option<RawFd> {
+    fn async_fd(&self) -> Option<RawFd> {
         Some(self.engine.incidents.bell.as_fd().as_raw_fd())
     }
 
-    fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
+    fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         Ok(self.engine.incidents.pop())
     }
 

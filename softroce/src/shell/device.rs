@@ -23,7 +23,7 @@ const LOOPBACK_TRIES: usize = 8;
 
 /// A RoCE v2 device on one IP address.
 ///
-/// It is a datapath [`Backend`](ibcm_datapath::seam::Backend), a
+/// It is a datapath [`Backend`](ibcm_datapath::backend::Backend), a
 /// [`MadPort`](ibcm_mad::port::MadPort), and that port's [`PortTables`].
 /// Dropping it stops its thread and frees its UDP port.
 pub struct SoftDevice {

@@ -1,8 +1,8 @@
 //! Fetch-add and compare-swap.
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
-use ibcm_datapath::seam::{AtomicTarget, Segment, SendRequest, Sharing, Target, completed};
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
+use ibcm_datapath::backend::{AtomicTarget, Segment, SendRequest, Sharing, Target, wc_opcode};
 use ibcm_mad::{Access, QpState, Qpn};
 
 use super::network::{DOMAIN, Host, MEMORY, Network, request};
@@ -57,7 +57,7 @@ fn each_atomic_is_done_once_and_in_order_through_trouble() {
         assert_eq!(done.iter().map(|it| it.status).collect::<Vec<_>>(), [SUCCESS; 32]);
         assert_eq!(
             [done[0].opcode, done[2].opcode],
-            [completed::FETCH_ADD, completed::COMPARE_SWAP]
+            [wc_opcode::FETCH_ADD, wc_opcode::COMPARE_SWAP]
         );
         assert_eq!((0..21).map(|index| word(&net.client, index)).collect::<Vec<_>>(), found);
         assert_eq!(word(&net.server, 0), value);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use etherparse::Ipv4Header;
-use ibcm_datapath::seam::*;
+use ibcm_datapath::backend::*;
 use ibcm_mad::*;
 
 use super::network::{DOMAIN, Host, Network, request};

@@ -1,8 +1,8 @@
 //! Requests that must fail, and packets that must change nothing.
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
-use ibcm_datapath::seam::{Handle, Segment, Sharing};
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
+use ibcm_datapath::backend::{Handle, Segment, Sharing};
 use ibcm_mad::{Access, Pkey, Psn, QpState, Qpn};
 use proptest::collection::vec;
 use proptest::prelude::*;

@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
 use ibcm_mad::Migration::{Armed, Migrated, Rearm};
 use ibcm_mad::*;
 

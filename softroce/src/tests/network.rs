@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_datapath::seam::*;
+use ibcm_datapath::backend::*;
 use ibcm_mad::*;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};

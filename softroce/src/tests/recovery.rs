@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
 use ibcm_mad::{RnrTimer, Timeout};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};

@@ -2,9 +2,9 @@
 
 use std::ptr;
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
-use ibcm_datapath::seam::{ReceiveRequest, WorkCompletion};
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
+use ibcm_datapath::backend::{ReceiveRequest, WorkCompletion};
 use ibcm_mad::{QpAttributes, QpState};
 
 use super::network::{DOMAIN, Host, LATENCY, Network};

@@ -1,9 +1,9 @@
 //! What each kind of request does.
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::send_flag::{FENCE, INLINE, SIGNALLED};
-use ibcm_datapath::seam::status::{FLUSHED, SUCCESS};
-use ibcm_datapath::seam::{Segment, WorkCompletion, completed, completion_flag};
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::send_flag::{FENCE, INLINE, SIGNALLED};
+use ibcm_datapath::backend::status::{FLUSHED, SUCCESS};
+use ibcm_datapath::backend::{Segment, WorkCompletion, completion_flag, wc_opcode};
 use ibcm_mad::{QpAttributes, QpState};
 
 use super::network::{LATENCY, Network, steps};
@@ -35,9 +35,9 @@ fn every_operation_moves_exactly_its_bytes() {
             };
             let immediate = |kind| (kind, length, completion_flag::IMMEDIATE, 0x0102_0304);
             let expected = match operation {
-                SEND => Some((completed::RECEIVE, length, 0, 0)),
-                SEND_WITH_IMMEDIATE => Some(immediate(completed::RECEIVE)),
-                WRITE_WITH_IMMEDIATE => Some(immediate(completed::RECEIVE_OF_WRITE)),
+                SEND => Some((wc_opcode::RECEIVE, length, 0, 0)),
+                SEND_WITH_IMMEDIATE => Some(immediate(wc_opcode::RECEIVE)),
+                WRITE_WITH_IMMEDIATE => Some(immediate(wc_opcode::RECEIVE_OF_WRITE)),
                 _ => None,
             };
             assert_eq!(net.server.completed().first().map(summary), expected);

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ibcm_datapath::seam::opcode::*;
-use ibcm_datapath::seam::status::*;
-use ibcm_datapath::seam::{
-    Bind, BindRange, Handle, Segment, SendRequest, Sharing, completed, completion_flag, send_flag,
+use ibcm_datapath::backend::opcode::*;
+use ibcm_datapath::backend::status::*;
+use ibcm_datapath::backend::{
+    Bind, BindRange, Handle, Segment, SendRequest, Sharing, completion_flag, send_flag, wc_opcode,
 };
 use ibcm_mad::{Access, QpAttributes, QpState, Qpn};
 
@@ -71,7 +71,7 @@ fn a_window_is_bound_used_and_invalidated_by_the_peer_through_trouble() {
             net.settle();
             assert_eq!(net.client.statuses(), [SUCCESS; 4]);
             let [bound, got] = net.server.completed()[..] else { panic!("not two completions") };
-            assert_eq!((bound.status, bound.opcode), (SUCCESS, completed::BIND));
+            assert_eq!((bound.status, bound.opcode), (SUCCESS, wc_opcode::BIND));
             assert_eq!(
                 (got.length as usize, got.flags, got.immediate_or_key),
                 (length, completion_flag::INVALIDATED, bind.key)
@@ -104,7 +104,7 @@ fn local_work_is_done_once_and_completes_in_its_place_through_trouble() {
         net.settle();
         let done: Vec<_> = net.client.completed().iter().map(|it| (it.opcode, it.status)).collect();
         let round =
-            [completed::BIND, completed::READ, completed::INVALIDATE, completed::INVALIDATE];
+            [wc_opcode::BIND, wc_opcode::READ, wc_opcode::INVALIDATE, wc_opcode::INVALIDATE];
         assert_eq!(done, round.map(|opcode| (opcode, SUCCESS)).repeat(8));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use ibcm_datapath::seam::WorkCompletion;
+use ibcm_datapath::backend::WorkCompletion;
 use ibcm_sys::Mutex;
 
 type Notify = Box<dyn Fn() + Send + Sync>;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{Handle, WorkCompletion, status};
+use ibcm_datapath::backend::{Handle, WorkCompletion, status};
 use ibcm_mad::{Access, Pkey, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
 

@@ -36,7 +36,9 @@ use datagrams::{DatagramPair, Datagrams};
 pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
 use foldhash::HashMap;
-use ibcm_datapath::seam::{AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest};
+use ibcm_datapath::backend::{
+    AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest,
+};
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
 pub use memory::Denied;
 use memory::{Memory, User};

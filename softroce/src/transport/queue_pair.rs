@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ibcm_datapath::seam::{Capacity, ReceiveRequest, Segment, SendRequest, opcode};
+use ibcm_datapath::backend::{Capacity, ReceiveRequest, Segment, SendRequest, opcode};
 use ibcm_mad::{Psn, QpAttributes, QpState};
 use rustix::io::Errno;
 

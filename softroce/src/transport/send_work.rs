@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::ptr;
 
-use ibcm_datapath::seam::{
-    Bind, Segment, SendRequest, WorkCompletion, completed, opcode, send_flag,
+use ibcm_datapath::backend::{
+    Bind, Segment, SendRequest, WorkCompletion, opcode, send_flag, wc_opcode,
 };
 use rustix::io::Errno;
 
@@ -139,14 +139,14 @@ impl SendWork {
 
     pub fn success(&self) -> WorkCompletion {
         let opcode = match &self.task {
-            Task::Bind(_) => completed::BIND,
-            Task::Invalidate(_) => completed::INVALIDATE,
+            Task::Bind(_) => wc_opcode::BIND,
+            Task::Invalidate(_) => wc_opcode::INVALIDATE,
             Task::Packets(message) => match message.operation {
-                Operation::Send => completed::SEND,
-                Operation::Write => completed::WRITE,
-                Operation::CompareSwap => completed::COMPARE_SWAP,
-                Operation::FetchAdd => completed::FETCH_ADD,
-                _ => completed::READ,
+                Operation::Send => wc_opcode::SEND,
+                Operation::Write => wc_opcode::WRITE,
+                Operation::CompareSwap => wc_opcode::COMPARE_SWAP,
+                Operation::FetchAdd => wc_opcode::FETCH_ADD,
+                _ => wc_opcode::READ,
             },
         };
         WorkCompletion { id: self.id, opcode, length: self.length(), ..Default::default() }

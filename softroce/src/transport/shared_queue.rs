@@ -2,7 +2,7 @@
 
 use std::io;
 
-use ibcm_datapath::seam::{Handle, PartialPost, ReceiveRequest};
+use ibcm_datapath::backend::{Handle, PartialPost, ReceiveRequest};
 use rustix::io::Errno;
 
 use super::queue_pair::segments;

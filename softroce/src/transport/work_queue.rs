@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ibcm_datapath::seam::Segment;
+use ibcm_datapath::backend::Segment;
 use rustix::io::Errno;
 
 /// The longest message that InfiniBand allows.

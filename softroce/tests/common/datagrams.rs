@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ibcm_datapath::seam::*;
+use ibcm_datapath::backend::*;
 use ibcm_mad::*;
 use ibcm_softroce::SoftDevice;
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
 
-use ibcm_datapath::seam::*;
+use ibcm_datapath::backend::*;
 use ibcm_mad::*;
 use ibcm_softroce::{Config, SoftDevice};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -61,7 +61,7 @@ impl End {
             let region =
                 device.register(domain, memory, Access::all(), Sharing::Exclusive).unwrap();
             let completions = device.create_completion_queue(2048, channel.0).unwrap();
-            let parts = QueuePairParts {
+            let parts = QpInitAttributes {
                 for_datagrams,
                 shared_receives: None,
                 domain,

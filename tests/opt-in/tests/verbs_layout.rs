@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use ibcm_datapath::WcStatus;
-use ibcm_datapath::seam::*;
+use ibcm_datapath::backend::*;
 use ibcm_datapath::verbs::abi;
 use ibcm_mad::{Access, Migration, Mtu, QpState};
 use rdma_sys::*;
@@ -239,7 +239,7 @@ fn constants_match_rdma_sys() {
         FENCE = IBV_SEND_FENCE, SIGNALLED = IBV_SEND_SIGNALED, SOLICITED = IBV_SEND_SOLICITED,
         INLINE = IBV_SEND_INLINE,
     });
-    constants!(completed = ibv_wc_opcode {
+    constants!(wc_opcode = ibv_wc_opcode {
         SEND = IBV_WC_SEND, WRITE = IBV_WC_RDMA_WRITE, READ = IBV_WC_RDMA_READ,
         COMPARE_SWAP = IBV_WC_COMP_SWAP, FETCH_ADD = IBV_WC_FETCH_ADD,
         BIND = IBV_WC_BIND_MW, INVALIDATE = IBV_WC_LOCAL_INV,

@@ -1,4 +1,4 @@
-//! A queue pair whose buffers stay in their places, for the least work per message.
+//! A queue pair whose buffers never move, for the least work per message.
 
 mod receives;
 mod sends;
@@ -7,7 +7,7 @@ mod verbs;
 use std::num::NonZeroUsize;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
-use std::{fmt, io, ptr};
+use std::{fmt, io};
 
 use ibcm_mad::{Access, QpState};
 use ibcm_sys::Generation;
@@ -16,12 +16,12 @@ pub use sends::Draft;
 use sends::Sends;
 use verbs::Verbs;
 
-use super::control::Ties;
+use super::control::CqLink;
 use super::{QpControl, QueueSizes};
-use crate::completion::Mailbox;
+use crate::backend::{Segment, Sharing, WorkCompletion, status};
+use crate::completion::EventSender;
 use crate::memory::Region;
-use crate::owned::Keeper;
-use crate::seam::{Segment, Sharing, WorkCompletion, status};
+use crate::owned::DropGuard;
 use crate::{Bell, Domain, Error, MAX_MESSAGE, Memory, Result, WcStatus, inherited};
 
 /// How many completions one call to the device fetches.
@@ -59,11 +59,12 @@ pub struct FixedQueuePair {
     verbs: Verbs,
     generation: Generation,
     fetched: [WorkCompletion; FETCH],
-    /// Boxed, so that the compiler knows that a call on it leaves the fields above alone.
-    rest: Box<Rest>,
+    /// Boxed, so that the compiler knows that a call on it changes none of the fields above.
+    cold: Box<Cold>,
 }
 
-struct Rest {
+/// What the paths that send and poll seldom touch.
+struct Cold {
     /// It keeps the buffers until the device's queue pair is destroyed.
     control: QpControl,
     bell: Bell,
@@ -94,20 +95,20 @@ impl FixedQueuePair {
             local_key,
         };
         let bell = Bell::new(device, sizes.completions())?;
-        let mut control = QpControl::untied(domain, capacity, &bell, None, false)?;
-        control.tie(Ties {
-            mailbox: Mailbox { notices: Weak::new(), bell: bell.clone() },
-            route: 0,
+        let mut control = QpControl::create(domain, capacity, &bell, None, false)?;
+        control.link(CqLink {
+            event_sender: EventSender { events: Weak::new(), bell: bell.clone() },
+            cq_index: 0,
             on_ethernet: None,
             can_lend: false,
-            _slots: Keeper::new(region),
+            _slots: DropGuard::new(region),
         });
         Ok(Self {
             sends: Sends::new((0..=sends).map(segment), size),
             verbs: Verbs::new(&control, &bell),
             generation: device.generation(),
             fetched: Default::default(),
-            rest: Box::new(Rest {
+            cold: Box::new(Cold {
                 control,
                 bell,
                 receives: Receives::new((sends + 1..=sends + receives).map(segment)),
@@ -120,14 +121,14 @@ impl FixedQueuePair {
 
     /// A handle that changes its state, from any thread.
     pub fn control(&self) -> QpControl {
-        self.rest.control.clone()
+        self.cold.control.clone()
     }
 
     /// The next send buffer, from RTS on. It fails with [`Error::QueueFull`] until one is polled.
     #[inline]
     pub fn draft(&mut self) -> Result<Draft<'_>> {
         if self.sends.is_full() {
-            self.rest.start()?;
+            self.cold.start()?;
             self.sends.open();
         }
         // SAFETY: there is room, and the buffers live as long as we do.
@@ -139,12 +140,12 @@ impl FixedQueuePair {
     #[inline]
     pub fn submit(&mut self) -> Result<()> {
         if self.generation.is_inherited() {
-            return Err(Rest::inherited());
+            return Err(Cold::inherited());
         }
         // SAFETY: the list is whole, and its buffers are not offered again until they complete.
-        match self.sends.hand_over(|first| unsafe { self.verbs.post(first) }) {
+        match self.sends.post_drafted(|first| unsafe { self.verbs.post(first) }) {
             0 => Ok(()),
-            code => Err(self.rest.refused(crate::verbs::cause(code))),
+            code => Err(self.cold.post_failed(crate::verbs::cause(code))),
         }
     }
 
@@ -153,18 +154,18 @@ impl FixedQueuePair {
     #[inline]
     pub fn poll(&mut self) -> Result<usize> {
         if self.generation.is_inherited() {
-            return Err(Rest::inherited());
+            return Err(Cold::inherited());
         }
         // SAFETY: the bell keeps the queue alive.
         let count = unsafe { self.verbs.poll(&mut self.fetched) };
         if count <= 0 {
-            return self.rest.found_none(count).map(|()| 0);
+            return self.cold.check_empty_poll(count).map(|()| 0);
         }
         let mut ended = count as usize;
         // SAFETY: the device has filled in `count`, which is at most as many as there are.
         for work in unsafe { self.fetched.get_unchecked(..ended) } {
             if work.status != status::SUCCESS || !self.sends.retire(work.id) {
-                self.rest.take(work);
+                self.cold.complete(work);
                 ended -= 1;
             }
         }
@@ -179,14 +180,14 @@ impl FixedQueuePair {
         loop {
             let ended = self.poll()?;
             let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            if ended > 0 || self.rest.receives.has_unread() || is_late {
+            if ended > 0 || self.cold.receives.has_unread() || is_late {
                 return Ok(ended);
             }
-            self.rest.check()?;
+            self.cold.check()?;
             if is_armed {
-                self.rest.bell.wait(deadline)?;
+                self.cold.bell.wait(deadline)?;
             } else {
-                self.rest.bell.arm()?;
+                self.cold.bell.arm()?;
             }
             is_armed = !is_armed;
         }
@@ -196,24 +197,25 @@ impl FixedQueuePair {
     /// with immediate data shows as an empty one.
     #[inline]
     pub fn recv(&mut self) -> Option<&[u8]> {
-        self.rest.receives.read()
+        self.cold.receives.read()
     }
 
     /// Posts, from INIT on, each receive buffer that is new or whose message has been read.
     /// If the device refuses one, the queue pair goes to ERR.
     pub fn post_receives(&mut self) -> Result<()> {
-        let rest = &mut *self.rest;
-        rest.require(QpState::Init)?;
-        rest.receives.post(&rest.control).map_err(|cause| rest.refused(cause))?;
-        // Linux's rxe does not notice a receive that is posted in ERR until it is moved there again.
-        if rest.control.is_failing() {
-            rest.control.flush();
+        let cold = &mut *self.cold;
+        cold.require(QpState::Init)?;
+        cold.receives.post(&cold.control).map_err(|cause| cold.post_failed(cause))?;
+        // Linux's rxe does not notice a receive that is posted in ERR until it is moved there
+        // again.
+        if cold.control.is_failing() {
+            cold.control.flush();
         }
         Ok(())
     }
 }
 
-impl Rest {
+impl Cold {
     #[inline]
     fn check(&self) -> Result<()> {
         self.failure.map_or(Ok(()), |failure| Err(Error::Failed(failure)))
@@ -221,8 +223,10 @@ impl Rest {
 
     fn require(&self, state: QpState) -> Result<()> {
         self.check()?;
-        match self.control.reached() {
-            reached if reached < state.into() => Err(Error::NotReady { state: reached.into() }),
+        match self.control.highest_state() {
+            highest_state if highest_state < state.into() => {
+                Err(Error::NotReady { state: highest_state.into() })
+            }
             _ => Ok(()),
         }
     }
@@ -237,9 +241,9 @@ impl Rest {
         Ok(())
     }
 
-    /// Any completion but the success of the oldest send.
+    /// Handles any completion but the success of the oldest send.
     #[cold]
-    fn take(&mut self, work: &WorkCompletion) {
+    fn complete(&mut self, work: &WorkCompletion) {
         if work.status == status::SUCCESS {
             self.receives.complete(work);
         } else {
@@ -248,7 +252,7 @@ impl Rest {
     }
 
     #[cold]
-    fn found_none(&self, count: i32) -> Result<()> {
+    fn check_empty_poll(&self, count: i32) -> Result<()> {
         if count < 0 {
             return Err(Error::system("poll a completion queue", rustix::io::Errno::IO));
         }
@@ -256,31 +260,26 @@ impl Rest {
     }
 
     #[cold]
-    fn refused(&mut self, cause: io::Error) -> Error {
+    fn post_failed(&mut self, cause: io::Error) -> Error {
         self.failure.get_or_insert(WcStatus::LocalOperation);
-        self.control.fail().ok();
+        let _ = self.control.fail();
         Error::system("post a request", cause)
     }
 
     #[cold]
     fn inherited() -> Error {
-        Error::system("use a queue pair", inherited::refusal())
+        Error::system("use a queue pair", inherited::error())
     }
 }
 
-impl Drop for Rest {
+impl Drop for Cold {
     fn drop(&mut self) {
-        self.control.fail().ok();
+        let _ = self.control.fail();
     }
 }
 
 impl fmt::Debug for FixedQueuePair {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("FixedQueuePair").field(&self.rest.control.number()).finish()
+        f.debug_tuple("FixedQueuePair").field(&self.cold.control.number()).finish()
     }
-}
-
-#[inline]
-fn start(segment: &Segment) -> *mut u8 {
-    ptr::with_exposed_provenance_mut(segment.address as usize)
 }

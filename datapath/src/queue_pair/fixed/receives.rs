@@ -2,18 +2,17 @@
 
 use std::{io, ptr, slice};
 
-use super::start;
 use crate::QpControl;
-use crate::seam::{ReceiveRequest, Segment, WorkCompletion, completed};
+use crate::backend::{ReceiveRequest, Segment, WorkCompletion, wc_opcode};
 
-/// Set in a receive's ID, and in no address of a send's place.
-const MARK: u64 = 1;
+/// Set in a receive's ID, and in no address of a send's slot.
+const RECEIVE_BIT: u64 = 1;
 
 pub(super) struct Receives {
     /// Each with the length of its last message.
     buffers: Box<[(Segment, u32)]>,
     list: Vec<ReceiveRequest>,
-    /// How many have ever been so. Each count is at most the one before.
+    /// Totals of the buffers posted, filled and read. Each is at most the one before.
     posted: u64,
     filled: u64,
     read: u64,
@@ -34,7 +33,7 @@ impl Receives {
         }
         self.list.clear();
         self.list.extend(numbers.map(|number| ReceiveRequest {
-            id: number << 1 | MARK,
+            id: number << 1 | RECEIVE_BIT,
             next: ptr::null(),
             segments: &self.buffers[(number % self.buffers.len() as u64) as usize].0,
             segment_count: 1,
@@ -52,9 +51,9 @@ impl Receives {
 
     /// Takes a success, unless it is of a request that is not ours.
     pub fn complete(&mut self, work: &WorkCompletion) {
-        if self.filled < self.posted && work.id == self.filled << 1 | MARK {
+        if self.filled < self.posted && work.id == self.filled << 1 | RECEIVE_BIT {
             let (segment, length) = &mut self.buffers[self.index(self.filled)];
-            let is_write = work.opcode == completed::RECEIVE_OF_WRITE;
+            let is_write = work.opcode == wc_opcode::RECEIVE_OF_WRITE;
             *length = if is_write { 0 } else { work.length.min(segment.length) };
             self.filled += 1;
         }
@@ -71,7 +70,7 @@ impl Receives {
         let (segment, length) = &self.buffers[index];
         self.read += 1;
         // SAFETY: the device is done with the buffer, and only `post` gives it back.
-        Some(unsafe { slice::from_raw_parts(start(segment), *length as usize) })
+        Some(unsafe { slice::from_raw_parts(segment.start(), *length as usize) })
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! The provider's own functions to post and poll, or stand-ins for a device that has none.
+//! The provider's own functions to post and poll, or adapters for a device that has none.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use rustix::io::Errno;
 
-use crate::seam::{Handle, SendRequest, WorkCompletion};
+use crate::backend::{Handle, SendRequest, WorkCompletion};
 use crate::verbs::abi;
 use crate::{Bell, Device, QpControl};
 
@@ -15,7 +15,7 @@ pub(super) struct Verbs {
     queue_pair: *mut c_void,
     poll: abi::PollCq,
     completions: *mut c_void,
-    /// What the stand-ins get in place of those two.
+    /// What the adapters get in place of the queue pair and the completion queue.
     _parts: Arc<Parts>,
 }
 
@@ -47,7 +47,8 @@ impl Verbs {
     ///
     /// # Safety
     ///
-    /// As for [`Backend::post_send`](crate::seam::Backend::post_send), and the device is not inherited.
+    /// As for [`Backend::post_send`](crate::backend::Backend::post_send), and the device is not
+    /// inherited.
     #[inline]
     pub unsafe fn post(&self, first: *const SendRequest) -> c_int {
         let mut refused = std::mem::MaybeUninit::uninit();
@@ -67,7 +68,7 @@ impl Verbs {
     }
 }
 
-/// A back end takes a slice, and the list is none.
+/// Posts a linked list one request at a time, since a back end takes a slice.
 unsafe extern "C" fn post(
     parts: *mut c_void,
     mut list: *const SendRequest,

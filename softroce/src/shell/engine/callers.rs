@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ibcm_datapath::seam::{Handle, await_readable};
+use ibcm_datapath::backend::{Handle, poll_readable};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
@@ -88,7 +88,7 @@ impl Engine {
         timeout: Option<Duration>,
     ) -> Result<[PollFlags; 2], Errno> {
         if timeout == Some(Duration::ZERO) {
-            return await_readable(descriptors, timeout);
+            return poll_readable(descriptors, timeout);
         }
         channel.sleeps_here.store(true, Relaxed);
         if self.sleepers.fetch_add(1, Relaxed) > 0 {
@@ -97,7 +97,7 @@ impl Engine {
         let outcome = if self.callers_are_in_charge() {
             self.stand_in(channel, descriptors, timeout)
         } else {
-            await_readable(descriptors, timeout)
+            poll_readable(descriptors, timeout)
         };
         self.sleepers.fetch_sub(1, Relaxed);
         outcome
@@ -114,7 +114,7 @@ impl Engine {
         let timeout = Some(timeout.map_or(LONGEST_WATCH, |timeout| timeout.min(LONGEST_WATCH)));
         let sockets = self.sockets();
         let [mut notified, other, data] =
-            await_readable([channel, other, sockets.data.as_fd()], timeout)?;
+            poll_readable([channel, other, sockets.data.as_fd()], timeout)?;
         let visit = || self.visit(&mut self.lock(), || notifications.len() > 0);
         if !data.is_empty() && notifications.muted(visit) {
             notified |= PollFlags::IN;

@@ -8,7 +8,7 @@ use std::io;
 
 use foldhash::HashMap;
 pub use headers::{Delivery, LONGEST_LINK_HEADER};
-use ibcm_datapath::seam::{Capacity, Handle, ReceiveRequest, status};
+use ibcm_datapath::backend::{Capacity, Handle, ReceiveRequest, status};
 use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
 use slab::Slab;

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use ibcm_datapath::seam::{WorkCompletion, completed, completion_flag, status};
+use ibcm_datapath::backend::{WorkCompletion, completion_flag, status, wc_opcode};
 use ibcm_mad::{Access, Lid, QpState, Qpn};
 
 use super::Datagrams;
@@ -48,7 +48,7 @@ impl Transport {
         let has_immediate = header.opcode.extra == Extra::Immediate;
         let Lid(source_lid) = link.source;
         let completion = WorkCompletion {
-            opcode: completed::RECEIVE,
+            opcode: wc_opcode::RECEIVE,
             length: (ROOM + data.len()) as u32,
             immediate_or_key: header.extra.to_be(),
             source_qpn: header.source.0,

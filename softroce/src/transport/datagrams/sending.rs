@@ -1,7 +1,7 @@
 //! Sending datagrams, each of which leaves and completes while it is posted.
 
-use ibcm_datapath::seam::{
-    PartialPost, SendRequest, WorkCompletion, completed, opcode, send_flag, status,
+use ibcm_datapath::backend::{
+    PartialPost, SendRequest, WorkCompletion, opcode, send_flag, status, wc_opcode,
 };
 use ibcm_mad::{Access, AddressVector, Lid, QpState, Qpn};
 use rustix::io::Errno;
@@ -100,7 +100,7 @@ impl Transport {
         }
         pair.next_sequence += 1;
         if has(send_flag::SIGNALLED) {
-            let (id, opcode, length) = (request.id, completed::SEND, length as u32);
+            let (id, opcode, length) = (request.id, wc_opcode::SEND, length as u32);
             endpoint.complete(WorkCompletion { id, opcode, length, ..Default::default() });
         }
         Ok(())

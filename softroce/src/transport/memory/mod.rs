@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::{io, ptr, slice};
 
 use foldhash::HashMap;
-use ibcm_datapath::seam::{Handle, Segment, Sharing, shared_memory};
+use ibcm_datapath::backend::{Handle, Segment, Sharing, shared_memory};
 use ibcm_mad::Access;
 use rand::rngs::StdRng;
 use rustix::io::Errno;

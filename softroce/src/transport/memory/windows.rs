@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io;
 
-use ibcm_datapath::seam::{Bind, Handle, Segment};
+use ibcm_datapath::backend::{Bind, Handle, Segment};
 use ibcm_mad::Access;
 use rustix::io::Errno;
 

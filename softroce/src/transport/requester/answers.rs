@@ -1,6 +1,6 @@
 //! What a requester makes of ACKs, NAKs, read responses and the results of atomics.
 
-use ibcm_datapath::seam::status;
+use ibcm_datapath::backend::status;
 use ibcm_mad::{Access, RnrTimer};
 
 use super::{Pace, Requester};

@@ -2,7 +2,7 @@
 //!
 //! Each is done once, when all before it has been sent, and completes when all that has.
 
-use ibcm_datapath::seam::{send_flag, status};
+use ibcm_datapath::backend::{send_flag, status};
 
 use super::Requester;
 use crate::transport::endpoint::{Context, Failed};

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{Capacity, Segment, SendRequest, send_flag, status};
+use ibcm_datapath::backend::{Capacity, Segment, SendRequest, send_flag, status};
 use ibcm_mad::{Access, Psn};
 use rustix::io::Errno;
 

@@ -5,7 +5,7 @@ mod requests;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ibcm_datapath::seam::{AsyncEvent, Capacity, Segment, status};
+use ibcm_datapath::backend::{AsyncEvent, Capacity, Segment, status};
 use ibcm_mad::{Access, Psn};
 use requests::authorise;
 use rustix::io::Errno;

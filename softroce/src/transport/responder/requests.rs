@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use ibcm_datapath::seam::{AsyncEvent, WorkCompletion, completed, completion_flag, status};
+use ibcm_datapath::backend::{AsyncEvent, WorkCompletion, completion_flag, status, wc_opcode};
 use ibcm_mad::Access;
 
 use super::{Arriving, Responder};
@@ -87,8 +87,8 @@ impl Responder {
             }
         };
         let opcode = match header.opcode.operation {
-            Operation::Send => completed::RECEIVE,
-            _ => completed::RECEIVE_OF_WRITE,
+            Operation::Send => wc_opcode::RECEIVE,
+            _ => wc_opcode::RECEIVE_OF_WRITE,
         };
         let blank = WorkCompletion::default();
         context.endpoint.complete(WorkCompletion {

@@ -47,7 +47,8 @@ pub fn write(words: &[AtomicU64], offset: usize, from: &[u8]) {
     let (head, rest) = from.split_at(head_length(offset, from.len()));
     let write_part = |index: usize, start: usize, part: &[u8]| {
         if !part.is_empty() {
-            let _always_stored = words[index].fetch_update(Release, Relaxed, |word| {
+            // The closure never declines, so the word is always stored.
+            let _ = words[index].fetch_update(Release, Relaxed, |word| {
                 let mut bytes = word.to_ne_bytes();
                 bytes[start..start + part.len()].copy_from_slice(part);
                 Some(u64::from_ne_bytes(bytes))

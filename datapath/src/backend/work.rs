@@ -14,6 +14,13 @@ pub struct Segment {
     pub local_key: u32,
 }
 
+impl Segment {
+    #[inline]
+    pub(crate) fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+}
+
 /// `ibv_recv_wr`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -136,7 +143,7 @@ pub struct WorkCompletion {
     pub id: u64,
     /// One of [`status`].
     pub status: u32,
-    /// One of [`completed`].
+    /// One of [`wc_opcode`].
     pub opcode: u32,
     /// The device's own error code.
     pub vendor_error: u32,
@@ -197,7 +204,7 @@ constants! {
 
 constants! {
     /// What a completion completes.
-    completed {
+    wc_opcode {
         SEND = 0 as IBV_WC_SEND,
         WRITE = 1 as IBV_WC_RDMA_WRITE,
         READ = 2 as IBV_WC_RDMA_READ,

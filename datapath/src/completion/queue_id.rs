@@ -1,26 +1,26 @@
-//! How a request ID names its queue.
+//! How a work request ID (`wr_id`) names its queue.
 
 /// The top half of a request ID; the bottom half names the request within its queue. From the top:
 /// 1 bit for a shared receive queue, 10 of generation, 20 of index, and 1 for a receive queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Lane(u32);
+pub(crate) struct QueueId(u32);
 
-impl Lane {
-    pub const ROUTES: usize = 1 << 20;
+impl QueueId {
+    pub const MAX_INDEXES: usize = 1 << 20;
     const SHARED: u32 = 1 << 31;
 
-    /// The lane of a route's send queue.
+    /// The ID of the send queue of the queue pair with this index.
     pub fn new(index: usize, generation: u32) -> Self {
         Self((generation << 21 | (index as u32) << 1) & !Self::SHARED)
     }
 
     #[inline]
-    pub fn of(id: u64) -> Self {
+    pub fn from_wr_id(id: u64) -> Self {
         Self((id >> 32) as u32)
     }
 
     #[inline]
-    pub fn id(self, sequence: u32) -> u64 {
+    pub fn wr_id(self, sequence: u32) -> u64 {
         u64::from(self.0) << 32 | u64::from(sequence)
     }
 
@@ -35,7 +35,7 @@ impl Lane {
 
     #[inline]
     pub fn index(self) -> usize {
-        (self.0 >> 1) as usize % Self::ROUTES
+        (self.0 >> 1) as usize % Self::MAX_INDEXES
     }
 
     /// 0 for the send queue, and 1 for the receive queue.

@@ -8,84 +8,89 @@ use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::sync::Unparker;
 
 use super::{Batch, Operation, QueuePair, Refused};
-use crate::lock_free::Baton;
+use crate::lock_free::CombiningLock;
 use crate::{Bell, Buffers, Completion, CompletionQueue, Kind, WcStatus};
 
-pub(super) const NOBODY: usize = usize::MAX;
+pub(super) const NO_POSTER: usize = usize::MAX;
 
-pub(super) struct Job<T> {
-    pub seat: usize,
+pub(super) struct Submission<T> {
+    /// Which poster it came from.
+    pub index: usize,
     pub operation: Operation,
     pub buffers: Buffers,
     pub tag: T,
 }
 
 /// One poster's completions. Its share of the queues bounds them.
-pub(super) struct Seat<T> {
+pub(super) struct PosterState<T> {
     pub inbox: ArrayQueue<Completion<T>>,
-    pub sleeper: Unparker,
+    pub unparker: Unparker,
 }
 
-pub(super) struct Relay<T> {
-    pub jobs: ArrayQueue<Job<T>>,
-    pub seats: Box<[Seat<T>]>,
+pub(super) struct Combiner<T> {
+    pub submissions: ArrayQueue<Submission<T>>,
+    pub posters: Box<[PosterState<T>]>,
     pub bell: Bell,
-    /// The seat that sleeps on the bell, for all.
-    pub watcher: AtomicUsize,
-    /// So that posts alone keep the baton's holder busy for no more than the queue's depth.
+    /// The poster that sleeps on the completion channel, for all.
+    pub channel_waiter: AtomicUsize,
+    /// So that posts alone keep the lock's holder busy for no more than the queue's depth.
     pub poll_wanted: AtomicBool,
-    pub baton: Baton<Queues<T>>,
+    pub queues: CombiningLock<Queues<T>>,
 }
 
 pub(super) struct Queues<T> {
     pub queue_pair: QueuePair<T>,
     pub completions: CompletionQueue<T>,
     /// Who posted each outstanding send, and each receive. They complete in this order.
-    pub posters: [VecDeque<(usize, Kind)>; 2],
+    pub posted_by: [VecDeque<(usize, Kind)>; 2],
 }
 
-impl<T> Relay<T> {
-    /// Posts every job with one doorbell, and hands out completions. `worker` is the caller's seat.
+impl<T> Combiner<T> {
+    /// Posts every submission with one doorbell, and hands out completions. `worker` is the index
+    /// of the calling poster.
     pub fn work(&self, queues: &mut Queues<T>, worker: usize) {
-        let Queues { queue_pair, completions, posters: [senders, receivers] } = queues;
+        let Queues { queue_pair, completions, posted_by: [senders, receivers] } = queues;
         let qpn = queue_pair.number();
-        let refuse = |(seat, kind), buffers, tag| {
+        let refuse = |(index, kind), buffers, tag| {
             let failed = Completion::new(tag, kind, qpn, buffers, Err(WcStatus::LocalOperation));
-            self.deliver(seat, failed, worker);
+            self.deliver(index, failed, worker);
         };
-        while let Some(Job { seat, operation, buffers, tag }) = self.jobs.pop() {
+        while let Some(Submission { index, operation, buffers, tag }) = self.submissions.pop() {
             let (posted, order) = match operation {
                 Operation::Receive => (queue_pair.post_recv(buffers, tag), &mut *receivers),
                 _ => (stage(queue_pair, operation, buffers, tag), &mut *senders),
             };
             match posted {
-                Ok(()) => order.push_back((seat, operation.kind())),
-                Err(Refused { buffers, tag, .. }) => refuse((seat, operation.kind()), buffers, tag),
+                Ok(()) => order.push_back((index, operation.kind())),
+                Err(Refused { buffers, tag, .. }) => {
+                    refuse((index, operation.kind()), buffers, tag)
+                }
             }
         }
         if let Err(unsubmitted) = queue_pair.batch().submit() {
             let newest = senders.drain(senders.len() - unsubmitted.requests.len()..);
-            newest
-                .zip(unsubmitted.requests)
-                .for_each(|(poster, (buffers, tag))| refuse(poster, buffers, tag));
+            for (poster, (buffers, tag)) in newest.zip(unsubmitted.requests) {
+                refuse(poster, buffers, tag);
+            }
         }
         if self.poll_wanted.swap(false, SeqCst) {
             for done in completions.poll() {
                 let order = if done.kind.is_receive() { &mut *receivers } else { &mut *senders };
-                let (seat, _) = order.pop_front().expect("every request has a poster");
-                self.deliver(seat, done, worker);
+                let (index, _) = order.pop_front().expect("every request has a poster");
+                self.deliver(index, done, worker);
             }
         }
     }
 
-    fn deliver(&self, seat: usize, done: Completion<T>, worker: usize) {
-        let _has_room_for_its_share = self.seats[seat].inbox.push(done);
-        if seat != worker {
+    fn deliver(&self, index: usize, done: Completion<T>, worker: usize) {
+        // The inbox has room for its poster's whole share.
+        let _ = self.posters[index].inbox.push(done);
+        if index != worker {
             fence(SeqCst);
-            if self.watcher.load(SeqCst) == seat {
+            if self.channel_waiter.load(SeqCst) == index {
                 self.bell.ring()
             } else {
-                self.seats[seat].sleeper.unpark()
+                self.posters[index].unparker.unpark()
             }
         }
     }

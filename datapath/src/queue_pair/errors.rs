@@ -1,6 +1,8 @@
 //! Errors that hand back what was not posted.
 
-use std::fmt;
+use std::{fmt, io};
+
+use rustix::io::Errno;
 
 use crate::{Buffers, Error};
 
@@ -45,3 +47,11 @@ macro_rules! wraps_error {
 }
 
 wraps_error!(Refused Unsubmitted);
+
+/// Explains why the device refused a post to a queue of this depth.
+pub(super) fn post_error(cause: io::Error, depth: u32) -> Error {
+    match Errno::from_io_error(&cause) {
+        Some(Errno::NOMEM) => Error::QueueFull { depth },
+        _ => Error::system("post a request", cause),
+    }
+}

@@ -1,4 +1,4 @@
-//! Lets another thread look after a completion queue whose owner is not polling.
+//! Lets another thread monitor a completion queue whose owner is not polling.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_sys::{Generation, Mutex};
 
-use super::{Bell, Lane, WcStatus};
-use crate::seam::{WorkCompletion, status};
+use super::{Bell, QueueId, WcStatus};
+use crate::backend::{WorkCompletion, status};
 
-/// The ID of a probe. No lane has it, so the queue's owner passes it over.
+/// The ID of a probe. No queue has it, so the completion queue's owner skips it.
 pub(crate) const PROBE: u64 = u64::MAX;
 
 /// What a queue pair's completions say of its connection. Each is reported once at most.
@@ -23,31 +23,32 @@ pub enum Sign {
     Failed(WcStatus),
 }
 
-pub(crate) struct Watch {
+/// Sees each work completion of one queue pair, and reports its [`Sign`]s.
+pub(crate) struct CqMonitor {
     report: Box<dyn Fn(Sign) + Send + Sync>,
     pub awaits_receive: AtomicBool,
     has_failed: AtomicBool,
     /// `None` if there will be no probes, and so only the owner polls.
     probing: Option<Mutex<Probing>>,
     /// In a child of `fork`, a thread that is gone may hold the lock.
-    born: Generation,
+    generation: Generation,
 }
 
 #[derive(Default)]
 struct Probing {
     is_outstanding: bool,
     /// The owner's completions that were fetched in search of a probe's.
-    set_aside: VecDeque<WorkCompletion>,
+    deferred: VecDeque<WorkCompletion>,
 }
 
-impl Watch {
+impl CqMonitor {
     pub fn new(with_probes: bool, report: Box<dyn Fn(Sign) + Send + Sync>) -> Self {
         Self {
             report,
             awaits_receive: true.into(),
             has_failed: false.into(),
             probing: with_probes.then(Mutex::default),
-            born: Generation::current(),
+            generation: Generation::current(),
         }
     }
 
@@ -57,24 +58,24 @@ impl Watch {
     }
 
     pub fn fail(&self, failure: WcStatus) {
-        if !self.born.is_inherited() && !self.has_failed.swap(true, Relaxed) {
+        if !self.generation.is_inherited() && !self.has_failed.swap(true, Relaxed) {
             (self.report)(Sign::Failed(failure));
         }
     }
 
-    /// The owner's fetch.
+    /// Polls for the queue's owner, starting with the completions that a probe has deferred.
     pub fn fetch(&self, bell: &Bell, into: &mut [WorkCompletion]) -> io::Result<usize> {
         let Some(probing) = self.probing() else { return self.poll(bell, into, &mut false) };
         let probing = &mut *probing.lock();
-        let count = into.len().min(probing.set_aside.len());
+        let count = into.len().min(probing.deferred.len());
         if count == 0 {
             return self.poll(bell, into, &mut probing.is_outstanding);
         }
-        into.iter_mut().zip(probing.set_aside.drain(..count)).for_each(|(to, work)| *to = work);
+        into.iter_mut().zip(probing.deferred.drain(..count)).for_each(|(to, work)| *to = work);
         Ok(count)
     }
 
-    /// Collects the last probe, and if that has worked, calls `post` for another.
+    /// Collects the last probe, and if that has succeeded, calls `post` for another.
     pub fn probe(&self, bell: &Bell, post: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let Some(probing) = self.probing() else { return Ok(()) };
         let probing = &mut *probing.lock();
@@ -84,7 +85,7 @@ impl Watch {
             if count == 0 {
                 return Ok(());
             }
-            probing.set_aside.extend(fetched[..count].iter().filter(|work| work.id != PROBE));
+            probing.deferred.extend(fetched[..count].iter().filter(|work| work.id != PROBE));
         }
         if !self.has_failed.load(Relaxed) {
             post()?;
@@ -94,7 +95,7 @@ impl Watch {
     }
 
     fn probing(&self) -> Option<&Mutex<Probing>> {
-        self.probing.as_ref().filter(|_| !self.born.is_inherited())
+        self.probing.as_ref().filter(|_| !self.generation.is_inherited())
     }
 
     fn poll(
@@ -110,7 +111,7 @@ impl Watch {
             if work.status != status::SUCCESS {
                 self.fail(WcStatus::from_code(work.status));
             } else if work.id != PROBE
-                && Lane::of(work.id).queue() == 1
+                && QueueId::from_wr_id(work.id).queue() == 1
                 && self.awaits_receive.load(Relaxed)
             {
                 self.awaits_receive.store(false, Relaxed);

@@ -1,54 +1,51 @@
 //! What a completion queue knows of each of its queues.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Concerns, Kind, Lane, Sender, Slot, Watch, WcStatus};
-use crate::lending::Ledger;
-use crate::lock_free::{Consumer, Pigeonholes};
-use crate::seam::{WorkCompletion, status};
-
-/// Completions that no completion of the device stands for.
-pub(crate) type Ended<T> = VecDeque<Completion<T>>;
+use super::{Completion, CqMonitor, Kind, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
+use crate::backend::{WorkCompletion, status};
+use crate::lending::LoanTable;
+use crate::lock_free::{AtomicSlab, Consumer};
 
 /// One queue pair, as its completion queue sees it.
-pub(crate) struct Route<T> {
-    pub lane: Lane,
+pub(crate) struct TrackedQp<T> {
+    pub queue_id: QueueId,
     pub qpn: Qpn,
     /// The entries of the completion queue that it can fill.
     pub entries: u32,
     /// The send queue, then the receive queue.
     pub queues: [Consumer<Slot<T>>; 2],
-    pub ledger: Arc<Ledger<T>>,
+    pub loan_table: Arc<LoanTable<T>>,
     /// Tells the queue pair that a request has failed, which for RC means that it is in ERR.
     pub failed: Arc<AtomicBool>,
     /// For a datagram queue pair: whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
-    pub watch: Option<Arc<Watch>>,
+    pub monitor: Option<Arc<CqMonitor>>,
 }
 
-/// One shared receive queue. A request's number is that of its hole.
-pub(crate) struct SharedRoute<T> {
-    pub lane: Lane,
-    pub slots: Arc<Pigeonholes<Slot<T>>>,
+/// One shared receive queue. A request's number is its index in the slab.
+pub(crate) struct TrackedSrq<T> {
+    pub queue_id: QueueId,
+    pub slots: Arc<AtomicSlab<Slot<T>>>,
 }
 
-impl<T> Route<T> {
+impl<T> TrackedQp<T> {
     /// Whether the request with this ID is outstanding here.
     #[inline]
     pub fn awaits(&self, id: u64) -> bool {
-        let lane = Lane::of(id);
-        lane.receiving() == self.lane.receiving() && self.queues[lane.queue()].holds(id as u32)
+        let queue_id = QueueId::from_wr_id(id);
+        queue_id.receiving() == self.queue_id.receiving()
+            && self.queues[queue_id.queue()].holds(id as u32)
     }
 
     /// Whether the request with this ID is the oldest of its queue.
     #[inline]
     pub fn is_next(&self, id: u64) -> bool {
-        self.queues[Lane::of(id).queue()].next_sequence() == id as u32
+        self.queues[QueueId::from_wr_id(id).queue()].next_sequence() == id as u32
     }
 
     /// Ends the oldest request of the queue that `work` came from. If that is an earlier one than
@@ -61,35 +58,35 @@ impl<T> Route<T> {
     pub unsafe fn complete(
         &mut self,
         work: &WorkCompletion,
-        ended: &mut Ended<T>,
+        synthetic: &mut Synthetic<T>,
     ) -> Option<Completion<T>> {
         let failed = self.is_next(work.id) && work.status != status::SUCCESS;
         // SAFETY: the device took this request, so it is not retracted, and has finished with it.
-        let slot = unsafe { self.queues[Lane::of(work.id).queue()].pop() }?;
-        self.settle(slot, work, failed, ended)
+        let slot = unsafe { self.queues[QueueId::from_wr_id(work.id).queue()].pop() }?;
+        self.finish(slot, work, failed, synthetic)
     }
 
     /// Makes a completion of one of its requests, and ends the loans that end with it.
     #[inline]
-    pub fn settle(
+    pub fn finish(
         &self,
         slot: Slot<T>,
         work: &WorkCompletion,
         failed: bool,
-        ended: &mut Ended<T>,
+        synthetic: &mut Synthetic<T>,
     ) -> Option<Completion<T>> {
         if failed {
-            return self.fail(slot, WcStatus::from_code(work.status), ended);
+            return self.fail(slot, WcStatus::from_code(work.status), synthetic);
         }
-        if let (Kind::Invalidate, &Concerns::Loan(ticket)) = (slot.kind, &slot.concerns) {
-            return self.ledger.end(ticket, self.qpn, Ok(()));
+        if let (Kind::Invalidate, &Resource::Loan(loan_id)) = (slot.kind, &slot.resource) {
+            return self.loan_table.end(loan_id, self.qpn, Ok(()));
         }
         let mut done = slot.succeed(self.qpn, work)?;
         if let (Some(on_ethernet), Kind::Receive) = (&self.on_ethernet, done.kind) {
             done.sender = Some(Sender::of(work, &done.buffers, on_ethernet.load(Relaxed)));
         }
-        if let Some(ticket) = done.invalidated.and_then(|key| self.ledger.find(key)) {
-            ended.extend(self.ledger.end(ticket, self.qpn, Ok(())));
+        if let Some(loan_id) = done.invalidated.and_then(|key| self.loan_table.find(key)) {
+            synthetic.extend(self.loan_table.end(loan_id, self.qpn, Ok(())));
         }
         Some(done)
     }
@@ -99,14 +96,16 @@ impl<T> Route<T> {
         &self,
         slot: Slot<T>,
         failure: WcStatus,
-        ended: &mut Ended<T>,
+        synthetic: &mut Synthetic<T>,
     ) -> Option<Completion<T>> {
         self.failed.store(true, Relaxed);
-        self.watch.as_ref().inspect(|watch| watch.fail(failure));
-        if let Concerns::Loan(ticket) = slot.concerns {
-            ended.extend(self.ledger.end(ticket, self.qpn, Err(failure)));
+        if let Some(monitor) = &self.monitor {
+            monitor.fail(failure);
         }
-        self.ledger.flush(self.qpn, ended);
+        if let Resource::Loan(loan_id) = slot.resource {
+            synthetic.extend(self.loan_table.end(loan_id, self.qpn, Err(failure)));
+        }
+        self.loan_table.flush(self.qpn, synthetic);
         slot.fail(self.qpn, failure)
     }
 
@@ -116,20 +115,20 @@ impl<T> Route<T> {
     ///
     /// The queue pair is destroyed.
     #[cold]
-    pub unsafe fn flush(mut self, ended: &mut Ended<T>) {
+    pub unsafe fn flush(mut self, synthetic: &mut Synthetic<T>) {
         for queue in &mut self.queues {
             while !queue.is_empty() {
                 // SAFETY: the queue has a request, and neither the producer nor the device is left.
-                ended.extend(
+                synthetic.extend(
                     unsafe { queue.pop() }.and_then(|slot| slot.fail(self.qpn, WcStatus::Flushed)),
                 );
             }
         }
-        self.ledger.flush(self.qpn, ended);
+        self.loan_table.flush(self.qpn, synthetic);
     }
 }
 
-impl<T> SharedRoute<T> {
-    /// The stamp of every request: the device reports each once, so none is ever late.
-    pub const STAMP: u64 = 0;
+impl<T> TrackedSrq<T> {
+    /// The version of every request: the device reports each once, so none is ever late.
+    pub const VERSION: u64 = 0;
 }

@@ -1,8 +1,10 @@
-//! The device seam: what libibverbs and the soft device both provide, and the safe API builds on.
+//! The interface of a device: what libibverbs and the soft device both provide, and the safe API
+//! builds on.
 //!
 //! It is as close to verbs as it can be, so that on hardware a batch goes to the provider
 //! untranslated. Ownership is the safe API's business; here objects are bare [`Handle`]s.
 
+mod handle;
 pub mod shared_memory;
 mod work;
 
@@ -10,13 +12,14 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
+pub use handle::Handle;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 pub use work::*;
 
 /// Sleeps until one of the descriptors is readable, or for `timeout`, and gives the events of each.
-pub fn await_readable<const N: usize>(
+pub fn poll_readable<const N: usize>(
     descriptors: [BorrowedFd<'_>; N],
     timeout: Option<Duration>,
 ) -> Result<[PollFlags; N], Errno> {
@@ -24,23 +27,6 @@ pub fn await_readable<const N: usize>(
     let mut watched = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     poll(&mut watched, timeout.as_ref())?;
     Ok(watched.map(|watched| watched.revents()))
-}
-
-/// A back end's name for one of its objects: a pointer on verbs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[repr(transparent)]
-pub struct Handle(pub usize);
-
-impl Handle {
-    /// The handle that is this pointer.
-    pub fn of<T>(object: *const T) -> Self {
-        Self(object.expose_provenance())
-    }
-
-    /// The pointer that it was made from.
-    pub fn pointer<T>(self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
 }
 
 /// The kinds of object that [`Backend::destroy`] takes.
@@ -65,7 +51,8 @@ pub enum Object {
     Address,
 }
 
-/// What a device can do at most.
+/// What a device can do at most (`ibv_device_attr`).
+#[doc(alias = "ibv_device_attr")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -83,7 +70,8 @@ pub struct Limits {
     pub ack_delay: Timeout,
     /// Receives in one shared receive queue; 0 if it has none.
     pub shared_queue_depth: u32,
-    /// Whether it has memory windows of type 2, which belong to a queue pair and can be invalidated.
+    /// Whether it has memory windows of type 2, which belong to a queue pair and can be
+    /// invalidated.
     pub windows: bool,
     /// Whether it has atomic operations.
     pub atomics: bool,
@@ -126,9 +114,9 @@ pub struct Capacity {
     pub inline_bytes: u32,
 }
 
-/// What a queue pair is made from.
+/// What a queue pair is made from: `ibv_qp_init_attr`.
 #[derive(Clone, Copy, Debug)]
-pub struct QueuePairParts {
+pub struct QpInitAttributes {
     /// Its protection domain.
     pub domain: Handle,
     /// Where both of its queues complete. Sends do so only if signalled, or on an error.
@@ -150,7 +138,9 @@ pub struct PartialPost {
     pub cause: io::Error,
 }
 
-/// What a device says of a queue pair apart from completions: an asynchronous event.
+/// An asynchronous event (`ibv_async_event`): what a device says of a queue pair apart from
+/// completions.
+#[doc(alias = "ibv_async_event")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AsyncEvent {
@@ -175,8 +165,8 @@ pub enum AsyncEvent {
 /// An implementation touches the program's memory only as verbs allows: a request's buffers from
 /// its post until it, or a later one in its queue, completes, or its queue pair is destroyed; and
 /// a region for a peer only within its bounds and rights, until it is destroyed. It touches a
-/// window's range only for the peer of the queue pair that bound it, until the window's invalidation
-/// is reported, the window is destroyed, or that queue pair is in ERR.
+/// window's range only for the peer of the queue pair that bound it, until the window's
+/// invalidation is reported, the window is destroyed, or that queue pair is in ERR.
 ///
 /// A caller of any `unsafe` method passes only live handles of the right kind from this device.
 pub unsafe trait Backend: Send + Sync + 'static {
@@ -206,7 +196,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Takes and acknowledges one notification, without waiting. Returns its completion queue.
     unsafe fn take_notification(&self, channel: Handle) -> io::Result<Option<Handle>>;
 
-    /// Sleeps as [`await_readable`] does, on the channel's descriptor and one more. A device in
+    /// Sleeps as [`poll_readable`] does, on the channel's descriptor and one more. A device in
     /// software may do its work meanwhile, and return early. If the channel has an event, the
     /// caller must take a notification.
     unsafe fn sleep(
@@ -215,7 +205,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         descriptors: [BorrowedFd<'_>; 2],
         timeout: Option<Duration>,
     ) -> Result<[PollFlags; 2], Errno> {
-        await_readable(descriptors, timeout)
+        poll_readable(descriptors, timeout)
     }
 
     /// Makes a completion queue of at least `entries`.
@@ -228,7 +218,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize>;
 
     /// Makes a queue pair in RESET.
-    unsafe fn create_queue_pair(&self, parts: &QueuePairParts) -> io::Result<(Handle, Qpn)>;
+    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)>;
 
     /// Sets the attributes that are present. A move to ERR flushes both queues.
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()>;
@@ -268,8 +258,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Posts to a shared receive queue, on the terms of [`post_send`](Self::post_send). Its receives
-    /// complete in any order, each on the completion queue of the queue pair that took it.
+    /// Posts to a shared receive queue, on the terms of [`post_send`](Self::post_send). Its
+    /// receives complete in any order, each on the completion queue of the queue pair that took it.
     unsafe fn post_shared_receive(
         &self,
         _queue: Handle,
@@ -293,8 +283,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Has a datagram queue pair receive a multicast group. It is not attached to it already, and is
-    /// detached before it is destroyed.
+    /// Has a datagram queue pair receive a multicast group. It is not attached to it already, and
+    /// is detached before it is destroyed.
     unsafe fn attach_group(&self, _queue_pair: Handle, _gid: Gid, _lid: Lid) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
@@ -315,13 +305,14 @@ pub unsafe trait Backend: Send + Sync + 'static {
         None
     }
 
-    /// A descriptor, open for as long as the device, that is readable while an incident may wait.
-    fn incidents(&self) -> Option<RawFd> {
+    /// A descriptor, open for as long as the device, that is readable while an asynchronous
+    /// event may wait.
+    fn async_fd(&self) -> Option<RawFd> {
         None
     }
 
-    /// Takes an incident, without waiting.
-    fn take_incident(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
+    /// Takes an asynchronous event, without waiting.
+    fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
         Ok(None)
     }
 

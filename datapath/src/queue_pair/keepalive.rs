@@ -8,35 +8,35 @@ use ibcm_mad::QpState;
 
 use super::QpControl;
 use super::send_queue::request;
-use super::work_queue::Admitted;
-use crate::completion::{PROBE, Watch};
+use super::work_queue::Validated;
+use crate::completion::{CqMonitor, PROBE};
 use crate::{Bell, Error, Kind, Remote, Result};
 
-/// Hears of a queue pair's first receive and first failure, and probes its peer.
+/// Learns of a queue pair's first receive and first failure, and probes its peer.
 pub struct Keepalive {
-    pub(super) watch: Arc<Watch>,
+    pub(super) monitor: Arc<CqMonitor>,
     pub(super) control: QpControl,
     pub(super) bell: Bell,
 }
 
 impl Keepalive {
-    /// The peer is known to be ready, so the first receive is no news.
+    /// Notes that the peer is known to be ready, so that the first receive is not reported.
     pub fn confirm(&self) {
-        self.watch.awaits_receive.store(false, Relaxed);
+        self.monitor.awaits_receive.store(false, Relaxed);
     }
 
     /// Posts an RDMA write of no bytes, unless the last one is still on its way or has failed.
     /// The owner of the queues never sees it.
     pub fn probe(&self) -> Result<()> {
-        if self.control.reached() < QpState::ReadyToSend.into() {
+        if self.control.highest_state() < QpState::ReadyToSend.into() {
             return Ok(());
         }
-        let empty = Admitted { id: PROBE, segment_count: 0, length: 0 };
+        let empty = Validated { id: PROBE, segment_count: 0, length: 0 };
         let write = [request(empty, Kind::Write, Remote::default(), 0)];
         let backend = self.control.device().backend();
         // SAFETY: we keep the queue pair alive, and the request names no memory.
         let post = || unsafe { backend.post_send(self.control.handle(), &write) };
-        self.watch
+        self.monitor
             .probe(&self.bell, || post().map_err(|refused| refused.cause))
             .map_err(|cause| Error::system("probe the peer", cause))
     }

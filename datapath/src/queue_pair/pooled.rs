@@ -5,14 +5,15 @@ use std::sync::Arc;
 use ibcm_mad::QpAttributes;
 
 use super::{Keepalive, QpControl, QueuePair, QueueSizes};
-use crate::completion::Watch;
+use crate::completion::CqMonitor;
 use crate::{Bell, CompletionQueue, Domain, Result, Sign};
 
 /// An RC queue pair in INIT, with a completion queue of its own and no requests.
 #[derive(Debug)]
 pub struct PooledQp(Deposit);
 
-/// The claim to a [`PooledQp`] that is in use. It keeps the queue pair alive.
+/// The handle by which a [`PooledQp`] that is in use is reset for its next use.
+/// It keeps the queue pair alive.
 #[derive(Debug)]
 pub struct Deposit {
     control: QpControl,
@@ -20,21 +21,22 @@ pub struct Deposit {
     with_probes: bool,
 }
 
-/// What a [`PooledQp`] is in use.
+/// The parts of a [`PooledQp`] that is in use.
 pub struct InUse<T> {
     /// For posting.
     pub queue_pair: QueuePair<T>,
     /// For polling. It is made [`with_lazy_eventfd`](CompletionQueue::with_lazy_eventfd).
     pub completions: CompletionQueue<T>,
-    /// For whoever minds the connection.
+    /// For whoever monitors the connection.
+    #[doc(alias = "keepalive")]
     pub sentry: Keepalive,
     /// For using it again.
     pub deposit: Deposit,
 }
 
 impl PooledQp {
-    /// `with_probes` sets aside a slot for [`Keepalive::probe`], and has each fetch of completions take
-    /// a lock. `init` moves it to INIT.
+    /// `with_probes` sets aside a slot for [`Keepalive::probe`], and has each fetch of completions
+    /// take a lock. `init` moves it to INIT.
     #[inline(never)]
     pub fn new(
         domain: &Domain,
@@ -45,14 +47,14 @@ impl PooledQp {
         let in_device = sizes.with_reserved(with_probes.into());
         let capacity = in_device.capacity(&domain.device().limits())?;
         let bell = Bell::new(domain.device(), in_device.completions())?;
-        let control = QpControl::untied(domain, capacity, &bell, None, false)?;
+        let control = QpControl::create(domain, capacity, &bell, None, false)?;
         control.modify(init)?;
         Ok(Self(Deposit { control, sizes: *sizes, with_probes }))
     }
 
     /// Its completion queue's bell. It is not used again while a clone lives.
     pub fn bell(&self) -> Bell {
-        self.0.control.bell().expect("a spare is of our own making").clone()
+        self.0.control.bell().expect("a pooled queue pair has our own completion queue").clone()
     }
 
     /// Gives it queues for tags of type `T`. `report` is called by whichever thread polls.
@@ -63,16 +65,16 @@ impl PooledQp {
     ) -> Result<InUse<T>> {
         let (bell, Deposit { control, sizes, with_probes }) = (self.bell(), self.0);
         let entries = sizes.with_reserved(with_probes.into()).completions();
-        let mut completions = CompletionQueue::around(bell.clone(), entries);
-        let queue_pair = QueuePair::around(control, &mut completions, &sizes, None)?;
-        let watch = Arc::new(Watch::new(with_probes, Box::new(report)));
-        completions.set_watch(&watch);
+        let mut completions = CompletionQueue::from_parts(bell.clone(), entries);
+        let queue_pair = QueuePair::from_parts(control, &mut completions, &sizes, None)?;
+        let monitor = Arc::new(CqMonitor::new(with_probes, Box::new(report)));
+        completions.set_monitor(&monitor);
         let control = queue_pair.control();
-        let sentry = Keepalive { watch, control: control.clone(), bell };
+        let keepalive = Keepalive { monitor, control: control.clone(), bell };
         Ok(InUse {
             queue_pair,
             completions,
-            sentry,
+            sentry: keepalive,
             deposit: Deposit { control, sizes, with_probes },
         })
     }

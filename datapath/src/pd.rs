@@ -1,0 +1,68 @@
+//! Protection domains. The calls that make something in a domain are beside what they make.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::backend::{Handle, Object};
+use crate::owned::{DropGuard, Owned};
+use crate::{Device, Error, Result};
+
+/// A protection domain (`ibv_pd`): a queue pair, and its peer, reach only the memory of its own
+/// domain.
+#[doc(alias("ibv_pd", "pd"))]
+#[derive(Clone)]
+pub struct Domain(Arc<Owned<Option<DropGuard>>>);
+
+impl Device {
+    /// Makes a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
+    #[inline(never)]
+    pub fn create_domain(&self) -> Result<Domain> {
+        let handle = self.backend().create_domain();
+        let handle = handle.map_err(|cause| Error::system("make a protection domain", cause))?;
+        // SAFETY: the handle is new, and of this kind and device.
+        Ok(Domain(Arc::new(unsafe { Owned::new(self, Object::Domain, handle, None) })))
+    }
+}
+
+impl Domain {
+    /// The device that it was made on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.0.device()
+    }
+
+    /// Its `ibv_pd`, which lives as long as it does. A soft device's has none.
+    pub fn as_raw(&self) -> Option<NonNull<c_void>> {
+        self.device().raw(self.handle())
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is a domain of `device`, and outlives this and everything made in it.
+    pub(crate) unsafe fn borrowed(device: &Device, handle: Handle, owner: DropGuard) -> Self {
+        // SAFETY: the caller's promise is the same.
+        Self(Arc::new(unsafe { Owned::borrowed(device, handle, Some(owner)) }))
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.handle()
+    }
+}
+
+impl PartialEq for Domain {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Domain {}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Domain").field(self.device()).field(&self.handle()).finish()
+    }
+}

@@ -1,0 +1,110 @@
+//! The calls of a batch that lend a buffer to the peer, and revoke the loan.
+
+use std::ptr;
+
+use ibcm_mad::Access;
+
+use super::{Batch, Refused};
+use crate::backend::Sharing;
+use crate::completion::Resource;
+use crate::lending::{LentBuffer, LoanId, window};
+use crate::memory::Region;
+use crate::{Buffer, Error, Loan, Memory, Remote, Result};
+
+impl<T> Batch<'_, T> {
+    /// Lets the peer reach the buffer's bytes with these rights, from this point of the batch on.
+    ///
+    /// The buffer comes back in a completion of [`Kind::Loan`](crate::Kind::Loan) once its key is
+    /// invalid: after the receive of a message that invalidates it, after [`revoke`](Self::revoke),
+    /// or as flushed when the queue pair fails or ends. It takes one of the queue pair's
+    /// [`loans`](crate::QueueSizes::loans) until then, and one send for a moment.
+    ///
+    /// A device without windows registers the buffer instead, which is far slower, and lets any
+    /// peer of the domain use the key.
+    pub fn lend(&mut self, buffer: Buffer, access: Access, tag: T) -> Result<Loan, Refused<T>> {
+        let (loan, region) = match self.open_loan(&buffer, window::remote_rights(access)) {
+            Ok(opened) => opened,
+            Err(error) => return Err(Refused { error, buffers: buffer.into(), tag }),
+        };
+        let LoanId { index, version } = loan.loan_id;
+        let lent = LentBuffer { buffer: Some(buffer), region };
+        self.0.lender.loan_table.loans.insert(index, version, (tag, lent));
+        // With no bind to be flushed, nothing else would end it.
+        if !loan.has_window && self.0.work.control.is_in_error() {
+            self.0.work.control.flush();
+        }
+        Ok(loan)
+    }
+
+    /// Invalidates a loan's key, unless the loan has ended or is being revoked. Use it only if the
+    /// peer will not invalidate that key: a device may fail the queue pair for the second of two
+    /// invalidations, and Linux's rxe may crash the kernel.
+    pub fn revoke(&mut self, loan: Loan) -> Result<()> {
+        let control = &self.0.work.control;
+        if loan.qpn != control.number() {
+            return Err(Error::Foreign("loan"));
+        }
+        let LoanId { index, version } = loan.loan_id;
+        if self.0.lender.loan_table.loans.version(index) != Some(version) {
+            return Ok(());
+        }
+        if self.0.lender.windows.is_empty() {
+            control.revoke(loan.loan_id);
+        } else if self.0.lender.revoked[index as usize] != Some(version) {
+            let validated = self.0.work.validate_empty()?;
+            self.0.lender.revoked[index as usize] = Some(version);
+            self.0.stage_invalidate(
+                validated,
+                loan.remote.key(),
+                None,
+                Resource::Loan(loan.loan_id),
+            );
+        }
+        Ok(())
+    }
+
+    /// Makes a loan's key, which the peer does not have yet.
+    fn open_loan(&mut self, buffer: &Buffer, access: Access) -> Result<(Loan, Option<Region>)> {
+        let (domain, qpn) = (self.0.work.control.domain(), self.0.work.control.number());
+        if buffer.domain() != domain {
+            return Err(Error::ForeignBuffer);
+        }
+        Error::check_range("the length of a loan", buffer.len() as u64, 1, u32::MAX)?;
+        let lender = &mut self.0.lender;
+        let none_left = Error::NoLoanLeft { count: lender.loan_table.count() };
+        let index = lender.loan_table.loans.next_vacant(lender.last_index).ok_or(none_left)?;
+        (lender.last_index, lender.serial) = (index, (lender.serial + 1) % (1 << 31));
+        let (address, serial) = (buffer.start().expose_provenance() as u64, lender.serial);
+        let loan = |key: u32, has_window| {
+            let loan_id = LoanId { index, version: u64::from(serial) << 32 | u64::from(key) };
+            Loan {
+                remote: Remote::new(address, key, buffer.len() as u64),
+                has_window,
+                qpn,
+                loan_id,
+            }
+        };
+        let register = |access| {
+            let bytes = ptr::slice_from_raw_parts_mut(buffer.start(), buffer.len());
+            // SAFETY: the buffer goes into the loan table, which gives it up only once no peer can
+            // reach the region, and keeps its memory for as long as the region.
+            let memory = unsafe { Memory::from_raw(bytes, ()) };
+            Region::new(domain, memory, access, Sharing::Exclusive)
+        };
+        let Some((window, key)) = lender.windows.get_mut(index as usize) else {
+            let region = register(access)?;
+            return Ok((loan(region.remote_key, false), Some(region)));
+        };
+        // A device that ignores a window's bounds would open the pool's other buffers too, so
+        // there the buffer gets a region of its own.
+        let needs_region = !domain.device().backend().enforces_window_bounds();
+        let own_region = needs_region.then(|| register(Access::empty())).transpose()?;
+        let validated = self.0.work.validate_empty()?;
+        *key = window::step_key(*key, 1);
+        let loan = loan(*key, true);
+        let region = own_region.as_ref().unwrap_or(buffer.region()).handle();
+        let bind = window::bind(*window, region, loan.remote, access);
+        self.0.stage_bind(validated, bind, None, Resource::Loan(loan.loan_id));
+        Ok((loan, own_region))
+    }
+}
