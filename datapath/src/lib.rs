@@ -8,13 +8,13 @@ mod address;
 pub mod backend;
 mod completion;
 mod device;
-mod pd;
 mod error;
 mod inherited;
 mod lending;
 mod lock_free;
 mod memory;
 mod owned;
+mod pd;
 mod queue_pair;
 #[cfg(test)]
 mod tests;
@@ -34,13 +34,13 @@ pub use completion::{
     Wake, WcStatus,
 };
 pub use device::Device;
-pub use pd::Domain;
 pub use error::{Error, Result};
 pub use ibcm_mad::Access;
 pub use lending::{Loan, Window};
 pub use memory::{
     Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
 };
+pub use pd::Domain;
 pub use queue_pair::{
     Attachment, Batch, DatagramQueuePair, Deposit, Draft, FixedQueuePair, InUse, Keepalive,
     Operation, PooledQp, Poster, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused,

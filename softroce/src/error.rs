@@ -1,4 +1,4 @@
-//! Why a soft device did not open.
+//! Why a soft device did not open, or refused a call.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -42,4 +42,9 @@ impl From<io::Error> for OpenError {
             _ => Self::System(error),
         }
     }
+}
+
+/// The error for a request or an attribute that the device refuses.
+pub(crate) fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
 }

@@ -5,10 +5,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::packet::{BASE_HEADER, LARGEST_PACKET};
+use crate::packet::{BTH_SIZE, ICRC_SIZE, MAX_PACKET};
 
 /// Its length in bytes.
-pub const SIZE: usize = 4;
+pub const SIZE: usize = ICRC_SIZE;
 
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
@@ -16,7 +16,7 @@ const UDP_HEADER: usize = 8;
 const UDP: u8 = 17;
 /// Ones that stand for InfiniBand's local route header.
 const ABSENT_HEADER: usize = 8;
-const LONGEST_PREFIX: usize = ABSENT_HEADER + IPV6_HEADER + UDP_HEADER + BASE_HEADER;
+const MAX_PREFIX: usize = ABSENT_HEADER + IPV6_HEADER + UDP_HEADER + BTH_SIZE;
 
 /// The ICRC that belongs in the last four bytes of this IPv4 or IPv6 packet.
 /// `None` if it is too short, is not UDP, or has IP options or extension headers.
@@ -27,13 +27,13 @@ pub fn of_ip_packet(packet: &[u8]) -> Option<u32> {
         _ => return None,
     };
     let (headers, datagram) = packet.split_at_checked(ip_header + UDP_HEADER)?;
-    let mut prefix = [0xff; LONGEST_PREFIX];
+    let mut prefix = [0xff; MAX_PREFIX];
     prefix[ABSENT_HEADER..][..headers.len()].copy_from_slice(headers);
     compute(&mut prefix, ip_header, datagram)
 }
 
 /// Fills in the ICRC at the end of a UDP payload. IPv6 has no `identification`.
-pub(crate) fn seal(from: SocketAddr, to: SocketAddr, identification: u16, datagram: &mut [u8]) {
+pub(crate) fn fill_in(from: SocketAddr, to: SocketAddr, identification: u16, datagram: &mut [u8]) {
     let icrc = of_datagram(from, to, identification, datagram);
     if let (Some(icrc), Some(end)) = (icrc, datagram.last_chunk_mut()) {
         *end = icrc.to_le_bytes();
@@ -61,7 +61,7 @@ fn of_datagram(
     datagram: &[u8],
 ) -> Option<u32> {
     let udp_length = u16::try_from(UDP_HEADER + datagram.len()).ok()?;
-    let mut prefix = [0xff; LONGEST_PREFIX];
+    let mut prefix = [0xff; MAX_PREFIX];
     let headers = &mut prefix[ABSENT_HEADER..];
     let udp = match (from.ip(), to.ip()) {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
@@ -89,9 +89,9 @@ fn of_datagram(
 
 /// `prefix` has the IP and UDP headers after the absent one, and room for the base header.
 #[inline(always)]
-fn compute(prefix: &mut [u8; LONGEST_PREFIX], ip_header: usize, datagram: &[u8]) -> Option<u32> {
-    let (base, rest) = datagram.split_last_chunk::<SIZE>()?.0.split_first_chunk::<BASE_HEADER>()?;
-    let prefix = &mut prefix[..ABSENT_HEADER + ip_header + UDP_HEADER + BASE_HEADER];
+fn compute(prefix: &mut [u8; MAX_PREFIX], ip_header: usize, datagram: &[u8]) -> Option<u32> {
+    let (base, rest) = datagram.split_last_chunk::<SIZE>()?.0.split_first_chunk::<BTH_SIZE>()?;
+    let prefix = &mut prefix[..ABSENT_HEADER + ip_header + UDP_HEADER + BTH_SIZE];
     let (ip, after_ip) = prefix[ABSENT_HEADER..].split_at_mut(ip_header);
     if ip_header == IPV4_HEADER {
         // Type of service, TTL and checksum.
@@ -119,8 +119,8 @@ const POLYNOMIAL: u32 = 0xedb8_8320;
 const FROM_IDENTIFICATION: usize = IPV4_HEADER - 4 + UDP_HEADER;
 
 /// Entry n is x⁻⁸ⁿ, which takes a register back by n bytes.
-static REWIND: [u32; FROM_IDENTIFICATION + LARGEST_PACKET] = {
-    let mut table = [0; FROM_IDENTIFICATION + LARGEST_PACKET];
+static REWIND: [u32; FROM_IDENTIFICATION + MAX_PACKET] = {
+    let mut table = [0; FROM_IDENTIFICATION + MAX_PACKET];
     let (mut power, mut bits) = (ONE, 0);
     while bits / 8 < table.len() {
         if bits % 8 == 0 {

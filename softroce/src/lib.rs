@@ -12,20 +12,20 @@
 
 mod config;
 mod counters;
+mod driver;
 mod error;
 pub mod icrc;
 mod packet;
 #[cfg(any(test, feature = "fuzzing"))]
 mod round_trip;
-mod shell;
 #[cfg(test)]
 mod tests;
 mod transport;
 
 pub use config::{Config, ROCE_UDP_PORT};
 pub use counters::Counters;
+pub use driver::{Cable, IbsimDevice, SoftDevice};
 pub use error::OpenError;
 pub use ibcm_mad::port::IbsimError;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use round_trip::check_round_trip;
-pub use shell::{Cable, IbsimDevice, SoftDevice};

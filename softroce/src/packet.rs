@@ -2,16 +2,15 @@
 
 use ibcm_mad::{Pkey, Psn, Qpn, RnrTimer};
 
-use crate::icrc;
-use crate::transport::LONGEST_LINK_HEADER;
+use crate::transport::MAX_LINK_HEADER;
 
-pub const BASE_HEADER: usize = 12;
-pub const LARGEST_MTU: usize = 4096;
+pub const BTH_SIZE: usize = 12;
+pub const ICRC_SIZE: usize = 4;
+pub const MAX_MTU: usize = 4096;
 /// A full datagram with immediate data and a GRH, on a simulated subnet.
-pub const LARGEST_PACKET: usize =
-    BASE_HEADER + 8 + 4 + LONGEST_LINK_HEADER + LARGEST_MTU + icrc::SIZE;
+pub const MAX_PACKET: usize = BTH_SIZE + 8 + 4 + MAX_LINK_HEADER + MAX_MTU + ICRC_SIZE;
 /// The length of an ACK or a NAK.
-pub const ACK_PACKET: usize = BASE_HEADER + 4 + icrc::SIZE;
+pub const ACK_PACKET: usize = BTH_SIZE + 4 + ICRC_SIZE;
 
 /// The bytes that an atomic operation works on, and their alignment.
 pub const ATOMIC_SIZE: u32 = 8;
@@ -19,7 +18,7 @@ pub const ATOMIC_SIZE: u32 = 8;
 /// How many values [`Header::migrations`] has.
 pub const MIGRATION_COUNTS: u8 = 128;
 
-pub type Buffer = [u8; LARGEST_PACKET];
+pub type Buffer = [u8; MAX_PACKET];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -48,12 +47,12 @@ impl Operation {
     }
 
     /// Whether a responder sends it.
-    pub fn is_answer(self) -> bool {
+    pub fn is_response(self) -> bool {
         matches!(self, Self::ReadResponse | Self::Acknowledge | Self::AtomicAcknowledge)
     }
 }
 
-/// What an opcode says: the operation, the packet's place in its message, and what rides along.
+/// What an opcode says: the operation, the packet's position in its message, and its extra header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opcode {
     pub operation: Operation,
@@ -132,11 +131,11 @@ impl Opcode {
     }
 
     fn has_syndrome(self) -> bool {
-        (self.first || self.last) && self.operation.is_answer()
+        (self.first || self.last) && self.operation.is_response()
     }
 }
 
-/// The responder's memory that a read, write or atomic names.
+/// The responder's memory that a read, write or atomic names: the RETH, or part of the AtomicETH.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     pub address: u64,
@@ -151,7 +150,7 @@ pub struct Operands {
     pub compare: u64,
 }
 
-/// A responder's verdict.
+/// The syndrome of an AETH: an ACK, or the kind of NAK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syndrome(pub u8);
 
@@ -193,7 +192,7 @@ pub struct Header {
     pub source: Qpn,
     pub remote: Remote,
     pub syndrome: Syndrome,
-    /// How many messages the responder has taken, in 24 bits.
+    /// The MSN: how many messages the responder has taken, in 24 bits.
     pub messages: u32,
     pub extra: u32,
     pub operands: Operands,
@@ -201,17 +200,17 @@ pub struct Header {
     pub original: u64,
 }
 
-/// Whether a packet is an ACK, and no NAK, at a glance.
+/// Whether a packet is an ACK, and no NAK, without parsing all of it.
 pub fn is_ack(packet: &[u8]) -> bool {
     packet.len() == ACK_PACKET
         && packet[0] == Opcode::only(Operation::Acknowledge).code()
-        && Syndrome(packet[BASE_HEADER]).is_ack()
+        && Syndrome(packet[BTH_SIZE]).is_ack()
 }
 
-/// Whether a packet is one that a requester sends, at a glance.
+/// Whether a packet is one that a requester sends, without parsing all of it.
 pub fn is_request(packet: &[u8]) -> bool {
     let opcode = packet.first().and_then(|&code| Opcode::from_code(code));
-    opcode.is_some_and(|opcode| !opcode.operation.is_answer())
+    opcode.is_some_and(|opcode| !opcode.operation.is_response())
 }
 
 const LOW_24: u32 = 0x00ff_ffff;
@@ -250,7 +249,7 @@ impl Header {
     /// Splits a UDP payload into its headers and its data, without padding or ICRC.
     #[inline]
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
-        let mut rest = datagram.split_last_chunk::<{ icrc::SIZE }>()?.0;
+        let mut rest = datagram.split_last_chunk::<{ ICRC_SIZE }>()?.0;
         let mut word = || {
             let bytes;
             (bytes, rest) = rest.split_first_chunk()?;
@@ -291,7 +290,7 @@ impl Header {
             header.extra = word()?;
         }
         let data = &rest[..rest.len().checked_sub(padding.into())?];
-        let well_formed = version == 0 && rest.len() % 4 == 0 && datagram.len() <= LARGEST_PACKET;
+        let well_formed = version == 0 && rest.len() % 4 == 0 && datagram.len() <= MAX_PACKET;
         well_formed.then_some((header, data))
     }
 
@@ -333,7 +332,7 @@ impl Header {
         if self.opcode.extra != Extra::None {
             word(self.extra);
         }
-        let packet = &mut buffer[..start + length + padding + icrc::SIZE];
+        let packet = &mut buffer[..start + length + padding + ICRC_SIZE];
         packet[start + length..].fill(0);
         (packet, start)
     }

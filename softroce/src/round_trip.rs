@@ -1,13 +1,12 @@
 //! The property that the tests and the fuzzer share.
 
-use crate::packet::{Header, LARGEST_MTU, LARGEST_PACKET};
+use crate::packet::{Header, MAX_MTU, MAX_PACKET};
 
 /// Panics if a datagram parses, but to something else once it has been written again.
 pub fn check_round_trip(datagram: &[u8]) {
-    if let Some((header, data)) =
-        Header::parse(datagram).filter(|(_, data)| data.len() <= LARGEST_MTU)
+    if let Some((header, data)) = Header::parse(datagram).filter(|(_, data)| data.len() <= MAX_MTU)
     {
-        let mut buffer = [0; LARGEST_PACKET];
+        let mut buffer = [0; MAX_PACKET];
         let (ours, start) = header.emit(data.len(), &mut buffer);
         ours[start..][..data.len()].copy_from_slice(data);
         assert_eq!(Header::parse(ours), Some((header, data)));

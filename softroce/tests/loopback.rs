@@ -179,9 +179,9 @@ fn mads_arrive_beside_a_transfer() {
 #[test]
 fn garbage_is_dropped_and_counted() {
     let device = SoftDevice::open(config()).unwrap();
-    let stranger = UdpSocket::bind((device.address(), 0)).unwrap();
+    let outsider = UdpSocket::bind((device.address(), 0)).unwrap();
     for length in [0, 15, 5000, 16] {
-        stranger.send_to(&vec![0; length], (device.address(), 14791)).unwrap();
+        outsider.send_to(&vec![0; length], (device.address(), 14791)).unwrap();
     }
     device.send(&mad_to(&device, 0)).unwrap();
     next_mad(&device);

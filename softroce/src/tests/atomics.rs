@@ -6,7 +6,7 @@ use ibcm_datapath::backend::{AtomicTarget, Segment, SendRequest, Sharing, Target
 use ibcm_mad::{Access, QpState, Qpn};
 
 use super::network::{DOMAIN, Host, MEMORY, Network, request};
-use crate::packet::{Header, LARGEST_PACKET, Operation};
+use crate::packet::{Header, MAX_PACKET, Operation};
 
 /// The result goes to the host's word `into`.
 pub fn post_atomic(
@@ -31,7 +31,7 @@ fn word(host: &Host, index: usize) -> u64 {
 #[test]
 fn each_atomic_is_done_once_and_in_order_through_trouble() {
     let mut duplicates = 0;
-    for (round, mut net) in Network::troubled().enumerate() {
+    for (round, mut net) in Network::lossy().enumerate() {
         let (ours, theirs) = net.connect(|_| ());
         // The hosts differ in how they share their memory.
         let qpn = [ours, theirs][round % 2];
@@ -118,6 +118,6 @@ fn the_operands_and_the_result_are_where_the_specification_has_them() {
     assert_eq!(request.operands.swap_or_add, 0x0d0e_0f10_1112_1314);
     assert_eq!(request.operands.compare, 0x1516_1718_191a_1b1c);
     assert_eq!(answer.original, 0x0506_0708_090a_0b0c);
-    assert_eq!(request.emit(0, &mut [0; LARGEST_PACKET]).0, swap);
-    assert_eq!(answer.emit(0, &mut [0; LARGEST_PACKET]).0, result);
+    assert_eq!(request.emit(0, &mut [0; MAX_PACKET]).0, swap);
+    assert_eq!(answer.emit(0, &mut [0; MAX_PACKET]).0, result);
 }

@@ -11,7 +11,7 @@ use super::network::{DOMAIN, Host, Network, request};
 use super::recordings::recorded;
 use crate::icrc;
 use crate::packet::{Header, Operation};
-use crate::transport::{Addressing, Delivery, LidMap, Route, Wire};
+use crate::transport::{Addressing, IpHeader, LidMap, Route, Wire};
 
 const QKEY: u32 = 0x0123_4567;
 
@@ -66,8 +66,8 @@ impl Host {
     fn take(&mut self, from: IpAddr, (route, packet): &Packet) {
         let Route { address: to, traffic_class, hop_limit } = *route;
         let (header, data) = Header::parse(packet).unwrap();
-        let delivery = Delivery { from, to, traffic_class, hop_limit, length: packet.len() };
-        self.transport.receive_datagram(&delivery, &header, data);
+        let ip = IpHeader { from, to, traffic_class, hop_limit, length: packet.len() };
+        self.transport.receive_datagram(&ip, &header, data);
     }
 }
 

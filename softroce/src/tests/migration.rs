@@ -121,9 +121,9 @@ fn used_up_retries_migrate_once_and_then_fail() {
 fn a_peer_that_does_not_count_or_a_stranger_moves_nobody() {
     let mut ends = Ends::new(Network::new(0.0, 0));
     ends.arm(CLIENT, 1);
-    let (peer, stranger) = (ends.net.server.address, IpAddr::from([192, 0, 2, 9]));
+    let (peer, outsider) = (ends.net.server.address, IpAddr::from([192, 0, 2, 9]));
     let ack = Header::new(Opcode::only(Operation::Acknowledge), ends.qpns[CLIENT], 0);
-    for (from, migrated, migrations) in [(peer, false, 0), (peer, true, 0), (stranger, true, 1)] {
+    for (from, migrated, migrations) in [(peer, false, 0), (peer, true, 0), (outsider, true, 1)] {
         let header = Header { migrated, migrations, ..ack };
         ends.net.client.transport.receive(from, &header, &[], ends.net.cable.now);
         assert_eq!(ends.paths()[CLIENT], (0, Armed));

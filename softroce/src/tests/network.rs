@@ -174,7 +174,7 @@ impl Drop for Host {
 pub struct Cable {
     pub now: Instant,
     /// The chance of each of loss, duplication and delay.
-    pub trouble: f64,
+    pub fault_rate: f64,
     pub loses: Box<dyn FnMut(&Header) -> bool>,
     /// Everything that was sent, and when.
     pub log: Vec<(Instant, Header)>,
@@ -186,12 +186,12 @@ impl Wire for Cable {
     fn send(&mut self, route: &Route, packet: &mut [u8]) {
         let (header, _) = Header::parse(packet).unwrap();
         self.log.push((self.now, header));
-        if (self.loses)(&header) || self.random.random_bool(self.trouble) {
+        if (self.loses)(&header) || self.random.random_bool(self.fault_rate) {
             return;
         }
         let late = LATENCY * self.random.random_range(2..100);
-        let delay = if self.random.random_bool(self.trouble) { late } else { LATENCY };
-        let repeat = self.random.random_bool(self.trouble).then_some(delay + late);
+        let delay = if self.random.random_bool(self.fault_rate) { late } else { LATENCY };
+        let repeat = self.random.random_bool(self.fault_rate).then_some(delay + late);
         for delay in repeat.into_iter().chain([delay]) {
             self.travelling
                 .insert((self.now + delay, self.log.len()), (route.address, packet.to_vec()));
@@ -223,19 +223,19 @@ pub fn steps(peer: IpAddr, qpn: Qpn) -> [QpAttributes; 3] {
 }
 
 impl Network {
-    pub fn new(trouble: f64, seed: u64) -> Self {
+    pub fn new(fault_rate: f64, seed: u64) -> Self {
         let (now, random) = (Instant::now(), StdRng::seed_from_u64(seed));
         let (loses, travelling) = (Box::new(|_: &Header| false), BTreeMap::new());
         Self {
             client: Host::new(1, Sharing::Exclusive),
             server: Host::new(2, Sharing::Concurrent),
-            cable: Cable { now, trouble, loses, log: vec![], random, travelling },
+            cable: Cable { now, fault_rate, loses, log: vec![], random, travelling },
             start: now,
         }
     }
 
-    /// Networks with a little trouble, or much.
-    pub fn troubled() -> impl Iterator<Item = Self> {
+    /// Networks with few faults, or many.
+    pub fn lossy() -> impl Iterator<Item = Self> {
         (0..30).map(|seed| Self::new([0.02, 0.1, 0.2][seed as usize % 3], seed))
     }
 

@@ -8,7 +8,7 @@ use pcap_file::pcap::PcapReader;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::packet::{Extra, Header, LARGEST_PACKET, Operation};
+use crate::packet::{Extra, Header, MAX_PACKET, Operation};
 use crate::{ROCE_UDP_PORT, icrc};
 
 pub struct Recorded {
@@ -71,7 +71,7 @@ fn every_recorded_icrc_is_ours() {
 fn every_recorded_packet_is_encoded_as_it_came() {
     for packet in recorded() {
         let (header, data) = Header::parse(&packet.datagram).unwrap();
-        let mut buffer = [0xaa; LARGEST_PACKET];
+        let mut buffer = [0xaa; MAX_PACKET];
         let (ours, start) = header.emit(data.len(), &mut buffer);
         ours[start..][..data.len()].copy_from_slice(data);
         let without_icrc = packet.datagram.len() - icrc::SIZE;
@@ -112,7 +112,7 @@ fn ipv6_keeps_all_32_bits_and_ignores_what_routers_change() {
     let [from, to] =
         ["[2001:db8::1]:50000", "[2001:db8::2]:4791"].map(|text| text.parse().unwrap());
     let mut datagram = [7; 40];
-    icrc::seal(from, to, 0, &mut datagram);
+    icrc::fill_in(from, to, 0, &mut datagram);
     let octets = |end: SocketAddr| ibcm_mad::Gid::from(end.ip()).0;
     let mut packet = Vec::new();
     let builder = PacketBuilder::ipv6(octets(from), octets(to), 9).udp(from.port(), to.port());

@@ -30,7 +30,7 @@ fn outcomes(host: &Host) -> Vec<(u64, u32, u32)> {
 
 #[test]
 fn interleaved_messages_each_get_a_receive_of_their_own_through_trouble() {
-    for mut net in Network::troubled() {
+    for mut net in Network::lossy() {
         share(&mut net.server, 24);
         let pairs = [(); 3].map(|()| net.connect(|_| ()));
         // A message's length says which it is.

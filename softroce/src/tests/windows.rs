@@ -51,7 +51,7 @@ fn assert_write_is_refused(net: &mut Network, qpn: Qpn, remote: Segment) {
 
 #[test]
 fn a_window_is_bound_used_and_invalidated_by_the_peer_through_trouble() {
-    for mut net in Network::troubled() {
+    for mut net in Network::lossy() {
         let (ours, theirs) = net.connect(|_| ());
         let mut bind = plan(&mut net.server, 1000..3000, Access::all());
         for (round, length) in [0, 16, 700].into_iter().enumerate() {
@@ -79,7 +79,7 @@ fn a_window_is_bound_used_and_invalidated_by_the_peer_through_trouble() {
             assert!(net.server.memory()[1000..3000] == net.client.original[data.clone()]);
             assert!(net.client.memory()[10_000..12_000] == net.client.original[data]);
         }
-        net.cable.trouble = 0.0;
+        net.cable.fault_rate = 0.0;
         net.server.original = net.server.memory().to_vec();
         assert_write_is_refused(&mut net, ours, whole(bind));
     }
@@ -87,7 +87,7 @@ fn a_window_is_bound_used_and_invalidated_by_the_peer_through_trouble() {
 
 #[test]
 fn local_work_is_done_once_and_completes_in_its_place_through_trouble() {
-    for mut net in Network::troubled() {
+    for mut net in Network::lossy() {
         let (ours, _) = net.connect(|_| ());
         let mut bind = plan(&mut net.client, 0..8, Access::all());
         for round in 0..8 {

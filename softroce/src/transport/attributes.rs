@@ -6,6 +6,7 @@ use ibcm_mad::QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset};
 use ibcm_mad::{AlternatePath, Migration, Mtu, Psn, QpAttributes, QpState};
 
 use super::Port;
+use crate::error::invalid;
 
 /// The most reads that a queue pair has outstanding, in each direction.
 pub const READ_DEPTH: u8 = 16;
@@ -22,10 +23,6 @@ const FOR_DATAGRAMS: Fields = &["port", "pkey_index", "qkey"];
 
 /// The attributes that a transition needs and those that it allows, if it can be made.
 type Rules = fn(QpState, QpState) -> Option<(Fields, Fields)>;
-
-pub fn invalid(message: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, message)
-}
 
 /// The attributes of an RC queue pair after `change`, if verbs allows it.
 pub fn apply(
@@ -45,7 +42,7 @@ pub fn apply(
     })
 }
 
-/// The same for a UD queue pair.
+/// The attributes of a UD queue pair after `change`, if verbs allows it.
 pub fn apply_for_datagrams(
     current: &QpAttributes,
     change: &QpAttributes,

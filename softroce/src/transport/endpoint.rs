@@ -8,9 +8,9 @@ use ibcm_mad::{Access, Pkey, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
 
 use super::completions::CompletionQueue;
-use super::memory::{Denied, Memory, User, View};
+use super::congestion::CongestionWindow;
+use super::memory::{AccessDenied, Accessor, Memory, View};
 use super::route::{Route, Wire};
-use super::window::Window;
 use super::work_queue::WorkQueue;
 use crate::Counters;
 use crate::packet::{Buffer, Header, Opcode};
@@ -18,7 +18,7 @@ use crate::packet::{Buffer, Header, Opcode};
 /// A queue pair's identity and settings.
 pub struct Endpoint {
     pub qpn: Qpn,
-    pub user: User,
+    pub accessor: Accessor,
     pub shared_queue: Option<Handle>,
     pub completions: Arc<CompletionQueue>,
     pub attributes: QpAttributes,
@@ -60,7 +60,7 @@ pub struct Context<'a> {
     pub endpoint: &'a Endpoint,
     pub route: Route,
     pub pkey: Pkey,
-    pub window: &'a mut Window,
+    pub window: &'a mut CongestionWindow,
     pub memory: &'a Memory,
     /// The receives in its shared queue, if it has one.
     pub shared_receives: Option<&'a mut WorkQueue<u64>>,
@@ -72,7 +72,7 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub fn view(&self, need: Access) -> View<'a> {
-        self.memory.view(self.endpoint.user, need)
+        self.memory.view(self.endpoint.accessor, need)
     }
 
     pub fn header(&self, opcode: Opcode, sequence: u64) -> Header {
@@ -91,12 +91,13 @@ impl<'a> Context<'a> {
         wire: &mut dyn Wire,
         header: &Header,
         length: u32,
-        fill: impl Fn(&mut [u8]) -> Result<(), Denied>,
-    ) -> Result<(), Denied> {
+        fill: impl Fn(&mut [u8]) -> Result<(), AccessDenied>,
+    ) -> Result<(), AccessDenied> {
         wire.send_filled(&self.route, (header, length as usize, &fill), self.buffer)
     }
 
     pub fn send_empty(&mut self, wire: &mut dyn Wire, header: &Header) {
-        let _nothing_to_deny = self.send(wire, header, 0, |_| Ok(()));
+        // A packet with no data touches no memory, so this cannot fail.
+        let _ = self.send(wire, header, 0, |_| Ok(()));
     }
 }

@@ -64,14 +64,14 @@ impl Transport {
         let Some(pair) = self.pairs.get_mut(&qpn) else { return };
         let route = pair.endpoint.attributes.address.and_then(|to| self.port.route(&to).ok());
         let Some(route) = route else { return };
-        if let Some(old) = pair.link.replace(self.schedule.link(route, self.largest_window)) {
-            self.schedule.unlink(old);
+        if let Some(old) = pair.link.replace(self.schedule.link(qpn, route, self.max_window)) {
+            self.schedule.unlink(qpn, old);
         }
-        let mut notice = None;
+        let mut ack = None;
         self.step(qpn, now, |_, responder, context| {
-            notice = Some((route, responder.stale_ack(context)));
+            ack = Some((route, responder.stale_ack(context)));
             Ok(())
         });
-        self.last_words.extend(notice);
+        self.pending_acks.extend(ack);
     }
 }

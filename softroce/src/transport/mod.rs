@@ -6,11 +6,13 @@
 
 mod attributes;
 mod completions;
+mod congestion;
 mod datagrams;
 mod endpoint;
+mod ids;
+mod link;
 mod memory;
 mod migration;
-mod names;
 mod port;
 mod queue_pair;
 mod read_replies;
@@ -22,7 +24,6 @@ mod schedule;
 mod send_work;
 mod sequence;
 mod shared_queue;
-mod window;
 mod work_queue;
 
 use std::io;
@@ -30,32 +31,34 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use attributes::{READ_DEPTH, invalid};
+pub use attributes::READ_DEPTH;
 pub use completions::CompletionQueue;
 use datagrams::{DatagramPair, Datagrams};
-pub use datagrams::{Delivery, LONGEST_LINK_HEADER};
+pub use datagrams::{IpHeader, MAX_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
 use foldhash::HashMap;
 use ibcm_datapath::backend::{
     AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest,
 };
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
-pub use memory::Denied;
-use memory::{Memory, User};
-use names::Names;
+use ids::IdAllocator;
+use link::Link;
+pub use memory::AccessDenied;
+use memory::{Accessor, Memory};
 pub use port::{Addressing, LidMap, Port};
-use queue_pair::QueuePair;
+use queue_pair::{QueuePair, segments};
 use rand::rngs::StdRng;
 use requester::Requester;
 use responder::Responder;
-pub use route::{Blueprint, DEFAULT_HOP_LIMIT, Route, Wire, is_unicast};
+pub use route::{DEFAULT_HOP_LIMIT, PacketSpec, Route, Wire, is_unicast};
 use rustix::io::Errno;
 use schedule::Schedule;
 use shared_queue::SharedQueue;
 use slab::Slab;
+use work_queue::WorkQueue;
 
 use crate::Counters;
-use crate::packet::{Buffer, Header, LARGEST_PACKET, Operation};
+use crate::packet::{Buffer, Header, MAX_PACKET, Operation};
 
 /// Turns of each kind in one call of [`Transport::transmit`], so that input is not kept waiting.
 const TURNS: usize = 8;
@@ -67,35 +70,35 @@ pub struct Transport {
     pub datagrams: Datagrams,
     /// Told of a responder's failure, before its receives are flushed.
     pub report: Box<dyn Fn(Qpn, AsyncEvent) + Send>,
-    largest_window: u64,
+    max_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
-    numbers: Names,
-    lives: u64,
+    numbers: IdAllocator,
+    generations: u64,
     shared: Slab<SharedQueue>,
     schedule: Schedule,
-    /// The ACKs that queue pairs still owed when they failed, and those that announce a migration.
-    last_words: Vec<(Route, Header)>,
+    /// The ACKs that were pending when their queue pairs failed, and those that announce a migration.
+    pending_acks: Vec<(Route, Header)>,
     buffer: Box<Buffer>,
 }
 
 impl Transport {
-    /// At most `largest_window` packets are ever on their way to one peer.
-    pub fn new(address: IpAddr, largest_window: u64, mut seeds: StdRng) -> Self {
+    /// At most `max_window` packets are ever on their way to one peer.
+    pub fn new(address: IpAddr, max_window: u64, mut seeds: StdRng) -> Self {
         Self {
             memory: Memory::new(&mut seeds),
             counters: Counters::default(),
             port: Port { addressing: Addressing::ByGid(address), pkeys: vec![Pkey::DEFAULT] },
-            largest_window: largest_window.min(2 * read_replies::BURST),
+            max_window: max_window.min(2 * read_replies::BURST),
             datagrams: Datagrams::default(),
             report: Box::new(|_, _| {}),
             pairs: HashMap::default(),
             // The lowest numbers and the highest have special meanings.
-            numbers: Names::new(0x10..=0xff_fffe, &mut seeds),
-            lives: 0,
+            numbers: IdAllocator::new(0x10..=0xff_fffe, &mut seeds),
+            generations: 0,
             shared: Slab::new(),
             schedule: Schedule::default(),
-            last_words: Vec::new(),
-            buffer: Box::new([0; LARGEST_PACKET]),
+            pending_acks: Vec::new(),
+            buffer: Box::new([0; MAX_PACKET]),
         }
     }
 
@@ -116,11 +119,18 @@ impl Transport {
             shared.queue_pairs += 1;
             (capacity.receives, capacity.receive_segments) = (1, shared.segments);
         }
-        self.lives += 1;
-        let user = User { domain, life: self.lives };
+        self.generations += 1;
+        let accessor = Accessor { domain, generation: self.generations };
         let attributes = QpAttributes::for_state(QpState::Reset);
-        let endpoint =
-            Endpoint { qpn, user, shared_queue, completions, attributes, mtu: 0, migrations: 0 };
+        let endpoint = Endpoint {
+            qpn,
+            accessor,
+            shared_queue,
+            completions,
+            attributes,
+            mtu: 0,
+            migrations: 0,
+        };
         if for_datagrams {
             self.datagrams.pairs.insert(qpn, DatagramPair::new(endpoint, capacity));
         } else {
@@ -165,19 +175,19 @@ impl Transport {
         let route = change.address.map(|vector| self.port.route(&vector)).transpose()?;
         if matches!(next.state, Some(QpState::Reset | QpState::Error)) {
             self.step(qpn, now, |_, responder, context| {
-                responder.send_owed(context, wire);
+                responder.send_pending_ack(context, wire);
                 Ok(())
             });
         }
         let pair = self.pairs.get_mut(&qpn).ok_or(Errno::INVAL)?;
         pair.set(next);
         if let Some(route) = route {
-            pair.link = Some(self.schedule.link(route, self.largest_window));
+            pair.link = Some(self.schedule.link(qpn, route, self.max_window));
         }
         if let Some(link) = pair.link.take_if(|_| next.state == Some(QpState::Reset)) {
-            self.schedule.unlink(link);
-            self.lives += 1;
-            pair.endpoint.user.life = self.lives;
+            self.schedule.unlink(qpn, link);
+            self.generations += 1;
+            pair.endpoint.accessor.generation = self.generations;
         }
         self.schedule.update(pair);
         if attributes::migrates(&current, change) {
@@ -189,7 +199,7 @@ impl Transport {
 
     /// # Safety
     ///
-    /// The requests are as the seam's `post_send` describes them.
+    /// The requests are as the back end's `post_send` describes them.
     pub unsafe fn post_send(&mut self, qpn: Qpn, list: &[SendRequest]) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise.
         self.post(qpn, list, |pair, request| unsafe { pair.post_send(request) })
@@ -197,7 +207,7 @@ impl Transport {
 
     /// # Safety
     ///
-    /// The requests are as the seam's `post_receive` describes them.
+    /// The requests are as the back end's `post_receive` describes them.
     pub unsafe fn post_receive(
         &mut self,
         qpn: Qpn,
@@ -209,6 +219,34 @@ impl Transport {
         }
         // SAFETY: the caller's promise.
         self.post(qpn, list, |pair, request| unsafe { pair.post_receive(request) })
+    }
+
+    pub fn create_shared(&mut self, domain: Handle, depth: u32, segments: u32) -> Handle {
+        let receives = WorkQueue::new(depth, segments, 0);
+        Handle(self.shared.insert(SharedQueue { domain, receives, segments, queue_pairs: 0 }))
+    }
+
+    pub fn destroy_shared(&mut self, queue: Handle) -> io::Result<()> {
+        if self.shared.get(queue.0).ok_or(Errno::INVAL)?.queue_pairs > 0 {
+            return Err(Errno::BUSY.into());
+        }
+        self.shared.remove(queue.0);
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The requests are as the back end's `post_shared_receive` describes them.
+    pub unsafe fn post_shared(
+        &mut self,
+        queue: Handle,
+        list: &[ReceiveRequest],
+    ) -> Result<(), PartialPost> {
+        post_each(self.shared.get_mut(queue.0), list, |queue, request| {
+            // SAFETY: the caller's promise.
+            let segments = unsafe { segments(request.segments, request.segment_count)? };
+            queue.receives.push(request.id, segments, 0).map(drop)
+        })
     }
 
     fn post<T>(
@@ -241,7 +279,7 @@ impl Transport {
             self.counters.dropped_wrong_source += 1;
         } else {
             self.step(header.destination, now, |requester, responder, context| {
-                if header.opcode.operation.is_answer() {
+                if header.opcode.operation.is_response() {
                     return requester.receive(header, data, context);
                 }
                 responder.receive(header, data, context);
@@ -251,19 +289,19 @@ impl Transport {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        while let Some((due, qpn)) = self.schedule.next_due(now) {
-            if self.link(qpn).and_then(|link| link.timer.take_if(|timer| *timer == due)).is_some() {
-                self.step(qpn, now, |requester, responder, context| {
-                    responder.expire(now);
-                    requester.expire(context)
-                });
-            }
+        while let Some((_, qpn)) = self.schedule.next_timer().filter(|&(due, _)| due <= now) {
+            let link = self.pairs.get_mut(&qpn).and_then(|pair| pair.link.as_mut());
+            self.schedule.stop_timer(qpn, link.expect("a timer is cancelled with its link"));
+            self.step(qpn, now, |requester, responder, context| {
+                responder.expire(now);
+                requester.expire(context)
+            });
         }
     }
 
     pub fn transmit(&mut self, now: Instant, wire: &mut dyn Wire) {
-        // News of a migration goes ahead of the packets that follow it.
-        self.say_last_words(wire);
+        // The ACK that announces a migration goes ahead of the packets that follow it.
+        self.send_pending_acks(wire);
         for _ in 0..TURNS {
             let Some(qpn) = self.schedule.urgent.pop_front() else { break };
             let Some(link) = self.link(qpn) else { continue };
@@ -284,33 +322,33 @@ impl Transport {
             }
             self.schedule.offer(peer);
         }
-        self.say_last_words(wire);
+        self.send_pending_acks(wire);
     }
 
-    fn say_last_words(&mut self, wire: &mut dyn Wire) {
-        for (route, ack) in self.last_words.drain(..) {
+    fn send_pending_acks(&mut self, wire: &mut dyn Wire) {
+        for (route, ack) in self.pending_acks.drain(..) {
             wire.send(&route, ack.emit(0, &mut self.buffer).0);
         }
     }
 
     pub fn has_output(&self) -> bool {
-        self.schedule.has_output() || !self.last_words.is_empty()
+        self.schedule.has_output() || !self.pending_acks.is_empty()
     }
 
     /// Whether all its output is one ACK, of a message that has done no harm.
-    pub fn owes_only_an_ack(&self) -> bool {
+    pub fn has_only_an_ack(&self) -> bool {
         let pair = self.schedule.lone_urgent().and_then(|qpn| self.pairs.get(&qpn));
         pair.is_some_and(|pair| {
             let has_requests = pair.requester.wants_probe() || pair.requester.has_local_work();
-            pair.responder.owes_only_an_ack() && !has_requests && self.last_words.is_empty()
+            pair.responder.has_only_an_ack() && !has_requests && self.pending_acks.is_empty()
         })
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.schedule.deadline()
+        self.schedule.next_timer().map(|(deadline, _)| deadline)
     }
 
-    fn link(&mut self, qpn: Qpn) -> Option<&mut schedule::Link> {
+    fn link(&mut self, qpn: Qpn) -> Option<&mut Link> {
         self.pairs.get_mut(&qpn)?.link.as_mut()
     }
 
@@ -339,9 +377,11 @@ impl Transport {
             path_failed: false,
         };
         if act(&mut pair.requester, &mut pair.responder, &mut context).is_err() {
-            self.last_words
-                .extend(pair.responder.take_owed(&mut context).map(|ack| (link.route, ack)));
-            pair.responder.incident().inspect(|&incident| (self.report)(qpn, incident));
+            self.pending_acks
+                .extend(pair.responder.take_pending_ack(&mut context).map(|ack| (link.route, ack)));
+            if let Some(event) = pair.responder.async_event() {
+                (self.report)(qpn, event);
+            }
             pair.fail();
         } else if context.path_failed {
             pair.endpoint.count_migration();

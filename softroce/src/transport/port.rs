@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ibcm_mad::{AddressVector, Gid, Lid, Pkey};
 
-use super::{DEFAULT_HOP_LIMIT, Route, invalid};
+use super::{DEFAULT_HOP_LIMIT, Route};
+use crate::error::invalid;
 
 /// LIDs from here up name multicast groups.
 const FIRST_MULTICAST_LID: Lid = Lid(0xc000);

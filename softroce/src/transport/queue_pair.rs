@@ -7,9 +7,9 @@ use ibcm_mad::{Psn, QpAttributes, QpState};
 use rustix::io::Errno;
 
 use super::endpoint::Endpoint;
+use super::link::Link;
 use super::requester::Requester;
 use super::responder::Responder;
-use super::schedule::Link;
 
 pub struct QueuePair {
     pub endpoint: Endpoint,
@@ -67,7 +67,7 @@ impl QueuePair {
 
     /// # Safety
     ///
-    /// The request is as the seam's `post_send` describes it.
+    /// The request is as the back end's `post_send` describes it.
     pub unsafe fn post_send(&mut self, request: &SendRequest) -> Result<(), Errno> {
         let fetches =
             matches!(request.opcode, opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD);

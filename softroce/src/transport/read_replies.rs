@@ -18,8 +18,8 @@ use crate::packet::{Extra, Header, Opcode, Operation, Remote};
 const TURN: usize = 16;
 /// Packets of one read between pauses. A soft device never asks for more at once.
 pub const BURST: u64 = 64;
-const SHORTEST_PAUSE: Duration = Duration::from_micros(100);
-const LONGEST_PAUSE: Duration = Duration::from_millis(8);
+const MIN_PAUSE: Duration = Duration::from_micros(100);
+const MAX_PAUSE: Duration = Duration::from_millis(8);
 
 /// What a reply carries.
 #[derive(Clone, Copy)]
@@ -83,7 +83,7 @@ impl ReadReplies {
             _ if full => return false,
             _ => {}
         }
-        self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        self.pause = (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE);
         self.replies.insert(index, Reply { source, sequences, next, messages, is_repeat: true });
         true
     }
@@ -93,7 +93,7 @@ impl ReadReplies {
         self.paused_until = None;
     }
 
-    /// Sends one turn's responses. Fails with the sequence of one whose key has died.
+    /// Sends one turn's responses. Fails with the sequence of one whose key is no longer valid.
     pub fn transmit(&mut self, context: &mut Context, wire: &mut dyn Wire) -> Result<(), u64> {
         let (view, mtu) = (context.view(Access::REMOTE_READ), context.endpoint.mtu);
         for _ in 0..TURN {
@@ -126,7 +126,7 @@ impl ReadReplies {
             if last || sent.is_err() {
                 self.replies.pop_front();
             } else if (done + 1) % BURST == 0 {
-                self.paused_until = Some(context.now + self.pause.max(SHORTEST_PAUSE));
+                self.paused_until = Some(context.now + self.pause.max(MIN_PAUSE));
             }
         }
         Ok(())

@@ -5,10 +5,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::congestion::MIN_TIMEOUT;
 use super::endpoint::Context;
-use super::window::SHORTEST_TIMEOUT;
 
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_DOUBLINGS: u32 = 10;
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub struct Retry {
 
 impl Retry {
     /// A packet that asks for an answer has gone out.
-    pub fn asked(&mut self, sequence: u64, context: &Context) {
+    pub fn on_sent(&mut self, sequence: u64, context: &Context) {
         if self.timed.is_none() && sequence >= self.ambiguous_below {
             self.timed = Some((sequence, context.now));
         }
@@ -36,8 +36,8 @@ impl Retry {
         }
     }
 
-    /// The peer has spoken, and has everything below `sequence`.
-    pub fn answered(&mut self, sequence: u64, more_is_due: bool, context: &mut Context) {
+    /// The peer has answered, and has everything below `sequence`.
+    pub fn on_response(&mut self, sequence: u64, more_is_due: bool, context: &mut Context) {
         if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < sequence) {
             context.window.measured(context.now.saturating_duration_since(sent));
             self.doublings = 0;
@@ -49,7 +49,7 @@ impl Retry {
     }
 
     /// Another path gets all the retries again.
-    pub fn start_afresh(&mut self) {
+    pub fn restart(&mut self) {
         *self = Self { ambiguous_below: self.ambiguous_below, ..Self::default() };
     }
 
@@ -69,11 +69,11 @@ impl Retry {
 
     fn start(&mut self, context: &Context) {
         self.silent_since.get_or_insert(context.now);
-        let longest = ack_timeout(context).unwrap_or(LONGEST_TIMEOUT);
+        let longest = ack_timeout(context).unwrap_or(MAX_TIMEOUT);
         let wait = (context.window.timeout() * (1 << self.doublings))
-            .min(longest.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT));
+            .min(longest.clamp(MIN_TIMEOUT, MAX_TIMEOUT));
         let resend = context.now + wait;
-        let end = self.end(context).filter(|&end| end > context.now + SHORTEST_TIMEOUT);
+        let end = self.end(context).filter(|&end| end > context.now + MIN_TIMEOUT);
         self.deadline = Some(end.map_or(resend, |end| end.min(resend)));
     }
 

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use ibcm_mad::AddressVector;
 
-use super::invalid;
-use super::memory::Denied;
+use super::memory::AccessDenied;
+use crate::error::invalid;
 use crate::packet::{Buffer, Header};
 
 pub const DEFAULT_HOP_LIMIT: u8 = 64;
@@ -25,7 +25,7 @@ impl Route {
         Self::among(vector, local, is_unicast)
     }
 
-    /// The same for datagrams, which may go to a group.
+    /// The route of a datagram for `vector`, which may name a group.
     pub fn for_datagrams(vector: &AddressVector, local: IpAddr) -> io::Result<Self> {
         Self::among(vector, local, |address| is_unicast(address) || address.is_multicast())
     }
@@ -64,22 +64,22 @@ pub fn is_unicast(address: IpAddr) -> bool {
 }
 
 /// A packet's header, the length of its data, and what fills that in.
-pub type Blueprint<'a> = (&'a Header, usize, &'a dyn Fn(&mut [u8]) -> Result<(), Denied>);
+pub type PacketSpec<'a> = (&'a Header, usize, &'a dyn Fn(&mut [u8]) -> Result<(), AccessDenied>);
 
 /// Takes packets away, or loses them. It never blocks.
 pub trait Wire {
     /// The last four bytes of `packet` are room for the ICRC.
     fn send(&mut self, route: &Route, packet: &mut [u8]);
 
-    /// Lays an RC packet out, in `spare` if it has no better place, and sends it unless that fails.
-    /// The wire may keep it until the transport's call has returned.
+    /// Lays an RC packet out, in `scratch` if it has no better place, and sends it unless that
+    /// fails. The wire may keep it until the transport's call has returned.
     fn send_filled(
         &mut self,
         route: &Route,
-        (header, length, fill): Blueprint,
-        spare: &mut Buffer,
-    ) -> Result<(), Denied> {
-        let (packet, start) = header.emit(length, spare);
+        (header, length, fill): PacketSpec,
+        scratch: &mut Buffer,
+    ) -> Result<(), AccessDenied> {
+        let (packet, start) = header.emit(length, scratch);
         fill(&mut packet[start..][..length])?;
         self.send(route, packet);
         Ok(())

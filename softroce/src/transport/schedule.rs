@@ -1,32 +1,31 @@
 //! Whose turn it is, and whose timer is next. Only queue pairs with work are listed.
 //!
-//! Entries are never searched for and removed: one that has gone stale does nothing when it is due.
+//! Queued entries are never searched for and removed, and a timer is only ever moved to an earlier
+//! time. One that has gone stale does nothing when it is due.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::mem::replace;
 use std::net::IpAddr;
 use std::time::Instant;
 
 use ibcm_mad::Qpn;
+use ibcm_sys::TimerHeap;
 use slab::Slab;
 
+use super::congestion::CongestionWindow;
+use super::link::Link;
 use super::queue_pair::QueuePair;
 use super::route::Route;
-use super::window::Window;
 
-/// A queue pair's place in the schedule.
-pub struct Link {
-    pub route: Route,
-    pub peer: usize,
-    in_flight: u64,
-    pub awaits_turn: bool,
-    pub is_urgent: bool,
-    pub timer: Option<Instant>,
+/// Every link has a timer in the heap at all times, so that a post allocates none.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Due {
+    At(Instant),
+    Never,
 }
 
 pub struct Peer {
-    pub window: Window,
+    pub window: CongestionWindow,
     waiting: VecDeque<Qpn>,
     is_ready: bool,
     links: usize,
@@ -41,27 +40,31 @@ pub struct Schedule {
     ready: VecDeque<usize>,
     /// Queue pairs with answers, a probe or local work, which need no window.
     pub urgent: VecDeque<Qpn>,
-    timers: BinaryHeap<Reverse<(Instant, Qpn)>>,
+    timers: TimerHeap<Qpn, Due>,
 }
 
 impl Schedule {
-    pub fn link(&mut self, route: Route, largest_window: u64) -> Link {
+    pub fn link(&mut self, qpn: Qpn, route: Route, max_window: u64) -> Link {
         let peer = *self.by_address.entry(route.address).or_insert_with(|| {
-            let window = Window::new(largest_window);
+            let window = CongestionWindow::new(max_window);
             self.peers.insert(Peer { window, waiting: VecDeque::new(), is_ready: false, links: 0 })
         });
         self.links += 1;
-        // Room now, so that posting and polling need not allocate. Overtaken timers pile up a little.
-        self.timers.reserve(self.links + 64);
+        // Room now, so that posting and polling need not allocate.
         self.urgent.reserve(self.links);
         self.ready.reserve(self.peers.len());
         let Peer { waiting, links, .. } = &mut self.peers[peer];
         *links += 1;
         waiting.reserve(*links);
-        Link { route, peer, in_flight: 0, awaits_turn: false, is_urgent: false, timer: None }
+        let mut timer = None;
+        self.timers.set(&mut timer, Some(Due::Never), qpn);
+        // The first move of a timer allocates the heap's free list.
+        self.timers.set(&mut timer, Some(Due::Never), qpn);
+        Link { route, peer, in_flight: 0, awaits_turn: false, is_urgent: false, timer }
     }
 
-    pub fn unlink(&mut self, link: Link) {
+    pub fn unlink(&mut self, qpn: Qpn, mut link: Link) {
+        self.timers.set(&mut link.timer, None, qpn);
         let peer = &mut self.peers[link.peer];
         peer.window.in_flight -= link.in_flight;
         peer.links -= 1;
@@ -88,10 +91,9 @@ impl Schedule {
             self.urgent.push_back(endpoint.qpn);
         }
         if let Some(deadline) = requester.deadline().into_iter().chain(responder.deadline()).min()
-            && link.timer.is_none_or(|timer| deadline < timer)
+            && link.timer.is_none_or(|timer| Due::At(deadline) < self.timers.time(timer))
         {
-            link.timer = Some(deadline);
-            self.timers.push(Reverse((deadline, endpoint.qpn)));
+            self.timers.set(&mut link.timer, Some(Due::At(deadline)), endpoint.qpn);
         }
         self.offer(link.peer);
     }
@@ -130,12 +132,15 @@ impl Schedule {
         self.urgent.front().copied().filter(|_| self.urgent.len() == 1 && self.ready.is_empty())
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.timers.peek().map(|Reverse((deadline, _))| *deadline)
+    /// The earliest timer, and its queue pair.
+    pub fn next_timer(&self) -> Option<(Instant, Qpn)> {
+        match self.timers.first()? {
+            (Due::At(deadline), qpn) => Some((deadline, qpn)),
+            (Due::Never, _) => None,
+        }
     }
 
-    pub fn next_due(&mut self, now: Instant) -> Option<(Instant, Qpn)> {
-        self.deadline().filter(|&deadline| deadline <= now)?;
-        self.timers.pop().map(|Reverse(timer)| timer)
+    pub fn stop_timer(&mut self, qpn: Qpn, link: &mut Link) {
+        self.timers.set(&mut link.timer, Some(Due::Never), qpn);
     }
 }

@@ -9,7 +9,7 @@ use ibcm_datapath::backend::{
 use rustix::io::Errno;
 
 use super::sequence;
-use super::work_queue::LONGEST_MESSAGE;
+use super::work_queue::MAX_MESSAGE;
 use crate::packet::{ATOMIC_SIZE, Extra, Operands, Operation, Remote};
 
 pub struct SendWork {
@@ -29,7 +29,7 @@ pub enum Task {
 #[derive(Clone, Copy)]
 pub struct Message {
     pub operation: Operation,
-    /// What rides along with its last packet.
+    /// The immediate data, or the key to invalidate, in its last packet.
     pub extra: (Extra, u32),
     /// Its length is the message's, for a send too.
     pub remote: Remote,
@@ -70,7 +70,7 @@ impl Message {
             opcode::FETCH_ADD => (Operation::FetchAdd, plain),
             _ => return Err(Errno::INVAL),
         };
-        if length > LONGEST_MESSAGE.into()
+        if length > MAX_MESSAGE.into()
             || operation.is_atomic() && length != ATOMIC_SIZE.into()
             || operation.fetches() && request.flags & send_flag::INLINE != 0
         {

@@ -6,7 +6,7 @@ use ibcm_datapath::backend::Segment;
 use rustix::io::Errno;
 
 /// The longest message that InfiniBand allows.
-pub const LONGEST_MESSAGE: u32 = 1 << 31;
+pub const MAX_MESSAGE: u32 = 1 << 31;
 
 pub struct WorkQueue<T> {
     /// Each request, and how many segments it has.

@@ -1,4 +1,4 @@
-//! One end of a connection over real sockets, driven through the seam.
+//! One end of a connection over real sockets, driven through the back end.
 
 pub mod datagrams;
 

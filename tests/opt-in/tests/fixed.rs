@@ -8,7 +8,7 @@ use ibcm::{Access, Options, Stack};
 
 const DEPTH: u32 = 4;
 const SIZE: usize = 3000;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn message(number: usize) -> Vec<u8> {
     vec![number as u8; number * 100]
@@ -44,12 +44,12 @@ fn messages_and_writes_arrive_in_order_until_the_connection_ends() {
         sender.submit().unwrap();
         let mut outstanding = DEPTH as usize;
         while outstanding > 0 {
-            let ended = sender.wait(PATIENCE).unwrap();
+            let ended = sender.wait(TIMEOUT).unwrap();
             assert_ne!(ended, 0);
             outstanding -= ended;
         }
         for message in &messages {
-            receiver.wait(PATIENCE).unwrap();
+            receiver.wait(TIMEOUT).unwrap();
             assert_eq!(receiver.recv(), Some(&message[..]));
         }
         let mut written = [0; 8];
@@ -57,5 +57,5 @@ fn messages_and_writes_arrive_in_order_until_the_connection_ends() {
         assert_eq!(written, [lap as u8 + 1; 8]);
     }
     client.close().unwrap();
-    assert!(matches!(receiver.wait(PATIENCE), Err(Error::Failed(WcStatus::Flushed))));
+    assert!(matches!(receiver.wait(TIMEOUT), Err(Error::Failed(WcStatus::Flushed))));
 }

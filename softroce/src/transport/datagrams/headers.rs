@@ -1,4 +1,4 @@
-//! The network headers of a datagram: those that a receive is given, and those that stand in for
+//! The network headers of a datagram: those that a receive is given, and those that replace
 //! InfiniBand's on a simulated subnet.
 
 use std::net::IpAddr;
@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use ibcm_mad::{Gid, GlobalRoute, Lid};
 
 /// The room at the start of every receive, which a GRH or an IPv6 header fills.
-pub const ROOM: usize = 40;
+pub const GRH_SIZE: usize = 40;
 /// The length of a [`LinkHeader`] with no GRH.
 const LOCAL: usize = 8;
-pub const LONGEST_LINK_HEADER: usize = LOCAL + ROOM;
+pub const MAX_LINK_HEADER: usize = LOCAL + GRH_SIZE;
 
 const IPV4_HEADER: usize = 20;
 const UDP_HEADER: usize = 8;
@@ -19,7 +19,7 @@ const TRANSPORT: u8 = 0x1b;
 
 /// What the IP header of a packet said.
 #[derive(Clone, Copy, Debug)]
-pub struct Delivery {
+pub struct IpHeader {
     pub from: IpAddr,
     pub to: IpAddr,
     pub traffic_class: u8,
@@ -28,9 +28,9 @@ pub struct Delivery {
     pub length: usize,
 }
 
-impl Delivery {
+impl IpHeader {
     /// The header again, at the end of the room. A socket hides identification and flow label.
-    pub fn header(&self) -> [u8; ROOM] {
+    pub fn header(&self) -> [u8; GRH_SIZE] {
         let Self { traffic_class, hop_limit, .. } = *self;
         let length = UDP_HEADER + self.length;
         let (IpAddr::V4(from), IpAddr::V4(to)) = (self.from, self.to) else {
@@ -38,8 +38,8 @@ impl Delivery {
             let route = GlobalRoute { gid, traffic_class, hop_limit, ..Default::default() };
             return version_6(self.from.into(), &route, length, UDP);
         };
-        let mut room = [0; ROOM];
-        let header = &mut room[ROOM - IPV4_HEADER..];
+        let mut room = [0; GRH_SIZE];
+        let header = &mut room[GRH_SIZE - IPV4_HEADER..];
         let [high, low] = ((IPV4_HEADER + length) as u16).to_be_bytes();
         header[..10].copy_from_slice(&[
             0x45,
@@ -65,14 +65,14 @@ impl Delivery {
 }
 
 /// The GRH of a packet that has `length` bytes after it.
-pub fn global(from: Gid, route: &GlobalRoute, length: usize) -> [u8; ROOM] {
+pub fn global(from: Gid, route: &GlobalRoute, length: usize) -> [u8; GRH_SIZE] {
     version_6(from, route, length, TRANSPORT)
 }
 
-fn version_6(from: Gid, route: &GlobalRoute, length: usize, next: u8) -> [u8; ROOM] {
+fn version_6(from: Gid, route: &GlobalRoute, length: usize, next: u8) -> [u8; GRH_SIZE] {
     let first = 6 << 28 | u32::from(route.traffic_class) << 20 | route.flow_label & 0xf_ffff;
     let [high, low] = (length as u16).to_be_bytes();
-    let mut header = [0; ROOM];
+    let mut header = [0; GRH_SIZE];
     header[..4].copy_from_slice(&first.to_be_bytes());
     header[4..8].copy_from_slice(&[high, low, next, route.hop_limit]);
     header[8..24].copy_from_slice(&from.0);
@@ -86,12 +86,12 @@ pub struct LinkHeader {
     pub source: Lid,
     pub destination: Lid,
     pub service_level: u8,
-    pub global: Option<[u8; ROOM]>,
+    pub global: Option<[u8; GRH_SIZE]>,
 }
 
 impl LinkHeader {
     pub fn length(&self) -> usize {
-        if self.global.is_some() { LONGEST_LINK_HEADER } else { LOCAL }
+        if self.global.is_some() { MAX_LINK_HEADER } else { LOCAL }
     }
 
     pub fn destination_gid(&self) -> Option<Gid> {
@@ -103,7 +103,7 @@ impl LinkHeader {
         into[2..4].copy_from_slice(&self.destination.0.to_be_bytes());
         into[4..LOCAL].copy_from_slice(&[self.service_level, self.global.is_some().into(), 0, 0]);
         if let Some(global) = &self.global {
-            into[LOCAL..LONGEST_LINK_HEADER].copy_from_slice(global);
+            into[LOCAL..MAX_LINK_HEADER].copy_from_slice(global);
         }
     }
 

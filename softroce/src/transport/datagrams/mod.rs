@@ -7,7 +7,7 @@ mod sending;
 use std::io;
 
 use foldhash::HashMap;
-pub use headers::{Delivery, LONGEST_LINK_HEADER};
+pub use headers::{IpHeader, MAX_LINK_HEADER};
 use ibcm_datapath::backend::{Capacity, Handle, ReceiveRequest, status};
 use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
@@ -17,7 +17,7 @@ use super::endpoint::Endpoint;
 use super::port::Group;
 use super::queue_pair::segments;
 use super::work_queue::WorkQueue;
-use super::{Port, Route, Transport, attributes};
+use super::{Port, Route, attributes};
 
 #[derive(Default)]
 pub struct Datagrams {
@@ -110,18 +110,6 @@ impl Datagrams {
         if members.is_empty() {
             self.members.remove(&group);
         }
-        Ok(())
-    }
-}
-
-impl Transport {
-    pub fn create_address(&mut self, domain: Handle, vector: &AddressVector) -> io::Result<Handle> {
-        let route = self.port.datagram_route(vector)?;
-        Ok(Handle(self.datagrams.addresses.insert(Address { domain, vector: *vector, route }) + 1))
-    }
-
-    pub fn destroy_address(&mut self, address: Handle) -> io::Result<()> {
-        self.datagrams.addresses.try_remove(address.0.wrapping_sub(1)).ok_or(Errno::INVAL)?;
         Ok(())
     }
 }

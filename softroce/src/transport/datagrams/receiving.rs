@@ -6,34 +6,34 @@ use ibcm_datapath::backend::{WorkCompletion, completion_flag, status, wc_opcode}
 use ibcm_mad::{Access, Lid, QpState, Qpn};
 
 use super::Datagrams;
-use super::headers::{Delivery, LinkHeader, ROOM};
-use crate::packet::{Extra, Header, LARGEST_MTU, Operation};
+use super::headers::{GRH_SIZE, IpHeader, LinkHeader};
+use crate::packet::{Extra, Header, MAX_MTU, Operation};
 use crate::transport::work_queue::total_length;
 use crate::transport::{Addressing, Transport};
 
 impl Transport {
     /// Takes a UD packet, or any that came to a group, whose ICRC is right.
-    pub fn receive_datagram(&mut self, delivery: &Delivery, header: &Header, data: &[u8]) {
+    pub fn receive_datagram(&mut self, ip: &IpHeader, header: &Header, data: &[u8]) {
         let Self { datagrams: Datagrams { pairs, members, .. }, port, counters, .. } = self;
         let parsed = match port.addressing {
             Addressing::ByGid(_) => {
-                Some((LinkHeader { global: Some(delivery.header()), ..Default::default() }, data))
+                Some((LinkHeader { global: Some(ip.header()), ..Default::default() }, data))
             }
             Addressing::ByLid { .. } => LinkHeader::parse(data),
         };
         let Some((link, data)) = parsed.filter(|(_, data)| {
-            header.opcode.operation == Operation::Datagram && data.len() <= LARGEST_MTU
+            header.opcode.operation == Operation::Datagram && data.len() <= MAX_MTU
         }) else {
             counters.dropped_malformed += 1;
             return;
         };
         let (gid, path_bits) = match port.addressing {
-            Addressing::ByGid(_) => (Some(delivery.to.into()), 0),
+            Addressing::ByGid(_) => (Some(ip.to.into()), 0),
             Addressing::ByLid { map, .. } => {
                 (link.destination_gid(), map.path_bits(link.destination.0))
             }
         };
-        let is_for_group = delivery.to.is_multicast();
+        let is_for_group = ip.to.is_multicast();
         let receivers =
             if port.is_cut_off() || is_for_group != (header.destination == Qpn::MULTICAST) {
                 &[]
@@ -49,7 +49,7 @@ impl Transport {
         let Lid(source_lid) = link.source;
         let completion = WorkCompletion {
             opcode: wc_opcode::RECEIVE,
-            length: (ROOM + data.len()) as u32,
+            length: (GRH_SIZE + data.len()) as u32,
             immediate_or_key: header.extra.to_be(),
             source_qpn: header.source.0,
             flags: link.global.map_or(0, |_| completion_flag::GLOBAL_HEADER)
@@ -82,15 +82,15 @@ impl Transport {
                 counters.dropped_no_receive += 1;
                 continue;
             };
-            // The receive stays, or any stranger could use them up.
+            // The receive stays, or any sender could use them up.
             if total_length(list) < completion.length.into() {
                 counters.dropped_too_long += 1;
                 continue;
             }
-            let view = self.memory.view(endpoint.user, Access::LOCAL_WRITE);
+            let view = self.memory.view(endpoint.accessor, Access::LOCAL_WRITE);
             let placed = (view.check(list))
-                .and_then(|()| view.scatter(list, 0, &link.global.unwrap_or([0; ROOM])))
-                .and_then(|()| view.scatter(list, ROOM as u32, data));
+                .and_then(|()| view.scatter(list, 0, &link.global.unwrap_or([0; GRH_SIZE])))
+                .and_then(|()| view.scatter(list, GRH_SIZE as u32, data));
             receives.pop();
             if placed.is_ok() {
                 endpoint.complete(WorkCompletion { id, pkey_index, ..completion });

@@ -1,14 +1,17 @@
-//! Sending datagrams, each of which leaves and completes while it is posted.
+//! Address handles, and sending datagrams, each of which leaves and completes while it is posted.
+
+use std::io;
 
 use ibcm_datapath::backend::{
-    PartialPost, SendRequest, WorkCompletion, opcode, send_flag, status, wc_opcode,
+    Handle, PartialPost, SendRequest, WorkCompletion, opcode, send_flag, status, wc_opcode,
 };
 use ibcm_mad::{Access, AddressVector, Lid, QpState, Qpn};
 use rustix::io::Errno;
 
+use super::Address;
 use super::headers::{self, LinkHeader};
 use crate::icrc;
-use crate::packet::{BASE_HEADER, Extra, Header, Opcode, Operation};
+use crate::packet::{BTH_SIZE, Extra, Header, Opcode, Operation};
 use crate::transport::queue_pair::segments;
 use crate::transport::send_work::copy_inline;
 use crate::transport::work_queue::total_length;
@@ -16,12 +19,22 @@ use crate::transport::{Addressing, Transport, Wire, post_each};
 
 /// In a request's Q_Key: send the queue pair's own instead.
 const OWN_QKEY: u32 = 1 << 31;
-const DATAGRAM_HEADER: usize = 8;
+const DETH_SIZE: usize = 8;
 
 impl Transport {
+    pub fn create_address(&mut self, domain: Handle, vector: &AddressVector) -> io::Result<Handle> {
+        let route = self.port.datagram_route(vector)?;
+        Ok(Handle(self.datagrams.addresses.insert(Address { domain, vector: *vector, route }) + 1))
+    }
+
+    pub fn destroy_address(&mut self, address: Handle) -> io::Result<()> {
+        self.datagrams.addresses.try_remove(address.0.wrapping_sub(1)).ok_or(Errno::INVAL)?;
+        Ok(())
+    }
+
     /// # Safety
     ///
-    /// The requests are as the seam's `post_send` describes them, with datagram targets.
+    /// The requests are as the back end's `post_send` describes them, with datagram targets.
     pub unsafe fn send_datagrams(
         &mut self,
         qpn: Qpn,
@@ -62,7 +75,7 @@ impl Transport {
             list.len() <= pair.capacity.send_segments as usize
         };
         let address = (self.datagrams.addresses.get(target.address.0.wrapping_sub(1)))
-            .filter(|address| address.domain == endpoint.user.domain)
+            .filter(|address| address.domain == endpoint.accessor.domain)
             .ok_or(Errno::INVAL)?;
         if !fits || length > self.datagrams.mtu || target.qpn > Qpn::MULTICAST.0 {
             return Err(Errno::INVAL);
@@ -83,12 +96,19 @@ impl Transport {
         let link = link_header(self.port.addressing, &address.vector, extra, length);
         let ahead = link.map_or(0, |link| link.length());
         let (packet, start) = header.emit(ahead + length, &mut self.buffer);
-        link.inspect(|link| link.emit(&mut packet[start..]));
+        if let Some(link) = link {
+            link.emit(&mut packet[start..]);
+        }
         let data = &mut packet[start + ahead..][..length];
         if has(send_flag::INLINE) {
             // SAFETY: the caller's promise.
             unsafe { copy_inline(list, data) };
-        } else if self.memory.view(endpoint.user, Access::empty()).gather(list, 0, data).is_err() {
+        } else if self
+            .memory
+            .view(endpoint.accessor, Access::empty())
+            .gather(list, 0, data)
+            .is_err()
+        {
             endpoint.complete_in_error(request.id, status::LOCAL_PROTECTION);
             pair.fail();
             return Ok(());
@@ -116,8 +136,7 @@ fn link_header(
 ) -> Option<LinkHeader> {
     let Addressing::ByLid { map, lid, gid } = addressing else { return None };
     let immediate = if extra == Extra::None { 0 } else { size_of::<u32>() };
-    let length =
-        BASE_HEADER + DATAGRAM_HEADER + immediate + length.next_multiple_of(4) + icrc::SIZE;
+    let length = BTH_SIZE + DETH_SIZE + immediate + length.next_multiple_of(4) + icrc::SIZE;
     Some(LinkHeader {
         source: Lid(lid.unwrap_or_default().0 | map.path_bits(vector.path_bits.into())),
         destination: vector.lid,

@@ -12,9 +12,8 @@ use ibcm_datapath::backend::{Handle, Segment, Sharing, shared_memory};
 use ibcm_mad::Access;
 use rand::rngs::StdRng;
 use rustix::io::Errno;
-use windows::MemoryWindow;
 
-use super::names::Names;
+use super::ids::IdAllocator;
 use crate::packet::{ATOMIC_SIZE, Remote};
 
 const PEER_WRITES: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);
@@ -22,14 +21,14 @@ const PEER_RIGHTS: Access = PEER_WRITES.union(Access::REMOTE_READ);
 
 /// A key, range, right or domain did not fit.
 #[derive(Debug)]
-pub struct Denied;
+pub struct AccessDenied;
 
-/// A queue pair, as memory knows it.
+/// The queue pair on whose behalf memory is accessed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct User {
+pub struct Accessor {
     pub domain: Handle,
     /// Never used twice, and new after a reset, so that no later peer inherits a window.
-    pub life: u64,
+    pub generation: u64,
 }
 
 struct Region {
@@ -45,10 +44,10 @@ unsafe impl Send for Region {}
 
 impl Region {
     /// Where a range starts in it, if it holds all of that.
-    fn offset_of(&self, address: u64, length: u64) -> Result<usize, Denied> {
-        let start = address.checked_sub(self.memory.addr() as u64).ok_or(Denied)?;
-        let end = start.checked_add(length).ok_or(Denied)?;
-        if end <= self.memory.len() as u64 { Ok(start as usize) } else { Err(Denied) }
+    fn offset_of(&self, address: u64, length: u64) -> Result<usize, AccessDenied> {
+        let start = address.checked_sub(self.memory.addr() as u64).ok_or(AccessDenied)?;
+        let end = start.checked_add(length).ok_or(AccessDenied)?;
+        if end <= self.memory.len() as u64 { Ok(start as usize) } else { Err(AccessDenied) }
     }
 
     fn words(&self) -> &[AtomicU64] {
@@ -58,16 +57,32 @@ impl Region {
     }
 }
 
+struct MemoryWindow {
+    domain: Handle,
+    /// The one that it was last bound with, or else made with.
+    key: Cell<u32>,
+    binding: Cell<Option<Binding>>,
+}
+
+#[derive(Clone, Copy)]
+struct Binding {
+    accessor: Accessor,
+    region: u32,
+    start: u64,
+    end: u64,
+    access: Access,
+}
+
 pub struct Memory {
     /// By key.
     regions: HashMap<u32, Region>,
-    /// By name.
+    /// By their key's index.
     windows: HashMap<u32, MemoryWindow>,
-    names: Names,
+    ids: IdAllocator,
 }
 
 /// The upper 24 bits of a key, which no two regions or windows share.
-fn name_of(key: u32) -> u32 {
+fn key_index(key: u32) -> u32 {
     key >> 8
 }
 
@@ -79,8 +94,8 @@ impl From<Remote> for Segment {
 
 impl Memory {
     pub fn new(seeds: &mut StdRng) -> Self {
-        let names = Names::new(1..=name_of(u32::MAX), seeds);
-        Self { regions: HashMap::default(), windows: HashMap::default(), names }
+        let ids = IdAllocator::new(1..=key_index(u32::MAX), seeds);
+        Self { regions: HashMap::default(), windows: HashMap::default(), ids }
     }
 
     /// Returns the region's key.
@@ -113,35 +128,35 @@ impl Memory {
             return Err(Errno::BUSY.into());
         }
         self.regions.remove(&key);
-        self.names.retire(name_of(key));
+        self.ids.retire(key_index(key));
         Ok(())
     }
 
-    /// The memory as `user` may use it for `need`. Windows serve only a peer's needs.
-    pub fn view(&self, user: User, need: Access) -> View<'_> {
-        View { memory: self, user, need }
+    /// The memory as `accessor` may use it for `need`. Windows serve only a peer's needs.
+    pub fn view(&self, accessor: Accessor, need: Access) -> View<'_> {
+        View { memory: self, accessor, need }
     }
 
     fn new_key(&mut self) -> io::Result<u32> {
-        Ok(self.names.take().ok_or(Errno::NOMEM)? << 8 | u32::from(self.names.salt()))
+        Ok(self.ids.take().ok_or(Errno::NOMEM)? << 8 | u32::from(self.ids.salt()))
     }
 
-    fn region(&self, user: User, key: u32, need: Access) -> Result<&Region, Denied> {
+    fn region(&self, accessor: Accessor, key: u32, need: Access) -> Result<&Region, AccessDenied> {
         let allows =
-            |region: &&Region| region.domain == user.domain && region.access.contains(need);
-        self.regions.get(&key).filter(allows).ok_or(Denied)
+            |region: &&Region| region.domain == accessor.domain && region.access.contains(need);
+        self.regions.get(&key).filter(allows).ok_or(AccessDenied)
     }
 }
 
 pub struct View<'a> {
     memory: &'a Memory,
-    user: User,
+    accessor: Accessor,
     need: Access,
 }
 
 impl View<'_> {
     /// Checks whole buffers ahead of their first packet. An empty one needs no key.
-    pub fn check(&self, segments: &[Segment]) -> Result<(), Denied> {
+    pub fn check(&self, segments: &[Segment]) -> Result<(), AccessDenied> {
         segments
             .iter()
             .filter(|part| part.length > 0)
@@ -149,7 +164,12 @@ impl View<'_> {
     }
 
     /// Fills `into` from byte `offset` of the buffers.
-    pub fn gather(&self, segments: &[Segment], offset: u32, into: &mut [u8]) -> Result<(), Denied> {
+    pub fn gather(
+        &self,
+        segments: &[Segment],
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), AccessDenied> {
         self.walk(segments, offset, into.len(), |region, start, part| {
             let into = &mut into[part];
             match region.sharing {
@@ -164,7 +184,12 @@ impl View<'_> {
     }
 
     /// Copies `from` to byte `offset` of the buffers. The view's need is a right to write.
-    pub fn scatter(&self, segments: &[Segment], offset: u32, from: &[u8]) -> Result<(), Denied> {
+    pub fn scatter(
+        &self,
+        segments: &[Segment],
+        offset: u32,
+        from: &[u8],
+    ) -> Result<(), AccessDenied> {
         self.walk(segments, offset, from.len(), |region, start, part| {
             let from = &from[part];
             match region.sharing {
@@ -179,11 +204,11 @@ impl View<'_> {
     }
 
     /// The aligned word that an atomic names. The view's need is the right to atomics.
-    pub fn word(&self, remote: Remote) -> Result<&AtomicU64, Denied> {
+    pub fn word(&self, remote: Remote) -> Result<&AtomicU64, AccessDenied> {
         let (region, start) = self.find(&Remote { length: ATOMIC_SIZE, ..remote }.into())?;
         let word = region.memory.cast::<u8>().wrapping_add(start).cast::<u64>();
         if !word.cast::<AtomicU64>().is_aligned() {
-            return Err(Denied);
+            return Err(AccessDenied);
         }
         // SAFETY: it is aligned and within a live, writable region, whose bytes are either ours
         // for now or reached by everyone as atomic words.
@@ -197,7 +222,7 @@ impl View<'_> {
         mut skip: u32,
         length: usize,
         mut copy: impl FnMut(&Region, usize, Range<usize>),
-    ) -> Result<(), Denied> {
+    ) -> Result<(), AccessDenied> {
         let mut done = 0;
         for segment in segments {
             let size = (segment.length.saturating_sub(skip) as usize).min(length - done);
@@ -208,14 +233,14 @@ impl View<'_> {
             }
             skip = skip.saturating_sub(segment.length);
         }
-        if done == length { Ok(()) } else { Err(Denied) }
+        if done == length { Ok(()) } else { Err(AccessDenied) }
     }
 
-    fn find(&self, segment: &Segment) -> Result<(&Region, usize), Denied> {
-        let Self { memory, user, need } = *self;
-        let region = match memory.region(user, segment.local_key, need) {
-            Err(Denied) if need.intersects(PEER_RIGHTS) => {
-                memory.behind_window(user, segment, need)
+    fn find(&self, segment: &Segment) -> Result<(&Region, usize), AccessDenied> {
+        let Self { memory, accessor, need } = *self;
+        let region = match memory.region(accessor, segment.local_key, need) {
+            Err(AccessDenied) if need.intersects(PEER_RIGHTS) => {
+                memory.behind_window(accessor, segment, need)
             }
             found => found,
         }?;

@@ -18,14 +18,14 @@ impl Requester {
     pub(super) fn issue(&mut self, context: &Context) -> Result<(), Failed> {
         self.flow.local_posted = false;
         while let Some((work, _)) = self.queue.get(self.flow.issued) {
-            let (memory, user) = (context.memory, context.endpoint.user);
+            let (memory, accessor) = (context.memory, context.endpoint.accessor);
             let outcome = match &work.task {
                 Task::Packets(_) if work.sequences.end <= self.flow.sent => Ok(()),
                 Task::Packets(_) => break,
                 _ if work.has(send_flag::FENCE) && !self.reads.is_empty() => break,
-                Task::Bind(bind) => memory.bind(user, bind).or(Err(status::WINDOW_BIND)),
+                Task::Bind(bind) => memory.bind(accessor, bind).or(Err(status::WINDOW_BIND)),
                 Task::Invalidate(key) => {
-                    memory.invalidate(user, *key).or(Err(status::LOCAL_OPERATION))
+                    memory.invalidate(accessor, *key).or(Err(status::LOCAL_OPERATION))
                 }
             };
             match outcome {
@@ -47,7 +47,7 @@ impl Requester {
     pub(super) fn retire(&mut self, context: &Context) {
         while let Some((work, _)) = self.queue.get(0)
             && self.flow.issued > 0
-            && work.sequences.end <= self.flow.unanswered
+            && work.sequences.end <= self.flow.unacked
         {
             if work.has(send_flag::SIGNALLED) {
                 context.endpoint.complete(work.success());

@@ -1,7 +1,7 @@
 //! The half of a queue pair that sends requests, and goes back to the first one that is missing.
 
-mod answers;
 mod local;
+mod responses;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::attributes::READ_DEPTH;
 use super::endpoint::{Context, Endpoint, Failed};
-use super::memory::Denied;
+use super::memory::AccessDenied;
 use super::retry::Retry;
 use super::route::Wire;
 use super::send_work::{SendWork, copy_inline};
@@ -35,16 +35,16 @@ enum Pace {
 
 pub struct Requester {
     queue: WorkQueue<SendWork>,
-    /// The read requests and atomics that are out. A resend keeps their ends, since a responder may serve
-    /// a duplicate only from what it saved of the original.
+    /// The read requests and atomics that are out. A resend keeps their ends, since a responder may
+    /// serve a duplicate only from what it saved of the original.
     reads: VecDeque<Range<u64>>,
     flow: Flow,
 }
 
-/// `unanswered <= next <= sent <= posted`.
+/// `unacked <= next <= sent <= posted`.
 #[derive(Default)]
 struct Flow {
-    unanswered: u64,
+    unacked: u64,
     next: u64,
     sent: u64,
     posted: u64,
@@ -54,7 +54,7 @@ struct Flow {
     pace: Pace,
     /// The next request waits for earlier ones to complete.
     stalled: bool,
-    /// We have gone back to `unanswered`, so further signs of that gap are old news.
+    /// We have gone back to `unacked`, so further signs of that gap are ignored.
     repairing: bool,
     rnr_retries: u8,
     retry: Retry,
@@ -63,7 +63,7 @@ struct Flow {
 impl Flow {
     fn starting_at(psn: Psn) -> Self {
         let at = sequence::starting_at(psn);
-        Self { unanswered: at, next: at, sent: at, posted: at, ..Self::default() }
+        Self { unacked: at, next: at, sent: at, posted: at, ..Self::default() }
     }
 }
 
@@ -119,7 +119,7 @@ impl Requester {
 
     /// How much of the peer's window it holds.
     pub fn in_flight(&self) -> u64 {
-        if self.flow.pace == Pace::Open { self.flow.next - self.flow.unanswered } else { 0 }
+        if self.flow.pace == Pace::Open { self.flow.next - self.flow.unacked } else { 0 }
     }
 
     pub fn wants_turn(&self) -> bool {
@@ -127,7 +127,7 @@ impl Requester {
     }
 
     pub fn wants_probe(&self) -> bool {
-        self.flow.pace == Pace::Probing && self.flow.next == self.flow.unanswered && self.has_more()
+        self.flow.pace == Pace::Probing && self.flow.next == self.flow.unacked && self.has_more()
     }
 
     fn has_more(&self) -> bool {
@@ -149,10 +149,10 @@ impl Requester {
             context.counters.timeouts += 1;
             if !self.flow.retry.timed_out(self.flow.sent, context) {
                 if !context.endpoint.is_armed() {
-                    return Err(self.fail(self.flow.unanswered, status::RETRIES_EXCEEDED, context));
+                    return Err(self.fail(self.flow.unacked, status::RETRIES_EXCEEDED, context));
                 }
                 context.path_failed = true;
-                self.flow.retry.start_afresh();
+                self.flow.retry.restart();
             }
         }
         if self.flow.pace == Pace::Open {
@@ -179,11 +179,11 @@ impl Requester {
                     (self.flow.next, self.flow.sent) = (after, after.max(self.flow.sent));
                     self.issue(context)?;
                 }
-                Err(Denied) if self.index_of(next) == 0 => {
+                Err(AccessDenied) if self.index_of(next) == 0 => {
                     return Err(self.fail(next, status::LOCAL_PROTECTION, context));
                 }
                 // Completions come in order, so a bad request fails once it is the oldest.
-                Ok(None) | Err(Denied) => self.flow.stalled = true,
+                Ok(None) | Err(AccessDenied) => self.flow.stalled = true,
             }
         }
         Ok(())
@@ -195,7 +195,7 @@ impl Requester {
         ends_turn: bool,
         context: &mut Context,
         wire: &mut dyn Wire,
-    ) -> Result<Option<u64>, Denied> {
+    ) -> Result<Option<u64>, AccessDenied> {
         let (next, mtu) = (self.flow.next, context.endpoint.mtu);
         let index = self.index_of(next);
         let Some((work, segments)) = self.queue.get(index) else { return Ok(None) };
@@ -234,7 +234,7 @@ impl Requester {
                 ..context.header(Opcode::only(operation), next)
             };
             context.send_empty(wire, &header);
-            self.flow.retry.asked(next, context);
+            self.flow.retry.on_sent(next, context);
             return Ok(Some(end));
         }
 
@@ -257,14 +257,14 @@ impl Requester {
             Ok(())
         })?;
         if header.ack_request {
-            self.flow.retry.asked(next, context);
+            self.flow.retry.on_sent(next, context);
         }
         Ok(Some(next + 1))
     }
 
     fn go_back(&mut self, pace: Pace) {
         let flow = &mut self.flow;
-        (flow.next, flow.pace, flow.stalled, flow.repairing) = (flow.unanswered, pace, false, true);
+        (flow.next, flow.pace, flow.stalled, flow.repairing) = (flow.unacked, pace, false, true);
         flow.retry.stop();
     }
 

@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use ibcm_datapath::backend::{AsyncEvent, Capacity, Segment, status};
 use ibcm_mad::{Access, Psn};
-use requests::authorise;
 use rustix::io::Errno;
 
 use super::attributes::READ_DEPTH;
@@ -15,7 +14,7 @@ use super::endpoint::{Context, Endpoint, Failed};
 use super::read_replies::{ReadReplies, Source};
 use super::route::Wire;
 use super::sequence;
-use super::work_queue::WorkQueue;
+use super::work_queue::{MAX_MESSAGE, WorkQueue};
 use crate::packet::{Header, Opcode, Operation, Remote, Syndrome};
 
 pub struct Responder {
@@ -36,10 +35,10 @@ struct Flow {
     /// a read's last PSN for that read's end, data or not.
     acknowledgeable: Option<u64>,
     /// The ACK or NAK that follows the read responses.
-    owed: Option<(u64, Syndrome)>,
+    pending_ack: Option<(u64, Syndrome)>,
     /// The requester has been told to go back to `expected`.
     gap_reported: bool,
-    /// Why what is owed ends the connection, if it does.
+    /// Why the pending ACK or NAK ends the connection, if it does.
     failing: Option<AsyncEvent>,
 }
 
@@ -84,12 +83,16 @@ impl Responder {
     }
 
     pub fn has_output(&self) -> bool {
-        if self.reads.is_empty() { self.flow.owed.is_some() } else { self.deadline().is_none() }
+        if self.reads.is_empty() {
+            self.flow.pending_ack.is_some()
+        } else {
+            self.deadline().is_none()
+        }
     }
 
-    pub fn owes_only_an_ack(&self) -> bool {
-        let owes_an_ack = self.flow.owed.is_some_and(|(_, syndrome)| syndrome.is_ack());
-        owes_an_ack && self.reads.is_empty() && self.flow.failing.is_none()
+    pub fn has_only_an_ack(&self) -> bool {
+        let has_an_ack = self.flow.pending_ack.is_some_and(|(_, syndrome)| syndrome.is_ack());
+        has_an_ack && self.reads.is_empty() && self.flow.failing.is_none()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -103,30 +106,30 @@ impl Responder {
     pub fn transmit(&mut self, context: &mut Context, wire: &mut dyn Wire) -> Result<(), Failed> {
         if let Err(at) = self.reads.transmit(context, wire) {
             self.reads.clear();
-            self.flow.owed = Some((at, Syndrome::ACCESS_ERROR));
+            self.flow.pending_ack = Some((at, Syndrome::ACCESS_ERROR));
             self.flow.failing = Some(AsyncEvent::AccessViolation);
         }
         if !self.reads.is_empty() {
             return Ok(());
         }
-        self.send_owed(context, wire);
+        self.send_pending_ack(context, wire);
         if self.flow.failing.is_some() { Err(Failed) } else { Ok(()) }
     }
 
-    /// What the peer has done to end the connection.
-    pub fn incident(&self) -> Option<AsyncEvent> {
+    /// The asynchronous event for what the peer has done to end the connection.
+    pub fn async_event(&self) -> Option<AsyncEvent> {
         self.flow.failing
     }
 
-    pub fn send_owed(&mut self, context: &mut Context, wire: &mut dyn Wire) {
-        // Only an ACK refills Linux's retry count, and lets it heed the next NAK.
+    pub fn send_pending_ack(&mut self, context: &mut Context, wire: &mut dyn Wire) {
+        // Only an ACK refills Linux's retry count, and lets it act on the next NAK.
         if let Some(taken) = self.flow.acknowledgeable
-            && self.flow.owed == Some((taken + 1, Syndrome::OUT_OF_SEQUENCE))
+            && self.flow.pending_ack == Some((taken + 1, Syndrome::OUT_OF_SEQUENCE))
         {
             let ack = context.header(Opcode::only(Operation::Acknowledge), taken);
             context.send_empty(wire, &Header { messages: self.flow.messages, ..ack });
         }
-        if let Some(header) = self.take_owed(context) {
+        if let Some(header) = self.take_pending_ack(context) {
             context.send_empty(wire, &header);
         }
     }
@@ -138,8 +141,8 @@ impl Responder {
         context.header(Opcode::only(Operation::Acknowledge), at)
     }
 
-    pub fn take_owed(&mut self, context: &mut Context) -> Option<Header> {
-        let (at, syndrome) = self.flow.owed.take()?;
+    pub fn take_pending_ack(&mut self, context: &mut Context) -> Option<Header> {
+        let (at, syndrome) = self.flow.pending_ack.take()?;
         if syndrome.rnr_timer().is_some() {
             context.counters.rnr_naks_sent += 1;
         } else if !syndrome.is_ack() {
@@ -159,10 +162,10 @@ impl Responder {
         } else if at > expected {
             context.counters.dropped_out_of_sequence += 1;
             if !std::mem::replace(&mut self.flow.gap_reported, true) {
-                self.flow.owed = Some((expected, Syndrome::OUT_OF_SEQUENCE));
+                self.flow.pending_ack = Some((expected, Syndrome::OUT_OF_SEQUENCE));
             }
         } else if let Err(nak) = self.execute(header, data, context) {
-            (self.flow.owed, self.flow.gap_reported) = (Some((at, nak)), true);
+            (self.flow.pending_ack, self.flow.gap_reported) = (Some((at, nak)), true);
             self.flow.failing = match nak {
                 Syndrome::ACCESS_ERROR => Some(AsyncEvent::AccessViolation),
                 Syndrome::INVALID_REQUEST => Some(AsyncEvent::InvalidRequest),
@@ -188,7 +191,8 @@ impl Responder {
                 self.reads.repeat(Source::Original(original), at..at + 1, flow.messages)
             })
         } else {
-            flow.owed = flow.owed.or(flow.acknowledgeable.map(|at| (at, Syndrome::ACK)));
+            flow.pending_ack =
+                flow.pending_ack.or(flow.acknowledgeable.map(|at| (at, Syndrome::ACK)));
             flow.acknowledgeable.is_some()
         };
         if served {
@@ -197,4 +201,13 @@ impl Responder {
             context.counters.dropped_unexpected += 1;
         }
     }
+}
+
+/// Whether both the queue pair and the key give the peer `right` over the whole range.
+fn authorise(remote: Remote, right: Access, context: &Context) -> Result<(), Syndrome> {
+    let enabled = context.endpoint.attributes.access.is_some_and(|access| access.contains(right));
+    if !enabled || remote.length > MAX_MESSAGE {
+        return Err(Syndrome::INVALID_REQUEST);
+    }
+    context.view(right).check(&[remote.into()]).or(Err(Syndrome::ACCESS_ERROR))
 }

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use ibcm_datapath::backend::{AsyncEvent, WorkCompletion, completion_flag, status, wc_opcode};
 use ibcm_mad::Access;
 
-use super::{Arriving, Responder};
-use crate::packet::{Extra, Header, Opcode, Operands, Operation, Remote, Syndrome};
+use super::{Arriving, Responder, authorise};
+use crate::packet::{Extra, Header, Opcode, Operands, Operation, Syndrome};
 use crate::transport::endpoint::Context;
 use crate::transport::read_replies::Source;
-use crate::transport::work_queue::{LONGEST_MESSAGE, total_length};
+use crate::transport::work_queue::{MAX_MESSAGE, total_length};
 use crate::transport::{READ_DEPTH, sequence};
 
 impl Responder {
@@ -46,8 +46,8 @@ impl Responder {
         }
 
         let (flow, received) = (&mut self.flow, message.received + length);
-        if last || header.ack_request || flow.owed.is_some() {
-            flow.owed = Some((flow.expected, Syndrome::ACK));
+        if last || header.ack_request || flow.pending_ack.is_some() {
+            flow.pending_ack = Some((flow.expected, Syndrome::ACK));
         }
         flow.acknowledgeable = Some(flow.expected);
         flow.expected += 1;
@@ -77,9 +77,13 @@ impl Responder {
             Extra::None => (0, 0),
             Extra::Immediate => (completion_flag::IMMEDIATE, header.extra.to_be()),
             Extra::KeyToInvalidate => {
-                if context.memory.invalidate_for_peer(context.endpoint.user, header.extra).is_err()
+                if context
+                    .memory
+                    .invalidate_for_peer(context.endpoint.accessor, header.extra)
+                    .is_err()
                 {
-                    // As on Linux, the message has arrived and is acknowledged: only this end fails.
+                    // As on Linux, the message has arrived and is acknowledged: only this end
+                    // fails.
                     self.flow.failing = Some(AsyncEvent::InvalidRequest);
                     return context.endpoint.complete_in_error(id, status::REMOTE_INVALID_REQUEST);
                 }
@@ -108,7 +112,7 @@ impl Responder {
         context: &Context,
     ) -> Result<(), Syndrome> {
         let (&id, segments) = self.receives.get(0).ok_or(Syndrome::OPERATION_ERROR)?;
-        let room = total_length(segments).min(LONGEST_MESSAGE.into());
+        let room = total_length(segments).min(MAX_MESSAGE.into());
         let view = context.view(Access::LOCAL_WRITE);
         let (status, nak) = if u64::from(message.received) + data.len() as u64 > room {
             (status::LOCAL_LENGTH, Syndrome::INVALID_REQUEST)
@@ -146,7 +150,7 @@ impl Responder {
         flow.expected += sequence::packets(remote.length, context.endpoint.mtu);
         flow.messages = flow.messages.wrapping_add(1);
         // Its response acknowledges everything before it.
-        flow.owed = None;
+        flow.pending_ack = None;
         self.reads.add(source, start..flow.expected, flow.messages);
         Ok(())
     }
@@ -180,13 +184,4 @@ fn place_write(
     }
     let view = context.view(Access::REMOTE_WRITE);
     view.scatter(&[message.remote.into()], message.received, data).or(Err(Syndrome::ACCESS_ERROR))
-}
-
-/// Whether both the queue pair and the key give the peer `right` over the whole range.
-pub(super) fn authorise(remote: Remote, right: Access, context: &Context) -> Result<(), Syndrome> {
-    let enabled = context.endpoint.attributes.access.is_some_and(|access| access.contains(right));
-    if !enabled || remote.length > LONGEST_MESSAGE {
-        return Err(Syndrome::INVALID_REQUEST);
-    }
-    context.view(right).check(&[remote.into()]).or(Err(Syndrome::ACCESS_ERROR))
 }

@@ -11,7 +11,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 
-use super::datagram::Socket;
+use super::socket::Socket;
 
 /// Groups that are read in one round. The kernel gives the others their turn in the next.
 const AT_ONCE: usize = 8;
@@ -47,7 +47,7 @@ impl Groups {
         self.joined[key].1 -= 1;
         if self.joined[key].1 == 0 {
             // Closing is not enough while a forked child has the descriptor too.
-            let _it_was_added = epoll::delete(&self.any, self.joined.remove(key).0);
+            let _ = epoll::delete(&self.any, self.joined.remove(key).0);
         }
     }
 

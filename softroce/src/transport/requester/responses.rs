@@ -24,8 +24,8 @@ impl Requester {
 
     fn take(&mut self, header: &Header, data: &[u8], context: &mut Context) -> Result<(), Failed> {
         let is_data = header.opcode.operation != Operation::Acknowledge && header.syndrome.is_ack();
-        let at = sequence::widen(header.psn, self.flow.unanswered);
-        if at < self.flow.unanswered {
+        let at = sequence::widen(header.psn, self.flow.unacked);
+        if at < self.flow.unacked {
             context.counters.duplicates += 1;
         } else if at >= self.flow.sent
             || is_data && !self.reads.iter().any(|read| read.contains(&at))
@@ -99,14 +99,14 @@ impl Requester {
             limit if self.flow.rnr_retries < limit => self.flow.rnr_retries += 1,
             _ => return Err(self.fail(at, status::RNR_RETRIES_EXCEEDED, context)),
         }
-        self.flow.retry.answered(at + 1, false, context);
+        self.flow.retry.on_response(at + 1, false, context);
         self.go_back(Pace::PausedUntil(context.now + timer.duration()));
         Ok(())
     }
 
     /// The peer has taken everything below `end`. False if read data below it is missing.
     fn acknowledge(&mut self, end: u64, context: &mut Context) -> bool {
-        let awaited = self.reads.front().map_or(end, |read| read.start.max(self.flow.unanswered));
+        let awaited = self.reads.front().map_or(end, |read| read.start.max(self.flow.unacked));
         self.advance(end.min(awaited), context);
         if awaited < end {
             self.repair(context);
@@ -116,13 +116,13 @@ impl Requester {
 
     fn advance(&mut self, to: u64, context: &mut Context) {
         let flow = &mut self.flow;
-        if to <= flow.unanswered {
+        if to <= flow.unacked {
             return;
         }
-        context.window.delivered(to - flow.unanswered);
-        (flow.unanswered, flow.next) = (to, flow.next.max(to));
+        context.window.delivered(to - flow.unacked);
+        (flow.unacked, flow.next) = (to, flow.next.max(to));
         (flow.pace, flow.stalled, flow.repairing, flow.rnr_retries) = (Pace::Open, false, false, 0);
-        flow.retry.answered(to, flow.next > to, context);
+        flow.retry.on_response(to, flow.next > to, context);
         self.retire(context);
     }
 

@@ -5,20 +5,20 @@
 
 use std::time::{Duration, Instant};
 
-const SMALLEST: u64 = 4;
-const INITIAL: u64 = 16;
+const MIN_SIZE: u64 = 4;
+const INITIAL_SIZE: u64 = 16;
 /// The most packets that a queue pair sends before the next has its turn.
-const LONGEST_TURN: u64 = 16;
+const MAX_TURN: u64 = 16;
 
-/// Above a scheduler's usual hiccup, and short enough to repair a lost tail cheaply.
-pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(2);
+/// Above a scheduler's usual delay, and short enough to repair a lost tail cheaply.
+pub const MIN_TIMEOUT: Duration = Duration::from_millis(2);
 const UNMEASURED_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// All sizes are in packets.
-pub struct Window {
+pub struct CongestionWindow {
     pub in_flight: u64,
     size: u64,
-    largest: u64,
+    max: u64,
     /// Below it the window doubles in a round trip; above it, it grows by one.
     threshold: u64,
     credit: u64,
@@ -27,14 +27,14 @@ pub struct Window {
     deviation: Duration,
 }
 
-impl Window {
-    pub fn new(largest: u64) -> Self {
-        let largest = largest.max(SMALLEST);
+impl CongestionWindow {
+    pub fn new(max: u64) -> Self {
+        let max = max.max(MIN_SIZE);
         Self {
             in_flight: 0,
-            size: INITIAL.min(largest),
-            largest,
-            threshold: largest,
+            size: INITIAL_SIZE.min(max),
+            max,
+            threshold: max,
             credit: 0,
             last_cut: None,
             round_trip: None,
@@ -45,7 +45,7 @@ impl Window {
     /// How many packets the next queue pair may send. Two turns fit, so that one lost ACK is
     /// covered by the next; and a turn waits until it fits whole, so that ACKs stay few.
     pub fn turn(&self) -> u64 {
-        let turn = (self.size / 2).min(LONGEST_TURN);
+        let turn = (self.size / 2).min(MAX_TURN);
         if self.in_flight + turn <= self.size { turn } else { 0 }
     }
 
@@ -60,16 +60,16 @@ impl Window {
         } else {
             self.credit += packets;
             if self.credit >= self.size {
-                (self.credit, self.size) = (0, (self.size + 1).min(self.largest));
+                (self.credit, self.size) = (0, (self.size + 1).min(self.max));
             }
         }
     }
 
     /// One overflow hits many queue pairs, so losses within a round trip count once.
     pub fn lost(&mut self, now: Instant) {
-        let round_trip = self.round_trip.unwrap_or(SHORTEST_TIMEOUT);
+        let round_trip = self.round_trip.unwrap_or(MIN_TIMEOUT);
         if self.last_cut.is_none_or(|cut| now >= cut + round_trip) {
-            self.size = (self.size / 2).max(SMALLEST);
+            self.size = (self.size / 2).max(MIN_SIZE);
             (self.threshold, self.credit, self.last_cut) = (self.size, 0, Some(now));
         }
     }
@@ -84,7 +84,7 @@ impl Window {
     }
 
     pub fn timeout(&self) -> Duration {
-        let margin = (self.deviation * 4).max(SHORTEST_TIMEOUT);
+        let margin = (self.deviation * 4).max(MIN_TIMEOUT);
         self.round_trip.map_or(UNMEASURED_TIMEOUT, |round_trip| round_trip + margin)
     }
 }

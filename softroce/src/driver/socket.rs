@@ -91,7 +91,8 @@ impl Socket {
             libc::sock_fprog { len: STEERING.len() as u16, filter: STEERING.as_ptr().cast_mut() };
         data.set(libc::SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF, program)?;
 
-        let _an_old_kernel_joins_nothing = data.set(IPPROTO_UDP, UDP_GRO, 1);
+        // An old kernel has no GRO, and delivers each datagram alone.
+        let _ = data.set(IPPROTO_UDP, UDP_GRO, 1);
         data.prepare_to_receive(buffer)?;
         mads.prepare_to_receive(buffer)?;
         Ok([data, mads])
@@ -213,7 +214,7 @@ impl Socket {
         }
     }
 
-    /// The next datagram or train of them, cut to the buffer's length.
+    /// The next datagram or those that GRO has joined, cut to the buffer's length.
     pub fn receive(&self, buffer: &mut [u8]) -> Option<Arrival> {
         // SAFETY: it is all integers.
         let mut from: SocketAddrStorage = unsafe { zeroed() };

@@ -1,4 +1,4 @@
-//! The soft device behind the datapath's seam.
+//! The soft device as a back end of the datapath.
 //!
 //! A region's handle is its key, a window's its first key, and a queue pair's its number. Channels
 //! and completion queues are used without the engine's lock, so their handles are pointers.
@@ -20,8 +20,9 @@ use rustix::io::Errno;
 
 use super::SoftDevice;
 use super::engine::Channel;
-use super::mailbox::Mailbox;
-use crate::transport::{CompletionQueue, READ_DEPTH, invalid};
+use super::event_queue::EventQueue;
+use crate::error::invalid;
+use crate::transport::{CompletionQueue, READ_DEPTH};
 
 const QUEUE_DEPTH: u32 = 16_384;
 const SEGMENTS: u32 = 32;
@@ -48,12 +49,14 @@ fn number(queue_pair: Handle) -> Qpn {
 
 impl SoftDevice {
     /// Reads a simulated port now, and not at its next turn.
-    fn catch_up(&self) -> io::Result<()> {
-        self.attachment.as_ref().map_or(Ok(()), |attachment| attachment.follower.catch_up())
+    fn refresh(&self) -> io::Result<()> {
+        self.monitor_thread
+            .as_ref()
+            .map_or(Ok(()), |monitor_thread| monitor_thread.monitor.refresh())
     }
 
     /// Keeps the port's MTU at hand, so that no send has to ask for it.
-    fn note_mtu(&self) -> io::Result<()> {
+    fn cache_mtu(&self) -> io::Result<()> {
         let mtu = self.status()?.mtu.bytes().unwrap_or(0);
         self.engine.lock().transport.datagrams.mtu = mtu;
         Ok(())
@@ -61,7 +64,7 @@ impl SoftDevice {
 }
 
 // SAFETY: the transport reaches memory only through `Memory`, which checks the key, bounds and
-// rights of each packet under the same lock that kills keys and destroys queue pairs.
+// rights of each packet under the same lock that invalidates keys and destroys queue pairs.
 unsafe impl Backend for SoftDevice {
     fn name(&self) -> &str {
         &self.name
@@ -95,8 +98,8 @@ unsafe impl Backend for SoftDevice {
 
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
         let channel =
-            Arc::new(Channel { notifications: Mailbox::new()?, sleeps_here: false.into() });
-        let descriptor = channel.notifications.bell.as_fd().as_raw_fd();
+            Arc::new(Channel { notifications: EventQueue::new()?, sleeps_here: false.into() });
+        let descriptor = channel.notifications.wakeup.as_fd().as_raw_fd();
         Ok((Handle::of(Box::into_raw(Box::new(channel))), descriptor))
     }
 
@@ -122,12 +125,16 @@ unsafe impl Backend for SoftDevice {
         }
         // SAFETY: the handle is a live channel's, or null for none.
         let channel = unsafe { channel.pointer::<Arc<Channel>>().as_ref() }.cloned();
-        let place = Box::into_raw(Box::<Completions>::new_uninit());
-        let (handle, listener) = (Handle::of(place), channel.clone());
-        let notify = move || listener.iter().for_each(|channel| channel.notifications.push(handle));
+        let memory = Box::into_raw(Box::<Completions>::new_uninit());
+        let (handle, listener) = (Handle::of(memory), channel.clone());
+        let notify = move || {
+            if let Some(channel) = &listener {
+                channel.notifications.push(handle);
+            }
+        };
         let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
-        // SAFETY: the place was just allocated, and nobody has its handle yet.
-        unsafe { (*place).write(Completions { queue, channel }) };
+        // SAFETY: the memory was just allocated, and nobody has its handle yet.
+        unsafe { (*memory).write(Completions { queue, channel }) };
         Ok(handle)
     }
 
@@ -136,7 +143,7 @@ unsafe impl Backend for SoftDevice {
         let completions = unsafe { &*completions.pointer::<Completions>() };
         completions.queue.arm();
         if !completions.owner_sleeps_here() {
-            self.engine.dismiss_callers();
+            self.engine.hand_to_thread();
         }
         Ok(())
     }
@@ -146,15 +153,15 @@ unsafe impl Backend for SoftDevice {
         let completions = unsafe { &*completions.pointer::<Completions>() };
         let queue = &completions.queue;
         match queue.poll(into)? {
-            // Its owner is about to sleep on the socket, and will see to it then.
-            0 if self.engine.callers_are_in_charge()
+            // Its owner is about to sleep on the socket, and will read it then.
+            0 if self.engine.callers_drive()
                 && completions.owner_sleeps_here()
                 && queue.is_armed() =>
             {
                 Ok(0)
             }
             0 => {
-                self.engine.visit_if_free(|| !queue.is_empty());
+                self.engine.try_drive(|| !queue.is_empty());
                 queue.poll(into)
             }
             count => Ok(count),
@@ -170,7 +177,7 @@ unsafe impl Backend for SoftDevice {
             return Err(Errno::INVAL.into());
         }
         if parts.for_datagrams {
-            self.note_mtu()?;
+            self.cache_mtu()?;
         }
         // SAFETY: the handle is a live completion queue's.
         let queue = Arc::clone(&unsafe { &*parts.completions.pointer::<Completions>() }.queue);
@@ -190,7 +197,7 @@ unsafe impl Backend for SoftDevice {
             || attributes.pkey_index.is_some()
             || attributes.alternate.is_some();
         if names_a_path {
-            self.catch_up()?;
+            self.refresh()?;
         }
         if let Some(mtu) = attributes.mtu {
             let ours = self.status()?.mtu;
@@ -199,7 +206,7 @@ unsafe impl Backend for SoftDevice {
             }
         }
         self.engine.with(|state, now| {
-            state.transport.modify(number(queue_pair), attributes, now, &mut state.outlet)
+            state.transport.modify(number(queue_pair), attributes, now, &mut state.send_port)
         })
     }
 
@@ -215,9 +222,9 @@ unsafe impl Backend for SoftDevice {
         let qpn = number(queue_pair);
         // SAFETY: the caller's promise.
         self.engine.with(|state, now| unsafe {
-            state.attendance.posted(now);
+            state.arbiter.on_post(now);
             if state.transport.datagrams.has(qpn) {
-                state.transport.send_datagrams(qpn, requests, &mut state.outlet)
+                state.transport.send_datagrams(qpn, requests, &mut state.send_port)
             } else {
                 state.transport.post_send(qpn, requests)
             }
@@ -268,18 +275,21 @@ unsafe impl Backend for SoftDevice {
         if port != 1 {
             return Err(invalid(format!("{} has only port 1, not {port}", self.name)));
         }
-        self.catch_up()?;
-        self.note_mtu()?;
+        self.refresh()?;
+        self.cache_mtu()?;
         self.engine.lock().transport.create_address(domain, address)
     }
 
     unsafe fn attach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
-        self.catch_up()?;
+        self.refresh()?;
         let (state, sockets) = (&mut *self.engine.lock(), self.engine.sockets());
         let (group, address) = state.transport.port.group(gid, lid)?;
         state.groups.join(address, sockets.data.local, sockets.interface)?;
         let attached = state.transport.datagrams.attach(number(queue_pair), group);
-        attached.inspect_err(|_| state.groups.leave(address))
+        if attached.is_err() {
+            state.groups.leave(address);
+        }
+        attached
     }
 
     unsafe fn detach_group(&self, queue_pair: Handle, gid: Gid, lid: Lid) -> io::Result<()> {
@@ -291,11 +301,11 @@ unsafe impl Backend for SoftDevice {
     }
 
     fn async_fd(&self) -> Option<RawFd> {
-        Some(self.engine.incidents.bell.as_fd().as_raw_fd())
+        Some(self.engine.async_events.wakeup.as_fd().as_raw_fd())
     }
 
     fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
-        Ok(self.engine.incidents.pop())
+        Ok(self.engine.async_events.pop())
     }
 
     fn wrong_keys(&self) -> Option<u64> {
@@ -312,7 +322,7 @@ unsafe impl Backend for SoftDevice {
             }
             Object::SharedReceiveQueue => self.engine.lock().transport.destroy_shared(handle)?,
             Object::QueuePair => self.engine.with(|state, now| {
-                state.transport.destroy(number(handle), now, &mut state.outlet)
+                state.transport.destroy(number(handle), now, &mut state.send_port)
             })?,
             Object::Channel => {
                 // SAFETY: the handle came from this kind of box, and is not used again.

@@ -1,7 +1,7 @@
 //! The sockets that packets leave by.
 //!
 //! A packet that waits for an absent host's link address fills its socket's send buffer for
-//! seconds. So peers that have not been heard lately share a socket of their own.
+//! seconds. So peers that have sent nothing lately share a socket of their own.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -10,51 +10,50 @@ use std::time::{Duration, Instant};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::cable::{Cable, Cargo};
-use super::datagram::Socket;
-use super::train::{Track, Train};
+use super::batch::{Flow, GsoBatch};
+use super::faults::{Faults, PacketKind};
+use super::socket::Socket;
 use crate::packet::Buffer;
-use crate::transport::{Blueprint, Denied, Route, Wire};
-use crate::{Config, Counters, icrc};
+use crate::transport::{AccessDenied, PacketSpec, Route, Wire};
+use crate::{Counters, icrc};
 
 const POOL: usize = 2;
 const REMEMBERED_PEERS: usize = 256;
-const LATELY: Duration = Duration::from_secs(1);
+const LIVE_FOR: Duration = Duration::from_secs(1);
 
-pub struct Outlet {
+pub struct SendPort {
     /// The device's address, and the UDP port of every peer.
     pub local: SocketAddr,
     interface: u32,
     pool: [Socket; POOL],
-    for_strangers: Socket,
+    for_unknown_peers: Socket,
     /// The packets that wait for [`flush`](Self::flush).
-    train: Train,
+    batch: GsoBatch,
     can_segment: bool,
-    heard: Box<[Option<(IpAddr, Instant)>]>,
-    loss: f64,
+    last_seen: Box<[Option<(IpAddr, Instant)>]>,
     random: StdRng,
-    cable: Option<Cable>,
+    faults: Faults,
     pub is_unplugged: bool,
     pub now: Instant,
     /// Only those about sending.
     pub counters: Counters,
 }
 
-impl Outlet {
-    pub fn new(local: SocketAddr, interface: u32, config: &Config) -> io::Result<Self> {
+impl SendPort {
+    pub fn new(local: SocketAddr, interface: u32, faults: Faults) -> io::Result<Self> {
         let socket = || Socket::for_sending(local, interface);
-        let for_strangers = socket()?;
+        let for_unknown_peers = socket()?;
         Ok(Self {
             local,
             interface,
             pool: [socket()?, socket()?],
-            can_segment: for_strangers.can_segment(),
-            for_strangers,
-            train: Train::new(),
-            heard: vec![None; REMEMBERED_PEERS].into(),
-            loss: config.loss,
-            random: StdRng::seed_from_u64(config.loss_seed),
-            cable: config.cable.clone(),
+            can_segment: for_unknown_peers.can_segment(),
+            for_unknown_peers,
+            batch: GsoBatch::new(),
+            last_seen: vec![None; REMEMBERED_PEERS].into(),
+
+            random: StdRng::seed_from_u64(faults.loss_seed),
+            faults,
             is_unplugged: false,
             now: Instant::now(),
             counters: Counters::default(),
@@ -64,29 +63,32 @@ impl Outlet {
     /// Sends from another address of its interface from now on.
     pub fn move_to(&mut self, local: SocketAddr) -> io::Result<()> {
         let socket = || Socket::for_sending(local, self.interface);
-        (self.pool, self.for_strangers, self.local) = ([socket()?, socket()?], socket()?, local);
+        (self.pool, self.for_unknown_peers, self.local) =
+            ([socket()?, socket()?], socket()?, local);
         Ok(())
     }
 
-    pub fn heard_from(&mut self, peer: IpAddr) {
-        self.heard[slot(peer)] = Some((peer, self.now));
+    pub fn on_packet_from(&mut self, peer: IpAddr) {
+        self.last_seen[slot(peer)] = Some((peer, self.now));
     }
 
     /// Whether a test has put `peer` out of reach.
     pub fn is_cut_off_from(&self, peer: IpAddr) -> bool {
-        self.is_unplugged || self.cable.as_ref().is_some_and(|cable| !cable.reaches(peer))
+        self.is_unplugged
+            || self.faults.cable.as_ref().is_some_and(|cable| !cable.lock().reaches(peer))
     }
 
     /// Sends at once, unless a test wants the packet lost.
-    pub fn emit(&mut self, route: &Route, packet: &mut [u8], cargo: Cargo) -> io::Result<()> {
-        if self.loses(route, cargo) { Ok(()) } else { self.send_alone(route, packet) }
+    pub fn emit(&mut self, route: &Route, packet: &mut [u8], kind: PacketKind) -> io::Result<()> {
+        if self.loses(route, kind) { Ok(()) } else { self.send_alone(route, packet) }
     }
 
-    fn loses(&mut self, route: &Route, cargo: Cargo) -> bool {
-        let is_lost =
-            matches!(cargo, Cargo::Data) && self.loss > 0.0 && self.random.random_bool(self.loss)
-                || self.is_cut_off_from(route.address)
-                || self.cable.as_ref().is_some_and(|cable| cable.loses(cargo));
+    fn loses(&mut self, route: &Route, kind: PacketKind) -> bool {
+        let is_lost = matches!(kind, PacketKind::Data)
+            && self.faults.loss > 0.0
+            && self.random.random_bool(self.faults.loss)
+            || self.is_cut_off_from(route.address)
+            || self.faults.cable.as_ref().is_some_and(|cable| cable.lock().loses(kind));
         self.counters.dropped_on_purpose += u64::from(is_lost);
         is_lost
     }
@@ -94,8 +96,8 @@ impl Outlet {
     fn is_live(&self, peer: IpAddr) -> bool {
         // A group needs no link address looked up.
         peer.is_multicast()
-            || self.heard[slot(peer)]
-                .is_some_and(|(it, heard)| it == peer && self.now < heard + LATELY)
+            || self.last_seen[slot(peer)]
+                .is_some_and(|(it, last_seen)| it == peer && self.now < last_seen + LIVE_FOR)
     }
 
     fn destination(&self, route: &Route) -> SocketAddr {
@@ -105,68 +107,69 @@ impl Outlet {
         to
     }
 
-    /// Trains go only to live peers.
-    fn track(&self, route: &Route) -> Option<Track> {
+    /// Batches go only to live peers.
+    fn flow(&self, route: &Route) -> Option<Flow> {
         let to = self.destination(route);
-        let track = Track { from: self.pool[place(to)].local, to, route: *route };
-        (self.can_segment && self.is_live(route.address)).then_some(track)
+        let flow = Flow { from: self.pool[socket_index(to)].local, to, route: *route };
+        (self.can_segment && self.is_live(route.address)).then_some(flow)
     }
 
-    /// Sends the RC packet of `length` bytes at the train's end, with the train if it can.
-    fn send_laid_out(&mut self, route: &Route, length: usize, spare: &mut Buffer) {
-        if self.loses(route, Cargo::Data) {
+    /// Sends the RC packet of `length` bytes at the batch's end, with the batch if it can.
+    fn send_laid_out(&mut self, route: &Route, length: usize, scratch: &mut Buffer) {
+        if self.loses(route, PacketKind::Data) {
             return;
         }
-        let track =
-            self.train.track.filter(|track| track.route == *route).or_else(|| self.track(route));
-        if !track.is_some_and(|track| self.train.couple(track, length)) {
-            spare[..length].copy_from_slice(&self.train.end()[..length]);
-            let Some(track) = track else {
-                let _counted_as_a_loss = self.send_alone(route, &mut spare[..length]);
+        let flow = self.batch.flow.filter(|flow| flow.route == *route).or_else(|| self.flow(route));
+        if !flow.is_some_and(|flow| self.batch.push(flow, length)) {
+            scratch[..length].copy_from_slice(&self.batch.end()[..length]);
+            let Some(flow) = flow else {
+                // A failure is counted as a loss.
+                let _ = self.send_alone(route, &mut scratch[..length]);
                 return;
             };
             self.flush();
-            self.train.end()[..length].copy_from_slice(&spare[..length]);
-            self.train.couple(track, length);
+            self.batch.end()[..length].copy_from_slice(&scratch[..length]);
+            self.batch.push(flow, length);
         }
-        if self.train.is_full() {
+        if self.batch.is_full() {
             self.flush();
         }
     }
 
-    /// Sends the train.
+    /// Sends the batch.
     pub fn flush(&mut self) {
-        let Train { track: Some(Track { to, route, .. }), segment, packets, .. } = self.train
+        let GsoBatch { flow: Some(Flow { to, route, .. }), segment, packets, .. } = self.batch
         else {
             return;
         };
-        let (socket, bytes) = (&self.pool[place(to)], self.train.bytes());
+        let (socket, bytes) = (&self.pool[socket_index(to)], self.batch.bytes());
         let sent = match socket.send(to, &route, bytes, segment) {
             Ok(()) => u64::from(packets),
             Err(error) if is_full(&error) || packets == 1 => 0,
-            // Not every route takes a train: one through IPsec does not.
+            // Not every route takes a batch: one through IPsec does not.
             Err(_) => (bytes.chunks_mut(segment))
-                .map(|packet| u64::from(seal_and_send(socket, to, &route, packet).is_ok()))
+                .map(|packet| u64::from(send_with_icrc(socket, to, &route, packet).is_ok()))
                 .sum(),
         };
         self.counters.packets_sent += sent;
         self.counters.dropped_send_failed += u64::from(packets) - sent;
-        self.train.clear();
+        self.batch.clear();
     }
 
     /// A full buffer is a loss like any other, and no error.
     fn send_alone(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
         self.flush();
         let (to, is_live) = (self.destination(route), self.is_live(route.address));
-        let mut send = |socket: &Socket| seal_and_send(socket, to, route, packet);
-        let mut result = send(if is_live { &self.pool[place(to)] } else { &self.for_strangers });
+        let mut send = |socket: &Socket| send_with_icrc(socket, to, route, packet);
+        let mut result =
+            send(if is_live { &self.pool[socket_index(to)] } else { &self.for_unknown_peers });
         // The first packet to a live host must not queue behind those to absent ones either.
         if !is_live
             && result.as_ref().is_err_and(is_full)
             && let Ok(fresh) = Socket::for_sending(self.local, self.interface)
         {
-            self.for_strangers = fresh;
-            result = send(&self.for_strangers);
+            self.for_unknown_peers = fresh;
+            result = send(&self.for_unknown_peers);
         }
         match result {
             Ok(()) => self.counters.packets_sent += 1,
@@ -176,32 +179,33 @@ impl Outlet {
     }
 }
 
-impl Wire for Outlet {
+impl Wire for SendPort {
     fn send(&mut self, route: &Route, packet: &mut [u8]) {
-        let _counted_as_a_loss = self.emit(route, packet, Cargo::Data);
+        // A failure is counted as a loss.
+        let _ = self.emit(route, packet, PacketKind::Data);
     }
 
     fn send_filled(
         &mut self,
         route: &Route,
-        (header, length, fill): Blueprint,
-        spare: &mut Buffer,
-    ) -> Result<(), Denied> {
-        let (packet, start) = header.emit(length, self.train.end());
+        (header, length, fill): PacketSpec,
+        scratch: &mut Buffer,
+    ) -> Result<(), AccessDenied> {
+        let (packet, start) = header.emit(length, self.batch.end());
         fill(&mut packet[start..][..length])?;
         let length = packet.len();
-        self.send_laid_out(route, length, spare);
+        self.send_laid_out(route, length, scratch);
         Ok(())
     }
 }
 
-fn seal_and_send(
+fn send_with_icrc(
     socket: &Socket,
     to: SocketAddr,
     route: &Route,
     packet: &mut [u8],
 ) -> io::Result<()> {
-    icrc::seal(socket.local, to, 0, packet);
+    icrc::fill_in(socket.local, to, 0, packet);
     socket.send(to, route, packet, packet.len())
 }
 
@@ -210,7 +214,7 @@ fn is_full(error: &io::Error) -> bool {
 }
 
 /// Which socket of the pool serves a peer.
-fn place(peer: SocketAddr) -> usize {
+fn socket_index(peer: SocketAddr) -> usize {
     slot(peer.ip()) % POOL
 }
 
@@ -229,30 +233,30 @@ mod tests {
     use ibcm_mad::Qpn;
 
     use super::*;
-    use crate::packet::{Header, LARGEST_PACKET, Opcode, Operation};
+    use crate::packet::{Header, MAX_PACKET, Opcode, Operation};
 
     #[test]
-    fn a_train_arrives_as_packets_even_if_the_kernel_refuses_to_cut_it() {
+    fn a_batch_arrives_as_packets_even_if_the_kernel_refuses_to_cut_it() {
         for has_no_checksum in [0, 1] {
             let peer = UdpSocket::bind("127.0.0.1:0").unwrap();
             peer.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
             let to = peer.local_addr().unwrap();
-            let mut outlet = Outlet::new(to, 1, &Config::loopback()).unwrap();
+            let mut send_port = SendPort::new(to, 1, Faults::default()).unwrap();
             // The kernel cuts only what has checksums.
-            outlet.pool[place(to)]
+            send_port.pool[socket_index(to)]
                 .set(libc::SOL_SOCKET, libc::SO_NO_CHECK, has_no_checksum)
                 .unwrap();
-            outlet.heard_from(to.ip());
+            send_port.on_packet_from(to.ip());
             let route = Route { address: to.ip(), traffic_class: 0, hop_limit: 64 };
             let headers =
                 [1, 2, 3].map(|at| Header::new(Opcode::only(Operation::Send), Qpn(77), at));
-            let mut buffer = [0; LARGEST_PACKET];
+            let mut buffer = [0; MAX_PACKET];
             for header in &headers {
-                outlet.send_filled(&route, (header, 256, &|_| Ok(())), &mut buffer).unwrap();
+                send_port.send_filled(&route, (header, 256, &|_| Ok(())), &mut buffer).unwrap();
             }
-            assert_eq!(outlet.counters.packets_sent, if outlet.can_segment { 0 } else { 3 });
-            outlet.flush();
-            assert_eq!(outlet.counters.packets_sent, 3);
+            assert_eq!(send_port.counters.packets_sent, if send_port.can_segment { 0 } else { 3 });
+            send_port.flush();
+            assert_eq!(send_port.counters.packets_sent, 3);
             for header in headers {
                 let (length, from) = peer.recv_from(&mut buffer).unwrap();
                 assert_eq!(Header::parse(&buffer[..length]).unwrap().0, header);

@@ -1,12 +1,12 @@
-//! Packets that cross the kernel in one call, by UDP's segmentation and receive offload.
+//! Packets that cross the kernel in one call, by UDP's segmentation and receive offload (GSO, GRO).
 //!
 //! All have one route and one length, but the last may be shorter. So an ACK cannot lead a longer
-//! request: the two change places for the journey, and the receiver changes them back.
+//! request: the two are swapped for sending, and the receiver swaps them back.
 
 use std::net::SocketAddr;
 
 use crate::icrc;
-use crate::packet::{ACK_PACKET, Buffer, LARGEST_PACKET, is_ack, is_request};
+use crate::packet::{ACK_PACKET, Buffer, MAX_PACKET, is_ack, is_request};
 use crate::transport::Route;
 
 /// What a UDP datagram can hold.
@@ -14,17 +14,17 @@ const MAX_BYTES: usize = 65_507;
 /// The limit of older kernels.
 const MAX_PACKETS: u16 = 64;
 
-/// Where a train goes.
+/// Where a batch goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Track {
+pub struct Flow {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub route: Route,
 }
 
-pub struct Train {
+pub struct GsoBatch {
     /// `None` while it is empty.
-    pub track: Option<Track>,
+    pub flow: Option<Flow>,
     pub segment: usize,
     pub packets: u16,
     length: usize,
@@ -32,14 +32,14 @@ pub struct Train {
     room: Box<[u8]>,
 }
 
-impl Train {
+impl GsoBatch {
     pub fn new() -> Self {
-        let room = vec![0; MAX_BYTES + LARGEST_PACKET].into();
-        Self { track: None, segment: 0, packets: 0, length: 0, room }
+        let room = vec![0; MAX_BYTES + MAX_PACKET].into();
+        Self { flow: None, segment: 0, packets: 0, length: 0, room }
     }
 
     pub fn clear(&mut self) {
-        (self.track, self.packets, self.length) = (None, 0, 0);
+        (self.flow, self.packets, self.length) = (None, 0, 0);
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
@@ -58,38 +58,39 @@ impl Train {
             || self.length < self.segment * usize::from(self.packets)
     }
 
-    /// Seals the `length` bytes at its end and adds them, unless the train has to leave first.
-    pub fn couple(&mut self, track: Track, length: usize) -> bool {
-        if self.track.is_some_and(|ours| ours != track || self.is_full()) {
+    /// Fills in the ICRC of the `length` bytes at its end and adds them, unless the batch must be
+    /// sent first.
+    pub fn push(&mut self, flow: Flow, length: usize) -> bool {
+        if self.flow.is_some_and(|ours| ours != flow || self.is_full()) {
             return false;
         }
         let (ahead, packet) = self.room[..self.length + length].split_at(self.length);
-        if may_change_places(ahead, packet) {
+        if may_swap(ahead, packet) {
             self.room[..ACK_PACKET + length].rotate_left(ACK_PACKET);
             self.clear();
-            return self.couple(track, length) && self.couple(track, ACK_PACKET);
+            return self.push(flow, length) && self.push(flow, ACK_PACKET);
         }
         if self.packets == 0 {
-            (self.track, self.segment) = (Some(track), length);
+            (self.flow, self.segment) = (Some(flow), length);
         } else if length > self.segment {
             return false;
         }
-        icrc::seal(track.from, track.to, self.packets, &mut self.room[self.length..][..length]);
+        icrc::fill_in(flow.from, flow.to, self.packets, &mut self.room[self.length..][..length]);
         (self.packets, self.length) = (self.packets + 1, self.length + length);
         true
     }
 }
 
-/// The packets of a train that has arrived, each with its place in it.
-pub fn uncouple(bytes: &[u8], segment: usize) -> impl Iterator<Item = (u16, &[u8])> {
+/// The packets of a batch that has arrived, each with its index in it.
+pub fn split(bytes: &[u8], segment: usize) -> impl Iterator<Item = (u16, &[u8])> {
     let (first, rest) = bytes.split_at(segment.min(bytes.len()));
-    let is_swapped = may_change_places(rest, first);
+    let is_swapped = may_swap(rest, first);
     let (ack, rest) = if is_swapped { (Some((1, rest)), &[][..]) } else { (None, rest) };
-    let rest = rest.chunks(segment.max(1)).zip(1..=u16::MAX).map(|(packet, place)| (place, packet));
+    let rest = rest.chunks(segment.max(1)).zip(1..=u16::MAX).map(|(packet, index)| (index, packet));
     ack.into_iter().chain([(0, first)]).chain(rest)
 }
 
 /// An ACK and a request belong to opposite directions, so their order means nothing.
-fn may_change_places(ack: &[u8], request: &[u8]) -> bool {
+fn may_swap(ack: &[u8], request: &[u8]) -> bool {
     is_ack(ack) && request.len() > ACK_PACKET && is_request(request)
 }

@@ -10,77 +10,79 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 use super::{Engine, State, Thread};
-use crate::shell::mailbox::Mailbox;
+use crate::driver::event_queue::EventQueue;
 
 /// A sleeper keeps the socket open, and a device that has moved must give its address up.
-const LONGEST_WATCH: Duration = Duration::from_millis(10);
+const MAX_SLEEP: Duration = Duration::from_millis(10);
 /// Polls in a row that find the engine busy, before the poller yields.
 const SPINS: usize = 64;
 
 /// A completion channel.
 pub struct Channel {
-    pub notifications: Mailbox<Handle>,
+    pub notifications: EventQueue<Handle>,
     /// Whether its owner sleeps in [`Engine::await_channel`], and not in an event loop of its own.
     pub sleeps_here: AtomicBool,
 }
 
 impl Engine {
-    pub fn callers_are_in_charge(&self) -> bool {
-        self.callers_in_charge.load(Relaxed)
+    pub fn callers_drive(&self) -> bool {
+        self.callers_drive.load(Relaxed)
     }
 
     /// Does a round of the engine's work, unless somebody else is at it.
-    pub fn visit_if_free(&self, is_served: impl Fn() -> bool) {
+    pub fn try_drive(&self, has_completion: impl Fn() -> bool) {
         if let Some(mut state) = self.state.try_lock() {
-            self.rebuffs.store(0, Relaxed);
-            self.visit(&mut state, is_served);
-        } else if self.rebuffs.fetch_add(1, Relaxed) % SPINS == SPINS - 1 {
+            self.failed_locks.store(0, Relaxed);
+            self.drive_as_caller(&mut state, has_completion);
+        } else if self.failed_locks.fetch_add(1, Relaxed) % SPINS == SPINS - 1 {
             // The holder may be waiting for this very core.
             std::thread::yield_now();
         }
     }
 
-    fn visit(&self, state: &mut State, is_served: impl Fn() -> bool) {
+    fn drive_as_caller(&self, state: &mut State, has_completion: impl Fn() -> bool) {
         let now = Instant::now();
         if self.sleepers.load(Relaxed) <= 1 {
-            state.attendance.visited(now);
-            self.announce(state);
+            state.arbiter.on_poll(now);
+            self.publish_driver(state);
         }
-        let is_in_a_hurry = state.attendance.is_in_conversation();
-        self.read(state, now, || is_in_a_hurry && is_served());
-        if state.transport.owes_only_an_ack() {
-            if is_served() {
-                state.attendance.handed_over(now);
+        let is_ping_pong = state.arbiter.is_ping_pong();
+        self.read(state, now, || is_ping_pong && has_completion());
+        if state.transport.has_only_an_ack() {
+            if has_completion() {
+                state.arbiter.on_delivery(now);
             }
-            if state.attendance.expects_reply(now) {
-                return self.rouse_if_late(state, false);
+            if state.arbiter.expects_reply(now) {
+                return self.wake_thread_if_needed(state, false);
             }
         }
         self.answer(state);
     }
 
-    /// For a caller that will sleep where it cannot do the engine's work.
-    pub fn dismiss_callers(&self) {
-        if self.callers_are_in_charge() {
+    /// Hands the engine back to its thread, for a caller that will sleep where it cannot do the
+    /// engine's work.
+    pub fn hand_to_thread(&self) {
+        if self.callers_drive() {
             let state = &mut *self.lock();
-            state.attendance.dismiss(Instant::now());
-            self.announce(state);
+            state.arbiter.hand_to_thread(Instant::now());
+            self.publish_driver(state);
         }
     }
 
-    /// Tells everybody of a change in who is in charge.
-    pub(super) fn announce(&self, state: &mut State) {
-        let in_charge = state.attendance.standby().is_some();
-        if in_charge != self.callers_are_in_charge() {
-            self.callers_in_charge.store(in_charge, Relaxed);
+    /// Tells everybody of a change in who drives the engine.
+    pub(super) fn publish_driver(&self, state: &mut State) {
+        let callers_drive = state.arbiter.standby().is_some();
+        if callers_drive != self.callers_drive() {
+            self.callers_drive.store(callers_drive, Relaxed);
             if let Thread::AsleepUntil(_) = state.thread {
                 state.thread = Thread::Awake;
-                self.bell.ring();
+                self.wakeup.raise();
             }
         }
     }
 
-    /// The seam's `sleep`. One sleeper can stand in for the thread; several would wait for each other.
+    /// The back end's `sleep`. One sleeper can replace the thread; several would wait for each
+    /// other.
     pub fn await_channel(
         &self,
         channel: &Channel,
@@ -92,10 +94,10 @@ impl Engine {
         }
         channel.sleeps_here.store(true, Relaxed);
         if self.sleepers.fetch_add(1, Relaxed) > 0 {
-            self.dismiss_callers();
+            self.hand_to_thread();
         }
-        let outcome = if self.callers_are_in_charge() {
-            self.stand_in(channel, descriptors, timeout)
+        let outcome = if self.callers_drive() {
+            self.sleep_and_drive(channel, descriptors, timeout)
         } else {
             poll_readable(descriptors, timeout)
         };
@@ -103,7 +105,7 @@ impl Engine {
         outcome
     }
 
-    fn stand_in(
+    fn sleep_and_drive(
         &self,
         Channel { notifications, .. }: &Channel,
         [channel, other]: [BorrowedFd; 2],
@@ -111,12 +113,12 @@ impl Engine {
     ) -> Result<[PollFlags; 2], Errno> {
         // No reply is coming for an ACK to go with.
         self.with(|_, _| ());
-        let timeout = Some(timeout.map_or(LONGEST_WATCH, |timeout| timeout.min(LONGEST_WATCH)));
+        let timeout = Some(timeout.map_or(MAX_SLEEP, |timeout| timeout.min(MAX_SLEEP)));
         let sockets = self.sockets();
         let [mut notified, other, data] =
             poll_readable([channel, other, sockets.data.as_fd()], timeout)?;
-        let visit = || self.visit(&mut self.lock(), || notifications.len() > 0);
-        if !data.is_empty() && notifications.muted(visit) {
+        let drive_as_caller = || self.drive_as_caller(&mut self.lock(), || notifications.len() > 0);
+        if !data.is_empty() && notifications.muted(drive_as_caller) {
             notified |= PollFlags::IN;
         }
         Ok([notified, other])

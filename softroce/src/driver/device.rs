@@ -1,6 +1,6 @@
 //! Opening and closing a soft device, and its port's tables.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -11,15 +11,13 @@ use ibcm_mad::port::{GidEntry, GidKind, IbsimPort, LinkLayer, PortState, PortSta
 use ibcm_mad::{Gid, Guid, Lid, Mtu, Pkey};
 use rustix::net::netdevice;
 
-use super::datagram::Socket;
-use super::engine::{Engine, Sockets};
-use super::ibsim::Attachment;
-use super::interface;
-use crate::transport::is_unicast;
+use super::bind::{bind, bind_loopback, take_over};
+use super::engine::Engine;
+use super::faults::Faults;
+use super::port_monitor::MonitorThread;
+use super::socket::Socket;
+use super::{Cable, interface};
 use crate::{Config, Counters, OpenError};
-
-/// Random loopback addresses that are tried. If all are taken, a wildcard socket has the port.
-const LOOPBACK_TRIES: usize = 8;
 
 /// A RoCE v2 device on one IP address.
 ///
@@ -32,9 +30,9 @@ pub struct SoftDevice {
     pub(super) mads_sent: AtomicU64,
     pub(super) domains_made: AtomicUsize,
     /// The simulated InfiniBand port whose data it carries, if it is not a RoCE device.
-    pub(super) attachment: Option<Attachment>,
+    pub(super) monitor_thread: Option<MonitorThread>,
     interface_index: u32,
-    largest_mtu: Mtu,
+    max_mtu: Mtu,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -50,9 +48,12 @@ impl SoftDevice {
             (config.mtu.bytes().is_some(), "an MTU from 256 to 4096"),
             ((0.0..=1.0).contains(&config.loss), "a probability of loss from 0 to 1"),
         ] {
-            valid.then_some(()).ok_or(OpenError::InvalidConfig(need))?;
+            if !valid {
+                return Err(OpenError::InvalidConfig(need));
+            }
         }
-        let taken_over = config.cable.as_ref().map_or(Ok(None), |it| it.take_over(&config))?;
+        let taken_over =
+            config.cable.as_ref().map_or(Ok(None), |cable| take_over(cable, &config))?;
         let (sockets, interface_index) = match (taken_over, config.address) {
             (Some(bound), _) => bound,
             (None, Some(address)) => bind(address, &config)?,
@@ -60,8 +61,13 @@ impl SoftDevice {
         };
         let (_, mtu) = link(&sockets.data, interface_index, config.mtu)?;
         let name = format!("soft:{}", sockets.data.local.ip());
-        let engine = Arc::new(Engine::new(sockets, mtu.bytes().unwrap_or(0), &config)?);
-        config.cable.as_ref().inspect(|cable| cable.plug_in(&engine));
+        let cable = config.cable.as_ref().map(Cable::faults);
+        let faults = Faults { loss: config.loss, loss_seed: config.loss_seed, cable };
+        let mtu = mtu.bytes().unwrap_or(0);
+        let engine = Arc::new(Engine::new(sockets, mtu, config.receive_buffer, faults)?);
+        if let Some(cable) = &config.cable {
+            cable.plug_in(&engine);
+        }
         let shared = Arc::clone(&engine);
         let thread = ibcm_sys::spawn("ibcm-softroce", move || shared.run())?;
         Ok(Self {
@@ -69,9 +75,9 @@ impl SoftDevice {
             engine,
             mads_sent: AtomicU64::new(0),
             domains_made: AtomicUsize::new(0),
-            attachment: None,
+            monitor_thread: None,
             interface_index,
-            largest_mtu: config.mtu,
+            max_mtu: config.mtu,
             thread: Some(thread),
         })
     }
@@ -85,7 +91,7 @@ impl SoftDevice {
     pub fn counters(&self) -> Counters {
         let state = self.engine.lock();
         let Counters { packets_sent, dropped_send_failed, dropped_on_purpose, .. } =
-            state.outlet.counters;
+            state.send_port.counters;
         Counters {
             packets_sent,
             dropped_send_failed: dropped_send_failed + state.transport.counters.dropped_send_failed,
@@ -95,7 +101,7 @@ impl SoftDevice {
     }
 
     fn simulated_port(&self) -> Option<&IbsimPort> {
-        self.attachment.as_ref().map(|attachment| &*attachment.follower.port)
+        self.monitor_thread.as_ref().map(|monitor_thread| &*monitor_thread.monitor.port)
     }
 
     /// A locally administered EUI-64: the UDP port, then the IPv4 address or a digest of IPv6's.
@@ -112,44 +118,12 @@ impl SoftDevice {
     }
 }
 
-pub(super) fn bind_loopback(config: &Config) -> Result<(Sockets, u32), OpenError> {
-    // Not 127.0.x.y, where other programs have their fixed addresses.
-    let attempt =
-        || bind(Ipv4Addr::from(rand::random_range(0x7f01_0000..0x7fff_ffff)).into(), config);
-    (1..LOOPBACK_TRIES).fold(attempt(), |result, _| match result {
-        Err(OpenError::PortInUse(_)) => attempt(),
-        other => other,
-    })
-}
-
-/// The device's sockets, and the index of its interface.
-pub(super) fn bind(address: IpAddr, config: &Config) -> Result<(Sockets, u32), OpenError> {
-    if !is_unicast(address) {
-        return Err(OpenError::NotUnicast(address));
-    }
-    let name = interface::find(address, config.interface.as_deref())?;
-    let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
-    let index = netdevice::name_to_index(any_socket, &name).map_err(io::Error::from)?;
-    let local = match address {
-        IpAddr::V4(_) => SocketAddr::new(address, config.udp_port),
-        IpAddr::V6(address) => SocketAddrV6::new(address, config.udp_port, 0, index).into(),
-    };
-    match Socket::for_receiving(local, config.receive_buffer) {
-        Ok([data, mads]) => Ok((Sockets { data, mads, interface: index }, index)),
-        Err(error) => Err(match error.kind() {
-            io::ErrorKind::AddrInUse => OpenError::PortInUse(local),
-            io::ErrorKind::AddrNotAvailable => OpenError::NotLocal(address),
-            _ => error.into(),
-        }),
-    }
-}
-
 /// An interface that is too narrow for the smallest MTU counts as down.
-fn link(socket: &Socket, index: u32, largest: Mtu) -> io::Result<(PortState, Mtu)> {
+fn link(socket: &Socket, index: u32, max: Mtu) -> io::Result<(PortState, Mtu)> {
     let (running, link_mtu) = interface::condition(socket.as_fd(), index)?;
     let mtu = Mtu::over_ethernet(link_mtu);
     let state = if running && mtu.is_some() { PortState::Active } else { PortState::Down };
-    Ok((state, mtu.unwrap_or(Mtu::Bytes256).min(largest)))
+    Ok((state, mtu.unwrap_or(Mtu::Bytes256).min(max)))
 }
 
 impl PortTables for SoftDevice {
@@ -157,8 +131,7 @@ impl PortTables for SoftDevice {
         if let Some(port) = self.simulated_port() {
             return port.status();
         }
-        let (state, mtu) =
-            link(&self.engine.sockets().data, self.interface_index, self.largest_mtu)?;
+        let (state, mtu) = link(&self.engine.sockets().data, self.interface_index, self.max_mtu)?;
         Ok(PortStatus {
             state,
             link_layer: LinkLayer::Ethernet,
@@ -199,7 +172,10 @@ impl PortTables for SoftDevice {
 impl Drop for SoftDevice {
     fn drop(&mut self) {
         self.engine.stop();
-        let _a_panic_was_reported = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            // A panic has been reported already.
+            let _ = thread.join();
+        }
     }
 }
 

@@ -13,21 +13,22 @@ pub use callers::Channel;
 use ibcm_datapath::AsyncEvent;
 use ibcm_mad::Qpn;
 use ibcm_mad::port::Envelope;
-use ibcm_sys::{Mutex, MutexGuard, Private};
+use ibcm_sys::{Mutex, MutexGuard, Private, Wakeup};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
-use super::attendance::Attendance;
-use super::datagram::{Arrival, Socket};
+use super::arbiter::Arbiter;
+use super::event_queue::EventQueue;
+use super::faults::Faults;
 use super::groups::Groups;
-use super::mailbox::{Bell, Mailbox};
-use super::outlet::Outlet;
-use super::{management, train};
+use super::send_port::SendPort;
+use super::socket::{Arrival, Socket};
+use super::{batch, qp1};
+use crate::icrc;
 use crate::packet::{Header, Operation};
-use crate::transport::{Delivery, Transport};
-use crate::{Config, icrc};
+use crate::transport::{IpHeader, Transport};
 
 /// Packets that are read before answers go out.
 const BATCH: usize = 60;
@@ -35,8 +36,8 @@ const BATCH: usize = 60;
 const DATAGRAM_OVERHEAD: usize = 512;
 const MAD_BATCH: usize = 256;
 const MAX_MADS_WAITING: usize = 4096;
-/// For a device whose incidents nobody reads.
-const MAX_INCIDENTS_WAITING: usize = 65_536;
+/// For a device whose asynchronous events nobody reads.
+const MAX_ASYNC_EVENTS_WAITING: usize = 65_536;
 
 pub struct Sockets {
     pub data: Socket,
@@ -49,24 +50,25 @@ pub struct Sockets {
 pub struct Engine {
     /// Replaced only under the lock of the state.
     sockets: Mutex<Arc<Sockets>>,
-    pub mads: Mailbox<Envelope>,
-    pub incidents: Arc<Mailbox<(Qpn, AsyncEvent)>>,
+    pub mads: EventQueue<Envelope>,
+    pub async_events: Arc<EventQueue<(Qpn, AsyncEvent)>>,
     receive_buffer: usize,
     state: Mutex<State>,
-    bell: Bell,
+    wakeup: Wakeup,
     any_group: Arc<Private<OwnedFd>>,
-    /// What the attendance says, for those without the lock.
-    callers_in_charge: AtomicBool,
+    /// The arbiter's decision, for those without the lock.
+    callers_drive: AtomicBool,
     sleepers: AtomicUsize,
-    rebuffs: AtomicUsize,
+    /// Polls in a row that found the lock held.
+    failed_locks: AtomicUsize,
 }
 
 pub struct State {
     pub transport: Transport,
-    pub outlet: Outlet,
+    pub send_port: SendPort,
     pub groups: Groups,
-    pub attendance: Attendance,
-    /// Room for any datagram or train.
+    pub arbiter: Arbiter,
+    /// Room for any datagram, or for those that GRO has joined.
     buffer: Box<[u8]>,
     /// Since when the socket has not been empty, and how much may be left from before then.
     backlog: Option<(Instant, usize)>,
@@ -85,7 +87,13 @@ enum Thread {
 }
 
 impl Engine {
-    pub fn new(sockets: Sockets, mtu: usize, config: &Config) -> io::Result<Self> {
+    /// `group_buffer` is the receive buffer to ask for, for each multicast group.
+    pub fn new(
+        sockets: Sockets,
+        mtu: usize,
+        group_buffer: usize,
+        faults: Faults,
+    ) -> io::Result<Self> {
         let socket = &sockets.data;
         let receive_buffer = sockopt::socket_recv_buffer_size(socket)?;
         // A peer's buffer is taken to be like ours, and a third of it is left for ACKs.
@@ -94,20 +102,21 @@ impl Engine {
         let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
         let mut state = State {
             transport: Transport::new(socket.local.ip(), window as u64, seeds),
-            outlet: Outlet::new(socket.local, sockets.interface, config)?,
-            groups: Groups::new(config.receive_buffer)?,
-            attendance: Attendance::new(Instant::now()),
+            send_port: SendPort::new(socket.local, sockets.interface, faults)?,
+            groups: Groups::new(group_buffer)?,
+            arbiter: Arbiter::new(Instant::now()),
             buffer: vec![0; 1 << 16].into(),
             backlog: None,
             held_mads: Vec::new(),
             ahead_of_mads: 0,
             thread: Thread::Awake,
         };
-        let (mads, bell, incidents) = (Mailbox::new()?, Bell::new()?, Arc::new(Mailbox::new()?));
-        let waiting = Arc::clone(&incidents);
-        state.transport.report = Box::new(move |qpn, incident| {
-            if waiting.len() < MAX_INCIDENTS_WAITING {
-                waiting.push((qpn, incident));
+        let (mads, wakeup, async_events) =
+            (EventQueue::new()?, Wakeup::new()?, Arc::new(EventQueue::new()?));
+        let waiting = Arc::clone(&async_events);
+        state.transport.report = Box::new(move |qpn, event| {
+            if waiting.len() < MAX_ASYNC_EVENTS_WAITING {
+                waiting.push((qpn, event));
             }
         });
         let sockets = Mutex::new(Arc::new(sockets));
@@ -115,14 +124,14 @@ impl Engine {
         Ok(Self {
             sockets,
             mads,
-            incidents,
+            async_events,
             receive_buffer,
             state: Mutex::new(state),
-            bell,
+            wakeup,
             any_group,
-            callers_in_charge: AtomicBool::new(false),
+            callers_drive: AtomicBool::new(false),
             sleepers: AtomicUsize::new(0),
-            rebuffs: AtomicUsize::new(0),
+            failed_locks: AtomicUsize::new(0),
         })
     }
 
@@ -133,9 +142,9 @@ impl Engine {
     /// Gives up its address for that of `sockets`.
     pub fn move_to(&self, sockets: Sockets) -> io::Result<()> {
         let mut state = self.lock();
-        state.outlet.move_to(sockets.data.local)?;
+        state.send_port.move_to(sockets.data.local)?;
         *self.sockets.lock() = Arc::new(sockets);
-        self.bell.ring();
+        self.wakeup.raise();
         Ok(())
     }
 
@@ -147,7 +156,7 @@ impl Engine {
     pub fn with<R>(&self, act: impl FnOnce(&mut State, Instant) -> R) -> R {
         let mut state = self.lock();
         let now = Instant::now();
-        state.outlet.now = now;
+        state.send_port.now = now;
         let result = act(&mut state, now);
         self.transmit(&mut state, now);
         result
@@ -164,9 +173,9 @@ impl Engine {
             if state.backlog.is_some() || state.transport.has_output() {
                 MutexGuard::bump(&mut state);
             } else {
-                state.attendance.review(Instant::now());
-                self.announce(&mut state);
-                let standby = state.attendance.standby();
+                state.arbiter.decide(Instant::now());
+                self.publish_driver(&mut state);
+                let standby = state.arbiter.standby();
                 let deadline = state.transport.deadline().into_iter().chain(standby).min();
                 state.thread = Thread::AsleepUntil(deadline);
                 MutexGuard::unlocked(&mut state, || self.sleep(deadline, standby.is_some()));
@@ -176,22 +185,26 @@ impl Engine {
 
     pub fn stop(&self) {
         self.lock().thread = Thread::Stopping;
-        self.bell.ring();
+        self.wakeup.raise();
     }
 
     fn sleep(&self, deadline: Option<Instant>, stands_by: bool) {
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let wait = wait.and_then(|wait| Timespec::try_from(wait).ok());
         let sockets = self.sockets();
-        let mut sources =
-            [self.bell.as_fd(), sockets.mads.as_fd(), self.any_group.as_fd(), sockets.data.as_fd()]
-                .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        let mut sources = [
+            self.wakeup.as_fd(),
+            sockets.mads.as_fd(),
+            self.any_group.as_fd(),
+            sockets.data.as_fd(),
+        ]
+        .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         if poll(&mut sources[..if stands_by { 3 } else { 4 }], wait.as_ref()).is_err() {
             // A signal, or a limit that has been lowered: go on, but do not spin.
             std::thread::sleep(Duration::from_micros(100));
         }
         if !sources[0].revents().is_empty() {
-            self.bell.silence();
+            self.wakeup.clear();
         }
     }
 
@@ -199,11 +212,11 @@ impl Engine {
         if !state.held_mads.is_empty() {
             return;
         }
-        state.outlet.now = Instant::now();
+        state.send_port.now = Instant::now();
         let sockets = self.sockets();
         for _ in 0..MAD_BATCH {
             let Some(arrival) = sockets.mads.receive(&mut state.buffer) else { break };
-            self.deliver(state, &arrival, state.outlet.now);
+            self.deliver(state, &arrival, state.send_port.now);
         }
         state.ahead_of_mads = self.receive_buffer;
     }
@@ -228,7 +241,7 @@ impl Engine {
 
     /// A timer fires only once everything that came before it was due has been read.
     fn read(&self, state: &mut State, now: Instant, is_enough: impl Fn() -> bool) {
-        state.outlet.now = now;
+        state.send_port.now = now;
         let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
         let sockets = self.sockets();
         let end = state.transport.counters.packets_received + BATCH as u64;
@@ -265,11 +278,10 @@ impl Engine {
     }
 
     fn deliver(&self, state: &mut State, arrival: &Arrival, now: Instant) {
-        let State { transport, outlet, buffer, held_mads, .. } = state;
+        let State { transport, send_port, buffer, held_mads, .. } = state;
         let Arrival { from, to, length, segment, traffic_class, hop_limit } = *arrival;
         let is_for_group = to.ip().is_multicast();
-        for (place, datagram) in
-            train::uncouple(&buffer[..length], segment.map_or(length, Into::into))
+        for (index, datagram) in batch::split(&buffer[..length], segment.map_or(length, Into::into))
         {
             let counters = &mut transport.counters;
             counters.packets_received += 1;
@@ -277,21 +289,21 @@ impl Engine {
                 counters.dropped_malformed += 1;
                 continue;
             };
-            if !icrc::verify(from, to, place, datagram) {
+            if !icrc::verify(from, to, index, datagram) {
                 counters.dropped_icrc += 1;
                 continue;
             }
-            outlet.heard_from(from.ip());
+            send_port.on_packet_from(from.ip());
             // A sender cannot leave one member of a group out.
-            if is_for_group && outlet.is_cut_off_from(from.ip()) {
+            if is_for_group && send_port.is_cut_off_from(from.ip()) {
                 continue;
             }
             if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
-                held_mads.extend(management::unwrap(arrival, &header, data, counters));
+                held_mads.extend(qp1::parse_mad(arrival, &header, data, counters));
             } else if header.opcode.operation == Operation::Datagram || is_for_group {
                 let (from, to, length) = (from.ip(), to.ip(), datagram.len());
-                let delivery = Delivery { from, to, traffic_class, hop_limit, length };
-                transport.receive_datagram(&delivery, &header, data);
+                let ip = IpHeader { from, to, traffic_class, hop_limit, length };
+                transport.receive_datagram(&ip, &header, data);
             } else {
                 transport.receive(from.ip(), &header, data, now);
             }
@@ -303,27 +315,27 @@ impl Engine {
         if state.transport.has_output() {
             self.transmit(state, Instant::now());
         } else {
-            self.rouse_if_late(state, false);
+            self.wake_thread_if_needed(state, false);
         }
     }
 
     /// Sends some of what is ready, and leaves the rest to the thread.
     pub fn transmit(&self, state: &mut State, now: Instant) {
         if state.transport.has_output() {
-            state.transport.transmit(now, &mut state.outlet);
+            state.transport.transmit(now, &mut state.send_port);
         }
-        state.outlet.flush();
-        self.rouse_if_late(state, state.transport.has_output());
+        state.send_port.flush();
+        self.wake_thread_if_needed(state, state.transport.has_output());
     }
 
-    fn rouse_if_late(&self, state: &mut State, has_output: bool) {
+    fn wake_thread_if_needed(&self, state: &mut State, has_output: bool) {
         let Thread::AsleepUntil(waking) = state.thread else { return };
         let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
         // A network card may join a MAD to the data before it, so a caller can come upon one.
         let has_work = has_output || !state.held_mads.is_empty();
         if has_work || state.transport.deadline().is_some_and(too_late) {
             state.thread = Thread::Awake;
-            self.bell.ring();
+            self.wakeup.raise();
         }
     }
 }
@@ -336,7 +348,7 @@ mod tests {
     use ibcm_mad::{AddressVector, GlobalRoute};
 
     use super::*;
-    use crate::SoftDevice;
+    use crate::{Config, SoftDevice};
 
     #[test]
     fn a_mad_survives_a_full_data_buffer_and_waits_for_the_data_before_it() {
@@ -349,18 +361,18 @@ mod tests {
         engine.stop();
         let state = &mut *engine.lock();
 
-        let stranger = UdpSocket::bind((sender.address(), 0)).unwrap();
+        let flooder = UdpSocket::bind((sender.address(), 0)).unwrap();
         for _ in 0..FLOOD {
-            stranger.send_to(&[0xff; 280], state.outlet.local).unwrap();
+            flooder.send_to(&[0xff; 280], state.send_port.local).unwrap();
         }
         let global = Some(GlobalRoute { gid: device.address().into(), ..Default::default() });
         let vector = AddressVector { global, ..Default::default() };
         let peer = MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index: 0 };
         sender.send(&Envelope { peer, bytes: vec![7; 256] }).unwrap();
-        let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
+        let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
         let sockets = engine.sockets();
         let source = PollFd::new(&sockets.mads, PollFlags::IN);
-        assert_eq!(poll(&mut [source], Some(&patience)), Ok(1));
+        assert_eq!(poll(&mut [source], Some(&timeout)), Ok(1));
 
         engine.read_mads(state);
         while !state.held_mads.is_empty() {

@@ -9,7 +9,7 @@ use rand::{Rng, SeedableRng};
 /// A number comes back only after this many others were given up.
 const QUARANTINE: usize = 1 << 14;
 
-pub struct Names {
+pub struct IdAllocator {
     range: RangeInclusive<u32>,
     random: StdRng,
     /// A hash table would double under the churn.
@@ -17,7 +17,7 @@ pub struct Names {
     retired: VecDeque<u32>,
 }
 
-impl Names {
+impl IdAllocator {
     pub fn new(range: RangeInclusive<u32>, seeds: &mut StdRng) -> Self {
         let random = StdRng::from_rng(seeds);
         Self { range, random, unavailable: BTreeSet::new(), retired: VecDeque::new() }
@@ -26,9 +26,9 @@ impl Names {
     /// A fresh number, unless half of them are gone.
     pub fn take(&mut self) -> Option<u32> {
         while self.unavailable.len() < (self.range.end() - self.range.start()) as usize / 2 {
-            let name = self.random.random_range(self.range.clone());
-            if self.unavailable.insert(name) {
-                return Some(name);
+            let id = self.random.random_range(self.range.clone());
+            if self.unavailable.insert(id) {
+                return Some(id);
             }
         }
         None
@@ -39,12 +39,12 @@ impl Names {
         self.random.random()
     }
 
-    pub fn retire(&mut self, name: u32) {
+    pub fn retire(&mut self, id: u32) {
         if self.retired.len() == QUARANTINE
             && let Some(oldest) = self.retired.pop_front()
         {
             self.unavailable.remove(&oldest);
         }
-        self.retired.push_back(name);
+        self.retired.push_back(id);
     }
 }
