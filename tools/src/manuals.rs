@@ -13,8 +13,8 @@ use clap_mangen::Man;
 pub fn write_if_asked<C: Parser>(section: u8) {
     let folder = env::var_os("IBCM_WRITE_MANUALS").filter(|_| env::args_os().len() == 1);
     let Some(folder) = folder else { return };
-    if let Err(fault) = write(C::command(), section, folder.as_ref()) {
-        eprintln!("cannot write the manuals to {folder:?}: {fault}");
+    if let Err(error) = write(C::command(), section, folder.as_ref()) {
+        eprintln!("cannot write the manuals to {folder:?}: {error}");
         process::exit(1);
     }
     process::exit(0)

@@ -1,4 +1,4 @@
-//! The `IBCM_*` variables that stand in for a broker's flags.
+//! The `IBCM_*` variables that can replace a broker's flags.
 
 use std::env;
 use std::ffi::OsString;
@@ -10,7 +10,7 @@ use ibcm_host::addr::{Hosts, PortAddress};
 
 type Result<T> = std::result::Result<T, String>;
 
-/// An empty one counts as unset.
+/// Reads a variable of the environment. An empty one counts as unset.
 pub fn variable(name: &str) -> Option<OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
@@ -19,7 +19,7 @@ fn file(flag: Option<&Path>, name: &str) -> Option<PathBuf> {
     flag.map(PathBuf::from).or(variable(name).map(PathBuf::from))
 }
 
-/// Takes the words that the library takes.
+/// The flag, or else `IBCM_BESIDE_KERNEL`, in the words that the library takes.
 pub fn beside_kernel(flag: bool) -> Result<bool> {
     let word = if flag { "1".into() } else { variable("IBCM_BESIDE_KERNEL").unwrap_or("0".into()) };
     match word.to_string_lossy().trim().to_lowercase().as_str() {
@@ -29,25 +29,26 @@ pub fn beside_kernel(flag: bool) -> Result<bool> {
     }
 }
 
+/// The flags, or else the list in `IBCM_ADDRESS`.
 pub fn addresses(flags: &[PortAddress]) -> Result<Vec<PortAddress>> {
     match variable("IBCM_ADDRESS") {
         Some(list) if flags.is_empty() => (list.to_string_lossy().split(','))
-            .map(|text| text.parse().map_err(|fault| format!("IBCM_ADDRESS: {fault}")))
+            .map(|text| text.parse().map_err(|error| format!("IBCM_ADDRESS: {error}")))
             .collect(),
         _ => Ok(flags.into()),
     }
 }
 
-/// Reads the file.
+/// Reads the hosts file that the flag names, or else `IBCM_HOSTS`.
 pub fn hosts(flag: Option<&Path>) -> Result<Hosts> {
-    let read = |file: PathBuf| Hosts::read(&file).map_err(|fault| fault.to_string());
+    let read = |file: PathBuf| Hosts::read(&file).map_err(|error| error.to_string());
     Ok(file(flag, "IBCM_HOSTS").map(read).transpose()?.unwrap_or_default())
 }
 
-/// Creates the file.
+/// Creates the capture file that the flag names, or else `IBCM_CAPTURE`.
 pub fn capture(flag: Option<&Path>) -> Result<Option<Arc<Capture>>> {
     let open = |file: PathBuf| {
-        Capture::open(&file).map_err(|fault| format!("cannot write the capture {file:?}: {fault}"))
+        Capture::open(&file).map_err(|error| format!("cannot write the capture {file:?}: {error}"))
     };
     file(flag, "IBCM_CAPTURE").map(open).transpose()
 }

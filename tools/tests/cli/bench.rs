@@ -122,7 +122,7 @@ fn each_end_says_so_if_the_other_is_another_program() {
     run(&format!("bench latency {address}")).fails_with("it is no `ibcmctl bench latency`");
     let (mut server, address) = server("latency");
     assert_eq!(run(&format!("bench connect {address}")).status, Some(1));
-    assert!(server.remark().contains("it is no `ibcmctl bench latency`"));
+    assert!(server.notice().contains("it is no `ibcmctl bench latency`"));
     assert_eq!(rows(&format!("latency {address} --count 1")).len(), 1);
 }
 
@@ -137,7 +137,7 @@ fn a_client_fails_with_one_line_when_its_server_dies_or_stops() {
         let (server, address) = server("latency");
         let words = format!("-v bench {test} {address} --size 64 --count 10000000 --timeout 3");
         let mut client = Running::start(&mut ibcmctl(&words));
-        while !client.remark().contains("RTU") {}
+        while !client.notice().contains("RTU") {}
         server.signal(signal);
         let outcome = client.finish();
         let last = outcome.stderr.lines().find(|line| line.starts_with("ibcmctl: "));

@@ -53,7 +53,7 @@ fn a_server_that_echoes_nothing_is_caught() {
     let client = Running::start(&mut ibcmctl(&format!("ping {} -c 1", listener.addresses()[0])));
     let connection = listener.accept().unwrap();
     while connection.recv().unwrap().is_some() {
-        connection.send(&[0; 16]).ok();
+        let _ = connection.send(&[0; 16]);
     }
     client.finish().fails_with("changed, from byte 0 on");
 }
@@ -68,8 +68,8 @@ fn a_listener_outlives_clients_that_break_the_protocol() {
         (&[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 1], "refused access to its memory"),
     ] {
         let connection = stack.connect(&address).unwrap();
-        connection.send(message).ok();
-        assert!(server.remark().contains(complaint), "{complaint}");
+        let _ = connection.send(message);
+        assert!(server.notice().contains(complaint), "{complaint}");
     }
     run(&format!("ping {address} -c 1")).success();
 }

@@ -66,12 +66,12 @@ impl Running {
     /// Starts a listener, and waits for it to say where it is.
     pub fn listening(command: &mut Command) -> (Self, String) {
         let mut running = Self::start(command);
-        let line = running.remark();
+        let line = running.notice();
         (running, line.strip_prefix("listening on ").expect(&line).to_owned())
     }
 
     /// Its next line on standard error.
-    pub fn remark(&mut self) -> String {
+    pub fn notice(&mut self) -> String {
         (&mut self.stderr).lines().next().unwrap().unwrap()
     }
 
@@ -81,9 +81,11 @@ impl Running {
 
     /// Waits for its end. Its standard input stays open meanwhile.
     pub fn finish(mut self) -> Outcome {
-        let _open = self.child.stdin.take();
+        let _stdin = self.child.stdin.take();
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        self.child.stdout.as_mut().map(|pipe| pipe.read_to_end(&mut stdout).unwrap());
+        if let Some(pipe) = &mut self.child.stdout {
+            pipe.read_to_end(&mut stdout).unwrap();
+        }
         self.stderr.read_to_end(&mut stderr).unwrap();
         Output { status: self.child.wait().unwrap(), stdout, stderr }.into()
     }
@@ -91,6 +93,6 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).ok();
+        let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

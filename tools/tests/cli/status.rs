@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::running::run;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[test]
 fn no_broker_is_a_failure_with_or_without_a_stale_socket() {
@@ -55,7 +55,7 @@ fn a_lost_request_shows_with_its_state_and_its_retries_so_far() {
     let broker = PrivateBroker::start(settings).unwrap();
     let stack = Stack::builder().socket(&broker.socket).lender(broker.lender).open().unwrap();
 
-    let options = Options::new().resend_interval(Duration::from_secs(1)).timeout(PATIENCE);
+    let options = Options::new().resend_interval(Duration::from_secs(1)).timeout(TIMEOUT);
     let client = stack.clone();
     let connecting =
         thread::spawn(move || client.connect_with((client.addresses()[0], 7), &options));

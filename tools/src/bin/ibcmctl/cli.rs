@@ -1,11 +1,12 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
 
-use clap::{ArgAction, Args, Parser, Subcommand};
-use ibcm::{Devices, PortAddress, Target};
+use clap::{CommandFactory, Parser, Subcommand};
+use ibcm::Target;
 
-use crate::tuning::Tuning;
+use crate::global::GlobalOptions;
+use crate::tuning::ConnectionOptions;
 use crate::{lookup, mcast, ping, probe};
 
 /// Test, inspect and use RDMA connections, with no CM in the kernel.
@@ -16,44 +17,9 @@ use crate::{lookup, mcast, ping, probe};
 #[command(name = "ibcmctl", version)]
 pub struct Cli {
     #[command(flatten)]
-    pub global: Global,
+    pub global: GlobalOptions,
     #[command(subcommand)]
     pub command: Command,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Global options", next_display_order = 100)]
-pub struct Global {
-    /// The device: mlx5_0, rxe0:1, ibsim:NODE, soft:IP, or soft for a free loopback address
-    /// [default: $IBCM_DEVICE, or else every usable hardware port]
-    #[arg(long, short, global = true, value_name = "NAME")]
-    pub device: Option<Devices>,
-    /// A file of lines `NAME-OR-IP GID`, for InfiniBand [default: $IBCM_HOSTS]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub hosts: Option<PathBuf>,
-    /// An address for an InfiniBand port with no IPoIB interface; repeat it for more
-    /// [default: $IBCM_ADDRESS]
-    #[arg(long = "address", global = true, value_name = "IP/PREFIX", value_delimiter = ',')]
-    pub addresses: Vec<PortAddress>,
-    /// The broker's socket [default: $IBCM_SOCKET, or else /run/ibcm/ibcmd.sock]
-    #[arg(long, global = true, value_name = "PATH")]
-    pub socket: Option<PathBuf>,
-    /// Run beside the kernel's CM, where only other ibcm hosts can be peers
-    /// [default: $IBCM_BESIDE_KERNEL=1]
-    #[arg(long, global = true)]
-    pub beside_kernel: bool,
-    /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
-    #[arg(long, global = true)]
-    pub roce_v1: bool,
-    /// Write every MAD to this pcap file, for `decode` or Wireshark [default: $IBCM_CAPTURE]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub capture: Option<PathBuf>,
-    /// Print results and errors as JSON, one object a line
-    #[arg(long, global = true)]
-    pub json: bool,
-    /// Log each MAD on standard error
-    #[arg(long, short, global = true, action = ArgAction::Count)]
-    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -98,7 +64,7 @@ pub enum Command {
         #[arg(value_name = "ADDR:PORT")]
         address: Target,
         #[command(flatten)]
-        tuning: Tuning,
+        tuning: ConnectionOptions,
     },
     /// Connect to a `listen`, then copy standard input to it and its data to standard output
     Connect {
@@ -106,6 +72,11 @@ pub enum Command {
         #[arg(value_name = "HOST:PORT")]
         peer: Target,
         #[command(flatten)]
-        tuning: Tuning,
+        tuning: ConnectionOptions,
     },
+}
+
+/// `--device` as it was typed: [`ibcm::Devices`] keeps a soft device's address to itself.
+pub fn raw_device() -> Option<OsString> {
+    Cli::command().get_matches().get_raw("device")?.next().map(ToOwned::to_owned)
 }

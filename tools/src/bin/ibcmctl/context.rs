@@ -9,17 +9,17 @@ use ibcm::{Builder, Listener, Options, Stack, Target};
 use ibcm_sys::Mutex;
 use serde_json::{Value, json};
 
-use crate::cli::Global;
+use crate::global::GlobalOptions;
 use crate::{Failure, Result};
 
 pub struct Context {
-    global: Global,
+    global: GlobalOptions,
     /// `None` once they are stopped.
     stacks: Mutex<Option<Vec<Stack>>>,
 }
 
 impl Context {
-    pub fn new(global: Global) -> Self {
+    pub fn new(global: GlobalOptions) -> Self {
         Self { global, stacks: Mutex::new(Some(Vec::new())) }
     }
 
@@ -63,11 +63,14 @@ impl Context {
         if let Some(obstacle) = obstacles.into_iter().flatten().next() {
             return Err(ibcm::Error::from(obstacle).into());
         }
-        let mut places: Vec<_> = listener.addresses().iter().map(ToString::to_string).collect();
-        if places.is_empty() {
-            places.push(listener.local_address().to_string());
+        let mut addresses: Vec<_> = listener.addresses().iter().map(ToString::to_string).collect();
+        if addresses.is_empty() {
+            addresses.push(listener.local_address().to_string());
         }
-        self.remark(format!("listening on {}", places.join(", ")), json!({ "listening": places }));
+        self.notice(
+            format!("listening on {}", addresses.join(", ")),
+            json!({ "listening": addresses }),
+        );
         Ok((stack, listener))
     }
 
@@ -80,7 +83,7 @@ impl Context {
         self.stacks.lock().is_none()
     }
 
-    pub fn global(&self) -> &Global {
+    pub fn global(&self) -> &GlobalOptions {
         &self.global
     }
 
@@ -103,19 +106,20 @@ impl Context {
         if self.wants_json() { Ok(()) } else { print(text) }
     }
 
-    /// Says something that is no result. If nobody reads it, the command goes on.
-    pub fn remark(&self, text: impl Display, json: Value) {
+    /// Prints a notice that is no result, on standard error. If nobody reads it, the command goes
+    /// on.
+    pub fn notice(&self, text: impl Display, json: Value) {
         let line = if self.wants_json() { format!("{json}\n") } else { format!("{text}\n") };
-        io::stderr().write_all(line.as_bytes()).ok();
+        let _ = io::stderr().write_all(line.as_bytes());
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.remark(format!("ibcmctl: warning: {text}"), json!({ "warning": text.to_string() }));
+        self.notice(format!("ibcmctl: warning: {text}"), json!({ "warning": text.to_string() }));
     }
 
     pub fn fail(&self, failure: &Failure) -> ExitCode {
         if !matches!(failure, Failure::InResult) {
-            self.remark(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));
+            self.notice(format!("ibcmctl: {failure}"), json!({ "error": failure.to_json() }));
         }
         ExitCode::FAILURE
     }

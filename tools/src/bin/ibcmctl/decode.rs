@@ -63,11 +63,11 @@ struct Printer {
     wants_fields: bool,
     results: BufWriter<Stdout>,
     /// In JSON, standard output has only MADs, and the findings go here.
-    remarks: BufWriter<Stderr>,
+    notices: BufWriter<Stderr>,
     conversations: Conversations,
     mads: u64,
     shown: u64,
-    troubled: u64,
+    with_problems: u64,
 }
 
 impl Printer {
@@ -76,11 +76,11 @@ impl Printer {
             wants_json: context.wants_json(),
             wants_fields,
             results: BufWriter::with_capacity(BUFFER, io::stdout()),
-            remarks: BufWriter::with_capacity(BUFFER, io::stderr()),
+            notices: BufWriter::with_capacity(BUFFER, io::stderr()),
             conversations: Conversations::default(),
             mads: 0,
             shown: 0,
-            troubled: 0,
+            with_problems: 0,
         }
     }
 
@@ -103,14 +103,14 @@ impl Printer {
     fn show(&mut self, conversation: &Conversation) -> io::Result<()> {
         let findings = conversation.findings();
         self.shown += 1;
-        self.troubled += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
+        self.with_problems += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
         if self.wants_json {
             for it in findings {
                 let number = conversation.number();
                 let line = json!({
                     "finding": it.kind, "conversation": number, "frame": it.frame, "text": it.text,
                 });
-                self.remarks.write_all(format!("{line}\n").as_bytes()).ok();
+                let _ = self.notices.write_all(format!("{line}\n").as_bytes());
             }
             return Ok(());
         }
@@ -123,7 +123,7 @@ impl Printer {
 
     fn flush(&mut self) -> io::Result<()> {
         self.results.flush()?;
-        self.remarks.flush().ok();
+        let _ = self.notices.flush();
         Ok(())
     }
 
@@ -135,12 +135,12 @@ impl Printer {
 
     fn finish(&mut self) -> io::Result<()> {
         mem::take(&mut self.conversations).into_rest().try_for_each(|it| self.show(&it))?;
-        let Self { mads, shown, troubled, .. } = *self;
+        let Self { mads, shown, with_problems, .. } = *self;
         if !self.wants_json && mads > 0 {
             let [s, t] = [mads, shown].map(|count| if count == 1 { "" } else { "s" });
             writeln!(
                 self.results,
-                "{mads} MAD{s} in {shown} conversation{t}, {troubled} with problems"
+                "{mads} MAD{s} in {shown} conversation{t}, {with_problems} with problems"
             )?;
         }
         self.flush()

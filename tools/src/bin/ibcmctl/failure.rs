@@ -81,3 +81,12 @@ impl From<io::Error> for Failure {
         ibcm::Error::from(error).into()
     }
 }
+
+/// The failure for an input or a setting that cannot be used.
+pub fn invalid(cause: impl ToString) -> Failure {
+    Failure::Setup(ErrorKind::InvalidInput, cause.to_string())
+}
+
+pub fn broker_failure(error: ibcm_broker::Error) -> Failure {
+    ibcm::Error::from(ibcm_host::Error::from(error)).into()
+}

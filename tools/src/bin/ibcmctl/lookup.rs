@@ -7,8 +7,9 @@ use ibcm::mad::port::GidKind;
 use ibcm::{Address, Gid, IbAddress, Options, PathRecord, Pkey, Stack, Target, ToAddresses};
 use serde_json::{Value, json};
 
+use crate::format::milliseconds;
 use crate::tuning::{seconds, source};
-use crate::{Context, Result, milliseconds};
+use crate::{Context, Result};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -10,9 +10,9 @@ mod demo;
 mod devices;
 mod doctor;
 mod failure;
+mod format;
+mod global;
 mod lookup;
-#[path = "../../manuals.rs"]
-mod manuals;
 mod mcast;
 mod ping;
 mod pipe;
@@ -20,9 +20,8 @@ mod probe;
 mod replay;
 mod run;
 mod status;
+mod teardown;
 mod tuning;
-#[path = "../../variables.rs"]
-mod variables;
 
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
@@ -33,6 +32,7 @@ use clap::Parser;
 use cli::{Cli, Command};
 use context::Context;
 use failure::{Failure, Result};
+use ibcm_tools::manuals;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::Level;
@@ -64,14 +64,15 @@ fn main() -> ExitCode {
 fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let (done, outcome) = mpsc::channel();
-    let (shared, end_of_wait) = (context.clone(), EndOfWait(signals.handle()));
+    let (shared, guard) = (context.clone(), SignalsGuard(signals.handle()));
     thread::Builder::new().spawn(move || {
-        let _even_after_a_panic = end_of_wait;
-        done.send(run(&shared, command)).ok();
+        // Dropping it ends the wait for signals, even after a panic.
+        let _guard = guard;
+        let _ = done.send(run(&shared, command));
     })?;
     if signals.forever().next().is_some() {
-        // Even saying goodbye can block, on a log that nobody reads.
-        let _watchdog = thread::Builder::new().spawn(|| {
+        // Even shutting down can block, on a log that nobody reads.
+        let _ = thread::Builder::new().spawn(|| {
             thread::sleep(4 * GRACE);
             std::process::exit(1)
         });
@@ -80,9 +81,9 @@ fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
     outcome.recv_timeout(GRACE).unwrap_or(Err(Failure::Interrupted))
 }
 
-struct EndOfWait(signal_hook::iterator::Handle);
+struct SignalsGuard(signal_hook::iterator::Handle);
 
-impl Drop for EndOfWait {
+impl Drop for SignalsGuard {
     fn drop(&mut self) {
         self.0.close();
     }
@@ -92,7 +93,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
     match command {
         Command::Demo => demo::run(context),
         Command::Devices => devices::run(context),
-        Command::Doctor(arguments) => doctor::run(context, &arguments),
+        Command::Doctor(arguments) => doctor::run(context, &arguments, cli::raw_device()),
         Command::Run(_) => unreachable!("it has the main thread, and its own way with signals"),
         Command::Status => status::run(context),
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
@@ -106,18 +107,4 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
         Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),
     }
-}
-
-/// Disconnects, and gives the peer a moment to confirm. No result depends on that.
-fn part_from<Q>(connection: &ibcm::Connection<Q>) {
-    connection.disconnect();
-    connection.wait_closed(GRACE);
-}
-
-fn milliseconds(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

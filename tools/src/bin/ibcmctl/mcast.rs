@@ -7,8 +7,9 @@ use clap::{Args, Subcommand, value_parser};
 use ibcm::{Address, Datagram, Gid, Group, Options, Pkey, PortSpace};
 use serde_json::json;
 
+use crate::format::hex;
 use crate::tuning::{port_space, seconds, source};
-use crate::{Context, Failure, Result, hex};
+use crate::{Context, Failure, Result};
 
 /// How many datagrams may wait while the terminal is busy.
 const BACKLOG: u32 = 1024;
@@ -86,7 +87,7 @@ fn receive(context: &Context, given: &Arguments, count: Option<u64>) -> Result<(
         .filter(|ip| !ip.is_unspecified())
         .map_or(Gid::to_string(&gid), |ip| ip.to_string());
     let json = json!({ "listening": [name], "mgid": gid.to_string(), "mlid": lid.0, "qkey": qkey });
-    context.remark(
+    context.notice(
         format!("listening on {name}: MGID {gid}, MLID {:#x}, Q_Key {qkey:#x}", lid.0),
         json,
     );

@@ -12,18 +12,18 @@ use ibcm::{Options, Stream, Target};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde_json::json;
 
-use crate::tuning::Tuning;
+use crate::tuning::ConnectionOptions;
 use crate::{Context, Failure, Result};
 
 const COPY_SIZE: usize = 128 * 1024;
 
-pub fn listen(context: &Context, address: &Target, tuning: &Tuning) -> Result<()> {
+pub fn listen(context: &Context, address: &Target, tuning: &ConnectionOptions) -> Result<()> {
     let stream = context.listen(address, &tuning.over(Options::new()))?.accept_stream()?;
-    carry(context, stream)
+    transfer(context, stream)
 }
 
-pub fn connect(context: &Context, peer: &Target, tuning: &Tuning) -> Result<()> {
-    carry(context, context.open()?.connect_stream(peer, &tuning.over(Options::new()))?)
+pub fn connect(context: &Context, peer: &Target, tuning: &ConnectionOptions) -> Result<()> {
+    transfer(context, context.open()?.connect_stream(peer, &tuning.over(Options::new()))?)
 }
 
 struct Pipe {
@@ -33,13 +33,13 @@ struct Pipe {
     received: AtomicU64,
 }
 
-fn carry(context: &Context, stream: Stream) -> Result<()> {
-    // Unbuffered, so that the peer hears "all read" only when all is written out.
+fn transfer(context: &Context, stream: Stream) -> Result<()> {
+    // Unbuffered, so that the peer is told "all read" only when all is written out.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let typing = input.is_terminal() && output.is_terminal();
     let bar = if context.wants_json() || typing { ProgressBar::hidden() } else { bar_for(&input) };
-    let output = Screen { bar: output.is_terminal().then(|| bar.clone()), output };
+    let output = Output { bar: output.is_terminal().then(|| bar.clone()), output };
     let pipe = Arc::new(Pipe { stream, bar, sent: 0.into(), received: 0.into() });
 
     // Either may be stuck in a pipe when the other fails, so neither is joined.
@@ -51,14 +51,17 @@ fn carry(context: &Context, stream: Stream) -> Result<()> {
     let outcome =
         started.map_err(Failure::from).and_then(|_| reports.iter().take(2).collect::<Result<()>>());
     pipe.bar.finish_and_clear();
-    outcome.inspect_err(|_| pipe.stream.abort())?;
+    if outcome.is_err() {
+        pipe.stream.abort();
+        return outcome;
+    }
 
     // The peer has all, and may have left already.
-    pipe.stream.close().ok();
+    let _ = pipe.stream.close();
     let (sent, received) = (pipe.sent.load(Relaxed), pipe.received.load(Relaxed));
     if context.wants_json() || io::stderr().is_terminal() {
         let peer = pipe.stream.peer_address().to_string();
-        context.remark(
+        context.notice(
             format!("{peer}: {sent} bytes sent, {received} received"),
             json!({ "peer": peer, "bytes_sent": sent, "bytes_received": received }),
         );
@@ -78,12 +81,12 @@ fn bar_for(mut input: &File) -> ProgressBar {
 }
 
 /// Standard output. On a terminal, its first byte ends the bar, which would wipe out the text.
-struct Screen {
+struct Output {
     output: File,
     bar: Option<ProgressBar>,
 }
 
-impl Write for Screen {
+impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if let Some(bar) = self.bar.take() {
             bar.finish_and_clear();
@@ -104,7 +107,7 @@ impl Pipe {
         Ok(self.stream.shutdown_write()?)
     }
 
-    fn receive(&self, output: Screen) -> Result<()> {
+    fn receive(&self, output: Output) -> Result<()> {
         let unwritable = |cause| Failure::Terminal("write standard output", cause);
         self.copy((&self.stream, Failure::from), (output, unwritable), &self.received)?;
         Ok(self.stream.wait_all_read()?)

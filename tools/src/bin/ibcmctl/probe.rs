@@ -6,8 +6,9 @@ use clap::Args;
 use ibcm::{Connection, Error, ErrorKind, Options, RejectReason, Target};
 use serde_json::{Value, json};
 
-use crate::tuning::Tuning;
-use crate::{Context, Failure, Result, hex, milliseconds};
+use crate::format::{hex, milliseconds};
+use crate::tuning::ConnectionOptions;
+use crate::{Context, Failure, Result};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -18,7 +19,7 @@ pub struct Arguments {
     #[arg(long, value_name = "HEX", value_parser = parse_hex)]
     private_data: Option<Box<[u8]>>,
     #[command(flatten)]
-    tuning: Tuning,
+    tuning: ConnectionOptions,
 }
 
 pub fn run(context: &Context, given: &Arguments) -> Result<()> {
@@ -31,7 +32,7 @@ pub fn run(context: &Context, given: &Arguments) -> Result<()> {
     match outcome {
         Ok(connection) => {
             let (text, json) = acceptance(&connection, time)?;
-            crate::part_from(&connection);
+            crate::teardown::disconnect(&connection);
             context.result(text, json)
         }
         Err(error) => {

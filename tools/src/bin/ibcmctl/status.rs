@@ -7,7 +7,8 @@ use ibcm_broker::{Held, Presence, Row};
 use ibcm_cm_core::State;
 use serde_json::{Value, json};
 
-use crate::{Context, Result, milliseconds};
+use crate::format::milliseconds;
+use crate::{Context, Result};
 
 const HEADINGS: [&str; 9] =
     ["State", "Port", "Local", "Peer", "QPNs", "CommIDs", "Age", "Retries", "Process"];

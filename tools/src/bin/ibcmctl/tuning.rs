@@ -9,7 +9,7 @@ use ibcm::{Address, IbAddress, Mtu, Options, Pkey, PortSpace};
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection options")]
-pub struct Tuning {
+pub struct ConnectionOptions {
     /// How long to wait for the peer
     #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
     pub timeout: Duration,
@@ -49,7 +49,7 @@ pub struct Tuning {
     no_early_resends: bool,
 }
 
-impl Tuning {
+impl ConnectionOptions {
     /// `defaults`, with whatever the flags change.
     pub fn over(&self, defaults: Options) -> Options {
         let mut options = defaults.timeout(self.timeout);

@@ -1,4 +1,4 @@
-//! The command line, and the variables that stand in for it.
+//! The command line, and the variables that can replace its flags.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use clap::{ArgAction, Parser};
 use ibcm_host::addr::PortAddress;
 use ibcm_host::{Devices, Settings};
+use ibcm_tools::variables::{self, variable};
 
-use crate::variables::{self, variable};
-use crate::{Result, group};
+use crate::group;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Share this host's RDMA ports among processes that use ibcm.
 ///
@@ -58,7 +60,7 @@ fn hardware(name: &str) -> std::result::Result<Devices, String> {
         Ok(_) => Err("ibcmd serves only hardware: a soft or ibsim device belongs to one process, \
                       so give its name to that process"
             .into()),
-        Err(fault) => Err(fault.to_string()),
+        Err(error) => Err(error.to_string()),
     }
 }
 
@@ -70,7 +72,7 @@ impl Cli {
         settings.devices = match (&self.device, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices.clone(),
             (None, Some(name)) => hardware(&name.to_string_lossy())
-                .map_err(|fault| format!("IBCM_DEVICE: {fault}"))?,
+                .map_err(|error| format!("IBCM_DEVICE: {error}"))?,
             (None, None) => Devices::All,
         };
         settings.beside_kernel = variables::beside_kernel(self.beside_kernel)?;

@@ -9,7 +9,7 @@ pub fn find(text: &str) -> Result<u32, String> {
     if let Some(gid) = text.parse().ok().filter(|&gid| gid != u32::MAX) {
         return Ok(gid);
     }
-    let name = CString::new(text).map_err(|fault| fault.to_string())?;
+    let name = CString::new(text).map_err(|error| error.to_string())?;
     // SAFETY: the name ends with a NUL. The entry is null or valid until the next look-up, and
     // nothing else in this program makes one.
     let gid = unsafe { libc::getgrnam(name.as_ptr()).as_ref().map(|entry| entry.gr_gid) };

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 /// One more than this ends the oldest, so that those who stall keep nobody out.
 const MAX_READERS: usize = 16;
-const LONGEST_REQUEST: u64 = 8192;
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+const MAX_REQUEST: u64 = 8192;
+const IO_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for descriptors or memory to come back.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -26,19 +26,19 @@ pub fn serve(listener: &TcpListener, text: impl Fn() -> String + Clone + Send + 
         if readers.len() == MAX_READERS
             && let Some(oldest) = readers.pop_front().and_then(|reader| reader.upgrade())
         {
-            oldest.shutdown(Shutdown::Both).ok();
+            let _ = oldest.shutdown(Shutdown::Both);
         }
         readers.push_back(Arc::downgrade(&stream));
         let text = text.clone();
-        if let Err(fault) = thread::Builder::new().spawn(move || answer(&stream, text)) {
-            tracing::debug!("cannot answer a request for metrics: {fault}");
+        if let Err(error) = thread::Builder::new().spawn(move || answer(&stream, text)) {
+            tracing::debug!("cannot answer a request for metrics: {error}");
         }
     }
 }
 
 fn answer(mut stream: &TcpStream, text: impl Fn() -> String) -> io::Result<()> {
-    stream.set_read_timeout(Some(LONGEST_SILENCE))?;
-    stream.set_write_timeout(Some(LONGEST_SILENCE))?;
+    stream.set_read_timeout(Some(IO_TIMEOUT))?;
+    stream.set_write_timeout(Some(IO_TIMEOUT))?;
     let request = request_line(stream).unwrap_or_default();
     let words: Vec<_> = request.split(' ').collect();
     let refusal = |status| (status, "text/plain", "GET /metrics\n".to_owned());
@@ -58,7 +58,7 @@ fn answer(mut stream: &TcpStream, text: impl Fn() -> String) -> io::Result<()> {
 
 /// Reads the headers too: closing a socket with unread bytes would reset it and lose the answer.
 fn request_line(stream: &TcpStream) -> Option<String> {
-    let mut lines = BufReader::new(stream.take(LONGEST_REQUEST)).lines().map_while(Result::ok);
+    let mut lines = BufReader::new(stream.take(MAX_REQUEST)).lines().map_while(Result::ok);
     let first = lines.next()?;
     lines.any(|line| line.is_empty()).then_some(first)
 }
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn each_request_gets_its_status_and_body() {
         let address = start();
-        let (endless, hint) = (vec![b'a'; LONGEST_REQUEST as usize], "GET /metrics\n");
+        let (endless, hint) = (vec![b'a'; MAX_REQUEST as usize], "GET /metrics\n");
         for (request, status, body) in [
             (&b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n"[..], 200, "up 1\n"),
             (b"GET /metrics?a=b HTTP/1.0\n\n", 200, "up 1\n"),

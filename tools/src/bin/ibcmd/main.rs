@@ -5,10 +5,6 @@
 mod cli;
 mod group;
 mod http;
-#[path = "../../manuals.rs"]
-mod manuals;
-#[path = "../../variables.rs"]
-mod variables;
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
@@ -19,17 +15,16 @@ use std::time::Duration;
 use std::{io, thread};
 
 use clap::Parser;
-use cli::Cli;
+use cli::{Cli, Result};
 use ibcm_broker::Server;
+use ibcm_tools::{manuals, variables};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{Level, info, warn};
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
 /// How long stopping may take. It can block on a log that nobody reads.
-const GRACE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> ExitCode {
     manuals::write_if_asked::<Cli>(8);
@@ -41,16 +36,16 @@ fn main() -> ExitCode {
         .with_writer(io::stderr)
         .log_internal_errors(false)
         .init();
-    let Err(fault) = run(&cli) else { return ExitCode::SUCCESS };
-    tracing::error!("{fault}");
+    let Err(error) = run(&cli) else { return ExitCode::SUCCESS };
+    tracing::error!("{error}");
     ExitCode::FAILURE
 }
 
 fn run(cli: &Cli) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(fault) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        warn!("cannot raise the limit on descriptors, which bounds the clients: {fault}");
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        warn!("cannot raise the limit on descriptors, which bounds the clients: {error}");
     }
     let scrapers = cli.metrics.map(listen_for_scrapers).transpose()?;
     let socket = cli.socket.clone().unwrap_or_else(ibcm_broker::socket_path);
@@ -65,7 +60,7 @@ fn run(cli: &Cli) -> Result<()> {
     thread::Builder::new().spawn(move || {
         signals.forever().next();
         stopper.stop();
-        thread::sleep(GRACE);
+        thread::sleep(STOP_TIMEOUT);
         process::exit(1)
     })?;
 
@@ -74,8 +69,8 @@ fn run(cli: &Cli) -> Result<()> {
     let manner = if about.beside_kernel { " beside the kernel's CM" } else { "" };
     let state = format!("serving {}{manner} on {}", ports.join(", "), socket.display());
     info!("{state}");
-    if let Err(fault) = announce_readiness(&state) {
-        warn!("cannot tell NOTIFY_SOCKET that the broker is ready: {fault}");
+    if let Err(error) = announce_readiness(&state) {
+        warn!("cannot tell NOTIFY_SOCKET that the broker is ready: {error}");
     }
     server.run()?;
     info!("stopped");
@@ -84,7 +79,7 @@ fn run(cli: &Cli) -> Result<()> {
 
 fn listen_for_scrapers(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address)
-        .map_err(|fault| format!("cannot offer metrics at {address}: {fault}").into())
+        .map_err(|error| format!("cannot offer metrics at {address}: {error}").into())
 }
 
 /// As sd_notify(3) does.

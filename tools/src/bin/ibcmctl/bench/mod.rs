@@ -1,11 +1,11 @@
 //! `bench`: how quickly connections are made, and data moves.
 
 mod connect;
+mod progress;
 mod samples;
 mod transfer;
 
 use clap::Subcommand;
-use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::{Context, Result};
@@ -24,18 +24,10 @@ pub fn run(context: &Context, measure: &Measure) -> Result<()> {
     // Each connection holds a descriptor. Where the limit stays, running out says so.
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.maximum;
-    setrlimit(Resource::Nofile, descriptors).ok();
+    let _ = setrlimit(Resource::Nofile, descriptors);
     match measure {
         Measure::Connect(arguments) => connect::run(context, arguments),
         Measure::Latency(arguments) => transfer::latency(context, arguments),
         Measure::Bandwidth(arguments) => transfer::bandwidth(context, arguments),
     }
-}
-
-/// It shows only on a terminal, and never with `--json`.
-fn progress(context: &Context, steps: u64) -> ProgressBar {
-    let bar = if context.wants_json() { ProgressBar::hidden() } else { ProgressBar::new(steps) };
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}");
-    bar.with_style(style.expect("the template is well formed"))
-        .with_finish(indicatif::ProgressFinish::AndClear)
 }

@@ -19,7 +19,7 @@ pub enum Side {
     Server,
 }
 
-struct Rung {
+struct Step {
     at: Instant,
     from: Side,
     is_mad: bool,
@@ -28,7 +28,7 @@ struct Rung {
 }
 
 #[derive(Clone, Default)]
-pub struct Ladder(Arc<Mutex<Vec<Rung>>>);
+pub struct Ladder(Arc<Mutex<Vec<Step>>>);
 
 impl Ladder {
     /// Has a stack's MADs recorded as they leave it.
@@ -39,7 +39,7 @@ impl Ladder {
                 (direction, CmMad::parse(&mad.bytes))
             {
                 let (name, detail) = (message.name(), describe(&message));
-                ladder.0.lock().push(Rung { at: Instant::now(), from, is_mad: true, name, detail });
+                ladder.0.lock().push(Step { at: Instant::now(), from, is_mad: true, name, detail });
             }
         };
         builder.wrap_ports(move |port| Arc::new(TappedPort::new(port, observer.clone())))
@@ -58,7 +58,7 @@ impl Ladder {
             return Err(Failure::Peer(format!("the data of the {name} arrived changed")));
         }
         let detail = format!("{} bytes {purpose}", sent.len());
-        self.0.lock().push(Rung { at: Instant::now(), from, is_mad: false, name, detail });
+        self.0.lock().push(Step { at: Instant::now(), from, is_mad: false, name, detail });
         Ok(())
     }
 
@@ -67,37 +67,37 @@ impl Ladder {
             format!("{:11}{:<WIDTH$}  server", "", "client"),
             format!("{:>9}  {client:<WIDTH$}  {server}", "ms"),
         ];
-        lines.extend(self.each(|rung, time| {
-            let label = format!(" {} ", rung.name);
+        lines.extend(self.each(|step, time| {
+            let label = format!(" {} ", step.name);
             let shaft = WIDTH - 1;
             let shaft =
-                if rung.is_mad { format!("{label:-^shaft$}") } else { format!("{label:=^shaft$}") };
-            let arrow = match rung.from {
+                if step.is_mad { format!("{label:-^shaft$}") } else { format!("{label:=^shaft$}") };
+            let arrow = match step.from {
                 Side::Client => format!("{shaft}>"),
                 Side::Server => format!("<{shaft}"),
             };
-            format!("{time:9.3}  |{arrow}| {}", rung.detail)
+            format!("{time:9.3}  |{arrow}| {}", step.detail)
         }));
         lines.join("\n")
     }
 
     pub fn to_json(&self) -> Vec<Value> {
-        self.each(|rung, time| {
+        self.each(|step, time| {
             json!({
                 "ms": time,
-                "from": if rung.from == Side::Client { "client" } else { "server" },
-                "kind": if rung.is_mad { "mad" } else { "data" },
-                "name": rung.name,
-                "detail": rung.detail,
+                "from": if step.from == Side::Client { "client" } else { "server" },
+                "kind": if step.is_mad { "mad" } else { "data" },
+                "name": step.name,
+                "detail": step.detail,
             })
         })
     }
 
-    /// Each rung comes with its milliseconds since the first.
-    fn each<T>(&self, show: impl Fn(&Rung, f64) -> T) -> Vec<T> {
-        let rungs = self.0.lock();
-        let since_first = |rung: &Rung| (rung.at - rungs[0].at).as_micros() as f64 / 1e3;
-        rungs.iter().map(|rung| show(rung, since_first(rung))).collect()
+    /// Each step comes with its milliseconds since the first.
+    fn each<T>(&self, show: impl Fn(&Step, f64) -> T) -> Vec<T> {
+        let steps = self.0.lock();
+        let since_first = |step: &Step| (step.at - steps[0].at).as_micros() as f64 / 1e3;
+        steps.iter().map(|step| show(step, since_first(step))).collect()
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{Context, Failure, Result};
 const PORT: u16 = 7471;
 const GREETING: &[u8] = b"hello";
 const BLOCK: usize = 64 * 1024;
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 pub fn run(context: &Context) -> Result<()> {
     let ladder = Ladder::default();
@@ -49,8 +49,8 @@ fn open_pair(context: &Context, ladder: &Ladder) -> Result<[Stack; 2]> {
     match open(SoftConfig::loopback()) {
         Err(failure) if failure.kind() == Some(ErrorKind::DeviceBusy) => {
             let port = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-            let remark = format!("RoCE's UDP port is in use here, so the demo takes port {port}");
-            context.remark(remark, json!({ "udp_port": port }));
+            let notice = format!("RoCE's UDP port is in use here, so the demo takes port {port}");
+            context.notice(notice, json!({ "udp_port": port }));
             open(SoftConfig::loopback().udp_port(port))
         }
         outcome => outcome,
@@ -61,9 +61,12 @@ fn connect(client: &Stack, server: &Stack) -> Result<(Connection, Connection)> {
     let listener = server.listen(("0.0.0.0", PORT))?;
     let addresses = listener.addresses();
     thread::scope(|scope| {
-        let accept = || listener.accept_timeout(PATIENCE);
+        let accept = || listener.accept_timeout(TIMEOUT);
         let accepting = thread::Builder::new().spawn_scoped(scope, accept)?;
-        let near = client.connect(&addresses[..]).inspect_err(|_| server.shut_down());
+        let near = client.connect(&addresses[..]);
+        if near.is_err() {
+            server.shut_down();
+        }
         match (near, accepting.join().expect("accepting does not panic")) {
             (Ok(near), Ok(far)) => Ok((near, far)),
             // The server's own failure says more than the refusal that the client got.
@@ -75,7 +78,7 @@ fn connect(client: &Stack, server: &Stack) -> Result<(Connection, Connection)> {
 
 fn move_data(near: &Connection, far: &Connection, ladder: &Ladder) -> Result<()> {
     near.send(GREETING)?;
-    let message = far.recv_timeout(PATIENCE)?.unwrap_or_default();
+    let message = far.recv_timeout(TIMEOUT)?.unwrap_or_default();
     ladder.verify(Side::Client, "SEND", GREETING, &message, "as a message")?;
 
     let block: Vec<u8> = (0..=250).cycle().take(BLOCK).collect();
@@ -93,7 +96,7 @@ fn exchange_datagrams(client: &Stack, server: &Stack, ladder: &Ladder) -> Result
     let far = Datagram::bind(server, ("0.0.0.0", PORT))?;
     let mut arrived = [0; 64];
     near.send_to(GREETING, far.reachable_address())?;
-    let (length, _) = far.recv_from_timeout(&mut arrived, PATIENCE)?;
+    let (length, _) = far.recv_from_timeout(&mut arrived, TIMEOUT)?;
     ladder.verify(Side::Client, "DATAGRAM", GREETING, &arrived[..length], "to that queue pair")?;
 
     // A group of its own, so that two demos at once do not hear each other.
@@ -101,7 +104,7 @@ fn exchange_datagrams(client: &Stack, server: &Stack, ladder: &Ladder) -> Result
     let group = Ipv4Addr::new(239, high, middle, low);
     near.join(group)?;
     far.send_to(GREETING, (group, 0))?;
-    let (length, _) = near.recv_from_timeout(&mut arrived, PATIENCE)?;
+    let (length, _) = near.recv_from_timeout(&mut arrived, TIMEOUT)?;
     ladder.verify(
         Side::Server,
         "MULTICAST",

@@ -1,4 +1,4 @@
-//! One thing that was found, and the command that mends it.
+//! One thing that was found, and the command that fixes it.
 
 use std::fmt::{self, Display};
 
@@ -17,17 +17,17 @@ pub struct Finding {
     pub check: &'static str,
     pub level: Level,
     pub text: String,
-    pub mend: Option<Mend>,
+    pub fix: Option<Fix>,
 }
 
 /// Shell commands, each to be run if the one before it succeeded.
 #[derive(Clone, Debug)]
-pub struct Mend {
+pub struct Fix {
     commands: Vec<String>,
     needs_root: bool,
 }
 
-impl Mend {
+impl Fix {
     pub fn as_root(command: impl Display) -> Self {
         Self { needs_root: true, ..Self::as_user(command) }
     }
@@ -41,15 +41,17 @@ impl Mend {
         self
     }
 
-    /// Words it for this user.
-    pub fn privileged_as(&mut self, uid: u32) {
+    /// Puts `sudo` before each command, if this user needs it.
+    pub fn add_sudo_for(&mut self, uid: u32) {
         if self.needs_root && uid != 0 {
-            self.commands.iter_mut().for_each(|command| command.insert_str(0, "sudo "));
+            for command in &mut self.commands {
+                command.insert_str(0, "sudo ");
+            }
         }
     }
 }
 
-impl Display for Mend {
+impl Display for Fix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.commands.join(" && "))
     }
@@ -57,15 +59,15 @@ impl Display for Mend {
 
 impl Finding {
     pub fn fact(check: &'static str, text: impl Display) -> Self {
-        Self { check, level: Level::Fact, text: printable(text), mend: None }
+        Self { check, level: Level::Fact, text: printable(text), fix: None }
     }
 
-    pub fn warning(check: &'static str, text: impl Display, mend: Mend) -> Self {
-        Self { level: Level::Warning, mend: Some(mend), ..Self::fact(check, text) }
+    pub fn warning(check: &'static str, text: impl Display, fix: Fix) -> Self {
+        Self { level: Level::Warning, fix: Some(fix), ..Self::fact(check, text) }
     }
 
-    pub fn fault(check: &'static str, text: impl Display, mend: Mend) -> Self {
-        Self { level: Level::Fault, ..Self::warning(check, text, mend) }
+    pub fn fault(check: &'static str, text: impl Display, fix: Fix) -> Self {
+        Self { level: Level::Fault, ..Self::warning(check, text, fix) }
     }
 
     pub fn is_fault(&self) -> bool {
@@ -73,7 +75,7 @@ impl Finding {
     }
 
     /// Makes a fault a warning.
-    pub fn excuse(&mut self) {
+    pub fn downgrade(&mut self) {
         if self.is_fault() {
             self.level = Level::Warning;
         }
@@ -84,7 +86,7 @@ impl Finding {
             "check": self.check,
             "level": self.level.name(),
             "message": self.text,
-            "mend": self.mend.as_ref().map(ToString::to_string),
+            "mend": self.fix.as_ref().map(ToString::to_string),
         })
     }
 }
@@ -102,7 +104,7 @@ impl Level {
 impl Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "  {:<8} {:<12} {}", self.level.name(), self.check, self.text)?;
-        self.mend.iter().try_for_each(|mend| writeln!(f, "{:24}$ {mend}", ""))
+        self.fix.iter().try_for_each(|fix| writeln!(f, "{:24}$ {fix}", ""))
     }
 }
 
@@ -112,8 +114,8 @@ pub fn printable(text: impl Display) -> String {
     text.to_string().chars().map(escape).collect()
 }
 
-/// One word of a shell command.
-pub fn word(text: impl Display) -> String {
+/// Quotes text, if need be, as one word of a shell command.
+pub fn shell_quote(text: impl Display) -> String {
     let text = text.to_string();
     if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:%".contains(c)) {
         return text;

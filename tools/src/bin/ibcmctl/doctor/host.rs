@@ -2,15 +2,15 @@
 
 use ibcm::Devices;
 
-use super::finding::{Finding, Mend, word};
+use super::finding::{Finding, Fix, shell_quote};
 use super::machine::Machine;
 use super::{broker, modules};
 
 const MIB: u64 = 1 << 20;
 /// Linux's default, which holds 100 connections.
-const AMPLE: u64 = 8 * MIB;
+const USUAL_MEMLOCK: u64 = 8 * MIB;
 /// Under this, hardly one stream fits.
-const SCANT: u64 = MIB;
+const MIN_MEMLOCK: u64 = MIB;
 
 pub fn examine(machine: &Machine, named: &Devices, has_ports: bool) -> Vec<Finding> {
     let mut findings = Vec::from_iter((!has_ports).then(|| no_device(machine, named)));
@@ -27,40 +27,40 @@ fn no_device(machine: &Machine, named: &Devices) -> Finding {
         let port = port.map(|port| format!(":{port}")).unwrap_or_default();
         let text =
             format!("no RDMA device or port is named {name}{port}; this lists those that are");
-        return Finding::fault("device", text, Mend::as_user("rdma link show"));
+        return Finding::fault("device", text, Fix::as_user("rdma link show"));
     }
-    let mend = match modules::missing_driver(machine) {
-        Some(driver) => Mend::as_root(format!("modprobe {driver}")),
+    let fix = match modules::missing_driver(machine) {
+        Some(driver) => Fix::as_root(format!("modprobe {driver}")),
         None => {
             let is_wired = |name: &String| machine.has(&format!("/sys/class/net/{name}/device"));
             let interface = machine.names("/sys/class/net").into_iter().find(is_wired);
-            let interface = word(interface.as_deref().unwrap_or("INTERFACE"));
-            Mend::as_root(format!("rdma link add rxe0 type rxe netdev {interface}"))
+            let interface = shell_quote(interface.as_deref().unwrap_or("INTERFACE"));
+            Fix::as_root(format!("rdma link add rxe0 type rxe netdev {interface}"))
         }
     };
     let text = "no RDMA device in this network namespace; `--device soft` runs without one";
-    Finding::warning("device", text, mend)
+    Finding::warning("device", text, fix)
 }
 
 fn memlock(machine: &Machine) -> Finding {
     let Some(limit) = machine.memlock.current else {
         return Finding::fact("memlock", "unlimited");
     };
-    if limit >= AMPLE {
+    if limit >= USUAL_MEMLOCK {
         return Finding::fact("memlock", format!("{} MiB", limit / MIB));
     }
-    let mend = match machine.memlock.maximum {
-        None => Mend::as_user("ulimit -l unlimited"),
-        Some(most) if most >= AMPLE => Mend::as_user(format!("ulimit -l {}", most / 1024)),
-        Some(_) => Mend::as_root("prlimit --pid $$ --memlock=unlimited"),
+    let fix = match machine.memlock.maximum {
+        None => Fix::as_user("ulimit -l unlimited"),
+        Some(max) if max >= USUAL_MEMLOCK => Fix::as_user(format!("ulimit -l {}", max / 1024)),
+        Some(_) => Fix::as_root("prlimit --pid $$ --memlock=unlimited"),
     };
     let text = format!("the memlock limit is low: {} KiB, where 8 MiB is usual", limit / 1024);
     if may_lock_any_amount(machine) {
-        Finding::warning("memlock", text + "; it binds programs without CAP_IPC_LOCK", mend)
-    } else if limit >= SCANT {
-        Finding::warning("memlock", text, mend)
+        Finding::warning("memlock", text + "; it binds programs without CAP_IPC_LOCK", fix)
+    } else if limit >= MIN_MEMLOCK {
+        Finding::warning("memlock", text, fix)
     } else {
-        Finding::fault("memlock", text, mend)
+        Finding::fault("memlock", text, fix)
     }
 }
 

@@ -11,12 +11,12 @@ use ibcm::{Address, Devices, Gid, IbAddress, Options, Path, PathRecord, Pkey, Po
 use ibcm_host::addr::Ipoib;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::finding::{Finding, Mend, word};
+use super::finding::{Finding, Fix, shell_quote};
 use super::peer::Origin;
 use super::port::name_of;
 
 const TRIES: u64 = 3;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Origin<'_> {
     fn on_infiniband(&self) -> impl Iterator<Item = (&HardwarePort, Gid)> {
@@ -44,7 +44,7 @@ impl Origin<'_> {
         };
         let Some((port, source)) = near else {
             let text = format!("no InfiniBand port of ours is in the subnet of {peer}");
-            return vec![Finding::fault("gid", text, Mend::as_user("rdma link show"))];
+            return vec![Finding::fault("gid", text, Fix::as_user("rdma link show"))];
         };
         let pkeys = port.pkeys().unwrap_or_default();
         let valid = pkeys.iter().copied().filter(|pkey| pkey.is_valid());
@@ -53,10 +53,11 @@ impl Origin<'_> {
         let path = if self.machine.broker.serves(&name_of(port)).is_some() {
             self.ask_broker(port, IbAddress { pkey, ..IbAddress::new(peer, 0) }.into())
         } else {
-            ask_port(port, &pkeys, question(source, peer, pkey)).map_err(|error| error.to_string())
+            ask_port(port, &pkeys, path_query(source, peer, pkey))
+                .map_err(|error| error.to_string())
         };
         let text = format!("{peer} ({resolver}), from {source} on {}", name_of(port));
-        vec![Finding::fact("gid", text), judge(port, path)]
+        vec![Finding::fact("gid", text), path_finding(port, path)]
     }
 
     /// For a peer that only our own ARP or ND can find. Only the port's owner can send those.
@@ -74,10 +75,10 @@ impl Origin<'_> {
             return None;
         }
         Some(vec![if is_served {
-            judge(port, self.ask_broker(port, (peer, 0).into()))
+            path_finding(port, self.ask_broker(port, (peer, 0).into()))
         } else {
             let text = "not checked: asking for its GID by ARP takes the port, which this does";
-            Finding::warning("neighbour", text, Mend::as_user(format!("ibcmctl path {peer}")))
+            Finding::warning("neighbour", text, Fix::as_user(format!("ibcmctl path {peer}")))
         }])
     }
 
@@ -85,13 +86,13 @@ impl Origin<'_> {
     fn ask_broker(&self, port: &HardwarePort, peer: Address) -> Result<Path, String> {
         let only = Devices::Hardware { name: port.device().into(), port: Some(port.number()) };
         let stack = self.context.open_with(self.context.builder().devices(only));
-        let options = Options::new().timeout(PATIENCE * TRIES as u32);
+        let options = Options::new().timeout(TIMEOUT * TRIES as u32);
         let route = stack.map_err(|error| error.to_string())?.route(peer, &options);
         route.map(|route| route.path()).map_err(|error| error.to_string())
     }
 }
 
-fn judge(port: &HardwarePort, path: Result<Path, String>) -> Finding {
+fn path_finding(port: &HardwarePort, path: Result<Path, String>) -> Finding {
     match path {
         Ok(path) => Finding::fact(
             "path",
@@ -101,14 +102,17 @@ fn judge(port: &HardwarePort, path: Result<Path, String>) -> Finding {
             ),
         ),
         Err(why) => {
-            let list =
-                format!("saquery -C {} -P {} NodeRecord", word(port.device()), port.number());
-            Finding::fault("path", why, Mend::as_root(list))
+            let list = format!(
+                "saquery -C {} -P {} NodeRecord",
+                shell_quote(port.device()),
+                port.number()
+            );
+            Finding::fault("path", why, Fix::as_root(list))
         }
     }
 }
 
-pub fn question(source: Gid, destination: Gid, pkey: Pkey) -> SaMad {
+pub fn path_query(source: Gid, destination: Gid, pkey: Pkey) -> SaMad {
     let mut record = PathRecord { reversible: true, path_count: 1, ..PathRecord::default() };
     record.path = Path { source, destination, pkey, ..record.path };
     let ends = PathMask::SOURCE | PathMask::DESTINATION | PathMask::PKEY;
@@ -116,7 +120,7 @@ pub fn question(source: Gid, destination: Gid, pkey: Pkey) -> SaMad {
     SaMad::request(0, Method::Get, mask.bits(), record)
 }
 
-fn ask_port(port: &HardwarePort, pkeys: &[Pkey], question: SaMad) -> io::Result<Path> {
+fn ask_port(port: &HardwarePort, pkeys: &[Pkey], path_query: SaMad) -> io::Result<Path> {
     let open = || UmadPort::open_sa(port).map_err(io::Error::other);
     let mut mads = open()?;
     if mads.receives_reports() {
@@ -131,19 +135,19 @@ fn ask_port(port: &HardwarePort, pkeys: &[Pkey], question: SaMad) -> io::Result<
         qpn: Qpn::GENERAL_SERVICES,
         pkey_index: pkey_index.unwrap_or(0) as u16,
     };
-    ask(&mads, sa, question, PATIENCE)
+    ask(&mads, sa, path_query, TIMEOUT)
 }
 
 pub fn ask(
     mads: &impl MadPort,
     sa: MadAddress,
-    question: SaMad,
-    patience: Duration,
+    path_query: SaMad,
+    timeout: Duration,
 ) -> io::Result<Path> {
     for transaction_id in 1..=TRIES {
-        let bytes = SaMad { transaction_id, ..question.clone() }.encode();
+        let bytes = SaMad { transaction_id, ..path_query.clone() }.encode();
         mads.send(&Envelope { peer: sa, bytes })?;
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         loop {
             let mad = mads.receive()?;
             match mad.and_then(|mad| SaMad::parse(&mad.bytes).ok()) {
@@ -161,7 +165,7 @@ pub fn ask(
             }
             let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
             let left = Timespec::try_from(left).ok();
-            poll(&mut [PollFd::new(mads, PollFlags::IN)], left.as_ref()).ok();
+            let _ = poll(&mut [PollFd::new(mads, PollFlags::IN)], left.as_ref());
         }
     }
     Err(io::Error::other("the subnet administrator does not answer; check that its host is up"))

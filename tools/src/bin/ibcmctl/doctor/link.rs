@@ -7,7 +7,7 @@ use ibcm::mad::port::{GidEntry, HardwarePort, LinkLayer, PortState, PortStatus, 
 use ibcm_host::addr::is_link_local;
 
 use super::broker::enter_host_namespace;
-use super::finding::{Finding, Mend, word};
+use super::finding::{Finding, Fix, shell_quote};
 use super::machine::{Machine, listed};
 
 /// The standard ones, then those of mlx5 and rxe.
@@ -45,7 +45,7 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> Vec<Finding> {
         Ok(status) => status,
         Err(error) => {
             let text = format!("cannot read the port's state: {error}");
-            return vec![Finding::fault("link", text, Mend::as_root("dmesg"))];
+            return vec![Finding::fault("link", text, Fix::as_root("dmesg"))];
         }
     };
     let link = Link { machine, port, status, gids: gids_of(port) };
@@ -78,7 +78,7 @@ impl Link<'_> {
         let name = (self.gids.iter().find_map(|entry| entry.interface.clone()))
             .or_else(|| self.machine.text(&format!("{device}/parent")))
             .or_else(|| of_adapter.get(usize::from(self.port.number()).checked_sub(1)?).cloned());
-        word(name.as_deref().unwrap_or("INTERFACE"))
+        shell_quote(name.as_deref().unwrap_or("INTERFACE"))
     }
 
     fn state(&self) -> Finding {
@@ -87,20 +87,20 @@ impl Link<'_> {
         if state == PortState::Active || !is_ethernet && state != PortState::Down {
             return Finding::fact("link", format!("{state}, {link_layer}"));
         }
-        let mend = if is_ethernet {
+        let fix = if is_ethernet {
             format!("ip link set {} up", self.interface())
         } else {
-            let (device, number) = (word(self.port.device()), self.port.number());
+            let (device, number) = (shell_quote(self.port.device()), self.port.number());
             format!("ibportstate -C {device} -P {number} -D 0 {number} enable")
         };
         let text =
             format!("the link is {state}; if this leaves it so, check the cable and the switch");
-        Finding::fault("link", text, Mend::as_root(mend))
+        Finding::fault("link", text, Fix::as_root(fix))
     }
 
     fn subnet(&self) -> Vec<Finding> {
         let PortStatus { state, lid, sm_lid, .. } = self.status;
-        let start_sm = || Mend::as_root("systemctl restart opensm");
+        let start_sm = || Fix::as_root("systemctl restart opensm");
         let sm = if state == PortState::Active && sm_lid.0 != 0 {
             Finding::fact("sm", format!("at LID {sm_lid}; our LID is {lid}"))
         } else {
@@ -135,8 +135,8 @@ impl Link<'_> {
         if self.ips().is_empty() {
             let interface = self.interface();
             let text = format!("no GID but link-local ones, as {interface} has no IP address");
-            let mend = Mend::as_root(format!("ip address add ADDRESS/PREFIX dev {interface}"));
-            return Finding::fault("gid", text, mend);
+            let fix = Fix::as_root(format!("ip address add ADDRESS/PREFIX dev {interface}"));
+            return Finding::fault("gid", text, fix);
         }
         let given = self.gids.iter().filter(|entry| !is_link_local(entry.gid.to_ip()));
         Finding::fact("gid", listed(given.map(|it| format!("{} ({})", it.gid.to_ip(), it.kind))))
@@ -150,7 +150,7 @@ impl Link<'_> {
             None => Finding::fault(
                 "mtu",
                 format!("the MTU of {name} is {frames}, too small for RoCE"),
-                Mend::as_root(format!("ip link set {} mtu 1500", word(name))),
+                Fix::as_root(format!("ip link set {} mtu 1500", shell_quote(name))),
             ),
         })
     }
@@ -180,11 +180,11 @@ impl Link<'_> {
         if raised.is_empty() {
             return Some(Finding::fact("counters", "no errors"));
         }
-        let (device, number) = (word(self.port.device()), self.port.number());
+        let (device, number) = (shell_quote(self.port.device()), self.port.number());
         let watch = match self.status.link_layer {
-            LinkLayer::InfiniBand => Mend::as_root(format!("perfquery -C {device} -P {number}")),
+            LinkLayer::InfiniBand => Fix::as_root(format!("perfquery -C {device} -P {number}")),
             LinkLayer::Ethernet => {
-                Mend::as_user(format!("rdma statistic show link {device}/{number}"))
+                Fix::as_user(format!("rdma statistic show link {device}/{number}"))
             }
         };
         let text = format!("errors so far: {raised}; if they grow, check the cable and the switch");

@@ -1,4 +1,4 @@
-//! What the checks see of a host. Tests make one up.
+//! What the checks see of a host. Tests use a fake one.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use ibcm::datapath::{self, Device};
 use ibcm_host::addr::Routes;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit};
 
-use super::broker::Broker;
+use super::broker_state::Broker;
 
 pub struct Machine {
     /// Where `/sys`, `/proc`, `/dev` and `/etc` are.
@@ -19,7 +19,7 @@ pub struct Machine {
     pub broker: Broker,
     /// Opens a device node and closes it again.
     pub open_node: fn(&Path) -> io::Result<()>,
-    /// Likewise a device, through libibverbs.
+    /// Opens a device through libibverbs, and closes it again.
     pub open_verbs: fn(&str) -> datapath::Result<()>,
     /// Whether our network namespace has the address.
     pub has_address: fn(IpAddr) -> bool,
@@ -39,7 +39,7 @@ impl fmt::Display for Holder {
 }
 
 impl Machine {
-    pub fn this_one(socket: PathBuf) -> Self {
+    pub fn local(socket: PathBuf) -> Self {
         Self {
             root: "/".into(),
             uid: geteuid().as_raw(),

@@ -1,8 +1,9 @@
-//! `doctor`: what is wrong with this host, what mends it, and in which ways ibcm can run.
+//! `doctor`: what is wrong with this host, what fixes it, and in which ways ibcm can run.
 //!
 //! It only looks. It never takes a port's CM class, as a program that starts meanwhile would fail.
 
 mod broker;
+mod broker_state;
 mod finding;
 mod host;
 mod infiniband;
@@ -17,14 +18,13 @@ mod soft;
 mod tests;
 mod ways;
 
-use std::env;
+use std::ffi::OsString;
 
-use clap::CommandFactory;
 use ibcm::Devices;
+use ibcm_tools::variables::variable;
 use machine::Machine;
 use report::{PortReport, Report};
 
-use crate::cli::Cli;
 use crate::{Context, Failure, Result};
 
 #[derive(clap::Args)]
@@ -34,9 +34,11 @@ pub struct Arguments {
     peer: Option<String>,
 }
 
-pub fn run(context: &Context, given: &Arguments) -> Result<()> {
-    let machine = Machine::this_one(context.socket());
-    let name = device_name();
+/// `raw_device` is the value of `--device`, as it was typed.
+pub fn run(context: &Context, given: &Arguments, raw_device: Option<OsString>) -> Result<()> {
+    let machine = Machine::local(context.socket());
+    let name = raw_device.or(variable("IBCM_DEVICE"));
+    let name = name.map(|name| name.to_string_lossy().trim().to_owned());
     let devices =
         name.as_deref().map_or(Ok(Devices::All), str::parse).map_err(ibcm::Error::from)?;
     let soft_address = name.as_deref().and_then(soft::address_in);
@@ -52,27 +54,19 @@ pub fn run(context: &Context, given: &Arguments) -> Result<()> {
         let from = peer::Origin { context, machine: &machine, devices, soft_address, ports };
         report.peer = Some((name.clone(), from.examine(name)?));
     }
-    report.privileged_as(machine.uid);
+    report.add_sudo_for(machine.uid);
     context.result(&report, report.to_json())?;
     if report.faults() == 0 { Ok(()) } else { Err(Failure::InResult) }
-}
-
-/// As it was typed: [`Devices`] keeps a soft device's address to itself.
-fn device_name() -> Option<String> {
-    let flag = Cli::command()
-        .get_matches()
-        .get_raw("device")
-        .and_then(|mut all| all.next().map(ToOwned::to_owned));
-    let name = flag.or(env::var_os("IBCM_DEVICE").filter(|name| !name.is_empty()))?;
-    Some(name.to_string_lossy().trim().to_owned())
 }
 
 fn examine(machine: &Machine, named: &Devices, ports: &[ibcm::mad::port::HardwarePort]) -> Report {
     let host = host::examine(machine, named, !ports.is_empty());
     let mut ports: Vec<_> = ports.iter().map(|each| port::examine(machine, each)).collect();
     // Many hosts have a spare port with no cable in it.
-    if ports.iter().any(PortReport::is_sound) {
-        ports.iter_mut().flat_map(|port| &mut port.findings).for_each(finding::Finding::excuse);
+    if ports.iter().any(PortReport::is_healthy) {
+        for finding in ports.iter_mut().flat_map(|port| &mut port.findings) {
+            finding.downgrade();
+        }
     }
     Report { host, ports, peer: None }
 }

@@ -1,10 +1,10 @@
 //! The kernel's modules, and who holds its CM.
 
-use super::finding::{Finding, Mend};
+use super::finding::{Finding, Fix};
 use super::machine::{Machine, listed};
 
 /// Network drivers whose RDMA half is a module of its own.
-const HALVES: [(&str, &str); 5] = [
+const RDMA_MODULES: [(&str, &str); 5] = [
     ("mlx5_core", "mlx5_ib"),
     ("mlx4_core", "mlx4_ib"),
     ("bnxt_en", "bnxt_re"),
@@ -19,7 +19,7 @@ pub fn is_loaded(machine: &Machine, module: &str) -> bool {
 pub fn missing_driver(machine: &Machine) -> Option<&'static str> {
     let lacks =
         |(network, rdma): &(&str, &str)| is_loaded(machine, network) && !is_loaded(machine, rdma);
-    HALVES.into_iter().find(lacks).map(|(_, rdma)| rdma)
+    RDMA_MODULES.into_iter().find(lacks).map(|(_, rdma)| rdma)
 }
 
 /// Adds a module after all that use it, which is the order in which they can be unloaded.
@@ -42,9 +42,9 @@ fn cm_and_users(machine: &Machine) -> Vec<String> {
 }
 
 /// The command that unloads ib_cm, unless it is built in.
-pub fn unload_cm(machine: &Machine) -> Option<Mend> {
+pub fn unload_cm(machine: &Machine) -> Option<Fix> {
     let order = cm_and_users(machine);
-    (!order.is_empty()).then(|| Mend::as_root(format!("modprobe -r {}", order.join(" "))))
+    (!order.is_empty()).then(|| Fix::as_root(format!("modprobe -r {}", order.join(" "))))
 }
 
 pub fn kernel_cm(machine: &Machine) -> Finding {

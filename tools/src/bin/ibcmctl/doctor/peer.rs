@@ -10,12 +10,12 @@ use ibcm::{Devices, Gid};
 use ibcm_host::addr::{GidFinder, Hosts, NeighbourWatch, ResolveError, Route, Routes, WantedGid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::finding::{Finding, Mend, word};
+use super::finding::{Finding, Fix, shell_quote};
 use super::machine::Machine;
 use super::port::name_of;
 use crate::{Context, Result};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Where the way starts.
 pub struct Origin<'a> {
@@ -29,15 +29,16 @@ pub struct Origin<'a> {
 impl Origin<'_> {
     pub fn examine(&self, name: &str) -> Result<Vec<Finding>> {
         if let Devices::Ibsim(node) = &self.devices {
-            let ask = format!("ibcmctl --device ibsim:{} path {}", word(node), word(name));
-            return Ok(vec![Finding::warning("path", "not checked", Mend::as_user(ask))]);
+            let ask =
+                format!("ibcmctl --device ibsim:{} path {}", shell_quote(node), shell_quote(name));
+            return Ok(vec![Finding::warning("path", "not checked", Fix::as_user(ask))]);
         }
         let host = host_in(name);
         let hosts = match self.hosts_file().map(|file| (Hosts::read(&file), file)) {
             None => Hosts::default(),
             Some((Ok(hosts), _)) => hosts,
             Some((Err(error), file)) => {
-                let edit = Mend::as_user(format!("editor {}", word(file.display())));
+                let edit = Fix::as_user(format!("editor {}", shell_quote(file.display())));
                 return Ok(vec![Finding::fault("hosts", error, edit)]);
             }
         };
@@ -55,7 +56,7 @@ impl Origin<'_> {
         let addresses: Vec<_> = match (host, 0).to_socket_addrs() {
             Ok(addresses) => addresses.collect(),
             Err(error) => {
-                let look = Mend::as_user(format!("getent hosts {}", word(host)));
+                let look = Fix::as_user(format!("getent hosts {}", shell_quote(host)));
                 return Ok(vec![Finding::fault("name", format!("cannot find it: {error}"), look)]);
             }
         };
@@ -89,11 +90,11 @@ impl Origin<'_> {
         let route = match routes.route(peer, self.soft_address.or(loopback)) {
             Ok(route) => route,
             Err(error @ ResolveError::NoRoute { from: None, .. }) => {
-                let add = Mend::as_root(format!("ip route add {ip} via GATEWAY"));
+                let add = Fix::as_root(format!("ip route add {ip} via GATEWAY"));
                 return Ok(vec![Finding::fault("route", error, add)]);
             }
             Err(error) => {
-                let look = Mend::as_user(format!("ip route get {ip}"));
+                let look = Fix::as_user(format!("ip route get {ip}"));
                 return Ok(vec![Finding::fault("route", error, look)]);
             }
         };
@@ -146,14 +147,16 @@ impl Origin<'_> {
         let wanted = WantedGid { gid: route.source.into(), interface, kinds };
         let tables: Vec<_> = self.ports.iter().map(|port| port as &dyn PortTables).collect();
         let Some((position, entry)) = GidFinder::default().find(&tables, &wanted)? else {
-            let name = word(wanted.interface.as_deref().unwrap_or("INTERFACE"));
+            let name = shell_quote(wanted.interface.as_deref().unwrap_or("INTERFACE"));
             let text = format!(
                 "no GID for {} on {name}; route by an RDMA interface, or make this one",
                 route.source
             );
-            let add =
-                format!("rdma link add {} type rxe netdev {name}", word(format!("rxe_{name}")));
-            findings.push(Finding::fault("gid", text, Mend::as_root(add)));
+            let add = format!(
+                "rdma link add {} type rxe netdev {name}",
+                shell_quote(format!("rxe_{name}"))
+            );
+            findings.push(Finding::fault("gid", text, Fix::as_root(add)));
             return Ok(None);
         };
         let port = &self.ports[position];
@@ -161,17 +164,17 @@ impl Origin<'_> {
         let text = format!("{} at index {} of {name}", entry.gid, entry.index);
         findings.push(Finding::fact("gid", text));
         if self.ports.len() > 1 {
-            // This port is needed, though others may be sound.
+            // This port is needed, though others may be healthy.
             let faults = super::port::examine(self.machine, port).findings.into_iter();
             findings.extend(faults.filter(Finding::is_fault));
         }
         findings.push(if route.routed && entry.kind == GidKind::RoceV1 {
             let text = "the port has only RoCE v1, which no gateway passes; put both on one link";
-            let mend = format!(
+            let fix = format!(
                 "ip address add ADDRESS/PREFIX dev {}",
-                word(entry.interface.as_deref().unwrap_or("INTERFACE"))
+                shell_quote(entry.interface.as_deref().unwrap_or("INTERFACE"))
             );
-            Finding::fault("roce", text, Mend::as_root(mend))
+            Finding::fault("roce", text, Fix::as_root(fix))
         } else {
             Finding::fact("roce", format!("{}, which the peer must have too", entry.kind))
         });
@@ -194,16 +197,16 @@ fn neighbour(routes: &Routes, route: &Route) -> io::Result<Option<Finding>> {
     let Some(hop) = route.next_hop else { return Ok(None) };
     let mut watch = NeighbourWatch::open()?;
     // A link with no carrier refuses even the question.
-    let mut answered = watch.watch(routes, route, PATIENCE, ()).is_ok_and(|known| known.is_some());
+    let mut answered = watch.watch(routes, route, TIMEOUT, ()).is_ok_and(|known| known.is_some());
     while let Some(deadline) = watch.next_deadline() {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
-        poll(&mut [PollFd::new(&watch, PollFlags::IN)], left.as_ref()).ok();
+        let _ = poll(&mut [PollFd::new(&watch, PollFlags::IN)], left.as_ref());
         answered |= watch.settle(routes).iter().any(|&((), answered)| answered);
     }
     Ok(Some(if answered {
         Finding::fact("neighbour", format!("the link address of {} is known", hop.address))
     } else {
-        let ping = Mend::as_user(format!("ping -c 3 {}", hop.address));
+        let ping = Fix::as_user(format!("ping -c 3 {}", hop.address));
         Finding::fault("neighbour", ResolveError::Absent(hop.address), ping)
     }))
 }
@@ -218,7 +221,7 @@ fn ethernet_path(routes: &Routes, route: &Route, name: &str) -> io::Result<Findi
         None => Finding::fault(
             "path",
             format!("the MTU of {name} is too small for RoCE"),
-            Mend::as_root(format!("ip link set {} mtu 1500", word(name))),
+            Fix::as_root(format!("ip link set {} mtu 1500", shell_quote(name))),
         ),
     })
 }

@@ -8,11 +8,11 @@ use ibcm::mad::port::HardwarePort;
 use rustix::io::Errno;
 
 use super::broker::enter_host_namespace;
-use super::finding::{Finding, Mend, word};
+use super::finding::{Finding, Fix, shell_quote};
 use super::link;
 use super::machine::{Machine, listed};
 use super::report::PortReport;
-use super::ways::{self, Standing};
+use super::ways::{self, PortFacts};
 
 pub fn select(machine: &Machine, devices: &Devices) -> io::Result<Vec<HardwarePort>> {
     let mut ports = HardwarePort::all_under(&machine.path("/sys/class"))?;
@@ -30,7 +30,7 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> PortReport {
     let name = name_of(port);
     if port.is_iwarp().unwrap_or(false) {
         let text = "it is an iWARP device, which has no MADs; choose a RoCE or InfiniBand one";
-        let findings = vec![Finding::fault("device", text, Mend::as_user("rdma link show"))];
+        let findings = vec![Finding::fault("device", text, Fix::as_user("rdma link show"))];
         return PortReport { name, findings, ways: ways::none("iWARP has no MADs") };
     }
     let mut findings = link::examine(machine, port);
@@ -53,13 +53,13 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> PortReport {
     let holders = node.map(|node| machine.holders(&node)).unwrap_or_default();
     let (mut owners, others): (Vec<_>, Vec<_>) =
         holders.into_iter().partition(|holder| holder.descriptors > 1);
-    let standing = Standing { port, name: &name, is_broken, has_umad, owner: owners.pop() };
-    let mut text = standing.describe(machine);
+    let facts = PortFacts { port, name: &name, is_broken, has_umad, owner: owners.pop() };
+    let mut text = facts.describe(machine);
     if !(owners.is_empty() && others.is_empty()) {
         text += &format!("; umad is also open in {}", listed(owners.iter().chain(&others)));
     }
     findings.push(Finding::fact("cm-class", text));
-    let ways = standing.ways(machine);
+    let ways = facts.ways(machine);
     PortReport { name, findings, ways }
 }
 
@@ -85,13 +85,13 @@ fn umad(machine: &Machine, node: Option<&str>) -> Finding {
             Finding::fault(
                 "umad",
                 text,
-                Mend::as_root("modprobe -r ib_umad").then("modprobe ib_umad"),
+                Fix::as_root("modprobe -r ib_umad").then("modprobe ib_umad"),
             )
         }
         (Some(other), _) => {
             let text =
                 format!("the umad ABI is version {other}, and this ibcm knows {ABI_VERSION}");
-            Finding::fault("umad", text, Mend::as_root("apt install --only-upgrade ibcm"))
+            Finding::fault("umad", text, Fix::as_root("apt install --only-upgrade ibcm"))
         }
     }
 }
@@ -105,28 +105,28 @@ fn verbs(machine: &Machine, port: &HardwarePort) -> Finding {
         return access;
     }
     let Err(error) = (machine.open_verbs)(port.device()) else { return access };
-    let mend = match error {
+    let fix = match error {
         VerbsError::NoLibrary { .. } | VerbsError::NoProvider { .. } => {
-            Mend::as_root("apt install libibverbs1 ibverbs-providers")
+            Fix::as_root("apt install libibverbs1 ibverbs-providers")
         }
-        _ => Mend::as_user(format!("ibv_devinfo -d {}", word(port.device()))),
+        _ => Fix::as_user(format!("ibv_devinfo -d {}", shell_quote(port.device()))),
     };
-    Finding::fault("verbs", error, mend)
+    Finding::fault("verbs", error, fix)
 }
 
 fn not_loaded(module: &'static str) -> Finding {
     let text = format!("the {module} module is not loaded");
-    Finding::fault(module, text, Mend::as_root(format!("modprobe {module}")))
+    Finding::fault(module, text, Fix::as_root(format!("modprobe {module}")))
 }
 
 fn access(machine: &Machine, check: &'static str, class: &str, node: &str) -> Finding {
     let Err(error) = (machine.open_node)(&machine.path(node)) else {
         return Finding::fact(check, format!("{node} opens"));
     };
-    let (text, mend) = match Errno::from_io_error(&error) {
+    let (text, fix) = match Errno::from_io_error(&error) {
         Some(Errno::ACCESS) => (
             format!("no permission to open {node}"),
-            Mend::as_root(format!("setfacl -m u:{}:rw {node}", machine.uid)),
+            Fix::as_root(format!("setfacl -m u:{}:rw {node}", machine.uid)),
         ),
         Some(Errno::PERM) => (
             format!("no permission to open {node} from this network namespace or container"),
@@ -139,10 +139,10 @@ fn access(machine: &Machine, check: &'static str, class: &str, node: &str) -> Fi
             let make = format!("mknod -m 600 {node} c {numbers}");
             (
                 format!("{node} does not exist; in a container, pass /dev/infiniband in"),
-                Mend::as_root("mkdir -p /dev/infiniband").then(make),
+                Fix::as_root("mkdir -p /dev/infiniband").then(make),
             )
         }
-        _ => (format!("cannot open {node}: {error}"), Mend::as_root("dmesg")),
+        _ => (format!("cannot open {node}: {error}"), Fix::as_root("dmesg")),
     };
-    Finding::fault(check, text, mend)
+    Finding::fault(check, text, fix)
 }

@@ -20,7 +20,7 @@ pub struct PortReport {
 }
 
 impl PortReport {
-    pub fn is_sound(&self) -> bool {
+    pub fn is_healthy(&self) -> bool {
         !self.findings.iter().any(Finding::is_fault)
     }
 }
@@ -45,15 +45,14 @@ impl Report {
     }
 
     /// Puts `sudo` before the commands that this user needs it for.
-    pub fn privileged_as(&mut self, uid: u32) {
+    pub fn add_sudo_for(&mut self, uid: u32) {
         let of_peer = self.peer.iter_mut().flat_map(|(_, all)| all);
-        let mut mends: Vec<_> =
-            self.host.iter_mut().chain(of_peer).map(|it| &mut it.mend).collect();
+        let mut fixes: Vec<_> = self.host.iter_mut().chain(of_peer).map(|it| &mut it.fix).collect();
         for port in &mut self.ports {
-            mends.extend(port.findings.iter_mut().map(|finding| &mut finding.mend));
-            mends.extend(port.ways.iter_mut().map(|way| &mut way.step));
+            fixes.extend(port.findings.iter_mut().map(|finding| &mut finding.fix));
+            fixes.extend(port.ways.iter_mut().map(|way| &mut way.step));
         }
-        mends.into_iter().flatten().for_each(|mend| mend.privileged_as(uid));
+        fixes.into_iter().flatten().for_each(|fix| fix.add_sudo_for(uid));
     }
 
     pub fn to_json(&self) -> Value {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::finding::{Finding, Mend};
+use super::finding::{Finding, Fix};
 use super::machine::Machine;
 use super::report::PortReport;
 use super::ways;
@@ -16,12 +16,12 @@ pub fn address_in(name: &str) -> Option<IpAddr> {
 }
 
 pub fn examine(machine: &Machine, address: Option<IpAddr>) -> PortReport {
-    let elsewhere = || Mend::as_user("export IBCM_DEVICE=soft");
+    let elsewhere = || Fix::as_user("export IBCM_DEVICE=soft");
     let finding = match address {
         None => Finding::fact("device", "a soft device on loopback, which needs no rights"),
         Some(ip) if !ibcm_host::addr::is_link_local(ip) && !(machine.has_address)(ip) => {
             let text = format!("{ip} is not an address of this host; choose one of these");
-            Finding::fault("device", text, Mend::as_user("ip -brief address"))
+            Finding::fault("device", text, Fix::as_user("ip -brief address"))
         }
         Some(ip) if is_taken(machine, ip) => {
             let text = format!(
@@ -40,8 +40,10 @@ pub fn examine(machine: &Machine, address: Option<IpAddr>) -> PortReport {
 
 pub fn simulated(node: &str) -> PortReport {
     let text = "a simulated node is not checked, as looking takes it; this looks all the same";
-    let look =
-        Mend::as_user(format!("ibcmctl --device ibsim:{} devices", super::finding::word(node)));
+    let look = Fix::as_user(format!(
+        "ibcmctl --device ibsim:{} devices",
+        super::finding::shell_quote(node)
+    ));
     let findings = vec![Finding::warning("device", text, look)];
     PortReport { name: format!("ibsim:{node}"), findings, ways: ways::only_alone() }
 }
@@ -54,8 +56,8 @@ fn is_taken(machine: &Machine, ip: IpAddr) -> bool {
     };
     let words = bytes.as_chunks().0.iter().map(|&word| format!("{:08X}", u32::from_ne_bytes(word)));
     let ours: String = words.collect();
-    let rivals = ["0".repeat(ours.len()), ours].map(|ip| format!("{ip}:{ROCE_UDP_PORT:04X}"));
+    let conflicts = ["0".repeat(ours.len()), ours].map(|ip| format!("{ip}:{ROCE_UDP_PORT:04X}"));
     let table = machine.text(table).unwrap_or_default();
     let mut bound = table.lines().filter_map(|line| line.split_whitespace().nth(1));
-    bound.any(|local| rivals.iter().any(|rival| rival == local))
+    bound.any(|local| conflicts.iter().any(|conflict| conflict == local))
 }

@@ -5,8 +5,8 @@ use std::fmt::{self, Display};
 use ibcm::mad::port::HardwarePort;
 use serde_json::{Value, json};
 
-use super::broker::Broker;
-use super::finding::{Mend, printable, word};
+use super::broker_state::Broker;
+use super::finding::{Fix, printable, shell_quote};
 use super::machine::{Holder, Machine};
 use super::modules;
 
@@ -46,7 +46,7 @@ pub struct Way {
     pub answer: &'static str,
     why: String,
     /// What turns `later` into `yes`.
-    pub step: Option<Mend>,
+    pub step: Option<Fix>,
 }
 
 impl Kind {
@@ -54,7 +54,7 @@ impl Kind {
         Way { kind: self, answer: "yes", why: printable(why), step: None }
     }
 
-    fn later(self, why: impl Display, step: Mend) -> Way {
+    fn later(self, why: impl Display, step: Fix) -> Way {
         Way { answer: "later", step: Some(step), ..self.yes(why) }
     }
 
@@ -89,7 +89,7 @@ pub fn only_alone() -> Vec<Way> {
 }
 
 /// What decides the ways.
-pub struct Standing<'a> {
+pub struct PortFacts<'a> {
     pub port: &'a HardwarePort,
     pub name: &'a str,
     /// Whether it has a fault that no broker gets around.
@@ -102,7 +102,7 @@ pub struct Standing<'a> {
 const NO_UMAD: &str = "that needs umad";
 const BUILT_IN: &str = "ib_cm owns the port, and cannot be unloaded";
 
-impl Standing<'_> {
+impl PortFacts<'_> {
     /// Who has the CM class.
     pub fn describe(&self, machine: &Machine) -> String {
         let process = match (machine.broker.serves(self.name), &self.owner) {
@@ -140,8 +140,8 @@ impl Standing<'_> {
 
     fn start_broker(&self, machine: &Machine, flags: &str) -> String {
         let socket = (machine.socket != std::path::Path::new("/run/ibcm/ibcmd.sock"))
-            .then(|| format!(" --socket {}", word(machine.socket.display())));
-        format!("ibcmd --device {}{}{flags}", word(self.name), socket.unwrap_or_default())
+            .then(|| format!(" --socket {}", shell_quote(machine.socket.display())));
+        format!("ibcmd --device {}{}{flags}", shell_quote(self.name), socket.unwrap_or_default())
     }
 
     fn alone(&self, machine: &Machine, served: Option<bool>) -> Way {
@@ -154,7 +154,7 @@ impl Standing<'_> {
             let why = "once ib_cm is unloaded, which stops all that uses it";
             modules::unload_cm(machine).map_or(way.no(BUILT_IN), |step| way.later(why, step))
         } else if let Some(owner) = &self.owner {
-            way.later(format!("once {owner} ends"), Mend::as_root(format!("kill {}", owner.pid)))
+            way.later(format!("once {owner} ends"), Fix::as_root(format!("kill {}", owner.pid)))
         } else {
             way.yes("one process at a time")
         }
@@ -162,7 +162,7 @@ impl Standing<'_> {
 
     fn shared(&self, machine: &Machine, served: Option<bool>) -> Way {
         let way = Kind::Shared;
-        let start = |flags| Mend::as_root(self.start_broker(machine, flags));
+        let start = |flags| Fix::as_root(self.start_broker(machine, flags));
         match (served, &machine.broker, &self.owner) {
             (Some(false), ..) => way.yes("any number of processes"),
             (Some(true), ..) => way.yes("any number of processes, beside the kernel"),
@@ -184,7 +184,7 @@ impl Standing<'_> {
 
     fn one_device_each(&self, machine: &Machine, served: Option<bool>) -> Way {
         let way = Kind::OneDeviceEach;
-        let load = Mend::as_root("modprobe rdma_ucm");
+        let load = Fix::as_root("modprobe rdma_ucm");
         if machine.names("/sys/class/infiniband").len() < 2 {
             way.no("the host has only one device")
         } else if self.port.has_kernel_cm() {
@@ -193,7 +193,7 @@ impl Standing<'_> {
         } else if !modules::is_loaded(machine, "ib_cm") && served == Some(false) {
             way.later("once ib_cm is loaded, for the devices that ibcmd does not have", load)
         } else if !modules::is_loaded(machine, "ib_cm") {
-            let start = Mend::as_root(self.start_broker(machine, ""));
+            let start = Fix::as_root(self.start_broker(machine, ""));
             way.later("once ibcmd has this device, and ib_cm is loaded after it", start)
         } else if self.has_umad || served.is_some() {
             way.yes("ib_cm has left this device to us")
@@ -210,7 +210,7 @@ impl Standing<'_> {
             (Some(false), _) => way.no("the broker serves the port without --beside-kernel"),
             _ if !self.has_umad => way.no(NO_UMAD),
             (_, Some(owner)) if self.port.has_kernel_cm() => {
-                let end = Mend::as_root(format!("kill {}", owner.pid));
+                let end = Fix::as_root(format!("kill {}", owner.pid));
                 way.later(format!("once {owner} ends"), end)
             }
             _ => way.yes(how),

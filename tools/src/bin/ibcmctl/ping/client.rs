@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 use ibcm::{Access, Connection, Exposed, Options, Target};
 use serde_json::json;
 
+use super::Arguments;
+use super::protocol::{advertise, next_advert, payload};
 use super::times::Times;
-use super::{Arguments, advertise, next_advert};
-use crate::{Context, Failure, Result, milliseconds, part_from};
+use crate::format::milliseconds;
+use crate::{Context, Failure, Result, teardown};
 
 pub fn run(context: &Context, peer: &Target, options: &Options, given: &Arguments) -> Result<()> {
     let stack = context.open()?;
@@ -25,7 +27,7 @@ pub fn run(context: &Context, peer: &Target, options: &Options, given: &Argument
         Err(Failure::Interrupted) if times.count > 0 => Ok(()),
         outcome => outcome,
     };
-    part_from(&connection);
+    teardown::disconnect(&connection);
 
     let (received, sent) = (times.count, times.count + u64::from(outcome.is_err()));
     let (rtt_line, rtt) = times.report();
@@ -100,24 +102,5 @@ impl<'a> Pinger<'a> {
                 "ping {sequence} came back from {peer} changed, from byte {at} on"
             ))),
         }
-    }
-}
-
-/// Text with one NUL, at its end: rping's server sends back a C string.
-pub(super) fn payload(sequence: u64, size: usize) -> Vec<u8> {
-    let letters = b'A'..=b'z';
-    let shift = (sequence % letters.len() as u64) as usize;
-    let text = format!("rdma-ping-{sequence}: ").into_bytes().into_iter();
-    text.chain(letters.cycle().skip(shift)).take(size - 1).chain([0]).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_payload_is_a_c_string_of_the_whole_size() {
-        assert_eq!(payload(2, 18), b"rdma-ping-2: CDEF\0");
-        assert_eq!(payload(0, 1), b"\0");
     }
 }

@@ -1,7 +1,7 @@
 //! `ping --ud`: datagrams, which our listener echoes.
 //!
 //! udaddy replies only once it has all that it expects, and with other bytes. So a ping does not
-//! wait for the one before, and a reply that is no echo stands for the oldest unanswered ping.
+//! wait for the one before, and a reply that is no echo counts for the oldest unanswered ping.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,9 +10,10 @@ use ibcm::{Datagram, ErrorKind, Options, Peer, Target};
 use serde_json::json;
 
 use super::Arguments;
-use super::client::payload;
+use super::protocol::payload;
 use super::times::Times;
-use crate::{Context, Failure, Result, milliseconds};
+use crate::format::milliseconds;
+use crate::{Context, Failure, Result};
 
 /// With no pause asked for, how long a ping's reply holds up the next one.
 const BRIEF_WAIT: Duration = Duration::from_millis(200);
@@ -23,8 +24,8 @@ const MAX_UNANSWERED: usize = 1024;
 
 pub fn echo(context: &Context, address: &Target, options: &Options) -> Result<()> {
     let socket = Datagram::bind_with(&context.open()?, address, options)?;
-    let place = socket.reachable_address().to_string();
-    context.remark(format!("listening on {place}"), json!({ "listening": [place] }));
+    let local = socket.reachable_address().to_string();
+    context.notice(format!("listening on {local}"), json!({ "listening": [local] }));
     let (mut datagram, mut echoed) = ([0; 4096], 0_u64);
     loop {
         let (length, sender) = match socket.recv_from(&mut datagram) {

@@ -7,18 +7,18 @@ use std::time::Duration;
 use ibcm::{Connection, ErrorKind, Options, Remote, Request, Target};
 use serde_json::json;
 
-use super::{LARGEST_PING, advertise, next_advert};
+use super::protocol::{MAX_PING, advertise, next_advert};
 use crate::{Context, Failure, Result};
 
-/// Each has a thread, and up to [`LARGEST_PING`] bytes of locked memory.
+/// Each has a thread, and up to [`MAX_PING`] bytes of locked memory.
 const MAX_CLIENTS: usize = 1024;
-/// So that a client which was killed gives up its seat.
+/// So that a client which was killed stops counting against the limit.
 const KEEPALIVE: Duration = Duration::from_secs(10);
-const PATIENT: Duration = Duration::MAX;
+const NO_TIMEOUT: Duration = Duration::MAX;
 
 pub fn run(context: &Context, address: &Target, options: &Options) -> Result<()> {
     let listener = context.listen(address, &options.clone().keepalive(KEEPALIVE))?;
-    let seats = Arc::new(());
+    let permits = Arc::new(());
     thread::scope(|scope| {
         loop {
             let request = match listener.next_request() {
@@ -30,13 +30,14 @@ pub fn run(context: &Context, address: &Target, options: &Options) -> Result<()>
                 Ok(request) => request,
             };
             // Dropping a request refuses it.
-            if Arc::strong_count(&seats) > MAX_CLIENTS {
+            if Arc::strong_count(&permits) > MAX_CLIENTS {
                 tracing::warn!("refused {}: {MAX_CLIENTS} are connected", request.peer_address());
                 continue;
             }
-            let seat = seats.clone();
+            let permit = permits.clone();
             let client = move || {
-                let _taken_until_the_end = seat;
+                // The client counts against the limit until this is dropped.
+                let _permit = permit;
                 serve(context, request).map_err(|failure| context.fail(&failure))
             };
             if let Err(cause) = thread::Builder::new().spawn_scoped(scope, client) {
@@ -64,19 +65,19 @@ fn serve(context: &Context, request: Request) -> Result<()> {
 
 /// Answers one ping. Returns whether the client is still there.
 fn echo(connection: &Connection, pings: &mut u64) -> Result<bool> {
-    let Some(source) = next_advert(connection, PATIENT)? else { return Ok(false) };
-    if source.length() > LARGEST_PING.into() {
+    let Some(source) = next_advert(connection, NO_TIMEOUT)? else { return Ok(false) };
+    if source.length() > MAX_PING.into() {
         let (peer, length) = (connection.peer_address(), source.length());
-        let excess = format!("{peer} pings with {length} bytes; the most is {LARGEST_PING}");
+        let excess = format!("{peer} pings with {length} bytes; the most is {MAX_PING}");
         return Err(Failure::Peer(excess));
     }
     let mut data = vec![0; source.length() as usize];
     connection.read(source, &mut data)?;
-    advertise(connection, Remote::default(), PATIENT)?;
+    advertise(connection, Remote::default(), NO_TIMEOUT)?;
 
-    let Some(sink) = next_advert(connection, PATIENT)? else { return Ok(false) };
+    let Some(sink) = next_advert(connection, NO_TIMEOUT)? else { return Ok(false) };
     connection.write(sink, &data)?;
     *pings += 1;
-    advertise(connection, Remote::default(), PATIENT)?;
+    advertise(connection, Remote::default(), NO_TIMEOUT)?;
     Ok(true)
 }

@@ -7,8 +7,8 @@ pub struct Times {
     pub count: u64,
     sum: f64,
     sum_of_squares: f64,
-    least: Option<f64>,
-    most: f64,
+    min: Option<f64>,
+    max: f64,
 }
 
 impl Times {
@@ -16,8 +16,8 @@ impl Times {
         self.count += 1;
         self.sum += time;
         self.sum_of_squares += time * time;
-        self.least = Some(self.least.map_or(time, |least| least.min(time)));
-        self.most = self.most.max(time);
+        self.min = Some(self.min.map_or(time, |min| min.min(time)));
+        self.max = self.max.max(time);
     }
 
     /// ping(8)'s last line, after a line break, and the same for JSON.
@@ -32,7 +32,7 @@ impl Times {
     fn summary(&self) -> Option<[f64; 4]> {
         let mean = self.sum / self.count as f64;
         let variance = self.sum_of_squares / self.count as f64 - mean * mean;
-        Some([self.least?, mean, self.most, variance.max(0.0).sqrt()])
+        Some([self.min?, mean, self.max, variance.max(0.0).sqrt()])
     }
 }
 

@@ -8,12 +8,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{self, Path, PathBuf};
 use std::{env, os};
 
-use super::{folder, invalid};
+use ibcm_tools::variables::variable;
+
+use super::folder;
 use crate::Result;
-use crate::variables::variable;
+use crate::failure::invalid;
 
 /// From the folder of this program: where cargo leaves it, and where the package does.
-const PLACES: [&str; 2] = ["librdmacm.so", "../lib/ibcm/librdmacm.so.1"];
+const LOCATIONS: [&str; 2] = ["librdmacm.so", "../lib/ibcm/librdmacm.so.1"];
 const SEPARATORS: &[u8] = b" :";
 
 /// Its path, in a form that `LD_PRELOAD` takes.
@@ -34,15 +36,15 @@ pub fn find() -> Result<PathBuf> {
 
 fn installed() -> Result<PathBuf> {
     let program = env::current_exe()?;
-    let places = PLACES.map(|place| program.with_file_name(place));
-    let found = places.iter().find_map(|place| place.canonicalize().ok());
+    let locations = LOCATIONS.map(|location| program.with_file_name(location));
+    let found = locations.iter().find_map(|location| location.canonicalize().ok());
     found.ok_or_else(|| {
         invalid(format!(
             "ibcm's librdmacm is neither at {} nor at {}; `cargo install` leaves it out, so build \
              it with `cargo build --release --workspace`, and copy target/release/librdmacm.so \
              there or name it in IBCM_LIBRARY",
-            places[0].display(),
-            places[1].display()
+            locations[0].display(),
+            locations[1].display()
         ))
     })
 }

@@ -1,15 +1,15 @@
 //! `run`: a program on our librdmacm, with a broker for it and its descendants.
 //!
 //! Where no broker is needed, this process becomes the program. Otherwise it stays as the
-//! program's [`stand_in`], and forks a [`keeper`], which may outlive it.
+//! program's [`proxy`], and forks a [`supervisor`], which may outlive it.
 
 mod folder;
-mod keeper;
+mod lease;
 mod library;
 mod ports;
 mod program;
-mod seat;
-mod stand_in;
+mod proxy;
+mod supervisor;
 #[allow(unsafe_code)]
 mod system;
 
@@ -18,11 +18,11 @@ use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
 use clap::{Args, ValueHint};
-use ibcm::ErrorKind;
 use ibcm_broker::Error;
 use program::Program;
 
-use crate::{Context, Failure, Result};
+use crate::failure::broker_failure;
+use crate::{Context, Result};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -42,34 +42,28 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<ExitCode> {
     if arguments.alone {
         return Ok(program.replace_this_process());
     }
-    let obstacle = match ibcm_broker::about(&context.socket()) {
+    let host_broker_error = match ibcm_broker::about(&context.socket()) {
         Ok(Some(broker)) if ports::are_served(&settings, &broker) => {
             return Ok(program.replace_this_process());
         }
         Ok(_) => None,
         // That broker may be dead, or serve other ports.
-        Err(obstacle @ (Error::Denied(_) | Error::OtherNamespace(_))) => Some(obstacle),
-        Err(fault) => return Err(broker_failure(fault)),
+        Err(host_broker_error @ (Error::Denied(_) | Error::OtherNamespace(_))) => {
+            Some(host_broker_error)
+        }
+        Err(error) => return Err(broker_failure(error)),
     };
     let inherited = system::inherited_descriptors()?;
-    let (to_keeper, to_stand_in) = UnixStream::pair()?;
+    let (to_supervisor, to_proxy) = UnixStream::pair()?;
     match system::fork()? {
-        Some(keeper) => {
-            drop(to_stand_in);
-            stand_in::run(keeper, to_keeper, inherited)
+        Some(supervisor) => {
+            drop(to_proxy);
+            proxy::run(supervisor, to_supervisor, inherited)
         }
         None => {
-            drop(to_keeper);
-            let take_seat = || seat::take(context, settings, obstacle);
-            keeper::run(context, program, take_seat, to_stand_in, inherited)
+            drop(to_supervisor);
+            let take_lease = || lease::take(context, settings, host_broker_error);
+            supervisor::run(context, program, take_lease, to_proxy, inherited)
         }
     }
-}
-
-fn invalid(cause: impl ToString) -> Failure {
-    Failure::Setup(ErrorKind::InvalidInput, cause.to_string())
-}
-
-fn broker_failure(fault: Error) -> Failure {
-    ibcm::Error::from(ibcm_host::Error::from(fault)).into()
 }

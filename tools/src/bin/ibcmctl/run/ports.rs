@@ -3,18 +3,19 @@
 use ibcm::{ErrorKind, PortAddress};
 use ibcm_broker::{About, ServedPort};
 use ibcm_host::{Devices, Settings};
+use ibcm_tools::variables;
 
-use super::invalid;
-use crate::cli::Global;
-use crate::{Failure, Result, variables};
+use crate::failure::invalid;
+use crate::global::GlobalOptions;
+use crate::{Failure, Result};
 
 /// All but the capture, which only the process that writes it may create.
-pub fn settings(global: &Global) -> Result<Settings> {
+pub fn settings(global: &GlobalOptions) -> Result<Settings> {
     let mut settings = Settings::default();
     settings.devices = match (&global.device, variables::variable("IBCM_DEVICE")) {
         (Some(devices), _) => devices.clone(),
         (None, Some(name)) => (name.to_string_lossy().parse())
-            .map_err(|fault| invalid(format!("IBCM_DEVICE: {fault}")))?,
+            .map_err(|error| invalid(format!("IBCM_DEVICE: {error}")))?,
         (None, None) => Devices::All,
     };
     if !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {

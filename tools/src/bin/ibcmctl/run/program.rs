@@ -6,11 +6,12 @@ use std::os::unix::process::CommandExt;
 use std::path::{self, Path};
 use std::process::{Command, ExitCode};
 
+use ibcm_tools::variables::variable;
 use rustix::process::Pid;
 
-use super::system::{self, Inheritance};
-use super::{invalid, library, ports};
-use crate::variables::variable;
+use super::system::{self, SignalState};
+use super::{library, ports};
+use crate::failure::invalid;
 use crate::{Context, Result};
 
 /// The statuses that a shell gives.
@@ -27,7 +28,7 @@ impl<'a> Program<'a> {
         let (name, arguments) = words.split_first().ok_or_else(|| invalid("name a program"))?;
         let (mut command, global) = (Command::new(name), context.global());
         command.args(arguments).env("LD_PRELOAD", library::preloads(library));
-        system::bequeath_sigpipe(&mut command);
+        system::restore_sigpipe(&mut command);
 
         let addresses: Vec<_> = global.addresses.iter().map(ports::address).collect();
         let level = if global.verbose > 1 { "trace" } else { "debug" };
@@ -66,17 +67,17 @@ impl<'a> Program<'a> {
     /// Returns only if that fails.
     pub fn replace_this_process(mut self) -> ExitCode {
         let cause = self.command.exec();
-        self.complain(cause).into()
+        self.report_failure(cause).into()
     }
 
     /// On failure it has said why, and gives the status for that.
-    pub fn start(mut self, signals: Inheritance) -> std::result::Result<Pid, u8> {
-        system::bequeath(&mut self.command, signals);
-        let child = self.command.spawn().map_err(|cause| self.complain(cause))?;
+    pub fn start(mut self, signals: SignalState) -> std::result::Result<Pid, u8> {
+        system::restore_signals(&mut self.command, signals);
+        let child = self.command.spawn().map_err(|cause| self.report_failure(cause))?;
         Ok(Pid::from_child(&child))
     }
 
-    fn complain(&self, cause: io::Error) -> u8 {
+    fn report_failure(&self, cause: io::Error) -> u8 {
         let is_missing = cause.kind() == io::ErrorKind::NotFound;
         self.context
             .fail(&invalid(format!("cannot run {:?}: {cause}", self.command.get_program())));

@@ -32,11 +32,11 @@ pub fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
 }
 
 /// Points standard streams at `/dev/null`.
-pub fn silence(streams: &[RawFd]) -> io::Result<()> {
+pub fn redirect_to_null(streams: &[RawFd]) -> io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     // SAFETY: each stays open.
     let replace = |&stream: &RawFd| unsafe { libc::dup2(null.as_raw_fd(), stream) } >= 0;
-    streams.iter().all(replace).then_some(()).ok_or_else(io::Error::last_os_error)
+    if streams.iter().all(replace) { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 /// One signal, or else all.
@@ -62,7 +62,8 @@ fn mask(how: c_int, set: &sigset_t) -> sigset_t {
 
 static ON_BROKEN_PIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
-/// Rust ignores SIGPIPE before `main`, and gives every child the default, whatever the caller chose.
+/// Rust ignores SIGPIPE before `main`, and gives every child the default, whatever the caller
+/// chose.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
@@ -74,8 +75,8 @@ static BEFORE_MAIN: extern "C" fn() = {
     note_sigpipe
 };
 
-/// As the caller had left it; systemd ignores it for its services.
-pub fn bequeath_sigpipe(command: &mut Command) {
+/// Gives the program SIGPIPE as the caller had left it; systemd ignores it for its services.
+pub fn restore_sigpipe(command: &mut Command) {
     // SAFETY: the call may be made after a fork, and what survives an exec is no handler.
     unsafe {
         command.pre_exec(|| {
@@ -87,19 +88,20 @@ pub fn bequeath_sigpipe(command: &mut Command) {
 
 /// How the caller had left the other signals.
 #[derive(Clone, Copy)]
-pub struct Inheritance {
+pub struct SignalState {
     mask: sigset_t,
     on_child: libc::sighandler_t,
 }
 
-/// For this thread, and those that it starts.
-pub fn block_signals() -> Inheritance {
+/// Blocks all signals for this thread, and for those that it starts.
+pub fn block_signals() -> SignalState {
     // SAFETY: it sets no handler. Were the signal ignored, `wait` would give no status.
     let on_child = unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
-    Inheritance { mask: mask(libc::SIG_BLOCK, &set_of(None)), on_child }
+    SignalState { mask: mask(libc::SIG_BLOCK, &set_of(None)), on_child }
 }
 
-pub fn bequeath(command: &mut Command, signals: Inheritance) {
+/// Gives the program the signal mask and SIGCHLD as the caller had left them.
+pub fn restore_signals(command: &mut Command, signals: SignalState) {
     // SAFETY: both calls may be made after a fork, and what survives an exec is no handler.
     unsafe {
         command.pre_exec(move || {
@@ -110,19 +112,19 @@ pub fn bequeath(command: &mut Command, signals: Inheritance) {
     };
 }
 
-/// A signal that the stand-in got.
+/// A signal that the proxy got.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Delivery {
+pub struct ReceivedSignal {
     pub signal: c_int,
     sender: libc::pid_t,
     /// The process group that a terminal sent it to, or 0.
     group: libc::pid_t,
 }
 
-impl Delivery {
-    /// Unless the program has had it already, or sent it to its own group.
-    pub fn repeat_for(&self, program: Pid) {
+impl ReceivedSignal {
+    /// Sends it to the program, unless that has had it already or sent it to its own group.
+    pub fn forward_to(&self, program: Pid) {
         let has_it = getpgid(Some(program)).is_ok_and(|group| group.as_raw_pid() == self.group);
         if !has_it && self.sender != program.as_raw_pid() {
             kill(program, self.signal);
@@ -140,12 +142,12 @@ fn next_in(set: &sigset_t) -> libc::siginfo_t {
 }
 
 /// Waits for a signal that is blocked.
-pub fn next_of(signal: c_int) {
+pub fn wait_for_signal(signal: c_int) {
     next_in(&set_of(Some(signal)));
 }
 
-/// Waits for any.
-pub fn next_signal() -> Delivery {
+/// Waits for any signal.
+pub fn next_signal() -> ReceivedSignal {
     use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
     let info = next_in(&set_of(None));
     let is_for_group = info.si_code == libc::SI_KERNEL
@@ -158,7 +160,7 @@ pub fn next_signal() -> Delivery {
     // SAFETY: `kill` fills that field.
     let sender = if info.si_code == libc::SI_USER { unsafe { info.si_pid() } } else { 0 };
     let group = if is_for_group { getpgrp().as_raw_pid() } else { 0 };
-    Delivery { signal: info.si_signo, sender, group }
+    ReceivedSignal { signal: info.si_signo, sender, group }
 }
 
 /// Unlike rustix's, it takes real-time signals.
@@ -168,14 +170,14 @@ pub fn kill(process: Pid, signal: c_int) {
 }
 
 /// Lets a blocked signal have its effect on this process, once.
-pub fn suffer(signal: c_int) {
+pub fn raise_unblocked(signal: c_int) {
     // SAFETY: it touches no memory.
     unsafe { libc::raise(signal) };
     mask(libc::SIG_SETMASK, &mask(libc::SIG_UNBLOCK, &set_of(Some(signal))));
 }
 
-pub fn die_of(signal: c_int) {
+pub fn terminate_by_signal(signal: c_int) {
     // SAFETY: zeros are the default action.
     unsafe { libc::sigaction(signal, &mem::zeroed(), ptr::null_mut()) };
-    suffer(signal);
+    raise_unblocked(signal);
 }

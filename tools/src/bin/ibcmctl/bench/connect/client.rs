@@ -9,19 +9,21 @@ use ibcm_sys::Mutex;
 use indicatif::ProgressBar;
 use serde_json::{Map, Value, json};
 
-use super::{Arguments, Open, SharedQueues, WARMING, on_either, sizes};
+use super::Arguments;
+use super::queues::{Open, SharedQueues, WARM_UP, on_either, sizes};
 use crate::bench::progress;
 use crate::bench::samples::Samples;
-use crate::{Context, Failure, Result, milliseconds};
+use crate::format::milliseconds;
+use crate::{Context, Failure, Result};
 
 const STEPS: [&str; 5] = ["resolve", "create_qp", "handshake", "disconnect", "destroy"];
 const COLUMNS: [(&str, usize); 5] =
     [("min", 0), ("p50", 500), ("p90", 900), ("p99", 990), ("max", 1000)];
 
 /// Times one step after another.
-struct Laps(Instant);
+struct Stopwatch(Instant);
 
-impl Laps {
+impl Stopwatch {
     fn next(&mut self) -> Duration {
         let start = std::mem::replace(&mut self.0, Instant::now());
         self.0 - start
@@ -37,10 +39,10 @@ pub fn run(
 ) -> Result<()> {
     let (stack, count) = (context.open()?, arguments.count);
     let peer = stack.route(peer, options)?.peer_address();
-    let (_warming, _) = connect(&stack, peer, &options.clone().private_data(WARMING), shared)?;
+    let (_warm_up, _) = connect(&stack, peer, &options.clone().private_data(WARM_UP), shared)?;
     stack.fill_pools()?;
 
-    let (bar, before) = (progress(context, 2 * u64::from(count)), stack.counters().mads);
+    let (bar, before) = (progress::bar(context, 2 * u64::from(count)), stack.counters().mads);
     bar.set_message("connecting");
     let (took, made) = in_parallel(0..count, arguments.in_flight, &bar, |_| {
         connect(&stack, peer, options, shared)
@@ -48,14 +50,14 @@ pub fn run(
     let after = stack.counters().mads;
     bar.set_message("disconnecting");
     let (_, times) = in_parallel(made, arguments.in_flight, &bar, |(open, [a, b, c])| {
-        let mut laps = Laps(Instant::now());
+        let mut stopwatch = Stopwatch(Instant::now());
         on_either!(&open, disconnect());
         if !on_either!(&open, wait_closed(arguments.tuning.timeout)) {
             return Err(Failure::Peer(format!("{peer} does not confirm a disconnect")));
         }
-        let disconnecting = laps.next();
+        let disconnecting = stopwatch.next();
         drop(open);
-        Ok([a, b, c, disconnecting, laps.next()])
+        Ok([a, b, c, disconnecting, stopwatch.next()])
     })?;
     drop(bar);
 
@@ -92,17 +94,17 @@ fn connect(
     options: &Options,
     shared: Option<&SharedQueues>,
 ) -> Result<(Open, [Duration; 3])> {
-    let mut laps = Laps(Instant::now());
-    let (route, resolving) = (stack.route(peer, options)?, laps.next());
+    let mut stopwatch = Stopwatch(Instant::now());
+    let (route, resolving) = (stack.route(peer, options)?, stopwatch.next());
     let (creating, open) = if let Some(shared) = shared {
         let (control, pair) = shared.queue_pair(route.domain())?;
         let pending = route.adopt(control)?;
-        (laps.next(), Open::Sharing(pending.connect()?, pair))
+        (stopwatch.next(), Open::Sharing(pending.connect()?, pair))
     } else {
         let pending = route.prepare(&sizes())?;
-        (laps.next(), Open::Own(pending.connect()?))
+        (stopwatch.next(), Open::Own(pending.connect()?))
     };
-    Ok((open, [resolving, creating, laps.next()]))
+    Ok((open, [resolving, creating, stopwatch.next()]))
 }
 
 /// Does every job, on threads that start together, and says how long that took.
@@ -115,9 +117,9 @@ fn in_parallel<J, T: Send>(
     let (jobs, done) = (Mutex::new(Some(jobs.into_iter())), Mutex::new(Ok(Vec::new())));
     let ended = Mutex::new(Instant::now());
     let next = || jobs.lock().as_mut()?.next();
-    let gate = Barrier::new(2);
+    let barrier = Barrier::new(2);
     let serve = || {
-        gate.wait();
+        barrier.wait();
         for outcome in std::iter::from_fn(next).map(&work) {
             match (outcome, &mut *done.lock()) {
                 (Ok(result), Ok(results)) => results.push(result),
@@ -125,14 +127,19 @@ fn in_parallel<J, T: Send>(
                 _ => {}
             }
             *ended.lock() = Instant::now();
-            (!bar.is_hidden()).then(|| bar.inc(1));
+            if !bar.is_hidden() {
+                bar.inc(1);
+            }
         }
     };
     let began = thread::scope(|scope| {
-        let mut held_back = jobs.lock();
+        let mut locked_jobs = jobs.lock();
         for _ in 0..threads {
-            thread::Builder::new().spawn_scoped(scope, serve).inspect_err(|_| *held_back = None)?;
-            gate.wait();
+            if let Err(cause) = thread::Builder::new().spawn_scoped(scope, serve) {
+                *locked_jobs = None;
+                return Err(cause.into());
+            }
+            barrier.wait();
         }
         Ok::<_, Failure>(Instant::now())
     })?;

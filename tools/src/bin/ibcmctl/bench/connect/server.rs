@@ -1,16 +1,17 @@
-//! Accepts every request, and lets go of what has ended.
+//! Accepts every request, and drops the connections that have ended.
 
 use std::time::Duration;
 
 use ibcm::{ErrorKind, Options, Request, Stack, Target};
 
-use super::{Open, SharedQueues, WARMING, on_either, sizes};
+use super::queues::{Open, SharedQueues, WARM_UP, on_either, sizes};
 use crate::{Context, Failure, Result};
 
 /// Connections that have ended are destroyed in a pause this long, so as to spoil no measurement.
 const PAUSE: Duration = Duration::from_millis(200);
-/// Or else when there are this many, and twice as many as there were after the last time.
-const CROWD: usize = 4096;
+/// With no pause, ended connections are destroyed once this many are held, and twice as many as
+/// were left the last time.
+const SWEEP_THRESHOLD: usize = 4096;
 
 pub fn run(
     context: &Context,
@@ -19,12 +20,12 @@ pub fn run(
     shared: Option<&SharedQueues>,
 ) -> Result<()> {
     let (stack, listener) = context.listen_on_stack(address, options)?;
-    let (mut open, mut crowd) = (Vec::new(), CROWD);
+    let (mut open, mut threshold) = (Vec::new(), SWEEP_THRESHOLD);
     loop {
-        let patience = if open.is_empty() { Duration::MAX } else { PAUSE };
-        let request = listener.next_request_timeout(patience).map_err(Failure::from);
+        let timeout = if open.is_empty() { Duration::MAX } else { PAUSE };
+        let request = listener.next_request_timeout(timeout).map_err(Failure::from);
         match request.and_then(|request| accept(&stack, request, shared)) {
-            Ok(connection) if open.len() < crowd => {
+            Ok(connection) if open.len() < threshold => {
                 open.push(connection);
                 continue;
             }
@@ -37,7 +38,7 @@ pub fn run(
             Err(failure) => context.warn(failure),
         }
         open.retain(|connection| on_either!(connection, is_open()));
-        crowd = CROWD.max(2 * open.len());
+        threshold = SWEEP_THRESHOLD.max(2 * open.len());
     }
 }
 
@@ -46,9 +47,9 @@ fn accept(stack: &Stack, request: Request, shared: Option<&SharedQueues>) -> Res
         let (control, pair) = shared.queue_pair(request.domain())?;
         return Ok(Open::Sharing(request.adopt(control)?.accept_unconfirmed()?, pair));
     }
-    let is_warming = request.private_data().starts_with(WARMING);
+    let is_warm_up = request.private_data().starts_with(WARM_UP);
     let pending = request.prepare(&sizes())?;
-    if is_warming {
+    if is_warm_up {
         stack.fill_pools()?;
     }
     Ok(Open::Own(pending.accept_unconfirmed()?))

@@ -18,7 +18,7 @@ const STRETCHES: u32 = 64;
 type Mark = (u32, Instant);
 
 /// Gives the cells under [`HEAD`], and the same for JSON.
-pub fn lead(
+pub fn run_client(
     link: &mut Link,
     signal_every: u32,
     bar: &ProgressBar,
@@ -58,9 +58,9 @@ pub fn lead(
         ("messages_per_second", json!(rate)),
     ];
     if is_ud {
-        link.send_note(0)?;
-        link.until(|link| link.note.is_some())?;
-        let lost = count.saturating_sub(link.note.unwrap_or(0));
+        link.send_control(0)?;
+        link.until(|link| link.control.is_some())?;
+        let lost = count.saturating_sub(link.control.unwrap_or(0));
         if lost > 0 {
             cells += &format!("  ({lost} lost)");
         }
@@ -78,13 +78,13 @@ fn best_rate(starts: &[Mark], ends: &[Mark]) -> f64 {
     starts.iter().flat_map(|start| ends.iter().map(move |end| rate(start, end))).fold(0.0, f64::max)
 }
 
-pub fn follow(link: &mut Link) -> Result<()> {
+pub fn run_server(link: &mut Link) -> Result<()> {
     if link.plan.operation != Operation::Ud {
         return link.until(|link| link.received >= link.plan.count);
     }
-    link.until(|link| link.note.is_some())?;
+    link.until(|link| link.control.is_some())?;
     while link.poll()? {}
-    Ok(link.send_note(link.received)?)
+    Ok(link.send_control(link.received)?)
 }
 
 #[cfg(test)]

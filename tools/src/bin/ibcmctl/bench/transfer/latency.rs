@@ -16,12 +16,12 @@ const NAMES: [&str; 7] = ["min", "max", "typical", "avg", "stdev", "p99", "p99_9
 const STRIDE: u32 = 64;
 
 /// Gives the cells under [`HEAD`], and the same for JSON.
-pub fn lead(link: &mut Link, bar: &ProgressBar) -> Result<(String, Map<String, Value>)> {
+pub fn run_client(link: &mut Link, bar: &ProgressBar) -> Result<(String, Map<String, Value>)> {
     let (count, is_read) = (link.plan.count, link.plan.is_one_sided());
     let (mut times, mut start) = (Vec::with_capacity(count as usize), Instant::now());
     for number in 1..=count {
         link.post(true)?;
-        link.until(|link| link.completed == number && (is_read || link.has_heard(number)))?;
+        link.until(|link| link.completed == number && (is_read || link.has_received(number)))?;
         let now = Instant::now();
         times.push((now - start) / if is_read { 1 } else { 2 });
         start = now;
@@ -40,9 +40,9 @@ pub fn lead(link: &mut Link, bar: &ProgressBar) -> Result<(String, Map<String, V
     Ok((cells, Map::from_iter([("latency_us".into(), json)])))
 }
 
-pub fn follow(link: &mut Link) -> Result<()> {
+pub fn run_server(link: &mut Link) -> Result<()> {
     (1..=link.plan.count).try_for_each(|number| {
-        link.until(|link| link.completed == number - 1 && link.has_heard(number))?;
+        link.until(|link| link.completed == number - 1 && link.has_received(number))?;
         Ok(link.post(true)?)
     })
 }

@@ -8,13 +8,12 @@ use ibcm::{
     Access, Buffer, Connection, Domain, Exposed, QueueSizes, Queues, Remote, Request, Route,
 };
 
-use super::plan::{Measure, Operation, Place, Plan};
-use super::require_fit;
-use crate::{Failure, Result, part_from};
+use super::plan::{Endpoint, Measure, Operation, Plan, require_fit};
+use crate::{Failure, Result, teardown};
 
 const QKEY: u32 = 0x1111_1111;
-/// A client gets one when the server is ready, and one with the count of datagrams.
-const NOTES: u32 = 2;
+/// A client gets one control message when the server is ready, and one with the count of datagrams.
+const CONTROL_MESSAGES: u32 = 2;
 /// How many polls in a row find nothing before the clock and the connection are looked at.
 const SPINS: u32 = 1024;
 
@@ -22,13 +21,13 @@ const SPINS: u32 = 1024;
 enum Tag {
     Data,
     /// A message of no bytes on the connection, outside the measurement.
-    Note,
+    Control,
 }
 
 /// What an end makes before it connects.
 struct Parts {
     free: Vec<Buffer>,
-    inboxes: Vec<Buffer>,
+    receive_buffers: Vec<Buffer>,
     exposed: Option<Exposed>,
     datagrams: Option<(DatagramQueuePair<Tag>, CompletionQueue<Tag>)>,
     sizes: QueueSizes,
@@ -60,16 +59,18 @@ impl Parts {
         let inline = if plan.is_inline { plan.size } else { 0 };
         Ok(Self {
             free: buffers(sends, size)?,
-            inboxes: buffers(receives, header + size)?,
+            receive_buffers: buffers(receives, header + size)?,
             exposed: access.map(|access| domain.expose(size, access)).transpose()?,
             datagrams,
-            sizes: (sizes.sends(sizes.sends + NOTES).receives(sizes.receives + NOTES))
-                .inline_bytes(inline),
+            sizes: (sizes
+                .sends(sizes.sends + CONTROL_MESSAGES)
+                .receives(sizes.receives + CONTROL_MESSAGES))
+            .inline_bytes(inline),
         })
     }
 
-    fn place(&self) -> Place {
-        Place {
+    fn endpoint(&self) -> Endpoint {
+        Endpoint {
             memory: self.exposed.as_ref().map(Exposed::remote).unwrap_or_default(),
             datagrams: self.datagrams.as_ref().map(|(pair, _)| pair.number()).unwrap_or_default(),
         }
@@ -81,8 +82,8 @@ pub struct Link {
     pub posted: u32,
     pub completed: u32,
     pub received: u32,
-    /// The value of a note that has come.
-    pub note: Option<u32>,
+    /// The value of a control message that has come.
+    pub control: Option<u32>,
     connection: Connection<Queues<Tag>>,
     datagrams: Option<(DatagramQueuePair<Tag>, CompletionQueue<Tag>, Destination)>,
     free: Vec<Buffer>,
@@ -97,27 +98,32 @@ impl Link {
     /// Returns once the server is ready.
     pub fn connect(route: Route, plan: Plan, timeout: Duration) -> Result<Self> {
         let (parts, peer) = (Parts::new(route.domain(), &plan, true)?, route.peer_address());
-        let mut pending = route.prepare(&parts.sizes)?.private_data(&plan.encode(parts.place()));
-        pending.post_recv((), Tag::Note).map_err(ibcm::Error::from)?;
+        let mut pending = route.prepare(&parts.sizes)?.private_data(&plan.encode(parts.endpoint()));
+        pending.post_recv((), Tag::Control).map_err(ibcm::Error::from)?;
         let connection = pending.connect()?;
         let (_, theirs) = Plan::decode(connection.private_data())
             .map_err(|why| Failure::Peer(format!("cannot measure with {peer}: {why}")))?;
         let mut link = Self::new(connection, plan, parts, theirs, timeout)?;
-        link.until(|link| link.note.take().is_some())?;
+        link.until(|link| link.control.take().is_some())?;
         Ok(link)
     }
 
-    pub fn accept(request: Request, plan: Plan, theirs: Place, timeout: Duration) -> Result<Self> {
+    pub fn accept(
+        request: Request,
+        plan: Plan,
+        theirs: Endpoint,
+        timeout: Duration,
+    ) -> Result<Self> {
         let parts = match Parts::new(request.domain(), &plan, false) {
             Ok(parts) => parts,
             Err(failure) => {
-                request.reject(b"the server is short of resources; see its output").ok();
+                let _ = request.reject(b"the server is short of resources; see its output");
                 return Err(failure);
             }
         };
-        let pending = request.prepare(&parts.sizes)?.private_data(&plan.encode(parts.place()));
+        let pending = request.prepare(&parts.sizes)?.private_data(&plan.encode(parts.endpoint()));
         let mut link = Self::new(pending.accept()?, plan, parts, theirs, timeout)?;
-        link.send_note(0)?;
+        link.send_control(0)?;
         Ok(link)
     }
 
@@ -125,32 +131,32 @@ impl Link {
         connection: Connection<Queues<Tag>>,
         plan: Plan,
         parts: Parts,
-        theirs: Place,
+        theirs: Endpoint,
         timeout: Duration,
     ) -> Result<Self> {
-        require_fit(plan.size, plan.operation.largest(connection.path().mtu))?;
-        let Parts { free, inboxes, exposed, datagrams, .. } = parts;
-        let aim = |(pair, queue)| {
-            aim(&pair, &connection, theirs).map(|destination| (pair, queue, destination))
+        require_fit(plan.size, plan.operation.max_size(connection.path().mtu))?;
+        let Parts { free, receive_buffers, exposed, datagrams, .. } = parts;
+        let with_destination = |(pair, queue)| {
+            make_ready(&pair, &connection, theirs).map(|destination| (pair, queue, destination))
         };
         let mut link = Self {
-            datagrams: datagrams.map(aim).transpose()?,
+            datagrams: datagrams.map(with_destination).transpose()?,
             is_soft: connection.domain().as_raw().is_none(),
             connection,
             plan,
             posted: 0,
             completed: 0,
             received: 0,
-            note: None,
+            control: None,
             free,
             exposed,
             target: theirs.memory,
             timeout,
         };
         if link.datagrams.is_some() {
-            link.connection.post_recv((), Tag::Note).map_err(ibcm::Error::from)?;
+            link.connection.post_recv((), Tag::Control).map_err(ibcm::Error::from)?;
         }
-        inboxes.into_iter().try_for_each(|buffer| link.post_receive(buffer))?;
+        receive_buffers.into_iter().try_for_each(|buffer| link.post_receive(buffer))?;
         Ok(link)
     }
 
@@ -162,7 +168,7 @@ impl Link {
     pub fn post(&mut self, is_signalled: bool) -> ibcm::Result<()> {
         self.posted += 1;
         let last = self.free.last_mut().and_then(|buffer| buffer.last_mut());
-        *last.expect("there is a buffer for each place") = self.posted as u8;
+        *last.expect("there is a buffer for each request") = self.posted as u8;
         let (free, to) = (&mut self.free, self.target);
         let next = |free: &mut Vec<Buffer>| free.pop().expect("it has just been marked");
         if let Some((pair, _, destination)) = &mut self.datagrams {
@@ -188,14 +194,14 @@ impl Link {
         Ok(batch.submit()?)
     }
 
-    pub fn send_note(&mut self, value: u32) -> ibcm::Result<()> {
+    pub fn send_control(&mut self, value: u32) -> ibcm::Result<()> {
         let mut batch = self.connection.batch();
-        batch.send((), Tag::Note)?.immediate(value);
+        batch.send((), Tag::Control)?.immediate(value);
         Ok(batch.submit()?)
     }
 
     /// Whether the peer's message with this number, from 1, is the latest that has come.
-    pub fn has_heard(&self, number: u32) -> bool {
+    pub fn has_received(&self, number: u32) -> bool {
         let Some(exposed) = &self.exposed else { return self.received >= number };
         let mut last = [0];
         exposed.read_at(exposed.len() - 1, &mut last).is_ok() && last == [number as u8]
@@ -241,11 +247,13 @@ impl Link {
                 let peer = self.connection.peer_address();
                 return Err(Failure::Peer(format!("cannot measure with {peer}: {failure}")));
             }
-            (_, Tag::Note, true) => self.note = Some(done.immediate.unwrap_or(0)),
-            (_, Tag::Note, false) => {}
+            (_, Tag::Control, true) => self.control = Some(done.immediate.unwrap_or(0)),
+            (_, Tag::Control, false) => {}
             (_, Tag::Data, true) => {
                 self.received = self.received.saturating_add(1);
-                done.take_buffer().map(|buffer| self.post_receive(buffer)).transpose()?;
+                if let Some(buffer) = done.take_buffer() {
+                    self.post_receive(buffer)?;
+                }
             }
             (_, Tag::Data, false) => {
                 self.completed += 1;
@@ -260,8 +268,8 @@ impl Link {
         Ok(self.connection.wait_ended(timeout)?)
     }
 
-    pub fn part(self) {
-        part_from(&self.connection);
+    pub fn disconnect(self) {
+        teardown::disconnect(&self.connection);
     }
 
     fn post_receive(&mut self, buffer: Buffer) -> ibcm::Result<()> {
@@ -278,10 +286,10 @@ impl Link {
 }
 
 /// Makes `pair` ready to send along the connection's path.
-fn aim<Q>(
+fn make_ready<Q>(
     pair: &DatagramQueuePair<Tag>,
     connection: &Connection<Q>,
-    theirs: Place,
+    theirs: Endpoint,
 ) -> Result<Destination> {
     let QpAttributes { port, pkey_index, address, .. } = connection.qp_attributes()?;
     let mut steps =

@@ -9,16 +9,17 @@ mod server;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, value_parser};
-use ibcm::{ErrorKind, Options, Target};
+use ibcm::{Options, Target};
 use link::Link;
-use plan::{LARGEST, MAX_DEPTH, MAX_INLINE, MAX_MESSAGES, Measure, Operation, Plan};
+use plan::{MAX_DEPTH, MAX_INLINE, MAX_MESSAGES, MAX_SIZE, Measure, Operation, Plan, require_fit};
 use serde_json::json;
 
 use super::progress;
-use crate::tuning::Tuning;
-use crate::{Context, Failure, Result};
+use crate::failure::invalid;
+use crate::tuning::ConnectionOptions;
+use crate::{Context, Result};
 
-/// perftest's.
+/// perftest's RNR timer.
 const RNR_PAUSE: Duration = Duration::from_micros(640);
 
 #[derive(Args)]
@@ -46,7 +47,7 @@ pub struct Arguments {
     #[arg(value_parser = value_parser!(u32).range(..=i64::from(MAX_INLINE)))]
     inline: u32,
     #[command(flatten)]
-    tuning: Tuning,
+    tuning: ConnectionOptions,
 }
 
 #[derive(Args)]
@@ -73,7 +74,7 @@ fn sizes(text: &str) -> std::result::Result<Sizes, &'static str> {
     let one = |word: &str| {
         let with = |suffix, unit| Some((word.strip_suffix(suffix)?, unit));
         let (digits, unit) = with('K', 1 << 10).or(with('M', 1 << 20)).unwrap_or((word, 1));
-        digits.parse::<u32>().ok()?.checked_mul(unit).filter(|size| (1..=LARGEST).contains(size))
+        digits.parse::<u32>().ok()?.checked_mul(unit).filter(|size| (1..=MAX_SIZE).contains(size))
     };
     let listed = || text.split(',').map(one).collect::<Option<_>>().map(Sizes::Listed);
     let sizes = if text == "all" { Some(Sizes::All) } else { listed() };
@@ -95,7 +96,8 @@ fn run(
     depth: u32,
     signal_every: u32,
 ) -> Result<()> {
-    let Arguments { operation, count, inline, tuning: Tuning { timeout, .. }, .. } = *given;
+    let Arguments { operation, count, inline, tuning: ConnectionOptions { timeout, .. }, .. } =
+        *given;
     let options = given.tuning.over(Options::new().rnr_delay(RNR_PAUSE));
     let peer = match (&given.listen, &given.peer) {
         (Some(address), _) => return server::run(context, address, &options, timeout),
@@ -106,28 +108,28 @@ fn run(
     }
     let stack = context.open()?;
     let route = stack.route(peer, &options)?;
-    let (peer, most) = (route.peer_address(), operation.largest(route.path().mtu));
+    let (peer, max) = (route.peer_address(), operation.max_size(route.path().mtu));
     drop(route);
     let sizes = match (&given.size, measure) {
         (Some(Sizes::Listed(sizes)), _) => sizes.clone(),
-        (Some(Sizes::All), _) => (1..=most.ilog2()).map(|power| 1 << power).collect(),
+        (Some(Sizes::All), _) => (1..=max.ilog2()).map(|power| 1 << power).collect(),
         (None, Measure::Latency) => vec![2],
-        (None, Measure::Bandwidth) => vec![most.min(1 << 16)],
+        (None, Measure::Bandwidth) => vec![max.min(1 << 16)],
     };
-    sizes.iter().try_for_each(|&size| require_fit(size, most))?;
+    sizes.iter().try_for_each(|&size| require_fit(size, max))?;
 
     for (position, size) in sizes.into_iter().enumerate() {
         let plan = Plan::new(measure, operation, size, count, depth, inline);
         let mut link = Link::connect(stack.route(peer, &options)?, plan, timeout)?;
-        let bar = progress(context, count.into()).with_message(format!("{size} bytes"));
+        let bar = progress::bar(context, count.into()).with_message(format!("{size} bytes"));
         let (head, (cells, mut figures)) = match measure {
-            Measure::Latency => (latency::HEAD, latency::lead(&mut link, &bar)?),
+            Measure::Latency => (latency::HEAD, latency::run_client(&mut link, &bar)?),
             Measure::Bandwidth => {
-                (bandwidth::HEAD, bandwidth::lead(&mut link, signal_every, &bar)?)
+                (bandwidth::HEAD, bandwidth::run_client(&mut link, signal_every, &bar)?)
             }
         };
         drop(bar);
-        link.part();
+        link.disconnect();
         if position == 0 {
             context.line(format_args!("{:>8}{:>13}{head}", "#bytes", "#iterations"))?;
         }
@@ -139,15 +141,4 @@ fn run(
         context.result(format_args!("{size:>8}{count:>13}{cells}"), json)?;
     }
     Ok(())
-}
-
-fn require_fit(size: u32, most: u32) -> Result<()> {
-    if size > most {
-        return Err(invalid(format!("a datagram of {size} bytes does not fit the MTU of {most}")));
-    }
-    Ok(())
-}
-
-fn invalid(why: String) -> Failure {
-    Failure::Setup(ErrorKind::InvalidInput, why)
 }

@@ -8,8 +8,10 @@ use ibcm::{Mtu, Remote};
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::failure::invalid;
+
 /// perftest's largest size.
-pub const LARGEST: u32 = 8 << 20;
+pub const MAX_SIZE: u32 = 8 << 20;
 pub const MAX_MESSAGES: u32 = 10_000_000;
 pub const MAX_DEPTH: u32 = 8192;
 pub const MAX_INLINE: u32 = 1024;
@@ -46,8 +48,8 @@ impl Operation {
         matches!(self, Self::Send | Self::Ud)
     }
 
-    pub fn largest(self, mtu: Mtu) -> u32 {
-        if self == Self::Ud { mtu.bytes().map_or(256, |bytes| bytes as u32) } else { LARGEST }
+    pub fn max_size(self, mtu: Mtu) -> u32 {
+        if self == Self::Ud { mtu.bytes().map_or(256, |bytes| bytes as u32) } else { MAX_SIZE }
     }
 }
 
@@ -69,7 +71,7 @@ pub struct Plan {
 
 /// How to reach one end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Endpoint {
     pub memory: Remote,
     pub datagrams: Qpn,
 }
@@ -99,7 +101,7 @@ impl Plan {
         depth: u32,
         inline: u32,
     ) -> Self {
-        let depth = depth.min(most_buffers(size));
+        let depth = depth.min(max_buffers(size));
         Self { measure, operation, size, count, depth, is_inline: size <= inline }
     }
 
@@ -107,7 +109,7 @@ impl Plan {
     pub fn receives(&self) -> u32 {
         match self.measure {
             Measure::Latency => 2,
-            Measure::Bandwidth => RECEIVES.max(self.depth).min(most_buffers(self.size)),
+            Measure::Bandwidth => RECEIVES.max(self.depth).min(max_buffers(self.size)),
         }
     }
 
@@ -117,7 +119,7 @@ impl Plan {
             || (self.operation, self.measure) == (Operation::Write, Measure::Bandwidth)
     }
 
-    pub fn encode(&self, place: Place) -> Vec<u8> {
+    pub fn encode(&self, endpoint: Endpoint) -> Vec<u8> {
         let wire = Wire {
             magic: MAGIC,
             measure: self.measure as u8,
@@ -126,15 +128,15 @@ impl Plan {
             size: self.size.into(),
             count: self.count.into(),
             depth: self.depth.into(),
-            address: place.memory.address().into(),
-            key: place.memory.key().into(),
-            qpn: place.datagrams.0.into(),
+            address: endpoint.memory.address().into(),
+            key: endpoint.memory.key().into(),
+            qpn: endpoint.datagrams.0.into(),
         };
         wire.as_bytes().to_vec()
     }
 
     /// Refuses all that our own client would not ask for.
-    pub fn decode(bytes: &[u8]) -> Result<(Self, Place), &'static str> {
+    pub fn decode(bytes: &[u8]) -> Result<(Self, Endpoint), &'static str> {
         let wire = Wire::read_from_prefix(bytes).ok().filter(|(wire, _)| wire.magic == MAGIC);
         let (wire, _) = wire.ok_or("it is no `ibcmctl bench latency` or `bench bandwidth`")?;
         let measure = [Measure::Latency, Measure::Bandwidth].get(usize::from(wire.measure));
@@ -142,20 +144,27 @@ impl Plan {
         let (&measure, &operation) = measure.zip(operation).ok_or("its test is unknown")?;
         let [size, count, depth] = [wire.size, wire.count, wire.depth].map(U32::get);
         let is_inline = wire.is_inline != 0;
-        let is_within_limits = (1..=LARGEST).contains(&size)
+        let is_within_limits = (1..=MAX_SIZE).contains(&size)
             && (1..=MAX_MESSAGES).contains(&count)
-            && (1..=MAX_DEPTH.min(most_buffers(size))).contains(&depth)
+            && (1..=MAX_DEPTH.min(max_buffers(size))).contains(&depth)
             && (!is_inline || (size <= MAX_INLINE && operation.can_be_inline()));
         if !is_within_limits {
             return Err("its test is beyond the limits");
         }
         let memory = Remote::new(wire.address.get(), wire.key.get(), size.into());
         let plan = Self { measure, operation, size, count, depth, is_inline };
-        Ok((plan, Place { memory, datagrams: Qpn(wire.qpn.get()) }))
+        Ok((plan, Endpoint { memory, datagrams: Qpn(wire.qpn.get()) }))
     }
 }
 
-fn most_buffers(size: u32) -> u32 {
+pub fn require_fit(size: u32, max: u32) -> crate::Result<()> {
+    if size > max {
+        return Err(invalid(format!("a datagram of {size} bytes does not fit the MTU of {max}")));
+    }
+    Ok(())
+}
+
+fn max_buffers(size: u32) -> u32 {
     (BUDGET / size).max(2)
 }
 
@@ -163,17 +172,17 @@ fn most_buffers(size: u32) -> u32 {
 mod tests {
     use super::*;
 
-    const PLACE: Place = Place { memory: Remote::new(1, 2, 64), datagrams: Qpn(3) };
+    const ENDPOINT: Endpoint = Endpoint { memory: Remote::new(1, 2, 64), datagrams: Qpn(3) };
 
     #[test]
     fn a_plan_is_taken_only_within_the_limits() {
         let good = Plan::new(Measure::Bandwidth, Operation::Write, 64, 10, 128, 64);
-        assert_eq!(Plan::decode(&good.encode(PLACE)), Ok((good, PLACE)));
+        assert_eq!(Plan::decode(&good.encode(ENDPOINT)), Ok((good, ENDPOINT)));
         let plain = Plan { is_inline: false, ..good };
         for bad in [
             Plan { size: 0, ..plain },
-            Plan { size: LARGEST + 1, depth: 1, ..plain },
-            Plan { size: LARGEST, depth: 3, ..plain },
+            Plan { size: MAX_SIZE + 1, depth: 1, ..plain },
+            Plan { size: MAX_SIZE, depth: 3, ..plain },
             Plan { count: 0, ..plain },
             Plan { count: MAX_MESSAGES + 1, ..plain },
             Plan { depth: 0, ..plain },
@@ -181,9 +190,9 @@ mod tests {
             Plan { size: MAX_INLINE + 1, ..good },
             Plan { operation: Operation::Read, ..good },
         ] {
-            assert_eq!(Plan::decode(&bad.encode(PLACE)), Err("its test is beyond the limits"));
+            assert_eq!(Plan::decode(&bad.encode(ENDPOINT)), Err("its test is beyond the limits"));
         }
-        let mut unknown = good.encode(PLACE);
+        let mut unknown = good.encode(ENDPOINT);
         unknown[MAGIC.len() + 1] = 4;
         assert_eq!(Plan::decode(&unknown), Err("its test is unknown"));
     }

@@ -13,7 +13,7 @@ use crate::{Context, Failure, Result};
 
 /// Each may spin on a processor, and lock 24 MiB.
 const MAX_CLIENTS: usize = 8;
-/// So that a killed client, of whose requests we see nothing, gives up its seat.
+/// So that a killed client, of whose requests we see nothing, stops counting against the limit.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub fn run(
@@ -22,7 +22,7 @@ pub fn run(
     options: &Options,
     timeout: Duration,
 ) -> Result<()> {
-    let (listener, seats) = (context.listen(address, options)?, Arc::new(()));
+    let (listener, permits) = (context.listen(address, options)?, Arc::new(()));
     thread::scope(|scope| {
         loop {
             let request = match listener.next_request() {
@@ -34,17 +34,18 @@ pub fn run(
                     continue;
                 }
             };
-            let seat = (Arc::strong_count(&seats) <= MAX_CLIENTS).then(|| seats.clone());
-            let has_seat = seat.is_some();
+            let permit = (Arc::strong_count(&permits) <= MAX_CLIENTS).then(|| permits.clone());
+            let has_permit = permit.is_some();
             let client = move || {
-                let _taken_until_the_end = seat;
-                match serve(request, has_seat, options, timeout) {
+                // The client counts against the limit until this is dropped.
+                let _permit = permit;
+                match serve(request, has_permit, options, timeout) {
                     // A client leaves as soon as it has its figures.
                     Ok(()) | Err(Failure::Interrupted | Failure::Setup(ErrorKind::Closed, _)) => {}
                     Err(failure) => context.warn(failure),
                 }
             };
-            if !has_seat {
+            if !has_permit {
                 client();
             } else if let Err(cause) = thread::Builder::new().spawn_scoped(scope, client) {
                 context.warn(cause);
@@ -53,9 +54,9 @@ pub fn run(
     })
 }
 
-fn serve(request: Request, has_seat: bool, options: &Options, timeout: Duration) -> Result<()> {
+fn serve(request: Request, has_permit: bool, options: &Options, timeout: Duration) -> Result<()> {
     let asked =
-        if has_seat { Plan::decode(request.private_data()) } else { Err("the server is full") };
+        if has_permit { Plan::decode(request.private_data()) } else { Err("the server is full") };
     let (plan, theirs) = match asked {
         Ok(asked) => asked,
         Err(why) => {
@@ -70,8 +71,8 @@ fn serve(request: Request, has_seat: bool, options: &Options, timeout: Duration)
     }
     let mut link = Link::accept(request, plan, theirs, timeout)?;
     match plan.measure {
-        Measure::Latency => latency::follow(&mut link),
-        Measure::Bandwidth => bandwidth::follow(&mut link),
+        Measure::Latency => latency::run_server(&mut link),
+        Measure::Bandwidth => bandwidth::run_server(&mut link),
     }?;
     link.wait_ended(timeout)
 }

@@ -4,13 +4,13 @@ use ibcm::datapath::Error;
 use rustix::io::Errno;
 use rustix::process::Rlimit;
 
-use super::super::broker::{Broker, Trouble};
+use super::super::broker_state::{Broker, Problem};
 use super::super::soft;
-use super::{MadeUp, PORT};
+use super::{FakeHost, PORT};
 
 #[test]
 fn a_sound_host_has_nothing_to_mend() {
-    let report = MadeUp::bare().report();
+    let report = FakeHost::bare().report();
     assert!(report.to_string().ends_with("Found no faults and no warnings."), "{report}");
     let checks: Vec<_> = report.findings().map(|finding| finding.check).collect();
     let expected = "ib_cm memlock broker link gid mtu namespace counters verbs umad cm-class";
@@ -30,7 +30,7 @@ fn what_is_missing_is_named() {
         (&format!("{PORT}/gids"), "gid: ip address add ADDRESS/PREFIX dev eth0"),
         (&format!("{PORT}/state"), "link: dmesg"),
     ] {
-        let host = MadeUp::bare();
+        let host = FakeHost::bare();
         host.remove(path);
         assert_eq!(host.faults(), [fault]);
     }
@@ -43,7 +43,7 @@ fn what_is_wrong_is_named() {
         ("/sys/class/net/eth0/mtu", "300", "mtu: ip link set eth0 mtu 1500"),
         ("/sys/class/infiniband/rxe0/node_type", "4: RNIC", "device: rdma link show"),
     ] {
-        let host = MadeUp::bare();
+        let host = FakeHost::bare();
         host.write(path, text);
         assert_eq!(host.faults(), [fault]);
         assert_eq!(host.answers(), ["no"; 4]);
@@ -52,7 +52,7 @@ fn what_is_wrong_is_named() {
 
 #[test]
 fn infiniband_needs_a_subnet_manager() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.remove(&format!("{PORT}/gid_attrs/ndevs"));
     host.remove(&format!("{PORT}/gids/1"));
     host.write(&format!("{PORT}/gid_attrs/types/0"), "IB/RoCE v1");
@@ -66,7 +66,7 @@ fn infiniband_needs_a_subnet_manager() {
 
 #[test]
 fn a_user_without_rights_needs_them_or_a_broker() {
-    let mut host = MadeUp::bare();
+    let mut host = FakeHost::bare();
     host.machine.uid = 1000;
     host.machine.open_node =
         |node| if node.ends_with("umad0") { Err(Errno::ACCESS.into()) } else { Ok(()) };
@@ -84,21 +84,21 @@ fn a_user_without_rights_needs_them_or_a_broker() {
 
 #[test]
 fn a_broker_that_cannot_be_used_is_a_fault() {
-    let mut host = MadeUp::bare();
-    host.machine.broker = Broker::Unusable(Trouble::OtherNamespace, String::new());
+    let mut host = FakeHost::bare();
+    host.machine.broker = Broker::Unusable(Problem::OtherNamespace, String::new());
     assert_eq!(host.faults(), ["broker: nsenter --target 1 --net"]);
-    host.machine.broker = Broker::Unusable(Trouble::Other, String::new());
+    host.machine.broker = Broker::Unusable(Problem::Other, String::new());
     assert_eq!(host.faults(), ["broker: systemctl restart ibcmd"]);
     assert_eq!(host.answers(), ["no"; 4]);
     host.write("/etc/passwd", "root:x:0:0::/:/bin/sh\nann:x:1000:7::/:/bin/sh");
-    (host.machine.uid, host.machine.broker) = (1000, Broker::Unusable(Trouble::Denied, "".into()));
+    (host.machine.uid, host.machine.broker) = (1000, Broker::Unusable(Problem::Denied, "".into()));
     host.machine.socket = host.machine.path("/run/ibcmd.sock");
     assert!(host.faults()[0].contains(" ann"), "{:?}", host.faults());
 }
 
 #[test]
 fn another_namespace_and_a_missing_provider_are_faults() {
-    let mut host = MadeUp::bare();
+    let mut host = FakeHost::bare();
     host.machine.has_address = |_| false;
     host.machine.open_verbs = |name| Err(Error::NoProvider { name: name.into() });
     let install = "verbs: apt install libibverbs1 ibverbs-providers";
@@ -107,7 +107,7 @@ fn another_namespace_and_a_missing_provider_are_faults() {
 
 #[test]
 fn low_memlock_is_a_fault_where_it_binds() {
-    let mut host = MadeUp::bare();
+    let mut host = FakeHost::bare();
     for (maximum, fault) in [
         (None, "memlock: ulimit -l unlimited"),
         (Some(8 << 20), "memlock: ulimit -l 8192"),
@@ -126,7 +126,7 @@ fn low_memlock_is_a_fault_where_it_binds() {
 
 #[test]
 fn error_counters_give_a_warning() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.write(&format!("{PORT}/counters/symbol_error"), "12");
     let finding = host.finding("counters");
     assert_eq!(finding["level"], "warning");
@@ -135,7 +135,7 @@ fn error_counters_give_a_warning() {
 
 #[test]
 fn a_spare_port_is_a_fault_only_when_it_is_asked_for() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.add_device(1);
     host.write(&format!("{PORT}/state"), "1: DOWN");
     assert_eq!((host.report().faults(), &host.finding("link")["level"]), (0, &"warning".into()));
@@ -144,7 +144,7 @@ fn a_spare_port_is_a_fault_only_when_it_is_asked_for() {
 
 #[test]
 fn a_host_with_no_device_is_told_of_its_driver() {
-    let host = MadeUp::empty();
+    let host = FakeHost::empty();
     host.write("/sys/module/mlx5_core/initstate", "live");
     assert_eq!(host.finding("device")["mend"], "modprobe mlx5_ib");
     assert_eq!(host.report().faults(), 0);
@@ -152,17 +152,18 @@ fn a_host_with_no_device_is_told_of_its_driver() {
 
 #[test]
 fn a_soft_device_needs_its_udp_port() {
-    let host = MadeUp::empty();
-    let is_sound = || soft::examine(&host.machine, soft::address_in("soft:192.0.2.1")).is_sound();
+    let host = FakeHost::empty();
+    let is_healthy =
+        || soft::examine(&host.machine, soft::address_in("soft:192.0.2.1")).is_healthy();
     host.write("/proc/net/udp", "  1: 00000000:12B6 00000000:0000 07");
-    assert!(is_sound());
+    assert!(is_healthy());
     host.write("/proc/net/udp", "  1: 00000000:12B7 00000000:0000 07");
-    assert!(!is_sound());
+    assert!(!is_healthy());
 }
 
 #[test]
 fn names_reach_neither_the_terminal_nor_the_shell_raw() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.add_process(7, "a\x1b[2J", &["umad0", "umad0"]);
     assert!(host.report().to_string().contains(r"a\u{1b}[2J (pid 7)"));
     assert!(!host.report().to_string().contains('\x1b'));

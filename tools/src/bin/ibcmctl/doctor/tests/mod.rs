@@ -1,4 +1,4 @@
-//! The checks, on made-up hosts.
+//! The checks, on fake hosts.
 
 mod faults;
 mod paths;
@@ -12,18 +12,18 @@ use rustix::process::Rlimit;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::broker::Broker;
+use super::broker_state::Broker;
 use super::machine::Machine;
 use super::report::Report;
 
 const PORT: &str = "/sys/class/infiniband/rxe0/ports/1";
 
-struct MadeUp {
+struct FakeHost {
     machine: Machine,
     _folder: TempDir,
 }
 
-impl MadeUp {
+impl FakeHost {
     fn empty() -> Self {
         let folder = TempDir::new().unwrap();
         let machine = Machine {
@@ -39,7 +39,7 @@ impl MadeUp {
         Self { machine, _folder: folder }
     }
 
-    /// One sound RoCE port, and no CM in the kernel.
+    /// One healthy RoCE port, and no CM in the kernel.
     fn bare() -> Self {
         let host = Self::empty();
         host.add_device(0);
@@ -114,7 +114,7 @@ impl MadeUp {
     fn report_on(&self, devices: &Devices) -> Report {
         let ports = super::port::select(&self.machine, devices).unwrap();
         let mut report = super::examine(&self.machine, devices, &ports);
-        report.privileged_as(self.machine.uid);
+        report.add_sudo_for(self.machine.uid);
         report
     }
 
@@ -126,7 +126,7 @@ impl MadeUp {
     fn faults(&self) -> Vec<String> {
         let report = self.report();
         let faults = report.findings().filter(|finding| finding.is_fault());
-        faults.map(|it| format!("{}: {}", it.check, it.mend.as_ref().unwrap())).collect()
+        faults.map(|it| format!("{}: {}", it.check, it.fix.as_ref().unwrap())).collect()
     }
 
     fn finding(&self, check: &str) -> Value {

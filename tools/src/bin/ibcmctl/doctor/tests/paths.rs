@@ -11,7 +11,7 @@ use ibcm::{Path, Pkey};
 use ibcm_sys::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::super::infiniband::{ask, question};
+use super::super::infiniband::{ask, path_query};
 
 /// Gives each request the next status, or no answer.
 struct Sa {
@@ -52,7 +52,8 @@ fn path(script: Vec<Option<Status>>) -> Result<Path, String> {
     };
     let [ours, theirs] = ["fe80::2", "fe80::3"].map(|gid| gid.parse().unwrap());
     let at = MadAddress { vector: AddressVector::default(), qpn: Qpn(1), pkey_index: 0 };
-    ask(&sa, at, question(ours, theirs, Pkey::DEFAULT), Duration::ZERO).map_err(|it| it.to_string())
+    ask(&sa, at, path_query(ours, theirs, Pkey::DEFAULT), Duration::ZERO)
+        .map_err(|it| it.to_string())
 }
 
 #[test]

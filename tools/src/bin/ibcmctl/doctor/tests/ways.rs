@@ -1,30 +1,30 @@
 //! Who has the CM class, and the ways that this leaves.
 
-use super::super::broker::Broker;
-use super::{MadeUp, PORT};
+use super::super::broker_state::Broker;
+use super::{FakeHost, PORT};
 
 #[test]
 fn a_bare_host_can_run_alone() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     assert_eq!(host.answers(), ["yes", "later", "no", "yes"]);
     assert_eq!(host.ways()["shared"]["command"], "ibcmd --device rxe0:1");
 }
 
 #[test]
 fn a_loaded_ib_cm_is_a_fact() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.load_cm();
     host.add_process(40, "rping", &["rdma_cm", "uverbs0"]);
     let text = "ib_cm is loaded, and held by ib_ipoib, rdma_ucm, rdma_cm; in use by rping (pid 40)";
     assert_eq!(host.finding("ib_cm")["message"], text);
-    assert!(host.report().findings().all(|finding| finding.mend.is_none()));
+    assert!(host.report().findings().all(|finding| finding.fix.is_none()));
     assert_eq!(host.answers(), ["later", "later", "no", "yes"]);
     assert_eq!(host.ways()["alone"]["command"], "modprobe -r ib_ipoib rdma_ucm rdma_cm ib_cm");
 }
 
 #[test]
 fn a_built_in_ib_cm_leaves_only_its_side() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.add_device(1);
     host.write(&format!("{PORT}/cm_tx_msgs/req"), "0");
     assert_eq!(host.finding("ib_cm")["message"], "ib_cm is built into the kernel");
@@ -33,7 +33,7 @@ fn a_built_in_ib_cm_leaves_only_its_side() {
 
 #[test]
 fn a_device_that_ib_cm_skipped_is_ours() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.add_device(1);
     assert_eq!(host.answers()[2], "later");
     host.load_cm();
@@ -44,7 +44,7 @@ fn a_device_that_ib_cm_skipped_is_ours() {
 
 #[test]
 fn the_owner_is_told_from_a_subnet_manager() {
-    let host = MadeUp::bare();
+    let host = FakeHost::bare();
     host.add_process(40, "opensm", &["umad0", "issm0"]);
     assert_eq!(host.answers()[0], "yes");
     host.add_process(41, "server", &["umad0", "umad0", "uverbs0"]);
@@ -55,7 +55,7 @@ fn the_owner_is_told_from_a_subnet_manager() {
 
 #[test]
 fn a_broker_beside_the_kernel_is_two_ways_at_once() {
-    let mut host = MadeUp::bare();
+    let mut host = FakeHost::bare();
     host.load_cm();
     host.machine.broker =
         Broker::Live { pid: 9, beside_kernel: true, ports: vec!["rxe0:1".into()] };

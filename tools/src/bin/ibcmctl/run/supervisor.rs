@@ -16,46 +16,48 @@ use rustix::process::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::lease::{Broker, Lease};
 use super::program::Program;
-use super::seat::{Broker, Seat};
-use super::system::{self, Delivery};
+use super::system::{self, ReceivedSignal};
 use crate::{Context, Result};
 
-/// The keeper's first byte, and the stand-in's answer once it catches signals. Then the stand-in
-/// sends each [`Delivery`], and the keeper one [`Ending`].
+/// The supervisor's first byte, and the proxy's answer once it catches signals. Then the proxy
+/// sends each [`ReceivedSignal`], and the supervisor one [`ExitReport`].
 pub const READY: [u8; 1] = [1];
 
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Ending {
+pub struct ExitReport {
     /// As `wait` gives it.
     pub status: i32,
-    /// Not 0 if the keeper goes on. Otherwise it is about to exit.
+    /// Not 0 if the supervisor goes on. Otherwise it is about to exit.
     pub lingers: i32,
 }
 
-/// A failure before [`READY`] is the keeper's to report.
+/// A failure before [`READY`] is the supervisor's to report.
 pub fn run(
     context: &Context,
     mut program: Program,
-    take_seat: impl FnOnce() -> Result<Option<(Seat, Option<Broker>)>>,
-    mut line: UnixStream,
+    take_lease: impl FnOnce() -> Result<Option<(Lease, Option<Broker>)>>,
+    mut stream: UnixStream,
     inherited: Vec<OwnedFd>,
 ) -> Result<ExitCode> {
     let signals = system::block_signals();
     set_child_subreaper(Some(getpid())).map_err(io::Error::from)?;
-    let (seat, broker) = take_seat()?.unzip();
+    let (lease, broker) = take_lease()?.unzip();
     let broker = broker.flatten();
-    seat.iter().for_each(|seat| program.use_broker(&seat.socket()));
+    if let Some(lease) = &lease {
+        program.use_broker(&lease.socket());
+    }
     if broker.is_some() {
         program.leave_settings_to_broker();
     }
 
-    let is_wanted = line.write_all(&READY).and_then(|()| line.read_exact(&mut [0])).is_ok();
+    let is_wanted = stream.write_all(&READY).and_then(|()| stream.read_exact(&mut [0])).is_ok();
     let started = if is_wanted { program.start(signals) } else { Err(1) };
     let status = started.map_or_else(
         |code| Ok(i32::from(code) << 8),
-        |program| detach(inherited).and_then(|()| attend(program, &line)),
+        |program| detach(inherited).and_then(|()| supervise(program, &stream)),
     );
     let status = status.unwrap_or_else(|cause| {
         context.fail(&cause.into());
@@ -63,25 +65,30 @@ pub fn run(
     });
 
     let is_done =
-        !has_descendants() && (broker.is_none() || seat.as_ref().is_none_or(Seat::close_if_last));
+        !has_descendants() && (broker.is_none() || lease.as_ref().is_none_or(Lease::close_if_last));
     let mut report = |lingers: bool| {
-        let ending = Ending { status, lingers: lingers.into() };
-        let _it_may_have_been_killed = line.write_all(ending.as_bytes());
-        line.shutdown(Shutdown::Both).ok();
+        let exit = ExitReport { status, lingers: lingers.into() };
+        // The proxy may have been killed.
+        let _ = stream.write_all(exit.as_bytes());
+        let _ = stream.shutdown(Shutdown::Both);
     };
-    let Some(seat) = seat else {
+    let Some(lease) = lease else {
         report(false);
         return Ok(ExitCode::SUCCESS);
     };
-    let seat = Arc::new(seat);
+    let lease = Arc::new(lease);
     if !is_done {
-        system::silence(&[libc::STDERR_FILENO]).ok();
+        let _ = system::redirect_to_null(&[libc::STDERR_FILENO]);
         report(true);
-        linger(broker.is_some().then(|| seat.clone()))?;
+        linger(broker.is_some().then(|| lease.clone()))?;
     }
     match broker {
         Some(broker) => broker.stop(),
-        None => _ = Arc::into_inner(seat).map(Seat::leave),
+        None => {
+            if let Some(lease) = Arc::into_inner(lease) {
+                let _ = lease.release();
+            }
+        }
     }
     if is_done {
         report(false);
@@ -89,28 +96,32 @@ pub fn run(
     process::exit(0)
 }
 
-/// Lets go of all that is the caller's, but for the log.
+/// Releases all that is the caller's, but for the log.
 fn detach(inherited: Vec<OwnedFd>) -> io::Result<()> {
     drop(inherited);
     setsid()?;
     // Each client costs the broker a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let _fewer_may_do = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     std::env::set_current_dir("/")?;
-    system::silence(&[libc::STDIN_FILENO, libc::STDOUT_FILENO])
+    system::redirect_to_null(&[libc::STDIN_FILENO, libc::STDOUT_FILENO])
 }
 
 /// Passes signals on until the program ends, and gives its status.
-fn attend(program: Pid, line: &UnixStream) -> io::Result<i32> {
+fn supervise(program: Pid, stream: &UnixStream) -> io::Result<i32> {
     let living = Arc::new(Mutex::new(Some(program)));
-    let (target, mut line) = (living.clone(), line.try_clone()?);
+    let (target, mut stream) = (living.clone(), stream.try_clone()?);
     thread::Builder::new().spawn(move || {
-        let mut delivery = Delivery::default();
-        while line.read_exact(delivery.as_mut_bytes()).is_ok() {
-            target.lock().iter().for_each(|&program| delivery.repeat_for(program));
+        let mut received = ReceivedSignal::default();
+        while stream.read_exact(received.as_mut_bytes()).is_ok() {
+            if let Some(program) = *target.lock() {
+                received.forward_to(program);
+            }
         }
-        // The one signal that the stand-in cannot pass on.
-        target.lock().iter().for_each(|&program| system::kill(program, libc::SIGKILL));
+        // The proxy is gone. SIGKILL is the one signal that it cannot pass on.
+        if let Some(program) = *target.lock() {
+            system::kill(program, libc::SIGKILL);
+        }
     })?;
     loop {
         match wait(WaitOptions::empty()) {
@@ -129,17 +140,19 @@ fn has_descendants() -> bool {
     !matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD))
 }
 
-/// Waits for the last descendant and for the guests at our own broker, or else for SIGTERM.
-fn linger(own_seat: Option<Arc<Seat>>) -> io::Result<()> {
+/// Waits for the last descendant and for the other users of our own broker, or else for SIGTERM.
+fn linger(own_lease: Option<Arc<Lease>>) -> io::Result<()> {
     let (unused, end) = mpsc::channel();
     let terminated = unused.clone();
     thread::Builder::new().spawn(move || {
         while let Ok(_) | Err(Errno::INTR) = wait(WaitOptions::empty()) {}
-        own_seat.map(|seat| seat.close());
+        if let Some(lease) = own_lease {
+            let _ = lease.close();
+        }
         unused.send(())
     })?;
     thread::Builder::new().spawn(move || {
-        system::next_of(libc::SIGTERM);
+        system::wait_for_signal(libc::SIGTERM);
         terminated.send(())
     })?;
     end.recv().map_err(io::Error::other)

@@ -1,0 +1,13 @@
+//! How a command ends a connection that it has finished with.
+
+use std::time::Duration;
+
+use ibcm::Connection;
+
+const DREP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Disconnects, and gives the peer a moment to confirm. No result depends on that.
+pub fn disconnect<Q>(connection: &Connection<Q>) {
+    connection.disconnect();
+    connection.wait_closed(DREP_TIMEOUT);
+}
