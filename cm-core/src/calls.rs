@@ -3,95 +3,28 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
-    AdditionalInfo, Answered, DisconnectRequest, Ece, Message, Reject, RejectReason, Reply,
-    Request, Transport,
+    AdditionalInfo, Answered, DisconnectRequest, Message, Reject, RejectReason, Reply, Request,
+    Transport,
 };
-use ibcm_mad::{CommId, Psn, Qpn, ServiceId, Timeout};
+use ibcm_mad::{CommId, Psn, Qpn};
 
-use crate::connection::{Connection, Hold, Peer};
+use crate::connection::{Connection, Ownership, Peer};
 use crate::link::round_trip;
-use crate::paths::{Alternate, MorePaths};
-use crate::{Dropped, Endpoint, Event, Incoming, Link, ReadDepths, Recovery, State, WrongState};
+use crate::paths::{Alternate, ExtraPaths, FAILOVER_ACCEPTED, FAILOVER_REJECTED};
+use crate::{
+    Acceptance, Dropped, Endpoint, Event, Incoming, Link, Proposal, ReadDepths, Recovery, State,
+    WrongState,
+};
 
 const MAX_RETRIES: u8 = 7;
 const MAX_CM_RETRIES: u8 = 15;
-/// What a REP says of the request's alternate path.
-pub(crate) const FAILOVER_ACCEPTED: u8 = 0;
-const FAILOVER_REJECTED: u8 = 2;
-
-/// What the active side puts into its request.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Proposal {
-    /// What is asked for.
-    pub service_id: ServiceId,
-    /// The kind of connection. For XRC we are the initiator.
-    pub transport: Transport,
-    /// Our vendor options.
-    pub ece: Ece,
-    /// Our queue pair.
-    pub qpn: Qpn,
-    /// The PSN that it expects first, unless that is left to chance.
-    pub psn: Option<Psn>,
-    /// What we offer.
-    pub depths: ReadDepths,
-    /// Resends after a missing ACK, for both queue pairs.
-    pub retry_count: u8,
-    /// How often the peer resends when we have no receive posted.
-    pub rnr_retry_count: u8,
-    /// Whether our device sends receive credits.
-    pub flow_control: bool,
-    /// Whether our queue pair uses a shared receive queue.
-    pub srq: bool,
-    /// How long either end waits before it resends a CM message.
-    pub cm_timeout: Timeout,
-    /// How often either end may resend one.
-    pub max_cm_retries: u8,
-    /// A path to fall back on. The connection keeps it unless the reply declines it.
-    pub alternate: Option<Link>,
-    /// The whole field, any header included.
-    pub private_data: [u8; 92],
-}
-
-/// What the passive side puts into its reply, besides its [read depths](Endpoint::set_depths).
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Acceptance {
-    /// Our vendor options.
-    pub ece: Ece,
-    /// Our queue pair, which is in RTS already.
-    pub qpn: Qpn,
-    /// How often the peer resends when we have no receive posted.
-    pub rnr_retry_count: u8,
-    /// Whether our device sends receive credits.
-    pub flow_control: bool,
-    /// Whether our queue pair uses a shared receive queue.
-    pub srq: bool,
-    /// The whole field.
-    pub private_data: [u8; 196],
-}
-
-pub(crate) fn rejection(
-    sender: CommId,
-    receiver: CommId,
-    answered: Answered,
-    reason: RejectReason,
-) -> Reject {
-    Reject {
-        sender,
-        receiver,
-        answered,
-        reason,
-        info: AdditionalInfo::EMPTY,
-        private_data: [0; 148],
-    }
-}
-
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
     pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
         self.connect_with(now, link, proposal, Recovery::Plain)
     }
 
-    /// Likewise, for a connection with this kind of recovery.
+    /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this kind of recovery.
     pub fn connect_with(
         &mut self,
         now: Instant,
@@ -109,15 +42,15 @@ impl Endpoint {
         let retry_count = proposal.retry_count.min(MAX_RETRIES);
         let max_cm_retries = proposal.max_cm_retries.min(MAX_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
-        let asked_at = self.clock.read(now);
+        let req_sent_at = self.clock.read(now);
         let id = self.insert(Box::new(Connection {
             state: State::RequestSent,
             active: true,
-            asked_at,
+            req_sent_at,
             recovery,
             transport: proposal.transport,
             link: link.into(),
-            more: MorePaths::if_needed(&link, alternate),
+            extra_paths: ExtraPaths::if_needed(&link, alternate),
             alternate_declined: false,
             transaction_id,
             psn,
@@ -130,7 +63,7 @@ impl Endpoint {
             qpn: Some(proposal.qpn),
             unanswered: None,
             deadline: None,
-            hold: Hold::Held,
+            ownership: Ownership::Owned,
         }));
         let mut request = Request {
             sender: id,
@@ -155,11 +88,8 @@ impl Endpoint {
             rnr_retry_count: proposal.rnr_retry_count.min(MAX_RETRIES),
             max_cm_retries,
             srq: proposal.srq,
-            primary: link.described(),
-            alternate: proposal
-                .alternate
-                .map(|link| link.described_as_alternate())
-                .unwrap_or_default(),
+            primary: link.for_req(),
+            alternate: proposal.alternate.map(|link| link.for_alternate()).unwrap_or_default(),
             private_data: proposal.private_data,
         };
         // An XRC initiator only sends, and its target only receives.
@@ -175,19 +105,20 @@ impl Endpoint {
     /// the link for the request's alternate path; without it, the reply declines that path.
     pub fn admit(&mut self, incoming: Incoming, link: Link, alternate: Option<Link>) -> CommId {
         let request = &incoming.request;
-        let asked = request.alternate_path();
-        let alternate =
-            alternate.zip(asked).map(|(link, asked)| Alternate::described(link, asked.ack_timeout));
+        let requested = request.alternate_path();
+        let alternate = alternate
+            .zip(requested)
+            .map(|(link, path)| Alternate::requested(link, path.ack_timeout));
         let psn = self.choices.psn();
         self.insert(Box::new(Connection {
             state: State::RequestReceived,
             active: false,
-            asked_at: 0,
+            req_sent_at: 0,
             recovery: Recovery::Plain,
             transport: request.transport,
             link: link.into(),
-            more: MorePaths::if_needed(&link, alternate),
-            alternate_declined: asked.is_some() && alternate.is_none(),
+            extra_paths: ExtraPaths::if_needed(&link, alternate),
+            alternate_declined: requested.is_some() && alternate.is_none(),
             transaction_id: incoming.transaction_id,
             psn,
             peer: Some(Peer {
@@ -207,26 +138,26 @@ impl Endpoint {
             qpn: None,
             unanswered: None,
             deadline: None,
-            hold: Hold::Held,
+            ownership: Ownership::Owned,
         }))
     }
 
     /// Answers a request with REJ, as it will answer late copies. No connection is held for it.
     pub fn refuse(&mut self, incoming: Incoming, reason: RejectReason) {
-        let reject = rejection(CommId(0), incoming.request.sender, Answered::Request, reason);
+        let reject = Reject::new(CommId(0), incoming.request.sender, Answered::Request, reason);
         let now = Duration::from_nanos(self.clock.read(incoming.at));
         self.closed.refuse(now, &incoming.via, &incoming.request, reject.clone());
-        self.turn_down(&incoming, reject);
+        self.reject_incoming(&incoming, reject);
     }
 
-    pub(crate) fn turn_down(&mut self, incoming: &Incoming, reject: Reject) {
+    pub(crate) fn reject_incoming(&mut self, incoming: &Incoming, reject: Reject) {
         self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
-        self.note_ending(|_| incoming.names());
+        self.push_ending(incoming.comm_ids());
     }
 
     /// Drops a request without an answer, so that the peer sends it again.
     pub fn ignore(&mut self, incoming: Incoming, cause: Dropped) {
-        self.note_ending(|_| incoming.names());
+        self.push_ending(incoming.comm_ids());
         self.counters.count_drop(cause);
     }
 
@@ -252,7 +183,7 @@ impl Endpoint {
         self.accept_with(now, id, acceptance, Recovery::Plain)
     }
 
-    /// Likewise, and gives the connection this kind of recovery.
+    /// Sends REP, and gives the connection this kind of recovery.
     pub fn accept_with(
         &mut self,
         now: Instant,
@@ -295,19 +226,19 @@ impl Endpoint {
     /// Sends RTU, once our queue pair is in RTS.
     pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::ReplyReceived)?;
-        let (ready, asked_at) = (connection.confirmation(id), connection.asked_at);
-        let took = self.clock.read(now).saturating_sub(asked_at);
+        let (rtu, req_sent_at) = (connection.rtu(id), connection.req_sent_at);
+        let took = self.clock.read(now).saturating_sub(req_sent_at);
         self.counters.setup.count(Duration::from_nanos(took));
-        self.send(id, Message::Rtu(ready));
-        self.enter(now, id, State::Established);
+        self.send(id, Message::Rtu(rtu));
+        self.set_state(now, id, State::Established);
         Ok(())
     }
 
-    /// Takes arriving data in place of a lost RTU.
+    /// Takes arriving data in place of a lost RTU, as `rdma_notify` does.
     pub fn notify(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         self.in_state(id, State::ReplySent)?;
-        self.enter(now, id, State::Established);
-        self.report(id, Event::Established);
+        self.set_state(now, id, State::Established);
+        self.push_event(id, Event::Established);
         Ok(())
     }
 
@@ -325,7 +256,7 @@ impl Endpoint {
             State::ReplySent => (Answered::Other, State::TimeWait),
             other => return Err(WrongState(other)),
         };
-        let reject = rejection(id, self.connection(id).peer_id(), answered, reason);
+        let reject = Reject::new(id, self.connection(id).peer_id(), answered, reason);
         let reject = Reject { private_data, ..reject };
         self.send(id, Message::Reject(reject.clone()));
         self.close(now, id, next, Some(reject));
@@ -354,7 +285,7 @@ impl Endpoint {
                 );
             }
             State::DisconnectReceived => {
-                let reply = self.connection(id).confirmation(id);
+                let reply = self.connection(id).rtu(id);
                 self.send(id, Message::DisconnectReply(reply));
                 self.close(now, id, State::TimeWait, None);
             }
@@ -363,13 +294,13 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Lets go of a connection in any state, and tells the peer. Its DREQ is still resent, and its
+    /// Gives up a connection in any state, and tells the peer. Its DREQ is still resent, and its
     /// comm ID stays taken through time-wait, but it raises no more events.
     pub fn release(&mut self, now: Instant, id: CommId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        connection.hold = Hold::Released;
+        connection.ownership = Ownership::Released;
         match connection.state {
-            State::RequestSent => self.give_up(now, id),
+            State::RequestSent => self.cancel_request(now, id),
             // Other processes may go on using an XRC target.
             State::Established if connection.is_xrc_target() => {
                 self.close(now, id, State::Idle, None)
@@ -382,16 +313,16 @@ impl Endpoint {
                 self.disconnect(now, id).expect("these states can disconnect");
             }
             State::DisconnectSent | State::TimeWait => {}
-            State::Idle => self.enter(now, id, State::Idle),
+            State::Idle => self.set_state(now, id, State::Idle),
         }
     }
 
     /// We never learnt the peer's comm ID, so it finds the connection by our GUID and ours.
-    fn give_up(&mut self, now: Instant, id: CommId) {
+    fn cancel_request(&mut self, now: Instant, id: CommId) {
         let guid = self.connection(id).link.port.node_guid.0.to_be_bytes();
         let info = AdditionalInfo::new(&guid).expect("a GUID fits");
-        let reject = rejection(id, CommId(0), Answered::Other, RejectReason::Timeout);
+        let reject = Reject::new(id, CommId(0), Answered::Other, RejectReason::Timeout);
         self.send(id, Message::Reject(Reject { info, ..reject }));
-        self.enter(now, id, State::Idle);
+        self.set_state(now, id, State::Idle);
     }
 }

@@ -4,59 +4,60 @@ use std::time::Duration;
 
 use ibcm_mad::cm::{Answered, Reject, RejectReason, Request};
 use ibcm_mad::{CommId, Psn, Qpn};
-
-use crate::Via;
-use crate::calls::rejection;
-use crate::names::{ByName, PeerName};
 use ibcm_sys::{Nanos, SECOND, nanos};
 
-/// Less than a requester goes on asking, so one that restarts with the same numbers gets through.
-const KEPT_FOR: Nanos = 30 * SECOND;
-const GENERATION: usize = 4096;
+use crate::Via;
+use crate::peer_key::{PeerKey, PeerMap};
+
+/// Shorter than a requester goes on resending, so one that restarts with the same numbers gets through.
+const LIFETIME: Nanos = 30 * SECOND;
+const GENERATION_SIZE: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) struct Closed {
     pub at: Nanos,
-    /// With the name, they tell a copy from a new request whose comm ID is used again.
-    pub numbers: (Qpn, Psn),
-    pub refusal: Option<Box<Reject>>,
+    /// With the key, they tell a copy from a new request whose comm ID is used again.
+    pub qpn_and_psn: (Qpn, Psn),
+    pub reject: Option<Box<Reject>>,
 }
 
 /// The last 4,096 to 8,192 requests that were refused or closed, for 30 s each. It has no timer.
 /// Times count from any fixed moment.
 #[derive(Clone, Default)]
 pub struct ClosedRequests {
-    newer: ByName<Closed>,
-    older: ByName<Closed>,
+    newer: PeerMap<Closed>,
+    older: PeerMap<Closed>,
 }
 
 impl ClosedRequests {
     /// Remembers a request, and the REJ that it got.
     pub fn refuse(&mut self, now: Duration, via: &Via, request: &Request, reject: Reject) {
-        let name = PeerName::id(via.origin(), request.node_guid, request.sender);
-        let numbers = (request.qpn, request.starting_psn);
-        self.insert(name, Closed { at: nanos(now), numbers, refusal: Some(Box::new(reject)) });
+        let key = PeerKey::comm_id(via.origin(), request.node_guid, request.sender);
+        let qpn_and_psn = (request.qpn, request.starting_psn);
+        self.insert(key, Closed { at: nanos(now), qpn_and_psn, reject: Some(Box::new(reject)) });
     }
 
     /// The answer to a copy of a remembered request. A requester that has moved on ignores it.
     pub fn answer(&self, now: Duration, via: &Via, request: &Request) -> Option<Reject> {
         let closed = via.find_origin(|origin| {
-            let name = PeerName::id(origin, request.node_guid, request.sender);
-            self.newer.get(&name).or_else(|| self.older.get(&name))
+            let key = PeerKey::comm_id(origin, request.node_guid, request.sender);
+            self.newer.get(&key).or_else(|| self.older.get(&key))
         })?;
-        let is_copy = closed.numbers == (request.qpn, request.starting_psn);
-        (is_copy && nanos(now) < closed.at + KEPT_FOR).then(|| match &closed.refusal {
+        let is_copy = closed.qpn_and_psn == (request.qpn, request.starting_psn);
+        (is_copy && nanos(now) < closed.at + LIFETIME).then(|| match &closed.reject {
             Some(reject) => Reject { answered: Answered::Request, ..(**reject).clone() },
-            None => rejection(CommId(0), request.sender, Answered::Request, RejectReason::Consumer),
+            None => {
+                Reject::new(CommId(0), request.sender, Answered::Request, RejectReason::Consumer)
+            }
         })
     }
 
-    pub(crate) fn insert(&mut self, name: PeerName, closed: Closed) {
-        if self.newer.len() == GENERATION {
+    pub(crate) fn insert(&mut self, key: PeerKey, closed: Closed) {
+        if self.newer.len() == GENERATION_SIZE {
             std::mem::swap(&mut self.newer, &mut self.older);
             self.newer.clear();
         }
-        self.newer.insert(name, closed);
+        self.newer.insert(key, closed);
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -1,65 +1,20 @@
 //! One connection: its state, and what the handshake has agreed so far.
 
-use ibcm_mad::cm::{CmMad, Reply, Request, Rtu, Transport};
+use ibcm_mad::cm::{Rtu, Transport};
 use ibcm_mad::{
     Access, CommId, Guid, Migration, Psn, QpAttributes, QpState, Qpn, RnrTimer, Timeout,
 };
+use ibcm_sys::{MILLISECOND, Nanos, Timer};
 
-use crate::link::ForwardLink;
-use crate::names::PeerName;
-use crate::paths::{Alternate, MorePaths};
-use crate::recovery::{EarlyResend, Recovery};
-use ibcm_sys::Nanos;
-use ibcm_sys::Timer;
+use crate::link::{ForwardLink, round_trip};
+use crate::paths::{Alternate, ExtraPaths};
+use crate::peer_key::PeerKey;
+use crate::unanswered::Unanswered;
+use crate::{Link, ReadDepths, Recovery, State, Via};
 
-/// The state of a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum State {
-    /// Our REQ awaits an answer.
-    RequestSent,
-    /// A REQ awaits the application.
-    RequestReceived,
-    /// Our REP awaits RTU.
-    ReplySent,
-    /// A REP awaits the application.
-    ReplyReceived,
-    /// Both ends may send.
-    Established,
-    /// Our DREQ awaits DREP.
-    DisconnectSent,
-    /// A DREQ awaits the application.
-    DisconnectReceived,
-    /// Over, but its packets may still be in the network.
-    TimeWait,
-    /// Over.
-    Idle,
-}
-
-/// How many RDMA reads and atomics may be outstanding, seen from one end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct ReadDepths {
-    /// Those that this end serves.
-    pub responder_resources: u8,
-    /// Those that this end issues.
-    pub initiator_depth: u8,
-}
-
-impl ReadDepths {
-    /// Our side of what a request offers: what the peer issues, we serve.
-    pub fn answering(request: &Request) -> Self {
-        Self {
-            responder_resources: request.initiator_depth,
-            initiator_depth: request.responder_resources,
-        }
-    }
-
-    /// Our side of what a reply settles.
-    pub fn following(reply: &Reply) -> Self {
-        Self {
-            responder_resources: reply.initiator_depth,
-            initiator_depth: reply.responder_resources,
-        }
-    }
+/// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
+pub(crate) fn bounded(interval: Nanos) -> Nanos {
+    interval.clamp(MILLISECOND, Timeout::from_exponent(24).nanos())
 }
 
 /// The other end, known from its REQ or REP.
@@ -70,29 +25,10 @@ pub(crate) struct Peer {
     pub qpn: Qpn,
     pub psn: Psn,
     pub rnr_retry_count: u8,
-    /// As it asked, whatever we then agreed to serve.
+    /// What the peer asked for, whatever we then agreed to serve.
     pub initiator_depth: u8,
     /// From its REP. A REQ gives only an upper bound: its ACK timeout.
     pub ack_delay: Timeout,
-}
-
-/// A message that is sent again until it is answered.
-#[derive(Clone)]
-pub(crate) struct Unanswered {
-    pub mad: CmMad,
-    pub resends_left: u8,
-    pub interval: Nanos,
-    pub extended_by_receipt: bool,
-    /// When the interval ends.
-    pub due: Nanos,
-    pub haste: Option<EarlyResend>,
-}
-
-impl Unanswered {
-    pub fn deadline(&self) -> Nanos {
-        let backoff = self.haste.as_ref().and_then(|haste| haste.backoff);
-        backoff.map_or(self.due, |(early, _)| early.min(self.due))
-    }
 }
 
 #[derive(Clone)]
@@ -100,15 +36,15 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
-    /// When we did.
-    pub asked_at: Nanos,
+    /// When we sent the REQ.
+    pub req_sent_at: Nanos,
     pub recovery: Recovery,
     pub transport: Transport,
     pub link: ForwardLink,
-    pub more: Option<Box<MorePaths>>,
+    pub extra_paths: Option<Box<ExtraPaths>>,
     /// The peer's REQ had an alternate path that we did not take.
     pub alternate_declined: bool,
-    /// Of the exchange under way; answers repeat it.
+    /// The ID of the exchange under way. Answers repeat it.
     pub transaction_id: u64,
     pub psn: Psn,
     pub peer: Option<Peer>,
@@ -120,24 +56,24 @@ pub(crate) struct Connection {
     pub qpn: Option<Qpn>,
     pub unanswered: Option<Box<Unanswered>>,
     pub deadline: Option<Timer>,
-    pub hold: Hold,
+    pub ownership: Ownership,
 }
 
-/// How the layer above stands to a connection.
+/// Whether the layer above still has a connection, and if so how its own disconnect ended.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Hold {
-    Held,
-    /// And our DREQ was never answered.
-    HeldAfterSilence,
-    /// And our DREQ has had its DREP.
-    HeldAfterAnswer,
-    /// It has let go: no more events, and the connection is forgotten once idle.
+pub(crate) enum Ownership {
+    Owned,
+    /// Our DREQ was never answered.
+    DreqTimedOut,
+    /// Our DREQ has had its DREP.
+    DrepReceived,
+    /// The connection raises no more events, and is freed once it is idle.
     Released,
 }
 
 impl Connection {
     pub fn is_released(&self) -> bool {
-        self.hold == Hold::Released
+        self.ownership == Ownership::Released
     }
 
     pub fn peer_id(&self) -> CommId {
@@ -148,21 +84,84 @@ impl Connection {
         self.transport == Transport::ExtendedReliable && !self.active
     }
 
-    pub fn confirmation(&self, id: CommId) -> Rtu {
+    /// The body of our RTU, and of our DREP.
+    pub fn rtu(&self, id: CommId) -> Rtu {
         Rtu::new(id, self.peer_id())
     }
 
     #[inline(always)]
-    pub fn for_peer_names(&self, mut visit: impl FnMut(PeerName)) {
+    pub fn for_each_peer_key(&self, mut visit: impl FnMut(PeerKey)) {
         let Some(peer) = &self.peer else { return };
         let mut at = |origin| {
-            visit(PeerName::id(origin, peer.node_guid, peer.id));
-            visit(PeerName::queue_pair(origin, peer.node_guid, peer.qpn));
+            visit(PeerKey::comm_id(origin, peer.node_guid, peer.id));
+            visit(PeerKey::qpn(origin, peer.node_guid, peer.qpn));
         };
         at(self.link.origin());
-        if let Some(former) = self.more.as_ref().and_then(|more| more.former.as_ref()) {
+        if let Some(former) =
+            self.extra_paths.as_ref().and_then(|extra_paths| extra_paths.former.as_ref())
+        {
             at(former.origin());
         }
+    }
+
+    pub fn primary(&self) -> Link {
+        self.link
+            .with_reverse(self.extra_paths.as_ref().and_then(|extra_paths| extra_paths.reverse))
+    }
+
+    pub fn alternate(&self) -> Option<&Alternate> {
+        self.extra_paths.as_ref()?.alternate.as_ref()
+    }
+
+    pub fn extra_paths(&mut self) -> &mut ExtraPaths {
+        self.extra_paths.get_or_insert_default()
+    }
+
+    /// For a path of our own choice.
+    pub fn with_ack_timeout(&self, link: Link) -> Alternate {
+        let delay = self.peer.map(|peer| peer.ack_delay).unwrap_or_default();
+        if self.active {
+            Alternate { link, ack_timeout: Timeout::for_ack(delay, link.path.packet_lifetime) }
+        } else {
+            Alternate::requested(link, delay)
+        }
+    }
+
+    /// Whether a MAD that came this way is from our peer.
+    #[inline]
+    pub fn is_from_peer(&self, via: &Via) -> bool {
+        via.comes_from(self.link.origin()) || self.is_from_peer_on_other_path(via)
+    }
+
+    #[cold]
+    fn is_from_peer_on_other_path(&self, via: &Via) -> bool {
+        self.primary().is_from_peer(via)
+            || self.extra_paths.as_ref().is_some_and(|extra_paths| {
+                [
+                    extra_paths.alternate.map(|it| it.link),
+                    extra_paths.former,
+                    extra_paths.laps.proposed,
+                ]
+                .iter()
+                .flatten()
+                .any(|link| link.is_from_peer(via))
+            })
+    }
+
+    pub fn usable_alternate(&self) -> Option<Alternate> {
+        let over = matches!(self.state, State::TimeWait | State::Idle);
+        self.alternate().copied().filter(|_| self.peer.is_some() && !over)
+    }
+
+    /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
+    pub fn resend_interval(&self) -> Nanos {
+        let timeout = self.cm_timeout.nanos();
+        let travel = round_trip(&self.link.path).nanos().min(timeout / 8);
+        bounded(if self.active { timeout + travel } else { timeout })
+    }
+
+    pub fn time_wait(&self) -> Nanos {
+        bounded(self.ack_timeout.nanos())
     }
 
     /// What moves our queue pair to `state`, if the handshake has come far enough to say.
@@ -175,11 +174,12 @@ impl Connection {
             QpState::Init => {
                 attributes.port = Some(self.link.port.number);
                 attributes.pkey_index = Some(self.link.pkey_index);
-                let asked = self.peer.map(|peer| peer.initiator_depth);
-                attributes.access = Some(match asked.unwrap_or(self.depths.responder_resources) {
-                    0 => Access::REMOTE_WRITE,
-                    _ => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
-                });
+                let peer_depth = self.peer.map(|peer| peer.initiator_depth);
+                attributes.access =
+                    Some(match peer_depth.unwrap_or(self.depths.responder_resources) {
+                        0 => Access::REMOTE_WRITE,
+                        _ => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+                    });
             }
             QpState::ReadyToReceive => {
                 attributes.peer_qpn = Some(self.peer?.qpn);

@@ -5,32 +5,29 @@ use std::time::Instant;
 
 use ibcm_mad::cm::{self, CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
+use ibcm_sys::{Clock, TimerHeap};
 
 use crate::closed::Closed;
-use crate::connection::{Connection, Unanswered};
+use crate::conn_table::ConnTable;
+use crate::connection::Connection;
 use crate::free_list::FreeList;
-use crate::lines::Lines;
-use crate::names::{ByName, PeerName};
-use crate::store::Store;
-use crate::{Choices, ClosedRequests, CommIds, Counters, Event, Origin, State, Transmit, Via};
-use ibcm_sys::Clock;
-use ibcm_sys::TimerHeap;
-
-/// A call that the connection's state does not allow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("not possible in connection state {0:?}")]
-pub struct WrongState(pub State);
+use crate::loss::LossDetector;
+use crate::peer_key::{PeerKey, PeerMap};
+use crate::unanswered::Unanswered;
+use crate::{
+    Choices, ClosedRequests, CommIds, Counters, Event, Origin, State, Transmit, Via, WrongState,
+};
 
 /// All the connections of one process, on all of its ports, named by our comm IDs.
 ///
 /// No operation looks at more than two connections, however many there are.
 pub struct Endpoint {
-    pub(crate) connections: Store,
+    pub(crate) connections: ConnTable,
     pub(crate) free_list: FreeList<Unanswered>,
     pub(crate) clock: Clock,
-    pub(crate) by_peer_name: ByName<CommId>,
+    pub(crate) by_peer_key: PeerMap<CommId>,
     pub(crate) closed: ClosedRequests,
-    pub(crate) lines: Lines,
+    pub(crate) loss: LossDetector,
     pub(crate) deadlines: TimerHeap<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
@@ -43,12 +40,12 @@ impl Endpoint {
     /// An endpoint with no connections.
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
-            connections: Store::default(),
+            connections: ConnTable::default(),
             free_list: FreeList::default(),
             clock: Clock::default(),
-            by_peer_name: ByName::default(),
+            by_peer_key: PeerMap::default(),
             closed: ClosedRequests::default(),
-            lines: Lines::default(),
+            loss: LossDetector::default(),
             deadlines: TimerHeap::default(),
             choices,
             counters: Counters::default(),
@@ -58,15 +55,15 @@ impl Endpoint {
         }
     }
 
-    /// A copy that goes its own way, with other choices.
-    pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
+    /// An independent copy, which makes other choices.
+    pub fn clone_with(&self, choices: Box<dyn Choices>) -> Self {
         Self {
             connections: self.connections.clone(),
             free_list: FreeList::default(),
             clock: self.clock,
-            by_peer_name: self.by_peer_name.clone(),
+            by_peer_key: self.by_peer_key.clone(),
             closed: self.closed.clone(),
-            lines: self.lines.clone(),
+            loss: self.loss.clone(),
             deadlines: self.deadlines.clone(),
             choices,
             counters: self.counters,
@@ -112,12 +109,12 @@ impl Endpoint {
         self.counters
     }
 
-    /// Its source of free choices, for whatever else speaks on its ports.
+    /// Its source of free choices, for the other protocols on its ports.
     pub fn choices(&mut self) -> &mut dyn Choices {
         &mut *self.choices
     }
 
-    /// For an ID that the caller has just found in the table.
+    /// The connection of an ID that the caller has just found in the table.
     #[inline]
     pub(crate) fn connection(&mut self, id: CommId) -> &mut Connection {
         self.connections.get_mut(&id).expect("the connection was looked up")
@@ -137,12 +134,12 @@ impl Endpoint {
 
     pub(crate) fn insert(&mut self, connection: Box<Connection>) -> CommId {
         let id = self.connections.insert(connection, || self.choices.comm_id());
-        self.learn_peer_names(id);
+        self.index_peer_keys(id);
         id
     }
 
-    pub(crate) fn learn_peer_names(&mut self, id: CommId) {
-        self.connections[&id].for_peer_names(|name| _ = self.by_peer_name.insert(name, id));
+    pub(crate) fn index_peer_keys(&mut self, id: CommId) {
+        self.connections[&id].for_each_peer_key(|key| _ = self.by_peer_key.insert(key, id));
     }
 
     #[inline(always)]
@@ -164,45 +161,49 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub(crate) fn report(&mut self, id: CommId, event: Event) {
+    pub(crate) fn push_event(&mut self, id: CommId, event: Event) {
         if !self.connection(id).is_released() {
             self.events.push_back((id, event));
         }
     }
 
-    /// The connection that has this name at whoever sent a MAD.
-    pub(crate) fn named(&self, via: &Via, name: impl Fn(Origin) -> PeerName) -> Option<CommId> {
-        via.find_origin(|origin| self.by_peer_name.get(&name(origin)).copied())
+    /// The connection that has this key at the sender of a MAD.
+    pub(crate) fn find_by_peer_key(
+        &self,
+        via: &Via,
+        key: impl Fn(Origin) -> PeerKey,
+    ) -> Option<CommId> {
+        via.find_origin(|origin| self.by_peer_key.get(&key(origin)).copied())
     }
 
-    pub(crate) fn forget_peer_names(&mut self, id: CommId) {
-        self.connections[&id].for_peer_names(|name| {
-            // After a migration, a name may be another connection's.
-            if let Some(other) = self.by_peer_name.remove(&name).filter(|&named| named != id) {
-                self.by_peer_name.insert(name, other);
+    pub(crate) fn remove_peer_keys(&mut self, id: CommId) {
+        self.connections[&id].for_each_peer_key(|key| {
+            // After a migration, a key may be another connection's.
+            if let Some(other) = self.by_peer_key.remove(&key).filter(|&owner| owner != id) {
+                self.by_peer_key.insert(key, other);
             }
         });
     }
 
-    /// Ends a connection whose requester has moved on, or will once it has had `refusal`.
-    pub(crate) fn close(&mut self, now: Instant, id: CommId, next: State, refusal: Option<Reject>) {
+    /// Ends a connection whose requester has moved on, or will once it has had `reject`.
+    pub(crate) fn close(&mut self, now: Instant, id: CommId, next: State, reject: Option<Reject>) {
         let connection = self.connection(id);
         if let Some(peer) = connection.peer.filter(|_| !connection.active) {
-            let name = PeerName::id(connection.link.origin(), peer.node_guid, peer.id);
-            let (numbers, refusal) = ((peer.qpn, peer.psn), refusal.map(Box::new));
-            self.closed.insert(name, Closed { at: self.clock.read(now), numbers, refusal });
+            let key = PeerKey::comm_id(connection.link.origin(), peer.node_guid, peer.id);
+            let (qpn_and_psn, reject) = ((peer.qpn, peer.psn), reject.map(Box::new));
+            self.closed.insert(key, Closed { at: self.clock.read(now), qpn_and_psn, reject });
         }
-        self.enter(now, id, next);
+        self.set_state(now, id, next);
     }
 
     /// The one place where a state changes. Whatever the old state was waiting for is over.
-    pub(crate) fn enter(&mut self, now: Instant, id: CommId, state: State) {
+    pub(crate) fn set_state(&mut self, now: Instant, id: CommId, state: State) {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
         connection.state = state;
         if let Some(unanswered) = connection.unanswered.take() {
-            if let Some(haste) = &unanswered.haste {
-                self.lines.leave(&haste.ticket, None, &mut *self.choices);
+            if let Some(early_resend) = &unanswered.early_resend {
+                self.loss.remove(&early_resend.message, None, &mut *self.choices);
             }
             self.free_list.put(unanswered);
         }
@@ -210,8 +211,10 @@ impl Endpoint {
         let end = (state == State::TimeWait).then(|| self.clock.read(now) + connection.time_wait());
         self.deadlines.set(&mut connection.deadline, end, id);
         if matches!(state, State::TimeWait | State::Idle) && !was_over {
-            self.note_ending(|endpoint| endpoint.names(id));
-            self.forget_peer_names(id);
+            if self.endings.is_some() {
+                self.push_ending(self.comm_ids(id));
+            }
+            self.remove_peer_keys(id);
         }
         if state == State::Idle && released {
             self.connections.remove(&id);

@@ -2,15 +2,14 @@
 
 use std::time::Instant;
 
-use ibcm_mad::Path;
 use ibcm_mad::cm::{AlternatePathStatus, Reject, Reply, Request};
+use ibcm_mad::{CommId, Guid, Path};
 
-use crate::Via;
+use crate::{Origin, Via};
 
 /// A change in one connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "a box would cost every connect an allocation")]
 pub enum Event {
     /// Our request was accepted. Move the queue pair to RTS, then confirm.
     Replied(Reply),
@@ -58,4 +57,18 @@ impl Incoming {
     pub fn request(&self) -> &Request {
         &self.request
     }
+
+    pub(crate) fn comm_ids(&self) -> CommIds {
+        let theirs = (self.via.origin(), self.request.node_guid, self.request.sender);
+        CommIds { ours: None, theirs: Some(theirs) }
+    }
+}
+
+/// A connection or request, by those of its two comm IDs that are known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct CommIds {
+    /// Our comm ID. A request that was never admitted has none.
+    pub ours: Option<CommId>,
+    /// Where the peer is, its node's GUID and its comm ID.
+    pub theirs: Option<(Origin, Guid, CommId)>,
 }

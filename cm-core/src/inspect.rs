@@ -16,17 +16,17 @@ pub struct Snapshot {
     pub state: State,
     /// The peer's comm ID, once known.
     pub peer: Option<CommId>,
-    /// That of the exchange under way.
+    /// The ID of the exchange under way.
     pub transaction_id: u64,
-    /// For a message that awaits its answer.
+    /// How often a message that awaits its answer may still be resent.
     pub resends_left: Option<u8>,
     /// Whether an MRA has come for that message.
-    pub extended_by_receipt: bool,
+    pub extended_by_mra: bool,
     /// Whether its timer runs.
     pub timed: bool,
-    /// How many of the peer's names lead to it.
-    pub names: usize,
-    /// Whether the layer above has let go.
+    /// How many keys of the peer's lead to it.
+    pub peer_keys: usize,
+    /// Whether the layer above has released it.
     pub released: bool,
 }
 
@@ -35,9 +35,9 @@ impl Endpoint {
     pub fn snapshots(&self) -> Vec<Snapshot> {
         let snapshots = self.connections.iter().map(|(&id, connection)| {
             let unanswered = connection.unanswered.as_ref();
-            let mut names = 0;
-            connection.for_peer_names(|name| {
-                names += usize::from(self.by_peer_name.get(&name) == Some(&id))
+            let mut peer_keys = 0;
+            connection.for_each_peer_key(|key| {
+                peer_keys += usize::from(self.by_peer_key.get(&key) == Some(&id))
             });
             Snapshot {
                 id,
@@ -45,9 +45,9 @@ impl Endpoint {
                 peer: connection.peer.map(|peer| peer.id),
                 transaction_id: connection.transaction_id,
                 resends_left: unanswered.map(|it| it.resends_left),
-                extended_by_receipt: unanswered.is_some_and(|it| it.extended_by_receipt),
+                extended_by_mra: unanswered.is_some_and(|it| it.extended_by_mra),
                 timed: connection.deadline.is_some(),
-                names,
+                peer_keys,
                 released: connection.is_released(),
             }
         });
@@ -56,11 +56,9 @@ impl Endpoint {
         snapshots
     }
 
-    /// Whether no connection is left, nor a name or timer of one.
+    /// Whether no connection is left, nor a key or timer of one.
     pub fn holds_nothing(&self) -> bool {
-        self.connections.is_empty()
-            && self.by_peer_name.is_empty()
-            && self.next_deadline().is_none()
+        self.connections.is_empty() && self.by_peer_key.is_empty() && self.next_deadline().is_none()
     }
 
     /// How many refused or closed requests are remembered.
@@ -68,7 +66,7 @@ impl Endpoint {
         self.closed.len()
     }
 
-    /// Forgets them, so that a late copy is a new request, as it is to Linux.
+    /// Forgets the refused and closed requests, so that a late copy is a new request, as it is to Linux.
     pub fn forget_requests(&mut self) {
         self.closed = Default::default();
     }
@@ -84,7 +82,9 @@ impl Endpoint {
         let gone = self.connections.iter().filter(|(_, it)| it.link.port.id == port);
         let mut gone: Vec<_> = gone.filter(|(_, it)| it.is_released()).map(|(&id, _)| id).collect();
         gone.sort();
-        gone.into_iter().for_each(|id| self.enter(now, id, State::Idle));
+        for id in gone {
+            self.set_state(now, id, State::Idle);
+        }
     }
 
     /// When a connection's timer runs out.
@@ -93,17 +93,17 @@ impl Endpoint {
     }
 
     /// The earliest that a connection will give up on its unanswered message.
-    pub fn patient_until(&self, id: CommId) -> Option<Instant> {
+    pub fn gives_up_at(&self, id: CommId) -> Option<Instant> {
         let unanswered = self.connections.get(&id)?.unanswered.as_ref()?;
         let spent = unanswered.due + unanswered.interval * u64::from(unanswered.resends_left);
-        let extension = unanswered.haste.and_then(|haste| haste.extension);
+        let extension = unanswered.early_resend.and_then(|early_resend| early_resend.extension);
         Some(self.clock.instant(extension.map_or(spent, |extension| extension.until.max(spent))))
     }
 
     /// Sends an early copy, if the connection may, whether or not its message looks lost.
     pub fn resend_early(&mut self, id: CommId) {
         let unanswered = self.connections.get(&id).and_then(|it| it.unanswered.as_ref());
-        if unanswered.is_some_and(|unanswered| unanswered.haste.is_some()) {
+        if unanswered.is_some_and(|unanswered| unanswered.early_resend.is_some()) {
             self.resend(id);
         }
     }
@@ -111,7 +111,7 @@ impl Endpoint {
     /// Ends a connection's interval or time-wait, if one runs, whether or not it is due.
     pub fn expire(&mut self, now: Instant, id: CommId) {
         if self.deadline(id).is_some() {
-            self.fire(now, id);
+            self.on_timeout(now, id);
         }
     }
 }

@@ -9,34 +9,36 @@
 mod alternate;
 mod calls;
 mod closed;
+mod conn_table;
 mod connection;
+mod early_resend;
 mod endpoint;
 mod event;
 mod free_list;
 pub mod id;
 mod inspect;
-mod lines;
 mod link;
-mod names;
+mod loss;
+mod migration;
+mod params;
 mod paths;
+mod peer_key;
 mod receive;
-mod recovery;
 mod sharing;
-mod store;
+mod state;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod unanswered;
 
-pub use calls::{Acceptance, Proposal};
 pub use closed::ClosedRequests;
-pub use connection::{ReadDepths, State};
-pub use endpoint::{Endpoint, WrongState};
-pub use event::{Event, Incoming};
+pub use endpoint::Endpoint;
+pub use event::{CommIds, Event, Incoming};
 pub use ibcm_mad::agent::{
     Choices, Counters, CountingChoices, Dropped, Latencies, Origin, PortId, RandomChoices, Rejects,
     Transmit, Via,
 };
 pub use inspect::Snapshot;
 pub use link::{Link, LocalPort};
-pub use recovery::Recovery;
-pub use sharing::CommIds;
+pub use params::{Acceptance, Proposal, ReadDepths, Recovery};
+pub use state::{State, WrongState};

@@ -70,7 +70,7 @@ impl Link {
     }
 
     /// Whether a MAD came by the path of our MADs, of our data or of the peer's data.
-    pub(crate) fn hears(&self, via: &Via) -> bool {
+    pub(crate) fn is_from_peer(&self, via: &Via) -> bool {
         let comes_from = |origin| via.comes_from(origin);
         comes_from(self.origin())
             || comes_from(self.origin_of(&self.data))
@@ -83,7 +83,7 @@ impl Link {
     }
 
     /// The path of the peer's data, as a REQ puts it.
-    pub(crate) fn described(&self) -> RequestedPath {
+    pub(crate) fn for_req(&self) -> RequestedPath {
         let path = self.reverse.map_or(self.path, |reverse| reverse.reversed());
         let subnet_local = path.hop_limit <= 1;
         let lid = |lid| if subnet_local { lid } else { Lid::PERMISSIVE };
@@ -103,8 +103,8 @@ impl Link {
     }
 
     /// An alternate with LID 0, as on RoCE, would read as none at all.
-    pub(crate) fn described_as_alternate(&self) -> RequestedPath {
-        let mut path = self.described();
+    pub(crate) fn for_alternate(&self) -> RequestedPath {
+        let mut path = self.for_req();
         if path.local_lid == Lid(0) {
             (path.local_lid, path.remote_lid) = (Lid::PERMISSIVE, Lid::PERMISSIVE);
         }

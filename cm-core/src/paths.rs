@@ -1,11 +1,14 @@
-//! A connection's paths: which it has, whose MADs count, and the move from one to another.
+//! What a connection keeps besides its primary path. Few connections have any of it.
 
-use ibcm_mad::{AlternatePath, CommId, Migration, Path, QpAttributes, QpState, Timeout};
+use ibcm_mad::cm::{AlternatePathStatus, RequestedPath};
+use ibcm_mad::{AlternatePath, Path, Timeout};
 
-use crate::alternate::Exchanges;
-use crate::connection::Connection;
+use crate::Link;
 use crate::link::round_trip;
-use crate::{Endpoint, Link, State, Via, WrongState};
+
+/// What a REP says of the request's alternate path.
+pub(crate) const FAILOVER_ACCEPTED: u8 = 0;
+pub(crate) const FAILOVER_REJECTED: u8 = 2;
 
 /// An alternate path, and how long our queue pair awaits an ACK on it.
 #[derive(Clone, Copy)]
@@ -16,7 +19,7 @@ pub(crate) struct Alternate {
 
 impl Alternate {
     /// One that the peer described, with the ACK timeout that it asked for.
-    pub fn described(link: Link, ack_timeout: Timeout) -> Self {
+    pub fn requested(link: Link, ack_timeout: Timeout) -> Self {
         Self { link, ack_timeout: ack_timeout.max(round_trip(&link.path)) }
     }
 
@@ -32,16 +35,16 @@ impl Alternate {
 
 /// What only a connection with more than one path needs.
 #[derive(Clone, Default)]
-pub(crate) struct MorePaths {
+pub(crate) struct ExtraPaths {
     /// The primary's.
     pub reverse: Option<Path>,
     pub alternate: Option<Alternate>,
     /// The primary before the last migration, which the peer may not have noticed.
     pub former: Option<Link>,
-    pub exchanges: Exchanges,
+    pub laps: Laps,
 }
 
-impl MorePaths {
+impl ExtraPaths {
     #[inline]
     pub fn if_needed(primary: &Link, alternate: Option<Alternate>) -> Option<Box<Self>> {
         (primary.reverse.is_some() || alternate.is_some())
@@ -49,93 +52,34 @@ impl MorePaths {
     }
 }
 
-impl Connection {
-    pub fn primary(&self) -> Link {
-        self.link.with_reverse(self.more.as_ref().and_then(|more| more.reverse))
-    }
-
-    pub fn alternate(&self) -> Option<&Alternate> {
-        self.more.as_ref()?.alternate.as_ref()
-    }
-
-    pub fn more(&mut self) -> &mut MorePaths {
-        self.more.get_or_insert_default()
-    }
-
-    /// For a path of our own choice.
-    pub fn with_ack_timeout(&self, link: Link) -> Alternate {
-        let delay = self.peer.map(|peer| peer.ack_delay).unwrap_or_default();
-        if self.active {
-            Alternate { link, ack_timeout: Timeout::for_ack(delay, link.path.packet_lifetime) }
-        } else {
-            Alternate::described(link, delay)
-        }
-    }
-
-    /// Whether a MAD that came this way is from our peer.
-    #[inline]
-    pub fn hears(&self, via: &Via) -> bool {
-        via.comes_from(self.link.origin()) || self.hears_on_other_path(via)
-    }
-
-    #[cold]
-    fn hears_on_other_path(&self, via: &Via) -> bool {
-        self.primary().hears(via)
-            || self.more.as_ref().is_some_and(|more| {
-                [more.alternate.map(|it| it.link), more.former, more.exchanges.proposed]
-                    .iter()
-                    .flatten()
-                    .any(|link| link.hears(via))
-            })
-    }
-
-    fn usable_alternate(&self) -> Option<Alternate> {
-        let over = matches!(self.state, State::TimeWait | State::Idle);
-        self.alternate().copied().filter(|_| self.peer.is_some() && !over)
-    }
+/// The latest LAP of each end.
+#[derive(Clone, Default)]
+pub(crate) struct Laps {
+    /// What ours proposes, until it is answered.
+    pub proposed: Option<Link>,
+    /// Our transaction IDs count up, so that the peer can tell a late LAP from a new one.
+    pub our_number: Option<u32>,
+    pub theirs: Option<PeerLap>,
 }
 
-impl Endpoint {
-    /// A connection's primary link, and its alternate.
-    pub fn links(&self, id: CommId) -> Option<(Link, Option<Link>)> {
-        let connection = self.connections.get(&id)?;
-        Some((connection.primary(), connection.alternate().map(|alternate| alternate.link)))
-    }
+#[derive(Clone, Copy)]
+pub(crate) struct PeerLap {
+    pub transaction_id: u64,
+    pub path: RequestedPath,
+    pub progress: LapState,
+}
 
-    /// What gives the alternate to a queue pair in RTS, and rearms it.
-    pub fn alternate_attributes(&self, id: CommId) -> Result<QpAttributes, WrongState> {
-        let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
-        attributes.alternate = Some(self.usable_alternate(id)?.for_queue_pair());
-        attributes.migration = Some(Migration::Rearm);
-        Ok(attributes)
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LapState {
+    /// It crossed ours, and waits until that is answered.
+    Held,
+    /// It awaits the application.
+    Reported,
+    Answered(AlternatePathStatus),
+}
 
-    /// Follows a queue pair that has moved to its alternate: that becomes the primary, for MADs
-    /// too, and the connection has no alternate until another is loaded.
-    pub fn migrated(&mut self, id: CommId) -> Result<(), WrongState> {
-        let Alternate { mut link, ack_timeout } = self.usable_alternate(id)?;
-        self.forget_peer_names(id);
-        let connection = self.connection(id);
-        let former = connection.primary();
-        // A queue pair has one MTU, whichever path it is on.
-        link.path.mtu = former.path.mtu;
-        (connection.link, connection.ack_timeout) = (link.into(), ack_timeout);
-        let more = connection.more();
-        (more.reverse, more.alternate, more.former) = (link.reverse, None, Some(former));
-        self.connections[&id]
-            .for_peer_names(|name| _ = self.by_peer_name.entry(name).or_insert(id));
-        Ok(())
-    }
-
-    /// For when the queue pair has not taken the alternate, and so will never move to it.
-    pub fn drop_alternate(&mut self, id: CommId) {
-        if self.usable_alternate(id).is_ok() {
-            self.connection(id).more().alternate = None;
-        }
-    }
-
-    fn usable_alternate(&self, id: CommId) -> Result<Alternate, WrongState> {
-        let connection = self.connections.get(&id);
-        connection.and_then(|it| it.usable_alternate()).ok_or(WrongState(self.state(id)))
+impl Laps {
+    pub fn theirs_in(&mut self, progress: LapState) -> Option<&mut PeerLap> {
+        self.theirs.as_mut().filter(|theirs| theirs.progress == progress)
     }
 }

@@ -8,10 +8,9 @@ use ibcm_mad::cm::{
 };
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
-use crate::calls::{FAILOVER_ACCEPTED, rejection};
-use crate::connection::{Hold, Peer};
-use crate::names::PeerName;
-use crate::timers::bounded;
+use crate::connection::{Ownership, Peer, bounded};
+use crate::paths::FAILOVER_ACCEPTED;
+use crate::peer_key::PeerKey;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
 
 /// The time that our MRA asks for, about 69 s.
@@ -53,20 +52,14 @@ impl Endpoint {
     fn dispatch(&mut self, now: Instant, via: &Via, mad: &CmMad) -> Outcome {
         let transaction_id = mad.transaction_id;
         match &mad.message {
-            Message::Mra(receipt) => self.on_receipt(now, via, transaction_id, receipt),
+            Message::Mra(mra) => self.on_mra(now, via, transaction_id, mra),
             Message::Reject(reject) => self.on_reject(now, via, reject.clone()),
             Message::Reply(reply) => self.on_reply(now, via, reply),
-            Message::Rtu(ready) => self.on_ready(now, via, ready),
-            Message::DisconnectRequest(request) => {
-                self.on_disconnect_request(now, via, transaction_id, request)
-            }
-            Message::DisconnectReply(reply) => self.on_disconnect_reply(now, via, reply),
-            Message::LoadAlternatePath(proposal) => {
-                self.on_load_alternate(now, via, transaction_id, proposal)
-            }
-            Message::AlternatePathResponse(response) => {
-                self.on_alternate_response(via, transaction_id, response)
-            }
+            Message::Rtu(rtu) => self.on_rtu(now, via, rtu),
+            Message::DisconnectRequest(request) => self.on_dreq(now, via, transaction_id, request),
+            Message::DisconnectReply(reply) => self.on_drep(now, via, reply),
+            Message::LoadAlternatePath(proposal) => self.on_lap(now, via, transaction_id, proposal),
+            Message::AlternatePathResponse(response) => self.on_apr(via, transaction_id, response),
             Message::Request(_) | Message::SidrRequest(_) | Message::SidrReply(_) => {
                 Err(Dropped::Unsupported)
             }
@@ -89,7 +82,7 @@ impl Endpoint {
                 connection.state != State::Idle && connection.peer.map(|peer| peer.id) == sender
             })
             .ok_or(Dropped::UnknownConnection)?;
-        if !connection.hears(via) {
+        if !connection.is_from_peer(via) {
             return Err(Dropped::WrongSender);
         }
         Ok(connection.state)
@@ -98,21 +91,22 @@ impl Endpoint {
     #[inline(never)]
     fn on_request(&mut self, incoming: Incoming) -> Option<Incoming> {
         let (now, via, request) = (incoming.at, &incoming.via, &incoming.request);
-        if let Some(id) = self.named(via, |at| PeerName::id(at, request.node_guid, request.sender))
+        if let Some(id) =
+            self.find_by_peer_key(via, |at| PeerKey::comm_id(at, request.node_guid, request.sender))
         {
             match self.state(id) {
-                State::RequestReceived => self.ask_for_time(id, Answered::Request),
+                State::RequestReceived => self.send_mra(id, Answered::Request),
                 State::ReplySent => self.resend(id),
                 _ => self.counters.count_drop(Dropped::Duplicate),
             }
             return None;
         }
-        let reading = Duration::from_nanos(self.clock.read(now));
-        if let Some(reject) = self.closed.answer(reading, via, request) {
-            self.turn_down(&incoming, reject);
+        let clock = Duration::from_nanos(self.clock.read(now));
+        if let Some(reject) = self.closed.answer(clock, via, request) {
+            self.reject_incoming(&incoming, reject);
             return None;
         }
-        let old = self.named(via, |at| PeerName::queue_pair(at, request.node_guid, request.qpn));
+        let old = self.find_by_peer_key(via, |at| PeerKey::qpn(at, request.node_guid, request.qpn));
         // A late copy of the request that came before a step down in MTU must not end its successor.
         if let Some(old) = old
             && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
@@ -139,13 +133,12 @@ impl Endpoint {
         true
     }
 
-    /// The peer has had to repeat itself, so the application is slow.
-    fn ask_for_time(&mut self, id: CommId, answered: Answered) {
-        let receipt = self.receipt(id, answered);
-        self.send(id, receipt);
+    /// The peer has had to repeat its message, so the application is slow.
+    fn send_mra(&mut self, id: CommId, answered: Answered) {
+        self.send(id, self.mra(id, answered));
     }
 
-    pub(crate) fn receipt(&self, id: CommId, answered: Answered) -> Message {
+    pub(crate) fn mra(&self, id: CommId, answered: Answered) -> Message {
         Message::Mra(Mra {
             sender: id,
             receiver: self.connections[&id].peer_id(),
@@ -155,20 +148,14 @@ impl Endpoint {
         })
     }
 
-    fn on_receipt(
-        &mut self,
-        now: Instant,
-        via: &Via,
-        transaction_id: u64,
-        receipt: &Mra,
-    ) -> Outcome {
-        let id = receipt.receiver;
-        let sender = (receipt.answered != Answered::Request).then_some(receipt.sender);
+    fn on_mra(&mut self, now: Instant, via: &Via, transaction_id: u64, mra: &Mra) -> Outcome {
+        let id = mra.receiver;
+        let sender = (mra.answered != Answered::Request).then_some(mra.sender);
         let state = self.find(via, id, sender)?;
-        let awaited = match receipt.answered {
+        let awaited = match mra.answered {
             Answered::Request => state == State::RequestSent,
             Answered::Reply => state == State::ReplySent,
-            Answered::Other => self.awaits_response(id, transaction_id),
+            Answered::Other => self.awaits_apr(id, transaction_id),
             _ => false,
         };
         if !awaited {
@@ -177,17 +164,17 @@ impl Endpoint {
         let now = self.clock.read(now);
         let connection = self.connection(id);
         let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
-        let asked =
-            bounded(receipt.service_timeout.nanos()) + bounded(connection.ack_timeout.nanos());
-        let is_repeat = std::mem::replace(&mut unanswered.extended_by_receipt, true);
-        if let Some(haste) = &mut unanswered.haste {
-            haste.extend(now, asked, unanswered.resends_left);
+        let extra_time =
+            bounded(mra.service_timeout.nanos()) + bounded(connection.ack_timeout.nanos());
+        let is_repeat = std::mem::replace(&mut unanswered.extended_by_mra, true);
+        if let Some(early_resend) = &mut unanswered.early_resend {
+            early_resend.extend(now, extra_time, unanswered.resends_left);
             return Ok(());
         }
         if is_repeat {
             return Err(Dropped::Duplicate);
         }
-        unanswered.interval = asked;
+        unanswered.interval = extra_time;
         self.restart_resend_timer(now, id);
         Ok(())
     }
@@ -196,8 +183,11 @@ impl Endpoint {
         let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
         {
             (RejectReason::Timeout, _, Some(&guid)) => {
-                let name = |at| PeerName::id(at, Guid(u64::from_be_bytes(guid)), reject.sender);
-                (self.named(via, name).ok_or(Dropped::UnknownConnection)?, Some(reject.sender))
+                let key = |at| PeerKey::comm_id(at, Guid(u64::from_be_bytes(guid)), reject.sender);
+                (
+                    self.find_by_peer_key(via, key).ok_or(Dropped::UnknownConnection)?,
+                    Some(reject.sender),
+                )
             }
             (_, Answered::Request, _) => (reject.receiver, None),
             // The peer withdraws a REP that we never saw.
@@ -217,14 +207,14 @@ impl Endpoint {
         };
         self.counters.rejects_received.count(reject.reason);
         let (reason, answered) = (reject.reason, reject.answered);
-        self.report(id, Event::Rejected(Box::new(reject)));
-        // One that a peer's CM makes at once says nothing of those that await an application.
+        self.push_event(id, Event::Rejected(Box::new(reject)));
+        // Only a REJ from the peer's application shows how far that has come with our REQs.
         if answered == Answered::Request && reason == RejectReason::Consumer {
-            self.note_answer(now, id);
+            self.record_answer(now, id);
         }
         match reason {
             // The peer may go on asking, for a reply with another queue pair.
-            RejectReason::StaleConnection => self.enter(now, id, next),
+            RejectReason::StaleConnection => self.set_state(now, id, next),
             _ => self.close(now, id, next, None),
         }
         Ok(())
@@ -236,20 +226,20 @@ impl Endpoint {
             return self.on_repeated_reply(via, reply);
         }
         self.find(via, id, None)?;
-        let known = self.connection(id).link.origin();
-        if self.by_peer_name.contains_key(&PeerName::id(known, reply.node_guid, reply.sender)) {
+        let origin = self.connection(id).link.origin();
+        if self.by_peer_key.contains_key(&PeerKey::comm_id(origin, reply.node_guid, reply.sender)) {
             return Err(Dropped::Duplicate);
         }
         let is_xrc = self.connection(id).transport == Transport::ExtendedReliable;
         let qpn = if is_xrc { Qpn(reply.eecn) } else { reply.qpn };
-        let queue_pair = PeerName::queue_pair(known, reply.node_guid, qpn);
-        if self.end_if_stale(now, self.by_peer_name.get(&queue_pair).copied()) {
+        let queue_pair = PeerKey::qpn(origin, reply.node_guid, qpn);
+        if self.end_if_stale(now, self.by_peer_key.get(&queue_pair).copied()) {
             // Our REQ goes on being resent, but not early: each copy is a new request to the peer.
-            self.note_answer(now, id);
+            self.record_answer(now, id);
             let due = self.connection(id).unanswered.as_ref().map(|unanswered| unanswered.due);
             self.set_deadline(id, due);
             let reject =
-                rejection(id, reply.sender, Answered::Reply, RejectReason::StaleConnection);
+                Reject::new(id, reply.sender, Answered::Reply, RejectReason::StaleConnection);
             self.send(id, Message::Reject(reject));
             return Ok(());
         }
@@ -268,20 +258,20 @@ impl Endpoint {
             Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
         if let Some(offered) = connection.alternate() {
             let alternate = connection.with_ack_timeout(offered.link);
-            connection.more().alternate =
+            connection.extra_paths().alternate =
                 (reply.failover == FAILOVER_ACCEPTED).then_some(alternate);
         }
-        self.learn_peer_names(id);
-        self.note_answer(now, id);
-        self.enter(now, id, State::ReplyReceived);
-        self.report(id, Event::Replied(Reply { qpn, ..*reply }));
+        self.index_peer_keys(id);
+        self.record_answer(now, id);
+        self.set_state(now, id, State::ReplyReceived);
+        self.push_event(id, Event::Replied(Reply { qpn, ..*reply }));
         Ok(())
     }
 
     fn on_repeated_reply(&mut self, via: &Via, reply: &Reply) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
-            State::ReplyReceived => self.ask_for_time(id, Answered::Reply),
+            State::ReplyReceived => self.send_mra(id, Answered::Reply),
             State::Established => {
                 self.send(id, Message::Rtu(Rtu::new(id, reply.sender)));
             }
@@ -290,23 +280,23 @@ impl Endpoint {
         Ok(())
     }
 
-    fn on_ready(&mut self, now: Instant, via: &Via, ready: &Rtu) -> Outcome {
-        match self.find(via, ready.receiver, Some(ready.sender))? {
+    fn on_rtu(&mut self, now: Instant, via: &Via, rtu: &Rtu) -> Outcome {
+        match self.find(via, rtu.receiver, Some(rtu.sender))? {
             State::Established => Err(Dropped::Duplicate),
             // Our DREQ came before the peer was ready for one.
             State::DisconnectSent => {
-                self.resend(ready.receiver);
+                self.resend(rtu.receiver);
                 Ok(())
             }
             State::ReplySent => {
-                self.note_answer(now, ready.receiver);
-                self.notify(now, ready.receiver).map_err(|_| Dropped::Unexpected)
+                self.record_answer(now, rtu.receiver);
+                self.notify(now, rtu.receiver).map_err(|_| Dropped::Unexpected)
             }
             _ => Err(Dropped::Unexpected),
         }
     }
 
-    fn on_disconnect_request(
+    fn on_dreq(
         &mut self,
         now: Instant,
         via: &Via,
@@ -328,8 +318,8 @@ impl Endpoint {
                 Ok(())
             }
             Ok(State::ReplySent | State::Established | State::DisconnectSent) => {
-                self.enter(now, id, State::DisconnectReceived);
-                self.report(id, Event::DisconnectRequested);
+                self.set_state(now, id, State::DisconnectReceived);
+                self.push_event(id, Event::DisconnectRequested);
                 let connection = self.connection(id);
                 connection.transaction_id = transaction_id;
                 if connection.is_released() {
@@ -343,17 +333,17 @@ impl Endpoint {
         }
     }
 
-    fn on_disconnect_reply(&mut self, now: Instant, via: &Via, reply: &Rtu) -> Outcome {
+    fn on_drep(&mut self, now: Instant, via: &Via, reply: &Rtu) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
             State::DisconnectSent | State::DisconnectReceived => {
                 let connection = self.connection(id);
                 if !connection.is_released() {
-                    connection.hold = Hold::HeldAfterAnswer;
+                    connection.ownership = Ownership::DrepReceived;
                 }
-                self.note_answer(now, id);
+                self.record_answer(now, id);
                 self.close(now, id, State::TimeWait, None);
-                self.report(id, Event::Disconnected);
+                self.push_event(id, Event::Disconnected);
                 Ok(())
             }
             State::TimeWait => Err(Dropped::Duplicate),

@@ -2,19 +2,10 @@
 
 use std::time::Instant;
 
-use ibcm_mad::{CommId, Guid};
+use ibcm_mad::CommId;
 
-use crate::names::PeerName;
-use crate::{Endpoint, Incoming, Origin, State};
-
-/// A connection or request, by as much of its two names as is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct CommIds {
-    /// Our comm ID. A request that was never admitted has none.
-    pub ours: Option<CommId>,
-    /// Where the peer is, its node's GUID and its comm ID.
-    pub theirs: Option<(Origin, Guid, CommId)>,
-}
+use crate::peer_key::PeerKey;
+use crate::{CommIds, Endpoint, State};
 
 impl Endpoint {
     /// Has [`poll_ending`](Self::poll_ending) report from now on.
@@ -27,12 +18,12 @@ impl Endpoint {
         self.endings.as_mut()?.pop_front()
     }
 
-    /// Reports an ending for these names, unless they are those of an open connection.
-    pub fn report_if_ended(&mut self, names: CommIds) {
-        let theirs = names.theirs.map(|(at, guid, id)| PeerName::id(at, guid, id));
-        let id = names.ours.or_else(|| self.by_peer_name.get(&theirs?).copied());
+    /// Reports an ending for these comm IDs, unless they are those of an open connection.
+    pub fn report_if_ended(&mut self, comm_ids: CommIds) {
+        let theirs = comm_ids.theirs.map(|(at, guid, id)| PeerKey::comm_id(at, guid, id));
+        let id = comm_ids.ours.or_else(|| self.by_peer_key.get(&theirs?).copied());
         if id.is_none_or(|id| matches!(self.state(id), State::TimeWait | State::Idle)) {
-            self.note_ending(|_| names);
+            self.push_ending(comm_ids);
         }
     }
 
@@ -41,24 +32,16 @@ impl Endpoint {
         self.end_if_stale(now, Some(id));
     }
 
-    pub(crate) fn note_ending(&mut self, names: impl FnOnce(&Self) -> CommIds) {
-        if self.endings.is_some() {
-            let names = names(self);
-            self.endings.iter_mut().for_each(|endings| endings.push_back(names));
+    pub(crate) fn push_ending(&mut self, comm_ids: CommIds) {
+        if let Some(endings) = &mut self.endings {
+            endings.push_back(comm_ids);
         }
     }
 
-    pub(crate) fn names(&self, id: CommId) -> CommIds {
+    pub(crate) fn comm_ids(&self, id: CommId) -> CommIds {
         let connection = &self.connections[&id];
         let theirs =
             connection.peer.map(|peer| (connection.link.origin(), peer.node_guid, peer.id));
         CommIds { ours: Some(id), theirs }
-    }
-}
-
-impl Incoming {
-    pub(crate) fn names(&self) -> CommIds {
-        let theirs = (self.via.origin(), self.request.node_guid, self.request.sender);
-        CommIds { ours: None, theirs: Some(theirs) }
     }
 }

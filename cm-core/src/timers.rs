@@ -2,70 +2,53 @@
 
 use std::time::Instant;
 
+use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, CmMad, Message};
-use ibcm_mad::{CommId, Timeout};
+use ibcm_sys::Nanos;
 
-use crate::connection::{Connection, Hold, Unanswered};
-use crate::link::round_trip;
-use crate::names::PeerName;
-use crate::recovery::EarlyResend;
+use crate::connection::Ownership;
+use crate::peer_key::PeerKey;
+use crate::unanswered::{EarlyResend, Unanswered};
 use crate::{Endpoint, Event, Recovery, State, Transmit};
-use ibcm_sys::{MILLISECOND, Nanos};
-
-/// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
-pub(crate) fn bounded(interval: Nanos) -> Nanos {
-    interval.clamp(MILLISECOND, Timeout::from_exponent(24).nanos())
-}
-
-impl Connection {
-    /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
-    fn resend_interval(&self) -> Nanos {
-        let timeout = self.cm_timeout.nanos();
-        let travel = round_trip(&self.link.path).nanos().min(timeout / 8);
-        bounded(if self.active { timeout + travel } else { timeout })
-    }
-
-    pub(crate) fn time_wait(&self) -> Nanos {
-        bounded(self.ack_timeout.nanos())
-    }
-}
 
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
         let own = self.deadlines.first().map(|(deadline, _)| deadline);
-        own.into_iter().chain(self.lines.next_alarm()).min().map(|next| self.clock.instant(next))
+        own.into_iter().chain(self.loss.next_deadline()).min().map(|next| self.clock.instant(next))
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
     pub fn handle_timers(&mut self, now: Instant) {
-        let reading = self.clock.read(now);
-        while let Some((_, id)) = self.deadlines.first().filter(|&(due, _)| due <= reading) {
+        let clock = self.clock.read(now);
+        while let Some((_, id)) = self.deadlines.first().filter(|&(due, _)| due <= clock) {
             self.on_deadline(now, id);
         }
-        while let Some((id, waited)) = self.lines.poll_lost(reading, &mut *self.choices) {
-            self.back_off(reading, id, waited);
+        while let Some((id, waited)) = self.loss.poll_lost(clock, &mut *self.choices) {
+            self.back_off(clock, id, waited);
         }
     }
 
     fn on_deadline(&mut self, instant: Instant, id: CommId) {
-        let Some(&Unanswered { haste: Some(haste), due, interval, resends_left, .. }) =
-            self.connections[&id].unanswered.as_deref()
+        let Some(&Unanswered {
+            early_resend: Some(early_resend), due, interval, resends_left, ..
+        }) = self.connections[&id].unanswered.as_deref()
         else {
-            return self.fire(instant, id);
+            return self.on_timeout(instant, id);
         };
         let now = self.clock.read(instant);
-        if let Some((_, waited)) = haste.backoff.filter(|&(early, _)| early < due) {
+        if let Some((_, waited)) = early_resend.backoff.filter(|&(early, _)| early < due) {
             self.back_off(now, id, waited);
-        } else if self.lines.is_queued(&haste.ticket, now.saturating_sub(interval / 4)) {
+        } else if self.loss.is_queued(&early_resend.message, now.saturating_sub(interval / 4)) {
             // A copy would only lengthen the queue. That ends with the messages ahead of it.
             self.restart_resend_timer(now, id);
-        } else if let Some(next) = haste.next_reminder(now, interval).filter(|_| resends_left == 0)
+        } else if let Some(next) =
+            early_resend.next_resend_after_mra(now, interval).filter(|_| resends_left == 0)
         {
             self.resend(id);
             self.set_due(id, next);
         } else {
-            self.fire(instant, id);
+            self.on_timeout(instant, id);
         }
     }
 
@@ -73,15 +56,17 @@ impl Endpoint {
     pub fn disconnect_timed_out(&self, id: CommId) -> bool {
         self.connections
             .get(&id)
-            .is_some_and(|connection| connection.hold == Hold::HeldAfterSilence)
+            .is_some_and(|connection| connection.ownership == Ownership::DreqTimedOut)
     }
 
     /// Whether a connection has ended with the peer's DREP, so that the peer is sure to be done.
     pub fn disconnect_was_answered(&self, id: CommId) -> bool {
-        self.connections.get(&id).is_some_and(|connection| connection.hold == Hold::HeldAfterAnswer)
+        self.connections
+            .get(&id)
+            .is_some_and(|connection| connection.ownership == Ownership::DrepReceived)
     }
 
-    pub(crate) fn fire(&mut self, now: Instant, id: CommId) {
+    pub(crate) fn on_timeout(&mut self, now: Instant, id: CommId) {
         let connection = self.connection(id);
         if let Some(unanswered) =
             connection.unanswered.as_mut().filter(|left| left.resends_left > 0)
@@ -92,21 +77,21 @@ impl Endpoint {
             return self.restart_resend_timer(now, id);
         }
         let (event, next) = match connection.state {
-            State::Established => return self.end_proposal(id, None),
+            State::Established => return self.end_lap(id, None),
             State::DisconnectSent => {
                 if !connection.is_released() {
-                    connection.hold = Hold::HeldAfterSilence;
+                    connection.ownership = Ownership::DreqTimedOut;
                 }
                 (Event::Disconnected, State::TimeWait)
             }
             State::TimeWait => (Event::TimeWaitOver, State::Idle),
             _ => (Event::TimedOut, State::Idle),
         };
-        self.report(id, event);
+        self.push_event(id, event);
         match next {
             State::TimeWait => self.close(now, id, next, None),
             // After so long, a REQ is no late copy: the peer is still asking.
-            _ => self.enter(now, id, next),
+            _ => self.set_state(now, id, next),
         }
     }
 
@@ -119,7 +104,7 @@ impl Endpoint {
         state: State,
         message: Message,
     ) {
-        self.enter(now, id, state);
+        self.set_state(now, id, state);
         let transaction_id = self.connection(id).transaction_id;
         self.send_repeatedly(now, id, transaction_id, message);
     }
@@ -140,15 +125,15 @@ impl Endpoint {
             mad: CmMad { class_version: cm::CLASS_VERSION, transaction_id, message },
             resends_left: connection.max_resends,
             interval,
-            extended_by_receipt: false,
+            extended_by_mra: false,
             due,
-            haste: None,
+            early_resend: None,
         }));
         // What an established connection repeats is a LAP, which Linux never answers.
         if connection.recovery == Recovery::Quick && connection.state != State::Established {
-            let line = PeerName::line(via.origin(), connection.state);
-            unanswered.haste =
-                Some(EarlyResend::new(self.lines.join(now, line, id, &mut *self.choices)));
+            let queue = PeerKey::queue(via.origin(), connection.state);
+            unanswered.early_resend =
+                Some(EarlyResend::new(self.loss.insert(now, queue, id, &mut *self.choices)));
         }
         self.counters.sent += 1;
         self.transmits.push_back(Transmit { via, mad: unanswered.mad.clone() });
@@ -158,7 +143,9 @@ impl Endpoint {
     pub(crate) fn resend(&mut self, id: CommId) {
         let connection = self.connection(id);
         let Some(unanswered) = &mut connection.unanswered else { return };
-        unanswered.haste.iter_mut().for_each(|haste| haste.was_copied = true);
+        if let Some(early_resend) = &mut unanswered.early_resend {
+            early_resend.was_resent = true;
+        }
         let (via, mad) = (connection.link.via(), unanswered.mad.clone());
         self.counters.resent += 1;
         self.transmit(via, mad.transaction_id, mad.message);

@@ -22,12 +22,12 @@ thread_local! {
 pub struct Generation(u32);
 
 impl Generation {
-    /// For what may be used in any process.
+    /// The generation of what may be used in any process.
     pub const ANY: Self = Self(u32::MAX);
 
-    /// This process's.
+    /// The generation of this process.
     pub fn current() -> Self {
-        watch();
+        register_handlers();
         Self(FORKS.load(Relaxed))
     }
 
@@ -44,14 +44,14 @@ impl Generation {
 }
 
 /// glibc's own `once` starts over in a child, where Rust's would wait for a thread that is gone.
-fn watch() {
-    static mut WATCHING: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+fn register_handlers() {
+    static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
     extern "C" fn register() {
         // SAFETY: the handlers are functions of ours, and the child's makes only system calls.
         unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     }
     // SAFETY: only `pthread_once` touches the word.
-    unsafe { libc::pthread_once(&raw mut WATCHING, register) };
+    unsafe { libc::pthread_once(&raw mut ONCE, register) };
 }
 
 extern "C" fn before() {
@@ -69,7 +69,7 @@ extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     FORKING.store(0, SeqCst);
     BUSY.store(IS_BUSY.get().into(), SeqCst);
-    crate::descriptors::close_all();
+    crate::close_on_fork::close_all();
 }
 
 /// Runs a short step that no child may inherit half done. A `fork` on another thread waits for it.
@@ -84,7 +84,7 @@ pub fn without_fork<R>(step: impl FnOnce() -> R) -> R {
     if IS_BUSY.get() {
         return step();
     }
-    watch();
+    register_handlers();
     loop {
         BUSY.fetch_add(1, SeqCst);
         IS_BUSY.set(true);
@@ -107,13 +107,13 @@ impl<T: Sync + Send> PerProcess<T> {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
-    /// This process's. Threads that race may each `make` one, of which one is kept.
+    /// The value of this process. Threads that race may each `make` one, of which one is kept.
     pub fn get_or_init(&self, make: impl Fn() -> T) -> &'static T {
         loop {
             let seen = self.0.load(Acquire);
             // SAFETY: whatever has been stored is never freed.
             let stored = unsafe { seen.as_ref() };
-            if let Some((_, own)) = stored.filter(|(born, _)| !born.is_inherited()) {
+            if let Some((_, own)) = stored.filter(|(generation, _)| !generation.is_inherited()) {
                 return own;
             }
             let new = Box::into_raw(Box::new((Generation::current(), make())));

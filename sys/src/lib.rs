@@ -3,6 +3,7 @@
 
 mod cache;
 mod clock;
+mod close_on_fork;
 mod crew;
 mod descriptors;
 mod fork;

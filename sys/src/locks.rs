@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags};
 
-const FREE: u32 = 0;
-const HELD: u32 = 1;
-const AWAITED: u32 = 2;
+const UNLOCKED: u32 = 0;
+const LOCKED: u32 = 1;
+const CONTENDED: u32 = 2;
 
 /// A lock with no poisoning.
 pub type Mutex<T> = lock_api::Mutex<Futex, T>;
-/// The hold on a [`Mutex`].
+/// The guard of a [`Mutex`].
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Futex, T>;
 
 /// The word of a [`Mutex`].
@@ -25,82 +25,87 @@ pub struct Futex(AtomicU32);
 fn sleep_on(word: &AtomicU32, expected: u32, deadline: Option<Instant>) -> bool {
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let timeout = left.and_then(|left| left.try_into().ok());
-    let _the_caller_looks = futex::wait(word, Flags::PRIVATE, expected, timeout.as_ref());
+    // Whatever ends the wait, the caller checks its condition again.
+    let _ = futex::wait(word, Flags::PRIVATE, expected, timeout.as_ref());
     deadline.is_none_or(|deadline| Instant::now() < deadline)
 }
 
 impl Futex {
     #[cold]
-    fn contend(&self, deadline: Option<Instant>) -> bool {
-        while self.0.swap(AWAITED, Acquire) != FREE {
-            if !sleep_on(&self.0, AWAITED, deadline) {
+    fn lock_contended(&self, deadline: Option<Instant>) -> bool {
+        while self.0.swap(CONTENDED, Acquire) != UNLOCKED {
+            if !sleep_on(&self.0, CONTENDED, deadline) {
                 // We may have been the one to be woken.
-                return self.0.swap(AWAITED, Acquire) == FREE;
+                return self.0.swap(CONTENDED, Acquire) == UNLOCKED;
             }
         }
         true
     }
 }
 
-// SAFETY: only the thread that moves the word from FREE goes on, and only that one moves it back.
+// SAFETY: only the thread that moves the word from UNLOCKED goes on, and only that one moves it back.
 unsafe impl lock_api::RawMutex for Futex {
-    const INIT: Self = Self(AtomicU32::new(FREE));
+    const INIT: Self = Self(AtomicU32::new(UNLOCKED));
     type GuardMarker = lock_api::GuardNoSend;
 
     #[inline]
     fn lock(&self) {
-        let _always = self.try_lock() || self.contend(None);
+        if !self.try_lock() {
+            self.lock_contended(None);
+        }
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+        self.0.compare_exchange(UNLOCKED, LOCKED, Acquire, Relaxed).is_ok()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        if self.0.swap(FREE, Release) == AWAITED {
-            futex::wake(&self.0, Flags::PRIVATE, 1).ok();
+        if self.0.swap(UNLOCKED, Release) == CONTENDED {
+            let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
         }
     }
 
     fn is_locked(&self) -> bool {
-        self.0.load(Relaxed) != FREE
+        self.0.load(Relaxed) != UNLOCKED
     }
 }
 
-// SAFETY: as above.
+// SAFETY: it frees the word as `unlock` does.
 unsafe impl lock_api::RawMutexFair for Futex {
     /// Gives a waiter the time to take it, so that a thread that locks in a loop starves nobody.
     unsafe fn unlock_fair(&self) {
         const MAX_YIELDS: usize = 200;
-        if self.0.swap(FREE, Release) == AWAITED && futex::wake(&self.0, Flags::PRIVATE, 1) == Ok(1)
+        if self.0.swap(UNLOCKED, Release) == CONTENDED
+            && futex::wake(&self.0, Flags::PRIVATE, 1) == Ok(1)
         {
-            (0..MAX_YIELDS)
-                .take_while(|_| self.0.load(Relaxed) == FREE)
-                .for_each(|_| std::thread::yield_now());
+            for _ in (0..MAX_YIELDS).take_while(|_| self.0.load(Relaxed) == UNLOCKED) {
+                std::thread::yield_now();
+            }
         }
     }
 }
 
-// SAFETY: as above.
+// SAFETY: it takes the word as `lock` does.
 unsafe impl lock_api::RawMutexTimed for Futex {
     type Duration = Duration;
     type Instant = Instant;
 
     fn try_lock_for(&self, timeout: Duration) -> bool {
-        lock_api::RawMutex::try_lock(self) || self.contend(Instant::now().checked_add(timeout))
+        lock_api::RawMutex::try_lock(self)
+            || self.lock_contended(Instant::now().checked_add(timeout))
     }
 
     fn try_lock_until(&self, deadline: Instant) -> bool {
-        lock_api::RawMutex::try_lock(self) || self.contend(Some(deadline))
+        lock_api::RawMutex::try_lock(self) || self.lock_contended(Some(deadline))
     }
 }
 
 /// A condition variable for a [`Mutex`]. With nobody waiting, a notification is no system call.
 #[derive(Debug, Default)]
 pub struct Condvar {
-    turn: AtomicU32,
+    sequence: AtomicU32,
     waiters: AtomicU32,
 }
 
@@ -118,8 +123,8 @@ impl Condvar {
     /// Wakes all that wait.
     pub fn notify_all(&self) {
         if self.is_awaited() {
-            self.turn.fetch_add(1, SeqCst);
-            futex::wake(&self.turn, Flags::PRIVATE, i32::MAX as u32).ok();
+            self.sequence.fetch_add(1, SeqCst);
+            let _ = futex::wake(&self.sequence, Flags::PRIVATE, i32::MAX as u32);
         }
     }
 
@@ -127,9 +132,9 @@ impl Condvar {
     /// once the deadline has passed.
     pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>, deadline: Option<Instant>) -> bool {
         self.waiters.fetch_add(1, SeqCst);
-        let turn = self.turn.load(SeqCst);
+        let sequence = self.sequence.load(SeqCst);
         MutexGuard::unlocked(guard, || {
-            let has_time = sleep_on(&self.turn, turn, deadline);
+            let has_time = sleep_on(&self.sequence, sequence, deadline);
             self.waiters.fetch_sub(1, SeqCst);
             has_time
         })
@@ -145,12 +150,12 @@ mod tests {
         const THREADS: usize = 4;
         let (count, changed) = (Mutex::new(0), Condvar::new());
         std::thread::scope(|scope| {
-            for place in 0..THREADS {
+            for index in 0..THREADS {
                 let (count, changed) = (&count, &changed);
                 scope.spawn(move || {
                     for _ in 0..2000 {
                         let mut count = count.lock();
-                        while *count % THREADS != place {
+                        while *count % THREADS != index {
                             changed.wait(&mut count, None);
                         }
                         *count += 1;

@@ -18,7 +18,7 @@ struct Entry<At> {
 #[derive(Clone)]
 pub struct TimerHeap<T, At = Nanos> {
     heap: Vec<Entry<At>>,
-    /// Each timer's place in the heap, and what it is for.
+    /// Each timer's index in the heap, and what it is for.
     slots: Vec<(u32, T)>,
     free: Vec<u32>,
 }
@@ -30,7 +30,7 @@ impl<T, At> Default for TimerHeap<T, At> {
 }
 
 impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
-    /// The earliest.
+    /// The earliest timer: its time, and what it is for.
     pub fn first(&self) -> Option<(At, T)> {
         self.heap.first().map(|entry| (entry.at, self.slots[entry.slot as usize].1))
     }
@@ -57,7 +57,7 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         }
         let entry = Entry { at, slot };
         self.heap.push(entry);
-        self.raise(self.heap.len() - 1, entry);
+        self.sift_up(self.heap.len() - 1, entry);
         Timer(slot)
     }
 
@@ -76,13 +76,13 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
                 self.put(hole, only);
                 hole = 2 * hole + 1;
             }
-            self.raise(hole, last);
+            self.sift_up(hole, last);
         } else if self.heap.is_empty() && self.slots.len() > 1024 {
             *self = Self::default();
         }
     }
 
-    fn raise(&mut self, mut hole: usize, entry: Entry<At>) {
+    fn sift_up(&mut self, mut hole: usize, entry: Entry<At>) {
         while hole > 0 && entry.at < self.heap[(hole - 1) / 2].at {
             self.put(hole, self.heap[(hole - 1) / 2]);
             hole = (hole - 1) / 2;
@@ -90,9 +90,9 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         self.put(hole, entry);
     }
 
-    fn put(&mut self, place: usize, entry: Entry<At>) {
-        self.heap[place] = entry;
-        self.slots[entry.slot as usize].0 = place as u32;
+    fn put(&mut self, index: usize, entry: Entry<At>) {
+        self.heap[index] = entry;
+        self.slots[entry.slot as usize].0 = index as u32;
     }
 }
 

@@ -8,7 +8,7 @@ use ibcm_mad::{CommId, ParseError};
 pub enum Content {
     Cm(CmMad),
     Sa(SaMad),
-    /// The rest of an SA's long answer, or word about its transfer.
+    /// The rest of an SA's long answer, or an RMPP control message.
     Transfer {
         name: &'static str,
         segment: u32,
@@ -116,7 +116,7 @@ impl Content {
 }
 
 /// The sender's and the receiver's comm ID, where a message has them. A lookup's request ID counts
-/// as the asker's.
+/// as the requester's.
 pub fn comm_ids(message: &Message) -> [Option<CommId>; 2] {
     let both = |sender, receiver| [Some(sender), Some(receiver)];
     match message {

@@ -33,11 +33,11 @@ impl Kind {
     }
 }
 
-pub(crate) struct Rung {
+pub(crate) struct Entry {
     pub captured: Captured,
     /// Who sent it: 0 for the end that began, 1 for the other.
     pub side: usize,
-    /// The first rung that said the same.
+    /// The first entry that said the same.
     pub repeats: Option<u8>,
 }
 
@@ -48,7 +48,7 @@ pub struct Conversation {
     pub(crate) ends: [Endpoint; 2],
     /// Each side's, as first seen.
     pub(crate) ids: [Option<CommId>; 2],
-    pub(crate) rungs: Vec<Rung>,
+    pub(crate) entries: Vec<Entry>,
     /// Only resends can follow.
     pub(crate) is_over: bool,
     /// Handed out before its end, to bound memory.
@@ -65,7 +65,7 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
     match content.message() {
         Some(Message::Request(_) | Message::Rtu(_) | Message::SidrRequest(_)) => Some(0),
         Some(Message::Reply(_) | Message::SidrReply(_)) => Some(1),
-        Some(Message::Mra(receipt)) => of_answer(receipt.answered),
+        Some(Message::Mra(mra)) => of_answer(mra.answered),
         Some(Message::Reject(reject)) => of_answer(reject.answered),
         Some(_) => None,
         None => Some(header.is_response().into()),
@@ -73,8 +73,8 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
 }
 
 impl Conversation {
-    /// A rung names the one that it repeats in a byte.
-    pub(crate) const MAX_RUNGS: usize = 256;
+    /// An entry names the one that it repeats in a byte.
+    pub(crate) const MAX_ENTRIES: usize = 256;
 
     pub(crate) fn new(number: u64, first: &Captured, content: &Content) -> Self {
         let header = Header::of(&first.bytes);
@@ -85,7 +85,7 @@ impl Conversation {
             kind: Kind::of(&header, content),
             ends,
             ids: [None; 2],
-            rungs: Vec::with_capacity(1),
+            entries: Vec::with_capacity(1),
             is_over: false,
             is_cut: false,
         }
@@ -98,11 +98,11 @@ impl Conversation {
 
     /// Its MADs, in the capture's order.
     pub fn mads(&self) -> impl Iterator<Item = &Captured> {
-        self.rungs.iter().map(|rung| &rung.captured)
+        self.entries.iter().map(|entry| &entry.captured)
     }
 
     pub(crate) fn last_time(&self) -> Duration {
-        self.rungs.last().map_or(Duration::ZERO, |rung| rung.captured.time)
+        self.entries.last().map_or(Duration::ZERO, |entry| entry.captured.time)
     }
 
     pub(crate) fn contents(&self) -> Vec<Content> {
@@ -127,7 +127,7 @@ impl Conversation {
                 content.message(),
                 Some(Message::DisconnectReply(_) | Message::AlternatePathResponse(_))
             );
-            match self.rungs.last() {
+            match self.entries.last() {
                 Some(last) if fits(0) == fits(1) && is_answer => 1 - last.side,
                 _ => (fits(1) > fits(0)).into(),
             }
@@ -137,14 +137,14 @@ impl Conversation {
     pub(crate) fn add(&mut self, captured: &Captured, content: &Content) {
         let side = self.side_of(captured, content);
         // Each copy of a CM message may get a transaction ID of its own.
-        let is_same = |rung: &Rung| {
-            let (earlier, now) = (&rung.captured.bytes, &captured.bytes);
-            rung.side == side
+        let is_same = |entry: &Entry| {
+            let (earlier, now) = (&entry.captured.bytes, &captured.bytes);
+            entry.side == side
                 && earlier[16..24] == now[16..24]
                 && earlier[..8] == now[..8]
                 && earlier[24..] == now[24..]
         };
-        let repeats = self.rungs.iter().position(is_same).map(|index| index as u8);
+        let repeats = self.entries.iter().position(is_same).map(|index| index as u8);
         match content.message() {
             Some(message) => {
                 let [sender, receiver] = comm_ids(message);
@@ -161,10 +161,10 @@ impl Conversation {
             }
             None => self.is_over |= side == 1 || matches!(self.kind, Kind::Other(_)),
         }
-        if self.kind == Kind::Connection && self.rungs.len() == 1 {
+        if self.kind == Kind::Connection && self.entries.len() == 1 {
             // Room for the rest of a usual connection; a flood of REQs takes none.
-            self.rungs.reserve_exact(4);
+            self.entries.reserve_exact(4);
         }
-        self.rungs.push(Rung { captured: captured.clone(), side, repeats });
+        self.entries.push(Entry { captured: captured.clone(), side, repeats });
     }
 }

@@ -7,14 +7,14 @@ use ibcm_mad::sa::{Method, Records, SaMad, Status};
 
 use crate::content::{Content, comm_ids, unpadded};
 use crate::conversation::Kind;
-use crate::words::{Attribute, Private, Span};
+use crate::summary::{Attribute, Private, Span};
 use crate::{Conversation, Endpoint, nvme};
 
 /// An application that takes longer to answer is called slow, even with no MRA.
 const SLOW: Duration = Duration::from_secs(1);
 
 /// No CM resends this soon, so the same bytes again within it are one MAD that was captured twice.
-pub const SHORTEST_TIMER: Duration = Duration::from_millis(1);
+pub const MIN_RESEND_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Something that went wrong, or that the capture lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,21 +31,21 @@ pub struct Finding {
 impl Conversation {
     /// What went wrong, in the order of the frames.
     pub fn findings(&self) -> Vec<Finding> {
-        let case = Case { conversation: self, contents: self.contents() };
+        let diagnosis = Diagnosis { conversation: self, contents: self.contents() };
         let mut findings = Vec::new();
-        for (at, rung) in self.rungs.iter().enumerate().filter(|(_, it)| it.repeats.is_none()) {
-            let frame = rung.captured.frame;
+        for (at, entry) in self.entries.iter().enumerate().filter(|(_, it)| it.repeats.is_none()) {
+            let frame = entry.captured.frame;
             let mut note = |found: Found| {
                 if let Some((kind, text)) = found {
                     findings.push(Finding { frame, kind, text });
                 }
             };
-            note(case.partial(at));
-            note(case.mismatch(at));
-            note(case.resent(at));
-            note(case.unanswered(at));
-            note(case.slow(at));
-            note(case.refusal(at));
+            note(diagnosis.partial(at));
+            note(diagnosis.mismatch(at));
+            note(diagnosis.resent(at));
+            note(diagnosis.unanswered(at));
+            note(diagnosis.slow(at));
+            note(diagnosis.refusal(at));
         }
         if let Some(last) = self.mads().last().filter(|_| self.is_cut) {
             let text = "shown before its end to save memory; any later MADs get a new number";
@@ -57,8 +57,8 @@ impl Conversation {
 
 type Found = Option<(&'static str, String)>;
 
-/// Each check looks at the rung `at`, which repeats no other.
-struct Case<'a> {
+/// Each check looks at the entry `at`, which repeats no other.
+struct Diagnosis<'a> {
     conversation: &'a Conversation,
     contents: Vec<Content>,
 }
@@ -75,17 +75,17 @@ fn answers(message: &Message) -> &'static [&'static str] {
     }
 }
 
-impl Case<'_> {
+impl Diagnosis<'_> {
     fn side(&self, at: usize) -> usize {
-        self.conversation.rungs[at].side
+        self.conversation.entries[at].side
     }
 
     fn frame(&self, at: usize) -> u64 {
-        self.conversation.rungs[at].captured.frame
+        self.conversation.entries[at].captured.frame
     }
 
     fn between(&self, earlier: usize, later: usize) -> Duration {
-        let time = |at: usize| self.conversation.rungs[at].captured.time;
+        let time = |at: usize| self.conversation.entries[at].captured.time;
         time(later).saturating_sub(time(earlier))
     }
 
@@ -96,14 +96,14 @@ impl Case<'_> {
         }
     }
 
-    /// The rung and its resends.
+    /// The entry and its resends.
     fn copies(&self, at: usize) -> impl Iterator<Item = usize> {
-        let rungs = &self.conversation.rungs;
-        let is_copy = move |index: &usize| rungs[*index].repeats == Some(at as u8);
-        [at].into_iter().chain((at..rungs.len()).filter(is_copy))
+        let entries = &self.conversation.entries;
+        let is_copy = move |index: &usize| entries[*index].repeats == Some(at as u8);
+        [at].into_iter().chain((at..entries.len()).filter(is_copy))
     }
 
-    fn peers_rungs(&self, at: usize) -> impl Iterator<Item = usize> {
+    fn peer_entries(&self, at: usize) -> impl Iterator<Item = usize> {
         (0..self.contents.len()).filter(move |other| self.side(*other) != self.side(at))
     }
 
@@ -121,17 +121,17 @@ impl Case<'_> {
             |other: usize| names.is_none_or(|it| it.contains(&self.contents[other].name()));
         // Two DREQs that cross settle each other.
         let crosses = |other: usize| self.contents[other].name() == self.contents[at].name();
-        self.peers_rungs(at).find(|other| settles(*other) && (*other > at || crosses(*other)))
+        self.peer_entries(at).find(|other| settles(*other) && (*other > at || crosses(*other)))
     }
 
-    fn receipt(&self, at: usize) -> Option<usize> {
+    fn mra(&self, at: usize) -> Option<usize> {
         let about = match self.contents[at].message()? {
             Message::Request(_) => Answered::Request,
             Message::Reply(_) => Answered::Reply,
             Message::LoadAlternatePath(_) => Answered::Other,
             _ => return None,
         };
-        self.peers_rungs(at).find(|other| {
+        self.peer_entries(at).find(|other| {
             matches!(self.contents[*other].message(), Some(Message::Mra(it)) if it.answered == about)
         })
     }
@@ -171,7 +171,7 @@ impl Case<'_> {
             _ => return None,
         };
         let known =
-            self.peers_rungs(at).find_map(|other| match self.contents[other].message()? {
+            self.peer_entries(at).find_map(|other| match self.contents[other].message()? {
                 Message::Request(it) => Some(it.qpn),
                 // XRC has its queue pair in the place of the EEC.
                 Message::Reply(it) if it.eecn != named.0 || named.0 == 0 => Some(it.qpn),
@@ -184,7 +184,7 @@ impl Case<'_> {
         let is_timed = self.conversation.ends[0] != Endpoint::Unknown;
         let pairs = self.copies(at).zip(self.copies(at).skip(1));
         let resends = pairs.filter(|&(earlier, later)| {
-            !is_timed || self.between(earlier, later) >= SHORTEST_TIMER
+            !is_timed || self.between(earlier, later) >= MIN_RESEND_INTERVAL
         });
         let (before_last, (_, last)) =
             resends.enumerate().last().filter(|_| self.awaits_answer(at))?;
@@ -201,7 +201,7 @@ impl Case<'_> {
             Some((answer, what)) if answer < last => {
                 text += &format!(": the {what} of frame {} was lost or late", self.frame(answer));
             }
-            Some((_, what)) if self.receipt(at).is_none() => {
+            Some((_, what)) if self.mra(at).is_none() => {
                 text += &format!(": it or its {what} was lost");
             }
             _ => {}
@@ -219,7 +219,7 @@ impl Case<'_> {
         }
         let hint = match name {
             _ if self.conversation.is_cut => " so far",
-            _ if self.receipt(at).is_some() => " but for an MRA: its application did not decide",
+            _ if self.mra(at).is_some() => " but for an MRA: its application did not decide",
             "REQ" | "SIDR_REQ" => ": it is out of reach, runs no CM, or has a full backlog",
             "REP" => ": no RTU is in the capture",
             _ => "",
@@ -228,23 +228,23 @@ impl Case<'_> {
     }
 
     fn slow(&self, at: usize) -> Found {
-        let (what, deed) = match self.contents[at].message()? {
+        let (what, action) = match self.contents[at].message()? {
             Message::Request(_) | Message::SidrRequest(_) => ("accept", "answer the request"),
             Message::Reply(_) => ("confirmation", "answer the REP"),
             _ => return None,
         };
         let answer = self.answer(at).filter(|it| self.contents[*it].name() != "DREQ")?;
-        let receipt = self.receipt(at);
+        let mra = self.mra(at);
         // With no MRA, the earlier copies may never have arrived.
         let last_copy = self.copies(at).take_while(|copy| *copy < answer).last()?;
-        let delay = self.between(if receipt.is_some() { at } else { last_copy }, answer);
-        if receipt.is_none() && delay < SLOW {
+        let delay = self.between(if mra.is_some() { at } else { last_copy }, answer);
+        if mra.is_none() && delay < SLOW {
             return None;
         }
         let what = if self.refusal(answer).is_some() { "refusal" } else { what };
-        let how = if receipt.is_some() { ", and asked for time with an MRA" } else { "" };
+        let how = if mra.is_some() { ", and asked for time with an MRA" } else { "" };
         let (peer, delay) = (self.who(1 - self.side(at)), Span(delay));
-        Some(("slow", format!("slow {what}: {peer} took {delay} to {deed}{how}")))
+        Some(("slow", format!("slow {what}: {peer} took {delay} to {action}{how}")))
     }
 
     fn refusal(&self, at: usize) -> Found {
@@ -263,9 +263,9 @@ impl Case<'_> {
             Message::SidrReply(it) if it.status != SidrStatus::Success => {
                 let is_absent = it.status == SidrStatus::Unsupported;
                 let hint = if is_absent { "; nothing listens on that port" } else { "" };
-                let (status, said) = (u8::from(it.status), said(&it.private_data));
+                let (status, data_text) = (u8::from(it.status), data_text(&it.private_data));
                 format!(
-                    "{} rejected the lookup with status {status}, {}{hint}{said}",
+                    "{} rejected the lookup with status {status}, {}{hint}{data_text}",
                     sender(),
                     it.status
                 )
@@ -293,22 +293,26 @@ impl Case<'_> {
         let is_on_nvme_port = matches!(self.contents[0].message(),
             Some(Message::Request(request)) if request.service_id.port() == nvme::PORT);
         let data = &reject.private_data;
-        let said = match nvme::refusal(data).filter(|_| reject.reason == RejectReason::Consumer) {
+        let data_text = match nvme::refusal(data)
+            .filter(|_| reject.reason == RejectReason::Consumer)
+        {
             Some(reason) if is_on_nvme_port => format!("; NVMe-oF status {}, {reason}", data[2]),
-            Some(reason) => format!("{}, which in NVMe-oF means {reason}", said(data)),
-            None => said(data),
+            Some(reason) => format!("{}, which in NVMe-oF means {reason}", data_text(data)),
+            None => data_text(data),
         };
         let kind =
             if reject.reason == RejectReason::StaleConnection { "stale" } else { "rejected" };
         let (number, reason) = (u16::from(reject.reason), reject.reason);
         (
             kind,
-            format!("{sender} rejected the connection with reason {number}, {reason}{hint}{said}"),
+            format!(
+                "{sender} rejected the connection with reason {number}, {reason}{hint}{data_text}"
+            ),
         )
     }
 }
 
-fn said(data: &[u8]) -> String {
+fn data_text(data: &[u8]) -> String {
     if unpadded(data).is_empty() {
         String::new()
     } else {

@@ -5,7 +5,7 @@ use ibcm_mad::sa::{self, Records, SaMad};
 use ibcm_mad::{CommId, Gid, Guid, Lid, Mtu, Pkey, Psn, Qpn, ServiceId, Timeout};
 
 use crate::content::{Content, Header, unpadded};
-use crate::words::{Attribute, Span, split_private};
+use crate::summary::{Attribute, Span, split_private};
 
 pub type Fields = Vec<(&'static str, Value)>;
 

@@ -13,7 +13,7 @@ use crate::{Captured, Conversation, Endpoint};
 /// How long a conversation that is over awaits a resend: four of Linux's timeouts, and more.
 const LINGER: Duration = Duration::from_secs(20);
 /// The most MADs and keys held at once, which is some 40 MiB.
-const ROOM: usize = 100_000;
+const CAPACITY: usize = 100_000;
 
 /// A number that one end chose for its dealings with another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,18 +21,18 @@ struct Key {
     kind: Kind,
     owner: Endpoint,
     peer: Endpoint,
-    name: Name,
+    identifier: Identifier,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Name {
+enum Identifier {
     CommId(u32),
     Transaction(u64),
     /// The kernel fills in the upper half after a program has recorded its request.
     TransactionLow(u32),
 }
 
-struct Held {
+struct Open {
     conversation: Conversation,
     keys: Vec<Key>,
 }
@@ -44,7 +44,7 @@ struct Held {
 #[derive(Default)]
 pub struct Conversations {
     count: u64,
-    held: BTreeMap<u64, Box<Held>>,
+    open: BTreeMap<u64, Box<Open>>,
     index: HashMap<Key, u64>,
     /// Those that are over, by the time of their last MAD.
     lingering: BTreeSet<(Duration, u64)>,
@@ -57,13 +57,15 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
     let header = Header::of(&captured.bytes);
     let kind = Kind::of(&header, content);
     let (source, destination) = (captured.source, captured.destination);
-    let senders = |name| Key { kind, owner: source, peer: destination, name };
-    let receivers = |name| Key { kind, owner: destination, peer: source, name };
-    let transaction = Name::Transaction(header.transaction_id);
+    let senders = |identifier| Key { kind, owner: source, peer: destination, identifier };
+    let receivers = |identifier| Key { kind, owner: destination, peer: source, identifier };
+    let transaction = Identifier::Transaction(header.transaction_id);
     let Some(message) = content.message() else {
-        let askers = |name| if header.is_response() { receivers(name) } else { senders(name) };
-        let low = Name::TransactionLow(header.transaction_id as u32);
-        return [None, None, Some(askers(low)), Some(askers(transaction))];
+        let requesters = |identifier| {
+            if header.is_response() { receivers(identifier) } else { senders(identifier) }
+        };
+        let low = Identifier::TransactionLow(header.transaction_id as u32);
+        return [None, None, Some(requesters(low)), Some(requesters(transaction))];
     };
     let (may_have_asked, may_answer) = match message {
         Message::Mra(_) | Message::Reject(_) => (true, true),
@@ -73,7 +75,7 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
         | Message::AlternatePathResponse(_) => (false, true),
         _ => (true, false),
     };
-    let [sender, receiver] = comm_ids(message).map(|id| id.map(|id| Name::CommId(id.0)));
+    let [sender, receiver] = comm_ids(message).map(|id| id.map(|id| Identifier::CommId(id.0)));
     [
         (may_have_asked && !(may_answer && source == destination)).then(|| senders(transaction)),
         may_answer.then(|| receivers(transaction)),
@@ -96,21 +98,21 @@ impl Conversations {
             self.count += 1;
             self.count
         });
-        let held = self.held.entry(number).or_insert_with(|| {
+        let open = self.open.entry(number).or_insert_with(|| {
             let conversation = Conversation::new(number, &captured, &content);
-            Box::new(Held { conversation, keys: Vec::new() })
+            Box::new(Open { conversation, keys: Vec::new() })
         });
 
         // A wrong ID must not take another conversation's key from it.
-        let is_first = held.conversation.rungs.is_empty();
+        let is_first = open.conversation.entries.is_empty();
         for (key, owner) in keys.into_iter().zip(owners) {
             if let Some(key) = key.filter(|_| owner.is_none() || is_first) {
                 self.index.insert(key, number);
-                held.keys.push(key);
+                open.keys.push(key);
                 self.used += 1;
             }
         }
-        let conversation = &mut held.conversation;
+        let conversation = &mut open.conversation;
         if conversation.is_over {
             self.lingering.remove(&(conversation.last_time(), number));
         }
@@ -119,7 +121,7 @@ impl Conversations {
         if conversation.is_over {
             self.lingering.insert((conversation.last_time(), number));
         }
-        if conversation.rungs.len() == Conversation::MAX_RUNGS {
+        if conversation.entries.len() == Conversation::MAX_ENTRIES {
             self.finish(number, true);
         }
         self.make_room();
@@ -128,8 +130,8 @@ impl Conversations {
 
     /// Whether it is a new request that uses an earlier one's numbers again.
     fn starts_anew(&self, number: u64, captured: &Captured, content: &Content) -> bool {
-        let earlier = || &self.held[&number].conversation;
-        let first = || &earlier().rungs[0].captured.bytes;
+        let earlier = || &self.open[&number].conversation;
+        let first = || &earlier().entries[0].captured.bytes;
         match content {
             Content::Cm(mad) => {
                 matches!(mad.message, Message::Request(_) | Message::SidrRequest(_))
@@ -142,9 +144,9 @@ impl Conversations {
     }
 
     fn make_room(&mut self) {
-        while self.used > ROOM {
+        while self.used > CAPACITY {
             let over = self.lingering.first().map(|(_, number)| number);
-            let Some(&number) = over.or(self.held.keys().next()) else { return };
+            let Some(&number) = over.or(self.open.keys().next()) else { return };
             self.finish(number, true);
         }
     }
@@ -156,12 +158,12 @@ impl Conversations {
     }
 
     fn finish(&mut self, number: u64, is_early: bool) {
-        let Some(held) = self.held.remove(&number) else { return };
-        let Held { mut conversation, keys } = *held;
-        self.used -= keys.len() + conversation.rungs.len();
+        let Some(open) = self.open.remove(&number) else { return };
+        let Open { mut conversation, keys } = *open;
+        self.used -= keys.len() + conversation.entries.len();
         for key in keys {
-            if let Some(heir) = self.index.remove(&key).filter(|owner| *owner != number) {
-                self.index.insert(key, heir);
+            if let Some(other) = self.index.remove(&key).filter(|owner| *owner != number) {
+                self.index.insert(key, other);
             }
         }
         if conversation.is_over {
@@ -183,6 +185,6 @@ impl Conversations {
 
     /// All that are left at the capture's end.
     pub fn into_rest(self) -> impl Iterator<Item = Conversation> {
-        self.finished.into_iter().chain(self.held.into_values().map(|held| held.conversation))
+        self.finished.into_iter().chain(self.open.into_values().map(|open| open.conversation))
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use crate::Captured;
 use crate::content::Content;
 use crate::fields::{self, Fields, Value};
-use crate::words::{Hex, Summary};
+use crate::summary::{Hex, Summary};
 
 impl Captured {
     /// An object with every field, as a member of the conversation with this number.

@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use crate::content::Content;
 use crate::conversation::Kind;
 use crate::fields::{self, Fields, Value};
-use crate::words::{Private, Summary};
+use crate::summary::{Private, Summary};
 use crate::{Conversation, Endpoint};
 
 const SHAFT: &str = "--------------------";
@@ -13,7 +13,7 @@ const MARGIN: &str = "                    ";
 
 impl Conversation {
     /// A heading, and a line for each MAD: its frame, the milliseconds since the first, an arrow
-    /// and its gist. The end that began is on the left.
+    /// and its summary. The end that began is on the left.
     pub fn ladder(&self, with_fields: bool) -> impl Display {
         Ladder { conversation: self, with_fields }
     }
@@ -26,8 +26,8 @@ struct Ladder<'a> {
 
 impl Display for Ladder<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Conversation { number, kind, ends: [left, right], rungs, .. } = self.conversation;
-        let start = rungs[0].captured.time;
+        let Conversation { number, kind, ends: [left, right], entries, .. } = self.conversation;
+        let start = entries[0].captured.time;
         write!(f, "#{number} ")?;
         match kind {
             Kind::Connection => f.write_str("connection"),
@@ -41,8 +41,8 @@ impl Display for Ladder<'_> {
             write!(f, " {left} -> {right}, at {}.{:06} s", start.as_secs(), start.subsec_micros())?;
         }
         f.write_str("\n")?;
-        for rung in rungs {
-            let (mad, content) = (&rung.captured, Content::of(&rung.captured.bytes));
+        for entry in entries {
+            let (mad, content) = (&entry.captured, Content::of(&entry.captured.bytes));
             write!(f, "  frame {:<6}", mad.frame)?;
             if has_times {
                 let micros = mad.time.saturating_sub(start).as_micros();
@@ -50,10 +50,10 @@ impl Display for Ladder<'_> {
             }
             let name = content.name();
             let [tail, head] =
-                if rung.side == 0 { ["  |--- ", ">|  "] } else { ["  |<-- ", "-|  "] };
+                if entry.side == 0 { ["  |--- ", ">|  "] } else { ["  |<-- ", "-|  "] };
             let shaft = &SHAFT[name.len()..if *kind == Kind::Connection { 10 } else { 18 }];
             [tail, name, " ", shaft, head].into_iter().try_for_each(|part| f.write_str(part))?;
-            match rung.repeats.map(|index| rungs[usize::from(index)].captured.frame) {
+            match entry.repeats.map(|index| entries[usize::from(index)].captured.frame) {
                 Some(frame) => writeln!(f, "again, as in frame {frame}"),
                 None => writeln!(f, "{}", Summary(&content, &mad.bytes)),
             }?;

@@ -16,11 +16,11 @@ mod ladder;
 mod nvme;
 mod read;
 pub mod replay;
-mod words;
+mod summary;
 
 pub use captured::{Captured, Endpoint};
 pub use content::comm_ids;
 pub use conversation::Conversation;
-pub use diagnosis::{Finding, SHORTEST_TIMER};
+pub use diagnosis::{Finding, MIN_RESEND_INTERVAL};
 pub use grouping::Conversations;
 pub use read::{Error, Reader, Warning};

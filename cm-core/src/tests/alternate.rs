@@ -46,7 +46,7 @@ fn either_side_loads_one_alternate_at_a_time_though_each_message_is_lost() {
             assert_eq!((peer.answers(Ok(number)), peer.answers(Ok(3))), (Ok(()), BUSY));
             let response = peer.sends("APR");
             asker.waits();
-            asker.tells(&mut peer, "LAP");
+            asker.delivers_to(&mut peer, "LAP");
             assert_eq!((peer.sends("APR"), peer.output().as_str()), (response.clone(), ""));
             // umad replaces the upper half of a transaction ID.
             asker.gets(&CmMad { transaction_id: response.transaction_id | 5 << 32, ..response });
@@ -77,7 +77,7 @@ fn the_peer_is_shown_our_reverse_path_with_the_connections_pkey_and_mtu() {
     };
     link.reverse = Some(Path { pkey: Pkey(9), mtu: Mtu::Bytes4096, ..shown });
     client.cm.load_alternate(client.now, client.id, link).unwrap();
-    client.tells(&mut server, "LAP");
+    client.delivers_to(&mut server, "LAP");
     assert_eq!(server.cm.poll_event(), Some((server.id, Event::AlternateProposed(shown))));
 }
 
@@ -86,9 +86,9 @@ fn a_refusal_changes_no_path() {
     for (given, sent) in [(InvalidGid, InvalidGid), (Loaded, Rejected)] {
         let (mut client, mut server) = side_in(State::Established);
         client.proposes(1).unwrap();
-        client.tells(&mut server, "LAP");
+        client.delivers_to(&mut server, "LAP");
         server.answers(Err(given)).unwrap();
-        server.tells(&mut client, "APR");
+        server.delivers_to(&mut client, "APR");
         assert_eq!(client.cm.poll_event(), Some((client.id, Event::AlternateRefused(Some(sent)))));
         assert_eq!([client.alternate(), server.alternate()], [None; 2]);
     }
@@ -111,10 +111,10 @@ fn a_peer_that_never_answers_leaves_the_connection_up() {
 fn a_lap_repeated_before_its_answer_draws_mra_which_lengthens_the_wait() {
     let (mut client, mut server) = side_in(State::Established);
     client.proposes(1).unwrap();
-    client.tells(&mut server, "LAP");
+    client.delivers_to(&mut server, "LAP");
     client.waits();
-    client.tells(&mut server, "LAP");
-    server.tells(&mut client, "MRA other");
+    client.delivers_to(&mut server, "LAP");
+    server.delivers_to(&mut client, "MRA other");
     assert_eq!(client.waits(), time(24) + time(17));
     assert_eq!(server.output(), "AlternateProposed");
 }
@@ -131,7 +131,7 @@ fn late_copies_of_an_earlier_exchange_change_nothing() {
     client.proposes(2).unwrap();
     client.gets(&response);
     client.has_alternate(1);
-    client.tells(&mut server, "LAP");
+    client.delivers_to(&mut server, "LAP");
     server.answers(Ok(2)).unwrap();
     server.output();
     server.gets(&proposal);
@@ -163,13 +163,13 @@ fn of_crossing_laps_the_requesters_wins() {
     client.proposes(1).unwrap();
     server.proposes(2).unwrap();
     let crossing = server.sends("LAP");
-    client.tells(&mut server, "LAP");
+    client.delivers_to(&mut server, "LAP");
     assert_eq!(server.output(), "");
     client.gets(&crossing);
-    client.tells(&mut server, "APR");
+    client.delivers_to(&mut server, "APR");
     assert_eq!(server.output(), "AlternateRefused(Some(Rejected)), AlternateProposed");
     server.answers(Ok(1)).unwrap();
-    server.tells(&mut client, "APR");
+    server.delivers_to(&mut client, "APR");
     client.gets(&crossing);
     assert_eq!(client.output(), "APR, AlternateLoaded");
     client.has_alternate(1);
@@ -183,13 +183,13 @@ fn either_side_may_disconnect_in_the_middle() {
         let (asker, asked) =
             if asker_closes { (&mut closer, &mut other) } else { (&mut other, &mut closer) };
         asker.proposes(1).unwrap();
-        asker.tells(asked, "LAP");
+        asker.delivers_to(asked, "LAP");
         asked.output();
         closer.disconnect();
-        closer.tells(&mut other, "DREQ");
+        closer.delivers_to(&mut other, "DREQ");
         assert!(closer.answers(Ok(1)).is_err() && other.answers(Ok(1)).is_err());
         other.disconnect();
-        other.tells(&mut closer, "DREP");
+        other.delivers_to(&mut closer, "DREP");
         closer.run_out_timers();
         other.run_out_timers();
         assert_eq!(closer.output(), "Disconnected, TimeWaitOver");
@@ -204,7 +204,7 @@ fn a_lap_stands_in_for_a_lost_rtu() {
     client.confirm();
     client.sends("RTU");
     client.proposes(1).unwrap();
-    client.tells(&mut server, "LAP");
+    client.delivers_to(&mut server, "LAP");
     assert_eq!(server.output(), "Established, AlternateProposed");
     assert_eq!(server.cm.next_deadline(), None);
 }

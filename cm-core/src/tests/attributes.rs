@@ -18,10 +18,10 @@ fn handshake(requested: [u8; 2], replied: [u8; 2]) -> [Side; 2] {
     server.link.port.ack_delay = Timeout::from_exponent(21);
     let proposal = Proposal { depths: depths(requested), ..proposal() };
     client.id = client.cm.connect(client.now, client.link, &proposal);
-    client.tells(&mut server, "REQ");
+    client.delivers_to(&mut server, "REQ");
     server.cm.set_depths(server.id, depths(replied)).unwrap();
     server.accept();
-    server.tells(&mut client, "REP");
+    server.delivers_to(&mut client, "REP");
     [client, server]
 }
 

@@ -13,7 +13,7 @@ use super::*;
 
 /// Two applications that answer at once, and end every connection that they get.
 struct Network {
-    dice: StdRng,
+    random: StdRng,
     sides: [Side; 2],
     /// By arrival, each with its receiver.
     in_flight: BTreeMap<(Instant, u64), (usize, CmMad)>,
@@ -24,7 +24,7 @@ struct Network {
     keeps_connections: bool,
     laps_left: u8,
     /// How each LAP ended.
-    verdicts: Vec<Event>,
+    lap_results: Vec<Event>,
 }
 
 impl Network {
@@ -32,16 +32,16 @@ impl Network {
         let mut sides = [(CLIENT, SERVER), (SERVER, CLIENT)]
             .map(|(host, peer)| Side::new(host, peer, CountingChoices::below_wrap(3)));
         sides[1].now = sides[0].now;
-        let dice = StdRng::seed_from_u64(seed);
+        let random = StdRng::seed_from_u64(seed);
         Self {
-            dice,
+            random,
             sides,
             in_flight: BTreeMap::new(),
             endings: BTreeMap::new(),
             next_qpn: 0,
             keeps_connections: false,
             laps_left: 0,
-            verdicts: Vec::new(),
+            lap_results: Vec::new(),
         }
     }
 
@@ -61,7 +61,7 @@ impl Network {
         let acceptance = Acceptance { qpn: self.qpn(), ..acceptance() };
         let Side { cm, now, link, .. } = &mut self.sides[at];
         let Some(incoming) = cm.receive(*now, link.via(), &mad.encode()) else { return };
-        if self.dice.random_bool(0.1) {
+        if self.random.random_bool(0.1) {
             return cm.refuse(incoming, RejectReason::Consumer);
         }
         let id = cm.admit(incoming, *link, None);
@@ -76,14 +76,14 @@ impl Network {
         while let Some((id, event)) = cm.poll_event() {
             match event {
                 Event::AlternateProposed(path) => {
-                    let link = self.dice.random_bool(0.8).then(|| numbered(path.flow_label));
+                    let link = self.random.random_bool(0.8).then(|| numbered(path.flow_label));
                     let answer = link.ok_or(AlternatePathStatus::InvalidGid);
                     let answered = cm.answer_alternate(*now, id, answer);
                     assert_eq!(answered.is_ok(), cm.state(id) == State::Established);
                 }
-                Event::AlternateLoaded | Event::AlternateRefused(_) => self.verdicts.push(event),
+                Event::AlternateLoaded | Event::AlternateRefused(_) => self.lap_results.push(event),
                 Event::Replied(_) => cm.confirm(*now, id).unwrap(),
-                Event::Established if !self.keeps_connections && self.dice.random() => {
+                Event::Established if !self.keeps_connections && self.random.random() => {
                     cm.disconnect(*now, id).unwrap()
                 }
                 Event::Established | Event::TimeWaitOver => {}
@@ -96,16 +96,16 @@ impl Network {
             }
         }
         for &(_, id) in self.endings.keys().filter(|(side, _)| *side == at) {
-            if self.laps_left > 0 && self.dice.random_bool(0.3) {
+            if self.laps_left > 0 && self.random.random_bool(0.3) {
                 let sent = cm.load_alternate(*now, id, numbered(self.laps_left.into()));
                 self.laps_left -= u8::from(sent.is_ok());
             }
         }
         while let Some(Transmit { mad, .. }) = cm.poll_transmit() {
-            for _ in 0..[0, 0, 1, 1, 1, 2][self.dice.random_range(0..6)] {
+            for _ in 0..[0, 0, 1, 1, 1, 2][self.random.random_range(0..6)] {
                 // From a millisecond to several resends late.
-                let delay = Duration::from_millis(1 << self.dice.random_range(0..15));
-                self.in_flight.insert((*now + delay, self.dice.random()), (1 - at, mad.clone()));
+                let delay = Duration::from_millis(1 << self.random.random_range(0..15));
+                self.in_flight.insert((*now + delay, self.random.random()), (1 - at, mad.clone()));
             }
         }
     }
@@ -170,13 +170,17 @@ fn both_ends_agree_on_the_alternate_however_laps_cross_and_straggle() {
         // An end whose LAP was never answered cannot know whether the other took it.
         if ours.is_some()
             && theirs.is_some()
-            && !network.verdicts.contains(&Event::AlternateRefused(None))
+            && !network.lap_results.contains(&Event::AlternateRefused(None))
         {
             assert_eq!(ours, theirs, "seed {seed}");
-            assert_eq!(network.verdicts.len(), usize::from(12 - network.laps_left), "seed {seed}");
+            assert_eq!(
+                network.lap_results.len(),
+                usize::from(12 - network.laps_left),
+                "seed {seed}"
+            );
             compared += 1;
             let lost_the_tie = Event::AlternateRefused(Some(AlternatePathStatus::Rejected));
-            crossed += usize::from(network.verdicts.contains(&lost_the_tie));
+            crossed += usize::from(network.lap_results.contains(&lost_the_tie));
         }
     }
     assert!(compared > 200 && crossed > 50, "{compared} compared, {crossed} crossed");

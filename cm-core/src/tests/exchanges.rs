@@ -21,24 +21,24 @@ fn every_message_is_lost_once_while_the_numbers_wrap() {
         server.accept();
         server.sends("REP");
         server.waits();
-        server.tells(&mut client, "REP");
+        server.delivers_to(&mut client, "REP");
         client.confirm();
         client.sends("RTU");
         server.waits();
-        server.tells(&mut client, "REP");
-        client.tells(&mut server, "RTU");
+        server.delivers_to(&mut client, "REP");
+        client.delivers_to(&mut server, "RTU");
         let psn = server.cm.qp_attributes(server.id, QpState::ReadyToSend).unwrap().send_psn;
         numbers.push((client.id.0, server.id.0, psn.unwrap(), request.transaction_id));
 
         client.disconnect();
         client.sends("DREQ");
         client.waits();
-        client.tells(&mut server, "DREQ");
+        client.delivers_to(&mut server, "DREQ");
         server.disconnect();
         server.sends("DREP");
         client.waits();
-        client.tells(&mut server, "DREQ");
-        server.tells(&mut client, "DREP");
+        client.delivers_to(&mut server, "DREQ");
+        server.delivers_to(&mut client, "DREP");
         assert_eq!((client.waits(), server.waits()), (time(17), time(17)));
         assert_eq!(client.output(), "Replied, Disconnected, TimeWaitOver");
         assert_eq!(server.output(), "Established, DisconnectRequested, TimeWaitOver");
@@ -79,7 +79,7 @@ fn a_repeated_req_draws_mra_until_it_is_accepted_and_then_the_rep() {
     assert_eq!(server.output(), "");
     for _ in 0..2 {
         server.gets(&request);
-        server.tells(&mut client, "MRA REQ");
+        server.delivers_to(&mut client, "MRA REQ");
         assert_eq!(client.waits(), time(24) + time(17));
     }
     server.accept();
@@ -92,8 +92,8 @@ fn a_repeated_req_draws_mra_until_it_is_accepted_and_then_the_rep() {
 fn a_repeated_rep_draws_mra_which_lengthens_the_wait() {
     let (mut client, mut server) = side_in(State::ReplyReceived);
     server.waits();
-    server.tells(&mut client, "REP");
-    client.tells(&mut server, "MRA REP");
+    server.delivers_to(&mut client, "REP");
+    client.delivers_to(&mut server, "MRA REP");
     assert_eq!(server.waits(), time(24) + time(17));
 }
 
@@ -106,15 +106,15 @@ fn no_time_that_a_peer_names_is_under_a_millisecond_or_over_minutes() {
         client.link.port.ack_delay = extreme;
         let proposal = Proposal { cm_timeout: extreme, ..proposal() };
         client.id = client.cm.connect(client.now, client.link, &proposal);
-        client.tells(&mut server, "REQ");
+        client.delivers_to(&mut server, "REQ");
         server.accept();
-        server.tells(&mut client, "REP");
+        server.delivers_to(&mut client, "REP");
         assert!(sane.contains(&server.waits()), "REP, {extreme:?}");
 
-        server.tells(&mut client, "REP");
+        server.delivers_to(&mut client, "REP");
         let mad = client.sends("MRA REP");
-        let Message::Mra(receipt) = mad.message else { panic!() };
-        let message = Message::Mra(Mra { service_timeout: extreme, ..receipt });
+        let Message::Mra(mra) = mad.message else { panic!() };
+        let message = Message::Mra(Mra { service_timeout: extreme, ..mra });
         server.gets(&CmMad { message, ..mad });
         assert!(sane.contains(&server.waits()), "MRA, {extreme:?}");
 
@@ -128,7 +128,7 @@ fn a_requester_that_gives_up_is_found_by_its_guid() {
     for state in [State::RequestReceived, State::ReplySent] {
         let (mut server, mut client) = side_in(state);
         client.release();
-        client.tells(&mut server, "REJ 4 other");
+        client.delivers_to(&mut server, "REJ 4 other");
         assert_eq!((server.output().as_str(), server.state()), ("Rejected 4", State::Idle));
     }
 }
@@ -137,7 +137,7 @@ fn a_requester_that_gives_up_is_found_by_its_guid() {
 fn the_withdrawal_of_a_lost_rep_ends_the_request() {
     let (mut server, mut client) = side_in(State::ReplySent);
     server.release();
-    server.tells(&mut client, "REJ 28 other");
+    server.delivers_to(&mut client, "REJ 28 other");
     assert_eq!(client.output(), "Rejected 28");
 }
 
@@ -146,18 +146,18 @@ fn a_req_for_a_connected_queue_pair_ends_the_stale_connection() {
     let (_, mut server) = side_in(State::Established);
     let mut restarted = Side::new(CLIENT, SERVER, counting(0x300));
     restarted.connect();
-    restarted.tells(&mut server, "REQ");
-    server.tells(&mut restarted, "DREQ");
-    server.tells(&mut restarted, "REJ 10 REQ");
-    restarted.tells(&mut server, "DREP");
+    restarted.delivers_to(&mut server, "REQ");
+    server.delivers_to(&mut restarted, "DREQ");
+    server.delivers_to(&mut restarted, "REJ 10 REQ");
+    restarted.delivers_to(&mut server, "DREP");
     assert_eq!([restarted.output(), server.output()], ["Rejected 10", "Disconnected"]);
 
     restarted.connect();
-    restarted.tells(&mut server, "REQ");
+    restarted.delivers_to(&mut server, "REQ");
     assert_eq!(server.state(), State::RequestReceived);
-    // The end of the old connection's time-wait leaves the new one's names alone.
+    // The end of the old connection's time-wait leaves the new one's peer keys alone.
     server.waits();
-    assert_eq!(server.cm.by_peer_name.len(), 2);
+    assert_eq!(server.cm.by_peer_key.len(), 2);
 }
 
 #[test]
@@ -165,12 +165,12 @@ fn a_rep_for_a_connected_queue_pair_ends_the_stale_connection() {
     let (mut client, _) = side_in(State::Established);
     let mut restarted = Side::new(SERVER, CLIENT, counting(0x300));
     client.id = client.cm.connect(client.now, client.link, &Proposal { qpn: Qpn(7), ..proposal() });
-    client.tells(&mut restarted, "REQ");
+    client.delivers_to(&mut restarted, "REQ");
     restarted.accept();
-    restarted.tells(&mut client, "REP");
-    client.tells(&mut restarted, "DREQ");
-    client.tells(&mut restarted, "REJ 10 REP");
-    restarted.tells(&mut client, "DREP");
+    restarted.delivers_to(&mut client, "REP");
+    client.delivers_to(&mut restarted, "DREQ");
+    client.delivers_to(&mut restarted, "REJ 10 REP");
+    restarted.delivers_to(&mut client, "DREP");
     assert_eq!([client.output(), restarted.output()], ["Disconnected", "Rejected 10"]);
     assert_eq!(client.state(), State::RequestSent);
 }
@@ -203,7 +203,7 @@ fn crossing_dreqs_stop_the_resends_and_a_released_side_answers_by_itself() {
     client.disconnect();
     server.release();
     let crossing = client.sends("DREQ");
-    server.tells(&mut client, "DREQ");
+    server.delivers_to(&mut client, "DREQ");
     assert_eq!(client.cm.next_deadline(), None);
     server.gets(&crossing);
     let reply = server.sends("DREP");
@@ -219,7 +219,7 @@ fn a_req_repeated_after_its_reply_has_timed_out_is_new() {
     server.accept();
     server.run_out_timers();
     client.waits();
-    client.tells(&mut server, "REQ");
+    client.delivers_to(&mut server, "REQ");
     assert!(server.id != first && server.state() == State::RequestReceived);
 }
 

@@ -124,15 +124,15 @@ fn side_in(state: State) -> (Side, Side) {
     let (mut client, mut server) = pair();
     let steps: [fn(&mut Side, &mut Side); 7] = [
         |client, _| client.connect(),
-        |client, server| client.tells(server, "REQ"),
+        |client, server| client.delivers_to(server, "REQ"),
         |_, server| server.accept(),
-        |client, server| server.tells(client, "REP"),
+        |client, server| server.delivers_to(client, "REP"),
         |client, server| {
             client.confirm();
-            client.tells(server, "RTU");
+            client.delivers_to(server, "RTU");
         },
         |client, _| client.disconnect(),
-        |client, server| client.tells(server, "DREQ"),
+        |client, server| client.delivers_to(server, "DREQ"),
     ];
     for step in steps {
         if client.state() != state && server.state() != state {
@@ -141,7 +141,7 @@ fn side_in(state: State) -> (Side, Side) {
     }
     if state == State::TimeWait {
         server.disconnect();
-        server.tells(&mut client, "DREP");
+        server.delivers_to(&mut client, "DREP");
     }
     for side in [&mut client, &mut server] {
         side.output();
@@ -224,7 +224,7 @@ impl Side {
     }
 
     #[track_caller]
-    fn tells(&mut self, peer: &mut Side, name: &str) {
+    fn delivers_to(&mut self, peer: &mut Side, name: &str) {
         peer.gets(&self.sends(name));
     }
 
@@ -259,7 +259,7 @@ impl Side {
 fn label(message: &Message) -> String {
     match message {
         Message::Reject(reject) => format!("REJ {} {}", u16::from(reject.reason), reject.answered),
-        Message::Mra(receipt) => format!("MRA {}", receipt.answered),
+        Message::Mra(mra) => format!("MRA {}", mra.answered),
         other => other.name().to_owned(),
     }
 }

@@ -34,9 +34,9 @@ fn with_alternate(taken: bool) -> [Side; 2] {
     let incoming = server.cm.receive(server.now, server.link.via(), &mad.encode()).unwrap();
     server.id = server.cm.admit(incoming, server.link, taken.then(|| server.other_link(1)));
     server.accept();
-    server.tells(&mut client, "REP");
+    server.delivers_to(&mut client, "REP");
     client.confirm();
-    client.tells(&mut server, "RTU");
+    client.delivers_to(&mut server, "RTU");
     assert_eq!([client.output(), server.output()], ["Replied", "Established"]);
     [client, server]
 }
@@ -106,7 +106,7 @@ fn after_a_migration_mads_take_the_new_way_and_count_from_both() {
     client.link = new;
     client.disconnect();
     let request = client.sends("DREQ").encode();
-    // The server has not noticed: it hears its alternate, and answers by its primary.
+    // The server has not noticed: it accepts MADs by its alternate, and answers by its primary.
     assert!(server.cm.receive(server.now, server.other_link(1).via(), &request).is_none());
     server.disconnect();
     assert!(client.cm.receive(client.now, former.via(), &server.sends("DREP").encode()).is_none());
@@ -185,6 +185,6 @@ fn the_round_trip_adds_an_eighth_of_the_cm_timeout_at_most() {
 #[test]
 fn a_connection_with_one_path_holds_no_room_for_more() {
     let (side, _) = side_in(State::Established);
-    assert!(side.cm.connections[&side.id].more.is_none());
+    assert!(side.cm.connections[&side.id].extra_paths.is_none());
     assert!(size_of::<crate::connection::Connection>() <= 256);
 }

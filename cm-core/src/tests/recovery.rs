@@ -27,7 +27,7 @@ impl Side {
     }
 }
 
-enum Happening {
+enum Action {
     Connect(u32),
     Arrival(usize, Box<CmMad>),
     Accept(CommId),
@@ -35,9 +35,9 @@ enum Happening {
 }
 
 /// A client and a server, whose applications do one thing at a time while their CMs run on.
-struct Lab {
+struct Scenario {
     sides: [Side; 2],
-    agenda: BTreeMap<(Instant, usize), Happening>,
+    schedule: BTreeMap<(Instant, usize), Action>,
     planned: usize,
     one_way: Duration,
     work: Box<dyn FnMut(usize) -> Duration>,
@@ -48,7 +48,7 @@ struct Lab {
     times: Vec<Duration>,
 }
 
-impl Lab {
+impl Scenario {
     fn new(loses: impl FnMut(&str) -> bool + 'static) -> Self {
         let mut sides = [(CLIENT, SERVER), (SERVER, CLIENT)]
             .map(|(host, peer)| Side::new(host, peer, RandomChoices::from_seed([host; 32])));
@@ -56,7 +56,7 @@ impl Lab {
         sides[1].now = now;
         Self {
             sides,
-            agenda: BTreeMap::new(),
+            schedule: BTreeMap::new(),
             planned: 0,
             one_way: MS,
             work: Box::new(|_| 2 * MS),
@@ -67,27 +67,27 @@ impl Lab {
         }
     }
 
-    fn plan(&mut self, when: Instant, what: Happening) {
+    fn plan(&mut self, when: Instant, what: Action) {
         self.planned += 1;
-        self.agenda.insert((when, self.planned), what);
+        self.schedule.insert((when, self.planned), what);
     }
 
-    fn plan_work(&mut self, at: usize, what: Happening) {
+    fn plan_work(&mut self, at: usize, what: Action) {
         self.busy_until[at] = self.busy_until[at].max(self.sides[at].now) + (self.work)(at);
         self.plan(self.busy_until[at], what);
     }
 
     fn run(&mut self, connects: u32, apart: Duration) {
         let start = self.sides[0].now;
-        (0..connects).for_each(|it| self.plan(start + apart * it, Happening::Connect(it)));
+        (0..connects).for_each(|it| self.plan(start + apart * it, Action::Connect(it)));
         loop {
-            let planned = self.agenda.first_key_value().map(|(key, _)| key.0);
+            let planned = self.schedule.first_key_value().map(|(key, _)| key.0);
             let deadlines = self.sides.iter().filter_map(|side| side.cm.next_deadline());
             let Some(now) = deadlines.chain(planned).min() else { break };
             self.sides.iter_mut().for_each(|side| side.now = now);
             if planned == Some(now) {
-                let (_, what) = self.agenda.pop_first().unwrap();
-                self.happen(now, what);
+                let (_, what) = self.schedule.pop_first().unwrap();
+                self.perform(now, what);
             } else {
                 self.sides.iter_mut().for_each(|side| side.cm.handle_timers(now));
             }
@@ -97,37 +97,37 @@ impl Lab {
         self.times.sort();
     }
 
-    fn happen(&mut self, now: Instant, what: Happening) {
+    fn perform(&mut self, now: Instant, what: Action) {
         let [client, server] = &mut self.sides;
         match what {
-            Happening::Connect(number) => {
+            Action::Connect(number) => {
                 client.connect_quickly(number);
                 self.began.insert(client.id, now);
             }
-            Happening::Arrival(at, mad) => {
+            Action::Arrival(at, mad) => {
                 let before = self.sides[at].id;
                 self.sides[at].gets(&mad);
                 if self.sides[at].id != before {
-                    self.plan_work(at, Happening::Accept(self.sides[at].id));
+                    self.plan_work(at, Action::Accept(self.sides[at].id));
                 }
             }
-            Happening::Accept(id) => {
+            Action::Accept(id) => {
                 let acceptance = Acceptance { qpn: Qpn(id.0 >> 8), ..acceptance() };
                 server.cm.accept_with(now, id, &acceptance, Recovery::Quick).unwrap();
             }
-            Happening::Confirm(id) => client.cm.confirm(now, id).unwrap(),
+            Action::Confirm(id) => client.cm.confirm(now, id).unwrap(),
         }
     }
 
     fn drain(&mut self, now: Instant, at: usize) {
         while let Some(Transmit { mad, .. }) = self.sides[at].cm.poll_transmit() {
             if !(self.loses)(mad.message.name()) {
-                self.plan(now + self.one_way, Happening::Arrival(1 - at, Box::new(mad)));
+                self.plan(now + self.one_way, Action::Arrival(1 - at, Box::new(mad)));
             }
         }
         while let Some((id, event)) = self.sides[at].cm.poll_event() {
             match event {
-                Event::Replied(_) => self.plan_work(at, Happening::Confirm(id)),
+                Event::Replied(_) => self.plan_work(at, Action::Confirm(id)),
                 Event::Established => {
                     let client = self.sides[at].cm.connections[&id].peer_id();
                     self.times.push(now - self.began[&client]);
@@ -147,19 +147,19 @@ impl Lab {
 fn one_lost_message_of_a_first_connect_costs_under_a_fiftieth_of_linuxs_wait() {
     for lost in ["REQ", "REP", "RTU"] {
         let mut first = true;
-        let mut lab = Lab::new(move |name| name == lost && std::mem::take(&mut first));
-        lab.run(1, MS);
-        assert!((20 * MS..LINUX / 50).contains(&lab.times[0]), "{lost}: {:?}", lab.times);
+        let mut scenario = Scenario::new(move |name| name == lost && std::mem::take(&mut first));
+        scenario.run(1, MS);
+        assert!((20 * MS..LINUX / 50).contains(&scenario.times[0]), "{lost}: {:?}", scenario.times);
     }
 }
 
 #[test]
 fn at_five_percent_loss_99_in_100_take_under_a_thirtieth_of_linuxs_wait() {
     for apart in [3 * MS, 200 * MS] {
-        let mut dice = StdRng::seed_from_u64(1);
-        let mut lab = Lab::new(move |_| dice.random_bool(0.05));
-        lab.run(2000, apart);
-        assert!(lab.times[1979] < LINUX / 30, "{apart:?} apart: {:?}", lab.times[1979]);
+        let mut random = StdRng::seed_from_u64(1);
+        let mut scenario = Scenario::new(move |_| random.random_bool(0.05));
+        scenario.run(2000, apart);
+        assert!(scenario.times[1979] < LINUX / 30, "{apart:?} apart: {:?}", scenario.times[1979]);
     }
 }
 
@@ -167,13 +167,14 @@ fn at_five_percent_loss_99_in_100_take_under_a_thirtieth_of_linuxs_wait() {
 fn with_a_thousand_in_flight_and_no_loss_under_five_percent_are_resends() {
     // The last queue is longer than the announced interval.
     for usual in [[1, 3], [3, 1], [2, 2], [4, 12]] {
-        let mut dice = StdRng::seed_from_u64(2);
-        let mut lab = Lab::new(|_| false);
+        let mut random = StdRng::seed_from_u64(2);
+        let mut scenario = Scenario::new(|_| false);
         // Now and then an application stalls.
-        lab.work = Box::new(move |at| MS * if dice.random_bool(0.01) { 60 } else { usual[at] });
-        lab.run(1000, Duration::ZERO);
-        assert!(lab.times[999] > 2000 * MS);
-        assert!(lab.percent_resent() < 5.0, "{usual:?}: {}%", lab.percent_resent());
+        scenario.work =
+            Box::new(move |at| MS * if random.random_bool(0.01) { 60 } else { usual[at] });
+        scenario.run(1000, Duration::ZERO);
+        assert!(scenario.times[999] > 2000 * MS);
+        assert!(scenario.percent_resent() < 5.0, "{usual:?}: {}%", scenario.percent_resent());
     }
 }
 
@@ -181,18 +182,22 @@ fn with_a_thousand_in_flight_and_no_loss_under_five_percent_are_resends() {
 fn a_burst_that_is_lost_whole_is_resent_once_one_copy_is_answered() {
     for burst in (10..=100).step_by(10) {
         let mut numbers = 0..;
-        let mut lab = Lab::new(move |_| numbers.next() < Some(burst));
-        lab.run(burst, Duration::ZERO);
-        assert!(lab.times.last() < Some(&(LINUX / 10)), "{burst}: {:?}", lab.times.last());
+        let mut scenario = Scenario::new(move |_| numbers.next() < Some(burst));
+        scenario.run(burst, Duration::ZERO);
+        assert!(
+            scenario.times.last() < Some(&(LINUX / 10)),
+            "{burst}: {:?}",
+            scenario.times.last()
+        );
     }
 }
 
 #[test]
 fn a_distant_peer_is_measured_and_then_gets_no_copies() {
-    let mut lab = Lab::new(|_| false);
-    lab.one_way = 100 * MS;
-    lab.run(500, 1000 * MS);
-    assert!((0.1..3.0).contains(&lab.percent_resent()), "{}%", lab.percent_resent());
+    let mut scenario = Scenario::new(|_| false);
+    scenario.one_way = 100 * MS;
+    scenario.run(500, 1000 * MS);
+    assert!((0.1..3.0).contains(&scenario.percent_resent()), "{}%", scenario.percent_resent());
 }
 
 #[test]
@@ -212,9 +217,9 @@ fn early_copies_double_their_wait_and_use_up_none_of_the_announced_resends() {
 
 #[test]
 fn a_lost_dreq_is_resent_early_and_a_lap_is_not() {
-    let mut lab = Lab::new(|_| false);
-    lab.run(1, MS);
-    let [client, _] = &mut lab.sides;
+    let mut scenario = Scenario::new(|_| false);
+    scenario.run(1, MS);
+    let [client, _] = &mut scenario.sides;
     client.cm.load_alternate(client.now, client.id, client.other_link(1)).unwrap();
     client.sends("LAP");
     assert!(client.next_output().0 > LINUX);
@@ -224,8 +229,8 @@ fn a_lost_dreq_is_resent_early_and_a_lap_is_not() {
     assert!(output == "DREQ" && wait < 25 * MS, "{output} after {wait:?}");
 }
 
-/// How long a client goes on asking a server that sends `receipts` MRAs and then dies.
-fn patience(mut receipts: u32) -> Duration {
+/// How long a client goes on asking a server that sends `mras` MRAs and then dies.
+fn time_to_give_up(mut mras: u32) -> Duration {
     let (mut client, mut server) = pair();
     let start = client.now;
     client.connect_quickly(1);
@@ -234,10 +239,10 @@ fn patience(mut receipts: u32) -> Duration {
     let mut waits = Vec::new();
     while client.state() == State::RequestSent {
         waits.push(client.next_output().0);
-        if let Some(left) = receipts.checked_sub(1) {
-            receipts = left;
+        if let Some(left) = mras.checked_sub(1) {
+            mras = left;
             server.gets(&request);
-            server.tells(&mut client, "MRA REQ");
+            server.delivers_to(&mut client, "MRA REQ");
         }
     }
     assert_eq!(waits[..3], [20 * MS, 40 * MS, 80 * MS]);
@@ -248,10 +253,10 @@ fn patience(mut receipts: u32) -> Duration {
 #[test]
 fn an_mra_extends_the_deadline_while_the_backoff_goes_on() {
     let (interval, asked) = (time(20) + time(17), time(24) + time(17));
-    assert_eq!(patience(1), 16 * interval);
+    assert_eq!(time_to_give_up(1), 16 * interval);
     // Eight early copies and then ten announced ones are answered.
-    assert_eq!(patience(18), 10 * interval + asked);
-    assert_eq!(patience(u32::MAX), 20 * MS + 16 * asked);
+    assert_eq!(time_to_give_up(18), 10 * interval + asked);
+    assert_eq!(time_to_give_up(u32::MAX), 20 * MS + 16 * asked);
 }
 
 #[test]

@@ -1,10 +1,9 @@
 //! Every message and every call, in every state.
 
-use ibcm_mad::cm::{Answered, DisconnectRequest, Mra, RejectReason, Rtu};
+use ibcm_mad::cm::{Answered, DisconnectRequest, Mra, Reject, RejectReason, Rtu};
 
 use super::*;
 use crate::State::*;
-use crate::calls::rejection;
 
 /// In the first state, the stimulus leads to the second and to that output.
 type Row = (State, State, &'static str);
@@ -38,7 +37,7 @@ fn on_message(message: impl Fn(&Side, &Side) -> Message, rows: &[Row]) {
 
 fn reject(side: &Side, peer: &Side, reason: RejectReason) -> Message {
     let answered = if side.state() == RequestSent { Answered::Request } else { Answered::Other };
-    Message::Reject(rejection(peer.id, side.id, answered, reason))
+    Message::Reject(Reject::new(peer.id, side.id, answered, reason))
 }
 
 fn own_qpn(side: &Side) -> Qpn {
@@ -79,11 +78,11 @@ fn rtu_in_each_state() {
 fn mra_in_each_state() {
     for (answered, state) in [(Answered::Request, RequestSent), (Answered::Reply, ReplySent)] {
         let (service_timeout, private_data) = (Timeout::from_exponent(24), [0; 222]);
-        let receipt = |side: &Side, peer: &Side| {
+        let mra = |side: &Side, peer: &Side| {
             let (sender, receiver) = (peer.id, side.id);
             Message::Mra(Mra { sender, receiver, answered, service_timeout, private_data })
         };
-        on_message(receipt, &[(state, state, "")]);
+        on_message(mra, &[(state, state, "")]);
     }
 }
 
@@ -149,7 +148,7 @@ fn lap_in_each_state() {
                 receiver: side.id,
                 receiver_qpn: own_qpn(side),
                 remote_cm_timeout: Timeout::from_exponent(20),
-                path: peer.other_link(1).described(),
+                path: peer.other_link(1).for_req(),
                 private_data: [0; 168],
             })
         },

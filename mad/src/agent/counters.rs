@@ -89,7 +89,7 @@ impl Add for Counters {
 }
 
 fn sum<const N: usize>(one: [u64; N], other: [u64; N]) -> [u64; N] {
-    std::array::from_fn(|place| one[place] + other[place])
+    std::array::from_fn(|index| one[index] + other[index])
 }
 
 /// REJs, by reason.
@@ -105,7 +105,7 @@ impl Default for Rejects {
 impl Rejects {
     /// Those with this reason. All reasons without a name count as one.
     pub fn of(&self, reason: RejectReason) -> u64 {
-        self.0[Self::place(reason)]
+        self.0[Self::index(reason)]
     }
 
     /// Each reason that has occurred, with its count.
@@ -116,10 +116,10 @@ impl Rejects {
     /// Counts one more.
     #[doc(hidden)]
     pub fn count(&mut self, reason: RejectReason) {
-        self.0[Self::place(reason)] += 1;
+        self.0[Self::index(reason)] += 1;
     }
 
-    fn place(reason: RejectReason) -> usize {
+    fn index(reason: RejectReason) -> usize {
         match RejectReason::from(u16::from(reason)) {
             RejectReason::Unknown(_) => 0,
             named => u16::from(named).into(),

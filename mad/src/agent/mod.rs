@@ -1,4 +1,4 @@
-//! What the CM's two protocols, connections and SIDR, both need in order to speak on a port.
+//! What the CM's two protocols, connections and SIDR, both need in order to use a port.
 
 mod choices;
 mod counters;

@@ -7,7 +7,7 @@ use crate::bits::{U24, join, split};
 use crate::{CommId, Gid, Lid, Qpn, Timeout};
 
 wire_enum! {
-    /// The verdict on an alternate path.
+    /// Whether an alternate path was loaded, or why not.
     AlternatePathStatus(u8) {
         Loaded = 0 => "loaded",
         InvalidCommId = 1 => "invalid comm ID",
@@ -26,7 +26,7 @@ wire_enum! {
     }
 }
 
-/// The proposal of an alternate path.
+/// LAP: the proposal of an alternate path.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LoadAlternatePath {
     /// The sender's comm ID.
@@ -115,14 +115,14 @@ impl LoadAlternatePath {
     }
 }
 
-/// The answer to a proposal.
+/// APR: the answer to a LAP.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AlternatePathResponse {
     /// The sender's comm ID.
     pub sender: CommId,
     /// The receiver's comm ID.
     pub receiver: CommId,
-    /// The verdict.
+    /// Whether the path was loaded, or why not.
     pub status: AlternatePathStatus,
     /// With a refusal, a value that would do.
     pub info: AdditionalInfo,
@@ -148,7 +148,7 @@ impl AlternatePathResponse {
             sender: CommId(wire.sender.get()),
             receiver: CommId(wire.receiver.get()),
             status: wire.status.into(),
-            info: AdditionalInfo { length: wire.info_length, room: wire.info },
+            info: AdditionalInfo { length: wire.info_length, buffer: wire.info },
             private_data: wire.private_data,
         }
     }
@@ -160,7 +160,7 @@ impl AlternatePathResponse {
             info_length: self.info.length,
             status: self.status.into(),
             reserved: U16::ZERO,
-            info: self.info.room,
+            info: self.info.buffer,
             private_data: self.private_data,
         }
     }

@@ -4,17 +4,19 @@
 //! wire: all of its room arrives, zeros included. Reserved bits are ignored, and sent as zero.
 
 mod alternate;
-mod answers;
-mod endings;
+mod fields;
 mod ip_header;
+mod rep_rej_mra;
 mod request;
+mod rtu_dreq;
 mod sidr;
 
 pub use alternate::{AlternatePathResponse, AlternatePathStatus, LoadAlternatePath};
-pub use answers::{Answered, Mra, Reject, RejectReason, Reply};
-pub use endings::{DisconnectRequest, Rtu};
+pub use fields::{AdditionalInfo, Ece, PrivateDataTooLong, private_data};
 pub use ip_header::{IpHeader, IpHeaderError, PortSpace};
+pub use rep_rej_mra::{Answered, Mra, Reject, RejectReason, Reply};
 pub use request::{Request, RequestedPath, Transport};
+pub use rtu_dreq::{DisconnectRequest, Rtu};
 pub use sidr::{SidrReply, SidrRequest, SidrStatus};
 use zerocopy::FromZeros;
 
@@ -31,19 +33,10 @@ pub const METHOD_SEND: u8 = 3;
 type Body = [u8; 232];
 
 layout! {
-    struct Whole {
+    struct MadLayout {
         header: Header,
         body: Body,
     }
-}
-
-/// Enhanced connection establishment: a vendor's own options for a queue pair.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ece {
-    /// The vendor's OUI, or 0 for none.
-    pub vendor: u32,
-    /// Its options, which travel as the attribute modifier.
-    pub options: u32,
 }
 
 /// A CM message and its header.
@@ -77,7 +70,7 @@ macro_rules! messages {
         // A message is large, so each arm builds it where it stays.
         impl CmMad {
             #[inline(always)]
-            fn of_parts(header: &Header, body: &Body) -> Result<Self, ParseError> {
+            fn from_parts(header: &Header, body: &Body) -> Result<Self, ParseError> {
                 let class_version = header.class_version;
                 let transaction_id = header.transaction_id.get();
                 match header.attribute.get() {
@@ -93,7 +86,7 @@ macro_rules! messages {
             /// The 256 bytes to send, without allocating.
             pub fn to_bytes(&self) -> [u8; 256] {
                 match &self.message {
-                    $(Message::$variant(body) => zerocopy::transmute!(Whole {
+                    $(Message::$variant(body) => zerocopy::transmute!(MadLayout {
                         header: self.header($attribute),
                         body: zerocopy::transmute!(body.encode()),
                     }),)+
@@ -136,7 +129,7 @@ impl CmMad {
         if header.method != METHOD_SEND {
             return Err(ParseError::Method(header.method));
         }
-        Self::of_parts(header, body)
+        Self::from_parts(header, body)
     }
 
     /// The 256 bytes to send.
@@ -169,46 +162,5 @@ impl CmMad {
             modifier: modifier.into(),
             ..FromZeros::new_zeroed()
         }
-    }
-}
-
-/// Private data that does not fit its message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{length} bytes of private data exceed the limit of {limit}; send the rest once connected")]
-pub struct PrivateDataTooLong {
-    /// What was given.
-    pub length: usize,
-    /// What fits.
-    pub limit: usize,
-}
-
-/// Pads `bytes` with zeros to fill a private-data field.
-pub fn private_data<const N: usize>(bytes: &[u8]) -> Result<[u8; N], PrivateDataTooLong> {
-    let mut field = [0; N];
-    let start =
-        field.get_mut(..bytes.len()).ok_or(PrivateDataTooLong { length: bytes.len(), limit: N })?;
-    start.copy_from_slice(bytes);
-    Ok(field)
-}
-
-/// The 72 bytes in which REJ, APR and SIDR_REP can say more, such as where to go instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AdditionalInfo {
-    length: u8,
-    room: [u8; 72],
-}
-
-impl AdditionalInfo {
-    /// None at all.
-    pub const EMPTY: Self = Self { length: 0, room: [0; 72] };
-
-    /// Holds `bytes`, if there are at most 72.
-    pub fn new(bytes: &[u8]) -> Option<Self> {
-        Some(Self { room: private_data(bytes).ok()?, length: bytes.len() as u8 })
-    }
-
-    /// The bytes that the sender says it filled.
-    pub fn bytes(&self) -> &[u8] {
-        self.room.get(..self.length.into()).unwrap_or(&self.room)
     }
 }

@@ -108,7 +108,7 @@ impl SidrReply {
             qpn: Qpn(wire.qpn.get()),
             service_id: ServiceId(wire.service_id.get()),
             qkey: wire.qkey.get(),
-            info: AdditionalInfo { length: wire.info_length, room: wire.info },
+            info: AdditionalInfo { length: wire.info_length, buffer: wire.info },
             private_data: wire.private_data,
         }
     }
@@ -124,7 +124,7 @@ impl SidrReply {
             vendor_low,
             service_id: self.service_id.0.into(),
             qkey: self.qkey.into(),
-            info: self.info.room,
+            info: self.info.buffer,
             private_data: self.private_data,
         }
     }

@@ -10,11 +10,11 @@ use rand::{Rng, SeedableRng};
 
 use super::{Envelope, MadPort};
 
-/// How often each fault strikes, from 0 (never) to 1 (always).
+/// How often each fault happens, from 0 (never) to 1 (always).
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Faults {
-    /// Decides which MADs are struck.
+    /// Decides which MADs are affected.
     pub seed: u64,
     /// A MAD that we send is lost.
     pub send_loss: f64,
@@ -47,22 +47,22 @@ impl FaultyPort {
     }
 }
 
-fn strikes(dice: &mut StdRng, probability: f64) -> bool {
-    dice.random::<f64>() < probability
+fn happens(random: &mut StdRng, probability: f64) -> bool {
+    random.random::<f64>() < probability
 }
 
 impl MadPort for FaultyPort {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        let (dice, held) = &mut *self.sending.lock();
-        if strikes(dice, self.faults.send_loss) {
+        let (random, held) = &mut *self.sending.lock();
+        if happens(random, self.faults.send_loss) {
             return Ok(());
         }
-        if held.is_none() && strikes(dice, self.faults.reordering) {
+        if held.is_none() && happens(random, self.faults.reordering) {
             *held = Some(mad.clone());
             return Ok(());
         }
         self.inner.send(mad)?;
-        if strikes(dice, self.faults.duplication) {
+        if happens(random, self.faults.duplication) {
             self.inner.send(mad)?;
         }
         held.take().map_or(Ok(()), |late| self.inner.send(&late))
@@ -70,7 +70,7 @@ impl MadPort for FaultyPort {
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
         while let Some(mad) = self.inner.receive()? {
-            if !strikes(&mut self.receiving.lock(), self.faults.receive_loss) {
+            if !happens(&mut self.receiving.lock(), self.faults.receive_loss) {
                 return Ok(Some(mad));
             }
         }

@@ -30,13 +30,17 @@ impl<F: Fn(Direction, &Envelope) + Send + Sync> TappedPort<F> {
 
 impl<F: Fn(Direction, &Envelope) + Send + Sync> MadPort for TappedPort<F> {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        // First, or the observer could see the answer before the question.
+        // The observer comes first, or it could see the response before the request.
         (self.observer)(Direction::Sent, mad);
         self.inner.send(mad)
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
-        Ok(self.inner.receive()?.inspect(|mad| (self.observer)(Direction::Received, mad)))
+        let received = self.inner.receive()?;
+        if let Some(mad) = &received {
+            (self.observer)(Direction::Received, mad);
+        }
+        Ok(received)
     }
 }
 

@@ -200,7 +200,7 @@ impl UmadPort {
     }
 
     /// Reads one frame, or gives the length that it needs. It then stays in the kernel's queue.
-    fn read(&self, frame: &mut [u8]) -> Result<Reading, Errno> {
+    fn read(&self, frame: &mut [u8]) -> Result<ReadResult, Errno> {
         let outcome = retry_on_intr(|| rustix::io::read(&self.receiver, &mut *frame));
         let length = match outcome {
             Err(Errno::NOSPC) => frame.len(),
@@ -209,18 +209,18 @@ impl UmadPort {
         let (header, bytes) =
             UserHeader::read_from_prefix(&frame[..length]).map_err(|_| Errno::PROTO)?;
         Ok(match outcome {
-            Err(_) => Reading::Needs(size_of::<UserHeader>() + header.length as usize),
-            Ok(_) if header.status != 0 => Reading::Expiry,
-            Ok(_) => Reading::Mad(Envelope { peer: header.peer(), bytes: bytes.to_vec() }),
+            Err(_) => ReadResult::TooLong(size_of::<UserHeader>() + header.length as usize),
+            Ok(_) if header.status != 0 => ReadResult::TimedOut,
+            Ok(_) => ReadResult::Mad(Envelope { peer: header.peer(), bytes: bytes.to_vec() }),
         })
     }
 }
 
-enum Reading {
+enum ReadResult {
     Mad(Envelope),
     /// The kernel has stopped waiting for a response.
-    Expiry,
-    Needs(usize),
+    TimedOut,
+    TooLong(usize),
 }
 
 /// With no timeout, the kernel sends once and awaits nothing. It never resends: that is left to us.
@@ -265,7 +265,7 @@ fn register(node: &OwnedFd, wanted: Registration) -> Result<u32, Errno> {
 }
 
 impl UserHeader {
-    fn sending(mad: &Envelope) -> Self {
+    fn for_send(mad: &Envelope) -> Self {
         let peer = &mad.peer;
         let global = peer.vector.global.unwrap_or_default();
         Self {
@@ -316,7 +316,7 @@ fn without_ipv4_junk(route: GlobalRoute) -> GlobalRoute {
 impl MadPort for UmadPort {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
         // Not `writev`: the kernel would take each of its parts for a whole frame.
-        let header = UserHeader::sending(mad);
+        let header = UserHeader::for_send(mad);
         Ok(match mad.bytes[..].try_into() {
             Ok(bytes) => self.write(Frame { header, mad: bytes }.as_mut_bytes()),
             Err(_) => self.write(&mut [header.as_bytes(), &mad.bytes].concat()),
@@ -324,13 +324,13 @@ impl MadPort for UmadPort {
     }
 
     fn receive(&self) -> io::Result<Option<Envelope>> {
-        let mut usual = [0; size_of::<Frame>()];
-        let mut grown = Vec::new();
+        let mut on_stack = [0; size_of::<Frame>()];
+        let mut on_heap = Vec::new();
         loop {
-            match self.read(if grown.is_empty() { &mut usual } else { &mut grown }) {
-                Ok(Reading::Mad(mad)) => return Ok(Some(mad)),
-                Ok(Reading::Expiry) => {}
-                Ok(Reading::Needs(length)) => grown.resize(length, 0),
+            match self.read(if on_heap.is_empty() { &mut on_stack } else { &mut on_heap }) {
+                Ok(ReadResult::Mad(mad)) => return Ok(Some(mad)),
+                Ok(ReadResult::TimedOut) => {}
+                Ok(ReadResult::TooLong(length)) => on_heap.resize(length, 0),
                 Err(Errno::AGAIN) => return Ok(None),
                 Err(other) => return Err(other.into()),
             }

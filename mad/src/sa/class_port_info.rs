@@ -3,8 +3,8 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
-use super::Record;
 use super::fields::FLOW_LABEL;
+use super::record::Record;
 use crate::bits::U24;
 use crate::{Gid, Lid, Pkey, Qpn, Timeout};
 

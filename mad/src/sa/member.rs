@@ -2,8 +2,9 @@
 
 use zerocopy::big_endian::{U16, U32};
 
+use super::Selector;
 use super::fields::FLOW_LABEL;
-use super::{Record, Selector};
+use super::record::Record;
 use crate::bits::{U24, join, split};
 use crate::{Gid, Lid, Mtu, Pkey, Timeout};
 

@@ -9,6 +9,7 @@ mod member;
 mod node;
 mod notice;
 mod path_record;
+mod record;
 
 pub use class_port_info::{ClassPortInfo, Redirection};
 pub use fields::{Selector, gigabits};
@@ -16,8 +17,9 @@ pub use member::{JoinState, MemberMask, MemberRecord};
 pub use node::NodeRecord;
 pub use notice::{InformInfo, Notice, Trap};
 pub use path_record::{PathMask, PathRecord};
+use record::{Shape, encode_records, parse_records};
 use zerocopy::big_endian::{U16, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::header::{BASE_VERSION, Header, ParseError};
 use crate::port::MAD_SIZE;
@@ -106,43 +108,6 @@ layout! {
         reserved: U16,
         mask: U64,
     }
-}
-
-/// One of the SA's attributes.
-trait Record: Sized {
-    type Layout: FromBytes + IntoBytes + Immutable;
-    const SIZE: usize = size_of::<Self::Layout>();
-
-    fn parse(wire: &Self::Layout) -> Self;
-    fn encode(&self) -> Self::Layout;
-}
-
-/// How the records lie in a MAD.
-#[derive(Clone, Copy)]
-enum Shape {
-    None,
-    One,
-    Table { stride: usize },
-}
-
-fn parse_records<R: Record>(data: &[u8], shape: Shape) -> Option<Vec<R>> {
-    let parse = |bytes| R::Layout::read_from_prefix(bytes).ok().map(|(wire, _)| R::parse(&wire));
-    match shape {
-        Shape::None | Shape::Table { stride: 0 } => Some(Vec::new()),
-        Shape::One => Some(vec![parse(data)?]),
-        Shape::Table { stride } if stride < R::SIZE => None,
-        Shape::Table { stride } => Some(data.chunks(stride).map_while(parse).collect()),
-    }
-}
-
-/// Gives the stride, and the records at that distance.
-fn encode_records<R: Record>(records: &[R]) -> (usize, Vec<u8>) {
-    let stride = R::SIZE.next_multiple_of(8);
-    let mut data = vec![0; stride * records.len()];
-    for (record, room) in records.iter().zip(data.chunks_mut(stride)) {
-        room[..R::SIZE].copy_from_slice(record.encode().as_bytes());
-    }
-    (stride, data)
 }
 
 macro_rules! records {

@@ -3,7 +3,7 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U64};
 
-use super::Record;
+use super::record::Record;
 use crate::{Guid, Lid};
 
 /// A port that the subnet manager knows: those fields of a NodeRecord that identify it.

@@ -3,7 +3,7 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U16;
 
-use super::Record;
+use super::record::Record;
 use crate::bits::{U24, join, split};
 use crate::{Gid, Lid, Qpn, Timeout};
 

@@ -9,7 +9,7 @@ use ibcm_mad::{
     AddressVector, CommId, Gid, GlobalRoute, Guid, Lid, Mtu, Path, Pkey, Qpn, ServiceId, Timeout,
 };
 
-use crate::session::Terms;
+use crate::session::QpParams;
 
 pub struct Packet {
     pub from: u8,
@@ -17,13 +17,13 @@ pub struct Packet {
     pub message: Message,
     pub bytes: Vec<u8>,
     /// How the sender's queue pair was set up. Only the checks see it.
-    pub terms: Option<Terms>,
+    pub qp_params: Option<QpParams>,
 }
 
 impl Packet {
-    pub fn new(from: u8, Transmit { via, mad }: Transmit, terms: Option<Terms>) -> Self {
+    pub fn new(from: u8, Transmit { via, mad }: Transmit, qp_params: Option<QpParams>) -> Self {
         let to = via.peer.vector.global.expect("every link here has a GID").gid.0[15];
-        Self { from, to, bytes: mad.encode(), message: mad.message, terms }
+        Self { from, to, bytes: mad.encode(), message: mad.message, qp_params }
     }
 
     pub fn is_sidr(&self) -> bool {

@@ -7,11 +7,11 @@ use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, Recovery, Sta
 use ibcm_mad::cm::{Answered, Message, RejectReason};
 use ibcm_mad::{CommId, Mtu, Qpn};
 
-use crate::Checked;
+use crate::check::Checked;
 use crate::fabric::{self, Packet, ends};
-use crate::session::{Call, Session, Terms};
+use crate::session::{Call, QpParams, Session};
 
-const REMEMBERED: Duration = Duration::from_secs(30);
+const CLOSED_LIFETIME: Duration = Duration::from_secs(30);
 
 /// What came of one step.
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub struct Host {
     /// Connections since it booted. QPNs follow from it, so a reboot makes its peers' ones stale.
     pub opened: u32,
     /// It stops listening when it has opened this many.
-    pub most_opened: u32,
+    pub max_opened: u32,
     /// When it last refused a request or confirmed a disconnect, by the requester and its comm ID.
     pub ended: BTreeMap<(u8, CommId), Instant>,
 }
@@ -43,14 +43,14 @@ impl Host {
             endpoint,
             sessions: BTreeMap::new(),
             opened: 0,
-            most_opened: u32::MAX,
+            max_opened: u32::MAX,
             ended: BTreeMap::new(),
         }
     }
 
-    pub fn fork(&self, choices: Box<dyn Choices>) -> Self {
+    pub fn clone_with(&self, choices: Box<dyn Choices>) -> Self {
         Self {
-            endpoint: self.endpoint.fork(choices),
+            endpoint: self.endpoint.clone_with(choices),
             sessions: self.sessions.clone(),
             ended: self.ended.clone(),
             ..*self
@@ -96,13 +96,13 @@ impl Host {
         if let Some(peer) = session.peer.filter(|_| ends && !session.active) {
             self.ended.insert((session.peer_host, peer), now);
         }
-        if let (Call::AcceptLess, Some(_), Some(terms)) = (call, next, session.terms) {
+        if let (Call::AcceptLess, Some(_), Some(qp_params)) = (call, next, session.qp_params) {
             let depths = ReadDepths {
-                responder_resources: terms.depths.responder_resources / 2,
-                initiator_depth: terms.depths.initiator_depth / 2,
+                responder_resources: qp_params.depths.responder_resources / 2,
+                initiator_depth: qp_params.depths.initiator_depth / 2,
             };
             endpoint.set_depths(id, depths).map_err(|error| format!("calls: {error}"))?;
-            session.terms = Some(Terms::read(endpoint, id, session.qpn)?);
+            session.qp_params = Some(QpParams::read(endpoint, id, session.qpn)?);
         }
         let result = match call {
             Call::Accept | Call::AcceptLess => {
@@ -133,16 +133,16 @@ impl Host {
     }
 
     pub fn deliver(&mut self, now: Instant, packet: &Packet) -> Checked<Output> {
-        let owed = self.answer_owed(packet);
+        let required = self.required_answer(packet);
         let incoming = self.endpoint.receive(now, fabric::via(packet.from), &packet.bytes);
         let admitted =
             incoming.map(|incoming| self.admit(now, packet.from, incoming)).transpose()?;
-        self.check_patience(now, packet)?;
+        self.check_mra_timeout(now, packet)?;
         let output = self.collect(now, Some(packet), admitted.flatten())?;
-        if let Some(owed) = owed {
+        if let Some(required) = required {
             let name = packet.message.name();
-            let sent = output.packets.iter().any(|answer| answer.message.name() == owed);
-            ensure!(sent, "answers: no {owed} for a {name}");
+            let sent = output.packets.iter().any(|answer| answer.message.name() == required);
+            ensure!(sent, "answers: no {required} for a {name}");
         }
         Ok(output)
     }
@@ -157,7 +157,7 @@ impl Host {
     }
 
     /// Without these, a peer that lost one message or met a slow application would time out.
-    fn answer_owed(&self, packet: &Packet) -> Option<&'static str> {
+    fn required_answer(&self, packet: &Packet) -> Option<&'static str> {
         let (sender, receiver) = ends(&packet.message);
         match (&packet.message, self.state_with(packet.from, sender)) {
             (Message::Request(_), Some(State::RequestReceived))
@@ -172,31 +172,31 @@ impl Host {
         }
     }
 
-    fn check_patience(&mut self, now: Instant, packet: &Packet) -> Checked {
-        let Message::Mra(receipt) = &packet.message else { return Ok(()) };
-        let Some(session) = self.sessions.get_mut(&receipt.receiver) else { return Ok(()) };
+    fn check_mra_timeout(&mut self, now: Instant, packet: &Packet) -> Checked {
+        let Message::Mra(mra) = &packet.message else { return Ok(()) };
+        let Some(session) = self.sessions.get_mut(&mra.receiver) else { return Ok(()) };
         let awaited = matches!(
-            (receipt.answered, session.state),
+            (mra.answered, session.state),
             (Answered::Request, State::RequestSent) | (Answered::Reply, State::ReplySent)
         );
-        if awaited && !std::mem::replace(&mut session.asked_to_wait, true) {
-            let asked = now + receipt.service_timeout.duration();
-            let deadline = self.endpoint.patient_until(receipt.receiver);
-            ensure!(deadline >= Some(asked), "patience: an MRA did not put off the deadline");
+        if awaited && !std::mem::replace(&mut session.has_mra, true) {
+            let asked = now + mra.service_timeout.duration();
+            let deadline = self.endpoint.gives_up_at(mra.receiver);
+            ensure!(deadline >= Some(asked), "MRA timeout: an MRA did not put off the deadline");
         }
         Ok(())
     }
 
     fn admit(&mut self, now: Instant, from: u8, incoming: Incoming) -> Checked<Option<CommId>> {
         let request = incoming.request().clone();
-        let twin = self.state_with(from, request.sender);
-        ensure!(twin.is_none(), "one ending: a REQ in {twin:?} was taken for a new one");
+        let existing = self.state_with(from, request.sender);
+        ensure!(existing.is_none(), "one ending: a REQ in {existing:?} was taken for a new one");
         let ended = self.ended.get(&(from, request.sender));
         ensure!(
-            ended.is_none_or(|&at| now >= at + REMEMBERED),
+            ended.is_none_or(|&at| now >= at + CLOSED_LIFETIME),
             "one ending: a late REQ was taken for a new one"
         );
-        if self.opened == self.most_opened {
+        if self.opened == self.max_opened {
             self.ended.insert((from, request.sender), now);
             self.endpoint.refuse(incoming, RejectReason::InvalidServiceId);
             return Ok(None);
@@ -205,9 +205,9 @@ impl Host {
         link.path = request.path_back(&request.primary);
         let id = self.endpoint.admit(incoming, link, None);
         let session = Session::new(false, from, self.next_qpn());
-        let terms = Terms::read(&self.endpoint, id, session.qpn)?;
+        let qp_params = QpParams::read(&self.endpoint, id, session.qpn)?;
         // Two ends of ours could share a mistake, so this end is also held to the wire.
-        let theirs = terms.mirrored();
+        let theirs = qp_params.mirrored();
         let ReadDepths { responder_resources, initiator_depth } = theirs.depths;
         ensure!(
             theirs.receive_psn == request.starting_psn,
@@ -218,8 +218,10 @@ impl Host {
                 == (request.responder_resources, request.initiator_depth),
             "agreement: the read depths are not the REQ's, crossed"
         );
-        self.sessions
-            .insert(id, Session { peer: Some(request.sender), terms: Some(terms), ..session });
+        self.sessions.insert(
+            id,
+            Session { peer: Some(request.sender), qp_params: Some(qp_params), ..session },
+        );
         Ok(Some(id))
     }
 
@@ -240,9 +242,9 @@ impl Host {
         while let Some(sent) = self.endpoint.poll_transmit() {
             let message = &sent.mad.message;
             let id = ends(message).0;
-            let mut terms = None;
+            let mut qp_params = None;
             if let Some(session) = self.sessions.get_mut(&id) {
-                terms = session.terms;
+                qp_params = session.qp_params;
                 // A stale connection is ended without a call, because of its successor's message.
                 if let (Message::DisconnectRequest(_), State::Established) =
                     (message, session.state)
@@ -253,9 +255,9 @@ impl Host {
                     output.entered.push((id, session.state));
                 }
             }
-            output.packets.push(Packet::new(self.number, sent, terms));
+            output.packets.push(Packet::new(self.number, sent, qp_params));
         }
-        output.entered.iter().try_for_each(|&(id, _)| self.check_informed(id))?;
+        output.entered.iter().try_for_each(|&(id, _)| self.check_state_matches(id))?;
         Ok(output)
     }
 
@@ -281,15 +283,15 @@ impl Host {
             _ => {}
         }
         if let (Event::Replied(_) | Event::Established, Some(packet)) = (event, cause) {
-            let ours = Terms::read(&self.endpoint, id, session.qpn)?;
-            let theirs = packet.terms;
+            let ours = QpParams::read(&self.endpoint, id, session.qpn)?;
+            let theirs = packet.qp_params;
             ensure!(theirs == Some(ours.mirrored()), "agreement: {ours:?} against {theirs:?}");
-            session.terms = Some(ours);
+            session.qp_params = Some(ours);
         }
         Ok((session.state != before).then_some(session.state))
     }
 
-    fn check_informed(&self, id: CommId) -> Checked {
+    fn check_state_matches(&self, id: CommId) -> Checked {
         let (known, actual) = (self.sessions[&id].state, self.endpoint.state(id));
         ensure!(known == actual, "one ending: the application is in {known:?}, not {actual:?}");
         Ok(())
@@ -298,15 +300,18 @@ impl Host {
     /// Whatever does not await the application has a timer to end it, and leaves nothing behind.
     pub fn check_progress(&self) -> Checked {
         use State::*;
-        self.sessions.keys().try_for_each(|&id| self.check_informed(id))?;
-        for held in self.endpoint.snapshots() {
-            let state = held.state;
+        self.sessions.keys().try_for_each(|&id| self.check_state_matches(id))?;
+        for snapshot in self.endpoint.snapshots() {
+            let state = snapshot.state;
             let waits = matches!(state, RequestSent | ReplySent | DisconnectSent | TimeWait);
-            ensure!(held.timed || !waits, "one ending: {state:?} has no timer");
-            ensure!(waits || self.sessions.contains_key(&held.id), "no leak: {state:?} is kept");
+            ensure!(snapshot.timed || !waits, "one ending: {state:?} has no timer");
+            ensure!(
+                waits || self.sessions.contains_key(&snapshot.id),
+                "no leak: {state:?} is kept"
+            );
         }
-        let tidy = self.endpoint.connection_count() > 0 || self.endpoint.holds_nothing();
-        ensure!(tidy, "no leak: a name or a timer outlives its connection");
+        let is_clean = self.endpoint.connection_count() > 0 || self.endpoint.holds_nothing();
+        ensure!(is_clean, "no leak: a peer key or a timer outlives its connection");
         Ok(())
     }
 }

@@ -3,16 +3,8 @@
 
 #![forbid(unsafe_code)]
 
-/// Fails a check, with a message that starts with the check's name.
-macro_rules! ensure {
-    ($holds:expr, $($message:tt)+) => {
-        let holds: bool = $holds;
-        if !holds {
-            return Err(format!($($message)+));
-        }
-    };
-}
-
+#[macro_use]
+mod check;
 mod fabric;
 mod host;
 mod resolver;
@@ -21,9 +13,6 @@ mod session;
 mod simulation;
 mod table;
 
-pub use search::{Bounds, Searched, search};
-pub use simulation::{Scenario, Tally, simulate};
+pub use search::{Bounds, SearchResult, search};
+pub use simulation::{Scenario, Totals, simulate};
 pub use table::Table;
-
-/// The error says which check broke.
-type Checked<T = ()> = Result<T, String>;

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use ibcm_sim::{Bounds, Scenario, Tally, search, simulate};
+use ibcm_sim::{Bounds, Scenario, Totals, search, simulate};
 
 /// Checks ibcm's connection state machine on a bad network.
 #[derive(Parser)]
@@ -32,11 +32,11 @@ enum Command {
 fn run(command: Command) -> Result<(), String> {
     match command {
         Command::Simulate { seed, worlds, loss, chaos } => {
-            let mut total = Tally::default();
+            let mut total = Totals::default();
             for world in 0..worlds {
                 total += simulate(Scenario { loss, chaos }, seed.wrapping_add(world))?;
             }
-            let Tally { connects, connected, lookups, resolved, sent, lost, crashes, stale } =
+            let Totals { connects, connected, lookups, resolved, sent, lost, crashes, stale } =
                 total;
             let share = 100.0 * connected as f64 / connects as f64;
             println!("{connected} of {connects} connected ({share:.4}%), and no check broke");

@@ -9,7 +9,7 @@ use ibcm_mad::cm::{CmMad, SidrStatus};
 use ibcm_mad::{Pkey, Qpn, ServiceId, Timeout};
 use ibcm_sidr::{Answer, Event, LookupId, Lookups, Question};
 
-use crate::Checked;
+use crate::check::Checked;
 use crate::fabric::{self, Packet};
 
 pub struct Resolver {
@@ -60,7 +60,7 @@ impl Resolver {
     }
 
     /// Answers a peer's lookup, or cancels one of ours.
-    pub fn settle(&mut self, now: Instant, id: LookupId) -> Checked {
+    pub fn finish_lookup(&mut self, now: Instant, id: LookupId) -> Checked {
         if let Some(service) = self.admitted.remove(&id) {
             let answered = self.lookups.answer(now, id, &answer_of(self.number, service));
             answered.map_err(|error| format!("one ending: {error}"))?;

@@ -11,7 +11,7 @@ use std::time::Instant;
 use ibcm_cm_core::{Choices, CountingChoices, ReadDepths, Snapshot, State};
 use ibcm_mad::{CommId, Mtu};
 
-use crate::Checked;
+use crate::check::Checked;
 use crate::fabric::{Packet, ends};
 use crate::host::{Host, Output};
 use crate::session::Call;
@@ -43,7 +43,7 @@ impl Bounds {
 }
 
 /// What a search that broke no check has seen.
-pub struct Searched {
+pub struct SearchResult {
     /// Distinct states of the two ends and the network.
     pub states: usize,
     /// Steps between them.
@@ -78,35 +78,36 @@ fn hash(value: impl Hash) -> u64 {
 
 struct End {
     host: Host,
-    held: Vec<Snapshot>,
+    snapshots: Vec<Snapshot>,
 }
 
 impl End {
     fn keyed(host: Host) -> Keyed<Self> {
-        let held = host.endpoint.snapshots();
+        let snapshots = host.endpoint.snapshots();
         // The checks tie the rest of a session to its snapshot.
-        let waiting: Vec<_> = host.sessions.values().map(|it| it.asked_to_wait).collect();
+        let waiting: Vec<_> = host.sessions.values().map(|it| it.has_mra).collect();
         Keyed(
             hash((
-                &held,
+                &snapshots,
                 waiting,
                 host.opened,
                 host.endpoint.remembered_requests(),
                 host.ended.len(),
             )),
-            Rc::new(Self { host, held }),
+            Rc::new(Self { host, snapshots }),
         )
     }
 
     fn find(&self, id: CommId) -> Option<&Snapshot> {
-        self.held.iter().find(|held| held.id == id)
+        self.snapshots.iter().find(|snapshot| snapshot.id == id)
     }
 
     /// The connection that a packet is meant for.
-    fn addressee(&self, packet: &Packet) -> Option<&Snapshot> {
+    fn receiver_of(&self, packet: &Packet) -> Option<&Snapshot> {
         match ends(&packet.message) {
-            (sender, CommId(0)) => self.held.iter().find(|held| {
-                held.peer == Some(sender) && !matches!(held.state, State::TimeWait | State::Idle)
+            (sender, CommId(0)) => self.snapshots.iter().find(|snapshot| {
+                snapshot.peer == Some(sender)
+                    && !matches!(snapshot.state, State::TimeWait | State::Idle)
             }),
             (_, receiver) => self.find(receiver),
         }
@@ -129,7 +130,7 @@ struct Node {
 impl Node {
     fn start(now: Instant, bounds: Bounds) -> Checked<Self> {
         let [mut client, mut server] = [0, 1].map(|number| Host::boot(number, choices(number, 0)));
-        server.most_opened = bounds.admissions;
+        server.max_opened = bounds.admissions;
         let depths = ReadDepths { responder_resources: 3, initiator_depth: 9 };
         let output = client.connect(now, (1, Mtu::Bytes2048), depths, bounds.resends)?;
         let ends = [client, server].map(End::keyed);
@@ -162,8 +163,10 @@ impl Node {
             }
         }
         for (side, Keyed(_, end)) in self.ends.iter().enumerate() {
-            steps.extend(end.held.iter().filter(|it| it.timed).map(|it| Step::Expire(side, it.id)));
-            let unanswered = end.held.iter().filter(|it| it.resends_left.is_some());
+            steps.extend(
+                end.snapshots.iter().filter(|it| it.timed).map(|it| Step::Expire(side, it.id)),
+            );
+            let unanswered = end.snapshots.iter().filter(|it| it.resends_left.is_some());
             steps.extend(unanswered.map(|it| Step::Early(side, it.id)));
             for (&id, session) in &end.host.sessions {
                 let allowed = CALLS.into_iter().filter(|&call| session.after_call(call).is_some());
@@ -188,14 +191,14 @@ impl Node {
                 }
                 let packet = &*self.network[index].1;
                 let side = usize::from(packet.to);
-                (side, Input::Packet(packet), self.ends[side].1.addressee(packet))
+                (side, Input::Packet(packet), self.ends[side].1.receiver_of(packet))
             }
             Step::Expire(side, id) => (side, Input::Timer(id), self.ends[side].1.find(id)),
             Step::Early(side, id) => (side, Input::Early(id), self.ends[side].1.find(id)),
             Step::Call(side, id, call) => (side, Input::Call(id, call), self.ends[side].1.find(id)),
         };
         let host = &self.ends[side].1.host;
-        let mut host = host.fork(choices(host.number, host.opened));
+        let mut host = host.clone_with(choices(host.number, host.opened));
         let output = match input {
             Input::Packet(packet) => host.deliver(now, packet),
             Input::Call(id, call) => host.call(now, id, call),
@@ -210,7 +213,7 @@ impl Node {
         }?;
         host.check_progress()?;
         next.ends[side] = End::keyed(host);
-        let id = before.map(|held| held.id).or(output.entered.first().map(|&(id, _)| id));
+        let id = before.map(|snapshot| snapshot.id).or(output.entered.first().map(|&(id, _)| id));
         table.record(before, &input, &output, id.and_then(|id| next.ends[side].1.find(id)));
         next.send(output);
         Ok(next)
@@ -237,38 +240,40 @@ impl Node {
 }
 
 /// Searches breadth first. An error names the check that broke and a shortest way to break it.
-pub fn search(bounds: Bounds) -> Result<Searched, String> {
+pub fn search(bounds: Bounds) -> Result<SearchResult, String> {
     let now = Instant::now();
     let start = Node::start(now, bounds)?;
     let mut seen = HashSet::from([start.key()]);
     // For each state but the first: the one before it, and the step from there.
-    let mut ways: Vec<(Option<usize>, Step)> = Vec::new();
+    let mut parents: Vec<(Option<usize>, Step)> = Vec::new();
     let mut queue = VecDeque::from([(start.clone(), None)]);
     let (mut table, mut steps) = (Table::default(), 0);
-    while let Some((node, way)) = queue.pop_front() {
+    while let Some((node, parent)) = queue.pop_front() {
         for step in node.steps(bounds) {
             steps += 1;
             let next = node.after(now, step, &mut table).map_err(|broken| {
-                let back = std::iter::successors(Some((way, step)), |&(way, _)| Some(ways[way?]));
+                let back = std::iter::successors(Some((parent, step)), |&(parent, _)| {
+                    Some(parents[parent?])
+                });
                 let path: Vec<_> = back.map(|(_, step)| step).collect();
-                format!("{broken}\nafter: {}", retell(now, &start, path.into_iter().rev()))
+                format!("{broken}\nafter: {}", describe_path(now, &start, path.into_iter().rev()))
             })?;
             if seen.insert(next.key()) {
-                queue.push_back((next, Some(ways.len())));
-                ways.push((way, step));
+                queue.push_back((next, Some(parents.len())));
+                parents.push((parent, step));
             }
         }
     }
-    Ok(Searched { states: seen.len(), steps, table })
+    Ok(SearchResult { states: seen.len(), steps, table })
 }
 
-fn retell(now: Instant, start: &Node, path: impl Iterator<Item = Step>) -> String {
-    let mut story = "client connects".to_owned();
+fn describe_path(now: Instant, start: &Node, path: impl Iterator<Item = Step>) -> String {
+    let mut text = "client connects".to_owned();
     let mut node = start.clone();
     for step in path {
-        story = format!("{story}; {}", node.describe(step));
+        text = format!("{text}; {}", node.describe(step));
         let Ok(next) = node.after(now, step, &mut Table::default()) else { break };
         node = next;
     }
-    story
+    text
 }

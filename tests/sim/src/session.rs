@@ -3,7 +3,7 @@
 use ibcm_cm_core::{Endpoint, Event, ReadDepths, State};
 use ibcm_mad::{CommId, Mtu, Psn, QpState, Qpn};
 
-use crate::Checked;
+use crate::check::Checked;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
@@ -20,7 +20,7 @@ pub enum Call {
 
 /// What a queue pair is given on its way to RTS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Terms {
+pub struct QpParams {
     pub qpn: Qpn,
     pub peer_qpn: Qpn,
     pub send_psn: Psn,
@@ -29,7 +29,7 @@ pub struct Terms {
     pub depths: ReadDepths,
 }
 
-impl Terms {
+impl QpParams {
     pub fn read(endpoint: &Endpoint, id: CommId, qpn: Qpn) -> Checked<Self> {
         let read = || {
             let receiving = endpoint.qp_attributes(id, QpState::ReadyToReceive).ok()?;
@@ -72,9 +72,9 @@ pub struct Session {
     pub peer_host: u8,
     pub peer: Option<CommId>,
     pub qpn: Qpn,
-    pub terms: Option<Terms>,
+    pub qp_params: Option<QpParams>,
     /// An MRA has come for our REQ or REP.
-    pub asked_to_wait: bool,
+    pub has_mra: bool,
     pub loading_alternate: bool,
 }
 
@@ -86,8 +86,8 @@ impl Session {
             peer_host,
             peer: None,
             qpn,
-            terms: None,
-            asked_to_wait: false,
+            qp_params: None,
+            has_mra: false,
             loading_alternate: false,
         }
     }

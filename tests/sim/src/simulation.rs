@@ -14,7 +14,7 @@ use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::Checked;
+use crate::check::Checked;
 use crate::fabric::Packet;
 use crate::host::{Host, Output};
 use crate::resolver::Resolver;
@@ -54,7 +54,7 @@ pub struct Scenario {
 
 /// What happened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Totals {
     /// Connects begun.
     pub connects: u64,
     /// Passive ends established. Without chaos, each means that its active end was too.
@@ -73,7 +73,7 @@ pub struct Tally {
     pub stale: u64,
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.connects += other.connects;
         self.connected += other.connected;
@@ -87,13 +87,13 @@ impl AddAssign for Tally {
 }
 
 #[derive(Clone)]
-enum Happening {
+enum Action {
     Connect,
     Arrival(Rc<Packet>),
     /// It is made only if the connection is still in the state.
     Call(CommId, State, Call),
     Lookup,
-    Settle(LookupId),
+    FinishLookup(LookupId),
     Timers,
     Crash,
 }
@@ -107,14 +107,14 @@ struct World {
     resolvers: Vec<Resolver>,
     /// When each host is, or was, back from its last crash.
     up_from: Vec<Instant>,
-    agenda: BTreeMap<(Instant, u64), (u8, Happening)>,
+    planned_actions: BTreeMap<(Instant, u64), (u8, Action)>,
     scheduled: u64,
-    tally: Tally,
+    totals: Totals,
 }
 
 /// Runs one world of 8 hosts, 200 connects and 20 lookups until all is quiet. An error names the
 /// check that broke and the command that breaks it again.
-pub fn simulate(scenario: Scenario, seed: u64) -> Result<Tally, String> {
+pub fn simulate(scenario: Scenario, seed: u64) -> Result<Totals, String> {
     let outcome = catch_unwind(|| World::new(scenario, seed).run());
     outcome.unwrap_or_else(|_| Err("panic".to_owned())).map_err(|broken| {
         let chaos = if scenario.chaos { " --chaos" } else { "" };
@@ -139,16 +139,13 @@ impl World {
             random,
             now,
             up_from: vec![now; HOSTS.into()],
-            agenda: BTreeMap::new(),
+            planned_actions: BTreeMap::new(),
             scheduled: 0,
-            tally: Tally::default(),
+            totals: Totals::default(),
         };
         let crashes = if chaos { CRASHES } else { 0 };
-        let plan = [
-            (Happening::Connect, CONNECTS),
-            (Happening::Lookup, LOOKUPS),
-            (Happening::Crash, crashes),
-        ];
+        let plan =
+            [(Action::Connect, CONNECTS), (Action::Lookup, LOOKUPS), (Action::Crash, crashes)];
         for (what, count) in plan {
             for _ in 0..count {
                 let (host, after) = (world.random.random_range(0..HOSTS), world.within(BUSY));
@@ -168,58 +165,64 @@ impl World {
         self.within(longest)
     }
 
-    fn schedule(&mut self, after: Duration, host: u8, what: Happening) {
+    fn schedule(&mut self, after: Duration, host: u8, what: Action) {
         self.scheduled += 1;
-        self.agenda.insert((self.now + after, self.scheduled), (host, what));
+        self.planned_actions.insert((self.now + after, self.scheduled), (host, what));
     }
 
-    fn next(&mut self) -> Option<(Instant, u8, Happening)> {
+    fn next(&mut self) -> Option<(Instant, u8, Action)> {
         let timers = self.hosts.iter().zip(&self.resolvers).flat_map(|(host, resolver)| {
             let deadlines = [host.endpoint.next_deadline(), resolver.lookups.next_deadline()];
             deadlines.into_iter().flatten().map(|when| (when, host.number))
         });
-        let planned = self.agenda.first_key_value().map(|(&(when, _), _)| when);
+        let planned = self.planned_actions.first_key_value().map(|(&(when, _), _)| when);
         match timers.min() {
             Some((when, host)) if planned.is_none_or(|planned| when < planned) => {
-                Some((when, host, Happening::Timers))
+                Some((when, host, Action::Timers))
             }
-            _ => self.agenda.pop_first().map(|((when, _), (host, what))| (when, host, what)),
+            _ => {
+                self.planned_actions.pop_first().map(|((when, _), (host, what))| (when, host, what))
+            }
         }
     }
 
-    fn run(mut self) -> Checked<Tally> {
+    fn run(mut self) -> Checked<Totals> {
         for _ in 0..MAX_STEPS {
             let Some((when, host, what)) = self.next() else { return self.finish() };
             self.now = when;
             let output = self.step(host, what)?;
             let (lookups, resolved) = self.resolvers[usize::from(host)].collect()?;
-            self.tally.resolved += resolved;
-            output.packets.into_iter().chain(lookups).for_each(|packet| self.carry(packet));
-            output.entered.into_iter().for_each(|(id, state)| self.react(host, id, state));
+            self.totals.resolved += resolved;
+            for packet in output.packets.into_iter().chain(lookups) {
+                self.transmit(packet);
+            }
+            for (id, state) in output.entered {
+                self.react(host, id, state);
+            }
         }
         Err("one ending: the network never falls quiet".to_owned())
     }
 
-    fn finish(self) -> Checked<Tally> {
+    fn finish(self) -> Checked<Totals> {
         for host in &self.hosts {
             host.check_progress()?;
             ensure!(host.endpoint.holds_nothing(), "no leak: {:?}", host.endpoint.snapshots());
         }
         self.resolvers.iter().try_for_each(Resolver::check_ended)?;
-        Ok(self.tally)
+        Ok(self.totals)
     }
 
-    fn step(&mut self, number: u8, what: Happening) -> Checked<Output> {
+    fn step(&mut self, number: u8, what: Action) -> Checked<Output> {
         let (now, index) = (self.now, usize::from(number));
         let down_for = self.up_from[index].saturating_duration_since(now);
         let (host, resolver) = (&mut self.hosts[index], &mut self.resolvers[index]);
         match what {
-            Happening::Connect | Happening::Lookup if !down_for.is_zero() => {
+            Action::Connect | Action::Lookup if !down_for.is_zero() => {
                 self.schedule(down_for, number, what)
             }
             _ if !down_for.is_zero() => {}
-            Happening::Connect => {
-                self.tally.connects += 1;
+            Action::Connect => {
+                self.totals.connects += 1;
                 let to = (number + self.random.random_range(1..HOSTS)) % HOSTS;
                 let mtu = *MTUS.choose(&mut self.random).expect("there are MTUs");
                 let depths = ReadDepths {
@@ -230,60 +233,60 @@ impl World {
                     if self.chaos { self.random.random_range(0..=RESENDS) } else { RESENDS };
                 return host.connect(now, (to, mtu), depths, resends);
             }
-            Happening::Lookup => {
-                self.tally.lookups += 1;
+            Action::Lookup => {
+                self.totals.lookups += 1;
                 let to = (number + self.random.random_range(1..HOSTS)) % HOSTS;
                 let service = ServiceId(self.random.random());
                 let id = resolver.ask(now, (to, service), RESENDS, host.endpoint.choices());
                 if self.chaos && self.random.random_bool(0.2) {
-                    self.settle_later(number, id);
+                    self.finish_lookup_later(number, id);
                 }
             }
-            Happening::Arrival(packet) if packet.is_sidr() => {
+            Action::Arrival(packet) if packet.is_sidr() => {
                 if let Some(id) = resolver.deliver(now, &packet)? {
-                    self.settle_later(number, id);
+                    self.finish_lookup_later(number, id);
                 }
             }
-            Happening::Settle(id) => resolver.settle(now, id)?,
-            Happening::Arrival(packet) => return host.deliver(now, &packet),
-            Happening::Call(id, state, call) => {
+            Action::FinishLookup(id) => resolver.finish_lookup(now, id)?,
+            Action::Arrival(packet) => return host.deliver(now, &packet),
+            Action::Call(id, state, call) => {
                 if host.sessions.get(&id).is_some_and(|session| session.state == state) {
                     return host.call(now, id, call);
                 }
             }
-            Happening::Timers => {
+            Action::Timers => {
                 host.endpoint.handle_timers(now);
                 resolver.lookups.handle_timers(now);
                 return host.collect(now, None, None);
             }
-            Happening::Crash => {
+            Action::Crash => {
                 host.check_progress()?;
                 (*host, *resolver) = (boot(number, &mut self.random), Resolver::boot(number));
-                self.tally.crashes += 1;
+                self.totals.crashes += 1;
                 self.up_from[index] = now + self.within(20_000);
             }
         }
         Ok(Output::default())
     }
 
-    fn settle_later(&mut self, host: u8, id: LookupId) {
+    fn finish_lookup_later(&mut self, host: u8, id: LookupId) {
         let delay = self.delay();
-        self.schedule(delay, host, Happening::Settle(id));
+        self.schedule(delay, host, Action::FinishLookup(id));
     }
 
-    fn carry(&mut self, packet: Packet) {
-        self.tally.sent += 1;
+    fn transmit(&mut self, packet: Packet) {
+        self.totals.sent += 1;
         if let Message::Reject(reject) = &packet.message {
-            self.tally.stale += u64::from(reject.reason == RejectReason::StaleConnection);
+            self.totals.stale += u64::from(reject.reason == RejectReason::StaleConnection);
         }
         if self.random.random_bool(self.loss) {
-            self.tally.lost += 1;
+            self.totals.lost += 1;
             return;
         }
         let packet = Rc::new(packet);
         for _ in 0..=u8::from(self.random.random_bool(DUPLICATION)) {
             let delay = self.delay();
-            self.schedule(delay, packet.to, Happening::Arrival(packet.clone()));
+            self.schedule(delay, packet.to, Action::Arrival(packet.clone()));
         }
     }
 
@@ -292,7 +295,7 @@ impl World {
         while self.chaos && self.random.random_bool(0.3) {
             let call = *CALLS.choose(&mut self.random).expect("there are calls");
             let delay = self.delay();
-            self.schedule(delay, host, Happening::Call(id, state, call));
+            self.schedule(delay, host, Action::Call(id, state, call));
         }
         let active = self.hosts[usize::from(host)].sessions[&id].active;
         let (call, after) = match state {
@@ -300,7 +303,7 @@ impl World {
             State::RequestReceived => (Call::Accept, self.delay()),
             State::ReplyReceived => (Call::Confirm, self.delay()),
             State::Established if !active => {
-                self.tally.connected += 1;
+                self.totals.connected += 1;
                 (Call::Disconnect, self.within(60_000))
             }
             State::Established if self.chaos => (Call::Disconnect, self.within(60_000)),
@@ -312,6 +315,6 @@ impl World {
                 return;
             }
         };
-        self.schedule(after, host, Happening::Call(id, state, call));
+        self.schedule(after, host, Action::Call(id, state, call));
     }
 }

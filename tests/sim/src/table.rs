@@ -39,10 +39,10 @@ pub struct Table {
     sections: BTreeMap<(u8, String), BTreeSet<[String; 4]>>,
 }
 
-fn title(held: Option<&Snapshot>) -> String {
-    match held {
-        Some(held) if held.released => format!("{:?}, released", held.state),
-        Some(held) => format!("{:?}", held.state),
+fn title(snapshot: Option<&Snapshot>) -> String {
+    match snapshot {
+        Some(snapshot) if snapshot.released => format!("{:?}, released", snapshot.state),
+        Some(snapshot) => format!("{:?}", snapshot.state),
         None => "No connection".to_owned(),
     }
 }
@@ -74,17 +74,17 @@ impl Table {
             Input::Packet(packet) => message_name(&packet.message),
             Input::Call(_, call) => format!("`{call:?}`").to_lowercase(),
             Input::Early(_) => "it looks lost".to_owned(),
-            Input::Timer(_) => match before.and_then(|held| held.resends_left) {
+            Input::Timer(_) => match before.and_then(|snapshot| snapshot.resends_left) {
                 Some(0) => "timer, no resends left".to_owned(),
                 _ => "timer".to_owned(),
             },
         };
         let sent: Vec<_> = output.packets.iter().map(|sent| message_name(&sent.message)).collect();
         let events: Vec<_> = output.events.iter().map(|(_, event)| event_name(event)).collect();
-        let extended = |held: Option<&Snapshot>| held.is_some_and(|it| it.extended_by_receipt);
+        let extended = |snapshot: Option<&Snapshot>| snapshot.is_some_and(|it| it.extended_by_mra);
         let longer =
             if extended(after) && !extended(before) { ", with a later deadline" } else { "" };
-        let rank = before.map_or(0, |held| 1 + held.state as u8);
+        let rank = before.map_or(0, |snapshot| 1 + snapshot.state as u8);
         let row = [input, sent.join(", "), events.join(", "), title(after) + longer];
         self.sections.entry((rank, title(before))).or_default().insert(row);
     }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use ibcm_cm_core::State::*;
-use ibcm_sim::{Bounds, Scenario, Tally, search, simulate};
+use ibcm_sim::{Bounds, Scenario, Totals, search, simulate};
 
-fn total(scenario: Scenario, seeds: Range<u64>) -> Tally {
-    let mut total = Tally::default();
+fn total(scenario: Scenario, seeds: Range<u64>) -> Totals {
+    let mut total = Totals::default();
     for seed in seeds {
         total += simulate(scenario, seed).unwrap_or_else(|broken| panic!("{broken}"));
     }
@@ -15,24 +15,24 @@ fn total(scenario: Scenario, seeds: Range<u64>) -> Tally {
 
 #[test]
 fn simulation_connects_999_in_1000_at_30_percent_loss() {
-    let tally = total(Scenario { loss: Some(30), chaos: false }, 0..10);
-    assert_eq!((tally.connects, tally.lookups, tally.resolved), (2000, 200, 200));
-    assert!((1998..=2000).contains(&tally.connected), "{tally:?}");
-    assert!((28..32).contains(&(tally.lost * 100 / tally.sent)), "{tally:?}");
+    let totals = total(Scenario { loss: Some(30), chaos: false }, 0..10);
+    assert_eq!((totals.connects, totals.lookups, totals.resolved), (2000, 200, 200));
+    assert!((1998..=2000).contains(&totals.connected), "{totals:?}");
+    assert!((28..32).contains(&(totals.lost * 100 / totals.sent)), "{totals:?}");
 }
 
 #[test]
 fn simulation_breaks_no_check_with_crashes_and_random_calls() {
-    let tally = total(Scenario { loss: None, chaos: true }, 0..20);
-    assert!(tally.crashes > 0 && tally.stale > 0 && tally.connected > 1000, "{tally:?}");
+    let totals = total(Scenario { loss: None, chaos: true }, 0..20);
+    assert!(totals.crashes > 0 && totals.stale > 0 && totals.connected > 1000, "{totals:?}");
 }
 
 #[test]
 fn simulation_on_a_dead_network_ends_every_connect() {
-    let tally = total(Scenario { loss: Some(100), chaos: false }, 0..1);
-    assert_eq!((tally.connects, tally.connected), (200, 0));
+    let totals = total(Scenario { loss: Some(100), chaos: false }, 0..1);
+    assert_eq!((totals.connects, totals.connected), (200, 0));
     // Each connect may add eight early copies to its 16.
-    assert!((220 * 16 + 1..=220 * 16 + 200 * 8).contains(&tally.sent), "{tally:?}");
+    assert!((220 * 16 + 1..=220 * 16 + 200 * 8).contains(&totals.sent), "{totals:?}");
 }
 
 #[test]

@@ -5,10 +5,10 @@ use std::mem;
 
 use super::Error;
 
-const LONGEST_LINE: u64 = 4 << 20;
-const LONGEST_FRAME: usize = 1 << 16;
+const MAX_LINE: u64 = 4 << 20;
+const MAX_FRAME: usize = 1 << 16;
 /// What `*` may stand for. More than this is no dump of MADs.
-const LONGEST_REPEAT: u64 = 1 << 16;
+const MAX_REPEAT: u64 = 1 << 16;
 const ROW: usize = 16;
 
 pub struct HexDump<R> {
@@ -86,7 +86,7 @@ impl<R: BufRead> HexDump<R> {
                 return Ok(Some(mad.to_vec()));
             }
             self.bytes.drain(..mem::take(&mut self.taken));
-            if mem::take(&mut self.is_at_break) || self.bytes.len() > LONGEST_FRAME {
+            if mem::take(&mut self.is_at_break) || self.bytes.len() > MAX_FRAME {
                 let record = mem::replace(&mut self.bytes, mem::take(&mut self.held));
                 if !record.is_empty() {
                     return Ok(Some(record));
@@ -94,7 +94,7 @@ impl<R: BufRead> HexDump<R> {
                 continue;
             }
             let mut line = Vec::new();
-            if (&mut self.input).take(LONGEST_LINE).read_until(b'\n', &mut line)? == 0 {
+            if (&mut self.input).take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
                 return Ok(Some(mem::take(&mut self.bytes)).filter(|rest| !rest.is_empty()));
             }
             self.line_number += 1;
@@ -131,7 +131,7 @@ impl<R: BufRead> HexDump<R> {
 
     /// Puts in the rows that `*` stands for. Without one, no rows may be missing.
     fn fill_to(&mut self, offset: u64) -> Option<()> {
-        let limit = if mem::take(&mut self.is_repeating) { LONGEST_REPEAT } else { 0 };
+        let limit = if mem::take(&mut self.is_repeating) { MAX_REPEAT } else { 0 };
         let missing = offset.checked_sub(self.offset?).filter(|missing| *missing <= limit)?;
         self.bytes.extend(self.last_row.iter().cycle().take(missing as usize));
         Some(())

@@ -32,11 +32,11 @@ enum Source<R: Read> {
 /// It ends after its first error. A capture with no MAD at all gives an error that says why.
 pub struct Reader<R: Read> {
     source: Option<Source<R>>,
-    tally: Tally,
+    stats: Stats,
 }
 
 #[derive(Default)]
-struct Tally {
+struct Stats {
     frames: u64,
     mads: u64,
     start: Option<Duration>,
@@ -74,29 +74,29 @@ impl<R: Read> Reader<R> {
             [0xfd, b'7', b'z', b'X'] => return Err(Error::Compressed("xzcat")),
             _ => Source::Hex(HexDump::new(BufReader::new(input))),
         };
-        Ok(Self { source: Some(source), tally: Tally::default() })
+        Ok(Self { source: Some(source), stats: Stats::default() })
     }
 
     /// What the capture has lacked so far. Ask after the last MAD.
     pub fn warnings(&self) -> Vec<Warning> {
-        let tally = &self.tally;
-        let snap = Warning::SnapLength { length: tally.snap_length, frames: tally.snapped_frames };
+        let stats = &self.stats;
+        let snap = Warning::SnapLength { length: stats.snap_length, frames: stats.snapped_frames };
         let warnings = [
-            (tally.snapped_frames > 0).then_some(snap),
-            (tally.short_mads > 0).then_some(Warning::ShortMads(tally.short_mads)),
-            tally.unknown_link_type.map(Warning::LinkType),
-            tally.is_truncated.then_some(Warning::Truncated(tally.frames)),
+            (stats.snapped_frames > 0).then_some(snap),
+            (stats.short_mads > 0).then_some(Warning::ShortMads(stats.short_mads)),
+            stats.unknown_link_type.map(Warning::LinkType),
+            stats.is_truncated.then_some(Warning::Truncated(stats.frames)),
         ];
         warnings.into_iter().flatten().collect()
     }
 
     /// The time of the last frame so far, whatever it held.
     pub fn time(&self) -> Duration {
-        self.tally.time
+        self.stats.time
     }
 
     fn why_no_mads(&self) -> Error {
-        self.warnings().first().copied().map_or(Error::NoMads(self.tally.frames), Error::Unusable)
+        self.warnings().first().copied().map_or(Error::NoMads(self.stats.frames), Error::Unusable)
     }
 }
 
@@ -105,14 +105,14 @@ impl<R: Read> Iterator for Reader<R> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let last = loop {
-            match self.source.as_mut()?.step(&mut self.tally) {
+            match self.source.as_mut()?.step(&mut self.stats) {
                 Ok(Step::Mad((bytes, source, destination))) => {
-                    self.tally.mads += 1;
-                    let Tally { frames: frame, time, .. } = self.tally;
+                    self.stats.mads += 1;
+                    let Stats { frames: frame, time, .. } = self.stats;
                     return Some(Ok(Captured { frame, time, source, destination, bytes }));
                 }
                 Ok(Step::Skipped) => {}
-                Ok(Step::End) => break (self.tally.mads == 0).then(|| self.why_no_mads()),
+                Ok(Step::End) => break (self.stats.mads == 0).then(|| self.why_no_mads()),
                 Err(error) => break Some(error),
             }
         };
@@ -122,19 +122,19 @@ impl<R: Read> Iterator for Reader<R> {
 }
 
 impl<R: Read> Source<R> {
-    fn step(&mut self, tally: &mut Tally) -> Result<Step, Error> {
+    fn step(&mut self, stats: &mut Stats) -> Result<Step, Error> {
         match self {
-            Self::Pcap(reader) => Self::pcap(reader, tally),
-            Self::PcapNg(reader) => Self::pcapng(reader, tally),
+            Self::Pcap(reader) => Self::pcap(reader, stats),
+            Self::PcapNg(reader) => Self::pcapng(reader, stats),
             Self::Hex(dump) => match dump.next_record() {
-                Ok(record) => Ok(record.map_or(Step::End, |record| tally.dumped(&record))),
+                Ok(record) => Ok(record.map_or(Step::End, |record| stats.dumped(&record))),
                 Err(Error::NotHex(1)) => Err(Error::NotACapture),
                 Err(error) => Err(error),
             },
         }
     }
 
-    fn pcap(reader: &mut PcapReader<Input<R>>, tally: &mut Tally) -> Result<Step, Error> {
+    fn pcap(reader: &mut PcapReader<Input<R>>, stats: &mut Stats) -> Result<Step, Error> {
         let header = reader.header();
         // The upper bits give the length of a frame check sequence.
         let link_type = u32::from(header.datalink) & 0xffff;
@@ -144,19 +144,19 @@ impl<R: Read> Source<R> {
             Some(Ok(packet)) => {
                 let time = Duration::from_secs(packet.ts_sec.into())
                     + Duration::from_nanos(u64::from(packet.ts_frac) * unit);
-                Ok(tally.frame(link_type, Some(time), &packet.data, packet.orig_len))
+                Ok(stats.frame(link_type, Some(time), &packet.data, packet.orig_len))
             }
-            Some(Err(PcapReadError::Io(cause))) => tally.failed(cause),
-            Some(Err(cause)) => Err(tally.damaged(cause)),
+            Some(Err(PcapReadError::Io(cause))) => stats.failed(cause),
+            Some(Err(cause)) => Err(stats.damaged(cause)),
         }
     }
 
-    fn pcapng(reader: &mut PcapNgReader<Input<R>>, tally: &mut Tally) -> Result<Step, Error> {
+    fn pcapng(reader: &mut PcapNgReader<Input<R>>, stats: &mut Stats) -> Result<Step, Error> {
         let (block, state) = match reader.next_block() {
             None => return Ok(Step::End),
             Some(Ok(next)) => next,
-            Some(Err(PcapNgReadError::Io(cause))) => return tally.failed(cause),
-            Some(Err(cause)) => return Err(tally.damaged(cause)),
+            Some(Err(PcapNgReadError::Io(cause))) => return stats.failed(cause),
+            Some(Err(cause)) => return Err(stats.damaged(cause)),
         };
         let (interface, time, data, length) = match block {
             Block::EnhancedPacket(it) => {
@@ -169,12 +169,12 @@ impl<R: Read> Source<R> {
             _ => return Ok(Step::Skipped),
         };
         let interface = state.interfaces().get(interface as usize);
-        let interface = interface.ok_or_else(|| tally.damaged("a frame of no interface"))?;
-        Ok(tally.frame(interface.linktype.into(), time, &data, length))
+        let interface = interface.ok_or_else(|| stats.damaged("a frame of no interface"))?;
+        Ok(stats.frame(interface.linktype.into(), time, &data, length))
     }
 }
 
-impl Tally {
+impl Stats {
     fn frame(&mut self, link_type: u32, time: Option<Duration>, data: &[u8], length: u32) -> Step {
         self.frames += 1;
         if let Some(time) = frame::own_time(link_type, data).or(time) {

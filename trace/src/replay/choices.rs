@@ -7,7 +7,7 @@ use ibcm_cm_core::{Choices, CountingChoices, PortId, Via};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, CommId, Lid, Psn, Qpn};
 
-/// Grouping has settled who speaks to whom, so each machine has one peer, at this address.
+/// Grouping has settled who sends to whom, so each machine has one peer, at this address.
 pub(crate) const PEER: Via = Via {
     port: PortId(0),
     peer: MadAddress {
@@ -24,15 +24,15 @@ pub(crate) const PEER: Via = Via {
 };
 
 /// The half of a transaction ID that the kernel does not overwrite.
-pub(crate) fn own_half(transaction_id: u64) -> u32 {
+pub(crate) fn low_half(transaction_id: u64) -> u32 {
     transaction_id as u32
 }
 
 /// Choices that can be set from the trace while an endpoint owns them.
 #[derive(Clone)]
-pub(crate) struct Dictated(Arc<Mutex<CountingChoices>>);
+pub(crate) struct TraceChoices(Arc<Mutex<CountingChoices>>);
 
-impl Dictated {
+impl TraceChoices {
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(CountingChoices::below_wrap(0))))
     }
@@ -42,7 +42,7 @@ impl Dictated {
     }
 }
 
-impl Choices for Dictated {
+impl Choices for TraceChoices {
     fn comm_id(&mut self) -> CommId {
         self.next().comm_id()
     }

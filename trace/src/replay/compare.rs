@@ -5,16 +5,16 @@ use std::fmt::{Debug, Display};
 use ibcm_mad::cm::CmMad;
 
 use crate::replay::Difference;
-use crate::replay::choices::own_half;
+use crate::replay::choices::low_half;
 use crate::replay::report::{Outcome, Stop};
 
-/// The frame to blame.
-pub(crate) struct Place {
+/// The frame in which a difference is reported.
+pub(crate) struct Location {
     pub frame: u64,
     pub message: String,
 }
 
-impl Place {
+impl Location {
     pub fn differs(&self, field: &str, trace: impl Display, ours: impl Display) -> Stop {
         Stop::Differs(Box::new(Difference {
             frame: self.frame,
@@ -53,7 +53,7 @@ impl Place {
     }
 
     pub fn same_transaction(&self, trace: u64, ours: u64) -> Outcome {
-        let [trace, ours] = [trace, ours].map(|id| format!("{:#010x}", own_half(id)));
+        let [trace, ours] = [trace, ours].map(|id| format!("{:#010x}", low_half(id)));
         if trace == ours { Ok(()) } else { Err(self.differs("transaction_id", trace, ours)) }
     }
 

@@ -1,20 +1,20 @@
 //! Sorting MADs into conversations, and within each to a side.
 //!
-//! One matching name is enough, so that a MAD with a wrong ID is compared, and not taken for the
+//! One matching ID is enough, so that a MAD with a wrong ID is compared, and not taken for the
 //! remnant of some other conversation.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::{Captured, Endpoint, comm_ids};
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, Answered, CmMad, Message};
 use ibcm_mad::port::BesideKernelPort;
 use ibcm_mad::sa::{self, SaMad};
 
 use crate::replay::Protocol;
-use crate::replay::choices::own_half;
-use crate::replay::compare::Place;
+use crate::replay::choices::low_half;
+use crate::replay::compare::Location;
+use crate::{Captured, Endpoint, comm_ids};
 
 /// Far more than all resends together. It bounds the work that one conversation can cause.
 const MAX_MADS: usize = 1024;
@@ -23,7 +23,7 @@ pub(crate) struct Frame<M> {
     pub number: u64,
     pub time: Duration,
     /// It comes from the end that sent the conversation's first frame.
-    pub from_opener: bool,
+    pub from_initiator: bool,
     pub mad: M,
 }
 
@@ -32,8 +32,8 @@ impl Frame<CmMad> {
         self.mad.message.name()
     }
 
-    pub fn place(&self) -> Place {
-        Place { frame: self.number, message: self.name().into() }
+    pub fn location(&self) -> Location {
+        Location { frame: self.number, message: self.name().into() }
     }
 }
 
@@ -55,21 +55,21 @@ pub(crate) struct Conversation {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Name {
+enum Identifier {
     Transaction(u32),
     /// A comm ID or request ID, and who chose it.
     Id(Endpoint, u32),
 }
 
-type Key = (Protocol, [Endpoint; 2], Name);
+type Key = (Protocol, [Endpoint; 2], Identifier);
 
 #[derive(Default)]
 pub(crate) struct Conversations {
     pub all: Vec<Conversation>,
-    by_name: HashMap<Key, usize>,
+    by_identifier: HashMap<Key, usize>,
 }
 
-fn key(protocol: Protocol, captured: &Captured, name: Name) -> Key {
+fn key(protocol: Protocol, captured: &Captured, name: Identifier) -> Key {
     let Captured { source, destination, .. } = *captured;
     (protocol, [source.min(destination), source.max(destination)], name)
 }
@@ -128,18 +128,18 @@ impl Conversations {
             false => (Protocol::Cm, Mads::Cm(Vec::new())),
         };
         let [sender, receiver] = ids(&mad.message);
-        let named = |owner, id: CommId| (id.0 != 0).then_some(Name::Id(owner, id.0));
-        let transaction = Some(Name::Transaction(own_half(mad.transaction_id)));
+        let named = |owner, id: CommId| (id.0 != 0).then_some(Identifier::Id(owner, id.0));
+        let transaction = Some(Identifier::Transaction(low_half(mad.transaction_id)));
         let keys =
             [named(captured.destination, receiver), named(captured.source, sender), transaction]
                 .map(|name| name.map(|name| key(protocol, captured, name)));
-        let found = keys.map(|key| self.by_name.get(&key?).copied());
-        // The conversation with the most of its names; in a tie, the last, which is the TID's.
+        let found = keys.map(|key| self.by_identifier.get(&key?).copied());
+        // The conversation with the most of its IDs; in a tie, the last, which is the TID's.
         let votes = |index: &usize| found.iter().filter(|it| **it == Some(*index)).count();
         let known = found.into_iter().flatten().max_by_key(votes);
         let known = known.filter(|&index| self.all[index].goes_on_with(&mad));
         let index = known.unwrap_or_else(|| self.open(captured, empty));
-        // Only a message that brings in a name may take it from an older conversation.
+        // Only a message that brings in an ID may take it from an older conversation.
         let brings = match mad.message {
             _ if known.is_none() => [true; 3],
             Message::Reply(_) | Message::Mra(_) => [false, true, false],
@@ -148,35 +148,36 @@ impl Conversations {
         };
         let brought =
             keys.into_iter().zip(brings).filter_map(|(key, is_new)| key.filter(|_| is_new));
-        self.by_name.extend(brought.map(|key| (key, index)));
+        self.by_identifier.extend(brought.map(|key| (key, index)));
 
         let conversation = &mut self.all[index];
         if conversation.has_room(captured.frame)
             && let Mads::Cm(frames) | Mads::Sidr(frames) = &mut conversation.mads
         {
-            let from_opener = match captured.source == captured.destination {
-                true => is_openers(frames, &mad.message),
+            let from_initiator = match captured.source == captured.destination {
+                true => is_from_initiator(frames, &mad.message),
                 false => captured.source == conversation.source,
             };
-            frames.push(Frame { number: captured.frame, time: captured.time, from_opener, mad });
+            frames.push(Frame { number: captured.frame, time: captured.time, from_initiator, mad });
         }
     }
 
     fn add_sa(&mut self, captured: &Captured, mad: SaMad) {
         let is_request = !mad.method.is_response();
-        let asker = if is_request { captured.source } else { captured.destination };
-        let key = key(Protocol::Sa, captured, Name::Id(asker, own_half(mad.transaction_id)));
-        let known = self.by_name.get(&key).copied().filter(|&index| {
+        let requester = if is_request { captured.source } else { captured.destination };
+        let key =
+            key(Protocol::Sa, captured, Identifier::Id(requester, low_half(mad.transaction_id)));
+        let known = self.by_identifier.get(&key).copied().filter(|&index| {
             !is_request || matches!(&self.all[index].mads, Mads::Sa(frames) if frames[0].mad == mad)
         });
         let index = known.unwrap_or_else(|| self.open(captured, Mads::Sa(Vec::new())));
-        self.by_name.insert(key, index);
+        self.by_identifier.insert(key, index);
         let conversation = &mut self.all[index];
         if conversation.has_room(captured.frame)
             && let Mads::Sa(frames) = &mut conversation.mads
         {
             let (number, time) = (captured.frame, captured.time);
-            frames.push(Frame { number, time, from_opener: is_request, mad });
+            frames.push(Frame { number, time, from_initiator: is_request, mad });
         }
     }
 }
@@ -204,7 +205,7 @@ impl Conversation {
 }
 
 /// Tells the sides apart where addresses do not, as on loopback and in a hex dump.
-fn is_openers(frames: &[Frame<CmMad>], message: &Message) -> bool {
+fn is_from_initiator(frames: &[Frame<CmMad>], message: &Message) -> bool {
     let Some(first) = frames.first() else { return true };
     let role = |message: &Message| match message {
         Message::Request(_) | Message::Rtu(_) | Message::SidrRequest(_) => Some(true),
@@ -221,12 +222,12 @@ fn is_openers(frames: &[Frame<CmMad>], message: &Message) -> bool {
     if let (Some(first), Some(this)) = (role(&first.mad.message), role(message)) {
         return first == this;
     }
-    let [opener, mut other] = ids(&first.mad.message);
-    if let Some(reply) = frames.iter().find(|frame| !frame.from_opener) {
+    let [initiator, mut other] = ids(&first.mad.message);
+    if let Some(reply) = frames.iter().find(|frame| !frame.from_initiator) {
         [other, _] = ids(&reply.mad.message);
     }
     let [sender, receiver] = ids(message);
-    sender == opener || receiver == other && receiver != opener
+    sender == initiator || receiver == other && receiver != initiator
 }
 
 /// An RMPP acknowledgement, or a later segment of a table.

@@ -9,16 +9,16 @@ use ibcm_mad::{Gid, Lid, Pkey, ServiceId};
 use ibcm_sa_client::{Answer, Class, MemberCall, MemberMethod, PathQuery, SaClient, Settings};
 
 use crate::replay::choices::PEER;
-use crate::replay::compare::Place;
+use crate::replay::compare::Location;
 use crate::replay::grouping::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
 
 /// The caller's deadline is its own choice, so it outlasts every resend.
-const PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
+const TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a path query can name, besides how many paths it wants and that they are reversible.
 #[derive(Debug, PartialEq)]
-struct Named {
+struct QueryFields {
     source: Gid,
     destination: Gid,
     pkey: Pkey,
@@ -27,7 +27,7 @@ struct Named {
     qos_class: u16,
 }
 
-impl Named {
+impl QueryFields {
     const MASK: PathMask = PathMask::SOURCE
         .union(PathMask::DESTINATION)
         .union(PathMask::PKEY)
@@ -55,30 +55,30 @@ struct Client {
     now: Instant,
 }
 
-fn place(frame: &Frame<SaMad>) -> Place {
-    Place { frame: frame.number, message: frame.mad.method.to_string() }
+fn location(frame: &Frame<SaMad>) -> Location {
+    Location { frame: frame.number, message: frame.mad.method.to_string() }
 }
 
 pub(crate) fn play(start: Instant, frames: &[Frame<SaMad>], gaps: &mut Gaps) -> Outcome {
     let first = &frames[0];
-    if !first.from_opener {
+    if !first.from_initiator {
         return Err(Stop::begins_late(first.mad.method));
     }
-    let mut responses = frames.iter().filter(|frame| !frame.from_opener);
+    let mut responses = frames.iter().filter(|frame| !frame.from_initiator);
     if first.mad.method == Method::Report {
         let mut client = Client::new(start, &first.mad);
         for frame in responses.clone() {
             client.receive(&first.mad);
-            let ours = client.sent().ok_or_else(|| place(frame).not_sent("for this Report"))?;
-            place(frame).same_transaction(frame.mad.transaction_id, ours.transaction_id)?;
+            let ours = client.sent().ok_or_else(|| location(frame).not_sent("for this Report"))?;
+            location(frame).same_transaction(frame.mad.transaction_id, ours.transaction_id)?;
             compare(frame, &ours, gaps)?;
         }
         return responses.next().map(drop).ok_or_else(|| Stop::ends_early(first.mad.method));
     }
-    let (mut client, ours) = Client::asking(start, first)?;
+    let (mut client, ours) = Client::for_request(start, first)?;
     compare(first, &ours, gaps)?;
-    for frame in frames[1..].iter().filter(|frame| frame.from_opener) {
-        let again = client.resend(&ours).ok_or_else(|| place(frame).not_sent("again"))?;
+    for frame in frames[1..].iter().filter(|frame| frame.from_initiator) {
+        let again = client.resend(&ours).ok_or_else(|| location(frame).not_sent("again"))?;
         compare(frame, &again, gaps)?;
     }
     let is_final = |status: Status| {
@@ -94,28 +94,28 @@ pub(crate) fn play(start: Instant, frames: &[Frame<SaMad>], gaps: &mut Gaps) -> 
 }
 
 fn compare(frame: &Frame<SaMad>, ours: &SaMad, gaps: &mut Gaps) -> Outcome {
-    let (trace, place) = (&frame.mad, place(frame));
-    place.same("method", &trace.method, &ours.method)?;
-    place.same("status", &trace.status, &ours.status)?;
+    let (trace, location) = (&frame.mad, location(frame));
+    location.same("method", &trace.method, &ours.method)?;
+    location.same("status", &trace.status, &ours.status)?;
     match (&trace.records, &ours.records) {
-        // Which fields to name is the asker's choice. We must name each of them, and alike.
+        // Which fields to name is the requester's choice. We must name each of them, and alike.
         (Records::Paths(asked), Records::Paths(our)) => {
-            let known = Named::MASK | PathMask::REVERSIBLE | PathMask::PATH_COUNT;
+            let known = QueryFields::MASK | PathMask::REVERSIBLE | PathMask::PATH_COUNT;
             if trace.mask & !known.bits() != 0 {
                 gaps.skip(frame.number, "ibcm asks for paths by GIDs, P_Key, service and class");
                 return Ok(());
             }
-            let our = Named::in_query(&our[0], ours.mask & trace.mask);
-            place.same("record", &Named::in_query(&asked[0], trace.mask), &our)
+            let our = QueryFields::in_query(&our[0], ours.mask & trace.mask);
+            location.same("record", &QueryFields::in_query(&asked[0], trace.mask), &our)
         }
         (Records::InformInfo(asked), Records::InformInfo(our)) => {
             let mut our = our[0];
             our.response_time = asked[0].response_time;
-            place.same("record", &asked[0], &our)
+            location.same("record", &asked[0], &our)
         }
         _ => {
-            place.same("mask", &trace.mask, &ours.mask)?;
-            place.same("attribute", &trace.records, &ours.records)
+            location.same("mask", &trace.mask, &ours.mask)?;
+            location.same("attribute", &trace.records, &ours.records)
         }
     }
 }
@@ -131,7 +131,7 @@ impl Client {
     }
 
     /// Makes the call that leads to this request, and gives our version of it.
-    fn asking(now: Instant, frame: &Frame<SaMad>) -> Outcome<(Self, SaMad)> {
+    fn for_request(now: Instant, frame: &Frame<SaMad>) -> Outcome<(Self, SaMad)> {
         let trace = &frame.mad;
         let mut client = Self::new(now, trace);
         let unsupported = |why: &str| Err(Stop::unsupported(frame.number, why));
@@ -145,8 +145,8 @@ impl Client {
         };
         match (&trace.records, trace.method) {
             (Records::Paths(records), Method::Get | Method::GetTable) => {
-                let named = Named::in_query(&records[0], trace.mask);
-                let Named { source, destination, pkey, service_id, .. } = named;
+                let named = QueryFields::in_query(&records[0], trace.mask);
+                let QueryFields { source, destination, pkey, service_id, .. } = named;
                 let class = match (named.qos_class, named.traffic_class) {
                     (0, class) => Class::Traffic(class),
                     (class, 0) => Class::Qos(class),
@@ -168,7 +168,7 @@ impl Client {
                 };
                 let mask = MemberMask::from_bits_retain(trace.mask);
                 let call = MemberCall { method, record: records[0], mask };
-                client.sa.member(now, call, now + PATIENCE, ());
+                client.sa.member(now, call, now + TIMEOUT, ());
             }
             // We ask what the SA can do before we name a QoS class.
             (Records::ClassPortInfo(_), Method::Get) => {
@@ -200,12 +200,13 @@ impl Client {
                 ));
             }
         }
-        let ours = client.sent_like(trace).ok_or_else(|| place(frame).not_sent("for this call"))?;
+        let ours =
+            client.sent_like(trace).ok_or_else(|| location(frame).not_sent("for this call"))?;
         Ok((client, ours))
     }
 
     fn paths(&mut self, query: &PathQuery) {
-        _ = self.sa.paths(self.now, query, self.now + PATIENCE, ());
+        _ = self.sa.paths(self.now, query, self.now + TIMEOUT, ());
     }
 
     fn receive(&mut self, mad: &SaMad) {
@@ -232,7 +233,7 @@ impl Client {
     }
 
     fn resend(&mut self, request: &SaMad) -> Option<SaMad> {
-        if is_farewell(request) {
+        if is_unsubscribe(request) {
             return Some(request.clone());
         }
         loop {
@@ -247,13 +248,13 @@ impl Client {
     fn take_response(&mut self, frame: &Frame<SaMad>, request: &SaMad) -> Outcome {
         let dropped = self.sa.counters().dropped;
         self.receive(&SaMad { transaction_id: request.transaction_id, ..frame.mad.clone() });
-        if self.sa.counters().dropped == dropped || is_farewell(request) {
+        if self.sa.counters().dropped == dropped || is_unsubscribe(request) {
             return Ok(());
         }
-        let place = place(frame);
-        place.same("method", &frame.mad.method, &request.method.response())?;
-        place.same("attribute", &frame.mad.records.attribute(), &request.records.attribute())?;
-        Err(place.differs("outcome", "an answer", "a dropped MAD"))
+        let location = location(frame);
+        location.same("method", &frame.mad.method, &request.method.response())?;
+        location.same("attribute", &frame.mad.records.attribute(), &request.records.attribute())?;
+        Err(location.differs("outcome", "an answer", "a dropped MAD"))
     }
 
     /// The caller gets the SA's records, and none where the SA gave none.
@@ -269,11 +270,11 @@ impl Client {
             _ => return Ok(()),
         };
         let ours = self.sa.poll_answer().and_then(|((), answer)| answer.ok());
-        place(frame).same("outcome", &due, &ours)
+        location(frame).same("outcome", &due, &ours)
     }
 }
 
 /// We send it once as we shut down, and await no answer.
-fn is_farewell(request: &SaMad) -> bool {
+fn is_unsubscribe(request: &SaMad) -> bool {
     matches!(&request.records, Records::InformInfo(records) if !records[0].subscribe)
 }

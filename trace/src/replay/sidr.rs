@@ -6,7 +6,7 @@ use ibcm_cm_core::CountingChoices;
 use ibcm_mad::cm::{CmMad, Message, SidrReply, SidrRequest};
 use ibcm_sidr::{Answer, Event, Lookups, Question};
 
-use crate::replay::choices::{PEER, own_half};
+use crate::replay::choices::{PEER, low_half};
 use crate::replay::grouping::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
 
@@ -39,25 +39,25 @@ pub(crate) fn play(start: Instant, frames: &[Frame<CmMad>], gaps: &mut Gaps) -> 
             }
             client.poll_transmit()
         };
-        let mut ours = ours.ok_or_else(|| frame.place().not_sent("in this lookup"))?.mad;
+        let mut ours = ours.ok_or_else(|| frame.location().not_sent("in this lookup"))?.mad;
         if let (Message::SidrReply(ours), Message::SidrReply(trace)) =
             (&mut ours.message, &frame.mad.message)
         {
             gaps.adopt(frame.number, "ECE", &mut ours.ece, trace.ece);
             gaps.adopt(frame.number, "additional information", &mut ours.info, trace.info);
         }
-        frame.place().same_mad(&frame.mad, &ours)?;
+        frame.location().same_mad(&frame.mad, &ours)?;
     }
     let (frame, reply) = first_reply.ok_or_else(|| Stop::ends_early(first.name()))?;
     _ = client.receive(now, PEER, frame.mad.clone());
     let event = client.poll_event().map(|(_, event)| event);
-    frame.place().same("outcome", &Some(Event::Answered(Box::new(reply.clone()))), &event)
+    frame.location().same("outcome", &Some(Event::Answered(Box::new(reply.clone()))), &event)
 }
 
 fn ask(now: Instant, transaction_id: u64, request: &SidrRequest) -> Lookups {
     let SidrRequest { request_id, pkey, service_id, private_data } = *request;
     let mut choices =
-        CountingChoices { comm_id: request_id, psn: 0, transaction_id: own_half(transaction_id) };
+        CountingChoices { comm_id: request_id, psn: 0, transaction_id: low_half(transaction_id) };
     // A SIDR_REQ names neither its interval nor its resends.
     let (interval, resends) = (Duration::from_secs(1), u8::MAX);
     let mut client = Lookups::default();

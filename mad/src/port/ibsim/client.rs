@@ -1,4 +1,4 @@
-//! One of ibsim's ten places for a client, and the questions that it can ask about its port.
+//! One of ibsim's ten client slots, and the control requests that read its port's state.
 
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
@@ -9,18 +9,18 @@ use std::time::Duration;
 use ibcm_sys::{Mutex, Private};
 use rustix::net::{RecvFlags, recv};
 
-use super::packet::{Packet, SM_INFO};
-use super::{IbsimError, field};
+use super::IbsimError;
+use super::packet::{Packet, SM_INFO, field};
 
 const MAGIC: u32 = 0xdead_beef;
 const HEADER: usize = 16;
 const DATA: usize = 64;
-const LONGEST_NAME: usize = 31;
+const MAX_NAME_LENGTH: usize = 31;
 const REFUSAL: u32 = 0;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub enum Question {
+pub enum ControlType {
     Connect = 1,
     Disconnect = 2,
     NodeInfo = 7,
@@ -38,7 +38,7 @@ impl Client {
     /// Becomes the one client that gets the node's requests.
     pub fn take_node(subnet: &str, node: &str) -> Result<Self, IbsimError> {
         // An empty name would mean the simulator's default node.
-        if !(1..=LONGEST_NAME).contains(&node.len()) || node.contains('\0') {
+        if !(1..=MAX_NAME_LENGTH).contains(&node.len()) || node.contains('\0') {
             return Err(IbsimError::NoSuchNode(node.into()));
         }
         let failed = |cause: io::Error| match cause.kind() {
@@ -51,8 +51,8 @@ impl Client {
         if let Some(client) = connect(true)? {
             return Ok(client);
         }
-        let visitor = connect(false)?.ok_or_else(|| IbsimError::NoSuchNode(node.into()))?;
-        visitor.knock().map_err(failed)?;
+        let second = connect(false)?.ok_or_else(|| IbsimError::NoSuchNode(node.into()))?;
+        second.probe_owner().map_err(failed)?;
         connect(true)?.ok_or_else(|| IbsimError::NodeTaken(node.into()))
     }
 
@@ -62,14 +62,14 @@ impl Client {
         let id: u32 = rand::random_range(1 << 23..1 << 31);
         let control = Private::open(|| UnixDatagram::bind_addr(&address(&format!("ctl{id}"))?))?;
         let packets = Private::open(|| UnixDatagram::bind_addr(&address(&format!("in{id}"))?))?;
-        control.set_read_timeout(Some(PATIENCE))?;
-        control.set_write_timeout(Some(PATIENCE))?;
+        control.set_read_timeout(Some(TIMEOUT))?;
+        control.set_write_timeout(Some(TIMEOUT))?;
         control.connect_addr(&address("ctl")?)?;
         packets.set_nonblocking(true)?;
 
         let mut request = [id, 0, takes_requests.into()].map(u32::to_ne_bytes).concat();
         request.extend(node.as_bytes());
-        let Some(reply) = exchange(&control, 0, Question::Connect, &request)? else {
+        let Some(reply) = exchange(&control, 0, ControlType::Connect, &request)? else {
             return Ok(None);
         };
         let index = u32::from_ne_bytes(field(&reply, 0));
@@ -79,29 +79,30 @@ impl Client {
     }
 
     /// Sends a harmless request to the client that has the node. ibsim finds out that a client is
-    /// dead, and frees its place, only when it has something for it.
-    fn knock(self) -> io::Result<()> {
+    /// dead, and frees its slot, only when it has something for it.
+    fn probe_owner(self) -> io::Result<()> {
         self.packets.send(Packet::local_get(SM_INFO).bytes())?;
-        // Each of the simulator's rounds takes a question and then a packet.
-        self.ask(Question::NodeInfo).map(drop)
+        // Each of the simulator's rounds takes a control request and then a packet.
+        self.control(ControlType::NodeInfo).map(drop)
     }
 
-    pub fn ask(&self, question: Question) -> io::Result<[u8; DATA]> {
-        let control = self.control.try_lock_for(PATIENCE).ok_or_else(silence)?;
-        exchange(&control, self.index, question, &[])?
+    pub fn control(&self, control_type: ControlType) -> io::Result<[u8; DATA]> {
+        let control = self.control.try_lock_for(TIMEOUT).ok_or_else(timed_out)?;
+        exchange(&control, self.index, control_type, &[])?
             .ok_or_else(|| io::Error::other("the simulator has dropped this port; open it again"))
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        let _the_simulator_may_be_gone = self.ask(Question::Disconnect);
-        // If it did not hear that, it must not wait for us to read.
-        let _nothing_else_to_try = self.packets.shutdown(Shutdown::Both);
+        // The simulator may be gone.
+        let _ = self.control(ControlType::Disconnect);
+        // If it did not get that, it must not wait for us to read.
+        let _ = self.packets.shutdown(Shutdown::Both);
     }
 }
 
-fn silence() -> io::Error {
+fn timed_out() -> io::Error {
     let message = "the simulator does not answer; resume or end any stopped client of it";
     io::Error::new(ErrorKind::TimedOut, message)
 }
@@ -110,31 +111,32 @@ fn silence() -> io::Error {
 fn exchange(
     control: &UnixDatagram,
     index: u32,
-    question: Question,
+    control_type: ControlType,
     data: &[u8],
 ) -> io::Result<Option<[u8; DATA]>> {
-    let mut message = [MAGIC, index, question as u32, DATA as u32].map(u32::to_ne_bytes).concat();
+    let mut message =
+        [MAGIC, index, control_type as u32, DATA as u32].map(u32::to_ne_bytes).concat();
     message.extend(data);
     message.resize(HEADER + DATA, 0);
     let mut reply = [0; HEADER + DATA];
-    // Answers that came too late for earlier questions.
+    // Answers that came too late for earlier requests.
     while recv(control, &mut reply, RecvFlags::DONTWAIT).is_ok() {}
-    patiently(|| control.send(&message))?;
+    retry_interrupted(|| control.send(&message))?;
     loop {
-        let whole = patiently(|| control.recv(&mut reply))? == reply.len();
+        let whole = retry_interrupted(|| control.recv(&mut reply))? == reply.len();
         match u32::from_ne_bytes(field(&reply, 8)) {
             REFUSAL if whole => return Ok(None),
-            kind if whole && kind == question as u32 => return Ok(Some(field(&reply, HEADER))),
+            kind if whole && kind == control_type as u32 => return Ok(Some(field(&reply, HEADER))),
             _ => {}
         }
     }
 }
 
-fn patiently(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
+fn retry_interrupted(mut call: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
     loop {
         return match call() {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(silence()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Err(timed_out()),
             result => result,
         };
     }

@@ -50,7 +50,7 @@ impl Packet {
     }
 
     /// The MAD is no longer than [`MAD_SIZE`].
-    pub fn carrying(mad: &Envelope, from: Option<Lid>) -> Self {
+    pub fn from_envelope(mad: &Envelope, from: Option<Lid>) -> Self {
         let mut packet = Self::new(mad.peer.vector.lid, from.unwrap_or_default(), mad.peer.qpn);
         packet.mad[..mad.bytes.len()].copy_from_slice(&mad.bytes);
         packet
@@ -79,10 +79,10 @@ impl Packet {
 
     /// The part of the transaction ID that ibsim leaves alone.
     pub fn transaction(&self) -> u64 {
-        u64::from_be_bytes(super::field(&self.mad, 8)) << 16
+        u64::from_be_bytes(field(&self.mad, 8)) << 16
     }
 
-    pub fn is_of_the_sa(&self) -> bool {
+    pub fn is_sa(&self) -> bool {
         self.mad[1] == SA
     }
 
@@ -94,7 +94,7 @@ impl Packet {
         self.status != 0
     }
 
-    pub fn is_for_a_subnet_manager(&self) -> bool {
+    pub fn is_smp_request(&self) -> bool {
         matches!(self.mad[1], LID_ROUTED | DIRECTED) && !self.is_response()
     }
 
@@ -111,7 +111,7 @@ impl Packet {
         })
     }
 
-    pub fn open(&self, path_mask: u16) -> Envelope {
+    pub fn envelope(&self, path_mask: u16) -> Envelope {
         let vector = AddressVector {
             lid: Lid(self.from_lid.get()),
             path_bits: (self.to_lid.get() & path_mask) as u8,
@@ -123,4 +123,9 @@ impl Packet {
         let length = self.length.get().min(MAD_SIZE as u64) as usize;
         Envelope { peer, bytes: self.mad[..length].to_vec() }
     }
+}
+
+/// The `N` bytes from `start` on.
+pub fn field<const N: usize>(bytes: &[u8], start: usize) -> [u8; N] {
+    std::array::from_fn(|index| bytes[start + index])
 }

@@ -1,31 +1,14 @@
 //! The call that an application must have made, for its host to send a frame.
 
-use ibcm_cm_core::{Acceptance, Link, LocalPort, Proposal, ReadDepths, State};
-use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, Reply, Request, RequestedPath};
-use ibcm_mad::{CommId, Path, Timeout};
+use ibcm_cm_core::{Acceptance, Proposal, ReadDepths, State};
+use ibcm_mad::CommId;
+use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, Reply, Request};
 
 use super::checks::queue_pair_of;
+use super::handshake::{CmFrame, Handshake};
 use super::side::Side;
-use super::{CmFrame, Handshake};
-use crate::replay::choices::{PEER, own_half};
+use crate::replay::choices::low_half;
 use crate::replay::report::Outcome;
-
-impl Handshake<'_> {
-    /// The link of one side, on a path that the requester or that side itself has described.
-    fn link(&self, active: bool, path: Path) -> Link {
-        let (node_guid, ack_delay) = match (active, self.reply) {
-            (true, _) => (self.request.node_guid, Timeout::default()),
-            (false, Some(reply)) => (reply.node_guid, reply.target_ack_delay),
-            (false, None) => Default::default(),
-        };
-        let port = LocalPort { id: PEER.port, number: 1, node_guid, ack_delay };
-        Link { port, path, reverse: None, data: PEER.peer.vector, pkey_index: 0, mads: PEER.peer }
-    }
-
-    fn own_link(&self, active: bool, described: &RequestedPath) -> Link {
-        self.link(active, self.request.path_back(described).reversed())
-    }
-}
 
 impl Side<'_> {
     /// Makes the call, if there is one and the state allows it. A call that is refused sends
@@ -33,12 +16,12 @@ impl Side<'_> {
     pub fn call_for(&mut self, frame: &CmFrame) -> Outcome {
         let Some(handshake) = self.handshake else { return Ok(()) };
         let (now, id) = (self.now, self.id);
-        self.choices.next().transaction_id = own_half(frame.mad.transaction_id);
+        self.choices.next().transaction_id = low_half(frame.mad.transaction_id);
         match (&frame.mad.message, self.state()) {
             (Message::Request(request), _) if self.active && id == CommId(0) => {
                 self.connect(handshake, request);
             }
-            (Message::Mra(receipt), _) => self.admit(handshake, receipt.sender),
+            (Message::Mra(mra), _) => self.admit(handshake, mra.sender),
             (Message::Reply(reply), _) => {
                 self.admit(handshake, reply.sender);
                 if self.state() == State::RequestReceived {

@@ -8,12 +8,12 @@ use ibcm_cm_core::State;
 use ibcm_mad::cm::{Answered, Message, Reply, Request, Transport};
 use ibcm_mad::{QpAttributes, QpState, Qpn, Timeout};
 
-use super::CmFrame;
+use super::handshake::CmFrame;
 use super::side::Side;
 use crate::replay::report::Outcome;
 
 /// The longest that a peer can make us wait for one answer.
-const LONGEST_WAIT: Timeout = Timeout::from_exponent(24);
+const MAX_WAIT: Timeout = Timeout::from_exponent(24);
 
 /// The listener's queue pair, which XRC puts into another field.
 pub(super) fn queue_pair_of(request: &Request, reply: &Reply) -> Qpn {
@@ -23,8 +23,8 @@ pub(super) fn queue_pair_of(request: &Request, reply: &Reply) -> Qpn {
 fn check<T: PartialEq + Debug>(frame: &CmFrame, name: &str, trace: T, ours: Option<T>) -> Outcome {
     let field = format!("queue_pair.{name}");
     match ours {
-        Some(ours) => frame.place().same(&field, &trace, &ours),
-        None => Err(frame.place().differs(&field, format_args!("{trace:?}"), "none")),
+        Some(ours) => frame.location().same(&field, &trace, &ours),
+        None => Err(frame.location().differs(&field, format_args!("{trace:?}"), "none")),
     }
 }
 
@@ -48,16 +48,16 @@ impl Side<'_> {
                 &[DisconnectReceived]
             }
             (Message::DisconnectReply(_), DisconnectSent) => &[TimeWait],
-            (Message::Mra(receipt), RequestSent) if receipt.answered == Answered::Request => {
-                return self.check_patience(frame, receipt.service_timeout);
+            (Message::Mra(mra), RequestSent) if mra.answered == Answered::Request => {
+                return self.check_mra_timeout(frame, mra.service_timeout);
             }
-            (Message::Mra(receipt), ReplySent) if receipt.answered == Answered::Reply => {
-                return self.check_patience(frame, receipt.service_timeout);
+            (Message::Mra(mra), ReplySent) if mra.answered == Answered::Reply => {
+                return self.check_mra_timeout(frame, mra.service_timeout);
             }
             _ => return Ok(()),
         };
         if !due.contains(&self.state()) {
-            return frame.place().same("receiver_state", &due[0], &self.state());
+            return frame.location().same("receiver_state", &due[0], &self.state());
         }
         match &frame.mad.message {
             Message::Reply(reply) => self.check_queue_pair(frame, handshake.request, reply),
@@ -65,14 +65,14 @@ impl Side<'_> {
         }
     }
 
-    fn check_patience(&self, frame: &CmFrame, asked: Timeout) -> Outcome {
-        let asked = asked.min(LONGEST_WAIT).duration();
+    fn check_mra_timeout(&self, frame: &CmFrame, asked: Timeout) -> Outcome {
+        let asked = asked.min(MAX_WAIT).duration();
         let wait = self.cm.next_deadline().map(|at| at - self.now).unwrap_or_default();
         if wait >= asked {
             return Ok(());
         }
         let (trace, ours) = (format!("{asked:.1?}"), format!("a resend after {wait:.1?}"));
-        Err(frame.place().differs("service_timeout", trace, ours))
+        Err(frame.location().differs("service_timeout", trace, ours))
     }
 
     fn attributes(&self) -> [QpAttributes; 2] {

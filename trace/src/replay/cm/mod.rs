@@ -5,24 +5,16 @@
 
 mod calls;
 mod checks;
+mod handshake;
 mod side;
 
 use std::time::Instant;
 
-use ibcm_mad::cm::{CmMad, Message, RejectReason, Reply, Request};
+use ibcm_mad::cm::{Message, RejectReason};
 
+use self::handshake::{CmFrame, Handshake};
 use self::side::Side;
-use crate::replay::grouping::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
-
-type CmFrame = Frame<CmMad>;
-
-/// What the trace says that the two ends agreed.
-#[derive(Clone, Copy)]
-struct Handshake<'a> {
-    request: &'a Request,
-    reply: Option<&'a Reply>,
-}
 
 pub(crate) fn play(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outcome {
     let Message::Request(request) = &frames[0].mad.message else {
@@ -37,8 +29,8 @@ pub(crate) fn play(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outco
     let mut sides = [false, true].map(|active| Side::new(start, active, handshake));
     for (at, frame) in frames.iter().enumerate() {
         check_playable(&frames[..at], frame)?;
-        sides[usize::from(frame.from_opener)].send(frame, gaps)?;
-        sides[usize::from(!frame.from_opener)].expect(frame);
+        sides[usize::from(frame.from_initiator)].send(frame, gaps)?;
+        sides[usize::from(!frame.from_initiator)].expect(frame);
     }
     sides.iter_mut().try_for_each(Side::receive_the_rest)?;
     unanswered(frames).map_or(Ok(()), |name| Err(Stop::ends_early(name)))
@@ -49,7 +41,7 @@ fn play_disconnects(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outc
     let mut sides = [false, true].map(|active| Side::new(start, active, None));
     let mut is_asked = [false; 2];
     for frame in frames {
-        let from = usize::from(frame.from_opener);
+        let from = usize::from(frame.from_initiator);
         match frame.mad.message {
             Message::DisconnectRequest(_) => {
                 sides[1 - from].expect(frame);
@@ -72,7 +64,7 @@ fn check_playable(before: &[CmFrame], frame: &CmFrame) -> Outcome {
         return Err(Stop::unsupported(frame.number, "this REJ is about an earlier connection"));
     }
     let needed = match frame.name() {
-        "DREQ" | "LAP" if frame.from_opener => "RTU",
+        "DREQ" | "LAP" if frame.from_initiator => "RTU",
         "RTU" | "DREQ" | "LAP" => "REP",
         "DREP" => "DREQ",
         "APR" => "LAP",
@@ -81,7 +73,8 @@ fn check_playable(before: &[CmFrame], frame: &CmFrame) -> Outcome {
     // After a REJ, it is no gap in the capture that the handshake did not go on.
     // Of two DREQs that cross, each DREP answers the other side's.
     let is_needed = |earlier: &CmFrame| {
-        earlier.name() == needed && (needed != "DREQ" || earlier.from_opener != frame.from_opener)
+        earlier.name() == needed
+            && (needed != "DREQ" || earlier.from_initiator != frame.from_initiator)
     };
     if before.iter().any(is_needed) || has("REJ") {
         return Ok(());

@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use crate::SHORTEST_TIMER;
 use ibcm_cm_core::{Endpoint, Incoming, State};
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{Answered, CmMad, Message};
 
-use super::{CmFrame, Handshake};
-use crate::replay::choices::{Dictated, PEER};
+use super::handshake::{CmFrame, Handshake};
+use crate::MIN_RESEND_INTERVAL;
+use crate::replay::choices::{PEER, TraceChoices};
 use crate::replay::report::{Gaps, Outcome};
 
 /// How far apart two capture points may see one MAD, where no timer or message can explain a repeat.
-const LONGEST_ECHO: Duration = Duration::from_secs(1);
+const MAX_CAPTURE_SKEW: Duration = Duration::from_secs(1);
 
 pub(super) struct Side<'a> {
     pub cm: Endpoint,
-    pub choices: Dictated,
+    pub choices: TraceChoices,
     pub now: Instant,
     pub active: bool,
     pub handshake: Option<Handshake<'a>>,
@@ -41,7 +41,7 @@ fn causes(message: &Message) -> &'static [&'static str] {
     match message {
         Message::Reply(_) => &["REQ"],
         Message::Rtu(_) => &["MRA", "REP"],
-        Message::Mra(receipt) => answering(receipt.answered, &["RTU", "LAP"]),
+        Message::Mra(mra) => answering(mra.answered, &["RTU", "LAP"]),
         Message::Reject(reject) => answering(reject.answered, &[]),
         Message::DisconnectRequest(_) => &["MRA", "RTU"],
         Message::DisconnectReply(_) => &["MRA", "RTU", "DREQ"],
@@ -53,7 +53,7 @@ fn causes(message: &Message) -> &'static [&'static str] {
 
 impl<'a> Side<'a> {
     pub fn new(now: Instant, active: bool, handshake: Option<Handshake<'a>>) -> Self {
-        let choices = Dictated::new();
+        let choices = TraceChoices::new();
         Self {
             cm: Endpoint::new(Box::new(choices.clone())),
             choices,
@@ -78,26 +78,27 @@ impl<'a> Side<'a> {
 
     /// Brings our endpoint to send this frame, and compares the two.
     pub fn send(&mut self, frame: &'a CmFrame, gaps: &mut Gaps) -> Outcome {
-        let twin = self.sent.iter().rfind(|earlier| earlier.mad == frame.mad);
-        let since_twin = twin.map(|twin| frame.time.saturating_sub(twin.time));
+        let earlier_copy = self.sent.iter().rfind(|earlier| earlier.mad == frame.mad);
+        let since_copy =
+            earlier_copy.map(|earlier_copy| frame.time.saturating_sub(earlier_copy.time));
         let is_resend = self.is_resend(frame);
         self.sent.push(frame);
-        let is_copy = since_twin.is_some_and(|since| match is_resend {
-            true => since < SHORTEST_TIMER || self.is_early(frame, since),
-            false => since < LONGEST_ECHO && self.next_cause(frame).is_none(),
+        let is_copy = since_copy.is_some_and(|since| match is_resend {
+            true => since < MIN_RESEND_INTERVAL || self.is_early(frame, since),
+            false => since < MAX_CAPTURE_SKEW && self.next_cause(frame).is_none(),
         });
         if is_copy {
             return Ok(());
         }
-        let ours = if is_resend { self.await_timer(frame) } else { self.prompt(frame)? };
+        let ours = if is_resend { self.await_timer(frame) } else { self.drive_until_sent(frame)? };
         let why = || format!("in state {:?}", self.state());
-        let mut ours = ours.ok_or_else(|| frame.place().not_sent(why()))?;
+        let mut ours = ours.ok_or_else(|| frame.location().not_sent(why()))?;
         adopt_free_fields(&mut ours.message, frame, gaps);
         if frame.name() == "LAP" {
             // Ours count up from the first, where others choose each.
             ours.transaction_id = frame.mad.transaction_id;
         }
-        frame.place().same_mad(&frame.mad, &ours)
+        frame.location().same_mad(&frame.mad, &ours)
     }
 
     fn is_resend(&self, frame: &CmFrame) -> bool {
@@ -113,10 +114,10 @@ impl<'a> Side<'a> {
     }
 
     /// An early copy is extra, and uses up none of the resends that the REQ announces.
-    fn is_early(&self, frame: &CmFrame, since_twin: Duration) -> bool {
+    fn is_early(&self, frame: &CmFrame, since_copy: Duration) -> bool {
         let interval = self.cm.next_deadline().map(|at| at - self.now).unwrap_or_default();
-        let has_receipt = self.in_flight.iter().any(|waiting| waiting.name() == "MRA");
-        frame.name() != "LAP" && (has_receipt || since_twin < interval * 3 / 4)
+        let has_mra = self.in_flight.iter().any(|waiting| waiting.name() == "MRA");
+        frame.name() != "LAP" && (has_mra || since_copy < interval * 3 / 4)
     }
 
     /// When a timer fires is the host's choice, so the clock goes straight there.
@@ -127,7 +128,7 @@ impl<'a> Side<'a> {
     }
 
     /// Lets messages arrive, one by one, until the endpoint or its application can send `frame`.
-    fn prompt(&mut self, frame: &CmFrame) -> Outcome<Option<CmMad>> {
+    fn drive_until_sent(&mut self, frame: &CmFrame) -> Outcome<Option<CmMad>> {
         loop {
             self.call_for(frame)?;
             if let Some(ours) = self.emitted(frame) {

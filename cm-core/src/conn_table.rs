@@ -10,18 +10,18 @@ use ibcm_mad::CommId;
 use crate::connection::Connection;
 
 #[derive(Clone, Default)]
-pub(crate) struct Store {
+pub(crate) struct ConnTable {
     /// Boxed, so that spare room is small and growth moves little.
     all: Vec<(CommId, Box<Connection>)>,
     /// We choose these keys, so a fast hash is safe.
-    places: HashMap<CommId, u32, foldhash::fast::RandomState>,
+    indices: HashMap<CommId, u32, foldhash::fast::RandomState>,
     /// The last one found. A call looks at its connection many times.
     recent: Cell<usize>,
 }
 
-impl Store {
+impl ConnTable {
     #[inline]
-    fn place(&self, id: CommId) -> Option<usize> {
+    fn index(&self, id: CommId) -> Option<usize> {
         match self.all.get(self.recent.get()) {
             Some((recent, _)) if *recent == id => Some(self.recent.get()),
             _ => self.look_up(id),
@@ -30,21 +30,21 @@ impl Store {
 
     #[inline(never)]
     fn look_up(&self, id: CommId) -> Option<usize> {
-        self.recent.set(*self.places.get(&id)? as usize);
+        self.recent.set(*self.indices.get(&id)? as usize);
         Some(self.recent.get())
     }
 
     #[inline]
     pub fn get(&self, id: &CommId) -> Option<&Connection> {
-        self.place(*id).map(|place| &*self.all[place].1)
+        self.index(*id).map(|index| &*self.all[index].1)
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: &CommId) -> Option<&mut Connection> {
-        self.place(*id).map(|place| &mut *self.all[place].1)
+        self.index(*id).map(|index| &mut *self.all[index].1)
     }
 
-    /// Files it under the first of the candidates that is free.
+    /// Inserts a connection under the first of the candidates that is free.
     pub fn insert(
         &mut self,
         connection: Box<Connection>,
@@ -53,7 +53,7 @@ impl Store {
         loop {
             let id = candidate();
             if id != CommId(0)
-                && let Entry::Vacant(free) = self.places.entry(id)
+                && let Entry::Vacant(free) = self.indices.entry(id)
             {
                 free.insert(self.all.len() as u32);
                 self.recent.set(self.all.len());
@@ -64,15 +64,15 @@ impl Store {
     }
 
     pub fn remove(&mut self, id: &CommId) {
-        let Some(place) = self.places.remove(id) else { return };
-        self.all.swap_remove(place as usize);
-        if let Some(moved) = self.all.get(place as usize).and_then(|it| self.places.get_mut(&it.0))
+        let Some(index) = self.indices.remove(id) else { return };
+        self.all.swap_remove(index as usize);
+        if let Some(moved) = self.all.get(index as usize).and_then(|it| self.indices.get_mut(&it.0))
         {
-            *moved = place;
+            *moved = index;
         }
-        // Or the tables would keep the size of the largest burst for good.
+        // Without this, the tables would keep the size of the largest burst for good.
         if self.all.capacity() > 8 * self.len().max(32) {
-            self.places.shrink_to(2 * self.len());
+            self.indices.shrink_to(2 * self.len());
             self.all.shrink_to(2 * self.len());
         }
     }
@@ -94,7 +94,7 @@ impl Store {
     }
 }
 
-impl Index<&CommId> for Store {
+impl Index<&CommId> for ConnTable {
     type Output = Connection;
 
     #[inline]

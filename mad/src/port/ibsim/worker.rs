@@ -13,16 +13,16 @@ use ibcm_sys::{Mutex, Private};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::pacer::Pacer;
 use super::packet::{NODE_INFO, Packet};
+use super::sa_throttle::SaThrottle;
 
 /// In each direction.
-const MAX_WAITING: usize = 16_384;
+const MAX_QUEUED: usize = 16_384;
 const BATCH: usize = 64;
 /// How long a closing port waits for the simulator to take what is queued.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub struct Pump {
+pub struct Worker {
     socket: Private<UnixDatagram>,
     /// Readable while MADs wait to be taken.
     pub arrived: Private<OwnedFd>,
@@ -34,31 +34,33 @@ pub struct Pump {
 struct Queues {
     incoming: VecDeque<Packet>,
     outgoing: VecDeque<Packet>,
-    pacer: Pacer,
+    throttle: SaThrottle,
     overflows: u64,
     closing_by: Option<Instant>,
 }
 
 impl Queues {
     fn is_idle(&self) -> bool {
-        self.outgoing.is_empty() && self.pacer.held.is_empty()
+        self.outgoing.is_empty() && self.throttle.held.is_empty()
     }
 }
 
-fn ring(bell: &OwnedFd) {
-    let _fails_only_if_ringing = rustix::io::write(bell, &1u64.to_ne_bytes());
+fn signal(event_fd: &OwnedFd) {
+    // It fails only if the count is at its limit, and so readable.
+    let _ = rustix::io::write(event_fd, &1u64.to_ne_bytes());
 }
 
-fn silence(bell: &OwnedFd) {
-    let _fails_only_if_silent = rustix::io::read(bell, &mut [0; 8]);
+fn clear(event_fd: &OwnedFd) {
+    // It fails only if the count is zero already.
+    let _ = rustix::io::read(event_fd, &mut [0; 8]);
 }
 
-impl Pump {
+impl Worker {
     /// The socket does not block.
     pub fn new(socket: &UnixDatagram) -> io::Result<Self> {
         let socket = Private::open(|| socket.try_clone())?;
-        let bell = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-        Ok(Self { socket, arrived: bell()?, wake: bell()?, queues: Mutex::default() })
+        let open = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
+        Ok(Self { socket, arrived: open()?, wake: open()?, queues: Mutex::default() })
     }
 
     pub fn overflows(&self) -> u64 {
@@ -68,21 +70,21 @@ impl Pump {
     /// A full queue is a loss like any other, and no error.
     pub fn send(&self, packet: Packet) -> io::Result<()> {
         let mut queues = self.queues.lock();
-        if queues.outgoing.len() + queues.pacer.held.len() >= MAX_WAITING {
+        if queues.outgoing.len() + queues.throttle.held.len() >= MAX_QUEUED {
             queues.overflows += 1;
             return Ok(());
         }
         let was_idle = queues.is_idle();
-        if packet.is_of_the_sa() && !packet.is_response() {
-            queues.pacer.held.push_back(packet);
+        if packet.is_sa() && !packet.is_response() {
+            queues.throttle.held.push_back(packet);
         } else {
             queues.outgoing.push_back(packet);
         }
-        // Otherwise the thread is already waiting for room or for an answer.
-        let was_flowing = was_idle || queues.outgoing.len() == 1;
-        let result = if was_flowing { self.write(&mut queues) } else { Ok(()) };
-        if was_flowing && !queues.is_idle() {
-            ring(&self.wake);
+        // With more queued, the thread is already waiting for room or for an answer.
+        let can_write = was_idle || queues.outgoing.len() == 1;
+        let result = if can_write { self.write(&mut queues) } else { Ok(()) };
+        if can_write && !queues.is_idle() {
+            signal(&self.wake);
         }
         result
     }
@@ -91,7 +93,7 @@ impl Pump {
         let mut queues = self.queues.lock();
         let packet = queues.incoming.pop_front()?;
         if queues.incoming.is_empty() {
-            silence(&self.arrived);
+            clear(&self.arrived);
         }
         Some(packet)
     }
@@ -100,9 +102,9 @@ impl Pump {
     /// last packet shows. It discards what a client that has left had sent.
     pub fn finish(&self) {
         let mut queues = self.queues.lock();
-        queues.pacer.held.push_back(Packet::local_get(NODE_INFO));
+        queues.throttle.held.push_back(Packet::local_get(NODE_INFO));
         queues.closing_by = Some(Instant::now() + LINGER);
-        ring(&self.wake);
+        signal(&self.wake);
     }
 
     pub fn run(&self) {
@@ -113,7 +115,7 @@ impl Pump {
                 return;
             }
             let is_backed_up = !queues.outgoing.is_empty();
-            let next_query = queues.pacer.deadline().filter(|_| !is_backed_up);
+            let next_query = queues.throttle.deadline().filter(|_| !is_backed_up);
             let deadline = queues.closing_by.into_iter().chain(next_query).min();
             drop(queues);
             let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
@@ -127,12 +129,12 @@ impl Pump {
                 // A signal, or a limit that has been lowered: go on, but do not spin.
                 std::thread::sleep(Duration::from_micros(100));
             }
-            silence(&self.wake);
+            clear(&self.wake);
             let mut packet = Packet::new_zeroed();
             for _ in 0..BATCH {
                 match self.socket.recv(packet.as_mut_bytes()) {
                     Ok(length) if length != size_of::<Packet>() => {}
-                    Ok(_) if !packet.ends_local_get(NODE_INFO) => self.sort(packet),
+                    Ok(_) if !packet.ends_local_get(NODE_INFO) => self.dispatch(packet),
                     Ok(_) if self.queues.lock().closing_by.is_some() => return,
                     Ok(_) => {}
                     Err(_) => break,
@@ -145,7 +147,7 @@ impl Pump {
     fn write(&self, queues: &mut Queues) -> io::Result<()> {
         let mut result = Ok(());
         while let Some(packet) =
-            queues.outgoing.pop_front().or_else(|| queues.pacer.release(Instant::now()))
+            queues.outgoing.pop_front().or_else(|| queues.throttle.release(Instant::now()))
         {
             match self.socket.send(packet.bytes()) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -158,22 +160,25 @@ impl Pump {
         result
     }
 
-    fn sort(&self, packet: Packet) {
-        if packet.is_of_the_sa() && (packet.is_response() || packet.was_returned()) {
-            self.queues.lock().pacer.settle(packet.transaction());
+    fn dispatch(&self, packet: Packet) {
+        if packet.is_sa() && (packet.is_response() || packet.was_returned()) {
+            self.queues.lock().throttle.complete(packet.transaction());
         }
         if packet.was_returned() {
             return;
         }
-        if packet.is_for_a_subnet_manager() {
-            let _the_simulator_may_be_gone = packet.refusal().map(|refusal| self.send(refusal));
+        if packet.is_smp_request() {
+            if let Some(refusal) = packet.refusal() {
+                // The simulator may be gone.
+                let _ = self.send(refusal);
+            }
             return;
         }
         let mut queues = self.queues.lock();
         if queues.incoming.is_empty() {
-            ring(&self.arrived);
+            signal(&self.arrived);
         }
-        if queues.incoming.len() < MAX_WAITING {
+        if queues.incoming.len() < MAX_QUEUED {
             queues.incoming.push_back(packet);
         } else {
             queues.overflows += 1;

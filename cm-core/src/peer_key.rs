@@ -7,23 +7,23 @@ use ibcm_mad::{CommId, Guid, Qpn};
 
 use crate::{Origin, State};
 
-/// A name of the peer's, by which a message without our comm ID finds its connection.
+/// A comm ID or QPN of the peer's, by which a message without our comm ID finds its connection.
 ///
 /// The origin is part of it, so that a third host cannot end a connection by claiming its GUID.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PeerName([u64; 4]);
+pub(crate) struct PeerKey([u64; 4]);
 
-impl PeerName {
-    pub fn id(origin: Origin, node: Guid, id: CommId) -> Self {
+impl PeerKey {
+    pub fn comm_id(origin: Origin, node: Guid, id: CommId) -> Self {
         Self::pack(0, origin, node, id.0)
     }
 
-    pub fn queue_pair(origin: Origin, node: Guid, qpn: Qpn) -> Self {
+    pub fn qpn(origin: Origin, node: Guid, qpn: Qpn) -> Self {
         Self::pack(1, origin, node, qpn.0)
     }
 
-    /// For all that awaits an answer from there in this state.
-    pub fn line(origin: Origin, state: State) -> Self {
+    /// The key of the queue of messages that await an answer from `origin` in this state.
+    pub fn queue(origin: Origin, state: State) -> Self {
         Self::pack(2, origin, Guid(0), state as u32)
     }
 
@@ -38,7 +38,7 @@ impl PeerName {
     }
 }
 
-impl Hash for PeerName {
+impl Hash for PeerKey {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let [a, b, c, d] = self.0;
         hasher.write_u128(u128::from(a) << 64 | u128::from(b));
@@ -46,25 +46,25 @@ impl Hash for PeerName {
     }
 }
 
-pub(crate) type ByName<T> = HashMap<PeerName, T, NameHasher>;
+pub(crate) type PeerMap<T> = HashMap<PeerKey, T, PeerHasher>;
 
-/// NH, the universal hash of UMAC, with a secret key for each table. Whatever two names a peer
+/// NH, the universal hash of UMAC, with a secret key for each table. Whatever two inputs a peer
 /// picks, their sums are equal for one key in 2⁶⁴. It is several times faster than SipHash.
 #[derive(Clone, Copy)]
-pub(crate) struct NameHasher {
+pub(crate) struct PeerHasher {
     key: [u64; 6],
     next: usize,
     sum: u128,
 }
 
-impl Default for NameHasher {
+impl Default for PeerHasher {
     fn default() -> Self {
         let secret = RandomState::new();
-        Self { key: std::array::from_fn(|place| secret.hash_one(place)), next: 0, sum: 0 }
+        Self { key: std::array::from_fn(|index| secret.hash_one(index)), next: 0, sum: 0 }
     }
 }
 
-impl BuildHasher for NameHasher {
+impl BuildHasher for PeerHasher {
     type Hasher = Self;
 
     fn build_hasher(&self) -> Self {
@@ -72,9 +72,9 @@ impl BuildHasher for NameHasher {
     }
 }
 
-impl Hasher for NameHasher {
+impl Hasher for PeerHasher {
     fn write(&mut self, _: &[u8]) {
-        unreachable!("a name is two 128-bit words");
+        unreachable!("a key is two 128-bit words");
     }
 
     fn write_u128(&mut self, word: u128) {

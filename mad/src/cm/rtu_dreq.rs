@@ -49,7 +49,7 @@ impl Rtu {
     }
 }
 
-/// The end of a connection.
+/// DREQ: the end of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DisconnectRequest {
     /// The sender's comm ID.

@@ -11,16 +11,16 @@ use super::packet::Packet;
 /// Nine clients' worth fit in one socket.
 const MAX_UNANSWERED: usize = 24;
 /// After this a query counts as lost.
-const PATIENCE: Duration = Duration::from_millis(250);
+const TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct Pacer {
+pub struct SaThrottle {
     pub held: VecDeque<Packet>,
     /// Each one's transaction, and when it counts as lost.
     unanswered: VecDeque<(u64, Instant)>,
 }
 
-impl Pacer {
+impl SaThrottle {
     /// The next query, if it may go now.
     pub fn release(&mut self, now: Instant) -> Option<Packet> {
         self.unanswered.retain(|(_, lost)| now < *lost);
@@ -28,12 +28,12 @@ impl Pacer {
             return None;
         }
         let query = self.held.pop_front()?;
-        self.unanswered.push_back((query.transaction(), now + PATIENCE));
+        self.unanswered.push_back((query.transaction(), now + TIMEOUT));
         Some(query)
     }
 
     /// Takes note of an answer, or of a query that has come back.
-    pub fn settle(&mut self, transaction: u64) {
+    pub fn complete(&mut self, transaction: u64) {
         if let Some(index) = self.unanswered.iter().position(|(it, _)| *it == transaction) {
             self.unanswered.remove(index);
         }

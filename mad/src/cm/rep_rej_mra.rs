@@ -55,7 +55,7 @@ wire_enum! {
     }
 }
 
-/// The acceptance of a request.
+/// REP: the acceptance of a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reply {
     /// The listener's comm ID.
@@ -164,7 +164,7 @@ impl Reply {
     }
 }
 
-/// A refusal, or word that the sender gave up.
+/// REJ: a refusal, or notice that the sender gave up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reject {
     /// The sender's comm ID. Meaningless in the refusal of a REQ.
@@ -194,6 +194,12 @@ layout! {
 }
 
 impl Reject {
+    /// One without additional information or private data.
+    pub fn new(sender: CommId, receiver: CommId, answered: Answered, reason: RejectReason) -> Self {
+        let (info, private_data) = (AdditionalInfo::EMPTY, [0; 148]);
+        Self { sender, receiver, answered, reason, info, private_data }
+    }
+
     #[inline(always)]
     pub(super) fn parse(wire: &RejectLayout) -> Self {
         Self {
@@ -201,7 +207,7 @@ impl Reject {
             receiver: CommId(wire.receiver.get()),
             answered: (wire.answered >> 6).into(),
             reason: wire.reason.get().into(),
-            info: AdditionalInfo { length: wire.info_length >> 1, room: wire.info },
+            info: AdditionalInfo { length: wire.info_length >> 1, buffer: wire.info },
             private_data: wire.private_data,
         }
     }
@@ -214,13 +220,13 @@ impl Reject {
             answered: u8::from(self.answered) << 6,
             info_length: self.info.length << 1,
             reason: u16::from(self.reason).into(),
-            info: self.info.room,
+            info: self.info.buffer,
             private_data: self.private_data,
         }
     }
 }
 
-/// Word that a message has arrived and that its answer will take longer.
+/// MRA: a message has arrived, and its answer will take longer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mra {
     /// The sender's comm ID.

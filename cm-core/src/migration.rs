@@ -1,0 +1,52 @@
+//! A connection's alternate path as its queue pair needs it, and the move to that path.
+
+use ibcm_mad::{CommId, Migration, QpAttributes, QpState};
+
+use crate::paths::Alternate;
+use crate::{Endpoint, Link, WrongState};
+
+impl Endpoint {
+    /// A connection's primary link, and its alternate.
+    pub fn links(&self, id: CommId) -> Option<(Link, Option<Link>)> {
+        let connection = self.connections.get(&id)?;
+        Some((connection.primary(), connection.alternate().map(|alternate| alternate.link)))
+    }
+
+    /// What gives the alternate to a queue pair in RTS, and rearms it.
+    pub fn alternate_attributes(&self, id: CommId) -> Result<QpAttributes, WrongState> {
+        let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
+        attributes.alternate = Some(self.usable_alternate(id)?.for_queue_pair());
+        attributes.migration = Some(Migration::Rearm);
+        Ok(attributes)
+    }
+
+    /// Follows a queue pair that has moved to its alternate: that becomes the primary, for MADs
+    /// too, and the connection has no alternate until another is loaded.
+    pub fn migrated(&mut self, id: CommId) -> Result<(), WrongState> {
+        let Alternate { mut link, ack_timeout } = self.usable_alternate(id)?;
+        self.remove_peer_keys(id);
+        let connection = self.connection(id);
+        let former = connection.primary();
+        // A queue pair has one MTU, whichever path it is on.
+        link.path.mtu = former.path.mtu;
+        (connection.link, connection.ack_timeout) = (link.into(), ack_timeout);
+        let extra_paths = connection.extra_paths();
+        (extra_paths.reverse, extra_paths.alternate, extra_paths.former) =
+            (link.reverse, None, Some(former));
+        self.connections[&id]
+            .for_each_peer_key(|key| _ = self.by_peer_key.entry(key).or_insert(id));
+        Ok(())
+    }
+
+    /// For when the queue pair has not taken the alternate, and so will never move to it.
+    pub fn drop_alternate(&mut self, id: CommId) {
+        if self.usable_alternate(id).is_ok() {
+            self.connection(id).extra_paths().alternate = None;
+        }
+    }
+
+    fn usable_alternate(&self, id: CommId) -> Result<Alternate, WrongState> {
+        let connection = self.connections.get(&id);
+        connection.and_then(|it| it.usable_alternate()).ok_or(WrongState(self.state(id)))
+    }
+}
