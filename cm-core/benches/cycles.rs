@@ -53,7 +53,7 @@ impl End {
     }
 
     /// Takes the peer's one MAD, by way of its bytes.
-    fn hear(&mut self, now: Instant, peer: &mut Self) -> Option<Incoming> {
+    fn receive_from(&mut self, now: Instant, peer: &mut Self) -> Option<Incoming> {
         let Some(Transmit { mad, .. }) = &peer.cm.poll_transmit() else { panic!("a MAD is due") };
         let bytes = mad.to_bytes();
         self.cm.receive(now, Via { port: PortId(0), peer: self.link.mads }, &bytes)
@@ -114,13 +114,13 @@ impl Pair {
         let Self { client, server, now, proposal, acceptance } = self;
         (proposal.qpn, acceptance.qpn) = (Qpn(qpn), Qpn(qpn));
         let ours = client.cm.connect_with(*now, client.link, proposal, Recovery::Quick);
-        let incoming = server.hear(*now, client).expect("it is a new request");
+        let incoming = server.receive_from(*now, client).expect("it is a new request");
         let theirs = server.cm.admit(incoming, server.link, None);
         server.cm.accept_with(*now, theirs, acceptance, Recovery::Quick).unwrap();
-        client.hear(*now, server);
+        client.receive_from(*now, server);
         client.expect(|event| matches!(event, Event::Replied(_)));
         client.cm.confirm(*now, ours).unwrap();
-        server.hear(*now, client);
+        server.receive_from(*now, client);
         server.expect(|event| matches!(event, Event::Established));
         (ours, theirs)
     }
@@ -130,10 +130,10 @@ impl Pair {
         let (ours, theirs) = self.connect(1 << 23 | (number % (1 << 23)));
         let Self { client, server, now, .. } = self;
         client.cm.disconnect(*now, ours).unwrap();
-        server.hear(*now, client);
+        server.receive_from(*now, client);
         server.expect(|event| matches!(event, Event::DisconnectRequested));
         server.cm.disconnect(*now, theirs).unwrap();
-        client.hear(*now, server);
+        client.receive_from(*now, server);
         client.expect(|event| matches!(event, Event::Disconnected));
         *now += PACE;
         client.end_time_waits(*now);

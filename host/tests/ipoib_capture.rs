@@ -87,16 +87,16 @@ fn host(link: LinkAddress, address: IpAddr, now: Instant) -> Neighbours<(), u16>
 
 fn replay(request: &Datagram, answer: &[u8], ends: [IpAddr; 2], answers_flags: &[usize]) {
     let ([source, target], link) = (ends, answers_flags[0]);
-    let (asker, owner) = (link_at(&request.payload, link), link_at(answer, link));
+    let (requester, owner) = (link_at(&request.payload, link), link_at(answer, link));
     let now = Instant::now();
 
     let mut us = host(owner, target, now);
     us.receive(now, &request.payload, request.source_lid, Qpn(request.source_qpn));
     let back = To::Sender(request.source_lid, Qpn(request.source_qpn));
     assert_eq!(us.poll_transmit(), Some((back, in_datagram_mode(answer, answers_flags))));
-    assert_eq!(us.resolve(now, target, source, now, ()), Poll::Ready(asker));
+    assert_eq!(us.resolve(now, target, source, now, ()), Poll::Ready(requester));
 
-    let mut us = host(asker, source, now);
+    let mut us = host(requester, source, now);
     assert!(us.resolve(now, source, target, now + Duration::from_secs(1), ()).is_pending());
     let Some((To::Group(group), ours)) = us.poll_transmit() else { panic!("no request") };
     assert_eq!(ours, in_datagram_mode(&request.payload, &[link]));

@@ -114,8 +114,8 @@ fn gateways_and_neighbours_on_a_real_link() {
     }
     while watch.next_deadline().is_some() {
         // No settling without a wake-up: the kernel's word must end the wait, not the deadline.
-        let patience = Timespec { tv_sec: 60, tv_nsec: 0 };
-        assert_eq!(poll(&mut [PollFd::new(&watch, PollFlags::IN)], Some(&patience)), Ok(1));
+        let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
+        assert_eq!(poll(&mut [PollFd::new(&watch, PollFlags::IN)], Some(&timeout)), Ok(1));
         settled.extend(watch.settle(&routes));
     }
     assert_eq!(settled.len(), 5);

@@ -59,8 +59,8 @@ fn the_answers_read_as_linux_meant_them() {
     assert_eq!(request.receiver_qpn, reply.qpn);
 
     // The rest are constants of Linux's rdma_cm.
-    let Message::Mra(receipt) = message("slow-accept", 2) else { panic!() };
-    assert_eq!((receipt.answered, receipt.service_timeout.exponent()), (Answered::Request, 24));
+    let Message::Mra(mra) = message("slow-accept", 2) else { panic!() };
+    assert_eq!((mra.answered, mra.service_timeout.exponent()), (Answered::Request, 24));
     let Message::Reject(reject) = message("no-listener", 1) else { panic!() };
     assert_eq!(reject.reason, RejectReason::InvalidServiceId);
     let Message::SidrReply(found) = message("udaddy", 1) else { panic!() };

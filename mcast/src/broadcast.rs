@@ -1,6 +1,5 @@
 //! Each partition's broadcast group, from which its other groups take their settings.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::hash::Hash;
 use std::mem;
 use std::task::Poll;
@@ -10,33 +9,9 @@ use ibcm_mad::Pkey;
 use ibcm_mad::sa::{MemberRecord, Status};
 use ibcm_sa_client::SaError;
 
-use crate::membership::Key;
-use crate::schedule::{LONGEST_CALL, Subject, Timer, TimerId, pause};
-use crate::{CallId, Group, GroupError, Memberships, requests};
-
-#[derive(Default)]
-pub(crate) struct Partition {
-    /// From the present SM.
-    pub record: Option<MemberRecord>,
-    pub call: Option<CallId>,
-    /// Why the last lookup failed.
-    pub cause: Option<GroupError>,
-    /// If an earlier SM had the group, one that denies it is probably not ready yet.
-    was_found: bool,
-    retry: Option<TimerId>,
-    failures: u32,
-    /// The groups that await the record.
-    blocked: BTreeSet<Key>,
-    /// Those who poll for it, known by their deadlines, and the failure that each is to see.
-    askers: BTreeMap<Instant, Option<GroupError>>,
-}
-
-impl Partition {
-    fn asked_until(&self, now: Instant) -> Option<Instant> {
-        let pending = self.askers.iter().rev().find(|(_, failure)| failure.is_none());
-        pending.map(|(&deadline, _)| deadline).filter(|&deadline| deadline > now)
-    }
-}
+use crate::group::GroupKey;
+use crate::schedule::{MAX_CALL_TIME, Target, TimerKind, retry_delay};
+use crate::{Group, GroupError, Memberships, requests};
 
 impl<W: Copy + Eq + Hash> Memberships<W> {
     /// The partition's broadcast group, without joining it. While it is pending, call again with
@@ -55,12 +30,12 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         if let Some(record) = &partition.record {
             return Poll::Ready(Ok(Group::of(record)));
         }
-        if let Some(Some(failure)) = partition.askers.get(&deadline) {
+        if let Some(Some(failure)) = partition.pollers.get(&deadline) {
             return Poll::Ready(Err(failure.clone()));
         }
         if deadline > now {
-            partition.askers = partition.askers.split_off(&now);
-            partition.askers.insert(deadline, None);
+            partition.pollers = partition.pollers.split_off(&now);
+            partition.pollers.insert(deadline, None);
             self.look_up(now, pkey.as_full(), deadline);
         } else if !self.schedule.is_about_to_end(now, partition.call, deadline) {
             return Poll::Ready(Err(partition.cause.clone().unwrap_or(SaError::TimedOut.into())));
@@ -72,7 +47,13 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         self.partitions.get(&pkey)?.record
     }
 
-    pub(crate) fn await_broadcast(&mut self, now: Instant, pkey: Pkey, key: Key, until: Instant) {
+    pub(crate) fn await_broadcast(
+        &mut self,
+        now: Instant,
+        pkey: Pkey,
+        key: GroupKey,
+        until: Instant,
+    ) {
         self.partitions.entry(pkey).or_default().blocked.insert(key);
         self.look_up(now, pkey, until);
     }
@@ -81,12 +62,12 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         let partition = self.partitions.entry(pkey).or_default();
         if partition.call.is_none() && partition.retry.is_none() {
             let (request, deadline) =
-                (requests::look_up_broadcast(pkey), deadline.min(now + LONGEST_CALL));
-            partition.call = Some(self.schedule.call(Subject::Broadcast(pkey), request, deadline));
+                (requests::look_up_broadcast(pkey), deadline.min(now + MAX_CALL_TIME));
+            partition.call = Some(self.schedule.call(Target::Broadcast(pkey), request, deadline));
         }
     }
 
-    pub(crate) fn looked_up(
+    pub(crate) fn on_broadcast_response(
         &mut self,
         now: Instant,
         pkey: Pkey,
@@ -100,48 +81,49 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             Ok(record) => {
                 (partition.record, partition.was_found) = (Some(record), true);
                 (partition.failures, partition.cause) = (0, None);
-                partition.askers.clear();
+                partition.pollers.clear();
             }
             Err(SaError::Refused(Status::NoRecords)) => {
-                self.not_found(now, pkey, GroupError::NoBroadcastGroup(pkey));
+                self.on_broadcast_missing(now, pkey, GroupError::NoBroadcastGroup(pkey));
             }
-            Err(error) => self.not_found(now, pkey, error.into()),
+            Err(error) => self.on_broadcast_missing(now, pkey, error.into()),
         }
         self.resume(now, pkey);
     }
 
-    fn not_found(&mut self, now: Instant, pkey: Pkey, error: GroupError) {
+    fn on_broadcast_missing(&mut self, now: Instant, pkey: Pkey, error: GroupError) {
         let partition = self.partitions.entry(pkey).or_default();
         let is_final = error.is_final() && !partition.was_found;
         partition.cause = Some(error.clone());
         if is_final {
-            for failure in partition.askers.values_mut() {
+            for failure in partition.pollers.values_mut() {
                 failure.get_or_insert_with(|| error.clone());
             }
         }
-        let mut is_wanted = partition.asked_until(now).is_some();
+        let mut is_wanted = partition.polled_until(now).is_some();
         for key in partition.blocked.clone() {
-            for who in self.groups.get(&key).map(|group| group.waiting()).unwrap_or_default() {
-                let user = &self.users[&who];
+            for user_id in self.groups.get(&key).map(|group| group.waiting()).unwrap_or_default() {
+                let user = &self.users[&user_id];
                 if user.join.pkey != pkey {
                     continue;
                 }
-                match user.told.is_none() && (is_final || user.deadline <= now) {
-                    true => self.fail(who, error.clone()),
+                match user.reported.is_none() && (is_final || user.deadline <= now) {
+                    true => self.fail(user_id, error.clone()),
                     false => is_wanted = true,
                 }
             }
         }
         if is_wanted {
             let partition = self.partitions.entry(pkey).or_default();
-            let at = now + pause(self.port, partition.failures);
+            let at = now + retry_delay(self.port, partition.failures);
             partition.failures = partition.failures.saturating_add(1);
-            partition.retry = Some(self.schedule.start(at, Timer::Retry(Subject::Broadcast(pkey))));
+            let kind = TimerKind::Retry(Target::Broadcast(pkey));
+            self.schedule.set_timer(&mut partition.retry, at, kind);
         }
     }
 
     pub(crate) fn retry_lookup(&mut self, now: Instant, pkey: Pkey) {
-        self.partitions.entry(pkey).or_default().retry = None;
+        self.schedule.timers.stop(&mut self.partitions.entry(pkey).or_default().retry);
         self.resume(now, pkey);
     }
 
@@ -149,7 +131,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     fn resume(&mut self, now: Instant, pkey: Pkey) {
         let partition = self.partitions.entry(pkey).or_default();
         let blocked = mem::take(&mut partition.blocked);
-        if let Some(deadline) = partition.asked_until(now).filter(|_| !self.is_shut_down) {
+        if let Some(deadline) = partition.polled_until(now).filter(|_| !self.is_shut_down) {
             self.look_up(now, pkey, deadline);
         }
         for key in blocked {
@@ -163,7 +145,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             let partition = self.partitions.entry(pkey).or_default();
             (partition.record, partition.failures) = (None, 0);
             partition.blocked.clear();
-            self.schedule.stop(&mut partition.retry);
+            self.schedule.timers.stop(&mut partition.retry);
             self.resume(now, pkey);
         }
     }

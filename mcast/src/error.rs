@@ -37,8 +37,8 @@ pub enum GroupError {
 }
 
 impl GroupError {
-    /// What the SA says to a join whose terms are not the group's.
-    pub(crate) const OTHER_TERMS: Self = Self::Refused(Status::InvalidRequest);
+    /// What the SA says to a join whose parameters are not the group's.
+    pub(crate) const PARAMS_MISMATCH: Self = Self::Refused(Status::InvalidRequest);
 
     pub(crate) fn of_join(error: SaError) -> Self {
         match error {

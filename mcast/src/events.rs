@@ -1,4 +1,4 @@
-//! What users are told.
+//! The events of users, and their queue.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::Hash;
@@ -20,33 +20,33 @@ pub enum Event {
 /// A queue from which one user's events can be withdrawn without a search.
 pub(crate) struct Events<W> {
     queue: BTreeMap<u64, (W, Event)>,
-    places: HashMap<W, VecDeque<u64>>,
+    positions: HashMap<W, VecDeque<u64>>,
 }
 
 impl<W: Copy + Eq + Hash> Events<W> {
     pub fn new() -> Self {
-        Self { queue: BTreeMap::new(), places: HashMap::new() }
+        Self { queue: BTreeMap::new(), positions: HashMap::new() }
     }
 
-    pub fn push(&mut self, who: W, event: Event) {
-        let place = self.queue.last_key_value().map_or(0, |(last, _)| last + 1);
-        self.queue.insert(place, (who, event));
-        self.places.entry(who).or_default().push_back(place);
+    pub fn push(&mut self, user_id: W, event: Event) {
+        let position = self.queue.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.queue.insert(position, (user_id, event));
+        self.positions.entry(user_id).or_default().push_back(position);
     }
 
     pub fn pop(&mut self) -> Option<(W, Event)> {
-        let (_, (who, event)) = self.queue.pop_first()?;
-        let places = self.places.get_mut(&who).expect("every event has a place");
-        places.pop_front();
-        if places.is_empty() {
-            self.places.remove(&who);
+        let (_, (user_id, event)) = self.queue.pop_first()?;
+        let positions = self.positions.get_mut(&user_id).expect("every event has a position");
+        positions.pop_front();
+        if positions.is_empty() {
+            self.positions.remove(&user_id);
         }
-        Some((who, event))
+        Some((user_id, event))
     }
 
-    pub fn withdraw(&mut self, who: &W) {
-        for place in self.places.remove(who).unwrap_or_default() {
-            self.queue.remove(&place);
+    pub fn withdraw(&mut self, user_id: &W) {
+        for position in self.positions.remove(user_id).unwrap_or_default() {
+            self.queue.remove(&position);
         }
     }
 }

@@ -80,3 +80,11 @@ impl Join {
         if self.send_only { JoinState::SEND_ONLY_FULL } else { JoinState::FULL }
     }
 }
+
+/// What a group is filed under.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum GroupKey {
+    Named(Gid),
+    /// A wildcard join that the SA has yet to answer.
+    Unnamed(u64),
+}

@@ -7,7 +7,6 @@
 
 #![forbid(unsafe_code)]
 
-mod answers;
 mod broadcast;
 mod error;
 mod events;
@@ -15,9 +14,11 @@ mod group;
 mod membership;
 mod memberships;
 mod mgid;
+mod partition;
+mod reconcile;
 mod requests;
+mod responses;
 mod schedule;
-mod steps;
 
 pub use error::GroupError;
 pub use events::Event;

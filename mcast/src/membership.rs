@@ -3,38 +3,31 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use ibcm_mad::Gid;
 use ibcm_mad::sa::{JoinState, MemberRecord};
+use ibcm_sys::Timer;
 
-use crate::schedule::TimerId;
+use crate::group::GroupKey;
 use crate::{CallId, Group, GroupError, Join};
 
 pub(crate) const STATES: [JoinState; 2] = [JoinState::FULL, JoinState::SEND_ONLY_FULL];
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Key {
-    Named(Gid),
-    /// A wildcard join that the SA has yet to answer.
-    Unnamed(u64),
-}
-
 pub(crate) struct User {
     pub join: Join,
-    pub key: Key,
+    pub key: GroupKey,
     /// Its place in the order of joining.
-    pub ticket: u64,
+    pub sequence: u64,
     /// The state that it relies on: the join's own, unless the SA refused that.
     pub state: JoinState,
-    /// What it was last told. From then on it has no deadline, and cannot fail.
-    pub told: Option<Group>,
+    /// The group as it was last reported. From then on it has no deadline, and cannot fail.
+    pub reported: Option<Group>,
     pub deadline: Instant,
-    pub timer: Option<TimerId>,
+    pub timer: Option<Timer>,
 }
 
-/// The users of one join state, by ticket.
+/// The users of one join state, in the order of joining.
 pub(crate) struct Users<W> {
     pub waiting: BTreeMap<u64, W>,
-    pub served: BTreeMap<u64, W>,
+    pub joined: BTreeMap<u64, W>,
 }
 
 pub(crate) struct Membership<W> {
@@ -45,10 +38,10 @@ pub(crate) struct Membership<W> {
     pub confirmed: JoinState,
     /// The group, while any state is confirmed.
     pub record: MemberRecord,
-    /// Whether all must be left before the next join, which may be on other terms.
+    /// Whether all must be left before the next join, which may have other parameters.
     pub is_abandoned: bool,
     pub call: Option<CallId>,
-    pub retry: Option<TimerId>,
+    pub retry: Option<Timer>,
     pub failed_joins: u32,
     pub failed_leaves: u32,
     /// Why the last join failed.
@@ -58,7 +51,7 @@ pub(crate) struct Membership<W> {
 impl<W: Copy> Membership<W> {
     pub fn new() -> Self {
         Self {
-            users: STATES.map(|_| Users { waiting: BTreeMap::new(), served: BTreeMap::new() }),
+            users: STATES.map(|_| Users { waiting: BTreeMap::new(), joined: BTreeMap::new() }),
             held: JoinState::empty(),
             confirmed: JoinState::empty(),
             record: MemberRecord::default(),
@@ -77,7 +70,7 @@ impl<W: Copy> Membership<W> {
 
     /// The states that have users.
     pub fn wanted(&self) -> JoinState {
-        let is_used = |users: &Users<W>| !users.waiting.is_empty() || !users.served.is_empty();
+        let is_used = |users: &Users<W>| !users.waiting.is_empty() || !users.joined.is_empty();
         STATES
             .into_iter()
             .zip(&self.users)
@@ -98,18 +91,18 @@ impl<W: Copy> Membership<W> {
 
     pub fn longest_waiting(&self) -> Option<W> {
         let firsts = self.users.iter().filter_map(|users| users.waiting.first_key_value());
-        firsts.min_by_key(|(ticket, _)| **ticket).map(|(_, who)| *who)
+        firsts.min_by_key(|(sequence, _)| **sequence).map(|(_, user_id)| *user_id)
     }
 
     pub fn waiting(&self) -> Vec<W> {
         self.users.iter().flat_map(|users| users.waiting.values()).copied().collect()
     }
 
-    /// Has every user wait for the SA's word anew.
-    pub fn doubt(&mut self) {
+    /// Has every user wait until the SA confirms its state again.
+    pub fn unconfirm(&mut self) {
         self.confirmed = JoinState::empty();
         for users in &mut self.users {
-            users.waiting.append(&mut users.served);
+            users.waiting.append(&mut users.joined);
         }
     }
 }

@@ -7,11 +7,12 @@ use std::time::Instant;
 use ibcm_mad::{Gid, Pkey};
 use ibcm_sa_client::{MemberCall, SaError};
 
-use crate::broadcast::Partition;
 use crate::events::Events;
-use crate::membership::{Key, Membership, User};
+use crate::group::GroupKey;
+use crate::membership::{Membership, User};
+use crate::partition::Partition;
 use crate::requests::look_up_member;
-use crate::schedule::{GRACE, Schedule, Subject, Timer};
+use crate::schedule::{GRACE, Schedule, Target, TimerKind};
 use crate::{CallId, Event, GroupError, Join, infiniband_mgid};
 
 /// The groups that one port is in. `W` is whatever tells the caller's users apart.
@@ -21,15 +22,15 @@ use crate::{CallId, Event, GroupError, Join, infiniband_mgid};
 pub struct Memberships<W> {
     pub(crate) port: Gid,
     pub(crate) users: HashMap<W, User>,
-    pub(crate) groups: BTreeMap<Key, Membership<W>>,
-    /// By a full member's key.
+    pub(crate) groups: BTreeMap<GroupKey, Membership<W>>,
+    /// By the P_Key of a full member.
     pub(crate) partitions: BTreeMap<Pkey, Partition>,
     pub(crate) schedule: Schedule<W>,
     pub(crate) events: Events<W>,
     /// The calls before this one may have overlapped a leave that has ended.
     pub(crate) first_after_leave: Option<CallId>,
     pub(crate) is_shut_down: bool,
-    pub(crate) is_spared: fn(Gid, Gid) -> bool,
+    pub(crate) must_stay: fn(Gid, Gid) -> bool,
 }
 
 impl<W: Copy + Eq + Hash> Memberships<W> {
@@ -44,62 +45,66 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             events: Events::new(),
             first_after_leave: None,
             is_shut_down: false,
-            is_spared: |_, _| false,
+            must_stay: |_, _| false,
         }
     }
 
     /// Has the port stay in the groups that something else on it relies on, such as the kernel.
-    /// `is_spared` gets the port's GID and the group's, each time that a leave is due.
+    /// `must_stay` gets the port's GID and the group's, each time that a leave is due.
     #[must_use]
-    pub fn sparing(self, is_spared: fn(Gid, Gid) -> bool) -> Self {
-        Self { is_spared, ..self }
+    pub fn sparing(self, must_stay: fn(Gid, Gid) -> bool) -> Self {
+        Self { must_stay, ..self }
     }
 
-    /// Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `who` leaves first. If
-    /// `who` is in a group already, it leaves that one.
+    /// Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `user_id` leaves first. If
+    /// `user_id` is in a group already, it leaves that one.
     ///
     /// The SA makes a group for every wildcard request that reaches it. One whose answer is lost
     /// has no name that we know, and so cannot be left.
-    pub fn join(&mut self, now: Instant, who: W, join: &Join, deadline: Instant) {
-        if self.users.contains_key(&who) {
-            self.leave(now, &who);
+    pub fn join(&mut self, now: Instant, user_id: W, join: &Join, deadline: Instant) {
+        if self.users.contains_key(&user_id) {
+            self.leave(now, &user_id);
         }
         let key = match infiniband_mgid(join.address, join.space, join.pkey) {
             _ if self.is_shut_down => {
-                return self.events.push(who, Event::Failed(SaError::ShutDown.into()));
+                return self.events.push(user_id, Event::Failed(SaError::ShutDown.into()));
             }
-            Err(error) => return self.events.push(who, Event::Failed(error)),
-            Ok(gid) if gid.is_zero() => Key::Unnamed(self.schedule.next_number()),
-            Ok(gid) => Key::Named(gid),
+            Err(error) => return self.events.push(user_id, Event::Failed(error)),
+            Ok(gid) if gid.is_zero() => GroupKey::Unnamed(self.schedule.next_number()),
+            Ok(gid) => GroupKey::Named(gid),
         };
-        let (ticket, state) = (self.schedule.next_number(), join.state());
-        let timer = Some(self.schedule.start(deadline, Timer::Deadline(who)));
+        let (sequence, state) = (self.schedule.next_number(), join.state());
+        let mut timer = None;
+        self.schedule.set_timer(&mut timer, deadline, TimerKind::Deadline(user_id));
         let join = Join { pkey: join.pkey.as_full(), ..*join };
-        self.users.insert(who, User { join, key, ticket, state, told: None, deadline, timer });
-        self.seat(who, key, state);
-        self.vet(who);
+        self.users
+            .insert(user_id, User { join, key, sequence, state, reported: None, deadline, timer });
+        self.enqueue(user_id, key, state);
+        self.fail_on_mismatch(user_id);
         self.advance(now, key);
     }
 
-    /// Leaves, or cancels the join. No event for `who` follows, not even one that was queued.
-    pub fn leave(&mut self, now: Instant, who: &W) {
-        self.events.withdraw(who);
-        if let Some(user) = self.remove(who) {
+    /// Leaves, or cancels the join. No event for `user_id` follows, not even one that was queued.
+    pub fn leave(&mut self, now: Instant, user_id: &W) {
+        self.events.withdraw(user_id);
+        if let Some(user) = self.remove(user_id) {
             self.advance(now, user.key);
         }
     }
 
     /// Joins everything again, for as long as it takes, since a new SM knows no members.
     pub fn sm_changed(&mut self, now: Instant) {
-        self.schedule.calls.values_mut().for_each(|call| call.is_stale = true);
+        for call in self.schedule.calls.values_mut() {
+            call.is_stale = true;
+        }
         self.forget_broadcasts(now);
         for key in self.keys() {
             let group = self.group(key);
-            group.doubt();
-            for who in group.waiting() {
-                self.seat(who, key, self.users[&who].join.state());
+            group.unconfirm();
+            for user_id in group.waiting() {
+                self.enqueue(user_id, key, self.users[&user_id].join.state());
             }
-            self.hurry(now, key);
+            self.cancel_backoff(now, key);
         }
     }
 
@@ -115,14 +120,14 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     /// [is idle](Self::is_idle).
     pub fn shut_down(&mut self, now: Instant) {
         self.is_shut_down = true;
-        for who in self.users.keys().copied().collect::<Vec<_>>() {
-            if self.remove(&who).is_some_and(|user| user.told.is_none()) {
-                self.events.push(who, Event::Failed(SaError::ShutDown.into()));
+        for user_id in self.users.keys().copied().collect::<Vec<_>>() {
+            if self.remove(&user_id).is_some_and(|user| user.reported.is_none()) {
+                self.events.push(user_id, Event::Failed(SaError::ShutDown.into()));
             }
         }
         self.forget_broadcasts(now);
         for key in self.keys() {
-            self.hurry(now, key);
+            self.cancel_backoff(now, key);
         }
     }
 
@@ -144,25 +149,26 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
 
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.schedule.timers.first_key_value().map(|(&(at, _), _)| at)
+        self.schedule.timers.first().map(|((at, _), _)| at)
     }
 
     /// Fires the timers that are due.
     pub fn handle_timers(&mut self, now: Instant) {
-        while let Some(due) = self.schedule.timers.first_entry().filter(|due| due.key().0 <= now) {
-            match due.remove() {
-                Timer::Deadline(who) => self.expire(now, who),
-                Timer::Retry(Subject::Broadcast(pkey)) => self.retry_lookup(now, pkey),
-                Timer::Retry(Subject::Group(key)) => {
-                    self.group(key).retry = None;
+        while let Some(kind) = self.schedule.timers.due((now, u64::MAX)) {
+            match kind {
+                TimerKind::Deadline(user_id) => self.expire(now, user_id),
+                TimerKind::Retry(Target::Broadcast(pkey)) => self.retry_lookup(now, pkey),
+                TimerKind::Retry(Target::Group(key)) => {
+                    let group = self.groups.get_mut(&key).expect("a group outlasts its timer");
+                    self.schedule.timers.stop(&mut group.retry);
                     self.advance(now, key);
                 }
             }
         }
     }
 
-    fn expire(&mut self, now: Instant, who: W) {
-        let user = self.users.get_mut(&who).expect("a deadline ends with its user");
+    fn expire(&mut self, now: Instant, user_id: W) {
+        let user = self.users.get_mut(&user_id).expect("a deadline ends with its user");
         let (key, group) = (user.key, &self.groups[&user.key]);
         let lookup = self.partitions.get(&user.join.pkey).filter(|found| found.record.is_none());
         let (call, cause) = match lookup {
@@ -170,23 +176,27 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
             None => (group.call, &group.cause),
         };
         if self.schedule.is_about_to_end(now, call, user.deadline) {
-            user.timer = Some(self.schedule.start(user.deadline + GRACE, Timer::Deadline(who)));
+            self.schedule.set_timer(
+                &mut user.timer,
+                user.deadline + GRACE,
+                TimerKind::Deadline(user_id),
+            );
             return;
         }
         let cause = cause.clone().unwrap_or(GroupError::Subnet(SaError::TimedOut));
-        self.fail(who, cause);
+        self.fail(user_id, cause);
         self.advance(now, key);
     }
 
-    fn keys(&self) -> Vec<Key> {
+    fn keys(&self) -> Vec<GroupKey> {
         self.groups.keys().copied().collect()
     }
 
     /// Ends the group's backoff.
-    fn hurry(&mut self, now: Instant, key: Key) {
+    fn cancel_backoff(&mut self, now: Instant, key: GroupKey) {
         if let Some(group) = self.groups.get_mut(&key) {
             (group.failed_joins, group.cause) = (0, None);
-            self.schedule.stop(&mut group.retry);
+            self.schedule.timers.stop(&mut group.retry);
             self.advance(now, key);
         }
     }

@@ -1,21 +1,22 @@
 //! The calls that are under way, and the timers.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, Instant};
 
 use ibcm_mad::{Gid, Pkey};
 use ibcm_sa_client::MemberCall;
+use ibcm_sys::{Timer, TimerHeap};
 
-use crate::membership::Key;
+use crate::group::GroupKey;
 
 /// The longest that one call holds up its group.
-pub(crate) const LONGEST_CALL: Duration = Duration::from_secs(10);
+pub(crate) const MAX_CALL_TIME: Duration = Duration::from_secs(10);
 
 /// How long past a deadline to wait for a call that ends with it, and will say what went wrong.
 pub(crate) const GRACE: Duration = Duration::from_millis(100);
 
-const FIRST_PAUSE: Duration = Duration::from_millis(125);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(125);
 const MAX_DOUBLINGS: u32 = 5;
 
 /// Names a call until it is [answered](crate::Memberships::answered).
@@ -23,34 +24,34 @@ const MAX_DOUBLINGS: u32 = 5;
 pub struct CallId(u64);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Subject {
-    Group(Key),
+pub(crate) enum Target {
+    Group(GroupKey),
     Broadcast(Pkey),
 }
 
 pub(crate) struct Call {
-    pub subject: Subject,
+    pub target: Target,
     pub request: MemberCall,
     pub deadline: Instant,
     /// Whether its answer may no longer be true when it comes.
     pub is_stale: bool,
 }
 
-pub(crate) enum Timer<W> {
+#[derive(Clone, Copy)]
+pub(crate) enum TimerKind<W> {
     Deadline(W),
-    Retry(Subject),
+    Retry(Target),
 }
-
-pub(crate) type TimerId = (Instant, u64);
 
 pub(crate) struct Schedule<W> {
     pub calls: HashMap<CallId, Call>,
     pub unsent: VecDeque<(CallId, MemberCall, Instant)>,
-    pub timers: BTreeMap<TimerId, Timer<W>>,
+    /// Timers with one time fire in the order in which they were set.
+    pub timers: TimerHeap<TimerKind<W>, (Instant, u64)>,
     last_number: u64,
 }
 
-impl<W> Schedule<W> {
+impl<W: Copy> Schedule<W> {
     pub fn new() -> Self {
         let (calls, unsent, timers) = Default::default();
         Self { calls, unsent, timers, last_number: 0 }
@@ -65,14 +66,14 @@ impl<W> Schedule<W> {
         CallId(self.next_number())
     }
 
-    pub fn call(&mut self, subject: Subject, request: MemberCall, deadline: Instant) -> CallId {
+    pub fn call(&mut self, target: Target, request: MemberCall, deadline: Instant) -> CallId {
         let id = self.next_id();
-        self.calls.insert(id, Call { subject, request, deadline, is_stale: false });
+        self.calls.insert(id, Call { target, request, deadline, is_stale: false });
         self.unsent.push_back((id, request, deadline));
         id
     }
 
-    pub fn distrust(&mut self, call: Option<CallId>) {
+    pub fn mark_stale(&mut self, call: Option<CallId>) {
         if let Some(call) = call.and_then(|id| self.calls.get_mut(&id)) {
             call.is_stale = true;
         }
@@ -83,23 +84,17 @@ impl<W> Schedule<W> {
         now < deadline + GRACE && call.is_some_and(|id| self.calls[&id].deadline <= deadline)
     }
 
-    pub fn start(&mut self, at: Instant, timer: Timer<W>) -> TimerId {
-        let id = (at, self.next_number());
-        self.timers.insert(id, timer);
-        id
-    }
-
-    pub fn stop(&mut self, timer: &mut Option<TimerId>) {
-        if let Some(id) = timer.take() {
-            self.timers.remove(&id);
-        }
+    /// Sets or moves the timer that its owner keeps in `kept`.
+    pub fn set_timer(&mut self, kept: &mut Option<Timer>, at: Instant, kind: TimerKind<W>) {
+        let at = (at, self.next_number());
+        self.timers.set(kept, Some(at), kind);
     }
 }
 
 /// The wait after so many failures. It differs between ports, which all meet a new SM at once.
-pub(crate) fn pause(port: Gid, failures: u32) -> Duration {
+pub(crate) fn retry_delay(port: Gid, failures: u32) -> Duration {
     let mut hasher = DefaultHasher::new();
     (port, failures).hash(&mut hasher);
-    let longest = FIRST_PAUSE * (1 << failures.min(MAX_DOUBLINGS));
+    let longest = FIRST_RETRY_DELAY * (1 << failures.min(MAX_DOUBLINGS));
     longest - longest * u32::from(hasher.finish() as u8) / 512
 }

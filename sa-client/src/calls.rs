@@ -1,14 +1,9 @@
 //! What callers ask, and what they get.
 
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Instant;
 
-use ibcm_mad::sa::{MemberMask, MemberRecord, PathRecord};
+use ibcm_mad::sa::{MemberMask, MemberRecord, Notice, PathRecord};
 use ibcm_mad::{Gid, Pkey, ServiceId};
-
-use crate::question::{PathKey, Question};
-use crate::{SaClient, SaError};
 
 /// A request for the reversible paths between two ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,52 +63,13 @@ pub enum Answer {
     Member(MemberRecord),
 }
 
-impl<W> SaClient<W> {
-    /// Gives at least one path. If it is pending, [`poll_answer`](Self::poll_answer) returns
-    /// `waiter` exactly once, by `deadline`.
-    pub fn paths(
-        &mut self,
-        now: Instant,
-        query: &PathQuery,
-        deadline: Instant,
-        waiter: W,
-    ) -> Poll<Result<Arc<[PathRecord]>, SaError>> {
-        let key = PathKey::new(query, self.settings.key_by_service);
-        if let Some(outcome) = self.cache.get(now, &key) {
-            self.counters.cache_hits += 1;
-            return Poll::Ready(outcome.clone());
-        }
-        if let Some(error) = self.refusal() {
-            return Poll::Ready(Err(error));
-        }
-        self.ask(now, Question::Paths(key), deadline, Some(waiter));
-        self.wants_notices = self.settings.subscribe;
-        self.keep_subscribed(now);
-        Poll::Pending
-    }
-
-    /// Makes a call, for which [`poll_answer`](Self::poll_answer) returns `waiter` exactly once, by
-    /// `deadline`. Nothing is cached, and only identical Gets share a MAD.
-    ///
-    /// Calls can overtake each other, so make one at a time for each group. A Delete whose first
-    /// answer was lost is refused when it is sent again.
-    pub fn member(&mut self, now: Instant, call: MemberCall, deadline: Instant, waiter: W) {
-        match self.refusal() {
-            Some(error) => self.answers.push_back((waiter, Err(error))),
-            None => self.ask(now, Question::Member(call), deadline, Some(waiter)),
-        }
-    }
-
-    /// Drops what was cached about `destination` before that time, as when a connection timed out.
-    pub fn forget_paths(&mut self, destination: Gid, fetched_before: Instant) {
-        self.cache.forget(destination, |fetched| fetched < fetched_before);
-    }
-
-    fn refusal(&self) -> Option<SaError> {
-        let most = self.settings.most_waiting;
-        if self.is_shut_down {
-            return Some(SaError::ShutDown);
-        }
-        (self.callers >= most).then_some(SaError::QueueFull(most))
-    }
+/// Something that happened in the subnet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The subnet manager or our LID is another, or the port is back. Memberships of multicast
+    /// groups may be gone. Unread ones merge, and none is lost.
+    SmChanged,
+    /// The SA has reported this, perhaps not for the first time.
+    Notice(Notice),
 }

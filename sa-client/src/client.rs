@@ -1,17 +1,21 @@
-//! The client's state, and what follows the port's.
+//! The client's state, and the calls that change it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
-use ibcm_mad::Lid;
 use ibcm_mad::port::{Envelope, MadAddress};
+use ibcm_mad::sa::PathRecord;
+use ibcm_mad::{Gid, Lid};
+use ibcm_sys::TimerHeap;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::cache::Cache;
-use crate::queries::{Flight, Query, QueryId, Tag, WaiterId};
-use crate::question::Question;
-use crate::{Answer, Event, SaError, Settings};
+use crate::path_cache::PathCache;
+use crate::query::{Query, QueryId, Tag, Transaction, WaiterId};
+use crate::requests::{PathKey, QueryKind};
+use crate::{Answer, Event, MemberCall, PathQuery, SaError, Settings};
 
 /// Totals since the client was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,14 +62,15 @@ pub struct SaClient<W> {
     /// Set once this SA has been asked for subscriptions.
     pub(crate) resubscribe_at: Option<Instant>,
 
-    pub(crate) cache: Cache,
+    pub(crate) cache: PathCache,
     pub(crate) queries: BTreeMap<QueryId, Query<W>>,
-    pub(crate) shared: HashMap<Question, QueryId>,
+    pub(crate) shared: HashMap<QueryKind, QueryId>,
     /// The queries that are not in flight, oldest first.
     pub(crate) queue: BTreeSet<QueryId>,
-    pub(crate) flights: BTreeMap<Tag, Flight>,
-    pub(crate) resends: BTreeSet<(Instant, Tag)>,
-    pub(crate) deadlines: BTreeSet<(Instant, QueryId, WaiterId)>,
+    pub(crate) transactions: BTreeMap<Tag, Transaction>,
+    pub(crate) resends: TimerHeap<Tag, Instant>,
+    /// Waiters with one deadline expire in the order of their calls.
+    pub(crate) deadlines: TimerHeap<QueryId, (Instant, WaiterId)>,
     /// The waiters that are not the client itself.
     pub(crate) callers: usize,
     pub(crate) last_id: u64,
@@ -82,7 +87,7 @@ impl<W> SaClient<W> {
     pub fn new(settings: Settings, seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
         Self {
-            settings: settings.workable(),
+            settings: settings.clamped(),
             last_tag: Tag::of(random.random()),
             random,
             counters: Counters::default(),
@@ -95,13 +100,13 @@ impl<W> SaClient<W> {
             last_busy: None,
             wants_notices: false,
             resubscribe_at: None,
-            cache: Cache::default(),
+            cache: PathCache::default(),
             queries: BTreeMap::new(),
             shared: HashMap::new(),
             queue: BTreeSet::new(),
-            flights: BTreeMap::new(),
-            resends: BTreeSet::new(),
-            deadlines: BTreeSet::new(),
+            transactions: BTreeMap::new(),
+            resends: TimerHeap::default(),
+            deadlines: TimerHeap::default(),
             callers: 0,
             last_id: 0,
             transmits: VecDeque::new(),
@@ -109,6 +114,54 @@ impl<W> SaClient<W> {
             events: VecDeque::new(),
             sm_changed: false,
         }
+    }
+
+    /// Gives at least one path. If it is pending, [`poll_answer`](Self::poll_answer) returns
+    /// `waiter` exactly once, by `deadline`.
+    pub fn paths(
+        &mut self,
+        now: Instant,
+        query: &PathQuery,
+        deadline: Instant,
+        waiter: W,
+    ) -> Poll<Result<Arc<[PathRecord]>, SaError>> {
+        let key = PathKey::new(query, self.settings.key_by_service);
+        if let Some(outcome) = self.cache.get(now, &key) {
+            self.counters.cache_hits += 1;
+            return Poll::Ready(outcome.clone());
+        }
+        if let Err(error) = self.check_limits() {
+            return Poll::Ready(Err(error));
+        }
+        self.add_waiter(now, QueryKind::Paths(key), deadline, Some(waiter));
+        self.wants_notices = self.settings.subscribe;
+        self.keep_subscribed(now);
+        Poll::Pending
+    }
+
+    /// Makes a call, for which [`poll_answer`](Self::poll_answer) returns `waiter` exactly once, by
+    /// `deadline`. Nothing is cached, and only identical Gets share a MAD.
+    ///
+    /// Calls can overtake each other, so make one at a time for each group. A Delete whose first
+    /// answer was lost is refused when it is sent again.
+    pub fn member(&mut self, now: Instant, call: MemberCall, deadline: Instant, waiter: W) {
+        match self.check_limits() {
+            Err(error) => self.answers.push_back((waiter, Err(error))),
+            Ok(()) => self.add_waiter(now, QueryKind::Member(call), deadline, Some(waiter)),
+        }
+    }
+
+    /// Drops what was cached about `destination` before that time, as when a connection timed out.
+    pub fn forget_paths(&mut self, destination: Gid, fetched_before: Instant) {
+        self.cache.invalidate(destination, |fetched| fetched < fetched_before);
+    }
+
+    fn check_limits(&self) -> Result<(), SaError> {
+        let limit = self.settings.max_waiting;
+        if self.is_shut_down {
+            return Err(SaError::ShutDown);
+        }
+        if self.callers < limit { Ok(()) } else { Err(SaError::QueueFull(limit)) }
     }
 
     /// Tells it the port's LID and where the SA is, if anywhere. A change of either empties the
@@ -129,11 +182,11 @@ impl<W> SaClient<W> {
         self.sm_changed |= self.sa.is_some() && self.has_had_sa;
         self.has_had_sa |= self.sa.is_some();
         (self.redirect, self.has_qos, self.last_busy) = (None, None, None);
-        self.cache = Cache::default();
+        self.cache = PathCache::default();
         self.transmits.clear();
         self.abandon_subscriptions();
-        self.requeue_flights();
-        self.launch_queued(now);
+        self.requeue_transactions();
+        self.start_queued(now);
         self.keep_subscribed(now);
     }
 
@@ -146,7 +199,7 @@ impl<W> SaClient<W> {
     /// Fails every waiter and all later calls, and queues the end of each subscription, once.
     pub fn shut_down(&mut self, _now: Instant) {
         self.is_shut_down = true;
-        self.cache = Cache::default();
+        self.cache = PathCache::default();
         while let Some((&id, _)) = self.queries.first_key_value() {
             self.finish(id, &Err(SaError::ShutDown));
         }
@@ -155,8 +208,8 @@ impl<W> SaClient<W> {
 
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let resend = self.resends.first().map(|&(at, _)| at);
-        let deadline = self.deadlines.first().map(|&(at, ..)| at);
+        let resend = self.resends.first().map(|(at, _)| at);
+        let deadline = self.deadlines.first().map(|((at, _), _)| at);
         [resend, deadline, self.cache.next_expiry()].into_iter().flatten().min()
     }
 
@@ -165,7 +218,7 @@ impl<W> SaClient<W> {
         self.cache.expire(now);
         self.expire_waiters(now);
         self.resend_unanswered(now);
-        self.launch_queued(now);
+        self.start_queued(now);
     }
 
     /// The next MAD to send.

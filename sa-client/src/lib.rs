@@ -7,18 +7,18 @@
 
 #![forbid(unsafe_code)]
 
-mod cache;
 mod calls;
 mod client;
 mod error;
 mod notices;
-mod queries;
-mod question;
+mod path_cache;
+mod query;
 mod receive;
+mod requests;
+mod send;
 mod settings;
 
-pub use calls::{Answer, Class, MemberCall, MemberMethod, PathQuery};
+pub use calls::{Answer, Class, Event, MemberCall, MemberMethod, PathQuery};
 pub use client::{Counters, SaClient};
 pub use error::SaError;
-pub use notices::Event;
 pub use settings::Settings;

@@ -7,86 +7,86 @@ use ibcm_mad::sa::{ClassPortInfo, Method, PathRecord, Records, Redirection, SaMa
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Qpn};
 use rand::Rng;
 
-use crate::cache::{Entry, Outcome};
-use crate::queries::{QueryId, Tag};
-use crate::question::{PathKey, Question, port_lookup};
+use crate::path_cache::Outcome;
+use crate::query::{QueryId, Tag};
+use crate::requests::{PathKey, QueryKind, port_lookup};
 use crate::{Answer, SaClient, SaError};
 
 /// Long enough to shield the SA from a caller that retries in a loop.
 const FAILURE_LIFETIME: Duration = Duration::from_millis(500);
 
 /// Further redirects of one request wait for its timer, since they may go round in a circle.
-const PROMPT_REDIRECTS: u32 = 3;
+const MAX_IMMEDIATE_REDIRECTS: u32 = 3;
 
 impl<W> SaClient<W> {
     /// Takes a MAD of the SA class, whatever its bytes and sender.
     pub fn receive(&mut self, now: Instant, envelope: &Envelope) {
         self.counters.received += 1;
-        let taken = SaMad::parse(&envelope.bytes).ok().and_then(|mad| match mad.method {
-            Method::Report => self.take_report(&envelope.peer, &mad),
-            _ => self.take_response(now, &envelope.peer, mad),
+        let handled = SaMad::parse(&envelope.bytes).ok().and_then(|mad| match mad.method {
+            Method::Report => self.on_report(&envelope.peer, &mad),
+            _ => self.on_response(now, &envelope.peer, mad),
         });
-        self.counters.dropped += u64::from(taken.is_none());
-        self.launch_queued(now);
+        self.counters.dropped += u64::from(handled.is_none());
+        self.start_queued(now);
     }
 
     pub(crate) fn is_sa(&self, sender: &MadAddress) -> bool {
         [self.sa, self.redirect].iter().flatten().any(|sa| same_port(sa, sender))
     }
 
-    /// `None` if it answers nothing.
-    fn take_response(&mut self, now: Instant, sender: &MadAddress, mad: SaMad) -> Option<()> {
+    /// Gives `None` if the MAD answers no request of ours.
+    fn on_response(&mut self, now: Instant, sender: &MadAddress, mad: SaMad) -> Option<()> {
         let (tag, is_sa) = (Tag::of(mad.transaction_id), self.is_sa(sender));
-        let flight = self.flights.get_mut(&tag)?;
+        let transaction = self.transactions.get_mut(&tag)?;
         let fits = match mad.status.is_redirect() {
             true => mad.method.is_response(),
             false => {
-                mad.method == flight.request.method.response()
-                    && mad.records.attribute() == flight.request.records.attribute()
+                mad.method == transaction.request.method.response()
+                    && mad.records.attribute() == transaction.request.records.attribute()
             }
         };
-        if !fits || !(is_sa || same_port(&flight.sent_to, sender)) {
+        if !fits || !(is_sa || same_port(&transaction.sent_to, sender)) {
             return None;
         }
-        flight.silences = 0;
-        flight.found_busy = mad.status.is_busy() || mad.status == Status::NoResources;
-        let id = flight.query;
-        if flight.found_busy {
+        transaction.timeouts = 0;
+        transaction.found_busy = mad.status.is_busy() || mad.status == Status::NoResources;
+        let id = transaction.query;
+        if transaction.found_busy {
             self.counters.busy += 1;
             self.last_busy = Some(now);
             self.back_off(now, tag);
             return Some(());
         }
-        match (self.queries[&id].question, mad.records) {
+        match (self.queries[&id].kind, mad.records) {
             (_, Records::ClassPortInfo(info)) if mad.status.is_redirect() => {
-                self.follow(now, tag, &info.first()?.redirect)?;
+                self.on_redirect(now, tag, &info.first()?.redirect)?;
             }
-            (question, Records::ClassPortInfo(info)) => {
+            (kind, Records::ClassPortInfo(info)) => {
                 let has_qos = |info: &ClassPortInfo| info.capabilities_2 & ClassPortInfo::QOS != 0;
                 self.has_qos = Some(info.iter().any(has_qos));
-                self.launch(now, id, question.first_request(self.has_qos));
+                self.start_transaction(now, id, kind.first_request(self.has_qos));
             }
-            (Question::Paths(key), Records::Paths(paths)) => {
-                self.take_paths(now, id, key, mad.status, paths);
+            (QueryKind::Paths(key), Records::Paths(paths)) => {
+                self.on_paths(now, id, key, mad.status, paths);
             }
-            (Question::Paths(key), _port_lookup) => {
+            (QueryKind::Paths(key), _port_lookup) => {
                 let error = match mad.status {
                     Status::NoRecords => SaError::UnknownGid(key.destination),
                     _ => key.no_path(),
                 };
-                self.settle(now, id, key, Err(error));
+                self.cache_and_finish(now, id, key, Err(error));
             }
-            (Question::Member(_), Records::Members(members)) => {
+            (QueryKind::Member(_), Records::Members(members)) => {
                 let member = members.first().copied().ok_or(SaError::Refused(mad.status));
                 self.finish(id, &member.map(Answer::Member));
             }
             // A subscription. If it was refused, expiry alone keeps the cache fresh.
-            _ => drop(self.remove(id)),
+            _ => _ = self.remove(id),
         }
         Some(())
     }
 
-    fn take_paths(
+    fn on_paths(
         &mut self,
         now: Instant,
         id: QueryId,
@@ -100,44 +100,44 @@ impl<W> SaClient<W> {
         let outcome = match status {
             Status::Success if !paths.is_empty() => Ok(paths.into()),
             Status::Success | Status::NoRecords => match key.local_guid() {
-                Some(guid) => return self.launch(now, id, port_lookup(guid)),
+                Some(guid) => return self.start_transaction(now, id, port_lookup(guid)),
                 None => Err(key.no_path()),
             },
             Status::InvalidGid => Err(SaError::UnknownGid(key.destination)),
             other => Err(SaError::Refused(other)),
         };
-        self.settle(now, id, key, outcome);
+        self.cache_and_finish(now, id, key, outcome);
     }
 
-    fn settle(&mut self, now: Instant, id: QueryId, key: PathKey, outcome: Outcome) {
-        if !self.queries[&id].overtaken {
+    fn cache_and_finish(&mut self, now: Instant, id: QueryId, key: PathKey, outcome: Outcome) {
+        if !self.queries[&id].is_stale {
             // What a job fetched at its start must not expire all at once.
             let lifetime = self.settings.cache_lifetime.mul_f64(self.random.random_range(0.75..1.));
             let lifetime = if outcome.is_ok() { lifetime } else { lifetime.min(FAILURE_LIFETIME) };
-            let entry = Entry { outcome: outcome.clone(), fetched: now, expires: now + lifetime };
-            self.cache.insert(key, entry, self.settings.most_cached);
+            self.cache.insert(now, key, outcome.clone(), lifetime);
+            self.cache.shrink_to(self.settings.max_cached);
         }
         self.finish(id, &outcome.map(Answer::Paths));
     }
 
-    fn follow(&mut self, now: Instant, tag: Tag, to: &Redirection) -> Option<()> {
+    fn on_redirect(&mut self, now: Instant, tag: Tag, to: &Redirection) -> Option<()> {
         self.counters.redirects += 1;
-        let flight = self.flights.get_mut(&tag)?;
-        let Some(target) = redirected(&flight.sent_to, to) else {
-            let id = flight.query;
+        let transaction = self.transactions.get_mut(&tag)?;
+        let Some(target) = redirected(&transaction.sent_to, to) else {
+            let id = transaction.query;
             self.finish(id, &Err(SaError::Refused(Status::Redirect)));
             return Some(());
         };
         self.redirect = Some(target);
-        if target != flight.sent_to && flight.redirects < PROMPT_REDIRECTS {
-            flight.redirects += 1;
+        if target != transaction.sent_to && transaction.redirects < MAX_IMMEDIATE_REDIRECTS {
+            transaction.redirects += 1;
             self.attempt(now, tag);
         }
         Some(())
     }
 }
 
-/// By LID where there is one: an SA that is asked at its well-known GID may answer from its own.
+/// Compares by LID where there is one: an SA that is asked at its well-known GID may answer from its own.
 fn same_port(sa: &MadAddress, sender: &MadAddress) -> bool {
     match (sa.vector.lid, sa.vector.global) {
         (Lid(0), Some(route)) => sender.vector.global.is_some_and(|from| from.gid == route.gid),

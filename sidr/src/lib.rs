@@ -6,13 +6,14 @@
 
 #![forbid(unsafe_code)]
 
-mod answering;
-mod asking;
+mod client;
+mod incoming;
 mod lookups;
-mod memory;
+mod outgoing;
+mod server;
 #[cfg(test)]
 mod tests;
 
-pub use answering::{Answer, Incoming, NotPending};
-pub use asking::{Event, Question};
+pub use incoming::{Answer, Incoming, NotPending};
 pub use lookups::{LookupId, Lookups};
+pub use outgoing::{Event, Question};

@@ -1,33 +1,52 @@
 //! The table of lookups, and what enters and leaves it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use ibcm_mad::agent::{Counters, Dropped, Transmit, Via};
 use ibcm_mad::cm::{self, CmMad, Message, SidrStatus};
+use ibcm_sys::{Cache, TimerHeap};
 
-use crate::answering::PeerName;
-use crate::asking::Asked;
-use crate::memory::Memory;
+use crate::incoming::PeerKey;
+use crate::outgoing::Outgoing;
 use crate::{Answer, Event, Incoming};
+
+const MAX_CACHED_ANSWERS: usize = 1024;
 
 /// Names one lookup, ours or a peer's. It is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LookupId(u64);
 
 /// All the lookups of one process, on all of its ports.
-#[derive(Default)]
 pub struct Lookups {
-    pub(crate) asked: HashMap<LookupId, Asked>,
+    pub(crate) outgoing: HashMap<LookupId, Outgoing>,
     pub(crate) by_request_id: HashMap<u32, LookupId>,
-    pub(crate) deadlines: BTreeSet<(Instant, LookupId)>,
+    pub(crate) timers: TimerHeap<LookupId, Instant>,
     pub(crate) admitted: HashMap<LookupId, Incoming>,
-    pub(crate) by_peer_name: HashMap<PeerName, LookupId>,
-    pub(crate) answered: Memory,
+    pub(crate) by_peer_key: HashMap<PeerKey, LookupId>,
+    /// Recent answers, for peers that resend because the reply was lost.
+    pub(crate) answered: Cache<PeerKey, (Incoming, Answer)>,
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<(LookupId, Event)>,
     transmits: VecDeque<Transmit>,
     last_id: u64,
+}
+
+impl Default for Lookups {
+    fn default() -> Self {
+        Self {
+            outgoing: HashMap::new(),
+            by_request_id: HashMap::new(),
+            timers: TimerHeap::default(),
+            admitted: HashMap::new(),
+            by_peer_key: HashMap::new(),
+            answered: Cache::new(MAX_CACHED_ANSWERS),
+            counters: Counters::default(),
+            events: VecDeque::new(),
+            transmits: VecDeque::new(),
+            last_id: 0,
+        }
+    }
 }
 
 impl Lookups {
@@ -52,8 +71,9 @@ impl Lookups {
 
     /// Cancels a lookup of ours, or rejects a peer's that has no answer yet.
     pub fn release(&mut self, now: Instant, id: LookupId) {
-        if self.stop_asking(id).is_none() {
-            let _may_be_over = self.answer(now, id, &Answer::bare(SidrStatus::Rejected));
+        if self.remove_outgoing(id).is_none() {
+            // The peer's lookup may be over already.
+            let _ = self.answer(now, id, &Answer::with_status(SidrStatus::Rejected));
         }
     }
 

@@ -24,6 +24,11 @@ impl<K: Hash + Eq, V> Cache<K, V> {
         self.entries.get(key).filter(|(expires, _)| now < *expires).map(|(_, value)| value)
     }
 
+    /// The value for `key`, unless it has expired. This does not count as a use.
+    pub fn peek(&self, now: Instant, key: &K) -> Option<&V> {
+        self.entries.peek(key).filter(|(expires, _)| now < *expires).map(|(_, value)| value)
+    }
+
     /// Keeps a value until `expires`, in place of any other for that key.
     pub fn insert(&mut self, key: K, value: V, expires: Instant) {
         self.entries.put(key, (expires, value));
@@ -35,6 +40,17 @@ impl<K: Hash + Eq, V> Cache<K, V> {
     /// Takes a value out, expired or not.
     pub fn remove(&mut self, key: &K) -> Option<V> {
         self.entries.pop(key).map(|(_, value)| value)
+    }
+
+    /// Drops the entries that `is_outdated` picks. It looks at them all.
+    pub fn remove_where(&mut self, mut is_outdated: impl FnMut(&K, &V) -> bool)
+    where
+        K: Clone,
+    {
+        let outdated = self.entries.iter().filter(|(key, (_, value))| is_outdated(key, value));
+        for key in outdated.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.entries.pop(&key);
+        }
     }
 
     /// Drops every entry.
@@ -60,5 +76,17 @@ mod tests {
         let kept = ['a', 'b', 'c'].map(|key| cache.get(now, &key).copied());
         assert_eq!(kept, [Some(1), None, Some(3)]);
         assert_eq!(cache.get(later, &'a'), None);
+    }
+
+    #[test]
+    fn a_peek_keeps_no_entry_longer_and_a_removal_takes_only_what_it_picks() {
+        let (mut cache, now) = (Cache::new(2), Instant::now());
+        let later = now + Duration::from_secs(1);
+        cache.insert('a', 1, later);
+        cache.insert('b', 2, later);
+        assert_eq!([now, later].map(|at| cache.peek(at, &'a')), [Some(&1), None]);
+        cache.insert('c', 3, later);
+        cache.remove_where(|_, &value| value == 3);
+        assert_eq!(['a', 'b', 'c'].map(|key| cache.peek(now, &key)), [None, Some(&2), None]);
     }
 }

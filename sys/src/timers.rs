@@ -35,6 +35,22 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         self.heap.first().map(|entry| (entry.at, self.slots[entry.slot as usize].1))
     }
 
+    /// What the earliest timer is for, if it is due by `now`. It stays set until its owner moves or
+    /// stops it.
+    pub fn due(&self, now: At) -> Option<T> {
+        self.first().filter(|&(at, _)| at <= now).map(|(_, purpose)| purpose)
+    }
+
+    /// How many timers are set.
+    pub fn len(&self) -> usize {
+        self.heap.len()
+    }
+
+    /// Whether no timer is set.
+    pub fn is_empty(&self) -> bool {
+        self.heap.is_empty()
+    }
+
     /// When a timer is due.
     pub fn time(&self, Timer(slot): Timer) -> At {
         self.heap[self.slots[slot as usize].0 as usize].at
@@ -43,10 +59,16 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
     /// Sets, moves or with `None` cancels the timer that its owner keeps in `kept`.
     #[inline]
     pub fn set(&mut self, kept: &mut Option<Timer>, at: Option<At>, purpose: T) {
-        if let Some(old) = kept.take() {
-            self.cancel(old);
-        }
+        self.stop(kept);
         *kept = at.map(|at| self.add(at, purpose));
+    }
+
+    /// Cancels the timer that its owner keeps in `kept`, if that is set.
+    #[inline]
+    pub fn stop(&mut self, kept: &mut Option<Timer>) {
+        if let Some(timer) = kept.take() {
+            self.cancel(timer);
+        }
     }
 
     fn add(&mut self, at: At, purpose: T) -> Timer {
@@ -116,6 +138,8 @@ mod tests {
                 let earliest = times.into_iter().flatten().min();
                 prop_assert_eq!(timers.first().map(|(at, _)| at), earliest);
                 prop_assert_eq!(timers.first().and_then(|(_, owner)| times[owner]), earliest);
+                prop_assert_eq!(timers.due(50).is_some(), earliest.is_some_and(|at| at <= 50));
+                prop_assert_eq!(timers.len(), times.iter().flatten().count());
             }
         }
     }

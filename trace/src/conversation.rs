@@ -1,7 +1,5 @@
 //! The MADs of one connection, lookup or query.
 
-use std::time::Duration;
-
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{Answered, Message};
 
@@ -99,10 +97,6 @@ impl Conversation {
     /// Its MADs, in the capture's order.
     pub fn mads(&self) -> impl Iterator<Item = &Captured> {
         self.entries.iter().map(|entry| &entry.captured)
-    }
-
-    pub(crate) fn last_time(&self) -> Duration {
-        self.entries.last().map_or(Duration::ZERO, |entry| entry.captured.time)
     }
 
     pub(crate) fn contents(&self) -> Vec<Content> {

@@ -1,10 +1,11 @@
 //! Sorts MADs into conversations, in bounded memory.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use foldhash::HashMap;
 use ibcm_mad::cm::Message;
+use ibcm_sys::{Timer, TimerHeap};
 
 use crate::content::{Content, Header, comm_ids};
 use crate::conversation::Kind;
@@ -35,6 +36,7 @@ enum Identifier {
 struct Open {
     conversation: Conversation,
     keys: Vec<Key>,
+    linger_timer: Option<Timer>,
 }
 
 /// Groups MADs as they come.
@@ -47,7 +49,7 @@ pub struct Conversations {
     open: BTreeMap<u64, Box<Open>>,
     index: HashMap<Key, u64>,
     /// Those that are over, by the time of their last MAD.
-    lingering: BTreeSet<(Duration, u64)>,
+    lingering: TimerHeap<u64, (Duration, u64)>,
     used: usize,
     finished: VecDeque<Conversation>,
 }
@@ -100,7 +102,7 @@ impl Conversations {
         });
         let open = self.open.entry(number).or_insert_with(|| {
             let conversation = Conversation::new(number, &captured, &content);
-            Box::new(Open { conversation, keys: Vec::new() })
+            Box::new(Open { conversation, keys: Vec::new(), linger_timer: None })
         });
 
         // A wrong ID must not take another conversation's key from it.
@@ -113,14 +115,10 @@ impl Conversations {
             }
         }
         let conversation = &mut open.conversation;
-        if conversation.is_over {
-            self.lingering.remove(&(conversation.last_time(), number));
-        }
         conversation.add(&captured, &content);
         self.used += 1;
-        if conversation.is_over {
-            self.lingering.insert((conversation.last_time(), number));
-        }
+        let since = conversation.is_over.then_some((captured.time, number));
+        self.lingering.set(&mut open.linger_timer, since, number);
         if conversation.entries.len() == Conversation::MAX_ENTRIES {
             self.finish(number, true);
         }
@@ -146,29 +144,27 @@ impl Conversations {
     fn make_room(&mut self) {
         while self.used > CAPACITY {
             let over = self.lingering.first().map(|(_, number)| number);
-            let Some(&number) = over.or(self.open.keys().next()) else { return };
+            let Some(number) = over.or(self.open.keys().next().copied()) else { return };
             self.finish(number, true);
         }
     }
 
     fn finish_before(&mut self, time: Duration) {
-        while let Some(&(_, number)) = self.lingering.first().filter(|(last, _)| *last < time) {
+        while let Some((_, number)) = self.lingering.first().filter(|((last, _), _)| *last < time) {
             self.finish(number, false);
         }
     }
 
     fn finish(&mut self, number: u64, is_early: bool) {
         let Some(open) = self.open.remove(&number) else { return };
-        let Open { mut conversation, keys } = *open;
+        let Open { mut conversation, keys, mut linger_timer } = *open;
         self.used -= keys.len() + conversation.entries.len();
         for key in keys {
             if let Some(other) = self.index.remove(&key).filter(|owner| *owner != number) {
                 self.index.insert(key, other);
             }
         }
-        if conversation.is_over {
-            self.lingering.remove(&(conversation.last_time(), number));
-        }
+        self.lingering.stop(&mut linger_timer);
         conversation.is_cut = is_early && !conversation.is_over;
         self.finished.push_back(conversation);
     }

@@ -1,4 +1,4 @@
-//! The kernel's word that an address, a bond or an RDMA device has changed.
+//! The kernel's events for when an address, a bond or an RDMA device has changed.
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -31,7 +31,7 @@ pub enum Change {
     Devices,
 }
 
-/// Hears of changes in the network namespace where it was opened. It needs no privilege.
+/// Watches for changes in the network namespace where it was opened. It needs no privilege.
 pub struct ChangeWatch {
     routing: Private<Socket>,
     devices: Private<Socket>,

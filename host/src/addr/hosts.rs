@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use ibcm_mad::Gid;
 
 /// Room for a million hosts.
-const LARGEST_FILE: u64 = 64 << 20;
-const LONGEST_NAME: usize = 253;
+const MAX_FILE_SIZE: u64 = 64 << 20;
+const MAX_NAME_LENGTH: usize = 253;
 
 /// The GIDs of hosts. Where a name or address is listed twice, the first line counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,11 +39,13 @@ impl Hosts {
     pub fn read(path: &Path) -> Result<Self, HostsError> {
         let mut bytes = Vec::new();
         let read =
-            File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes));
+            File::open(path).and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes));
         let fits = |length| {
-            (length as u64 <= LARGEST_FILE)
-                .then_some(())
-                .ok_or(io::Error::other("it is larger than 64 MiB"))
+            if length as u64 <= MAX_FILE_SIZE {
+                Ok(())
+            } else {
+                Err(io::Error::other("it is larger than 64 MiB"))
+            }
         };
         read.and_then(fits).map_err(|cause| HostsError::Unreadable(path.to_owned(), cause))?;
         Self::parse(&String::from_utf8_lossy(&bytes))
@@ -76,8 +78,8 @@ impl Hosts {
             .filter(is_a_port)
             .ok_or_else(|| format!("{} is not a port's GID", quoted(gid)))?;
         if let Ok(ip) = host.parse().map(|ip: IpAddr| ip.to_canonical()) {
-            if let Entry::Vacant(place) = self.by_address.entry(ip) {
-                place.insert(gid);
+            if let Entry::Vacant(entry) = self.by_address.entry(ip) {
+                entry.insert(gid);
                 self.addresses.entry(gid).or_default().push(ip);
             }
         } else if is_a_name(host) {
@@ -106,7 +108,7 @@ impl Hosts {
 
 /// Digits and dots alone are a mistyped address.
 fn is_a_name(text: &str) -> bool {
-    text.len() <= LONGEST_NAME
+    text.len() <= MAX_NAME_LENGTH
         && text.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
         && text.chars().any(char::is_alphabetic)
 }

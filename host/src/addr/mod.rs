@@ -21,6 +21,7 @@ mod port_address;
 mod roce_path;
 mod routes;
 mod scope;
+mod waiters;
 
 pub use changes::{Change, ChangeWatch};
 pub use error::ResolveError;

@@ -16,12 +16,13 @@ pub(crate) fn open() -> io::Result<Private<Socket>> {
     Ok(socket)
 }
 
-/// Asks one question. The kernel has answered by the time that the send returns.
-pub(crate) fn ask(
+/// Sends one request, and reads its response. The kernel has answered by the time that the send
+/// returns.
+pub(crate) fn query(
     socket: &Socket,
-    question: RouteNetlinkMessage,
+    request: RouteNetlinkMessage,
 ) -> io::Result<RouteNetlinkMessage> {
-    let mut message = NetlinkMessage::new(NetlinkHeader::default(), question.into());
+    let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
     message.header.flags = NLM_F_REQUEST;
     message.finalize();
     let mut bytes = vec![0; message.buffer_len()];
@@ -34,7 +35,7 @@ pub(crate) fn read(socket: &Socket) -> io::Result<RouteNetlinkMessage> {
     let mut bytes = Vec::with_capacity(32 * 1024);
     socket.recv(&mut bytes, 0)?;
     match NetlinkMessage::deserialize(&bytes).map_err(io::Error::other)?.payload {
-        NetlinkPayload::InnerMessage(answer) => Ok(answer),
+        NetlinkPayload::InnerMessage(response) => Ok(response),
         NetlinkPayload::Error(error) => Err(error.to_io()),
         _ => Err(unexpected()),
     }

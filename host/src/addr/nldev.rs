@@ -99,7 +99,7 @@ impl Nldev {
         keys: &[(Attribute, u32)],
         read: impl Fn(Attributes<'_>) -> T,
     ) -> io::Result<T> {
-        self.ask(command, 0, keys, |answer| Some(read(answer)))?.ok_or_else(unexpected)
+        self.query(command, 0, keys, |response| Some(read(response)))?.ok_or_else(unexpected)
     }
 
     /// Has the kernel list them all, and gives one that `pick` takes.
@@ -109,10 +109,10 @@ impl Nldev {
         keys: &[(Attribute, u32)],
         pick: impl Fn(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Option<T>> {
-        self.ask(command, NLM_F_DUMP, keys, pick)
+        self.query(command, NLM_F_DUMP, keys, pick)
     }
 
-    fn ask<T>(
+    fn query<T>(
         &mut self,
         command: Command,
         flags: u16,

@@ -34,14 +34,14 @@ struct Device {
 }
 
 /// What the kernel says of a resource's origin.
-struct Maker {
+struct Creator {
     is_kernel: bool,
     /// Absent once it has ended, or if it is outside our PID namespace.
     thread: Option<u32>,
     domain: Option<u32>,
 }
 
-impl Maker {
+impl Creator {
     fn of(resource: Attributes<'_>) -> Self {
         Self {
             is_kernel: resource.text(Attribute::KernelName).is_some(),
@@ -97,33 +97,36 @@ impl Lookup {
     }
 
     fn owner_on(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Owner>> {
-        let maker = match self.maker(name, device, qpn) {
-            Ok(Some(maker)) if maker.is_kernel => return Ok(Some(Owner::Kernel)),
-            Ok(Some(maker)) => maker,
+        let creator = match self.creator(name, device, qpn) {
+            Ok(Some(creator)) if creator.is_kernel => return Ok(Some(Owner::Kernel)),
+            Ok(Some(creator)) => creator,
             // No such queue pair, and no such device.
-            Err(error) if is(&error, Errno::NOENT) || is(&error, Errno::INVAL) => return Ok(None),
+            Err(error) if is_errno(&error, Errno::NOENT) || is_errno(&error, Errno::INVAL) => {
+                return Ok(None);
+            }
             other => return other.map(|_| None),
         };
         // The kernel names a thread, which a queue pair can outlive.
         let of_domain = || {
-            let keys = [(Attribute::DeviceIndex, device.index), (Attribute::Domain, maker.domain?)];
-            self.nldev.get(Command::Domain, &keys, Maker::of).ok()?.user()
+            let keys =
+                [(Attribute::DeviceIndex, device.index), (Attribute::Domain, creator.domain?)];
+            self.nldev.get(Command::Domain, &keys, Creator::of).ok()?.user()
         };
         let unnamed = || {
             let text = format!("queue pair {qpn} was made by a thread that has ended or is hidden");
             io::Error::new(io::ErrorKind::NotFound, text)
         };
-        Ok(Some(Owner::User(maker.user().or_else(of_domain).ok_or_else(unnamed)?)))
+        Ok(Some(Owner::User(creator.user().or_else(of_domain).ok_or_else(unnamed)?)))
     }
 
-    fn maker(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Maker>> {
+    fn creator(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Creator>> {
         let index = (Attribute::DeviceIndex, device.index);
-        let read = |answer: Attributes<'_>| is_named(answer, name).then(|| Maker::of(answer));
+        let read = |answer: Attributes<'_>| is_named(answer, name).then(|| Creator::of(answer));
         for port in 1..=device.ports {
             let keys = [index, (Attribute::Port, port), (Attribute::Qpn, qpn.0)];
             match self.nldev.get(Command::QueuePair, &keys, read) {
                 // It exists, but not on this port.
-                Err(error) if is(&error, Errno::AGAIN) => {}
+                Err(error) if is_errno(&error, Errno::AGAIN) => {}
                 outcome => return outcome,
             }
         }
@@ -131,7 +134,7 @@ impl Lookup {
         self.nldev.find(Command::QueuePair, &[index], |answer| {
             let mut entries = answer.entries(Attribute::QueuePairs);
             let entry = entries.find(|entry| entry.number(Attribute::Qpn) == Some(qpn.0));
-            entry.filter(|_| is_named(answer, name)).map(Maker::of)
+            entry.filter(|_| is_named(answer, name)).map(Creator::of)
         })
     }
 }
@@ -140,6 +143,6 @@ fn is_named(answer: Attributes<'_>, name: &str) -> bool {
     answer.text(Attribute::DeviceName) == Some(name.as_bytes())
 }
 
-fn is(error: &io::Error, errno: Errno) -> bool {
+fn is_errno(error: &io::Error, errno: Errno) -> bool {
     Errno::from_io_error(error) == Some(errno)
 }

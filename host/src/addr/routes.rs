@@ -1,4 +1,4 @@
-//! Questions to the kernel about routes, interfaces and neighbours. None of them waits.
+//! Queries to the kernel about routes, interfaces and neighbours. None of them waits.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -72,12 +72,12 @@ fn family(ip: IpAddr) -> AddressFamily {
     if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn question_for(destination: IpAddr) -> RouteMessage {
-    let mut question = RouteMessage::default();
-    question.header.address_family = family(destination);
-    question.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
-    question.attributes.push(RouteAttribute::Destination(destination.into()));
-    question
+fn route_request(destination: IpAddr) -> RouteMessage {
+    let mut request = RouteMessage::default();
+    request.header.address_family = family(destination);
+    request.header.destination_prefix_length = if destination.is_ipv4() { 32 } else { 128 };
+    request.attributes.push(RouteAttribute::Destination(destination.into()));
+    request
 }
 
 fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
@@ -94,8 +94,8 @@ impl Routes {
         netlink::open().map(|socket| Self(Mutex::new(socket)))
     }
 
-    fn ask(&self, question: RouteNetlinkMessage) -> io::Result<RouteNetlinkMessage> {
-        netlink::ask(&self.0.lock(), question)
+    fn query(&self, request: RouteNetlinkMessage) -> io::Result<RouteNetlinkMessage> {
+        netlink::query(&self.0.lock(), request)
     }
 
     /// The route to `destination`, from `source` or else from the address that the kernel picks.
@@ -118,20 +118,20 @@ impl Routes {
             return Err(ResolveError::NoScope(destination));
         }
 
-        let mut question = question_for(destination);
-        question.header.source_prefix_length =
-            source.map_or(0, |_| question.header.destination_prefix_length);
-        question.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
-        question.attributes.extend(scope.map(RouteAttribute::Oif));
+        let mut request = route_request(destination);
+        request.header.source_prefix_length =
+            source.map_or(0, |_| request.header.destination_prefix_length);
+        request.attributes.extend(source.map(|source| RouteAttribute::Source(source.into())));
+        request.attributes.extend(scope.map(RouteAttribute::Oif));
 
         let no_route = ResolveError::NoRoute { destination, from: source };
         let out_of_resources = |error: &io::Error| {
             matches!(Errno::from_io_error(error), None | Some(Errno::NOMEM | Errno::NOBUFS))
         };
-        match self.ask(RouteNetlinkMessage::GetRoute(question)) {
-            Ok(RouteNetlinkMessage::NewRoute(answer)) => match answer.header.kind {
+        match self.query(RouteNetlinkMessage::GetRoute(request)) {
+            Ok(RouteNetlinkMessage::NewRoute(response)) => match response.header.kind {
                 RouteType::Unicast | RouteType::Local => {
-                    read_route(&answer, destination, source).ok_or(no_route)
+                    read_route(&response, destination, source).ok_or(no_route)
                 }
                 RouteType::Broadcast | RouteType::Anycast => {
                     Err(ResolveError::NotUnicast(destination))
@@ -156,9 +156,9 @@ impl Routes {
 
     /// The interface with this name.
     pub fn interface(&self, name: &str) -> io::Result<Interface> {
-        let answer = self.link(self.interface_index(name)?)?;
+        let response = self.link(self.interface_index(name)?)?;
         let mut interface = Interface { name: name.to_owned(), ..Interface::default() };
-        for attribute in answer.attributes {
+        for attribute in response.attributes {
             match attribute {
                 LinkAttribute::Mtu(mtu) => interface.mtu = Mtu::over_ethernet(mtu as usize),
                 LinkAttribute::LinkInfo(info) => interface.vlan_priorities = vlan_priorities(&info),
@@ -171,11 +171,11 @@ impl Routes {
     /// The index of the interface that has one of this host's addresses.
     pub fn interface_with(&self, address: SocketAddr) -> Option<u32> {
         scope_of(address).or_else(|| {
-            let mut question = question_for(address.ip());
+            let mut request = route_request(address.ip());
             // The table's own entry names the interface, where the route would name `lo`.
-            question.header.flags = RouteFlags::FibMatch;
+            request.header.flags = RouteFlags::FibMatch;
             let Ok(RouteNetlinkMessage::NewRoute(entry)) =
-                self.ask(RouteNetlinkMessage::GetRoute(question))
+                self.query(RouteNetlinkMessage::GetRoute(request))
             else {
                 return None;
             };
@@ -194,17 +194,17 @@ impl Routes {
     /// Whether some interface has an address whose removal from one has just been announced.
     pub fn still_has(&self, ip: IpAddr) -> bool {
         const LOOPBACK: u32 = 1;
-        // The route goes only after the announcement, under a lock that a question for a link awaits.
-        self.link(LOOPBACK).ok();
+        // The route goes only after the announcement, under a lock that a request for a link awaits.
+        let _ = self.link(LOOPBACK);
         self.interface_with((ip, 0).into()).is_some()
     }
 
     pub(crate) fn link(&self, index: u32) -> io::Result<LinkMessage> {
-        let mut question = LinkMessage::default();
-        question.header.index = index;
-        question.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
-        match self.ask(RouteNetlinkMessage::GetLink(question))? {
-            RouteNetlinkMessage::NewLink(answer) => Ok(answer),
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        request.attributes.push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        match self.query(RouteNetlinkMessage::GetLink(request))? {
+            RouteNetlinkMessage::NewLink(response) => Ok(response),
             _ => Err(netlink::unexpected()),
         }
     }
@@ -221,16 +221,16 @@ impl Routes {
 
     /// Its entry, if that is usable.
     pub(crate) fn neighbour(&self, hop: NextHop) -> io::Result<Option<NeighbourMessage>> {
-        let mut question = NeighbourMessage::default();
-        question.header.family = family(hop.address);
-        question.header.ifindex = hop.interface;
-        question.attributes.push(NeighbourAttribute::Destination(match hop.address {
+        let mut request = NeighbourMessage::default();
+        request.header.family = family(hop.address);
+        request.header.ifindex = hop.interface;
+        request.attributes.push(NeighbourAttribute::Destination(match hop.address {
             IpAddr::V4(ip) => NeighbourAddress::Inet(ip),
             IpAddr::V6(ip) => NeighbourAddress::Inet6(ip),
         }));
-        match self.ask(RouteNetlinkMessage::GetNeighbour(question)) {
-            Ok(RouteNetlinkMessage::NewNeighbour(answer)) => {
-                Ok(is_usable(answer.header.state).then_some(answer))
+        match self.query(RouteNetlinkMessage::GetNeighbour(request)) {
+            Ok(RouteNetlinkMessage::NewNeighbour(response)) => {
+                Ok(is_usable(response.header.state).then_some(response))
             }
             Ok(_) => Err(netlink::unexpected()),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -244,12 +244,12 @@ pub(crate) fn is_usable(state: NeighbourState) -> bool {
 }
 
 fn read_route(
-    answer: &RouteMessage,
+    response: &RouteMessage,
     destination: IpAddr,
     mut source: Option<IpAddr>,
 ) -> Option<Route> {
     let (mut interface, mut gateway, mut hop_limit) = (None, None, DEFAULT_HOP_LIMIT);
-    for attribute in &answer.attributes {
+    for attribute in &response.attributes {
         match attribute {
             RouteAttribute::PrefSource(address) => source = source.or(ip_of(address)),
             RouteAttribute::Oif(index) => interface = Some(*index),
@@ -268,7 +268,7 @@ fn read_route(
     let next_hop = NextHop { address: gateway.unwrap_or(destination), interface: interface? };
     Some(Route {
         source: source?,
-        next_hop: (answer.header.kind != RouteType::Local).then_some(next_hop),
+        next_hop: (response.header.kind != RouteType::Local).then_some(next_hop),
         routed: gateway.is_some(),
         hop_limit,
     })

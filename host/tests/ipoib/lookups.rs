@@ -5,18 +5,18 @@ use super::*;
 #[test]
 fn identical_lookups_share_a_request_and_both_ends_learn() {
     for (ip, group) in FAMILIES.into_iter().zip(["255.255.255.255", "ff02::1:ff23:4567"]) {
-        let (mut asker, mut owner) = (Host::new(1, ip(1)), Host::new(2, ip(0x23_4567)));
-        assert!((0..2).all(|waiter| asker.resolve(owner.address, waiter).is_pending()));
-        let [(to, request)] = &asker.sent()[..] else { panic!("not one request") };
-        assert_eq!((*to, asker.table.is_asking()), (To::Group(group.parse().unwrap()), true));
+        let (mut requester, mut owner) = (Host::new(1, ip(1)), Host::new(2, ip(0x23_4567)));
+        assert!((0..2).all(|waiter| requester.resolve(owner.address, waiter).is_pending()));
+        let [(to, request)] = &requester.sent()[..] else { panic!("not one request") };
+        assert_eq!((*to, requester.table.is_asking()), (To::Group(group.parse().unwrap()), true));
         owner.receive(request);
         let [(to, reply)] = &owner.sent()[..] else { panic!("not one reply") };
         assert_eq!(*to, To::Sender(WAY_BACK, link(1).qpn));
-        asker.receive(reply);
-        asker.receive(reply);
-        assert_eq!(asker.answers(), [(0, Some(link(2))), (1, Some(link(2)))]);
-        assert_eq!((asker.table.is_asking(), asker.table.next_deadline()), (false, None));
-        assert_eq!(asker.resolve(owner.address, 2), Poll::Ready(link(2)));
+        requester.receive(reply);
+        requester.receive(reply);
+        assert_eq!(requester.answers(), [(0, Some(link(2))), (1, Some(link(2)))]);
+        assert_eq!((requester.table.is_asking(), requester.table.next_deadline()), (false, None));
+        assert_eq!(requester.resolve(owner.address, 2), Poll::Ready(link(2)));
         assert_eq!(owner.resolve(ip(1), 0), Poll::Ready(link(1)));
         assert_eq!(owner.resolve(owner.address, 0), Poll::Ready(link(2)));
     }

@@ -1,9 +1,9 @@
 //! Groups against a model SA, on a virtual clock.
 
-mod crowd;
 mod failover;
+mod fixture;
 mod joining;
 mod mgids;
 mod recorded;
-mod rig;
 mod sa;
+mod stress;

@@ -6,7 +6,7 @@ use ibcm_mad::sa::{MemberMask, Method, Records, SaMad};
 use ibcm_mcast::Join;
 use ibcm_sa_client::{MemberCall, MemberMethod};
 
-use crate::rig::{PATIENCE, Rig, full, sender};
+use crate::fixture::{Fixture, TIMEOUT, full, sender};
 
 const TRACE: &str = include_str!("../../../tests/traces/opensm-sa.txt");
 
@@ -31,11 +31,11 @@ fn assert_recorded(ours: &MemberCall, comment: &str) {
 }
 
 fn calls_of(join: Join) -> Vec<MemberCall> {
-    let mut rig = Rig::new();
-    rig.join(0, join).unwrap();
-    rig.leave(0);
-    rig.run(PATIENCE);
-    rig.calls
+    let mut fixture = Fixture::new();
+    fixture.join(0, join).unwrap();
+    fixture.leave(0);
+    fixture.run(TIMEOUT);
+    fixture.calls
 }
 
 #[test]

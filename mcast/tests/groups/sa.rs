@@ -12,7 +12,7 @@ const INVALID: SaError = SaError::Refused(Status::InvalidRequest);
 pub struct Sa {
     /// Each record's join state is the port's.
     pub groups: BTreeMap<Gid, MemberRecord>,
-    pub room: usize,
+    pub capacity: usize,
     pub is_ready: bool,
     pub knows_send_only: bool,
     next_lid: u16,
@@ -28,7 +28,7 @@ impl Sa {
         };
         Self {
             groups: [(0xffff, first_lid), (0x8001, first_lid + 1)].map(broadcast).into(),
-            room: usize::MAX,
+            capacity: usize::MAX,
             is_ready: true,
             knows_send_only: true,
             next_lid: first_lid + 2,
@@ -45,56 +45,62 @@ impl Sa {
     }
 
     pub fn take(&mut self, call: &MemberCall) -> Result<MemberRecord, SaError> {
-        let asked = call.record;
+        let requested = call.record;
         match call.method {
-            MemberMethod::Get => (self.groups.get(&asked.group).copied().filter(|_| self.is_ready))
-                .ok_or(SaError::Refused(Status::NoRecords)),
+            MemberMethod::Get => {
+                (self.groups.get(&requested.group).copied().filter(|_| self.is_ready))
+                    .ok_or(SaError::Refused(Status::NoRecords))
+            }
             _ if !self.is_ready => Err(INVALID),
-            MemberMethod::Set => self.join(asked, call.mask),
+            MemberMethod::Set => self.join(requested, call.mask),
             MemberMethod::Delete => {
-                let group = self.groups.get_mut(&asked.group);
+                let group = self.groups.get_mut(&requested.group);
                 let group =
-                    group.filter(|g| g.join_state.contains(asked.join_state)).ok_or(INVALID)?;
-                let wrecks = (group.join_state.bits(), asked.join_state.bits()) == (9, 1);
-                group.join_state -= asked.join_state;
-                if wrecks {
+                    group.filter(|g| g.join_state.contains(requested.join_state)).ok_or(INVALID)?;
+                let drops_both = (group.join_state.bits(), requested.join_state.bits()) == (9, 1);
+                group.join_state -= requested.join_state;
+                if drops_both {
                     // OpenSM 3.3.23 drops the port from both states, and keeps the group for ever.
                     group.join_state = JoinState::empty();
-                    return Ok(asked);
+                    return Ok(requested);
                 }
-                if group.join_state.is_empty() && !asked.group.0.ends_with(&[0xff; 4]) {
-                    self.groups.remove(&asked.group);
+                if group.join_state.is_empty() && !requested.group.0.ends_with(&[0xff; 4]) {
+                    self.groups.remove(&requested.group);
                 }
-                Ok(asked)
+                Ok(requested)
             }
         }
     }
 
-    fn join(&mut self, mut asked: MemberRecord, mask: MemberMask) -> Result<MemberRecord, SaError> {
-        if asked.join_state == JoinState::SEND_ONLY_FULL && !self.knows_send_only {
+    fn join(
+        &mut self,
+        mut requested: MemberRecord,
+        mask: MemberMask,
+    ) -> Result<MemberRecord, SaError> {
+        if requested.join_state == JoinState::SEND_ONLY_FULL && !self.knows_send_only {
             return Err(INVALID);
         }
-        if let Some(group) = self.groups.get_mut(&asked.group) {
-            let other_qkey = mask.contains(MemberMask::QKEY) && group.qkey != asked.qkey;
-            if other_qkey || group.pkey != asked.pkey {
+        if let Some(group) = self.groups.get_mut(&requested.group) {
+            let other_qkey = mask.contains(MemberMask::QKEY) && group.qkey != requested.qkey;
+            if other_qkey || group.pkey != requested.pkey {
                 return Err(INVALID);
             }
-            group.join_state |= asked.join_state;
+            group.join_state |= requested.join_state;
             return Ok(*group);
         }
         if !mask.contains(MemberMask::from_bits_retain(0x130c7)) {
             return Err(SaError::Refused(Status::TooFewComponents));
-        } else if asked.group.0.starts_with(&[0xff, 0x12, 0xa0, 0x1b]) {
+        } else if requested.group.0.starts_with(&[0xff, 0x12, 0xa0, 0x1b]) {
             return Err(INVALID);
-        } else if self.groups.len() >= self.room {
+        } else if self.groups.len() >= self.capacity {
             return Err(SaError::NoResources);
-        } else if asked.group.is_zero() {
-            asked.group = Gid((0xff12_a01b << 96 | self.assigned).to_be_bytes());
+        } else if requested.group.is_zero() {
+            requested.group = Gid((0xff12_a01b << 96 | self.assigned).to_be_bytes());
             self.assigned += 1;
         }
-        asked.lid = Lid(self.next_lid);
+        requested.lid = Lid(self.next_lid);
         self.next_lid = self.next_lid.wrapping_add(1) | 0xc000;
-        self.groups.insert(asked.group, asked);
-        Ok(asked)
+        self.groups.insert(requested.group, requested);
+        Ok(requested)
     }
 }

@@ -1,8 +1,8 @@
 //! The client against a scripted SA, on a virtual clock.
 
-mod asking;
 mod caching;
-mod crowd;
+mod fixture;
 mod moving;
-mod rig;
+mod queries;
+mod stress;
 mod waiting;

@@ -124,7 +124,9 @@ impl<R: BufRead> HexDump<R> {
         } else {
             let mut words = line.split([' ', '\t', ',', ':']).peekable();
             self.is_at_break = words.next_if(|word| matches!(*word, "tx" | "rx")).is_some();
-            words.all(|word| push_word(word, &mut self.bytes)).then_some(())?;
+            if !words.all(|word| push_word(word, &mut self.bytes)) {
+                return None;
+            }
         }
         Some(())
     }

@@ -13,7 +13,6 @@ mod sidr;
 use std::time::Instant;
 
 use crate::Captured;
-
 use crate::replay::grouping::{Conversation, Conversations, Mads};
 pub use crate::replay::report::{Difference, Protocol, Report, Verdict};
 use crate::replay::report::{Gaps, Stop};

@@ -91,8 +91,8 @@ fn an_mra_may_come_before_any_repeat() {
     let mut stage = Stage::after(1);
     let (sender, receiver) = stage.ids(SERVER);
     let (answered, service_timeout) = (Answered::Request, stage.request.local_cm_timeout);
-    let receipt = Mra { sender, receiver, answered, service_timeout, private_data: [0; 222] };
-    stage.sends(SERVER, Message::Mra(receipt));
+    let mra = Mra { sender, receiver, answered, service_timeout, private_data: [0; 222] };
+    stage.sends(SERVER, Message::Mra(mra));
     stage.sends(SERVER, Message::Reply(stage.reply.clone()));
     stage.sends(CLIENT, Message::Rtu(Rtu::new(receiver, sender)));
     stage.is_clean();

@@ -8,8 +8,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{LinkAddress, Malformed, Message, WireAddress, assemble, is_unicast, require};
 
-pub(super) const BROADCAST: IpAddr = IpAddr::V4(Ipv4Addr::BROADCAST);
-
 /// InfiniBand, IPv4, and the lengths of their addresses.
 const FORMAT: [u8; 6] = [0, 32, 0x08, 0x00, 20, 4];
 const REQUEST: u16 = 1;
@@ -38,7 +36,7 @@ pub(super) fn parse(payload: &[u8]) -> Result<Option<Message>, Malformed> {
         }
         REQUEST | REPLY => {
             require(is_unicast(source))?;
-            Ok(Some(Message::Claim { address: source, link, overrides: true }))
+            Ok(Some(Message::Advertisement { address: source, link, overrides: true }))
         }
         _ => Ok(None),
     }
@@ -49,8 +47,12 @@ pub(super) fn request(own: LinkAddress, source: Ipv4Addr, target: Ipv4Addr) -> V
     encode(REQUEST, (own, source), (WireAddress::default(), target))
 }
 
-pub(super) fn reply(own: (LinkAddress, Ipv4Addr), link: LinkAddress, asker: Ipv4Addr) -> Vec<u8> {
-    encode(REPLY, own, (link.into(), asker))
+pub(super) fn reply(
+    own: (LinkAddress, Ipv4Addr),
+    link: LinkAddress,
+    requester: Ipv4Addr,
+) -> Vec<u8> {
+    encode(REPLY, own, (link.into(), requester))
 }
 
 fn encode(

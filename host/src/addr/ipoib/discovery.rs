@@ -52,9 +52,12 @@ pub(super) fn parse(payload: &[u8]) -> Result<Option<Message>, Malformed> {
         }
         Icmpv6Type::NeighborAdvertisement(flags) => {
             require(!(flags.solicited && destination.is_multicast()))?;
-            let claim =
-                |link| Message::Claim { address: target, link, overrides: flags.r#override };
-            Ok(link_option(options, TARGET_LINK)?.map(claim))
+            let advertised = |link| Message::Advertisement {
+                address: target,
+                link,
+                overrides: flags.r#override,
+            };
+            Ok(link_option(options, TARGET_LINK)?.map(advertised))
         }
         // Either type with a code other than 0.
         _ => Err(Malformed),

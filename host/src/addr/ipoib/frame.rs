@@ -1,12 +1,12 @@
 //! IPoIB's header and link address, and what ARP and neighbour discovery have in common.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use etherparse::EtherType;
 use ibcm_mad::{Gid, Qpn};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{arp, discovery};
+pub(super) const BROADCAST: IpAddr = IpAddr::V4(Ipv4Addr::BROADCAST);
 
 /// Where a host receives IP datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,27 +48,17 @@ pub(super) enum Message {
     /// Who has `target`? The source is unspecified in a probe for duplicates.
     Request { source: IpAddr, link: Option<LinkAddress>, target: IpAddr },
     /// An answer or an announcement.
-    Claim { address: IpAddr, link: LinkAddress, overrides: bool },
+    Advertisement { address: IpAddr, link: LinkAddress, overrides: bool },
 }
 
 pub(super) struct Malformed;
 
 pub(super) fn require(condition: bool) -> Result<(), Malformed> {
-    condition.then_some(()).ok_or(Malformed)
+    if condition { Ok(()) } else { Err(Malformed) }
 }
 
 pub(super) fn is_unicast(address: IpAddr) -> bool {
-    !address.is_unspecified() && !address.is_multicast() && address != arp::BROADCAST
-}
-
-/// `None` for a frame that says nothing about neighbours.
-pub(super) fn parse(frame: &[u8]) -> Result<Option<Message>, Malformed> {
-    let (&[high, low, _, _], payload) = frame.split_first_chunk().ok_or(Malformed)?;
-    match EtherType(u16::from_be_bytes([high, low])) {
-        EtherType::ARP => arp::parse(payload),
-        EtherType::IPV6 => discovery::parse(payload),
-        _ => Ok(None),
-    }
+    !address.is_unspecified() && !address.is_multicast() && address != BROADCAST
 }
 
 pub(super) fn assemble(kind: EtherType, payload: &[&[u8]]) -> Vec<u8> {

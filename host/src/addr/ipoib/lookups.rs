@@ -1,33 +1,31 @@
-//! Who waits for which address, when to ask again and when to give up.
+//! Who waits for which address, when to resend a request and when to give up.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::LinkAddress;
+use ibcm_sys::{Timer, TimerHeap};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+use super::LinkAddress;
+use crate::addr::waiters::Waiters;
+
+const FIRST_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
 /// Counted for each waiter, so that one who joins a lookup late gets as many chances.
-const PATIENCE: Duration = Duration::from_millis(3500);
+const TIMEOUT: Duration = Duration::from_millis(3500);
 pub(super) const MAX_TARGETS: usize = 4096;
 const MAX_WAITERS: usize = 65_536;
 
-/// When a waiter gives up, and its place in the order of arrival.
-type Ticket = (Instant, u64);
-
-struct Lookup<W> {
+struct Lookup {
     source: IpAddr,
-    pause: Duration,
-    ask_at: Instant,
-    waiters: BTreeMap<Ticket, W>,
+    interval: Duration,
+    resend_timer: Option<Timer>,
 }
 
 pub(super) struct Lookups<W> {
-    by_target: HashMap<IpAddr, Lookup<W>>,
-    retries: BTreeSet<(Instant, IpAddr)>,
-    expiries: BTreeMap<Ticket, IpAddr>,
-    arrivals: u64,
+    by_target: HashMap<IpAddr, Lookup>,
+    resends: TimerHeap<IpAddr, Instant>,
+    waiters: Waiters<IpAddr, W>,
     answers: VecDeque<(W, Option<LinkAddress>)>,
 }
 
@@ -35,9 +33,8 @@ impl<W> Lookups<W> {
     pub fn new() -> Self {
         Self {
             by_target: HashMap::new(),
-            retries: BTreeSet::new(),
-            expiries: BTreeMap::new(),
-            arrivals: 0,
+            resends: TimerHeap::default(),
+            waiters: Waiters::new(),
             answers: VecDeque::new(),
         }
     }
@@ -46,11 +43,11 @@ impl<W> Lookups<W> {
         self.by_target.is_empty()
     }
 
-    pub fn wants(&self, target: IpAddr) -> bool {
+    pub fn contains(&self, target: IpAddr) -> bool {
         self.by_target.contains_key(&target)
     }
 
-    /// Whether this begins a lookup, whose first request is then due.
+    /// Adds a waiter, and says whether that begins a lookup, whose first request is then due.
     pub fn wait(
         &mut self,
         now: Instant,
@@ -58,32 +55,27 @@ impl<W> Lookups<W> {
         deadline: Instant,
         waiter: W,
     ) -> bool {
-        let begins = !self.wants(target);
-        if self.expiries.len() >= MAX_WAITERS || begins && self.by_target.len() >= MAX_TARGETS {
-            self.refuse(waiter);
+        let begins = !self.contains(target);
+        if self.waiters.len() >= MAX_WAITERS || begins && self.by_target.len() >= MAX_TARGETS {
+            self.fail(waiter);
             return false;
         }
-        let lookup = self.by_target.entry(target).or_insert_with(|| {
-            let ask_at = now + FIRST_PAUSE;
-            self.retries.insert((ask_at, target));
-            Lookup { source, pause: FIRST_PAUSE, ask_at, waiters: BTreeMap::new() }
-        });
-        self.arrivals += 1;
-        let ticket = (deadline.min(now + PATIENCE), self.arrivals);
-        lookup.waiters.insert(ticket, waiter);
-        self.expiries.insert(ticket, target);
+        if begins {
+            let mut lookup = Lookup { source, interval: FIRST_INTERVAL, resend_timer: None };
+            self.resends.set(&mut lookup.resend_timer, Some(now + FIRST_INTERVAL), target);
+            self.by_target.insert(target, lookup);
+        }
+        self.waiters.insert(target, deadline.min(now + TIMEOUT), waiter);
         begins
     }
 
-    pub fn refuse(&mut self, waiter: W) {
+    pub fn fail(&mut self, waiter: W) {
         self.answers.push_back((waiter, None));
     }
 
-    pub fn found(&mut self, target: IpAddr, link: LinkAddress) {
-        let Some(lookup) = self.by_target.remove(&target) else { return };
-        self.retries.remove(&(lookup.ask_at, target));
-        for (ticket, waiter) in lookup.waiters {
-            self.expiries.remove(&ticket);
+    pub fn complete(&mut self, target: IpAddr, link: LinkAddress) {
+        self.remove(target);
+        for waiter in self.waiters.remove(target) {
             self.answers.push_back((waiter, Some(link)));
         }
     }
@@ -93,31 +85,31 @@ impl<W> Lookups<W> {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        let retry = self.retries.first().map(|&(at, _)| at);
-        let expiry = self.expiries.keys().next().map(|&(at, _)| at);
-        retry.into_iter().chain(expiry).min()
+        let resend = self.resends.first().map(|(at, _)| at);
+        resend.into_iter().chain(self.waiters.next_deadline()).min()
     }
 
     pub fn expire(&mut self, now: Instant) {
-        while let Some(first) = self.expiries.first_entry().filter(|first| first.key().0 <= now) {
-            let (ticket, target) = first.remove_entry();
-            let lookup = self.by_target.get_mut(&target).expect("a ticket has a lookup");
-            self.answers.extend(lookup.waiters.remove(&ticket).map(|waiter| (waiter, None)));
-            if lookup.waiters.is_empty() {
-                self.retries.remove(&(lookup.ask_at, target));
-                self.by_target.remove(&target);
+        while let Some((target, waiter)) = self.waiters.pop_expired(now) {
+            self.fail(waiter);
+            if !self.waiters.contains(target) {
+                self.remove(target);
             }
         }
     }
 
     /// The source and target of a request that is due again.
-    pub fn poll_retry(&mut self, now: Instant) -> Option<[IpAddr; 2]> {
-        let &(due, target) = self.retries.first().filter(|(due, _)| *due <= now)?;
-        self.retries.remove(&(due, target));
-        let lookup = self.by_target.get_mut(&target).expect("a retry has a lookup");
-        lookup.pause = LONGEST_PAUSE.min(2 * lookup.pause);
-        lookup.ask_at = now + lookup.pause;
-        self.retries.insert((lookup.ask_at, target));
+    pub fn poll_resend(&mut self, now: Instant) -> Option<[IpAddr; 2]> {
+        let target = self.resends.due(now)?;
+        let lookup = self.by_target.get_mut(&target).expect("a timer ends with its lookup");
+        lookup.interval = MAX_INTERVAL.min(2 * lookup.interval);
+        self.resends.set(&mut lookup.resend_timer, Some(now + lookup.interval), target);
         Some([lookup.source, target])
+    }
+
+    fn remove(&mut self, target: IpAddr) {
+        if let Some(mut lookup) = self.by_target.remove(&target) {
+            self.resends.stop(&mut lookup.resend_timer);
+        }
     }
 }

@@ -5,7 +5,6 @@
 //! [`poll_answer`](Neighbours::poll_answer).
 
 mod arp;
-mod cache;
 mod discovery;
 mod frame;
 mod lookups;
@@ -15,15 +14,18 @@ use std::net::IpAddr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use etherparse::EtherType;
 use ibcm_mad::{Gid, Qpn};
+use ibcm_sys::Cache;
 
-use cache::Cache;
 use discovery::ALL_NODES;
 pub use discovery::solicited_node;
 pub use frame::LinkAddress;
-use frame::{Malformed, Message, is_unicast};
+use frame::{BROADCAST, Malformed, Message, is_unicast};
 use lookups::{Lookups, MAX_TARGETS};
 
+const CACHE_LIFETIME: Duration = Duration::from_secs(60);
+const MAX_CACHED: usize = 16_384;
 const MAX_REPLIES: usize = 1024;
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -42,13 +44,13 @@ pub enum To<R> {
 pub struct Neighbours<W, R: Copy> {
     own: LinkAddress,
     addresses: BTreeSet<IpAddr>,
-    cache: Cache,
+    cache: Cache<IpAddr, LinkAddress>,
     lookups: Lookups<W>,
     // Queues of their own, so that a flood of one kind cannot crowd out another.
     announcements: BTreeSet<IpAddr>,
     requests: VecDeque<(To<R>, Vec<u8>)>,
     replies: VecDeque<(To<R>, Vec<u8>)>,
-    quiet_until: Option<Instant>,
+    next_warning: Option<Instant>,
     dropped: u64,
 }
 
@@ -58,12 +60,12 @@ impl<W, R: Copy> Neighbours<W, R> {
         Self {
             own,
             addresses: BTreeSet::new(),
-            cache: Cache::default(),
+            cache: Cache::new(MAX_CACHED),
             lookups: Lookups::new(),
             announcements: BTreeSet::new(),
             requests: VecDeque::new(),
             replies: VecDeque::new(),
-            quiet_until: None,
+            next_warning: None,
             dropped: 0,
         }
     }
@@ -75,7 +77,7 @@ impl<W, R: Copy> Neighbours<W, R> {
         if is_unicast(address) {
             self.addresses.insert(address);
             self.announcements.insert(address);
-            self.lookups.found(address, self.own);
+            self.lookups.complete(address, self.own);
         }
     }
 
@@ -96,35 +98,37 @@ impl<W, R: Copy> Neighbours<W, R> {
         if self.addresses.contains(&target) {
             return Poll::Ready(self.own);
         }
-        if let Some(link) = self.cache.get(now, target) {
+        if let Some(&link) = self.cache.peek(now, &target) {
             return Poll::Ready(link);
         }
         if !is_unicast(source) || !is_unicast(target) || source.is_ipv4() != target.is_ipv4() {
-            self.lookups.refuse(waiter);
+            self.lookups.fail(waiter);
         } else if self.lookups.wait(now, ends, deadline, waiter) {
-            self.ask(ends);
+            self.send_request(ends);
         }
         Poll::Pending
     }
 
     /// Takes any frame that reached the interface, from the queue pair `from_qpn`.
     pub fn receive(&mut self, now: Instant, frame: &[u8], from: R, from_qpn: Qpn) {
-        match frame::parse(frame) {
+        match parse(frame) {
             Err(Malformed) => self.dropped += 1,
             Ok(None) => {}
             // Our own multicasts come back to us.
-            Ok(Some(Message::Request { link: Some(link), .. } | Message::Claim { link, .. }))
-                if link == self.own => {}
-            Ok(Some(Message::Claim { address, link, overrides })) => {
-                let contradicts = self.cache.get(now, address).is_some_and(|known| known != link);
+            Ok(Some(
+                Message::Request { link: Some(link), .. } | Message::Advertisement { link, .. },
+            )) if link == self.own => {}
+            Ok(Some(Message::Advertisement { address, link, overrides })) => {
+                let contradicts =
+                    self.cache.peek(now, &address).is_some_and(|&known| known != link);
                 if overrides || !contradicts {
-                    self.hear(now, address, link, false);
+                    self.learn(now, address, link, false);
                 }
             }
             Ok(Some(Message::Request { source, link, target })) => {
                 let is_for_us = self.addresses.contains(&target);
                 if let Some(link) = link.filter(|_| !source.is_unspecified()) {
-                    self.hear(now, source, link, is_for_us);
+                    self.learn(now, source, link, is_for_us);
                 }
                 if is_for_us {
                     let back = To::Sender(from, link.map_or(from_qpn, |link| link.qpn));
@@ -138,7 +142,7 @@ impl<W, R: Copy> Neighbours<W, R> {
     pub fn poll_transmit(&mut self) -> Option<(To<R>, Vec<u8>)> {
         match self.announcements.pop_first() {
             Some(IpAddr::V4(address)) => {
-                Some((To::Group(arp::BROADCAST), arp::request(self.own, address, address)))
+                Some((To::Group(BROADCAST), arp::request(self.own, address, address)))
             }
             Some(IpAddr::V6(address)) => {
                 let frame = discovery::advertisement(self.own, address, ALL_NODES);
@@ -155,7 +159,7 @@ impl<W, R: Copy> Neighbours<W, R> {
 
     /// Drops what is cached for a port, so that its addresses are asked for again.
     pub fn forget(&mut self, gid: Gid) {
-        self.cache.forget(gid);
+        self.cache.remove_where(|_, link| link.gid == gid);
     }
 
     /// Whether any lookup is still waiting for its host.
@@ -171,8 +175,8 @@ impl<W, R: Copy> Neighbours<W, R> {
     /// Gives up and asks again, as each is due.
     pub fn handle_timers(&mut self, now: Instant) {
         self.lookups.expire(now);
-        while let Some(ends) = self.lookups.poll_retry(now) {
-            self.ask(ends);
+        while let Some(ends) = self.lookups.poll_resend(now) {
+            self.send_request(ends);
         }
     }
 
@@ -181,10 +185,10 @@ impl<W, R: Copy> Neighbours<W, R> {
         self.dropped
     }
 
-    fn ask(&mut self, ends: [IpAddr; 2]) {
+    fn send_request(&mut self, ends: [IpAddr; 2]) {
         let (group, frame) = match ends {
             [IpAddr::V4(source), IpAddr::V4(target)] => {
-                (arp::BROADCAST, arp::request(self.own, source, target))
+                (BROADCAST, arp::request(self.own, source, target))
             }
             [IpAddr::V6(source), IpAddr::V6(target)] => {
                 (solicited_node(target).into(), discovery::solicitation(self.own, source, target))
@@ -194,37 +198,53 @@ impl<W, R: Copy> Neighbours<W, R> {
         push_within(MAX_TARGETS, &mut self.requests, (To::Group(group), frame));
     }
 
-    fn reply(&mut self, address: IpAddr, asker: IpAddr, link: Option<LinkAddress>, back: To<R>) {
-        let reply = match (address, asker, link) {
-            (IpAddr::V4(address), IpAddr::V4(asker), Some(link)) => {
-                (back, arp::reply((self.own, address), link, asker))
+    fn reply(
+        &mut self,
+        address: IpAddr,
+        requester: IpAddr,
+        link: Option<LinkAddress>,
+        back: To<R>,
+    ) {
+        let reply = match (address, requester, link) {
+            (IpAddr::V4(address), IpAddr::V4(requester), Some(link)) => {
+                (back, arp::reply((self.own, address), link, requester))
             }
-            (IpAddr::V6(_), IpAddr::V6(asker), _) if asker.is_unspecified() => {
+            (IpAddr::V6(_), IpAddr::V6(requester), _) if requester.is_unspecified() => {
                 self.announcements.insert(address);
                 return;
             }
-            (IpAddr::V6(address), IpAddr::V6(asker), _) => {
-                (back, discovery::advertisement(self.own, address, asker))
+            (IpAddr::V6(address), IpAddr::V6(requester), _) => {
+                (back, discovery::advertisement(self.own, address, requester))
             }
             _ => unreachable!("a frame has one family, and ARP always has a link address"),
         };
         push_within(MAX_REPLIES, &mut self.replies, reply);
     }
 
-    /// Strangers are cached only if they asked for us: the rest of the subnet is not our concern.
-    fn hear(&mut self, now: Instant, address: IpAddr, link: LinkAddress, asked_for_us: bool) {
+    /// Caches a neighbour only if it asked for us, or if we have asked for it.
+    fn learn(&mut self, now: Instant, address: IpAddr, link: LinkAddress, asked_for_us: bool) {
         if self.addresses.contains(&address) {
-            if link.gid != self.own.gid && self.quiet_until.is_none_or(|until| until <= now) {
-                self.quiet_until = Some(now + WARNING_INTERVAL);
+            if link.gid != self.own.gid && self.next_warning.is_none_or(|until| until <= now) {
+                self.next_warning = Some(now + WARNING_INTERVAL);
                 tracing::warn!(%address, port = %link.gid, "another port claims our address");
             }
         } else if asked_for_us
-            || self.lookups.wants(address)
-            || self.cache.get(now, address).is_some()
+            || self.lookups.contains(address)
+            || self.cache.peek(now, &address).is_some()
         {
-            self.cache.insert(now, address, link);
-            self.lookups.found(address, link);
+            self.cache.insert(address, link, now + CACHE_LIFETIME);
+            self.lookups.complete(address, link);
         }
+    }
+}
+
+/// Gives `None` for a frame that says nothing about neighbours.
+fn parse(frame: &[u8]) -> Result<Option<Message>, Malformed> {
+    let (&[high, low, _, _], payload) = frame.split_first_chunk().ok_or(Malformed)?;
+    match EtherType(u16::from_be_bytes([high, low])) {
+        EtherType::ARP => arp::parse(payload),
+        EtherType::IPV6 => discovery::parse(payload),
+        _ => Ok(None),
     }
 }
 

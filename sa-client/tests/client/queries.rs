@@ -6,13 +6,13 @@ use ibcm_mad::sa::{PathRecord, Records, Status};
 use ibcm_mad::{Guid, Lid, Pkey};
 use ibcm_sa_client::{Answer, Class, MemberCall, MemberMethod, PathQuery, SaError};
 
-use crate::rig::*;
+use crate::fixture::*;
 
 const PLAIN: u64 = 0x380c;
 
 #[test]
 fn a_query_names_both_ports_and_the_partition_and_no_more() {
-    let sent = Rig::new().request(to(3));
+    let sent = Fixture::new().request(to(3));
     let PathRecord { path, path_count, reversible, .. } = sent.path();
     assert_eq!((sent.to, sent.mad.method, sent.mad.mask), (at_lid(1), Method::Get, PLAIN));
     assert_eq!((path.source, path.destination, path.pkey), (host(0), host(3), Pkey(0x8001)));
@@ -21,7 +21,7 @@ fn a_query_names_both_ports_and_the_partition_and_no_more() {
 
 #[test]
 fn a_traffic_class_is_named_at_once() {
-    let sent = Rig::new().request(PathQuery { class: Class::Traffic(32), ..to(3) });
+    let sent = Fixture::new().request(PathQuery { class: Class::Traffic(32), ..to(3) });
     assert_eq!(sent.mad.mask, PLAIN | PathMask::TRAFFIC_CLASS.bits());
     assert_eq!(sent.path().path.traffic_class, 32);
 }
@@ -33,10 +33,12 @@ fn a_qos_class_is_named_only_to_an_sa_that_has_qos() {
         (Status::Success, !ClassPortInfo::QOS, false),
         (Status::UnsupportedAttribute, ClassPortInfo::QOS, false),
     ] {
-        let mut rig = Rig::new();
-        let first = rig.request(PathQuery { class: Class::Qos(5), ..to(3) });
-        rig.hear(&first.response(status, ClassPortInfo { capabilities_2, ..Default::default() }));
-        for sent in [rig.one(), rig.request(PathQuery { class: Class::Qos(5), ..to(4) })] {
+        let mut fixture = Fixture::new();
+        let first = fixture.request(PathQuery { class: Class::Qos(5), ..to(3) });
+        fixture.deliver(
+            &first.response(status, ClassPortInfo { capabilities_2, ..Default::default() }),
+        );
+        for sent in [fixture.one(), fixture.request(PathQuery { class: Class::Qos(5), ..to(4) })] {
             let expected = if named { (PLAIN | PathMask::QOS_CLASS.bits(), 5) } else { (PLAIN, 0) };
             assert_eq!((sent.mad.mask, sent.path().qos_class), expected);
         }
@@ -45,13 +47,13 @@ fn a_qos_class_is_named_only_to_an_sa_that_has_qos() {
 
 #[test]
 fn a_table_comes_sorted_by_preference_and_without_padding() {
-    let mut rig = Rig::new();
-    let sent = rig.request(PathQuery { all: true, ..to(3) });
+    let mut fixture = Fixture::new();
+    let sent = fixture.request(PathQuery { all: true, ..to(3) });
     assert_eq!((sent.mad.method, sent.path().path_count), (Method::GetTable, 127));
     let [best, worse] = [0, 1].map(|preference| PathRecord { preference, ..sent.path() });
     let table = Records::Paths(vec![worse, best, PathRecord::default()]);
-    rig.hear(&sent.response(Status::Success, table));
-    assert_eq!(rig.outcome(), Ok(Answer::Paths([best, worse].into())));
+    fixture.deliver(&sent.response(Status::Success, table));
+    assert_eq!(fixture.outcome(), Ok(Answer::Paths([best, worse].into())));
 }
 
 #[test]
@@ -64,25 +66,25 @@ fn one_node_lookup_tells_an_unknown_gid_from_a_missing_path() {
             (Some(Status::Denied), no_path.clone()),
             (None, no_path.clone()),
         ] {
-            let mut rig = Rig::new();
-            let sent = rig.request(PathQuery { all, ..to(3) });
-            rig.hear(&sent.response(no_records, Records::Paths(vec![])));
-            let lookup = rig.one();
+            let mut fixture = Fixture::new();
+            let sent = fixture.request(PathQuery { all, ..to(3) });
+            fixture.deliver(&sent.response(no_records, Records::Paths(vec![])));
+            let lookup = fixture.one();
             let node = NodeRecord { port_guid: Guid(0x1_0003), ..Default::default() };
             assert_eq!((lookup.mad.mask, &lookup.mad.records), (0x100, &node.into()));
-            status.inspect(|&status| rig.hear(&lookup.echo(status)));
-            rig.pass(PATIENCE);
-            assert_eq!((rig.outcome(), rig.counters().path_queries), (Err(error), 1));
+            status.inspect(|&status| fixture.deliver(&lookup.echo(status)));
+            fixture.pass(TIMEOUT);
+            assert_eq!((fixture.outcome(), fixture.counters().path_queries), (Err(error), 1));
         }
     }
 }
 
 #[test]
 fn a_port_of_another_subnet_is_not_looked_up() {
-    let (mut rig, destination) = (Rig::new(), "fec0::1:3".parse().unwrap());
-    let sent = rig.request(PathQuery { destination, ..to(3) });
-    rig.hear(&sent.echo(Status::NoRecords));
-    assert_eq!(rig.outcome(), Err(SaError::NoPath { destination, pkey: Pkey(0x8001) }));
+    let (mut fixture, destination) = (Fixture::new(), "fec0::1:3".parse().unwrap());
+    let sent = fixture.request(PathQuery { destination, ..to(3) });
+    fixture.deliver(&sent.echo(Status::NoRecords));
+    assert_eq!(fixture.outcome(), Err(SaError::NoPath { destination, pkey: Pkey(0x8001) }));
 }
 
 #[test]
@@ -91,17 +93,17 @@ fn other_statuses_end_a_query_at_once() {
         (Status::InvalidGid, SaError::UnknownGid(host(3))),
         (Status::Denied, SaError::Refused(Status::Denied)),
     ] {
-        let mut rig = Rig::new();
-        let sent = rig.request(to(3));
-        rig.hear(&sent.echo(status));
-        assert_eq!(rig.outcome(), Err(error));
+        let mut fixture = Fixture::new();
+        let sent = fixture.request(to(3));
+        fixture.deliver(&sent.echo(status));
+        assert_eq!(fixture.outcome(), Err(error));
     }
 }
 
 #[test]
 fn only_the_sas_own_answer_to_this_request_counts_and_only_once() {
-    let mut rig = Rig::new();
-    let sent = rig.request(to(3));
+    let mut fixture = Fixture::new();
+    let sent = fixture.request(to(3));
     let good = sent.echo(Status::Success);
     let altered = |at: usize| {
         let mut mad = good.clone();
@@ -116,12 +118,12 @@ fn only_the_sas_own_answer_to_this_request_counts_and_only_once() {
         altered(transaction),
         sent.response(Status::Success, MemberRecord::default()),
     ] {
-        rig.hear(&wrong);
+        fixture.deliver(&wrong);
     }
-    assert_eq!((rig.answers(), rig.counters().dropped), (vec![], 5));
-    rig.hear(&good);
-    rig.hear(&good);
-    assert_eq!((rig.outcome().is_ok(), rig.counters().dropped), (true, 6));
+    assert_eq!((fixture.answers(), fixture.counters().dropped), (vec![], 5));
+    fixture.deliver(&good);
+    fixture.deliver(&good);
+    assert_eq!((fixture.outcome().is_ok(), fixture.counters().dropped), (true, 6));
 }
 
 #[test]
@@ -133,18 +135,19 @@ fn member_calls_pass_through_and_only_gets_are_shared() {
         (MemberMethod::Set, Method::Set, 2),
         (MemberMethod::Delete, Method::Delete, 2),
     ] {
-        let (mut rig, call) = (Rig::new(), MemberCall { method, record, mask: MemberMask::GROUP });
-        let now = rig.now;
-        (1..=2).for_each(|waiter| rig.member(now, call, now + PATIENCE, waiter));
-        let sent = rig.sent();
+        let (mut fixture, call) =
+            (Fixture::new(), MemberCall { method, record, mask: MemberMask::GROUP });
+        let now = fixture.now;
+        (1..=2).for_each(|waiter| fixture.member(now, call, now + TIMEOUT, waiter));
+        let sent = fixture.sent();
         assert_eq!((sent.len(), sent[0].mad.method, sent[0].mad.mask), (mads, on_wire, 1));
         assert_eq!(sent[0].mad.records, record.into());
-        sent.iter().for_each(|sent| rig.hear(&sent.response(Status::Success, group)));
-        assert_eq!(rig.answers(), [1, 2].map(|waiter| (waiter, Ok(Answer::Member(group)))));
+        sent.iter().for_each(|sent| fixture.deliver(&sent.response(Status::Success, group)));
+        assert_eq!(fixture.answers(), [1, 2].map(|waiter| (waiter, Ok(Answer::Member(group)))));
 
-        rig.member(now, call, now + PATIENCE, 3);
-        let refusal = rig.one().echo(Status::NoRecords);
-        rig.hear(&refusal);
-        assert_eq!(rig.outcome(), Err(SaError::Refused(Status::NoRecords)));
+        fixture.member(now, call, now + TIMEOUT, 3);
+        let refusal = fixture.one().echo(Status::NoRecords);
+        fixture.deliver(&refusal);
+        assert_eq!(fixture.outcome(), Err(SaError::Refused(Status::NoRecords)));
     }
 }

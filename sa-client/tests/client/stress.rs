@@ -8,47 +8,47 @@ use ibcm_sa_client::{Answer, Settings};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::rig::*;
+use crate::fixture::*;
 
 #[test]
 fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the_cap() {
     const DESTINATIONS: u16 = 10_000;
-    let (mut rig, mut random) = (Rig::subscribing(), StdRng::seed_from_u64(1));
-    let start = rig.now;
+    let (mut fixture, mut random) = (Fixture::subscribing(), StdRng::seed_from_u64(1));
+    let start = fixture.now;
     for number in 1..=DESTINATIONS {
         let deadline = start + Duration::from_secs(600);
-        assert!(rig.paths(start, &to(number), deadline, number.into()).is_pending());
+        assert!(fixture.paths(start, &to(number), deadline, number.into()).is_pending());
     }
     // The SA serves one request at a time, and stalls now and then, so resends overtake answers.
     let (mut backlog, mut free_at) = (VecDeque::new(), start);
     let (mut open, mut resolved, mut most_open) = (HashSet::new(), HashSet::new(), 0);
     while resolved.len() < DESTINATIONS.into() {
-        for sent in rig.sent() {
+        for sent in fixture.sent() {
             if let Records::Paths(paths) = &sent.mad.records {
                 open.insert(paths[0].path.destination);
             }
             if !random.random_ratio(1, 3) {
                 let work = if random.random_ratio(1, 500) { ms(1500) } else { ms(10) };
-                free_at = free_at.max(rig.now) + work;
+                free_at = free_at.max(fixture.now) + work;
                 backlog.push_back((free_at, sent.echo(Status::Success)));
             }
         }
         most_open = most_open.max(open.len());
-        if backlog.front().is_some_and(|(due, _)| Some(*due) <= rig.next_deadline()) {
+        if backlog.front().is_some_and(|(due, _)| Some(*due) <= fixture.next_deadline()) {
             let (due, response) = backlog.pop_front().unwrap();
-            rig.now = due;
-            rig.hear(&response);
+            fixture.now = due;
+            fixture.deliver(&response);
         } else {
-            rig.tick();
+            fixture.tick();
         }
-        for (number, outcome) in rig.answers() {
+        for (number, outcome) in fixture.answers() {
             let Ok(Answer::Paths(paths)) = outcome else { panic!("{number}: {outcome:?}") };
             assert_eq!(paths[0].path.destination, host(number as u16));
             assert!(open.remove(&paths[0].path.destination) && resolved.insert(number));
         }
     }
-    let counters = rig.counters();
-    assert_eq!(most_open, Settings::default().most_outstanding);
+    let counters = fixture.counters();
+    assert_eq!(most_open, Settings::default().max_outstanding);
     assert_eq!(counters.path_queries, DESTINATIONS.into());
     assert!(counters.dropped > 0, "some answers came twice");
     assert!((15_000..25_000).contains(&counters.sent), "{counters:?}");
@@ -60,28 +60,28 @@ fn thousands_share_their_queries_and_each_gets_a_route_or_one_error() {
     const ASKERS: u32 = 8 * DESTINATIONS;
     let destination = |asker| (1 + asker % DESTINATIONS) as u16;
     let ignored: HashSet<_> = (10..=DESTINATIONS as u16).step_by(10).map(host).collect();
-    let (mut rig, mut random) = (Rig::new(), StdRng::seed_from_u64(2));
-    let (start, deadline) = (rig.now, rig.now + Duration::from_secs(600));
+    let (mut fixture, mut random) = (Fixture::new(), StdRng::seed_from_u64(2));
+    let (start, deadline) = (fixture.now, fixture.now + Duration::from_secs(600));
     for asker in 0..ASKERS {
-        assert!(rig.paths(start, &to(destination(asker)), deadline, asker).is_pending());
+        assert!(fixture.paths(start, &to(destination(asker)), deadline, asker).is_pending());
     }
     let mut ended = HashSet::new();
     while ended.len() < ASKERS as usize {
-        let sent = rig.sent();
+        let sent = fixture.sent();
         for sent in &sent {
             if !ignored.contains(&sent.path().path.destination) && random.random() {
-                rig.hear(&sent.echo(Status::Success));
+                fixture.deliver(&sent.echo(Status::Success));
             }
         }
         if sent.is_empty() {
-            rig.tick();
+            fixture.tick();
         }
-        for (asker, outcome) in rig.answers() {
-            assert!(ended.insert(asker) && rig.now <= deadline);
+        for (asker, outcome) in fixture.answers() {
+            assert!(ended.insert(asker) && fixture.now <= deadline);
             assert_eq!(outcome.is_err(), ignored.contains(&host(destination(asker))));
         }
     }
-    rig.pass(PATIENCE);
-    assert!(rig.answers().is_empty());
-    assert_eq!(rig.counters().path_queries, DESTINATIONS.into());
+    fixture.pass(TIMEOUT);
+    assert!(fixture.answers().is_empty());
+    assert_eq!(fixture.counters().path_queries, DESTINATIONS.into());
 }

@@ -11,7 +11,7 @@ use ibcm_sa_client::{MemberCall, SaError};
 
 use crate::sa::Sa;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn full(address: &str) -> Join {
     let address = GroupAddress::Ip(address.parse().unwrap());
@@ -22,12 +22,12 @@ pub fn sender(address: &str) -> Join {
     Join { send_only: true, ..full(address) }
 }
 
-enum Flight {
+enum InFlight {
     Request(Instant),
     Answer(Result<MemberRecord, SaError>),
 }
 
-pub struct Rig {
+pub struct Fixture {
     pub now: Instant,
     pub port: Memberships<u32>,
     pub sa: Sa,
@@ -36,13 +36,13 @@ pub struct Rig {
     pub lost_requests: u64,
     pub lost_answers: u64,
     /// What each user who has not left was last told.
-    pub told: HashMap<u32, Option<Result<Group, GroupError>>>,
+    pub reported: HashMap<u32, Option<Result<Group, GroupError>>>,
     pub moves: usize,
     pub seed: u64,
-    flights: BTreeMap<(Instant, CallId), (MemberCall, Flight)>,
+    in_flight: BTreeMap<(Instant, CallId), (MemberCall, InFlight)>,
 }
 
-impl Rig {
+impl Fixture {
     pub fn new() -> Self {
         Self {
             now: Instant::now(),
@@ -51,10 +51,10 @@ impl Rig {
             calls: Vec::new(),
             lost_requests: 0,
             lost_answers: 0,
-            told: HashMap::new(),
+            reported: HashMap::new(),
             moves: 0,
             seed: 1,
-            flights: BTreeMap::new(),
+            in_flight: BTreeMap::new(),
         }
     }
 
@@ -63,20 +63,20 @@ impl Rig {
         (self.seed >> 33) % limit
     }
 
-    pub fn start(&mut self, who: u32, join: Join) {
-        self.told.insert(who, None);
-        self.port.join(self.now, who, &join, self.now + PATIENCE);
+    pub fn start(&mut self, user: u32, join: Join) {
+        self.reported.insert(user, None);
+        self.port.join(self.now, user, &join, self.now + TIMEOUT);
     }
 
-    pub fn join(&mut self, who: u32, join: Join) -> Result<Group, GroupError> {
-        self.start(who, join);
-        self.run(PATIENCE);
-        self.told[&who].clone().expect("an outcome by the deadline")
+    pub fn join(&mut self, user: u32, join: Join) -> Result<Group, GroupError> {
+        self.start(user, join);
+        self.run(TIMEOUT);
+        self.reported[&user].clone().expect("an outcome by the deadline")
     }
 
-    pub fn leave(&mut self, who: u32) {
-        self.told.remove(&who);
-        self.port.leave(self.now, &who);
+    pub fn leave(&mut self, user: u32) {
+        self.reported.remove(&user);
+        self.port.leave(self.now, &user);
     }
 
     pub fn fail_over(&mut self, first_lid: u16) {
@@ -85,8 +85,8 @@ impl Rig {
     }
 
     /// Checks that the user is in the group that it believes in.
-    pub fn group(&self, who: u32) -> Group {
-        let group = self.told[&who].clone().unwrap().unwrap();
+    pub fn group(&self, user: u32) -> Group {
+        let group = self.reported[&user].clone().unwrap().unwrap();
         let record = self.sa.groups[&group.gid];
         assert!(!record.join_state.is_empty());
         assert_eq!((record.lid, record.qkey), (group.lid, group.qkey));
@@ -94,7 +94,7 @@ impl Rig {
     }
 
     pub fn assert_nothing_is_left(&mut self) {
-        self.run(PATIENCE * 2);
+        self.run(TIMEOUT * 2);
         assert_eq!((self.sa.states(), self.sa.groups.len()), (vec![], 2));
         assert!(self.port.is_idle());
     }
@@ -103,13 +103,13 @@ impl Rig {
         let end = self.now + time;
         loop {
             self.drain();
-            let flight = self.flights.keys().next().map(|key| key.0);
-            let next = flight.into_iter().chain(self.port.next_deadline()).min();
+            let next_in_flight = self.in_flight.keys().next().map(|key| key.0);
+            let next = next_in_flight.into_iter().chain(self.port.next_deadline()).min();
             let Some(next) = next.filter(|&next| next <= end) else { break };
             self.now = self.now.max(next);
             self.port.handle_timers(self.now);
-            if flight == Some(next) {
-                self.land();
+            if next_in_flight == Some(next) {
+                self.deliver_next();
             }
         }
         self.now = end;
@@ -119,11 +119,11 @@ impl Rig {
         self.now + Duration::from_millis(1 + self.below(20))
     }
 
-    fn land(&mut self) {
-        let ((_, id), (call, flight)) = self.flights.pop_first().unwrap();
-        let deadline = match flight {
-            Flight::Answer(outcome) => return self.port.answered(self.now, id, outcome),
-            Flight::Request(deadline) => deadline,
+    fn deliver_next(&mut self) {
+        let ((_, id), (call, next_in_flight)) = self.in_flight.pop_first().unwrap();
+        let deadline = match next_in_flight {
+            InFlight::Answer(outcome) => return self.port.answered(self.now, id, outcome),
+            InFlight::Request(deadline) => deadline,
         };
         let arrives = self.below(100) >= self.lost_requests;
         let outcome = if arrives { self.sa.take(&call) } else { Err(SaError::TimedOut) };
@@ -132,28 +132,29 @@ impl Rig {
         let outcome = if is_lost { Err(SaError::TimedOut) } else { outcome };
         let is_late = matches!(outcome, Err(SaError::TimedOut | SaError::NoResources));
         let at = if is_late { deadline } else { self.delay().min(deadline) };
-        self.flights.insert((at, id), (call, Flight::Answer(outcome)));
+        self.in_flight.insert((at, id), (call, InFlight::Answer(outcome)));
     }
 
     fn drain(&mut self) {
         while let Some((id, call, deadline)) = self.port.poll_call() {
             let group = |call: &MemberCall| (call.record.group, call.record.port == Gid::default());
-            let has_rival = self.flights.values().any(|(other, _)| group(other) == group(&call));
-            assert!(!has_rival || call.record.group.is_zero(), "two calls for one group");
+            let has_other_call =
+                self.in_flight.values().any(|(other, _)| group(other) == group(&call));
+            assert!(!has_other_call || call.record.group.is_zero(), "two calls for one group");
             self.calls.push(call);
             let at = self.delay().min(deadline);
-            self.flights.insert((at, id), (call, Flight::Request(deadline)));
+            self.in_flight.insert((at, id), (call, InFlight::Request(deadline)));
         }
-        while let Some((who, event)) = self.port.poll_event() {
-            let told = self.told.get_mut(&who).expect("no event after a leave");
-            *told = Some(match (&*told, event) {
+        while let Some((user, event)) = self.port.poll_event() {
+            let reported = self.reported.get_mut(&user).expect("no event after a leave");
+            *reported = Some(match (&*reported, event) {
                 (None, Event::Joined(group)) => Ok(group),
                 (None, Event::Failed(error)) => Err(error),
                 (Some(Ok(before)), Event::Moved(group)) if *before != group => {
                     self.moves += 1;
                     Ok(group)
                 }
-                (told, event) => panic!("{event:?} after {told:?}"),
+                (reported, event) => panic!("{event:?} after {reported:?}"),
             });
         }
     }

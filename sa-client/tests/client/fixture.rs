@@ -12,7 +12,7 @@ use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn, ServiceId};
 use ibcm_sa_client::{Answer, Class, PathQuery, SaClient, SaError, Settings};
 
 pub const OUR_LID: Lid = Lid(2);
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -64,12 +64,12 @@ impl Sent {
     }
 }
 
-pub struct Rig {
+pub struct Fixture {
     client: SaClient<u32>,
     pub now: Instant,
 }
 
-impl Rig {
+impl Fixture {
     /// With an SA at LID 1, and no subscriptions to get in the way.
     pub fn new() -> Self {
         Self::with(|_| {})
@@ -83,9 +83,9 @@ impl Rig {
         let mut settings = Settings::default();
         settings.subscribe = false;
         change(&mut settings);
-        let mut rig = Self { client: SaClient::new(settings, 7), now: Instant::now() };
-        rig.move_to(OUR_LID, Some(1));
-        rig
+        let mut fixture = Self { client: SaClient::new(settings, 7), now: Instant::now() };
+        fixture.move_to(OUR_LID, Some(1));
+        fixture
     }
 
     pub fn move_to(&mut self, lid: Lid, sm: Option<u16>) {
@@ -94,7 +94,7 @@ impl Rig {
 
     /// Gives the number of paths.
     pub fn ask(&mut self, query: PathQuery, waiter: u32) -> Poll<Result<usize, SaError>> {
-        let outcome = self.client.paths(self.now, &query, self.now + PATIENCE, waiter);
+        let outcome = self.client.paths(self.now, &query, self.now + TIMEOUT, waiter);
         outcome.map_ok(|paths| paths.len())
     }
 
@@ -109,17 +109,17 @@ impl Rig {
     #[track_caller]
     pub fn fetch(&mut self, query: PathQuery) {
         assert!(self.ask(query, 0).is_pending());
-        self.sent().iter().for_each(|sent| self.hear(&sent.echo(Status::Success)));
+        self.sent().iter().for_each(|sent| self.deliver(&sent.echo(Status::Success)));
         assert!(self.outcome().is_ok());
     }
 
-    pub fn hear(&mut self, mad: &Envelope) {
+    pub fn deliver(&mut self, mad: &Envelope) {
         self.client.receive(self.now, mad);
     }
 
     pub fn report(&mut self, from: u16, trap: Trap, about: Gid) {
         let report = SaMad::request(0x55 << 32 | 9, Method::Report, 0, Notice::about(trap, about));
-        self.hear(&Envelope { peer: at_lid(from), bytes: report.encode() });
+        self.deliver(&Envelope { peer: at_lid(from), bytes: report.encode() });
     }
 
     pub fn sent(&mut self) -> Vec<Sent> {
@@ -160,7 +160,7 @@ impl Rig {
     }
 }
 
-impl Deref for Rig {
+impl Deref for Fixture {
     type Target = SaClient<u32>;
 
     fn deref(&self) -> &Self::Target {
@@ -168,7 +168,7 @@ impl Deref for Rig {
     }
 }
 
-impl DerefMut for Rig {
+impl DerefMut for Fixture {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.client
     }

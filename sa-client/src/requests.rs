@@ -72,14 +72,14 @@ impl PathKey {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Question {
+pub(crate) enum QueryKind {
     Paths(PathKey),
     Member(MemberCall),
     Subscription(Trap),
 }
 
-impl Question {
-    /// Whether one answer serves all who ask it. A join must not ride on one from before a leave.
+impl QueryKind {
+    /// Whether one answer serves all who ask it. A join must not share one from before a leave.
     pub fn is_shared(&self) -> bool {
         !matches!(self, Self::Member(call) if call.method != MemberMethod::Get)
     }

@@ -1,0 +1,58 @@
+//! A peer's lookup, and our answer to it.
+
+use ibcm_mad::Qpn;
+use ibcm_mad::agent::{Origin, Via};
+use ibcm_mad::cm::{SidrRequest, SidrStatus};
+
+/// A request ID is unique only on the host that chose it.
+pub(crate) type PeerKey = (Origin, u32);
+
+/// A peer's new lookup, of which nothing is kept unless it is admitted.
+#[derive(Debug)]
+#[must_use = "the peer asks again until it is admitted or refused"]
+pub struct Incoming {
+    pub(crate) via: Via,
+    pub(crate) transaction_id: u64,
+    pub(crate) request: SidrRequest,
+}
+
+impl Incoming {
+    /// What it asks.
+    pub fn request(&self) -> &SidrRequest {
+        &self.request
+    }
+
+    pub(crate) fn key(&self) -> PeerKey {
+        (self.via.origin(), self.request.request_id)
+    }
+
+    /// Whether it is a resend. The key alone does not tell,
+    /// as Linux gives a finished lookup's request ID to the next.
+    pub(crate) fn repeats(&self, earlier: &Self) -> bool {
+        self.transaction_id == earlier.transaction_id && self.request == earlier.request
+    }
+}
+
+/// What goes into a SIDR_REP.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    /// The outcome.
+    pub status: SidrStatus,
+    /// Where it should send.
+    pub qpn: Qpn,
+    /// The key that its datagrams must carry.
+    pub qkey: u32,
+    /// The bytes for the requester.
+    pub private_data: [u8; 136],
+}
+
+impl Answer {
+    pub(crate) fn with_status(status: SidrStatus) -> Self {
+        Self { status, qpn: Qpn(0), qkey: 0, private_data: [0; 136] }
+    }
+}
+
+/// An answer that nobody awaits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the lookup awaits no answer: it has had one, or its peer has moved on")]
+pub struct NotPending;
