@@ -5,15 +5,13 @@
 //! - IPoIB's REP offers no RDMA reads, though its REQ would serve some. By default we answer with
 //!   the request's depths, so the test sets them as an application would.
 
-mod erf;
-
 use std::time::Instant;
 
-use erf::Datagram;
 use ibcm_cm_core::*;
 use ibcm_mad::cm::{CmMad, Message, Reply, Request};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, CommId, Guid, Lid, Path, Pkey, Psn, Qpn, Timeout};
+use ibcm_test_kit::erf::{self, Datagram};
 
 /// What the capture's one PathRecord says, but for the ends. The other paths were looked up before
 /// it began; they are in the same subnet.

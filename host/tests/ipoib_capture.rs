@@ -6,18 +6,15 @@
 //! - The advertisement travelled over a connection. Ours goes to the queue pair that the
 //!   solicitation names.
 
-#[path = "../../cm-core/tests/erf/mod.rs"]
-mod erf;
-
 use std::fs::File;
 use std::net::IpAddr;
 use std::path::Path;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use erf::Datagram;
 use ibcm_host::addr::ipoib::{LinkAddress, Neighbours, To};
 use ibcm_mad::{Gid, Qpn};
+use ibcm_test_kit::erf::{self, Datagram};
 use pcap_file::pcap::PcapReader;
 
 const CAPTURE: &str = "infiniband.pcap";

@@ -1,12 +1,10 @@
 //! The codec against what Linux sent. Expected values are tshark's, unless a comment says otherwise.
 
-mod traces;
-
 use std::collections::BTreeMap;
 
 use ibcm_mad::cm::{Answered, CmMad, IpHeader, Message, PortSpace, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Guid, Mtu, Psn, Qpn, ServiceId};
-use traces::recorded;
+use ibcm_test_kit::recordings::{FOLDER, recorded};
 
 fn message(name: &str, position: usize) -> Message {
     CmMad::parse(&recorded(name)[position]).unwrap().message
@@ -15,7 +13,7 @@ fn message(name: &str, position: usize) -> Message {
 #[test]
 fn every_recorded_mad_is_encoded_as_it_came() {
     let mut counts = BTreeMap::new();
-    for entry in std::fs::read_dir(traces::FOLDER).unwrap() {
+    for entry in std::fs::read_dir(FOLDER).unwrap() {
         let file = entry.unwrap().file_name().into_string().unwrap();
         for bytes in file.strip_suffix(".pcap").map(recorded).unwrap_or_default() {
             let mad = CmMad::parse(&bytes).unwrap();

@@ -1,10 +1,8 @@
 //! Other people's recordings, of RoCE and of InfiniBand hardware.
 
-mod common;
-
 use std::path::PathBuf;
 
-use common::*;
+use ibcm_test_kit::replay::*;
 use ibcm_trace::replay::Verdict;
 
 #[test]

@@ -1,5 +1,6 @@
 //! Two endpoints, each on a virtual clock that jumps to its next deadline.
 
+mod allocations;
 mod alternate;
 mod attributes;
 mod chaos;

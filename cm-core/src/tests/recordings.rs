@@ -1,14 +1,12 @@
 //! In the place of either Linux host, and with its choices, we send what it sent.
 
-#[path = "../../../mad/tests/traces/mod.rs"]
-mod traces;
-
 use ibcm_mad::cm::{RejectReason, Reply};
+use ibcm_test_kit::recordings;
 
 use super::*;
 
 fn recorded(name: &str) -> Vec<CmMad> {
-    traces::recorded(name).iter().map(|bytes| CmMad::parse(bytes).unwrap()).collect()
+    recordings::recorded(name).iter().map(|bytes| CmMad::parse(bytes).unwrap()).collect()
 }
 
 fn request_in(mads: &[CmMad]) -> &Request {

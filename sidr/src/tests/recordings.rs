@@ -1,13 +1,12 @@
 //! In the place of either Linux host, and with its choices, we send what it sent.
 
-#[path = "../../../mad/tests/traces/mod.rs"]
-mod traces;
+use ibcm_test_kit::recordings::recorded;
 
 use super::*;
 
 /// Each recorded request's bytes, with those of its reply.
 fn exchanges(name: &str) -> Vec<[Vec<u8>; 2]> {
-    let all = traces::recorded(name);
+    let all = recorded(name);
     let pairs: Vec<_> = (all.iter())
         .filter_map(|bytes| {
             let Message::SidrRequest(request) = parse(bytes).message else { return None };

@@ -4,10 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use ibcm_mad::port::BesideKernelPort;
+use ibcm_test_kit::replay::*;
 use ibcm_trace::replay::Verdict;
 use ibcm_trace::{Captured, Endpoint};
-
-use crate::common::*;
 
 /// Each with its number of conversations.
 const PCAPS: [(&str, usize); 11] = [

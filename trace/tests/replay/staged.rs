@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use crate::recordings::pcap;
 use ibcm_mad::CommId;
 use ibcm_mad::cm::*;
+use ibcm_test_kit::replay::*;
 use ibcm_trace::Captured;
 use ibcm_trace::replay::Verdict;
-
-use crate::common::*;
-use crate::recordings::pcap;
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;

@@ -8,13 +8,17 @@ use ibcm_mad::cm::CmMad;
 use ibcm_trace::replay::{Replay, Verdict};
 use ibcm_trace::{Captured, Reader};
 
+/// The MADs of a capture.
 pub fn read(path: &Path) -> Vec<Captured> {
     Reader::new(File::open(path).unwrap()).unwrap().map(Result::unwrap).collect()
 }
 
+/// Replays the MADs, and gives the verdict on each conversation.
 pub fn verdicts(mads: &[Captured]) -> Vec<Verdict> {
     let mut replay = Replay::default();
-    mads.iter().for_each(|mad| replay.add(mad));
+    for mad in mads {
+        replay.add(mad);
+    }
     replay.play(Instant::now()).map(|report| report.verdict).collect()
 }
 

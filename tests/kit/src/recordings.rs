@@ -5,7 +5,8 @@ use std::fs::File;
 use etherparse::{SlicedPacket, TransportSlice};
 use pcap_file::pcap::PcapReader;
 
-pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces");
+/// Where the recordings are.
+pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../traces");
 
 /// Everything that was sent to QP1 in one recording, in order.
 pub fn recorded(name: &str) -> Vec<Vec<u8>> {

@@ -1,8 +1,4 @@
 //! Reads the datagrams of a capture of InfiniBand hardware: ERF records in a pcap file.
-//!
-//! Tests of other crates include this file by path; it needs only `pcap-file`.
-
-#![allow(dead_code, reason = "each test reads only some fields")]
 
 use std::fs::File;
 use std::path::Path;
@@ -15,16 +11,23 @@ const UD_SEND_ONLY: u8 = 0x64;
 
 /// One packet of an unreliable datagram queue pair.
 pub struct Datagram {
+    /// The LRH's SLID.
     pub source_lid: u16,
+    /// The LRH's DLID.
     pub destination_lid: u16,
+    /// The LRH's SL.
     pub service_level: u8,
     /// The source and destination GIDs, if it has a global route header.
     pub gids: Option<[[u8; 16]; 2]>,
+    /// The BTH's P_Key.
     pub pkey: u16,
+    /// The DETH's Q_Key.
     pub qkey: u32,
+    /// The DETH's source QP.
     pub source_qpn: u32,
+    /// The BTH's destination QP.
     pub destination_qpn: u32,
-    /// Without padding and checksums.
+    /// The payload, without padding and checksums.
     pub payload: Vec<u8>,
 }
 

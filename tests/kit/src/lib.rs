@@ -1,0 +1,7 @@
+//! What the tests of several crates share. Its functions panic where a test should fail.
+
+pub mod allocator;
+pub mod erf;
+pub mod recordings;
+#[cfg(feature = "replay")]
+pub mod replay;
