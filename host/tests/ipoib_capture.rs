@@ -1,7 +1,7 @@
 //! In the place of the hosts of a public capture, we ask and answer as they did.
 //!
 //! There are two differences, both because those hosts ran IPoIB's connected mode:
-//! - Their link addresses have the flag 0x80, and ours have none: neither our own nor the asker's,
+//! - Their link addresses have the flag 0x80, and ours have none: neither our own nor the requester's,
 //!   which an ARP reply repeats. The flag is under an ICMPv6 checksum, so that differs with it.
 //! - The advertisement travelled over a connection. Ours goes to the queue pair that the
 //!   solicitation names.

@@ -32,7 +32,7 @@ pub enum SaError {
     /// Any other status.
     #[error("the subnet administrator refused the query ({0}); its log may say why")]
     Refused(Status),
-    /// [`Settings::max_waiting`](crate::Settings::most_waiting) was reached.
+    /// [`Settings::max_waiting`](crate::Settings::max_waiting) was reached.
     #[error("{0} queries already await the subnet administrator; start fewer at once")]
     QueueFull(usize),
     /// The client was shut down.

@@ -1,18 +1,20 @@
 //! Soft devices over real loopback sockets.
 
 mod common;
-mod counting;
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
 
 use common::datagrams::PAYLOAD;
 use common::{End, is_readable, vector};
-use counting::ALLOCATIONS;
 use ibcm_datapath::backend::{Backend, DatagramTarget, completion_flag, opcode, status, wc_opcode};
 use ibcm_mad::port::{Envelope, GidKind, MadAddress, MadPort, PortState, PortTables};
 use ibcm_mad::{Mtu, Qpn};
 use ibcm_softroce::{Config, OpenError, SoftDevice};
+use ibcm_test_kit::allocator::{Counting, allocations};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
 
 const LENGTH: usize = 1_000_003;
 
@@ -65,7 +67,7 @@ fn data_arrives_through_loss_and_a_small_buffer() {
 fn posting_and_polling_allocate_nothing() {
     let (full, empty) = connected(config(), Mtu::Bytes4096);
     let allocations_in = |rounds| {
-        let before = ALLOCATIONS.get();
+        let before = allocations();
         for _ in 0..rounds {
             empty.post_receive(LENGTH);
             for operation in [opcode::SEND, opcode::WRITE, opcode::READ] {
@@ -74,7 +76,7 @@ fn posting_and_polling_allocate_nothing() {
             }
             assert_eq!(empty.wait().length, 10_000);
         }
-        ALLOCATIONS.get() - before
+        allocations() - before
     };
     allocations_in(10);
     assert_eq!(allocations_in(200), 0);
@@ -119,7 +121,7 @@ fn a_burst_of_datagrams_arrives_whole_and_allocates_nothing() {
     receiver.attach(group.into(), 0).unwrap();
     for (to, qpn) in [(theirs.address(), receiver.qpn), (group, Qpn::MULTICAST)] {
         let target = sender.toward(vector(to, 0x68, 9), qpn);
-        let before = ALLOCATIONS.get();
+        let before = allocations();
         (0..burst).for_each(|_| receiver.post_receive(40 + PAYLOAD));
         (0..burst).for_each(|_| sender.send_to(target));
         for _ in 0..burst {
@@ -127,7 +129,7 @@ fn a_burst_of_datagrams_arrives_whole_and_allocates_nothing() {
             assert_eq!((done.length as usize, done.source_qpn), (40 + PAYLOAD, sender.qpn.0));
             assert_eq!(done.flags, completion_flag::GLOBAL_HEADER);
         }
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(allocations(), before);
         let contents = receiver.contents();
         let (header, data) = etherparse::Ipv4Header::from_slice(&contents[20..]).unwrap();
         assert_eq!([header.source, header.destination].map(IpAddr::from), [ours.address(), to]);

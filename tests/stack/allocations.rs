@@ -1,18 +1,18 @@
 //! Posting and polling allocate nothing, whatever is posted.
 
-#[path = "../../softroce/tests/counting/mod.rs"]
-mod counting;
-
-use counting::ALLOCATIONS;
 use ibcm::datapath::{CompletionQueue, Operation, QueuePair, SharedReceiveQueue};
 use ibcm::{Access, QueueSizes};
+use ibcm_test_kit::allocator::{Counting, allocations};
 use ibcm_tests::{PATIENCE, both, listen, options, queued_pair, soft};
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
 
 /// What this thread allocates in many rounds, from the first on.
 fn allocations_of(mut round: impl FnMut()) -> usize {
-    let before = ALLOCATIONS.get();
+    let before = allocations();
     (0..300).for_each(|_| round());
-    ALLOCATIONS.get() - before
+    allocations() - before
 }
 
 #[test]

@@ -35,23 +35,24 @@ fn status(mad: &CmMad) -> AlternatePathStatus {
 
 #[test]
 fn either_side_loads_one_alternate_at_a_time_though_each_message_is_lost() {
-    for (mut asker, mut peer) in from_either_side() {
+    for (mut requester, mut peer) in from_either_side() {
         for number in [1, 2] {
-            assert_eq!((asker.proposes(number), asker.proposes(3)), (Ok(()), BUSY));
-            let proposal = asker.sends("LAP");
-            asker.waits();
-            assert_eq!(asker.sends("LAP"), proposal);
+            assert_eq!((requester.proposes(number), requester.proposes(3)), (Ok(()), BUSY));
+            let proposal = requester.sends("LAP");
+            requester.waits();
+            assert_eq!(requester.sends("LAP"), proposal);
             peer.gets(&proposal);
             assert_eq!((peer.output().as_str(), peer.proposes(3)), ("AlternateProposed", BUSY));
             assert_eq!((peer.answers(Ok(number)), peer.answers(Ok(3))), (Ok(()), BUSY));
             let response = peer.sends("APR");
-            asker.waits();
-            asker.delivers_to(&mut peer, "LAP");
+            requester.waits();
+            requester.delivers_to(&mut peer, "LAP");
             assert_eq!((peer.sends("APR"), peer.output().as_str()), (response.clone(), ""));
             // umad replaces the upper half of a transaction ID.
-            asker.gets(&CmMad { transaction_id: response.transaction_id | 5 << 32, ..response });
-            assert_eq!(asker.output(), "AlternateLoaded");
-            for side in [&asker, &peer] {
+            requester
+                .gets(&CmMad { transaction_id: response.transaction_id | 5 << 32, ..response });
+            assert_eq!(requester.output(), "AlternateLoaded");
+            for side in [&requester, &peer] {
                 side.has_alternate(number);
                 assert_eq!((side.cm.next_deadline(), side.drops()), (None, 0));
             }
@@ -179,12 +180,12 @@ fn of_crossing_laps_the_requesters_wins() {
 #[test]
 fn either_side_may_disconnect_in_the_middle() {
     for (mut closer, mut other) in from_either_side() {
-        let asker_closes = closer.link == link(CLIENT, SERVER);
-        let (asker, asked) =
-            if asker_closes { (&mut closer, &mut other) } else { (&mut other, &mut closer) };
-        asker.proposes(1).unwrap();
-        asker.delivers_to(asked, "LAP");
-        asked.output();
+        let requester_closes = closer.link == link(CLIENT, SERVER);
+        let (requester, responder) =
+            if requester_closes { (&mut closer, &mut other) } else { (&mut other, &mut closer) };
+        requester.proposes(1).unwrap();
+        requester.delivers_to(responder, "LAP");
+        responder.output();
         closer.disconnect();
         closer.delivers_to(&mut other, "DREQ");
         assert!(closer.answers(Ok(1)).is_err() && other.answers(Ok(1)).is_err());

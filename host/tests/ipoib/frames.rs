@@ -68,10 +68,11 @@ fn a_solicitation_without_a_link_address_is_answered_at_its_senders_queue_pair()
 
 #[test]
 fn an_advertisement_that_does_not_override_fills_only_a_gap() {
-    let meek = |port| sealed(&patched(&Host::new(port, v6(1)).announcement.1, FLAGS, &[0]));
+    let without_override =
+        |port| sealed(&patched(&Host::new(port, v6(1)).announcement.1, FLAGS, &[0]));
     let mut host = owner();
     assert!(host.resolve(v6(1), 0).is_pending());
-    [3, 4].into_iter().for_each(|port| host.receive(&meek(port)));
+    [3, 4].into_iter().for_each(|port| host.receive(&without_override(port)));
     assert_eq!(host.resolve(v6(1), 0), Poll::Ready(link(3)));
 }
 
@@ -158,11 +159,11 @@ proptest! {
     fn no_frame_panics_or_draws_a_malformed_answer(
         frame in prop_oneof![1 => vec(any::<u8>(), 0..128), 4 => damaged_frame()],
     ) {
-        let (mut host, mut witness) = (owner(), Host::new(9, v4(9)));
+        let (mut host, mut observer) = (owner(), Host::new(9, v4(9)));
         host.receive(&frame);
         let sent = host.sent();
         prop_assert!(sent.len() as u64 + host.table.dropped() <= 1);
-        sent.iter().for_each(|(_, answer)| witness.receive(answer));
-        prop_assert_eq!(witness.table.dropped(), 0);
+        sent.iter().for_each(|(_, answer)| observer.receive(answer));
+        prop_assert_eq!(observer.table.dropped(), 0);
     }
 }

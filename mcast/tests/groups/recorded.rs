@@ -50,7 +50,9 @@ fn requests_are_those_of_the_recording() {
     ] {
         let calls = calls_of(join);
         assert_recorded(&calls[1], set);
-        delete.inspect(|delete| assert_recorded(&calls[2], delete));
+        if let Some(delete) = &delete {
+            assert_recorded(&calls[2], delete);
+        }
     }
     let calls = calls_of(Join { pkey: Pkey(1), ..full("239.1.2.3") });
     assert_recorded(&calls[0], "broadcast group of partition 0x8001");

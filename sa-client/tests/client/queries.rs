@@ -72,7 +72,9 @@ fn one_node_lookup_tells_an_unknown_gid_from_a_missing_path() {
             let lookup = fixture.one();
             let node = NodeRecord { port_guid: Guid(0x1_0003), ..Default::default() };
             assert_eq!((lookup.mad.mask, &lookup.mad.records), (0x100, &node.into()));
-            status.inspect(|&status| fixture.deliver(&lookup.echo(status)));
+            if let Some(status) = status {
+                fixture.deliver(&lookup.echo(status));
+            }
             fixture.pass(TIMEOUT);
             assert_eq!((fixture.outcome(), fixture.counters().path_queries), (Err(error), 1));
         }

@@ -21,7 +21,7 @@ fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the
     }
     // The SA serves one request at a time, and stalls now and then, so resends overtake answers.
     let (mut backlog, mut free_at) = (VecDeque::new(), start);
-    let (mut open, mut resolved, mut most_open) = (HashSet::new(), HashSet::new(), 0);
+    let (mut open, mut resolved, mut max_open) = (HashSet::new(), HashSet::new(), 0);
     while resolved.len() < DESTINATIONS.into() {
         for sent in fixture.sent() {
             if let Records::Paths(paths) = &sent.mad.records {
@@ -33,7 +33,7 @@ fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the
                 backlog.push_back((free_at, sent.echo(Status::Success)));
             }
         }
-        most_open = most_open.max(open.len());
+        max_open = max_open.max(open.len());
         if backlog.front().is_some_and(|(due, _)| Some(*due) <= fixture.next_deadline()) {
             let (due, response) = backlog.pop_front().unwrap();
             fixture.now = due;
@@ -48,7 +48,7 @@ fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the
         }
     }
     let counters = fixture.counters();
-    assert_eq!(most_open, Settings::default().max_outstanding);
+    assert_eq!(max_open, Settings::default().max_outstanding);
     assert_eq!(counters.path_queries, DESTINATIONS.into());
     assert!(counters.dropped > 0, "some answers came twice");
     assert!((15_000..25_000).contains(&counters.sent), "{counters:?}");
@@ -57,16 +57,16 @@ fn ten_thousand_destinations_resolve_against_a_slow_and_lossy_sa_never_above_the
 #[test]
 fn thousands_share_their_queries_and_each_gets_a_route_or_one_error() {
     const DESTINATIONS: u32 = 500;
-    const ASKERS: u32 = 8 * DESTINATIONS;
-    let destination = |asker| (1 + asker % DESTINATIONS) as u16;
+    const WAITERS: u32 = 8 * DESTINATIONS;
+    let destination = |waiter| (1 + waiter % DESTINATIONS) as u16;
     let ignored: HashSet<_> = (10..=DESTINATIONS as u16).step_by(10).map(host).collect();
     let (mut fixture, mut random) = (Fixture::new(), StdRng::seed_from_u64(2));
     let (start, deadline) = (fixture.now, fixture.now + Duration::from_secs(600));
-    for asker in 0..ASKERS {
-        assert!(fixture.paths(start, &to(destination(asker)), deadline, asker).is_pending());
+    for waiter in 0..WAITERS {
+        assert!(fixture.paths(start, &to(destination(waiter)), deadline, waiter).is_pending());
     }
     let mut ended = HashSet::new();
-    while ended.len() < ASKERS as usize {
+    while ended.len() < WAITERS as usize {
         let sent = fixture.sent();
         for sent in &sent {
             if !ignored.contains(&sent.path().path.destination) && random.random() {
@@ -76,9 +76,9 @@ fn thousands_share_their_queries_and_each_gets_a_route_or_one_error() {
         if sent.is_empty() {
             fixture.tick();
         }
-        for (asker, outcome) in fixture.answers() {
-            assert!(ended.insert(asker) && fixture.now <= deadline);
-            assert_eq!(outcome.is_err(), ignored.contains(&host(destination(asker))));
+        for (waiter, outcome) in fixture.answers() {
+            assert!(ended.insert(waiter) && fixture.now <= deadline);
+            assert_eq!(outcome.is_err(), ignored.contains(&host(destination(waiter))));
         }
     }
     fixture.pass(TIMEOUT);

@@ -6,8 +6,8 @@ fn every_status_and_all_private_data_arrive() {
     for status in (0..=u8::MAX).map(SidrStatus::from) {
         let ((mut client, id, request), mut server) = (asked(now, SERVER), Lookups::default());
         let incoming = server.receive(now, CLIENT, request).unwrap();
-        let heard = incoming.request();
-        assert_eq!((heard.service_id, heard.private_data), (QUESTION.service_id, [7; 216]));
+        let received = incoming.request();
+        assert_eq!((received.service_id, received.private_data), (QUESTION.service_id, [7; 216]));
         let admitted = server.admit(incoming);
         server.answer(now, admitted, &Answer { status, ..ANSWER }).unwrap();
         assert_eq!(server.answer(now, admitted, &ANSWER), Err(NotPending));

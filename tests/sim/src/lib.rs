@@ -1,5 +1,5 @@
 //! Runs the real connection state machine on a bad network: at random among many hosts
-//! ([`simulate`]), and in every order between two ([`search`]). Both apply the same checks.
+//! ([`simulate`]), and in every order between two ([`search()`]). Both apply the same checks.
 
 #![forbid(unsafe_code)]
 
