@@ -1,10 +1,11 @@
 //! Shares a host's RDMA ports among processes.
 //!
-//! A [`Server`] owns the ports, and serves them on a Unix socket. A [`BrokerHost`] is the form of
-//! [`Host`](ibcm_host::Host) that asks it. Each client runs its own state machines and datapath.
+//! A [`Server`] owns the ports, and serves them on a Unix socket. A stack's [`Host`] is a [`Client`]
+//! of that, or owns the ports itself. Each client runs its own state machines and datapath.
 
 mod client;
 mod error;
+mod host;
 mod inspect;
 mod metrics;
 mod private;
@@ -15,8 +16,9 @@ mod socket;
 mod status;
 pub mod switchboard;
 
-pub use client::{BrokerHost, Lender, Opened};
+pub use client::{Client, Lender};
 pub use error::{Error, Result};
+pub use host::Host;
 pub use inspect::{about, status};
 pub use metrics::Metrics;
 #[doc(hidden)]

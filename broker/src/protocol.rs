@@ -4,13 +4,14 @@
 //! and `tests/protocol.rs` holds the bytes.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibcm_cm_core::id::{
     Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing,
 };
 use ibcm_cm_core::{CommIds, Link, PortId, Via};
-use ibcm_host::{DatagramTerms, ErrorKind, Joining, Losses, Paths, PortReport};
+use ibcm_host::{DatagramParams, ErrorKind, JoinRequest, Losses, Paths, PortReport};
 use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, PortStatus};
 use ibcm_mad::{CommId, Gid, Pkey};
@@ -73,7 +74,7 @@ pub enum FromClient {
     /// After a restart: it still has this binding, and whether it listens there.
     StillBound(Binding, bool),
     /// After a restart: it is still in this group.
-    StillJoined(IdKey, Joining),
+    StillJoined(IdKey, JoinRequest),
     /// It has nothing else.
     Restored,
     /// Awaits a [`Reply`] with the same number, on the second socket.
@@ -104,7 +105,7 @@ pub enum Question {
     Path(PathQuery),
 }
 
-/// The like-named call of [`Host`](ibcm_host::Host), with its arguments in order.
+/// The like-named call of [`Host`](crate::Host), with its arguments in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the trait has them")]
@@ -115,10 +116,10 @@ pub enum Call {
     Link(Paths),
     LookUp(String),
     Losses,
-    DatagramTerms(PortId, Address, Option<Pkey>, PortSpace),
+    DatagramParams(PortId, Address, Option<Pkey>, PortSpace),
     FirstAddress(Address),
     GidIndex(PortId, Gid),
-    Join(IdKey, Joining, Duration),
+    Join(IdKey, JoinRequest, Duration),
     Survey(PortId),
 }
 
@@ -135,7 +136,7 @@ pub enum Reply {
     Link(Link),
     Host(Gid, Vec<IpAddr>),
     Losses(Losses),
-    DatagramTerms(DatagramTerms),
+    DatagramParams(DatagramParams),
     GidIndex(u8),
     Group(Group),
     Port(Report),
@@ -163,7 +164,7 @@ pub enum FromBroker {
     /// A CM MAD, and for a request where it has arrived.
     Mad(Via, #[serde(with = "serde_bytes")] Vec<u8>, Result<Arrival, RejectReason>),
     /// Answers a question for an address.
-    Resolved(IdKey, Result<Resolution, Fault>),
+    Resolved(IdKey, Result<Arc<Resolution>, Fault>),
     /// Answers one for paths.
     Path(IdKey, Result<FoundPaths, Fault>),
     /// A join has ended, or the group has moved.
@@ -191,7 +192,7 @@ impl Fault {
 
 impl From<ibcm_host::Error> for Fault {
     fn from(error: ibcm_host::Error) -> Self {
-        let (kind, cause) = error.verdict();
+        let (kind, cause) = error.classify();
         Self::new(kind, cause)
     }
 }

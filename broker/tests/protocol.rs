@@ -12,7 +12,7 @@ use ibcm_broker::switchboard::{Reach, Record, Switchboard};
 use ibcm_broker::{Held, Presence, Slot};
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IbAddress, PathQuery};
 use ibcm_cm_core::{CommIds, CountingChoices, Endpoint, Origin, PortId, State, Transmit};
-use ibcm_host::{DatagramTerms, Joining, Losses};
+use ibcm_host::{DatagramParams, JoinRequest, Losses};
 use ibcm_mad::cm::{CmMad, PortSpace, RejectReason};
 use ibcm_mad::port::{GidKind, LinkLayer};
 use ibcm_mad::{CommId, Gid, Guid, Lid, Mtu, Pkey, Qpn, ServiceId};
@@ -48,8 +48,8 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     (link.data.lid, link.data.path_bits, link.data.rate) = (Lid(34), 6, 7);
     link.data.global = Some(of((gid, 60u8, 61u8, 62u8, 63u32)));
     let bound = Binding { port: Some(port), sharing: of((true, false)), ..binding() };
-    let terms = DatagramTerms { port: 35, pkey, pkey_index: 36, qkey: 37, mtu };
-    let joining = Joining { group: ib, port, local: ip, space, terms, send_only: true };
+    let terms = DatagramParams { port: 35, pkey, pkey_index: 36, qkey: 37, mtu };
+    let joining = JoinRequest { group: ib, port, local: ip, space, terms, send_only: true };
     let group = Group { gid, lid: Lid(38), qkey: 39, mtu, address: link.data };
     let ticket = Ticket { slot: Slot(40), token: 41 };
     let theirs = Some((Origin::Subnet(port, Lid(42)), Guid(43), CommId(44)));
@@ -77,7 +77,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         Call::Link(of((link.path, Some(link.path.reversed()), None::<u8>))),
         Call::LookUp("host".into()),
         Call::Losses,
-        Call::DatagramTerms(port, ip, Some(pkey), space),
+        Call::DatagramParams(port, ip, Some(pkey), space),
         Call::FirstAddress(ip),
         Call::GidIndex(port, gid),
         Call::Join(key, joining, time),
@@ -108,7 +108,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         Reply::Link(link),
         Reply::Host(gid, ips.clone()),
         Reply::Losses(Losses { unsent: 56, malformed_frames: 57, wrong_keys: 58 }),
-        Reply::DatagramTerms(terms),
+        Reply::DatagramParams(terms),
         Reply::GidIndex(59),
         Reply::Group(group),
         Reply::Port(of(("rxe0", Some(status), vec![entry], ips, vec![pkey], Some(fault())))),

@@ -247,7 +247,7 @@ pub struct QpInitAttrEx {
     pub send_cq: Opaque,
     pub recv_cq: Opaque,
     pub srq: Opaque,
-    pub cap: ibcm_datapath::seam::Capacity,
+    pub cap: ibcm_datapath::backend::Capacity,
     pub qp_type: u32,
     pub sq_sig_all: c_int,
     pub comp_mask: u32,

@@ -8,8 +8,9 @@ use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
-use ibcm_sys::{Mutex, PerProcess, Private};
+use ibcm_sys::{BlockedSignals, Mutex, PerProcess, Private};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
@@ -22,11 +23,15 @@ use crate::library::Library;
 unsafe extern "C-unwind" {
     fn recv(socket: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
     fn pause() -> c_int;
+    fn pthread_testcancel();
 }
 
 /// How many destroyed channels keep their addresses, though nothing else. Programs such as rping
 /// destroy one while a thread that has just acknowledged its last event is on its way back to it.
 const REMEMBERED: usize = 64;
+/// A wait begins on the ports themselves, which saves a switch of thread for each MAD. That wait
+/// cannot restart after a signal, or be cancelled, so both are held back, and for no longer than this.
+const DIRECT_WAIT: Duration = Duration::from_millis(20);
 
 #[repr(C)]
 pub struct Channel {
@@ -46,7 +51,11 @@ pub struct Channel {
 ///
 /// Peeking at it waits as Linux's channel does: it obeys O_NONBLOCK and SA_RESTART, and a thread
 /// can be cancelled there.
-struct Bell(Private<OwnedFd>);
+struct Bell {
+    socket: Private<OwnedFd>,
+    /// Whether the latest reader blocked here, and so needs no edge for each event.
+    is_blocked_on: AtomicBool,
+}
 
 impl Bell {
     fn new() -> Outcome<Self> {
@@ -55,18 +64,24 @@ impl Bell {
         })?;
         net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
         net::connect(&socket, &net::getsockname(&socket)?)?;
-        let bell = Self(socket);
+        let bell = Self { socket, is_blocked_on: AtomicBool::new(false) };
         // Until it was connected, anyone could send to it.
         while bell.take() {}
         Ok(bell)
     }
 
     fn put(&self) {
-        net::send(&self.0, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
+        net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
+    }
+
+    /// Wakes an edge-triggered epoll, or one more waiter.
+    fn make_edge(&self) {
+        self.put();
+        self.take();
     }
 
     fn take(&self) -> bool {
-        net::recv(&self.0, &mut [0], RecvFlags::DONTWAIT).is_ok()
+        net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok()
     }
 }
 
@@ -89,14 +104,17 @@ impl Channel {
         let (events, bell) = (library.stack.event_channel(), Arc::new(Bell::new()?));
         let rung = bell.clone();
         let was_readable = AtomicBool::new(false);
-        // Each event sends a byte, for edge-triggered epoll, and one byte stays.
-        events.watch(move |is_readable| {
+        events.watch(move |_, is_readable| {
             // A stopped stack makes every channel readable, with no event.
             let is_readable = is_readable && !library.is_exiting();
-            is_readable.then(|| rung.put());
-            was_readable.swap(is_readable, SeqCst).then(|| rung.take());
+            match (was_readable.swap(is_readable, SeqCst), is_readable) {
+                (false, true) => rung.put(),
+                (true, false) => _ = rung.take(),
+                (true, true) if !rung.is_blocked_on.load(SeqCst) => rung.make_edge(),
+                _ => {}
+            }
         });
-        let public = EventChannel { fd: bell.0.as_raw_fd() };
+        let public = EventChannel { fd: bell.socket.as_raw_fd() };
         Ok(Arc::new(Self {
             public,
             events,
@@ -150,22 +168,34 @@ impl Channel {
     /// A byte wakes one waiter only, so each that leaves wakes the next.
     fn pass_the_turn(&self) {
         if self.waiters.load(SeqCst) > 0 {
-            self.events.while_readable(|| {
-                self.bell.put();
-                self.bell.take();
-            });
+            self.events.while_readable(|| self.bell.make_edge());
         }
     }
 
-    fn take_turn(&self) -> Outcome<Turn> {
-        let taken = self.library.require_own().and_then(|()| self.take_event());
-        let taken = if taken.is_err() && self.library.is_left_behind() { None } else { taken? };
-        self.pass_the_turn();
-        if let Some(event) = taken {
-            return Ok(Turn::Return(event));
+    fn take_turn(&self, is_first: bool) -> Outcome<Turn> {
+        let take = |timeout| {
+            let taken = self.library.require_own().and_then(|()| self.take_event(timeout));
+            let taken = if taken.is_err() && self.library.is_left_behind() { None } else { taken? };
+            self.pass_the_turn();
+            Outcome::Ok(taken.map(Turn::Return))
+        };
+        if let Some(event) = take(Duration::ZERO)? {
+            return Ok(event);
         }
-        if rustix::fs::fcntl_getfl(&self.bell.0)?.contains(rustix::fs::OFlags::NONBLOCK) {
+        let blocks =
+            !rustix::fs::fcntl_getfl(&self.bell.socket)?.contains(rustix::fs::OFlags::NONBLOCK);
+        self.bell.is_blocked_on.store(blocks, SeqCst);
+        if !blocks {
             return Err(Fault::new(libc::EAGAIN, "no event has come"));
+        }
+        if is_first {
+            let signals = BlockedSignals::new();
+            if let Some(event) = take(DIRECT_WAIT)? {
+                return Ok(event);
+            }
+            if signals.would_interrupt() {
+                return Err(Fault::new(libc::EINTR, "no event has come"));
+            }
         }
         self.waiters.fetch_add(1, SeqCst);
         Ok(Turn::WaitOn(self.public.fd))
@@ -180,6 +210,8 @@ impl Channel {
         given: *const EventChannel,
         name: &'static str,
     ) -> Option<*mut CmEvent> {
+        // SAFETY: no frame has anything to drop yet. A busy channel may never get to `recv`.
+        unsafe { pthread_testcancel() };
         // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own share.
         let channel = ManuallyDrop::new(unsafe { Weak::from_raw(given.cast::<Self>()) });
         let channel = ManuallyDrop::new(Weak::clone(&channel));
@@ -193,7 +225,7 @@ impl Channel {
                 // Any other failure came of the descriptor's closing.
                 match failure.filter(|&errno| errno == libc::EINTR || alive.is_some()) {
                     Some(errno) => Err(Fault::new(errno, "no event has come")),
-                    None => alive.map_or(Ok(Turn::Sleep), Self::take_turn),
+                    None => alive.map_or(Ok(Turn::Sleep), |it| it.take_turn(!is_counted)),
                 }
             });
             let has_failed = match turn {

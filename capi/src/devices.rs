@@ -8,7 +8,6 @@ use std::sync::{Arc, OnceLock};
 
 use ibcm::mad::port::HardwarePort;
 use ibcm::{Domain, datapath};
-use ibcm_datapath::seam::Limits;
 use ibcm_datapath::verbs::abi::Context;
 use ibcm_sys::{Mutex, PerProcess};
 
@@ -47,10 +46,6 @@ fn pointer<T>(raw: Option<NonNull<std::ffi::c_void>>) -> *mut T {
 impl Device {
     pub fn context(&self) -> *mut Context {
         pointer(self.opened.as_raw())
-    }
-
-    pub fn limits(&self) -> Limits {
-        self.opened.limits()
     }
 
     /// The protection domain of IDs that are given none.

@@ -154,11 +154,7 @@ impl Held {
             listener.ps.get(),
             listener.qp_type.get(),
         );
-        {
-            let mut state = new.state.lock();
-            (state.asked_depths, state.their_ece) =
-                ([terms.responder_resources, terms.initiator_depth], terms.ece);
-        }
+        new.state.lock().their_ece = terms.ece;
         new.show_addresses().inspect_err(|_| drop(new.destroy()))?;
         (!new.is_for_datagrams()).then(|| new.show_path());
         (self.public.listen_id, self.public.id) = (self.public.id, new.pointer());
@@ -252,9 +248,9 @@ impl Held {
 }
 
 impl Channel {
-    /// The next event, if one waits.
-    pub fn take_event(&self) -> Outcome<Option<*mut CmEvent>> {
-        while let Some(event) = self.events.next_event_timeout(Duration::ZERO)? {
+    /// The next event, if one comes within `timeout`.
+    pub fn take_event(&self, timeout: Duration) -> Outcome<Option<*mut CmEvent>> {
+        while let Some(event) = self.events.next_event_timeout(timeout)? {
             let owner = self.library.identifiers.lock().get(&event.id).cloned();
             let Some(mut held) = owner.and_then(Held::hold) else { continue };
             if let Some(kind) = held.describe(event.kind) {

@@ -17,11 +17,11 @@ const MAX_RETRIES: u8 = 7;
 const QPN_BITS: u32 = 0xff_ffff;
 
 impl Identifier {
-    /// `asked` bounds the read depths that the program leaves open. See the crate's promise.
-    unsafe fn parameters(&self, given: *const ConnParam, asked: [u8; 2]) -> Outcome<Parameters> {
+    /// See the crate's promise.
+    unsafe fn parameters(&self, given: *const ConnParam) -> Outcome<Parameters> {
         // SAFETY: the caller's promise.
         let (given, queue_pair) = unsafe { (given.as_ref(), self.public.qp.get().as_ref()) };
-        let limits = self.device()?.limits();
+        self.device()?;
         let needs_number = self.public.ps.get() == abi::RDMA_PS_TCP;
         require(
             given.is_some() || queue_pair.is_some() || !needs_number,
@@ -35,19 +35,14 @@ impl Identifier {
             ..ConnParam::default()
         };
         let (given, state) = (given.unwrap_or(&usual), self.state.lock());
-        let depth = |given, asked: u8, most| match given {
-            _ if self.is_for_datagrams() => Ok(Some(0)),
-            MAX_READS => Ok(Some(asked.min(most))),
-            _ if given > most => Err(Fault::invalid(format!(
-                "a read depth is {given}, and the device's most is {most}"
-            ))),
-            _ => Ok(Some(given)),
+        let depth = |given| match given {
+            _ if self.is_for_datagrams() => Some(0),
+            MAX_READS => None,
+            _ => Some(given),
         };
         let mut parameters = Parameters::default();
-        parameters.responder_resources =
-            depth(given.responder_resources, asked[0], limits.responder_resources)?;
-        parameters.initiator_depth =
-            depth(given.initiator_depth, asked[1], limits.initiator_depth)?;
+        parameters.responder_resources = depth(given.responder_resources);
+        parameters.initiator_depth = depth(given.initiator_depth);
         parameters.retry_count = given.retry_count.min(MAX_RETRIES);
         parameters.rnr_retry_count = given.rnr_retry_count.min(MAX_RETRIES);
         parameters.flow_control = given.flow_control & 1 != 0;
@@ -71,18 +66,12 @@ impl Identifier {
         if self.id.state() == IdState::Responded && self.queue_pair().is_none() {
             return Ok(self.id.establish()?);
         }
-        let (asked, vendor) = {
-            let state = self.state.lock();
-            (state.asked_depths, state.their_ece.vendor)
-        };
         // SAFETY: the caller's promise.
-        let mut parameters = unsafe { self.parameters(given, asked) }?;
-        parameters.ece.vendor = vendor;
+        let mut parameters = unsafe { self.parameters(given) }?;
+        parameters.ece.vendor = self.state.lock().their_ece.vendor;
         if !self.is_for_datagrams() {
-            self.make_ready(Some(
-                [parameters.responder_resources, parameters.initiator_depth]
-                    .map(Option::unwrap_or_default),
-            ))?;
+            self.id.set_depths(&parameters)?;
+            self.make_ready()?;
         }
         self.id.accept(&parameters).map_err(|error| {
             self.flush().ok();
@@ -103,7 +92,7 @@ impl Identifier {
             if ours != Ece::default() {
                 follow_ece(self.public.qp.get(), ours, theirs.ece)?;
             }
-            self.make_ready(None)?;
+            self.make_ready()?;
             Ok(self.id.establish()?)
         };
         follow().inspect_err(|_| {
@@ -167,7 +156,7 @@ unsafe fn reject(
 export! { "1.0"
     fn rdma_connect(id: *const CmId, given: *const ConnParam) -> c_int {
         // SAFETY: the program's promise.
-        unsafe { start("rdma_connect", id, |identifier| Ok(identifier.id.connect(&identifier.parameters(given, [MAX_READS; 2])?)?)) }
+        unsafe { start("rdma_connect", id, |identifier| Ok(identifier.id.connect(&identifier.parameters(given)?)?)) }
     }
 
     fn rdma_accept(id: *const CmId, given: *const ConnParam) -> c_int {

@@ -47,8 +47,6 @@ pub struct State {
     /// The events that the program holds, and how many it has ever been given.
     pub unacknowledged: Vec<Unacknowledged>,
     pub reported: u64,
-    /// The responder resources and the initiator depth that a request asks of us.
-    pub asked_depths: [u8; 2],
     /// The queue pair that we have moved to INIT, with the port and the P_Key index that it got.
     pub initialised: Option<(usize, Option<u8>, Option<u16>)>,
     pub our_ece: Ece,
@@ -124,7 +122,6 @@ impl Identifier {
             is_destroyed: false,
             unacknowledged: Vec::new(),
             reported: 0,
-            asked_depths: [0; 2],
             initialised: None,
             our_ece: Ece::default(),
             their_ece: Ece::default(),

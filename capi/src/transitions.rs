@@ -62,25 +62,16 @@ impl Identifier {
         check("ibv_modify_qp", unsafe { (verbs()?.ibv_modify_qp)(queue_pair, &mut raw, mask) })
     }
 
-    /// Moves its queue pair, if it has one, to RTS. `depths` replace those that were agreed.
-    pub fn make_ready(&self, depths: Option<[u8; 2]>) -> Outcome<()> {
+    /// Moves its queue pair, if it has one, to RTS.
+    pub fn make_ready(&self) -> Outcome<()> {
         let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
-        let init = self.qp_attributes(QpState::Init)?;
         // SAFETY: the program has it from libibverbs, which keeps its state there.
         let is_in_init = unsafe { (*queue_pair).state } == u32::from(QpState::Init);
-        let place = Some((queue_pair.addr(), init.port, init.pkey_index));
-        let skips_init = is_in_init && self.state.lock().initialised == place;
-        TO_READY.into_iter().skip(skips_init.into()).try_for_each(|state| {
-            let mut attributes = self.qp_attributes(state)?;
-            if state == QpState::ReadyToReceive {
-                attributes.access = init.access;
-            }
-            if let Some([served, issued]) = depths {
-                attributes.responder_resources = attributes.responder_resources.and(Some(served));
-                attributes.initiator_depth = attributes.initiator_depth.and(Some(issued));
-            }
-            self.modify(queue_pair, &attributes)
-        })
+        let initialised = self.state.lock().initialised.filter(|_| is_in_init);
+        self.id.make_ready(
+            |init| initialised == Some((queue_pair.addr(), init.port, init.pkey_index)),
+            |attributes| self.modify(queue_pair, attributes),
+        )
     }
 
     pub fn flush(&self) -> Outcome<()> {

@@ -26,8 +26,6 @@ pub mod verbs;
 struct Misuse;
 
 pub use address::{AddressCache, AddressHandle, Destination};
-#[doc(hidden)]
-pub use backend as seam;
 pub use backend::{AsyncEvent, Limits};
 pub use completion::{
     Bell, Completion, CompletionQueue, Completions, HEADER_ROOM, Kind, Sender, SenderRoute, Sign,

@@ -9,7 +9,7 @@ use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Qpn};
 use ibcm_sa_client::{self as sa, Class};
 
-use crate::asking::Asking;
+use crate::inbound::Inbound;
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
@@ -63,7 +63,7 @@ pub(crate) fn arrival(
     port: &Port,
     local: LocalPort,
     from: &MadAddress,
-    request: Asking<'_>,
+    request: Inbound<'_>,
 ) -> Result<Arrival, RejectReason> {
     let mut path = request.path;
     let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;

@@ -1,31 +1,30 @@
 //! What exists once per port: the CM class, port numbers, addresses and the way of each MAD.
 //!
-//! The runtime sees all of it through the [`Host`] trait. [`LocalHost`] is the form that lives in
-//! the process and owns the ports itself.
+//! A [`LocalHost`] owns the ports, in a process that has them alone or in a broker.
 
 #![forbid(unsafe_code)]
 
 pub mod addr;
-mod asking;
 mod capture;
+mod classify;
 mod devices;
 mod error;
+mod inbound;
 mod infiniband;
 mod ipoib;
+mod kernel_cache;
 mod kind;
 mod local;
-mod memo;
-mod outbox;
 mod port;
 mod port_space;
 mod ports;
-mod report;
 mod resolvers;
 mod roce;
-mod seam;
+mod sender;
 mod settings;
+mod source;
 mod subnet;
-mod verdict;
+mod types;
 
 pub use capture::Capture;
 pub use devices::Devices;
@@ -33,5 +32,6 @@ pub use error::{Error, Result};
 pub use kind::ErrorKind;
 pub use local::LocalHost;
 pub use port::PortReport;
-pub use seam::{DatagramTerms, Host, Input, Joining, Losses, News, Paths};
 pub use settings::{PortWrapper, Settings};
+pub use source::FIRST_FREE_TOKEN;
+pub use types::{DatagramParams, Input, JoinRequest, Losses, Paths, name_of};

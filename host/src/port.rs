@@ -15,7 +15,6 @@ use ibcm_mad::{Gid, Pkey};
 use ibcm_softroce::{IbsimDevice, SoftDevice};
 use ibcm_sys::Mutex;
 
-use crate::outbox::Outlet;
 use crate::subnet::Subnet;
 use crate::{Error, Result};
 
@@ -37,6 +36,20 @@ pub struct PortReport {
     pub pkeys: Vec<Pkey>,
     /// Why this process cannot run the CM on it, if it cannot.
     pub obstacle: Option<Error>,
+}
+
+impl PortReport {
+    /// One of these parts, as a broker passes them on.
+    pub fn new(
+        name: String,
+        status: Option<PortStatus>,
+        gids: Vec<GidEntry>,
+        addresses: Vec<IpAddr>,
+        pkeys: Vec<Pkey>,
+        obstacle: Option<Error>,
+    ) -> Self {
+        Self { name, status, gids, addresses, pkeys, obstacle }
+    }
 }
 
 pub(crate) enum Kind {
@@ -73,8 +86,6 @@ pub(crate) struct Port {
 pub(crate) struct Claim {
     /// None if the port is borrowed.
     pub mads: Option<Arc<dyn MadPort>>,
-    /// On hardware RoCE, whose MADs go through the outbox.
-    pub outlet: Option<Arc<Outlet>>,
     pub device: Device,
     pub local: LocalPort,
     /// On InfiniBand.
@@ -200,7 +211,7 @@ impl Port {
         let node_guid = self.tables().status()?.node_guid;
         let local =
             LocalPort { id: self.id, number, node_guid, ack_delay: device.limits().ack_delay };
-        Ok(Claim { mads, outlet: None, device, local, subnet: None })
+        Ok(Claim { mads, device, local, subnet: None })
     }
 
     /// `addresses` are those that it has besides its GIDs.

@@ -1,12 +1,13 @@
 //! Which port numbers are taken, on which addresses.
 
-use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
+use foldhash::HashMap;
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, Binding, Sharing};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
+use smallvec::SmallVec;
 
 use crate::{Error, Result};
 
@@ -14,7 +15,7 @@ use crate::{Error, Result};
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 pub(crate) struct PortNumbers {
-    taken: HashMap<ServiceId, Vec<Holder>>,
+    taken: HashMap<ServiceId, SmallVec<[Holder; 1]>>,
     last_picked: u16,
 }
 
@@ -32,7 +33,7 @@ fn overlap(one: &Binding, other: &Binding) -> bool {
 
 impl PortNumbers {
     pub fn new() -> Self {
-        Self { taken: HashMap::new(), last_picked: rand::random_range(EPHEMERAL) }
+        Self { taken: HashMap::default(), last_picked: rand::random_range(EPHEMERAL) }
     }
 
     /// Takes `address`, with a free port if it has port 0.
@@ -82,10 +83,9 @@ impl PortNumbers {
 
     pub fn free(&mut self, binding: &Binding) {
         let Some(holders) = self.taken.get_mut(&binding.service_id) else { return };
-        holders
-            .iter()
-            .position(|held| held.binding == *binding)
-            .map(|place| holders.swap_remove(place));
+        if let Some(index) = holders.iter().position(|held| held.binding == *binding) {
+            holders.swap_remove(index);
+        }
         if holders.is_empty() {
             self.taken.remove(&binding.service_id);
         }

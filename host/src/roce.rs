@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::addr::{
     GidFinder, Interface, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local,
@@ -13,8 +14,8 @@ use ibcm_mad::cm::RejectReason;
 use ibcm_mad::port::{GidEntry, GidKind, MadAddress, PortTables};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Pkey, Qpn, Timeout};
 
-use crate::asking::Asking;
-use crate::memo::{Calm, Memo};
+use crate::inbound::Inbound;
+use crate::kernel_cache::{CacheEpoch, KernelCache};
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
@@ -25,13 +26,13 @@ pub(crate) struct Roce {
     pub routes: Routes,
     gids: GidFinder,
     on_link: &'static [GidKind],
-    pub calm: Calm,
     /// By our address and the peer's, once the next hop is known.
-    pub resolutions: Memo<[Address; 2], Resolution>,
-    owners: Memo<SocketAddr, (PortId, GidEntry)>,
-    entries: Memo<(PortId, u8), Option<GidEntry>>,
-    interfaces: Memo<String, Interface>,
-    ways_back: Memo<(SocketAddr, IpAddr), Route>,
+    pub resolutions: KernelCache<[Address; 2], Arc<Resolution>>,
+    owners: KernelCache<SocketAddr, (PortId, GidEntry)>,
+    /// These two are by port and GID index.
+    entries: KernelCache<(PortId, u8), Option<Arc<GidEntry>>>,
+    interfaces: KernelCache<(PortId, u8), Interface>,
+    ways_back: KernelCache<(SocketAddr, IpAddr), Route>,
 }
 
 /// Our end of a route.
@@ -41,7 +42,7 @@ pub(crate) struct Source<'a> {
 }
 
 impl Roce {
-    pub fn open(prefer_v1: bool, calm: Calm) -> Result<Self> {
+    pub fn open(prefer_v1: bool, epoch: &CacheEpoch) -> Result<Self> {
         let on_link = if prefer_v1 {
             &[GidKind::RoceV1, GidKind::RoceV2]
         } else {
@@ -51,12 +52,11 @@ impl Roce {
             routes: Routes::open()?,
             gids: GidFinder::default(),
             on_link,
-            resolutions: Memo::new(&calm),
-            owners: Memo::new(&calm),
-            entries: Memo::new(&calm),
-            interfaces: Memo::new(&calm),
-            ways_back: Memo::new(&calm),
-            calm,
+            resolutions: KernelCache::new(epoch),
+            owners: KernelCache::new(epoch),
+            entries: KernelCache::new(epoch),
+            interfaces: KernelCache::new(epoch),
+            ways_back: KernelCache::new(epoch),
         })
     }
 
@@ -64,9 +64,10 @@ impl Roce {
     pub fn owner<'a>(&self, ports: &'a [Arc<Port>], address: SocketAddr) -> Result<Source<'a>> {
         let (ip, scope) = (address.ip(), scope_of(address));
         let find = || self.find(ports, ip, scope, self.on_link);
-        let (id, entry) = self.owners.or_ask(scoped(ip, 0, scope.unwrap_or(0)), || {
-            find().map(|Source { port, entry }| (port.id, entry))
-        })?;
+        let (id, entry) =
+            self.owners.get_or_ask(Instant::now(), scoped(ip, 0, scope.unwrap_or(0)), || {
+                find().map(|Source { port, entry }| (port.id, entry))
+            })?;
         let port = ports.iter().find(|port| port.id == id);
         port.map_or_else(find, |port| Ok(Source { port, entry }))
     }
@@ -106,7 +107,8 @@ impl Roce {
 
     pub fn path(&self, port: &Port, query: &PathQuery) -> Result<Link> {
         let ends = &query.resolution;
-        let (mtu, service_level) = self.link_settings(port, &ends.source, query.type_of_service)?;
+        let (mtu, service_level) =
+            self.link_settings(Instant::now(), port, &ends.source, query.type_of_service)?;
         let over_udp = ends.source.kind == GidKind::RoceV2;
         let path = Path {
             source: ends.source.gid,
@@ -132,6 +134,7 @@ impl Roce {
     /// The MTU and service level of the interface that has a GID.
     fn link_settings(
         &self,
+        now: Instant,
         port: &Port,
         entry: &GidEntry,
         type_of_service: u8,
@@ -139,8 +142,9 @@ impl Roce {
         let too_small = |name: &str| Error::MtuTooSmall(name.to_owned());
         match (&entry.interface, port.soft_address()) {
             (Some(name), None) => {
-                let interface =
-                    self.interfaces.or_ask(name.clone(), || self.routes.interface(name))?;
+                let interface = self
+                    .interfaces
+                    .get_or_ask(now, (port.id, entry.index), || self.routes.interface(name))?;
                 Ok((
                     interface.mtu.ok_or_else(|| too_small(name))?,
                     interface.service_level(type_of_service),
@@ -159,12 +163,12 @@ impl Roce {
         port: &Port,
         local: LocalPort,
         from: &MadAddress,
-        request: Asking<'_>,
+        request: Inbound<'_>,
     ) -> Result<Arrival, RejectReason> {
         let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
-        let entry = self
-            .entries
-            .or_ask((port.id, packet.gid_index), || port.tables().gid(packet.gid_index));
+        let (now, index) = (Instant::now(), packet.gid_index);
+        let read = || port.tables().gid(index).map(|entry| entry.map(Arc::new));
+        let entry = self.entries.get_or_ask(now, (port.id, index), read);
         let entry = entry.map_err(|_| RejectReason::NoResources)?;
         let path = request.path;
         // Otherwise anyone could aim our queue pair at a third host.
@@ -180,7 +184,8 @@ impl Roce {
             _ => 0,
         };
         let peer = scoped(theirs, 0, scope);
-        let route = self.ways_back.or_ask((peer, ours), || self.routes.route(peer, Some(ours)));
+        let route =
+            self.ways_back.get_or_ask(now, (peer, ours), || self.routes.route(peer, Some(ours)));
         let route = route
             .ok()
             .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
@@ -191,7 +196,7 @@ impl Roce {
             return Err(RejectReason::Consumer);
         }
         let (largest_mtu, _) =
-            self.link_settings(port, &entry, 0).map_err(|_| RejectReason::NoResources)?;
+            self.link_settings(now, port, &entry, 0).map_err(|_| RejectReason::NoResources)?;
         let path = Path {
             source_lid: Lid(0),
             destination_lid: Lid(0),

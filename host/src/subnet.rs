@@ -153,8 +153,8 @@ impl Subnet {
 
     /// Runs out the time of all who wait, for a port that has gone.
     pub fn give_up(&self) -> Vec<Outcome> {
-        const PAST_ALL_PATIENCE: Duration = Duration::from_secs(86_400);
-        let (mut state, then) = (self.state.lock(), Instant::now() + PAST_ALL_PATIENCE);
+        const PAST_ALL_TIMEOUT: Duration = Duration::from_secs(86_400);
+        let (mut state, then) = (self.state.lock(), Instant::now() + PAST_ALL_TIMEOUT);
         state.handle_timers(then);
         while state.step(then) {}
         state.interfaces.clear();

@@ -147,7 +147,9 @@ pub(crate) fn try_each<T>(
 ) -> Result<T> {
     let mut failures = Failures::default();
     let mut addresses = name.to_addresses(stack)?.into_iter();
-    addresses.find_map(|address| failures.note(attempt(address))).ok_or_else(|| failures.verdict())
+    addresses
+        .find_map(|address| failures.note(attempt(address)))
+        .ok_or_else(|| failures.into_error())
 }
 
 /// How a name's addresses have failed so far.
@@ -158,10 +160,14 @@ impl Failures {
     pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
         // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
         let may_replace = self.0.as_ref().is_none_or(Error::is_about_reach);
-        outcome.map_err(|error| may_replace.then(|| self.0 = Some(error))).ok()
+        match outcome {
+            Err(error) if may_replace => self.0 = Some(error),
+            outcome => return outcome.ok(),
+        }
+        None
     }
 
-    pub fn verdict(self) -> Error {
+    pub fn into_error(self) -> Error {
         self.0.unwrap_or_else(|| Error::new(ErrorKind::UnknownHost, "the name has no address"))
     }
 }

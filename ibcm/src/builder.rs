@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ibcm_broker::{BrokerHost, Lender, Opened, PrivateBroker, socket_path};
+use ibcm_broker::{Host, Lender, PrivateBroker, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
 use ibcm_host::addr::Hosts;
 use ibcm_host::{Capture, Settings};
@@ -39,6 +39,25 @@ fn switch(name: &str, variable: impl Fn(&str) -> Option<OsString>) -> Result<boo
             ErrorKind::InvalidInput,
             format!("{name} is {other:?}; set it to 1 or 0"),
         )),
+    }
+}
+
+impl Stack {
+    /// Opens the device that `IBCM_DEVICE` names, or else every usable hardware port.
+    /// It never falls back to the soft device.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Opens one device: `mlx5_0`, `rxe0:1`, `ibsim:h2`, `soft:192.0.2.1`, or `soft` for a free
+    /// loopback address.
+    pub fn on(device: &str) -> Result<Self> {
+        Self::builder().devices(device.parse()?).open()
+    }
+
+    /// For other settings.
+    pub fn builder() -> Builder {
+        Builder::default()
     }
 }
 
@@ -139,7 +158,7 @@ impl Builder {
         Stack::start(|| self.runtime())
     }
 
-    fn runtime(self) -> Result<Runtime> {
+    fn runtime(self) -> Result<Arc<Runtime>> {
         let Self {
             devices,
             ignores_environment,
@@ -191,13 +210,15 @@ impl Builder {
                 .map_err(ibcm_host::Error::from)?;
             (socket, lender) = (Some(broker.socket), Some(broker.lender));
         }
-        let opened =
-            BrokerHost::open_or_local(settings, &socket.unwrap_or_else(socket_path), lender);
-        let Opened { host, slot } = opened.map_err(ibcm_host::Error::from)?;
+        let opened = Host::open(settings, &socket.unwrap_or_else(socket_path), lender);
+        let host = opened.map_err(ibcm_host::Error::from)?;
+        let slot = host.slot();
         let runtime =
             Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
-        runtime.with(|state, _| slot.map(|_| state.manager.report_endings()));
-        runtime.with(|state, _| state.manager.set_early_resends(early_resends));
+        runtime.lock().ids.set_early_resends(early_resends);
+        if slot.is_some() {
+            runtime.lock().ids.report_endings();
+        }
         Ok(runtime)
     }
 }

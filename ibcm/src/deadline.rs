@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use ibcm_sys::{Condvar, MutexGuard};
-
 /// A moment on the monotonic clock, or never.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline(pub Option<Instant>);
@@ -20,15 +18,10 @@ impl Deadline {
     }
 
     pub fn has_passed(self) -> bool {
-        self.left().is_zero()
+        self.0.is_some_and(|end| end <= Instant::now())
     }
 
     pub fn or_sooner(self, other: Self) -> Self {
         Self(self.0.into_iter().chain(other.0).min())
-    }
-
-    /// Sleeps until `changed` is notified, at the longest until this deadline.
-    pub fn wait<T>(self, changed: &Condvar, guard: &mut MutexGuard<'_, T>) {
-        changed.wait(guard, self.0);
     }
 }

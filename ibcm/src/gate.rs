@@ -53,7 +53,7 @@ impl<S> Hold<'_, S> {
     }
 
     /// Has the sleeper look again, and so all of them.
-    pub fn rouse(&self) {
+    pub fn wake_sleeper(&self) {
         if self.guard.1 {
             self.gate.bell.ring();
         }
@@ -67,7 +67,7 @@ impl<S> Hold<'_, S> {
     ) -> Result<()> {
         let was_armed = std::mem::take(&mut self.is_armed);
         if self.guard.1 {
-            deadline.wait(&self.gate.changed, &mut self.guard);
+            self.gate.changed.wait(&mut self.guard, deadline.0);
         } else if was_armed {
             self.guard.1 = true;
             let woken = MutexGuard::unlocked(&mut self.guard, || self.gate.bell.wait(deadline.0));

@@ -33,7 +33,7 @@ pub struct Listener {
 #[derive(Debug)]
 pub struct Request {
     pub(crate) handshake: Handshake,
-    terms: ConnParams,
+    params: ConnParams,
 }
 
 impl Stack {
@@ -47,7 +47,7 @@ impl Stack {
     pub fn listen_with(&self, address: impl ToAddresses, options: &Options) -> Result<Listener> {
         try_each(self, address, |address| {
             let channel = self.event_channel();
-            let id = options.create_id(&channel)?;
+            let id = options.create_id(self, Some(channel.queue().key))?;
             id.bind(address)
                 .and_then(|()| id.listen(options.backlog))
                 .map_err(|error| error.during("listen on", address))?;
@@ -65,7 +65,7 @@ impl Listener {
 
     /// Where peers can reach it now: for a wildcard, each address of the stack that it covers.
     pub fn addresses(&self) -> Vec<Address> {
-        let stack = self.channel.stack();
+        let stack = self.id.stack();
         let all: Vec<Address> = match self.address {
             _ if !self.address.is_wildcard() => vec![self.address],
             Address::Ip(any) => {
@@ -79,7 +79,7 @@ impl Listener {
                     .collect()
             }
         };
-        let binding = self.id.call(|manager, _| manager.binding(self.id.key()));
+        let binding = stack.runtime().lock().ids.binding(self.id.key());
         all.into_iter().filter(|address| binding.is_some_and(|ours| ours.covers(address))).collect()
     }
 
@@ -93,7 +93,7 @@ impl Listener {
         self.accept_timeout(Duration::MAX)
     }
 
-    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    /// Accepts a request, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
         self.first_accepted(timeout, Request::accept)
     }
@@ -103,28 +103,28 @@ impl Listener {
         self.next_request_timeout(Duration::MAX)
     }
 
-    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    /// Waits for a request, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn next_request_timeout(&self, timeout: Duration) -> Result<Request> {
         let deadline = Deadline::after(timeout);
         let next = || loop {
             // Its event has been taken, and no other would ever come.
             let is_removed = self.is_removed();
-            let event = self.channel.next_by(if is_removed {
+            let event = self.channel.queue().next_by(if is_removed {
                 Deadline::after(Duration::ZERO)
             } else {
                 deadline
             })?;
             let kind = match event {
-                // A request that is held stays on our channel, and finds out when it is answered.
+                // Another thread has just taken that request, and finds out when it is answered.
                 Some(event) if event.id != self.id.key() => continue,
                 Some(event) => event.kind,
                 None if is_removed => EventKind::DeviceRemoval,
                 None => return Err(Error::late()),
             };
-            if let EventKind::ConnectRequest(id, terms) = kind.into_result()?
-                && let Some(begun) = unless_clients_doing(Handshake::new(id, self.options.clone()))
+            if let EventKind::ConnectRequest(id, params) = kind.into_result()?
+                && let Some(begun) = ignore_peer_errors(Handshake::new(id, self.options.clone()))
             {
-                return Ok(Request { handshake: begun?, terms });
+                return Ok(Request { handshake: begun?, params });
             }
         };
         next().map_err(|error: Error| error.during("accept on", self.address))
@@ -148,7 +148,7 @@ impl Listener {
         let deadline = Deadline::after(timeout);
         loop {
             let outcome = accept(self.next_request_timeout(deadline.left())?);
-            if let Some(outcome) = unless_clients_doing(outcome) {
+            if let Some(outcome) = ignore_peer_errors(outcome) {
                 return outcome;
             }
         }
@@ -157,7 +157,7 @@ impl Listener {
 
 /// Logs and drops a failure to accept that is no reason for a server to stop. If the device that
 /// has gone is the listener's own, its next wait says so.
-pub(crate) fn unless_clients_doing<T>(outcome: Result<T>) -> Option<Result<T>> {
+pub(crate) fn ignore_peer_errors<T>(outcome: Result<T>) -> Option<Result<T>> {
     use ErrorKind::{Closed, DeviceRemoved, Protocol, WrongState};
     match outcome {
         Err(error) if matches!(error.kind(), Closed | DeviceRemoved | Protocol | WrongState) => {
@@ -182,12 +182,12 @@ impl Request {
     /// The client's 56 bytes, or at an AF_IB listener all 92, with any IP header. No length
     /// travels, so they are padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        &self.terms.private_data
+        &self.params.private_data
     }
 
     /// All that the client offers.
     pub fn terms(&self) -> &ConnParams {
-        &self.terms
+        &self.params
     }
 
     /// The path back to the client.
@@ -202,7 +202,8 @@ impl Request {
 
     /// Answers with these options in place of the listener's.
     pub fn options(mut self, options: &Options) -> Result<Self> {
-        options.configure(&self.handshake.id)?;
+        let id = &self.handshake.id;
+        options.apply(id.runtime().lock().ids.options(id.key())?)?;
         self.handshake.options = options.clone();
         Ok(self)
     }
@@ -219,23 +220,23 @@ impl Request {
 
     /// Accepts, for messages by copy. It does not wait for the client to confirm, so that a silent
     /// one delays nobody: the connection's first call does.
-    pub fn accept(self) -> Result<Connection> {
-        let queues = Messages::new(&self.handshake).map_err(|error| self.failed(error))?;
+    pub fn accept(mut self) -> Result<Connection> {
+        let queues = Messages::new(&mut self.handshake).map_err(|error| self.failed(error))?;
         Pending::new(self, queues).accept_unconfirmed()
     }
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then accept.
     pub fn prepare<T: Send + 'static>(
-        self,
+        mut self,
         sizes: &QueueSizes,
     ) -> Result<Pending<Self, Queues<T>>> {
-        let queues = Queues::new(&self.handshake, sizes).map_err(|error| self.failed(error))?;
+        let queues = Queues::new(&mut self.handshake, sizes).map_err(|error| self.failed(error))?;
         Ok(Pending::new(self, queues))
     }
 
     /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then accept.
-    pub fn adopt(self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
-        self.handshake.attach(queue_pair, None).map_err(|error| self.failed(error))?;
+    pub fn adopt(mut self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
+        self.handshake.adopt(queue_pair).map_err(|error| self.failed(error))?;
         Ok(Pending::new(self, ()))
     }
 
@@ -261,14 +262,13 @@ impl<Q> Pending<Request, Q> {
     /// Accepts, and returns at once. Until a message has come or [`Connection::wait_confirmed`] has
     /// returned, the client may not be ready, and what is sent to it then costs an ACK timeout.
     pub fn accept_unconfirmed(self) -> Result<Connection<Q>> {
-        let Request { handshake, terms } = self.side;
-        let (peer, parameters) = (handshake.peer, handshake.parameters(Some(&terms)));
-        // First, or the confirmation could land on the listener's channel.
-        let accepted =
-            handshake.into_connection(terms, false, self.queues).and_then(|connection| {
-                connection.id.accept(&parameters)?;
-                Ok(connection)
-            });
+        let Request { handshake, params } = self.side;
+        let (peer, parameters) = (handshake.peer, handshake.parameters(Some(&params)));
+        let accepted = handshake.open(params, false).and_then(|control| {
+            let connection = Connection { control, queues: self.queues };
+            let id = &connection.control.id;
+            id.runtime().accept(id.key(), &parameters).map(|()| connection)
+        });
         accepted.map_err(|error| error.during("accept from", peer))
     }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use ibcm_cm_core::id::CallError;
+use ibcm_cm_core::id::{CallError, ChannelKey};
 use ibcm_datapath::Limits;
 use ibcm_mad::cm::private_data;
-use ibcm_mad::{Psn, RnrTimer, Timeout};
+use ibcm_mad::{Lid, Psn, RnrTimer, Timeout};
 
-use crate::cm::{EventChannel, Id, IdKind, MAX_RETRIES, Parameters, QpType, at_most};
-use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Pkey, PortSpace, Result};
+use crate::cm::{Id, IdKind, IdOptions, MAX_RETRIES, Parameters, QpType, at_most, check_psn};
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Pkey, PortSpace, Result, Stack};
 
 const ACCEPT_PRIVATE_DATA: usize = 196;
 const DEFAULT_READ_DEPTH: u8 = 16;
@@ -164,23 +164,25 @@ impl Options {
     }
 
     /// A new ID with these options.
-    pub(crate) fn create_id(&self, channel: &EventChannel) -> Result<Id> {
+    pub(crate) fn create_id(&self, stack: &Stack, channel: Option<ChannelKey>) -> Result<Id> {
         let usual = if self.qp_type == QpType::Datagram { PortSpace::Udp } else { PortSpace::Tcp };
-        let id = channel.create_id_of(IdKind {
-            port_space: self.port_space.unwrap_or(usual),
-            qp_type: self.qp_type,
-        })?;
-        self.configure(&id)?;
-        Ok(id)
+        let kind = IdKind { port_space: self.port_space.unwrap_or(usual), qp_type: self.qp_type };
+        Id::create(stack, channel, kind, |options| self.apply(options))
     }
 
-    /// A subnet drops MADs when it is busy, and Linux's interval leaves a connect too few tries.
-    pub(crate) fn suit_infiniband(&self, id: &Id) -> Result<()> {
-        let interval = self.resend_interval.unwrap_or(Duration::from_secs(1));
-        id.configure(|options| options.cm_timeout = Timeout::at_least(interval))
+    /// An InfiniBand subnet drops MADs when it is busy, and Linux's interval would leave a connect
+    /// too few tries.
+    pub(crate) fn suit_link(&self, id: &Id) -> Result<()> {
+        let ids = &mut id.runtime().lock().ids;
+        if ids.link(id.key()).is_some_and(|link| link.path.destination_lid != Lid(0)) {
+            let interval = self.resend_interval.unwrap_or(Duration::from_secs(1));
+            ids.options(id.key())?.cm_timeout = Timeout::at_least(interval);
+        }
+        Ok(())
     }
 
-    pub(crate) fn configure(&self, id: &Id) -> Result<()> {
+    /// If it fails, it has changed nothing.
+    pub(crate) fn apply(&self, options: &mut IdOptions) -> Result<()> {
         if let Some(mtu) = self.mtu.filter(|mtu| mtu.bytes().is_none()) {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
@@ -190,24 +192,24 @@ impl Options {
         at_most("retry_count", self.retry_count, MAX_RETRIES)?;
         at_most("rnr_retry_count", self.rnr_retry_count, MAX_RETRIES)?;
         private_data::<ACCEPT_PRIVATE_DATA>(&self.private_data).map_err(CallError::from)?;
+        check_psn(self.psn)?;
         // Exponent 0 would mean no timeout at all.
         let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
-        id.configure(|options| {
-            options.type_of_service = self.type_of_service;
-            (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
-            options.sharing.reuse_address = self.reuse_address;
-            options.sharing.ipv6_only = self.ipv6_only;
-            options.qkey = self.qkey;
-            options.mtu = self.mtu;
-            options.psn = self.psn;
-            options.early_resends = self.early_resends.unwrap_or(options.early_resends);
-            options.ack_timeout = self.ack_timeout.map(finite);
-            options.rnr_timer = RnrTimer::at_least(self.rnr_delay);
-            options.cm_timeout = self.resend_interval.map_or(options.cm_timeout, Timeout::at_least);
-        })
+        options.type_of_service = self.type_of_service;
+        (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
+        options.sharing.reuse_address = self.reuse_address;
+        options.sharing.ipv6_only = self.ipv6_only;
+        options.qkey = self.qkey;
+        options.mtu = self.mtu;
+        options.psn = self.psn;
+        options.early_resends = self.early_resends.unwrap_or(options.early_resends);
+        options.ack_timeout = self.ack_timeout.map(finite);
+        options.rnr_timer = RnrTimer::at_least(self.rnr_delay);
+        options.cm_timeout = self.resend_interval.map_or(options.cm_timeout, Timeout::at_least);
+        Ok(())
     }
 
-    /// `request` is the client's terms, if we are the server.
+    /// `request` is what the client asks for, if we are the server.
     pub(crate) fn parameters(&self, limits: &Limits, request: Option<&ConnParams>) -> Parameters {
         let depth = |chosen: Option<u8>, most: u8, asked: Option<u8>| {
             Some(chosen.unwrap_or(DEFAULT_READ_DEPTH.min(most)).min(asked.unwrap_or(u8::MAX)))
@@ -216,12 +218,12 @@ impl Options {
             responder_resources: depth(
                 self.responder_resources,
                 limits.responder_resources,
-                request.map(|terms| terms.responder_resources),
+                request.map(|asked| asked.responder_resources),
             ),
             initiator_depth: depth(
                 self.initiator_depth,
                 limits.initiator_depth,
-                request.map(|terms| terms.initiator_depth),
+                request.map(|asked| asked.initiator_depth),
             ),
             retry_count: self.retry_count,
             rnr_retry_count: self.rnr_retry_count,

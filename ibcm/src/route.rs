@@ -6,23 +6,19 @@ use ibcm_datapath::QpControl;
 use ibcm_mad::Path;
 
 use crate::address::try_each;
-use crate::cm::{EventChannel, Id};
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
-use crate::dialing::{Dialing, Prepare, Requesting, Resolving, outcome};
-use crate::errand::Errand;
 use crate::{
     Address, Connection, Domain, Error, Messages, Options, PathRecord, Paths, Pending, QueueSizes,
-    Queues, Resolved, Result, Stack, ToAddresses,
+    Queues, Resolved, Result, Stack, ToAddresses, dial,
 };
 
 /// A peer whose address and path are resolved, so that its device is known. Nothing has been sent.
 #[derive(Debug)]
 pub struct Route {
-    pub(crate) handshake: Handshake,
-    channel: EventChannel,
+    handshake: Handshake,
     /// What resolving has left of the timeout.
-    pub(crate) patience: Duration,
+    timeout: Duration,
 }
 
 impl Stack {
@@ -34,23 +30,22 @@ impl Stack {
     /// Connects, trying each address of a name in turn, all within the options' timeout.
     /// A request that is refused as stale is made once more, with a new comm ID and queue pair.
     pub fn connect_with(&self, peer: impl ToAddresses, options: &Options) -> Result<Connection> {
-        self.dial(peer, options, Route::prepare_messages)
+        self.dial(peer, options, Messages::new)
     }
 
     /// Resolves a peer, for connecting in steps.
     pub fn route(&self, peer: impl ToAddresses, options: &Options) -> Result<Route> {
-        self.for_each_address(peer, options, "connect to", |channel, peer, deadline| {
-            let id = Resolving::for_request(channel, peer, options, deadline)?.finish(channel)?;
-            Route::new(id, channel, options, deadline)
+        self.for_each_address(peer, options, "connect to", async |peer, deadline| {
+            let handshake = dial::route(self, peer, options, deadline).await?;
+            Ok(Route { handshake, timeout: deadline.left() })
         })
     }
 
     /// Finds the ports that a name or address leads to, and asks for no path.
     pub fn resolve(&self, peer: impl ToAddresses, options: &Options) -> Result<Resolved> {
-        self.for_each_address(peer, options, "resolve", |channel, peer, deadline| {
-            let resolving = Resolving::start(channel, peer, options, deadline)?;
-            outcome(channel.next_by(resolving.deadline())?.map(|event| event.kind))?;
-            resolving.id.resolved().ok_or_else(Error::stopped)
+        self.for_each_address(peer, options, "resolve", async |peer, deadline| {
+            let id = dial::resolve_address(self, peer, options, deadline).await?;
+            id.resolved().ok_or_else(Error::stopped)
         })
     }
 
@@ -58,38 +53,30 @@ impl Stack {
         &self,
         peer: impl ToAddresses,
         options: &Options,
-        prepare: Prepare<Q>,
+        prepare: fn(&mut Handshake) -> Result<Q>,
     ) -> Result<Connection<Q>> {
-        self.for_each_address(peer, options, "connect to", |channel, peer, deadline| {
-            Dialing::start(channel, peer, options, deadline, prepare)?.finish(channel)
+        self.for_each_address(peer, options, "connect to", async |peer, deadline| {
+            dial::connect(self, peer, options, deadline, prepare).await
         })
     }
 
-    fn for_each_address<T>(
+    pub(crate) fn for_each_address<T>(
         &self,
         peer: impl ToAddresses,
         options: &Options,
         step: &'static str,
-        attempt: impl Fn(&EventChannel, Address, Deadline) -> Result<T>,
+        attempt: impl AsyncFn(Address, Deadline) -> Result<T>,
     ) -> Result<T> {
         let deadline = Deadline::after(options.timeout);
         try_each(self, peer, |peer| {
-            attempt(&self.event_channel(), peer, deadline).map_err(|error| error.during(step, peer))
+            self.runtime()
+                .block_on(attempt(peer, deadline))
+                .map_err(|error| error.during(step, peer))
         })
     }
 }
 
 impl Route {
-    pub(crate) fn new(
-        id: Id,
-        channel: &EventChannel,
-        options: &Options,
-        deadline: Deadline,
-    ) -> Result<Self> {
-        let handshake = Handshake::new(id, options.clone())?;
-        Ok(Self { handshake, channel: channel.clone(), patience: deadline.left() })
-    }
-
     /// The peer's address and port.
     pub fn peer_address(&self) -> Address {
         self.handshake.peer
@@ -108,8 +95,7 @@ impl Route {
     /// Takes paths of your own choosing. The alternate travels with the request.
     pub fn set_paths(&mut self, primary: impl Into<Paths>, alternate: Option<Paths>) -> Result<()> {
         self.handshake.id.set_paths(primary, alternate)?;
-        self.handshake.path = self.handshake.id.path().ok_or_else(Error::stopped)?;
-        Ok(())
+        self.handshake.update_link()
     }
 
     /// The domain for its buffers and queues, which all connections on that device share.
@@ -118,27 +104,23 @@ impl Route {
     }
 
     /// Connects, for messages by copy.
-    pub fn connect(self) -> Result<Connection> {
-        self.prepare_messages()?.connect()
-    }
-
-    fn prepare_messages(self) -> Result<Pending<Self, Messages>> {
-        let queues = Messages::new(&self.handshake)?;
-        Ok(Pending::new(self, queues))
+    pub fn connect(mut self) -> Result<Connection> {
+        let queues = Messages::new(&mut self.handshake)?;
+        Pending::new(self, queues).connect()
     }
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then connect.
     pub fn prepare<T: Send + 'static>(
-        self,
+        mut self,
         sizes: &QueueSizes,
     ) -> Result<Pending<Self, Queues<T>>> {
-        let queues = Queues::new(&self.handshake, sizes)?;
+        let queues = Queues::new(&mut self.handshake, sizes)?;
         Ok(Pending::new(self, queues))
     }
 
     /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then connect.
-    pub fn adopt(self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
-        self.handshake.attach(queue_pair, None)?;
+    pub fn adopt(mut self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
+        self.handshake.adopt(queue_pair)?;
         Ok(Pending::new(self, ()))
     }
 }
@@ -152,9 +134,9 @@ impl<Q> Pending<Route, Q> {
 
     /// Sends the request, and waits for the answer.
     pub fn connect(self) -> Result<Connection<Q>> {
-        let (channel, peer) = (self.side.channel.clone(), self.side.peer_address());
-        Requesting::start(self)
-            .and_then(|requesting| requesting.finish(&channel))
-            .map_err(|error| error.during("connect to", peer))
+        let Route { handshake, timeout } = self.side;
+        let (stack, peer) = (handshake.id.stack().clone(), handshake.peer);
+        let request = dial::request(handshake, self.queues, Deadline::after(timeout));
+        stack.runtime().block_on(request).map_err(|error| error.during("connect to", peer))
     }
 }

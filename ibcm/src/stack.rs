@@ -6,29 +6,27 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use ibcm_broker::Host;
+use ibcm_cm_core::RandomChoices;
 use ibcm_host::Losses;
-use ibcm_sys::Generation;
+use ibcm_sys::{Generation, PerProcess, ThreadGroup};
 
-use crate::cm::EventChannel;
-use crate::connection::keep_house;
 use crate::deadline::Deadline;
-use crate::minder::{Minder, mind};
 use crate::resolved::hardware_port;
 use crate::runtime::Runtime;
-use crate::{Builder, Domain, Error, ErrorKind, PortReport, Result};
-
-/// Queue pair transitions are slow on hardware, so one of them must not hold up every disconnect.
-const WORKERS: usize = 2;
+use crate::{Error, PortReport, Result};
 
 /// A connection manager on some of this host's ports. Clones share it.
 ///
-/// It runs until it and everything made from it are dropped, on a fixed number of threads.
+/// It runs until it and everything made from it are dropped. It has one thread of its own, and
+/// shares up to four workers, for slow verbs calls, with the other stacks of the process.
 #[derive(Clone)]
-pub struct Stack(Arc<Threads>);
+pub struct Stack(Arc<Owner>);
 
-struct Threads {
+/// Stops the runtime when the last handle goes.
+struct Owner {
     runtime: Arc<Runtime>,
-    running: Vec<JoinHandle<()>>,
+    background: Option<JoinHandle<()>>,
     born: Generation,
 }
 
@@ -50,78 +48,47 @@ pub struct Counters {
     pub pooled: usize,
 }
 
-impl Threads {
-    fn spawn(&mut self, name: &str, work: fn(&Runtime)) -> Result<()> {
-        /// Without one of its threads the stack cannot work, and nobody should wait for it.
-        struct Vital(Arc<Runtime>);
-        impl Drop for Vital {
-            fn drop(&mut self) {
-                if !self.0.with(|state, _| state.stopped) {
-                    let ours = std::thread::current();
-                    let dead = self.0.minder.crew.casualty().or(ours.name()).unwrap_or_default();
-                    let cause = format!("the stack's thread {dead} has died");
-                    tracing::error!("{cause}");
-                    self.0.shut_down_for(&Error::new(ErrorKind::Stopped, cause));
-                }
-            }
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.born.is_inherited() {
+            return std::mem::forget((self.runtime.clone(), self.background.take()));
         }
-        let runtime = self.runtime.clone();
-        self.running.push(ibcm_sys::spawn(name, move || work(&Vital(runtime).0))?);
-        Ok(())
+        self.runtime.shut_down(&Error::stopped());
+        // A panic there has been reported already.
+        let _ = self.background.take().map(JoinHandle::join);
+        // A worker may be finishing a job, and the ports must be free when we return.
+        while Arc::strong_count(&self.runtime) > 1 {
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }
 
-impl Drop for Threads {
-    fn drop(&mut self) {
-        if self.born.is_inherited() {
-            return std::mem::forget((self.runtime.clone(), std::mem::take(&mut self.running)));
-        }
-        self.runtime.shut_down();
-        for thread in self.running.drain(..) {
-            let _a_panic_was_reported_then = thread.join();
-        }
-    }
+/// What serves a child of `fork` in place of its parent's runtime, whose locks may be held by
+/// threads that the child does not have. It has stopped, and has no ID and no port.
+#[cold]
+fn inherited() -> &'static Runtime {
+    static STOPPED: PerProcess<Arc<Runtime>> = PerProcess::new();
+    STOPPED.get_or_init(|| {
+        let runtime = Runtime::new(Host::Inherited, Box::new(RandomChoices::from_seed([0; 32])));
+        runtime.lock().is_stopped = true;
+        runtime
+    })
 }
 
 impl Stack {
-    /// Every thread that `open` starts is vital to the stack, as are its own.
-    pub(crate) fn start(open: impl FnOnce() -> Result<Runtime>) -> Result<Self> {
-        let minder = Arc::<Minder>::default();
-        minder.prepare()?;
-        minder.crew.hire(|| {
-            let mut runtime = open()?;
-            runtime.minder = minder.clone();
-            Self::run(runtime)
-        })
-    }
-
-    fn run(runtime: Runtime) -> Result<Self> {
-        let mut threads = Threads {
-            runtime: Arc::new(runtime),
-            running: Vec::new(),
-            born: Generation::current(),
-        };
-        threads.spawn("ibcm-receive", Runtime::receive)?;
-        threads.spawn("ibcm-minder", mind)?;
-        (0..WORKERS).try_for_each(|_| threads.spawn("ibcm-worker", keep_house))?;
-        Ok(Self(Arc::new(threads)))
-    }
-
-    /// Opens the device that `IBCM_DEVICE` names, or else every usable hardware port.
-    /// It never falls back to the soft device.
-    pub fn open() -> Result<Self> {
-        Self::builder().open()
-    }
-
-    /// Opens one device: `mlx5_0`, `rxe0:1`, `ibsim:h2`, `soft:192.0.2.1`, or `soft` for a free
-    /// loopback address.
-    pub fn on(device: &str) -> Result<Self> {
-        Self::builder().devices(device.parse()?).open()
-    }
-
-    /// For other settings.
-    pub fn builder() -> Builder {
-        Builder::default()
+    /// If any thread that `open` starts dies, such as a soft device's, the stack stops.
+    pub(crate) fn start(open: impl FnOnce() -> Result<Arc<Runtime>>) -> Result<Self> {
+        let group = ThreadGroup::default();
+        let runtime = group.enter(open)?;
+        let failing = Arc::downgrade(&runtime);
+        group.on_panic(move |name| {
+            if let Some(runtime) = failing.upgrade() {
+                runtime.fail(format!("the stack's thread {name} has died"));
+            }
+        });
+        let driven = runtime.clone();
+        let background = Some(ibcm_sys::spawn("ibcm", move || driven.run_background())?);
+        Ok(Self(Arc::new(Owner { runtime, background, born: Generation::current() })))
     }
 
     /// Describes each port as it is now. To find out whether a port's CM class can be had, it
@@ -148,17 +115,6 @@ impl Stack {
         addresses
     }
 
-    /// The protection domain that connections at this local address get. With it, pools and shared
-    /// queues can be made before the first of them.
-    pub fn domain(&self, local: IpAddr) -> Result<Domain> {
-        if local.is_unspecified() {
-            return Err(Error::new(ErrorKind::InvalidInput, "a wildcard names no device"));
-        }
-        let id = self.event_channel().create_id()?;
-        id.bind((local, 0))?;
-        id.domain()
-    }
-
     /// Whether this process has it from its parent, through `fork`. All calls on it and on what was
     /// made from it then fail, and dropping them tells nobody.
     pub fn is_inherited(&self) -> bool {
@@ -168,45 +124,51 @@ impl Stack {
     /// How often a device of this name has been removed while the stack ran.
     #[doc(hidden)]
     pub fn removals(&self, device: &str) -> u64 {
-        self.runtime().with(|state, _| state.removals.get(device).copied().unwrap_or(0))
-    }
-
-    /// Makes a channel for IDs of your own.
-    pub fn event_channel(&self) -> EventChannel {
-        EventChannel::new(self)
+        self.runtime().lock().removals.get(device).copied().unwrap_or(0)
     }
 
     /// What it has done with MADs.
     pub fn counters(&self) -> Counters {
-        let (mads, connections) = self
-            .runtime()
-            .with(|state, _| (state.manager.counters(), state.manager.connection_count()));
+        let core = self.runtime().lock();
+        let (mads, connections) = (core.ids.counters(), core.ids.connection_count());
+        let pooled = core.pools.count();
+        drop(core);
         let Losses { unsent, malformed_frames, wrong_keys } = self.runtime().host.losses();
-        let pooled = self.runtime().spares.count();
         Counters { mads, connections, pooled, unsent, malformed_frames, wrong_keys }
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.
     /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`].
     pub fn shut_down(&self) {
-        self.runtime().shut_down();
+        self.runtime().shut_down(&Error::stopped());
     }
 
-    /// Likewise, but goes on resending until the peers have answered, for at most `timeout`.
+    /// Shuts down, and goes on resending until the peers have answered, for at most `timeout`.
     /// Returns whether none is still awaited.
     pub fn shut_down_gracefully(&self, timeout: Duration) -> bool {
-        self.runtime().shut_down_by(Deadline::after(timeout))
+        self.runtime().shut_down_gracefully(Deadline::after(timeout))
     }
 
+    /// Fills every [pool](crate::Options::pool) now, on this thread. Left alone, the stack does so
+    /// whenever connecting pauses.
+    pub fn fill_pools(&self) -> Result<()> {
+        while self.runtime().refill(None)? {}
+        Ok(())
+    }
+
+    /// For tests: whether it is a broker's client.
+    #[doc(hidden)]
+    pub fn is_brokered(&self) -> bool {
+        self.runtime().host.slot().is_some()
+    }
+
+    #[inline]
     pub(crate) fn runtime(&self) -> &Runtime {
-        if self.is_inherited() { crate::inherited::runtime() } else { &self.0.runtime }
+        if self.is_inherited() { inherited() } else { &self.0.runtime }
     }
 
-    pub(crate) fn require_same(&self, other: &Self) -> Result<()> {
-        let same = Arc::ptr_eq(&self.0, &other.0);
-        same.then_some(()).ok_or_else(|| {
-            Error::new(ErrorKind::InvalidInput, "the channel belongs to another stack")
-        })
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 

@@ -1,23 +1,29 @@
 //! What a library owes the process that it lives in: its threads take no signals, and a child of
-//! `fork` neither holds its descriptors nor trips over its locks.
+//! `fork` neither holds its descriptors nor trips over its locks. It also has the one type each for
+//! timers, caches, wake-ups and waiting.
 
 mod cache;
 mod clock;
 mod close_on_fork;
-mod crew;
 mod descriptors;
 mod fork;
 mod locks;
+mod parker;
+mod poller;
+mod thread_group;
 mod threads;
 mod timers;
 mod wakeup;
+pub mod workers;
 
 pub use cache::Cache;
 pub use clock::{Clock, MILLISECOND, Nanos, SECOND, nanos};
-pub use crew::Crew;
 pub use descriptors::{Private, PrivateNumber};
 pub use fork::{Generation, PerProcess, without_fork};
 pub use locks::{Condvar, Futex, Mutex, MutexGuard};
-pub use threads::spawn;
+pub use parker::Parker;
+pub use poller::{Poller, Ready};
+pub use thread_group::ThreadGroup;
+pub use threads::{BlockedSignals, spawn};
 pub use timers::{Timer, TimerHeap};
 pub use wakeup::{Wakeup, time_until};

@@ -7,21 +7,55 @@ use std::{io, ptr};
 /// Those that a thread causes itself. Blocked, they would skip the program's handlers.
 const FAULTS: [libc::c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
 
+/// Holds back this thread's signals, until it is dropped.
+pub struct BlockedSignals(libc::sigset_t);
+
+impl BlockedSignals {
+    /// Blocks all but those that a thread causes itself.
+    #[expect(clippy::new_without_default, reason = "it changes the thread")]
+    pub fn new() -> Self {
+        let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::zeroed());
+        // SAFETY: each set is filled before it is read.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            FAULTS.into_iter().for_each(|fault| _ = libc::sigdelset(all.as_mut_ptr(), fault));
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
+            Self(before.assume_init())
+        }
+    }
+
+    /// Whether a signal has come that would have ended a `read` with EINTR: one with a handler, and
+    /// without `SA_RESTART`.
+    pub fn would_interrupt(&self) -> bool {
+        // SAFETY: zeros are a valid set and a valid action, and each call writes only those.
+        unsafe {
+            let (mut pending, mut action): (_, libc::sigaction) = std::mem::zeroed();
+            libc::sigpending(&mut pending);
+            (1..=libc::SIGRTMAX()).any(|signal| {
+                libc::sigismember(&pending, signal) == 1
+                    && libc::sigismember(&self.0, signal) == 0
+                    && libc::sigaction(signal, ptr::null(), &mut action) == 0
+                    && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
+                    && action.sa_flags & libc::SA_RESTART == 0
+            })
+        }
+    }
+}
+
+impl Drop for BlockedSignals {
+    fn drop(&mut self) {
+        // SAFETY: it reads one set.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
+    }
+}
+
 /// Starts a thread that takes no signal, from its first instruction on.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        FAULTS.into_iter().for_each(|fault| _ = libc::sigdelset(all.as_mut_ptr(), fault));
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-        let thread = thread::Builder::new().name(name.into()).spawn(crate::crew::enlist(work));
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        thread
-    }
+    let _blocked = BlockedSignals::new();
+    thread::Builder::new().name(name.into()).spawn(crate::thread_group::in_current_group(work))
 }
 
 #[cfg(test)]
@@ -30,6 +64,30 @@ mod tests {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
         let mask = status.lines().find_map(|line| line.strip_prefix("SigBlk:")).unwrap();
         u64::from_str_radix(mask.trim(), 16).unwrap() >> (signal - 1) & 1 == 1
+    }
+
+    #[test]
+    fn only_a_signal_whose_handler_does_not_restart_calls_would_interrupt() {
+        extern "C" fn handler(_: libc::c_int) {}
+        let signal = libc::SIGRTMIN() + 3;
+        let handled = handler as extern "C" fn(_) as usize;
+        for (handler, flags, expected) in
+            [(handled, 0, true), (handled, libc::SA_RESTART, false), (libc::SIG_IGN, 0, false)]
+        {
+            let blocked = super::BlockedSignals::new();
+            assert!(!blocked.would_interrupt());
+            // SAFETY: the handler does nothing, and no other test uses that signal.
+            unsafe {
+                let action = libc::sigaction {
+                    sa_sigaction: handler,
+                    sa_flags: flags,
+                    ..std::mem::zeroed()
+                };
+                libc::sigaction(signal, &action, std::ptr::null_mut());
+                libc::raise(signal);
+            }
+            assert_eq!(blocked.would_interrupt(), expected);
+        }
     }
 
     #[test]

@@ -3,9 +3,8 @@
 use ibcm::cm::Sharing;
 use ibcm::{Address, PortSpace};
 use ibcm_broker::protocol::{FromBroker, FromClient, preamble};
-use ibcm_broker::{BrokerHost, PrivateBroker};
+use ibcm_broker::{Host, PrivateBroker};
 use ibcm_cm_core::id::{Binding, IdKey};
-use ibcm_host::Host;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
@@ -13,15 +12,15 @@ use crate::raw::Raw;
 use crate::{broker, client, settings};
 
 /// Nothing receives for it.
-fn host(broker: &PrivateBroker) -> std::sync::Arc<dyn Host> {
-    BrokerHost::open_or_local(settings(), &broker.socket, Some(broker.lender.clone())).unwrap().host
+fn host(broker: &PrivateBroker) -> Host {
+    Host::open(settings(), &broker.socket, Some(broker.lender.clone())).unwrap()
 }
 
 fn any(port: u16) -> Address {
     std::net::SocketAddr::from(([0; 4], port)).into()
 }
 
-fn bind(host: &dyn Host, port: u16) -> Binding {
+fn bind(host: &Host, port: u16) -> Binding {
     host.bind(any(port), PortSpace::Tcp, Sharing::default()).unwrap()
 }
 
@@ -30,14 +29,14 @@ fn a_call_behind_a_full_socket_needs_no_receiving_thread() {
     let broker = broker();
     let host = host(&broker);
     (0..50_000).for_each(|id| host.leave(IdKey::from(id), any(0)));
-    assert_eq!(bind(&*host, 7000).address, any(7000));
+    assert_eq!(bind(&host, 7000).address, any(7000));
 }
 
 #[test]
 fn a_user_has_one_unread_status_at_a_time() {
     let broker = broker();
     let host = host(&broker);
-    (2000..6000).for_each(|port| host.listen(&bind(&*host, port)).unwrap());
+    (2000..6000).for_each(|port| host.listen(&bind(&host, port)).unwrap());
     let ask = || {
         let raw = Raw::connect(&broker.socket);
         raw.send(&preamble());

@@ -1,3 +1,5 @@
 //! The same tests, with each stack of the library a client of a broker.
 
-include!("modules.rs");
+mod cases;
+
+const IS_BROKERED: bool = true;

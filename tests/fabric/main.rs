@@ -1,3 +1,5 @@
 //! InfiniBand mode under a real OpenSM. Each test gets a simulated subnet of its own.
 
-include!("modules.rs");
+mod cases;
+
+const IS_BROKERED: bool = false;

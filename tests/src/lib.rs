@@ -14,10 +14,15 @@ use ibcm::{Builder, Connection, Datagram, Listener, Options, Peer, QueueSizes, Q
 /// How long a test waits for what must come. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Asks for the form of host that this test binary is for. Each suite is built twice.
-fn for_this_suite(builder: Builder) -> Builder {
+/// Whether this program is one of the suites that run through a broker.
+pub fn is_brokered_suite() -> bool {
     let binary = std::env::current_exe().unwrap();
-    builder.own_broker(binary.file_name().unwrap().to_string_lossy().contains("_brokered"))
+    binary.file_name().unwrap().to_string_lossy().contains("_brokered")
+}
+
+/// Asks for this suite's form of host.
+fn for_this_suite(builder: Builder) -> Builder {
+    builder.own_broker(is_brokered_suite())
 }
 
 /// A builder for this suite's form of host.
@@ -25,14 +30,23 @@ pub fn builder() -> Builder {
     for_this_suite(Stack::builder())
 }
 
+/// Checks that a stack has this suite's form of host.
+#[track_caller]
+pub fn of_this_suite(stack: Stack) -> Stack {
+    assert_eq!(stack.is_brokered(), is_brokered_suite());
+    stack
+}
+
 /// New nodes, with this suite's form of host.
 pub fn nodes<const N: usize>(network: &Network) -> [Node; N] {
-    [(); N].map(|()| network.add_node_with(for_this_suite).unwrap())
+    let nodes = [(); N].map(|()| network.add_node_with(for_this_suite).unwrap());
+    nodes.iter().for_each(|node| drop(of_this_suite(node.stack())));
+    nodes
 }
 
 /// A stack on a soft device of its own.
 pub fn soft() -> Stack {
-    builder().devices("soft".parse().unwrap()).open().unwrap()
+    of_this_suite(builder().devices("soft".parse().unwrap()).open().unwrap())
 }
 
 /// The default options, but for an overloaded machine.

@@ -1,3 +1,5 @@
 //! Whole stacks on soft devices, through the public API.
 
-include!("modules.rs");
+mod cases;
+
+const IS_BROKERED: bool = false;

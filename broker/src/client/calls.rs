@@ -1,19 +1,22 @@
-//! The [`Host`] trait, as messages to the broker.
+//! The calls of a [`Host`](crate::Host), as messages to the broker.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
-use ibcm_cm_core::{CommIds, Link, PortId, Transmit};
+use ibcm_cm_core::{CommIds, Link, PortId, Via};
 use ibcm_datapath::Device;
-use ibcm_host::{DatagramTerms, Host, Input, Joining, Losses, News, Paths, PortReport, Result};
-use ibcm_mad::cm::PortSpace;
+use ibcm_host::{
+    DatagramParams, JoinRequest, LocalHost, Losses, Paths, PortReport, Result, name_of,
+};
+use ibcm_mad::cm::{CmMad, PortSpace};
+use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Pkey};
 use ibcm_mcast::Group;
 
-use super::BrokerHost;
+use super::Client;
 use super::receiving::REVIEW_PAUSE;
 use crate::Error;
 use crate::protocol::{Call, FromClient, Question, Reply};
@@ -33,7 +36,7 @@ macro_rules! reply {
     };
 }
 
-impl BrokerHost {
+impl Client {
     fn call(&self, call: Call) -> Result<Reply> {
         Ok(self.line.call(&call)?.0)
     }
@@ -47,17 +50,20 @@ impl BrokerHost {
         self.line.with(|state| {
             if state.next_review.is_none() {
                 state.next_review = Some(Instant::now() + REVIEW_PAUSE);
-                self.wake();
+                self.line.poller.wake();
             }
             state.questions.insert(id, (question.clone(), Instant::now() + patience));
             state.say(&FromClient::Ask(id, question, patience));
         });
         Ok(Poll::Pending)
     }
-}
 
-impl Host for BrokerHost {
-    fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
+    pub(crate) fn bind(
+        &self,
+        address: Address,
+        space: PortSpace,
+        sharing: Sharing,
+    ) -> Result<Binding> {
         let (Reply::Binding(binding), mut state) =
             self.line.call(&Call::Bind(address, space, sharing))?
         else {
@@ -67,7 +73,7 @@ impl Host for BrokerHost {
         Ok(binding)
     }
 
-    fn stand_in(&self, peer: Address) -> Address {
+    pub(crate) fn effective_peer(&self, peer: Address) -> Address {
         let may_mean_us = peer.ip().is_some_and(|ip| ip.is_unspecified() || ip.is_loopback());
         may_mean_us
             .then(|| reply!(self, Call::StandIn(peer), Address).ok())
@@ -75,14 +81,14 @@ impl Host for BrokerHost {
             .unwrap_or(peer)
     }
 
-    fn listen(&self, binding: &Binding) -> Result<()> {
+    pub(crate) fn listen(&self, binding: &Binding) -> Result<()> {
         let (_, mut state) = self.line.call(&Call::Listen(*binding))?;
         let held = state.bindings.get_mut(&binding.service_id).into_iter().flatten();
         held.filter(|(held, _)| held == binding).for_each(|(_, listens)| *listens = true);
         Ok(())
     }
 
-    fn release(&self, binding: &Binding) {
+    pub(crate) fn release(&self, binding: &Binding) {
         self.line.with(|state| {
             let mut all = state.bindings.remove(&binding.service_id).unwrap_or_default();
             all.iter().position(|(held, _)| held == binding).map(|place| all.swap_remove(place));
@@ -91,36 +97,41 @@ impl Host for BrokerHost {
         });
     }
 
-    fn resolve(
+    pub(crate) fn resolve(
         &self,
         id: IdKey,
         bound: Address,
         peer: Address,
         pkey: Option<Pkey>,
         patience: Duration,
-    ) -> Result<Poll<Resolution>> {
+    ) -> Result<Poll<Arc<Resolution>>> {
         match self.roce() {
             Some(roce) => roce.resolve(id, bound, peer, pkey, patience),
             None => self.ask(id, Question::Resolve(bound, peer, pkey), patience),
         }
     }
 
-    fn path(&self, id: IdKey, query: &PathQuery, patience: Duration) -> Result<Poll<FoundPaths>> {
+    pub(crate) fn path(
+        &self,
+        id: IdKey,
+        query: &PathQuery,
+        patience: Duration,
+    ) -> Result<Poll<FoundPaths>> {
         match self.roce() {
             Some(roce) => roce.path(id, query, patience),
             None => self.ask(id, Question::Path(query.clone()), patience),
         }
     }
 
-    fn link(&self, paths: &Paths) -> Result<Link> {
+    pub(crate) fn link(&self, paths: &Paths) -> Result<Link> {
         reply!(self, Call::Link(*paths), Link)
     }
 
-    fn doubt(&self, link: &Link) {
+    pub(crate) fn invalidate_path(&self, link: &Link) {
         self.say(FromClient::Doubt(*link));
     }
 
-    fn look_up(&self, name: &str) -> Option<(Gid, Vec<IpAddr>)> {
+    pub(crate) fn look_up(&self, name: &str) -> Option<(Gid, Vec<IpAddr>)> {
         if let Some(gid) = self.hosts.gid_of_name(name) {
             return Some((gid, self.hosts.addresses_of(gid).collect()));
         }
@@ -130,52 +141,57 @@ impl Host for BrokerHost {
         }
     }
 
-    fn device(&self, port: PortId) -> Result<Device> {
+    pub(crate) fn device(&self, port: PortId) -> Result<Device> {
         let lent = || Some(self.lender.as_ref()?.ports.get(&port)?.0.clone());
         self.own
             .as_ref()
             .map_or_else(|| lent().ok_or(ibcm_host::Error::DeviceRemoved), |own| own.device(port))
     }
 
-    fn send(&self, Transmit { via, mad }: Transmit) {
-        tracing::debug!("ibcmd is given {}", mad.message.name());
-        match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
-            Some(taps) => taps.send(via, mad.encode()),
-            None => self.line.send_mad(via, mad.encode()),
+    pub(crate) fn send(&self, port: PortId, mad: &Envelope) {
+        tracing::debug!("ibcmd is given {}", name_of(&CmMad::parse(&mad.bytes).ok()));
+        match self.taps.as_ref().filter(|taps| taps.has(port)) {
+            Some(taps) => taps.send(port, mad),
+            None => self.line.send_mad(Via { port, peer: mad.peer }, mad.bytes.clone()),
         }
     }
 
-    fn losses(&self) -> Losses {
+    pub(crate) fn losses(&self) -> Losses {
         let is_there = self.line.state.lock().sockets.is_some();
         let shared =
             is_there.then(|| reply!(self, Call::Losses, Losses).ok()).flatten().unwrap_or_default();
         Losses { unsent: shared.unsent + self.line.state.lock().unsent, ..shared }
     }
 
-    fn datagram_terms(
+    pub(crate) fn datagram_params(
         &self,
         port: PortId,
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
-    ) -> Result<DatagramTerms> {
+    ) -> Result<DatagramParams> {
         loop {
-            match self.call(Call::DatagramTerms(port, local, pkey, space))? {
-                Reply::DatagramTerms(terms) => return Ok(terms),
+            match self.call(Call::DatagramParams(port, local, pkey, space))? {
+                Reply::DatagramParams(terms) => return Ok(terms),
                 _ => std::thread::sleep(ASK_AGAIN_AFTER),
             }
         }
     }
 
-    fn first_address(&self, wildcard: Address) -> Result<Address> {
+    pub(crate) fn first_address(&self, wildcard: Address) -> Result<Address> {
         reply!(self, Call::FirstAddress(wildcard), Address)
     }
 
-    fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
+    pub(crate) fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
         reply!(self, Call::GidIndex(port, gid), GidIndex).ok()
     }
 
-    fn join(&self, id: IdKey, joining: &Joining, patience: Duration) -> Result<Poll<Group>> {
+    pub(crate) fn join(
+        &self,
+        id: IdKey,
+        joining: &JoinRequest,
+        patience: Duration,
+    ) -> Result<Poll<Group>> {
         let call = Call::Join(id, *joining, patience.min(LONGEST_PATIENCE));
         let (reply, mut state) =
             self.line.call(&call).inspect_err(|_| self.leave(id, joining.group))?;
@@ -184,26 +200,18 @@ impl Host for BrokerHost {
         Ok(group.map_or(Poll::Pending, Poll::Ready))
     }
 
-    fn leave(&self, id: IdKey, group: Address) {
+    pub(crate) fn leave(&self, id: IdKey, group: Address) {
         self.line.with(|state| {
             state.groups.remove(&(id, group));
             state.say(&FromClient::Leave(id, group));
         });
     }
 
-    fn flush(&self, deadline: Instant) {
+    pub(crate) fn flush(&self, deadline: Instant) {
         self.line.close(deadline);
     }
 
-    fn receive(&self, deadline: Option<Instant>, into: &mut Vec<Input>) -> io::Result<bool> {
-        self.wait_for_input(deadline, into).map_err(io::Error::other)
-    }
-
-    fn wake(&self) {
-        self.line.wakeup.raise();
-    }
-
-    fn survey(&self) -> Vec<PortReport> {
+    pub(crate) fn survey(&self) -> Vec<PortReport> {
         let report = |(id, name): (PortId, String)| {
             let mut report = reply!(self, Call::Survey(id), Port).map_or_else(
                 |fault| PortReport::new(name, None, vec![], vec![], vec![], Some(fault)),
@@ -215,21 +223,17 @@ impl Host for BrokerHost {
         self.port_names().into_iter().map(report).collect()
     }
 
-    fn port_names(&self) -> Vec<(PortId, String)> {
+    pub(crate) fn port_names(&self) -> Vec<(PortId, String)> {
         self.own
             .as_ref()
-            .map_or_else(|| super::numbers(&self.line.state.lock().ports), Host::port_names)
+            .map_or_else(|| super::numbers(&self.line.state.lock().ports), LocalHost::port_names)
     }
 
-    fn interface_with(&self, address: SocketAddr) -> Option<u32> {
+    pub(crate) fn interface_with(&self, address: SocketAddr) -> Option<u32> {
         self.own.as_ref()?.interface_with(address)
     }
 
-    fn take_news(&self) -> Vec<News> {
-        self.news.lock().drain(..).chain(self.own.iter().flat_map(Host::take_news)).collect()
-    }
-
-    fn forget(&self, names: CommIds) {
+    pub(crate) fn forget(&self, names: CommIds) {
         self.say(FromClient::Forget(names));
     }
 }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::Via;
 use ibcm_cm_core::id::{Address, Binding, IdKey};
-use ibcm_host::Joining;
+use ibcm_host::{FIRST_FREE_TOKEN, JoinRequest};
 use ibcm_mad::ServiceId;
 use ibcm_mcast::Group;
-use ibcm_sys::Wakeup;
-use ibcm_sys::{Condvar, Mutex, MutexGuard, Private};
+use ibcm_sys::{Condvar, Mutex, MutexGuard, Poller, Private};
+use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
 
 use super::{PATIENCE, Wish};
@@ -23,9 +23,11 @@ use crate::protocol::{
 use crate::socket::{self, Backlog, Received, Visit};
 use crate::{About, Error, Result, ServedPort, Slot};
 
+/// Names the broker's socket in the poller.
+pub(super) const SOCKET: u64 = FIRST_FREE_TOKEN;
 /// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
 const MAX_UNSENT: usize = 65_536;
-/// The receiving thread waits this long for a broker that has taken its connection.
+/// The background thread waits this long for a broker that has taken its connection.
 const RETURN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Line {
@@ -36,7 +38,7 @@ pub(super) struct Line {
     returned: Condvar,
     /// The latest call's number, and room for its reply. Held throughout a call.
     calling: Mutex<(u64, Vec<u8>)>,
-    pub wakeup: Wakeup,
+    pub poller: Arc<Poller>,
 }
 
 pub(super) struct Sockets {
@@ -52,15 +54,17 @@ pub(super) struct State {
     /// Those of the broker's that are ours. It expels whoever sends by another.
     pub ports: Vec<ServedPort>,
     pub backlog: Backlog,
+    /// Whether the poller awaits room in the socket, if it watches that at all.
+    awaits_room: Option<bool>,
     pub unsent: u64,
     /// The version of the last broker that we could not return to, once that is logged.
     strange_version: Option<u16>,
-    /// The receiving thread has stopped, so the broker will not be found again.
+    /// The background thread has stopped, so the broker will not be found again.
     pub is_closing: bool,
     /// Each with whether it listens.
     pub bindings: HashMap<ServiceId, Vec<(Binding, bool)>>,
     /// Each with what the runtime has been told of it.
-    pub groups: HashMap<(IdKey, Address), (Joining, Option<Group>)>,
+    pub groups: HashMap<(IdKey, Address), (JoinRequest, Option<Group>)>,
     /// Unanswered, each with the end of its patience.
     pub questions: HashMap<IdKey, (Question, Instant)>,
     /// When to look for the broker, if it is away, and for overdue questions.
@@ -72,6 +76,22 @@ impl State {
     pub fn say(&mut self, message: &FromClient) {
         if let Some(sockets) = &self.sockets {
             self.backlog.send(&sockets.main, encode(message));
+        }
+    }
+
+    /// Has the poller watch the socket for input and, while there is a backlog, for room.
+    fn watch(&mut self, poller: &Poller) {
+        let wanted = self.sockets.as_ref().map(|_| !self.backlog.is_empty());
+        if std::mem::replace(&mut self.awaits_room, wanted) != wanted
+            && let Some(Sockets { main, .. }) = self.sockets.as_deref()
+        {
+            // The flags of an exclusive entry cannot be changed.
+            poller.unwatch(main);
+            let watched = match self.backlog.is_empty() {
+                true => poller.watch_for_callers(main, SOCKET),
+                false => poller.watch(main, SOCKET, EventFlags::IN | EventFlags::OUT),
+            };
+            watched.unwrap_or_else(|cause| tracing::error!("cannot wait for ibcmd: {cause}"));
         }
     }
 
@@ -116,10 +136,17 @@ fn handshake(
 }
 
 impl Line {
-    pub fn enter(visit: Visit, path: &Path, wish: Wish, ports: Vec<ServedPort>) -> Result<Self> {
+    pub fn enter(
+        visit: Visit,
+        path: &Path,
+        wish: Wish,
+        ports: Vec<ServedPort>,
+        poller: Arc<Poller>,
+    ) -> Result<Self> {
         let (ticket, sockets, sign_of_life) = handshake(visit, &ports, None)?;
         let mut state = State { ports, ..State::default() };
         state.enter(sockets, sign_of_life);
+        state.watch(&poller);
         Ok(Self {
             path: std::path::absolute(path)?,
             wish,
@@ -127,7 +154,7 @@ impl Line {
             state: Mutex::new(state),
             returned: Condvar::new(),
             calling: Mutex::new((0, vec![0; LONGEST_FROM_BROKER])),
-            wakeup: Wakeup::new()?,
+            poller,
         })
     }
 
@@ -168,6 +195,7 @@ impl Line {
                 state.ports = ports;
                 state.enter(sockets, sign_of_life);
                 state.restore();
+                state.watch(&self.poller);
                 self.returned.notify_all();
                 tracing::info!("ibcmd is back");
                 Ok(true)
@@ -186,14 +214,11 @@ impl Line {
         }
     }
 
-    /// Runs something that speaks, and has the receiving thread send what the socket did not take.
+    /// Runs something that speaks, and has the background thread send what the socket did not take.
     pub fn with<R>(&self, speak: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
-        let was_empty = state.backlog.is_empty();
         let result = speak(&mut state);
-        if was_empty && !state.backlog.is_empty() {
-            self.wakeup.raise();
-        }
+        state.watch(&self.poller);
         result
     }
 
@@ -272,7 +297,7 @@ impl Line {
     ) -> Result<Option<Reply>> {
         loop {
             let mut watched = vec![PollFd::new(&sockets.replies, PollFlags::IN)];
-            // The call may be in the backlog, and the receiving thread may be waiting for us.
+            // The call may be in the backlog, and the background thread may be waiting for us.
             if self.flush_to(sockets) {
                 watched.push(PollFd::new(&sockets.main, PollFlags::OUT));
             }

@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::PortId;
 use ibcm_datapath::Device;
 use ibcm_host::addr::Hosts;
-use ibcm_host::{Devices, Host, LocalHost, News, Settings};
+use ibcm_host::{Devices, LocalHost, Settings};
 use ibcm_mad::port::PortTables;
-use ibcm_sys::Mutex;
+use ibcm_sys::{Mutex, Poller};
 use line::Line;
 use taps::Taps;
 
-use crate::protocol::FromBroker;
+use crate::protocol::{FromBroker, LONGEST_FROM_BROKER};
 use crate::socket::Visit;
 use crate::{About, Error, Result, ServedPort, Slot};
 
@@ -47,26 +47,17 @@ impl Lender {
 }
 
 /// The ports of a broker, as one of its clients has them.
-pub struct BrokerHost {
+pub struct Client {
     line: Arc<Line>,
     hosts: Hosts,
     /// The ports as this process sees them: it opens their devices, and notices when they change.
     /// On RoCE it finds the paths too, as the kernel has all the answers. A lender takes its place.
     own: Option<LocalHost>,
     taps: Option<Taps>,
-    news: Mutex<Vec<News>>,
     /// For a packet from the broker.
     room: Mutex<Vec<u8>>,
     /// Last, as it may wait for the line to close.
     lender: Option<Lender>,
-}
-
-/// A host in either form.
-pub struct Opened {
-    /// The host.
-    pub host: Arc<dyn Host>,
-    /// If it is a broker's, where our comm IDs must lie.
-    pub slot: Option<Slot>,
 }
 
 /// Which of a broker's ports a client asks for.
@@ -91,57 +82,42 @@ impl Wish {
     }
 }
 
+/// A broker that has greeted us, and those of its ports that we want.
+pub(crate) struct Found {
+    visit: Visit,
+    wish: Wish,
+    ports: Vec<ServedPort>,
+}
+
 fn numbers(ports: &[ServedPort]) -> Vec<(PortId, String)> {
     ports.iter().map(|port| (port.id, port.name.clone())).collect()
 }
 
-impl BrokerHost {
-    /// Uses the broker at `socket` if one lives there and serves any of the ports that are asked
-    /// for, and then only its ports. Otherwise the host lives in this process.
-    pub fn open_or_local(
-        settings: Settings,
-        socket: &Path,
-        lender: Option<Lender>,
-    ) -> Result<Opened> {
-        let is_hardware = matches!(settings.devices, Devices::All | Devices::Hardware { .. });
-        let visit = (is_hardware || lender.is_some())
-            .then(|| Visit::start(socket, Instant::now() + PATIENCE));
-        let wish = Wish {
-            devices: lender.is_none().then(|| settings.devices.clone()),
-            beside_kernel: settings.beside_kernel,
-        };
-        let local = |host| Opened { host: Arc::new(host), slot: None };
-        match visit.unwrap_or(Ok(None)) {
-            Ok(Some((visit, FromBroker::About(broker)))) => {
-                let ports = wish.among(&broker);
-                if !ports.is_empty() {
-                    let host = Self::enter(visit, socket, wish, ports, settings, lender)?;
-                    return Ok(Opened { slot: Some(host.line.slot()), host: Arc::new(host) });
-                }
-            }
-            Ok(Some((_, FromBroker::OtherNamespace(broker)))) => {
-                if !wish.among(&broker).is_empty() {
-                    return Err(Error::OtherNamespace(socket.into()));
-                }
-            }
-            Ok(Some(_)) => return Err(Error::Garbled),
-            Ok(None) => {}
-            // The file may be stale, or its broker may serve other ports.
-            Err(denial @ Error::Denied(_)) => {
-                let host = LocalHost::open(settings)?;
-                let is_of_use = host.survey().iter().any(|port| port.obstacle.is_none());
-                return is_of_use.then(|| local(host)).ok_or(denial);
-            }
-            Err(other) => return Err(other),
+impl Client {
+    /// The broker at `socket`, if one lives there and serves any of the ports that are asked for.
+    pub(crate) fn find(settings: &Settings, socket: &Path, is_lent: bool) -> Result<Option<Found>> {
+        if !is_lent && !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {
+            return Ok(None);
         }
-        Ok(local(LocalHost::open(settings)?))
+        let devices = (!is_lent).then(|| settings.devices.clone());
+        let wish = Wish { devices, beside_kernel: settings.beside_kernel };
+        match Visit::start(socket, Instant::now() + PATIENCE)? {
+            Some((visit, FromBroker::About(broker))) => {
+                let ports = wish.among(&broker);
+                Ok((!ports.is_empty()).then_some(Found { visit, wish, ports }))
+            }
+            Some((_, FromBroker::OtherNamespace(broker))) if wish.among(&broker).is_empty() => {
+                Ok(None)
+            }
+            Some((_, FromBroker::OtherNamespace(_))) => Err(Error::OtherNamespace(socket.into())),
+            Some(_) => Err(Error::Garbled),
+            None => Ok(None),
+        }
     }
 
-    fn enter(
-        visit: Visit,
+    pub(crate) fn enter(
+        Found { visit, wish, ports }: Found,
         socket: &Path,
-        wish: Wish,
-        ports: Vec<ServedPort>,
         settings: Settings,
         lender: Option<Lender>,
     ) -> Result<Self> {
@@ -152,14 +128,26 @@ impl BrokerHost {
         own.prefer_roce_v1 = settings.prefer_roce_v1;
         (own.is_borrowed, own.numbers) = (true, numbers(&ports));
         let own = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
-        let line = Arc::new(Line::enter(visit, socket, wish, ports.clone())?);
+        let poller = match &own {
+            Some(own) => own.poller().clone(),
+            None => Arc::new(Poller::new()?),
+        };
+        let line = Arc::new(Line::enter(visit, socket, wish, ports.clone(), poller)?);
         let tables = |port: &ServedPort| match (&own, &lender) {
             (Some(own), _) => own.tables(port.id).ok(),
             (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;
-        let (news, room) = Default::default();
-        Ok(Self { line, hosts: settings.hosts, own, taps, news, room, lender })
+        let room = Mutex::new(vec![0; LONGEST_FROM_BROKER]);
+        Ok(Self { line, hosts: settings.hosts, own, taps, room, lender })
+    }
+
+    pub(crate) fn slot(&self) -> Slot {
+        self.line.slot()
+    }
+
+    pub(crate) fn poller(&self) -> &Arc<Poller> {
+        &self.line.poller
     }
 
     fn roce(&self) -> Option<&LocalHost> {

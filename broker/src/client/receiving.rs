@@ -1,15 +1,13 @@
-//! The client's one wait: for the broker's packets, or for its return.
+//! Reading the broker's packets, and looking for a broker that is away.
 
 use std::time::{Duration, Instant};
 
-use ibcm_host::{Host, Input, LocalHost, News};
-use ibcm_mad::cm::{CmMad, Message};
-use ibcm_sys::time_until;
-use rustix::event::{PollFd, PollFlags, poll};
+use ibcm_host::{Input, LocalHost, name_of};
+use ibcm_mad::cm::CmMad;
 
-use super::BrokerHost;
-use super::line::Sockets;
-use crate::protocol::{FromBroker, LONGEST_FROM_BROKER, Question, decode};
+use super::Client;
+use super::line::{SOCKET, Sockets};
+use crate::protocol::{FromBroker, Question, decode};
 use crate::socket::{self, Received};
 use crate::{Error, Result};
 
@@ -20,58 +18,36 @@ const RETURN_PAUSE: Duration = Duration::from_millis(100);
 /// The broker ends each question in time, with a better error than ours, unless it is stuck.
 const GRACE: Duration = Duration::from_secs(5);
 
-impl BrokerHost {
-    pub(super) fn wait_for_input(
-        &self,
-        deadline: Option<Instant>,
-        into: &mut Vec<Input>,
-    ) -> Result<bool> {
-        let (sockets, has_backlog, next_review) = {
-            let state = self.line.state.lock();
-            (state.sockets.clone(), !state.backlog.is_empty(), state.next_review)
-        };
-        let writing = if has_backlog { PollFlags::OUT } else { PollFlags::empty() };
-        let mut watched = vec![PollFd::new(&self.line.wakeup, PollFlags::IN)];
-        watched.extend(sockets.as_ref().map(|it| PollFd::new(&it.main, PollFlags::IN | writing)));
-        let own_is_due = self.own.as_ref().and_then(LocalHost::next_deadline);
-        let own_place = watched.len();
-        watched.extend(self.own.as_ref().map(|own| PollFd::new(own, PollFlags::IN)));
-        let tapped = self.taps.iter().flat_map(|taps| taps.ports());
-        watched.extend(tapped.map(|port| PollFd::from_borrowed_fd(port.as_fd(), PollFlags::IN)));
-        if poll(
-            &mut watched,
-            time_until(deadline.into_iter().chain(next_review).chain(own_is_due).min()).as_ref(),
-        )
-        .is_err()
-        {
-            // As after SIGSTOP and SIGCONT, when there is all the more to read.
-            return Ok(true);
+impl Client {
+    /// Reads the descriptor that has this token, and returns whether more may be waiting there.
+    pub(crate) fn read(&self, token: u64, into: &mut Vec<Input>) -> Result<bool> {
+        if token < SOCKET {
+            return Ok(self.own.as_ref().is_some_and(|own| own.read(token, into)));
         }
-        if !watched[0].revents().is_empty() {
-            self.line.wakeup.clear();
-        }
-        let mut more = false;
-        if let Some(sockets) = sockets.as_ref().filter(|_| !watched[1].revents().is_empty()) {
-            has_backlog.then(|| self.line.state.lock().backlog.flush(&sockets.main));
-            more = self.read(sockets, into)?;
-        }
-        if let Some(own) = &self.own
-            && (!watched[own_place].revents().is_empty()
-                || own_is_due.is_some_and(|due| due <= Instant::now()))
-        {
-            own.receive(Some(Instant::now()), into)?;
-        }
+        let sockets = self.line.with(|state| {
+            let sockets = state.sockets.clone()?;
+            state.backlog.flush(&sockets.main);
+            Some(sockets)
+        });
+        let more = sockets.map_or(Ok(false), |sockets| self.read_packets(&sockets, into))?;
         self.taps.iter().for_each(|taps| taps.receive(into));
-        if !more && next_review.is_some_and(|due| due <= Instant::now()) {
-            self.review(into)?;
-        }
         Ok(more)
     }
 
+    pub(crate) fn next_deadline(&self) -> Option<Instant> {
+        let review = self.line.state.lock().next_review;
+        review.into_iter().chain(self.own.as_ref().and_then(LocalHost::next_deadline)).min()
+    }
+
+    pub(crate) fn handle_timers(&self, now: Instant, into: &mut Vec<Input>) -> Result<()> {
+        self.own.iter().for_each(|own| own.handle_timers(now, into));
+        let is_due = self.line.state.lock().next_review.is_some_and(|due| due <= now);
+        if is_due { self.review(into) } else { Ok(()) }
+    }
+
     /// Returns whether more may be waiting.
-    fn read(&self, sockets: &Sockets, into: &mut Vec<Input>) -> Result<bool> {
+    fn read_packets(&self, sockets: &Sockets, into: &mut Vec<Input>) -> Result<bool> {
         let mut room = self.room.lock();
-        room.resize(LONGEST_FROM_BROKER, 0);
         for _ in 0..PACKETS_PER_TURN {
             match socket::receive(&sockets.main, &mut room) {
                 Received::Packet(packet) => {
@@ -83,8 +59,10 @@ impl BrokerHost {
                     tracing::warn!(
                         "ibcmd has gone; data flows on, and handshakes wait for its return"
                     );
-                    let mut state = self.line.state.lock();
-                    (state.sockets, state.next_review) = (None, Some(Instant::now()));
+                    self.line.poller.unwatch(&sockets.main);
+                    let now = Some(Instant::now());
+                    self.line.with(|state| (state.sockets, state.next_review) = (None, now));
+                    self.line.poller.wake();
                     return Ok(false);
                 }
             }
@@ -94,23 +72,16 @@ impl BrokerHost {
 
     fn take(&self, message: FromBroker) -> Result<Option<Input>> {
         let was_asked = |id| self.line.state.lock().questions.remove(&id).is_some();
-        let announce = |news| {
-            self.news.lock().push(news);
-            None
-        };
         Ok(match message {
             FromBroker::Mad(via, bytes, arrival) => {
-                let name = || {
-                    CmMad::parse(&bytes)
-                        .map_or("a malformed MAD", |mad| Message::name(&mad.message))
-                };
-                tracing::debug!("ibcmd has received {}", name());
+                let mad = CmMad::parse(&bytes).ok();
+                tracing::debug!("ibcmd has received {}", name_of(&mad));
                 match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
                     Some(taps) => {
                         taps.deliver(via, bytes, arrival);
                         None
                     }
-                    None => Some(Input::Mad { via, bytes, arrival }),
+                    None => Some(Input::Mad { via, bytes, mad, arrival }),
                 }
             }
             FromBroker::Resolved(id, answer) => {
@@ -131,8 +102,8 @@ impl BrokerHost {
                 self.line.take_ports(&broker).then(|| self.follow_ports());
                 None
             }
-            FromBroker::Stale(id) => announce(News::Stale(id)),
-            FromBroker::Recorded(names) => announce(News::Recorded(names)),
+            FromBroker::Stale(id) => Some(Input::Stale(id)),
+            FromBroker::Recorded(names) => Some(Input::Recorded(names)),
             FromBroker::Dismissed(why) => return Err(Error::Dismissed(why)),
             _ => return Err(Error::Garbled),
         })

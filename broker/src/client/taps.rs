@@ -8,12 +8,14 @@ use std::sync::Arc;
 use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{PortId, Via};
 use ibcm_host::{Input, Settings};
-use ibcm_mad::cm::RejectReason;
+use ibcm_mad::cm::{CmMad, RejectReason};
 use ibcm_mad::port::{Envelope, MadPort, PortTables};
 use ibcm_sys::Mutex;
 use ibcm_sys::Wakeup;
 
-use super::line::Line;
+use rustix::event::epoll::EventFlags;
+
+use super::line::{Line, SOCKET};
 use crate::{Result, ServedPort};
 
 /// A wrapper may hold a request back for this many later ones.
@@ -72,10 +74,9 @@ impl Taps {
                 Some((capture, tables)) => capture.tap(relay.clone(), tables),
                 None => relay.clone(),
             };
-            ports.insert(
-                port.id,
-                (relay, settings.wrappers.iter().fold(inner, |mads, wrap| wrap(mads))),
-            );
+            let outer = settings.wrappers.iter().fold(inner, |mads, wrap| wrap(mads));
+            relay.line.poller.watch(&*outer, SOCKET, EventFlags::IN)?;
+            ports.insert(port.id, (relay, outer));
         }
         Ok(Some(Self { ports, arrivals: Mutex::default() }))
     }
@@ -85,14 +86,11 @@ impl Taps {
         self.ports.contains_key(&port)
     }
 
-    pub fn ports(&self) -> impl Iterator<Item = &dyn MadPort> {
-        self.ports.values().map(|(_, outer)| &**outer)
-    }
-
-    pub fn send(&self, via: Via, bytes: Vec<u8>) {
-        let port = self.ports.get(&via.port);
-        let _counts_as_lost =
-            port.map(|(_, outer)| outer.send(&Envelope { peer: via.peer, bytes }));
+    pub fn send(&self, port: PortId, mad: &Envelope) {
+        if let Some((_, outer)) = self.ports.get(&port) {
+            // A wrapper that fails has lost it.
+            let _ = outer.send(mad);
+        }
     }
 
     pub fn deliver(&self, via: Via, bytes: Vec<u8>, arrival: Result<Arrival, RejectReason>) {
@@ -110,7 +108,8 @@ impl Taps {
                 let arrivals = self.arrivals.lock();
                 let found = arrivals.iter().find(|(name, _)| Some(&name[..]) == bytes.get(NAME));
                 let arrival = found.map_or(Err(RejectReason::NoResources), |&(_, arrival)| arrival);
-                into.push(Input::Mad { via: Via { port, peer }, bytes, arrival });
+                let mad = CmMad::parse(&bytes).ok();
+                into.push(Input::Mad { via: Via { port, peer }, bytes, mad, arrival });
             }
         }
     }

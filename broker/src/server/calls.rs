@@ -1,11 +1,12 @@
 //! What a client asks for, and the host's later answers.
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, FoundPaths, IdKey, Resolution};
-use ibcm_host::{ErrorKind, Host, Input};
+use ibcm_host::{ErrorKind, Input};
 use ibcm_mad::Pkey;
 use ibcm_mad::cm::PortSpace;
 
@@ -13,7 +14,7 @@ use super::holdings::{not_its_port, over_quota};
 use super::lines::Offence;
 use super::{Server, uptime};
 use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, encode};
-use crate::{Result, Slot, socket};
+use crate::{Slot, socket};
 
 const MAX_OPEN_QUESTIONS: usize = 16_384;
 const MAX_ABANDONED_QUESTIONS: usize = 4 * MAX_OPEN_QUESTIONS;
@@ -46,7 +47,7 @@ impl Server {
             FromClient::Release(binding) => self.release(slot, &binding),
             FromClient::Leave(id, group) => self.leave(slot, id, group),
             FromClient::Ports(ports) => self.set_ports(slot, ports),
-            FromClient::Doubt(link) => self.host.doubt(&link),
+            FromClient::Doubt(link) => self.host.invalidate_path(&link),
             FromClient::StillBound(binding, listens) => {
                 self.confirm_binding(slot, binding, listens)
             }
@@ -71,7 +72,7 @@ impl Server {
                 Reply::Binding(self.bind(slot, address, space, sharing)?)
             }
             Call::Listen(binding) => self.listen(slot, &binding).map(|()| Reply::Nothing)?,
-            Call::StandIn(peer) => Reply::Address(self.host.stand_in_on(ports, peer)),
+            Call::StandIn(peer) => Reply::Address(self.host.effective_peer_on(ports, peer)),
             Call::FirstAddress(wildcard) => {
                 Reply::Address(self.host.first_address_on(ports, wildcard)?)
             }
@@ -83,8 +84,8 @@ impl Server {
                 self.host.look_up(&name).map_or(Reply::Nothing, |(gid, ips)| Reply::Host(gid, ips))
             }
             Call::Losses => Reply::Losses(self.host.losses()),
-            Call::DatagramTerms(port, local, pkey, space) => {
-                self.datagram_terms(slot, port, local, pkey, space)?
+            Call::DatagramParams(port, local, pkey, space) => {
+                self.datagram_params(slot, port, local, pkey, space)?
             }
             Call::GidIndex(port, gid) => self
                 .host
@@ -103,7 +104,7 @@ impl Server {
         })
     }
 
-    fn datagram_terms(
+    fn datagram_params(
         &mut self,
         slot: Slot,
         port: PortId,
@@ -114,8 +115,8 @@ impl Server {
         let name = (self.own_port(slot, port)?, pkey);
         let begun = self.member(slot).broadcast_deadlines.remove(&name);
         let deadline = begun.unwrap_or(Instant::now() + BROADCAST_PATIENCE);
-        match self.host.poll_datagram_terms(port, local, pkey, space, deadline)? {
-            Poll::Ready(terms) => Ok(Reply::DatagramTerms(terms)),
+        match self.host.poll_datagram_params(port, local, pkey, space, deadline)? {
+            Poll::Ready(terms) => Ok(Reply::DatagramParams(terms)),
             Poll::Pending => {
                 self.member(slot).broadcast_deadlines.insert(name, deadline);
                 Ok(Reply::Nothing)
@@ -169,7 +170,7 @@ impl Server {
         Some((slot, id))
     }
 
-    fn resolved(&mut self, key: IdKey, answer: Result<Resolution, Fault>) {
+    fn resolved(&mut self, key: IdKey, answer: Result<Arc<Resolution>, Fault>) {
         let Some((slot, id)) = self.asker(key) else { return };
         let answer = answer.and_then(|found| match self.own_port(slot, found.port.id) {
             Ok(_) => Ok(found),
@@ -184,13 +185,15 @@ impl Server {
         }
     }
 
-    pub(super) fn read_host(&mut self) -> Result<()> {
+    pub(super) fn read_host(&mut self, ready: impl Iterator<Item = u64>) {
         let mut inputs = Vec::new();
-        self.host.receive(Some(Instant::now()), &mut inputs)?;
-        self.host.take_news().into_iter().for_each(|news| self.follow_ports(news));
+        // What is left unread is reported again.
+        ready.for_each(|token| _ = self.host.read(token, &mut inputs));
+        self.host.handle_timers(Instant::now(), &mut inputs);
         for input in inputs {
             match input {
-                Input::Mad { via, bytes, arrival } => self.route(via, bytes, arrival),
+                Input::Mad { via, bytes, arrival, .. } => self.route(via, bytes, arrival),
+                Input::PortAdded(port) => self.add_port(port),
                 Input::Resolved(key, answer) => self.resolved(key, answer.map_err(Fault::from)),
                 Input::Path(key, answer) => self.found_paths(key, answer.map_err(Fault::from)),
                 Input::Group(key, address, outcome) => {
@@ -201,10 +204,11 @@ impl Server {
                     outcome.is_err().then(|| self.leave(slot, id, address));
                     self.tell(slot, &FromBroker::Group(id, address, outcome.map_err(Fault::from)));
                 }
+                // Each client notices the other changes for itself.
+                _ => {}
             }
         }
         self.pass_on();
-        Ok(())
     }
 }
 

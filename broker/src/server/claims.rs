@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, Binding, IdKey};
-use ibcm_host::Joining;
+use ibcm_host::JoinRequest;
 use ibcm_mad::ServiceId;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ pub(super) enum Value {
     Ports(Vec<ServedPort>),
     Client(Identity),
     Service(Vec<Bound>),
-    Group(Joining, Duration),
+    Group(JoinRequest, Duration),
     Record(Record),
 }
 

@@ -4,7 +4,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use ibcm_cm_core::id::{Address, Binding, IdKey, Sharing};
-use ibcm_host::{ErrorKind, Host, Joining};
+use ibcm_host::{ErrorKind, JoinRequest};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 use ibcm_mcast::Group;
@@ -24,7 +24,7 @@ const REJOIN_PATIENCE: Duration = Duration::from_secs(60);
 pub(super) struct Joined {
     /// What the host knows it by.
     pub key: IdKey,
-    pub joining: Joining,
+    pub joining: JoinRequest,
     pub group: Option<Group>,
     pub since: Duration,
     /// False from a restart until its client names it.
@@ -165,7 +165,7 @@ impl Server {
         &mut self,
         slot: Slot,
         id: IdKey,
-        joining: Joining,
+        joining: JoinRequest,
         patience: Duration,
         since: Duration,
     ) -> Result<Poll<Group>, Fault> {
@@ -191,14 +191,14 @@ impl Server {
         Ok(answer)
     }
 
-    pub(super) fn rejoin(&mut self, slot: Slot, id: IdKey, joining: Joining, since: Duration) {
+    pub(super) fn rejoin(&mut self, slot: Slot, id: IdKey, joining: JoinRequest, since: Duration) {
         if let Err(fault) = self.join(slot, id, joining, REJOIN_PATIENCE, since) {
             self.claims.set(Key::Group(slot, id, joining.group), None);
             self.tell(slot, &FromBroker::Group(id, joining.group, Err(fault)));
         }
     }
 
-    pub(super) fn confirm_group(&mut self, slot: Slot, id: IdKey, joining: Joining) {
+    pub(super) fn confirm_group(&mut self, slot: Slot, id: IdKey, joining: JoinRequest) {
         match self.member(slot).groups.get_mut(&(id, joining.group)) {
             Some(joined) => joined.is_confirmed = true,
             None => self.rejoin(slot, id, joining, uptime()),

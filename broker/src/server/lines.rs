@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net;
 
@@ -15,9 +15,7 @@ use crate::{Slot, socket::network_namespace};
 const PACKETS_PER_TURN: usize = 16;
 /// A line whose turn took longer than this then rests as long.
 const FAIR_TURN: Duration = Duration::from_millis(5);
-/// While this many MADs wait for the device, a line that has just sent one rests.
-pub(super) const DEEP_BACKLOG: usize = 64;
-pub(super) const SHORT_REST: Duration = Duration::from_millis(2);
+const SHORT_REST: Duration = Duration::from_millis(2);
 /// Of a user other than root. It is half of the slots.
 const MAX_LINES_PER_USER: usize = 512;
 
@@ -61,7 +59,7 @@ impl Server {
     }
 
     fn watch_door(&self, flags: EventFlags) {
-        epoll::modify(&self.epoll, &self.door, EventData::new_u64(DOOR), flags).ok();
+        self.host.poller().rewatch(&self.door, DOOR, flags).ok();
     }
 
     fn greet(&mut self, socket: OwnedFd) {
@@ -82,7 +80,7 @@ impl Server {
         }
         say(FromBroker::About(self.about()));
         let (key, watched) = (self.next_number(), EventFlags::IN);
-        if epoll::add(&self.epoll, &socket, EventData::new_u64(key), watched).is_ok() {
+        if self.host.poller().watch(&socket, key, watched).is_ok() {
             let (backlog, stage) = (Backlog::default(), Stage::AwaitsPreamble);
             self.lines
                 .insert(key, Line { socket, backlog, pid, uid, stage, is_resting: false, watched });
@@ -110,7 +108,7 @@ impl Server {
             }
             self.pass_on();
             let took = start.elapsed();
-            if took > FAIR_TURN && self.lines.len() > 1 || self.host.backlog() > DEEP_BACKLOG {
+            if took > FAIR_TURN && self.lines.len() > 1 {
                 self.lines.entry(key).and_modify(|line| line.is_resting = true);
                 self.resting.insert((Instant::now() + took.max(SHORT_REST), key));
                 break;
@@ -159,7 +157,7 @@ impl Server {
         let reading = if line.is_resting { EventFlags::ONESHOT } else { EventFlags::IN };
         let wanted = if line.backlog.is_empty() { reading } else { reading | EventFlags::OUT };
         if std::mem::replace(&mut line.watched, wanted) != wanted {
-            epoll::modify(&self.epoll, &line.socket, EventData::new_u64(key), wanted).ok();
+            self.host.poller().rewatch(&line.socket, key, wanted).ok();
         }
     }
 
@@ -185,7 +183,7 @@ impl Server {
     pub(super) fn close_line(&mut self, key: LineKey) -> Option<Stage> {
         let line = self.lines.remove(&key)?;
         // A fork of this process may keep the socket open, and so in the epoll.
-        epoll::delete(&self.epoll, &line.socket).ok();
+        self.host.poller().unwatch(&line.socket);
         Some(line.stage)
     }
 

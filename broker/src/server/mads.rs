@@ -4,13 +4,13 @@ use std::time::Instant;
 
 use ibcm_cm_core::id::{Address, Arrival};
 use ibcm_cm_core::{PortId, Transmit, Via};
-use ibcm_host::Host;
 use ibcm_host::addr::Owner;
 use ibcm_mad::cm::{self, CmMad, IpHeader, Message, RejectReason, SidrStatus};
+use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Guid, Qpn, ServiceId};
 
 use super::claims::{Key, Value};
-use super::lines::{DEEP_BACKLOG, Offence, SHORT_REST};
+use super::lines::Offence;
 use super::{Server, uptime};
 use crate::Slot;
 use crate::protocol::FromBroker;
@@ -18,6 +18,8 @@ use crate::switchboard::{Output, Reach};
 
 /// For one client, besides what its socket holds.
 const MAX_UNREAD_MADS: usize = 4096;
+
+const RESENDS_PER_TURN: usize = 64;
 
 /// Why a client's MAD does not leave.
 type Objection = (RejectReason, &'static str);
@@ -174,7 +176,8 @@ impl Server {
             match output {
                 Output::Send(transmit) => {
                     self.metrics.sent(&transmit.mad.message);
-                    self.host.send(transmit);
+                    let Transmit { via, mad } = transmit;
+                    self.host.send(via.port, &Envelope { peer: via.peer, bytes: mad.encode() });
                 }
                 Output::Deliver(slot, via, bytes, arrival) => {
                     self.tell(slot, &FromBroker::Mad(via, bytes, arrival))
@@ -189,17 +192,14 @@ impl Server {
 
     pub(super) fn next_farewell(&self) -> Option<Instant> {
         let left = self.switchboard.next_deadline()?.saturating_sub(uptime());
-        Some(
-            Instant::now()
-                + if self.host.backlog() > DEEP_BACKLOG { left.max(SHORT_REST) } else { left },
-        )
+        Some(Instant::now() + left)
     }
 
     /// A few at a time, so that live clients get their turns.
     pub(super) fn resend_farewells(&mut self) {
-        if self.switchboard.next_deadline().is_some() && self.host.backlog() <= DEEP_BACKLOG {
+        if self.switchboard.next_deadline().is_some() {
             let now = uptime();
-            let _more_next_turn = (0..DEEP_BACKLOG).all(|_| self.switchboard.handle_timer(now));
+            let _more_next_turn = (0..RESENDS_PER_TURN).all(|_| self.switchboard.handle_timer(now));
         }
     }
 }

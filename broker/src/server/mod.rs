@@ -25,26 +25,23 @@ use complaints::Complaints;
 use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_host::addr::QueuePairOwners;
-use ibcm_host::{Host, LocalHost, Settings};
+use ibcm_host::{FIRST_FREE_TOKEN, LocalHost, Settings};
 use ibcm_mad::ServiceId;
-use ibcm_sys::{Wakeup, time_until};
+use ibcm_sys::Wakeup;
 use lines::{Line, LineKey};
 use members::Member;
 use reopening::Reopening;
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::Errno;
+use rustix::event::epoll::EventFlags;
 use rustix::net::{self, SocketAddrUnix};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::switchboard::Switchboard;
 use crate::{About, Error, Lender, Metrics, Result, ServedPort, Slot, socket};
 
-const HOST: u64 = 0;
-const DOOR: u64 = 1;
-const STOP: u64 = 2;
-const FIRST_LINE: LineKey = 3;
-/// How long a broker that stops waits for its last MADs to leave.
+const DOOR: u64 = FIRST_FREE_TOKEN;
+const STOP: u64 = DOOR + 1;
+const FIRST_LINE: LineKey = DOOR + 2;
+/// How long a broker that stops waits for the answers to its leaves.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// A broker.
@@ -65,7 +62,6 @@ pub struct Server {
 
     path: PathBuf,
     door: OwnedFd,
-    epoll: OwnedFd,
     stop: Arc<Wakeup>,
     lines: HashMap<LineKey, Line>,
     /// Lines that are not read until then.
@@ -159,7 +155,6 @@ impl Server {
             refusals: Complaints::default(),
             path: socket.into(),
             door: open_door(socket, group).map_err(unusable)?,
-            epoll: epoll::create(CreateFlags::CLOEXEC)?,
             stop: Arc::new(Wakeup::new()?),
             lines: HashMap::new(),
             resting: BTreeSet::new(),
@@ -173,10 +168,8 @@ impl Server {
             last_number: FIRST_LINE,
             idle_limit: None,
         };
-        let token = EventData::new_u64;
-        epoll::add(&server.epoll, &server.host, token(HOST), EventFlags::IN)?;
-        epoll::add(&server.epoll, &server.door, token(DOOR), EventFlags::IN)?;
-        epoll::add(&server.epoll, &*server.stop, token(STOP), EventFlags::IN)?;
+        server.host.poller().watch(&server.door, DOOR, EventFlags::IN)?;
+        server.host.poller().watch(&*server.stop, STOP, EventFlags::IN)?;
         server.restore(stored);
         Ok(server)
     }
@@ -230,16 +223,16 @@ impl Server {
 
     fn close(&mut self) {
         let _someone_else_has = fs::remove_file(&self.path);
-        let deadline = Instant::now() + FLUSH_TIME;
         // Flushing leaves the groups, which live clients still need.
-        if self.members.is_empty() { self.host.flush(deadline) } else { self.host.drain(deadline) }
+        if self.members.is_empty() {
+            self.host.flush(Instant::now() + FLUSH_TIME);
+        }
     }
 
     /// Waits once, and does what there is to do. Returns false if it was stopped.
     fn turn(&mut self) -> Result<bool> {
-        let host_is_due = self.host.next_deadline();
         let due = [
-            host_is_due,
+            self.host.next_deadline(),
             self.next_farewell(),
             self.reopening.next_deadline(),
             self.resting.first().map(|&(until, _)| until),
@@ -247,18 +240,13 @@ impl Server {
             self.status_rest,
             self.idle_limit,
         ];
-        let timeout = time_until(due.into_iter().flatten().min());
-        let mut ready = Vec::with_capacity(64);
-        match epoll::wait(&self.epoll, spare_capacity(&mut ready), timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(cause) => return Err(cause.into()),
-        }
-        let is_ready = |token| ready.iter().any(|event| event.data.u64() == token);
-        if is_ready(HOST) || host_is_due.is_some_and(|due| due <= Instant::now()) {
-            self.read_host()?;
-        }
-        for event in ready.iter().filter(|event| event.data.u64() >= FIRST_LINE) {
-            self.serve(event.data.u64(), event.flags);
+        let mut ready = Vec::new();
+        self.host.poller().wait(due.into_iter().flatten().min(), &mut ready)?;
+        ready.sort_unstable_by_key(|event| event.token);
+        let is_ready = |token| ready.iter().any(|event| event.token == token);
+        self.read_host(ready.iter().map(|event| event.token).filter(|&token| token < DOOR));
+        for event in ready.iter().filter(|event| event.token >= FIRST_LINE) {
+            self.serve(event.token, event.flags);
         }
         if is_ready(DOOR) {
             self.answer_door();

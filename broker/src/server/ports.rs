@@ -2,7 +2,6 @@
 //! each client notices that for itself.
 
 use ibcm_cm_core::PortId;
-use ibcm_host::{Host, News};
 
 use super::Server;
 use super::claims::{Key, Value};
@@ -10,8 +9,7 @@ use crate::protocol::FromBroker;
 use crate::{ServedPort, Slot};
 
 impl Server {
-    pub(super) fn follow_ports(&mut self, news: News) {
-        let News::PortAdded(id) = news else { return };
+    pub(super) fn add_port(&mut self, id: PortId) {
         let name = self.host.port_names().into_iter().find(|(port, _)| *port == id);
         let (Some((_, name)), Ok(port)) = (name, self.host.claim_port(id)) else { return };
         tracing::info!("{name} has come, and is served");

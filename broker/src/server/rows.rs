@@ -81,7 +81,7 @@ impl Server {
             row(Some(record.via.port), record.since, held)
         });
         let groups = member.iter().flat_map(|member| member.groups.values()).map(|joined| {
-            let ibcm_host::Joining { local, group, send_only, port, .. } = joined.joining;
+            let ibcm_host::JoinRequest { local, group, send_only, port, .. } = joined.joining;
             let gid = joined.group.map(|group| group.gid);
             row(Some(port), joined.since, Held::Group { local, group, gid, send_only })
         });

@@ -14,11 +14,16 @@ pub(crate) fn check(primary: &Link, alternate: &Link) -> Result<(), CallError> {
     (primary.port.node_guid == alternate.port.node_guid).then_some(()).ok_or(fault)
 }
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// The link to fail over to, if there is one.
     pub fn alternate(&self, key: IdKey) -> Option<Link> {
-        let id = self.ids.get(&key)?;
+        let id = self.ids.get(key.0)?;
         id.connection.map_or(id.alternate.as_deref().copied(), |open| self.endpoint.links(open)?.1)
+    }
+
+    /// Whether there is a link to fail over to.
+    pub fn has_alternate(&self, key: IdKey) -> bool {
+        self.alternate(key).is_some()
     }
 
     /// Proposes an alternate path to the peer. One event follows, unless the connection ends first.
@@ -57,7 +62,7 @@ impl<F> Manager<F> {
 
     /// What gives a queue pair in RTS the alternate path.
     pub fn alternate_attributes(&mut self, key: IdKey) -> Result<QpAttributes, CallError> {
-        let id = self.ids.get(&key).ok_or(CallError::Destroyed)?;
+        let id = self.ids.get(key.0).ok_or(CallError::Destroyed)?;
         let attributes =
             id.connection.and_then(|open| self.endpoint.alternate_attributes(open).ok());
         attributes.ok_or(CallError::WrongPath("the connection has no alternate path"))
@@ -65,8 +70,9 @@ impl<F> Manager<F> {
 
     /// Notes that the queue pair has refused the alternate path.
     pub fn drop_alternate(&mut self, key: IdKey) {
-        let connection = self.ids.get(&key).and_then(|id| id.connection);
-        connection.into_iter().for_each(|open| self.endpoint.drop_alternate(open));
+        if let Some(open) = self.ids.get(key.0).and_then(|id| id.connection) {
+            self.endpoint.drop_alternate(open);
+        }
     }
 
     /// Notes that the queue pair has moved to the alternate path, so that MADs take it too.

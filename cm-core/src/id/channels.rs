@@ -1,102 +1,150 @@
-//! Event channels. An event is held by its ID; a channel holds only whose turn it is.
+//! Unread events. Each is held by its ID, and the ID's channel, if it has one, holds their order.
 
-use std::collections::{BTreeMap, VecDeque};
+use super::event::Event;
+use super::manager::{Channel, Manager};
+use super::state::CallError;
+use super::table::{ChannelKey, IdKey};
 
-use crate::id::{CallError, Event, IdKey, Manager};
+/// How many void entries a channel's order may have, beyond one for each event.
+const SLACK: usize = 64;
 
-/// Names an event channel. No two ever have the same key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ChannelKey(u64);
-
-pub(crate) type Turns = BTreeMap<u64, IdKey>;
-
-impl<F> Manager<F> {
-    /// Makes a channel. It takes no room while no event waits on it, so it needs no destroying.
+impl<F, T: Default, C: Default> Manager<F, T, C> {
+    /// Makes a channel.
     pub fn create_channel(&mut self) -> ChannelKey {
-        ChannelKey(self.next_number())
+        ChannelKey(self.channels.insert(Box::default()))
+    }
+
+    /// Ends a channel. Its IDs go on, and nobody reads their events until they migrate.
+    pub fn destroy_channel(&mut self, channel: ChannelKey) -> Option<C> {
+        Some(self.channels.remove(channel.0)?.data)
+    }
+
+    /// How many events wait on a channel, and its owner's data.
+    #[inline]
+    pub fn channel(&mut self, channel: ChannelKey) -> Option<(usize, &mut C)> {
+        self.channels.get_mut(channel.0).map(|Channel { unread, data, .. }| (*unread, data))
+    }
+
+    /// Every channel, in no order.
+    pub fn channels(&self) -> impl Iterator<Item = ChannelKey> {
+        self.channels.iter().map(|(key, _)| ChannelKey(key))
     }
 
     /// Whether an event waits.
     pub fn has_event(&self, channel: ChannelKey) -> bool {
-        self.channels.contains_key(&channel)
+        self.channels.get(channel.0).is_some_and(|channel| channel.unread > 0)
     }
 
-    /// The next channel for which [`has_event`](Self::has_event) may have changed.
+    /// The next channel that has got an event, or lost its last one.
+    #[inline]
     pub fn poll_changed_channel(&mut self) -> Option<ChannelKey> {
         self.changed_channels.pop()
     }
 
+    /// The next ID with no channel that has got an event or resolved something.
+    #[inline]
+    pub fn poll_changed_id(&mut self) -> Option<IdKey> {
+        self.changed_ids.pop()
+    }
+
     /// Takes the oldest event of a channel.
     pub fn take_event(&mut self, channel: ChannelKey) -> Option<(IdKey, Event<F>)> {
-        let key = *self.channels.get(&channel)?.first_key_value()?.1;
-        let (turn, event) = self.ids.get_mut(&key)?.events.pop_front()?;
-        self.dequeue(channel, turn);
-        self.leave_backlog(key, &event);
-        Some((key, event))
-    }
-
-    /// The oldest event of a channel, which stays there.
-    pub fn next_event(&self, channel: ChannelKey) -> Option<(IdKey, &Event<F>)> {
-        let key = *self.channels.get(&channel)?.first_key_value()?.1;
-        Some((key, &self.ids.get(&key)?.events.front()?.1))
-    }
-
-    /// Moves an ID to another channel, with its unread events and a listener's unread requests.
-    pub fn migrate(&mut self, key: IdKey, to: ChannelKey) -> Result<(), CallError> {
-        let id = self.id(key)?;
-        let from = std::mem::replace(&mut id.channel, to);
-        let turns: Vec<u64> = id.events.iter().map(|&(turn, _)| turn).collect();
-        let requests = id.unread_requests.clone();
-        for turn in turns {
-            self.dequeue(from, turn);
-            self.enqueue(to, turn, key);
+        loop {
+            let (serial, key) = self.channels.get_mut(channel.0)?.order.pop_front()?;
+            let oldest = self.ids.get(key.0).and_then(|id| id.events.first());
+            if oldest.is_some_and(|&(own, _)| own == serial) {
+                return Some((key, self.take_event_of(key)?));
+            }
         }
-        requests.into_iter().try_for_each(|request| self.migrate(request, to))
+    }
+
+    /// Takes the oldest event of an ID.
+    #[inline]
+    pub fn take_event_of(&mut self, key: IdKey) -> Option<Event<F>> {
+        let id = self.ids.get_mut(key.0).filter(|id| !id.events.is_empty())?;
+        let ((_, event), channel) = (id.events.remove(0), id.channel);
+        self.count_off(channel, 1);
+        if let Event::ConnectRequest { listener, .. } = event
+            && let Some(listener) = self.ids.get_mut(listener.0)
+        {
+            listener.unread_requests -= 1;
+        }
+        Some(event)
+    }
+
+    /// Moves an ID to the end of another channel, or off any, with its unread events and a
+    /// listener's unread requests.
+    pub fn migrate(
+        &mut self,
+        key: IdKey,
+        to: impl Into<Option<ChannelKey>>,
+    ) -> Result<(), CallError> {
+        let (id, to) = (self.id(key)?, to.into());
+        if id.channel == to {
+            return Ok(());
+        }
+        let from = std::mem::replace(&mut id.channel, to);
+        let events = std::mem::take(&mut id.events);
+        self.count_off(from, events.len());
+        events.into_iter().for_each(|(_, event)| self.report(key, event));
+        self.unread_requests(key).into_iter().try_for_each(|request| self.migrate(request, to))
+    }
+
+    /// Has [`poll_changed_id`](Self::poll_changed_id) give an ID.
+    pub fn mark_changed(&mut self, key: IdKey) {
+        self.changed_ids.push(key);
+    }
+
+    /// A listener's, oldest first.
+    pub(crate) fn unread_requests(&self, listener: IdKey) -> Vec<IdKey> {
+        if self.ids.get(listener.0).is_none_or(|id| id.unread_requests == 0) {
+            return Vec::new();
+        }
+        self.ids_where(|id| id.unread_request() == Some(listener))
     }
 
     pub(crate) fn report(&mut self, key: IdKey, event: Event<F>) {
-        let turn = self.next_number();
-        let Ok(id) = self.id(key) else { return };
-        id.events.push_back((turn, event));
-        let channel = id.channel;
-        self.enqueue(channel, turn, key);
+        let serial = self.next_serial();
+        let Some(id) = self.ids.get_mut(key.0) else { return };
+        let Some(channel) = id.channel else {
+            // Its owner reads these two from its state.
+            if !matches!(event, Event::AddressResolved | Event::RouteResolved) {
+                id.events.push((serial, event));
+            }
+            return self.changed_ids.push(key);
+        };
+        id.events.push((serial, event));
+        if let Some(Channel { order, unread, .. }) = self.channels.get_mut(channel.0) {
+            order.push_back((serial, key));
+            *unread += 1;
+            self.changed_channels.push(channel);
+        }
     }
 
     pub(crate) fn discard_events(&mut self, key: IdKey) {
-        let Ok(id) = self.id(key) else { return };
-        let channel = id.channel;
-        for (turn, event) in std::mem::take(&mut id.events) {
-            self.dequeue(channel, turn);
-            self.leave_backlog(key, &event);
-        }
+        while self.take_event_of(key).is_some() {}
     }
 
-    fn leave_backlog(&mut self, key: IdKey, event: &Event<F>) {
-        if let Event::ConnectRequest { listener, .. } = event {
-            self.ids.get_mut(listener).map(|listener| listener.unread_requests.remove(&key));
-        }
-    }
-
+    /// It must not match a request.
     pub(crate) fn discard_events_if(&mut self, key: IdKey, is_void: impl Fn(&Event<F>) -> bool) {
         let Ok(id) = self.id(key) else { return };
-        let (void, kept): (VecDeque<_>, _) =
-            id.events.drain(..).partition(|(_, event)| is_void(event));
-        let channel = id.channel;
-        id.events = kept;
-        void.into_iter().for_each(|(turn, _)| self.dequeue(channel, turn));
+        let (before, channel) = (id.events.len(), id.channel);
+        id.events.retain(|(_, event)| !is_void(event));
+        let discarded = before - id.events.len();
+        self.count_off(channel, discarded);
     }
 
-    fn enqueue(&mut self, channel: ChannelKey, turn: u64, key: IdKey) {
-        self.channels.entry(channel).or_default().insert(turn, key);
-        self.changed_channels.push(channel);
-    }
-
-    fn dequeue(&mut self, channel: ChannelKey, turn: u64) {
-        let Some(turns) = self.channels.get_mut(&channel) else { return };
-        turns.remove(&turn);
-        if turns.is_empty() {
-            self.channels.remove(&channel);
-            self.changed_channels.push(channel);
+    /// Notes that some events have left a channel. Their entries in its order become void.
+    fn count_off(&mut self, channel: Option<ChannelKey>, count: usize) {
+        let Some(key) = channel.filter(|_| count > 0) else { return };
+        let Some(Channel { order, unread, .. }) = self.channels.get_mut(key.0) else { return };
+        *unread -= count;
+        if *unread == 0 {
+            order.clear();
+            self.changed_channels.push(key);
+        } else if order.len() > 2 * *unread + SLACK {
+            let events = |key: &IdKey| self.ids.get(key.0).into_iter().flat_map(|id| &id.events);
+            order.retain(|(serial, key)| events(key).any(|(own, _)| own == serial));
         }
     }
 }

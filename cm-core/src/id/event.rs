@@ -12,8 +12,8 @@ use crate::id::{Address, IdKey};
 
 /// What one end brings to a handshake.
 ///
-/// In an event these are the peer's terms, with the two read depths turned to our point of view:
-/// they are what our own terms would have to say to agree.
+/// In an event these are the peer's params, with the two read depths turned to our point of view:
+/// they are what our own params would have to say to agree.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnParams {
@@ -134,7 +134,7 @@ pub enum Event<F> {
         /// The ID that listened.
         listener: IdKey,
         /// The requester's.
-        terms: ConnParams,
+        params: ConnParams,
     },
     /// Our request was accepted. Move the queue pair to RTS, then establish.
     ConnectResponse(ConnParams),

@@ -96,7 +96,7 @@ fn resolver_name<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ResolverNa
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PathQuery {
     /// Their ends.
-    pub resolution: Resolution,
+    pub resolution: Arc<Resolution>,
     /// What they are for.
     pub service_id: ServiceId,
     /// Our port number.

@@ -4,7 +4,7 @@ use ibcm_mcast::Group;
 
 use crate::id::{Address, Event, IdKey, Manager};
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Takes the host's word about a group. Only the latest is kept until it is read.
     pub fn joined(&mut self, key: IdKey, address: Address, outcome: Result<Group, F>) {
         self.left(key, address);

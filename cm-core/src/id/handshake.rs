@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{self as core, Acceptance, Proposal, WrongState};
+use crate::{self as core, Acceptance, Proposal, ReadDepths, WrongState};
 use ibcm_mad::cm::{Ece, IpHeader, PrivateDataTooLong, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
@@ -18,49 +18,53 @@ pub fn request_private_data(
     with_header(local, peer, bytes)
 }
 
-/// Likewise, for a field of any size.
+/// A field of private data of any size, with the IP header if the addresses need one.
 pub(crate) fn with_header<const ROOM: usize>(
     local: Address,
     peer: Address,
     bytes: &[u8],
 ) -> Result<[u8; ROOM], CallError> {
-    let header = match (local, peer) {
+    let mut field = [0; ROOM];
+    let room = match (local, peer) {
         (Address::Ip(source), Address::Ip(peer)) => {
-            &IpHeader { source, destination: peer.ip() }.encode()[..]
+            let (header, rest) = field.split_at_mut(IpHeader::SIZE);
+            header.copy_from_slice(&IpHeader { source, destination: peer.ip() }.encode());
+            rest
         }
         _ if bytes.first().is_some_and(|&first| first != 0) => return Err(CallError::FirstByte),
-        _ => &[],
+        _ => &mut field,
     };
-    let too_long = PrivateDataTooLong { length: bytes.len(), limit: ROOM - header.len() };
-    Ok(private_data(&[header, bytes].concat()).map_err(|_| too_long)?)
+    let too_long = PrivateDataTooLong { length: bytes.len(), limit: room.len() };
+    room.get_mut(..bytes.len()).ok_or(too_long)?.copy_from_slice(bytes);
+    Ok(field)
 }
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Sends a request. If the listener refuses its MTU, smaller ones are tried, with no event.
     pub fn connect(
         &mut self,
         now: Instant,
         key: IdKey,
-        terms: &ConnParams,
+        params: &ConnParams,
     ) -> Result<(), CallError> {
         if self.is_for_datagrams(key) {
-            return self.look_up(now, key, terms);
+            return self.look_up(now, key, params);
         }
         let id = self.in_state(key, IdState::RouteResolved)?;
         let (local, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
-        let private_data = request_private_data(local, peer, &terms.private_data)?;
+        let private_data = request_private_data(local, peer, &params.private_data)?;
         id.proposal = Some(Box::new(Proposal {
             service_id: peer.service_id(id.kind.port_space),
             alternate: id.alternate.take().map(|link| *link),
             transport: id.kind.qp_type.transport(),
-            ece: terms.ece,
-            qpn: terms.qpn,
+            ece: params.ece,
+            qpn: params.qpn,
             psn: id.options.psn,
-            depths: terms.depths(),
-            retry_count: terms.retry_count,
-            rnr_retry_count: terms.rnr_retry_count,
-            flow_control: terms.flow_control,
-            srq: terms.srq,
+            depths: params.depths(),
+            retry_count: params.retry_count,
+            rnr_retry_count: params.rnr_retry_count,
+            flow_control: params.flow_control,
+            srq: params.srq,
             cm_timeout: id.options.cm_timeout,
             max_cm_retries: id.options.max_cm_retries,
             private_data,
@@ -72,7 +76,7 @@ impl<F> Manager<F> {
 
     pub(crate) fn propose(&mut self, now: Instant, key: IdKey) {
         self.release_connection(now, key);
-        let Some(id) = self.ids.get_mut(&key) else { return };
+        let Some(id) = self.ids.get_mut(key.0) else { return };
         if let (Some(link), Some(proposal)) = (id.link, &id.proposal) {
             let connection = self.endpoint.connect_with(now, link, proposal, id.options.recovery());
             id.connection = Some(connection);
@@ -82,12 +86,17 @@ impl<F> Manager<F> {
         }
     }
 
-    /// Checks the terms of an acceptance to come, and lets the queue pair's attributes follow them.
-    pub fn prepare_accept(&mut self, key: IdKey, terms: &ConnParams) -> Result<(), CallError> {
-        acceptance(terms)?;
+    /// Sets the read depths of an acceptance to come, which the queue pair's attributes then follow.
+    pub fn set_depths(&mut self, key: IdKey, depths: ReadDepths) -> Result<(), CallError> {
         self.step(key, &[IdState::Requested], IdState::Requested, |endpoint, connection| {
-            endpoint.set_depths(connection, terms.depths())
+            endpoint.set_depths(connection, depths)
         })
+    }
+
+    /// Checks the parameters of an acceptance to come, and sets its read depths.
+    pub fn prepare_accept(&mut self, key: IdKey, params: &ConnParams) -> Result<(), CallError> {
+        acceptance(params)?;
+        self.set_depths(key, params.depths())
     }
 
     /// Accepts a request. The queue pair must be in RTS, as data may follow at once.
@@ -95,12 +104,12 @@ impl<F> Manager<F> {
         &mut self,
         now: Instant,
         key: IdKey,
-        terms: &ConnParams,
+        params: &ConnParams,
     ) -> Result<(), CallError> {
         if self.is_for_datagrams(key) {
-            return self.answer_lookup(now, key, Some(terms), &terms.private_data);
+            return self.answer_lookup(now, key, Some(params), &params.private_data);
         }
-        let mut acceptance = acceptance(terms)?;
+        let mut acceptance = acceptance(params)?;
         // librdmacm fails a connection whose reply names another vendor than its request.
         if acceptance.ece.vendor != self.id(key)?.peer_vendor || acceptance.ece.vendor == 0 {
             acceptance.ece = Ece::default();
@@ -108,7 +117,7 @@ impl<F> Manager<F> {
         self.apply_psn(key);
         let recovery = self.id(key)?.options.recovery();
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
-            endpoint.set_depths(connection, terms.depths())?;
+            endpoint.set_depths(connection, params.depths())?;
             endpoint.accept_with(now, connection, &acceptance, recovery)
         })
     }
@@ -134,7 +143,7 @@ impl<F> Manager<F> {
         self.reject_for(now, key, RejectReason::Consumer, bytes)
     }
 
-    /// Likewise, for another reason than the application's own.
+    /// Refuses for another reason than the application's own.
     pub fn reject_for(
         &mut self,
         now: Instant,
@@ -162,7 +171,7 @@ impl<F> Manager<F> {
         }
         self.discard_events(key);
         self.release_connection(now, key);
-        if let Some(id) = self.ids.get_mut(&key).filter(|id| id.link.is_some()) {
+        if let Some(id) = self.ids.get_mut(key.0).filter(|id| id.link.is_some()) {
             id.state = IdState::Abandoned;
         }
     }
@@ -195,10 +204,11 @@ impl<F> Manager<F> {
     /// gives the peer no rights until the handshake has begun: apply it again before RTR.
     pub fn qp_attributes(&mut self, key: IdKey, state: QpState) -> Result<QpAttributes, CallError> {
         self.apply_psn(key);
-        let id = self.ids.get(&key).ok_or(CallError::Destroyed)?;
+        let id = self.ids.get(key.0).ok_or(CallError::Destroyed)?;
         let Some(connection) = id.connection else {
             let port = id
                 .link
+                .as_ref()
                 .map(|link| link.port)
                 .or(id.resolution.as_ref().map(|resolution| resolution.port));
             let port = port
@@ -209,7 +219,7 @@ impl<F> Manager<F> {
                 .ok_or(id.refusal())?;
             let mut attributes = QpAttributes::for_state(state);
             attributes.port = Some(port.number);
-            attributes.pkey_index = Some(id.link.map_or(0, |link| link.pkey_index));
+            attributes.pkey_index = Some(id.link.as_ref().map_or(0, |link| link.pkey_index));
             attributes.access = Some(Default::default());
             return Ok(attributes);
         };
@@ -224,9 +234,10 @@ impl<F> Manager<F> {
     /// A request's PSN is picked on arrival, before the application can ask for its own.
     fn apply_psn(&mut self, key: IdKey) {
         if let Some((psn, connection)) =
-            self.ids.get(&key).and_then(|id| id.options.psn.zip(id.connection))
+            self.ids.get(key.0).and_then(|id| id.options.psn.zip(id.connection))
         {
-            let _too_late_once_announced = self.endpoint.set_psn(connection, psn);
+            // It is too late once the PSN has been announced.
+            let _ = self.endpoint.set_psn(connection, psn);
         }
     }
 
@@ -238,7 +249,7 @@ impl<F> Manager<F> {
         to: IdState,
         call: impl FnOnce(&mut core::Endpoint, CommId) -> Result<(), WrongState>,
     ) -> Result<(), CallError> {
-        let id = self.ids.get_mut(&key).ok_or(CallError::Destroyed)?;
+        let id = self.ids.get_mut(key.0).ok_or(CallError::Destroyed)?;
         let connection = id.connection.filter(|_| from.contains(&id.state)).ok_or(id.refusal())?;
         call(&mut self.endpoint, connection).map_err(|_| id.refusal())?;
         id.state = to;
@@ -262,12 +273,11 @@ impl<F> Manager<F> {
         connection: CommId,
         change: core::Event,
     ) -> Option<Event<F>> {
-        let id = self.ids.get_mut(&key)?;
+        let id = self.ids.get_mut(key.0)?;
         let about_alternate = match &change {
             core::Event::AlternateProposed(_) if id.options.refuses_alternates => {
                 let refusal = Err(ibcm_mad::cm::AlternatePathStatus::Unsupported);
-                let _too_late_once_closed =
-                    self.endpoint.answer_alternate(now, connection, refusal);
+                let _ = self.endpoint.answer_alternate(now, connection, refusal);
                 return None;
             }
             core::Event::AlternateProposed(path) => Some(Event::AlternateProposed(*path)),
@@ -325,13 +335,13 @@ impl<F> Manager<F> {
     }
 }
 
-fn acceptance(terms: &ConnParams) -> Result<Acceptance, CallError> {
+fn acceptance(params: &ConnParams) -> Result<Acceptance, CallError> {
     Ok(Acceptance {
-        ece: terms.ece,
-        qpn: terms.qpn,
-        rnr_retry_count: terms.rnr_retry_count,
-        flow_control: terms.flow_control,
-        srq: terms.srq,
-        private_data: private_data(&terms.private_data)?,
+        ece: params.ece,
+        qpn: params.qpn,
+        rnr_retry_count: params.rnr_retry_count,
+        flow_control: params.flow_control,
+        srq: params.srq,
+        private_data: private_data(&params.private_data)?,
     })
 }

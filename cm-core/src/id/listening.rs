@@ -11,7 +11,7 @@ use crate::id::{
 
 const LARGEST_BACKLOG: usize = 1024;
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Takes requests on a bound ID. While `backlog` of them are unread, more are dropped, and
     /// their senders try again. 0 means the most, which is 1,024.
     pub fn listen(&mut self, key: IdKey, backlog: usize) -> Result<(), CallError> {
@@ -35,7 +35,7 @@ impl<F> Manager<F> {
     pub(crate) fn on_request(
         &mut self,
         incoming: Incoming,
-        arrival: Result<Arrival, RejectReason>,
+        arrival: &Result<Arrival, RejectReason>,
     ) {
         let request = incoming.request();
         let wanted = QpType::serving(request.transport);
@@ -45,24 +45,28 @@ impl<F> Manager<F> {
             Err(reason) => return self.endpoint.refuse(incoming, reason),
         };
         // Linux takes any MTU, and the connection then dies on its first full packet.
-        let largest =
-            self.ids[&listener].options.mtu.into_iter().fold(arrival.largest_mtu, Mtu::min);
+        let largest = self
+            .ids
+            .get(listener.0)
+            .and_then(|id| id.options.mtu)
+            .into_iter()
+            .fold(arrival.largest_mtu, Mtu::min);
         if request.mtu.bytes().is_none() || request.mtu.min(largest) != request.mtu {
             return self.endpoint.refuse(incoming, RejectReason::InvalidMtu);
         }
         if !self.has_room(listener) {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
-        let terms = ConnParams::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
+        let params = ConnParams::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
         let peer_vendor = request.ece.vendor;
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
-        let (key, id) = self.add_request(listener, &arrival, ends, terms);
+        let (key, id) = self.add_request(listener, arrival, ends, params);
         (id.connection, id.peer_vendor) = (Some(connection), peer_vendor);
         self.by_connection.insert(connection, key);
     }
 
     pub(crate) fn has_room(&self, listener: IdKey) -> bool {
-        self.ids[&listener].unread_requests.len() < self.ids[&listener].backlog
+        self.ids.get(listener.0).is_some_and(|id| id.unread_requests < id.backlog)
     }
 
     /// Makes and announces the ID of a request that `listener` has just been chosen for.
@@ -71,41 +75,36 @@ impl<F> Manager<F> {
         listener: IdKey,
         arrival: &Arrival,
         [local, peer]: [Address; 2],
-        terms: ConnParams,
-    ) -> (IdKey, &mut Id<F>) {
-        let key = IdKey(self.next_number());
-        let parent = self.ids.get_mut(&listener).expect("it was just chosen");
-        parent.unread_requests.insert(key);
-        let id = Id {
-            state: IdState::Requested,
-            options: parent.options,
-            local: Some(local),
-            peer: Some(peer),
-            link: Some(arrival.link),
-            ..Id::new(parent.channel, parent.kind)
-        };
-        self.ids.insert(key, id);
-        self.report(key, Event::ConnectRequest { listener, terms });
-        (key, self.ids.get_mut(&key).expect("it was just added"))
+        params: ConnParams,
+    ) -> (IdKey, &mut Id<F, T>) {
+        let serial = self.next_serial();
+        let parent = self.ids.get_mut(listener.0).expect("it was just chosen");
+        parent.unread_requests += 1;
+        let mut id = Id::new(serial, parent.channel, parent.kind, parent.options);
+        (id.state, id.local, id.peer) = (IdState::Requested, Some(local), Some(peer));
+        (id.link, id.asked_depths) = (Some(arrival.link), params.depths());
+        let key = IdKey(self.ids.insert(id));
+        self.report(key, Event::ConnectRequest { listener, params });
+        (key, self.ids.get_mut(key.0).expect("it was just added"))
     }
 
     /// The checks come in the order of Linux's, so that a requester sees the same reasons.
-    pub(crate) fn choose_listener(
+    pub(crate) fn choose_listener<'a>(
         &self,
         service: ServiceId,
         via: Via,
         wanted: Option<QpType>,
-        arrival: Result<Arrival, RejectReason>,
-    ) -> Result<(IdKey, Arrival, [Address; 2]), RejectReason> {
+        arrival: &'a Result<Arrival, RejectReason>,
+    ) -> Result<(IdKey, &'a Arrival, [Address; 2]), RejectReason> {
         let mut on_port = (self.listeners.get(&service).into_iter().flatten())
-            .filter_map(|key| Some((*key, self.ids.get(key)?.binding?)))
+            .filter_map(|key| Some((*key, self.ids.get(key.0)?.binding?)))
             .filter(|(_, binding)| binding.port.is_none_or(|port| port == via.port))
             .peekable();
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
-        let arrival = arrival?;
+        let arrival = arrival.as_ref().map_err(|&reason| reason)?;
         let (key, ends) = on_port
-            .find_map(|(key, binding)| Some((key, binding.takes(&arrival)?)))
-            .filter(|(key, _)| Some(self.ids[key].kind.qp_type) == wanted)
+            .find_map(|(key, binding)| Some((key, binding.takes(arrival)?)))
+            .filter(|(key, _)| self.kind(*key).map(|kind| kind.qp_type) == wanted)
             .ok_or(RejectReason::Consumer)?;
         Ok((key, arrival, ends))
     }

@@ -10,8 +10,9 @@ use ibcm_sidr::{self as sidr, Answer, Question};
 use crate::id::handshake::with_header;
 use crate::id::{Arrival, CallError, ConnParams, Event, IdKey, IdState, Manager, QpType};
 
-impl<F> Manager<F> {
-    pub(crate) fn is_for_datagrams(&self, key: IdKey) -> bool {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
+    /// Whether an ID is for datagrams.
+    pub fn is_for_datagrams(&self, key: IdKey) -> bool {
         self.kind(key).is_some_and(|kind| kind.qp_type == QpType::Datagram)
     }
 
@@ -19,14 +20,14 @@ impl<F> Manager<F> {
         &mut self,
         now: Instant,
         key: IdKey,
-        terms: &ConnParams,
+        params: &ConnParams,
     ) -> Result<(), CallError> {
         let id = self.in_state(key, IdState::RouteResolved)?;
         let ((local, peer), link) = id.local.zip(id.peer).zip(id.link).ok_or(id.refusal())?;
         let question = Question {
             service_id: peer.service_id(id.kind.port_space),
             pkey: link.path.pkey,
-            private_data: with_header(local, peer, &terms.private_data)?,
+            private_data: with_header(local, peer, &params.private_data)?,
             interval: id.options.cm_timeout.duration(),
             resends: id.options.max_cm_retries,
         };
@@ -38,23 +39,23 @@ impl<F> Manager<F> {
         Ok(())
     }
 
-    /// With no terms it is a refusal. No event follows either.
+    /// With no params it is a refusal. No event follows either.
     pub(crate) fn answer_lookup(
         &mut self,
         now: Instant,
         key: IdKey,
-        terms: Option<&ConnParams>,
+        params: Option<&ConnParams>,
         bytes: &[u8],
     ) -> Result<(), CallError> {
         let answer = Answer {
-            status: terms.map_or(SidrStatus::Rejected, |_| SidrStatus::Success),
-            qpn: terms.map_or(Qpn(0), |terms| terms.qpn),
-            qkey: terms.map_or(0, |terms| terms.qkey),
+            status: params.map_or(SidrStatus::Rejected, |_| SidrStatus::Success),
+            qpn: params.map_or(Qpn(0), |params| params.qpn),
+            qkey: params.map_or(0, |params| params.qkey),
             private_data: private_data(bytes)?,
         };
         let id = self.in_state(key, IdState::Requested)?;
         let lookup = id.lookup.ok_or(id.refusal())?;
-        id.state = terms.map_or(IdState::Abandoned, |_| IdState::Closed);
+        id.state = params.map_or(IdState::Abandoned, |_| IdState::Closed);
         self.lookups.answer(now, lookup, &answer).map_err(|_| CallError::Abandoned)
     }
 
@@ -63,7 +64,7 @@ impl<F> Manager<F> {
         now: Instant,
         via: Via,
         mad: CmMad,
-        arrival: Result<Arrival, RejectReason>,
+        arrival: &Result<Arrival, RejectReason>,
     ) {
         let Some(incoming) = self.lookups.receive(now, via, mad) else { return };
         let request = incoming.request();
@@ -76,12 +77,12 @@ impl<F> Manager<F> {
             _ => return self.lookups.refuse(now, incoming, SidrStatus::Rejected),
         };
         let skipped = ends[0].ip().map_or(0, |_| IpHeader::SIZE);
-        let terms = ConnParams {
+        let params = ConnParams {
             private_data: request.private_data[skipped..].to_vec(),
             ..ConnParams::default()
         };
         let lookup = self.lookups.admit(incoming);
-        let (key, id) = self.add_request(listener, &arrival, ends, terms);
+        let (key, id) = self.add_request(listener, arrival, ends, params);
         id.lookup = Some(lookup);
         self.by_lookup.insert(lookup, key);
     }

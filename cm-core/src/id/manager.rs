@@ -1,46 +1,61 @@
 //! The table of IDs, over the table of connections.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::time::Instant;
 
-use crate::{Choices, Counters, Endpoint, Link, PortId, Transmit, Via};
+use foldhash::HashMap;
 use ibcm_mad::cm::{CmMad, Message, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
 use ibcm_sidr::{LookupId, Lookups};
 
-use crate::id::channels::Turns;
 use crate::id::state::Id;
+use crate::id::table::Table;
 use crate::id::{
     Address, Arrival, Binding, CallError, ChannelKey, IdKey, IdKind, IdOptions, IdState,
 };
+use crate::{Choices, Counters, Endpoint, Link, PortId, ReadDepths, Transmit, Via};
 
-/// All the IDs and event channels of one process. `F` is the host's kind of failure.
-pub struct Manager<F> {
+/// All the IDs and event channels of one process.
+///
+/// `F` is the host's kind of failure. The owner keeps a `T` with each ID and a `C` with each
+/// channel, so that it needs no tables of its own.
+pub struct Manager<F, T = (), C = ()> {
     pub(crate) endpoint: Endpoint,
-    pub(crate) ids: HashMap<IdKey, Id<F>>,
+    pub(crate) ids: Table<Id<F, T>>,
+    /// We choose the keys of these maps, so a fast hash is safe.
     pub(crate) by_connection: HashMap<CommId, IdKey>,
-    pub(crate) lookups: Lookups,
     pub(crate) by_lookup: HashMap<LookupId, IdKey>,
     pub(crate) listeners: HashMap<ServiceId, Vec<IdKey>>,
-    pub(crate) channels: HashMap<ChannelKey, Turns>,
+    pub(crate) lookups: Lookups,
+    pub(crate) channels: Table<Channel<C>>,
     pub(crate) changed_channels: Vec<ChannelKey>,
-    numbers: u64,
+    pub(crate) changed_ids: Vec<IdKey>,
+    serial: u64,
     early_resends: bool,
 }
 
-impl<F> Manager<F> {
+#[derive(Default)]
+pub(crate) struct Channel<C> {
+    /// The serial number and the ID of each unread event, and of some that have gone since.
+    pub order: VecDeque<(u64, IdKey)>,
+    pub unread: usize,
+    pub data: C,
+}
+
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// A manager with no IDs.
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
             endpoint: Endpoint::new(choices),
-            ids: HashMap::new(),
-            by_connection: HashMap::new(),
+            ids: Table::default(),
+            by_connection: HashMap::default(),
+            by_lookup: HashMap::default(),
+            listeners: HashMap::default(),
             lookups: Lookups::default(),
-            by_lookup: HashMap::new(),
-            listeners: HashMap::new(),
-            channels: HashMap::new(),
+            channels: Table::default(),
             changed_channels: Vec::new(),
-            numbers: 0,
+            changed_ids: Vec::new(),
+            serial: 0,
             early_resends: true,
         }
     }
@@ -50,48 +65,76 @@ impl<F> Manager<F> {
         self.early_resends = early;
     }
 
-    /// Makes an ID whose events go to `channel`.
-    pub fn create_id(&mut self, channel: ChannelKey, kind: IdKind) -> IdKey {
-        let key = IdKey(self.next_number());
-        let mut id = Id::new(channel, kind);
-        id.options.early_resends = self.early_resends;
-        self.ids.insert(key, id);
-        key
+    /// Makes an ID whose events go to `channel`. With none, [`take_event_of`](Self::take_event_of)
+    /// gives them, and a step that resolves something has no event.
+    pub fn create_id(&mut self, channel: impl Into<Option<ChannelKey>>, kind: IdKind) -> IdKey {
+        let options = IdOptions { early_resends: self.early_resends, ..IdOptions::default() };
+        let id = Id::new(self.next_serial(), channel.into(), kind, options);
+        IdKey(self.ids.insert(id))
     }
 
     /// Ends whatever an ID was doing and tells its peer. No event follows, and unread ones are
     /// discarded. Returns the binding, for the host to free.
     pub fn destroy_id(&mut self, now: Instant, key: IdKey) -> Option<Binding> {
+        for request in self.unread_requests(key) {
+            self.destroy_id(now, request);
+        }
         self.discard_events(key);
         self.release_connection(now, key);
-        let id = self.ids.remove(&key)?;
+        let id = self.ids.remove(key.0)?;
         if let (IdState::Listening, Some(binding)) = (id.state, id.binding) {
             self.stop_listening(key, binding);
-        }
-        for request in id.unread_requests {
-            self.destroy_id(now, request);
         }
         id.binding
     }
 
+    /// The owner's data for an ID.
+    #[inline]
+    pub fn data(&mut self, key: IdKey) -> Result<&mut T, CallError> {
+        Ok(&mut self.id(key)?.data)
+    }
+
+    /// The read depths that would agree with the request that an ID stands for.
+    pub fn asked_depths(&self, key: IdKey) -> Option<ReadDepths> {
+        self.ids.get(key.0).filter(|id| id.binding.is_none()).map(|id| id.asked_depths)
+    }
+
     /// Every ID, in no order.
     pub fn ids(&self) -> impl Iterator<Item = IdKey> {
-        self.ids.keys().copied()
+        self.ids.iter().map(|(key, _)| IdKey(key))
     }
 
     /// An ID's state, unless it has been destroyed.
     pub fn state(&self, key: IdKey) -> Option<IdState> {
-        Some(self.ids.get(&key)?.state)
+        Some(self.ids.get(key.0)?.state)
+    }
+
+    /// The error for a call that an ID's state does not allow.
+    pub fn refusal(&self, key: IdKey) -> CallError {
+        self.ids.get(key.0).map_or(CallError::Destroyed, Id::refusal)
+    }
+
+    /// Fails unless an ID has a route or a request, and has yet to connect or accept.
+    pub fn require_undecided(&self, key: IdKey) -> Result<(), CallError> {
+        match self.state(key) {
+            Some(IdState::RouteResolved | IdState::Requested) => Ok(()),
+            _ => Err(self.refusal(key)),
+        }
+    }
+
+    /// If an ID stands for a request that nobody has read yet, its listener.
+    pub fn listener_of_unread(&self, key: IdKey) -> Option<IdKey> {
+        self.ids.get(key.0)?.unread_request()
     }
 
     /// What an ID was made as.
     pub fn kind(&self, key: IdKey) -> Option<IdKind> {
-        Some(self.ids.get(&key)?.kind)
+        Some(self.ids.get(key.0)?.kind)
     }
 
     /// What the host has set aside for it.
     pub fn binding(&self, key: IdKey) -> Option<Binding> {
-        self.ids.get(&key)?.binding
+        self.ids.get(key.0)?.binding
     }
 
     /// An ID's options, to read or change. Each takes effect at the step that uses it.
@@ -101,47 +144,46 @@ impl<F> Manager<F> {
 
     /// Our address and port, once bound or resolved.
     pub fn local_address(&self, key: IdKey) -> Option<Address> {
-        self.ids.get(&key)?.local
+        self.ids.get(key.0)?.local
     }
 
     /// The peer's address and port.
     pub fn peer_address(&self, key: IdKey) -> Option<Address> {
-        self.ids.get(&key)?.peer
+        self.ids.get(key.0)?.peer
     }
 
     /// The RDMA port that an ID is tied to by now.
     pub fn port(&self, key: IdKey) -> Option<PortId> {
-        let id = self.ids.get(&key)?;
-        let resolved = id.resolution.as_ref().map(|resolution| resolution.port.id);
-        id.link.map(|link| link.port.id).or(resolved).or_else(|| id.binding?.port)
+        self.ids.get(key.0)?.port()
     }
 
     /// Whether [`Event::Disconnected`](crate::id::Event::Disconnected) came of the peer's silence.
     pub fn disconnect_timed_out(&self, key: IdKey) -> bool {
-        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        let connection = self.ids.get(key.0).and_then(|id| id.connection);
         connection.is_some_and(|connection| self.endpoint.disconnect_timed_out(connection))
     }
 
     /// The link, once the route is known.
-    pub fn link(&self, key: IdKey) -> Option<Link> {
-        self.ids.get(&key)?.link
+    pub fn link(&self, key: IdKey) -> Option<&Link> {
+        self.ids.get(key.0)?.link.as_ref()
     }
 
-    /// Takes a MAD from the wire. With a REQ or SIDR_REQ, the host says where it arrived or why it cannot be.
+    /// Takes a MAD from the wire, or with `None` counts a malformed one. With a REQ or SIDR_REQ, the
+    /// host says where it arrived or why it cannot be.
     pub fn receive(
         &mut self,
         now: Instant,
         via: Via,
-        bytes: &[u8],
-        arrival: Result<Arrival, RejectReason>,
+        mad: Option<&CmMad>,
+        arrival: &Result<Arrival, RejectReason>,
     ) {
-        if let Ok(mad @ CmMad { message: Message::SidrRequest(_) | Message::SidrReply(_), .. }) =
-            CmMad::parse(bytes)
+        if let Some(mad @ CmMad { message: Message::SidrRequest(_) | Message::SidrReply(_), .. }) =
+            mad
         {
-            self.on_lookup(now, via, mad, arrival);
+            self.on_lookup(now, via, mad.clone(), arrival);
             return self.follow_lookups();
         }
-        if let Some(incoming) = self.endpoint.receive(now, via, bytes) {
+        if let Some(incoming) = self.endpoint.receive_parsed(now, via, mad) {
             self.on_request(incoming, arrival);
         }
         self.follow_connections(now);
@@ -172,7 +214,7 @@ impl<F> Manager<F> {
 
     /// Whether an ID's connection has ended with the peer's DREP.
     pub fn disconnect_was_answered(&self, key: IdKey) -> bool {
-        let connection = self.ids.get(&key).and_then(|id| id.connection);
+        let connection = self.ids.get(key.0).and_then(|id| id.connection);
         connection.is_some_and(|connection| self.endpoint.disconnect_was_answered(connection))
     }
 
@@ -186,30 +228,39 @@ impl<F> Manager<F> {
         self.endpoint.is_disconnecting()
     }
 
-    pub(crate) fn next_number(&mut self) -> u64 {
-        self.numbers += 1;
-        self.numbers
+    pub(crate) fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
     }
 
-    pub(crate) fn id(&mut self, key: IdKey) -> Result<&mut Id<F>, CallError> {
-        self.ids.get_mut(&key).ok_or(CallError::Destroyed)
+    /// In the order of their making. It looks at every ID.
+    pub(crate) fn ids_where(&self, is_wanted: impl Fn(&Id<F, T>) -> bool) -> Vec<IdKey> {
+        let wanted = self.ids.iter().filter(|(_, id)| is_wanted(id));
+        let mut wanted: Vec<_> = wanted.map(|(key, id)| (id.serial, IdKey(key))).collect();
+        wanted.sort();
+        wanted.into_iter().map(|(_, key)| key).collect()
+    }
+
+    #[inline]
+    pub(crate) fn id(&mut self, key: IdKey) -> Result<&mut Id<F, T>, CallError> {
+        self.ids.get_mut(key.0).ok_or(CallError::Destroyed)
     }
 
     pub(crate) fn in_state(
         &mut self,
         key: IdKey,
         wanted: IdState,
-    ) -> Result<&mut Id<F>, CallError> {
+    ) -> Result<&mut Id<F, T>, CallError> {
         let id = self.id(key)?;
         if id.state == wanted { Ok(id) } else { Err(id.refusal()) }
     }
 
     pub(crate) fn release_connection(&mut self, now: Instant, key: IdKey) {
-        if let Some(lookup) = self.ids.get_mut(&key).and_then(|id| id.lookup.take()) {
+        if let Some(lookup) = self.ids.get_mut(key.0).and_then(|id| id.lookup.take()) {
             self.by_lookup.remove(&lookup);
             self.lookups.release(now, lookup);
         }
-        if let Some(connection) = self.ids.get_mut(&key).and_then(|id| id.connection.take()) {
+        if let Some(connection) = self.ids.get_mut(key.0).and_then(|id| id.connection.take()) {
             self.by_connection.remove(&connection);
             self.endpoint.release(now, connection);
         }

@@ -1,8 +1,8 @@
 //! The rules of rdma_cm: the states of an ID, which listener gets a request, and the order of events.
 //!
 //! A [`Manager`] does no I/O and reads no clock. Its owner asks the host for ports, addresses and
-//! paths, and passes the answers in. After each call, drain [`Manager::poll_transmit`] and
-//! [`Manager::poll_changed_channel`].
+//! paths, and passes the answers in. After each call, drain [`Manager::poll_transmit`],
+//! [`Manager::poll_changed_channel`] and [`Manager::poll_changed_id`].
 
 mod address;
 mod alternate;
@@ -19,11 +19,12 @@ mod resolving;
 mod scoped;
 mod sharing;
 mod state;
+mod table;
 
 pub use address::{Address, IbAddress, Service};
-pub use channels::ChannelKey;
 pub use event::{ConnParams, Event, Rejection};
 pub use facts::{Arrival, Binding, FoundPaths, PathQuery, Resolution, Sharing};
 pub use handshake::request_private_data;
 pub use manager::Manager;
-pub use state::{CallError, IdKey, IdKind, IdOptions, IdState, QpType};
+pub use state::{CallError, IdKind, IdOptions, IdState, QpType};
+pub use table::{ChannelKey, IdKey};

@@ -14,7 +14,7 @@ use crate::id::{
     Address, Binding, CallError, Event, FoundPaths, IdKey, IdState, Manager, PathQuery, Resolution,
 };
 
-impl<F> Id<F> {
+impl<F, T> Id<F, T> {
     /// A link, as the options have it.
     pub(crate) fn tuned(&self, mut link: Link) -> Link {
         link.path.mtu = link.path.mtu.min(self.options.mtu.unwrap_or(link.path.mtu));
@@ -26,7 +26,7 @@ impl<F> Id<F> {
     }
 }
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Gives a new ID the address and port that the host has set aside for it.
     pub fn bind(&mut self, key: IdKey, binding: Binding) -> Result<(), CallError> {
         let id = self.in_state(key, IdState::Idle)?;
@@ -46,17 +46,19 @@ impl<F> Manager<F> {
     }
 
     /// Takes the host's answer. After a failure the ID can try another address.
-    pub fn address_resolved(&mut self, key: IdKey, answer: Result<Resolution, F>) {
+    pub fn address_resolved(&mut self, key: IdKey, answer: Result<Arc<Resolution>, F>) {
         let Ok(id) = self.in_state(key, IdState::ResolvingAddress) else { return };
         let event = match answer {
             Ok(mut resolution) => {
                 // For a group, the host has found only our own end.
                 let group = id.peer.and_then(|peer| peer.ip()).filter(|ip| ip.is_multicast());
-                resolution.destination = group.map_or(resolution.destination, Into::into);
+                if let Some(group) = group {
+                    Arc::make_mut(&mut resolution).destination = group.into();
+                }
                 let local = resolution.local.with_port(id.local.map_or(0, |bound| bound.port()));
                 id.state = IdState::AddressResolved;
                 id.local = Some(local);
-                id.resolution = Some(Box::new(resolution));
+                id.resolution = Some(resolution);
                 Event::AddressResolved
             }
             Err(failure) => {
@@ -69,9 +71,9 @@ impl<F> Manager<F> {
 
     /// Takes that step back, with no event.
     pub fn stop_resolving(&mut self, key: IdKey) {
-        self.in_state(key, IdState::ResolvingAddress)
-            .into_iter()
-            .for_each(|id| id.state = IdState::Bound);
+        if let Ok(id) = self.in_state(key, IdState::ResolvingAddress) {
+            id.state = IdState::Bound;
+        }
     }
 
     /// Reports a route that [`set_links`](Self::set_links) has given.
@@ -81,12 +83,12 @@ impl<F> Manager<F> {
 
     /// What the address has led to, until the connection is made.
     pub fn resolution(&self, key: IdKey) -> Option<&Resolution> {
-        self.ids.get(&key)?.resolution.as_deref()
+        self.ids.get(key.0)?.resolution.as_deref()
     }
 
     /// The paths that were found, until the connection is made.
     pub fn records(&self, key: IdKey) -> Option<Arc<[PathRecord]>> {
-        self.ids.get(&key)?.records.clone()
+        self.ids.get(key.0)?.records.clone()
     }
 
     /// Returns the question to put to the host.
@@ -106,8 +108,7 @@ impl<F> Manager<F> {
 
     fn path_query(&mut self, key: IdKey, state: IdState) -> Result<PathQuery, CallError> {
         let id = self.in_state(key, state)?;
-        let (Some(resolution), Some(local), Some(peer)) =
-            (id.resolution.as_deref(), id.local, id.peer)
+        let (Some(resolution), Some(local), Some(peer)) = (&id.resolution, id.local, id.peer)
         else {
             return Err(id.refusal());
         };
@@ -120,27 +121,33 @@ impl<F> Manager<F> {
         })
     }
 
-    /// Takes the host's answer. After a failure the ID can ask again.
+    /// Takes the host's answer to either question for paths.
     pub fn route_resolved(&mut self, now: Instant, key: IdKey, answer: Result<FoundPaths, F>) {
-        let Ok(id) = self.id(key) else { return };
+        let Ok(id) = self.in_state(key, IdState::Connecting) else {
+            return self.first_route_resolved(key, answer);
+        };
         let lids = |link: Link| (link.path.source_lid, link.path.destination_lid);
-        match (id.state, answer) {
-            (IdState::ResolvingRoute, Ok(FoundPaths { link, records })) => {
+        if let Ok(FoundPaths { link, .. }) = answer
+            && id.link.map(lids) != Some(lids(link))
+        {
+            id.link = Some(id.tuned(link));
+            self.propose(now, key);
+        }
+    }
+
+    /// Takes the answer to [`resolve_route`](Self::resolve_route). After a failure the ID can ask again.
+    pub fn first_route_resolved(&mut self, key: IdKey, answer: Result<FoundPaths, F>) {
+        let Ok(id) = self.in_state(key, IdState::ResolvingRoute) else { return };
+        match answer {
+            Ok(FoundPaths { link, records }) => {
                 (id.state, id.link, id.records) =
                     (IdState::RouteResolved, Some(id.tuned(link)), Some(records));
                 self.report(key, Event::RouteResolved);
             }
-            (IdState::ResolvingRoute, Err(failure)) => {
+            Err(failure) => {
                 id.state = IdState::AddressResolved;
                 self.report(key, Event::RouteFailed(failure));
             }
-            (IdState::Connecting, Ok(FoundPaths { link, .. }))
-                if id.link.map(lids) != Some(lids(link)) =>
-            {
-                id.link = Some(id.tuned(link));
-                self.propose(now, key);
-            }
-            _ => {}
         }
     }
 

@@ -7,7 +7,7 @@ use ibcm_mad::CommId;
 
 use crate::id::Manager;
 
-impl<F> Manager<F> {
+impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Has [`poll_ending`](Self::poll_ending) report from now on.
     pub fn report_endings(&mut self) {
         self.endpoint.report_endings();

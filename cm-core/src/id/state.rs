@@ -1,29 +1,16 @@
 //! One ID: its state, its options and what it has learnt.
 
-use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use crate::{Link, Proposal};
+use crate::{Link, PortId, Proposal, ReadDepths};
 use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
 
 use ibcm_sidr::LookupId;
+use smallvec::SmallVec;
 
-use crate::id::{Address, Binding, ChannelKey, Event, Resolution, Sharing};
-
-/// Names an ID. No two ever have the same key.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
-)]
-pub struct IdKey(pub(crate) u64);
-
-impl From<u64> for IdKey {
-    /// For whoever asks a host for IDs that are not of one manager.
-    fn from(number: u64) -> Self {
-        Self(number)
-    }
-}
+use crate::id::{Address, Binding, ChannelKey, Event, IdKey, Resolution, Sharing};
 
 /// The kind of queue pair that an ID is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +24,7 @@ pub enum QpType {
     Unreliable,
     /// The sending end of XRC, which connects, for a queue pair of your own.
     XrcInitiator,
-    /// The receiving end of XRC, which listens, likewise.
+    /// The receiving end of XRC, which listens, for a queue pair of your own.
     XrcTarget,
 }
 
@@ -208,17 +195,21 @@ pub enum CallError {
     PrivateData(#[from] PrivateDataTooLong),
 }
 
-pub(crate) struct Id<F> {
+pub(crate) struct Id<F, T> {
+    /// All that the manager's owner keeps for it.
+    pub data: T,
+    /// Tells the order in which IDs were made.
+    pub serial: u64,
     pub state: IdState,
-    pub channel: ChannelKey,
-    /// Unread, each with its turn on the channel.
-    pub events: VecDeque<(u64, Event<F>)>,
+    pub channel: Option<ChannelKey>,
+    /// Unread, each with the serial number that its channel knows it by.
+    pub events: SmallVec<[(u64, Event<F>); 1]>,
     pub kind: IdKind,
     pub options: IdOptions,
     pub binding: Option<Binding>,
     pub local: Option<Address>,
     pub peer: Option<Address>,
-    pub resolution: Option<Box<Resolution>>,
+    pub resolution: Option<Arc<Resolution>>,
     pub link: Option<Link>,
     /// Until the handshake, which takes it over.
     pub alternate: Option<Box<Link>>,
@@ -229,19 +220,28 @@ pub(crate) struct Id<F> {
     pub proposal: Option<Box<Proposal>>,
     /// The vendor of a request's options.
     pub peer_vendor: u32,
+    /// The read depths that would agree with a request.
+    pub asked_depths: ReadDepths,
     pub backlog: usize,
-    /// A listener's requests that nobody has read yet.
-    pub unread_requests: BTreeSet<IdKey>,
+    /// How many of a listener's requests nobody has read yet.
+    pub unread_requests: usize,
 }
 
-impl<F> Id<F> {
-    pub fn new(channel: ChannelKey, kind: IdKind) -> Self {
-        Self {
+impl<F, T: Default> Id<F, T> {
+    pub fn new(
+        serial: u64,
+        channel: Option<ChannelKey>,
+        kind: IdKind,
+        options: IdOptions,
+    ) -> Box<Self> {
+        Box::new(Self {
+            data: T::default(),
+            serial,
             state: IdState::Idle,
             channel,
-            events: VecDeque::new(),
+            events: SmallVec::new(),
             kind,
-            options: IdOptions::default(),
+            options,
             binding: None,
             local: None,
             peer: None,
@@ -254,8 +254,23 @@ impl<F> Id<F> {
             proposal: None,
             peer_vendor: 0,
             backlog: 0,
-            unread_requests: BTreeSet::new(),
+            unread_requests: 0,
+            asked_depths: ReadDepths::default(),
+        })
+    }
+
+    /// If it stands for a request that nobody has read yet, its listener.
+    pub fn unread_request(&self) -> Option<IdKey> {
+        match self.events.first()? {
+            (_, Event::ConnectRequest { listener, .. }) => Some(*listener),
+            _ => None,
         }
+    }
+
+    /// The RDMA port that it is tied to by now.
+    pub fn port(&self) -> Option<PortId> {
+        let resolved = || self.resolution.as_ref().map(|resolution| resolution.port.id);
+        self.link.as_ref().map(|link| link.port.id).or_else(resolved).or_else(|| self.binding?.port)
     }
 
     /// The error for a call that this state does not allow.

@@ -11,24 +11,24 @@ fn too_long(limit: usize) -> Result<(), CallError> {
 #[test]
 fn terms_arrive_with_their_depths_crossed_and_private_data_up_to_the_limit() {
     let with = |qpn, bytes: &[u8], [resources, depth, retries, rnr_retries]: [u8; 4]| {
-        let mut terms = terms(qpn, bytes);
-        (terms.responder_resources, terms.initiator_depth) = (resources, depth);
-        (terms.retry_count, terms.rnr_retry_count) = (retries, rnr_retries);
-        terms.psn = Psn(Psn::MASK);
-        terms
+        let mut params = params(qpn, bytes);
+        (params.responder_resources, params.initiator_depth) = (resources, depth);
+        (params.retry_count, params.rnr_retry_count) = (retries, rnr_retries);
+        params.psn = Psn(Psn::MASK);
+        params
     };
     let (mut client, mut server) = pair();
     let listener = server.listen(SERVICE, 0);
     let ours = client.resolved(SERVICE, |_| {});
-    assert_eq!(client.cm.connect(client.now, ours, &terms(1, &[1; 57])), too_long(56));
+    assert_eq!(client.cm.connect(client.now, ours, &params(1, &[1; 57])), too_long(56));
     assert_eq!(client.sent(), []);
     client.cm.connect(client.now, ours, &with(1, &[1; 56], [8, 9, 5, 200])).unwrap();
     client.talks(&mut server);
     let (theirs, event) = server.event();
-    assert_eq!(event, Event::ConnectRequest { listener, terms: with(1, &[1; 56], [9, 8, 5, 7]) });
+    assert_eq!(event, Event::ConnectRequest { listener, params: with(1, &[1; 56], [9, 8, 5, 7]) });
 
-    assert_eq!(server.cm.prepare_accept(theirs, &terms(2, &[2; 197])), too_long(196));
-    assert_eq!(server.cm.accept(server.now, theirs, &terms(2, &[2; 197])), too_long(196));
+    assert_eq!(server.cm.prepare_accept(theirs, &params(2, &[2; 197])), too_long(196));
+    assert_eq!(server.cm.accept(server.now, theirs, &params(2, &[2; 197])), too_long(196));
     assert_eq!(server.sent(), []);
     server.cm.accept(server.now, theirs, &with(2, &[2; 196], [3, 2, 1, 4])).unwrap();
     server.talks(&mut client);

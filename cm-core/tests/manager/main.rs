@@ -37,10 +37,10 @@ fn found(link: Link) -> FoundPaths {
     FoundPaths { link, records: [link.path.into()].into() }
 }
 
-fn terms(qpn: u32, private_data: &[u8]) -> ConnParams {
-    let mut terms = ConnParams::default();
-    (terms.qpn, terms.private_data) = (Qpn(qpn), private_data.to_vec());
-    terms
+fn params(qpn: u32, private_data: &[u8]) -> ConnParams {
+    let mut params = ConnParams::default();
+    (params.qpn, params.private_data) = (Qpn(qpn), private_data.to_vec());
+    params
 }
 
 /// Every host has this one link. What is on it matters to the state machine's tests, not here.
@@ -135,7 +135,7 @@ impl Host {
         let id = self.bound("[::]:5000", None);
         choose(self.cm.options(id).unwrap());
         self.cm.resolve_address(id, peer.into()).unwrap();
-        self.cm.address_resolved(id, Ok(resolution(peer.ip())));
+        self.cm.address_resolved(id, Ok(resolution(peer.ip()).into()));
         self.cm.resolve_route(id).unwrap();
         self.cm.route_resolved(self.now, id, Ok(found(link(self.mtu))));
         let events = [self.event(), self.event()];
@@ -146,13 +146,13 @@ impl Host {
     fn connect(&mut self, peer: &str) -> IdKey {
         let id = self.resolved(peer, |_| {});
         self.next_qpn += 1;
-        self.cm.connect(self.now, id, &terms(self.next_qpn, b"")).unwrap();
+        self.cm.connect(self.now, id, &params(self.next_qpn, b"")).unwrap();
         id
     }
 
     fn accept(&mut self, id: IdKey) -> Result<(), CallError> {
         self.next_qpn += 1;
-        self.cm.accept(self.now, id, &terms(self.next_qpn, b""))
+        self.cm.accept(self.now, id, &params(self.next_qpn, b""))
     }
 
     fn waits(&mut self) {
@@ -179,7 +179,7 @@ impl Host {
             arrival = self.objection.map_or(Ok(found), Err);
         }
         let via = Via { port: PortId(0), peer: link(self.mtu).mads };
-        self.cm.receive(self.now, via, &mad.encode(), arrival);
+        self.cm.receive(self.now, via, CmMad::parse(&mad.encode()).ok().as_ref(), &arrival);
     }
 
     /// Delivers MADs both ways until there are none, and names them.

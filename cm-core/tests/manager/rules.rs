@@ -120,25 +120,25 @@ fn handshake(
     let (mut client, mut server) = pair();
     [client.kind, server.kind] = kinds.map(|qp_type| IdKind { qp_type, ..IdKind::default() });
     let [asking, serving] = [0, 1].map(|side| {
-        let mut terms = terms(10 + side as u32, b"");
+        let mut params = params(10 + side as u32, b"");
         (
-            terms.responder_resources,
-            terms.initiator_depth,
-            terms.retry_count,
-            terms.rnr_retry_count,
+            params.responder_resources,
+            params.initiator_depth,
+            params.retry_count,
+            params.rnr_retry_count,
         ) = (2, 3, 4, 5);
-        terms.ece = Ece { vendor: vendors[side], options: 100 + side as u32 };
-        terms
+        params.ece = Ece { vendor: vendors[side], options: 100 + side as u32 };
+        params
     });
     server.listen(SERVICE, 0);
     let ours = client.resolved(SERVICE, |_| {});
     client.cm.connect(client.now, ours, &asking).unwrap();
     let request = client.sent().remove(0);
     server.gets(&request);
-    let (theirs, Event::ConnectRequest { terms, .. }) = server.event() else {
+    let (theirs, Event::ConnectRequest { params, .. }) = server.event() else {
         panic!("no request")
     };
-    assert_eq!(terms.ece, asking.ece);
+    assert_eq!(params.ece, asking.ece);
     server.cm.accept(server.now, theirs, &serving).unwrap();
     let reply = server.sent().remove(0);
     client.gets(&reply);

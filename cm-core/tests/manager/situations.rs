@@ -48,7 +48,7 @@ fn a_lost_request_is_resent_at_the_interval_that_the_user_set() {
             (options.cm_timeout, options.early_resends) = (interval, false)
         });
         let start = client.now;
-        client.cm.connect(start, id, &terms(1, b"")).unwrap();
+        client.cm.connect(start, id, &params(1, b"")).unwrap();
         assert_eq!(client.sent().len(), 1);
         client.waits();
         let ratio = (client.now - start).div_duration_f64(interval.duration());

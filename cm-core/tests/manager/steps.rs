@@ -9,7 +9,7 @@ fn a_failed_step_can_be_tried_again() {
     let (mut host, peer) = (Host::new(), at(SERVICE));
     let id = host.bound("0.0.0.0:5000", None);
     host.cm.options(id).unwrap().type_of_service = 0x68;
-    for answer in [Err("absent"), Ok(resolution("192.0.2.1".parse().unwrap()))] {
+    for answer in [Err("absent"), Ok(resolution("192.0.2.1".parse().unwrap()).into())] {
         host.cm.resolve_address(id, peer).unwrap();
         host.cm.address_resolved(id, answer);
     }
@@ -53,7 +53,7 @@ fn options_reach_the_request_and_the_queue_pair() {
     });
     let access = |host: &mut Host, id| host.cm.qp_attributes(id, QpState::Init).unwrap().access;
     assert_eq!(access(&mut client, ours), Some(Access::empty()));
-    client.cm.connect(client.now, ours, &terms(1, b"")).unwrap();
+    client.cm.connect(client.now, ours, &params(1, b"")).unwrap();
     let mad = client.sent().remove(0);
     let Message::Request(request) = &mad.message else { panic!() };
     assert_eq!((request.local_cm_timeout, request.max_cm_retries), (time(14), 2));
@@ -105,7 +105,7 @@ fn a_call_out_of_order_changes_and_sends_nothing() {
         (|host, id| host.cm.listen(id, 0), &[Bound]),
         (|host, id| host.cm.resolve_address(id, address()).map(drop), &[Bound]),
         (|host, id| host.cm.resolve_route(id).map(drop), &[]),
-        (|host, id| host.cm.connect(host.now, id, &terms(1, b"")), &[RouteResolved]),
+        (|host, id| host.cm.connect(host.now, id, &params(1, b"")), &[RouteResolved]),
         (Host::accept, &[Requested]),
         (|host, id| host.cm.establish(host.now, id), &[Responded]),
         (|host, id| host.cm.notify(host.now, id), &[Accepting]),

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 
 const BROADCAST: IpAddr = IpAddr::V4(Ipv4Addr::BROADCAST);
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
-const JOIN_PATIENCE: Duration = Duration::from_secs(15);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(15);
 /// The pause before a group that we listen to is asked for again.
 const REJOIN_AFTER: Duration = Duration::from_secs(5);
 const MAX_PARKED_FRAMES: usize = 256;
@@ -204,7 +204,7 @@ impl Place {
                 qkey: None,
             };
             groups.leave(now, &member);
-            groups.join(now, member, &join, now + JOIN_PATIENCE);
+            groups.join(now, member, &join, now + JOIN_TIMEOUT);
         }
     }
 }

@@ -3,17 +3,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_mad::port::{BesideKernelPort, MadPort, UmadPort};
 
-use super::{LocalHost, Source};
+use super::LocalHost;
 use crate::Result;
 use crate::ipoib::Interface;
-use crate::outbox::{Outbox, Outlet};
-use crate::port::{Claim, Kind, Port};
+use crate::port::{Claim, Port};
+use crate::source::Source;
 use crate::subnet::Subnet;
 
 impl LocalHost {
+    /// Takes a port's CM class, if it is not ours yet.
+    pub fn claim_port(&self, port: PortId) -> Result<LocalPort> {
+        Ok(self.claim(&*self.port(port)?)?.local)
+    }
+
     pub(super) fn claim<'a>(&self, port: &'a Port) -> Result<&'a Claim> {
+        if let Some(claim) = port.claim.get() {
+            return Ok(claim);
+        }
         let wrappers = self.wrappers.lock();
         if let Some(claim) = port.claim.get() {
             return Ok(claim);
@@ -37,21 +46,17 @@ impl LocalHost {
             // Subscriptions are the port's, so ending ours would end those of whoever gets Reports.
             settings.subscribe &= own.as_ref().is_none_or(UmadPort::receives_reports);
             let own = own.map(|mads| wrap(Arc::new(mads)));
-            own.as_ref().map(|mads| Source::Sa(port.id).watch(&self.epoll, &**mads)).transpose()?;
+            own.as_ref()
+                .map(|mads| Source::Sa(port.id).watch(&self.poller, &**mads))
+                .transpose()?;
             let mads = own.unwrap_or_else(|| cm.clone());
             claim.subnet = Some(self.enter_subnet(port, &claim, mads, settings)?);
-        } else if let Kind::Hardware(tables) = &port.kind {
-            if self.outbox.get().is_none() {
-                let outbox = Outbox::start(self.unsent.clone(), &self.roce.calm)?;
-                self.outbox.get_or_init(|| outbox);
-            }
-            claim.outlet =
-                Some(Arc::new(Outlet { id: port.id, tables: tables.clone(), mads: cm.clone() }));
         }
-        Source::Cm(port.id).watch(&self.epoll, &*cm)?;
+        Source::Cm(port.id).watch(&self.poller, &*cm)?;
         claim.mads = Some(cm);
         let claim = port.claim.get_or_init(|| claim);
-        self.wakeup.raise();
+        // A subnet has deadlines to keep.
+        self.poller.wake();
         Ok(claim)
     }
 
@@ -77,7 +82,7 @@ impl LocalHost {
             let interface =
                 Interface::new(&claim.device, claim.local.number, partition, gid, &addresses)?;
             for descriptor in interface.bell().descriptors() {
-                Source::Frames(port.id).watch(&self.epoll, descriptor)?;
+                Source::Frames(port.id).watch(&self.poller, descriptor)?;
             }
             subnet.with(|state, _| state.interfaces.push(interface));
         }

@@ -15,14 +15,16 @@ use ibcm_mcast::{Group, GroupAddress, Join, roce_mgid};
 use ibcm_sys::Private;
 
 use super::LocalHost;
-use super::addressing::{LONGEST_QUERY, as_ip};
+use super::host::LONGEST_QUERY;
+use super::resolving::as_ip;
 use crate::port::{Kind, Port};
 use crate::resolvers::usual_pkey;
-use crate::subnet::{Member, Subnet};
-use crate::{DatagramTerms, Error, Host, Joining, Result};
+use crate::subnet::{Member, State, Subnet};
+use crate::{DatagramParams, Error, JoinRequest, Result};
 
 /// The Q_Key of the UDP and IB port spaces.
 const UDP_QKEY: u32 = 0x0123_4567;
+const BROADCAST_TIMEOUT: Duration = Duration::from_secs(15);
 const ROUTED_HOP_LIMIT: u8 = 64;
 
 fn group_address(group: Address) -> GroupAddress {
@@ -32,38 +34,56 @@ fn group_address(group: Address) -> GroupAddress {
     }
 }
 
-impl DatagramTerms {
+impl DatagramParams {
     /// As a broadcast group has them.
-    pub(super) fn in_group(self, group: &Group) -> Self {
+    fn in_group(self, group: &Group) -> Self {
         Self { qkey: group.qkey, mtu: self.mtu.min(group.mtu), ..self }
     }
 }
 
 impl LocalHost {
-    /// Like [`Host::datagram_terms`], but while it is pending, call again with the same deadline.
-    pub fn poll_datagram_terms(
+    /// The parameters for datagrams at a local address, in its partition unless `pkey` names one. In
+    /// the IPoIB port space, the first call for a partition waits for the subnet administrator.
+    pub fn datagram_params(
+        &self,
+        port: PortId,
+        local: Address,
+        pkey: Option<Pkey>,
+        space: PortSpace,
+    ) -> Result<DatagramParams> {
+        let deadline = Instant::now() + BROADCAST_TIMEOUT;
+        let port = self.port(port)?;
+        let (terms, subnet) = self.params_of_port(&port, local, pkey, space)?;
+        let Some(subnet) = subnet else { return Ok(terms) };
+        let ask = |state: &mut State, now| state.groups.broadcast(now, terms.pkey, deadline);
+        Ok(terms.in_group(&subnet.wait(|| self.poller.wake(), ask)?))
+    }
+
+    /// [`datagram_params`](Self::datagram_params) without waiting. While it is pending, call again
+    /// with the same deadline.
+    pub fn poll_datagram_params(
         &self,
         port: PortId,
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
         deadline: Instant,
-    ) -> Result<Poll<DatagramTerms>> {
+    ) -> Result<Poll<DatagramParams>> {
         let port = self.port(port)?;
-        let (terms, subnet) = self.terms_of_port(&port, local, pkey, space)?;
+        let (terms, subnet) = self.params_of_port(&port, local, pkey, space)?;
         let Some(subnet) = subnet else { return Ok(Poll::Ready(terms)) };
         let group = subnet.with(|state, now| state.groups.broadcast(now, terms.pkey, deadline))?;
         Ok(group.map(|group| terms.in_group(&group)))
     }
 
     /// With the subnet, if its broadcast group has the last word.
-    pub(super) fn terms_of_port<'a>(
+    fn params_of_port<'a>(
         &self,
         port: &'a Port,
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
-    ) -> Result<(DatagramTerms, Option<&'a Subnet>)> {
+    ) -> Result<(DatagramParams, Option<&'a Subnet>)> {
         let (claim, status) = (self.claim(port)?, port.active_status()?);
         let own =
             || self.resolvers.owner(&self.ports(), &self.roce.routes, local).map(|near| near.pkey);
@@ -75,11 +95,16 @@ impl LocalHost {
         }
         let mtu = Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096);
         let terms =
-            DatagramTerms { port: claim.local.number, pkey, pkey_index, qkey: UDP_QKEY, mtu };
+            DatagramParams { port: claim.local.number, pkey, pkey_index, qkey: UDP_QKEY, mtu };
         Ok((terms, subnet))
     }
 
-    /// Like [`Host::first_address`], among some ports.
+    /// An address of ours that `wildcard` covers, or else an InfiniBand port's GID.
+    pub fn first_address(&self, wildcard: Address) -> Result<Address> {
+        self.first_address_on(&self.port_ids(), wildcard)
+    }
+
+    /// [`first_address`](Self::first_address) among some ports.
     pub fn first_address_on(&self, ports: &[PortId], wildcard: Address) -> Result<Address> {
         let (mut usable, unusable): (Vec<_>, Vec<_>) =
             self.survey_of(ports).into_iter().partition(|port| port.obstacle.is_none());
@@ -99,13 +124,9 @@ impl LocalHost {
         })
     }
 
-    pub(super) fn join_group(
-        &self,
-        id: IdKey,
-        joining: &Joining,
-        patience: Duration,
-    ) -> Result<Poll<Group>> {
-        let Joining { group, space, terms, send_only, .. } = *joining;
+    /// Joins a group. A pending answer comes as an [`Input`](crate::Input) within `timeout`.
+    pub fn join(&self, id: IdKey, joining: &JoinRequest, timeout: Duration) -> Result<Poll<Group>> {
+        let JoinRequest { group, space, terms, send_only, .. } = *joining;
         let port = &*self.port(joining.port)?;
         let Some(subnet) = &self.claim(port)?.subnet else {
             return self.join_on_ethernet(id, port, joining).map(Poll::Ready);
@@ -114,14 +135,14 @@ impl LocalHost {
         let join = Join { address: group_address(group), space, pkey: terms.pkey, send_only, qkey };
         subnet.look(port);
         subnet.with(|state, now| {
-            state.groups.join(now, Member::Id(id, group), &join, now + patience.min(LONGEST_QUERY))
+            state.groups.join(now, Member::Id(id, group), &join, now + timeout.min(LONGEST_QUERY))
         });
-        self.wake();
+        self.poller.wake();
         Ok(Poll::Pending)
     }
 
     /// There is nobody to ask, but the switches learn of us by IGMP.
-    fn join_on_ethernet(&self, id: IdKey, port: &Port, joining: &Joining) -> Result<Group> {
+    fn join_on_ethernet(&self, id: IdKey, port: &Port, joining: &JoinRequest) -> Result<Group> {
         let own = as_ip(joining.local);
         let entry = self.roce.owner(&self.ports(), own)?.entry;
         let gid = roce_mgid(group_address(joining.group), entry.kind)?;
@@ -144,11 +165,12 @@ impl LocalHost {
         Ok(Group { gid, lid: Lid(0), qkey: joining.terms.qkey, mtu: joining.terms.mtu, address })
     }
 
-    pub(super) fn leave_group(&self, id: IdKey, group: Address) {
+    /// Leaves a group, or cancels the join.
+    pub fn leave(&self, id: IdKey, group: Address) {
         self.igmp.lock().remove(&(id, group));
         for (_, subnet) in self.ports().subnets() {
             subnet.with(|state, now| state.groups.leave(now, &Member::Id(id, group)));
-            self.wake();
+            self.poller.wake();
         }
     }
 }

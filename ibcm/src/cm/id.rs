@@ -1,43 +1,52 @@
-//! An ID, and its steps up to the handshake.
+//! An ID, and the events that it gets.
 
 use std::fmt;
-use std::net::Ipv4Addr;
-use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use ibcm_cm_core::id::{CallError, Manager, PathQuery};
-use ibcm_datapath::Domain;
-use ibcm_mad::{Path, Psn};
-
+use ibcm_cm_core::id::{ChannelKey, IdKey, IdKind, IdOptions, IdState};
 use ibcm_sys::Mutex;
 
-use super::synchronous::Waiting;
-use super::{EventChannel, EventKind, IdKey, IdOptions, IdState};
-use crate::runtime::Runtime;
-use crate::{Address, Error, ErrorKind, PathRecord, Paths, Resolved, Result, Stack};
+use super::queue::EventQueue;
+use crate::runtime::{FoundService, Runtime};
+use crate::{Address, ConnParams, Error, Group, Rejection, Result, Stack};
 
-/// One end of a connection, or a listener: what a socket is to TCP.
+/// One end of a connection, or a listener: an `rdma_cm_id`, and what a socket is to TCP.
 ///
 /// Dropping it cancels its work, flushes its queue pair and tells the peer, and never waits.
+#[doc(alias = "rdma_cm_id")]
 pub struct Id {
     stack: Stack,
     key: IdKey,
     /// Present while it is synchronous.
-    pub(super) waiting: Mutex<Option<Waiting>>,
+    pub(super) synchronous: Mutex<Option<Synchronous>>,
 }
 
-/// Turns a host's outcome into its answer, unless that comes later.
-fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
-    match outcome {
-        Ok(Poll::Pending) => None,
-        Ok(Poll::Ready(found)) => Some(Ok(found)),
-        Err(failure) => Some(Err(failure)),
-    }
+/// A synchronous ID's own queue, and the event that ended its latest call.
+pub(super) struct Synchronous {
+    /// Each call under way holds a clone.
+    pub queue: Arc<EventQueue>,
+    pub latest: Option<Box<EventKind>>,
 }
 
 impl Id {
     pub(super) fn new(stack: &Stack, key: IdKey) -> Self {
-        Self { stack: stack.clone(), key, waiting: Mutex::default() }
+        Self { stack: stack.clone(), key, synchronous: Mutex::default() }
+    }
+
+    /// With no channel, its events are taken by `next_event`.
+    pub(crate) fn create(
+        stack: &Stack,
+        channel: Option<ChannelKey>,
+        kind: IdKind,
+        configure: impl FnOnce(&mut IdOptions) -> Result<()>,
+    ) -> Result<Self> {
+        let mut core = stack.runtime().lock();
+        core.require_running()?;
+        let key = core.ids.create_id(channel, kind);
+        let configured = configure(core.ids.options(key)?);
+        drop(core);
+        let id = Self::new(stack, key);
+        configured.map(|()| id)
     }
 
     /// What its events call it.
@@ -47,177 +56,16 @@ impl Id {
 
     /// How far it has come.
     pub fn state(&self) -> IdState {
-        self.look(|manager| manager.state(self.key)).unwrap_or(IdState::Abandoned)
+        self.runtime().lock().ids.state(self.key).unwrap_or(IdState::Abandoned)
     }
 
-    /// Changes its options. Each takes effect at the step that uses it.
-    pub fn configure(&self, change: impl FnOnce(&mut IdOptions)) -> Result<()> {
-        let mut options = self.look(|manager| manager.options(self.key).copied())?;
-        change(&mut options);
-        if options.psn.is_some_and(|psn| psn.0 > Psn::MASK) {
-            return Err(Error::new(ErrorKind::InvalidInput, "a PSN has only 24 bits"));
-        }
-        Ok(self.look(|manager| manager.options(self.key).map(|held| *held = options))?)
-    }
-
-    /// Takes a local address, which may be a wildcard, and a port; 0 picks a free one.
-    pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
-        let (host, address) = (&self.runtime().host, address.into());
-        let kind = self.look(|manager| manager.kind(self.key)).ok_or(CallError::Destroyed)?;
-        let sharing =
-            self.look(|manager| manager.options(self.key).map(|options| options.sharing))?;
-        let binding = host
-            .bind(address, kind.port_space, sharing)
-            .map_err(|cause| Error::from(cause).during("bind to", address))?;
-        Ok(self
-            .call(|manager, _| manager.bind(self.key, binding))
-            .inspect_err(|_| host.release(&binding))?)
-    }
-
-    /// Takes requests; with no `bind` before it, on a free port of any IPv4 address. While `backlog` of them are unread, more are dropped, and their
-    /// senders try again. 0 means the most, which is 1,024.
-    pub fn listen(&self, backlog: usize) -> Result<()> {
-        if self.state() == IdState::Idle {
-            self.bind(Ipv4Addr::UNSPECIFIED)?;
-        }
-        if let Some(binding) = self.look(|manager| manager.binding(self.key)) {
-            let listening = self.runtime().host.listen(&binding);
-            listening.map_err(|cause| Error::from(cause).during("listen on", binding.address))?;
-        }
-        Ok(self.call(|manager, _| manager.listen(self.key, backlog))?)
-    }
-
-    /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
-    /// loopback address stands for this host's first.
-    pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
-        self.start_resolving(peer.into(), None, timeout, &[])
-    }
-
-    /// A failure of one of the kinds `at_once` is the call's, if it is known by then.
-    /// A group has no host to find, so `in_its_place` is an address of the port that would join it.
-    pub(super) fn start_resolving(
-        &self,
-        peer: Address,
-        in_its_place: Option<Address>,
-        timeout: Duration,
-        at_once: &[ErrorKind],
-    ) -> Result<()> {
-        let turn = self.take_turn()?;
-        let peer = self.runtime().host.stand_in(peer);
-        if self.state() == IdState::Idle {
-            self.bind(peer.wildcard())?;
-        }
-        let pkey = self.look(|manager| manager.options(self.key).map(|options| options.pkey))?;
-        let bound = self.call(|manager, _| manager.resolve_address(self.key, peer))?;
-        let sought = in_its_place.unwrap_or(peer);
-        match answer(self.runtime().host.resolve(self.key, bound, sought, pkey, timeout)) {
-            Some(Err(failure)) if at_once.contains(&failure.verdict().0) => {
-                self.call(|manager, _| manager.stop_resolving(self.key));
-                return Err(Error::from(failure).during("resolve", peer));
-            }
-            Some(answer) => self.call(|manager, _| manager.address_resolved(self.key, answer)),
-            None => {}
-        }
-        turn.complete(|event| {
-            matches!(event, EventKind::AddressResolved | EventKind::AddressError(_))
-        })
-    }
-
-    /// The ports that the address has led to, from then until the connection is made.
-    pub fn resolved(&self) -> Option<Resolved> {
-        let resolution = self.look(|manager| manager.resolution(self.key).cloned())?;
-        let device = self.runtime().host.device(resolution.port.id).ok()?;
-        Some(Resolved::new(&device, resolution, self.peer_address()?))
-    }
-
-    /// Starts looking for a path, once the address is resolved.
-    pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
-        let turn = self.take_turn()?;
-        self.ask_for_paths(&self.call(|manager, _| manager.resolve_route(self.key))?, timeout);
-        turn.complete(|event| matches!(event, EventKind::RouteResolved | EventKind::RouteError(_)))
-    }
-
-    /// For a request that has had no answer: the peer may have another LID by now.
-    pub(crate) fn recheck_route(&self, timeout: Duration) {
-        self.runtime().doubt(self.key);
-        if let Some(query) = self.call(|manager, _| manager.recheck_route(self.key)) {
-            self.ask_for_paths(&query, timeout);
-        }
-    }
-
-    fn ask_for_paths(&self, query: &PathQuery, timeout: Duration) {
-        if let Some(answer) = answer(self.runtime().host.path(self.key, query, timeout)) {
-            self.call(|manager, now| manager.route_resolved(now, self.key, answer));
-        }
-    }
-
-    /// What resolving the route has found, until the connection is made: one path, or with
-    /// [`IdOptions::all_paths`] every one. The ID takes the first.
-    pub fn paths(&self) -> Vec<PathRecord> {
-        self.look(|manager| manager.records(self.key))
-            .map_or(Vec::new(), |records| records.to_vec())
-    }
-
-    /// Takes paths of your own, once the address is resolved, in place of resolving the route or of
-    /// what that found. The alternate travels with the request. No event follows.
-    pub fn set_paths(&self, primary: impl Into<Paths>, alternate: Option<Paths>) -> Result<()> {
-        let primary = self.runtime().link(&primary.into())?;
-        let alternate = alternate.map(|paths| self.runtime().link(&paths)).transpose()?;
-        Ok(self.call(|manager, _| manager.set_links(self.key, primary, alternate))?)
-    }
-
-    /// Moves it to another channel, with its unread events. It is then not synchronous.
-    pub fn migrate(&self, to: &EventChannel) -> Result<()> {
-        self.stack.require_same(to.stack())?;
-        let _turn = self.take_turn()?;
-        self.call(|manager, _| manager.migrate(self.key, to.key()))?;
-        *self.waiting.lock() = None;
-        Ok(())
-    }
-
-    /// Our address and port, once bound.
-    pub fn local_address(&self) -> Option<Address> {
-        self.look(|manager| manager.local_address(self.key))
-    }
-
-    /// The peer's address and port.
-    pub fn peer_address(&self) -> Option<Address> {
-        self.look(|manager| manager.peer_address(self.key))
-    }
-
-    /// The path from us to the peer, once the route is resolved or a request has come.
-    pub fn path(&self) -> Option<Path> {
-        self.look(|manager| Some(manager.link(self.key)?.path))
-    }
-
-    /// The protection domain that the stack keeps for the ID's device, once it has one.
-    pub fn domain(&self) -> Result<Domain> {
-        let port = self.look(|manager| {
-            manager.port(self.key).ok_or_else(|| {
-                manager.state(self.key).map_or(CallError::Destroyed, CallError::WrongState)
-            })
-        })?;
-        self.runtime().domain(port)
-    }
-
-    pub(super) fn stack(&self) -> &Stack {
+    pub(crate) fn stack(&self) -> &Stack {
         &self.stack
     }
 
+    #[inline]
     pub(crate) fn runtime(&self) -> &Runtime {
         self.stack.runtime()
-    }
-
-    /// For what causes nothing.
-    pub(crate) fn look<R>(&self, look: impl FnOnce(&mut Manager<ibcm_host::Error>) -> R) -> R {
-        self.runtime().look(|state| look(&mut state.manager))
-    }
-
-    pub(crate) fn call<R>(
-        &self,
-        call: impl FnOnce(&mut Manager<ibcm_host::Error>, Instant) -> R,
-    ) -> R {
-        self.runtime().with(|state, now| call(&mut state.manager, now))
     }
 }
 
@@ -230,5 +78,85 @@ impl Drop for Id {
 impl fmt::Debug for Id {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Id").field(&self.key).field(&self.state()).finish()
+    }
+}
+
+/// Something that happened to an ID. It needs no acknowledging, and may outlive the ID.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The ID's [`key`](Id::key); for a request, the listener's.
+    pub id: IdKey,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What happened to an ID.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The peer's address leads to a port: the ID has a device.
+    AddressResolved,
+    /// It does not. For an absent host, [`Error::errno`] is `ETIMEDOUT`.
+    AddressError(Error),
+    /// There is a path: the ID can connect.
+    RouteResolved,
+    /// There is none.
+    RouteError(Error),
+    /// A peer asks for a connection. Dropping the new ID refuses it.
+    ConnectRequest(Id, ConnParams),
+    /// The peer has accepted, and the ID has no queue pair attached. Move yours to RTS by
+    /// [`Id::qp_attributes`], then call [`Id::establish`].
+    ConnectResponse(ConnParams),
+    /// The peer accepted, but our queue pair could not follow. The peer has been told.
+    ConnectError(Error),
+    /// Both ends may send. The client gets the server's parameters.
+    Established(Option<ConnParams>),
+    /// The peer refused or gave up. An attached queue pair has been flushed.
+    Rejected(Rejection),
+    /// The peer never answered.
+    Unreachable,
+    /// The connection is over. If the peer asked, call [`Id::disconnect`] to confirm and flush.
+    Disconnected,
+    /// Both ends have a new alternate path, whichever proposed it. An attached queue pair has it
+    /// too; give it to one of your own by [`Id::alternate_attributes`].
+    AlternateLoaded,
+    /// The peer refused an alternate path or never answered, or we could not take its own.
+    /// The connection goes on.
+    AlternateError(Error),
+    /// For datagrams: the lookup has succeeded.
+    ServiceFound(FoundService),
+    /// It was refused, or the service has another Q_Key than ours.
+    LookupError(Error),
+    /// The ID is a member of the group at this address, and an attached queue pair receives it.
+    /// It comes again if the group has moved to another LID.
+    Joined(Address, Group),
+    /// It is not, or no longer. Other groups go on.
+    JoinError(Address, Error),
+    /// No packet of the connection is left in the network.
+    TimeWaitExit,
+    /// The ID's device has gone, and an attached queue pair is flushed. It is the ID's last event.
+    /// Drop the ID and all that was made on the device: some drivers wait for that.
+    DeviceRemoval,
+    /// The ID's own address has been removed, or its bond has failed over. The ID is as it was.
+    AddressChange(Error),
+}
+
+impl EventKind {
+    /// A bad one as its error.
+    pub fn into_result(self) -> Result<Self, Error> {
+        match self {
+            Self::AddressError(error)
+            | Self::AddressChange(error)
+            | Self::RouteError(error)
+            | Self::ConnectError(error)
+            | Self::AlternateError(error)
+            | Self::LookupError(error)
+            | Self::JoinError(_, error) => Err(error),
+            Self::Rejected(rejection) => Err(rejection.into()),
+            Self::Unreachable => Err(Error::unanswered()),
+            Self::DeviceRemoval => Err(ibcm_host::Error::DeviceRemoved.into()),
+            success => Ok(success),
+        }
     }
 }

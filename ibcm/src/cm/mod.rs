@@ -16,24 +16,25 @@
 
 mod alternate;
 mod channel;
-mod datagrams;
-mod event;
-mod exact;
+mod events;
 mod groups;
 mod handshake;
 mod id;
+mod parameters;
+mod queue;
+mod rdmacm;
+mod resolving;
 mod synchronous;
 
 pub use channel::EventChannel;
-pub(crate) use channel::{Signal, take_event};
-pub use datagrams::FoundService;
-pub use event::{Event, EventKind};
-pub use exact::Place;
-pub(crate) use groups::Memberships;
-pub use handshake::Parameters;
-pub(crate) use handshake::{MAX_RETRIES, at_most};
 pub use ibcm_cm_core::id::{IdKey, IdKind, IdOptions, IdState, QpType, Sharing};
 #[doc(hidden)]
 pub use ibcm_cm_core::{Choices, CountingChoices};
 pub use ibcm_cm_core::{Counters, Dropped, Latencies, Rejects};
-pub use id::Id;
+pub use id::{Event, EventKind, Id};
+pub use parameters::Parameters;
+pub(crate) use parameters::{MAX_RETRIES, at_most};
+pub use rdmacm::Place;
+pub(crate) use resolving::check_psn;
+
+pub use crate::runtime::FoundService;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
 
-use super::{Connection, Handshake, Queues};
+use super::{Control, Handshake, Queues};
 use crate::{Error, ErrorKind, QueueSizes, Remote, Result};
 
 const DEFAULT_MESSAGES: u32 = 8;
@@ -23,7 +23,7 @@ pub(crate) struct Inbox {
 
 impl Inbox {
     /// Makes the queues and posts the receives. `send_depth` holds unless the options have one.
-    pub fn open(handshake: &Handshake, send_depth: u32) -> Result<(Queues<Tag>, Self)> {
+    pub fn open(handshake: &mut Handshake, send_depth: u32) -> Result<(Queues<Tag>, Self)> {
         let options = &handshake.options;
         let sends = options.send_depth.unwrap_or(send_depth);
         if sends == 0 {
@@ -94,8 +94,8 @@ impl Operation {
         }
     }
 
-    pub fn require_agreed<Q>(self, connection: &Connection<Q>) -> Result<()> {
-        if connection.terms().initiator_depth == 0 && !matches!(self, Self::Send | Self::Write(_)) {
+    pub fn require_agreed(self, control: &Control) -> Result<()> {
+        if control.params.initiator_depth == 0 && !matches!(self, Self::Send | Self::Write(_)) {
             let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
             return Err(Error::new(ErrorKind::WrongState, cause));
         }

@@ -2,10 +2,10 @@
 
 use ibcm_datapath::{Completion, QueuePair, WcStatus};
 
-use super::life::End;
-use super::{Connection, Queues};
+use super::{Control, Queues};
 use crate::deadline::Deadline;
 use crate::gate::{Gate, Hold};
+use crate::runtime::End;
 use crate::{Error, Result};
 
 /// What a connection makes of its completions.
@@ -47,29 +47,29 @@ impl<P: Protocol> Shared<P> {
     /// Changes the protocol's state without waiting, and has the blocked calls look again.
     pub fn change<R: Default>(&self, change: impl FnOnce(&mut P) -> R) -> R {
         let Ok(mut inner) = self.0.hold() else { return R::default() };
-        inner.rouse();
+        inner.wake_sleeper();
         change(&mut inner.protocol)
     }
 
     /// Calls `attempt` until it gives something, the connection ends, or the deadline comes.
-    pub fn wait<Q, R>(
+    pub fn wait<R>(
         &self,
-        connection: &Connection<Q>,
+        control: &Control,
         deadline: Deadline,
         mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
         let mut inner = self.0.hold()?;
         loop {
-            if Self::drain(&mut inner, connection) {
+            if Self::drain(&mut inner, control) {
                 // So that the peer does not wait for a connection that is dead.
-                connection.disconnect();
+                control.disconnect();
             }
-            if let Some(result) = inner.attempt(connection, &mut attempt)? {
+            if let Some(result) = inner.attempt(control, &mut attempt)? {
                 return Ok(result);
             }
-            let confirm_by = connection.confirmation_deadline();
+            let confirm_by = control.confirmation_deadline();
             if confirm_by.has_passed() {
-                return Err(connection.give_up());
+                return Err(control.give_up());
             }
             if deadline.has_passed() {
                 return Err(Error::late());
@@ -78,8 +78,8 @@ impl<P: Protocol> Shared<P> {
         }
     }
 
-    /// Returns whether it has found the first failure, and so ended the connection's life.
-    fn drain<Q>(inner: &mut Hold<'_, Inner<P>>, connection: &Connection<Q>) -> bool {
+    /// Returns whether it has found the first failure, and so ended the connection.
+    fn drain(inner: &mut Hold<'_, Inner<P>>, control: &Control) -> bool {
         let Inner { queues: Queues { completions, .. }, protocol, failure, flushed } = &mut **inner;
         let (mut any, mut heard, was_sound) = (false, false, failure.is_none());
         for completion in completions.poll() {
@@ -93,12 +93,10 @@ impl<P: Protocol> Shared<P> {
         }
         let has_failed = was_sound && failure.is_some();
         if has_failed {
-            connection.life.end(failure.clone());
+            control.end(failure.clone());
         }
-        if heard && !connection.life.now().confirmed {
-            // The confirmation was lost, or is still on its way.
-            connection.id.notify().ok();
-            connection.life.confirm();
+        if heard && !control.state.is_confirmed() {
+            control.establish();
         }
         if any {
             inner.notify();
@@ -115,49 +113,43 @@ impl<P: Protocol> Shared<P> {
     }
 
     /// Takes the completions. Returns whether the caller has to disconnect, after a failure.
-    pub fn collect<Q>(&self, connection: &Connection<Q>, arm: bool) -> Result<bool> {
+    pub fn collect(&self, control: &Control, arm: bool) -> Result<bool> {
         let mut inner = self.0.hold()?;
-        arm.then(|| inner.queues.completions.arm()).transpose()?;
-        Ok(Self::drain(&mut inner, connection))
+        if arm {
+            inner.queues.completions.arm()?;
+        }
+        Ok(Self::drain(&mut inner, control))
     }
 
     /// Calls `attempt` once, and fails if that gives nothing and nothing more can come.
-    pub fn attempt<Q, R>(
+    pub fn attempt<R>(
         &self,
-        connection: &Connection<Q>,
+        control: &Control,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        self.0.hold()?.attempt(connection, attempt)
+        self.0.hold()?.attempt(control, attempt)
     }
 }
 
 impl<P: Protocol> Inner<P> {
-    fn attempt<Q, R>(
+    fn attempt<R>(
         &mut self,
-        connection: &Connection<Q>,
+        control: &Control,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        let stage = connection.life.now();
+        let (is_confirmed, end) = (control.state.is_confirmed(), control.state.end());
         let Self { queues: Queues { queue_pair, .. }, protocol, failure, flushed } = self;
         let broken = failure.is_some() || *flushed;
         // Until every request is back, one that succeeded may still be on its way.
-        let over = (broken || stage.end.is_some()) && queue_pair.is_idle();
-        let closed = over && failure.is_none() && matches!(stage.end, Some(End::Orderly));
-        let is_sound = stage.end.is_none() && !broken;
-        let can_send = stage.confirmed && is_sound;
+        let over = (broken || end.is_some()) && queue_pair.is_idle();
+        let closed = over && failure.is_none() && matches!(end, Some(End::Orderly));
+        let is_sound = end.is_none() && !broken;
+        let can_send = is_confirmed && is_sound;
         let result = attempt(View { protocol, queue_pair, is_sound, can_send, closed })?;
         if result.is_none() && over {
-            let cause = failure.clone().or(stage.end.map(End::error));
+            let cause = failure.clone().or(end.map(End::error));
             return Err(cause.unwrap_or(WcStatus::Flushed.into()));
         }
         Ok(result)
-    }
-}
-
-impl<Q> Connection<Q> {
-    /// When to give up on a client that has not confirmed.
-    pub(crate) fn confirmation_deadline(&self) -> Deadline {
-        let stage = self.life.now();
-        if !stage.confirmed && stage.end.is_none() { self.confirm_by } else { Deadline::NEVER }
     }
 }

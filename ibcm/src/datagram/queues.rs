@@ -6,13 +6,13 @@ use ibcm_datapath::{
     AddressCache, Bell, Buffer, CompletionQueue, DatagramQueuePair, Destination, HEADER_ROOM, Pool,
     QpControl, Sender, WcStatus,
 };
-use ibcm_host::DatagramTerms;
+use ibcm_host::DatagramParams;
 use ibcm_mad::{AddressVector, Qpn};
 use ibcm_sys::Mutex;
 
-use crate::connection::Life;
 use crate::deadline::Deadline;
 use crate::gate::Gate;
+use crate::runtime::ConnState;
 use crate::{Domain, Error, QueueSizes, Result};
 
 const CONCURRENT_SENDS: u32 = 16;
@@ -45,7 +45,7 @@ pub(crate) struct Inner {
 impl Queues {
     pub fn new(
         domain: &Domain,
-        terms: &DatagramTerms,
+        params: &DatagramParams,
         receives: u32,
     ) -> Result<(Self, QpControl, Bell)> {
         let sizes = QueueSizes::default().sends(CONCURRENT_SENDS).receives(receives);
@@ -67,9 +67,9 @@ impl Queues {
             completed: 0,
             failure: None,
         };
-        let addresses = Mutex::new(AddressCache::new(domain, terms.port, CACHED_ADDRESSES));
+        let addresses = Mutex::new(AddressCache::new(domain, params.port, CACHED_ADDRESSES));
         let gate = Gate::new(inner, bell.clone());
-        Ok((Self { qpn, qkey: terms.qkey, addresses, pools, gate }, control, bell))
+        Ok((Self { qpn, qkey: params.qkey, addresses, pools, gate }, control, bell))
     }
 
     pub fn post_receives(&self) -> Result<()> {
@@ -82,22 +82,24 @@ impl Queues {
 
     pub fn send(
         &self,
-        life: &Life,
+        state: &ConnState,
         deadline: Deadline,
         bytes: &[u8],
         (address, qpn): (&AddressVector, Qpn),
         immediate: Option<u32>,
     ) -> Result<()> {
-        life.require_open()?;
+        state.require_open()?;
         let to = Destination { handle: self.addresses.lock().get(address)?, qpn, qkey: self.qkey };
         let mut number = None;
-        let outcome = self.wait(life, deadline, |inner| {
+        let outcome = self.wait(state, deadline, |inner| {
             if number.is_none() {
                 number = self.post(inner, bytes, &to, immediate)?;
             }
             Ok(number.and_then(|number| inner.outcomes[&number]).transpose()?)
         });
-        number.map(|number| self.gate.hold().map(|mut inner| inner.outcomes.remove(&number)));
+        if let Some((number, mut inner)) = number.zip(self.gate.hold().ok()) {
+            inner.outcomes.remove(&number);
+        }
         outcome
     }
 
@@ -119,16 +121,16 @@ impl Queues {
 
     pub fn receive(
         &self,
-        life: &Life,
+        state: &ConnState,
         deadline: Deadline,
         into: &mut [u8],
     ) -> Result<(usize, Sender)> {
-        self.wait(life, deadline, |inner| Ok(inner.take(life, into)))
+        self.wait(state, deadline, |inner| Ok(inner.take(state, into)))
     }
 
     fn wait<R>(
         &self,
-        life: &Life,
+        state: &ConnState,
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Inner) -> Result<Option<R>>,
     ) -> Result<R> {
@@ -144,7 +146,7 @@ impl Queues {
                 }
                 Err(error) => Some(error),
             };
-            match life.now().end.map(|end| end.error()).or(failure) {
+            match state.end().map(|end| end.error()).or(failure) {
                 Some(failure) => return Err(failure),
                 None => inner.sleep(deadline, |inner| inner.completions.arm())?,
             }
@@ -153,12 +155,12 @@ impl Queues {
 }
 
 impl Inner {
-    pub fn take(&mut self, life: &Life, into: &mut [u8]) -> Option<(usize, Sender)> {
+    pub fn take(&mut self, state: &ConnState, into: &mut [u8]) -> Option<(usize, Sender)> {
         let (buffer, sender) = self.inbox.pop_front()?;
         let length = into.len().min(buffer.len() - HEADER_ROOM);
         into[..length].copy_from_slice(&buffer[HEADER_ROOM..][..length]);
         // After the end, a receive would only cost another flush, which is slow.
-        if self.failure.is_none() && life.now().end.is_none() {
+        if self.failure.is_none() && !state.has_ended() {
             // A queue pair that refuses this has failed, which the next call reports.
             self.queue_pair.post_recv(buffer, 0).ok();
         }

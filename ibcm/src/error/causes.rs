@@ -82,7 +82,7 @@ impl<T> From<Unsubmitted<T>> for Error {
 
 impl From<host::Error> for Error {
     fn from(error: host::Error) -> Self {
-        let (kind, cause) = error.verdict();
+        let (kind, cause) = error.classify();
         Self::new(kind, cause)
     }
 }

@@ -151,7 +151,9 @@ impl Flow {
                 self.credits_owed += 1;
                 // With data here, only the end bars sending, and a receive would then cost a flush.
                 let spent = self.inbox.pop_front().filter(|_| can_send);
-                spent.map(|chunk| queue_pair.post_recv(chunk, ())).transpose()?;
+                if let Some(chunk) = spent {
+                    queue_pair.post_recv(chunk, ())?;
+                }
             }
         }
         Ok(filled)

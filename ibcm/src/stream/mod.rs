@@ -11,11 +11,11 @@ use ibcm_datapath::QueuePair;
 use ibcm_mad::cm::IpHeader;
 use ibcm_sys::Mutex;
 
-use crate::connection::Shared;
+use crate::connection::{Handshake, Shared};
 use crate::deadline::Deadline;
 use crate::{
-    Address, Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Route,
-    Stack, ToAddresses,
+    Address, Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Stack,
+    ToAddresses,
 };
 
 /// Both ends put this in their private data. By AF_IB, zeros stand for the IP header before it.
@@ -43,10 +43,11 @@ impl Stack {
     }
 }
 
-pub(crate) fn prepare(mut route: Route) -> Result<Pending<Route, Shared<Flow>>> {
-    let flow = Flow::open(&mut route.handshake)?;
-    let header = if route.peer_address().ip().is_some() { &[][..] } else { &[0; IpHeader::SIZE] };
-    Ok(Pending::new(route, flow).private_data(&[header, HELLO].concat()))
+/// Makes a client's queues.
+pub(crate) fn prepare(handshake: &mut Handshake) -> Result<Shared<Flow>> {
+    let header = if handshake.peer.ip().is_some() { &[][..] } else { &[0; IpHeader::SIZE] };
+    handshake.options.private_data = [header, HELLO].concat();
+    Flow::open(handshake)
 }
 
 pub(crate) fn require_hello<Q>(connection: Connection<Q>) -> Result<Connection<Q>> {
@@ -70,7 +71,7 @@ impl Listener {
         self.accept_stream_timeout(Duration::MAX)
     }
 
-    /// Likewise, but fails with [`ErrorKind::TimedOut`] after `timeout`.
+    /// Accepts a stream, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn accept_stream_timeout(&self, timeout: Duration) -> Result<Stream> {
         self.first_accepted(timeout, Request::accept_stream)
     }
@@ -167,7 +168,7 @@ impl Stream {
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
     ) -> Result<R> {
-        self.connection.queues.wait(&self.connection, deadline, |view| {
+        self.connection.queues.wait(&self.connection.control, deadline, |view| {
             view.protocol.with_control(view.queue_pair, view.can_send, &mut attempt)
         })
     }
@@ -216,7 +217,8 @@ impl io::Write for Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            let _nobody_to_tell = self.close();
+            // There is nobody to tell of a failure.
+            let _ = self.close();
         }
     }
 }

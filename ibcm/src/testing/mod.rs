@@ -41,15 +41,17 @@ pub use node::Node;
 
 use crate::Connection;
 use crate::datapath::AsyncEvent;
+use crate::runtime::flush;
 
 /// Puts the connection's queue pair in the error state, as a fault in the device would.
 /// The connection ends with that as its cause, and the peer is told.
 pub fn force_qp_error<Q>(connection: &Connection<Q>) {
-    connection.force_error();
+    connection.control.follow_async_event(AsyncEvent::Fatal);
+    flush(&connection.control.queue_pair);
 }
 
 /// Has the stack act as if the device had reported this of the connection's queue pair, which is
 /// itself left as it is.
 pub fn report_incident<Q>(connection: &Connection<Q>, incident: AsyncEvent) {
-    connection.follow_incident(incident);
+    connection.control.follow_async_event(incident);
 }

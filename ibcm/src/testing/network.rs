@@ -11,9 +11,9 @@ use super::Node;
 use crate::{Builder, Connection, Options, Result};
 
 /// Stacks that reach each other and nothing else, and the faults between them.
-pub struct Network(Mutex<Wiring>);
+pub struct Network(Mutex<Faults>);
 
-struct Wiring {
+struct Faults {
     seeds: StdRng,
     loss: f64,
     cables: Vec<Cable>,
@@ -24,7 +24,7 @@ impl Network {
     /// [`set_loss`](Self::set_loss) strikes, by their place in the order of sending.
     pub fn new(seed: u64) -> Self {
         let seeds = StdRng::seed_from_u64(seed);
-        Self(Mutex::new(Wiring { seeds, loss: 0.0, cables: Vec::new() }))
+        Self(Mutex::new(Faults { seeds, loss: 0.0, cables: Vec::new() }))
     }
 
     /// Adds a host, with a stack that is running.
@@ -32,7 +32,7 @@ impl Network {
         self.add_node_with(|builder| builder)
     }
 
-    /// Likewise, with other settings, such as a [capture](Builder::capture) or a soft
+    /// Adds a host with other settings, such as a [capture](Builder::capture) or a soft
     /// [device](Builder::devices) with a smaller MTU. `configure` runs at every start.
     pub fn add_node_with(
         &self,
@@ -98,7 +98,9 @@ impl Network {
 
 fn set_reachable(one: &Cable, other: &Cable, is_reachable: bool) {
     for (from, to) in [(one, other), (other, one)] {
-        to.address().inspect(|&address| from.set_reachable(address, is_reachable));
+        if let Some(address) = to.address() {
+            from.set_reachable(address, is_reachable);
+        }
     }
 }
 

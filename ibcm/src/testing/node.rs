@@ -7,7 +7,6 @@ use ibcm_datapath::AsyncEvent;
 use ibcm_softroce::Cable;
 use ibcm_sys::Mutex;
 
-use crate::cm::QpType;
 use crate::runtime::flush;
 use crate::{Builder, Devices, Error, ErrorKind, Result, SoftConfig, Stack};
 
@@ -62,21 +61,12 @@ impl Node {
     /// and async ones included, whoever holds them.
     pub fn force_qp_errors(&self) {
         let stack = self.stack();
-        let runtime = stack.runtime();
-        let connections: Vec<_> = runtime.with(|state, _| {
-            let is_datagram =
-                |key| state.manager.kind(key).is_some_and(|kind| kind.qp_type == QpType::Datagram);
-            let lives = state.lives.iter().filter(|&(&key, _)| !is_datagram(key));
-            lives
-                .filter_map(|(key, life)| {
-                    Some((*key, life.clone(), state.queue_pairs.get(key)?.clone()))
-                })
-                .collect()
+        let failed: Vec<_> = stack.runtime().step(|core, now| {
+            let keys: Vec<_> = core.by_qp.values().copied().collect();
+            keys.iter().for_each(|&key| core.follow_async_event(now, key, AsyncEvent::Fatal));
+            keys.into_iter().filter_map(|key| core.entry(key).ok()?.qp.clone()).collect()
         });
-        for (key, life, queue_pair) in connections {
-            runtime.minder.follow(key, &life, AsyncEvent::Fatal);
-            flush(&queue_pair);
-        }
+        failed.iter().for_each(flush);
     }
 
     fn power_off(&self, stack: &Stack) {

@@ -5,12 +5,12 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
 use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+use ibcm_sys::workers;
 use tokio::sync::Notify;
 
+use super::buffers::CallBuffers;
 use super::driver::Driven;
-use super::link::{Held, Link, Tended};
-use super::pool::Lane;
-use super::stock::Stock;
+use super::link::{AsyncProtocol, Link, Running};
 use crate::Result;
 use crate::connection::copying::{Inbox, Operation, Tag, load};
 use crate::connection::{Handshake, Protocol, Shared, View};
@@ -26,7 +26,7 @@ pub(super) struct Calls {
     backlog: BTreeMap<u64, Unposted>,
     last_number: u64,
     woken: Vec<Waker>,
-    stock: Stock,
+    buffers: CallBuffers,
     is_growing: bool,
     /// The call for which no more memory could be had, so that it waits for a buffer to return.
     starved: Option<u64>,
@@ -45,10 +45,10 @@ struct Unposted {
 }
 
 impl Calls {
-    pub fn open(handshake: &Handshake) -> Result<Shared<Self>> {
+    pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
         let (queues, inbox) = Inbox::open(handshake, DEFAULT_SEND_DEPTH)?;
-        let (calls, backlog, last_number, woken, stock, is_growing, starved) = Default::default();
-        let this = Self { inbox, calls, backlog, last_number, woken, stock, is_growing, starved };
+        let (calls, backlog, last_number, woken, buffers, is_growing, starved) = Default::default();
+        let this = Self { inbox, calls, backlog, last_number, woken, buffers, is_growing, starved };
         Ok(Shared::new(queues, this))
     }
 
@@ -59,9 +59,9 @@ impl Calls {
         }
     }
 
-    fn post_backlog(&mut self, link: &Held<Self>, queue_pair: &mut QueuePair<Tag>) {
+    fn post_backlog(&mut self, link: &Running<Self>, queue_pair: &mut QueuePair<Tag>) {
         while let Some(first) = self.backlog.first_entry().filter(|_| queue_pair.send_room() > 0) {
-            let Some(buffer) = self.stock.take(first.get().length) else {
+            let Some(buffer) = self.buffers.take(first.get().length) else {
                 let (number, length) = (*first.key(), first.get().length);
                 return self.grow(link, number, length, queue_pair.send_room());
             };
@@ -73,13 +73,13 @@ impl Calls {
     }
 
     /// Has the pool register memory, for the call with this number first of all.
-    fn grow(&mut self, link: &Held<Self>, number: u64, length: usize, room: usize) {
+    fn grow(&mut self, link: &Running<Self>, number: u64, length: usize, room: usize) {
         if self.starved == Some(number) || std::mem::replace(&mut self.is_growing, true) {
             return;
         }
-        let (count, size) = self.stock.growth(length, self.backlog.len().min(room));
+        let (count, size) = self.buffers.growth(length, self.backlog.len().min(room));
         let link = link.clone();
-        Lane::Verbs.submit(move || {
+        workers::submit(move || {
             let made = link.connection.domain().pool(count, size).map_err(Into::into);
             link.connection.queues.change(|calls| calls.grown(number, length, made));
             link.bell().ring();
@@ -89,8 +89,8 @@ impl Calls {
     fn grown(&mut self, number: u64, length: usize, made: Result<Pool>) {
         self.is_growing = false;
         match made {
-            Ok(pool) => self.stock.add(pool),
-            Err(_) if self.stock.has_size_for(length) => self.starved = Some(number),
+            Ok(pool) => self.buffers.add(pool),
+            Err(_) if self.buffers.has_size_for(length) => self.starved = Some(number),
             Err(error) if self.backlog.remove(&number).is_some() => self.end(number, Err(error)),
             Err(_) => {}
         }
@@ -98,7 +98,7 @@ impl Calls {
 
     fn trim_if_idle(&mut self) {
         if self.calls.is_empty() {
-            self.stock.trim();
+            self.buffers.trim();
         }
     }
 }
@@ -114,11 +114,11 @@ impl Protocol for Calls {
     }
 }
 
-impl Tended for Calls {
+impl AsyncProtocol for Calls {
     /// Wakes one receiver at a time, which wakes the next if it leaves a message.
     type Waiters = Notify;
 
-    fn tend(link: &Held<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
+    fn advance(link: &Running<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
         let this = view.protocol;
         if view.can_send {
             this.post_backlog(link, view.queue_pair);
@@ -143,9 +143,9 @@ impl Tended for Calls {
 
 /// A future's place among the calls. Dropping it withdraws a call that is not posted yet, and
 /// leaves one that is to the queue.
-struct Ticket<'a>(&'a Held<Calls>, u64);
+struct PendingCall<'a>(&'a Running<Calls>, u64);
 
-impl Drop for Ticket<'_> {
+impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
         let Self(link, number) = *self;
         let (_waker, was_in_the_way) = link.connection.queues.change(|this| {
@@ -165,17 +165,17 @@ impl Drop for Ticket<'_> {
 
 /// Performs an operation that carries `bytes`, or one that fills `answer`.
 pub(super) async fn perform(
-    link: &Held<Calls>,
+    link: &Running<Calls>,
     operation: Operation,
     bytes: &[u8],
     answer: &mut [u8],
 ) -> Result<()> {
-    operation.require_agreed(&link.connection)?;
+    operation.require_agreed(&link.connection.control)?;
     let Some(number) = link.attempt(|view| enter(link, view, operation, bytes, answer.len()))?
     else {
         unreachable!("a call is always entered")
     };
-    let _ticket = Ticket(link, number);
+    let _pending = PendingCall(link, number);
     poll_fn(|context| {
         let ended = link.attempt(|view| {
             let call = view.protocol.calls.entry(number).or_default();
@@ -193,7 +193,7 @@ pub(super) async fn perform(
 
 /// Posts a call, or puts it in the backlog, and gives its number.
 fn enter(
-    link: &Held<Calls>,
+    link: &Running<Calls>,
     view: View<'_, Calls>,
     operation: Operation,
     bytes: &[u8],
@@ -203,11 +203,13 @@ fn enter(
     this.last_number += 1;
     let number = this.last_number;
     let is_next = view.can_send && this.backlog.is_empty() && view.queue_pair.send_room() > 0;
-    if let Some(buffer) = is_next.then(|| this.stock.take(length)).flatten() {
+    if let Some(buffer) = is_next.then(|| this.buffers.take(length)).flatten() {
         operation.post(view.queue_pair, load(buffer, bytes, length)?, number)?;
     } else {
         this.backlog.insert(number, Unposted { operation, bytes: bytes.to_vec(), length });
-        is_next.then(|| this.grow(link, number, length, 1));
+        if is_next {
+            this.grow(link, number, length, 1);
+        }
     }
     this.calls.insert(number, Call::default());
     Ok(Some(number))

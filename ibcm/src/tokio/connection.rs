@@ -4,15 +4,13 @@ use std::fmt;
 
 use super::calls::{Calls, perform};
 use super::driver::until;
-use super::events::{dial, within};
-use super::link::{Held, Link};
-use super::pool::Kept;
+use super::link::{Link, Running};
+use super::pool::DropOnWorker;
+use super::support::{connect, within};
 use crate::connection::Shared;
 use crate::connection::copying::Operation;
 use crate::deadline::Deadline;
-use crate::{
-    Address, ConnParams, Domain, Error, Options, Pending, Remote, Result, Route, Stack, ToAddresses,
-};
+use crate::{Address, ConnParams, Domain, Error, Options, Remote, Result, Stack, ToAddresses};
 
 /// An open reliable connection, which any number of tasks may share. Its peer may be of any kind.
 ///
@@ -21,7 +19,7 @@ use crate::{
 /// all.
 ///
 /// Dropping the connection ends it, shortly afterwards. Before the process exits, [`close`](Self::close) it.
-pub struct Connection(Held<Calls>);
+pub struct Connection(Running<Calls>);
 
 impl Connection {
     /// Connects with the default options.
@@ -35,14 +33,10 @@ impl Connection {
         peer: impl ToAddresses,
         options: &Options,
     ) -> Result<Self> {
-        let prepare = |route: Route| {
-            let calls = Calls::open(&route.handshake)?;
-            Ok(Pending::new(route, calls))
-        };
-        Self::new(dial(stack, peer, options, prepare).await?)
+        Self::new(connect(stack, peer, options, Calls::open).await?)
     }
 
-    pub(super) fn new(connection: Kept<crate::Connection<Shared<Calls>>>) -> Result<Self> {
+    pub(super) fn new(connection: DropOnWorker<crate::Connection<Shared<Calls>>>) -> Result<Self> {
         Link::start(connection).map(Self)
     }
 
@@ -113,7 +107,7 @@ impl Connection {
         self.atomic(Operation::FetchAdd { at, addend }).await
     }
 
-    /// Likewise, but replaces them with `new` if they hold `expected`.
+    /// Replaces the peer's 8 bytes at `at` with `new` if they hold `expected`, and gives what they held.
     pub async fn compare_swap(&self, at: Remote, expected: u64, new: u64) -> Result<u64> {
         self.atomic(Operation::CompareSwap { at, expected, new }).await
     }
@@ -126,7 +120,8 @@ impl Connection {
     /// Ends it, and waits for the peer to confirm, within the options' timeout.
     pub async fn close(&self) -> Result<()> {
         self.disconnect();
-        let closed = within(Deadline::after(self.0.connection.timeout), self.0.wait_closed()).await;
+        let closed =
+            within(Deadline::after(self.0.connection.control.timeout), self.0.wait_closed()).await;
         closed
             .and_then(|closed| closed.ok_or_else(Error::late)?)
             .map_err(|error| error.during("disconnect from", self.peer_address()))

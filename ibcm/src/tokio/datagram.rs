@@ -1,19 +1,19 @@
 //! Sending and receiving datagrams.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibcm_datapath::{AddressHandle, Bell, Destination};
 use ibcm_mad::{AddressVector, Qpn};
-use ibcm_sys::Mutex;
+use ibcm_sys::{Cache, Mutex, workers};
 use tokio::sync::Notify;
 
 use super::driver::{Driven, Driver, until};
-use super::events::{Events, addresses};
-use super::pool::{Kept, Lane};
-use crate::datagram::first_with_terms;
+use super::pool::{self, DropOnWorker};
+use super::support::{addresses, runtime};
+use crate::datagram::first_with_params;
 use crate::datagram::queues::{CACHED_ADDRESSES, Inner};
 use crate::deadline::Deadline;
 use crate::{Address, Error, Gid, Options, Peer, PortSpace, Result, Stack, ToAddresses, ToPeer};
@@ -24,17 +24,17 @@ const HANDLE_LIFETIME: Duration = Duration::from_secs(10);
 /// A socket for unreliable datagrams, as [`crate::Datagram`] is, for any number of tasks.
 pub struct Datagram {
     pub(super) socket: Arc<Driver<Socket>>,
-    /// Where joins end. The lock lets one at a time wait there.
-    pub(super) joins: Arc<tokio::sync::Mutex<Events>>,
+    /// Lets one join at a time wait for its outcome.
+    pub(super) joins: Arc<tokio::sync::Mutex<()>>,
 }
 
-type Handle = Arc<Kept<AddressHandle>>;
+type Handle = Arc<DropOnWorker<AddressHandle>>;
 /// A peer's address, and the GID of ours that it wrote to.
 type Way = (AddressVector, Option<Gid>);
 
 pub(super) struct Socket {
     pub inner: crate::Datagram,
-    handles: Mutex<HashMap<Way, (Handle, Deadline)>>,
+    handles: Mutex<Cache<Way, Handle>>,
     /// Each send's handle until it completes, so that no poll has to destroy one.
     in_flight: Mutex<VecDeque<(u64, Handle)>>,
     /// These two wake one waiter, which wakes the next if it leaves something.
@@ -57,21 +57,23 @@ impl Driven for Socket {
 
     fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline> {
         let mut queues = this.inner.queues.gate.hold()?;
-        arm.then(|| queues.completions.arm()).transpose()?;
+        if arm {
+            queues.completions.arm()?;
+        }
         let before = queues.completed;
         queues.drain();
         this.in_flight.lock().retain(|&(number, _)| number > queues.completed);
-        let (has_sent, has_mail) = (queues.completed != before, !queues.inbox.is_empty());
+        let (has_sent, has_received) = (queues.completed != before, !queues.inbox.is_empty());
         let has_failed = queues.failure.is_some();
         drop(queues);
         if has_sent {
             this.completion.notify_waiters();
             this.room.notify_one();
         }
-        if has_mail {
+        if has_received {
             this.arrival.notify_one();
         }
-        if has_failed || this.inner.life.now().end.is_some() {
+        if has_failed || this.inner.state.has_ended() {
             this.wake_all();
         }
         Ok(Deadline::NEVER)
@@ -83,11 +85,13 @@ impl Driven for Socket {
 }
 
 /// Forgets the outcome of a send, once nobody waits for it.
-struct Ticket<'a>(&'a Socket, u64);
+struct PendingCall<'a>(&'a Socket, u64);
 
-impl Drop for Ticket<'_> {
+impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
-        self.0.inner.queues.gate.hold().map(|mut queues| queues.outcomes.remove(&self.1)).ok();
+        if let Ok(mut queues) = self.0.inner.queues.gate.hold() {
+            queues.outcomes.remove(&self.1);
+        }
     }
 }
 
@@ -97,7 +101,7 @@ impl Datagram {
         Self::bind_with(stack, address, &Options::default()).await
     }
 
-    /// Likewise with options. Its private data goes with each lookup and each answer to one.
+    /// Takes an address, with options. Its private data goes with each lookup and each answer to one.
     pub async fn bind_with(
         stack: &Stack,
         address: impl ToAddresses,
@@ -107,17 +111,18 @@ impl Datagram {
         let (mut found, stack, options) = (found.await?, stack.clone(), options.clone());
         if options.port_space == Some(PortSpace::IpOverIb) {
             let (stack, options) = (stack.clone(), options.clone());
-            let asked = Lane::Lookups.run(move || first_with_terms(&stack, &found, &options));
+            let asked =
+                pool::wait_for(&runtime()?, move || first_with_params(&stack, &found, &options));
             found = vec![asked.await?.into_inner()];
         }
-        let bound = Lane::Ports.run(move || {
+        let bound = pool::bind(move || {
             let inner = crate::Datagram::bind_with(&stack, &found[..], &options)?;
-            let (handles, in_flight, arrival, room, completion) = Default::default();
+            let handles = Mutex::new(Cache::new(CACHED_ADDRESSES));
+            let (in_flight, arrival, room, completion) = Default::default();
             Ok(Socket { inner, handles, in_flight, arrival, room, completion })
         });
         let socket = Driver::start(bound.await?)?;
-        let events = Events::new(socket.inner.channel.lock().clone())?;
-        Ok(Self { socket, joins: Arc::new(events.into()) })
+        Ok(Self { socket, joins: Arc::default() })
     }
 
     /// The address and port that it is bound to.
@@ -145,7 +150,7 @@ impl Datagram {
         self.send(bytes, &self.peer(to).await?, None).await
     }
 
-    /// Likewise, with immediate data.
+    /// Sends a datagram with immediate data.
     pub async fn send_to_with_immediate(
         &self,
         bytes: &[u8],
@@ -160,24 +165,26 @@ impl Datagram {
     pub async fn recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
         let arrival = &self.socket.arrival;
         let received = self.wait(arrival, |queues| {
-            let taken = queues.take(&self.socket.inner.life, into);
-            (!queues.inbox.is_empty()).then(|| arrival.notify_one());
+            let taken = queues.take(&self.socket.inner.state, into);
+            if !queues.inbox.is_empty() {
+                arrival.notify_one();
+            }
             Ok(taken)
         });
         let (length, sender) =
             received.await.map_err(|error| error.during("receive on", self.local_address()))?;
-        Ok((length, Peer::of_sender(sender, self.socket.inner.terms.mtu)))
+        Ok((length, Peer::of_sender(sender, self.socket.inner.params.mtu)))
     }
 
     async fn send(&self, bytes: &[u8], to: &Peer, immediate: Option<u32>) -> Result<()> {
         let socket: &Socket = &self.socket;
         socket.inner.require_fit(bytes, to)?;
         let send = async {
-            socket.inner.life.require_open()?;
+            socket.inner.state.require_open()?;
             self.socket.require_running()?;
             let handle = self.handle(to).await?;
             let posted = self.wait(&socket.room, |queues| {
-                let (qpn, qkey) = (to.qpn(), socket.inner.terms.qkey);
+                let (qpn, qkey) = (to.qpn(), socket.inner.params.qkey);
                 let to = Destination { handle: AddressHandle::clone(&handle), qpn, qkey };
                 let posted = socket.inner.queues.post(queues, bytes, &to, immediate);
                 if !matches!(posted, Ok(None)) {
@@ -187,8 +194,8 @@ impl Datagram {
                     |&number: &u64| socket.in_flight.lock().push_back((number, handle.clone()));
                 Ok(posted?.inspect(keep))
             });
-            let ticket = Ticket(socket, posted.await?);
-            self.wait(&socket.completion, |queues| Ok(queues.outcomes[&ticket.1].transpose()?))
+            let pending = PendingCall(socket, posted.await?);
+            self.wait(&socket.completion, |queues| Ok(queues.outcomes[&pending.1].transpose()?))
                 .await
         };
         send.await.map_err(|error| error.during("send from", self.local_address()))
@@ -196,23 +203,22 @@ impl Datagram {
 
     async fn handle(&self, to: &Peer) -> Result<Handle> {
         let way = (to.address, to.reached);
-        let cached = self.socket.handles.lock().get(&way).cloned();
-        if let Some((handle, _)) = cached.filter(|(_, until)| !until.has_passed()) {
-            return Ok(handle);
+        if let Some(handle) = self.socket.handles.lock().get(Instant::now(), &way) {
+            return Ok(handle.clone());
         }
-        // A lookup has found its peer's link address, but a sender may never give its own.
-        let lane = if to.reached.is_some() { Lane::Lookups } else { Lane::Verbs };
-        let (socket, to) = (self.socket.clone(), to.clone());
-        let made = lane.run(move || {
+        let (socket, peer) = (self.socket.clone(), to.clone());
+        let make = move || {
             let inner = &socket.inner;
-            Ok(inner.home.domain()?.address_handle(inner.terms.port, &inner.way_to(&to))?)
-        });
+            Ok(inner
+                .member
+                .domain()?
+                .address_handle(inner.params.port, &inner.address_of(&peer))?)
+        };
+        // A lookup has found its peer's link address, but a sender may never give its own.
+        let made =
+            if to.reached.is_some() { pool::wait_for(&runtime()?, make) } else { pool::run(make) };
         let handle = Arc::new(made.await?);
-        let mut handles = self.socket.handles.lock();
-        if handles.len() >= CACHED_ADDRESSES {
-            handles.clear();
-        }
-        handles.insert(way, (handle.clone(), Deadline::after(HANDLE_LIFETIME)));
+        self.socket.handles.lock().insert(way, handle.clone(), Instant::now() + HANDLE_LIFETIME);
         Ok(handle)
     }
 
@@ -226,7 +232,7 @@ impl Datagram {
             let mut queues = inner.queues.gate.hold()?;
             let outcome = attempt(&mut queues);
             if !matches!(outcome, Ok(Some(_))) {
-                inner.life.require_open()?;
+                inner.state.require_open()?;
                 self.socket.require_running()?;
                 queues.failure.map_or(Ok(()), Err)?;
             }
@@ -240,7 +246,7 @@ impl Drop for Datagram {
     fn drop(&mut self) {
         // Its driver or a job may hold it for a while yet.
         let socket = self.socket.clone();
-        Lane::Ports.submit(move || socket.inner.unbind());
+        workers::submit_in_order(move || socket.inner.unbind());
     }
 }
 

@@ -13,8 +13,8 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::Sleep;
 
-use super::events::{runtime, watch};
-use super::pool::Kept;
+use super::pool::DropOnWorker;
+use super::support::{runtime, watch};
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, PortError, Result};
 
@@ -36,11 +36,11 @@ pub(super) struct Driver<T: Driven> {
     channel: AsyncFd<RawFd>,
     task: OnceLock<AbortHandle>,
     halted: OnceLock<Error>,
-    queues: Kept<T>,
+    queues: DropOnWorker<T>,
 }
 
 impl<T: Driven> Driver<T> {
-    pub fn start(queues: Kept<T>) -> Result<Arc<Self>> {
+    pub fn start(queues: DropOnWorker<T>) -> Result<Arc<Self>> {
         let channel = watch(queues.bell().channel())?;
         let this =
             Arc::new(Self { channel, task: OnceLock::new(), halted: OnceLock::new(), queues });
@@ -71,7 +71,9 @@ impl<T: Driven> Deref for Driver<T> {
 
 impl<T: Driven> Drop for Driver<T> {
     fn drop(&mut self) {
-        self.task.get().inspect(|task| task.abort());
+        if let Some(task) = self.task.get() {
+            task.abort();
+        }
     }
 }
 
@@ -114,7 +116,9 @@ impl<T: Driven> Task<T> {
 
 impl<T: Driven> Drop for Task<T> {
     fn drop(&mut self) {
-        self.driver.upgrade().inspect(|driver| driver.halt(runtime_gone()));
+        if let Some(driver) = self.driver.upgrade() {
+            driver.halt(runtime_gone());
+        }
     }
 }
 

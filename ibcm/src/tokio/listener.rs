@@ -1,17 +1,19 @@
 //! The server's side. What a dropped future had begun is left for the next one.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ibcm_sys::workers;
 use tokio::sync::Mutex;
 
 use super::calls::Calls;
-use super::events::{Events, addresses, runtime};
-use super::pool::{Job, Kept, Lane};
+use super::pool::{self, DropOnWorker, Job};
+use super::support::{addresses, require_fit_runtime, runtime};
 use super::{Connection, Stream};
 use crate::connection::Shared;
-use crate::listener::unless_clients_doing;
+use crate::listener::ignore_peer_errors;
 use crate::stream::Flow;
 use crate::{Address, ConnParams, Domain, ErrorKind, Options, Pending, Result, Stack, ToAddresses};
 
@@ -23,26 +25,25 @@ type Accepted<P> = crate::Connection<Shared<P>>;
 ///
 /// Dropping a future loses nothing: the next call of the same method gets what it would have given.
 pub struct Listener {
-    events: Events,
     requests: Slot<crate::Request>,
     connections: Slot<Accepted<Calls>>,
     streams: Slot<Accepted<Flow>>,
-    inner: Arc<Kept<crate::Listener>>,
+    inner: Arc<DropOnWorker<crate::Listener>>,
 }
 
 /// A peer's request. Dropping it refuses it, and dropping the future that accepts it ends the
 /// connection.
-pub struct Request(Kept<crate::Request>);
+pub struct Request(DropOnWorker<crate::Request>);
 
 /// Awaits the job in a slot, where it stays if the future is dropped.
-async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Result<Kept<T>>> {
+async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Result<DropOnWorker<T>>> {
     let outcome = slot.as_mut()?.await;
     *slot = None;
     Some(outcome)
 }
 
-fn accept_calls(request: crate::Request) -> Result<Accepted<Calls>> {
-    let calls = Calls::open(&request.handshake).map_err(|error| request.failed(error))?;
+fn accept_calls(mut request: crate::Request) -> Result<Accepted<Calls>> {
+    let calls = Calls::open(&mut request.handshake).map_err(|error| request.failed(error))?;
     Pending::new(request, calls).accept_unconfirmed()
 }
 
@@ -58,12 +59,12 @@ impl Listener {
         address: impl ToAddresses,
         options: &Options,
     ) -> Result<Self> {
+        require_fit_runtime()?;
         let found = addresses(stack, &address);
         let (found, stack, options) = (found.await?, stack.clone(), options.clone());
-        let inner = Lane::Ports.run(move || stack.listen_with(&found[..], &options)).await?;
+        let inner = pool::bind(move || stack.listen_with(&found[..], &options)).await?;
         let (requests, connections, streams) = Default::default();
-        let events = Events::new(inner.channel.clone())?;
-        Ok(Self { events, requests, connections, streams, inner: Arc::new(inner) })
+        Ok(Self { requests, connections, streams, inner: Arc::new(inner) })
     }
 
     /// The address and port that it listens on.
@@ -74,7 +75,7 @@ impl Listener {
     /// Where peers can reach it now: for a wildcard, each address of the stack that it covers.
     pub async fn addresses(&self) -> Result<Vec<Address>> {
         let inner = self.inner.clone();
-        Lane::Verbs.run(move || Ok(inner.addresses())).await.map(Kept::into_inner)
+        pool::run(move || Ok(inner.addresses())).await.map(DropOnWorker::into_inner)
     }
 
     /// Waits for a request, to look at before answering. Requests that are accepted in tasks of
@@ -90,10 +91,12 @@ impl Listener {
                 None => {}
             }
             if !self.inner.is_removed() {
-                self.events.readable().await?;
+                let queue = self.inner.channel.queue();
+                poll_fn(|context| queue.stack.runtime().poll_readable(queue.key, context.waker()))
+                    .await;
             }
             let inner = self.inner.clone();
-            *slot = Some(Lane::Verbs.run(move || inner.next_request_timeout(Duration::ZERO)));
+            *slot = Some(pool::run(move || inner.next_request_timeout(Duration::ZERO)));
         }
     }
 
@@ -111,11 +114,11 @@ impl Listener {
         &self,
         slot: &Slot<T>,
         accept: fn(crate::Request) -> Result<T>,
-    ) -> Result<Kept<T>> {
+    ) -> Result<DropOnWorker<T>> {
         runtime()?;
         let mut slot = slot.lock().await;
         loop {
-            if let Some(outcome) = finish(&mut slot).await.and_then(unless_clients_doing) {
+            if let Some(outcome) = finish(&mut slot).await.and_then(ignore_peer_errors) {
                 return outcome;
             }
             let request = self.next_request().await?;
@@ -128,7 +131,7 @@ impl Drop for Listener {
     fn drop(&mut self) {
         // The job of a dropped future may hold it for a while yet.
         let inner = self.inner.clone();
-        Lane::Ports.submit(move || inner.unbind());
+        workers::submit_in_order(move || inner.unbind());
     }
 }
 
@@ -165,7 +168,7 @@ impl Request {
         Connection::new(self.answer(accept_calls).await?)
     }
 
-    /// Likewise, with other options, such as private data for this client.
+    /// Accepts with other options, such as private data for this client.
     pub async fn accept_with(self, options: &Options) -> Result<Connection> {
         runtime()?;
         let options = options.clone();
@@ -181,14 +184,14 @@ impl Request {
     /// Refuses, with at most 148 bytes for the client's application.
     pub async fn reject(self, private_data: &[u8]) -> Result<()> {
         let bytes = private_data.to_vec();
-        self.answer(move |request| request.reject(&bytes)).await.map(Kept::into_inner)
+        self.answer(move |request| request.reject(&bytes)).await.map(DropOnWorker::into_inner)
     }
 
     fn answer<T: Send + 'static>(
         self,
         answer: impl FnOnce(crate::Request) -> Result<T> + Send + 'static,
     ) -> Job<T> {
-        Lane::Verbs.run(move || answer(self.0.into_inner()))
+        pool::run(move || answer(self.0.into_inner()))
     }
 }
 

@@ -18,22 +18,22 @@
 //! ```
 //!
 //! Each is driven by the runtime that it was made in, which needs I/O and timers, and fails once
-//! that has shut down. Slow calls, and all that a drop destroys, go to a fixed pool of threads.
+//! that has shut down. Slow calls, and all that a drop destroys, go to at most four workers.
 //!
 //! Any future may be dropped at any point. A dropped receive or accept loses nothing, and a dropped
 //! send goes whole, in its place in the order, or not at all.
 
+mod buffers;
 mod calls;
 mod connection;
 mod datagram;
 mod driver;
-mod events;
 mod link;
 mod listener;
 mod lookups;
 mod pool;
-mod stock;
 mod stream;
+mod support;
 
 pub use connection::Connection;
 pub use datagram::Datagram;

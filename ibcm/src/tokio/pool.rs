@@ -1,97 +1,117 @@
-//! The threads that keep slow calls off the executor.
+//! Keeping slow calls off the executor: they run on the process's workers, and so do slow drops.
 
+use std::future::poll_fn;
 use std::ops::Deref;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, Wake, Waker};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use ibcm_sys::{Mutex, PerProcess};
+use ibcm_sys::{Mutex, workers};
 use tokio::sync::oneshot;
 
 use crate::{Error, ErrorKind, Result};
 
-type Work = Box<dyn FnOnce() + Send>;
+type Outcome<T> = Result<DropOnWorker<T>>;
 
-/// Work that waits for one thing must not hold up work that does not.
-#[derive(Clone, Copy)]
-pub(super) enum Lane {
-    /// Calls to the device and the broker.
-    Verbs,
-    /// Taking and freeing ports, in order, so that one can be bound right after a drop.
-    Ports,
-    /// Calls in which the system waits: for a name server, or for a neighbour's link address.
-    Lookups,
+/// A result that nobody wants is dropped here, before any later job: one may want its port.
+fn deliver<T: Send + 'static>(to: oneshot::Sender<Outcome<T>>, outcome: Result<T>) {
+    if let Err(Ok(unwanted)) = to.send(outcome.map(DropOnWorker::new)) {
+        drop(unwanted.into_inner());
+    }
 }
 
-const THREADS: [(&str, usize); 3] = [("ibcm-verbs", 4), ("ibcm-ports", 1), ("ibcm-lookups", 3)];
-
-struct Queue {
-    sender: Sender<Work>,
-    receiver: Receiver<Work>,
-    threads: Mutex<usize>,
+/// Has `work` done, whether or not the job is awaited.
+pub(super) fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Job<T> {
+    let (sender, receiver) = oneshot::channel();
+    workers::submit(move || deliver(sender, work()));
+    Job(receiver)
 }
 
-fn queues() -> &'static [Queue; 3] {
-    static QUEUES: PerProcess<[Queue; 3]> = PerProcess::new();
-    QUEUES.get_or_init(|| {
-        THREADS.map(|_| {
-            let (sender, receiver) = unbounded();
-            Queue { sender, receiver, threads: Mutex::new(0) }
-        })
-    })
-}
-
-/// Starts the threads that this process does not have yet.
-pub(super) fn start() -> Result<()> {
-    for (queue, (name, count)) in queues().iter().zip(THREADS) {
-        let mut threads = queue.threads.lock();
-        while *threads < count {
-            ibcm_sys::spawn(name, || {
-                queue.receiver.iter().for_each(|work| _ = catch_unwind(AssertUnwindSafe(work)));
-            })?;
-            *threads += 1;
+/// Has `work` take a port, in order with all other work that takes or frees one. So a port can be
+/// bound right after a drop.
+pub(super) fn bind<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Job<T> {
+    let (sender, receiver) = oneshot::channel();
+    workers::submit_in_order(move || {
+        if let Err(Ok(unwanted)) = sender.send(work().map(|bound| DropOnWorker(Some(bound), true)))
+        {
+            drop(unwanted.into_inner());
         }
-    }
-    Ok(())
+    });
+    Job(receiver)
 }
 
-impl Lane {
-    /// Has `work` done, with nobody waiting for it.
-    pub fn submit(self, work: impl FnOnce() + Send + 'static) {
-        let _the_receiver_is_static = queues()[self as usize].sender.send(Box::new(work));
-    }
+/// Has tokio's blocking pool do work in which the system waits: for a name server, or for a
+/// neighbour's link address. That must not hold up the workers.
+pub(super) fn wait_for<T: Send + 'static>(
+    runtime: &tokio::runtime::Handle,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Job<T> {
+    let (sender, receiver) = oneshot::channel();
+    runtime.spawn_blocking(move || deliver(sender, work()));
+    Job(receiver)
+}
 
-    /// Has `work` done, whether or not the job is awaited.
-    pub fn run<T: Send + 'static>(
-        self,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Job<T> {
-        let (sender, receiver) = oneshot::channel();
-        // The first job of a child of `fork` may be about something inherited.
-        match start() {
-            Ok(()) => self.submit(move || {
-                // Here, and not behind the jobs that have come since: one may want its port.
-                if let Err(Ok(unwanted)) = sender.send(work().map(|made| self.keep(made))) {
-                    drop(unwanted.into_inner());
-                }
-            }),
-            Err(error) => _ = sender.send(Err(error)),
+/// Has the workers poll one of the stack's futures, whose polls may be slow. Dropping the job drops it.
+pub(super) fn spawn<T: Send + 'static>(
+    future: impl Future<Output = Result<T>> + Send + 'static,
+) -> Job<T> {
+    let (mut sender, receiver) = oneshot::channel();
+    detach(async move {
+        let mut future = pin!(future);
+        let unless_dropped = poll_fn(|context| match sender.poll_closed(context) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending => future.as_mut().poll(context).map(Some),
+        });
+        if let Some(outcome) = unless_dropped.await {
+            deliver(sender, outcome);
         }
-        Job(receiver)
-    }
+    });
+    Job(receiver)
+}
 
-    /// Wraps something whose drop is slow.
-    pub fn keep<T: Send + 'static>(self, value: T) -> Kept<T> {
-        Kept(Some(value), self)
+/// Has the workers poll a future to its end, whether or not the job is awaited.
+pub(super) fn spawn_to_end<T: Send + 'static>(
+    future: impl Future<Output = Result<T>> + Send + 'static,
+) -> Job<T> {
+    let (sender, receiver) = oneshot::channel();
+    detach(async move { deliver(sender, future.await) });
+    Job(receiver)
+}
+
+fn detach(future: impl Future<Output = ()> + Send + 'static) {
+    Arc::new(Task { future: Mutex::new(Some(Box::pin(future))), is_queued: false.into() }).wake();
+}
+
+struct Task {
+    future: Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>,
+    is_queued: AtomicBool,
+}
+
+impl Wake for Task {
+    fn wake(self: Arc<Self>) {
+        if self.is_queued.swap(true, SeqCst) {
+            return;
+        }
+        workers::submit(move || {
+            let (mut slot, waker) = (self.future.lock(), Waker::from(self.clone()));
+            self.is_queued.store(false, SeqCst);
+            // It is out of its slot meanwhile, so that a panic drops it.
+            if let Some(mut future) = slot.take()
+                && future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending()
+            {
+                *slot = Some(future);
+            }
+        });
     }
 }
 
-/// What the pool is making. If nobody takes it, the pool drops it.
-pub(super) struct Job<T: Send + 'static>(oneshot::Receiver<Result<Kept<T>>>);
+/// What a worker is making. If nobody takes it, a worker drops it.
+pub(super) struct Job<T: Send + 'static>(oneshot::Receiver<Outcome<T>>);
 
 impl<T: Send + 'static> Future for Job<T> {
-    type Output = Result<Kept<T>>;
+    type Output = Outcome<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let panicked = |_| Err(Error::new(ErrorKind::Other, "a call on ibcm's pool has panicked"));
@@ -99,21 +119,25 @@ impl<T: Send + 'static> Future for Job<T> {
     }
 }
 
-/// A value that is dropped on the pool.
-pub(super) struct Kept<T: Send + 'static>(Option<T>, Lane);
+/// A value whose drop is slow, with whether that frees a port.
+pub(super) struct DropOnWorker<T: Send + 'static>(Option<T>, bool);
 
-impl<T: Send + 'static> Kept<T> {
-    /// For the pool's own threads, and for values whose drop is quick.
+impl<T: Send + 'static> DropOnWorker<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value), false)
+    }
+
+    /// For the workers themselves, and for values whose drop is quick.
     pub fn into_inner(mut self) -> T {
         self.0.take().expect("only this call and the drop take it")
     }
 
-    pub fn map<U: Send + 'static>(self, change: impl FnOnce(T) -> U) -> Kept<U> {
-        self.1.keep(change(self.into_inner()))
+    pub fn map<U: Send + 'static>(self, change: impl FnOnce(T) -> U) -> DropOnWorker<U> {
+        DropOnWorker::new(change(self.into_inner()))
     }
 }
 
-impl<T: Send + 'static> Deref for Kept<T> {
+impl<T: Send + 'static> Deref for DropOnWorker<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -121,10 +145,12 @@ impl<T: Send + 'static> Deref for Kept<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for Kept<T> {
+impl<T: Send + 'static> Drop for DropOnWorker<T> {
     fn drop(&mut self) {
-        if let Some(value) = self.0.take() {
-            self.1.submit(move || drop(value));
+        match self.0.take() {
+            Some(value) if self.1 => workers::submit_in_order(move || drop(value)),
+            Some(value) => workers::submit(move || drop(value)),
+            None => {}
         }
     }
 }

@@ -12,9 +12,9 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use super::driver::{Driver, runtime_gone};
-use super::events::{dial, runtime, within};
-use super::link::{Held, Link, Tended};
-use super::pool::{Kept, Lane};
+use super::link::{AsyncProtocol, Link, Running};
+use super::pool::{self, DropOnWorker};
+use super::support::{connect, runtime, within};
 use crate::connection::{Shared, View};
 use crate::deadline::Deadline;
 use crate::stream::{Flow, LINGER, cut_short, prepare, require_hello};
@@ -27,7 +27,7 @@ use crate::{Address, Error, Options, Result, Stack, ToAddresses};
 /// Dropping it leaves a task that ends the writing half, and waits up to 5 s for that to reach the
 /// peer, unless the thread is panicking. Before the runtime ends, [`close`](Self::close) it.
 pub struct Stream {
-    link: Held<Flow>,
+    link: Running<Flow>,
     runtime: Handle,
     /// The task of a `close`, until its outcome is taken.
     closing: Option<JoinHandle<Result<()>>>,
@@ -40,11 +40,11 @@ enum Waiter {
     Closer,
 }
 
-impl Tended for Flow {
+impl AsyncProtocol for Flow {
     /// One for each [`Waiter`].
     type Waiters = Mutex<[Option<Waker>; 3]>;
 
-    fn tend(link: &Held<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
+    fn advance(link: &Running<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
         woken.extend(std::mem::take(&mut *link.waiters.lock()).into_iter().flatten());
         view.protocol.with_control(view.queue_pair, view.can_send, |_, _, _| Ok(()))
     }
@@ -87,7 +87,7 @@ impl Driver<Link<Flow>> {
     }
 }
 
-async fn close(link: Held<Flow>) -> Result<()> {
+async fn close(link: Running<Flow>) -> Result<()> {
     let settled = poll_fn(|context| {
         link.poll_end(Waiter::Closer, context, |flow| {
             flow.reach_end();
@@ -95,18 +95,18 @@ async fn close(link: Held<Flow>) -> Result<()> {
         })
     });
     let settled = within(Deadline::after(LINGER), settled).await;
-    link.hang_up().await?;
+    link.disconnect_and_wait().await?;
     settled?.ok_or_else(Error::late)?
 }
 
 impl Stream {
     /// Opens a byte stream as [`Stack::connect_stream`] does.
     pub async fn connect(stack: &Stack, peer: impl ToAddresses, options: &Options) -> Result<Self> {
-        let connection = dial(stack, peer, options, prepare).await?;
-        Self::new(Lane::Verbs.run(|| require_hello(connection.into_inner())).await?)
+        let connection = connect(stack, peer, options, prepare).await?;
+        Self::new(pool::run(|| require_hello(connection.into_inner())).await?)
     }
 
-    pub(super) fn new(connection: Kept<crate::Connection<Shared<Flow>>>) -> Result<Self> {
+    pub(super) fn new(connection: DropOnWorker<crate::Connection<Shared<Flow>>>) -> Result<Self> {
         Ok(Self { link: Link::start(connection)?, runtime: runtime()?, closing: None })
     }
 

@@ -1,0 +1,115 @@
+//! What a local host consists of, and how it is opened.
+
+use std::collections::HashMap;
+use std::net::UdpSocket;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::PortId;
+use ibcm_cm_core::id::{Address, IdKey, Resolution};
+use ibcm_sys::{Mutex, Poller, Private};
+
+use crate::addr::{ChangeWatch, NeighbourWatch, NextHop};
+use crate::kernel_cache::CacheEpoch;
+use crate::port::{Kind, Port};
+use crate::port_space::PortNumbers;
+use crate::ports::{Ports, Selection};
+use crate::resolvers::Resolvers;
+use crate::roce::Roce;
+use crate::sender::Sender;
+use crate::source::Source;
+use crate::{Capture, PortWrapper, Result, Settings};
+
+/// No query waits longer for the subnet administrator, whatever its caller's timeout.
+pub(super) const LONGEST_QUERY: Duration = Duration::from_secs(3600);
+
+/// The ports of this host. Any thread may call, and only [`flush`](Self::flush) and
+/// [`datagram_params`](Self::datagram_params) wait for the network.
+///
+/// Its owner waits on the [`poller`](Self::poller), passes each ready token to
+/// [`read`](Self::read), and calls [`handle_timers`](Self::handle_timers) after each wait.
+pub struct LocalHost {
+    pub(super) poller: Arc<Poller>,
+    pub(super) ports: Mutex<Ports>,
+    pub(super) selection: Mutex<Selection>,
+    pub(super) changes: ChangeWatch,
+    pub(super) epoch: CacheEpoch,
+    /// When to scan for devices that have come or gone, and the pause after that.
+    pub(super) next_scan: Mutex<Option<(Instant, Duration)>>,
+    pub(super) claims_new_ports: AtomicBool,
+    pub(super) sender: Sender,
+    /// Held while a port is being claimed.
+    pub(super) wrappers: Mutex<Vec<PortWrapper>>,
+    pub(super) capture: Option<Arc<Capture>>,
+    pub(super) numbers: Mutex<PortNumbers>,
+    pub(super) roce: Roce,
+    pub(super) igmp: Mutex<HashMap<(IdKey, Address), Private<UdpSocket>>>,
+    pub(super) resolvers: Resolvers,
+    pub(super) subnet_settings: ibcm_sa_client::Settings,
+    pub(super) neighbours: Mutex<NeighbourWatch<Unconfirmed>>,
+}
+
+/// An address that is resolved but for its next hop.
+pub(super) struct Unconfirmed {
+    pub id: IdKey,
+    pub resolution: Resolution,
+    pub next_hop: Option<NextHop>,
+}
+
+impl LocalHost {
+    /// Finds the ports. No hardware port is claimed until it is used.
+    pub fn open(settings: Settings) -> Result<Self> {
+        let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
+            settings;
+        let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
+        // Before the ports are found, so that no change falls between.
+        let changes = ChangeWatch::open()?;
+        let (ports, epoch) = (selection.open()?, CacheEpoch::new());
+        let (poller, neighbours) = (Arc::new(Poller::new()?), NeighbourWatch::open()?);
+        for descriptor in changes.descriptors() {
+            Source::Changes.watch(&poller, descriptor)?;
+        }
+        Source::Neighbours.watch(&poller, &neighbours)?;
+        let host = Self {
+            ports: Mutex::new(ports.clone()),
+            selection: Mutex::new(selection),
+            changes,
+            next_scan: Mutex::default(),
+            claims_new_ports: AtomicBool::new(false),
+            sender: Sender::open(&poller, &epoch)?,
+            wrappers: Mutex::new(settings.wrappers),
+            capture: settings.capture,
+            numbers: Mutex::new(PortNumbers::new()),
+            roce: Roce::open(settings.prefer_roce_v1, &epoch)?,
+            resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
+            subnet_settings: settings.subnet,
+            igmp: Mutex::default(),
+            neighbours: Mutex::new(neighbours),
+            epoch,
+            poller,
+        };
+        // A device in software is ours already, so nobody else would answer for it.
+        for port in ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
+            host.claim(port)?;
+        }
+        Ok(host)
+    }
+
+    /// What has its descriptors.
+    pub fn poller(&self) -> &Arc<Poller> {
+        &self.poller
+    }
+
+    pub(super) fn ports(&self) -> Ports {
+        self.ports.lock().clone()
+    }
+
+    pub(super) fn port(&self, id: PortId) -> Result<Arc<Port>> {
+        self.ports.lock().by_id(id).cloned()
+    }
+
+    pub(super) fn port_ids(&self) -> Vec<PortId> {
+        self.ports().iter().map(|port| port.id).collect()
+    }
+}

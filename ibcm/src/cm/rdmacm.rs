@@ -1,0 +1,147 @@
+//! What it takes to follow librdmacm to the letter.
+
+use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use ibcm_mad::QpAttributes;
+
+use super::id::Id;
+use super::parameters::Parameters;
+use crate::resolved::hardware_port;
+use crate::{Address, Error, ErrorKind, Gid, Path, Pkey, Result};
+
+/// Where an ID is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// Its device's name.
+    pub device: String,
+    /// Its port's number there.
+    pub port: u8,
+    /// Our GID, or zero while that is open.
+    pub source: Gid,
+    /// The peer's GID.
+    pub destination: Option<Gid>,
+    /// The partition.
+    pub pkey: Pkey,
+}
+
+impl Id {
+    /// Where it is, once it has a device.
+    pub fn place(&self) -> Result<Option<Place>> {
+        let (core, key) = (self.runtime().lock(), self.key());
+        let linked = core
+            .ids
+            .link(key)
+            .map(|it| (it.port, it.path.source, it.path.destination, it.path.pkey));
+        let resolved =
+            core.ids.resolution(key).map(|it| (it.port, it.source.gid, it.destination, it.pkey));
+        let (port, known) = (core.ids.port(key), linked.or(resolved));
+        drop(core);
+        let (host, Some(id)) = (&self.runtime().host, port) else { return Ok(None) };
+        let device = host.device(id)?.name().to_owned();
+        if let Some((port, source, destination, pkey)) = known {
+            return Ok(Some(Place {
+                device,
+                port: port.number,
+                source,
+                destination: Some(destination),
+                pkey,
+            }));
+        }
+        let (source, pkey) = match self.local_address() {
+            Some(Address::Ib(own)) => (own.gid, own.pkey),
+            own => {
+                let gid = own.and_then(|own| own.ip()).map(Gid::from);
+                (
+                    gid.filter(|&gid| host.gid_index(id, gid).is_some()).unwrap_or_default(),
+                    Pkey::DEFAULT,
+                )
+            }
+        };
+        let name = host.port_names().into_iter().find(|(port, _)| *port == id);
+        let port = name.and_then(|(_, name)| hardware_port(&name)).map_or(1, |(_, number)| number);
+        Ok(Some(Place { device, port, source, destination: None, pkey }))
+    }
+
+    /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails,
+    /// and a multicast IP address leads to the port on which that group would be joined.
+    pub fn resolve_address_if_routable(
+        &self,
+        peer: impl Into<Address>,
+        timeout: Duration,
+    ) -> Result<()> {
+        let peer = peer.into();
+        let own = match peer {
+            Address::Ip(group) if group.ip().is_multicast() => Some(self.source_for(group)?),
+            _ => None,
+        };
+        self.start_resolving(peer, own, timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
+    }
+
+    /// The bound address, or else the one from which the kernel would send to a group.
+    fn source_for(&self, group: SocketAddr) -> Result<Address> {
+        if let Some(own) = self.local_address().filter(|own| !own.is_wildcard()) {
+            return Ok(own);
+        }
+        let any = if group.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+        // Connecting it sends nothing.
+        let own = UdpSocket::bind(any).and_then(|it| it.connect(group).and(it.local_addr()));
+        own.map(Address::from).map_err(|cause| {
+            let cause = format!("no route to {}: {cause}; bind an address first", group.ip());
+            Error::new(ErrorKind::NoRoute, cause)
+        })
+    }
+
+    /// Like [`set_paths`](Self::set_paths) with one path, but `RouteResolved` follows.
+    pub fn set_route(&self, path: Path) -> Result<()> {
+        self.set_paths(path, None)?;
+        self.runtime().report(|core| core.ids.announce_route(self.key()));
+        Ok(())
+    }
+
+    /// Whether `Disconnected` came because the peer never answered our disconnect.
+    pub fn disconnect_timed_out(&self) -> bool {
+        self.runtime().lock().ids.disconnect_timed_out(self.key())
+    }
+
+    /// Has `Joined` come again for a group that has been joined.
+    pub fn announce_group(&self, address: Address) {
+        if let Some(group) = self.group(address) {
+            self.runtime().report(|core| core.ids.joined(self.key(), address, Ok(group)));
+        }
+    }
+
+    /// Discards the unread event about a group.
+    pub fn withdraw_announcement(&self, address: Address) {
+        self.runtime().report(|core| core.ids.left(self.key(), address));
+    }
+
+    /// Checks and sets the read depths with which a request will be accepted, for a queue pair that
+    /// [`make_ready`](Self::make_ready) moves before that.
+    #[doc(hidden)]
+    pub fn set_depths(&self, parameters: &Parameters) -> Result<()> {
+        self.runtime().set_depths(self.key(), parameters)
+    }
+
+    /// Takes a queue pair that is not attached to RTS by `modify`. INIT is left out if it
+    /// `is_initialised` with those attributes' port and partition.
+    #[doc(hidden)]
+    pub fn make_ready<E: From<Error>>(
+        &self,
+        is_initialised: impl FnOnce(&QpAttributes) -> bool,
+        modify: impl Fn(&QpAttributes) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.runtime().make_ready(self.key(), is_initialised, modify)
+    }
+
+    /// Gives up a handshake after a failure on this side, and tells the peer. No event follows.
+    pub fn abandon(&self) {
+        self.runtime().step(|core, now| core.ids.abandon(now, self.key()));
+    }
+
+    /// Does now what dropping it would. Later calls fail.
+    pub fn destroy(&self) {
+        self.runtime().destroy(self.key());
+    }
+}

@@ -1,0 +1,68 @@
+//! The easy path: messages, reads and writes by copy, each call waiting for its own.
+
+use std::time::Duration;
+
+use super::copying::Operation;
+use super::messages::Messages;
+use super::open::Connection;
+use crate::deadline::Deadline;
+use crate::{Remote, Result};
+
+impl Connection<Messages> {
+    /// Sends one message, and waits until the peer's device has it. It must fit the peer's receive.
+    pub fn send(&self, message: &[u8]) -> Result<()> {
+        self.send_timeout(message, Duration::MAX)
+    }
+
+    /// Sends, but gives up waiting after `timeout`. The message may then still arrive.
+    pub fn send_timeout(&self, message: &[u8], timeout: Duration) -> Result<()> {
+        self.queues.perform(&self.control, Operation::Send, message, &mut [], timeout)
+    }
+
+    /// Waits for the next message. Gives `None` once the connection is closed and all are read.
+    pub fn recv(&self) -> Result<Option<Vec<u8>>> {
+        self.recv_timeout(Duration::MAX)
+    }
+
+    /// Waits for a message, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        let received = self.queues.recv(&self.control, Deadline::after(timeout));
+        received.map_err(|error| error.during("receive from", self.control.peer))
+    }
+
+    /// Writes `bytes` to the start of the peer's memory `to`, and waits until they are there.
+    pub fn write(&self, to: Remote, bytes: &[u8]) -> Result<()> {
+        self.write_timeout(to, bytes, Duration::MAX)
+    }
+
+    /// Writes, but gives up waiting after `timeout`. The bytes may then still be written.
+    pub fn write_timeout(&self, to: Remote, bytes: &[u8], timeout: Duration) -> Result<()> {
+        self.queues.perform(&self.control, Operation::Write(to), bytes, &mut [], timeout)
+    }
+
+    /// Fills `into` from the start of the peer's memory `from`.
+    pub fn read(&self, from: Remote, into: &mut [u8]) -> Result<()> {
+        self.read_timeout(from, into, Duration::MAX)
+    }
+
+    /// Reads, or fails with [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    pub fn read_timeout(&self, from: Remote, into: &mut [u8], timeout: Duration) -> Result<()> {
+        self.queues.perform(&self.control, Operation::Read(from), &[], into, timeout)
+    }
+
+    /// Adds to the peer's 8 bytes at `at`, whose address is a multiple of 8, and gives what they held.
+    pub fn fetch_add(&self, at: Remote, addend: u64) -> Result<u64> {
+        self.atomic(Operation::FetchAdd { at, addend })
+    }
+
+    /// Replaces the peer's 8 bytes at `at` with `new` if they hold `expected`, and gives what they held.
+    pub fn compare_swap(&self, at: Remote, expected: u64, new: u64) -> Result<u64> {
+        self.atomic(Operation::CompareSwap { at, expected, new })
+    }
+
+    fn atomic(&self, operation: Operation) -> Result<u64> {
+        let mut found = [0; 8];
+        self.queues.perform(&self.control, operation, &[], &mut found, Duration::MAX)?;
+        Ok(u64::from_ne_bytes(found))
+    }
+}

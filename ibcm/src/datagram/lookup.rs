@@ -1,0 +1,113 @@
+//! Finding where datagrams go: a service by SIDR, or a group.
+
+use std::time::{Duration, Instant};
+
+use ibcm_mad::AddressVector;
+
+use super::{Datagram, Peer, is_group};
+use crate::address::try_each;
+use crate::cm::{EventKind, Parameters};
+use crate::deadline::Deadline;
+use crate::{Address, Error, ErrorKind, Gid, Group, Result, ToAddresses, dial};
+
+/// A service that restarts has another queue pair, and datagrams to the old one vanish.
+const LOOK_UP_AGAIN_AFTER: Duration = Duration::from_secs(10);
+
+/// A [`Peer`], or anything that [names an address](ToAddresses).
+pub trait ToPeer {
+    /// The peer, from the socket's cache where it can.
+    fn to_peer(&self, socket: &Datagram) -> Result<Peer>;
+
+    /// The addresses that it has to look up or join, if any. An async socket then does that
+    /// without blocking, and otherwise calls [`to_peer`](Self::to_peer).
+    fn addresses_to_look_up(&self) -> Option<&dyn ToAddresses> {
+        None
+    }
+}
+
+impl ToPeer for Peer {
+    fn to_peer(&self, _: &Datagram) -> Result<Peer> {
+        Ok(Self { private_data: Vec::new(), ..*self })
+    }
+}
+
+impl ToPeer for &Peer {
+    fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
+        (**self).to_peer(socket)
+    }
+}
+
+impl<T: ToAddresses> ToPeer for T {
+    fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
+        socket.state.require_open()?;
+        try_each(socket.member.stack(), self, |address| {
+            if let Some(group) = socket.joined(address) {
+                return Ok(Peer::of_group(group));
+            }
+            if is_group(&address) {
+                return socket.join_send_only(address).map(Peer::of_group);
+            }
+            socket.cached(address).map_or_else(|| socket.look_up(address), Ok)
+        })
+    }
+
+    fn addresses_to_look_up(&self) -> Option<&dyn ToAddresses> {
+        Some(self)
+    }
+}
+
+impl Datagram {
+    /// Asks a host which queue pair serves a port (SIDR), within the options' timeout.
+    /// [`send_to`](Self::send_to) does so by itself, and again when the answer is 10 s old.
+    pub fn look_up(&self, service: impl ToAddresses) -> Result<Peer> {
+        let ask = async |address, deadline| self.ask(address, deadline).await;
+        self.member.stack().for_each_address(service, &self.options, "look up", ask)
+    }
+
+    /// Finds the path to a host, which must leave by our port, and then asks it for a service.
+    pub(crate) async fn ask(&self, address: Address, deadline: Deadline) -> Result<Peer> {
+        let mut options = self.options.clone().pkey(self.params.pkey);
+        let is_usable =
+            !self.address.is_wildcard() && self.address.wildcard() == address.wildcard();
+        options.source = is_usable.then(|| self.address.with_port(0));
+        let id = dial::resolve_route(self.member.stack(), address, &options, deadline).await?;
+        let (runtime, key) = (id.runtime(), id.key());
+        if runtime.lock().ids.port(key) != Some(self.port) {
+            let cause = "the way there leaves by another RDMA port; bind the socket to an address of that one";
+            return Err(Error::new(ErrorKind::NoRoute, cause));
+        }
+        runtime.connect(
+            key,
+            &Parameters { private_data: options.private_data, ..Parameters::default() },
+        )?;
+        let answer = id.next_event(deadline).await?.map(EventKind::into_result);
+        let Some(Ok(EventKind::ServiceFound(found))) = answer else {
+            runtime.invalidate_path(key);
+            return Err(answer.and_then(Result::err).unwrap_or_else(Error::unanswered));
+        };
+        let peer = Peer::new(found.address, found.qpn, found.mtu);
+        self.peers.lock().insert(address, peer.clone(), Instant::now() + LOOK_UP_AGAIN_AFTER);
+        Ok(Peer { private_data: found.private_data, ..peer })
+    }
+
+    /// The group at an address, which for a new one on InfiniBand is a wildcard.
+    pub(crate) fn joined(&self, address: Address) -> Option<Group> {
+        (is_group(&address) || address.is_wildcard()).then(|| self.member.group(address)).flatten()
+    }
+
+    pub(crate) fn cached(&self, address: Address) -> Option<Peer> {
+        self.peers.lock().get(Instant::now(), &address).cloned()
+    }
+
+    /// A reply leaves from the GID that its datagram came to, or after a multicast from our own.
+    pub(crate) fn address_of(&self, peer: &Peer) -> AddressVector {
+        let mut address = peer.address;
+        if let Some((route, reached)) = address.global.as_mut().zip(peer.reached) {
+            let own = self.member.local_address().and_then(|own| own.ip()).map(Gid::from);
+            let index = |gid| self.member.runtime().host.gid_index(self.port, gid);
+            let unicast = Some(reached).filter(|gid| !gid.to_ip().is_multicast());
+            route.gid_index = unicast.or(own).and_then(index).unwrap_or(0);
+        }
+        address
+    }
+}

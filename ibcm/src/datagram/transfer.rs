@@ -1,0 +1,64 @@
+//! Sending and receiving, for a socket whose calls block.
+
+use std::time::Duration;
+
+use super::{Datagram, Peer, ToPeer};
+use crate::deadline::Deadline;
+use crate::{Error, ErrorKind, Result};
+
+impl Datagram {
+    /// Sends one datagram, and waits until it has left. An address is [looked up](Self::look_up)
+    /// first, and a group that has not been joined is joined for sending.
+    pub fn send_to(&self, bytes: &[u8], to: impl ToPeer) -> Result<()> {
+        self.send(bytes, &to.to_peer(self)?, None)
+    }
+
+    /// Sends a datagram with immediate data. Linux's `udaddy` replies to the queue pair that it names.
+    pub fn send_to_with_immediate(
+        &self,
+        bytes: &[u8],
+        to: impl ToPeer,
+        immediate: u32,
+    ) -> Result<()> {
+        self.send(bytes, &to.to_peer(self)?, Some(immediate))
+    }
+
+    pub(crate) fn require_fit(&self, bytes: &[u8], to: &Peer) -> Result<()> {
+        let limit = to.mtu.min(self.params.mtu).bytes().unwrap_or(0);
+        if bytes.len() > limit {
+            let cause = format!(
+                "a datagram of {} bytes exceeds the MTU of {limit}; split it, or use a connection",
+                bytes.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        Ok(())
+    }
+
+    fn send(&self, bytes: &[u8], to: &Peer, immediate: Option<u32>) -> Result<()> {
+        self.require_fit(bytes, to)?;
+        let deadline = Deadline::after(self.options.timeout);
+        let sent = self.queues.send(
+            &self.state,
+            deadline,
+            bytes,
+            (&self.address_of(to), to.qpn),
+            immediate,
+        );
+        sent.map_err(|error| error.during("send from", self.address))
+    }
+
+    /// Waits for a datagram, and gives its length and a peer to reply to. What does not fit in
+    /// `into` is lost, as with UDP; [`mtu`](Self::mtu) bytes always suffice.
+    pub fn recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
+        self.recv_from_timeout(into, Duration::MAX)
+    }
+
+    /// Waits for a datagram, or fails with [`ErrorKind::TimedOut`] after `timeout`.
+    pub fn recv_from_timeout(&self, into: &mut [u8], timeout: Duration) -> Result<(usize, Peer)> {
+        let received = self.queues.receive(&self.state, Deadline::after(timeout), into);
+        let (length, sender) =
+            received.map_err(|error| error.during("receive on", self.address))?;
+        Ok((length, Peer::of_sender(sender, self.params.mtu)))
+    }
+}

@@ -1,0 +1,106 @@
+//! A client's way from an address to a connection. Blocking calls and tokio run the same futures.
+
+use std::time::Duration;
+
+use ibcm_cm_core::id::request_private_data;
+
+use crate::cm::{EventKind, Id, IdState};
+use crate::connection::{Connection, Handshake};
+use crate::deadline::Deadline;
+use crate::{Address, Error, Options, RejectReason, Result, Stack};
+
+/// How long a request goes unanswered before we ask whether its path still holds.
+const RECHECK_AFTER: Duration = Duration::from_secs(5);
+
+/// A new ID that has found the port that leads to a peer.
+pub(crate) async fn resolve_address(
+    stack: &Stack,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+) -> Result<Id> {
+    let id = options.create_id(stack, None)?;
+    let (runtime, key) = (stack.runtime(), id.key());
+    if let Some(source) = options.source {
+        runtime.bind(key, source)?;
+    }
+    runtime.resolve_address(key, peer, None, deadline.left(), &[])?;
+    runtime.resolved(key, IdState::AddressResolved).await?;
+    Ok(id)
+}
+
+/// A new ID that has found a path to a peer.
+pub(crate) async fn resolve_route(
+    stack: &Stack,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+) -> Result<Id> {
+    let id = resolve_address(stack, peer, options, deadline).await?;
+    let (runtime, key) = (stack.runtime(), id.key());
+    runtime.resolve_route(key, deadline.left())?;
+    runtime.resolved(key, IdState::RouteResolved).await?;
+    options.suit_link(&id)?;
+    Ok(id)
+}
+
+/// Resolves a peer, once it is clear that the options' private data fits a request.
+pub(crate) async fn route(
+    stack: &Stack,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+) -> Result<Handshake> {
+    if !options.private_data.is_empty() {
+        request_private_data(peer, peer, &options.private_data)?;
+    }
+    Handshake::new(resolve_route(stack, peer, options, deadline).await?, options.clone())
+}
+
+/// Sends the request, and follows its answer.
+pub(crate) async fn request<Q>(
+    handshake: Handshake,
+    queues: Q,
+    deadline: Deadline,
+) -> Result<Connection<Q>> {
+    let (id, runtime) = (&handshake.id, handshake.id.runtime());
+    runtime.connect(id.key(), &handshake.parameters(None))?;
+    let answer = loop {
+        match id.next_event(deadline.or_sooner(Deadline::after(RECHECK_AFTER))).await? {
+            Some(answer) => break answer.into_result()?,
+            None if deadline.has_passed() => {
+                runtime.invalidate_path(id.key());
+                return Err(Error::unanswered());
+            }
+            None => runtime.recheck_route(id.key(), deadline.left()),
+        }
+    };
+    let EventKind::Established(Some(params)) = answer else { return Err(Error::unanswered()) };
+    Ok(Connection { control: handshake.open(params, true)?, queues })
+}
+
+/// Connects to one address, with the queues that `prepare` makes. A request that is refused as
+/// stale is made once more.
+pub(crate) async fn connect<Q>(
+    stack: &Stack,
+    peer: Address,
+    options: &Options,
+    deadline: Deadline,
+    prepare: fn(&mut Handshake) -> Result<Q>,
+) -> Result<Connection<Q>> {
+    // While the refused queue pair lives, the device cannot give its number again.
+    let mut refused = None;
+    loop {
+        let mut handshake = route(stack, peer, options, deadline).await?;
+        let queues = prepare(&mut handshake)?;
+        let queue_pair = handshake.queue_pair().cloned();
+        match request(handshake, queues, deadline).await {
+            Err(error) if refused.is_none() && is_stale(&error) => refused = queue_pair,
+            outcome => return outcome,
+        }
+    }
+}
+
+fn is_stale(error: &Error) -> bool {
+    error.rejection().is_some_and(|rejection| rejection.reason == RejectReason::StaleConnection)
+}

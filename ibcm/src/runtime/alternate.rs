@@ -1,0 +1,88 @@
+//! A connection's alternate path, and what its queue pair needs for it.
+
+use ibcm_cm_core::Link;
+use ibcm_cm_core::id::{Event, IdKey};
+use ibcm_mad::{AlternatePath, Migration, QpAttributes, Timeout};
+
+use super::entry::RawEvent;
+use super::step::Runtime;
+use crate::{Error, ErrorKind, Paths, Result};
+
+impl Runtime {
+    /// The link along paths of the user's or the peer's.
+    pub fn link(&self, paths: &Paths) -> Result<Link> {
+        let mut all = [Some(paths.forward), paths.reverse, paths.cm].into_iter().flatten();
+        if all.any(|path| path.mtu.bytes().is_none() || path.service_level > 15) {
+            let fault = "a path needs an MTU from 256 to 4096 and a service level below 16";
+            return Err(Error::new(ErrorKind::InvalidInput, fault));
+        }
+        Ok(self.host.link(paths)?)
+    }
+
+    /// Answers a proposal, and gives the attached queue pair whatever path was agreed.
+    pub fn follow_alternate(&self, key: IdKey, event: &RawEvent) -> Result<()> {
+        match *event {
+            Event::AlternateRefused(None) => {
+                let cause =
+                    "the peer never answered; Linux takes an alternate path only with the request";
+                return Err(Error::new(ErrorKind::TimedOut, cause));
+            }
+            Event::AlternateRefused(Some(status)) => {
+                let cause = format!("the peer refused the path: {status}");
+                return Err(Error::new(ErrorKind::Rejected, cause));
+            }
+            Event::AlternateProposed(path) => {
+                self.follow_migration(key);
+                // The queue pair comes first, so that the peer is never told of a path that it lacks.
+                let link =
+                    self.link(&path.into()).ok().filter(|link| self.try_alternate(key, link));
+                if !self.step(|core, now| core.ids.answer_alternate(now, key, link))? {
+                    let cause = "the peer proposed a path that this device cannot take";
+                    return Err(Error::new(ErrorKind::NoRoute, cause));
+                }
+            }
+            _ => {}
+        }
+        let attributes = self.lock().ids.alternate_attributes(key)?;
+        self.modify(key, &attributes).inspect_err(|_| self.lock().ids.drop_alternate(key))
+    }
+
+    /// Follows an open connection's event, and tells whoever has proposed the path.
+    pub(super) fn settle_alternate(&self, key: IdKey, event: &RawEvent) {
+        let outcome = self.follow_alternate(key, event);
+        if let Event::AlternateProposed(_) = event {
+            return outcome.unwrap_or_else(|error| tracing::info!("{error}"));
+        }
+        self.report(|core| {
+            if let Ok(entry) = core.entry(key) {
+                entry.alternate = Some(outcome);
+                core.wake(key);
+            }
+        });
+    }
+
+    /// Whether the link is of the connection's device, and the attached queue pair takes it.
+    fn try_alternate(&self, key: IdKey, link: &Link) -> bool {
+        let device = self.lock().ids.link(key).map(|primary| primary.port.node_guid);
+        let mut attributes = QpAttributes::default();
+        let (address, port, pkey_index) = (link.data, link.port.number, link.pkey_index);
+        let ack_timeout = Timeout::for_ack(link.port.ack_delay, link.path.packet_lifetime);
+        attributes.alternate = Some(AlternatePath { address, port, pkey_index, ack_timeout });
+        device == Some(link.port.node_guid) && self.modify(key, &attributes).is_ok()
+    }
+
+    /// A device migrates by itself, on a fault or after the peer, so we look before we send.
+    pub fn follow_migration(&self, key: IdKey) {
+        let is_armed = self.lock().ids.has_alternate(key);
+        let state = is_armed.then(|| self.attached(key)?.query().ok()?.migration).flatten();
+        if state == Some(Migration::Migrated) {
+            // It is too late once the connection is closed.
+            let _ = self.step(|core, _| core.ids.migrated(key));
+        }
+    }
+
+    /// Changes the attached queue pair, if there is one.
+    pub fn modify(&self, key: IdKey, attributes: &QpAttributes) -> Result<()> {
+        Ok(self.attached(key).map_or(Ok(()), |queue_pair| queue_pair.modify(attributes))?)
+    }
+}

@@ -1,0 +1,104 @@
+//! How far an open connection has come. The runtime writes it under its lock, and the datapath reads
+//! it with none.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ibcm_cm_core::id::IdKey;
+use ibcm_datapath::{Bell, Keepalive, Sign};
+use ibcm_sys::Generation;
+
+use crate::{Error, ErrorKind, Result};
+
+/// How a connection ended.
+#[derive(Clone, Debug)]
+pub(crate) enum End {
+    Orderly,
+    Failed(Error),
+}
+
+impl End {
+    /// The error for an operation that the end has cut short.
+    pub fn error(self) -> Error {
+        match self {
+            Self::Orderly => Error::new(ErrorKind::Closed, "the connection has been closed"),
+            Self::Failed(error) => error,
+        }
+    }
+}
+
+/// Hears what a connection's completions say, from whichever thread polls them.
+pub(crate) trait Monitor: Send + Sync {
+    fn hear(&self, state: &ConnState, sign: Sign);
+}
+
+pub(crate) struct ConnState {
+    /// The client is ready.
+    confirmed: AtomicBool,
+    end: OnceLock<End>,
+    /// The peer knows of the end, or never will.
+    closed: AtomicBool,
+    /// It is rung after each change, for whoever sleeps on the completion queue.
+    pub bell: Option<Bell>,
+    /// Only queues of our own making have one.
+    pub keepalive: OnceLock<Keepalive>,
+    /// A pooled queue pair has its state before it has an ID.
+    pub key: OnceLock<IdKey>,
+    /// In a child of `fork`, every connection has failed.
+    born: Generation,
+}
+
+impl ConnState {
+    pub fn new(bell: Option<Bell>) -> Self {
+        let (confirmed, end, closed, keepalive, key) = Default::default();
+        Self { confirmed, end, closed, bell, keepalive, key, born: Generation::current() }
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.confirmed.load(Acquire) && !self.born.is_inherited()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.end.get().is_some() || self.born.is_inherited()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Acquire) || self.born.is_inherited()
+    }
+
+    pub fn end(&self) -> Option<End> {
+        match self.born.is_inherited() {
+            true => Some(End::Failed(Error::stopped())),
+            false => self.end.get().cloned(),
+        }
+    }
+
+    pub fn require_open(&self) -> Result<()> {
+        self.end().map_or(Ok(()), |end| Err(end.error()))
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_confirmed(&self) -> bool {
+        self.keepalive.get().into_iter().for_each(Keepalive::confirm);
+        !self.confirmed.swap(true, Release)
+    }
+
+    /// The first cause stands. Returns whether this is it.
+    pub(super) fn set_ended(&self, failure: Option<Error>) -> bool {
+        self.end.set(failure.map_or(End::Orderly, End::Failed)).is_ok()
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_closed(&self, failure: Option<Error>) -> bool {
+        self.set_ended(failure);
+        !self.closed.swap(true, Release)
+    }
+}
+
+impl fmt::Debug for ConnState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ConnState").field(&self.is_confirmed()).field(&self.end()).finish()
+    }
+}

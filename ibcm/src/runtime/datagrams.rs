@@ -1,0 +1,72 @@
+//! An ID for datagrams: its Q_Key, what its lookup finds, and the lookups that it answers.
+
+use std::time::Instant;
+
+use ibcm_cm_core::PortId;
+use ibcm_cm_core::id::IdKey;
+use ibcm_host::DatagramParams;
+use ibcm_mad::{AddressVector, Qpn};
+
+use super::entry::Phase;
+use super::state::Core;
+use super::step::Runtime;
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Result};
+
+/// Where to send datagrams for a service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FoundService {
+    /// For an address handle.
+    pub address: AddressVector,
+    /// Its queue pair.
+    pub qpn: Qpn,
+    /// The Q_Key that they must carry.
+    pub qkey: u32,
+    /// The longest datagram on the path.
+    pub mtu: Mtu,
+    /// The service's 136 bytes, padded with zeros.
+    pub private_data: Vec<u8>,
+}
+
+impl Runtime {
+    /// The ID's port and address, and the parameters of its datagrams there.
+    pub fn datagram_params(&self, key: IdKey) -> Result<(PortId, Address, DatagramParams)> {
+        let mut core = self.lock();
+        let (options, ids) = (*core.ids.options(key)?, &core.ids);
+        let known = ids.port(key).zip(ids.local_address(key)).zip(ids.kind(key));
+        let ((port, local), kind) =
+            known.filter(|_| ids.is_for_datagrams(key)).ok_or(ids.refusal(key))?;
+        let resolved = ids.resolution(key).map(|resolution| resolution.pkey);
+        let pkey = ids.link(key).map(|link| link.path.pkey).or(resolved).or(options.pkey);
+        drop(core);
+        let params = self.host.datagram_params(port, local, pkey, kind.port_space)?;
+        Ok((port, local, DatagramParams { qkey: options.qkey.unwrap_or(params.qkey), ..params }))
+    }
+
+    pub fn found_service(&self, key: IdKey, theirs: ConnParams) -> Result<FoundService> {
+        let ConnParams { qpn, qkey, private_data, .. } = theirs;
+        let ours = self.datagram_params(key)?.2.qkey;
+        if qkey != ours {
+            let cause = format!(
+                "the service has the Q_Key {qkey:#x}, and we have {ours:#x}; use the same at both ends"
+            );
+            return Err(Error::new(ErrorKind::Rejected, cause));
+        }
+        let link = *self.lock().ids.link(key).ok_or_else(Error::stopped)?;
+        Ok(FoundService { address: link.data, qpn, qkey, mtu: link.path.mtu, private_data })
+    }
+}
+
+impl Core {
+    /// Answers a lookup that has come to a [`Datagram`](crate::Datagram). Destroying refuses it.
+    pub(super) fn answer_lookup(&mut self, now: Instant, listener: IdKey, request: IdKey) {
+        let port = self.ids.port(request);
+        if let Ok(Phase::Service(service)) = self.ids.data(listener).map(|entry| &entry.phase)
+            && Some(service.0) == port
+        {
+            let params = service.1.clone();
+            let _ = self.ids.accept(now, request, &params);
+        }
+        self.ids.destroy_id(now, request);
+    }
+}

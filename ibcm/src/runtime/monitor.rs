@@ -1,0 +1,121 @@
+//! Looking after connections while their owners are idle: keepalives, the devices' asynchronous
+//! events, and telling the peer when our queue pair has failed.
+
+use std::sync::Weak;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::id::IdKey;
+use ibcm_datapath::{AsyncEvent, Device, Keepalive, Sign, WcStatus};
+use ibcm_sys::{MILLISECOND, Nanos, SECOND, nanos};
+
+use super::conn_state::{ConnState, Monitor};
+use super::state::{Action, Core, Due};
+use super::step::Runtime;
+use crate::{Error, ErrorKind};
+
+/// If the peer's request caused the failure, we wait this long before we disconnect. Our DREQ could
+/// otherwise overtake the device's NAK, and the peer would see a flush in place of its own error.
+const NAK_DELAY: Nanos = 250 * MILLISECOND;
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const LONGEST_INTERVAL: Duration = Duration::from_nanos(365 * 86_400 * SECOND);
+/// A keepalive goes up to this share of its interval early, to share a wake-up with others.
+const SLACK: Nanos = 16;
+
+impl Monitor for Runtime {
+    fn hear(&self, state: &ConnState, sign: Sign) {
+        use WcStatus::{Flushed, LocalAccess, LocalLength, RemoteInvalidRequest};
+        let Some(&key) = state.key.get() else { return };
+        match sign {
+            Sign::Received => self.quick_step(|core, now| core.establish_by_data(now, key)),
+            Sign::Failed(status) if !state.has_ended() => {
+                // The device may have said why the queue pair failed.
+                if status == Flushed {
+                    self.read_async_events();
+                }
+                let may_nak =
+                    matches!(status, Flushed | LocalAccess | LocalLength | RemoteInvalidRequest);
+                let delay = if may_nak { NAK_DELAY } else { 0 };
+                self.quick_step(|core, now| core.fail(now, key, status.into(), delay));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Runtime {
+    pub fn monitor(&self) -> Weak<dyn Monitor> {
+        self.this.clone()
+    }
+
+    /// Sends a keepalive.
+    pub(super) fn probe(&self, state: &ConnState) {
+        if let (Some(Err(cause)), Some(&key)) =
+            (state.keepalive.get().map(Keepalive::probe), state.key.get())
+        {
+            self.quick_step(|core, now| core.fail(now, key, cause.into(), 0));
+        }
+    }
+
+    pub(super) fn read_async_events(&self) {
+        let _reading = self.async_events.lock();
+        let devices: Vec<Device> =
+            self.lock().domains.iter().map(|(_, it)| it.device().clone()).collect();
+        for device in devices {
+            while let Ok(Some((qpn, event))) = device.take_incident() {
+                self.quick_step(|core, now| {
+                    if let Some(&key) = core.by_qp.get(&(device.clone(), qpn)) {
+                        core.follow_async_event(now, key, event);
+                    }
+                });
+            }
+        }
+    }
+}
+
+impl Core {
+    pub fn follow_async_event(&mut self, now: Instant, key: IdKey, event: AsyncEvent) {
+        match event {
+            AsyncEvent::FirstPacket => self.establish_by_data(now, key),
+            _ => self.fail(now, key, Error::new(ErrorKind::Transfer, event), NAK_DELAY),
+        }
+    }
+
+    /// Data has arrived, so the RTU was lost or is still on its way.
+    pub fn establish_by_data(&mut self, now: Instant, key: IdKey) {
+        self.confirm(key);
+        let _ = self.ids.notify(now, key);
+    }
+
+    /// Ends a connection whose queue pair has failed, and tells the peer after `delay`.
+    fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
+        self.end(key, Some(cause));
+        let set = self.ids.data(key).ok().and_then(|entry| entry.timer);
+        let at = self.clock.read(now) + delay;
+        self.set_timer(
+            Due::Disconnect(key),
+            Some(set.map_or(at, |set| at.min(self.timers.time(set)))),
+        );
+    }
+
+    pub(super) fn start_keepalive(&mut self, now: Instant, key: IdKey, interval: Duration) {
+        if let Ok(entry) = self.ids.data(key) {
+            entry.probe_interval = nanos(interval.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL));
+            let interval = entry.probe_interval;
+            self.schedule_probe(now, key, interval);
+        }
+    }
+
+    fn schedule_probe(&mut self, now: Instant, key: IdKey, interval: Nanos) {
+        let at = self.clock.read(now) + interval;
+        self.set_timer(Due::Probe(key), Some(at - at % (interval / SLACK)));
+    }
+
+    /// A keepalive is due. Only a peer that is ready gets one.
+    pub(super) fn start_probe(&mut self, now: Instant, key: IdKey) {
+        let Ok(entry) = self.ids.data(key) else { return };
+        let Some(state) = entry.state.as_ref().filter(|state| !state.has_ended()) else { return };
+        self.actions.extend(state.is_confirmed().then(|| Action::Probe(state.clone())));
+        let interval = entry.probe_interval;
+        self.schedule_probe(now, key, interval);
+    }
+}

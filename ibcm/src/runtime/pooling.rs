@@ -1,0 +1,126 @@
+//! Lending pooled queue pairs to connections, taking them back after time-wait, and refilling.
+
+use std::time::Instant;
+
+use ibcm_cm_core::id::{Event, IdKey};
+use ibcm_datapath::PooledQp;
+use ibcm_mad::Gid;
+
+use super::entry::RawEvent;
+use super::qp_pool::{Lease, Origin, QpSettings, ReadyQp};
+use super::state::{Core, Due, Job};
+use super::step::Runtime;
+use crate::Result;
+
+impl Runtime {
+    /// One that `peer` may have, from a pool of `wanted`, or else a new one.
+    pub fn take_pooled(&self, settings: &QpSettings, wanted: usize, peer: Gid) -> Result<ReadyQp> {
+        let found = self.quick_step(|core, now| {
+            let found = core.pools.take(now, settings, wanted, peer);
+            core.schedule_pools(now);
+            found
+        });
+        found.map_or_else(|| self.make_pooled(settings), Ok)
+    }
+
+    fn make_pooled(&self, settings: &QpSettings) -> Result<ReadyQp> {
+        let new =
+            PooledQp::new(&settings.domain, &settings.sizes, settings.with_probes, &settings.init)?;
+        Ok(ReadyQp { queues: (settings.add_queues)(new, &self.monitor())?, stale_at: Vec::new() })
+    }
+
+    /// Makes one for a pool that is due by `by`, or for any. Returns whether one was needed.
+    pub fn refill(&self, by: Option<Instant>) -> Result<bool> {
+        let next = self.lock().pools.next_refill(by);
+        let Some((settings, replaced)) = next else { return Ok(false) };
+        let origin = replaced.map_or(Origin::Refill, |_| Origin::Replacement);
+        let new = self.make_pooled(&settings).inspect_err(|cause| {
+            tracing::info!("a pool of queue pairs stays short: {cause}");
+            self.lock().pools.stop_refilling(&settings);
+        })?;
+        let surplus = self.lock().pools.put(&settings, new, origin);
+        drop(surplus);
+        Ok(true)
+    }
+
+    /// Resets one that has come back. Returns whether one was due.
+    fn take_back(&self, now: Instant) -> bool {
+        let next = self.lock().pools.next_return(now);
+        let Some(lease) = next else { return false };
+        let Lease { deposit, settings, stale_at, .. } = *lease;
+        let reset = deposit.reset(&settings.init);
+        if let Some(Ok(queues)) = reset.map(|qp| (settings.add_queues)(qp, &self.monitor())) {
+            let surplus =
+                self.lock().pools.put(&settings, ReadyQp { queues, stale_at }, Origin::Return);
+            drop(surplus);
+        }
+        true
+    }
+
+    /// Does the slow work that is due, on a worker.
+    pub(super) fn fill_due_pools(&self) {
+        while self.take_back(Instant::now()) || self.refill(Some(Instant::now())).unwrap_or(true) {}
+        self.quick_step(|core, now| {
+            core.is_filling_pools = false;
+            core.schedule_pools(now);
+        });
+    }
+}
+
+impl Core {
+    /// Starts a worker on the pools if they have work now, or else sets the timer for their next.
+    pub(super) fn schedule_pools(&mut self, now: Instant) {
+        match self.pools.next_deadline().filter(|_| !self.is_filling_pools) {
+            Some(due) if due <= now => {
+                self.is_filling_pools = true;
+                self.run(Job::FillPools);
+            }
+            due => {
+                let at = due.map(|due| self.clock.read(due));
+                self.set_timer(Due::Pools, at);
+            }
+        }
+    }
+
+    /// Notes how far a connection with a pooled queue pair has come.
+    pub(super) fn follow_lease(&mut self, key: IdKey, event: &RawEvent) {
+        let Ok(entry) = self.ids.data(key) else { return };
+        let Some(lease) = &mut entry.lease else { return };
+        match event {
+            Event::Disconnected => lease.is_disconnected = true,
+            Event::TimeWaitExit => lease.is_past_time_wait = true,
+            Event::Rejected(_) | Event::Unreachable | Event::AddressFailed(_) => {
+                let ended = entry.lease.take();
+                self.run(Job::Drop(Box::new(ended)));
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes an event of a dropped connection, whose ID lives on only for its lease.
+    pub(super) fn follow_dropped(&mut self, now: Instant, key: IdKey, event: &RawEvent) {
+        let lease = self.ids.data(key).ok().and_then(|entry| entry.lease.as_ref());
+        if lease.is_none_or(|lease| lease.is_past_time_wait) {
+            if let Some(unused) = self.remove(now, key, false).and_then(|entry| entry.lease) {
+                self.run(Job::Drop(unused));
+            }
+        } else if let Event::Disconnected = event {
+            let _ = self.ids.disconnect(now, key);
+        }
+    }
+
+    /// Returns the lease of an ID that is being destroyed, unless its queue pair goes back.
+    pub(super) fn end_lease(
+        &mut self,
+        now: Instant,
+        key: IdKey,
+        mut lease: Box<Lease>,
+    ) -> Option<Box<Lease>> {
+        if !self.ids.disconnect_was_answered(key) {
+            lease.stale_at.push(lease.peer);
+        }
+        let unused = self.pools.end_lease(now, lease);
+        self.schedule_pools(now);
+        unused
+    }
+}

@@ -1,0 +1,98 @@
+//! The steps before a handshake. The host is asked with no lock held, as it may take a system call.
+
+use std::task::Poll;
+use std::time::Duration;
+
+use ibcm_cm_core::id::{Event, IdKey, IdState, PathQuery};
+
+use super::step::Runtime;
+use crate::deadline::Deadline;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// Turns a host's outcome into its answer, unless that comes later.
+fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
+    match outcome {
+        Ok(Poll::Pending) => None,
+        Ok(Poll::Ready(found)) => Some(Ok(found)),
+        Err(failure) => Some(Err(failure)),
+    }
+}
+
+impl Runtime {
+    pub fn bind(&self, key: IdKey, address: Address) -> Result<()> {
+        let mut core = self.lock();
+        let sharing = core.ids.options(key)?.sharing;
+        let space = core.ids.kind(key).ok_or_else(Error::stopped)?.port_space;
+        drop(core);
+        let bound = self.host.bind(address, space, sharing);
+        let binding = bound.map_err(|cause| Error::from(cause).during("bind to", address))?;
+        let taken = self.lock().ids.bind(key, binding);
+        Ok(taken.inspect_err(|_| self.host.release(&binding))?)
+    }
+
+    /// Starts looking for the port that leads to `peer`, binding first if need be.
+    ///
+    /// A group has no host to find, so `sought` is then an address of the port that would join it.
+    /// A failure of one of the kinds `at_once` is the call's, if it is known by then.
+    pub fn resolve_address(
+        &self,
+        key: IdKey,
+        peer: Address,
+        sought: Option<Address>,
+        timeout: Duration,
+        at_once: &[ErrorKind],
+    ) -> Result<()> {
+        let peer = self.host.effective_peer(peer);
+        if self.lock().ids.state(key) == Some(IdState::Idle) {
+            self.bind(key, peer.wildcard())?;
+        }
+        let mut core = self.lock();
+        let (pkey, bound) = (core.ids.options(key)?.pkey, core.ids.resolve_address(key, peer)?);
+        drop(core);
+        match answer(self.host.resolve(key, bound, sought.unwrap_or(peer), pkey, timeout)) {
+            Some(Err(failure)) if at_once.contains(&failure.classify().0) => {
+                self.lock().ids.stop_resolving(key);
+                return Err(Error::from(failure).during("resolve", peer));
+            }
+            Some(answer) => self.report(|core| core.ids.address_resolved(key, answer)),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Starts looking for a path, once the address is resolved.
+    pub fn resolve_route(&self, key: IdKey, timeout: Duration) -> Result<()> {
+        let query = self.lock().ids.resolve_route(key)?;
+        if let Some(answer) = answer(self.host.path(key, &query, timeout)) {
+            self.report(|core| core.ids.first_route_resolved(key, answer));
+        }
+        Ok(())
+    }
+
+    /// For a request that has had no answer: the peer may have another LID by now.
+    pub fn recheck_route(&self, key: IdKey, timeout: Duration) {
+        self.invalidate_path(key);
+        let query: Option<PathQuery> = self.lock().ids.recheck_route(key);
+        if let Some(answer) = query.and_then(|query| answer(self.host.path(key, &query, timeout))) {
+            self.step(|core, now| core.ids.route_resolved(now, key, answer));
+        }
+    }
+
+    /// Has the host drop what it has cached about a link on which nothing answers.
+    pub fn invalidate_path(&self, key: IdKey) {
+        let link = self.lock().ids.link(key).copied();
+        link.iter().for_each(|link| self.host.invalidate_path(link));
+    }
+
+    /// Waits until an ID with no channel has resolved its address or its route. The host ends that
+    /// in time, with a better error than ours would be.
+    pub async fn resolved(&self, key: IdKey, wanted: IdState) -> Result<()> {
+        let outcome = self.until(key, Deadline::NEVER, |core| match core.ids.take_event_of(key) {
+            Some(Event::AddressFailed(cause) | Event::RouteFailed(cause)) => {
+                Some(Err(cause.into()))
+            }
+            _ => (core.ids.state(key) == Some(wanted)).then_some(Ok(())),
+        });
+        outcome.await?.ok_or_else(Error::late)?
+    }
+}

@@ -1,0 +1,200 @@
+//! A step: one call under the lock, and then, with the lock given up, what it has caused.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use ibcm_broker::Host;
+use ibcm_cm_core::{Choices, Transmit};
+use ibcm_host::Input;
+use ibcm_mad::port::Envelope;
+use ibcm_sys::{Condvar, Mutex, MutexGuard, Ready, workers};
+
+use super::state::{Action, Core, Job, Output, Sender};
+
+/// With this many outputs queued, every step waits for the sender, so that a flood cannot keep it.
+const MAX_QUEUED: usize = 256;
+
+pub(crate) struct Runtime {
+    pub host: Host,
+    core: Mutex<Core>,
+    /// A batch of outputs has been handed to the host.
+    sent: Condvar,
+    /// Held from reading input until the core has it. It is taken before the core's lock.
+    pub(super) driver: Mutex<Driver>,
+    /// The one blocked caller that waits on the ports has it, for the descriptors that are ready.
+    pub(super) caller: Mutex<Vec<Ready>>,
+    /// Held from reading a device's asynchronous event until its connection knows.
+    pub(super) async_events: Mutex<()>,
+    /// Why the stack cannot go on. The background thread then shuts it down.
+    pub(super) failure: OnceLock<String>,
+    pub(super) this: Weak<Self>,
+}
+
+#[derive(Default)]
+pub(super) struct Driver {
+    /// The tokens of the descriptors that have yet to be read to their end.
+    pub ready: Vec<u64>,
+    pub inputs: Vec<Input>,
+}
+
+impl Runtime {
+    pub fn new(host: Host, choices: Box<dyn Choices>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            host,
+            core: Mutex::new(Core::new(choices)),
+            sent: Condvar::new(),
+            driver: Mutex::default(),
+            caller: Mutex::default(),
+            async_events: Mutex::default(),
+            failure: OnceLock::new(),
+            this: this.clone(),
+        })
+    }
+
+    /// For what causes no MAD, event, timer or wake-up.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Core> {
+        self.core.lock()
+    }
+
+    /// Makes a call on the core. When it returns, the host has every MAD that the call has made.
+    #[inline]
+    pub fn step<R>(&self, call: impl FnOnce(&mut Core, Instant) -> R) -> R {
+        self.step_and(true, call)
+    }
+
+    /// A step that leaves its MADs to the thread that is sending, if one is: a write to umad sleeps.
+    #[inline]
+    pub fn quick_step<R>(&self, call: impl FnOnce(&mut Core, Instant) -> R) -> R {
+        self.step_and(false, call)
+    }
+
+    /// A step that causes only events and wake-ups for their owners, and so needs no clock.
+    #[inline]
+    pub fn report<R>(&self, call: impl FnOnce(&mut Core) -> R) -> R {
+        let mut core = self.lock();
+        let result = call(&mut core);
+        self.notify(core);
+        result
+    }
+
+    /// Gives the lock up, and wakes whoever waits for the events that have come under it.
+    pub(super) fn notify(&self, mut core: MutexGuard<'_, Core>) {
+        while let Some(key) = core.ids.poll_changed_id() {
+            core.wake(key);
+        }
+        core.notify_channels();
+        if !core.actions.is_empty() {
+            let actions = std::mem::take(&mut core.actions);
+            drop(core);
+            actions.into_iter().for_each(|action| self.perform(action));
+        }
+    }
+
+    #[inline]
+    fn step_and<R>(&self, waits: bool, call: impl FnOnce(&mut Core, Instant) -> R) -> R {
+        let mut core = self.lock();
+        let (queued, now) = (core.outputs.len(), Instant::now());
+        let result = call(&mut core, now);
+        self.finish(core, now, queued, waits);
+        result
+    }
+
+    fn finish(&self, mut core: MutexGuard<'_, Core>, now: Instant, queued: usize, waits: bool) {
+        core.dispatch(now);
+        let actions = (!core.actions.is_empty()).then(|| std::mem::take(&mut core.actions));
+        if core.outputs.len() > queued {
+            let waits = waits || core.outputs.len() > MAX_QUEUED;
+            self.hand_over(&mut core, waits);
+        }
+        drop(core);
+        if let Some(actions) = actions {
+            actions.into_iter().for_each(|action| self.perform(action));
+        }
+    }
+
+    /// Gives the host all outputs, in order, unless another thread is doing so.
+    pub(super) fn hand_over(&self, core: &mut MutexGuard<'_, Core>, waits: bool) {
+        let Some(mut sender) = core.sender.take() else {
+            // Ours are in the batch after the one that is being sent.
+            let ours = core.batches + 2;
+            while waits && core.sender.is_none() && core.batches < ours {
+                self.sent.wait(core, None);
+            }
+            return;
+        };
+        while !core.outputs.is_empty() {
+            std::mem::swap(&mut sender.batch, &mut core.outputs);
+            MutexGuard::unlocked(core, || self.stop_on_panic(|| self.send(&mut sender)));
+            sender.batch.clear();
+            core.batches += 1;
+            self.sent.notify_all();
+        }
+        core.sender = Some(sender);
+    }
+
+    fn send(&self, Sender { batch, bytes }: &mut Sender) {
+        for output in batch {
+            match output {
+                Output::Send(Transmit { via, mad }) => {
+                    let mut envelope = Envelope { peer: via.peer, bytes: std::mem::take(bytes) };
+                    mad.encode_into(&mut envelope.bytes);
+                    self.host.send(via.port, &envelope);
+                    *bytes = envelope.bytes;
+                }
+                Output::Forget(ids) => self.host.forget(*ids),
+                Output::Release(binding) => self.host.release(binding),
+                Output::SetAlarm(at) => {
+                    let left = at.saturating_duration_since(Instant::now());
+                    self.host.poller().into_iter().for_each(|poller| poller.set_alarm(left));
+                }
+            }
+        }
+    }
+
+    fn perform(&self, action: Action) {
+        match action {
+            Action::Wake(waker) => waker.wake(),
+            Action::Ring(state) => state.bell.iter().for_each(|bell| bell.ring()),
+            Action::Update(signal) => signal.update(),
+            Action::Probe(state) => self.probe(&state),
+            Action::Run(job) => {
+                let this = self.this.clone();
+                workers::submit(move || {
+                    if let Some(this) = this.upgrade() {
+                        this.stop_on_panic(|| this.run(job));
+                    }
+                });
+            }
+        }
+    }
+
+    fn run(&self, job: Job) {
+        match job {
+            // It fails only if the connection is past that point.
+            Job::Disconnect(key) => _ = self.disconnect(key),
+            Job::Close(key) => self.close(key),
+            Job::Alternate(key, event) => self.settle_alternate(key, &event),
+            Job::FillPools => self.fill_due_pools(),
+            Job::Drop(unused) => drop(unused),
+        }
+    }
+
+    /// Runs work that all of the stack depends on. A port's wrapper may panic in it.
+    pub(super) fn stop_on_panic(&self, work: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(work)).is_err() {
+            self.fail("the stack's driver has died of a panic".into());
+        }
+    }
+
+    /// Has the background thread shut the stack down, so that nobody waits for it in vain.
+    pub fn fail(&self, cause: String) {
+        self.failure.get_or_init(|| cause);
+        self.wake_background();
+    }
+
+    pub(super) fn wake_background(&self) {
+        self.host.poller().into_iter().for_each(|poller| poller.wake());
+    }
+}

@@ -1,0 +1,172 @@
+//! Disconnecting, destroying an ID, and shutting the stack down.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ibcm_cm_core::id::{IdKey, IdState};
+use ibcm_datapath::QpControl;
+
+use super::entry::{Entry, Phase};
+use super::state::{Action, Core, Due, Output};
+use super::step::Runtime;
+use crate::deadline::Deadline;
+use crate::{Error, Result};
+
+/// How long a shutdown waits for the host to pass its last MADs on.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+/// Flushes a queue pair. If even that fails the device is gone, and its queues with it.
+pub(crate) fn flush(queue_pair: &QpControl) {
+    if let Err(error) = queue_pair.fail() {
+        tracing::debug!("cannot flush a queue pair: {error}");
+    }
+}
+
+impl Runtime {
+    /// Flushes an ID's queue pair if `is_due`, which runs under the lock. A peer that hears of the
+    /// end may reuse its memory at once, so this comes before any DREQ or DREP.
+    fn flush_if(&self, key: IdKey, is_due: impl FnOnce(&mut Core) -> bool) -> bool {
+        let mut core = self.lock();
+        let (is_due, may_have_migrated) = (is_due(&mut core), core.ids.has_alternate(key));
+        let entry = core.ids.data(key).ok().filter(|entry| is_due && !entry.is_flushed);
+        let queue_pair = entry.and_then(|entry| entry.qp.clone());
+        drop(core);
+        if may_have_migrated {
+            self.follow_migration(key);
+        }
+        queue_pair.iter().for_each(flush);
+        is_due
+    }
+
+    /// Flushes the queue pair, and ends the connection or confirms that the peer has.
+    pub fn disconnect(&self, key: IdKey) -> Result<()> {
+        use IdState::{Accepting, Closed, Connected, Removed};
+        let is_flushed = self.flush_if(key, |core| {
+            matches!(core.ids.state(key), Some(Accepting | Connected | Closed | Removed))
+        });
+        self.step(|core, now| {
+            let entry = core.entry(key)?;
+            entry.is_flushed |= is_flushed && entry.qp.is_some();
+            Ok(core.ids.disconnect(now, key)?)
+        })
+    }
+
+    /// Finishes an open connection that the peer or a failure has ended.
+    pub(super) fn close(&self, key: IdKey) {
+        // The peer may be answering a failure of our queue pair, which is the better cause.
+        self.read_async_events();
+        self.report(|core| core.end(key, None));
+        let _ = self.disconnect(key);
+        self.report(|core| core.close(key, None));
+    }
+
+    /// An ID's owner lets go. With a pooled queue pair, the ID lives until its time-wait is over.
+    pub fn release(&self, key: IdKey) {
+        self.remove(key, true);
+    }
+
+    /// Ends all that an ID is doing, and tells its peer.
+    pub fn destroy(&self, key: IdKey) {
+        self.remove(key, false);
+    }
+
+    fn remove(&self, key: IdKey, may_linger: bool) {
+        self.flush_if(key, |_| true);
+        // What is left of the entry is dropped here, as destroying a queue pair is slow.
+        let entry = self.step(|core, now| core.remove(now, key, may_linger));
+        if let Some(groups) = entry.and_then(|entry| entry.groups) {
+            groups.lock().drain().for_each(|(group, _)| self.host.leave(key, group));
+        }
+    }
+
+    /// Tells every peer, and gives every waiter this error.
+    pub fn shut_down(&self, cause: &Error) {
+        let keys = self.quick_step(|core, _| {
+            core.is_stopped = true;
+            let keys: Vec<_> = core.ids.ids().collect();
+            // Before the flush, so that a waiter who sees that knows why.
+            keys.iter().for_each(|&key| core.close(key, Some(cause.clone())));
+            keys
+        });
+        keys.into_iter().for_each(|key| self.destroy(key));
+        let pools = self.lock().pools.remove(|_| true);
+        drop(pools);
+        self.hand_over(&mut self.lock(), true);
+        self.host.flush(Instant::now() + FLUSH_TIME);
+        self.report(|core| {
+            let channels: Vec<_> = core.ids.channels().collect();
+            channels.into_iter().for_each(|channel| core.notify_readers(channel));
+        });
+        self.wake_background();
+    }
+
+    /// Shuts down, and returns whether every DREQ has had its answer by the deadline.
+    pub fn shut_down_gracefully(&self, deadline: Deadline) -> bool {
+        let (mut lingers, mut is_first) = (false, true);
+        let is_answered = self.block(deadline, |waker, is_late| {
+            if std::mem::take(&mut is_first) {
+                // The driver must outlive the shutdown, or the DREPs would go unread.
+                let mut core = self.lock();
+                lingers = core.needs_driver();
+                core.lingering.extend(lingers.then(|| waker.clone()));
+                drop(core);
+                self.shut_down(&Error::stopped());
+            }
+            let mut core = self.lock();
+            let is_answered = !core.ids.is_disconnecting();
+            if lingers && !is_answered && !is_late && !core.has_no_driver {
+                return Poll::Pending;
+            }
+            core.lingering.retain(|known| !known.will_wake(waker));
+            Poll::Ready(is_answered)
+        });
+        self.wake_background();
+        is_answered
+    }
+}
+
+impl Core {
+    pub(super) fn needs_driver(&self) -> bool {
+        !self.is_stopped || !self.lingering.is_empty()
+    }
+
+    pub(super) fn wake_lingering(&mut self) {
+        for waker in &self.lingering {
+            self.actions.push(Action::Wake(waker.clone()));
+        }
+    }
+
+    /// Its queue pair must have been flushed. Returns what the ID held.
+    pub(super) fn remove(&mut self, now: Instant, key: IdKey, may_linger: bool) -> Option<Entry> {
+        self.set_timer(Due::Timeout(key), None);
+        self.set_timer(Due::Probe(key), None);
+        self.wake(key);
+        let mut entry = std::mem::take(self.ids.data(key).ok()?);
+        let state = self.ids.state(key);
+        if let (Phase::Open, Some(qp)) = (&entry.phase, &entry.qp) {
+            self.by_qp.remove(&(qp.device().clone(), qp.number()));
+            // The application has had it as a connection, confirmed or not, so it is no refusal.
+            let _ = self.ids.disconnect(now, key);
+            if let Some(lease) =
+                entry.lease.as_deref_mut().filter(|_| may_linger && !self.is_stopped)
+            {
+                use IdState::{Accepting, Connected, Disconnecting};
+                let is_open = matches!(state, Some(Accepting | Connected | Disconnecting));
+                let has_more_events =
+                    !lease.is_past_time_wait && (is_open || lease.is_disconnected);
+                if self.pools.reserve(lease) && has_more_events {
+                    let kept = self.ids.data(key).ok()?;
+                    (kept.phase, kept.lease) = (Phase::TimeWait, entry.lease.take());
+                    return Some(entry);
+                }
+            }
+        }
+        entry.lease = entry.lease.take().and_then(|lease| self.end_lease(now, key, lease));
+        if let Some(binding) = self.ids.destroy_id(now, key) {
+            // A broker checks the ID's last MADs against its binding.
+            self.collect_outputs();
+            self.outputs.push(Output::Release(binding));
+        }
+        Some(entry)
+    }
+}

@@ -1,0 +1,110 @@
+//! The process's pool of threads for slow calls. They start when needed, and end when idle.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::fork::PerProcess;
+use crate::locks::{Mutex, MutexGuard};
+use crate::parker::Parker;
+use crate::threads::spawn;
+
+const MAX_THREADS: usize = 4;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+struct Pool {
+    jobs: VecDeque<Job>,
+    /// The one that has slept the shortest is last, and is woken first.
+    idle: Vec<Waker>,
+    threads: usize,
+    /// `Some` while one thread is working through these.
+    ordered: Option<VecDeque<Job>>,
+}
+
+fn pool() -> MutexGuard<'static, Pool> {
+    static POOL: PerProcess<Mutex<Pool>> = PerProcess::new();
+    POOL.get_or_init(Mutex::default).lock()
+}
+
+/// Has a worker run `job`. If the process can start no thread at all, the caller runs it.
+pub fn submit(job: impl FnOnce() + Send + 'static) {
+    let mut pool = pool();
+    pool.jobs.push_back(Box::new(job));
+    if let Some(idle) = pool.idle.pop() {
+        drop(pool);
+        idle.wake();
+    } else if pool.threads < MAX_THREADS {
+        pool.threads += 1;
+        drop(pool);
+        if spawn("ibcm-worker", || work(IDLE_TIMEOUT)).is_err() {
+            work(Duration::ZERO);
+        }
+    }
+}
+
+/// Has a worker run `job` after every job that was submitted this way before it.
+pub fn submit_in_order(job: impl FnOnce() + Send + 'static) {
+    let mut queue = pool();
+    let is_first = queue.ordered.is_none();
+    queue.ordered.get_or_insert_default().push_back(Box::new(job));
+    drop(queue);
+    let next = || {
+        let ordered = &mut pool().ordered;
+        ordered.take_if(|jobs| jobs.is_empty());
+        ordered.as_mut()?.pop_front()
+    };
+    if is_first {
+        submit(move || std::iter::from_fn(next).for_each(run));
+    }
+}
+
+fn run(job: Job) {
+    // A panic has printed its message, and the other jobs must still run.
+    let _ = catch_unwind(AssertUnwindSafe(job));
+}
+
+fn work(idle_timeout: Duration) {
+    Parker::with(|parker| {
+        let (mut pool, mut deadline) = (pool(), None);
+        loop {
+            if let Some(job) = pool.jobs.pop_front() {
+                MutexGuard::unlocked(&mut pool, || run(job));
+                deadline = None;
+            } else if Instant::now() < *deadline.get_or_insert(Instant::now() + idle_timeout) {
+                pool.idle.push(parker.waker().clone());
+                MutexGuard::unlocked(&mut pool, || parker.park(deadline));
+                pool.idle.retain(|idle| !idle.will_wake(parker.waker()));
+            } else {
+                return pool.threads -= 1;
+            }
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::mpsc::channel;
+
+    use super::*;
+
+    #[test]
+    fn every_job_runs_on_one_of_four_threads_and_ordered_ones_in_order() {
+        let ((threads, ran_on), (numbers, order)) = (channel(), channel());
+        submit(|| panic!("on purpose"));
+        for number in 0..1000 {
+            let (threads, numbers) = (threads.clone(), numbers.clone());
+            submit(move || threads.send((std::thread::current().id(), pool().threads)).unwrap());
+            submit_in_order(move || numbers.send(number).unwrap());
+        }
+        drop((threads, numbers));
+        assert!(order.iter().eq(0..1000));
+        let (threads, counts): (HashSet<_>, Vec<_>) = ran_on.iter().unzip();
+        assert!(!threads.contains(&std::thread::current().id()));
+        assert!(counts.len() == 1000 && counts.iter().all(|&count| count <= 4));
+    }
+}
