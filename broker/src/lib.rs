@@ -7,6 +7,8 @@ mod client;
 mod error;
 mod host;
 mod inspect;
+mod leases;
+mod mapping;
 mod metrics;
 mod private;
 pub mod protocol;

@@ -1,5 +1,7 @@
 //! What a broker counts, as Prometheus reads it.
 
+use std::mem::{Discriminant, discriminant};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -12,6 +14,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 type Label = (&'static str, &'static str);
+/// One direction's series for each kind of message, in the order of their first use.
+type MadSeries = [OnceLock<(Discriminant<Message>, Counter)>; 16];
 
 /// A broker's counters. No peer or client can add labels to them without limit.
 #[derive(Debug)]
@@ -25,6 +29,10 @@ pub struct Metrics {
     expelled: Counter,
     setup: Family<[Label; 1], Histogram>,
     levels: [Gauge; 4],
+    /// The series that each connection counts in, so that it looks up no labels.
+    sent_series: MadSeries,
+    received_series: MadSeries,
+    setup_series: [OnceLock<Histogram>; 2],
 }
 
 fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -56,6 +64,9 @@ impl Default for Metrics {
                 add(all, "groups", "Multicast memberships of all clients"),
             ],
             registry,
+            sent_series: Default::default(),
+            received_series: Default::default(),
+            setup_series: Default::default(),
         }
     }
 }
@@ -69,15 +80,21 @@ impl Metrics {
     }
 
     pub(crate) fn sent(&self, message: &Message) {
-        self.count("sent", message);
+        self.count("sent", &self.sent_series, message);
     }
 
     pub(crate) fn received(&self, message: &Message) {
-        self.count("received", message);
+        self.count("received", &self.received_series, message);
     }
 
-    fn count(&self, direction: &'static str, message: &Message) {
-        self.mads.get_or_create(&[("direction", direction), ("message", message.name())]).inc();
+    fn count(&self, direction: &'static str, series: &MadSeries, message: &Message) {
+        let kind = discriminant(message);
+        let create = || {
+            let labels = [("direction", direction), ("message", message.name())];
+            (kind, self.mads.get_or_create(&labels).clone())
+        };
+        let mut known = series.iter().map(|one| one.get_or_init(create));
+        known.find(|(its, _)| *its == kind).expect("the CM has 11 messages").1.inc();
         if let Message::Reject(reject) = message {
             let reason = match reject.reason {
                 RejectReason::Unknown(_) => "unknown".to_owned(),
@@ -102,7 +119,8 @@ impl Metrics {
 
     pub(crate) fn established(&self, active: bool, took: Duration) {
         let side = if active { "active" } else { "passive" };
-        self.setup.get_or_create(&[("side", side)]).observe(took.as_secs_f64());
+        let create = || self.setup.get_or_create(&[("side", side)]).clone();
+        self.setup_series[usize::from(active)].get_or_init(create).observe(took.as_secs_f64());
     }
 
     pub(crate) fn set_levels(

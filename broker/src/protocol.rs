@@ -16,7 +16,6 @@ use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, PortStatus};
 use ibcm_mad::{CommId, Gid, Pkey};
 use ibcm_mcast::Group;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{About, Row, Slot};
@@ -32,6 +31,10 @@ pub const LONGEST_FROM_BROKER: usize = 64 << 10;
 /// over it, as over any port that it does not serve.
 pub const LATER_PORTS: PortId = PortId(u16::MAX);
 
+/// Among the ports of an `Enter`, it asks for [`FromBroker::WelcomeWithLeases`]. A broker that
+/// does not know it passes over it, and answers `Welcome`.
+pub const LEASES: PortId = PortId(u16::MAX - 1);
+
 const MAGIC: &[u8; 4] = b"ibcm";
 
 /// Each side's first packet, which is the same in every version: a magic word, then the version.
@@ -46,11 +49,20 @@ pub fn version_in(packet: &[u8]) -> Option<u16> {
 
 /// A value as a packet.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("postcard takes every type of the protocol")
+    let mut packet = Vec::new();
+    encode_into(value, &mut packet);
+    packet
+}
+
+/// Replaces the contents of `packet` with a value, and reuses its memory.
+pub(crate) fn encode_into(value: &impl Serialize, packet: &mut Vec<u8>) {
+    packet.clear();
+    *packet = postcard::to_extend(value, std::mem::take(packet))
+        .expect("postcard takes every type of the protocol");
 }
 
 /// The value that fills a packet.
-pub fn decode<T: DeserializeOwned>(packet: &[u8]) -> Option<T> {
+pub fn decode<'a, T: Deserialize<'a>>(packet: &'a [u8]) -> Option<T> {
     postcard::take_from_bytes(packet).ok().filter(|(_, rest)| rest.is_empty()).map(|(it, _)| it)
 }
 
@@ -63,10 +75,14 @@ pub struct Ticket {
     pub token: u64,
 }
 
-/// From a client. It starts with `Enter` or `Status`.
+/// From a client. It starts with `Enter` or `Status`. `Bytes` holds a MAD, or borrows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum FromClient {
+#[serde(bound(
+    serialize = "Bytes: serde_bytes::Serialize",
+    deserialize = "Bytes: serde_bytes::Deserialize<'de>"
+))]
+pub enum FromClient<Bytes = Vec<u8>> {
     /// Asks for a `Row` for each thing held, and then `End`.
     Status,
     /// Becomes a client, with its name and its ports. With a ticket, `Restored` must follow.
@@ -86,13 +102,15 @@ pub enum FromClient {
     /// Nothing answers along this link.
     Doubt(Link),
     /// Sends a CM MAD.
-    Send(Via, #[serde(with = "serde_bytes")] Vec<u8>),
+    Send(Via, #[serde(with = "serde_bytes")] Bytes),
     /// A connection or request is over.
     Forget(CommIds),
     /// Leaves a group.
     Leave(IdKey, Address),
     /// Its ports are now these.
     Ports(Vec<PortId>),
+    /// Asks for `Leased`, for this wildcard. Only after `WelcomeWithLeases`.
+    Lease(Address, PortSpace),
 }
 
 /// What may take the network's time.
@@ -146,7 +164,11 @@ pub enum Reply {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
-pub enum FromBroker {
+#[serde(bound(
+    serialize = "Bytes: serde_bytes::Serialize",
+    deserialize = "Bytes: serde_bytes::Deserialize<'de>"
+))]
+pub enum FromBroker<Bytes = Vec<u8>> {
     /// Who it is. For a client that asks for [`LATER_PORTS`], it comes again after `Welcome`, and
     /// with each new port.
     About(About),
@@ -162,7 +184,7 @@ pub enum FromBroker {
     /// There are no more.
     End,
     /// A CM MAD, and for a request where it has arrived.
-    Mad(Via, #[serde(with = "serde_bytes")] Vec<u8>, Result<Arrival, RejectReason>),
+    Mad(Via, #[serde(with = "serde_bytes")] Bytes, Result<Arrival, RejectReason>),
     /// Answers a question for an address.
     Resolved(IdKey, Result<Arc<Resolution>, Fault>),
     /// Answers one for paths.
@@ -173,6 +195,14 @@ pub enum FromBroker {
     Stale(CommId),
     /// After a restart: the broker has this on record. `Forget` it if it is over.
     Recorded(CommIds),
+    /// Answers an `Enter` that names [`LEASES`]. It is `Welcome`, with the table of leases before
+    /// the other descriptors. A DREP that the client sends or gets as `LastMad` then stands for its
+    /// `Forget`.
+    WelcomeWithLeases(Ticket),
+    /// Answers `Lease` with a block of ports, which is short or empty if no more can be had.
+    Leased(Address, PortSpace, Vec<u16>),
+    /// A DREP, on which the broker has dropped its record. Only after `WelcomeWithLeases`.
+    LastMad(Via, #[serde(with = "serde_bytes")] Bytes),
 }
 
 /// A failure.

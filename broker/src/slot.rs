@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ibcm_cm_core::Choices;
 use ibcm_mad::{CommId, Psn};
+use ibcm_sys::Nanos;
 
 /// The bits of a comm ID that are left to its client.
 const FREE_BITS: u32 = 22;
@@ -47,5 +48,9 @@ impl Choices for Confined {
 
     fn jitter(&mut self, interval: Duration) -> Duration {
         self.1.jitter(interval)
+    }
+
+    fn jittered(&mut self, interval: Nanos) -> Nanos {
+        self.1.jittered(interval)
     }
 }

@@ -37,7 +37,7 @@ pub(crate) fn send(socket: impl AsFd, packet: &[u8]) -> Result<()> {
 }
 
 pub(crate) fn send_with(socket: impl AsFd, packet: &[u8], passed: &[BorrowedFd<'_>]) -> Result<()> {
-    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut control = SendAncillaryBuffer::new(&mut room);
     control.push(SendAncillaryMessage::ScmRights(passed));
     net::sendmsg(socket, &[IoSlice::new(packet)], &mut control, SENDING).map(drop)
@@ -47,22 +47,60 @@ pub(crate) fn send_with(socket: impl AsFd, packet: &[u8], passed: &[BorrowedFd<'
 pub(crate) enum Received<'a> {
     Packet(&'a [u8]),
     Oversized(usize),
-    Nothing,
     Closed,
 }
 
-/// Descriptors that come along are closed.
-pub(crate) fn receive(socket: impl AsFd, room: &mut [u8]) -> Received<'_> {
-    loop {
-        return match net::recv(&socket, &mut *room, RecvFlags::DONTWAIT | RecvFlags::TRUNC) {
-            // A peer that left packets unread causes a reset, which comes ahead of its last words.
-            Err(Errno::INTR | Errno::CONNRESET) => continue,
-            Err(Errno::AGAIN) => Received::Nothing,
-            Ok((_, 0)) | Err(_) => Received::Closed,
-            Ok((_, length)) => {
-                room.get(..length).map_or(Received::Oversized(length), Received::Packet)
+/// Room for the `COUNT` packets that one system call takes from a socket.
+pub(crate) struct Inbox<const COUNT: usize>(Vec<u8>);
+
+impl<const COUNT: usize> Inbox<COUNT> {
+    pub fn new(longest_packet: usize) -> Self {
+        Self(vec![0; COUNT * longest_packet])
+    }
+
+    /// With fewer than `COUNT`, the socket has no more. Descriptors that come along are closed.
+    pub fn receive<'a>(
+        &'a mut self,
+        socket: BorrowedFd<'_>,
+    ) -> impl ExactSizeIterator<Item = Received<'a>> + use<'a, COUNT> {
+        let (longest, start) = (self.0.len() / COUNT, self.0.as_mut_ptr());
+        let mut parts: [libc::iovec; COUNT] = std::array::from_fn(|index| libc::iovec {
+            iov_base: start.wrapping_add(index * longest).cast(),
+            iov_len: longest,
+        });
+        // SAFETY: a header is integers and pointers, for which zero is a value.
+        let mut headers: [libc::mmsghdr; COUNT] = unsafe { std::mem::zeroed() };
+        for (header, part) in headers.iter_mut().zip(&mut parts) {
+            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (part, 1);
+        }
+        let (socket, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_TRUNC);
+        let count = loop {
+            // SAFETY: each header names one of `parts`, and each of those its own range of `self.0`.
+            let count = unsafe {
+                libc::recvmmsg(
+                    socket,
+                    headers.as_mut_ptr(),
+                    COUNT as _,
+                    flags as _,
+                    std::ptr::null_mut(),
+                )
+            };
+            match usize::try_from(count)
+                .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()))
+            {
+                Ok(count) => break count,
+                // A peer that left packets unread causes a reset, which comes ahead of its last packets.
+                Err(Some(Errno::INTR | Errno::CONNRESET)) => {}
+                Err(Some(Errno::AGAIN)) => break 0,
+                // The first header still has a length of 0, as at the end of the stream.
+                Err(_) => break 1,
             }
         };
+        let lengths = headers.map(|header| header.msg_len as usize);
+        self.0.chunks_exact(longest).zip(lengths).take(count).map(|(room, length)| match length {
+            0 => Received::Closed,
+            _ => room.get(..length).map_or(Received::Oversized(length), Received::Packet),
+        })
     }
 }
 
@@ -96,28 +134,33 @@ fn option<const WORDS: usize>(socket: &OwnedFd, name: libc::c_int) -> Option<[u3
 
 /// Packets that a socket has not taken yet.
 #[derive(Default)]
-pub(crate) struct Backlog(VecDeque<Vec<u8>>);
+pub(crate) struct Backlog {
+    packets: VecDeque<Vec<u8>>,
+    /// Kept for its memory.
+    latest: Vec<u8>,
+}
 
 impl Backlog {
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.packets.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.packets.is_empty()
     }
 
-    pub fn send(&mut self, socket: impl AsFd, packet: Vec<u8>) {
-        self.0.push_back(packet);
-        if self.0.len() == 1 {
-            self.flush(socket);
+    pub fn send(&mut self, socket: impl AsFd, message: &impl serde::Serialize) {
+        protocol::encode_into(message, &mut self.latest);
+        if !self.is_empty() || send(socket, &self.latest) == Err(Errno::AGAIN) {
+            self.packets.push_back(self.latest.clone());
         }
     }
 
     /// A closed socket takes everything: its reader finds out.
     pub fn flush(&mut self, socket: impl AsFd) {
-        while self.0.front().is_some_and(|packet| send(&socket, packet) != Err(Errno::AGAIN)) {
-            self.0.pop_front();
+        while self.packets.front().is_some_and(|packet| send(&socket, packet) != Err(Errno::AGAIN))
+        {
+            self.packets.pop_front();
         }
     }
 }
@@ -186,7 +229,7 @@ impl Visit {
         &self,
         packet: &mut [u8],
     ) -> Result<(usize, Vec<Private<OwnedFd>>)> {
-        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut room);
         let parts = &mut [IoSliceMut::new(packet)];
         let received = net::recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;

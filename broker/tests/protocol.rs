@@ -99,6 +99,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     ];
     from_client.extend(calls.map(|call| FromClient::Call(55, call)));
     from_client.push(FromClient::Ports(vec![port]));
+    from_client.push(FromClient::Lease(ip.wildcard(), space));
     let ips = vec![ip.ip().unwrap()];
     let replies = vec![
         Reply::Failed(fault()),
@@ -130,6 +131,9 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         FromBroker::Group(key, ib, Ok(group)),
         FromBroker::Stale(CommId(77)),
         FromBroker::Recorded(names),
+        FromBroker::WelcomeWithLeases(ticket),
+        FromBroker::Leased(ip.wildcard(), space, vec![78, 79]),
+        FromBroker::LastMad(via(2), vec![80]),
     ];
     (from_client, replies, from_broker)
 }
@@ -176,7 +180,14 @@ fn feed(board: &mut Switchboard, packet: &[u8]) {
             if let Ok(mad) = CmMad::parse(&bytes) {
                 let _ = board.outgoing(Duration::ZERO, Slot(1), Transmit { via, mad }, None);
             }
-            board.incoming(Duration::ZERO, via, bytes, Ok(arrival(2, 1)), &|_, _| Reach::Ready);
+            let mad = CmMad::parse(&bytes).ok();
+            board.incoming(
+                Duration::ZERO,
+                via,
+                (bytes, mad.as_ref()),
+                Ok(arrival(2, 1)),
+                &|_, _| Reach::Ready,
+            );
         }
         FromClient::Forget(names) => board.forget(Slot(1), names),
         FromClient::StillBound(binding, _) => board.listen(Slot(1), binding),

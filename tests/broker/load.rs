@@ -1,28 +1,12 @@
 //! Clients that hold or say very much.
 
-use ibcm::cm::Sharing;
-use ibcm::{Address, PortSpace};
 use ibcm_broker::protocol::{FromBroker, FromClient, preamble};
-use ibcm_broker::{Host, PrivateBroker};
-use ibcm_cm_core::id::{Binding, IdKey};
+use ibcm_cm_core::id::IdKey;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
 use crate::raw::Raw;
-use crate::{broker, client, settings};
-
-/// Nothing receives for it.
-fn host(broker: &PrivateBroker) -> Host {
-    Host::open(settings(), &broker.socket, Some(broker.lender.clone())).unwrap()
-}
-
-fn any(port: u16) -> Address {
-    std::net::SocketAddr::from(([0; 4], port)).into()
-}
-
-fn bind(host: &Host, port: u16) -> Binding {
-    host.bind(any(port), PortSpace::Tcp, Sharing::default()).unwrap()
-}
+use crate::{any, bind, broker, client, host};
 
 #[test]
 fn a_call_behind_a_full_socket_needs_no_receiving_thread() {

@@ -1,12 +1,15 @@
 //! Several clients of one broker on a soft device, some of them ill-behaved.
 
 mod bad_input;
+mod leases;
 mod load;
 mod raw;
 mod sharing;
 
-use ibcm::{Builder, Stack};
-use ibcm_broker::PrivateBroker;
+use ibcm::cm::Sharing;
+use ibcm::{Address, Builder, PortSpace, Stack};
+use ibcm_broker::{Host, PrivateBroker};
+use ibcm_cm_core::id::Binding;
 use ibcm_host::Settings;
 
 fn settings() -> Settings {
@@ -25,6 +28,19 @@ fn builder(broker: &PrivateBroker) -> Builder {
 
 fn client(broker: &PrivateBroker) -> Stack {
     builder(broker).open().unwrap()
+}
+
+/// Nothing receives for it.
+fn host(broker: &PrivateBroker) -> Host {
+    Host::open(settings(), &broker.socket, Some(broker.lender.clone())).unwrap()
+}
+
+fn any(port: u16) -> Address {
+    std::net::SocketAddr::from(([0; 4], port)).into()
+}
+
+fn bind(host: &Host, port: u16) -> Binding {
+    host.bind(any(port), PortSpace::Tcp, Sharing::default()).unwrap()
 }
 
 /// The value of a metric's line that starts with `name`.

@@ -19,6 +19,7 @@ use ibcm_mcast::Group;
 use super::Client;
 use super::receiving::REVIEW_PAUSE;
 use crate::Error;
+use crate::leases::is_leasable;
 use crate::protocol::{Call, FromClient, Question, Reply};
 
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
@@ -41,7 +42,7 @@ impl Client {
         Ok(self.line.call(&call)?.0)
     }
 
-    fn say(&self, message: FromClient) {
+    fn say(&self, message: FromClient<&[u8]>) {
         self.line.with(|state| state.say(&message));
     }
 
@@ -64,6 +65,10 @@ impl Client {
         space: PortSpace,
         sharing: Sharing,
     ) -> Result<Binding> {
+        let leased = is_leasable(address, space, sharing).then(|| self.bind_leased(address, space));
+        if let Some(binding) = leased.flatten() {
+            return Ok(binding);
+        }
         let (Reply::Binding(binding), mut state) =
             self.line.call(&Call::Bind(address, space, sharing))?
         else {
@@ -71,6 +76,16 @@ impl Client {
         };
         state.bindings.entry(binding.service_id).or_default().push((binding, false));
         Ok(binding)
+    }
+
+    fn bind_leased(&self, wildcard: Address, space: PortSpace) -> Option<Binding> {
+        self.line.with(|state| {
+            let binding = state.leased.as_mut()?.take(wildcard, space);
+            state.top_up_lease(wildcard, space);
+            let binding = binding?;
+            state.bindings.entry(binding.service_id).or_default().push((binding, false));
+            Some(binding)
+        })
     }
 
     pub(crate) fn effective_peer(&self, peer: Address) -> Address {
@@ -82,6 +97,10 @@ impl Client {
     }
 
     pub(crate) fn listen(&self, binding: &Binding) -> Result<()> {
+        // The broker must hear when a listener closes.
+        if let Some(leased) = &self.line.state.lock().leased {
+            leased.leases.keep(binding);
+        }
         let (_, mut state) = self.line.call(&Call::Listen(*binding))?;
         let held = state.bindings.get_mut(&binding.service_id).into_iter().flatten();
         held.filter(|(held, _)| held == binding).for_each(|(_, listens)| *listens = true);
@@ -91,9 +110,15 @@ impl Client {
     pub(crate) fn release(&self, binding: &Binding) {
         self.line.with(|state| {
             let mut all = state.bindings.remove(&binding.service_id).unwrap_or_default();
-            all.iter().position(|(held, _)| held == binding).map(|place| all.swap_remove(place));
-            state.bindings.extend((!all.is_empty()).then_some((binding.service_id, all)));
-            state.say(&FromClient::Release(*binding));
+            if let Some(index) = all.iter().position(|(held, _)| held == binding) {
+                all.swap_remove(index);
+            }
+            if !all.is_empty() {
+                state.bindings.insert(binding.service_id, all);
+            }
+            if !state.leased.as_mut().is_some_and(|leased| leased.give_back(binding)) {
+                state.say(&FromClient::Release(*binding));
+            }
         });
     }
 
@@ -152,7 +177,7 @@ impl Client {
         tracing::debug!("ibcmd is given {}", name_of(&CmMad::parse(&mad.bytes).ok()));
         match self.taps.as_ref().filter(|taps| taps.has(port)) {
             Some(taps) => taps.send(port, mad),
-            None => self.line.send_mad(Via { port, peer: mad.peer }, mad.bytes.clone()),
+            None => self.line.send_mad(Via { port, peer: mad.peer }, &mad.bytes),
         }
     }
 
@@ -233,7 +258,7 @@ impl Client {
         self.own.as_ref()?.interface_with(address)
     }
 
-    pub(crate) fn forget(&self, names: CommIds) {
-        self.say(FromClient::Forget(names));
+    pub(crate) fn forget(&self, ids: CommIds) {
+        self.line.with(|state| state.forget(ids));
     }
 }

@@ -1,26 +1,32 @@
 //! A client's connection to its broker, and what it takes to make that anew.
 
-use std::collections::HashMap;
-use std::os::fd::OwnedFd;
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::Via;
+use foldhash::HashMap;
 use ibcm_cm_core::id::{Address, Binding, IdKey};
+use ibcm_cm_core::{CommIds, Via};
 use ibcm_host::{FIRST_FREE_TOKEN, JoinRequest};
-use ibcm_mad::ServiceId;
+use ibcm_mad::cm::PortSpace;
+use ibcm_mad::{CommId, ServiceId};
 use ibcm_mcast::Group;
 use ibcm_sys::{Condvar, Mutex, MutexGuard, Poller, Private};
 use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
+use smallvec::SmallVec;
 
+use super::leased_ports::LeasedPorts;
 use super::{PATIENCE, Wish};
+use crate::leases::Leases;
 use crate::protocol::{
-    Call, FromBroker, FromClient, LATER_PORTS, LONGEST_FROM_BROKER, Question, Reply, Ticket,
-    decode, encode,
+    Call, FromBroker, FromClient, LATER_PORTS, LEASES, LONGEST_FROM_BROKER, Question, Reply,
+    Ticket, decode,
 };
-use crate::socket::{self, Backlog, Received, Visit};
+use crate::socket::{self, Backlog, Inbox, Received, Visit};
 use crate::{About, Error, Result, ServedPort, Slot};
 
 /// Names the broker's socket in the poller.
@@ -30,6 +36,9 @@ const MAX_UNSENT: usize = 65_536;
 /// The background thread waits this long for a broker that has taken its connection.
 const RETURN_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Past this many, a DREP's `Forget` is sent although the broker needs none.
+const MAX_FORGOTTEN: usize = 256;
+
 pub(super) struct Line {
     path: PathBuf,
     wish: Wish,
@@ -37,7 +46,7 @@ pub(super) struct Line {
     pub state: Mutex<State>,
     returned: Condvar,
     /// The latest call's number, and room for its reply. Held throughout a call.
-    calling: Mutex<(u64, Vec<u8>)>,
+    calling: Mutex<(u64, Inbox<1>)>,
     pub poller: Arc<Poller>,
 }
 
@@ -62,7 +71,11 @@ pub(super) struct State {
     /// The background thread has stopped, so the broker will not be found again.
     pub is_closing: bool,
     /// Each with whether it listens.
-    pub bindings: HashMap<ServiceId, Vec<(Binding, bool)>>,
+    pub bindings: HashMap<ServiceId, SmallVec<[(Binding, bool); 1]>>,
+    /// None while the broker is away, or if it grants no leases.
+    pub leased: Option<LeasedPorts>,
+    /// Our comm ID and the peer's, of connections whose records the broker has dropped on a DREP.
+    forgotten: VecDeque<[CommId; 2]>,
     /// Each with what the runtime has been told of it.
     pub groups: HashMap<(IdKey, Address), (JoinRequest, Option<Group>)>,
     /// Unanswered, each with the end of its patience.
@@ -73,9 +86,29 @@ pub(super) struct State {
 
 impl State {
     /// While the broker is away it is lost, and made up for on its return.
-    pub fn say(&mut self, message: &FromClient) {
+    pub fn say(&mut self, message: &FromClient<&[u8]>) {
         if let Some(sockets) = &self.sockets {
-            self.backlog.send(&sockets.main, encode(message));
+            self.backlog.send(&sockets.main, message);
+        }
+    }
+
+    /// Asks for more ports if few are left, and does not wait for them.
+    pub fn top_up_lease(&mut self, wildcard: Address, space: PortSpace) {
+        if self.leased.as_mut().is_some_and(|leased| leased.should_ask(wildcard, space)) {
+            self.say(&FromClient::Lease(wildcard, space));
+        }
+    }
+
+    pub fn note_forgotten(&mut self, ours: CommId, theirs: CommId) {
+        self.forgotten.truncate(MAX_FORGOTTEN);
+        self.forgotten.push_front([ours, theirs]);
+    }
+
+    pub fn forget(&mut self, ids: CommIds) {
+        let pair = ids.ours.zip(ids.theirs).map(|(ours, (.., theirs))| [ours, theirs]);
+        match self.forgotten.iter().rposition(|&known| Some(known) == pair) {
+            Some(index) => _ = self.forgotten.remove(index),
+            None => self.say(&FromClient::Forget(ids)),
         }
     }
 
@@ -96,9 +129,12 @@ impl State {
     }
 
     /// Takes up a line to a broker that has greeted us.
-    fn enter(&mut self, sockets: Sockets, sign_of_life: Option<Private<OwnedFd>>) {
+    fn enter(&mut self, Welcome { sockets, sign_of_life, leases, .. }: Welcome) {
         (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
         self.sign_of_life = sign_of_life.or(self.sign_of_life.take());
+        // The ports of an earlier lease that are in use become ordinary bindings.
+        self.leased = leases.map(LeasedPorts::new);
+        self.forgotten.clear();
     }
 
     fn restore(&mut self) {
@@ -120,19 +156,37 @@ impl State {
     }
 }
 
-fn handshake(
-    visit: Visit,
-    ports: &[ServedPort],
-    ticket: Option<Ticket>,
-) -> Result<(Ticket, Sockets, Option<Private<OwnedFd>>)> {
+/// What a broker gives a client that enters.
+struct Welcome {
+    ticket: Ticket,
+    sockets: Sockets,
+    sign_of_life: Option<Private<OwnedFd>>,
+    leases: Option<Leases>,
+}
+
+/// The sender's and the receiver's comm ID, if a MAD is a DREP. Nothing else of it is parsed.
+fn ids_of_drep(mad: &[u8]) -> Option<[CommId; 2]> {
+    const ATTRIBUTE: [u8; 2] = [0, 0x16];
+    let id = |at: usize| Some(CommId(u32::from_be_bytes(*mad.get(at..)?.first_chunk()?)));
+    if mad.get(16..18)? == ATTRIBUTE { Some([id(24)?, id(28)?]) } else { None }
+}
+
+fn handshake(visit: Visit, ports: &[ServedPort], ticket: Option<Ticket>) -> Result<Welcome> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
-    let ports: Vec<_> = ports.iter().map(|port| port.id).chain([LATER_PORTS]).collect();
+    let ports: Vec<_> = ports.iter().map(|port| port.id).chain([LATER_PORTS, LEASES]).collect();
     visit.say(&FromClient::Enter(name, ports, ticket));
-    let (FromBroker::Welcome(ticket), passed) = visit.next()? else { return Err(Error::Garbled) };
+    let (answer, passed) = visit.next()?;
     let mut passed = passed.into_iter();
+    let (ticket, leases) = match answer {
+        FromBroker::Welcome(ticket) => (ticket, None),
+        FromBroker::WelcomeWithLeases(ticket) => {
+            (ticket, Some(Leases::open(passed.next().ok_or(Error::Garbled)?)?))
+        }
+        _ => return Err(Error::Garbled),
+    };
     let sockets = Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)? };
-    Ok((ticket, sockets, passed.next()))
+    Ok(Welcome { ticket, sockets, sign_of_life: passed.next(), leases })
 }
 
 impl Line {
@@ -143,9 +197,11 @@ impl Line {
         ports: Vec<ServedPort>,
         poller: Arc<Poller>,
     ) -> Result<Self> {
-        let (ticket, sockets, sign_of_life) = handshake(visit, &ports, None)?;
-        let mut state = State { ports, ..State::default() };
-        state.enter(sockets, sign_of_life);
+        let welcome = handshake(visit, &ports, None)?;
+        let (ticket, mut state) = (welcome.ticket, State { ports, ..State::default() });
+        state.enter(welcome);
+        // Most connects are of this kind, and then even the first needs no call.
+        state.top_up_lease(SocketAddr::from(([0; 4], 0)).into(), PortSpace::Tcp);
         state.watch(&poller);
         Ok(Self {
             path: std::path::absolute(path)?,
@@ -153,7 +209,7 @@ impl Line {
             ticket,
             state: Mutex::new(state),
             returned: Condvar::new(),
-            calling: Mutex::new((0, vec![0; LONGEST_FROM_BROKER])),
+            calling: Mutex::new((0, Inbox::new(LONGEST_FROM_BROKER))),
             poller,
         })
     }
@@ -190,10 +246,10 @@ impl Line {
             _ => Err(Error::Silent),
         };
         match attempt() {
-            Ok(((_, sockets, sign_of_life), ports)) => {
+            Ok((welcome, ports)) => {
                 let mut state = self.state.lock();
                 state.ports = ports;
-                state.enter(sockets, sign_of_life);
+                state.enter(welcome);
                 state.restore();
                 state.watch(&self.poller);
                 self.returned.notify_all();
@@ -222,13 +278,17 @@ impl Line {
         result
     }
 
-    pub fn send_mad(&self, via: Via, bytes: Vec<u8>) {
-        let is_served = |state: &State| {
-            state.sockets.is_some() && state.ports.iter().any(|port| port.id == via.port)
-        };
-        self.with(|state| match is_served(state) && state.backlog.len() < MAX_UNSENT {
-            true => state.say(&FromClient::Send(via, bytes)),
-            false => state.unsent += 1,
+    pub fn send_mad(&self, via: Via, bytes: &[u8]) {
+        self.with(|state| {
+            let is_served =
+                state.sockets.is_some() && state.ports.iter().any(|port| port.id == via.port);
+            if !is_served || state.backlog.len() >= MAX_UNSENT {
+                return state.unsent += 1;
+            }
+            state.say(&FromClient::Send(via, bytes));
+            if let Some([ours, theirs]) = ids_of_drep(bytes).filter(|_| state.leased.is_some()) {
+                state.note_forgotten(ours, theirs);
+            }
         });
     }
 
@@ -292,7 +352,7 @@ impl Line {
     fn await_reply(
         &self,
         sockets: &Sockets,
-        (number, room): &mut (u64, Vec<u8>),
+        (number, inbox): &mut (u64, Inbox<1>),
         deadline: Instant,
     ) -> Result<Option<Reply>> {
         loop {
@@ -304,8 +364,8 @@ impl Line {
             if !socket::wait(&mut watched, deadline) {
                 return Err(Error::Silent);
             }
-            match socket::receive(&sockets.replies, room) {
-                Received::Packet(packet) => {
+            match inbox.receive(sockets.replies.as_fd()).next() {
+                Some(Received::Packet(packet)) => {
                     match decode::<(u64, Reply)>(packet).ok_or(Error::Garbled)? {
                         (answered, reply) if answered == *number => return Ok(Some(reply)),
                         // Its caller gave up.
@@ -315,9 +375,9 @@ impl Line {
                         _ => {}
                     }
                 }
-                Received::Nothing => {}
-                Received::Oversized(_) => return Err(Error::Garbled),
-                Received::Closed => return Ok(None),
+                None => {}
+                Some(Received::Oversized(_)) => return Err(Error::Garbled),
+                Some(Received::Closed) => return Ok(None),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The host that lives in a broker.
 
 mod calls;
+mod leased_ports;
 mod line;
 mod receiving;
 mod taps;
@@ -20,11 +21,13 @@ use line::Line;
 use taps::Taps;
 
 use crate::protocol::{FromBroker, LONGEST_FROM_BROKER};
-use crate::socket::Visit;
+use crate::socket::{Inbox, Visit};
 use crate::{About, Error, Result, ServedPort, Slot};
 
 /// How long a call waits for a broker that is stopped or restarting.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
+const PACKETS_PER_READ: usize = 8;
 
 type Lent = (Device, Arc<dyn PortTables>);
 
@@ -54,8 +57,7 @@ pub struct Client {
     /// On RoCE it finds the paths too, as the kernel has all the answers. A lender takes its place.
     own: Option<LocalHost>,
     taps: Option<Taps>,
-    /// For a packet from the broker.
-    room: Mutex<Vec<u8>>,
+    inbox: Mutex<Inbox<PACKETS_PER_READ>>,
     /// Last, as it may wait for the line to close.
     lender: Option<Lender>,
 }
@@ -138,8 +140,8 @@ impl Client {
             (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
         let taps = Taps::if_needed(&line, &ports, &settings, tables)?;
-        let room = Mutex::new(vec![0; LONGEST_FROM_BROKER]);
-        Ok(Self { line, hosts: settings.hosts, own, taps, room, lender })
+        let inbox = Mutex::new(Inbox::new(LONGEST_FROM_BROKER));
+        Ok(Self { line, hosts: settings.hosts, own, taps, inbox, lender })
     }
 
     pub(crate) fn slot(&self) -> Slot {

@@ -1,14 +1,17 @@
 //! Reading the broker's packets, and looking for a broker that is away.
 
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use ibcm_cm_core::Via;
+use ibcm_cm_core::id::Arrival;
 use ibcm_host::{Input, LocalHost, name_of};
-use ibcm_mad::cm::CmMad;
+use ibcm_mad::cm::{CmMad, Message, RejectReason};
 
-use super::Client;
 use super::line::{SOCKET, Sockets};
+use super::{Client, PACKETS_PER_READ};
 use crate::protocol::{FromBroker, Question, decode};
-use crate::socket::{self, Received};
+use crate::socket::Received;
 use crate::{Error, Result};
 
 const PACKETS_PER_TURN: usize = 128;
@@ -47,42 +50,70 @@ impl Client {
 
     /// Returns whether more may be waiting.
     fn read_packets(&self, sockets: &Sockets, into: &mut Vec<Input>) -> Result<bool> {
-        let mut room = self.room.lock();
-        for _ in 0..PACKETS_PER_TURN {
-            match socket::receive(&sockets.main, &mut room) {
-                Received::Packet(packet) => {
-                    into.extend(self.take(decode(packet).ok_or(Error::Garbled)?)?)
+        let mut inbox = self.inbox.lock();
+        for _ in 0..PACKETS_PER_TURN / PACKETS_PER_READ {
+            let batch = inbox.receive(sockets.main.as_fd());
+            let is_last = batch.len() < PACKETS_PER_READ;
+            for received in batch {
+                match received {
+                    Received::Packet(packet) => {
+                        self.take(decode(packet).ok_or(Error::Garbled)?, into)?
+                    }
+                    Received::Oversized(_) => return Err(Error::Garbled),
+                    Received::Closed => {
+                        tracing::warn!(
+                            "ibcmd has gone; data flows on, and handshakes wait for its return"
+                        );
+                        self.line.poller.unwatch(&sockets.main);
+                        let now = Some(Instant::now());
+                        self.line.with(|state| {
+                            (state.sockets, state.leased, state.next_review) = (None, None, now)
+                        });
+                        self.line.poller.wake();
+                        return Ok(false);
+                    }
                 }
-                Received::Oversized(_) => return Err(Error::Garbled),
-                Received::Nothing => return Ok(false),
-                Received::Closed => {
-                    tracing::warn!(
-                        "ibcmd has gone; data flows on, and handshakes wait for its return"
-                    );
-                    self.line.poller.unwatch(&sockets.main);
-                    let now = Some(Instant::now());
-                    self.line.with(|state| (state.sockets, state.next_review) = (None, now));
-                    self.line.poller.wake();
-                    return Ok(false);
-                }
+            }
+            if is_last {
+                return Ok(false);
             }
         }
         Ok(true)
     }
 
-    fn take(&self, message: FromBroker) -> Result<Option<Input>> {
+    fn deliver(
+        &self,
+        (via, bytes): (Via, &[u8]),
+        mad: Option<CmMad>,
+        arrival: Result<Arrival, RejectReason>,
+        into: &mut Vec<Input>,
+    ) -> Result<()> {
+        tracing::debug!("ibcmd has received {}", name_of(&mad));
+        match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
+            Some(taps) => taps.deliver(via, bytes.to_vec(), arrival),
+            // Only a broker needs the bytes of a MAD that is parsed.
+            None => into.push(Input::Mad { via, bytes: Vec::new(), mad, arrival }),
+        }
+        Ok(())
+    }
+
+    fn take(&self, message: FromBroker<&[u8]>, into: &mut Vec<Input>) -> Result<()> {
         let was_asked = |id| self.line.state.lock().questions.remove(&id).is_some();
-        Ok(match message {
+        let input = match message {
             FromBroker::Mad(via, bytes, arrival) => {
-                let mad = CmMad::parse(&bytes).ok();
-                tracing::debug!("ibcmd has received {}", name_of(&mad));
-                match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
-                    Some(taps) => {
-                        taps.deliver(via, bytes, arrival);
-                        None
-                    }
-                    None => Some(Input::Mad { via, bytes, mad, arrival }),
+                return self.deliver((via, bytes), CmMad::parse(bytes).ok(), arrival, into);
+            }
+            FromBroker::LastMad(via, bytes) => {
+                let mad = CmMad::parse(bytes).ok();
+                if let Some(CmMad { message: Message::DisconnectReply(drep), .. }) = &mad {
+                    self.line.state.lock().note_forgotten(drep.receiver, drep.sender);
                 }
+                return self.deliver((via, bytes), mad, Err(RejectReason::Unsupported), into);
+            }
+            FromBroker::Leased(wildcard, space, ports) => {
+                let mut state = self.line.state.lock();
+                state.leased.as_mut().ok_or(Error::Garbled)?.add_block(wildcard, space, ports);
+                None
             }
             FromBroker::Resolved(id, answer) => {
                 was_asked(id).then(|| Input::Resolved(id, answer.map_err(Into::into)))
@@ -106,7 +137,9 @@ impl Client {
             FromBroker::Recorded(names) => Some(Input::Recorded(names)),
             FromBroker::Dismissed(why) => return Err(Error::Dismissed(why)),
             _ => return Err(Error::Garbled),
-        })
+        };
+        into.extend(input);
+        Ok(())
     }
 
     /// Looks for a broker that is away, and ends the questions that it should have answered.

@@ -41,7 +41,7 @@ struct Relay {
 
 impl MadPort for Relay {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        self.line.send_mad(Via { port: self.port, peer: mad.peer }, mad.bytes.clone());
+        self.line.send_mad(Via { port: self.port, peer: mad.peer }, &mad.bytes);
         Ok(())
     }
 

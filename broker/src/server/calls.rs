@@ -10,9 +10,9 @@ use ibcm_host::{ErrorKind, Input};
 use ibcm_mad::Pkey;
 use ibcm_mad::cm::PortSpace;
 
+use super::Server;
 use super::holdings::{not_its_port, over_quota};
 use super::lines::Offence;
-use super::{Server, uptime};
 use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, encode};
 use crate::{Slot, socket};
 
@@ -24,13 +24,13 @@ const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
 const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
 
 impl Server {
-    pub(super) fn obey(&mut self, slot: Slot, message: FromClient) -> Result<(), Offence> {
+    pub(super) fn obey(&mut self, slot: Slot, message: FromClient<&[u8]>) -> Result<(), Offence> {
         let unread = self.member(slot).line().map_or(0, |key| self.lines[&key].backlog.len());
         if unread > MAX_UNREAD {
             return Err("it goes on asking, and reads no answer".into());
         }
         match message {
-            FromClient::Send(via, bytes) => return self.send_for(slot, via, &bytes),
+            FromClient::Send(via, bytes) => return self.send_for(slot, via, bytes),
             FromClient::Forget(names) => self.switchboard.forget(slot, names),
             FromClient::Call(number, call) => {
                 let reply = self.call(slot, call).unwrap_or_else(Reply::Failed);
@@ -53,6 +53,7 @@ impl Server {
             }
             FromClient::StillJoined(id, joining) => self.confirm_group(slot, id, joining),
             FromClient::Restored => self.drop_holdings(slot, false),
+            FromClient::Lease(wildcard, space) => return self.lease(slot, wildcard, space),
             FromClient::Status | FromClient::Enter(..) => return Err("it spoke out of turn".into()),
         }
         Ok(())
@@ -92,7 +93,7 @@ impl Server {
                 .gid_index(self.own_port(slot, port)?, gid)
                 .map_or(Reply::Nothing, Reply::GidIndex),
             Call::Join(id, joining, patience) => {
-                match self.join(slot, id, joining, patience.min(LONGEST_PATIENCE), uptime())? {
+                match self.join(slot, id, joining, patience.min(LONGEST_PATIENCE), self.now)? {
                     Poll::Ready(group) => Reply::Group(group),
                     Poll::Pending => Reply::Nothing,
                 }
@@ -185,28 +186,26 @@ impl Server {
         }
     }
 
-    pub(super) fn read_host(&mut self, ready: impl Iterator<Item = u64>) {
-        let mut inputs = Vec::new();
-        // What is left unread is reported again.
-        ready.for_each(|token| _ = self.host.read(token, &mut inputs));
-        self.host.handle_timers(Instant::now(), &mut inputs);
-        for input in inputs {
-            match input {
-                Input::Mad { via, bytes, arrival, .. } => self.route(via, bytes, arrival),
-                Input::PortAdded(port) => self.add_port(port),
-                Input::Resolved(key, answer) => self.resolved(key, answer.map_err(Fault::from)),
-                Input::Path(key, answer) => self.found_paths(key, answer.map_err(Fault::from)),
-                Input::Group(key, address, outcome) => {
-                    let Some(&(slot, id)) = self.askers.get(&key) else { continue };
-                    if let Some(joined) = self.member(slot).groups.get_mut(&(id, address)) {
-                        joined.group = outcome.as_ref().ok().copied();
-                    }
-                    outcome.is_err().then(|| self.leave(slot, id, address));
-                    self.tell(slot, &FromBroker::Group(id, address, outcome.map_err(Fault::from)));
-                }
-                // Each client notices the other changes for itself.
-                _ => {}
+    pub(super) fn handle_input(&mut self, input: Input) {
+        match input {
+            Input::Mad { via, bytes, mad, arrival } => {
+                self.route(via, (bytes, mad.as_ref()), arrival)
             }
+            Input::PortAdded(port) => self.add_port(port),
+            Input::Resolved(key, answer) => self.resolved(key, answer.map_err(Fault::from)),
+            Input::Path(key, answer) => self.found_paths(key, answer.map_err(Fault::from)),
+            Input::Group(key, address, outcome) => {
+                let Some(&(slot, id)) = self.askers.get(&key) else { return };
+                if let Some(joined) = self.member(slot).groups.get_mut(&(id, address)) {
+                    joined.group = outcome.as_ref().ok().copied();
+                }
+                if outcome.is_err() {
+                    self.leave(slot, id, address);
+                }
+                self.tell(slot, &FromBroker::Group(id, address, outcome.map_err(Fault::from)));
+            }
+            // Each client notices the other changes for itself.
+            _ => self.gids.clear(),
         }
         self.pass_on();
     }

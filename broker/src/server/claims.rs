@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,13 +17,15 @@ use ibcm_mad::ServiceId;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::encode;
+use super::cells::{self, Cell, Cells};
+use crate::protocol::encode_into;
 use crate::switchboard::{Record, RecordKey};
 use crate::{Error, Result, ServedPort, Slot};
 
-const HEADING: &[u8] = b"ibcmd journal 1\n";
-/// The journal is rewritten when it is this much longer than twice what is live.
-const SLACK: usize = 1 << 20;
+/// Starts the format that is only read: each change as a key and an optional value, in turn.
+const FORMAT_1: &[u8] = b"ibcmd journal 1\n";
+/// Between two attempts to grow the file.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) enum Key {
@@ -65,14 +67,31 @@ pub(super) struct Bound {
 pub(super) struct Claims {
     folder: PathBuf,
     _sole_use: File,
-    journal: File,
-    live: HashMap<Key, Vec<u8>>,
-    live_length: usize,
-    length: usize,
-    unwritten: Vec<u8>,
-    /// A write has failed, and may have left half an entry.
-    is_torn: bool,
-    failed_at: Option<Instant>,
+    cells: Cells,
+    stored: foldhash::HashMap<Key, Cell>,
+    /// Entries for which the file had no room, and when to try them again.
+    unstored: foldhash::HashMap<Key, Vec<u8>>,
+    retry_at: Option<Instant>,
+    /// Kept for its memory.
+    entry: Vec<u8>,
+}
+
+/// The entries of a journal of either format.
+fn parse(file: &[u8]) -> HashMap<Key, Value> {
+    if let Some(cells) = cells::read(file) {
+        // A killed broker may have left two cells for one key, and the later one counts.
+        return cells.into_iter().filter_map(|cell| postcard::from_bytes(cell).ok()).collect();
+    }
+    let (mut rest, mut values) = (file.strip_prefix(FORMAT_1).unwrap_or_default(), HashMap::new());
+    // A killed broker may have left half an entry, whose MAD has not left.
+    while let Ok(((key, value), more)) = postcard::take_from_bytes::<(Key, Option<Value>)>(rest) {
+        match value {
+            Some(value) => values.insert(key, value),
+            None => values.remove(&key),
+        };
+        rest = more;
+    }
+    values
 }
 
 fn locked(file: File) -> io::Result<File> {
@@ -96,78 +115,65 @@ impl Claims {
         folder.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         let _sole_use = locked(File::open(folder)?)?;
-        let journal = File::options().append(true).create(true).open(folder.join("journal"))?;
-        let (stored, mut values) = (fs::read(folder.join("journal"))?, HashMap::new());
-        let mut rest = stored.strip_prefix(HEADING).unwrap_or_default();
-        // A killed broker may have left half an entry, whose MAD has not left.
-        while let Ok(((key, value), more)) = postcard::take_from_bytes::<(Key, Option<Value>)>(rest)
-        {
-            match value {
-                Some(value) => values.insert(key, value),
-                None => values.remove(&key),
-            };
-            rest = more;
-        }
-        let mut claims = Self {
-            folder: folder.into(),
-            _sole_use,
-            journal,
-            live: HashMap::new(),
-            live_length: 0,
-            length: 0,
-            unwritten: Vec::new(),
-            is_torn: true,
-            failed_at: None,
+        let (path, new_path) = (folder.join("journal"), folder.join("journal.new"));
+        let values = match fs::read(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => HashMap::new(),
+            file => parse(&file?),
         };
-        values.iter().for_each(|(key, value)| claims.set(key.clone(), Some(value)));
-        claims.write()?;
-        Ok((claims, values))
+        let file =
+            File::options().read(true).write(true).create(true).truncate(true).open(&new_path)?;
+        let (mut cells, mut stored, mut entry) =
+            (Cells::create(file)?, foldhash::HashMap::default(), Vec::new());
+        for (key, value) in &values {
+            encode_into(&(key, value), &mut entry);
+            stored.insert(key.clone(), cells.add(&entry)?);
+        }
+        fs::rename(new_path, path)?;
+        let (folder, unstored) = (folder.into(), Default::default());
+        Ok((Self { folder, _sole_use, cells, stored, unstored, retry_at: None, entry }, values))
     }
 
+    /// Stores a value, or erases it. If the disk is full the broker goes on, and it is stored later.
     pub fn set(&mut self, key: Key, value: Option<&Value>) {
-        let entry = encode(&(&key, value));
-        self.unwritten.extend(&entry);
-        self.live_length += value.map_or(0, |_| entry.len());
-        let old =
-            if value.is_some() { self.live.insert(key, entry) } else { self.live.remove(&key) };
-        self.live_length -= old.map_or(0, |old| old.len());
-    }
-
-    /// Writes what has been set. If that fails the broker goes on, and tries again each second.
-    pub fn commit(&mut self) {
-        if self.failed_at.is_some_and(|then| then.elapsed() < Duration::from_secs(1)) {
-            return self.unwritten.clear();
-        }
-        if !self.unwritten.is_empty() || self.is_torn {
-            let failure = self.write().err();
-            failure
-                .iter()
-                .for_each(|cause| tracing::error!("a restart would lose claims: {cause}"));
-            self.failed_at = failure.map(|_| Instant::now());
+        self.unstored.remove(&key);
+        match value {
+            Some(value) => {
+                encode_into(&(&key, value), &mut self.entry);
+                self.store_entry(key);
+            }
+            None => self.stored.remove(&key).into_iter().for_each(|cell| self.cells.remove(cell)),
         }
     }
 
-    fn write(&mut self) -> io::Result<()> {
-        self.length += self.unwritten.len();
-        let outcome = match self.is_torn || self.length > 2 * self.live_length + SLACK {
-            true => self.rewrite(),
-            false => self.journal.write_all(&self.unwritten),
-        };
-        self.unwritten.clear();
-        self.is_torn = outcome.is_err();
-        outcome
+    /// The old cell is freed only when the new one is whole.
+    fn store_entry(&mut self, key: Key) {
+        if self.retry_at.is_none() {
+            match self.cells.add(&self.entry) {
+                Ok(cell) => {
+                    return self
+                        .stored
+                        .insert(key, cell)
+                        .into_iter()
+                        .for_each(|old| self.cells.remove(old));
+                }
+                Err(cause) => tracing::error!("a restart would lose claims: {cause}"),
+            }
+            self.retry_at = Some(Instant::now() + RETRY_PAUSE);
+        }
+        self.unstored.insert(key, self.entry.clone());
     }
 
-    fn rewrite(&mut self) -> io::Result<()> {
-        let whole = self.live.values().fold(HEADING.to_vec(), |mut whole, entry| {
-            whole.extend(entry);
-            whole
-        });
-        let mut fresh = File::create(self.folder.join("journal.new"))?;
-        fresh.write_all(&whole)?;
-        fs::rename(self.folder.join("journal.new"), self.folder.join("journal"))?;
-        (self.journal, self.length) = (fresh, whole.len());
-        Ok(())
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.retry_at
+    }
+
+    pub fn retry_if_due(&mut self) {
+        if self.retry_at.take_if(|due| *due <= Instant::now()).is_some() {
+            for (key, entry) in std::mem::take(&mut self.unstored) {
+                self.entry = entry;
+                self.store_entry(key);
+            }
+        }
     }
 
     /// A file to hand to a new client, which stays locked for as long as that keeps it open.

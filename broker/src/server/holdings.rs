@@ -9,9 +9,11 @@ use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 use ibcm_mcast::Group;
 
+use super::Server;
 use super::claims::{Bound, Key, Value};
-use super::{Server, uptime};
+use super::lines::Offence;
 use crate::Slot;
+use crate::leases::{BLOCK, is_leasable};
 use crate::protocol::{Fault, FromBroker};
 
 const MAX_BINDINGS: usize = 16_384;
@@ -62,6 +64,10 @@ impl Server {
             return Err(Fault::new(ErrorKind::PermissionDenied, cause));
         }
         if member.binding_count >= MAX_BINDINGS {
+            self.revoke_unused(slot, None);
+        }
+        let member = self.member(slot);
+        if member.binding_count >= MAX_BINDINGS {
             return Err(over_quota("bound addresses", MAX_BINDINGS));
         }
         if member
@@ -72,16 +78,58 @@ impl Server {
             return Err(over_quota("IDs on one port number", MAX_BINDINGS_PER_SERVICE));
         }
         let binding = self.host.bind(address, space, sharing).or_else(|_| {
-            // Its holder may have died since we last looked.
+            // Its holder may have died since we last looked, or may only have it on lease.
             self.call_the_roll();
+            let wanted = (!address.wants_port()).then(|| address.service_id(space));
+            for holder in self.members.keys().copied().collect::<Vec<_>>() {
+                self.revoke_unused(holder, wanted);
+            }
             self.host.bind(address, space, sharing)
         })?;
         if binding.port.is_some_and(|port| !self.member(slot).identity.ports.contains(&port)) {
             self.host.release(&binding);
             return Err(not_its_port(address));
         }
-        self.hold(slot, Bound { binding, listens: false, since: uptime(), is_confirmed: true });
+        self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
         Ok(binding)
+    }
+
+    /// Binds a block of ephemeral ports, as far as they are free and within the client's quota.
+    pub(super) fn lease(
+        &mut self,
+        slot: Slot,
+        wildcard: Address,
+        space: PortSpace,
+    ) -> Result<(), Offence> {
+        let (member, sharing) = (self.member(slot), Sharing::default());
+        if member.leases.is_none() || !is_leasable(wildcard, space, sharing) {
+            return Err("it asked for a lease that there cannot be".into());
+        }
+        let mut ports = Vec::new();
+        for _ in 0..BLOCK.min(MAX_BINDINGS.saturating_sub(member.binding_count)) {
+            let Ok(binding) = self.host.bind(wildcard, space, sharing) else { break };
+            self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
+            self.member(slot).leases.iter().for_each(|leases| leases.grant(&binding));
+            ports.push(binding.service_id.port());
+        }
+        // What the client is told must outlast us.
+        self.pass_on();
+        self.tell(slot, &FromBroker::Leased(wildcard, space, ports));
+        Ok(())
+    }
+
+    /// Frees the ports that a client has on lease and is not using: one service's, or all.
+    fn revoke_unused(&mut self, slot: Slot, only: Option<ServiceId>) {
+        let member = &self.members[&slot];
+        let Some(leases) = &member.leases else { return };
+        let services: Vec<_> = match only {
+            Some(service) => member.services.get(&service).into_iter().collect(),
+            None => member.services.values().collect(),
+        };
+        let bindings = services.into_iter().flatten().map(|bound| bound.binding);
+        for binding in bindings.filter(|binding| leases.revoke(binding)).collect::<Vec<_>>() {
+            self.release(slot, &binding);
+        }
     }
 
     pub(super) fn hold(&mut self, slot: Slot, bound: Bound) {
@@ -98,14 +146,20 @@ impl Server {
         if !bound.listens {
             self.host.listen(binding)?;
             self.switchboard.listen(slot, *binding);
-            self.change_service(slot, binding.service_id, |all| all[place].listens = true);
+            // A leased port was bound long before its client took it.
+            let since = self.now;
+            self.change_service(slot, binding.service_id, |all| {
+                (all[place].listens, all[place].since) = (true, since)
+            });
         }
         Ok(())
     }
 
     pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
         if let Some((place, &Bound { listens, .. })) = self.find_binding(slot, binding) {
-            listens.then(|| self.reopening.note_closed(slot, binding.service_id));
+            if listens {
+                self.reopening.note_closed(slot, binding.service_id);
+            }
             self.change_service(slot, binding.service_id, |all| _ = all.remove(place));
             self.member(slot).binding_count -= 1;
             self.switchboard.stop_listening(slot, binding);
@@ -134,6 +188,9 @@ impl Server {
     }
 
     pub(super) fn store_services(&mut self) {
+        if self.unstored_services.is_empty() {
+            return;
+        }
         for (slot, service) in std::mem::take(&mut self.unstored_services) {
             let all = self.members.get(&slot).and_then(|member| member.services.get(&service));
             self.claims.set(Key::Service(slot, service), all.cloned().map(Value::Service).as_ref());
@@ -187,6 +244,7 @@ impl Server {
         let group = if let Poll::Ready(group) = answer { Some(group) } else { None };
         self.askers.insert(key, (slot, id));
         let joined = Joined { key, joining, group, since, is_confirmed: true };
+        self.group_count += 1;
         self.member(slot).groups.insert((id, joining.group), joined);
         Ok(answer)
     }
@@ -201,7 +259,7 @@ impl Server {
     pub(super) fn confirm_group(&mut self, slot: Slot, id: IdKey, joining: JoinRequest) {
         match self.member(slot).groups.get_mut(&(id, joining.group)) {
             Some(joined) => joined.is_confirmed = true,
-            None => self.rejoin(slot, id, joining, uptime()),
+            None => self.rejoin(slot, id, joining, self.now),
         }
         // It may have moved, or the first answer may have been lost. The client can tell.
         if let Some(group) =
@@ -213,6 +271,7 @@ impl Server {
 
     pub(super) fn leave(&mut self, slot: Slot, id: IdKey, group: Address) {
         if let Some(joined) = self.member(slot).groups.remove(&(id, group)) {
+            self.group_count -= 1;
             self.askers.remove(&joined.key);
             self.host.leave(joined.key, group);
             self.claims.set(Key::Group(slot, id, group), None);

@@ -1,21 +1,19 @@
 //! The connections to the socket: letting them in, and reading each in its turn.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net;
 
-use super::{DOOR, Server};
+use super::{DOOR, PACKETS_PER_TURN, Server, uptime};
 use crate::protocol::{self, FromBroker, FromClient, LONGEST_FROM_CLIENT, VERSION, decode, encode};
-use crate::socket::{self, Backlog, Received};
+use crate::socket::{self, Backlog, Inbox, Received};
 use crate::{Slot, socket::network_namespace};
 
-const PACKETS_PER_TURN: usize = 16;
 /// A line whose turn took longer than this then rests as long.
 const FAIR_TURN: Duration = Duration::from_millis(5);
-const SHORT_REST: Duration = Duration::from_millis(2);
 /// Of a user other than root. It is half of the slots.
 const MAX_LINES_PER_USER: usize = 512;
 
@@ -64,7 +62,8 @@ impl Server {
 
     fn greet(&mut self, socket: OwnedFd) {
         let Some((pid, uid)) = socket::credentials(&socket) else { return };
-        let say = |message| socket::send(&socket, &encode(&message)).unwrap_or_default();
+        let say =
+            |message: FromBroker| socket::send(&socket, &encode(&message)).unwrap_or_default();
         socket::send(&socket, &protocol::preamble()).ok();
         if network_namespace(&socket) != network_namespace(&self.door) {
             self.dismissals
@@ -88,31 +87,35 @@ impl Server {
     }
 
     /// A line's turn.
-    pub(super) fn serve(&mut self, key: LineKey, flags: EventFlags) {
+    pub(super) fn serve(
+        &mut self,
+        key: LineKey,
+        flags: EventFlags,
+        inbox: &mut Inbox<PACKETS_PER_TURN>,
+    ) {
+        let has_rivals = self.lines.len() > 1;
         let Some(line) = self.lines.get_mut(&key) else { return };
         line.backlog.flush(&line.socket);
-        let (start, mut room) = (Instant::now(), [0; LONGEST_FROM_CLIENT]);
-        let has_input = !line.is_resting && flags != EventFlags::OUT;
-        for _ in (0..PACKETS_PER_TURN).filter(|_| has_input) {
-            let Some(line) = self.lines.get(&key) else { return };
-            let outcome = match socket::receive(&line.socket, &mut room) {
+        if line.is_resting || flags == EventFlags::OUT {
+            return self.rewatch(key);
+        }
+        let start = has_rivals.then(uptime);
+        for received in inbox.receive(line.socket.as_fd()) {
+            let outcome = match received {
                 Received::Packet(packet) => self.take(key, packet),
                 Received::Oversized(length) => Err(format!(
                     "it sent {length} bytes at once, and the limit is {LONGEST_FROM_CLIENT}"
                 )),
-                Received::Nothing => break,
                 Received::Closed => return self.hang_up(key),
             };
             if let Err(offence) = outcome {
                 return self.expel(key, offence);
             }
             self.pass_on();
-            let took = start.elapsed();
-            if took > FAIR_TURN && self.lines.len() > 1 {
-                self.lines.entry(key).and_modify(|line| line.is_resting = true);
-                self.resting.insert((Instant::now() + took.max(SHORT_REST), key));
-                break;
-            }
+        }
+        if let Some(took) = start.map(|start| uptime() - start).filter(|&took| took > FAIR_TURN) {
+            self.lines.entry(key).and_modify(|line| line.is_resting = true);
+            self.resting.insert((Instant::now() + took, key));
         }
         self.rewatch(key);
     }
@@ -144,10 +147,12 @@ impl Server {
     }
 
     /// Says something that is never dropped. Quotas bound how much of that there can be.
-    pub(super) fn say(&mut self, key: LineKey, message: &FromBroker) {
+    pub(super) fn say(&mut self, key: LineKey, message: &FromBroker<&[u8]>) {
         if let Some(line) = self.lines.get_mut(&key) {
-            line.backlog.send(&line.socket, encode(message));
-            self.rewatch(key);
+            line.backlog.send(&line.socket, message);
+            if !line.backlog.is_empty() {
+                self.rewatch(key);
+            }
         }
     }
 
@@ -192,7 +197,7 @@ impl Server {
         let (pid, uid) = (line.pid, line.uid);
         self.dismissals.log(format_args!("process {pid} of user {uid} is disconnected: {offence}"));
         self.metrics.expelled();
-        socket::send(&line.socket, &encode(&FromBroker::Dismissed(offence))).ok();
+        socket::send(&line.socket, &encode(&<FromBroker>::Dismissed(offence))).ok();
         if let Some(Stage::Entered(slot)) = self.close_line(key) {
             self.bury(slot);
         }

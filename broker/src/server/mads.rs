@@ -1,6 +1,6 @@
 //! MADs on their way through: checking a client's, and acting on the switchboard's word.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::{Address, Arrival};
 use ibcm_cm_core::{PortId, Transmit, Via};
@@ -19,6 +19,8 @@ use crate::switchboard::{Output, Reach};
 /// For one client, besides what its socket holds.
 const MAX_UNREAD_MADS: usize = 4096;
 
+/// How long an entry of a GID table is trusted, unless an address is removed.
+const GID_LIFETIME: Duration = Duration::from_secs(1);
 const RESENDS_PER_TURN: usize = 64;
 
 /// Why a client's MAD does not leave.
@@ -32,22 +34,23 @@ impl Server {
     pub(super) fn route(
         &mut self,
         via: Via,
-        bytes: Vec<u8>,
+        (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
     ) {
-        let mad = CmMad::parse(&bytes).inspect(|mad| self.metrics.received(&mad.message));
-        match mad.map(|mad| mad.message) {
-            Ok(Message::Request(request)) if self.should_hold(request.service_id) => {
-                self.reopening.hold(request.service_id, (via, bytes, arrival))
+        let Some(parsed) = mad else { return self.switch(via, (bytes, mad), arrival) };
+        self.metrics.received(&parsed.message);
+        match &parsed.message {
+            Message::Request(request) if self.should_hold(request.service_id) => {
+                self.reopening.hold(request.service_id, (via, bytes, parsed.clone(), arrival))
             }
-            _ => self.switch(via, bytes, arrival),
+            _ => self.switch(via, (bytes, mad), arrival),
         }
     }
 
     pub(super) fn switch(
         &mut self,
         via: Via,
-        bytes: Vec<u8>,
+        (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
     ) {
         let reach = |slot, port| {
@@ -59,7 +62,7 @@ impl Server {
                 Some(Some(_)) => Reach::Ready,
             }
         };
-        self.switchboard.incoming(uptime(), via, bytes, arrival, &reach);
+        self.switchboard.incoming(self.now, via, (bytes, mad), arrival, &reach);
     }
 
     pub(super) fn send_for(&mut self, slot: Slot, via: Via, bytes: &[u8]) -> Result<(), Offence> {
@@ -69,17 +72,18 @@ impl Server {
         if !identity.ports.contains(&via.port) {
             return Err("it sent a MAD by a port that is not its own".into());
         }
+        let pid = identity.pid;
         let objection = self.vet(slot, via, &mad.message).err().map(|(reason, fault)| {
-            let (name, pid) = (mad.message.name(), identity.pid);
+            let name = mad.message.name();
             self.refusals.log(format_args!("a {name} of process {pid} is refused: {fault}"));
             reason
         });
-        let outcome = self.switchboard.outgoing(uptime(), slot, Transmit { via, mad }, objection);
+        let outcome = self.switchboard.outgoing(self.now, slot, Transmit { via, mad }, objection);
         outcome.map_err(|foreign| foreign.to_string())
     }
 
     /// Whether a message says only what is true of its sender.
-    fn vet(&self, slot: Slot, via: Via, message: &Message) -> Result<(), Objection> {
+    fn vet(&mut self, slot: Slot, via: Via, message: &Message) -> Result<(), Objection> {
         let port = via.port;
         let own_guid = |guid: Guid| {
             require(
@@ -108,9 +112,18 @@ impl Server {
             }
             Message::SidrRequest(request) => {
                 let index = via.peer.vector.global.map_or(0, |route| route.gid_index);
+                let (now, name) = (Instant::now(), (port, index));
+                let (service, private_data) = (request.service_id, &request.private_data);
+                // A refusal never rests on an old entry.
+                if let Some(&source) = self.gids.get(now, &name)
+                    && self.vet_source(slot, port, source, service, private_data).is_ok()
+                {
+                    return Ok(());
+                }
                 let entry = self.host.tables(port).ok().and_then(|it| it.gid(index).ok()?);
                 let source = entry.map(|entry| entry.gid).unwrap_or_default();
-                self.vet_source(slot, port, source, request.service_id, &request.private_data)
+                self.gids.insert(name, source, now + GID_LIFETIME);
+                self.vet_source(slot, port, source, service, private_data)
             }
             // A refusal may come just after its listener has closed.
             Message::SidrReply(reply) if reply.status == SidrStatus::Success => {
@@ -155,8 +168,11 @@ impl Server {
     /// A number with no queue pair behind it passes: some programs reserve theirs.
     fn vet_queue_pair(&self, slot: Slot, port: PortId, qpn: Qpn) -> Result<(), Objection> {
         let uid = self.members[&slot].identity.uid;
+        if uid == 0 || qpn == Qpn(0) {
+            return Ok(());
+        }
         let device = self.host.device(port).ok().filter(|device| device.as_raw().is_some());
-        let Some(device) = device.filter(|_| uid != 0 && qpn != Qpn(0)) else { return Ok(()) };
+        let Some(device) = device else { return Ok(()) };
         let owner = self.owners.owner(device.name(), qpn);
         let owner = owner.map_err(|_| {
             (RejectReason::NoResources, "the kernel does not say whose queue pair it is")
@@ -171,16 +187,27 @@ impl Server {
         while let Some((key, record)) = self.switchboard.poll_change() {
             self.claims.set(Key::Record(key), record.cloned().map(Value::Record).as_ref());
         }
-        self.claims.commit();
         while let Some(output) = self.switchboard.poll_output() {
             match output {
-                Output::Send(transmit) => {
-                    self.metrics.sent(&transmit.mad.message);
-                    let Transmit { via, mad } = transmit;
-                    self.host.send(via.port, &Envelope { peer: via.peer, bytes: mad.encode() });
+                Output::Send(Transmit { via, ref mad }) => {
+                    let mut envelope =
+                        Envelope { peer: via.peer, bytes: std::mem::take(&mut self.mad_bytes) };
+                    mad.encode_into(&mut envelope.bytes);
+                    self.metrics.sent(&mad.message);
+                    self.host.send(via.port, &envelope);
+                    self.mad_bytes = envelope.bytes;
                 }
                 Output::Deliver(slot, via, bytes, arrival) => {
-                    self.tell(slot, &FromBroker::Mad(via, bytes, arrival))
+                    self.tell(slot, &FromBroker::Mad(via, &bytes, arrival))
+                }
+                Output::DeliverLast(slot, via, bytes) => {
+                    match self.members.get(&slot).is_some_and(|member| member.leases.is_some()) {
+                        true => self.tell(slot, &FromBroker::LastMad(via, &bytes)),
+                        false => self.tell(
+                            slot,
+                            &FromBroker::Mad(via, &bytes, Err(RejectReason::Unsupported)),
+                        ),
+                    }
                 }
                 Output::Stale(slot, id) => self.tell(slot, &FromBroker::Stale(id)),
                 Output::Dropped(cause) => self.metrics.dropped(cause),

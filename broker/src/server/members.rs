@@ -1,20 +1,21 @@
 //! The clients: entering, going missing and dying.
 
-use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, IdKey};
 use ibcm_mad::{Pkey, ServiceId};
 use rand::seq::IteratorRandom;
 use rustix::net::{AddressFamily, SocketType, socketpair};
 
+use super::Server;
 use super::claims::{Bound, Identity, Key, Value};
 use super::holdings::Joined;
 use super::lines::{LineKey, Offence, Stage};
-use super::{Server, uptime};
-use crate::protocol::{FromBroker, LATER_PORTS, Ticket, encode};
+use crate::leases::Leases;
+use crate::protocol::{FromBroker, LATER_PORTS, LEASES, Ticket, encode};
 use crate::{Slot, socket};
 
 /// A dying process closes its socket a moment before or after its lock.
@@ -29,6 +30,8 @@ pub(super) struct Member {
     pub reach: Option<(LineKey, OwnedFd)>,
     /// Whether it has asked for `LATER_PORTS`. To another, a second `About` is garbage.
     pub follows_ports: bool,
+    /// If it has asked for `LEASES`.
+    pub leases: Option<Leases>,
     pub services: HashMap<ServiceId, Vec<Bound>>,
     pub binding_count: usize,
     pub groups: HashMap<(IdKey, Address), Joined>,
@@ -43,11 +46,12 @@ impl Member {
             identity,
             reach: None,
             follows_ports: false,
-            services: HashMap::new(),
+            leases: None,
+            services: HashMap::default(),
             binding_count: 0,
-            groups: HashMap::new(),
+            groups: HashMap::default(),
             open_questions: 0,
-            broadcast_deadlines: HashMap::new(),
+            broadcast_deadlines: HashMap::default(),
         }
     }
 
@@ -65,6 +69,9 @@ impl Server {
         ticket: Option<Ticket>,
     ) -> Result<(), Offence> {
         let follows_ports = ports.contains(&LATER_PORTS);
+        // Without the table, each of its binds is a call.
+        let (leases, table) =
+            ports.contains(&LEASES).then(Leases::create).and_then(Result::ok).unzip();
         ports.retain(|port| self.ports.contains_key(port));
         if ports.is_empty() {
             return Err("none of its ports is served".into());
@@ -83,7 +90,7 @@ impl Server {
         let identity = Identity { pid, uid, name, token, ports };
         self.claims.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
         let member = self.members.entry(slot).or_insert_with(|| Member::new(identity.clone()));
-        (member.identity, member.follows_ports) = (identity, follows_ports);
+        (member.identity, member.follows_ports, member.leases) = (identity, follows_ports, leases);
         member.services.values_mut().flatten().for_each(|bound| bound.is_confirmed = false);
         member.groups.values_mut().for_each(|joined| joined.is_confirmed = false);
         // It gave up waiting on that one.
@@ -91,11 +98,15 @@ impl Server {
         self.lines.entry(key).and_modify(|line| line.stage = Stage::Entered(slot));
         self.pass_on();
 
-        let passed: Vec<_> =
-            [theirs.as_fd()].into_iter().chain(sign.as_ref().map(AsFd::as_fd)).collect();
-        let welcome = encode(&FromBroker::Welcome(ticket));
+        let passed =
+            [table.as_ref().map(AsFd::as_fd), Some(theirs.as_fd()), sign.as_ref().map(AsFd::as_fd)];
+        let passed: Vec<_> = passed.into_iter().flatten().collect();
+        let welcome: FromBroker = match table {
+            Some(_) => FromBroker::WelcomeWithLeases(ticket),
+            None => FromBroker::Welcome(ticket),
+        };
         let _a_closed_line_shows_next =
-            socket::send_with(&self.lines[&key].socket, &welcome, &passed);
+            socket::send_with(&self.lines[&key].socket, &encode(&welcome), &passed);
         // A port may have come since its greeting.
         self.tell_of_ports(slot);
         for names in self.switchboard.recorded(slot) {
@@ -166,7 +177,7 @@ impl Server {
         }
         self.claims.set(Key::Client(slot), None);
         self.claims.erase_sign_of_life(slot);
-        self.switchboard.bury(uptime(), slot);
+        self.switchboard.bury(self.now, slot);
     }
 
     /// For a slot whose line has just spoken.
@@ -174,7 +185,7 @@ impl Server {
         self.members.get_mut(&slot).expect("it has entered")
     }
 
-    pub(super) fn tell(&mut self, slot: Slot, message: &FromBroker) {
+    pub(super) fn tell(&mut self, slot: Slot, message: &FromBroker<&[u8]>) {
         if let Some(key) = self.members.get(&slot).and_then(Member::line) {
             self.say(key, message);
         }

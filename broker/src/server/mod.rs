@@ -1,6 +1,7 @@
 //! The broker: one thread, which waits for nothing but its epoll.
 
 mod calls;
+mod cells;
 mod claims;
 mod complaints;
 mod holdings;
@@ -12,7 +13,7 @@ mod reopening;
 mod restart;
 mod rows;
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, Permissions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -22,12 +23,13 @@ use std::time::{Duration, Instant};
 
 use claims::Claims;
 use complaints::Complaints;
+use foldhash::{HashMap, HashSet};
 use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_host::addr::QueuePairOwners;
-use ibcm_host::{FIRST_FREE_TOKEN, LocalHost, Settings};
-use ibcm_mad::ServiceId;
-use ibcm_sys::Wakeup;
+use ibcm_host::{FIRST_FREE_TOKEN, Input, LocalHost, Settings};
+use ibcm_mad::{Gid, ServiceId};
+use ibcm_sys::{Cache, Ready, Wakeup};
 use lines::{Line, LineKey};
 use members::Member;
 use reopening::Reopening;
@@ -35,6 +37,8 @@ use rustix::event::epoll::EventFlags;
 use rustix::net::{self, SocketAddrUnix};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::protocol::LONGEST_FROM_CLIENT;
+use crate::socket::Inbox;
 use crate::switchboard::Switchboard;
 use crate::{About, Error, Lender, Metrics, Result, ServedPort, Slot, socket};
 
@@ -44,12 +48,16 @@ const FIRST_LINE: LineKey = DOOR + 2;
 /// How long a broker that stops waits for the answers to its leaves.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
+const PACKETS_PER_TURN: usize = 16;
+
 /// A broker.
 pub struct Server {
     host: LocalHost,
     about: About,
     ports: HashMap<PortId, LocalPort>,
     owners: QueuePairOwners,
+    /// By port and GID index.
+    gids: Cache<(PortId, u8), Gid>,
     switchboard: Switchboard,
     reopening: Reopening,
     claims: Claims,
@@ -80,6 +88,24 @@ pub struct Server {
     last_number: u64,
     /// When to stop, if there is no client by then.
     idle_limit: Option<Instant>,
+    group_count: usize,
+    /// The [`uptime`] at the start of this turn.
+    now: Duration,
+    /// The MAD that was sent last, kept for its memory.
+    mad_bytes: Vec<u8>,
+}
+
+/// The memory that each turn uses again.
+struct Buffers {
+    ready: Vec<Ready>,
+    inputs: Vec<Input>,
+    inbox: Inbox<PACKETS_PER_TURN>,
+}
+
+impl Buffers {
+    fn new() -> Self {
+        Self { ready: Vec::new(), inputs: Vec::new(), inbox: Inbox::new(LONGEST_FROM_CLIENT) }
+    }
 }
 
 /// Stops a [`Server`] from any thread.
@@ -126,7 +152,7 @@ impl Server {
         }
         let host = LocalHost::open(settings)?;
         host.claim_new_ports();
-        let (mut served, mut ports, mut failures) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut served, mut ports, mut failures) = (Vec::new(), HashMap::default(), Vec::new());
         for (id, name) in host.port_names() {
             match host.claim_port(id) {
                 Ok(port) => {
@@ -149,24 +175,28 @@ impl Server {
             switchboard: Switchboard::default(),
             reopening: Reopening::default(),
             claims,
-            unstored_services: HashSet::new(),
+            unstored_services: HashSet::default(),
             metrics: Arc::default(),
             dismissals: Complaints::default(),
             refusals: Complaints::default(),
             path: socket.into(),
             door: open_door(socket, group).map_err(unusable)?,
             stop: Arc::new(Wakeup::new()?),
-            lines: HashMap::new(),
+            lines: HashMap::default(),
             resting: BTreeSet::new(),
             viewers: VecDeque::new(),
             status_rest: None,
-            members: HashMap::new(),
+            members: HashMap::default(),
             roll_call: None,
-            askers: HashMap::new(),
-            abandoned: HashMap::new(),
-            abandoned_by: HashMap::new(),
+            askers: HashMap::default(),
+            abandoned: HashMap::default(),
+            abandoned_by: HashMap::default(),
             last_number: FIRST_LINE,
             idle_limit: None,
+            gids: Cache::new(256),
+            group_count: 0,
+            now: uptime(),
+            mad_bytes: Vec::new(),
         };
         server.host.poller().watch(&server.door, DOOR, EventFlags::IN)?;
         server.host.poller().watch(&*server.stop, STOP, EventFlags::IN)?;
@@ -197,7 +227,8 @@ impl Server {
 
     /// Serves until it is stopped.
     pub fn run(mut self) -> Result<()> {
-        while self.turn()? {}
+        let mut buffers = Buffers::new();
+        while self.turn(&mut buffers)? {}
         self.close();
         Ok(())
     }
@@ -205,7 +236,8 @@ impl Server {
     /// Likewise, and then until its last client has gone and that one's peers have answered, or
     /// have had `patience` for it.
     pub fn run_until_unused(mut self, patience: Duration) -> Result<()> {
-        while self.turn()? {}
+        let mut buffers = Buffers::new();
+        while self.turn(&mut buffers)? {}
         self.stop.clear();
         loop {
             let is_unused = self.members.is_empty() && self.lines.is_empty();
@@ -213,7 +245,7 @@ impl Server {
                 is_unused.then(|| self.idle_limit.unwrap_or(Instant::now() + patience));
             let is_done = self.switchboard.record_count() == 0;
             if self.idle_limit.is_some_and(|limit| is_done || limit <= Instant::now())
-                || !self.turn()?
+                || !self.turn(&mut buffers)?
             {
                 self.close();
                 return Ok(());
@@ -230,35 +262,58 @@ impl Server {
     }
 
     /// Waits once, and does what there is to do. Returns false if it was stopped.
-    fn turn(&mut self) -> Result<bool> {
+    fn turn(&mut self, Buffers { ready, inputs, inbox }: &mut Buffers) -> Result<bool> {
+        let deadline = self.host.next_deadline().into_iter().chain(self.next_deadline()).min();
+        ready.clear();
+        self.host.poller().wait(deadline, ready)?;
+        self.now = uptime();
+        ready.sort_unstable_by_key(|event| event.token);
+        let mut goes_on = true;
+        for event in ready.iter().take_while(|event| event.token < DOOR) {
+            // What is left unread is reported again.
+            self.host.read(event.token, inputs);
+        }
+        // The subnet administrator's answers come this way too.
+        if deadline.is_some() || !self.host.is_all_roce() {
+            self.host.handle_timers(Instant::now(), inputs);
+        }
+        inputs.drain(..).for_each(|input| self.handle_input(input));
+        let mut has_callers = false;
+        for event in ready.iter() {
+            match event.token {
+                FIRST_LINE.. => self.serve(event.token, event.flags, inbox),
+                DOOR => has_callers = true,
+                STOP => goes_on = false,
+                _ => {}
+            }
+        }
+        if has_callers {
+            self.answer_door();
+        }
+        if deadline.is_some() {
+            self.end_rests();
+            self.call_the_roll_if_due();
+            self.review_held_requests();
+            self.resend_farewells();
+            self.claims.retry_if_due();
+        }
+        self.show_status_if_due();
+        self.pass_on();
+        self.publish_levels();
+        Ok(goes_on)
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
         let due = [
-            self.host.next_deadline(),
             self.next_farewell(),
             self.reopening.next_deadline(),
             self.resting.first().map(|&(until, _)| until),
             self.roll_call.map(|(due, _)| due),
+            self.claims.next_deadline(),
             self.status_rest,
             self.idle_limit,
         ];
-        let mut ready = Vec::new();
-        self.host.poller().wait(due.into_iter().flatten().min(), &mut ready)?;
-        ready.sort_unstable_by_key(|event| event.token);
-        let is_ready = |token| ready.iter().any(|event| event.token == token);
-        self.read_host(ready.iter().map(|event| event.token).filter(|&token| token < DOOR));
-        for event in ready.iter().filter(|event| event.token >= FIRST_LINE) {
-            self.serve(event.token, event.flags);
-        }
-        if is_ready(DOOR) {
-            self.answer_door();
-        }
-        self.end_rests();
-        self.show_status_if_due();
-        self.call_the_roll_if_due();
-        self.review_held_requests();
-        self.resend_farewells();
-        self.pass_on();
-        self.publish_levels();
-        Ok(!is_ready(STOP))
+        due.into_iter().flatten().min()
     }
 
     fn next_number(&mut self) -> u64 {

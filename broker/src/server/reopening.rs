@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ibcm_cm_core::Via;
 use ibcm_cm_core::id::Arrival;
 use ibcm_mad::ServiceId;
-use ibcm_mad::cm::RejectReason;
+use ibcm_mad::cm::{CmMad, RejectReason};
 
 use super::Server;
 use crate::Slot;
@@ -19,7 +19,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const MAX_CLOSED: usize = 64;
 const MAX_HELD: usize = 256;
 
-type Request = (Via, Vec<u8>, Result<Arrival, RejectReason>);
+type Request = (Via, Vec<u8>, CmMad, Result<Arrival, RejectReason>);
 
 #[derive(Default)]
 pub(super) struct Reopening {
@@ -60,11 +60,11 @@ impl Server {
     /// Routes those whose port has a listener again, or has had its time.
     pub(super) fn review_held_requests(&mut self) {
         self.reopening.closed.retain(|&(until, ..)| Instant::now() < until);
-        for (service, (via, bytes, arrival)) in std::mem::take(&mut self.reopening.held) {
+        for (service, (via, bytes, mad, arrival)) in std::mem::take(&mut self.reopening.held) {
             if self.may_reopen(service) {
-                self.reopening.hold(service, (via, bytes, arrival));
+                self.reopening.hold(service, (via, bytes, mad, arrival));
             } else {
-                self.switch(via, bytes, arrival);
+                self.switch(via, (bytes, Some(&mad)), arrival);
             }
         }
     }

@@ -89,10 +89,9 @@ impl Server {
     }
 
     pub(super) fn publish_levels(&self) {
-        let groups = self.members.values().map(|member| member.groups.len()).sum();
         let (listeners, connections) =
             (self.switchboard.listener_count(), self.switchboard.record_count());
-        self.metrics.set_levels(self.members.len(), listeners, connections, groups);
+        self.metrics.set_levels(self.members.len(), listeners, connections, self.group_count);
         self.metrics.set_unsent(self.host.unsent());
     }
 }

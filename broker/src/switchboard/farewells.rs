@@ -17,7 +17,7 @@ const INTERVALS: [Duration; 2] = [Duration::from_millis(10), Timeout::from_expon
 impl Switchboard {
     /// Tells the peers of a client that has died. Its slot must stay empty while it has records.
     pub fn bury(&mut self, now: Duration, owner: Slot) {
-        for key in self.table.keys_of(owner).collect::<Vec<_>>() {
+        for key in self.table.keys_of(owner) {
             self.say_farewell(now, key);
         }
     }
@@ -33,7 +33,7 @@ impl Switchboard {
         let Some((_, key, sends_left)) = due else { return false };
         self.farewells.pop_first();
         if sends_left == 0 {
-            self.table.take(key);
+            self.table.remove(key);
         } else if self.table.get(key).is_some() {
             self.outputs.push_back(Output::Resent);
             self.table.change(key, |record| record.retries = record.retries.saturating_add(1));
@@ -44,7 +44,7 @@ impl Switchboard {
 
     /// Its timer finds nothing.
     pub(super) fn end_farewell(&mut self, key: RecordKey) {
-        self.table.take(key);
+        self.table.remove(key);
     }
 
     fn say_farewell(&mut self, now: Duration, key: RecordKey) {
@@ -75,7 +75,7 @@ impl Switchboard {
             self.table.change(key, |record| record.state = State::DisconnectSent);
             self.request_disconnect(now, key, record.most_resends);
         } else {
-            self.table.take(key);
+            self.table.remove(key);
         }
     }
 

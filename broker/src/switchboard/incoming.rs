@@ -44,23 +44,29 @@ impl Arriving<'_> {
 }
 
 impl Switchboard {
-    /// Takes a MAD from the wire. `reach` says whether a client can be given one from that port.
+    /// Takes a MAD from the wire, parsed unless it is malformed. `reach` says
+    /// whether a client can be given one from that port.
     pub fn incoming(
         &mut self,
         now: Duration,
         via: Via,
-        bytes: Vec<u8>,
+        (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
         reach: &dyn Fn(Slot, PortId) -> Reach,
     ) {
-        let verdict = match CmMad::parse(&bytes) {
-            Ok(CmMad { class_version: cm::CLASS_VERSION, transaction_id, message }) => {
-                self.route(&Arriving { now, via, transaction_id, arrival, reach }, &message)
+        let records = self.table.len();
+        let verdict = match mad {
+            Some(&CmMad { class_version: cm::CLASS_VERSION, transaction_id, ref message }) => {
+                self.route(&Arriving { now, via, transaction_id, arrival, reach }, message)
             }
-            Ok(_) => Err("unsupported"),
-            Err(_) => Err("malformed"),
+            Some(_) => Err("unsupported"),
+            None => Err("malformed"),
         };
+        let is_drep = mad.is_some_and(|mad| matches!(mad.message, Message::DisconnectReply(_)));
         match verdict {
+            Ok(Some(owner)) if is_drep && self.table.len() < records => {
+                self.outputs.push_back(Output::DeliverLast(owner, via, bytes))
+            }
             Ok(Some(owner)) => self.outputs.push_back(Output::Deliver(owner, via, bytes, arrival)),
             Ok(None) => {}
             Err(cause) => self.count_drop(cause),
@@ -224,7 +230,9 @@ impl Switchboard {
         });
         let found = found.map(|(key, record)| (key, record.state));
         if !mad.lives(Slot::of(id))? {
-            found.inspect(|&(key, _)| self.end_farewell(key));
+            if let Some((key, _)) = found {
+                self.end_farewell(key);
+            }
             return self.answer(mad, Message::DisconnectReply(Rtu::new(id, sender)));
         }
         if let Some((key, State::ReplySent | State::Established | State::DisconnectSent)) = found {
@@ -245,7 +253,9 @@ impl Switchboard {
             self.end_farewell(key.ok_or("no_owner")?);
             return Ok(None);
         }
-        key.inspect(|&key| self.table.change(key, |record| record.state = State::TimeWait));
+        if let Some(key) = key {
+            self.table.remove(key);
+        }
         Ok(Some(owner))
     }
 }

@@ -10,9 +10,10 @@ mod outgoing;
 mod record;
 mod table;
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use ibcm_cm_core::id::{Arrival, Binding};
 use ibcm_cm_core::{ClosedRequests, CommIds, Transmit, Via};
 use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
@@ -36,6 +37,8 @@ pub enum Output {
     Send(Transmit),
     /// Give this to a client.
     Deliver(Slot, Via, Vec<u8>, Result<Arrival, RejectReason>),
+    /// Give a client a DREP, on which the record of its connection was dropped.
+    DeliverLast(Slot, Via, Vec<u8>),
     /// Tell a client that this connection is stale.
     Stale(Slot, CommId),
     /// Count a drop, for this cause.
@@ -77,7 +80,7 @@ impl Switchboard {
 
     /// The next record to store, or with `None` to erase.
     pub fn poll_change(&mut self) -> Option<(RecordKey, Option<&Record>)> {
-        self.table.changed.pop_first().map(|key| (key, self.table.get(key)))
+        self.table.changed.pop_front().map(|key| (key, self.table.get(key)))
     }
 
     /// The next thing to do.
@@ -109,21 +112,22 @@ impl Switchboard {
         if names.ours.is_none() && record.copies > 1 {
             self.table.change(key, |record| record.copies -= 1);
         } else {
-            self.table.take(key);
+            self.table.remove(key);
         }
     }
 
     /// For a client that is back after a restart: what it should [`forget`](Self::forget) if over.
     pub fn recorded(&mut self, owner: Slot) -> Vec<CommIds> {
-        let keys: Vec<_> = self.table.keys_of(owner).collect();
         // Copies that were on their way have gone with the old socket.
-        keys.iter().for_each(|&key| self.table.change(key, |record| record.copies = 1));
+        for key in self.table.keys_of(owner) {
+            self.table.change(key, |record| record.copies = 1);
+        }
         self.records_of(owner).map(Record::names).collect()
     }
 
     /// A client's records, oldest first.
     pub fn records_of(&self, owner: Slot) -> impl Iterator<Item = &Record> {
-        self.table.keys_of(owner).filter_map(|key| self.table.get(key))
+        self.table.keys_of(owner).into_iter().filter_map(|key| self.table.get(key))
     }
 
     /// The slots that have records.

@@ -86,7 +86,16 @@ impl Switchboard {
             Message::Reject(reject) if reject.answered == Answered::Request => {
                 (Some(asked(reject.receiver)?), State::TimeWait)
             }
-            Message::Reject(_) | Message::DisconnectReply(_) => (key, State::TimeWait),
+            Message::Reject(_) => (key, State::TimeWait),
+            Message::DisconnectReply(reply) => {
+                // It may answer a DREQ for an earlier connection of the same number.
+                let ends =
+                    |record: &Record| record.peer.is_some_and(|peer| peer.id == reply.receiver);
+                if let Some(key) = key.filter(|&key| self.table.get(key).is_some_and(ends)) {
+                    self.table.remove(key);
+                }
+                return Some(());
+            }
             Message::Rtu(_) => (key, State::Established),
             Message::DisconnectRequest(_) => (key, State::DisconnectSent),
             _ => return Some(()),
@@ -113,8 +122,6 @@ impl Switchboard {
                 {
                     return (record.state, record.peer) = (State::RequestSent, None);
                 }
-                // That may answer a DREQ for an earlier connection of the same number.
-                Message::DisconnectReply(reply) if !record.is_with(via, reply.receiver) => return,
                 _ => record.state == next && next != State::TimeWait,
             };
             if is_repeat {

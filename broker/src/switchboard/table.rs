@@ -1,12 +1,13 @@
 //! The records, and the names by which they are found.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::hash::Hash;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, Hash};
 
 use ibcm_cm_core::{Origin, State, Via};
 use ibcm_mad::{CommId, Guid, Qpn};
 
-use super::Record;
+use super::record::{Peer, Record};
 use crate::Slot;
 
 /// Names a record.
@@ -14,19 +15,66 @@ pub type RecordKey = u64;
 
 #[derive(Default)]
 pub(super) struct Table {
-    records: HashMap<RecordKey, Record>,
-    by_owner: BTreeMap<Slot, BTreeSet<RecordKey>>,
-    by_our_id: HashMap<CommId, RecordKey>,
-    by_peer_id: HashMap<(Origin, CommId), RecordKey>,
-    by_peer_queue_pair: HashMap<(Origin, Guid, Qpn), RecordKey>,
-    pub changed: BTreeSet<RecordKey>,
+    /// Each with whether an older record has kept it out of `by_peer_queue_pair`.
+    records: foldhash::HashMap<RecordKey, (Record, bool)>,
+    /// A small set stays when it is empty, for its memory.
+    by_owner: foldhash::HashMap<Slot, foldhash::HashSet<RecordKey>>,
+    names: Names,
+    pub changed: VecDeque<RecordKey>,
     last_key: RecordKey,
 }
 
+/// The keys that peers choose are hashed with SipHash, so that they cannot be made to collide.
+#[derive(Default)]
+struct Names {
+    by_our_id: foldhash::HashMap<CommId, RecordKey>,
+    by_peer_id: HashMap<(Origin, CommId), RecordKey>,
+    by_peer_queue_pair: HashMap<(Origin, Guid, Qpn), RecordKey>,
+}
+
+/// What a record is found by: our comm ID, the peer's ID, and the peer's queue pair until it is over.
+#[derive(Clone, Copy, Default)]
+struct Listing(Option<CommId>, Option<Peer>, Option<Peer>);
+
+impl Listing {
+    fn of(record: &Record) -> Self {
+        let connected = record.peer.filter(|_| record.state != State::TimeWait);
+        Self(record.ours.map(|(id, _)| id), record.peer, connected)
+    }
+}
+
+impl Names {
+    /// Touches only the names that differ. Returns whether an older record has the queue pair.
+    fn update(&mut self, key: RecordKey, old: Listing, new: Listing) -> bool {
+        if old.0 != new.0 {
+            unlist(&mut self.by_our_id, old.0, key);
+            self.by_our_id.extend(new.0.map(|id| (id, key)));
+        }
+        if old.1 != new.1 {
+            let name = |peer: Peer| (peer.origin, peer.id);
+            unlist(&mut self.by_peer_id, old.1.map(name), key);
+            self.by_peer_id.extend(new.1.map(|peer| (name(peer), key)));
+        }
+        old.2 != new.2 && {
+            let name = |peer: Peer| (peer.origin, peer.node_guid, peer.qpn);
+            unlist(&mut self.by_peer_queue_pair, old.2.map(name), key);
+            new.2.is_some_and(|peer| {
+                *self.by_peer_queue_pair.entry(name(peer)).or_insert(key) != key
+            })
+        }
+    }
+}
+
 /// A name may be a newer record's by now.
-fn unlist<N: Eq + Hash>(index: &mut HashMap<N, RecordKey>, name: N, key: RecordKey) {
-    if index.get(&name) == Some(&key) {
-        index.remove(&name);
+fn unlist<N: Eq + Hash>(
+    index: &mut HashMap<N, RecordKey, impl BuildHasher>,
+    name: Option<N>,
+    key: RecordKey,
+) {
+    if let Some(Entry::Occupied(entry)) = name.map(|name| index.entry(name))
+        && *entry.get() == key
+    {
+        entry.remove();
     }
 }
 
@@ -39,44 +87,33 @@ impl Table {
     pub fn put(&mut self, key: RecordKey, record: Record) {
         self.last_key = self.last_key.max(key);
         self.by_owner.entry(record.owner).or_default().insert(key);
-        self.by_our_id.extend(record.ours.map(|(id, _)| (id, key)));
-        if let Some(peer) = record.peer {
-            self.by_peer_id.insert((peer.origin, peer.id), key);
-            if record.state != State::TimeWait {
-                self.by_peer_queue_pair
-                    .entry((peer.origin, peer.node_guid, peer.qpn))
-                    .or_insert(key);
-            }
-        }
-        self.records.insert(key, record);
-        self.changed.insert(key);
+        let is_unlisted = self.names.update(key, Listing::default(), Listing::of(&record));
+        self.records.insert(key, (record, is_unlisted));
+        self.changed.push_back(key);
     }
 
-    pub fn take(&mut self, key: RecordKey) -> Option<Record> {
-        let record = self.records.remove(&key)?;
+    pub fn remove(&mut self, key: RecordKey) {
+        let Some((record, _)) = self.records.remove(&key) else { return };
         let owned = self.by_owner.entry(record.owner).or_default();
         owned.remove(&key);
         if owned.is_empty() {
-            self.by_owner.remove(&record.owner);
+            owned.shrink_to(64);
         }
-        record.ours.inspect(|&(id, _)| unlist(&mut self.by_our_id, id, key));
-        if let Some(peer) = record.peer {
-            unlist(&mut self.by_peer_id, (peer.origin, peer.id), key);
-            unlist(&mut self.by_peer_queue_pair, (peer.origin, peer.node_guid, peer.qpn), key);
-        }
-        self.changed.insert(key);
-        Some(record)
+        self.names.update(key, Listing::of(&record), Listing::default());
+        self.changed.push_back(key);
     }
 
     pub fn change(&mut self, key: RecordKey, change: impl FnOnce(&mut Record)) {
-        if let Some(mut record) = self.take(key) {
-            change(&mut record);
-            self.put(key, record);
-        }
+        let Some((record, is_unlisted)) = self.records.get_mut(&key) else { return };
+        let mut old = Listing::of(record);
+        old.2.take_if(|_| *is_unlisted);
+        change(record);
+        *is_unlisted = self.names.update(key, old, Listing::of(record));
+        self.changed.push_back(key);
     }
 
     pub fn get(&self, key: RecordKey) -> Option<&Record> {
-        self.records.get(&key)
+        self.records.get(&key).map(|(record, _)| record)
     }
 
     pub fn len(&self) -> usize {
@@ -84,24 +121,28 @@ impl Table {
     }
 
     pub fn is_empty(&self) -> bool {
-        let indices = [self.by_our_id.len(), self.by_peer_id.len(), self.by_peer_queue_pair.len()];
-        self.records.is_empty() && self.by_owner.is_empty() && indices == [0; 3]
+        let Names { by_our_id, by_peer_id, by_peer_queue_pair } = &self.names;
+        let indices = [by_our_id.len(), by_peer_id.len(), by_peer_queue_pair.len()];
+        self.records.is_empty() && self.owners().next().is_none() && indices == [0; 3]
     }
 
     pub fn count_of(&self, owner: Slot) -> usize {
-        self.by_owner.get(&owner).map_or(0, BTreeSet::len)
+        self.by_owner.get(&owner).map_or(0, |keys| keys.len())
     }
 
-    pub fn keys_of(&self, owner: Slot) -> impl Iterator<Item = RecordKey> {
-        self.by_owner.get(&owner).into_iter().flatten().copied()
+    /// Oldest first.
+    pub fn keys_of(&self, owner: Slot) -> Vec<RecordKey> {
+        let mut keys: Vec<_> = self.by_owner.get(&owner).into_iter().flatten().copied().collect();
+        keys.sort_unstable();
+        keys
     }
 
     pub fn owners(&self) -> impl Iterator<Item = Slot> {
-        self.by_owner.keys().copied()
+        self.by_owner.iter().filter(|(_, keys)| !keys.is_empty()).map(|(&owner, _)| owner)
     }
 
     pub fn with_our_id(&self, id: CommId) -> Option<(RecordKey, &Record)> {
-        self.entry(self.by_our_id.get(&id))
+        self.entry(self.names.by_our_id.get(&id))
     }
 
     pub fn with_peer_id(&self, via: &Via, id: CommId) -> Option<(RecordKey, &Record)> {
@@ -109,14 +150,14 @@ impl Table {
     }
 
     pub fn at(&self, origin: Origin, id: CommId) -> Option<(RecordKey, &Record)> {
-        self.entry(self.by_peer_id.get(&(origin, id)))
+        self.entry(self.names.by_peer_id.get(&(origin, id)))
     }
 
     pub fn with_queue_pair(&self, via: &Via, guid: Guid, qpn: Qpn) -> Option<(RecordKey, &Record)> {
-        self.entry(via.origins().find_map(|at| self.by_peer_queue_pair.get(&(at, guid, qpn))))
+        self.entry(via.origins().find_map(|at| self.names.by_peer_queue_pair.get(&(at, guid, qpn))))
     }
 
     fn entry(&self, key: Option<&RecordKey>) -> Option<(RecordKey, &Record)> {
-        key.map(|key| (*key, &self.records[key]))
+        key.map(|key| (*key, &self.records[key].0))
     }
 }

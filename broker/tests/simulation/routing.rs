@@ -57,8 +57,8 @@ fn mad(message: Message) -> CmMad {
 }
 
 fn hear(board: &mut Switchboard, message: Message, reach: Reach) -> Vec<Output> {
-    let (bytes, at) = (mad(message).encode(), Ok(arrival(REMOTE, BROKER)));
-    board.incoming(Duration::ZERO, via(REMOTE), bytes, at, &|_, _| reach);
+    let (mad, at) = (mad(message), Ok(arrival(REMOTE, BROKER)));
+    board.incoming(Duration::ZERO, via(REMOTE), (mad.encode(), Some(&mad)), at, &|_, _| reach);
     from_fn(|| board.poll_output()).collect()
 }
 

@@ -179,6 +179,7 @@ impl World {
                 self.wire.push_back((BROKER, to, mad.encode()));
             }
             Output::Deliver(slot, via, bytes, at) => tell(slot, FromBroker::Mad(via, bytes, at)),
+            Output::DeliverLast(slot, via, bytes) => tell(slot, FromBroker::LastMad(via, bytes)),
             Output::Stale(slot, id) => tell(slot, FromBroker::Stale(id)),
             _ => {}
         }
@@ -200,7 +201,9 @@ impl World {
     fn read_broker(&mut self, end: usize) -> bool {
         let End { cm, down, alive: true, .. } = &mut self.ends[end] else { return false };
         match down.pop_front() {
-            Some(FromBroker::Mad(_, bytes, _)) => self.receive(end, &bytes),
+            Some(FromBroker::Mad(_, bytes, _) | FromBroker::LastMad(_, bytes)) => {
+                self.receive(end, &bytes)
+            }
             Some(FromBroker::Stale(id)) => cm.end_stale(self.start + self.now, id),
             Some(FromBroker::Recorded(names)) => cm.report_if_ended(names),
             _ => return false,
@@ -235,7 +238,14 @@ impl World {
             true => Reach::Ready,
             false => Reach::Nobody,
         };
-        self.board.incoming(self.now, via(from), bytes, Ok(arrival(from, to)), &reach);
+        let mad = CmMad::parse(&bytes).ok();
+        self.board.incoming(
+            self.now,
+            via(from),
+            (bytes, mad.as_ref()),
+            Ok(arrival(from, to)),
+            &reach,
+        );
         true
     }
 

@@ -59,8 +59,19 @@ impl<'a> Attributes<'a> {
         self.all().find(|(kind, _)| *kind == wanted as u16).map(|(_, value)| value)
     }
 
+    /// Finds them in one pass.
+    pub fn several<const N: usize>(self, wanted: [Attribute; N]) -> [Option<&'a [u8]>; N] {
+        let mut values = [None; N];
+        for (kind, value) in self.all() {
+            if let Some(index) = wanted.iter().position(|&it| it as u16 == kind) {
+                values[index].get_or_insert(value);
+            }
+        }
+        values
+    }
+
     pub fn number(self, wanted: Attribute) -> Option<u32> {
-        u32::read_from_bytes(self.get(wanted)?).ok()
+        number(self.get(wanted))
     }
 
     pub fn text(self, wanted: Attribute) -> Option<&'a [u8]> {
@@ -70,6 +81,11 @@ impl<'a> Attributes<'a> {
     pub fn entries(self, table: Attribute) -> impl Iterator<Item = Self> {
         Self(self.get(table).unwrap_or_default()).all().map(|(_, entry)| Self(entry))
     }
+}
+
+/// An attribute's value as a number.
+pub(crate) fn number(value: Option<&[u8]>) -> Option<u32> {
+    u32::read_from_bytes(value?).ok()
 }
 
 pub(crate) struct Nldev {

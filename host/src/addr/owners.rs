@@ -1,14 +1,15 @@
 //! Whose a queue pair is, by the kernel's own tracking of resources.
 
-use std::collections::HashMap;
-use std::os::unix::fs::MetadataExt;
-use std::{fs, io};
+use std::io;
+use std::os::fd::OwnedFd;
 
+use foldhash::HashMap;
 use ibcm_mad::Qpn;
 use ibcm_sys::Mutex;
+use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::Errno;
 
-use crate::addr::nldev::{Attribute, Attributes, Command, Nldev};
+use crate::addr::nldev::{Attribute, Attributes, Command, Nldev, number};
 
 /// Who made a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,31 @@ pub struct QueuePairOwners(Option<Mutex<Lookup>>);
 struct Lookup {
     nldev: Nldev,
     devices: HashMap<String, Device>,
+    threads: Threads,
+}
+
+/// The open /proc folders of the threads that were asked about last, newest first.
+///
+/// A folder stays with its thread, so a number that is used again or a change of user is noticed.
+#[derive(Default)]
+struct Threads(Vec<(u32, OwnedFd)>);
+
+impl Threads {
+    const MAX_OPEN: usize = 32;
+
+    fn user(&mut self, thread: u32) -> Option<u32> {
+        let user = |folder: &OwnedFd| fstat(folder).ok().map(|status| status.st_uid);
+        let known = self.0.iter().find(|(number, _)| *number == thread);
+        // The folder of a thread that has ended is root's.
+        if let Some(uid @ 1..) = known.and_then(|(_, folder)| user(folder)) {
+            return Some(uid);
+        }
+        self.0.retain(|(number, _)| *number != thread);
+        self.0.truncate(Self::MAX_OPEN - 1);
+        let folder = open(format!("/proc/{thread}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        self.0.insert(0, (thread, folder.ok()?));
+        user(&self.0[0].1)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -43,27 +69,24 @@ struct Creator {
 
 impl Creator {
     fn of(resource: Attributes<'_>) -> Self {
-        Self {
-            is_kernel: resource.text(Attribute::KernelName).is_some(),
-            thread: resource.number(Attribute::Thread),
-            domain: resource.number(Attribute::Domain),
-        }
-    }
-
-    fn user(&self) -> Option<u32> {
-        Some(fs::metadata(format!("/proc/{}", self.thread?)).ok()?.uid())
+        let [kernel_name, thread, domain] =
+            resource.several([Attribute::KernelName, Attribute::Thread, Attribute::Domain]);
+        Self { is_kernel: kernel_name.is_some(), thread: number(thread), domain: number(domain) }
     }
 }
 
 impl QueuePairOwners {
     /// Opens an RDMA netlink socket, which takes no privilege. A kernel with no RDMA has no devices.
     pub fn open() -> io::Result<Self> {
-        let lookup = |nldev| Mutex::new(Lookup { nldev, devices: HashMap::new() });
+        let lookup = |nldev| {
+            Mutex::new(Lookup { nldev, devices: HashMap::default(), threads: Threads::default() })
+        };
         Ok(Self(Nldev::open()?.map(lookup)))
     }
 
     /// The owner of a queue pair on a device such as `mlx5_0`, or `None` if either does not exist.
-    /// It takes three system calls for one that is on the first port and past RESET.
+    /// For one that is on the first port and past RESET, and whose thread is known, it takes a send,
+    /// a receive and an `fstat`.
     ///
     /// # Errors
     ///
@@ -106,17 +129,20 @@ impl Lookup {
             }
             other => return other.map(|_| None),
         };
+        if let Some(uid) = creator.thread.and_then(|thread| self.threads.user(thread)) {
+            return Ok(Some(Owner::User(uid)));
+        }
         // The kernel names a thread, which a queue pair can outlive.
-        let of_domain = || {
+        let mut of_domain = || {
             let keys =
                 [(Attribute::DeviceIndex, device.index), (Attribute::Domain, creator.domain?)];
-            self.nldev.get(Command::Domain, &keys, Creator::of).ok()?.user()
+            self.threads.user(self.nldev.get(Command::Domain, &keys, Creator::of).ok()?.thread?)
         };
         let unnamed = || {
             let text = format!("queue pair {qpn} was made by a thread that has ended or is hidden");
             io::Error::new(io::ErrorKind::NotFound, text)
         };
-        Ok(Some(Owner::User(creator.user().or_else(of_domain).ok_or_else(unnamed)?)))
+        Ok(Some(Owner::User(of_domain().ok_or_else(unnamed)?)))
     }
 
     fn creator(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Creator>> {
