@@ -1,7 +1,7 @@
 // Connections a second through librdmacm, each with a queue pair on one shared completion queue.
 //
 //   connect PORT                        serves until it is killed
-//   connect PORT IP COUNT IN_FLIGHT     prints the rate and percentiles as JSON
+//   connect PORT IP COUNT IN_FLIGHT     prints rates, switches and percentiles as JSON
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
@@ -83,10 +83,21 @@ static void connect_all(struct sockaddr *to, int count, int in_flight, struct rd
     }
 }
 
-static void disconnect_all(int count, struct rdma_cm_id **ids) {
-    enum { AT_ONCE = 64 };
+// Of all threads on this host, the kernel's too.
+static long context_switches(void) {
+    char line[256];
+    long count = -1;
+    FILE *totals = fopen("/proc/stat", "r");
+    MUST(totals);
+    while (fgets(line, sizeof line, totals) && sscanf(line, "ctxt %ld", &count) != 1)
+        ;
+    MUST(count >= 0 && !fclose(totals));
+    return count;
+}
+
+static void disconnect_all(int count, int in_flight, struct rdma_cm_id **ids) {
     for (int begun = 0, done = 0; done < count; done++) {
-        for (; begun < count && begun - done < AT_ONCE; begun++)
+        for (; begun < count && begun - done < in_flight; begun++)
             MUST(!rdma_disconnect(ids[begun]));
         struct rdma_cm_event event = next_event();
         if (event.event != RDMA_CM_EVENT_DISCONNECTED)
@@ -109,11 +120,18 @@ int main(int argc, char **argv) {
 
     // The first opens the devices and finds the neighbour, and is not counted.
     connect_all((struct sockaddr *)&address, 1, 1, ids + count, took_ms + count);
+    long switches = context_switches();
     double start = now_ms();
     connect_all((struct sockaddr *)&address, count, in_flight, ids, took_ms);
     double rate = count * 1e3 / (now_ms() - start);
-    disconnect_all(count + 1, ids);
+    start = now_ms();
+    disconnect_all(count, in_flight, ids);
+    double disconnect_rate = count * 1e3 / (now_ms() - start);
+    switches = context_switches() - switches;
+    disconnect_all(1, 1, ids + count);
     qsort(took_ms, count, sizeof *took_ms, ascending);
-    printf("{\"per_second\":%.2f,\"connect_ms\":{\"p50\":%.3f,\"p99\":%.3f}}\n", rate,
+    printf("{\"per_second\":%.2f,\"disconnects\":%.2f,\"switches\":%.2f,"
+           "\"connect_ms\":{\"p50\":%.3f,\"p99\":%.3f}}\n",
+           rate, disconnect_rate, (double)switches / count,
            took_ms[(count - 1) / 2], took_ms[(count * 99 + 99) / 100 - 1]);
 }
