@@ -7,12 +7,12 @@ use ibcm::{Address, Gid, IbAddress, Pkey, PortSpace, Service};
 use libc::{AF_INET, AF_INET6, sockaddr, sockaddr_in, sockaddr_in6};
 
 use crate::abi::{AF_IB, SockaddrIb, Storage};
-use crate::fault::{Fault, Outcome, require};
+use crate::error::{Error, Result, require};
 
 const PORT_BITS: u64 = 0xffff;
 
 /// A program's address. It may be as short as its family allows, and unaligned.
-pub unsafe fn read(address: *const sockaddr) -> Outcome<Address> {
+pub unsafe fn read(address: *const sockaddr) -> Result<Address> {
     require(!address.is_null(), "the address is null")?;
     // SAFETY: the program's promise is that it is whole, by the family that it starts with.
     unsafe {
@@ -28,7 +28,7 @@ pub unsafe fn read(address: *const sockaddr) -> Outcome<Address> {
                 Ok(SocketAddr::from(SocketAddrV6::new(ip, port, 0, given.sin6_scope_id)).into())
             }
             AF_IB => Ok(from_ib(&address.cast::<SockaddrIb>().read_unaligned()).into()),
-            other => Err(Fault::invalid(format!("the address has the family {other}"))),
+            other => Err(Error::invalid(format!("the address has the family {other}"))),
         }
     }
 }

@@ -9,7 +9,7 @@ use libc::{IPPROTO_TCP, IPPROTO_UDP, SOCK_DGRAM, SOCK_STREAM, sockaddr, socklen_
 
 use crate::abi::{self, Addrinfo, SockaddrIb};
 use crate::entry::{bytes, enter, given_mut};
-use crate::fault::{Outcome, made, require};
+use crate::error::{Result, non_null, require};
 use crate::library::Library;
 
 /// The bytes of a `sockaddr`, if there is one.
@@ -41,7 +41,7 @@ fn question(hints: &Addrinfo) -> libc::addrinfo {
 }
 
 /// A GID is written like an IPv6 address.
-unsafe fn as_gid(found: *const sockaddr, space: u32) -> Outcome<Bytes> {
+unsafe fn as_gid(found: *const sockaddr, space: u32) -> Result<Bytes> {
     // SAFETY: the caller has it from the resolver.
     let address = unsafe { crate::addresses::read(found) }?;
     let known = [(space != 0, !0xffff), (address.port() != 0, 0xffff)];
@@ -59,7 +59,7 @@ unsafe fn as_gid(found: *const sockaddr, space: u32) -> Outcome<Bytes> {
 }
 
 /// The result for the resolver's first answer, and its one address.
-unsafe fn result_for(found: &libc::addrinfo, hints: &Addrinfo) -> Outcome<(Addrinfo, Bytes)> {
+unsafe fn result_for(found: &libc::addrinfo, hints: &Addrinfo) -> Result<(Addrinfo, Bytes)> {
     let is_stream = found.ai_socktype == SOCK_STREAM;
     let or = |given, stream, datagram| {
         if given != 0 {
@@ -88,13 +88,13 @@ unsafe fn result_for(found: &libc::addrinfo, hints: &Addrinfo) -> Outcome<(Addri
     }
 }
 
-fn allocate(bytes: &[u8]) -> Outcome<(*mut sockaddr, socklen_t)> {
+fn allocate(bytes: &[u8]) -> Result<(*mut sockaddr, socklen_t)> {
     if bytes.is_empty() {
         return Ok(Default::default());
     }
     // SAFETY: the copy has that much room.
     unsafe {
-        let copy = made("malloc", libc::malloc(bytes.len()))?;
+        let copy = non_null("malloc", libc::malloc(bytes.len()))?;
         copy.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         Ok((copy.cast(), bytes.len() as socklen_t))
     }
@@ -105,8 +105,8 @@ unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     given: Option<&Addrinfo>,
-    place: &mut *mut Addrinfo,
-) -> Outcome<c_int> {
+    out: &mut *mut Addrinfo,
+) -> Result<c_int> {
     let hints = given.copied().unwrap_or_default();
     let Addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = hints;
     // SAFETY: the program's promise. The resolver's list is read before it is freed.
@@ -139,19 +139,19 @@ unsafe fn look_up(
         }
         (result.ai_src_addr, result.ai_src_len) = allocate(&source)?;
         (result.ai_dst_addr, result.ai_dst_len) = allocate(&peer)?;
-        *place = made("malloc", libc::malloc(size_of::<Addrinfo>()).cast())?;
-        place.write(result);
+        *out = non_null("malloc", libc::malloc(size_of::<Addrinfo>()).cast())?;
+        out.write(result);
     }
     Ok(0)
 }
 
 export! { "1.0"
-    fn rdma_getaddrinfo(node: *const c_char, service: *const c_char, hints: *const Addrinfo, place: *mut *mut Addrinfo) -> c_int {
+    fn rdma_getaddrinfo(node: *const c_char, service: *const c_char, hints: *const Addrinfo, out: *mut *mut Addrinfo) -> c_int {
         let outcome = enter("rdma_getaddrinfo", || {
             require(!(node.is_null() && service.is_null() && hints.is_null()), "there is nothing to look up")?;
             Library::get()?;
             // SAFETY: the program's promise.
-            unsafe { look_up(node, service, hints.as_ref(), given_mut("the result's place", place)?) }
+            unsafe { look_up(node, service, hints.as_ref(), given_mut("the result's address", out)?) }
         });
         outcome.unwrap_or(-1)
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io;
 use std::ptr::{self, NonNull};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ibcm::mad::port::HardwarePort;
 use ibcm::{Domain, datapath};
@@ -13,7 +13,7 @@ use ibcm_sys::{Mutex, PerProcess};
 
 use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdInitAttr};
 use crate::entry::enter;
-use crate::fault::{Fault, Outcome, made};
+use crate::error::{Error, Result, non_null};
 use crate::library::Library;
 use crate::verbs::extended;
 
@@ -25,6 +25,8 @@ struct Contexts {
     open: Mutex<Vec<Arc<Device>>>,
     /// What each list from `rdma_get_devices` has, by its address.
     lists: Mutex<BTreeMap<usize, Vec<Arc<Device>>>>,
+    /// By name, each with how often such a device had been removed when it was looked up.
+    known: Mutex<BTreeMap<String, (u64, Weak<Device>)>>,
 }
 
 fn contexts() -> &'static Contexts {
@@ -49,7 +51,7 @@ impl Device {
     }
 
     /// The protection domain of IDs that are given none.
-    pub fn domain(&self) -> Outcome<Opaque> {
+    pub fn domain(&self) -> Result<Opaque> {
         if self.domain.get().is_none() {
             let domain = self.opened.create_domain().map_err(ibcm::Error::from)?;
             self.domain.get_or_init(|| domain);
@@ -57,7 +59,7 @@ impl Device {
         Ok(pointer(self.domain.get().and_then(Domain::as_raw)))
     }
 
-    pub fn xrc_domain(&self) -> Outcome<Opaque> {
+    pub fn xrc_domain(&self) -> Result<Opaque> {
         let mut domain = self.xrc_domain.lock();
         if *domain == 0 {
             let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
@@ -69,7 +71,7 @@ impl Device {
                     &mut wanted,
                 )
             };
-            *domain = made("ibv_open_xrcd", opened)?.expose_provenance();
+            *domain = non_null("ibv_open_xrcd", opened)?.expose_provenance();
         }
         Ok(ptr::with_exposed_provenance_mut(*domain))
     }
@@ -87,23 +89,23 @@ fn close_removed() {
     });
 }
 
-fn open(name: &str) -> Outcome<Arc<Device>> {
+fn open(name: &str) -> Result<Arc<Device>> {
     let mut all = contexts().open.lock();
     if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
         return Ok(device.clone());
     }
     let incarnation = incarnation(name)
-        .map_err(|cause| Fault::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
+        .map_err(|cause| Error::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
     let opened =
-        datapath::Device::open_private(name).map_err(|cause| Fault::new(libc::ENODEV, cause))?;
+        datapath::Device::open_private(name).map_err(|cause| Error::new(libc::ENODEV, cause))?;
     let (domain, xrc_domain) = Default::default();
     all.push(Arc::new(Device { incarnation, opened, domain, xrc_domain }));
     Ok(all[all.len() - 1].clone())
 }
 
 impl Library {
-    pub fn device(&self, name: &str) -> Outcome<Arc<Device>> {
-        let (removals, mut known) = (self.stack.removals(name), self.devices.lock());
+    pub fn device(&self, name: &str) -> Result<Arc<Device>> {
+        let (removals, mut known) = (self.stack.removals(name), contexts().known.lock());
         let current = known.get(name).filter(|(then, _)| *then == removals);
         if let Some(device) = current.and_then(|(_, device)| device.upgrade()) {
             return Ok(device);
@@ -120,11 +122,11 @@ export! { "1.0"
         let list = enter(NAME, || {
             close_removed();
             let names = Library::get()?.stack.device_names();
-            let devices: Vec<_> = names.iter().filter_map(|name| open(name).map_err(|fault| fault.log(NAME)).ok()).collect();
+            let devices: Vec<_> = names.iter().filter_map(|name| open(name).map_err(|error| error.log(NAME)).ok()).collect();
             // SAFETY: the list has room for them all, and ends in a null pointer.
             let list = unsafe {
-                let list = made("calloc", libc::calloc(devices.len() + 1, size_of::<Opaque>()).cast::<*mut Context>())?;
-                devices.iter().enumerate().for_each(|(place, device)| list.add(place).write(device.context()));
+                let list = non_null("calloc", libc::calloc(devices.len() + 1, size_of::<Opaque>()).cast::<*mut Context>())?;
+                devices.iter().enumerate().for_each(|(index, device)| list.add(index).write(device.context()));
                 list
             };
             let length = devices.len() as c_int;

@@ -6,10 +6,11 @@ use std::ptr;
 use ibcm_datapath::verbs::abi::QpInitAttr;
 
 use crate::abi::{self, Addrinfo, CmId, Opaque};
+use crate::calls::{start, with};
 use crate::entry::{bytes, enter, given, given_mut, set_errno, status};
-use crate::events;
-use crate::fault::{Outcome, require};
-use crate::identifier::{Identifier, start, with};
+use crate::error::{Result, require};
+use crate::event;
+use crate::identifier::Identifier;
 
 const CREATE: &str = "rdma_create_ep";
 const RESOLVE_MILLISECONDS: c_int = 2000;
@@ -27,7 +28,9 @@ unsafe fn prepare(
             return 0
                 == with(CREATE, id, |listener| {
                     listener.bind(info.ai_src_addr)?;
-                    (!domain.is_null()).then(|| listener.public.pd.set(domain));
+                    if !domain.is_null() {
+                        listener.public.pd.set(domain);
+                    }
                     let template = queue_pair
                         .as_ref()
                         .map(|given| QpInitAttr { qp_type: info.ai_qp_type, ..*given });
@@ -41,7 +44,8 @@ unsafe fn prepare(
             paths => client.set_path(paths),
         };
         let equip = |client: &Identifier| {
-            client.state.lock().preface = bytes(info.ai_connect, info.ai_connect_len).to_vec();
+            client.state.lock().private_data_prefix =
+                bytes(info.ai_connect, info.ai_connect_len).to_vec();
             queue_pair.as_mut().map_or(Ok(()), |wanted| {
                 wanted.qp_type = info.ai_qp_type;
                 client.create_qp(domain, wanted)
@@ -55,8 +59,8 @@ unsafe fn prepare(
 }
 
 /// Gives a request's ID the event, and its queue pair.
-fn equip_request(listener: &Identifier, event: &abi::CmEvent) -> Outcome<()> {
-    events::outcome(event)?;
+fn equip_request(listener: &Identifier, event: &abi::CmEvent) -> Result<()> {
+    event::outcome(event)?;
     require(event.event == abi::RDMA_CM_EVENT_CONNECT_REQUEST, "the event is no request")?;
     let template =
         listener.state.lock().template.as_ref().map(|template| QpInitAttr { ..*template });
@@ -66,16 +70,16 @@ fn equip_request(listener: &Identifier, event: &abi::CmEvent) -> Outcome<()> {
 }
 
 export! { "1.0"
-    fn rdma_create_ep(place: *mut *const CmId, info: *const Addrinfo, domain: Opaque, queue_pair: *mut QpInitAttr) -> c_int {
+    fn rdma_create_ep(out: *mut *const CmId, info: *const Addrinfo, domain: Opaque, queue_pair: *mut QpInitAttr) -> c_int {
         // SAFETY: the program's promise.
         unsafe {
             let made = enter(CREATE, || {
-                let info = given_mut("the ID's place", place).and(given("the address information", info))?;
+                let info = given_mut("the ID's address", out).and(given("the address information", info))?;
                 Ok((Identifier::create(None, ptr::null_mut(), info.ai_port_space, info.ai_qp_type)?.pointer(), info))
             });
             let Some((id, info)) = made else { return -1 };
             if prepare(id, info, domain, queue_pair) {
-                place.write(id);
+                out.write(id);
                 return 0;
             }
             let errno = *libc::__errno_location();
@@ -95,19 +99,19 @@ export! { "1.0"
         });
     }
 
-    fn rdma_get_request(id: *const CmId, place: *mut *const CmId) -> c_int {
+    fn rdma_get_request(id: *const CmId, out: *mut *const CmId) -> c_int {
         const NAME: &str = "rdma_get_request";
         // SAFETY: the program's promise. An event lasts until it is acknowledged.
         unsafe {
             let listener = enter(NAME, || {
-                let listener = given_mut("the ID's place", place).and(Identifier::at(id))?;
+                let listener = given_mut("the ID's address", out).and(Identifier::at(id))?;
                 require(listener.state.lock().is_synchronous, "the ID has a channel").map(|()| listener)
             });
             let Some((listener, event)) = listener.and_then(|it| Some((it, it.await_event(NAME)?))) else { return -1 };
             status(NAME, || {
                 equip_request(listener, &*event).inspect_err(|_| listener.public.event.set(event))?;
                 (*(*event).id).event.set(event);
-                place.write((*event).id);
+                out.write((*event).id);
                 Ok(())
             })
         }

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::fault::{Fault, Outcome};
+use crate::error::{Error, Result};
 
 /// Exports functions under a symbol version.
 ///
@@ -26,13 +26,13 @@ unsafe extern "C-unwind" {
 }
 
 /// Runs the body of the function `name`. On a failure it logs why, and sets `errno`.
-pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Outcome<T>) -> Option<T> {
+pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Result<T>) -> Option<T> {
     let mut cancel_state = 0;
     // SAFETY: it writes one int.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state) };
     let logged = || {
         crate::log::start();
-        body().map_err(|fault| fault.log(name))
+        body().map_err(|error| error.log(name))
     };
     // The panic has printed its message. The log may be what panicked, so it is left out.
     let outcome = catch_unwind(AssertUnwindSafe(logged)).unwrap_or(Err(libc::EIO));
@@ -41,8 +41,8 @@ pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Outcome<T>) -> Option<T
     outcome.map_err(set_errno).ok()
 }
 
-/// Likewise, for a function that returns 0 or -1.
-pub fn status(name: &str, body: impl FnOnce() -> Outcome<()>) -> c_int {
+/// Runs the body of a function that returns 0 or -1.
+pub fn status(name: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     enter(name, body).map_or(-1, |()| 0)
 }
 
@@ -52,15 +52,15 @@ pub fn set_errno(errno: c_int) {
 }
 
 /// What a program's pointer points to. See the crate's promise.
-pub unsafe fn given<'a, T>(what: &str, pointer: *const T) -> Outcome<&'a T> {
+pub unsafe fn given<'a, T>(what: &str, pointer: *const T) -> Result<&'a T> {
     // SAFETY: the program's promise.
-    unsafe { pointer.as_ref() }.ok_or_else(|| Fault::invalid(format!("{what} is null")))
+    unsafe { pointer.as_ref() }.ok_or_else(|| Error::invalid(format!("{what} is null")))
 }
 
-/// Likewise, for what we may change.
-pub unsafe fn given_mut<'a, T>(what: &str, pointer: *mut T) -> Outcome<&'a mut T> {
+/// What a program's pointer points to, for us to change.
+pub unsafe fn given_mut<'a, T>(what: &str, pointer: *mut T) -> Result<&'a mut T> {
     // SAFETY: the program's promise.
-    unsafe { pointer.as_mut() }.ok_or_else(|| Fault::invalid(format!("{what} is null")))
+    unsafe { pointer.as_mut() }.ok_or_else(|| Error::invalid(format!("{what} is null")))
 }
 
 /// A program's bytes, of which a null pointer has none.

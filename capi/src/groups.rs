@@ -11,24 +11,14 @@ use libc::sockaddr;
 
 use crate::abi::{self, CmId, JoinAttr, Opaque};
 use crate::addresses;
+use crate::calls::{start, with};
 use crate::entry::given;
-use crate::events::Held;
-use crate::fault::{Fault, Outcome, check, require};
-use crate::identifier::{Identifier, State, start, with};
+use crate::error::{Error, Result, check, require};
+use crate::event::Event;
+use crate::identifier::{Identifier, Membership, State};
 use crate::verbs::verbs;
 
-const PATIENCE: Duration = Duration::from_secs(30);
-
-/// A program may join one group several times. Each join has its event, and needs its leave.
-pub struct Membership {
-    /// One for each join, oldest first.
-    contexts: Vec<Opaque>,
-    /// How many of the latest still await their events.
-    unreported: usize,
-    send_only: bool,
-    /// As it was when we attached the queue pair.
-    attached: Option<Group>,
-}
+const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Identifier {
     unsafe fn join(
@@ -36,7 +26,7 @@ impl Identifier {
         address: *const sockaddr,
         send_only: bool,
         context: Opaque,
-    ) -> Outcome<()> {
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         let group = unsafe { addresses::read(address) }?.with_port(0);
         self.device()?;
@@ -67,9 +57,9 @@ impl Identifier {
 
     fn start_join(&self, group: Address, send_only: bool) -> ibcm::Result<()> {
         if send_only {
-            self.id.join_send_only(group, PATIENCE)
+            self.id.join_send_only(group, JOIN_TIMEOUT)
         } else {
-            self.id.join(group, PATIENCE)
+            self.id.join(group, JOIN_TIMEOUT)
         }
     }
 
@@ -77,13 +67,12 @@ impl Identifier {
         if let (Some(group), Some(queue_pair), Ok(verbs)) =
             (membership.attached.take(), self.queue_pair(), verbs())
         {
-            // SAFETY: the queue pair is the program's.
-            let _it_may_have_done_so_itself =
-                unsafe { (verbs.ibv_detach_mcast)(queue_pair, &group.gid.into(), group.lid.0) };
+            // SAFETY: the queue pair is the program's, which may have detached it already.
+            let _ = unsafe { (verbs.ibv_detach_mcast)(queue_pair, &group.gid.into(), group.lid.0) };
         }
     }
 
-    fn attach(&self, membership: &mut Membership, group: Group) -> Outcome<()> {
+    fn attach(&self, membership: &mut Membership, group: Group) -> Result<()> {
         membership.attached = Some(group).filter(|_| !membership.send_only);
         let Some(queue_pair) = self.queue_pair().filter(|_| !membership.send_only) else {
             return Ok(());
@@ -97,7 +86,7 @@ impl Identifier {
     /// Returns the event's kind, unless the group has been left since.
     pub fn describe_join(
         &self,
-        event: &mut Held,
+        event: &mut Event,
         address: Address,
         outcome: ibcm::Result<Group>,
     ) -> Option<u32> {
@@ -112,10 +101,10 @@ impl Identifier {
         } else if membership.unreported > 0 {
             // The stack has forgotten the group, so the next join has a try of its own.
             let started = self.start_join(address, membership.send_only);
-            started.unwrap_or_else(|error| _ = Fault::from(error).log("rdma_join_multicast"));
+            started.unwrap_or_else(|error| _ = Error::from(error).log("rdma_join_multicast"));
         }
         self.detach(membership);
-        let attached = outcome.map_err(Fault::from).and_then(|group| {
+        let attached = outcome.map_err(Error::from).and_then(|group| {
             event.public.param.ud.ah_attr = raw_address(group.address, self.public.port_num.get());
             (event.public.param.ud.qp_num, event.public.param.ud.qkey) =
                 (Qpn::MULTICAST.0, group.qkey);
@@ -129,7 +118,7 @@ impl Identifier {
     }
 
     /// Undoes the latest join, and waits for its events, after which its context may be freed.
-    fn leave(&self, group: Address) -> Outcome<()> {
+    fn leave(&self, group: Address) -> Result<()> {
         let mut state = self.state.lock();
         let join = Some((group, self.undo_join(&mut state, group)?));
         // A synchronous ID holds its last event itself.
@@ -142,7 +131,7 @@ impl Identifier {
     }
 
     /// Returns which of the group's joins that was.
-    fn undo_join(&self, state: &mut State, group: Address) -> Outcome<usize> {
+    fn undo_join(&self, state: &mut State, group: Address) -> Result<usize> {
         if let Some(shared) = state.groups.get_mut(&group).filter(|it| it.contexts.len() > 1) {
             shared.contexts.pop();
             // Unless the event that waits has become news of a change.
@@ -156,9 +145,10 @@ impl Identifier {
         let membership = state.groups.remove(&group);
         self.detach(
             &mut membership
-                .ok_or_else(|| Fault::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,
+                .ok_or_else(|| Error::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,
         );
-        let _its_join_may_have_failed = self.id.leave(group);
+        // Its join may have failed.
+        let _ = self.id.leave(group);
         Ok(0)
     }
 }
@@ -176,18 +166,18 @@ export! { "1.0"
 }
 
 export! { "1.1"
-    fn rdma_join_multicast_ex(id: *const CmId, wish: *const JoinAttr, context: Opaque) -> c_int {
+    fn rdma_join_multicast_ex(id: *const CmId, wanted: *const JoinAttr, context: Opaque) -> c_int {
         const BOTH: u32 = abi::RDMA_CM_JOIN_MC_ATTR_ADDRESS | abi::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS;
         // SAFETY: the program's promise.
         unsafe {
             start("rdma_join_multicast_ex", id, |identifier| {
-                let wish = given("the attributes", wish)?;
-                if wish.comp_mask > BOTH {
-                    return Err(Fault::new(libc::ENOTSUP, "comp_mask has bits that have no meaning"));
+                let wanted = given("the attributes", wanted)?;
+                if wanted.comp_mask > BOTH {
+                    return Err(Error::new(libc::ENOTSUP, "comp_mask has bits that have no meaning"));
                 }
-                require(wish.comp_mask == BOTH, "both the address and the flags are needed")?;
-                require(wish.join_flags <= abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "there is no such join flag")?;
-                identifier.join(wish.addr, wish.join_flags == abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
+                require(wanted.comp_mask == BOTH, "both the address and the flags are needed")?;
+                require(wanted.join_flags <= abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, "there is no such join flag")?;
+                identifier.join(wanted.addr, wanted.join_flags == abi::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, context)
             })
         }
     }

@@ -8,9 +8,10 @@ use ibcm::mad::cm::Ece;
 use ibcm::{ConnParams, RejectReason};
 
 use crate::abi::{self, CmId, ConnParam, MAX_READS};
+use crate::calls::{start, with};
 use crate::entry::bytes;
-use crate::fault::{Fault, Outcome, require};
-use crate::identifier::{Identifier, start, with};
+use crate::error::{Error, Result, require};
+use crate::identifier::Identifier;
 use crate::transitions::follow_ece;
 
 const MAX_RETRIES: u8 = 7;
@@ -18,7 +19,7 @@ const QPN_BITS: u32 = 0xff_ffff;
 
 impl Identifier {
     /// See the crate's promise.
-    unsafe fn parameters(&self, given: *const ConnParam) -> Outcome<Parameters> {
+    unsafe fn parameters(&self, given: *const ConnParam) -> Result<Parameters> {
         // SAFETY: the caller's promise.
         let (given, queue_pair) = unsafe { (given.as_ref(), self.public.qp.get().as_ref()) };
         self.device()?;
@@ -50,14 +51,14 @@ impl Identifier {
         parameters.srq = queue_pair.map_or(given.srq != 0, |own| !own.srq.is_null());
         parameters.ece = state.our_ece;
         // SAFETY: the caller's promise.
-        parameters.private_data = [&state.preface[..], unsafe {
+        parameters.private_data = [&state.private_data_prefix[..], unsafe {
             bytes(given.private_data, given.private_data_len.into())
         }]
         .concat();
         Ok(parameters)
     }
 
-    unsafe fn accept(&self, given: *const ConnParam) -> Outcome<()> {
+    unsafe fn accept(&self, given: *const ConnParam) -> Result<()> {
         require(
             !given.is_null() || self.queue_pair().is_some(),
             "there is neither a queue pair nor a conn_param",
@@ -82,7 +83,7 @@ impl Identifier {
     }
 
     /// Follows the peer's acceptance with the ID's queue pair, and confirms.
-    pub fn follow_acceptance(&self, theirs: &ConnParams) -> Outcome<()> {
+    pub fn follow_acceptance(&self, theirs: &ConnParams) -> Result<()> {
         let ours = self.state.lock().our_ece;
         let follow = || {
             require(
@@ -101,7 +102,7 @@ impl Identifier {
         })
     }
 
-    fn disconnect(&self) -> Outcome<()> {
+    fn disconnect(&self) -> Result<()> {
         use IdState::{
             Abandoned, Accepting, Closed, Connected, Connecting, Disconnecting, Listening,
             Requested, Responded,
@@ -120,18 +121,18 @@ impl Identifier {
             Listening | Connecting | Requested | Responded | Disconnecting | Closed | Abandoned => {
                 Ok(())
             }
-            _ => Err(Fault::invalid("the ID has never had a connection")),
+            _ => Err(Error::invalid("the ID has never had a connection")),
         }
     }
 
-    fn notify(&self, event: u32) -> Outcome<()> {
+    fn notify(&self, event: u32) -> Result<()> {
         require(
             event == abi::IBV_EVENT_COMM_EST,
             "the only event to tell of is IBV_EVENT_COMM_EST",
         )?;
         self.id.notify().map_err(|error| match self.id.state() {
             IdState::Connected => {
-                Fault::new(libc::EISCONN, "the connection is established already")
+                Error::new(libc::EISCONN, "the connection is established already")
             }
             _ => error.into(),
         })

@@ -1,27 +1,26 @@
-//! An `rdma_cm_id`, from its making to its end.
+//! An `rdma_cm_id`: what it holds, and how it is made.
 
-use std::collections::HashMap;
-use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
-use ibcm::cm::{Id, IdKind, IdState, QpType};
+use foldhash::HashMap;
+use ibcm::cm::{Id, IdKey, IdKind, QpType};
 use ibcm::mad::cm::Ece;
-use ibcm::{Address, PortSpace};
-use ibcm_datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD, QpInitAttr};
-use ibcm_sys::{Condvar, Mutex};
+use ibcm::{Address, Group, PortSpace};
+use ibcm_datapath::verbs::abi::{IBV_QPT_UD, QpInitAttr};
+use ibcm_sys::{Condvar, Mutex, PerProcess};
 
-use crate::abi::{self, CmId, EventChannel, Opaque, SaPathRec};
-use crate::channels::Channel;
+use crate::abi::{self, CmId, Opaque, SaPathRec};
+use crate::channel::Channel;
 use crate::devices::Device;
-use crate::entry::{enter, given, given_mut, status};
-use crate::events::{self, event_name};
-use crate::fault::{Fault, Outcome, require};
-use crate::groups::Membership;
+use crate::entry::given;
+use crate::error::{Error, Result, require};
 use crate::library::Library;
 
-/// A wait for an acknowledgement is often over at once, and is logged only after this.
-const SUSPICIOUS_WAIT: Duration = Duration::from_secs(1);
+/// Every ID that the program has. A child of `fork` starts with none.
+pub fn identifiers() -> &'static Mutex<HashMap<IdKey, Arc<Identifier>>> {
+    static IDENTIFIERS: PerProcess<Mutex<HashMap<IdKey, Arc<Identifier>>>> = PerProcess::new();
+    IDENTIFIERS.get_or_init(Mutex::default)
+}
 
 #[repr(C)]
 pub struct Identifier {
@@ -57,7 +56,18 @@ pub struct State {
     /// For an endpoint that listens: the queue pair of each request.
     pub template: Option<QpInitAttr>,
     /// For one that connects: what precedes its private data.
-    pub preface: Vec<u8>,
+    pub private_data_prefix: Vec<u8>,
+}
+
+/// A program may join one group several times. Each join has its event, and needs its leave.
+pub struct Membership {
+    /// One for each join, oldest first.
+    pub contexts: Vec<Opaque>,
+    /// How many of the latest still await their events.
+    pub unreported: usize,
+    pub send_only: bool,
+    /// As it was when we attached the queue pair.
+    pub attached: Option<Group>,
 }
 
 pub struct Unacknowledged {
@@ -68,7 +78,7 @@ pub struct Unacknowledged {
     pub join: Option<(Address, usize)>,
 }
 
-fn kind(space: u32, qp_type: u32) -> Outcome<IdKind> {
+fn kind(space: u32, qp_type: u32) -> Result<IdKind> {
     let known = [abi::RDMA_PS_TCP, abi::RDMA_PS_UDP, abi::RDMA_PS_IPOIB, abi::RDMA_PS_IB];
     require(known.contains(&space), "there is no such port space")?;
     let usual = IdKind::from(PortSpace::from(space as u16));
@@ -90,7 +100,7 @@ impl Identifier {
         context: Opaque,
         space: u32,
         qp_type: u32,
-    ) -> Outcome<Arc<Self>> {
+    ) -> Result<Arc<Self>> {
         let is_synchronous = channel.is_none();
         let channel = channel.map_or_else(Channel::new, Ok)?;
         let id = channel.events.create_id_of(kind(space, qp_type)?)?;
@@ -99,7 +109,7 @@ impl Identifier {
         Ok(Self::adopt(id, channel, is_synchronous, context, space, qp_type))
     }
 
-    /// The library's table keeps it until [`destroy`](Self::destroy).
+    /// The table of IDs keeps it until [`destroy`](Self::destroy).
     pub fn adopt(
         id: Id,
         channel: Arc<Channel>,
@@ -109,7 +119,7 @@ impl Identifier {
         qp_type: u32,
     ) -> Arc<Self> {
         let public = CmId {
-            channel: channel.as_the_program_has_it().into(),
+            channel: channel.public_pointer().into(),
             context: context.into(),
             ps: space.into(),
             qp_type: qp_type.into(),
@@ -125,20 +135,20 @@ impl Identifier {
             initialised: None,
             our_ece: Ece::default(),
             their_ece: Ece::default(),
-            groups: HashMap::new(),
+            groups: HashMap::default(),
             path: None,
             template: None,
-            preface: Vec::new(),
+            private_data_prefix: Vec::new(),
         };
         let (device, acknowledged) = Default::default();
         let new =
             Arc::new(Self { public, id, library, device, state: Mutex::new(state), acknowledged });
-        library.identifiers.lock().insert(new.id.key(), new.clone());
+        identifiers().lock().insert(new.id.key(), new.clone());
         new
     }
 
     /// The one that a program's pointer stands for. See the crate's promise.
-    pub unsafe fn at<'a>(id: *const CmId) -> Outcome<&'a Self> {
+    pub unsafe fn at<'a>(id: *const CmId) -> Result<&'a Self> {
         // SAFETY: each `CmId` that a program has is the start of one of us.
         let identifier: &Self = unsafe { given("the ID", id.cast()) }?;
         identifier.library.require_own().map(|()| identifier)
@@ -166,145 +176,9 @@ impl Identifier {
         self.public.qp_type.get() == IBV_QPT_UD
     }
 
-    pub fn device(&self) -> Outcome<&Device> {
+    pub fn device(&self) -> Result<&Device> {
         self.device.get().map(|device| &**device).ok_or_else(|| {
-            Fault::invalid("the ID has no device yet; bind it, or resolve an address")
+            Error::invalid("the ID has no device yet; bind it, or resolve an address")
         })
-    }
-
-    /// Once its device has gone, that is the cause of any failure.
-    fn run(&self, call: impl FnOnce(&Self) -> Outcome<()>) -> Outcome<()> {
-        call(self).map_err(|fault| match self.id.state() {
-            IdState::Removed => Fault::new(libc::ENODEV, ibcm::PortError::DeviceRemoved),
-            _ => fault,
-        })
-    }
-
-    /// Acknowledges the event of its latest synchronous call.
-    pub fn drop_event(&self) {
-        let event = self.public.event.take();
-        // SAFETY: it is one of ours, which the program leaves to us.
-        (!event.is_null()).then(|| unsafe { events::acknowledge(event) });
-    }
-
-    pub fn await_acknowledgements(&self, name: &str, counts: impl Fn(&Unacknowledged) -> bool) {
-        let awaited =
-            |state: &State| state.unacknowledged.iter().find(|it| counts(it)).map(|it| it.kind);
-        let mut state = self.state.lock();
-        let suspicious = Some(Instant::now() + SUSPICIOUS_WAIT);
-        while awaited(&state).is_some() && self.acknowledged.wait(&mut state, suspicious) {}
-        if let Some(kind) = awaited(&state) {
-            let (id, event) = (&raw const self.public, event_name(kind).to_string_lossy());
-            tracing::warn!(
-                "{name} waits for rdma_ack_cm_event: the ID {id:p} has a {event} that the program still holds"
-            );
-        }
-        while awaited(&state).is_some() {
-            self.acknowledged.wait(&mut state, None);
-        }
-    }
-
-    /// Returns the table's share, which may be the last.
-    pub fn destroy(&self) -> Option<Arc<Self>> {
-        self.state.lock().is_destroyed = true;
-        self.id.destroy();
-        self.drop_event();
-        self.await_acknowledgements("rdma_destroy_id", |_| true);
-        self.library.identifiers.lock().remove(&self.id.key())
-    }
-
-    /// With no channel it becomes synchronous. It waits for the events that the old one has given.
-    fn migrate(&self, to: Option<Arc<Channel>>) -> Outcome<()> {
-        let (was_synchronous, is_synchronous) = (self.state.lock().is_synchronous, to.is_none());
-        require(!(was_synchronous && is_synchronous), "the ID is synchronous already")?;
-        let to = to.map_or_else(Channel::new, Ok)?;
-        was_synchronous.then(|| self.drop_event());
-        // Held, as the move itself may wake a reader of the new channel.
-        let mut state = self.state.lock();
-        self.id.migrate(&to.events)?;
-        self.public.channel.set(to.as_the_program_has_it());
-        (state.channel, state.is_synchronous) = (to, is_synchronous);
-        let reported = state.reported;
-        drop(state);
-        self.await_acknowledgements("rdma_migrate_id", |event| event.serial < reported);
-        Ok(())
-    }
-
-    /// Waits for an event on a synchronous ID's channel. Its last one is acknowledged first.
-    pub fn await_event(&self, name: &'static str) -> Option<*mut abi::CmEvent> {
-        enter(name, || {
-            self.drop_event();
-            Ok(())
-        })?;
-        // SAFETY: the channel is the ID's own, and is there when the program makes a call on that.
-        unsafe { Channel::next_event(self.public.channel.get(), name) }
-    }
-
-    /// Ends a call: on a synchronous ID, with the event that it leads to.
-    pub fn complete(&self, name: &'static str) -> c_int {
-        let is_synchronous = self.state.lock().is_synchronous;
-        if !is_synchronous {
-            return 0;
-        }
-        let Some(event) = self.await_event(name) else { return -1 };
-        self.public.event.set(event);
-        // SAFETY: it is not acknowledged yet.
-        status(name, || events::outcome(unsafe { &*event }))
-    }
-}
-
-/// Runs the body of a function that takes an ID. See the crate's promise.
-pub unsafe fn with(
-    name: &str,
-    id: *const CmId,
-    body: impl FnOnce(&Identifier) -> Outcome<()>,
-) -> c_int {
-    // SAFETY: the caller's promise.
-    status(name, || unsafe { Identifier::at(id) }?.run(body))
-}
-
-/// Likewise, for one whose outcome is an event.
-pub unsafe fn start(
-    name: &'static str,
-    id: *const CmId,
-    body: impl FnOnce(&Identifier) -> Outcome<()>,
-) -> c_int {
-    // Once the call is made, another thread may take its event and destroy the ID.
-    let started = enter(name, || {
-        // SAFETY: the caller's promise.
-        let identifier = unsafe { Identifier::at(id) }?;
-        let is_synchronous = identifier.state.lock().is_synchronous;
-        // SAFETY: the table has a share of it.
-        let _kept = unsafe {
-            Arc::increment_strong_count(id.cast::<Identifier>());
-            Arc::from_raw(id.cast::<Identifier>())
-        };
-        identifier.run(body).map(|()| is_synchronous.then_some(identifier))
-    });
-    started.map_or(-1, |waiting| waiting.map_or(0, |identifier| identifier.complete(name)))
-}
-
-export! { "1.0"
-    fn rdma_create_id(channel: *const EventChannel, id: *mut *const CmId, context: Opaque, space: u32) -> c_int {
-        status("rdma_create_id", || {
-            // SAFETY: the program's promise.
-            let (channel, id) = unsafe { (Channel::share(channel)?, given_mut("the ID's place", id)?) };
-            let is_for_datagrams = [abi::RDMA_PS_UDP, abi::RDMA_PS_IPOIB].contains(&space);
-            let qp_type = if is_for_datagrams { IBV_QPT_UD } else { IBV_QPT_RC };
-            *id = Identifier::create(channel, context, space, qp_type)?.pointer();
-            Ok(())
-        })
-    }
-
-    fn rdma_destroy_id(id: *const CmId) -> c_int {
-        // SAFETY: the program's promise.
-        status("rdma_destroy_id", || unsafe {
-            if Identifier::is_inherited(id) { Ok(()) } else { Identifier::at(id).map(Identifier::destroy).map(drop) }
-        })
-    }
-
-    fn rdma_migrate_id(id: *const CmId, channel: *const EventChannel) -> c_int {
-        // SAFETY: the program's promise.
-        unsafe { with("rdma_migrate_id", id, |identifier| identifier.migrate(Channel::share(channel)?)) }
     }
 }

@@ -1,27 +1,20 @@
 //! What the process has once: its stack, and its end.
 
-use std::collections::HashMap;
 use std::env;
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{OnceLock, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use ibcm::cm::IdKey;
 use ibcm::{Devices, Stack};
 use ibcm_sys::{Mutex, PerProcess};
 
-use crate::devices::Device;
-use crate::fault::{Fault, Outcome, require};
-use crate::identifier::Identifier;
+use crate::error::{Error, Result, require};
 
-/// How long an exit waits for the farewells. A signal's handler may exit with one of our locks held.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long an exit waits for the DREQs to be sent. A signal's handler may exit with one of our locks held.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Library {
     pub stack: Stack,
-    pub identifiers: Mutex<HashMap<IdKey, Arc<Identifier>>>,
-    /// By name, each with how often such a device had been removed when it was looked up.
-    pub devices: Mutex<HashMap<String, (u64, Weak<Device>)>>,
     exiting: OnceLock<ThreadId>,
 }
 
@@ -39,9 +32,9 @@ fn opening() -> &'static Opening {
 
 impl Library {
     /// Opens it at its first use. A failure is not remembered.
-    pub fn get() -> Outcome<&'static Self> {
+    pub fn get() -> Result<&'static Self> {
         let Opening { library, one_at_a_time } = opening();
-        let _turn = library.get().is_none().then(|| one_at_a_time.lock());
+        let _opening = library.get().is_none().then(|| one_at_a_time.lock());
         if let Some(library) = library.get() {
             return Ok(library);
         }
@@ -49,14 +42,14 @@ impl Library {
             env::var("IBCM_DEVICE").map(|name| name.parse())
         {
             let cause = "IBCM_DEVICE names a device in software, which has no ibv_context; use hardware or rxe";
-            return Err(Fault::new(libc::ENODEV, cause));
+            return Err(Error::new(libc::ENODEV, cause));
         }
-        let (stack, (identifiers, devices, exiting)) = (Stack::open()?, Default::default());
-        Ok(library.get_or_init(|| Self { stack, identifiers, devices, exiting }))
+        let stack = Stack::open()?;
+        Ok(library.get_or_init(|| Self { stack, exiting: OnceLock::new() }))
     }
 
     /// Fails for one that this process has from its parent.
-    pub fn require_own(&self) -> Outcome<()> {
+    pub fn require_own(&self) -> Result<()> {
         require(
             !self.stack.is_inherited(),
             "it was inherited through fork; make a new one in the child",
@@ -68,7 +61,7 @@ impl Library {
     }
 
     /// Whether another thread is ending the process. On Linux, nothing would wake this one.
-    pub fn is_left_behind(&self) -> bool {
+    pub fn is_other_thread_exiting(&self) -> bool {
         !self.stack.is_inherited()
             && self.exiting.get().is_some_and(|&exiting| exiting != thread::current().id())
     }
@@ -77,18 +70,18 @@ impl Library {
 /// It runs after the program's own handlers and destructors, which may still use their IDs.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = say_farewell;
+static AT_EXIT: extern "C" fn() = shut_down_at_exit;
 
-extern "C" fn say_farewell() {
+extern "C" fn shut_down_at_exit() {
     let Some(library) = opening().library.get() else { return };
     crate::entry::enter("exit", || {
         library.exiting.get_or_init(|| thread::current().id());
         let (done, is_done) = mpsc::channel();
-        let farewell = ibcm_sys::spawn("ibcm-exit", move || {
+        let thread = ibcm_sys::spawn("ibcm-exit", move || {
             library.stack.shut_down();
             done.send(()).ok()
         });
-        farewell.ok().and_then(|_| is_done.recv_timeout(EXIT_PATIENCE).ok());
+        thread.ok().and_then(|_| is_done.recv_timeout(EXIT_TIMEOUT).ok());
         Ok(())
     });
 }

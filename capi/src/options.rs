@@ -8,22 +8,23 @@ use ibcm::mad::{Lid, Timeout};
 use ibcm_datapath::verbs::abi::IBV_QPT_RC;
 
 use crate::abi::{self, CmId, PathData};
+use crate::calls::with;
 use crate::entry::bytes;
-use crate::fault::{Fault, Outcome, require};
-use crate::identifier::{Identifier, with};
+use crate::error::{Error, Result, require};
+use crate::identifier::Identifier;
 
-fn sized<const N: usize>(value: &[u8]) -> Outcome<[u8; N]> {
+fn sized<const N: usize>(value: &[u8]) -> Result<[u8; N]> {
     value
         .try_into()
-        .map_err(|_| Fault::invalid(format!("the option takes {N} bytes, not {}", value.len())))
+        .map_err(|_| Error::invalid(format!("the option takes {N} bytes, not {}", value.len())))
 }
 
-fn flag(value: &[u8]) -> Outcome<bool> {
+fn flag(value: &[u8]) -> Result<bool> {
     Ok(c_int::from_ne_bytes(sized(value)?) != 0)
 }
 
 impl Identifier {
-    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Outcome<()> {
+    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
         let state = self.id.state();
         match (level, name) {
             (abi::RDMA_OPTION_ID, abi::RDMA_OPTION_ID_TOS) => {
@@ -57,13 +58,13 @@ impl Identifier {
                 })?;
             }
             (abi::RDMA_OPTION_IB, abi::RDMA_OPTION_IB_PATH) => self.set_path(value)?,
-            _ => return Err(Fault::new(libc::ENOSYS, "there is no such option")),
+            _ => return Err(Error::new(libc::ENOSYS, "there is no such option")),
         }
         Ok(())
     }
 
     /// Takes the first of some `ibv_path_data` that serves for all. An event follows.
-    pub fn set_path(&self, value: &[u8]) -> Outcome<()> {
+    pub fn set_path(&self, value: &[u8]) -> Result<()> {
         self.device()?;
         let (entries, rest) = value.as_chunks::<{ size_of::<PathData>() }>();
         require(rest.is_empty(), "the value is no array of ibv_path_data")?;
@@ -73,7 +74,7 @@ impl Identifier {
             PathRecord::from_bytes(&entry[std::mem::offset_of!(PathData, path)..])
         });
         let mut path =
-            record.ok_or_else(|| Fault::invalid("no path is GMP, primary and bidirectional"))?.path;
+            record.ok_or_else(|| Error::invalid("no path is GMP, primary and bidirectional"))?.path;
         // Programs copy the record of a request, whose LIDs mean nothing on RoCE.
         if path.source_lid == Lid::PERMISSIVE {
             (path.source_lid, path.destination_lid) = (Lid(0), Lid(0));
@@ -90,7 +91,7 @@ export! { "1.0"
             with("rdma_set_option", id, |identifier| {
                 require(length <= LONGEST, "the value is too long")?;
                 if value.is_null() && length > 0 {
-                    return Err(Fault::new(libc::EFAULT, "the value is null"));
+                    return Err(Error::new(libc::EFAULT, "the value is null"));
                 }
                 identifier.set_option(level, name, bytes(value, length))
             })

@@ -6,26 +6,27 @@ use std::ffi::c_int;
 use ibcm_datapath::verbs::abi::{Context, Qp, QpInitAttr, SrqInitAttr};
 
 use crate::abi::{self, CmId, Opaque, QpInitAttrEx, SrqInitAttrEx};
+use crate::calls::with;
 use crate::entry::given_mut;
-use crate::fault::{Outcome, check, made, require};
-use crate::identifier::{Identifier, with};
+use crate::error::{Result, check, non_null, require};
+use crate::identifier::Identifier;
 use crate::transitions::{TO_READY, follow_ece, query_ece};
 use crate::verbs::{extended, verbs};
 
-fn fill_if_null(field: &mut Opaque, value: impl FnOnce() -> Outcome<Opaque>) -> Outcome<()> {
+fn fill_if_null(field: &mut Opaque, value: impl FnOnce() -> Result<Opaque>) -> Result<()> {
     if field.is_null() {
         *field = value()?;
     }
     Ok(())
 }
 
-/// Likewise, for a field that counts only if `mask` has `bit`.
+/// Fills a field that is null, or that does not count because `mask` lacks `bit`.
 fn fill(
     mask: &mut u32,
     bit: u32,
     field: &mut Opaque,
-    value: impl FnOnce() -> Outcome<Opaque>,
-) -> Outcome<()> {
+    value: impl FnOnce() -> Result<Opaque>,
+) -> Result<()> {
     if *mask & bit == 0 {
         *field = std::ptr::null_mut();
     }
@@ -40,18 +41,18 @@ impl Identifier {
     }
 
     /// The ID's queue for one side, which is made if there is none and `depth` is not 0.
-    fn completion_queue(&self, side: usize, depth: u32) -> Outcome<Opaque> {
+    fn completion_queue(&self, side: usize, depth: u32) -> Result<Opaque> {
         let ((queue, channel), context, verbs) =
             (self.completions()[side], self.device()?.context(), verbs()?);
         if queue.get().is_null() && depth > 0 {
             // SAFETY: the context is open. `rdma_verbs.h` expects the ID as the queue's context.
             unsafe {
-                channel.set(made(
+                channel.set(non_null(
                     "ibv_create_comp_channel",
                     (verbs.ibv_create_comp_channel)(context),
                 )?);
                 let id = (&raw const *self).cast_mut().cast();
-                queue.set(made(
+                queue.set(non_null(
                     "ibv_create_cq",
                     (verbs.ibv_create_cq)(context, depth as c_int, id, channel.get(), 0),
                 )?);
@@ -79,7 +80,7 @@ impl Identifier {
         }
     }
 
-    pub fn create_qp(&self, domain: Opaque, wanted: &mut QpInitAttr) -> Outcome<()> {
+    pub fn create_qp(&self, domain: Opaque, wanted: &mut QpInitAttr) -> Result<()> {
         let mut extended =
             QpInitAttrEx { comp_mask: abi::IBV_QP_INIT_ATTR_PD, pd: domain, ..(&*wanted).into() };
         // SAFETY: with this mask, nothing past our part of the structure is read.
@@ -89,7 +90,7 @@ impl Identifier {
     }
 
     /// See the crate's promise.
-    unsafe fn create_qp_ex(&self, whole: *mut QpInitAttrEx) -> Outcome<()> {
+    unsafe fn create_qp_ex(&self, whole: *mut QpInitAttrEx) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, device) = (unsafe { given_mut("the attributes", whole) }?, self.device()?);
         require(self.queue_pair().is_none(), "the ID has a queue pair already")?;
@@ -112,7 +113,7 @@ impl Identifier {
                 device.xrc_domain()
             })?;
         }
-        let mut create = || -> Outcome<_> {
+        let mut create = || -> Result<_> {
             let (sends, receives, verbs) = (wanted.cap.sends, wanted.cap.receives, verbs()?);
             fill_if_null(&mut wanted.send_cq, || self.completion_queue(0, sends))?;
             fill_if_null(&mut wanted.recv_cq, || self.completion_queue(1, receives))?;
@@ -120,7 +121,7 @@ impl Identifier {
             // SAFETY: the context is open, and the rest is the program's promise.
             unsafe {
                 let queue_pair =
-                    made(
+                    non_null(
                         "ibv_create_qp",
                         match wanted.comp_mask {
                             abi::IBV_QP_INIT_ATTR_PD => (verbs.ibv_create_qp)(wanted.pd, whole),
@@ -141,15 +142,17 @@ impl Identifier {
     }
 
     /// To INIT, or for datagrams to RTS, with the vendor options that it and a requester share.
-    fn start_queue_pair(&self, queue_pair: *mut Qp) -> Outcome<()> {
+    fn start_queue_pair(&self, queue_pair: *mut Qp) -> Result<()> {
         let (mut ours, theirs) = (query_ece(queue_pair)?, self.state.lock().their_ece);
         let negotiates = theirs.vendor != 0;
-        negotiates.then(|| follow_ece(queue_pair, ours, theirs)).transpose()?;
+        if negotiates {
+            follow_ece(queue_pair, ours, theirs)?;
+        }
         for &state in &TO_READY[..if self.is_for_datagrams() { 3 } else { 1 }] {
             let attributes = self.qp_attributes(state)?;
             self.modify(queue_pair, &attributes)?;
-            let place = (queue_pair.addr(), attributes.port, attributes.pkey_index);
-            self.state.lock().initialised = Some(place);
+            self.state.lock().initialised =
+                Some((queue_pair.addr(), attributes.port, attributes.pkey_index));
         }
         if negotiates {
             ours.options = query_ece(queue_pair)?.options;
@@ -158,7 +161,7 @@ impl Identifier {
         Ok(())
     }
 
-    pub fn destroy_qp(&self) -> Outcome<()> {
+    pub fn destroy_qp(&self) -> Result<()> {
         let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
         self.public.qp.take();
         // SAFETY: it is the program's, which has asked for this.
@@ -168,7 +171,7 @@ impl Identifier {
     }
 
     /// See the crate's promise.
-    unsafe fn create_srq_ex(&self, whole: *mut SrqInitAttrEx) -> Outcome<()> {
+    unsafe fn create_srq_ex(&self, whole: *mut SrqInitAttrEx) -> Result<()> {
         const PLAIN: u32 = abi::IBV_SRQ_INIT_ATTR_TYPE | abi::IBV_SRQ_INIT_ATTR_PD;
         // SAFETY: the caller's promise.
         let (wanted, device) = (unsafe { given_mut("the attributes", whole) }?, self.device()?);
@@ -190,7 +193,7 @@ impl Identifier {
                 })?;
             }
             // SAFETY: the context is open, and the rest is the program's promise.
-            made("ibv_create_srq", unsafe {
+            non_null("ibv_create_srq", unsafe {
                 match (wanted.comp_mask, wanted.srq_type) {
                     (PLAIN, abi::IBV_SRQT_BASIC) => (verbs()?.ibv_create_srq)(wanted.pd, whole),
                     _ => extended(device.context(), "ibv_create_srq_ex", |ops| ops.create_srq_ex)?(
@@ -204,14 +207,16 @@ impl Identifier {
         Ok(())
     }
 
-    pub fn destroy_srq(&self) -> Outcome<()> {
+    pub fn destroy_srq(&self) -> Result<()> {
         let queue = self.public.srq.take();
         if queue.is_null() {
             return Ok(());
         }
         // SAFETY: it is the program's, which has asked for this.
         let destroyed = check("ibv_destroy_srq", unsafe { (verbs()?.ibv_destroy_srq)(queue) });
-        self.queue_pair().is_none().then(|| self.destroy_completion_queues());
+        if self.queue_pair().is_none() {
+            self.destroy_completion_queues();
+        }
         destroyed
     }
 }

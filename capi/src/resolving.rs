@@ -10,17 +10,18 @@ use libc::sockaddr;
 
 use crate::abi::CmId;
 use crate::addresses;
-use crate::fault::{Fault, Outcome, require};
-use crate::identifier::{Identifier, start, with};
+use crate::calls::{start, with};
+use crate::error::{Error, Result, require};
+use crate::identifier::Identifier;
 
-fn patience(milliseconds: c_int) -> Duration {
+fn duration(milliseconds: c_int) -> Duration {
     Duration::from_millis(milliseconds.try_into().unwrap_or(0))
 }
 
 impl Identifier {
     /// Linux tells an address of another host from one of ours that has no RDMA port, and a clash
     /// with a wildcard from one between equal addresses.
-    fn bind_fault(&self, error: ibcm::Error, address: Address) -> Fault {
+    fn bind_error(&self, error: ibcm::Error, address: Address) -> Error {
         let Address::Ip(address) = address else { return error.into() };
         let mut any_port = address;
         any_port.set_port(0);
@@ -31,7 +32,7 @@ impl Identifier {
             }
             _ => false,
         };
-        if is_unavailable { Fault::new(libc::EADDRNOTAVAIL, error) } else { error.into() }
+        if is_unavailable { Error::new(libc::EADDRNOTAVAIL, error) } else { error.into() }
     }
 
     /// A wildcard, which may be another process's, holds the port on the loopback address too.
@@ -45,14 +46,14 @@ impl Identifier {
     }
 
     /// See the crate's promise.
-    pub unsafe fn bind(&self, address: *const sockaddr) -> Outcome<()> {
+    pub unsafe fn bind(&self, address: *const sockaddr) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, blank) =
             unsafe { (addresses::read(address)?, addresses::blank_like(address)) };
         require(self.id.state() == IdState::Idle, "the ID is bound already")?;
-        self.id.bind(wanted).map_err(|error| self.bind_fault(error, wanted))?;
+        self.id.bind(wanted).map_err(|error| self.bind_error(error, wanted))?;
         self.public.route.src_storage.set(blank);
-        self.show_addresses()
+        self.update_addresses()
     }
 
     /// See the crate's promise.
@@ -61,7 +62,7 @@ impl Identifier {
         source: *const sockaddr,
         peer: *const sockaddr,
         timeout: c_int,
-    ) -> Outcome<()> {
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, blank) = unsafe { (addresses::read(peer)?, addresses::blank_like(peer)) };
         // SAFETY: as above.
@@ -84,12 +85,12 @@ impl Identifier {
         }
         // First, as another thread may take the event.
         self.public.route.dst_storage.set(addresses::write(wanted, self.space(), blank));
-        Ok(self.id.resolve_address_if_routable(wanted, patience(timeout))?)
+        Ok(self.id.resolve_address_if_routable(wanted, duration(timeout))?)
     }
 
-    pub fn resolve_route(&self, timeout: c_int) -> Outcome<()> {
+    pub fn resolve_route(&self, timeout: c_int) -> Result<()> {
         require(timeout != 0, "the timeout is 0")?;
-        Ok(self.id.resolve_route(patience(timeout))?)
+        Ok(self.id.resolve_route(duration(timeout))?)
     }
 }
 
@@ -103,11 +104,11 @@ export! { "1.0"
         let listen = |identifier: &Identifier| {
             require(matches!(identifier.id.state(), IdState::Idle | IdState::Bound), "the ID is past binding")?;
             identifier.id.listen(backlog.try_into().unwrap_or(0)).map_err(|error| match identifier.id.local_address() {
-                Some(address) => identifier.bind_fault(error, address),
+                Some(address) => identifier.bind_error(error, address),
                 None => error.into(),
             })?;
             identifier.id.local_address().inspect(|address| tracing::info!("rdma_listen: listening on {address}"));
-            identifier.show_addresses()
+            identifier.update_addresses()
         };
         // SAFETY: the program's promise.
         unsafe { with("rdma_listen", id, listen) }

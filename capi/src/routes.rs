@@ -4,7 +4,7 @@ use ibcm::mad::Path;
 
 use crate::abi::{CmId, SaPathRec};
 use crate::addresses;
-use crate::fault::Outcome;
+use crate::error::Result;
 use crate::identifier::Identifier;
 
 const EXACTLY: u8 = 2;
@@ -36,8 +36,8 @@ fn record(path: Path) -> SaPathRec {
 }
 
 impl Identifier {
-    /// Shows its addresses, and its device once it has one.
-    pub fn show_addresses(&self) -> Outcome<()> {
+    /// Writes its addresses to the public fields, and its device once it has one.
+    pub fn update_addresses(&self) -> Result<()> {
         let route = &self.public.route;
         for (field, address) in [
             (&route.src_storage, self.id.local_address()),
@@ -53,21 +53,21 @@ impl Identifier {
                 .dst_storage
                 .set(unsafe { addresses::blank_like(route.src_storage.as_ptr().cast()) });
         }
-        let Some(place) = self.id.place()? else { return Ok(()) };
-        route.sgid.set(place.source.into());
-        route.dgid.set(place.destination.unwrap_or_default().into());
-        route.pkey.set(place.pkey.0.to_be());
+        let Some(location) = self.id.location()? else { return Ok(()) };
+        route.sgid.set(location.source.into());
+        route.dgid.set(location.destination.unwrap_or_default().into());
+        route.pkey.set(location.pkey.0.to_be());
         if self.device.get().is_none() {
-            let device = self.library.device(&place.device)?;
+            let device = self.library.device(&location.device)?;
             self.public.pd.set(device.domain()?);
             self.public.verbs.set(device.context());
-            self.public.port_num.set(place.port);
+            self.public.port_num.set(location.port);
             self.device.get_or_init(|| device);
         }
         Ok(())
     }
 
-    pub fn show_path(&self) {
+    pub fn update_path(&self) {
         let Some(path) = self.id.path() else { return };
         let mut state = self.state.lock();
         let shown = state.path.get_or_insert_default();

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libc::{fd_set, nfds_t, pollfd, timeval};
 
 use crate::entry::status;
-use crate::fault::Fault;
+use crate::error::Error;
 
 unsafe extern "C-unwind" {
     fn poll(descriptors: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
@@ -23,7 +23,7 @@ macro_rules! left_out {
     ($($result:ty: $($name:ident)+;)+) => {
         export! { "1.0" $($(
             fn $name() -> $result {
-                status(stringify!($name), || Err(Fault::new(libc::ENOSYS, "ibcm has no rsockets"))) as $result
+                status(stringify!($name), || Err(Error::new(libc::ENOSYS, "ibcm has no rsockets"))) as $result
             }
         )+)+ }
     };

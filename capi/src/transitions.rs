@@ -11,19 +11,20 @@ use ibcm_datapath::verbs::abi::{Qp, QpAttr};
 use ibcm_datapath::verbs::raw_attributes;
 
 use crate::abi::{self, CmId};
+use crate::calls::with;
 use crate::entry::{given, given_mut};
-use crate::fault::{Outcome, check, require};
-use crate::identifier::{Identifier, with};
+use crate::error::{Result, check, require};
+use crate::identifier::Identifier;
 use crate::verbs::verbs;
 
 pub const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
 
 /// A device without vendor options has none to give, and takes any.
-fn optional(call: &str, errno: c_int) -> Outcome<()> {
+fn optional(call: &str, errno: c_int) -> Result<()> {
     check(call, if errno == libc::EOPNOTSUPP { 0 } else { errno })
 }
 
-pub fn query_ece(queue_pair: *mut Qp) -> Outcome<Ece> {
+pub fn query_ece(queue_pair: *mut Qp) -> Result<Ece> {
     let mut ece = abi::Ece::default();
     // SAFETY: the caller has it from libibverbs.
     optional("ibv_query_ece", unsafe { (verbs()?.ibv_query_ece)(queue_pair, &mut ece) })?;
@@ -31,7 +32,7 @@ pub fn query_ece(queue_pair: *mut Qp) -> Outcome<Ece> {
 }
 
 /// Another vendor's options mean nothing to our device.
-pub fn follow_ece(queue_pair: *mut Qp, ours: Ece, theirs: Ece) -> Outcome<()> {
+pub fn follow_ece(queue_pair: *mut Qp, ours: Ece, theirs: Ece) -> Result<()> {
     let options = if theirs.vendor == ours.vendor { theirs.options } else { 0 };
     let mut ece = abi::Ece { vendor_id: ours.vendor, options, comp_mask: 0 };
     // SAFETY: the caller has it from libibverbs or from the program.
@@ -44,7 +45,7 @@ impl Identifier {
     }
 
     /// An ID that has only been bound can have a queue pair too, with no rights for a peer.
-    pub fn qp_attributes(&self, state: QpState) -> Outcome<QpAttributes> {
+    pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
         use IdState::{Bound, Listening, ResolvingAddress};
         let has_no_peer = matches!(self.id.state(), Bound | Listening | ResolvingAddress);
         if !has_no_peer || state != QpState::Init || self.is_for_datagrams() {
@@ -56,14 +57,14 @@ impl Identifier {
         Ok(attributes)
     }
 
-    pub fn modify(&self, queue_pair: *mut Qp, attributes: &QpAttributes) -> Outcome<()> {
+    pub fn modify(&self, queue_pair: *mut Qp, attributes: &QpAttributes) -> Result<()> {
         let (mut raw, mask) = raw_attributes(attributes, self.public.port_num.get());
         // SAFETY: the caller has it from libibverbs or from the program.
         check("ibv_modify_qp", unsafe { (verbs()?.ibv_modify_qp)(queue_pair, &mut raw, mask) })
     }
 
     /// Moves its queue pair, if it has one, to RTS.
-    pub fn make_ready(&self) -> Outcome<()> {
+    pub fn make_ready(&self) -> Result<()> {
         let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
         // SAFETY: the program has it from libibverbs, which keeps its state there.
         let is_in_init = unsafe { (*queue_pair).state } == u32::from(QpState::Init);
@@ -74,7 +75,7 @@ impl Identifier {
         )
     }
 
-    pub fn flush(&self) -> Outcome<()> {
+    pub fn flush(&self) -> Result<()> {
         self.queue_pair()
             .map_or(Ok(()), |own| self.modify(own, &QpAttributes::for_state(QpState::Error)))
     }

@@ -7,7 +7,7 @@ use ibcm_datapath::verbs::abi::{Context, Gid, Qp, QpAttr};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use crate::abi::{Ece, ExtendedOps, Opaque, QpInitAttrEx, SrqInitAttrEx};
-use crate::fault::{Fault, Outcome};
+use crate::error::{Error, Result};
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
@@ -44,13 +44,13 @@ functions! {
     ibv_set_ece(*mut Qp, *mut Ece) -> c_int;
 }
 
-pub fn verbs() -> Outcome<&'static Verbs> {
+pub fn verbs() -> Result<&'static Verbs> {
     static VERBS: OnceLock<Verbs> = OnceLock::new();
     match VERBS.get() {
         Some(verbs) => Ok(verbs),
         None => {
             let verbs =
-                load().map_err(|cause| Fault::new(libc::ENODEV, format!("libibverbs: {cause}")))?;
+                load().map_err(|cause| Error::new(libc::ENODEV, format!("libibverbs: {cause}")))?;
             Ok(ibcm_sys::without_fork(|| VERBS.get_or_init(|| verbs)))
         }
     }
@@ -61,8 +61,8 @@ pub unsafe fn extended<F>(
     context: *mut Context,
     name: &str,
     pick: fn(&ExtendedOps) -> Option<F>,
-) -> Outcome<F> {
+) -> Result<F> {
     // SAFETY: every context of a libibverbs that has `ibv_query_ece` is an extended one.
     let operations = unsafe { &*context.cast::<ExtendedOps>().sub(1) };
-    pick(operations).ok_or_else(|| Fault::of(name, libc::EOPNOTSUPP))
+    pick(operations).ok_or_else(|| Error::of(name, libc::EOPNOTSUPP))
 }

@@ -113,7 +113,7 @@ impl Pair {
     fn connect(&mut self, qpn: u32) -> (CommId, CommId) {
         let Self { client, server, now, proposal, acceptance } = self;
         (proposal.qpn, acceptance.qpn) = (Qpn(qpn), Qpn(qpn));
-        let ours = client.cm.connect_with(*now, client.link, proposal, Recovery::Quick);
+        let ours = client.cm.connect_with(*now, &mut client.link, proposal, Recovery::Quick);
         let incoming = server.receive_from(*now, client).expect("it is a new request");
         let theirs = server.cm.admit(incoming, server.link, None);
         server.cm.accept_with(*now, theirs, acceptance, Recovery::Quick).unwrap();

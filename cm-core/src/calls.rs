@@ -20,15 +20,16 @@ const MAX_RETRIES: u8 = 7;
 const MAX_CM_RETRIES: u8 = 15;
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
-    pub fn connect(&mut self, now: Instant, link: Link, proposal: &Proposal) -> CommId {
-        self.connect_with(now, link, proposal, Recovery::Plain)
+    pub fn connect(&mut self, now: Instant, mut link: Link, proposal: &Proposal) -> CommId {
+        self.connect_with(now, &mut link, proposal, Recovery::Plain)
     }
 
     /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this kind of recovery.
+    /// The link is left with the MTU that was offered.
     pub fn connect_with(
         &mut self,
         now: Instant,
-        mut link: Link,
+        link: &mut Link,
         proposal: &Proposal,
         recovery: Recovery,
     ) -> CommId {
@@ -36,8 +37,8 @@ impl Endpoint {
         if let Some(alternate) = &proposal.alternate {
             link.path.mtu = link.path.mtu.min(alternate.smallest_mtu());
         }
-        let alternate =
-            proposal.alternate.map(|link| Alternate { link, ack_timeout: round_trip(&link.path) });
+        let alternate = proposal.alternate.as_ref();
+        let offered = |&link: &Link| Alternate { link, ack_timeout: round_trip(&link.path) };
         let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
         let retry_count = proposal.retry_count.min(MAX_RETRIES);
         let max_cm_retries = proposal.max_cm_retries.min(MAX_CM_RETRIES);
@@ -49,8 +50,8 @@ impl Endpoint {
             req_sent_at,
             recovery,
             transport: proposal.transport,
-            link: link.into(),
-            extra_paths: ExtraPaths::if_needed(&link, alternate),
+            link: (*link).into(),
+            extra_paths: ExtraPaths::if_needed(link, alternate.map(offered)),
             alternate_declined: false,
             transaction_id,
             psn,
@@ -89,7 +90,7 @@ impl Endpoint {
             max_cm_retries,
             srq: proposal.srq,
             primary: link.for_req(),
-            alternate: proposal.alternate.map(|link| link.for_alternate()).unwrap_or_default(),
+            alternate: alternate.map(Link::for_alternate).unwrap_or_default(),
             private_data: proposal.private_data,
         };
         // An XRC initiator only sends, and its target only receives.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, CmMad, Message};
-use ibcm_sys::Nanos;
+use ibcm_sys::{Nanos, earlier};
 
 use crate::connection::Ownership;
 use crate::peer_key::PeerKey;
@@ -14,8 +14,12 @@ use crate::{Endpoint, Event, Recovery, State, Transmit};
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let own = self.deadlines.first().map(|(deadline, _)| deadline);
-        own.into_iter().chain(self.loss.next_deadline()).min().map(|next| self.clock.instant(next))
+        self.next_due().map(|next| self.clock.instant(next))
+    }
+
+    #[inline]
+    pub(crate) fn next_due(&self) -> Option<Nanos> {
+        earlier(self.deadlines.first().map(|(due, _)| due), self.loss.next_deadline())
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.

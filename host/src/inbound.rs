@@ -8,7 +8,7 @@ use crate::port::Port;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inbound<'a> {
-    /// From us back to the asker.
+    /// From us back to the requester.
     pub path: Path,
     pub service_id: ServiceId,
     private_data: &'a [u8],
@@ -21,7 +21,7 @@ impl<'a> Inbound<'a> {
     }
 
     /// A lookup names no path, so it is the way that the MAD came. With no global route header,
-    /// that does not give the asker's GID.
+    /// that does not give the requester's GID.
     pub fn of_lookup(
         port: &Port,
         from: &MadAddress,

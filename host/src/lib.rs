@@ -15,6 +15,7 @@ mod ipoib;
 mod kernel_cache;
 mod kind;
 mod local;
+mod outcome;
 mod port;
 mod port_space;
 mod ports;

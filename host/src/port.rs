@@ -15,6 +15,7 @@ use ibcm_mad::{Gid, Pkey};
 use ibcm_softroce::{IbsimDevice, SoftDevice};
 use ibcm_sys::Mutex;
 
+use crate::outcome::Outcome;
 use crate::subnet::Subnet;
 use crate::{Error, Result};
 
@@ -169,6 +170,19 @@ impl Port {
             return Ok(table.clone());
         }
         Ok(seen.insert((Instant::now(), self.tables().pkeys()?)).1.clone())
+    }
+
+    /// Tells its subnet where the port and the SM are now.
+    pub fn poll_status(&self, subnet: &Subnet) {
+        subnet.set_port(self.tables().status().ok(), self.pkey_index(Pkey::DEFAULT).unwrap_or(0));
+    }
+
+    /// Does what is due in its subnet, and takes the answers that are ready.
+    pub fn handle_timers(&self, subnet: &Subnet) -> Vec<Outcome> {
+        if subnet.is_poll_due() {
+            self.poll_status(subnet);
+        }
+        subnet.handle_timers()
     }
 
     /// The port for the SA's MADs, where that is not the CM's.

@@ -138,8 +138,8 @@ impl Resolvers {
             || Some(Far::Known(self.owner(ports, routes, peer.into())?.entry.gid, "local"));
         let in_hosts = || Some(Far::Known(self.hosts.gid_of(ip)?, "hosts"));
         let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(Far::Neighbour);
-        let asker = near.as_ref().and_then(|near| near.address.ip());
-        let is_on_link = ours.iter().find(|(own, _)| Some(own.ip) == asker && own.contains(ip));
+        let requester = near.as_ref().and_then(|near| near.address.ip());
+        let is_on_link = ours.iter().find(|(own, _)| Some(own.ip) == requester && own.contains(ip));
         let is_on_link = is_on_link.map(|(own, _)| Far::OnLink([own.ip, ip]));
         match is_ours().or_else(in_hosts).or_else(is_neighbour).or(is_on_link) {
             Some(far) => {

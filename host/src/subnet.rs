@@ -5,43 +5,28 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use crate::addr::Ipoib;
-use ibcm_cm_core::id::{Address, IdKey, Resolution};
-use ibcm_mad::port::{MadAddress, MadPort, PortState};
-use ibcm_mad::sa::{PathRecord, Status};
-use ibcm_mad::{AddressVector, Gid, Lid, Pkey, Qpn};
-use ibcm_mcast::{self as mcast, CallId, Group, Memberships};
+use ibcm_cm_core::id::IdKey;
+use ibcm_mad::port::{MadAddress, MadPort, PortState, PortStatus};
+use ibcm_mad::sa::Status;
+use ibcm_mad::{AddressVector, Gid, Lid, Qpn};
+use ibcm_mcast::{self as mcast, CallId, Memberships};
 use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
 use ibcm_sys::{Condvar, Mutex};
 
-use crate::Result;
 use crate::ipoib::Interface;
-use crate::port::Port;
+use crate::outcome::{Member, Outcome};
 
-/// Nothing tells us that the port's LID or SM has changed, so we look this often while it matters.
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+/// Nothing tells us that the port's LID or SM has changed, so we poll it this often while it matters.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// An SM that restarts at the same LID shows only in that it has forgotten our memberships.
-const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Who awaits an answer of the subnet administrator.
-pub(crate) enum Asker {
+pub(crate) enum Requester {
     Path(IdKey),
     Groups(CallId),
-    RollCall,
-}
-
-/// Who is in a group.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Member {
-    Id(IdKey, Address),
-    Interface(Pkey, std::net::IpAddr),
-}
-
-/// An answer for an ID.
-pub(crate) enum Outcome {
-    Paths(IdKey, Result<Arc<[PathRecord]>>),
-    Group(IdKey, Address, Result<Group>),
-    Resolved(IdKey, Result<Resolution>),
+    MembershipCheck,
 }
 
 pub(crate) struct Subnet {
@@ -51,13 +36,13 @@ pub(crate) struct Subnet {
 }
 
 pub(crate) struct State {
-    pub client: SaClient<Asker>,
+    pub client: SaClient<Requester>,
     pub groups: Memberships<Member>,
     /// One for each partition in which the port has an IP address.
     pub interfaces: Vec<Interface>,
     outcomes: Vec<Outcome>,
-    looked: Instant,
-    roll_called: Instant,
+    polled: Instant,
+    checked: Instant,
 }
 
 /// The SA knows only the port, so our leave would be the kernel's too.
@@ -72,8 +57,8 @@ impl Subnet {
             groups: Memberships::new(port).sparing(kernel_may_use),
             interfaces: Vec::new(),
             outcomes: Vec::new(),
-            looked: Instant::now(),
-            roll_called: Instant::now(),
+            polled: Instant::now(),
+            checked: Instant::now(),
         };
         Self { mads, state: Mutex::new(state), changed: Condvar::new() }
     }
@@ -108,17 +93,18 @@ impl Subnet {
             if let Poll::Ready(result) = self.run(&mut state, &mut call) {
                 return result;
             }
-            std::mem::take(&mut is_first).then(&wake);
+            if std::mem::take(&mut is_first) {
+                wake();
+            }
             // Once the receiving thread has stopped, only we notice a deadline.
-            if !self.changed.wait(&mut state, Some(Instant::now() + LOOK_INTERVAL)) {
+            if !self.changed.wait(&mut state, Some(Instant::now() + POLL_INTERVAL)) {
                 self.run(&mut state, State::handle_timers);
             }
         }
     }
 
     /// Tells the client where the port and its SM are now.
-    pub fn look(&self, port: &Port) {
-        let status = port.tables().status().ok();
+    pub fn set_port(&self, status: Option<PortStatus>, pkey_index: u16) {
         let managed =
             status.filter(|status| status.state == PortState::Active && status.sm_lid != Lid(0));
         let sa = managed.map(|status| {
@@ -127,14 +113,10 @@ impl Subnet {
                 service_level: status.sm_service_level,
                 ..AddressVector::default()
             };
-            MadAddress {
-                vector,
-                qpn: Qpn::GENERAL_SERVICES,
-                pkey_index: port.pkey_index(Pkey::DEFAULT).unwrap_or(0),
-            }
+            MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index }
         });
         self.with(|state, now| {
-            state.looked = now;
+            state.polled = now;
             state.client.set_port(now, status.map_or(Lid(0), |status| status.lid), sa);
         });
     }
@@ -144,7 +126,7 @@ impl Subnet {
         let at_once = (!state.outcomes.is_empty()).then(Instant::now);
         let own = [
             at_once,
-            state.next_look(),
+            state.next_poll(),
             state.client.next_deadline(),
             state.groups.next_deadline(),
         ];
@@ -161,11 +143,13 @@ impl Subnet {
         std::mem::take(&mut state.outcomes)
     }
 
+    /// Whether it is time for [`set_port`](Self::set_port).
+    pub fn is_poll_due(&self) -> bool {
+        self.state.lock().next_poll().is_some_and(|due| due <= Instant::now())
+    }
+
     /// Does what is due, and takes the answers that are ready.
-    pub fn tend(&self, port: &Port) -> Vec<Outcome> {
-        if self.state.lock().next_look().is_some_and(|due| due <= Instant::now()) {
-            self.look(port);
-        }
+    pub fn handle_timers(&self) -> Vec<Outcome> {
         self.with(State::handle_timers);
         self.changed.notify_all();
         std::mem::take(&mut self.state.lock().outcomes)
@@ -173,27 +157,27 @@ impl Subnet {
 }
 
 impl State {
-    fn next_look(&self) -> Option<Instant> {
+    fn next_poll(&self) -> Option<Instant> {
         let matters = self.client.wants_port_polled() || !self.groups.is_idle();
-        matters.then(|| self.looked + LOOK_INTERVAL)
+        matters.then(|| self.polled + POLL_INTERVAL)
     }
 
     fn handle_timers(&mut self, now: Instant) {
         self.client.handle_timers(now);
         self.groups.handle_timers(now);
-        self.call_the_roll(now);
+        self.check_liveness(now);
         self.interfaces
             .iter_mut()
             .for_each(|interface| interface.handle_timers(now, &mut self.groups));
     }
 
-    fn call_the_roll(&mut self, now: Instant) {
+    fn check_liveness(&mut self, now: Instant) {
         if self.groups.is_idle() {
-            self.roll_called = now;
-        } else if now >= self.roll_called + ROLL_CALL_INTERVAL {
-            self.roll_called = now;
+            self.checked = now;
+        } else if now >= self.checked + CHECK_INTERVAL {
+            self.checked = now;
             if let Some(call) = self.groups.roll_call() {
-                self.client.member(now, call, now + ROLL_CALL_INTERVAL, Asker::RollCall);
+                self.client.member(now, call, now + CHECK_INTERVAL, Requester::MembershipCheck);
             }
         }
     }
@@ -205,23 +189,25 @@ impl State {
                 self.groups.sm_changed(now);
             }
         } else if let Some((id, call, deadline)) = self.groups.poll_call() {
-            self.client.member(now, call, deadline, Asker::Groups(id));
-        } else if let Some((asker, answer)) = self.client.poll_answer() {
-            match (asker, answer) {
-                (Asker::Path(id), Ok(Answer::Paths(records))) => {
+            self.client.member(now, call, deadline, Requester::Groups(id));
+        } else if let Some((requester, answer)) = self.client.poll_answer() {
+            match (requester, answer) {
+                (Requester::Path(id), Ok(Answer::Paths(records))) => {
                     self.outcomes.push(Outcome::Paths(id, Ok(records)))
                 }
-                (Asker::Path(id), Err(failure)) => {
+                (Requester::Path(id), Err(failure)) => {
                     self.outcomes.push(Outcome::Paths(id, Err(failure.into())))
                 }
-                (Asker::Groups(id), Ok(Answer::Member(record))) => {
+                (Requester::Groups(id), Ok(Answer::Member(record))) => {
                     self.groups.answered(now, id, Ok(record))
                 }
-                (Asker::Groups(id), Err(failure)) => self.groups.answered(now, id, Err(failure)),
-                (Asker::RollCall, Err(SaError::Refused(Status::NoRecords))) => {
+                (Requester::Groups(id), Err(failure)) => {
+                    self.groups.answered(now, id, Err(failure))
+                }
+                (Requester::MembershipCheck, Err(SaError::Refused(Status::NoRecords))) => {
                     self.client.sm_restarted(now)
                 }
-                (Asker::RollCall, Err(_)) | (_, Ok(_)) => {}
+                (Requester::MembershipCheck, Err(_)) | (_, Ok(_)) => {}
             }
         } else if let Some((member, event)) = self.groups.poll_event() {
             let outcome = match event {

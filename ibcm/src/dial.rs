@@ -7,7 +7,7 @@ use ibcm_cm_core::id::request_private_data;
 use crate::cm::{EventKind, Id, IdState};
 use crate::connection::{Connection, Handshake};
 use crate::deadline::Deadline;
-use crate::{Address, Error, Options, RejectReason, Result, Stack};
+use crate::{Address, ConnParams, Error, Options, RejectReason, Result, Stack};
 
 /// How long a request goes unanswered before we ask whether its path still holds.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
@@ -57,12 +57,8 @@ pub(crate) async fn route(
     Handshake::new(resolve_route(stack, peer, options, deadline).await?, options.clone())
 }
 
-/// Sends the request, and follows its answer.
-pub(crate) async fn request<Q>(
-    handshake: Handshake,
-    queues: Q,
-    deadline: Deadline,
-) -> Result<Connection<Q>> {
+/// Sends the request, and follows its answer. Gives the server's parameters.
+pub(crate) async fn request(handshake: &Handshake, deadline: Deadline) -> Result<ConnParams> {
     let (id, runtime) = (&handshake.id, handshake.id.runtime());
     runtime.connect(id.key(), &handshake.parameters(None))?;
     let answer = loop {
@@ -76,7 +72,7 @@ pub(crate) async fn request<Q>(
         }
     };
     let EventKind::Established(Some(params)) = answer else { return Err(Error::unanswered()) };
-    Ok(Connection { control: handshake.open(params, true)?, queues })
+    Ok(params)
 }
 
 /// Connects to one address, with the queues that `prepare` makes. A request that is refused as
@@ -93,10 +89,12 @@ pub(crate) async fn connect<Q>(
     loop {
         let mut handshake = route(stack, peer, options, deadline).await?;
         let queues = prepare(&mut handshake)?;
-        let queue_pair = handshake.queue_pair().cloned();
-        match request(handshake, queues, deadline).await {
-            Err(error) if refused.is_none() && is_stale(&error) => refused = queue_pair,
-            outcome => return outcome,
+        match request(&handshake, deadline).await {
+            Ok(params) => return Ok(Connection { control: handshake.open(params, true)?, queues }),
+            Err(error) if refused.is_none() && is_stale(&error) => {
+                refused = handshake.queue_pair().cloned();
+            }
+            Err(error) => return Err(error),
         }
     }
 }

@@ -135,8 +135,12 @@ impl<Q> Pending<Route, Q> {
     /// Sends the request, and waits for the answer.
     pub fn connect(self) -> Result<Connection<Q>> {
         let Route { handshake, timeout } = self.side;
-        let (stack, peer) = (handshake.id.stack().clone(), handshake.peer);
-        let request = dial::request(handshake, self.queues, Deadline::after(timeout));
-        stack.runtime().block_on(request).map_err(|error| error.during("connect to", peer))
+        let (runtime, peer) = (handshake.id.runtime(), handshake.peer);
+        let accepted = runtime.block_on(dial::request(&handshake, Deadline::after(timeout)));
+        let control = accepted.and_then(|params| handshake.open(params, true));
+        Ok(Connection {
+            control: control.map_err(|error| error.during("connect to", peer))?,
+            queues: self.queues,
+        })
     }
 }

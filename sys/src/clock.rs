@@ -19,6 +19,15 @@ pub fn nanos(duration: Duration) -> Nanos {
     duration.as_nanos() as Nanos
 }
 
+/// The earlier of two deadlines, where `None` is never.
+#[inline]
+pub fn earlier<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        (one, other) => one.or(other),
+    }
+}
+
 /// Converts the caller's times.
 #[derive(Clone, Copy, Default)]
 pub struct Clock {

@@ -17,12 +17,12 @@ mod wakeup;
 pub mod workers;
 
 pub use cache::Cache;
-pub use clock::{Clock, MILLISECOND, Nanos, SECOND, nanos};
+pub use clock::{Clock, MILLISECOND, Nanos, SECOND, earlier, nanos};
 pub use descriptors::{Private, PrivateNumber};
 pub use fork::{Generation, PerProcess, without_fork};
 pub use locks::{Condvar, Futex, Mutex, MutexGuard};
 pub use parker::Parker;
-pub use poller::{Poller, Ready};
+pub use poller::{Poller, Ready, Woken};
 pub use thread_group::ThreadGroup;
 pub use threads::{BlockedSignals, spawn};
 pub use timers::{Timer, TimerHeap};

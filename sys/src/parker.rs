@@ -121,8 +121,10 @@ mod tests {
         poller.watch_for_callers(&input, 7).unwrap();
         input.raise();
         let (mut background, mut caller) = (Vec::new(), Vec::new());
-        assert!(poller.wait(None, &mut background).unwrap());
+        assert_eq!(poller.wait(None, &mut background).unwrap(), crate::Woken::SharedInput);
         Parker::new().poll(&poller, None, &mut caller);
         assert_eq!([background, caller].map(|ready| ready[0].token), [7, 7]);
+        poller.wake();
+        assert_eq!(poller.wait(None, &mut Vec::new()).unwrap(), crate::Woken::Other);
     }
 }

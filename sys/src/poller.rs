@@ -19,7 +19,9 @@ use crate::descriptors::Private;
 use crate::wakeup::{Wakeup, time_until};
 
 /// The token of a wake-up or an alarm, which only end a wait.
-const WAKE: u64 = u64::MAX;
+const WAKE: u64 = !SHARED;
+/// Set in the token of a descriptor that is in both sets.
+const SHARED: u64 = 1 << 63;
 const EVENTS_PER_WAIT: usize = 64;
 /// Nobody reads the wake-ups and the alarm, which saves a system call.
 const EDGE: EventFlags = EventFlags::IN.union(EventFlags::ET);
@@ -31,6 +33,17 @@ pub struct Ready {
     pub token: u64,
     /// What it is ready for.
     pub flags: EventFlags,
+}
+
+/// Why the background thread's wait has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Woken {
+    /// By a signal, such as SIGCONT. Nothing is known of what has come.
+    Interrupted,
+    /// Only by input that a caller could have taken.
+    SharedInput,
+    /// By other input, a wake-up, the alarm or the deadline.
+    Other,
 }
 
 struct Set {
@@ -50,21 +63,25 @@ impl Set {
         Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(token), flags)?)
     }
 
-    fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<bool> {
+    fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<Woken> {
         let mut room = [MaybeUninit::uninit(); EVENTS_PER_WAIT];
-        match epoll::wait(&self.epoll, &mut room, time_until(deadline).as_ref()) {
-            Ok((events, _)) => {
-                let all = events.iter().map(|it| Ready { token: it.data.u64(), flags: it.flags });
-                ready.extend(all.filter(|it| it.token != WAKE));
+        let events = match epoll::wait(&self.epoll, &mut room, time_until(deadline).as_ref()) {
+            Err(Errno::INTR) => return Ok(Woken::Interrupted),
+            outcome => outcome?.0,
+        };
+        let mut is_shared = !events.is_empty();
+        for event in events {
+            let token = event.data.u64();
+            is_shared &= token & SHARED != 0;
+            if token != WAKE {
+                ready.push(Ready { token: token & !SHARED, flags: event.flags });
             }
-            Err(Errno::INTR) => return Ok(false),
-            Err(cause) => return Err(cause.into()),
         }
-        Ok(true)
+        Ok(if is_shared { Woken::SharedInput } else { Woken::Other })
     }
 }
 
-/// Descriptors to wait for, each named by a token of its owner's choice.
+/// Descriptors to wait for, each named by a token below 2⁶³ − 1 of its owner's choice.
 pub struct Poller {
     background: Set,
     caller: Set,
@@ -96,8 +113,10 @@ impl Poller {
     pub fn watch_for_callers(&self, descriptor: impl AsFd, token: u64) -> io::Result<()> {
         let exclusive = EventFlags::IN | EventFlags::EXCLUSIVE;
         // Linux refuses that flag for another epoll, which a port's wrapper may have.
-        let is_shared = self.caller.add(&descriptor, token, exclusive).is_ok();
-        self.watch(descriptor, token, if is_shared { exclusive } else { EventFlags::IN })
+        match self.caller.add(&descriptor, token, exclusive) {
+            Ok(()) => self.watch(descriptor, token | SHARED, exclusive),
+            Err(_) => self.watch(descriptor, token, EventFlags::IN),
+        }
     }
 
     /// Stops watching a descriptor, if it was watched.
@@ -107,9 +126,8 @@ impl Poller {
         }
     }
 
-    /// The background thread's wait, which adds to `ready`. It returns false if it was interrupted,
-    /// as by SIGSTOP and SIGCONT, and so knows nothing of what has come.
-    pub fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<bool> {
+    /// The background thread's wait, which adds to `ready`.
+    pub fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<Woken> {
         self.background.wait(deadline, ready)
     }
 

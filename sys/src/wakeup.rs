@@ -19,12 +19,14 @@ impl Wakeup {
 
     /// Makes it readable.
     pub fn raise(&self) {
-        let _full_means_raised = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+        // It fails only if the counter is full, and so raised.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
     /// Makes it not readable.
     pub fn clear(&self) {
-        let _empty_means_clear = rustix::io::read(&self.0, &mut [0; 8]);
+        // It fails only if it is clear already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 
     /// Makes it not readable, and returns whether it was readable.

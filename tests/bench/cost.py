@@ -15,8 +15,11 @@ FEW, MANY = 50, 350
 MAX_INSTRUCTIONS, MAX_ALLOCATIONS = 15_000, 10
 WAYS = {"connect": "Stack::connect", "prepare": "Route::prepare"}
 
-# Queues, memory and the device itself, with all that they call.
-UNCOUNTED = re.compile(r"(^|')(<|core::ptr::drop_in_place<)?ibcm_(datapath|softroce)::")
+# Making and freeing queues and memory, and the device itself, with all that they call.
+QUEUES = r"ibcm::connection::(messages::Messages|queues::Queues<[^']*>)"
+UNCOUNTED = re.compile(
+    rf"(^|')((<|core::ptr::drop_in_place<)?ibcm_(datapath|softroce)::|{QUEUES}::new|core::ptr::drop_in_place<{QUEUES}>)"
+)
 ALLOCATOR = re.compile(r"(malloc|calloc|realloc|posix_memalign)'")
 
 

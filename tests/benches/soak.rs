@@ -44,7 +44,8 @@ async fn serve(listener: Listener) {
         let connection = surely(|| listener.accept()).await.unwrap();
         tokio::spawn(async move {
             while let Ok(Some(message)) = surely(|| connection.recv()).await {
-                let _the_client_may_have_gone = surely(|| connection.send(&message)).await;
+                // The client may have gone.
+                let _ = surely(|| connection.send(&message)).await;
             }
         });
     }

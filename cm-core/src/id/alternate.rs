@@ -22,8 +22,14 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     }
 
     /// Whether there is a link to fail over to.
+    #[inline]
     pub fn has_alternate(&self, key: IdKey) -> bool {
-        self.alternate(key).is_some()
+        self.ids.get(key.0).is_some_and(|id| match &id.connection {
+            Some(open) => {
+                self.endpoint.connections.get(open).is_some_and(|it| it.alternate().is_some())
+            }
+            None => id.alternate.is_some(),
+        })
     }
 
     /// Proposes an alternate path to the peer. One event follows, unless the connection ends first.

@@ -50,10 +50,13 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         if self.is_for_datagrams(key) {
             return self.look_up(now, key, params);
         }
-        let id = self.in_state(key, IdState::RouteResolved)?;
-        let (local, peer) = id.local.zip(id.peer).ok_or(id.refusal())?;
+        let id = self.ids.get_mut(key.0).ok_or(CallError::Destroyed)?;
+        let (IdState::RouteResolved, Some(local), Some(peer)) = (id.state, id.local, id.peer)
+        else {
+            return Err(id.refusal());
+        };
         let private_data = request_private_data(local, peer, &params.private_data)?;
-        id.proposal = Some(Box::new(Proposal {
+        id.proposal = Some(self.free_proposals.boxed(Proposal {
             service_id: peer.service_id(id.kind.port_space),
             alternate: id.alternate.take().map(|link| *link),
             transport: id.kind.qp_type.transport(),
@@ -77,11 +80,9 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     pub(crate) fn propose(&mut self, now: Instant, key: IdKey) {
         self.release_connection(now, key);
         let Some(id) = self.ids.get_mut(key.0) else { return };
-        if let (Some(link), Some(proposal)) = (id.link, &id.proposal) {
+        if let (Some(link), Some(proposal)) = (&mut id.link, &id.proposal) {
             let connection = self.endpoint.connect_with(now, link, proposal, id.options.recovery());
             id.connection = Some(connection);
-            // Its MTU is now the smallest of all its paths.
-            id.link = self.endpoint.links(connection).map(|(primary, _)| primary);
             self.by_connection.insert(connection, key);
         }
     }
@@ -259,7 +260,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     pub(crate) fn follow_connections(&mut self, now: Instant) {
         while let Some((connection, change)) = self.endpoint.poll_event() {
             if let Some(&key) = self.by_connection.get(&connection)
-                && let Some(event) = self.follow(now, key, connection, change)
+                && let Some(event) = self.follow(now, key, connection, &change)
             {
                 self.report(key, event);
             }
@@ -271,10 +272,10 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         now: Instant,
         key: IdKey,
         connection: CommId,
-        change: core::Event,
+        change: &core::Event,
     ) -> Option<Event<F>> {
         let id = self.ids.get_mut(key.0)?;
-        let about_alternate = match &change {
+        let about_alternate = match change {
             core::Event::AlternateProposed(_) if id.options.refuses_alternates => {
                 let refusal = Err(ibcm_mad::cm::AlternatePathStatus::Unsupported);
                 let _ = self.endpoint.answer_alternate(now, connection, refusal);
@@ -290,7 +291,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
         let (next, event) = match (id.state, change) {
             (IdState::Connecting, core::Event::Replied(reply)) => {
-                (IdState::Responded, Event::ConnectResponse(ConnParams::of_reply(&reply)))
+                (IdState::Responded, Event::ConnectResponse(ConnParams::of_reply(reply)))
             }
             (IdState::Connecting, core::Event::Rejected(reject)) => {
                 if reject.reason == RejectReason::InvalidMtu
@@ -301,7 +302,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                     self.propose(now, key);
                     return None;
                 }
-                (IdState::Closed, Event::Rejected((&*reject).into()))
+                (IdState::Closed, Event::Rejected((&**reject).into()))
             }
             // The request may be unread. Its reader finds out when accepting fails.
             (IdState::Requested, _) => {
@@ -321,7 +322,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             (IdState::Closed, core::Event::TimeWaitOver) => (IdState::Closed, Event::TimeWaitExit),
             (IdState::Closed, _) => return None,
             (_, core::Event::Rejected(reject)) => {
-                (IdState::Closed, Event::Rejected((&*reject).into()))
+                (IdState::Closed, Event::Rejected((&**reject).into()))
             }
             (_, core::Event::TimedOut) => (IdState::Closed, Event::Unreachable),
             (_, core::Event::DisconnectRequested | core::Event::Disconnected) => {
@@ -330,7 +331,10 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             _ => return None,
         };
         id.state = next;
-        (id.proposal, id.resolution, id.records) = (None, None, None);
+        if let Some(proposal) = id.proposal.take() {
+            self.free_proposals.put(proposal);
+        }
+        (id.resolution, id.records) = (None, None);
         Some(event)
     }
 }

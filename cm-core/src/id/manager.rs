@@ -7,13 +7,15 @@ use foldhash::HashMap;
 use ibcm_mad::cm::{CmMad, Message, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
 use ibcm_sidr::{LookupId, Lookups};
+use ibcm_sys::{Clock, Nanos, earlier};
 
+use crate::free_list::FreeList;
 use crate::id::state::Id;
 use crate::id::table::Table;
 use crate::id::{
     Address, Arrival, Binding, CallError, ChannelKey, IdKey, IdKind, IdOptions, IdState,
 };
-use crate::{Choices, Counters, Endpoint, Link, PortId, ReadDepths, Transmit, Via};
+use crate::{Choices, Counters, Endpoint, Link, PortId, Proposal, ReadDepths, Transmit, Via};
 
 /// All the IDs and event channels of one process.
 ///
@@ -30,6 +32,7 @@ pub struct Manager<F, T = (), C = ()> {
     pub(crate) channels: Table<Channel<C>>,
     pub(crate) changed_channels: Vec<ChannelKey>,
     pub(crate) changed_ids: Vec<IdKey>,
+    pub(crate) free_proposals: FreeList<Proposal>,
     serial: u64,
     early_resends: bool,
 }
@@ -55,6 +58,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             channels: Table::default(),
             changed_channels: Vec::new(),
             changed_ids: Vec::new(),
+            free_proposals: FreeList::default(),
             serial: 0,
             early_resends: true,
         }
@@ -191,7 +195,20 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
 
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.endpoint.next_deadline().into_iter().chain(self.lookups.next_deadline()).min()
+        earlier(self.endpoint.next_deadline(), self.lookups.next_deadline())
+    }
+
+    /// The same, as a reading of the [`clock`](Self::clock).
+    #[inline]
+    pub fn next_due(&mut self) -> Option<Nanos> {
+        let lookup = self.lookups.next_deadline().map(|at| self.endpoint.clock.read(at));
+        earlier(self.endpoint.next_due(), lookup)
+    }
+
+    /// Its clock, for an owner that has timers too.
+    #[inline]
+    pub fn clock(&mut self) -> &mut Clock {
+        &mut self.endpoint.clock
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
@@ -204,7 +221,16 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
 
     /// The next MAD to send. Send them in this order.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
-        self.endpoint.poll_transmit().or_else(|| self.lookups.poll_transmit())
+        self.transmits().pop_front()
+    }
+
+    /// All the MADs to send, for an owner that takes them at once.
+    #[inline]
+    pub fn transmits(&mut self) -> &mut VecDeque<Transmit> {
+        while let Some(transmit) = self.lookups.poll_transmit() {
+            self.endpoint.transmits.push_back(transmit);
+        }
+        &mut self.endpoint.transmits
     }
 
     /// What has been sent, received and dropped.

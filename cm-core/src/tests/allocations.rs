@@ -14,7 +14,7 @@ fn deliver(from: &mut Side, to: &mut Side) -> Option<Incoming> {
 }
 
 fn connect_and_disconnect(client: &mut Side, server: &mut Side) {
-    client.id = client.cm.connect_with(client.now, client.link, &proposal(), Recovery::Quick);
+    client.id = client.cm.connect_with(client.now, &mut client.link, &proposal(), Recovery::Quick);
     let incoming = deliver(client, server).unwrap();
     server.id = server.cm.admit(incoming, server.link, None);
     server.cm.accept_with(server.now, server.id, &acceptance(), Recovery::Quick).unwrap();

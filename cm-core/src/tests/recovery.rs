@@ -15,7 +15,7 @@ const LINUX: Duration = Duration::from_millis(4096);
 impl Side {
     fn connect_quickly(&mut self, number: u32) {
         let proposal = Proposal { qpn: Qpn(number), ..proposal() };
-        self.id = self.cm.connect_with(self.now, self.link, &proposal, Recovery::Quick);
+        self.id = self.cm.connect_with(self.now, &mut self.link, &proposal, Recovery::Quick);
     }
 
     /// When its next MAD or event comes, and what that is.

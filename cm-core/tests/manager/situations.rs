@@ -115,7 +115,9 @@ fn a_qp_error_a_peers_disconnect_and_a_neighbour_change_end_in_one_event_in_any_
 fn a_removed_device_leaves_no_connection_behind_not_even_a_closing_one() {
     for is_closing in [false, true] {
         let (mut client, ours, ..) = connected();
-        is_closing.then(|| client.cm.destroy_id(client.now, ours));
+        if is_closing {
+            client.cm.destroy_id(client.now, ours);
+        }
         client.cm.device_removed(client.now, PortId(1), || "another has gone");
         assert_eq!(client.cm.connection_count(), 1);
         client.cm.device_removed(client.now, PortId(0), || "it has gone");

@@ -10,17 +10,17 @@ const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
 pub(super) struct KernelWatch {
     port: Gid,
-    looked: Option<Instant>,
+    polled: Option<Instant>,
     has_interface: bool,
 }
 
 impl KernelWatch {
     pub fn new(port: Gid) -> Self {
-        Self { port, looked: None, has_interface: false }
+        Self { port, polled: None, has_interface: false }
     }
 
     pub fn has_interface(&mut self, now: Instant) -> bool {
-        if self.looked.is_none_or(|looked| now >= looked + TRUSTED_FOR) {
+        if self.polled.is_none_or(|polled| now >= polled + TRUSTED_FOR) {
             let has_interface = !Ipoib::on_port(self.port).is_empty();
             if has_interface && !self.has_interface {
                 tracing::warn!(
@@ -29,7 +29,7 @@ impl KernelWatch {
                     self.port
                 );
             }
-            (self.looked, self.has_interface) = (Some(now), has_interface);
+            (self.polled, self.has_interface) = (Some(now), has_interface);
         }
         self.has_interface
     }

@@ -18,7 +18,7 @@ use ibcm_mcast::{Group, GroupAddress, GroupError, Join, Memberships};
 use kernel::KernelWatch;
 use wire::Wire;
 
-use crate::subnet::{Member, Outcome};
+use crate::outcome::{Member, Outcome};
 use crate::{Error, Result};
 
 const BROADCAST: IpAddr = IpAddr::V4(Ipv4Addr::BROADCAST);
@@ -32,9 +32,9 @@ type Waiter = (IdKey, Resolution, IpAddr);
 
 /// A group that we listen to, or only send to.
 #[derive(Default)]
-struct Place {
+struct Membership {
     listens: bool,
-    is_asked_for: bool,
+    is_requested: bool,
     group: Option<Group>,
     _attachment: Option<Attachment>,
     /// Frames that wait for the join.
@@ -46,9 +46,9 @@ pub(crate) struct Interface {
     wire: Wire,
     kernel: KernelWatch,
     neighbours: Neighbours<Waiter, Sender>,
-    places: HashMap<IpAddr, Place>,
+    memberships: HashMap<IpAddr, Membership>,
     /// Why the broadcast group could not be joined, which says more than "no answer".
-    fault: Option<GroupError>,
+    failure: Option<GroupError>,
     rejoin_at: Option<Instant>,
 }
 
@@ -62,19 +62,19 @@ impl Interface {
     ) -> Result<Self> {
         let wire = Wire::new(device, port, pkey_index)?;
         let mut neighbours = Neighbours::new(LinkAddress { qpn: wire.qpn(), gid });
-        let mut heard = vec![BROADCAST];
+        let mut listened = vec![BROADCAST];
         for &address in addresses {
             neighbours.add_address(Instant::now(), address);
             if let IpAddr::V6(address) = address {
-                heard.extend([ALL_NODES, solicited_node(address)].map(IpAddr::V6));
+                listened.extend([ALL_NODES, solicited_node(address)].map(IpAddr::V6));
             }
         }
-        let places = heard
+        let memberships = listened
             .into_iter()
-            .map(|group| (group, Place { listens: true, ..Place::default() }))
+            .map(|group| (group, Membership { listens: true, ..Membership::default() }))
             .collect();
         let (kernel, rejoin_at) = (KernelWatch::new(gid), Some(Instant::now()));
-        Ok(Self { pkey, wire, kernel, neighbours, places, fault: None, rejoin_at })
+        Ok(Self { pkey, wire, kernel, neighbours, memberships, failure: None, rejoin_at })
     }
 
     pub fn bell(&self) -> Bell {
@@ -114,34 +114,36 @@ impl Interface {
     pub fn handle_timers(&mut self, now: Instant, groups: &mut Memberships<Member>) {
         self.neighbours.handle_timers(now);
         if self.rejoin_at.take_if(|due| *due <= now).is_some() {
-            let heard = self.places.iter_mut().filter(|(_, place)| place.listens);
-            heard.for_each(|(&address, place)| place.ask(now, groups, self.pkey, address));
+            let listened = self.memberships.iter_mut().filter(|(_, membership)| membership.listens);
+            listened.for_each(|(&address, membership)| {
+                membership.join(now, groups, self.pkey, address)
+            });
         }
         if !self.neighbours.is_asking() {
-            self.places.retain(|&address, place| {
-                if !place.listens {
+            self.memberships.retain(|&address, membership| {
+                if !membership.listens {
                     groups.leave(now, &Member::Interface(self.pkey, address));
                 }
-                place.listens
+                membership.listens
             });
         }
     }
 
     pub fn joined(&mut self, now: Instant, address: IpAddr, outcome: Result<Group, GroupError>) {
-        let Some(place) = self.places.get_mut(&address) else { return };
-        let parked = std::mem::take(&mut place.parked);
-        *place = Place { listens: place.listens, ..Place::default() };
+        let Some(membership) = self.memberships.get_mut(&address) else { return };
+        let parked = std::mem::take(&mut membership.parked);
+        *membership = Membership { listens: membership.listens, ..Membership::default() };
         if address == BROADCAST {
-            self.fault = outcome.as_ref().err().cloned();
+            self.failure = outcome.as_ref().err().cloned();
         }
         let attached = outcome.map_err(Error::from).and_then(|group| {
             // In this port space every group has the broadcast group's Q_Key.
             self.wire.start(group.qkey)?;
-            Ok((group, place.listens.then(|| self.wire.attach(&group)).transpose()?))
+            Ok((group, membership.listens.then(|| self.wire.attach(&group)).transpose()?))
         });
         match attached {
             Ok((group, attachment)) => {
-                (place.is_asked_for, place.group, place._attachment) =
+                (membership.is_requested, membership.group, membership._attachment) =
                     (true, Some(group), attachment);
                 parked
                     .iter()
@@ -169,20 +171,22 @@ impl Interface {
                 self.wire.send(&frame, &sender.way_back(0), qpn)
             }
             Some((To::Group(address), frame)) => {
-                let place = self.places.entry(address).or_default();
-                match place.group {
+                let membership = self.memberships.entry(address).or_default();
+                match membership.group {
                     Some(group) => self.wire.send(&frame, &group.address, Qpn::MULTICAST),
-                    None if place.parked.len() < MAX_PARKED_FRAMES => place.parked.push(frame),
+                    None if membership.parked.len() < MAX_PARKED_FRAMES => {
+                        membership.parked.push(frame)
+                    }
                     None => {}
                 }
-                place.ask(now, groups, self.pkey, address);
+                membership.join(now, groups, self.pkey, address);
             }
             None => {
                 let Some(((id, found, peer), neighbour)) = self.neighbours.poll_answer() else {
                     return false;
                 };
                 let failure =
-                    || self.fault.clone().map_or(ResolveError::Absent(peer).into(), Error::from);
+                    || self.failure.clone().map_or(ResolveError::Absent(peer).into(), Error::from);
                 let answer =
                     neighbour.map(|neighbour| Resolution { destination: neighbour.gid, ..found });
                 outcomes.push(Outcome::Resolved(id, answer.ok_or_else(failure)));
@@ -192,9 +196,15 @@ impl Interface {
     }
 }
 
-impl Place {
-    fn ask(&mut self, now: Instant, groups: &mut Memberships<Member>, pkey: Pkey, address: IpAddr) {
-        if !std::mem::replace(&mut self.is_asked_for, true) {
+impl Membership {
+    fn join(
+        &mut self,
+        now: Instant,
+        groups: &mut Memberships<Member>,
+        pkey: Pkey,
+        address: IpAddr,
+    ) {
+        if !std::mem::replace(&mut self.is_requested, true) {
             let member = Member::Interface(pkey, address);
             let join = Join {
                 address: GroupAddress::Ip(address),

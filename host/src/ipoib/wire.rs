@@ -95,7 +95,8 @@ impl Wire {
             count += 1;
             if let Some((sender, buffer)) = done.sender().zip(done.take_buffer()) {
                 take(&buffer[HEADER_ROOM..], sender);
-                let _one_fewer_if_refused = self.queue_pair.post_recv(buffer, ());
+                // If it is refused, there is one receive fewer.
+                let _ = self.queue_pair.post_recv(buffer, ());
             }
         }
         if count == DEPTH {

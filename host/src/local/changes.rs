@@ -9,8 +9,8 @@ use ibcm_cm_core::PortId;
 
 use super::LocalHost;
 use crate::Input;
+use crate::outcome::Outcome;
 use crate::port::{Kind, Port};
-use crate::subnet::Outcome;
 
 /// A new device's nodes come one by one, and udev then grants the rights. So we look again, after
 /// pauses that double from the first to the second.

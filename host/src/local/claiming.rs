@@ -76,7 +76,7 @@ impl LocalHost {
                 partitions.entry(near.pkey.as_full()).or_default().push(own.ip);
             }
         }
-        subnet.look(port);
+        port.poll_status(&subnet);
         for (pkey, addresses) in partitions {
             let partition = (pkey, port.pkey_index(pkey)?);
             let interface =

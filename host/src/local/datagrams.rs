@@ -17,9 +17,10 @@ use ibcm_sys::Private;
 use super::LocalHost;
 use super::host::LONGEST_QUERY;
 use super::resolving::as_ip;
+use crate::outcome::Member;
 use crate::port::{Kind, Port};
 use crate::resolvers::usual_pkey;
-use crate::subnet::{Member, State, Subnet};
+use crate::subnet::{State, Subnet};
 use crate::{DatagramParams, Error, JoinRequest, Result};
 
 /// The Q_Key of the UDP and IB port spaces.
@@ -91,7 +92,7 @@ impl LocalHost {
         let pkey_index = port.pkey_index(pkey)?;
         let subnet = claim.subnet.as_ref().filter(|_| space == PortSpace::IpOverIb);
         if space == PortSpace::IpOverIb {
-            subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?.look(port);
+            port.poll_status(subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?);
         }
         let mtu = Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096);
         let terms =
@@ -133,7 +134,7 @@ impl LocalHost {
         };
         let qkey = Some(terms.qkey).filter(|_| space != PortSpace::IpOverIb);
         let join = Join { address: group_address(group), space, pkey: terms.pkey, send_only, qkey };
-        subnet.look(port);
+        port.poll_status(subnet);
         subnet.with(|state, now| {
             state.groups.join(now, Member::Id(id, group), &join, now + timeout.min(LONGEST_QUERY))
         });

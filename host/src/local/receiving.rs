@@ -11,9 +11,9 @@ use ibcm_mad::sa;
 
 use super::LocalHost;
 use crate::inbound::Inbound;
+use crate::outcome::Outcome;
 use crate::port::{Claim, Port};
 use crate::source::Source;
-use crate::subnet::Outcome;
 use crate::{Input, infiniband, name_of};
 
 /// The most MADs taken from one port before the others get their turn.
@@ -61,7 +61,7 @@ impl LocalHost {
         }
         self.scan_if_due(now, into);
         let ports = self.ports();
-        let outcomes = ports.subnets().flat_map(|(port, subnet)| subnet.tend(port));
+        let outcomes = ports.subnets().flat_map(|(port, subnet)| port.handle_timers(subnet));
         into.extend(outcomes.map(|outcome| match outcome {
             Outcome::Paths(id, records) => {
                 Input::Path(id, records.and_then(|records| self.along_first(records)))
@@ -88,7 +88,7 @@ impl LocalHost {
                         self.poller.wake();
                     }
                 }
-                (Ok(Some(mad)), _) => into.push(self.parse(port, claim, mad)),
+                (Ok(Some(mad)), _) => self.parse(port, claim, mad, into),
                 (Ok(None), _) => return false,
                 (Err(cause), _) => {
                     // Its descriptor would be readable for ever.
@@ -102,19 +102,28 @@ impl LocalHost {
         true
     }
 
-    #[inline]
-    fn parse(&self, port: &Port, claim: &Claim, Envelope { peer, bytes }: Envelope) -> Input {
-        let mad = CmMad::parse(&bytes).ok();
-        tracing::debug!("{} received {}", port.name, name_of(&mad));
-        let arrival = match mad.as_ref().map(|mad| &mad.message) {
-            Some(Message::Request(request)) => self.arrival(port, claim, &peer, request),
-            Some(Message::SidrRequest(request)) => {
-                let inbound = Inbound::of_lookup(port, &peer, request);
-                inbound.and_then(|inbound| self.primary_arrival(port, claim, &peer, inbound))
+    /// An input is large, so it is filled in where it stays.
+    fn parse(&self, port: &Port, claim: &Claim, mad: Envelope, into: &mut Vec<Input>) {
+        let (via, bytes) = (Via { port: port.id, peer: mad.peer }, mad.bytes);
+        into.extend(std::iter::once_with(|| Input::Mad {
+            via,
+            bytes,
+            mad: None,
+            arrival: Err(RejectReason::Unsupported),
+        }));
+        let Some(Input::Mad { bytes, mad, arrival, .. }) = into.last_mut() else { return };
+        *mad = CmMad::parse(bytes).ok();
+        tracing::debug!("{} received {}", port.name, name_of(mad));
+        match mad.as_ref().map(|mad| &mad.message) {
+            Some(Message::Request(request)) => {
+                *arrival = self.arrival(port, claim, &via.peer, request)
             }
-            _ => Err(RejectReason::Unsupported),
-        };
-        Input::Mad { via: Via { port: port.id, peer }, bytes, mad, arrival }
+            Some(Message::SidrRequest(request)) => {
+                let inbound = Inbound::of_lookup(port, &via.peer, request);
+                *arrival = inbound.and_then(|it| self.primary_arrival(port, claim, &via.peer, it));
+            }
+            _ => {}
+        }
     }
 
     fn arrival(

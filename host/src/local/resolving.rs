@@ -15,7 +15,7 @@ use ibcm_mad::{Gid, Pkey};
 use super::host::{LONGEST_QUERY, LocalHost, Unconfirmed};
 use crate::port::{Kind, Port};
 use crate::resolvers::{Far, Near};
-use crate::subnet::Asker;
+use crate::subnet::Requester;
 use crate::{Error, Paths, Result, infiniband, roce};
 
 /// A path that is younger than this is not to blame for a silence.
@@ -195,10 +195,10 @@ impl LocalHost {
             let link = self.roce.path(port, query)?;
             return Ok(Poll::Ready(FoundPaths { link, records: [link.path.into()].into() }));
         };
-        subnet.look(port);
+        port.poll_status(subnet);
         let (query, timeout) = (infiniband::sa_query(query), timeout.min(LONGEST_QUERY));
         match subnet
-            .with(|state, now| state.client.paths(now, &query, now + timeout, Asker::Path(id)))
+            .with(|state, now| state.client.paths(now, &query, now + timeout, Requester::Path(id)))
         {
             Poll::Ready(records) => self.along_first(records?).map(Poll::Ready),
             Poll::Pending => {

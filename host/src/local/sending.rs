@@ -47,7 +47,7 @@ impl LocalHost {
                 let answer = PollFd::from_borrowed_fd(subnet.mads.as_fd(), PollFlags::IN);
                 let _ = poll(&mut [answer], time_until(Some(Instant::now() + FLUSH_STEP)).as_ref());
                 self.read_mads(port, Source::Sa(port.id), &mut Vec::new());
-                subnet.tend(port);
+                port.handle_timers(subnet);
             }
             subnet.with(|state, now| state.client.shut_down(now));
         }

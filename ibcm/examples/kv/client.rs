@@ -27,11 +27,11 @@ pub struct Client {
 }
 
 impl Client {
-    /// `server` has the names or addresses of one server. A call is retried for `patience`.
-    pub fn new(stack: Stack, server: Vec<Target>, options: Options, patience: Duration) -> Self {
+    /// `server` has the names or addresses of one server. A call is retried for `retry_for`.
+    pub fn new(stack: Stack, server: Vec<Target>, options: Options, retry_for: Duration) -> Self {
         let options = options.private_data(&[GREETING, &rand::random::<ClientId>()].concat());
         let (calls, queue) = mpsc::channel(1);
-        let line = Line { stack, server, options, patience, connection: None };
+        let line = Line { stack, server, options, retry_for, connection: None };
         Self { calls, task: tokio::spawn(line.run(queue)) }
     }
 
@@ -75,7 +75,7 @@ struct Line {
     stack: Stack,
     server: Vec<Target>,
     options: Options,
-    patience: Duration,
+    retry_for: Duration,
     connection: Option<Connection>,
 }
 
@@ -106,7 +106,7 @@ impl Line {
         let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             match self.attempt(request).await {
-                Err(error) if start.elapsed() < self.patience => eprintln!("{error}; retrying"),
+                Err(error) if start.elapsed() < self.retry_for => eprintln!("{error}; retrying"),
                 outcome => return outcome,
             }
             // At random, so that a restarted server does not meet all its clients at once.

@@ -17,7 +17,7 @@ pub const READY: u64 = 1;
 const FABRICS: u8 = 0x7f;
 const KEYED_DATA: u8 = 0x40;
 const AND_INVALIDATE: u8 = 0x0f;
-const MOST_RECORDS: u64 = 1 << 16;
+const MAX_RECORDS: u64 = 1 << 16;
 
 /// The private data that asks for queue 0, the admin queue.
 pub fn request(size: u16) -> Vec<u8> {
@@ -151,7 +151,7 @@ impl LogHeader {
 
     pub fn log_length(&self) -> Result<usize> {
         match self.records.get() {
-            records @ ..=MOST_RECORDS => Ok((1 + records as usize) * RECORD),
+            records @ ..=MAX_RECORDS => Ok((1 + records as usize) * RECORD),
             records => Err(format!("the log claims to have {records} records").into()),
         }
     }

@@ -34,7 +34,7 @@ pub use ibcm_cm_core::{Counters, Dropped, Latencies, Rejects};
 pub use id::{Event, EventKind, Id};
 pub use parameters::Parameters;
 pub(crate) use parameters::{MAX_RETRIES, at_most};
-pub use rdmacm::Place;
+pub use rdmacm::Location;
 pub(crate) use resolving::check_psn;
 
 pub use crate::runtime::FoundService;

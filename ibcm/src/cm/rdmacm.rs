@@ -13,7 +13,7 @@ use crate::{Address, Error, ErrorKind, Gid, Path, Pkey, Result};
 /// Where an ID is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Place {
+pub struct Location {
     /// Its device's name.
     pub device: String,
     /// Its port's number there.
@@ -28,7 +28,7 @@ pub struct Place {
 
 impl Id {
     /// Where it is, once it has a device.
-    pub fn place(&self) -> Result<Option<Place>> {
+    pub fn location(&self) -> Result<Option<Location>> {
         let (core, key) = (self.runtime().lock(), self.key());
         let linked = core
             .ids
@@ -41,7 +41,7 @@ impl Id {
         let (host, Some(id)) = (&self.runtime().host, port) else { return Ok(None) };
         let device = host.device(id)?.name().to_owned();
         if let Some((port, source, destination, pkey)) = known {
-            return Ok(Some(Place {
+            return Ok(Some(Location {
                 device,
                 port: port.number,
                 source,
@@ -61,7 +61,7 @@ impl Id {
         };
         let name = host.port_names().into_iter().find(|(port, _)| *port == id);
         let port = name.and_then(|(_, name)| hardware_port(&name)).map_or(1, |(_, number)| number);
-        Ok(Some(Place { device, port, source, destination: None, pkey }))
+        Ok(Some(Location { device, port, source, destination: None, pkey }))
     }
 
     /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails,

@@ -40,7 +40,6 @@ impl Control {
     }
 
     pub fn disconnect(&self) {
-        self.end(None);
         // It fails only if the connection has ended already.
         let _ = self.id.runtime().disconnect(self.id.key());
     }

@@ -39,6 +39,7 @@ impl Protocol for Calls {
 }
 
 impl Messages {
+    #[inline(never)]
     pub(crate) fn new(handshake: &mut Handshake) -> Result<Self> {
         let (queues, inbox) = Inbox::open(handshake, CONCURRENT_CALLS)?;
         let calls = Calls { inbox, outcomes: HashMap::default(), last_number: 0, spare: None };

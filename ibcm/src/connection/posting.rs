@@ -31,7 +31,7 @@ impl<T> Connection<Queues<T>> {
     /// stays open for as long as the first of the two results is kept.
     pub fn share(self, threads: usize) -> Result<(Connection<()>, Vec<Poster<T>>)> {
         let Self { control, queues: Queues { queue_pair, completions, .. } } = self;
-        Ok((Connection { control, queues: () }, queue_pair.share(completions, threads)?))
+        Ok((Connection { control, queues: () }, queue_pair.share(*completions, threads)?))
     }
 
     /// The completions that are ready: each with its tag, status and buffers, even after a flush.

@@ -14,8 +14,9 @@ use crate::{Pool, QueueSizes, Result};
 /// [keepalive](crate::Options::keepalive).
 #[derive(Debug)]
 pub struct Queues<T> {
-    pub(crate) queue_pair: QueuePair<T>,
-    pub(crate) completions: CompletionQueue<T>,
+    // Boxed, as they are large and a connection is moved often.
+    pub(crate) queue_pair: Box<QueuePair<T>>,
+    pub(crate) completions: Box<CompletionQueue<T>>,
     pub(crate) bell: Bell,
 }
 
@@ -23,6 +24,7 @@ pub struct Queues<T> {
 type Prepared<T> = (Queues<T>, Arc<ConnState>, Deposit);
 
 impl<T: Send + 'static> Queues<T> {
+    #[inline(never)]
     pub(crate) fn new(handshake: &mut Handshake, sizes: &QueueSizes) -> Result<Self> {
         let Handshake { id, options, domain, path, .. } = &*handshake;
         let (runtime, init) = (id.runtime(), handshake.init_attributes());
@@ -63,7 +65,11 @@ impl<T: Send + 'static> Queues<T> {
         };
         let InUse { queue_pair, completions, sentry, deposit } = queue_pair.into_use(report)?;
         state.keepalive.get_or_init(|| sentry);
-        Ok((Self { queue_pair, completions, bell }, state, deposit))
+        Ok((
+            Self { queue_pair: queue_pair.into(), completions: completions.into(), bell },
+            state,
+            deposit,
+        ))
     }
 
     /// Posts each of a pool's buffers as a receive.

@@ -4,7 +4,7 @@ use ibcm_datapath::{Completion, QueuePair, WcStatus};
 
 use super::{Control, Queues};
 use crate::deadline::Deadline;
-use crate::gate::{Gate, Hold};
+use crate::queue_lock::{QueueGuard, QueueLock};
 use crate::runtime::End;
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ pub(crate) trait Protocol {
     fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
 }
 
-pub(crate) struct Shared<P: Protocol>(Gate<Inner<P>>);
+pub(crate) struct Shared<P: Protocol>(QueueLock<Inner<P>>);
 
 struct Inner<P: Protocol> {
     queues: Queues<P::Tag>,
@@ -41,12 +41,12 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        Self(Gate::new(Inner { queues, protocol, failure: None, flushed: false }, bell))
+        Self(QueueLock::new(Inner { queues, protocol, failure: None, flushed: false }, bell))
     }
 
     /// Changes the protocol's state without waiting, and has the blocked calls look again.
     pub fn change<R: Default>(&self, change: impl FnOnce(&mut P) -> R) -> R {
-        let Ok(mut inner) = self.0.hold() else { return R::default() };
+        let Ok(mut inner) = self.0.lock() else { return R::default() };
         inner.wake_sleeper();
         change(&mut inner.protocol)
     }
@@ -58,7 +58,7 @@ impl<P: Protocol> Shared<P> {
         deadline: Deadline,
         mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
-        let mut inner = self.0.hold()?;
+        let mut inner = self.0.lock()?;
         loop {
             if Self::drain(&mut inner, control) {
                 // So that the peer does not wait for a connection that is dead.
@@ -79,7 +79,7 @@ impl<P: Protocol> Shared<P> {
     }
 
     /// Returns whether it has found the first failure, and so ended the connection.
-    fn drain(inner: &mut Hold<'_, Inner<P>>, control: &Control) -> bool {
+    fn drain(inner: &mut QueueGuard<'_, Inner<P>>, control: &Control) -> bool {
         let Inner { queues: Queues { completions, .. }, protocol, failure, flushed } = &mut **inner;
         let (mut any, mut heard, was_sound) = (false, false, failure.is_none());
         for completion in completions.poll() {
@@ -114,7 +114,7 @@ impl<P: Protocol> Shared<P> {
 
     /// Takes the completions. Returns whether the caller has to disconnect, after a failure.
     pub fn collect(&self, control: &Control, arm: bool) -> Result<bool> {
-        let mut inner = self.0.hold()?;
+        let mut inner = self.0.lock()?;
         if arm {
             inner.queues.completions.arm()?;
         }
@@ -127,7 +127,7 @@ impl<P: Protocol> Shared<P> {
         control: &Control,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        self.0.hold()?.attempt(control, attempt)
+        self.0.lock()?.attempt(control, attempt)
     }
 }
 

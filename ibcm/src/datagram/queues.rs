@@ -11,7 +11,7 @@ use ibcm_mad::{AddressVector, Qpn};
 use ibcm_sys::Mutex;
 
 use crate::deadline::Deadline;
-use crate::gate::Gate;
+use crate::queue_lock::QueueLock;
 use crate::runtime::ConnState;
 use crate::{Domain, Error, QueueSizes, Result};
 
@@ -25,7 +25,7 @@ pub(crate) struct Queues {
     addresses: Mutex<AddressCache>,
     /// For sends, and for receives.
     pools: [Pool; 2],
-    pub gate: Gate<Inner>,
+    pub queue_lock: QueueLock<Inner>,
 }
 
 pub(crate) struct Inner {
@@ -68,12 +68,12 @@ impl Queues {
             failure: None,
         };
         let addresses = Mutex::new(AddressCache::new(domain, params.port, CACHED_ADDRESSES));
-        let gate = Gate::new(inner, bell.clone());
-        Ok((Self { qpn, qkey: params.qkey, addresses, pools, gate }, control, bell))
+        let queue_lock = QueueLock::new(inner, bell.clone());
+        Ok((Self { qpn, qkey: params.qkey, addresses, pools, queue_lock }, control, bell))
     }
 
     pub fn post_receives(&self) -> Result<()> {
-        let mut inner = self.gate.hold()?;
+        let mut inner = self.queue_lock.lock()?;
         while let Ok(buffer) = self.pools[1].take() {
             inner.queue_pair.post_recv(buffer, 0)?;
         }
@@ -97,7 +97,7 @@ impl Queues {
             }
             Ok(number.and_then(|number| inner.outcomes[&number]).transpose()?)
         });
-        if let Some((number, mut inner)) = number.zip(self.gate.hold().ok()) {
+        if let Some((number, mut inner)) = number.zip(self.queue_lock.lock().ok()) {
             inner.outcomes.remove(&number);
         }
         outcome
@@ -134,7 +134,7 @@ impl Queues {
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Inner) -> Result<Option<R>>,
     ) -> Result<R> {
-        let mut inner = self.gate.hold()?;
+        let mut inner = self.queue_lock.lock()?;
         loop {
             if inner.drain() {
                 inner.notify();

@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{CallError, IdKey, IdState};
-use ibcm_datapath::Domain;
+use ibcm_datapath::{Domain, Limits};
+use ibcm_sys::MutexGuard;
 use rustix::event::epoll::EventFlags;
 
 use super::state::{Core, Job};
@@ -22,6 +23,16 @@ impl Runtime {
         let known = known.cloned();
         drop(core);
         known.map_or_else(|| self.create_domain(port), Ok)
+    }
+
+    /// The limits of an ID's device. It gives the lock up if the device has to be opened.
+    pub(super) fn limits(&self, core: &mut MutexGuard<'_, Core>, key: IdKey) -> Result<Limits> {
+        match core.domain(key)? {
+            (_, Some(domain)) => Ok(domain.device().limits()),
+            (port, None) => {
+                MutexGuard::unlocked(core, || Ok(self.create_domain(port)?.device().limits()))
+            }
+        }
     }
 
     #[cold]

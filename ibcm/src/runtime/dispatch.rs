@@ -1,24 +1,26 @@
 //! The end of each step, still under the lock: events go to whoever takes them.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ibcm_cm_core::id::{ChannelKey, Event, IdKey};
+use ibcm_sys::{MILLISECOND, Nanos, earlier};
 
 use super::entry::{Phase, RawEvent};
 use super::state::{Action, Core, Job, Output};
 use crate::{Error, PortError};
 
 /// A timer that is due sooner than this is most likely a resend, which an answer will cancel.
-const SHORT_TIMER: Duration = Duration::from_millis(200);
+const SHORT_TIMER: Nanos = 200 * MILLISECOND;
 
 impl Core {
+    #[inline]
     pub(super) fn dispatch(&mut self, now: Instant) {
         while let Some(key) = self.ids.poll_changed_id() {
             self.follow_id(now, key);
         }
         self.notify_channels();
-        self.collect_outputs();
+        self.collect_endings();
         self.update_alarm(now);
     }
 
@@ -49,6 +51,7 @@ impl Core {
         }
     }
 
+    #[inline(never)]
     fn follow_id(&mut self, now: Instant, key: IdKey) {
         if let Some(listener) = self.ids.listener_of_unread(key) {
             return self.answer_lookup(now, listener, key);
@@ -100,17 +103,18 @@ impl Core {
     }
 
     /// Keeps the background thread's alarm no later than the next timer.
+    #[inline]
     fn update_alarm(&mut self, now: Instant) {
-        let own = self.timers.first().map(|(at, _)| self.clock.instant(at));
-        let Some(next) = self.ids.next_deadline().into_iter().chain(own).min() else { return };
+        let own = self.timers.first().map(|(at, _)| at);
+        let Some(next) = earlier(self.ids.next_due(), own) else { return };
         // Moving an alarm whose timer was cancelled costs less than the wake-up that it would cause.
-        let is_stale = |alarm: Instant| {
-            let left = next.saturating_duration_since(now);
+        let mut is_stale = |alarm: Nanos| {
+            let left = next.saturating_sub(self.ids.clock().read(now));
             left < SHORT_TIMER && next - alarm > left / 4
         };
         if self.alarm.is_none_or(|alarm| next < alarm || next > alarm && is_stale(alarm)) {
             self.alarm = Some(next);
-            self.outputs.push(Output::SetAlarm(next));
+            self.outputs.push(Output::SetAlarm(self.ids.clock().instant(next)));
         }
     }
 }

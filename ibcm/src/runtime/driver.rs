@@ -10,7 +10,7 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use ibcm_host::Input;
-use ibcm_sys::{Parker, Ready};
+use ibcm_sys::{Parker, Ready, Woken};
 
 use super::devices::ASYNC_EVENTS;
 use super::state::{Core, Due, Job};
@@ -70,25 +70,35 @@ impl Runtime {
 
     fn drive_until_stopped(&self) -> io::Result<()> {
         let Some(poller) = self.host.poller() else { return Ok(()) };
-        let (mut ready, mut rounds, mut more) = (Vec::new(), 0, false);
+        let (mut ready, mut deadline) = (Vec::new(), self.host.next_deadline());
+        // For how many rounds of input the timers have been waiting, if they are.
+        let (mut rounds, mut more): (Option<u32>, bool) = (None, false);
         while self.failure.get().is_none() && self.lock().needs_driver() {
-            let deadline = if more { Some(Instant::now()) } else { self.host.next_deadline() };
+            let woken =
+                poller.wait(if more { Some(Instant::now()) } else { deadline }, &mut ready)?;
+            if woken != Woken::SharedInput || Deadline(deadline).has_passed() {
+                rounds.get_or_insert(0);
+            }
             // After SIGSTOP and SIGCONT, the answers must be read before the timers fire.
-            more = !poller.wait(deadline, &mut ready)?;
+            more = woken == Woken::Interrupted;
             if more {
                 continue;
             }
-            if ready.extract_if(.., |event| event.token == ASYNC_EVENTS).count() > 0 {
+            if ready.iter().any(|event| event.token == ASYNC_EVENTS) {
+                ready.retain(|event| event.token != ASYNC_EVENTS);
                 self.read_async_events();
             }
-            more = self.drive(&mut ready, Some(rounds))?;
-            rounds = if more { rounds % ROUNDS_BEFORE_TIMERS + 1 } else { 0 };
+            more = self.drive(&mut ready, rounds)?;
+            if rounds.take_if(|rounds| !more || *rounds == ROUNDS_BEFORE_TIMERS).is_some() {
+                deadline = self.host.next_deadline();
+            }
+            rounds = rounds.map(|rounds| rounds + 1);
         }
         Ok(())
     }
 
-    /// Gives the core what has come, and returns whether there may be more. The background thread
-    /// says for how many `rounds` that has been so.
+    /// Gives the core what has come, and returns whether there may be more. With the `rounds` for
+    /// which they have waited, it may fire the timers too.
     fn drive(&self, ready: &mut Vec<Ready>, rounds: Option<u32>) -> io::Result<bool> {
         let mut driver = self.driver.lock();
         let more = self.read(&mut driver, ready)?;
@@ -97,13 +107,14 @@ impl Runtime {
             self.host.handle_timers(Instant::now(), &mut driver.inputs)?;
         }
         // Attaching a group is too slow for the core's lock.
-        for input in driver.inputs.extract_if(.., |input| matches!(input, Input::Group(..))) {
-            if let Input::Group(key, address, outcome) = input {
+        let is_group = |input: &Input| matches!(input, Input::Group(..));
+        while let Some(index) = driver.inputs.iter().position(is_group) {
+            if let Input::Group(key, address, outcome) = driver.inputs.remove(index) {
                 self.follow_group(key, address, outcome);
             }
         }
         self.quick_step(move |core, now| {
-            driver.inputs.drain(..).for_each(|input| self.apply(core, now, input));
+            self.apply_all(core, now, &mut driver.inputs);
             // Another thread may read while this one sends.
             drop(driver);
             if fires_timers {
@@ -116,7 +127,8 @@ impl Runtime {
 
     fn read(&self, driver: &mut Driver, events: &mut Vec<Ready>) -> io::Result<bool> {
         let Driver { ready, inputs } = driver;
-        ready.extend(events.drain(..).map(|event| event.token));
+        ready.extend(events.iter().map(|event| event.token));
+        events.clear();
         if ready.len() > 1 {
             ready.sort_unstable();
             ready.dedup();
@@ -129,11 +141,22 @@ impl Runtime {
     }
 
     #[inline]
+    fn apply_all(&self, core: &mut Core, now: Instant, inputs: &mut Vec<Input>) {
+        for input in inputs.iter_mut() {
+            match input {
+                // It is large, and so stays in place. The others leave a value that is never read.
+                Input::Mad { via, mad, arrival, .. } => {
+                    core.ids.receive(now, *via, mad.as_ref(), arrival);
+                }
+                other => self.apply(core, now, std::mem::replace(other, Input::Failover(0))),
+            }
+        }
+        inputs.clear();
+    }
+
+    #[inline(never)]
     fn apply(&self, core: &mut Core, now: Instant, input: Input) {
         match input {
-            Input::Mad { via, ref mad, ref arrival, .. } => {
-                core.ids.receive(now, via, mad.as_ref(), arrival);
-            }
             Input::Resolved(key, answer) => core.ids.address_resolved(key, answer),
             Input::Path(key, answer) => core.ids.route_resolved(now, key, answer),
             Input::Stale(connection) => core.ids.end_stale(now, connection),
@@ -143,7 +166,7 @@ impl Runtime {
                 (own.ip() == Some(ip)).then_some(PortError::AddressRemoved(ip))
             }),
             Input::Failover(bond) => self.fail_over(core, now, bond),
-            Input::Group(..) | Input::PortAdded(_) => {}
+            Input::Mad { .. } | Input::Group(..) | Input::PortAdded(_) => {}
         }
     }
 
@@ -160,9 +183,9 @@ impl Runtime {
 
 impl Core {
     fn fire_timers(&mut self, now: Instant) {
-        self.alarm.take_if(|alarm| *alarm <= now);
+        let reading = self.ids.clock().read(now);
+        self.alarm.take_if(|alarm| *alarm <= reading);
         self.ids.handle_timers(now);
-        let reading = self.clock.read(now);
         while let Some((_, due)) = self.timers.first().filter(|&(at, _)| at <= reading) {
             self.set_timer(due, None);
             match due {

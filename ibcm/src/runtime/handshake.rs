@@ -87,13 +87,14 @@ impl Runtime {
 
     /// Sends a request, or for datagrams a lookup.
     pub fn connect(&self, key: IdKey, given: &Parameters) -> Result<()> {
-        if self.lock().ids.is_for_datagrams(key) {
+        let mut core = self.lock();
+        if core.ids.is_for_datagrams(key) {
             let mut params = ConnParams::default();
             params.private_data = given.private_data.clone();
-            return Ok(self.step(|core, now| core.ids.connect(now, key, &params))?);
+            return Ok(self.step_with(core, true, |core, now| core.ids.connect(now, key, &params))?);
         }
-        let limits = self.domain(key)?.device().limits();
-        self.quick_step(|core, now| {
+        let limits = self.limits(&mut core, key)?;
+        self.step_with(core, false, |core, now| {
             let params = core.conn_params(key, given, &limits)?;
             Ok(core.ids.connect(now, key, &params)?)
         })
@@ -102,8 +103,8 @@ impl Runtime {
     /// Sets the read depths with which a request will be accepted, for a queue pair that is moved
     /// before the acceptance.
     pub fn set_depths(&self, key: IdKey, given: &Parameters) -> Result<()> {
-        let limits = self.domain(key)?.device().limits();
         let mut core = self.lock();
+        let limits = self.limits(&mut core, key)?;
         let depths = given.depths(core.ids.asked_depths(key), &limits)?;
         // If the ID is no request, accepting says so.
         let _ = core.ids.set_depths(key, depths);
@@ -112,8 +113,8 @@ impl Runtime {
 
     /// Accepts a request. An attached queue pair is moved to RTS first.
     pub fn accept(&self, key: IdKey, given: &Parameters) -> Result<()> {
-        let limits = self.domain(key)?.device().limits();
         let mut core = self.lock();
+        let limits = self.limits(&mut core, key)?;
         if core.ids.is_for_datagrams(key) {
             let mut params = core.conn_params(key, given, &limits)?;
             drop(core);

@@ -90,7 +90,7 @@ impl Core {
     fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
         self.end(key, Some(cause));
         let set = self.ids.data(key).ok().and_then(|entry| entry.timer);
-        let at = self.clock.read(now) + delay;
+        let at = self.ids.clock().read(now) + delay;
         self.set_timer(
             Due::Disconnect(key),
             Some(set.map_or(at, |set| at.min(self.timers.time(set)))),
@@ -106,7 +106,7 @@ impl Core {
     }
 
     fn schedule_probe(&mut self, now: Instant, key: IdKey, interval: Nanos) {
-        let at = self.clock.read(now) + interval;
+        let at = self.ids.clock().read(now) + interval;
         self.set_timer(Due::Probe(key), Some(at - at % (interval / SLACK)));
     }
 

@@ -76,7 +76,7 @@ impl Core {
                 self.run(Job::FillPools);
             }
             due => {
-                let at = due.map(|due| self.clock.read(due));
+                let at = due.map(|due| self.ids.clock().read(due));
                 self.set_timer(Due::Pools, at);
             }
         }

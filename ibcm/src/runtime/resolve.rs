@@ -4,7 +4,9 @@ use std::task::Poll;
 use std::time::Duration;
 
 use ibcm_cm_core::id::{Event, IdKey, IdState, PathQuery};
+use ibcm_sys::MutexGuard;
 
+use super::state::Core;
 use super::step::Runtime;
 use crate::deadline::Deadline;
 use crate::{Address, Error, ErrorKind, Result};
@@ -20,14 +22,21 @@ fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
 
 impl Runtime {
     pub fn bind(&self, key: IdKey, address: Address) -> Result<()> {
-        let mut core = self.lock();
+        self.bind_with(&mut self.lock(), key, address)
+    }
+
+    fn bind_with(
+        &self,
+        core: &mut MutexGuard<'_, Core>,
+        key: IdKey,
+        address: Address,
+    ) -> Result<()> {
         let sharing = core.ids.options(key)?.sharing;
         let space = core.ids.kind(key).ok_or_else(Error::stopped)?.port_space;
-        drop(core);
-        let bound = self.host.bind(address, space, sharing);
+        let bound = MutexGuard::unlocked(core, || self.host.bind(address, space, sharing));
         let binding = bound.map_err(|cause| Error::from(cause).during("bind to", address))?;
-        let taken = self.lock().ids.bind(key, binding);
-        Ok(taken.inspect_err(|_| self.host.release(&binding))?)
+        let taken = core.ids.bind(key, binding);
+        Ok(taken.inspect_err(|_| MutexGuard::unlocked(core, || self.host.release(&binding)))?)
     }
 
     /// Starts looking for the port that leads to `peer`, binding first if need be.
@@ -43,10 +52,10 @@ impl Runtime {
         at_once: &[ErrorKind],
     ) -> Result<()> {
         let peer = self.host.effective_peer(peer);
-        if self.lock().ids.state(key) == Some(IdState::Idle) {
-            self.bind(key, peer.wildcard())?;
-        }
         let mut core = self.lock();
+        if core.ids.state(key) == Some(IdState::Idle) {
+            self.bind_with(&mut core, key, peer.wildcard())?;
+        }
         let (pkey, bound) = (core.ids.options(key)?.pkey, core.ids.resolve_address(key, peer)?);
         drop(core);
         match answer(self.host.resolve(key, bound, sought.unwrap_or(peer), pkey, timeout)) {
@@ -87,6 +96,9 @@ impl Runtime {
     /// Waits until an ID with no channel has resolved its address or its route. The host ends that
     /// in time, with a better error than ours would be.
     pub async fn resolved(&self, key: IdKey, wanted: IdState) -> Result<()> {
+        if self.lock().ids.state(key) == Some(wanted) {
+            return Ok(());
+        }
         let outcome = self.until(key, Deadline::NEVER, |core| match core.ids.take_event_of(key) {
             Some(Event::AddressFailed(cause) | Event::RouteFailed(cause)) => {
                 Some(Err(cause.into()))

@@ -1,6 +1,7 @@
 //! All that is under the runtime's lock. Nothing here waits, calls a device or wakes a thread: it
 //! queues [`Output`]s and [`Action`]s, which the step carries out once it has given the lock up.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -10,8 +11,7 @@ use ibcm_cm_core::id::{Binding, IdKey, Manager};
 use ibcm_cm_core::{Choices, CommIds, PortId, Transmit};
 use ibcm_datapath::{Device, Domain};
 use ibcm_mad::Qpn;
-use ibcm_sys::{Clock, Nanos, Timer, TimerHeap};
-use smallvec::SmallVec;
+use ibcm_sys::{Nanos, Timer, TimerHeap};
 
 use super::conn_state::ConnState;
 use super::entry::{Entry, RawEvent, Readers, Signal};
@@ -21,10 +21,9 @@ use crate::{Error, PortError, Result};
 pub(crate) struct Core {
     /// The one table of IDs, each with its [`Entry`].
     pub ids: Manager<PortError, Entry, Readers>,
-    pub clock: Clock,
     pub timers: TimerHeap<Due>,
     /// When the background thread's alarm goes off.
-    pub alarm: Option<Instant>,
+    pub alarm: Option<Nanos>,
     /// The protection domain that the connections of each port's device share.
     pub domains: Vec<(PortId, Domain)>,
     /// The open connections, for a device's asynchronous events.
@@ -42,10 +41,10 @@ pub(crate) struct Core {
     pub has_no_driver: bool,
     pub outputs: Vec<Output>,
     /// One thread at a time takes it, and hands the outputs to the host.
-    pub sender: Option<Sender>,
+    pub sender: Option<Box<Sender>>,
     /// How many batches of outputs have been handed over.
     pub batches: u64,
-    pub actions: SmallVec<[Action; 4]>,
+    pub actions: Vec<Action>,
 }
 
 /// What a timer of the runtime's own is for.
@@ -59,10 +58,8 @@ pub(crate) enum Due {
     Pools,
 }
 
-/// What the host is to be given, in this order.
-#[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
+/// What the host is to be given after the MADs.
 pub(crate) enum Output {
-    Send(Transmit),
     Forget(CommIds),
     Release(Binding),
     SetAlarm(Instant),
@@ -71,7 +68,8 @@ pub(crate) enum Output {
 /// The buffers of the thread that hands outputs over.
 #[derive(Default)]
 pub(crate) struct Sender {
-    pub batch: Vec<Output>,
+    pub mads: VecDeque<Transmit>,
+    pub outputs: Vec<Output>,
     pub bytes: Vec<u8>,
 }
 
@@ -98,7 +96,6 @@ impl Core {
     pub fn new(choices: Box<dyn Choices>) -> Self {
         Self {
             ids: Manager::new(choices),
-            clock: Clock::default(),
             timers: TimerHeap::default(),
             alarm: None,
             domains: Vec::new(),
@@ -111,9 +108,9 @@ impl Core {
             lingering: Vec::new(),
             has_no_driver: false,
             outputs: Vec::new(),
-            sender: Some(Sender::default()),
+            sender: Some(Box::default()),
             batches: 0,
-            actions: SmallVec::new(),
+            actions: Vec::new(),
         }
     }
 
@@ -135,6 +132,7 @@ impl Core {
         Ok(())
     }
 
+    #[inline]
     pub fn wake(&mut self, key: IdKey) {
         if let Ok(entry) = self.ids.data(key) {
             while let Some(waker) = entry.wakers.pop() {
@@ -148,6 +146,7 @@ impl Core {
     }
 
     /// Sets, moves or with `None` cancels the timer that `due` is for.
+    #[inline]
     pub fn set_timer(&mut self, due: Due, at: Option<Nanos>) {
         let kept = match due {
             Due::Timeout(key) | Due::Disconnect(key) => self.ids.data(key).map(|it| &mut it.timer),
@@ -183,14 +182,16 @@ impl Core {
         }
     }
 
-    /// Moves the state machines' MADs and endings to the outputs.
     #[inline]
-    pub fn collect_outputs(&mut self) {
-        while let Some(transmit) = self.ids.poll_transmit() {
-            self.outputs.push(Output::Send(transmit));
-        }
+    pub fn collect_endings(&mut self) {
         while let Some(ids) = self.ids.poll_ending() {
             self.outputs.push(Output::Forget(ids));
         }
+    }
+
+    /// How many MADs and other outputs the host has yet to be given.
+    #[inline]
+    pub fn unsent(&mut self) -> usize {
+        self.ids.transmits().len() + self.outputs.len()
     }
 }

@@ -9,6 +9,7 @@ use ibcm_cm_core::{Choices, Transmit};
 use ibcm_host::Input;
 use ibcm_mad::port::Envelope;
 use ibcm_sys::{Condvar, Mutex, MutexGuard, Ready, workers};
+use smallvec::SmallVec;
 
 use super::state::{Action, Core, Job, Output, Sender};
 
@@ -86,31 +87,53 @@ impl Runtime {
         }
         core.notify_channels();
         if !core.actions.is_empty() {
-            let actions = std::mem::take(&mut core.actions);
-            drop(core);
-            actions.into_iter().for_each(|action| self.perform(action));
+            self.perform_all(core, None);
         }
     }
 
     #[inline]
     fn step_and<R>(&self, waits: bool, call: impl FnOnce(&mut Core, Instant) -> R) -> R {
-        let mut core = self.lock();
-        let (queued, now) = (core.outputs.len(), Instant::now());
+        self.step_with(self.lock(), waits, call)
+    }
+
+    /// A step for a caller that has the lock already.
+    #[inline]
+    pub(super) fn step_with<R>(
+        &self,
+        mut core: MutexGuard<'_, Core>,
+        waits: bool,
+        call: impl FnOnce(&mut Core, Instant) -> R,
+    ) -> R {
+        let now = Instant::now();
         let result = call(&mut core, now);
-        self.finish(core, now, queued, waits);
+        self.finish(core, now, waits);
         result
     }
 
-    fn finish(&self, mut core: MutexGuard<'_, Core>, now: Instant, queued: usize, waits: bool) {
+    #[inline(never)]
+    fn finish(&self, mut core: MutexGuard<'_, Core>, now: Instant, waits: bool) {
         core.dispatch(now);
-        let actions = (!core.actions.is_empty()).then(|| std::mem::take(&mut core.actions));
-        if core.outputs.len() > queued {
-            let waits = waits || core.outputs.len() > MAX_QUEUED;
+        let unsent = core.unsent();
+        let waits = (unsent > 0).then_some(waits || unsent > MAX_QUEUED);
+        match waits {
+            _ if !core.actions.is_empty() => self.perform_all(core, waits),
+            Some(waits) => self.hand_over(&mut core, waits),
+            None => {}
+        }
+    }
+
+    /// Gives the lock up and performs the actions. With `waits`, the outputs are handed over first.
+    fn perform_all(&self, mut core: MutexGuard<'_, Core>, waits: Option<bool>) {
+        let mut actions: SmallVec<[Action; 4]> = SmallVec::new();
+        while let Some(action) = core.actions.pop() {
+            actions.push(action);
+        }
+        if let Some(waits) = waits {
             self.hand_over(&mut core, waits);
         }
         drop(core);
-        if let Some(actions) = actions {
-            actions.into_iter().for_each(|action| self.perform(action));
+        while let Some(action) = actions.pop() {
+            self.perform(action);
         }
     }
 
@@ -124,25 +147,28 @@ impl Runtime {
             }
             return;
         };
-        while !core.outputs.is_empty() {
-            std::mem::swap(&mut sender.batch, &mut core.outputs);
+        while core.unsent() > 0 {
+            std::mem::swap(&mut sender.mads, core.ids.transmits());
+            std::mem::swap(&mut sender.outputs, &mut core.outputs);
             MutexGuard::unlocked(core, || self.stop_on_panic(|| self.send(&mut sender)));
-            sender.batch.clear();
+            sender.mads.clear();
+            sender.outputs.clear();
             core.batches += 1;
             self.sent.notify_all();
         }
         core.sender = Some(sender);
     }
 
-    fn send(&self, Sender { batch, bytes }: &mut Sender) {
-        for output in batch {
+    /// The MADs go first: a broker checks an ID's last ones against its binding.
+    fn send(&self, Sender { mads, outputs, bytes }: &mut Sender) {
+        for Transmit { via, mad } in mads {
+            let mut envelope = Envelope { peer: via.peer, bytes: std::mem::take(bytes) };
+            mad.encode_into(&mut envelope.bytes);
+            self.host.send(via.port, &envelope);
+            *bytes = envelope.bytes;
+        }
+        for output in outputs {
             match output {
-                Output::Send(Transmit { via, mad }) => {
-                    let mut envelope = Envelope { peer: via.peer, bytes: std::mem::take(bytes) };
-                    mad.encode_into(&mut envelope.bytes);
-                    self.host.send(via.port, &envelope);
-                    *bytes = envelope.bytes;
-                }
                 Output::Forget(ids) => self.host.forget(*ids),
                 Output::Release(binding) => self.host.release(binding),
                 Output::SetAlarm(at) => {

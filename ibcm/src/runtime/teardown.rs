@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::{IdKey, IdState};
 use ibcm_datapath::QpControl;
+use ibcm_sys::MutexGuard;
 
 use super::entry::{Entry, Phase};
-use super::state::{Action, Core, Due, Output};
+use super::state::{Action, Core, Output};
 use super::step::Runtime;
 use crate::deadline::Deadline;
 use crate::{Error, Result};
@@ -23,30 +24,38 @@ pub(crate) fn flush(queue_pair: &QpControl) {
 }
 
 impl Runtime {
-    /// Flushes an ID's queue pair if `is_due`, which runs under the lock. A peer that hears of the
-    /// end may reuse its memory at once, so this comes before any DREQ or DREP.
-    fn flush_if(&self, key: IdKey, is_due: impl FnOnce(&mut Core) -> bool) -> bool {
-        let mut core = self.lock();
-        let (is_due, may_have_migrated) = (is_due(&mut core), core.ids.has_alternate(key));
-        let entry = core.ids.data(key).ok().filter(|entry| is_due && !entry.is_flushed);
+    /// Flushes an ID's queue pair with the lock given up, unless that has been done. A peer that hears
+    /// of the end may reuse its memory at once, so this comes before any DREQ or DREP.
+    #[inline]
+    fn flush_first(&self, core: &mut MutexGuard<'_, Core>, key: IdKey) {
+        let may_have_migrated = core.ids.has_alternate(key);
+        let entry = core.ids.data(key).ok().filter(|entry| !entry.is_flushed);
         let queue_pair = entry.and_then(|entry| entry.qp.clone());
-        drop(core);
-        if may_have_migrated {
-            self.follow_migration(key);
+        if may_have_migrated || queue_pair.is_some() {
+            MutexGuard::unlocked(core, || {
+                if may_have_migrated {
+                    self.follow_migration(key);
+                }
+                queue_pair.into_iter().for_each(|queue_pair| flush(&queue_pair));
+            });
         }
-        queue_pair.iter().for_each(flush);
-        is_due
     }
 
     /// Flushes the queue pair, and ends the connection or confirms that the peer has.
     pub fn disconnect(&self, key: IdKey) -> Result<()> {
         use IdState::{Accepting, Closed, Connected, Removed};
-        let is_flushed = self.flush_if(key, |core| {
-            matches!(core.ids.state(key), Some(Accepting | Connected | Closed | Removed))
-        });
-        self.step(|core, now| {
+        let mut core = self.lock();
+        // Before the flush, so that whoever sees that knows it for an orderly end.
+        if matches!(core.entry(key)?.phase, Phase::Open) {
+            core.end(key, None);
+        }
+        let is_due = matches!(core.ids.state(key), Some(Accepting | Connected | Closed | Removed));
+        if is_due {
+            self.flush_first(&mut core, key);
+        }
+        self.step_with(core, true, |core, now| {
             let entry = core.entry(key)?;
-            entry.is_flushed |= is_flushed && entry.qp.is_some();
+            entry.is_flushed |= is_due && entry.qp.is_some();
             Ok(core.ids.disconnect(now, key)?)
         })
     }
@@ -55,7 +64,6 @@ impl Runtime {
     pub(super) fn close(&self, key: IdKey) {
         // The peer may be answering a failure of our queue pair, which is the better cause.
         self.read_async_events();
-        self.report(|core| core.end(key, None));
         let _ = self.disconnect(key);
         self.report(|core| core.close(key, None));
     }
@@ -71,9 +79,10 @@ impl Runtime {
     }
 
     fn remove(&self, key: IdKey, may_linger: bool) {
-        self.flush_if(key, |_| true);
+        let mut core = self.lock();
+        self.flush_first(&mut core, key);
         // What is left of the entry is dropped here, as destroying a queue pair is slow.
-        let entry = self.step(|core, now| core.remove(now, key, may_linger));
+        let entry = self.step_with(core, true, |core, now| core.remove(now, key, may_linger));
         if let Some(groups) = entry.and_then(|entry| entry.groups) {
             groups.lock().drain().for_each(|(group, _)| self.host.leave(key, group));
         }
@@ -138,10 +147,10 @@ impl Core {
 
     /// Its queue pair must have been flushed. Returns what the ID held.
     pub(super) fn remove(&mut self, now: Instant, key: IdKey, may_linger: bool) -> Option<Entry> {
-        self.set_timer(Due::Timeout(key), None);
-        self.set_timer(Due::Probe(key), None);
         self.wake(key);
         let mut entry = std::mem::take(self.ids.data(key).ok()?);
+        self.timers.stop(&mut entry.timer);
+        self.timers.stop(&mut entry.probe_timer);
         let state = self.ids.state(key);
         if let (Phase::Open, Some(qp)) = (&entry.phase, &entry.qp) {
             self.by_qp.remove(&(qp.device().clone(), qp.number()));
@@ -163,8 +172,7 @@ impl Core {
         }
         entry.lease = entry.lease.take().and_then(|lease| self.end_lease(now, key, lease));
         if let Some(binding) = self.ids.destroy_id(now, key) {
-            // A broker checks the ID's last MADs against its binding.
-            self.collect_outputs();
+            self.collect_endings();
             self.outputs.push(Output::Release(binding));
         }
         Some(entry)

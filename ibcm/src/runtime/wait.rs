@@ -41,10 +41,10 @@ impl Runtime {
             }
             core.register(key, context.waker())?;
             if let Some(at) = unset.take() {
-                let reading = core.clock.read(at);
+                let reading = core.ids.clock().read(at);
                 core.set_timer(Due::Timeout(key), Some(reading));
                 // Usually the alarm is set for a resend, which is sooner.
-                if core.alarm.is_none_or(|alarm| at < alarm) {
+                if core.alarm.is_none_or(|alarm| reading < alarm) {
                     drop(core);
                     self.quick_step(|_, _| ());
                 }

@@ -52,11 +52,11 @@ impl Socket {
 
 impl Driven for Socket {
     fn bell(&self) -> &Bell {
-        self.inner.queues.gate.bell()
+        self.inner.queues.queue_lock.bell()
     }
 
     fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline> {
-        let mut queues = this.inner.queues.gate.hold()?;
+        let mut queues = this.inner.queues.queue_lock.lock()?;
         if arm {
             queues.completions.arm()?;
         }
@@ -89,7 +89,7 @@ struct PendingCall<'a>(&'a Socket, u64);
 
 impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
-        if let Ok(mut queues) = self.0.inner.queues.gate.hold() {
+        if let Ok(mut queues) = self.0.inner.queues.queue_lock.lock() {
             queues.outcomes.remove(&self.1);
         }
     }
@@ -229,7 +229,7 @@ impl Datagram {
     ) -> Result<R> {
         let inner = &self.socket.inner;
         until(changed, || {
-            let mut queues = inner.queues.gate.hold()?;
+            let mut queues = inner.queues.queue_lock.lock()?;
             let outcome = attempt(&mut queues);
             if !matches!(outcome, Ok(Some(_))) {
                 inner.state.require_open()?;

@@ -21,7 +21,6 @@ pub use sidr::{SidrReply, SidrRequest, SidrStatus};
 use zerocopy::FromZeros;
 
 use crate::header::{BASE_VERSION, Header, ParseError};
-use crate::port::MAD_SIZE;
 
 /// The management class of the CM.
 pub const CLASS: u8 = 7;
@@ -140,8 +139,8 @@ impl CmMad {
     /// Replaces the contents of `bytes` with the 256 bytes to send, and reuses its memory.
     #[inline]
     pub fn encode_into(&self, bytes: &mut Vec<u8>) {
-        bytes.resize(MAD_SIZE, 0);
-        bytes.copy_from_slice(&self.to_bytes());
+        bytes.clear();
+        bytes.extend_from_slice(&self.to_bytes());
     }
 
     #[inline(always)]

@@ -27,7 +27,7 @@ pub fn duet(server: impl Fn(&Side) + Sync, client: impl Fn(&Side) + Sync) {
     duet_behind("", server, client);
 }
 
-/// Likewise, with the guest's process started by `wrapper`.
+/// Runs both sides, with the guest's process started by `wrapper`.
 pub fn duet_behind(
     wrapper: impl Display,
     server: impl Fn(&Side) + Sync,

@@ -121,7 +121,7 @@ impl Device {
         self.node.start(format!("ibcmctl --device {} {arguments}", self.name))
     }
 
-    /// Likewise, and waits until it listens.
+    /// Starts a server, and waits until it listens.
     pub fn serve(self, arguments: impl Display) -> Job {
         let mut server = self.ibcmctl(arguments);
         server.wait_for("listening on");

@@ -111,7 +111,7 @@ static void *find_nothing(void *channel)
 }
 
 /* Streams are flushed after every library's destructors. */
-static ssize_t after_the_farewell(void *channel, const char *bytes, size_t length)
+static ssize_t after_shutdown(void *channel, const char *bytes, size_t length)
 {
     pthread_t reader;
     void *found = NULL;
@@ -123,7 +123,7 @@ SCENE(IBCM_ONLY, exit_wakes_and_parks_no_reader)
 {
     Channel *channel = rdma_create_event_channel();
     MUST(fcntl(channel->fd, F_SETFL, O_NONBLOCK));
-    fputc(0, fopencookie(channel, "w", (cookie_io_functions_t){ .write = after_the_farewell }));
+    fputc(0, fopencookie(channel, "w", (cookie_io_functions_t){ .write = after_shutdown }));
     exit(1);
 }
 

@@ -78,7 +78,7 @@ fn silent_destinations_hold_up_no_live_one_and_each_gets_one_error() {
     let ask = |third, interval| -> Vec<_> {
         (1..=200).map(|last| near.ask((IpAddr::from([127, 0, third, last]), 7), interval)).collect()
     };
-    let _waiting_beyond_the_test = ask(1, PATIENCE);
+    let _pending = ask(1, PATIENCE);
     let giving_up = ask(2, Duration::from_millis(50));
 
     let (ours, theirs) = network.connect(&client, &live, &options()).unwrap();

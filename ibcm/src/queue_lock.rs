@@ -8,7 +8,7 @@ use ibcm_sys::{Condvar, Generation, Mutex, MutexGuard};
 use crate::deadline::Deadline;
 use crate::{Error, Result};
 
-pub(crate) struct Gate<S> {
+pub(crate) struct QueueLock<S> {
     /// With whether a thread sleeps on the bell.
     inner: Mutex<(S, bool)>,
     changed: Condvar,
@@ -16,14 +16,14 @@ pub(crate) struct Gate<S> {
     born: Generation,
 }
 
-/// One thread's hold on the state, which it gives up while it sleeps.
-pub(crate) struct Hold<'a, S> {
-    gate: &'a Gate<S>,
+/// One thread's access to the state, which it gives up while it sleeps.
+pub(crate) struct QueueGuard<'a, S> {
+    lock: &'a QueueLock<S>,
     guard: MutexGuard<'a, (S, bool)>,
     is_armed: bool,
 }
 
-impl<S> Gate<S> {
+impl<S> QueueLock<S> {
     pub fn new(state: S, bell: Bell) -> Self {
         Self {
             inner: Mutex::new((state, false)),
@@ -38,24 +38,24 @@ impl<S> Gate<S> {
         &self.bell
     }
 
-    /// It fails in a child of `fork`, where a thread that is gone may have the hold.
-    pub fn hold(&self) -> Result<Hold<'_, S>> {
+    /// It fails in a child of `fork`, where a thread that is gone may have the lock.
+    pub fn lock(&self) -> Result<QueueGuard<'_, S>> {
         (!self.born.is_inherited())
-            .then(|| Hold { gate: self, guard: self.inner.lock(), is_armed: false })
+            .then(|| QueueGuard { lock: self, guard: self.inner.lock(), is_armed: false })
             .ok_or_else(Error::stopped)
     }
 }
 
-impl<S> Hold<'_, S> {
+impl<S> QueueGuard<'_, S> {
     /// Has the threads that wait for the sleeper look again.
     pub fn notify(&self) {
-        self.gate.changed.notify_all();
+        self.lock.changed.notify_all();
     }
 
     /// Has the sleeper look again, and so all of them.
     pub fn wake_sleeper(&self) {
         if self.guard.1 {
-            self.gate.bell.ring();
+            self.lock.bell.ring();
         }
     }
 
@@ -67,10 +67,10 @@ impl<S> Hold<'_, S> {
     ) -> Result<()> {
         let was_armed = std::mem::take(&mut self.is_armed);
         if self.guard.1 {
-            self.gate.changed.wait(&mut self.guard, deadline.0);
+            self.lock.changed.wait(&mut self.guard, deadline.0);
         } else if was_armed {
             self.guard.1 = true;
-            let woken = MutexGuard::unlocked(&mut self.guard, || self.gate.bell.wait(deadline.0));
+            let woken = MutexGuard::unlocked(&mut self.guard, || self.lock.bell.wait(deadline.0));
             self.guard.1 = false;
             self.notify();
             woken?;
@@ -82,7 +82,7 @@ impl<S> Hold<'_, S> {
     }
 }
 
-impl<S> Deref for Hold<'_, S> {
+impl<S> Deref for QueueGuard<'_, S> {
     type Target = S;
 
     fn deref(&self) -> &S {
@@ -90,7 +90,7 @@ impl<S> Deref for Hold<'_, S> {
     }
 }
 
-impl<S> DerefMut for Hold<'_, S> {
+impl<S> DerefMut for QueueGuard<'_, S> {
     fn deref_mut(&mut self) -> &mut S {
         &mut self.guard.0
     }

@@ -5,15 +5,15 @@ use std::io;
 
 use ibcm::ErrorKind;
 
-pub type Outcome<T> = Result<T, Fault>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug)]
-pub struct Fault {
+pub struct Error {
     pub errno: c_int,
     cause: String,
 }
 
-impl Fault {
+impl Error {
     pub fn new(errno: c_int, cause: impl ToString) -> Self {
         Self { errno, cause: cause.to_string() }
     }
@@ -48,21 +48,21 @@ impl Fault {
     }
 }
 
-pub fn require(holds: bool, otherwise: &str) -> Outcome<()> {
-    holds.then_some(()).ok_or_else(|| Fault::invalid(otherwise))
+pub fn require(holds: bool, otherwise: &str) -> Result<()> {
+    holds.then_some(()).ok_or_else(|| Error::invalid(otherwise))
 }
 
 /// The result of a verbs call that returns an `errno`.
-pub fn check(call: &str, errno: c_int) -> Outcome<()> {
-    (errno == 0).then_some(()).ok_or_else(|| Fault::of(call, errno.abs()))
+pub fn check(call: &str, errno: c_int) -> Result<()> {
+    (errno == 0).then_some(()).ok_or_else(|| Error::of(call, errno.abs()))
 }
 
 /// That of one which returns an object.
-pub fn made<T>(call: &str, object: *mut T) -> Outcome<*mut T> {
-    if object.is_null() { Err(Fault::last(call)) } else { Ok(object) }
+pub fn non_null<T>(call: &str, object: *mut T) -> Result<*mut T> {
+    if object.is_null() { Err(Error::last(call)) } else { Ok(object) }
 }
 
-impl From<ibcm::Error> for Fault {
+impl From<ibcm::Error> for Error {
     fn from(error: ibcm::Error) -> Self {
         let errno = match error.kind() {
             // To Linux, each is a call in the wrong state.
@@ -73,7 +73,7 @@ impl From<ibcm::Error> for Fault {
     }
 }
 
-impl From<rustix::io::Errno> for Fault {
+impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::new(errno.raw_os_error(), "a system call failed")
     }

@@ -1,0 +1,157 @@
+//! The functions of an event channel, and waiting on one.
+
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use ibcm_sys::BlockedSignals;
+
+use crate::abi::{CmEvent, EventChannel};
+use crate::channel::Channel;
+use crate::entry::{enter, given, status};
+use crate::error::{Error, Result, require};
+use crate::event::acknowledge;
+use crate::identifier::identifiers;
+
+unsafe extern "C-unwind" {
+    fn recv(socket: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
+    fn pause() -> c_int;
+    fn pthread_testcancel();
+}
+
+/// A wait begins on the ports themselves, which saves a switch of thread for each MAD. That wait
+/// cannot restart after a signal, or be cancelled, so both are held back, and for no longer than this.
+const DIRECT_WAIT: Duration = Duration::from_millis(20);
+
+/// What a reader does next.
+#[derive(Clone, Copy)]
+enum Next {
+    Return(*mut CmEvent),
+    WaitOn(c_int),
+    /// The channel has been destroyed. As on Linux, only a signal ends the wait.
+    Sleep,
+}
+
+impl Channel {
+    /// A byte wakes one waiter only, so each that leaves wakes the next.
+    fn wake_next_waiter(&self) {
+        if self.waiters.load(SeqCst) > 0 {
+            self.events.while_readable(|| self.ready.make_edge());
+        }
+    }
+
+    fn try_next(&self, is_first: bool) -> Result<Next> {
+        let take = |timeout| {
+            let taken = self.library.require_own().and_then(|()| self.take_event(timeout));
+            let taken = if taken.is_err() && self.library.is_other_thread_exiting() {
+                None
+            } else {
+                taken?
+            };
+            self.wake_next_waiter();
+            Ok::<_, Error>(taken.map(Next::Return))
+        };
+        if let Some(event) = take(Duration::ZERO)? {
+            return Ok(event);
+        }
+        let blocks =
+            !rustix::fs::fcntl_getfl(&self.ready.socket)?.contains(rustix::fs::OFlags::NONBLOCK);
+        self.ready.is_blocked_on.store(blocks, SeqCst);
+        if !blocks {
+            return Err(Error::new(libc::EAGAIN, "no event has come"));
+        }
+        if is_first {
+            let signals = BlockedSignals::new();
+            if let Some(event) = take(DIRECT_WAIT)? {
+                return Ok(event);
+            }
+            if signals.would_interrupt() {
+                return Err(Error::new(libc::EINTR, "no event has come"));
+            }
+        }
+        self.waiters.fetch_add(1, SeqCst);
+        Ok(Next::WaitOn(self.public.fd))
+    }
+
+    /// Waits for the next event of a channel that the program has. If there is none to be had, it
+    /// sets `errno`.
+    ///
+    /// Another thread may destroy the channel meanwhile. A reader has only a weak share while it
+    /// waits, so that one which is cancelled keeps no descriptor open.
+    pub unsafe fn next_event(
+        given: *const EventChannel,
+        name: &'static str,
+    ) -> Option<*mut CmEvent> {
+        // SAFETY: no frame has anything to drop yet. A busy channel may never get to `recv`.
+        unsafe { pthread_testcancel() };
+        // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own share.
+        let channel = ManuallyDrop::new(unsafe { Weak::from_raw(given.cast::<Self>()) });
+        let channel = ManuallyDrop::new(Weak::clone(&channel));
+        let errno = || std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+        let (mut is_counted, mut failure) = (false, None);
+        let event = loop {
+            let next = enter(name, || {
+                let alive = channel.upgrade();
+                let alive = alive.as_deref().map(Self::latest);
+                alive.filter(|_| is_counted).inspect(|it| _ = it.waiters.fetch_sub(1, SeqCst));
+                // Any other failure came of the descriptor's closing.
+                match failure.filter(|&errno| errno == libc::EINTR || alive.is_some()) {
+                    Some(errno) => Err(Error::new(errno, "no event has come")),
+                    None => alive.map_or(Ok(Next::Sleep), |it| it.try_next(!is_counted)),
+                }
+            });
+            let has_failed = match next {
+                None => break None,
+                Some(Next::Return(event)) => break Some(event),
+                // SAFETY: there is room for no bytes.
+                Some(Next::WaitOn(fd)) => unsafe {
+                    recv(fd, ptr::null_mut(), 0, libc::MSG_PEEK) < 0
+                },
+                // SAFETY: it takes nothing.
+                Some(Next::Sleep) => unsafe { pause() < 0 },
+            };
+            (is_counted, failure) = (true, has_failed.then(errno));
+        };
+        drop(ManuallyDrop::into_inner(channel));
+        event
+    }
+}
+
+export! { "1.0"
+    fn rdma_create_event_channel() -> *const EventChannel {
+        enter("rdma_create_event_channel", || Ok(Arc::into_raw(Channel::new()?).cast())).unwrap_or_default()
+    }
+
+    fn rdma_destroy_event_channel(channel: *const EventChannel) {
+        enter("rdma_destroy_event_channel", || {
+            // SAFETY: the program's promise. It gives up its share.
+            let channel = unsafe { given("the channel", channel).map(|_| Arc::from_raw(channel.cast::<Channel>())) }?;
+            channel.keep_address();
+            // As on Linux, its IDs end with it.
+            let latest = channel.latest();
+            if (Arc::strong_count(&channel) > 1 || latest.predecessor.is_some()) && !latest.library.stack.is_inherited() {
+                let all: Vec<_> = identifiers().lock().values().cloned().collect();
+                all.iter().filter(|one| ptr::eq(&*one.channel(), latest)).for_each(|one| one.id.destroy());
+            }
+            Ok(())
+        });
+    }
+
+    fn rdma_get_cm_event(channel: *const EventChannel, event: *mut *mut CmEvent) -> c_int {
+        const NAME: &str = "rdma_get_cm_event";
+        let checked = enter(NAME, || require(!channel.is_null() && !event.is_null(), "the channel or the event's address is null"));
+        // SAFETY: the program's promise.
+        let Some(taken) = checked.and_then(|()| unsafe { Channel::next_event(channel, NAME) }) else { return -1 };
+        // SAFETY: it was checked.
+        unsafe { event.write(taken) };
+        0
+    }
+
+    fn rdma_ack_cm_event(event: *mut CmEvent) -> c_int {
+        // SAFETY: the program's promise.
+        status("rdma_ack_cm_event", || unsafe { given("the event", event).map(|_| acknowledge(event)) })
+    }
+}

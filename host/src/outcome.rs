@@ -1,0 +1,24 @@
+//! What a subnet's parts have in common: who is in a group, and the answers for IDs.
+
+use std::sync::Arc;
+
+use ibcm_cm_core::id::{Address, IdKey, Resolution};
+use ibcm_mad::Pkey;
+use ibcm_mad::sa::PathRecord;
+use ibcm_mcast::Group;
+
+use crate::Result;
+
+/// Who is in a group.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Member {
+    Id(IdKey, Address),
+    Interface(Pkey, std::net::IpAddr),
+}
+
+/// An answer for an ID.
+pub(crate) enum Outcome {
+    Paths(IdKey, Result<Arc<[PathRecord]>>),
+    Group(IdKey, Address, Result<Group>),
+    Resolved(IdKey, Result<Resolution>),
+}
