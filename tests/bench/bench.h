@@ -31,3 +31,15 @@ static inline double now_ms(void) {
 static inline int ascending(const void *one, const void *other) {
     return (*(double *)one > *(double *)other) - (*(double *)one < *(double *)other);
 }
+
+// Of all threads on this host, the kernel's too.
+static inline long context_switches(void) {
+    char line[256];
+    long count = -1;
+    FILE *totals = fopen("/proc/stat", "r");
+    MUST(totals);
+    while (fgets(line, sizeof line, totals) && sscanf(line, "ctxt %ld", &count) != 1)
+        ;
+    MUST(count >= 0 && !fclose(totals));
+    return count;
+}

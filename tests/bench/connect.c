@@ -28,13 +28,13 @@ static void give_up(struct rdma_cm_event event) {
 }
 
 static struct rdma_conn_param *with_queue_pair(struct rdma_cm_id *id) {
-    static struct rdma_conn_param terms = {
+    static struct rdma_conn_param params = {
         .responder_resources = DEPTH, .initiator_depth = DEPTH, .retry_count = 7, .rnr_retry_count = 7};
     if (!domain)
         open_device(id->verbs);
     struct ibv_qp_init_attr wanted = queue_pair_settings();
     MUST(!rdma_create_qp(id, domain, &wanted));
-    return &terms;
+    return &params;
 }
 
 static void destroy(struct rdma_cm_id *id) {
@@ -81,18 +81,6 @@ static void connect_all(struct sockaddr *to, int count, int in_flight, struct rd
             give_up(event);
         }
     }
-}
-
-// Of all threads on this host, the kernel's too.
-static long context_switches(void) {
-    char line[256];
-    long count = -1;
-    FILE *totals = fopen("/proc/stat", "r");
-    MUST(totals);
-    while (fgets(line, sizeof line, totals) && sscanf(line, "ctxt %ld", &count) != 1)
-        ;
-    MUST(count >= 0 && !fclose(totals));
-    return count;
 }
 
 static void disconnect_all(int count, int in_flight, struct rdma_cm_id **ids) {

@@ -99,5 +99,7 @@ def measure(rounds: int) -> list[Row]:
     return [
         *(row for pair in connects for row in pair),
         *rows("Disconnect", "C, alone", "disconnects", "a second", 1),
+        *rows("Disconnect", "bare MADs, new queue pairs", "disconnects", "a second", None),
         *rows("Context switches", "C, alone", "switches", "each", 1),
+        *rows("Context switches", "bare MADs, new queue pairs", "switches", "each", None),
     ]

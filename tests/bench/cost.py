@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,9 @@ from rows import Row
 NEEDS_LAB = False
 PROGRAM = PROGRAMS / "cost"
 FEW, MANY = 50, 350
-MAX_INSTRUCTIONS, MAX_ALLOCATIONS = 15_000, 10
+# More than either fails the run. The instructions vary by a few percent with which thread reads a MAD.
+MAX_INSTRUCTIONS, MAX_ALLOCATIONS = 28_000, 10
+GOAL_INSTRUCTIONS = 15_000
 WAYS = {"connect": "Stack::connect", "prepare": "Route::prepare"}
 
 # Making and freeing queues and memory, and the device itself, with all that they call.
@@ -78,7 +81,10 @@ def measure(_rounds: int) -> list[Row]:
         instructions, allocations = (sum(counts.values()) for counts in per_cycle(way))
         if instructions < 1_000 or allocations < 1:
             raise RuntimeError("callgrind did not see the connects")
+        if instructions > MAX_INSTRUCTIONS or allocations > MAX_ALLOCATIONS:
+            limits = f"{MAX_INSTRUCTIONS:,} and {MAX_ALLOCATIONS}"
+            sys.exit(f"{call}: {instructions:,.0f} instructions and {allocations:.1f} allocations, against {limits}")
         name = f"Connect and disconnect by {call}"
-        rows.append(Row(name, "instructions", [instructions], goal=MAX_INSTRUCTIONS, more_is_better=False))
+        rows.append(Row(name, "instructions", [instructions], goal=GOAL_INSTRUCTIONS, more_is_better=False))
         rows.append(Row(name, "allocations", [allocations], goal=MAX_ALLOCATIONS, more_is_better=False))
     return rows

@@ -12,7 +12,7 @@ from places import PROGRAMS
 
 CLIENT, SERVER = "linux1", "linux2"
 SERVER_IP = "192.0.2.12"
-PATIENCE = 300
+TIMEOUT = 300
 
 ports = itertools.count(10_000)
 has_kernel_cm = True
@@ -24,7 +24,7 @@ def shell(node: str, line: str) -> list[str]:
 
 def run(node: str, line: str) -> str:
     """Gives the output of a line of bash that must succeed."""
-    bounded = f"timeout {PATIENCE} bash -c {shlex.quote(line)}"
+    bounded = f"timeout {TIMEOUT} bash -c {shlex.quote(line)}"
     done = subprocess.run(shell(node, bounded), capture_output=True, text=True)
     if done.returncode != 0:
         raise RuntimeError(f"on {node}, `{line}` gave {done.returncode}:\n{done.stdout}")
@@ -51,7 +51,7 @@ def serving(node: str, command: str, ready: str = "listening") -> Iterator[None]
     finally:
         if job.poll() is None:
             subprocess.run(shell(node, f"kill {pid}"), capture_output=True)
-        job.communicate(timeout=PATIENCE)
+        job.communicate(timeout=TIMEOUT)
 
 
 def use_kernel_cm(wanted: bool) -> None:

@@ -96,7 +96,7 @@ def measure(rounds: int) -> list[Row]:
 
     crowd = f"Resends and their answers, no loss, {CROWD:,} in flight"
     return [
-        *(against_linux(f"First connect, one {name} lost", name, 1 / 50) for name in LOST),
+        *(against_linux(f"First connect, one {name} lost", name, 1 / 100) for name in LOST),
         against_linux("Connect at 5% loss, 99th percentile", "p99", 1 / 30),
         Row(crowd, "% of MADs", column("ibcm", "extra"), goal=5, more_is_better=False),
     ]

@@ -1,7 +1,7 @@
-// The least that any CM in userspace must do: three MADs a connection, through umad.
+// The least that any CM in userspace must do: five MADs a connection, through umad.
 //
 //   mads WAY PAIRS                        answers until it is killed
-//   mads WAY PAIRS IP COUNT IN_FLIGHT     prints the rate as JSON
+//   mads WAY PAIRS IP COUNT IN_FLIGHT     prints the rates and the context switches as JSON
 //
 // Each connection takes a queue pair to RTS, and PAIRS of them are made ahead, in INIT. WAY is
 // "direct", or "relayed" for another process that passes each MAD on, as a broker must.
@@ -26,7 +26,7 @@ typedef struct { struct ib_user_mad header; struct umad_packet mad; } Frame;
 
 static int descriptor, agent;
 static struct ibv_qp *pairs[MAX_PAIRS];
-static int made, claimed, readied;
+static int made, claimed, readied, flushed, destroyed;
 
 static void make_pair(void) {
     if (!domain) {
@@ -78,30 +78,42 @@ static void send_to(ib_mad_addr_t peer, uint16_t attribute) {
     MUST(write(descriptor, &frame, sizeof frame) == sizeof frame);
 }
 
-// Waits for a MAD. If it is `asked`, answers with `answer` and returns 1.
-static int answer_next(uint16_t asked, uint16_t answer) {
+static void flush_pair(void) {
+    MUST(!ibv_modify_qp(pairs[flushed++], &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE));
+}
+
+// Waits for a MAD, and does what it calls for. Returns 1 for a REP or DREP.
+static int answer_next(void) {
     Frame frame;
     MUST(poll(&(struct pollfd){.fd = descriptor, .events = POLLIN}, 1, -1) == 1);
     MUST(read(descriptor, &frame, sizeof frame) == sizeof frame);
-    if (ntohs(frame.mad.mad_hdr.attr_id) != asked)
-        return 0;
-    if (asked == UMAD_CM_ATTR_REQ)
+    uint16_t kind = ntohs(frame.mad.mad_hdr.attr_id);
+    if (kind == UMAD_CM_ATTR_REQ)
         claim_pair();
-    ready_to_receive(&frame.header.addr);
-    // The earliest that is safe, so that the last transition overlaps the peer's work.
-    send_to(frame.header.addr, answer);
-    ready_to_send();
-    return 1;
+    if (kind == UMAD_CM_ATTR_REQ || kind == UMAD_CM_ATTR_REP) {
+        ready_to_receive(&frame.header.addr);
+        // The earliest that is safe, so that the last transition overlaps the peer's work.
+        send_to(frame.header.addr, kind == UMAD_CM_ATTR_REQ ? UMAD_CM_ATTR_REP : UMAD_CM_ATTR_RTU);
+        ready_to_send();
+    }
+    if (kind == UMAD_CM_ATTR_DREQ) {
+        flush_pair();
+        send_to(frame.header.addr, UMAD_CM_ATTR_DREP);
+    }
+    if (kind == UMAD_CM_ATTR_DREQ || kind == UMAD_CM_ATTR_DREP)
+        MUST(!ibv_destroy_qp(pairs[destroyed++]));
+    return kind == UMAD_CM_ATTR_REP || kind == UMAD_CM_ATTR_DREP;
 }
 
-static void exchange(ib_mad_addr_t peer, int count, int in_flight) {
-    for (int begun = 0, done = 0; done < count;) {
+// Sends `count` REQs or DREQs, and returns how many were answered in a second.
+static double exchange(ib_mad_addr_t peer, uint16_t kind, int count, int in_flight) {
+    double start = now_ms();
+    for (int begun = 0, done = 0; done < count; done += answer_next())
         for (; begun < count && begun - done < in_flight; begun++) {
-            claim_pair();
-            send_to(peer, UMAD_CM_ATTR_REQ);
+            kind == UMAD_CM_ATTR_REQ ? claim_pair() : flush_pair();
+            send_to(peer, kind);
         }
-        done += answer_next(UMAD_CM_ATTR_REP, UMAD_CM_ATTR_RTU);
-    }
+    return count * 1e3 / (now_ms() - start);
 }
 
 // Leaves the port to a child, which copies frames both ways until its parent is gone.
@@ -139,12 +151,15 @@ int main(int argc, char **argv) {
         puts("listening");
         fflush(stdout);
         for (;;)
-            answer_next(UMAD_CM_ATTR_REQ, UMAD_CM_ATTR_REP);
+            answer_next();
     }
     ib_mad_addr_t peer = {.grh_present = 1, .gid_index = IPV4_GID_INDEX, .gid[10] = 0xff, 0xff};
     MUST(inet_pton(AF_INET, argv[3], &peer.gid[12]) == 1);
-    exchange(peer, 1, 1);
-    double start = now_ms();
-    exchange(peer, atoi(argv[4]), atoi(argv[5]));
-    printf("{\"per_second\":%.2f}\n", atoi(argv[4]) * 1e3 / (now_ms() - start));
+    int count = atoi(argv[4]), in_flight = atoi(argv[5]);
+    exchange(peer, UMAD_CM_ATTR_REQ, 1, 1);
+    long switches = context_switches();
+    double connects = exchange(peer, UMAD_CM_ATTR_REQ, count, in_flight);
+    double disconnects = exchange(peer, UMAD_CM_ATTR_DREQ, count, in_flight);
+    printf("{\"per_second\":%.2f,\"disconnects\":%.2f,\"switches\":%.2f}\n", connects, disconnects,
+           (double)(context_switches() - switches) / count);
 }

@@ -90,7 +90,7 @@ def with_ibcm() -> list[float]:
 def with_perftest() -> list[float]:
     """Its server serves one run. Each starts when the last has ended, and the client tries until then."""
     commands = [case.theirs(next(lab.ports)) for case in CASES]
-    quiet = (f"timeout {lab.PATIENCE} {line} >/dev/null" for line in commands)
+    quiet = (f"timeout {lab.TIMEOUT} {line} >/dev/null" for line in commands)
     servers = "; ".join([FIND_GID, "echo listening", *quiet])
     patient = """patient() {
         until said=$("$@" 2>&1); do [[ $said == *"Couldn't connect"* ]] || { echo "$said"; exit 1; }; done
