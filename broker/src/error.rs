@@ -43,7 +43,7 @@ pub enum Error {
     /// A broker has the socket.
     #[error("another ibcmd serves {}; stop it, or choose another --socket", .0.display())]
     AlreadyServed(PathBuf),
-    /// The socket or the claims beside it cannot be made.
+    /// The socket or the journal beside it cannot be made.
     #[error("cannot use {}: {cause}", .path.display())]
     Path {
         /// The file or folder.

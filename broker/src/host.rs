@@ -20,8 +20,7 @@ use ibcm_mad::{Gid, Pkey};
 use ibcm_mcast::Group;
 use ibcm_sys::Poller;
 
-use crate::client::{Client, Lender};
-use crate::{Error, Slot};
+use crate::{Client, Error, SharedDevices, Slot};
 
 /// The ports of a stack.
 #[expect(clippy::large_enum_variant, reason = "a stack has one, and never moves it")]
@@ -52,9 +51,15 @@ macro_rules! forward {
 impl Host {
     /// Uses the broker at `socket` if one lives there and serves any of the ports that are asked
     /// for, and then only its ports. Otherwise the process has the ports itself.
-    pub fn open(settings: Settings, socket: &Path, lender: Option<Lender>) -> crate::Result<Self> {
-        match Client::find(&settings, socket, lender.is_some()) {
-            Ok(Some(found)) => Ok(Self::Brokered(Client::enter(found, socket, settings, lender)?)),
+    pub fn open(
+        settings: Settings,
+        socket: &Path,
+        shared_devices: Option<SharedDevices>,
+    ) -> crate::Result<Self> {
+        match Client::find(&settings, socket, shared_devices.is_some()) {
+            Ok(Some(found)) => {
+                Ok(Self::Brokered(Client::enter(found, socket, settings, shared_devices)?))
+            }
             Ok(None) => Ok(Self::Local(LocalHost::open(settings)?)),
             // The file may be stale, or its broker may serve other ports.
             Err(denial @ Error::Denied(_)) => {

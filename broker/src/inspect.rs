@@ -3,15 +3,14 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::client::PATIENCE;
 use crate::protocol::{FromBroker, FromClient};
-use crate::socket::Visit;
+use crate::socket::{BlockingConn, CALL_TIMEOUT};
 use crate::{About, Error, Result, Status};
 
-fn visit(socket: &Path) -> Result<Option<(Visit, About)>> {
-    match Visit::start(socket, Instant::now() + PATIENCE)? {
+fn connect(socket: &Path) -> Result<Option<(BlockingConn, About)>> {
+    match BlockingConn::start(socket, Instant::now() + CALL_TIMEOUT)? {
         None => Ok(None),
-        Some((visit, FromBroker::About(about))) => Ok(Some((visit, about))),
+        Some((conn, FromBroker::About(about))) => Ok(Some((conn, about))),
         Some((_, FromBroker::OtherNamespace(_))) => Err(Error::OtherNamespace(socket.into())),
         Some(_) => Err(Error::Garbled),
     }
@@ -19,17 +18,17 @@ fn visit(socket: &Path) -> Result<Option<(Visit, About)>> {
 
 /// The broker that lives at a socket, if one does.
 pub fn about(socket: &Path) -> Result<Option<About>> {
-    Ok(visit(socket)?.map(|(_, about)| about))
+    Ok(connect(socket)?.map(|(_, about)| about))
 }
 
-/// Likewise, with all that its clients hold.
+/// The broker that lives at a socket, if one does, with all that its clients hold.
 pub fn status(socket: &Path) -> Result<Option<Status>> {
-    let Some((mut visit, broker)) = visit(socket)? else { return Ok(None) };
-    visit.say(&FromClient::Status);
+    let Some((mut conn, broker)) = connect(socket)? else { return Ok(None) };
+    conn.send_message(&FromClient::Status);
     let mut rows = Vec::new();
     loop {
-        visit.deadline = Instant::now() + PATIENCE;
-        match visit.next()?.0 {
+        conn.deadline = Instant::now() + CALL_TIMEOUT;
+        match conn.next()?.0 {
             FromBroker::Row(row) => rows.push(row),
             FromBroker::End => return Ok(Some(Status { broker, rows })),
             _ => return Err(Error::Garbled),

@@ -12,13 +12,14 @@ mod mapping;
 mod metrics;
 mod private;
 pub mod protocol;
+pub mod router;
 mod server;
+mod shared_devices;
 mod slot;
 mod socket;
 mod status;
-pub mod switchboard;
 
-pub use client::{Client, Lender};
+pub use client::Client;
 pub use error::{Error, Result};
 pub use host::Host;
 pub use inspect::{about, status};
@@ -26,6 +27,7 @@ pub use metrics::Metrics;
 #[doc(hidden)]
 pub use private::PrivateBroker;
 pub use server::{Server, Stopper};
+pub use shared_devices::SharedDevices;
 pub use slot::Slot;
 pub use socket::socket_path;
 pub use status::{About, Held, Presence, Process, Row, ServedPort, Status};

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use ibcm_host::Settings;
 
-use crate::{Lender, Metrics, Result, Server, Stopper};
+use crate::{Metrics, Result, Server, SharedDevices, Stopper};
 
 /// A broker on a thread of this process, at a socket of its own. It can serve a soft device.
 /// It runs until it and its clients are dropped.
@@ -14,7 +14,7 @@ pub struct PrivateBroker {
     /// Its socket.
     pub socket: PathBuf,
     /// What its clients need.
-    pub lender: Lender,
+    pub shared_devices: SharedDevices,
     /// Its counters.
     pub metrics: Arc<Metrics>,
 }
@@ -30,14 +30,15 @@ impl PrivateBroker {
         let folder = std::env::temp_dir().join(format!("ibcm-{:016x}", rand::random::<u64>()));
         let (socket, mut running) = (folder.join("socket"), Running { folder, thread: None });
         let server = Server::open(settings, &socket, None)?;
-        let (lender, metrics, stopper) = (server.lender()?, server.metrics(), server.stopper());
+        let (shared_devices, metrics, stopper) =
+            (server.shared_devices()?, server.metrics(), server.stopper());
         let run = move || {
             server
                 .run_until_unused(Default::default())
                 .unwrap_or_else(|cause| tracing::error!("{cause}"))
         };
         running.thread = Some((stopper, ibcm_sys::spawn("ibcmd", run)?));
-        Ok(Self { socket, lender: lender.keeping(running), metrics })
+        Ok(Self { socket, shared_devices: shared_devices.keeping(running), metrics })
     }
 }
 
@@ -45,8 +46,8 @@ impl Drop for Running {
     fn drop(&mut self) {
         if let Some((stopper, thread)) = self.thread.take() {
             stopper.stop();
-            let _a_panic_was_reported_then = thread.join();
+            let _ = thread.join();
         }
-        let _may_not_exist = std::fs::remove_dir_all(&self.folder);
+        let _ = std::fs::remove_dir_all(&self.folder);
     }
 }

@@ -23,9 +23,9 @@ use crate::{About, Row, Slot};
 /// The version that this crate speaks.
 pub const VERSION: u16 = 1;
 /// The longest packet that a client may send.
-pub const LONGEST_FROM_CLIENT: usize = 1024;
+pub const MAX_CLIENT_PACKET: usize = 1024;
 /// The longest that a broker sends.
-pub const LONGEST_FROM_BROKER: usize = 64 << 10;
+pub const MAX_BROKER_PACKET: usize = 64 << 10;
 
 /// Among the ports of an `Enter`, it asks to be told of new ones. A broker that cannot tell passes
 /// over it, as over any port that it does not serve.
@@ -68,7 +68,7 @@ pub fn decode<'a, T: Deserialize<'a>>(packet: &'a [u8]) -> Option<T> {
 
 /// A client's right to its slot, for when the broker has restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct SlotToken {
     /// The slot.
     pub slot: Slot,
     /// A secret.
@@ -85,8 +85,8 @@ pub struct Ticket {
 pub enum FromClient<Bytes = Vec<u8>> {
     /// Asks for a `Row` for each thing held, and then `End`.
     Status,
-    /// Becomes a client, with its name and its ports. With a ticket, `Restored` must follow.
-    Enter(String, Vec<PortId>, Option<Ticket>),
+    /// Becomes a client, with its name and its ports. With a token, `Restored` must follow.
+    Enter(String, Vec<PortId>, Option<SlotToken>),
     /// After a restart: it still has this binding, and whether it listens there.
     StillBound(Binding, bool),
     /// After a restart: it is still in this group.
@@ -98,9 +98,9 @@ pub enum FromClient<Bytes = Vec<u8>> {
     /// Frees a binding.
     Release(Binding),
     /// Asks for `Resolved`, within this time.
-    Ask(IdKey, Question, Duration),
+    Ask(IdKey, Query, Duration),
     /// Nothing answers along this link.
-    Doubt(Link),
+    InvalidatePath(Link),
     /// Sends a CM MAD.
     Send(Via, #[serde(with = "serde_bytes")] Bytes),
     /// A connection or request is over.
@@ -116,7 +116,7 @@ pub enum FromClient<Bytes = Vec<u8>> {
 /// What may take the network's time.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum Question {
+pub enum Query {
     /// From a bound address to a peer's, in a partition.
     Resolve(Address, Address, Option<Pkey>),
     /// Paths.
@@ -126,10 +126,10 @@ pub enum Question {
 /// The like-named call of [`Host`](crate::Host), with its arguments in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the trait has them")]
+#[expect(missing_docs, reason = "`Host` has them")]
 pub enum Call {
     Bind(Address, PortSpace, Sharing),
-    StandIn(Address),
+    EffectivePeer(Address),
     Listen(Binding),
     Link(Paths),
     LookUp(String),
@@ -144,10 +144,10 @@ pub enum Call {
 /// What a [`Call`] returns.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "the trait has them")]
+#[expect(missing_docs, reason = "`Host` has them")]
 pub enum Reply {
-    Failed(Fault),
-    /// There is no value. For datagram terms: ask again. For a join: `Group` will follow.
+    Failed(WireError),
+    /// There is no value. For datagram parameters: ask again. For a join: `Group` will follow.
     Nothing,
     Binding(Binding),
     Address(Address),
@@ -178,19 +178,19 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     Dismissed(String),
     /// Answers `Enter`. It carries the socket for replies and, the first time, a locked file: the
     /// client lives for as long as that is open.
-    Welcome(Ticket),
+    Welcome(SlotToken),
     /// One line of the status.
     Row(Row),
     /// There are no more.
     End,
     /// A CM MAD, and for a request where it has arrived.
     Mad(Via, #[serde(with = "serde_bytes")] Bytes, Result<Arrival, RejectReason>),
-    /// Answers a question for an address.
-    Resolved(IdKey, Result<Arc<Resolution>, Fault>),
+    /// Answers a query for an address.
+    Resolved(IdKey, Result<Arc<Resolution>, WireError>),
     /// Answers one for paths.
-    Path(IdKey, Result<FoundPaths, Fault>),
+    Path(IdKey, Result<FoundPaths, WireError>),
     /// A join has ended, or the group has moved.
-    Group(IdKey, Address, Result<Group, Fault>),
+    Group(IdKey, Address, Result<Group, WireError>),
     /// The peer of this connection has offered its queue pair to another client.
     Stale(CommId),
     /// After a restart: the broker has this on record. `Forget` it if it is over.
@@ -198,7 +198,7 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     /// Answers an `Enter` that names [`LEASES`]. It is `Welcome`, with the table of leases before
     /// the other descriptors. A DREP that the client sends or gets as `LastMad` then stands for its
     /// `Forget`.
-    WelcomeWithLeases(Ticket),
+    WelcomeWithLeases(SlotToken),
     /// Answers `Lease` with a block of ports, which is short or empty if no more can be had.
     Leased(Address, PortSpace, Vec<u16>),
     /// A DREP, on which the broker has dropped its record. Only after `WelcomeWithLeases`.
@@ -207,40 +207,47 @@ pub enum FromBroker<Bytes = Vec<u8>> {
 
 /// A failure.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
+pub struct WireError {
     /// The [name](ErrorKind::name) of its kind.
     pub kind: String,
     /// In words.
     pub cause: String,
 }
 
-impl Fault {
+impl WireError {
     pub(crate) fn new(kind: ErrorKind, cause: impl ToString) -> Self {
         Self { kind: kind.name().into(), cause: cause.to_string() }
     }
 }
 
-impl From<ibcm_host::Error> for Fault {
+impl From<ibcm_host::Error> for WireError {
     fn from(error: ibcm_host::Error) -> Self {
         let (kind, cause) = error.classify();
         Self::new(kind, cause)
     }
 }
 
-impl From<Fault> for ibcm_host::Error {
-    fn from(Fault { kind, cause }: Fault) -> Self {
+impl From<WireError> for ibcm_host::Error {
+    fn from(WireError { kind, cause }: WireError) -> Self {
         Self::Broker { kind: ErrorKind::named(&kind).unwrap_or(ErrorKind::Other), cause }
     }
 }
 
 /// A [`PortReport`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report(String, Option<PortStatus>, Vec<GidEntry>, Vec<IpAddr>, Vec<Pkey>, Option<Fault>);
+pub struct Report(
+    String,
+    Option<PortStatus>,
+    Vec<GidEntry>,
+    Vec<IpAddr>,
+    Vec<Pkey>,
+    Option<WireError>,
+);
 
 impl From<PortReport> for Report {
     fn from(port: PortReport) -> Self {
         let PortReport { name, status, gids, addresses, pkeys, obstacle, .. } = port;
-        Self(name, status, gids, addresses, pkeys, obstacle.map(Fault::from))
+        Self(name, status, gids, addresses, pkeys, obstacle.map(WireError::from))
     }
 }
 

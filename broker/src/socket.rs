@@ -5,10 +5,9 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ibcm_sys::time_until;
-use ibcm_sys::{Private, without_fork};
+use ibcm_sys::{Private, time_until, without_fork};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -17,8 +16,10 @@ use rustix::net::{
 };
 
 use crate::Error;
-use crate::protocol::{self, FromBroker, LONGEST_FROM_BROKER, VERSION, decode};
+use crate::protocol::{self, FromBroker, MAX_BROKER_PACKET, VERSION, decode};
 
+/// How long a call waits for a broker that is stopped or restarting.
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 pub(crate) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const SENDING: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
@@ -106,7 +107,7 @@ impl<const COUNT: usize> Inbox<COUNT> {
 
 /// Returns whether there was time left to wait.
 pub(crate) fn wait(watched: &mut [PollFd<'_>], deadline: Instant) -> bool {
-    let _the_caller_looks = poll(watched, time_until(Some(deadline)).as_ref());
+    let _ = poll(watched, time_until(Some(deadline)).as_ref());
     Instant::now() < deadline || watched.iter().any(|one| !one.revents().is_empty())
 }
 
@@ -166,13 +167,13 @@ impl Backlog {
 }
 
 /// A connection to a broker that has not entered yet. Its calls wait, until its deadline.
-pub(crate) struct Visit {
+pub(crate) struct BlockingConn {
     pub socket: Private<OwnedFd>,
     pub deadline: Instant,
 }
 
-impl Visit {
-    /// With the broker's first word, unless no broker lives there.
+impl BlockingConn {
+    /// With the broker's greeting, unless no broker lives there.
     pub fn start(path: &Path, deadline: Instant) -> crate::Result<Option<(Self, FromBroker)>> {
         let unusable = |cause: Errno| Error::Path { path: path.into(), cause: cause.into() };
         let (socket, address) = (Private::open(new)?, SocketAddrUnix::new(path).map_err(unusable)?);
@@ -183,22 +184,22 @@ impl Visit {
                 Err(Errno::ACCESS | Errno::PERM) => return Err(Error::Denied(path.into())),
                 Err(Errno::PROTOTYPE) => return Err(Error::Garbled),
                 Err(Errno::AGAIN) if Instant::now() >= deadline => return Err(Error::Silent),
-                Err(Errno::AGAIN) => std::thread::sleep(std::time::Duration::from_millis(10)),
+                Err(Errno::AGAIN) => std::thread::sleep(Duration::from_millis(10)),
                 Err(other) => return Err(unusable(other)),
             }
         }
-        let visit = Self { socket, deadline };
-        let _its_answer_says_more = send(&visit.socket, &protocol::preamble());
-        match protocol::version_in(&visit.next_packet()?.0).ok_or(Error::Garbled)? {
+        let conn = Self { socket, deadline };
+        let _ = send(&conn.socket, &protocol::preamble());
+        match protocol::version_in(&conn.next_packet()?.0).ok_or(Error::Garbled)? {
             VERSION => {}
             theirs => return Err(Error::Version { theirs }),
         }
-        let (greeting, _) = visit.next()?;
-        Ok(Some((visit, greeting)))
+        let (greeting, _) = conn.next()?;
+        Ok(Some((conn, greeting)))
     }
 
-    pub fn say(&self, message: &protocol::FromClient) {
-        let _its_answer_says_more = send(&self.socket, &protocol::encode(message));
+    pub fn send_message(&self, message: &protocol::FromClient) {
+        let _ = send(&self.socket, &protocol::encode(message));
     }
 
     pub fn next(&self) -> crate::Result<(FromBroker, Vec<Private<OwnedFd>>)> {
@@ -210,7 +211,7 @@ impl Visit {
     }
 
     fn next_packet(&self) -> crate::Result<(Vec<u8>, Vec<Private<OwnedFd>>)> {
-        let mut packet = vec![0; LONGEST_FROM_BROKER];
+        let mut packet = vec![0; MAX_BROKER_PACKET];
         loop {
             match without_fork(|| self.receive_with_descriptors(&mut packet)) {
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => {}

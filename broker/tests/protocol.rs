@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fixtures::{arrival, binding, link, proposal, via};
 use ibcm_broker::protocol::*;
-use ibcm_broker::switchboard::{Reach, Record, Switchboard};
+use ibcm_broker::router::{Availability, Record, Router};
 use ibcm_broker::{Held, Presence, Slot};
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IbAddress, PathQuery};
 use ibcm_cm_core::{CommIds, CountingChoices, Endpoint, Origin, PortId, State, Transmit};
@@ -49,9 +49,9 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     link.data.global = Some(of((gid, 60u8, 61u8, 62u8, 63u32)));
     let bound = Binding { port: Some(port), sharing: of((true, false)), ..binding() };
     let terms = DatagramParams { port: 35, pkey, pkey_index: 36, qkey: 37, mtu };
-    let joining = JoinRequest { group: ib, port, local: ip, space, terms, send_only: true };
+    let join = JoinRequest { group: ib, port, local: ip, space, terms, send_only: true };
     let group = Group { gid, lid: Lid(38), qkey: 39, mtu, address: link.data };
-    let ticket = Ticket { slot: Slot(40), token: 41 };
+    let slot_token = SlotToken { slot: Slot(40), token: 41 };
     let theirs = Some((Origin::Subnet(port, Lid(42)), Guid(43), CommId(44)));
     let names = CommIds { ours: Some(CommId(45)), theirs };
     let entry = (46u8, gid, GidKind::RoceV2, Some("eth0"));
@@ -64,7 +64,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         type_of_service: 51,
         all: true,
     };
-    let fault = || Fault { kind: "kind".into(), cause: "cause".into() };
+    let error = || WireError { kind: "kind".into(), cause: "cause".into() };
     let about = || of((52u32, true, vec![(port, "rxe0")]));
     let row = |held: Held| {
         FromBroker::Row(of(((53u32, 54u32, "app", Presence::Absent), Some("rxe0"), time, held)))
@@ -72,7 +72,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     let status = (1u8, LinkLayer::Ethernet, Guid(64), mtu, Lid(65), 66u8, Lid(67), 68u8);
     let calls = [
         Call::Bind(ip, space, bound.sharing),
-        Call::StandIn(ib),
+        Call::EffectivePeer(ib),
         Call::Listen(bound),
         Call::Link(of((link.path, Some(link.path.reversed()), None::<u8>))),
         Call::LookUp("host".into()),
@@ -80,19 +80,19 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         Call::DatagramParams(port, ip, Some(pkey), space),
         Call::FirstAddress(ip),
         Call::GidIndex(port, gid),
-        Call::Join(key, joining, time),
+        Call::Join(key, join, time),
         Call::Survey(port),
     ];
     let mut from_client = vec![
         FromClient::Status,
-        FromClient::Enter("app".into(), vec![port], Some(ticket)),
+        FromClient::Enter("app".into(), vec![port], Some(slot_token)),
         FromClient::StillBound(bound, true),
-        FromClient::StillJoined(key, joining),
+        FromClient::StillJoined(key, join),
         FromClient::Restored,
         FromClient::Release(bound),
-        FromClient::Ask(key, Question::Resolve(ip, ib, Some(pkey)), time),
-        FromClient::Ask(key, Question::Path(query), time),
-        FromClient::Doubt(link),
+        FromClient::Ask(key, Query::Resolve(ip, ib, Some(pkey)), time),
+        FromClient::Ask(key, Query::Path(query), time),
+        FromClient::InvalidatePath(link),
         FromClient::Send(via(2), request().encode()),
         FromClient::Forget(names),
         FromClient::Leave(key, ib),
@@ -102,7 +102,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     from_client.push(FromClient::Lease(ip.wildcard(), space));
     let ips = vec![ip.ip().unwrap()];
     let replies = vec![
-        Reply::Failed(fault()),
+        Reply::Failed(error()),
         Reply::Nothing,
         Reply::Binding(bound),
         Reply::Address(ib),
@@ -112,14 +112,14 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         Reply::DatagramParams(terms),
         Reply::GidIndex(59),
         Reply::Group(group),
-        Reply::Port(of(("rxe0", Some(status), vec![entry], ips, vec![pkey], Some(fault())))),
+        Reply::Port(of(("rxe0", Some(status), vec![entry], ips, vec![pkey], Some(error())))),
     ];
     let records = [of((link.path, service_id, true, 69u16, 70u8, 71u8, [0u8, 1, 2]))].into();
     let from_broker = vec![
         FromBroker::About(about()),
         FromBroker::OtherNamespace(about()),
         FromBroker::Dismissed("why".into()),
-        FromBroker::Welcome(ticket),
+        FromBroker::Welcome(slot_token),
         row(of((0u8, ip, service_id))),
         row(of((1u8, ip, ib, State::Established, [Some(Qpn(72)), None], [None, names.ours], 73u8))),
         row(of((2u8, ip, ib, Some(gid), true))),
@@ -131,7 +131,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         FromBroker::Group(key, ib, Ok(group)),
         FromBroker::Stale(CommId(77)),
         FromBroker::Recorded(names),
-        FromBroker::WelcomeWithLeases(ticket),
+        FromBroker::WelcomeWithLeases(slot_token),
         FromBroker::Leased(ip.wildcard(), space, vec![78, 79]),
         FromBroker::LastMad(via(2), vec![80]),
     ];
@@ -166,11 +166,11 @@ fn every_variant_round_trips_as_its_released_bytes() {
 
 #[test]
 fn each_kind_of_client_message_fits_a_packet() {
-    assert!(samples().0.iter().all(|message| encode(message).len() <= LONGEST_FROM_CLIENT));
+    assert!(samples().0.iter().all(|message| encode(message).len() <= MAX_CLIENT_PACKET));
 }
 
-/// Reads a packet as every type, and gives the switchboard what it can take.
-fn feed(board: &mut Switchboard, packet: &[u8]) {
+/// Reads a packet as every type, and gives the router what it can take.
+fn feed(router: &mut Router, packet: &[u8]) {
     let _ = (version_in(packet), decode::<Reply>(packet), decode::<FromBroker>(packet));
     let _ = decode::<Record>(packet);
     let Some(message) = decode::<FromClient>(packet) else { return };
@@ -178,20 +178,20 @@ fn feed(board: &mut Switchboard, packet: &[u8]) {
     match message {
         FromClient::Send(via, bytes) => {
             if let Ok(mad) = CmMad::parse(&bytes) {
-                let _ = board.outgoing(Duration::ZERO, Slot(1), Transmit { via, mad }, None);
+                let _ = router.outgoing(Duration::ZERO, Slot(1), Transmit { via, mad }, None);
             }
             let mad = CmMad::parse(&bytes).ok();
-            board.incoming(
+            router.incoming(
                 Duration::ZERO,
                 via,
                 (bytes, mad.as_ref()),
                 Ok(arrival(2, 1)),
-                &|_, _| Reach::Ready,
+                &|_, _| Availability::Ready,
             );
         }
-        FromClient::Forget(names) => board.forget(Slot(1), names),
-        FromClient::StillBound(binding, _) => board.listen(Slot(1), binding),
-        FromClient::Release(binding) => board.stop_listening(Slot(1), &binding),
+        FromClient::Forget(names) => router.forget(Slot(1), names),
+        FromClient::StillBound(binding, _) => router.listen(Slot(1), binding),
+        FromClient::Release(binding) => router.stop_listening(Slot(1), &binding),
         _ => {}
     }
 }
@@ -215,20 +215,20 @@ fn mutated() -> impl Strategy<Value = Vec<u8>> {
 
 proptest! {
     #[test]
-    fn no_bytes_cause_a_panic(packet in vec(any::<u8>(), 0..LONGEST_FROM_CLIENT)) {
-        feed(&mut Switchboard::default(), &packet);
+    fn no_bytes_cause_a_panic(packet in vec(any::<u8>(), 0..MAX_CLIENT_PACKET)) {
+        feed(&mut Router::default(), &packet);
     }
 
     #[test]
     fn mutated_packets_cause_no_panic_and_leave_nothing(packets in vec(mutated(), 1..40)) {
-        let mut board = Switchboard::default();
-        board.listen(Slot(1), binding());
-        packets.iter().for_each(|packet| feed(&mut board, packet));
-        board.bury(Duration::ZERO, Slot(1));
-        while let Some(due) = board.next_deadline() {
-            board.handle_timer(due);
+        let mut router = Router::default();
+        router.listen(Slot(1), binding());
+        packets.iter().for_each(|packet| feed(&mut router, packet));
+        router.clean_up(Duration::ZERO, Slot(1));
+        while let Some(due) = router.next_deadline() {
+            router.handle_timer(due);
         }
-        prop_assert!(board.holds_no_record());
+        prop_assert!(router.holds_no_record());
     }
 }
 

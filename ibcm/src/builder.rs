@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ibcm_broker::{Host, Lender, PrivateBroker, socket_path};
+use ibcm_broker::{Host, PrivateBroker, SharedDevices, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
 use ibcm_host::addr::Hosts;
 use ibcm_host::{Capture, Settings};
@@ -23,7 +23,7 @@ pub struct Builder {
     hosts: Option<PathBuf>,
     capture: Option<PathBuf>,
     socket: Option<PathBuf>,
-    lender: Option<Lender>,
+    shared_devices: Option<SharedDevices>,
     has_own_broker: bool,
     beside_kernel: Option<bool>,
     early_resends: Option<bool>,
@@ -84,8 +84,8 @@ impl Builder {
 
     /// For tests: takes the devices of a broker in this process, which may then be soft ones.
     #[doc(hidden)]
-    pub fn lender(mut self, lender: Lender) -> Self {
-        self.lender = Some(lender);
+    pub fn shared_devices(mut self, shared_devices: SharedDevices) -> Self {
+        self.shared_devices = Some(shared_devices);
         self
     }
 
@@ -165,7 +165,7 @@ impl Builder {
             hosts,
             capture,
             mut socket,
-            mut lender,
+            mut shared_devices,
             has_own_broker,
             beside_kernel,
             early_resends,
@@ -208,9 +208,9 @@ impl Builder {
         if has_own_broker {
             let broker = PrivateBroker::start(std::mem::take(&mut settings))
                 .map_err(ibcm_host::Error::from)?;
-            (socket, lender) = (Some(broker.socket), Some(broker.lender));
+            (socket, shared_devices) = (Some(broker.socket), Some(broker.shared_devices));
         }
-        let opened = Host::open(settings, &socket.unwrap_or_else(socket_path), lender);
+        let opened = Host::open(settings, &socket.unwrap_or_else(socket_path), shared_devices);
         let host = opened.map_err(ibcm_host::Error::from)?;
         let slot = host.slot();
         let runtime =

@@ -47,8 +47,8 @@ fn a_client_that_sends_garbage_too_much_or_anothers_ids_is_disconnected_and_othe
         let sender = CommId(1);
         raw.send_mad(via, Message::Request(Request { sender, ..request.clone() }));
     };
-    type Offend<'a> = &'a dyn Fn(&Raw);
-    let offences: [(Offend<'_>, &str); 6] = [
+    type Violate<'a> = &'a dyn Fn(&Raw);
+    let violations: [(Violate<'_>, &str); 6] = [
         (&|raw| raw.send(b"\xffGET / HTTP/1.1"), "not of the protocol"),
         (&|raw| raw.send(&[0; 100_000]), "100000 bytes at once"),
         (&foreign, "a comm ID that is not its own"),
@@ -59,9 +59,9 @@ fn a_client_that_sends_garbage_too_much_or_anothers_ids_is_disconnected_and_othe
         ),
         (&|raw| raw.say(&FromClient::Status), "out of turn"),
     ];
-    for (offend, words) in offences {
+    for (violate, words) in violations {
         let (raw, _) = Raw::enter(&broker);
-        offend(&raw);
+        violate(&raw);
         raw.is_dismissed_for(words);
     }
     assert_eq!(metric(&broker, "ibcm_clients_expelled_total"), 6);

@@ -42,9 +42,9 @@ fn a_leased_port_is_bound_and_freed_while_the_broker_is_stopped() {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("s");
     let server = Server::open(settings(), &socket, None).unwrap();
-    let (lender, stopper) = (server.lender().unwrap(), server.stopper());
+    let (shared_devices, stopper) = (server.shared_devices().unwrap(), server.stopper());
     let running = std::thread::spawn(|| server.run());
-    let host = Host::open(settings(), &socket, Some(lender)).unwrap();
+    let host = Host::open(settings(), &socket, Some(shared_devices)).unwrap();
     catch_up(&host);
     stopper.stop();
     running.join().unwrap().unwrap();

@@ -23,7 +23,7 @@ fn broker() -> PrivateBroker {
 }
 
 fn builder(broker: &PrivateBroker) -> Builder {
-    Stack::builder().socket(&broker.socket).lender(broker.lender.clone())
+    Stack::builder().socket(&broker.socket).shared_devices(broker.shared_devices.clone())
 }
 
 fn client(broker: &PrivateBroker) -> Stack {
@@ -32,7 +32,7 @@ fn client(broker: &PrivateBroker) -> Stack {
 
 /// Nothing receives for it.
 fn host(broker: &PrivateBroker) -> Host {
-    Host::open(settings(), &broker.socket, Some(broker.lender.clone())).unwrap()
+    Host::open(settings(), &broker.socket, Some(broker.shared_devices.clone())).unwrap()
 }
 
 fn any(port: u16) -> Address {

@@ -30,8 +30,8 @@ impl Raw {
         let raw = Self::connect(&broker.socket);
         raw.send(&preamble());
         raw.say(&FromClient::Enter("raw".into(), vec![PortId(0)], None));
-        let FromBroker::Welcome(ticket) = raw.hear() else { panic!("it was not welcome") };
-        (raw, ticket.slot)
+        let FromBroker::Welcome(slot_token) = raw.hear() else { panic!("it was not welcome") };
+        (raw, slot_token.slot)
     }
 
     pub fn send(&self, packet: &[u8]) {

@@ -20,11 +20,11 @@ use super::Client;
 use super::receiving::REVIEW_PAUSE;
 use crate::Error;
 use crate::leases::is_leasable;
-use crate::protocol::{Call, FromClient, Question, Reply};
+use crate::protocol::{Call, FromClient, Query, Reply};
 
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const LONGEST_NAME: usize = 255;
-/// Between two questions for a broadcast group that the broker has yet to hear of.
+/// Between two queries for a broadcast group that the broker has yet to hear of.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
 /// The value of a reply that must be of one variant.
@@ -39,22 +39,22 @@ macro_rules! reply {
 
 impl Client {
     fn call(&self, call: Call) -> Result<Reply> {
-        Ok(self.line.call(&call)?.0)
+        Ok(self.conn.call(&call)?.0)
     }
 
-    fn say(&self, message: FromClient<&[u8]>) {
-        self.line.with(|state| state.say(&message));
+    fn send_message(&self, message: FromClient<&[u8]>) {
+        self.conn.with(|state| state.send_message(&message));
     }
 
-    fn ask<T>(&self, id: IdKey, question: Question, patience: Duration) -> Result<Poll<T>> {
-        let patience = patience.min(LONGEST_PATIENCE);
-        self.line.with(|state| {
+    fn ask<T>(&self, id: IdKey, query: Query, timeout: Duration) -> Result<Poll<T>> {
+        let timeout = timeout.min(MAX_TIMEOUT);
+        self.conn.with(|state| {
             if state.next_review.is_none() {
                 state.next_review = Some(Instant::now() + REVIEW_PAUSE);
-                self.line.poller.wake();
+                self.conn.poller.wake();
             }
-            state.questions.insert(id, (question.clone(), Instant::now() + patience));
-            state.say(&FromClient::Ask(id, question, patience));
+            state.queries.insert(id, (query.clone(), Instant::now() + timeout));
+            state.send_message(&FromClient::Ask(id, query, timeout));
         });
         Ok(Poll::Pending)
     }
@@ -70,7 +70,7 @@ impl Client {
             return Ok(binding);
         }
         let (Reply::Binding(binding), mut state) =
-            self.line.call(&Call::Bind(address, space, sharing))?
+            self.conn.call(&Call::Bind(address, space, sharing))?
         else {
             return Err(Error::Garbled.into());
         };
@@ -79,7 +79,7 @@ impl Client {
     }
 
     fn bind_leased(&self, wildcard: Address, space: PortSpace) -> Option<Binding> {
-        self.line.with(|state| {
+        self.conn.with(|state| {
             let binding = state.leased.as_mut()?.take(wildcard, space);
             state.top_up_lease(wildcard, space);
             let binding = binding?;
@@ -91,24 +91,24 @@ impl Client {
     pub(crate) fn effective_peer(&self, peer: Address) -> Address {
         let may_mean_us = peer.ip().is_some_and(|ip| ip.is_unspecified() || ip.is_loopback());
         may_mean_us
-            .then(|| reply!(self, Call::StandIn(peer), Address).ok())
+            .then(|| reply!(self, Call::EffectivePeer(peer), Address).ok())
             .flatten()
             .unwrap_or(peer)
     }
 
     pub(crate) fn listen(&self, binding: &Binding) -> Result<()> {
         // The broker must hear when a listener closes.
-        if let Some(leased) = &self.line.state.lock().leased {
+        if let Some(leased) = &self.conn.state.lock().leased {
             leased.leases.keep(binding);
         }
-        let (_, mut state) = self.line.call(&Call::Listen(*binding))?;
+        let (_, mut state) = self.conn.call(&Call::Listen(*binding))?;
         let held = state.bindings.get_mut(&binding.service_id).into_iter().flatten();
         held.filter(|(held, _)| held == binding).for_each(|(_, listens)| *listens = true);
         Ok(())
     }
 
     pub(crate) fn release(&self, binding: &Binding) {
-        self.line.with(|state| {
+        self.conn.with(|state| {
             let mut all = state.bindings.remove(&binding.service_id).unwrap_or_default();
             if let Some(index) = all.iter().position(|(held, _)| held == binding) {
                 all.swap_remove(index);
@@ -117,7 +117,7 @@ impl Client {
                 state.bindings.insert(binding.service_id, all);
             }
             if !state.leased.as_mut().is_some_and(|leased| leased.give_back(binding)) {
-                state.say(&FromClient::Release(*binding));
+                state.send_message(&FromClient::Release(*binding));
             }
         });
     }
@@ -128,11 +128,11 @@ impl Client {
         bound: Address,
         peer: Address,
         pkey: Option<Pkey>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Poll<Arc<Resolution>>> {
         match self.roce() {
-            Some(roce) => roce.resolve(id, bound, peer, pkey, patience),
-            None => self.ask(id, Question::Resolve(bound, peer, pkey), patience),
+            Some(roce) => roce.resolve(id, bound, peer, pkey, timeout),
+            None => self.ask(id, Query::Resolve(bound, peer, pkey), timeout),
         }
     }
 
@@ -140,11 +140,11 @@ impl Client {
         &self,
         id: IdKey,
         query: &PathQuery,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Poll<FoundPaths>> {
         match self.roce() {
-            Some(roce) => roce.path(id, query, patience),
-            None => self.ask(id, Question::Path(query.clone()), patience),
+            Some(roce) => roce.path(id, query, timeout),
+            None => self.ask(id, Query::Path(query.clone()), timeout),
         }
     }
 
@@ -153,7 +153,7 @@ impl Client {
     }
 
     pub(crate) fn invalidate_path(&self, link: &Link) {
-        self.say(FromClient::Doubt(*link));
+        self.send_message(FromClient::InvalidatePath(*link));
     }
 
     pub(crate) fn look_up(&self, name: &str) -> Option<(Gid, Vec<IpAddr>)> {
@@ -167,25 +167,25 @@ impl Client {
     }
 
     pub(crate) fn device(&self, port: PortId) -> Result<Device> {
-        let lent = || Some(self.lender.as_ref()?.ports.get(&port)?.0.clone());
+        let shared = || Some(self.shared_devices.as_ref()?.ports.get(&port)?.0.clone());
         self.own
             .as_ref()
-            .map_or_else(|| lent().ok_or(ibcm_host::Error::DeviceRemoved), |own| own.device(port))
+            .map_or_else(|| shared().ok_or(ibcm_host::Error::DeviceRemoved), |own| own.device(port))
     }
 
     pub(crate) fn send(&self, port: PortId, mad: &Envelope) {
         tracing::debug!("ibcmd is given {}", name_of(&CmMad::parse(&mad.bytes).ok()));
         match self.taps.as_ref().filter(|taps| taps.has(port)) {
             Some(taps) => taps.send(port, mad),
-            None => self.line.send_mad(Via { port, peer: mad.peer }, &mad.bytes),
+            None => self.conn.send_mad(Via { port, peer: mad.peer }, &mad.bytes),
         }
     }
 
     pub(crate) fn losses(&self) -> Losses {
-        let is_there = self.line.state.lock().sockets.is_some();
+        let is_there = self.conn.state.lock().sockets.is_some();
         let shared =
             is_there.then(|| reply!(self, Call::Losses, Losses).ok()).flatten().unwrap_or_default();
-        Losses { unsent: shared.unsent + self.line.state.lock().unsent, ..shared }
+        Losses { unsent: shared.unsent + self.conn.state.lock().unsent, ..shared }
     }
 
     pub(crate) fn datagram_params(
@@ -197,7 +197,7 @@ impl Client {
     ) -> Result<DatagramParams> {
         loop {
             match self.call(Call::DatagramParams(port, local, pkey, space))? {
-                Reply::DatagramParams(terms) => return Ok(terms),
+                Reply::DatagramParams(params) => return Ok(params),
                 _ => std::thread::sleep(ASK_AGAIN_AFTER),
             }
         }
@@ -214,32 +214,32 @@ impl Client {
     pub(crate) fn join(
         &self,
         id: IdKey,
-        joining: &JoinRequest,
-        patience: Duration,
+        request: &JoinRequest,
+        timeout: Duration,
     ) -> Result<Poll<Group>> {
-        let call = Call::Join(id, *joining, patience.min(LONGEST_PATIENCE));
+        let call = Call::Join(id, *request, timeout.min(MAX_TIMEOUT));
         let (reply, mut state) =
-            self.line.call(&call).inspect_err(|_| self.leave(id, joining.group))?;
+            self.conn.call(&call).inspect_err(|_| self.leave(id, request.group))?;
         let group = if let Reply::Group(group) = reply { Some(group) } else { None };
-        state.groups.insert((id, joining.group), (*joining, group));
+        state.groups.insert((id, request.group), (*request, group));
         Ok(group.map_or(Poll::Pending, Poll::Ready))
     }
 
     pub(crate) fn leave(&self, id: IdKey, group: Address) {
-        self.line.with(|state| {
+        self.conn.with(|state| {
             state.groups.remove(&(id, group));
-            state.say(&FromClient::Leave(id, group));
+            state.send_message(&FromClient::Leave(id, group));
         });
     }
 
     pub(crate) fn flush(&self, deadline: Instant) {
-        self.line.close(deadline);
+        self.conn.close(deadline);
     }
 
     pub(crate) fn survey(&self) -> Vec<PortReport> {
         let report = |(id, name): (PortId, String)| {
             let mut report = reply!(self, Call::Survey(id), Port).map_or_else(
-                |fault| PortReport::new(name, None, vec![], vec![], vec![], Some(fault)),
+                |error| PortReport::new(name, None, vec![], vec![], vec![], Some(error)),
                 PortReport::from,
             );
             report.obstacle = report.obstacle.or_else(|| self.device(id).err());
@@ -251,7 +251,7 @@ impl Client {
     pub(crate) fn port_names(&self) -> Vec<(PortId, String)> {
         self.own
             .as_ref()
-            .map_or_else(|| super::numbers(&self.line.state.lock().ports), LocalHost::port_names)
+            .map_or_else(|| super::numbers(&self.conn.state.lock().ports), LocalHost::port_names)
     }
 
     pub(crate) fn interface_with(&self, address: SocketAddr) -> Option<u32> {
@@ -259,6 +259,6 @@ impl Client {
     }
 
     pub(crate) fn forget(&self, ids: CommIds) {
-        self.line.with(|state| state.forget(ids));
+        self.conn.with(|state| state.forget(ids));
     }
 }

@@ -1,93 +1,47 @@
 //! The host that lives in a broker.
 
 mod calls;
+mod conn;
 mod leased_ports;
-mod line;
+mod port_filter;
 mod receiving;
 mod taps;
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use conn::BrokerConn;
 use ibcm_cm_core::PortId;
-use ibcm_datapath::Device;
 use ibcm_host::addr::Hosts;
 use ibcm_host::{Devices, LocalHost, Settings};
-use ibcm_mad::port::PortTables;
 use ibcm_sys::{Mutex, Poller};
-use line::Line;
+use port_filter::PortFilter;
 use taps::Taps;
 
-use crate::protocol::{FromBroker, LONGEST_FROM_BROKER};
-use crate::socket::{Inbox, Visit};
-use crate::{About, Error, Result, ServedPort, Slot};
-
-/// How long a call waits for a broker that is stopped or restarting.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+use crate::protocol::{FromBroker, MAX_BROKER_PACKET};
+use crate::socket::{BlockingConn, CALL_TIMEOUT, Inbox};
+use crate::{Error, Result, ServedPort, SharedDevices, Slot};
 
 const PACKETS_PER_READ: usize = 8;
 
-type Lent = (Device, Arc<dyn PortTables>);
-
-/// The devices of a [`Server`](crate::Server), for clients in its process.
-#[derive(Clone)]
-pub struct Lender {
-    ports: HashMap<PortId, Lent>,
-    _kept: Option<Arc<dyn Send + Sync>>,
-}
-
-impl Lender {
-    pub(crate) fn new(ports: HashMap<PortId, Lent>) -> Self {
-        Self { ports, _kept: None }
-    }
-
-    /// Has its clients keep something alive, such as the server's thread.
-    pub(crate) fn keeping(self, kept: impl Send + Sync + 'static) -> Self {
-        Self { _kept: Some(Arc::new(kept)), ..self }
-    }
-}
-
 /// The ports of a broker, as one of its clients has them.
 pub struct Client {
-    line: Arc<Line>,
+    conn: Arc<BrokerConn>,
     hosts: Hosts,
     /// The ports as this process sees them: it opens their devices, and notices when they change.
-    /// On RoCE it finds the paths too, as the kernel has all the answers. A lender takes its place.
+    /// On RoCE it finds the paths too, as the kernel has all the answers. None with shared devices.
     own: Option<LocalHost>,
     taps: Option<Taps>,
     inbox: Mutex<Inbox<PACKETS_PER_READ>>,
-    /// Last, as it may wait for the line to close.
-    lender: Option<Lender>,
-}
-
-/// Which of a broker's ports a client asks for.
-#[derive(Clone)]
-struct Wish {
-    /// `None` for a lender's, whatever they are.
-    devices: Option<Devices>,
-    beside_kernel: bool,
-}
-
-impl Wish {
-    fn among(&self, broker: &About) -> Vec<ServedPort> {
-        let is_wanted = |served: &&ServedPort| match (&self.devices, served.name.parse()) {
-            (None, _) => true,
-            (Some(devices), Ok(Devices::Hardware { name, port: Some(port) })) => {
-                devices.has(&name, port)
-            }
-            _ => false,
-        };
-        let speaks_ours = broker.beside_kernel || !self.beside_kernel;
-        broker.ports.iter().filter(is_wanted).filter(|_| speaks_ours).cloned().collect()
-    }
+    /// Last, as it may wait for the connection to close.
+    shared_devices: Option<SharedDevices>,
 }
 
 /// A broker that has greeted us, and those of its ports that we want.
 pub(crate) struct Found {
-    visit: Visit,
-    wish: Wish,
+    conn: BlockingConn,
+    filter: PortFilter,
     ports: Vec<ServedPort>,
 }
 
@@ -97,18 +51,24 @@ fn numbers(ports: &[ServedPort]) -> Vec<(PortId, String)> {
 
 impl Client {
     /// The broker at `socket`, if one lives there and serves any of the ports that are asked for.
-    pub(crate) fn find(settings: &Settings, socket: &Path, is_lent: bool) -> Result<Option<Found>> {
-        if !is_lent && !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {
+    pub(crate) fn find(
+        settings: &Settings,
+        socket: &Path,
+        has_shared_devices: bool,
+    ) -> Result<Option<Found>> {
+        if !has_shared_devices
+            && !matches!(settings.devices, Devices::All | Devices::Hardware { .. })
+        {
             return Ok(None);
         }
-        let devices = (!is_lent).then(|| settings.devices.clone());
-        let wish = Wish { devices, beside_kernel: settings.beside_kernel };
-        match Visit::start(socket, Instant::now() + PATIENCE)? {
-            Some((visit, FromBroker::About(broker))) => {
-                let ports = wish.among(&broker);
-                Ok((!ports.is_empty()).then_some(Found { visit, wish, ports }))
+        let devices = (!has_shared_devices).then(|| settings.devices.clone());
+        let filter = PortFilter { devices, beside_kernel: settings.beside_kernel };
+        match BlockingConn::start(socket, Instant::now() + CALL_TIMEOUT)? {
+            Some((conn, FromBroker::About(broker))) => {
+                let ports = filter.among(&broker);
+                Ok((!ports.is_empty()).then_some(Found { conn, filter, ports }))
             }
-            Some((_, FromBroker::OtherNamespace(broker))) if wish.among(&broker).is_empty() => {
+            Some((_, FromBroker::OtherNamespace(broker))) if filter.among(&broker).is_empty() => {
                 Ok(None)
             }
             Some((_, FromBroker::OtherNamespace(_))) => Err(Error::OtherNamespace(socket.into())),
@@ -118,10 +78,10 @@ impl Client {
     }
 
     pub(crate) fn enter(
-        Found { visit, wish, ports }: Found,
+        Found { conn, filter, ports }: Found,
         socket: &Path,
         settings: Settings,
-        lender: Option<Lender>,
+        shared_devices: Option<SharedDevices>,
     ) -> Result<Self> {
         if !settings.addresses.is_empty() {
             tracing::warn!("through ibcmd, the port's addresses are ibcmd's to set");
@@ -129,27 +89,27 @@ impl Client {
         let mut own = Settings::default();
         own.prefer_roce_v1 = settings.prefer_roce_v1;
         (own.is_borrowed, own.numbers) = (true, numbers(&ports));
-        let own = lender.is_none().then(|| LocalHost::open(own)).transpose()?;
+        let own = shared_devices.is_none().then(|| LocalHost::open(own)).transpose()?;
         let poller = match &own {
             Some(own) => own.poller().clone(),
             None => Arc::new(Poller::new()?),
         };
-        let line = Arc::new(Line::enter(visit, socket, wish, ports.clone(), poller)?);
-        let tables = |port: &ServedPort| match (&own, &lender) {
+        let conn = Arc::new(BrokerConn::enter(conn, socket, filter, ports.clone(), poller)?);
+        let tables = |port: &ServedPort| match (&own, &shared_devices) {
             (Some(own), _) => own.tables(port.id).ok(),
-            (_, lender) => Some(lender.as_ref()?.ports.get(&port.id)?.1.clone()),
+            (_, shared_devices) => Some(shared_devices.as_ref()?.ports.get(&port.id)?.1.clone()),
         };
-        let taps = Taps::if_needed(&line, &ports, &settings, tables)?;
-        let inbox = Mutex::new(Inbox::new(LONGEST_FROM_BROKER));
-        Ok(Self { line, hosts: settings.hosts, own, taps, inbox, lender })
+        let taps = Taps::if_needed(&conn, &ports, &settings, tables)?;
+        let inbox = Mutex::new(Inbox::new(MAX_BROKER_PACKET));
+        Ok(Self { conn, hosts: settings.hosts, own, taps, inbox, shared_devices })
     }
 
     pub(crate) fn slot(&self) -> Slot {
-        self.line.slot()
+        self.conn.slot()
     }
 
     pub(crate) fn poller(&self) -> &Arc<Poller> {
-        &self.line.poller
+        &self.conn.poller
     }
 
     fn roce(&self) -> Option<&LocalHost> {
@@ -158,6 +118,8 @@ impl Client {
 
     /// Has this process's view follow the broker's list.
     fn follow_ports(&self) {
-        self.own.as_ref().inspect(|own| own.borrow(numbers(&self.line.state.lock().ports)));
+        if let Some(own) = &self.own {
+            own.borrow(numbers(&self.conn.state.lock().ports));
+        }
     }
 }

@@ -8,9 +8,9 @@ use ibcm_cm_core::id::Arrival;
 use ibcm_host::{Input, LocalHost, name_of};
 use ibcm_mad::cm::{CmMad, Message, RejectReason};
 
-use super::line::{SOCKET, Sockets};
+use super::conn::{SOCKET, Sockets};
 use super::{Client, PACKETS_PER_READ};
-use crate::protocol::{FromBroker, Question, decode};
+use crate::protocol::{FromBroker, Query, decode};
 use crate::socket::Received;
 use crate::{Error, Result};
 
@@ -18,7 +18,7 @@ const PACKETS_PER_TURN: usize = 128;
 pub(super) const REVIEW_PAUSE: Duration = Duration::from_secs(1);
 /// Between two attempts to find a broker that is away.
 const RETURN_PAUSE: Duration = Duration::from_millis(100);
-/// The broker ends each question in time, with a better error than ours, unless it is stuck.
+/// The broker ends each query in time, with a better error than ours, unless it is stuck.
 const GRACE: Duration = Duration::from_secs(5);
 
 impl Client {
@@ -27,7 +27,7 @@ impl Client {
         if token < SOCKET {
             return Ok(self.own.as_ref().is_some_and(|own| own.read(token, into)));
         }
-        let sockets = self.line.with(|state| {
+        let sockets = self.conn.with(|state| {
             let sockets = state.sockets.clone()?;
             state.backlog.flush(&sockets.main);
             Some(sockets)
@@ -38,13 +38,13 @@ impl Client {
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        let review = self.line.state.lock().next_review;
+        let review = self.conn.state.lock().next_review;
         review.into_iter().chain(self.own.as_ref().and_then(LocalHost::next_deadline)).min()
     }
 
     pub(crate) fn handle_timers(&self, now: Instant, into: &mut Vec<Input>) -> Result<()> {
         self.own.iter().for_each(|own| own.handle_timers(now, into));
-        let is_due = self.line.state.lock().next_review.is_some_and(|due| due <= now);
+        let is_due = self.conn.state.lock().next_review.is_some_and(|due| due <= now);
         if is_due { self.review(into) } else { Ok(()) }
     }
 
@@ -64,12 +64,12 @@ impl Client {
                         tracing::warn!(
                             "ibcmd has gone; data flows on, and handshakes wait for its return"
                         );
-                        self.line.poller.unwatch(&sockets.main);
+                        self.conn.poller.unwatch(&sockets.main);
                         let now = Some(Instant::now());
-                        self.line.with(|state| {
+                        self.conn.with(|state| {
                             (state.sockets, state.leased, state.next_review) = (None, None, now)
                         });
-                        self.line.poller.wake();
+                        self.conn.poller.wake();
                         return Ok(false);
                     }
                 }
@@ -98,7 +98,7 @@ impl Client {
     }
 
     fn take(&self, message: FromBroker<&[u8]>, into: &mut Vec<Input>) -> Result<()> {
-        let was_asked = |id| self.line.state.lock().questions.remove(&id).is_some();
+        let was_asked = |id| self.conn.state.lock().queries.remove(&id).is_some();
         let input = match message {
             FromBroker::Mad(via, bytes, arrival) => {
                 return self.deliver((via, bytes), CmMad::parse(bytes).ok(), arrival, into);
@@ -106,12 +106,12 @@ impl Client {
             FromBroker::LastMad(via, bytes) => {
                 let mad = CmMad::parse(bytes).ok();
                 if let Some(CmMad { message: Message::DisconnectReply(drep), .. }) = &mad {
-                    self.line.state.lock().note_forgotten(drep.receiver, drep.sender);
+                    self.conn.state.lock().note_forgotten(drep.receiver, drep.sender);
                 }
                 return self.deliver((via, bytes), mad, Err(RejectReason::Unsupported), into);
             }
             FromBroker::Leased(wildcard, space, ports) => {
-                let mut state = self.line.state.lock();
+                let mut state = self.conn.state.lock();
                 state.leased.as_mut().ok_or(Error::Garbled)?.add_block(wildcard, space, ports);
                 None
             }
@@ -122,7 +122,7 @@ impl Client {
                 was_asked(id).then(|| Input::Path(id, answer.map_err(Into::into)))
             }
             FromBroker::Group(id, address, outcome) => {
-                let mut state = self.line.state.lock();
+                let mut state = self.conn.state.lock();
                 let known = state.groups.get_mut(&(id, address)).map(|(_, known)| known);
                 let is_old = known
                     .zip(outcome.as_ref().ok())
@@ -130,11 +130,13 @@ impl Client {
                 (!is_old).then(|| Input::Group(id, address, outcome.map_err(Into::into)))
             }
             FromBroker::About(broker) => {
-                self.line.take_ports(&broker).then(|| self.follow_ports());
+                if self.conn.take_ports(&broker) {
+                    self.follow_ports();
+                }
                 None
             }
             FromBroker::Stale(id) => Some(Input::Stale(id)),
-            FromBroker::Recorded(names) => Some(Input::Recorded(names)),
+            FromBroker::Recorded(ids) => Some(Input::Recorded(ids)),
             FromBroker::Dismissed(why) => return Err(Error::Dismissed(why)),
             _ => return Err(Error::Garbled),
         };
@@ -142,20 +144,22 @@ impl Client {
         Ok(())
     }
 
-    /// Looks for a broker that is away, and ends the questions that it should have answered.
+    /// Looks for a broker that is away, and ends the queries that it should have answered.
     fn review(&self, into: &mut Vec<Input>) -> Result<()> {
-        let has_line = self.line.state.lock().sockets.is_some();
-        let is_there = has_line || self.line.try_return()?;
-        (is_there && !has_line).then(|| self.follow_ports());
-        let (mut state, now) = (self.line.state.lock(), Instant::now());
+        let has_conn = self.conn.state.lock().sockets.is_some();
+        let is_there = has_conn || self.conn.try_return()?;
+        if is_there && !has_conn {
+            self.follow_ports();
+        }
+        let (mut state, now) = (self.conn.state.lock(), Instant::now());
         let grace = if is_there { GRACE } else { Duration::ZERO };
-        let overdue = state.questions.extract_if(|_, (_, end)| *end + grace <= now);
-        into.extend(overdue.map(|(id, (question, _))| match question {
-            Question::Resolve(..) => Input::Resolved(id, Err(Error::Silent.into())),
-            Question::Path(_) => Input::Path(id, Err(Error::Silent.into())),
+        let overdue = state.queries.extract_if(|_, (_, end)| *end + grace <= now);
+        into.extend(overdue.map(|(id, (query, _))| match query {
+            Query::Resolve(..) => Input::Resolved(id, Err(Error::Silent.into())),
+            Query::Path(_) => Input::Path(id, Err(Error::Silent.into())),
         }));
         let pause = if is_there { REVIEW_PAUSE } else { RETURN_PAUSE };
-        state.next_review = (!is_there || !state.questions.is_empty()).then(|| now + pause);
+        state.next_review = (!is_there || !state.queries.is_empty()).then(|| now + pause);
         Ok(())
     }
 }

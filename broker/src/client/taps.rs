@@ -15,7 +15,7 @@ use ibcm_sys::Wakeup;
 
 use rustix::event::epoll::EventFlags;
 
-use super::line::{Line, SOCKET};
+use super::conn::{BrokerConn, SOCKET};
 use crate::{Result, ServedPort};
 
 /// A wrapper may hold a request back for this many later ones.
@@ -32,7 +32,7 @@ pub(super) struct Taps {
 }
 
 struct Relay {
-    line: Arc<Line>,
+    conn: Arc<BrokerConn>,
     port: PortId,
     unread: Mutex<VecDeque<Envelope>>,
     /// Never raised: the thread that delivers also reads.
@@ -41,7 +41,7 @@ struct Relay {
 
 impl MadPort for Relay {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        self.line.send_mad(Via { port: self.port, peer: mad.peer }, &mad.bytes);
+        self.conn.send_mad(Via { port: self.port, peer: mad.peer }, &mad.bytes);
         Ok(())
     }
 
@@ -58,7 +58,7 @@ impl AsFd for Relay {
 
 impl Taps {
     pub fn if_needed(
-        line: &Arc<Line>,
+        conn: &Arc<BrokerConn>,
         served: &[ServedPort],
         settings: &Settings,
         tables: impl Fn(&ServedPort) -> Option<Arc<dyn PortTables>>,
@@ -68,14 +68,14 @@ impl Taps {
         }
         let mut ports = HashMap::new();
         for port in served {
-            let (line, unread) = (line.clone(), Mutex::default());
-            let relay = Arc::new(Relay { line, port: port.id, unread, silence: Wakeup::new()? });
+            let (conn, unread) = (conn.clone(), Mutex::default());
+            let relay = Arc::new(Relay { conn, port: port.id, unread, silence: Wakeup::new()? });
             let inner = match settings.capture.clone().zip(tables(port)) {
                 Some((capture, tables)) => capture.tap(relay.clone(), tables),
                 None => relay.clone(),
             };
             let outer = settings.wrappers.iter().fold(inner, |mads, wrap| wrap(mads));
-            relay.line.poller.watch(&*outer, SOCKET, EventFlags::IN)?;
+            relay.conn.poller.watch(&*outer, SOCKET, EventFlags::IN)?;
             ports.insert(port.id, (relay, outer));
         }
         Ok(Some(Self { ports, arrivals: Mutex::default() }))

@@ -11,69 +11,72 @@ use ibcm_mad::Pkey;
 use ibcm_mad::cm::PortSpace;
 
 use super::Server;
-use super::holdings::{not_its_port, over_quota};
-use super::lines::Offence;
-use crate::protocol::{Call, Fault, FromBroker, FromClient, Question, Reply, encode};
+use super::bindings::{not_its_port, over_quota};
+use super::conn::Violation;
+use crate::protocol::{Call, FromBroker, FromClient, Query, Reply, WireError, encode};
 use crate::{Slot, socket};
 
-const MAX_OPEN_QUESTIONS: usize = 16_384;
-const MAX_ABANDONED_QUESTIONS: usize = 4 * MAX_OPEN_QUESTIONS;
+const MAX_OPEN_QUERIES: usize = 16_384;
+const MAX_ABANDONED_QUERIES: usize = 4 * MAX_OPEN_QUERIES;
 /// A client that lets this much pile up asks faster than it reads.
 const MAX_UNREAD: usize = 1 << 18;
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
-const BROADCAST_PATIENCE: Duration = Duration::from_secs(15);
+const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+const BROADCAST_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Server {
-    pub(super) fn obey(&mut self, slot: Slot, message: FromClient<&[u8]>) -> Result<(), Offence> {
-        let unread = self.member(slot).line().map_or(0, |key| self.lines[&key].backlog.len());
+    pub(super) fn handle_message(
+        &mut self,
+        slot: Slot,
+        message: FromClient<&[u8]>,
+    ) -> Result<(), Violation> {
+        let unread = self.client(slot).conn().map_or(0, |key| self.conns[&key].backlog.len());
         if unread > MAX_UNREAD {
             return Err("it goes on asking, and reads no answer".into());
         }
         match message {
             FromClient::Send(via, bytes) => return self.send_for(slot, via, bytes),
-            FromClient::Forget(names) => self.switchboard.forget(slot, names),
+            FromClient::Forget(ids) => self.router.forget(slot, ids),
             FromClient::Call(number, call) => {
                 let reply = self.call(slot, call).unwrap_or_else(Reply::Failed);
                 // What the client is told must outlast us.
-                self.pass_on();
-                if let Some((_, replies)) = &self.member(slot).reach {
-                    let _it_has_given_up_on_so_many =
-                        socket::send(replies, &encode(&(number, reply)));
+                self.flush();
+                if let Some((_, replies)) = &self.client(slot).sockets {
+                    let _ = socket::send(replies, &encode(&(number, reply)));
                 }
             }
-            FromClient::Ask(id, question, patience) => {
-                self.ask(slot, id, question, patience.min(LONGEST_PATIENCE));
+            FromClient::Ask(id, query, timeout) => {
+                self.ask(slot, id, query, timeout.min(MAX_TIMEOUT));
             }
             FromClient::Release(binding) => self.release(slot, &binding),
             FromClient::Leave(id, group) => self.leave(slot, id, group),
             FromClient::Ports(ports) => self.set_ports(slot, ports),
-            FromClient::Doubt(link) => self.host.invalidate_path(&link),
+            FromClient::InvalidatePath(link) => self.host.invalidate_path(&link),
             FromClient::StillBound(binding, listens) => {
                 self.confirm_binding(slot, binding, listens)
             }
-            FromClient::StillJoined(id, joining) => self.confirm_group(slot, id, joining),
-            FromClient::Restored => self.drop_holdings(slot, false),
+            FromClient::StillJoined(id, request) => self.confirm_group(slot, id, request),
+            FromClient::Restored => self.drop_resources(slot, false),
             FromClient::Lease(wildcard, space) => return self.lease(slot, wildcard, space),
             FromClient::Status | FromClient::Enter(..) => return Err("it spoke out of turn".into()),
         }
         Ok(())
     }
 
-    fn own_port(&self, slot: Slot, port: PortId) -> Result<PortId, Fault> {
-        let is_own = self.members[&slot].identity.ports.contains(&port);
+    fn own_port(&self, slot: Slot, port: PortId) -> Result<PortId, WireError> {
+        let is_own = self.clients[&slot].identity.ports.contains(&port);
         let cause =
             "that is a port which this process has not chosen, or which ibcmd does not serve";
-        is_own.then_some(port).ok_or_else(|| Fault::new(ErrorKind::NoDevice, cause))
+        is_own.then_some(port).ok_or_else(|| WireError::new(ErrorKind::NoDevice, cause))
     }
 
-    fn call(&mut self, slot: Slot, call: Call) -> Result<Reply, Fault> {
-        let ports = &self.members[&slot].identity.ports;
+    fn call(&mut self, slot: Slot, call: Call) -> Result<Reply, WireError> {
+        let ports = &self.clients[&slot].identity.ports;
         Ok(match call {
             Call::Bind(address, space, sharing) => {
                 Reply::Binding(self.bind(slot, address, space, sharing)?)
             }
             Call::Listen(binding) => self.listen(slot, &binding).map(|()| Reply::Nothing)?,
-            Call::StandIn(peer) => Reply::Address(self.host.effective_peer_on(ports, peer)),
+            Call::EffectivePeer(peer) => Reply::Address(self.host.effective_peer_on(ports, peer)),
             Call::FirstAddress(wildcard) => {
                 Reply::Address(self.host.first_address_on(ports, wildcard)?)
             }
@@ -92,8 +95,8 @@ impl Server {
                 .host
                 .gid_index(self.own_port(slot, port)?, gid)
                 .map_or(Reply::Nothing, Reply::GidIndex),
-            Call::Join(id, joining, patience) => {
-                match self.join(slot, id, joining, patience.min(LONGEST_PATIENCE), self.now)? {
+            Call::Join(id, request, timeout) => {
+                match self.join(slot, id, request, timeout.min(MAX_TIMEOUT), self.now)? {
                     Poll::Ready(group) => Reply::Group(group),
                     Poll::Pending => Reply::Nothing,
                 }
@@ -112,42 +115,42 @@ impl Server {
         local: Address,
         pkey: Option<Pkey>,
         space: PortSpace,
-    ) -> Result<Reply, Fault> {
+    ) -> Result<Reply, WireError> {
         let name = (self.own_port(slot, port)?, pkey);
-        let begun = self.member(slot).broadcast_deadlines.remove(&name);
-        let deadline = begun.unwrap_or(Instant::now() + BROADCAST_PATIENCE);
+        let begun = self.client(slot).broadcast_deadlines.remove(&name);
+        let deadline = begun.unwrap_or(Instant::now() + BROADCAST_TIMEOUT);
         match self.host.poll_datagram_params(port, local, pkey, space, deadline)? {
-            Poll::Ready(terms) => Ok(Reply::DatagramParams(terms)),
+            Poll::Ready(params) => Ok(Reply::DatagramParams(params)),
             Poll::Pending => {
-                self.member(slot).broadcast_deadlines.insert(name, deadline);
+                self.client(slot).broadcast_deadlines.insert(name, deadline);
                 Ok(Reply::Nothing)
             }
         }
     }
 
-    fn ask(&mut self, slot: Slot, id: IdKey, question: Question, patience: Duration) {
+    fn ask(&mut self, slot: Slot, id: IdKey, query: Query, timeout: Duration) {
         let key = IdKey::from(self.next_number());
-        self.askers.insert(key, (slot, id));
-        self.member(slot).open_questions += 1;
-        let abandoned = self.abandoned_by.get(&self.members[&slot].identity.uid).map_or(0, |&n| n);
-        let allowed = match self.member(slot).open_questions > MAX_OPEN_QUESTIONS {
-            true => Err(over_quota("open lookups", MAX_OPEN_QUESTIONS)),
-            false if abandoned >= MAX_ABANDONED_QUESTIONS => Err(Fault::new(
+        self.requesters.insert(key, (slot, id));
+        self.client(slot).open_queries += 1;
+        let abandoned = self.abandoned_by.get(&self.clients[&slot].identity.uid).map_or(0, |&n| n);
+        let allowed = match self.client(slot).open_queries > MAX_OPEN_QUERIES {
+            true => Err(over_quota("open lookups", MAX_OPEN_QUERIES)),
+            false if abandoned >= MAX_ABANDONED_QUERIES => Err(WireError::new(
                 ErrorKind::OutOfResources,
                 "this user's dead processes have left too many lookups open; wait for them to end",
             )),
             false => Ok(()),
         };
-        match question {
-            Question::Resolve(bound, peer, pkey) => {
+        match query {
+            Query::Resolve(bound, peer, pkey) => {
                 let bound = self.narrowed(slot, bound, peer);
                 let answer = allowed
-                    .and_then(|()| Ok(self.host.resolve(key, bound, peer, pkey, patience)?));
+                    .and_then(|()| Ok(self.host.resolve(key, bound, peer, pkey, timeout)?));
                 settled(answer).into_iter().for_each(|answer| self.resolved(key, answer));
             }
-            Question::Path(query) => {
+            Query::Path(query) => {
                 let allowed = allowed.and(self.own_port(slot, query.resolution.port.id));
-                let answer = allowed.and_then(|_| Ok(self.host.path(key, &query, patience)?));
+                let answer = allowed.and_then(|_| Ok(self.host.path(key, &query, timeout)?));
                 settled(answer).into_iter().for_each(|answer| self.found_paths(key, answer));
             }
         }
@@ -155,66 +158,70 @@ impl Server {
 
     /// No route says by which port a GID is reached, so the host would pick among all.
     fn narrowed(&self, slot: Slot, bound: Address, peer: Address) -> Address {
-        let ports = &self.members[&slot].identity.ports;
+        let ports = &self.clients[&slot].identity.ports;
         let is_open = bound.is_wildcard()
             && peer.ip().is_none()
             && ports.len() < self.host.port_names().len();
         is_open.then(|| self.host.first_address_on(ports, bound).ok()).flatten().unwrap_or(bound)
     }
 
-    fn asker(&mut self, key: IdKey) -> Option<(Slot, IdKey)> {
+    fn requester(&mut self, key: IdKey) -> Option<(Slot, IdKey)> {
         if let Some(uid) = self.abandoned.remove(&key) {
             self.abandoned_by.entry(uid).and_modify(|count| *count -= 1);
         }
-        let (slot, id) = self.askers.remove(&key)?;
-        self.member(slot).open_questions -= 1;
+        let (slot, id) = self.requesters.remove(&key)?;
+        self.client(slot).open_queries -= 1;
         Some((slot, id))
     }
 
-    fn resolved(&mut self, key: IdKey, answer: Result<Arc<Resolution>, Fault>) {
-        let Some((slot, id)) = self.asker(key) else { return };
+    fn resolved(&mut self, key: IdKey, answer: Result<Arc<Resolution>, WireError>) {
+        let Some((slot, id)) = self.requester(key) else { return };
         let answer = answer.and_then(|found| match self.own_port(slot, found.port.id) {
             Ok(_) => Ok(found),
             Err(_) => Err(not_its_port(found.local)),
         });
-        self.tell(slot, &FromBroker::Resolved(id, answer));
+        self.send_to_client(slot, &FromBroker::Resolved(id, answer));
     }
 
-    fn found_paths(&mut self, key: IdKey, answer: Result<FoundPaths, Fault>) {
-        if let Some((slot, id)) = self.asker(key) {
-            self.tell(slot, &FromBroker::Path(id, answer));
+    fn found_paths(&mut self, key: IdKey, answer: Result<FoundPaths, WireError>) {
+        if let Some((slot, id)) = self.requester(key) {
+            self.send_to_client(slot, &FromBroker::Path(id, answer));
         }
     }
 
     pub(super) fn handle_input(&mut self, input: Input) {
         match input {
             Input::Mad { via, bytes, mad, arrival } => {
+                mad.iter().for_each(|mad| self.metrics.received(&mad.message));
                 self.route(via, (bytes, mad.as_ref()), arrival)
             }
             Input::PortAdded(port) => self.add_port(port),
-            Input::Resolved(key, answer) => self.resolved(key, answer.map_err(Fault::from)),
-            Input::Path(key, answer) => self.found_paths(key, answer.map_err(Fault::from)),
+            Input::Resolved(key, answer) => self.resolved(key, answer.map_err(WireError::from)),
+            Input::Path(key, answer) => self.found_paths(key, answer.map_err(WireError::from)),
             Input::Group(key, address, outcome) => {
-                let Some(&(slot, id)) = self.askers.get(&key) else { return };
-                if let Some(joined) = self.member(slot).groups.get_mut(&(id, address)) {
+                let Some(&(slot, id)) = self.requesters.get(&key) else { return };
+                if let Some(joined) = self.client(slot).groups.get_mut(&(id, address)) {
                     joined.group = outcome.as_ref().ok().copied();
                 }
                 if outcome.is_err() {
                     self.leave(slot, id, address);
                 }
-                self.tell(slot, &FromBroker::Group(id, address, outcome.map_err(Fault::from)));
+                self.send_to_client(
+                    slot,
+                    &FromBroker::Group(id, address, outcome.map_err(WireError::from)),
+                );
             }
             // Each client notices the other changes for itself.
             _ => self.gids.clear(),
         }
-        self.pass_on();
+        self.flush();
     }
 }
 
-fn settled<T>(outcome: Result<Poll<T>, Fault>) -> Option<Result<T, Fault>> {
+fn settled<T>(outcome: Result<Poll<T>, WireError>) -> Option<Result<T, WireError>> {
     match outcome {
         Ok(Poll::Pending) => None,
         Ok(Poll::Ready(found)) => Some(Ok(found)),
-        Err(fault) => Some(Err(fault)),
+        Err(error) => Some(Err(error)),
     }
 }

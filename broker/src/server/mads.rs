@@ -1,4 +1,4 @@
-//! MADs on their way through: checking a client's, and acting on the switchboard's word.
+//! MADs on their way through: checking a client's, and doing what the router asks.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,12 @@ use ibcm_mad::cm::{self, CmMad, IpHeader, Message, RejectReason, SidrStatus};
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Guid, Qpn, ServiceId};
 
-use super::claims::{Key, Value};
-use super::lines::Offence;
+use super::conn::Violation;
+use super::journal::{Key, Value};
 use super::{Server, uptime};
 use crate::Slot;
 use crate::protocol::FromBroker;
-use crate::switchboard::{Output, Reach};
+use crate::router::{Availability, Output};
 
 /// For one client, besides what its socket holds.
 const MAX_UNREAD_MADS: usize = 4096;
@@ -24,66 +24,66 @@ const GID_LIFETIME: Duration = Duration::from_secs(1);
 const RESENDS_PER_TURN: usize = 64;
 
 /// Why a client's MAD does not leave.
-type Objection = (RejectReason, &'static str);
+type Refusal = (RejectReason, &'static str);
 
-fn require(holds: bool, reason: RejectReason, fault: &'static str) -> Result<(), Objection> {
-    holds.then_some(()).ok_or((reason, fault))
+fn require(holds: bool, reason: RejectReason, error: &'static str) -> Result<(), Refusal> {
+    holds.then_some(()).ok_or((reason, error))
 }
 
 impl Server {
+    /// Routes the requests whose port has a listener again, or has had its time.
+    pub(super) fn review_held_requests(&mut self) {
+        for (via, bytes, mad, arrival) in self.reopening.take_held() {
+            self.route(via, (bytes, Some(&mad)), arrival);
+        }
+    }
+
     pub(super) fn route(
         &mut self,
         via: Via,
         (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
     ) {
-        let Some(parsed) = mad else { return self.switch(via, (bytes, mad), arrival) };
-        self.metrics.received(&parsed.message);
-        match &parsed.message {
-            Message::Request(request) if self.should_hold(request.service_id) => {
-                self.reopening.hold(request.service_id, (via, bytes, parsed.clone(), arrival))
-            }
-            _ => self.switch(via, (bytes, mad), arrival),
+        if let Some(mad @ CmMad { message: Message::Request(request), .. }) = mad
+            && self
+                .reopening
+                .may_reopen(request.service_id, |slot| self.clients.contains_key(&slot))
+            && !self.router.has_listener(request.service_id)
+            && !self.reopening.is_full()
+        {
+            return self.reopening.hold((via, bytes, mad.clone(), arrival));
         }
-    }
-
-    pub(super) fn switch(
-        &mut self,
-        via: Via,
-        (bytes, mad): (Vec<u8>, Option<&CmMad>),
-        arrival: Result<Arrival, RejectReason>,
-    ) {
-        let reach = |slot, port| {
-            let member = self.members.get(&slot).filter(|it| it.identity.ports.contains(&port));
-            match member.map(|member| member.line().map(|key| self.lines[&key].backlog.len())) {
-                None => Reach::Nobody,
-                Some(None) => Reach::NotNow("owner_absent"),
-                Some(Some(MAX_UNREAD_MADS..)) => Reach::NotNow("queue_full"),
-                Some(Some(_)) => Reach::Ready,
+        let availability = |slot, port| {
+            let client = self.clients.get(&slot).filter(|it| it.identity.ports.contains(&port));
+            match client.map(|client| client.conn().map(|key| self.conns[&key].backlog.len())) {
+                None => Availability::Nobody,
+                Some(None) => Availability::NotNow("owner_absent"),
+                Some(Some(MAX_UNREAD_MADS..)) => Availability::NotNow("queue_full"),
+                Some(Some(_)) => Availability::Ready,
             }
         };
-        self.switchboard.incoming(self.now, via, (bytes, mad), arrival, &reach);
+        self.router.incoming(self.now, via, (bytes, mad), arrival, &availability);
     }
 
-    pub(super) fn send_for(&mut self, slot: Slot, via: Via, bytes: &[u8]) -> Result<(), Offence> {
+    pub(super) fn send_for(&mut self, slot: Slot, via: Via, bytes: &[u8]) -> Result<(), Violation> {
         let mad = CmMad::parse(bytes).ok().filter(|mad| mad.class_version == cm::CLASS_VERSION);
         let mad = mad.ok_or("it sent a MAD that is not the CM's")?;
-        let identity = &self.members[&slot].identity;
+        let identity = &self.clients[&slot].identity;
         if !identity.ports.contains(&via.port) {
             return Err("it sent a MAD by a port that is not its own".into());
         }
         let pid = identity.pid;
-        let objection = self.vet(slot, via, &mad.message).err().map(|(reason, fault)| {
+        let refusal = self.check_message(slot, via, &mad.message).err().map(|(reason, error)| {
             let name = mad.message.name();
-            self.refusals.log(format_args!("a {name} of process {pid} is refused: {fault}"));
+            self.refusals.log(format_args!("a {name} of process {pid} is refused: {error}"));
             reason
         });
-        let outcome = self.switchboard.outgoing(self.now, slot, Transmit { via, mad }, objection);
+        let outcome = self.router.outgoing(self.now, slot, Transmit { via, mad }, refusal);
         outcome.map_err(|foreign| foreign.to_string())
     }
 
     /// Whether a message says only what is true of its sender.
-    fn vet(&mut self, slot: Slot, via: Via, message: &Message) -> Result<(), Objection> {
+    fn check_message(&mut self, slot: Slot, via: Via, message: &Message) -> Result<(), Refusal> {
         let port = via.port;
         let own_guid = |guid: Guid| {
             require(
@@ -97,18 +97,18 @@ impl Server {
                 own_guid(request.node_guid)?;
                 request
                     .alternate_path()
-                    .map(|path| self.vet_alternate(slot, path.local_gid))
+                    .map(|path| self.check_alternate(slot, path.local_gid))
                     .transpose()?;
                 let source = request.primary.local_gid;
-                self.vet_source(slot, port, source, request.service_id, &request.private_data)?;
-                self.vet_queue_pair(slot, port, request.qpn)
+                self.check_source(slot, port, source, request.service_id, &request.private_data)?;
+                self.check_queue_pair(slot, port, request.qpn)
             }
             Message::Reply(reply) => {
                 own_guid(reply.node_guid)?;
                 // XRC's is in the second field.
                 [reply.qpn, Qpn(reply.eecn)]
                     .into_iter()
-                    .try_for_each(|qpn| self.vet_queue_pair(slot, port, qpn))
+                    .try_for_each(|qpn| self.check_queue_pair(slot, port, qpn))
             }
             Message::SidrRequest(request) => {
                 let index = via.peer.vector.global.map_or(0, |route| route.gid_index);
@@ -116,42 +116,42 @@ impl Server {
                 let (service, private_data) = (request.service_id, &request.private_data);
                 // A refusal never rests on an old entry.
                 if let Some(&source) = self.gids.get(now, &name)
-                    && self.vet_source(slot, port, source, service, private_data).is_ok()
+                    && self.check_source(slot, port, source, service, private_data).is_ok()
                 {
                     return Ok(());
                 }
                 let entry = self.host.tables(port).ok().and_then(|it| it.gid(index).ok()?);
                 let source = entry.map(|entry| entry.gid).unwrap_or_default();
                 self.gids.insert(name, source, now + GID_LIFETIME);
-                self.vet_source(slot, port, source, service, private_data)
+                self.check_source(slot, port, source, service, private_data)
             }
             // A refusal may come just after its listener has closed.
             Message::SidrReply(reply) if reply.status == SidrStatus::Success => {
-                let holds = self.members[&slot].services.contains_key(&reply.service_id);
+                let holds = self.clients[&slot].services.contains_key(&reply.service_id);
                 require(holds, RejectReason::InvalidServiceId, "it has not bound that port")?;
-                self.vet_queue_pair(slot, port, reply.qpn)
+                self.check_queue_pair(slot, port, reply.qpn)
             }
             Message::LoadAlternatePath(proposal) => {
-                self.vet_alternate(slot, proposal.path.local_gid)
+                self.check_alternate(slot, proposal.path.local_gid)
             }
             _ => Ok(()),
         }
     }
 
-    fn vet_source(
+    fn check_source(
         &self,
         slot: Slot,
         port: PortId,
         gid: Gid,
         asked_for: ServiceId,
         private_data: &[u8],
-    ) -> Result<(), Objection> {
+    ) -> Result<(), Refusal> {
         let source = IpHeader::parse(private_data).ok().map(|(header, _)| header.source);
         let is_ours = self.host.has_source(port, gid, source.map(|source| source.ip()));
         require(is_ours, RejectReason::InvalidGid, "the source address is not the port's")?;
         let is_bound = source.is_none_or(|source| {
             let service = ServiceId(asked_for.0 & !0xffff | u64::from(source.port()));
-            let mut bindings = self.members[&slot].services.get(&service).into_iter().flatten();
+            let mut bindings = self.clients[&slot].services.get(&service).into_iter().flatten();
             bindings.any(|bound| {
                 bound.binding.is_loopback() || bound.binding.covers(&Address::from(source))
             })
@@ -159,15 +159,15 @@ impl Server {
         require(is_bound, RejectReason::InvalidGid, "it has not bound the source address and port")
     }
 
-    fn vet_alternate(&self, slot: Slot, gid: Gid) -> Result<(), Objection> {
-        let mut ports = self.members[&slot].identity.ports.iter();
+    fn check_alternate(&self, slot: Slot, gid: Gid) -> Result<(), Refusal> {
+        let mut ports = self.clients[&slot].identity.ports.iter();
         let is_ours = ports.any(|&port| self.host.has_source(port, gid, None));
         require(is_ours, RejectReason::InvalidAlternateGid, "the alternate path starts elsewhere")
     }
 
     /// A number with no queue pair behind it passes: some programs reserve theirs.
-    fn vet_queue_pair(&self, slot: Slot, port: PortId, qpn: Qpn) -> Result<(), Objection> {
-        let uid = self.members[&slot].identity.uid;
+    fn check_queue_pair(&self, slot: Slot, port: PortId, qpn: Qpn) -> Result<(), Refusal> {
+        let uid = self.clients[&slot].identity.uid;
         if uid == 0 || qpn == Qpn(0) {
             return Ok(());
         }
@@ -182,12 +182,12 @@ impl Server {
     }
 
     /// Stores what has changed, and then sends and delivers.
-    pub(super) fn pass_on(&mut self) {
+    pub(super) fn flush(&mut self) {
         self.store_services();
-        while let Some((key, record)) = self.switchboard.poll_change() {
-            self.claims.set(Key::Record(key), record.cloned().map(Value::Record).as_ref());
+        while let Some((key, record)) = self.router.poll_change() {
+            self.journal.set(Key::Record(key), record.cloned().map(Value::Record).as_ref());
         }
-        while let Some(output) = self.switchboard.poll_output() {
+        while let Some(output) = self.router.poll_output() {
             match output {
                 Output::Send(Transmit { via, ref mad }) => {
                     let mut envelope =
@@ -198,18 +198,18 @@ impl Server {
                     self.mad_bytes = envelope.bytes;
                 }
                 Output::Deliver(slot, via, bytes, arrival) => {
-                    self.tell(slot, &FromBroker::Mad(via, &bytes, arrival))
+                    self.send_to_client(slot, &FromBroker::Mad(via, &bytes, arrival))
                 }
                 Output::DeliverLast(slot, via, bytes) => {
-                    match self.members.get(&slot).is_some_and(|member| member.leases.is_some()) {
-                        true => self.tell(slot, &FromBroker::LastMad(via, &bytes)),
-                        false => self.tell(
+                    match self.clients.get(&slot).is_some_and(|client| client.leases.is_some()) {
+                        true => self.send_to_client(slot, &FromBroker::LastMad(via, &bytes)),
+                        false => self.send_to_client(
                             slot,
                             &FromBroker::Mad(via, &bytes, Err(RejectReason::Unsupported)),
                         ),
                     }
                 }
-                Output::Stale(slot, id) => self.tell(slot, &FromBroker::Stale(id)),
+                Output::Stale(slot, id) => self.send_to_client(slot, &FromBroker::Stale(id)),
                 Output::Dropped(cause) => self.metrics.dropped(cause),
                 Output::Resent => self.metrics.resent(),
                 Output::Established(active, took) => self.metrics.established(active, took),
@@ -217,16 +217,16 @@ impl Server {
         }
     }
 
-    pub(super) fn next_farewell(&self) -> Option<Instant> {
-        let left = self.switchboard.next_deadline()?.saturating_sub(uptime());
+    pub(super) fn next_cleanup(&self) -> Option<Instant> {
+        let left = self.router.next_deadline()?.saturating_sub(uptime());
         Some(Instant::now() + left)
     }
 
     /// A few at a time, so that live clients get their turns.
-    pub(super) fn resend_farewells(&mut self) {
-        if self.switchboard.next_deadline().is_some() {
+    pub(super) fn resend_dreqs(&mut self) {
+        if self.router.next_deadline().is_some() {
             let now = uptime();
-            let _more_next_turn = (0..RESENDS_PER_TURN).all(|_| self.switchboard.handle_timer(now));
+            let _ = (0..RESENDS_PER_TURN).all(|_| self.router.handle_timer(now));
         }
     }
 }

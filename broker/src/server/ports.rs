@@ -4,7 +4,7 @@
 use ibcm_cm_core::PortId;
 
 use super::Server;
-use super::claims::{Key, Value};
+use super::journal::{Key, Value};
 use crate::protocol::FromBroker;
 use crate::{ServedPort, Slot};
 
@@ -15,24 +15,24 @@ impl Server {
         tracing::info!("{name} has come, and is served");
         if self.ports.insert(id, port).is_none() {
             self.about.ports.push(ServedPort { id, name });
-            self.claims.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
-            let slots: Vec<_> = self.members.keys().copied().collect();
-            slots.into_iter().for_each(|slot| self.tell_of_ports(slot));
+            self.journal.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
+            let slots: Vec<_> = self.clients.keys().copied().collect();
+            slots.into_iter().for_each(|slot| self.announce_ports(slot));
         }
     }
 
-    pub(super) fn tell_of_ports(&mut self, slot: Slot) {
-        if self.members.get(&slot).is_some_and(|member| member.follows_ports) {
-            self.tell(slot, &FromBroker::About(self.about()));
+    pub(super) fn announce_ports(&mut self, slot: Slot) {
+        if self.clients.get(&slot).is_some_and(|client| client.follows_ports) {
+            self.send_to_client(slot, &FromBroker::About(self.about()));
         }
     }
 
     pub(super) fn set_ports(&mut self, slot: Slot, wanted: Vec<PortId>) {
         let served =
             self.about.ports.iter().map(|port| port.id).filter(|id| wanted.contains(id)).collect();
-        let identity = &mut self.member(slot).identity;
+        let identity = &mut self.client(slot).identity;
         identity.ports = served;
         let value = Value::Client(identity.clone());
-        self.claims.set(Key::Client(slot), Some(&value));
+        self.journal.set(Key::Client(slot), Some(&value));
     }
 }

@@ -11,7 +11,6 @@ use ibcm_cm_core::id::Arrival;
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::{CmMad, RejectReason};
 
-use super::Server;
 use crate::Slot;
 
 /// Well within the time after which a peer sends its request again.
@@ -25,7 +24,7 @@ type Request = (Via, Vec<u8>, CmMad, Result<Arrival, RejectReason>);
 pub(super) struct Reopening {
     /// Oldest first: until when, whose listener, and of which service.
     closed: VecDeque<(Instant, Slot, ServiceId)>,
-    held: Vec<(ServiceId, Request)>,
+    held: Vec<Request>,
 }
 
 impl Reopening {
@@ -36,36 +35,26 @@ impl Reopening {
         self.closed.push_back((Instant::now() + GRACE, owner, service));
     }
 
-    pub fn hold(&mut self, service: ServiceId, request: Request) {
-        self.held.push((service, request));
+    pub fn hold(&mut self, request: Request) {
+        self.held.push(request);
+    }
+
+    /// Whether a listener of this service has just closed, in a client that lives.
+    pub fn may_reopen(&self, service: ServiceId, lives: impl Fn(Slot) -> bool) -> bool {
+        self.closed.iter().any(|&(_, owner, closed)| closed == service && lives(owner))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.held.len() >= MAX_HELD
+    }
+
+    /// Forgets the listeners that have had their time, and gives up all requests to be routed again.
+    pub fn take_held(&mut self) -> Vec<Request> {
+        self.closed.retain(|&(until, ..)| Instant::now() < until);
+        std::mem::take(&mut self.held)
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
         self.closed.front().map(|&(until, ..)| until)
-    }
-}
-
-impl Server {
-    fn may_reopen(&self, service: ServiceId) -> bool {
-        let is_hopeful = |(_, owner, closed): &(_, Slot, _)| {
-            *closed == service && self.members.contains_key(owner)
-        };
-        self.reopening.closed.iter().any(is_hopeful) && !self.switchboard.has_listener(service)
-    }
-
-    pub(super) fn should_hold(&self, service: ServiceId) -> bool {
-        self.reopening.held.len() < MAX_HELD && self.may_reopen(service)
-    }
-
-    /// Routes those whose port has a listener again, or has had its time.
-    pub(super) fn review_held_requests(&mut self) {
-        self.reopening.closed.retain(|&(until, ..)| Instant::now() < until);
-        for (service, (via, bytes, mad, arrival)) in std::mem::take(&mut self.reopening.held) {
-            if self.may_reopen(service) {
-                self.reopening.hold(service, (via, bytes, mad, arrival));
-            } else {
-                self.switch(via, (bytes, Some(&mad)), arrival);
-            }
-        }
     }
 }

@@ -57,7 +57,7 @@ fn play(case: Case) -> Option<usize> {
         world.plan = Plan::Disconnect([victim == 0, victim == 1]);
         world.run_out();
     }
-    assert!(world.board.holds_no_record(), "the broker holds something: {case:?}");
+    assert!(world.router.holds_no_record(), "the broker holds something: {case:?}");
     assert!(world.store.is_empty(), "the store holds something: {case:?}");
     for end in world.ends.iter().filter(|end| end.alive) {
         assert!(end.cm.holds_nothing(), "{:?} is left: {case:?}", end.cm.snapshots());
@@ -98,7 +98,7 @@ fn a_client_that_dies_with_its_broker_leaves_nothing() {
 }
 
 #[test]
-fn a_broker_that_dies_during_a_farewell_leaves_nothing() {
+fn a_broker_that_dies_during_a_cleanup_leaves_nothing() {
     play_all(Death::ClientThenBroker);
 }
 
@@ -118,7 +118,7 @@ fn early_copies_at_any_step_raise_no_second_request_and_leave_no_record() {
             assert_eq!(world.offered, 1, "{case:?}");
             let open = if plan == Plan::Stay { vec![State::Established] } else { vec![] };
             assert_eq!([world.open(0), world.open(1)], [open.clone(), open], "{case:?}");
-            assert_eq!(world.board.holds_no_record(), plan != Plan::Stay, "{case:?}");
+            assert_eq!(world.router.holds_no_record(), plan != Plan::Stay, "{case:?}");
         }
     }
 }

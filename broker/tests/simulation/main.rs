@@ -1,4 +1,4 @@
-//! Real endpoints behind a real switchboard, on a virtual clock.
+//! Real endpoints behind a real router, on a virtual clock.
 
 mod deaths;
 #[path = "../fixtures/mod.rs"]

@@ -1,10 +1,10 @@
-//! Single MADs, and what the switchboard does with each.
+//! Single MADs, and what the router does with each.
 
 use std::iter::from_fn;
 use std::time::{Duration, Instant};
 
 use ibcm_broker::Slot;
-use ibcm_broker::switchboard::{ForeignId, Output, Reach, Switchboard};
+use ibcm_broker::router::{Availability, ForeignId, Output, Router};
 use ibcm_cm_core::{Acceptance, CountingChoices, Endpoint, Transmit};
 use ibcm_mad::cm::*;
 use ibcm_mad::{CommId, Pkey, Qpn, ServiceId};
@@ -56,15 +56,22 @@ fn mad(message: Message) -> CmMad {
     CmMad { class_version: CLASS_VERSION, transaction_id: 3, message }
 }
 
-fn hear(board: &mut Switchboard, message: Message, reach: Reach) -> Vec<Output> {
+fn hear(router: &mut Router, message: Message, availability: Availability) -> Vec<Output> {
     let (mad, at) = (mad(message), Ok(arrival(REMOTE, BROKER)));
-    board.incoming(Duration::ZERO, via(REMOTE), (mad.encode(), Some(&mad)), at, &|_, _| reach);
-    from_fn(|| board.poll_output()).collect()
+    router.incoming(Duration::ZERO, via(REMOTE), (mad.encode(), Some(&mad)), at, &|_, _| {
+        availability
+    });
+    from_fn(|| router.poll_output()).collect()
 }
 
-fn say(board: &mut Switchboard, slot: Slot, message: Message) -> Result<Vec<Output>, ForeignId> {
-    board.outgoing(Duration::ZERO, slot, Transmit { via: via(REMOTE), mad: mad(message) }, None)?;
-    Ok(from_fn(|| board.poll_output()).collect())
+fn say(router: &mut Router, slot: Slot, message: Message) -> Result<Vec<Output>, ForeignId> {
+    router.outgoing(
+        Duration::ZERO,
+        slot,
+        Transmit { via: via(REMOTE), mad: mad(message) },
+        None,
+    )?;
+    Ok(from_fn(|| router.poll_output()).collect())
 }
 
 fn sent(outputs: &[Output]) -> &Message {
@@ -76,39 +83,42 @@ fn is_rejection(outputs: &[Output], reason: RejectReason) -> bool {
     matches!(sent(outputs), Message::Reject(reject) if reject.reason == reason)
 }
 
-fn established(hosts: [u8; 2]) -> Switchboard {
+fn established(hosts: [u8; 2]) -> Router {
     let mut world = World::new(hosts, Plan::Stay, None);
     world.settle();
-    world.board
+    world.router
 }
 
 #[test]
 fn what_nobody_owns_is_answered() {
-    let mut board = Switchboard::default();
-    let mut answer = |message| hear(&mut board, message, Reach::Nobody);
+    let mut router = Router::default();
+    let mut answer = |message| hear(&mut router, message, Availability::Nobody);
     assert!(is_rejection(&answer(request(IDS[0])), RejectReason::InvalidServiceId));
     let Message::SidrReply(reply) = sent(&answer(lookup())).clone() else { panic!() };
     assert_eq!((reply.request_id, reply.status), (5, SidrStatus::Unsupported));
     let confirmation = Message::DisconnectReply(Rtu::new(IDS[1], IDS[0]));
     assert_eq!(sent(&answer(disconnect())), &confirmation);
-    assert!(board.holds_no_record());
+    assert!(router.holds_no_record());
 }
 
 #[test]
 fn a_message_for_an_absent_owner_is_dropped_not_refused() {
-    let mut board = established([REMOTE, BROKER]);
+    let mut router = established([REMOTE, BROKER]);
     let Message::Request(fresh) = request(CommId(99)) else { panic!() };
     let fresh = Message::Request(Request { qpn: Qpn(99), ..fresh });
     for message in [fresh, request(IDS[0]), lookup(), disconnect()] {
-        assert_eq!(hear(&mut board, message, Reach::NotNow("absent")), [Output::Dropped("absent")]);
-        assert!(board.poll_change().is_none());
+        assert_eq!(
+            hear(&mut router, message, Availability::NotNow("absent")),
+            [Output::Dropped("absent")]
+        );
+        assert!(router.poll_change().is_none());
     }
 }
 
 #[test]
 fn duplicate_requests_and_rej_4_reach_the_owner_after_its_listener_closed() {
-    let mut board = Switchboard::default();
-    board.listen(SLOTS[1], binding());
+    let mut router = Router::default();
+    router.listen(SLOTS[1], binding());
     let gives_up = Message::Reject(Reject {
         sender: IDS[0],
         receiver: CommId(0),
@@ -118,60 +128,63 @@ fn duplicate_requests_and_rej_4_reach_the_owner_after_its_listener_closed() {
         private_data: [0; 148],
     });
     for message in [request(IDS[0]), request(IDS[0]), gives_up] {
-        let outputs = hear(&mut board, message, Reach::Ready);
+        let outputs = hear(&mut router, message, Availability::Ready);
         assert!(matches!(outputs[..], [Output::Deliver(Slot(2), ..)]), "{outputs:?}");
-        board.stop_listening(SLOTS[1], &binding());
+        router.stop_listening(SLOTS[1], &binding());
     }
 }
 
 #[test]
 fn a_request_shows_another_clients_connection_stale() {
-    let mut board = established([REMOTE, BROKER]);
-    board.stop_listening(SLOTS[1], &binding());
-    board.listen(Slot(3), binding());
-    let outputs = hear(&mut board, request(CommId(99)), Reach::Ready);
+    let mut router = established([REMOTE, BROKER]);
+    router.stop_listening(SLOTS[1], &binding());
+    router.listen(Slot(3), binding());
+    let outputs = hear(&mut router, request(CommId(99)), Availability::Ready);
     assert_eq!(outputs[0], Output::Stale(SLOTS[1], IDS[1]));
     assert!(is_rejection(&outputs[1..], RejectReason::StaleConnection));
-    let outputs = hear(&mut board, request(CommId(100)), Reach::Ready);
+    let outputs = hear(&mut router, request(CommId(100)), Availability::Ready);
     assert!(matches!(outputs[..], [Output::Deliver(Slot(3), ..)]), "{outputs:?}");
 }
 
 #[test]
 fn a_reply_shows_another_clients_connection_stale() {
-    let mut board = established([BROKER, REMOTE]);
+    let mut router = established([BROKER, REMOTE]);
     let [request, reply] = handshake(BROKER, [IDS[2], CommId(99)]);
-    say(&mut board, Slot(3), request).unwrap();
-    let outputs = hear(&mut board, reply, Reach::Ready);
+    say(&mut router, Slot(3), request).unwrap();
+    let outputs = hear(&mut router, reply, Availability::Ready);
     assert_eq!(outputs[0], Output::Stale(SLOTS[0], IDS[0]));
     assert!(is_rejection(&outputs[1..], RejectReason::StaleConnection));
 }
 
 #[test]
 fn a_client_cannot_use_anothers_ids() {
-    let mut board = established([BROKER, REMOTE]);
+    let mut router = established([BROKER, REMOTE]);
     for message in [disconnect(), request(IDS[0]), lookup()] {
-        assert!(say(&mut board, Slot(3), message).is_err());
+        assert!(say(&mut router, Slot(3), message).is_err());
     }
-    for names in board.recorded(SLOTS[0]) {
-        board.forget(Slot(3), names);
+    for names in router.recorded(SLOTS[0]) {
+        router.forget(Slot(3), names);
     }
-    assert_eq!((board.record_count(), board.poll_output()), (1, None));
+    assert_eq!((router.record_count(), router.poll_output()), (1, None));
 }
 
 #[test]
 fn a_client_cannot_answer_a_request_that_it_was_not_given() {
-    let mut board = Switchboard::default();
-    board.listen(SLOTS[1], binding());
+    let mut router = Router::default();
+    router.listen(SLOTS[1], binding());
     let [request, reply] = handshake(REMOTE, [IDS[0], IDS[2]]);
-    hear(&mut board, request, Reach::Ready);
-    assert_eq!(say(&mut board, Slot(3), reply), Ok(vec![Output::Dropped("unasked")]));
+    hear(&mut router, request, Availability::Ready);
+    assert_eq!(say(&mut router, Slot(3), reply), Ok(vec![Output::Dropped("unasked")]));
 }
 
 #[test]
 fn a_late_copy_of_a_request_that_nobody_wanted_reaches_no_new_listener() {
-    let mut board = Switchboard::default();
-    let refusal = hear(&mut board, request(IDS[0]), Reach::Nobody);
-    board.listen(SLOTS[1], binding());
-    assert_eq!(hear(&mut board, request(IDS[0]), Reach::Ready), refusal);
-    assert!(matches!(hear(&mut board, request(IDS[2]), Reach::Ready)[..], [Output::Deliver(..)]));
+    let mut router = Router::default();
+    let refusal = hear(&mut router, request(IDS[0]), Availability::Nobody);
+    router.listen(SLOTS[1], binding());
+    assert_eq!(hear(&mut router, request(IDS[0]), Availability::Ready), refusal);
+    assert!(matches!(
+        hear(&mut router, request(IDS[2]), Availability::Ready)[..],
+        [Output::Deliver(..)]
+    ));
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_broker::Slot;
 use ibcm_broker::protocol::{FromBroker, FromClient, decode, encode};
-use ibcm_broker::switchboard::{Output, Reach, RecordKey, Switchboard};
+use ibcm_broker::router::{Availability, Output, RecordKey, Router};
 use ibcm_cm_core::{Acceptance, Choices, CountingChoices, Endpoint, Recovery, State, Transmit};
 use ibcm_mad::cm::{CmMad, RejectReason};
 use ibcm_mad::{CommId, Qpn};
@@ -38,7 +38,7 @@ pub struct End {
 
 pub struct World {
     pub ends: [End; 2],
-    pub board: Switchboard,
+    pub router: Router,
     pub store: BTreeMap<RecordKey, Vec<u8>>,
     pub plan: Plan,
     /// How many MADs have crossed the wire.
@@ -64,9 +64,9 @@ impl World {
         });
         let start = Instant::now();
         ends[0].cm.connect_with(start, link(hosts[0], hosts[1]), &proposal(), Recovery::Quick);
-        let (board, store, wire, now) = Default::default();
+        let (router, store, wire, now) = Default::default();
         let mut world =
-            Self { ends, board, store, plan, carried: 0, offered: 0, lost, wire, start, now };
+            Self { ends, router, store, plan, carried: 0, offered: 0, lost, wire, start, now };
         world.listen();
         world.drain();
         world
@@ -74,7 +74,7 @@ impl World {
 
     fn listen(&mut self) {
         if self.ends[1].host == BROKER && self.ends[1].alive {
-            self.board.listen(SLOTS[1], binding());
+            self.router.listen(SLOTS[1], binding());
         }
     }
 
@@ -89,26 +89,28 @@ impl World {
         while heard && self.read_client(end) {}
         self.ends[end].alive = false;
         self.ends[end].up.clear();
-        self.board.stop_listening(SLOTS[end], &binding());
-        self.board.bury(self.now, SLOTS[end]);
+        self.router.stop_listening(SLOTS[end], &binding());
+        self.router.clean_up(self.now, SLOTS[end]);
         self.drain();
     }
 
     /// Only the store survives.
     pub fn restart_broker(&mut self, also_dead: Option<usize>) {
-        self.board = Switchboard::default();
+        self.router = Router::default();
         for (&key, bytes) in &self.store {
-            self.board.restore(key, decode(bytes).unwrap());
+            self.router.restore(key, decode(bytes).unwrap());
         }
-        also_dead.inspect(|&end| self.ends[end].alive = false);
+        if let Some(end) = also_dead {
+            self.ends[end].alive = false;
+        }
         self.listen();
         for (end, slot) in self.ends.iter_mut().zip(SLOTS).filter(|(end, _)| end.host == BROKER) {
             end.up.clear();
             end.down.clear();
             if end.alive {
-                end.down.extend(self.board.recorded(slot).into_iter().map(FromBroker::Recorded));
+                end.down.extend(self.router.recorded(slot).into_iter().map(FromBroker::Recorded));
             } else {
-                self.board.bury(self.now, slot);
+                self.router.clean_up(self.now, slot);
             }
         }
         self.drain();
@@ -141,9 +143,9 @@ impl World {
             self.settle();
             let live = self.ends.iter().filter(|end| end.alive);
             let deadlines = live.filter_map(|end| end.cm.next_deadline()).map(|at| at - self.start);
-            let Some(next) = deadlines.chain(self.board.next_deadline()).min() else { return };
+            let Some(next) = deadlines.chain(self.router.next_deadline()).min() else { return };
             self.now = self.now.max(next);
-            while self.board.handle_timer(self.now) {}
+            while self.router.handle_timer(self.now) {}
             self.ends.iter_mut().for_each(|end| end.cm.handle_timers(self.start + self.now));
             self.drain();
         }
@@ -151,7 +153,7 @@ impl World {
     }
 
     fn drain(&mut self) {
-        while let Some((key, record)) = self.board.poll_change() {
+        while let Some((key, record)) = self.router.poll_change() {
             match record {
                 Some(record) => self.store.insert(key, encode(record)),
                 None => self.store.remove(&key),
@@ -171,7 +173,7 @@ impl World {
     }
 
     fn emit(&mut self) -> bool {
-        let Some(output) = self.board.poll_output() else { return false };
+        let Some(output) = self.router.poll_output() else { return false };
         let mut tell = |slot: Slot, it| self.ends[usize::from(slot.0) - 1].down.push_back(it);
         match output {
             Output::Send(Transmit { via, mad }) => {
@@ -190,9 +192,9 @@ impl World {
         match self.ends[end].up.pop_front() {
             Some(FromClient::Send(via, bytes)) => {
                 let transmit = Transmit { via, mad: CmMad::parse(&bytes).unwrap() };
-                self.board.outgoing(self.now, SLOTS[end], transmit, None).unwrap();
+                self.router.outgoing(self.now, SLOTS[end], transmit, None).unwrap();
             }
-            Some(FromClient::Forget(names)) => self.board.forget(SLOTS[end], names),
+            Some(FromClient::Forget(names)) => self.router.forget(SLOTS[end], names),
             _ => return false,
         }
         true
@@ -234,17 +236,17 @@ impl World {
             return true;
         }
         let lives = [0, 1].map(|end| self.ends[end].alive && self.ends[end].host == BROKER);
-        let reach = |slot, _| match (0..2).any(|end| lives[end] && SLOTS[end] == slot) {
-            true => Reach::Ready,
-            false => Reach::Nobody,
+        let availability = |slot, _| match (0..2).any(|end| lives[end] && SLOTS[end] == slot) {
+            true => Availability::Ready,
+            false => Availability::Nobody,
         };
         let mad = CmMad::parse(&bytes).ok();
-        self.board.incoming(
+        self.router.incoming(
             self.now,
             via(from),
             (bytes, mad.as_ref()),
             Ok(arrival(from, to)),
-            &reach,
+            &availability,
         );
         true
     }

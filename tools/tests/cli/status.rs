@@ -53,7 +53,11 @@ fn a_lost_request_shows_with_its_state_and_its_retries_so_far() {
     faults.send_loss = 1.0;
     settings.wrappers.push(Box::new(move |port| Arc::new(FaultyPort::new(port, faults))));
     let broker = PrivateBroker::start(settings).unwrap();
-    let stack = Stack::builder().socket(&broker.socket).lender(broker.lender).open().unwrap();
+    let stack = Stack::builder()
+        .socket(&broker.socket)
+        .shared_devices(broker.shared_devices)
+        .open()
+        .unwrap();
 
     let options = Options::new().resend_interval(Duration::from_secs(1)).timeout(TIMEOUT);
     let client = stack.clone();

@@ -1,10 +1,10 @@
 //! Which client a MAD is for, what a client may send, and what is sent for one that has died.
 //!
 //! It does no I/O and reads no clock; times count from any fixed moment that outlasts a restart.
-//! After each call, store [`Switchboard::poll_change`], and only then act on
-//! [`Switchboard::poll_output`]: a record must be safe before its REQ or REP leaves.
+//! After each call, store [`Router::poll_change`], and only then act on
+//! [`Router::poll_output`]: a record must be safe before its REQ or REP leaves.
 
-mod farewells;
+mod cleanup;
 mod incoming;
 mod outgoing;
 mod record;
@@ -28,7 +28,7 @@ use crate::Slot;
 /// The most connections and requests on record for one client.
 pub const MAX_RECORDS: usize = 131_072;
 
-/// What the switchboard asks of its owner.
+/// What the router asks of its owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large ones, and none is kept")]
@@ -51,7 +51,7 @@ pub enum Output {
 
 /// Whether a client can be given a MAD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum Availability {
     /// It can.
     Ready,
     /// It lives, but is absent or has too many unread. The peer will send the MAD again.
@@ -62,17 +62,17 @@ pub enum Reach {
 
 /// The records of all clients' connections, and their listeners.
 #[derive(Default)]
-pub struct Switchboard {
+pub struct Router {
     table: Table,
     listeners: HashMap<ServiceId, Vec<(Slot, Binding)>>,
     /// When to resend the DREQ of a client that has died, and how often that may still be done.
-    farewells: BTreeSet<(Duration, RecordKey, u8)>,
+    cleanup: BTreeSet<(Duration, RecordKey, u8)>,
     /// Requests that no client was given. Clients remember those that they end.
     refused: ClosedRequests,
     outputs: VecDeque<Output>,
 }
 
-impl Switchboard {
+impl Router {
     /// Takes a record that an earlier broker has stored.
     pub fn restore(&mut self, key: RecordKey, record: Record) {
         self.table.put(key, record);
@@ -93,7 +93,7 @@ impl Switchboard {
         self.listeners.entry(binding.service_id).or_default().push((owner, binding));
     }
 
-    /// Ends that.
+    /// Stops giving a client the requests for a binding.
     pub fn stop_listening(&mut self, owner: Slot, binding: &Binding) {
         let Some(listeners) = self.listeners.get_mut(&binding.service_id) else { return };
         listeners.retain(|listener| *listener != (owner, *binding));
@@ -102,14 +102,14 @@ impl Switchboard {
         }
     }
 
-    /// Takes a client's word that one of its connections or requests is over.
-    pub fn forget(&mut self, owner: Slot, names: CommIds) {
-        let by_ours = names.ours.and_then(|id| self.table.with_our_id(id));
-        let by_theirs = names.theirs.and_then(|(origin, _, id)| self.table.at(origin, id));
+    /// Takes a client's report that one of its connections or requests is over.
+    pub fn forget(&mut self, owner: Slot, ids: CommIds) {
+        let by_ours = ids.ours.and_then(|id| self.table.with_our_id(id));
+        let by_theirs = ids.theirs.and_then(|(origin, _, id)| self.table.at(origin, id));
         let found = by_ours.or(by_theirs.filter(|(_, record)| record.ours.is_none()));
         let Some((key, record)) = found.filter(|(_, record)| record.owner == owner) else { return };
         // It has turned one copy down, and may yet admit the next.
-        if names.ours.is_none() && record.copies > 1 {
+        if ids.ours.is_none() && record.copies > 1 {
             self.table.change(key, |record| record.copies -= 1);
         } else {
             self.table.remove(key);
@@ -122,7 +122,7 @@ impl Switchboard {
         for key in self.table.keys_of(owner) {
             self.table.change(key, |record| record.copies = 1);
         }
-        self.records_of(owner).map(Record::names).collect()
+        self.records_of(owner).map(Record::comm_ids).collect()
     }
 
     /// A client's records, oldest first.
@@ -152,7 +152,7 @@ impl Switchboard {
 
     /// Whether no record is left, nor a name or timer of one.
     pub fn holds_no_record(&self) -> bool {
-        self.table.is_empty() && self.farewells.is_empty()
+        self.table.is_empty() && self.cleanup.is_empty()
     }
 
     fn send(&mut self, via: Via, transaction_id: u64, message: Message) {

@@ -20,13 +20,13 @@ use rustix::event::{PollFd, PollFlags};
 use smallvec::SmallVec;
 
 use super::leased_ports::LeasedPorts;
-use super::{PATIENCE, Wish};
+use super::port_filter::PortFilter;
 use crate::leases::Leases;
 use crate::protocol::{
-    Call, FromBroker, FromClient, LATER_PORTS, LEASES, LONGEST_FROM_BROKER, Question, Reply,
-    Ticket, decode,
+    Call, FromBroker, FromClient, LATER_PORTS, LEASES, MAX_BROKER_PACKET, Query, Reply, SlotToken,
+    decode,
 };
-use crate::socket::{self, Backlog, Inbox, Received, Visit};
+use crate::socket::{self, Backlog, BlockingConn, CALL_TIMEOUT, Inbox, Received};
 use crate::{About, Error, Result, ServedPort, Slot};
 
 /// Names the broker's socket in the poller.
@@ -34,15 +34,15 @@ pub(super) const SOCKET: u64 = FIRST_FREE_TOKEN;
 /// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
 const MAX_UNSENT: usize = 65_536;
 /// The background thread waits this long for a broker that has taken its connection.
-const RETURN_PATIENCE: Duration = Duration::from_secs(2);
+const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Past this many, a DREP's `Forget` is sent although the broker needs none.
 const MAX_FORGOTTEN: usize = 256;
 
-pub(super) struct Line {
+pub(super) struct BrokerConn {
     path: PathBuf,
-    wish: Wish,
-    ticket: Ticket,
+    filter: PortFilter,
+    slot_token: SlotToken,
     pub state: Mutex<State>,
     returned: Condvar,
     /// The latest call's number, and room for its reply. Held throughout a call.
@@ -59,7 +59,7 @@ pub(super) struct Sockets {
 pub(super) struct State {
     /// None while the broker is away.
     pub sockets: Option<Arc<Sockets>>,
-    sign_of_life: Option<Private<OwnedFd>>,
+    liveness_lock: Option<Private<OwnedFd>>,
     /// Those of the broker's that are ours. It expels whoever sends by another.
     pub ports: Vec<ServedPort>,
     pub backlog: Backlog,
@@ -67,7 +67,7 @@ pub(super) struct State {
     awaits_room: Option<bool>,
     pub unsent: u64,
     /// The version of the last broker that we could not return to, once that is logged.
-    strange_version: Option<u16>,
+    other_version: Option<u16>,
     /// The background thread has stopped, so the broker will not be found again.
     pub is_closing: bool,
     /// Each with whether it listens.
@@ -78,15 +78,15 @@ pub(super) struct State {
     forgotten: VecDeque<[CommId; 2]>,
     /// Each with what the runtime has been told of it.
     pub groups: HashMap<(IdKey, Address), (JoinRequest, Option<Group>)>,
-    /// Unanswered, each with the end of its patience.
-    pub questions: HashMap<IdKey, (Question, Instant)>,
-    /// When to look for the broker, if it is away, and for overdue questions.
+    /// Unanswered, each with its deadline.
+    pub queries: HashMap<IdKey, (Query, Instant)>,
+    /// When to look for the broker, if it is away, and for overdue queries.
     pub next_review: Option<Instant>,
 }
 
 impl State {
     /// While the broker is away it is lost, and made up for on its return.
-    pub fn say(&mut self, message: &FromClient<&[u8]>) {
+    pub fn send_message(&mut self, message: &FromClient<&[u8]>) {
         if let Some(sockets) = &self.sockets {
             self.backlog.send(&sockets.main, message);
         }
@@ -95,7 +95,7 @@ impl State {
     /// Asks for more ports if few are left, and does not wait for them.
     pub fn top_up_lease(&mut self, wildcard: Address, space: PortSpace) {
         if self.leased.as_mut().is_some_and(|leased| leased.should_ask(wildcard, space)) {
-            self.say(&FromClient::Lease(wildcard, space));
+            self.send_message(&FromClient::Lease(wildcard, space));
         }
     }
 
@@ -108,7 +108,7 @@ impl State {
         let pair = ids.ours.zip(ids.theirs).map(|(ours, (.., theirs))| [ours, theirs]);
         match self.forgotten.iter().rposition(|&known| Some(known) == pair) {
             Some(index) => _ = self.forgotten.remove(index),
-            None => self.say(&FromClient::Forget(ids)),
+            None => self.send_message(&FromClient::Forget(ids)),
         }
     }
 
@@ -128,10 +128,10 @@ impl State {
         }
     }
 
-    /// Takes up a line to a broker that has greeted us.
-    fn enter(&mut self, Welcome { sockets, sign_of_life, leases, .. }: Welcome) {
+    /// Takes up a connection to a broker that has greeted us.
+    fn enter(&mut self, Welcome { sockets, liveness_lock, leases, .. }: Welcome) {
         (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
-        self.sign_of_life = sign_of_life.or(self.sign_of_life.take());
+        self.liveness_lock = liveness_lock.or(self.liveness_lock.take());
         // The ports of an earlier lease that are in use become ordinary bindings.
         self.leased = leases.map(LeasedPorts::new);
         self.forgotten.clear();
@@ -146,21 +146,21 @@ impl State {
         let groups = self
             .groups
             .iter()
-            .map(|(&(id, _), &(joining, _))| FromClient::StillJoined(id, joining));
-        let questions = self.questions.iter().map(|(&id, (question, end))| {
-            FromClient::Ask(id, question.clone(), end.saturating_duration_since(Instant::now()))
+            .map(|(&(id, _), &(request, _))| FromClient::StillJoined(id, request));
+        let queries = self.queries.iter().map(|(&id, (query, end))| {
+            FromClient::Ask(id, query.clone(), end.saturating_duration_since(Instant::now()))
         });
         let all: Vec<_> =
-            bindings.chain(groups).chain([FromClient::Restored]).chain(questions).collect();
-        all.iter().for_each(|message| self.say(message));
+            bindings.chain(groups).chain([FromClient::Restored]).chain(queries).collect();
+        all.iter().for_each(|message| self.send_message(message));
     }
 }
 
 /// What a broker gives a client that enters.
 struct Welcome {
-    ticket: Ticket,
+    slot_token: SlotToken,
     sockets: Sockets,
-    sign_of_life: Option<Private<OwnedFd>>,
+    liveness_lock: Option<Private<OwnedFd>>,
     leases: Option<Leases>,
 }
 
@@ -171,60 +171,64 @@ fn ids_of_drep(mad: &[u8]) -> Option<[CommId; 2]> {
     if mad.get(16..18)? == ATTRIBUTE { Some([id(24)?, id(28)?]) } else { None }
 }
 
-fn handshake(visit: Visit, ports: &[ServedPort], ticket: Option<Ticket>) -> Result<Welcome> {
+fn handshake(
+    conn: BlockingConn,
+    ports: &[ServedPort],
+    slot_token: Option<SlotToken>,
+) -> Result<Welcome> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
     let ports: Vec<_> = ports.iter().map(|port| port.id).chain([LATER_PORTS, LEASES]).collect();
-    visit.say(&FromClient::Enter(name, ports, ticket));
-    let (answer, passed) = visit.next()?;
+    conn.send_message(&FromClient::Enter(name, ports, slot_token));
+    let (answer, passed) = conn.next()?;
     let mut passed = passed.into_iter();
-    let (ticket, leases) = match answer {
-        FromBroker::Welcome(ticket) => (ticket, None),
-        FromBroker::WelcomeWithLeases(ticket) => {
-            (ticket, Some(Leases::open(passed.next().ok_or(Error::Garbled)?)?))
+    let (slot_token, leases) = match answer {
+        FromBroker::Welcome(slot_token) => (slot_token, None),
+        FromBroker::WelcomeWithLeases(slot_token) => {
+            (slot_token, Some(Leases::open(passed.next().ok_or(Error::Garbled)?)?))
         }
         _ => return Err(Error::Garbled),
     };
-    let sockets = Sockets { main: visit.socket, replies: passed.next().ok_or(Error::Garbled)? };
-    Ok(Welcome { ticket, sockets, sign_of_life: passed.next(), leases })
+    let sockets = Sockets { main: conn.socket, replies: passed.next().ok_or(Error::Garbled)? };
+    Ok(Welcome { slot_token, sockets, liveness_lock: passed.next(), leases })
 }
 
-impl Line {
+impl BrokerConn {
     pub fn enter(
-        visit: Visit,
+        conn: BlockingConn,
         path: &Path,
-        wish: Wish,
+        filter: PortFilter,
         ports: Vec<ServedPort>,
         poller: Arc<Poller>,
     ) -> Result<Self> {
-        let welcome = handshake(visit, &ports, None)?;
-        let (ticket, mut state) = (welcome.ticket, State { ports, ..State::default() });
+        let welcome = handshake(conn, &ports, None)?;
+        let (slot_token, mut state) = (welcome.slot_token, State { ports, ..State::default() });
         state.enter(welcome);
         // Most connects are of this kind, and then even the first needs no call.
         state.top_up_lease(SocketAddr::from(([0; 4], 0)).into(), PortSpace::Tcp);
         state.watch(&poller);
         Ok(Self {
             path: std::path::absolute(path)?,
-            wish,
-            ticket,
+            filter,
+            slot_token,
             state: Mutex::new(state),
             returned: Condvar::new(),
-            calling: Mutex::new((0, Inbox::new(LONGEST_FROM_BROKER))),
+            calling: Mutex::new((0, Inbox::new(MAX_BROKER_PACKET))),
             poller,
         })
     }
 
     pub fn slot(&self) -> Slot {
-        self.ticket.slot
+        self.slot_token.slot
     }
 
     /// Takes up a new port of the broker's, if it is wanted, and says whether there was one.
     pub fn take_ports(&self, broker: &About) -> bool {
-        let wanted = self.wish.among(broker);
+        let wanted = self.filter.among(broker);
         let is_news = self.state.lock().ports != wanted;
         if is_news {
             self.with(|state| {
-                state.say(&FromClient::Ports(wanted.iter().map(|port| port.id).collect()));
+                state.send_message(&FromClient::Ports(wanted.iter().map(|port| port.id).collect()));
                 state.ports = wanted;
             });
         }
@@ -233,14 +237,14 @@ impl Line {
 
     /// Tries once to find the broker again. An error is final.
     pub fn try_return(&self) -> Result<bool> {
-        let attempt = || match Visit::start(&self.path, Instant::now() + RETURN_PATIENCE)? {
-            Some((visit, FromBroker::About(broker))) => {
-                let ports = self.wish.among(&broker);
+        let attempt = || match BlockingConn::start(&self.path, Instant::now() + RETURN_TIMEOUT)? {
+            Some((conn, FromBroker::About(broker))) => {
+                let ports = self.filter.among(&broker);
                 // It may have started before its device.
                 if ports.is_empty() {
                     Err(Error::Silent)
                 } else {
-                    Ok((handshake(visit, &ports, Some(self.ticket))?, ports))
+                    Ok((handshake(conn, &ports, Some(self.slot_token))?, ports))
                 }
             }
             _ => Err(Error::Silent),
@@ -258,7 +262,7 @@ impl Line {
             }
             Err(dismissal @ Error::Dismissed(_)) => Err(dismissal),
             Err(mismatch @ Error::Version { theirs }) => {
-                if self.state.lock().strange_version.replace(theirs) != Some(theirs) {
+                if self.state.lock().other_version.replace(theirs) != Some(theirs) {
                     tracing::warn!("cannot return to ibcmd: {mismatch}");
                 }
                 Ok(false)
@@ -270,10 +274,10 @@ impl Line {
         }
     }
 
-    /// Runs something that speaks, and has the background thread send what the socket did not take.
-    pub fn with<R>(&self, speak: impl FnOnce(&mut State) -> R) -> R {
+    /// Runs something that may send, and has the background thread send what the socket did not take.
+    pub fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
-        let result = speak(&mut state);
+        let result = work(&mut state);
         state.watch(&self.poller);
         result
     }
@@ -285,7 +289,7 @@ impl Line {
             if !is_served || state.backlog.len() >= MAX_UNSENT {
                 return state.unsent += 1;
             }
-            state.say(&FromClient::Send(via, bytes));
+            state.send_message(&FromClient::Send(via, bytes));
             if let Some([ours, theirs]) = ids_of_drep(bytes).filter(|_| state.leased.is_some()) {
                 state.note_forgotten(ours, theirs);
             }
@@ -295,7 +299,7 @@ impl Line {
     /// Makes a call, again if the broker restarts meanwhile. Until the guard is dropped, the broker
     /// that replied is the one we have.
     pub fn call(&self, call: &Call) -> ibcm_host::Result<(Reply, MutexGuard<'_, State>)> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CALL_TIMEOUT;
         let mut calling = self.calling.try_lock_until(deadline).ok_or(Error::Silent)?;
         let mut failed = None;
         loop {
@@ -303,16 +307,14 @@ impl Line {
                 self.sockets_other_than(failed.as_ref(), deadline).ok_or(Error::Silent)?;
             calling.0 += 1;
             self.with(|state| {
-                state
-                    .sockets
-                    .iter()
-                    .any(|now| Arc::ptr_eq(now, &sockets))
-                    .then(|| state.say(&FromClient::Call(calling.0, call.clone())))
+                if state.sockets.iter().any(|now| Arc::ptr_eq(now, &sockets)) {
+                    state.send_message(&FromClient::Call(calling.0, call.clone()));
+                }
             });
             let reply = self.await_reply(&sockets, &mut calling, deadline)?;
             let state = self.state.lock();
             match reply.filter(|_| state.sockets.iter().any(|now| Arc::ptr_eq(now, &sockets))) {
-                Some(Reply::Failed(fault)) => return Err(fault.into()),
+                Some(Reply::Failed(error)) => return Err(error.into()),
                 Some(reply) => return Ok((reply, state)),
                 None => failed = Some(sockets),
             }
@@ -370,7 +372,7 @@ impl Line {
                         (answered, reply) if answered == *number => return Ok(Some(reply)),
                         // Its caller gave up.
                         (_, Reply::Binding(binding)) => {
-                            self.with(|state| state.say(&FromClient::Release(binding)))
+                            self.with(|state| state.send_message(&FromClient::Release(binding)))
                         }
                         _ => {}
                     }

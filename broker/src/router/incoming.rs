@@ -10,7 +10,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, ServiceId};
 
 use super::record::Peer;
-use super::{MAX_RECORDS, Output, Reach, Record, Switchboard, lookup_refusal, rejection};
+use super::{Availability, MAX_RECORDS, Output, Record, Router, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A MAD's circumstances.
@@ -19,7 +19,7 @@ struct Arriving<'a> {
     via: Via,
     transaction_id: u64,
     arrival: Result<Arrival, RejectReason>,
-    reach: &'a dyn Fn(Slot, PortId) -> Reach,
+    availability: &'a dyn Fn(Slot, PortId) -> Availability,
 }
 
 /// The client to give it to, none if we have answered, or why it is dropped.
@@ -28,9 +28,9 @@ type Verdict = Result<Option<Slot>, &'static str>;
 impl Arriving<'_> {
     /// Whether the slot has a live client. If that cannot be given the MAD, nothing may change.
     fn lives(&self, slot: Slot) -> Result<bool, &'static str> {
-        match (self.reach)(slot, self.via.port) {
-            Reach::NotNow(cause) => Err(cause),
-            reach => Ok(reach == Reach::Ready),
+        match (self.availability)(slot, self.via.port) {
+            Availability::NotNow(cause) => Err(cause),
+            availability => Ok(availability == Availability::Ready),
         }
     }
 
@@ -43,8 +43,8 @@ impl Arriving<'_> {
     }
 }
 
-impl Switchboard {
-    /// Takes a MAD from the wire, parsed unless it is malformed. `reach` says
+impl Router {
+    /// Takes a MAD from the wire, parsed unless it is malformed. `availability` says
     /// whether a client can be given one from that port.
     pub fn incoming(
         &mut self,
@@ -52,12 +52,12 @@ impl Switchboard {
         via: Via,
         (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
-        reach: &dyn Fn(Slot, PortId) -> Reach,
+        availability: &dyn Fn(Slot, PortId) -> Availability,
     ) {
         let records = self.table.len();
         let verdict = match mad {
             Some(&CmMad { class_version: cm::CLASS_VERSION, transaction_id, ref message }) => {
-                self.route(&Arriving { now, via, transaction_id, arrival, reach }, message)
+                self.route(&Arriving { now, via, transaction_id, arrival, availability }, message)
             }
             Some(_) => Err("unsupported"),
             None => Err("malformed"),
@@ -78,7 +78,7 @@ impl Switchboard {
             Message::Request(request) => self.on_request(mad, request),
             Message::Reply(reply) => self.on_reply(mad, reply),
             Message::Reject(reject) => self.on_reject(mad, reject),
-            Message::Rtu(ready) => self.on_ready(mad, ready),
+            Message::Rtu(rtu) => self.on_rtu(mad, rtu),
             Message::DisconnectRequest(request) => self.on_disconnect_request(mad, request),
             Message::DisconnectReply(reply) => self.on_disconnect_reply(mad, reply),
             Message::SidrRequest(request) => match self.listener(mad, request.service_id) {
@@ -91,7 +91,7 @@ impl Switchboard {
                 }
             },
             Message::SidrReply(reply) => mad.owner(CommId(reply.request_id)).map(Some),
-            Message::Mra(receipt) => mad.owner(receipt.receiver).map(Some),
+            Message::Mra(mra) => mad.owner(mra.receiver).map(Some),
             Message::LoadAlternatePath(proposal) => mad.owner(proposal.receiver).map(Some),
             Message::AlternatePathResponse(response) => mad.owner(response.receiver).map(Some),
         }
@@ -107,7 +107,7 @@ impl Switchboard {
         let port = mad.via.port;
         let mut on_port = (self.listeners.get(&service).into_iter().flatten())
             .filter(|(_, binding)| binding.port.is_none_or(|own| own == port))
-            .filter(|&&(owner, _)| (mad.reach)(owner, port) != Reach::Nobody)
+            .filter(|&&(owner, _)| (mad.availability)(owner, port) != Availability::Nobody)
             .peekable();
         on_port.peek().ok_or(RejectReason::InvalidServiceId)?;
         let arrival = mad.arrival?;
@@ -121,8 +121,8 @@ impl Switchboard {
         let Some((key, old)) = found.filter(|(_, old)| Some(old.owner) != owner) else {
             return false;
         };
-        if (mad.reach)(old.owner, old.via.port) == Reach::Nobody {
-            self.end_farewell(key);
+        if (mad.availability)(old.owner, old.via.port) == Availability::Nobody {
+            self.table.remove(key);
             return false;
         }
         self.outputs.extend(old.ours.map(|(id, _)| Output::Stale(old.owner, id)));
@@ -157,7 +157,7 @@ impl Switchboard {
             return Err("quota");
         }
         let record = Record::of_request(mad.now, owner, mad.via, mad.transaction_id, request);
-        self.table.add(record.turned(peer));
+        self.table.add(record.into_passive(peer));
         Ok(Some(owner))
     }
 
@@ -199,18 +199,18 @@ impl Switchboard {
             (true, false) => self.table.change(key, |record| record.state = State::TimeWait),
             (false, true) => return Err("no_owner"),
             (false, false) => {
-                self.end_farewell(key);
+                self.table.remove(key);
                 return Ok(None);
             }
         }
         Ok(Some(owner))
     }
 
-    fn on_ready(&mut self, mad: &Arriving<'_>, ready: &Rtu) -> Verdict {
-        let owner = mad.owner(ready.receiver)?;
-        if let Some((key, record)) = self.table.with_our_id(ready.receiver)
+    fn on_rtu(&mut self, mad: &Arriving<'_>, rtu: &Rtu) -> Verdict {
+        let owner = mad.owner(rtu.receiver)?;
+        if let Some((key, record)) = self.table.with_our_id(rtu.receiver)
             && record.state == State::ReplySent
-            && record.is_with(&mad.via, ready.sender)
+            && record.is_with(&mad.via, rtu.sender)
         {
             self.outputs
                 .push_back(Output::Established(false, mad.now.saturating_sub(record.since)));
@@ -231,7 +231,7 @@ impl Switchboard {
         let found = found.map(|(key, record)| (key, record.state));
         if !mad.lives(Slot::of(id))? {
             if let Some((key, _)) = found {
-                self.end_farewell(key);
+                self.table.remove(key);
             }
             return self.answer(mad, Message::DisconnectReply(Rtu::new(id, sender)));
         }
@@ -250,7 +250,7 @@ impl Switchboard {
         });
         let (owner, key) = (Slot::of(reply.receiver), found.map(|(key, _)| key));
         if !mad.lives(owner)? {
-            self.end_farewell(key.ok_or("no_owner")?);
+            self.table.remove(key.ok_or("no_owner")?);
             return Ok(None);
         }
         if let Some(key) = key {

@@ -26,7 +26,7 @@ pub struct Record {
     pub(crate) node_guid: Guid,
     pub(crate) transaction_id: u64,
     pub(crate) cm_timeout: Timeout,
-    pub(crate) most_resends: u8,
+    pub(crate) max_cm_retries: u8,
     /// Ours and the peer's.
     pub(crate) addresses: [Address; 2],
     pub(crate) since: Duration,
@@ -69,7 +69,7 @@ impl Record {
             node_guid: request.node_guid,
             transaction_id,
             cm_timeout: request.local_cm_timeout,
-            most_resends: request.max_cm_retries,
+            max_cm_retries: request.max_cm_retries,
             addresses,
             since: now,
             retries: 0,
@@ -78,13 +78,13 @@ impl Record {
     }
 
     /// The same request, as its listener has it.
-    pub(super) fn turned(self, peer: Peer) -> Self {
+    pub(super) fn into_passive(self, peer: Peer) -> Self {
         let [theirs, ours] = self.addresses;
         let (state, addresses) = (State::RequestReceived, [ours, theirs]);
         Self { active: false, state, ours: None, peer: Some(peer), addresses, copies: 1, ..self }
     }
 
-    pub(crate) fn names(&self) -> CommIds {
+    pub(crate) fn comm_ids(&self) -> CommIds {
         let theirs = self.peer.map(|peer| (peer.origin, peer.node_guid, peer.id));
         CommIds { ours: self.ours.map(|(id, _)| id), theirs }
     }

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cells::{self, Cell, Cells};
 use crate::protocol::encode_into;
-use crate::switchboard::{Record, RecordKey};
+use crate::router::{Record, RecordKey};
 use crate::{Error, Result, ServedPort, Slot};
 
 /// Starts the format that is only read: each change as a key and an optional value, in turn.
@@ -45,7 +45,7 @@ pub(super) enum Value {
     Record(Record),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Identity {
     pub pid: u32,
     pub uid: u32,
@@ -64,9 +64,9 @@ pub(super) struct Bound {
     pub is_confirmed: bool,
 }
 
-pub(super) struct Claims {
+pub(super) struct Journal {
     folder: PathBuf,
-    _sole_use: File,
+    _lock: File,
     cells: Cells,
     stored: foldhash::HashMap<Key, Cell>,
     /// Entries for which the file had no room, and when to try them again.
@@ -99,7 +99,7 @@ fn locked(file: File) -> io::Result<File> {
     Ok(file)
 }
 
-impl Claims {
+impl Journal {
     /// With what the last broker at that socket left.
     pub fn open(socket: &Path) -> Result<(Self, HashMap<Key, Value>)> {
         let mut folder = socket.as_os_str().to_owned();
@@ -114,7 +114,7 @@ impl Claims {
     fn open_in(folder: &Path) -> io::Result<(Self, HashMap<Key, Value>)> {
         folder.parent().map(fs::create_dir_all).transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let _sole_use = locked(File::open(folder)?)?;
+        let _lock = locked(File::open(folder)?)?;
         let (path, new_path) = (folder.join("journal"), folder.join("journal.new"));
         let values = match fs::read(&path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => HashMap::new(),
@@ -130,7 +130,7 @@ impl Claims {
         }
         fs::rename(new_path, path)?;
         let (folder, unstored) = (folder.into(), Default::default());
-        Ok((Self { folder, _sole_use, cells, stored, unstored, retry_at: None, entry }, values))
+        Ok((Self { folder, _lock, cells, stored, unstored, retry_at: None, entry }, values))
     }
 
     /// Stores a value, or erases it. If the disk is full the broker goes on, and it is stored later.
@@ -156,7 +156,7 @@ impl Claims {
                         .into_iter()
                         .for_each(|old| self.cells.remove(old));
                 }
-                Err(cause) => tracing::error!("a restart would lose claims: {cause}"),
+                Err(cause) => tracing::error!("a restart would lose records: {cause}"),
             }
             self.retry_at = Some(Instant::now() + RETRY_PAUSE);
         }
@@ -178,22 +178,78 @@ impl Claims {
 
     /// A file to hand to a new client, which stays locked for as long as that keeps it open.
     /// Unlike a process ID, this works across PID namespaces and is never reused.
-    pub fn sign_of_life(&self, slot: Slot) -> io::Result<File> {
-        self.erase_sign_of_life(slot);
-        File::create_new(self.sign(slot))?;
-        locked(File::open(self.sign(slot))?)
+    pub fn liveness_lock(&self, slot: Slot) -> io::Result<File> {
+        self.remove_liveness_lock(slot);
+        File::create_new(self.lock_path(slot))?;
+        locked(File::open(self.lock_path(slot))?)
     }
 
     pub fn lives(&self, slot: Slot) -> bool {
-        let attempt = File::open(self.sign(slot)).and_then(locked);
+        let attempt = File::open(self.lock_path(slot)).and_then(locked);
         attempt.is_err_and(|cause| cause.kind() != io::ErrorKind::NotFound)
     }
 
-    pub fn erase_sign_of_life(&self, slot: Slot) {
-        let _may_not_exist = fs::remove_file(self.sign(slot));
+    pub fn remove_liveness_lock(&self, slot: Slot) {
+        let _ = fs::remove_file(self.lock_path(slot));
     }
 
-    fn sign(&self, slot: Slot) -> PathBuf {
+    fn lock_path(&self, slot: Slot) -> PathBuf {
         self.folder.join(slot.0.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ibcm_cm_core::State;
+
+    use super::*;
+
+    /// Written by ibcmd 0.1.0 in `tests/compat/run`, up to the moment when that kills it.
+    const RELEASED: &[u8] = include_bytes!("../../tests/fixtures/journal-1");
+
+    fn reopen(folder: &Path) -> Vec<String> {
+        let (_, values) = Journal::open_in(folder).unwrap();
+        let mut entries: Vec<_> = values.iter().map(|entry| format!("{entry:?}")).collect();
+        entries.sort();
+        entries
+    }
+
+    #[test]
+    fn a_journal_of_format_1_becomes_a_table_with_the_same_entries() {
+        let values = parse(RELEASED);
+        let count =
+            |is_wanted: fn(&Value) -> bool| values.values().filter(|it| is_wanted(it)).count();
+        assert_eq!(count(|it| matches!(it, Value::Ports(ports) if ports[0].name == "rxe0:1")), 1);
+        assert_eq!(count(|it| matches!(it, Value::Client(client) if client.uid == 65534)), 6);
+        assert_eq!(count(|it| matches!(it, Value::Service(all) if all[0].listens)), 2);
+        assert_eq!(
+            count(|it| matches!(it, Value::Record(it) if it.state == State::Established)),
+            4
+        );
+        assert_eq!(count(|it| matches!(it, Value::Record(_))), 4, "three connections have ended");
+
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("journal");
+        // With half an entry at its end.
+        fs::write(&path, [RELEASED, &RELEASED[FORMAT_1.len()..][..4]].concat()).unwrap();
+        let migrated = reopen(folder.path());
+        assert_eq!(cells::read(&fs::read(&path).unwrap()).unwrap().len(), values.len());
+        assert_eq!(reopen(folder.path()), migrated);
+    }
+
+    #[test]
+    fn the_later_of_two_cells_for_a_key_counts_and_an_erased_entry_stays_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut journal, _) = Journal::open_in(folder.path()).unwrap();
+        let client = |pid| Value::Client(Identity { pid, ..Identity::default() });
+        let [kept, erased] = [1, 2].map(|slot| Key::Client(Slot(slot)));
+        journal.set(erased.clone(), Some(&client(1)));
+        journal.set(kept.clone(), Some(&client(2)));
+        journal.set(erased, None);
+        // A kill before the old cell is freed. The new one comes first in the file.
+        journal.stored.clear();
+        journal.set(kept.clone(), Some(&client(3)));
+        drop(journal);
+        assert_eq!(reopen(folder.path()), [format!("{:?}", (kept, client(3)))]);
     }
 }

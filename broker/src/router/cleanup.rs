@@ -8,30 +8,30 @@ use ibcm_mad::cm::{
 };
 use ibcm_mad::{CommId, Timeout};
 
-use super::{Output, RecordKey, Switchboard, rejection};
+use super::{Output, RecordKey, Router, rejection};
 use crate::Slot;
 
 /// A peer names the interval, and must make us neither flood it nor hold the slot for hours.
 const INTERVALS: [Duration; 2] = [Duration::from_millis(10), Timeout::from_exponent(20).duration()];
 
-impl Switchboard {
+impl Router {
     /// Tells the peers of a client that has died. Its slot must stay empty while it has records.
-    pub fn bury(&mut self, now: Duration, owner: Slot) {
+    pub fn clean_up(&mut self, now: Duration, owner: Slot) {
         for key in self.table.keys_of(owner) {
-            self.say_farewell(now, key);
+            self.clean_up_record(now, key);
         }
     }
 
     /// When [`handle_timer`](Self::handle_timer) next has work.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.farewells.first().map(|&(due, ..)| due)
+        self.cleanup.first().map(|&(due, ..)| due)
     }
 
     /// Resends a DREQ that is due, and says whether there was one.
     pub fn handle_timer(&mut self, now: Duration) -> bool {
-        let due = self.farewells.first().copied().filter(|&(due, ..)| due <= now);
+        let due = self.cleanup.first().copied().filter(|&(due, ..)| due <= now);
         let Some((_, key, sends_left)) = due else { return false };
-        self.farewells.pop_first();
+        self.cleanup.pop_first();
         if sends_left == 0 {
             self.table.remove(key);
         } else if self.table.get(key).is_some() {
@@ -42,12 +42,7 @@ impl Switchboard {
         true
     }
 
-    /// Its timer finds nothing.
-    pub(super) fn end_farewell(&mut self, key: RecordKey) {
-        self.table.remove(key);
-    }
-
-    fn say_farewell(&mut self, now: Duration, key: RecordKey) {
+    fn clean_up_record(&mut self, now: Duration, key: RecordKey) {
         let Some(record) = self.table.get(key).cloned() else { return };
         let ours = record.ours.map_or(CommId(0), |(id, _)| id);
         let theirs = record.peer.map_or(CommId(0), |peer| peer.id);
@@ -73,7 +68,7 @@ impl Switchboard {
         first.into_iter().for_each(|first| self.send(record.via, record.transaction_id, first));
         if disconnects {
             self.table.change(key, |record| record.state = State::DisconnectSent);
-            self.request_disconnect(now, key, record.most_resends);
+            self.request_disconnect(now, key, record.max_cm_retries);
         } else {
             self.table.remove(key);
         }
@@ -82,12 +77,12 @@ impl Switchboard {
     fn request_disconnect(&mut self, now: Duration, key: RecordKey, sends_left: u8) {
         let Some(record) = self.table.get(key) else { return };
         let Some(((sender, _), peer)) = record.ours.zip(record.peer) else {
-            return self.end_farewell(key);
+            return self.table.remove(key);
         };
         let (receiver, receiver_qpn) = (peer.id, peer.qpn);
         let request = DisconnectRequest { sender, receiver, receiver_qpn, private_data: [0; 220] };
         let due = now + record.cm_timeout.duration().clamp(INTERVALS[0], INTERVALS[1]);
-        self.farewells.insert((due, key, sends_left));
+        self.cleanup.insert((due, key, sends_left));
         self.send(record.via, sender.0.into(), Message::DisconnectRequest(request));
     }
 }

@@ -6,7 +6,7 @@ use ibcm_cm_core::{State, Transmit};
 use ibcm_mad::cm::{Answered, CmMad, Message, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Qpn};
 
-use super::{MAX_RECORDS, Output, Record, RecordKey, Switchboard, lookup_refusal, rejection};
+use super::{MAX_RECORDS, Output, Record, RecordKey, Router, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A client has spoken for a comm ID outside its slot.
@@ -18,13 +18,13 @@ pub struct ForeignId(&'static str);
 fn sender(message: &Message) -> Option<CommId> {
     Some(match message {
         Message::Request(request) => request.sender,
-        Message::Mra(receipt) => receipt.sender,
+        Message::Mra(mra) => mra.sender,
         Message::Reject(reject) if reject.answered == Answered::Request => {
             Some(reject.sender).filter(|&id| id != CommId(0))?
         }
         Message::Reject(reject) => reject.sender,
         Message::Reply(reply) => reply.sender,
-        Message::Rtu(confirmation) | Message::DisconnectReply(confirmation) => confirmation.sender,
+        Message::Rtu(rtu) | Message::DisconnectReply(rtu) => rtu.sender,
         Message::DisconnectRequest(request) => request.sender,
         Message::SidrRequest(request) => CommId(request.request_id),
         Message::SidrReply(_) => return None,
@@ -33,14 +33,14 @@ fn sender(message: &Message) -> Option<CommId> {
     })
 }
 
-impl Switchboard {
-    /// Takes a client's MAD. With an `objection` it does not leave, and the client is refused.
+impl Router {
+    /// Takes a client's MAD. With an `refusal` it does not leave, and the client is refused.
     pub fn outgoing(
         &mut self,
         now: Duration,
         owner: Slot,
         transmit: Transmit,
-        objection: Option<RejectReason>,
+        refusal: Option<RejectReason>,
     ) -> Result<(), ForeignId> {
         let message = &transmit.mad.message;
         let id = sender(message);
@@ -50,7 +50,7 @@ impl Switchboard {
         let key = id.and_then(|id| self.table.with_our_id(id)).map(|(key, _)| key);
         let is_new = matches!(message, Message::Request(_)) && key.is_none();
         let excess = is_new && self.table.count_of(owner) >= MAX_RECORDS;
-        match objection.or(excess.then_some(RejectReason::NoResources)) {
+        match refusal.or(excess.then_some(RejectReason::NoResources)) {
             Some(reason) => self.refuse(owner, transmit, reason),
             None => match self.follow(now, owner, key, &transmit) {
                 Some(()) => self.outputs.push_back(Output::Send(transmit)),
@@ -80,8 +80,8 @@ impl Switchboard {
             }
             Message::Request(_) => (key, State::RequestSent),
             Message::Reply(reply) => (Some(asked(reply.receiver)?), State::ReplySent),
-            Message::Mra(receipt) if receipt.answered == Answered::Request => {
-                return asked(receipt.receiver).map(drop);
+            Message::Mra(mra) if mra.answered == Answered::Request => {
+                return asked(mra.receiver).map(drop);
             }
             Message::Reject(reject) if reject.answered == Answered::Request => {
                 (Some(asked(reject.receiver)?), State::TimeWait)

@@ -8,17 +8,17 @@ const PERIOD: Duration = Duration::from_secs(10);
 
 /// The warnings of one kind.
 #[derive(Default)]
-pub(super) struct Complaints {
+pub(super) struct LogLimiter {
     period_ends: Option<Instant>,
     count: u64,
 }
 
-impl Complaints {
-    pub fn log(&mut self, complaint: Arguments<'_>) {
+impl LogLimiter {
+    pub fn log(&mut self, warning: Arguments<'_>) {
         match self.count_at(Instant::now()) {
-            ..MAX_PER_PERIOD => tracing::warn!("{complaint}"),
+            ..MAX_PER_PERIOD => tracing::warn!("{warning}"),
             MAX_PER_PERIOD => {
-                tracing::warn!("{complaint}; no more of this kind is logged for up to {PERIOD:?}")
+                tracing::warn!("{warning}; no more of this kind is logged for up to {PERIOD:?}")
             }
             _ => {}
         }
@@ -40,8 +40,8 @@ mod tests {
 
     #[test]
     fn the_count_starts_anew_with_each_period() {
-        let (mut complaints, start) = (Complaints::default(), Instant::now());
+        let (mut limiter, start) = (LogLimiter::default(), Instant::now());
         let times = [start, start + PERIOD / 2, start + PERIOD, start + PERIOD];
-        assert_eq!(times.map(|now| complaints.count_at(now)), [1, 2, 1, 2]);
+        assert_eq!(times.map(|now| limiter.count_at(now)), [1, 2, 1, 2]);
     }
 }

@@ -1,0 +1,205 @@
+//! A client's port numbers: binding, leasing and listening.
+
+use ibcm_cm_core::id::{Address, Binding, Sharing};
+use ibcm_host::ErrorKind;
+use ibcm_mad::ServiceId;
+use ibcm_mad::cm::PortSpace;
+
+use super::Server;
+use super::conn::Violation;
+use super::journal::{Bound, Key, Value};
+use crate::Slot;
+use crate::leases::{BLOCK, is_leasable};
+use crate::protocol::{FromBroker, WireError};
+
+const MAX_BINDINGS: usize = 16_384;
+/// IDs that share a port number by `reuse_address`, or on different addresses.
+const MAX_BINDINGS_PER_SERVICE: usize = 1024;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
+pub(super) fn over_quota(what: &str, limit: usize) -> WireError {
+    WireError::new(
+        ErrorKind::OutOfResources,
+        format!("ibcmd allows a process {limit} {what}; close some"),
+    )
+}
+
+pub(super) fn not_its_port(address: Address) -> WireError {
+    let cause = format!(
+        "{address} leads to a port that this process has not chosen, or that ibcmd does not serve"
+    );
+    WireError::new(ErrorKind::NoGid, cause)
+}
+
+impl Server {
+    pub(super) fn bind(
+        &mut self,
+        slot: Slot,
+        address: Address,
+        space: PortSpace,
+        sharing: Sharing,
+    ) -> Result<Binding, WireError> {
+        let client = self.client(slot);
+        if client.identity.uid != 0
+            && !address.wants_port()
+            && address.port() < FIRST_UNPRIVILEGED_PORT
+        {
+            let cause = format!("ports below {FIRST_UNPRIVILEGED_PORT} are root's; choose another");
+            return Err(WireError::new(ErrorKind::PermissionDenied, cause));
+        }
+        if client.binding_count >= MAX_BINDINGS {
+            self.revoke_unused(slot, None);
+        }
+        let client = self.client(slot);
+        if client.binding_count >= MAX_BINDINGS {
+            return Err(over_quota("bound addresses", MAX_BINDINGS));
+        }
+        if client
+            .services
+            .get(&address.service_id(space))
+            .is_some_and(|all| all.len() >= MAX_BINDINGS_PER_SERVICE)
+        {
+            return Err(over_quota("IDs on one port number", MAX_BINDINGS_PER_SERVICE));
+        }
+        let binding = self.host.bind(address, space, sharing).or_else(|_| {
+            // Its holder may have died since we last looked, or may only have it on lease.
+            self.check_liveness();
+            let wanted = (!address.wants_port()).then(|| address.service_id(space));
+            for holder in self.clients.keys().copied().collect::<Vec<_>>() {
+                self.revoke_unused(holder, wanted);
+            }
+            self.host.bind(address, space, sharing)
+        })?;
+        if binding.port.is_some_and(|port| !self.client(slot).identity.ports.contains(&port)) {
+            self.host.release(&binding);
+            return Err(not_its_port(address));
+        }
+        self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
+        Ok(binding)
+    }
+
+    /// Binds a block of ephemeral ports, as far as they are free and within the client's quota.
+    pub(super) fn lease(
+        &mut self,
+        slot: Slot,
+        wildcard: Address,
+        space: PortSpace,
+    ) -> Result<(), Violation> {
+        let (client, sharing) = (self.client(slot), Sharing::default());
+        if client.leases.is_none() || !is_leasable(wildcard, space, sharing) {
+            return Err("it asked for a lease that there cannot be".into());
+        }
+        let mut ports = Vec::new();
+        for _ in 0..BLOCK.min(MAX_BINDINGS.saturating_sub(client.binding_count)) {
+            let Ok(binding) = self.host.bind(wildcard, space, sharing) else { break };
+            self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
+            self.client(slot).leases.iter().for_each(|leases| leases.grant(&binding));
+            ports.push(binding.service_id.port());
+        }
+        // What the client is told must outlast us.
+        self.flush();
+        self.send_to_client(slot, &FromBroker::Leased(wildcard, space, ports));
+        Ok(())
+    }
+
+    /// Frees the ports that a client has on lease and is not using: one service's, or all.
+    fn revoke_unused(&mut self, slot: Slot, only: Option<ServiceId>) {
+        let client = &self.clients[&slot];
+        let Some(leases) = &client.leases else { return };
+        let services: Vec<_> = match only {
+            Some(service) => client.services.get(&service).into_iter().collect(),
+            None => client.services.values().collect(),
+        };
+        let bindings = services.into_iter().flatten().map(|bound| bound.binding);
+        for binding in bindings.filter(|binding| leases.revoke(binding)).collect::<Vec<_>>() {
+            self.release(slot, &binding);
+        }
+    }
+
+    pub(super) fn hold(&mut self, slot: Slot, bound: Bound) {
+        if bound.listens {
+            self.router.listen(slot, bound.binding);
+        }
+        self.client(slot).binding_count += 1;
+        self.change_service(slot, bound.binding.service_id, |all| all.push(bound));
+    }
+
+    pub(super) fn listen(&mut self, slot: Slot, binding: &Binding) -> Result<(), WireError> {
+        let unbound = || WireError::new(ErrorKind::WrongState, "ibcmd has no such binding");
+        let (place, bound) = self.find_binding(slot, binding).ok_or_else(unbound)?;
+        if !bound.listens {
+            self.host.listen(binding)?;
+            self.router.listen(slot, *binding);
+            // A leased port was bound long before its client took it.
+            let since = self.now;
+            self.change_service(slot, binding.service_id, |all| {
+                (all[place].listens, all[place].since) = (true, since)
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
+        if let Some((place, &Bound { listens, .. })) = self.find_binding(slot, binding) {
+            if listens {
+                self.reopening.note_closed(slot, binding.service_id);
+            }
+            self.change_service(slot, binding.service_id, |all| _ = all.remove(place));
+            self.client(slot).binding_count -= 1;
+            self.router.stop_listening(slot, binding);
+            self.host.release(binding);
+        }
+    }
+
+    /// Of several that are alike, an unconfirmed one.
+    fn find_binding(&self, slot: Slot, binding: &Binding) -> Option<(usize, &Bound)> {
+        let all = self.clients.get(&slot)?.services.get(&binding.service_id)?.iter().enumerate();
+        all.filter(|(_, bound)| bound.binding == *binding)
+            .min_by_key(|(_, bound)| bound.is_confirmed)
+    }
+
+    fn change_service(
+        &mut self,
+        slot: Slot,
+        service: ServiceId,
+        change: impl FnOnce(&mut Vec<Bound>),
+    ) {
+        let services = &mut self.client(slot).services;
+        let mut all = services.remove(&service).unwrap_or_default();
+        change(&mut all);
+        services.extend((!all.is_empty()).then_some((service, all)));
+        self.unstored_services.insert((slot, service));
+    }
+
+    pub(super) fn store_services(&mut self) {
+        if self.unstored_services.is_empty() {
+            return;
+        }
+        for (slot, service) in std::mem::take(&mut self.unstored_services) {
+            let all = self.clients.get(&slot).and_then(|client| client.services.get(&service));
+            self.journal
+                .set(Key::Service(slot, service), all.cloned().map(Value::Service).as_ref());
+        }
+    }
+
+    pub(super) fn confirm_binding(&mut self, slot: Slot, binding: Binding, listens: bool) {
+        let known = self.find_binding(slot, &binding).filter(|(_, bound)| !bound.is_confirmed);
+        let held = match known {
+            Some((place, _)) => {
+                self.change_service(slot, binding.service_id, |all| all[place].is_confirmed = true);
+                Ok(binding)
+            }
+            None => {
+                let space = PortSpace::from((binding.service_id.0 >> 16) as u16);
+                self.bind(slot, binding.address, space, binding.sharing)
+            }
+        };
+        if let Err(error) =
+            held.and_then(|held| if listens { self.listen(slot, &held) } else { Ok(()) })
+        {
+            let pid = self.client(slot).identity.pid;
+            let (address, cause) = (binding.address, error.cause);
+            self.refusals.log(format_args!("process {pid} has lost {address}: {cause}"));
+        }
+    }
+}

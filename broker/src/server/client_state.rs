@@ -1,0 +1,48 @@
+//! What the broker knows of one client.
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use ibcm_cm_core::PortId;
+use ibcm_cm_core::id::{Address, IdKey};
+use ibcm_host::JoinRequest;
+use ibcm_mad::{Pkey, ServiceId};
+use ibcm_mcast::Group;
+
+use super::conn::ConnKey;
+use super::journal::{Bound, Identity};
+use crate::leases::Leases;
+
+#[derive(Default)]
+pub(super) struct ClientState {
+    pub identity: Identity,
+    /// Its connection and its socket for replies, unless it is absent.
+    pub sockets: Option<(ConnKey, OwnedFd)>,
+    /// Whether it has asked for `LATER_PORTS`. To another, a second `About` is garbage.
+    pub follows_ports: bool,
+    /// If it has asked for `LEASES`.
+    pub leases: Option<Leases>,
+    pub services: HashMap<ServiceId, Vec<Bound>>,
+    pub binding_count: usize,
+    pub groups: HashMap<(IdKey, Address), Joined>,
+    pub open_queries: usize,
+    /// When its queries for each partition's broadcast group run out of time.
+    pub broadcast_deadlines: HashMap<(PortId, Option<Pkey>), Instant>,
+}
+
+impl ClientState {
+    pub fn conn(&self) -> Option<ConnKey> {
+        self.sockets.as_ref().map(|&(key, _)| key)
+    }
+}
+
+pub(super) struct Joined {
+    /// What the host knows it by.
+    pub key: IdKey,
+    pub request: JoinRequest,
+    pub group: Option<Group>,
+    pub since: Duration,
+    /// False from a restart until its client names it.
+    pub is_confirmed: bool,
+}

@@ -1,0 +1,80 @@
+//! A client's multicast groups.
+
+use std::task::Poll;
+use std::time::Duration;
+
+use ibcm_cm_core::id::{Address, IdKey};
+use ibcm_host::JoinRequest;
+use ibcm_mcast::Group;
+
+use super::Server;
+use super::bindings::{not_its_port, over_quota};
+use super::client_state::Joined;
+use super::journal::{Key, Value};
+use crate::Slot;
+use crate::protocol::{FromBroker, WireError};
+
+const MAX_GROUPS: usize = 4096;
+const REJOIN_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Server {
+    pub(super) fn join(
+        &mut self,
+        slot: Slot,
+        id: IdKey,
+        request: JoinRequest,
+        timeout: Duration,
+        since: Duration,
+    ) -> Result<Poll<Group>, WireError> {
+        self.leave(slot, id, request.group);
+        let client = self.client(slot);
+        if !client.identity.ports.contains(&request.port) {
+            return Err(not_its_port(request.local));
+        }
+        if client.groups.len() >= MAX_GROUPS {
+            return Err(over_quota("memberships", MAX_GROUPS));
+        }
+        let key = IdKey::from(self.next_number());
+        // First, so that a broker that dies now leaves no membership at the SA.
+        self.journal.set(Key::Group(slot, id, request.group), Some(&Value::Group(request, since)));
+        self.flush();
+        let answer = self.host.join(key, &request, timeout).inspect_err(|_| {
+            self.journal.set(Key::Group(slot, id, request.group), None);
+        })?;
+        let group = if let Poll::Ready(group) = answer { Some(group) } else { None };
+        self.requesters.insert(key, (slot, id));
+        let joined = Joined { key, request, group, since, is_confirmed: true };
+        self.group_count += 1;
+        self.client(slot).groups.insert((id, request.group), joined);
+        Ok(answer)
+    }
+
+    pub(super) fn rejoin(&mut self, slot: Slot, id: IdKey, request: JoinRequest, since: Duration) {
+        if let Err(error) = self.join(slot, id, request, REJOIN_TIMEOUT, since) {
+            self.journal.set(Key::Group(slot, id, request.group), None);
+            self.send_to_client(slot, &FromBroker::Group(id, request.group, Err(error)));
+        }
+    }
+
+    pub(super) fn confirm_group(&mut self, slot: Slot, id: IdKey, request: JoinRequest) {
+        match self.client(slot).groups.get_mut(&(id, request.group)) {
+            Some(joined) => joined.is_confirmed = true,
+            None => self.rejoin(slot, id, request, self.now),
+        }
+        // It may have moved, or the first answer may have been lost. The client can tell.
+        if let Some(group) =
+            self.client(slot).groups.get(&(id, request.group)).and_then(|it| it.group)
+        {
+            self.send_to_client(slot, &FromBroker::Group(id, request.group, Ok(group)));
+        }
+    }
+
+    pub(super) fn leave(&mut self, slot: Slot, id: IdKey, group: Address) {
+        if let Some(joined) = self.client(slot).groups.remove(&(id, group)) {
+            self.group_count -= 1;
+            self.requesters.remove(&joined.key);
+            self.host.leave(joined.key, group);
+            self.journal.set(Key::Group(slot, id, group), None);
+        }
+    }
+}
