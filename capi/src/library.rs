@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use ibcm::{Devices, Stack};
-use ibcm_sys::{Mutex, PerProcess};
+use ibcm_sys::{Mutex, PerProcess, ThreadList};
 
 use crate::error::{Error, Result, require};
 
@@ -15,6 +15,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Library {
     pub stack: Stack,
+    pub threads: ThreadList,
     exiting: OnceLock<ThreadId>,
 }
 
@@ -45,7 +46,11 @@ impl Library {
             return Err(Error::new(libc::ENODEV, cause));
         }
         let stack = Stack::open()?;
-        Ok(library.get_or_init(|| Self { stack, exiting: OnceLock::new() }))
+        Ok(library.get_or_init(|| Self {
+            stack,
+            threads: ThreadList::open(),
+            exiting: OnceLock::new(),
+        }))
     }
 
     /// Fails for one that this process has from its parent.

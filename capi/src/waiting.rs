@@ -63,7 +63,7 @@ impl Channel {
         if !blocks {
             return Err(Error::new(libc::EAGAIN, "no event has come"));
         }
-        if is_first {
+        if is_first && !self.library.threads.would_divert_signals() {
             let signals = BlockedSignals::new();
             if let Some(event) = take(DIRECT_WAIT)? {
                 return Ok(event);

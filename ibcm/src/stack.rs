@@ -138,7 +138,7 @@ impl Stack {
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.
-    /// Calls that are waiting, and all later ones, fail with [`ErrorKind::Stopped`].
+    /// Calls that are waiting, and all later ones, fail with [`Stopped`](crate::ErrorKind::Stopped).
     pub fn shut_down(&self) {
         self.runtime().shut_down(&Error::stopped());
     }

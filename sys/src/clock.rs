@@ -13,10 +13,10 @@ pub const SECOND: Nanos = 1000 * MILLISECOND;
 /// So that a caller's time may be a little earlier than the first that we were given.
 const HEAD_START: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// A length of time as a number.
+/// A length of time as a number. Past 292 years it stays the same, so that two can be added.
 #[inline]
 pub fn nanos(duration: Duration) -> Nanos {
-    duration.as_nanos() as Nanos
+    duration.as_nanos().min(i64::MAX as u128) as Nanos
 }
 
 /// The earlier of two deadlines, where `None` is never.
@@ -53,5 +53,19 @@ impl Clock {
     /// The moment of an earlier or a later reading.
     pub fn instant(&self, reading: Nanos) -> Instant {
         self.start.expect("a reading has been taken") + Duration::from_nanos(reading)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_in_the_far_future_reads_as_later_than_now() {
+        let (mut clock, now) = (Clock::default(), Instant::now());
+        let reading = clock.read(now);
+        for far in [Duration::from_nanos, Duration::from_micros, Duration::from_millis] {
+            assert!(clock.read(now + far(u64::MAX)) > reading + 100 * nanos(HEAD_START));
+        }
     }
 }

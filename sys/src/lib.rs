@@ -24,6 +24,6 @@ pub use locks::{Condvar, Futex, Mutex, MutexGuard};
 pub use parker::Parker;
 pub use poller::{Poller, Ready, Woken};
 pub use thread_group::ThreadGroup;
-pub use threads::{BlockedSignals, spawn};
+pub use threads::{BlockedSignals, ThreadList, spawn};
 pub use timers::{Timer, TimerHeap};
 pub use wakeup::{Wakeup, time_until};

@@ -1,8 +1,17 @@
 //! Threads that leave the signals to the program's own.
 
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
+
+use rustix::fs::{self, Mode, OFlags};
+
+use crate::descriptors::Private;
+use crate::fork::PerProcess;
 
 /// Those that a thread causes itself. Blocked, they would skip the program's handlers.
 const FAULTS: [libc::c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
@@ -55,7 +64,40 @@ pub fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
     let _blocked = BlockedSignals::new();
-    thread::Builder::new().name(name.into()).spawn(crate::thread_group::in_current_group(work))
+    let work = crate::thread_group::in_current_group(work);
+    thread::Builder::new().name(name.into()).spawn(move || {
+        own_threads().fetch_add(1, SeqCst);
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        own_threads().fetch_sub(1, SeqCst);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    })
+}
+
+/// How many threads from [`spawn`] are running.
+fn own_threads() -> &'static AtomicU64 {
+    static COUNT: PerProcess<AtomicU64> = PerProcess::new();
+    COUNT.get_or_init(AtomicU64::default)
+}
+
+/// The threads of this process, as procfs lists them.
+pub struct ThreadList(Option<Private<OwnedFd>>);
+
+impl ThreadList {
+    /// Without procfs, it assumes that the program has several threads.
+    pub fn open() -> Self {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        Self(Private::open(|| fs::open("/proc/self/task", flags, Mode::empty())).ok())
+    }
+
+    /// Whether blocking this thread's signals could send one to another thread. Linux gives a signal
+    /// for the process to the main thread if that takes it, and programs rely on this.
+    pub fn would_divert_signals(&self) -> bool {
+        let own = own_threads().load(SeqCst);
+        // The folder has a link for each thread, and two more.
+        let all = self.0.as_ref().and_then(|folder| fs::fstat(folder).ok()).map(|it| it.st_nlink);
+        all.is_none_or(|all| all as u64 != own + 3)
+            && rustix::thread::gettid() == rustix::process::getpid()
+    }
 }
 
 #[cfg(test)]

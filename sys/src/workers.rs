@@ -13,7 +13,8 @@ use crate::threads::spawn;
 const MAX_THREADS: usize = 4;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Job = Box<dyn FnOnce() + Send>;
+/// A slow call.
+pub type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Pool {
@@ -32,18 +33,23 @@ fn pool() -> MutexGuard<'static, Pool> {
 
 /// Has a worker run `job`. If the process can start no thread at all, the caller runs it.
 pub fn submit(job: impl FnOnce() + Send + 'static) {
+    try_submit(Box::new(job)).unwrap_or_else(run);
+}
+
+/// Has a worker run `job`, or gives it back if there is none and the process can start none.
+pub fn try_submit(job: Job) -> Result<(), Job> {
     let mut pool = pool();
-    pool.jobs.push_back(Box::new(job));
-    if let Some(idle) = pool.idle.pop() {
-        drop(pool);
-        idle.wake();
-    } else if pool.threads < MAX_THREADS {
+    let idle = pool.idle.pop();
+    if idle.is_none() && pool.threads < MAX_THREADS && spawn("ibcm-worker", work).is_ok() {
         pool.threads += 1;
-        drop(pool);
-        if spawn("ibcm-worker", || work(IDLE_TIMEOUT)).is_err() {
-            work(Duration::ZERO);
-        }
     }
+    if pool.threads == 0 {
+        return Err(job);
+    }
+    pool.jobs.push_back(job);
+    drop(pool);
+    idle.into_iter().for_each(Waker::wake);
+    Ok(())
 }
 
 /// Has a worker run `job` after every job that was submitted this way before it.
@@ -67,14 +73,14 @@ fn run(job: Job) {
     let _ = catch_unwind(AssertUnwindSafe(job));
 }
 
-fn work(idle_timeout: Duration) {
+fn work() {
     Parker::with(|parker| {
         let (mut pool, mut deadline) = (pool(), None);
         loop {
             if let Some(job) = pool.jobs.pop_front() {
                 MutexGuard::unlocked(&mut pool, || run(job));
                 deadline = None;
-            } else if Instant::now() < *deadline.get_or_insert(Instant::now() + idle_timeout) {
+            } else if Instant::now() < *deadline.get_or_insert(Instant::now() + IDLE_TIMEOUT) {
                 pool.idle.push(parker.waker().clone());
                 MutexGuard::unlocked(&mut pool, || parker.park(deadline));
                 pool.idle.retain(|idle| !idle.will_wake(parker.waker()));

@@ -41,8 +41,8 @@ impl Core {
             self.actions.push(Action::Wake(waker));
         }
         let is_readable = unread > readers.woken || self.is_stopped;
-        if is_readable && !readers.watchers.is_empty() {
-            self.actions.extend(readers.watchers.drain(..).map(Action::Wake));
+        if let Some(waker) = readers.watcher.take_if(|_| is_readable) {
+            self.actions.push(Action::Wake(waker));
         }
         if let Some(signal) = &readers.signal
             && (signal.wanted.swap(is_readable, Relaxed) || is_readable)

@@ -73,8 +73,8 @@ pub(crate) struct Readers {
     pub blocked: VecDeque<Waker>,
     /// How many of those have been woken, and have yet to look.
     pub woken: usize,
-    /// Tasks that only want to know when there is one.
-    pub watchers: Vec<Waker>,
+    /// The task that only wants to know when there is one.
+    pub watcher: Option<Waker>,
     pub signal: Option<Arc<Signal>>,
 }
 

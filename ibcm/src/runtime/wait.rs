@@ -102,14 +102,16 @@ impl Runtime {
         })
     }
 
-    /// Ready while an event waits on a channel, or once the stack has stopped.
+    /// Ready while an event waits on a channel, or once the stack has stopped. It wakes only the latest caller.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "only tasks watch a channel"))]
     pub fn poll_readable(&self, channel: ChannelKey, waker: &Waker) -> Poll<()> {
         let mut core = self.lock();
         match core.require_running().ok().and(core.ids.channel(channel)) {
             Some((0, readers)) => {
-                readers.watchers.retain(|known| !known.will_wake(waker));
-                readers.watchers.push(waker.clone());
+                // The last share of a task may drop an ID, which takes the lock.
+                let former = readers.watcher.replace(waker.clone());
+                drop(core);
+                drop(former);
                 Poll::Pending
             }
             _ => Poll::Ready(()),

@@ -78,12 +78,19 @@ impl Calls {
             return;
         }
         let (count, size) = self.buffers.growth(length, self.backlog.len().min(room));
-        let link = link.clone();
-        workers::submit(move || {
-            let made = link.connection.domain().pool(count, size).map_err(Into::into);
-            link.connection.queues.change(|calls| calls.grown(number, length, made));
-            link.bell().ring();
+        let register =
+            move |link: &Link<Self>| link.connection.domain().pool(count, size).map_err(Into::into);
+        let shared = link.clone();
+        let job = Box::new(move || {
+            let made = register(&shared);
+            shared.connection.queues.change(|calls| calls.grown(number, length, made));
+            shared.bell().ring();
         });
+        // The job cannot run on this thread, which has the lock that it needs.
+        if workers::try_submit(job).is_err() {
+            self.grown(number, length, register(link));
+            link.bell().ring();
+        }
     }
 
     fn grown(&mut self, number: u64, length: usize, made: Result<Pool>) {
@@ -205,12 +212,13 @@ fn enter(
     let is_next = view.can_send && this.backlog.is_empty() && view.queue_pair.send_room() > 0;
     if let Some(buffer) = is_next.then(|| this.buffers.take(length)).flatten() {
         operation.post(view.queue_pair, load(buffer, bytes, length)?, number)?;
+        this.calls.insert(number, Call::default());
     } else {
+        this.calls.insert(number, Call::default());
         this.backlog.insert(number, Unposted { operation, bytes: bytes.to_vec(), length });
         if is_next {
             this.grow(link, number, length, 1);
         }
     }
-    this.calls.insert(number, Call::default());
     Ok(Some(number))
 }

@@ -3,6 +3,7 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 
 /* Microseconds in which another thread mostly gets to its wait. A scene passes either way. */
 enum { A_WHILE = 100000 };
@@ -17,6 +18,41 @@ static void *read_until_interrupted(void *channel)
     struct rdma_cm_event *event;
     FAILS(EINTR, rdma_get_cm_event(channel, &event));
     return NULL;
+}
+
+static void *sleep_for_ever(void *nothing)
+{
+    for (;;)
+        pause();
+    return nothing;
+}
+
+static volatile sig_atomic_t went_elsewhere;
+static pthread_t main_thread;
+
+static void on_alarm(int signal)
+{
+    (void)signal;
+    if (!pthread_equal(pthread_self(), main_thread)) {
+        went_elsewhere = 1;
+        pthread_kill(main_thread, SIGALRM);
+    }
+}
+
+SCENE(IBCM_ONLY, a_signal_for_the_process_interrupts_the_main_thread)
+{
+    pthread_t other;
+    Channel *channel = rdma_create_event_channel();
+    main_thread = pthread_self();
+    MUST(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm }, NULL));
+    MUST(pthread_create(&other, NULL, sleep_for_ever, NULL));
+    /* The second time, the emulator has translated the code, and the wait begins well in time. */
+    for (int round = 0; round < 2; round++) {
+        MUST(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 200000 }, { 0, 10000 } }, NULL));
+        read_until_interrupted(channel);
+    }
+    MUST(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
+    MUST(went_elsewhere);
 }
 
 SCENE(IBCM_ONLY, channel_destroyed_under_a_reader)
