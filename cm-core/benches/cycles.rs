@@ -76,13 +76,13 @@ struct Pair {
     client: End,
     server: End,
     now: Instant,
-    proposal: Proposal,
-    acceptance: Acceptance,
+    proposal: ReqParams,
+    acceptance: RepParams,
 }
 
 impl Pair {
     fn new() -> Self {
-        let proposal = Proposal {
+        let proposal = ReqParams {
             service_id: ServiceId(1),
             transport: Transport::ReliableConnected,
             ece: Default::default(),
@@ -98,7 +98,7 @@ impl Pair {
             alternate: None,
             private_data: [1; 92],
         };
-        let acceptance = Acceptance {
+        let acceptance = RepParams {
             ece: Default::default(),
             qpn: Qpn(0),
             rnr_retry_count: 7,
@@ -113,13 +113,13 @@ impl Pair {
     fn connect(&mut self, qpn: u32) -> (CommId, CommId) {
         let Self { client, server, now, proposal, acceptance } = self;
         (proposal.qpn, acceptance.qpn) = (Qpn(qpn), Qpn(qpn));
-        let ours = client.cm.connect_with(*now, &mut client.link, proposal, Recovery::Quick);
+        let ours = client.cm.connect_with(*now, &mut client.link, proposal, ResendPolicy::Early);
         let incoming = server.receive_from(*now, client).expect("it is a new request");
         let theirs = server.cm.admit(incoming, server.link, None);
-        server.cm.accept_with(*now, theirs, acceptance, Recovery::Quick).unwrap();
+        server.cm.accept_with(*now, theirs, acceptance, ResendPolicy::Early).unwrap();
         client.receive_from(*now, server);
         client.expect(|event| matches!(event, Event::Replied(_)));
-        client.cm.confirm(*now, ours).unwrap();
+        client.cm.send_rtu(*now, ours).unwrap();
         server.receive_from(*now, client);
         server.expect(|event| matches!(event, Event::Established));
         (ours, theirs)

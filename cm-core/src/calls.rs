@@ -12,89 +12,89 @@ use crate::connection::{Connection, Ownership, Peer};
 use crate::link::round_trip;
 use crate::paths::{Alternate, ExtraPaths, FAILOVER_ACCEPTED, FAILOVER_REJECTED};
 use crate::{
-    Acceptance, Dropped, Endpoint, Event, Incoming, Link, Proposal, ReadDepths, Recovery, State,
-    WrongState,
+    Dropped, Endpoint, Event, Incoming, Link, ReadDepths, RepParams, ReqParams, ResendPolicy,
+    State, WrongState,
 };
 
 const MAX_RETRIES: u8 = 7;
 const MAX_CM_RETRIES: u8 = 15;
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
-    pub fn connect(&mut self, now: Instant, mut link: Link, proposal: &Proposal) -> CommId {
-        self.connect_with(now, &mut link, proposal, Recovery::Plain)
+    pub fn connect(&mut self, now: Instant, mut link: Link, req: &ReqParams) -> CommId {
+        self.connect_with(now, &mut link, req, ResendPolicy::Announced)
     }
 
-    /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this kind of recovery.
+    /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this policy.
     /// The link is left with the MTU that was offered.
     pub fn connect_with(
         &mut self,
         now: Instant,
         link: &mut Link,
-        proposal: &Proposal,
-        recovery: Recovery,
+        req: &ReqParams,
+        resend_policy: ResendPolicy,
     ) -> CommId {
         link.path.mtu = link.smallest_mtu();
-        if let Some(alternate) = &proposal.alternate {
+        if let Some(alternate) = &req.alternate {
             link.path.mtu = link.path.mtu.min(alternate.smallest_mtu());
         }
-        let alternate = proposal.alternate.as_ref();
+        let alternate = req.alternate.as_ref();
         let offered = |&link: &Link| Alternate { link, ack_timeout: round_trip(&link.path) };
-        let psn = proposal.psn.unwrap_or_else(|| self.choices.psn());
-        let retry_count = proposal.retry_count.min(MAX_RETRIES);
-        let max_cm_retries = proposal.max_cm_retries.min(MAX_CM_RETRIES);
+        let psn = req.psn.unwrap_or_else(|| self.choices.psn());
+        let retry_count = req.retry_count.min(MAX_RETRIES);
+        let max_cm_retries = req.max_cm_retries.min(MAX_CM_RETRIES);
         let transaction_id = self.choices.transaction_id().into();
         let req_sent_at = self.clock.read(now);
         let id = self.insert(Box::new(Connection {
             state: State::RequestSent,
             active: true,
             req_sent_at,
-            recovery,
-            transport: proposal.transport,
+            resend_policy,
+            transport: req.transport,
             link: (*link).into(),
             extra_paths: ExtraPaths::if_needed(link, alternate.map(offered)),
             alternate_declined: false,
             transaction_id,
             psn,
             peer: None,
-            depths: proposal.depths,
+            depths: req.depths,
             retry_count,
             ack_timeout: round_trip(&link.path),
-            cm_timeout: proposal.cm_timeout,
+            cm_timeout: req.cm_timeout,
             max_resends: max_cm_retries,
-            qpn: Some(proposal.qpn),
+            qpn: Some(req.qpn),
             unanswered: None,
             deadline: None,
             ownership: Ownership::Owned,
         }));
         let mut request = Request {
             sender: id,
-            ece: proposal.ece,
-            service_id: proposal.service_id,
+            ece: req.ece,
+            service_id: req.service_id,
             node_guid: link.port.node_guid,
             qkey: 0,
-            qpn: proposal.qpn,
-            responder_resources: proposal.depths.responder_resources,
+            qpn: req.qpn,
+            responder_resources: req.depths.responder_resources,
             eecn: 0,
-            initiator_depth: proposal.depths.initiator_depth,
+            initiator_depth: req.depths.initiator_depth,
             remote_eecn: 0,
-            remote_cm_timeout: proposal.cm_timeout,
-            transport: proposal.transport,
-            flow_control: proposal.flow_control,
+            remote_cm_timeout: req.cm_timeout,
+            transport: req.transport,
+            flow_control: req.flow_control,
             starting_psn: psn,
-            local_cm_timeout: proposal.cm_timeout,
+            local_cm_timeout: req.cm_timeout,
             retry_count,
             pkey: link.path.pkey,
             mtu: link.path.mtu,
             rdc_exists: false,
-            rnr_retry_count: proposal.rnr_retry_count.min(MAX_RETRIES),
+            rnr_retry_count: req.rnr_retry_count.min(MAX_RETRIES),
             max_cm_retries,
-            srq: proposal.srq,
+            srq: req.srq,
             primary: link.for_req(),
             alternate: alternate.map(Link::for_alternate).unwrap_or_default(),
-            private_data: proposal.private_data,
+            private_data: req.private_data,
         };
         // An XRC initiator only sends, and its target only receives.
-        if proposal.transport == Transport::ExtendedReliable {
+        if req.transport == Transport::ExtendedReliable {
             (request.responder_resources, request.srq) = (0, false);
             (request.retry_count, request.rnr_retry_count) = (0, 0);
         }
@@ -115,7 +115,7 @@ impl Endpoint {
             state: State::RequestReceived,
             active: false,
             req_sent_at: 0,
-            recovery: Recovery::Plain,
+            resend_policy: ResendPolicy::Announced,
             transport: request.transport,
             link: link.into(),
             extra_paths: ExtraPaths::if_needed(&link, alternate),
@@ -131,7 +131,7 @@ impl Endpoint {
                 initiator_depth: request.initiator_depth,
                 ack_delay: request.primary.ack_timeout,
             }),
-            depths: ReadDepths::answering(request),
+            depths: ReadDepths::from_req(request),
             retry_count: request.retry_count,
             ack_timeout: round_trip(&link.path),
             cm_timeout: request.local_cm_timeout,
@@ -153,12 +153,12 @@ impl Endpoint {
 
     pub(crate) fn reject_incoming(&mut self, incoming: &Incoming, reject: Reject) {
         self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
-        self.push_ending(incoming.comm_ids());
+        self.push_closed(incoming.comm_ids());
     }
 
     /// Drops a request without an answer, so that the peer sends it again.
     pub fn ignore(&mut self, incoming: Incoming, cause: Dropped) {
-        self.push_ending(incoming.comm_ids());
+        self.push_closed(incoming.comm_ids());
         self.counters.count_drop(cause);
     }
 
@@ -179,21 +179,21 @@ impl Endpoint {
         &mut self,
         now: Instant,
         id: CommId,
-        acceptance: &Acceptance,
+        acceptance: &RepParams,
     ) -> Result<(), WrongState> {
-        self.accept_with(now, id, acceptance, Recovery::Plain)
+        self.accept_with(now, id, acceptance, ResendPolicy::Announced)
     }
 
-    /// Sends REP, and gives the connection this kind of recovery.
+    /// Sends REP, and gives the connection this policy.
     pub fn accept_with(
         &mut self,
         now: Instant,
         id: CommId,
-        acceptance: &Acceptance,
-        recovery: Recovery,
+        acceptance: &RepParams,
+        resend_policy: ResendPolicy,
     ) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::RequestReceived)?;
-        (connection.qpn, connection.recovery) = (Some(acceptance.qpn), recovery);
+        (connection.qpn, connection.resend_policy) = (Some(acceptance.qpn), resend_policy);
         let mut reply = Reply {
             sender: id,
             receiver: connection.peer_id(),
@@ -225,7 +225,7 @@ impl Endpoint {
     }
 
     /// Sends RTU, once our queue pair is in RTS.
-    pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
+    pub fn send_rtu(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         let connection = self.in_state(id, State::ReplyReceived)?;
         let (rtu, req_sent_at) = (connection.rtu(id), connection.req_sent_at);
         let took = self.clock.read(now).saturating_sub(req_sent_at);

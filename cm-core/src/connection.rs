@@ -10,7 +10,7 @@ use crate::link::{ForwardLink, round_trip};
 use crate::paths::{Alternate, ExtraPaths};
 use crate::peer_key::PeerKey;
 use crate::unanswered::Unanswered;
-use crate::{Link, ReadDepths, Recovery, State, Via};
+use crate::{Link, ReadDepths, ResendPolicy, State, Via};
 
 /// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
 pub(crate) fn bounded(interval: Nanos) -> Nanos {
@@ -38,7 +38,7 @@ pub(crate) struct Connection {
     pub active: bool,
     /// When we sent the REQ.
     pub req_sent_at: Nanos,
-    pub recovery: Recovery,
+    pub resend_policy: ResendPolicy,
     pub transport: Transport,
     pub link: ForwardLink,
     pub extra_paths: Option<Box<ExtraPaths>>,

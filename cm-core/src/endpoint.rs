@@ -31,7 +31,7 @@ pub struct Endpoint {
     pub(crate) deadlines: TimerHeap<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
-    pub(crate) endings: Option<VecDeque<CommIds>>,
+    pub(crate) closed_ids: Option<VecDeque<CommIds>>,
     pub(crate) transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
 }
@@ -49,7 +49,7 @@ impl Endpoint {
             deadlines: TimerHeap::default(),
             choices,
             counters: Counters::default(),
-            endings: None,
+            closed_ids: None,
             transmits: VecDeque::new(),
             events: VecDeque::new(),
         }
@@ -67,7 +67,7 @@ impl Endpoint {
             deadlines: self.deadlines.clone(),
             choices,
             counters: self.counters,
-            endings: self.endings.clone(),
+            closed_ids: self.closed_ids.clone(),
             transmits: self.transmits.clone(),
             events: self.events.clone(),
         }
@@ -211,8 +211,8 @@ impl Endpoint {
         let end = (state == State::TimeWait).then(|| self.clock.read(now) + connection.time_wait());
         self.deadlines.set(&mut connection.deadline, end, id);
         if matches!(state, State::TimeWait | State::Idle) && !was_over {
-            if self.endings.is_some() {
-                self.push_ending(self.comm_ids(id));
+            if self.closed_ids.is_some() {
+                self.push_closed(self.comm_ids(id));
             }
             self.remove_peer_keys(id);
         }

@@ -57,7 +57,7 @@ impl Endpoint {
     }
 
     /// Whether no connection is left, nor a key or timer of one.
-    pub fn holds_nothing(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         self.connections.is_empty() && self.by_peer_key.is_empty() && self.next_deadline().is_none()
     }
 

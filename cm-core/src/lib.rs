@@ -40,5 +40,5 @@ pub use ibcm_mad::agent::{
 };
 pub use inspect::Snapshot;
 pub use link::{Link, LocalPort};
-pub use params::{Acceptance, Proposal, ReadDepths, Recovery};
+pub use params::{ReadDepths, RepParams, ReqParams, ResendPolicy};
 pub use state::{State, WrongState};

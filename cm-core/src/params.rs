@@ -7,7 +7,7 @@ use crate::Link;
 
 /// What the active side puts into its request.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Proposal {
+pub struct ReqParams {
     /// What is asked for.
     pub service_id: ServiceId,
     /// The kind of connection. For XRC we are the initiator.
@@ -40,7 +40,7 @@ pub struct Proposal {
 
 /// What the passive side puts into its reply, besides its [read depths](crate::Endpoint::set_depths).
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Acceptance {
+pub struct RepParams {
     /// Our vendor options.
     pub ece: Ece,
     /// Our queue pair, which is in RTS already.
@@ -66,7 +66,7 @@ pub struct ReadDepths {
 
 impl ReadDepths {
     /// Our side of what a request offers: what the peer issues, we serve.
-    pub fn answering(request: &Request) -> Self {
+    pub fn from_req(request: &Request) -> Self {
         Self {
             responder_resources: request.initiator_depth,
             initiator_depth: request.responder_resources,
@@ -74,7 +74,7 @@ impl ReadDepths {
     }
 
     /// Our side of what a reply settles.
-    pub fn following(reply: &Reply) -> Self {
+    pub fn from_rep(reply: &Reply) -> Self {
         Self {
             responder_resources: reply.initiator_depth,
             initiator_depth: reply.responder_resources,
@@ -85,9 +85,9 @@ impl ReadDepths {
 /// How a connection makes up for lost messages. Its peer cannot tell from the REQ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Recovery {
+pub enum ResendPolicy {
     /// It resends at the interval that the REQ announces, as Linux does.
-    Plain,
+    Announced,
     /// It also resends a REQ, REP or DREQ as soon as that looks lost, and then at doubling intervals.
-    Quick,
+    Early,
 }

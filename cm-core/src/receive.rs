@@ -253,7 +253,7 @@ impl Endpoint {
             initiator_depth: reply.initiator_depth,
             ack_delay: reply.target_ack_delay,
         });
-        connection.depths = ReadDepths::following(reply);
+        connection.depths = ReadDepths::from_rep(reply);
         connection.ack_timeout =
             Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
         if let Some(offered) = connection.alternate() {

@@ -8,14 +8,14 @@ use crate::peer_key::PeerKey;
 use crate::{CommIds, Endpoint, State};
 
 impl Endpoint {
-    /// Has [`poll_ending`](Self::poll_ending) report from now on.
-    pub fn report_endings(&mut self) {
-        self.endings.get_or_insert_default();
+    /// Has [`poll_closed`](Self::poll_closed) report from now on.
+    pub fn report_closed(&mut self) {
+        self.closed_ids.get_or_insert_default();
     }
 
     /// The next connection or request that is over. Drain the MADs first.
-    pub fn poll_ending(&mut self) -> Option<CommIds> {
-        self.endings.as_mut()?.pop_front()
+    pub fn poll_closed(&mut self) -> Option<CommIds> {
+        self.closed_ids.as_mut()?.pop_front()
     }
 
     /// Reports an ending for these comm IDs, unless they are those of an open connection.
@@ -23,7 +23,7 @@ impl Endpoint {
         let theirs = comm_ids.theirs.map(|(at, guid, id)| PeerKey::comm_id(at, guid, id));
         let id = comm_ids.ours.or_else(|| self.by_peer_key.get(&theirs?).copied());
         if id.is_none_or(|id| matches!(self.state(id), State::TimeWait | State::Idle)) {
-            self.push_ending(comm_ids);
+            self.push_closed(comm_ids);
         }
     }
 
@@ -32,9 +32,9 @@ impl Endpoint {
         self.end_if_stale(now, Some(id));
     }
 
-    pub(crate) fn push_ending(&mut self, comm_ids: CommIds) {
-        if let Some(endings) = &mut self.endings {
-            endings.push_back(comm_ids);
+    pub(crate) fn push_closed(&mut self, comm_ids: CommIds) {
+        if let Some(closed_ids) = &mut self.closed_ids {
+            closed_ids.push_back(comm_ids);
         }
     }
 

@@ -9,7 +9,7 @@ use ibcm_sys::{Nanos, earlier};
 use crate::connection::Ownership;
 use crate::peer_key::PeerKey;
 use crate::unanswered::{EarlyResend, Unanswered};
-use crate::{Endpoint, Event, Recovery, State, Transmit};
+use crate::{Endpoint, Event, ResendPolicy, State, Transmit};
 
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
@@ -134,7 +134,8 @@ impl Endpoint {
             early_resend: None,
         }));
         // What an established connection repeats is a LAP, which Linux never answers.
-        if connection.recovery == Recovery::Quick && connection.state != State::Established {
+        if connection.resend_policy == ResendPolicy::Early && connection.state != State::Established
+        {
             let queue = PeerKey::queue(via.origin(), connection.state);
             unanswered.early_resend =
                 Some(EarlyResend::new(self.loss.insert(now, queue, id, &mut *self.choices)));

@@ -58,9 +58,9 @@ fn endpoint(id: CommId, psn: Psn, transaction_id: u64) -> Endpoint {
     Endpoint::new(Box::new(CountingChoices { comm_id: id.0, psn: psn.0, transaction_id }))
 }
 
-fn proposal(request: &Request) -> Proposal {
+fn proposal(request: &Request) -> ReqParams {
     let Request { responder_resources, initiator_depth, .. } = *request;
-    Proposal {
+    ReqParams {
         transport: request.transport,
         ece: request.ece,
         service_id: request.service_id,
@@ -119,7 +119,7 @@ fn req_rep_and_rtu_are_the_hardwares() {
         let id = client.connect(now, way_there, &proposal(request));
         assert_sends(&mut client, req, kernels_half);
         assert!(client.receive(now, via(rep), &rep.payload).is_none());
-        client.confirm(now, id).unwrap();
+        client.send_rtu(now, id).unwrap();
         assert_sends(&mut client, rtu, kernels_half);
 
         let mut server = endpoint(reply.sender, reply.starting_psn, 0);
@@ -129,7 +129,7 @@ fn req_rep_and_rtu_are_the_hardwares() {
         server.set_depths(id, ReadDepths::default()).unwrap();
         let Reply { qpn, rnr_retry_count, flow_control, srq, private_data, .. } = *reply;
         let acceptance =
-            Acceptance { ece: reply.ece, qpn, rnr_retry_count, flow_control, srq, private_data };
+            RepParams { ece: reply.ece, qpn, rnr_retry_count, flow_control, srq, private_data };
         server.accept(now, id, &acceptance).unwrap();
         assert_sends(&mut server, rep, 0);
         assert!(server.receive(now, via(rtu), &rtu.payload).is_none());

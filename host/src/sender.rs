@@ -105,7 +105,7 @@ impl Sender {
             return Err(io::Error::other("too many next hops are silent").into());
         }
         let known = parked.watch.watch(routes, &route, Duration::MAX, destination)?.is_some();
-        if known && route.next_hop.map_or(Ok(true), |hop| routes.is_sure_of(hop))? {
+        if known && route.next_hop.map_or(Ok(true), |hop| routes.is_confirmed(hop))? {
             self.known.insert(now, destination, ());
         }
         Ok(known)
@@ -118,7 +118,7 @@ impl Sender {
     /// Sends the MADs whose next hop has answered, and drops those whose next hop never will.
     pub fn unpark(&self, routes: &Routes) {
         let parked = &mut *self.parked.lock();
-        for (destination, answered) in parked.watch.settle(routes) {
+        for (destination, answered) in parked.watch.take_resolved(routes) {
             let Some((mads, waiting)) = parked.mads.remove(&destination) else { continue };
             for mad in &waiting {
                 match answered {

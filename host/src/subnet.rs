@@ -54,7 +54,7 @@ impl Subnet {
     pub fn new(mads: Arc<dyn MadPort>, settings: Settings, port: Gid) -> Self {
         let state = State {
             client: SaClient::new(settings, rand::random()),
-            groups: Memberships::new(port).sparing(kernel_may_use),
+            groups: Memberships::new(port).staying_in(kernel_may_use),
             interfaces: Vec::new(),
             outcomes: Vec::new(),
             polled: Instant::now(),
@@ -176,7 +176,7 @@ impl State {
             self.checked = now;
         } else if now >= self.checked + CHECK_INTERVAL {
             self.checked = now;
-            if let Some(call) = self.groups.roll_call() {
+            if let Some(call) = self.groups.membership_check() {
                 self.client.member(now, call, now + CHECK_INTERVAL, Requester::MembershipCheck);
             }
         }
@@ -199,10 +199,10 @@ impl State {
                     self.outcomes.push(Outcome::Paths(id, Err(failure.into())))
                 }
                 (Requester::Groups(id), Ok(Answer::Member(record))) => {
-                    self.groups.answered(now, id, Ok(record))
+                    self.groups.on_response(now, id, Ok(record))
                 }
                 (Requester::Groups(id), Err(failure)) => {
-                    self.groups.answered(now, id, Err(failure))
+                    self.groups.on_response(now, id, Err(failure))
                 }
                 (Requester::MembershipCheck, Err(SaError::Refused(Status::NoRecords))) => {
                     self.client.sm_restarted(now)

@@ -28,7 +28,7 @@ fn a_local_address_has_no_next_hop_to_wait_for() {
         );
         assert_eq!(watch.watch(&routes, &route, Duration::MAX, 7).unwrap(), Some(7));
     }
-    assert_eq!((watch.next_deadline(), watch.settle(&routes)), (None, vec![]));
+    assert_eq!((watch.next_deadline(), watch.take_resolved(&routes)), (None, vec![]));
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn gateways_and_neighbours_on_a_real_link() {
         // No settling without a wake-up: the kernel's word must end the wait, not the deadline.
         let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(&watch, PollFlags::IN)], Some(&timeout)), Ok(1));
-        settled.extend(watch.settle(&routes));
+        settled.extend(watch.take_resolved(&routes));
     }
     assert_eq!(settled.len(), 5);
     assert!(settled.iter().all(|&(hop, answered)| answered == (hop == "fe80::2")), "{settled:?}");

@@ -217,7 +217,7 @@ impl Builder {
             Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
         runtime.lock().ids.set_early_resends(early_resends);
         if slot.is_some() {
-            runtime.lock().ids.report_endings();
+            runtime.lock().ids.report_closed();
         }
         Ok(runtime)
     }

@@ -40,7 +40,7 @@ pub(crate) async fn resolve_route(
     let (runtime, key) = (stack.runtime(), id.key());
     runtime.resolve_route(key, deadline.left())?;
     runtime.resolved(key, IdState::RouteResolved).await?;
-    options.suit_link(&id)?;
+    options.adjust_for_link(&id)?;
     Ok(id)
 }
 

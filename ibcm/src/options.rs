@@ -172,7 +172,7 @@ impl Options {
 
     /// An InfiniBand subnet drops MADs when it is busy, and Linux's interval would leave a connect
     /// too few tries.
-    pub(crate) fn suit_link(&self, id: &Id) -> Result<()> {
+    pub(crate) fn adjust_for_link(&self, id: &Id) -> Result<()> {
         let ids = &mut id.runtime().lock().ids;
         if ids.link(id.key()).is_some_and(|link| link.path.destination_lid != Lid(0)) {
             let interval = self.resend_interval.unwrap_or(Duration::from_secs(1));

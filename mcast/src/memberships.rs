@@ -52,7 +52,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     /// Has the port stay in the groups that something else on it relies on, such as the kernel.
     /// `must_stay` gets the port's GID and the group's, each time that a leave is due.
     #[must_use]
-    pub fn sparing(self, must_stay: fn(Gid, Gid) -> bool) -> Self {
+    pub fn staying_in(self, must_stay: fn(Gid, Gid) -> bool) -> Self {
         Self { must_stay, ..self }
     }
 
@@ -109,7 +109,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     }
 
     /// A call that finds no record if the SA has forgotten the port, as it does when it restarts.
-    pub fn roll_call(&self) -> Option<MemberCall> {
+    pub fn membership_check(&self) -> Option<MemberCall> {
         self.groups
             .values()
             .find(|group| !group.confirmed.is_empty() && group.call.is_none())
@@ -137,7 +137,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     }
 
     /// The next call for [`SaClient::member`](ibcm_sa_client::SaClient::member), and its deadline.
-    /// Each must be [`answered`](Self::answered).
+    /// Each must be [`on_response`](Self::on_response).
     pub fn poll_call(&mut self) -> Option<(CallId, MemberCall, Instant)> {
         self.schedule.unsent.pop_front()
     }

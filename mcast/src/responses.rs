@@ -20,7 +20,12 @@ const ATTEMPTS_BEFORE_RESTART: u32 = 3;
 
 impl<W: Copy + Eq + Hash> Memberships<W> {
     /// Takes the outcome of a call from [`poll_call`](Self::poll_call).
-    pub fn answered(&mut self, now: Instant, id: CallId, outcome: Result<MemberRecord, SaError>) {
+    pub fn on_response(
+        &mut self,
+        now: Instant,
+        id: CallId,
+        outcome: Result<MemberRecord, SaError>,
+    ) {
         let Some(mut call) = self.schedule.calls.remove(&id) else { return };
         let key = match call.target {
             Target::Broadcast(pkey) => {

@@ -19,7 +19,7 @@ pub(crate) const GRACE: Duration = Duration::from_millis(100);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(125);
 const MAX_DOUBLINGS: u32 = 5;
 
-/// Names a call until it is [answered](crate::Memberships::answered).
+/// Names a call until it is [answered](crate::Memberships::on_response).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(u64);
 

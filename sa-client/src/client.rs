@@ -152,7 +152,7 @@ impl<W> SaClient<W> {
     }
 
     /// Drops what was cached about `destination` before that time, as when a connection timed out.
-    pub fn forget_paths(&mut self, destination: Gid, fetched_before: Instant) {
+    pub fn invalidate_paths(&mut self, destination: Gid, fetched_before: Instant) {
         self.cache.invalidate(destination, |fetched| fetched < fetched_before);
     }
 

@@ -7,21 +7,21 @@ use ibcm_mad::agent::{Choices, Dropped, Via};
 use ibcm_mad::cm::{Message, SidrReply, SidrRequest};
 
 use crate::outgoing::Outgoing;
-use crate::{Event, LookupId, Lookups, Question};
+use crate::{Event, LookupId, LookupParams, Lookups};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_INTERVAL: Timeout = Timeout::from_exponent(31);
 
 impl Lookups {
     /// Starts a lookup.
-    pub fn ask(
+    pub fn resolve(
         &mut self,
         now: Instant,
         via: Via,
-        question: &Question,
+        params: &LookupParams,
         choices: &mut dyn Choices,
     ) -> LookupId {
-        let Question { service_id, pkey, private_data, interval, resends } = *question;
+        let LookupParams { service_id, pkey, private_data, interval, resends } = *params;
         let request_id = loop {
             let candidate = choices.comm_id().0;
             if candidate != 0 && !self.by_request_id.contains_key(&candidate) {
@@ -62,7 +62,7 @@ impl Lookups {
 
     pub(crate) fn on_reply(&mut self, via: Via, reply: SidrReply) -> Result<(), Dropped> {
         let &id = self.by_request_id.get(&reply.request_id).ok_or(Dropped::UnknownConnection)?;
-        if !self.outgoing[&id].via.hears(&via) {
+        if !self.outgoing[&id].via.is_same_peer(&via) {
             return Err(Dropped::WrongSender);
         }
         self.remove_outgoing(id);

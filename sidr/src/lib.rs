@@ -16,4 +16,4 @@ mod tests;
 
 pub use incoming::{Answer, Incoming, NotPending};
 pub use lookups::{LookupId, Lookups};
-pub use outgoing::{Event, Question};
+pub use outgoing::{Event, LookupParams};

@@ -9,7 +9,7 @@ use ibcm_sys::Timer;
 
 /// What a SIDR_REQ asks for, and how it is resent.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Question {
+pub struct LookupParams {
     /// The service.
     pub service_id: ServiceId,
     /// The partition.

@@ -8,9 +8,9 @@ use crate::{close_on_fork, without_fork};
 
 /// Marks a descriptor that something else owns. Drop it before that is closed.
 #[derive(Debug)]
-pub struct PrivateNumber(RawFd);
+pub struct PrivateRawFd(RawFd);
 
-impl PrivateNumber {
+impl PrivateRawFd {
     /// Call it in the same [`without_fork`] that opens the descriptor.
     pub fn new(descriptor: BorrowedFd<'_>) -> Self {
         close_on_fork::insert(descriptor.as_raw_fd());
@@ -18,7 +18,7 @@ impl PrivateNumber {
     }
 }
 
-impl Drop for PrivateNumber {
+impl Drop for PrivateRawFd {
     fn drop(&mut self) {
         close_on_fork::remove(self.0);
     }
@@ -27,13 +27,13 @@ impl Drop for PrivateNumber {
 /// Something with a descriptor that is closed in a child of `fork`. Its number stays taken there,
 /// by a socket on which every call fails, so that nothing inherited can reach a newer file.
 #[derive(Debug)]
-pub struct Private<T>(ManuallyDrop<(PrivateNumber, T)>);
+pub struct Private<T>(ManuallyDrop<(PrivateRawFd, T)>);
 
 impl<T: AsFd> Private<T> {
     /// Opens it, with no fork between that and the mark.
     pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         without_fork(|| {
-            open().map(|it| Self(ManuallyDrop::new((PrivateNumber::new(it.as_fd()), it))))
+            open().map(|it| Self(ManuallyDrop::new((PrivateRawFd::new(it.as_fd()), it))))
         })
     }
 }

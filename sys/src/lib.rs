@@ -1,6 +1,5 @@
-//! What a library owes the process that it lives in: its threads take no signals, and a child of
-//! `fork` neither holds its descriptors nor trips over its locks. It also has the one type each for
-//! timers, caches, wake-ups and waiting.
+//! What all crates share: one type each for timers, caches, wake-ups and waiting, threads that take
+//! no signals, and locks and descriptors that are safe in a child of `fork`.
 
 mod cache;
 mod clock;
@@ -18,7 +17,7 @@ pub mod workers;
 
 pub use cache::Cache;
 pub use clock::{Clock, MILLISECOND, Nanos, SECOND, earlier, nanos};
-pub use descriptors::{Private, PrivateNumber};
+pub use descriptors::{Private, PrivateRawFd};
 pub use fork::{Generation, PerProcess, without_fork};
 pub use locks::{Condvar, Futex, Mutex, MutexGuard};
 pub use parker::Parker;

@@ -116,13 +116,13 @@ impl Condvar {
     }
 
     /// Whether any thread waits. Under the lock, none can begin to.
-    pub fn is_awaited(&self) -> bool {
+    pub fn has_waiters(&self) -> bool {
         self.waiters.load(SeqCst) > 0
     }
 
     /// Wakes all that wait.
     pub fn notify_all(&self) {
-        if self.is_awaited() {
+        if self.has_waiters() {
             self.sequence.fetch_add(1, SeqCst);
             let _ = futex::wake(&self.sequence, Flags::PRIVATE, i32::MAX as u32);
         }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
@@ -74,9 +74,9 @@ pub fn spawn<T: Send + 'static>(
 }
 
 /// How many threads from [`spawn`] are running.
-fn own_threads() -> &'static AtomicU64 {
-    static COUNT: PerProcess<AtomicU64> = PerProcess::new();
-    COUNT.get_or_init(AtomicU64::default)
+fn own_threads() -> &'static AtomicUsize {
+    static COUNT: PerProcess<AtomicUsize> = PerProcess::new();
+    COUNT.get_or_init(AtomicUsize::default)
 }
 
 /// The threads of this process, as procfs lists them.
@@ -95,7 +95,7 @@ impl ThreadList {
         let own = own_threads().load(SeqCst);
         // The folder has a link for each thread, and two more.
         let all = self.0.as_ref().and_then(|folder| fs::fstat(folder).ok()).map(|it| it.st_nlink);
-        all.is_none_or(|all| all as u64 != own + 3)
+        all.is_none_or(|all| all as usize != own + 3)
             && rustix::thread::gettid() == rustix::process::getpid()
     }
 }

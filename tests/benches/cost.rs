@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use ibcm::{Address, Options, QueueSizes, Result, Stack};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 
 /// Longer than a connection's time-wait, whose end is part of its cost.
 const TIME_WAIT: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ fn serve(stack: &Stack) -> Result<()> {
     let listener = stack.listen("0.0.0.0:0")?;
     println!("{}", listener.addresses()[0]);
     loop {
-        listener.accept()?.wait_closed(PATIENCE);
+        listener.accept()?.wait_closed(TIMEOUT);
     }
 }
 
@@ -28,7 +28,7 @@ fn cycle(stack: &Stack, way: &str, peer: Address, options: &Options) -> Result<(
 }
 
 fn main() -> Result<()> {
-    let (stack, options) = (Stack::on("soft")?, Options::new().timeout(PATIENCE));
+    let (stack, options) = (Stack::on("soft")?, Options::new().timeout(TIMEOUT));
     match &env::args().skip(1).collect::<Vec<_>>()[..] {
         [role] if role == "serve" => serve(&stack)?,
         [way, peer, count] => {

@@ -7,7 +7,7 @@ use ibcm::mad::cm::{CmMad, Message};
 use ibcm_broker::protocol::{FromBroker, FromClient, decode, encode, preamble};
 use ibcm_broker::{PrivateBroker, Slot};
 use ibcm_cm_core::{PortId, Via};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType};
 
@@ -18,7 +18,7 @@ impl Raw {
     pub fn connect(path: &Path) -> Self {
         let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
         net::connect(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE)).unwrap();
+        set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT)).unwrap();
         let raw = Self(socket);
         assert_eq!(raw.packet(), preamble());
         assert!(matches!(raw.hear(), FromBroker::About(_)));

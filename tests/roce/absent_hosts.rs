@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use ibcm::cm::EventKind;
 use ibcm::{ErrorKind, Stack};
-use ibcm_tests::{PATIENCE, options};
+use ibcm_tests::{TIMEOUT, options};
 use rustix::io::Errno;
 
 use crate::harness::{Device, LINUX, RXE, SOFT, eventually};
@@ -24,7 +24,7 @@ fn outrun_absent_hosts(stack: &Stack, pings: &AtomicUsize) -> bool {
     let channel = stack.event_channel();
     let start = |host| {
         let id = channel.create_id().unwrap();
-        id.resolve_address(SocketAddr::from(([192, 0, 2, host], 7174)), PATIENCE).unwrap();
+        id.resolve_address(SocketAddr::from(([192, 0, 2, host], 7174)), TIMEOUT).unwrap();
         (id.key(), id)
     };
     let mut pending: HashMap<_, _> = (30..230).map(start).collect();
@@ -39,7 +39,7 @@ fn outrun_absent_hosts(stack: &Stack, pings: &AtomicUsize) -> bool {
     // Dropping an ID would withdraw a second event of its own.
     let mut failed = Vec::new();
     while !pending.is_empty() {
-        let event = early.take().or_else(|| channel.next_event_timeout(PATIENCE).unwrap()).unwrap();
+        let event = early.take().or_else(|| channel.next_event_timeout(TIMEOUT).unwrap()).unwrap();
         failed.push(pending.remove(&event.id).expect("each ID has one event"));
         let EventKind::AddressError(error) = event.kind else { panic!("{event:?}") };
         assert_eq!(error.kind(), ErrorKind::HostAbsent, "{error}");

@@ -3,7 +3,7 @@
 use ibcm::datapath::Kind;
 use ibcm::datapath::WcStatus::{self, Flushed, RemoteAccess, RemoteInvalidRequest};
 use ibcm::{Access, Remote};
-use ibcm_tests::{PATIENCE, pattern};
+use ibcm_tests::{TIMEOUT, pattern};
 
 use crate::harness::{Side, duet};
 use crate::link::{Link, SIZE, contents};
@@ -148,7 +148,7 @@ fn suffer(side: &Side, flaw: Flaw, attempt: Attempt) -> (Result<(), WcStatus>, b
     side.tell_remote(remote.slice(0, 8).unwrap());
     side.meet();
     // The device ends the receive by itself, as the client stays connected.
-    let received = link.connection.next_completion(PATIENCE).unwrap().status;
+    let received = link.connection.next_completion(TIMEOUT).unwrap().status;
     side.meet();
     let bytes = returned.map_or_else(|| contents(&memory), |buffer| buffer.to_vec());
     (received, bytes == pattern(SIZE))
@@ -194,7 +194,7 @@ fn a_forbidden_access_fails_at_both_ends_and_touches_nothing() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn rxe_hands_a_misaligned_atomic_back() {
     duet(
-        |side| assert!(Link::accept(side).connection.wait_closed(PATIENCE)),
+        |side| assert!(Link::accept(side).connection.wait_closed(TIMEOUT)),
         |side| {
             let mut link = Link::connect(side);
             if !side.is_soft {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ibcm::cm::{EventKind, Id, Parameters};
 use ibcm::{Connection, Datagram, ErrorKind, Listener, Request, Stack};
 use ibcm_tests::forking::exchange;
-use ibcm_tests::{PATIENCE, both, options, receive};
+use ibcm_tests::{TIMEOUT, both, options, receive};
 
 use crate::harness::{BARE, LINUX, Undo, alone_and_brokered, eventually, here, is_entered};
 use crate::rping;
@@ -53,7 +53,7 @@ fn pair_at(stack: &Stack, listener: &Listener, ip: IpAddr) -> (Connection, Conne
     let address = SocketAddr::new(ip, listener.local_address().port());
     let pair = both(
         || stack.connect_with(address, &options()).unwrap(),
-        || listener.accept_timeout(PATIENCE).unwrap(),
+        || listener.accept_timeout(TIMEOUT).unwrap(),
     );
     exchange(&pair);
     pair
@@ -63,10 +63,10 @@ fn unanswered_request(stack: &Stack, listener: &Listener, ip: IpAddr) -> (Id, Re
     let (channel, mut parameters) = (stack.event_channel(), Parameters::default());
     let (id, peer) = (channel.create_id().unwrap(), (ip, listener.local_address().port()));
     parameters.qpn = Some(ibcm::mad::Qpn(0xabcdef));
-    id.resolve_address(peer, PATIENCE).and_then(|()| channel.next_event()).unwrap();
-    id.resolve_route(PATIENCE).and_then(|()| channel.next_event()).unwrap();
+    id.resolve_address(peer, TIMEOUT).and_then(|()| channel.next_event()).unwrap();
+    id.resolve_route(TIMEOUT).and_then(|()| channel.next_event()).unwrap();
     id.connect(&parameters).unwrap();
-    (id, listener.next_request_timeout(PATIENCE).unwrap())
+    (id, listener.next_request_timeout(TIMEOUT).unwrap())
 }
 
 fn await_route(stack: &Stack, ip: IpAddr) {
@@ -90,9 +90,9 @@ fn a_wildcard_takes_a_new_device(stack: &Stack, wildcard: &Listener) {
     eventually("it is listed", || stack.device_names() == ["rxe0", "rxe5"]);
     // From another host, as a connect of our own would claim the port in any case.
     let _client = rping::client((SPARE, wildcard.local_address().port()).into(), "-C 1");
-    let connection = wildcard.accept_timeout(PATIENCE).unwrap();
+    let connection = wildcard.accept_timeout(TIMEOUT).unwrap();
     assert_eq!(connection.domain().device().name(), "rxe5");
-    assert_eq!(connection.recv_timeout(PATIENCE).unwrap().unwrap().len(), 16);
+    assert_eq!(connection.recv_timeout(TIMEOUT).unwrap().unwrap().len(), 16);
 }
 
 fn addresses_come_and_go(stack: &Stack, wildcard: &Listener) {
@@ -103,9 +103,9 @@ fn addresses_come_and_go(stack: &Stack, wildcard: &Listener) {
         let pair = pair_at(stack, wildcard, ip);
         let _held = unanswered_request(stack, wildcard, ip);
         here(format!("ip address delete {ip}/{} dev spare", if ip.is_ipv4() { 32 } else { 128 }));
-        assert_fails(bound.accept_timeout(PATIENCE), ErrorKind::AddressChanged);
-        assert_fails(pair.0.recv_timeout(PATIENCE), ErrorKind::AddressChanged);
-        assert_fails(pair.1.recv_timeout(PATIENCE), ErrorKind::AddressChanged);
+        assert_fails(bound.accept_timeout(TIMEOUT), ErrorKind::AddressChanged);
+        assert_fails(pair.0.recv_timeout(TIMEOUT), ErrorKind::AddressChanged);
+        assert_fails(pair.1.recv_timeout(TIMEOUT), ErrorKind::AddressChanged);
         assert_fails(wildcard.accept_timeout(Duration::ZERO), ErrorKind::TimedOut);
     }
     let source = || stack.route((on_spare(11), 9), &options()).map(|route| route.path().source);
@@ -129,7 +129,7 @@ fn a_port_goes_down_and_up(stack: &Stack) {
 fn the_bond_fails_over(stack: &Stack, bound: &Listener) {
     let (client, server) = pair_at(stack, bound, SPARE);
     here("ip link set spare type bond active_slave standby");
-    assert_fails(bound.accept_timeout(PATIENCE), ErrorKind::AddressChanged);
+    assert_fails(bound.accept_timeout(TIMEOUT), ErrorKind::AddressChanged);
     // The kernel makes the bond's GIDs anew, and is done when a later one is there.
     here(format!("ip address add {} dev spare", on_spare(24)));
     await_route(stack, on_spare(24));
@@ -143,13 +143,13 @@ fn the_device_goes_and_returns(stack: &Stack, bound: Listener, pair: (Connection
     id.bind(address.with_port(0)).unwrap();
 
     let mut deletion = Command::new("rdma").args(["link", "delete", "rxe5"]).spawn().unwrap();
-    let event = channel.next_event_timeout(PATIENCE).unwrap().unwrap();
+    let event = channel.next_event_timeout(TIMEOUT).unwrap().unwrap();
     assert!(matches!(event.kind, EventKind::DeviceRemoval), "{event:?}");
     for _ in 0..2 {
-        assert_fails(bound.accept_timeout(PATIENCE), ErrorKind::DeviceRemoved);
-        assert_fails(pair.0.recv_timeout(PATIENCE), ErrorKind::DeviceRemoved);
+        assert_fails(bound.accept_timeout(TIMEOUT), ErrorKind::DeviceRemoved);
+        assert_fails(pair.0.recv_timeout(TIMEOUT), ErrorKind::DeviceRemoved);
         assert_fails(pair.1.send(b"late"), ErrorKind::DeviceRemoved);
-        assert_fails(socket.recv_from_timeout(&mut [0], PATIENCE), ErrorKind::DeviceRemoved);
+        assert_fails(socket.recv_from_timeout(&mut [0], TIMEOUT), ErrorKind::DeviceRemoved);
     }
     drop((bound, pair, socket));
     // rxe waits for each context, the broker's too.

@@ -1,7 +1,7 @@
 //! Many connections fit in an ordinary user's limits.
 
 use ibcm::{Connection, ErrorKind, Options};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 
 use crate::harness::{AS_NOBODY, BARE, Side, duet_behind, is_entered};
 
@@ -30,9 +30,9 @@ fn a_hundred_connections_fit_in_8_mib_and_1024_descriptors() {
         |side| {
             let listener = side.listen(&Options::new());
             let all: Vec<_> =
-                (0..CONNECTIONS).map(|_| listener.accept_timeout(PATIENCE).unwrap()).collect();
+                (0..CONNECTIONS).map(|_| listener.accept_timeout(TIMEOUT).unwrap()).collect();
             for connection in &all {
-                connection.send(&connection.recv_timeout(PATIENCE).unwrap().unwrap()).unwrap();
+                connection.send(&connection.recv_timeout(TIMEOUT).unwrap().unwrap()).unwrap();
             }
             hold(side, &all);
         },
@@ -42,7 +42,7 @@ fn a_hundred_connections_fit_in_8_mib_and_1024_descriptors() {
                 (0..CONNECTIONS).map(|_| side.stack.connect(server).unwrap()).collect();
             for (connection, number) in all.iter().zip(0..) {
                 connection.send(&[number; 4096]).unwrap();
-                assert!(connection.recv_timeout(PATIENCE).unwrap().unwrap() == [number; 4096]);
+                assert!(connection.recv_timeout(TIMEOUT).unwrap().unwrap() == [number; 4096]);
             }
             hold(side, &all);
         },

@@ -2,7 +2,7 @@
 
 use ibcm::Access;
 use ibcm::datapath::{Kind, WcStatus};
-use ibcm_tests::{PATIENCE, options, pattern};
+use ibcm_tests::{TIMEOUT, options, pattern};
 
 use crate::harness::duet;
 use crate::link::{Link, SIZE, contents};
@@ -49,7 +49,7 @@ fn a_window_is_rebound_after_either_end_invalidates_it() {
                     side.meet();
                 }
             }
-            assert!(link.connection.wait_closed(PATIENCE));
+            assert!(link.connection.wait_closed(TIMEOUT));
         },
     );
 }

@@ -4,7 +4,7 @@ use ibcm::datapath::{Kind, WcStatus};
 use ibcm::{
     Access, Buffer, Completion, Connection, Exposed, Loan, Pool, QueueSizes, Queues, Remote,
 };
-use ibcm_tests::{PATIENCE, options};
+use ibcm_tests::{TIMEOUT, options};
 
 use crate::harness::Side;
 
@@ -18,7 +18,7 @@ pub struct Link {
 
 impl Link {
     pub fn accept(side: &Side) -> Self {
-        let request = side.listen(&options()).next_request_timeout(PATIENCE).unwrap();
+        let request = side.listen(&options()).next_request_timeout(TIMEOUT).unwrap();
         Self::new(request.prepare(&QueueSizes::default().loans(2)).unwrap().accept().unwrap())
     }
 
@@ -39,7 +39,7 @@ impl Link {
 
     #[track_caller]
     pub fn next(&mut self, kind: Kind) -> Completion<()> {
-        let done = self.connection.next_completion(PATIENCE).unwrap();
+        let done = self.connection.next_completion(TIMEOUT).unwrap();
         assert_eq!(done.kind, kind, "{done:?}");
         done
     }

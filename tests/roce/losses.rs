@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ibcm::mad::cm::Message;
 use ibcm::mad::port::Direction::{self, Received, Sent};
 use ibcm::{Connection, Datagram, ErrorKind, Listener, RejectReason, Remote};
-use ibcm_tests::{PATIENCE, both, options, receive};
+use ibcm_tests::{TIMEOUT, both, options, receive};
 
 use crate::harness::{Job, LINUX, eventually};
 use crate::rping;
@@ -72,7 +72,7 @@ fn listen(ours: &Saboteur) -> Listener {
 /// Serves the one ping of an rping client, which verifies it and leaves.
 fn echo(connection: &Connection, client: Job) {
     let next_advert = || {
-        let advert = connection.recv_timeout(PATIENCE).unwrap().expect("rping stays connected");
+        let advert = connection.recv_timeout(TIMEOUT).unwrap().expect("rping stays connected");
         let number = |bytes: &[u8]| bytes.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
         Remote::new(number(&advert[..8]), number(&advert[8..12]) as u32, number(&advert[12..]))
     };
@@ -84,7 +84,7 @@ fn echo(connection: &Connection, client: Job) {
     // The client may be gone before it acknowledges this.
     connection.send(&[0; 16]).ok();
     assert!(client.succeed().contains("ping data: rdma-ping-0"));
-    assert!(connection.wait_closed(PATIENCE));
+    assert!(connection.wait_closed(TIMEOUT));
 }
 
 fn one_ping(ours: &Saboteur) -> Job {
@@ -117,14 +117,14 @@ fn our_client_survives_the_loss_of_each_message() {
 fn our_server_survives_the_loss_of_each_message() {
     let opening = losing([(Received, "REQ"), (Sent, "REP"), (Received, "RTU")], |ours| {
         let (listener, client) = (listen(ours), one_ping(ours));
-        echo(&listener.accept_timeout(PATIENCE).unwrap(), client);
+        echo(&listener.accept_timeout(TIMEOUT).unwrap(), client);
     });
     // With no data to stand in for the RTU, only a second REP brings one.
     let kinds = [(Received, "RTU"), (Sent, "DREQ"), (Received, "DREP")];
     let closing = losing(kinds, |ours| {
         let (listener, ip, port) = (listen(ours), ours.address.ip(), ours.address.port());
         let client = LINUX.start(format!("ucmatose -s {ip} -p {port} -C 0"));
-        let connection = listener.accept_timeout(PATIENCE).unwrap();
+        let connection = listener.accept_timeout(TIMEOUT).unwrap();
         connection.wait_confirmed().unwrap();
         connection.close().unwrap();
         assert!(client.succeed().contains("test complete"));
@@ -141,7 +141,7 @@ fn linuxs_disconnect_survives_the_loss_of_each_message() {
     at_once(losing([(Received, "DREQ"), (Sent, "DREP")], |ours| {
         let port = ours.address.port();
         let server = Server::start(format!("ucmatose -b {} -p {port} -C 0", LINUX.v4), port);
-        assert!(server.connect(ours).unwrap().wait_closed(PATIENCE));
+        assert!(server.connect(ours).unwrap().wait_closed(TIMEOUT));
         assert!(server.job.succeed().contains("disconnected"));
         assert!(!ours.delivered((Sent, "DREP")).is_empty());
     }));
@@ -193,7 +193,7 @@ fn an_accept_later_than_the_retry_timer_is_covered_by_mra() {
     };
     let we_are_slow: Case = |ours| {
         let (listener, client) = (listen(ours), one_ping(ours));
-        let request = listener.next_request_timeout(PATIENCE).unwrap();
+        let request = listener.next_request_timeout(TIMEOUT).unwrap();
         let start = Instant::now();
         ours.wait_for((Sent, "MRA"));
         // That took one turn of Linux's timer, and the next brings a third REQ if our MRA is ignored.
@@ -209,13 +209,13 @@ fn an_accept_later_than_the_retry_timer_is_covered_by_mra() {
 fn a_peer_that_gives_up_is_heard() {
     let linuxs_client: Case = |ours| {
         let (listener, client) = (listen(ours), one_ping(ours));
-        let request = listener.next_request_timeout(PATIENCE).unwrap();
+        let request = listener.next_request_timeout(TIMEOUT).unwrap();
         drop(client);
         assert_rejects(ours, Received, RejectReason::Timeout);
         let refusal = request.accept().and_then(|connection| connection.wait_confirmed());
         assert!(matches!(refusal.unwrap_err().kind(), ErrorKind::Closed | ErrorKind::Rejected));
         let client = one_ping(ours);
-        echo(&listener.accept_timeout(PATIENCE).unwrap(), client);
+        echo(&listener.accept_timeout(TIMEOUT).unwrap(), client);
     };
     let linuxs_server: Case = |ours| {
         let server = Server::rping(ours.address.port());
@@ -241,7 +241,7 @@ fn a_peer_that_gives_up_is_heard() {
     };
     let our_server: Case = |ours| {
         let (listener, mut client) = (listen(ours), one_ping(ours));
-        drop(listener.next_request_timeout(PATIENCE).unwrap());
+        drop(listener.next_request_timeout(TIMEOUT).unwrap());
         client.wait_for("RDMA_CM_EVENT_REJECTED, error 28");
     };
     at_once([linuxs_client, linuxs_server, our_client, our_server].map(|case| (Fault::None, case)));
@@ -259,25 +259,25 @@ fn a_stale_connection_is_refused_and_ended() {
         assert_eq!(second.connect(ours).is_ok(), refusal == Received);
         assert_rejects(ours, refusal, RejectReason::StaleConnection);
         ours.wait_for((refusal, "DREQ"));
-        assert!(old.wait_closed(PATIENCE));
+        assert!(old.wait_closed(TIMEOUT));
         assert!(first.job.finish().1.contains("server DISCONNECT EVENT"));
     }
     fn as_server(ours: &Saboteur, refusal: Direction) {
         let (listener, mut first) = (listen(ours), one_ping(ours));
-        let old = listener.accept_timeout(PATIENCE).unwrap();
-        old.recv_timeout(PATIENCE).unwrap().expect("rping sends its first advert");
+        let old = listener.accept_timeout(TIMEOUT).unwrap();
+        old.recv_timeout(TIMEOUT).unwrap().expect("rping sends its first advert");
         let mut second = one_ping(ours);
         if refusal == Sent {
             second.wait_for("RDMA_CM_EVENT_REJECTED, error 10");
         } else {
-            let new = listener.accept_timeout(PATIENCE);
+            let new = listener.accept_timeout(TIMEOUT);
             assert!(new.and_then(|new| new.wait_confirmed()).is_err());
         }
         assert_rejects(ours, refusal, RejectReason::StaleConnection);
         ours.wait_for((refusal, "DREQ"));
         first.wait_for("client DISCONNECT EVENT");
         drop(first);
-        assert!(old.wait_closed(PATIENCE));
+        assert!(old.wait_closed(TIMEOUT));
     }
     let cases: [(Kind, Case); 4] = [
         ((Sent, "REQ"), |ours| as_client(ours, Received)),

@@ -13,7 +13,7 @@ use ibcm::mad::port::{GidKind, HardwarePort, MadAddress, MadPort, PortTables, Um
 use ibcm::mad::sa::{self, Method, Notice, PathRecord, Records, SaMad, Status, Trap};
 use ibcm::mad::{AddressVector, Gid, GlobalRoute, Lid, Pkey, Qpn, ServiceId};
 use ibcm_sa_client::{Answer, Class, Event, PathQuery, SaClient, SaError, Settings};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::ioctl::{Updater, ioctl, opcode};
 
@@ -52,26 +52,26 @@ fn tables_late_answers_reports_and_silence_pass_through_umad() {
     }
     let mut first = Client::open();
     assert!(first.mads.receives_reports());
-    assert_eq!(first.ask(ONE_PATH, false, PATIENCE).unwrap().len(), 1);
+    assert_eq!(first.ask(ONE_PATH, false, TIMEOUT).unwrap().len(), 1);
 
     // 12,800 bytes of records, where the port's buffer starts with room for 200.
-    let table = first.ask(MANY_PATHS, true, PATIENCE).unwrap();
+    let table = first.ask(MANY_PATHS, true, TIMEOUT).unwrap();
     assert!(table.iter().map(|record| record.path.destination_lid).eq((1..=200).map(Lid)));
 
-    assert_eq!(first.ask(LATE, true, PATIENCE).unwrap().len(), 2);
+    assert_eq!(first.ask(LATE, true, TIMEOUT).unwrap().len(), 2);
 
     let mut second = Client::open();
     assert!(!second.mads.receives_reports());
-    assert_eq!(second.ask(MANY_PATHS, true, PATIENCE), Ok(table));
+    assert_eq!(second.ask(MANY_PATHS, true, TIMEOUT), Ok(table));
 
-    assert_eq!(first.ask(REPORTING, true, PATIENCE).unwrap().len(), 3);
+    assert_eq!(first.ask(REPORTING, true, TIMEOUT).unwrap().len(), 3);
     let notice = Notice::about(Trap::PortDown, ONE_PATH);
     assert_eq!(first.client.poll_event(), Some(Event::Notice(notice)));
 
     assert_eq!(first.ask(IGNORED, false, KERNEL_EXPIRY), Err(SaError::TimedOut));
     assert!(first.client.counters().resent > 3);
     // The Report took it out of the cache, and the port works after the kernel's expiries.
-    assert_eq!(first.ask(ONE_PATH, false, PATIENCE).unwrap().len(), 1);
+    assert_eq!(first.ask(ONE_PATH, false, TIMEOUT).unwrap().len(), 1);
 }
 
 struct Client {
@@ -163,7 +163,7 @@ impl Agent {
     fn send(&self, mut header: UserHeader, mad: &SaMad) {
         // The kernel must wait for a Report's answer, and for a table's acknowledgements.
         let waits = matches!(mad.method, Method::Report | Method::GetTableResponse);
-        let timeout_ms = if waits { PATIENCE.as_millis() as u32 } else { 0 };
+        let timeout_ms = if waits { TIMEOUT.as_millis() as u32 } else { 0 };
         header[8..12].copy_from_slice(&timeout_ms.to_ne_bytes());
         (&self.0).write_all(&[&header[..], &mad.encode()].concat()).unwrap();
     }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ibcm::Stack;
-use ibcm_tests::{PATIENCE, options};
+use ibcm_tests::{TIMEOUT, options};
 
 use crate::harness::{BARE, Device, LINUX, RXE, SOFT, fresh_port};
 
@@ -63,7 +63,7 @@ fn refuse_the_kernels_host(device: Device, status: u8, logged: &str) {
         "modprobe nvme-rdma; dmesg -C; nqn=nqn.2014-08.org.nvmexpress.discovery
         echo transport=rdma,traddr={ip},trsvcid={port},nqn=$nqn >/dev/nvme-fabrics || dmesg"
     ));
-    let request = listener.next_request_timeout(PATIENCE).unwrap();
+    let request = listener.next_request_timeout(TIMEOUT).unwrap();
     // Format 0, queue 0, 32 receives, and 32 sends counted from 0.
     assert_eq!(request.private_data()[..8], [0, 0, 0, 0, 32, 0, 31, 0]);
     request.reject(&[0, 0, status, 0]).unwrap();

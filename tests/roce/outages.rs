@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ibcm::datapath::WcStatus;
 use ibcm::{Connection, Stack};
-use ibcm_tests::{PATIENCE, options};
+use ibcm_tests::{TIMEOUT, options};
 
 use crate::harness::{BARE, LINUX, eventually, here, is_entered};
 use crate::rping;
@@ -25,7 +25,7 @@ fn resends() -> u64 {
 }
 
 fn failure_of_a_send(connection: &Connection, length: usize) -> ibcm::Error {
-    let error = connection.send_timeout(&vec![0; length], PATIENCE).unwrap_err();
+    let error = connection.send_timeout(&vec![0; length], TIMEOUT).unwrap_err();
     assert!(error.failure().is_some() && !connection.is_open(), "{error}");
     error
 }

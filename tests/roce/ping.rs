@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ibcm::Stack;
-use ibcm_tests::{PATIENCE, connect, options, pattern};
+use ibcm_tests::{TIMEOUT, connect, options, pattern};
 
 use crate::harness::{
     BARE, BRIDGE, Device, LINUX, RXE, RXE_V6, SOFT, SOFT_V6, eventually, fresh_port,
@@ -134,10 +134,10 @@ fn one_process_connects_to_itself_on_rxe() {
             let (client, server) = connect(&stack, &listener, &options());
             for (from, to) in [(&client, &server), (&server, &client)] {
                 from.send(&pattern(4000)).unwrap();
-                assert_eq!(to.recv_timeout(PATIENCE).unwrap(), Some(pattern(4000)));
+                assert_eq!(to.recv_timeout(TIMEOUT).unwrap(), Some(pattern(4000)));
             }
             client.close().unwrap();
-            assert_eq!(server.recv_timeout(PATIENCE).unwrap(), None);
+            assert_eq!(server.recv_timeout(TIMEOUT).unwrap(), None);
         }
     });
 }

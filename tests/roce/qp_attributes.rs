@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use ibcm::{Connection, Options, Stack};
-use ibcm_tests::{PATIENCE, options};
+use ibcm_tests::{TIMEOUT, options};
 
 use crate::harness::{Device, Job, LINUX, RXE, SOFT, compile, fresh_port};
 
@@ -98,7 +98,7 @@ fn match_linux(device: Device) {
         let address = SocketAddr::new(device.ip, fresh_port());
         let listener = stack.listen_with(address, &options_for(server)).unwrap();
         let mut connecting = linux("connect", address, client);
-        let connection = listener.accept_timeout(PATIENCE).unwrap();
+        let connection = listener.accept_timeout(TIMEOUT).unwrap();
         let ends = without_psns([reported(&mut connecting), ours(&connection)]);
         assert_eq!(ends, reference, "as server, with {client:?} and {server:?}");
     }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ibcm::{Access, Connection};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 
 use crate::harness::{Job, LINUX, eventually, fresh_port};
 
@@ -30,7 +30,7 @@ pub fn ping(connection: &Connection, size: usize) {
     for memory in [source.remote(), sink.remote()] {
         let (key, length) = (memory.key().to_be_bytes(), (size as u32).to_be_bytes());
         connection.send(&[&memory.address().to_be_bytes()[..], &key, &length].concat()).unwrap();
-        connection.recv_timeout(PATIENCE).unwrap().expect("rping stays connected");
+        connection.recv_timeout(TIMEOUT).unwrap().expect("rping stays connected");
     }
     let mut echo = vec![0; size];
     sink.read_at(0, &mut echo).unwrap();

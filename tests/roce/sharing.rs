@@ -5,7 +5,7 @@ use std::thread;
 
 use ibcm::datapath::{CompletionQueue, Operation, Poster, QueuePair, SharedReceiveQueue, WcStatus};
 use ibcm::{Access, Pool, QueueSizes, Remote};
-use ibcm_tests::{PATIENCE, options, pattern};
+use ibcm_tests::{TIMEOUT, options, pattern};
 
 use crate::harness::duet;
 use crate::link::contents;
@@ -37,14 +37,14 @@ fn connections_share_a_receive_queue() {
                 let sizes = QueueSizes::default().sends(1);
                 let made =
                     QueuePair::with_shared_receives(&shared, &mut completions, &sizes).unwrap();
-                let request = listener.next_request_timeout(PATIENCE).unwrap();
+                let request = listener.next_request_timeout(TIMEOUT).unwrap();
                 let connection = request.adopt(made.control()).unwrap().accept().unwrap();
                 (made.number(), (sender, 0, connection, made))
             };
             let mut senders: HashMap<_, _> = (0..SENDERS).map(accept).collect();
             // Each leaves when it is done, which must not disturb the others.
             for _ in 0..SENDERS * MESSAGES {
-                assert!(completions.wait(PATIENCE).unwrap());
+                assert!(completions.wait(TIMEOUT).unwrap());
                 let mut done = completions.poll().next().unwrap();
                 done.status.unwrap();
                 let (sender, number, ..) = senders.get_mut(&done.qpn).unwrap();
@@ -85,7 +85,7 @@ fn post_all(mut poster: Poster<(u8, u8)>, sender: u8, pool: &Pool, counter: Remo
         for operation in [Operation::Send, Operation::FetchAdd(counter, 1)] {
             poster.post(operation, take(number), (sender, number)).unwrap();
         }
-        let both = [(); 2].map(|()| poster.wait(PATIENCE).unwrap().unwrap());
+        let both = [(); 2].map(|()| poster.wait(TIMEOUT).unwrap().unwrap());
         for done in &both {
             assert_eq!((done.tag, done.status), ((sender, number), Ok(())));
         }
@@ -100,11 +100,11 @@ fn four_threads_share_a_queue_pair() {
     const TOTAL: u64 = SENDERS as u64 * MESSAGES as u64;
     duet(
         |side| {
-            let connection = side.listen(&options()).accept_timeout(PATIENCE).unwrap();
+            let connection = side.listen(&options()).accept_timeout(TIMEOUT).unwrap();
             let counter = connection.domain().expose(8, Access::REMOTE_ATOMIC).unwrap();
             side.tell_remote(counter.remote());
             let mut numbers = [0; SENDERS as usize];
-            while let Some(received) = connection.recv_timeout(PATIENCE).unwrap() {
+            while let Some(received) = connection.recv_timeout(TIMEOUT).unwrap() {
                 let number = &mut numbers[usize::from(received[0])];
                 assert!(received == message(received[0], *number));
                 *number += 1;

@@ -5,7 +5,7 @@ use std::thread;
 
 use ibcm::datapath::{CompletionQueue, Kind, QueuePair};
 use ibcm::{Access, Listener, QueueSizes, Stack};
-use ibcm_tests::{PATIENCE, both, listen, options};
+use ibcm_tests::{TIMEOUT, both, listen, options};
 
 use crate::harness::{BARE, RXE, eventually, is_entered};
 
@@ -27,7 +27,7 @@ fn parts(stack: &Stack, listener: &Listener) -> (Vec<Box<dyn Any>>, impl Any + u
     let mut queue_pair = QueuePair::new(&domain, &mut completions, &sizes).unwrap();
     let (connection, peer) = both(
         || route.adopt(queue_pair.control()).unwrap().connect().unwrap(),
-        || listener.accept_timeout(PATIENCE).unwrap(),
+        || listener.accept_timeout(TIMEOUT).unwrap(),
     );
     let memory = domain.expose(64, Access::empty()).unwrap();
     let mut window = queue_pair.window(&memory).unwrap();
@@ -35,7 +35,7 @@ fn parts(stack: &Stack, listener: &Listener) -> (Vec<Box<dyn Any>>, impl Any + u
     batch.lend(domain.buffer(64).unwrap(), Access::REMOTE_WRITE, ()).unwrap();
     batch.bind(&mut window, 0..64, Access::REMOTE_WRITE, ()).unwrap();
     batch.submit().unwrap();
-    assert!(completions.wait(PATIENCE).unwrap());
+    assert!(completions.wait(TIMEOUT).unwrap());
     let done = completions.poll().next().unwrap();
     assert_eq!((done.kind, done.status), (Kind::Bind, Ok(())));
     let parts: [Box<dyn Any>; 5] = [
@@ -73,7 +73,7 @@ fn a_killed_process_leaves_nothing() {
         let stack = Stack::on(RXE.name).unwrap();
         let _parts = parts(&stack, &listen(&stack, &options()));
         println!("the windows are bound");
-        return thread::sleep(PATIENCE);
+        return thread::sleep(TIMEOUT);
     }
     let before = traces(STALLS);
     let mut holder = BARE.start_test("");

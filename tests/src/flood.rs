@@ -9,7 +9,7 @@ use ibcm::mad::port::{Direction, Envelope, MadPort, TappedPort};
 use ibcm::mad::{CommId, Guid, Qpn};
 use ibcm::{Connection, Listener, Stack};
 
-use crate::{PATIENCE, both, connect, options, soft};
+use crate::{TIMEOUT, both, connect, options, soft};
 
 /// Few enough for a socket's buffer.
 const BURST: usize = 64;
@@ -73,7 +73,7 @@ impl Flood {
             if received() > before {
                 progress = Instant::now();
             }
-            assert!(progress.elapsed() < PATIENCE, "the listener's stack has stopped");
+            assert!(progress.elapsed() < TIMEOUT, "the listener's stack has stopped");
             between_bursts();
         }
     }
@@ -83,7 +83,7 @@ impl Flood {
 pub fn connect_after_flood(listener: &Listener) -> (Connection, Connection) {
     const PASSWORD: &[u8] = b"real";
     let accept = || loop {
-        let request = listener.next_request_timeout(PATIENCE).unwrap();
+        let request = listener.next_request_timeout(TIMEOUT).unwrap();
         if request.private_data().starts_with(PASSWORD) {
             break request.accept().unwrap();
         }
@@ -97,6 +97,6 @@ pub fn connect_after_flood(listener: &Listener) -> (Connection, Connection) {
 pub fn assert_carries((near, far): &(Connection, Connection)) {
     for (from, to) in [(near, far), (far, near)] {
         from.send(b"still here").unwrap();
-        assert_eq!(to.recv_timeout(PATIENCE).unwrap().unwrap(), b"still here");
+        assert_eq!(to.recv_timeout(TIMEOUT).unwrap().unwrap(), b"still here");
     }
 }

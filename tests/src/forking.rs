@@ -13,7 +13,7 @@ use std::{fs, process, ptr, thread};
 
 use ibcm::{Connection, Datagram, ErrorKind, Listener, Stack};
 
-use crate::{PATIENCE, connect, eventually, options};
+use crate::{TIMEOUT, connect, eventually, options};
 
 /// Runs `body` in a child, which then ends with no teardown, and gives its process ID.
 fn fork(body: impl FnOnce()) -> libc::pid_t {
@@ -22,7 +22,7 @@ fn fork(body: impl FnOnce()) -> libc::pid_t {
         let child = libc::fork();
         assert!(child >= 0);
         if child == 0 {
-            libc::alarm(PATIENCE.as_secs() as u32);
+            libc::alarm(TIMEOUT.as_secs() as u32);
             // The test runner's capture of the output stays in the parent.
             let tell =
                 |panic: &std::panic::PanicHookInfo<'_>| _ = writeln!(io::stderr(), "{panic}");
@@ -53,7 +53,7 @@ fn descriptors() -> HashMap<PathBuf, PathBuf> {
 pub fn exchange((near, far): &(Connection, Connection)) {
     for (from, to) in [(near, far), (far, near)] {
         from.send(b"still here").unwrap();
-        assert_eq!(to.recv_timeout(PATIENCE).unwrap().unwrap(), b"still here");
+        assert_eq!(to.recv_timeout(TIMEOUT).unwrap().unwrap(), b"still here");
     }
 }
 
@@ -92,7 +92,7 @@ pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwar
             listener.accept().err(),
             channel.next_event().err(),
             channel.create_id().err(),
-            id.resolve_address(address, PATIENCE).err(),
+            id.resolve_address(address, TIMEOUT).err(),
             socket.recv_from(&mut [0]).err(),
             socket.send_to(b"from the child", address).err(),
             stack.connect(address).err(),

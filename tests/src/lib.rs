@@ -12,7 +12,7 @@ use ibcm::testing::{Network, Node};
 use ibcm::{Builder, Connection, Datagram, Listener, Options, Peer, QueueSizes, Queues, Stack};
 
 /// How long a test waits for what must come. It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Whether this program is one of the suites that run through a broker.
 pub fn is_brokered_suite() -> bool {
@@ -51,7 +51,7 @@ pub fn soft() -> Stack {
 
 /// The default options, but for an overloaded machine.
 pub fn options() -> Options {
-    Options::new().timeout(PATIENCE)
+    Options::new().timeout(TIMEOUT)
 }
 
 /// Listens on a free port of a stack.
@@ -71,7 +71,7 @@ pub fn both<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + 
 pub fn connect(client: &Stack, listener: &Listener, options: &Options) -> (Connection, Connection) {
     both(
         || client.connect_with(listener.addresses()[0], options).unwrap(),
-        || listener.accept_timeout(PATIENCE).unwrap(),
+        || listener.accept_timeout(TIMEOUT).unwrap(),
     )
 }
 
@@ -86,7 +86,7 @@ pub fn pair() -> (Connection, Connection) {
 #[track_caller]
 pub fn receive(socket: &Datagram) -> (Vec<u8>, Peer) {
     let mut bytes = vec![0; socket.mtu()];
-    let (length, sender) = socket.recv_from_timeout(&mut bytes, PATIENCE).unwrap();
+    let (length, sender) = socket.recv_from_timeout(&mut bytes, TIMEOUT).unwrap();
     bytes.truncate(length);
     (bytes, sender)
 }
@@ -101,7 +101,7 @@ pub fn pattern(length: usize) -> Vec<u8> {
 pub fn eventually(condition: impl Fn() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < PATIENCE, "it never came about");
+        assert!(start.elapsed() < TIMEOUT, "it never came about");
         thread::sleep(Duration::from_millis(5));
     }
 }

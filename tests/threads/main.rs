@@ -3,7 +3,7 @@
 use std::fs;
 
 use ibcm::Options;
-use ibcm_tests::{PATIENCE, connect, eventually, listen, options, soft};
+use ibcm_tests::{TIMEOUT, connect, eventually, listen, options, soft};
 
 /// How many threads have this name.
 fn named(name: &str) -> usize {
@@ -16,7 +16,7 @@ fn named(name: &str) -> usize {
 fn an_idle_stack_has_one_thread_beside_its_soft_devices_and_a_busy_one_four_workers_at_most() {
     let before = ibcm_tests::usage::threads();
     let (client, server) = (soft(), soft());
-    let options: Options = options().keepalive(PATIENCE).pool(2);
+    let options: Options = options().keepalive(TIMEOUT).pool(2);
     let listener = listen(&server, &options);
     let pairs: Vec<_> = (0..100).map(|_| connect(&client, &listener, &options)).collect();
     let (closing, idle) = pairs.split_at(50);
@@ -25,7 +25,7 @@ fn an_idle_stack_has_one_thread_beside_its_soft_devices_and_a_busy_one_four_work
         assert!(named("ibcm-worker") <= 4);
     }
     assert!(
-        closing.iter().all(|(near, far)| near.wait_closed(PATIENCE) && far.wait_closed(PATIENCE))
+        closing.iter().all(|(near, far)| near.wait_closed(TIMEOUT) && far.wait_closed(TIMEOUT))
     );
 
     // Two stacks, and the thread of each one's soft device.

@@ -164,7 +164,7 @@ impl Router {
     fn on_reply(&mut self, mad: &Arriving<'_>, reply: &Reply) -> Verdict {
         let owner = mad.owner(reply.receiver)?;
         let awaits = |(_, record): &(_, &Record)| {
-            record.state == State::RequestSent && record.via.hears(&mad.via)
+            record.state == State::RequestSent && record.via.is_same_peer(&mad.via)
         };
         if let Some((key, record)) = self.table.with_our_id(reply.receiver).filter(awaits) {
             let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
@@ -186,7 +186,7 @@ impl Router {
         let found = match gives_up {
             true => self.table.with_peer_id(&mad.via, reject.sender),
             false => self.table.with_our_id(reject.receiver).filter(|(_, record)| {
-                let is_unanswered = record.peer.is_none() && record.via.hears(&mad.via);
+                let is_unanswered = record.peer.is_none() && record.via.is_same_peer(&mad.via);
                 is_unanswered || record.is_with(&mad.via, reject.sender)
             }),
         };

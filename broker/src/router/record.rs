@@ -90,6 +90,6 @@ impl Record {
     }
 
     pub(super) fn is_with(&self, via: &Via, sender: CommId) -> bool {
-        self.via.hears(via) && self.peer.is_some_and(|peer| peer.id == sender)
+        self.via.is_same_peer(via) && self.peer.is_some_and(|peer| peer.id == sender)
     }
 }

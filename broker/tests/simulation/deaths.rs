@@ -60,7 +60,7 @@ fn play(case: Case) -> Option<usize> {
     assert!(world.router.holds_no_record(), "the broker holds something: {case:?}");
     assert!(world.store.is_empty(), "the store holds something: {case:?}");
     for end in world.ends.iter().filter(|end| end.alive) {
-        assert!(end.cm.holds_nothing(), "{:?} is left: {case:?}", end.cm.snapshots());
+        assert!(end.cm.is_empty(), "{:?} is left: {case:?}", end.cm.snapshots());
     }
     Some(world.carried)
 }

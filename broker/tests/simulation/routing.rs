@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_broker::Slot;
 use ibcm_broker::router::{Availability, ForeignId, Output, Router};
-use ibcm_cm_core::{Acceptance, CountingChoices, Endpoint, Transmit};
+use ibcm_cm_core::{CountingChoices, Endpoint, RepParams, Transmit};
 use ibcm_mad::cm::*;
 use ibcm_mad::{CommId, Pkey, Qpn, ServiceId};
 
@@ -25,7 +25,7 @@ fn handshake(from: u8, [asker, answerer]: [CommId; 2]) -> [Message; 2] {
     let request = active.poll_transmit().unwrap().mad;
     let incoming = passive.receive(now, via(from), &request.encode()).unwrap();
     let id = passive.admit(incoming, link(to, from), None);
-    let acceptance = Acceptance {
+    let acceptance = RepParams {
         ece: Ece::default(),
         qpn: Qpn(0x5e),
         rnr_retry_count: 4,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ibcm_broker::Slot;
 use ibcm_broker::protocol::{FromBroker, FromClient, decode, encode};
 use ibcm_broker::router::{Availability, Output, RecordKey, Router};
-use ibcm_cm_core::{Acceptance, Choices, CountingChoices, Endpoint, Recovery, State, Transmit};
+use ibcm_cm_core::{Choices, CountingChoices, Endpoint, RepParams, ResendPolicy, State, Transmit};
 use ibcm_mad::cm::{CmMad, RejectReason};
 use ibcm_mad::{CommId, Qpn};
 
@@ -58,12 +58,17 @@ impl World {
                 Box::new(CountingChoices { comm_id: 7, psn: 8, transaction_id: 9 });
             let mut cm = Endpoint::new(SLOTS[end].confine(choices));
             if hosts[end] == BROKER {
-                cm.report_endings();
+                cm.report_closed();
             }
             End { cm, host: hosts[end], alive: true, up: VecDeque::new(), down: VecDeque::new() }
         });
         let start = Instant::now();
-        ends[0].cm.connect_with(start, link(hosts[0], hosts[1]), &proposal(), Recovery::Quick);
+        ends[0].cm.connect_with(
+            start,
+            &mut link(hosts[0], hosts[1]),
+            &proposal(),
+            ResendPolicy::Early,
+        );
         let (router, store, wire, now) = Default::default();
         let mut world =
             Self { ends, router, store, plan, carried: 0, offered: 0, lost, wire, start, now };
@@ -168,7 +173,7 @@ impl World {
                     host => self.wire.push_back((host, BROKER, transmit.mad.encode())),
                 }
             }
-            end.up.extend(std::iter::from_fn(|| end.cm.poll_ending()).map(FromClient::Forget));
+            end.up.extend(std::iter::from_fn(|| end.cm.poll_closed()).map(FromClient::Forget));
         }
     }
 
@@ -267,7 +272,7 @@ fn call(cm: &mut Endpoint, now: Instant, id: CommId, plan: Plan, end: usize) -> 
         | (State::ReplyReceived, Plan::RejectReply)
         | (State::TimeWait | State::Idle, _) => cm.release(now, id),
         (State::RequestReceived, _) => {
-            let acceptance = Acceptance {
+            let acceptance = RepParams {
                 ece: Default::default(),
                 qpn: Qpn(0x5e),
                 rnr_retry_count: 4,
@@ -275,9 +280,9 @@ fn call(cm: &mut Endpoint, now: Instant, id: CommId, plan: Plan, end: usize) -> 
                 srq: false,
                 private_data: [2; 196],
             };
-            cm.accept_with(now, id, &acceptance, Recovery::Quick).unwrap();
+            cm.accept_with(now, id, &acceptance, ResendPolicy::Early).unwrap();
         }
-        (State::ReplyReceived, _) => cm.confirm(now, id).unwrap(),
+        (State::ReplyReceived, _) => cm.send_rtu(now, id).unwrap(),
         (State::Established, Plan::Disconnect(who)) if who[end] => cm.disconnect(now, id).unwrap(),
         (State::DisconnectReceived, _) => cm.disconnect(now, id).unwrap(),
         _ => return false,

@@ -44,7 +44,7 @@ pub struct ConnParams {
 impl ConnParams {
     /// `skipped` is the length of the header that is not the application's.
     pub(crate) fn of_request(request: &Request, skipped: usize) -> Self {
-        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::answering(request);
+        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::from_req(request);
         Self {
             qpn: request.qpn,
             psn: request.starting_psn,
@@ -61,7 +61,7 @@ impl ConnParams {
     }
 
     pub(crate) fn of_reply(reply: &Reply) -> Self {
-        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::following(reply);
+        let ReadDepths { responder_resources, initiator_depth } = ReadDepths::from_rep(reply);
         Self {
             qpn: reply.qpn,
             psn: reply.starting_psn,

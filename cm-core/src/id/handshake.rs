@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{self as core, Acceptance, Proposal, ReadDepths, WrongState};
+use crate::{self as core, ReadDepths, RepParams, ReqParams, WrongState};
 use ibcm_mad::cm::{Ece, IpHeader, PrivateDataTooLong, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
@@ -56,7 +56,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             return Err(id.refusal());
         };
         let private_data = request_private_data(local, peer, &params.private_data)?;
-        id.proposal = Some(self.free_proposals.boxed(Proposal {
+        id.req = Some(self.free_reqs.boxed(ReqParams {
             service_id: peer.service_id(id.kind.port_space),
             alternate: id.alternate.take().map(|link| *link),
             transport: id.kind.qp_type.transport(),
@@ -73,15 +73,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             private_data,
         }));
         id.state = IdState::Connecting;
-        self.propose(now, key);
+        self.send_req(now, key);
         Ok(())
     }
 
-    pub(crate) fn propose(&mut self, now: Instant, key: IdKey) {
+    pub(crate) fn send_req(&mut self, now: Instant, key: IdKey) {
         self.release_connection(now, key);
         let Some(id) = self.ids.get_mut(key.0) else { return };
-        if let (Some(link), Some(proposal)) = (&mut id.link, &id.proposal) {
-            let connection = self.endpoint.connect_with(now, link, proposal, id.options.recovery());
+        if let (Some(link), Some(req)) = (&mut id.link, &id.req) {
+            let connection = self.endpoint.connect_with(now, link, req, id.options.resend_policy());
             id.connection = Some(connection);
             self.by_connection.insert(connection, key);
         }
@@ -116,17 +116,17 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             acceptance.ece = Ece::default();
         }
         self.apply_psn(key);
-        let recovery = self.id(key)?.options.recovery();
+        let resend_policy = self.id(key)?.options.resend_policy();
         self.step(key, &[IdState::Requested], IdState::Accepting, |endpoint, connection| {
             endpoint.set_depths(connection, params.depths())?;
-            endpoint.accept_with(now, connection, &acceptance, recovery)
+            endpoint.accept_with(now, connection, &acceptance, resend_policy)
         })
     }
 
     /// Confirms the peer's acceptance, once the queue pair is in RTS. No event follows.
     pub fn establish(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
         self.step(key, &[IdState::Responded], IdState::Connected, |endpoint, connection| {
-            endpoint.confirm(now, connection)
+            endpoint.send_rtu(now, connection)
         })
     }
 
@@ -299,7 +299,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                     && let Some(smaller) = link.path.mtu.smaller()
                 {
                     link.path.mtu = smaller;
-                    self.propose(now, key);
+                    self.send_req(now, key);
                     return None;
                 }
                 (IdState::Closed, Event::Rejected((&**reject).into()))
@@ -331,16 +331,16 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             _ => return None,
         };
         id.state = next;
-        if let Some(proposal) = id.proposal.take() {
-            self.free_proposals.put(proposal);
+        if let Some(req) = id.req.take() {
+            self.free_reqs.put(req);
         }
         (id.resolution, id.records) = (None, None);
         Some(event)
     }
 }
 
-fn acceptance(params: &ConnParams) -> Result<Acceptance, CallError> {
-    Ok(Acceptance {
+fn acceptance(params: &ConnParams) -> Result<RepParams, CallError> {
+    Ok(RepParams {
         ece: params.ece,
         qpn: params.qpn,
         rnr_retry_count: params.rnr_retry_count,

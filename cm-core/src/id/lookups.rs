@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::Via;
 use ibcm_mad::Qpn;
 use ibcm_mad::cm::{CmMad, IpHeader, RejectReason, SidrStatus, private_data};
-use ibcm_sidr::{self as sidr, Answer, Question};
+use ibcm_sidr::{self as sidr, Answer, LookupParams};
 
 use crate::id::handshake::with_header;
 use crate::id::{Arrival, CallError, ConnParams, Event, IdKey, IdState, Manager, QpType};
@@ -24,7 +24,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     ) -> Result<(), CallError> {
         let id = self.in_state(key, IdState::RouteResolved)?;
         let ((local, peer), link) = id.local.zip(id.peer).zip(id.link).ok_or(id.refusal())?;
-        let question = Question {
+        let params = LookupParams {
             service_id: peer.service_id(id.kind.port_space),
             pkey: link.path.pkey,
             private_data: with_header(local, peer, &params.private_data)?,
@@ -33,7 +33,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         };
         id.state = IdState::Connecting;
         let via = Via { port: link.port.id, peer: link.mads };
-        let lookup = self.lookups.ask(now, via, &question, self.endpoint.choices());
+        let lookup = self.lookups.resolve(now, via, &params, self.endpoint.choices());
         self.id(key)?.lookup = Some(lookup);
         self.by_lookup.insert(lookup, key);
         Ok(())

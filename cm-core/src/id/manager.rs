@@ -15,7 +15,7 @@ use crate::id::table::Table;
 use crate::id::{
     Address, Arrival, Binding, CallError, ChannelKey, IdKey, IdKind, IdOptions, IdState,
 };
-use crate::{Choices, Counters, Endpoint, Link, PortId, Proposal, ReadDepths, Transmit, Via};
+use crate::{Choices, Counters, Endpoint, Link, PortId, ReadDepths, ReqParams, Transmit, Via};
 
 /// All the IDs and event channels of one process.
 ///
@@ -32,7 +32,7 @@ pub struct Manager<F, T = (), C = ()> {
     pub(crate) channels: Table<Channel<C>>,
     pub(crate) changed_channels: Vec<ChannelKey>,
     pub(crate) changed_ids: Vec<IdKey>,
-    pub(crate) free_proposals: FreeList<Proposal>,
+    pub(crate) free_reqs: FreeList<ReqParams>,
     serial: u64,
     early_resends: bool,
 }
@@ -58,7 +58,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             channels: Table::default(),
             changed_channels: Vec::new(),
             changed_ids: Vec::new(),
-            free_proposals: FreeList::default(),
+            free_reqs: FreeList::default(),
             serial: 0,
             early_resends: true,
         }

@@ -131,7 +131,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             && id.link.map(lids) != Some(lids(link))
         {
             id.link = Some(id.tuned(link));
-            self.propose(now, key);
+            self.send_req(now, key);
         }
     }
 

@@ -8,14 +8,14 @@ use ibcm_mad::CommId;
 use crate::id::Manager;
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
-    /// Has [`poll_ending`](Self::poll_ending) report from now on.
-    pub fn report_endings(&mut self) {
-        self.endpoint.report_endings();
+    /// Has [`poll_closed`](Self::poll_closed) report from now on.
+    pub fn report_closed(&mut self) {
+        self.endpoint.report_closed();
     }
 
     /// The next connection or request that is over. Drain the MADs first.
-    pub fn poll_ending(&mut self) -> Option<CommIds> {
-        self.endpoint.poll_ending()
+    pub fn poll_closed(&mut self) -> Option<CommIds> {
+        self.endpoint.poll_closed()
     }
 
     /// Reports an ending for these names, unless they are those of an open connection.

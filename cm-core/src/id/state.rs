@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Link, PortId, Proposal, ReadDepths};
+use crate::{Link, PortId, ReadDepths, ReqParams};
 use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
@@ -145,9 +145,9 @@ pub struct IdOptions {
 }
 
 impl IdOptions {
-    pub(crate) fn recovery(&self) -> crate::Recovery {
-        use crate::Recovery::{Plain, Quick};
-        if self.early_resends { Quick } else { Plain }
+    pub(crate) fn resend_policy(&self) -> crate::ResendPolicy {
+        use crate::ResendPolicy::{Announced, Early};
+        if self.early_resends { Early } else { Announced }
     }
 }
 
@@ -217,7 +217,7 @@ pub(crate) struct Id<F, T> {
     pub connection: Option<CommId>,
     pub lookup: Option<LookupId>,
     /// Kept while connecting, to ask again with a smaller MTU.
-    pub proposal: Option<Box<Proposal>>,
+    pub req: Option<Box<ReqParams>>,
     /// The vendor of a request's options.
     pub peer_vendor: u32,
     /// The read depths that would agree with a request.
@@ -251,7 +251,7 @@ impl<F, T: Default> Id<F, T> {
             records: None,
             connection: None,
             lookup: None,
-            proposal: None,
+            req: None,
             peer_vendor: 0,
             backlog: 0,
             unread_requests: 0,

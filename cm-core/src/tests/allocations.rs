@@ -14,10 +14,11 @@ fn deliver(from: &mut Side, to: &mut Side) -> Option<Incoming> {
 }
 
 fn connect_and_disconnect(client: &mut Side, server: &mut Side) {
-    client.id = client.cm.connect_with(client.now, &mut client.link, &proposal(), Recovery::Quick);
+    client.id =
+        client.cm.connect_with(client.now, &mut client.link, &proposal(), ResendPolicy::Early);
     let incoming = deliver(client, server).unwrap();
     server.id = server.cm.admit(incoming, server.link, None);
-    server.cm.accept_with(server.now, server.id, &acceptance(), Recovery::Quick).unwrap();
+    server.cm.accept_with(server.now, server.id, &acceptance(), ResendPolicy::Early).unwrap();
     deliver(server, client);
     client.confirm();
     deliver(client, server);
@@ -29,7 +30,7 @@ fn connect_and_disconnect(client: &mut Side, server: &mut Side) {
         side.run_out_timers();
         assert_eq!(from_fn(|| side.cm.poll_event()).last(), Some((side.id, Event::TimeWaitOver)));
         side.release();
-        assert!(side.holds_nothing());
+        assert!(side.is_empty());
     }
 }
 

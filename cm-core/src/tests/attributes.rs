@@ -16,7 +16,7 @@ fn handshake(requested: [u8; 2], replied: [u8; 2]) -> [Side; 2] {
     let (mut client, mut server) = pair();
     client.link.port.ack_delay = Timeout::from_exponent(19);
     server.link.port.ack_delay = Timeout::from_exponent(21);
-    let proposal = Proposal { depths: depths(requested), ..proposal() };
+    let proposal = ReqParams { depths: depths(requested), ..proposal() };
     client.id = client.cm.connect(client.now, client.link, &proposal);
     client.delivers_to(&mut server, "REQ");
     server.cm.set_depths(server.id, depths(replied)).unwrap();

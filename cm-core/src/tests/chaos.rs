@@ -52,13 +52,13 @@ impl Network {
 
     fn connect(&mut self, at: usize) {
         let max_cm_retries = if self.keeps_connections { 15 } else { 3 };
-        let proposal = Proposal { qpn: self.qpn(), max_cm_retries, ..proposal() };
+        let proposal = ReqParams { qpn: self.qpn(), max_cm_retries, ..proposal() };
         let Side { cm, now, link, .. } = &mut self.sides[at];
         self.endings.insert((at, cm.connect(*now, *link, &proposal)), Vec::new());
     }
 
     fn deliver(&mut self, at: usize, mad: &CmMad) {
-        let acceptance = Acceptance { qpn: self.qpn(), ..acceptance() };
+        let acceptance = RepParams { qpn: self.qpn(), ..acceptance() };
         let Side { cm, now, link, .. } = &mut self.sides[at];
         let Some(incoming) = cm.receive(*now, link.via(), &mad.encode()) else { return };
         if self.random.random_bool(0.1) {
@@ -82,7 +82,7 @@ impl Network {
                     assert_eq!(answered.is_ok(), cm.state(id) == State::Established);
                 }
                 Event::AlternateLoaded | Event::AlternateRefused(_) => self.lap_results.push(event),
-                Event::Replied(_) => cm.confirm(*now, id).unwrap(),
+                Event::Replied(_) => cm.send_rtu(*now, id).unwrap(),
                 Event::Established if !self.keeps_connections && self.random.random() => {
                     cm.disconnect(*now, id).unwrap()
                 }
@@ -150,7 +150,7 @@ fn every_connection_ends_exactly_once_and_leaves_nothing() {
             kinds.insert(discriminant(&endings[0]));
             cm.release(*now, id);
         }
-        assert!(network.sides.iter().all(Side::holds_nothing), "seed {seed}");
+        assert!(network.sides.iter().all(Side::is_empty), "seed {seed}");
     }
     assert_eq!(kinds.len(), 4, "the seeds miss a way to end");
 }
@@ -208,7 +208,7 @@ proptest! {
             }
             held.into_iter().for_each(|id| side.cm.release(side.now, id));
             side.run_out_timers();
-            prop_assert!(side.holds_nothing());
+            prop_assert!(side.is_empty());
         }
     }
 }

@@ -104,7 +104,7 @@ fn no_time_that_a_peer_names_is_under_a_millisecond_or_over_minutes() {
         let (mut client, mut server) = pair();
         client.link.path.packet_lifetime = extreme;
         client.link.port.ack_delay = extreme;
-        let proposal = Proposal { cm_timeout: extreme, ..proposal() };
+        let proposal = ReqParams { cm_timeout: extreme, ..proposal() };
         client.id = client.cm.connect(client.now, client.link, &proposal);
         client.delivers_to(&mut server, "REQ");
         server.accept();
@@ -164,7 +164,8 @@ fn a_req_for_a_connected_queue_pair_ends_the_stale_connection() {
 fn a_rep_for_a_connected_queue_pair_ends_the_stale_connection() {
     let (mut client, _) = side_in(State::Established);
     let mut restarted = Side::new(SERVER, CLIENT, counting(0x300));
-    client.id = client.cm.connect(client.now, client.link, &Proposal { qpn: Qpn(7), ..proposal() });
+    client.id =
+        client.cm.connect(client.now, client.link, &ReqParams { qpn: Qpn(7), ..proposal() });
     client.delivers_to(&mut restarted, "REQ");
     restarted.accept();
     restarted.delivers_to(&mut client, "REP");
@@ -235,5 +236,5 @@ fn what_is_not_served_is_counted() {
         [1, 1]
     );
     assert_eq!((counters.received, counters.sent), (2, 0));
-    assert!(server.holds_nothing());
+    assert!(server.is_empty());
 }

@@ -74,8 +74,8 @@ fn link(from: u8, to: u8) -> Link {
 }
 
 /// No two of its numbers are equal, nor equal to one of [`acceptance`].
-fn proposal() -> Proposal {
-    Proposal {
+fn proposal() -> ReqParams {
+    ReqParams {
         transport: ibcm_mad::cm::Transport::ReliableConnected,
         ece: Default::default(),
         psn: None,
@@ -93,8 +93,8 @@ fn proposal() -> Proposal {
     }
 }
 
-fn acceptance() -> Acceptance {
-    Acceptance {
+fn acceptance() -> RepParams {
+    RepParams {
         ece: Default::default(),
         qpn: Qpn(0x5e),
         rnr_retry_count: 4,
@@ -186,7 +186,7 @@ impl Side {
     }
 
     fn confirm(&mut self) {
-        self.cm.confirm(self.now, self.id).unwrap();
+        self.cm.send_rtu(self.now, self.id).unwrap();
     }
 
     fn disconnect(&mut self) {
@@ -252,8 +252,8 @@ impl Side {
         }
     }
 
-    fn holds_nothing(&self) -> bool {
-        self.cm.holds_nothing()
+    fn is_empty(&self) -> bool {
+        self.cm.is_empty()
     }
 }
 

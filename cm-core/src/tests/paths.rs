@@ -17,7 +17,7 @@ fn in_subnet(from: u8, to: u8, with_grh: bool) -> Link {
 }
 
 fn sent_request(client: &mut Side, alternate: Option<Link>) -> (CmMad, Request) {
-    client.id = client.cm.connect(client.now, client.link, &Proposal { alternate, ..proposal() });
+    client.id = client.cm.connect(client.now, client.link, &ReqParams { alternate, ..proposal() });
     let mad = client.sends("REQ");
     let Message::Request(request) = mad.message.clone() else { panic!() };
     (mad, request)
@@ -114,7 +114,7 @@ fn after_a_migration_mads_take_the_new_way_and_count_from_both() {
         assert_eq!((side.state(), side.drops()), (State::TimeWait, 0));
         side.release();
         side.run_out_timers();
-        assert!(side.holds_nothing());
+        assert!(side.is_empty());
     }
 }
 

@@ -33,7 +33,7 @@ fn client_of(mads: &[CmMad]) -> Side {
     client.link.port.node_guid = request.node_guid;
     client.link.path.flow_label = request.primary.flow_label;
     let Request { responder_resources, initiator_depth, .. } = *request;
-    let proposal = Proposal {
+    let proposal = ReqParams {
         transport: request.transport,
         ece: request.ece,
         psn: None,
@@ -65,7 +65,7 @@ fn prompt(side: &mut Side, mad: &CmMad) {
         (Message::Reply(reply), State::RequestReceived) => {
             let Reply { qpn, rnr_retry_count, flow_control, private_data, .. } = *reply;
             let Reply { responder_resources, initiator_depth, .. } = *reply;
-            let acceptance = Acceptance {
+            let acceptance = RepParams {
                 ece: reply.ece,
                 qpn,
                 rnr_retry_count,
@@ -127,7 +127,7 @@ fn a_refusal_is_linuxs() {
     let incoming = server.cm.receive(server.now, server.link.via(), &mads[0].encode());
     server.cm.refuse(incoming.unwrap(), RejectReason::InvalidServiceId);
     assert_eq!(server.sends("REJ 8 REQ"), mads[1]);
-    assert!(server.holds_nothing());
+    assert!(server.is_empty());
 }
 
 #[test]

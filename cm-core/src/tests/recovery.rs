@@ -14,8 +14,8 @@ const LINUX: Duration = Duration::from_millis(4096);
 
 impl Side {
     fn connect_quickly(&mut self, number: u32) {
-        let proposal = Proposal { qpn: Qpn(number), ..proposal() };
-        self.id = self.cm.connect_with(self.now, &mut self.link, &proposal, Recovery::Quick);
+        let proposal = ReqParams { qpn: Qpn(number), ..proposal() };
+        self.id = self.cm.connect_with(self.now, &mut self.link, &proposal, ResendPolicy::Early);
     }
 
     /// When its next MAD or event comes, and what that is.
@@ -112,10 +112,10 @@ impl Scenario {
                 }
             }
             Action::Accept(id) => {
-                let acceptance = Acceptance { qpn: Qpn(id.0 >> 8), ..acceptance() };
-                server.cm.accept_with(now, id, &acceptance, Recovery::Quick).unwrap();
+                let acceptance = RepParams { qpn: Qpn(id.0 >> 8), ..acceptance() };
+                server.cm.accept_with(now, id, &acceptance, ResendPolicy::Early).unwrap();
             }
-            Action::Confirm(id) => client.cm.confirm(now, id).unwrap(),
+            Action::Confirm(id) => client.cm.send_rtu(now, id).unwrap(),
         }
     }
 

@@ -190,7 +190,7 @@ fn each_call_in_each_state() {
     );
     on_call(|cm, now, id| cm.answer_alternate(now, id, Ok(link(1, 2))), &[]);
     on_call(|cm, _, id| cm.migrated(id), &[]);
-    on_call(Endpoint::confirm, &[(ReplyReceived, Established, "RTU")]);
+    on_call(Endpoint::send_rtu, &[(ReplyReceived, Established, "RTU")]);
     on_call(Endpoint::notify, &[(ReplySent, Established, "Established")]);
     on_call(
         Endpoint::disconnect,
@@ -223,7 +223,7 @@ fn release_in_each_state_tells_the_peer_and_leaves_nothing() {
         side.release();
         assert_eq!((side.state(), side.output().as_str()), (next, output), "in {state:?}");
         side.run_out_timers();
-        assert!(side.holds_nothing() && side.cm.poll_event().is_none(), "in {state:?}");
+        assert!(side.is_empty() && side.cm.poll_event().is_none(), "in {state:?}");
     }
 }
 

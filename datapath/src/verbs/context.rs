@@ -7,7 +7,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 
 use ibcm_mad::{Qpn, Timeout};
-use ibcm_sys::{Mutex, PrivateNumber, without_fork};
+use ibcm_sys::{Mutex, PrivateRawFd, without_fork};
 
 use super::errno::check;
 use super::library::Library;
@@ -22,7 +22,7 @@ pub(super) struct Context {
     pub raw: *mut abi::Context,
     is_ours: bool,
     /// If it is for this process only: its descriptors, and those of its channels.
-    private: Option<Mutex<HashMap<RawFd, PrivateNumber>>>,
+    private: Option<Mutex<HashMap<RawFd, PrivateRawFd>>>,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -140,7 +140,7 @@ impl Context {
         // SAFETY: the caller's promise.
         let descriptor = unsafe { BorrowedFd::borrow_raw(number) };
         if let Some(marks) = &self.private {
-            marks.lock().insert(number, PrivateNumber::new(descriptor));
+            marks.lock().insert(number, PrivateRawFd::new(descriptor));
         }
     }
 

@@ -24,7 +24,7 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// Holds waiters of type `W`, each until its next hop answers or turns out to be absent.
 ///
-/// Call [`settle`](Self::settle) when the descriptor is readable or the deadline comes.
+/// Call [`take_resolved`](Self::take_resolved) when the descriptor is readable or the deadline comes.
 pub struct NeighbourWatch<W> {
     events: Private<Socket>,
     waiters: Waiters<NextHop, W>,
@@ -68,7 +68,7 @@ impl<W> NeighbourWatch<W> {
     }
 
     /// Takes the waiters that are done, each with whether its next hop answered.
-    pub fn settle(&mut self, routes: &Routes) -> Vec<(W, bool)> {
+    pub fn take_resolved(&mut self, routes: &Routes) -> Vec<(W, bool)> {
         let mut settled = Vec::new();
         loop {
             let resolutions = match netlink::read(&self.events) {

@@ -215,7 +215,7 @@ impl Routes {
     }
 
     /// Whether it knows `hop` and is not probing it, so that it will not give it up for some seconds.
-    pub fn is_sure_of(&self, hop: NextHop) -> io::Result<bool> {
+    pub fn is_confirmed(&self, hop: NextHop) -> io::Result<bool> {
         Ok(self.neighbour(hop)?.is_some_and(|entry| entry.header.state != NeighbourState::Probe))
     }
 

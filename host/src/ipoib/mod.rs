@@ -119,7 +119,7 @@ impl Interface {
                 membership.join(now, groups, self.pkey, address)
             });
         }
-        if !self.neighbours.is_asking() {
+        if !self.neighbours.is_resolving() {
             self.memberships.retain(|&address, membership| {
                 if !membership.listens {
                     groups.leave(now, &Member::Interface(self.pkey, address));

@@ -160,7 +160,7 @@ impl LocalHost {
     }
 
     fn read_neighbours(&self, into: &mut Vec<Input>) {
-        let settled = self.neighbours.lock().settle(&self.roce.routes);
+        let settled = self.neighbours.lock().take_resolved(&self.roce.routes);
         let answer = |(waiter, answered): (super::host::Unconfirmed, bool)| {
             Input::Resolved(waiter.id, self.confirm(waiter, answered).map(Arc::new))
         };

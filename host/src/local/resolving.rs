@@ -217,7 +217,7 @@ impl LocalHost {
     pub fn invalidate_path(&self, link: &Link) {
         for (_, subnet) in self.ports().subnets().filter(|(port, _)| port.id == link.port.id) {
             subnet.with(|state, now| {
-                state.client.forget_paths(link.path.destination, now - FRESH_PATH);
+                state.client.invalidate_paths(link.path.destination, now - FRESH_PATH);
                 state.interfaces.iter_mut().for_each(|own| own.forget(link.path.destination));
             });
         }

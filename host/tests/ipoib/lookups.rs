@@ -8,14 +8,20 @@ fn identical_lookups_share_a_request_and_both_ends_learn() {
         let (mut requester, mut owner) = (Host::new(1, ip(1)), Host::new(2, ip(0x23_4567)));
         assert!((0..2).all(|waiter| requester.resolve(owner.address, waiter).is_pending()));
         let [(to, request)] = &requester.sent()[..] else { panic!("not one request") };
-        assert_eq!((*to, requester.table.is_asking()), (To::Group(group.parse().unwrap()), true));
+        assert_eq!(
+            (*to, requester.table.is_resolving()),
+            (To::Group(group.parse().unwrap()), true)
+        );
         owner.receive(request);
         let [(to, reply)] = &owner.sent()[..] else { panic!("not one reply") };
         assert_eq!(*to, To::Sender(WAY_BACK, link(1).qpn));
         requester.receive(reply);
         requester.receive(reply);
         assert_eq!(requester.answers(), [(0, Some(link(2))), (1, Some(link(2)))]);
-        assert_eq!((requester.table.is_asking(), requester.table.next_deadline()), (false, None));
+        assert_eq!(
+            (requester.table.is_resolving(), requester.table.next_deadline()),
+            (false, None)
+        );
         assert_eq!(requester.resolve(owner.address, 2), Poll::Ready(link(2)));
         assert_eq!(owner.resolve(ip(1), 0), Poll::Ready(link(1)));
         assert_eq!(owner.resolve(owner.address, 0), Poll::Ready(link(2)));
@@ -30,7 +36,7 @@ fn an_absent_host_is_asked_five_times_and_each_waiter_has_its_own_end() {
     let late = host.now + Duration::from_millis(200);
     let _ = host.table.resolve(late, v4(1), v4(2), late + Duration::from_secs(9), 2);
     assert_eq!(host.run(), (vec![0, 250, 750, 1750, 2750], vec![(1, 300), (0, 3500), (2, 3700)]));
-    assert!(!host.table.is_asking());
+    assert!(!host.table.is_resolving());
 }
 
 #[test]

@@ -15,7 +15,7 @@ use crate::{LIMITS, listen};
 
 const PORT: u16 = 7471;
 /// It only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For clients, which then meet faults sooner.
 fn hasty() -> Options {
@@ -51,12 +51,12 @@ impl Site {
     }
 
     fn client(&self) -> Client {
-        self.client_on(&self.near, PATIENCE)
+        self.client_on(&self.near, TIMEOUT)
     }
 
     /// A connection with no `Client` to keep it to the protocol.
     async fn connect(&self, greeting: &[u8]) -> ibcm::Result<Connection> {
-        let options = protocol::options().timeout(PATIENCE).private_data(greeting);
+        let options = protocol::options().timeout(TIMEOUT).private_data(greeting);
         Connection::connect_with(&self.near.stack(), (self.far.address(), PORT), &options).await
     }
 }
@@ -157,7 +157,7 @@ async fn a_client_tries_each_address() {
     let site = Site::serving(LIMITS).await;
     let names = [PORT + 1, PORT].map(|port| format!("{}:{port}", site.far.address()));
     let names = names.map(|name| name.parse().unwrap()).into();
-    let client = Client::new(site.near.stack(), names, hasty(), PATIENCE);
+    let client = Client::new(site.near.stack(), names, hasty(), TIMEOUT);
     assert_eq!(client.get(b"key").await.unwrap(), None);
 }
 
@@ -190,7 +190,7 @@ async fn a_new_connection_ends_the_same_clients_old_one() {
     let (old, new) = (site.connect(GREETING).await.unwrap(), site.connect(GREETING).await.unwrap());
     _ = old.send(b"P\x01klate").await;
     assert_eq!(ask(&new, b"G\x01k").await, Reply::Missing);
-    tokio::time::timeout(PATIENCE, old.closed()).await.unwrap();
+    tokio::time::timeout(TIMEOUT, old.closed()).await.unwrap();
 }
 
 #[tokio::test]
@@ -202,7 +202,7 @@ async fn a_dead_client_gives_up_its_place_and_its_memory() {
     assert_fails(site.client_on(&other, Duration::ZERO).get(b"k").await, "too many clients");
 
     site.near.kill();
-    let client = site.client_on(&other, PATIENCE);
+    let client = site.client_on(&other, TIMEOUT);
     assert_eq!(client.get(b"absent").await.unwrap(), None);
     let (prober, _end) = site.network.connect(&other, &site.far, &Options::new()).unwrap();
     assert!(prober.read(outbox, &mut [0; 5]).unwrap_err().failure().is_some());

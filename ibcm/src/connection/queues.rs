@@ -60,7 +60,7 @@ impl<T: Send + 'static> Queues<T> {
         let (monitor, watched) = (monitor.clone(), Arc::downgrade(&state));
         let report = move |sign| {
             if let Some((monitor, state)) = monitor.upgrade().zip(watched.upgrade()) {
-                monitor.hear(&state, sign);
+                monitor.on_sign(&state, sign);
             }
         };
         let InUse { queue_pair, completions, sentry, deposit } = queue_pair.into_use(report)?;

@@ -31,7 +31,7 @@ impl End {
 
 /// Hears what a connection's completions say, from whichever thread polls them.
 pub(crate) trait Monitor: Send + Sync {
-    fn hear(&self, state: &ConnState, sign: Sign);
+    fn on_sign(&self, state: &ConnState, sign: Sign);
 }
 
 pub(crate) struct ConnState {

@@ -20,7 +20,7 @@ impl Core {
             self.follow_id(now, key);
         }
         self.notify_channels();
-        self.collect_endings();
+        self.collect_closed();
         self.update_alarm(now);
     }
 

@@ -22,7 +22,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_nanos(365 * 86_400 * SECOND);
 const SLACK: Nanos = 16;
 
 impl Monitor for Runtime {
-    fn hear(&self, state: &ConnState, sign: Sign) {
+    fn on_sign(&self, state: &ConnState, sign: Sign) {
         use WcStatus::{Flushed, LocalAccess, LocalLength, RemoteInvalidRequest};
         let Some(&key) = state.key.get() else { return };
         match sign {

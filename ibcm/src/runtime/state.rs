@@ -183,8 +183,8 @@ impl Core {
     }
 
     #[inline]
-    pub fn collect_endings(&mut self) {
-        while let Some(ids) = self.ids.poll_ending() {
+    pub fn collect_closed(&mut self) {
+        while let Some(ids) = self.ids.poll_closed() {
             self.outputs.push(Output::Forget(ids));
         }
     }

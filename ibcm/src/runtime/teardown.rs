@@ -172,7 +172,7 @@ impl Core {
         }
         entry.lease = entry.lease.take().and_then(|lease| self.end_lease(now, key, lease));
         if let Some(binding) = self.ids.destroy_id(now, key) {
-            self.collect_endings();
+            self.collect_closed();
             self.outputs.push(Output::Release(binding));
         }
         Some(entry)

@@ -37,7 +37,7 @@ impl Via {
     }
 
     /// Whether a MAD that came by `answer` is from the peer that this leads to.
-    pub fn hears(&self, answer: &Via) -> bool {
+    pub fn is_same_peer(&self, answer: &Via) -> bool {
         let AddressVector { lid, global, .. } = self.peer.vector;
         // Within an InfiniBand subnet, the peer may leave out the GRH that we sent.
         let by_lid = lid != Lid(0) && global.is_none_or(|route| route.hop_limit <= 1);

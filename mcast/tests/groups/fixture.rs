@@ -122,7 +122,7 @@ impl Fixture {
     fn deliver_next(&mut self) {
         let ((_, id), (call, next_in_flight)) = self.in_flight.pop_first().unwrap();
         let deadline = match next_in_flight {
-            InFlight::Answer(outcome) => return self.port.answered(self.now, id, outcome),
+            InFlight::Answer(outcome) => return self.port.on_response(self.now, id, outcome),
             InFlight::Request(deadline) => deadline,
         };
         let arrives = self.below(100) >= self.lost_requests;

@@ -32,7 +32,7 @@ fn users_share_one_membership_for_each_state() {
 #[test]
 fn a_spared_group_is_never_left_and_can_be_joined_again() {
     let mut fixture = Fixture::new();
-    fixture.port = fixture.port.sparing(|_, group| group.0[15] == 3);
+    fixture.port = fixture.port.staying_in(|_, group| group.0[15] == 3);
     for round in 0..2 {
         let spared = fixture.join(0, full(GROUP)).unwrap().gid;
         fixture.join(1, sender(GROUP)).unwrap();

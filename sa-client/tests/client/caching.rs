@@ -85,7 +85,7 @@ fn forgetting_spares_newer_paths_and_other_ports() {
     fixture.pass(ms(1));
     fixture.fetch(newer);
     let now = fixture.now;
-    fixture.forget_paths(host(3), now);
+    fixture.invalidate_paths(host(3), now);
     let kept = [to(2), to(3), table, newer, to(4)].map(|query| fixture.ask(query, 0).is_ready());
     assert_eq!(kept, [true, false, false, true, true]);
 }

@@ -104,8 +104,8 @@ fn open_lookups_never_share_a_request_id_and_any_interval_is_safe() {
     let now = Instant::now();
     let mut client = Lookups::default();
     let ids = [Duration::ZERO, Duration::MAX].map(|interval| {
-        let question = Question { interval, ..QUESTION };
-        client.ask(now, SERVER, &question, &mut CountingChoices::below_wrap(1));
+        let params = LookupParams { interval, ..QUESTION };
+        client.resolve(now, SERVER, &params, &mut CountingChoices::below_wrap(1));
         let Message::SidrRequest(request) = sent(&mut client, SERVER).message else { panic!() };
         request.request_id
     });

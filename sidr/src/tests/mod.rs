@@ -16,7 +16,7 @@ use crate::*;
 const INTERVAL: Duration = Duration::from_secs(1);
 const CLIENT: Via = via(0, Some(1), 64);
 const SERVER: Via = via(0, Some(2), 64);
-const QUESTION: Question = Question {
+const QUESTION: LookupParams = LookupParams {
     service_id: ServiceId(0x0111_1c06),
     pkey: Pkey::DEFAULT,
     private_data: [7; 216],
@@ -51,7 +51,7 @@ fn sent(side: &mut Lookups, to: Via) -> CmMad {
 /// A client that has asked, its lookup, and its request.
 fn asked(now: Instant, to: Via) -> (Lookups, LookupId, CmMad) {
     let mut client = Lookups::default();
-    let id = client.ask(now, to, &QUESTION, &mut CountingChoices::below_wrap(1));
+    let id = client.resolve(now, to, &QUESTION, &mut CountingChoices::below_wrap(1));
     let request = sent(&mut client, to);
     (client, id, request)
 }

@@ -35,14 +35,14 @@ fn we_ask_as_linux_does_and_take_its_replies() {
             psn: 0,
             transaction_id: transaction_id as u32,
         };
-        let question = Question {
+        let params = LookupParams {
             service_id: linux.service_id,
             pkey: linux.pkey,
             private_data: linux.private_data,
             ..QUESTION
         };
         let mut client = Lookups::default();
-        let id = client.ask(now, SERVER, &question, &mut choices);
+        let id = client.resolve(now, SERVER, &params, &mut choices);
         let mut ours = sent(&mut client, SERVER);
         // The upper half is the kernel's number for its agent.
         ours.transaction_id |= transaction_id & !u64::from(u32::MAX);

@@ -2,7 +2,7 @@
 
 use ibcm::mad::port::PortState;
 use ibcm::{ErrorKind, IbAddress, Listener, Stack};
-use ibcm_tests::{PATIENCE, both, eventually, options};
+use ibcm_tests::{TIMEOUT, both, eventually, options};
 
 use crate::cases::harness::{gid, in_fabric, open, run};
 
@@ -29,7 +29,7 @@ impl Hosts {
                     .connect_with(IbAddress::new(gid(3), 7), &options())
                     .inspect_err(|_| self.far.shut_down())
             },
-            || self.listener.accept_timeout(PATIENCE),
+            || self.listener.accept_timeout(TIMEOUT),
         );
         let (client, server) = (client.unwrap(), server.unwrap());
         client.send(b"hello").unwrap();

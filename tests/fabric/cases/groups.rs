@@ -7,7 +7,7 @@ use std::time::Duration;
 use ibcm::cm::EventKind;
 use ibcm::mad::QpState;
 use ibcm::{Address, Datagram, Gid, Options, Pkey, PortSpace, Stack};
-use ibcm_tests::{PATIENCE, eventually, options, receive};
+use ibcm_tests::{TIMEOUT, eventually, options, receive};
 
 use crate::cases::harness::{Sent, Server, builder, gid, in_fabric, open, run};
 
@@ -156,7 +156,7 @@ in_fabric! {
             let group = Ipv4Addr::from(0xef00_0000 + round);
             let in_turn = || ids.iter().enumerate().cycle().skip(round as usize % 3).take(3);
             for (place, id) in in_turn() {
-                if place == 0 { id.join_send_only(group, PATIENCE) } else { id.join(group, PATIENCE) }.unwrap();
+                if place == 0 { id.join_send_only(group, TIMEOUT) } else { id.join(group, TIMEOUT) }.unwrap();
             }
             // Every tenth round leaves while its joins are still under way.
             for _ in (0..3).filter(|_| round % 10 != 0) {

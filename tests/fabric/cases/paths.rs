@@ -3,7 +3,7 @@
 use ibcm::cm::{EventKind, Parameters};
 use ibcm::mad::Qpn;
 use ibcm::{Connection, IbAddress, Path, Paths};
-use ibcm_tests::{PATIENCE, both, connect, eventually, options};
+use ibcm_tests::{TIMEOUT, both, connect, eventually, options};
 
 use crate::cases::harness::{Sent, builder, gid, in_fabric, open};
 
@@ -30,9 +30,9 @@ in_fabric! {
         let each_event = |expected: fn(&EventKind) -> bool| {
             (0..COUNT).for_each(|_| assert!(expected(&asking.next_event().unwrap().kind)))
         };
-        clients.iter().for_each(|id| id.resolve_address(address, PATIENCE).unwrap());
+        clients.iter().for_each(|id| id.resolve_address(address, TIMEOUT).unwrap());
         each_event(|kind| matches!(kind, EventKind::AddressResolved));
-        clients.iter().for_each(|id| id.resolve_route(PATIENCE).unwrap());
+        clients.iter().for_each(|id| id.resolve_route(TIMEOUT).unwrap());
         each_event(|kind| matches!(kind, EventKind::RouteResolved));
         (0..).zip(&clients).for_each(|(number, id)| id.connect(&with_qpn(number)).unwrap());
         let accept = |number| {

@@ -6,7 +6,7 @@ use ibcm::cm::{EventKind, Id, Parameters};
 use ibcm::datapath::{CompletionQueue, QueuePair};
 use ibcm::mad::Qpn;
 use ibcm::{QueueSizes, Stack};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 
 use super::{assert_fails, ping_linux};
 use crate::harness::{AS_NOBODY, BARE, Broker, LINUX, is_entered};
@@ -37,9 +37,9 @@ fn offer(stack: &Stack, qpn: impl FnOnce(Qpn) -> Qpn) -> String {
     let channel = stack.event_channel();
     let id: Id = channel.create_id().unwrap();
     let next = || channel.next_event().unwrap().kind;
-    id.resolve_address((LINUX.v4, 9), PATIENCE).unwrap();
+    id.resolve_address((LINUX.v4, 9), TIMEOUT).unwrap();
     assert!(matches!(next(), EventKind::AddressResolved));
-    id.resolve_route(PATIENCE).unwrap();
+    id.resolve_route(TIMEOUT).unwrap();
     assert!(matches!(next(), EventKind::RouteResolved));
     let (domain, sizes) = (id.domain().unwrap(), QueueSizes::default());
     let mut completions = CompletionQueue::<()>::new(domain.device(), sizes.completions()).unwrap();

@@ -22,14 +22,14 @@ fn take_part(own: SocketAddr, neighbour: SocketAddr, linux: SocketAddr) {
     await_file("connect");
     let (outgoing, incoming) = ibcm_tests::both(
         || [linux, neighbour].map(|peer| stack.connect_with(peer, &options).unwrap()),
-        || listener.accept_timeout(ibcm_tests::PATIENCE).unwrap(),
+        || listener.accept_timeout(ibcm_tests::TIMEOUT).unwrap(),
     );
     rping::ping(&outgoing[0], 64);
     outgoing[1].send(neighbour.to_string().as_bytes()).unwrap();
-    let greeting = incoming.recv_timeout(ibcm_tests::PATIENCE).unwrap();
+    let greeting = incoming.recv_timeout(ibcm_tests::TIMEOUT).unwrap();
     assert_eq!(greeting.unwrap(), own.to_string().as_bytes());
     println!("connected");
-    let from_linux = listener.accept_timeout(ibcm_tests::PATIENCE).unwrap();
+    let from_linux = listener.accept_timeout(ibcm_tests::TIMEOUT).unwrap();
     assert_eq!(from_linux.peer_address().ip(), Some(LINUX.v4));
     println!("accepted");
     await_file("leave");

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::{env, thread};
 
 use ibcm::{Remote, Stack};
-use ibcm_tests::{PATIENCE, both};
+use ibcm_tests::{TIMEOUT, both};
 
 use super::{BARE, BRIDGE, RXE, SOFT, eventually};
 
@@ -73,7 +73,7 @@ fn accept(listener: &TcpListener) -> TcpStream {
 impl Side {
     fn new(stack: &Stack, line: TcpStream) -> Self {
         line.set_nodelay(true).unwrap();
-        line.set_read_timeout(Some(PATIENCE)).unwrap();
+        line.set_read_timeout(Some(TIMEOUT)).unwrap();
         let ip = line.local_addr().unwrap().ip();
         Self { stack: stack.clone(), ip, is_soft: ip == SOFT.ip, line }
     }

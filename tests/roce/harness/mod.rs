@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 pub use duet::{Side, duet, duet_behind};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 pub use job::Job;
 pub use node::{BARE, BRIDGE, Device, LINUX, Node, RXE, RXE_V6, SOFT, SOFT_V6, Undo, is_entered};
 
@@ -57,7 +57,7 @@ pub fn here(line: impl AsRef<str>) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+        assert!(start.elapsed() < TIMEOUT, "waited in vain until {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }

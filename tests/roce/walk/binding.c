@@ -21,7 +21,7 @@ static void resolve_from(const char *source, const char *peer)
     MUST(rdma_bind_addr(id, at(source, 0)));
     int port = rdma_get_src_port(id);
     printf("resolve"), show_address("from", at(source, 0)), show_address("to", at(peer, PORT));
-    int result = rdma_resolve_addr(id, NULL, at(peer, PORT), PATIENCE);
+    int result = rdma_resolve_addr(id, NULL, at(peer, PORT), TIMEOUT);
     show_result("", result);
     if (result == 0)
         show_id(next(clients)), SHOW(rdma_get_src_port(id) == port);
@@ -61,10 +61,10 @@ SCENE(BOTH, binding)
 
     resolve_from("0.0.0.0", own), resolve_from("::", own6), resolve_from(own, own);
     resolve_from("0.0.0.0", own6), resolve_from(own6, own);
-    TRY(rdma_resolve_addr(tcp(), at(own, OTHER_PORT), at(own, PORT), PATIENCE));
+    TRY(rdma_resolve_addr(tcp(), at(own, OTHER_PORT), at(own, PORT), TIMEOUT));
     show_id(next(clients));
-    TRY(rdma_resolve_addr(tcp(), at("192.0.2.99", 0), at(own, PORT), PATIENCE));
-    TRY(rdma_resolve_addr(tcp(), NULL, at("198.51.100.1", PORT), PATIENCE));
+    TRY(rdma_resolve_addr(tcp(), at("192.0.2.99", 0), at(own, PORT), TIMEOUT));
+    TRY(rdma_resolve_addr(tcp(), NULL, at("198.51.100.1", PORT), TIMEOUT));
     show_rest(clients);
 }
 
@@ -73,7 +73,7 @@ SCENE(BOTH, loopback)
     const char *ends[][2] = { { "127.0.0.1", "127.0.0.1" }, { "0.0.0.0", "127.0.0.1" }, { "0.0.0.0", "0.0.0.0" }, { "::", "::1" } };
     for (size_t place = 0; place < sizeof ends / sizeof *ends; place++) {
         Id *id = tcp();
-        TRY(rdma_resolve_addr(id, at(ends[place][0], 0), at(ends[place][1], PORT), PATIENCE));
+        TRY(rdma_resolve_addr(id, at(ends[place][0], 0), at(ends[place][1], PORT), TIMEOUT));
         SHOW(next(clients)->port_num), SHOW(ntohs(rdma_get_dst_port(id)));
     }
 }
@@ -94,7 +94,7 @@ SCENE(BOTH, options)
     end(first);
 
     MUST(OPTION(v6, AFONLY, int, 1) || rdma_bind_addr(v6, at("::", PORT)) || rdma_listen(v6, 1));
-    TRY(rdma_connect(routed(RDMA_PS_TCP, PORT), &(Terms){ .qp_num = 0xabcdef }));
+    TRY(rdma_connect(routed(RDMA_PS_TCP, PORT), &(ConnParam){ .qp_num = 0xabcdef }));
     next(clients);
     TRY(rdma_bind_addr(first = tcp(), at("0.0.0.0", PORT)));
     end(first), end(v6);

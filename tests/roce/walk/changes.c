@@ -19,7 +19,7 @@ static int device_count(void)
 static bool is_usable(const char *ip)
 {
     Id *probe = new_id(NULL, "probe", RDMA_PS_TCP);
-    bool resolves = !rdma_resolve_addr(probe, at(ip, 0), at(ip, PORT), PATIENCE);
+    bool resolves = !rdma_resolve_addr(probe, at(ip, 0), at(ip, PORT), TIMEOUT);
     end(probe);
     return resolves;
 }

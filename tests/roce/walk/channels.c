@@ -6,7 +6,7 @@
 static Id *cause_event(void)
 {
     Id *id = new_id(clients, "client", RDMA_PS_TCP);
-    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE));
+    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT));
     return id;
 }
 
@@ -23,24 +23,24 @@ SCENE(BOTH, descriptors)
         TRY(rdma_get_cm_event(clients, &event));
         SHOW(is_readable(clients, 0)), SHOW(epoll_wait(level, &ready, 1, 0));
         cause_event();
-        SHOW(epoll_wait(edge, &ready, 1, PATIENCE)), SHOW(epoll_wait(level, &ready, 1, 0));
+        SHOW(epoll_wait(edge, &ready, 1, TIMEOUT)), SHOW(epoll_wait(level, &ready, 1, 0));
         puts("a second event, while the first is unread");
         cause_event();
-        SHOW(epoll_wait(edge, &ready, 1, PATIENCE));
-        next(clients), SHOW(is_readable(clients, PATIENCE)), next(clients);
+        SHOW(epoll_wait(edge, &ready, 1, TIMEOUT));
+        next(clients), SHOW(is_readable(clients, TIMEOUT)), next(clients);
     }
 }
 
 SCENE(BOTH, migration)
 {
     Id *id = cause_event();
-    SHOW(is_readable(clients, PATIENCE));
+    SHOW(is_readable(clients, TIMEOUT));
     TRY(rdma_migrate_id(id, servers));
     SHOW(id->channel == servers), SHOW(is_readable(clients, 0)), SHOW(is_readable(servers, 0));
     next(servers);
     TRY(rdma_migrate_id(id, servers));
     TRY(rdma_migrate_id(id, NULL));
-    TRY(rdma_resolve_route(id, PATIENCE));
+    TRY(rdma_resolve_route(id, TIMEOUT));
     show_event(id->event);
     TRY(rdma_migrate_id(id, clients));
     SHOW(!id->event);

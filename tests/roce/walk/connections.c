@@ -4,16 +4,16 @@
 static void connect_and_part(const char *ip)
 {
     Id *listener = listening(RDMA_PS_TCP, ip, PORT), *client = new_id(clients, "client", RDMA_PS_TCP);
-    TRY(rdma_resolve_addr(client, NULL, at(ip, PORT), PATIENCE));
+    TRY(rdma_resolve_addr(client, NULL, at(ip, PORT), TIMEOUT));
     show_id(next(clients)), show_path(client), show_qp(with_qp(client));
-    TRY(rdma_resolve_route(client, PATIENCE));
+    TRY(rdma_resolve_route(client, TIMEOUT));
     show_id(next(clients)), show_path(client);
-    Terms asked = { DATA(56), .responder_resources = 8, .initiator_depth = 4, .flow_control = 1, .retry_count = 5, .rnr_retry_count = 3 };
+    ConnParam asked = { DATA(56), .responder_resources = 8, .initiator_depth = 4, .flow_control = 1, .retry_count = 5, .rnr_retry_count = 3 };
     TRY(rdma_connect(client, &asked));
     Id *server = next(servers);
     show_id(server), show_path(server), show_qp(with_qp(server));
     SHOW(rdma_get_dst_port(server) == rdma_get_src_port(client)), SHOW(server->verbs == client->verbs);
-    TRY(rdma_accept(server, &(Terms){ DATA(196), .responder_resources = 2, .initiator_depth = 1, .rnr_retry_count = 6 }));
+    TRY(rdma_accept(server, &(ConnParam){ DATA(196), .responder_resources = 2, .initiator_depth = 1, .rnr_retry_count = 6 }));
     next(clients), next(servers);
     show_qp(client), show_qp(server);
     SHOW(query(client->qp).dest_qp_num == server->qp->qp_num), SHOW(query(client->qp).sq_psn == query(server->qp).rq_psn);
@@ -43,12 +43,12 @@ SCENE(BOTH, connections)
 
     puts("with counts that are too large");
     client = with_qp(routed(RDMA_PS_TCP, PORT));
-    TRY(rdma_connect(client, &(Terms){ .responder_resources = 200 }));
-    TRY(rdma_connect(client, &(Terms){ .initiator_depth = 200 }));
-    TRY(rdma_connect(client, &(Terms){ .responder_resources = RDMA_MAX_RESP_RES, .initiator_depth = 2, .retry_count = 9, .rnr_retry_count = 9 }));
+    TRY(rdma_connect(client, &(ConnParam){ .responder_resources = 200 }));
+    TRY(rdma_connect(client, &(ConnParam){ .initiator_depth = 200 }));
+    TRY(rdma_connect(client, &(ConnParam){ .responder_resources = RDMA_MAX_RESP_RES, .initiator_depth = 2, .retry_count = 9, .rnr_retry_count = 9 }));
     server = with_qp(next(servers));
-    TRY(rdma_accept(server, &(Terms){ .responder_resources = 200 }));
-    TRY(rdma_accept(server, &(Terms){ .responder_resources = RDMA_MAX_RESP_RES, .initiator_depth = RDMA_MAX_INIT_DEPTH, .rnr_retry_count = 9 }));
+    TRY(rdma_accept(server, &(ConnParam){ .responder_resources = 200 }));
+    TRY(rdma_accept(server, &(ConnParam){ .responder_resources = RDMA_MAX_RESP_RES, .initiator_depth = RDMA_MAX_INIT_DEPTH, .rnr_retry_count = 9 }));
     next(clients), next(servers), show_qp(client), show_qp(server);
 }
 
@@ -67,7 +67,7 @@ SCENE(BOTH, refusals)
     TRY(rdma_reject(server, pattern, 148));
     next(clients);
     TRY(rdma_reject(server, NULL, 0));
-    TRY(rdma_accept(server, &(Terms){ .qp_num = 0xabcdef }));
+    TRY(rdma_accept(server, &(ConnParam){ .qp_num = 0xabcdef }));
 
     puts("a request that is destroyed");
     MUST(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), NULL));
@@ -75,7 +75,7 @@ SCENE(BOTH, refusals)
 
     puts("an accept that fails");
     MUST(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), NULL));
-    TRY(rdma_accept(server = with_qp(request()), &(Terms){ DATA(197) }));
+    TRY(rdma_accept(server = with_qp(request()), &(ConnParam){ DATA(197) }));
     next(clients), show_state(server);
 
     puts("a client that gives up");
@@ -100,8 +100,8 @@ SCENE(BOTH, refusals)
     clients = rdma_create_event_channel();
     MUST(rdma_resolve_addr(client = new_id(clients, "client", RDMA_PS_TCP), NULL, at("192.0.2.99", PORT), 10));
     end(client);
-    MUST(rdma_resolve_addr(client = new_id(clients, "client", RDMA_PS_TCP), NULL, at(own, PORT), PATIENCE));
-    SHOW(is_readable(clients, PATIENCE)), end(client), SHOW(is_readable(clients, 0));
+    MUST(rdma_resolve_addr(client = new_id(clients, "client", RDMA_PS_TCP), NULL, at(own, PORT), TIMEOUT));
+    SHOW(is_readable(clients, TIMEOUT)), end(client), SHOW(is_readable(clients, 0));
     show_rest(clients);
 }
 
@@ -127,8 +127,8 @@ SCENE(BOTH, delays)
 
     MUST(rdma_bind_addr(narrow, at(own, OTHER_PORT)) || rdma_listen(narrow, 1));
     Id *first = with_qp(routed(RDMA_PS_TCP, OTHER_PORT)), *second = with_qp(routed(RDMA_PS_TCP, OTHER_PORT));
-    MUST(rdma_connect(first, &(Terms){ DATA(1) }) || !is_readable(crowded, PATIENCE));
-    MUST(rdma_connect(second, &(Terms){ DATA(2) }));
+    MUST(rdma_connect(first, &(ConnParam){ DATA(1) }) || !is_readable(crowded, TIMEOUT));
+    MUST(rdma_connect(second, &(ConnParam){ DATA(2) }));
     puts("a full backlog refuses nobody, and the resent request gets in");
     show_rest(clients), next(crowded), next(crowded);
 

@@ -6,15 +6,15 @@ SCENE(BOTH, lookups)
     listening(RDMA_PS_UDP, own, PORT);
     Id *client = with_qp(routed(RDMA_PS_UDP, PORT)), *server;
     show_id(client), show_qp(client), show_step(client, IBV_QPS_INIT);
-    TRY(rdma_connect(client, &(Terms){ DATA(180) }));
+    TRY(rdma_connect(client, &(ConnParam){ DATA(180) }));
     show_id(server = next(servers)), show_qp(with_qp(server));
-    TRY(rdma_accept(server, &(Terms){ DATA(136) }));
+    TRY(rdma_accept(server, &(ConnParam){ DATA(136) }));
     next(clients), show_rest(servers);
     TRY(rdma_disconnect(client));
     show_state(client);
 
     MUST(rdma_connect(routed(RDMA_PS_UDP, PORT), NULL));
-    TRY(rdma_accept(request(), &(Terms){ .qp_num = 0xabcdef }));
+    TRY(rdma_accept(request(), &(ConnParam){ .qp_num = 0xabcdef }));
     next(clients);
     MUST(rdma_connect(routed(RDMA_PS_UDP, PORT), NULL));
     TRY(rdma_reject(server = request(), pattern, 137));
@@ -24,7 +24,7 @@ SCENE(BOTH, lookups)
     end(request()), next(clients);
     MUST(rdma_connect(routed(RDMA_PS_UDP, CLOSED_PORT), NULL));
     next(clients);
-    TRY(rdma_connect(routed(RDMA_PS_UDP, PORT), &(Terms){ DATA(181) }));
+    TRY(rdma_connect(routed(RDMA_PS_UDP, PORT), &(ConnParam){ DATA(181) }));
 }
 
 static Id *member(const char *ip)
@@ -70,7 +70,7 @@ SCENE(BOTH, multicast)
 
     puts("after resolving the group's address");
     Id *resolved = new_id(clients, "resolved", RDMA_PS_UDP);
-    TRY(rdma_resolve_addr(resolved, at(own, 0), group, PATIENCE));
+    TRY(rdma_resolve_addr(resolved, at(own, 0), group, TIMEOUT));
     show_id(next(clients));
     TRY(rdma_join_multicast(resolved, group, "resolved"));
     next(clients);

@@ -17,7 +17,7 @@ SCENE(BOTH, differences)
     printf("FLUSH rights: %x\n", query(client->qp).qp_access_flags & FLUSH_ACCESS);
     printf("P_Key: %x\n", client->route.addr.addr.ibaddr.pkey);
 
-    MUST(rdma_connect(client = routed(RDMA_PS_TCP, PORT), &(Terms){ .qp_num = 0xabcdef }));
+    MUST(rdma_connect(client = routed(RDMA_PS_TCP, PORT), &(ConnParam){ .qp_num = 0xabcdef }));
     MUST(rdma_accept(server = with_qp(request()), NULL));
     await(clients, RDMA_CM_EVENT_CONNECT_RESPONSE);
     server->context = "disconnected before the RTU";
@@ -34,10 +34,10 @@ SCENE(BOTH, differences)
     printf("CONNECT_ERROR's status: %d\n", take(client->channel)->status);
 
     Channel *channel = rdma_create_event_channel();
-    MUST(rdma_resolve_addr(new_id(channel, "to loopback", RDMA_PS_TCP), NULL, at("127.0.0.1", PORT), PATIENCE));
+    MUST(rdma_resolve_addr(new_id(channel, "to loopback", RDMA_PS_TCP), NULL, at("127.0.0.1", PORT), TIMEOUT));
     id = next(channel);
     printf("loopback:"), show_address("peer", rdma_get_peer_addr(id)), putchar('\n');
-    MUST(rdma_resolve_addr(new_id(channel, "from loopback", RDMA_PS_TCP), at("127.0.0.1", 0), at(own, PORT), PATIENCE));
+    MUST(rdma_resolve_addr(new_id(channel, "from loopback", RDMA_PS_TCP), at("127.0.0.1", 0), at(own, PORT), TIMEOUT));
     next(channel);
 
     MUST(rdma_bind_addr(id = new_id(channel, "member", RDMA_PS_UDP), at(own6, 0)));

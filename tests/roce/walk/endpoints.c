@@ -53,7 +53,7 @@ static Id *endpoint(char *name, int flags, const char *port)
 
 static void *call(void *client)
 {
-    MUST(rdma_connect(client, &(Terms){ DATA(9) }));
+    MUST(rdma_connect(client, &(ConnParam){ DATA(9) }));
     return NULL;
 }
 
@@ -65,7 +65,7 @@ SCENE(BOTH, endpoints)
     TRY(rdma_get_request(listener, &server));
     server->context = "server";
     show_event(server->event), show_state(server), SHOW(server->channel == listener->channel), SHOW(!listener->event);
-    TRY(rdma_accept(server, &(Terms){ DATA(7) }));
+    TRY(rdma_accept(server, &(ConnParam){ DATA(7) }));
     MUST(pthread_join(caller, NULL));
     show_event(server->event), show_event(client->event), show_qp(client), show_qp(server);
     MUST(rdma_migrate_id(client, clients) || rdma_disconnect(client));
@@ -82,11 +82,11 @@ SCENE(BOTH, endpoints)
 
     Id *id = new_id(NULL, "synchronous", RDMA_PS_UDP);
     TRY(rdma_migrate_id(id, NULL));
-    TRY(rdma_resolve_addr(id, NULL, at(own, CLOSED_PORT), PATIENCE));
+    TRY(rdma_resolve_addr(id, NULL, at(own, CLOSED_PORT), TIMEOUT));
     show_event(id->event);
     TRY(rdma_join_multicast(id, at("239.1.2.3", 0), "synchronous"));
     show_event(id->event);
-    TRY(rdma_resolve_route(id, PATIENCE));
+    TRY(rdma_resolve_route(id, TIMEOUT));
     show_event(id->event);
     TRY(rdma_connect(id, NULL));
     show_event(id->event);

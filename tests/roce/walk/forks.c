@@ -39,7 +39,7 @@ static void start_anew(int port)
 static void be_a_child(Id *listener, Id *client, Id *server)
 {
     struct rdma_cm_event *event;
-    alarm(PATIENCE / 1000);
+    alarm(TIMEOUT / 1000);
     require_no_device_node();
     FAILS(EINVAL, rdma_disconnect(client)), FAILS(EINVAL, rdma_listen(listener, 1));
     FAILS(EINVAL, rdma_get_cm_event(servers, &event));
@@ -72,7 +72,7 @@ SCENE(ON_REQUEST, forks)
     MUST(is_readable(clients, 0) || is_readable(servers, 0));
 
     MUST(daemon(1, 1));
-    alarm(PATIENCE / 1000);
+    alarm(TIMEOUT / 1000);
     while (getppid() == parent)
         usleep(10000);
     /* A broker takes a moment to notice the exit. */

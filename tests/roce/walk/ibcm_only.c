@@ -50,7 +50,7 @@ SCENE(IBCM_ONLY, listener_migrates_with_a_request)
     Channel *third = rdma_create_event_channel();
     clients = rdma_create_event_channel(), servers = rdma_create_event_channel();
     Id *listener = listening(RDMA_PS_TCP, own, PORT);
-    MUST(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), NULL) || !is_readable(servers, PATIENCE));
+    MUST(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), NULL) || !is_readable(servers, TIMEOUT));
     MUST(rdma_migrate_id(listener, third) || is_readable(servers, 0));
     MUST(rdma_accept(with_qp(take(third)->id), NULL));
     await(clients, RDMA_CM_EVENT_ESTABLISHED), await(third, RDMA_CM_EVENT_ESTABLISHED);
@@ -62,7 +62,7 @@ SCENE(IBCM_ONLY, establishing_too_soon)
     clients = rdma_create_event_channel(), servers = rdma_create_event_channel();
     Id *client = routed(RDMA_PS_TCP, PORT);
     listening(RDMA_PS_TCP, own, PORT);
-    MUST(rdma_connect(client, &(Terms){ .qp_num = 0xabcdef }));
+    MUST(rdma_connect(client, &(ConnParam){ .qp_num = 0xabcdef }));
     INVALID(rdma_establish(client));
     MUST(rdma_accept(with_qp(request()), NULL));
     await(clients, RDMA_CM_EVENT_CONNECT_RESPONSE);
@@ -113,7 +113,7 @@ static void *make_and_destroy(void *verbs)
     for (int round = 0; round < ROUNDS; round++) {
         Channel *channel = round % 2 ? NULL : rdma_create_event_channel();
         Id *id = new_id(channel, "id", RDMA_PS_TCP);
-        MUST(rdma_bind_addr(id, at(own, 0)) || rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE));
+        MUST(rdma_bind_addr(id, at(own, 0)) || rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT));
         verbs = id->verbs;
         end(id);
         if (channel)
@@ -148,7 +148,7 @@ SCENE(ON_REQUEST, forgotten_acknowledgement)
 {
     Id *id = new_id(clients = rdma_create_event_channel(), "id", RDMA_PS_TCP);
     INVALID(rdma_disconnect(id));
-    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE));
+    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT));
     printf("destroying %p\n", (void *)take(clients)->id);
     rdma_destroy_id(id);
 }

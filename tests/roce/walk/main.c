@@ -31,7 +31,7 @@ static bool succeeds(const struct scene *scene)
     int status;
     printf("== %s\n", scene->name);
     if (fork() == 0) {
-        alarm(2 * PATIENCE / 1000);
+        alarm(2 * TIMEOUT / 1000);
         if (scene->audience == BOTH)
             MUST(!(clients = rdma_create_event_channel()) || !(servers = rdma_create_event_channel()));
         scene->play();

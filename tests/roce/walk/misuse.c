@@ -1,7 +1,7 @@
 /* Calls out of order and bad arguments, where Linux's library survives them. */
 #include "walk.h"
 
-#define NUMBER &(Terms){ .qp_num = 0xabcdef }
+#define NUMBER &(ConnParam){ .qp_num = 0xabcdef }
 
 /* It leaves out the calls that the state allows, and those that crash Linux's library. */
 static void misuse(const char *state, Id *id, bool is_bound, bool may_route, bool may_connect)
@@ -10,7 +10,7 @@ static void misuse(const char *state, Id *id, bool is_bound, bool may_route, boo
     if (is_bound)
         TRY(rdma_bind_addr(id, at(own, 0)));
     if (!may_route && id->verbs)
-        TRY(rdma_resolve_route(id, PATIENCE));
+        TRY(rdma_resolve_route(id, TIMEOUT));
     if (!may_connect && id->verbs)
         TRY(rdma_connect(id, NUMBER));
     TRY(rdma_reject(id, NULL, 0));
@@ -21,7 +21,7 @@ static void misuse(const char *state, Id *id, bool is_bound, bool may_route, boo
 static void misuse_past_binding(Id *id)
 {
     TRY(rdma_listen(id, 1));
-    TRY(rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE));
+    TRY(rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT));
 }
 
 SCENE(BOTH, calls_out_of_order)
@@ -35,11 +35,11 @@ SCENE(BOTH, calls_out_of_order)
     show_qp(with_qp(id)), rdma_destroy_qp(id);
     TRY(rdma_accept(id, NUMBER));
     TRY(rdma_disconnect(id));
-    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE));
+    MUST(rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT));
     await(clients, RDMA_CM_EVENT_ADDR_RESOLVED);
     misuse("address resolved", id, true, true, false), misuse_past_binding(id);
     TRY(rdma_resolve_route(id, 0));
-    MUST(rdma_resolve_route(id, PATIENCE));
+    MUST(rdma_resolve_route(id, TIMEOUT));
     await(clients, RDMA_CM_EVENT_ROUTE_RESOLVED);
     misuse("route resolved", id, true, false, true), misuse_past_binding(id);
     TRY(rdma_accept(id, NUMBER));
@@ -67,9 +67,9 @@ SCENE(BOTH, bad_arguments)
     TRY(rdma_create_id(clients, &other, NULL, 0x7777));
     TRY(rdma_bind_addr(id, NULL));
     TRY(rdma_bind_addr(id, (struct sockaddr *)&strange));
-    TRY(rdma_resolve_addr(id, NULL, NULL, PATIENCE));
-    TRY(rdma_resolve_addr(id, NULL, (struct sockaddr *)&strange, PATIENCE));
-    TRY(rdma_resolve_addr(id, at(own6, 0), at(own, PORT), PATIENCE));
+    TRY(rdma_resolve_addr(id, NULL, NULL, TIMEOUT));
+    TRY(rdma_resolve_addr(id, NULL, (struct sockaddr *)&strange, TIMEOUT));
+    TRY(rdma_resolve_addr(id, at(own6, 0), at(own, PORT), TIMEOUT));
     TRY(rdma_join_multicast(id, NULL, NULL));
     TRY(rdma_leave_multicast(id, NULL));
     TRY(rdma_set_local_ece(id, NULL));
@@ -79,10 +79,10 @@ SCENE(BOTH, bad_arguments)
         puts(rdma_event_str(kind));
 
     listening(RDMA_PS_TCP, own, PORT);
-    TRY(rdma_connect(id = with_qp(routed(RDMA_PS_TCP, PORT)), &(Terms){ DATA(57) }));
-    TRY(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), &(Terms){ DATA(255) }));
+    TRY(rdma_connect(id = with_qp(routed(RDMA_PS_TCP, PORT)), &(ConnParam){ DATA(57) }));
+    TRY(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), &(ConnParam){ DATA(255) }));
     show_state(id), show_rest(servers);
-    TRY(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), &(Terms){ .private_data_len = 20 }));
+    TRY(rdma_connect(with_qp(routed(RDMA_PS_TCP, PORT)), &(ConnParam){ .private_data_len = 20 }));
     show_event(event = take(servers));
     TRY(rdma_reject(event->id, NULL, 20));
     next(clients);

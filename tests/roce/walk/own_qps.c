@@ -17,8 +17,8 @@ static void show_ece(Id *id)
 static void connect_numbers(uint32_t client_qp, uint32_t server_qp)
 {
     Id *client = routed(RDMA_PS_TCP, PORT), *server;
-    TRY(rdma_connect(client, &(Terms){ .qp_num = client_qp, .srq = 1 }));
-    TRY(rdma_accept(server = next(servers), &(Terms){ .qp_num = server_qp, .srq = 1 }));
+    TRY(rdma_connect(client, &(ConnParam){ .qp_num = client_qp, .srq = 1 }));
+    TRY(rdma_accept(server = next(servers), &(ConnParam){ .qp_num = server_qp, .srq = 1 }));
     next(clients);
     TRY(rdma_establish(client));
     next(servers);
@@ -32,7 +32,7 @@ SCENE(BOTH, own_queue_pairs)
     Id *client = routed(RDMA_PS_TCP, PORT), *server;
     struct ibv_qp *qp = own_qp(client, IBV_QPT_RC);
     show_step(client, IBV_QPS_INIT);
-    TRY(rdma_connect(client, &(Terms){ .qp_num = qp->qp_num, .responder_resources = 4, .initiator_depth = 2, .retry_count = 7 }));
+    TRY(rdma_connect(client, &(ConnParam){ .qp_num = qp->qp_num, .responder_resources = 4, .initiator_depth = 2, .retry_count = 7 }));
     show_steps(server = next(servers));
     post(with_qp(server), false);
     TRY(rdma_accept(server, NULL));
@@ -53,7 +53,7 @@ SCENE(BOTH, own_queue_pairs)
     show_rest(servers), show_rest(clients);
 
     puts("a response that is refused");
-    MUST(rdma_connect(client = routed(RDMA_PS_TCP, PORT), &(Terms){ .qp_num = 0xabcd01 }));
+    MUST(rdma_connect(client = routed(RDMA_PS_TCP, PORT), &(ConnParam){ .qp_num = 0xabcd01 }));
     MUST(rdma_accept(server = with_qp(request()), NULL));
     TRY(rdma_reject(next(clients), pattern, 3));
     next(servers), show_state(server), show_rest(clients);
@@ -70,10 +70,10 @@ SCENE(BOTH, vendor_options)
     TRY(rdma_set_local_ece(client, &(struct ibv_ece){ 0 }));
     TRY(rdma_set_local_ece(client, &(struct ibv_ece){ 0x123456, 7, 1 }));
     TRY(rdma_set_local_ece(client, &(struct ibv_ece){ 0x123456, 0xf00f, 0 }));
-    MUST(rdma_connect(client, &(Terms){ .qp_num = 0xabcd01 }));
+    MUST(rdma_connect(client, &(ConnParam){ .qp_num = 0xabcd01 }));
     show_ece(server = request());
     TRY(rdma_set_local_ece(server, &(struct ibv_ece){ 0x123456, 0x000f, 0 }));
-    MUST(rdma_accept(server, &(Terms){ .qp_num = 0xabcd02 }));
+    MUST(rdma_accept(server, &(ConnParam){ .qp_num = 0xabcd02 }));
     show_ece(next(clients));
 
     MUST(rdma_connect(client = with_qp(routed(RDMA_PS_TCP, PORT)), NULL));
@@ -138,9 +138,9 @@ static void connect_as(enum ibv_qp_type client_type, enum ibv_qp_type server_typ
     MUST(rdma_create_ep(&listener, &passive, NULL, NULL) || rdma_create_ep(&client, &active, NULL, NULL));
     listener->context = "listener", client->context = "client";
     MUST(rdma_migrate_id(listener, servers) || rdma_migrate_id(client, clients) || rdma_listen(listener, 1));
-    MUST(rdma_connect(client, &(Terms){ .qp_num = 0xab0000 + port, .responder_resources = 2, .initiator_depth = 4, .retry_count = 5, .rnr_retry_count = 3 }));
+    MUST(rdma_connect(client, &(ConnParam){ .qp_num = 0xab0000 + port, .responder_resources = 2, .initiator_depth = 4, .retry_count = 5, .rnr_retry_count = 3 }));
     show_id(server = next(servers)), show_steps(server);
-    MUST(rdma_accept(server, &(Terms){ .qp_num = 0xac0000 + port, .responder_resources = 2, .initiator_depth = 1, .rnr_retry_count = 6 }));
+    MUST(rdma_accept(server, &(ConnParam){ .qp_num = 0xac0000 + port, .responder_resources = 2, .initiator_depth = 1, .rnr_retry_count = 6 }));
     show_steps(next(clients));
     MUST(rdma_establish(client));
     next(servers);

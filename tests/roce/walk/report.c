@@ -80,7 +80,7 @@ static void show_handle(const struct ibv_ah_attr *handle)
 
 void show_event(const struct rdma_cm_event *event)
 {
-    const Terms *terms = &event->param.conn;
+    const ConnParam *terms = &event->param.conn;
     const unsigned char *data = terms->private_data;
     int sent = 0;
     printf("%s: %s status=%d", (char *)event->id->context, rdma_event_str(event->event) + strlen("RDMA_CM_EVENT_"), event->status);

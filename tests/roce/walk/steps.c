@@ -31,7 +31,7 @@ static struct rdma_cm_event *take_within(Channel *channel, int milliseconds)
 
 struct rdma_cm_event *take(Channel *channel)
 {
-    struct rdma_cm_event *event = take_within(channel, PATIENCE);
+    struct rdma_cm_event *event = take_within(channel, TIMEOUT);
     if (!event)
         errx(1, "no event came");
     if (event->listen_id) {
@@ -63,7 +63,7 @@ Id *next(Channel *channel)
 void settle(void)
 {
     Id *probe = route(new_id(rdma_create_event_channel(), "probe", RDMA_PS_TCP), own, CLOSED_PORT);
-    MUST(rdma_connect(probe, &(Terms){ .qp_num = 0xfffff0 }));
+    MUST(rdma_connect(probe, &(ConnParam){ .qp_num = 0xfffff0 }));
     await(probe->channel, RDMA_CM_EVENT_REJECTED);
     end(probe);
     usleep(20000);
@@ -94,9 +94,9 @@ Id *listening(enum rdma_port_space space, const char *ip, int port)
 
 Id *route(Id *id, const char *ip, int port)
 {
-    MUST(rdma_resolve_addr(id, NULL, at(ip, port), PATIENCE));
+    MUST(rdma_resolve_addr(id, NULL, at(ip, port), TIMEOUT));
     await(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
-    MUST(rdma_resolve_route(id, PATIENCE));
+    MUST(rdma_resolve_route(id, TIMEOUT));
     await(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
     return id;
 }

@@ -96,7 +96,7 @@ SCENE(IBCM_ONLY, migrating_waits_for_no_event_of_the_new_channel)
         pthread_t reader;
         Id *id = new_id(clients, "id", RDMA_PS_TCP);
         MUST(pthread_create(&reader, NULL, hold_an_event, servers));
-        MUST(rdma_resolve_addr(id, NULL, at(own, PORT), PATIENCE) || !is_readable(clients, PATIENCE));
+        MUST(rdma_resolve_addr(id, NULL, at(own, PORT), TIMEOUT) || !is_readable(clients, TIMEOUT));
         MUST(rdma_migrate_id(id, servers) || sem_post(&may_acknowledge) || pthread_join(reader, NULL));
         end(id);
     }

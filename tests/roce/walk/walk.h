@@ -16,7 +16,7 @@
 
 typedef struct rdma_cm_id Id;
 typedef struct rdma_event_channel Channel;
-typedef struct rdma_conn_param Terms;
+typedef struct rdma_conn_param ConnParam;
 
 #define MUST(call) ((call) ? err(1, "%s:%d: %s", __func__, __LINE__, #call) : (void)0)
 #define FAILS(code, call) (errno = 0, (call) == -1 && errno == code ? (void)0 : err(1, "%s is not -1 with %s", #call, #code))
@@ -29,7 +29,7 @@ typedef struct rdma_conn_param Terms;
 #define DATA(length) .private_data = pattern, .private_data_len = length
 
 /* Milliseconds. It only turns a hang into a failure. */
-enum { PATIENCE = 30000 };
+enum { TIMEOUT = 30000 };
 /* Outside the range from which ports are picked. */
 enum { PORT = 7001, OTHER_PORT, CLOSED_PORT };
 /* Two access rights that only the scene "differences" shows. */

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use ibcm_cm_core::{Acceptance, Link, LocalPort, PortId, Proposal, ReadDepths, Transmit, Via};
+use ibcm_cm_core::{Link, LocalPort, PortId, ReadDepths, RepParams, ReqParams, Transmit, Via};
 use ibcm_mad::cm::{Ece, Message, Transport};
 use ibcm_mad::port::MadAddress;
 use ibcm_mad::{
@@ -86,8 +86,8 @@ pub fn link(from: u8, to: u8, mtu: Mtu) -> Link {
     }
 }
 
-pub fn proposal(qpn: Qpn, depths: ReadDepths, max_cm_retries: u8) -> Proposal {
-    Proposal {
+pub fn proposal(qpn: Qpn, depths: ReadDepths, max_cm_retries: u8) -> ReqParams {
+    ReqParams {
         service_id: ServiceId(1),
         transport: Transport::ReliableConnected,
         ece: Ece::default(),
@@ -105,8 +105,8 @@ pub fn proposal(qpn: Qpn, depths: ReadDepths, max_cm_retries: u8) -> Proposal {
     }
 }
 
-pub fn acceptance(qpn: Qpn) -> Acceptance {
-    Acceptance {
+pub fn acceptance(qpn: Qpn) -> RepParams {
+    RepParams {
         ece: Ece::default(),
         qpn,
         rnr_retry_count: 4,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, Recovery, State};
+use ibcm_cm_core::{Choices, Endpoint, Event, Incoming, ReadDepths, ResendPolicy, State};
 use ibcm_mad::cm::{Answered, Message, RejectReason};
 use ibcm_mad::{CommId, Mtu, Qpn};
 
@@ -58,8 +58,8 @@ impl Host {
     }
 
     /// A quarter of the hosts resend as Linux does. The search has none of those.
-    fn recovery(&self) -> Recovery {
-        if self.number % 4 == 3 { Recovery::Plain } else { Recovery::Quick }
+    fn resend_policy(&self) -> ResendPolicy {
+        if self.number % 4 == 3 { ResendPolicy::Announced } else { ResendPolicy::Early }
     }
 
     fn next_qpn(&mut self) -> Qpn {
@@ -77,14 +77,14 @@ impl Host {
         let qpn = self.next_qpn();
         let proposal = fabric::proposal(qpn, depths, resends);
         let link = fabric::link(self.number, to, mtu);
-        let id = self.endpoint.connect_with(now, &mut { link }, &proposal, self.recovery());
+        let id = self.endpoint.connect_with(now, &mut { link }, &proposal, self.resend_policy());
         self.sessions.insert(id, Session::new(true, to, qpn));
         self.collect(now, None, Some(id))
     }
 
     /// Makes any call in any state. One that the state does not allow must fail and do nothing.
     pub fn call(&mut self, now: Instant, id: CommId, call: Call) -> Checked<Output> {
-        let recovery = self.recovery();
+        let resend_policy = self.resend_policy();
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(Output::default()) };
         let endpoint = &mut self.endpoint;
         let next = session.after_call(call);
@@ -106,9 +106,9 @@ impl Host {
         }
         let result = match call {
             Call::Accept | Call::AcceptLess => {
-                endpoint.accept_with(now, id, &fabric::acceptance(session.qpn), recovery)
+                endpoint.accept_with(now, id, &fabric::acceptance(session.qpn), resend_policy)
             }
-            Call::Confirm => endpoint.confirm(now, id),
+            Call::Confirm => endpoint.send_rtu(now, id),
             Call::Notify => endpoint.notify(now, id),
             Call::Reject => endpoint.reject(now, id, RejectReason::Consumer, [0; 148]),
             Call::Disconnect => endpoint.disconnect(now, id),
@@ -310,7 +310,7 @@ impl Host {
                 "no leak: {state:?} is kept"
             );
         }
-        let is_clean = self.endpoint.connection_count() > 0 || self.endpoint.holds_nothing();
+        let is_clean = self.endpoint.connection_count() > 0 || self.endpoint.is_empty();
         ensure!(is_clean, "no leak: a peer key or a timer outlives its connection");
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use ibcm_cm_core::Choices;
 use ibcm_mad::cm::{CmMad, SidrStatus};
 use ibcm_mad::{Pkey, Qpn, ServiceId, Timeout};
-use ibcm_sidr::{Answer, Event, LookupId, Lookups, Question};
+use ibcm_sidr::{Answer, Event, LookupId, LookupParams, Lookups};
 
 use crate::check::Checked;
 use crate::fabric::{self, Packet};
@@ -41,9 +41,14 @@ impl Resolver {
         choices: &mut dyn Choices,
     ) -> LookupId {
         let interval = Timeout::from_exponent(20).duration();
-        let question =
-            Question { service_id, pkey: Pkey::DEFAULT, private_data: [0; 216], interval, resends };
-        let id = self.lookups.ask(now, fabric::via(to), &question, choices);
+        let params = LookupParams {
+            service_id,
+            pkey: Pkey::DEFAULT,
+            private_data: [0; 216],
+            interval,
+            resends,
+        };
+        let id = self.lookups.resolve(now, fabric::via(to), &params, choices);
         self.asked.insert(id, answer_of(to, service_id));
         id
     }

@@ -206,7 +206,7 @@ impl World {
     fn finish(self) -> Checked<Totals> {
         for host in &self.hosts {
             host.check_progress()?;
-            ensure!(host.endpoint.holds_nothing(), "no leak: {:?}", host.endpoint.snapshots());
+            ensure!(host.endpoint.is_empty(), "no leak: {:?}", host.endpoint.snapshots());
         }
         self.resolvers.iter().try_for_each(Resolver::check_ended)?;
         Ok(self.totals)

@@ -3,7 +3,7 @@
 use ibcm::datapath::{CompletionQueue, Operation, QueuePair, SharedReceiveQueue};
 use ibcm::{Access, QueueSizes};
 use ibcm_test_kit::allocator::{Counting, allocations};
-use ibcm_tests::{PATIENCE, both, listen, options, queued_pair, soft};
+use ibcm_tests::{TIMEOUT, both, listen, options, queued_pair, soft};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -39,10 +39,10 @@ fn no_kind_of_request_allocates() {
         batch.send_inline(b"inline", ()).unwrap();
         batch.send(ours.take().unwrap(), ()).unwrap().immediate(1);
         batch.submit().unwrap();
-        (0..2).for_each(|_| far.next_completion(PATIENCE).unwrap().status.unwrap());
+        (0..2).for_each(|_| far.next_completion(TIMEOUT).unwrap().status.unwrap());
         far.batch().send_and_invalidate((), returned.remote().key(), ()).unwrap();
-        far.next_completion(PATIENCE).unwrap().status.unwrap();
-        (0..8).for_each(|_| near.next_completion(PATIENCE).unwrap().status.unwrap());
+        far.next_completion(TIMEOUT).unwrap().status.unwrap();
+        (0..8).for_each(|_| near.next_completion(TIMEOUT).unwrap().status.unwrap());
     });
     assert_eq!(count, 0);
 }
@@ -70,8 +70,8 @@ fn neither_a_poster_nor_a_shared_receive_queue_allocates() {
         for poster in &mut posters {
             shared.post_recv(pool.take().unwrap(), ()).unwrap();
             poster.post(Operation::Send, (), ()).unwrap();
-            poster.wait(PATIENCE).unwrap().unwrap().status.unwrap();
-            completions.wait(PATIENCE).unwrap();
+            poster.wait(TIMEOUT).unwrap().unwrap().status.unwrap();
+            completions.wait(TIMEOUT).unwrap();
             completions.poll().next().unwrap().status.unwrap();
         }
     });

@@ -12,7 +12,7 @@ use ibcm::testing::Network;
 use ibcm::tokio::{Connection, Datagram, Listener};
 use ibcm::{Access, Address, ErrorKind, Options, Remote, Stack};
 use ibcm_tests::cancel::cut;
-use ibcm_tests::{PATIENCE, builder, eventually, nodes, options, pattern, soft};
+use ibcm_tests::{TIMEOUT, builder, eventually, nodes, options, pattern, soft};
 use tokio::task::{JoinSet, spawn_blocking, yield_now};
 use tokio::{join, runtime};
 
@@ -22,7 +22,7 @@ fn runtime() -> runtime::Runtime {
 
 /// Runs a test on one thread, where any blocking call would hold up the peer too.
 pub fn run(test: impl Future<Output = ()>) {
-    runtime().block_on(async { tokio::time::timeout(PATIENCE, test).await }).expect("it hung");
+    runtime().block_on(async { tokio::time::timeout(TIMEOUT, test).await }).expect("it hung");
 }
 
 pub async fn listen(stack: &Stack, options: &Options) -> (Listener, Address) {
@@ -363,8 +363,8 @@ fn a_client_that_never_confirms_is_given_up_with_nobody_waiting() {
         let (listener, address) = listen(&soft(), &brief).await;
         let channel = stack.event_channel();
         let id = channel.create_id().unwrap();
-        id.resolve_address(address, PATIENCE).and_then(|()| channel.next_event()).unwrap();
-        id.resolve_route(PATIENCE).and_then(|()| channel.next_event()).unwrap();
+        id.resolve_address(address, TIMEOUT).and_then(|()| channel.next_event()).unwrap();
+        id.resolve_route(TIMEOUT).and_then(|()| channel.next_event()).unwrap();
         id.connect(&parameters).unwrap();
         let server = listener.accept().await.unwrap();
         while server.is_open() {

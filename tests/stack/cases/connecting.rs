@@ -7,7 +7,7 @@ use std::time::Duration;
 use ibcm::cm::Dropped;
 use ibcm::mad::port::{Faults, FaultyPort};
 use ibcm::{Devices, ErrorKind, Mtu, RejectReason, SoftConfig};
-use ibcm_tests::{PATIENCE, both, connect, eventually, listen, options, pair, pattern, soft};
+use ibcm_tests::{TIMEOUT, both, connect, eventually, listen, options, pair, pattern, soft};
 
 #[test]
 fn private_data_arrives_both_ways_at_its_limits() {
@@ -121,7 +121,7 @@ fn requests_beyond_the_backlog_are_dropped_and_all_connect_in_the_end() {
         let clients: Vec<_> =
             (0..8).map(|_| scope.spawn(|| stack.connect_with(address, &quick))).collect();
         eventually(|| server.counters().mads.dropped(Dropped::BacklogFull) >= 7);
-        let accepted: Vec<_> = (0..8).map(|_| listener.accept_timeout(PATIENCE).unwrap()).collect();
+        let accepted: Vec<_> = (0..8).map(|_| listener.accept_timeout(TIMEOUT).unwrap()).collect();
         let connected = clients.into_iter().filter_map(|client| client.join().unwrap().ok());
         assert_eq!(connected.count(), accepted.len());
     });
@@ -140,7 +140,7 @@ fn a_port_number_is_held_until_its_listener_is_dropped() {
 fn either_end_may_disconnect_and_the_other_needs_no_call_to_confirm() {
     let (client, server) = pair();
     client.close().unwrap();
-    assert!(server.wait_closed(PATIENCE));
+    assert!(server.wait_closed(TIMEOUT));
     let (client, server) = pair();
     server.close().unwrap();
     assert_eq!(client.send(b"late").unwrap_err().kind(), ErrorKind::Closed);
@@ -185,13 +185,13 @@ fn threads_connect_and_drop_in_waves_and_nothing_is_left() {
 fn a_server_that_leaves_before_the_client_has_confirmed_has_disconnected_and_not_refused() {
     let (stack, listener) = (soft(), listen(&soft(), &options().early_resends(false)));
     // No resend comes to the rescue.
-    let patient = options().resend_interval(PATIENCE).early_resends(false);
+    let patient = options().resend_interval(TIMEOUT).early_resends(false);
     for _ in 0..20 {
         let (client, ()) = both(
             || stack.connect_with(listener.addresses()[0], &patient).unwrap(),
             || drop(listener.accept().unwrap()),
         );
-        assert_eq!(client.recv_timeout(PATIENCE / 4).unwrap(), None);
+        assert_eq!(client.recv_timeout(TIMEOUT / 4).unwrap(), None);
     }
 }
 

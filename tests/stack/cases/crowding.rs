@@ -7,7 +7,7 @@ use std::sync::{Barrier, mpsc};
 use std::thread;
 
 use ibcm::{Devices, SoftConfig, Stack, Stream};
-use ibcm_tests::{PATIENCE, both, connect, listen, options, pattern};
+use ibcm_tests::{TIMEOUT, both, connect, listen, options, pattern};
 
 const DEVICES: usize = 8;
 const STREAMS: usize = 64;
@@ -56,7 +56,7 @@ impl Drop for Stopper<'_> {
 fn a_crowd_of_streams_arrives_whole_and_new_connects_lose_no_message() {
     let (server, clients) = (cramped(), [(); DEVICES].map(|()| cramped()));
     // A loaded machine must not look like a dead peer.
-    let options = options().ack_timeout(PATIENCE / 8);
+    let options = options().ack_timeout(TIMEOUT / 8);
     let listener = listen(&server, &options);
     let open = |number: usize| {
         both(
@@ -88,11 +88,11 @@ fn a_crowd_of_streams_arrives_whole_and_new_connects_lose_no_message() {
                 assert_eq!(written, read, "stream {number}");
             });
         }
-        (0..STREAMS).for_each(|_| first_blocks.recv_timeout(PATIENCE).unwrap());
+        (0..STREAMS).for_each(|_| first_blocks.recv_timeout(TIMEOUT).unwrap());
 
         // Nothing is resent in time, so one lost message fails the test.
         let (newcomer, once) =
-            (cramped(), options.clone().resend_interval(PATIENCE).early_resends(false));
+            (cramped(), options.clone().resend_interval(TIMEOUT).early_resends(false));
         for _ in 0..LATE_CONNECTS {
             connect(&newcomer, &listener, &once);
         }

@@ -9,7 +9,7 @@ use ibcm::mad::cm::SidrStatus;
 use ibcm::mad::port::{Faults, FaultyPort};
 use ibcm::mad::{QpState, Qpn};
 use ibcm::{Datagram, ErrorKind, Gid, IbAddress, Options, PortSpace};
-use ibcm_tests::{PATIENCE, both, eventually, options, pattern, receive, soft};
+use ibcm_tests::{TIMEOUT, both, eventually, options, pattern, receive, soft};
 
 fn bound(options: &Options) -> Datagram {
     Datagram::bind_with(&soft(), "0.0.0.0:0", options).unwrap()
@@ -152,7 +152,7 @@ fn a_shutdown_ends_a_wait_for_a_datagram() {
 fn ids_look_up_accept_and_refuse_with_private_data() {
     let stack = soft();
     let channel = stack.event_channel();
-    let next = || channel.next_event_timeout(PATIENCE).unwrap().unwrap().kind;
+    let next = || channel.next_event_timeout(TIMEOUT).unwrap().unwrap().kind;
     let kind = IdKind::from(PortSpace::Udp);
     assert_eq!(kind.qp_type, QpType::Datagram);
     let listener = channel.create_id_of(kind).unwrap();
@@ -160,9 +160,9 @@ fn ids_look_up_accept_and_refuse_with_private_data() {
     assert_eq!(listener.qp_attributes(QpState::Init).unwrap().qkey, Some(0x0123_4567));
     for accepts in [true, false] {
         let (client, mut parameters) = (channel.create_id_of(kind).unwrap(), Parameters::default());
-        client.resolve_address(listener.local_address().unwrap(), PATIENCE).unwrap();
+        client.resolve_address(listener.local_address().unwrap(), TIMEOUT).unwrap();
         next();
-        client.resolve_route(PATIENCE).unwrap();
+        client.resolve_route(TIMEOUT).unwrap();
         next();
         parameters.private_data = vec![1; 181];
         assert!(client.connect(&parameters).unwrap_err().to_string().contains("limit of 180"));
@@ -189,9 +189,9 @@ fn leaving_discards_the_event_of_the_join() {
     let (stack, group) = (soft(), any_group());
     let channel = stack.event_channel();
     let id = channel.create_id_of(PortSpace::Udp.into()).unwrap();
-    assert_eq!(id.join(group, PATIENCE).unwrap_err().kind(), ErrorKind::WrongState);
-    id.bind((stack.addresses()[0], 0)).and_then(|()| id.join(group, PATIENCE)).unwrap();
-    assert_eq!(id.join_send_only(group, PATIENCE).unwrap_err().kind(), ErrorKind::AddressInUse);
+    assert_eq!(id.join(group, TIMEOUT).unwrap_err().kind(), ErrorKind::WrongState);
+    id.bind((stack.addresses()[0], 0)).and_then(|()| id.join(group, TIMEOUT)).unwrap();
+    assert_eq!(id.join_send_only(group, TIMEOUT).unwrap_err().kind(), ErrorKind::AddressInUse);
     id.leave(group).unwrap();
     assert!(channel.next_event_timeout(Duration::ZERO).unwrap().is_none());
 }

@@ -11,7 +11,7 @@ use ibcm::datapath::{Kind, WcStatus};
 use ibcm::mad::port::{Envelope, MadPort};
 use ibcm::testing::Network;
 use ibcm::{Access, Connection, ErrorKind, Options, QueueSizes, Queues, Remote, Stack};
-use ibcm_tests::{PATIENCE, both, builder, connect, eventually, listen, options, pair, soft};
+use ibcm_tests::{TIMEOUT, both, builder, connect, eventually, listen, options, pair, soft};
 
 const RTU: u8 = 0x14;
 const DREQ: u8 = 0x15;
@@ -60,10 +60,10 @@ fn an_idle_connection_of_any_kind_reports_a_dead_peer_only_with_keepalive() {
     let [own_buffers, _kept] = queued(&near.stack(), &far.stack(), &probing);
     server.wait_confirmed().unwrap();
     far.kill();
-    for end in [client.wait_ended(PATIENCE), server.wait_ended(PATIENCE)] {
+    for end in [client.wait_ended(TIMEOUT), server.wait_ended(TIMEOUT)] {
         assert_eq!(end.unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
     }
-    let cause = own_buffers.wait_ended(PATIENCE).unwrap_err();
+    let cause = own_buffers.wait_ended(TIMEOUT).unwrap_err();
     assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded));
     assert_eq!(client.recv().unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
     assert!(unaware.is_open());
@@ -84,7 +84,7 @@ fn probes_take_no_slot_of_the_owner_and_neither_lose_nor_reorder_its_completions
         std::thread::sleep(OFTEN * (round % 4));
         for (end, kind) in [(&mut client, Kind::Send), (&mut server, Kind::Receive)] {
             for tag in tags.clone() {
-                let done = end.next_completion(PATIENCE).unwrap();
+                let done = end.next_completion(TIMEOUT).unwrap();
                 assert_eq!((done.tag, done.kind, done.status), (tag, kind, Ok(())));
             }
             assert!(end.poll().next().is_none());
@@ -102,8 +102,8 @@ fn a_failed_request_that_is_merely_polled_ends_the_connection_and_the_peer_is_to
         std::thread::yield_now();
     }
     assert_eq!(client.failure().unwrap().failure(), Some(WcStatus::RnrRetriesExceeded));
-    server.wait_ended(PATIENCE).unwrap();
-    assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
+    server.wait_ended(TIMEOUT).unwrap();
+    assert!(client.wait_closed(TIMEOUT) && server.wait_closed(TIMEOUT));
 }
 
 #[test]
@@ -112,11 +112,11 @@ fn an_error_that_only_the_device_reports_ends_an_idle_connection_with_its_cause(
     let readable = server.domain().expose(8, Access::REMOTE_READ).unwrap();
     let buffer = client.domain().buffer(8).unwrap();
     client.batch().write(buffer, readable.remote(), 0).unwrap();
-    let cause = server.wait_ended(PATIENCE).unwrap_err();
+    let cause = server.wait_ended(TIMEOUT).unwrap_err();
     assert!(cause.to_string().contains("memory that it has no right to"), "{cause}");
-    assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
+    assert!(client.wait_closed(TIMEOUT) && server.wait_closed(TIMEOUT));
     assert_eq!(server.failure().unwrap().kind(), ErrorKind::Transfer);
-    assert_eq!(client.next_completion(PATIENCE).unwrap().status, Err(WcStatus::RemoteAccess));
+    assert_eq!(client.next_completion(TIMEOUT).unwrap().status, Err(WcStatus::RemoteAccess));
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn an_orderly_end_is_no_failure() {
     let (client, server) = pair();
     assert_eq!(server.wait_ended(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
     client.close().unwrap();
-    server.wait_ended(PATIENCE).unwrap();
+    server.wait_ended(TIMEOUT).unwrap();
     assert!(server.failure().is_none());
 }
 
@@ -150,7 +150,7 @@ fn a_polled_receive_establishes_a_connection_whose_rtu_is_lost() {
     }
     server.wait_confirmed().unwrap();
     server.close().unwrap();
-    client.wait_ended(PATIENCE).unwrap();
+    client.wait_ended(TIMEOUT).unwrap();
 }
 
 #[test]
@@ -181,8 +181,8 @@ fn a_graceful_shutdown_resends_until_its_dreq_is_answered() {
     let stack = sieved(move |kind| kind != DREQ || sent.fetch_add(1, Relaxed) >= 2);
     let brisk = options().resend_interval(Duration::from_millis(200));
     let (client, server) = connect(&stack, &listen(&soft(), &options()), &brisk);
-    assert!(stack.shut_down_gracefully(PATIENCE));
-    server.wait_ended(PATIENCE).unwrap();
+    assert!(stack.shut_down_gracefully(TIMEOUT));
+    server.wait_ended(TIMEOUT).unwrap();
     assert_eq!(client.recv().unwrap_err().kind(), ErrorKind::Stopped);
 }
 

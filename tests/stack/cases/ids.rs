@@ -6,11 +6,11 @@ use ibcm::cm::{EventChannel, EventKind, Id, Parameters};
 use ibcm::datapath::{CompletionQueue, QueuePair};
 use ibcm::mad::{QpState, Qpn};
 use ibcm::{ErrorKind, QueueSizes, Stack};
-use ibcm_tests::{PATIENCE, soft};
+use ibcm_tests::{TIMEOUT, soft};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 fn next(channel: &EventChannel) -> EventKind {
-    channel.next_event_timeout(PATIENCE).unwrap().unwrap().kind
+    channel.next_event_timeout(TIMEOUT).unwrap().unwrap().kind
 }
 
 fn is_readable(channel: &EventChannel) -> bool {
@@ -31,9 +31,9 @@ fn routed(stack: &Stack, serving: &EventChannel, asking: &EventChannel) -> (Id, 
     let (listener, client) = (serving.create_id().unwrap(), asking.create_id().unwrap());
     listener.bind((stack.addresses()[0], 0)).unwrap();
     listener.listen(0).unwrap();
-    client.resolve_address(listener.local_address().unwrap(), PATIENCE).unwrap();
+    client.resolve_address(listener.local_address().unwrap(), TIMEOUT).unwrap();
     assert!(matches!(next(asking), EventKind::AddressResolved));
-    client.resolve_route(PATIENCE).unwrap();
+    client.resolve_route(TIMEOUT).unwrap();
     assert!(matches!(next(asking), EventKind::RouteResolved));
     (listener, client)
 }
@@ -87,7 +87,7 @@ fn a_channel_is_readable_exactly_while_an_event_waits() {
     let channel = stack.event_channel();
     let resolving = || {
         let id = channel.create_id().unwrap();
-        id.resolve_address((stack.addresses()[0], 7), PATIENCE).unwrap();
+        id.resolve_address((stack.addresses()[0], 7), TIMEOUT).unwrap();
         id
     };
     assert!(!is_readable(&channel));
@@ -104,7 +104,7 @@ fn a_channel_is_readable_exactly_while_an_event_waits() {
 fn calls_out_of_order_are_errors() {
     let id = soft().event_channel().create_id().unwrap();
     let outcomes = [
-        id.resolve_route(PATIENCE),
+        id.resolve_route(TIMEOUT),
         id.connect(&Parameters::default()),
         id.accept(&Parameters::default()),
         id.reject(&[]),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ibcm::datapath::{Kind, WcStatus};
 use ibcm::{Access, ErrorKind, QueueSizes, Remote};
-use ibcm_tests::{PATIENCE, both, connect, listen, options, pair, pattern, soft};
+use ibcm_tests::{TIMEOUT, both, connect, listen, options, pair, pattern, soft};
 
 #[test]
 fn messages_keep_their_order_and_bounds_when_the_reader_is_behind() {
@@ -43,7 +43,7 @@ fn a_message_that_is_too_long_ends_the_connection_with_its_cause_at_both_ends() 
     let (sending, receiving) = both(|| client.send(&pattern(4097)), || server.recv());
     assert!(sending.is_err());
     assert_eq!(receiving.unwrap_err().failure(), Some(WcStatus::LocalLength));
-    assert!(client.wait_closed(PATIENCE) && server.wait_closed(PATIENCE));
+    assert!(client.wait_closed(TIMEOUT) && server.wait_closed(TIMEOUT));
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_wrong_key_fails_the_write_and_the_peer_learns_of_the_end() {
     let (client, server) = pair();
     let error = client.write(Remote::new(4096, 1, 8), b"intruder").unwrap_err();
     assert_eq!(error.failure(), Some(WcStatus::RemoteAccess));
-    assert!(server.wait_closed(PATIENCE));
+    assert!(server.wait_closed(TIMEOUT));
 }
 
 #[test]
@@ -100,7 +100,7 @@ fn own_buffers_come_back_with_their_tags_even_after_the_end() {
     batch.send(pool.take().unwrap(), 11).unwrap().immediate(7);
     batch.submit().unwrap();
     for tag in [10, 11] {
-        let done = client.next_completion(PATIENCE).unwrap();
+        let done = client.next_completion(TIMEOUT).unwrap();
         assert_eq!((done.tag, done.kind, done.status), (tag, Kind::Send, Ok(())));
     }
     assert_eq!(pool.available(), 2);
@@ -108,10 +108,10 @@ fn own_buffers_come_back_with_their_tags_even_after_the_end() {
 
     let expected = [(0, Ok(()), None), (1, Ok(()), Some(7)), (2, Err(WcStatus::Flushed), None)];
     for expected in expected {
-        let done = server.next_completion(PATIENCE).unwrap();
+        let done = server.next_completion(TIMEOUT).unwrap();
         assert_eq!(((done.tag, done.status, done.immediate), done.buffers.len()), (expected, 1));
     }
-    assert_eq!(server.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(server.next_completion(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed);
 }
 
 #[test]
@@ -125,8 +125,8 @@ fn an_unsignalled_request_that_nothing_followed_comes_back_at_the_end() {
     client.batch().send((), "last").unwrap().unsignalled();
     server.recv().unwrap();
     server.close().unwrap();
-    assert_eq!(client.next_completion(PATIENCE).unwrap().tag, "last");
-    assert_eq!(client.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(client.next_completion(TIMEOUT).unwrap().tag, "last");
+    assert_eq!(client.next_completion(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed);
 }
 
 #[test]

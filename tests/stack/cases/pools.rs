@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ibcm::mad::Qpn;
 use ibcm::{Connection, Listener, Options, QueueSizes, Stack};
-use ibcm_tests::{PATIENCE, both, connect, eventually, listen, options, soft};
+use ibcm_tests::{TIMEOUT, both, connect, eventually, listen, options, soft};
 
 /// Time-wait is one ACK timeout.
 fn brisk() -> Options {
@@ -35,7 +35,7 @@ fn a_pool_fills_by_itself_and_serves_only_its_own_settings() {
     assert_eq!(client.counters().pooled, 0);
     drop(prepare(&pooled, 4));
     eventually(|| client.counters().pooled == 3);
-    drop([prepare(&pooled, 5), prepare(&pooled.clone().keepalive(PATIENCE), 4)]);
+    drop([prepare(&pooled, 5), prepare(&pooled.clone().keepalive(TIMEOUT), 4)]);
     eventually(|| client.counters().pooled == 9);
     client.shut_down();
     assert_eq!(client.counters().pooled, 0);
@@ -59,7 +59,7 @@ fn a_queue_pair_with_no_drep_serves_other_peers_only() {
     let (barred, near, far) = used(&client, &first, &pooled);
     client.fill_pools().unwrap();
     far.close().unwrap();
-    assert!(near.wait_closed(PATIENCE));
+    assert!(near.wait_closed(TIMEOUT));
     drop(near);
     eventually(|| client.counters().pooled == 2);
     let (fresh, _near, _far) = used(&client, &first, &pooled);
@@ -70,7 +70,7 @@ fn a_queue_pair_with_no_drep_serves_other_peers_only() {
 #[test]
 fn a_long_time_wait_holds_no_more_queue_pairs_than_could_come_back() {
     let (client, listener) = (soft(), listen(&soft(), &options()));
-    let (pooled, tag) = (options().ack_timeout(PATIENCE / 2).pool(1), Arc::new(()));
+    let (pooled, tag) = (options().ack_timeout(TIMEOUT / 2).pool(1), Arc::new(()));
     for _ in 0..10 {
         let route = client.route(listener.addresses()[0], &pooled).unwrap();
         let mut pending = route.prepare(&QueueSizes::default()).unwrap();

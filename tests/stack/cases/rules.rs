@@ -9,7 +9,7 @@ use ibcm::datapath::{CompletionQueue, QueuePair};
 use ibcm::mad::port::{Envelope, MadPort};
 use ibcm::mad::{QpAttributes, QpState, Qpn};
 use ibcm::{ErrorKind, PortSpace, QueueSizes, RejectReason, Stack};
-use ibcm_tests::{PATIENCE, both, connect, eventually, listen, options, soft};
+use ibcm_tests::{TIMEOUT, both, connect, eventually, listen, options, soft};
 
 fn synchronous(stack: &Stack) -> Id {
     stack.synchronous_id(IdKind::default()).unwrap()
@@ -27,8 +27,8 @@ fn an_id_with_no_channel_is_synchronous() {
     let [listener, client, refused] = [(); 3].map(|()| synchronous(&stack));
     listener.bind((stack.addresses()[0], 7007)).and_then(|()| listener.listen(0)).unwrap();
     for (id, port) in [(&client, 7007), (&refused, 7008)] {
-        id.resolve_address((stack.addresses()[0], port), PATIENCE).unwrap();
-        id.resolve_route(PATIENCE).unwrap();
+        id.resolve_address((stack.addresses()[0], port), TIMEOUT).unwrap();
+        id.resolve_route(TIMEOUT).unwrap();
     }
     assert_eq!(refused.connect(&with_qpn(3)).unwrap_err().kind(), ErrorKind::Rejected);
     let ((), server) = both(
@@ -49,7 +49,7 @@ fn an_id_with_no_channel_is_synchronous() {
     let member = stack.synchronous_id(PortSpace::Udp.into()).unwrap();
     member
         .bind(stack.addresses()[0])
-        .and_then(|()| member.join(Ipv4Addr::new(239, 7, 7, 7), PATIENCE))
+        .and_then(|()| member.join(Ipv4Addr::new(239, 7, 7, 7), TIMEOUT))
         .unwrap();
     assert!(matches!(member.take_event(), Some(EventKind::Joined(..))));
 }
@@ -58,8 +58,8 @@ fn an_id_with_no_channel_is_synchronous() {
 fn a_synchronous_call_ends_on_its_own_event_and_not_on_one_left_unread() {
     let stack = soft();
     let id = stack.event_channel().create_id().unwrap();
-    id.resolve_address((stack.addresses()[0], 8), PATIENCE).unwrap();
-    eventually(|| id.resolve_route(PATIENCE).is_ok());
+    id.resolve_address((stack.addresses()[0], 8), TIMEOUT).unwrap();
+    eventually(|| id.resolve_route(TIMEOUT).is_ok());
     eventually(|| id.path().is_some());
     id.make_synchronous().unwrap();
     assert_eq!(id.connect(&with_qpn(3)).unwrap_err().kind(), ErrorKind::Rejected);
@@ -69,8 +69,8 @@ fn a_synchronous_call_ends_on_its_own_event_and_not_on_one_left_unread() {
 fn no_other_thread_can_take_away_the_event_that_a_synchronous_call_awaits() {
     let (stack, listener) = (soft(), listen(&soft(), &options()));
     let id = synchronous(&stack);
-    id.resolve_address(listener.addresses()[0], PATIENCE).unwrap();
-    id.resolve_route(PATIENCE).unwrap();
+    id.resolve_address(listener.addresses()[0], TIMEOUT).unwrap();
+    id.resolve_route(TIMEOUT).unwrap();
     let (refusal, meanwhile) = both(
         || id.connect(&with_qpn(3)).unwrap_err().kind(),
         || {
@@ -87,8 +87,8 @@ fn ece_reaches_the_peer_whole_or_is_refused() {
     let stack = soft();
     let [listener, client] = [(); 2].map(|()| synchronous(&stack));
     listener.bind((stack.addresses()[0], 7007)).and_then(|()| listener.listen(0)).unwrap();
-    client.resolve_address((stack.addresses()[0], 7007), PATIENCE).unwrap();
-    client.resolve_route(PATIENCE).unwrap();
+    client.resolve_address((stack.addresses()[0], 7007), TIMEOUT).unwrap();
+    client.resolve_route(TIMEOUT).unwrap();
     let mut parameters = with_qpn(1);
     (parameters.ece.vendor, parameters.ece.options) = (1 << 24, 5);
     assert_eq!(client.connect(&parameters).unwrap_err().kind(), ErrorKind::InvalidInput);
@@ -125,7 +125,7 @@ fn binding_the_wildcard_or_loopback_address_and_then_resolving_works() {
     ] {
         let id = synchronous(&stack);
         id.bind((bound.into(), 7009))
-            .and_then(|()| id.resolve_address((peer, 7007), PATIENCE))
+            .and_then(|()| id.resolve_address((peer, 7007), TIMEOUT))
             .unwrap();
         assert_eq!(
             [id.local_address(), id.peer_address()],

@@ -8,7 +8,7 @@ use ibcm::mad::Qpn;
 use ibcm::mad::cm::{CmMad, Message};
 use ibcm::mad::port::{Envelope, TappedPort};
 use ibcm::{Address, RejectReason, Stack};
-use ibcm_tests::{PATIENCE, both, builder, options, soft};
+use ibcm_tests::{TIMEOUT, both, builder, options, soft};
 
 type Connect = fn(&Stack, Address) -> ibcm::Result<()>;
 
@@ -46,7 +46,7 @@ fn answer(
     let listener = channel.create_id().unwrap();
     listener.bind(address).and_then(|()| listener.listen(0)).unwrap();
     let serve = |answer: &Option<RejectReason>| loop {
-        let event = channel.next_event_timeout(PATIENCE).unwrap().unwrap();
+        let event = channel.next_event_timeout(TIMEOUT).unwrap().unwrap();
         if let EventKind::ConnectRequest(id, _) = event.kind {
             let mut terms = Parameters::default();
             (terms.qpn, terms.private_data) = (Some(Qpn(77)), b"ibcm stream 1\n".to_vec());

@@ -9,12 +9,12 @@ use ibcm::datapath::{
 };
 use ibcm::mad::Psn;
 use ibcm::{Access, Completion, Connection, ErrorKind, QueueSizes, Queues};
-use ibcm_tests::{PATIENCE, both, connect, listen, options, pair, pattern, queued_pair, soft};
+use ibcm_tests::{TIMEOUT, both, connect, listen, options, pair, pattern, queued_pair, soft};
 
 type End = Connection<Queues<()>>;
 
 fn next(end: &mut End) -> Completion<()> {
-    end.next_completion(PATIENCE).unwrap()
+    end.next_completion(TIMEOUT).unwrap()
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_loan_comes_back_when_the_peer_disconnects() {
         (back.kind, back.status, back.buffers.len()),
         (Kind::Loan, Err(WcStatus::Flushed), 1)
     );
-    assert_eq!(host.next_completion(PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(host.next_completion(TIMEOUT).unwrap_err().kind(), ErrorKind::Closed);
 }
 
 #[test]
@@ -117,12 +117,12 @@ fn many_connections_share_two_buffers_and_one_completion_queue() {
             accepted.insert(queue_pair.number(), (pending.accept().unwrap(), queue_pair));
         }
         while !accepted.is_empty() {
-            assert!(completions.wait(PATIENCE).unwrap());
+            assert!(completions.wait(TIMEOUT).unwrap());
             let mut done = completions.poll().next().unwrap();
             let (connection, _) = accepted.remove(&done.qpn).unwrap();
             assert!(done.buffers[0][..] == [connection.private_data()[0]; 4096]);
             shared.post_recv(done.take_buffer().unwrap(), ()).unwrap();
-            connection.wait_closed(PATIENCE);
+            connection.wait_closed(TIMEOUT);
         }
     });
 }
@@ -142,7 +142,7 @@ fn four_threads_share_a_queue_pair_and_every_message_is_verified() {
                 buffer.fill_from(&message(thread, number)).unwrap();
                 poster.post(Operation::Send, buffer, (thread, number)).unwrap();
             }
-            let done = poster.wait(PATIENCE).unwrap().unwrap();
+            let done = poster.wait(TIMEOUT).unwrap().unwrap();
             assert_eq!((done.tag, done.status), ((thread, expected), Ok(())));
         }
     };
@@ -156,7 +156,7 @@ fn four_threads_share_a_queue_pair_and_every_message_is_verified() {
         }
         let mut counts = [0; 4];
         while counts != [MESSAGES; 4] {
-            let buffer = server.next_completion(PATIENCE).unwrap().take_buffer().unwrap();
+            let buffer = server.next_completion(TIMEOUT).unwrap().take_buffer().unwrap();
             let thread = usize::from(buffer[3]);
             assert_eq!(buffer[..], message(thread as u32, counts[thread]));
             counts[thread] += 1;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::CountingChoices;
 use ibcm_mad::cm::{CmMad, Message, SidrReply, SidrRequest};
-use ibcm_sidr::{Answer, Event, Lookups, Question};
+use ibcm_sidr::{Answer, Event, LookupParams, Lookups};
 
 use crate::replay::choices::{PEER, low_half};
 use crate::replay::grouping::Frame;
@@ -61,7 +61,7 @@ fn ask(now: Instant, transaction_id: u64, request: &SidrRequest) -> Lookups {
     // A SIDR_REQ names neither its interval nor its resends.
     let (interval, resends) = (Duration::from_secs(1), u8::MAX);
     let mut client = Lookups::default();
-    let question = Question { service_id, pkey, private_data, interval, resends };
-    client.ask(now, PEER, &question, &mut choices);
+    let params = LookupParams { service_id, pkey, private_data, interval, resends };
+    client.resolve(now, PEER, &params, &mut choices);
     client
 }

@@ -163,7 +163,7 @@ impl<W, R: Copy> Neighbours<W, R> {
     }
 
     /// Whether any lookup is still waiting for its host.
-    pub fn is_asking(&self) -> bool {
+    pub fn is_resolving(&self) -> bool {
         !self.lookups.is_empty()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ibcm::ErrorKind;
 use ibcm::cm::EventKind;
 use ibcm::testing::Network;
-use ibcm_tests::{PATIENCE, both, nodes, options};
+use ibcm_tests::{TIMEOUT, both, nodes, options};
 
 use super::ends::End;
 
@@ -15,7 +15,7 @@ fn a_reboot_fails_the_sends_and_the_connection_and_a_new_connect_works() {
     let [client, server] = nodes(&network);
     let (near, far) = network.connect(&client, &server, &options()).unwrap();
     let (error, _) = both(
-        || (0..).find_map(|_| near.send_timeout(b"more", PATIENCE).err()).unwrap(),
+        || (0..).find_map(|_| near.send_timeout(b"more", TIMEOUT).err()).unwrap(),
         || {
             (0..20).for_each(|_| _ = far.recv().unwrap());
             server.restart().unwrap()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ibcm::cm::{Event, EventChannel, EventKind, Id, Parameters};
 use ibcm::mad::{Qpn, Timeout};
 use ibcm::{Address, Stack};
-use ibcm_tests::PATIENCE;
+use ibcm_tests::TIMEOUT;
 
 /// A stack with one channel.
 pub struct End {
@@ -28,7 +28,7 @@ impl End {
 
     #[track_caller]
     pub fn next(&self) -> Event {
-        self.channel.next_event_timeout(PATIENCE).unwrap().expect("no event came")
+        self.channel.next_event_timeout(TIMEOUT).unwrap().expect("no event came")
     }
 
     pub fn is_quiet(&self) -> bool {
@@ -54,7 +54,7 @@ impl End {
         let id = self.stack.synchronous_id(Default::default()).unwrap();
         id.configure(|options| options.cm_timeout = Timeout::at_least(resend_interval)).unwrap();
         id.configure(|options| options.early_resends = self.early_resends).unwrap();
-        id.resolve_address(peer, PATIENCE).and_then(|()| id.resolve_route(PATIENCE)).unwrap();
+        id.resolve_address(peer, TIMEOUT).and_then(|()| id.resolve_route(TIMEOUT)).unwrap();
         id.migrate(&self.channel).unwrap();
         id
     }

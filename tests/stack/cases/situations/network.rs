@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ibcm::testing::{Network, force_qp_error};
 use ibcm::{Datagram, Devices, ErrorKind, Mtu, SoftConfig};
-use ibcm_tests::{PATIENCE, both, eventually, listen, nodes, options, receive};
+use ibcm_tests::{TIMEOUT, both, eventually, listen, nodes, options, receive};
 
 use super::in_new_process;
 
@@ -65,7 +65,7 @@ fn a_partition_parts_two_nodes_only_and_what_it_held_up_arrives_once_it_heals() 
     network.connect(&third, &other, &options()).unwrap();
     network.heal(&other, &one);
     for end in [&near, &far] {
-        assert_eq!(end.recv_timeout(PATIENCE).unwrap().unwrap(), b"held up");
+        assert_eq!(end.recv_timeout(TIMEOUT).unwrap().unwrap(), b"held up");
     }
 }
 
@@ -119,9 +119,9 @@ fn a_forced_error_ends_one_connection_with_its_cause() {
     let [(near, far), (spared, _far)] =
         [(); 2].map(|()| network.connect(&client, &server, &options()).unwrap());
     force_qp_error(&near);
-    let error = near.recv_timeout(PATIENCE).unwrap_err();
+    let error = near.recv_timeout(TIMEOUT).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Transfer, "{error}");
-    assert!(far.wait_closed(PATIENCE));
+    assert!(far.wait_closed(TIMEOUT));
     spared.send(b"still open").unwrap();
 }
 

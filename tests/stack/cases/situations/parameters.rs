@@ -2,7 +2,7 @@
 
 use ibcm::testing::Network;
 use ibcm::{Access, QueueSizes};
-use ibcm_tests::{PATIENCE, both, listen, nodes, options, pattern, queued_pair};
+use ibcm_tests::{TIMEOUT, both, listen, nodes, options, pattern, queued_pair};
 
 #[test]
 fn sixteen_reads_are_agreed_on_and_complete_together() {
@@ -23,7 +23,7 @@ fn sixteen_reads_are_agreed_on_and_complete_together() {
         }
         batch.submit().unwrap();
         for (part, expected) in data.chunks(PART).enumerate() {
-            let done = reader.next_completion(PATIENCE).unwrap();
+            let done = reader.next_completion(TIMEOUT).unwrap();
             assert_eq!((done.tag, done.status), (part, Ok(())));
             assert!(done.buffers[0][..] == *expected);
         }
@@ -37,7 +37,7 @@ fn the_requests_path_carries_the_type_of_service() {
     let listener = listen(&server, &options());
     let (_, path) = both(
         || client.connect_with(listener.addresses()[0], &options().type_of_service(104)),
-        || listener.next_request_timeout(PATIENCE).unwrap().path(),
+        || listener.next_request_timeout(TIMEOUT).unwrap().path(),
     );
     assert_eq!(path.traffic_class, 104);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ibcm::cm::{Dropped, EventKind};
 use ibcm::testing::Network;
-use ibcm_tests::{PATIENCE, eventually, nodes, options};
+use ibcm_tests::{TIMEOUT, eventually, nodes, options};
 
 use super::ends::End;
 
@@ -23,12 +23,12 @@ fn waves_of_ten_thousand_take_the_same_work_and_leave_nothing() {
         let mut open = Vec::new();
         for _ in 0..WAVE / AT_ONCE {
             // No resend would come in time to hide a stall.
-            let clients: Vec<_> = (0..AT_ONCE).map(|_| near.ask(address, 2 * PATIENCE)).collect();
+            let clients: Vec<_> = (0..AT_ONCE).map(|_| near.ask(address, 2 * TIMEOUT)).collect();
             open.push((far.serve(&near, &clients), clients));
         }
         assert_eq!(counters().map(|counters| counters.connections), [WAVE; 2]);
 
-        let refused = near.ask(address, 2 * PATIENCE);
+        let refused = near.ask(address, 2 * TIMEOUT);
         drop(far.next());
         let refusal = near.next().kind.into_result().unwrap_err();
         assert!(refusal.to_string().contains("the peer refused the connection"), "{refusal}");
@@ -78,7 +78,7 @@ fn silent_destinations_hold_up_no_live_one_and_each_gets_one_error() {
     let ask = |third, interval| -> Vec<_> {
         (1..=200).map(|last| near.ask((IpAddr::from([127, 0, third, last]), 7), interval)).collect()
     };
-    let _pending = ask(1, PATIENCE);
+    let _pending = ask(1, TIMEOUT);
     let giving_up = ask(2, Duration::from_millis(50));
 
     let (ours, theirs) = network.connect(&client, &live, &options()).unwrap();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use ibcm::ErrorKind;
 use ibcm::cm::EventKind;
 use ibcm::testing::{Network, force_qp_error};
-use ibcm_tests::{PATIENCE, eventually, nodes, options};
+use ibcm_tests::{TIMEOUT, eventually, nodes, options};
 
 use super::ends::End;
 use super::in_new_process;
@@ -18,7 +18,7 @@ use super::in_new_process;
 fn an_id_is_destroyed_while_its_event_is_held() {
     let [near, far] = nodes(&Network::new(0)).map(|node| End::new(node.stack()));
     let (listener, address) = far.listen(0);
-    let client = near.ask(address, PATIENCE);
+    let client = near.ask(address, TIMEOUT);
     let held = far.next();
     assert_eq!(held.id, listener.key());
     drop(listener);
@@ -37,16 +37,16 @@ fn ids_with_unread_events_or_an_unanswered_disconnect_go_and_the_channel_carries
     let [near, dead, live] = nodes.each_ref().map(|node| End::new(node.stack()));
     let [(_first, to_dead), (_second, to_live)] = [&dead, &live].map(|end| end.listen(0));
     // A destroy that waited for an answer would wait for over an hour.
-    let unanswered = [near.ask(to_dead, 2 * PATIENCE)];
+    let unanswered = [near.ask(to_dead, 2 * TIMEOUT)];
     let _servers = dead.serve(&near, &unanswered);
     nodes[1].kill();
     unanswered[0].disconnect().unwrap();
 
     let [unread, other] = [(); 2].map(|()| near.channel.create_id().unwrap());
     for id in [&unread, &other] {
-        id.resolve_address(to_live, PATIENCE).unwrap();
+        id.resolve_address(to_live, TIMEOUT).unwrap();
         eventually(|| id.resolved().is_some());
-        id.resolve_route(PATIENCE).unwrap();
+        id.resolve_route(TIMEOUT).unwrap();
     }
     drop((unread, unanswered));
     for _ in ["address", "route"] {
@@ -102,11 +102,11 @@ fn a_qp_error_a_peers_disconnect_and_a_lost_neighbour_give_one_cause_in_any_orde
             Some(order) => order.into_iter().for_each(|blow| blows[blow]()),
             None => thread::scope(|scope| blows.into_iter().for_each(|blow| _ = scope.spawn(blow))),
         }
-        let cause = || near.recv_timeout(PATIENCE).map_err(|error| error.kind());
+        let cause = || near.recv_timeout(TIMEOUT).map_err(|error| error.kind());
         let first = cause();
         assert!(matches!(first, Ok(None) | Err(ErrorKind::Transfer)), "{order:?}: {first:?}");
         network.heal(&client, &server);
-        assert!(near.wait_closed(PATIENCE) && far.wait_closed(PATIENCE), "{order:?}");
+        assert!(near.wait_closed(TIMEOUT) && far.wait_closed(TIMEOUT), "{order:?}");
         assert_eq!(cause(), first, "{order:?}");
     }
     eventually(|| [&client, &server].iter().all(|node| node.stack().counters().connections == 0));

@@ -1,6 +1,6 @@
 //! The call that an application must have made, for its host to send a frame.
 
-use ibcm_cm_core::{Acceptance, Proposal, ReadDepths, State};
+use ibcm_cm_core::{ReadDepths, RepParams, ReqParams, State};
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, Reply, Request};
 
@@ -29,7 +29,7 @@ impl Side<'_> {
                 }
             }
             (Message::Reject(reject), _) => self.reject(handshake, reject),
-            (Message::Rtu(_), _) => _ = self.cm.confirm(now, id),
+            (Message::Rtu(_), _) => _ = self.cm.send_rtu(now, id),
             (Message::DisconnectRequest(_), State::Established)
             | (Message::DisconnectReply(_), State::DisconnectReceived) => {
                 _ = self.cm.disconnect(now, id);
@@ -55,7 +55,7 @@ impl Side<'_> {
 
     fn connect(&mut self, handshake: Handshake<'_>, request: &Request) {
         let Request { responder_resources, initiator_depth, .. } = *request;
-        let proposal = Proposal {
+        let proposal = ReqParams {
             service_id: request.service_id,
             transport: request.transport,
             ece: request.ece,
@@ -95,7 +95,7 @@ impl Side<'_> {
         _ = self.cm.set_depths(self.id, ReadDepths { responder_resources, initiator_depth });
         self.check_queue_pair(frame, request, reply)?;
         let qpn = queue_pair_of(request, reply);
-        let acceptance = Acceptance { ece, qpn, rnr_retry_count, flow_control, srq, private_data };
+        let acceptance = RepParams { ece, qpn, rnr_retry_count, flow_control, srq, private_data };
         _ = self.cm.accept(self.now, self.id, &acceptance);
         Ok(())
     }

@@ -201,7 +201,7 @@ fn neighbour(routes: &Routes, route: &Route) -> io::Result<Option<Finding>> {
     while let Some(deadline) = watch.next_deadline() {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
         let _ = poll(&mut [PollFd::new(&watch, PollFlags::IN)], left.as_ref());
-        answered |= watch.settle(routes).iter().any(|&((), answered)| answered);
+        answered |= watch.take_resolved(routes).iter().any(|&((), answered)| answered);
     }
     Ok(Some(if answered {
         Finding::fact("neighbour", format!("the link address of {} is known", hop.address))
