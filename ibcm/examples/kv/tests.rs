@@ -18,7 +18,7 @@ const PORT: u16 = 7471;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For clients, which then meet faults sooner.
-fn hasty() -> Options {
+fn short_timeouts() -> Options {
     let moment = Duration::from_millis(100);
     protocol::options().ack_timeout(moment).resend_interval(moment).keepalive(moment)
 }
@@ -45,9 +45,9 @@ impl Site {
         listen(&self.far.stack(), PORT).await.unwrap()
     }
 
-    fn client_on(&self, node: &Node, patience: Duration) -> Client {
+    fn client_on(&self, node: &Node, retry_for: Duration) -> Client {
         let server = SocketAddr::new(self.far.address(), PORT).to_string().parse().unwrap();
-        Client::new(node.stack(), vec![server], hasty(), patience)
+        Client::new(node.stack(), vec![server], short_timeouts(), retry_for)
     }
 
     fn client(&self) -> Client {
@@ -90,7 +90,7 @@ async fn values_survive_loss() {
 }
 
 #[tokio::test]
-async fn a_call_outlasts_a_partition_unless_its_patience_ends() {
+async fn a_call_outlasts_a_partition_unless_its_retries_end() {
     let site = Site::serving(LIMITS).await;
     let (patient, impatient) = (site.client(), site.client_on(&site.near, Duration::ZERO));
     patient.put(b"key", b"value").await.unwrap();
@@ -157,7 +157,7 @@ async fn a_client_tries_each_address() {
     let site = Site::serving(LIMITS).await;
     let names = [PORT + 1, PORT].map(|port| format!("{}:{port}", site.far.address()));
     let names = names.map(|name| name.parse().unwrap()).into();
-    let client = Client::new(site.near.stack(), names, hasty(), TIMEOUT);
+    let client = Client::new(site.near.stack(), names, short_timeouts(), TIMEOUT);
     assert_eq!(client.get(b"key").await.unwrap(), None);
 }
 
