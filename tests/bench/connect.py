@@ -13,7 +13,7 @@ NEEDS_LAB = True
 COUNT = 400
 IN_FLIGHT = {1: "one at a time", 64: "64 in flight"}
 GROUP = 4242
-AS_USER = f"setpriv --reuid 65534 --regid {GROUP} --clear-groups"
+AS_USER = f"setpriv --reuid {GROUP} --regid {GROUP} --clear-groups"
 
 # A program's figures, for each number in flight.
 Figures = list[dict[str, float]]
@@ -70,7 +70,6 @@ def measure(rounds: int) -> list[Row]:
     ours: dict[str, tuple[Callable[[], Figures], float | None]] = {
         "Rust, warm pool": (partial(in_rust, f"--pool {COUNT}"), 1.6),
         "Rust, no pool": (partial(in_rust, "--shared-queue"), 1.1),
-        "Rust, no pool, a completion queue each": (partial(in_rust, ""), None),
         "C, alone": (partial(on_our_library, False), 1.1),
         "C, through the broker as root": (partial(on_our_library, True), 0.75),
         "C, through the broker as a user": (partial(on_our_library, True, AS_USER), 0.75),

@@ -106,3 +106,15 @@ fn a_client_that_was_offered_no_leases_may_not_ask_for_one() {
     raw.say(&FromClient::Lease(any(0), PortSpace::Tcp));
     raw.is_dismissed_for("a lease");
 }
+
+#[test]
+fn a_bind_to_a_foreign_address_takes_no_lease_back() {
+    let broker = broker();
+    let (holder, other) = (with_lease(&broker), host(&broker));
+    let next = bind(&holder, 0).address.port();
+    let foreign = "203.0.113.1:0".parse::<std::net::SocketAddr>().unwrap();
+    other.bind(foreign.into(), PortSpace::Tcp, Sharing::default()).unwrap_err();
+    // Ports are picked in turn, and the range wraps.
+    let expected = if next == 60_999 { 32_768 } else { next + 1 };
+    assert_eq!(bind(&holder, 0).address.port(), expected);
+}

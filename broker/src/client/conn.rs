@@ -104,6 +104,11 @@ impl State {
         self.forgotten.push_front([ours, theirs]);
     }
 
+    /// A DREP that came before this REP has dropped no record, as that had no peer yet.
+    pub fn note_reply(&mut self, ours: CommId) {
+        self.forgotten.retain(|&[known, _]| known != ours);
+    }
+
     pub fn forget(&mut self, ids: CommIds) {
         let pair = ids.ours.zip(ids.theirs).map(|(ours, (.., theirs))| [ours, theirs]);
         match self.forgotten.iter().rposition(|&known| Some(known) == pair) {

@@ -8,6 +8,9 @@ use ibcm_mad::cm::PortSpace;
 
 use crate::leases::{BLOCK, Leases};
 
+/// After a restart, the broker cannot take unused ports back from a client that is stopped.
+const MAX_UNUSED: usize = 4 * BLOCK;
+
 pub(super) struct LeasedPorts {
     pub leases: Leases,
     pools: Vec<Pool>,
@@ -37,14 +40,18 @@ impl LeasedPorts {
         }
     }
 
-    /// Returns false for a binding that is not leased.
+    /// Returns false for a binding that is not leased, or no longer, and so is the broker's to free.
     pub fn give_back(&mut self, binding: &Binding) -> bool {
+        let space = PortSpace::from((binding.service_id.0 >> 16) as u16);
+        let name = (binding.address.wildcard(), space);
+        let pool = self.pools.iter_mut().find(|pool| pool.name == name);
+        let Some(pool) = pool.filter(|pool| pool.unused.len() < MAX_UNUSED) else {
+            self.leases.keep(binding);
+            return false;
+        };
         let is_leased = self.leases.give_back(binding);
         if is_leased {
-            let space = PortSpace::from((binding.service_id.0 >> 16) as u16);
-            self.pool(binding.address.wildcard(), space)
-                .unused
-                .push_back(binding.service_id.port());
+            pool.unused.push_back(binding.service_id.port());
         }
         is_leased
     }

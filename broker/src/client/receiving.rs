@@ -89,6 +89,9 @@ impl Client {
         into: &mut Vec<Input>,
     ) -> Result<()> {
         tracing::debug!("ibcmd has received {}", name_of(&mad));
+        if let Some(CmMad { message: Message::Reply(reply), .. }) = &mad {
+            self.conn.with(|state| state.note_reply(reply.receiver));
+        }
         match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
             Some(taps) => taps.deliver(via, bytes.to_vec(), arrival),
             // Only a broker needs the bytes of a MAD that is parsed.

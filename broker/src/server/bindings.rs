@@ -1,7 +1,7 @@
 //! A client's port numbers: binding, leasing and listening.
 
 use ibcm_cm_core::id::{Address, Binding, Sharing};
-use ibcm_host::ErrorKind;
+use ibcm_host::{Error, ErrorKind};
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 
@@ -61,7 +61,10 @@ impl Server {
         {
             return Err(over_quota("IDs on one port number", MAX_BINDINGS_PER_SERVICE));
         }
-        let binding = self.host.bind(address, space, sharing).or_else(|_| {
+        let binding = self.host.bind(address, space, sharing).or_else(|cause| {
+            if !matches!(cause, Error::AddressInUse(_) | Error::NoFreePort) {
+                return Err(cause);
+            }
             // Its holder may have died since we last looked, or may only have it on lease.
             self.check_liveness();
             let wanted = (!address.wants_port()).then(|| address.service_id(space));
@@ -126,25 +129,25 @@ impl Server {
 
     pub(super) fn listen(&mut self, slot: Slot, binding: &Binding) -> Result<(), WireError> {
         let unbound = || WireError::new(ErrorKind::WrongState, "ibcmd has no such binding");
-        let (place, bound) = self.find_binding(slot, binding).ok_or_else(unbound)?;
+        let (index, bound) = self.find_binding(slot, binding).ok_or_else(unbound)?;
         if !bound.listens {
             self.host.listen(binding)?;
             self.router.listen(slot, *binding);
             // A leased port was bound long before its client took it.
             let since = self.now;
             self.change_service(slot, binding.service_id, |all| {
-                (all[place].listens, all[place].since) = (true, since)
+                (all[index].listens, all[index].since) = (true, since)
             });
         }
         Ok(())
     }
 
     pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
-        if let Some((place, &Bound { listens, .. })) = self.find_binding(slot, binding) {
+        if let Some((index, &Bound { listens, .. })) = self.find_binding(slot, binding) {
             if listens {
                 self.reopening.note_closed(slot, binding.service_id);
             }
-            self.change_service(slot, binding.service_id, |all| _ = all.remove(place));
+            self.change_service(slot, binding.service_id, |all| _ = all.remove(index));
             self.client(slot).binding_count -= 1;
             self.router.stop_listening(slot, binding);
             self.host.release(binding);
@@ -185,8 +188,8 @@ impl Server {
     pub(super) fn confirm_binding(&mut self, slot: Slot, binding: Binding, listens: bool) {
         let known = self.find_binding(slot, &binding).filter(|(_, bound)| !bound.is_confirmed);
         let held = match known {
-            Some((place, _)) => {
-                self.change_service(slot, binding.service_id, |all| all[place].is_confirmed = true);
+            Some((index, _)) => {
+                self.change_service(slot, binding.service_id, |all| all[index].is_confirmed = true);
                 Ok(binding)
             }
             None => {

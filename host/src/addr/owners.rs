@@ -41,8 +41,9 @@ impl Threads {
     fn user(&mut self, thread: u32) -> Option<u32> {
         let user = |folder: &OwnedFd| fstat(folder).ok().map(|status| status.st_uid);
         let known = self.0.iter().find(|(number, _)| *number == thread);
-        // The folder of a thread that has ended is root's.
-        if let Some(uid @ 1..) = known.and_then(|(_, folder)| user(folder)) {
+        // The folder of a thread that has ended is root's, which a user namespace shows as 65534.
+        let uid = known.and_then(|(_, folder)| user(folder));
+        if let Some(uid) = uid.filter(|uid| ![0, 65534].contains(uid)) {
             return Some(uid);
         }
         self.0.retain(|(number, _)| *number != thread);

@@ -107,10 +107,13 @@ impl Core {
     fn update_alarm(&mut self, now: Instant) {
         let own = self.timers.first().map(|(at, _)| at);
         let Some(next) = earlier(self.ids.next_due(), own) else { return };
-        // Moving an alarm whose timer was cancelled costs less than the wake-up that it would cause.
+        // When a resend's timer takes the place of a cancelled one, moving the alarm costs less than
+        // the wake-up that it would cause.
         let mut is_stale = |alarm: Nanos| {
-            let left = next.saturating_sub(self.ids.clock().read(now));
-            left < SHORT_TIMER && next - alarm > left / 4
+            own != Some(next) && !self.ids.transmits().is_empty() && {
+                let left = next.saturating_sub(self.ids.clock().read(now));
+                left < SHORT_TIMER && next - alarm > left / 4
+            }
         };
         if self.alarm.is_none_or(|alarm| next < alarm || next > alarm && is_stale(alarm)) {
             self.alarm = Some(next);
