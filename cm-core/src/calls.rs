@@ -65,6 +65,7 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             ownership: Ownership::Owned,
+            owner: 0,
         }));
         let mut request = Request {
             sender: id,
@@ -140,6 +141,7 @@ impl Endpoint {
             unanswered: None,
             deadline: None,
             ownership: Ownership::Owned,
+            owner: 0,
         }))
     }
 

@@ -57,6 +57,8 @@ pub(crate) struct Connection {
     pub unanswered: Option<Box<Unanswered>>,
     pub deadline: Option<Timer>,
     pub ownership: Ownership,
+    /// The slot of its ID, in the layer above.
+    pub owner: u32,
 }
 
 /// Whether the layer above still has a connection, and if so how its own disconnect ended.
@@ -165,6 +167,7 @@ impl Connection {
     }
 
     /// What moves our queue pair to `state`, if the handshake has come far enough to say.
+    #[inline(always)]
     pub fn qp_attributes(&self, state: QpState) -> Option<QpAttributes> {
         if matches!(self.state, State::TimeWait | State::Idle) {
             return None;

@@ -29,6 +29,8 @@ pub struct Endpoint {
     pub(crate) closed: ClosedRequests,
     pub(crate) loss: LossDetector,
     pub(crate) deadlines: TimerHeap<CommId>,
+    /// Apart from the other deadlines, as they are many and need not be punctual.
+    pub(crate) time_waits: TimerHeap<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
     pub(crate) closed_ids: Option<VecDeque<CommIds>>,
@@ -47,6 +49,7 @@ impl Endpoint {
             closed: ClosedRequests::default(),
             loss: LossDetector::default(),
             deadlines: TimerHeap::default(),
+            time_waits: TimerHeap::default(),
             choices,
             counters: Counters::default(),
             closed_ids: None,
@@ -65,6 +68,7 @@ impl Endpoint {
             closed: self.closed.clone(),
             loss: self.loss.clone(),
             deadlines: self.deadlines.clone(),
+            time_waits: self.time_waits.clone(),
             choices,
             counters: self.counters,
             closed_ids: self.closed_ids.clone(),
@@ -200,7 +204,10 @@ impl Endpoint {
     pub(crate) fn set_state(&mut self, now: Instant, id: CommId, state: State) {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);
-        connection.state = state;
+        match std::mem::replace(&mut connection.state, state) {
+            State::TimeWait => self.time_waits.stop(&mut connection.deadline),
+            _ => self.deadlines.stop(&mut connection.deadline),
+        }
         if let Some(unanswered) = connection.unanswered.take() {
             if let Some(early_resend) = &unanswered.early_resend {
                 self.loss.remove(&early_resend.message, None, &mut *self.choices);
@@ -208,8 +215,10 @@ impl Endpoint {
             self.free_list.put(unanswered);
         }
         let released = connection.is_released();
-        let end = (state == State::TimeWait).then(|| self.clock.read(now) + connection.time_wait());
-        self.deadlines.set(&mut connection.deadline, end, id);
+        if state == State::TimeWait {
+            let end = self.clock.read(now) + connection.time_wait();
+            self.time_waits.set(&mut connection.deadline, Some(end), id);
+        }
         if matches!(state, State::TimeWait | State::Idle) && !was_over {
             if self.closed_ids.is_some() {
                 self.push_closed(self.comm_ids(id));

@@ -89,7 +89,10 @@ impl Endpoint {
 
     /// When a connection's timer runs out.
     pub fn deadline(&self, id: CommId) -> Option<Instant> {
-        Some(self.clock.instant(self.deadlines.time(self.connections.get(&id)?.deadline?)))
+        let connection = self.connections.get(&id)?;
+        let is_waiting = connection.state == State::TimeWait;
+        let timers = if is_waiting { &self.time_waits } else { &self.deadlines };
+        Some(self.clock.instant(timers.time(connection.deadline?)))
     }
 
     /// The earliest that a connection will give up on its unanswered message.

@@ -196,7 +196,7 @@ impl LossDetector {
     }
 
     pub fn next_deadline(&self) -> Option<Nanos> {
-        self.timers.first().map(|(at, _)| at)
+        self.timers.next_time()
     }
 
     /// The next message that looks lost, and how long it was given. It is removed from its queue.

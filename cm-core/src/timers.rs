@@ -14,19 +14,24 @@ use crate::{Endpoint, Event, ResendPolicy, State, Transmit};
 impl Endpoint {
     /// When [`handle_timers`](Self::handle_timers) next has work.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.next_due().map(|next| self.clock.instant(next))
+        self.next_due(0).map(|next| self.clock.instant(next))
     }
 
+    /// The end of a time-wait counts as `slack` later than it is.
     #[inline]
-    pub(crate) fn next_due(&self) -> Option<Nanos> {
-        earlier(self.deadlines.first().map(|(due, _)| due), self.loss.next_deadline())
+    pub(crate) fn next_due(&self, slack: Nanos) -> Option<Nanos> {
+        let resend = earlier(self.deadlines.next_time(), self.loss.next_deadline());
+        earlier(resend, self.time_waits.next_time().map(|end| end + slack))
     }
 
     /// Fires the timers that are due. Feed in waiting MADs first: they may be the answers.
     pub fn handle_timers(&mut self, now: Instant) {
         let clock = self.clock.read(now);
-        while let Some((_, id)) = self.deadlines.first().filter(|&(due, _)| due <= clock) {
+        while let Some(id) = self.deadlines.due(clock) {
             self.on_deadline(now, id);
+        }
+        while let Some(id) = self.time_waits.due(clock) {
+            self.on_timeout(now, id);
         }
         while let Some((id, waited)) = self.loss.poll_lost(clock, &mut *self.choices) {
             self.back_off(clock, id, waited);

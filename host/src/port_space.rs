@@ -1,5 +1,6 @@
 //! Which port numbers are taken, on which addresses.
 
+use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
@@ -82,12 +83,11 @@ impl PortNumbers {
     }
 
     pub fn free(&mut self, binding: &Binding) {
-        let Some(holders) = self.taken.get_mut(&binding.service_id) else { return };
-        if let Some(index) = holders.iter().position(|held| held.binding == *binding) {
-            holders.swap_remove(index);
-        }
-        if holders.is_empty() {
-            self.taken.remove(&binding.service_id);
+        let Entry::Occupied(mut holders) = self.taken.entry(binding.service_id) else { return };
+        match holders.get().iter().position(|held| held.binding == *binding) {
+            Some(_) if holders.get().len() == 1 => _ = holders.remove(),
+            Some(index) => _ = holders.get_mut().swap_remove(index),
+            None => {}
         }
     }
 }

@@ -140,16 +140,20 @@ fn look_up(stack: &Stack, host: &str, port: u16) -> Result<Vec<Address>> {
 }
 
 /// The first success among a name's addresses, or else the failure that says the most.
+#[inline]
 pub(crate) fn try_each<T>(
     stack: &Stack,
     name: impl ToAddresses,
     mut attempt: impl FnMut(Address) -> Result<T>,
 ) -> Result<T> {
     let mut failures = Failures::default();
-    let mut addresses = name.to_addresses(stack)?.into_iter();
-    addresses
-        .find_map(|address| failures.note(attempt(address)))
-        .ok_or_else(|| failures.into_error())
+    for address in name.to_addresses(stack)? {
+        match attempt(address) {
+            Err(error) => failures.add(error),
+            success => return success,
+        }
+    }
+    Err(failures.into_error())
 }
 
 /// How a name's addresses have failed so far.
@@ -157,14 +161,11 @@ pub(crate) fn try_each<T>(
 pub(crate) struct Failures(Option<Error>);
 
 impl Failures {
-    pub fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+    pub fn add(&mut self, error: Error) {
         // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
-        let may_replace = self.0.as_ref().is_none_or(Error::is_about_reach);
-        match outcome {
-            Err(error) if may_replace => self.0 = Some(error),
-            outcome => return outcome.ok(),
+        if self.0.as_ref().is_none_or(Error::is_about_reach) {
+            self.0 = Some(error);
         }
-        None
     }
 
     pub fn into_error(self) -> Error {

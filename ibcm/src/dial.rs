@@ -12,36 +12,36 @@ use crate::{Address, ConnParams, Error, Options, RejectReason, Result, Stack};
 /// How long a request goes unanswered before we ask whether its path still holds.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
 
-/// A new ID that has found the port that leads to a peer.
+/// Has a new ID find the port that leads to a peer. Gives how much time is left, or a little more.
 pub(crate) async fn resolve_address(
-    stack: &Stack,
+    id: &Id,
     peer: Address,
     options: &Options,
     deadline: Deadline,
-) -> Result<Id> {
-    let id = options.create_id(stack, None)?;
-    let (runtime, key) = (stack.runtime(), id.key());
+) -> Result<Duration> {
+    let (runtime, key, left) = (id.runtime(), id.key(), deadline.left());
     if let Some(source) = options.source {
         runtime.bind(key, source)?;
     }
-    runtime.resolve_address(key, peer, None, deadline.left(), &[])?;
+    if runtime.resolve_address(key, peer, None, left, &[])? {
+        return Ok(left);
+    }
     runtime.resolved(key, IdState::AddressResolved).await?;
-    Ok(id)
+    Ok(deadline.left())
 }
 
-/// A new ID that has found a path to a peer.
+/// Has a new ID find a path to a peer.
 pub(crate) async fn resolve_route(
-    stack: &Stack,
+    id: &Id,
     peer: Address,
     options: &Options,
     deadline: Deadline,
-) -> Result<Id> {
-    let id = resolve_address(stack, peer, options, deadline).await?;
-    let (runtime, key) = (stack.runtime(), id.key());
-    runtime.resolve_route(key, deadline.left())?;
-    runtime.resolved(key, IdState::RouteResolved).await?;
-    options.adjust_for_link(&id)?;
-    Ok(id)
+) -> Result<()> {
+    let left = resolve_address(id, peer, options, deadline).await?;
+    if !id.runtime().resolve_route(id.key(), left)? {
+        id.runtime().resolved(id.key(), IdState::RouteResolved).await?;
+    }
+    options.adjust_for_link(id)
 }
 
 /// Resolves a peer, once it is clear that the options' private data fits a request.
@@ -50,11 +50,13 @@ pub(crate) async fn route(
     peer: Address,
     options: &Options,
     deadline: Deadline,
-) -> Result<Handshake> {
+) -> Result<Box<Handshake>> {
     if !options.private_data.is_empty() {
         request_private_data(peer, peer, &options.private_data)?;
     }
-    Handshake::new(resolve_route(stack, peer, options, deadline).await?, options.clone())
+    let id = options.create_id(stack, None)?;
+    resolve_route(&id, peer, options, deadline).await?;
+    Handshake::new(id, options)
 }
 
 /// Sends the request, and follows its answer. Gives the server's parameters.

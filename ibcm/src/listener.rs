@@ -32,7 +32,7 @@ pub struct Listener {
 /// A peer's request. It may be answered on any thread, and dropping it refuses it.
 #[derive(Debug)]
 pub struct Request {
-    pub(crate) handshake: Handshake,
+    pub(crate) handshake: Box<Handshake>,
     params: ConnParams,
 }
 
@@ -122,7 +122,7 @@ impl Listener {
                 None => return Err(Error::late()),
             };
             if let EventKind::ConnectRequest(id, params) = kind.into_result()?
-                && let Some(begun) = ignore_peer_errors(Handshake::new(id, self.options.clone()))
+                && let Some(begun) = ignore_peer_errors(Handshake::new(id, &self.options))
             {
                 return Ok(Request { handshake: begun?, params });
             }

@@ -16,7 +16,7 @@ use crate::{
 /// A peer whose address and path are resolved, so that its device is known. Nothing has been sent.
 #[derive(Debug)]
 pub struct Route {
-    handshake: Handshake,
+    handshake: Box<Handshake>,
     /// What resolving has left of the timeout.
     timeout: Duration,
 }
@@ -44,7 +44,8 @@ impl Stack {
     /// Finds the ports that a name or address leads to, and asks for no path.
     pub fn resolve(&self, peer: impl ToAddresses, options: &Options) -> Result<Resolved> {
         self.for_each_address(peer, options, "resolve", async |peer, deadline| {
-            let id = dial::resolve_address(self, peer, options, deadline).await?;
+            let id = options.create_id(self, None)?;
+            dial::resolve_address(&id, peer, options, deadline).await?;
             id.resolved().ok_or_else(Error::stopped)
         })
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Wake, Waker};
-use std::time::Instant;
+use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags};
 
 use crate::locks::Mutex;
 use crate::poller::{Poller, Ready};
-use crate::wakeup::time_until;
+use crate::wakeup::timespec;
 
 const AWAKE: u32 = 0;
 const PARKED: u32 = 1;
@@ -63,21 +63,26 @@ impl Parker {
         &self.waker
     }
 
-    /// Sleeps until it is woken, or until the deadline.
-    pub fn park(&self, deadline: Option<Instant>) {
+    /// Drops a wake-up that has come already, for a thread that is about to look anyway.
+    pub fn forget_wake_up(&self) {
+        self.shared.state.swap(AWAKE, AcqRel);
+    }
+
+    /// Sleeps until it is woken, or for `timeout`.
+    pub fn park(&self, timeout: Option<Duration>) {
         if self.enter(PARKED) {
-            let timeout = time_until(deadline);
+            let timeout = timeout.and_then(timespec);
             let _ = futex::wait(&self.shared.state, Flags::PRIVATE, PARKED, timeout.as_ref());
         }
         self.shared.state.swap(AWAKE, AcqRel);
     }
 
-    /// Sleeps until it is woken, the deadline comes, or there is input for callers, which it adds
+    /// Sleeps until it is woken, `timeout` has passed, or there is input for callers, which it adds
     /// to `ready`. Only one thread at a time may do so on a poller.
-    pub fn poll(&self, poller: &Arc<Poller>, deadline: Option<Instant>, ready: &mut Vec<Ready>) {
+    pub fn poll(&self, poller: &Arc<Poller>, timeout: Option<Duration>, ready: &mut Vec<Ready>) {
         *self.shared.poller.lock() = Some(poller.clone());
         if self.enter(POLLING) {
-            poller.wait_as_caller(deadline, ready);
+            poller.wait_as_caller(timeout, ready);
         }
         self.shared.state.swap(AWAKE, AcqRel);
         *self.shared.poller.lock() = None;

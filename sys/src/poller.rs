@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
 };
 
 use crate::descriptors::Private;
-use crate::wakeup::{Wakeup, time_until};
+use crate::wakeup::{Wakeup, time_until, timespec};
 
 /// The token of a wake-up or an alarm, which only end a wait.
 const WAKE: u64 = !SHARED;
@@ -63,9 +64,9 @@ impl Set {
         Ok(epoll::add(&self.epoll, descriptor, EventData::new_u64(token), flags)?)
     }
 
-    fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<Woken> {
+    fn wait(&self, timeout: Option<Timespec>, ready: &mut Vec<Ready>) -> io::Result<Woken> {
         let mut room = [MaybeUninit::uninit(); EVENTS_PER_WAIT];
-        let events = match epoll::wait(&self.epoll, &mut room, time_until(deadline).as_ref()) {
+        let events = match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
             Err(Errno::INTR) => return Ok(Woken::Interrupted),
             outcome => outcome?.0,
         };
@@ -128,7 +129,7 @@ impl Poller {
 
     /// The background thread's wait, which adds to `ready`.
     pub fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) -> io::Result<Woken> {
-        self.background.wait(deadline, ready)
+        self.background.wait(time_until(deadline), ready)
     }
 
     /// Ends the background thread's wait, or else its next one.
@@ -144,9 +145,9 @@ impl Poller {
         let _ = timerfd_settime(&self.alarm, TimerfdTimerFlags::empty(), &once);
     }
 
-    pub(crate) fn wait_as_caller(&self, deadline: Option<Instant>, ready: &mut Vec<Ready>) {
+    pub(crate) fn wait_as_caller(&self, timeout: Option<Duration>, ready: &mut Vec<Ready>) {
         // The background thread reports a poller that does not work.
-        let _ = self.caller.wait(deadline, ready);
+        let _ = self.caller.wait(timeout.and_then(timespec), ready);
     }
 
     pub(crate) fn wake_caller(&self) {

@@ -2,11 +2,20 @@
 //!
 //! Most are set later than all others, and cancelled soon after, which takes a constant time.
 
+use std::num::NonZero;
+
 use crate::clock::Nanos;
 
 /// Names a timer until it is cancelled.
 #[derive(Clone, Copy)]
-pub struct Timer(u32);
+pub struct Timer(NonZero<u32>);
+
+impl Timer {
+    /// It holds the slot's complement, so that an `Option` of it takes no more room.
+    fn slot(self) -> u32 {
+        !self.0.get()
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Entry<At> {
@@ -35,6 +44,12 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         self.heap.first().map(|entry| (entry.at, self.slots[entry.slot as usize].1))
     }
 
+    /// The time of the earliest timer.
+    #[inline]
+    pub fn next_time(&self) -> Option<At> {
+        self.heap.first().map(|entry| entry.at)
+    }
+
     /// What the earliest timer is for, if it is due by `now`. It stays set until its owner moves or
     /// stops it.
     pub fn due(&self, now: At) -> Option<T> {
@@ -52,8 +67,8 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
     }
 
     /// When a timer is due.
-    pub fn time(&self, Timer(slot): Timer) -> At {
-        self.heap[self.slots[slot as usize].0 as usize].at
+    pub fn time(&self, timer: Timer) -> At {
+        self.heap[self.slots[timer.slot() as usize].0 as usize].at
     }
 
     /// Sets, moves or with `None` cancels the timer that its owner keeps in `kept`.
@@ -67,7 +82,7 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
     #[inline]
     pub fn stop(&mut self, kept: &mut Option<Timer>) {
         if let Some(timer) = kept.take() {
-            self.cancel(timer);
+            self.cancel(timer.slot());
         }
     }
 
@@ -80,10 +95,10 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         let entry = Entry { at, slot };
         self.heap.push(entry);
         self.sift_up(self.heap.len() - 1, entry);
-        Timer(slot)
+        Timer(NonZero::new(!slot).expect("there are fewer than 2³² timers"))
     }
 
-    fn cancel(&mut self, Timer(slot): Timer) {
+    fn cancel(&mut self, slot: u32) {
         let mut hole = self.slots[slot as usize].0 as usize;
         self.free.push(slot);
         let last = self.heap.pop().expect("the timer is set");

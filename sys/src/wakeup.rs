@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::Private;
 use rustix::event::{EventfdFlags, Timespec, eventfd};
@@ -43,7 +43,10 @@ impl AsFd for Wakeup {
 
 /// The timeout of a system call that is to return by `deadline`.
 pub fn time_until(deadline: Option<Instant>) -> Option<Timespec> {
+    timespec(deadline?.saturating_duration_since(Instant::now()))
+}
+
+pub(crate) fn timespec(timeout: Duration) -> Option<Timespec> {
     // Older kernels take no more than 24 days; the caller simply waits again.
-    const LONGEST: std::time::Duration = std::time::Duration::from_secs(86_400);
-    deadline?.saturating_duration_since(Instant::now()).min(LONGEST).try_into().ok()
+    timeout.min(Duration::from_secs(86_400)).try_into().ok()
 }

@@ -82,7 +82,8 @@ fn work() {
                 deadline = None;
             } else if Instant::now() < *deadline.get_or_insert(Instant::now() + IDLE_TIMEOUT) {
                 pool.idle.push(parker.waker().clone());
-                MutexGuard::unlocked(&mut pool, || parker.park(deadline));
+                let left = deadline.map(|end| end.saturating_duration_since(Instant::now()));
+                MutexGuard::unlocked(&mut pool, || parker.park(left));
                 pool.idle.retain(|idle| !idle.will_wake(parker.waker()));
             } else {
                 return pool.threads -= 1;

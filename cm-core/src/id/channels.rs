@@ -41,7 +41,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.changed_channels.pop()
     }
 
-    /// The next ID with no channel that has got an event or resolved something.
+    /// The next ID with no channel that has got an event.
     #[inline]
     pub fn poll_changed_id(&mut self) -> Option<IdKey> {
         self.changed_ids.pop()
@@ -62,8 +62,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     #[inline]
     pub fn take_event_of(&mut self, key: IdKey) -> Option<Event<F>> {
         let id = self.ids.get_mut(key.0).filter(|id| !id.events.is_empty())?;
-        let ((_, event), channel) = (id.events.remove(0), id.channel);
-        self.count_off(channel, 1);
+        let oldest = if id.events.len() == 1 { id.events.pop()? } else { id.events.remove(0) };
+        let ((_, event), channel) = (oldest, id.channel);
+        if channel.is_some() {
+            self.count_off(channel, 1);
+        }
         if let Event::ConnectRequest { listener, .. } = event
             && let Some(listener) = self.ids.get_mut(listener.0)
         {
@@ -90,9 +93,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.unread_requests(key).into_iter().try_for_each(|request| self.migrate(request, to))
     }
 
-    /// Has [`poll_changed_id`](Self::poll_changed_id) give an ID.
+    /// Has [`poll_changed_id`](Self::poll_changed_id) give an ID again, if it has an unread event.
     pub fn mark_changed(&mut self, key: IdKey) {
-        self.changed_ids.push(key);
+        if self.ids.get(key.0).is_some_and(|id| !id.events.is_empty()) {
+            self.changed_ids.push(key);
+        }
     }
 
     /// A listener's, oldest first.
@@ -107,10 +112,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         let serial = self.next_serial();
         let Some(id) = self.ids.get_mut(key.0) else { return };
         let Some(channel) = id.channel else {
-            // Its owner reads these two from its state.
-            if !matches!(event, Event::AddressResolved | Event::RouteResolved) {
-                id.events.push((serial, event));
-            }
+            id.events.push((serial, event));
             return self.changed_ids.push(key);
         };
         id.events.push((serial, event));

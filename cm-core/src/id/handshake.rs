@@ -78,12 +78,14 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     }
 
     pub(crate) fn send_req(&mut self, now: Instant, key: IdKey) {
-        self.release_connection(now, key);
         let Some(id) = self.ids.get_mut(key.0) else { return };
+        if let Some(earlier) = id.connection.take() {
+            self.endpoint.release(now, earlier);
+        }
         if let (Some(link), Some(req)) = (&mut id.link, &id.req) {
             let connection = self.endpoint.connect_with(now, link, req, id.options.resend_policy());
             id.connection = Some(connection);
-            self.by_connection.insert(connection, key);
+            self.endpoint.connection(connection).owner = key.slot();
         }
     }
 
@@ -224,12 +226,22 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             attributes.access = Some(Default::default());
             return Ok(attributes);
         };
-        let mut attributes =
-            self.endpoint.qp_attributes(connection, state).map_err(|_| id.refusal())?;
-        attributes.rnr_timer = attributes.rnr_timer.map(|_| id.options.rnr_timer);
-        attributes.ack_timeout =
-            attributes.ack_timeout.map(|agreed| id.options.ack_timeout.unwrap_or(agreed));
-        Ok(attributes)
+        let agreed = self.endpoint.qp_attributes(connection, state).map_err(|_| id.refusal())?;
+        Ok(id.options.applied_to(agreed))
+    }
+
+    /// What moves the ID's queue pair to INIT, to RTR and to RTS, once the peer is known.
+    #[inline]
+    pub fn transitions(&mut self, key: IdKey) -> Result<[QpAttributes; 3], CallError> {
+        self.apply_psn(key);
+        let id = self.ids.get(key.0).ok_or(CallError::Destroyed)?;
+        let connection = id.connection.and_then(|open| self.endpoint.connections.get(&open));
+        let for_state = |state| {
+            let attributes = connection.and_then(|connection| connection.qp_attributes(state));
+            attributes.map(|agreed| id.options.applied_to(agreed)).ok_or(id.refusal())
+        };
+        use QpState::{Init, ReadyToReceive, ReadyToSend};
+        Ok([for_state(Init)?, for_state(ReadyToReceive)?, for_state(ReadyToSend)?])
     }
 
     /// A request's PSN is picked on arrival, before the application can ask for its own.
@@ -258,9 +270,10 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     }
 
     pub(crate) fn follow_connections(&mut self, now: Instant) {
-        while let Some((connection, change)) = self.endpoint.poll_event() {
-            if let Some(&key) = self.by_connection.get(&connection)
-                && let Some(event) = self.follow(now, key, connection, &change)
+        while let Some((connection, change)) = &self.endpoint.poll_event() {
+            let owner = self.endpoint.connections.get(connection).map(|it| it.owner);
+            if let Some(key) = owner.and_then(|slot| self.ids.key_at(slot)).map(IdKey)
+                && let Some(event) = self.follow(now, key, *connection, change)
             {
                 self.report(key, event);
             }
@@ -274,7 +287,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         connection: CommId,
         change: &core::Event,
     ) -> Option<Event<F>> {
-        let id = self.ids.get_mut(key.0)?;
+        let id = self.ids.get_mut(key.0).filter(|id| id.connection == Some(connection))?;
         let about_alternate = match change {
             core::Event::AlternateProposed(_) if id.options.refuses_alternates => {
                 let refusal = Err(ibcm_mad::cm::AlternatePathStatus::Unsupported);

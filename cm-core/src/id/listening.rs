@@ -62,7 +62,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
         let (key, id) = self.add_request(listener, arrival, ends, params);
         (id.connection, id.peer_vendor) = (Some(connection), peer_vendor);
-        self.by_connection.insert(connection, key);
+        self.endpoint.connection(connection).owner = key.slot();
     }
 
     pub(crate) fn has_room(&self, listener: IdKey) -> bool {

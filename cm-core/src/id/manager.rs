@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use foldhash::HashMap;
+use ibcm_mad::ServiceId;
 use ibcm_mad::cm::{CmMad, Message, RejectReason};
-use ibcm_mad::{CommId, ServiceId};
 use ibcm_sidr::{LookupId, Lookups};
-use ibcm_sys::{Clock, Nanos, earlier};
+use ibcm_sys::{Clock, MILLISECOND, Nanos, earlier};
 
 use crate::free_list::FreeList;
 use crate::id::state::Id;
@@ -17,6 +17,8 @@ use crate::id::{
 };
 use crate::{Choices, Counters, Endpoint, Link, PortId, ReadDepths, ReqParams, Transmit, Via};
 
+const TIME_WAIT_SLACK: Nanos = 50 * MILLISECOND;
+
 /// All the IDs and event channels of one process.
 ///
 /// `F` is the host's kind of failure. The owner keeps a `T` with each ID and a `C` with each
@@ -25,7 +27,6 @@ pub struct Manager<F, T = (), C = ()> {
     pub(crate) endpoint: Endpoint,
     pub(crate) ids: Table<Id<F, T>>,
     /// We choose the keys of these maps, so a fast hash is safe.
-    pub(crate) by_connection: HashMap<CommId, IdKey>,
     pub(crate) by_lookup: HashMap<LookupId, IdKey>,
     pub(crate) listeners: HashMap<ServiceId, Vec<IdKey>>,
     pub(crate) lookups: Lookups,
@@ -51,7 +52,6 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Self {
             endpoint: Endpoint::new(choices),
             ids: Table::default(),
-            by_connection: HashMap::default(),
             by_lookup: HashMap::default(),
             listeners: HashMap::default(),
             lookups: Lookups::default(),
@@ -80,10 +80,13 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Ends whatever an ID was doing and tells its peer. No event follows, and unread ones are
     /// discarded. Returns the binding, for the host to free.
     pub fn destroy_id(&mut self, now: Instant, key: IdKey) -> Option<Binding> {
-        for request in self.unread_requests(key) {
-            self.destroy_id(now, request);
+        let id = self.ids.get(key.0)?;
+        if id.unread_requests > 0 || !id.events.is_empty() {
+            for request in self.unread_requests(key) {
+                self.destroy_id(now, request);
+            }
+            self.discard_events(key);
         }
-        self.discard_events(key);
         self.release_connection(now, key);
         let id = self.ids.remove(key.0)?;
         if let (IdState::Listening, Some(binding)) = (id.state, id.binding) {
@@ -198,11 +201,12 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         earlier(self.endpoint.next_deadline(), self.lookups.next_deadline())
     }
 
-    /// The same, as a reading of the [`clock`](Self::clock).
+    /// When to call [`handle_timers`](Self::handle_timers), as a reading of the [`clock`](Self::clock).
+    /// A time-wait ends a little late, so that one wake-up ends many.
     #[inline]
     pub fn next_due(&mut self) -> Option<Nanos> {
         let lookup = self.lookups.next_deadline().map(|at| self.endpoint.clock.read(at));
-        earlier(self.endpoint.next_due(), lookup)
+        earlier(self.endpoint.next_due(TIME_WAIT_SLACK), lookup)
     }
 
     /// Its clock, for an owner that has timers too.
@@ -281,13 +285,14 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         if id.state == wanted { Ok(id) } else { Err(id.refusal()) }
     }
 
+    #[inline]
     pub(crate) fn release_connection(&mut self, now: Instant, key: IdKey) {
-        if let Some(lookup) = self.ids.get_mut(key.0).and_then(|id| id.lookup.take()) {
+        let Some(id) = self.ids.get_mut(key.0) else { return };
+        if let Some(lookup) = id.lookup.take() {
             self.by_lookup.remove(&lookup);
             self.lookups.release(now, lookup);
         }
-        if let Some(connection) = self.ids.get_mut(key.0).and_then(|id| id.connection.take()) {
-            self.by_connection.remove(&connection);
+        if let Some(connection) = id.connection.take() {
             self.endpoint.release(now, connection);
         }
     }

@@ -48,7 +48,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Takes the host's answer. After a failure the ID can try another address.
     pub fn address_resolved(&mut self, key: IdKey, answer: Result<Arc<Resolution>, F>) {
         let Ok(id) = self.in_state(key, IdState::ResolvingAddress) else { return };
-        let event = match answer {
+        match answer {
             Ok(mut resolution) => {
                 // For a group, the host has found only our own end.
                 let group = id.peer.and_then(|peer| peer.ip()).filter(|ip| ip.is_multicast());
@@ -59,14 +59,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                 id.state = IdState::AddressResolved;
                 id.local = Some(local);
                 id.resolution = Some(resolution);
-                Event::AddressResolved
+                if id.channel.is_some() {
+                    self.report(key, Event::AddressResolved);
+                }
             }
             Err(failure) => {
                 id.state = IdState::Bound;
-                Event::AddressFailed(failure)
+                self.report(key, Event::AddressFailed(failure));
             }
-        };
-        self.report(key, event);
+        }
     }
 
     /// Takes that step back, with no event.
@@ -136,13 +137,16 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
     }
 
     /// Takes the answer to [`resolve_route`](Self::resolve_route). After a failure the ID can ask again.
+    #[inline]
     pub fn first_route_resolved(&mut self, key: IdKey, answer: Result<FoundPaths, F>) {
         let Ok(id) = self.in_state(key, IdState::ResolvingRoute) else { return };
         match answer {
             Ok(FoundPaths { link, records }) => {
                 (id.state, id.link, id.records) =
                     (IdState::RouteResolved, Some(id.tuned(link)), Some(records));
-                self.report(key, Event::RouteResolved);
+                if id.channel.is_some() {
+                    self.report(key, Event::RouteResolved);
+                }
             }
             Err(failure) => {
                 id.state = IdState::AddressResolved;

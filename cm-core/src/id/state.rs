@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{Link, PortId, ReadDepths, ReqParams};
 use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
-use ibcm_mad::{CommId, Mtu, Pkey, Psn, RnrTimer, Timeout};
+use ibcm_mad::{CommId, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout};
 
 use ibcm_sidr::LookupId;
 use smallvec::SmallVec;
@@ -145,6 +145,14 @@ pub struct IdOptions {
 }
 
 impl IdOptions {
+    /// The attributes that a handshake has agreed, with the application's own timers.
+    #[inline(always)]
+    pub(crate) fn applied_to(&self, mut agreed: QpAttributes) -> QpAttributes {
+        agreed.rnr_timer = agreed.rnr_timer.and(Some(self.rnr_timer));
+        agreed.ack_timeout = agreed.ack_timeout.map(|path| self.ack_timeout.unwrap_or(path));
+        agreed
+    }
+
     pub(crate) fn resend_policy(&self) -> crate::ResendPolicy {
         use crate::ResendPolicy::{Announced, Early};
         if self.early_resends { Early } else { Announced }

@@ -6,6 +6,12 @@
 )]
 pub struct IdKey(pub(crate) u64);
 
+impl IdKey {
+    pub(crate) fn slot(self) -> u32 {
+        self.0 as u32
+    }
+}
+
 impl From<u64> for IdKey {
     /// For whoever asks a host for IDs that are not of one manager.
     fn from(number: u64) -> Self {
@@ -54,6 +60,12 @@ impl<T> Table<T> {
     #[inline]
     pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
         self.slots.get_mut(slot(key)).filter(|(own, _)| *own == key)?.1.as_deref_mut()
+    }
+
+    /// The key of a slot's latest entry.
+    #[inline]
+    pub fn key_at(&self, slot: u32) -> Option<u64> {
+        Some(self.slots.get(slot as usize)?.0)
     }
 
     pub fn remove(&mut self, key: u64) -> Option<Box<T>> {

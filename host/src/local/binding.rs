@@ -24,7 +24,7 @@ impl LocalHost {
     /// Sees to it that requests for a binding arrive.
     pub fn listen(&self, binding: &Binding) -> Result<()> {
         // It is the address of some other soft device, and nothing would ever arrive.
-        if binding.is_loopback() && self.has_loopback_peers() {
+        if binding.is_loopback() && self.has_loopback_peers {
             self.owner(binding.address)?;
         }
         let ports = self.ports();
@@ -67,11 +67,6 @@ impl LocalHost {
     }
 
     fn means_us(&self, peer: Address) -> bool {
-        peer.ip().is_some() && peer.is_wildcard() || is_loopback(peer) && !self.has_loopback_peers()
-    }
-
-    /// To a soft device on loopback, other loopback addresses are other devices.
-    fn has_loopback_peers(&self) -> bool {
-        self.ports.lock().iter().filter_map(|port| port.soft_address()).any(|ip| ip.is_loopback())
+        peer.ip().is_some() && peer.is_wildcard() || is_loopback(peer) && !self.has_loopback_peers
     }
 }

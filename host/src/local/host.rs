@@ -32,6 +32,8 @@ pub(super) const LONGEST_QUERY: Duration = Duration::from_secs(3600);
 pub struct LocalHost {
     pub(super) poller: Arc<Poller>,
     pub(super) ports: Mutex<Ports>,
+    /// To a soft device on loopback, other loopback addresses are other devices.
+    pub(super) has_loopback_peers: bool,
     pub(super) selection: Mutex<Selection>,
     pub(super) changes: ChangeWatch,
     pub(super) epoch: CacheEpoch,
@@ -73,6 +75,10 @@ impl LocalHost {
         Source::Neighbours.watch(&poller, &neighbours)?;
         let host = Self {
             ports: Mutex::new(ports.clone()),
+            has_loopback_peers: ports
+                .iter()
+                .filter_map(|port| port.soft_address())
+                .any(|ip| ip.is_loopback()),
             selection: Mutex::new(selection),
             changes,
             next_scan: Mutex::default(),

@@ -26,7 +26,7 @@ pub(crate) struct Handshake {
 
 impl Handshake {
     /// It takes the ID off its channel, if it has one.
-    pub fn new(id: Id, options: Options) -> Result<Self> {
+    pub fn new(id: Id, options: &Options) -> Result<Box<Self>> {
         let (runtime, key) = (id.runtime(), id.key());
         let (found, known) = runtime.report(|core| {
             core.ids.migrate(key, None)?;
@@ -37,7 +37,16 @@ impl Handshake {
         })?;
         let ((local, peer), (path, port)) = found.ok_or_else(Error::stopped)?;
         let domain = known.map_or_else(|| runtime.domain(key), Ok)?;
-        Ok(Self { id, options, local, peer, path, domain, port, attached: None })
+        Ok(Box::new(Self {
+            id,
+            options: options.clone(),
+            local,
+            peer,
+            path,
+            domain,
+            port,
+            attached: None,
+        }))
     }
 
     /// Takes note of paths that the ID has been given since.
@@ -88,8 +97,8 @@ impl Handshake {
     }
 
     /// Has the runtime follow the ID's events from now on.
-    pub fn open(self, params: ConnParams, is_confirmed: bool) -> Result<Control> {
-        let Self { id, options, local, peer, attached, .. } = self;
+    pub fn open(self: Box<Self>, params: ConnParams, is_confirmed: bool) -> Result<Control> {
+        let Self { id, options, local, peer, attached, .. } = *self;
         let (queue_pair, state) =
             attached.expect("only a `Pending` gets here, and it has attached");
         let keepalive = options.keepalive.filter(|_| state.keepalive.get().is_some());

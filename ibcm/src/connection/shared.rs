@@ -16,7 +16,8 @@ pub(crate) trait Protocol {
     fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
 }
 
-pub(crate) struct Shared<P: Protocol>(QueueLock<Inner<P>>);
+/// Boxed, as it is large and a connection is moved often.
+pub(crate) struct Shared<P: Protocol>(Box<QueueLock<Inner<P>>>);
 
 struct Inner<P: Protocol> {
     queues: Queues<P::Tag>,
@@ -41,7 +42,8 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        Self(QueueLock::new(Inner { queues, protocol, failure: None, flushed: false }, bell))
+        let inner = Inner { queues, protocol, failure: None, flushed: false };
+        Self(Box::new(QueueLock::new(inner, bell)))
     }
 
     /// Changes the protocol's state without waiting, and has the blocked calls look again.

@@ -70,7 +70,8 @@ impl Datagram {
         let is_usable =
             !self.address.is_wildcard() && self.address.wildcard() == address.wildcard();
         options.source = is_usable.then(|| self.address.with_port(0));
-        let id = dial::resolve_route(self.member.stack(), address, &options, deadline).await?;
+        let id = options.create_id(self.member.stack(), None)?;
+        dial::resolve_route(&id, address, &options, deadline).await?;
         let (runtime, key) = (id.runtime(), id.key());
         if runtime.lock().ids.port(key) != Some(self.port) {
             let cause = "the way there leaves by another RDMA port; bind the socket to an address of that one";

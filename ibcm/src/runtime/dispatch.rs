@@ -57,6 +57,7 @@ impl Core {
             return self.answer_lookup(now, listener, key);
         }
         while let Ok(entry) = self.ids.data(key) {
+            let has_lease = entry.lease.is_some();
             let is_open = match entry.phase {
                 Phase::Manual => return self.wake(key),
                 Phase::Service(_) => None,
@@ -64,7 +65,9 @@ impl Core {
                 Phase::TimeWait => Some(false),
             };
             let Some(event) = self.ids.take_event_of(key) else { return };
-            self.follow_lease(key, &event);
+            if has_lease {
+                self.follow_lease(key, &event);
+            }
             match is_open {
                 Some(true) => self.follow_open(now, key, event),
                 Some(false) => self.follow_dropped(now, key, &event),
@@ -105,7 +108,7 @@ impl Core {
     /// Keeps the background thread's alarm no later than the next timer.
     #[inline]
     fn update_alarm(&mut self, now: Instant) {
-        let own = self.timers.first().map(|(at, _)| at);
+        let own = self.timers.next_time();
         let Some(next) = earlier(self.ids.next_due(), own) else { return };
         // When a resend's timer takes the place of a cancelled one, moving the alarm costs less than
         // the wake-up that it would cause.

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ibcm_host::Input;
 use ibcm_sys::{Parker, Ready, Woken};
@@ -26,20 +26,26 @@ impl Runtime {
     /// has passed, and must be ready then.
     pub fn block<T>(&self, deadline: Deadline, mut poll: impl FnMut(&Waker, bool) -> Poll<T>) -> T {
         Parker::with(|parker| {
+            let mut is_late = false;
             loop {
-                if let Poll::Ready(result) = poll(parker.waker(), deadline.has_passed()) {
+                parker.forget_wake_up();
+                if let Poll::Ready(result) = poll(parker.waker(), is_late) {
                     return result;
                 }
-                self.sleep(parker, deadline);
+                let left = deadline.0.map(|_| deadline.left());
+                is_late = left == Some(Duration::ZERO);
+                if !is_late {
+                    self.sleep(parker, left);
+                }
             }
         })
     }
 
-    fn sleep(&self, parker: &Parker, deadline: Deadline) {
+    fn sleep(&self, parker: &Parker, timeout: Option<Duration>) {
         let Some((poller, mut ready)) = self.host.poller().zip(self.caller.try_lock()) else {
-            return parker.park(deadline.0);
+            return parker.park(timeout);
         };
-        parker.poll(poller, deadline.0, &mut ready);
+        parker.poll(poller, timeout, &mut ready);
         if !ready.is_empty() {
             self.stop_on_panic(|| match self.drive(&mut ready, None) {
                 Ok(false) => {}
@@ -157,8 +163,15 @@ impl Runtime {
     #[inline(never)]
     fn apply(&self, core: &mut Core, now: Instant, input: Input) {
         match input {
-            Input::Resolved(key, answer) => core.ids.address_resolved(key, answer),
-            Input::Path(key, answer) => core.ids.route_resolved(now, key, answer),
+            // An ID with no channel gets no event for a success.
+            Input::Resolved(key, answer) => {
+                core.ids.address_resolved(key, answer);
+                core.wake(key);
+            }
+            Input::Path(key, answer) => {
+                core.ids.route_resolved(now, key, answer);
+                core.wake(key);
+            }
             Input::Stale(connection) => core.ids.end_stale(now, connection),
             Input::Recorded(ids) => core.ids.report_if_ended(ids),
             Input::PortRemoved(port, device) => core.remove_port(now, port, device),
@@ -186,7 +199,7 @@ impl Core {
         let reading = self.ids.clock().read(now);
         self.alarm.take_if(|alarm| *alarm <= reading);
         self.ids.handle_timers(now);
-        while let Some((_, due)) = self.timers.first().filter(|&(at, _)| at <= reading) {
+        while let Some(due) = self.timers.due(reading) {
             self.set_timer(due, None);
             match due {
                 Due::Timeout(key) => self.wake(key),

@@ -70,19 +70,16 @@ impl Runtime {
         is_initialised: impl FnOnce(&QpAttributes) -> bool,
         modify: impl Fn(&QpAttributes) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut core = self.lock();
-        let mut attributes = |state| core.ids.qp_attributes(key, state).map_err(Error::from);
-        let init = attributes(QpState::Init)?;
-        let mut receiving = attributes(QpState::ReadyToReceive)?;
-        let sending = attributes(QpState::ReadyToSend)?;
-        drop(core);
-        if !is_initialised(&init) {
-            modify(&init)?;
+        let mut transitions = self.lock().ids.transitions(key);
+        let [init, receiving, sending] =
+            transitions.as_mut().map_err(|cause| Error::from(*cause))?;
+        if !is_initialised(init) {
+            modify(init)?;
         }
         // Only now are the peer's rights known, and they need no transition of their own.
         receiving.access = init.access;
-        modify(&receiving)?;
-        modify(&sending)
+        modify(receiving)?;
+        modify(sending)
     }
 
     /// Sends a request, or for datagrams a lookup.

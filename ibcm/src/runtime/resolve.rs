@@ -11,15 +11,6 @@ use super::step::Runtime;
 use crate::deadline::Deadline;
 use crate::{Address, Error, ErrorKind, Result};
 
-/// Turns a host's outcome into its answer, unless that comes later.
-fn answer<T, E>(outcome: Result<Poll<T>, E>) -> Option<Result<T, E>> {
-    match outcome {
-        Ok(Poll::Pending) => None,
-        Ok(Poll::Ready(found)) => Some(Ok(found)),
-        Err(failure) => Some(Err(failure)),
-    }
-}
-
 impl Runtime {
     pub fn bind(&self, key: IdKey, address: Address) -> Result<()> {
         self.bind_with(&mut self.lock(), key, address)
@@ -43,6 +34,7 @@ impl Runtime {
     ///
     /// A group has no host to find, so `sought` is then an address of the port that would join it.
     /// A failure of one of the kinds `at_once` is the call's, if it is known by then.
+    /// Returns whether the address is resolved already.
     pub fn resolve_address(
         &self,
         key: IdKey,
@@ -50,7 +42,7 @@ impl Runtime {
         sought: Option<Address>,
         timeout: Duration,
         at_once: &[ErrorKind],
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let peer = self.host.effective_peer(peer);
         let mut core = self.lock();
         if core.ids.state(key) == Some(IdState::Idle) {
@@ -58,32 +50,41 @@ impl Runtime {
         }
         let (pkey, bound) = (core.ids.options(key)?.pkey, core.ids.resolve_address(key, peer)?);
         drop(core);
-        match answer(self.host.resolve(key, bound, sought.unwrap_or(peer), pkey, timeout)) {
-            Some(Err(failure)) if at_once.contains(&failure.classify().0) => {
+        match self.host.resolve(key, bound, sought.unwrap_or(peer), pkey, timeout) {
+            Ok(Poll::Ready(found)) => {
+                self.report(|core| core.ids.address_resolved(key, Ok(found)));
+                return Ok(true);
+            }
+            Ok(Poll::Pending) => {}
+            Err(failure) if at_once.contains(&failure.classify().0) => {
                 self.lock().ids.stop_resolving(key);
                 return Err(Error::from(failure).during("resolve", peer));
             }
-            Some(answer) => self.report(|core| core.ids.address_resolved(key, answer)),
-            None => {}
+            Err(failure) => self.report(|core| core.ids.address_resolved(key, Err(failure))),
         }
-        Ok(())
+        Ok(false)
     }
 
-    /// Starts looking for a path, once the address is resolved.
-    pub fn resolve_route(&self, key: IdKey, timeout: Duration) -> Result<()> {
+    /// Starts looking for a path, once the address is resolved. Returns whether it is found already.
+    pub fn resolve_route(&self, key: IdKey, timeout: Duration) -> Result<bool> {
         let query = self.lock().ids.resolve_route(key)?;
-        if let Some(answer) = answer(self.host.path(key, &query, timeout)) {
-            self.report(|core| core.ids.first_route_resolved(key, answer));
+        match self.host.path(key, &query, timeout) {
+            Ok(Poll::Ready(found)) => {
+                self.report(|core| core.ids.first_route_resolved(key, Ok(found)));
+                return Ok(true);
+            }
+            Ok(Poll::Pending) => {}
+            Err(failure) => self.report(|core| core.ids.first_route_resolved(key, Err(failure))),
         }
-        Ok(())
+        Ok(false)
     }
 
     /// For a request that has had no answer: the peer may have another LID by now.
     pub fn recheck_route(&self, key: IdKey, timeout: Duration) {
         self.invalidate_path(key);
         let query: Option<PathQuery> = self.lock().ids.recheck_route(key);
-        if let Some(answer) = query.and_then(|query| answer(self.host.path(key, &query, timeout))) {
-            self.step(|core, now| core.ids.route_resolved(now, key, answer));
+        if let Some(Ok(Poll::Ready(found))) = query.map(|it| self.host.path(key, &it, timeout)) {
+            self.step(|core, now| core.ids.route_resolved(now, key, Ok(found)));
         }
     }
 
@@ -96,9 +97,6 @@ impl Runtime {
     /// Waits until an ID with no channel has resolved its address or its route. The host ends that
     /// in time, with a better error than ours would be.
     pub async fn resolved(&self, key: IdKey, wanted: IdState) -> Result<()> {
-        if self.lock().ids.state(key) == Some(wanted) {
-            return Ok(());
-        }
         let outcome = self.until(key, Deadline::NEVER, |core| match core.ids.take_event_of(key) {
             Some(Event::AddressFailed(cause) | Event::RouteFailed(cause)) => {
                 Some(Err(cause.into()))

@@ -81,6 +81,7 @@ impl Runtime {
     }
 
     /// Gives the lock up, and wakes whoever waits for the events that have come under it.
+    #[inline(always)]
     pub(super) fn notify(&self, mut core: MutexGuard<'_, Core>) {
         while let Some(key) = core.ids.poll_changed_id() {
             core.wake(key);

@@ -155,7 +155,9 @@ impl Core {
         if let (Phase::Open, Some(qp)) = (&entry.phase, &entry.qp) {
             self.by_qp.remove(&(qp.device().clone(), qp.number()));
             // The application has had it as a connection, confirmed or not, so it is no refusal.
-            let _ = self.ids.disconnect(now, key);
+            if state != Some(IdState::Closed) || !entry.is_flushed {
+                let _ = self.ids.disconnect(now, key);
+            }
             if let Some(lease) =
                 entry.lease.as_deref_mut().filter(|_| may_linger && !self.is_stopped)
             {

@@ -18,8 +18,9 @@ impl Datagram {
         let Some(found) = found else { return to.to_peer(inner) };
         let mut failures = Failures::default();
         for address in found.await? {
-            if let Some(peer) = failures.note(self.peer_at(address).await) {
-                return Ok(peer);
+            match self.peer_at(address).await {
+                Err(error) => failures.add(error),
+                success => return success,
             }
         }
         Err(failures.into_error())
@@ -51,9 +52,9 @@ impl Datagram {
         for address in found.await? {
             let socket = self.socket.clone();
             let asked = pool::spawn(async move { socket.inner.ask(address, deadline).await });
-            let outcome = asked.await.map_err(|error| error.during("look up", address));
-            if let Some(peer) = failures.note(outcome) {
-                return Ok(peer.into_inner());
+            match asked.await {
+                Ok(peer) => return Ok(peer.into_inner()),
+                Err(error) => failures.add(error.during("look up", address)),
             }
         }
         Err(failures.into_error())

@@ -98,9 +98,9 @@ pub(super) async fn connect<Q: Send + 'static>(
             pool::spawn(
                 async move { dial::connect(&stack, peer, &options, deadline, prepare).await },
             );
-        let outcome = job.await.map_err(|error| error.during("connect to", peer));
-        if let Some(connection) = failures.note(outcome) {
-            return Ok(connection);
+        match job.await {
+            Err(error) => failures.add(error.during("connect to", peer)),
+            success => return success,
         }
     }
     Err(failures.into_error())
