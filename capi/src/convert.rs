@@ -64,7 +64,7 @@ impl Event {
             }
             EventKind::ConnectResponse(params) => {
                 owner.state.lock().their_ece = params.ece;
-                let followed = owner.queue_pair().map(|_| owner.follow_acceptance(&params));
+                let followed = owner.has_queue_pair().then(|| owner.follow_acceptance(&params));
                 self.set_params(params);
                 followed.map_or(abi::RDMA_CM_EVENT_CONNECT_RESPONSE, |outcome| {
                     self.either(

@@ -63,8 +63,8 @@ impl Identifier {
         }
     }
 
-    fn detach(&self, membership: &mut Membership) {
-        if let (Some(group), Some(queue_pair), Ok(verbs)) =
+    pub fn detach(&self, membership: &mut Membership) {
+        if let (Some(group), Some((queue_pair, _using)), Ok(verbs)) =
             (membership.attached.take(), self.queue_pair(), verbs())
         {
             // SAFETY: the queue pair is the program's, which may have detached it already.
@@ -74,7 +74,7 @@ impl Identifier {
 
     fn attach(&self, membership: &mut Membership, group: Group) -> Result<()> {
         membership.attached = Some(group).filter(|_| !membership.send_only);
-        let Some(queue_pair) = self.queue_pair().filter(|_| !membership.send_only) else {
+        let Some((queue_pair, _using)) = self.queue_pair().filter(|_| !membership.send_only) else {
             return Ok(());
         };
         // SAFETY: the queue pair is the program's.

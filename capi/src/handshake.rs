@@ -6,6 +6,7 @@ use ibcm::cm::{IdState, Parameters};
 use ibcm::mad::Qpn;
 use ibcm::mad::cm::Ece;
 use ibcm::{ConnParams, RejectReason};
+use ibcm_datapath::verbs::abi::Qp;
 
 use crate::abi::{self, CmId, ConnParam, MAX_READS};
 use crate::calls::{start, with};
@@ -20,8 +21,10 @@ const QPN_BITS: u32 = 0xff_ffff;
 impl Identifier {
     /// See the crate's promise.
     unsafe fn parameters(&self, given: *const ConnParam) -> Result<Parameters> {
+        // SAFETY: the program has it from libibverbs, and the guard keeps it.
+        let read = |(own, _using): (*mut Qp, _)| unsafe { ((*own).qp_num, !(*own).srq.is_null()) };
         // SAFETY: the caller's promise.
-        let (given, queue_pair) = unsafe { (given.as_ref(), self.public.qp.get().as_ref()) };
+        let (given, queue_pair) = (unsafe { given.as_ref() }, self.queue_pair().map(read));
         self.device()?;
         let needs_number = self.public.ps.get() == abi::RDMA_PS_TCP;
         require(
@@ -47,8 +50,8 @@ impl Identifier {
         parameters.retry_count = given.retry_count.min(MAX_RETRIES);
         parameters.rnr_retry_count = given.rnr_retry_count.min(MAX_RETRIES);
         parameters.flow_control = given.flow_control & 1 != 0;
-        parameters.qpn = Some(Qpn(queue_pair.map_or(given.qp_num, |own| own.qp_num) & QPN_BITS));
-        parameters.srq = queue_pair.map_or(given.srq != 0, |own| !own.srq.is_null());
+        let (qpn, srq) = queue_pair.unwrap_or((given.qp_num, given.srq != 0));
+        (parameters.qpn, parameters.srq) = (Some(Qpn(qpn & QPN_BITS)), srq);
         parameters.ece = state.our_ece;
         // SAFETY: the caller's promise.
         parameters.private_data = [&state.private_data_prefix[..], unsafe {
@@ -60,11 +63,11 @@ impl Identifier {
 
     unsafe fn accept(&self, given: *const ConnParam) -> Result<()> {
         require(
-            !given.is_null() || self.queue_pair().is_some(),
+            !given.is_null() || self.has_queue_pair(),
             "there is neither a queue pair nor a conn_param",
         )?;
         // Programs from before rdma_establish confirm this way.
-        if self.id.state() == IdState::Responded && self.queue_pair().is_none() {
+        if self.id.state() == IdState::Responded && !self.has_queue_pair() {
             return Ok(self.id.establish()?);
         }
         // SAFETY: the caller's promise.
@@ -90,8 +93,9 @@ impl Identifier {
                 [0, ours.vendor].contains(&theirs.ece.vendor),
                 "the peer answered with another vendor's options",
             )?;
-            if ours != Ece::default() {
-                follow_ece(self.public.qp.get(), ours, theirs.ece)?;
+            if let Some((queue_pair, _using)) = self.queue_pair().filter(|_| ours != Ece::default())
+            {
+                follow_ece(queue_pair, ours, theirs.ece)?;
             }
             self.make_ready()?;
             Ok(self.id.establish()?)
@@ -191,7 +195,7 @@ export! { "1.0"
 export! { "1.2"
     fn rdma_establish(id: *const CmId) -> c_int {
         let establish = |identifier: &Identifier| {
-            require(identifier.queue_pair().is_none(), "the ID has a queue pair, and establishes by itself")?;
+            require(!identifier.has_queue_pair(), "the ID has a queue pair, and establishes by itself")?;
             Ok(identifier.id.establish()?)
         };
         // SAFETY: the program's promise.

@@ -30,6 +30,8 @@ pub struct Identifier {
     pub device: OnceLock<Arc<Device>>,
     pub state: Mutex<State>,
     pub acknowledged: Condvar,
+    /// Held while we use `public.qp`. It is taken after `state`, if both are.
+    pub using_qp: Mutex<()>,
 }
 
 // SAFETY: the public fields are the program's to guard, as with rdma-core's library. The pointers in
@@ -140,9 +142,16 @@ impl Identifier {
             template: None,
             private_data_prefix: Vec::new(),
         };
-        let (device, acknowledged) = Default::default();
-        let new =
-            Arc::new(Self { public, id, library, device, state: Mutex::new(state), acknowledged });
+        let (device, acknowledged, using_qp) = Default::default();
+        let new = Arc::new(Self {
+            public,
+            id,
+            library,
+            device,
+            state: Mutex::new(state),
+            acknowledged,
+            using_qp,
+        });
         identifiers().lock().insert(new.id.key(), new.clone());
         new
     }

@@ -93,7 +93,7 @@ impl Identifier {
     unsafe fn create_qp_ex(&self, whole: *mut QpInitAttrEx) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, device) = (unsafe { given_mut("the attributes", whole) }?, self.device()?);
-        require(self.queue_pair().is_none(), "the ID has a queue pair already")?;
+        require(!self.has_queue_pair(), "the ID has a queue pair already")?;
         fill(&mut wanted.comp_mask, abi::IBV_QP_INIT_ATTR_PD, &mut wanted.pd, || {
             Ok(self.public.pd.get())
         })?;
@@ -137,6 +137,7 @@ impl Identifier {
         };
         let (domain, queue_pair) = create().inspect_err(|_| self.destroy_completion_queues())?;
         self.public.pd.set(domain);
+        let _using = self.using_qp.lock();
         self.public.qp.set(queue_pair);
         Ok(())
     }
@@ -162,8 +163,12 @@ impl Identifier {
     }
 
     pub fn destroy_qp(&self) -> Result<()> {
-        let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
+        // A device destroys no queue pair that is attached, and a join's event attaches under this lock.
+        let mut state = self.state.lock();
+        state.groups.values_mut().for_each(|membership| self.detach(membership));
+        let Some((queue_pair, using)) = self.queue_pair() else { return Ok(()) };
         self.public.qp.take();
+        drop((using, state));
         // SAFETY: it is the program's, which has asked for this.
         let destroyed = check("ibv_destroy_qp", unsafe { (verbs()?.ibv_destroy_qp)(queue_pair) });
         self.destroy_completion_queues();
@@ -214,7 +219,7 @@ impl Identifier {
         }
         // SAFETY: it is the program's, which has asked for this.
         let destroyed = check("ibv_destroy_srq", unsafe { (verbs()?.ibv_destroy_srq)(queue) });
-        if self.queue_pair().is_none() {
+        if !self.has_queue_pair() {
             self.destroy_completion_queues();
         }
         destroyed

@@ -9,6 +9,7 @@ use ibcm::mad::cm::Ece;
 use ibcm::mad::{QpAttributes, QpState};
 use ibcm_datapath::verbs::abi::{Qp, QpAttr};
 use ibcm_datapath::verbs::raw_attributes;
+use ibcm_sys::MutexGuard;
 
 use crate::abi::{self, CmId};
 use crate::calls::with;
@@ -40,8 +41,14 @@ pub fn follow_ece(queue_pair: *mut Qp, ours: Ece, theirs: Ece) -> Result<()> {
 }
 
 impl Identifier {
-    pub fn queue_pair(&self) -> Option<*mut Qp> {
-        Some(self.public.qp.get()).filter(|queue_pair| !queue_pair.is_null())
+    /// Its queue pair, which `rdma_destroy_qp` leaves alone until the guard is dropped.
+    pub fn queue_pair(&self) -> Option<(*mut Qp, MutexGuard<'_, ()>)> {
+        let guard = self.using_qp.lock();
+        Some((self.public.qp.get(), guard)).filter(|(queue_pair, _)| !queue_pair.is_null())
+    }
+
+    pub fn has_queue_pair(&self) -> bool {
+        self.queue_pair().is_some()
     }
 
     /// An ID that has only been bound can have a queue pair too, with no rights for a peer.
@@ -65,10 +72,11 @@ impl Identifier {
 
     /// Moves its queue pair, if it has one, to RTS.
     pub fn make_ready(&self) -> Result<()> {
-        let Some(queue_pair) = self.queue_pair() else { return Ok(()) };
+        let initialised = self.state.lock().initialised;
+        let Some((queue_pair, _using)) = self.queue_pair() else { return Ok(()) };
         // SAFETY: the program has it from libibverbs, which keeps its state there.
         let is_in_init = unsafe { (*queue_pair).state } == u32::from(QpState::Init);
-        let initialised = self.state.lock().initialised.filter(|_| is_in_init);
+        let initialised = initialised.filter(|_| is_in_init);
         self.id.make_ready(
             |init| initialised == Some((queue_pair.addr(), init.port, init.pkey_index)),
             |attributes| self.modify(queue_pair, attributes),
@@ -76,8 +84,8 @@ impl Identifier {
     }
 
     pub fn flush(&self) -> Result<()> {
-        self.queue_pair()
-            .map_or(Ok(()), |own| self.modify(own, &QpAttributes::for_state(QpState::Error)))
+        let Some((queue_pair, _using)) = self.queue_pair() else { return Ok(()) };
+        self.modify(queue_pair, &QpAttributes::for_state(QpState::Error))
     }
 }
 
@@ -106,7 +114,7 @@ export! { "1.3"
         unsafe {
             with("rdma_set_local_ece", id, |identifier| {
                 let ece = given("the ECE", ece)?;
-                require(identifier.queue_pair().is_none(), "the ID has a queue pair, whose options count")?;
+                require(!identifier.has_queue_pair(), "the ID has a queue pair, whose options count")?;
                 require(ece.vendor_id != 0 && ece.comp_mask == 0, "the ECE has no vendor, or has a comp_mask")?;
                 identifier.state.lock().our_ece = Ece { vendor: ece.vendor_id & 0xff_ffff, options: ece.options };
                 Ok(())
@@ -118,7 +126,7 @@ export! { "1.3"
         // SAFETY: the program's promise.
         unsafe {
             with("rdma_get_remote_ece", id, |identifier| {
-                require(identifier.queue_pair().is_none(), "the ID has a queue pair, which has taken the options")?;
+                require(!identifier.has_queue_pair(), "the ID has a queue pair, which has taken the options")?;
                 let theirs = identifier.state.lock().their_ece;
                 *given_mut("the ECE", ece)? = abi::Ece { vendor_id: theirs.vendor, options: theirs.options, comp_mask: 0 };
                 Ok(())

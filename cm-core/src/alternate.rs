@@ -9,7 +9,7 @@ use ibcm_mad::cm::{
     AdditionalInfo, AlternatePathResponse, AlternatePathStatus, Answered, LoadAlternatePath,
     Message, RequestedPath,
 };
-use ibcm_mad::{CommId, Path, Timeout};
+use ibcm_mad::{CommId, Mtu, Path, Pkey, Timeout};
 
 use crate::paths::{Alternate, LapState, Laps, PeerLap};
 use crate::receive::Outcome;
@@ -160,7 +160,8 @@ impl Endpoint {
         let Some(theirs) = self.laps(id).theirs_in(LapState::Held) else { return };
         theirs.progress = LapState::Reported;
         let requested = theirs.path;
-        let back = path_back(&requested, &self.connection(id).link.path);
+        let Path { pkey, mtu, .. } = self.connection(id).link.path;
+        let back = lap_path_back(&requested, pkey, mtu);
         self.push_event(id, Event::AlternateProposed(back));
     }
 
@@ -205,18 +206,18 @@ impl Endpoint {
 }
 
 /// A LAP's path, from its receiver back to its sender. It names no partition and no MTU.
-fn path_back(requested: &RequestedPath, primary: &Path) -> Path {
+pub fn lap_path_back(requested: &RequestedPath, pkey: Pkey, mtu: Mtu) -> Path {
     Path {
         source: requested.remote_gid,
         destination: requested.local_gid,
         source_lid: requested.remote_lid,
         destination_lid: requested.local_lid,
-        pkey: primary.pkey,
+        pkey,
         flow_label: requested.flow_label,
         hop_limit: requested.hop_limit,
         traffic_class: requested.traffic_class,
         service_level: requested.service_level,
-        mtu: primary.mtu,
+        mtu,
         rate: requested.rate,
         packet_lifetime: Timeout::from_exponent(requested.ack_timeout.exponent().saturating_sub(1)),
     }

@@ -9,7 +9,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Psn, Qpn};
 
 use crate::connection::{Connection, Ownership, Peer};
-use crate::link::round_trip;
+use crate::link::{MAX_ASKED_ACK_TIMEOUT, round_trip};
 use crate::paths::{Alternate, ExtraPaths, FAILOVER_ACCEPTED, FAILOVER_REJECTED};
 use crate::{
     Dropped, Endpoint, Event, Incoming, Link, ReadDepths, RepParams, ReqParams, ResendPolicy,
@@ -134,7 +134,7 @@ impl Endpoint {
             }),
             depths: ReadDepths::from_req(request),
             retry_count: request.retry_count,
-            ack_timeout: round_trip(&link.path),
+            ack_timeout: round_trip(&link.path).min(MAX_ASKED_ACK_TIMEOUT),
             cm_timeout: request.local_cm_timeout,
             max_resends: request.max_cm_retries,
             qpn: None,

@@ -6,7 +6,7 @@ use ibcm_mad::{
 };
 use ibcm_sys::{MILLISECOND, Nanos, Timer};
 
-use crate::link::{ForwardLink, round_trip};
+use crate::link::{ForwardLink, ack_timeout, round_trip};
 use crate::paths::{Alternate, ExtraPaths};
 use crate::peer_key::PeerKey;
 use crate::unanswered::Unanswered;
@@ -123,7 +123,7 @@ impl Connection {
     pub fn with_ack_timeout(&self, link: Link) -> Alternate {
         let delay = self.peer.map(|peer| peer.ack_delay).unwrap_or_default();
         if self.active {
-            Alternate { link, ack_timeout: Timeout::for_ack(delay, link.path.packet_lifetime) }
+            Alternate { link, ack_timeout: ack_timeout(delay, &link.path) }
         } else {
             Alternate::requested(link, delay)
         }

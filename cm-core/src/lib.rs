@@ -31,6 +31,7 @@ mod tests;
 mod timers;
 mod unanswered;
 
+pub use alternate::lap_path_back;
 pub use closed::ClosedRequests;
 pub use endpoint::Endpoint;
 pub use event::{CommIds, Event, Incoming};

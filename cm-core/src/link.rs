@@ -18,6 +18,15 @@ pub struct LocalPort {
     pub ack_delay: Timeout,
 }
 
+/// The longest ACK timeout that a peer can ask of us, 4.3 s. A longer one would hide its death.
+pub(crate) const MAX_ASKED_ACK_TIMEOUT: Timeout = Timeout::from_exponent(20);
+
+/// The ACK timeout on a path of our own choice, to a peer that names this delay.
+pub(crate) fn ack_timeout(peers_delay: Timeout, path: &Path) -> Timeout {
+    let for_delay = |delay| Timeout::for_ack(delay, path.packet_lifetime);
+    for_delay(peers_delay).min(for_delay(Timeout::default()).max(MAX_ASKED_ACK_TIMEOUT))
+}
+
 pub(crate) fn round_trip(path: &Path) -> Timeout {
     Timeout::from_exponent(path.packet_lifetime.exponent() + 1)
 }

@@ -4,7 +4,7 @@ use ibcm_mad::cm::{AlternatePathStatus, RequestedPath};
 use ibcm_mad::{AlternatePath, Path, Timeout};
 
 use crate::Link;
-use crate::link::round_trip;
+use crate::link::{MAX_ASKED_ACK_TIMEOUT, round_trip};
 
 /// What a REP says of the request's alternate path.
 pub(crate) const FAILOVER_ACCEPTED: u8 = 0;
@@ -20,7 +20,10 @@ pub(crate) struct Alternate {
 impl Alternate {
     /// One that the peer described, with the ACK timeout that it asked for.
     pub fn requested(link: Link, ack_timeout: Timeout) -> Self {
-        Self { link, ack_timeout: ack_timeout.max(round_trip(&link.path)) }
+        Self {
+            link,
+            ack_timeout: ack_timeout.max(round_trip(&link.path)).min(MAX_ASKED_ACK_TIMEOUT),
+        }
     }
 
     pub fn for_queue_pair(&self) -> AlternatePath {

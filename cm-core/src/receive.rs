@@ -9,6 +9,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, Timeout};
 
 use crate::connection::{Ownership, Peer, bounded};
+use crate::link::ack_timeout;
 use crate::paths::FAILOVER_ACCEPTED;
 use crate::peer_key::PeerKey;
 use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
@@ -254,8 +255,7 @@ impl Endpoint {
             ack_delay: reply.target_ack_delay,
         });
         connection.depths = ReadDepths::from_rep(reply);
-        connection.ack_timeout =
-            Timeout::for_ack(reply.target_ack_delay, connection.link.path.packet_lifetime);
+        connection.ack_timeout = ack_timeout(reply.target_ack_delay, &connection.link.path);
         if let Some(offered) = connection.alternate() {
             let alternate = connection.with_ack_timeout(offered.link);
             connection.extra_paths().alternate =

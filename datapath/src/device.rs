@@ -102,6 +102,15 @@ impl Device {
         self.1
     }
 
+    /// Fails in a child of `fork`.
+    #[inline]
+    pub(crate) fn require_own(&self, step: &'static str) -> crate::Result<()> {
+        match self.1.is_inherited() {
+            true => Err(crate::Error::system(step, crate::inherited::error())),
+            false => Ok(()),
+        }
+    }
+
     #[inline]
     pub(crate) fn backend(&self) -> &dyn Backend {
         if self.1.is_inherited() { &Inherited } else { &*self.0 }

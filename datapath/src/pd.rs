@@ -47,6 +47,10 @@ impl Domain {
         Self(Arc::new(unsafe { Owned::borrowed(device, handle, Some(owner)) }))
     }
 
+    pub(crate) fn has_clones(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     pub(crate) fn handle(&self) -> Handle {
         self.0.handle()
     }

@@ -79,6 +79,7 @@ impl Error {
                 ErrorKind::NoRoute
             }
             E::Resolve(ResolveError::NoGid { .. }) => ErrorKind::NoGid,
+            E::Resolve(ResolveError::OtherNamespace(_)) => ErrorKind::AddressNotAvailable,
             E::Resolve(ResolveError::Absent(_)) => ErrorKind::HostAbsent,
             _ => ErrorKind::InvalidInput,
         }

@@ -85,4 +85,6 @@ kinds! {
     DeviceRemoved = "device_removed", NODEV;
     /// Our address has been removed, or its bond has failed over.
     AddressChanged = "address_changed", ADDRNOTAVAIL;
+    /// An RDMA port has that address, but in another network namespace.
+    AddressNotAvailable = "address_not_available", ADDRNOTAVAIL;
 }

@@ -16,9 +16,11 @@ pub(crate) enum Member {
     Interface(Pkey, std::net::IpAddr),
 }
 
-/// An answer for an ID.
+/// An answer for an ID, or for the host itself.
 pub(crate) enum Outcome {
     Paths(IdKey, Result<Arc<[PathRecord]>>),
     Group(IdKey, Address, Result<Group>),
     Resolved(IdKey, Result<Resolution>),
+    /// The subnet administrator has said which node has a LID, or will not.
+    Node,
 }

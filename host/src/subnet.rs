@@ -8,10 +8,10 @@ use crate::addr::Ipoib;
 use ibcm_cm_core::id::IdKey;
 use ibcm_mad::port::{MadAddress, MadPort, PortState, PortStatus};
 use ibcm_mad::sa::Status;
-use ibcm_mad::{AddressVector, Gid, Lid, Qpn};
+use ibcm_mad::{AddressVector, Gid, Guid, Lid, Qpn};
 use ibcm_mcast::{self as mcast, CallId, Memberships};
 use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
-use ibcm_sys::{Condvar, Mutex};
+use ibcm_sys::{Cache, Condvar, Mutex};
 
 use crate::ipoib::Interface;
 use crate::outcome::{Member, Outcome};
@@ -22,11 +22,16 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// An SM that restarts at the same LID shows only in that it has forgotten our memberships.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
+/// How long a node's GUID is awaited, and how long the answer or its lack then holds.
+const NODE_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_CACHED_NODES: usize = 4096;
+
 /// Who awaits an answer of the subnet administrator.
 pub(crate) enum Requester {
     Path(IdKey),
     Groups(CallId),
     MembershipCheck,
+    Node(Lid),
 }
 
 pub(crate) struct Subnet {
@@ -40,6 +45,7 @@ pub(crate) struct State {
     pub groups: Memberships<Member>,
     /// One for each partition in which the port has an IP address.
     pub interfaces: Vec<Interface>,
+    nodes: Cache<Lid, Option<Guid>>,
     outcomes: Vec<Outcome>,
     polled: Instant,
     checked: Instant,
@@ -56,6 +62,7 @@ impl Subnet {
             client: SaClient::new(settings, rand::random()),
             groups: Memberships::new(port).staying_in(kernel_may_use),
             interfaces: Vec::new(),
+            nodes: Cache::new(MAX_CACHED_NODES),
             outcomes: Vec::new(),
             polled: Instant::now(),
             checked: Instant::now(),
@@ -157,6 +164,16 @@ impl Subnet {
 }
 
 impl State {
+    /// The node that has a LID, if the subnet administrator names one. [`Outcome::Node`] follows
+    /// a pending answer.
+    pub fn node(&mut self, now: Instant, lid: Lid) -> Poll<Option<Guid>> {
+        if let Some(&known) = self.nodes.get(now, &lid) {
+            return Poll::Ready(known);
+        }
+        self.client.node(now, lid, now + NODE_TIMEOUT, Requester::Node(lid));
+        Poll::Pending
+    }
+
     fn next_poll(&self) -> Option<Instant> {
         let matters = self.client.wants_port_polled() || !self.groups.is_idle();
         matters.then(|| self.polled + POLL_INTERVAL)
@@ -203,6 +220,11 @@ impl State {
                 }
                 (Requester::Groups(id), Err(failure)) => {
                     self.groups.on_response(now, id, Err(failure))
+                }
+                (Requester::Node(lid), answer) => {
+                    let guid = if let Ok(Answer::Node(guid)) = answer { Some(guid) } else { None };
+                    self.nodes.insert(lid, guid, now + NODE_TIMEOUT);
+                    self.outcomes.push(Outcome::Node);
                 }
                 (Requester::MembershipCheck, Err(SaError::Refused(Status::NoRecords))) => {
                     self.client.sm_restarted(now)

@@ -11,8 +11,8 @@ use ibcm_host::addr::Hosts;
 use ibcm_host::{Capture, Settings};
 use ibcm_mad::port::MadPort;
 
-use crate::runtime::Runtime;
-use crate::{Devices, Error, ErrorKind, PortAddress, Result, Stack};
+use crate::runtime::{ApproveAlternate, Runtime};
+use crate::{Devices, Error, ErrorKind, Path, PortAddress, Result, Stack};
 
 /// Opens a [`Stack`] with other settings than the defaults.
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub struct Builder {
     has_own_broker: bool,
     beside_kernel: Option<bool>,
     early_resends: Option<bool>,
+    approve_alternate: Option<ApproveAlternate>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
 }
@@ -110,6 +111,17 @@ impl Builder {
         self
     }
 
+    /// Decides on an alternate path of a peer's that is not known to lead to that peer; by default
+    /// each is refused. `approve` gets the primary path and the alternate, both from us. It runs on
+    /// the stack's threads, so it must be quick and must not call the stack.
+    pub fn approve_alternates(
+        mut self,
+        approve: impl Fn(&Path, &Path) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.approve_alternate = Some(Box::new(approve));
+        self
+    }
+
     /// Puts something around each port's MADs, such as a [`FaultyPort`](ibcm_mad::port::FaultyPort)
     /// or a [`TappedPort`](ibcm_mad::port::TappedPort). It must not call the stack.
     pub fn wrap_ports(
@@ -121,7 +133,8 @@ impl Builder {
     }
 
     /// Writes every MAD that is sent or received to this pcap file, whatever `IBCM_CAPTURE` says.
-    /// The first stack of a process to name a file replaces it, and the others add to it.
+    /// The first stack of a process to name a file replaces it, once that stack is open, and the
+    /// others add to it. The file gets mode 0600. One that is neither empty nor a capture is refused.
     pub fn capture(mut self, file: impl Into<PathBuf>) -> Self {
         self.capture = Some(file.into());
         self
@@ -169,6 +182,7 @@ impl Builder {
             has_own_broker,
             beside_kernel,
             early_resends,
+            approve_alternate,
             mut settings,
             choices,
         } = self;
@@ -205,6 +219,7 @@ impl Builder {
             })?);
         }
         let choices = choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
+        let capture = settings.capture.clone();
         if has_own_broker {
             let broker = PrivateBroker::start(std::mem::take(&mut settings))
                 .map_err(ibcm_host::Error::from)?;
@@ -215,6 +230,10 @@ impl Builder {
         let slot = host.slot();
         let runtime =
             Runtime::new(host, slot.into_iter().fold(choices, |it, slot| slot.confine(it)));
+        if let Some(approve) = approve_alternate {
+            runtime.approve_alternate.get_or_init(|| approve);
+        }
+        capture.map(|capture| capture.start()).transpose()?;
         runtime.lock().ids.set_early_resends(early_resends);
         if slot.is_some() {
             runtime.lock().ids.report_closed();

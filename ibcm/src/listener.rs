@@ -48,6 +48,7 @@ impl Stack {
         try_each(self, address, |address| {
             let channel = self.event_channel();
             let id = options.create_id(self, Some(channel.queue().key))?;
+            self.runtime().lock().ids.count_unconfirmed(id.key())?;
             id.bind(address)
                 .and_then(|()| id.listen(options.backlog))
                 .map_err(|error| error.during("listen on", address))?;
@@ -195,9 +196,10 @@ impl Request {
         self.handshake.path
     }
 
-    /// The domain for its buffers and queues, which all connections on that device share.
+    /// The connection's own domain, for its buffers and queues. No other peer can reach what is
+    /// exposed there. With [`Options::shared_domain`] it is the device's shared one.
     pub fn domain(&self) -> &Domain {
-        &self.handshake.domain
+        self.handshake.domain()
     }
 
     /// Answers with these options in place of the listener's.
@@ -226,11 +228,13 @@ impl Request {
     }
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then accept.
+    /// They are in a domain of their own, unless the program shares one: see [`Stack::domain`].
     pub fn prepare<T: Send + 'static>(
         mut self,
         sizes: &QueueSizes,
     ) -> Result<Pending<Self, Queues<T>>> {
-        let queues = Queues::new(&mut self.handshake, sizes).map_err(|error| self.failed(error))?;
+        let queues =
+            Queues::new(&mut self.handshake, sizes, true).map_err(|error| self.failed(error))?;
         Ok(Pending::new(self, queues))
     }
 

@@ -12,6 +12,7 @@ use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Pkey, PortSpace, Result,
 
 const ACCEPT_PRIVATE_DATA: usize = 196;
 const DEFAULT_READ_DEPTH: u8 = 16;
+const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(5);
 
 /// The settings of a connection, or of all those that a listener takes.
 ///
@@ -28,6 +29,7 @@ pub struct Options {
     pub(crate) send_depth: Option<u32>,
     pub(crate) keepalive: Option<Duration>,
     pub(crate) pool: u32,
+    pub(crate) shared_domain: bool,
     pub(crate) port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
     qkey: Option<u32>,
@@ -58,8 +60,9 @@ impl Default for Options {
             message_size: 4096,
             messages: None,
             send_depth: None,
-            keepalive: None,
+            keepalive: Some(DEFAULT_KEEPALIVE),
             pool: 0,
+            shared_domain: false,
             port_space: None,
             qp_type: QpType::Reliable,
             qkey: None,
@@ -107,7 +110,8 @@ impl Options {
         reuse_address: bool,
         /// Whether a listener on `[::]` leaves IPv4 alone.
         ipv6_only: bool,
-        /// How many requests may wait unread; more are dropped and resent. 1,024 by default and at most.
+        /// How many requests may be on their way to being established; 1,024 by default and at most.
+        /// One peer gets half of that, from 1 to 256. More are dropped, and their senders try again.
         backlog: usize,
         /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
         /// a zero), and 196 when accepting.
@@ -115,18 +119,22 @@ impl Options {
         /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
         /// by default. A longer one ends the connection.
         message_size: usize,
-        /// How many messages can arrive before one is read; 8 by default, and the sender then waits.
-        /// For datagrams it is 256, and more are lost.
+        /// How many receives are posted; 8 by default. Up to 256 KiB of unread messages are kept
+        /// besides, and the sender then waits. For datagrams it is 256, and more are lost.
         messages: u32,
         /// How many copying calls can be in flight; more wait. 16 by default, and 64 if they are async.
         send_depth: u32,
-        /// How often to check that the peer lives, by an empty RDMA write that its application never
-        /// sees. A dead peer ends the connection within two intervals plus the time of the retries.
-        /// By default a stream checks every 5 s, and other connections never; an adopted queue pair cannot.
+        /// How often an idle connection checks that its peer lives, by an empty RDMA write that the
+        /// peer's application never sees; every 5 s by default. A dead peer ends the connection within
+        /// four intervals plus the time of the retries. Of adopted queue pairs, it covers only a
+        /// [`QueuePair`](crate::datapath::QueuePair).
         keepalive: Duration,
         /// How many queue pairs to keep ready for connections like this one; none by default. The
         /// first such connection starts the pool. Each takes a descriptor and the device's memory.
         pool: u32,
+        /// Whether the connection is in its device's [shared domain](Stack::domain), where its peer
+        /// can use any key of that domain. By default it has a domain of its own.
+        shared_domain: bool,
         /// Which service IDs port numbers stand for; by default TCP's, or for datagrams UDP's.
         port_space: PortSpace,
         /// The Q_Key of datagrams, in place of the port space's. Linux allows that with AF_IB only.
@@ -139,7 +147,8 @@ impl Options {
         type_of_service: u8,
         /// The largest MTU to offer or accept, if smaller than the port's.
         mtu: Mtu,
-        /// How long to await an ACK before resending; about 0.5 s by default on RoCE.
+        /// How long to await an ACK before resending; about 0.5 s by default on RoCE. A server with
+        /// none of its own takes the client's, up to 4.3 s.
         ack_timeout: Duration,
         /// Resends after a missing ACK: at most 7, the default. The client decides for both ends.
         retry_count: u8,
@@ -161,6 +170,14 @@ impl Options {
         /// The PSN from which the peer is to send. Leave it to chance, which makes forging harder,
         /// unless the peer's library can only send from a fixed one.
         psn: Psn,
+    }
+
+    /// Turns the [keepalive](Self::keepalive) off, for a peer that grants no remote write, or whose
+    /// soft device may be stopped in a debugger. An end that only receives then never notices a
+    /// dead peer.
+    pub fn no_keepalive(mut self) -> Self {
+        self.keepalive = None;
+        self
     }
 
     /// A new ID with these options.

@@ -33,7 +33,6 @@ impl<S> QueueLock<S> {
         }
     }
 
-    #[cfg(feature = "tokio")]
     pub fn bell(&self) -> &Bell {
         &self.bell
     }
@@ -50,6 +49,11 @@ impl<S> QueueGuard<'_, S> {
     /// Has the threads that wait for the sleeper look again.
     pub fn notify(&self) {
         self.lock.changed.notify_all();
+    }
+
+    /// Whether a thread sleeps on the bell.
+    pub fn has_sleeper(&self) -> bool {
+        self.guard.1
     }
 
     /// Has the sleeper look again, and so all of them.

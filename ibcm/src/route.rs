@@ -99,9 +99,10 @@ impl Route {
         self.handshake.update_link()
     }
 
-    /// The domain for its buffers and queues, which all connections on that device share.
+    /// The connection's own domain, for its buffers and queues. No other peer can reach what is
+    /// exposed there. With [`Options::shared_domain`] it is the device's shared one.
     pub fn domain(&self) -> &Domain {
-        &self.handshake.domain
+        self.handshake.domain()
     }
 
     /// Connects, for messages by copy.
@@ -111,11 +112,12 @@ impl Route {
     }
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then connect.
+    /// They are in a domain of their own, unless the program shares one: see [`Stack::domain`].
     pub fn prepare<T: Send + 'static>(
         mut self,
         sizes: &QueueSizes,
     ) -> Result<Pending<Self, Queues<T>>> {
-        let queues = Queues::new(&mut self.handshake, sizes)?;
+        let queues = Queues::new(&mut self.handshake, sizes, true)?;
         Ok(Pending::new(self, queues))
     }
 

@@ -61,6 +61,8 @@ pub enum Answer {
     Paths(Arc<[PathRecord]>),
     /// The SA's version of the record.
     Member(MemberRecord),
+    /// The GUID of the node that has the LID.
+    Node(ibcm_mad::Guid),
 }
 
 /// Something that happened in the subnet.

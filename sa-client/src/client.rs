@@ -145,9 +145,19 @@ impl<W> SaClient<W> {
     /// Calls can overtake each other, so make one at a time for each group. A Delete whose first
     /// answer was lost is refused when it is sent again.
     pub fn member(&mut self, now: Instant, call: MemberCall, deadline: Instant, waiter: W) {
+        self.call(now, QueryKind::Member(call), deadline, waiter);
+    }
+
+    /// Asks which node has a LID. [`poll_answer`](Self::poll_answer) returns `waiter` exactly once,
+    /// by `deadline`.
+    pub fn node(&mut self, now: Instant, lid: Lid, deadline: Instant, waiter: W) {
+        self.call(now, QueryKind::Node(lid), deadline, waiter);
+    }
+
+    fn call(&mut self, now: Instant, kind: QueryKind, deadline: Instant, waiter: W) {
         match self.check_limits() {
             Err(error) => self.answers.push_back((waiter, Err(error))),
-            Ok(()) => self.add_waiter(now, QueryKind::Member(call), deadline, Some(waiter)),
+            Ok(()) => self.add_waiter(now, kind, deadline, Some(waiter)),
         }
     }
 

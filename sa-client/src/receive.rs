@@ -80,6 +80,11 @@ impl<W> SaClient<W> {
                 let member = members.first().copied().ok_or(SaError::Refused(mad.status));
                 self.finish(id, &member.map(Answer::Member));
             }
+            (QueryKind::Node(_), Records::Nodes(nodes)) => {
+                let node = nodes.first().filter(|_| mad.status == Status::Success);
+                let guid = node.map(|node| Answer::Node(node.node_guid));
+                self.finish(id, &guid.ok_or(SaError::Refused(mad.status)));
+            }
             // A subscription. If it was refused, expiry alone keeps the cache fresh.
             _ => _ = self.remove(id),
         }

@@ -2,7 +2,7 @@
 
 use ibcm_mad::sa::{ClassPortInfo, InformInfo, Method, NodeRecord, PathMask, PathRecord};
 use ibcm_mad::sa::{SaMad, Trap};
-use ibcm_mad::{Gid, Guid, Pkey, ServiceId};
+use ibcm_mad::{Gid, Guid, Lid, Pkey, ServiceId};
 
 use crate::{Class, MemberCall, MemberMethod, PathQuery, SaError};
 
@@ -75,6 +75,7 @@ impl PathKey {
 pub(crate) enum QueryKind {
     Paths(PathKey),
     Member(MemberCall),
+    Node(Lid),
     Subscription(Trap),
 }
 
@@ -98,6 +99,10 @@ impl QueryKind {
                     MemberMethod::Delete => Method::Delete,
                 };
                 SaMad::request(0, method, call.mask.bits(), call.record)
+            }
+            (&Self::Node(lid), _) => {
+                let record = NodeRecord { lid, ..NodeRecord::default() };
+                SaMad::request(0, Method::Get, NodeRecord::BY_LID, record)
             }
             (Self::Subscription(trap), _) => subscription(*trap, true),
         }

@@ -15,10 +15,19 @@ use crate::Slot;
 const INTERVALS: [Duration; 2] = [Duration::from_millis(10), Timeout::from_exponent(20).duration()];
 
 impl Router {
-    /// Tells the peers of a client that has died. Its slot must stay empty while it has records.
+    /// Tells the peers of a client that has died.
     pub fn clean_up(&mut self, now: Duration, owner: Slot) {
         for key in self.table.keys_of(owner) {
             self.clean_up_record(now, key);
+        }
+    }
+
+    /// Empties a dead client's slot for a new one. Each peer that has yet to answer gets a last DREQ.
+    pub fn give_up_cleanup(&mut self, owner: Slot) {
+        self.lookups.forget(owner);
+        for key in self.table.keys_of(owner) {
+            self.request_disconnect(Duration::ZERO, key, 0);
+            self.table.remove(key);
         }
     }
 

@@ -10,7 +10,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, ServiceId};
 
 use super::record::Peer;
-use super::{Availability, MAX_RECORDS, Output, Record, Router, lookup_refusal, rejection};
+use super::{Availability, Output, Record, Router, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A MAD's circumstances.
@@ -82,7 +82,11 @@ impl Router {
             Message::DisconnectRequest(request) => self.on_disconnect_request(mad, request),
             Message::DisconnectReply(reply) => self.on_disconnect_reply(mad, reply),
             Message::SidrRequest(request) => match self.listener(mad, request.service_id) {
-                Ok(owner) => mad.lives(owner).map(|_| Some(owner)),
+                Ok(owner) => {
+                    mad.lives(owner)?;
+                    self.lookups.insert(mad.now, owner, &mad.via, request.request_id);
+                    Ok(Some(owner))
+                }
                 Err(reason) => {
                     let unheard = reason == RejectReason::InvalidServiceId;
                     let status =
@@ -153,7 +157,7 @@ impl Router {
             }
         };
         mad.lives(owner)?;
-        if self.table.count_of(owner) >= MAX_RECORDS {
+        if !self.has_room(owner) {
             return Err("quota");
         }
         let record = Record::of_request(mad.now, owner, mad.via, mad.transaction_id, request);

@@ -6,6 +6,7 @@
 
 mod cleanup;
 mod incoming;
+mod lookups;
 mod outgoing;
 mod record;
 mod table;
@@ -18,6 +19,7 @@ use ibcm_cm_core::id::{Arrival, Binding};
 use ibcm_cm_core::{ClosedRequests, CommIds, Transmit, Via};
 use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
+use lookups::GivenLookups;
 pub use outgoing::ForeignId;
 pub use record::Record;
 pub use table::RecordKey;
@@ -27,6 +29,8 @@ use crate::Slot;
 
 /// The most connections and requests on record for one client.
 pub const MAX_RECORDS: usize = 131_072;
+/// The most for all clients of a user other than root, dead ones included.
+const MAX_RECORDS_PER_USER: usize = 2 * MAX_RECORDS;
 
 /// What the router asks of its owner.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +73,9 @@ pub struct Router {
     cleanup: BTreeSet<(Duration, RecordKey, u8)>,
     /// Requests that no client was given. Clients remember those that they end.
     refused: ClosedRequests,
+    lookups: GivenLookups,
+    /// The user of each slot's latest client.
+    users: HashMap<Slot, u32>,
     outputs: VecDeque<Output>,
 }
 
@@ -133,6 +140,27 @@ impl Router {
     /// The slots that have records.
     pub fn owners(&self) -> impl Iterator<Item = Slot> {
         self.table.owners()
+    }
+
+    /// Says whose a slot's records are, for the user's quota.
+    pub fn set_user(&mut self, slot: Slot, uid: u32) {
+        self.users.insert(slot, uid);
+    }
+
+    /// How many records a slot has.
+    pub fn count_of(&self, owner: Slot) -> usize {
+        self.table.count_of(owner)
+    }
+
+    fn has_room(&self, owner: Slot) -> bool {
+        let of_user = |uid: u32| {
+            let slots = self.users.iter().filter(move |&(_, &user)| user == uid);
+            slots.map(|(&slot, _)| self.count_of(slot)).sum::<usize>()
+        };
+        let may_be_over = |&&uid: &&u32| uid != 0 && self.table.len() >= MAX_RECORDS_PER_USER;
+        let user = self.users.get(&owner).filter(may_be_over);
+        self.count_of(owner) < MAX_RECORDS
+            && user.is_none_or(|&uid| of_user(uid) < MAX_RECORDS_PER_USER)
     }
 
     /// How many records there are.

@@ -6,7 +6,7 @@ use ibcm_cm_core::{State, Transmit};
 use ibcm_mad::cm::{Answered, CmMad, Message, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Qpn};
 
-use super::{MAX_RECORDS, Output, Record, RecordKey, Router, lookup_refusal, rejection};
+use super::{Output, Record, RecordKey, Router, lookup_refusal, rejection};
 use crate::Slot;
 
 /// A client has spoken for a comm ID outside its slot.
@@ -49,7 +49,7 @@ impl Router {
         }
         let key = id.and_then(|id| self.table.with_our_id(id)).map(|(key, _)| key);
         let is_new = matches!(message, Message::Request(_)) && key.is_none();
-        let excess = is_new && self.table.count_of(owner) >= MAX_RECORDS;
+        let excess = is_new && !self.has_room(owner);
         match refusal.or(excess.then_some(RejectReason::NoResources)) {
             Some(reason) => self.refuse(owner, transmit, reason),
             None => match self.follow(now, owner, key, &transmit) {
@@ -95,6 +95,9 @@ impl Router {
                     self.table.remove(key);
                 }
                 return Some(());
+            }
+            Message::SidrReply(reply) => {
+                return self.lookups.has(now, owner, via, reply.request_id).then_some(());
             }
             Message::Rtu(_) => (key, State::Established),
             Message::DisconnectRequest(_) => (key, State::DisconnectSent),

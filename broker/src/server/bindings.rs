@@ -8,21 +8,12 @@ use ibcm_mad::cm::PortSpace;
 use super::Server;
 use super::conn::Violation;
 use super::journal::{Bound, Key, Value};
+use super::quotas::{BINDINGS, SHARERS};
 use crate::Slot;
 use crate::leases::{BLOCK, is_leasable};
 use crate::protocol::{FromBroker, WireError};
 
-const MAX_BINDINGS: usize = 16_384;
-/// IDs that share a port number by `reuse_address`, or on different addresses.
-const MAX_BINDINGS_PER_SERVICE: usize = 1024;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
-
-pub(super) fn over_quota(what: &str, limit: usize) -> WireError {
-    WireError::new(
-        ErrorKind::OutOfResources,
-        format!("ibcmd allows a process {limit} {what}; close some"),
-    )
-}
 
 pub(super) fn not_its_port(address: Address) -> WireError {
     let cause = format!(
@@ -47,20 +38,16 @@ impl Server {
             let cause = format!("ports below {FIRST_UNPRIVILEGED_PORT} are root's; choose another");
             return Err(WireError::new(ErrorKind::PermissionDenied, cause));
         }
-        if client.binding_count >= MAX_BINDINGS {
-            self.revoke_unused(slot, None);
+        let uid = client.identity.uid;
+        if self.room(slot, &BINDINGS, |it| it.binding_count).is_err() {
+            let siblings = self.clients.iter().filter(|(_, it)| it.identity.uid == uid);
+            for holder in siblings.map(|(&slot, _)| slot).collect::<Vec<_>>() {
+                self.revoke_unused(holder, None);
+            }
+            self.room(slot, &BINDINGS, |it| it.binding_count)?;
         }
-        let client = self.client(slot);
-        if client.binding_count >= MAX_BINDINGS {
-            return Err(over_quota("bound addresses", MAX_BINDINGS));
-        }
-        if client
-            .services
-            .get(&address.service_id(space))
-            .is_some_and(|all| all.len() >= MAX_BINDINGS_PER_SERVICE)
-        {
-            return Err(over_quota("IDs on one port number", MAX_BINDINGS_PER_SERVICE));
-        }
+        let service = address.service_id(space);
+        self.room(slot, &SHARERS, |it| it.services.get(&service).map_or(0, Vec::len))?;
         let binding = self.host.bind(address, space, sharing).or_else(|cause| {
             if !matches!(cause, Error::AddressInUse(_) | Error::NoFreePort) {
                 return Err(cause);
@@ -93,7 +80,7 @@ impl Server {
             return Err("it asked for a lease that there cannot be".into());
         }
         let mut ports = Vec::new();
-        for _ in 0..BLOCK.min(MAX_BINDINGS.saturating_sub(client.binding_count)) {
+        for _ in 0..BLOCK.min(self.room(slot, &BINDINGS, |it| it.binding_count).unwrap_or(0)) {
             let Ok(binding) = self.host.bind(wildcard, space, sharing) else { break };
             self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
             self.client(slot).leases.iter().for_each(|leases| leases.grant(&binding));

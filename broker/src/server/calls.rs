@@ -11,15 +11,15 @@ use ibcm_mad::Pkey;
 use ibcm_mad::cm::PortSpace;
 
 use super::Server;
-use super::bindings::{not_its_port, over_quota};
+use super::bindings::not_its_port;
+use super::client_state::ClientState;
 use super::conn::Violation;
+use super::quotas::{QUERIES, UNREAD};
 use crate::protocol::{Call, FromBroker, FromClient, Query, Reply, WireError, encode};
 use crate::{Slot, socket};
 
-const MAX_OPEN_QUERIES: usize = 16_384;
-const MAX_ABANDONED_QUERIES: usize = 4 * MAX_OPEN_QUERIES;
-/// A client that lets this much pile up asks faster than it reads.
-const MAX_UNREAD: usize = 1 << 18;
+const MAX_ABANDONED_QUERIES: usize = 65_536;
+const PACKETS_BEHIND: usize = 1024;
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const BROADCAST_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -29,8 +29,11 @@ impl Server {
         slot: Slot,
         message: FromClient<&[u8]>,
     ) -> Result<(), Violation> {
-        let unread = self.client(slot).conn().map_or(0, |key| self.conns[&key].backlog.len());
-        if unread > MAX_UNREAD {
+        let unread = |client: &ClientState| self.unread_by(client);
+        // A client that keeps up is never the one to go.
+        if unread(&self.clients[&slot]) > PACKETS_BEHIND
+            && self.room(slot, &UNREAD, unread).is_err()
+        {
             return Err("it goes on asking, and reads no answer".into());
         }
         match message {
@@ -131,15 +134,15 @@ impl Server {
     fn ask(&mut self, slot: Slot, id: IdKey, query: Query, timeout: Duration) {
         let key = IdKey::from(self.next_number());
         self.requesters.insert(key, (slot, id));
+        let room = self.room(slot, &QUERIES, |it| it.open_queries);
         self.client(slot).open_queries += 1;
         let abandoned = self.abandoned_by.get(&self.clients[&slot].identity.uid).map_or(0, |&n| n);
-        let allowed = match self.client(slot).open_queries > MAX_OPEN_QUERIES {
-            true => Err(over_quota("open lookups", MAX_OPEN_QUERIES)),
-            false if abandoned >= MAX_ABANDONED_QUERIES => Err(WireError::new(
+        let allowed = match room {
+            Ok(_) if abandoned >= MAX_ABANDONED_QUERIES => Err(WireError::new(
                 ErrorKind::OutOfResources,
                 "this user's dead processes have left too many lookups open; wait for them to end",
             )),
-            false => Ok(()),
+            room => room.map(drop),
         };
         match query {
             Query::Resolve(bound, peer, pkey) => {

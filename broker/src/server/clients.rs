@@ -47,6 +47,10 @@ impl Server {
         let is_new = !self.clients.contains_key(&slot);
         let lock = is_new.then(|| self.journal.liveness_lock(slot)).transpose().map_err(short)?;
 
+        if is_new {
+            self.router.give_up_cleanup(slot);
+        }
+        self.router.set_user(slot, uid);
         let name = name.chars().take(LONGEST_NAME).collect();
         let identity = Identity { pid, uid, name, token, ports };
         self.journal.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
@@ -80,24 +84,24 @@ impl Server {
 
     /// A token of which we know nothing is from a broker whose journal was deleted.
     fn slot_token_for(&self, uid: u32, shown: Option<SlotToken>) -> Result<SlotToken, Violation> {
-        let is_free = |slot: &Slot| {
-            !self.clients.contains_key(slot) && self.router.records_of(*slot).next().is_none()
-        };
-        let mut slots = (1..=Slot::LAST.0).map(Slot).filter(is_free);
+        let slots = (1..=Slot::LAST.0).map(Slot).filter(|slot| !self.clients.contains_key(slot));
         let owned = self.clients.values().filter(|client| client.identity.uid == uid).count();
         let has_room = uid == 0 || owned < usize::from(Slot::LAST.0 / 2);
         let Some(slot_token) = shown else {
-            let slot = slots.choose(&mut rand::rng()).filter(|_| has_room);
+            // With no other left, a dead client's is taken, although some peer has yet to answer.
+            let unused = slots.clone().filter(|&slot| self.router.count_of(slot) == 0);
+            let emptiest = || slots.min_by_key(|&slot| self.router.count_of(slot));
+            let slot = unused.choose(&mut rand::rng()).or_else(emptiest).filter(|_| has_room);
             let slot = slot
                 .ok_or("the broker, or this user's share of it, has no room for another client")?;
             return Ok(SlotToken { slot, token: rand::random() });
         };
         // A daemon may have given up root since it entered.
         let is_its_own = |client: &ClientState| client.identity.token == slot_token.token;
-        let is_good = self
-            .clients
-            .get(&slot_token.slot)
-            .map_or_else(|| has_room && slots.any(|slot| slot == slot_token.slot), is_its_own);
+        let is_unused = slots.into_iter().any(|slot| slot == slot_token.slot)
+            && self.router.count_of(slot_token.slot) == 0;
+        let is_good =
+            self.clients.get(&slot_token.slot).map_or_else(|| has_room && is_unused, is_its_own);
         is_good.then_some(slot_token).ok_or_else(|| "its place has been given up".into())
     }
 

@@ -8,13 +8,13 @@ use ibcm_host::JoinRequest;
 use ibcm_mcast::Group;
 
 use super::Server;
-use super::bindings::{not_its_port, over_quota};
+use super::bindings::not_its_port;
 use super::client_state::Joined;
 use super::journal::{Key, Value};
+use super::quotas::GROUPS;
 use crate::Slot;
 use crate::protocol::{FromBroker, WireError};
 
-const MAX_GROUPS: usize = 4096;
 const REJOIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Server {
@@ -31,9 +31,7 @@ impl Server {
         if !client.identity.ports.contains(&request.port) {
             return Err(not_its_port(request.local));
         }
-        if client.groups.len() >= MAX_GROUPS {
-            return Err(over_quota("memberships", MAX_GROUPS));
-        }
+        self.room(slot, &GROUPS, |it| it.groups.len())?;
         let key = IdKey::from(self.next_number());
         // First, so that a broker that dies now leaves no membership at the SA.
         self.journal.set(Key::Group(slot, id, request.group), Some(&Value::Group(request, since)));

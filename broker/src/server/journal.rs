@@ -1,12 +1,11 @@
-//! The folder in which a broker keeps what must outlast it: a journal, and a lock for each client.
+//! What must outlast a broker: a journal, and a lock for each client.
 //!
 //! Nothing is synced. The page cache survives a killed broker, and after a crash of the whole host
 //! there is no client left.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File};
-use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,10 +13,10 @@ use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, Binding, IdKey};
 use ibcm_host::JoinRequest;
 use ibcm_mad::ServiceId;
-use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
 use super::cells::{self, Cell, Cells};
+use super::claims::{ClaimsFolder, locked};
 use crate::protocol::encode_into;
 use crate::router::{Record, RecordKey};
 use crate::{Error, Result, ServedPort, Slot};
@@ -65,8 +64,7 @@ pub(super) struct Bound {
 }
 
 pub(super) struct Journal {
-    folder: PathBuf,
-    _lock: File,
+    folder: ClaimsFolder,
     cells: Cells,
     stored: foldhash::HashMap<Key, Cell>,
     /// Entries for which the file had no room, and when to try them again.
@@ -94,11 +92,6 @@ fn parse(file: &[u8]) -> HashMap<Key, Value> {
     values
 }
 
-fn locked(file: File) -> io::Result<File> {
-    flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-    Ok(file)
-}
-
 impl Journal {
     /// With what the last broker at that socket left.
     pub fn open(socket: &Path) -> Result<(Self, HashMap<Key, Value>)> {
@@ -112,25 +105,21 @@ impl Journal {
     }
 
     fn open_in(folder: &Path) -> io::Result<(Self, HashMap<Key, Value>)> {
-        folder.parent().map(fs::create_dir_all).transpose()?;
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let _lock = locked(File::open(folder)?)?;
-        let (path, new_path) = (folder.join("journal"), folder.join("journal.new"));
-        let values = match fs::read(&path) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => HashMap::new(),
-            file => parse(&file?),
-        };
-        let file =
-            File::options().read(true).write(true).create(true).truncate(true).open(&new_path)?;
+        let (folder, mut bytes) = (ClaimsFolder::open(folder)?, Vec::new());
+        match folder.read("journal") {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            file => _ = file?.read_to_end(&mut bytes)?,
+        }
+        let (values, file) = (parse(&bytes), folder.create("journal.new")?);
         let (mut cells, mut stored, mut entry) =
             (Cells::create(file)?, foldhash::HashMap::default(), Vec::new());
         for (key, value) in &values {
             encode_into(&(key, value), &mut entry);
             stored.insert(key.clone(), cells.add(&entry)?);
         }
-        fs::rename(new_path, path)?;
-        let (folder, unstored) = (folder.into(), Default::default());
-        Ok((Self { folder, _lock, cells, stored, unstored, retry_at: None, entry }, values))
+        folder.rename("journal.new", "journal")?;
+        let unstored = Default::default();
+        Ok((Self { folder, cells, stored, unstored, retry_at: None, entry }, values))
     }
 
     /// Stores a value, or erases it. If the disk is full the broker goes on, and it is stored later.
@@ -179,27 +168,25 @@ impl Journal {
     /// A file to hand to a new client, which stays locked for as long as that keeps it open.
     /// Unlike a process ID, this works across PID namespaces and is never reused.
     pub fn liveness_lock(&self, slot: Slot) -> io::Result<File> {
-        self.remove_liveness_lock(slot);
-        File::create_new(self.lock_path(slot))?;
-        locked(File::open(self.lock_path(slot))?)
+        let name = slot.0.to_string();
+        self.folder.create(&name)?;
+        locked(self.folder.read(&name)?)
     }
 
     pub fn lives(&self, slot: Slot) -> bool {
-        let attempt = File::open(self.lock_path(slot)).and_then(locked);
+        let attempt = self.folder.read(&slot.0.to_string()).and_then(locked);
         attempt.is_err_and(|cause| cause.kind() != io::ErrorKind::NotFound)
     }
 
     pub fn remove_liveness_lock(&self, slot: Slot) {
-        let _ = fs::remove_file(self.lock_path(slot));
-    }
-
-    fn lock_path(&self, slot: Slot) -> PathBuf {
-        self.folder.join(slot.0.to_string())
+        self.folder.remove(&slot.0.to_string());
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use ibcm_cm_core::State;
 
     use super::*;

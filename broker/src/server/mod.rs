@@ -3,6 +3,7 @@
 mod bindings;
 mod calls;
 mod cells;
+mod claims;
 mod client_state;
 mod clients;
 mod conn;
@@ -12,6 +13,7 @@ mod journal;
 mod log_limiter;
 mod mads;
 mod ports;
+mod quotas;
 mod reopening;
 mod rows;
 mod serving;

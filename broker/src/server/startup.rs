@@ -44,7 +44,7 @@ impl Server {
         if let Ok(Some(_)) | Err(Error::OtherNamespace(_)) = crate::about(socket) {
             return Err(Error::AlreadyServed(socket.into()));
         }
-        let beside_kernel = settings.beside_kernel;
+        let (beside_kernel, capture) = (settings.beside_kernel, settings.capture.clone());
         if let Some(Value::Ports(known)) = stored.get(&Key::Ports) {
             settings.numbers = known.iter().map(|port| (port.id, port.name.clone())).collect();
         }
@@ -99,6 +99,7 @@ impl Server {
         };
         server.host.poller().watch(&server.listen_socket, LISTEN_SOCKET, EventFlags::IN)?;
         server.host.poller().watch(&*server.stop, STOP, EventFlags::IN)?;
+        capture.map(|capture| capture.start()).transpose()?;
         server.restore(stored);
         Ok(server)
     }
@@ -119,6 +120,7 @@ impl Server {
             match entry {
                 (Key::Client(slot), Value::Client(mut identity)) => {
                     identity.ports.retain(is_kept);
+                    self.router.set_user(slot, identity.uid);
                     self.clients.insert(slot, ClientState { identity, ..ClientState::default() });
                 }
                 (Key::Service(slot, service), Value::Service(all))

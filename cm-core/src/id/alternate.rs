@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use crate::Link;
-use ibcm_mad::QpAttributes;
-use ibcm_mad::cm::AlternatePathStatus;
+use crate::{Link, Via};
+use ibcm_mad::cm::{AlternatePathStatus, LoadAlternatePath};
+use ibcm_mad::{Lid, Path, QpAttributes};
 
 use crate::id::{CallError, IdKey, IdState, Manager};
 
@@ -48,6 +48,26 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.step(key, &[IdState::Connected], IdState::Connected, |endpoint, connection| {
             endpoint.load_alternate(now, connection, link)
         })
+    }
+
+    /// Whether a path that the peer has proposed is known to lead to the peer: to the same port as
+    /// the primary, or to one that the host has found on the same node.
+    pub fn leads_to_peer(&self, key: IdKey, path: &Path) -> bool {
+        let Some((id, primary)) = self.ids.get(key.0).zip(self.link(key)) else { return false };
+        // On InfiniBand the LID decides where packets go, whatever the GID.
+        let (primary, end) = (&primary.path, (path.destination, path.destination_lid));
+        let is_same_lid = primary.source_lid == Lid(0) || primary.destination_lid == end.1;
+        primary.destination == end.0 && is_same_lid || id.peers_other_port == Some(end)
+    }
+
+    /// The host has found that a LAP's path leads to the node that sent it.
+    pub(crate) fn note_peers_port(&mut self, via: &Via, lap: &LoadAlternatePath, path: &Path) {
+        if self.endpoint.find(via, lap.receiver, Some(lap.sender)).is_ok()
+            && let Some(key) = self.ids.key_at(self.endpoint.connection(lap.receiver).owner)
+            && let Some(id) = self.ids.get_mut(key).filter(|id| id.connection == Some(lap.receiver))
+        {
+            id.peers_other_port = Some((path.destination, path.destination_lid));
+        }
     }
 
     /// Answers the peer's proposal, with the link that the host has made of it, if any.

@@ -348,6 +348,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             self.free_reqs.put(req);
         }
         (id.resolution, id.records) = (None, None);
+        self.leave_backlog(key);
         Some(event)
     }
 }

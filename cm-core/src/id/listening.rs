@@ -1,15 +1,19 @@
 //! Listeners: which one gets a request, and how many may wait.
 
-use crate::{Dropped, Incoming, Via};
+use std::collections::hash_map::Entry;
+
+use crate::{Dropped, Incoming, Origin, Via};
 use ibcm_mad::cm::{IpHeader, RejectReason};
 use ibcm_mad::{Mtu, ServiceId};
 
-use crate::id::state::Id;
+use crate::id::state::{Id, Unconfirmed};
 use crate::id::{
     Address, Arrival, Binding, CallError, ConnParams, Event, IdKey, IdState, Manager, QpType,
 };
 
 const LARGEST_BACKLOG: usize = 1024;
+/// Each may cost a server two descriptors, of the 1,024 that a process usually has.
+const LARGEST_SHARE: usize = 256;
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Takes requests on a bound ID. While `backlog` of them are unread, more are dropped, and
@@ -21,6 +25,42 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         id.backlog = if backlog == 0 { LARGEST_BACKLOG } else { backlog.min(LARGEST_BACKLOG) };
         self.listeners.entry(binding.service_id).or_default().push(key);
         Ok(())
+    }
+
+    /// Has a listener's backlog count each request until it is established or over, and gives one
+    /// sender at most half of it.
+    pub fn count_unconfirmed(&mut self, key: IdKey) -> Result<(), CallError> {
+        self.id(key)?.unconfirmed.get_or_insert_default();
+        Ok(())
+    }
+
+    /// Counts a new request, if its listener counts those. Returns false if there is no room.
+    fn enter_backlog(&mut self, listener: IdKey, sender: Origin) -> bool {
+        let Some(id) = self.ids.get_mut(listener.0) else { return false };
+        let Some(Unconfirmed { total, by_sender }) = id.unconfirmed.as_deref_mut() else {
+            return true;
+        };
+        let share = (id.backlog / 2).clamp(1, LARGEST_SHARE);
+        let has_room = *total < id.backlog && by_sender.get(&sender).is_none_or(|&own| own < share);
+        if has_room {
+            *total += 1;
+            *by_sender.entry(sender).or_default() += 1;
+        }
+        has_room
+    }
+
+    #[inline]
+    pub(crate) fn leave_backlog(&mut self, key: IdKey) {
+        if let Some((listener, sender)) = self.ids.get_mut(key.0).and_then(|id| id.counted.take())
+            && let Some(all) = self.ids.get_mut(listener.0).and_then(|id| id.unconfirmed.as_mut())
+            && let Entry::Occupied(mut own) = all.by_sender.entry(sender)
+        {
+            all.total -= 1;
+            *own.get_mut() -= 1;
+            if *own.get() == 0 {
+                own.remove();
+            }
+        }
     }
 
     pub(crate) fn stop_listening(&mut self, key: IdKey, binding: Binding) {
@@ -54,7 +94,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         if request.mtu.bytes().is_none() || request.mtu.min(largest) != request.mtu {
             return self.endpoint.refuse(incoming, RejectReason::InvalidMtu);
         }
-        if !self.has_room(listener) {
+        let sender = incoming.via().origin();
+        if !self.has_room(listener) || !self.enter_backlog(listener, sender) {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
         let params = ConnParams::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
@@ -62,6 +103,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
         let (key, id) = self.add_request(listener, arrival, ends, params);
         (id.connection, id.peer_vendor) = (Some(connection), peer_vendor);
+        id.counted = Some((listener, sender));
         self.endpoint.connection(connection).owner = key.slot();
     }
 

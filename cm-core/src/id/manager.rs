@@ -144,6 +144,21 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0)?.binding
     }
 
+    /// Takes an ID's binding away, for the host to free before the ID is destroyed.
+    pub fn unbind(&mut self, key: IdKey) -> Option<Binding> {
+        self.ids.get_mut(key.0)?.binding.take()
+    }
+
+    /// A number for an ID that fits a poller's token. A later ID may have the same.
+    pub fn slot_of(&self, key: IdKey) -> u32 {
+        key.slot()
+    }
+
+    /// The latest ID to have had that number.
+    pub fn in_slot(&self, slot: u32) -> Option<IdKey> {
+        self.ids.key_at(slot).map(IdKey)
+    }
+
     /// An ID's options, to read or change. Each takes effect at the step that uses it.
     pub fn options(&mut self, key: IdKey) -> Result<&mut IdOptions, CallError> {
         Ok(&mut self.id(key)?.options)
@@ -189,6 +204,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         {
             self.on_lookup(now, via, mad.clone(), arrival);
             return self.follow_lookups();
+        }
+        if let Some(CmMad { message: Message::LoadAlternatePath(lap), .. }) = mad
+            && let Ok(Arrival { alternate: Some(link), .. }) = arrival
+        {
+            self.note_peers_port(&via, lap, &link.path);
         }
         if let Some(incoming) = self.endpoint.receive_parsed(now, via, mad) {
             self.on_request(incoming, arrival);
@@ -295,5 +315,6 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         if let Some(connection) = id.connection.take() {
             self.endpoint.release(now, connection);
         }
+        self.leave_backlog(key);
     }
 }

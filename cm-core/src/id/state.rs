@@ -1,11 +1,12 @@
 //! One ID: its state, its options and what it has learnt.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Link, PortId, ReadDepths, ReqParams};
+use crate::{Link, Origin, PortId, ReadDepths, ReqParams};
 use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
-use ibcm_mad::{CommId, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout};
+use ibcm_mad::{CommId, Gid, Lid, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout};
 
 use ibcm_sidr::LookupId;
 use smallvec::SmallVec;
@@ -233,6 +234,19 @@ pub(crate) struct Id<F, T> {
     pub backlog: usize,
     /// How many of a listener's requests nobody has read yet.
     pub unread_requests: usize,
+    /// Of a listener whose backlog counts requests until they are established.
+    pub unconfirmed: Option<Box<Unconfirmed>>,
+    /// Of a request that is counted there: its listener and its sender.
+    pub counted: Option<(IdKey, Origin)>,
+    /// Where the peer's latest LAP leads, if that is known to be a port of the peer's node.
+    pub peers_other_port: Option<(Gid, Lid)>,
+}
+
+/// A listener's requests that are neither established nor over.
+#[derive(Default)]
+pub(crate) struct Unconfirmed {
+    pub total: usize,
+    pub by_sender: HashMap<Origin, usize>,
 }
 
 impl<F, T: Default> Id<F, T> {
@@ -263,6 +277,9 @@ impl<F, T: Default> Id<F, T> {
             peer_vendor: 0,
             backlog: 0,
             unread_requests: 0,
+            unconfirmed: None,
+            counted: None,
+            peers_other_port: None,
             asked_depths: ReadDepths::default(),
         })
     }

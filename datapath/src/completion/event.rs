@@ -32,7 +32,9 @@ pub(crate) struct EventSender {
 
 impl EventSender {
     pub fn send(&self, event: QueueEvent) {
-        if let Some(events) = self.events.upgrade() {
+        // In a child of `fork`, a push may wait for a thread that is gone.
+        let is_own = !self.bell.device().generation().is_inherited();
+        if let Some(events) = self.events.upgrade().filter(|_| is_own) {
             events.push(event);
             self.bell.ring();
         }

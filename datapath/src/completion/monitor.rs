@@ -1,123 +1,122 @@
-//! Lets another thread monitor a completion queue whose owner is not polling.
+//! Lets another thread collect probes from a completion queue whose owner is not polling.
+//!
+//! That thread gets the owner's completions too, and keeps them for it in order. So the two must
+//! never poll the device at once, and yet the owner takes no lock and never waits. The other thread
+//! first marks the queue as shared, and polls only at a later call. The owner's next poll sees the
+//! mark, takes what was kept, and clears it.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::time::{Duration, Instant};
 
-use ibcm_sys::{Generation, Mutex};
+use ibcm_mad::Qpn;
 
-use super::{Bell, QueueId, WcStatus};
+use super::Bell;
 use crate::backend::{WorkCompletion, status};
+use crate::lock_free::CombiningLock;
 
-/// The ID of a probe. No queue has it, so the completion queue's owner skips it.
+/// The ID of a probe, which no queue has.
 pub(crate) const PROBE: u64 = u64::MAX;
+/// Far longer than a store takes to reach another core. It spares each poll a fence: after this
+/// time, an owner that has not seen the mark is seen to be polling.
+const SETTLING: Duration = Duration::from_millis(5);
 
-/// What a queue pair's completions say of its connection. Each is reported once at most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Sign {
-    /// A message has arrived, so the peer is ready.
-    Received,
-    /// A request has failed, so the queue pair is in ERR.
-    Failed(WcStatus),
-}
-
-/// Sees each work completion of one queue pair, and reports its [`Sign`]s.
 pub(crate) struct CqMonitor {
-    report: Box<dyn Fn(Sign) + Send + Sync>,
-    pub awaits_receive: AtomicBool,
-    has_failed: AtomicBool,
-    /// `None` if there will be no probes, and so only the owner polls.
-    probing: Option<Mutex<Probing>>,
-    /// In a child of `fork`, a thread that is gone may hold the lock.
-    generation: Generation,
+    is_shared: AtomicBool,
+    owner_is_polling: AtomicBool,
+    collected: CombiningLock<Collected>,
 }
 
 #[derive(Default)]
-struct Probing {
-    is_outstanding: bool,
-    /// The owner's completions that were fetched in search of a probe's.
-    deferred: VecDeque<WorkCompletion>,
+struct Collected {
+    shared_since: Option<Instant>,
+    /// The owner's completions.
+    kept: VecDeque<WorkCompletion>,
+    /// The status of each queue pair's first failure, or else of its probe.
+    outcomes: HashMap<Qpn, u32>,
+}
+
+fn poll(bell: &Bell, into: &mut [WorkCompletion]) -> io::Result<usize> {
+    // SAFETY: the bell keeps the queue alive.
+    unsafe { bell.device().backend().poll(bell.queue(), into) }
 }
 
 impl CqMonitor {
-    pub fn new(with_probes: bool, report: Box<dyn Fn(Sign) + Send + Sync>) -> Self {
-        Self {
-            report,
-            awaits_receive: true.into(),
-            has_failed: false.into(),
-            probing: with_probes.then(Mutex::default),
-            generation: Generation::current(),
-        }
+    pub fn new() -> Self {
+        let (is_shared, owner_is_polling) = Default::default();
+        Self { is_shared, owner_is_polling, collected: CombiningLock::new(Collected::default()) }
     }
 
-    /// Whether the owner must still fetch through it.
-    pub fn needs_completions(&self) -> bool {
-        self.probing.is_some() || self.awaits_receive.load(Relaxed)
+    /// Polls for the queue's owner. It gives `None` while the other thread is collecting, which
+    /// then rings the bell.
+    #[inline(always)]
+    pub fn fetch(&self, bell: &Bell, into: &mut [WorkCompletion]) -> Option<io::Result<usize>> {
+        self.owner_is_polling.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        let fetched = match self.is_shared.load(Acquire) {
+            false => Some(poll(bell, into)),
+            true => self.fetch_shared(bell, into),
+        };
+        self.owner_is_polling.store(false, Release);
+        fetched
     }
 
-    pub fn fail(&self, failure: WcStatus) {
-        if !self.generation.is_inherited() && !self.has_failed.swap(true, Relaxed) {
-            (self.report)(Sign::Failed(failure));
-        }
-    }
-
-    /// Polls for the queue's owner, starting with the completions that a probe has deferred.
-    pub fn fetch(&self, bell: &Bell, into: &mut [WorkCompletion]) -> io::Result<usize> {
-        let Some(probing) = self.probing() else { return self.poll(bell, into, &mut false) };
-        let probing = &mut *probing.lock();
-        let count = into.len().min(probing.deferred.len());
-        if count == 0 {
-            return self.poll(bell, into, &mut probing.is_outstanding);
-        }
-        into.iter_mut().zip(probing.deferred.drain(..count)).for_each(|(to, work)| *to = work);
-        Ok(count)
-    }
-
-    /// Collects the last probe, and if that has succeeded, calls `post` for another.
-    pub fn probe(&self, bell: &Bell, post: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let Some(probing) = self.probing() else { return Ok(()) };
-        let probing = &mut *probing.lock();
-        let mut fetched = [WorkCompletion::default(); 16];
-        while probing.is_outstanding {
-            let count = self.poll(bell, &mut fetched, &mut probing.is_outstanding)?;
+    #[cold]
+    fn fetch_shared(&self, bell: &Bell, into: &mut [WorkCompletion]) -> Option<io::Result<usize>> {
+        let mut fetched = None;
+        self.collected.run_or_delegate(|Collected { kept, outcomes, shared_since }| {
+            let probes = outcomes.extract_if(|_, _| true).map(|(Qpn(qpn), status)| {
+                WorkCompletion { id: PROBE, qpn, status, ..WorkCompletion::default() }
+            });
+            let waiting = std::iter::from_fn(|| kept.pop_front()).chain(probes);
+            let count = into.iter_mut().zip(waiting).map(|(to, work)| *to = work).count();
             if count == 0 {
-                return Ok(());
+                *shared_since = None;
+                self.is_shared.store(false, Release);
             }
-            probing.deferred.extend(fetched[..count].iter().filter(|work| work.id != PROBE));
+            fetched = Some(if count == 0 { poll(bell, into) } else { Ok(count) });
+        });
+        fetched
+    }
+
+    /// Marks the queue as shared. If it has been for a while, this polls it, and gives the status
+    /// of a queue pair's probe or first failure.
+    pub fn collect(&self, bell: &Bell, qpn: Qpn) -> io::Result<Option<u32>> {
+        let (mut outcome, mut rounds) = (Ok(None), 0);
+        self.collected.try_run(|collected| {
+            rounds += 1;
+            let before = collected.kept.len();
+            if rounds == 1 {
+                outcome = self.poll_all(bell, collected).map(|()| collected.outcomes.remove(&qpn));
+            }
+            // A further round is for the owner, who has come meanwhile and got nothing.
+            if rounds > 1 || collected.kept.len() > before {
+                bell.ring();
+            }
+        });
+        outcome
+    }
+
+    fn poll_all(&self, bell: &Bell, collected: &mut Collected) -> io::Result<()> {
+        self.is_shared.store(true, SeqCst);
+        let since = collected.shared_since.get_or_insert_with(Instant::now);
+        if since.elapsed() < SETTLING || self.owner_is_polling.load(SeqCst) {
+            return Ok(());
         }
-        if !self.has_failed.load(Relaxed) {
-            post()?;
-            probing.is_outstanding = true;
+        let mut fetched = [WorkCompletion::default(); 16];
+        while let count @ 1.. = poll(bell, &mut fetched)? {
+            for work in &fetched[..count] {
+                if work.id != PROBE {
+                    collected.kept.push_back(*work);
+                }
+                if work.id == PROBE || work.status != status::SUCCESS {
+                    let known = collected.outcomes.entry(Qpn(work.qpn)).or_insert(work.status);
+                    *known = if *known == status::SUCCESS { work.status } else { *known };
+                }
+            }
         }
         Ok(())
-    }
-
-    fn probing(&self) -> Option<&Mutex<Probing>> {
-        self.probing.as_ref().filter(|_| !self.generation.is_inherited())
-    }
-
-    fn poll(
-        &self,
-        bell: &Bell,
-        into: &mut [WorkCompletion],
-        is_outstanding: &mut bool,
-    ) -> io::Result<usize> {
-        // SAFETY: the bell keeps the queue alive.
-        let count = unsafe { bell.device().backend().poll(bell.queue(), into) }?;
-        for work in &into[..count] {
-            *is_outstanding &= work.id != PROBE;
-            if work.status != status::SUCCESS {
-                self.fail(WcStatus::from_code(work.status));
-            } else if work.id != PROBE
-                && QueueId::from_wr_id(work.id).queue() == 1
-                && self.awaits_receive.load(Relaxed)
-            {
-                self.awaits_receive.store(false, Relaxed);
-                (self.report)(Sign::Received);
-            }
-        }
-        Ok(count)
     }
 }

@@ -10,8 +10,8 @@ use ibcm_mad::Qpn;
 use slab::Slab;
 
 use super::{
-    Bell, Completion, CqMonitor, EventSender, QueueEvent, QueueId, Slot, Synthetic, TrackedQp,
-    TrackedSrq, WcStatus,
+    Bell, Completion, CqMonitor, EventSender, PROBE, QueueEvent, QueueId, Slot, Synthetic,
+    TrackedQp, TrackedSrq, WcStatus,
 };
 use crate::backend::{WorkCompletion, completion_flag, status};
 use crate::{Device, Error, Result};
@@ -28,6 +28,8 @@ pub struct CompletionQueue<T> {
     bell: Bell,
     entries: u32,
     free_entries: u32,
+    /// The device's queue has this many more, one for the probe of each queue pair.
+    probe_entries: u32,
     qps: Slab<TrackedQp<T>>,
     srqs: Slab<TrackedSrq<T>>,
     /// Each queue pair's index. A shared receive's completion names it by number only.
@@ -43,8 +45,7 @@ pub struct CompletionQueue<T> {
     /// unfetched.
     event: Option<(QueueEvent, u32)>,
     failure: Option<io::Error>,
-    /// While there is a monitor, all completions are fetched through it.
-    monitor: Option<Arc<CqMonitor>>,
+    monitor: Arc<CqMonitor>,
 }
 
 /// Where the next completion comes from.
@@ -71,15 +72,17 @@ impl<T> CompletionQueue<T> {
     /// [`Bell`] is first waited on or asked for both.
     #[inline(never)]
     pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
-        Ok(Self::from_parts(Bell::new(device, entries)?, entries))
+        let for_probes = entries.min(device.limits().completions.saturating_sub(entries));
+        Ok(Self::from_parts(Bell::new(device, entries + for_probes)?, entries, for_probes))
     }
 
-    /// `bell` was made for `entries`, and no other queue has it.
-    pub(crate) fn from_parts(bell: Bell, entries: u32) -> Self {
+    /// `bell` was made for both kinds of entries, and no other queue has it.
+    pub(crate) fn from_parts(bell: Bell, entries: u32, probe_entries: u32) -> Self {
         Self {
             bell,
             entries,
             free_entries: entries,
+            probe_entries,
             qps: Slab::new(),
             srqs: Slab::new(),
             by_number: HashMap::new(),
@@ -91,7 +94,7 @@ impl<T> CompletionQueue<T> {
             events: Arc::default(),
             event: None,
             failure: None,
-            monitor: None,
+            monitor: Arc::new(CqMonitor::new()),
         }
     }
 
@@ -181,11 +184,13 @@ impl<T> CompletionQueue<T> {
         self.qps.len() == 1 && self.srqs.is_empty() && self.synthetic.is_empty()
     }
 
-    pub(crate) fn set_monitor(&mut self, monitor: &Arc<CqMonitor>) {
-        for (_, qp) in &mut self.qps {
-            qp.monitor = Some(monitor.clone());
-        }
-        self.monitor = Some(monitor.clone());
+    /// Whether the queue pair with this index has an entry for its probe.
+    pub(crate) fn has_probe_entry(&self, index: usize) -> bool {
+        index < self.probe_entries as usize
+    }
+
+    pub(crate) fn monitor(&self) -> Arc<CqMonitor> {
+        self.monitor.clone()
     }
 
     pub(crate) fn event_sender(&self) -> EventSender {
@@ -204,11 +209,11 @@ impl<T> CompletionQueue<T> {
                 if self.srqs.get(index).is_some_and(|srq| srq.queue_id == QueueId::from_wr_id(id)) {
                     return Some(Source::Shared(index));
                 }
-                self.cursor += 1;
+                self.skip_fetched();
             }
             if self.event.is_some() || !self.events.is_empty() {
-                self.process_event();
-            } else if self.fetch() == 0 {
+                self.process_event()?;
+            } else if self.fetch()? == 0 {
                 return None;
             }
         }
@@ -241,49 +246,58 @@ impl<T> CompletionQueue<T> {
         let qpn = Qpn(work.qpn);
         match self.by_number.get(&qpn) {
             // A late flush may bear the number of a newer queue pair, whose loans must go on.
+            Some(&index) if work.status != status::FLUSHED => {
+                let failed = work.status != status::SUCCESS;
+                self.qps[index].finish(slot, work, failed, &mut self.synthetic)
+            }
             _ if work.status != status::SUCCESS => slot.fail(qpn, WcStatus::from_code(work.status)),
-            Some(&index) => self.qps[index].finish(slot, work, false, &mut self.synthetic),
-            None => slot.succeed(qpn, work),
+            _ => slot.succeed(qpn, work),
         }
     }
 
+    /// Passes over a completion that ends no request of ours, such as a probe's.
+    #[cold]
+    fn skip_fetched(&mut self) {
+        let work = &self.fetched[self.cursor];
+        self.cursor += 1;
+        if let Some(&index) = self.by_number.get(&Qpn(work.qpn)).filter(|_| work.id == PROBE) {
+            self.qps[index].watch.end_probe(work.status);
+        }
+    }
+
+    /// Gives `None` if the device cannot be polled just now.
     #[inline]
-    fn fetch(&mut self) -> usize {
-        let count = if self.monitor.is_some() {
-            self.fetch_monitored()
-        } else {
-            // SAFETY: the bell keeps the queue alive.
-            unsafe { self.bell.device().backend().poll(self.bell.queue(), &mut *self.fetched) }
-        };
+    fn fetch(&mut self) -> Option<usize> {
+        let count = self.monitor.fetch(&self.bell, &mut *self.fetched)?;
         self.cursor = 0;
         self.end = count.unwrap_or_else(|cause| {
             self.failure = Some(cause);
             0
         });
-        self.end
+        Some(self.end)
     }
 
-    #[inline(never)]
-    fn fetch_monitored(&mut self) -> io::Result<usize> {
-        let Some(monitor) = &self.monitor else { return Ok(0) };
-        let count = monitor.fetch(&self.bell, &mut *self.fetched);
-        self.monitor.take_if(|monitor| !monitor.needs_completions());
-        count
-    }
-
-    /// Takes one step with the oldest event. Everything fetched has been handed out.
+    /// Takes one step with the oldest event, or gives `None` if it cannot now. Everything fetched
+    /// has been handed out.
     #[cold]
-    fn process_event(&mut self) {
-        match self.event.take().or_else(|| Some((self.events.pop()?, self.entries))) {
+    fn process_event(&mut self) -> Option<()> {
+        // A thread that a child of `fork` lacks may have been adding one, and `pop` would wait.
+        if self.device().generation().is_inherited() {
+            return None;
+        }
+        let most = self.entries + self.probe_entries;
+        match self.event.take().or_else(|| Some((self.events.pop()?, most))) {
             None => {}
             Some((event, 0)) => self.apply_event(event),
-            // A busy queue is never empty, but it held at most `entries` when the event came.
+            // A busy queue is never empty, but it held at most that many when the event came.
             Some((event, earlier)) => {
-                let count = self.fetch() as u32;
-                let earlier = if count == 0 { 0 } else { earlier.saturating_sub(count) };
-                self.event = Some((event, earlier));
+                let count = self.fetch().map(|count| count as u32);
+                let left = count.map_or(earlier, |count| earlier.saturating_sub(count));
+                self.event = Some((event, if count == Some(0) { 0 } else { left }));
+                count?;
             }
         }
+        Some(())
     }
 
     fn apply_event(&mut self, event: QueueEvent) {
@@ -350,6 +364,7 @@ impl<T> Iterator for Completions<'_, T> {
         unsafe {
             let Some(info) = slots.peek(record_receive) else { return queue.next_of_any_kind() };
             queue.cursor += usize::from(slots.next_sequence() == work.id as u32);
+            qp.watch.note_success(QueueId::from_wr_id(work.id).queue() == 1);
             slots.pop()?.into_completion(qp.qpn, info)
         }
     }

@@ -91,7 +91,7 @@ impl<T> Slot<T> {
     pub fn fail(mut self, qpn: Qpn, failure: WcStatus) -> Option<Completion<T>> {
         if self.kind == Kind::Receive {
             for buffer in self.buffers.iter_mut() {
-                buffer.set_received(0);
+                buffer.set_failed();
             }
         }
         Some(Completion::new(self.tag?, self.kind, qpn, self.buffers, Err(failure)))

@@ -1,15 +1,21 @@
 //! What a completion queue knows of each of its queues.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, CqMonitor, Kind, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
+use super::{Completion, Kind, QpWatch, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
 use crate::backend::{WorkCompletion, status};
 use crate::lending::LoanTable;
 use crate::lock_free::{AtomicSlab, Consumer};
+
+/// A queue pair of a device.
+pub(crate) trait Flush: Send + Sync {
+    /// Moves it to ERR, and returns whether it is there.
+    fn flush(&self) -> bool;
+}
 
 /// One queue pair, as its completion queue sees it.
 pub(crate) struct TrackedQp<T> {
@@ -20,11 +26,11 @@ pub(crate) struct TrackedQp<T> {
     /// The send queue, then the receive queue.
     pub queues: [Consumer<Slot<T>>; 2],
     pub loan_table: Arc<LoanTable<T>>,
-    /// Tells the queue pair that a request has failed, which for RC means that it is in ERR.
-    pub failed: Arc<AtomicBool>,
+    pub watch: Arc<QpWatch>,
+    /// Only for a queue pair that can lend.
+    pub control: Option<Weak<dyn Flush>>,
     /// For a datagram queue pair: whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
-    pub monitor: Option<Arc<CqMonitor>>,
 }
 
 /// One shared receive queue. A request's number is its index in the slab.
@@ -78,6 +84,7 @@ impl<T> TrackedQp<T> {
         if failed {
             return self.fail(slot, WcStatus::from_code(work.status), synthetic);
         }
+        self.watch.note_success(slot.kind == Kind::Receive);
         if let (Kind::Invalidate, &Resource::Loan(loan_id)) = (slot.kind, &slot.resource) {
             return self.loan_table.end(loan_id, self.qpn, Ok(()));
         }
@@ -98,14 +105,16 @@ impl<T> TrackedQp<T> {
         failure: WcStatus,
         synthetic: &mut Synthetic<T>,
     ) -> Option<Completion<T>> {
-        self.failed.store(true, Relaxed);
-        if let Some(monitor) = &self.monitor {
-            monitor.fail(failure);
+        self.watch.note_failure(failure);
+        // A device may go on answering earlier reads after it has reported a failure. If we cannot
+        // stop it, the loans end when the queue pair is destroyed.
+        let control = self.control.as_ref().filter(|_| !self.loan_table.is_empty());
+        if control.and_then(Weak::upgrade).is_some_and(|control| control.flush()) {
+            if let Resource::Loan(loan_id) = slot.resource {
+                synthetic.extend(self.loan_table.end(loan_id, self.qpn, Err(failure)));
+            }
+            self.loan_table.flush(self.qpn, synthetic);
         }
-        if let Resource::Loan(loan_id) = slot.resource {
-            synthetic.extend(self.loan_table.end(loan_id, self.qpn, Err(failure)));
-        }
-        self.loan_table.flush(self.qpn, synthetic);
         slot.fail(self.qpn, failure)
     }
 

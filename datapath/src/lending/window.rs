@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ibcm_mad::Access;
-use ibcm_sys::Mutex;
+use ibcm_sys::{Generation, Mutex, MutexGuard};
 use slab::Slab;
 
 use crate::backend::{Bind, BindRange, Handle, Object};
@@ -17,10 +17,19 @@ use crate::{Domain, Error, Remote, Result};
 type OwnedWindow = Owned<(Domain, Option<Arc<Region>>)>;
 
 /// All the windows of one queue pair, which cannot be destroyed while any is bound.
-#[derive(Clone, Default)]
-pub(crate) struct Windows(Arc<Mutex<Slab<OwnedWindow>>>);
+#[derive(Clone)]
+pub(crate) struct Windows(Arc<Mutex<Slab<OwnedWindow>>>, Generation);
 
 impl Windows {
+    pub fn new(generation: Generation) -> Self {
+        Self(Arc::default(), generation)
+    }
+
+    /// In a child of `fork`, a thread that is gone may have the lock.
+    fn lock(&self) -> Option<MutexGuard<'_, Slab<OwnedWindow>>> {
+        (!self.1.is_inherited()).then(|| self.0.lock())
+    }
+
     /// Gives a new window's index, handle and key. It keeps `region` alive.
     pub fn allocate(
         &self,
@@ -38,12 +47,12 @@ impl Windows {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
+        self.lock().is_some_and(|all| all.is_empty())
     }
 
     /// Frees every window, once nothing more can be posted.
     pub fn free_all(&self) {
-        self.0.lock().clear();
+        self.lock().into_iter().for_each(|mut all| all.clear());
     }
 }
 
@@ -77,7 +86,7 @@ impl WindowGuard {
 
 impl Drop for WindowGuard {
     fn drop(&mut self) {
-        let window = self.all.0.lock().try_remove(self.index);
+        let window = self.all.lock().and_then(|mut all| all.try_remove(self.index));
         drop(window);
     }
 }

@@ -1,7 +1,10 @@
 //! Buffers, and the pools that they come from and go back to.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
+use std::slice::SliceIndex;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{fmt, slice};
 
 use crossbeam_queue::ArrayQueue;
@@ -13,6 +16,8 @@ use crate::{Domain, Error, Result};
 
 /// No two buffers share a cache line.
 const ALIGNMENT: usize = 64;
+/// Set in a buffer's count of written bytes while it is a receive, which may fill all of it.
+const RECEIVING: u64 = 1 << 32;
 
 /// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
 /// without a lock.
@@ -26,6 +31,9 @@ struct Shared {
     stride: usize,
     /// Each index is either here or in one `Buffer`.
     free: ArrayQueue<u32>,
+    /// How far each buffer may have been written. Only its owner touches that.
+    written: Box<[AtomicU64]>,
+    clears: AtomicBool,
 }
 
 impl Domain {
@@ -39,7 +47,8 @@ impl Domain {
     }
 
     /// Registers your own memory as a pool that no peer can reach, cut into as many buffers of
-    /// `size` bytes as fit.
+    /// `size` bytes as fit. Each keeps its contents for its first user, and is
+    /// [cleared](Pool::take) only when it is taken again.
     #[inline(never)]
     pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
         Pool::check(memory.len() / size.max(1), size)?;
@@ -61,18 +70,35 @@ impl Pool {
     fn register(domain: &Domain, memory: Memory, size: usize, stride: usize) -> Result<Self> {
         let count = memory.len() / stride;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
-        let pool = Shared { region, size: size as u32, stride, free: ArrayQueue::new(count) };
+        let (free, clears) = (ArrayQueue::new(count), true.into());
+        let written = (0..count).map(|_| AtomicU64::new(0)).collect();
+        let pool = Shared { region, size: size as u32, stride, free, written, clears };
         (0..count as u32).for_each(|index| pool.put(index));
         Ok(Self(Arc::new(pool)))
     }
 
-    /// Takes a buffer, at its full length. It holds whatever its last user left in it.
+    /// Takes a buffer, at its full length. Whatever an earlier user may have written is zeroed
+    /// first, so [`fill_from`](Buffer::fill_from) and `buffer[..n]` keep small messages cheap.
     #[inline]
     pub fn take(&self) -> Result<Buffer> {
-        match self.0.free.pop() {
-            Some(index) => Ok(Buffer { pool: self.0.clone(), index, length: self.0.size }),
-            None => Err(Error::PoolEmpty { count: self.count() }),
+        self.domain().device().require_own("take a buffer")?;
+        let index = self.0.free.pop().ok_or_else(|| Error::PoolEmpty { count: self.count() })?;
+        let buffer = Buffer { pool: self.0.clone(), index, length: self.0.size };
+        let written = buffer.written().load(Relaxed).min(self.0.size.into());
+        if written > 0 && self.0.clears.load(Relaxed) {
+            // SAFETY: the bytes are within the buffer, which is ours alone.
+            unsafe { buffer.start().write_bytes(0, written as usize) };
+            buffer.written().store(0, Relaxed);
         }
+        Ok(buffer)
+    }
+
+    /// Has [`take`](Self::take) leave a buffer as its last user did, for all clones too. It suits a
+    /// pool whose users trust each other, or always fill what they send.
+    #[must_use]
+    pub fn without_clearing(self) -> Self {
+        self.0.clears.store(false, Relaxed);
+        self
     }
 
     /// How many buffers it was made with.
@@ -99,8 +125,11 @@ impl Pool {
 impl Shared {
     #[inline]
     fn put(&self, index: u32) {
-        // The queue has room for every index.
-        let _ = self.free.push(index);
+        // In a child of `fork`, a push may wait for a thread that is gone.
+        if !self.region.domain().device().generation().is_inherited() {
+            // The queue has room for every index.
+            let _ = self.free.push(index);
+        }
     }
 }
 
@@ -166,15 +195,39 @@ impl Buffer {
         &self.pool.region
     }
 
+    #[inline]
+    fn written(&self) -> &AtomicU64 {
+        &self.pool.written[self.index as usize]
+    }
+
+    /// Notes that the program, the device or a peer may write its first `count` bytes.
+    #[inline]
+    pub(crate) fn note_written(&self, count: usize) {
+        let written = self.written();
+        let before = written.load(Relaxed);
+        written.store(before & RECEIVING | (before & !RECEIVING).max(count as u64), Relaxed);
+    }
+
     /// Takes as its length as much of `received` as it holds, and returns the rest.
     #[inline]
     pub(crate) fn set_received(&mut self, received: u32) -> u32 {
         self.length = received.min(self.pool.size);
+        let written = self.written();
+        written.store((written.load(Relaxed) & !RECEIVING).max(self.length.into()), Relaxed);
         received - self.length
+    }
+
+    /// A receive that fails may have taken any part of its message.
+    pub(crate) fn set_failed(&mut self) {
+        self.note_written(self.capacity());
+        self.length = 0;
     }
 
     #[inline]
     pub(crate) fn segment(&self, whole: bool) -> Segment {
+        if whole {
+            self.written().store(self.written().load(Relaxed) | RECEIVING, Relaxed);
+        }
         Segment {
             address: self.start().expose_provenance() as u64,
             length: if whole { self.pool.size } else { self.length },
@@ -202,8 +255,29 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self[..]
+    }
+}
+
+impl<I: SliceIndex<[u8]>> Index<I> for Buffer {
+    type Output = I::Output;
+
+    #[inline]
+    fn index(&self, index: I) -> &I::Output {
+        &(**self)[index]
+    }
+}
+
+/// Only the bytes up to the end of the range are cleared for the next user.
+impl<I: SliceIndex<[u8]>> IndexMut<I> for Buffer {
+    #[inline]
+    fn index_mut(&mut self, index: I) -> &mut I::Output {
         // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.length as usize) }
+        let all = unsafe { slice::from_raw_parts_mut(self.start(), self.length as usize) };
+        let part = &mut all[index];
+        let offset = std::ptr::from_mut(part).addr() - self.start().addr();
+        self.note_written(offset + size_of_val(part));
+        part
     }
 }
 

@@ -18,7 +18,9 @@ impl Region {
     pub fn new(domain: &Domain, memory: Memory, access: Access, sharing: Sharing) -> Result<Self> {
         let device = domain.device();
         let windows = if device.limits().windows { Access::BIND_WINDOW } else { Access::empty() };
-        let access = (access - Access::BIND_WINDOW) | Access::LOCAL_WRITE | windows;
+        // A bit that has no name here could change what the key reaches.
+        let access =
+            (access & Access::all() & !Access::BIND_WINDOW) | Access::LOCAL_WRITE | windows;
         // SAFETY: the domain is live, and `Owned` keeps it and the memory beyond the region.
         let made =
             unsafe { device.backend().register(domain.handle(), memory.bytes(), access, sharing) }

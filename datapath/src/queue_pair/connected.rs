@@ -11,7 +11,7 @@ use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::work_queue::WorkQueue;
 use super::{Batch, QpControl, QueueSizes, ReceiveBatch, Refused, SharedReceiveQueue};
-use crate::completion::TrackedQp;
+use crate::completion::{QpWatch, TrackedQp};
 use crate::lending::Lender;
 use crate::lock_free::ring;
 use crate::owned::DropGuard;
@@ -66,12 +66,15 @@ impl<T: Send + 'static> QueuePair<T> {
         sizes: &QueueSizes,
         on_ethernet: Option<Arc<AtomicBool>>,
     ) -> Result<Self> {
-        let capacity = sizes.capacity(&domain.device().limits())?;
+        let mut capacity = sizes.capacity(&domain.device().limits())?;
         let (receives, is_datagram) = (shared.map(|it| it.owned.clone()), on_ethernet.is_some());
-        completions.require_room(sizes.completions(), false)?;
+        let index = completions.require_room(sizes.completions(), false)?;
+        let can_probe = !is_datagram
+            && completions.has_probe_entry(index)
+            && sizes.add_probe(&mut capacity, &domain.device().limits());
         let control =
             QpControl::create(domain, capacity, &completions.bell(), receives, is_datagram)?;
-        Self::from_parts(control, completions, sizes, on_ethernet)
+        Self::from_parts(control, completions, sizes, on_ethernet, can_probe)
     }
 
     /// `control` is new or reset, has these sizes, and completes on `completions`.
@@ -80,6 +83,7 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
         on_ethernet: Option<Arc<AtomicBool>>,
+        can_probe: bool,
     ) -> Result<Self> {
         let entries = sizes.completions();
         let queue_id = completions.next_queue_id(entries, false)?;
@@ -87,15 +91,16 @@ impl<T: Send + 'static> QueuePair<T> {
         let (receives, received) = ring(sizes.receives);
         let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
         let loan_table = lender.loan_table.clone();
+        let watch = Arc::new(QpWatch::new(control.device().generation()));
         control.link(CqLink {
             event_sender: completions.event_sender(),
             cq_index: queue_id.index(),
             on_ethernet: on_ethernet.clone(),
             can_lend: sizes.loans > 0,
+            watch: Some((watch.clone(), can_probe.then(|| completions.monitor()))),
             _slots: DropGuard::new((sends.ring(), receives.ring(), loan_table.clone())),
         });
 
-        let failed = Arc::new(AtomicBool::new(false));
         let (qpn, queues) = (control.number(), [sent, received]);
         completions.add_qp(TrackedQp {
             queue_id,
@@ -103,16 +108,16 @@ impl<T: Send + 'static> QueuePair<T> {
             entries,
             queues,
             loan_table,
-            failed: failed.clone(),
+            watch: watch.clone(),
+            control: (sizes.loans > 0).then(|| control.downgrade()),
             on_ethernet,
-            monitor: None,
         });
         let sends = WorkQueue::new(control.clone(), sends, queue_id, sizes.send_segments);
         let receives =
             WorkQueue::new(control, receives, queue_id.receiving(), sizes.receive_segments);
         Ok(Self {
             sends: SendQueue::new(sends, lender, sizes.inline_bytes),
-            receives: ReceiveQueue { work: receives, failed },
+            receives: ReceiveQueue { work: receives, watch },
             sizes: *sizes,
         })
     }

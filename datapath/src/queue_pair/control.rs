@@ -3,9 +3,9 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
 
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 use ibcm_sys::Mutex;
@@ -13,7 +13,7 @@ use ibcm_sys::Mutex;
 use super::groups::Groups;
 use super::{shared_receives, transition};
 use crate::backend::{Capacity, Handle, Object, QpInitAttributes};
-use crate::completion::{EventSender, QueueEvent};
+use crate::completion::{CqMonitor, EventSender, Flush, QpWatch, QueueEvent};
 use crate::lending::{LoanId, Windows};
 use crate::owned::{DropGuard, Owned};
 use crate::verbs::abi;
@@ -39,6 +39,14 @@ struct Shared {
     is_failing: AtomicBool,
     /// The port and the P_Key index that we have last set.
     port_and_pkey: Mutex<(Option<u8>, Option<u16>)>,
+}
+
+impl Flush for Shared {
+    fn flush(&self) -> bool {
+        let error = QpAttributes::for_state(QpState::Error);
+        // SAFETY: we keep the queue pair alive.
+        unsafe { self.owned.device().backend().modify(self.owned.handle(), &error) }.is_ok()
+    }
 }
 
 impl Drop for Shared {
@@ -67,6 +75,8 @@ pub(super) struct CqLink {
     pub can_lend: bool,
     /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
+    /// Of a `QueuePair`, with its completion queue's monitor if it has room for a probe.
+    pub watch: Option<(Arc<QpWatch>, Option<Arc<CqMonitor>>)>,
     /// All that owns its buffers.
     pub _slots: DropGuard,
 }
@@ -167,7 +177,8 @@ impl QpControl {
     ) -> Self {
         let groups = is_datagram.then(Groups::default);
         let highest_state = AtomicU32::new(QpState::Reset.into());
-        let (windows, port_and_pkey, is_failing) = Default::default();
+        let windows = Windows::new(owned.device().generation());
+        let (port_and_pkey, is_failing) = Default::default();
         Self(Arc::new(Shared {
             owned,
             windows,
@@ -221,6 +232,12 @@ impl QpControl {
     #[doc(alias = "ibv_modify_qp")]
     #[inline(never)]
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
+        // An `Unknown` number may be a known one, and the device sees only the number.
+        let mut attributes = *attributes;
+        attributes.state = attributes.state.map(|state| u32::from(state).into());
+        attributes.migration = attributes.migration.map(|state| u32::from(state).into());
+        attributes.mtu = attributes.mtu.map(|mtu| u8::from(mtu).into());
+        let attributes = &attributes;
         if attributes.state == Some(QpState::Reset) {
             let reason = "a queue pair in use cannot be reset; make a new one".into();
             return Err(Error::Transition { from: self.state(), to: QpState::Reset, reason });
@@ -239,9 +256,8 @@ impl QpControl {
                 if self.is_datagram() { transition::datagram } else { transition::connected };
             return Err(transition::explain(rules, self.state(), attributes, &limits, &cause));
         }
-        let cq_link = self.0.owned.dependencies().cq_link.as_ref();
         if let Some((flag, port)) =
-            cq_link.and_then(|cq_link| cq_link.on_ethernet.as_ref().zip(attributes.port))
+            self.cq_link().and_then(|cq_link| cq_link.on_ethernet.as_ref().zip(attributes.port))
         {
             flag.store(self.device().backend().is_ethernet(port), Release);
         }
@@ -269,6 +285,7 @@ impl QpControl {
     /// Whether we have moved it to INIT, and no further, with the port and partition of `init`.
     pub fn is_initialised_for(&self, init: &QpAttributes) -> bool {
         self.highest_state() == QpState::Init.into()
+            && !self.device().generation().is_inherited()
             && *self.0.port_and_pkey.lock() == (init.port, init.pkey_index)
     }
 
@@ -308,15 +325,13 @@ impl QpControl {
     /// Has the device flush what it holds. Whatever it does not is handed back at its end.
     #[cold]
     pub(crate) fn flush(&self) {
-        let error = QpAttributes::for_state(QpState::Error);
-        // SAFETY: we keep the queue pair alive.
-        if unsafe { self.device().backend().modify(self.handle(), &error) }.is_ok() {
+        if self.0.flush() {
             self.end_loans();
         }
     }
 
     fn end_loans(&self) {
-        if self.0.owned.dependencies().cq_link.as_ref().is_some_and(|cq_link| cq_link.can_lend) {
+        if self.cq_link().is_some_and(|cq_link| cq_link.can_lend) {
             self.notify(QueueEvent::Flushed);
         }
     }
@@ -329,6 +344,14 @@ impl QpControl {
     /// Has the completion queue keep it alive until what has completed is polled.
     pub(super) fn abandon(&self) {
         self.notify(|_| QueueEvent::Abandoned(self.0.clone()));
+    }
+
+    pub(super) fn downgrade(&self) -> Weak<dyn Flush> {
+        Arc::<Shared>::downgrade(&self.0)
+    }
+
+    pub(super) fn cq_link(&self) -> Option<&CqLink> {
+        self.0.owned.dependencies().cq_link.as_ref()
     }
 
     pub(super) fn has_clones(&self) -> bool {
@@ -352,7 +375,7 @@ impl QpControl {
     }
 
     fn notify(&self, event: impl FnOnce(usize) -> QueueEvent) {
-        if let Some(cq_link) = &self.0.owned.dependencies().cq_link {
+        if let Some(cq_link) = self.cq_link() {
             cq_link.event_sender.send(event(cq_link.cq_index));
         }
     }

@@ -1,8 +1,6 @@
 //! Unreliable datagram queue pairs.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, mem};
 
 use ibcm_mad::{Psn, QpAttributes, QpState, Qpn};
@@ -10,7 +8,9 @@ use ibcm_mad::{Psn, QpAttributes, QpState, Qpn};
 use super::send_queue::{NO_REMOTE, request};
 use super::work_queue::Validated;
 use super::{QpControl, QueuePair, QueueSizes, Refused, Unsubmitted};
+use crate::WcStatus;
 use crate::backend::{DatagramTarget, opcode};
+use crate::completion::QpWatch;
 use crate::completion::{Resource, Slot};
 use crate::{
     Buffers, CompletionQueue, Destination, Domain, Error, HEADER_ROOM, Kind, MAX_MESSAGE, Result,
@@ -27,7 +27,7 @@ const MAX_DATAGRAM: u32 = 4096;
 pub struct DatagramQueuePair<T> {
     queues: QueuePair<T>,
     /// Whether a request has failed since we last asked the device for the state.
-    has_new_failure: Arc<AtomicBool>,
+    watch: Arc<QpWatch>,
 }
 
 impl<T: Send + 'static> DatagramQueuePair<T> {
@@ -43,8 +43,9 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
         let mut queues =
             QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()))?;
         // The receive queue would take any failure to mean ERR.
-        let has_new_failure = mem::take(&mut queues.receives.failed);
-        Ok(Self { queues, has_new_failure })
+        let for_receives = Arc::new(QpWatch::new(domain.device().generation()));
+        let watch = mem::replace(&mut queues.receives.watch, for_receives);
+        Ok(Self { queues, watch })
     }
 }
 
@@ -132,12 +133,12 @@ impl<T> DatagramQueuePair<T> {
     /// A failure leaves it in RTS, SQE or ERR, depending on the device.
     #[inline]
     fn recover_from_failure(&mut self) {
-        if !self.has_new_failure.load(Relaxed) || !self.has_new_failure.swap(false, Relaxed) {
+        if !self.watch.take_failure() {
             return;
         }
         let control = &self.queues.sends.work.control;
         match control.state() {
-            QpState::Error => self.queues.receives.failed.store(true, Relaxed),
+            QpState::Error => self.queues.receives.watch.note_failure(WcStatus::Flushed),
             QpState::SendQueueError => {
                 // If this fails, the next send is flushed and reports it.
                 let _ = control.modify(&QpAttributes::for_state(QpState::ReadyToSend));

@@ -2,43 +2,66 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::QpState;
 
 use super::QpControl;
 use super::send_queue::request;
 use super::work_queue::Validated;
-use crate::completion::{CqMonitor, PROBE};
-use crate::{Bell, Error, Kind, Remote, Result};
+use crate::completion::{CqMonitor, PROBE, QpWatch};
+use crate::{Error, Kind, Remote, Result, Sign};
 
 /// Learns of a queue pair's first receive and first failure, and probes its peer.
 pub struct Keepalive {
-    pub(super) monitor: Arc<CqMonitor>,
-    pub(super) control: QpControl,
-    pub(super) bell: Bell,
+    control: QpControl,
+    watch: Arc<QpWatch>,
+    /// `None` if it has no slot for a probe.
+    monitor: Option<Arc<CqMonitor>>,
+}
+
+impl QpControl {
+    /// Has whichever thread polls call `report`. It gives nothing unless this is a
+    /// [`QueuePair`](crate::QueuePair)'s that nobody watches yet.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn watch(&self, report: impl Fn(Sign) + Send + Sync + 'static) -> Option<Keepalive> {
+        let (watch, monitor) = self.cq_link()?.watch.clone()?;
+        watch.report_to(Box::new(report)).then(|| Keepalive {
+            control: self.clone(),
+            watch,
+            monitor,
+        })
+    }
 }
 
 impl Keepalive {
     /// Notes that the peer is known to be ready, so that the first receive is not reported.
     pub fn confirm(&self) {
-        self.monitor.awaits_receive.store(false, Relaxed);
+        self.watch.ignore_first_receive();
     }
 
-    /// Posts an RDMA write of no bytes, unless the last one is still on its way or has failed.
-    /// The owner of the queues never sees it.
+    /// Posts an RDMA write of no bytes, unless a request has been polled since the last call, or
+    /// the last write is still on its way or has failed. The owner of the queues never sees it.
     pub fn probe(&self) -> Result<()> {
-        if self.control.highest_state() < QpState::ReadyToSend.into() {
+        let (Self { control, watch, .. }, was_idle) = (self, self.watch.was_idle());
+        let Some((monitor, bell)) = self.monitor.as_ref().zip(control.bell()) else {
+            return Ok(());
+        };
+        if !was_idle || control.highest_state() < QpState::ReadyToSend.into() {
+            return Ok(());
+        }
+        let failed = |cause| Error::system("probe the peer", cause);
+        if let Some(status) = monitor.collect(bell, control.number()).map_err(failed)? {
+            watch.end_probe(status);
+        }
+        if !watch.begin_probe() {
             return Ok(());
         }
         let empty = Validated { id: PROBE, segment_count: 0, length: 0 };
         let write = [request(empty, Kind::Write, Remote::default(), 0)];
-        let backend = self.control.device().backend();
         // SAFETY: we keep the queue pair alive, and the request names no memory.
-        let post = || unsafe { backend.post_send(self.control.handle(), &write) };
-        self.monitor
-            .probe(&self.bell, || post().map_err(|refused| refused.cause))
-            .map_err(|cause| Error::system("probe the peer", cause))
+        unsafe { control.device().backend().post_send(control.handle(), &write) }
+            .map_err(|refused| failed(refused.cause))
     }
 }
 

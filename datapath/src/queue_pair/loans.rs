@@ -26,6 +26,9 @@ impl<T> Batch<'_, T> {
             Ok(opened) => opened,
             Err(error) => return Err(Refused { error, buffers: buffer.into(), tag }),
         };
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            buffer.note_written(buffer.len());
+        }
         let LoanId { index, version } = loan.loan_id;
         let lent = LentBuffer { buffer: Some(buffer), region };
         self.0.lender.loan_table.loans.insert(index, version, (tag, lent));

@@ -1,11 +1,8 @@
 //! Queue pairs that are made ahead of their connection, and used again after it.
 
-use std::sync::Arc;
-
 use ibcm_mad::QpAttributes;
 
 use super::{Keepalive, QpControl, QueuePair, QueueSizes};
-use crate::completion::CqMonitor;
 use crate::{Bell, CompletionQueue, Domain, Result, Sign};
 
 /// An RC queue pair in INIT, with a completion queue of its own and no requests.
@@ -35,8 +32,7 @@ pub struct InUse<T> {
 }
 
 impl PooledQp {
-    /// `with_probes` sets aside a slot for [`Keepalive::probe`], and has each fetch of completions
-    /// take a lock. `init` moves it to INIT.
+    /// `with_probes` sets aside a slot for [`Keepalive::probe`]. `init` moves it to INIT.
     #[inline(never)]
     pub fn new(
         domain: &Domain,
@@ -44,9 +40,10 @@ impl PooledQp {
         with_probes: bool,
         init: &QpAttributes,
     ) -> Result<Self> {
-        let in_device = sizes.with_reserved(with_probes.into());
-        let capacity = in_device.capacity(&domain.device().limits())?;
-        let bell = Bell::new(domain.device(), in_device.completions())?;
+        let limits = domain.device().limits();
+        let mut capacity = sizes.capacity(&limits)?;
+        let with_probes = with_probes && sizes.add_probe(&mut capacity, &limits);
+        let bell = Bell::new(domain.device(), sizes.completions() + u32::from(with_probes))?;
         let control = QpControl::create(domain, capacity, &bell, None, false)?;
         control.modify(init)?;
         Ok(Self(Deposit { control, sizes: *sizes, with_probes }))
@@ -57,6 +54,16 @@ impl PooledQp {
         self.0.control.bell().expect("a pooled queue pair has our own completion queue").clone()
     }
 
+    /// Whether anything but the queue pair holds its domain, such as a buffer or exposed memory.
+    pub fn shares_domain(&self) -> bool {
+        self.0.control.domain().has_clones()
+    }
+
+    /// The domain that it was made in.
+    pub fn domain(&self) -> &Domain {
+        self.0.control.domain()
+    }
+
     /// Gives it queues for tags of type `T`. `report` is called by whichever thread polls.
     #[inline(never)]
     pub fn into_use<T: Send + 'static>(
@@ -64,13 +71,12 @@ impl PooledQp {
         report: impl Fn(Sign) + Send + Sync + 'static,
     ) -> Result<InUse<T>> {
         let (bell, Deposit { control, sizes, with_probes }) = (self.bell(), self.0);
-        let entries = sizes.with_reserved(with_probes.into()).completions();
-        let mut completions = CompletionQueue::from_parts(bell.clone(), entries);
-        let queue_pair = QueuePair::from_parts(control, &mut completions, &sizes, None)?;
-        let monitor = Arc::new(CqMonitor::new(with_probes, Box::new(report)));
-        completions.set_monitor(&monitor);
+        let mut completions =
+            CompletionQueue::from_parts(bell, sizes.completions(), with_probes.into());
+        let queue_pair =
+            QueuePair::from_parts(control, &mut completions, &sizes, None, with_probes)?;
         let control = queue_pair.control();
-        let keepalive = Keepalive { monitor, control: control.clone(), bell };
+        let keepalive = control.watch(report).expect("it is a new `QueuePair`");
         Ok(InUse {
             queue_pair,
             completions,

@@ -126,6 +126,7 @@ impl<T> Poster<T> {
 
     /// Its next completion, if one is ready.
     pub fn poll(&mut self) -> Option<Completion<T>> {
+        self.require_own().ok()?;
         if self.inbox().is_empty() {
             self.combiner.queues.try_run(self.polling());
         }
@@ -137,6 +138,7 @@ impl<T> Poster<T> {
     /// Sleeps until its next completion. Gives `None` after `timeout`, or at once if it has no
     /// request outstanding.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion<T>>> {
+        self.require_own()?;
         if let Some(done) = self.poll() {
             return Ok(Some(done));
         }
@@ -190,12 +192,18 @@ impl<T> Poster<T> {
         }
     }
 
+    /// In a child of `fork`, the rings may wait for a thread that is gone.
+    fn require_own(&self) -> Result<()> {
+        self.domain.device().require_own("use a queue pair")
+    }
+
     fn inbox(&self) -> &ArrayQueue<Completion<T>> {
         &self.combiner.posters[self.index].inbox
     }
 
     /// The checks that the queue pair will make, while the buffers can still be handed back.
     fn validate(&mut self, operation: Operation, buffers: &Buffers) -> Result<()> {
+        self.require_own()?;
         let (kind, remote) = operation.kind_and_remote();
         let mut room = remote.map_or(u64::MAX, |remote| remote.length());
         if kind == Kind::Atomic {

@@ -1,20 +1,17 @@
 //! Batches of receives.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{io, mem, ptr};
 
 use super::work_queue::{Validated, WorkQueue};
 use super::{Refused, Unsubmitted};
 use crate::backend::ReceiveRequest;
-use crate::completion::Slot;
+use crate::completion::{QpWatch, Slot};
 use crate::{Buffers, Error, Kind};
 
 pub(super) struct ReceiveQueue<T> {
     pub work: WorkQueue<T, ReceiveRequest>,
-    /// Whether a request of the queue pair has failed.
-    pub failed: Arc<AtomicBool>,
+    pub watch: Arc<QpWatch>,
 }
 
 impl<T> ReceiveQueue<T> {
@@ -23,7 +20,7 @@ impl<T> ReceiveQueue<T> {
         let posted = self.work.doorbell();
         // Linux's rxe does not notice a receive that is posted in ERR until it is moved there
         // again.
-        if self.work.control.is_failing() || self.failed.load(Relaxed) {
+        if self.work.control.is_failing() || self.watch.has_failed() {
             self.work.control.flush();
         }
         posted

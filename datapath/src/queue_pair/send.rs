@@ -124,6 +124,9 @@ impl<T> Batch<'_, T> {
         remote: Remote,
         tag: T,
     ) -> Result<&mut SendRequest, Refused<T>> {
+        if matches!(kind, Kind::Read | Kind::Atomic) {
+            buffers.iter().for_each(|buffer| buffer.note_written(buffer.len()));
+        }
         let validated = self.0.work.validate(&buffers, remote.length());
         let build = |validated| request(validated, kind, remote, 0);
         self.0.work.stage(validated, (kind, buffers, tag), build)

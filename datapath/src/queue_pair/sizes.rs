@@ -59,9 +59,11 @@ impl QueueSizes {
         self.sends.saturating_add(self.receives).max(1)
     }
 
-    /// With room for `count` sends that are not the owner's.
-    pub(super) fn with_reserved(&self, count: u32) -> Self {
-        self.sends(self.sends.saturating_add(count))
+    /// Adds a send for a keepalive to its capacity, and returns whether the device has room for it.
+    pub(super) fn add_probe(&self, capacity: &mut Capacity, limits: &Limits) -> bool {
+        let fits = self.sends < limits.queue_depth && self.completions() < limits.completions;
+        capacity.sends = capacity.sends.max(self.sends + u32::from(fits));
+        fits
     }
 
     /// What to ask of a device with these limits.

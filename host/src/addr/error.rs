@@ -29,6 +29,9 @@ pub enum ResolveError {
     /// A link-local address came without its interface.
     #[error("{0} is link-local; name its interface, as in [{0}%eth0]")]
     NoScope(IpAddr),
+    /// A port has a GID for the address, but no interface of ours has the address.
+    #[error("{0} is an address of another network namespace; bind one of this namespace")]
+    OtherNamespace(IpAddr),
     /// No RDMA port has the source address.
     #[error(
         "no RDMA port has a GID for {address}{}; `ibcmctl devices` lists the addresses that have one",

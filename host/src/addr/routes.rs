@@ -1,7 +1,7 @@
 //! Queries to the kernel about routes, interfaces and neighbours. None of them waits.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use ibcm_mad::Mtu;
 use ibcm_sys::{Mutex, Private};
@@ -20,7 +20,7 @@ use netlink_sys::Socket;
 use rustix::io::Errno;
 
 use crate::addr::roce_path::priority;
-use crate::addr::{ResolveError, is_link_local, netlink, scope_of};
+use crate::addr::{ResolveError, is_link_local, netlink, scope_of, scoped};
 
 const DEFAULT_HOP_LIMIT: u8 = 64;
 
@@ -183,6 +183,18 @@ impl Routes {
                 RouteAttribute::Oif(index) if entry.header.kind == RouteType::Local => Some(index),
                 _ => None,
             })
+        })
+    }
+
+    /// Whether this network namespace has an address. A device's GID table has those of all.
+    pub fn has_address(&self, address: SocketAddr) -> bool {
+        if !address.is_ipv6() || !is_link_local(address.ip()) {
+            return self.interface_with(SocketAddr::new(address.ip(), 0)).is_some();
+        }
+        // No route leads to a link-local address. Any other failure says nothing about it.
+        let bound = UdpSocket::bind(scoped(address.ip(), 0, scope_of(address).unwrap_or(0)));
+        !bound.is_err_and(|cause| {
+            matches!(Errno::from_io_error(&cause), Some(Errno::ADDRNOTAVAIL | Errno::NODEV))
         })
     }
 

@@ -1,10 +1,10 @@
 //! The pcap file, which the stacks of a process share.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -21,6 +21,11 @@ use super::frame::{Ends, segments};
 /// How many sent MADs are recognised if they arrive at a port that writes the same file.
 const REMEMBERED: usize = 4096;
 
+/// A capture has all that it takes to forge a connection's packets.
+const MODE: u32 = 0o600;
+/// Of pcap with microseconds, pcap with nanoseconds, and pcapng.
+const MAGIC_NUMBERS: [u32; 3] = [0xa1b2_c3d4, 0xa1b2_3c4d, 0x0a0d_0d0a];
+
 /// By device and inode. They stay, so that a later stack adds to what an earlier one wrote.
 static OPEN: Mutex<BTreeMap<(u64, u64), Arc<Capture>>> = Mutex::new(BTreeMap::new());
 
@@ -35,6 +40,8 @@ struct Writer {
     file: File,
     /// Up to the end of the last whole record.
     length: u64,
+    /// What is to replace a file, until the stack is open.
+    unwritten: Option<Vec<u8>>,
     has_failed: bool,
     sent: VecDeque<u64>,
 }
@@ -42,6 +49,9 @@ struct Writer {
 impl Writer {
     /// One system call and no buffer, so that a crash loses nothing.
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if let Some(unwritten) = &mut self.unwritten {
+            return unwritten.write_all(bytes);
+        }
         self.file.write_all(bytes).inspect_err(|_| {
             // A pipe cannot be cut, but it takes a record whole or not at all.
             self.file.set_len(self.length).ok();
@@ -71,10 +81,23 @@ fn start_pcap() -> io::Result<PcapWriter<Vec<u8>>> {
     PcapWriter::with_header(Vec::new(), header).map_err(io::Error::other)
 }
 
+fn require_replaceable(path: &Path) -> io::Result<()> {
+    let mut start = Vec::new();
+    File::open(path)?.take(4).read_to_end(&mut start)?;
+    let is_magic = |magic: &u32| start == magic.to_be_bytes() || start == magic.to_le_bytes();
+    if !start.is_empty() && !MAGIC_NUMBERS.iter().any(is_magic) {
+        return Err(io::Error::other(
+            "that file is no capture, so it is not replaced; name another",
+        ));
+    }
+    Ok(())
+}
+
 impl Capture {
-    /// Replaces the file, unless this process is writing it already.
+    /// Takes the file, unless this process is writing it already. A regular one must be empty or
+    /// a capture, and stays as it is until [`start`](Self::start).
     pub fn open(path: &Path) -> io::Result<Arc<Self>> {
-        let file = File::options().append(true).create(true).open(path)?;
+        let file = File::options().append(true).create(true).mode(MODE).open(path)?;
         without_fork(|| Self::of_file(path, file))
     }
 
@@ -91,16 +114,38 @@ impl Capture {
                     _ => errno.into(),
                 },
             )?;
-            file.set_len(0)?;
+            require_replaceable(path)?;
         }
         // A pipe's reader must not be able to hold up the stack.
         ioctl_fionbio(&file, true)?;
-        let mut writer = Writer { file, length: 0, has_failed: false, sent: VecDeque::new() };
+        let unwritten = metadata.is_file().then(Vec::new);
+        let mut writer =
+            Writer { file, length: 0, unwritten, has_failed: false, sent: VecDeque::new() };
         writer.append(&start_pcap()?.into_inner())?;
         let (hasher, writer) = (RandomState::new(), Mutex::new(writer));
         let capture = Arc::new(Self { path: path.to_owned(), hasher, writer });
         open.insert(identity, capture.clone());
         Ok(capture)
+    }
+
+    /// Replaces what a regular file has held, once the stack is open.
+    pub fn start(&self) -> io::Result<()> {
+        let started = without_fork(|| {
+            let writer = &mut *self.writer.lock();
+            if writer.unwritten.is_some() {
+                if writer.file.metadata()?.mode() & 0o077 != 0 {
+                    writer.file.set_permissions(Permissions::from_mode(MODE))?;
+                }
+                writer.file.set_len(0)?;
+            }
+            writer.unwritten.take().map_or(Ok(()), |bytes| writer.append(&bytes))
+        });
+        started.map_err(|cause: io::Error| {
+            io::Error::new(
+                cause.kind(),
+                format!("cannot write the capture {:?}: {cause}", self.path),
+            )
+        })
     }
 
     pub(super) fn record(&self, direction: Direction, ends: &Ends, bytes: &[u8]) {

@@ -176,6 +176,7 @@ mod tests {
         let mad = CmMad { class_version: 2, transaction_id: 9, message }.encode();
         let file = tempfile::NamedTempFile::new().unwrap();
         let capture = Capture::open(file.path()).unwrap();
+        capture.start().unwrap();
         let gid = |text: &str| Gid::from(text.parse::<IpAddr>().unwrap());
         let mut expected = Vec::new();
         for (kind, ours, theirs) in [

@@ -1,11 +1,15 @@
 //! Taking and freeing local addresses and port numbers.
 
+use std::net::SocketAddr;
+
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, Binding, Sharing};
 use ibcm_mad::cm::PortSpace;
 
 use super::LocalHost;
 use crate::Result;
+use crate::addr::ResolveError;
+use crate::port::{Kind, Port};
 
 fn is_loopback(address: Address) -> bool {
     address.ip().is_some_and(|ip| ip.is_loopback())
@@ -16,9 +20,20 @@ impl LocalHost {
     pub fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
         let port = match (!address.is_wildcard()).then(|| self.owner(address)).transpose() {
             Err(_) if is_loopback(address) => None,
-            owner => owner?.map(|port| port.id),
+            owner => owner?,
         };
-        self.numbers.lock().take(address, space, port, sharing)
+        if let (Some(port), Address::Ip(ours)) = (&port, address)
+            && self.is_of_other_namespace(port, ours)
+        {
+            return Err(ResolveError::OtherNamespace(ours.ip()).into());
+        }
+        self.numbers.lock().take(address, space, port.map(|port| port.id), sharing)
+    }
+
+    /// For an address that is in a port's GID table.
+    pub(super) fn is_of_other_namespace(&self, port: &Port, address: SocketAddr) -> bool {
+        let is_roce = matches!(port.kind, Kind::Hardware(_)) && !port.is_infiniband;
+        is_roce && !self.roce.routes.has_address(address)
     }
 
     /// Sees to it that requests for a binding arrive.

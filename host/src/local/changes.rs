@@ -99,10 +99,11 @@ impl LocalHost {
         if let Some(subnet) = &claim.subnet {
             self.poller.unwatch(&*subnet.mads);
             let gone = || crate::Error::DeviceRemoved;
-            into.extend(subnet.give_up().into_iter().map(|outcome| match outcome {
-                Outcome::Paths(id, _) => Input::Path(id, Err(gone())),
-                Outcome::Group(id, address, _) => Input::Group(id, address, Err(gone())),
-                Outcome::Resolved(id, _) => Input::Resolved(id, Err(gone())),
+            into.extend(subnet.give_up().into_iter().filter_map(|outcome| match outcome {
+                Outcome::Paths(id, _) => Some(Input::Path(id, Err(gone()))),
+                Outcome::Group(id, address, _) => Some(Input::Group(id, address, Err(gone()))),
+                Outcome::Resolved(id, _) => Some(Input::Resolved(id, Err(gone()))),
+                Outcome::Node => None,
             }));
         }
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, IdKey, Resolution};
+use ibcm_mad::port::Envelope;
 use ibcm_sys::{Mutex, Poller, Private};
 
 use crate::addr::{ChangeWatch, NeighbourWatch, NextHop};
@@ -46,6 +47,8 @@ pub struct LocalHost {
     pub(super) capture: Option<Arc<Capture>>,
     pub(super) numbers: Mutex<PortNumbers>,
     pub(super) roce: Roce,
+    /// MADs that name an alternate path, until the subnet administrator has answered about it.
+    pub(super) held_mads: Mutex<Vec<(PortId, Envelope)>>,
     pub(super) igmp: Mutex<HashMap<(IdKey, Address), Private<UdpSocket>>>,
     pub(super) resolvers: Resolvers,
     pub(super) subnet_settings: ibcm_sa_client::Settings,
@@ -90,6 +93,7 @@ impl LocalHost {
             roce: Roce::open(settings.prefer_roce_v1, &epoch)?,
             resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
             subnet_settings: settings.subnet,
+            held_mads: Mutex::default(),
             igmp: Mutex::default(),
             neighbours: Mutex::new(neighbours),
             epoch,

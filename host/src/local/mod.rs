@@ -1,5 +1,6 @@
 //! The host that lives in the process, and owns its ports alone.
 
+mod alternates;
 mod binding;
 mod changes;
 mod claiming;

@@ -1,6 +1,7 @@
 //! Reading the descriptors that are ready, and keeping the deadlines.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use ibcm_cm_core::Via;
@@ -18,6 +19,7 @@ use crate::{Input, infiniband, name_of};
 
 /// The most MADs taken from one port before the others get their turn.
 const MADS_PER_TURN: usize = 128;
+const MAX_HELD_MADS: usize = 256;
 
 impl LocalHost {
     /// Reads the descriptor that has this token, and returns whether more may be waiting there.
@@ -62,13 +64,27 @@ impl LocalHost {
         self.scan_if_due(now, into);
         let ports = self.ports();
         let outcomes = ports.subnets().flat_map(|(port, subnet)| port.handle_timers(subnet));
-        into.extend(outcomes.map(|outcome| match outcome {
-            Outcome::Paths(id, records) => {
-                Input::Path(id, records.and_then(|records| self.along_first(records)))
+        for outcome in outcomes {
+            match outcome {
+                Outcome::Paths(id, records) => {
+                    into.push(Input::Path(id, records.and_then(|all| self.along_first(all))))
+                }
+                Outcome::Group(id, address, group) => into.push(Input::Group(id, address, group)),
+                Outcome::Resolved(id, found) => into.push(Input::Resolved(id, found.map(Arc::new))),
+                Outcome::Node => self.parse_held(into),
             }
-            Outcome::Group(id, address, group) => Input::Group(id, address, group),
-            Outcome::Resolved(id, resolution) => Input::Resolved(id, resolution.map(Arc::new)),
-        }));
+        }
+    }
+
+    fn parse_held(&self, into: &mut Vec<Input>) {
+        let held = std::mem::take(&mut *self.held_mads.lock());
+        for (port, mad) in held {
+            if let Ok(port) = self.port(port)
+                && let Some(claim) = port.claim.get()
+            {
+                self.parse(&port, claim, mad, into);
+            }
+        }
     }
 
     /// Returns whether more may be waiting.
@@ -114,16 +130,26 @@ impl LocalHost {
         let Some(Input::Mad { bytes, mad, arrival, .. }) = into.last_mut() else { return };
         *mad = CmMad::parse(bytes).ok();
         tracing::debug!("{} received {}", port.name, name_of(mad));
-        match mad.as_ref().map(|mad| &mad.message) {
-            Some(Message::Request(request)) => {
-                *arrival = self.arrival(port, claim, &via.peer, request)
-            }
+        let found = match mad.as_ref().map(|mad| &mad.message) {
+            Some(Message::Request(request)) => self.arrival(port, claim, &via.peer, request),
             Some(Message::SidrRequest(request)) => {
                 let inbound = Inbound::of_lookup(port, &via.peer, request);
-                *arrival = inbound.and_then(|it| self.primary_arrival(port, claim, &via.peer, it));
+                inbound.and_then(|it| self.primary_arrival(port, claim, &via.peer, it)).into()
             }
-            _ => {}
+            Some(Message::LoadAlternatePath(lap)) if port.is_infiniband => {
+                self.lap_arrival(port, &via.peer, lap)
+            }
+            _ => return,
+        };
+        if let Poll::Ready(found) = found {
+            return *arrival = found;
         }
+        // With no room it is dropped, and its sender tries again.
+        let mut held = self.held_mads.lock();
+        if held.len() < MAX_HELD_MADS {
+            held.push((port.id, Envelope { peer: via.peer, bytes: std::mem::take(bytes) }));
+        }
+        into.pop();
     }
 
     fn arrival(
@@ -132,17 +158,15 @@ impl LocalHost {
         claim: &Claim,
         from: &MadAddress,
         request: &Request,
-    ) -> Result<Arrival, RejectReason> {
+    ) -> Poll<Result<Arrival, RejectReason>> {
         let arrival = self.primary_arrival(port, claim, from, Inbound::of_request(request))?;
-        if !port.is_infiniband {
-            return Ok(arrival);
-        }
-        let alternate = request.alternate_path().map(|path| {
-            let link = self.link(&request.path_back(path).into()).ok();
-            link.filter(|link| link.port.node_guid == claim.local.node_guid)
-                .ok_or(RejectReason::InvalidAlternateGid)
-        });
-        Ok(Arrival { alternate: alternate.transpose()?, ..arrival })
+        let Some(path) = request.alternate_path().filter(|_| port.is_infiniband) else {
+            return Poll::Ready(Ok(arrival));
+        };
+        let link = self.link(&request.path_back(path).into()).ok();
+        let link = link.filter(|link| link.port.node_guid == claim.local.node_guid);
+        let link = link.ok_or(RejectReason::InvalidAlternateGid)?;
+        self.if_to_sender(port, from, link).map(|alternate| Ok(Arrival { alternate, ..arrival }))
     }
 
     fn primary_arrival(

@@ -11,6 +11,7 @@ use ibcm_mad::port::PortTables;
 
 use super::LocalHost;
 use crate::ipoib::Interface;
+use crate::port::Port;
 use crate::subnet::Subnet;
 use crate::{Losses, PortReport, Result};
 
@@ -45,7 +46,12 @@ impl LocalHost {
         let _claiming = self.wrappers.lock();
         let all = self.ports();
         let ports = all.iter().filter(|port| wanted.contains(&port.id));
-        ports.map(|port| port.report(self.resolvers.addresses_of(&all, port))).collect()
+        let report = |port: &Arc<Port>| {
+            let mut report = port.report(self.resolvers.addresses_of(&all, port));
+            report.addresses.retain(|&ip| !self.is_of_other_namespace(port, (ip, 0).into()));
+            report
+        };
+        ports.map(report).collect()
     }
 
     /// A port's entry for one of its GIDs.

@@ -20,15 +20,19 @@ pub(crate) fn check_psn(psn: Option<Psn>) -> Result<()> {
 }
 
 impl Stack {
-    /// The protection domain that connections at this local address get. With it, pools and shared
-    /// queues can be made before the first of them.
+    /// The shared protection domain of the device with this address. With it, pools and shared
+    /// queues can be made before the first connection.
+    ///
+    /// **Each peer in it can use any of its keys.** From this call on, `prepare` puts that device's
+    /// connections in it, unless the program has asked their route or request for its own domain.
+    /// A copying connection needs [`Options::shared_domain`](crate::Options::shared_domain).
     pub fn domain(&self, local: IpAddr) -> Result<Domain> {
         if local.is_unspecified() {
             return Err(Error::new(ErrorKind::InvalidInput, "a wildcard names no device"));
         }
         let id = Id::create(self, None, IdKind::default(), |_| Ok(()))?;
         id.bind((local, 0))?;
-        id.domain()
+        id.domain().inspect(|shared| self.runtime().note_given(shared))
     }
 }
 
@@ -126,7 +130,8 @@ impl Id {
         Some(self.runtime().lock().ids.link(self.key())?.path)
     }
 
-    /// The protection domain that the stack keeps for the ID's device, once it has one.
+    /// The shared protection domain of the ID's device, once it has one. Each peer of a queue pair
+    /// in it can use any of its keys.
     pub fn domain(&self) -> Result<Domain> {
         self.runtime().domain(self.key())
     }

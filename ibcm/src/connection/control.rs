@@ -33,20 +33,21 @@ impl Control {
     }
 
     /// Takes no more requests from now on. It tells nobody yet, and so is quick.
+    #[cfg(feature = "tokio")]
     pub fn end(&self, failure: Option<Error>) {
         if !self.state.has_ended() {
             self.id.runtime().report(|core| core.end(self.id.key(), failure));
         }
     }
 
+    /// Ends it, and has the stack tell the peer.
+    pub fn fail(&self, cause: Error) {
+        self.id.runtime().fail_connection(self.id.key(), cause);
+    }
+
     pub fn disconnect(&self) {
         // It fails only if the connection has ended already.
         let _ = self.id.runtime().disconnect(self.id.key());
-    }
-
-    /// Data has arrived, which shows that the client is ready.
-    pub fn establish(&self) {
-        self.id.runtime().quick_step(|core, now| core.establish_by_data(now, self.id.key()));
     }
 
     pub fn follow_async_event(&self, event: AsyncEvent) {

@@ -1,10 +1,11 @@
 //! What the blocking and the async calls that copy have in common.
 
 use std::collections::VecDeque;
+use std::io::Read;
 
 use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
 
-use super::{Control, Handshake, Queues};
+use super::{Control, Handshake, Queues, UNREAD_BYTES};
 use crate::{Error, ErrorKind, QueueSizes, Remote, Result};
 
 const DEFAULT_MESSAGES: u32 = 8;
@@ -16,9 +17,11 @@ pub(crate) enum Tag {
 
 /// The messages that have arrived, and are not read yet.
 pub(crate) struct Inbox {
+    /// The oldest, copied out so that their receives are posted again: all their bytes, and each length.
+    copied: (VecDeque<u8>, VecDeque<u32>),
     messages: VecDeque<Buffer>,
     /// So that no poll has to deregister it, after a flush.
-    _pool: Pool,
+    pool: Pool,
 }
 
 impl Inbox {
@@ -30,11 +33,12 @@ impl Inbox {
             return Err(Error::new(ErrorKind::InvalidInput, "send_depth must be at least 1"));
         }
         let messages = options.messages.unwrap_or(DEFAULT_MESSAGES);
-        let pool = handshake.domain.pool(messages as usize, options.message_size)?;
+        let size = options.message_size;
         let sizes = QueueSizes::default().sends(sends).receives(messages);
-        let mut queues = Queues::new(handshake, &sizes)?;
+        let mut queues = Queues::new(handshake, &sizes, false)?;
+        let pool = handshake.domain().pool(messages as usize, size)?;
         queues.post_all(&pool, || Tag::Receive)?;
-        Ok((queues, Self { messages: VecDeque::new(), _pool: pool }))
+        Ok((queues, Self { copied: Default::default(), messages: VecDeque::new(), pool }))
     }
 
     /// Keeps a message. Gives a call's number and, if it has succeeded, its buffer; after a failure
@@ -49,7 +53,24 @@ impl Inbox {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.messages.is_empty()
+        self.messages.is_empty() && self.copied.1.is_empty()
+    }
+
+    /// Copies unread messages out and posts their receives again, once half of those are used.
+    pub fn free_receives(&mut self, queue_pair: &mut QueuePair<Tag>, is_sound: bool) {
+        let (bytes, lengths) = &mut self.copied;
+        if !is_sound || 2 * self.messages.len() < self.pool.count() {
+            return;
+        }
+        // An empty message counts as a byte.
+        while bytes.len().max(lengths.len()) < UNREAD_BYTES
+            && let Some(buffer) = self.messages.pop_front()
+        {
+            bytes.extend(&buffer[..]);
+            lengths.push_back(buffer.len() as u32);
+            // A queue pair that refuses this has failed, which the next call reports.
+            queue_pair.post_recv(buffer, Tag::Receive).ok();
+        }
     }
 
     /// The next message, or its absence for good once `closed`. Gives `None` if it must wait.
@@ -61,6 +82,15 @@ impl Inbox {
     ) -> Option<Option<Vec<u8>>> {
         if closed && self.is_empty() {
             return Some(None);
+        }
+        if let Some(length) = self.copied.1.pop_front() {
+            let mut message = vec![0; length as usize];
+            self.copied.0.read_exact(&mut message).expect("each length has its bytes");
+            if self.copied.1.is_empty() {
+                self.copied = Default::default();
+            }
+            self.free_receives(queue_pair, is_sound);
+            return Some(Some(message));
         }
         let buffer = self.messages.pop_front()?;
         let message = buffer.to_vec();

@@ -1,27 +1,49 @@
 //! What a route and a request have in common: an ID with a link, on its way to a connection.
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use ibcm_datapath::QpControl;
 use ibcm_mad::{Path, QpAttributes, QpState};
+use ibcm_sys::Mutex;
 
 use super::control::Control;
 use crate::cm::{Id, Parameters};
 use crate::deadline::Deadline;
-use crate::runtime::{ConnState, Lease};
+use crate::runtime::{ConnState, Lease, QpSettings, ReadyQp};
 use crate::{Access, Address, ConnParams, Domain, Error, Options, Result};
 
-#[derive(Debug)]
 pub(crate) struct Handshake {
     pub id: Id,
     pub options: Options,
     pub local: Address,
     pub peer: Address,
     pub path: Path,
-    pub domain: Domain,
+    /// The device's.
+    pub shared_domain: Domain,
+    /// Its own, if that is needed before its queue pair is made.
+    own_domain: OnceLock<Result<Domain>>,
+    /// Whether the program has been given that.
+    is_domain_given: AtomicBool,
+    /// The pooled queue pair whose domain that is.
+    pub pooled: Mutex<Option<Box<(QpSettings, ReadyQp)>>>,
     /// The port's number and our entry in its P_Key table.
     port: (u8, u16),
     attached: Option<(QpControl, Arc<ConnState>)>,
+}
+
+pub(crate) enum DomainChoice {
+    Shared,
+    Own(Domain),
+    New,
+}
+
+impl fmt::Debug for Handshake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Handshake({} with {})", self.local, self.peer)
+    }
 }
 
 impl Handshake {
@@ -36,14 +58,18 @@ impl Handshake {
             Ok::<_, Error>((ends.zip(link), core.domain(key)?.1.cloned()))
         })?;
         let ((local, peer), (path, port)) = found.ok_or_else(Error::stopped)?;
-        let domain = known.map_or_else(|| runtime.domain(key), Ok)?;
+        let shared_domain = known.map_or_else(|| runtime.domain(key), Ok)?;
+        let (own_domain, is_domain_given, pooled) = Default::default();
         Ok(Box::new(Self {
             id,
             options: options.clone(),
             local,
             peer,
             path,
-            domain,
+            shared_domain,
+            own_domain,
+            is_domain_given,
+            pooled,
             port,
             attached: None,
         }))
@@ -64,10 +90,50 @@ impl Handshake {
         init
     }
 
+    /// The domain that its queue pair has, or will have.
+    pub fn domain(&self) -> &Domain {
+        if let Some(queue_pair) = self.queue_pair() {
+            return queue_pair.domain();
+        }
+        if self.options.shared_domain && !self.is_domain_given.load(Relaxed) {
+            return &self.shared_domain;
+        }
+        self.is_domain_given.store(true, Relaxed);
+        // If that could not be made, making the queue pair fails with the cause.
+        self.own_domain().as_ref().unwrap_or(&self.shared_domain)
+    }
+
+    pub fn own_domain(&self) -> &Result<Domain> {
+        self.own_domain.get_or_init(|| {
+            let (shared, peer) = (&self.shared_domain, self.path.destination);
+            let take = || self.id.runtime().take_likely(shared, &self.init_attributes(), peer);
+            match (self.options.pool > 0).then(take).flatten() {
+                Some(pooled) => Ok(self.pooled.lock().insert(Box::new(pooled)).1.domain.clone()),
+                None => Ok(shared.device().create_domain()?),
+            }
+        })
+    }
+
+    /// Which domain its queue pair is to be made in. `may_share` is for the program's own buffers,
+    /// which may be of the shared domain.
+    pub fn choose_domain(&self, may_share: bool) -> Result<DomainChoice> {
+        let is_meant = || may_share && self.id.runtime().was_given(&self.shared_domain);
+        if !self.is_domain_given.load(Relaxed) && (self.options.shared_domain || is_meant()) {
+            return Ok(DomainChoice::Shared);
+        }
+        Ok(self.own_domain.get().cloned().transpose()?.map_or(DomainChoice::New, DomainChoice::Own))
+    }
+
     /// Takes a queue pair of the user's making, and moves it to INIT.
     pub fn adopt(&mut self, queue_pair: QpControl) -> Result<()> {
+        self.own_domain.get().cloned().transpose()?;
         self.id.runtime().attach(self.id.key(), &queue_pair)?;
-        self.attached = Some((queue_pair, Arc::new(ConnState::new(None))));
+        let state = Arc::new(ConnState::new(None));
+        state.key.get_or_init(|| self.id.key());
+        if let Some(keepalive) = queue_pair.watch(state.reporter(self.id.runtime().monitor())) {
+            state.keepalive.get_or_init(|| keepalive);
+        }
+        self.attached = Some((queue_pair, state));
         Ok(())
     }
 
@@ -92,8 +158,12 @@ impl Handshake {
         self.attached.as_ref().map(|(queue_pair, _)| queue_pair)
     }
 
+    pub fn state(&self) -> Option<&ConnState> {
+        self.attached.as_ref().map(|(_, state)| &**state)
+    }
+
     pub fn parameters(&self, request: Option<&ConnParams>) -> Parameters {
-        self.options.parameters(&self.domain.device().limits(), request)
+        self.options.parameters(&self.shared_domain.device().limits(), request)
     }
 
     /// Has the runtime follow the ID's events from now on.

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use ibcm_datapath::{Buffer, Completion};
 
 use super::copying::{Inbox, Operation, Tag, load};
-use super::{Control, Handshake, Protocol, Shared};
+use super::{BlockingProtocol, Control, Handshake, Protocol, Shared, View};
 use crate::Result;
 use crate::deadline::Deadline;
 
@@ -38,12 +38,21 @@ impl Protocol for Calls {
     }
 }
 
+impl BlockingProtocol for Calls {
+    fn catch_up(view: View<'_, Self>) -> Result<()> {
+        view.protocol.inbox.free_receives(view.queue_pair, view.is_sound);
+        Ok(())
+    }
+}
+
 impl Messages {
     #[inline(never)]
     pub(crate) fn new(handshake: &mut Handshake) -> Result<Self> {
         let (queues, inbox) = Inbox::open(handshake, CONCURRENT_CALLS)?;
         let calls = Calls { inbox, outcomes: HashMap::default(), last_number: 0, spare: None };
-        Ok(Self(Shared::new(queues, calls)))
+        let shared = Shared::new(queues, calls);
+        handshake.state().into_iter().for_each(|state| shared.serve_between_calls(state));
+        Ok(Self(shared))
     }
 
     pub(super) fn recv(&self, control: &Control, deadline: Deadline) -> Result<Option<Vec<u8>>> {
@@ -91,6 +100,7 @@ impl Messages {
         let (mut unposted, mut number) = (Some(buffer), None);
         let outcome = self.0.wait(control, Deadline::after(timeout), |view| {
             let calls = view.protocol;
+            calls.inbox.free_receives(view.queue_pair, view.is_sound);
             if let Some(buffer) =
                 unposted.take_if(|_| view.can_send && view.queue_pair.send_room() > 0)
             {

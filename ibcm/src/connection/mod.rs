@@ -15,6 +15,4 @@ pub(crate) use handshake::Handshake;
 pub use messages::Messages;
 pub use open::Connection;
 pub use queues::Queues;
-#[cfg(feature = "tokio")]
-pub(crate) use shared::View;
-pub(crate) use shared::{Protocol, Shared};
+pub(crate) use shared::{BlockingProtocol, Protocol, Shared, UNREAD_BYTES, View};

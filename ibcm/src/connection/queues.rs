@@ -5,13 +5,12 @@ use std::sync::{Arc, Weak};
 
 use ibcm_datapath::{Bell, CompletionQueue, Deposit, InUse, PooledQp, QueuePair};
 
-use super::handshake::Handshake;
+use super::handshake::{DomainChoice, Handshake};
 use crate::runtime::{ConnState, Lease, Monitor, QpSettings};
 use crate::{Pool, QueueSizes, Result};
 
 /// A connection's own queue pair and completion queue, for requests with tags of type `T`.
-/// Posting and polling allocate nothing, and take no lock but one per poll with a
-/// [keepalive](crate::Options::keepalive).
+/// Posting and polling allocate nothing, and take no lock.
 #[derive(Debug)]
 pub struct Queues<T> {
     // Boxed, as they are large and a connection is moved often.
@@ -24,25 +23,46 @@ pub struct Queues<T> {
 type Prepared<T> = (Queues<T>, Arc<ConnState>, Deposit);
 
 impl<T: Send + 'static> Queues<T> {
+    /// `may_share` is as for [`Handshake::choose_domain`].
     #[inline(never)]
-    pub(crate) fn new(handshake: &mut Handshake, sizes: &QueueSizes) -> Result<Self> {
-        let Handshake { id, options, domain, path, .. } = &*handshake;
+    pub(crate) fn new(
+        handshake: &mut Handshake,
+        sizes: &QueueSizes,
+        may_share: bool,
+    ) -> Result<Self> {
+        let (choice, taken) =
+            (handshake.choose_domain(may_share)?, handshake.pooled.get_mut().take());
+        let Handshake { id, options, shared_domain, path, .. } = &*handshake;
         let (runtime, init) = (id.runtime(), handshake.init_attributes());
         let with_probes = options.keepalive.is_some();
         let (queues, state, lease) = if options.pool == 0 {
-            let new = PooledQp::new(domain, sizes, with_probes, &init)?;
+            let domain = match choice {
+                DomainChoice::Shared => shared_domain.clone(),
+                DomainChoice::Own(own) => own,
+                DomainChoice::New => shared_domain.device().create_domain()?,
+            };
+            let new = PooledQp::new(&domain, sizes, with_probes, &init)?;
             let (queues, state, _) = Self::around(new, &runtime.monitor())?;
             (queues, state, None)
         } else {
             let settings = QpSettings {
-                domain: domain.clone(),
+                domain: shared_domain.clone(),
+                is_shared: matches!(choice, DomainChoice::Shared),
                 sizes: *sizes,
                 with_probes,
                 init,
                 tag: TypeId::of::<T>(),
                 add_queues: |queue_pair, monitor| Ok(Box::new(Self::around(queue_pair, monitor)?)),
             };
-            let ready = runtime.take_pooled(&settings, options.pool as usize, path.destination)?;
+            let own = if let DomainChoice::Own(own) = choice { Some(own) } else { None };
+            let ready = match taken.filter(|taken| taken.0 == settings) {
+                Some(taken) => taken.1,
+                None => runtime.take_pooled(
+                    (&settings, options.pool as usize),
+                    own,
+                    path.destination,
+                )?,
+            };
             let (queues, state, deposit): Prepared<T> =
                 *ready.queues.downcast().expect("the tag is a setting");
             // A source port that the user needs again must not stay taken through time-wait.
@@ -57,12 +77,7 @@ impl<T: Send + 'static> Queues<T> {
     fn around(queue_pair: PooledQp, monitor: &Weak<dyn Monitor>) -> Result<Prepared<T>> {
         let bell = queue_pair.bell();
         let state = Arc::new(ConnState::new(Some(bell.clone())));
-        let (monitor, watched) = (monitor.clone(), Arc::downgrade(&state));
-        let report = move |sign| {
-            if let Some((monitor, state)) = monitor.upgrade().zip(watched.upgrade()) {
-                monitor.on_sign(&state, sign);
-            }
-        };
+        let report = state.reporter(monitor.clone());
         let InUse { queue_pair, completions, sentry, deposit } = queue_pair.into_use(report)?;
         state.keepalive.get_or_init(|| sentry);
         Ok((

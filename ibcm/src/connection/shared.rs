@@ -1,12 +1,17 @@
 //! A connection's queues, for calls that wait on any number of threads or tasks.
 
+use std::sync::Arc;
+
 use ibcm_datapath::{Completion, QueuePair, WcStatus};
 
 use super::{Control, Queues};
 use crate::deadline::Deadline;
 use crate::queue_lock::{QueueGuard, QueueLock};
-use crate::runtime::End;
+use crate::runtime::{Background, ConnState, End, NextTurn};
 use crate::{Error, Result};
+
+/// As with TCP, this much can be unread before its sender has to wait, however small the writes.
+pub(crate) const UNREAD_BYTES: usize = 256 << 10;
 
 /// What a connection makes of its completions.
 pub(crate) trait Protocol {
@@ -16,8 +21,13 @@ pub(crate) trait Protocol {
     fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
 }
 
-/// Boxed, as it is large and a connection is moved often.
-pub(crate) struct Shared<P: Protocol>(Box<QueueLock<Inner<P>>>);
+/// A protocol whose calls block, so that the stack has to serve it between them.
+pub(crate) trait BlockingProtocol: Protocol<Tag: Send> + Send + Sized + 'static {
+    /// Frees receives, and sends what must not wait for the next call.
+    fn catch_up(view: View<'_, Self>) -> Result<()>;
+}
+
+pub(crate) struct Shared<P: Protocol>(Arc<QueueLock<Inner<P>>>);
 
 struct Inner<P: Protocol> {
     queues: Queues<P::Tag>,
@@ -25,6 +35,9 @@ struct Inner<P: Protocol> {
     /// The first error, of which later flushes are only the consequence.
     failure: Option<Error>,
     flushed: bool,
+    /// Whether the stack's next turn is due soon, and whether a call has returned since its last.
+    has_turn_soon: bool,
+    was_called: bool,
 }
 
 /// What a waiting call sees each time that something has changed.
@@ -42,8 +55,9 @@ pub(crate) struct View<'a, P: Protocol> {
 impl<P: Protocol> Shared<P> {
     pub fn new(queues: Queues<P::Tag>, protocol: P) -> Self {
         let bell = queues.bell.clone();
-        let inner = Inner { queues, protocol, failure: None, flushed: false };
-        Self(Box::new(QueueLock::new(inner, bell)))
+        let (failure, flushed, has_turn_soon, was_called) = Default::default();
+        let inner = Inner { queues, protocol, failure, flushed, has_turn_soon, was_called };
+        Self(Arc::new(QueueLock::new(inner, bell)))
     }
 
     /// Changes the protocol's state without waiting, and has the blocked calls look again.
@@ -53,20 +67,62 @@ impl<P: Protocol> Shared<P> {
         change(&mut inner.protocol)
     }
 
+    /// Takes the completions. It fails if the protocol refuses one, and that is the first failure.
+    /// The stack hears of the others from the completion queue.
+    fn drain(inner: &mut QueueGuard<'_, Inner<P>>) -> Result<()> {
+        let Inner { queues: Queues { completions, .. }, protocol, failure, flushed, .. } =
+            &mut **inner;
+        let (mut any, mut outcome) = (false, Ok(()));
+        for completion in completions.poll() {
+            any = true;
+            let status = completion.status;
+            *flushed |= status == Err(WcStatus::Flushed);
+            let refused = protocol.absorb(completion).err();
+            if failure.is_none() {
+                outcome = refused.clone().map_or(Ok(()), Err);
+                let failed = status.err().filter(|&cause| cause != WcStatus::Flushed);
+                *failure = failed.map(Error::from).or(refused);
+            }
+        }
+        if any {
+            inner.notify();
+        }
+        outcome
+    }
+}
+
+impl<P: BlockingProtocol> Shared<P> {
+    /// Lets the stack serve the queues while no call does.
+    pub fn serve_between_calls(&self, state: &ConnState) {
+        state.background.get_or_init(|| Arc::<QueueLock<_>>::downgrade(&self.0));
+    }
+
     /// Calls `attempt` until it gives something, the connection ends, or the deadline comes.
     pub fn wait<R>(
         &self,
         control: &Control,
         deadline: Deadline,
-        mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
+        attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
         let mut inner = self.0.lock()?;
+        let outcome = Self::repeat(&mut inner, control, deadline, attempt);
+        inner.was_called = true;
+        if !std::mem::replace(&mut inner.has_turn_soon, true) {
+            drop(inner);
+            control.id.runtime().catch_up_soon(control.id.key());
+        }
+        outcome
+    }
+
+    fn repeat<R>(
+        inner: &mut QueueGuard<'_, Inner<P>>,
+        control: &Control,
+        deadline: Deadline,
+        mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
+    ) -> Result<R> {
         loop {
-            if Self::drain(&mut inner, control) {
-                // So that the peer does not wait for a connection that is dead.
-                control.disconnect();
-            }
-            if let Some(result) = inner.attempt(control, &mut attempt)? {
+            Self::drain(inner).unwrap_or_else(|cause| control.fail(cause));
+            if let Some(result) = inner.attempt(&control.state, &mut attempt)? {
                 return Ok(result);
             }
             let confirm_by = control.confirmation_deadline();
@@ -79,31 +135,36 @@ impl<P: Protocol> Shared<P> {
             inner.sleep(deadline.or_sooner(confirm_by), |inner| inner.queues.completions.arm())?;
         }
     }
+}
 
-    /// Returns whether it has found the first failure, and so ended the connection.
-    fn drain(inner: &mut QueueGuard<'_, Inner<P>>, control: &Control) -> bool {
-        let Inner { queues: Queues { completions, .. }, protocol, failure, flushed } = &mut **inner;
-        let (mut any, mut heard, was_sound) = (false, false, failure.is_none());
-        for completion in completions.poll() {
-            any = true;
-            let status = completion.status;
-            heard |= status.is_ok() && completion.kind.is_receive();
-            *flushed |= status == Err(WcStatus::Flushed);
-            let refused = protocol.absorb(completion).err();
-            let failed = status.err().filter(|&cause| cause != WcStatus::Flushed).map(Error::from);
-            *failure = failure.take().or(failed).or(refused);
+impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
+    fn catch_up(&self, state: &ConnState) -> Result<NextTurn> {
+        let mut inner = self.lock()?;
+        let next = match std::mem::take(&mut inner.was_called) {
+            _ if state.has_ended() => NextTurn::AfterCall,
+            true => NextTurn::Soon,
+            false if inner.has_sleeper() => NextTurn::AfterCall,
+            false => NextTurn::AtCompletion,
+        };
+        inner.has_turn_soon = matches!(next, NextTurn::Soon);
+        if matches!(next, NextTurn::AtCompletion) {
+            while self.bell().take_notification()? {}
+            inner.queues.completions.arm()?;
         }
-        let has_failed = was_sound && failure.is_some();
-        if has_failed {
-            control.end(failure.clone());
+        // A sleeper takes them itself.
+        if !inner.has_sleeper() {
+            Shared::drain(&mut inner)?;
         }
-        if heard && !control.state.is_confirmed() {
-            control.establish();
-        }
-        if any {
-            inner.notify();
-        }
-        has_failed
+        inner.attempt(state, |view| P::catch_up(view).map(Some))?;
+        Ok(next)
+    }
+
+    fn take_completions(&self) {
+        // The next call gives the failure, if there is one.
+        let _ = self.lock().and_then(|mut inner| {
+            inner.wake_sleeper();
+            Shared::drain(&mut inner)
+        });
     }
 }
 
@@ -114,13 +175,14 @@ impl<P: Protocol> Shared<P> {
         self.0.bell()
     }
 
-    /// Takes the completions. Returns whether the caller has to disconnect, after a failure.
-    pub fn collect(&self, control: &Control, arm: bool) -> Result<bool> {
+    /// Takes the completions.
+    pub fn collect(&self, control: &Control, arm: bool) -> Result<()> {
         let mut inner = self.0.lock()?;
         if arm {
             inner.queues.completions.arm()?;
         }
-        Ok(Self::drain(&mut inner, control))
+        Self::drain(&mut inner).unwrap_or_else(|cause| control.fail(cause));
+        Ok(())
     }
 
     /// Calls `attempt` once, and fails if that gives nothing and nothing more can come.
@@ -129,18 +191,18 @@ impl<P: Protocol> Shared<P> {
         control: &Control,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        self.0.lock()?.attempt(control, attempt)
+        self.0.lock()?.attempt(&control.state, attempt)
     }
 }
 
 impl<P: Protocol> Inner<P> {
     fn attempt<R>(
         &mut self,
-        control: &Control,
+        state: &ConnState,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        let (is_confirmed, end) = (control.state.is_confirmed(), control.state.end());
-        let Self { queues: Queues { queue_pair, .. }, protocol, failure, flushed } = self;
+        let (is_confirmed, end) = (state.is_confirmed(), state.end());
+        let Self { queues: Queues { queue_pair, .. }, protocol, failure, flushed, .. } = self;
         let broken = failure.is_some() || *flushed;
         // Until every request is back, one that succeeded may still be on its way.
         let over = (broken || end.is_some()) && queue_pair.is_idle();

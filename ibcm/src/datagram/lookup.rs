@@ -26,14 +26,25 @@ pub trait ToPeer {
 }
 
 impl ToPeer for Peer {
-    fn to_peer(&self, _: &Datagram) -> Result<Peer> {
-        Ok(Self { private_data: Vec::new(), ..*self })
+    fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
+        match self.service {
+            Some(address) => socket.cached(address).map_or_else(|| socket.look_up(address), Ok),
+            None => Ok(Self { private_data: Vec::new(), ..*self }),
+        }
+    }
+
+    fn addresses_to_look_up(&self) -> Option<&dyn ToAddresses> {
+        Some(self.service.as_ref()?)
     }
 }
 
 impl ToPeer for &Peer {
     fn to_peer(&self, socket: &Datagram) -> Result<Peer> {
         (**self).to_peer(socket)
+    }
+
+    fn addresses_to_look_up(&self) -> Option<&dyn ToAddresses> {
+        (**self).addresses_to_look_up()
     }
 }
 
@@ -58,7 +69,8 @@ impl<T: ToAddresses> ToPeer for T {
 
 impl Datagram {
     /// Asks a host which queue pair serves a port (SIDR), within the options' timeout.
-    /// [`send_to`](Self::send_to) does so by itself, and again when the answer is 10 s old.
+    /// [`send_to`](Self::send_to) does so by itself, and again when the answer is 10 s old, also
+    /// for the peer that this gives.
     pub fn look_up(&self, service: impl ToAddresses) -> Result<Peer> {
         let ask = async |address, deadline| self.ask(address, deadline).await;
         self.member.stack().for_each_address(service, &self.options, "look up", ask)
@@ -86,7 +98,8 @@ impl Datagram {
             runtime.invalidate_path(key);
             return Err(answer.and_then(Result::err).unwrap_or_else(Error::unanswered));
         };
-        let peer = Peer::new(found.address, found.qpn, found.mtu);
+        let peer =
+            Peer { service: Some(address), ..Peer::new(found.address, found.qpn, found.mtu) };
         self.peers.lock().insert(address, peer.clone(), Instant::now() + LOOK_UP_AGAIN_AFTER);
         Ok(Peer { private_data: found.private_data, ..peer })
     }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ibcm_datapath::Sender;
 use ibcm_mad::{AddressVector, Qpn};
 
-use crate::{Gid, Group, Mtu};
+use crate::{Address, Gid, Group, Mtu};
 
 /// Somewhere that a [`Datagram`](crate::Datagram) socket can send to. A datagram carries no port number, so its
 /// sender is known by host and queue pair. Two are equal if those are.
@@ -15,6 +15,8 @@ pub struct Peer {
     pub(crate) address: AddressVector,
     /// For a reply, the GID that the datagram came to.
     pub(crate) reached: Option<Gid>,
+    /// The address at which it was looked up.
+    pub(super) service: Option<Address>,
     pub(super) qpn: Qpn,
     pub(super) mtu: Mtu,
     pub(super) private_data: Vec<u8>,
@@ -22,7 +24,7 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn new(address: AddressVector, qpn: Qpn, mtu: Mtu) -> Self {
-        Self { address, reached: None, qpn, mtu, private_data: Vec::new() }
+        Self { address, reached: None, service: None, qpn, mtu, private_data: Vec::new() }
     }
 
     pub(crate) fn of_group(group: Group) -> Self {

@@ -54,7 +54,7 @@ impl Queues {
         // Whatever our MTU, so that no datagram can fail a receive, and the queue pair with it.
         let largest = 4096;
         let pools = [
-            domain.pool(CONCURRENT_SENDS as usize, largest)?,
+            domain.pool(CONCURRENT_SENDS as usize, largest)?.without_clearing(),
             domain.pool(receives as usize, HEADER_ROOM + largest)?,
         ];
         let (qpn, control, bell) = (queue_pair.number(), queue_pair.control(), completions.bell());

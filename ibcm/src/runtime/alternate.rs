@@ -2,7 +2,9 @@
 
 use ibcm_cm_core::Link;
 use ibcm_cm_core::id::{Event, IdKey};
-use ibcm_mad::{AlternatePath, Migration, QpAttributes, Timeout};
+use ibcm_host::Input;
+use ibcm_mad::cm::Message;
+use ibcm_mad::{AlternatePath, Lid, Migration, Path, QpAttributes, Timeout};
 
 use super::entry::RawEvent;
 use super::step::Runtime;
@@ -34,10 +36,14 @@ impl Runtime {
             Event::AlternateProposed(path) => {
                 self.follow_migration(key);
                 // The queue pair comes first, so that the peer is never told of a path that it lacks.
-                let link =
-                    self.link(&path.into()).ok().filter(|link| self.try_alternate(key, link));
+                let is_allowed = self.allows_alternate(key, &path);
+                let link = is_allowed.then(|| self.link(&path.into()).ok()).flatten();
+                let link = link.filter(|link| self.try_alternate(key, link));
                 if !self.step(|core, now| core.ids.answer_alternate(now, key, link))? {
-                    let cause = "the peer proposed a path that this device cannot take";
+                    let cause = match is_allowed {
+                        true => "the peer proposed a path that this device cannot take",
+                        false => "the peer proposed a path that may lead to another host",
+                    };
                     return Err(Error::new(ErrorKind::NoRoute, cause));
                 }
             }
@@ -59,6 +65,31 @@ impl Runtime {
                 core.wake(key);
             }
         });
+    }
+
+    /// A peer could otherwise aim our queue pair at a third host.
+    fn allows_alternate(&self, key: IdKey, path: &Path) -> bool {
+        let core = self.lock();
+        let (is_peers, primary) = (core.ids.leads_to_peer(key, path), core.ids.link(key).copied());
+        drop(core);
+        let approval = self.approve_alternate.get().zip(primary);
+        is_peers || approval.is_some_and(|(approve, primary)| approve(&primary.path, path))
+    }
+
+    /// Puts to the application each request's alternate path that the host has declined.
+    pub(super) fn approve_requested_alternates(&self, inputs: &mut [Input]) {
+        let Some(approve) = self.approve_alternate.get() else { return };
+        for input in inputs {
+            if let Input::Mad { mad: Some(mad), arrival: Ok(arrival), .. } = input
+                && let Message::Request(request) = &mad.message
+                // On RoCE, a request's alternate is always declined.
+                && arrival.alternate.is_none() && arrival.link.path.source_lid != Lid(0)
+                && let Some(path) = request.alternate_path().map(|it| request.path_back(it))
+                && approve(&arrival.link.path, &path)
+            {
+                arrival.alternate = self.link(&path.into()).ok();
+            }
+        }
     }
 
     /// Whether the link is of the connection's device, and the attached queue pair takes it.

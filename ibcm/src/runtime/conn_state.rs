@@ -2,9 +2,9 @@
 //! it with none.
 
 use std::fmt;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::{Bell, Keepalive, Sign};
@@ -34,6 +34,24 @@ pub(crate) trait Monitor: Send + Sync {
     fn on_sign(&self, state: &ConnState, sign: Sign);
 }
 
+/// The queues of a connection whose calls block, for the stack to serve between those calls.
+pub(crate) trait Background: Send + Sync {
+    /// Takes the completions, frees receives and sends what is due. An error ends the connection.
+    fn catch_up(&self, state: &ConnState) -> Result<NextTurn>;
+
+    /// Only takes the completions, which may tell of a failure.
+    fn take_completions(&self);
+}
+
+/// When queues next need to be served.
+pub(crate) enum NextTurn {
+    Soon,
+    /// The completion queue is armed.
+    AtCompletion,
+    /// A call asks for it as it returns.
+    AfterCall,
+}
+
 pub(crate) struct ConnState {
     /// The client is ready.
     confirmed: AtomicBool,
@@ -42,8 +60,9 @@ pub(crate) struct ConnState {
     closed: AtomicBool,
     /// It is rung after each change, for whoever sleeps on the completion queue.
     pub bell: Option<Bell>,
-    /// Only queues of our own making have one.
+    /// Only a `QueuePair` has one.
     pub keepalive: OnceLock<Keepalive>,
+    pub background: OnceLock<Weak<dyn Background>>,
     /// A pooled queue pair has its state before it has an ID.
     pub key: OnceLock<IdKey>,
     /// In a child of `fork`, every connection has failed.
@@ -52,8 +71,34 @@ pub(crate) struct ConnState {
 
 impl ConnState {
     pub fn new(bell: Option<Bell>) -> Self {
-        let (confirmed, end, closed, keepalive, key) = Default::default();
-        Self { confirmed, end, closed, bell, keepalive, key, born: Generation::current() }
+        let (confirmed, end, closed, keepalive, background, key) = Default::default();
+        Self {
+            confirmed,
+            end,
+            closed,
+            bell,
+            keepalive,
+            background,
+            key,
+            born: Generation::current(),
+        }
+    }
+
+    /// What tells `monitor` of the signs of this connection's queue pair.
+    pub fn reporter(
+        self: &Arc<Self>,
+        monitor: Weak<dyn Monitor>,
+    ) -> impl Fn(Sign) + Send + Sync + use<> {
+        let this = Arc::downgrade(self);
+        move |sign| {
+            if let Some((monitor, state)) = monitor.upgrade().zip(this.upgrade()) {
+                monitor.on_sign(&state, sign);
+            }
+        }
+    }
+
+    pub fn background(&self) -> Option<Arc<dyn Background>> {
+        self.background.get()?.upgrade()
     }
 
     pub fn is_confirmed(&self) -> bool {

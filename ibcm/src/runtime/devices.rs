@@ -1,4 +1,4 @@
-//! The protection domain of each device, and the loss of a device.
+//! The shared protection domain of each device, and the loss of a device.
 
 use std::time::Instant;
 
@@ -16,13 +16,25 @@ use crate::{PortError, Result};
 pub(super) const ASYNC_EVENTS: u64 = 1 << 32;
 
 impl Runtime {
-    /// The protection domain that the connections on an ID's device share.
+    /// The shared protection domain of an ID's device.
     pub fn domain(&self, key: IdKey) -> Result<Domain> {
         let core = self.lock();
         let (port, known) = core.domain(key)?;
         let known = known.cloned();
         drop(core);
         known.map_or_else(|| self.create_domain(port), Ok)
+    }
+
+    /// Notes that the program has asked the stack for a shared domain, and so means to share.
+    pub fn note_given(&self, shared: &Domain) {
+        self.lock()
+            .domains
+            .iter_mut()
+            .for_each(|(_, domain, is_given)| *is_given |= domain == shared);
+    }
+
+    pub fn was_given(&self, shared: &Domain) -> bool {
+        self.lock().domains.iter().any(|(_, domain, is_given)| *is_given && domain == shared)
     }
 
     /// The limits of an ID's device. It gives the lock up if the device has to be opened.
@@ -41,13 +53,13 @@ impl Runtime {
         let new = device.create_domain()?;
         let mut core = self.lock();
         // Another thread may have been quicker, and two ports may have one device.
-        let known = core.domains.iter().find(|(_, domain)| *domain.device() == device);
-        let domain = known.map_or(&new, |(_, domain)| domain).clone();
-        core.domains.push((port, domain.clone()));
+        let known = core.domains.iter().find(|(_, domain, _)| *domain.device() == device);
+        let (domain, is_given) = known.map_or((new.clone(), false), |it| (it.1.clone(), it.2));
+        core.domains.push((port, domain.clone(), is_given));
         drop(core);
         // If the device has gone meanwhile, its domains may have been dropped before we added this.
         if !self.host.device(port).is_ok_and(|current| current == device) {
-            self.lock().domains.retain(|(_, known)| *known != domain);
+            self.lock().domains.retain(|(_, known, _)| *known != domain);
             return Err(PortError::DeviceRemoved.into());
         }
         if let Some((poller, events)) = self.host.poller().zip(device.incidents())
@@ -67,12 +79,13 @@ impl Core {
         if self.ids.state(key) == Some(IdState::Removed) {
             return Err(CallError::WrongState(IdState::Removed));
         }
-        Ok((port, self.domains.iter().find(|(own, _)| *own == port).map(|(_, domain)| domain)))
+        Ok((port, self.domains.iter().find(|(own, ..)| *own == port).map(|(_, domain, _)| domain)))
     }
 
     pub(super) fn remove_port(&mut self, now: Instant, port: PortId, device: String) {
         let is_gone = |domain: &Domain| domain.device().name() == device;
-        let domains: Vec<_> = self.domains.extract_if(.., |(_, domain)| is_gone(domain)).collect();
+        let domains: Vec<_> =
+            self.domains.extract_if(.., |(_, domain, _)| is_gone(domain)).collect();
         let pools = self.pools.remove(is_gone);
         self.run(Job::Drop(Box::new((pools, domains))));
         *self.removals.entry(device).or_default() += 1;

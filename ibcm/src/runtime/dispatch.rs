@@ -62,7 +62,7 @@ impl Core {
                 Phase::Manual => return self.wake(key),
                 Phase::Service(_) => None,
                 Phase::Open => Some(true),
-                Phase::TimeWait => Some(false),
+                Phase::Dropped => Some(false),
             };
             let Some(event) = self.ids.take_event_of(key) else { return };
             if has_lease {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use ibcm_host::Input;
 use ibcm_sys::{Parker, Ready, Woken};
 
+use super::catch_up::FIRST_CHANNEL;
 use super::devices::ASYNC_EVENTS;
 use super::state::{Core, Due, Job};
 use super::step::{Driver, Runtime};
@@ -94,6 +95,9 @@ impl Runtime {
                 ready.retain(|event| event.token != ASYNC_EVENTS);
                 self.read_async_events();
             }
+            for event in ready.extract_if(.., |event| event.token >= FIRST_CHANNEL) {
+                self.catch_up_on_channel(event.token);
+            }
             more = self.drive(&mut ready, rounds)?;
             if rounds.take_if(|rounds| !more || *rounds == ROUNDS_BEFORE_TIMERS).is_some() {
                 deadline = self.host.next_deadline();
@@ -112,6 +116,7 @@ impl Runtime {
         if fires_timers {
             self.host.handle_timers(Instant::now(), &mut driver.inputs)?;
         }
+        self.approve_requested_alternates(&mut driver.inputs);
         // Attaching a group is too slow for the core's lock.
         let is_group = |input: &Input| matches!(input, Input::Group(..));
         while let Some(index) = driver.inputs.iter().position(is_group) {
@@ -203,7 +208,11 @@ impl Core {
             self.set_timer(due, None);
             match due {
                 Due::Timeout(key) => self.wake(key),
-                Due::Disconnect(key) => self.run(Job::Disconnect(key)),
+                Due::Disconnect(key) => {
+                    self.entry(key).into_iter().for_each(|entry| entry.awaits_nak = false);
+                    self.run(Job::Disconnect(key));
+                }
+                Due::CatchUp(key) => self.start_catch_up(key),
                 Due::Probe(key) => self.start_probe(now, key),
                 Due::Pools => self.schedule_pools(now),
             }

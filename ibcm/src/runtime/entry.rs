@@ -32,6 +32,9 @@ pub(crate) struct Entry {
     pub wakers: SmallVec<[Waker; 1]>,
     /// The end of a wait for the peer's answer, or later of the delay before a disconnect.
     pub timer: Option<Timer>,
+    /// Whether that is a delay for the peer to get our device's NAK, which a DREQ must not overtake.
+    pub awaits_nak: bool,
+    pub catch_up_timer: Option<Timer>,
     /// For the next keepalive.
     pub probe_timer: Option<Timer>,
     pub probe_interval: Nanos,
@@ -50,8 +53,9 @@ pub(crate) enum Phase {
     Manual,
     /// The runtime does, for an open connection.
     Open,
-    /// The runtime does, until the queue pair of a dropped connection can go back to its pool.
-    TimeWait,
+    /// The runtime does, for a dropped connection whose DREQ is delayed, or whose queue pair is to
+    /// go back to its pool after time-wait.
+    Dropped,
     /// The runtime answers its lookups, for this port and with these parameters.
     Service(Box<(PortId, ConnParams)>),
 }

@@ -11,6 +11,7 @@ use ibcm_cm_core::id::{CallError, IdKey, IdState, QpType};
 use ibcm_datapath::{Limits, QpControl};
 use ibcm_mad::{QpAttributes, QpState};
 
+use super::catch_up::FIRST_PERIOD;
 use super::conn_state::ConnState;
 use super::entry::{Entry, Phase};
 use super::state::Core;
@@ -173,6 +174,9 @@ impl Runtime {
             }
             if let Some(interval) = keepalive {
                 core.start_keepalive(now, key, interval);
+            }
+            if state.background.get().is_some() {
+                core.schedule_catch_up(now, key, FIRST_PERIOD);
             }
             // An event may have come already.
             core.ids.mark_changed(key);

@@ -5,6 +5,7 @@
 //! of [`Runtime`] that blocking calls, tokio and the C library share.
 
 mod alternate;
+mod catch_up;
 mod conn_state;
 mod datagrams;
 mod devices;
@@ -22,9 +23,9 @@ mod step;
 mod teardown;
 mod wait;
 
-pub(crate) use conn_state::{ConnState, End, Monitor};
+pub(crate) use conn_state::{Background, ConnState, End, Monitor, NextTurn};
 pub use datagrams::FoundService;
 pub(crate) use entry::{Phase, RawEvent, Signal};
-pub(crate) use qp_pool::{Lease, QpSettings};
-pub(crate) use step::Runtime;
+pub(crate) use qp_pool::{Lease, QpSettings, ReadyQp};
+pub(crate) use step::{ApproveAlternate, Runtime};
 pub(crate) use teardown::flush;

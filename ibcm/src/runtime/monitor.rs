@@ -9,6 +9,7 @@ use ibcm_datapath::{AsyncEvent, Device, Keepalive, Sign, WcStatus};
 use ibcm_sys::{MILLISECOND, Nanos, SECOND, nanos};
 
 use super::conn_state::{ConnState, Monitor};
+use super::entry::Phase;
 use super::state::{Action, Core, Due};
 use super::step::Runtime;
 use crate::{Error, ErrorKind};
@@ -52,14 +53,19 @@ impl Runtime {
         if let (Some(Err(cause)), Some(&key)) =
             (state.keepalive.get().map(Keepalive::probe), state.key.get())
         {
-            self.quick_step(|core, now| core.fail(now, key, cause.into(), 0));
+            self.fail_connection(key, cause.into());
         }
+    }
+
+    /// Ends an open connection, and has a worker flush it and tell the peer.
+    pub fn fail_connection(&self, key: IdKey, cause: Error) {
+        self.quick_step(|core, now| core.fail(now, key, cause, 0));
     }
 
     pub(super) fn read_async_events(&self) {
         let _reading = self.async_events.lock();
         let devices: Vec<Device> =
-            self.lock().domains.iter().map(|(_, it)| it.device().clone()).collect();
+            self.lock().domains.iter().map(|(_, it, _)| it.device().clone()).collect();
         for device in devices {
             while let Ok(Some((qpn, event))) = device.take_incident() {
                 self.quick_step(|core, now| {
@@ -81,20 +87,22 @@ impl Core {
     }
 
     /// Data has arrived, so the RTU was lost or is still on its way.
-    pub fn establish_by_data(&mut self, now: Instant, key: IdKey) {
+    fn establish_by_data(&mut self, now: Instant, key: IdKey) {
         self.confirm(key);
         let _ = self.ids.notify(now, key);
     }
 
     /// Ends a connection whose queue pair has failed, and tells the peer after `delay`.
     fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
-        self.end(key, Some(cause));
-        let set = self.ids.data(key).ok().and_then(|entry| entry.timer);
-        let at = self.ids.clock().read(now) + delay;
-        self.set_timer(
-            Due::Disconnect(key),
-            Some(set.map_or(at, |set| at.min(self.timers.time(set)))),
-        );
+        let (reading, Ok(entry)) = (self.ids.clock().read(now), self.ids.data(key)) else { return };
+        // Before that the handshake has the timer, and reports its own failure.
+        if matches!(entry.phase, Phase::Open) {
+            let set = entry.timer.map(|set| self.timers.time(set));
+            let at = set.map_or(reading + delay, |set| set.min(reading + delay));
+            entry.awaits_nak = at > reading;
+            self.set_timer(Due::Disconnect(key), Some(at));
+            self.end(key, Some(cause));
+        }
     }
 
     pub(super) fn start_keepalive(&mut self, now: Instant, key: IdKey, interval: Duration) {

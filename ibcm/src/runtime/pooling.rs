@@ -4,29 +4,55 @@ use std::time::Instant;
 
 use ibcm_cm_core::id::{Event, IdKey};
 use ibcm_datapath::PooledQp;
-use ibcm_mad::Gid;
+use ibcm_mad::{Gid, QpAttributes};
 
 use super::entry::RawEvent;
 use super::qp_pool::{Lease, Origin, QpSettings, ReadyQp};
 use super::state::{Core, Due, Job};
 use super::step::Runtime;
-use crate::Result;
+use crate::{Domain, Result};
 
 impl Runtime {
-    /// One that `peer` may have, from a pool of `wanted`, or else a new one.
-    pub fn take_pooled(&self, settings: &QpSettings, wanted: usize, peer: Gid) -> Result<ReadyQp> {
+    /// Has a pool hold at least `wanted`, and gives a queue pair with its settings: a new one in
+    /// `own` domain, or one of the pool's that `peer` may have, or else a new one.
+    pub fn take_pooled(
+        &self,
+        (settings, wanted): (&QpSettings, usize),
+        own: Option<Domain>,
+        peer: Gid,
+    ) -> Result<ReadyQp> {
         let found = self.quick_step(|core, now| {
-            let found = core.pools.take(now, settings, wanted, peer);
+            core.pools.want(now, settings, wanted);
+            let found = own.is_none().then(|| core.pools.take(settings, peer)).flatten();
             core.schedule_pools(now);
             found
         });
-        found.map_or_else(|| self.make_pooled(settings), Ok)
+        found.map_or_else(|| self.make_pooled(settings, own), Ok)
     }
 
-    fn make_pooled(&self, settings: &QpSettings) -> Result<ReadyQp> {
-        let new =
-            PooledQp::new(&settings.domain, &settings.sizes, settings.with_probes, &settings.init)?;
-        Ok(ReadyQp { queues: (settings.add_queues)(new, &self.monitor())?, stale_at: Vec::new() })
+    /// For a connection whose domain is needed before its sizes are known: a queue pair with a domain
+    /// of its own, from the pool that it most likely wants.
+    pub fn take_likely(
+        &self,
+        shared: &Domain,
+        init: &QpAttributes,
+        peer: Gid,
+    ) -> Option<(QpSettings, ReadyQp)> {
+        self.quick_step(|core, now| {
+            let settings = core.pools.latest(shared, init)?;
+            core.pools.want(now, &settings, 0);
+            let ready = core.pools.take(&settings, peer)?;
+            core.schedule_pools(now);
+            Some((settings, ready))
+        })
+    }
+
+    fn make_pooled(&self, settings: &QpSettings, own: Option<Domain>) -> Result<ReadyQp> {
+        let given = own.or_else(|| settings.is_shared.then(|| settings.domain.clone()));
+        let domain = given.map_or_else(|| settings.domain.device().create_domain(), Ok)?;
+        let new = PooledQp::new(&domain, &settings.sizes, settings.with_probes, &settings.init)?;
+        let queues = (settings.add_queues)(new, &self.monitor())?;
+        Ok(ReadyQp { queues, domain, stale_at: Vec::new() })
     }
 
     /// Makes one for a pool that is due by `by`, or for any. Returns whether one was needed.
@@ -34,7 +60,7 @@ impl Runtime {
         let next = self.lock().pools.next_refill(by);
         let Some((settings, replaced)) = next else { return Ok(false) };
         let origin = replaced.map_or(Origin::Refill, |_| Origin::Replacement);
-        let new = self.make_pooled(&settings).inspect_err(|cause| {
+        let new = self.make_pooled(&settings, None).inspect_err(|cause| {
             tracing::info!("a pool of queue pairs stays short: {cause}");
             self.lock().pools.stop_refilling(&settings);
         })?;
@@ -48,10 +74,13 @@ impl Runtime {
         let next = self.lock().pools.next_return(now);
         let Some(lease) = next else { return false };
         let Lease { deposit, settings, stale_at, .. } = *lease;
-        let reset = deposit.reset(&settings.init);
-        if let Some(Ok(queues)) = reset.map(|qp| (settings.add_queues)(qp, &self.monitor())) {
-            let surplus =
-                self.lock().pools.put(&settings, ReadyQp { queues, stale_at }, Origin::Return);
+        // The next peer could reach whatever the program still has in the domain.
+        let is_reusable = |qp: &PooledQp| settings.is_shared || !qp.shares_domain();
+        let Some(reset) = deposit.reset(&settings.init).filter(is_reusable) else { return true };
+        let domain = reset.domain().clone();
+        if let Ok(queues) = (settings.add_queues)(reset, &self.monitor()) {
+            let ready = ReadyQp { queues, domain, stale_at };
+            let surplus = self.lock().pools.put(&settings, ready, Origin::Return);
             drop(surplus);
         }
         true
@@ -97,7 +126,7 @@ impl Core {
         }
     }
 
-    /// Takes an event of a dropped connection, whose ID lives on only for its lease.
+    /// Takes an event of a dropped connection, whose ID lives on only for its lease or its DREQ.
     pub(super) fn follow_dropped(&mut self, now: Instant, key: IdKey, event: &RawEvent) {
         let lease = self.ids.data(key).ok().and_then(|entry| entry.lease.as_ref());
         if lease.is_none_or(|lease| lease.is_past_time_wait) {

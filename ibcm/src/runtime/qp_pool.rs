@@ -29,7 +29,10 @@ type AddQueues = fn(PooledQp, &Weak<dyn Monitor>) -> Result<Box<dyn Any + Send>>
 /// All that a queue pair has been given by the time it is in INIT.
 #[derive(Clone)]
 pub(crate) struct QpSettings {
+    /// The device's shared one.
     pub domain: Domain,
+    /// Whether it is in that, or else in a domain of its own.
+    pub is_shared: bool,
     pub sizes: QueueSizes,
     pub with_probes: bool,
     pub init: QpAttributes,
@@ -37,17 +40,24 @@ pub(crate) struct QpSettings {
     pub add_queues: AddQueues,
 }
 
+impl QpSettings {
+    fn is_for(&self, shared: &Domain, init: &QpAttributes) -> bool {
+        (&self.domain, self.init.port, self.init.pkey_index) == (shared, init.port, init.pkey_index)
+    }
+}
+
 impl PartialEq for QpSettings {
     fn eq(&self, other: &Self) -> bool {
-        (&self.domain, self.sizes, self.with_probes, self.tag)
-            == (&other.domain, other.sizes, other.with_probes, other.tag)
-            && (self.init.port, self.init.pkey_index) == (other.init.port, other.init.pkey_index)
+        (self.is_shared, self.sizes, self.with_probes, self.tag)
+            == (other.is_shared, other.sizes, other.with_probes, other.tag)
+            && self.is_for(&other.domain, &other.init)
     }
 }
 
 pub(crate) struct ReadyQp {
     /// What its settings' `add_queues` has made.
     pub queues: Box<dyn Any + Send>,
+    pub domain: Domain,
     /// The peers that may still take it for connected, and would refuse it as stale.
     pub stale_at: Vec<Gid>,
 }
@@ -124,22 +134,27 @@ impl QpPools {
         self.pools.iter_mut().find(|pool| pool.settings == *settings)
     }
 
-    /// One that `peer` may have, from a pool that from now on holds at least `wanted`.
-    pub(super) fn take(
-        &mut self,
-        now: Instant,
-        settings: &QpSettings,
-        wanted: usize,
-        peer: Gid,
-    ) -> Option<ReadyQp> {
+    /// Has a pool hold at least `wanted` from now on.
+    pub(super) fn want(&mut self, now: Instant, settings: &QpSettings, wanted: usize) {
         let refill_at = now + REFILL_DELAY;
-        let Some(pool) = self.find(settings) else {
+        if let Some(pool) = self.find(settings) {
+            (pool.wanted, pool.refill_at) = (pool.wanted.max(wanted), refill_at);
+        } else {
             let (settings, (ready, passed_over, reservations)) =
                 (settings.clone(), Default::default());
             self.pools.push(Pool { settings, wanted, ready, passed_over, refill_at, reservations });
-            return None;
-        };
-        (pool.wanted, pool.refill_at) = (pool.wanted.max(wanted), refill_at);
+        }
+    }
+
+    /// The settings of the pool that was used last, among a port's whose queue pairs have their own domains.
+    pub(super) fn latest(&self, shared: &Domain, init: &QpAttributes) -> Option<QpSettings> {
+        let fits = |pool: &&Pool| !pool.settings.is_shared && pool.settings.is_for(shared, init);
+        Some(self.pools.iter().filter(fits).max_by_key(|pool| pool.refill_at)?.settings.clone())
+    }
+
+    /// One that `peer` may have.
+    pub(super) fn take(&mut self, settings: &QpSettings, peer: Gid) -> Option<ReadyQp> {
+        let pool = self.find(settings)?;
         let count = pool.ready.len();
         let mut indices = (0..count.min(MAX_SEARCHED)).chain(count.checked_sub(1));
         let index = indices.find(|&index| !pool.ready[index].stale_at.contains(&peer));

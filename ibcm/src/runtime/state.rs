@@ -24,8 +24,8 @@ pub(crate) struct Core {
     pub timers: TimerHeap<Due>,
     /// When the background thread's alarm goes off.
     pub alarm: Option<Nanos>,
-    /// The protection domain that the connections of each port's device share.
-    pub domains: Vec<(PortId, Domain)>,
+    /// The shared protection domain of each port's device, and whether `Stack::domain` has given it.
+    pub domains: Vec<(PortId, Domain, bool)>,
     /// The open connections, for a device's asynchronous events.
     pub by_qp: HashMap<(Device, Qpn), IdKey>,
     pub pools: QpPools,
@@ -55,6 +55,7 @@ pub(crate) enum Due {
     /// The peer is to be told that our queue pair has failed.
     Disconnect(IdKey),
     Probe(IdKey),
+    CatchUp(IdKey),
     Pools,
 }
 
@@ -78,6 +79,7 @@ pub(crate) enum Action {
     Ring(Arc<ConnState>),
     Update(Arc<Signal>),
     Probe(Arc<ConnState>),
+    CatchUp(Arc<ConnState>),
     Run(Job),
 }
 
@@ -151,6 +153,7 @@ impl Core {
         let kept = match due {
             Due::Timeout(key) | Due::Disconnect(key) => self.ids.data(key).map(|it| &mut it.timer),
             Due::Probe(key) => self.ids.data(key).map(|entry| &mut entry.probe_timer),
+            Due::CatchUp(key) => self.ids.data(key).map(|entry| &mut entry.catch_up_timer),
             Due::Pools => Ok(&mut self.pool_timer),
         };
         if let Ok(kept) = kept {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use ibcm_broker::Host;
 use ibcm_cm_core::{Choices, Transmit};
 use ibcm_host::Input;
+use ibcm_mad::Path;
 use ibcm_mad::port::Envelope;
 use ibcm_sys::{Condvar, Mutex, MutexGuard, Ready, workers};
 use smallvec::SmallVec;
@@ -29,8 +30,12 @@ pub(crate) struct Runtime {
     pub(super) async_events: Mutex<()>,
     /// Why the stack cannot go on. The background thread then shuts it down.
     pub(super) failure: OnceLock<String>,
+    pub approve_alternate: OnceLock<ApproveAlternate>,
     pub(super) this: Weak<Self>,
 }
+
+/// The application's say on an alternate path, given the primary.
+pub(crate) type ApproveAlternate = Box<dyn Fn(&Path, &Path) -> bool + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Driver {
@@ -49,6 +54,7 @@ impl Runtime {
             caller: Mutex::default(),
             async_events: Mutex::default(),
             failure: OnceLock::new(),
+            approve_alternate: OnceLock::new(),
             this: this.clone(),
         })
     }
@@ -186,6 +192,7 @@ impl Runtime {
             Action::Ring(state) => state.bell.iter().for_each(|bell| bell.ring()),
             Action::Update(signal) => signal.update(),
             Action::Probe(state) => self.probe(&state),
+            Action::CatchUp(state) => self.catch_up(&state),
             Action::Run(job) => {
                 let this = self.this.clone();
                 workers::submit(move || {

@@ -56,6 +56,9 @@ impl Runtime {
         self.step_with(core, true, |core, now| {
             let entry = core.entry(key)?;
             entry.is_flushed |= is_due && entry.qp.is_some();
+            if core.holds_dreq(key) {
+                return Ok(());
+            }
             Ok(core.ids.disconnect(now, key)?)
         })
     }
@@ -64,6 +67,10 @@ impl Runtime {
     pub(super) fn close(&self, key: IdKey) {
         // The peer may be answering a failure of our queue pair, which is the better cause.
         self.read_async_events();
+        let state = self.lock().entry(key).ok().and_then(|entry| entry.state.clone());
+        if let Some(queues) = state.and_then(|state| state.background()) {
+            queues.take_completions();
+        }
         let _ = self.disconnect(key);
         self.report(|core| core.close(key, None));
     }
@@ -139,6 +146,12 @@ impl Core {
         !self.is_stopped || !self.lingering.is_empty()
     }
 
+    /// Whether a timer is to send a connection's DREQ, once the peer has had our NAK.
+    fn holds_dreq(&mut self, key: IdKey) -> bool {
+        self.entry(key).is_ok_and(|entry| entry.awaits_nak)
+            && matches!(self.ids.state(key), Some(IdState::Accepting | IdState::Connected))
+    }
+
     pub(super) fn wake_lingering(&mut self) {
         for waker in &self.lingering {
             self.actions.push(Action::Wake(waker.clone()));
@@ -148,26 +161,36 @@ impl Core {
     /// Its queue pair must have been flushed. Returns what the ID held.
     pub(super) fn remove(&mut self, now: Instant, key: IdKey, may_linger: bool) -> Option<Entry> {
         self.wake(key);
+        let may_linger = may_linger && !self.is_stopped;
+        let holds_dreq = may_linger && self.holds_dreq(key);
         let mut entry = std::mem::take(self.ids.data(key).ok()?);
-        self.timers.stop(&mut entry.timer);
+        let mut timer = entry.timer.take();
+        if !holds_dreq {
+            self.timers.stop(&mut timer);
+        }
         self.timers.stop(&mut entry.probe_timer);
+        self.timers.stop(&mut entry.catch_up_timer);
         let state = self.ids.state(key);
         if let (Phase::Open, Some(qp)) = (&entry.phase, &entry.qp) {
             self.by_qp.remove(&(qp.device().clone(), qp.number()));
+            if holds_dreq {
+                *self.ids.data(key).ok()? =
+                    Entry { phase: Phase::Dropped, timer, ..Entry::default() };
+                self.outputs.extend(self.ids.unbind(key).map(Output::Release));
+                return Some(entry);
+            }
             // The application has had it as a connection, confirmed or not, so it is no refusal.
             if state != Some(IdState::Closed) || !entry.is_flushed {
                 let _ = self.ids.disconnect(now, key);
             }
-            if let Some(lease) =
-                entry.lease.as_deref_mut().filter(|_| may_linger && !self.is_stopped)
-            {
+            if let Some(lease) = entry.lease.as_deref_mut().filter(|_| may_linger) {
                 use IdState::{Accepting, Connected, Disconnecting};
                 let is_open = matches!(state, Some(Accepting | Connected | Disconnecting));
                 let has_more_events =
                     !lease.is_past_time_wait && (is_open || lease.is_disconnected);
                 if self.pools.reserve(lease) && has_more_events {
                     let kept = self.ids.data(key).ok()?;
-                    (kept.phase, kept.lease) = (Phase::TimeWait, entry.lease.take());
+                    (kept.phase, kept.lease) = (Phase::Dropped, entry.lease.take());
                     return Some(entry);
                 }
             }

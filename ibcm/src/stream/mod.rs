@@ -25,8 +25,8 @@ pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
 /// A reliable stream of bytes in both directions, with flow control, in constant memory.
 ///
-/// `&Stream` reads and writes too, so one thread can do each. Every write is a message, of which
-/// 16 can be unread: put a [`BufWriter`](io::BufWriter) before small ones.
+/// `&Stream` reads and writes too, so one thread can do each. At least 256 KiB can be unread
+/// before a write waits. Small writes may be gathered, and then leave within 20 ms.
 ///
 /// Dropping it ends the writing half and waits up to 5 s for that to reach the peer, unless the
 /// thread is panicking. Only [`finish`](Self::finish) tells whether the peer has read everything.
@@ -97,6 +97,9 @@ impl Request {
 
 impl Stream {
     fn new(connection: Connection<Shared<Flow>>) -> Self {
+        let control = &connection.control;
+        connection.queues.serve_between_calls(&control.state);
+        control.id.runtime().catch_up_soon(control.id.key());
         Self { connection, timeout: Mutex::new(Duration::MAX) }
     }
 
@@ -115,10 +118,11 @@ impl Stream {
         *self.timeout.lock() = timeout;
     }
 
-    /// Ends the writing half: the peer reads what was written, then end of file. Reading goes on.
+    /// Ends the writing half, and waits until the peer's device has all that was written and the
+    /// end of file. Reading goes on.
     pub fn shutdown_write(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
-        self.wait("write to", |flow, _, _| Ok(flow.has_sent_end().then_some(())))
+        self.wait("write to", |flow, _, _| Ok(flow.has_delivered_end().then_some(())))
     }
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
@@ -194,7 +198,7 @@ impl io::Write for &Stream {
 
     /// Waits until the peer's device has all that was written.
     fn flush(&mut self) -> io::Result<()> {
-        Ok(self.wait("write to", |flow, _, _| Ok(flow.is_flushed().then_some(())))?)
+        Ok(self.wait("write to", Flow::flush)?)
     }
 }
 

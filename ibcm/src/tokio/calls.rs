@@ -78,8 +78,9 @@ impl Calls {
             return;
         }
         let (count, size) = self.buffers.growth(length, self.backlog.len().min(room));
-        let register =
-            move |link: &Link<Self>| link.connection.domain().pool(count, size).map_err(Into::into);
+        let register = move |link: &Link<Self>| {
+            Ok(link.connection.domain().pool(count, size)?.without_clearing())
+        };
         let shared = link.clone();
         let job = Box::new(move || {
             let made = register(&shared);
@@ -130,6 +131,7 @@ impl AsyncProtocol for Calls {
         if view.can_send {
             this.post_backlog(link, view.queue_pair);
         }
+        this.inbox.free_receives(view.queue_pair, view.is_sound);
         this.trim_if_idle();
         woken.append(&mut this.woken);
         if !this.inbox.is_empty() {

@@ -97,9 +97,7 @@ impl<P: AsyncProtocol> Driven for Link<P> {
 
     fn turn(this: &Running<P>, arm: bool) -> Result<Deadline> {
         let (connection, mut woken) = (&this.connection, Vec::new());
-        if connection.queues.collect(&connection.control, arm)? {
-            this.disconnect();
-        }
+        connection.queues.collect(&connection.control, arm)?;
         let advanced = this.attempt(|view| P::advance(this, view, &mut woken).map(|()| None::<()>));
         woken.into_iter().for_each(Waker::wake);
         if advanced.is_err() {

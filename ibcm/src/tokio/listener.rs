@@ -42,6 +42,15 @@ async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Result<D
     Some(outcome)
 }
 
+/// Making a domain is slow, and so must not be left to [`Request::domain`].
+fn take_request(listener: &crate::Listener) -> Result<crate::Request> {
+    let request = listener.next_request_timeout(Duration::ZERO)?;
+    if !request.handshake.options.shared_domain {
+        request.handshake.own_domain();
+    }
+    Ok(request)
+}
+
 fn accept_calls(mut request: crate::Request) -> Result<Accepted<Calls>> {
     let calls = Calls::open(&mut request.handshake).map_err(|error| request.failed(error))?;
     Pending::new(request, calls).accept_unconfirmed()
@@ -96,7 +105,7 @@ impl Listener {
                     .await;
             }
             let inner = self.inner.clone();
-            *slot = Some(pool::run(move || inner.next_request_timeout(Duration::ZERO)));
+            *slot = Some(pool::run(move || take_request(&inner)));
         }
     }
 
@@ -156,7 +165,7 @@ impl Request {
         self.0.terms()
     }
 
-    /// The domain that all connections on its device share.
+    /// The connection's own domain, as [`crate::Request::domain`] gives it.
     pub fn domain(&self) -> &Domain {
         self.0.domain()
     }

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use super::driver::{Driver, runtime_gone};
+use super::driver::{Driven, Driver, runtime_gone};
 use super::link::{AsyncProtocol, Link, Running};
 use super::pool::{self, DropOnWorker};
 use super::support::{connect, runtime, within};
@@ -22,7 +22,8 @@ use crate::{Address, Error, Options, Result, Stack, ToAddresses};
 
 /// A reliable stream of bytes in both directions. Its peer may be a blocking [`crate::Stream`].
 ///
-/// Every write is a message, of which 16 can be unread: put a `BufWriter` before small ones.
+/// At least 256 KiB can be unread before a write waits. Small writes may be gathered, and then leave
+/// with no further call.
 ///
 /// Dropping it leaves a task that ends the writing half, and waits up to 5 s for that to reach the
 /// peer, unless the thread is panicking. Before the runtime ends, [`close`](Self::close) it.
@@ -46,7 +47,7 @@ impl AsyncProtocol for Flow {
 
     fn advance(link: &Running<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
         woken.extend(std::mem::take(&mut *link.waiters.lock()).into_iter().flatten());
-        view.protocol.with_control(view.queue_pair, view.can_send, |_, _, _| Ok(()))
+        view.protocol.with_control(view.queue_pair, view.can_send, Flow::send_gathered)
     }
 
     fn wake_all(link: &Link<Self>) {
@@ -173,24 +174,27 @@ impl AsyncWrite for Stream {
             return Poll::Ready(Ok(0));
         }
         let written = self.link.poll(Waiter::Writer, context, |flow, queue_pair, can_send| {
-            flow.write(bytes, queue_pair, can_send)
+            let had_gathered = flow.has_gathered();
+            let written = flow.write(bytes, queue_pair, can_send)?;
+            if flow.has_gathered() && !had_gathered {
+                // The driver sends it, once this task has let it run.
+                self.link.bell().ring();
+            }
+            Ok(written)
         });
         written.map_err(Into::into)
     }
 
     /// Waits until the peer's device has all that was written.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let flushed = self
-            .link
-            .poll(Waiter::Writer, context, |flow, _, _| Ok(flow.is_flushed().then_some(())));
+        let flushed = self.link.poll(Waiter::Writer, context, Flow::flush);
         flushed.map_err(Into::into)
     }
 
-    /// Flushes, and ends the writing half. Reading goes on.
+    /// Ends the writing half, and waits until the peer's device has all that was written and the
+    /// end of file. Reading goes on.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let ended = self
-            .link
-            .poll_end(Waiter::Writer, context, |flow| flow.has_sent_end() && flow.is_flushed());
+        let ended = self.link.poll_end(Waiter::Writer, context, |flow| flow.has_delivered_end());
         ended.map_err(Into::into)
     }
 }

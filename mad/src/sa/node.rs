@@ -18,6 +18,8 @@ pub struct NodeRecord {
 }
 
 impl NodeRecord {
+    /// The component mask that selects by `lid`.
+    pub const BY_LID: u64 = 1;
     /// The mask of a query that names only [`port_guid`](Self::port_guid).
     pub const BY_PORT_GUID: u64 = 1 << 8;
 }

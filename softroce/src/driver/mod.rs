@@ -5,6 +5,7 @@ mod backend;
 mod batch;
 mod bind;
 mod cable;
+mod datagram_socket;
 mod device;
 mod engine;
 mod event_queue;

@@ -11,6 +11,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::batch::{Flow, GsoBatch};
+use super::datagram_socket::DatagramSocket;
 use super::faults::{Faults, PacketKind};
 use super::socket::Socket;
 use crate::packet::Buffer;
@@ -27,6 +28,8 @@ pub struct SendPort {
     interface: u32,
     pool: [Socket; POOL],
     for_unknown_peers: Socket,
+    /// It is opened by the first datagram.
+    for_datagrams: Option<DatagramSocket>,
     /// The packets that wait for [`flush`](Self::flush).
     batch: GsoBatch,
     can_segment: bool,
@@ -49,6 +52,7 @@ impl SendPort {
             pool: [socket()?, socket()?],
             can_segment: for_unknown_peers.can_segment(),
             for_unknown_peers,
+            for_datagrams: None,
             batch: GsoBatch::new(),
             last_seen: vec![None; REMEMBERED_PEERS].into(),
 
@@ -65,6 +69,7 @@ impl SendPort {
         let socket = || Socket::for_sending(local, self.interface);
         (self.pool, self.for_unknown_peers, self.local) =
             ([socket()?, socket()?], socket()?, local);
+        self.for_datagrams = None;
         Ok(())
     }
 
@@ -183,6 +188,30 @@ impl Wire for SendPort {
     fn send(&mut self, route: &Route, packet: &mut [u8]) {
         // A failure is counted as a loss.
         let _ = self.emit(route, packet, PacketKind::Data);
+    }
+
+    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> bool {
+        if self.loses(route, PacketKind::Data) {
+            return true;
+        }
+        self.flush();
+        let to = self.destination(route);
+        if self.for_datagrams.is_none() {
+            self.for_datagrams = DatagramSocket::open(self.local, self.interface).ok();
+        }
+        let sent = match &mut self.for_datagrams {
+            Some(socket) => socket.send(self.now, (to, route), packet),
+            // The process has no descriptor left.
+            None => match send_with_icrc(&self.for_unknown_peers, to, route, packet) {
+                Err(error) if is_full(&error) => Ok(false),
+                outcome => outcome.map(|()| true),
+            },
+        };
+        match sent {
+            Ok(is_sent) => self.counters.packets_sent += u64::from(is_sent),
+            Err(_) => self.counters.dropped_send_failed += 1,
+        }
+        sent.unwrap_or(true)
     }
 
     fn send_filled(

@@ -177,6 +177,14 @@ impl Socket {
         }
     }
 
+    /// Has a send fail with `ENOBUFS` if the interface's queue drops it.
+    pub fn report_drops(&self) -> io::Result<()> {
+        match self.local {
+            SocketAddr::V4(_) => self.set(IPPROTO_IP, libc::IP_RECVERR, 1),
+            SocketAddr::V6(_) => self.set(IPPROTO_IPV6, libc::IPV6_RECVERR, 1),
+        }
+    }
+
     /// A kernel that cannot would ignore the request, and send one long datagram.
     pub fn can_segment(&self) -> bool {
         self.set(IPPROTO_UDP, UDP_SEGMENT, 0).is_ok()

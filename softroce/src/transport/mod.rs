@@ -41,6 +41,7 @@ use ibcm_datapath::backend::{
     AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest,
 };
 use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
+use ibcm_sys::earlier;
 use ids::IdAllocator;
 use link::Link;
 pub use memory::AccessDenied;
@@ -289,6 +290,7 @@ impl Transport {
     }
 
     pub fn expire(&mut self, now: Instant) {
+        self.datagrams.retry_at.take_if(|due| *due <= now);
         while let Some((_, qpn)) = self.schedule.next_timer().filter(|&(due, _)| due <= now) {
             let link = self.pairs.get_mut(&qpn).and_then(|pair| pair.link.as_mut());
             self.schedule.stop_timer(qpn, link.expect("a timer is cancelled with its link"));
@@ -323,6 +325,9 @@ impl Transport {
             self.schedule.offer(peer);
         }
         self.send_pending_acks(wire);
+        if self.datagrams.has_output() {
+            self.send_unsent(now, wire);
+        }
     }
 
     fn send_pending_acks(&mut self, wire: &mut dyn Wire) {
@@ -332,7 +337,7 @@ impl Transport {
     }
 
     pub fn has_output(&self) -> bool {
-        self.schedule.has_output() || !self.pending_acks.is_empty()
+        self.schedule.has_output() || !self.pending_acks.is_empty() || self.datagrams.has_output()
     }
 
     /// Whether all its output is one ACK, of a message that has done no harm.
@@ -340,12 +345,15 @@ impl Transport {
         let pair = self.schedule.lone_urgent().and_then(|qpn| self.pairs.get(&qpn));
         pair.is_some_and(|pair| {
             let has_requests = pair.requester.wants_probe() || pair.requester.has_local_work();
-            pair.responder.has_only_an_ack() && !has_requests && self.pending_acks.is_empty()
+            pair.responder.has_only_an_ack()
+                && !has_requests
+                && self.pending_acks.is_empty()
+                && !self.datagrams.has_output()
         })
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.schedule.next_timer().map(|(deadline, _)| deadline)
+        earlier(self.schedule.next_timer().map(|(deadline, _)| deadline), self.datagrams.retry_at)
     }
 
     fn link(&mut self, qpn: Qpn) -> Option<&mut Link> {

@@ -71,6 +71,12 @@ pub trait Wire {
     /// The last four bytes of `packet` are room for the ICRC.
     fn send(&mut self, route: &Route, packet: &mut [u8]);
 
+    /// Sends a datagram, which nobody would send again. Returns false if there is no room yet.
+    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> bool {
+        self.send(route, packet);
+        true
+    }
+
     /// Lays an RC packet out, in `scratch` if it has no better place, and sends it unless that
     /// fails. The wire may keep it until the transport's call has returned.
     fn send_filled(

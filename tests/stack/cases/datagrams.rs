@@ -107,7 +107,9 @@ fn a_wrong_q_key_fails_the_lookup_and_its_datagram_is_dropped_and_counted() {
         other.look_up(far.reachable_address()).unwrap_err().to_string().contains("Q_Key 0x1111")
     );
 
-    let peer = same.look_up(far.reachable_address()).unwrap();
+    // A sender is not looked up.
+    far.send_to(b"", same.reachable_address()).unwrap();
+    let peer = receive(&same).1;
     other.send_to(b"wrong", &peer).unwrap();
     eventually(|| stack.counters().wrong_keys == 1);
     same.send_to(b"right", &peer).unwrap();

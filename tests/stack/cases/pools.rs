@@ -35,7 +35,7 @@ fn a_pool_fills_by_itself_and_serves_only_its_own_settings() {
     assert_eq!(client.counters().pooled, 0);
     drop(prepare(&pooled, 4));
     eventually(|| client.counters().pooled == 3);
-    drop([prepare(&pooled, 5), prepare(&pooled.clone().keepalive(TIMEOUT), 4)]);
+    drop([prepare(&pooled, 5), prepare(&pooled.clone().no_keepalive(), 4)]);
     eventually(|| client.counters().pooled == 9);
     client.shut_down();
     assert_eq!(client.counters().pooled, 0);

@@ -25,7 +25,7 @@ fn names(file: &Path) -> Vec<&'static str> {
 fn two_stacks_replace_one_file_and_write_each_mad_once() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("demo.pcap");
-    fs::write(&file, [7; 10_000]).unwrap();
+    fs::write(&file, [&0xa1b2_c3d4_u32.to_le_bytes()[..], &[7; 10_000]].concat()).unwrap();
     let demo = ibcmctl("--json demo --capture").arg(&file).output().unwrap();
     let demo = Outcome::from(demo).json();
     let messages = names(&file);

@@ -101,6 +101,7 @@ impl FixedQueuePair {
             cq_index: 0,
             on_ethernet: None,
             can_lend: false,
+            watch: None,
             _slots: DropGuard::new(region),
         });
         Ok(Self {

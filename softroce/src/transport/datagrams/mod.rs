@@ -4,11 +4,13 @@ mod headers;
 mod receiving;
 mod sending;
 
+use std::collections::VecDeque;
 use std::io;
+use std::time::Instant;
 
 use foldhash::HashMap;
 pub use headers::{IpHeader, MAX_LINK_HEADER};
-use ibcm_datapath::backend::{Capacity, Handle, ReceiveRequest, status};
+use ibcm_datapath::backend::{Capacity, Handle, ReceiveRequest, WorkCompletion, status};
 use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
 use slab::Slab;
@@ -27,6 +29,18 @@ pub struct Datagrams {
     /// A handle is its index plus one, so that the null handle names none.
     addresses: Slab<Address>,
     members: HashMap<Group, Vec<Qpn>>,
+    /// The queue pairs that may have unsent datagrams, in the order of their turns.
+    blocked: VecDeque<Qpn>,
+    /// When to try those again, or `None` for at once.
+    pub(super) retry_at: Option<Instant>,
+}
+
+/// A datagram for which the kernel has had no room.
+struct Unsent {
+    route: Route,
+    packet: Vec<u8>,
+    completion: WorkCompletion,
+    is_signalled: bool,
 }
 
 struct Address {
@@ -35,19 +49,20 @@ struct Address {
     route: Route,
 }
 
-/// It has no send queue, since a datagram leaves while it is posted.
 pub struct DatagramPair {
     pub endpoint: Endpoint,
     capacity: Capacity,
     /// The IDs of the posted receives.
     receives: WorkQueue<u64>,
+    /// It is mostly empty, as a datagram leaves while it is posted if it can.
+    unsent: VecDeque<Unsent>,
     next_sequence: u64,
 }
 
 impl DatagramPair {
     pub fn new(endpoint: Endpoint, capacity: Capacity) -> Self {
         let receives = WorkQueue::new(capacity.receives, capacity.receive_segments, 0);
-        Self { endpoint, capacity, receives, next_sequence: 0 }
+        Self { endpoint, capacity, receives, unsent: VecDeque::new(), next_sequence: 0 }
     }
 
     pub fn modify(&mut self, change: &QpAttributes, port: &Port) -> io::Result<()> {
@@ -57,7 +72,10 @@ impl DatagramPair {
             self.next_sequence = psn.0.into();
         }
         match self.endpoint.state() {
-            QpState::Reset => self.receives.clear(),
+            QpState::Reset => {
+                self.receives.clear();
+                self.unsent.clear();
+            }
             QpState::Error => self.fail(),
             _ => {}
         }
@@ -81,8 +99,15 @@ impl DatagramPair {
 
     fn fail(&mut self) {
         self.endpoint.attributes.state = Some(QpState::Error);
+        self.flush_unsent();
         while let Some(id) = self.receives.pop() {
             self.endpoint.complete_in_error(id, status::FLUSHED);
+        }
+    }
+
+    fn flush_unsent(&mut self) {
+        for unsent in self.unsent.drain(..) {
+            self.endpoint.complete_in_error(unsent.completion.id, status::FLUSHED);
         }
     }
 }
@@ -90,6 +115,11 @@ impl DatagramPair {
 impl Datagrams {
     pub fn has(&self, qpn: Qpn) -> bool {
         self.pairs.contains_key(&qpn)
+    }
+
+    /// Whether it is time to try the unsent datagrams again.
+    pub(super) fn has_output(&self) -> bool {
+        !self.blocked.is_empty() && self.retry_at.is_none()
     }
 
     pub fn is_attached(&self, qpn: Qpn) -> bool {

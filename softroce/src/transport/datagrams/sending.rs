@@ -1,6 +1,7 @@
-//! Address handles, and sending datagrams, each of which leaves and completes while it is posted.
+//! Address handles, and sending datagrams, each of which completes once the wire has taken it.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use ibcm_datapath::backend::{
     Handle, PartialPost, SendRequest, WorkCompletion, opcode, send_flag, status, wc_opcode,
@@ -8,8 +9,8 @@ use ibcm_datapath::backend::{
 use ibcm_mad::{Access, AddressVector, Lid, QpState, Qpn};
 use rustix::io::Errno;
 
-use super::Address;
 use super::headers::{self, LinkHeader};
+use super::{Address, Unsent};
 use crate::icrc;
 use crate::packet::{BTH_SIZE, Extra, Header, Opcode, Operation};
 use crate::transport::queue_pair::segments;
@@ -20,6 +21,8 @@ use crate::transport::{Addressing, Transport, Wire, post_each};
 /// In a request's Q_Key: send the queue pair's own instead.
 const OWN_QKEY: u32 = 1 << 31;
 const DETH_SIZE: usize = 8;
+/// Neither a full queueing discipline nor its recovery is announced, so the clock decides.
+const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 impl Transport {
     pub fn create_address(&mut self, domain: Handle, vector: &AddressVector) -> io::Result<Handle> {
@@ -80,6 +83,9 @@ impl Transport {
         if !fits || length > self.datagrams.mtu || target.qpn > Qpn::MULTICAST.0 {
             return Err(Errno::INVAL);
         }
+        if pair.unsent.len() >= pair.capacity.sends.max(1) as usize {
+            return Err(Errno::NOMEM);
+        }
 
         let own_qkey = endpoint.attributes.qkey.filter(|_| target.qkey & OWN_QKEY != 0);
         let pkey = endpoint.attributes.pkey_index.and_then(|index| self.port.pkey(index));
@@ -109,21 +115,55 @@ impl Transport {
             .gather(list, 0, data)
             .is_err()
         {
-            endpoint.complete_in_error(request.id, status::LOCAL_PROTECTION);
+            pair.flush_unsent();
+            pair.endpoint.complete_in_error(request.id, status::LOCAL_PROTECTION);
             pair.fail();
             return Ok(());
         }
-        if self.port.is_cut_off() {
-            self.counters.dropped_send_failed += 1;
-        } else {
-            wire.send(&address.route, packet);
-        }
         pair.next_sequence += 1;
-        if has(send_flag::SIGNALLED) {
-            let (id, opcode, length) = (request.id, wc_opcode::SEND, length as u32);
-            endpoint.complete(WorkCompletion { id, opcode, length, ..Default::default() });
+        let (id, opcode, length) = (request.id, wc_opcode::SEND, length as u32);
+        let completion = WorkCompletion { id, opcode, length, ..Default::default() };
+        let (route, is_signalled, is_next) =
+            (address.route, has(send_flag::SIGNALLED), pair.unsent.is_empty());
+        if is_next && self.port.is_cut_off() {
+            self.counters.dropped_send_failed += 1;
+        } else if !is_next || !wire.send_datagram(&route, packet) {
+            pair.unsent.push_back(Unsent {
+                route,
+                packet: packet.to_vec(),
+                completion,
+                is_signalled,
+            });
+            if is_next && !self.datagrams.blocked.contains(&qpn) {
+                self.datagrams.blocked.push_back(qpn);
+            }
+            return Ok(());
+        }
+        if is_signalled {
+            pair.endpoint.complete(completion);
         }
         Ok(())
+    }
+
+    /// Sends the datagrams that have had to wait, one of each queue pair in turn, while there is room.
+    pub(in crate::transport) fn send_unsent(&mut self, now: Instant, wire: &mut dyn Wire) {
+        let datagrams = &mut self.datagrams;
+        while let Some(&qpn) = datagrams.blocked.front() {
+            if let Some(pair) = datagrams.pairs.get_mut(&qpn)
+                && let Some(next) = pair.unsent.front_mut()
+            {
+                if !wire.send_datagram(&next.route, &mut next.packet) {
+                    return datagrams.retry_at = Some(now + RETRY_PAUSE);
+                }
+                if next.is_signalled {
+                    pair.endpoint.complete(next.completion);
+                }
+                pair.unsent.pop_front();
+                datagrams.blocked.rotate_left(1);
+            } else {
+                datagrams.blocked.pop_front();
+            }
+        }
     }
 }
 

@@ -33,7 +33,7 @@ use cli::{Cli, Command};
 use context::Context;
 use failure::{Failure, Result};
 use ibcm_tools::manuals;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::Level;
 
@@ -62,7 +62,9 @@ fn main() -> ExitCode {
 }
 
 fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    // `nohup` has it ignored.
+    let hang_up = Some(SIGHUP).filter(|&signal| !run::is_ignored(signal));
+    let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up))?;
     let (done, outcome) = mpsc::channel();
     let (shared, guard) = (context.clone(), SignalsGuard(signals.handle()));
     thread::Builder::new().spawn(move || {

@@ -13,6 +13,8 @@ mod supervisor;
 #[allow(unsafe_code)]
 mod system;
 
+pub use system::is_ignored;
+
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;

@@ -20,6 +20,16 @@ pub fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// Whether the process ignores a signal.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: the structure is integers and pointers, and with no new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// Those beyond the standard three that the caller passed in. To be called once.
 pub fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
     let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());

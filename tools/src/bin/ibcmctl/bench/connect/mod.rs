@@ -12,7 +12,9 @@ use queues::SharedQueues;
 use crate::{Context, Result};
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
-    let options = arguments.tuning.over(Options::new().pool(arguments.pool));
+    // Connections that share a completion queue share their domain too, as a C program's do.
+    let options = Options::new().pool(arguments.pool).shared_domain(arguments.shared_queue);
+    let options = arguments.tuning.over(options);
     let shared = arguments.shared_queue.then(SharedQueues::default);
     match (&arguments.listen, &arguments.peer) {
         (Some(address), _) => server::run(context, address, &options, shared.as_ref()),

@@ -1,0 +1,41 @@
+//! The lookups that clients have been given, and so may answer.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use ibcm_cm_core::{Origin, Via};
+
+use crate::Slot;
+
+/// Longer than a requester goes on asking.
+const LIFETIME: Duration = Duration::from_secs(70);
+const GENERATION_SIZE: usize = 16_384;
+
+/// It keeps the last one to two generations. An answer to an older one is dropped, and the
+/// requester's next copy makes it known again.
+#[derive(Default)]
+pub(super) struct GivenLookups([HashMap<(Slot, Origin, u32), Duration>; 2]);
+
+impl GivenLookups {
+    pub fn insert(&mut self, now: Duration, owner: Slot, via: &Via, request_id: u32) {
+        let [newer, older] = &mut self.0;
+        if newer.len() == GENERATION_SIZE {
+            std::mem::swap(newer, older);
+            newer.clear();
+        }
+        newer.insert((owner, via.origin(), request_id), now);
+    }
+
+    pub fn has(&self, now: Duration, owner: Slot, via: &Via, request_id: u32) -> bool {
+        via.origins().any(|origin| {
+            let mut times =
+                self.0.iter().filter_map(|given| given.get(&(owner, origin, request_id)));
+            times.any(|&given| now < given + LIFETIME)
+        })
+    }
+
+    /// For a slot that gets a new client.
+    pub fn forget(&mut self, owner: Slot) {
+        self.0.iter_mut().for_each(|given| given.retain(|&(slot, ..), _| slot != owner));
+    }
+}
