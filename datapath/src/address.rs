@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibcm_mad::{AddressVector, Qpn};
-use ibcm_sys::Cache;
+use ibcm_sys::{Cache, Mutex};
 
 use crate::backend::{Handle, Object};
 use crate::owned::Owned;
@@ -90,6 +90,21 @@ impl AddressCache {
     /// The handle for `address`. It stays valid after the cache has let go of it.
     pub fn get(&mut self, address: &AddressVector) -> Result<AddressHandle> {
         self.get_at(Instant::now(), address)
+    }
+
+    /// As [`get`](Self::get), but unlocked while it waits for a host's link address.
+    #[doc(hidden)]
+    pub fn get_shared(cache: &Mutex<Self>, address: &AddressVector) -> Result<AddressHandle> {
+        let (now, mut locked) = (Instant::now(), cache.lock());
+        if let Some(handle) = locked.handles.get(now, address) {
+            return Ok(handle.clone());
+        }
+        let (domain, port) = (locked.domain.clone(), locked.port);
+        locked.handles.remove(address);
+        drop(locked);
+        let handle = domain.address_handle(port, address)?;
+        cache.lock().handles.insert(*address, handle.clone(), now + LIFETIME);
+        Ok(handle)
     }
 
     pub(crate) fn get_at(

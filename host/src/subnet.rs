@@ -1,5 +1,6 @@
 //! All that talks to the subnet administrator of one InfiniBand port: paths, groups and IPoIB.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -46,6 +47,7 @@ pub(crate) struct State {
     /// One for each partition in which the port has an IP address.
     pub interfaces: Vec<Interface>,
     nodes: Cache<Lid, Option<Guid>>,
+    asked_nodes: HashSet<Lid>,
     outcomes: Vec<Outcome>,
     polled: Instant,
     checked: Instant,
@@ -63,6 +65,7 @@ impl Subnet {
             groups: Memberships::new(port).staying_in(kernel_may_use),
             interfaces: Vec::new(),
             nodes: Cache::new(MAX_CACHED_NODES),
+            asked_nodes: HashSet::new(),
             outcomes: Vec::new(),
             polled: Instant::now(),
             checked: Instant::now(),
@@ -170,7 +173,9 @@ impl State {
         if let Some(&known) = self.nodes.get(now, &lid) {
             return Poll::Ready(known);
         }
-        self.client.node(now, lid, now + NODE_TIMEOUT, Requester::Node(lid));
+        if self.asked_nodes.insert(lid) {
+            self.client.node(now, lid, now + NODE_TIMEOUT, Requester::Node(lid));
+        }
         Poll::Pending
     }
 
@@ -223,6 +228,7 @@ impl State {
                 }
                 (Requester::Node(lid), answer) => {
                     let guid = if let Ok(Answer::Node(guid)) = answer { Some(guid) } else { None };
+                    self.asked_nodes.remove(&lid);
                     self.nodes.insert(lid, guid, now + NODE_TIMEOUT);
                     self.outcomes.push(Outcome::Node);
                 }

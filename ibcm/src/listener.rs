@@ -8,6 +8,8 @@ use ibcm_mad::Path;
 
 use crate::address::try_each;
 use crate::cm::{EventChannel, EventKind, Id, IdState};
+use rustix::process::{Resource, getrlimit};
+
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
@@ -50,7 +52,7 @@ impl Stack {
             let id = options.create_id(self, Some(channel.queue().key))?;
             self.runtime().lock().ids.count_unconfirmed(id.key())?;
             id.bind(address)
-                .and_then(|()| id.listen(options.backlog))
+                .and_then(|()| id.listen(affordable(options.backlog)))
                 .map_err(|error| error.during("listen on", address))?;
             let address = id.local_address().ok_or_else(Error::stopped)?;
             Ok(Listener { id, channel, address, options: options.clone() })
@@ -280,4 +282,10 @@ impl<Q> Pending<Request, Q> {
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         self.side.reject(private_data)
     }
+}
+
+/// A request that is accepted but unconfirmed takes two descriptors. Those leave half to the rest.
+fn affordable(backlog: usize) -> usize {
+    let most = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
+    if backlog == 0 { most } else { backlog.min(most) }
 }

@@ -110,8 +110,8 @@ impl Options {
         reuse_address: bool,
         /// Whether a listener on `[::]` leaves IPv4 alone.
         ipv6_only: bool,
-        /// How many requests may be on their way to being established; 1,024 by default and at most.
-        /// One peer gets half of that, from 1 to 256. More are dropped, and their senders try again.
+        /// How many requests may be on their way to being established; 1,024 by default and at most,
+        /// and no more than a quarter of the process's limit of descriptors. One peer gets half of that, from 1 to 256. More are dropped, and their senders try again.
         backlog: usize,
         /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
         /// a zero), and 196 when accepting.

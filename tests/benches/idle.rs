@@ -17,16 +17,15 @@ use tokio::task::JoinSet;
 const FEW: usize = 100;
 const MANY: usize = 10_000;
 const AT_ONCE: usize = 50;
-const KEEPALIVE: Duration = Duration::from_secs(10);
 /// Longer than any timer of a handshake, each of which may wake its thread once.
 const SETTLING: Duration = Duration::from_secs(6);
 const WATCHED: Duration = Duration::from_secs(20);
 const MAX_OF_A_CORE: f64 = 0.05;
 
 /// Echoes on every connection, until standard input ends.
-fn serve(runtime: &Runtime) {
+fn serve(runtime: &Runtime, options: &Options) {
     let stack = soft();
-    let listener = runtime.block_on(Listener::bind(&stack, "0.0.0.0:7471")).unwrap();
+    let listener = runtime.block_on(Listener::bind_with(&stack, "0.0.0.0:7471", options)).unwrap();
     runtime.spawn(async move {
         while let Ok(connection) = listener.accept().await {
             tokio::spawn(async move {
@@ -66,10 +65,11 @@ async fn open(
 }
 
 fn measure(runtime: &Runtime, keepalive: bool) {
-    let mut peers = again("peers").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut peers = again(if keepalive { "peers" } else { "quiet-peers" });
+    let mut peers = peers.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let line = BufReader::new(peers.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let peer = Address::from((line.parse::<std::net::IpAddr>().unwrap(), 7471));
-    let options = if keepalive { options().keepalive(KEEPALIVE) } else { options() };
+    let options = if keepalive { options() } else { options().no_keepalive() };
     let (stack, mut all) = (soft(), JoinSet::new());
     let [few, many] = [FEW, MANY - FEW].map(|count| {
         runtime.block_on(open(&stack, peer, &options, count, &mut all));
@@ -84,7 +84,7 @@ fn measure(runtime: &Runtime, keepalive: bool) {
     println!(
         "keepalive {}: {few} threads at {FEW} connections and {many} at {MANY}, {} descriptors, {} MiB; \
          in {WATCHED:?}, {switches} context switches and {:.2}% of a core",
-        if keepalive { "every 10 s" } else { "off" },
+        if keepalive { "every 5 s" } else { "off" },
         usage::descriptors(),
         usage::resident() / 1024,
         share * 100.0,
@@ -106,7 +106,8 @@ fn main() {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     let runtime = Runtime::new().unwrap();
     match env::args().nth(1).as_deref() {
-        Some("peers") => serve(&runtime),
+        Some("peers") => serve(&runtime, &options()),
+        Some("quiet-peers") => serve(&runtime, &options().no_keepalive()),
         Some(role @ ("quiet" | "probing")) => measure(&runtime, role == "probing"),
         _ => {
             let held = ["quiet", "probing"].map(|role| again(role).status().unwrap().success());

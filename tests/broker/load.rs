@@ -36,3 +36,28 @@ fn a_user_has_one_unread_status_at_a_time() {
     drop(stalled);
     assert!(matches!(next.hear(), FromBroker::Row(_)));
 }
+
+#[test]
+fn clients_that_have_exited_keep_no_new_one_out() {
+    use ibcm::cm::{EventKind, Parameters};
+
+    let (broker, peer) = (broker(), ibcm_tests::soft());
+    let channel = peer.event_channel();
+    let listener = channel.create_id().unwrap();
+    listener.bind((peer.addresses()[0], 7471)).and_then(|()| listener.listen(0)).unwrap();
+    // It never answers a DREQ.
+    let accept = |number| loop {
+        if let EventKind::ConnectRequest(id, _) = channel.next_event().unwrap().kind {
+            let mut parameters = Parameters::default();
+            parameters.qpn = Some(ibcm::mad::Qpn(100 + number));
+            break id.accept(&parameters).map(|()| id).unwrap();
+        }
+    };
+    let mut held = Vec::new();
+    for number in 0..u32::from(ibcm_broker::Slot::LAST.0) + 10 {
+        let (stack, options) = (crate::client(&broker), ibcm_tests::options());
+        let connect = || stack.connect_with((peer.addresses()[0], 7471), &options).unwrap();
+        held.push(ibcm_tests::both(connect, || accept(number)).1);
+    }
+    assert!(crate::metric(&broker, "ibcm_connections") > 0);
+}

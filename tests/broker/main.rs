@@ -1,6 +1,7 @@
 //! Several clients of one broker on a soft device, some of them ill-behaved.
 
 mod bad_input;
+mod claims;
 mod leases;
 mod load;
 mod raw;

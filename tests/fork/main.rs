@@ -6,6 +6,7 @@ use ibcm_tests::{forking, soft};
 #[test]
 fn a_child_loses_what_it_inherits_and_starts_anew() {
     forking::children_inherit_nothing(soft, 30, || forking::use_anew(&soft()));
+    forking::a_busy_pool_holds_no_child_up(&soft());
 
     // Its UDP port is free only if the child has closed its copy.
     let device = format!("soft:{}", soft().addresses()[0]);

@@ -37,3 +37,10 @@ fn a_program_uses_the_devices_that_it_can_open_and_is_told_what_it_lacks() {
     );
     assert!(status == 1 && output.contains("GID") && output.contains("192.0.2.99"));
 }
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn an_address_of_another_network_namespace_cannot_be_bound() {
+    let (status, output) = confined("--net", &walk_on_ours("address_of_another_namespace"));
+    assert_eq!(status, 0, "{output}");
+}

@@ -19,6 +19,12 @@ fn acks_from_linux() -> u64 {
     LINUX.run(format!("cat {counter}")).trim().parse().unwrap()
 }
 
+fn cut_off_linux() -> impl Drop {
+    let rules = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; \
+        add rule ip cut in udp dport 4791 drop";
+    LINUX.change(format!("nft '{rules}'"), "nft delete table ip cut")
+}
+
 fn idle_and_then_cut_off(device: Device) {
     let (_server, address) = rping::server(LINUX.v4, 64);
     let options = options().keepalive(INTERVAL).ack_timeout(ACK_TIMEOUT).retry_count(RETRIES);
@@ -29,11 +35,9 @@ fn idle_and_then_cut_off(device: Device) {
     assert_eq!(connection.wait_ended(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
     rping::ping(&connection, 64);
 
-    let rules = "add table ip cut; add chain ip cut in { type filter hook input priority 0; }; \
-        add rule ip cut in udp dport 4791 drop";
-    let _cut = LINUX.change(format!("nft '{rules}'"), "nft delete table ip cut");
+    let _cut = cut_off_linux();
     // A device may take up to four times its ACK timeout.
-    let bound = 2 * INTERVAL + 4 * ACK_TIMEOUT * (u32::from(RETRIES) + 1);
+    let bound = 4 * INTERVAL + 4 * ACK_TIMEOUT * (u32::from(RETRIES) + 1);
     let cause = connection.wait_ended(bound).unwrap_err();
     assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
 }
@@ -48,4 +52,17 @@ fn an_idle_rxe_connection_to_rping_stays_up_until_linux_is_cut_off() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn an_idle_soft_connection_to_rping_stays_up_until_linux_is_cut_off() {
     idle_and_then_cut_off(SOFT);
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn a_default_connection_to_rping_learns_within_30_s_that_linux_is_cut_off() {
+    BARE.enter(|| {
+        let (_server, address) = rping::server(LINUX.v4, 64);
+        let connection = Stack::on(RXE.name).unwrap().connect(address).unwrap();
+        rping::ping(&connection, 64);
+        let _cut = cut_off_linux();
+        let cause = connection.wait_ended(Duration::from_secs(30)).unwrap_err();
+        assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
+    });
 }

@@ -163,3 +163,29 @@ pub fn a_daemon_takes_over(open: impl Fn() -> Stack) {
     report.read_to_string(&mut said).unwrap();
     assert_eq!(said, "served");
 }
+
+/// Children use a pool in which another thread was busy at the fork.
+pub fn a_busy_pool_holds_no_child_up(stack: &Stack) {
+    let pool = stack.domain(stack.addresses()[0]).unwrap().pool(4, 64).unwrap();
+    let is_over = AtomicBool::new(false);
+    let forks = || {
+        for _ in 0..100 {
+            let own = pool.take().unwrap();
+            in_child(|| {
+                drop(own);
+                assert!(pool.take().unwrap_err().to_string().contains("fork"));
+            });
+        }
+    };
+    let outcome = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                drop(pool.take());
+            }
+        });
+        let outcome = catch_unwind(AssertUnwindSafe(forks));
+        is_over.store(true, Relaxed);
+        outcome
+    });
+    outcome.unwrap();
+}

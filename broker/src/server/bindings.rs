@@ -39,15 +39,15 @@ impl Server {
             return Err(WireError::new(ErrorKind::PermissionDenied, cause));
         }
         let uid = client.identity.uid;
-        if self.room(slot, &BINDINGS, |it| it.binding_count).is_err() {
+        if BINDINGS.room(&self.clients, slot, |it| it.binding_count).is_err() {
             let siblings = self.clients.iter().filter(|(_, it)| it.identity.uid == uid);
             for holder in siblings.map(|(&slot, _)| slot).collect::<Vec<_>>() {
                 self.revoke_unused(holder, None);
             }
-            self.room(slot, &BINDINGS, |it| it.binding_count)?;
+            BINDINGS.room(&self.clients, slot, |it| it.binding_count)?;
         }
         let service = address.service_id(space);
-        self.room(slot, &SHARERS, |it| it.services.get(&service).map_or(0, Vec::len))?;
+        SHARERS.room(&self.clients, slot, |it| it.services.get(&service).map_or(0, Vec::len))?;
         let binding = self.host.bind(address, space, sharing).or_else(|cause| {
             if !matches!(cause, Error::AddressInUse(_) | Error::NoFreePort) {
                 return Err(cause);
@@ -80,7 +80,9 @@ impl Server {
             return Err("it asked for a lease that there cannot be".into());
         }
         let mut ports = Vec::new();
-        for _ in 0..BLOCK.min(self.room(slot, &BINDINGS, |it| it.binding_count).unwrap_or(0)) {
+        for _ in
+            0..BLOCK.min(BINDINGS.room(&self.clients, slot, |it| it.binding_count).unwrap_or(0))
+        {
             let Ok(binding) = self.host.bind(wildcard, space, sharing) else { break };
             self.hold(slot, Bound { binding, listens: false, since: self.now, is_confirmed: true });
             self.client(slot).leases.iter().for_each(|leases| leases.grant(&binding));
@@ -132,7 +134,11 @@ impl Server {
     pub(super) fn release(&mut self, slot: Slot, binding: &Binding) {
         if let Some((index, &Bound { listens, .. })) = self.find_binding(slot, binding) {
             if listens {
-                self.reopening.note_closed(slot, binding.service_id);
+                self.reopening.note_closed(
+                    slot,
+                    self.clients[&slot].identity.uid,
+                    binding.service_id,
+                );
             }
             self.change_service(slot, binding.service_id, |all| _ = all.remove(index));
             self.client(slot).binding_count -= 1;

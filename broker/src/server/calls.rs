@@ -29,10 +29,11 @@ impl Server {
         slot: Slot,
         message: FromClient<&[u8]>,
     ) -> Result<(), Violation> {
-        let unread = |client: &ClientState| self.unread_by(client);
+        let unread =
+            |client: &ClientState| client.conn().map_or(0, |key| self.conns[&key].backlog.len());
         // A client that keeps up is never the one to go.
         if unread(&self.clients[&slot]) > PACKETS_BEHIND
-            && self.room(slot, &UNREAD, unread).is_err()
+            && UNREAD.room(&self.clients, slot, unread).is_err()
         {
             return Err("it goes on asking, and reads no answer".into());
         }
@@ -134,7 +135,7 @@ impl Server {
     fn ask(&mut self, slot: Slot, id: IdKey, query: Query, timeout: Duration) {
         let key = IdKey::from(self.next_number());
         self.requesters.insert(key, (slot, id));
-        let room = self.room(slot, &QUERIES, |it| it.open_queries);
+        let room = QUERIES.room(&self.clients, slot, |it| it.open_queries);
         self.client(slot).open_queries += 1;
         let abandoned = self.abandoned_by.get(&self.clients[&slot].identity.uid).map_or(0, |&n| n);
         let allowed = match room {

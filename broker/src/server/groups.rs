@@ -31,7 +31,7 @@ impl Server {
         if !client.identity.ports.contains(&request.port) {
             return Err(not_its_port(request.local));
         }
-        self.room(slot, &GROUPS, |it| it.groups.len())?;
+        GROUPS.room(&self.clients, slot, |it| it.groups.len())?;
         let key = IdKey::from(self.next_number());
         // First, so that a broker that dies now leaves no membership at the SA.
         self.journal.set(Key::Group(slot, id, request.group), Some(&Value::Group(request, since)));

@@ -9,15 +9,14 @@ use ibcm_mad::cm::{self, CmMad, IpHeader, Message, RejectReason, SidrStatus};
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Guid, Qpn, ServiceId};
 
+use super::client_state::ClientState;
 use super::conn::Violation;
 use super::journal::{Key, Value};
+use super::quotas::UNREAD_MADS;
 use super::{Server, uptime};
 use crate::Slot;
 use crate::protocol::FromBroker;
 use crate::router::{Availability, Output};
-
-/// For one client, besides what its socket holds.
-const MAX_UNREAD_MADS: usize = 4096;
 
 /// How long an entry of a GID table is trusted, unless an address is removed.
 const GID_LIFETIME: Duration = Duration::from_secs(1);
@@ -45,20 +44,21 @@ impl Server {
         arrival: Result<Arrival, RejectReason>,
     ) {
         if let Some(mad @ CmMad { message: Message::Request(request), .. }) = mad
-            && self
-                .reopening
-                .may_reopen(request.service_id, |slot| self.clients.contains_key(&slot))
+            && let Some(uid) =
+                self.reopening.may_reopen(request.service_id, |it| self.clients.contains_key(&it))
             && !self.router.has_listener(request.service_id)
-            && !self.reopening.is_full()
+            && self.reopening.has_room(uid)
         {
-            return self.reopening.hold((via, bytes, mad.clone(), arrival));
+            return self.reopening.hold(uid, (via, bytes, mad.clone(), arrival));
         }
         let availability = |slot, port| {
             let client = self.clients.get(&slot).filter(|it| it.identity.ports.contains(&port));
-            match client.map(|client| client.conn().map(|key| self.conns[&key].backlog.len())) {
+            let unread = |it: &ClientState| it.conn().map(|key| self.conns[&key].backlog.len());
+            let room = || UNREAD_MADS.room(&self.clients, slot, |it| unread(it).unwrap_or(0));
+            match client.map(unread) {
                 None => Availability::Nobody,
                 Some(None) => Availability::NotNow("owner_absent"),
-                Some(Some(MAX_UNREAD_MADS..)) => Availability::NotNow("queue_full"),
+                Some(Some(1..)) if room().is_err() => Availability::NotNow("queue_full"),
                 Some(Some(_)) => Availability::Ready,
             }
         };

@@ -1,8 +1,8 @@
 //! How much one client may hold, and how much all clients of a user other than root.
 
+use foldhash::HashMap;
 use ibcm_host::ErrorKind;
 
-use super::Server;
 use super::client_state::ClientState;
 use crate::Slot;
 use crate::protocol::WireError;
@@ -25,31 +25,47 @@ pub(super) const GROUPS: Quota = Quota { what: "memberships", per_client: 4096, 
 /// A client that lets this much pile up asks faster than it reads.
 pub(super) const UNREAD: Quota =
     Quota { what: "unread answers", per_client: 1 << 18, per_user: 1 << 19 };
+/// A MAD beyond these is dropped, and its sender tries again.
+pub(super) const UNREAD_MADS: Quota =
+    Quota { what: "unread MADs", per_client: 4096, per_user: 16_384 };
 
-impl Server {
+impl Quota {
     /// How much more a client may hold, of what `count` counts. It fails if that is nothing.
-    pub(super) fn room(
+    pub fn room(
         &self,
+        clients: &HashMap<Slot, ClientState>,
         slot: Slot,
-        quota: &Quota,
         count: impl Fn(&ClientState) -> usize,
     ) -> Result<usize, WireError> {
         let left = |whom: &str, limit: usize, held: usize| {
-            let cause = || format!("ibcmd allows a {whom} {limit} {}; close some", quota.what);
+            let cause = || format!("ibcmd allows a {whom} {limit} {}; close some", self.what);
             let left = limit.checked_sub(held).filter(|&left| left > 0);
             left.ok_or_else(|| WireError::new(ErrorKind::OutOfResources, cause()))
         };
-        let client = &self.clients[&slot];
-        let own = left("process", quota.per_client, count(client))?;
+        let client = &clients[&slot];
+        let own = left("process", self.per_client, count(client))?;
         if client.identity.uid == 0 {
             return Ok(own);
         }
-        let siblings = self.clients.values().filter(|it| it.identity.uid == client.identity.uid);
-        Ok(own.min(left("user", quota.per_user, siblings.map(count).sum())?))
+        let siblings = clients.values().filter(|it| it.identity.uid == client.identity.uid);
+        Ok(own.min(left("user", self.per_user, siblings.map(count).sum())?))
     }
+}
 
-    /// How many packets wait for room in a client's socket.
-    pub(super) fn unread_by(&self, client: &ClientState) -> usize {
-        client.conn().map_or(0, |key| self.conns[&key].backlog.len())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_clients_of_a_user_share_a_quota_and_other_users_keep_theirs() {
+        let mut clients = HashMap::default();
+        let held = [(7, 16_384), (7, 4000), (7, 0), (8, 0), (0, 16_000), (0, 16_000)];
+        for (slot, (uid, binding_count)) in (1..).zip(held) {
+            let mut client = ClientState { binding_count, ..ClientState::default() };
+            client.identity.uid = uid;
+            clients.insert(Slot(slot), client);
+        }
+        let room = |slot| BINDINGS.room(&clients, Slot(slot), |it| it.binding_count).ok();
+        assert_eq!([1, 3, 4, 5].map(room), [None, Some(96), Some(16_384), Some(384)]);
     }
 }

@@ -15,6 +15,7 @@ use crate::Slot;
 
 /// Well within the time after which a peer sends its request again.
 const GRACE: Duration = Duration::from_secs(2);
+/// These two are for each user.
 const MAX_CLOSED: usize = 64;
 const MAX_HELD: usize = 256;
 
@@ -22,36 +23,38 @@ type Request = (Via, Vec<u8>, CmMad, Result<Arrival, RejectReason>);
 
 #[derive(Default)]
 pub(super) struct Reopening {
-    /// Oldest first: until when, whose listener, and of which service.
-    closed: VecDeque<(Instant, Slot, ServiceId)>,
-    held: Vec<Request>,
+    /// Oldest first: until when, whose listener, of which user, and of which service.
+    closed: VecDeque<(Instant, Slot, u32, ServiceId)>,
+    held: Vec<(u32, Request)>,
 }
 
 impl Reopening {
-    pub fn note_closed(&mut self, owner: Slot, service: ServiceId) {
-        if self.closed.len() == MAX_CLOSED {
-            self.closed.pop_front();
+    pub fn note_closed(&mut self, owner: Slot, uid: u32, service: ServiceId) {
+        let own = || (0..self.closed.len()).filter(|&at| self.closed[at].2 == uid);
+        if let Some(oldest) = own().next().filter(|_| own().count() == MAX_CLOSED) {
+            self.closed.remove(oldest);
         }
-        self.closed.push_back((Instant::now() + GRACE, owner, service));
+        self.closed.push_back((Instant::now() + GRACE, owner, uid, service));
     }
 
-    pub fn hold(&mut self, request: Request) {
-        self.held.push(request);
+    pub fn hold(&mut self, uid: u32, request: Request) {
+        self.held.push((uid, request));
     }
 
-    /// Whether a listener of this service has just closed, in a client that lives.
-    pub fn may_reopen(&self, service: ServiceId, lives: impl Fn(Slot) -> bool) -> bool {
-        self.closed.iter().any(|&(_, owner, closed)| closed == service && lives(owner))
+    /// The user whose listener of this service has just closed, in a client that lives.
+    pub fn may_reopen(&self, service: ServiceId, lives: impl Fn(Slot) -> bool) -> Option<u32> {
+        let found = self.closed.iter().find(|&&(_, owner, _, it)| it == service && lives(owner));
+        found.map(|&(_, _, uid, _)| uid)
     }
 
-    pub fn is_full(&self) -> bool {
-        self.held.len() >= MAX_HELD
+    pub fn has_room(&self, uid: u32) -> bool {
+        self.held.iter().filter(|&&(user, _)| user == uid).count() < MAX_HELD
     }
 
     /// Forgets the listeners that have had their time, and gives up all requests to be routed again.
     pub fn take_held(&mut self) -> Vec<Request> {
         self.closed.retain(|&(until, ..)| Instant::now() < until);
-        std::mem::take(&mut self.held)
+        self.held.drain(..).map(|(_, request)| request).collect()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {

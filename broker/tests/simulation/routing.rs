@@ -178,6 +178,18 @@ fn a_client_cannot_answer_a_request_that_it_was_not_given() {
 }
 
 #[test]
+fn a_client_cannot_answer_a_lookup_that_it_was_not_given() {
+    let mut router = Router::default();
+    let Message::SidrRequest(mut asked) = lookup() else { panic!() };
+    let refusal = sent(&hear(&mut router, lookup(), Availability::Nobody)).clone();
+    asked.service_id = binding().service_id;
+    router.listen(SLOTS[1], binding());
+    hear(&mut router, Message::SidrRequest(asked), Availability::Ready);
+    assert_eq!(say(&mut router, Slot(3), refusal.clone()), Ok(vec![Output::Dropped("unasked")]));
+    assert_eq!(sent(&say(&mut router, SLOTS[1], refusal.clone()).unwrap()), &refusal);
+}
+
+#[test]
 fn a_late_copy_of_a_request_that_nobody_wanted_reaches_no_new_listener() {
     let mut router = Router::default();
     let refusal = hear(&mut router, request(IDS[0]), Availability::Nobody);

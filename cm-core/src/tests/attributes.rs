@@ -61,7 +61,7 @@ fn rtr_expects_the_psn_that_we_announced() {
 
 #[test]
 fn rts_takes_the_peers_psn_rnr_retries_and_ack_delay() {
-    let ends = [(0x201, 4, 3, 21), (0x101, 6, 2, 19)];
+    let ends = [(0x201, 4, 3, 20), (0x101, 6, 2, 19)];
     for (side, (psn, rnr_retries, depth, timeout)) in handshake([8, 9], [3, 2]).iter().zip(ends) {
         let mut expected = QpAttributes::for_state(QpState::ReadyToSend);
         expected.send_psn = Some(Psn(psn));

@@ -274,7 +274,20 @@ impl<T> CompletionQueue<T> {
             self.failure = Some(cause);
             0
         });
+        if self.end > 1 && self.fetched[1..self.end].iter().any(|work| work.id == PROBE) {
+            self.end_probes();
+        }
         Some(self.end)
+    }
+
+    /// The owner may never poll as far as these, and no probe is sent until the last has ended.
+    #[cold]
+    fn end_probes(&mut self) {
+        for work in self.fetched[..self.end].iter_mut().filter(|work| work.id == PROBE) {
+            if let Some(&index) = self.by_number.get(&Qpn(std::mem::replace(&mut work.qpn, !0))) {
+                self.qps[index].watch.end_probe(work.status);
+            }
+        }
     }
 
     /// Takes one step with the oldest event, or gives `None` if it cannot now. Everything fetched

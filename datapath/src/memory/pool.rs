@@ -18,6 +18,8 @@ use crate::{Domain, Error, Result};
 const ALIGNMENT: usize = 64;
 /// Set in a buffer's count of written bytes while it is a receive, which may fill all of it.
 const RECEIVING: u64 = 1 << 32;
+/// That count for the program's own memory, until its first user has it.
+const FIRST_CONTENTS: u64 = u64::MAX;
 
 /// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
 /// without a lock.
@@ -52,7 +54,9 @@ impl Domain {
     #[inline(never)]
     pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
         Pool::check(memory.len() / size.max(1), size)?;
-        Pool::register(self, memory, size, size)
+        let pool = Pool::register(self, memory, size, size)?;
+        pool.0.written.iter().for_each(|written| written.store(FIRST_CONTENTS, Relaxed));
+        Ok(pool)
     }
 
     /// Registers one zeroed buffer, as a region of its own. A pool is far cheaper for many.
@@ -84,8 +88,11 @@ impl Pool {
         self.domain().device().require_own("take a buffer")?;
         let index = self.0.free.pop().ok_or_else(|| Error::PoolEmpty { count: self.count() })?;
         let buffer = Buffer { pool: self.0.clone(), index, length: self.0.size };
-        let written = buffer.written().load(Relaxed).min(self.0.size.into());
-        if written > 0 && self.0.clears.load(Relaxed) {
+        let written = buffer.written().load(Relaxed);
+        if written == FIRST_CONTENTS {
+            buffer.written().store(self.0.size.into(), Relaxed);
+        } else if written > 0 && self.0.clears.load(Relaxed) {
+            let written = written.min(self.0.size.into());
             // SAFETY: the bytes are within the buffer, which is ours alone.
             unsafe { buffer.start().write_bytes(0, written as usize) };
             buffer.written().store(0, Relaxed);

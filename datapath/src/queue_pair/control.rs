@@ -238,6 +238,11 @@ impl QpControl {
         attributes.migration = attributes.migration.map(|state| u32::from(state).into());
         attributes.mtu = attributes.mtu.map(|mtu| u8::from(mtu).into());
         let attributes = &attributes;
+        // The kernel keeps only the low byte of any other.
+        if let Some(to @ QpState::Unknown(_)) = attributes.state {
+            let reason = "there is no such state".into();
+            return Err(Error::Transition { from: self.state(), to, reason });
+        }
         if attributes.state == Some(QpState::Reset) {
             let reason = "a queue pair in use cannot be reset; make a new one".into();
             return Err(Error::Transition { from: self.state(), to: QpState::Reset, reason });

@@ -76,8 +76,6 @@ impl<T> Batch<'_, T> {
     }
 
     /// Closes a window. Its key is invalid when this completes.
-    /// Never do so if the peer has invalidated
-    /// the key or may yet: see [`revoke`](Self::revoke).
     ///
     /// Use it only on an open window that the peer will not close: the rxe of Linux 6.12 crashes
     /// the kernel if the window is closed already.

@@ -198,3 +198,19 @@ fn without_windows_a_loan_made_after_a_failure_comes_back() {
     lend(&mut fixture, 1);
     assert_eq!(outcomes(&mut fixture.completions), [(1, FLUSHED)]);
 }
+
+#[test]
+fn after_a_failure_a_loan_comes_back_only_once_the_device_has_stopped() {
+    for can_be_stopped in [true, false] {
+        let mut fixture = fixture(8);
+        lend(&mut fixture, 1);
+        fixture.mock.state().finish_sends();
+        send(&mut fixture.queue_pair, &fixture.pool, [2]);
+        fixture.mock.state().finish_send(status::FLUSHED);
+        fixture.mock.state().fail_modify = !can_be_stopped;
+        let is_back = outcomes(&mut fixture.completions).contains(&(1, FLUSHED));
+        let has_stopped =
+            fixture.queue_pair.control().query().unwrap().state == Some(QpState::Error);
+        assert_eq!([is_back, has_stopped], [can_be_stopped; 2]);
+    }
+}

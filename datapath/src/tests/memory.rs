@@ -113,3 +113,47 @@ fn alignment_is_kept_or_refused() {
     let exposed = domain.expose(20, Access::empty()).unwrap();
     assert_eq!([8, 4, 16].map(|offset| exposed.atomic(offset).is_ok()), [true, false, false]);
 }
+
+#[test]
+fn a_buffer_holds_nothing_of_an_earlier_user_whoever_wrote_it() {
+    let mut fixture = fixture(8);
+    let pool = fixture.domain.pool(1, 16).unwrap();
+    let assert_clear = || assert_eq!(*pool.take().unwrap(), [0; 16]);
+    let writes: [fn(&mut Buffer); 4] = [
+        |buffer| buffer.fill(7),
+        |buffer| buffer[9] = 7,
+        |buffer| buffer.fill_from(b"secret").unwrap(),
+        |buffer| (buffer[..12].fill(7), buffer.fill_from(b"less").unwrap()).1,
+    ];
+    for write in writes {
+        write(&mut pool.take().unwrap());
+        assert_clear();
+    }
+
+    fixture.queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
+    fixture.mock.state().deliver(b"from a peer", Default::default());
+    assert_eq!(outcomes(&mut fixture.completions), [(0, DONE)]);
+    assert_clear();
+
+    let mut batch = fixture.queue_pair.batch();
+    let lent = batch.lend(pool.take().unwrap(), Access::REMOTE_WRITE, 1).unwrap();
+    batch.revoke(lent).and_then(|()| Ok(batch.submit()?)).unwrap();
+    let written = std::ptr::with_exposed_provenance_mut::<u8>(lent.remote().address() as usize);
+    // SAFETY: the buffer is lent, so this stands for the peer.
+    unsafe { written.write_bytes(7, 16) };
+    fixture.mock.state().finish_sends();
+    assert_eq!(outcomes(&mut fixture.completions), [(1, DONE)]);
+    assert_clear();
+}
+
+#[test]
+fn own_memory_is_cleared_between_two_users_unless_that_is_turned_off() {
+    let own = || domain().1.pool_in(Memory::new(vec![9; 4]), 4).unwrap();
+    for (pool, second) in [(own(), [0, 0, 0, 0]), (own().without_clearing(), [1, 2, 9, 9])] {
+        let mut first = pool.take().unwrap();
+        assert_eq!(*first, [9; 4]);
+        first[..2].copy_from_slice(&[1, 2]);
+        drop(first);
+        assert_eq!(*pool.take().unwrap(), second);
+    }
+}

@@ -241,8 +241,12 @@ fn a_failed_transition_names_the_states_and_attributes() {
     let Fixture { mock, domain, mut completions, .. } = fixture(1);
     let control = QueuePair::new(&domain, &mut completions, &sizes(1)).unwrap().control();
     control.modify(&QpAttributes::for_state(QpState::ReadyToReceive)).unwrap();
-    let reset = control.modify(&QpAttributes::for_state(QpState::Reset));
-    assert!(matches!(reset, Err(Error::Transition { to: QpState::Reset, .. })));
+    for reset in [QpState::Reset, QpState::Unknown(0)] {
+        let refusal = control.modify(&QpAttributes::for_state(reset));
+        assert!(matches!(refusal, Err(Error::Transition { to: QpState::Reset, .. })));
+    }
+
+    control.modify(&QpAttributes::for_state(QpState::Unknown(256))).unwrap_err();
 
     mock.state().fail_modify = true;
     let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);

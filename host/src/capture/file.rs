@@ -81,7 +81,12 @@ fn start_pcap() -> io::Result<PcapWriter<Vec<u8>>> {
     PcapWriter::with_header(Vec::new(), header).map_err(io::Error::other)
 }
 
-fn require_replaceable(path: &Path) -> io::Result<()> {
+fn require_replaceable(path: &Path, owner: u32) -> io::Result<()> {
+    // Its owner could read it, and anybody can make one in a folder such as `/tmp`.
+    let folder = std::path::absolute(path)?.with_file_name("").metadata()?;
+    if owner != rustix::process::geteuid().as_raw() && folder.mode() & 0o002 != 0 {
+        return Err(io::Error::other(format!("that file belongs to user {owner}; name another")));
+    }
     let mut start = Vec::new();
     File::open(path)?.take(4).read_to_end(&mut start)?;
     let is_magic = |magic: &u32| start == magic.to_be_bytes() || start == magic.to_le_bytes();
@@ -114,7 +119,7 @@ impl Capture {
                     _ => errno.into(),
                 },
             )?;
-            require_replaceable(path)?;
+            require_replaceable(path, metadata.uid())?;
         }
         // A pipe's reader must not be able to hold up the stack.
         ioctl_fionbio(&file, true)?;

@@ -20,6 +20,7 @@ impl Connection<Messages> {
     }
 
     /// Waits for the next message. Gives `None` once the connection is closed and all are read.
+    /// If the connection has failed, it gives the cause instead.
     pub fn recv(&self) -> Result<Option<Vec<u8>>> {
         self.recv_timeout(Duration::MAX)
     }

@@ -11,7 +11,8 @@ use crate::deadline::Deadline;
 use crate::runtime::{ConnState, End};
 use crate::{Address, ConnParams, Domain, Error, Paths, Result};
 
-/// An open reliable connection. It puts nothing of its own on the wire, so it can speak any protocol.
+/// An open reliable connection. Apart from its keepalive, an empty RDMA write, it puts nothing of
+/// its own on the wire, so it can speak any protocol.
 ///
 /// `Q` says how data moves: by copy ([`Messages`]), in your own buffers ([`Queues`](crate::Queues)), or through
 /// queues that you hold yourself (`()`).

@@ -89,7 +89,8 @@ impl Queues {
         immediate: Option<u32>,
     ) -> Result<()> {
         state.require_open()?;
-        let to = Destination { handle: self.addresses.lock().get(address)?, qpn, qkey: self.qkey };
+        let handle = AddressCache::get_shared(&self.addresses, address)?;
+        let to = Destination { handle, qpn, qkey: self.qkey };
         let mut number = None;
         let outcome = self.wait(state, deadline, |inner| {
             if number.is_none() {

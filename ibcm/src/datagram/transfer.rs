@@ -7,8 +7,9 @@ use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 impl Datagram {
-    /// Sends one datagram, and waits until it has left. An address is [looked up](Self::look_up)
-    /// first, and a group that has not been joined is joined for sending.
+    /// Sends one datagram, and waits until it has left. An address, or a peer from
+    /// [`look_up`](Self::look_up), is looked up first if its answer is over 10 s old, and
+    /// a group that has not been joined is joined for sending.
     pub fn send_to(&self, bytes: &[u8], to: impl ToPeer) -> Result<()> {
         self.send(bytes, &to.to_peer(self)?, None)
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock, Weak};
 
 use ibcm_cm_core::id::IdKey;
-use ibcm_datapath::{Bell, Keepalive, Sign};
+use ibcm_datapath::{Bell, Keepalive, Sign, WcStatus};
 use ibcm_sys::Generation;
 
 use crate::{Error, ErrorKind, Result};
@@ -62,6 +62,8 @@ pub(crate) struct ConnState {
     pub bell: Option<Bell>,
     /// Only a `QueuePair` has one.
     pub keepalive: OnceLock<Keepalive>,
+    /// Its queue pair may fail before the connection is open.
+    pub(super) failure: OnceLock<WcStatus>,
     pub background: OnceLock<Weak<dyn Background>>,
     /// A pooled queue pair has its state before it has an ID.
     pub key: OnceLock<IdKey>,
@@ -71,13 +73,14 @@ pub(crate) struct ConnState {
 
 impl ConnState {
     pub fn new(bell: Option<Bell>) -> Self {
-        let (confirmed, end, closed, keepalive, background, key) = Default::default();
+        let (confirmed, end, closed, keepalive, failure, background, key) = Default::default();
         Self {
             confirmed,
             end,
             closed,
             bell,
             keepalive,
+            failure,
             background,
             key,
             born: Generation::current(),

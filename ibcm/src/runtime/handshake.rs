@@ -14,6 +14,7 @@ use ibcm_mad::{QpAttributes, QpState};
 use super::catch_up::FIRST_PERIOD;
 use super::conn_state::ConnState;
 use super::entry::{Entry, Phase};
+use super::monitor::NAK_DELAY;
 use super::state::Core;
 use super::step::Runtime;
 use super::teardown::flush;
@@ -177,6 +178,9 @@ impl Runtime {
             }
             if state.background.get().is_some() {
                 core.schedule_catch_up(now, key, FIRST_PERIOD);
+            }
+            if let Some(&status) = state.failure.get() {
+                core.fail(now, key, status.into(), NAK_DELAY);
             }
             // An event may have come already.
             core.ids.mark_changed(key);

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind};
 
 /// If the peer's request caused the failure, we wait this long before we disconnect. Our DREQ could
 /// otherwise overtake the device's NAK, and the peer would see a flush in place of its own error.
-const NAK_DELAY: Nanos = 250 * MILLISECOND;
+pub(super) const NAK_DELAY: Nanos = 250 * MILLISECOND;
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_nanos(365 * 86_400 * SECOND);
 /// A keepalive goes up to this share of its interval early, to share a wake-up with others.
@@ -29,6 +29,7 @@ impl Monitor for Runtime {
         match sign {
             Sign::Received => self.quick_step(|core, now| core.establish_by_data(now, key)),
             Sign::Failed(status) if !state.has_ended() => {
+                state.failure.get_or_init(|| status);
                 // The device may have said why the queue pair failed.
                 if status == Flushed {
                     self.read_async_events();
@@ -93,7 +94,7 @@ impl Core {
     }
 
     /// Ends a connection whose queue pair has failed, and tells the peer after `delay`.
-    fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
+    pub(super) fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
         let (reading, Ok(entry)) = (self.ids.clock().read(now), self.ids.data(key)) else { return };
         // Before that the handshake has the timer, and reports its own failure.
         if matches!(entry.phase, Phase::Open) {

@@ -87,6 +87,10 @@ impl Runtime {
 
     fn remove(&self, key: IdKey, may_linger: bool) {
         let mut core = self.lock();
+        // Whoever polls its queues meanwhile must not take the flush for a failure.
+        if core.entry(key).is_ok_and(|it| !it.is_flushed && matches!(it.phase, Phase::Open)) {
+            core.end(key, None);
+        }
         self.flush_first(&mut core, key);
         // What is left of the entry is dropped here, as destroying a queue pair is slow.
         let entry = self.step_with(core, true, |core, now| core.remove(now, key, may_linger));
@@ -97,6 +101,7 @@ impl Runtime {
 
     /// Tells every peer, and gives every waiter this error.
     pub fn shut_down(&self, cause: &Error) {
+        std::thread::sleep(self.quick_step(Core::wait_for_naks));
         let keys = self.quick_step(|core, _| {
             core.is_stopped = true;
             let keys: Vec<_> = core.ids.ids().collect();
@@ -152,6 +157,19 @@ impl Core {
             && matches!(self.ids.state(key), Some(IdState::Accepting | IdState::Connected))
     }
 
+    /// How long until no DREQ is held any more.
+    fn wait_for_naks(&mut self, now: Instant) -> Duration {
+        let mut until = 0;
+        for key in self.ids.ids().collect::<Vec<_>>() {
+            if self.holds_dreq(key)
+                && let Ok(&mut Entry { timer: Some(timer), .. }) = self.ids.data(key)
+            {
+                until = until.max(self.timers.time(timer));
+            }
+        }
+        Duration::from_nanos(until.saturating_sub(self.ids.clock().read(now)))
+    }
+
     pub(super) fn wake_lingering(&mut self) {
         for waker in &self.lingering {
             self.actions.push(Action::Wake(waker.clone()));
@@ -175,7 +193,7 @@ impl Core {
             self.by_qp.remove(&(qp.device().clone(), qp.number()));
             if holds_dreq {
                 *self.ids.data(key).ok()? =
-                    Entry { phase: Phase::Dropped, timer, ..Entry::default() };
+                    Entry { phase: Phase::Dropped, timer, awaits_nak: true, ..Entry::default() };
                 self.outputs.extend(self.ids.unbind(key).map(Output::Release));
                 return Some(entry);
             }

@@ -1,8 +1,9 @@
 //! The socket that UD datagrams leave by. Nobody resends those, so it says when it has no room.
 //!
-//! Its buffer also holds the packets that wait for absent hosts' link addresses, for seconds. A
-//! buffer that does not drain is taken to be full of those, and a new socket takes over.
+//! Its buffer also holds the packets that wait for absent hosts' link addresses, for seconds. When
+//! it stalls, a new socket takes over, unless the earlier ones are draining: then the link is slow.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -13,6 +14,11 @@ use crate::transport::Route;
 
 /// A link of 2 Mbit/s makes room for a packet in this time.
 const MAX_STALL: Duration = Duration::from_millis(5);
+/// How long an earlier socket counts as draining after a packet has left it.
+const DRAINING: Duration = Duration::from_millis(100);
+/// The kernel gives up on a link address sooner.
+const RETIRED_LIFETIME: Duration = Duration::from_secs(5);
+const MAX_RETIRED: usize = 8;
 /// After this, the kernel is short of something else than room in a queue.
 const MAX_REFUSAL: Duration = Duration::from_secs(2);
 /// A send also fails for an ICMP error about an earlier packet, once for each.
@@ -23,13 +29,23 @@ pub struct DatagramSocket {
     interface: u32,
     /// Since when it has taken nothing.
     full_since: Option<Instant>,
+    /// Earlier sockets, oldest first: since when, and how many bytes each held at the last look.
+    retired: VecDeque<(Socket, Instant, usize)>,
+    drained_at: Option<Instant>,
+    /// Whether the members on this host have had the packet that is being tried again.
+    has_looped: bool,
+}
+
+fn open(local: SocketAddr, interface: u32) -> io::Result<Socket> {
+    let socket = Socket::for_sending(local, interface)?;
+    socket.report_drops().map(|()| socket)
 }
 
 impl DatagramSocket {
     pub fn open(local: SocketAddr, interface: u32) -> io::Result<Self> {
-        let socket = Socket::for_sending(local, interface)?;
-        socket.report_drops()?;
-        Ok(Self { socket, interface, full_since: None })
+        let (full_since, retired, drained_at, has_looped) = Default::default();
+        let socket = open(local, interface)?;
+        Ok(Self { socket, interface, full_since, retired, drained_at, has_looped })
     }
 
     /// Returns false if it has no room yet.
@@ -40,28 +56,55 @@ impl DatagramSocket {
         packet: &mut [u8],
     ) -> io::Result<bool> {
         let mut tries = 0;
-        loop {
+        let outcome = loop {
             icrc::fill_in(self.socket.local, to, 0, packet);
             let Err(cause) = self.socket.send(to, route, packet, packet.len()) else {
-                self.full_since = None;
-                return Ok(true);
+                break Ok(true);
             };
             tries += 1;
             let stalled = now.saturating_duration_since(*self.full_since.get_or_insert(now));
             match cause.raw_os_error() {
-                Some(libc::EAGAIN) if stalled < MAX_STALL => return Ok(false),
-                Some(libc::EAGAIN) => match Self::open(self.socket.local, self.interface) {
-                    Ok(new) => *self = new,
-                    Err(_) => return Ok(false),
-                },
-                Some(libc::ENOBUFS) if stalled < MAX_REFUSAL => return Ok(false),
-                Some(libc::ENOBUFS) => return Err(cause),
-                _ if tries < TRIES => {}
-                _ => {
-                    self.full_since = None;
-                    return Err(cause);
+                Some(libc::EAGAIN) if stalled >= MAX_STALL && self.replace(now) => {}
+                Some(libc::EAGAIN) => return Ok(false),
+                Some(libc::ENOBUFS) if stalled < MAX_REFUSAL => {
+                    // The kernel makes this host's copy before the interface refuses the packet.
+                    if to.ip().is_multicast() && !std::mem::replace(&mut self.has_looped, true) {
+                        self.socket.loop_multicast(false)?;
+                    }
+                    return Ok(false);
                 }
+                Some(libc::ENOBUFS) => break Err(cause),
+                _ if tries < TRIES => {}
+                _ => break Err(cause),
+            }
+        };
+        self.full_since = None;
+        self.retired.retain(|&(_, since, _)| now < since + RETIRED_LIFETIME);
+        if std::mem::take(&mut self.has_looped) {
+            self.socket.loop_multicast(true)?;
+        }
+        outcome
+    }
+
+    /// Returns whether a new socket has taken over.
+    fn replace(&mut self, now: Instant) -> bool {
+        for (socket, since, held) in &mut self.retired {
+            let left = socket.unsent_bytes();
+            // A late drop is the kernel's giving up on a host.
+            if std::mem::replace(held, left) > left && now < *since + 10 * DRAINING {
+                (self.drained_at, *since) = (Some(now), now);
             }
         }
+        if self.drained_at.is_some_and(|at| now < at + DRAINING) {
+            return false;
+        }
+        let Ok(new) = open(self.socket.local, self.interface) else { return false };
+        if self.retired.len() == MAX_RETIRED {
+            self.retired.pop_front();
+        }
+        let held = self.socket.unsent_bytes();
+        self.retired.push_back((std::mem::replace(&mut self.socket, new), now, held));
+        (self.full_since, self.has_looped) = (None, false);
+        true
     }
 }

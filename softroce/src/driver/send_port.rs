@@ -190,9 +190,9 @@ impl Wire for SendPort {
         let _ = self.emit(route, packet, PacketKind::Data);
     }
 
-    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> bool {
+    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<bool> {
         if self.loses(route, PacketKind::Data) {
-            return true;
+            return Ok(true);
         }
         self.flush();
         let to = self.destination(route);
@@ -211,7 +211,7 @@ impl Wire for SendPort {
             Ok(is_sent) => self.counters.packets_sent += u64::from(is_sent),
             Err(_) => self.counters.dropped_send_failed += 1,
         }
-        sent.unwrap_or(true)
+        sent
     }
 
     fn send_filled(

@@ -185,6 +185,22 @@ impl Socket {
         }
     }
 
+    /// Whether members on this host get what it sends to a group.
+    pub fn loop_multicast(&self, loops: bool) -> io::Result<()> {
+        Ok(match self.local {
+            SocketAddr::V4(_) => sockopt::set_ip_multicast_loop(self, loops),
+            SocketAddr::V6(_) => sockopt::set_ipv6_multicast_loop(self, loops),
+        }?)
+    }
+
+    /// How much of its send buffer is in use (`SIOCOUTQ`).
+    pub fn unsent_bytes(&self) -> usize {
+        let mut bytes: c_int = 0;
+        // SAFETY: the kernel writes one int.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+        bytes as usize
+    }
+
     /// A kernel that cannot would ignore the request, and send one long datagram.
     pub fn can_segment(&self) -> bool {
         self.set(IPPROTO_UDP, UDP_SEGMENT, 0).is_ok()

@@ -72,9 +72,9 @@ pub trait Wire {
     fn send(&mut self, route: &Route, packet: &mut [u8]);
 
     /// Sends a datagram, which nobody would send again. Returns false if there is no room yet.
-    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> bool {
+    fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> std::io::Result<bool> {
         self.send(route, packet);
-        true
+        Ok(true)
     }
 
     /// Lays an RC packet out, in `scratch` if it has no better place, and sends it unless that

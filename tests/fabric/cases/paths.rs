@@ -80,6 +80,23 @@ in_fabric! {
         assert_eq!(sent.of(7, 0x15)[0].peer.vector.service_level, 6);
     }
 
+    fn an_alternate_that_leads_to_a_third_host_is_declined() {
+        let (near, listener) = (open(2), open(3).listen("[gid:::]:7").unwrap());
+        let route_to = |to: ibcm::Address| near.route(to, &options()).unwrap();
+        let third = route_to(IbAddress::new(gid(4), 7).into()).paths()[0].path;
+        let mut route = route_to(listener.addresses()[0]);
+        let found = route.paths()[0].path;
+        let mut astray = Paths::from(found);
+        // The GID is still the client's own, but the LID decides where packets go.
+        astray.reverse = Some(Path { destination_lid: third.destination_lid, ..found.reversed() });
+        route.set_paths(found, Some(astray)).unwrap();
+        let (client, server) = both(|| route.connect().unwrap(), || listener.accept().unwrap());
+        assert_eq!([client.alternate_path(), server.alternate_path()], [None; 2]);
+        server.wait_confirmed().unwrap();
+        assert_eq!(client.load_alternate(astray).unwrap_err().kind(), ibcm::ErrorKind::Rejected);
+        assert_eq!(server.alternate_path(), None);
+    }
+
     fn either_end_loads_an_alternate_later() {
         let (client, server) = connect(&open(2), &open(3).listen("[gid:::]:7").unwrap(), &options());
         for (service_level, proposer, other) in [(1, &client, &server), (2, &server, &client)] {

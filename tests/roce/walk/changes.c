@@ -125,3 +125,10 @@ SCENE(ON_REQUEST, one_device_of_two)
     part(pair_at(own, PORT));
     MUST(is_usable(SPARE));
 }
+
+SCENE(ON_REQUEST, address_of_another_namespace)
+{
+    Id *id = new_id(rdma_create_event_channel(), "id", RDMA_PS_TCP);
+    FAILS(EADDRNOTAVAIL, rdma_bind_addr(id, at(own, PORT)));
+    FAILS(EADDRNOTAVAIL, rdma_bind_addr(id, at(own6, PORT)));
+}

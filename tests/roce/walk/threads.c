@@ -79,6 +79,36 @@ SCENE(IBCM_ONLY, channel_destroyed_under_a_reader)
     FAILS(EBADF, fcntl(descriptor, F_GETFD));
 }
 
+static void *acknowledge_one(void *channel)
+{
+    MUST(rdma_ack_cm_event(take(channel)));
+    return NULL;
+}
+
+/* The reader moves the queue pair when the REP arrives. */
+SCENE(IBCM_ONLY, queue_pair_destroyed_under_a_reply)
+{
+    clients = rdma_create_event_channel(), servers = rdma_create_event_channel();
+    listening(RDMA_PS_TCP, own, PORT);
+    for (int round = 0; round < 200; round++) {
+        pthread_t reader;
+        struct rdma_cm_event *event;
+        Id *client = new_id(clients, "client", RDMA_PS_TCP), *server;
+        MUST(rdma_resolve_addr(client, NULL, at(own, PORT), TIMEOUT)), acknowledge_one(clients);
+        MUST(rdma_resolve_route(client, TIMEOUT)), acknowledge_one(clients);
+        MUST(rdma_create_qp(client, NULL, sizes(IBV_QPT_RC)) || rdma_connect(client, NULL));
+        server = (event = take(servers))->id;
+        MUST(rdma_ack_cm_event(event) || rdma_create_qp(server, NULL, sizes(IBV_QPT_RC)) || rdma_accept(server, NULL));
+        MUST(pthread_create(&reader, NULL, acknowledge_one, clients));
+        if (round % 40)
+            usleep(round % 40 * (round % 40) * 3);
+        rdma_destroy_qp(client);
+        MUST(pthread_join(reader, NULL));
+        rdma_destroy_qp(server);
+        MUST(rdma_destroy_id(server) || rdma_destroy_id(client));
+    }
+}
+
 static sem_t may_acknowledge;
 
 static void *hold_an_event(void *channel)

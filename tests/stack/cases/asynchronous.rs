@@ -38,7 +38,7 @@ async fn between(from: &Stack, to: &Stack, options: &Options) -> (Connection, Co
     (ends.0.unwrap(), ends.1.unwrap())
 }
 
-async fn pair(options: &Options) -> (Connection, Connection) {
+pub async fn pair(options: &Options) -> (Connection, Connection) {
     between(&soft(), &soft(), options).await
 }
 

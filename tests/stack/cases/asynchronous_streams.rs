@@ -13,7 +13,7 @@ use crate::cases::asynchronous::{listen, run};
 /// Several windows of credit.
 const LENGTH: usize = 3 << 20;
 
-async fn pair() -> (Stream, Stream) {
+pub async fn pair() -> (Stream, Stream) {
     let (stack, options) = (soft(), options());
     let (listener, address) = listen(&soft(), &options).await;
     let ends = join!(Stream::connect(&stack, address, &options), listener.accept_stream());

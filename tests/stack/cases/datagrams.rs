@@ -197,3 +197,17 @@ fn leaving_discards_the_event_of_the_join() {
     id.leave(group).unwrap();
     assert!(channel.next_event_timeout(Duration::ZERO).unwrap().is_none());
 }
+
+#[test]
+fn a_peer_from_a_lookup_follows_its_service_to_a_new_queue_pair() {
+    let (near, stack) = (bound(&options()), soft());
+    let first = Datagram::bind_with(&stack, "0.0.0.0:7000", &options()).unwrap();
+    let peer = near.look_up(first.reachable_address()).unwrap();
+    drop(first);
+    let second = Datagram::bind_with(&stack, "0.0.0.0:7000", &options()).unwrap();
+    assert_ne!(second.qpn(), peer.qpn());
+    eventually(|| {
+        near.send_to(b"anyone?", &peer).unwrap();
+        second.recv_from_timeout(&mut [0; 8], Duration::from_millis(100)).is_ok()
+    });
+}

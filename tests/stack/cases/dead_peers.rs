@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use ibcm::datapath::{Kind, WcStatus};
+use ibcm::datapath::{CompletionQueue, Kind, QueuePair, WcStatus};
 use ibcm::mad::port::{Envelope, MadPort};
-use ibcm::testing::Network;
+use ibcm::testing::{Network, Node};
 use ibcm::{Access, Connection, ErrorKind, Options, QueueSizes, Queues, Remote, Stack};
 use ibcm_tests::{TIMEOUT, both, builder, connect, eventually, listen, options, pair, soft};
 
@@ -52,7 +52,7 @@ fn queued(client: &Stack, server: &Stack, options: &Options) -> [Connection<Queu
 fn an_idle_connection_of_any_kind_reports_a_dead_peer_only_with_keepalive() {
     let network = Network::new(1);
     let [near, far] = ibcm_tests::nodes(&network);
-    let quiet = options().ack_timeout(Duration::from_millis(100));
+    let quiet = options().ack_timeout(Duration::from_millis(100)).no_keepalive();
     let probing = quiet.clone().keepalive(OFTEN);
     let (unaware, _kept) = network.connect(&near, &far, &quiet).unwrap();
     let (client, _kept) = network.connect(&near, &far, &probing).unwrap();
@@ -67,6 +67,66 @@ fn an_idle_connection_of_any_kind_reports_a_dead_peer_only_with_keepalive() {
     assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded));
     assert_eq!(client.recv().unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
     assert!(unaware.is_open());
+}
+
+#[test]
+fn a_default_connection_notices_a_dead_peer() {
+    let network = Network::new(1);
+    let [near, far] = ibcm_tests::nodes(&network);
+    let (client, _kept) = network.connect(&near, &far, &options()).unwrap();
+    far.kill();
+    let cause = client.recv_timeout(TIMEOUT).unwrap_err();
+    assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
+}
+
+/// The server's end of a connection whose client has died.
+fn adopted(options: Options) -> (Connection<()>, QueuePair<()>, CompletionQueue<()>) {
+    let [client, server]: [Node; 2] = ibcm_tests::nodes(&Network::new(1));
+    let options = options.ack_timeout(Duration::from_millis(100));
+    let (listener, stack) = (listen(&server.stack(), &options), client.stack());
+    let accept = || {
+        let request = listener.next_request().unwrap();
+        let domain = request.domain().clone();
+        let mut completions = CompletionQueue::new(domain.device(), 256).unwrap();
+        let queue_pair = QueuePair::new(&domain, &mut completions, &QueueSizes::default()).unwrap();
+        (request.adopt(queue_pair.control()).unwrap().accept().unwrap(), queue_pair, completions)
+    };
+    let (ours, _kept) = both(accept, || stack.connect_with(listener.addresses()[0], &options));
+    ours.0.wait_confirmed().unwrap();
+    client.kill();
+    ours
+}
+
+#[test]
+fn an_adopted_queue_pair_is_probed_and_its_owner_sees_nothing_of_that() {
+    let (connection, _queue_pair, mut completions) = adopted(options().keepalive(OFTEN));
+    let cause = connection.wait_ended(TIMEOUT).unwrap_err();
+    assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
+    assert!(completions.poll().next().is_none());
+}
+
+#[test]
+fn the_failed_request_of_an_adopted_queue_pair_ends_its_connection() {
+    let (connection, mut queue_pair, mut completions) = adopted(options().no_keepalive());
+    queue_pair.batch().send((), ()).unwrap();
+    completions.wait(TIMEOUT).unwrap();
+    assert_eq!(completions.poll().next().unwrap().status, Err(WcStatus::RetriesExceeded));
+    let cause = connection.wait_ended(TIMEOUT).unwrap_err();
+    assert_eq!(cause.failure(), Some(WcStatus::RetriesExceeded), "{cause}");
+}
+
+#[test]
+fn a_probe_that_the_owner_has_fetched_but_not_reached_stops_no_later_one() {
+    let network = Network::new(1);
+    let [near, far] = ibcm_tests::nodes(&network);
+    let options = options().ack_timeout(Duration::from_millis(100)).keepalive(40 * OFTEN);
+    let [mut ours, mut theirs] = queued(&near.stack(), &far.stack(), &options);
+    ours.post_recv((), 1).unwrap();
+    theirs.batch().send((), 2).unwrap();
+    std::thread::sleep(60 * OFTEN);
+    assert_eq!(ours.next_completion(TIMEOUT).unwrap().tag, 1);
+    far.kill();
+    assert_eq!(ours.wait_ended(TIMEOUT).unwrap_err().failure(), Some(WcStatus::RetriesExceeded));
 }
 
 #[test]
@@ -127,6 +187,18 @@ fn a_waiting_receiver_learns_the_cause_and_not_the_flush() {
         || server.recv().unwrap_err(),
     );
     assert!(cause.to_string().contains("memory that it has no right to"), "{cause}");
+}
+
+#[test]
+fn a_dreq_does_not_overtake_the_nak_that_tells_the_cause() {
+    let network = Network::new(0);
+    let [client, server] = ibcm_tests::nodes(&network);
+    for _ in 0..100 {
+        let (near, far) = network.connect(&client, &server, &options()).unwrap();
+        let (sent, received) = both(|| near.send(&[0; 5000]), move || far.recv());
+        assert_eq!(sent.unwrap_err().failure(), Some(WcStatus::RemoteInvalidRequest));
+        assert_eq!(received.unwrap_err().kind(), ErrorKind::Transfer);
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -28,6 +29,7 @@ fn two_stacks_replace_one_file_and_write_each_mad_once() {
     fs::write(&file, [&0xa1b2_c3d4_u32.to_le_bytes()[..], &[7; 10_000]].concat()).unwrap();
     let demo = ibcmctl("--json demo --capture").arg(&file).output().unwrap();
     let demo = Outcome::from(demo).json();
+    assert_eq!(fs::metadata(&file).unwrap().mode() & 0o777, 0o600);
     let messages = names(&file);
     // An overloaded machine may resend.
     assert!(messages.len() < 2 * DEMO.len(), "{messages:?}");
@@ -67,6 +69,20 @@ fn a_file_that_cannot_be_ours_is_an_error() {
     let listen = format!("ping --listen 0.0.0.0:7 --capture {file}");
     let _server = Running::listening(&mut ibcmctl(&listen));
     run(&format!("demo --capture {file}")).fails_with("another process is writing it");
+}
+
+#[test]
+fn only_a_capture_is_replaced_and_only_once_the_stack_is_open() {
+    let folder = tempfile::tempdir().unwrap();
+    let [notes, capture] = ["notes", "old"].map(|it| folder.path().join(it).display().to_string());
+    fs::write(&notes, "precious").unwrap();
+    run(&format!("demo --capture {notes}")).fails_with("that file is no capture");
+    assert_eq!(fs::read(notes).unwrap(), b"precious");
+
+    run(&format!("demo --capture {capture}")).success();
+    let before = fs::read(&capture).unwrap();
+    run(&format!("--device absent0 ping 127.0.0.1:7 --capture {capture}")).fails_with("absent0");
+    assert!(fs::read(capture).unwrap() == before);
 }
 
 #[test]

@@ -52,3 +52,22 @@ fn each_line_is_a_datagram_and_is_printed_safely() {
     run("mcast recv 192.0.2.1").fails_with("multicast");
     run(&format!("mcast recv {group} --port-space ipoib")).fails_with("only on InfiniBand");
 }
+
+#[test]
+#[ignore = "needs user namespaces and iproute2"]
+fn a_slow_link_holds_the_sender_up_and_loses_nothing() {
+    const LINES: usize = 3000;
+    let script = format!(
+        "ip link set lo up
+        tc qdisc add dev lo root tbf rate 20mbit burst 16k limit 100m
+        yes {} | head -n {LINES} | \"$0\" --device soft mcast send 239.1.2.3
+        until tc -s qdisc show dev lo | grep -q 'backlog 0b'; do sleep 0.1; done
+        tc -s qdisc show dev lo",
+        "x".repeat(1000)
+    );
+    let mut command = std::process::Command::new("unshare");
+    command.args(["-Urn", "sh", "-ec", &script, env!("CARGO_BIN_EXE_ibcmctl")]);
+    let report = Outcome::from(command.output().unwrap()).success();
+    let packets = report.split_once(" pkt").unwrap().0.rsplit(' ').next().unwrap();
+    assert!(packets.parse::<usize>().unwrap() >= LINES, "{report}");
+}

@@ -40,10 +40,22 @@ fn files_cross_in_both_directions_and_both_ends_succeed() {
 
 #[test]
 fn a_signal_fails_both_ends_as_the_stream_is_incomplete() {
-    let (server, client) = talking();
-    client.signal(Signal::TERM);
-    client.finish().fails_with("interrupted");
-    server.finish().fails_with("closed before the stream's end");
+    for signal in [Signal::TERM, Signal::HUP] {
+        let (server, client) = talking();
+        client.signal(signal);
+        client.finish().fails_with("interrupted");
+        server.finish().fails_with("closed before the stream's end");
+    }
+}
+
+#[test]
+fn a_hangup_that_was_ignored_at_the_start_stays_ignored() {
+    let mut nohup = std::process::Command::new("sh");
+    let script = "trap '' HUP; exec \"$0\" --device soft ping --listen 0.0.0.0:0";
+    nohup.args(["-c", script, env!("CARGO_BIN_EXE_ibcmctl")]).stderr(Stdio::piped());
+    let (server, address) = Running::listening(nohup.stdout(Stdio::null()));
+    server.signal(Signal::HUP);
+    crate::running::run(&format!("ping {address} -c 3")).success();
 }
 
 #[test]

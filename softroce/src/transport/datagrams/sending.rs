@@ -13,6 +13,7 @@ use super::headers::{self, LinkHeader};
 use super::{Address, Unsent};
 use crate::icrc;
 use crate::packet::{BTH_SIZE, Extra, Header, Opcode, Operation};
+use crate::transport::endpoint::Endpoint;
 use crate::transport::queue_pair::segments;
 use crate::transport::send_work::copy_inline;
 use crate::transport::work_queue::total_length;
@@ -125,22 +126,20 @@ impl Transport {
         let completion = WorkCompletion { id, opcode, length, ..Default::default() };
         let (route, is_signalled, is_next) =
             (address.route, has(send_flag::SIGNALLED), pair.unsent.is_empty());
-        if is_next && self.port.is_cut_off() {
+        let sent = if !is_next {
+            Ok(false)
+        } else if self.port.is_cut_off() {
             self.counters.dropped_send_failed += 1;
-        } else if !is_next || !wire.send_datagram(&route, packet) {
-            pair.unsent.push_back(Unsent {
-                route,
-                packet: packet.to_vec(),
-                completion,
-                is_signalled,
-            });
+            Ok(true)
+        } else {
+            wire.send_datagram(&route, packet)
+        };
+        if !finish(&pair.endpoint, &sent, completion, is_signalled) {
+            let packet = packet.to_vec();
+            pair.unsent.push_back(Unsent { route, packet, completion, is_signalled });
             if is_next && !self.datagrams.blocked.contains(&qpn) {
                 self.datagrams.blocked.push_back(qpn);
             }
-            return Ok(());
-        }
-        if is_signalled {
-            pair.endpoint.complete(completion);
         }
         Ok(())
     }
@@ -152,11 +151,9 @@ impl Transport {
             if let Some(pair) = datagrams.pairs.get_mut(&qpn)
                 && let Some(next) = pair.unsent.front_mut()
             {
-                if !wire.send_datagram(&next.route, &mut next.packet) {
+                let sent = wire.send_datagram(&next.route, &mut next.packet);
+                if !finish(&pair.endpoint, &sent, next.completion, next.is_signalled) {
                     return datagrams.retry_at = Some(now + RETRY_PAUSE);
-                }
-                if next.is_signalled {
-                    pair.endpoint.complete(next.completion);
                 }
                 pair.unsent.pop_front();
                 datagrams.blocked.rotate_left(1);
@@ -165,6 +162,17 @@ impl Transport {
             }
         }
     }
+}
+
+/// Completes a send, unless it must wait for room. A refusal leaves the queue pair in RTS.
+fn finish(of: &Endpoint, sent: &io::Result<bool>, work: WorkCompletion, signals: bool) -> bool {
+    match sent {
+        Ok(false) => return false,
+        Ok(true) if signals => of.complete(work),
+        Ok(true) => {}
+        Err(_) => of.complete_in_error(work.id, status::LOCAL_OPERATION),
+    }
+    true
 }
 
 /// Made for each datagram, since the port's LID and GID can change under an address handle.
