@@ -50,7 +50,9 @@ fn a_queue_pair_is_its_makers_in_reset_on_a_port_and_after_its_thread() {
 
     let orphan = on_an_ended_thread(|| queue_pair(&domain));
     assert_eq!(owner(orphan.0.number()), Some(NOBODY));
-    let nameless = on_an_ended_thread(|| queue_pair(&device.create_domain().unwrap()));
+    let [apart, nameless] = [device, Device::open_verbs(RXE.name).unwrap()]
+        .map(|device| on_an_ended_thread(|| queue_pair(&device.create_domain().unwrap())));
+    assert_eq!([(); 2].map(|()| owner(apart.0.number())), [Some(NOBODY); 2]);
     let error = owners.owner(RXE.name, nameless.0.number()).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::NotFound, "{error}");
 }

@@ -54,6 +54,8 @@ fn connections_share_a_receive_queue() {
             }
             side.meet();
             drop((senders, shared));
+            // The stack may still be closing one of them.
+            assert!(completions.wait(TIMEOUT).unwrap());
             let left: Vec<_> = completions.poll().map(|done| done.status).collect();
             assert_eq!(left, [Err(WcStatus::Flushed); DEPTH as usize]);
             assert_eq!(pool.available(), pool.count());

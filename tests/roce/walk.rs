@@ -67,7 +67,7 @@ fn a_walk_through_the_rules_prints_what_it_does_on_linux() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn what_linux_crashes_on_or_does_not_promise_is_harmless() {
-    assert_eq!(BARE.run(walk_on_ours("ibcm")).matches("== ").count(), 12);
+    assert_eq!(BARE.run(walk_on_ours("ibcm")).matches("== ").count(), 13);
 }
 
 #[test]

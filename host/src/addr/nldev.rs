@@ -30,7 +30,9 @@ pub(crate) enum Attribute {
     Qpn = 21,
     Thread = 28,
     KernelName = 29,
+    Domains = 46,
     Domain = 60,
+    Context = 64,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -123,7 +125,7 @@ impl Nldev {
         &mut self,
         command: Command,
         keys: &[(Attribute, u32)],
-        pick: impl Fn(Attributes<'_>) -> Option<T>,
+        pick: impl FnMut(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Option<T>> {
         self.query(command, NLM_F_DUMP, keys, pick)
     }
@@ -133,7 +135,7 @@ impl Nldev {
         command: Command,
         flags: u16,
         keys: &[(Attribute, u32)],
-        pick: impl Fn(Attributes<'_>) -> Option<T>,
+        mut pick: impl FnMut(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Option<T>> {
         self.sequence = self.sequence.wrapping_add(1);
         let header = Header {

@@ -27,7 +27,11 @@ struct Lookup {
     nldev: Nldev,
     devices: HashMap<String, Device>,
     threads: Threads,
+    /// By device and context: the domain that last had a living thread.
+    named_domains: HashMap<(u32, u32), u32>,
 }
+
+const MAX_NAMED_DOMAINS: usize = 1024;
 
 /// The open /proc folders of the threads that were asked about last, newest first.
 ///
@@ -66,13 +70,16 @@ struct Creator {
     /// Absent once it has ended, or if it is outside our PID namespace.
     thread: Option<u32>,
     domain: Option<u32>,
+    /// Only for a domain.
+    context: Option<u32>,
 }
 
 impl Creator {
     fn of(resource: Attributes<'_>) -> Self {
-        let [kernel_name, thread, domain] =
-            resource.several([Attribute::KernelName, Attribute::Thread, Attribute::Domain]);
-        Self { is_kernel: kernel_name.is_some(), thread: number(thread), domain: number(domain) }
+        use Attribute::{Context, Domain, KernelName, Thread};
+        let [kernel_name, numbers @ ..] = resource.several([KernelName, Thread, Domain, Context]);
+        let [thread, domain, context] = numbers.map(number);
+        Self { is_kernel: kernel_name.is_some(), thread, domain, context }
     }
 }
 
@@ -80,7 +87,8 @@ impl QueuePairOwners {
     /// Opens an RDMA netlink socket, which takes no privilege. A kernel with no RDMA has no devices.
     pub fn open() -> io::Result<Self> {
         let lookup = |nldev| {
-            Mutex::new(Lookup { nldev, devices: HashMap::default(), threads: Threads::default() })
+            let (devices, threads, named_domains) = Default::default();
+            Mutex::new(Lookup { nldev, devices, threads, named_domains })
         };
         Ok(Self(Nldev::open()?.map(lookup)))
     }
@@ -92,7 +100,7 @@ impl QueuePairOwners {
     /// # Errors
     ///
     /// [`NotFound`](io::ErrorKind::NotFound) means that a process has it, but not one that we can
-    /// name: the threads that made it and its protection domain have ended, or are hidden from us.
+    /// name: the threads that made it and each domain of its context have ended, or are hidden.
     pub fn owner(&self, device: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
         self.0.as_ref().map_or(Ok(None), |lookup| lookup.lock().owner(device, qpn))
     }
@@ -133,17 +141,42 @@ impl Lookup {
         if let Some(uid) = creator.thread.and_then(|thread| self.threads.user(thread)) {
             return Ok(Some(Owner::User(uid)));
         }
-        // The kernel names a thread, which a queue pair can outlive.
-        let mut of_domain = || {
-            let keys =
-                [(Attribute::DeviceIndex, device.index), (Attribute::Domain, creator.domain?)];
-            self.threads.user(self.nldev.get(Command::Domain, &keys, Creator::of).ok()?.thread?)
-        };
+        let user = creator.domain.and_then(|domain| self.user_of_context(device, domain));
         let unnamed = || {
             let text = format!("queue pair {qpn} was made by a thread that has ended or is hidden");
             io::Error::new(io::ErrorKind::NotFound, text)
         };
-        Ok(Some(Owner::User(of_domain().ok_or_else(unnamed)?)))
+        Ok(Some(Owner::User(user.ok_or_else(unnamed)?)))
+    }
+
+    /// The kernel names a thread, which a queue pair and its domain can outlive. Whoever has made
+    /// any domain of that context can use all that is in it.
+    fn user_of_context(&mut self, device: Device, domain: u32) -> Option<u32> {
+        let Self { nldev, threads, named_domains, .. } = self;
+        let index = (Attribute::DeviceIndex, device.index);
+        let mut read = |number| {
+            nldev.get(Command::Domain, &[index, (Attribute::Domain, number)], Creator::of).ok()
+        };
+        let own = read(domain)?;
+        let mut user =
+            |it: &Creator| threads.user(it.thread.filter(|_| it.context == own.context)?);
+        if let Some(uid) = user(&own) {
+            return Some(uid);
+        }
+        let context = (device.index, own.context?);
+        if let Some(uid) = named_domains.get(&context).and_then(|&known| user(&read(known)?)) {
+            return Some(uid);
+        }
+        let found = nldev.find(Command::Domain, &[index], |answer| {
+            let mut all = answer.entries(Attribute::Domains).map(Creator::of);
+            all.find_map(|other| other.domain.zip(user(&other)))
+        });
+        let (named, uid) = found.ok()??;
+        if named_domains.len() == MAX_NAMED_DOMAINS {
+            named_domains.clear();
+        }
+        named_domains.insert(context, named);
+        Some(uid)
     }
 
     fn creator(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Creator>> {

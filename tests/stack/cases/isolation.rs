@@ -28,8 +28,9 @@ fn a_key_works_only_on_its_own_connection_unless_the_domain_is_shared() {
 fn prepare_shares_a_domain_only_once_the_program_has_taken_the_shared_one() {
     let (client, listener) = (soft(), listen(&soft(), &options()));
     let route = || client.route(listener.addresses()[0], &options()).unwrap();
-    let domain_of =
-        |route: ibcm::Route| route.prepare::<()>(&QueueSizes::default()).unwrap().domain().clone();
+    let domain_of = |route: ibcm::Route| {
+        route.prepare::<()>(&QueueSizes::default()).unwrap().queue_pair().domain().clone()
+    };
     assert!(domain_of(route()) != domain_of(route()));
     let shared = client.domain(client.addresses()[0]).unwrap();
     assert!(domain_of(route()) == shared);
@@ -56,7 +57,7 @@ fn a_pooled_domain_serves_no_new_peer_while_the_program_holds_memory_of_it() {
 /// Proposes a path whose way back leads to a third host.
 fn propose_third_host(client: &Connection, third: &Stack) -> ibcm::Result<()> {
     let mut back = client.path().reversed();
-    back.destination = third.addresses()[0].ip().unwrap().into();
+    back.destination = third.addresses()[0].into();
     let mut paths = Paths::from(client.path());
     paths.reverse = Some(back);
     client.load_alternate(paths)
@@ -64,7 +65,8 @@ fn propose_third_host(client: &Connection, third: &Stack) -> ibcm::Result<()> {
 
 #[test]
 fn a_lap_to_a_third_host_is_refused_unless_the_application_approves() {
-    let (client, third) = (soft(), soft());
+    // A broker would not let its client send it.
+    let (client, third) = (Stack::on("soft").unwrap(), soft());
     let (near, far) = connect(&client, &listen(&soft(), &options()), &options());
     far.wait_confirmed().unwrap();
     assert_eq!(propose_third_host(&near, &third).unwrap_err().kind(), ErrorKind::Rejected);
