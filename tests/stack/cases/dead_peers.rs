@@ -190,15 +190,24 @@ fn a_waiting_receiver_learns_the_cause_and_not_the_flush() {
 }
 
 #[test]
-fn a_dreq_does_not_overtake_the_nak_that_tells_the_cause() {
-    let network = Network::new(0);
-    let [client, server] = ibcm_tests::nodes(&network);
-    for _ in 0..100 {
-        let (near, far) = network.connect(&client, &server, &options()).unwrap();
-        let (sent, received) = both(|| near.send(&[0; 5000]), move || far.recv());
-        assert_eq!(sent.unwrap_err().failure(), Some(WcStatus::RemoteInvalidRequest));
-        assert_eq!(received.unwrap_err().kind(), ErrorKind::Transfer);
-    }
+fn a_dreq_waits_for_the_nak_that_tells_the_cause_even_if_the_stack_goes_too() {
+    let listener = listen(&soft(), &options());
+    let route = soft().route(listener.addresses()[0], &options()).unwrap();
+    let pending = route.prepare::<()>(&QueueSizes::default()).unwrap();
+    let (mut near, far) = both(|| pending.connect().unwrap(), || listener.accept().unwrap());
+    drop(listener);
+    let (too_long, start) = (near.domain().buffer(5000).unwrap(), std::time::Instant::now());
+    let until_dreq = || {
+        near.batch().send(too_long, ()).unwrap();
+        assert!(near.wait_closed(TIMEOUT));
+        start.elapsed()
+    };
+    let (waited, received) = both(until_dreq, move || far.recv());
+    // A slow machine only makes it longer.
+    assert!(waited >= Duration::from_millis(200), "{waited:?}");
+    assert_eq!(received.unwrap_err().kind(), ErrorKind::Transfer);
+    let status = near.next_completion(TIMEOUT).unwrap().status;
+    assert_eq!(status, Err(WcStatus::RemoteInvalidRequest));
 }
 
 #[test]
