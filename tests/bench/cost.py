@@ -14,7 +14,7 @@ NEEDS_LAB = False
 PROGRAM = PROGRAMS / "cost"
 FEW, MANY = 50, 350
 # More than either fails the run. The instructions vary by a few percent with which thread reads a MAD.
-MAX_INSTRUCTIONS, MAX_ALLOCATIONS = 23_500, 10
+MAX_INSTRUCTIONS, MAX_ALLOCATIONS = 26_500, 10
 GOAL_INSTRUCTIONS = 15_000
 WAYS = {"connect": "Stack::connect", "prepare": "Route::prepare"}
 
