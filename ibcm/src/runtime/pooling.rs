@@ -128,6 +128,10 @@ impl Core {
 
     /// Takes an event of a dropped connection, whose ID lives on only for its lease or its DREQ.
     pub(super) fn follow_dropped(&mut self, now: Instant, key: IdKey, event: &RawEvent) {
+        // A late RTU must not send the DREQ early.
+        if self.holds_dreq(key) {
+            return;
+        }
         let lease = self.ids.data(key).ok().and_then(|entry| entry.lease.as_ref());
         if lease.is_none_or(|lease| lease.is_past_time_wait) {
             if let Some(unused) = self.remove(now, key, false).and_then(|entry| entry.lease) {

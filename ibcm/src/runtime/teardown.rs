@@ -152,7 +152,7 @@ impl Core {
     }
 
     /// Whether a timer is to send a connection's DREQ, once the peer has had our NAK.
-    fn holds_dreq(&mut self, key: IdKey) -> bool {
+    pub(super) fn holds_dreq(&mut self, key: IdKey) -> bool {
         self.entry(key).is_ok_and(|entry| entry.awaits_nak)
             && matches!(self.ids.state(key), Some(IdState::Accepting | IdState::Connected))
     }
