@@ -97,6 +97,13 @@ impl Error {
         }
     }
 
+    /// Explains a failed call that not every device has.
+    pub(crate) fn optional(feature: &'static str, action: &'static str, cause: io::Error) -> Self {
+        let is_missing = cause.kind() == io::ErrorKind::Unsupported
+            || Errno::from_io_error(&cause) == Some(Errno::PROTONOSUPPORT);
+        if is_missing { Self::Unsupported(feature) } else { Self::system(action, cause) }
+    }
+
     /// Explains a failure to register `size` bytes.
     pub(crate) fn registration(size: usize, cause: io::Error) -> Self {
         Self::registration_under(getrlimit(Resource::Memlock).current, size, cause)

@@ -1,13 +1,13 @@
 //! The back end of a device in a child of `fork`, whose queues are still its parent's.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use ibcm_mad::{Access, QpAttributes, Qpn};
 
 use crate::backend::{
     Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest, Registration,
-    SendRequest, Sharing, WorkCompletion,
+    RequestList, SendRequest, Sharing, WorkCompletion,
 };
 
 pub(crate) struct Inherited;
@@ -44,11 +44,11 @@ unsafe impl Backend for Inherited {
         Err(error())
     }
 
-    unsafe fn post_send(&self, _: Handle, _: &[SendRequest]) -> Result<(), PartialPost> {
+    unsafe fn post_send(&self, _: Handle, _: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
         Err(PartialPost { accepted: 0, cause: error() })
     }
 
-    unsafe fn post_receive(&self, _: Handle, _: &[ReceiveRequest]) -> Result<(), PartialPost> {
+    unsafe fn post_receive(&self, _: Handle, _: RequestList<'_, ReceiveRequest>) -> Result<(), PartialPost> {
         Err(PartialPost { accepted: 0, cause: error() })
     }
 
@@ -56,6 +56,8 @@ unsafe impl Backend for Inherited {
         register(Handle, *mut [u8], Access, Sharing) -> Registration;
         take_notification(Handle) -> Option<Handle>;
         create_completion_queue(u32, Handle) -> Handle;
+        register_dmabuf(Handle, BorrowedFd<'_>, usize, usize, Access) -> Registration;
+        resize_completion_queue(Handle, u32) -> ();
         arm(Handle) -> ();
         poll(Handle, &mut [WorkCompletion]) -> usize;
         create_queue_pair(&QpInitAttributes) -> (Handle, Qpn);

@@ -8,6 +8,7 @@ mod address;
 pub mod backend;
 mod completion;
 mod device;
+mod engine;
 mod error;
 mod inherited;
 mod lending;
@@ -28,7 +29,7 @@ struct Misuse;
 pub use address::{AddressCache, AddressHandle, Destination};
 pub use backend::{AsyncEvent, Limits};
 pub use completion::{
-    Bell, Completion, CompletionQueue, Completions, HEADER_ROOM, Kind, Sender, SenderRoute, Sign,
+    Bell, Completion, CompletionQueue, Completions, ConnectionEnd, HEADER_ROOM, Kind, Sender, SenderRoute, Sign,
     Wake, WcStatus,
 };
 pub use device::Device;
@@ -36,11 +37,11 @@ pub use error::{Error, Result};
 pub use ibcm_mad::Access;
 pub use lending::{Loan, Window};
 pub use memory::{
-    Buffer, Buffers, Exposed, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
+    Buffer, Buffers, DmabufBuffer, DmabufPool, Exposed, Frozen, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
 };
 pub use pd::Domain;
 pub use queue_pair::{
     Attachment, Batch, DatagramQueuePair, Deposit, Draft, FixedQueuePair, InUse, Keepalive,
-    Operation, PooledQp, Poster, QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused,
+    Operation, PooledQp, Poster, QpControl, QpTemplate, UnlinkedQp, QueuePair, QueueSizes, ReceiveBatch, Refused,
     SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
 };

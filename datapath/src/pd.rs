@@ -47,6 +47,11 @@ impl Domain {
         Self(Arc::new(unsafe { Owned::borrowed(device, handle, Some(owner)) }))
     }
 
+    /// A number that no other domain has while this one lives.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     pub(crate) fn has_clones(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

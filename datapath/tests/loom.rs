@@ -9,6 +9,8 @@ mod atomic_slab;
 mod combining_lock;
 #[path = "../src/lock_free/ring.rs"]
 mod ring;
+#[path = "../src/lock_free/share.rs"]
+mod share;
 
 mod sync {
     pub use loom::cell::UnsafeCell;
@@ -26,21 +28,32 @@ fn model(scenario: fn()) {
     builder.check(scenario);
 }
 
+fn ring<V>() -> (ring::Producer<(), V>, Arc<ring::Ring<(), V>>) {
+    let producer = ring::Producer::new(2, 0, (), |_| ());
+    let consumer = producer.ring();
+    (producer, consumer)
+}
+
+fn try_push<V>(producer: &mut ring::Producer<(), V>, value: V) -> bool {
+    producer.refresh();
+    // SAFETY: the node is vacant.
+    producer.vacant().map(|vacant| unsafe { producer.push(vacant, value) }).is_some()
+}
+
 #[test]
-fn a_ring_passes_values_in_order_as_it_reuses_slots_and_wraps() {
+fn a_ring_passes_values_in_order_as_it_reuses_nodes_and_wraps() {
     model(|| {
-        let (mut producer, mut consumer) = ring::ring(2);
+        let (mut producer, consumer) = ring();
         let producing = thread::spawn(move || {
             let mut pushed = 0;
-            while pushed < 4 && producer.has_room() {
-                producer.push(pushed);
+            while pushed < 4 && try_push(&mut producer, pushed) {
                 producer.publish();
                 pushed += 1;
             }
             pushed
         });
-        // SAFETY: there is one, and nothing is retracted.
-        let mut pop = || (!consumer.is_empty()).then(|| unsafe { consumer.pop() }.unwrap());
+        // SAFETY: nothing is retracted.
+        let pop = || consumer.oldest().map(|oldest| unsafe { consumer.pop(oldest) });
         let mut popped: Vec<_> = (0..3).filter_map(|_| pop()).collect();
         let pushed = producing.join().unwrap();
         popped.extend(std::iter::from_fn(pop));
@@ -51,21 +64,86 @@ fn a_ring_passes_values_in_order_as_it_reuses_slots_and_wraps() {
 #[test]
 fn a_ring_takes_back_its_newest_value_while_an_older_one_is_popped() {
     model(|| {
-        let (mut producer, mut consumer) = ring::ring(2);
-        let first = consumer.next_sequence();
+        let (mut producer, consumer) = ring();
         let producing = thread::spawn(move || {
-            ["posted", "refused"].into_iter().for_each(|value| producer.push(value));
+            assert!(["posted", "refused"].into_iter().all(|value| try_push(&mut producer, value)));
             producer.publish();
             // SAFETY: the consumer pops only the first.
-            assert_eq!(unsafe { producer.retract() }, Some("refused"));
+            assert_eq!(unsafe { producer.retract() }, "refused");
         });
-        while !consumer.holds(first) {
+        while !consumer.holds(1) {
             thread::yield_now();
         }
-        // SAFETY: there is one, and it is not retracted.
-        assert_eq!(unsafe { consumer.pop() }, Some("posted"));
+        // SAFETY: it is not retracted.
+        assert_eq!(unsafe { consumer.pop(consumer.oldest().unwrap()) }, "posted");
         producing.join().unwrap();
-        assert!(consumer.is_empty());
+        assert!(consumer.oldest().is_none());
+    });
+}
+
+/// A buffer of three bytes. At its return it is cleared as far as it was written, as a pool does.
+struct Bytes {
+    cells: [sync::UnsafeCell<u8>; 3],
+    written: u32,
+    returns: Arc<AtomicUsize>,
+}
+
+// SAFETY: loom checks that each cell has one user at a time.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    fn shared(first: u8) -> (share::Share<Self>, Arc<AtomicUsize>) {
+        let (cells, returns) = ([first, 0, 0].map(sync::UnsafeCell::new), Arc::default());
+        let written = u32::from(first != 0);
+        (share::Share::new(Self { cells, written, returns: Arc::clone(&returns) }), returns)
+    }
+}
+
+impl share::Written for Bytes {
+    fn note_written(&mut self, count: u32) {
+        self.written = self.written.max(count);
+    }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        for (cell, index) in self.cells.iter().zip(0..) {
+            // SAFETY: loom checks that every other access came before.
+            let old = cell.with_mut(|byte| unsafe { byte.replace(0) });
+            assert!(old == 0 || index < self.written, "byte {index} would reach the next user");
+        }
+        self.returns.fetch_add(1, Relaxed);
+    }
+}
+
+#[test]
+fn the_last_part_of_a_split_buffer_returns_it_once_with_all_that_the_parts_wrote() {
+    model(|| {
+        let (whole, returns) = Bytes::shared(0);
+        let writers = [0, 2].map(|index: u32| {
+            let part = whole.clone();
+            thread::spawn(move || {
+                // SAFETY: the byte is this part's alone.
+                part.whole().cells[index as usize].with_mut(|byte| unsafe { *byte = 7 });
+                part.release(index + 1);
+            })
+        });
+        whole.release(0);
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
+        assert_eq!(returns.load(Relaxed), 1);
+    });
+}
+
+#[test]
+fn a_frozen_buffer_is_not_cleared_while_a_clone_is_read() {
+    model(|| {
+        let (frozen, returns) = Bytes::shared(7);
+        let readers = [frozen.clone(), frozen].map(|clone| {
+            // SAFETY: nobody writes while there is a share.
+            thread::spawn(move || clone.whole().cells[0].with(|byte| unsafe { *byte }))
+        });
+        assert_eq!(readers.map(|reader| reader.join().unwrap()), [7, 7]);
+        assert_eq!(returns.load(Relaxed), 1);
     });
 }
 

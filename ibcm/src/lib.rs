@@ -56,7 +56,7 @@ pub use datagram::{Datagram, Peer, ToPeer};
 pub use error::{Error, ErrorKind, Result};
 pub use ibcm_cm_core::id::{Address, ConnParams, IbAddress, Rejection, Service};
 pub use ibcm_datapath::{
-    Access, Buffer, Completion, Domain, Exposed, Loan, Memory, Pool, QueueSizes, Remote,
+    Access, Buffer, Completion, Domain, Exposed, Frozen, Loan, Memory, Pool, QueueSizes, Remote,
 };
 pub use ibcm_host::addr::PortAddress;
 pub use ibcm_host::{Devices, Error as PortError, Paths, PortReport};

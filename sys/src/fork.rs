@@ -37,6 +37,12 @@ impl Generation {
         self.0 < FORKS.load(Relaxed)
     }
 
+    /// Whether it is that of this process. [`ANY`](Self::ANY) never is.
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Relaxed)
+    }
+
     /// Whether it is that of a child.
     pub fn is_forked(self) -> bool {
         self.0 > 0

@@ -5,14 +5,17 @@
 //! untranslated. Ownership is the safe API's business; here objects are bare [`Handle`]s.
 
 mod handle;
+mod list;
 pub mod shared_memory;
 mod work;
 
+use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 pub use handle::Handle;
+pub use list::{Linked, RequestList};
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -138,6 +141,22 @@ pub struct PartialPost {
     pub cause: io::Error,
 }
 
+/// A provider's `post_send`, `post_recv` or `post_srq_recv`.
+pub type Post<R> = unsafe extern "C" fn(*mut c_void, *const R, *mut *const R) -> c_int;
+/// A provider's `poll_cq`.
+pub type PollCq = unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int;
+
+/// A provider's own functions, which take a [`Handle`] as a pointer.
+#[derive(Clone, Copy)]
+pub struct DirectVerbs {
+    /// It does what [`Backend::post_send`] does, for a list that binds no window.
+    pub post_send: Post<SendRequest>,
+    /// It does what [`Backend::post_receive`] does.
+    pub post_receive: Post<ReceiveRequest>,
+    /// It does what [`Backend::poll`] does.
+    pub poll: PollCq,
+}
+
 /// An asynchronous event (`ibv_async_event`): what a device says of a queue pair apart from
 /// completions.
 #[doc(alias = "ibv_async_event")]
@@ -189,6 +208,18 @@ pub unsafe trait Backend: Send + Sync + 'static {
         sharing: Sharing,
     ) -> io::Result<Registration>;
 
+    /// Registers a range of a dma-buf. Requests name it by its offsets there.
+    unsafe fn register_dmabuf(
+        &self,
+        _domain: Handle,
+        _dmabuf: BorrowedFd<'_>,
+        _offset: usize,
+        _length: usize,
+        _access: Access,
+    ) -> io::Result<Registration> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes a completion channel. Its descriptor is readable while a notification waits,
     /// and is open until the channel is destroyed.
     fn create_channel(&self) -> io::Result<(Handle, RawFd)>;
@@ -211,6 +242,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Makes a completion queue of at least `entries`.
     unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle>;
 
+    /// Has a completion queue hold at least `entries`, and keep what it holds.
+    unsafe fn resize_completion_queue(&self, _queue: Handle, _entries: u32) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Asks for one notification, at the next completion that is added.
     unsafe fn arm(&self, completions: Handle) -> io::Result<()>;
 
@@ -226,20 +262,19 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Reads every attribute.
     unsafe fn query(&self, queue_pair: Handle) -> io::Result<QpAttributes>;
 
-    /// Posts to the send queue with one doorbell. `requests` is not empty, and each one's `next`
-    /// points to the following one, or is null in the last. The requests, their segment lists and
-    /// inline data are read during the call only.
+    /// Posts to the send queue with one doorbell. The requests, their segment lists and inline data
+    /// are read during the call only.
     unsafe fn post_send(
         &self,
         queue_pair: Handle,
-        requests: &[SendRequest],
+        requests: RequestList<'_, SendRequest>,
     ) -> Result<(), PartialPost>;
 
     /// Posts to the receive queue, on the terms of [`post_send`](Self::post_send).
     unsafe fn post_receive(
         &self,
         queue_pair: Handle,
-        requests: &[ReceiveRequest],
+        requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost>;
 
     /// Makes a memory window of type 2, which is not bound, and gives its key.
@@ -263,9 +298,14 @@ pub unsafe trait Backend: Send + Sync + 'static {
     unsafe fn post_shared_receive(
         &self,
         _queue: Handle,
-        _requests: &[ReceiveRequest],
+        _requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         Err(PartialPost { accepted: 0, cause: io::ErrorKind::Unsupported.into() })
+    }
+
+    /// The functions that post and poll, if nothing of ours has to come between.
+    fn direct_verbs(&self) -> Option<DirectVerbs> {
+        None
     }
 
     /// Whether a window's key stops at the window's range, and not only at that of its region.

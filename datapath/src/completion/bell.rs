@@ -12,6 +12,7 @@ use ibcm_sys::Wakeup;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use super::CqMonitor;
 use crate::backend::{Handle, Object, WorkCompletion};
 use crate::owned::Owned;
 use crate::{Device, Error, Result};
@@ -32,6 +33,7 @@ struct Shared {
     /// Whether it was rung before the eventfd was made.
     wakeup_pending: AtomicBool,
     waker: OnceLock<Waker>,
+    monitor: CqMonitor,
 }
 
 /// Why [`Bell::wait`] returned.
@@ -60,16 +62,16 @@ impl Bell {
             Owned::new(device, Object::CompletionQueue, queue.map_err(failed)?, channel)
         };
         let (wakeup, wakeup_pending, waker) = Default::default();
-        Ok(Self(Arc::new(Shared { queue, channel_fd, wakeup, wakeup_pending, waker })))
+        let monitor = CqMonitor::new();
+        Ok(Self(Arc::new(Shared { queue, channel_fd, wakeup, wakeup_pending, waker, monitor })))
     }
 
     /// Makes it as new, unless it has a clone. Nothing completes on its queue any more.
     pub(crate) fn reset(&mut self) -> Option<()> {
         let shared = Arc::get_mut(&mut self.0)?;
         (shared.wakeup, shared.wakeup_pending, shared.waker) = Default::default();
-        let mut discarded = [WorkCompletion::default(); 16];
-        // SAFETY: we keep the queue alive.
-        while unsafe { self.device().backend().poll(self.queue(), &mut discarded) }.ok()? > 0 {}
+        shared.monitor = CqMonitor::new();
+        while self.poll(&mut [WorkCompletion::default(); 16]).ok()? > 0 {}
         while self.take_notification().ok()? {}
         Some(())
     }
@@ -124,6 +126,17 @@ impl Bell {
                 return Ok(Wake::TimedOut);
             }
         }
+    }
+
+    /// Polls the device's queue, through the back end.
+    pub(crate) fn poll(&self, into: &mut [WorkCompletion]) -> std::io::Result<usize> {
+        // SAFETY: we keep the queue alive.
+        unsafe { self.device().backend().poll(self.queue(), into) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn monitor(&self) -> &CqMonitor {
+        &self.0.monitor
     }
 
     pub(crate) fn arm(&self) -> Result<()> {

@@ -1,18 +1,33 @@
 //! Events that a completion queue gets from its queues, and not from the device.
 
+use std::io;
 use std::sync::{Arc, Weak};
 
 use crossbeam_queue::SegQueue;
+use ibcm_mad::Qpn;
 
 use super::Bell;
 use crate::lending::LoanId;
+
+/// The end of the connection of one of a completion queue's queue pairs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ConnectionEnd {
+    /// The queue pair's number. No other has it for as long as that one lives.
+    pub qpn: Qpn,
+    /// The failure that ended it, or `None` if either end closed it. `ibcm::Error::from` gives its
+    /// details.
+    pub cause: Option<io::Error>,
+}
 
 /// The completion queue acts on it once it has polled every completion that came before.
 /// A number is the index of the queue pair or shared receive queue there.
 pub(crate) enum QueueEvent {
     /// A queue pair was dropped with requests outstanding. Destroying it may erase their
     /// completions, so this keeps it alive until they are polled.
-    Abandoned(#[expect(dead_code, reason = "held only to be dropped")] Arc<dyn Send + Sync>),
+    Abandoned(Arc<dyn Send + Sync>),
+    /// The queue pair's connection has ended, by this failure if any.
+    Ended(usize, Option<io::Error>),
     /// The queue pair is in ERR, so no peer reaches its loans.
     Flushed(usize),
     /// A loan that has a region of its own is to end.
@@ -36,6 +51,7 @@ impl EventSender {
         let is_own = !self.bell.device().generation().is_inherited();
         if let Some(events) = self.events.upgrade().filter(|_| is_own) {
             events.push(event);
+            self.bell.monitor().announce();
             self.bell.ring();
         }
     }

@@ -8,12 +8,12 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 use std::time::{Duration, Instant};
 
 use ibcm_mad::Qpn;
 
-use super::Bell;
+use super::{Bell, QpWatch};
 use crate::backend::{WorkCompletion, status};
 use crate::lock_free::CombiningLock;
 
@@ -23,8 +23,16 @@ pub(crate) const PROBE: u64 = u64::MAX;
 /// time, an owner that has not seen the mark is seen to be polling.
 const SETTLING: Duration = Duration::from_millis(5);
 
+/// The mark that the queue is shared.
+const SHARED: u32 = 1;
+/// An event has come, or a queue pair's next success is awaited.
+const NEWS: u32 = 2;
+/// For each probe that is on its way.
+const ONE_PROBE: u32 = 4;
+
 pub(crate) struct CqMonitor {
-    is_shared: AtomicBool,
+    /// `SHARED`, `NEWS` and a count of `ONE_PROBE`, so that the owner checks all with one load.
+    attention: AtomicU32,
     owner_is_polling: AtomicBool,
     collected: CombiningLock<Collected>,
 }
@@ -38,29 +46,69 @@ struct Collected {
     outcomes: HashMap<Qpn, u32>,
 }
 
-fn poll(bell: &Bell, into: &mut [WorkCompletion]) -> io::Result<usize> {
-    // SAFETY: the bell keeps the queue alive.
-    unsafe { bell.device().backend().poll(bell.queue(), into) }
-}
-
 impl CqMonitor {
     pub fn new() -> Self {
-        let (is_shared, owner_is_polling) = Default::default();
-        Self { is_shared, owner_is_polling, collected: CombiningLock::new(Collected::default()) }
+        let (attention, owner_is_polling) = Default::default();
+        Self { attention, owner_is_polling, collected: CombiningLock::new(Collected::default()) }
+    }
+
+    /// Has the owner's next poll look for more than the device's completions.
+    pub fn announce(&self) {
+        self.attention.fetch_or(NEWS, SeqCst);
+    }
+
+    /// Whether anything has been announced since the last call.
+    #[inline]
+    pub fn take_news(&self) -> bool {
+        self.attention.load(Acquire) & NEWS != 0 && self.attention.fetch_and(!NEWS, SeqCst) != 0
+    }
+
+    /// Whether a probe may be among the queue's completions.
+    #[inline(always)]
+    pub fn has_probes(&self) -> bool {
+        self.attention.load(Acquire) >= ONE_PROBE
+    }
+
+    /// Takes a queue pair's one slot for a probe, unless it is in use or the queue pair has failed.
+    pub fn begin_probe(&self, watch: &QpWatch) -> bool {
+        self.attention.fetch_add(ONE_PROBE, SeqCst);
+        let has_begun = watch.begin_probe();
+        if !has_begun {
+            self.attention.fetch_sub(ONE_PROBE, SeqCst);
+        }
+        has_begun
+    }
+
+    /// Frees that slot, if it is in use.
+    pub fn end_probe(&self, watch: &QpWatch, status: u32) {
+        if watch.end_probe(status) {
+            self.attention.fetch_sub(ONE_PROBE, SeqCst);
+        }
+    }
+
+    /// Lets the owner poll the device by `poll`, unless anything else needs its attention.
+    #[inline(always)]
+    pub fn if_quiet<R>(&self, poll: impl FnOnce() -> Option<R>) -> Option<R> {
+        self.as_owner(|attention| if attention == 0 { poll() } else { None })
     }
 
     /// Polls for the queue's owner. It gives `None` while the other thread is collecting, which
     /// then rings the bell.
-    #[inline(always)]
+    #[inline]
     pub fn fetch(&self, bell: &Bell, into: &mut [WorkCompletion]) -> Option<io::Result<usize>> {
+        self.as_owner(|attention| match attention & SHARED {
+            0 => Some(bell.poll(into)),
+            _ => self.fetch_shared(bell, into),
+        })
+    }
+
+    #[inline(always)]
+    fn as_owner<R>(&self, poll: impl FnOnce(u32) -> R) -> R {
         self.owner_is_polling.store(true, Relaxed);
         compiler_fence(SeqCst);
-        let fetched = match self.is_shared.load(Acquire) {
-            false => Some(poll(bell, into)),
-            true => self.fetch_shared(bell, into),
-        };
+        let outcome = poll(self.attention.load(Acquire));
         self.owner_is_polling.store(false, Release);
-        fetched
+        outcome
     }
 
     #[cold]
@@ -74,9 +122,9 @@ impl CqMonitor {
             let count = into.iter_mut().zip(waiting).map(|(to, work)| *to = work).count();
             if count == 0 {
                 *shared_since = None;
-                self.is_shared.store(false, Release);
+                self.attention.fetch_and(!SHARED, Release);
             }
-            fetched = Some(if count == 0 { poll(bell, into) } else { Ok(count) });
+            fetched = Some(if count == 0 { bell.poll(into) } else { Ok(count) });
         });
         fetched
     }
@@ -100,13 +148,13 @@ impl CqMonitor {
     }
 
     fn poll_all(&self, bell: &Bell, collected: &mut Collected) -> io::Result<()> {
-        self.is_shared.store(true, SeqCst);
+        self.attention.fetch_or(SHARED, SeqCst);
         let since = collected.shared_since.get_or_insert_with(Instant::now);
         if since.elapsed() < SETTLING || self.owner_is_polling.load(SeqCst) {
             return Ok(());
         }
         let mut fetched = [WorkCompletion::default(); 16];
-        while let count @ 1.. = poll(bell, &mut fetched)? {
+        while let count @ 1.. = bell.poll(&mut fetched)? {
             for work in &fetched[..count] {
                 if work.id != PROBE {
                     collected.kept.push_back(*work);

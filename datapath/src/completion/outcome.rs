@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use ibcm_mad::Qpn;
 
 use super::WcStatus;
+use crate::backend::{WorkCompletion, completion_flag, wc_opcode};
 use crate::{Buffer, Buffers, Sender};
 
 /// Completions that we make ourselves, with no work completion from the device.
@@ -38,7 +39,7 @@ pub struct Completion<T> {
 }
 
 impl<T> Completion<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         tag: T,
         kind: Kind,
@@ -60,6 +61,19 @@ impl<T> Completion<T> {
         }
     }
 
+    /// The success of a receive, whose buffers are cut to what came.
+    #[inline(always)]
+    pub(super) fn of_receive(tag: T, qpn: Qpn, buffers: Buffers, work: &WorkCompletion) -> Self {
+        let is_write = work.opcode == wc_opcode::RECEIVE_OF_WRITE;
+        let kind = if is_write { Kind::ReceiveOfWrite } else { Kind::Receive };
+        let value_if = |flag| (work.flags & flag != 0).then_some(work.immediate_or_key);
+        Self {
+            immediate: value_if(completion_flag::IMMEDIATE).map(u32::from_be),
+            invalidated: value_if(completion_flag::INVALIDATED),
+            ..Self::new(tag, kind, qpn, buffers, Ok(work.length))
+        }
+    }
+
     /// Who sent the datagram that a receive brought. Its buffers and its length still include
     /// the [`HEADER_ROOM`](crate::HEADER_ROOM).
     pub fn sender(&self) -> Option<Sender> {
@@ -74,6 +88,7 @@ impl<T> Completion<T> {
     }
 
     /// Takes out the last buffer, which for most requests is the only one.
+    #[inline(always)]
     pub fn take_buffer(&mut self) -> Option<Buffer> {
         self.buffers.pop()
     }

@@ -1,23 +1,22 @@
-//! The completion queue: takes the device's completions, and hands back what they end.
+//! The completion queue: its entries, and the queues that it serves.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use crossbeam_queue::SegQueue;
 use ibcm_mad::Qpn;
+use ibcm_sys::Private;
 use slab::Slab;
 
+use super::polling::Fetched;
 use super::{
-    Bell, Completion, CqMonitor, EventSender, PROBE, QueueEvent, QueueId, Slot, Synthetic,
-    TrackedQp, TrackedSrq, WcStatus,
+    Bell, Completions, ConnectionEnd, EventSender, QueueEvent, QueueId, Synthetic, TrackedQp,
+    TrackedSrq, WcStatus,
 };
-use crate::backend::{WorkCompletion, completion_flag, status};
+use crate::backend::status;
 use crate::{Device, Error, Result};
-
-/// How many completions one call to the device fetches.
-const FETCH: usize = 16;
 
 /// A completion queue (`ibv_cq`), where the requests of one or many queue pairs end.
 /// `T` is the tag that they are posted with.
@@ -25,37 +24,33 @@ const FETCH: usize = 16;
 /// Dropping it frees no posted buffer before that buffer's queue pair is destroyed.
 #[doc(alias("ibv_cq", "cq"))]
 pub struct CompletionQueue<T> {
-    bell: Bell,
+    pub(super) fetched: Fetched<T>,
+    pub(super) bell: Bell,
     entries: u32,
     free_entries: u32,
     /// The device's queue has this many more, one for the probe of each queue pair.
     probe_entries: u32,
-    qps: Slab<TrackedQp<T>>,
-    srqs: Slab<TrackedSrq<T>>,
+    pub(super) qps: Slab<TrackedQp<T>>,
+    pub(super) srqs: Slab<TrackedSrq<T>>,
     /// Each queue pair's index. A shared receive's completion names it by number only.
-    by_number: HashMap<Qpn, usize>,
-    synthetic: Synthetic<T>,
+    pub(super) by_number: HashMap<Qpn, usize>,
+    pub(super) synthetic: Synthetic<T>,
     generation: u32,
-    fetched: Box<[WorkCompletion; FETCH]>,
-    /// `fetched[cursor..end]` is still to be handed out.
-    cursor: usize,
-    end: usize,
-    events: Arc<SegQueue<QueueEvent>>,
+    pub(super) events: Arc<SegQueue<QueueEvent>>,
     /// The event that is being processed, and how many completions from before it may still be
     /// unfetched.
-    event: Option<(QueueEvent, u32)>,
-    failure: Option<io::Error>,
-    monitor: Arc<CqMonitor>,
+    pub(super) event: Option<(QueueEvent, u32)>,
+    /// The causes of the ends that nobody has taken, by queue pair.
+    pub(super) ends: BTreeMap<usize, Option<io::Error>>,
+    pub(super) failure: Option<io::Error>,
+    /// Watches both of the bell's descriptors.
+    pub(super) epoll: OnceLock<Private<OwnedFd>>,
+    drops_on_worker: bool,
 }
 
-/// Where the next completion comes from.
-enum Source {
-    /// `fetched[cursor]`, which the queue pair with this index awaits.
-    Fetched(usize),
-    /// `fetched[cursor]`, for the shared receive queue with this index.
-    Shared(usize),
-    /// `synthetic`.
-    Synthetic,
+/// The entries for probes that a device can add to a queue of this size.
+fn for_probes(device: &Device, entries: u32) -> u32 {
+    entries.min(device.limits().completions.saturating_sub(entries))
 }
 
 impl<T> CompletionQueue<T> {
@@ -72,13 +67,14 @@ impl<T> CompletionQueue<T> {
     /// [`Bell`] is first waited on or asked for both.
     #[inline(never)]
     pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
-        let for_probes = entries.min(device.limits().completions.saturating_sub(entries));
+        let for_probes = for_probes(device, entries);
         Ok(Self::from_parts(Bell::new(device, entries + for_probes)?, entries, for_probes))
     }
 
     /// `bell` was made for both kinds of entries, and no other queue has it.
     pub(crate) fn from_parts(bell: Bell, entries: u32, probe_entries: u32) -> Self {
         Self {
+            fetched: Fetched::new(&bell),
             bell,
             entries,
             free_entries: entries,
@@ -88,13 +84,12 @@ impl<T> CompletionQueue<T> {
             by_number: HashMap::new(),
             synthetic: Synthetic::new(),
             generation: 0,
-            fetched: Box::default(),
-            cursor: 0,
-            end: 0,
             events: Arc::default(),
             event: None,
+            ends: BTreeMap::new(),
             failure: None,
-            monitor: Arc::new(CqMonitor::new()),
+            epoll: OnceLock::new(),
+            drops_on_worker: false,
         }
     }
 
@@ -103,39 +98,56 @@ impl<T> CompletionQueue<T> {
         self.bell.device()
     }
 
+    /// What the depths of its queues may add up to.
+    pub fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    /// How many of those no queue has.
+    pub fn free_entries(&self) -> u32 {
+        self.free_entries
+    }
+
+    /// Has it take at least `entries`, and keeps every completion. Its queue pairs may be in use.
+    #[doc(alias = "ibv_resize_cq")]
+    pub fn grow(&mut self, entries: u32) -> Result<()> {
+        if entries <= self.entries {
+            return Ok(());
+        }
+        // A queue pair that has an entry for its probe must keep it.
+        let probing = self.qps.iter().map(|(index, _)| index as u32 + 1).max().unwrap_or(0);
+        let max = self.device().limits().completions - probing.min(self.probe_entries);
+        Error::check_range("the size of a completion queue", entries.into(), 1, max)?;
+        let (backend, for_probes) = (self.device().backend(), for_probes(self.device(), entries));
+        // SAFETY: the bell keeps the queue alive.
+        unsafe { backend.resize_completion_queue(self.bell.queue(), entries + for_probes) }
+            .map_err(|cause| {
+                Error::optional("completion queues that grow", "grow a completion queue", cause)
+            })?;
+        self.free_entries += entries - self.entries;
+        (self.entries, self.probe_entries) = (entries, for_probes);
+        Ok(())
+    }
+
     /// Yields completions until there are none, without waiting. Those that are not taken from
     /// the iterator stay queued. If the device fails, `arm` and `wait` say so.
     #[doc(alias = "ibv_poll_cq")]
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Completions<'_, T> {
         Completions(self)
     }
 
-    /// Asks for one notification on the [`bell`](Self::bell), at the next new completion.
-    /// Poll afterwards, as those that are queued already give none.
-    #[doc(alias = "ibv_req_notify_cq")]
-    pub fn arm(&mut self) -> Result<()> {
-        if let Some(cause) = self.failure.take() {
-            return Err(Error::system("poll a completion queue", cause));
+    /// Takes the end of a connection that has adopted one of its queue pairs, without waiting. Each
+    /// end rings the [`bell`](Self::bell), and is given once, unless its queue pair is gone by then.
+    ///
+    /// Poll first: an end comes after the completions that were there before it. Flushed requests
+    /// may still follow.
+    pub fn next_end(&mut self) -> Option<ConnectionEnd> {
+        if self.ends.is_empty() {
+            self.find();
         }
-        self.bell.arm()
-    }
-
-    /// Sleeps until `poll` has a completion, and returns false if the timeout came first.
-    /// It takes a `Duration`, or `None` for no limit. It consumes rings, and sleeps on.
-    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<bool> {
-        let deadline = timeout.into().and_then(|timeout| Instant::now().checked_add(timeout));
-        while self.find().is_none() {
-            self.arm()?;
-            if self.find().is_some() {
-                break;
-            }
-            self.bell.wait(deadline)?;
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Ok(self.find().is_some());
-            }
-        }
-        Ok(true)
+        let (index, cause) = self.ends.pop_first()?;
+        Some(ConnectionEnd { qpn: self.qps[index].qpn, cause })
     }
 
     /// A handle to sleep on, or wake, from any thread.
@@ -143,8 +155,15 @@ impl<T> CompletionQueue<T> {
         self.bell.clone()
     }
 
-    /// Gives the index of the next queue pair or shared queue, if `needed` entries are free for it.
-    pub(crate) fn require_room(&mut self, needed: u32, is_shared: bool) -> Result<usize> {
+    /// Has a worker destroy what a poll would: a dropped queue pair, and the memory of its loans.
+    #[doc(hidden)]
+    pub fn drop_on_worker(&mut self) {
+        self.drops_on_worker = true;
+    }
+
+    /// Allots the ID of a queue pair or shared queue that can fill `needed` entries, if they are
+    /// free.
+    pub(crate) fn next_queue_id(&mut self, needed: u32, is_shared: bool) -> Result<QueueId> {
         if self.generation != 0 {
             // Frees the entries of queue pairs that have ended.
             self.find();
@@ -154,13 +173,6 @@ impl<T> CompletionQueue<T> {
         if needed > free {
             return Err(Error::CompletionQueueTooSmall { needed, free });
         }
-        Ok(index)
-    }
-
-    /// Allots the ID of a queue pair or shared queue that can fill `needed` entries, if they are
-    /// free.
-    pub(crate) fn next_queue_id(&mut self, needed: u32, is_shared: bool) -> Result<QueueId> {
-        let index = self.require_room(needed, is_shared)?;
         self.generation = self.generation.wrapping_add(1);
         let queue_id = QueueId::new(index, self.generation);
         Ok(if is_shared { queue_id.shared() } else { queue_id })
@@ -189,111 +201,14 @@ impl<T> CompletionQueue<T> {
         index < self.probe_entries as usize
     }
 
-    pub(crate) fn monitor(&self) -> Arc<CqMonitor> {
-        self.monitor.clone()
-    }
-
     pub(crate) fn event_sender(&self) -> EventSender {
         EventSender { events: Arc::downgrade(&self.events), bell: self.bell() }
-    }
-
-    #[inline(always)]
-    fn find(&mut self) -> Option<Source> {
-        while self.synthetic.is_empty() {
-            while self.cursor < self.end {
-                let id = self.fetched[self.cursor].id;
-                let index = QueueId::from_wr_id(id).index();
-                if self.qps.get(index).is_some_and(|qp| qp.awaits(id)) {
-                    return Some(Source::Fetched(index));
-                }
-                if self.srqs.get(index).is_some_and(|srq| srq.queue_id == QueueId::from_wr_id(id)) {
-                    return Some(Source::Shared(index));
-                }
-                self.skip_fetched();
-            }
-            if self.event.is_some() || !self.events.is_empty() {
-                self.process_event()?;
-            } else if self.fetch()? == 0 {
-                return None;
-            }
-        }
-        Some(Source::Synthetic)
-    }
-
-    #[inline(never)]
-    fn next_of_any_kind(&mut self) -> Option<Completion<T>> {
-        loop {
-            let completion = match self.find()? {
-                Source::Fetched(index) => {
-                    let (work, qp) = (&self.fetched[self.cursor], &mut self.qps[index]);
-                    self.cursor += usize::from(qp.is_next(work.id));
-                    // SAFETY: `find` has checked that the queue pair awaits this completion.
-                    unsafe { qp.complete(work, &mut self.synthetic) }
-                }
-                Source::Shared(index) => self.complete_shared(index),
-                Source::Synthetic => self.synthetic.pop_front(),
-            };
-            if completion.is_some() {
-                return completion;
-            }
-        }
-    }
-
-    fn complete_shared(&mut self, index: usize) -> Option<Completion<T>> {
-        let work = &self.fetched[self.cursor];
-        self.cursor += 1;
-        let slot = self.srqs[index].slots.take(work.id as u32, TrackedSrq::<T>::VERSION)?;
-        let qpn = Qpn(work.qpn);
-        match self.by_number.get(&qpn) {
-            // A late flush may bear the number of a newer queue pair, whose loans must go on.
-            Some(&index) if work.status != status::FLUSHED => {
-                let failed = work.status != status::SUCCESS;
-                self.qps[index].finish(slot, work, failed, &mut self.synthetic)
-            }
-            _ if work.status != status::SUCCESS => slot.fail(qpn, WcStatus::from_code(work.status)),
-            _ => slot.succeed(qpn, work),
-        }
-    }
-
-    /// Passes over a completion that ends no request of ours, such as a probe's.
-    #[cold]
-    fn skip_fetched(&mut self) {
-        let work = &self.fetched[self.cursor];
-        self.cursor += 1;
-        if let Some(&index) = self.by_number.get(&Qpn(work.qpn)).filter(|_| work.id == PROBE) {
-            self.qps[index].watch.end_probe(work.status);
-        }
-    }
-
-    /// Gives `None` if the device cannot be polled just now.
-    #[inline]
-    fn fetch(&mut self) -> Option<usize> {
-        let count = self.monitor.fetch(&self.bell, &mut *self.fetched)?;
-        self.cursor = 0;
-        self.end = count.unwrap_or_else(|cause| {
-            self.failure = Some(cause);
-            0
-        });
-        if self.end > 1 && self.fetched[1..self.end].iter().any(|work| work.id == PROBE) {
-            self.end_probes();
-        }
-        Some(self.end)
-    }
-
-    /// The owner may never poll as far as these, and no probe is sent until the last has ended.
-    #[cold]
-    fn end_probes(&mut self) {
-        for work in self.fetched[..self.end].iter_mut().filter(|work| work.id == PROBE) {
-            if let Some(&index) = self.by_number.get(&Qpn(std::mem::replace(&mut work.qpn, !0))) {
-                self.qps[index].watch.end_probe(work.status);
-            }
-        }
     }
 
     /// Takes one step with the oldest event, or gives `None` if it cannot now. Everything fetched
     /// has been handed out.
     #[cold]
-    fn process_event(&mut self) -> Option<()> {
+    pub(super) fn process_event(&mut self) -> Option<()> {
         // A thread that a child of `fork` lacks may have been adding one, and `pop` would wait.
         if self.device().generation().is_inherited() {
             return None;
@@ -315,7 +230,8 @@ impl<T> CompletionQueue<T> {
 
     fn apply_event(&mut self, event: QueueEvent) {
         match event {
-            QueueEvent::Abandoned(_) => {}
+            QueueEvent::Abandoned(queue_pair) => self.dispose(queue_pair),
+            QueueEvent::Ended(index, cause) => _ = self.ends.insert(index, cause),
             QueueEvent::Flushed(index) => {
                 let qp = &self.qps[index];
                 qp.loan_table.flush(qp.qpn, &mut self.synthetic);
@@ -325,14 +241,20 @@ impl<T> CompletionQueue<T> {
                 self.synthetic.extend(qp.loan_table.end(loan_id, qp.qpn, Ok(())));
             }
             QueueEvent::Destroyed(index) => {
-                let qp = self.qps.remove(index);
+                let mut qp = self.qps.remove(index);
                 self.free_entries += qp.entries;
+                self.ends.remove(&index);
+                self.bell.monitor().end_probe(&qp.watch, status::SUCCESS);
                 // Its number may be a newer queue pair's by now.
                 if self.by_number.get(&qp.qpn) == Some(&index) {
                     self.by_number.remove(&qp.qpn);
                 }
                 // SAFETY: this event says that the queue pair is destroyed.
                 unsafe { qp.flush(&mut self.synthetic) };
+                if let Some((_, loan_table)) = qp.control.take() {
+                    drop(qp);
+                    self.dispose(loan_table);
+                }
             }
             QueueEvent::SharedDestroyed(index) => {
                 let slots = self.srqs.remove(index).slots;
@@ -343,42 +265,16 @@ impl<T> CompletionQueue<T> {
             }
         }
     }
+
+    fn dispose(&self, slow_to_drop: Arc<dyn Send + Sync>) {
+        if self.drops_on_worker {
+            ibcm_sys::workers::submit(move || drop(slow_to_drop));
+        }
+    }
 }
 
 impl<T> fmt::Debug for CompletionQueue<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "CompletionQueue({} entries, {} queue pairs)", self.entries, self.qps.len())
-    }
-}
-
-/// The completions that are ready, in each queue's order of posting. Loans, and the receives of a
-/// shared queue, end in any order.
-#[derive(Debug)]
-#[must_use = "nothing is polled until the iterator is used"]
-pub struct Completions<'a, T>(&'a mut CompletionQueue<T>);
-
-impl<T> Iterator for Completions<'_, T> {
-    type Item = Completion<T>;
-
-    /// A completion is large, so the usual kind is built where the caller wants it.
-    #[inline]
-    fn next(&mut self) -> Option<Completion<T>> {
-        let queue = &mut *self.0;
-        let Source::Fetched(index) = queue.find()? else { return queue.next_of_any_kind() };
-        let (work, qp) = (&queue.fetched[queue.cursor], &mut queue.qps[index]);
-        let is_usual = work.status == status::SUCCESS
-            && work.flags & completion_flag::INVALIDATED == 0
-            && qp.on_ethernet.is_none();
-        let slots = &mut qp.queues[QueueId::from_wr_id(work.id).queue()];
-        let record_receive =
-            |slot: &mut Slot<T>| (is_usual && slot.is_plain()).then(|| slot.record_receive(work));
-        // SAFETY: `find` has checked that the queue pair awaits this completion, so the device took
-        // the oldest request, and has finished with it.
-        unsafe {
-            let Some(info) = slots.peek(record_receive) else { return queue.next_of_any_kind() };
-            queue.cursor += usize::from(slots.next_sequence() == work.id as u32);
-            qp.watch.note_success(QueueId::from_wr_id(work.id).queue() == 1);
-            slots.pop()?.into_completion(qp.qpn, info)
-        }
     }
 }

@@ -5,10 +5,36 @@ use std::sync::Arc;
 use ibcm_mad::Qpn;
 
 use super::{Completion, Kind, WcStatus};
-use crate::backend::{WorkCompletion, completion_flag, wc_opcode};
+use crate::backend::{WorkCompletion, wc_opcode};
+use crate::engine::Prebuilt;
 use crate::lending::{LoanId, WindowGuard};
-use crate::{AddressHandle, Buffers};
+use crate::lock_free::Ring;
+use crate::{AddressHandle, Buffer, Buffers, Frozen};
 
+/// The ring of one side of a queue pair.
+pub(crate) type PostedRing<T> = Ring<Prebuilt, Posted<T>>;
+
+/// What a request owns while it is in a ring.
+pub(crate) enum Posted<T> {
+    /// The usual request, which touches none of the node's other bytes.
+    Plain { tag: T, buffer: Buffer, kind: Kind },
+    Other(Slot<T>),
+}
+
+impl<T> Posted<T> {
+    #[inline]
+    pub fn into_slot(self) -> Slot<T> {
+        match self {
+            Self::Plain { tag, buffer, kind } => {
+                let length = buffer.len() as u32;
+                Slot::new(Some(tag), kind, buffer.into(), length)
+            }
+            Self::Other(slot) => slot,
+        }
+    }
+}
+
+/// Any request, with all that it can own.
 pub(crate) struct Slot<T> {
     /// `None` for a request of our own, whose end is not reported.
     pub tag: Option<T>,
@@ -18,19 +44,13 @@ pub(crate) struct Slot<T> {
     pub resource: Resource,
 }
 
-/// What a bind or an invalidation acts on, or where a datagram goes.
+/// What a bind or an invalidation acts on, where a datagram goes, or what a send shares.
 pub(crate) enum Resource {
     Nothing,
     Loan(LoanId),
     Window(Arc<WindowGuard>),
     Address(#[expect(dead_code, reason = "held only to be dropped")] AddressHandle),
-}
-
-/// What came with a receive's bytes.
-#[derive(Default)]
-pub(crate) struct ReceiveInfo {
-    immediate: Option<u32>,
-    invalidated: Option<u32>,
+    Frozen(#[expect(dead_code, reason = "held only to be dropped")] Frozen),
 }
 
 impl<T> Slot<T> {
@@ -44,56 +64,30 @@ impl<T> Slot<T> {
         Some((self.buffers, self.tag?))
     }
 
-    /// Whether its success is reported, and ends nothing else.
-    #[inline]
-    pub fn is_plain(&self) -> bool {
-        self.tag.is_some() && matches!(self.resource, Resource::Nothing)
-    }
-
     /// Makes the completion of a success. `work` is read only for a receive, and is then its own.
     #[inline]
-    pub fn succeed(mut self, qpn: Qpn, work: &WorkCompletion) -> Option<Completion<T>> {
-        let info = self.record_receive(work);
-        self.into_completion(qpn, info)
-    }
-
-    /// The first half of `succeed`, which can be done in place: a receive takes what it brought.
-    #[inline]
-    pub fn record_receive(&mut self, work: &WorkCompletion) -> ReceiveInfo {
-        if self.kind != Kind::Receive {
-            return ReceiveInfo::default();
+    pub fn succeed(self, qpn: Qpn, work: &WorkCompletion) -> Option<Completion<T>> {
+        let Self { tag, mut buffers, kind, length, .. } = self;
+        if kind != Kind::Receive {
+            return Some(Completion::new(tag?, kind, qpn, buffers, Ok(length)));
         }
-        self.length = work.length;
-        let mut left = work.length;
-        if work.opcode == wc_opcode::RECEIVE_OF_WRITE {
-            (self.kind, left) = (Kind::ReceiveOfWrite, 0);
-        }
-        for buffer in self.buffers.iter_mut() {
-            left = buffer.set_received(left);
-        }
-        let value_if = |flag| (work.flags & flag != 0).then_some(work.immediate_or_key);
-        ReceiveInfo {
-            immediate: value_if(completion_flag::IMMEDIATE).map(u32::from_be),
-            invalidated: value_if(completion_flag::INVALIDATED),
-        }
-    }
-
-    /// The second half of `succeed`, which moves the buffers once.
-    #[inline(always)]
-    pub fn into_completion(self, qpn: Qpn, info: ReceiveInfo) -> Option<Completion<T>> {
-        let Self { tag, buffers, kind, length, .. } = self;
-        let (ReceiveInfo { immediate, invalidated }, length) = (info, length as usize);
-        let (tag, status, sender) = (tag?, Ok(()), None);
-        Some(Completion { tag, status, kind, qpn, length, immediate, invalidated, buffers, sender })
+        buffers.all_mut().fold(placed(work), |left, buffer| buffer.set_received(left));
+        Some(Completion::of_receive(tag?, qpn, buffers, work))
     }
 
     #[cold]
     pub fn fail(mut self, qpn: Qpn, failure: WcStatus) -> Option<Completion<T>> {
         if self.kind == Kind::Receive {
-            for buffer in self.buffers.iter_mut() {
+            for buffer in self.buffers.all_mut() {
                 buffer.set_failed();
             }
         }
         Some(Completion::new(self.tag?, self.kind, qpn, self.buffers, Err(failure)))
     }
+}
+
+/// How many bytes a receive has put in its buffers.
+#[inline(always)]
+pub(super) fn placed(work: &WorkCompletion) -> u32 {
+    if work.opcode == wc_opcode::RECEIVE_OF_WRITE { 0 } else { work.length }
 }

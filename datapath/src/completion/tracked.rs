@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Kind, QpWatch, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
+use super::{Completion, Kind, PostedRing, QpWatch, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
 use crate::backend::{WorkCompletion, status};
 use crate::lending::LoanTable;
-use crate::lock_free::{AtomicSlab, Consumer};
+use crate::lock_free::AtomicSlab;
 
 /// A queue pair of a device.
 pub(crate) trait Flush: Send + Sync {
@@ -24,11 +24,11 @@ pub(crate) struct TrackedQp<T> {
     /// The entries of the completion queue that it can fill.
     pub entries: u32,
     /// The send queue, then the receive queue.
-    pub queues: [Consumer<Slot<T>>; 2],
+    pub rings: [Arc<PostedRing<T>>; 2],
     pub loan_table: Arc<LoanTable<T>>,
     pub watch: Arc<QpWatch>,
-    /// Only for a queue pair that can lend.
-    pub control: Option<Weak<dyn Flush>>,
+    /// Only for a queue pair that can lend: itself, and a share of its loan table.
+    pub control: Option<(Weak<dyn Flush>, Arc<dyn Send + Sync>)>,
     /// For a datagram queue pair: whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
 }
@@ -45,13 +45,13 @@ impl<T> TrackedQp<T> {
     pub fn awaits(&self, id: u64) -> bool {
         let queue_id = QueueId::from_wr_id(id);
         queue_id.receiving() == self.queue_id.receiving()
-            && self.queues[queue_id.queue()].holds(id as u32)
+            && self.rings[queue_id.queue()].holds(id as u32)
     }
 
     /// Whether the request with this ID is the oldest of its queue.
     #[inline]
     pub fn is_next(&self, id: u64) -> bool {
-        self.queues[QueueId::from_wr_id(id).queue()].next_sequence() == id as u32
+        self.rings[QueueId::from_wr_id(id).queue()].oldest().is_some_and(|node| node.id() == id)
     }
 
     /// Ends the oldest request of the queue that `work` came from. If that is an earlier one than
@@ -67,8 +67,9 @@ impl<T> TrackedQp<T> {
         synthetic: &mut Synthetic<T>,
     ) -> Option<Completion<T>> {
         let failed = self.is_next(work.id) && work.status != status::SUCCESS;
+        let ring = &self.rings[QueueId::from_wr_id(work.id).queue()];
         // SAFETY: the device took this request, so it is not retracted, and has finished with it.
-        let slot = unsafe { self.queues[QueueId::from_wr_id(work.id).queue()].pop() }?;
+        let slot = unsafe { ring.pop(ring.oldest()?) }.into_slot();
         self.finish(slot, work, failed, synthetic)
     }
 
@@ -109,7 +110,7 @@ impl<T> TrackedQp<T> {
         // A device may go on answering earlier reads after it has reported a failure. If we cannot
         // stop it, the loans end when the queue pair is destroyed.
         let control = self.control.as_ref().filter(|_| !self.loan_table.is_empty());
-        if control.and_then(Weak::upgrade).is_some_and(|control| control.flush()) {
+        if control.and_then(|(control, _)| control.upgrade()).is_some_and(|control| control.flush()) {
             if let Resource::Loan(loan_id) = slot.resource {
                 synthetic.extend(self.loan_table.end(loan_id, self.qpn, Err(failure)));
             }
@@ -124,13 +125,12 @@ impl<T> TrackedQp<T> {
     ///
     /// The queue pair is destroyed.
     #[cold]
-    pub unsafe fn flush(mut self, synthetic: &mut Synthetic<T>) {
-        for queue in &mut self.queues {
-            while !queue.is_empty() {
-                // SAFETY: the queue has a request, and neither the producer nor the device is left.
-                synthetic.extend(
-                    unsafe { queue.pop() }.and_then(|slot| slot.fail(self.qpn, WcStatus::Flushed)),
-                );
+    pub unsafe fn flush(&self, synthetic: &mut Synthetic<T>) {
+        for ring in &self.rings {
+            while let Some(oldest) = ring.oldest() {
+                // SAFETY: neither the producer nor the device is left.
+                let slot = unsafe { ring.pop(oldest) }.into_slot();
+                synthetic.extend(slot.fail(self.qpn, WcStatus::Flushed));
             }
         }
         self.loan_table.flush(self.qpn, synthetic);

@@ -24,7 +24,7 @@ const FIRST_RECEIVE: u8 = 2;
 
 /// Shared by a queue pair, the thread that polls for it and the thread that probes its peer.
 pub(crate) struct QpWatch {
-    /// The successes that are news. It is 0 while the queue pair is busy, so each costs one load.
+    /// The successes that are news. It is 0 while the queue pair is busy.
     awaited: AtomicU8,
     has_failed: AtomicBool,
     is_probing: AtomicBool,
@@ -52,6 +52,12 @@ impl QpWatch {
         if self.awaited.load(Relaxed) != 0 {
             self.note_news(is_receive);
         }
+    }
+
+    /// Whether a success would tell it nothing.
+    #[inline]
+    pub fn awaits_nothing(&self) -> bool {
+        self.awaited.load(Relaxed) == 0
     }
 
     #[cold]
@@ -94,13 +100,14 @@ impl QpWatch {
         !self.has_failed() && !self.is_probing.swap(true, AcqRel)
     }
 
-    /// With no probe under way, the completion is of an earlier queue pair with this number.
+    /// Returns whether a probe was under way. If not, the completion is of an earlier queue pair
+    /// with this number.
     #[cold]
-    pub fn end_probe(&self, code: u32) {
+    pub fn end_probe(&self, code: u32) -> bool {
         if self.is_probing.load(Acquire) && code != status::SUCCESS {
             self.note_failure(WcStatus::from_code(code));
         }
-        self.is_probing.store(false, Release);
+        self.is_probing.swap(false, AcqRel)
     }
 
     fn send(&self, sign: Sign) {

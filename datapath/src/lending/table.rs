@@ -22,19 +22,19 @@ pub(crate) struct LoanId {
 
 /// A buffer that a peer may reach, through its entry's window, a region of its own, or both.
 pub(crate) struct LentBuffer {
-    pub buffer: Option<Buffer>,
+    pub buffers: Buffers,
     pub region: Option<Region>,
 }
 
 impl LentBuffer {
     /// If the region's key cannot be invalidated, the buffer is leaked.
     fn release(&mut self) -> Buffers {
-        let buffer = self.buffer.take();
+        let buffers = mem::take(&mut self.buffers);
         if self.region.take().is_some_and(|region| !region.destroy()) {
-            mem::forget(buffer);
+            mem::forget(buffers);
             return Buffers::default();
         }
-        buffer.map(Buffers::from).unwrap_or_default()
+        buffers
     }
 }
 
@@ -94,11 +94,11 @@ impl<T> LoanTable<T> {
             let (regions, pools) = &mut *self.still_bound.lock();
             // It has no remote rights of its own, so the buffer is safe without its end.
             regions.extend(lent.region.take());
-            let new = lent.buffer.as_ref().map(Buffer::pool);
+            let new = lent.buffers.all().next().map(Buffer::pool);
             pools.extend(new.filter(|pool| !pools.contains(pool)));
         }
         let buffers = lent.release();
-        let length = buffers.first().map_or(0, |buffer| buffer.len() as u32);
+        let length = buffers.all().next().map_or(0, |buffer| buffer.len() as u32);
         Some(Completion::new(tag, Kind::Loan, qpn, buffers, status.map(|()| length)))
     }
 

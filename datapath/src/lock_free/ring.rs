@@ -1,126 +1,118 @@
-//! The slots that own what is posted: filled by a queue pair, emptied by its completion queue.
+//! A circle of nodes, each with a prebuilt request and with what that request owns while it is
+//! posted. A queue pair fills them, and its completion queue empties them.
 //!
-//! A slot must be visible before the doorbell, as its completion may be polled at once, and yet be
+//! A value must be visible before the doorbell, as its completion may be polled at once, and yet be
 //! taken back if the device refuses it. Ready-made rings cannot take an element back.
+
+use std::mem::MaybeUninit;
+use std::ptr;
 
 use crossbeam_utils::CachePadded;
 
-use super::sync::atomic::AtomicU32;
-use super::sync::atomic::Ordering::{Acquire, Release};
+use super::sync::atomic::AtomicPtr;
+use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sync::{Arc, UnsafeCell};
 
-/// Just below the wrap, so that all but the shortest runs cross it.
-const FIRST_SEQUENCE: u32 = u32::MAX - 2;
-
-/// Owns the values that are left when both ends are gone.
-pub(crate) struct Ring<V> {
-    /// A power of two of them, so that sequence numbers may wrap.
-    slots: Box<[UnsafeCell<Option<V>>]>,
-    published: CachePadded<AtomicU32>,
-    retired: CachePadded<AtomicU32>,
+#[repr(C)]
+struct Node<R, V> {
+    /// Only the producer touches it.
+    request: R,
+    following: *mut Self,
+    /// Its low 32 bits are the node's index.
+    id: u64,
+    value: UnsafeCell<MaybeUninit<V>>,
 }
 
-// SAFETY: the counters give each slot to one end at a time, and values only move.
-unsafe impl<V: Send> Sync for Ring<V> {}
+/// Points to a node. It must not outlive its ring.
+pub(crate) struct Cursor<R, V>(*mut Node<R, V>);
 
-impl<V> Ring<V> {
-    #[inline]
-    fn slot(&self, sequence: u32) -> &UnsafeCell<Option<V>> {
-        &self.slots[sequence as usize & (self.slots.len() - 1)]
+impl<R, V> Clone for Cursor<R, V> {
+    fn clone(&self) -> Self {
+        *self
     }
 }
 
-pub(crate) fn ring<V>(depth: u32) -> (Producer<V>, Consumer<V>) {
-    let ring = Arc::new(Ring {
-        slots: (0..depth.next_power_of_two()).map(|_| UnsafeCell::new(None)).collect(),
-        published: AtomicU32::new(FIRST_SEQUENCE).into(),
-        retired: AtomicU32::new(FIRST_SEQUENCE).into(),
-    });
-    let (next, limit) = (FIRST_SEQUENCE, FIRST_SEQUENCE.wrapping_add(depth));
-    (Producer { ring: ring.clone(), depth, next, limit }, Consumer { ring, next })
+impl<R, V> Copy for Cursor<R, V> {}
+
+impl<R, V> PartialEq for Cursor<R, V> {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
 }
 
-pub(crate) struct Producer<V> {
-    ring: Arc<Ring<V>>,
-    depth: u32,
-    next: u32,
-    /// Slots before this one are known to be free.
-    limit: u32,
-}
-
-impl<V> Producer<V> {
-    pub fn ring(&self) -> Arc<Ring<V>> {
-        self.ring.clone()
+impl<R, V> Cursor<R, V> {
+    #[inline(always)]
+    pub fn following(self) -> Self {
+        // SAFETY: the ring is alive, and this field never changes.
+        Self(unsafe { (*self.0).following })
     }
 
-    pub fn depth(&self) -> u32 {
-        self.depth
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        // SAFETY: as in `following`.
+        unsafe { (*self.0).id }
     }
 
-    /// The sequence number that the next value gets.
-    pub fn next_sequence(&self) -> u32 {
-        self.next
+    #[inline(always)]
+    pub fn index(self) -> u32 {
+        self.id() as u32
     }
 
-    pub fn len(&self) -> u32 {
-        self.next.wrapping_sub(self.ring.retired.load(Acquire))
+    #[inline(always)]
+    pub fn request(self) -> *mut R {
+        self.0.cast()
     }
 
-    #[inline]
-    pub fn has_room(&mut self) -> bool {
-        if self.next == self.limit {
-            self.limit = self.ring.retired.load(Acquire).wrapping_add(self.depth);
-        }
-        self.next != self.limit
-    }
-
-    /// Adds a value, once `has_room` has said yes.
-    #[inline]
-    pub fn push(&mut self, value: V) {
-        assert!(self.next != self.limit, "a push follows `has_room`");
-        // SAFETY: the slot is before `limit`, so the consumer has emptied and left it.
-        self.ring.slot(self.next).with_mut(|slot| unsafe { slot.write(Some(value)) });
-        self.next = self.next.wrapping_add(1);
-    }
-
-    /// Shows the consumer every value so far.
-    #[inline]
-    pub fn publish(&mut self) {
-        self.ring.published.store(self.next, Release);
-    }
-
-    /// Takes back the newest value.
-    ///
     /// # Safety
     ///
-    /// There is one, and the consumer does not pop it meanwhile.
-    pub unsafe fn retract(&mut self) -> Option<V> {
-        self.next = self.next.wrapping_sub(1);
-        self.publish();
-        // SAFETY: by the caller's promise the slot is ours alone.
-        self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).take() })
+    /// The node is the caller's just now, and the result is used as its state allows.
+    #[inline(always)]
+    unsafe fn with_value<A>(self, access: impl FnOnce(*mut V) -> A) -> A {
+        // SAFETY: the ring is alive.
+        unsafe { &(*self.0).value }.with_mut(|value| access(value.cast()))
     }
 }
 
-pub(crate) struct Consumer<V> {
-    ring: Arc<Ring<V>>,
-    next: u32,
+/// The nodes after `retired`, up to `published`, have values. `retired` itself stays empty, to tell
+/// a full ring from an empty one. Its methods are the consumer's, of which there is one.
+pub(crate) struct Ring<R, V> {
+    published: CachePadded<AtomicPtr<Node<R, V>>>,
+    retired: CachePadded<AtomicPtr<Node<R, V>>>,
+    nodes: *mut [Node<R, V>],
 }
 
-impl<V> Consumer<V> {
-    /// The sequence number of the oldest value.
-    pub fn next_sequence(&self) -> u32 {
-        self.next
-    }
+// SAFETY: the two cursors give each node to one end at a time, and values only move.
+unsafe impl<R, V: Send> Send for Ring<R, V> {}
+// SAFETY: as above.
+unsafe impl<R, V: Send> Sync for Ring<R, V> {}
 
-    /// Whether the value with this sequence number is published and not yet popped.
+impl<R, V> Ring<R, V> {
     #[inline]
-    pub fn holds(&self, sequence: u32) -> bool {
-        sequence.wrapping_sub(self.next) < self.ring.published.load(Acquire).wrapping_sub(self.next)
+    fn node(&self, index: u32) -> Cursor<R, V> {
+        Cursor(self.nodes.cast::<Node<R, V>>().wrapping_add(index as usize))
     }
 
-    pub fn is_empty(&self) -> bool {
-        !self.holds(self.next)
+    /// How many steps lead from one index to another.
+    #[inline]
+    fn distance(&self, from: u32, to: u32) -> u32 {
+        if to >= from { to - from } else { to + self.nodes.len() as u32 - from }
+    }
+
+    /// The node with the oldest value, if there is one.
+    #[inline(always)]
+    pub fn oldest(&self) -> Option<Cursor<R, V>> {
+        let retired = self.retired.load(Relaxed);
+        (retired != self.published.load(Acquire)).then(|| Cursor(retired).following())
+    }
+
+    /// Whether the node with this index has a value.
+    #[inline]
+    pub fn holds(&self, index: u32) -> bool {
+        let [retired, published] =
+            [&self.retired, &self.published].map(|at| Cursor(at.load(Acquire)).index());
+        (index as usize) < self.nodes.len()
+            && (1..=self.distance(retired, published)).contains(&self.distance(retired, index))
     }
 
     /// Looks at the oldest value.
@@ -128,23 +120,155 @@ impl<V> Consumer<V> {
     /// # Safety
     ///
     /// As for [`pop`](Self::pop).
-    #[inline]
-    pub unsafe fn peek<R>(&mut self, look: impl FnOnce(&mut V) -> Option<R>) -> Option<R> {
-        // SAFETY: by the caller's promise the slot is ours alone.
-        self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).as_mut() }.and_then(look))
+    #[inline(always)]
+    pub unsafe fn peek<A>(&self, oldest: Cursor<R, V>, look: impl FnOnce(&V) -> A) -> A {
+        // SAFETY: by the caller's promise the node is ours alone, and has a value.
+        unsafe { oldest.with_value(|value| look(&*value)) }
     }
 
     /// Takes the oldest value.
     ///
     /// # Safety
     ///
-    /// `holds` has shown that there is one, and the producer does not retract it.
-    #[inline]
-    pub unsafe fn pop(&mut self) -> Option<V> {
-        // SAFETY: by the caller's promise the slot is ours alone.
-        let value = self.ring.slot(self.next).with_mut(|slot| unsafe { (*slot).take() });
-        self.next = self.next.wrapping_add(1);
-        self.ring.retired.store(self.next, Release);
+    /// [`oldest`](Self::oldest) has just given the node, and the producer does not retract it.
+    #[inline(always)]
+    pub unsafe fn pop(&self, oldest: Cursor<R, V>) -> V {
+        // SAFETY: by the caller's promise the node is ours alone, and has a value.
+        let value = unsafe { oldest.with_value(|value| value.read()) };
+        self.retired.store(oldest.0, Release);
         value
+    }
+}
+
+impl<R, V> Drop for Ring<R, V> {
+    fn drop(&mut self) {
+        while let Some(oldest) = self.oldest() {
+            // SAFETY: the producer is gone.
+            drop(unsafe { self.pop(oldest) });
+        }
+        // SAFETY: the nodes came from a box, and no cursor outlives the ring.
+        drop(unsafe { Box::from_raw(self.nodes) });
+    }
+}
+
+pub(crate) struct Producer<R, V> {
+    newest: Cursor<R, V>,
+    /// The nodes after `newest` and before this one are known to be free.
+    limit: Cursor<R, V>,
+    ring: Arc<Ring<R, V>>,
+}
+
+// SAFETY: its cursors point into the ring that it keeps alive.
+unsafe impl<R, V: Send> Send for Producer<R, V> {}
+// SAFETY: a shared reference reaches no request and no value.
+unsafe impl<R, V: Send> Sync for Producer<R, V> {}
+
+impl<R: Copy, V> Producer<R, V> {
+    /// Makes a ring for `depth` values, whose IDs count up from `first_id`. `build` gets each node
+    /// once it has its place. There is no room before the first [`refresh`](Self::refresh).
+    pub fn new(depth: u32, first_id: u64, blank: R, mut build: impl FnMut(Cursor<R, V>)) -> Self {
+        let node = |index: u32| Node {
+            request: blank,
+            following: ptr::null_mut(),
+            id: first_id + u64::from(index),
+            value: UnsafeCell::new(MaybeUninit::uninit()),
+        };
+        let nodes: *mut [Node<R, V>] = Box::into_raw((0..depth + 1).map(node).collect());
+        let first = nodes.cast::<Node<R, V>>();
+        let (published, retired) = (AtomicPtr::new(first).into(), AtomicPtr::new(first).into());
+        let ring = Arc::new(Ring { published, retired, nodes });
+        for index in 0..=depth {
+            let following = if index == depth { first } else { ring.node(index + 1).0 };
+            // SAFETY: the index is within the box, which nobody else has yet.
+            unsafe { (*ring.node(index).0).following = following };
+            build(ring.node(index));
+        }
+        Self { newest: Cursor(first), limit: Cursor(first).following(), ring }
+    }
+}
+
+impl<R, V> Producer<R, V> {
+    pub fn ring(&self) -> Arc<Ring<R, V>> {
+        self.ring.clone()
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.ring.nodes.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn len(&self) -> u32 {
+        self.ring.distance(Cursor(self.ring.retired.load(Acquire)).index(), self.newest.index())
+    }
+
+    #[inline(always)]
+    pub fn newest(&self) -> Cursor<R, V> {
+        self.newest
+    }
+
+    /// The node for the next value, if it is known to be free.
+    #[inline(always)]
+    pub fn vacant(&self) -> Option<Cursor<R, V>> {
+        Some(self.newest.following()).filter(|&next| next != self.limit)
+    }
+
+    /// Learns which nodes the consumer has emptied.
+    #[inline]
+    pub fn refresh(&mut self) {
+        self.limit = Cursor(self.ring.retired.load(Acquire));
+    }
+
+    /// Adds a value.
+    ///
+    /// # Safety
+    ///
+    /// [`vacant`](Self::vacant) has given the node since the last push.
+    #[inline(always)]
+    pub unsafe fn push(&mut self, vacant: Cursor<R, V>, value: V) {
+        // SAFETY: the node is before `limit`, so the consumer has emptied and left it.
+        unsafe { vacant.with_value(|empty| empty.write(value)) };
+        self.newest = vacant;
+    }
+
+    /// Shows the consumer every value so far.
+    #[inline(always)]
+    pub fn publish(&self) {
+        self.ring.published.store(self.newest.0, Release);
+    }
+
+    /// Takes back the newest value.
+    ///
+    /// # Safety
+    ///
+    /// There is one, and the consumer does not pop it meanwhile.
+    pub unsafe fn retract(&mut self) -> V {
+        let before = self.newest.index().checked_sub(1).unwrap_or(self.depth());
+        let newest = std::mem::replace(&mut self.newest, self.ring.node(before));
+        self.publish();
+        // SAFETY: by the caller's promise the node is ours alone, and has a value.
+        unsafe { newest.with_value(|value| value.read()) }
+    }
+}
+
+/// A ring with no values needs no consumer: its producer frees the nodes itself.
+impl<R> Producer<R, ()> {
+    /// The oldest node that is not free, if any is not.
+    #[inline(always)]
+    pub fn oldest(&self) -> Cursor<R, ()> {
+        self.limit.following()
+    }
+
+    /// Frees the node that [`oldest`](Self::oldest) gave.
+    #[inline(always)]
+    pub fn retire(&mut self, oldest: Cursor<R, ()>) {
+        self.limit = oldest;
+    }
+}
+
+impl<R, V> Drop for Producer<R, V> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // The ring drops only what is published.
+        self.publish();
     }
 }

@@ -89,6 +89,12 @@ impl Exposed {
             .ok_or(Error::Misaligned { need })
     }
 
+    /// A second owner, for a call on another thread.
+    #[doc(hidden)]
+    pub fn share(&self) -> Self {
+        Self { region: self.region.clone(), length: self.length }
+    }
+
     pub(crate) fn region(&self) -> &Arc<Region> {
         &self.region
     }

@@ -1,16 +1,22 @@
 //! Registered memory: buffers to post, memory that a peer may reach, and a peer's memory.
 
 mod backing;
+mod buffer;
 mod buffers;
+mod dmabuf;
 mod exposed;
+mod frozen;
 mod pool;
 mod region;
 mod remote;
 
 pub use backing::Memory;
+pub use buffer::Buffer;
 pub use buffers::{Buffers, IntoBuffers, MAX_SEGMENTS};
+pub use dmabuf::{DmabufBuffer, DmabufPool};
 pub use exposed::Exposed;
-pub use pool::{Buffer, Pool};
+pub use frozen::Frozen;
+pub use pool::Pool;
 pub(crate) use region::Region;
 pub use remote::Remote;
 

@@ -1,25 +1,24 @@
-//! Buffers, and the pools that they come from and go back to.
+//! The pools that buffers come from and go back to.
 
-use std::ops::{Deref, DerefMut, Index, IndexMut};
-use std::slice::SliceIndex;
+use std::cell::UnsafeCell;
+use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::{fmt, slice};
 
 use crossbeam_queue::ArrayQueue;
 use ibcm_mad::Access;
 
-use super::{MAX_MESSAGE, Memory, Region};
+use super::buffer::{Header, Source};
+use super::{Buffer, MAX_MESSAGE, Memory, Region};
 use crate::backend::{Segment, Sharing};
 use crate::{Domain, Error, Result};
 
 /// No two buffers share a cache line.
 const ALIGNMENT: usize = 64;
-/// Set in a buffer's count of written bytes while it is a receive, which may fill all of it.
-const RECEIVING: u64 = 1 << 32;
-/// That count for the program's own memory, until its first user has it.
-const FIRST_CONTENTS: u64 = u64::MAX;
+/// A buffer's count of written bytes, while the program's own memory waits for its first user.
+const FIRST_CONTENTS: u32 = u32::MAX;
 
 /// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
 /// without a lock.
@@ -28,15 +27,18 @@ const FIRST_CONTENTS: u64 = u64::MAX;
 pub struct Pool(Arc<Shared>);
 
 struct Shared {
-    region: Region,
+    /// Only its drop takes it.
+    region: Option<Region>,
     size: u32,
-    stride: usize,
     /// Each index is either here or in one `Buffer`.
     free: ArrayQueue<u32>,
-    /// How far each buffer may have been written. Only its owner touches that.
-    written: Box<[AtomicU64]>,
+    headers: Box<[UnsafeCell<Header>]>,
     clears: AtomicBool,
+    drops_on_worker: AtomicBool,
 }
+
+// SAFETY: only whoever has taken an index from `free` touches that header.
+unsafe impl Sync for Shared {}
 
 impl Domain {
     /// Registers `count` zeroed buffers of `size` bytes, as one region that no peer can reach.
@@ -45,7 +47,8 @@ impl Domain {
     pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
         Pool::check(count, size)?;
         let stride = size.next_multiple_of(ALIGNMENT);
-        Pool::register(self, Memory::zeroed(stride.saturating_mul(count))?, size, stride)
+        let region = self.register(Memory::zeroed(stride.saturating_mul(count))?)?;
+        Ok(Pool::new(region, size, stride, 0))
     }
 
     /// Registers your own memory as a pool that no peer can reach, cut into as many buffers of
@@ -54,31 +57,44 @@ impl Domain {
     #[inline(never)]
     pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
         Pool::check(memory.len() / size.max(1), size)?;
-        let pool = Pool::register(self, memory, size, size)?;
-        pool.0.written.iter().for_each(|written| written.store(FIRST_CONTENTS, Relaxed));
-        Ok(pool)
+        Ok(Pool::new(self.register(memory)?, size, size, FIRST_CONTENTS))
     }
 
     /// Registers one zeroed buffer, as a region of its own. A pool is far cheaper for many.
     pub fn buffer(&self, size: usize) -> Result<Buffer> {
         self.pool(1, size)?.take()
     }
+
+    fn register(&self, memory: Memory) -> Result<Region> {
+        Region::new(self, memory, Access::empty(), Sharing::Exclusive)
+    }
 }
 
 impl Pool {
-    fn check(count: usize, size: usize) -> Result<()> {
+    pub(super) fn check(count: usize, size: usize) -> Result<()> {
         Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
         Error::check_range("the number of buffers", count as u64, 1, 1 << 24)
     }
 
-    fn register(domain: &Domain, memory: Memory, size: usize, stride: usize) -> Result<Self> {
-        let count = memory.len() / stride;
-        let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
-        let (free, clears) = (ArrayQueue::new(count), true.into());
-        let written = (0..count).map(|_| AtomicU64::new(0)).collect();
-        let pool = Shared { region, size: size as u32, stride, free, written, clears };
+    pub(super) fn new(region: Region, size: usize, stride: usize, written: u32) -> Self {
+        let (count, size) = (region.len() / stride, size as u32);
+        let header = |index: usize| {
+            let address = (region.start().expose_provenance() + index * stride) as u64;
+            let segment = Segment { address, length: size, local_key: region.local_key };
+            let mut header = Header::new(segment, region.domain());
+            header.written = written;
+            UnsafeCell::new(header)
+        };
+        let pool = Self(Arc::new(Shared {
+            headers: (0..count).map(header).collect(),
+            region: Some(region),
+            size,
+            free: ArrayQueue::new(count),
+            clears: true.into(),
+            drops_on_worker: false.into(),
+        }));
         (0..count as u32).for_each(|index| pool.put(index));
-        Ok(Self(Arc::new(pool)))
+        pool
     }
 
     /// Takes a buffer, at its full length. Whatever an earlier user may have written is zeroed
@@ -87,17 +103,20 @@ impl Pool {
     pub fn take(&self) -> Result<Buffer> {
         self.domain().device().require_own("take a buffer")?;
         let index = self.0.free.pop().ok_or_else(|| Error::PoolEmpty { count: self.count() })?;
-        let buffer = Buffer { pool: self.0.clone(), index, length: self.0.size };
-        let written = buffer.written().load(Relaxed);
-        if written == FIRST_CONTENTS {
-            buffer.written().store(self.0.size.into(), Relaxed);
-        } else if written > 0 && self.0.clears.load(Relaxed) {
-            let written = written.min(self.0.size.into());
-            // SAFETY: the bytes are within the buffer, which is ours alone.
-            unsafe { buffer.start().write_bytes(0, written as usize) };
-            buffer.written().store(0, Relaxed);
+        let cell = NonNull::from(&self.0.headers[index as usize]).cast::<Header>();
+        // SAFETY: the index has made the header ours alone.
+        let header = unsafe { &mut *cell.as_ptr() };
+        if header.written == FIRST_CONTENTS {
+            header.written = self.0.size;
+        } else if header.dirty() > 0 && self.0.clears.load(Relaxed) {
+            // SAFETY: the bytes are within the buffer, and a pool that clears is in our memory.
+            unsafe { header.segment.start().write_bytes(0, header.dirty() as usize) };
+            header.written = 0;
         }
-        Ok(buffer)
+        (header.segment.length, header.is_receiving) = (self.0.size, false);
+        header.source = Some(Source::Pool(self.clone(), index));
+        // SAFETY: the header has just got its source.
+        Ok(unsafe { Buffer::new(cell) })
     }
 
     /// Has [`take`](Self::take) leave a buffer as its last user did, for all clones too. It suits a
@@ -105,6 +124,14 @@ impl Pool {
     #[must_use]
     pub fn without_clearing(self) -> Self {
         self.0.clears.store(false, Relaxed);
+        self
+    }
+
+    /// Has a worker deregister it, whichever thread drops its last buffer or clone.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn dropped_on_worker(self) -> Self {
+        self.0.drops_on_worker.store(true, Relaxed);
         self
     }
 
@@ -124,18 +151,30 @@ impl Pool {
     }
 
     /// The domain whose queue pairs take its buffers.
+    #[inline]
     pub fn domain(&self) -> &Domain {
-        self.0.region.domain()
+        self.region().domain()
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> &Region {
+        self.0.region.as_ref().expect("only its drop takes the region")
+    }
+
+    #[inline]
+    pub(super) fn put(&self, index: u32) {
+        // In a child of `fork`, a push may wait for a thread that is gone.
+        if !self.domain().device().generation().is_inherited() {
+            // The queue has room for every index.
+            let _ = self.0.free.push(index);
+        }
     }
 }
 
-impl Shared {
-    #[inline]
-    fn put(&self, index: u32) {
-        // In a child of `fork`, a push may wait for a thread that is gone.
-        if !self.region.domain().device().generation().is_inherited() {
-            // The queue has room for every index.
-            let _ = self.free.push(index);
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(region) = self.region.take_if(|_| *self.drops_on_worker.get_mut()) {
+            ibcm_sys::workers::submit(move || drop(region));
         }
     }
 }
@@ -151,152 +190,5 @@ impl Eq for Pool {}
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Pool({} of {} free, {} bytes each)", self.available(), self.count(), self.0.size)
-    }
-}
-
-/// Registered bytes with one owner: the program, or the queue that it was posted to.
-///
-/// It dereferences to its first `len()` bytes. A send or write carries those, and a read fills
-/// them; a receive offers the whole capacity, and sets the length when it completes.
-pub struct Buffer {
-    pool: Arc<Shared>,
-    index: u32,
-    length: u32,
-}
-
-impl Buffer {
-    /// The most bytes that it holds.
-    #[inline]
-    pub fn capacity(&self) -> usize {
-        self.pool.size as usize
-    }
-
-    /// Sets the length, up to the capacity, and changes no byte.
-    #[inline]
-    pub fn set_len(&mut self, length: usize) -> Result<()> {
-        Error::check_bounds(0, length as u64, self.pool.size.into())?;
-        self.length = length as u32;
-        Ok(())
-    }
-
-    /// Makes it a copy of `bytes`, if they fit.
-    #[inline]
-    pub fn fill_from(&mut self, bytes: &[u8]) -> Result<()> {
-        self.set_len(bytes.len())?;
-        self.copy_from_slice(bytes);
-        Ok(())
-    }
-
-    /// The domain whose queue pairs take it.
-    #[inline]
-    pub fn domain(&self) -> &Domain {
-        self.pool.region.domain()
-    }
-
-    /// The pool that it goes back to.
-    pub fn pool(&self) -> Pool {
-        Pool(self.pool.clone())
-    }
-
-    pub(crate) fn region(&self) -> &Region {
-        &self.pool.region
-    }
-
-    #[inline]
-    fn written(&self) -> &AtomicU64 {
-        &self.pool.written[self.index as usize]
-    }
-
-    /// Notes that the program, the device or a peer may write its first `count` bytes.
-    #[inline]
-    pub(crate) fn note_written(&self, count: usize) {
-        let written = self.written();
-        let before = written.load(Relaxed);
-        written.store(before & RECEIVING | (before & !RECEIVING).max(count as u64), Relaxed);
-    }
-
-    /// Takes as its length as much of `received` as it holds, and returns the rest.
-    #[inline]
-    pub(crate) fn set_received(&mut self, received: u32) -> u32 {
-        self.length = received.min(self.pool.size);
-        let written = self.written();
-        written.store((written.load(Relaxed) & !RECEIVING).max(self.length.into()), Relaxed);
-        received - self.length
-    }
-
-    /// A receive that fails may have taken any part of its message.
-    pub(crate) fn set_failed(&mut self) {
-        self.note_written(self.capacity());
-        self.length = 0;
-    }
-
-    #[inline]
-    pub(crate) fn segment(&self, whole: bool) -> Segment {
-        if whole {
-            self.written().store(self.written().load(Relaxed) | RECEIVING, Relaxed);
-        }
-        Segment {
-            address: self.start().expose_provenance() as u64,
-            length: if whole { self.pool.size } else { self.length },
-            local_key: self.pool.region.local_key,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn start(&self) -> *mut u8 {
-        self.pool.region.start().wrapping_add(self.index as usize * self.pool.stride)
-    }
-}
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped, initialised and this buffer's alone. The device touches
-        // them only while a queue owns the buffer, and a queue never looks inside.
-        unsafe { slice::from_raw_parts(self.start(), self.length as usize) }
-    }
-}
-
-impl DerefMut for Buffer {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self[..]
-    }
-}
-
-impl<I: SliceIndex<[u8]>> Index<I> for Buffer {
-    type Output = I::Output;
-
-    #[inline]
-    fn index(&self, index: I) -> &I::Output {
-        &(**self)[index]
-    }
-}
-
-/// Only the bytes up to the end of the range are cleared for the next user.
-impl<I: SliceIndex<[u8]>> IndexMut<I> for Buffer {
-    #[inline]
-    fn index_mut(&mut self, index: I) -> &mut I::Output {
-        // SAFETY: as in `deref`.
-        let all = unsafe { slice::from_raw_parts_mut(self.start(), self.length as usize) };
-        let part = &mut all[index];
-        let offset = std::ptr::from_mut(part).addr() - self.start().addr();
-        self.note_written(offset + size_of_val(part));
-        part
-    }
-}
-
-impl Drop for Buffer {
-    #[inline]
-    fn drop(&mut self) {
-        self.pool.put(self.index);
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer({} of {} bytes)", self.length, self.pool.size)
     }
 }

@@ -1,9 +1,12 @@
 //! Memory that is registered with a device.
 
+use std::os::fd::BorrowedFd;
+use std::ptr;
+
 use ibcm_mad::Access;
 
 use super::Memory;
-use crate::backend::{Handle, Object, Sharing};
+use crate::backend::{Handle, Object, Registration, Sharing};
 use crate::owned::Owned;
 use crate::{Domain, Error, Result};
 
@@ -16,19 +19,39 @@ pub(crate) struct Region {
 
 impl Region {
     pub fn new(domain: &Domain, memory: Memory, access: Access, sharing: Sharing) -> Result<Self> {
-        let device = domain.device();
-        let windows = if device.limits().windows { Access::BIND_WINDOW } else { Access::empty() };
-        // A bit that has no name here could change what the key reaches.
-        let access =
-            (access & Access::all() & !Access::BIND_WINDOW) | Access::LOCAL_WRITE | windows;
+        let (backend, access) = (domain.device().backend(), rights(domain, access));
         // SAFETY: the domain is live, and `Owned` keeps it and the memory beyond the region.
+        let made = unsafe { backend.register(domain.handle(), memory.bytes(), access, sharing) }
+            .map_err(|cause| Error::registration(memory.len(), cause))?;
+        Ok(Self::around(domain, made, memory))
+    }
+
+    /// Registers a range of a dma-buf, whose offsets serve as its addresses.
+    pub fn of_dmabuf(
+        domain: &Domain,
+        dmabuf: BorrowedFd<'_>,
+        offset: usize,
+        length: usize,
+    ) -> Result<Self> {
+        let (backend, access) = (domain.device().backend(), rights(domain, Access::empty()));
+        // SAFETY: the domain is live, and `Owned` keeps it beyond the region.
         let made =
-            unsafe { device.backend().register(domain.handle(), memory.bytes(), access, sharing) }
-                .map_err(|cause| Error::registration(memory.len(), cause))?;
+            unsafe { backend.register_dmabuf(domain.handle(), dmabuf, offset, length, access) }
+                .map_err(|cause| Error::optional("dma-buf support", "register a dma-buf", cause))?;
+        let range = ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut(offset), length);
+        // SAFETY: only a `DmabufPool` gets the region, and it never touches the bytes.
+        Ok(Self::around(domain, made, unsafe { Memory::from_raw(range, ()) }))
+    }
+
+    fn around(domain: &Domain, made: Registration, memory: Memory) -> Self {
+        let held = (memory, domain.clone());
         // SAFETY: the handle is new, and of this kind and device.
-        let owned =
-            unsafe { Owned::new(device, Object::Region, made.handle, (memory, domain.clone())) };
-        Ok(Self { owned, local_key: made.local_key, remote_key: made.remote_key })
+        let owned = unsafe { Owned::new(domain.device(), Object::Region, made.handle, held) };
+        Self { owned, local_key: made.local_key, remote_key: made.remote_key }
+    }
+
+    pub fn len(&self) -> usize {
+        self.owned.dependencies().0.len()
     }
 
     #[inline]
@@ -49,4 +72,12 @@ impl Region {
     pub fn destroy(self) -> bool {
         self.owned.destroy()
     }
+}
+
+/// What a region is registered with, for a peer to have `access`.
+fn rights(domain: &Domain, access: Access) -> Access {
+    let has_windows = domain.device().limits().windows;
+    let windows = if has_windows { Access::BIND_WINDOW } else { Access::empty() };
+    // A bit that has no name here could change what the key reaches.
+    (access & Access::all() & !Access::BIND_WINDOW) | Access::LOCAL_WRITE | windows
 }

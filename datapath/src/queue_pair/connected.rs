@@ -1,20 +1,12 @@
 //! The RC queue pair: its send and receive queues, and its entry in a completion queue.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use ibcm_mad::Qpn;
 
-use super::control::CqLink;
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::work_queue::WorkQueue;
-use super::{Batch, QpControl, QueueSizes, ReceiveBatch, Refused, SharedReceiveQueue};
-use crate::completion::{QpWatch, TrackedQp};
-use crate::lending::Lender;
-use crate::lock_free::ring;
-use crate::owned::DropGuard;
+use super::{Batch, QpControl, QpTemplate, QueueSizes, ReceiveBatch, Refused, SharedReceiveQueue};
 use crate::{Buffers, CompletionQueue, Domain, Error, Result};
 
 /// The posting side of an RC queue pair (`ibv_qp`).
@@ -41,7 +33,7 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
-        Self::create(domain, completions, None, sizes, None)
+        Self::create(&QpTemplate::new(domain, completions.bell()), completions, sizes, false)
     }
 
     /// Makes a queue pair in RESET that takes its receives from `shared`, whatever `sizes` says of
@@ -52,74 +44,20 @@ impl<T: Send + 'static> QueuePair<T> {
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
     ) -> Result<Self> {
-        if shared.owned.dependencies().event_sender.bell != completions.bell() {
+        let template = QpTemplate::sharing(shared);
+        if !template.completes_on(completions) {
             return Err(Error::Foreign("shared receive queue"));
         }
-        Self::create(shared.domain(), completions, Some(shared), &sizes.receives(0), None)
+        Self::create(&template, completions, sizes, false)
     }
 
-    /// It is UD if it has `on_ethernet`, which is set once its port is known.
     pub(super) fn create(
-        domain: &Domain,
-        completions: &mut CompletionQueue<T>,
-        shared: Option<&SharedReceiveQueue<T>>,
-        sizes: &QueueSizes,
-        on_ethernet: Option<Arc<AtomicBool>>,
-    ) -> Result<Self> {
-        let mut capacity = sizes.capacity(&domain.device().limits())?;
-        let (receives, is_datagram) = (shared.map(|it| it.owned.clone()), on_ethernet.is_some());
-        let index = completions.require_room(sizes.completions(), false)?;
-        let can_probe = !is_datagram
-            && completions.has_probe_entry(index)
-            && sizes.add_probe(&mut capacity, &domain.device().limits());
-        let control =
-            QpControl::create(domain, capacity, &completions.bell(), receives, is_datagram)?;
-        Self::from_parts(control, completions, sizes, on_ethernet, can_probe)
-    }
-
-    /// `control` is new or reset, has these sizes, and completes on `completions`.
-    pub(super) fn from_parts(
-        mut control: QpControl,
+        template: &QpTemplate,
         completions: &mut CompletionQueue<T>,
         sizes: &QueueSizes,
-        on_ethernet: Option<Arc<AtomicBool>>,
-        can_probe: bool,
+        is_datagram: bool,
     ) -> Result<Self> {
-        let entries = sizes.completions();
-        let queue_id = completions.next_queue_id(entries, false)?;
-        let (sends, sent) = ring(sizes.sends);
-        let (receives, received) = ring(sizes.receives);
-        let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
-        let loan_table = lender.loan_table.clone();
-        let watch = Arc::new(QpWatch::new(control.device().generation()));
-        control.link(CqLink {
-            event_sender: completions.event_sender(),
-            cq_index: queue_id.index(),
-            on_ethernet: on_ethernet.clone(),
-            can_lend: sizes.loans > 0,
-            watch: Some((watch.clone(), can_probe.then(|| completions.monitor()))),
-            _slots: DropGuard::new((sends.ring(), receives.ring(), loan_table.clone())),
-        });
-
-        let (qpn, queues) = (control.number(), [sent, received]);
-        completions.add_qp(TrackedQp {
-            queue_id,
-            qpn,
-            entries,
-            queues,
-            loan_table,
-            watch: watch.clone(),
-            control: (sizes.loans > 0).then(|| control.downgrade()),
-            on_ethernet,
-        });
-        let sends = WorkQueue::new(control.clone(), sends, queue_id, sizes.send_segments);
-        let receives =
-            WorkQueue::new(control, receives, queue_id.receiving(), sizes.receive_segments);
-        Ok(Self {
-            sends: SendQueue::new(sends, lender, sizes.inline_bytes),
-            receives: ReceiveQueue { work: receives, watch },
-            sizes: *sizes,
-        })
+        template.create_of(sizes, is_datagram)?.link(completions)
     }
 }
 
@@ -156,7 +94,7 @@ impl<T> QueuePair<T> {
 
     /// Whether every request and loan that it took has been polled.
     pub fn is_idle(&self) -> bool {
-        self.sends.work.slots.len() + self.receives.work.slots.len() == 0
+        self.sends.work.len() + self.receives.work.len() == 0
             && self.sends.lender.loan_table.is_empty()
     }
 
@@ -181,7 +119,7 @@ impl<T> QueuePair<T> {
 
     /// Posts one receive, which offers the whole capacity of its buffers to one message.
     #[doc(alias = "ibv_post_recv")]
-    #[inline]
+    #[inline(always)]
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         self.recv_batch().submit_with(buffers.into(), tag)
     }
@@ -192,10 +130,10 @@ impl<T> Drop for QueuePair<T> {
     fn drop(&mut self) {
         let (sends, receives) = (&mut self.sends.work, &mut self.receives.work);
         // What is only staged is handed back with the rest.
-        sends.slots.publish();
-        receives.slots.publish();
+        sends.ring.nodes.publish();
+        receives.ring.nodes.publish();
         // Some devices flush what is posted in ERR only when they are told again.
-        if sends.slots.len() + receives.slots.len() > 0 || !self.sends.lender.loan_table.is_empty()
+        if sends.len() + receives.len() > 0 || !self.sends.lender.loan_table.is_empty()
         {
             sends.control.flush();
         } else {

@@ -13,7 +13,7 @@ use ibcm_sys::Mutex;
 use super::groups::Groups;
 use super::{shared_receives, transition};
 use crate::backend::{Capacity, Handle, Object, QpInitAttributes};
-use crate::completion::{CqMonitor, EventSender, Flush, QpWatch, QueueEvent};
+use crate::completion::{EventSender, Flush, QpWatch, QueueEvent};
 use crate::lending::{LoanId, Windows};
 use crate::owned::{DropGuard, Owned};
 use crate::verbs::abi;
@@ -65,7 +65,7 @@ struct Dependencies {
     _shared_receives: Option<SharedReceives>,
 }
 
-type SharedReceives = Arc<Owned<shared_receives::Dependencies>>;
+pub(super) type SharedReceives = Arc<Owned<shared_receives::Dependencies>>;
 
 /// Links one of our own queue pairs to its entry in a completion queue.
 pub(super) struct CqLink {
@@ -75,8 +75,8 @@ pub(super) struct CqLink {
     pub can_lend: bool,
     /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
-    /// Of a `QueuePair`, with its completion queue's monitor if it has room for a probe.
-    pub watch: Option<(Arc<QpWatch>, Option<Arc<CqMonitor>>)>,
+    /// Of a `QueuePair`, with whether it has room for a probe.
+    pub watch: Option<(Arc<QpWatch>, bool)>,
     /// All that owns its buffers.
     pub _slots: DropGuard,
 }
@@ -379,7 +379,7 @@ impl QpControl {
         &self.0.windows
     }
 
-    fn notify(&self, event: impl FnOnce(usize) -> QueueEvent) {
+    pub(super) fn notify(&self, event: impl FnOnce(usize) -> QueueEvent) {
         if let Some(cq_link) = self.cq_link() {
             cq_link.event_sender.send(event(cq_link.cq_index));
         }

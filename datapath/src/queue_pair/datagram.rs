@@ -5,13 +5,12 @@ use std::{fmt, mem};
 
 use ibcm_mad::{Psn, QpAttributes, QpState, Qpn};
 
-use super::send_queue::{NO_REMOTE, request};
+use super::send_queue::NO_REMOTE;
 use super::work_queue::Validated;
-use super::{QpControl, QueuePair, QueueSizes, Refused, Unsubmitted};
+use super::{QpControl, QpTemplate, QueuePair, QueueSizes, Refused, Unsubmitted};
 use crate::WcStatus;
-use crate::backend::{DatagramTarget, opcode};
-use crate::completion::QpWatch;
-use crate::completion::{Resource, Slot};
+use crate::backend::DatagramTarget;
+use crate::completion::{Posted, QpWatch, Resource, Slot};
 use crate::{
     Buffers, CompletionQueue, Destination, Domain, Error, HEADER_ROOM, Kind, MAX_MESSAGE, Result,
 };
@@ -40,8 +39,8 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
         sizes: &QueueSizes,
     ) -> Result<Self> {
         let sizes = sizes.loans(0).inline_bytes(0);
-        let mut queues =
-            QueuePair::create(domain, completions, None, &sizes, Some(Arc::default()))?;
+        let template = QpTemplate::new(domain, completions.bell());
+        let mut queues = QueuePair::create(&template, completions, &sizes, true)?;
         // The receive queue would take any failure to mean ERR.
         let for_receives = Arc::new(QpWatch::new(domain.device().generation()));
         let watch = mem::replace(&mut queues.receives.watch, for_receives);
@@ -105,29 +104,29 @@ impl<T> DatagramQueuePair<T> {
             Ok(validated) => validated,
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
-        let mut send = request(validated, Kind::Send, NO_REMOTE, 0);
-        send.target.datagram =
+        let slot = Slot::new(Some(tag), Kind::Send, buffers, validated.length);
+        let posted = Posted::Other(Slot { resource: Resource::Address(to.handle.clone()), ..slot });
+        let staged = self.queues.sends.stage(validated, (Kind::Send, NO_REMOTE), posted);
+        staged.request.target.datagram =
             DatagramTarget { address: to.handle.handle(), qpn: to.qpn.0, qkey: to.qkey };
         if let Some(value) = immediate {
-            (send.opcode, send.immediate_or_key) = (opcode::SEND_WITH_IMMEDIATE, value.to_be());
+            staged.immediate(value);
         }
-        let slot = Slot::new(Some(tag), Kind::Send, buffers, validated.length);
         let work = &mut self.queues.sends.work;
-        work.push(Slot { resource: Resource::Address(to.handle.clone()), ..slot }, send);
-        let Err(cause) = work.doorbell() else { return Ok(()) };
+        let Err(cause) = work.doorbell(|| ()) else { return Ok(()) };
         let Unsubmitted { error, mut requests } = work.take_back(1, cause, Slot::into_parts);
         requests.pop().map_or(Ok(()), |(buffers, tag)| Err(Refused { error, buffers, tag }))
     }
 
     #[inline]
-    fn validate(&mut self, buffers: &Buffers, to: &Destination) -> Result<Validated> {
+    fn validate(&mut self, buffers: &Buffers, to: &Destination) -> Result<Validated<T>> {
         if to.handle.domain() != self.domain() {
             return Err(Error::ForeignAddress);
         }
         Error::check_range("the destination's QPN", to.qpn.0.into(), 0, Psn::MASK)?;
-        let length = buffers.iter().map(|buffer| buffer.len() as u64).sum();
+        let length = buffers.all().map(|buffer| buffer.len() as u64).sum();
         Error::check_range("the length of a datagram", length, 0, MAX_DATAGRAM)?;
-        self.queues.sends.work.validate(buffers, u64::MAX)
+        self.queues.sends.work.validate(buffers, None, u64::MAX)
     }
 
     /// A failure leaves it in RTS, SQE or ERR, depending on the device.

@@ -1,22 +1,21 @@
 //! Checks on a queue pair's peer from another thread than its owner's.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use ibcm_mad::QpState;
 
 use super::QpControl;
-use super::send_queue::request;
-use super::work_queue::Validated;
-use crate::completion::{CqMonitor, PROBE, QpWatch};
-use crate::{Error, Kind, Remote, Result, Sign};
+use crate::backend::{RequestList, SendRequest, opcode};
+use crate::completion::{PROBE, QpWatch, QueueEvent};
+use crate::engine::blank_request;
+use crate::{Error, Result, Sign};
 
 /// Learns of a queue pair's first receive and first failure, and probes its peer.
 pub struct Keepalive {
     control: QpControl,
     watch: Arc<QpWatch>,
-    /// `None` if it has no slot for a probe.
-    monitor: Option<Arc<CqMonitor>>,
+    can_probe: bool,
 }
 
 impl QpControl {
@@ -25,11 +24,11 @@ impl QpControl {
     #[doc(hidden)]
     #[inline(never)]
     pub fn watch(&self, report: impl Fn(Sign) + Send + Sync + 'static) -> Option<Keepalive> {
-        let (watch, monitor) = self.cq_link()?.watch.clone()?;
+        let (watch, can_probe) = self.cq_link()?.watch.clone()?;
         watch.report_to(Box::new(report)).then(|| Keepalive {
             control: self.clone(),
             watch,
-            monitor,
+            can_probe,
         })
     }
 }
@@ -40,27 +39,32 @@ impl Keepalive {
         self.watch.ignore_first_receive();
     }
 
+    /// Tells the completion queue that the connection has ended, and wakes its sleeper.
+    #[doc(hidden)]
+    pub fn report_end(&self, cause: Option<io::Error>) {
+        self.control.notify(|cq_index| QueueEvent::Ended(cq_index, cause));
+    }
+
     /// Posts an RDMA write of no bytes, unless a request has been polled since the last call, or
     /// the last write is still on its way or has failed. The owner of the queues never sees it.
     pub fn probe(&self) -> Result<()> {
         let (Self { control, watch, .. }, was_idle) = (self, self.watch.was_idle());
-        let Some((monitor, bell)) = self.monitor.as_ref().zip(control.bell()) else {
-            return Ok(());
-        };
+        let Some(bell) = control.bell().filter(|_| self.can_probe) else { return Ok(()) };
+        // The next success is news again, which the owner's quick way of polling would not report.
+        bell.monitor().announce();
         if !was_idle || control.highest_state() < QpState::ReadyToSend.into() {
             return Ok(());
         }
         let failed = |cause| Error::system("probe the peer", cause);
-        if let Some(status) = monitor.collect(bell, control.number()).map_err(failed)? {
-            watch.end_probe(status);
+        if let Some(status) = bell.monitor().collect(bell, control.number()).map_err(failed)? {
+            bell.monitor().end_probe(watch, status);
         }
-        if !watch.begin_probe() {
+        if !bell.monitor().begin_probe(watch) {
             return Ok(());
         }
-        let empty = Validated { id: PROBE, segment_count: 0, length: 0 };
-        let write = [request(empty, Kind::Write, Remote::default(), 0)];
-        // SAFETY: we keep the queue pair alive, and the request names no memory.
-        unsafe { control.device().backend().post_send(control.handle(), &write) }
+        let write = SendRequest { id: PROBE, opcode: opcode::WRITE, ..blank_request() };
+        // SAFETY: we keep the queue pair alive, and the request is alone and names no memory.
+        unsafe { control.device().backend().post_send(control.handle(), RequestList::new(&write)) }
             .map_err(|refused| failed(refused.cause))
     }
 }

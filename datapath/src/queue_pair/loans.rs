@@ -9,7 +9,7 @@ use crate::backend::Sharing;
 use crate::completion::Resource;
 use crate::lending::{LentBuffer, LoanId, window};
 use crate::memory::Region;
-use crate::{Buffer, Error, Loan, Memory, Remote, Result};
+use crate::{Buffer, Buffers, Error, Loan, Memory, Remote, Result};
 
 impl<T> Batch<'_, T> {
     /// Lets the peer reach the buffer's bytes with these rights, from this point of the batch on.
@@ -21,16 +21,24 @@ impl<T> Batch<'_, T> {
     ///
     /// A device without windows registers the buffer instead, which is far slower, and lets any
     /// peer of the domain use the key.
-    pub fn lend(&mut self, buffer: Buffer, access: Access, tag: T) -> Result<Loan, Refused<T>> {
-        let (loan, region) = match self.open_loan(&buffer, window::remote_rights(access)) {
+    ///
+    /// It takes one [`Buffer`], or one [`DmabufBuffer`](crate::DmabufBuffer) if the device has windows.
+    pub fn lend(
+        &mut self,
+        buffer: impl Into<Buffers>,
+        access: Access,
+        tag: T,
+    ) -> Result<Loan, Refused<T>> {
+        let mut buffers = buffer.into();
+        let (loan, region) = match self.open_loan(&buffers, window::remote_rights(access)) {
             Ok(opened) => opened,
-            Err(error) => return Err(Refused { error, buffers: buffer.into(), tag }),
+            Err(error) => return Err(Refused { error, buffers, tag }),
         };
         if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
-            buffer.note_written(buffer.len());
+            buffers.all_mut().for_each(Buffer::note_filled);
         }
         let LoanId { index, version } = loan.loan_id;
-        let lent = LentBuffer { buffer: Some(buffer), region };
+        let lent = LentBuffer { buffers, region };
         self.0.lender.loan_table.loans.insert(index, version, (tag, lent));
         // With no bind to be flushed, nothing else would end it.
         if !loan.has_window && self.0.work.control.is_in_error() {
@@ -67,7 +75,9 @@ impl<T> Batch<'_, T> {
     }
 
     /// Makes a loan's key, which the peer does not have yet.
-    fn open_loan(&mut self, buffer: &Buffer, access: Access) -> Result<(Loan, Option<Region>)> {
+    fn open_loan(&mut self, buffers: &Buffers, access: Access) -> Result<(Loan, Option<Region>)> {
+        Error::check_range("the number of buffers", buffers.all().count() as u64, 1, 1)?;
+        let buffer = buffers.all().next().expect("there is one");
         let (domain, qpn) = (self.0.work.control.domain(), self.0.work.control.number());
         if buffer.domain() != domain {
             return Err(Error::ForeignBuffer);
@@ -77,7 +87,7 @@ impl<T> Batch<'_, T> {
         let none_left = Error::NoLoanLeft { count: lender.loan_table.count() };
         let index = lender.loan_table.loans.next_vacant(lender.last_index).ok_or(none_left)?;
         (lender.last_index, lender.serial) = (index, (lender.serial + 1) % (1 << 31));
-        let (address, serial) = (buffer.start().expose_provenance() as u64, lender.serial);
+        let (address, serial) = (buffer.segment().address, lender.serial);
         let loan = |key: u32, has_window| {
             let loan_id = LoanId { index, version: u64::from(serial) << 32 | u64::from(key) };
             Loan {
@@ -88,7 +98,10 @@ impl<T> Batch<'_, T> {
             }
         };
         let register = |access| {
-            let bytes = ptr::slice_from_raw_parts_mut(buffer.start(), buffer.len());
+            if buffers.is_empty() {
+                return Err(Error::Unsupported("memory windows that can lend a dma-buf"));
+            }
+            let bytes = ptr::slice_from_raw_parts_mut(buffer.segment().start(), buffer.len());
             // SAFETY: the buffer goes into the loan table, which gives it up only once no peer can
             // reach the region, and keeps its memory for as long as the region.
             let memory = unsafe { Memory::from_raw(bytes, ()) };

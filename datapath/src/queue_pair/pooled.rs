@@ -2,7 +2,7 @@
 
 use ibcm_mad::QpAttributes;
 
-use super::{Keepalive, QpControl, QueuePair, QueueSizes};
+use super::{Keepalive, QpControl, QueuePair, QueueSizes, UnlinkedQp};
 use crate::{Bell, CompletionQueue, Domain, Result, Sign};
 
 /// An RC queue pair in INIT, with a completion queue of its own and no requests.
@@ -73,8 +73,7 @@ impl PooledQp {
         let (bell, Deposit { control, sizes, with_probes }) = (self.bell(), self.0);
         let mut completions =
             CompletionQueue::from_parts(bell, sizes.completions(), with_probes.into());
-        let queue_pair =
-            QueuePair::from_parts(control, &mut completions, &sizes, None, with_probes)?;
+        let queue_pair = UnlinkedQp::new(control, &sizes, with_probes)?.link(&mut completions)?;
         let control = queue_pair.control();
         let keepalive = control.watch(report).expect("it is a new `QueuePair`");
         Ok(InUse {

@@ -14,8 +14,9 @@ use ibcm_mad::QpState;
 
 use super::combiner::{Combiner, NO_POSTER, PosterState, Queues, Submission};
 use super::send::ATOMIC_SIZE;
-use super::sg_list::build_sg_list;
+use super::sg_list::{Rules, build_sg_list};
 use super::{Operation, QueuePair, QueueSizes, Refused};
+use crate::engine::Side;
 use crate::lock_free::CombiningLock;
 use crate::{Buffers, Completion, CompletionQueue, Domain, Error, Kind, Result};
 
@@ -210,18 +211,16 @@ impl<T> Poster<T> {
             if !self.domain.device().limits().atomics {
                 return Err(Error::Unsupported("atomic operations"));
             }
-            Error::check_range("the number of buffers", buffers.len() as u64, 1, 1)?;
+            for count in [buffers.len(), buffers.all().count()] {
+                Error::check_range("the number of buffers", count as u64, 1, 1)?;
+            }
             Error::check_bounds(0, ATOMIC_SIZE as u64, room.min(buffers[0].capacity() as u64))?;
             room = u64::MAX;
         }
         let queue = usize::from(kind.is_receive());
         let max = [self.sizes.send_segments, self.sizes.receive_segments][queue];
-        build_sg_list(
-            buffers,
-            (&self.domain, max, kind.is_receive()),
-            room,
-            &mut Default::default(),
-        )?;
+        let rules = Rules::new(&self.domain, [Side::Send, Side::Receive][queue], max);
+        build_sg_list(buffers, None, &rules, room, &mut Default::default())?;
         if self.outstanding[queue] == self.share[queue] {
             return Err(Error::QueueFull { depth: self.share[queue] });
         }

@@ -1,23 +1,23 @@
 //! Batches of receives.
 
 use std::sync::Arc;
-use std::{io, mem, ptr};
+use std::{io, mem};
 
-use super::work_queue::{Validated, WorkQueue};
+use super::work_queue::WorkQueue;
 use super::{Refused, Unsubmitted};
-use crate::backend::ReceiveRequest;
-use crate::completion::{QpWatch, Slot};
-use crate::{Buffers, Error, Kind};
+use crate::completion::{Posted, QpWatch, Slot};
+use crate::engine::Side;
+use crate::{Buffer, Buffers, Error, Kind};
 
 pub(super) struct ReceiveQueue<T> {
-    pub work: WorkQueue<T, ReceiveRequest>,
+    pub work: WorkQueue<T>,
     pub watch: Arc<QpWatch>,
 }
 
 impl<T> ReceiveQueue<T> {
     #[inline]
     fn doorbell(&mut self) -> io::Result<()> {
-        let posted = self.work.doorbell();
+        let posted = self.work.doorbell(|| ());
         // Linux's rxe does not notice a receive that is posted in ERR until it is moved there
         // again.
         if self.work.control.is_failing() || self.watch.has_failed() {
@@ -34,19 +34,36 @@ pub struct ReceiveBatch<'a, T>(pub(super) &'a mut ReceiveQueue<T>);
 
 impl<T> ReceiveBatch<'_, T> {
     /// Adds a receive, which offers the whole capacity of its buffers to one message.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
-        let buffers = buffers.into();
-        let validated = self.0.work.validate(&buffers, u64::MAX).map_err(|error| {
-            if self.0.work.control.has_shared_receives() { Error::ReceivesAreShared } else { error }
-        });
-        let build = |Validated { id, segment_count, .. }| ReceiveRequest {
-            id,
-            next: ptr::null(),
-            segments: ptr::null(),
-            segment_count,
+        let (mut buffers, work) = (buffers.into(), &mut self.0.work);
+        let Some((validated, mut buffer)) = work.validate_one(&mut buffers, Side::Receive, u64::MAX)
+        else {
+            return self.recv_any(buffers.take_all(), tag);
         };
-        self.0.work.stage(validated, (Kind::Receive, buffers, tag), build).map(drop)
+        buffer.begin_receive();
+        work.push(validated, Posted::Plain { tag, buffer, kind: Kind::Receive });
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn recv_any(&mut self, mut buffers: Buffers, tag: T) -> Result<(), Refused<T>> {
+        let work = &mut self.0.work;
+        let validated = match work.validate(&buffers, None, u64::MAX) {
+            Ok(validated) => validated,
+            Err(_) if work.control.has_shared_receives() => {
+                return Err(Refused { error: Error::ReceivesAreShared, buffers, tag });
+            }
+            Err(error) => return Err(Refused { error, buffers, tag }),
+        };
+        buffers.all_mut().for_each(Buffer::begin_receive);
+        let posted = match buffers.take_only(|_| true) {
+            Some(buffer) => Posted::Plain { tag, buffer, kind: Kind::Receive },
+            None => Posted::Other(Slot::new(Some(tag), Kind::Receive, buffers, validated.length)),
+        };
+        work.push(validated, posted);
+        Ok(())
     }
 
     /// How many more requests fit in the receive queue.
@@ -65,7 +82,7 @@ impl<T> ReceiveBatch<'_, T> {
     }
 
     /// Adds one receive and rings the doorbell. Only that one is handed back.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit_with(self, buffers: Buffers, tag: T) -> Result<(), Refused<T>> {
         let mut batch = mem::ManuallyDrop::new(self);
         batch.recv(buffers, tag)?;

@@ -2,10 +2,12 @@
 
 use std::mem;
 
-use super::send_queue::{NO_REMOTE, SendQueue, request};
-use super::{Refused, Unsubmitted};
-use crate::backend::{AtomicTarget, SendRequest, opcode, send_flag};
-use crate::{Buffer, Buffers, Error, Kind, Remote, Result};
+use super::send_queue::{NO_REMOTE, SendQueue};
+use super::{Refused, Staged, StagedPlain, Unsubmitted};
+use crate::backend::{AtomicTarget, opcode, send_flag};
+use crate::completion::{Posted, Resource, Slot};
+use crate::engine::Side;
+use crate::{Buffer, Buffers, Error, Frozen, Kind, Remote, Result};
 
 pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();
 
@@ -20,7 +22,7 @@ impl<T> Batch<'_, T> {
     /// Adds a send of the buffers' bytes, as one message, to the peer's next receive.
     #[inline(always)]
     pub fn send(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<Staged<'_>, Refused<T>> {
-        self.add(Kind::Send, buffers.into(), NO_REMOTE, tag).map(Staged)
+        self.add(Kind::Send, buffers.into(), NO_REMOTE, tag)
     }
 
     /// Adds a write of the buffers' bytes to the start of `to`.
@@ -31,7 +33,7 @@ impl<T> Batch<'_, T> {
         to: Remote,
         tag: T,
     ) -> Result<Staged<'_>, Refused<T>> {
-        self.add(Kind::Write, buffers.into(), to, tag).map(Staged)
+        self.add(Kind::Write, buffers.into(), to, tag)
     }
 
     /// Adds a read that fills each buffer's length from the start of `from`.
@@ -54,9 +56,34 @@ impl<T> Batch<'_, T> {
         key: u32,
         tag: T,
     ) -> Result<StagedPlain<'_>, Refused<T>> {
-        let request = self.add(Kind::Send, buffers.into(), NO_REMOTE, tag)?;
-        (request.opcode, request.immediate_or_key) = (opcode::SEND_WITH_INVALIDATE, key);
-        Ok(StagedPlain(request))
+        Ok(self.send(buffers, tag)?.invalidating(key))
+    }
+
+    /// Adds a send of `header`, which may be `()`, and then `data`, as one message. The request keeps
+    /// a clone of `data` until it is polled; its completion has only the header. Each of the two
+    /// counts against [`send_segments`](crate::QueueSizes::send_segments).
+    #[inline]
+    pub fn send_frozen(
+        &mut self,
+        header: impl Into<Buffers>,
+        data: &Frozen,
+        tag: T,
+    ) -> Result<Staged<'_>, Refused<T>> {
+        self.add_any(Kind::Send, header.into(), Some(data), NO_REMOTE, tag)?;
+        Ok(self.0.newest())
+    }
+
+    /// Adds a write of `data` to the start of `to`. The request keeps a clone of it until it is
+    /// polled.
+    #[inline]
+    pub fn write_frozen(
+        &mut self,
+        data: &Frozen,
+        to: Remote,
+        tag: T,
+    ) -> Result<Staged<'_>, Refused<T>> {
+        self.add_any(Kind::Write, Buffers::default(), Some(data), to, tag)?;
+        Ok(self.0.newest())
     }
 
     /// Adds `addend` to the 8 bytes at the start of `at`, whose address must be a multiple of 8.
@@ -89,7 +116,19 @@ impl<T> Batch<'_, T> {
     /// Adds a send of a few bytes that are copied into the request, and so need no buffer.
     #[inline]
     pub fn send_inline(&mut self, bytes: &[u8], tag: T) -> Result<Staged<'_>, Refused<T>> {
-        self.add_inline(Kind::Send, bytes, NO_REMOTE, tag).map(Staged)
+        self.add_inline(Kind::Send, bytes, NO_REMOTE, tag)
+    }
+
+    /// Adds an [inline](Self::send_inline) send that also
+    /// [invalidates](Self::send_and_invalidate) the peer's key `key`.
+    #[inline]
+    pub fn send_inline_and_invalidate(
+        &mut self,
+        bytes: &[u8],
+        key: u32,
+        tag: T,
+    ) -> Result<StagedPlain<'_>, Refused<T>> {
+        Ok(self.send_inline(bytes, tag)?.invalidating(key))
     }
 
     /// Adds a write of a few bytes that are copied into the request, and so need no buffer.
@@ -100,7 +139,7 @@ impl<T> Batch<'_, T> {
         to: Remote,
         tag: T,
     ) -> Result<Staged<'_>, Refused<T>> {
-        self.add_inline(Kind::Write, bytes, to, tag).map(Staged)
+        self.add_inline(Kind::Write, bytes, to, tag)
     }
 
     /// How many more requests fit in the send queue.
@@ -109,27 +148,58 @@ impl<T> Batch<'_, T> {
     }
 
     /// Rings the doorbell.
-    #[inline]
+    #[inline(always)]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);
         batch.0.doorbell().map_err(|cause| batch.0.take_back(cause))
     }
 
-    // Inlined all the way, as each call would copy the list of buffers.
     #[inline(always)]
     fn add(
         &mut self,
         kind: Kind,
-        buffers: Buffers,
+        mut buffers: Buffers,
         remote: Remote,
         tag: T,
-    ) -> Result<&mut SendRequest, Refused<T>> {
+    ) -> Result<Staged<'_>, Refused<T>> {
+        let Some((validated, mut buffer)) =
+            self.0.work.validate_one(&mut buffers, Side::Send, remote.length())
+        else {
+            self.add_any(kind, buffers.take_all(), None, remote, tag)?;
+            return Ok(self.0.newest());
+        };
         if matches!(kind, Kind::Read | Kind::Atomic) {
-            buffers.iter().for_each(|buffer| buffer.note_written(buffer.len()));
+            buffer.note_filled();
         }
-        let validated = self.0.work.validate(&buffers, remote.length());
-        let build = |validated| request(validated, kind, remote, 0);
-        self.0.work.stage(validated, (kind, buffers, tag), build)
+        Ok(self.0.stage(validated, (kind, remote), Posted::Plain { tag, buffer, kind }))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn add_any(
+        &mut self,
+        kind: Kind,
+        mut buffers: Buffers,
+        frozen: Option<&Frozen>,
+        remote: Remote,
+        tag: T,
+    ) -> Result<(), Refused<T>> {
+        let validated = match self.0.work.validate(&buffers, frozen, remote.length()) {
+            Ok(validated) => validated,
+            Err(error) => return Err(Refused { error, buffers, tag }),
+        };
+        if matches!(kind, Kind::Read | Kind::Atomic) {
+            buffers.all_mut().for_each(Buffer::note_filled);
+        }
+        let posted = match buffers.take_only(|_| frozen.is_none()) {
+            Some(buffer) => Posted::Plain { tag, buffer, kind },
+            None => Posted::Other(Slot {
+                resource: frozen.cloned().map_or(Resource::Nothing, Resource::Frozen),
+                ..Slot::new(Some(tag), kind, buffers, validated.length)
+            }),
+        };
+        self.0.stage(validated, (kind, remote), posted);
+        Ok(())
     }
 
     #[inline]
@@ -146,15 +216,15 @@ impl<T> Batch<'_, T> {
         if let Err(error) = able.and_then(|()| buffer.set_len(ATOMIC_SIZE)) {
             return Err(Refused { error, buffers: buffer.into(), tag });
         }
-        let request = self.add(Kind::Atomic, buffer.into(), at, tag).map_err(|mut refused| {
+        let staged = self.add(Kind::Atomic, buffer.into(), at, tag).map_err(|mut refused| {
             // The buffer had this length before, so it fits.
             let _ = refused.buffers[0].set_len(length);
             refused
         })?;
-        request.opcode = opcode;
-        request.target.atomic =
+        staged.request.opcode = opcode;
+        staged.request.target.atomic =
             AtomicTarget { address: at.address(), compare_or_add, swap, key: at.key() };
-        Ok(StagedPlain(request))
+        Ok(StagedPlain(staged))
     }
 
     #[inline]
@@ -164,69 +234,22 @@ impl<T> Batch<'_, T> {
         bytes: &[u8],
         remote: Remote,
         tag: T,
-    ) -> Result<&mut SendRequest, Refused<T>> {
-        let validated = self.0.validate_inline(bytes, remote.length());
-        let build = |validated| request(validated, kind, remote, send_flag::INLINE);
-        self.0.work.stage(validated, (kind, Buffers::default(), tag), build)
+    ) -> Result<Staged<'_>, Refused<T>> {
+        let validated = match self.0.validate_inline(bytes, remote.length()) {
+            Ok(validated) => validated,
+            Err(error) => return Err(Refused { error, buffers: Buffers::default(), tag }),
+        };
+        let slot = Slot::new(Some(tag), kind, Buffers::default(), validated.length);
+        let staged = self.0.stage(validated, (kind, remote), Posted::Other(slot));
+        staged.request.flags |= send_flag::INLINE;
+        Ok(staged)
     }
 }
 
 impl<T> Drop for Batch<'_, T> {
+    #[inline]
     fn drop(&mut self) {
         // What the device refuses stays staged.
         let _ = self.0.doorbell();
     }
-}
-
-/// A send or write (`ibv_send_wr`) in a batch, whose options can still be set.
-#[doc(alias = "ibv_send_wr")]
-pub struct Staged<'a>(&'a mut SendRequest);
-
-/// A request in a batch that cannot carry immediate data, whose other options can still be set.
-pub struct StagedPlain<'a>(&'a mut SendRequest);
-
-macro_rules! common_options {
-    () => {
-        /// Spares the device a completion: the request is reported when a later one completes.
-        /// One is signalled all the same whenever half the queue's depth have not been.
-        #[inline]
-        pub fn unsignalled(self) -> Self {
-            self.0.flags &= !send_flag::SIGNALLED;
-            self
-        }
-
-        /// Holds the request back until every earlier read and atomic operation has completed.
-        #[inline]
-        pub fn fence(self) -> Self {
-            self.0.flags |= send_flag::FENCE;
-            self
-        }
-    };
-}
-
-impl Staged<'_> {
-    common_options!();
-
-    /// Carries `value` to the peer's completion. A write then uses up one of the peer's receives.
-    #[inline]
-    pub fn immediate(self, value: u32) -> Self {
-        self.0.immediate_or_key = value.to_be();
-        self.0.opcode = match self.0.opcode {
-            opcode::SEND => opcode::SEND_WITH_IMMEDIATE,
-            opcode::WRITE => opcode::WRITE_WITH_IMMEDIATE,
-            with_immediate => with_immediate,
-        };
-        self
-    }
-
-    /// Wakes a peer that has asked to be notified of solicited messages only.
-    #[inline]
-    pub fn solicited(self) -> Self {
-        self.0.flags |= send_flag::SOLICITED;
-        self
-    }
-}
-
-impl StagedPlain<'_> {
-    common_options!();
 }

@@ -1,26 +1,45 @@
 //! Turns a request's buffers into its scatter-gather list.
 
 use crate::backend::Segment;
-use crate::{Buffers, Domain, Error, MAX_MESSAGE, MAX_SEGMENTS, Result};
+use crate::engine::Side;
+use crate::{Buffer, Buffers, Domain, Error, Frozen, MAX_MESSAGE, MAX_SEGMENTS, Result};
 
-/// Fills `list` from `buffers`, and returns the number of segments and of bytes.
-///
-/// The buffers must be of `domain`, be at most `max` in number, and hold at most `room` bytes.
-/// With `whole`, each segment covers its buffer's capacity and not just its length.
-#[inline(always)]
+/// Which lists a queue takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Rules {
+    /// The [`Domain::id`] of their buffers.
+    pub domain: usize,
+    /// A receive offers each buffer's capacity, and not just its length.
+    pub side: Side,
+    max_segments: u32,
+}
+
+impl Rules {
+    pub fn new(domain: &Domain, side: Side, max_segments: u32) -> Self {
+        Self { domain: domain.id(), side, max_segments }
+    }
+}
+
+/// Fills `list` from `buffers` and then `frozen`, which may hold `room` bytes at most. It returns
+/// the number of segments and of bytes.
+#[inline]
 pub(super) fn build_sg_list(
     buffers: &Buffers,
-    (domain, max, whole): (&Domain, u32, bool),
+    frozen: Option<&Frozen>,
+    rules: &Rules,
     room: u64,
     list: &mut [Segment; MAX_SEGMENTS],
 ) -> Result<(i32, u32)> {
-    Error::check_range("the number of buffers", buffers.len() as u64, 0, max)?;
+    let given = buffers.all().count() + usize::from(frozen.is_some());
+    Error::check_range("the number of buffers", given as u64, 0, rules.max_segments)?;
+    let is_whole = rules.side == Side::Receive;
+    let segment_of = |it: &Buffer| if is_whole { it.whole_segment() } else { it.segment() };
+    let owned = buffers.all().map(|buffer| (buffer, segment_of(buffer)));
     let (mut count, mut length) = (0, 0);
-    for buffer in buffers.iter() {
-        if buffer.domain() != domain {
+    for (buffer, segment) in owned.chain(frozen.map(Frozen::segment)) {
+        if !buffer.is_of(rules.domain) {
             return Err(Error::ForeignBuffer);
         }
-        let segment = buffer.segment(whole);
         list[count] = segment;
         // Some devices read a length of 0 as 2 GiB.
         count += usize::from(segment.length != 0);

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use super::errors::post_error;
-use super::sg_list::build_sg_list;
+use super::sg_list::{Rules, build_sg_list};
 use super::sizes::MAX_DEPTH;
-use crate::backend::{Object, ReceiveRequest};
+use crate::backend::{Object, ReceiveRequest, RequestList};
+use crate::engine::Side;
 use crate::completion::{EventSender, QueueEvent, QueueId, Slot, TrackedSrq};
 use crate::lock_free::AtomicSlab;
 use crate::owned::{DropGuard, Owned};
-use crate::{Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
+use crate::{Buffer, Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
 
 /// A shared receive queue (`ibv_srq`): receives that any of
 /// [its queue pairs](crate::QueuePair::with_shared_receives) may use, so that an idle one holds no
@@ -89,22 +90,24 @@ impl<T> SharedReceiveQueue<T> {
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub fn post_recv(&mut self, buffer: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
-        let (buffers, mut list) = (buffer.into(), Default::default());
+        let (mut buffers, mut list) = (buffer.into(), Default::default());
         let (depth, version) = (self.slots.capacity(), TrackedSrq::<T>::VERSION);
-        let listed = build_sg_list(&buffers, (self.domain(), 1, true), u64::MAX, &mut list);
+        let rules = Rules::new(self.domain(), Side::Receive, 1);
+        let listed = build_sg_list(&buffers, None, &rules, u64::MAX, &mut list);
         let vacancy = self.slots.next_vacant(self.last_index).ok_or(Error::QueueFull { depth });
         let ((segment_count, length), index) = match listed.and_then(|list| Ok((list, vacancy?))) {
             Ok(validated) => validated,
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
         self.last_index = index;
+        buffers.all_mut().for_each(Buffer::begin_receive);
         self.slots.insert(index, version, Slot::new(Some(tag), Kind::Receive, buffers, length));
         let (id, segments) = (self.queue_id.wr_id(index), list.as_ptr());
         let request = ReceiveRequest { id, next: ptr::null(), segments, segment_count };
         let backend = self.owned.device().backend();
         // SAFETY: the buffer is of this domain, and stays in its slot until it completes or the
         // queue is destroyed.
-        let posted = unsafe { backend.post_shared_receive(self.owned.handle(), &[request]) };
+        let posted = unsafe { backend.post_shared_receive(self.owned.handle(), RequestList::new(&request)) };
         let Some(refused) = posted.err().filter(|post| post.accepted == 0) else { return Ok(()) };
         let error = post_error(refused.cause, depth);
         let taken_back = self.slots.take(index, version).and_then(Slot::into_parts);

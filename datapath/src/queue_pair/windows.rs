@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use ibcm_mad::Access;
 
-use super::{Batch, QueuePair, Refused};
+use super::{Batch, QpControl, QueuePair, Refused};
 use crate::completion::Resource;
 use crate::lending::WindowGuard;
 use crate::lending::window::{bind, remote_rights, step_key};
@@ -16,6 +16,13 @@ impl<T> QueuePair<T> {
     /// Allocates a window on `memory`, which may have fewer rights than the window will give.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self, memory: &Exposed) -> Result<Window> {
+        self.control().window(memory)
+    }
+}
+
+impl QpControl {
+    /// Allocates a window as [`QueuePair::window`] does, from any thread.
+    pub fn window(&self, memory: &Exposed) -> Result<Window> {
         if !self.domain().device().limits().windows {
             return Err(Error::Unsupported("memory windows"));
         }
@@ -23,7 +30,7 @@ impl<T> QueuePair<T> {
         if region.domain() != self.domain() {
             return Err(Error::ForeignBuffer);
         }
-        let windows = self.control().windows().clone();
+        let windows = self.windows().clone();
         let (index, handle, key) = windows.allocate(self.domain(), Some(region.clone()))?;
         let whole = Remote::new(memory.remote().address(), key, memory.len() as u64);
         Ok(Window {

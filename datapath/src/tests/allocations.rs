@@ -51,3 +51,21 @@ fn datagrams_are_posted_and_polled_without_allocating() {
     std::hint::black_box(Box::new(0));
     assert_eq!(COUNT.get(), 1, "the count sees an allocation");
 }
+
+#[test]
+fn parts_and_frozen_buffers_are_posted_and_polled_without_allocating() {
+    static KEPT: std::sync::OnceLock<std::sync::Arc<super::Mock>> = std::sync::OnceLock::new();
+    let super::Fixture { mock, pool, mut completions, mut queue_pair, .. } = super::fixture(4);
+    let mut buffer = pool.take().unwrap();
+    let (frozen, mut part) = (buffer.split_off(8).unwrap().freeze(), Some(buffer));
+    WATCHED.set(&**KEPT.get_or_init(|| mock.clone()));
+    for _ in 0..20 {
+        let mut batch = queue_pair.batch();
+        batch.send_frozen((), &frozen.slice(1..).unwrap(), 0).unwrap();
+        batch.send(part.take().unwrap(), 1).unwrap();
+        batch.submit().unwrap();
+        mock.state().finish_sends();
+        part = completions.poll().last().unwrap().take_buffer();
+    }
+    assert_eq!(COUNT.get(), 0);
+}

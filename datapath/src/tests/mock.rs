@@ -1,14 +1,20 @@
 //! A device that does nothing until a test tells it to, and checks the order of teardown.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr, slice};
 
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, QpState, Qpn};
 use ibcm_sys::{Mutex, Wakeup};
 use rustix::io::Errno;
 
+use super::provider;
 use crate::backend::*;
+
+/// The local key of every dma-buf, whose bytes are not in our memory.
+const DMABUF_KEY: u32 = u32::MAX;
 
 /// A request as the device took it.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +28,7 @@ pub struct Posted {
     pub datagram: DatagramTarget,
     /// The address of its first buffer.
     pub start: usize,
+    pub dmabuf_offset: Option<usize>,
     pub lengths: Vec<u32>,
     pub bytes: Vec<u8>,
 }
@@ -50,7 +57,9 @@ pub struct State {
     pub states: BTreeMap<usize, QpState>,
     channel: Option<Wakeup>,
     armed: bool,
-    last_handle: usize,
+    pub queue_entries: u32,
+    /// The range of the latest dma-buf that was registered.
+    pub dmabuf: Option<(usize, usize)>,
 }
 
 impl State {
@@ -108,20 +117,19 @@ impl State {
         if let Some((_, cause)) = self.fail_create.filter(|failure| failure.0 == kind) {
             return Err(cause.into());
         }
-        self.last_handle += 1;
-        self.live.insert(self.last_handle, (kind, needs.to_vec()));
-        Ok(Handle(self.last_handle))
+        static LAST: AtomicUsize = AtomicUsize::new(0);
+        let handle = LAST.fetch_add(1, Relaxed) + 1;
+        self.live.insert(handle, (kind, needs.to_vec()));
+        Ok(Handle(handle))
     }
 
-    fn post<R>(
+    fn post<R: Linked>(
         &mut self,
-        requests: &[R],
-        next: impl Fn(&R) -> *const R,
+        requests: RequestList<'_, R>,
         mut take: impl FnMut(&mut Self, &R),
     ) -> Result<(), PartialPost> {
         self.doorbells += 1;
-        for (index, request) in requests.iter().enumerate() {
-            assert_eq!(next(request), requests.get(index + 1).map_or(ptr::null(), ptr::from_ref));
+        for (index, request) in requests.enumerate() {
             if self.accept.take_if(|accept| *accept == index).is_some() {
                 return Err(PartialPost { accepted: index, cause: Errno::INVAL.into() });
             }
@@ -142,8 +150,12 @@ unsafe fn posted(id: u64, to: Handle, segments: *const Segment, count: i32) -> P
     // SAFETY: by the caller's promise.
     for segment in unsafe { slice::from_raw_parts(segments, count as usize) } {
         let start = ptr::with_exposed_provenance::<u8>(segment.address as usize);
-        // SAFETY: as above.
-        posted.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
+        if segment.local_key == DMABUF_KEY {
+            posted.dmabuf_offset = Some(segment.address as usize);
+        } else {
+            // SAFETY: as above.
+            posted.bytes.extend(unsafe { slice::from_raw_parts(start, segment.length as usize) });
+        }
         if posted.lengths.is_empty() {
             posted.start = segment.address as usize;
         }
@@ -180,6 +192,24 @@ unsafe impl Backend for Mock {
         Ok(Registration { handle, local_key: handle.0 as u32, remote_key: access.bits() })
     }
 
+    unsafe fn register_dmabuf(
+        &self,
+        domain: Handle,
+        _: BorrowedFd<'_>,
+        offset: usize,
+        length: usize,
+        _: Access,
+    ) -> io::Result<Registration> {
+        let mut state = self.0.lock();
+        let handle = state.create(Object::Region, &[domain])?;
+        state.dmabuf = Some((offset, length));
+        Ok(Registration { handle, local_key: DMABUF_KEY, remote_key: 0 })
+    }
+
+    fn direct_verbs(&self) -> Option<DirectVerbs> {
+        Some(provider::VERBS)
+    }
+
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
         let mut state = self.0.lock();
         let handle = state.create(Object::Channel, &[])?;
@@ -191,8 +221,19 @@ unsafe impl Backend for Mock {
         Ok(self.0.lock().channel.as_ref().unwrap().take().then(Handle::default))
     }
 
-    unsafe fn create_completion_queue(&self, _: u32, channel: Handle) -> io::Result<Handle> {
-        self.0.lock().create(Object::CompletionQueue, &[channel])
+    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
+        let mut state = self.0.lock();
+        state.queue_entries = entries;
+        state.create(Object::CompletionQueue, &[channel]).inspect(|&it| provider::add(it, self))
+    }
+
+    unsafe fn resize_completion_queue(&self, _: Handle, entries: u32) -> io::Result<()> {
+        let mut state = self.0.lock();
+        if let Some((Object::CompletionQueue, cause)) = state.fail_create {
+            return Err(cause.into());
+        }
+        state.queue_entries = entries;
+        Ok(())
     }
 
     unsafe fn arm(&self, _: Handle) -> io::Result<()> {
@@ -214,6 +255,7 @@ unsafe impl Backend for Mock {
         let needs = [parts.domain, parts.completions, parts.shared_receives.unwrap_or_default()];
         let mut state = self.0.lock();
         let handle = state.create(Object::QueuePair, &needs)?;
+        provider::add(handle, self);
         state.datagram_queue_pairs.extend(parts.for_datagrams.then_some(handle));
         Ok((handle, Qpn(handle.0 as u32)))
     }
@@ -238,7 +280,7 @@ unsafe impl Backend for Mock {
         Ok(QpAttributes::for_state(state.unwrap_or(QpState::Reset)))
     }
 
-    unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
+    unsafe fn post_send(&self, to: Handle, requests: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &SendRequest| {
             // SAFETY: the request is being posted, and none is atomic.
             let (mut posted, target) = unsafe {
@@ -256,16 +298,16 @@ unsafe impl Backend for Mock {
             }
             state.sends.push_back(Posted { opcode, flags, immediate, target, ..posted });
         };
-        self.0.lock().post(requests, |request| request.next, take)
+        self.0.lock().post(requests, take)
     }
 
-    unsafe fn post_receive(&self, to: Handle, all: &[ReceiveRequest]) -> Result<(), PartialPost> {
+    unsafe fn post_receive(&self, to: Handle, all: RequestList<'_, ReceiveRequest>) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &ReceiveRequest| {
             // SAFETY: the request is being posted.
             let posted = unsafe { posted(request.id, to, request.segments, request.segment_count) };
             state.receives.push_back(posted);
         };
-        self.0.lock().post(all, |request| request.next, take)
+        self.0.lock().post(all, take)
     }
 
     unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
@@ -280,7 +322,7 @@ unsafe impl Backend for Mock {
     unsafe fn post_shared_receive(
         &self,
         to: Handle,
-        all: &[ReceiveRequest],
+        all: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.post_receive(to, all) }

@@ -256,3 +256,17 @@ fn a_failed_transition_names_the_states_and_attributes() {
         assert!(words.contains(part), "{words}");
     }
 }
+
+#[test]
+fn a_refused_post_does_not_join_two_runs_of_unsignalled_requests() {
+    let Fixture { mock, mut queue_pair, .. } = fixture(4);
+    mock.state().accept = Some(2);
+    let mut batch = queue_pair.batch();
+    for tag in 0..4 {
+        batch.send((), tag).unwrap().unsignalled().unsignalled();
+    }
+    assert_eq!(batch.submit().unwrap_err().requests.len(), 2);
+    queue_pair.batch().send((), 2).unwrap().unsignalled();
+    let flags: Vec<_> = mock.state().sends.iter().map(|it| it.flags).collect();
+    assert_eq!(flags, [0, 0, SIGNALLED]);
+}

@@ -52,3 +52,41 @@ fn a_device_that_cannot_be_polled_fails_the_wait() {
     assert_eq!(outcomes(&mut completions), []);
     assert!(matches!(completions.wait(None), Err(Error::Device { .. })));
 }
+
+#[test]
+fn a_queue_grows_while_it_is_in_use_and_keeps_its_size_if_the_device_refuses() {
+    let Fixture { mock, domain, pool, mut completions, mut queue_pair } = fixture(2);
+    send(&mut queue_pair, &pool, [0]);
+    mock.state().finish_sends();
+    assert!(QueuePair::new(&domain, &mut completions, &sizes(4)).is_err());
+    completions.grow(12).unwrap();
+    assert_eq!((completions.free_entries(), mock.state().queue_entries), (8, 24));
+    let _second = QueuePair::new(&domain, &mut completions, &sizes(4)).unwrap();
+    assert_eq!(outcomes(&mut completions), [(0, DONE)]);
+
+    // The two probes need their entries too.
+    assert!(matches!(completions.grow(1023), Err(Error::OutOfRange { most: 1022, .. })));
+    mock.state().fail_create = Some((backend::Object::CompletionQueue, rustix::io::Errno::NOSYS));
+    assert!(matches!(completions.grow(13), Err(Error::Unsupported(_))));
+    assert_eq!((completions.grow(1).is_ok(), completions.entries()), (true, 12));
+}
+
+#[test]
+fn an_end_wakes_the_sleeper_and_follows_the_completions_before_it() {
+    let Fixture { mock, pool, mut completions, mut queue_pair, .. } = fixture(2);
+    let keepalive = queue_pair.control().watch(|_| ()).unwrap();
+    send(&mut queue_pair, &pool, [0]);
+    mock.state().finish_sends();
+    keepalive.report_end(Some(std::io::ErrorKind::TimedOut.into()));
+    assert_eq!(look(&completions.bell()), Wake::Rung);
+    assert!(completions.next_end().is_none());
+    assert_eq!(outcomes(&mut completions), [(0, DONE)]);
+    assert!(!completions.wait(Duration::ZERO).unwrap() && completions.wait_any(None).unwrap());
+    let end = completions.next_end().unwrap();
+    assert_eq!((end.qpn, end.cause.is_some()), (queue_pair.number(), true));
+    assert!(completions.next_end().is_none());
+
+    keepalive.report_end(None);
+    drop((keepalive, queue_pair));
+    assert!(completions.next_end().is_none(), "its number may be another's by now");
+}

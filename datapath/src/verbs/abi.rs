@@ -6,7 +6,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use crate::backend::{Capacity, ReceiveRequest, SendRequest, WorkCompletion};
+use crate::backend::{Capacity, PollCq, Post, ReceiveRequest, SendRequest};
 
 /// The start of `ibv_context`.
 #[repr(C)]
@@ -37,10 +37,7 @@ pub struct ContextOps {
 
 pub type AllocMw = unsafe extern "C" fn(*mut c_void, u32) -> *mut Mw;
 pub type DeallocMw = unsafe extern "C" fn(*mut Mw) -> c_int;
-pub type PollCq = unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int;
 pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
-pub type Post<Request> =
-    unsafe extern "C" fn(*mut c_void, *const Request, *mut *const Request) -> c_int;
 
 /// `ibv_async_event`.
 #[derive(Default)]

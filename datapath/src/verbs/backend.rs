@@ -1,7 +1,7 @@
 //! Each call of the back end, as the verb that it stands for.
 
 use std::ffi::c_int;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
@@ -13,12 +13,9 @@ use super::context::Verbs;
 use super::errno::{check, non_null};
 use super::{abi, attributes, raw_address};
 use crate::backend::{
-    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
-    Registration, SendRequest, Sharing, WorkCompletion, completion_flag, opcode,
+    AsyncEvent, Backend, DirectVerbs, Linked, Post, RequestList, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
+    Registration, SendRequest, Sharing, WorkCompletion, opcode,
 };
-
-/// rxe flags an invalidation with the kernel's bit, which to libibverbs means a good IP checksum.
-const RXE_INVALIDATED: u32 = 1 << 2;
 
 // SAFETY: each method is the verb of the same meaning.
 unsafe impl Backend for Verbs {
@@ -47,10 +44,22 @@ unsafe impl Backend for Verbs {
         let access = (access & Access::all()).bits() as c_int;
         let (start, length) = (memory.cast(), memory.len());
         // SAFETY: the caller vouches for the domain and the memory; the region is new.
+        unsafe { registration((self.library.ibv_reg_mr)(raw(domain), start, length, access)) }
+    }
+
+    unsafe fn register_dmabuf(
+        &self,
+        domain: Handle,
+        dmabuf: BorrowedFd<'_>,
+        offset: usize,
+        length: usize,
+        access: Access,
+    ) -> io::Result<Registration> {
+        let register = self.library.ibv_reg_dmabuf_mr.ok_or(Errno::OPNOTSUPP)?;
+        let (offset, access) = (offset as u64, (access & Access::all()).bits() as c_int);
+        // SAFETY: the caller vouches for the domain; the region is new.
         unsafe {
-            let region = non_null((self.library.ibv_reg_mr)(raw(domain), start, length, access))?;
-            let (local_key, remote_key) = ((*region).lkey, (*region).rkey);
-            Ok(Registration { handle: Handle::of(region), local_key, remote_key })
+            registration(register(raw(domain), offset, length, offset, dmabuf.as_raw_fd(), access))
         }
     }
 
@@ -94,6 +103,13 @@ unsafe impl Backend for Verbs {
             .map(|object| Handle::of(object))
     }
 
+    unsafe fn resize_completion_queue(&self, queue: Handle, entries: u32) -> io::Result<()> {
+        let resize = self.library.ibv_resize_cq.ok_or(Errno::OPNOTSUPP)?;
+        let entries = c_int::try_from(entries).map_err(|_| Errno::INVAL)?;
+        // SAFETY: the caller vouches for the queue.
+        check(unsafe { resize(raw(queue), entries) })
+    }
+
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
         // SAFETY: the caller vouches for the queue.
         check(unsafe { (self.arm)(raw(completions), 0) })
@@ -102,14 +118,8 @@ unsafe impl Backend for Verbs {
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize> {
         let room = c_int::try_from(into.len()).unwrap_or(c_int::MAX);
         // SAFETY: the caller vouches for the queue, and `into` has this much room.
-        let count = unsafe { (self.poll)(raw(completions), room, into.as_mut_ptr()) };
-        let count = usize::try_from(count).map_err(|_| Errno::IO)?;
-        if self.is_rxe {
-            for work in into[..count].iter_mut().filter(|work| work.flags & RXE_INVALIDATED != 0) {
-                work.flags |= completion_flag::INVALIDATED;
-            }
-        }
-        Ok(count)
+        let count = unsafe { (self.direct.poll)(raw(completions), room, into.as_mut_ptr()) };
+        Ok(usize::try_from(count).map_err(|_| Errno::IO)?)
     }
 
     unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
@@ -155,12 +165,12 @@ unsafe impl Backend for Verbs {
         Ok(attributes::of_type(qp_type, attributes::from_verbs(&found)))
     }
 
-    unsafe fn post_send(&self, to: Handle, requests: &[SendRequest]) -> Result<(), PartialPost> {
+    unsafe fn post_send(&self, to: Handle, requests: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise is the same.
-        let posted = unsafe { post(self.post_send, to, requests) };
+        let posted = unsafe { post(self.direct.post_send, to, requests) };
         if self.has_windows.load(Relaxed) {
-            let accepted = posted.as_ref().map_or_else(|part| part.accepted, |()| requests.len());
-            for request in requests[..accepted].iter().filter(|taken| taken.opcode == opcode::BIND)
+            let accepted = posted.as_ref().map_or_else(|part| part.accepted, |()| usize::MAX);
+            for request in requests.take(accepted).filter(|taken| taken.opcode == opcode::BIND)
             {
                 // rxe names a window by the key in its structure, and leaves updating that to us.
                 // SAFETY: the caller vouches for the window, which only this queue pair binds.
@@ -173,10 +183,10 @@ unsafe impl Backend for Verbs {
     unsafe fn post_receive(
         &self,
         to: Handle,
-        requests: &[ReceiveRequest],
+        requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise is the same.
-        unsafe { post(self.post_receive, to, requests) }
+        unsafe { post(self.direct.post_receive, to, requests) }
     }
 
     unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
@@ -205,11 +215,15 @@ unsafe impl Backend for Verbs {
     unsafe fn post_shared_receive(
         &self,
         to: Handle,
-        requests: &[ReceiveRequest],
+        requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         let missing = || PartialPost { accepted: 0, cause: Errno::OPNOTSUPP.into() };
         // SAFETY: the caller's promise is the same.
         unsafe { post(self.context.ops().post_srq_recv.ok_or_else(missing)?, to, requests) }
+    }
+
+    fn direct_verbs(&self) -> Option<DirectVerbs> {
+        Some(self.direct)
     }
 
     fn enforces_window_bounds(&self) -> bool {
@@ -293,14 +307,25 @@ unsafe impl Backend for Verbs {
 ///
 /// As for [`Backend::post_send`].
 #[inline]
-unsafe fn post<R>(verb: abi::Post<R>, to: Handle, requests: &[R]) -> Result<(), PartialPost> {
+unsafe fn post<R: Linked>(
+    verb: Post<R>,
+    to: Handle,
+    requests: RequestList<'_, R>,
+) -> Result<(), PartialPost> {
     let mut refused = ptr::null();
     // SAFETY: the caller vouches for the queue pair and the list.
-    check(unsafe { verb(raw(to), requests.as_ptr(), &mut refused) }).map_err(|cause| {
-        // rxe names no request when only its doorbell fails; it has then queued them all.
-        let first_refused = requests.iter().position(|request| ptr::eq(request, refused));
-        PartialPost { accepted: first_refused.unwrap_or(requests.len()), cause }
-    })
+    check(unsafe { verb(raw(to), requests.as_ptr(), &mut refused) })
+        .map_err(|cause| requests.stopped_at(refused, cause))
+}
+
+/// # Safety
+///
+/// The region is new, or null after a failure.
+unsafe fn registration(region: *mut abi::Mr) -> io::Result<Registration> {
+    let region = non_null(region)?;
+    // SAFETY: by the caller's promise.
+    let (local_key, remote_key) = unsafe { ((*region).lkey, (*region).rkey) };
+    Ok(Registration { handle: Handle::of(region), local_key, remote_key })
 }
 
 fn raw<T>(handle: Handle) -> *mut T {

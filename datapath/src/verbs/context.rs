@@ -1,7 +1,7 @@
 //! An open `ibv_context`: what it can do, and its provider's fast path.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use ibcm_sys::{Mutex, PrivateRawFd, without_fork};
 use super::errno::check;
 use super::library::Library;
 use super::{abi, open};
-use crate::backend::{AsyncEvent, Handle, Limits, ReceiveRequest, SendRequest};
+use crate::backend::{AsyncEvent, DirectVerbs, Handle, Limits, WorkCompletion, completion_flag};
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
@@ -50,10 +50,8 @@ pub(crate) struct Verbs {
     pub(super) port_count: u8,
     /// Whether it is Linux's Soft-RoCE, whose faults we work around.
     pub(super) is_rxe: bool,
-    pub(super) poll: abi::PollCq,
+    pub(super) direct: DirectVerbs,
     pub(super) arm: abi::ReqNotifyCq,
-    pub(super) post_send: abi::Post<SendRequest>,
-    pub(super) post_receive: abi::Post<ReceiveRequest>,
     /// Until there is a window, no post needs looking through for binds.
     pub(super) has_windows: AtomicBool,
     /// Each queue pair's port. An address must repeat it, and asking the device is slow.
@@ -115,17 +113,17 @@ impl Verbs {
             return Err(Error::NoProvider { name: name.into() });
         };
         let (limits, ports, has_windows) = (limits(&device), Mutex::default(), false.into());
+        let is_rxe = device.vendor_id == RXE_VENDOR;
+        let poll = if is_rxe { poll_rxe } else { poll };
         Ok(Self {
             library,
             context,
             name,
             limits,
             port_count: device.phys_port_cnt,
-            is_rxe: device.vendor_id == RXE_VENDOR,
-            poll,
+            is_rxe,
+            direct: DirectVerbs { post_send, post_receive, poll },
             arm,
-            post_send,
-            post_receive,
             has_windows,
             ports,
         })
@@ -187,6 +185,22 @@ impl Context {
     pub fn ops(&self) -> &abi::ContextOps {
         // SAFETY: the context is open, and its table no longer changes.
         unsafe { &(*self.raw).ops }
+    }
+}
+
+/// rxe flags an invalidation with the kernel's bit, which to libibverbs means a good IP checksum.
+unsafe extern "C" fn poll_rxe(queue: *mut c_void, room: c_int, into: *mut WorkCompletion) -> c_int {
+    const RXE_INVALIDATED: u32 = 1 << 2;
+    // SAFETY: an `ibv_cq` starts with its context, and the provider has filled in `count`.
+    unsafe {
+        let context = *queue.cast::<*const abi::Context>();
+        let count = (*context).ops.poll_cq.map_or(-1, |poll| poll(queue, room, into));
+        for work in std::slice::from_raw_parts_mut(into, count.max(0) as usize) {
+            if work.flags & RXE_INVALIDATED != 0 {
+                work.flags |= completion_flag::INVALIDATED;
+            }
+        }
+        count
     }
 }
 

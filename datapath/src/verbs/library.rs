@@ -15,9 +15,13 @@ use crate::{Error, Result};
 type Opaque = *mut c_void;
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {
+    (
+        required { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)+ }
+        optional { $($extra:ident($($extra_argument:ty),*) -> $extra_result:ty;)+ }
+    ) => {
         pub(super) struct Library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
+            $(pub $extra: Option<unsafe extern "C" fn($($extra_argument),*) -> $extra_result>,)+
             _loaded: Loaded,
         }
 
@@ -27,7 +31,11 @@ macro_rules! functions {
                 // the symbol's default version, and the pointers live no longer than `_loaded`.
                 unsafe {
                     let loaded = Loaded::open(Some("libibverbs.so.1"), RTLD_NOW)?;
-                    Ok(Self { $($name: *loaded.get(stringify!($name))?,)+ _loaded: loaded })
+                    Ok(Self {
+                        $($name: *loaded.get(stringify!($name))?,)+
+                        $($extra: loaded.get(stringify!($extra)).ok().map(|symbol| *symbol),)+
+                        _loaded: loaded,
+                    })
                 }
             }
         }
@@ -35,35 +43,41 @@ macro_rules! functions {
 }
 
 functions! {
-    ibv_get_device_list(*mut c_int) -> *mut Opaque;
-    ibv_free_device_list(*mut Opaque);
-    ibv_get_device_name(Opaque) -> *const c_char;
-    ibv_open_device(Opaque) -> *mut Context;
-    ibv_close_device(*mut Context) -> c_int;
-    ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
-    ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
-    ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
-    ibv_ack_async_event(*mut AsyncEvent);
-    ibv_alloc_pd(*mut Context) -> Opaque;
-    ibv_dealloc_pd(Opaque) -> c_int;
-    ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut Mr;
-    ibv_dereg_mr(*mut Mr) -> c_int;
-    ibv_create_comp_channel(*mut Context) -> *mut CompChannel;
-    ibv_destroy_comp_channel(*mut CompChannel) -> c_int;
-    ibv_create_cq(*mut Context, c_int, Opaque, *mut CompChannel, c_int) -> Opaque;
-    ibv_destroy_cq(Opaque) -> c_int;
-    ibv_get_cq_event(*mut CompChannel, *mut Opaque, *mut Opaque) -> c_int;
-    ibv_ack_cq_events(Opaque, c_uint);
-    ibv_create_qp(Opaque, *mut QpInitAttr) -> *mut Qp;
-    ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
-    ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
-    ibv_destroy_qp(*mut Qp) -> c_int;
-    ibv_create_ah(Opaque, *mut AhAttr) -> Opaque;
-    ibv_destroy_ah(Opaque) -> c_int;
-    ibv_attach_mcast(*mut Qp, *const Gid, u16) -> c_int;
-    ibv_detach_mcast(*mut Qp, *const Gid, u16) -> c_int;
-    ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
-    ibv_destroy_srq(Opaque) -> c_int;
+    required {
+        ibv_get_device_list(*mut c_int) -> *mut Opaque;
+        ibv_free_device_list(*mut Opaque);
+        ibv_get_device_name(Opaque) -> *const c_char;
+        ibv_open_device(Opaque) -> *mut Context;
+        ibv_close_device(*mut Context) -> c_int;
+        ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
+        ibv_query_port(*mut Context, u8, *mut PortAttr) -> c_int;
+        ibv_get_async_event(*mut Context, *mut AsyncEvent) -> c_int;
+        ibv_ack_async_event(*mut AsyncEvent);
+        ibv_alloc_pd(*mut Context) -> Opaque;
+        ibv_dealloc_pd(Opaque) -> c_int;
+        ibv_reg_mr(Opaque, Opaque, usize, c_int) -> *mut Mr;
+        ibv_dereg_mr(*mut Mr) -> c_int;
+        ibv_create_comp_channel(*mut Context) -> *mut CompChannel;
+        ibv_destroy_comp_channel(*mut CompChannel) -> c_int;
+        ibv_create_cq(*mut Context, c_int, Opaque, *mut CompChannel, c_int) -> Opaque;
+        ibv_destroy_cq(Opaque) -> c_int;
+        ibv_get_cq_event(*mut CompChannel, *mut Opaque, *mut Opaque) -> c_int;
+        ibv_ack_cq_events(Opaque, c_uint);
+        ibv_create_qp(Opaque, *mut QpInitAttr) -> *mut Qp;
+        ibv_modify_qp(*mut Qp, *mut QpAttr, c_int) -> c_int;
+        ibv_query_qp(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
+        ibv_destroy_qp(*mut Qp) -> c_int;
+        ibv_create_ah(Opaque, *mut AhAttr) -> Opaque;
+        ibv_destroy_ah(Opaque) -> c_int;
+        ibv_attach_mcast(*mut Qp, *const Gid, u16) -> c_int;
+        ibv_detach_mcast(*mut Qp, *const Gid, u16) -> c_int;
+        ibv_create_srq(Opaque, *mut SrqInitAttr) -> Opaque;
+        ibv_destroy_srq(Opaque) -> c_int;
+    }
+    optional {
+        ibv_resize_cq(Opaque, c_int) -> c_int;
+        ibv_reg_dmabuf_mr(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr;
+    }
 }
 
 impl Library {

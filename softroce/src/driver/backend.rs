@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ibcm_datapath::backend::{
     AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
-    Registration, SendRequest, Sharing, WorkCompletion,
+    Registration, RequestList, SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
@@ -129,13 +129,22 @@ unsafe impl Backend for SoftDevice {
         let (handle, listener) = (Handle::of(memory), channel.clone());
         let notify = move || {
             if let Some(channel) = &listener {
-                channel.notifications.push(handle);
+                channel.notifications.push_with_edge(handle);
             }
         };
         let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
         // SAFETY: the memory was just allocated, and nobody has its handle yet.
         unsafe { (*memory).write(Completions { queue, channel }) };
         Ok(handle)
+    }
+
+    unsafe fn resize_completion_queue(&self, queue: Handle, entries: u32) -> io::Result<()> {
+        if !(1..=COMPLETIONS).contains(&entries) {
+            return Err(Errno::INVAL.into());
+        }
+        // SAFETY: the handle is a live completion queue's.
+        unsafe { &*queue.pointer::<Completions>() }.queue.grow(entries as usize);
+        Ok(())
     }
 
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
@@ -217,7 +226,7 @@ unsafe impl Backend for SoftDevice {
     unsafe fn post_send(
         &self,
         queue_pair: Handle,
-        requests: &[SendRequest],
+        requests: RequestList<'_, SendRequest>,
     ) -> Result<(), PartialPost> {
         let qpn = number(queue_pair);
         // SAFETY: the caller's promise.
@@ -234,7 +243,7 @@ unsafe impl Backend for SoftDevice {
     unsafe fn post_receive(
         &self,
         queue_pair: Handle,
-        requests: &[ReceiveRequest],
+        requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise.
         unsafe { self.engine.lock().transport.post_receive(number(queue_pair), requests) }
@@ -260,7 +269,7 @@ unsafe impl Backend for SoftDevice {
     unsafe fn post_shared_receive(
         &self,
         queue: Handle,
-        requests: &[ReceiveRequest],
+        requests: RequestList<'_, ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise.
         unsafe { self.engine.lock().transport.post_shared(queue, requests) }

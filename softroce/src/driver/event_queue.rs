@@ -30,6 +30,16 @@ impl<T> EventQueue<T> {
         self.change(|items| items.push_back(item));
     }
 
+    /// Pushes, and wakes an edge-triggered watcher even if the descriptor is readable already.
+    pub fn push_with_edge(&self, item: T) {
+        let state = &mut *self.state.lock();
+        state.items.push_back(item);
+        if !state.is_muted {
+            state.is_raised = true;
+            self.wakeup.raise();
+        }
+    }
+
     pub fn pop(&self) -> Option<T> {
         self.change(VecDeque::pop_front)
     }

@@ -9,13 +9,13 @@ use ibcm_sys::Mutex;
 type Notify = Box<dyn Fn() + Send + Sync>;
 
 pub struct CompletionQueue {
-    capacity: usize,
     state: Mutex<State>,
     notify: Notify,
 }
 
 struct State {
     entries: VecDeque<WorkCompletion>,
+    capacity: usize,
     armed: bool,
     overrun: bool,
 }
@@ -23,16 +23,19 @@ struct State {
 impl CompletionQueue {
     pub fn new(capacity: usize, notify: Notify) -> Self {
         let entries = VecDeque::with_capacity(capacity);
-        Self {
-            capacity,
-            state: Mutex::new(State { entries, armed: false, overrun: false }),
-            notify,
-        }
+        let state = State { entries, capacity, armed: false, overrun: false };
+        Self { state: Mutex::new(state), notify }
+    }
+
+    pub fn grow(&self, capacity: usize) {
+        let state = &mut *self.state.lock();
+        state.capacity = state.capacity.max(capacity);
+        state.entries.reserve_exact(state.capacity - state.entries.len());
     }
 
     pub fn push(&self, completion: WorkCompletion) {
         let mut state = self.state.lock();
-        state.overrun |= state.entries.len() == self.capacity;
+        state.overrun |= state.entries.len() == state.capacity;
         if !state.overrun {
             state.entries.push_back(completion);
         }

@@ -201,7 +201,7 @@ impl Transport {
     /// # Safety
     ///
     /// The requests are as the back end's `post_send` describes them.
-    pub unsafe fn post_send(&mut self, qpn: Qpn, list: &[SendRequest]) -> Result<(), PartialPost> {
+    pub unsafe fn post_send<'a>(&mut self, qpn: Qpn, list: impl IntoIterator<Item = &'a SendRequest>) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise.
         self.post(qpn, list, |pair, request| unsafe { pair.post_send(request) })
     }
@@ -209,10 +209,10 @@ impl Transport {
     /// # Safety
     ///
     /// The requests are as the back end's `post_receive` describes them.
-    pub unsafe fn post_receive(
+    pub unsafe fn post_receive<'a>(
         &mut self,
         qpn: Qpn,
-        list: &[ReceiveRequest],
+        list: impl IntoIterator<Item = &'a ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         if let pair @ Some(_) = self.datagrams.pairs.get_mut(&qpn) {
             // SAFETY: the caller's promise.
@@ -238,10 +238,10 @@ impl Transport {
     /// # Safety
     ///
     /// The requests are as the back end's `post_shared_receive` describes them.
-    pub unsafe fn post_shared(
+    pub unsafe fn post_shared<'a>(
         &mut self,
         queue: Handle,
-        list: &[ReceiveRequest],
+        list: impl IntoIterator<Item = &'a ReceiveRequest>,
     ) -> Result<(), PartialPost> {
         post_each(self.shared.get_mut(queue.0), list, |queue, request| {
             // SAFETY: the caller's promise.
@@ -250,10 +250,10 @@ impl Transport {
         })
     }
 
-    fn post<T>(
+    fn post<'a, T: 'a>(
         &mut self,
         qpn: Qpn,
-        list: &[T],
+        list: impl IntoIterator<Item = &'a T>,
         post: impl Fn(&mut QueuePair, &T) -> Result<(), Errno>,
     ) -> Result<(), PartialPost> {
         let mut pair = self.pairs.get_mut(&qpn).map(Box::as_mut);
@@ -400,13 +400,13 @@ impl Transport {
 }
 
 /// Posts requests to a queue, if it exists, until one is refused.
-fn post_each<Q, T>(
+fn post_each<'a, Q, T: 'a>(
     queue: Option<&mut Q>,
-    list: &[T],
+    list: impl IntoIterator<Item = &'a T>,
     post: impl Fn(&mut Q, &T) -> Result<(), Errno>,
 ) -> Result<(), PartialPost> {
     let stop = |accepted, cause: Errno| PartialPost { accepted, cause: cause.into() };
     let queue = queue.ok_or_else(|| stop(0, Errno::INVAL))?;
-    (list.iter().enumerate())
+    (list.into_iter().enumerate())
         .try_for_each(|(index, request)| post(queue, request).map_err(|why| stop(index, why)))
 }

@@ -39,10 +39,10 @@ impl Transport {
     /// # Safety
     ///
     /// The requests are as the back end's `post_send` describes them, with datagram targets.
-    pub unsafe fn send_datagrams(
+    pub unsafe fn send_datagrams<'a>(
         &mut self,
         qpn: Qpn,
-        list: &[SendRequest],
+        list: impl IntoIterator<Item = &'a SendRequest>,
         wire: &mut dyn Wire,
     ) -> Result<(), PartialPost> {
         post_each(Some(&mut (self, wire)), list, |(transport, wire), request| {

@@ -1,31 +1,22 @@
-//! A queue pair whose buffers never move, for the least work per message.
+//! A queue pair whose buffers never move: each node of its rings keeps one for good.
 
-mod receives;
-mod sends;
-mod verbs;
-
+use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
+use std::{fmt, io, slice};
 
 use ibcm_mad::{Access, QpState};
-use ibcm_sys::Generation;
-use receives::Receives;
-pub use sends::Draft;
-use sends::Sends;
-use verbs::Verbs;
 
 use super::control::CqLink;
-use super::{QpControl, QueueSizes};
-use crate::backend::{Segment, Sharing, WorkCompletion, status};
-use crate::completion::EventSender;
+use super::{Draft, QpControl, QueueSizes};
+use crate::backend::{Segment, Sharing, WorkCompletion, status, wc_opcode};
+use crate::completion::{EventSender, QueueId};
+use crate::engine::{DirectPoll, FETCH, Node, RequestRing, Side, post_indirectly};
 use crate::memory::Region;
 use crate::owned::DropGuard;
-use crate::{Bell, Domain, Error, MAX_MESSAGE, Memory, Result, WcStatus, inherited};
+use crate::{Bell, Domain, Error, MAX_MESSAGE, Memory, Result, WcStatus};
 
-/// How many completions one call to the device fetches.
-const FETCH: usize = 16;
 const CACHE_LINE: usize = 64;
 
 /// An RC queue pair with its own completion queue and buffers, which it uses in turn.
@@ -55,21 +46,25 @@ const CACHE_LINE: usize = 64;
 /// # }
 /// ```
 pub struct FixedQueuePair {
-    sends: Sends,
-    verbs: Verbs,
-    generation: Generation,
-    fetched: [WorkCompletion; FETCH],
+    sends: RequestRing<()>,
+    size: NonZeroUsize,
+    direct_poll: DirectPoll,
     /// Boxed, so that the compiler knows that a call on it changes none of the fields above.
     cold: Box<Cold>,
 }
 
-/// What the paths that send and poll seldom touch.
+/// What the paths that send and poll seldom touch, and what they give to the device.
 struct Cold {
+    fetched: [WorkCompletion; FETCH],
     /// It keeps the buffers until the device's queue pair is destroyed.
     control: QpControl,
     bell: Bell,
-    receives: Receives,
-    depth: u32,
+    receives: RequestRing<()>,
+    /// The newest receive that has completed.
+    filled: Node<()>,
+    /// The length of each message that is not read yet.
+    unread: VecDeque<u32>,
+    sends: u32,
     has_started: bool,
     failure: Option<WcStatus>,
 }
@@ -81,19 +76,13 @@ impl FixedQueuePair {
     /// Makes a queue pair in RESET, with these depths, and zeroed buffers of `size` bytes.
     pub fn new(domain: &Domain, sends: u32, receives: u32, size: usize) -> Result<Self> {
         Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
-        let size = NonZeroUsize::new(size).expect("it has just been checked");
         let (device, sizes) =
             (domain.device(), QueueSizes::default().sends(sends).receives(receives));
         let capacity = sizes.capacity(&device.limits())?;
-        let stride = size.get().next_multiple_of(CACHE_LINE);
-        let memory = Memory::zeroed(stride.saturating_mul(sizes.completions() as usize + 1))?;
+        let stride = size.next_multiple_of(CACHE_LINE);
+        let memory = Memory::zeroed(stride.saturating_mul((sends + receives) as usize + 2))?;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
-        let (start, local_key) = (region.start().expose_provenance(), region.local_key);
-        let segment = |index: u32| Segment {
-            address: (start + index as usize * stride) as u64,
-            length: size.get() as u32,
-            local_key,
-        };
+        let (mut address, local_key) = (region.start().expose_provenance() as u64, region.local_key);
         let bell = Bell::new(device, sizes.completions())?;
         let mut control = QpControl::create(domain, capacity, &bell, None, false)?;
         control.link(CqLink {
@@ -104,16 +93,33 @@ impl FixedQueuePair {
             watch: None,
             _slots: DropGuard::new(region),
         });
+        let mut ring = |side: Side, depth: u32, id: QueueId| {
+            let ring = RequestRing::new(device, control.handle(), side, depth, id.wr_id(0));
+            let nodes = std::iter::successors(Some(ring.posted()), |node| Some(node.following()));
+            for node in nodes.take(depth as usize + 1) {
+                // SAFETY: the ring is new, and so all of it is ours.
+                let own = unsafe { &mut *node.request() };
+                own.segments[0] = Segment { address, length: size as u32, local_key };
+                own.request.segment_count = 1;
+                address += stride as u64;
+            }
+            ring
+        };
+        let id = QueueId::new(0, 1);
+        let mut receive_ring = ring(Side::Receive, receives, id.receiving());
+        receive_ring.nodes.refresh();
         Ok(Self {
-            sends: Sends::new((0..=sends).map(segment), size),
-            verbs: Verbs::new(&control, &bell),
-            generation: device.generation(),
-            fetched: Default::default(),
+            sends: ring(Side::Send, sends, id),
+            size: NonZeroUsize::new(size).expect("it has just been checked"),
+            direct_poll: DirectPoll::new(device, bell.queue()),
             cold: Box::new(Cold {
+                fetched: Default::default(),
                 control,
                 bell,
-                receives: Receives::new((sends + 1..=sends + receives).map(segment)),
-                depth: sends,
+                filled: receive_ring.posted(),
+                receives: receive_ring,
+                unread: VecDeque::with_capacity(receives as usize),
+                sends,
                 has_started: false,
                 failure: None,
             }),
@@ -126,47 +132,42 @@ impl FixedQueuePair {
     }
 
     /// The next send buffer, from RTS on. It fails with [`Error::QueueFull`] until one is polled.
-    #[inline]
+    #[inline(always)]
     pub fn draft(&mut self) -> Result<Draft<'_>> {
-        if self.sends.is_full() {
+        let node = self.sends.nodes.newest().following();
+        if self.sends.nodes.vacant().is_none() {
             self.cold.start()?;
-            self.sends.open();
+            self.sends.nodes.retire(self.sends.nodes.newest());
         }
-        // SAFETY: there is room, and the buffers live as long as we do.
-        Ok(unsafe { self.sends.draft() })
+        Ok(Draft { ring: &mut self.sends, node, size: self.size })
     }
 
     /// Posts the sends and writes that are drafted, with one doorbell. If the device refuses one,
     /// the queue pair goes to ERR.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) -> Result<()> {
-        if self.generation.is_inherited() {
-            return Err(Cold::inherited());
-        }
-        // SAFETY: the list is whole, and its buffers are not offered again until they complete.
-        match self.sends.post_drafted(|first| unsafe { self.verbs.post(first) }) {
-            0 => Ok(()),
-            code => Err(self.cold.post_failed(crate::verbs::cause(code))),
-        }
+        post(&mut self.sends, Side::Send, &self.cold.control)
+            .map_err(|cause| self.cold.post_failed(cause))
     }
 
     /// Takes up to 16 completions, without waiting. It gives how many sends and writes have ended,
     /// and keeps messages for [`recv`](Self::recv). Once a request has failed, so does this.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<usize> {
-        if self.generation.is_inherited() {
-            return Err(Cold::inherited());
-        }
         // SAFETY: the bell keeps the queue alive.
-        let count = unsafe { self.verbs.poll(&mut self.fetched) };
-        if count <= 0 {
-            return self.cold.check_empty_poll(count).map(|()| 0);
-        }
-        let mut ended = count as usize;
-        // SAFETY: the device has filled in `count`, which is at most as many as there are.
-        for work in unsafe { self.fetched.get_unchecked(..ended) } {
-            if work.status != status::SUCCESS || !self.sends.retire(work.id) {
-                self.cold.complete(work);
+        let count = match unsafe { self.direct_poll.poll(&mut self.cold.fetched) } {
+            Some(count @ 1..) => count as usize,
+            outcome => self.cold.poll_indirectly(outcome)?,
+        };
+        let mut ended = count;
+        for index in 0..count {
+            // SAFETY: the device has filled in `count`, which is at most as many as there are.
+            let work = unsafe { self.cold.fetched.get_unchecked(index) };
+            let oldest = self.sends.nodes.oldest();
+            if work.status == status::SUCCESS && work.id == oldest.id() {
+                self.sends.nodes.retire(oldest);
+            } else {
+                self.cold.complete(*work);
                 ended -= 1;
             }
         }
@@ -181,7 +182,7 @@ impl FixedQueuePair {
         loop {
             let ended = self.poll()?;
             let is_late = deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            if ended > 0 || self.cold.receives.has_unread() || is_late {
+            if ended > 0 || !self.cold.unread.is_empty() || is_late {
                 return Ok(ended);
             }
             self.cold.check()?;
@@ -198,7 +199,11 @@ impl FixedQueuePair {
     /// with immediate data shows as an empty one.
     #[inline]
     pub fn recv(&mut self) -> Option<&[u8]> {
-        self.cold.receives.read()
+        let length = self.cold.unread.pop_front()? as usize;
+        let oldest = self.cold.receives.nodes.oldest();
+        self.cold.receives.nodes.retire(oldest);
+        // SAFETY: the device is done with the buffer, and only `post_receives` gives it back.
+        Some(unsafe { slice::from_raw_parts((*oldest.request()).segments[0].start(), length) })
     }
 
     /// Posts, from INIT on, each receive buffer that is new or whose message has been read.
@@ -206,7 +211,12 @@ impl FixedQueuePair {
     pub fn post_receives(&mut self) -> Result<()> {
         let cold = &mut *self.cold;
         cold.require(QpState::Init)?;
-        cold.receives.post(&cold.control).map_err(|cause| cold.post_failed(cause))?;
+        while let Some(vacant) = cold.receives.nodes.vacant() {
+            // SAFETY: the node is vacant.
+            unsafe { cold.receives.nodes.push(vacant, ()) };
+        }
+        post(&mut cold.receives, Side::Receive, &cold.control)
+            .map_err(|cause| cold.post_failed(cause))?;
         // Linux's rxe does not notice a receive that is posted in ERR until it is moved there
         // again.
         if cold.control.is_failing() {
@@ -214,6 +224,18 @@ impl FixedQueuePair {
         }
         Ok(())
     }
+}
+
+/// Posts what is staged. A request that the device refuses never completes, and so is never free.
+#[inline(always)]
+fn post(ring: &mut RequestRing<()>, side: Side, control: &QpControl) -> io::Result<()> {
+    if !ring.has_staged() {
+        return Ok(());
+    }
+    // SAFETY: each request has a buffer that outlives the queue pair, and that is not offered again
+    // until it completes.
+    unsafe { ring.post(|list| post_indirectly(control.device(), control.handle(), side, list)) }
+        .inspect_err(|_| ring.skip_staged())
 }
 
 impl Cold {
@@ -236,28 +258,40 @@ impl Cold {
     #[cold]
     fn start(&mut self) -> Result<()> {
         self.require(QpState::ReadyToSend)?;
-        if std::mem::replace(&mut self.has_started, true) || self.depth == 0 {
-            return Err(Error::QueueFull { depth: self.depth });
+        if std::mem::replace(&mut self.has_started, true) || self.sends == 0 {
+            return Err(Error::QueueFull { depth: self.sends });
         }
         Ok(())
     }
 
     /// Handles any completion but the success of the oldest send.
     #[cold]
-    fn complete(&mut self, work: &WorkCompletion) {
-        if work.status == status::SUCCESS {
-            self.receives.complete(work);
-        } else {
+    fn complete(&mut self, work: WorkCompletion) {
+        let next = self.filled.following();
+        if work.status != status::SUCCESS {
             self.failure.get_or_insert(WcStatus::from_code(work.status));
+        } else if self.filled != self.receives.posted() && work.id == next.id() {
+            // SAFETY: the device has finished with the request.
+            let size = unsafe { (*next.request()).segments[0].length };
+            let is_write = work.opcode == wc_opcode::RECEIVE_OF_WRITE;
+            self.unread.push_back(if is_write { 0 } else { work.length.min(size) });
+            self.filled = next;
         }
     }
 
+    /// Finishes a poll that has brought nothing so far. `direct` is what the provider gave, if it
+    /// was asked.
     #[cold]
-    fn check_empty_poll(&self, count: i32) -> Result<()> {
-        if count < 0 {
-            return Err(Error::system("poll a completion queue", rustix::io::Errno::IO));
+    fn poll_indirectly(&mut self, direct: Option<i32>) -> Result<usize> {
+        let count = match direct {
+            None => self.bell.poll(&mut self.fetched),
+            Some(0) => Ok(0),
+            Some(_) => Err(rustix::io::Errno::IO.into()),
+        };
+        match count.map_err(|cause| Error::system("poll a completion queue", cause))? {
+            0 => self.check().map(|()| 0),
+            count => Ok(count),
         }
-        self.check()
     }
 
     #[cold]
@@ -265,11 +299,6 @@ impl Cold {
         self.failure.get_or_insert(WcStatus::LocalOperation);
         let _ = self.control.fail();
         Error::system("post a request", cause)
-    }
-
-    #[cold]
-    fn inherited() -> Error {
-        Error::system("use a queue pair", inherited::error())
     }
 }
 

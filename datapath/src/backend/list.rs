@@ -1,0 +1,62 @@
+//! The linked lists in which work requests are posted.
+
+use std::{io, ptr};
+
+use super::{PartialPost, ReceiveRequest, SendRequest};
+
+/// A work request.
+pub trait Linked {
+    /// The next request of its list, or null.
+    fn link(&self) -> *const Self;
+}
+
+impl Linked for SendRequest {
+    fn link(&self) -> *const Self {
+        self.next
+    }
+}
+
+impl Linked for ReceiveRequest {
+    fn link(&self) -> *const Self {
+        self.next
+    }
+}
+
+/// The requests of one post, of which there is at least one.
+#[derive(Clone, Copy)]
+pub struct RequestList<'a, R>(Option<&'a R>);
+
+impl<'a, R: Linked> RequestList<'a, R> {
+    /// # Safety
+    ///
+    /// The links lead to requests that stay as they are for as long as `first`, and end in null.
+    #[inline]
+    pub unsafe fn new(first: &'a R) -> Self {
+        Self(Some(first))
+    }
+
+    /// What a provider takes.
+    pub fn as_ptr(&self) -> *const R {
+        self.0.map_or(ptr::null(), ptr::from_ref)
+    }
+
+    /// Says how far a post came, from the request that a provider has named (`bad_wr`). rxe names
+    /// none when only its doorbell fails; it has then queued them all.
+    #[cold]
+    pub fn stopped_at(self, refused: *const R, cause: io::Error) -> PartialPost {
+        let accepted = self.take_while(|&request| !ptr::eq(request, refused)).count();
+        PartialPost { accepted, cause }
+    }
+}
+
+impl<'a, R: Linked> Iterator for RequestList<'a, R> {
+    type Item = &'a R;
+
+    #[inline]
+    fn next(&mut self) -> Option<&'a R> {
+        let request = self.0?;
+        // SAFETY: `new` was promised that the link is null or valid.
+        self.0 = unsafe { request.link().as_ref() };
+        Some(request)
+    }
+}

@@ -1,0 +1,301 @@
+//! Polling: takes the device's completions, and hands back what they end.
+//!
+//! Most are the success of the oldest request of the queue pair that had the one before. Those need
+//! no routing, and are built where the caller wants them. All others take the general way, which
+//! then decides whether the next may take the short one.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ibcm_mad::Qpn;
+use rustix::io::Errno;
+
+use super::slot::placed;
+use super::{
+    Bell, Completion, CompletionQueue, Kind, PROBE, Posted, PostedRing, QueueId, TrackedSrq,
+    WcStatus,
+};
+use crate::Buffer;
+use crate::backend::{WorkCompletion, completion_flag, status};
+use crate::engine::{DirectPoll, FETCH};
+
+/// The completions that the device has given, and the queue pair that is expected to have the next.
+pub(super) struct Fetched<T> {
+    /// From `next` up to `end`, within `all`, they are still to be handed out.
+    next: *const WorkCompletion,
+    end: *const WorkCompletion,
+    /// It is set only while the completion queue has nothing else to do first.
+    current: Option<Current<T>>,
+    direct: DirectPoll,
+    /// A box, which may move without ending the borrows of its content.
+    all: NonNull<[WorkCompletion; FETCH]>,
+}
+
+/// The rings of a connected queue pair of this completion queue.
+struct Current<T> {
+    sends: NonNull<PostedRing<T>>,
+    receives: NonNull<PostedRing<T>>,
+    qpn: Qpn,
+}
+
+// SAFETY: its pointers lead to what it or its completion queue owns.
+unsafe impl<T: Send> Send for Fetched<T> {}
+// SAFETY: a shared reference reaches no tag.
+unsafe impl<T: Send> Sync for Fetched<T> {}
+
+impl<T> Fetched<T> {
+    pub fn new(bell: &Bell) -> Self {
+        let all = NonNull::from(Box::leak(Box::default()));
+        let (next, direct) = (all.as_ptr() as _, DirectPoll::new(bell.device(), bell.queue()));
+        Self { next, end: next, current: None, direct, all }
+    }
+
+    #[inline(always)]
+    fn all(&mut self) -> &mut [WorkCompletion; FETCH] {
+        // SAFETY: we own it, and the result borrows us.
+        unsafe { self.all.as_mut() }
+    }
+
+    #[inline(always)]
+    fn set_count(&mut self, count: usize) {
+        self.next = self.all.as_ptr().cast_const().cast();
+        self.end = self.next.wrapping_add(count);
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<&WorkCompletion> {
+        // SAFETY: it is before `end`, and so within `all`.
+        (self.next != self.end).then(|| unsafe { &*self.next })
+    }
+
+    /// Passes the completion that `peek` has given.
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Ends the request of the next completion, if it is of the usual kind.
+    ///
+    /// # Safety
+    ///
+    /// There is a next completion, and a current queue pair.
+    #[inline(always)]
+    unsafe fn take_usual(&mut self) -> Option<Completion<T>> {
+        // SAFETY: by the caller's promise.
+        let (work, current) = unsafe { (&*self.next, self.current.as_ref().unwrap_unchecked()) };
+        if work.status != status::SUCCESS {
+            return None;
+        }
+        // SAFETY: a queue pair stops being current before its completion queue lets go of it.
+        let (sends, receives) = unsafe { (current.sends.as_ref(), current.receives.as_ref()) };
+        let done = if let Some((tag, buffer, kind)) = pop_plain(sends, work) {
+            let length = buffer.len() as u32;
+            Completion::new(tag, kind, current.qpn, buffer.into(), Ok(length))
+        } else if work.flags & completion_flag::INVALIDATED == 0 {
+            let (tag, mut buffer, _) = pop_plain(receives, work)?;
+            buffer.set_received(placed(work));
+            Completion::of_receive(tag, current.qpn, buffer.into(), work)
+        } else {
+            return None;
+        };
+        self.advance();
+        Some(done)
+    }
+}
+
+/// Takes a ring's oldest request, if it is a plain one and `work` is its completion.
+#[inline(always)]
+fn pop_plain<T>(ring: &PostedRing<T>, work: &WorkCompletion) -> Option<(T, Buffer, Kind)> {
+    let oldest = ring.oldest().filter(|oldest| oldest.id() == work.id)?;
+    // SAFETY: the device took this request, so it is not retracted, and has finished with it.
+    unsafe {
+        ring.peek(oldest, |posted| matches!(posted, Posted::Plain { .. })).then_some(())?;
+        let Posted::Plain { tag, buffer, kind } = ring.pop(oldest) else {
+            std::hint::unreachable_unchecked()
+        };
+        Some((tag, buffer, kind))
+    }
+}
+
+impl<T> Drop for Fetched<T> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and the device writes to it only during a poll.
+        drop(unsafe { Box::from_raw(self.all.as_ptr()) });
+    }
+}
+
+/// Where the next completion comes from.
+pub(super) enum Source {
+    /// The next fetched one, which the queue pair with this index awaits.
+    Fetched(usize),
+    /// The next fetched one, for the shared receive queue with this index.
+    Shared(usize),
+    /// `synthetic`.
+    Synthetic,
+}
+
+impl<T> CompletionQueue<T> {
+    /// Looks until there is a completion to hand out, and acts on the events that come before it.
+    #[inline(never)]
+    pub(super) fn find(&mut self) -> Option<Source> {
+        while self.synthetic.is_empty() {
+            while let Some(&WorkCompletion { id, qpn, status, .. }) = self.fetched.peek() {
+                let index = QueueId::from_wr_id(id).index();
+                if self.qps.get(index).is_some_and(|qp| qp.awaits(id)) {
+                    return Some(Source::Fetched(index));
+                }
+                if self.srqs.get(index).is_some_and(|srq| srq.queue_id == QueueId::from_wr_id(id)) {
+                    return Some(Source::Shared(index));
+                }
+                // It ends no request of ours.
+                self.fetched.advance();
+                if id == PROBE {
+                    self.end_probe(qpn, status);
+                }
+            }
+            if self.bell.monitor().take_news() {
+                self.fetched.current = None;
+            }
+            if self.has_events() {
+                self.fetched.current = None;
+                self.process_event()?;
+            } else if self.fetch()? == 0 {
+                return None;
+            }
+        }
+        Some(Source::Synthetic)
+    }
+
+    #[inline]
+    fn has_events(&self) -> bool {
+        self.event.is_some() || !self.events.is_empty()
+    }
+
+    #[inline(never)]
+    fn next_of_any_kind(&mut self) -> Option<Completion<T>> {
+        loop {
+            let completion = match self.find()? {
+                Source::Fetched(index) => self.complete(index),
+                Source::Shared(index) => self.complete_shared(index),
+                Source::Synthetic => self.synthetic.pop_front(),
+            };
+            if !self.synthetic.is_empty() {
+                self.fetched.current = None;
+            }
+            if completion.is_some() {
+                return completion;
+            }
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, index: usize) -> Option<Completion<T>> {
+        let (work, has_events) = (*self.fetched.peek()?, self.has_events());
+        let qp = &mut self.qps[index];
+        if qp.is_next(work.id) {
+            self.fetched.advance();
+        }
+        // SAFETY: `find` has checked that the queue pair awaits this completion.
+        let completion = unsafe { qp.complete(&work, &mut self.synthetic) };
+        let is_usual = !has_events && qp.on_ethernet.is_none() && qp.watch.awaits_nothing();
+        let [sends, receives] = qp.rings.each_ref().map(|ring| NonNull::from(Arc::as_ref(ring)));
+        self.fetched.current = is_usual.then_some(Current { sends, receives, qpn: qp.qpn });
+        completion
+    }
+
+    fn complete_shared(&mut self, index: usize) -> Option<Completion<T>> {
+        let work = &self.fetched.peek().copied()?;
+        self.fetched.advance();
+        let slot = self.srqs[index].slots.take(work.id as u32, TrackedSrq::<T>::VERSION)?;
+        let qpn = Qpn(work.qpn);
+        match self.by_number.get(&qpn) {
+            // A late flush may bear the number of a newer queue pair, whose loans must go on.
+            Some(&index) if work.status != status::FLUSHED => {
+                let failed = work.status != status::SUCCESS;
+                self.qps[index].finish(slot, work, failed, &mut self.synthetic)
+            }
+            _ if work.status != status::SUCCESS => slot.fail(qpn, WcStatus::from_code(work.status)),
+            _ => slot.succeed(qpn, work),
+        }
+    }
+
+    /// Polls the device through its back end. It gives `None` if that cannot be done just now.
+    pub(super) fn fetch(&mut self) -> Option<usize> {
+        let count = self.bell.monitor().fetch(&self.bell, self.fetched.all())?;
+        let count = count.unwrap_or_else(|cause| {
+            self.failure = Some(cause);
+            0
+        });
+        self.accept_fetched(count);
+        Some(count)
+    }
+
+    #[inline(always)]
+    fn accept_fetched(&mut self, count: usize) {
+        self.fetched.set_count(count);
+        if count > 1 && self.bell.monitor().has_probes() {
+            self.end_probes(count);
+        }
+    }
+
+    /// The owner may never poll as far as these, and no probe is sent until the last has ended.
+    #[cold]
+    fn end_probes(&mut self, count: usize) {
+        for index in 0..count {
+            let work = &mut self.fetched.all()[index];
+            if work.id == PROBE {
+                let (qpn, status) = (std::mem::replace(&mut work.qpn, !0), work.status);
+                self.end_probe(qpn, status);
+            }
+        }
+    }
+
+    #[cold]
+    fn end_probe(&self, qpn: u32, status: u32) {
+        if let Some(&index) = self.by_number.get(&Qpn(qpn)) {
+            self.bell.monitor().end_probe(&self.qps[index].watch, status);
+        }
+    }
+}
+
+/// The completions that are ready, in each queue's order of posting. Loans, and the receives of a
+/// shared queue, end in any order.
+#[derive(Debug)]
+#[must_use = "nothing is polled until the iterator is used"]
+pub struct Completions<'a, T>(pub(super) &'a mut CompletionQueue<T>);
+
+impl<T> Iterator for Completions<'_, T> {
+    type Item = Completion<T>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion<T>> {
+        let queue = &mut *self.0;
+        'usual: {
+            if queue.fetched.current.is_none() {
+                break 'usual;
+            }
+            if queue.fetched.peek().is_none() {
+                let Fetched { direct, all, .. } = &mut queue.fetched;
+                // SAFETY: the bell keeps the device's queue alive, and we own `all`.
+                match queue.bell.monitor().if_quiet(|| unsafe { direct.poll(all.as_mut()) }) {
+                    Some(1) => queue.fetched.set_count(1),
+                    Some(count @ 2..) => queue.accept_fetched(count as usize),
+                    Some(0) => return None,
+                    Some(_) => {
+                        queue.failure = Some(Errno::IO.into());
+                        return None;
+                    }
+                    None => break 'usual,
+                }
+            }
+            // SAFETY: both have just been checked.
+            if let done @ Some(_) = unsafe { queue.fetched.take_usual() } {
+                return done;
+            }
+        }
+        // Moving it field by field keeps the usual completion from sharing its place in memory.
+        let Completion { tag, status, kind, qpn, length, immediate, invalidated, buffers, sender } =
+            queue.next_of_any_kind()?;
+        Some(Completion { tag, status, kind, qpn, length, immediate, invalidated, buffers, sender })
+    }
+}

@@ -1,0 +1,94 @@
+//! Memory of another device, such as a GPU, which the CPU cannot touch.
+
+use std::fmt;
+use std::os::fd::AsFd;
+
+use super::{Buffer, Pool, Region};
+use crate::{Domain, Error, Result};
+
+/// Buffers of one size in a dma-buf. Nothing ever clears them, so each has its last user's bytes.
+///
+/// It has been tested against a mock device only, and has never met a GPU.
+#[doc(alias("ibv_reg_dmabuf_mr", "gpu", "GPUDirect"))]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DmabufPool(Pool);
+
+impl Domain {
+    /// Registers `count` buffers of `size` bytes, from `offset` of a dma-buf on, as one region that
+    /// no peer can reach. The descriptor may be closed afterwards.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
+    pub fn dmabuf_pool(
+        &self,
+        dmabuf: impl AsFd,
+        offset: usize,
+        count: usize,
+        size: usize,
+    ) -> Result<DmabufPool> {
+        Pool::check(count, size)?;
+        let length = count as u64 * size as u64;
+        Error::check_bounds(offset as u64, length, isize::MAX as u64)?;
+        let region = Region::of_dmabuf(self, dmabuf.as_fd(), offset, length as usize)?;
+        Ok(DmabufPool(Pool::new(region, size, size, 0).without_clearing()))
+    }
+}
+
+impl DmabufPool {
+    /// Takes a buffer, at its full length.
+    pub fn take(&self) -> Result<DmabufBuffer> {
+        self.0.take().map(DmabufBuffer)
+    }
+
+    /// How many buffers it was made with.
+    pub fn count(&self) -> usize {
+        self.0.count()
+    }
+
+    /// How many buffers are free just now.
+    pub fn available(&self) -> usize {
+        self.0.available()
+    }
+}
+
+/// A [`Buffer`] in a dma-buf: it is sent, written, read into, received into and lent alike, but
+/// the program cannot reach its bytes. It comes back by
+/// [`Buffers::take_dmabuf`](crate::Buffers::take_dmabuf).
+// The buffer must never be dereferenced or given out, as its address is an offset in the dma-buf.
+pub struct DmabufBuffer(pub(super) Buffer);
+
+impl DmabufBuffer {
+    /// Where its bytes start in the dma-buf.
+    pub fn offset(&self) -> usize {
+        self.0.segment().address as usize
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether its length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The most bytes that it holds.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity()
+    }
+
+    /// Sets the length, up to the capacity.
+    pub fn set_len(&mut self, length: usize) -> Result<()> {
+        self.0.set_len(length)
+    }
+
+    /// Splits it as [`Buffer::split_off`] does.
+    pub fn split_off(&mut self, at: usize) -> Result<Self> {
+        self.0.split_off(at).map(Self)
+    }
+}
+
+impl fmt::Debug for DmabufBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DmabufBuffer({} bytes at {})", self.len(), self.offset())
+    }
+}
