@@ -23,10 +23,36 @@ pub(crate) const FETCH: usize = 16;
 pub(crate) struct Prebuilt {
     pub request: SendRequest,
     pub segments: [Segment; MAX_SEGMENTS],
+    /// The `bad_wr` of a post that ends in this request. It is null between posts.
+    refused: *const SendRequest,
+}
+
+impl Prebuilt {
+    /// Says how far the post that ended in this request came, from the provider's error code.
+    ///
+    /// # Safety
+    ///
+    /// The post has returned, and the request is the caller's.
+    #[cold]
+    #[inline(never)]
+    unsafe fn explain(
+        this: *mut Self,
+        list: RequestList<'_, SendRequest>,
+        code: c_int,
+    ) -> PartialPost {
+        // SAFETY: by the caller's promise.
+        let refused = unsafe { (&raw mut (*this).refused).replace(ptr::null()) };
+        list.stopped_at(refused, verbs::cause(code))
+    }
 }
 
 /// A node of a ring of requests.
 pub(crate) type Node<V> = Cursor<Prebuilt, V>;
+
+/// Tells the compiler that the branch which calls it is seldom taken.
+#[cold]
+#[inline]
+pub(crate) fn unusual() {}
 
 /// A signalled send of no bytes.
 pub(crate) fn blank_request() -> SendRequest {
@@ -89,7 +115,11 @@ unsafe impl<V: Send> Sync for RequestRing<V> {}
 impl<V> RequestRing<V> {
     /// Makes `depth + 1` signalled sends of no bytes, with IDs from `first_id` on.
     pub fn new(device: &Device, queue_pair: Handle, side: Side, depth: u32, first_id: u64) -> Self {
-        let blank = Prebuilt { request: blank_request(), segments: Default::default() };
+        let blank = Prebuilt {
+            request: blank_request(),
+            segments: Default::default(),
+            refused: ptr::null(),
+        };
         let nodes = Producer::new(depth, first_id, blank, |node| {
             let own = node.request();
             // SAFETY: the node is new, and stays where it is.
@@ -119,6 +149,17 @@ impl<V> RequestRing<V> {
         self.posted != self.nodes.newest()
     }
 
+    /// Spares the doorbell its check.
+    ///
+    /// # Safety
+    ///
+    /// A request has been staged since the last post.
+    #[inline(always)]
+    pub unsafe fn assume_staged(&self) {
+        // SAFETY: by the caller's promise.
+        unsafe { std::hint::assert_unchecked(self.has_staged()) }
+    }
+
     /// The newest request that the device has had.
     #[inline(always)]
     pub fn posted(&self) -> Node<V> {
@@ -137,31 +178,38 @@ impl<V> RequestRing<V> {
         self.posted = self.nodes.newest();
     }
 
-    /// Posts what is staged with one doorbell. What the device refuses stays staged. A device that
-    /// is not called directly gets the list from `indirect`.
+    /// Posts what is staged with one doorbell. What the device refuses stays staged. `prepare` is
+    /// called first, if there is anything. A device that is not called directly gets the list from `indirect`.
     ///
     /// # Safety
     ///
-    /// Something is staged. It is whole, and its memory is the device's until it completes.
+    /// What is staged is whole, and its memory is the device's until it completes.
     #[inline(always)]
     pub unsafe fn post(
         &mut self,
+        prepare: impl FnOnce(&Producer<Prebuilt, V>),
         indirect: impl FnOnce(RequestList<'_, SendRequest>) -> Result<(), PartialPost>,
     ) -> io::Result<()> {
         let (before, last) = (self.posted, self.nodes.newest());
+        if before == last {
+            return Ok(());
+        }
+        prepare(&self.nodes);
         // SAFETY: staged requests are ours alone, and the device reads them during the call only.
         let outcome = unsafe {
             let link = &raw mut (*last.request()).request.next;
             link.write(ptr::null());
             let list = RequestList::new(&(*before.following().request()).request);
-            let mut refused = ptr::null();
+            let refused = &raw mut (*last.request()).refused;
             let outcome = match self.direct.verb() {
-                Some(verb) => match verb(self.direct.object.pointer(), list.as_ptr(), &mut refused)
-                {
+                Some(verb) => match verb(self.direct.object.pointer(), list.as_ptr(), refused) {
                     0 => Ok(()),
-                    code => Err(list.stopped_at(refused, verbs::cause(code))),
+                    code => Err(Prebuilt::explain(last.request(), list, code)),
                 },
-                None => indirect(list),
+                None => {
+                    unusual();
+                    indirect(list)
+                }
             };
             link.write(last.following().request().cast());
             outcome

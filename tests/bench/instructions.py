@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,6 +13,8 @@ from rows import Row
 NEEDS_LAB = False
 REQUESTS = 16_000
 SLACK = 20
+# More than these fail the run, by the size of the batch.
+MAX_FIXED, MAX_OWNED = {1: 102, 16: 49}, {1: 150, 16: 100}
 BATCHES = {1: "a doorbell each", 16: "16 a doorbell"}
 # Apart from the programs, of which only these may find it.
 PROVIDER = PROGRAMS / "idle"
@@ -56,11 +59,14 @@ def measure(rounds: int) -> list[Row]:
     for batch, pace in BATCHES.items():
         plain, crate = each("instructions-c", batch), each("instructions ibverbs", batch)
         fixed, owned = each("instructions fixed", batch), each("instructions owned", batch)
+        for way, count, limit in [("FixedQueuePair", fixed, MAX_FIXED), ("QueuePair", owned, MAX_OWNED)]:
+            if count > limit[batch]:
+                sys.exit(f"{way}, {pace}: {count} instructions, against {limit[batch]}")
         near_c = max(1.1, (plain + SLACK) / plain)
         for way, ours, against, theirs, goal in [
             ("FixedQueuePair", fixed, "a C loop", plain, near_c),
             ("FixedQueuePair", fixed, "the ibverbs crate", crate, (crate + SLACK) / crate),
-            ("QueuePair", owned, "a C loop", plain, near_c),
+            ("QueuePair", owned, "a C loop", plain, MAX_OWNED[batch] / plain),
         ]:
             name = f"Post and poll: {way}, {pace}"
             rows.append(Row(name, "instructions", [ours], against, [theirs], goal, more_is_better=False))

@@ -4,7 +4,8 @@
 //! no routing, and are built where the caller wants them. All others take the general way, which
 //! then decides whether the next may take the short one.
 
-use std::ptr::NonNull;
+use std::ffi::c_int;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use ibcm_mad::Qpn;
@@ -17,15 +18,16 @@ use super::{
 };
 use crate::Buffer;
 use crate::backend::{WorkCompletion, completion_flag, status};
-use crate::engine::{DirectPoll, FETCH};
+use crate::engine::{DirectPoll, FETCH, unusual};
+use crate::lock_free::empty_ring;
 
 /// The completions that the device has given, and the queue pair that is expected to have the next.
 pub(super) struct Fetched<T> {
     /// From `next` up to `end`, within `all`, they are still to be handed out.
     next: *const WorkCompletion,
     end: *const WorkCompletion,
-    /// It is set only while the completion queue has nothing else to do first.
-    current: Option<Current<T>>,
+    /// It is that of a queue pair only while the completion queue has nothing else to do first.
+    current: Current<T>,
     direct: DirectPoll,
     /// A box, which may move without ending the borrows of its content.
     all: NonNull<[WorkCompletion; FETCH]>,
@@ -38,6 +40,13 @@ struct Current<T> {
     qpn: Qpn,
 }
 
+impl<T> Current<T> {
+    /// Rings that await nothing, which spares each poll a check.
+    fn none() -> Self {
+        Self { sends: empty_ring(), receives: empty_ring(), qpn: Qpn(0) }
+    }
+}
+
 // SAFETY: its pointers lead to what it or its completion queue owns.
 unsafe impl<T: Send> Send for Fetched<T> {}
 // SAFETY: a shared reference reaches no tag.
@@ -47,7 +56,7 @@ impl<T> Fetched<T> {
     pub fn new(bell: &Bell) -> Self {
         let all = NonNull::from(Box::leak(Box::default()));
         let (next, direct) = (all.as_ptr() as _, DirectPoll::new(bell.device(), bell.queue()));
-        Self { next, end: next, current: None, direct, all }
+        Self { next, end: next, current: Current::none(), direct, all }
     }
 
     #[inline(always)]
@@ -63,9 +72,14 @@ impl<T> Fetched<T> {
     }
 
     #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.next == self.end
+    }
+
+    #[inline(always)]
     fn peek(&self) -> Option<&WorkCompletion> {
         // SAFETY: it is before `end`, and so within `all`.
-        (self.next != self.end).then(|| unsafe { &*self.next })
+        (!self.is_empty()).then(|| unsafe { &*self.next })
     }
 
     /// Passes the completion that `peek` has given.
@@ -74,46 +88,41 @@ impl<T> Fetched<T> {
         self.next = self.next.wrapping_add(1);
     }
 
-    /// Ends the request of the next completion, if it is of the usual kind.
-    ///
-    /// # Safety
-    ///
-    /// There is a next completion, and a current queue pair.
+    /// Ends the request of a fetched completion, if it is of the usual kind.
     #[inline(always)]
-    unsafe fn take_usual(&mut self) -> Option<Completion<T>> {
-        // SAFETY: by the caller's promise.
-        let (work, current) = unsafe { (&*self.next, self.current.as_ref().unwrap_unchecked()) };
+    fn take_usual(&self, work: &WorkCompletion) -> Option<Completion<T>> {
+        let current = &self.current;
         if work.status != status::SUCCESS {
             return None;
         }
         // SAFETY: a queue pair stops being current before its completion queue lets go of it.
-        let (sends, receives) = unsafe { (current.sends.as_ref(), current.receives.as_ref()) };
-        let done = if let Some((tag, buffer, kind)) = pop_plain(sends, work) {
+        let pop = |ring: NonNull<PostedRing<T>>| pop_plain(unsafe { ring.as_ref() }, work);
+        Some(if let Some((tag, buffer, kind)) = pop(current.sends) {
             let length = buffer.len() as u32;
             Completion::new(tag, kind, current.qpn, buffer.into(), Ok(length))
         } else if work.flags & completion_flag::INVALIDATED == 0 {
-            let (tag, mut buffer, _) = pop_plain(receives, work)?;
+            let (tag, mut buffer, _) = pop(current.receives)?;
             buffer.set_received(placed(work));
             Completion::of_receive(tag, current.qpn, buffer.into(), work)
         } else {
             return None;
-        };
-        self.advance();
-        Some(done)
+        })
     }
 }
 
 /// Takes a ring's oldest request, if it is a plain one and `work` is its completion.
 #[inline(always)]
 fn pop_plain<T>(ring: &PostedRing<T>, work: &WorkCompletion) -> Option<(T, Buffer, Kind)> {
-    let oldest = ring.oldest().filter(|oldest| oldest.id() == work.id)?;
+    let oldest = ring.oldest()?;
+    if oldest.id() != work.id {
+        return None;
+    }
     // SAFETY: the device took this request, so it is not retracted, and has finished with it.
     unsafe {
-        ring.peek(oldest, |posted| matches!(posted, Posted::Plain { .. })).then_some(())?;
-        let Posted::Plain { tag, buffer, kind } = ring.pop(oldest) else {
-            std::hint::unreachable_unchecked()
-        };
-        Some((tag, buffer, kind))
+        ring.pop_if(oldest, |posted| match posted {
+            Posted::Plain { tag, buffer, kind } => Some((ptr::read(tag), ptr::read(buffer), *kind)),
+            Posted::Other(_) => None,
+        })
     }
 }
 
@@ -154,10 +163,12 @@ impl<T> CompletionQueue<T> {
                 }
             }
             if self.bell.monitor().take_news() {
-                self.fetched.current = None;
+                self.fetched.current = Current::none();
             }
             if self.has_events() {
-                self.fetched.current = None;
+                self.fetched.current = Current::none();
+                // The short way must not fetch until this is done, however busy the queue is.
+                self.bell.monitor().announce();
                 self.process_event()?;
             } else if self.fetch()? == 0 {
                 return None;
@@ -180,7 +191,8 @@ impl<T> CompletionQueue<T> {
                 Source::Synthetic => self.synthetic.pop_front(),
             };
             if !self.synthetic.is_empty() {
-                self.fetched.current = None;
+                self.fetched.current = Current::none();
+                self.bell.monitor().announce();
             }
             if completion.is_some() {
                 return completion;
@@ -199,7 +211,8 @@ impl<T> CompletionQueue<T> {
         let completion = unsafe { qp.complete(&work, &mut self.synthetic) };
         let is_usual = !has_events && qp.on_ethernet.is_none() && qp.watch.awaits_nothing();
         let [sends, receives] = qp.rings.each_ref().map(|ring| NonNull::from(Arc::as_ref(ring)));
-        self.fetched.current = is_usual.then_some(Current { sends, receives, qpn: qp.qpn });
+        self.fetched.current =
+            if is_usual { Current { sends, receives, qpn: qp.qpn } } else { Current::none() };
         completion
     }
 
@@ -230,7 +243,17 @@ impl<T> CompletionQueue<T> {
         Some(count)
     }
 
-    #[inline(always)]
+    /// Takes what the provider's own function has given, and returns whether that is anything.
+    #[inline(never)]
+    fn accept_polled(&mut self, count: c_int) -> bool {
+        match usize::try_from(count) {
+            Ok(count) => self.accept_fetched(count),
+            Err(_) => self.failure = Some(Errno::IO.into()),
+        }
+        count > 0
+    }
+
+    #[inline]
     fn accept_fetched(&mut self, count: usize) {
         self.fetched.set_count(count);
         if count > 1 && self.bell.monitor().has_probes() {
@@ -271,26 +294,30 @@ impl<T> Iterator for Completions<'_, T> {
     fn next(&mut self) -> Option<Completion<T>> {
         let queue = &mut *self.0;
         'usual: {
-            if queue.fetched.current.is_none() {
-                break 'usual;
-            }
-            if queue.fetched.peek().is_none() {
-                let Fetched { direct, all, .. } = &mut queue.fetched;
+            let (mut next, mut after) = (queue.fetched.next, queue.fetched.next.wrapping_add(1));
+            if queue.fetched.is_empty() {
+                let (direct, mut all) = (&queue.fetched.direct, queue.fetched.all);
+                next = all.as_ptr().cast_const().cast();
                 // SAFETY: the bell keeps the device's queue alive, and we own `all`.
-                match queue.bell.monitor().if_quiet(|| unsafe { direct.poll(all.as_mut()) }) {
-                    Some(1) => queue.fetched.set_count(1),
-                    Some(count @ 2..) => queue.accept_fetched(count as usize),
-                    Some(0) => return None,
-                    Some(_) => {
-                        queue.failure = Some(Errno::IO.into());
-                        return None;
-                    }
-                    None => break 'usual,
+                let polled = queue.bell.monitor().if_quiet(|| unsafe { direct.poll(all.as_mut()) });
+                let Some(count) = polled else { break 'usual };
+                if count == 1 {
+                    // It stays empty, unless this one turns out not to be usual.
+                    after = queue.fetched.end;
+                } else if queue.accept_polled(count) {
+                    after = next.wrapping_add(1);
+                } else {
+                    return None;
                 }
             }
-            // SAFETY: both have just been checked.
-            if let done @ Some(_) = unsafe { queue.fetched.take_usual() } {
+            // SAFETY: it is one that the device has filled in.
+            if let done @ Some(_) = queue.fetched.take_usual(unsafe { &*next }) {
+                queue.fetched.next = after;
                 return done;
+            }
+            unusual();
+            if queue.fetched.is_empty() {
+                queue.fetched.set_count(1);
             }
         }
         // Moving it field by field keeps the usual completion from sharing its place in memory.

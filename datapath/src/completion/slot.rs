@@ -15,9 +15,14 @@ use crate::{AddressHandle, Buffer, Buffers, Frozen};
 pub(crate) type PostedRing<T> = Ring<Prebuilt, Posted<T>>;
 
 /// What a request owns while it is in a ring.
+#[repr(u8)]
 pub(crate) enum Posted<T> {
     /// The usual request, which touches none of the node's other bytes.
-    Plain { tag: T, buffer: Buffer, kind: Kind },
+    Plain {
+        kind: Kind,
+        buffer: Buffer,
+        tag: T,
+    },
     Other(Slot<T>),
 }
 
@@ -71,14 +76,14 @@ impl<T> Slot<T> {
         if kind != Kind::Receive {
             return Some(Completion::new(tag?, kind, qpn, buffers, Ok(length)));
         }
-        buffers.all_mut().fold(placed(work), |left, buffer| buffer.set_received(left));
+        buffers.all_mut().iter_mut().fold(placed(work), |left, buffer| buffer.set_received(left));
         Some(Completion::of_receive(tag?, qpn, buffers, work))
     }
 
     #[cold]
     pub fn fail(mut self, qpn: Qpn, failure: WcStatus) -> Option<Completion<T>> {
         if self.kind == Kind::Receive {
-            for buffer in self.buffers.all_mut() {
+            for buffer in self.buffers.all_mut().iter_mut() {
                 buffer.set_failed();
             }
         }

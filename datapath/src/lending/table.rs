@@ -94,11 +94,11 @@ impl<T> LoanTable<T> {
             let (regions, pools) = &mut *self.still_bound.lock();
             // It has no remote rights of its own, so the buffer is safe without its end.
             regions.extend(lent.region.take());
-            let new = lent.buffers.all().next().map(Buffer::pool);
+            let new = lent.buffers.all().first().map(Buffer::pool);
             pools.extend(new.filter(|pool| !pools.contains(pool)));
         }
         let buffers = lent.release();
-        let length = buffers.all().next().map_or(0, |buffer| buffer.len() as u32);
+        let length = buffers.all().first().map_or(0, |buffer| buffer.len() as u32);
         Some(Completion::new(tag, Kind::Loan, qpn, buffers, status.map(|()| length)))
     }
 

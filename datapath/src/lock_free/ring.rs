@@ -4,8 +4,8 @@
 //! A value must be visible before the doorbell, as its completion may be polled at once, and yet be
 //! taken back if the device refuses it. Ready-made rings cannot take an element back.
 
-use std::mem::MaybeUninit;
-use std::ptr;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr::NonNull;
 
 use crossbeam_utils::CachePadded;
 
@@ -14,17 +14,17 @@ use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sync::{Arc, UnsafeCell};
 
 #[repr(C)]
-struct Node<R, V> {
+pub(super) struct Node<R, V> {
     /// Only the producer touches it.
     request: R,
-    following: *mut Self,
+    following: NonNull<Self>,
     /// Its low 32 bits are the node's index.
     id: u64,
     value: UnsafeCell<MaybeUninit<V>>,
 }
 
 /// Points to a node. It must not outlive its ring.
-pub(crate) struct Cursor<R, V>(*mut Node<R, V>);
+pub(crate) struct Cursor<R, V>(NonNull<Node<R, V>>);
 
 impl<R, V> Clone for Cursor<R, V> {
     fn clone(&self) -> Self {
@@ -43,15 +43,21 @@ impl<R, V> PartialEq for Cursor<R, V> {
 
 impl<R, V> Cursor<R, V> {
     #[inline(always)]
+    fn at(node: *mut Node<R, V>) -> Self {
+        // SAFETY: we pass only the addresses of nodes.
+        Self(unsafe { NonNull::new_unchecked(node) })
+    }
+
+    #[inline(always)]
     pub fn following(self) -> Self {
         // SAFETY: the ring is alive, and this field never changes.
-        Self(unsafe { (*self.0).following })
+        Self(unsafe { (*self.0.as_ptr()).following })
     }
 
     #[inline(always)]
     pub fn id(self) -> u64 {
         // SAFETY: as in `following`.
-        unsafe { (*self.0).id }
+        unsafe { (*self.0.as_ptr()).id }
     }
 
     #[inline(always)]
@@ -61,7 +67,7 @@ impl<R, V> Cursor<R, V> {
 
     #[inline(always)]
     pub fn request(self) -> *mut R {
-        self.0.cast()
+        self.0.as_ptr().cast()
     }
 
     /// # Safety
@@ -70,16 +76,17 @@ impl<R, V> Cursor<R, V> {
     #[inline(always)]
     unsafe fn with_value<A>(self, access: impl FnOnce(*mut V) -> A) -> A {
         // SAFETY: the ring is alive.
-        unsafe { &(*self.0).value }.with_mut(|value| access(value.cast()))
+        unsafe { &(*self.0.as_ptr()).value }.with_mut(|value| access(value.cast()))
     }
 }
 
 /// The nodes after `retired`, up to `published`, have values. `retired` itself stays empty, to tell
 /// a full ring from an empty one. Its methods are the consumer's, of which there is one.
+#[repr(C)]
 pub(crate) struct Ring<R, V> {
-    published: CachePadded<AtomicPtr<Node<R, V>>>,
-    retired: CachePadded<AtomicPtr<Node<R, V>>>,
-    nodes: *mut [Node<R, V>],
+    pub(super) published: CachePadded<AtomicPtr<Node<R, V>>>,
+    pub(super) retired: CachePadded<AtomicPtr<Node<R, V>>>,
+    pub(super) nodes: *mut [Node<R, V>],
 }
 
 // SAFETY: the two cursors give each node to one end at a time, and values only move.
@@ -90,7 +97,7 @@ unsafe impl<R, V: Send> Sync for Ring<R, V> {}
 impl<R, V> Ring<R, V> {
     #[inline]
     fn node(&self, index: u32) -> Cursor<R, V> {
-        Cursor(self.nodes.cast::<Node<R, V>>().wrapping_add(index as usize))
+        Cursor::at(self.nodes.cast::<Node<R, V>>().wrapping_add(index as usize))
     }
 
     /// How many steps lead from one index to another.
@@ -103,27 +110,33 @@ impl<R, V> Ring<R, V> {
     #[inline(always)]
     pub fn oldest(&self) -> Option<Cursor<R, V>> {
         let retired = self.retired.load(Relaxed);
-        (retired != self.published.load(Acquire)).then(|| Cursor(retired).following())
+        (retired != self.published.load(Acquire)).then(|| Cursor::at(retired).following())
     }
 
     /// Whether the node with this index has a value.
     #[inline]
     pub fn holds(&self, index: u32) -> bool {
         let [retired, published] =
-            [&self.retired, &self.published].map(|at| Cursor(at.load(Acquire)).index());
+            [&self.retired, &self.published].map(|at| Cursor::at(at.load(Acquire)).index());
         (index as usize) < self.nodes.len()
             && (1..=self.distance(retired, published)).contains(&self.distance(retired, index))
     }
 
-    /// Looks at the oldest value.
+    /// Takes the oldest value if `take` does, which reads only the bytes that it needs.
     ///
     /// # Safety
     ///
-    /// As for [`pop`](Self::pop).
+    /// As for [`pop`](Self::pop). `take` moves the value out if it gives something, and only then.
     #[inline(always)]
-    pub unsafe fn peek<A>(&self, oldest: Cursor<R, V>, look: impl FnOnce(&V) -> A) -> A {
+    pub unsafe fn pop_if<A>(
+        &self,
+        oldest: Cursor<R, V>,
+        take: impl FnOnce(&V) -> Option<A>,
+    ) -> Option<A> {
         // SAFETY: by the caller's promise the node is ours alone, and has a value.
-        unsafe { oldest.with_value(|value| look(&*value)) }
+        let taken = unsafe { oldest.with_value(|value| take(&*value)) }?;
+        self.retired.store(oldest.0.as_ptr(), Release);
+        Some(taken)
     }
 
     /// Takes the oldest value.
@@ -135,7 +148,7 @@ impl<R, V> Ring<R, V> {
     pub unsafe fn pop(&self, oldest: Cursor<R, V>) -> V {
         // SAFETY: by the caller's promise the node is ours alone, and has a value.
         let value = unsafe { oldest.with_value(|value| value.read()) };
-        self.retired.store(oldest.0, Release);
+        self.retired.store(oldest.0.as_ptr(), Release);
         value
     }
 }
@@ -155,7 +168,7 @@ pub(crate) struct Producer<R, V> {
     newest: Cursor<R, V>,
     /// The nodes after `newest` and before this one are known to be free.
     limit: Cursor<R, V>,
-    ring: Arc<Ring<R, V>>,
+    ring: ManuallyDrop<Arc<Ring<R, V>>>,
 }
 
 // SAFETY: its cursors point into the ring that it keeps alive.
@@ -169,7 +182,7 @@ impl<R: Copy, V> Producer<R, V> {
     pub fn new(depth: u32, first_id: u64, blank: R, mut build: impl FnMut(Cursor<R, V>)) -> Self {
         let node = |index: u32| Node {
             request: blank,
-            following: ptr::null_mut(),
+            following: NonNull::dangling(),
             id: first_id + u64::from(index),
             value: UnsafeCell::new(MaybeUninit::uninit()),
         };
@@ -178,18 +191,22 @@ impl<R: Copy, V> Producer<R, V> {
         let (published, retired) = (AtomicPtr::new(first).into(), AtomicPtr::new(first).into());
         let ring = Arc::new(Ring { published, retired, nodes });
         for index in 0..=depth {
-            let following = if index == depth { first } else { ring.node(index + 1).0 };
+            let following = if index == depth { ring.node(0) } else { ring.node(index + 1) };
             // SAFETY: the index is within the box, which nobody else has yet.
-            unsafe { (*ring.node(index).0).following = following };
+            unsafe { (*ring.node(index).0.as_ptr()).following = following.0 };
             build(ring.node(index));
         }
-        Self { newest: Cursor(first), limit: Cursor(first).following(), ring }
+        Self {
+            newest: Cursor::at(first),
+            limit: Cursor::at(first).following(),
+            ring: ManuallyDrop::new(ring),
+        }
     }
 }
 
 impl<R, V> Producer<R, V> {
     pub fn ring(&self) -> Arc<Ring<R, V>> {
-        self.ring.clone()
+        Arc::clone(&self.ring)
     }
 
     pub fn depth(&self) -> u32 {
@@ -198,7 +215,7 @@ impl<R, V> Producer<R, V> {
 
     #[inline]
     pub fn len(&self) -> u32 {
-        self.ring.distance(Cursor(self.ring.retired.load(Acquire)).index(), self.newest.index())
+        self.ring.distance(Cursor::at(self.ring.retired.load(Acquire)).index(), self.newest.index())
     }
 
     #[inline(always)]
@@ -215,7 +232,7 @@ impl<R, V> Producer<R, V> {
     /// Learns which nodes the consumer has emptied.
     #[inline]
     pub fn refresh(&mut self) {
-        self.limit = Cursor(self.ring.retired.load(Acquire));
+        self.limit = Cursor::at(self.ring.retired.load(Acquire));
     }
 
     /// Adds a value.
@@ -233,7 +250,7 @@ impl<R, V> Producer<R, V> {
     /// Shows the consumer every value so far.
     #[inline(always)]
     pub fn publish(&self) {
-        self.ring.published.store(self.newest.0, Release);
+        self.ring.published.store(self.newest.0.as_ptr(), Release);
     }
 
     /// Takes back the newest value.
@@ -268,7 +285,13 @@ impl<R> Producer<R, ()> {
 impl<R, V> Drop for Producer<R, V> {
     #[inline(always)]
     fn drop(&mut self) {
-        // The ring drops only what is published.
-        self.publish();
+        /// It takes no address of ours, so that our cursors can stay in registers.
+        #[inline(never)]
+        fn leave<R, V>(ring: Arc<Ring<R, V>>, newest: Cursor<R, V>) {
+            // The ring drops only what is published.
+            ring.published.store(newest.0.as_ptr(), Release);
+        }
+        // SAFETY: this is the field's last use.
+        leave(unsafe { ManuallyDrop::take(&mut self.ring) }, self.newest);
     }
 }

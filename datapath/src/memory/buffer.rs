@@ -165,14 +165,14 @@ impl Buffer {
 
     /// What a send, write or read posts.
     #[inline(always)]
-    pub(crate) fn segment(&self) -> Segment {
-        self.header().segment
+    pub(crate) fn segment(&self) -> &Segment {
+        &self.header().segment
     }
 
     /// What a receive posts.
     #[inline(always)]
     pub(crate) fn whole_segment(&self) -> Segment {
-        Segment { length: self.header().capacity, ..self.segment() }
+        Segment { length: self.header().capacity, ..*self.segment() }
     }
 
     /// Notes that the device or a peer may write all of its length.

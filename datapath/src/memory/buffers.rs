@@ -1,85 +1,131 @@
 //! The scatter-gather list of one request.
 //!
 //! Most lists have one buffer. The compiler keeps such a list in registers only if no inlined code
-//! indexes it by a variable or takes its address, so longer ones move by value to cold functions.
+//! indexes it by a variable or takes its address. So it is an enum and no array, and cold functions
+//! get it by value.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
-
-use arrayvec::ArrayVec;
+use std::{fmt, slice};
 
 use super::{Buffer, DmabufBuffer};
+use crate::engine::unusual;
 
 /// The most buffers in one request.
 pub const MAX_SEGMENTS: usize = 4;
 
-type List = ArrayVec<Buffer, MAX_SEGMENTS>;
-
 /// The buffers of one request (its `sg_list`), in order, held without allocating.
 ///
-/// It is made from a [`Buffer`], an array of them, or `()` for a request of no bytes. It may end in
-/// one [`DmabufBuffer`], which is no part of its slice or of its iterator.
-#[derive(Debug, Default)]
+/// It is made from a [`Buffer`], an array of them, or `()` for a request of no bytes. It may instead
+/// have a [`DmabufBuffer`], alone or after one buffer, which is no part of its slice or iterator.
+#[derive(Default)]
 #[doc(alias("sg_list", "ibv_sge"))]
-pub struct Buffers {
-    list: List,
-    dmabuf: Option<DmabufBuffer>,
+pub struct Buffers(ManuallyDrop<List>);
+
+#[derive(Default)]
+enum List {
+    #[default]
+    Empty,
+    One(Buffer),
+    Two([Buffer; 2]),
+    Three([Buffer; 3]),
+    Four([Buffer; MAX_SEGMENTS]),
+    /// The last of each is in a dma-buf.
+    Dmabuf([Buffer; 1]),
+    OneAndDmabuf([Buffer; 2]),
 }
 
 impl Buffers {
-    /// Adds a buffer, or hands it back if there are [`MAX_SEGMENTS`] already.
+    #[inline(always)]
+    fn new(list: List) -> Self {
+        Self(ManuallyDrop::new(list))
+    }
+
+    /// Replaces the list with the first of what `change` makes of it.
+    #[inline(always)]
+    fn change<R>(&mut self, change: impl FnOnce(List) -> (List, R)) -> R {
+        let (list, result) = change(mem::take(&mut self.0));
+        self.0 = ManuallyDrop::new(list);
+        result
+    }
+
+    /// Adds a buffer, or hands it back if there is no room: for [`MAX_SEGMENTS`], or for one ahead of
+    /// a dma-buf.
     #[inline]
-    pub fn push(&mut self, buffer: Buffer) -> Result<(), Buffer> {
-        self.list.try_push(buffer).map_err(|full| full.element())
+    pub fn push(&mut self, new: Buffer) -> Result<(), Buffer> {
+        self.change(|list| match list {
+            List::Empty => (List::One(new), Ok(())),
+            List::One(a) => (List::Two([a, new]), Ok(())),
+            List::Two([a, b]) => (List::Three([a, b, new]), Ok(())),
+            List::Three([a, b, c]) => (List::Four([a, b, c, new]), Ok(())),
+            List::Dmabuf([data]) => (List::OneAndDmabuf([new, data]), Ok(())),
+            full => (full, Err(new)),
+        })
     }
 
     /// Removes the last buffer.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Buffer> {
-        #[cold]
-        #[inline(never)]
-        fn pop_any(mut list: List) -> (Option<Buffer>, List) {
-            (list.pop(), list)
-        }
-        match self.list.len() {
-            1 => self.list.pop(),
-            0 => None,
-            _ => {
-                let (last, rest) = pop_any(mem::take(&mut self.list));
-                mem::forget(mem::replace(&mut self.list, rest));
-                last
-            }
-        }
+        let (rest, last) = match mem::take(&mut *self.0) {
+            List::Empty => return None,
+            List::One(a) => return Some(a),
+            List::Two([a, b]) => (List::One(a), Some(b)),
+            List::Three([a, b, c]) => (List::Two([a, b]), Some(c)),
+            List::Four([a, b, c, d]) => (List::Three([a, b, c]), Some(d)),
+            List::Dmabuf([data]) => (List::Dmabuf([data]), None),
+            List::OneAndDmabuf([a, data]) => (List::Dmabuf([data]), Some(a)),
+        };
+        unusual();
+        self.0 = ManuallyDrop::new(rest);
+        last
     }
 
     /// Removes the buffer that is in a dma-buf, if it has one.
     pub fn take_dmabuf(&mut self) -> Option<DmabufBuffer> {
-        self.dmabuf.take()
+        self.change(|list| match list {
+            List::Dmabuf([data]) => (List::Empty, Some(DmabufBuffer(data))),
+            List::OneAndDmabuf([a, data]) => (List::One(a), Some(DmabufBuffer(data))),
+            other => (other, None),
+        })
     }
 
     /// Removes its buffer, if it has only one and `is_fit` holds for that.
     #[inline(always)]
     pub(crate) fn take_only(&mut self, is_fit: impl FnOnce(&Buffer) -> bool) -> Option<Buffer> {
-        let is_only = self.list.len() == 1 && self.dmabuf.is_none();
-        if is_only && is_fit(&self.list[0]) { self.list.pop() } else { None }
-    }
-
-    /// Moves its buffers out, for a call that would otherwise take the address of this list.
-    #[inline(always)]
-    pub(crate) fn take_all(&mut self) -> Self {
-        Self { list: mem::take(&mut self.list), dmabuf: self.dmabuf.take() }
+        match &*self.0 {
+            List::One(only) if is_fit(only) => self.pop(),
+            _ => None,
+        }
     }
 
     /// Every buffer, with the one in a dma-buf, whose bytes must not be touched.
     #[inline]
-    pub(crate) fn all(&self) -> impl Iterator<Item = &Buffer> {
-        self.list.iter().chain(self.dmabuf.as_ref().map(|dmabuf| &dmabuf.0))
+    pub(crate) fn all(&self) -> &[Buffer] {
+        match &*self.0 {
+            List::Empty => &[],
+            List::One(only) | List::Dmabuf([only]) => slice::from_ref(only),
+            List::Two(all) | List::OneAndDmabuf(all) => all,
+            List::Three(all) => all,
+            List::Four(all) => all,
+        }
     }
 
     /// Every buffer, on the terms of [`all`](Self::all).
     #[inline]
-    pub(crate) fn all_mut(&mut self) -> impl Iterator<Item = &mut Buffer> {
-        self.list.iter_mut().chain(self.dmabuf.as_mut().map(|dmabuf| &mut dmabuf.0))
+    pub(crate) fn all_mut(&mut self) -> &mut [Buffer] {
+        match &mut *self.0 {
+            List::Empty => &mut [],
+            List::One(only) | List::Dmabuf([only]) => slice::from_mut(only),
+            List::Two(all) | List::OneAndDmabuf(all) => all,
+            List::Three(all) => all,
+            List::Four(all) => all,
+        }
+    }
+
+    /// How many of them the program can touch.
+    #[inline]
+    fn visible(&self) -> usize {
+        self.all().len() - usize::from(matches!(*self.0, List::Dmabuf(_) | List::OneAndDmabuf(_)))
     }
 }
 
@@ -87,9 +133,9 @@ impl Drop for Buffers {
     #[inline(always)]
     fn drop(&mut self) {
         #[inline(never)]
-        fn drop_all(_: List) {}
-        if !self.list.is_empty() {
-            drop_all(mem::take(&mut self.list));
+        fn drop_list(_: List) {}
+        if !matches!(*self.0, List::Empty) {
+            drop_list(mem::take(&mut self.0));
         }
     }
 }
@@ -104,9 +150,7 @@ impl From<()> for Buffers {
 impl From<Buffer> for Buffers {
     #[inline(always)]
     fn from(buffer: Buffer) -> Self {
-        let mut list = List::new();
-        list.push(buffer);
-        Self { list, dmabuf: None }
+        Self::new(List::One(buffer))
     }
 }
 
@@ -114,20 +158,28 @@ impl<const COUNT: usize> From<[Buffer; COUNT]> for Buffers {
     #[inline]
     fn from(buffers: [Buffer; COUNT]) -> Self {
         const { assert!(COUNT <= MAX_SEGMENTS, "a request takes at most MAX_SEGMENTS buffers") };
-        Self { list: buffers.into_iter().collect(), dmabuf: None }
+        let mut list = Self::default();
+        buffers.into_iter().for_each(|buffer| list.push(buffer).expect("they all fit"));
+        list
     }
 }
 
 impl From<DmabufBuffer> for Buffers {
     fn from(buffer: DmabufBuffer) -> Self {
-        Self { list: List::new(), dmabuf: Some(buffer) }
+        Self::new(List::Dmabuf([buffer.0]))
     }
 }
 
 /// A header in the host's memory, and its data in a dma-buf.
 impl From<(Buffer, DmabufBuffer)> for Buffers {
     fn from((header, data): (Buffer, DmabufBuffer)) -> Self {
-        Self { list: [header].into_iter().collect(), dmabuf: Some(data) }
+        Self::new(List::OneAndDmabuf([header, data.0]))
+    }
+}
+
+impl fmt::Debug for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Buffers").field(&self.all()).finish()
     }
 }
 
@@ -136,14 +188,15 @@ impl Deref for Buffers {
 
     #[inline]
     fn deref(&self) -> &[Buffer] {
-        &self.list
+        &self.all()[..self.visible()]
     }
 }
 
 impl DerefMut for Buffers {
     #[inline]
     fn deref_mut(&mut self) -> &mut [Buffer] {
-        &mut self.list
+        let visible = self.visible();
+        &mut self.all_mut()[..visible]
     }
 }
 
@@ -153,19 +206,20 @@ impl IntoIterator for Buffers {
 
     #[inline]
     fn into_iter(mut self) -> IntoBuffers {
-        IntoBuffers(mem::take(&mut self.list).into_iter())
+        self.reverse();
+        IntoBuffers(self)
     }
 }
 
 /// Takes [`Buffers`] apart, in order.
 #[derive(Debug)]
-pub struct IntoBuffers(arrayvec::IntoIter<Buffer, MAX_SEGMENTS>);
+pub struct IntoBuffers(Buffers);
 
 impl Iterator for IntoBuffers {
     type Item = Buffer;
 
     #[inline]
     fn next(&mut self) -> Option<Buffer> {
-        self.0.next()
+        self.0.pop()
     }
 }

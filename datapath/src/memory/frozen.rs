@@ -56,7 +56,7 @@ impl Frozen {
     pub(crate) fn segment(&self) -> (&Buffer, Segment) {
         let buffer = self.buffer.whole();
         let address = buffer.segment().address + u64::from(self.range.start);
-        (buffer, Segment { address, length: self.range.len() as u32, ..buffer.segment() })
+        (buffer, Segment { address, length: self.range.len() as u32, ..*buffer.segment() })
     }
 }
 

@@ -124,7 +124,7 @@ impl<T> DatagramQueuePair<T> {
             return Err(Error::ForeignAddress);
         }
         Error::check_range("the destination's QPN", to.qpn.0.into(), 0, Psn::MASK)?;
-        let length = buffers.all().map(|buffer| buffer.len() as u64).sum();
+        let length = buffers.all().iter().map(|buffer| buffer.len() as u64).sum();
         Error::check_range("the length of a datagram", length, 0, MAX_DATAGRAM)?;
         self.queues.sends.work.validate(buffers, None, u64::MAX)
     }

@@ -1,18 +1,20 @@
 //! A queue pair whose buffers never move: each node of its rings keeps one for good.
 
 use std::collections::VecDeque;
+use std::ffi::c_int;
 use std::num::NonZeroUsize;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 use std::{fmt, io, slice};
 
 use ibcm_mad::{Access, QpState};
+use rustix::io::Errno;
 
 use super::control::CqLink;
 use super::{Draft, QpControl, QueueSizes};
 use crate::backend::{Segment, Sharing, WorkCompletion, status, wc_opcode};
 use crate::completion::{EventSender, QueueId};
-use crate::engine::{DirectPoll, FETCH, Node, RequestRing, Side, post_indirectly};
+use crate::engine::{DirectPoll, FETCH, Node, RequestRing, Side, post_indirectly, unusual};
 use crate::memory::Region;
 use crate::owned::DropGuard;
 use crate::{Bell, Domain, Error, MAX_MESSAGE, Memory, Result, WcStatus};
@@ -49,13 +51,13 @@ pub struct FixedQueuePair {
     sends: RequestRing<()>,
     size: NonZeroUsize,
     direct_poll: DirectPoll,
+    fetched: Box<[WorkCompletion; FETCH]>,
     /// Boxed, so that the compiler knows that a call on it changes none of the fields above.
     cold: Box<Cold>,
 }
 
-/// What the paths that send and poll seldom touch, and what they give to the device.
+/// What the paths that send and poll seldom touch.
 struct Cold {
-    fetched: [WorkCompletion; FETCH],
     /// It keeps the buffers until the device's queue pair is destroyed.
     control: QpControl,
     bell: Bell,
@@ -82,7 +84,8 @@ impl FixedQueuePair {
         let stride = size.next_multiple_of(CACHE_LINE);
         let memory = Memory::zeroed(stride.saturating_mul((sends + receives) as usize + 2))?;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
-        let (mut address, local_key) = (region.start().expose_provenance() as u64, region.local_key);
+        let (mut address, local_key) =
+            (region.start().expose_provenance() as u64, region.local_key);
         let bell = Bell::new(device, sizes.completions())?;
         let mut control = QpControl::create(domain, capacity, &bell, None, false)?;
         control.link(CqLink {
@@ -112,8 +115,8 @@ impl FixedQueuePair {
             sends: ring(Side::Send, sends, id),
             size: NonZeroUsize::new(size).expect("it has just been checked"),
             direct_poll: DirectPoll::new(device, bell.queue()),
+            fetched: Box::default(),
             cold: Box::new(Cold {
-                fetched: Default::default(),
                 control,
                 bell,
                 filled: receive_ring.posted(),
@@ -136,6 +139,7 @@ impl FixedQueuePair {
     pub fn draft(&mut self) -> Result<Draft<'_>> {
         let node = self.sends.nodes.newest().following();
         if self.sends.nodes.vacant().is_none() {
+            unusual();
             self.cold.start()?;
             self.sends.nodes.retire(self.sends.nodes.newest());
         }
@@ -155,21 +159,28 @@ impl FixedQueuePair {
     #[inline(always)]
     pub fn poll(&mut self) -> Result<usize> {
         // SAFETY: the bell keeps the queue alive.
-        let count = match unsafe { self.direct_poll.poll(&mut self.cold.fetched) } {
-            Some(count @ 1..) => count as usize,
-            outcome => self.cold.poll_indirectly(outcome)?,
+        let count = match unsafe { self.direct_poll.poll(&mut self.fetched) } {
+            Some(count) => count,
+            None => {
+                unusual();
+                self.cold.poll_indirectly(&mut *self.fetched)?
+            }
         };
-        let mut ended = count;
-        for index in 0..count {
+        if count <= 0 {
+            return self.cold.check_empty_poll(count).map(|()| 0);
+        }
+        let (mut ended, mut left, mut next) = (count as usize, count, self.fetched.as_ptr());
+        while left != 0 {
             // SAFETY: the device has filled in `count`, which is at most as many as there are.
-            let work = unsafe { self.cold.fetched.get_unchecked(index) };
+            let work = unsafe { &*next };
             let oldest = self.sends.nodes.oldest();
             if work.status == status::SUCCESS && work.id == oldest.id() {
                 self.sends.nodes.retire(oldest);
             } else {
-                self.cold.complete(*work);
+                self.cold.complete(work);
                 ended -= 1;
             }
+            (left, next) = (left - 1, next.wrapping_add(1));
         }
         Ok(ended)
     }
@@ -229,13 +240,17 @@ impl FixedQueuePair {
 /// Posts what is staged. A request that the device refuses never completes, and so is never free.
 #[inline(always)]
 fn post(ring: &mut RequestRing<()>, side: Side, control: &QpControl) -> io::Result<()> {
-    if !ring.has_staged() {
-        return Ok(());
-    }
     // SAFETY: each request has a buffer that outlives the queue pair, and that is not offered again
     // until it completes.
-    unsafe { ring.post(|list| post_indirectly(control.device(), control.handle(), side, list)) }
-        .inspect_err(|_| ring.skip_staged())
+    unsafe {
+        ring.post(|_| (), |list| post_indirectly(control.device(), control.handle(), side, list))
+    }
+    .inspect_err(|_| ring.skip_staged())
+}
+
+#[cold]
+fn poll_failed(cause: io::Error) -> Error {
+    Error::system("poll a completion queue", cause)
 }
 
 impl Cold {
@@ -256,6 +271,7 @@ impl Cold {
 
     /// There is no room until RTS, so that a draft has one thing to check.
     #[cold]
+    #[inline(never)]
     fn start(&mut self) -> Result<()> {
         self.require(QpState::ReadyToSend)?;
         if std::mem::replace(&mut self.has_started, true) || self.sends == 0 {
@@ -266,7 +282,8 @@ impl Cold {
 
     /// Handles any completion but the success of the oldest send.
     #[cold]
-    fn complete(&mut self, work: WorkCompletion) {
+    #[inline(never)]
+    fn complete(&mut self, work: &WorkCompletion) {
         let next = self.filled.following();
         if work.status != status::SUCCESS {
             self.failure.get_or_insert(WcStatus::from_code(work.status));
@@ -279,19 +296,14 @@ impl Cold {
         }
     }
 
-    /// Finishes a poll that has brought nothing so far. `direct` is what the provider gave, if it
-    /// was asked.
+    #[inline(never)]
+    fn poll_indirectly(&self, into: &mut [WorkCompletion]) -> Result<c_int> {
+        Ok(self.bell.poll(into).map_err(poll_failed)? as c_int)
+    }
+
     #[cold]
-    fn poll_indirectly(&mut self, direct: Option<i32>) -> Result<usize> {
-        let count = match direct {
-            None => self.bell.poll(&mut self.fetched),
-            Some(0) => Ok(0),
-            Some(_) => Err(rustix::io::Errno::IO.into()),
-        };
-        match count.map_err(|cause| Error::system("poll a completion queue", cause))? {
-            0 => self.check().map(|()| 0),
-            count => Ok(count),
-        }
+    fn check_empty_poll(&self, count: c_int) -> Result<()> {
+        if count < 0 { Err(poll_failed(Errno::IO.into())) } else { self.check() }
     }
 
     #[cold]

@@ -35,7 +35,7 @@ impl<T> Batch<'_, T> {
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
         if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
-            buffers.all_mut().for_each(Buffer::note_filled);
+            buffers.all_mut().iter_mut().for_each(Buffer::note_filled);
         }
         let LoanId { index, version } = loan.loan_id;
         let lent = LentBuffer { buffers, region };
@@ -76,8 +76,8 @@ impl<T> Batch<'_, T> {
 
     /// Makes a loan's key, which the peer does not have yet.
     fn open_loan(&mut self, buffers: &Buffers, access: Access) -> Result<(Loan, Option<Region>)> {
-        Error::check_range("the number of buffers", buffers.all().count() as u64, 1, 1)?;
-        let buffer = buffers.all().next().expect("there is one");
+        Error::check_range("the number of buffers", buffers.all().len() as u64, 1, 1)?;
+        let buffer = buffers.all().first().expect("there is one");
         let (domain, qpn) = (self.0.work.control.domain(), self.0.work.control.number());
         if buffer.domain() != domain {
             return Err(Error::ForeignBuffer);

@@ -211,7 +211,7 @@ impl<T> Poster<T> {
             if !self.domain.device().limits().atomics {
                 return Err(Error::Unsupported("atomic operations"));
             }
-            for count in [buffers.len(), buffers.all().count()] {
+            for count in [buffers.len(), buffers.all().len()] {
                 Error::check_range("the number of buffers", count as u64, 1, 1)?;
             }
             Error::check_bounds(0, ATOMIC_SIZE as u64, room.min(buffers[0].capacity() as u64))?;

@@ -15,6 +15,26 @@ pub(super) struct ReceiveQueue<T> {
 }
 
 impl<T> ReceiveQueue<T> {
+    #[cold]
+    #[inline(never)]
+    fn recv_any(&mut self, mut buffers: Buffers, tag: T) -> Result<(), Refused<T>> {
+        let work = &mut self.work;
+        let validated = match work.validate(&buffers, None, u64::MAX) {
+            Ok(validated) => validated,
+            Err(_) if work.control.has_shared_receives() => {
+                return Err(Refused { error: Error::ReceivesAreShared, buffers, tag });
+            }
+            Err(error) => return Err(Refused { error, buffers, tag }),
+        };
+        buffers.all_mut().iter_mut().for_each(Buffer::begin_receive);
+        let posted = match buffers.take_only(|_| true) {
+            Some(buffer) => Posted::Plain { tag, buffer, kind: Kind::Receive },
+            None => Posted::Other(Slot::new(Some(tag), Kind::Receive, buffers, validated.length)),
+        };
+        work.push(validated, posted, |_| ());
+        Ok(())
+    }
+
     #[inline]
     fn doorbell(&mut self) -> io::Result<()> {
         let posted = self.work.doorbell(|| ());
@@ -37,32 +57,13 @@ impl<T> ReceiveBatch<'_, T> {
     #[inline(always)]
     pub fn recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         let (mut buffers, work) = (buffers.into(), &mut self.0.work);
-        let Some((validated, mut buffer)) = work.validate_one(&mut buffers, Side::Receive, u64::MAX)
+        let Some((validated, mut buffer)) =
+            work.validate_one(&mut buffers, Side::Receive, u64::MAX)
         else {
-            return self.recv_any(buffers.take_all(), tag);
+            return self.0.recv_any(mem::take(&mut buffers), tag);
         };
         buffer.begin_receive();
-        work.push(validated, Posted::Plain { tag, buffer, kind: Kind::Receive });
-        Ok(())
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn recv_any(&mut self, mut buffers: Buffers, tag: T) -> Result<(), Refused<T>> {
-        let work = &mut self.0.work;
-        let validated = match work.validate(&buffers, None, u64::MAX) {
-            Ok(validated) => validated,
-            Err(_) if work.control.has_shared_receives() => {
-                return Err(Refused { error: Error::ReceivesAreShared, buffers, tag });
-            }
-            Err(error) => return Err(Refused { error, buffers, tag }),
-        };
-        buffers.all_mut().for_each(Buffer::begin_receive);
-        let posted = match buffers.take_only(|_| true) {
-            Some(buffer) => Posted::Plain { tag, buffer, kind: Kind::Receive },
-            None => Posted::Other(Slot::new(Some(tag), Kind::Receive, buffers, validated.length)),
-        };
-        work.push(validated, posted);
+        work.push(validated, Posted::Plain { tag, buffer, kind: Kind::Receive }, |_| ());
         Ok(())
     }
 

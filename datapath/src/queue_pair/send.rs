@@ -6,7 +6,7 @@ use super::send_queue::{NO_REMOTE, SendQueue};
 use super::{Refused, Staged, StagedPlain, Unsubmitted};
 use crate::backend::{AtomicTarget, opcode, send_flag};
 use crate::completion::{Posted, Resource, Slot};
-use crate::engine::Side;
+use crate::engine::{Side, unusual};
 use crate::{Buffer, Buffers, Error, Frozen, Kind, Remote, Result};
 
 pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();
@@ -69,7 +69,7 @@ impl<T> Batch<'_, T> {
         data: &Frozen,
         tag: T,
     ) -> Result<Staged<'_>, Refused<T>> {
-        self.add_any(Kind::Send, header.into(), Some(data), NO_REMOTE, tag)?;
+        self.0.add_any(Kind::Send, header.into(), Some(data), NO_REMOTE, tag)?;
         Ok(self.0.newest())
     }
 
@@ -82,7 +82,7 @@ impl<T> Batch<'_, T> {
         to: Remote,
         tag: T,
     ) -> Result<Staged<'_>, Refused<T>> {
-        self.add_any(Kind::Write, Buffers::default(), Some(data), to, tag)?;
+        self.0.add_any(Kind::Write, Buffers::default(), Some(data), to, tag)?;
         Ok(self.0.newest())
     }
 
@@ -151,7 +151,11 @@ impl<T> Batch<'_, T> {
     #[inline(always)]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);
-        batch.0.doorbell().map_err(|cause| batch.0.take_back(cause))
+        let queue = &mut *batch.0;
+        match queue.doorbell() {
+            Ok(()) => Ok(()),
+            Err(cause) => Err(queue.take_back(cause)),
+        }
     }
 
     #[inline(always)]
@@ -165,41 +169,16 @@ impl<T> Batch<'_, T> {
         let Some((validated, mut buffer)) =
             self.0.work.validate_one(&mut buffers, Side::Send, remote.length())
         else {
-            self.add_any(kind, buffers.take_all(), None, remote, tag)?;
+            unusual();
+            self.0.add_any(kind, mem::take(&mut buffers), None, remote, tag)?;
+            // SAFETY: it has just staged one.
+            unsafe { self.0.work.ring.assume_staged() };
             return Ok(self.0.newest());
         };
         if matches!(kind, Kind::Read | Kind::Atomic) {
             buffer.note_filled();
         }
         Ok(self.0.stage(validated, (kind, remote), Posted::Plain { tag, buffer, kind }))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn add_any(
-        &mut self,
-        kind: Kind,
-        mut buffers: Buffers,
-        frozen: Option<&Frozen>,
-        remote: Remote,
-        tag: T,
-    ) -> Result<(), Refused<T>> {
-        let validated = match self.0.work.validate(&buffers, frozen, remote.length()) {
-            Ok(validated) => validated,
-            Err(error) => return Err(Refused { error, buffers, tag }),
-        };
-        if matches!(kind, Kind::Read | Kind::Atomic) {
-            buffers.all_mut().for_each(Buffer::note_filled);
-        }
-        let posted = match buffers.take_only(|_| frozen.is_none()) {
-            Some(buffer) => Posted::Plain { tag, buffer, kind },
-            None => Posted::Other(Slot {
-                resource: frozen.cloned().map_or(Resource::Nothing, Resource::Frozen),
-                ..Slot::new(Some(tag), kind, buffers, validated.length)
-            }),
-        };
-        self.0.stage(validated, (kind, remote), posted);
-        Ok(())
     }
 
     #[inline]
@@ -246,10 +225,40 @@ impl<T> Batch<'_, T> {
     }
 }
 
+impl<T> SendQueue<T> {
+    /// Stages any request that has buffers.
+    #[cold]
+    #[inline(never)]
+    fn add_any(
+        &mut self,
+        kind: Kind,
+        mut buffers: Buffers,
+        frozen: Option<&Frozen>,
+        remote: Remote,
+        tag: T,
+    ) -> Result<(), Refused<T>> {
+        let validated = match self.work.validate(&buffers, frozen, remote.length()) {
+            Ok(validated) => validated,
+            Err(error) => return Err(Refused { error, buffers, tag }),
+        };
+        if matches!(kind, Kind::Read | Kind::Atomic) {
+            buffers.all_mut().iter_mut().for_each(Buffer::note_filled);
+        }
+        let posted = match buffers.take_only(|_| frozen.is_none()) {
+            Some(buffer) => Posted::Plain { tag, buffer, kind },
+            None => Posted::Other(Slot {
+                resource: frozen.cloned().map_or(Resource::Nothing, Resource::Frozen),
+                ..Slot::new(Some(tag), kind, buffers, validated.length)
+            }),
+        };
+        self.stage(validated, (kind, remote), posted);
+        Ok(())
+    }
+}
+
 impl<T> Drop for Batch<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        // What the device refuses stays staged.
-        let _ = self.0.doorbell();
+        self.0.submit_staged();
     }
 }

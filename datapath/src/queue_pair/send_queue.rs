@@ -63,18 +63,20 @@ impl<T> SendQueue<T> {
         (kind, remote): (Kind, Remote),
         posted: Posted<T>,
     ) -> Staged<'_> {
-        let request = self.work.push(validated, posted);
-        request.opcode = match kind {
-            Kind::Write => opcode::WRITE,
-            Kind::Read => opcode::READ,
-            Kind::Bind => opcode::BIND,
-            Kind::Invalidate => opcode::INVALIDATE,
-            _ => opcode::SEND,
-        };
-        request.flags = send_flag::SIGNALLED;
-        if matches!(kind, Kind::Write | Kind::Read) {
-            request.target.memory = MemoryTarget { address: remote.address(), key: remote.key() };
-        }
+        let request = self.work.push(validated, posted, |request| {
+            request.opcode = match kind {
+                Kind::Write => opcode::WRITE,
+                Kind::Read => opcode::READ,
+                Kind::Bind => opcode::BIND,
+                Kind::Invalidate => opcode::INVALIDATE,
+                _ => opcode::SEND,
+            };
+            (request.flags, request.immediate_or_key) = (send_flag::SIGNALLED, 0);
+            if matches!(kind, Kind::Write | Kind::Read) {
+                request.target.memory =
+                    MemoryTarget { address: remote.address(), key: remote.key() };
+            }
+        });
         Staged { request, run: &mut self.unsignalled }
     }
 
@@ -138,9 +140,14 @@ impl<T> SendQueue<T> {
             && let Ok(validated) = self.work.validate_empty()
         {
             self.stage_empty(validated, Kind::Write, None, Resource::Nothing);
-            // What the device refuses stays staged.
-            let _ = self.doorbell();
+            self.submit_staged();
         }
+    }
+
+    /// Rings the doorbell. What the device refuses stays staged.
+    #[inline(never)]
+    pub fn submit_staged(&mut self) {
+        let _ = self.doorbell();
     }
 
     #[inline(always)]

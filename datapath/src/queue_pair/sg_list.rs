@@ -30,11 +30,11 @@ pub(super) fn build_sg_list(
     room: u64,
     list: &mut [Segment; MAX_SEGMENTS],
 ) -> Result<(i32, u32)> {
-    let given = buffers.all().count() + usize::from(frozen.is_some());
+    let given = buffers.all().len() + usize::from(frozen.is_some());
     Error::check_range("the number of buffers", given as u64, 0, rules.max_segments)?;
     let is_whole = rules.side == Side::Receive;
-    let segment_of = |it: &Buffer| if is_whole { it.whole_segment() } else { it.segment() };
-    let owned = buffers.all().map(|buffer| (buffer, segment_of(buffer)));
+    let segment_of = |it: &Buffer| if is_whole { it.whole_segment() } else { *it.segment() };
+    let owned = buffers.all().iter().map(|buffer| (buffer, segment_of(buffer)));
     let (mut count, mut length) = (0, 0);
     for (buffer, segment) in owned.chain(frozen.map(Frozen::segment)) {
         if !buffer.is_of(rules.domain) {

@@ -7,8 +7,8 @@ use super::errors::post_error;
 use super::sg_list::{Rules, build_sg_list};
 use super::sizes::MAX_DEPTH;
 use crate::backend::{Object, ReceiveRequest, RequestList};
-use crate::engine::Side;
 use crate::completion::{EventSender, QueueEvent, QueueId, Slot, TrackedSrq};
+use crate::engine::Side;
 use crate::lock_free::AtomicSlab;
 use crate::owned::{DropGuard, Owned};
 use crate::{Buffer, Buffers, CompletionQueue, Domain, Error, Kind, Refused, Result};
@@ -100,14 +100,15 @@ impl<T> SharedReceiveQueue<T> {
             Err(error) => return Err(Refused { error, buffers, tag }),
         };
         self.last_index = index;
-        buffers.all_mut().for_each(Buffer::begin_receive);
+        buffers.all_mut().iter_mut().for_each(Buffer::begin_receive);
         self.slots.insert(index, version, Slot::new(Some(tag), Kind::Receive, buffers, length));
         let (id, segments) = (self.queue_id.wr_id(index), list.as_ptr());
         let request = ReceiveRequest { id, next: ptr::null(), segments, segment_count };
         let backend = self.owned.device().backend();
         // SAFETY: the buffer is of this domain, and stays in its slot until it completes or the
         // queue is destroyed.
-        let posted = unsafe { backend.post_shared_receive(self.owned.handle(), RequestList::new(&request)) };
+        let posted =
+            unsafe { backend.post_shared_receive(self.owned.handle(), RequestList::new(&request)) };
         let Some(refused) = posted.err().filter(|post| post.accepted == 0) else { return Ok(()) };
         let error = post_error(refused.cause, depth);
         let taken_back = self.slots.take(index, version).and_then(Slot::into_parts);

@@ -9,7 +9,8 @@ use super::sg_list::{Rules, build_sg_list};
 use super::{QpControl, Unsubmitted};
 use crate::backend::{PartialPost, RequestList, SendRequest};
 use crate::completion::{Posted, QueueId, Slot};
-use crate::engine::{Node, Prebuilt, RequestRing, Side, post_indirectly};
+use crate::engine::{Node, Prebuilt, RequestRing, Side, post_indirectly, unusual};
+use crate::lock_free::Producer;
 use crate::{Buffer, Buffers, Error, Frozen, Result};
 
 /// A request that has passed every check, and whose segments are in its node.
@@ -31,7 +32,12 @@ impl<T> WorkQueue<T> {
     }
 
     /// Makes the ring of one side of a queue pair.
-    pub fn ring(control: &QpControl, id: QueueId, side: Side, depth: u32) -> RequestRing<Posted<T>> {
+    pub fn ring(
+        control: &QpControl,
+        id: QueueId,
+        side: Side,
+        depth: u32,
+    ) -> RequestRing<Posted<T>> {
         let id = if side == Side::Receive { id.receiving() } else { id };
         RequestRing::new(control.device(), control.handle(), side, depth, id.wr_id(0))
     }
@@ -59,6 +65,12 @@ impl<T> WorkQueue<T> {
     }
 
     #[cold]
+    #[inline(never)]
+    fn try_refresh(&mut self) -> Option<Node<Posted<T>>> {
+        self.refresh().ok()
+    }
+
+    #[inline]
     fn refresh(&mut self) -> Result<Node<Posted<T>>> {
         // Some providers take a request that is too early, and report an error all the same.
         let is_send = self.rules.side == Side::Send;
@@ -71,8 +83,8 @@ impl<T> WorkQueue<T> {
         self.ring.nodes.vacant().ok_or_else(|| Error::QueueFull { depth: self.depth() })
     }
 
-    /// Validates the usual request: one buffer of at most `room` bytes, in a queue that is known to
-    /// have a place. It takes that buffer, and leaves any other list to [`validate`](Self::validate).
+    /// Validates the usual request: one buffer of at most `room` bytes, in a queue that has a
+    /// place. It takes that buffer, and leaves any other list to [`validate`](Self::validate).
     #[inline(always)]
     pub fn validate_one(
         &mut self,
@@ -80,17 +92,25 @@ impl<T> WorkQueue<T> {
         side: Side,
         room: u64,
     ) -> Option<(Validated<T>, Buffer)> {
-        let node = self.ring.nodes.vacant()?;
-        let segment_of =
-            |it: &Buffer| if side == Side::Receive { it.whole_segment() } else { it.segment() };
+        let node = match self.ring.nodes.vacant() {
+            Some(node) => node,
+            None => {
+                unusual();
+                self.try_refresh()?
+            }
+        };
         let buffer = buffers.take_only(|buffer| {
             // Some devices read a length of 0 as 2 GiB.
-            let length = u64::from(segment_of(buffer).length);
+            let length =
+                if side == Side::Receive { buffer.capacity() } else { buffer.len() } as u64;
             buffer.is_of(self.rules.domain) && length != 0 && length <= room
         })?;
-        let segment = segment_of(&buffer);
         // SAFETY: the node is vacant, and so ours alone.
-        unsafe { (*node.request()).segments[0] = segment };
+        let segment = unsafe { &mut (*node.request()).segments[0] };
+        *segment = *buffer.segment();
+        if side == Side::Receive {
+            segment.length = buffer.whole_segment().length;
+        }
         Some((Validated { node, segment_count: 1, length: segment.length }, buffer))
     }
 
@@ -130,18 +150,25 @@ impl<T> WorkQueue<T> {
         Ok(Validated { node, segment_count: (length != 0).into(), length })
     }
 
-    /// Stages the request that has just been validated. Its other fields are as their last use left
-    /// them.
+    /// Stages the request that has just been validated. The fields that `build` does not set are as
+    /// their last use left them.
     #[inline(always)]
-    pub fn push(&mut self, validated: Validated<T>, posted: Posted<T>) -> &mut SendRequest {
+    pub fn push(
+        &mut self,
+        validated: Validated<T>,
+        posted: Posted<T>,
+        build: impl FnOnce(&mut SendRequest),
+    ) -> &mut SendRequest {
         let Validated { node, segment_count, .. } = validated;
         debug_assert!(self.ring.nodes.vacant() == Some(node));
         // SAFETY: the node was vacant when it was validated, and nothing is staged between the two.
         // Its request stays ours until the doorbell.
         unsafe {
-            self.ring.nodes.push(node, posted);
             let Prebuilt { request, .. } = &mut *node.request();
             request.segment_count = segment_count;
+            build(request);
+            self.ring.nodes.push(node, posted);
+            self.ring.assume_staged();
             request
         }
     }
@@ -150,10 +177,6 @@ impl<T> WorkQueue<T> {
     /// post through the back end has taken it all.
     #[inline(always)]
     pub fn doorbell(&mut self, after_indirect: impl FnOnce()) -> io::Result<()> {
-        if !self.ring.has_staged() {
-            return Ok(());
-        }
-        self.ring.nodes.publish();
         let Self { ring, rules, control } = self;
         let indirect = |list: RequestList<'_, SendRequest>| -> Result<(), PartialPost> {
             // SAFETY: as below.
@@ -163,7 +186,7 @@ impl<T> WorkQueue<T> {
         };
         // SAFETY: the requests are validated. Their buffers are of this domain, and stay in the
         // ring until they complete or the queue pair is destroyed.
-        unsafe { ring.post(indirect) }
+        unsafe { ring.post(Producer::publish, indirect) }
     }
 
     /// Hands back at most `count` of what the doorbell left staged, each as `unpack` returns it.
