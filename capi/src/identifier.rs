@@ -106,8 +106,12 @@ impl Identifier {
         let is_synchronous = channel.is_none();
         let channel = channel.map_or_else(Channel::new, Ok)?;
         let id = channel.events.create_id_of(kind(space, qp_type)?)?;
-        // C has no event for one, and the program's queue pair would not get the path.
-        id.configure(|options| options.refuses_alternates = true)?;
+        id.configure(|options| {
+            // C programs expect Linux's pause of 655 ms after an RNR NAK.
+            options.rnr_timer = ibcm::mad::RnrTimer::from_code(0);
+            // C has no event for one, and the program's queue pair would not get the path.
+            options.refuses_alternates = true;
+        })?;
         Ok(Self::adopt(id, channel, is_synchronous, context, space, qp_type))
     }
 

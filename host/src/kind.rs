@@ -71,7 +71,7 @@ kinds! {
     OutOfResources = "out_of_resources", NOMEM;
     /// The connection has ended.
     Closed = "closed", CONNRESET;
-    /// An operation failed, and the connection with it; see `Error::failure`.
+    /// An operation failed, and the connection with it; see `Error::remedy` and `Error::failure`.
     Transfer = "transfer", IO;
     /// The peer does not speak the byte stream's protocol.
     Protocol = "protocol", PROTO;
@@ -87,4 +87,6 @@ kinds! {
     AddressChanged = "address_changed", ADDRNOTAVAIL;
     /// An RDMA port has that address, but in another network namespace.
     AddressNotAvailable = "address_not_available", ADDRNOTAVAIL;
+    /// A `try_` call would have had to wait.
+    WouldBlock = "would_block", AGAIN;
 }

@@ -37,9 +37,10 @@
 #[doc(inline)]
 pub use ibcm_datapath::{
     Access, AddressCache, AddressHandle, AsyncEvent, Attachment, Batch, Bell, Buffer, Buffers,
-    Completion, CompletionQueue, Completions, ConnectionEnd, DatagramQueuePair, Deposit, Destination, Device,
-    DmabufBuffer, DmabufPool, Domain, Draft, Error, Exposed, FixedQueuePair, Frozen, HEADER_ROOM, InUse, IntoBuffers, Keepalive,
-    Kind, Limits, Loan, MAX_MESSAGE, MAX_SEGMENTS, Memory, Operation, Pool, PooledQp, Poster,
-    QpControl, QueuePair, QueueSizes, ReceiveBatch, Refused, Remote, Result, Sender, SenderRoute,
-    SharedReceiveQueue, Sign, Staged, StagedPlain, Unsubmitted, Wake, WcStatus, Window,
+    Completion, CompletionQueue, Completions, ConnectionEnd, DatagramQueuePair, Deposit,
+    Destination, Device, DmabufBuffer, DmabufPool, Domain, Draft, Error, Exposed, FixedQueuePair,
+    Frozen, HEADER_ROOM, InUse, IntoBuffers, Keepalive, Kind, Limits, Loan, MAX_MESSAGE,
+    MAX_SEGMENTS, Memory, Operation, Pool, PooledQp, Poster, QpControl, QueuePair, QueueSizes,
+    ReceiveBatch, Refused, Remote, Result, Sender, SenderRoute, SharedReceiveQueue, Sign, Staged,
+    StagedPlain, Unsubmitted, Wake, WcStatus, Window,
 };

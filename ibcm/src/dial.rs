@@ -51,7 +51,7 @@ pub(crate) async fn route(
     options: &Options,
     deadline: Deadline,
 ) -> Result<Box<Handshake>> {
-    if !options.private_data.is_empty() {
+    if !options.private_data.is_empty() && !options.for_stream {
         request_private_data(peer, peer, &options.private_data)?;
     }
     let id = options.create_id(stack, None)?;

@@ -48,12 +48,13 @@ mod stream;
 pub mod testing;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod tracker;
 
 pub use address::{Target, ToAddresses};
 pub use builder::Builder;
 pub use connection::{Connection, Messages, Queues};
 pub use datagram::{Datagram, Peer, ToPeer};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Remedy, Result};
 pub use ibcm_cm_core::id::{Address, ConnParams, IbAddress, Rejection, Service};
 pub use ibcm_datapath::{
     Access, Buffer, Completion, Domain, Exposed, Frozen, Loan, Memory, Pool, QueueSizes, Remote,
@@ -73,4 +74,4 @@ pub use pending::Pending;
 pub use resolved::Resolved;
 pub use route::Route;
 pub use stack::{Counters, Stack};
-pub use stream::Stream;
+pub use stream::{OwnedReadHalf, OwnedWriteHalf, Stream};

@@ -86,7 +86,7 @@ impl Listener {
         all.into_iter().filter(|address| binding.is_some_and(|ours| ours.covers(address))).collect()
     }
 
-    /// For poll or epoll: it is readable while a request waits, or once the stack has stopped.
+    /// For poll, epoll or mio: it is readable while a request waits, or once the stack has stopped.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         self.channel.descriptor()
     }
@@ -99,6 +99,16 @@ impl Listener {
     /// Accepts a request, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
         self.first_accepted(timeout, Request::accept)
+    }
+
+    /// Accepts a request if one waits, or fails with [`ErrorKind::WouldBlock`].
+    pub fn try_accept(&self) -> Result<Connection> {
+        self.accept_timeout(Duration::ZERO).map_err(Error::of_try)
+    }
+
+    /// Takes a request if one waits, or fails with [`ErrorKind::WouldBlock`].
+    pub fn try_next_request(&self) -> Result<Request> {
+        self.next_request_timeout(Duration::ZERO).map_err(Error::of_try)
     }
 
     /// Waits for a request, to look at before answering.
@@ -206,10 +216,7 @@ impl Request {
 
     /// Answers with these options in place of the listener's.
     pub fn options(mut self, options: &Options) -> Result<Self> {
-        let id = &self.handshake.id;
-        options.apply(id.runtime().lock().ids.options(id.key())?)?;
-        self.handshake.options = options.clone();
-        Ok(self)
+        self.handshake.set_options(options).map(|()| self)
     }
 
     /// Refuses, with at most 148 bytes for the client's application.

@@ -30,6 +30,8 @@ pub struct Options {
     pub(crate) keepalive: Option<Duration>,
     pub(crate) pool: u32,
     pub(crate) shared_domain: bool,
+    /// Whether the private data is to follow a stream's greeting.
+    pub(crate) for_stream: bool,
     pub(crate) port_space: Option<PortSpace>,
     pub(crate) qp_type: QpType,
     qkey: Option<u32>,
@@ -63,6 +65,7 @@ impl Default for Options {
             keepalive: Some(DEFAULT_KEEPALIVE),
             pool: 0,
             shared_domain: false,
+            for_stream: false,
             port_space: None,
             qp_type: QpType::Reliable,
             qkey: None,
@@ -114,7 +117,7 @@ impl Options {
         /// and no more than a quarter of the process's limit of descriptors. One peer gets half of that, from 1 to 256. More are dropped, and their senders try again.
         backlog: usize,
         /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
-        /// a zero), and 196 when accepting.
+        /// a zero), and 196 when accepting. A stream's greeting takes 14 of 56, or of 196.
         private_data: &[u8],
         /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
         /// by default. A longer one ends the connection.

@@ -6,7 +6,7 @@ use ibcm_datapath::QpControl;
 use ibcm_mad::Path;
 
 use crate::address::try_each;
-use crate::connection::Handshake;
+use crate::connection::{Control, Handshake};
 use crate::deadline::Deadline;
 use crate::{
     Address, Connection, Domain, Error, Messages, Options, PathRecord, Paths, Pending, QueueSizes,
@@ -16,7 +16,7 @@ use crate::{
 /// A peer whose address and path are resolved, so that its device is known. Nothing has been sent.
 #[derive(Debug)]
 pub struct Route {
-    handshake: Box<Handshake>,
+    pub(crate) handshake: Box<Handshake>,
     /// What resolving has left of the timeout.
     timeout: Duration,
 }
@@ -36,8 +36,7 @@ impl Stack {
     /// Resolves a peer, for connecting in steps.
     pub fn route(&self, peer: impl ToAddresses, options: &Options) -> Result<Route> {
         self.for_each_address(peer, options, "connect to", async |peer, deadline| {
-            let handshake = dial::route(self, peer, options, deadline).await?;
-            Ok(Route { handshake, timeout: deadline.left() })
+            Route::resolve(self, peer, options, deadline).await
         })
     }
 
@@ -78,6 +77,24 @@ impl Stack {
 }
 
 impl Route {
+    pub(crate) async fn resolve(
+        stack: &Stack,
+        peer: Address,
+        options: &Options,
+        deadline: Deadline,
+    ) -> Result<Self> {
+        let handshake = dial::route(stack, peer, options, deadline).await?;
+        Ok(Self { handshake, timeout: deadline.left() })
+    }
+
+    /// Sends the request, and opens the connection if that is accepted.
+    pub(crate) async fn establish(self) -> Result<Control> {
+        let answer = dial::request(&self.handshake, Deadline::after(self.timeout)).await;
+        let peer = self.handshake.peer;
+        let control = answer.and_then(|params| self.handshake.open(params, true));
+        control.map_err(|error| error.during("connect to", peer))
+    }
+
     /// The peer's address and port.
     pub fn peer_address(&self) -> Address {
         self.handshake.peer
@@ -137,13 +154,8 @@ impl<Q> Pending<Route, Q> {
 
     /// Sends the request, and waits for the answer.
     pub fn connect(self) -> Result<Connection<Q>> {
-        let Route { handshake, timeout } = self.side;
-        let (runtime, peer) = (handshake.id.runtime(), handshake.peer);
-        let accepted = runtime.block_on(dial::request(&handshake, Deadline::after(timeout)));
-        let control = accepted.and_then(|params| handshake.open(params, true));
-        Ok(Connection {
-            control: control.map_err(|error| error.during("connect to", peer))?,
-            queues: self.queues,
-        })
+        let stack = self.side.handshake.id.stack().clone();
+        let control = stack.runtime().block_on(self.side.establish())?;
+        Ok(Connection { control, queues: self.queues })
     }
 }

@@ -131,7 +131,7 @@ pub struct IdOptions {
     pub mtu: Option<Mtu>,
     /// How long our queue pair awaits an ACK, in place of what the path implies.
     pub ack_timeout: Option<Timeout>,
-    /// The pause that we ask for when no receive is posted. As on Linux, 655 ms.
+    /// The pause that we ask for when no receive is posted: about 1 ms, where Linux asks for 655.
     pub rnr_timer: RnrTimer,
     /// The PSN that we announce, from which the peer then sends. Leave it to chance, unless a queue
     /// pair of another library can only expect a fixed one.
@@ -171,7 +171,7 @@ impl Default for IdOptions {
             refuses_alternates: false,
             mtu: None,
             ack_timeout: None,
-            rnr_timer: RnrTimer::default(),
+            rnr_timer: RnrTimer::from_code(14),
             psn: None,
             cm_timeout: Timeout::from_exponent(20),
             max_cm_retries: 15,

@@ -61,7 +61,7 @@ fn options_reach_the_request_and_the_queue_pair() {
     let (theirs, _) = server.event();
     server.accept(theirs).unwrap();
     server.talks(&mut client);
-    for (mut host, id, rnr_code) in [(client, ours, 0), (server, theirs, 12)] {
+    for (mut host, id, rnr_code) in [(client, ours, 14), (server, theirs, 12)] {
         let [rtr, rts] = [QpState::ReadyToReceive, QpState::ReadyToSend]
             .map(|state| host.cm.qp_attributes(id, state).unwrap());
         assert_eq!((rtr.mtu, rts.ack_timeout), (Some(Mtu::Bytes512), Some(time(20))));

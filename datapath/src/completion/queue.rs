@@ -146,6 +146,12 @@ impl<T> CompletionQueue<T> {
         if self.ends.is_empty() {
             self.find();
         }
+        self.take_end()
+    }
+
+    /// [`next_end`](Self::next_end), right after a poll that found nothing.
+    #[doc(hidden)]
+    pub fn take_end(&mut self) -> Option<ConnectionEnd> {
         let (index, cause) = self.ends.pop_first()?;
         Some(ConnectionEnd { qpn: self.qps[index].qpn, cause })
     }

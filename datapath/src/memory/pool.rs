@@ -173,7 +173,10 @@ impl Pool {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if let Some(region) = self.region.take_if(|_| *self.drops_on_worker.get_mut()) {
+        // A child of `fork` deregisters nothing, and so needs no worker.
+        let is_own = |region: &Region| !region.domain().device().generation().is_inherited();
+        let is_slow = *self.drops_on_worker.get_mut();
+        if let Some(region) = self.region.take_if(|region| is_slow && is_own(region)) {
             ibcm_sys::workers::submit(move || drop(region));
         }
     }

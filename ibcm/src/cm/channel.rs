@@ -57,7 +57,12 @@ impl EventChannel {
         self.0.queue.next_by(Deadline::after(timeout))
     }
 
-    /// For poll or epoll: it is readable exactly while an event waits, or once the stack has stopped.
+    /// Takes the next event, if one waits.
+    pub fn try_next_event(&self) -> Result<Option<Event>> {
+        self.next_event_timeout(Duration::ZERO)
+    }
+
+    /// For poll, epoll or mio: it is readable exactly while an event waits, or once the stack has stopped.
     /// An event that a blocked thread is about to take does not count.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         let descriptor = match self.0.descriptor.get() {
@@ -69,7 +74,8 @@ impl EventChannel {
         };
         let shown = descriptor.clone();
         self.watch(move |was_readable, is_readable| match (was_readable, is_readable) {
-            (false, true) => shown.raise(),
+            // Each event gives an edge.
+            (_, true) => shown.raise(),
             (true, false) => shown.clear(),
             _ => {}
         });

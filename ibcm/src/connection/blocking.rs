@@ -6,7 +6,7 @@ use super::copying::Operation;
 use super::messages::Messages;
 use super::open::Connection;
 use crate::deadline::Deadline;
-use crate::{Remote, Result};
+use crate::{Error, Remote, Result};
 
 impl Connection<Messages> {
     /// Sends one message, and waits until the peer's device has it. It must fit the peer's receive.
@@ -31,12 +31,28 @@ impl Connection<Messages> {
         received.map_err(|error| error.during("receive from", self.control.peer))
     }
 
+    /// Takes a message if one has come, or fails with [`WouldBlock`](crate::ErrorKind::WouldBlock).
+    pub fn try_recv(&self) -> Result<Option<Vec<u8>>> {
+        self.recv_timeout(Duration::ZERO).map_err(Error::of_try)
+    }
+
+    /// Waits until each send, write, read and atomic operation that has been posted so far has taken
+    /// effect or never will. That includes those whose calls have timed out.
+    ///
+    /// It gives true if all have. After false the connection has ended, some may have, and no packet
+    /// of the others is left in the network.
+    pub fn wait_settled(&self, timeout: Duration) -> Result<bool> {
+        let settled = self.queues.wait_settled(&self.control, Deadline::after(timeout));
+        settled.map_err(|error| error.during("wait for", self.control.peer))
+    }
+
     /// Writes `bytes` to the start of the peer's memory `to`, and waits until they are there.
     pub fn write(&self, to: Remote, bytes: &[u8]) -> Result<()> {
         self.write_timeout(to, bytes, Duration::MAX)
     }
 
-    /// Writes, but gives up waiting after `timeout`. The bytes may then still be written.
+    /// Writes, but gives up waiting after `timeout`. The bytes may then still be written,
+    /// until [`wait_settled`](Self::wait_settled) has returned.
     pub fn write_timeout(&self, to: Remote, bytes: &[u8], timeout: Duration) -> Result<()> {
         self.queues.perform(&self.control, Operation::Write(to), bytes, &mut [], timeout)
     }

@@ -56,6 +56,11 @@ impl Control {
             .quick_step(|core, now| core.follow_async_event(now, self.id.key(), event));
     }
 
+    /// For how long after the flush a packet of ours may still arrive.
+    pub fn packet_lifetime(&self) -> Duration {
+        self.path.packet_lifetime.duration()
+    }
+
     /// When to give up on a client that has not confirmed.
     pub fn confirmation_deadline(&self) -> Deadline {
         let is_decided = self.state.is_confirmed() || self.state.has_ended();

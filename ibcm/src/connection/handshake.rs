@@ -75,6 +75,12 @@ impl Handshake {
         }))
     }
 
+    pub fn set_options(&mut self, options: &Options) -> Result<()> {
+        options.apply(self.id.runtime().lock().ids.options(self.id.key())?)?;
+        self.options = options.clone();
+        Ok(())
+    }
+
     /// Takes note of paths that the ID has been given since.
     pub fn update_link(&mut self) -> Result<()> {
         let link = *self.id.runtime().lock().ids.link(self.id.key()).ok_or_else(Error::stopped)?;
@@ -103,7 +109,15 @@ impl Handshake {
         self.own_domain().as_ref().unwrap_or(&self.shared_domain)
     }
 
-    pub fn own_domain(&self) -> &Result<Domain> {
+    /// Does the slow part of [`domain`](Self::domain) now.
+    #[cfg(feature = "tokio")]
+    pub fn make_domain(&self) {
+        if !self.options.shared_domain {
+            self.own_domain();
+        }
+    }
+
+    fn own_domain(&self) -> &Result<Domain> {
         self.own_domain.get_or_init(|| {
             let (shared, peer) = (&self.shared_domain, self.path.destination);
             let take = || self.id.runtime().take_likely(shared, &self.init_attributes(), peer);

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
 use ibcm_datapath::{Buffer, Completion};
 
 use super::copying::{Inbox, Operation, Tag, load};
 use super::{BlockingProtocol, Control, Handshake, Protocol, Shared, View};
-use crate::Result;
 use crate::deadline::Deadline;
+use crate::tracker::Tracker;
+use crate::{Error, Result};
 
 /// How many threads can have an operation in flight; more wait their turn.
 const CONCURRENT_CALLS: u32 = 16;
@@ -21,9 +21,7 @@ pub struct Messages(Shared<Calls>);
 
 struct Calls {
     inbox: Inbox,
-    /// Has an entry for each call that is still waiting.
-    outcomes: HashMap<u64, Option<Buffer>>,
-    last_number: u64,
+    tracker: Tracker<Buffer>,
     spare: Option<Buffer>,
 }
 
@@ -32,7 +30,7 @@ impl Protocol for Calls {
 
     fn absorb(&mut self, completion: Completion<Tag>) -> Result<()> {
         if let Some((number, buffer)) = self.inbox.absorb(completion) {
-            self.outcomes.entry(number).and_modify(|outcome| *outcome = Some(buffer));
+            self.tracker.complete(number, buffer);
         }
         Ok(())
     }
@@ -49,7 +47,7 @@ impl Messages {
     #[inline(never)]
     pub(crate) fn new(handshake: &mut Handshake) -> Result<Self> {
         let (queues, inbox) = Inbox::open(handshake, CONCURRENT_CALLS)?;
-        let calls = Calls { inbox, outcomes: HashMap::default(), last_number: 0, spare: None };
+        let calls = Calls { inbox, tracker: Tracker::default(), spare: None };
         let shared = Shared::new(queues, calls);
         handshake.state().into_iter().for_each(|state| shared.serve_between_calls(state));
         Ok(Self(shared))
@@ -59,6 +57,23 @@ impl Messages {
         self.0.wait(control, deadline, |view| {
             Ok(view.protocol.inbox.take(view.queue_pair, view.is_sound, view.closed))
         })
+    }
+
+    pub(super) fn wait_settled(&self, control: &Control, deadline: Deadline) -> Result<bool> {
+        let mut last = None;
+        let completed = self.0.wait(control, deadline, |view| {
+            let tracker = &view.protocol.tracker;
+            Ok(tracker.has_completed(*last.get_or_insert(tracker.last_posted())).then_some(()))
+        });
+        match completed {
+            Ok(()) => Ok(true),
+            Err(error) if error.is_late() || !control.state.has_ended() => Err(error),
+            Err(_) => {
+                let (lifetime, left) = (control.packet_lifetime(), deadline.left());
+                std::thread::sleep(lifetime.min(left));
+                if left < lifetime { Err(Error::late()) } else { Ok(false) }
+            }
+        }
     }
 
     /// Performs an operation that carries `bytes`, or one that fills `answer`.
@@ -104,14 +119,13 @@ impl Messages {
             if let Some(buffer) =
                 unposted.take_if(|_| view.can_send && view.queue_pair.send_room() > 0)
             {
-                calls.last_number += 1;
-                operation.post(view.queue_pair, buffer, calls.last_number)?;
-                calls.outcomes.insert(*number.insert(calls.last_number), None);
+                let number = *number.insert(calls.tracker.begin());
+                calls.tracker.post(number, || operation.post(view.queue_pair, buffer, number))?;
             }
-            Ok(number.and_then(|number| calls.outcomes.get_mut(&number)?.take()))
+            Ok(number.and_then(|number| calls.tracker.take(number, None)))
         });
         if let Some(number) = number {
-            self.0.change(|calls| calls.outcomes.remove(&number));
+            self.0.change(|calls| calls.tracker.forget(number));
         }
         outcome
     }

@@ -40,6 +40,12 @@ impl<T> Connection<Queues<T>> {
         self.queues.completions.poll()
     }
 
+    /// Takes the next completion as [`next_completion`](Self::next_completion) does, or fails with
+    /// [`WouldBlock`](crate::ErrorKind::WouldBlock).
+    pub fn try_next_completion(&mut self) -> Result<crate::Completion<T>> {
+        self.next_completion(Duration::ZERO).map_err(Error::of_try)
+    }
+
     /// Waits for the next completion. Once the connection has ended and every request has come
     /// back, it fails with the cause; after `timeout`, with [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn next_completion(&mut self, timeout: Duration) -> Result<crate::Completion<T>> {

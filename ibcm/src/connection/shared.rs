@@ -19,6 +19,14 @@ pub(crate) trait Protocol {
 
     /// It posts nothing: only a [`View`] says whether the queue pair is still sound.
     fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
+
+    /// Acts on its timer if that is due. A [`View`] follows.
+    fn expire(&mut self) {}
+
+    /// When its timer is due.
+    fn deadline(&self) -> Deadline {
+        Deadline::NEVER
+    }
 }
 
 /// A protocol whose calls block, so that the stack has to serve it between them.
@@ -67,9 +75,9 @@ impl<P: Protocol> Shared<P> {
         change(&mut inner.protocol)
     }
 
-    /// Takes the completions. It fails if the protocol refuses one, and that is the first failure.
-    /// The stack hears of the others from the completion queue.
-    fn drain(inner: &mut QueueGuard<'_, Inner<P>>) -> Result<()> {
+    /// Takes the completions, and returns whether there were any. It fails if the protocol refuses
+    /// one, and that is the first failure. The stack hears of the others from the completion queue.
+    fn drain(inner: &mut QueueGuard<'_, Inner<P>>) -> Result<bool> {
         let Inner { queues: Queues { completions, .. }, protocol, failure, flushed, .. } =
             &mut **inner;
         let (mut any, mut outcome) = (false, Ok(()));
@@ -84,10 +92,11 @@ impl<P: Protocol> Shared<P> {
                 *failure = failed.map(Error::from).or(refused);
             }
         }
+        protocol.expire();
         if any {
             inner.notify();
         }
-        outcome
+        outcome.map(|()| any)
     }
 }
 
@@ -121,7 +130,9 @@ impl<P: BlockingProtocol> Shared<P> {
         mut attempt: impl FnMut(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<R> {
         loop {
-            Self::drain(inner).unwrap_or_else(|cause| control.fail(cause));
+            if let Err(cause) = Self::drain(inner) {
+                control.fail(cause);
+            }
             if let Some(result) = inner.attempt(&control.state, &mut attempt)? {
                 return Ok(result);
             }
@@ -132,7 +143,8 @@ impl<P: BlockingProtocol> Shared<P> {
             if deadline.has_passed() {
                 return Err(Error::late());
             }
-            inner.sleep(deadline.or_sooner(confirm_by), |inner| inner.queues.completions.arm())?;
+            let wake_at = deadline.or_sooner(confirm_by).or_sooner(inner.protocol.deadline());
+            inner.sleep(wake_at, |inner| inner.queues.completions.arm())?;
         }
     }
 }
@@ -144,10 +156,10 @@ impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
             _ if state.has_ended() => NextTurn::AfterCall,
             true => NextTurn::Soon,
             false if inner.has_sleeper() => NextTurn::AfterCall,
-            false => NextTurn::AtCompletion,
+            false => NextTurn::AtCompletion(Deadline::NEVER),
         };
         inner.has_turn_soon = matches!(next, NextTurn::Soon);
-        if matches!(next, NextTurn::AtCompletion) {
+        if matches!(next, NextTurn::AtCompletion(_)) {
             while self.bell().take_notification()? {}
             inner.queues.completions.arm()?;
         }
@@ -156,7 +168,10 @@ impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
             Shared::drain(&mut inner)?;
         }
         inner.attempt(state, |view| P::catch_up(view).map(Some))?;
-        Ok(next)
+        Ok(match next {
+            NextTurn::AtCompletion(_) => NextTurn::AtCompletion(inner.protocol.deadline()),
+            other => other,
+        })
     }
 
     fn take_completions(&self) {
@@ -175,14 +190,13 @@ impl<P: Protocol> Shared<P> {
         self.0.bell()
     }
 
-    /// Takes the completions.
-    pub fn collect(&self, control: &Control, arm: bool) -> Result<()> {
+    /// Takes the completions, and returns whether there were any.
+    pub fn collect(&self, control: &Control, arm: bool) -> Result<bool> {
         let mut inner = self.0.lock()?;
         if arm {
             inner.queues.completions.arm()?;
         }
-        Self::drain(&mut inner).unwrap_or_else(|cause| control.fail(cause));
-        Ok(())
+        Ok(Self::drain(&mut inner).map_err(|cause| control.fail(cause)).unwrap_or(true))
     }
 
     /// Calls `attempt` once, and fails if that gives nothing and nothing more can come.

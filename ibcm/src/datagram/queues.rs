@@ -1,6 +1,6 @@
 //! A socket's queue pair, for calls that copy.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use ibcm_datapath::{
     AddressCache, Bell, Buffer, CompletionQueue, DatagramQueuePair, Destination, HEADER_ROOM, Pool,
@@ -13,6 +13,7 @@ use ibcm_sys::Mutex;
 use crate::deadline::Deadline;
 use crate::queue_lock::QueueLock;
 use crate::runtime::ConnState;
+use crate::tracker::Tracker;
 use crate::{Domain, Error, QueueSizes, Result};
 
 const CONCURRENT_SENDS: u32 = 16;
@@ -33,11 +34,7 @@ pub(crate) struct Inner {
     queue_pair: DatagramQueuePair<u64>,
     pub completions: CompletionQueue<u64>,
     pub inbox: VecDeque<(Buffer, Sender)>,
-    /// Has an entry for each send whose caller still waits.
-    pub outcomes: HashMap<u64, Option<Result<(), WcStatus>>>,
-    sends: u64,
-    /// The number of the latest send that has completed.
-    pub completed: u64,
+    pub sends: Tracker<Result<(), WcStatus>>,
     /// The first failure of a receive.
     pub failure: Option<WcStatus>,
 }
@@ -62,9 +59,7 @@ impl Queues {
             queue_pair,
             completions,
             inbox: VecDeque::new(),
-            outcomes: HashMap::new(),
-            sends: 0,
-            completed: 0,
+            sends: Tracker::default(),
             failure: None,
         };
         let addresses = Mutex::new(AddressCache::new(domain, params.port, CACHED_ADDRESSES));
@@ -96,10 +91,10 @@ impl Queues {
             if number.is_none() {
                 number = self.post(inner, bytes, &to, immediate)?;
             }
-            Ok(number.and_then(|number| inner.outcomes[&number]).transpose()?)
+            Ok(number.and_then(|number| inner.sends.take(number, None)).transpose()?)
         });
         if let Some((number, mut inner)) = number.zip(self.queue_lock.lock().ok()) {
-            inner.outcomes.remove(&number);
+            inner.sends.forget(number);
         }
         outcome
     }
@@ -114,10 +109,11 @@ impl Queues {
     ) -> Result<Option<u64>> {
         let Ok(mut buffer) = self.pools[0].take() else { return Ok(None) };
         buffer.fill_from(bytes)?;
-        inner.sends += 1;
-        inner.queue_pair.send(buffer, to, immediate, inner.sends)?;
-        inner.outcomes.insert(inner.sends, None);
-        Ok(Some(inner.sends))
+        let Inner { sends, queue_pair, .. } = inner;
+        let number = sends.begin();
+        let posted = sends.post(number, || queue_pair.send(buffer, to, immediate, number));
+        posted.inspect_err(|_| _ = sends.forget(number))?;
+        Ok(Some(number))
     }
 
     pub fn receive(
@@ -178,8 +174,7 @@ impl Inner {
                 let sender = done.sender();
                 self.inbox.extend(done.take_buffer().zip(sender));
             } else {
-                self.completed = done.tag;
-                self.outcomes.entry(done.tag).and_modify(|outcome| *outcome = Some(done.status));
+                self.sends.complete(done.tag, done.status);
             }
         }
         any

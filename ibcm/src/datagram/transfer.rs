@@ -55,6 +55,11 @@ impl Datagram {
         self.recv_from_timeout(into, Duration::MAX)
     }
 
+    /// Takes a datagram if one has come, or fails with [`ErrorKind::WouldBlock`].
+    pub fn try_recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
+        self.recv_from_timeout(into, Duration::ZERO).map_err(Error::of_try)
+    }
+
     /// Waits for a datagram, or fails with [`ErrorKind::TimedOut`] after `timeout`.
     pub fn recv_from_timeout(&self, into: &mut [u8], timeout: Duration) -> Result<(usize, Peer)> {
         let received = self.queues.receive(&self.state, Deadline::after(timeout), into);

@@ -3,20 +3,14 @@
 use std::io;
 
 use ibcm_cm_core::id::{CallError, IdState, Rejection};
-use ibcm_datapath::{self as datapath, Refused, Unsubmitted, WcStatus};
+use ibcm_datapath::{self as datapath, AsyncEvent, Refused, Unsubmitted, WcStatus};
 use ibcm_host as host;
 
-use super::{Error, ErrorKind};
+use super::{Detail, Error, ErrorKind};
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error.kind() {
-            ErrorKind::Protocol => io::ErrorKind::InvalidData,
-            ErrorKind::NoDevice | ErrorKind::NoGid => io::ErrorKind::NotFound,
-            ErrorKind::Transfer | ErrorKind::Other => io::ErrorKind::Other,
-            _ => Self::from_raw_os_error(error.errno()).kind(),
-        };
-        Self::new(kind, error)
+        Self::new(error.io_kind(), error)
     }
 }
 
@@ -28,9 +22,7 @@ impl From<io::Error> for Error {
 
 impl From<Rejection> for Error {
     fn from(rejection: Rejection) -> Self {
-        let mut error = Self::new(ErrorKind::Rejected, &rejection);
-        error.0.rejection = Some(rejection);
-        error
+        Self::new(ErrorKind::Rejected, &rejection).with(Detail::Rejection(rejection))
     }
 }
 
@@ -38,9 +30,14 @@ impl From<WcStatus> for Error {
     fn from(failure: WcStatus) -> Self {
         let kind =
             if failure == WcStatus::Flushed { ErrorKind::Closed } else { ErrorKind::Transfer };
-        let mut error = Self::new(kind, failure);
-        error.0.failure = Some(failure);
-        error
+        Self::new(kind, failure).with(Detail::Status(failure))
+    }
+}
+
+impl Error {
+    /// The failure of a queue pair that its device has reported.
+    pub(crate) fn of_event(event: AsyncEvent) -> Self {
+        Self::new(ErrorKind::Transfer, event).with(Detail::Event(event))
     }
 }
 
@@ -64,7 +61,10 @@ impl From<CallError> for Error {
 
 impl From<datapath::Error> for Error {
     fn from(error: datapath::Error) -> Self {
-        host::Error::from(error).into()
+        match error {
+            datapath::Error::Failed(status) => status.into(),
+            other => host::Error::from(other).into(),
+        }
     }
 }
 

@@ -1,14 +1,16 @@
 //! One error type, which names the step, the peer, the cause and, where known, the remedy.
 
 mod causes;
+mod remedy;
 
 use std::fmt;
 
 use ibcm_cm_core::id::{Address, Rejection};
-use ibcm_datapath::WcStatus;
+use ibcm_datapath::{AsyncEvent, WcStatus};
 pub use ibcm_host::ErrorKind;
 use ibcm_mad::cm::SidrStatus;
 use ibcm_sys::Generation;
+pub use remedy::Remedy;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,21 +24,30 @@ struct Details {
     kind: ErrorKind,
     cause: String,
     step: Option<(&'static str, Address)>,
-    rejection: Option<Rejection>,
-    failure: Option<WcStatus>,
-    lookup: Option<(SidrStatus, Vec<u8>)>,
+    detail: Detail,
+}
+
+/// What is known beside the kind.
+#[derive(Clone)]
+enum Detail {
+    None,
+    Rejection(Rejection),
+    Lookup(SidrStatus, Vec<u8>),
+    Status(WcStatus),
+    Event(AsyncEvent),
+    /// The caller's own timeout has come, and not the peer's.
+    WaitEnded,
+    WriteAfterShutdown,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
-        Self(Box::new(Details {
-            kind,
-            cause: cause.to_string(),
-            step: None,
-            rejection: None,
-            failure: None,
-            lookup: None,
-        }))
+        Self(Box::new(Details { kind, cause: cause.to_string(), step: None, detail: Detail::None }))
+    }
+
+    fn with(mut self, detail: Detail) -> Self {
+        self.0.detail = detail;
+        self
     }
 
     pub(crate) fn stopped() -> Self {
@@ -58,16 +69,30 @@ impl Error {
             SidrStatus::Unsupported => "nothing listens on that port",
             _ => "the peer refused the lookup",
         };
-        let mut error = Self::new(
-            ErrorKind::Rejected,
-            format!("{cause} (SIDR status {}, {status})", u8::from(status)),
-        );
-        error.0.lookup = Some((status, private_data));
-        error
+        let cause = format!("{cause} (SIDR status {}, {status})", u8::from(status));
+        Self::new(ErrorKind::Rejected, cause).with(Detail::Lookup(status, private_data))
     }
 
     pub(crate) fn late() -> Self {
-        Self::new(ErrorKind::TimedOut, "timed out")
+        Self::new(ErrorKind::TimedOut, "timed out").with(Detail::WaitEnded)
+    }
+
+    /// Whether it only says that the caller's timeout has come.
+    pub(crate) fn is_late(&self) -> bool {
+        matches!(self.0.detail, Detail::WaitEnded)
+    }
+
+    /// The error of a `try_` call, from that of its form with a timeout of zero.
+    pub(crate) fn of_try(mut self) -> Self {
+        if self.is_late() {
+            (self.0.kind, self.0.cause) = (ErrorKind::WouldBlock, "it would have to wait".into());
+        }
+        self
+    }
+
+    pub(crate) fn write_after_shutdown() -> Self {
+        Self::new(ErrorKind::WrongState, "the writing half has been shut down")
+            .with(Detail::WriteAfterShutdown)
     }
 
     /// Names the step, such as `connect to`, and the address that it was about.
@@ -104,17 +129,21 @@ impl Error {
 
     /// The reason and the bytes with which the peer refused.
     pub fn rejection(&self) -> Option<&Rejection> {
-        self.0.rejection.as_ref()
+        if let Detail::Rejection(rejection) = &self.0.detail { Some(rejection) } else { None }
     }
 
     /// The status and the bytes with which the peer refused to name its datagram service.
     pub fn lookup_refusal(&self) -> Option<(SidrStatus, &[u8])> {
-        self.0.lookup.as_ref().map(|(status, bytes)| (*status, &bytes[..]))
+        if let Detail::Lookup(status, bytes) = &self.0.detail {
+            Some((*status, bytes))
+        } else {
+            None
+        }
     }
 
     /// The status of the operation that failed.
     pub fn failure(&self) -> Option<WcStatus> {
-        self.0.failure
+        if let Detail::Status(status) = self.0.detail { Some(status) } else { None }
     }
 
     /// The `errno` that stands for this kind of failure, such as `ETIMEDOUT` for an absent host.

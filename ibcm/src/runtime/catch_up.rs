@@ -36,8 +36,12 @@ impl Runtime {
     pub(super) fn catch_up(&self, state: &ConnState) {
         let Some((queues, &key)) = state.background().zip(state.key.get()) else { return };
         match queues.catch_up(state) {
-            Ok(NextTurn::AtCompletion) if self.watch_channel(key, state) => {}
-            Ok(NextTurn::AtCompletion | NextTurn::Soon) => self.catch_up_soon(key),
+            Ok(NextTurn::AtCompletion(deadline)) if self.watch_channel(key, state) => {
+                if let Some(at) = deadline.0 {
+                    self.quick_step(|core, _| core.catch_up_by(key, at));
+                }
+            }
+            Ok(NextTurn::AtCompletion(_) | NextTurn::Soon) => self.catch_up_soon(key),
             Ok(NextTurn::AfterCall) => {}
             Err(cause) => self.fail_connection(key, cause),
         }
@@ -57,6 +61,13 @@ impl Core {
     pub(super) fn schedule_catch_up(&mut self, now: Instant, key: IdKey, period: Nanos) {
         let at = self.ids.clock().read(now) + period;
         self.set_timer(Due::CatchUp(key), Some(at.next_multiple_of(period)));
+    }
+
+    /// A call that has returned meanwhile may have asked for an earlier turn.
+    fn catch_up_by(&mut self, key: IdKey, at: Instant) {
+        if self.entry(key).is_ok_and(|entry| entry.catch_up_timer.is_none()) {
+            self.schedule_catch_up(at, key, PERIOD);
+        }
     }
 
     pub(super) fn start_catch_up(&mut self, key: IdKey) {

@@ -10,6 +10,7 @@ use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::{Bell, Keepalive, Sign, WcStatus};
 use ibcm_sys::Generation;
 
+use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, Result};
 
 /// How a connection ended.
@@ -46,8 +47,8 @@ pub(crate) trait Background: Send + Sync {
 /// When queues next need to be served.
 pub(crate) enum NextTurn {
     Soon,
-    /// The completion queue is armed.
-    AtCompletion,
+    /// The completion queue is armed. If nothing completes, they need a turn at this time.
+    AtCompletion(Deadline),
     /// A call asks for it as it returns.
     AfterCall,
 }
@@ -60,6 +61,11 @@ pub(crate) struct ConnState {
     closed: AtomicBool,
     /// It is rung after each change, for whoever sleeps on the completion queue.
     pub bell: Option<Bell>,
+    /// With no bell, its queue pair's completion queue is told of the end, once.
+    is_end_reported: AtomicBool,
+    /// It is notified after each change, for tasks.
+    #[cfg(feature = "tokio")]
+    pub changed: tokio::sync::Notify,
     /// Only a `QueuePair` has one.
     pub keepalive: OnceLock<Keepalive>,
     /// Its queue pair may fail before the connection is open.
@@ -79,6 +85,9 @@ impl ConnState {
             end,
             closed,
             bell,
+            is_end_reported: AtomicBool::new(false),
+            #[cfg(feature = "tokio")]
+            changed: tokio::sync::Notify::new(),
             keepalive,
             failure,
             background,
@@ -127,6 +136,27 @@ impl ConnState {
         self.end().map_or(Ok(()), |end| Err(end.error()))
     }
 
+    /// Wakes whoever waits for a change.
+    pub(super) fn announce(&self) {
+        match &self.bell {
+            Some(bell) => bell.ring(),
+            None => self.end.get().into_iter().for_each(|end| self.report_end(end)),
+        }
+        #[cfg(feature = "tokio")]
+        self.changed.notify_waiters();
+    }
+
+    fn report_end(&self, end: &End) {
+        if let Some(keepalive) = self.keepalive.get()
+            && !self.is_end_reported.swap(true, Release)
+        {
+            keepalive.report_end(match end {
+                End::Orderly => None,
+                End::Failed(cause) => Some(cause.clone().into()),
+            });
+        }
+    }
+
     /// Returns whether that is a change.
     pub(super) fn set_confirmed(&self) -> bool {
         self.keepalive.get().into_iter().for_each(Keepalive::confirm);
@@ -142,6 +172,16 @@ impl ConnState {
     pub(super) fn set_closed(&self, failure: Option<Error>) -> bool {
         self.set_ended(failure);
         !self.closed.swap(true, Release)
+    }
+}
+
+impl Drop for ConnState {
+    /// An adopted queue pair whose connection never opened has an end too.
+    fn drop(&mut self) {
+        if self.bell.is_none() && !*self.is_end_reported.get_mut() {
+            let never = || End::Failed(Error::new(ErrorKind::Closed, "it was never established"));
+            self.report_end(&self.end.get().cloned().unwrap_or_else(never));
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::conn_state::{ConnState, Monitor};
 use super::entry::Phase;
 use super::state::{Action, Core, Due};
 use super::step::Runtime;
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 /// If the peer's request caused the failure, we wait this long before we disconnect. Our DREQ could
 /// otherwise overtake the device's NAK, and the peer would see a flush in place of its own error.
@@ -83,7 +83,7 @@ impl Core {
     pub fn follow_async_event(&mut self, now: Instant, key: IdKey, event: AsyncEvent) {
         match event {
             AsyncEvent::FirstPacket => self.establish_by_data(now, key),
-            _ => self.fail(now, key, Error::new(ErrorKind::Transfer, event), NAK_DELAY),
+            _ => self.fail(now, key, Error::of_event(event), NAK_DELAY),
         }
     }
 

@@ -189,7 +189,7 @@ impl Runtime {
     fn perform(&self, action: Action) {
         match action {
             Action::Wake(waker) => waker.wake(),
-            Action::Ring(state) => state.bell.iter().for_each(|bell| bell.ring()),
+            Action::Ring(state) => state.announce(),
             Action::Update(signal) => signal.update(),
             Action::Probe(state) => self.probe(&state),
             Action::CatchUp(state) => self.catch_up(&state),

@@ -2,48 +2,59 @@
 //!
 //! Data travels in sends of up to [`CHUNK`] bytes, each spending one of [`WINDOW`] credits. An empty
 //! send is a control message: its immediate data returns credits in the low 16 bits, and may set
-//! [`END`] or [`ALL_READ`].
+//! [`END`] or [`ALL_READ`], or ask for [`FILLERS`].
 
-use std::collections::VecDeque;
-use std::io::Read;
+use std::io::IoSlice;
+use std::time::Duration;
 
-use ibcm_datapath::{Buffer, Completion, Pool, QueuePair};
+use ibcm_datapath::{Bell, Buffer, Completion, Pool, QueuePair};
 
+use super::memory::Extra;
+use super::receiving::{FEW_RECEIVES, Receiving};
 use crate::connection::{BlockingProtocol, Handshake, Protocol, Shared, UNREAD_BYTES, View};
+use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
 
-const CHUNK: usize = 32 * 1024;
+pub(super) const CHUNK: usize = 32 * 1024;
 const WINDOW: u32 = 16;
 const CREDITS_AT_ONCE: u32 = WINDOW / 4;
 /// With only this many credits left, small writes are gathered, so that these carry `UNREAD_BYTES`.
 const SCARCE_CREDITS: u32 = (UNREAD_BYTES / CHUNK) as u32 + 1;
-/// The control messages that can be unread at once: a window of credits, and the two flags.
-const CONTROL_ROOM: u32 = WINDOW / CREDITS_AT_ONCE + 2;
+/// The messages that can be unread at once: a window of data and of credits, and the two flags.
+pub(super) const DEPTH: u32 = WINDOW + WINDOW / CREDITS_AT_ONCE + 2;
 /// The sender will write no more.
 const END: u32 = 1 << 31;
 /// The sender has read everything up to our `END`.
 const ALL_READ: u32 = 1 << 30;
+/// How many control messages the sender asks for, as only a message can take a posted receive back.
+/// A peer of the first release ignores these bits.
+const FILLERS: u32 = 0xff << FILLERS_SHIFT;
+const FILLERS_SHIFT: u32 = 16;
+/// The count and size of the send buffers of a stream that is not busy.
+const SMALL_SENDS: (usize, usize) = (4, 4096);
+/// A direction that moves less than a window of chunks in this time gives its extra memory back.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Flow {
-    /// So that no poll has to deregister them, after a flush.
-    _receive_buffers: Pool,
-    send_buffers: Pool,
-    /// Those of control messages, which go back before anything is sent that could cause more.
-    unposted: Vec<Buffer>,
+    receiving: Receiving,
+    small_sends: Pool,
+    extra_sends: Extra,
+    bell: Bell,
+    /// When to look whether the extra memory is still needed.
+    idle_check: Deadline,
     credits: u32,
     /// Written but not sent. There is a credit for it, so it never waits for the peer to read.
     gathered: Option<Buffer>,
-    /// The oldest unread bytes, copied out so that their credits go back.
-    copied: VecDeque<u8>,
-    /// The first is read up to `read_offset`.
-    inbox: VecDeque<Buffer>,
-    read_offset: usize,
-    credits_owed: u32,
+    /// A small write is sent at once if fewer chunks than this are unacknowledged.
+    eager_chunks: u32,
     /// Of `END` and `ALL_READ`: those that we mean to send, have sent, and have got.
     flags_due: u32,
     flags_sent: u32,
     flags_received: u32,
+    wants_fillers: bool,
+    fillers_owed: u32,
     unacknowledged: u32,
+    unacknowledged_chunks: u32,
     /// Once `END` is sent: how many sends up to that one are unacknowledged.
     until_end: Option<u32>,
     lost_data: bool,
@@ -61,24 +72,53 @@ impl Protocol for Flow {
             self.lost_data |= !completion.kind.is_receive() && !completion.buffers.is_empty();
             return Ok(());
         }
+        let has_credit = self.receiving.credits_held < WINDOW && self.flags_received & END == 0;
         match (completion.kind.is_receive(), completion.take_buffer(), completion.immediate) {
-            (false, ..) => {
+            (false, chunk, _) => {
                 self.unacknowledged -= 1;
+                self.unacknowledged_chunks -= u32::from(chunk.is_some());
                 self.until_end = self.until_end.map(|left| left.saturating_sub(1));
             }
-            (true, Some(data), None) if !data.is_empty() && self.flags_received & END == 0 => {
-                self.inbox.push_back(data)
+            (true, Some(data), None) if !data.is_empty() && has_credit => {
+                self.receiving.add_chunk(data)
             }
             (true, Some(empty), Some(control))
                 if empty.is_empty() && self.credits + (control & 0xffff) <= WINDOW =>
             {
                 self.credits += control & 0xffff;
                 self.flags_received |= control & (END | ALL_READ);
-                self.unposted.push(empty);
+                let fillers = ((control & FILLERS) >> FILLERS_SHIFT).min(DEPTH);
+                self.fillers_owed = self.fillers_owed.max(fillers);
+                self.receiving.add_spent(empty);
             }
             _ => return Err(foreign("the peer sent something that is no part of a stream")),
         }
         Ok(())
+    }
+
+    fn expire(&mut self) {
+        if !self.idle_check.has_passed() {
+            return;
+        }
+        let is_idle = |extra: &mut Extra| std::mem::take(&mut extra.traffic) < WINDOW;
+        if is_idle(&mut self.extra_sends) || self.extra_sends.is_refused() {
+            self.extra_sends.release();
+        }
+        let receiving = &mut self.receiving;
+        if receiving.extra.is_refused() {
+            receiving.extra.release();
+        }
+        if is_idle(&mut receiving.extra) && receiving.extra.pool().is_some() {
+            self.wants_fillers |= !std::mem::replace(&mut receiving.is_shrinking, true);
+            receiving.is_crowded = false;
+        }
+        let is_done =
+            self.extra_sends.is_absent() && (receiving.extra.is_absent() || receiving.is_shrinking);
+        self.idle_check = if is_done { Deadline::NEVER } else { Deadline::after(IDLE_AFTER) };
+    }
+
+    fn deadline(&self) -> Deadline {
+        self.idle_check
     }
 }
 
@@ -89,74 +129,111 @@ impl BlockingProtocol for Flow {
 }
 
 impl Flow {
-    #[cfg(feature = "tokio")]
-    pub const MAX_UNREAD: usize = CHUNK * WINDOW as usize;
-
     pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
-        let depth = WINDOW + CONTROL_ROOM;
-        let sizes = QueueSizes::default().sends(depth).receives(depth);
+        // With few receives posted, the peer has to try for as long as it takes.
+        handshake.options = handshake.options.clone().rnr_retry_count(7);
+        let sizes = QueueSizes::default().sends(DEPTH).receives(DEPTH);
         let mut queues = Queues::new(handshake, &sizes, false)?;
-        let receive_buffers = handshake.domain().pool(depth as usize, CHUNK)?;
+        let few = handshake.domain().pool(FEW_RECEIVES as usize, CHUNK)?;
+        queues.post_all(&few, || ())?;
         let flow = Self {
-            _receive_buffers: receive_buffers.clone(),
-            send_buffers: handshake.domain().pool(WINDOW as usize, CHUNK)?.without_clearing(),
-            unposted: Vec::with_capacity(depth as usize),
+            receiving: Receiving::new(few),
+            small_sends: handshake.domain().pool(SMALL_SENDS.0, SMALL_SENDS.1)?.without_clearing(),
+            extra_sends: Extra::new(WINDOW),
+            bell: queues.bell.clone(),
+            idle_check: Deadline::NEVER,
             credits: WINDOW,
             gathered: None,
-            copied: VecDeque::new(),
-            inbox: VecDeque::new(),
-            read_offset: 0,
-            credits_owed: 0,
+            eager_chunks: WINDOW,
             flags_due: 0,
             flags_sent: 0,
             flags_received: 0,
+            wants_fillers: false,
+            fillers_owed: 0,
             unacknowledged: 0,
+            unacknowledged_chunks: 0,
             until_end: None,
             lost_data: false,
         };
-        queues.post_all(&receive_buffers, || ())?;
         Ok(Shared::new(queues, flow))
     }
 
-    /// Calls `attempt`, and keeps up the control messages around it.
+    /// Gathers all but the first writes of a burst, for a stream whose task sends them at once.
+    #[cfg(feature = "tokio")]
+    pub fn gather_bursts(&mut self) {
+        self.eager_chunks = 2;
+    }
+
+    /// Calls `attempt`, and keeps up the receives and the control messages after it.
     pub fn with_control<R>(
         &mut self,
         queue_pair: &mut QueuePair<()>,
         can_send: bool,
         attempt: impl FnOnce(&mut Self, &mut QueuePair<()>, bool) -> Result<R>,
     ) -> Result<R> {
-        // After the end, each would cost a flush.
-        while can_send && let Some(buffer) = self.unposted.pop() {
-            queue_pair.post_recv(buffer, ())?;
+        self.extra_sends.collect();
+        self.receiving.extra.collect();
+        // After the end, each receive would cost a flush.
+        if can_send {
+            self.post_receives(queue_pair)?;
         }
-        self.send_control(queue_pair, can_send)?;
         let result = attempt(self, queue_pair, can_send)?;
-        self.free_receives(queue_pair, can_send)?;
-        self.send_control(queue_pair, can_send)?;
+        if can_send {
+            self.post_receives(queue_pair)?;
+            self.send_control(queue_pair)?;
+        }
         Ok(result)
     }
 
-    /// Sends the control message that is due, if any, once there is room.
-    fn send_control(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
-        if self.credits > SCARCE_CREDITS || self.flags_due & END != 0 {
-            self.send_gathered(queue_pair, can_send)?;
+    fn post_receives(&mut self, queue_pair: &mut QueuePair<()>) -> Result<()> {
+        if std::mem::take(&mut self.receiving.is_crowded) {
+            (self.receiving.is_shrinking, self.wants_fillers) = (false, false);
+            self.receiving.extra.ask(queue_pair.domain(), &self.bell);
+            self.look_for_idleness();
         }
-        let held_back = if self.gathered.is_some() { END } else { 0 };
-        let flags = self.flags_due & !self.flags_sent & !held_back;
-        let due = flags != 0 || self.credits_owed >= CREDITS_AT_ONCE;
-        if !due || !can_send || queue_pair.send_room() == 0 {
-            return Ok(());
+        self.receiving.post(queue_pair)
+    }
+
+    fn look_for_idleness(&mut self) {
+        if self.idle_check.0.is_none() {
+            self.idle_check = Deadline::after(IDLE_AFTER);
         }
-        let mut batch = queue_pair.batch();
-        batch.send((), ())?.immediate(flags | self.credits_owed);
-        batch.submit()?;
-        self.unacknowledged += 1;
-        self.credits_owed = 0;
-        self.flags_sent |= flags;
-        if flags & END != 0 {
-            self.until_end = Some(self.unacknowledged);
+    }
+
+    /// Sends the control messages that are due, as far as there is room.
+    fn send_control(&mut self, queue_pair: &mut QueuePair<()>) -> Result<()> {
+        if self.is_eager() || self.flags_due & END != 0 {
+            self.send_gathered(queue_pair, true)?;
+        }
+        while queue_pair.send_room() > 0 {
+            let held_back = if self.gathered.is_some() { END } else { 0 };
+            let (flags, credits) =
+                (self.flags_due & !self.flags_sent & !held_back, self.receiving.credits_due());
+            if flags == 0
+                && credits < CREDITS_AT_ONCE
+                && !self.wants_fillers
+                && self.fillers_owed == 0
+            {
+                break;
+            }
+            let posted = DEPTH - queue_pair.recv_room() as u32;
+            let fillers = if self.wants_fillers { posted << FILLERS_SHIFT } else { 0 };
+            let mut batch = queue_pair.batch();
+            batch.send((), ())?.immediate(flags | fillers | credits);
+            batch.submit()?;
+            self.unacknowledged += 1;
+            self.receiving.credits_held -= credits;
+            (self.wants_fillers, self.fillers_owed) = (false, self.fillers_owed.saturating_sub(1));
+            self.flags_sent |= flags;
+            if flags & END != 0 {
+                self.until_end = Some(self.unacknowledged);
+            }
         }
         Ok(())
+    }
+
+    fn is_eager(&self) -> bool {
+        self.credits > SCARCE_CREDITS && self.unacknowledged_chunks < self.eager_chunks
     }
 
     /// Sends what has been gathered, if there is room.
@@ -168,112 +245,98 @@ impl Flow {
             posted.inspect_err(|_| self.lost_data = true)?;
             self.credits -= 1;
             self.unacknowledged += 1;
+            self.unacknowledged_chunks += 1;
+            self.extra_sends.traffic = self.extra_sends.traffic.saturating_add(1);
         }
         Ok(())
     }
 
-    /// Copies small chunks out, so that the peer is not out of credits while little is unread.
-    fn free_receives(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
-        let in_chunks = || self.inbox.iter().map(|chunk| chunk.len()).sum::<usize>();
-        // The peer is still free to send, or much is on its way to being read.
-        if !can_send
-            || self.inbox.len() < (WINDOW - SCARCE_CREDITS - CREDITS_AT_ONCE) as usize
-            || self.copied.len() + in_chunks() - self.read_offset >= UNREAD_BYTES
-            || in_chunks()
-                >= self.inbox.len() * (UNREAD_BYTES / (WINDOW - CREDITS_AT_ONCE) as usize)
-        {
-            return Ok(());
-        }
-        while let Some(chunk) = self.inbox.pop_front() {
-            self.copied.extend(&chunk[std::mem::take(&mut self.read_offset)..]);
-            self.credits_owed += 1;
-            queue_pair.post_recv(chunk, ())?;
-        }
-        Ok(())
-    }
-
-    fn copy_out(
-        &mut self,
-        into: &mut [u8],
-        queue_pair: &mut QueuePair<()>,
-        can_send: bool,
-    ) -> Result<usize> {
-        let mut filled = 0;
-        while let count @ 1.. = self.copied.read(&mut into[filled..])? {
-            filled += count;
-        }
-        if self.copied.is_empty() {
-            self.copied = VecDeque::new();
-        }
-        while let Some(chunk) = self.inbox.front().filter(|_| filled < into.len()) {
-            let count = (chunk.len() - self.read_offset).min(into.len() - filled);
-            into[filled..][..count].copy_from_slice(&chunk[self.read_offset..][..count]);
-            filled += count;
-            self.read_offset += count;
-            if self.read_offset == chunk.len() {
-                self.read_offset = 0;
-                self.credits_owed += 1;
-                // With data here, only the end bars sending, and a receive would then cost a flush.
-                let spent = self.inbox.pop_front().filter(|_| can_send);
-                if let Some(chunk) = spent {
-                    queue_pair.post_recv(chunk, ())?;
-                }
-            }
-        }
-        Ok(filled)
-    }
-
-    /// Gives `None` if it must wait.
+    /// Gives `put` up to `room` bytes, and counts them as read unless it only `peeks`. It returns
+    /// how many, or `None` if it must wait.
     pub fn read(
         &mut self,
-        into: &mut [u8],
+        (room, peeks): (usize, bool),
+        put: impl FnMut(&[u8]),
         queue_pair: &mut QueuePair<()>,
         can_send: bool,
     ) -> Result<Option<usize>> {
-        if into.is_empty() || self.has_unread() {
-            return self.copy_out(into, queue_pair, can_send).map(Some);
+        if room == 0 || !self.receiving.is_empty() {
+            let count = self.receiving.peek(room, put);
+            self.receiving.consume(if peeks { 0 } else { count });
+            return Ok(Some(count));
         }
         // The peer may be waiting for it before it answers.
         self.send_gathered(queue_pair, can_send)?;
         Ok(self.reach_end().then_some(0))
     }
 
-    fn has_unread(&self) -> bool {
-        !self.inbox.is_empty() || !self.copied.is_empty()
-    }
-
-    /// Gives `None` if it must wait.
+    /// Takes as much of `parts` as there are credits and buffers for. It gives `None` if it must wait.
     pub fn write(
         &mut self,
-        bytes: &[u8],
+        parts: &[IoSlice<'_>],
         queue_pair: &mut QueuePair<()>,
         can_send: bool,
     ) -> Result<Option<usize>> {
+        let total = parts.iter().fold(0, |total: usize, part| total.saturating_add(part.len()));
+        if total == 0 {
+            return Ok(Some(0));
+        }
         if self.flags_due & END != 0 {
-            return Err(Error::new(ErrorKind::WrongState, "the writing half has been shut down"));
+            return Err(Error::write_after_shutdown());
         }
-        if self.gathered.is_none() && can_send && self.credits > 0 {
-            self.gathered = self.send_buffers.take().ok();
-            self.gathered.iter_mut().try_for_each(|chunk| chunk.set_len(0))?;
+        let mut written = 0;
+        'parts: for mut part in parts.iter().map(|part| &**part).filter(|_| can_send) {
+            while !part.is_empty() {
+                let Some(chunk) = self.chunk_with_room(total - written, queue_pair)? else {
+                    break 'parts;
+                };
+                let (start, count) = (chunk.len(), part.len().min(chunk.capacity() - chunk.len()));
+                chunk.set_len(start + count)?;
+                chunk[start..].copy_from_slice(&part[..count]);
+                (part, written) = (&part[count..], written + count);
+                if chunk.len() == chunk.capacity() {
+                    self.send_gathered(queue_pair, true)?;
+                }
+            }
         }
-        let Some(chunk) = self.gathered.as_mut().filter(|_| can_send) else { return Ok(None) };
-        let (start, count) = (chunk.len(), bytes.len().min(CHUNK - chunk.len()));
-        chunk.set_len(start + count)?;
-        chunk[start..].copy_from_slice(&bytes[..count]);
-        if chunk.len() == CHUNK || self.credits > SCARCE_CREDITS {
-            self.send_gathered(queue_pair, can_send)?;
-        }
-        Ok((count > 0).then_some(count))
+        Ok((written > 0).then_some(written))
     }
 
+    /// The chunk for the next of `wanted` bytes, if there is one.
+    fn chunk_with_room(
+        &mut self,
+        wanted: usize,
+        queue_pair: &mut QueuePair<()>,
+    ) -> Result<Option<&mut Buffer>> {
+        if self.gathered.as_ref().is_some_and(|chunk| chunk.len() == chunk.capacity()) {
+            self.send_gathered(queue_pair, true)?;
+        }
+        if self.gathered.is_none() && self.credits > 0 {
+            // Small chunks must not use up the credits that are to carry `UNREAD_BYTES`.
+            let is_small = wanted <= SMALL_SENDS.1 && self.credits > SCARCE_CREDITS;
+            self.gathered = match self.extra_sends.pool() {
+                Some(extra) => extra.take().ok(),
+                None if is_small || self.extra_sends.is_refused() => self.small_sends.take().ok(),
+                None => None,
+            };
+            if self.gathered.is_none() {
+                self.extra_sends.ask(queue_pair.domain(), &self.bell);
+                self.look_for_idleness();
+            }
+            self.gathered.iter_mut().try_for_each(|chunk| chunk.set_len(0))?;
+        }
+        Ok(self.gathered.as_mut().filter(|chunk| chunk.len() < chunk.capacity()))
+    }
+
+    /// Whether its task has work that no completion will wake it for: something gathered, or a timer.
     #[cfg(feature = "tokio")]
-    pub fn has_gathered(&self) -> bool {
-        self.gathered.is_some()
+    pub fn work_for_task(&self) -> [bool; 2] {
+        [self.gathered.is_some(), self.idle_check.0.is_some()]
     }
 
     /// Whether the peer's data is read up to its end. If so, the peer is told.
     pub fn reach_end(&mut self) -> bool {
-        let reached = !self.has_unread() && self.flags_received & END != 0;
+        let reached = self.receiving.is_empty() && self.flags_received & END != 0;
         self.flags_due |= if reached { ALL_READ } else { 0 };
         reached
     }
@@ -294,7 +357,8 @@ impl Flow {
     /// Gives `None` until the peer's device has all the data.
     pub fn flush(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<Option<()>> {
         self.send_gathered(queue_pair, can_send)?;
-        Ok((self.send_buffers.available() == WINDOW as usize && !self.lost_data).then_some(()))
+        Ok((self.gathered.is_none() && self.unacknowledged_chunks == 0 && !self.lost_data)
+            .then_some(()))
     }
 
     /// Whether it has the control messages too.

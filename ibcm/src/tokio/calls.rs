@@ -1,6 +1,6 @@
 //! A connection's sends, writes, reads and atomic operations, in the order of their first polls.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
@@ -14,18 +14,16 @@ use super::link::{AsyncProtocol, Link, Running};
 use crate::Result;
 use crate::connection::copying::{Inbox, Operation, Tag, load};
 use crate::connection::{Handshake, Protocol, Shared, View};
+use crate::tracker::Tracker;
 
 const DEFAULT_SEND_DEPTH: u32 = 64;
 
 pub(super) struct Calls {
     pub inbox: Inbox,
-    /// Has an entry for each call whose future lives.
-    calls: HashMap<u64, Call>,
+    pub tracker: Tracker<Result<Buffer>>,
     /// Those that wait for room or memory. The driver posts them, so that a future which is not
     /// being polled holds up no other.
     backlog: BTreeMap<u64, Unposted>,
-    last_number: u64,
-    woken: Vec<Waker>,
     buffers: CallBuffers,
     is_growing: bool,
     /// The call for which no more memory could be had, so that it waits for a buffer to return.
@@ -33,9 +31,11 @@ pub(super) struct Calls {
 }
 
 #[derive(Default)]
-struct Call {
-    waker: Option<Waker>,
-    outcome: Option<Result<Buffer>>,
+pub(super) struct Waiters {
+    /// Wakes one receiver at a time, which wakes the next if it leaves a message.
+    pub arrival: Notify,
+    /// For those who wait for the calls of others.
+    pub completion: Notify,
 }
 
 struct Unposted {
@@ -47,16 +47,9 @@ struct Unposted {
 impl Calls {
     pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
         let (queues, inbox) = Inbox::open(handshake, DEFAULT_SEND_DEPTH)?;
-        let (calls, backlog, last_number, woken, buffers, is_growing, starved) = Default::default();
-        let this = Self { inbox, calls, backlog, last_number, woken, buffers, is_growing, starved };
+        let (tracker, backlog, buffers, is_growing, starved) = Default::default();
+        let this = Self { inbox, tracker, backlog, buffers, is_growing, starved };
         Ok(Shared::new(queues, this))
-    }
-
-    fn end(&mut self, number: u64, outcome: Result<Buffer>) {
-        if let Some(call) = self.calls.get_mut(&number) {
-            call.outcome = Some(outcome);
-            self.woken.extend(call.waker.take());
-        }
     }
 
     fn post_backlog(&mut self, link: &Running<Self>, queue_pair: &mut QueuePair<Tag>) {
@@ -66,9 +59,10 @@ impl Calls {
                 return self.grow(link, number, length, queue_pair.send_room());
             };
             let (number, Unposted { operation, bytes, length }) = first.remove_entry();
-            load(buffer, &bytes, length)
-                .and_then(|buffer| operation.post(queue_pair, buffer, number))
-                .unwrap_or_else(|error| self.end(number, Err(error)));
+            let post = || operation.post(queue_pair, load(buffer, &bytes, length)?, number);
+            if let Err(error) = self.tracker.post(number, post) {
+                self.tracker.end(number, Err(error));
+            }
         }
     }
 
@@ -84,7 +78,7 @@ impl Calls {
         let shared = link.clone();
         let job = Box::new(move || {
             let made = register(&shared);
-            shared.connection.queues.change(|calls| calls.grown(number, length, made));
+            shared.queues.change(|calls| calls.grown(number, length, made));
             shared.bell().ring();
         });
         // The job cannot run on this thread, which has the lock that it needs.
@@ -99,13 +93,15 @@ impl Calls {
         match made {
             Ok(pool) => self.buffers.add(pool),
             Err(_) if self.buffers.has_size_for(length) => self.starved = Some(number),
-            Err(error) if self.backlog.remove(&number).is_some() => self.end(number, Err(error)),
+            Err(error) if self.backlog.remove(&number).is_some() => {
+                self.tracker.end(number, Err(error))
+            }
             Err(_) => {}
         }
     }
 
     fn trim_if_idle(&mut self) {
-        if self.calls.is_empty() {
+        if self.tracker.is_empty() {
             self.buffers.trim();
         }
     }
@@ -116,15 +112,14 @@ impl Protocol for Calls {
 
     fn absorb(&mut self, completion: Completion<Tag>) -> Result<()> {
         if let Some((number, buffer)) = self.inbox.absorb(completion) {
-            self.end(number, Ok(buffer));
+            self.tracker.complete(number, Ok(buffer));
         }
         Ok(())
     }
 }
 
 impl AsyncProtocol for Calls {
-    /// Wakes one receiver at a time, which wakes the next if it leaves a message.
-    type Waiters = Notify;
+    type Waiters = Waiters;
 
     fn advance(link: &Running<Self>, view: View<'_, Self>, woken: &mut Vec<Waker>) -> Result<()> {
         let this = view.protocol;
@@ -133,20 +128,19 @@ impl AsyncProtocol for Calls {
         }
         this.inbox.free_receives(view.queue_pair, view.is_sound);
         this.trim_if_idle();
-        woken.append(&mut this.woken);
+        woken.append(&mut this.tracker.woken);
         if !this.inbox.is_empty() {
-            link.waiters.notify_one();
+            link.waiters.arrival.notify_one();
         }
+        link.waiters.completion.notify_waiters();
         Ok(())
     }
 
     fn wake_all(link: &Link<Self>) {
-        let wakers: Vec<Waker> = link.connection.queues.change(|this| {
-            let waiting = this.calls.values_mut().filter_map(|call| call.waker.take());
-            waiting.chain(this.woken.drain(..)).collect()
-        });
+        let wakers = link.queues.change(|this| this.tracker.take_wakers());
         wakers.into_iter().for_each(Waker::wake);
-        link.waiters.notify_waiters();
+        link.waiters.arrival.notify_waiters();
+        link.waiters.completion.notify_waiters();
     }
 }
 
@@ -157,10 +151,10 @@ struct PendingCall<'a>(&'a Running<Calls>, u64);
 impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
         let Self(link, number) = *self;
-        let (_waker, was_in_the_way) = link.connection.queues.change(|this| {
+        let (_waker, was_in_the_way) = link.queues.change(|this| {
             let was_first = this.backlog.first_key_value().is_some_and(|(&at, _)| at == number);
             this.backlog.remove(&number);
-            let waker = this.calls.remove(&number).and_then(|call| call.waker);
+            let waker = this.tracker.forget(number);
             this.trim_if_idle();
             // It may have had the buffer that another waits for.
             let next = this.backlog.first_key_value().map(|(&next, _)| next);
@@ -187,11 +181,8 @@ pub(super) async fn perform(
     let _pending = PendingCall(link, number);
     poll_fn(|context| {
         let ended = link.attempt(|view| {
-            let call = view.protocol.calls.entry(number).or_default();
-            let Some(buffer) = call.outcome.take().transpose()? else {
-                call.waker = Some(context.waker().clone());
-                return Ok(None);
-            };
+            let outcome = view.protocol.tracker.take(number, Some(context.waker()));
+            let Some(buffer) = outcome.transpose()? else { return Ok(None) };
             answer.copy_from_slice(&buffer[..answer.len()]);
             Ok(Some(()))
         });
@@ -209,14 +200,12 @@ fn enter(
     answer: usize,
 ) -> Result<Option<u64>> {
     let (this, length) = (view.protocol, bytes.len().max(answer));
-    this.last_number += 1;
-    let number = this.last_number;
+    let number = this.tracker.begin();
     let is_next = view.can_send && this.backlog.is_empty() && view.queue_pair.send_room() > 0;
     if let Some(buffer) = is_next.then(|| this.buffers.take(length)).flatten() {
-        operation.post(view.queue_pair, load(buffer, bytes, length)?, number)?;
-        this.calls.insert(number, Call::default());
+        let post = || operation.post(view.queue_pair, load(buffer, bytes, length)?, number);
+        this.tracker.post(number, post).inspect_err(|_| _ = this.tracker.forget(number))?;
     } else {
-        this.calls.insert(number, Call::default());
         this.backlog.insert(number, Unposted { operation, bytes: bytes.to_vec(), length });
         if is_next {
             this.grow(link, number, length, 1);

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use ibcm_datapath::{AddressHandle, Bell, Destination};
@@ -40,13 +42,13 @@ pub(super) struct Socket {
     /// These two wake one waiter, which wakes the next if it leaves something.
     arrival: Notify,
     room: Notify,
-    /// Wakes all whose sends are posted, who are few.
-    completion: Notify,
 }
 
 impl Socket {
     fn wake_all(&self) {
-        [&self.arrival, &self.room, &self.completion].into_iter().for_each(Notify::notify_waiters);
+        [&self.arrival, &self.room].into_iter().for_each(Notify::notify_waiters);
+        let senders = self.inner.queues.queue_lock.lock().map(|mut it| it.sends.take_wakers());
+        senders.into_iter().flatten().for_each(Waker::wake);
     }
 }
 
@@ -60,14 +62,16 @@ impl Driven for Socket {
         if arm {
             queues.completions.arm()?;
         }
-        let before = queues.completed;
         queues.drain();
-        this.in_flight.lock().retain(|&(number, _)| number > queues.completed);
-        let (has_sent, has_received) = (queues.completed != before, !queues.inbox.is_empty());
-        let has_failed = queues.failure.is_some();
-        drop(queues);
+        let mut in_flight = this.in_flight.lock();
+        let before = in_flight.len();
+        in_flight.retain(|&(number, _)| !queues.sends.has_completed(number));
+        let (has_sent, has_received) = (in_flight.len() < before, !queues.inbox.is_empty());
+        let (has_failed, woken) =
+            (queues.failure.is_some(), std::mem::take(&mut queues.sends.woken));
+        drop((in_flight, queues));
+        woken.into_iter().for_each(Waker::wake);
         if has_sent {
-            this.completion.notify_waiters();
             this.room.notify_one();
         }
         if has_received {
@@ -89,9 +93,7 @@ struct PendingCall<'a>(&'a Socket, u64);
 
 impl Drop for PendingCall<'_> {
     fn drop(&mut self) {
-        if let Ok(mut queues) = self.0.inner.queues.queue_lock.lock() {
-            queues.outcomes.remove(&self.1);
-        }
+        let _waker = self.0.inner.queues.queue_lock.lock().map(|mut it| it.sends.forget(self.1));
     }
 }
 
@@ -118,8 +120,8 @@ impl Datagram {
         let bound = pool::bind(move || {
             let inner = crate::Datagram::bind_with(&stack, &found[..], &options)?;
             let handles = Mutex::new(Cache::new(CACHED_ADDRESSES));
-            let (in_flight, arrival, room, completion) = Default::default();
-            Ok(Socket { inner, handles, in_flight, arrival, room, completion })
+            let (in_flight, arrival, room) = Default::default();
+            Ok(Socket { inner, handles, in_flight, arrival, room })
         });
         let socket = Driver::start(bound.await?)?;
         Ok(Self { socket, joins: Arc::default() })
@@ -195,8 +197,13 @@ impl Datagram {
                 Ok(posted?.inspect(keep))
             });
             let pending = PendingCall(socket, posted.await?);
-            self.wait(&socket.completion, |queues| Ok(queues.outcomes[&pending.1].transpose()?))
-                .await
+            poll_fn(|context| {
+                let waker = Some(context.waker());
+                let sent =
+                    self.attempt(|queues| Ok(queues.sends.take(pending.1, waker).transpose()?));
+                sent.transpose().map_or(Poll::Pending, Poll::Ready)
+            })
+            .await
         };
         send.await.map_err(|error| error.during("send from", self.local_address()))
     }
@@ -227,18 +234,23 @@ impl Datagram {
         changed: &Notify,
         mut attempt: impl FnMut(&mut Inner) -> Result<Option<R>>,
     ) -> Result<R> {
+        until(changed, || self.attempt(&mut attempt)).await
+    }
+
+    /// Gives `None` if it must wait, and an error if waiting would be in vain.
+    fn attempt<R>(
+        &self,
+        attempt: impl FnOnce(&mut Inner) -> Result<Option<R>>,
+    ) -> Result<Option<R>> {
         let inner = &self.socket.inner;
-        until(changed, || {
-            let mut queues = inner.queues.queue_lock.lock()?;
-            let outcome = attempt(&mut queues);
-            if !matches!(outcome, Ok(Some(_))) {
-                inner.state.require_open()?;
-                self.socket.require_running()?;
-                queues.failure.map_or(Ok(()), Err)?;
-            }
-            outcome
-        })
-        .await
+        let mut queues = inner.queues.queue_lock.lock()?;
+        let outcome = attempt(&mut queues);
+        if !matches!(outcome, Ok(Some(_))) {
+            inner.state.require_open()?;
+            self.socket.require_running()?;
+            queues.failure.map_or(Ok(()), Err)?;
+        }
+        outcome
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use ibcm_datapath::Bell;
 use tokio::io::unix::AsyncFd;
@@ -80,7 +81,7 @@ impl<T: Driven> Drop for Driver<T> {
 struct Task<T: Driven> {
     driver: Weak<Driver<T>>,
     is_armed: bool,
-    timer: Option<Pin<Box<Sleep>>>,
+    timer: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
 impl<T: Driven> Task<T> {
@@ -95,19 +96,13 @@ impl<T: Driven> Task<T> {
 
     fn turn(&mut self, driver: &Arc<Driver<T>>, context: &mut Context<'_>) -> Result<()> {
         driver.bell().watch(context.waker());
-        while let Poll::Ready(readiness) = driver.channel.poll_read_ready(context) {
-            let mut readiness = readiness.map_err(|_| runtime_gone())?;
-            if readiness.ready().is_read_closed() {
-                return Err(PortError::DeviceRemoved.into());
-            }
-            readiness.clear_ready();
-            while driver.bell().take_notification()? {
-                self.is_armed = false;
-            }
-        }
+        self.is_armed &= !take_notifications(&driver.channel, driver.bell(), context)?;
         let deadline = T::turn(driver, !std::mem::replace(&mut self.is_armed, true))?;
-        self.timer = deadline.0.map(|_| Box::pin(tokio::time::sleep(deadline.left())));
-        if self.timer.as_mut().is_some_and(|timer| timer.as_mut().poll(context).is_ready()) {
+        if self.timer.as_ref().map(|(at, _)| *at) != deadline.0 {
+            self.timer = deadline.0.map(|at| (at, Box::pin(tokio::time::sleep(deadline.left()))));
+        }
+        if self.timer.as_mut().is_some_and(|(_, timer)| timer.as_mut().poll(context).is_ready()) {
+            self.timer = None;
             context.waker().wake_by_ref();
         }
         Ok(())
@@ -120,6 +115,27 @@ impl<T: Driven> Drop for Task<T> {
             driver.halt(runtime_gone());
         }
     }
+}
+
+/// Consumes a channel's notifications, and has the task woken by the next. Returns whether there
+/// were any, so that the queue must be armed again.
+pub(super) fn take_notifications(
+    channel: &AsyncFd<RawFd>,
+    bell: &Bell,
+    context: &mut Context<'_>,
+) -> Result<bool> {
+    let mut any = false;
+    while let Poll::Ready(readiness) = channel.poll_read_ready(context) {
+        let mut readiness = readiness.map_err(|_| runtime_gone())?;
+        if readiness.ready().is_read_closed() {
+            return Err(PortError::DeviceRemoved.into());
+        }
+        readiness.clear_ready();
+        while bell.take_notification()? {
+            any = true;
+        }
+    }
+    Ok(any)
 }
 
 pub(super) fn runtime_gone() -> Error {

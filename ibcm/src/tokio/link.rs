@@ -7,10 +7,10 @@ use std::task::Waker;
 
 use ibcm_datapath::Bell;
 use ibcm_sys::workers;
-use tokio::sync::Notify;
 
-use super::driver::{Driven, Driver, until};
-use super::pool::{self, DropOnWorker};
+use super::driver::{Driven, Driver};
+use super::handle::Handle;
+use super::pool::DropOnWorker;
 use crate::connection::{Protocol, Shared, View};
 use crate::deadline::Deadline;
 use crate::{Connection, Error, Result};
@@ -28,18 +28,18 @@ pub(super) trait AsyncProtocol: Protocol<Tag: Send> + Send + Sized + 'static {
 pub(super) type Running<P> = Arc<Driver<Link<P>>>;
 
 pub(super) struct Link<P: AsyncProtocol> {
-    pub connection: Connection<Shared<P>>,
+    // It is dropped first, so that the peer is told before the queues are torn down.
+    pub connection: Arc<Connection<()>>,
+    pub queues: Shared<P>,
     pub waiters: P::Waiters,
-    /// Notified only once the connection has ended.
-    ending: Notify,
     has_given_up: AtomicBool,
 }
 
 impl<P: AsyncProtocol> Link<P> {
     pub fn start(connection: DropOnWorker<Connection<Shared<P>>>) -> Result<Running<P>> {
-        Driver::start(connection.map(|connection| {
-            let (waiters, ending, has_given_up) = Default::default();
-            Self { connection, waiters, ending, has_given_up }
+        Driver::start(connection.map(|Connection { control, queues }| {
+            let connection = Arc::new(Connection { control, queues: () });
+            Self { connection, queues, waiters: Default::default(), has_given_up: false.into() }
         }))
     }
 }
@@ -50,65 +50,39 @@ impl<P: AsyncProtocol> Driver<Link<P>> {
         &self,
         attempt: impl FnOnce(View<'_, P>) -> Result<Option<R>>,
     ) -> Result<Option<R>> {
-        match self.connection.queues.attempt(&self.connection.control, attempt)? {
+        match self.queues.attempt(&self.connection.control, attempt)? {
             None => self.require_running().map(|()| None),
             result => Ok(result),
         }
     }
 
-    /// Ends the connection now, and has a worker flush and tell the peer.
-    pub fn disconnect(self: &Arc<Self>) {
-        self.connection.control.end(None);
-        let this = self.clone();
-        workers::submit(move || this.connection.disconnect());
-    }
-
-    /// Ends the connection, and waits until a worker has flushed it and told the peer.
-    pub async fn disconnect_and_wait(self: &Arc<Self>) -> Result<()> {
-        self.connection.control.end(None);
-        let this = self.clone();
-        let told = pool::run(move || {
-            this.connection.disconnect();
-            Ok(())
-        });
-        told.await.map(DropOnWorker::into_inner)
-    }
-
-    /// Waits for the end, and gives its cause.
-    pub async fn ended(&self) -> Error {
-        let cause = || Ok(self.connection.control.state.require_open().err());
-        until(&self.ending, cause).await.unwrap_or_else(|cause| cause)
-    }
-
-    /// Waits until the peer knows of the end, or never will.
-    pub async fn wait_closed(&self) -> Result<()> {
-        until(&self.ending, || match self.connection.control.state.is_closed() {
-            true => Ok(Some(())),
-            false => self.require_running().map(|()| None),
-        })
-        .await
+    pub fn handle(&self) -> Handle {
+        Handle::new(self.connection.clone())
     }
 }
 
 impl<P: AsyncProtocol> Driven for Link<P> {
     fn bell(&self) -> &Bell {
-        self.connection.queues.bell()
+        self.queues.bell()
     }
 
     fn turn(this: &Running<P>, arm: bool) -> Result<Deadline> {
         let (connection, mut woken) = (&this.connection, Vec::new());
-        connection.queues.collect(&connection.control, arm)?;
-        let advanced = this.attempt(|view| P::advance(this, view, &mut woken).map(|()| None::<()>));
+        this.queues.collect(&connection.control, arm)?;
+        let mut deadline = Deadline::NEVER;
+        let advanced = this.attempt(|View { protocol, queue_pair, is_sound, can_send, closed }| {
+            let view = View { protocol: &mut *protocol, queue_pair, is_sound, can_send, closed };
+            P::advance(this, view, &mut woken)?;
+            deadline = protocol.deadline();
+            Ok(None::<()>)
+        });
         woken.into_iter().for_each(Waker::wake);
         if advanced.is_err() {
             P::wake_all(this);
         }
-        if !connection.is_open() {
-            this.ending.notify_waiters();
-        }
         let confirm_by = connection.control.confirmation_deadline();
         if !confirm_by.has_passed() {
-            return Ok(confirm_by);
+            return Ok(confirm_by.or_sooner(deadline));
         }
         if !this.has_given_up.swap(true, Relaxed) {
             let this = this.clone();
@@ -119,8 +93,7 @@ impl<P: AsyncProtocol> Driven for Link<P> {
 
     fn halt(this: &Running<P>, cause: Error) {
         this.connection.control.end(Some(cause));
-        this.disconnect();
+        this.handle().disconnect();
         P::wake_all(this);
-        this.ending.notify_waiters();
     }
 }

@@ -6,19 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ibcm_sys::workers;
-use tokio::sync::Mutex;
 
 use super::calls::Calls;
-use super::pool::{self, DropOnWorker, Job};
+use super::pool::{self, DropOnWorker, Slot, finish};
+use super::request::accept_calls;
 use super::support::{addresses, require_fit_runtime, runtime};
-use super::{Connection, Stream};
+use super::{Connection, Request, Stream};
 use crate::connection::Shared;
 use crate::listener::ignore_peer_errors;
 use crate::stream::Flow;
-use crate::{Address, ConnParams, Domain, ErrorKind, Options, Pending, Result, Stack, ToAddresses};
+use crate::{Address, ErrorKind, Options, Result, Stack, ToAddresses};
 
-/// The job that the callers of one method wait for, in turn.
-type Slot<T> = Mutex<Option<Job<T>>>;
 type Accepted<P> = crate::Connection<Shared<P>>;
 
 /// Takes requests on an address and port, as [`crate::Listener`] does, for any number of tasks.
@@ -31,29 +29,11 @@ pub struct Listener {
     inner: Arc<DropOnWorker<crate::Listener>>,
 }
 
-/// A peer's request. Dropping it refuses it, and dropping the future that accepts it ends the
-/// connection.
-pub struct Request(DropOnWorker<crate::Request>);
-
-/// Awaits the job in a slot, where it stays if the future is dropped.
-async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Result<DropOnWorker<T>>> {
-    let outcome = slot.as_mut()?.await;
-    *slot = None;
-    Some(outcome)
-}
-
 /// Making a domain is slow, and so must not be left to [`Request::domain`].
 fn take_request(listener: &crate::Listener) -> Result<crate::Request> {
     let request = listener.next_request_timeout(Duration::ZERO)?;
-    if !request.handshake.options.shared_domain {
-        request.handshake.own_domain();
-    }
+    request.handshake.make_domain();
     Ok(request)
-}
-
-fn accept_calls(mut request: crate::Request) -> Result<Accepted<Calls>> {
-    let calls = Calls::open(&mut request.handshake).map_err(|error| request.failed(error))?;
-    Pending::new(request, calls).accept_unconfirmed()
 }
 
 impl Listener {
@@ -144,74 +124,8 @@ impl Drop for Listener {
     }
 }
 
-impl Request {
-    /// The client's address and port.
-    pub fn peer_address(&self) -> Address {
-        self.0.peer_address()
-    }
-
-    /// The address and port that it asked for.
-    pub fn local_address(&self) -> Address {
-        self.0.local_address()
-    }
-
-    /// The client's bytes, padded with zeros.
-    pub fn private_data(&self) -> &[u8] {
-        self.0.private_data()
-    }
-
-    /// All that the client offers.
-    pub fn terms(&self) -> &ConnParams {
-        self.0.terms()
-    }
-
-    /// The connection's own domain, as [`crate::Request::domain`] gives it.
-    pub fn domain(&self) -> &Domain {
-        self.0.domain()
-    }
-
-    /// Accepts, with the listener's options. It does not wait for the client to confirm: the
-    /// connection's first call does.
-    pub async fn accept(self) -> Result<Connection> {
-        runtime()?;
-        Connection::new(self.answer(accept_calls).await?)
-    }
-
-    /// Accepts with other options, such as private data for this client.
-    pub async fn accept_with(self, options: &Options) -> Result<Connection> {
-        runtime()?;
-        let options = options.clone();
-        Connection::new(self.answer(move |it| accept_calls(it.options(&options)?)).await?)
-    }
-
-    /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`].
-    pub async fn accept_stream(self) -> Result<Stream> {
-        runtime()?;
-        Stream::new(self.answer(crate::Request::accept_flow).await?)
-    }
-
-    /// Refuses, with at most 148 bytes for the client's application.
-    pub async fn reject(self, private_data: &[u8]) -> Result<()> {
-        let bytes = private_data.to_vec();
-        self.answer(move |request| request.reject(&bytes)).await.map(DropOnWorker::into_inner)
-    }
-
-    fn answer<T: Send + 'static>(
-        self,
-        answer: impl FnOnce(crate::Request) -> Result<T> + Send + 'static,
-    ) -> Job<T> {
-        pool::run(move || answer(self.0.into_inner()))
-    }
-}
-
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Listener({})", self.local_address())
-    }
-}
-
-impl fmt::Debug for Request {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Request({} to {})", self.peer_address(), self.local_address())
     }
 }

@@ -1,7 +1,7 @@
 //! Keeping slow calls off the executor: they run on the process's workers, and so do slow drops.
 
 use std::future::poll_fn;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -34,7 +34,8 @@ pub(super) fn run<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 pub(super) fn bind<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Job<T> {
     let (sender, receiver) = oneshot::channel();
     workers::submit_in_order(move || {
-        if let Err(Ok(unwanted)) = sender.send(work().map(|bound| DropOnWorker(Some(bound), true)))
+        if let Err(Ok(unwanted)) =
+            sender.send(work().map(|bound| DropOnWorker { value: Some(bound), frees_port: true }))
         {
             drop(unwanted.into_inner());
         }
@@ -107,6 +108,20 @@ impl Wake for Task {
     }
 }
 
+pub(super) fn panicked() -> Error {
+    Error::new(ErrorKind::Other, "a call on ibcm's pool has panicked")
+}
+
+/// The job that the callers of one method wait for, in turn.
+pub(super) type Slot<T> = tokio::sync::Mutex<Option<Job<T>>>;
+
+/// Awaits the job in a slot, where it stays if the future is dropped.
+pub(super) async fn finish<T: Send + 'static>(slot: &mut Option<Job<T>>) -> Option<Outcome<T>> {
+    let outcome = slot.as_mut()?.await;
+    *slot = None;
+    Some(outcome)
+}
+
 /// What a worker is making. If nobody takes it, a worker drops it.
 pub(super) struct Job<T: Send + 'static>(oneshot::Receiver<Outcome<T>>);
 
@@ -114,26 +129,39 @@ impl<T: Send + 'static> Future for Job<T> {
     type Output = Outcome<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let panicked = |_| Err(Error::new(ErrorKind::Other, "a call on ibcm's pool has panicked"));
-        Pin::new(&mut self.0).poll(context).map(|outcome| outcome.unwrap_or_else(panicked))
+        Pin::new(&mut self.0)
+            .poll(context)
+            .map(|outcome| outcome.unwrap_or_else(|_| Err(panicked())))
     }
 }
 
-/// A value whose drop is slow, with whether that frees a port.
-pub(super) struct DropOnWorker<T: Send + 'static>(Option<T>, bool);
+/// A value whose drop is slow, and so is left to one of ibcm's workers: a queue pair, a window,
+/// registered memory or a stack.
+#[derive(Debug)]
+pub struct DropOnWorker<T: Send + 'static> {
+    value: Option<T>,
+    frees_port: bool,
+}
 
 impl<T: Send + 'static> DropOnWorker<T> {
+    /// Wraps a value.
     pub fn new(value: T) -> Self {
-        Self(Some(value), false)
+        Self { value: Some(value), frees_port: false }
     }
 
-    /// For the workers themselves, and for values whose drop is quick.
+    /// Unwraps it, so that it is dropped where you drop it.
     pub fn into_inner(mut self) -> T {
-        self.0.take().expect("only this call and the drop take it")
+        self.value.take().expect("only this call and the drop take it")
     }
 
-    pub fn map<U: Send + 'static>(self, change: impl FnOnce(T) -> U) -> DropOnWorker<U> {
+    pub(super) fn map<U: Send + 'static>(self, change: impl FnOnce(T) -> U) -> DropOnWorker<U> {
         DropOnWorker::new(change(self.into_inner()))
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DropOnWorker<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect("it is taken only at the end")
     }
 }
 
@@ -141,14 +169,14 @@ impl<T: Send + 'static> Deref for DropOnWorker<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.0.as_ref().expect("it is taken only at the end")
+        self.value.as_ref().expect("it is taken only at the end")
     }
 }
 
 impl<T: Send + 'static> Drop for DropOnWorker<T> {
     fn drop(&mut self) {
-        match self.0.take() {
-            Some(value) if self.1 => workers::submit_in_order(move || drop(value)),
+        match self.value.take() {
+            Some(value) if self.frees_port => workers::submit_in_order(move || drop(value)),
             Some(value) => workers::submit(move || drop(value)),
             None => {}
         }

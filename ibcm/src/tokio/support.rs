@@ -89,15 +89,27 @@ pub(super) async fn connect<Q: Send + 'static>(
     options: &Options,
     prepare: fn(&mut Handshake) -> Result<Q>,
 ) -> Result<DropOnWorker<Connection<Q>>> {
+    for_each_address(stack, peer, options, move |stack, peer, options, deadline| async move {
+        dial::connect(&stack, peer, &options, deadline, prepare).await
+    })
+    .await
+}
+
+/// Has the workers make an attempt with each address of a name in turn, all within the options' timeout.
+pub(super) async fn for_each_address<
+    T: Send + 'static,
+    F: Future<Output = Result<T>> + Send + 'static,
+>(
+    stack: &Stack,
+    peer: impl ToAddresses,
+    options: &Options,
+    attempt: impl Fn(Stack, Address, Options, Deadline) -> F,
+) -> Result<DropOnWorker<T>> {
     require_fit_runtime()?;
     let (deadline, mut failures) = (Deadline::after(options.timeout), Failures::default());
     let found = addresses(stack, &peer);
     for peer in found.await? {
-        let (stack, options) = (stack.clone(), options.clone());
-        let job =
-            pool::spawn(
-                async move { dial::connect(&stack, peer, &options, deadline, prepare).await },
-            );
+        let job = pool::spawn(attempt(stack.clone(), peer, options.clone(), deadline));
         match job.await {
             Err(error) => failures.add(error.during("connect to", peer)),
             success => return success,

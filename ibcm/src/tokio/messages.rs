@@ -1,7 +1,6 @@
 //! Messages, reads and writes by copy, with any number of calls under way.
 
-use std::fmt;
-
+use super::Connection;
 use super::calls::{Calls, perform};
 use super::driver::until;
 use super::link::{Link, Running};
@@ -10,16 +9,14 @@ use super::support::{connect, within};
 use crate::connection::Shared;
 use crate::connection::copying::Operation;
 use crate::deadline::Deadline;
-use crate::{Address, ConnParams, Domain, Error, Options, Remote, Result, Stack, ToAddresses};
+use crate::{Options, Remote, Result, Stack, ToAddresses};
 
-/// An open reliable connection, which any number of tasks may share. Its peer may be of any kind.
+/// The queues of a [`Connection`] that moves data by copy. Any number of tasks may share it.
 ///
 /// Sends, writes, reads and atomic operations go in the order in which their futures are first
 /// polled, up to [`Options::send_depth`] at once. One whose future is dropped goes whole or not at
-/// all.
-///
-/// Dropping the connection ends it, shortly afterwards. Before the process exits, [`close`](Self::close) it.
-pub struct Connection(Running<Calls>);
+/// all: see [`Connection::wait_settled`].
+pub struct Messages(Running<Calls>);
 
 impl Connection {
     /// Connects with the default options.
@@ -37,38 +34,7 @@ impl Connection {
     }
 
     pub(super) fn new(connection: DropOnWorker<crate::Connection<Shared<Calls>>>) -> Result<Self> {
-        Link::start(connection).map(Self)
-    }
-
-    /// Our address and port.
-    pub fn local_address(&self) -> Address {
-        self.0.connection.local_address()
-    }
-
-    /// The peer's address and port.
-    pub fn peer_address(&self) -> Address {
-        self.0.connection.peer_address()
-    }
-
-    /// The peer's bytes from the handshake, padded with zeros.
-    pub fn private_data(&self) -> &[u8] {
-        self.0.connection.private_data()
-    }
-
-    /// All that the peer brought to the handshake.
-    pub fn terms(&self) -> &ConnParams {
-        self.0.connection.terms()
-    }
-
-    /// The domain whose exposed memory the peer can reach. Exposing memory is slow, as is dropping
-    /// it: do both at the start and the end, or by `spawn_blocking`.
-    pub fn domain(&self) -> &Domain {
-        self.0.connection.domain()
-    }
-
-    /// Whether neither end has ended it.
-    pub fn is_open(&self) -> bool {
-        self.0.connection.is_open()
+        Link::start(connection).map(|link| Self { handle: link.handle(), queues: Messages(link) })
     }
 
     /// Sends one message, and waits until the peer's device has it. It must fit the peer's receive.
@@ -79,12 +45,12 @@ impl Connection {
     /// Waits for the next message. Gives `None` once the connection is closed and all are read.
     /// Dropping the future loses no message.
     pub async fn recv(&self) -> Result<Option<Vec<u8>>> {
-        let link = &self.0;
-        let received = until(&link.waiters, || {
+        let link = &self.queues.0;
+        let received = until(&link.waiters.arrival, || {
             link.attempt(|view| {
                 let message = view.protocol.inbox.take(view.queue_pair, view.is_sound, view.closed);
                 if !view.protocol.inbox.is_empty() {
-                    link.waiters.notify_one();
+                    link.waiters.arrival.notify_one();
                 }
                 Ok(message)
             })
@@ -112,25 +78,23 @@ impl Connection {
         self.atomic(Operation::CompareSwap { at, expected, new }).await
     }
 
-    /// Ends it, without waiting. Calls under way fail; messages that have arrived can still be read.
-    pub fn disconnect(&self) {
-        self.0.disconnect();
-    }
-
-    /// Ends it, and waits for the peer to confirm, within the options' timeout.
-    pub async fn close(&self) -> Result<()> {
-        self.disconnect();
-        let closed =
-            within(Deadline::after(self.0.connection.control.timeout), self.0.wait_closed()).await;
-        closed
-            .and_then(|closed| closed.ok_or_else(Error::late)?)
-            .map_err(|error| error.during("disconnect from", self.peer_address()))
-    }
-
-    /// Waits until it ends, and gives the cause. If either end closed it in order, that is of the
-    /// kind [`Closed`](crate::ErrorKind::Closed).
-    pub async fn closed(&self) -> Error {
-        self.0.ended().await.during("connection with", self.peer_address())
+    /// Waits until each send, write, read and atomic operation that has been posted so far has taken
+    /// effect or never will. That includes those whose futures were dropped.
+    ///
+    /// It gives true if all have. After false the connection has ended, some may have, and no packet
+    /// of the others is left in the network. To be done sooner, [`disconnect`](Self::disconnect) first.
+    pub async fn wait_settled(&self) -> Result<bool> {
+        let link = &self.queues.0;
+        let last = link.queues.change(|calls| calls.tracker.last_posted());
+        let completed = until(&link.waiters.completion, || {
+            link.attempt(|view| Ok(view.protocol.tracker.has_completed(last).then_some(())))
+        });
+        if completed.await.is_ok() {
+            return Ok(true);
+        }
+        self.handle.disconnect_and_wait().await?;
+        let lifetime = Deadline::after(self.handle.control.packet_lifetime());
+        within(lifetime, std::future::pending::<()>()).await.map(|_| false)
     }
 
     async fn atomic(&self, operation: Operation) -> Result<u64> {
@@ -140,13 +104,7 @@ impl Connection {
     }
 
     async fn perform(&self, operation: Operation, bytes: &[u8], answer: &mut [u8]) -> Result<()> {
-        let performed = perform(&self.0, operation, bytes, answer).await;
+        let performed = perform(&self.queues.0, operation, bytes, answer).await;
         performed.map_err(|error| error.during(operation.step(), self.peer_address()))
-    }
-}
-
-impl fmt::Debug for Connection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.connection.fmt(f)
     }
 }

@@ -1,0 +1,230 @@
+//! The byte stream whose calls block.
+
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::time::Duration;
+
+use ibcm_datapath::QueuePair;
+use ibcm_sys::Mutex;
+
+use super::greeting::after_greeting;
+use super::{Flow, LINGER, cut_short};
+use crate::connection::Shared;
+use crate::deadline::Deadline;
+use crate::{Address, Connection, Error, Result};
+
+/// A reliable stream of bytes in both directions, with flow control, as a `TcpStream` is.
+///
+/// `&Stream` reads and writes too, so one thread can do each. At least 256 KiB can be unread
+/// before a write waits. Small writes may be gathered, and then leave within 20 ms. It locks
+/// 112 KiB of memory, and 1.2 MiB while it is busy both ways.
+///
+/// Dropping it ends the writing half and waits up to 5 s for that to reach the peer, unless the
+/// thread is panicking. Only [`finish`](Self::finish) tells whether the peer has read everything.
+pub struct Stream {
+    connection: Connection<Shared<Flow>>,
+    read_timeout: Mutex<Option<Duration>>,
+    write_timeout: Mutex<Option<Duration>>,
+}
+
+impl Stream {
+    pub(super) fn new(connection: Connection<Shared<Flow>>) -> Self {
+        let control = &connection.control;
+        connection.queues.serve_between_calls(&control.state);
+        control.id.runtime().catch_up_soon(control.id.key());
+        Self { connection, read_timeout: Mutex::default(), write_timeout: Mutex::default() }
+    }
+
+    /// Our address and port.
+    pub fn local_address(&self) -> Address {
+        self.connection.local_address()
+    }
+
+    /// The peer's address and port.
+    pub fn peer_address(&self) -> Address {
+        self.connection.peer_address()
+    }
+
+    /// The bytes of the peer's program from the handshake, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        after_greeting(self.connection.private_data()).unwrap_or_default()
+    }
+
+    /// Sets both timeouts.
+    pub fn set_timeout(&self, timeout: Duration) {
+        (*self.read_timeout.lock(), *self.write_timeout.lock()) = (Some(timeout), Some(timeout));
+    }
+
+    /// How long each later read or peek may wait before it fails as timed out. At first there is no
+    /// limit. It never fails, and has the signature of `TcpStream`'s.
+    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        *self.read_timeout.lock() = timeout;
+        Ok(())
+    }
+
+    /// How long each later write, flush, shutdown or finish may wait before it fails as timed out. At
+    /// first there is no limit. It never fails, and has the signature of `TcpStream`'s.
+    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        *self.write_timeout.lock() = timeout;
+        Ok(())
+    }
+
+    /// What [`set_read_timeout`](Self::set_read_timeout) has set.
+    pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(*self.read_timeout.lock())
+    }
+
+    /// What [`set_write_timeout`](Self::set_write_timeout) has set.
+    pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
+        Ok(*self.write_timeout.lock())
+    }
+
+    /// Waits as a read does, and copies bytes that the next read gives again.
+    pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
+        Ok(self.receive(&mut [IoSliceMut::new(into)], true, deadline(&self.read_timeout))?)
+    }
+
+    /// Reads what has come, or fails with `WouldBlock`.
+    pub fn try_read(&self, into: &mut [u8]) -> io::Result<usize> {
+        let now = Deadline::after(Duration::ZERO);
+        Ok(self.receive(&mut [IoSliceMut::new(into)], false, now).map_err(Error::of_try)?)
+    }
+
+    /// Writes what there is room for, or fails with `WouldBlock`.
+    pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        let now = Deadline::after(Duration::ZERO);
+        Ok(self.send(&[IoSlice::new(bytes)], now).map_err(Error::of_try)?)
+    }
+
+    /// Ends the writing half, and waits until the peer's device has all that was written and the
+    /// end of file. Reading goes on.
+    pub fn shutdown_write(&self) -> Result<()> {
+        self.connection.queues.change(Flow::end);
+        self.wait_as_writer(|flow, _, _| Ok(flow.has_delivered_end().then_some(())))
+    }
+
+    /// Ends the writing half, and waits until the peer's application has read up to that end.
+    pub fn finish(&self) -> Result<()> {
+        self.connection.queues.change(Flow::end);
+        self.wait_as_writer(|flow, _, _| {
+            flow.reach_end();
+            Ok(flow.peer_has_read_all().then_some(()))
+        })
+    }
+
+    /// Waits until some thread has ended the writing half, and the peer's application has read up
+    /// to that end.
+    pub fn wait_all_read(&self) -> Result<()> {
+        self.wait_as_writer(|flow, _, _| Ok(flow.peer_has_read_all().then_some(())))
+    }
+
+    /// What dropping it does, but with the outcome.
+    pub fn close(&self) -> Result<()> {
+        self.connection.queues.change(Flow::end);
+        let settled = self.wait(Deadline::after(LINGER), |flow, _, _| {
+            flow.reach_end();
+            Ok(flow.is_settled().then_some(()))
+        });
+        self.abort();
+        settled.map_err(|error| error.during("disconnect from", self.peer_address()))
+    }
+
+    /// Ends both halves at once. The peer gets an error in place of end of file, so that it cannot
+    /// take a part for the whole.
+    pub fn abort(&self) {
+        self.connection.disconnect();
+    }
+
+    /// Ends the writing half without waiting. The stack sends what cannot leave now.
+    pub(super) fn begin_shutdown(&self) {
+        self.connection.queues.change(Flow::end);
+        // A failure is for the reading half to find.
+        let _ = self.wait(Deadline::NEVER, |_, _, _| Ok(Some(())));
+    }
+
+    fn receive(&self, into: &mut [IoSliceMut<'_>], peeks: bool, by: Deadline) -> Result<usize> {
+        let room = into.iter().map(|part| part.len()).sum();
+        let mut parts = into.iter_mut().map(|part| &mut **part);
+        let mut part: &mut [u8] = &mut [];
+        let mut put = |mut bytes: &[u8]| {
+            while !bytes.is_empty() {
+                if part.is_empty() {
+                    part = parts.next().expect("no more comes than there is room for");
+                }
+                bytes = &bytes[part.write(bytes).expect("a slice takes what fits")..];
+            }
+        };
+        self.wait(by, |flow, queue_pair, can_send| {
+            flow.read((room, peeks), &mut put, queue_pair, can_send)
+        })
+        .map_err(|error| cut_short(error, "read from", self.peer_address()))
+    }
+
+    fn send(&self, parts: &[IoSlice<'_>], by: Deadline) -> Result<usize> {
+        self.wait(by, |flow, queue_pair, can_send| flow.write(parts, queue_pair, can_send))
+            .map_err(|error| cut_short(error, "write to", self.peer_address()))
+    }
+
+    fn wait_as_writer(
+        &self,
+        attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<()>>,
+    ) -> Result<()> {
+        self.wait(deadline(&self.write_timeout), attempt)
+            .map_err(|error| cut_short(error, "write to", self.peer_address()))
+    }
+
+    /// Waits until `attempt` gives something, and keeps up the control messages meanwhile.
+    fn wait<R>(
+        &self,
+        deadline: Deadline,
+        mut attempt: impl FnMut(&mut Flow, &mut QueuePair<()>, bool) -> Result<Option<R>>,
+    ) -> Result<R> {
+        self.connection.queues.wait(&self.connection.control, deadline, |view| {
+            view.protocol.with_control(view.queue_pair, view.can_send, &mut attempt)
+        })
+    }
+}
+
+fn deadline(timeout: &Mutex<Option<Duration>>) -> Deadline {
+    timeout.lock().map_or(Deadline::NEVER, Deadline::after)
+}
+
+impl io::Read for &Stream {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.read_vectored(&mut [IoSliceMut::new(into)])
+    }
+
+    fn read_vectored(&mut self, into: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        Ok(self.receive(into, false, deadline(&self.read_timeout))?)
+    }
+}
+
+impl Write for &Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        Ok(self.send(parts, deadline(&self.write_timeout))?)
+    }
+
+    /// Waits until the peer's device has all that was written.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(self.wait_as_writer(Flow::flush)?)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // There is nobody to tell of a failure.
+            let _ = self.close();
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(&self.connection).finish()
+    }
+}

@@ -1,0 +1,74 @@
+//! The registered memory that a stream has only while it is busy.
+
+use std::sync::Arc;
+
+use ibcm_datapath::{Bell, Domain, Pool};
+use ibcm_sys::{Mutex, workers};
+
+use super::flow::CHUNK;
+
+/// More chunks for one direction. Registering is slow, so a worker does it.
+pub(super) struct Extra {
+    state: State,
+    count: usize,
+    /// The chunks that have moved since the last look for idleness.
+    pub traffic: u32,
+}
+
+enum State {
+    Absent,
+    Coming(Arc<Mutex<Option<ibcm_datapath::Result<Pool>>>>),
+    Ready(Pool),
+    /// The stream goes on without it, more slowly, and asks again later.
+    Refused,
+}
+
+impl Extra {
+    pub fn new(count: u32) -> Self {
+        Self { state: State::Absent, count: count as usize, traffic: 0 }
+    }
+
+    pub fn pool(&self) -> Option<&Pool> {
+        if let State::Ready(pool) = &self.state { Some(pool) } else { None }
+    }
+
+    pub fn is_absent(&self) -> bool {
+        matches!(self.state, State::Absent)
+    }
+
+    pub fn is_refused(&self) -> bool {
+        matches!(self.state, State::Refused)
+    }
+
+    /// Asks for it, unless that has been done. `bell` is rung when it has come.
+    pub fn ask(&mut self, domain: &Domain, bell: &Bell) {
+        if self.is_absent() {
+            let (made, count) = (Arc::new(Mutex::new(None)), self.count);
+            self.state = State::Coming(made.clone());
+            let (domain, bell) = (domain.clone(), bell.clone());
+            workers::submit(move || {
+                *made.lock() = Some(domain.pool(count, CHUNK));
+                bell.ring();
+            });
+        }
+    }
+
+    /// Takes what the worker has made, if it has finished.
+    pub fn collect(&mut self) {
+        let State::Coming(made) = &self.state else { return };
+        let Some(made) = made.lock().take() else { return };
+        self.state = match made {
+            // Only what is written or received is ever read.
+            Ok(pool) => State::Ready(pool.without_clearing().dropped_on_worker()),
+            Err(error) => {
+                tracing::debug!("a stream cannot grow: {error}");
+                State::Refused
+            }
+        };
+    }
+
+    /// Lets go of it. The memory is freed once its last buffer is back.
+    pub fn release(&mut self) {
+        self.state = State::Absent;
+    }
+}

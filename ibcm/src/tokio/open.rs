@@ -1,0 +1,97 @@
+//! An open connection, whatever its queues.
+
+use std::fmt;
+
+use super::Messages;
+use super::handle::Handle;
+use super::pool::DropOnWorker;
+use crate::connection::Control;
+use crate::deadline::Deadline;
+use crate::runtime::ConnState;
+use crate::{Address, ConnParams, Domain, Error, Result};
+
+/// An open reliable connection. Its peer may be of any kind.
+///
+/// `Q` says how data moves: by copy ([`Messages`]), in your own buffers ([`Queues`](super::Queues)),
+/// or through queues that you hold yourself (`()`).
+///
+/// Dropping the connection ends it, shortly afterwards. Before the process exits, [`close`](Self::close) it.
+pub struct Connection<Q = Messages> {
+    pub(super) handle: Handle,
+    pub(super) queues: Q,
+}
+
+impl<Q> Connection<Q> {
+    pub(super) fn with_queues(control: DropOnWorker<Control>, queues: Q) -> Self {
+        let connection = crate::Connection { control: control.into_inner(), queues: () };
+        Self { handle: Handle::new(connection.into()), queues }
+    }
+
+    /// Our address and port.
+    pub fn local_address(&self) -> Address {
+        self.handle.local_address()
+    }
+
+    /// The peer's address and port.
+    pub fn peer_address(&self) -> Address {
+        self.handle.peer_address()
+    }
+
+    /// The peer's bytes from the handshake, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.handle.private_data()
+    }
+
+    /// All that the peer brought to the handshake.
+    pub fn terms(&self) -> &ConnParams {
+        self.handle.terms()
+    }
+
+    /// The domain whose exposed memory the peer can reach. See [`expose`](super::expose).
+    pub fn domain(&self) -> &Domain {
+        self.handle.domain()
+    }
+
+    /// Whether neither end has ended it.
+    pub fn is_open(&self) -> bool {
+        self.handle.is_open()
+    }
+
+    /// Waits until the client has confirmed our acceptance, within the options' timeout.
+    pub async fn wait_confirmed(&self) -> Result<()> {
+        let (handle, control) = (&self.handle, &self.handle.control);
+        handle.wait(control.confirm_by, |state| state.is_confirmed() || state.has_ended()).await?;
+        if control.state.is_confirmed() {
+            return Ok(());
+        }
+        // It has nothing left to wait for, but may have to withdraw the acceptance.
+        handle.run(crate::Connection::wait_confirmed).await
+    }
+
+    /// Ends it, without waiting. Calls under way fail; messages that have arrived can still be read.
+    pub fn disconnect(&self) {
+        self.handle.disconnect();
+    }
+
+    /// Ends it, and waits for the peer to confirm, within the options' timeout.
+    pub async fn close(&self) -> Result<()> {
+        self.disconnect();
+        let deadline = Deadline::after(self.handle.control.timeout);
+        let closed = self.handle.wait(deadline, ConnState::is_closed).await;
+        closed
+            .and_then(|closed| closed.then_some(()).ok_or_else(Error::late))
+            .map_err(|error| error.during("disconnect from", self.peer_address()))
+    }
+
+    /// Waits until it ends, and gives the cause. If either end closed it in order, that is of the
+    /// kind [`Closed`](crate::ErrorKind::Closed).
+    pub async fn closed(&self) -> Error {
+        self.handle.ended().await.during("connection with", self.peer_address())
+    }
+}
+
+impl<Q> fmt::Debug for Connection<Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle.fmt(f)
+    }
+}
