@@ -36,7 +36,7 @@
 mod network;
 mod node;
 
-pub use network::Network;
+pub use network::{CmMessage, Network};
 pub use node::Node;
 
 use crate::Connection;

@@ -1,5 +1,6 @@
 //! The nodes of a test, and the faults between them.
 
+use std::time::Duration;
 use std::{fmt, panic, thread};
 
 use ibcm_softroce::Cable;
@@ -13,9 +14,38 @@ use crate::{Builder, Connection, Options, Result};
 /// Stacks that reach each other and nothing else, and the faults between them.
 pub struct Network(Mutex<Faults>);
 
+/// A kind of CM message, by its name in the IBTA's specification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CmMessage {
+    /// The request for a connection.
+    Req = 0x10,
+    /// The plea for more time.
+    Mra = 0x11,
+    /// The refusal.
+    Rej = 0x12,
+    /// The acceptance.
+    Rep = 0x13,
+    /// The client's confirmation.
+    Rtu = 0x14,
+    /// The request to disconnect.
+    Dreq = 0x15,
+    /// Its confirmation.
+    Drep = 0x16,
+    /// The lookup of a datagram service.
+    SidrReq = 0x17,
+    /// Its answer.
+    SidrRep = 0x18,
+    /// The proposal of an alternate path.
+    Lap = 0x19,
+    /// Its answer.
+    Apr = 0x1a,
+}
+
 struct Faults {
     seeds: StdRng,
     loss: f64,
+    delay: Duration,
     cables: Vec<Cable>,
 }
 
@@ -24,7 +54,7 @@ impl Network {
     /// [`set_loss`](Self::set_loss) strikes, by their place in the order of sending.
     pub fn new(seed: u64) -> Self {
         let seeds = StdRng::seed_from_u64(seed);
-        Self(Mutex::new(Faults { seeds, loss: 0.0, cables: Vec::new() }))
+        Self(Mutex::new(Faults { seeds, loss: 0.0, delay: Duration::ZERO, cables: Vec::new() }))
     }
 
     /// Adds a host, with a stack that is running.
@@ -42,6 +72,7 @@ impl Network {
         let node = Node::start(cable.clone(), Box::new(configure))?;
         let mut wiring = self.0.lock();
         cable.set_loss(wiring.loss);
+        cable.set_delay(wiring.delay);
         wiring.cables.iter().for_each(|other| set_reachable(&cable, other, true));
         wiring.cables.push(cable);
         Ok(node)
@@ -79,7 +110,20 @@ impl Network {
         wiring.cables.iter().for_each(|cable| cable.set_loss(probability));
     }
 
-    /// How many packets [`set_loss`](Self::set_loss) has cost so far.
+    /// From now on, each packet takes `delay` to arrive, so a round trip takes twice that. Packets stay
+    /// in order, and one that is on its way outlasts a later partition or its sender's death.
+    pub fn set_delay(&self, delay: Duration) {
+        let mut wiring = self.0.lock();
+        wiring.delay = delay;
+        wiring.cables.iter().for_each(|cable| cable.set_delay(delay));
+    }
+
+    /// Loses the next CM message of this kind that `from` sends. Each call loses one more.
+    pub fn lose_next(&self, from: &Node, message: CmMessage) {
+        from.cable.lose_next(message as u16);
+    }
+
+    /// How many packets [`set_loss`](Self::set_loss) and [`lose_next`](Self::lose_next) have cost so far.
     pub fn lost_packets(&self) -> u64 {
         self.0.lock().cables.iter().map(Cable::lost).sum()
     }
@@ -90,17 +134,26 @@ impl Network {
         set_reachable(&one.cable, &other.cable, false);
     }
 
-    /// Undoes a [`partition`](Self::partition).
+    /// Lets nothing pass from one node to another, while the way back stays as it is.
+    pub fn partition_one_way(&self, from: &Node, to: &Node) {
+        set_one_way(&from.cable, &to.cable, false);
+    }
+
+    /// Undoes a partition, in both directions.
     pub fn heal(&self, one: &Node, other: &Node) {
         set_reachable(&one.cable, &other.cable, true);
     }
 }
 
 fn set_reachable(one: &Cable, other: &Cable, is_reachable: bool) {
-    for (from, to) in [(one, other), (other, one)] {
-        if let Some(address) = to.address() {
-            from.set_reachable(address, is_reachable);
-        }
+    set_one_way(one, other, is_reachable);
+    set_one_way(other, one, is_reachable);
+}
+
+fn set_one_way(from: &Cable, to: &Cable, is_reachable: bool) {
+    if let Some((sender, receiver)) = from.address().zip(to.address()) {
+        from.set_reachable(receiver, is_reachable);
+        to.set_heard(sender, is_reachable);
     }
 }
 

@@ -48,6 +48,18 @@ impl Node {
         self.power_off(&self.stack.lock());
     }
 
+    /// Freezes its device, as when a virtual machine is paused: it answers and sends nothing, and
+    /// what comes for it waits, as far as its receive buffer goes. Its stack's own timers and your
+    /// code run on.
+    pub fn pause(&self) {
+        self.cable.set_paused(true);
+    }
+
+    /// Undoes a [`pause`](Self::pause). It then acts on all that has come meanwhile.
+    pub fn resume(&self) {
+        self.cable.set_paused(false);
+    }
+
     /// Kills it if it runs, and starts a new stack with the same address and GUID that remembers
     /// nothing, as a reboot does. What was made from the old stack need not be dropped first.
     pub fn restart(&self) -> Result<Stack> {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use ibcm_sys::Mutex;
 
@@ -39,18 +40,35 @@ impl Cable {
         self.0.faults.lock().loss = probability;
     }
 
-    /// Whether packets get to `peer`, and whether its multicast gets to us.
+    /// Whether our unicast packets get to `peer`.
     pub fn set_reachable(&self, peer: IpAddr, is_reachable: bool) {
         self.send_delayed_ack();
-        let peers = &mut self.0.faults.lock().reachable;
-        if is_reachable {
-            peers.insert(peer);
-        } else {
-            peers.remove(&peer);
-        }
+        self.0.faults.lock().reachable.insert(peer, is_reachable);
     }
 
-    /// How many packets [`set_loss`](Self::set_loss) has cost.
+    /// Whether the multicast of `peer` gets to us.
+    pub fn set_heard(&self, peer: IpAddr, is_heard: bool) {
+        self.0.faults.lock().heard.insert(peer, is_heard);
+    }
+
+    /// Keeps each packet that is sent back for `delay`, and all of them in order.
+    pub fn set_delay(&self, delay: Duration) {
+        self.send_delayed_ack();
+        self.0.faults.lock().delay = delay;
+    }
+
+    /// Loses the next CM message with this attribute ID that is sent.
+    pub fn lose_next(&self, attribute: u16) {
+        self.0.faults.lock().cm_to_lose.push(attribute);
+    }
+
+    /// Stops or restarts its present device. What comes meanwhile waits in its sockets.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.send_delayed_ack();
+        self.engine().into_iter().for_each(|engine| engine.set_paused(is_paused));
+    }
+
+    /// How many packets [`set_loss`](Self::set_loss) and [`lose_next`](Self::lose_next) have cost.
     pub fn lost(&self) -> u64 {
         self.0.faults.lock().lost
     }
@@ -59,7 +77,8 @@ impl Cable {
     pub fn unplug(&self) {
         self.send_delayed_ack();
         if let Some(engine) = self.engine() {
-            engine.lock().send_port.is_unplugged = true;
+            engine.with(|state, _| state.send_port.unplug());
+            engine.set_paused(false);
         }
     }
 

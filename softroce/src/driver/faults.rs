@@ -1,8 +1,9 @@
-//! The packet loss and the partitions that tests inject.
+//! The packet loss, delay and partitions that tests inject.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ibcm_sys::Mutex;
 use rand::rngs::StdRng;
@@ -22,7 +23,12 @@ pub struct CableFaults {
     pub loss: f64,
     /// One for data and one for MADs, so that the timing between the two changes nothing.
     random: [StdRng; 2],
-    pub reachable: HashSet<IpAddr>,
+    pub reachable: HashMap<IpAddr, bool>,
+    /// The peers whose multicast gets to us.
+    pub heard: HashMap<IpAddr, bool>,
+    pub delay: Duration,
+    /// The attribute IDs of the CM messages to lose, each once.
+    pub cm_to_lose: Vec<u16>,
     pub lost: u64,
     pub address: Option<IpAddr>,
 }
@@ -31,21 +37,35 @@ pub struct CableFaults {
 #[derive(Clone, Copy)]
 pub enum PacketKind {
     Data,
-    Mad,
+    /// With its attribute ID, if it is a CM message.
+    Mad(Option<u16>),
 }
 
 impl CableFaults {
     pub fn new(seed: u64) -> Self {
         let random = [seed, !seed].map(StdRng::seed_from_u64);
-        Self { loss: 0.0, random, reachable: HashSet::new(), lost: 0, address: None }
+        let (loss, reachable, heard, delay, cm_to_lose, lost, address) = Default::default();
+        Self { loss, random, reachable, heard, delay, cm_to_lose, lost, address }
     }
 
     pub fn reaches(&self, peer: IpAddr) -> bool {
-        peer.is_multicast() || self.address == Some(peer) || self.reachable.contains(&peer)
+        peer.is_multicast()
+            || self.address == Some(peer)
+            || self.reachable.get(&peer) == Some(&true)
+    }
+
+    pub fn hears(&self, peer: IpAddr) -> bool {
+        self.address == Some(peer) || self.heard.get(&peer) == Some(&true)
     }
 
     pub fn loses(&mut self, kind: PacketKind) -> bool {
-        let is_lost = self.loss > 0.0 && self.random[kind as usize].random::<f64>() < self.loss;
+        let (random, attribute) = match kind {
+            PacketKind::Data => (&mut self.random[0], None),
+            PacketKind::Mad(attribute) => (&mut self.random[1], attribute),
+        };
+        let chosen = self.cm_to_lose.iter().position(|&wanted| Some(wanted) == attribute);
+        let is_lost = (self.loss > 0.0 && random.random::<f64>() < self.loss)
+            | chosen.map(|place| self.cm_to_lose.remove(place)).is_some();
         self.lost += u64::from(is_lost);
         is_lost
     }

@@ -3,6 +3,7 @@
 //! A packet that waits for an absent host's link address fills its socket's send buffer for
 //! seconds. So peers that have sent nothing lately share a socket of their own.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ use crate::{Counters, icrc};
 
 const POOL: usize = 2;
 const REMEMBERED_PEERS: usize = 256;
+const MAX_DELAYED: usize = 65_536;
 const LIVE_FOR: Duration = Duration::from_secs(1);
 
 pub struct SendPort {
@@ -36,7 +38,10 @@ pub struct SendPort {
     last_seen: Box<[Option<(IpAddr, Instant)>]>,
     random: StdRng,
     faults: Faults,
-    pub is_unplugged: bool,
+    /// The packets that a test delays, each with the time at which it is due.
+    delayed: VecDeque<(Instant, Route, Box<[u8]>)>,
+    is_unplugged: bool,
+    pub is_paused: bool,
     pub now: Instant,
     /// Only those about sending.
     pub counters: Counters,
@@ -58,7 +63,9 @@ impl SendPort {
 
             random: StdRng::seed_from_u64(faults.loss_seed),
             faults,
+            delayed: VecDeque::new(),
             is_unplugged: false,
+            is_paused: false,
             now: Instant::now(),
             counters: Counters::default(),
         })
@@ -73,19 +80,67 @@ impl SendPort {
         Ok(())
     }
 
+    /// Sends nothing new for good. What a pause has kept back never left the device.
+    pub fn unplug(&mut self) {
+        self.is_unplugged = true;
+        if self.is_paused {
+            self.delayed.clear();
+        }
+    }
+
     pub fn on_packet_from(&mut self, peer: IpAddr) {
         self.last_seen[slot(peer)] = Some((peer, self.now));
     }
 
     /// Whether a test has put `peer` out of reach.
-    pub fn is_cut_off_from(&self, peer: IpAddr) -> bool {
+    fn is_cut_off_from(&self, peer: IpAddr) -> bool {
         self.is_unplugged
             || self.faults.cable.as_ref().is_some_and(|cable| !cable.lock().reaches(peer))
     }
 
-    /// Sends at once, unless a test wants the packet lost.
+    /// Whether a test has cut the way from `peer` to us, which for multicast its sender cannot do.
+    pub fn ignores_multicast_from(&self, peer: IpAddr) -> bool {
+        self.is_unplugged
+            || self.faults.cable.as_ref().is_some_and(|cable| !cable.lock().hears(peer))
+    }
+
+    /// Sends at once, unless a test wants the packet lost or delayed.
     pub fn emit(&mut self, route: &Route, packet: &mut [u8], kind: PacketKind) -> io::Result<()> {
-        if self.loses(route, kind) { Ok(()) } else { self.send_alone(route, packet) }
+        if self.loses(route, kind) || self.delays(route, packet) {
+            Ok(())
+        } else {
+            self.send_alone(route, packet)
+        }
+    }
+
+    /// How long to keep a packet back, if at all. None may overtake one that is kept.
+    fn delay(&self) -> Option<Duration> {
+        let delay = self.faults.cable.as_ref()?.lock().delay;
+        (self.is_paused || !delay.is_zero() || !self.delayed.is_empty()).then_some(delay)
+    }
+
+    fn delays(&mut self, route: &Route, packet: &[u8]) -> bool {
+        let Some(delay) = self.delay() else { return false };
+        match self.now.checked_add(delay).filter(|_| self.delayed.len() < MAX_DELAYED) {
+            Some(due) => self.delayed.push_back((due, *route, packet.into())),
+            None => self.counters.dropped_on_purpose += 1,
+        }
+        true
+    }
+
+    /// When the oldest delayed packet is due.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.delayed.front().map(|(due, ..)| *due)
+    }
+
+    /// Sends the delayed packets that are due. They have left the device, even if it is unplugged by now.
+    pub fn send_due(&mut self) {
+        while self.deadline().is_some_and(|due| due <= self.now)
+            && let Some((_, route, mut packet)) = self.delayed.pop_front()
+        {
+            // A failure is counted as a loss.
+            let _ = self.send_alone(&route, &mut packet);
+        }
     }
 
     fn loses(&mut self, route: &Route, kind: PacketKind) -> bool {
@@ -123,6 +178,12 @@ impl SendPort {
     fn send_laid_out(&mut self, route: &Route, length: usize, scratch: &mut Buffer) {
         if self.loses(route, PacketKind::Data) {
             return;
+        }
+        if self.delay().is_some() {
+            scratch[..length].copy_from_slice(&self.batch.end()[..length]);
+            if self.delays(route, &scratch[..length]) {
+                return;
+            }
         }
         let flow = self.batch.flow.filter(|flow| flow.route == *route).or_else(|| self.flow(route));
         if !flow.is_some_and(|flow| self.batch.push(flow, length)) {
@@ -191,7 +252,7 @@ impl Wire for SendPort {
     }
 
     fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<bool> {
-        if self.loses(route, PacketKind::Data) {
+        if self.loses(route, PacketKind::Data) || self.delays(route, packet) {
             return Ok(true);
         }
         self.flush();

@@ -41,6 +41,9 @@ impl Engine {
     }
 
     fn drive_as_caller(&self, state: &mut State, has_completion: impl Fn() -> bool) {
+        if state.send_port.is_paused {
+            return;
+        }
         let now = Instant::now();
         if self.sleepers.load(Relaxed) <= 1 {
             state.arbiter.on_poll(now);

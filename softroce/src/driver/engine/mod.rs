@@ -79,6 +79,12 @@ pub struct State {
     thread: Thread,
 }
 
+impl State {
+    fn deadline(&self) -> Option<Instant> {
+        self.transport.deadline().into_iter().chain(self.send_port.deadline()).min()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Thread {
     Awake,
@@ -167,8 +173,16 @@ impl Engine {
         let mut state = self.lock();
         while state.thread != Thread::Stopping {
             state.thread = Thread::Awake;
+            if state.send_port.is_paused {
+                let woken = || poll(&mut [PollFd::new(&self.wakeup, PollFlags::IN)], None);
+                // After a signal it only looks again.
+                let _ = MutexGuard::unlocked(&mut state, woken);
+                self.wakeup.clear();
+                continue;
+            }
             self.read_mads(&mut state);
             self.drive(&mut state);
+            state.send_port.send_due();
             self.release_mads(&mut state);
             if state.backlog.is_some() || state.transport.has_output() {
                 MutexGuard::bump(&mut state);
@@ -176,11 +190,20 @@ impl Engine {
                 state.arbiter.decide(Instant::now());
                 self.publish_driver(&mut state);
                 let standby = state.arbiter.standby();
-                let deadline = state.transport.deadline().into_iter().chain(standby).min();
+                let deadline = state.deadline().into_iter().chain(standby).min();
                 state.thread = Thread::AsleepUntil(deadline);
                 MutexGuard::unlocked(&mut state, || self.sleep(deadline, standby.is_some()));
             }
         }
+    }
+
+    /// While it is paused, it reads nothing, sends nothing and lets no timer fire.
+    pub fn set_paused(&self, is_paused: bool) {
+        let state = &mut *self.lock();
+        state.send_port.is_paused = is_paused;
+        state.arbiter.hand_to_thread(Instant::now());
+        self.publish_driver(state);
+        self.wakeup.raise();
     }
 
     pub fn stop(&self) {
@@ -294,8 +317,7 @@ impl Engine {
                 continue;
             }
             send_port.on_packet_from(from.ip());
-            // A sender cannot leave one member of a group out.
-            if is_for_group && send_port.is_cut_off_from(from.ip()) {
+            if is_for_group && send_port.ignores_multicast_from(from.ip()) {
                 continue;
             }
             if header.destination == Qpn::GENERAL_SERVICES && !is_for_group {
@@ -321,7 +343,7 @@ impl Engine {
 
     /// Sends some of what is ready, and leaves the rest to the thread.
     pub fn transmit(&self, state: &mut State, now: Instant) {
-        if state.transport.has_output() {
+        if state.transport.has_output() && !state.send_port.is_paused {
             state.transport.transmit(now, &mut state.send_port);
         }
         state.send_port.flush();
@@ -333,7 +355,7 @@ impl Engine {
         let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
         // A network card may join a MAD to the data before it, so a caller can come upon one.
         let has_work = has_output || !state.held_mads.is_empty();
-        if has_work || state.transport.deadline().is_some_and(too_late) {
+        if has_work || state.deadline().is_some_and(too_late) {
             state.thread = Thread::Awake;
             self.wakeup.raise();
         }
