@@ -27,7 +27,11 @@ def build_product() -> None:
 
 
 def build_bench(package: str, name: str) -> None:
-    command = ["cargo", "build", "--release", "--locked", "-p", package, "--bench", name]
+    build_target(name, "-p", package, "--bench", name)
+
+
+def build_target(name: str, *selection: str) -> None:
+    command = ["cargo", "build", "--release", "--locked", *selection]
     command += ["--message-format", "json-render-diagnostics"]
     lines = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout.splitlines()
     built = [json.loads(line) for line in lines]

@@ -1,26 +1,20 @@
 """The soft device on loopback, beside plain UDP."""
 
 import json
-import shutil
 import subprocess
 from functools import partial
 
-from places import PROGRAMS, ROOT
+from places import PROGRAMS, build_bench
 from rows import Row, alternate
 
 NEEDS_LAB = False
-PROGRAM = PROGRAMS / "soft-speed"
+PROGRAM = PROGRAMS / "speed"
 MESSAGE = 1 << 20
 RUNS = ["soft-writes", "udp-offload", "udp-sendto", "soft-polling", "udp-polling", "soft-blocking", "udp-blocking"]
 
 
 def build() -> None:
-    command = ["cargo", "build", "--release", "-p", "ibcm-softroce", "--bench", "speed"]
-    command += ["--message-format", "json-render-diagnostics"]
-    output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    (built,) = filter(None, (json.loads(line).get("executable") for line in output.splitlines()))
-    PROGRAM.unlink(missing_ok=True)
-    shutil.copy(built, PROGRAM)
+    build_bench("ibcm-softroce", "speed")
 
 
 def microseconds(name: str) -> float:
@@ -42,7 +36,7 @@ def measure(rounds: int) -> list[Row]:
         return Row(title, "µs", ours, "UDP", theirs, goal, more_is_better=False)
 
     return [
-        writes("UDP with GSO and GRO", "udp-offload", 0.5),
+        writes("UDP with GSO and GRO", "udp-offload", 0.45),
         writes("a sendto loop", "udp-sendto", 3),
         round_trip("polling", "two cores", 1.5),
         round_trip("blocking", "one core", 2.5),

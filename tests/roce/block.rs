@@ -1,4 +1,4 @@
-//! The key-value example through faults, with a server and a client on rxe at the same time.
+//! The block example through faults, with a server and a client on rxe at the same time.
 //! Each has a device and a subnet of its own, and a peer on a soft device.
 
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ const LINKS: [(&str, &str, &str); 2] =
     [("serving", "rxe5", "198.51.100"), ("asking", "rxe6", "203.0.113")];
 
 /// A hang fails the test before the job's own limit does.
-const KV: &str = "timeout --foreground 100 kv";
+const BLOCK: &str = "timeout --foreground 100 block";
 
 /// The same commands for both links, with `$link`, `$device` and `$net` set.
 fn on_both(commands: &str) -> String {
@@ -44,14 +44,14 @@ fn make_links() -> [Undo; 2] {
 /// The one on rxe, then the one on a soft device.
 fn start_servers() -> [Job; 2] {
     let mut servers = [
-        BARE.start(format!("{KV} --device rxe5 serve")),
-        BRIDGE.start(format!("{KV} --device soft:203.0.113.1 serve")),
+        BARE.start(format!("{BLOCK} --device rxe5 serve")),
+        BRIDGE.start(format!("{BLOCK} --device soft:203.0.113.1 serve")),
     ];
     servers.iter_mut().for_each(|server| _ = server.wait_for("listening on"));
     servers
 }
 
-/// `kv exercise`, which ends at a wrong value or after 30 s without a server.
+/// `block exercise`, which ends at a wrong block or after 30 s without a server.
 struct Exercise {
     job: Job,
     /// No earlier than the start of its own clock.
@@ -64,7 +64,7 @@ impl Exercise {
     fn start_both() -> [Self; 2] {
         let start = |node: Node, device: &str, server: &str| {
             node.start(format!(
-                "IBCM_DEVICE={device} {KV} exercise --patience 30 --server {server}"
+                "IBCM_DEVICE={device} {BLOCK} exercise --patience 30 --server {server}"
             ))
         };
         let jobs = [
@@ -79,7 +79,7 @@ impl Exercise {
         })
     }
 
-    /// When it ended, and how many values had been verified by then.
+    /// When it ended, and how many blocks had been verified by then.
     fn next_round(&mut self) -> (f64, u64) {
         let line = self.job.wait_for(" verified, ");
         let words: Vec<_> = line.split(' ').collect();
@@ -87,12 +87,12 @@ impl Exercise {
         (words[0].parse().unwrap(), words[2].parse().unwrap())
     }
 
-    /// Waits for a round that begins after `moment` and verifies all its 8 values.
+    /// Waits for a round that begins after `moment` and verifies both its blocks.
     fn verifies_after(&mut self, moment: Instant) {
         let mut before = self.next_round();
         loop {
             let after = self.next_round();
-            if before.0 > (moment - self.started).as_secs_f64() && after.1 == before.1 + 8 {
+            if before.0 > (moment - self.started).as_secs_f64() && after.1 == before.1 + 2 {
                 return;
             }
             before = after;
@@ -134,7 +134,7 @@ fn the_example_survives_killed_peers_a_new_device_and_a_new_address() {
     drop(servers);
     let _servers = start_servers();
     // A put that was under way goes to the new server.
-    assert_recover(&mut clients, "killed servers", &[7, 8]);
+    assert_recover(&mut clients, "killed servers", &[1, 2]);
 }
 
 #[test]

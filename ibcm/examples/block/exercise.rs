@@ -1,36 +1,43 @@
-//! Puts and gets, with every value checked.
+//! Puts and gets, with every block checked.
 
 use crate::Result;
 use crate::client::Client;
-use crate::protocol::MAX_VALUE;
+use crate::protocol::BLOCK;
 
-pub const KEYS: usize = 8;
+/// A block that differs in each of its words from that of any other seed, and at any other offset.
+pub fn pattern(seed: u32) -> Vec<u8> {
+    let mut block = vec![0; BLOCK];
+    for (index, word) in block.as_chunks_mut().0.iter_mut().enumerate() {
+        *word = (u64::from(seed) << 32 | index as u64).to_le_bytes();
+    }
+    block
+}
 
-/// It owns the keys `exercise-0` to `exercise-7`, so a server can have only one at a time.
+pub const BLOCKS: usize = 2;
+
+/// It owns blocks 0 and 1, so a server can have only one at a time.
 #[derive(Default)]
 pub struct Exercise {
-    stored: [Option<Vec<u8>>; KEYS],
+    seeds: [Option<u32>; BLOCKS],
     pub verified: usize,
-    /// Values that were missing, as they are after the server has restarted.
+    /// Blocks that were missing, as they are after the server has restarted.
     pub refilled: usize,
 }
 
 impl Exercise {
-    /// Checks each key against the last round's value, and gives it a new one.
+    /// Checks each block against the last round's content, and gives it a new one.
     pub async fn round(&mut self, client: &Client) -> Result<()> {
-        for (index, stored) in self.stored.iter_mut().enumerate() {
-            let key = format!("exercise-{index}");
-            if let Some(expected) = stored.take() {
-                match client.get(key.as_bytes()).await? {
-                    Some(value) if value == expected => self.verified += 1,
-                    Some(_) => return Err(format!("{key} has the wrong value").into()),
+        for (number, stored) in (0..).zip(&mut self.seeds) {
+            if let Some(seed) = stored.take() {
+                match client.get(number).await? {
+                    Some(block) if block == pattern(seed) => self.verified += 1,
+                    Some(_) => return Err(format!("block {number} is wrong").into()),
                     None => self.refilled += 1,
                 }
             }
-            let mut value = vec![0; rand::random_range(0..=MAX_VALUE >> (2 * index))];
-            rand::fill(&mut value[..]);
-            client.put(key.as_bytes(), &value).await?;
-            *stored = Some(value);
+            let seed = rand::random();
+            client.put(number, pattern(seed)).await?;
+            *stored = Some(seed);
         }
         Ok(())
     }

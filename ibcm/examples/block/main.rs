@@ -1,18 +1,20 @@
-//! A key-value server, and a client that reconnects: `cargo run --features tokio --example kv`.
+//! A block server, and a client that reconnects: `cargo run --features tokio --example block`.
 //!
-//! Requests go by send, and a get fetches its value by RDMA read. docs/key-value.md explains it.
+//! A client lends a buffer, which the server reads or writes by RDMA. docs/block-service.md explains it.
 
 #![forbid(unsafe_code)]
 
+mod bench;
 mod client;
+mod device;
 mod exercise;
 mod protocol;
 mod server;
-mod store;
+mod session;
 #[cfg(test)]
 mod tests;
 
-use std::io::{Write, stdout};
+use std::io::{Read, Write, stdin, stdout};
 use std::net::Ipv6Addr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -22,14 +24,15 @@ use client::Client;
 use exercise::Exercise;
 use ibcm::tokio::Listener;
 use ibcm::{Stack, Target};
+use protocol::BLOCK;
 use server::Limits;
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 type Result<T, E = Error> = std::result::Result<T, E>;
 
-const LIMITS: Limits = Limits { clients: 256, bytes: 256 << 20 };
+const LIMITS: Limits = Limits { clients: 1024, blocks: 256, transfers: 6 };
 
-/// A key-value server and its client. With no command, a demo on a soft device.
+/// A block server and its client. With no command, a demo on a soft device.
 #[derive(Parser)]
 struct Arguments {
     /// The RDMA device, such as mlx5_0 or soft:192.0.2.1
@@ -46,26 +49,31 @@ enum Command {
         #[arg(default_value_t = 7471)]
         port: u16,
     },
-    /// Stores a value of up to 64 KiB, under a key of up to 255 bytes
+    /// Stores up to 1 MiB of standard input as a block, filled up with zeros
     Put {
         #[command(flatten)]
         server: Server,
-        key: String,
-        value: String,
+        number: u64,
     },
-    /// Prints a value
+    /// Writes a block to standard output
     Get {
         #[command(flatten)]
         server: Server,
-        key: String,
+        number: u64,
     },
-    /// Puts and gets in a loop, and fails on a wrong value
+    /// Puts and gets in a loop, and fails on a wrong block
     Exercise {
         #[command(flatten)]
         server: Server,
         /// Stops after so many rounds
         #[arg(long, value_name = "N")]
         rounds: Option<u64>,
+    },
+    /// Prints the echoes a second, with 64 in flight between two soft devices
+    Bench {
+        /// Makes the same calls over TCP on loopback
+        #[arg(long)]
+        tcp: bool,
     },
 }
 
@@ -83,7 +91,7 @@ impl Server {
     async fn with_client(
         self,
         stack: Stack,
-        work: impl AsyncFn(&Client) -> Result<()>,
+        work: impl AsyncFnOnce(&Client) -> Result<()>,
     ) -> Result<()> {
         let patience = Duration::from_secs(self.patience);
         let client = Client::new(stack, self.names, protocol::options(), patience);
@@ -93,41 +101,48 @@ impl Server {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let outcome = run(Arguments::parse()).await.inspect_err(|error| eprintln!("kv: {error}"));
+    let outcome = run(Arguments::parse()).await.inspect_err(|error| eprintln!("block: {error}"));
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn run(Arguments { device, command }: Arguments) -> Result<()> {
     let Some(command) = command else { return demo().await };
-    let stack = device.as_deref().map_or_else(Stack::open, Stack::on)?;
+    let stack = || device.as_deref().map_or_else(Stack::open, Stack::on);
     match command {
-        Command::Serve { port } => server::serve(listen(&stack, port).await?, LIMITS).await,
-        Command::Put { server, key, value } => {
-            let put = async |client: &Client| client.put(key.as_bytes(), value.as_bytes()).await;
-            server.with_client(stack, put).await
+        Command::Serve { port } => server::serve(listen(&stack()?, port).await?, LIMITS).await,
+        Command::Bench { tcp } => {
+            Ok(writeln!(stdout(), "{:.0}", bench::echoes_per_second(tcp).await?)?)
         }
-        Command::Get { server, key } => {
-            server.with_client(stack, async |client| print_value(client, &key).await).await
+        Command::Put { server, number } => {
+            let mut block = Vec::new();
+            if stdin().take(BLOCK as u64 + 1).read_to_end(&mut block)? > BLOCK {
+                return Err("the input is longer than a block, which has 1 MiB".into());
+            }
+            block.resize(BLOCK, 0);
+            server.with_client(stack()?, async |client| client.put(number, block).await).await
+        }
+        Command::Get { server, number } => {
+            let get = async |client: &Client| {
+                let block = client.get(number).await?.ok_or("that block has never been put")?;
+                Ok(stdout().write_all(&block)?)
+            };
+            server.with_client(stack()?, get).await
         }
         Command::Exercise { server, rounds } => {
             let rounds = rounds.unwrap_or(u64::MAX);
-            server.with_client(stack, async |client| exercise(client, rounds).await).await
+            server.with_client(stack()?, async |client| exercise(client, rounds).await).await
         }
     }
 }
 
 async fn listen(stack: &Stack, port: u16) -> Result<Listener> {
     let everywhere = (Ipv6Addr::UNSPECIFIED, port);
-    let listener = Listener::bind_with(stack, everywhere, &protocol::options()).await?;
+    let listener =
+        Listener::bind_with(stack, everywhere, &protocol::options().shared_domain(true)).await?;
     for address in listener.addresses().await? {
         eprintln!("listening on {address}");
     }
     Ok(listener)
-}
-
-async fn print_value(client: &Client, key: &str) -> Result<()> {
-    let value = client.get(key.as_bytes()).await?.ok_or("there is no such key")?;
-    Ok(writeln!(stdout(), "{}", value.escape_ascii())?)
 }
 
 async fn exercise(client: &Client, rounds: u64) -> Result<()> {
@@ -146,10 +161,6 @@ async fn demo() -> Result<()> {
     let listener = listen(&Stack::on("soft")?, 0).await?;
     let names = vec![listener.addresses().await?[0].to_string().parse()?];
     tokio::spawn(server::serve(listener, LIMITS));
-    let work = async |client: &Client| {
-        client.put(b"greeting", b"hello, by RDMA read").await?;
-        print_value(client, "greeting").await?;
-        exercise(client, 3).await
-    };
+    let work = async |client: &Client| exercise(client, 3).await;
     Server { names, patience: 60 }.with_client(Stack::on("soft")?, work).await
 }

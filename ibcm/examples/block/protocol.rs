@@ -1,100 +1,63 @@
-//! What goes on the wire. Each request is one message, and gets one reply.
+//! What goes on the wire. Each request is one message of 96 bytes, and so is its reply.
 
 use std::time::Duration;
 
 use ibcm::{Options, Remote};
+use zerocopy::network_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-pub const MAX_KEY: usize = u8::MAX as usize;
-pub const MAX_VALUE: usize = 64 * 1024;
+pub const BLOCK: usize = 1 << 20;
+pub const MESSAGE: usize = size_of::<Message>();
+/// How many requests a client may have unanswered.
+pub const MAX_CALLS: usize = 64;
 /// A client's private data: this, then its ID.
-pub const GREETING: &[u8] = b"kv 1";
+pub const GREETING: &[u8] = b"block 1\n";
+
+pub const ECHO: u8 = b'E';
+pub const PUT: u8 = b'P';
+pub const GET: u8 = b'G';
+
+pub const DONE: u8 = 0;
+pub const MISSING: u8 = 1;
+pub const NO_SUCH_BLOCK: u8 = 2;
+pub const NO_SUCH_OPERATION: u8 = 3;
 
 pub type ClientId = [u8; 16];
+pub type Payload = [u8; 64];
 
 /// For both ends.
 pub fn options() -> Options {
     Options::new()
-        .message_size(2 + MAX_KEY + MAX_VALUE)
-        .messages(2)
         .keepalive(Duration::from_secs(2))
         .timeout(Duration::from_secs(3))
         .resend_interval(Duration::from_millis(500))
 }
 
-/// `G` or `P`, the key's length in one byte, the key, and a put's value.
-pub enum Request<'a> {
-    Get { key: &'a [u8] },
-    Put { key: &'a [u8], value: &'a [u8] },
+/// A reply is its request, with the status filled in.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Message {
+    pub operation: u8,
+    pub status: u8,
+    /// Not 0 if the reply is to invalidate `key`.
+    pub invalidate: u8,
+    pub reserved: u8,
+    /// With `address`: the block's buffer that the client has lent.
+    pub key: U32,
+    pub address: U64,
+    /// The client's own number for the call.
+    pub call: U64,
+    pub block: U64,
+    pub payload: Payload,
 }
 
-impl<'a> Request<'a> {
-    pub fn encode(&self) -> Result<Vec<u8>, String> {
-        let (kind, key, value) = match *self {
-            Self::Get { key } => (b'G', key, &[][..]),
-            Self::Put { key, value } => (b'P', key, value),
-        };
-        check_limits(key, value)?;
-        Ok([&[kind, key.len() as u8], key, value].concat())
+impl Message {
+    pub fn new(operation: u8, block: u64) -> Self {
+        Self { operation, block: block.into(), ..Self::new_zeroed() }
     }
 
-    pub fn decode(message: &'a [u8]) -> Result<Self, String> {
-        let [kind, length, rest @ ..] = message else {
-            return Err("the request is cut short".into());
-        };
-        let (key, value) = rest.split_at_checked((*length).into()).ok_or("the key is cut short")?;
-        check_limits(key, value)?;
-        match (kind, value) {
-            (b'G', []) => Ok(Self::Get { key }),
-            (b'P', _) => Ok(Self::Put { key, value }),
-            _ => Err("the request is neither a get nor a put".into()),
-        }
-    }
-}
-
-fn check_limits(key: &[u8], value: &[u8]) -> Result<(), String> {
-    if key.len() > MAX_KEY || value.len() > MAX_VALUE {
-        return Err(format!("a key has at most {MAX_KEY} bytes, and a value {MAX_VALUE}"));
-    }
-    Ok(())
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Reply {
-    Stored,
-    Missing,
-    /// Where to read the value. It stays there until the connection's next request.
-    Found(Remote),
-    Refused(String),
-}
-
-impl Reply {
-    pub fn encode(&self) -> Vec<u8> {
-        match self {
-            Self::Stored => b"S".into(),
-            Self::Missing => b"M".into(),
-            Self::Found(at) => {
-                let (address, length) = (at.address().to_be_bytes(), at.length().to_be_bytes());
-                [&b"F"[..], &address, &at.key().to_be_bytes(), &length].concat()
-            }
-            Self::Refused(reason) => [b"R", reason.as_bytes()].concat(),
-        }
-    }
-
-    pub fn decode(message: &[u8]) -> Option<Self> {
-        match message {
-            b"S" => Some(Self::Stored),
-            b"M" => Some(Self::Missing),
-            [b'F', place @ ..] => {
-                let (address, rest) = place.split_first_chunk()?;
-                let (key, length) = rest.split_first_chunk()?;
-                let length = u64::from_be_bytes(length.try_into().ok()?);
-                let at =
-                    Remote::new(u64::from_be_bytes(*address), u32::from_be_bytes(*key), length);
-                (length <= MAX_VALUE as u64).then_some(Self::Found(at))
-            }
-            [b'R', reason @ ..] => Some(Self::Refused(printable(reason))),
-            _ => None,
-        }
+    pub fn lent(&self) -> Remote {
+        Remote::new(self.address.get(), self.key.get(), BLOCK as u64)
     }
 }
 
