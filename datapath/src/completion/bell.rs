@@ -185,8 +185,9 @@ impl Bell {
         self.0.waker.get_or_init(|| waker.clone());
     }
 
+    /// The device that its queue was made on.
     #[inline]
-    pub(crate) fn device(&self) -> &Device {
+    pub fn device(&self) -> &Device {
         self.0.queue.device()
     }
 

@@ -57,12 +57,12 @@ impl Driven for Socket {
         self.inner.queues.queue_lock.bell()
     }
 
-    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline> {
+    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<(bool, Deadline)> {
         let mut queues = this.inner.queues.queue_lock.lock()?;
         if arm {
             queues.completions.arm()?;
         }
-        queues.drain();
+        let has_completed = queues.drain();
         let mut in_flight = this.in_flight.lock();
         let before = in_flight.len();
         in_flight.retain(|&(number, _)| !queues.sends.has_completed(number));
@@ -80,7 +80,7 @@ impl Driven for Socket {
         if has_failed || this.inner.state.has_ended() {
             this.wake_all();
         }
-        Ok(Deadline::NEVER)
+        Ok((has_completed, Deadline::NEVER))
     }
 
     fn halt(this: &Arc<Driver<Self>>, _: Error) {

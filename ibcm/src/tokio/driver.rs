@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::Sleep;
 
+use super::busy_polling::{BusyPolling, poll_again};
 use super::pool::DropOnWorker;
 use super::support::{runtime, watch};
 use crate::deadline::Deadline;
@@ -23,9 +24,9 @@ use crate::{Error, ErrorKind, PortError, Result};
 pub(super) trait Driven: Send + Sync + Sized + 'static {
     fn bell(&self) -> &Bell;
 
-    /// Arms the queue if asked to, polls it, and wakes whom that concerns. Gives the time at which
-    /// it needs another turn, even if nothing happens.
-    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<Deadline>;
+    /// Arms the queue if asked to, polls it, and wakes whom that concerns. Gives whether anything
+    /// had completed, and the time at which it needs another turn even if nothing happens.
+    fn turn(this: &Arc<Driver<Self>>, arm: bool) -> Result<(bool, Deadline)>;
 
     /// Wakes all who wait, as there will be no more turns.
     fn halt(this: &Arc<Driver<Self>>, cause: Error);
@@ -45,7 +46,8 @@ impl<T: Driven> Driver<T> {
         let channel = watch(queues.bell().channel())?;
         let this =
             Arc::new(Self { channel, task: OnceLock::new(), halted: OnceLock::new(), queues });
-        let mut task = Task { driver: Arc::downgrade(&this), is_armed: false, timer: None };
+        let (driver, polling) = (Arc::downgrade(&this), BusyPolling::new(this.bell()));
+        let mut task = Task { driver, is_armed: false, polling, is_polling: false, timer: None };
         let spawned = runtime()?.spawn(poll_fn(move |context| task.poll(context)));
         this.task.get_or_init(|| spawned.abort_handle());
         Ok(this)
@@ -81,6 +83,8 @@ impl<T: Driven> Drop for Driver<T> {
 struct Task<T: Driven> {
     driver: Weak<Driver<T>>,
     is_armed: bool,
+    polling: BusyPolling,
+    is_polling: bool,
     timer: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
@@ -97,7 +101,13 @@ impl<T: Driven> Task<T> {
     fn turn(&mut self, driver: &Arc<Driver<T>>, context: &mut Context<'_>) -> Result<()> {
         driver.bell().watch(context.waker());
         self.is_armed &= !take_notifications(&driver.channel, driver.bell(), context)?;
-        let deadline = T::turn(driver, !std::mem::replace(&mut self.is_armed, true))?;
+        let arm = !self.is_polling && !std::mem::replace(&mut self.is_armed, true);
+        let (has_completed, deadline) = T::turn(driver, arm)?;
+        self.is_polling = self.polling.goes_on(has_completed);
+        if self.is_polling || !self.is_armed {
+            poll_again(context);
+            return Ok(());
+        }
         if self.timer.as_ref().map(|(at, _)| *at) != deadline.0 {
             self.timer = deadline.0.map(|at| (at, Box::pin(tokio::time::sleep(deadline.left()))));
         }

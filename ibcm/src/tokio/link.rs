@@ -66,9 +66,9 @@ impl<P: AsyncProtocol> Driven for Link<P> {
         self.queues.bell()
     }
 
-    fn turn(this: &Running<P>, arm: bool) -> Result<Deadline> {
+    fn turn(this: &Running<P>, arm: bool) -> Result<(bool, Deadline)> {
         let (connection, mut woken) = (&this.connection, Vec::new());
-        this.queues.collect(&connection.control, arm)?;
+        let has_completed = this.queues.collect(&connection.control, arm)?;
         let mut deadline = Deadline::NEVER;
         let advanced = this.attempt(|View { protocol, queue_pair, is_sound, can_send, closed }| {
             let view = View { protocol: &mut *protocol, queue_pair, is_sound, can_send, closed };
@@ -82,13 +82,13 @@ impl<P: AsyncProtocol> Driven for Link<P> {
         }
         let confirm_by = connection.control.confirmation_deadline();
         if !confirm_by.has_passed() {
-            return Ok(confirm_by.or_sooner(deadline));
+            return Ok((has_completed, confirm_by.or_sooner(deadline)));
         }
         if !this.has_given_up.swap(true, Relaxed) {
             let this = this.clone();
             workers::submit(move || drop(this.connection.control.give_up()));
         }
-        Ok(Deadline::NEVER)
+        Ok((has_completed, Deadline::NEVER))
     }
 
     fn halt(this: &Running<P>, cause: Error) {

@@ -54,6 +54,7 @@
 //! poll may make the one system call that flushes the queue pair.
 
 mod buffers;
+mod busy_polling;
 mod calls;
 pub mod cm;
 mod completion_queue;

@@ -9,6 +9,7 @@ use ibcm_sys::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop;
 
+use super::busy_polling::{BusyPolling, poll_again};
 use super::driver::take_notifications;
 use super::pool::DropOnWorker;
 use super::support::watch;
@@ -21,6 +22,9 @@ pub(super) struct Notifications {
     bell: DropOnWorker<Bell>,
     sleeper: Arc<Sleeper>,
     is_armed: bool,
+    polling: BusyPolling,
+    /// Whether anything was found since the queue was last empty.
+    has_found: bool,
 }
 
 /// A bell keeps its first waker, but the queue may move from task to task.
@@ -38,7 +42,8 @@ impl Notifications {
     pub fn new(bell: Bell) -> Result<Self> {
         let (bell, sleeper) = (DropOnWorker::new(bell), Arc::<Sleeper>::default());
         bell.watch(&sleeper.clone().into());
-        Ok(Self { channel: watch(bell.channel())?, bell, sleeper, is_armed: false })
+        let (channel, polling) = (watch(bell.channel())?, BusyPolling::new(&bell));
+        Ok(Self { channel, bell, sleeper, is_armed: false, polling, has_found: false })
     }
 
     pub fn bell(&self) -> Bell {
@@ -55,7 +60,9 @@ impl Notifications {
     ) -> Poll<Result<R>> {
         let budget = ready!(coop::poll_proceed(context));
         let mut found = take(queue);
-        if found.is_none() {
+        if found.is_none() && self.polling.goes_on(std::mem::take(&mut self.has_found)) {
+            poll_again(context);
+        } else if found.is_none() {
             let _earlier = self.sleeper.0.lock().replace(context.waker().clone());
             if take_notifications(&self.channel, &self.bell, context)? || !self.is_armed {
                 queue.arm()?;
@@ -63,6 +70,7 @@ impl Notifications {
             }
             found = take(queue);
         }
+        self.has_found |= found.is_some();
         found.inspect(|_| budget.made_progress()).map(Ok).map_or(Poll::Pending, Poll::Ready)
     }
 }
