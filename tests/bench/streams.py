@@ -36,6 +36,7 @@ def measure(rounds: int) -> list[Row]:
     return [
         row(f"{small}, flushed when idle", "a second", 1, frames(96, "idle"), 0.5),
         row(f"{small}, each flushed", "a second", 1, frames(96, "each"), 0.5),
+        row(f"{small}, each flushed with `set_flush_waits(false)`", "a second", 1, frames(96, "unawaited"), 0.5),
         row("Stream: echo of 1 MiB frames, 64 in flight", "GB/s", MEBIBYTE / 1e9, frames(MEBIBYTE, "each"), 0.6),
         row("Block example: 96-byte calls, 64 in flight", "a second", 1, calls, 0.6),
     ]

@@ -1,8 +1,8 @@
 //! Length-delimited frames, echoed over the tokio stream on soft devices or over TCP on loopback.
 //! The client has one thread, and the server another. It prints the frames a second.
 //!
-//! Arguments: `ibcm` or `tcp`, the size of a frame, how many are in flight, and `each` to flush after
-//! each frame or `idle` to flush only when there is nothing more to write.
+//! Arguments: `ibcm` or `tcp`, the size of a frame, how many are in flight, and when to flush: `each`
+//! frame, each but `unawaited` by `set_flush_waits(false)`, or only when `idle`.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -80,16 +80,19 @@ async fn ask(
     }
 }
 
-async fn by_ibcm(load: Load) -> Result<f64> {
+async fn by_ibcm(load: Load, flush_waits: bool) -> Result<f64> {
     let (sender, address) = oneshot::channel();
     std::thread::spawn(move || {
         block_on(async {
             let listener = Listener::bind(&Stack::on("soft")?, "0.0.0.0:0").await?;
             _ = sender.send(listener.addresses().await?[0]);
-            echo(listener.accept_stream().await?, load).await
+            let mut stream = listener.accept_stream().await?;
+            stream.set_flush_waits(flush_waits);
+            echo(stream, load).await
         })
     });
-    let stream = Stream::connect(&Stack::on("soft")?, address.await?, &Options::new()).await?;
+    let mut stream = Stream::connect(&Stack::on("soft")?, address.await?, &Options::new()).await?;
+    stream.set_flush_waits(flush_waits);
     ask(stream.into_split(), load).await
 }
 
@@ -105,11 +108,15 @@ async fn by_tcp(load: Load) -> Result<f64> {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let [transport, size, in_flight, flush] = &arguments[..] else {
-        return Err("usage: frames ibcm|tcp SIZE IN_FLIGHT each|idle".into());
+        return Err("usage: frames ibcm|tcp SIZE IN_FLIGHT each|unawaited|idle".into());
     };
     let load =
-        Load { size: size.parse()?, in_flight: in_flight.parse()?, flushes_each: flush == "each" };
-    let rate = if transport == "tcp" { block_on(by_tcp(load)) } else { block_on(by_ibcm(load)) };
+        Load { size: size.parse()?, in_flight: in_flight.parse()?, flushes_each: flush != "idle" };
+    let rate = if transport == "tcp" {
+        block_on(by_tcp(load))
+    } else {
+        block_on(by_ibcm(load, flush != "unawaited"))
+    };
     println!("{:.0}", rate?);
     Ok(())
 }

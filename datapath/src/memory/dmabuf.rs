@@ -16,6 +16,9 @@ pub struct DmabufPool(Pool);
 impl Domain {
     /// Registers `count` buffers of `size` bytes, from `offset` of a dma-buf on, as one region that
     /// no peer can reach. The descriptor may be closed afterwards.
+    ///
+    /// On mlx5 it fails unless the process was started with `MLX5_SCATTER_TO_CQE=0`, as the provider
+    /// would otherwise copy small messages with the CPU.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn dmabuf_pool(
         &self,

@@ -133,15 +133,15 @@ impl<T> SendQueue<T> {
     }
 
     /// In ERR: posts an empty signalled request, so that the unsignalled ones before it are
-    /// reported. No flush reports those that have succeeded.
+    /// reported. No flush reports those that have succeeded. It also posts what the device had refused.
     pub fn flush_unsignalled(&mut self) {
         if self.work.len() > 0
             && self.newest().request.flags & send_flag::SIGNALLED == 0
             && let Ok(validated) = self.work.validate_empty()
         {
             self.stage_empty(validated, Kind::Write, None, Resource::Nothing);
-            self.submit_staged();
         }
+        self.submit_staged();
     }
 
     /// Rings the doorbell. What the device refuses stays staged.

@@ -13,8 +13,9 @@ use super::context::Verbs;
 use super::errno::{check, non_null};
 use super::{abi, attributes, raw_address};
 use crate::backend::{
-    AsyncEvent, Backend, DirectVerbs, Linked, Post, RequestList, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
-    Registration, SendRequest, Sharing, WorkCompletion, opcode,
+    AsyncEvent, Backend, DirectVerbs, Handle, Limits, Linked, Object, PartialPost, Post,
+    QpInitAttributes, ReceiveRequest, Registration, RequestList, SendRequest, Sharing,
+    WorkCompletion, opcode,
 };
 
 // SAFETY: each method is the verb of the same meaning.
@@ -56,6 +57,13 @@ unsafe impl Backend for Verbs {
         access: Access,
     ) -> io::Result<Registration> {
         let register = self.library.ibv_reg_dmabuf_mr.ok_or(Errno::OPNOTSUPP)?;
+        // mlx5 delivers a small payload in the completion, and its provider copies that to the
+        // buffer's address, which here is no address of ours.
+        if self.is_mellanox && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|it| it != "0") {
+            return Err(io::Error::other(
+                "on this device it needs MLX5_SCATTER_TO_CQE=0 in the environment",
+            ));
+        }
         let (offset, access) = (offset as u64, (access & Access::all()).bits() as c_int);
         // SAFETY: the caller vouches for the domain; the region is new.
         unsafe {
@@ -165,13 +173,16 @@ unsafe impl Backend for Verbs {
         Ok(attributes::of_type(qp_type, attributes::from_verbs(&found)))
     }
 
-    unsafe fn post_send(&self, to: Handle, requests: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
+    unsafe fn post_send(
+        &self,
+        to: Handle,
+        requests: RequestList<'_, SendRequest>,
+    ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise is the same.
         let posted = unsafe { post(self.direct.post_send, to, requests) };
         if self.has_windows.load(Relaxed) {
             let accepted = posted.as_ref().map_or_else(|part| part.accepted, |()| usize::MAX);
-            for request in requests.take(accepted).filter(|taken| taken.opcode == opcode::BIND)
-            {
+            for request in requests.take(accepted).filter(|taken| taken.opcode == opcode::BIND) {
                 // rxe names a window by the key in its structure, and leaves updating that to us.
                 // SAFETY: the caller vouches for the window, which only this queue pair binds.
                 unsafe { (*raw::<abi::Mw>(request.bind.window)).rkey = request.bind.key };

@@ -16,6 +16,7 @@ use crate::backend::{AsyncEvent, DirectVerbs, Handle, Limits, WorkCompletion, co
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
+const MELLANOX_VENDORS: [u32; 2] = [0x02c9, 0x15b3];
 
 pub(super) struct Context {
     library: &'static Library,
@@ -50,6 +51,7 @@ pub(crate) struct Verbs {
     pub(super) port_count: u8,
     /// Whether it is Linux's Soft-RoCE, whose faults we work around.
     pub(super) is_rxe: bool,
+    pub(super) is_mellanox: bool,
     pub(super) direct: DirectVerbs,
     pub(super) arm: abi::ReqNotifyCq,
     /// Until there is a window, no post needs looking through for binds.
@@ -122,6 +124,7 @@ impl Verbs {
             limits,
             port_count: device.phys_port_cnt,
             is_rxe,
+            is_mellanox: MELLANOX_VENDORS.contains(&device.vendor_id),
             direct: DirectVerbs { post_send, post_receive, poll },
             arm,
             has_windows,

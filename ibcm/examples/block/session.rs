@@ -36,6 +36,8 @@ pub struct Session {
     slots: Vec<Option<Slot>>,
     free_slots: Vec<usize>,
     spare_blocks: Vec<Buffer>,
+    blocks: usize,
+    max_blocks: usize,
     pub has_had_reply: bool,
 }
 
@@ -54,6 +56,8 @@ impl Session {
             slots: (0..MAX_CALLS).map(|_| None).collect(),
             free_slots: (0..MAX_CALLS).collect(),
             spare_blocks: Vec::new(),
+            blocks: 0,
+            max_blocks: MAX_CALLS,
             has_had_reply: false,
         })
     }
@@ -95,18 +99,34 @@ impl Session {
         self.slots.into_iter().flatten().map(|slot| slot.call)
     }
 
-    /// Sends the waiting calls that there are slots for, with one doorbell.
-    async fn send(&mut self, waiting: &mut VecDeque<Call>) -> Result<()> {
+    /// Gets a buffer for each of the next puts and gets. If no more memory can be locked, they take
+    /// turns with those that it has.
+    async fn register_blocks(&mut self, waiting: &VecDeque<Call>) -> Result<()> {
         let next = waiting.iter().take(self.free_slots.len());
         let needed = next.filter(|call| call.request.operation != ECHO).count();
-        if let missing @ 1.. = needed.saturating_sub(self.spare_blocks.len()) {
-            let pool = register_pool(self.connection.domain(), missing, BLOCK).await?;
-            self.spare_blocks.extend(std::iter::from_fn(|| pool.take().ok()));
+        while self.spare_blocks.len() < needed && self.blocks < self.max_blocks {
+            match register_pool(self.connection.domain(), 1, BLOCK).await {
+                Ok(pool) => {
+                    self.spare_blocks.push(pool.take()?);
+                    self.blocks += 1;
+                }
+                Err(_) if self.blocks > 0 => self.max_blocks = self.blocks,
+                Err(error) => return Err(error.into()),
+            }
         }
+        Ok(())
+    }
+
+    /// Sends the waiting calls that there are slots for, with one doorbell.
+    async fn send(&mut self, waiting: &mut VecDeque<Call>) -> Result<()> {
+        self.register_blocks(waiting).await?;
         let mut batch = self.connection.batch();
         // Each loan that is out may still need a send to revoke it.
         while batch.room() >= 2 + MAX_CALLS
             && let Some(&index) = self.free_slots.last()
+            && waiting
+                .front()
+                .is_some_and(|it| it.request.operation == ECHO || !self.spare_blocks.is_empty())
             && let Some(call) = waiting.pop_front()
         {
             self.free_slots.pop();
@@ -114,7 +134,7 @@ impl Session {
             let slot = self.slots[index].insert(Slot { call, loan: None, reply: None });
             request.call.set(index as u64);
             if request.operation != ECHO {
-                let mut buffer = self.spare_blocks.pop().expect("each has been given one");
+                let mut buffer = self.spare_blocks.pop().expect("that was checked");
                 let is_put = request.operation == PUT;
                 if is_put {
                     buffer.copy_from_slice(&slot.call.block);

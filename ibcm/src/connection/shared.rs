@@ -33,6 +33,11 @@ pub(crate) trait Protocol {
 pub(crate) trait BlockingProtocol: Protocol<Tag: Send> + Send + Sized + 'static {
     /// Frees receives, and sends what must not wait for the next call.
     fn catch_up(view: View<'_, Self>) -> Result<()>;
+
+    /// Whether something is due that no call waits for.
+    fn has_unsent(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Shared<P: Protocol>(Arc<QueueLock<Inner<P>>>);
@@ -155,6 +160,8 @@ impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
         let next = match std::mem::take(&mut inner.was_called) {
             _ if state.has_ended() => NextTurn::AfterCall,
             true => NextTurn::Soon,
+            // No completion tells of the confirmation.
+            false if !state.is_confirmed() && inner.protocol.has_unsent() => NextTurn::Soon,
             false if inner.has_sleeper() => NextTurn::AfterCall,
             false => NextTurn::AtCompletion(Deadline::NEVER),
         };

@@ -8,7 +8,7 @@ use ibcm_datapath::QueuePair;
 use ibcm_sys::Mutex;
 
 use super::greeting::after_greeting;
-use super::{Flow, LINGER, cut_short};
+use super::{Flow, LINGER, cut_short, lingered_in_vain};
 use crate::connection::Shared;
 use crate::deadline::Deadline;
 use crate::{Address, Connection, Error, Result};
@@ -126,7 +126,9 @@ impl Stream {
             Ok(flow.is_settled().then_some(()))
         });
         self.abort();
-        settled.map_err(|error| error.during("disconnect from", self.peer_address()))
+        settled
+            .map_err(|error| if error.is_late() { lingered_in_vain() } else { error })
+            .map_err(|error| error.during("disconnect from", self.peer_address()))
     }
 
     /// Ends both halves at once. The peer gets an error in place of end of file, so that it cannot
@@ -226,5 +228,48 @@ impl Drop for Stream {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&self.connection).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+    use crate::{Options, Stack};
+
+    #[test]
+    fn it_has_extra_memory_only_while_it_is_busy() {
+        let (stack, options) = (Stack::on("soft").unwrap(), Options::new());
+        let listener = stack.listen("0.0.0.0:0").unwrap();
+        let address = listener.addresses()[0];
+        let server = std::thread::spawn(move || listener.accept_stream().unwrap());
+        let (near, far) =
+            (stack.connect_stream(address, &options).unwrap(), server.join().unwrap());
+        let extra =
+            || [&near, &far].map(|end| end.connection.queues.change(|flow| flow.has_extra()));
+        let transfer = |length: usize| {
+            let sent: Vec<u8> = (0..length).map(|at| (at % 251) as u8).collect();
+            let mut read = vec![0; length];
+            std::thread::scope(|scope| {
+                scope.spawn(|| (&near).write_all(&sent).and_then(|()| (&near).flush()).unwrap());
+                (&far).read_exact(&mut read).unwrap();
+            });
+            assert!(read == sent);
+        };
+        (0..100).for_each(|_| transfer(96));
+        assert_eq!(extra(), [[false; 2]; 2]);
+        for trickles in [false, true] {
+            transfer(4 << 20);
+            assert_eq!(extra(), [[true, false], [false, true]]);
+            let deadline = Deadline::after(Duration::from_secs(60));
+            while extra() != [[false; 2]; 2] {
+                assert!(!deadline.has_passed(), "{:?}", extra());
+                std::thread::sleep(Duration::from_millis(10));
+                if trickles {
+                    transfer(96);
+                }
+            }
+        }
     }
 }

@@ -16,7 +16,7 @@ use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
 
 pub(super) const CHUNK: usize = 32 * 1024;
-const WINDOW: u32 = 16;
+pub(super) const WINDOW: u32 = 16;
 const CREDITS_AT_ONCE: u32 = WINDOW / 4;
 /// With only this many credits left, small writes are gathered, so that these carry `UNREAD_BYTES`.
 const SCARCE_CREDITS: u32 = (UNREAD_BYTES / CHUNK) as u32 + 1;
@@ -32,7 +32,7 @@ const FILLERS: u32 = 0xff << FILLERS_SHIFT;
 const FILLERS_SHIFT: u32 = 16;
 /// The count and size of the send buffers of a stream that is not busy.
 const SMALL_SENDS: (usize, usize) = (4, 4096);
-/// A direction that moves less than a window of chunks in this time gives its extra memory back.
+/// A direction that moves little in this time gives its extra memory back.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) struct Flow {
@@ -45,6 +45,8 @@ pub(crate) struct Flow {
     credits: u32,
     /// Written but not sent. There is a credit for it, so it never waits for the peer to read.
     gathered: Option<Buffer>,
+    /// The chunks that a write has filled, which it sends with one doorbell. Each has its credit.
+    filled: Vec<Buffer>,
     /// A small write is sent at once if fewer chunks than this are unacknowledged.
     eager_chunks: u32,
     /// Of `END` and `ALL_READ`: those that we mean to send, have sent, and have got.
@@ -100,15 +102,14 @@ impl Protocol for Flow {
         if !self.idle_check.has_passed() {
             return;
         }
-        let is_idle = |extra: &mut Extra| std::mem::take(&mut extra.traffic) < WINDOW;
-        if is_idle(&mut self.extra_sends) || self.extra_sends.is_refused() {
+        if self.extra_sends.take_idleness() || self.extra_sends.is_refused() {
             self.extra_sends.release();
         }
         let receiving = &mut self.receiving;
         if receiving.extra.is_refused() {
             receiving.extra.release();
         }
-        if is_idle(&mut receiving.extra) && receiving.extra.pool().is_some() {
+        if receiving.extra.take_idleness() {
             self.wants_fillers |= !std::mem::replace(&mut receiving.is_shrinking, true);
             receiving.is_crowded = false;
         }
@@ -125,6 +126,10 @@ impl Protocol for Flow {
 impl BlockingProtocol for Flow {
     fn catch_up(view: View<'_, Self>) -> Result<()> {
         view.protocol.with_control(view.queue_pair, view.can_send, Self::send_gathered)
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.flags_due != self.flags_sent
     }
 }
 
@@ -144,6 +149,7 @@ impl Flow {
             idle_check: Deadline::NEVER,
             credits: WINDOW,
             gathered: None,
+            filled: Vec::new(),
             eager_chunks: WINDOW,
             flags_due: 0,
             flags_sent: 0,
@@ -238,17 +244,36 @@ impl Flow {
 
     /// Sends what has been gathered, if there is room.
     pub fn send_gathered(&mut self, queue_pair: &mut QueuePair<()>, can_send: bool) -> Result<()> {
-        if let Some(chunk) = self.gathered.take_if(|_| can_send && queue_pair.send_room() > 0) {
-            let mut batch = queue_pair.batch();
-            let posted = batch.send(chunk, ()).map(drop).map_err(Error::from);
-            let posted = posted.and_then(|()| Ok(batch.submit()?));
-            posted.inspect_err(|_| self.lost_data = true)?;
-            self.credits -= 1;
-            self.unacknowledged += 1;
-            self.unacknowledged_chunks += 1;
-            self.extra_sends.traffic = self.extra_sends.traffic.saturating_add(1);
+        if can_send {
+            self.finish_chunk(queue_pair);
         }
-        Ok(())
+        self.send_filled(queue_pair)
+    }
+
+    /// Spends a credit on the gathered chunk, if the send queue has room for it.
+    fn finish_chunk(&mut self, queue_pair: &QueuePair<()>) {
+        if let Some(chunk) = self.gathered.take_if(|_| queue_pair.send_room() > self.filled.len()) {
+            self.filled.push(chunk);
+            self.credits -= 1;
+        }
+    }
+
+    fn send_filled(&mut self, queue_pair: &mut QueuePair<()>) -> Result<()> {
+        let count = self.filled.len() as u32;
+        if count == 0 {
+            return Ok(());
+        }
+        self.filled.iter().for_each(|chunk| self.extra_sends.count(chunk.len()));
+        let mut batch = queue_pair.batch();
+        let staged = self.filled.drain(..).try_for_each(|chunk| batch.send(chunk, ()).map(drop));
+        let posted = staged.map_err(Error::from).and(batch.submit().map_err(Error::from));
+        self.unacknowledged += count;
+        self.unacknowledged_chunks += count;
+        posted.inspect_err(|_| {
+            // Nothing may follow the hole, least of all the end of file.
+            self.lost_data = true;
+            queue_pair.drain();
+        })
     }
 
     /// Gives `put` up to `room` bytes, and counts them as read unless it only `peeks`. It returns
@@ -295,10 +320,11 @@ impl Flow {
                 chunk[start..].copy_from_slice(&part[..count]);
                 (part, written) = (&part[count..], written + count);
                 if chunk.len() == chunk.capacity() {
-                    self.send_gathered(queue_pair, true)?;
+                    self.finish_chunk(queue_pair);
                 }
             }
         }
+        self.send_filled(queue_pair)?;
         Ok((written > 0).then_some(written))
     }
 
@@ -309,17 +335,17 @@ impl Flow {
         queue_pair: &mut QueuePair<()>,
     ) -> Result<Option<&mut Buffer>> {
         if self.gathered.as_ref().is_some_and(|chunk| chunk.len() == chunk.capacity()) {
-            self.send_gathered(queue_pair, true)?;
+            self.finish_chunk(queue_pair);
         }
         if self.gathered.is_none() && self.credits > 0 {
             // Small chunks must not use up the credits that are to carry `UNREAD_BYTES`.
-            let is_small = wanted <= SMALL_SENDS.1 && self.credits > SCARCE_CREDITS;
+            let small_will_do = self.credits > SCARCE_CREDITS || self.extra_sends.is_refused();
             self.gathered = match self.extra_sends.pool() {
                 Some(extra) => extra.take().ok(),
-                None if is_small || self.extra_sends.is_refused() => self.small_sends.take().ok(),
+                None if small_will_do => self.small_sends.take().ok(),
                 None => None,
             };
-            if self.gathered.is_none() {
+            if self.gathered.is_none() || wanted > SMALL_SENDS.0 * SMALL_SENDS.1 {
                 self.extra_sends.ask(queue_pair.domain(), &self.bell);
                 self.look_for_idleness();
             }
@@ -364,5 +390,13 @@ impl Flow {
     /// Whether it has the control messages too.
     pub fn is_settled(&self) -> bool {
         self.flags_sent == self.flags_due && self.unacknowledged == 0
+    }
+}
+
+#[cfg(test)]
+impl Flow {
+    /// Whether it has more memory than an idle stream, for sending and for receiving.
+    pub(super) fn has_extra(&self) -> [bool; 2] {
+        [&self.extra_sends, &self.receiving.extra].map(|extra| !extra.is_absent())
     }
 }

@@ -5,14 +5,17 @@ use std::sync::Arc;
 use ibcm_datapath::{Bell, Domain, Pool};
 use ibcm_sys::{Mutex, workers};
 
-use super::flow::CHUNK;
+use super::flow::{CHUNK, WINDOW};
+
+/// What a message counts as at least, so that 2,048 small ones are as busy as a window of chunks.
+const LEAST_TRAFFIC: usize = 256;
 
 /// More chunks for one direction. Registering is slow, so a worker does it.
 pub(super) struct Extra {
     state: State,
     count: usize,
-    /// The chunks that have moved since the last look for idleness.
-    pub traffic: u32,
+    /// The bytes that have moved since the last look for idleness.
+    traffic: usize,
 }
 
 enum State {
@@ -40,6 +43,16 @@ impl Extra {
         matches!(self.state, State::Refused)
     }
 
+    pub fn count(&mut self, message_length: usize) {
+        self.traffic = self.traffic.saturating_add(message_length.max(LEAST_TRAFFIC));
+    }
+
+    /// Whether it has come, and less than a window of chunks has moved since the last call.
+    pub fn take_idleness(&mut self) -> bool {
+        self.collect();
+        std::mem::take(&mut self.traffic) < WINDOW as usize * CHUNK && self.pool().is_some()
+    }
+
     /// Asks for it, unless that has been done. `bell` is rung when it has come.
     pub fn ask(&mut self, domain: &Domain, bell: &Bell) {
         if self.is_absent() {
@@ -47,7 +60,7 @@ impl Extra {
             self.state = State::Coming(made.clone());
             let (domain, bell) = (domain.clone(), bell.clone());
             workers::submit(move || {
-                *made.lock() = Some(domain.pool(count, CHUNK));
+                *made.lock() = Some(domain.pool(count, CHUNK).map(Pool::dropped_on_worker));
                 bell.ring();
             });
         }
@@ -59,7 +72,7 @@ impl Extra {
         let Some(made) = made.lock().take() else { return };
         self.state = match made {
             // Only what is written or received is ever read.
-            Ok(pool) => State::Ready(pool.without_clearing().dropped_on_worker()),
+            Ok(pool) => State::Ready(pool.without_clearing()),
             Err(error) => {
                 tracing::debug!("a stream cannot grow: {error}");
                 State::Refused

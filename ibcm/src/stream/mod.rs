@@ -26,3 +26,8 @@ pub(crate) fn cut_short(error: Error, step: &'static str, peer: Address) -> Erro
     let is_early = error.kind() == ErrorKind::Closed;
     if is_early { Error::new(ErrorKind::Closed, early) } else { error }.during(step, peer)
 }
+
+/// The error of a close that has given up, and so has aborted the stream.
+pub(crate) fn lingered_in_vain() -> Error {
+    Error::new(ErrorKind::TimedOut, "the peer has not taken the stream's end in time")
+}

@@ -53,7 +53,7 @@ impl Receiving {
         self.is_crowded |= !self.chunks.is_empty() || chunk.len() == CHUNK;
         self.unread += chunk.len();
         self.credits_held += 1;
-        self.extra.traffic = self.extra.traffic.saturating_add(1);
+        self.extra.count(chunk.len());
         self.chunks.push_back(chunk);
     }
 
@@ -75,7 +75,11 @@ impl Receiving {
     /// all of them, as the peer's credits must always find one.
     pub fn post(&mut self, queue_pair: &mut QueuePair<()>) -> Result<()> {
         let has_extra = self.extra.pool().is_some() && !self.is_shrinking;
-        let most = if has_extra { self.unread.div_ceil(CHUNK) + SLACK } else { 1 };
+        let most = if has_extra {
+            self.unread.div_ceil(CHUNK) + SLACK
+        } else {
+            usize::from(!self.is_shrinking)
+        };
         if self.chunks.len() > most {
             for chunk in self.chunks.drain(..) {
                 self.copied.extend(&chunk[std::mem::take(&mut self.read_offset)..]);

@@ -111,7 +111,8 @@ impl Network {
     }
 
     /// From now on, each packet takes `delay` to arrive, so a round trip takes twice that. Packets stay
-    /// in order, and one that is on its way outlasts a later partition or its sender's death.
+    /// in order, and one that is on its way outlasts a later partition or [`kill`](Node::kill). It is lost if
+    /// its sender restarts or is dropped, and waits while that is paused.
     pub fn set_delay(&self, delay: Duration) {
         let mut wiring = self.0.lock();
         wiring.delay = delay;

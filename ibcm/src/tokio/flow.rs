@@ -9,10 +9,10 @@ use ibcm_sys::Mutex;
 use super::driver::{Driven, Driver};
 use super::link::{AsyncProtocol, Link, Running};
 use super::support::within;
+use crate::Result;
 use crate::connection::View;
 use crate::deadline::Deadline;
-use crate::stream::{Flow, LINGER, cut_short};
-use crate::{Error, Result};
+use crate::stream::{Flow, LINGER, cut_short, lingered_in_vain};
 
 #[derive(Clone, Copy)]
 pub(super) enum Waiter {
@@ -82,5 +82,5 @@ pub(super) async fn close(link: Running<Flow>) -> Result<()> {
     });
     let settled = within(Deadline::after(LINGER), settled).await;
     link.handle().disconnect_and_wait().await?;
-    settled?.ok_or_else(Error::late)?
+    settled?.ok_or_else(lingered_in_vain)?
 }

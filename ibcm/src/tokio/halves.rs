@@ -35,6 +35,7 @@ pub struct OwnedReadHalf {
 pub struct OwnedWriteHalf {
     stream: Arc<Both>,
     timeout: Timeout,
+    flush_waits: bool,
 }
 
 /// What the halves share.
@@ -47,7 +48,7 @@ pub(super) struct Both {
 pub(super) fn of(link: Running<Flow>) -> Result<(OwnedReadHalf, OwnedWriteHalf)> {
     let stream = Arc::new(Both { link, runtime: runtime()?, is_closing: false.into() });
     let reader = OwnedReadHalf { stream: stream.clone(), timeout: Timeout::default() };
-    Ok((reader, OwnedWriteHalf { stream, timeout: Timeout::default() }))
+    Ok((reader, OwnedWriteHalf { stream, timeout: Timeout::default(), flush_waits: true }))
 }
 
 impl Both {
@@ -156,10 +157,19 @@ impl AsyncRead for OwnedReadHalf {
 }
 
 impl OwnedWriteHalf {
-    /// How long writes, flushes, `shutdown` and `finish` may wait with no progress, before one fails
-    /// as timed out. At first there is no limit.
+    /// How long writes, flushes, `shutdown` and `finish` may wait with none of them finishing, before
+    /// one fails as timed out. The time runs on while their futures are dropped and made again. At first there is no limit.
     pub fn set_write_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = Timeout { limit: timeout, timer: None };
+    }
+
+    /// Whether a flush waits until the peer's device has all that was written, as it does at first.
+    ///
+    /// With false it returns at once, as TCP's does, which saves a round trip for each message of a
+    /// codec that flushes each. The data leaves all the same, but no kernel sends it for a process
+    /// that has exited: only `shutdown`, `finish` and `close` then say that it has arrived.
+    pub fn set_flush_waits(&mut self, waits: bool) {
+        self.flush_waits = waits;
     }
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
@@ -212,8 +222,11 @@ impl AsyncWrite for OwnedWriteHalf {
         true
     }
 
-    /// Waits until the peer's device has all that was written.
+    /// Waits until the peer's device has all that was written: see [`set_flush_waits`](Self::set_flush_waits).
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.flush_waits {
+            return Poll::Ready(Ok(()));
+        }
         let flushed = self.poll(context, |link, it| link.poll(Waiter::Writer, it, Flow::flush));
         flushed.map_err(Into::into)
     }

@@ -43,7 +43,7 @@
 //! | A stream's write | Only what a finished poll has counted is written |
 //! | A stream's `flush`, `shutdown` and `finish` | The data and the end of file still go |
 //! | `connect`, and a route's or a request's `prepare`, `adopt`, `with_paths` and `accept` | The request is withdrawn or refused, or the connection ended |
-//! | `close`, `reject`, `join`, `leave`, `grow`, [`shut_down_gracefully`], the calls of an [ID](cm::Id) | It goes on |
+//! | `close`, `reject`, `join`, `leave`, `grow`, [`shut_down_gracefully`], the calls of an [ID](cm::Id) | It goes on, unless it was still waiting for an earlier `join`, `leave` or `grow` |
 //! | `bind`, `resolve`, `look_up`, `peer`, `addresses`, `new`, `create`, `add`, `shared_receive_queue`, [`register_pool`], [`expose`], [`window`], [`run_on_worker`] | A worker drops what was made |
 //! | `closed`, `wait_confirmed`, `wait_settled` | Nothing changes |
 //!

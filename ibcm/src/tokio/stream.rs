@@ -75,6 +75,11 @@ impl Stream {
         self.writer.set_write_timeout(timeout);
     }
 
+    /// See [`OwnedWriteHalf::set_flush_waits`].
+    pub fn set_flush_waits(&mut self, waits: bool) {
+        self.writer.set_flush_waits(waits);
+    }
+
     /// Waits as a read does, and copies bytes that the next read gives again.
     pub async fn peek(&mut self, into: &mut [u8]) -> io::Result<usize> {
         self.reader.peek(into).await

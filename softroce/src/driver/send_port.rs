@@ -77,6 +77,8 @@ impl SendPort {
         (self.pool, self.for_unknown_peers, self.local) =
             ([socket()?, socket()?], socket()?, local);
         self.for_datagrams = None;
+        // They would come from the wrong address.
+        self.delayed.clear();
         Ok(())
     }
 

@@ -3,22 +3,27 @@
 mod allocations;
 mod asynchronous;
 mod asynchronous_datagrams;
+mod asynchronous_queues;
 mod asynchronous_streams;
 mod beside_kernel;
 mod connecting;
 mod crowding;
 mod datagrams;
 mod dead_peers;
+mod event_loops;
+mod faults;
 mod flooding;
 mod ids;
 mod isolation;
 mod messages;
 mod pipelining;
 mod pools;
+mod remedies;
 mod rules;
 mod situations;
 mod stale;
 mod storage;
+mod stream_like_tcp;
 mod streams;
 mod wrap;
 

@@ -353,8 +353,9 @@ impl Engine {
     fn wake_thread_if_needed(&self, state: &mut State, has_output: bool) {
         let Thread::AsleepUntil(waking) = state.thread else { return };
         let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
-        // A network card may join a MAD to the data before it, so a caller can come upon one.
-        let has_work = has_output || !state.held_mads.is_empty();
+        // Callers that drive send the rest at their next poll. A network card may join a MAD to the
+        // data before it, so a caller can come upon one.
+        let has_work = has_output && !self.callers_drive() || !state.held_mads.is_empty();
         if has_work || state.deadline().is_some_and(too_late) {
             state.thread = Thread::Awake;
             self.wakeup.raise();
