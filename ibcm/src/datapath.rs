@@ -3,7 +3,8 @@
 //! Posting moves a [`Buffer`] into its queue, and the [`Completion`] moves it back, so the program
 //! never sees bytes that the device is using, and `mem::forget` can only leak. Each object keeps
 //! alive what it was made from, so they may be dropped in any order. Posting and polling take no
-//! lock of ours and allocate nothing, unless a post fails or a queue pair ends. Where every
+//! lock of ours and allocate nothing, unless a post fails or a queue pair ends. A buffer can be
+//! [split](Buffer::split_off), or [frozen](Frozen) to be in many sends at once. Where every
 //! instruction counts, a [`FixedQueuePair`] keeps its buffers in place instead.
 //!
 //! ```no_run

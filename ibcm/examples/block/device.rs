@@ -54,7 +54,7 @@ struct Client {
 
 impl Device {
     pub async fn new(domain: &Domain, limits: Limits) -> Result<Self> {
-        let mut completions = CompletionQueue::new(domain.device(), 2 * RECEIVES).await?;
+        let mut completions = CompletionQueue::new(domain.device(), RECEIVES).await?;
         let (mut receives, template) = completions.shared_receive_queue(domain, RECEIVES).await?;
         let requests = register_pool(domain, RECEIVES as usize, MESSAGE).await?;
         while let Ok(buffer) = requests.take() {

@@ -47,7 +47,7 @@
 //! | `bind`, `resolve`, `look_up`, `peer`, `addresses`, `new`, `create`, `add`, `shared_receive_queue`, [`register_pool`], [`expose`], [`window`], [`run_on_worker`] | A worker drops what was made |
 //! | `closed`, `wait_confirmed`, `wait_settled` | Nothing changes |
 //!
-//! # What still runs on the caller's thread
+//! # What runs on the caller's thread
 //!
 //! Posting and polling do, and on a soft device or rxe that includes the sending itself. So does the
 //! registration of a loan, and its end, on rxe or on a device without windows. After a failure, a
