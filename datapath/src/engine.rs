@@ -10,6 +10,7 @@ use crate::backend::{
     AtomicTarget, Bind, Handle, PartialPost, PollCq, Post, ReceiveRequest, RequestList, Segment,
     SendRequest, Target, WorkCompletion, opcode, send_flag,
 };
+use crate::cold::unusual;
 use crate::lock_free::{Cursor, Producer};
 use crate::{Device, MAX_SEGMENTS, verbs};
 
@@ -48,11 +49,6 @@ impl Prebuilt {
 
 /// A node of a ring of requests.
 pub(crate) type Node<V> = Cursor<Prebuilt, V>;
-
-/// Tells the compiler that the branch which calls it is seldom taken.
-#[cold]
-#[inline]
-pub(crate) fn unusual() {}
 
 /// A signalled send of no bytes.
 pub(crate) fn blank_request() -> SendRequest {

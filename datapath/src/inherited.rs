@@ -44,11 +44,19 @@ unsafe impl Backend for Inherited {
         Err(error())
     }
 
-    unsafe fn post_send(&self, _: Handle, _: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
+    unsafe fn post_send(
+        &self,
+        _: Handle,
+        _: RequestList<'_, SendRequest>,
+    ) -> Result<(), PartialPost> {
         Err(PartialPost { accepted: 0, cause: error() })
     }
 
-    unsafe fn post_receive(&self, _: Handle, _: RequestList<'_, ReceiveRequest>) -> Result<(), PartialPost> {
+    unsafe fn post_receive(
+        &self,
+        _: Handle,
+        _: RequestList<'_, ReceiveRequest>,
+    ) -> Result<(), PartialPost> {
         Err(PartialPost { accepted: 0, cause: error() })
     }
 

@@ -6,6 +6,7 @@ mod address;
 // The hidden modules are for ibcm's own crates, and may change.
 #[doc(hidden)]
 pub mod backend;
+mod cold;
 mod completion;
 mod device;
 mod engine;
@@ -29,19 +30,20 @@ struct Misuse;
 pub use address::{AddressCache, AddressHandle, Destination};
 pub use backend::{AsyncEvent, Limits};
 pub use completion::{
-    Bell, Completion, CompletionQueue, Completions, ConnectionEnd, HEADER_ROOM, Kind, Sender, SenderRoute, Sign,
-    Wake, WcStatus,
+    Bell, Completion, CompletionQueue, Completions, ConnectionEnd, HEADER_ROOM, Kind, Sender,
+    SenderRoute, Sign, Wake, WcStatus,
 };
 pub use device::Device;
 pub use error::{Error, Result};
 pub use ibcm_mad::Access;
 pub use lending::{Loan, Window};
 pub use memory::{
-    Buffer, Buffers, DmabufBuffer, DmabufPool, Exposed, Frozen, IntoBuffers, MAX_MESSAGE, MAX_SEGMENTS, Memory, Pool, Remote,
+    Buffer, Buffers, DmabufBuffer, DmabufPool, Exposed, Frozen, IntoBuffers, MAX_MESSAGE,
+    MAX_SEGMENTS, Memory, Pool, Remote,
 };
 pub use pd::Domain;
 pub use queue_pair::{
     Attachment, Batch, DatagramQueuePair, Deposit, Draft, FixedQueuePair, InUse, Keepalive,
-    Operation, PooledQp, Poster, QpControl, QpTemplate, UnlinkedQp, QueuePair, QueueSizes, ReceiveBatch, Refused,
-    SharedReceiveQueue, Staged, StagedPlain, Unsubmitted,
+    Operation, PooledQp, Poster, QpControl, QpTemplate, QueuePair, QueueSizes, ReceiveBatch,
+    Refused, SharedReceiveQueue, Staged, StagedPlain, UnlinkedQp, Unsubmitted,
 };

@@ -2,7 +2,16 @@
 
 use std::{io, ptr};
 
-use super::{PartialPost, ReceiveRequest, SendRequest};
+use super::work::{ReceiveRequest, SendRequest};
+
+/// A post that stopped part of the way.
+#[derive(Debug)]
+pub struct PartialPost {
+    /// How many requests, from the first, the device took.
+    pub accepted: usize,
+    /// Why it refused the next: `ENOMEM` for a full queue, else mostly `EINVAL`.
+    pub cause: io::Error,
+}
 
 /// A work request.
 pub trait Linked {

@@ -15,8 +15,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
 pub use handle::Handle;
-pub use list::{Linked, RequestList};
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
+pub use list::{Linked, PartialPost, RequestList};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 pub use work::*;
@@ -130,15 +130,6 @@ pub struct QpInitAttributes {
     pub for_datagrams: bool,
     /// The least that it must hold.
     pub capacity: Capacity,
-}
-
-/// A post that stopped part of the way.
-#[derive(Debug)]
-pub struct PartialPost {
-    /// How many requests, from the first, the device took.
-    pub accepted: usize,
-    /// Why it refused the next: `ENOMEM` for a full queue, else mostly `EINVAL`.
-    pub cause: io::Error,
 }
 
 /// A provider's `post_send`, `post_recv` or `post_srq_recv`.

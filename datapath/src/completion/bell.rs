@@ -12,7 +12,7 @@ use ibcm_sys::Wakeup;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::CqMonitor;
+use super::monitor::{CqMonitor, DeviceQueue};
 use crate::backend::{Handle, Object, WorkCompletion};
 use crate::owned::Owned;
 use crate::{Device, Error, Result};
@@ -128,12 +128,6 @@ impl Bell {
         }
     }
 
-    /// Polls the device's queue, through the back end.
-    pub(crate) fn poll(&self, into: &mut [WorkCompletion]) -> std::io::Result<usize> {
-        // SAFETY: we keep the queue alive.
-        unsafe { self.device().backend().poll(self.queue(), into) }
-    }
-
     #[inline(always)]
     pub(crate) fn monitor(&self) -> &CqMonitor {
         &self.0.monitor
@@ -194,6 +188,17 @@ impl Bell {
     #[inline]
     pub(crate) fn queue(&self) -> Handle {
         self.0.queue.handle()
+    }
+}
+
+impl DeviceQueue for Bell {
+    fn poll(&self, into: &mut [WorkCompletion]) -> std::io::Result<usize> {
+        // SAFETY: we keep the queue alive.
+        unsafe { self.device().backend().poll(self.queue(), into) }
+    }
+
+    fn ring(&self) {
+        Bell::ring(self);
     }
 }
 

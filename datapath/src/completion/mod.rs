@@ -2,6 +2,7 @@
 
 mod bell;
 mod event;
+mod fetched;
 mod monitor;
 mod outcome;
 mod polling;
@@ -17,7 +18,7 @@ mod watch;
 pub use bell::{Bell, Wake};
 pub use event::ConnectionEnd;
 pub(crate) use event::{EventSender, QueueEvent};
-pub(crate) use monitor::{CqMonitor, PROBE};
+pub(crate) use monitor::{DeviceQueue, PROBE};
 pub(crate) use outcome::Synthetic;
 pub use outcome::{Completion, Kind};
 pub use polling::Completions;

@@ -13,9 +13,17 @@ use std::time::{Duration, Instant};
 
 use ibcm_mad::Qpn;
 
-use super::{Bell, QpWatch};
+use super::QpWatch;
 use crate::backend::{WorkCompletion, status};
 use crate::lock_free::CombiningLock;
+
+/// What a monitor needs of the bell that owns it.
+pub(crate) trait DeviceQueue {
+    /// Polls the device's queue, through the back end.
+    fn poll(&self, into: &mut [WorkCompletion]) -> io::Result<usize>;
+
+    fn ring(&self);
+}
 
 /// The ID of a probe, which no queue has.
 pub(crate) const PROBE: u64 = u64::MAX;
@@ -95,7 +103,11 @@ impl CqMonitor {
     /// Polls for the queue's owner. It gives `None` while the other thread is collecting, which
     /// then rings the bell.
     #[inline]
-    pub fn fetch(&self, bell: &Bell, into: &mut [WorkCompletion]) -> Option<io::Result<usize>> {
+    pub fn fetch(
+        &self,
+        bell: &impl DeviceQueue,
+        into: &mut [WorkCompletion],
+    ) -> Option<io::Result<usize>> {
         self.as_owner(|attention| match attention & SHARED {
             0 => Some(bell.poll(into)),
             _ => self.fetch_shared(bell, into),
@@ -112,7 +124,11 @@ impl CqMonitor {
     }
 
     #[cold]
-    fn fetch_shared(&self, bell: &Bell, into: &mut [WorkCompletion]) -> Option<io::Result<usize>> {
+    fn fetch_shared(
+        &self,
+        bell: &impl DeviceQueue,
+        into: &mut [WorkCompletion],
+    ) -> Option<io::Result<usize>> {
         let mut fetched = None;
         self.collected.run_or_delegate(|Collected { kept, outcomes, shared_since }| {
             let probes = outcomes.extract_if(|_, _| true).map(|(Qpn(qpn), status)| {
@@ -131,7 +147,7 @@ impl CqMonitor {
 
     /// Marks the queue as shared. If it has been for a while, this polls it, and gives the status
     /// of a queue pair's probe or first failure.
-    pub fn collect(&self, bell: &Bell, qpn: Qpn) -> io::Result<Option<u32>> {
+    pub fn collect(&self, bell: &impl DeviceQueue, qpn: Qpn) -> io::Result<Option<u32>> {
         let (mut outcome, mut rounds) = (Ok(None), 0);
         self.collected.try_run(|collected| {
             rounds += 1;
@@ -147,7 +163,7 @@ impl CqMonitor {
         outcome
     }
 
-    fn poll_all(&self, bell: &Bell, collected: &mut Collected) -> io::Result<()> {
+    fn poll_all(&self, bell: &impl DeviceQueue, collected: &mut Collected) -> io::Result<()> {
         self.attention.fetch_or(SHARED, SeqCst);
         let since = collected.shared_since.get_or_insert_with(Instant::now);
         if since.elapsed() < SETTLING || self.owner_is_polling.load(SeqCst) {

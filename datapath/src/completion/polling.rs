@@ -5,133 +5,16 @@
 //! then decides whether the next may take the short one.
 
 use std::ffi::c_int;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibcm_mad::Qpn;
 use rustix::io::Errno;
 
-use super::slot::placed;
-use super::{
-    Bell, Completion, CompletionQueue, Kind, PROBE, Posted, PostedRing, QueueId, TrackedSrq,
-    WcStatus,
-};
-use crate::Buffer;
-use crate::backend::{WorkCompletion, completion_flag, status};
-use crate::engine::{DirectPoll, FETCH, unusual};
-use crate::lock_free::empty_ring;
-
-/// The completions that the device has given, and the queue pair that is expected to have the next.
-pub(super) struct Fetched<T> {
-    /// From `next` up to `end`, within `all`, they are still to be handed out.
-    next: *const WorkCompletion,
-    end: *const WorkCompletion,
-    /// It is that of a queue pair only while the completion queue has nothing else to do first.
-    current: Current<T>,
-    direct: DirectPoll,
-    /// A box, which may move without ending the borrows of its content.
-    all: NonNull<[WorkCompletion; FETCH]>,
-}
-
-/// The rings of a connected queue pair of this completion queue.
-struct Current<T> {
-    sends: NonNull<PostedRing<T>>,
-    receives: NonNull<PostedRing<T>>,
-    qpn: Qpn,
-}
-
-impl<T> Current<T> {
-    /// Rings that await nothing, which spares each poll a check.
-    fn none() -> Self {
-        Self { sends: empty_ring(), receives: empty_ring(), qpn: Qpn(0) }
-    }
-}
-
-// SAFETY: its pointers lead to what it or its completion queue owns.
-unsafe impl<T: Send> Send for Fetched<T> {}
-// SAFETY: a shared reference reaches no tag.
-unsafe impl<T: Send> Sync for Fetched<T> {}
-
-impl<T> Fetched<T> {
-    pub fn new(bell: &Bell) -> Self {
-        let all = NonNull::from(Box::leak(Box::default()));
-        let (next, direct) = (all.as_ptr() as _, DirectPoll::new(bell.device(), bell.queue()));
-        Self { next, end: next, current: Current::none(), direct, all }
-    }
-
-    #[inline(always)]
-    fn all(&mut self) -> &mut [WorkCompletion; FETCH] {
-        // SAFETY: we own it, and the result borrows us.
-        unsafe { self.all.as_mut() }
-    }
-
-    #[inline(always)]
-    fn set_count(&mut self, count: usize) {
-        self.next = self.all.as_ptr().cast_const().cast();
-        self.end = self.next.wrapping_add(count);
-    }
-
-    #[inline(always)]
-    fn is_empty(&self) -> bool {
-        self.next == self.end
-    }
-
-    #[inline(always)]
-    fn peek(&self) -> Option<&WorkCompletion> {
-        // SAFETY: it is before `end`, and so within `all`.
-        (!self.is_empty()).then(|| unsafe { &*self.next })
-    }
-
-    /// Passes the completion that `peek` has given.
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.next = self.next.wrapping_add(1);
-    }
-
-    /// Ends the request of a fetched completion, if it is of the usual kind.
-    #[inline(always)]
-    fn take_usual(&self, work: &WorkCompletion) -> Option<Completion<T>> {
-        let current = &self.current;
-        if work.status != status::SUCCESS {
-            return None;
-        }
-        // SAFETY: a queue pair stops being current before its completion queue lets go of it.
-        let pop = |ring: NonNull<PostedRing<T>>| pop_plain(unsafe { ring.as_ref() }, work);
-        Some(if let Some((tag, buffer, kind)) = pop(current.sends) {
-            let length = buffer.len() as u32;
-            Completion::new(tag, kind, current.qpn, buffer.into(), Ok(length))
-        } else if work.flags & completion_flag::INVALIDATED == 0 {
-            let (tag, mut buffer, _) = pop(current.receives)?;
-            buffer.set_received(placed(work));
-            Completion::of_receive(tag, current.qpn, buffer.into(), work)
-        } else {
-            return None;
-        })
-    }
-}
-
-/// Takes a ring's oldest request, if it is a plain one and `work` is its completion.
-#[inline(always)]
-fn pop_plain<T>(ring: &PostedRing<T>, work: &WorkCompletion) -> Option<(T, Buffer, Kind)> {
-    let oldest = ring.oldest()?;
-    if oldest.id() != work.id {
-        return None;
-    }
-    // SAFETY: the device took this request, so it is not retracted, and has finished with it.
-    unsafe {
-        ring.pop_if(oldest, |posted| match posted {
-            Posted::Plain { tag, buffer, kind } => Some((ptr::read(tag), ptr::read(buffer), *kind)),
-            Posted::Other(_) => None,
-        })
-    }
-}
-
-impl<T> Drop for Fetched<T> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and the device writes to it only during a poll.
-        drop(unsafe { Box::from_raw(self.all.as_ptr()) });
-    }
-}
+use super::fetched::Current;
+use super::{Completion, CompletionQueue, PROBE, QueueId, TrackedSrq, WcStatus};
+use crate::backend::{WorkCompletion, status};
+use crate::cold::unusual;
 
 /// Where the next completion comes from.
 pub(super) enum Source {
@@ -144,6 +27,14 @@ pub(super) enum Source {
 }
 
 impl<T> CompletionQueue<T> {
+    /// Yields completions until there are none, without waiting. Those that are not taken from
+    /// the iterator stay queued. If the device fails, `arm` and `wait` say so.
+    #[doc(alias = "ibv_poll_cq")]
+    #[inline(always)]
+    pub fn poll(&mut self) -> Completions<'_, T> {
+        Completions(self)
+    }
+
     /// Looks until there is a completion to hand out, and acts on the events that come before it.
     #[inline(never)]
     pub(super) fn find(&mut self) -> Option<Source> {

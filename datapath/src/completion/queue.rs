@@ -10,10 +10,10 @@ use ibcm_mad::Qpn;
 use ibcm_sys::Private;
 use slab::Slab;
 
-use super::polling::Fetched;
+use super::fetched::Fetched;
 use super::{
-    Bell, Completions, ConnectionEnd, EventSender, QueueEvent, QueueId, Synthetic, TrackedQp,
-    TrackedSrq, WcStatus,
+    Bell, ConnectionEnd, EventSender, QueueEvent, QueueId, Synthetic, TrackedQp, TrackedSrq,
+    WcStatus,
 };
 use crate::backend::status;
 use crate::{Device, Error, Result};
@@ -127,14 +127,6 @@ impl<T> CompletionQueue<T> {
         self.free_entries += entries - self.entries;
         (self.entries, self.probe_entries) = (entries, for_probes);
         Ok(())
-    }
-
-    /// Yields completions until there are none, without waiting. Those that are not taken from
-    /// the iterator stay queued. If the device fails, `arm` and `wait` say so.
-    #[doc(alias = "ibv_poll_cq")]
-    #[inline(always)]
-    pub fn poll(&mut self) -> Completions<'_, T> {
-        Completions(self)
     }
 
     /// Takes the end of a connection that has adopted one of its queue pairs, without waiting. Each

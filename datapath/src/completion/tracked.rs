@@ -6,7 +6,9 @@ use std::sync::{Arc, Weak};
 
 use ibcm_mad::Qpn;
 
-use super::{Completion, Kind, PostedRing, QpWatch, QueueId, Resource, Sender, Slot, Synthetic, WcStatus};
+use super::{
+    Completion, Kind, PostedRing, QpWatch, QueueId, Resource, Sender, Slot, Synthetic, WcStatus,
+};
 use crate::backend::{WorkCompletion, status};
 use crate::lending::LoanTable;
 use crate::lock_free::AtomicSlab;
@@ -110,7 +112,8 @@ impl<T> TrackedQp<T> {
         // A device may go on answering earlier reads after it has reported a failure. If we cannot
         // stop it, the loans end when the queue pair is destroyed.
         let control = self.control.as_ref().filter(|_| !self.loan_table.is_empty());
-        if control.and_then(|(control, _)| control.upgrade()).is_some_and(|control| control.flush()) {
+        if control.and_then(|(control, _)| control.upgrade()).is_some_and(|control| control.flush())
+        {
             if let Resource::Loan(loan_id) = slot.resource {
                 synthetic.extend(self.loan_table.end(loan_id, self.qpn, Err(failure)));
             }

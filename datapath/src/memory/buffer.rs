@@ -1,14 +1,40 @@
-//! A buffer: one pointer, to a header that has its scatter-gather element ready to post.
+//! A buffer: one pointer, to a header that has its scatter-gather element ready to post. Its pool
+//! owns the header, and the header of a buffer that is out owns the pool.
 
+use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut, Index, IndexMut};
 use std::ptr::NonNull;
 use std::slice::SliceIndex;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::{fmt, mem, slice};
 
-use super::{Pool, Region};
+use crossbeam_queue::ArrayQueue;
+
+use super::Region;
 use crate::backend::Segment;
 use crate::lock_free::{Share, Written};
 use crate::{Domain, Error, Result};
+
+/// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
+/// without a lock.
+#[doc(alias("ibv_mr", "mr"))]
+#[derive(Clone)]
+pub struct Pool(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    /// Only its drop takes it.
+    pub region: Option<Region>,
+    pub size: u32,
+    /// Each index is either here or in one `Buffer`.
+    pub free: ArrayQueue<u32>,
+    pub headers: Box<[UnsafeCell<Header>]>,
+    pub clears: AtomicBool,
+    pub drops_on_worker: AtomicBool,
+}
+
+// SAFETY: only whoever has taken an index from `free` touches that header.
+unsafe impl Sync for Shared {}
 
 /// Each has a cache line to itself, as the buffers of one pool are used on different threads.
 #[repr(align(64))]

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use std::{fmt, slice};
 
 use super::{Buffer, DmabufBuffer};
-use crate::engine::unusual;
+use crate::cold::unusual;
 
 /// The most buffers in one request.
 pub const MAX_SEGMENTS: usize = 4;

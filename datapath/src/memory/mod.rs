@@ -11,12 +11,11 @@ mod region;
 mod remote;
 
 pub use backing::Memory;
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Pool};
 pub use buffers::{Buffers, IntoBuffers, MAX_SEGMENTS};
 pub use dmabuf::{DmabufBuffer, DmabufPool};
 pub use exposed::Exposed;
 pub use frozen::Frozen;
-pub use pool::Pool;
 pub(crate) use region::Region;
 pub use remote::Remote;
 

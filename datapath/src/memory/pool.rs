@@ -1,16 +1,15 @@
-//! The pools that buffers come from and go back to.
+//! Making a pool, and taking and returning its buffers.
 
 use std::cell::UnsafeCell;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_queue::ArrayQueue;
 use ibcm_mad::Access;
 
-use super::buffer::{Header, Source};
+use super::buffer::{Header, Pool, Shared, Source};
 use super::{Buffer, MAX_MESSAGE, Memory, Region};
 use crate::backend::{Segment, Sharing};
 use crate::{Domain, Error, Result};
@@ -19,26 +18,6 @@ use crate::{Domain, Error, Result};
 const ALIGNMENT: usize = 64;
 /// A buffer's count of written bytes, while the program's own memory waits for its first user.
 const FIRST_CONTENTS: u32 = u32::MAX;
-
-/// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
-/// without a lock.
-#[doc(alias("ibv_mr", "mr"))]
-#[derive(Clone)]
-pub struct Pool(Arc<Shared>);
-
-struct Shared {
-    /// Only its drop takes it.
-    region: Option<Region>,
-    size: u32,
-    /// Each index is either here or in one `Buffer`.
-    free: ArrayQueue<u32>,
-    headers: Box<[UnsafeCell<Header>]>,
-    clears: AtomicBool,
-    drops_on_worker: AtomicBool,
-}
-
-// SAFETY: only whoever has taken an index from `free` touches that header.
-unsafe impl Sync for Shared {}
 
 impl Domain {
     /// Registers `count` zeroed buffers of `size` bytes, as one region that no peer can reach.

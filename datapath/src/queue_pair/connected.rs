@@ -6,8 +6,8 @@ use ibcm_mad::Qpn;
 
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
-use super::{Batch, QpControl, QpTemplate, QueueSizes, ReceiveBatch, Refused, SharedReceiveQueue};
-use crate::{Buffers, CompletionQueue, Domain, Error, Result};
+use super::{Batch, QpControl, QueueSizes, ReceiveBatch, Refused};
+use crate::{Buffers, Domain, Result};
 
 /// The posting side of an RC queue pair (`ibv_qp`).
 /// It may live on another thread than its completion queue.
@@ -22,43 +22,6 @@ pub struct QueuePair<T> {
     pub(super) sends: SendQueue<T>,
     pub(super) receives: ReceiveQueue<T>,
     pub(super) sizes: QueueSizes,
-}
-
-impl<T: Send + 'static> QueuePair<T> {
-    /// Makes a queue pair in RESET, unless it could overflow `completions`.
-    #[doc(alias("ibv_create_qp", "rdma_create_qp"))]
-    #[inline(never)]
-    pub fn new(
-        domain: &Domain,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-    ) -> Result<Self> {
-        Self::create(&QpTemplate::new(domain, completions.bell()), completions, sizes, false)
-    }
-
-    /// Makes a queue pair in RESET that takes its receives from `shared`, whatever `sizes` says of
-    /// receives. `completions` is the queue that `shared` was made with.
-    #[inline(never)]
-    pub fn with_shared_receives(
-        shared: &SharedReceiveQueue<T>,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-    ) -> Result<Self> {
-        let template = QpTemplate::sharing(shared);
-        if !template.completes_on(completions) {
-            return Err(Error::Foreign("shared receive queue"));
-        }
-        Self::create(&template, completions, sizes, false)
-    }
-
-    pub(super) fn create(
-        template: &QpTemplate,
-        completions: &mut CompletionQueue<T>,
-        sizes: &QueueSizes,
-        is_datagram: bool,
-    ) -> Result<Self> {
-        template.create_of(sizes, is_datagram)?.link(completions)
-    }
 }
 
 impl<T> QueuePair<T> {
@@ -133,8 +96,7 @@ impl<T> Drop for QueuePair<T> {
         sends.ring.nodes.publish();
         receives.ring.nodes.publish();
         // Some devices flush what is posted in ERR only when they are told again.
-        if sends.len() + receives.len() > 0 || !self.sends.lender.loan_table.is_empty()
-        {
+        if sends.len() + receives.len() > 0 || !self.sends.lender.loan_table.is_empty() {
             sends.control.flush();
         } else {
             let _ = sends.control.fail();

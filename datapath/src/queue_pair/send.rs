@@ -5,8 +5,9 @@ use std::mem;
 use super::send_queue::{NO_REMOTE, SendQueue};
 use super::{Refused, Staged, StagedPlain, Unsubmitted};
 use crate::backend::{AtomicTarget, opcode, send_flag};
+use crate::cold::unusual;
 use crate::completion::{Posted, Resource, Slot};
-use crate::engine::{Side, unusual};
+use crate::engine::Side;
 use crate::{Buffer, Buffers, Error, Frozen, Kind, Remote, Result};
 
 pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();

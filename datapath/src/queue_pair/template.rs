@@ -13,7 +13,7 @@ use crate::completion::{QpWatch, TrackedQp};
 use crate::engine::Side;
 use crate::lending::Lender;
 use crate::owned::DropGuard;
-use crate::{Bell, CompletionQueue, Domain, Result};
+use crate::{Bell, CompletionQueue, Domain, Error, Result};
 
 /// Where queue pairs are to be made.
 #[doc(hidden)]
@@ -45,7 +45,7 @@ impl QpTemplate {
         Self { shared: Some(shared.owned.clone()), ..Self::new(shared.domain(), completions) }
     }
 
-    pub(super) fn completes_on<T>(&self, completions: &CompletionQueue<T>) -> bool {
+    fn completes_on<T>(&self, completions: &CompletionQueue<T>) -> bool {
         self.completions == completions.bell()
     }
 
@@ -71,7 +71,11 @@ impl QpTemplate {
 
 impl<T> UnlinkedQp<T> {
     /// `control` is new or reset, and has these sizes.
-    pub(super) fn new(control: QpControl, sizes: &QueueSizes, has_probe_slot: bool) -> Result<Self> {
+    pub(super) fn new(
+        control: QpControl,
+        sizes: &QueueSizes,
+        has_probe_slot: bool,
+    ) -> Result<Self> {
         let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
         Ok(Self { control, lender, sizes: *sizes, has_probe_slot })
     }
@@ -82,7 +86,7 @@ impl<T: Send + 'static> UnlinkedQp<T> {
     pub fn link(self, completions: &mut CompletionQueue<T>) -> Result<QueuePair<T>> {
         let Self { mut control, lender, sizes, has_probe_slot } = self;
         if !control.completes_on(&completions.bell()) {
-            return Err(crate::Error::Foreign("queue pair"));
+            return Err(Error::Foreign("queue pair"));
         }
         let (qpn, entries) = (control.number(), sizes.completions());
         let queue_id = completions.next_queue_id(entries, false)?;
@@ -107,7 +111,8 @@ impl<T: Send + 'static> UnlinkedQp<T> {
             rings,
             loan_table: lender.loan_table.clone(),
             watch: watch.clone(),
-            control: (sizes.loans > 0).then(|| (control.downgrade(), lender.loan_table.clone() as _)),
+            control: (sizes.loans > 0)
+                .then(|| (control.downgrade(), lender.loan_table.clone() as _)),
             on_ethernet,
         });
         let sends = WorkQueue::new(control.clone(), sends, Side::Send, sizes.send_segments);
@@ -117,5 +122,42 @@ impl<T: Send + 'static> UnlinkedQp<T> {
             receives: ReceiveQueue { work: receives, watch },
             sizes,
         })
+    }
+}
+
+impl<T: Send + 'static> QueuePair<T> {
+    /// Makes a queue pair in RESET, unless it could overflow `completions`.
+    #[doc(alias("ibv_create_qp", "rdma_create_qp"))]
+    #[inline(never)]
+    pub fn new(
+        domain: &Domain,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
+        Self::create(&QpTemplate::new(domain, completions.bell()), completions, sizes, false)
+    }
+
+    /// Makes a queue pair in RESET that takes its receives from `shared`, whatever `sizes` says of
+    /// receives. `completions` is the queue that `shared` was made with.
+    #[inline(never)]
+    pub fn with_shared_receives(
+        shared: &SharedReceiveQueue<T>,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+    ) -> Result<Self> {
+        let template = QpTemplate::sharing(shared);
+        if !template.completes_on(completions) {
+            return Err(Error::Foreign("shared receive queue"));
+        }
+        Self::create(&template, completions, sizes, false)
+    }
+
+    pub(super) fn create(
+        template: &QpTemplate,
+        completions: &mut CompletionQueue<T>,
+        sizes: &QueueSizes,
+        is_datagram: bool,
+    ) -> Result<Self> {
+        template.create_of(sizes, is_datagram)?.link(completions)
     }
 }

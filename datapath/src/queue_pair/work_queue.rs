@@ -8,8 +8,9 @@ use super::errors::post_error;
 use super::sg_list::{Rules, build_sg_list};
 use super::{QpControl, Unsubmitted};
 use crate::backend::{PartialPost, RequestList, SendRequest};
+use crate::cold::unusual;
 use crate::completion::{Posted, QueueId, Slot};
-use crate::engine::{Node, Prebuilt, RequestRing, Side, post_indirectly, unusual};
+use crate::engine::{Node, Prebuilt, RequestRing, Side, post_indirectly};
 use crate::lock_free::Producer;
 use crate::{Buffer, Buffers, Error, Frozen, Result};
 

@@ -280,7 +280,11 @@ unsafe impl Backend for Mock {
         Ok(QpAttributes::for_state(state.unwrap_or(QpState::Reset)))
     }
 
-    unsafe fn post_send(&self, to: Handle, requests: RequestList<'_, SendRequest>) -> Result<(), PartialPost> {
+    unsafe fn post_send(
+        &self,
+        to: Handle,
+        requests: RequestList<'_, SendRequest>,
+    ) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &SendRequest| {
             // SAFETY: the request is being posted, and none is atomic.
             let (mut posted, target) = unsafe {
@@ -301,7 +305,11 @@ unsafe impl Backend for Mock {
         self.0.lock().post(requests, take)
     }
 
-    unsafe fn post_receive(&self, to: Handle, all: RequestList<'_, ReceiveRequest>) -> Result<(), PartialPost> {
+    unsafe fn post_receive(
+        &self,
+        to: Handle,
+        all: RequestList<'_, ReceiveRequest>,
+    ) -> Result<(), PartialPost> {
         let take = |state: &mut State, request: &ReceiveRequest| {
             // SAFETY: the request is being posted.
             let posted = unsafe { posted(request.id, to, request.segments, request.segment_count) };

@@ -95,7 +95,16 @@ fn handles_cross_threads() {
     fn shared<T: Send + Sync>() {}
     shared::<(Device, Domain, Pool, Buffer, Exposed, Bell, QpControl, Error, Refused<u32>)>();
     shared::<(Window, Loan, Memory, SharedReceiveQueue<u32>, CompletionQueue<u32>)>();
-    shared::<(Frozen, DmabufPool, DmabufBuffer, AddressHandle, AddressCache, Destination, Attachment, DatagramQueuePair<u32>)>();
+    shared::<(
+        Frozen,
+        DmabufPool,
+        DmabufBuffer,
+        AddressHandle,
+        AddressCache,
+        Destination,
+        Attachment,
+        DatagramQueuePair<u32>,
+    )>();
     fn sent<T: Send>() {}
     type Unshared = std::cell::Cell<u32>;
     sent::<(QueuePair<Unshared>, CompletionQueue<Unshared>, Poster<Unshared>)>();

@@ -14,7 +14,7 @@ use crate::server::{Limits, Store};
 
 const RECEIVES: u32 = 1024;
 /// The most events that are taken before the doorbells are rung.
-const BURST: usize = 256;
+const BURST: usize = 64;
 /// The most buffers that one client has, so that a dead one does not stop all others.
 const TRANSFERS_EACH: usize = 4;
 

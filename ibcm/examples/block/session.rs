@@ -17,6 +17,9 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 /// A call takes one send for its request, and one each to begin and to revoke its loan.
 const SENDS: usize = 3 * MAX_CALLS;
 
+/// After this many replies their callers run, so that the server has work while we take the rest.
+const GROUP: usize = MAX_CALLS / 2;
+
 enum Tag {
     Request,
     Reply,
@@ -70,18 +73,23 @@ impl Session {
         loop {
             self.send(waiting).await?;
             tokio::select! {
-                done = self.connection.next_completion() => {
-                    let mut next = Some(done?);
-                    while let Some(done) = next {
-                        is_stalled &= !matches!(done.tag, Tag::Reply);
-                        self.absorb(done)?;
-                        next = self.connection.poll().next();
-                    }
-                }
+                biased;
                 call = calls.recv(), if waiting.is_empty() => {
                     let Some(call) = call else { break };
                     waiting.push_back(call);
                     waiting.extend(std::iter::from_fn(|| calls.try_recv().ok()).take(MAX_CALLS));
+                }
+                done = self.connection.next_completion() => {
+                    let (mut next, mut replies) = (Some(done?), 0);
+                    while let Some(done) = next {
+                        replies += usize::from(matches!(done.tag, Tag::Reply));
+                        self.absorb(done)?;
+                        next = (replies < GROUP).then(|| self.connection.poll().next()).flatten();
+                    }
+                    is_stalled &= replies == 0;
+                    if replies == GROUP {
+                        tokio::task::yield_now().await;
+                    }
                 }
                 _ = check.tick() => {
                     if std::mem::replace(&mut is_stalled, self.free_slots.len() < MAX_CALLS) {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use ibcm_datapath::QueuePair;
 use ibcm_sys::Mutex;
 
-use super::greeting::after_greeting;
 use super::{Flow, LINGER, cut_short, lingered_in_vain};
 use crate::connection::Shared;
 use crate::deadline::Deadline;
@@ -22,7 +21,7 @@ use crate::{Address, Connection, Error, Result};
 /// Dropping it ends the writing half and waits up to 5 s for that to reach the peer, unless the
 /// thread is panicking. Only [`finish`](Self::finish) tells whether the peer has read everything.
 pub struct Stream {
-    connection: Connection<Shared<Flow>>,
+    pub(super) connection: Connection<Shared<Flow>>,
     read_timeout: Mutex<Option<Duration>>,
     write_timeout: Mutex<Option<Duration>>,
 }
@@ -43,11 +42,6 @@ impl Stream {
     /// The peer's address and port.
     pub fn peer_address(&self) -> Address {
         self.connection.peer_address()
-    }
-
-    /// The bytes of the peer's program from the handshake, padded with zeros.
-    pub fn private_data(&self) -> &[u8] {
-        after_greeting(self.connection.private_data()).unwrap_or_default()
     }
 
     /// Sets both timeouts.

@@ -11,17 +11,13 @@ use ibcm_datapath::{Bell, Buffer, Completion, Pool, QueuePair};
 
 use super::memory::Extra;
 use super::receiving::{FEW_RECEIVES, Receiving};
+use super::sizes::{CHUNK, CREDITS_AT_ONCE, DEPTH, WINDOW};
 use crate::connection::{BlockingProtocol, Handshake, Protocol, Shared, UNREAD_BYTES, View};
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
 
-pub(super) const CHUNK: usize = 32 * 1024;
-pub(super) const WINDOW: u32 = 16;
-const CREDITS_AT_ONCE: u32 = WINDOW / 4;
 /// With only this many credits left, small writes are gathered, so that these carry `UNREAD_BYTES`.
 const SCARCE_CREDITS: u32 = (UNREAD_BYTES / CHUNK) as u32 + 1;
-/// The messages that can be unread at once: a window of data and of credits, and the two flags.
-pub(super) const DEPTH: u32 = WINDOW + WINDOW / CREDITS_AT_ONCE + 2;
 /// The sender will write no more.
 const END: u32 = 1 << 31;
 /// The sender has read everything up to our `END`.

@@ -63,6 +63,13 @@ impl Stack {
     }
 }
 
+impl Stream {
+    /// The bytes of the peer's program from the handshake, padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        after_greeting(self.connection.private_data()).unwrap_or_default()
+    }
+}
+
 impl Listener {
     /// Waits for a client that asks for a byte stream, and refuses any others meanwhile.
     pub fn accept_stream(&self) -> Result<Stream> {

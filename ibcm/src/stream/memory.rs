@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ibcm_datapath::{Bell, Domain, Pool};
 use ibcm_sys::{Mutex, workers};
 
-use super::flow::{CHUNK, WINDOW};
+use super::sizes::{CHUNK, WINDOW};
 
 /// What a message counts as at least, so that 2,048 small ones are as busy as a window of chunks.
 const LEAST_TRAFFIC: usize = 256;

@@ -6,6 +6,7 @@ mod greeting;
 mod halves;
 mod memory;
 mod receiving;
+mod sizes;
 
 use std::time::Duration;
 

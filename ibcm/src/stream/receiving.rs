@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use ibcm_datapath::{Buffer, Pool, QueuePair};
 
-use super::flow::{CHUNK, DEPTH};
 use super::memory::Extra;
+use super::sizes::{CHUNK, DEPTH};
 use crate::Result;
 
 /// The receives of a stream that is not busy: for a message, some credits and the end of file.

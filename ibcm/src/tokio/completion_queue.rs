@@ -12,7 +12,7 @@ use super::pool::{self, DropOnWorker};
 use crate::datapath::{self, ConnectionEnd, Device, QueuePair, SharedReceiveQueue};
 use crate::{Completion, Domain, QueueSizes, Result};
 
-type Queue<T> = DropOnWorker<datapath::CompletionQueue<T>>;
+type Queue<T> = DropOnWorker<Box<datapath::CompletionQueue<T>>>;
 
 /// A [completion queue](datapath::CompletionQueue) that one task polls, for any number of queue
 /// pairs with tags of type `T`. It grows as they are added.
@@ -106,7 +106,7 @@ impl<T: Send + 'static> CompletionQueue<T> {
         let owner = device.clone();
         let made =
             pool::run(move || Ok(datapath::CompletionQueue::with_lazy_eventfd(&owner, entries)?));
-        let mut queue = made.await?;
+        let mut queue = made.await?.map(Box::new);
         queue.drop_on_worker();
         let notifications = Notifications::new(queue.bell())?;
         Ok(Self { notifications, place: Place::Here(queue) })

@@ -1,22 +1,15 @@
 //! Messages, reads and writes by copy, with any number of calls under way.
 
-use super::Connection;
 use super::calls::{Calls, perform};
 use super::driver::until;
-use super::link::{Link, Running};
+use super::link::Link;
 use super::pool::DropOnWorker;
 use super::support::{connect, within};
+use super::{Connection, Messages};
 use crate::connection::Shared;
 use crate::connection::copying::Operation;
 use crate::deadline::Deadline;
 use crate::{Options, Remote, Result, Stack, ToAddresses};
-
-/// The queues of a [`Connection`] that moves data by copy. Any number of tasks may share it.
-///
-/// Sends, writes, reads and atomic operations go in the order in which their futures are first
-/// polled, up to [`Options::send_depth`] at once. One whose future is dropped goes whole or not at
-/// all: see [`Connection::wait_settled`].
-pub struct Messages(Running<Calls>);
 
 impl Connection {
     /// Connects with the default options.

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::Messages;
+use super::calls::Calls;
 use super::handle::Handle;
+use super::link::Running;
 use super::pool::DropOnWorker;
 use crate::connection::Control;
 use crate::deadline::Deadline;
@@ -20,6 +21,13 @@ pub struct Connection<Q = Messages> {
     pub(super) handle: Handle,
     pub(super) queues: Q,
 }
+
+/// The queues of a [`Connection`] that moves data by copy. Any number of tasks may share it.
+///
+/// Sends, writes, reads and atomic operations go in the order in which their futures are first
+/// polled, up to [`send_depth`](crate::Options::send_depth) at once. One whose future is dropped goes whole or not at
+/// all: see [`Connection::wait_settled`].
+pub struct Messages(pub(super) Running<Calls>);
 
 impl<Q> Connection<Q> {
     pub(super) fn with_queues(control: DropOnWorker<Control>, queues: Q) -> Self {

@@ -91,6 +91,8 @@ impl<T: Send + 'static> Connection<Queues<T>> {
                 queue_pair.is_idle().then(|| Err(end.error()))
             })
         });
-        next.await.flatten().map_err(|error| error.during("wait for", handle.peer_address()))
+        next.await
+            .and_then(|next| next)
+            .map_err(|error| error.during("wait for", handle.peer_address()))
     }
 }

@@ -201,7 +201,11 @@ impl Transport {
     /// # Safety
     ///
     /// The requests are as the back end's `post_send` describes them.
-    pub unsafe fn post_send<'a>(&mut self, qpn: Qpn, list: impl IntoIterator<Item = &'a SendRequest>) -> Result<(), PartialPost> {
+    pub unsafe fn post_send<'a>(
+        &mut self,
+        qpn: Qpn,
+        list: impl IntoIterator<Item = &'a SendRequest>,
+    ) -> Result<(), PartialPost> {
         // SAFETY: the caller's promise.
         self.post(qpn, list, |pair, request| unsafe { pair.post_send(request) })
     }

@@ -120,7 +120,10 @@ impl End {
         let segments = &self.segment(length);
         let request = ReceiveRequest { id: 0, next: ptr::null(), segments, segment_count: 1 };
         // SAFETY: the queue pair is alive, and the segment is in its region.
-        unsafe { self.device.post_receive(self.pair, ibcm_datapath::backend::RequestList::new(&request)) }.unwrap();
+        unsafe {
+            self.device.post_receive(self.pair, ibcm_datapath::backend::RequestList::new(&request))
+        }
+        .unwrap();
     }
 
     pub fn post(&self, opcode: u32, length: usize, memory: MemoryTarget) {
@@ -141,7 +144,10 @@ impl End {
             bind: Bind::default(),
         };
         // SAFETY: as in `post_receive`.
-        unsafe { self.device.post_send(self.pair, ibcm_datapath::backend::RequestList::new(&request)) }.unwrap();
+        unsafe {
+            self.device.post_send(self.pair, ibcm_datapath::backend::RequestList::new(&request))
+        }
+        .unwrap();
     }
 
     /// Sleeps on the channel until the next completion.
