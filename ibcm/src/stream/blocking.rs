@@ -91,10 +91,11 @@ impl Stream {
     }
 
     /// Ends the writing half, and waits until the peer's device has all that was written and the
-    /// end of file. Reading goes on.
+    /// end of file. Reading goes on. A peer that has closed the stream needs no end of file.
     pub fn shutdown_write(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
-        self.wait_as_writer(|flow, _, _| Ok(flow.has_delivered_end().then_some(())))
+        let ended = self.wait_as_writer(|flow, _, _| Ok(flow.has_delivered_end().then_some(())));
+        self.connection.queues.excuse(ended)
     }
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
@@ -119,7 +120,8 @@ impl Stream {
             flow.reach_end();
             Ok(flow.is_settled().then_some(()))
         });
-        self.abort();
+        let settled = self.connection.queues.excuse(settled);
+        self.connection.disconnect();
         settled
             .map_err(|error| if error.is_late() { lingered_in_vain() } else { error })
             .map_err(|error| error.during("disconnect from", self.peer_address()))
@@ -128,6 +130,7 @@ impl Stream {
     /// Ends both halves at once. The peer gets an error in place of end of file, so that it cannot
     /// take a part for the whole.
     pub fn abort(&self) {
+        self.connection.queues.change(Flow::abort);
         self.connection.disconnect();
     }
 

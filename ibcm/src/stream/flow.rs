@@ -56,6 +56,7 @@ pub(crate) struct Flow {
     /// Once `END` is sent: how many sends up to that one are unacknowledged.
     until_end: Option<u32>,
     lost_data: bool,
+    is_aborted: bool,
 }
 
 pub(super) fn foreign(what: &str) -> Error {
@@ -129,6 +130,15 @@ impl BlockingProtocol for Flow {
     }
 }
 
+impl Shared<Flow> {
+    /// The outcome of a wait for our end of file to arrive: see [`Flow::is_harmless`].
+    pub fn excuse(&self, outcome: Result<()>) -> Result<()> {
+        outcome.or_else(|error| {
+            self.change(|flow| flow.is_harmless(&error)).then_some(()).ok_or(error)
+        })
+    }
+}
+
 impl Flow {
     pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
         // With few receives posted, the peer has to try for as long as it takes.
@@ -156,6 +166,7 @@ impl Flow {
             unacknowledged_chunks: 0,
             until_end: None,
             lost_data: false,
+            is_aborted: false,
         };
         Ok(Shared::new(queues, flow))
     }
@@ -370,6 +381,20 @@ impl Flow {
     /// Whether the peer's device has all the data, and the end of file.
     pub fn has_delivered_end(&self) -> bool {
         self.until_end == Some(0) && !self.lost_data || self.peer_has_read_all()
+    }
+
+    pub fn abort(&mut self) {
+        self.is_aborted = true;
+    }
+
+    /// Whether `error` only says that the peer has closed the stream before our end of file could
+    /// reach it, with all of our data there. As with TCP, that fails no shutdown.
+    fn is_harmless(&self, error: &Error) -> bool {
+        let has_all = self.gathered.is_none() && self.unacknowledged_chunks == 0 && !self.lost_data;
+        error.kind() == ErrorKind::Closed
+            && self.flags_received & END != 0
+            && has_all
+            && !self.is_aborted
     }
 
     pub fn peer_has_read_all(&self) -> bool {

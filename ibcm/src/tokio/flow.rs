@@ -82,5 +82,5 @@ pub(super) async fn close(link: Running<Flow>) -> Result<()> {
     });
     let settled = within(Deadline::after(LINGER), settled).await;
     link.handle().disconnect_and_wait().await?;
-    settled?.ok_or_else(lingered_in_vain)?
+    link.queues.excuse(settled?.ok_or_else(lingered_in_vain)?)
 }

@@ -43,10 +43,17 @@ pub(super) struct Both {
     pub link: Running<Flow>,
     runtime: Handle,
     is_closing: AtomicBool,
+    /// Whether the latest poll of a flush had to wait.
+    is_flushing: AtomicBool,
 }
 
 pub(super) fn of(link: Running<Flow>) -> Result<(OwnedReadHalf, OwnedWriteHalf)> {
-    let stream = Arc::new(Both { link, runtime: runtime()?, is_closing: false.into() });
+    let stream = Arc::new(Both {
+        link,
+        runtime: runtime()?,
+        is_closing: false.into(),
+        is_flushing: false.into(),
+    });
     let reader = OwnedReadHalf { stream: stream.clone(), timeout: Timeout::default() };
     Ok((reader, OwnedWriteHalf { stream, timeout: Timeout::default(), flush_waits: true }))
 }
@@ -142,6 +149,12 @@ impl OwnedReadHalf {
                 )
             })
         });
+        // A task that polls its read first must see its flush finish before the end of file that came
+        // after it. hyper would otherwise report a response as cut short.
+        if matches!(read, Poll::Ready(Ok(0))) && self.stream.is_flushing.swap(false, Relaxed) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         read.map_err(Into::into)
     }
 }
@@ -184,6 +197,7 @@ impl OwnedWriteHalf {
 
     /// Ends both halves at once. The peer gets an error in place of end of file.
     pub fn abort(&self) {
+        self.stream.link.queues.change(Flow::abort);
         self.stream.link.handle().disconnect();
     }
 
@@ -228,15 +242,16 @@ impl AsyncWrite for OwnedWriteHalf {
             return Poll::Ready(Ok(()));
         }
         let flushed = self.poll(context, |link, it| link.poll(Waiter::Writer, it, Flow::flush));
+        self.stream.is_flushing.store(flushed.is_pending(), Relaxed);
         flushed.map_err(Into::into)
     }
 
     /// Ends the writing half, and waits until the peer's device has all that was written and the
-    /// end of file. Reading goes on.
+    /// end of file. Reading goes on. A peer that has closed the stream needs no end of file.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let has_ended = |flow: &mut Flow| flow.has_delivered_end();
-        self.poll(context, |link, it| link.poll_end(Waiter::Writer, it, has_ended))
-            .map_err(Into::into)
+        let ended = self.poll(context, |link, it| link.poll_end(Waiter::Writer, it, has_ended));
+        ended.map(|outcome| Ok(self.stream.link.queues.excuse(outcome)?))
     }
 }
 

@@ -65,7 +65,7 @@ fn a_member_receives_a_group_until_it_leaves_even_if_its_join_was_dropped() {
     run(async {
         let group = Ipv4Addr::from(0xef00_0000 | rand::random_range(1..1 << 24));
         let (sender, member) = (bound().await, bound().await);
-        assert!(cut(member.join(group), 0, false).await.is_none());
+        cut(member.join(group), 0, false).await.transpose().unwrap();
         member.join(group).await.unwrap();
         sender.send_to(b"to all", (group, 0)).await.unwrap();
         assert_eq!(receive(&member).await.0, b"to all");

@@ -28,32 +28,38 @@ fn pair() -> (Stream, Stream) {
 
 #[test]
 fn hyper_speaks_http_1_over_it() {
-    run(async {
-        let (near, far) = async_pair().await;
-        let reverse = service::service_fn(|request: Request<Incoming>| async {
-            let body = request.into_body().collect().await.unwrap().to_bytes();
-            Ok::<_, Infallible>(Response::new(Full::new(Bytes::from_iter(
-                body.iter().rev().copied(),
-            ))))
-        });
-        let server = tokio::spawn(
-            server::conn::http1::Builder::new().serve_connection(TokioIo::new(far), reverse),
-        );
-        let (mut requests, connection) =
-            client::conn::http1::handshake(TokioIo::new(near)).await.unwrap();
-        let client = tokio::spawn(connection);
-        for length in [0, 5, 2 << 20, 70_000, 1] {
-            let request = Request::post("/").body(Full::new(Bytes::from(pattern(length)))).unwrap();
-            requests.ready().await.unwrap();
-            let response = requests.send_request(request).await.unwrap();
-            assert_eq!(response.status(), 200);
-            let body = response.into_body().collect().await.unwrap().to_bytes();
-            assert!(body.iter().rev().eq(&pattern(length)));
-        }
-        drop(requests);
-        client.await.unwrap().unwrap();
-        server.await.unwrap().unwrap();
+    run(reverse_over_http(&[0, 5, 2 << 20, 70_000, 1]));
+}
+
+/// The client's close races with the server's flush and shutdown.
+#[test]
+fn hyper_reports_no_error_for_a_client_that_closes_after_its_response() {
+    (0..50).for_each(|_| run(reverse_over_http(&[1])));
+}
+
+async fn reverse_over_http(lengths: &[usize]) {
+    let (near, far) = async_pair().await;
+    let reverse = service::service_fn(|request: Request<Incoming>| async {
+        let body = request.into_body().collect().await.unwrap().to_bytes();
+        Ok::<_, Infallible>(Response::new(Full::new(Bytes::from_iter(body.iter().rev().copied()))))
     });
+    let server = tokio::spawn(
+        server::conn::http1::Builder::new().serve_connection(TokioIo::new(far), reverse),
+    );
+    let (mut requests, connection) =
+        client::conn::http1::handshake(TokioIo::new(near)).await.unwrap();
+    let client = tokio::spawn(connection);
+    for &length in lengths {
+        let request = Request::post("/").body(Full::new(Bytes::from(pattern(length)))).unwrap();
+        requests.ready().await.unwrap();
+        let response = requests.send_request(request).await.unwrap();
+        assert_eq!(response.status(), 200);
+        let body = response.into_body().collect().await.unwrap().to_bytes();
+        assert!(body.iter().rev().eq(&pattern(length)));
+    }
+    drop(requests);
+    client.await.unwrap().unwrap();
+    server.await.unwrap().unwrap();
 }
 
 #[test]
@@ -172,5 +178,31 @@ fn a_flush_waits_for_the_peers_device_unless_it_is_told_not_to() {
         near.flush().await.unwrap();
         server.resume();
         assert_eq!(far.read_u8().await.unwrap(), 7);
+    });
+}
+
+#[test]
+fn a_shutdown_after_the_peer_has_closed_succeeds_unless_either_end_aborted() {
+    let (near, far) = pair();
+    far.close().unwrap();
+    near.wait_all_read().unwrap_err();
+    near.shutdown_write().and(near.close()).unwrap();
+
+    let (near, far) = pair();
+    far.abort();
+    near.wait_all_read().unwrap_err();
+    near.shutdown_write().unwrap_err();
+
+    let (near, far) = pair();
+    far.shutdown_write().unwrap();
+    near.abort();
+    near.shutdown_write().unwrap_err();
+
+    run(async {
+        let (mut near, mut far) = async_pair().await;
+        far.close().await.unwrap();
+        near.finish().await.unwrap_err();
+        near.shutdown().await.unwrap();
+        near.close().await.unwrap();
     });
 }
