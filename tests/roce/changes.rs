@@ -120,6 +120,9 @@ fn a_port_goes_down_and_up(stack: &Stack) {
     here("rdma link add rxe6 type rxe netdev plugged");
     let bound = listen_on(stack, PLUGGED);
     here("ip link set plugged carrier off");
+    // The kernel may take a second to announce a lost carrier.
+    let route = || stack.route(bound.local_address(), &options());
+    eventually("the port is down", || route().is_err_and(|it| it.kind() == ErrorKind::PortDown));
     assert_fails(stack.connect(bound.local_address()), ErrorKind::PortDown);
     here("ip link set plugged carrier on");
     await_route(stack, PLUGGED);
