@@ -64,7 +64,7 @@ impl Exercise {
     fn start_both() -> [Self; 2] {
         let start = |node: Node, device: &str, server: &str| {
             node.start(format!(
-                "IBCM_DEVICE={device} {BLOCK} exercise --patience 30 --server {server}"
+                "IBCM_DEVICE={device} {BLOCK} exercise --retry-for 30 --server {server}"
             ))
         };
         let jobs = [

@@ -84,7 +84,7 @@ struct Server {
     names: Vec<Target>,
     /// How long to retry a request
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
-    patience: u64,
+    retry_for: u64,
 }
 
 impl Server {
@@ -93,8 +93,8 @@ impl Server {
         stack: Stack,
         work: impl AsyncFnOnce(&Client) -> Result<()>,
     ) -> Result<()> {
-        let patience = Duration::from_secs(self.patience);
-        let client = Client::new(stack, self.names, protocol::options(), patience);
+        let retry_for = Duration::from_secs(self.retry_for);
+        let client = Client::new(stack, self.names, protocol::options(), retry_for);
         work(&client).await.and(client.close().await)
     }
 }
@@ -162,5 +162,5 @@ async fn demo() -> Result<()> {
     let names = vec![listener.addresses().await?[0].to_string().parse()?];
     tokio::spawn(server::serve(listener, LIMITS));
     let work = async |client: &Client| exercise(client, 3).await;
-    Server { names, patience: 60 }.with_client(Stack::on("soft")?, work).await
+    Server { names, retry_for: 60 }.with_client(Stack::on("soft")?, work).await
 }

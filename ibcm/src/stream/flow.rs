@@ -12,6 +12,7 @@ use ibcm_datapath::{Bell, Buffer, Completion, Pool, QueuePair};
 use super::memory::Extra;
 use super::receiving::{FEW_RECEIVES, Receiving};
 use super::sizes::{CHUNK, CREDITS_AT_ONCE, DEPTH, WINDOW};
+use crate::cm::MAX_RETRIES;
 use crate::connection::{BlockingProtocol, Handshake, Protocol, Shared, UNREAD_BYTES, View};
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
@@ -142,7 +143,7 @@ impl Shared<Flow> {
 impl Flow {
     pub fn open(handshake: &mut Handshake) -> Result<Shared<Self>> {
         // With few receives posted, the peer has to try for as long as it takes.
-        handshake.options = handshake.options.clone().rnr_retry_count(7);
+        handshake.options = handshake.options.clone().rnr_retry_count(MAX_RETRIES);
         let sizes = QueueSizes::default().sends(DEPTH).receives(DEPTH);
         let mut queues = Queues::new(handshake, &sizes, false)?;
         let few = handshake.domain().pool(FEW_RECEIVES as usize, CHUNK)?;

@@ -14,8 +14,6 @@ use crate::error::invalid;
 use crate::packet::{Header, MAX_PACKET, Opcode, Operation};
 use crate::transport::Route;
 
-const CM_CLASS: u8 = 7;
-
 impl MadPort for SoftDevice {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
         let route = Route::new(&mad.peer.vector, self.address())?;
@@ -31,7 +29,7 @@ impl MadPort for SoftDevice {
         let mut buffer = [0; MAX_PACKET];
         let (packet, start) = header.emit(MAD_SIZE, &mut buffer);
         packet[start..][..mad.bytes.len()].copy_from_slice(&mad.bytes);
-        let is_cm = packet[start + 1] == CM_CLASS;
+        let is_cm = packet[start + 1] == ibcm_mad::cm::CLASS;
         let attribute = is_cm.then(|| u16::from_be_bytes([packet[start + 16], packet[start + 17]]));
         self.engine.with(|state, now| {
             // A disconnect must not overtake an ACK that waits for a reply.
