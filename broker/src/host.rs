@@ -83,6 +83,16 @@ impl Host {
         }
     }
 
+    /// The type of service for a port's connections that set none.
+    #[inline]
+    pub fn default_tos(&self, port: PortId) -> u8 {
+        match self {
+            Self::Local(host) => host.default_tos(port, None),
+            Self::Brokered(client) => client.default_tos(port),
+            Self::Inherited => 0,
+        }
+    }
+
     /// See [`LocalHost::poller`].
     #[inline]
     pub fn poller(&self) -> Option<&Arc<Poller>> {
@@ -137,6 +147,7 @@ impl Host {
 
         device(port: PortId) -> Result<Device> = Err(Inherited);
         gid_index(port: PortId, gid: Gid) -> Option<u8> = None;
+        service_level(port: PortId, gid_index: u8, traffic_class: u8) -> Option<u8> = None;
         interface_with(address: SocketAddr) -> Option<u32> = None;
         port_names() -> Vec<(PortId, String)> = Vec::new();
         survey() -> Vec<PortReport> = Vec::new();

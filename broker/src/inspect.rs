@@ -1,9 +1,9 @@
-//! Asking a broker about itself, without becoming its client.
+//! Asking a broker about itself.
 
 use std::path::Path;
 use std::time::Instant;
 
-use crate::protocol::{FromBroker, FromClient};
+use crate::protocol::{DEFAULT_TOS, FromBroker, FromClient};
 use crate::socket::{BlockingConn, CALL_TIMEOUT};
 use crate::{About, Error, Result, Status};
 
@@ -34,4 +34,13 @@ pub fn status(socket: &Path) -> Result<Option<Status>> {
             _ => return Err(Error::Garbled),
         }
     }
+}
+
+/// The type of service that the broker at a socket was given. Only a client is told, so this is one
+/// for a moment.
+pub fn default_tos(socket: &Path) -> Result<Option<u8>> {
+    let Some((conn, broker)) = connect(socket)? else { return Ok(None) };
+    let ports = broker.ports.iter().map(|port| port.id).chain([DEFAULT_TOS]).collect();
+    conn.send_message(&FromClient::Enter("ibcmctl".into(), ports, None));
+    Ok(if let FromBroker::DefaultTos(tos) = conn.next()?.0 { Some(tos) } else { None })
 }

@@ -22,7 +22,7 @@ mod status;
 pub use client::Client;
 pub use error::{Error, Result};
 pub use host::Host;
-pub use inspect::{about, status};
+pub use inspect::{about, default_tos, status};
 pub use metrics::Metrics;
 #[doc(hidden)]
 pub use private::PrivateBroker;

@@ -35,6 +35,8 @@ pub const LATER_PORTS: PortId = PortId(u16::MAX);
 /// does not know it passes over it, and answers `Welcome`.
 pub const LEASES: PortId = PortId(u16::MAX - 1);
 
+/// Among the ports of an `Enter`, it asks for [`FromBroker::DefaultTos`].
+pub const DEFAULT_TOS: PortId = PortId(u16::MAX - 2);
 const MAGIC: &[u8; 4] = b"ibcm";
 
 /// Each side's first packet, which is the same in every version: a magic word, then the version.
@@ -203,6 +205,9 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     Leased(Address, PortSpace, Vec<u16>),
     /// A DREP, on which the broker has dropped its record. Only after `WelcomeWithLeases`.
     LastMad(Via, #[serde(with = "serde_bytes")] Bytes),
+    /// The type of service for connections that set none. If the broker was given one, it comes just
+    /// before the welcome of a client that asks for [`DEFAULT_TOS`].
+    DefaultTos(u8),
 }
 
 /// A failure.

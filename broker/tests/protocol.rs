@@ -134,6 +134,7 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         FromBroker::WelcomeWithLeases(slot_token),
         FromBroker::Leased(ip.wildcard(), space, vec![78, 79]),
         FromBroker::LastMad(via(2), vec![80]),
+        FromBroker::DefaultTos(81),
     ];
     (from_client, replies, from_broker)
 }

@@ -37,6 +37,7 @@ pub const MAX_READS: u8 = 0xff;
 pub const RAI_PASSIVE: c_int = 1;
 pub const RAI_NUMERICHOST: c_int = 2;
 pub const RAI_FAMILY: c_int = 8;
+pub const RAI_SA: c_int = 0x10;
 
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_IB: c_int = 1;
@@ -231,13 +232,7 @@ pub struct JoinAttr {
 }
 
 /// `ibv_ece`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Ece {
-    pub vendor_id: u32,
-    pub options: u32,
-    pub comp_mask: u32,
-}
+pub use ibcm_datapath::verbs::abi::Ece;
 
 /// The start of `ibv_qp_init_attr_ex`. Its `comp_mask` lies in the padding of `ibv_qp_init_attr`.
 #[derive(Default)]

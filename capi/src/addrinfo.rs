@@ -9,14 +9,19 @@ use libc::{IPPROTO_TCP, IPPROTO_UDP, SOCK_DGRAM, SOCK_STREAM, sockaddr, socklen_
 
 use crate::abi::{self, Addrinfo, SockaddrIb};
 use crate::entry::{bytes, enter, given_mut};
-use crate::error::{Result, non_null, require};
+use crate::error::{Error, Result, non_null, require};
 use crate::library::Library;
 
 /// The bytes of a `sockaddr`, if there is one.
 type Bytes = Vec<u8>;
 
+fn wants_gids(hints: &Addrinfo) -> bool {
+    const FOR_GIDS: c_int = abi::RAI_FAMILY | abi::RAI_NUMERICHOST;
+    hints.ai_family == abi::AF_IB && hints.ai_flags & FOR_GIDS == FOR_GIDS
+}
+
 /// The question for the system's resolver.
-fn question(hints: &Addrinfo) -> libc::addrinfo {
+fn question(hints: &Addrinfo, has_node: bool) -> libc::addrinfo {
     let ai_socktype = match hints.ai_qp_type {
         IBV_QPT_UD => SOCK_DGRAM,
         IBV_QPT_RC | abi::IBV_QPT_UC | abi::IBV_QPT_XRC_SEND | abi::IBV_QPT_XRC_RECV => SOCK_STREAM,
@@ -26,7 +31,12 @@ fn question(hints: &Addrinfo) -> libc::addrinfo {
     libc::addrinfo {
         ai_flags: flag(abi::RAI_PASSIVE, libc::AI_PASSIVE)
             | flag(abi::RAI_NUMERICHOST, libc::AI_NUMERICHOST),
-        ai_family: if hints.ai_family == abi::AF_IB { libc::AF_UNSPEC } else { hints.ai_family },
+        ai_family: match hints.ai_family {
+            // The wildcard would otherwise be IPv4's, which as a GID is no wildcard.
+            abi::AF_IB if wants_gids(hints) && !has_node => libc::AF_INET6,
+            abi::AF_IB => libc::AF_UNSPEC,
+            family => family,
+        },
         ai_socktype,
         ai_protocol: match hints.ai_port_space {
             abi::RDMA_PS_TCP => IPPROTO_TCP,
@@ -77,10 +87,9 @@ unsafe fn result_for(found: &libc::addrinfo, hints: &Addrinfo) -> Result<(Addrin
         ai_port_space: or(hints.ai_port_space, abi::RDMA_PS_TCP, abi::RDMA_PS_UDP),
         ..Addrinfo::default()
     };
-    const FOR_GIDS: c_int = abi::RAI_FAMILY | abi::RAI_NUMERICHOST;
     // SAFETY: the caller has it from the resolver.
     unsafe {
-        if hints.ai_family == abi::AF_IB && hints.ai_flags & FOR_GIDS == FOR_GIDS {
+        if wants_gids(hints) {
             result.ai_family = abi::AF_IB;
             return Ok((result, as_gid(found.ai_addr, result.ai_port_space)?));
         }
@@ -109,6 +118,12 @@ unsafe fn look_up(
 ) -> Result<c_int> {
     let hints = given.copied().unwrap_or_default();
     let Addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = hints;
+    if ai_flags & abi::RAI_SA != 0 {
+        return Err(Error::new(
+            libc::EOPNOTSUPP,
+            "it does not ask the subnet administrator (RAI_SA)",
+        ));
+    }
     // SAFETY: the program's promise. The resolver's list is read before it is freed.
     unsafe {
         let mut source = bytes(hints.ai_src_addr.cast(), hints.ai_src_len as usize).to_vec();
@@ -118,7 +133,8 @@ unsafe fn look_up(
         if node.is_null() && service.is_null() {
             peer.extend(bytes(hints.ai_dst_addr.cast(), hints.ai_dst_len as usize));
         } else {
-            let (question, mut found) = (given.map(question), ptr::null_mut());
+            let (question, mut found) =
+                (given.map(|hints| question(hints, !node.is_null())), ptr::null_mut());
             let code = libc::getaddrinfo(
                 node,
                 service,

@@ -96,8 +96,8 @@ fn open(name: &str) -> Result<Arc<Device>> {
     }
     let incarnation = incarnation(name)
         .map_err(|cause| Error::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
-    let opened =
-        datapath::Device::open_private(name).map_err(|cause| Error::new(libc::ENODEV, cause))?;
+    let opened = datapath::Device::open_for_program(name)
+        .map_err(|cause| Error::new(libc::ENODEV, cause))?;
     let (domain, xrc_domain) = Default::default();
     all.push(Arc::new(Device { incarnation, opened, domain, xrc_domain }));
     Ok(all[all.len() - 1].clone())

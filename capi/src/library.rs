@@ -45,6 +45,7 @@ impl Library {
             let cause = "IBCM_DEVICE names a device in software, which has no ibv_context; use hardware or rxe";
             return Err(Error::new(libc::ENODEV, cause));
         }
+        ibcm_datapath::verbs::leave_fork_init_to_program();
         let stack = Stack::open()?;
         Ok(library.get_or_init(|| Self {
             stack,

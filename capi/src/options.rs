@@ -29,7 +29,9 @@ impl Identifier {
         match (level, name) {
             (abi::RDMA_OPTION_ID, abi::RDMA_OPTION_ID_TOS) => {
                 let [type_of_service] = sized(value)?;
-                self.id.configure(|options| options.type_of_service = type_of_service)?;
+                self.id.configure(|options| {
+                    (options.type_of_service, options.uses_default_tos) = (type_of_service, false)
+                })?;
             }
             (abi::RDMA_OPTION_ID, abi::RDMA_OPTION_ID_REUSEADDR) => {
                 let reuses = flag(value)?;

@@ -63,12 +63,12 @@ unsafe impl Backend for Inherited {
     refuse! {
         register(Handle, *mut [u8], Access, Sharing) -> Registration;
         take_notification(Handle) -> Option<Handle>;
-        create_completion_queue(u32, Handle) -> Handle;
+        create_completion_queue(u32, Handle, u16) -> Handle;
         register_dmabuf(Handle, BorrowedFd<'_>, usize, usize, Access) -> Registration;
         resize_completion_queue(Handle, u32) -> ();
         arm(Handle) -> ();
         poll(Handle, &mut [WorkCompletion]) -> usize;
-        create_queue_pair(&QpInitAttributes) -> (Handle, Qpn);
+        create_queue_pair(&mut QpInitAttributes) -> (Handle, Qpn);
         modify(Handle, &QpAttributes) -> ();
         query(Handle) -> QpAttributes;
         destroy(Object, Handle) -> ();

@@ -28,6 +28,7 @@ impl Error {
             Some(Some(Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC | Errno::AGAIN)) => {
                 (ErrorKind::OutOfResources, self.to_string())
             }
+            Some(Some(Errno::OPNOTSUPP)) => (ErrorKind::Unsupported, self.to_string()),
             Some(_) => (ErrorKind::Other, self.to_string()),
             None => (self.kind(), self.to_string()),
         }
@@ -65,7 +66,7 @@ impl Error {
             }
             E::Subnet(SaError::NoResources) => ErrorKind::SubnetBusy,
             E::Subnet(SaError::UnknownGid(_)) | E::Unresolved(_) => ErrorKind::UnknownHost,
-            E::NotInPartition { .. } => ErrorKind::NotInPartition,
+            E::NotInPartition { .. } | E::PkeyMoved(_) => ErrorKind::NotInPartition,
             E::Subnet(SaError::NoPath { .. }) => ErrorKind::NoRoute,
             E::Group(GroupError::Subnet(cause)) => E::Subnet(cause.clone()).kind(),
             E::NotInfiniBand(_) => ErrorKind::Unsupported,

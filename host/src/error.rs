@@ -61,6 +61,9 @@ pub enum Error {
         /// The partition.
         pkey: Pkey,
     },
+    /// A queue pair has a P_Key index at which its partition no longer is.
+    #[error("the subnet manager has moved {0} in the port's P_Key table; make a new queue pair")]
+    PkeyMoved(Pkey),
     /// No port has the GID.
     #[error("no port of ours has the GID {0}; `ibcmctl devices` lists them")]
     NotOurGid(Gid),

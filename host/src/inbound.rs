@@ -28,7 +28,7 @@ impl<'a> Inbound<'a> {
         lookup: &'a SidrRequest,
     ) -> Result<Self, RejectReason> {
         let packet = from.vector.global.unwrap_or_default();
-        let entry = port.tables().gid(packet.gid_index).ok().flatten();
+        let entry = port.look_up(|cache| cache.entry_at(packet.gid_index).ok()?);
         let path = Path {
             source: entry.ok_or(RejectReason::InvalidGid)?.gid,
             destination: packet.gid,

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use ibcm_cm_core::id::{Arrival, PathQuery};
 use ibcm_cm_core::{Link, LocalPort};
 use ibcm_mad::cm::{IpHeader, RejectReason};
-use ibcm_mad::port::MadAddress;
+use ibcm_mad::port::{MadAddress, PortStatus};
 use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Path, Qpn};
 use ibcm_sa_client::{self as sa, Class};
 
@@ -13,7 +13,8 @@ use crate::inbound::Inbound;
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
-/// As Linux asks: an IPv4 type of service is a QoS class, and any other a traffic class.
+/// An IPv4 type of service is a QoS class, as in Linux's `cma_query_ib_route`. Any other is a
+/// traffic class, which Linux takes from the address's flow information.
 pub(crate) fn sa_query(query: &PathQuery) -> sa::PathQuery {
     let ends = &query.resolution;
     let is_ipv4 = ends.local.ip().is_some_and(|ip| ip.is_ipv4());
@@ -28,10 +29,10 @@ pub(crate) fn sa_query(query: &PathQuery) -> sa::PathQuery {
     }
 }
 
-/// A global route header only where the path leaves the subnet.
+/// A global route header only where the path leaves the subnet, or the port needs one.
 fn vector(port: &Port, path: &Path, has_header: bool) -> Result<AddressVector> {
     let entry = port.entry(path.source).ok_or(Error::NotOurGid(path.source))?;
-    let global = has_header.then_some(GlobalRoute {
+    let global = (has_header || port.cache.needs_grh()).then_some(GlobalRoute {
         gid: path.destination,
         gid_index: entry.index,
         hop_limit: path.hop_limit,
@@ -58,6 +59,22 @@ pub(crate) fn link(port: &Port, local: LocalPort, paths: &Paths) -> Result<Link>
     Ok(Link { port: local, path: paths.forward, reverse: paths.reverse, data, pkey_index, mads })
 }
 
+/// A port's MTU, or the largest if its driver does not say.
+pub(crate) fn largest_mtu(status: &PortStatus) -> Mtu {
+    Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096)
+}
+
+/// Where a path back to a MAD's sender names no LID, gives it that of the MAD.
+pub(crate) fn fill_in_lids(path: &mut Path, status: &PortStatus, from: &MadAddress) {
+    let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;
+    if is_unset(path.destination_lid) {
+        (path.destination_lid, path.service_level) = (from.vector.lid, from.vector.service_level);
+    }
+    if is_unset(path.source_lid) {
+        path.source_lid = Lid(status.lid.0 | u16::from(from.vector.path_bits));
+    }
+}
+
 /// The way back to a request's sender. MADs return as it came, and data goes where it says.
 pub(crate) fn arrival(
     port: &Port,
@@ -66,17 +83,13 @@ pub(crate) fn arrival(
     request: Inbound<'_>,
 ) -> Result<Arrival, RejectReason> {
     let mut path = request.path;
-    let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;
-    let status = port.tables().status().map_err(|_| RejectReason::NoResources)?;
-    if is_unset(path.destination_lid) {
-        (path.destination_lid, path.service_level) = (from.vector.lid, from.vector.service_level);
-    }
-    if is_unset(path.source_lid) {
-        path.source_lid = Lid(status.lid.0 | u16::from(from.vector.path_bits));
-    }
-    // A listener on a loopback address trusts a request from its own port.
-    let is_ours = [status.lid, Lid(status.lid.0 | u16::from(from.vector.path_bits))]
-        .contains(&from.vector.lid);
+    let status = port.cache.current_status().map_err(|_| RejectReason::NoResources)?;
+    fill_in_lids(&mut path, &status, from);
+    // A listener on a loopback address trusts a request from its own port. That may come from any of
+    // the port's LIDs, which virtual functions share.
+    let mask_bits = status.lid_mask_bits & 7;
+    let is_ours = from.vector.lid.0 >> mask_bits == status.lid.0 >> mask_bits
+        && from.vector.global.is_none_or(|route| route.gid == path.source);
     if path.source == path.destination && !is_ours {
         return Err(RejectReason::InvalidGid);
     }
@@ -88,7 +101,6 @@ pub(crate) fn arrival(
         link: Link { port: local, path, reverse: None, data, pkey_index, mads: *from },
         alternate: None,
         ip: request.ip_header()?.map(|header| [asked(header), header.source]),
-        // Sysfs does not give the MTU, but the path is the subnet administrator's, who knows it.
-        largest_mtu: Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096),
+        largest_mtu: largest_mtu(&status),
     })
 }

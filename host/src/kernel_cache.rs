@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ibcm_sys::{Cache, Mutex};
 
-/// Not every change is announced: a policy rule is not, nor a port's state on every device.
+/// Not every change is announced: a policy rule is not, nor a qdisc.
 const LIFETIME: Duration = Duration::from_secs(1);
 /// GID tables follow an announced change a little later.
 const SETTLING: Duration = Duration::from_millis(500);
@@ -24,6 +24,12 @@ impl CacheEpoch {
     /// Invalidates every cache, and keeps them empty until the change has settled.
     pub fn advance(&self) {
         *self.0.lock() = Instant::now() + SETTLING;
+    }
+
+    /// Invalidates every cache, for a change that is complete.
+    pub fn expire(&self) {
+        let mut epoch = self.0.lock();
+        *epoch = Instant::now().max(*epoch);
     }
 }
 

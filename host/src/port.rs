@@ -3,7 +3,6 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_datapath::Device;
@@ -12,14 +11,12 @@ use ibcm_mad::port::{
     PortTables, UmadPort,
 };
 use ibcm_mad::{Gid, Pkey};
-use ibcm_softroce::{IbsimDevice, SoftDevice};
-use ibcm_sys::Mutex;
+use ibcm_sys::Poller;
 
-use crate::outcome::Outcome;
+use crate::addr::{pkey_for_gid, pkey_index, sa_address, usual_pkey};
+use crate::port_cache::{OpenEvents, PortCache};
 use crate::subnet::Subnet;
-use crate::{Error, Result};
-
-pub(crate) const PKEYS_TRUSTED_FOR: Duration = Duration::from_millis(500);
+use crate::{Error, Result, SoftwarePort};
 
 /// One port as it is now.
 #[derive(Debug)]
@@ -55,16 +52,21 @@ impl PortReport {
 
 pub(crate) enum Kind {
     Hardware(HardwarePort),
-    Soft(Arc<SoftDevice>),
-    Ibsim(IbsimDevice, String),
+    Software(SoftwarePort),
 }
 
 impl Kind {
     pub fn name(&self) -> String {
         match self {
             Self::Hardware(port) => format!("{}:{}", port.device(), port.number()),
-            Self::Soft(device) => format!("soft:{}", device.address()),
-            Self::Ibsim(_, node) => format!("ibsim:{node}"),
+            Self::Software(port) => port.name.clone(),
+        }
+    }
+
+    pub fn device_name(&self) -> &str {
+        match self {
+            Self::Hardware(port) => port.device(),
+            Self::Software(port) => port.backend.name(),
         }
     }
 }
@@ -79,7 +81,7 @@ pub(crate) struct Port {
     pub is_borrowed: bool,
     /// Of a hardware port, once it has a verbs node.
     pub incarnation: OnceLock<u64>,
-    pkeys: Mutex<Option<(Instant, Vec<Pkey>)>>,
+    pub cache: Arc<PortCache>,
     pub claim: OnceLock<Claim>,
 }
 
@@ -94,95 +96,102 @@ pub(crate) struct Claim {
 }
 
 impl Port {
-    pub fn new(id: PortId, kind: Kind) -> Self {
-        let name = kind.name();
-        let mut port = Self {
+    pub fn new(id: PortId, kind: Kind, poller: Arc<Poller>) -> Self {
+        let (tables, number, open_events): (Arc<dyn PortTables>, u8, OpenEvents) = match &kind {
+            Kind::Hardware(port) => {
+                let name = port.device().to_owned();
+                let open = move || Device::open_for_events(&name).ok();
+                (Arc::new(port.clone()), port.number(), Box::new(open))
+            }
+            Kind::Software(port) => {
+                let events = port.events.clone();
+                (port.tables.clone(), 1, Box::new(move || events.clone().map(Device::from_backend)))
+            }
+        };
+        let link_layer = tables.status().map(|status| status.link_layer);
+        Self {
             id,
-            name,
+            name: kind.name(),
             kind,
-            is_infiniband: false,
+            is_infiniband: link_layer.is_ok_and(|layer| layer == LinkLayer::InfiniBand),
             is_beside_kernel: false,
             is_borrowed: false,
             incarnation: OnceLock::new(),
-            pkeys: Mutex::default(),
+            cache: Arc::new(PortCache::new(tables, (id, number), poller, open_events)),
             claim: OnceLock::new(),
-        };
-        let status = port.tables().status();
-        port.is_infiniband = status.is_ok_and(|status| status.link_layer == LinkLayer::InfiniBand);
-        port
+        }
     }
 
     pub fn tables(&self) -> &dyn PortTables {
-        match &self.kind {
-            Kind::Hardware(port) => port,
-            Kind::Soft(device) => &**device,
-            Kind::Ibsim(device, _) => &*device.port,
-        }
+        &*self.cache
     }
 
-    pub fn shared_tables(&self) -> Arc<dyn PortTables> {
-        match &self.kind {
-            Kind::Hardware(port) => Arc::new(port.clone()),
-            Kind::Soft(device) => device.clone(),
-            Kind::Ibsim(device, _) => device.port.clone(),
-        }
-    }
-
-    /// A soft device's one address. Its packets go wherever the kernel routes them from there.
+    /// See [`SoftwarePort::address`].
     pub fn soft_address(&self) -> Option<IpAddr> {
-        match &self.kind {
-            Kind::Hardware(_) | Kind::Ibsim(..) => None,
-            Kind::Soft(device) => Some(device.address()),
-        }
+        if let Kind::Software(port) = &self.kind { port.address } else { None }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.cache.current_status().is_ok_and(|status| status.state == PortState::Active)
     }
 
     pub fn active_status(&self) -> Result<PortStatus> {
-        match self.tables().status()? {
-            status if status.state == PortState::Active => Ok(status),
-            status if status.state == PortState::Init && self.is_infiniband => {
-                Err(Error::NoSubnetManager(self.name.clone()))
-            }
-            status => Err(Error::PortDown { port: self.name.clone(), state: status.state }),
+        let mut status = self.cache.current_status()?;
+        if status.state != PortState::Active {
+            self.cache.forget_status();
+            status = self.cache.status()?;
         }
+        match status.state {
+            PortState::Active => Ok(status),
+            PortState::Init if self.is_infiniband => Err(Error::NoSubnetManager(self.name.clone())),
+            state => Err(Error::PortDown { port: self.name.clone(), state }),
+        }
+    }
+
+    /// Makes a lookup in its tables, and after a miss once more with the changes up to now.
+    pub fn look_up<T>(&self, find: impl Fn(&PortCache) -> Option<T>) -> Option<T> {
+        find(&self.cache).or_else(|| {
+            self.cache.refresh();
+            find(&self.cache)
+        })
     }
 
     /// Its entry for a GID, if it has one.
-    pub fn entry(&self, gid: Gid) -> Option<GidEntry> {
-        self.tables().gids().map_while(io::Result::ok).find(|entry| entry.gid == gid)
+    pub fn entry(&self, gid: Gid) -> Option<Arc<GidEntry>> {
+        self.look_up(|cache| cache.entry_of(gid))
     }
 
-    /// The index of its best entry for a partition: a full member's, or else a limited one's.
+    /// Its own GID on InfiniBand, or zero if it has none yet.
+    pub fn first_gid(&self) -> Gid {
+        self.cache.entry_at(0).ok().flatten().map(|entry| entry.gid).unwrap_or_default()
+    }
+
+    /// The index of its best entry for a partition.
     pub fn pkey_index(&self, pkey: Pkey) -> Result<u16> {
-        let find = |age| {
-            let entries = (0..).zip(self.pkeys(age)?);
-            let entries =
-                entries.filter(|(_, entry)| entry.is_valid() && entry.same_partition(pkey));
-            let best = entries.min_by_key(|(_, entry)| !entry.is_full()).map(|(index, _)| index);
-            best.ok_or_else(|| Error::NotInPartition { port: self.name.clone(), pkey })
-        };
-        find(PKEYS_TRUSTED_FOR).or_else(|_| find(PKEYS_TRUSTED_FOR / 10))
+        self.look_up(|cache| pkey_index(&cache.pkey_table().ok()?, pkey)).ok_or_else(|| {
+            let absent = Error::NotInPartition { port: self.name.clone(), pkey };
+            self.cache.pkey_table().map_or_else(Error::from, |_| absent)
+        })
     }
 
-    /// Its table, as it was less than `age` ago. Sysfs has a file for each entry.
-    pub fn pkeys(&self, age: Duration) -> io::Result<Vec<Pkey>> {
-        let mut seen = self.pkeys.lock();
-        if let Some((_, table)) = seen.as_ref().filter(|(when, _)| when.elapsed() < age) {
-            return Ok(table.clone());
-        }
-        Ok(seen.insert((Instant::now(), self.tables().pkeys()?)).1.clone())
+    /// The partition of an IP address that names none.
+    pub fn usual_pkey(&self) -> Pkey {
+        usual_pkey(&self.cache.pkey_table().unwrap_or_default())
+    }
+
+    /// The partition that the P_Key of an AF_IB address stands for.
+    pub fn pkey_for_gid(&self, given: Pkey) -> Pkey {
+        pkey_for_gid(&self.cache.pkey_table().unwrap_or_default(), given)
     }
 
     /// Tells its subnet where the port and the SM are now.
-    pub fn poll_status(&self, subnet: &Subnet) {
-        subnet.set_port(self.tables().status().ok(), self.pkey_index(Pkey::DEFAULT).unwrap_or(0));
-    }
-
-    /// Does what is due in its subnet, and takes the answers that are ready.
-    pub fn handle_timers(&self, subnet: &Subnet) -> Vec<Outcome> {
-        if subnet.is_poll_due() {
-            self.poll_status(subnet);
-        }
-        subnet.handle_timers()
+    pub fn update_subnet(&self, subnet: &Subnet) {
+        let (status, gid) = (self.cache.current_status().ok(), self.first_gid());
+        let pkeys = self.cache.pkey_table().unwrap_or_default();
+        let from = self.cache.needs_grh().then_some(gid);
+        let sa = status.and_then(|status| sa_address(&status, &pkeys, from));
+        let lid = status.map(|status| status.lid).unwrap_or_default();
+        subnet.set_port((lid, gid), sa, self.cache.has_events());
     }
 
     /// The port for the SA's MADs, where that is not the CM's.
@@ -195,11 +204,10 @@ impl Port {
 
     fn take_class(&self) -> Result<Arc<dyn MadPort>> {
         Ok(match &self.kind {
-            Kind::Soft(device) => device.clone(),
-            Kind::Ibsim(device, _) if self.is_beside_kernel => {
-                Arc::new(BesideKernelPort::across_ibsim(device.port.clone()))
+            Kind::Software(port) if self.is_beside_kernel && self.is_infiniband => {
+                Arc::new(BesideKernelPort::across_ibsim(port.mads.clone()))
             }
-            Kind::Ibsim(device, _) => device.port.clone(),
+            Kind::Software(port) => port.mads.clone(),
             Kind::Hardware(port) => {
                 let claimed = match self.is_beside_kernel {
                     true => UmadPort::claim_cm_beside_kernel(port),
@@ -214,8 +222,7 @@ impl Port {
     pub fn open(&self, others: &[Arc<Self>]) -> Result<Claim> {
         let mads = (!self.is_borrowed).then(|| self.take_class()).transpose()?;
         let (device, number) = match &self.kind {
-            Kind::Soft(device) => (Device::from_backend(device.clone()), 1),
-            Kind::Ibsim(device, _) => (Device::from_backend(device.data.clone()), 1),
+            Kind::Software(port) => (Device::from_backend(port.backend.clone()), 1),
             Kind::Hardware(port) => {
                 let mut open = others.iter().filter_map(|other| Some(&other.claim.get()?.device));
                 let open = open.find(|device| device.name() == port.device()).cloned();
@@ -228,16 +235,13 @@ impl Port {
         Ok(Claim { mads, device, local, subnet: None })
     }
 
-    /// `addresses` are those that it has besides its GIDs.
-    pub fn report(&self, mut addresses: Vec<IpAddr>) -> PortReport {
-        let gids: Vec<_> = self.tables().gids().map_while(io::Result::ok).collect();
-        let obstacle = if self.claim.get().is_some() { None } else { self.open(&[]).err() };
-        let obstacle = obstacle.or_else(|| self.active_status().err());
-        addresses
-            .extend(gids.iter().filter(|_| !self.is_infiniband).map(|entry| entry.gid.to_ip()));
-        let mut pkeys = self.tables().pkeys().unwrap_or_default();
-        pkeys.retain(|pkey| pkey.is_valid());
-        let (name, status) = (self.name.clone(), self.tables().status().ok());
-        PortReport { name, status, gids, addresses, pkeys, obstacle }
+    /// Why this process cannot run the CM on it now, if it cannot.
+    pub fn obstacle(&self) -> Option<Error> {
+        let unclaimable = if self.claim.get().is_some() { None } else { self.open(&[]).err() };
+        unclaimable.or_else(|| self.active_status().err())
+    }
+
+    pub fn gids(&self) -> Vec<GidEntry> {
+        self.tables().gids().map_while(io::Result::ok).collect()
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ibcm_cm_core::PortId;
 use ibcm_mad::port::HardwarePort;
-use ibcm_softroce::{IbsimDevice, SoftDevice};
+use ibcm_sys::Poller;
 
 use crate::port::{Kind, Port};
 use crate::subnet::Subnet;
-use crate::{Devices, Error, Result};
+use crate::{Devices, Error, Result, SoftwarePort, StandIn};
 
 /// The ports at one moment.
 #[derive(Clone, Default)]
@@ -20,6 +20,12 @@ impl Deref for Ports {
 
     fn deref(&self) -> &Self::Target {
         &self.0
+    }
+}
+
+impl FromIterator<Arc<Port>> for Ports {
+    fn from_iter<I: IntoIterator<Item = Arc<Port>>>(ports: I) -> Self {
+        Self(ports.into_iter().collect())
     }
 }
 
@@ -40,33 +46,32 @@ pub(crate) struct Selection {
     /// Only the numbered ones are wanted, and a broker has their MADs.
     pub is_borrowed: bool,
     pub numbers: Vec<(PortId, String)>,
+    pub poller: Arc<Poller>,
 }
 
 impl Selection {
     /// The first ports, of which there is at least one.
-    pub fn open(&mut self) -> Result<Ports> {
-        let kind = match self.devices.clone() {
-            Devices::Soft(config) => Kind::Soft(SoftDevice::open(config)?),
+    pub fn open(&mut self, stand_in: Option<StandIn>) -> Result<Ports> {
+        let in_software = |(id, opened): (u16, Result<SoftwarePort>)| {
+            let port = stand_in.iter().fold(opened?, |port, wrap| wrap(port));
+            Ok(Arc::new(self.port(PortId(id), Kind::Software(port))))
+        };
+        let absent = match self.devices.clone() {
+            Devices::Soft(config) => {
+                return (0..).zip([SoftwarePort::soft(config)]).map(in_software).collect();
+            }
             Devices::Ibsim(nodes) => {
-                let open = |(id, node)| {
-                    let kind = Kind::Ibsim(IbsimDevice::open(node)?, node.into());
-                    Ok(Arc::new(self.port(PortId(id), kind)))
-                };
-                return (0..).zip(nodes.split(',')).map(open).collect::<Result<_>>().map(Ports);
+                return (0..)
+                    .zip(nodes.split(',').map(SoftwarePort::ibsim))
+                    .map(in_software)
+                    .collect();
             }
-            Devices::All => {
-                return Some(self.find(&Ports::default())?)
-                    .filter(|all| !all.is_empty())
-                    .ok_or(Error::NoDevice);
-            }
+            Devices::All => Error::NoDevice,
             Devices::Hardware { name, port } => {
-                let asked = port.map_or(name.clone(), |port| format!("{name}:{port}"));
-                return Some(self.find(&Ports::default())?)
-                    .filter(|all| !all.is_empty())
-                    .ok_or(Error::UnknownDevice(asked));
+                Error::UnknownDevice(port.map_or(name.clone(), |port| format!("{name}:{port}")))
             }
         };
-        Ok(Ports([Arc::new(self.port(PortId(0), kind))].into()))
+        Some(self.find(&Ports::default())?).filter(|all| !all.is_empty()).ok_or(absent)
     }
 
     pub fn is_hardware(&self) -> bool {
@@ -108,7 +113,7 @@ impl Selection {
     }
 
     fn port(&self, id: PortId, kind: Kind) -> Port {
-        let mut port = Port::new(id, kind);
+        let mut port = Port::new(id, kind, self.poller.clone());
         (port.is_beside_kernel, port.is_borrowed) = (self.is_beside_kernel, self.is_borrowed);
         port
     }

@@ -8,7 +8,7 @@ use ibcm_cm_core::id::{Address, IbAddress};
 use ibcm_mad::port::GidEntry;
 use ibcm_mad::{Gid, Pkey};
 
-use crate::port::{PKEYS_TRUSTED_FOR, Port};
+use crate::port::Port;
 use crate::{Error, Result};
 
 /// One of our ports, with the address and partition in which it appears.
@@ -43,15 +43,10 @@ fn infiniband(ports: &[Arc<Port>]) -> impl Iterator<Item = (&Arc<Port>, GidEntry
 }
 
 fn owner(ports: &[Arc<Port>], gid: Gid) -> Option<(&Arc<Port>, GidEntry)> {
-    ports.iter().filter(|port| port.is_infiniband).find_map(|port| Some((port, port.entry(gid)?)))
-}
-
-/// The default partition, or the port's first if it is not in that.
-pub(crate) fn usual_pkey(port: &Port) -> Pkey {
-    let mut table = port.pkeys(PKEYS_TRUSTED_FOR).unwrap_or_default();
-    table.retain(|pkey| pkey.is_valid());
-    let default = table.iter().find(|pkey| pkey.same_partition(Pkey::DEFAULT));
-    default.or(table.first()).map_or(Pkey::DEFAULT, |pkey| pkey.as_full())
+    ports
+        .iter()
+        .filter(|port| port.is_infiniband)
+        .find_map(|port| Some((port, GidEntry::clone(&*port.entry(gid)?))))
 }
 
 impl Resolvers {
@@ -63,7 +58,7 @@ impl Resolvers {
             let given = self.given.iter().copied().filter(|_| position == 0);
             for own in given.chain(self.hosts.addresses_of(entry.gid).map(PortAddress::from)) {
                 let (address, pkey) =
-                    ((own.ip, 0).into(), own.pkey.unwrap_or_else(|| usual_pkey(port)));
+                    ((own.ip, 0).into(), own.pkey.unwrap_or_else(|| port.usual_pkey()));
                 all.push((own, Near { port, entry: entry.clone(), address, pkey }));
             }
         }
@@ -82,7 +77,7 @@ impl Resolvers {
                 port,
                 entry,
                 address,
-                pkey: ours.pkey,
+                pkey: port.pkey_for_gid(ours.pkey),
             }),
             Address::Ip(ours) => {
                 let own = self.ours(ports).into_iter().find(|(own, _)| own.ip == ours.ip());
@@ -172,10 +167,10 @@ fn by_gid<'a>(
     let same_subnet = |entry: &GidEntry| entry.gid.0[..8] == peer.gid.0[..8];
     let demerits = |(port, entry): &(&Arc<Port>, GidEntry)| {
         (
-            port.active_status().is_err(),
+            !port.is_active(),
             entry.gid != peer.gid,
             !same_subnet(entry),
-            port.pkey_index(peer.pkey).is_err(),
+            port.pkey_index(port.pkey_for_gid(peer.pkey)).is_err(),
         )
     };
     let (port, entry) = match named {
@@ -187,6 +182,7 @@ fn by_gid<'a>(
             })?
         }
     };
-    let address = IbAddress { gid: entry.gid, ..peer }.into();
-    Some((Near { port, entry, address, pkey: peer.pkey }, Far::Known(peer.gid, "given")))
+    let pkey = port.pkey_for_gid(peer.pkey);
+    let address = IbAddress { gid: entry.gid, pkey, ..peer }.into();
+    Some((Near { port, entry, address, pkey }, Far::Known(peer.gid, "given")))
 }

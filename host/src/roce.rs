@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::addr::{
-    GidFinder, Interface, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local,
-    scope_of, scoped,
+    Interface, ResolveError, Route, Routes, WantedGid, flow_label, is_link_local, scope_of, scoped,
 };
 use ibcm_cm_core::id::{Address, Arrival, PathQuery, Resolution};
 use ibcm_cm_core::{Link, LocalPort, PortId};
@@ -24,13 +23,11 @@ const PACKET_LIFETIME: Timeout = Timeout::from_exponent(16);
 
 pub(crate) struct Roce {
     pub routes: Routes,
-    gids: GidFinder,
     on_link: &'static [GidKind],
     /// By our address and the peer's, once the next hop is known.
     pub resolutions: KernelCache<[Address; 2], Arc<Resolution>>,
     owners: KernelCache<SocketAddr, (PortId, GidEntry)>,
-    /// These two are by port and GID index.
-    entries: KernelCache<(PortId, u8), Option<Arc<GidEntry>>>,
+    /// By port and GID index.
     interfaces: KernelCache<(PortId, u8), Interface>,
     ways_back: KernelCache<(SocketAddr, IpAddr), Route>,
 }
@@ -50,11 +47,9 @@ impl Roce {
         };
         Ok(Self {
             routes: Routes::open()?,
-            gids: GidFinder::default(),
             on_link,
             resolutions: KernelCache::new(epoch),
             owners: KernelCache::new(epoch),
-            entries: KernelCache::new(epoch),
             interfaces: KernelCache::new(epoch),
             ways_back: KernelCache::new(epoch),
         })
@@ -99,7 +94,12 @@ impl Roce {
         let interface = interface.map(|index| self.routes.interface_name(index)).transpose()?;
         let wanted = WantedGid { gid: address.into(), interface, kinds };
         let tables: Vec<&dyn PortTables> = ports.iter().map(|port| port.tables()).collect();
-        match self.gids.find(&tables, &wanted)? {
+        let mut found = wanted.find(&tables)?;
+        if found.is_none() {
+            ports.iter().for_each(|port| port.cache.refresh());
+            found = wanted.find(&tables)?;
+        }
+        match found {
             Some((position, entry)) => Ok(Source { port: &ports[position], entry }),
             None => Err(ResolveError::NoGid { address, interface: wanted.interface }.into()),
         }
@@ -132,29 +132,28 @@ impl Roce {
     }
 
     /// The MTU and service level of the interface that has a GID.
-    fn link_settings(
+    pub fn link_settings(
         &self,
         now: Instant,
         port: &Port,
         entry: &GidEntry,
         type_of_service: u8,
     ) -> Result<(Mtu, u8)> {
-        let too_small = |name: &str| Error::MtuTooSmall(name.to_owned());
-        match (&entry.interface, port.soft_address()) {
-            (Some(name), None) => {
-                let interface = self
-                    .interfaces
-                    .get_or_ask(now, (port.id, entry.index), || self.routes.interface(name))?;
-                Ok((
-                    interface.mtu.ok_or_else(|| too_small(name))?,
-                    interface.service_level(type_of_service),
-                ))
-            }
-            _ => {
-                let mtu = Some(port.tables().status()?.mtu).filter(|mtu| mtu.bytes().is_some());
-                Ok((mtu.ok_or_else(|| too_small(&port.name))?, 0))
-            }
-        }
+        let ask = |name| {
+            self.interfaces.get_or_ask(now, (port.id, entry.index), || self.routes.interface(name))
+        };
+        let interface = entry.interface.as_deref().map(ask).transpose()?;
+        // A soft device may have been given a smaller MTU than its interface's.
+        let mtu = match interface.filter(|_| port.soft_address().is_none()) {
+            Some(interface) => interface.mtu,
+            None => Some(port.cache.current_status()?.mtu).filter(|mtu| mtu.bytes().is_some()),
+        };
+        let too_small =
+            || Error::MtuTooSmall(entry.interface.as_ref().unwrap_or(&port.name).clone());
+        Ok((
+            mtu.ok_or_else(too_small)?,
+            interface.unwrap_or_default().service_level(type_of_service),
+        ))
     }
 
     /// Checks that a request says truly where it came from and went to, and finds the way back.
@@ -166,16 +165,17 @@ impl Roce {
         request: Inbound<'_>,
     ) -> Result<Arrival, RejectReason> {
         let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
-        let (now, index) = (Instant::now(), packet.gid_index);
-        let read = || port.tables().gid(index).map(|entry| entry.map(Arc::new));
-        let entry = self.entries.get_or_ask(now, (port.id, index), read);
-        let entry = entry.map_err(|_| RejectReason::NoResources)?;
-        let path = request.path;
+        let (now, path) = (Instant::now(), request.path);
+        let is_source = |entry: &Arc<GidEntry>| entry.gid == path.source;
         // Otherwise anyone could aim our queue pair at a third host.
-        let entry = entry
-            .filter(|entry| (entry.gid, packet.gid) == (path.source, path.destination))
+        let entry = port
+            .look_up(|cache| cache.entry_at(packet.gid_index).ok()?.filter(is_source))
+            .filter(|_| packet.gid == path.destination)
             .filter(|_| path.pkey.same_partition(Pkey::DEFAULT))
-            .ok_or(RejectReason::InvalidGid)?;
+            .ok_or_else(|| match port.cache.entry_at(packet.gid_index) {
+                Ok(_) => RejectReason::InvalidGid,
+                Err(_) => RejectReason::NoResources,
+            })?;
         let (ours, theirs) = (path.source.to_ip(), path.destination.to_ip());
         let scope = match &entry.interface {
             Some(name) if is_link_local(ours) || is_link_local(theirs) => {

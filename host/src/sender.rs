@@ -141,7 +141,11 @@ impl Sender {
 
 fn route(routes: &Routes, tables: &dyn PortTables, (_, index, peer): Destination) -> Result<Route> {
     let entry = tables.gid(index)?.ok_or_else(|| io::Error::other("our address is gone"))?;
-    let scope = routes.interface_index(entry.interface.as_deref().unwrap_or_default())?;
+    let scope = match &entry.interface {
+        Some(name) => routes.interface_index(name)?,
+        // An old kernel does not name it.
+        None => routes.interface_with((entry.gid.to_ip(), 0).into()).unwrap_or(0),
+    };
     // This also waits for the end of a change that has been announced.
     if !routes.carries_traffic(scope)? {
         return Err(io::Error::other("the link is down").into());

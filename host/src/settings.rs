@@ -6,10 +6,21 @@ use crate::addr::{Hosts, PortAddress};
 use ibcm_cm_core::PortId;
 use ibcm_mad::port::MadPort;
 
-use crate::{Capture, Devices};
+use crate::{Capture, Devices, SoftwarePort};
 
 /// Puts something around each port's MADs, such as faults or a tap.
 pub type PortWrapper = Box<dyn Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync>;
+
+/// For tests: makes a device in software behave as an adapter does.
+pub type StandIn = Box<dyn Fn(SoftwarePort) -> SoftwarePort + Send + Sync>;
+
+/// Reads a type of service as people write it: `104` or `0x68`.
+pub fn parse_tos(text: &str) -> Result<u8, String> {
+    let digits = text.trim().to_lowercase();
+    let parsed =
+        digits.strip_prefix("0x").map_or(digits.parse(), |hex| u8::from_str_radix(hex, 16));
+    parsed.map_err(|_| format!("{text:?} is no type of service; give DSCP × 4, from 0 to 255"))
+}
 
 /// What a [`LocalHost`](crate::LocalHost) is opened with.
 #[derive(Default)]
@@ -22,6 +33,8 @@ pub struct Settings {
     /// Whether to speak a class version of our own, which leaves the standard one to the kernel's
     /// CM. Only peers that do the same can be reached.
     pub beside_kernel: bool,
+    /// On RoCE, the type of service of connections that set none, in place of the kernel's.
+    pub default_tos: Option<u8>,
     /// Addresses for the first InfiniBand port.
     pub addresses: Vec<PortAddress>,
     /// The GIDs of hosts on InfiniBand.
@@ -37,4 +50,6 @@ pub struct Settings {
     pub is_borrowed: bool,
     /// The first is the innermost.
     pub wrappers: Vec<PortWrapper>,
+    /// It gets each port in software as that is opened.
+    pub stand_in: Option<StandIn>,
 }

@@ -14,6 +14,7 @@ pub const FIRST_FREE_TOKEN: u64 = 1 << 20;
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Changes,
+    PortEvents(PortId),
     Neighbours,
     ParkedMads,
     Cm(PortId),
@@ -26,11 +27,15 @@ impl Source {
         let token = |kind: u64, PortId(port)| kind << 16 | u64::from(port);
         let token = match self {
             Self::Changes => token(0, PortId(0)),
-            Self::Neighbours => token(1, PortId(0)),
-            Self::ParkedMads => token(2, PortId(0)),
-            Self::Cm(port) => return poller.watch_for_callers(descriptor, token(3, port)),
-            Self::Sa(port) => token(4, port),
-            Self::Frames(port) => token(5, port),
+            // By edge, or the descriptor of a device that has gone would be ready for ever.
+            Self::PortEvents(port) => {
+                return poller.watch(descriptor, token(1, port), EventFlags::IN | EventFlags::ET);
+            }
+            Self::Neighbours => token(2, PortId(0)),
+            Self::ParkedMads => token(3, PortId(0)),
+            Self::Cm(port) => return poller.watch_for_callers(descriptor, token(4, port)),
+            Self::Sa(port) => token(5, port),
+            Self::Frames(port) => token(6, port),
         };
         poller.watch(descriptor, token, EventFlags::IN)
     }
@@ -39,10 +44,11 @@ impl Source {
         let port = PortId(token as u16);
         match token >> 16 {
             0 => Self::Changes,
-            1 => Self::Neighbours,
-            2 => Self::ParkedMads,
-            3 => Self::Cm(port),
-            4 => Self::Sa(port),
+            1 => Self::PortEvents(port),
+            2 => Self::Neighbours,
+            3 => Self::ParkedMads,
+            4 => Self::Cm(port),
+            5 => Self::Sa(port),
             _ => Self::Frames(port),
         }
     }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use crate::addr::Ipoib;
 use ibcm_cm_core::id::IdKey;
-use ibcm_mad::port::{MadAddress, MadPort, PortState, PortStatus};
+use ibcm_mad::port::{MadAddress, MadPort};
 use ibcm_mad::sa::Status;
-use ibcm_mad::{AddressVector, Gid, Guid, Lid, Qpn};
+use ibcm_mad::{Gid, Guid, Lid};
 use ibcm_mcast::{self as mcast, CallId, Memberships};
 use ibcm_sa_client::{self as sa, Answer, SaClient, SaError, Settings};
 use ibcm_sys::{Cache, Condvar, Mutex};
@@ -17,10 +17,10 @@ use ibcm_sys::{Cache, Condvar, Mutex};
 use crate::ipoib::Interface;
 use crate::outcome::{Member, Outcome};
 
-/// Nothing tells us that the port's LID or SM has changed, so we poll it this often while it matters.
+/// A port with no events is polled this often for another LID or SM, while that matters.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// An SM that restarts at the same LID shows only in that it has forgotten our memberships.
+/// There, an SM that restarts at the same LID shows only in that it has forgotten our memberships.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long a node's GUID is awaited, and how long the answer or its lack then holds.
@@ -49,6 +49,9 @@ pub(crate) struct State {
     nodes: Cache<Lid, Option<Guid>>,
     asked_nodes: HashSet<Lid>,
     outcomes: Vec<Outcome>,
+    has_events: bool,
+    /// A query has had no answer, so the SM may have moved with no event.
+    doubts_sm: bool,
     polled: Instant,
     checked: Instant,
 }
@@ -59,14 +62,16 @@ fn kernel_may_use(port: Gid, group: Gid) -> bool {
 }
 
 impl Subnet {
-    pub fn new(mads: Arc<dyn MadPort>, settings: Settings, port: Gid) -> Self {
+    pub fn new(mads: Arc<dyn MadPort>, settings: Settings) -> Self {
         let state = State {
             client: SaClient::new(settings, rand::random()),
-            groups: Memberships::new(port).staying_in(kernel_may_use),
+            groups: Memberships::new(Gid::default()).staying_in(kernel_may_use),
             interfaces: Vec::new(),
             nodes: Cache::new(MAX_CACHED_NODES),
             asked_nodes: HashSet::new(),
             outcomes: Vec::new(),
+            has_events: false,
+            doubts_sm: false,
             polled: Instant::now(),
             checked: Instant::now(),
         };
@@ -78,15 +83,12 @@ impl Subnet {
         self.run(&mut self.state.lock(), call)
     }
 
-    /// A failure to send counts as a loss.
     fn run<R>(&self, state: &mut State, call: impl FnOnce(&mut State, Instant) -> R) -> R {
         let now = Instant::now();
         let result = call(state, now);
         while state.step(now) {}
         while let Some(mad) = state.client.poll_transmit() {
-            self.mads
-                .send(&mad)
-                .unwrap_or_else(|cause| tracing::debug!("an SA MAD was not sent: {cause}"));
+            state.client.note_sent(self.mads.send(&mad));
         }
         result
     }
@@ -113,21 +115,12 @@ impl Subnet {
         }
     }
 
-    /// Tells the client where the port and its SM are now.
-    pub fn set_port(&self, status: Option<PortStatus>, pkey_index: u16) {
-        let managed =
-            status.filter(|status| status.state == PortState::Active && status.sm_lid != Lid(0));
-        let sa = managed.map(|status| {
-            let vector = AddressVector {
-                lid: status.sm_lid,
-                service_level: status.sm_service_level,
-                ..AddressVector::default()
-            };
-            MadAddress { vector, qpn: Qpn::GENERAL_SERVICES, pkey_index }
-        });
+    /// Tells its parts where the port and its SM are now.
+    pub fn set_port(&self, (lid, gid): (Lid, Gid), sa: Option<MadAddress>, has_events: bool) {
         self.with(|state, now| {
-            state.polled = now;
-            state.client.set_port(now, status.map_or(Lid(0), |status| status.lid), sa);
+            (state.polled, state.has_events) = (now, has_events);
+            state.client.set_port(now, lid, sa);
+            state.groups.set_port(now, gid);
         });
     }
 
@@ -153,9 +146,12 @@ impl Subnet {
         std::mem::take(&mut state.outcomes)
     }
 
-    /// Whether it is time for [`set_port`](Self::set_port).
-    pub fn is_poll_due(&self) -> bool {
-        self.state.lock().next_poll().is_some_and(|due| due <= Instant::now())
+    /// Whether it is time to read the port's status, and to call [`set_port`](Self::set_port).
+    pub fn take_poll(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_due = state.next_poll().is_some_and(|due| due <= Instant::now());
+        state.doubts_sm &= !is_due;
+        is_due
     }
 
     /// Does what is due, and takes the answers that are ready.
@@ -179,9 +175,21 @@ impl State {
         Poll::Pending
     }
 
+    /// A path may be there that was not, or be gone, and a join that failed may now succeed.
+    pub fn partitions_changed(&mut self, now: Instant) {
+        self.client.forget_paths();
+        self.interfaces.iter_mut().for_each(|own| own.rejoin_soon(now));
+    }
+
+    pub fn close_interfaces(&mut self, now: Instant, is_unwanted: impl Fn(&Interface) -> bool) {
+        for interface in self.interfaces.extract_if(.., |own| is_unwanted(own)) {
+            interface.close(now, &mut self.groups, &mut self.outcomes);
+        }
+    }
+
     fn next_poll(&self) -> Option<Instant> {
         let matters = self.client.wants_port_polled() || !self.groups.is_idle();
-        matters.then(|| self.polled + POLL_INTERVAL)
+        (matters && !self.has_events || self.doubts_sm).then(|| self.polled + POLL_INTERVAL)
     }
 
     fn handle_timers(&mut self, now: Instant) {
@@ -194,7 +202,7 @@ impl State {
     }
 
     fn check_liveness(&mut self, now: Instant) {
-        if self.groups.is_idle() {
+        if self.has_events || self.groups.is_idle() {
             self.checked = now;
         } else if now >= self.checked + CHECK_INTERVAL {
             self.checked = now;
@@ -209,10 +217,12 @@ impl State {
         if let Some(event) = self.client.poll_event() {
             if matches!(event, sa::Event::SmChanged) {
                 self.groups.sm_changed(now);
+                self.interfaces.iter_mut().for_each(|own| own.rejoin_soon(now));
             }
         } else if let Some((id, call, deadline)) = self.groups.poll_call() {
             self.client.member(now, call, deadline, Requester::Groups(id));
         } else if let Some((requester, answer)) = self.client.poll_answer() {
+            self.doubts_sm |= matches!(answer, Err(SaError::TimedOut | SaError::NoSm));
             match (requester, answer) {
                 (Requester::Path(id), Ok(Answer::Paths(records))) => {
                     self.outcomes.push(Outcome::Paths(id, Ok(records)))

@@ -40,6 +40,8 @@ pub enum Input {
     PortRemoved(PortId, String),
     /// A port has come.
     PortAdded(PortId),
+    /// This port's P_Keys may be at other indices now.
+    PkeysChanged(PortId),
     /// No interface has this address any more.
     AddressRemoved(IpAddr),
     /// The bond with this index has moved to another slave.

@@ -2,9 +2,8 @@
 
 use std::io;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ibcm_host::addr::{GidFinder, WantedGid};
+use ibcm_host::addr::WantedGid;
 use ibcm_mad::port::GidKind::{self, InfiniBand, RoceV1, RoceV2};
 use ibcm_mad::port::{GidEntry, PortStatus, PortTables};
 use ibcm_mad::{Gid, Pkey};
@@ -13,11 +12,10 @@ type Row = (u8, &'static str, GidKind, &'static str);
 
 struct Table {
     rows: Vec<Row>,
-    reads: AtomicUsize,
 }
 
 fn table(rows: &[Row]) -> Table {
-    Table { rows: rows.to_vec(), reads: AtomicUsize::new(0) }
+    Table { rows: rows.to_vec() }
 }
 
 fn gid(address: &str) -> Gid {
@@ -30,7 +28,6 @@ impl PortTables for Table {
     }
 
     fn gid(&self, index: u8) -> io::Result<Option<GidEntry>> {
-        self.reads.fetch_add(1, Ordering::Relaxed);
         Ok(self.rows.iter().find(|row| row.0 == index).map(|&(_, address, kind, interface)| {
             GidEntry { index, gid: gid(address), kind, interface: Some(interface.into()) }
         }))
@@ -51,8 +48,8 @@ fn wanted(address: &str, interface: Option<&str>, kinds: &'static [GidKind]) -> 
     WantedGid { gid: gid(address), interface: interface.map(Into::into), kinds }
 }
 
-fn find(finder: &GidFinder, ports: &[&dyn PortTables], wanted: &WantedGid) -> Option<(usize, u8)> {
-    finder.find(ports, wanted).unwrap().map(|(port, entry)| (port, entry.index))
+fn find(ports: &[&dyn PortTables], wanted: &WantedGid) -> Option<(usize, u8)> {
+    wanted.find(ports).unwrap().map(|(port, entry)| (port, entry.index))
 }
 
 #[test]
@@ -67,7 +64,6 @@ fn the_entry_matches_address_interface_and_best_kind() {
         (255, "2001:db8::1", RoceV2, "eth0"),
     ]);
     let second = table(&[(4, "198.51.100.1", RoceV1, "eth1")]);
-    let finder = GidFinder::default();
     for (wanted, expected) in [
         (wanted("192.0.2.1", Some("eth0"), EITHER), Some((0, 3))),
         (wanted("192.0.2.1", Some("eth0"), &[RoceV1]), Some((0, 2))),
@@ -81,21 +77,6 @@ fn the_entry_matches_address_interface_and_best_kind() {
         (wanted("198.51.100.1", None, &[RoceV2]), None),
         (wanted("::192.0.2.1", None, EITHER), None),
     ] {
-        assert_eq!(find(&finder, &[&first, &second], &wanted), expected, "{wanted:?}");
+        assert_eq!(find(&[&first, &second], &wanted), expected, "{wanted:?}");
     }
-}
-
-#[test]
-fn a_second_search_reads_one_entry_and_still_notices_changes() {
-    let (finder, wanted) = (GidFinder::default(), wanted("192.0.2.1", None, EITHER));
-    let ours = |index, kind| (index, "192.0.2.1", kind, "eth0");
-    let before = table(&[ours(9, RoceV2)]);
-    for reads in [10, 1] {
-        assert_eq!(find(&finder, &[&before], &wanted), Some((0, 9)));
-        assert_eq!(before.reads.swap(0, Ordering::Relaxed), reads);
-    }
-    let moved = table(&[ours(4, RoceV1), (9, "192.0.2.2", RoceV2, "eth0")]);
-    assert_eq!(find(&finder, &[&moved], &wanted), Some((0, 4)));
-    assert_eq!(find(&finder, &[&moved, &before], &wanted), Some((1, 9)));
-    assert_eq!(find(&finder, &[&table(&[])], &wanted), None);
 }

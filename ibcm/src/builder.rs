@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ibcm_broker::{Host, PrivateBroker, SharedDevices, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
 use ibcm_host::addr::Hosts;
-use ibcm_host::{Capture, Settings};
+use ibcm_host::{Capture, Settings, SoftwarePort, parse_tos};
 use ibcm_mad::port::MadPort;
 
 use crate::runtime::{ApproveAlternate, Runtime};
@@ -140,6 +140,16 @@ impl Builder {
         self
     }
 
+    /// For tests: makes each device in software behave as an adapter does.
+    #[doc(hidden)]
+    pub fn stand_in(
+        mut self,
+        wrap: impl Fn(SoftwarePort) -> SoftwarePort + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.stand_in = Some(Box::new(wrap));
+        self
+    }
+
     /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
     #[doc(hidden)]
     pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
@@ -212,6 +222,9 @@ impl Builder {
                 Error::new(ErrorKind::InvalidInput, format!("IBCM_ADDRESS: {fault}"))
             })?;
         }
+        let tos = variable("IBCM_TOS").map(|text| parse_tos(&text.to_string_lossy())).transpose();
+        settings.default_tos =
+            tos.map_err(|fault| Error::new(ErrorKind::InvalidInput, format!("IBCM_TOS: {fault}")))?;
         if let Some(file) = capture.or(variable("IBCM_CAPTURE").map(PathBuf::from)) {
             settings.capture = Some(Capture::open(&file).map_err(|fault| {
                 let cause = format!("cannot write the capture {file:?}: {fault}");

@@ -39,7 +39,7 @@ pub struct Options {
     ipv6_only: bool,
     pkey: Option<Pkey>,
     all_paths: bool,
-    type_of_service: u8,
+    type_of_service: Option<u8>,
     mtu: Option<Mtu>,
     ack_timeout: Option<Duration>,
     retry_count: u8,
@@ -73,7 +73,7 @@ impl Default for Options {
             ipv6_only: false,
             pkey: None,
             all_paths: false,
-            type_of_service: 0,
+            type_of_service: None,
             mtu: None,
             ack_timeout: None,
             retry_count: 7,
@@ -147,6 +147,8 @@ impl Options {
         /// Whether [`Route::paths`](crate::Route::paths) has every path, and not just the first.
         all_paths: bool,
         /// The IP type of service (DSCP × 4) of the data, in both directions. The client decides.
+        /// On RoCE the default is the host's: `IBCM_TOS`, or else that of `ibcmd --tos`, or else the
+        /// kernel's `default_roce_tos`.
         type_of_service: u8,
         /// The largest MTU to offer or accept, if smaller than the port's.
         mtu: Mtu,
@@ -215,7 +217,8 @@ impl Options {
         check_psn(self.psn)?;
         // Exponent 0 would mean no timeout at all.
         let finite = |duration| Timeout::at_least(duration).max(Timeout::from_exponent(1));
-        options.type_of_service = self.type_of_service;
+        options.type_of_service = self.type_of_service.unwrap_or(0);
+        options.uses_default_tos = self.type_of_service.is_none();
         (options.pkey, options.all_paths) = (self.pkey, self.all_paths);
         options.sharing.reuse_address = self.reuse_address;
         options.sharing.ipv6_only = self.ipv6_only;

@@ -54,6 +54,16 @@ bitflags::bitflags! {
     }
 }
 
+// These are no part of `Access::all()`, which programs pass to devices that lack them.
+impl Access {
+    /// The peer may flush its writes to where all can see them, if the device has RDMA FLUSH.
+    pub const FLUSH_GLOBAL: Self = Self::from_bits_retain(1 << 8);
+    /// The peer may flush its writes to persistent memory, if the device has RDMA FLUSH.
+    pub const FLUSH_PERSISTENT: Self = Self::from_bits_retain(1 << 9);
+    /// The device may reorder its writes to a region. Only a completion then says that they are done.
+    pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
+}
+
 /// Attributes of a queue pair. A transition sets the ones that are present.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -92,6 +92,13 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
+    /// Joins everything again if the port has another GID now, as with a new subnet prefix.
+    pub fn set_port(&mut self, now: Instant, port: Gid) {
+        if std::mem::replace(&mut self.port, port) != port {
+            self.sm_changed(now);
+        }
+    }
+
     /// Joins everything again, for as long as it takes, since a new SM knows no members.
     pub fn sm_changed(&mut self, now: Instant) {
         for call in self.schedule.calls.values_mut() {

@@ -58,6 +58,8 @@ pub struct SaClient<W> {
     pub(crate) redirect: Option<MadAddress>,
     pub(crate) has_qos: Option<bool>,
     pub(crate) last_busy: Option<Instant>,
+    /// Why the port refused the latest MAD, if it did.
+    pub(crate) send_failure: Option<String>,
     pub(crate) wants_notices: bool,
     /// Set once this SA has been asked for subscriptions.
     pub(crate) resubscribe_at: Option<Instant>,
@@ -98,6 +100,7 @@ impl<W> SaClient<W> {
             redirect: None,
             has_qos: None,
             last_busy: None,
+            send_failure: None,
             wants_notices: false,
             resubscribe_at: None,
             cache: PathCache::default(),
@@ -164,6 +167,11 @@ impl<W> SaClient<W> {
     /// Drops what was cached about `destination` before that time, as when a connection timed out.
     pub fn invalidate_paths(&mut self, destination: Gid, fetched_before: Instant) {
         self.cache.invalidate(destination, |fetched| fetched < fetched_before);
+    }
+
+    /// Drops every cached path, and every cached failure.
+    pub fn forget_paths(&mut self) {
+        self.cache = PathCache::default();
     }
 
     fn check_limits(&self) -> Result<(), SaError> {
@@ -234,6 +242,12 @@ impl<W> SaClient<W> {
     /// The next MAD to send.
     pub fn poll_transmit(&mut self) -> Option<Envelope> {
         self.transmits.pop_front()
+    }
+
+    /// Tells it whether the port took a MAD. A refused one is resent like a lost one, but the
+    /// subnet manager is not blamed at the deadline.
+    pub fn note_sent(&mut self, outcome: std::io::Result<()>) {
+        self.send_failure = outcome.err().map(|cause| cause.to_string());
     }
 
     /// The next waiter whose call has ended.

@@ -13,6 +13,9 @@ pub enum SaError {
     /// The deadline came first.
     #[error("the subnet manager did not answer in time; check with `sminfo` that it runs")]
     TimedOut,
+    /// Our own port would not send the query, for this reason.
+    #[error("this host's port refuses to send to the subnet administrator: {0}")]
+    NotSent(String),
     /// The SA was busy or out of resources until the deadline.
     #[error("the subnet administrator is busy or out of resources; try again later")]
     NoResources,

@@ -175,7 +175,7 @@ impl<W> SaClient<W> {
             }
             (Some(transaction), _) if transaction.found_busy => SaError::NoResources,
             (None, _) if self.last_busy >= Some(query.started) => SaError::NoResources,
-            _ => SaError::TimedOut,
+            _ => self.send_failure.clone().map_or(SaError::TimedOut, SaError::NotSent),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Against Linux, in the RoCE lab. `tests/lab/run [FILTER]` boots it and runs these one at a time.
 
 mod absent_hosts;
+mod adapters;
 mod bad_access;
 mod bad_input;
 mod beside_kernel;
@@ -39,4 +40,5 @@ mod stock;
 mod streams;
 mod symbols;
 mod teardown;
+mod tos;
 mod walk;

@@ -1,11 +1,12 @@
 //! Whose a queue pair is, as the broker asks the kernel.
 
+use std::task::Poll;
 use std::{io, thread};
 
 use ibcm::datapath::{CompletionQueue, Device, Domain, QueuePair};
 use ibcm::mad::{QpAttributes, QpState, Qpn};
 use ibcm::{Access, QueueSizes};
-use ibcm_host::addr::{Owner, QueuePairOwners};
+use ibcm_host::addr::{Lister, Listing, Owner, QueuePairOwners};
 
 use crate::harness::{AS_NOBODY, BARE, RXE, eventually, is_entered};
 
@@ -15,6 +16,16 @@ fn queue_pair(domain: &Domain) -> (QueuePair<()>, CompletionQueue<()>) {
     let sizes = QueueSizes::default();
     let mut completions = CompletionQueue::new(domain.device(), sizes.completions()).unwrap();
     (QueuePair::new(domain, &mut completions, &sizes).unwrap(), completions)
+}
+
+/// As the broker asks: with a listing only if it must.
+fn owner_of(owners: &QueuePairOwners, device: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
+    let mut found = owners.owner(device, qpn, &Listing::default());
+    if found.is_pending() {
+        found = owners.owner(device, qpn, &Lister::open().unwrap().list([device.into()]));
+    }
+    let Poll::Ready(found) = found else { panic!("a listing must do") };
+    found
 }
 
 /// Gives what `make` made on a thread that is gone, to the kernel too.
@@ -33,7 +44,7 @@ fn a_queue_pair_is_its_makers_in_reset_on_a_port_and_after_its_thread() {
     }
     let (owners, device) =
         (QueuePairOwners::open().unwrap(), Device::open_verbs(RXE.name).unwrap());
-    let owner = |qpn| owners.owner(RXE.name, qpn).unwrap();
+    let owner = |qpn| owner_of(&owners, RXE.name, qpn).unwrap();
     let domain = device.create_domain().unwrap();
     let made = queue_pair(&domain);
     let qpn = made.0.number();
@@ -43,7 +54,7 @@ fn a_queue_pair_is_its_makers_in_reset_on_a_port_and_after_its_thread() {
     init.access = Some(Access::empty());
     made.0.control().modify(&init).unwrap();
     assert_eq!(owner(qpn), Some(NOBODY));
-    assert_eq!(owners.owner("absent0", qpn).unwrap(), None);
+    assert_eq!(owner_of(&owners, "absent0", qpn).unwrap(), None);
     drop(made);
     assert_eq!(owner(qpn), None);
     assert_eq!(owner(Qpn::GENERAL_SERVICES), Some(Owner::Kernel));
@@ -53,7 +64,7 @@ fn a_queue_pair_is_its_makers_in_reset_on_a_port_and_after_its_thread() {
     let [apart, nameless] = [device, Device::open_verbs(RXE.name).unwrap()]
         .map(|device| on_an_ended_thread(|| queue_pair(&device.create_domain().unwrap())));
     assert_eq!([(); 2].map(|()| owner(apart.0.number())), [Some(NOBODY); 2]);
-    let error = owners.owner(RXE.name, nameless.0.number()).unwrap_err();
+    let error = owner_of(&owners, RXE.name, nameless.0.number()).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::NotFound, "{error}");
 }
 
@@ -70,8 +81,8 @@ fn a_device_that_is_made_anew_is_found_again() {
             let _device =
                 BARE.change("rdma link add rxe7 type rxe netdev owned", "rdma link delete rxe7");
             let made = queue_pair(&Device::open_verbs("rxe7").unwrap().create_domain().unwrap());
-            assert_eq!(owners.owner("rxe7", made.0.number()).unwrap(), Some(Owner::User(0)));
+            assert_eq!(owner_of(&owners, "rxe7", made.0.number()).unwrap(), Some(Owner::User(0)));
         }
-        assert_eq!(owners.owner("rxe7", Qpn::GENERAL_SERVICES).unwrap(), None);
+        assert_eq!(owner_of(&owners, "rxe7", Qpn::GENERAL_SERVICES).unwrap(), None);
     });
 }

@@ -142,9 +142,14 @@ fn one_process_connects_to_itself_on_rxe() {
     });
 }
 
-/// Checks the first RC packets in each direction, while `client` pings `server` with DSCP 26.
 fn assert_marked(client: Device, server: SocketAddr) {
-    let captures = [(client.ip, server.ip()), (server.ip(), client.ip)].map(|(from, to)| {
+    let ping = || drop(client.ibcmctl(format!("ping {server} -c 5 --tos 104")).succeed());
+    assert_dscp_26([client.ip, server.ip()], ping);
+}
+
+/// Checks the first RC packets in each direction, while two hosts exchange at least five pings.
+pub fn assert_dscp_26([client, server]: [IpAddr; 2], ping: impl FnOnce()) {
+    let captures = [(client, server), (server, client)].map(|(from, to)| {
         // RC's opcodes are those below 32, in the first byte after the UDP header.
         let opcode = if from.is_ipv4() { "udp[8]" } else { "ip6[48]" };
         let filter = format!("src {from} and dst {to} and udp port 4791 and {opcode} < 32");
@@ -152,8 +157,8 @@ fn assert_marked(client: Device, server: SocketAddr) {
         capture.wait_for("listening on");
         capture
     });
-    client.ibcmctl(format!("ping {server} -c 5 --tos 104")).succeed();
-    let mark = if client.ip.is_ipv4() { "(tos 0x68," } else { "(class 0x68," };
+    ping();
+    let mark = if client.is_ipv4() { "(tos 0x68," } else { "(class 0x68," };
     captures
         .into_iter()
         .for_each(|capture| assert_eq!(capture.succeed().matches(mark).count(), 12));

@@ -17,7 +17,7 @@ type Parameters = [u8; 4];
 const CASES: [(Parameters, Parameters); 3] =
     [([16, 4, 6, 4], [2, 8, 1, 2]), ([4, 0, 2, 7], [0, 4, 5, 0]), ([0, 8, 0, 1], [8, 0, 7, 6])];
 
-/// Linux also lets a peer use RDMA FLUSH, on a device that has it. We have no such operation.
+/// The rights for RDMA FLUSH, which rxe has and the soft device does not.
 const FLUSH_ACCESS: u32 = 0x300;
 
 /// By their names in `ibv_qp_attr`.
@@ -38,10 +38,7 @@ fn program() -> String {
 fn reported(linux: &mut Job) -> Attributes {
     let line = linux.wait_for("qp_state=");
     let pairs = line.split_whitespace().map(|pair| pair.split_once('=').unwrap());
-    let mut attributes: Attributes =
-        pairs.map(|(name, value)| (name.into(), value.parse().unwrap())).collect();
-    *attributes.get_mut("qp_access_flags").unwrap() &= !FLUSH_ACCESS;
-    attributes
+    pairs.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
 }
 
 fn options_for([serves, asks, retries, rnr_retries]: Parameters) -> Options {
@@ -89,18 +86,26 @@ fn match_linux(device: Device) {
         let mut connecting = linux("connect", address, client);
         let reference = without_psns([reported(&mut connecting), reported(&mut accepting)]);
 
+        let with_ours_at = |end: usize| {
+            let mut expected = reference.clone();
+            if device.name == SOFT.name {
+                *expected[end].get_mut("qp_access_flags").unwrap() &= !FLUSH_ACCESS;
+            }
+            expected
+        };
+
         let address = SocketAddr::new(LINUX.v4, fresh_port());
         let mut accepting = linux("accept", address, server);
         let connection = stack.connect_with(address, &options_for(client)).unwrap();
         let ends = without_psns([ours(&connection), reported(&mut accepting)]);
-        assert_eq!(ends, reference, "as client, with {client:?} and {server:?}");
+        assert_eq!(ends, with_ours_at(0), "as client, with {client:?} and {server:?}");
 
         let address = SocketAddr::new(device.ip, fresh_port());
         let listener = stack.listen_with(address, &options_for(server)).unwrap();
         let mut connecting = linux("connect", address, client);
         let connection = listener.accept_timeout(TIMEOUT).unwrap();
         let ends = without_psns([reported(&mut connecting), ours(&connection)]);
-        assert_eq!(ends, reference, "as server, with {client:?} and {server:?}");
+        assert_eq!(ends, with_ours_at(1), "as server, with {client:?} and {server:?}");
     }
 }
 

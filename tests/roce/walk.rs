@@ -8,7 +8,6 @@ use crate::harness::{BARE, BRIDGE, Broker, LINUX, Node, shared};
 const DIFFERENCES: &[(&str, &str)] = &[
     ("the mask for RTR before connecting: 57", "the mask for RTR before connecting: EINVAL"),
     ("the mask for RTS for datagrams: 113", "the mask for RTS for datagrams: 65537"),
-    ("FLUSH rights: 300", "FLUSH rights: 0"),
     ("P_Key: 0", "P_Key: ffff"),
     (
         "disconnected before the RTU: ESTABLISHED status=0",

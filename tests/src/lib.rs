@@ -1,8 +1,10 @@
 //! What the tests of this package share.
 
+pub mod adapter;
 pub mod cancel;
 pub mod flood;
 pub mod forking;
+pub mod opened_files;
 pub mod usage;
 
 use std::thread;
@@ -20,9 +22,13 @@ pub fn is_brokered_suite() -> bool {
     binary.file_name().unwrap().to_string_lossy().contains("_brokered")
 }
 
-/// Asks for this suite's form of host.
+/// Asks for this suite's form of host, and for the adapter that `IBCM_TEST_ADAPTER` names.
 fn for_this_suite(builder: Builder) -> Builder {
-    builder.own_broker(is_brokered_suite())
+    let builder = builder.own_broker(is_brokered_suite());
+    match adapter::Profile::of_this_suite() {
+        Some(profile) => adapter::Adapter::new(profile).play(builder),
+        None => builder,
+    }
 }
 
 /// A builder for this suite's form of host.

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ibcm_host::Capture;
 use ibcm_host::addr::{Hosts, PortAddress};
+use ibcm_host::{Capture, parse_tos};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -37,6 +37,12 @@ pub fn addresses(flags: &[PortAddress]) -> Result<Vec<PortAddress>> {
             .collect(),
         _ => Ok(flags.into()),
     }
+}
+
+/// The type of service in `IBCM_TOS`.
+pub fn tos() -> Result<Option<u8>> {
+    let parsed = variable("IBCM_TOS").map(|text| parse_tos(&text.to_string_lossy()));
+    parsed.transpose().map_err(|error| format!("IBCM_TOS: {error}"))
 }
 
 /// Reads the hosts file that the flag names, or else `IBCM_HOSTS`.

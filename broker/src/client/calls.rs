@@ -175,8 +175,9 @@ impl Client {
 
     pub(crate) fn send(&self, port: PortId, mad: &Envelope) {
         tracing::debug!("ibcmd is given {}", name_of(&CmMad::parse(&mad.bytes).ok()));
-        match self.taps.as_ref().filter(|taps| taps.has(port)) {
-            Some(taps) => taps.send(port, mad),
+        match self.tap(port) {
+            // A wrapper that fails has lost it.
+            Some((_, tap)) => _ = tap.outer.send(mad),
             None => self.conn.send_mad(Via { port, peer: mad.peer }, &mad.bytes),
         }
     }
@@ -252,6 +253,23 @@ impl Client {
         self.own
             .as_ref()
             .map_or_else(|| super::numbers(&self.conn.state.lock().ports), LocalHost::port_names)
+    }
+
+    pub(crate) fn default_tos(&self, port: PortId) -> u8 {
+        let given = self.default_tos.or(self.conn.state.lock().default_tos);
+        match &self.own {
+            Some(own) => own.default_tos(port, given),
+            None => given.unwrap_or(0),
+        }
+    }
+
+    pub(crate) fn service_level(
+        &self,
+        port: PortId,
+        gid_index: u8,
+        traffic_class: u8,
+    ) -> Option<u8> {
+        self.own.as_ref()?.service_level(port, gid_index, traffic_class)
     }
 
     pub(crate) fn interface_with(&self, address: SocketAddr) -> Option<u32> {

@@ -23,8 +23,8 @@ use super::leased_ports::LeasedPorts;
 use super::port_filter::PortFilter;
 use crate::leases::Leases;
 use crate::protocol::{
-    Call, FromBroker, FromClient, LATER_PORTS, LEASES, MAX_BROKER_PACKET, Query, Reply, SlotToken,
-    decode,
+    Call, DEFAULT_TOS, FromBroker, FromClient, LATER_PORTS, LEASES, MAX_BROKER_PACKET, Query,
+    Reply, SlotToken, decode,
 };
 use crate::socket::{self, Backlog, BlockingConn, CALL_TIMEOUT, Inbox, Received};
 use crate::{About, Error, Result, ServedPort, Slot};
@@ -62,6 +62,8 @@ pub(super) struct State {
     liveness_lock: Option<Private<OwnedFd>>,
     /// Those of the broker's that are ours. It expels whoever sends by another.
     pub ports: Vec<ServedPort>,
+    /// That of `ibcmd --tos`.
+    pub default_tos: Option<u8>,
     pub backlog: Backlog,
     /// Whether the poller awaits room in the socket, if it watches that at all.
     awaits_room: Option<bool>,
@@ -134,7 +136,8 @@ impl State {
     }
 
     /// Takes up a connection to a broker that has greeted us.
-    fn enter(&mut self, Welcome { sockets, liveness_lock, leases, .. }: Welcome) {
+    fn enter(&mut self, Welcome { sockets, liveness_lock, leases, default_tos, .. }: Welcome) {
+        self.default_tos = default_tos;
         (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
         self.liveness_lock = liveness_lock.or(self.liveness_lock.take());
         // The ports of an earlier lease that are in use become ordinary bindings.
@@ -167,6 +170,7 @@ struct Welcome {
     sockets: Sockets,
     liveness_lock: Option<Private<OwnedFd>>,
     leases: Option<Leases>,
+    default_tos: Option<u8>,
 }
 
 /// The sender's and the receiver's comm ID, if a MAD is a DREP. Nothing else of it is parsed.
@@ -183,9 +187,13 @@ fn handshake(
 ) -> Result<Welcome> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
-    let ports: Vec<_> = ports.iter().map(|port| port.id).chain([LATER_PORTS, LEASES]).collect();
+    let ports: Vec<_> =
+        ports.iter().map(|port| port.id).chain([LATER_PORTS, LEASES, DEFAULT_TOS]).collect();
     conn.send_message(&FromClient::Enter(name, ports, slot_token));
-    let (answer, passed) = conn.next()?;
+    let (default_tos, (answer, passed)) = match conn.next()? {
+        (FromBroker::DefaultTos(tos), _) => (Some(tos), conn.next()?),
+        other => (None, other),
+    };
     let mut passed = passed.into_iter();
     let (slot_token, leases) = match answer {
         FromBroker::Welcome(slot_token) => (slot_token, None),
@@ -195,7 +203,7 @@ fn handshake(
         _ => return Err(Error::Garbled),
     };
     let sockets = Sockets { main: conn.socket, replies: passed.next().ok_or(Error::Garbled)? };
-    Ok(Welcome { slot_token, sockets, liveness_lock: passed.next(), leases })
+    Ok(Welcome { slot_token, sockets, liveness_lock: passed.next(), leases, default_tos })
 }
 
 impl BrokerConn {

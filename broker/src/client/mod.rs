@@ -15,9 +15,10 @@ use conn::BrokerConn;
 use ibcm_cm_core::PortId;
 use ibcm_host::addr::Hosts;
 use ibcm_host::{Devices, LocalHost, Settings};
+use ibcm_mad::port::PortTables;
 use ibcm_sys::{Mutex, Poller};
 use port_filter::PortFilter;
-use taps::Taps;
+use taps::{Tap, Taps};
 
 use crate::protocol::{FromBroker, MAX_BROKER_PACKET};
 use crate::socket::{BlockingConn, CALL_TIMEOUT, Inbox};
@@ -29,6 +30,8 @@ const PACKETS_PER_READ: usize = 8;
 pub struct Client {
     conn: Arc<BrokerConn>,
     hosts: Hosts,
+    /// That of this process, which goes before the broker's.
+    default_tos: Option<u8>,
     /// The ports as this process sees them: it opens their devices, and notices when they change.
     /// On RoCE it finds the paths too, as the kernel has all the answers. None with shared devices.
     own: Option<LocalHost>,
@@ -95,13 +98,29 @@ impl Client {
             None => Arc::new(Poller::new()?),
         };
         let conn = Arc::new(BrokerConn::enter(conn, socket, filter, ports.clone(), poller)?);
-        let tables = |port: &ServedPort| match (&own, &shared_devices) {
-            (Some(own), _) => own.tables(port.id).ok(),
-            (_, shared_devices) => Some(shared_devices.as_ref()?.ports.get(&port.id)?.1.clone()),
-        };
-        let taps = Taps::if_needed(&conn, &ports, &settings, tables)?;
+        let Settings { hosts, default_tos, capture, wrappers, .. } = settings;
+        let taps = Taps::if_needed(&conn, capture, wrappers);
         let inbox = Mutex::new(Inbox::new(MAX_BROKER_PACKET));
-        Ok(Self { conn, hosts: settings.hosts, own, taps, inbox, shared_devices })
+        let client = Self { conn, hosts, default_tos, own, taps, inbox, shared_devices };
+        for (taps, port) in
+            client.taps.iter().flat_map(|taps| ports.iter().map(move |it| (taps, it.id)))
+        {
+            taps.get_or_open(port, || client.tables(port))?;
+        }
+        Ok(client)
+    }
+
+    fn tables(&self, port: PortId) -> Option<Arc<dyn PortTables>> {
+        match &self.own {
+            Some(own) => own.tables(port).ok(),
+            None => Some(self.shared_devices.as_ref()?.ports.get(&port)?.1.clone()),
+        }
+    }
+
+    /// A port that comes later gets its tap with its first MAD.
+    fn tap(&self, port: PortId) -> Option<(&Taps, Arc<Tap>)> {
+        let taps = self.taps.as_ref()?;
+        Some((taps, taps.get_or_open(port, || self.tables(port)).ok()??))
     }
 
     pub(crate) fn slot(&self) -> Slot {

@@ -44,6 +44,12 @@ impl Client {
 
     pub(crate) fn handle_timers(&self, now: Instant, into: &mut Vec<Input>) -> Result<()> {
         self.own.iter().for_each(|own| own.handle_timers(now, into));
+        // A device that comes back has other tables.
+        for input in into.iter() {
+            if let (Input::PortRemoved(port, _), Some(taps)) = (input, &self.taps) {
+                taps.close(*port);
+            }
+        }
         let is_due = self.conn.state.lock().next_review.is_some_and(|due| due <= now);
         if is_due { self.review(into) } else { Ok(()) }
     }
@@ -92,8 +98,8 @@ impl Client {
         if let Some(CmMad { message: Message::Reply(reply), .. }) = &mad {
             self.conn.with(|state| state.note_reply(reply.receiver));
         }
-        match self.taps.as_ref().filter(|taps| taps.has(via.port)) {
-            Some(taps) => taps.deliver(via, bytes.to_vec(), arrival),
+        match self.tap(via.port) {
+            Some((taps, tap)) => taps.deliver(&tap, via, bytes.to_vec(), arrival),
             // Only a broker needs the bytes of a MAD that is parsed.
             None => into.push(Input::Mad { via, bytes: Vec::new(), mad, arrival }),
         }

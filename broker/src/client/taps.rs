@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{PortId, Via};
-use ibcm_host::{Input, Settings};
+use ibcm_host::{Capture, Input, PortWrapper};
 use ibcm_mad::cm::{CmMad, RejectReason};
 use ibcm_mad::port::{Envelope, MadPort, PortTables};
 use ibcm_sys::Mutex;
@@ -16,7 +16,6 @@ use ibcm_sys::Wakeup;
 use rustix::event::epoll::EventFlags;
 
 use super::conn::{BrokerConn, SOCKET};
-use crate::{Result, ServedPort};
 
 /// A wrapper may hold a request back for this many later ones.
 const REMEMBERED_ARRIVALS: usize = 1024;
@@ -26,9 +25,17 @@ const NAME: std::ops::Range<usize> = 8..28;
 type Arrivals = VecDeque<(Vec<u8>, Result<Arrival, RejectReason>)>;
 
 pub(super) struct Taps {
-    /// The innermost port and the outermost.
-    ports: HashMap<PortId, (Arc<Relay>, Arc<dyn MadPort>)>,
+    conn: Arc<BrokerConn>,
+    capture: Option<Arc<Capture>>,
+    wrappers: Vec<PortWrapper>,
+    ports: Mutex<HashMap<PortId, Arc<Tap>>>,
     arrivals: Mutex<Arrivals>,
+}
+
+/// The innermost and the outermost of one port's layers.
+pub(super) struct Tap {
+    relay: Arc<Relay>,
+    pub outer: Arc<dyn MadPort>,
 }
 
 struct Relay {
@@ -59,51 +66,65 @@ impl AsFd for Relay {
 impl Taps {
     pub fn if_needed(
         conn: &Arc<BrokerConn>,
-        served: &[ServedPort],
-        settings: &Settings,
-        tables: impl Fn(&ServedPort) -> Option<Arc<dyn PortTables>>,
-    ) -> Result<Option<Self>> {
-        if settings.capture.is_none() && settings.wrappers.is_empty() {
-            return Ok(None);
-        }
-        let mut ports = HashMap::new();
-        for port in served {
-            let (conn, unread) = (conn.clone(), Mutex::default());
-            let relay = Arc::new(Relay { conn, port: port.id, unread, silence: Wakeup::new()? });
-            let inner = match settings.capture.clone().zip(tables(port)) {
-                Some((capture, tables)) => capture.tap(relay.clone(), tables),
-                None => relay.clone(),
-            };
-            let outer = settings.wrappers.iter().fold(inner, |mads, wrap| wrap(mads));
-            relay.conn.poller.watch(&*outer, SOCKET, EventFlags::IN)?;
-            ports.insert(port.id, (relay, outer));
-        }
-        Ok(Some(Self { ports, arrivals: Mutex::default() }))
+        capture: Option<Arc<Capture>>,
+        wrappers: Vec<PortWrapper>,
+    ) -> Option<Self> {
+        let (conn, (ports, arrivals)) = (conn.clone(), Default::default());
+        (capture.is_some() || !wrappers.is_empty()).then_some(Self {
+            conn,
+            capture,
+            wrappers,
+            ports,
+            arrivals,
+        })
     }
 
-    /// A port that has come later has none.
-    pub fn has(&self, port: PortId) -> bool {
-        self.ports.contains_key(&port)
-    }
-
-    pub fn send(&self, port: PortId, mad: &Envelope) {
-        if let Some((_, outer)) = self.ports.get(&port) {
-            // A wrapper that fails has lost it.
-            let _ = outer.send(mad);
+    /// A port's tap, unless this process has yet to find the port.
+    pub fn get_or_open(
+        &self,
+        port: PortId,
+        tables: impl FnOnce() -> Option<Arc<dyn PortTables>>,
+    ) -> io::Result<Option<Arc<Tap>>> {
+        let mut ports = self.ports.lock();
+        if let Some(tap) = ports.get(&port) {
+            return Ok(Some(tap.clone()));
         }
+        let Some(tables) = tables() else { return Ok(None) };
+        let (conn, unread) = (self.conn.clone(), Mutex::default());
+        let relay = Arc::new(Relay { conn, port, unread, silence: Wakeup::new()? });
+        let inner = match self.capture.clone() {
+            Some(capture) => capture.tap(relay.clone(), tables),
+            None => relay.clone(),
+        };
+        let outer = self.wrappers.iter().fold(inner, |mads, wrap| wrap(mads));
+        self.conn.poller.watch(&*outer, SOCKET, EventFlags::IN)?;
+        Ok(Some(ports.entry(port).or_insert(Arc::new(Tap { relay, outer })).clone()))
     }
 
-    pub fn deliver(&self, via: Via, bytes: Vec<u8>, arrival: Result<Arrival, RejectReason>) {
+    pub fn close(&self, port: PortId) {
+        self.ports
+            .lock()
+            .remove(&port)
+            .into_iter()
+            .for_each(|tap| self.conn.poller.unwatch(&*tap.outer));
+    }
+
+    pub fn deliver(
+        &self,
+        tap: &Tap,
+        via: Via,
+        bytes: Vec<u8>,
+        arrival: Result<Arrival, RejectReason>,
+    ) {
         let mut arrivals = self.arrivals.lock();
         arrivals.truncate(REMEMBERED_ARRIVALS);
         arrivals.push_front((bytes.get(NAME).unwrap_or_default().to_vec(), arrival));
-        if let Some((relay, _)) = self.ports.get(&via.port) {
-            relay.unread.lock().push_back(Envelope { peer: via.peer, bytes });
-        }
+        tap.relay.unread.lock().push_back(Envelope { peer: via.peer, bytes });
     }
 
     pub fn receive(&self, into: &mut Vec<Input>) {
-        for (&port, (_, outer)) in &self.ports {
+        let taps: Vec<_> = self.ports.lock().values().cloned().collect();
+        for (port, outer) in taps.iter().map(|tap| (tap.relay.port, &tap.outer)) {
             while let Ok(Some(Envelope { peer, bytes })) = outer.receive() {
                 let arrivals = self.arrivals.lock();
                 let found = arrivals.iter().find(|(name, _)| Some(&name[..]) == bytes.get(NAME));

@@ -28,7 +28,7 @@ impl Server {
         &mut self,
         slot: Slot,
         message: FromClient<&[u8]>,
-    ) -> Result<(), Violation> {
+    ) -> Result<Poll<()>, Violation> {
         let unread =
             |client: &ClientState| client.conn().map_or(0, |key| self.conns[&key].backlog.len());
         // A client that keeps up is never the one to go.
@@ -60,10 +60,10 @@ impl Server {
             }
             FromClient::StillJoined(id, request) => self.confirm_group(slot, id, request),
             FromClient::Restored => self.drop_resources(slot, false),
-            FromClient::Lease(wildcard, space) => return self.lease(slot, wildcard, space),
+            FromClient::Lease(wildcard, space) => self.lease(slot, wildcard, space)?,
             FromClient::Status | FromClient::Enter(..) => return Err("it spoke out of turn".into()),
         }
-        Ok(())
+        Ok(Poll::Ready(()))
     }
 
     fn own_port(&self, slot: Slot, port: PortId) -> Result<PortId, WireError> {
@@ -216,7 +216,7 @@ impl Server {
                 );
             }
             // Each client notices the other changes for itself.
-            _ => self.gids.clear(),
+            _ => {}
         }
         self.flush();
     }

@@ -12,7 +12,7 @@ use super::client_state::ClientState;
 use super::conn::{ConnKey, Stage, Violation};
 use super::journal::{Identity, Key, Value};
 use crate::leases::Leases;
-use crate::protocol::{FromBroker, LATER_PORTS, LEASES, SlotToken, encode};
+use crate::protocol::{DEFAULT_TOS, FromBroker, LATER_PORTS, LEASES, SlotToken, encode};
 use crate::{Slot, socket};
 
 /// A dying process closes its socket a moment before or after its lock.
@@ -30,6 +30,7 @@ impl Server {
         slot_token: Option<SlotToken>,
     ) -> Result<(), Violation> {
         let follows_ports = ports.contains(&LATER_PORTS);
+        let default_tos = self.default_tos.filter(|_| ports.contains(&DEFAULT_TOS));
         // Without the table, each of its binds is a call.
         let (leases, table) =
             ports.contains(&LEASES).then(Leases::create).and_then(Result::ok).unzip();
@@ -72,6 +73,9 @@ impl Server {
             Some(_) => FromBroker::WelcomeWithLeases(slot_token),
             None => FromBroker::Welcome(slot_token),
         };
+        if let Some(tos) = default_tos {
+            self.send_on(key, &FromBroker::DefaultTos(tos));
+        }
         let _ = socket::send_with(&self.conns[&key].socket, &encode(&welcome), &passed);
         // A port may have come since its greeting.
         self.announce_ports(slot);

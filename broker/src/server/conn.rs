@@ -1,5 +1,6 @@
 //! One connection to the broker's socket.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use rustix::event::epoll::EventFlags;
@@ -17,6 +18,17 @@ pub(super) struct ClientConn {
     pub stage: Stage,
     pub is_throttled: bool,
     pub watched: EventFlags,
+    /// Packets behind a MAD that awaits a listing of queue pairs, starting with that MAD. Each has
+    /// the number of listings that had begun when it came.
+    pub held: VecDeque<(u64, Vec<u8>)>,
+}
+
+impl ClientConn {
+    /// Whether it is not read for now.
+    pub fn is_paused(&self) -> bool {
+        const MAX_HELD: usize = 256;
+        self.is_throttled || self.held.len() >= MAX_HELD
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

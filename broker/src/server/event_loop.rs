@@ -100,6 +100,7 @@ impl Server {
             self.resend_dreqs();
             self.journal.retry_if_due();
         }
+        self.follow_listings();
         self.show_status_if_due();
         self.flush();
         self.publish_levels();

@@ -1,6 +1,7 @@
 //! MADs on their way through: checking a client's, and doing what the router asks.
 
-use std::time::{Duration, Instant};
+use std::task::{Poll, ready};
+use std::time::Instant;
 
 use ibcm_cm_core::id::{Address, Arrival};
 use ibcm_cm_core::{PortId, Transmit, Via};
@@ -18,8 +19,6 @@ use crate::Slot;
 use crate::protocol::FromBroker;
 use crate::router::{Availability, Output};
 
-/// How long an entry of a GID table is trusted, unless an address is removed.
-const GID_LIFETIME: Duration = Duration::from_secs(1);
 const RESENDS_PER_TURN: usize = 64;
 
 /// Why a client's MAD does not leave.
@@ -65,7 +64,13 @@ impl Server {
         self.router.incoming(self.now, via, (bytes, mad), arrival, &availability);
     }
 
-    pub(super) fn send_for(&mut self, slot: Slot, via: Via, bytes: &[u8]) -> Result<(), Violation> {
+    /// It is pending while the owner of its queue pair is not known.
+    pub(super) fn send_for(
+        &mut self,
+        slot: Slot,
+        via: Via,
+        bytes: &[u8],
+    ) -> Result<Poll<()>, Violation> {
         let mad = CmMad::parse(bytes).ok().filter(|mad| mad.class_version == cm::CLASS_VERSION);
         let mad = mad.ok_or("it sent a MAD that is not the CM's")?;
         let identity = &self.clients[&slot].identity;
@@ -73,17 +78,25 @@ impl Server {
             return Err("it sent a MAD by a port that is not its own".into());
         }
         let pid = identity.pid;
-        let refusal = self.check_message(slot, via, &mad.message).err().map(|(reason, error)| {
+        let Poll::Ready(checked) = self.check_message(slot, via, &mad.message) else {
+            return Ok(Poll::Pending);
+        };
+        let refusal = checked.err().map(|(reason, error)| {
             let name = mad.message.name();
             self.refusals.log(format_args!("a {name} of process {pid} is refused: {error}"));
             reason
         });
         let outcome = self.router.outgoing(self.now, slot, Transmit { via, mad }, refusal);
-        outcome.map_err(|foreign| foreign.to_string())
+        outcome.map(Poll::Ready).map_err(|foreign| foreign.to_string())
     }
 
     /// Whether a message says only what is true of its sender.
-    fn check_message(&mut self, slot: Slot, via: Via, message: &Message) -> Result<(), Refusal> {
+    fn check_message(
+        &mut self,
+        slot: Slot,
+        via: Via,
+        message: &Message,
+    ) -> Poll<Result<(), Refusal>> {
         let port = via.port;
         let own_guid = |guid: Guid| {
             require(
@@ -105,25 +118,16 @@ impl Server {
             }
             Message::Reply(reply) => {
                 own_guid(reply.node_guid)?;
+                ready!(self.check_queue_pair(slot, port, reply.qpn))?;
                 // XRC's is in the second field.
-                [reply.qpn, Qpn(reply.eecn)]
-                    .into_iter()
-                    .try_for_each(|qpn| self.check_queue_pair(slot, port, qpn))
+                self.check_queue_pair(slot, port, Qpn(reply.eecn))
             }
             Message::SidrRequest(request) => {
                 let index = via.peer.vector.global.map_or(0, |route| route.gid_index);
-                let (now, name) = (Instant::now(), (port, index));
-                let (service, private_data) = (request.service_id, &request.private_data);
-                // A refusal never rests on an old entry.
-                if let Some(&source) = self.gids.get(now, &name)
-                    && self.check_source(slot, port, source, service, private_data).is_ok()
-                {
-                    return Ok(());
-                }
                 let entry = self.host.tables(port).ok().and_then(|it| it.gid(index).ok()?);
                 let source = entry.map(|entry| entry.gid).unwrap_or_default();
-                self.gids.insert(name, source, now + GID_LIFETIME);
-                self.check_source(slot, port, source, service, private_data)
+                self.check_source(slot, port, source, request.service_id, &request.private_data)
+                    .into()
             }
             // A refusal may come just after its listener has closed.
             Message::SidrReply(reply) if reply.status == SidrStatus::Success => {
@@ -132,9 +136,9 @@ impl Server {
                 self.check_queue_pair(slot, port, reply.qpn)
             }
             Message::LoadAlternatePath(proposal) => {
-                self.check_alternate(slot, proposal.path.local_gid)
+                self.check_alternate(slot, proposal.path.local_gid).into()
             }
-            _ => Ok(()),
+            _ => Poll::Ready(Ok(())),
         }
     }
 
@@ -166,19 +170,22 @@ impl Server {
     }
 
     /// A number with no queue pair behind it passes: some programs reserve theirs.
-    fn check_queue_pair(&self, slot: Slot, port: PortId, qpn: Qpn) -> Result<(), Refusal> {
+    fn check_queue_pair(
+        &mut self,
+        slot: Slot,
+        port: PortId,
+        qpn: Qpn,
+    ) -> Poll<Result<(), Refusal>> {
         let uid = self.clients[&slot].identity.uid;
-        if uid == 0 || qpn == Qpn(0) {
-            return Ok(());
-        }
-        let device = self.host.device(port).ok().filter(|device| device.as_raw().is_some());
-        let Some(device) = device else { return Ok(()) };
-        let owner = self.owners.owner(device.name(), qpn);
-        let owner = owner.map_err(|_| {
+        let device = (uid != 0 && qpn != Qpn(0)).then(|| self.host.device(port).ok()).flatten();
+        let Some(device) = device.filter(|device| device.as_raw().is_some()) else {
+            return Poll::Ready(Ok(()));
+        };
+        let owner = ready!(self.owners.owner(device.name(), qpn)).map_err(|_| {
             (RejectReason::NoResources, "the kernel does not say whose queue pair it is")
         })?;
         let is_its_own = owner.is_none_or(|owner| owner == Owner::User(uid));
-        require(is_its_own, RejectReason::NoQueuePair, "the queue pair is another user's")
+        require(is_its_own, RejectReason::NoQueuePair, "the queue pair is another user's").into()
     }
 
     /// Stores what has changed, and then sends and delivers.

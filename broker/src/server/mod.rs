@@ -12,6 +12,7 @@ mod groups;
 mod journal;
 mod log_limiter;
 mod mads;
+mod owners;
 mod ports;
 mod quotas;
 mod reopening;
@@ -30,12 +31,12 @@ use conn::{ClientConn, ConnKey};
 use foldhash::{HashMap, HashSet};
 use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
-use ibcm_host::addr::QueuePairOwners;
 use ibcm_host::{FIRST_FREE_TOKEN, LocalHost};
-use ibcm_mad::{Gid, ServiceId};
-use ibcm_sys::{Cache, Wakeup};
+use ibcm_mad::ServiceId;
+use ibcm_sys::Wakeup;
 use journal::Journal;
 use log_limiter::LogLimiter;
+use owners::Owners;
 use reopening::Reopening;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -52,9 +53,8 @@ pub struct Server {
     host: LocalHost,
     about: About,
     ports: HashMap<PortId, LocalPort>,
-    owners: QueuePairOwners,
-    /// By port and GID index.
-    gids: Cache<(PortId, u8), Gid>,
+    default_tos: Option<u8>,
+    owners: Owners,
     router: Router,
     reopening: Reopening,
     journal: Journal,

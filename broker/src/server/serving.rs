@@ -1,6 +1,8 @@
 //! The connections to the socket: letting them in, and reading each in its turn.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
@@ -59,7 +61,16 @@ impl Server {
             let (backlog, stage) = (Backlog::default(), Stage::AwaitsPreamble);
             self.conns.insert(
                 key,
-                ClientConn { socket, backlog, pid, uid, stage, is_throttled: false, watched },
+                ClientConn {
+                    socket,
+                    backlog,
+                    pid,
+                    uid,
+                    stage,
+                    is_throttled: false,
+                    watched,
+                    held: VecDeque::new(),
+                },
             );
         }
     }
@@ -74,13 +85,13 @@ impl Server {
         let has_others = self.conns.len() > 1;
         let Some(conn) = self.conns.get_mut(&key) else { return };
         conn.backlog.flush(&conn.socket);
-        if conn.is_throttled || flags == EventFlags::OUT {
+        if conn.is_paused() || flags == EventFlags::OUT {
             return self.rewatch(key);
         }
         let start = has_others.then(uptime);
         for received in inbox.receive(conn.socket.as_fd()) {
             let outcome = match received {
-                Received::Packet(packet) => self.take(key, packet),
+                Received::Packet(packet) => self.take_or_hold(key, packet),
                 Received::Oversized(length) => Err(format!(
                     "it sent {length} bytes at once, and the limit is {MAX_CLIENT_PACKET}"
                 )),
@@ -98,13 +109,52 @@ impl Server {
         self.rewatch(key);
     }
 
-    fn take(&mut self, key: ConnKey, packet: &[u8]) -> Result<(), Violation> {
-        let Some(conn) = self.conns.get_mut(&key) else { return Ok(()) };
+    fn take_or_hold(&mut self, key: ConnKey, packet: &[u8]) -> Result<(), Violation> {
+        let is_behind = self.conns.get(&key).is_some_and(|conn| !conn.held.is_empty());
+        if (is_behind || self.take(key, packet)?.is_pending())
+            && let Some(conn) = self.conns.get_mut(&key)
+        {
+            conn.held.push_back((self.owners.begun, packet.into()));
+        }
+        Ok(())
+    }
+
+    /// Takes the packets that have waited for a listing, if one has ended, and begins the next.
+    pub(super) fn follow_listings(&mut self) {
+        if let Some(listing) = self.owners.take_listing() {
+            let waiting = self.conns.iter().filter(|(_, conn)| !conn.held.is_empty());
+            let waiting: Vec<_> = waiting.map(|(&key, _)| key).collect();
+            self.owners.listing = listing;
+            waiting.iter().for_each(|&key| self.take_held(key, self.owners.begun));
+            self.owners.listing = Default::default();
+            waiting.iter().for_each(|&key| self.take_held(key, u64::MAX));
+        }
+        self.owners.begin_listing(self.host.poller());
+    }
+
+    /// Takes held packets that came before the listing with this number, until one must wait.
+    fn take_held(&mut self, key: ConnKey, listing: u64) {
+        while let Some(conn) = self.conns.get(&key)
+            && let Some((_, packet)) = conn.held.front().filter(|(begun, _)| *begun < listing)
+        {
+            match self.take(key, &packet.clone()) {
+                Ok(Poll::Ready(())) => _ = self.conns.get_mut(&key).map(|it| it.held.pop_front()),
+                Ok(Poll::Pending) => break,
+                Err(violation) => return self.expel(key, violation),
+            }
+            self.flush();
+        }
+        self.rewatch(key);
+    }
+
+    /// A packet that is pending has changed nothing.
+    fn take(&mut self, key: ConnKey, packet: &[u8]) -> Result<Poll<()>, Violation> {
+        let Some(conn) = self.conns.get_mut(&key) else { return Ok(Poll::Ready(())) };
         let garbage = || "it sent something that is not of the protocol".to_owned();
         if conn.stage == Stage::AwaitsPreamble {
             conn.stage = Stage::Greeted;
             return match protocol::version_in(packet).ok_or_else(garbage)? {
-                VERSION => Ok(()),
+                VERSION => Ok(Poll::Ready(())),
                 theirs => {
                     Err(format!("it speaks version {theirs} of the protocol, and we {VERSION}"))
                 }
@@ -114,10 +164,10 @@ impl Server {
             (Stage::Greeted, FromClient::Status) => {
                 conn.stage = Stage::AwaitsStatus;
                 self.status_queue.push_back(key);
-                Ok(())
+                Ok(Poll::Ready(()))
             }
             (Stage::Greeted, FromClient::Enter(name, ports, slot_token)) => {
-                self.enter(key, name, ports, slot_token)
+                self.enter(key, name, ports, slot_token).map(Poll::Ready)
             }
             (Stage::Entered(slot), message) => self.handle_message(slot, message),
             _ => Err("it spoke out of turn".into()),
@@ -137,7 +187,7 @@ impl Server {
     fn rewatch(&mut self, key: ConnKey) {
         let Some(conn) = self.conns.get_mut(&key) else { return };
         // Epoll always reports a hang-up, but a one-shot entry only once.
-        let reading = if conn.is_throttled { EventFlags::ONESHOT } else { EventFlags::IN };
+        let reading = if conn.is_paused() { EventFlags::ONESHOT } else { EventFlags::IN };
         let wanted = if conn.backlog.is_empty() { reading } else { reading | EventFlags::OUT };
         if std::mem::replace(&mut conn.watched, wanted) != wanted {
             let _ = self.host.poller().rewatch(&conn.socket, key, wanted);

@@ -8,15 +8,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ibcm_cm_core::PortId;
-use ibcm_host::addr::QueuePairOwners;
 use ibcm_host::{LocalHost, Settings};
-use ibcm_sys::{Cache, Wakeup};
+use ibcm_sys::Wakeup;
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, SocketAddrUnix};
 
 use super::client_state::ClientState;
 use super::journal::{Journal, Key, Value};
 use super::log_limiter::LogLimiter;
+use super::owners::Owners;
 use super::reopening::Reopening;
 use super::{FIRST_CONN, LISTEN_SOCKET, STOP, Server, uptime};
 use crate::router::Router;
@@ -48,6 +48,7 @@ impl Server {
         if let Some(Value::Ports(known)) = stored.get(&Key::Ports) {
             settings.numbers = known.iter().map(|port| (port.id, port.name.clone())).collect();
         }
+        let default_tos = settings.default_tos;
         let host = LocalHost::open(settings)?;
         host.claim_new_ports();
         let (mut served, mut ports, mut failures) =
@@ -70,7 +71,8 @@ impl Server {
             about: About { pid: std::process::id(), beside_kernel, ports: served },
             host,
             ports,
-            owners: QueuePairOwners::open()?,
+            default_tos,
+            owners: Owners::open()?,
             router: Router::default(),
             reopening: Reopening::default(),
             journal,
@@ -92,7 +94,6 @@ impl Server {
             abandoned_by: Default::default(),
             last_number: FIRST_CONN,
             idle_limit: None,
-            gids: Cache::new(256),
             group_count: 0,
             now: uptime(),
             mad_bytes: Vec::new(),

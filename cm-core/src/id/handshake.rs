@@ -89,6 +89,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
+    /// The vendor options of the peer's request or acceptance.
+    pub fn peer_ece(&self, key: IdKey) -> Ece {
+        self.ids.get(key.0).map(|id| id.peer_ece).unwrap_or_default()
+    }
+
     /// Sets the read depths of an acceptance to come, which the queue pair's attributes then follow.
     pub fn set_depths(&mut self, key: IdKey, depths: ReadDepths) -> Result<(), CallError> {
         self.step(key, &[IdState::Requested], IdState::Requested, |endpoint, connection| {
@@ -114,7 +119,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
         let mut acceptance = acceptance(params)?;
         // librdmacm fails a connection whose reply names another vendor than its request.
-        if acceptance.ece.vendor != self.id(key)?.peer_vendor || acceptance.ece.vendor == 0 {
+        if acceptance.ece.vendor != self.id(key)?.peer_ece.vendor || acceptance.ece.vendor == 0 {
             acceptance.ece = Ece::default();
         }
         self.apply_psn(key);
@@ -304,6 +309,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
         let (next, event) = match (id.state, change) {
             (IdState::Connecting, core::Event::Replied(reply)) => {
+                id.peer_ece = reply.ece;
                 (IdState::Responded, Event::ConnectResponse(ConnParams::of_reply(reply)))
             }
             (IdState::Connecting, core::Event::Rejected(reject)) => {

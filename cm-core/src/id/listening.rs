@@ -99,10 +99,10 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
         let params = ConnParams::of_request(request, ends[0].ip().map_or(0, |_| IpHeader::SIZE));
-        let peer_vendor = request.ece.vendor;
+        let peer_ece = request.ece;
         let connection = self.endpoint.admit(incoming, arrival.link, arrival.alternate);
         let (key, id) = self.add_request(listener, arrival, ends, params);
-        (id.connection, id.peer_vendor) = (Some(connection), peer_vendor);
+        (id.connection, id.peer_ece) = (Some(connection), peer_ece);
         id.counted = Some((listener, sender));
         self.endpoint.connection(connection).owner = key.slot();
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::{Link, Origin, PortId, ReadDepths, ReqParams};
-use ibcm_mad::cm::{PortSpace, PrivateDataTooLong, Transport};
+use ibcm_mad::cm::{Ece, PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Gid, Lid, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout};
 
@@ -119,6 +119,8 @@ pub struct IdOptions {
     pub sharing: Sharing,
     /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
     pub type_of_service: u8,
+    /// Whether a type of service of 0 stands for the host's default, as it does unless this is cleared.
+    pub uses_default_tos: bool,
     /// On InfiniBand, the partition to connect in, in place of the address's.
     pub pkey: Option<Pkey>,
     /// The Q_Key of its datagrams, in place of the port space's. Linux allows that with AF_IB only.
@@ -165,6 +167,7 @@ impl Default for IdOptions {
         Self {
             sharing: Sharing::default(),
             type_of_service: 0,
+            uses_default_tos: true,
             pkey: None,
             qkey: None,
             all_paths: false,
@@ -227,8 +230,8 @@ pub(crate) struct Id<F, T> {
     pub lookup: Option<LookupId>,
     /// Kept while connecting, to ask again with a smaller MTU.
     pub req: Option<Box<ReqParams>>,
-    /// The vendor of a request's options.
-    pub peer_vendor: u32,
+    /// The vendor options of the peer's request or acceptance.
+    pub peer_ece: Ece,
     /// The read depths that would agree with a request.
     pub asked_depths: ReadDepths,
     pub backlog: usize,
@@ -274,7 +277,7 @@ impl<F, T: Default> Id<F, T> {
             connection: None,
             lookup: None,
             req: None,
-            peer_vendor: 0,
+            peer_ece: Ece::default(),
             backlog: 0,
             unread_requests: 0,
             unconfirmed: None,

@@ -4,6 +4,7 @@
 //! It is as close to verbs as it can be, so that on hardware a batch goes to the provider
 //! untranslated. Ownership is the safe API's business; here objects are bare [`Handle`]s.
 
+mod events;
 mod handle;
 mod list;
 pub mod shared_memory;
@@ -14,7 +15,9 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
+pub use events::{AsyncEvent, DeviceEvent, PortAttributes, PortEvent};
 pub use handle::Handle;
+use ibcm_mad::cm::Ece;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn, Timeout};
 pub use list::{Linked, PartialPost, RequestList};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -78,6 +81,12 @@ pub struct Limits {
     pub windows: bool,
     /// Whether it has atomic operations.
     pub atomics: bool,
+    /// Whether a send can invalidate a key of the peer's.
+    pub send_with_invalidate: bool,
+    /// Whether it serves RDMA FLUSH.
+    pub flush: bool,
+    /// The interrupt vectors that completion queues are spread over (`num_comp_vectors`).
+    pub completion_vectors: u16,
 }
 
 /// A registered range of memory.
@@ -148,26 +157,6 @@ pub struct DirectVerbs {
     pub poll: PollCq,
 }
 
-/// An asynchronous event (`ibv_async_event`): what a device says of a queue pair apart from
-/// completions.
-#[doc(alias = "ibv_async_event")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum AsyncEvent {
-    /// COMM_EST. After each of the others the queue pair is in ERR.
-    #[error("the peer's first packet has arrived")]
-    FirstPacket,
-    /// QP_FATAL.
-    #[error("the device has put the queue pair in its error state")]
-    Fatal,
-    /// QP_REQ_ERR.
-    #[error("the queue pair has failed: the peer made an invalid request")]
-    InvalidRequest,
-    /// QP_ACCESS_ERR.
-    #[error("the queue pair has failed: the peer reached for memory that it has no right to")]
-    AccessViolation,
-}
-
 /// An RDMA device. Every call may come from any thread.
 ///
 /// # Safety
@@ -230,8 +219,13 @@ pub unsafe trait Backend: Send + Sync + 'static {
         poll_readable(descriptors, timeout)
     }
 
-    /// Makes a completion queue of at least `entries`.
-    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle>;
+    /// Makes a completion queue of at least `entries`, which notifies by the interrupt `vector`.
+    unsafe fn create_completion_queue(
+        &self,
+        entries: u32,
+        channel: Handle,
+        vector: u16,
+    ) -> io::Result<Handle>;
 
     /// Has a completion queue hold at least `entries`, and keep what it holds.
     unsafe fn resize_completion_queue(&self, _queue: Handle, _entries: u32) -> io::Result<()> {
@@ -244,8 +238,18 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// Moves completions into the start of `into`, without waiting, and counts them.
     unsafe fn poll(&self, completions: Handle, into: &mut [WorkCompletion]) -> io::Result<usize>;
 
-    /// Makes a queue pair in RESET.
-    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)>;
+    /// Makes a queue pair in RESET, and writes the capacity that it was granted back to `parts`.
+    unsafe fn create_queue_pair(&self, parts: &mut QpInitAttributes) -> io::Result<(Handle, Qpn)>;
+
+    /// A queue pair's vendor options, if the device has any.
+    unsafe fn query_ece(&self, _queue_pair: Handle) -> Option<Ece> {
+        None
+    }
+
+    /// Asks for vendor options at the next transition. Only `query_ece`'s vendor is allowed.
+    unsafe fn set_ece(&self, _queue_pair: Handle, _ece: Ece) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Sets the attributes that are present. A move to ERR flushes both queues.
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()>;
@@ -325,10 +329,9 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Whether `port` is known to be Ethernet, where a completion's LID means nothing.
-    /// Only RoCE v1 needs this: a datagram of v2 shows it by its header.
-    fn is_ethernet(&self, _port: u8) -> bool {
-        false
+    /// Asks the driver about a port, which on some devices takes several firmware commands.
+    fn query_port(&self, _port: u8) -> Option<PortAttributes> {
+        None
     }
 
     /// How many packets it has dropped for a wrong Q_Key or P_Key, if it can say.
@@ -343,7 +346,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     }
 
     /// Takes an asynchronous event, without waiting.
-    fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
+    fn take_async_event(&self) -> io::Result<Option<DeviceEvent>> {
         Ok(None)
     }
 

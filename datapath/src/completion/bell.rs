@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Instant;
@@ -48,6 +48,18 @@ pub enum Wake {
     TimedOut,
 }
 
+/// Takes a device's interrupt vectors in turn, so that no one core serves them all. Each process
+/// starts elsewhere, as many have only one queue.
+fn next_vector(device: &Device) -> u16 {
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    match device.limits().completion_vectors {
+        ..=1 => 0,
+        count => {
+            (MADE.fetch_add(1, Relaxed).wrapping_add(std::process::id()) % u32::from(count)) as u16
+        }
+    }
+}
+
 impl Bell {
     /// Makes the device's channel and queue, but no eventfd yet.
     pub(crate) fn new(device: &Device, entries: u32) -> Result<Self> {
@@ -58,7 +70,11 @@ impl Bell {
         // SAFETY: both handles are new, and the queue keeps its channel alive.
         let queue = unsafe {
             let channel = Owned::new(device, Object::Channel, channel, ());
-            let queue = device.backend().create_completion_queue(entries, channel.handle());
+            let queue = device.backend().create_completion_queue(
+                entries,
+                channel.handle(),
+                next_vector(device),
+            );
             Owned::new(device, Object::CompletionQueue, queue.map_err(failed)?, channel)
         };
         let (wakeup, wakeup_pending, waker) = Default::default();

@@ -67,9 +67,12 @@ impl<T> Completion<T> {
         let is_write = work.opcode == wc_opcode::RECEIVE_OF_WRITE;
         let kind = if is_write { Kind::ReceiveOfWrite } else { Kind::Receive };
         let value_if = |flag| (work.flags & flag != 0).then_some(work.immediate_or_key);
+        // mlx4 leaves the flags of an earlier completion beside that of an invalidation.
+        let invalidated = value_if(completion_flag::INVALIDATED);
+        let immediate = value_if(completion_flag::IMMEDIATE).filter(|_| invalidated.is_none());
         Self {
-            immediate: value_if(completion_flag::IMMEDIATE).map(u32::from_be),
-            invalidated: value_if(completion_flag::INVALIDATED),
+            immediate: immediate.map(u32::from_be),
+            invalidated,
             ..Self::new(tag, kind, qpn, buffers, Ok(work.length))
         }
     }

@@ -23,7 +23,7 @@ pub struct Sender {
     pub qpn: Qpn,
     /// Its LID, or that of the last router; 0 on RoCE.
     pub lid: Lid,
-    /// The datagram's service level.
+    /// The datagram's service level; 0 on RoCE, where mlx5 and bnxt_re report a packet type there.
     pub service_level: u8,
     /// Which of our LIDs it came to; 0 on RoCE, and for a multicast.
     pub path_bits: u8,
@@ -55,7 +55,7 @@ impl Sender {
         Self {
             qpn: Qpn(work.source_qpn & Psn::MASK),
             lid: Lid(if is_roce { 0 } else { work.source_lid }),
-            service_level: work.service_level,
+            service_level: if is_roce { 0 } else { work.service_level },
             path_bits: if is_roce || to_group { 0 } else { work.path_bits },
             global,
         }

@@ -2,6 +2,7 @@
 
 use std::{fmt, ptr};
 
+use ibcm_mad::Access;
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
@@ -15,6 +16,8 @@ const HUGE_PAGE: usize = 2 << 20;
 /// That is dropped once neither the device nor any buffer can reach them.
 pub struct Memory {
     bytes: *mut [u8],
+    /// What it is registered with, besides its rights.
+    pub(super) flags: Access,
     _owner: DropGuard,
 }
 
@@ -30,7 +33,7 @@ impl Memory {
         // SAFETY: the owner is neither moved nor touched again before its drop, so this borrow
         // lasts.
         let bytes = ptr::from_mut(unsafe { &mut *owner.0 }.as_mut());
-        Self { bytes, _owner: DropGuard::new(owner) }
+        Self::owned_by(bytes, owner)
     }
 
     /// Takes bytes by their address. `owner` is dropped when they are free again.
@@ -40,7 +43,7 @@ impl Memory {
     /// The bytes are initialised and writable, and nothing else touches them, until `owner` is
     /// dropped.
     pub unsafe fn from_raw(bytes: *mut [u8], owner: impl Send + 'static) -> Self {
-        Self { bytes, _owner: DropGuard::new(owner) }
+        Self::owned_by(bytes, owner)
     }
 
     /// Zeroed memory that starts on a page.
@@ -57,10 +60,7 @@ impl Memory {
         let mapping = Mapping::new(length.max(1).saturating_add(slack), MapFlags::empty())
             .map_err(|cause| Error::system("map memory", cause))?;
         let start = mapping.0.cast::<u8>().map_addr(|start| start.next_multiple_of(alignment));
-        Ok(Self {
-            bytes: ptr::slice_from_raw_parts_mut(start, length),
-            _owner: DropGuard::new(mapping),
-        })
+        Ok(Self::owned_by(ptr::slice_from_raw_parts_mut(start, length), mapping))
     }
 
     /// Zeroed memory in pages of 2 MiB, which the system must have set aside.
@@ -70,7 +70,20 @@ impl Memory {
         let mapping = Mapping::new(pages.saturating_mul(HUGE_PAGE), flags)
             .map_err(|cause| Error::NoHugePages { pages, cause: cause.into() })?;
         let bytes = ptr::slice_from_raw_parts_mut(mapping.0.cast(), length);
-        Ok(Self { bytes, _owner: DropGuard::new(mapping) })
+        Ok(Self::owned_by(bytes, mapping))
+    }
+
+    fn owned_by(bytes: *mut [u8], owner: impl Send + 'static) -> Self {
+        Self { bytes, flags: Access::empty(), _owner: DropGuard::new(owner) }
+    }
+
+    /// Lets the device write to it with PCIe's relaxed ordering, which on some processors gives far
+    /// more bandwidth. A pool's buffers are whole at their completion all the same. In exposed
+    /// memory, the last byte of a write may arrive before the others.
+    #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
+    #[must_use]
+    pub fn with_relaxed_ordering(self) -> Self {
+        Self { flags: Access::RELAXED_ORDERING, ..self }
     }
 
     /// Its length in bytes.

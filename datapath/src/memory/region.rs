@@ -19,7 +19,7 @@ pub(crate) struct Region {
 
 impl Region {
     pub fn new(domain: &Domain, memory: Memory, access: Access, sharing: Sharing) -> Result<Self> {
-        let (backend, access) = (domain.device().backend(), rights(domain, access));
+        let (backend, access) = (domain.device().backend(), rights(domain, access | memory.flags));
         // SAFETY: the domain is live, and `Owned` keeps it and the memory beyond the region.
         let made = unsafe { backend.register(domain.handle(), memory.bytes(), access, sharing) }
             .map_err(|cause| Error::registration(memory.len(), cause))?;
@@ -78,6 +78,8 @@ impl Region {
 fn rights(domain: &Domain, access: Access) -> Access {
     let has_windows = domain.device().limits().windows;
     let windows = if has_windows { Access::BIND_WINDOW } else { Access::empty() };
-    // A bit that has no name here could change what the key reaches.
-    (access & Access::all() & !Access::BIND_WINDOW) | Access::LOCAL_WRITE | windows
+    // Any other bit could change what the key reaches.
+    let flush = Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+    let known = (Access::all() - Access::BIND_WINDOW) | flush | Access::RELAXED_ORDERING;
+    (access & known) | Access::LOCAL_WRITE | windows
 }

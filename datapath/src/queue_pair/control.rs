@@ -5,8 +5,9 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
+use ibcm_mad::cm::Ece;
 use ibcm_mad::{QpAttributes, QpState, Qpn};
 use ibcm_sys::Mutex;
 
@@ -31,6 +32,10 @@ struct Shared {
     windows: Windows,
     number: Qpn,
     has_shared_receives: bool,
+    /// The inline data that the device has granted, which may be less than was asked.
+    inline_bytes: u32,
+    /// The vendor options that it was made with. The device forgets them at the first handshake.
+    offered_ece: OnceLock<Ece>,
     /// `None` unless it is for datagrams.
     groups: Option<Groups>,
     /// The furthest state that we have set. While it is shared, it only grows.
@@ -46,6 +51,20 @@ impl Flush for Shared {
         let error = QpAttributes::for_state(QpState::Error);
         // SAFETY: we keep the queue pair alive.
         unsafe { self.owned.device().backend().modify(self.owned.handle(), &error) }.is_ok()
+    }
+}
+
+impl Shared {
+    /// # Safety
+    ///
+    /// Nobody is posting to it: providers rewind their queues with no lock.
+    unsafe fn reset(&self) -> std::io::Result<()> {
+        let reset = QpAttributes::for_state(QpState::Reset);
+        // SAFETY: we keep the queue pair alive, and the rest is the caller's promise.
+        unsafe { self.owned.device().backend().modify(self.owned.handle(), &reset) }?;
+        self.highest_state.store(QpState::Reset.into(), Release);
+        self.is_failing.store(false, SeqCst);
+        Ok(())
     }
 }
 
@@ -101,16 +120,21 @@ impl QpControl {
             return Err(Error::ForeignCompletionQueue);
         }
         let shared_receives = shared.as_ref().map(|queue| queue.handle());
-        let parts = QpInitAttributes {
-            for_datagrams,
-            domain: domain.handle(),
-            completions: completions.queue(),
-            shared_receives,
-            capacity,
+        let create = |capacity| {
+            let (domain, completions) = (domain.handle(), completions.queue());
+            let mut parts =
+                QpInitAttributes { for_datagrams, domain, completions, shared_receives, capacity };
+            // SAFETY: the handles are of this device, and `Dependencies` keeps them alive.
+            let made = unsafe { device.backend().create_queue_pair(&mut parts) };
+            made.map(|(handle, number)| (handle, number, parts.capacity.inline_bytes))
         };
-        // SAFETY: the handles are of this device, and `Dependencies` keeps them alive.
-        let (handle, number) = unsafe { device.backend().create_queue_pair(&parts) }
-            .map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;
+        // No device says beforehand how much inline data it allows.
+        let made = create(capacity).or_else(|cause| match capacity.inline_bytes {
+            0 => Err(cause),
+            _ => create(Capacity { inline_bytes: 0, ..capacity }),
+        });
+        let (handle, number, inline_bytes) =
+            made.map_err(|cause| Error::system("make a queue pair of these sizes", cause))?;
         let completions = Some(completions.clone());
         let dependencies = Dependencies {
             domain: domain.clone(),
@@ -120,7 +144,7 @@ impl QpControl {
         };
         // SAFETY: the handle is new, and of this kind and device.
         let owned = unsafe { Owned::new(device, Object::QueuePair, handle, dependencies) };
-        Ok(Self::from_parts(owned, number, shared_receives.is_some(), for_datagrams))
+        Ok(Self::from_parts(owned, number, shared_receives.is_some(), for_datagrams, inline_bytes))
     }
 
     /// It keeps the link until it is destroyed or reset, which the link then reports.
@@ -133,14 +157,22 @@ impl QpControl {
     /// if nothing else holds it or its completion queue.
     pub(super) fn reset(&mut self) -> Option<()> {
         let shared = Arc::get_mut(&mut self.0).filter(|shared| shared.windows.is_empty())?;
-        let (owned, reset) = (&mut shared.owned, QpAttributes::for_state(QpState::Reset));
-        // SAFETY: we keep the queue pair alive, and nobody can be posting to it.
-        unsafe { owned.device().backend().modify(owned.handle(), &reset) }.ok()?;
-        shared.highest_state = AtomicU32::new(QpState::Reset.into());
-        shared.is_failing = AtomicBool::new(false);
+        // SAFETY: nobody else holds it, so nobody can be posting to it.
+        unsafe { shared.reset() }.ok()?;
         // In RESET the device is done with every buffer.
-        owned.dependencies_mut().cq_link = None;
-        owned.dependencies_mut().completions.as_mut()?.reset()
+        let dependencies = shared.owned.dependencies_mut();
+        dependencies.cq_link = None;
+        dependencies.completions.as_mut()?.reset()
+    }
+
+    /// Moves it to RESET, and keeps its queues.
+    ///
+    /// # Safety
+    ///
+    /// Nobody is posting to it, and every request that it took has been polled.
+    pub(super) unsafe fn reset_in_place(&self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.reset() }.map_err(|cause| Error::system("reset a queue pair", cause))
     }
 
     /// Takes an RC or UD `ibv_qp` that was made elsewhere, for a connection to drive from RESET to
@@ -159,13 +191,13 @@ impl QpControl {
         let raw = queue_pair.cast::<abi::Qp>().as_ptr();
         // SAFETY: the caller vouches for all three, and these fields never change.
         unsafe {
-            let device = Device::from_raw(NonNull::new_unchecked((*raw).context.cast()))?;
+            let device = Device::borrow(NonNull::new_unchecked((*raw).context.cast()))?;
             let domain = Domain::borrowed(&device, Handle::of((*raw).pd), DropGuard::new(owner));
             let dependencies =
                 Dependencies { domain, cq_link: None, completions: None, _shared_receives: None };
             let owned = Owned::borrowed(&device, Handle::of(raw), dependencies);
             let (number, is_datagram) = (Qpn((*raw).qp_num), (*raw).qp_type == abi::IBV_QPT_UD);
-            Ok(Self::from_parts(owned, number, !(*raw).srq.is_null(), is_datagram))
+            Ok(Self::from_parts(owned, number, !(*raw).srq.is_null(), is_datagram, 0))
         }
     }
 
@@ -174,6 +206,7 @@ impl QpControl {
         number: Qpn,
         has_shared_receives: bool,
         is_datagram: bool,
+        inline_bytes: u32,
     ) -> Self {
         let groups = is_datagram.then(Groups::default);
         let highest_state = AtomicU32::new(QpState::Reset.into());
@@ -184,6 +217,8 @@ impl QpControl {
             windows,
             number,
             has_shared_receives,
+            inline_bytes,
+            offered_ece: OnceLock::new(),
             groups,
             highest_state,
             is_failing,
@@ -264,7 +299,7 @@ impl QpControl {
         if let Some((flag, port)) =
             self.cq_link().and_then(|cq_link| cq_link.on_ethernet.as_ref().zip(attributes.port))
         {
-            flag.store(self.device().backend().is_ethernet(port), Release);
+            flag.store(self.device().query_port(port).is_some_and(|it| it.is_ethernet), Release);
         }
         let port_and_pkey = &mut *self.0.port_and_pkey.lock();
         *port_and_pkey =
@@ -301,6 +336,26 @@ impl QpControl {
         // SAFETY: we keep the queue pair alive.
         unsafe { self.device().backend().query(self.handle()) }
             .map_err(|cause| Error::system("query a queue pair", cause))
+    }
+
+    /// The entry of its port's P_Key table that we have last set.
+    #[doc(hidden)]
+    pub fn pkey_index(&self) -> Option<u16> {
+        self.0.port_and_pkey.lock().1
+    }
+
+    /// Whether it completes on the queue that a device's event names.
+    #[doc(hidden)]
+    pub fn has_completion_queue(&self, queue: Handle) -> bool {
+        self.bell().is_some_and(|bell| bell.queue() == queue)
+    }
+
+    pub(super) fn offered_ece(&self) -> &OnceLock<Ece> {
+        &self.0.offered_ece
+    }
+
+    pub(super) fn inline_bytes(&self) -> u32 {
+        self.0.inline_bytes
     }
 
     pub(crate) fn is_in_error(&self) -> bool {

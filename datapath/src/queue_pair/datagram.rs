@@ -74,6 +74,31 @@ impl<T> DatagramQueuePair<T> {
         self.queues.recv_room()
     }
 
+    /// Whether every request that it took has been polled.
+    pub fn is_idle(&self) -> bool {
+        self.queues.is_idle()
+    }
+
+    /// Takes it through RESET to RTS again, with the attributes of INIT, such as another P_Key
+    /// index. It keeps its number and its groups. It must be [idle](Self::is_idle): move it to ERR,
+    /// and poll what is flushed.
+    pub fn restart(&mut self, init: &QpAttributes) -> Result<()> {
+        let control = &self.queues.sends.work.control;
+        if !self.is_idle() {
+            let reason = "it has requests that have not been polled".into();
+            return Err(Error::Transition { from: control.state(), to: QpState::Reset, reason });
+        }
+        // SAFETY: it is idle, and only we post to it.
+        unsafe { control.reset_in_place() }?;
+        self.watch.take_failure();
+        self.queues.receives.watch.take_failure();
+        control.modify(init)?;
+        let later = [QpState::ReadyToReceive, QpState::ReadyToSend];
+        later
+            .into_iter()
+            .try_for_each(|to| control.modify(&QpAttributes::for_datagrams(to, 0, 0, 0)))
+    }
+
     /// Posts one receive. The datagram lands after the [`HEADER_ROOM`], which the first buffer must
     /// hold. Leave room for the port's whole MTU: a longer datagram puts some devices in ERR.
     #[inline]

@@ -4,13 +4,14 @@ use std::mem;
 
 use super::send_queue::{NO_REMOTE, SendQueue};
 use super::{Refused, Staged, StagedPlain, Unsubmitted};
-use crate::backend::{AtomicTarget, opcode, send_flag};
+use crate::backend::{AtomicTarget, opcode};
 use crate::cold::unusual;
 use crate::completion::{Posted, Resource, Slot};
 use crate::engine::Side;
 use crate::{Buffer, Buffers, Error, Frozen, Kind, Remote, Result};
 
 pub(super) const ATOMIC_SIZE: usize = size_of::<u64>();
+const NO_INVALIDATION: Error = Error::Unsupported("sends with invalidate");
 
 /// Sends, writes and reads that go to the device together, in order, in one `ibv_post_send`.
 ///
@@ -57,6 +58,9 @@ impl<T> Batch<'_, T> {
         key: u32,
         tag: T,
     ) -> Result<StagedPlain<'_>, Refused<T>> {
+        if !self.0.can_invalidate {
+            return Err(Refused { error: NO_INVALIDATION, buffers: buffers.into(), tag });
+        }
         Ok(self.send(buffers, tag)?.invalidating(key))
     }
 
@@ -129,6 +133,9 @@ impl<T> Batch<'_, T> {
         key: u32,
         tag: T,
     ) -> Result<StagedPlain<'_>, Refused<T>> {
+        if !self.0.can_invalidate {
+            return Err(Refused { error: NO_INVALIDATION, buffers: Buffers::default(), tag });
+        }
         Ok(self.send_inline(bytes, tag)?.invalidating(key))
     }
 
@@ -220,8 +227,9 @@ impl<T> Batch<'_, T> {
             Err(error) => return Err(Refused { error, buffers: Buffers::default(), tag }),
         };
         let slot = Slot::new(Some(tag), kind, Buffers::default(), validated.length);
+        let flag = self.0.inline.flag();
         let staged = self.0.stage(validated, (kind, remote), Posted::Other(slot));
-        staged.request.flags |= send_flag::INLINE;
+        staged.request.flags |= flag;
         Ok(staged)
     }
 }

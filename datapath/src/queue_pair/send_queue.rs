@@ -1,10 +1,11 @@
 //! The send queue: its inline data, its signalling, and the requests that it builds.
 
+use std::io;
 use std::sync::Arc;
-use std::{io, ptr};
 
 use super::Unsubmitted;
 use super::errors::post_error;
+use super::inline::InlineCopies;
 use super::staged::{Staged, UnsignalledRun};
 use super::work_queue::{Validated, WorkQueue};
 use crate::backend::{Bind, Handle, MemoryTarget, opcode, send_flag};
@@ -19,24 +20,23 @@ pub(crate) struct SendQueue<T> {
     pub work: WorkQueue<T>,
     pub lender: Lender<T>,
     pub has_atomics: bool,
+    pub can_invalidate: bool,
     /// The windows of staged binds. The post touches them after the device may have finished.
     pub binding: Vec<Arc<WindowGuard>>,
-    inline_bytes: u32,
-    /// Copies of inline data, by node: the caller's borrow may end before the doorbell.
-    inline: Vec<u8>,
+    pub inline: InlineCopies,
     unsignalled: UnsignalledRun,
 }
 
 impl<T> SendQueue<T> {
-    pub fn new(work: WorkQueue<T>, lender: Lender<T>, inline_bytes: u32) -> Self {
-        let depth = work.depth();
+    pub fn new(work: WorkQueue<T>, lender: Lender<T>, inline: InlineCopies) -> Self {
+        let (depth, limits) = (work.depth(), work.control.device().limits());
         Self {
-            has_atomics: work.control.device().limits().atomics,
+            has_atomics: limits.atomics,
+            can_invalidate: limits.send_with_invalidate,
             work,
             lender,
             binding: Vec::with_capacity(depth as usize),
-            inline_bytes,
-            inline: vec![0; (depth as usize + 1) * inline_bytes as usize],
+            inline,
             unsignalled: UnsignalledRun::new(depth),
         }
     }
@@ -44,15 +44,10 @@ impl<T> SendQueue<T> {
     #[inline]
     pub fn validate_inline(&mut self, bytes: &[u8], room: u64) -> Result<Validated<T>> {
         let length = bytes.len() as u64;
-        Error::check_range("the length of inline data", length, 0, self.inline_bytes)?;
+        Error::check_range("the length of inline data", length, 0, self.inline.size)?;
         Error::check_bounds(0, length, room)?;
-        self.work.validate_inline(length as u32, |index| {
-            let copy = self.inline.as_mut_ptr().wrapping_add(index * self.inline_bytes as usize);
-            // SAFETY: each node has `inline_bytes` of its own, and this one is vacant. A reference
-            // to the vector's bytes would invalidate the addresses that are staged already.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len()) };
-            copy
-        })
+        // SAFETY: the length has been checked, and the index is of a vacant node.
+        self.work.validate_inline(|index| unsafe { self.inline.store(index, bytes) })
     }
 
     /// Stages a signalled request of this kind. Only a read and a write use `remote`.

@@ -22,7 +22,8 @@ pub struct QueueSizes {
     pub send_segments: u32,
     /// Buffers in one receive; at most [`MAX_SEGMENTS`].
     pub receive_segments: u32,
-    /// Bytes in one inline request. Devices allow a few hundred.
+    /// Bytes in one inline request, at most 4,096. Devices allow a few hundred or none, and where
+    /// they allow fewer, such requests are copied to registered memory instead.
     pub inline_bytes: u32,
     /// Buffers [lent](crate::Batch::lend) at once. Each takes a window, made with the queue pair.
     pub loans: u32,

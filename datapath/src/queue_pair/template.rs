@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::control::{CqLink, SharedReceives};
+use super::inline::InlineCopies;
 use super::receive::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::work_queue::WorkQueue;
@@ -29,6 +30,7 @@ pub struct QpTemplate {
 pub struct UnlinkedQp<T> {
     control: QpControl,
     lender: Lender<T>,
+    inline: InlineCopies,
     sizes: QueueSizes,
     has_probe_slot: bool,
 }
@@ -77,14 +79,15 @@ impl<T> UnlinkedQp<T> {
         has_probe_slot: bool,
     ) -> Result<Self> {
         let lender = Lender::new(control.domain(), control.windows(), sizes.loans)?;
-        Ok(Self { control, lender, sizes: *sizes, has_probe_slot })
+        let inline = InlineCopies::new(&control, sizes)?;
+        Ok(Self { control, lender, inline, sizes: *sizes, has_probe_slot })
     }
 }
 
 impl<T: Send + 'static> UnlinkedQp<T> {
     /// Gives it its rings and its entries of `completions`, unless it could overflow that.
     pub fn link(self, completions: &mut CompletionQueue<T>) -> Result<QueuePair<T>> {
-        let Self { mut control, lender, sizes, has_probe_slot } = self;
+        let Self { mut control, lender, inline, sizes, has_probe_slot } = self;
         if !control.completes_on(&completions.bell()) {
             return Err(Error::Foreign("queue pair"));
         }
@@ -102,7 +105,11 @@ impl<T: Send + 'static> UnlinkedQp<T> {
             on_ethernet: on_ethernet.clone(),
             can_lend: sizes.loans > 0,
             watch: Some((watch.clone(), can_probe)),
-            _slots: DropGuard::new((rings.clone(), lender.loan_table.clone())),
+            _slots: DropGuard::new((
+                rings.clone(),
+                lender.loan_table.clone(),
+                inline.region.clone(),
+            )),
         });
         completions.add_qp(TrackedQp {
             queue_id,
@@ -118,7 +125,7 @@ impl<T: Send + 'static> UnlinkedQp<T> {
         let sends = WorkQueue::new(control.clone(), sends, Side::Send, sizes.send_segments);
         let receives = WorkQueue::new(control, receives, Side::Receive, sizes.receive_segments);
         Ok(QueuePair {
-            sends: SendQueue::new(sends, lender, sizes.inline_bytes),
+            sends: SendQueue::new(sends, lender, inline),
             receives: ReceiveQueue { work: receives, watch },
             sizes,
         })

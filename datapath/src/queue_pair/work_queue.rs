@@ -7,7 +7,7 @@ use ibcm_mad::QpState;
 use super::errors::post_error;
 use super::sg_list::{Rules, build_sg_list};
 use super::{QpControl, Unsubmitted};
-use crate::backend::{PartialPost, RequestList, SendRequest};
+use crate::backend::{PartialPost, RequestList, Segment, SendRequest};
 use crate::cold::unusual;
 use crate::completion::{Posted, QueueId, Slot};
 use crate::engine::{Node, Prebuilt, RequestRing, Side, post_indirectly};
@@ -135,20 +135,17 @@ impl<T> WorkQueue<T> {
         Ok(Validated { node: self.vacancy()?, segment_count: 0, length: 0 })
     }
 
-    /// Validates a request for `length` bytes that the post will copy. `place` gets the node's
-    /// index, and gives their address.
+    /// Validates a request for a copy of some bytes, which `store` makes for the node's index.
     #[inline]
     pub fn validate_inline(
         &mut self,
-        length: u32,
-        place: impl FnOnce(usize) -> *const u8,
+        store: impl FnOnce(usize) -> Segment,
     ) -> Result<Validated<T>> {
         let node = self.vacancy()?;
+        let segment = store(node.index() as usize);
         // SAFETY: the node is vacant, and so ours alone.
-        let segment = unsafe { &mut (*node.request()).segments[0] };
-        segment.address = place(node.index() as usize).expose_provenance() as u64;
-        (segment.length, segment.local_key) = (length, 0);
-        Ok(Validated { node, segment_count: (length != 0).into(), length })
+        unsafe { (*node.request()).segments[0] = segment };
+        Ok(Validated { node, segment_count: (segment.length != 0).into(), length: segment.length })
     }
 
     /// Stages the request that has just been validated. The fields that `build` does not set are as

@@ -174,7 +174,7 @@ unsafe impl Backend for Mock {
         let (windows, shared_queue_depth) = (!self.0.lock().has_no_windows, 256);
         let queues =
             Limits { queue_depth: 256, segments: 8, completions: 1024, ..Limits::default() };
-        Limits { windows, shared_queue_depth, ..queues }
+        Limits { windows, shared_queue_depth, send_with_invalidate: true, ..queues }
     }
 
     fn create_domain(&self) -> io::Result<Handle> {
@@ -221,7 +221,12 @@ unsafe impl Backend for Mock {
         Ok(self.0.lock().channel.as_ref().unwrap().take().then(Handle::default))
     }
 
-    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
+    unsafe fn create_completion_queue(
+        &self,
+        entries: u32,
+        channel: Handle,
+        _: u16,
+    ) -> io::Result<Handle> {
         let mut state = self.0.lock();
         state.queue_entries = entries;
         state.create(Object::CompletionQueue, &[channel]).inspect(|&it| provider::add(it, self))
@@ -251,7 +256,7 @@ unsafe impl Backend for Mock {
         Ok(count)
     }
 
-    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
+    unsafe fn create_queue_pair(&self, parts: &mut QpInitAttributes) -> io::Result<(Handle, Qpn)> {
         let needs = [parts.domain, parts.completions, parts.shared_receives.unwrap_or_default()];
         let mut state = self.0.lock();
         let handle = state.create(Object::QueuePair, &needs)?;
@@ -361,8 +366,9 @@ unsafe impl Backend for Mock {
         Ok(())
     }
 
-    fn is_ethernet(&self, _: u8) -> bool {
-        self.0.lock().is_ethernet
+    fn query_port(&self, _: u8) -> Option<PortAttributes> {
+        let is_ethernet = self.0.lock().is_ethernet;
+        Some(PortAttributes { is_ethernet, mtu: ibcm_mad::Mtu::Bytes4096, needs_grh: is_ethernet })
     }
 
     unsafe fn destroy(&self, kind: Object, handle: Handle) -> io::Result<()> {

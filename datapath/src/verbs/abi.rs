@@ -8,13 +8,26 @@ use std::ffi::{c_int, c_void};
 
 use crate::backend::{Capacity, PollCq, Post, ReceiveRequest, SendRequest};
 
-/// The start of `ibv_context`.
+/// `ibv_context`.
 #[repr(C)]
 pub struct Context {
     pub device: *mut c_void,
     pub ops: ContextOps,
     pub cmd_fd: c_int,
     pub async_fd: c_int,
+    pub num_comp_vectors: c_int,
+    mutex: libc::pthread_mutex_t,
+    /// All ones if a [`ContextPrefix`] lies before it.
+    pub abi_compat: usize,
+}
+
+/// The end of `verbs_context`, up to its `ibv_context`.
+#[repr(C)]
+pub struct ContextPrefix {
+    pub query_device_ex: Option<QueryDeviceEx>,
+    other_operations: [usize; 10],
+    placeholder: u64,
+    sz: usize,
 }
 
 /// `ibv_context_ops`: the provider's fast path, which the C header reaches by inline functions.
@@ -36,6 +49,8 @@ pub struct ContextOps {
 }
 
 pub type AllocMw = unsafe extern "C" fn(*mut c_void, u32) -> *mut Mw;
+pub type QueryDeviceEx =
+    unsafe extern "C" fn(*mut Context, *const c_void, *mut DeviceAttrEx, usize) -> c_int;
 pub type DeallocMw = unsafe extern "C" fn(*mut Mw) -> c_int;
 pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 
@@ -43,15 +58,46 @@ pub type ReqNotifyCq = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
 #[derive(Default)]
 #[repr(C)]
 pub struct AsyncEvent {
-    /// For the types below, an `ibv_qp`.
-    pub element: *mut c_void,
+    pub element: EventElement,
     pub event_type: u32,
 }
 
+/// What an event is about. Its type says which field is set.
+#[repr(C)]
+pub union EventElement {
+    pub cq: *mut c_void,
+    pub qp: *mut Qp,
+    pub port_num: c_int,
+}
+
+impl Default for EventElement {
+    fn default() -> Self {
+        Self { cq: std::ptr::null_mut() }
+    }
+}
+
+/// `ibv_ece`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+
+pub const IBV_EVENT_CQ_ERR: u32 = 0;
 pub const IBV_EVENT_QP_FATAL: u32 = 1;
 pub const IBV_EVENT_QP_REQ_ERR: u32 = 2;
 pub const IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
 pub const IBV_EVENT_COMM_EST: u32 = 4;
+pub const IBV_EVENT_DEVICE_FATAL: u32 = 8;
+pub const IBV_EVENT_PORT_ACTIVE: u32 = 9;
+pub const IBV_EVENT_PORT_ERR: u32 = 10;
+pub const IBV_EVENT_LID_CHANGE: u32 = 11;
+pub const IBV_EVENT_PKEY_CHANGE: u32 = 12;
+pub const IBV_EVENT_SM_CHANGE: u32 = 13;
+pub const IBV_EVENT_CLIENT_REREGISTER: u32 = 17;
+pub const IBV_EVENT_GID_CHANGE: u32 = 18;
 
 /// `ibv_device_attr`.
 #[derive(Default)]
@@ -89,16 +135,28 @@ pub struct DeviceAttr {
     pub phys_port_cnt: u8,
 }
 
+/// The start of `ibv_device_attr_ex`. A provider fills in as much as it is given.
+#[derive(Default)]
+#[repr(C)]
+pub struct DeviceAttrEx {
+    orig_attr: DeviceAttr,
+    before_flags: [u64; 6],
+    pub device_cap_flags_ex: u64,
+}
+
 /// `ibv_port_attr`.
 #[derive(Default)]
 #[repr(C)]
 pub struct PortAttr {
-    before_counters: [u32; 6],
+    before_mtu: [u32; 2],
+    pub active_mtu: u32,
+    before_counters: [u32; 3],
     pub bad_pkey_cntr: u32,
     pub qkey_viol_cntr: u32,
     before_link_layer: [u8; 14],
     pub link_layer: u8,
-    after_link_layer: [u8; 9],
+    pub flags: u8,
+    after_flags: [u8; 8],
 }
 
 /// `ibv_mr`.
@@ -240,6 +298,10 @@ pub struct QpAttr {
 pub const IBV_QPT_RC: u32 = 2;
 pub const IBV_QPT_UD: u32 = 4;
 pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+pub const IBV_QPF_GRH_REQUIRED: u8 = 1;
+pub const IBV_FORK_DISABLED: c_int = 0;
+pub const IB_UVERBS_DEVICE_FLUSH_GLOBAL: u64 = 1 << 38;
+pub const IB_UVERBS_DEVICE_FLUSH_PERSISTENT: u64 = 1 << 39;
 pub const IBV_MW_TYPE_2: u32 = 2;
 pub const IBV_ATOMIC_NONE: u32 = 0;
 pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: u32 = 1 << 23;

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
+use ibcm_mad::cm::Ece;
 use ibcm_mad::{Access, AddressVector, Gid, Lid, QpAttributes, Qpn};
 use ibcm_sys::without_fork;
 use rustix::io::Errno;
@@ -13,8 +14,8 @@ use super::context::Verbs;
 use super::errno::{check, non_null};
 use super::{abi, attributes, raw_address};
 use crate::backend::{
-    AsyncEvent, Backend, DirectVerbs, Handle, Limits, Linked, Object, PartialPost, Post,
-    QpInitAttributes, ReceiveRequest, Registration, RequestList, SendRequest, Sharing,
+    Backend, DeviceEvent, DirectVerbs, Handle, Limits, Linked, Object, PartialPost, PortAttributes,
+    Post, QpInitAttributes, ReceiveRequest, Registration, RequestList, SendRequest, Sharing,
     WorkCompletion, opcode,
 };
 
@@ -41,9 +42,7 @@ unsafe impl Backend for Verbs {
         access: Access,
         _: Sharing,
     ) -> io::Result<Registration> {
-        // Bits that we do not know could change how the region is addressed.
-        let access = (access & Access::all()).bits() as c_int;
-        let (start, length) = (memory.cast(), memory.len());
+        let (start, length, access) = (memory.cast(), memory.len(), access.bits() as c_int);
         // SAFETY: the caller vouches for the domain and the memory; the region is new.
         unsafe { registration((self.library.ibv_reg_mr)(raw(domain), start, length, access)) }
     }
@@ -64,7 +63,7 @@ unsafe impl Backend for Verbs {
                 "on this device it needs MLX5_SCATTER_TO_CQE=0 in the environment",
             ));
         }
-        let (offset, access) = (offset as u64, (access & Access::all()).bits() as c_int);
+        let (offset, access) = (offset as u64, access.bits() as c_int);
         // SAFETY: the caller vouches for the domain; the region is new.
         unsafe {
             registration(register(raw(domain), offset, length, offset, dmabuf.as_raw_fd(), access))
@@ -103,12 +102,19 @@ unsafe impl Backend for Verbs {
         Ok(Some(Handle::of(queue)))
     }
 
-    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
+    unsafe fn create_completion_queue(
+        &self,
+        entries: u32,
+        channel: Handle,
+        vector: u16,
+    ) -> io::Result<Handle> {
         let entries = c_int::try_from(entries).map_err(|_| Errno::INVAL)?;
         let create = self.library.ibv_create_cq;
         // SAFETY: the context is open, and the caller vouches for the channel.
-        non_null(unsafe { create(self.context.raw, entries, ptr::null_mut(), raw(channel), 0) })
-            .map(|object| Handle::of(object))
+        non_null(unsafe {
+            create(self.context.raw, entries, ptr::null_mut(), raw(channel), vector.into())
+        })
+        .map(|object| Handle::of(object))
     }
 
     unsafe fn resize_completion_queue(&self, queue: Handle, entries: u32) -> io::Result<()> {
@@ -130,7 +136,7 @@ unsafe impl Backend for Verbs {
         Ok(usize::try_from(count).map_err(|_| Errno::IO)?)
     }
 
-    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
+    unsafe fn create_queue_pair(&self, parts: &mut QpInitAttributes) -> io::Result<(Handle, Qpn)> {
         let mut wanted = abi::QpInitAttr {
             send_cq: raw(parts.completions),
             recv_cq: raw(parts.completions),
@@ -143,8 +149,23 @@ unsafe impl Backend for Verbs {
         unsafe {
             let queue_pair =
                 non_null((self.library.ibv_create_qp)(raw(parts.domain), &mut wanted))?;
+            parts.capacity = wanted.cap;
             Ok((Handle::of(queue_pair), Qpn((*queue_pair).qp_num)))
         }
+    }
+
+    unsafe fn query_ece(&self, queue_pair: Handle) -> Option<Ece> {
+        let mut ece = abi::Ece::default();
+        // SAFETY: the caller vouches for the queue pair.
+        check(unsafe { self.library.ibv_query_ece?(raw(queue_pair), &mut ece) }).ok()?;
+        Some(Ece { vendor: ece.vendor_id, options: ece.options })
+    }
+
+    unsafe fn set_ece(&self, queue_pair: Handle, ece: Ece) -> io::Result<()> {
+        let set = self.library.ibv_set_ece.ok_or(Errno::OPNOTSUPP)?;
+        let mut ece = abi::Ece { vendor_id: ece.vendor, options: ece.options, comp_mask: 0 };
+        // SAFETY: the caller vouches for the queue pair.
+        check(unsafe { set(raw(queue_pair), &mut ece) })
     }
 
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
@@ -267,8 +288,12 @@ unsafe impl Backend for Verbs {
         })
     }
 
-    fn is_ethernet(&self, port: u8) -> bool {
-        self.port(port).is_some_and(|port| port.link_layer == abi::IBV_LINK_LAYER_ETHERNET)
+    fn query_port(&self, port: u8) -> Option<PortAttributes> {
+        self.port(port).map(|port| PortAttributes {
+            is_ethernet: port.link_layer == abi::IBV_LINK_LAYER_ETHERNET,
+            mtu: (port.active_mtu as u8).into(),
+            needs_grh: port.flags & abi::IBV_QPF_GRH_REQUIRED != 0,
+        })
     }
 
     fn wrong_keys(&self) -> Option<u64> {
@@ -281,7 +306,7 @@ unsafe impl Backend for Verbs {
         self.context.async_fd()
     }
 
-    fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
+    fn take_async_event(&self) -> io::Result<Option<DeviceEvent>> {
         self.context.take_async_event()
     }
 

@@ -12,10 +12,14 @@ use ibcm_sys::{Mutex, PrivateRawFd, without_fork};
 use super::errno::check;
 use super::library::Library;
 use super::{abi, open};
-use crate::backend::{AsyncEvent, DirectVerbs, Handle, Limits, WorkCompletion, completion_flag};
+use crate::backend::{
+    AsyncEvent, DeviceEvent, DirectVerbs, Handle, Limits, PortEvent, WorkCompletion,
+    completion_flag,
+};
 use crate::{Error, Result};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
+const BROADCOM_VENDOR: u32 = 0x14e4;
 const MELLANOX_VENDORS: [u32; 2] = [0x02c9, 0x15b3];
 
 pub(super) struct Context {
@@ -24,6 +28,8 @@ pub(super) struct Context {
     is_ours: bool,
     /// If it is for this process only: its descriptors, and those of its channels.
     private: Option<Mutex<HashMap<RawFd, PrivateRawFd>>>,
+    /// Whether its asynchronous events are ours to read.
+    reads_events: bool,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -69,6 +75,7 @@ impl Verbs {
             raw: open::open(library, name)?,
             is_ours: true,
             private: None,
+            reads_events: false,
         })
     }
 
@@ -76,18 +83,28 @@ impl Verbs {
     ///
     /// `raw` is of the shared library that we load, and stays open for as long as this lives.
     pub unsafe fn borrow(raw: *mut abi::Context) -> Result<Self> {
-        Self::new(Context { library: Library::get()?, raw, is_ours: false, private: None })
+        let library = Library::get()?;
+        Self::new(Context { library, raw, is_ours: false, private: None, reads_events: false })
     }
 
-    pub fn private(mut self) -> Result<Self> {
+    /// Keeps its descriptors from a child of `fork`.
+    pub fn private(mut self) -> Self {
         self.context.private = Some(Mutex::default());
         // SAFETY: the context is open, and so are its descriptors.
         unsafe {
             self.context.mark((*self.context.raw).cmd_fd);
             self.context.mark((*self.context.raw).async_fd);
-            rustix::io::ioctl_fionbio(BorrowedFd::borrow_raw((*self.context.raw).async_fd), true)
-                .map_err(|cause| Error::system("watch the device's events", cause))?;
         }
+        self
+    }
+
+    /// Takes its asynchronous events for us, which we read without blocking.
+    pub fn reading_events(mut self) -> Result<Self> {
+        // SAFETY: the context is open, and so is its descriptor.
+        let events = unsafe { BorrowedFd::borrow_raw((*self.context.raw).async_fd) };
+        rustix::io::ioctl_fionbio(events, true)
+            .map_err(|cause| Error::system("watch the device's events", cause))?;
+        self.context.reads_events = true;
         Ok(self)
     }
 
@@ -114,7 +131,8 @@ impl Verbs {
         else {
             return Err(Error::NoProvider { name: name.into() });
         };
-        let (limits, ports, has_windows) = (limits(&device), Mutex::default(), false.into());
+        let (limits, ports, has_windows) =
+            (context.limits(&device), Mutex::default(), false.into());
         let is_rxe = device.vendor_id == RXE_VENDOR;
         let poll = if is_rxe { poll_rxe } else { poll };
         Ok(Self {
@@ -153,35 +171,68 @@ impl Context {
 
     pub fn async_fd(&self) -> Option<RawFd> {
         // SAFETY: the context is open.
-        self.private.as_ref().map(|_| unsafe { (*self.raw).async_fd })
+        self.reads_events.then(|| unsafe { (*self.raw).async_fd })
     }
 
-    /// Skips the events of ports and of other objects.
-    pub fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
-        while self.private.is_some() {
+    /// Skips the events that we do not act on.
+    pub fn take_async_event(&self) -> io::Result<Option<DeviceEvent>> {
+        if !self.reads_events {
+            return Ok(None);
+        }
+        loop {
             let mut event = abi::AsyncEvent::default();
             // SAFETY: the context is open, and the structure is whole.
             match check(unsafe { (self.library.ibv_get_async_event)(self.raw, &mut event) }) {
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 outcome => outcome?,
             }
-            let kind = match event.event_type {
-                abi::IBV_EVENT_QP_FATAL => Some(AsyncEvent::Fatal),
-                abi::IBV_EVENT_QP_REQ_ERR => Some(AsyncEvent::InvalidRequest),
-                abi::IBV_EVENT_QP_ACCESS_ERR => Some(AsyncEvent::AccessViolation),
-                abi::IBV_EVENT_COMM_EST => Some(AsyncEvent::FirstPacket),
-                _ => None,
-            };
-            // SAFETY: these name a queue pair, which lives until the event is acknowledged.
-            let number = || Qpn(unsafe { (*event.element.cast::<abi::Qp>()).qp_num });
-            let found = kind.map(|kind| (number(), kind));
-            // SAFETY: the event has just been read.
-            unsafe { (self.library.ibv_ack_async_event)(&mut event) };
-            if found.is_some() {
-                return Ok(found);
+            // SAFETY: the event has just been read, and is acknowledged only here.
+            unsafe {
+                let found = translate(&event);
+                (self.library.ibv_ack_async_event)(&mut event);
+                if found.is_some() {
+                    return Ok(found);
+                }
             }
         }
-        Ok(None)
+    }
+
+    /// `device_cap_flags_ex`, or 0 if the provider has no extended query.
+    fn extended_flags(&self) -> u64 {
+        let mut device = abi::DeviceAttrEx::default();
+        // SAFETY: the context is open, `abi_compat` says that the prefix is there, and the provider
+        // writes no more than the size that it is given.
+        unsafe {
+            if (*self.raw).abi_compat == usize::MAX
+                && let Some(query) = (*self.raw.cast::<abi::ContextPrefix>().sub(1)).query_device_ex
+            {
+                query(self.raw, std::ptr::null(), &mut device, size_of::<abi::DeviceAttrEx>());
+            }
+        }
+        device.device_cap_flags_ex
+    }
+
+    fn limits(&self, device: &abi::DeviceAttr) -> Limits {
+        let depth = |max: c_int| max.clamp(0, u8::MAX.into()) as u8;
+        let type_2 = abi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | abi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        let flush = abi::IB_UVERBS_DEVICE_FLUSH_GLOBAL | abi::IB_UVERBS_DEVICE_FLUSH_PERSISTENT;
+        // SAFETY: the context is open.
+        let vectors = unsafe { (*self.raw).num_comp_vectors };
+        Limits {
+            queue_depth: device.max_qp_wr as u32,
+            segments: device.max_sge as u32,
+            completions: device.max_cqe as u32,
+            responder_resources: depth(device.max_qp_rd_atom),
+            initiator_depth: depth(device.max_qp_init_rd_atom),
+            ack_delay: Timeout::from_exponent(device.local_ca_ack_delay),
+            shared_queue_depth: if device.max_srq > 0 { device.max_srq_wr as u32 } else { 0 },
+            windows: device.device_cap_flags & type_2 != 0,
+            atomics: device.atomic_cap != abi::IBV_ATOMIC_NONE,
+            // No flag says so, but bnxt_re's provider posts one with an invalid opcode.
+            send_with_invalidate: device.vendor_id != BROADCOM_VENDOR,
+            flush: self.extended_flags() & flush != 0,
+            completion_vectors: vectors.clamp(0, u16::MAX.into()) as u16,
+        }
     }
 
     #[inline]
@@ -207,18 +258,29 @@ unsafe extern "C" fn poll_rxe(queue: *mut c_void, room: c_int, into: *mut WorkCo
     }
 }
 
-fn limits(device: &abi::DeviceAttr) -> Limits {
-    let depth = |max: c_int| max.clamp(0, u8::MAX.into()) as u8;
-    let type_2 = abi::IBV_DEVICE_MEM_WINDOW_TYPE_2A | abi::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-    Limits {
-        queue_depth: device.max_qp_wr as u32,
-        segments: device.max_sge as u32,
-        completions: device.max_cqe as u32,
-        responder_resources: depth(device.max_qp_rd_atom),
-        initiator_depth: depth(device.max_qp_init_rd_atom),
-        ack_delay: Timeout::from_exponent(device.local_ca_ack_delay),
-        shared_queue_depth: if device.max_srq > 0 { device.max_srq_wr as u32 } else { 0 },
-        windows: device.device_cap_flags & type_2 != 0,
-        atomics: device.atomic_cap != abi::IBV_ATOMIC_NONE,
+/// # Safety
+///
+/// The event has been read, and is not acknowledged yet, so that its queue pair lives.
+unsafe fn translate(event: &abi::AsyncEvent) -> Option<DeviceEvent> {
+    // SAFETY: the type says which field is set, and the rest is the caller's promise.
+    unsafe {
+        let of_queue_pair = |kind| DeviceEvent::QueuePair(Qpn((*event.element.qp).qp_num), kind);
+        let of_port = |kind| DeviceEvent::Port(event.element.port_num as u8, kind);
+        Some(match event.event_type {
+            abi::IBV_EVENT_QP_FATAL => of_queue_pair(AsyncEvent::Fatal),
+            abi::IBV_EVENT_QP_REQ_ERR => of_queue_pair(AsyncEvent::InvalidRequest),
+            abi::IBV_EVENT_QP_ACCESS_ERR => of_queue_pair(AsyncEvent::AccessViolation),
+            abi::IBV_EVENT_COMM_EST => of_queue_pair(AsyncEvent::FirstPacket),
+            abi::IBV_EVENT_CQ_ERR => DeviceEvent::CqError(Handle::of(event.element.cq)),
+            abi::IBV_EVENT_DEVICE_FATAL => DeviceEvent::Fatal,
+            abi::IBV_EVENT_PORT_ACTIVE => of_port(PortEvent::Active),
+            abi::IBV_EVENT_PORT_ERR => of_port(PortEvent::Error),
+            abi::IBV_EVENT_LID_CHANGE => of_port(PortEvent::LidChange),
+            abi::IBV_EVENT_PKEY_CHANGE => of_port(PortEvent::PkeyChange),
+            abi::IBV_EVENT_GID_CHANGE => of_port(PortEvent::GidChange),
+            abi::IBV_EVENT_SM_CHANGE => of_port(PortEvent::SmChange),
+            abi::IBV_EVENT_CLIENT_REREGISTER => of_port(PortEvent::ClientReregister),
+            _ => return None,
+        })
     }
 }

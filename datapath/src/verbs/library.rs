@@ -3,13 +3,16 @@
 use std::error::Error as _;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libloading::os::unix::{Library as Loaded, RTLD_NOW};
 
 use super::abi::{
-    AhAttr, AsyncEvent, CompChannel, Context, DeviceAttr, Gid, Mr, PortAttr, Qp, QpAttr,
-    QpInitAttr, SrqInitAttr,
+    AhAttr, AsyncEvent, CompChannel, Context, DeviceAttr, Ece, Gid, IBV_FORK_DISABLED, Mr,
+    PortAttr, Qp, QpAttr, QpInitAttr, SrqInitAttr,
 };
+use super::errno::check;
 use crate::{Error, Result};
 
 type Opaque = *mut c_void;
@@ -75,12 +78,42 @@ functions! {
         ibv_destroy_srq(Opaque) -> c_int;
     }
     optional {
+        ibv_fork_init() -> c_int;
+        ibv_is_fork_initialized() -> c_int;
+        ibv_query_ece(*mut Qp, *mut Ece) -> c_int;
+        ibv_set_ece(*mut Qp, *mut Ece) -> c_int;
         ibv_resize_cq(Opaque, c_int) -> c_int;
         ibv_reg_dmabuf_mr(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr;
     }
 }
 
+static LEAVES_FORK_INIT: AtomicBool = AtomicBool::new(false);
+
+/// Keeps us from calling `ibv_fork_init`, which changes how all of the process registers memory.
+/// A C program decides that for itself, as it does with Linux's librdmacm.
+pub fn leave_fork_init_to_program() {
+    LEAVES_FORK_INIT.store(true, Relaxed);
+}
+
 impl Library {
+    /// Before Linux 5.12, a parent that writes to a registered page after a fork gets a new page,
+    /// and the device keeps the old one. `ibv_fork_init` keeps such pages out of the child instead.
+    fn protect_from_fork(&self) {
+        // SAFETY: neither function takes an argument or needs an open device.
+        unsafe {
+            let is_needed =
+                self.ibv_is_fork_initialized.is_none_or(|ask| ask() == IBV_FORK_DISABLED);
+            if let Some(init) = self.ibv_fork_init.filter(|_| is_needed)
+                && let Err(cause) = check(init())
+            {
+                tracing::warn!(
+                    "on this kernel a fork can corrupt RDMA transfers, and ibv_fork_init failed \
+                     ({cause}); set RDMAV_FORK_SAFE=1"
+                );
+            }
+        }
+    }
+
     /// It is never unloaded, as its providers point into it. A failure is not remembered.
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Library> = OnceLock::new();
@@ -91,6 +124,11 @@ impl Library {
             let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
             Error::NoLibrary { reason: reason.into() }
         })?;
-        Ok(LIBRARY.get_or_init(|| library))
+        Ok(LIBRARY.get_or_init(|| {
+            if !LEAVES_FORK_INIT.load(Relaxed) {
+                library.protect_from_fork();
+            }
+            library
+        }))
     }
 }

@@ -14,3 +14,4 @@ mod open;
 pub use attributes::{raw_address, raw_attributes};
 pub(crate) use context::Verbs;
 pub(crate) use errno::cause;
+pub use library::leave_fork_init_to_program;

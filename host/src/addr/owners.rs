@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::task::Poll;
 
 use foldhash::HashMap;
 use ibcm_mad::Qpn;
@@ -65,6 +66,7 @@ struct Device {
 }
 
 /// What the kernel says of a resource's origin.
+#[derive(Clone, Copy)]
 struct Creator {
     is_kernel: bool,
     /// Absent once it has ended, or if it is outside our PID namespace.
@@ -83,6 +85,43 @@ impl Creator {
     }
 }
 
+/// All queue pairs of some devices at one time, by the device's name and their number.
+#[derive(Default)]
+pub struct Listing(HashMap<String, io::Result<HashMap<u32, Creator>>>);
+
+/// Makes listings, in the network namespace where it was opened.
+pub struct Lister(Option<Nldev>);
+
+impl Lister {
+    /// Opens an RDMA netlink socket.
+    pub fn open() -> io::Result<Self> {
+        Nldev::open().map(Self)
+    }
+
+    /// It is slow: the kernel queries each queue pair, on mlx5 by a firmware command.
+    pub fn list(&mut self, devices: impl IntoIterator<Item = String>) -> Listing {
+        let mut list = |name: &str| {
+            let mut all = HashMap::default();
+            let Some(nldev) = &mut self.0 else { return Ok(all) };
+            let Some(device) = find_device(nldev, name)? else { return Ok(all) };
+            nldev.find(
+                Command::QueuePair,
+                &[(Attribute::DeviceIndex, device.index)],
+                |answer| {
+                    let entries = answer.entries(Attribute::QueuePairs);
+                    all.extend(
+                        entries
+                            .filter_map(|it| Some((it.number(Attribute::Qpn)?, Creator::of(it)))),
+                    );
+                    None::<()>
+                },
+            )?;
+            Ok(all)
+        };
+        Listing(devices.into_iter().map(|name| (name.clone(), list(&name))).collect())
+    }
+}
+
 impl QueuePairOwners {
     /// Opens an RDMA netlink socket, which takes no privilege. A kernel with no RDMA has no devices.
     pub fn open() -> io::Result<Self> {
@@ -95,41 +134,56 @@ impl QueuePairOwners {
 
     /// The owner of a queue pair on a device such as `mlx5_0`, or `None` if either does not exist.
     /// For one that is on the first port and past RESET, and whose thread is known, it takes a send,
-    /// a receive and an `fstat`.
+    /// a receive and an `fstat`. One that has never left RESET shows only in a listing, so the
+    /// answer is pending unless `listing` has its device.
     ///
     /// # Errors
     ///
     /// [`NotFound`](io::ErrorKind::NotFound) means that a process has it, but not one that we can
     /// name: the threads that made it and each domain of its context have ended, or are hidden.
-    pub fn owner(&self, device: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
-        self.0.as_ref().map_or(Ok(None), |lookup| lookup.lock().owner(device, qpn))
+    pub fn owner(
+        &self,
+        device: &str,
+        qpn: Qpn,
+        listing: &Listing,
+    ) -> Poll<io::Result<Option<Owner>>> {
+        match self.0.as_ref().map_or(Ok(None), |lookup| lookup.lock().owner(device, qpn, listing)) {
+            Err(error)
+                if error.kind() == io::ErrorKind::WouldBlock && !listing.0.contains_key(device) =>
+            {
+                Poll::Pending
+            }
+            outcome => Poll::Ready(outcome),
+        }
     }
 }
 
 impl Lookup {
-    fn owner(&mut self, name: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
+    fn owner(&mut self, name: &str, qpn: Qpn, listing: &Listing) -> io::Result<Option<Owner>> {
         // A miss may only mean that the name has passed to another device.
         if let Some(&device) = self.devices.get(name)
-            && let Some(owner) = self.owner_on(name, device, qpn)?
+            && let Some(owner) = self.owner_on(name, device, qpn, listing)?
         {
             return Ok(Some(owner));
         }
         self.devices.remove(name);
-        let found = self.nldev.find(Command::Device, &[], |device| {
-            let index = device.number(Attribute::DeviceIndex).filter(|_| is_named(device, name))?;
-            Some(Device { index, ports: device.number(Attribute::Port)? })
-        });
-        let Some(device) = found? else { return Ok(None) };
+        let Some(device) = find_device(&mut self.nldev, name)? else { return Ok(None) };
         self.devices.insert(name.to_owned(), device);
         // Every port has these two, so the kernel does not file them by number.
         if qpn.0 <= Qpn::GENERAL_SERVICES.0 {
             return Ok(Some(Owner::Kernel));
         }
-        self.owner_on(name, device, qpn)
+        self.owner_on(name, device, qpn, listing)
     }
 
-    fn owner_on(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Owner>> {
-        let creator = match self.creator(name, device, qpn) {
+    fn owner_on(
+        &mut self,
+        name: &str,
+        device: Device,
+        qpn: Qpn,
+        listing: &Listing,
+    ) -> io::Result<Option<Owner>> {
+        let creator = match self.creator(name, device, qpn, listing) {
             Ok(Some(creator)) if creator.is_kernel => return Ok(Some(Owner::Kernel)),
             Ok(Some(creator)) => creator,
             // No such queue pair, and no such device.
@@ -179,7 +233,13 @@ impl Lookup {
         Some(uid)
     }
 
-    fn creator(&mut self, name: &str, device: Device, qpn: Qpn) -> io::Result<Option<Creator>> {
+    fn creator(
+        &mut self,
+        name: &str,
+        device: Device,
+        qpn: Qpn,
+        listing: &Listing,
+    ) -> io::Result<Option<Creator>> {
         let index = (Attribute::DeviceIndex, device.index);
         let read = |answer: Attributes<'_>| is_named(answer, name).then(|| Creator::of(answer));
         for port in 1..=device.ports {
@@ -191,12 +251,19 @@ impl Lookup {
             }
         }
         // Until it first leaves RESET it is on no port, and only the full list shows it.
-        self.nldev.find(Command::QueuePair, &[index], |answer| {
-            let mut entries = answer.entries(Attribute::QueuePairs);
-            let entry = entries.find(|entry| entry.number(Attribute::Qpn) == Some(qpn.0));
-            entry.filter(|_| is_named(answer, name)).map(Creator::of)
-        })
+        match listing.0.get(name) {
+            Some(Ok(all)) => Ok(all.get(&qpn.0).copied()),
+            Some(Err(cause)) => Err(io::Error::other(cause.to_string())),
+            None => Err(io::ErrorKind::WouldBlock.into()),
+        }
     }
+}
+
+fn find_device(nldev: &mut Nldev, name: &str) -> io::Result<Option<Device>> {
+    nldev.find(Command::Device, &[], |device| {
+        let index = device.number(Attribute::DeviceIndex).filter(|_| is_named(device, name))?;
+        Some(Device { index, ports: device.number(Attribute::Port)? })
+    })
 }
 
 fn is_named(answer: Attributes<'_>, name: &str) -> bool {

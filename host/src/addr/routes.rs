@@ -3,12 +3,8 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
-use ibcm_mad::Mtu;
 use ibcm_sys::{Mutex, Private};
-use netlink_packet_route::link::{
-    InfoData, InfoVlan, LinkAttribute, LinkExtentMask, LinkFlags, LinkInfo, LinkMessage,
-    VlanQosMapping,
-};
+use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
@@ -19,7 +15,6 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 use netlink_sys::Socket;
 use rustix::io::Errno;
 
-use crate::addr::roce_path::priority;
 use crate::addr::{ResolveError, is_link_local, netlink, scope_of, scoped};
 
 const DEFAULT_HOP_LIMIT: u8 = 64;
@@ -44,25 +39,6 @@ pub struct Route {
     pub routed: bool,
     /// The TTL.
     pub hop_limit: u8,
-}
-
-/// A network interface.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Interface {
-    /// Its name.
-    pub name: String,
-    /// The largest RoCE payload that fits its frames.
-    pub mtu: Option<Mtu>,
-    vlan_priorities: Vec<(u32, u32)>,
-}
-
-impl Interface {
-    /// The service level for a type of service: on a VLAN, what its egress map gives; else 0.
-    pub fn service_level(&self, type_of_service: u8) -> u8 {
-        let mapping =
-            self.vlan_priorities.iter().find(|(from, _)| *from == priority(type_of_service));
-        mapping.map_or(0, |&(_, to)| (to & 7) as u8)
-    }
 }
 
 /// The kernel's tables, in the network namespace where this was opened.
@@ -96,6 +72,13 @@ impl Routes {
 
     fn query(&self, request: RouteNetlinkMessage) -> io::Result<RouteNetlinkMessage> {
         netlink::query(&self.0.lock(), request)
+    }
+
+    pub(crate) fn dump(
+        &self,
+        request: RouteNetlinkMessage,
+    ) -> io::Result<Vec<RouteNetlinkMessage>> {
+        netlink::dump(&self.0.lock(), request)
     }
 
     /// The route to `destination`, from `source` or else from the address that the kernel picks.
@@ -152,20 +135,6 @@ impl Routes {
     /// The name of the interface with this index.
     pub fn interface_name(&self, index: u32) -> io::Result<String> {
         Ok(rustix::net::netdevice::index_to_name(&*self.0.lock(), index)?)
-    }
-
-    /// The interface with this name.
-    pub fn interface(&self, name: &str) -> io::Result<Interface> {
-        let response = self.link(self.interface_index(name)?)?;
-        let mut interface = Interface { name: name.to_owned(), ..Interface::default() };
-        for attribute in response.attributes {
-            match attribute {
-                LinkAttribute::Mtu(mtu) => interface.mtu = Mtu::over_ethernet(mtu as usize),
-                LinkAttribute::LinkInfo(info) => interface.vlan_priorities = vlan_priorities(&info),
-                _ => {}
-            }
-        }
-        Ok(interface)
     }
 
     /// The index of the interface that has one of this host's addresses.
@@ -286,21 +255,6 @@ fn read_route(
     })
 }
 
-fn vlan_priorities(info: &[LinkInfo]) -> Vec<(u32, u32)> {
-    let mut priorities = Vec::new();
-    for entry in info {
-        let LinkInfo::Data(InfoData::Vlan(settings)) = entry else { continue };
-        for setting in settings {
-            let InfoVlan::EgressQos(mappings) = setting else { continue };
-            priorities.extend(mappings.iter().filter_map(|mapping| match *mapping {
-                VlanQosMapping::Mapping(from, to) => Some((from, to)),
-                _ => None,
-            }));
-        }
-    }
-    priorities
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -314,13 +268,5 @@ mod tests {
             ("lo", None)
         );
         assert_eq!(routes.interface_with("203.0.113.9:0".parse().unwrap()), None);
-    }
-
-    #[test]
-    fn a_vlans_egress_map_gives_the_service_level() {
-        let map = [(2, 3), (6, 5)].map(|(from, to)| VlanQosMapping::Mapping(from, to));
-        let info = [LinkInfo::Data(InfoData::Vlan(vec![InfoVlan::EgressQos(map.into())]))];
-        let vlan = Interface { vlan_priorities: vlan_priorities(&info), ..Interface::default() };
-        assert_eq!([0, 0x08, 0x10, 0x18, 0x68].map(|tos| vlan.service_level(tos)), [0, 3, 5, 0, 3]);
     }
 }

@@ -5,22 +5,28 @@ use std::time::{Duration, Instant};
 use crate::addr::Ipoib;
 use ibcm_mad::Gid;
 
-/// An interface can come or go at any time, but a flood of frames must not become one of reads.
+/// On a port with no events, how long an answer holds.
 const TRUSTED_FOR: Duration = Duration::from_secs(1);
 
-pub(super) struct KernelWatch {
+pub(crate) struct KernelWatch {
     port: Gid,
+    is_polled: bool,
     polled: Option<Instant>,
     has_interface: bool,
 }
 
 impl KernelWatch {
-    pub fn new(port: Gid) -> Self {
-        Self { port, polled: None, has_interface: false }
+    pub fn new(port: Gid, is_polled: bool) -> Self {
+        Self { port, is_polled, polled: None, has_interface: false }
+    }
+
+    /// For when the kernel has announced a change of its links.
+    pub fn forget(&mut self) {
+        self.polled = None;
     }
 
     pub fn has_interface(&mut self, now: Instant) -> bool {
-        if self.polled.is_none_or(|polled| now >= polled + TRUSTED_FOR) {
+        if self.polled.is_none_or(|polled| self.is_polled && now >= polled + TRUSTED_FOR) {
             let has_interface = !Ipoib::on_port(self.port).is_empty();
             if has_interface && !self.has_interface {
                 tracing::warn!(

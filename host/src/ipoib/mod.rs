@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use crate::addr::ResolveError;
 use crate::addr::ipoib::{LinkAddress, Neighbours, To, solicited_node};
 use ibcm_cm_core::id::{IdKey, Resolution};
-use ibcm_datapath::{Attachment, Bell, Device, Sender};
+use ibcm_datapath::{Attachment, Sender};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::{Gid, Pkey, Qpn};
 use ibcm_mcast::{Group, GroupAddress, GroupError, Join, Memberships};
 use kernel::KernelWatch;
-use wire::Wire;
+pub(crate) use wire::Wire;
 
 use crate::outcome::{Member, Outcome};
 use crate::{Error, Result};
@@ -41,10 +41,19 @@ struct Membership {
     parked: Vec<Vec<u8>>,
 }
 
+/// What an interface uses of its port's tables, both of which the subnet manager can change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PortEntries {
+    pub pkey_index: u16,
+    pub gid: Gid,
+}
+
 pub(crate) struct Interface {
     pub pkey: Pkey,
+    pub at: PortEntries,
+    pub addresses: Vec<IpAddr>,
     wire: Wire,
-    kernel: KernelWatch,
+    pub kernel: KernelWatch,
     neighbours: Neighbours<Waiter, Sender>,
     memberships: HashMap<IpAddr, Membership>,
     /// Why the broadcast group could not be joined, which says more than "no answer".
@@ -53,18 +62,18 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
+    /// `is_polled` says that the port has no events.
     pub fn new(
-        device: &Device,
-        port: u8,
-        (pkey, pkey_index): (Pkey, u16),
-        gid: Gid,
-        addresses: &[IpAddr],
-    ) -> Result<Self> {
-        let wire = Wire::new(device, port, pkey_index)?;
-        let mut neighbours = Neighbours::new(LinkAddress { qpn: wire.qpn(), gid });
+        now: Instant,
+        (pkey, at): (Pkey, PortEntries),
+        wire: Wire,
+        addresses: Vec<IpAddr>,
+        is_polled: bool,
+    ) -> Self {
+        let mut neighbours = Neighbours::new(LinkAddress { qpn: wire.qpn(), gid: at.gid });
         let mut listened = vec![BROADCAST];
-        for &address in addresses {
-            neighbours.add_address(Instant::now(), address);
+        for &address in &addresses {
+            neighbours.add_address(now, address);
             if let IpAddr::V6(address) = address {
                 listened.extend([ALL_NODES, solicited_node(address)].map(IpAddr::V6));
             }
@@ -73,12 +82,55 @@ impl Interface {
             .into_iter()
             .map(|group| (group, Membership { listens: true, ..Membership::default() }))
             .collect();
-        let (kernel, rejoin_at) = (KernelWatch::new(gid), Some(Instant::now()));
-        Ok(Self { pkey, wire, kernel, neighbours, memberships, failure: None, rejoin_at })
+        let (kernel, rejoin_at) = (KernelWatch::new(at.gid, is_polled), Some(now));
+        Self {
+            pkey,
+            at,
+            addresses,
+            wire,
+            kernel,
+            neighbours,
+            memberships,
+            failure: None,
+            rejoin_at,
+        }
     }
 
-    pub fn bell(&self) -> Bell {
-        self.wire.bell()
+    /// Goes on with another queue pair, as one in RTS cannot take another P_Key index. Its lookups
+    /// are asked again from there.
+    pub fn move_to(&mut self, now: Instant, at: PortEntries, wire: Wire) {
+        for membership in self.memberships.values_mut() {
+            *membership = Membership { listens: membership.listens, ..Membership::default() };
+        }
+        self.neighbours.move_to(LinkAddress { qpn: wire.qpn(), gid: at.gid });
+        (self.at, self.wire, self.rejoin_at) = (at, wire, Some(now));
+    }
+
+    /// Leaves its groups, and fails its lookups.
+    pub fn close(
+        mut self,
+        now: Instant,
+        groups: &mut Memberships<Member>,
+        outcomes: &mut Vec<Outcome>,
+    ) {
+        for &address in self.memberships.keys() {
+            groups.leave(now, &Member::Interface(self.pkey, address));
+        }
+        self.neighbours.handle_timers(now + JOIN_TIMEOUT);
+        outcomes.extend(std::iter::from_fn(|| self.next_answer()));
+    }
+
+    /// Ends the pause after a failed join, as the subnet has changed.
+    pub fn rejoin_soon(&mut self, now: Instant) {
+        self.rejoin_at = self.rejoin_at.and(Some(now));
+    }
+
+    fn next_answer(&mut self) -> Option<Outcome> {
+        let ((id, found, peer), neighbour) = self.neighbours.poll_answer()?;
+        let failure =
+            || self.failure.clone().map_or(ResolveError::Absent(peer).into(), Error::from);
+        let answer = neighbour.map(|neighbour| Resolution { destination: neighbour.gid, ..found });
+        Some(Outcome::Resolved(id, answer.ok_or_else(failure)))
     }
 
     pub fn malformed_frames(&self) -> u64 {
@@ -181,16 +233,7 @@ impl Interface {
                 }
                 membership.join(now, groups, self.pkey, address);
             }
-            None => {
-                let Some(((id, found, peer), neighbour)) = self.neighbours.poll_answer() else {
-                    return false;
-                };
-                let failure =
-                    || self.failure.clone().map_or(ResolveError::Absent(peer).into(), Error::from);
-                let answer =
-                    neighbour.map(|neighbour| Resolution { destination: neighbour.gid, ..found });
-                outcomes.push(Outcome::Resolved(id, answer.ok_or_else(failure)));
-            }
+            None => return self.next_answer().map(|answer| outcomes.push(answer)).is_some(),
         }
         true
     }

@@ -17,7 +17,7 @@ const LARGEST_FRAME: usize = 4096;
 const LARGEST_OWN_FRAME: usize = 256;
 const CACHED_ADDRESSES: usize = 256;
 
-pub(super) struct Wire {
+pub(crate) struct Wire {
     queue_pair: DatagramQueuePair<()>,
     completions: CompletionQueue<()>,
     addresses: AddressCache,
@@ -61,6 +61,11 @@ impl Wire {
             while let Ok(buffer) = self.pools[1].take() {
                 self.queue_pair.post_recv(buffer, ()).map_err(|refused| refused.error)?;
             }
+        } else if self.qkey != Some(qkey) {
+            let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
+            attributes.qkey = Some(qkey);
+            self.queue_pair.control().modify(&attributes)?;
+            self.qkey = Some(qkey);
         }
         Ok(())
     }

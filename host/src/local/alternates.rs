@@ -8,14 +8,23 @@ use std::task::{Poll, ready};
 use ibcm_cm_core::id::Arrival;
 use ibcm_cm_core::{Link, PortId, lap_path_back};
 use ibcm_mad::cm::{LoadAlternatePath, RejectReason};
-use ibcm_mad::port::MadAddress;
-use ibcm_mad::{Guid, Lid, Mtu};
+use ibcm_mad::port::{MadAddress, PortTables};
+use ibcm_mad::{Guid, Lid, Mtu, Path};
 
 use super::LocalHost;
 use crate::port::Port;
-use crate::resolvers::usual_pkey;
+use crate::{Result, infiniband};
 
 impl LocalHost {
+    /// The link along an alternate path that a MAD names. One to another subnet names no LIDs, so
+    /// on the MAD's own port it takes those that the MAD came by, as Linux does.
+    pub(super) fn link_back(&self, port: &Port, from: &MadAddress, mut path: Path) -> Result<Link> {
+        if port.entry(path.source).is_some() {
+            infiniband::fill_in_lids(&mut path, &port.cache.status()?, from);
+        }
+        self.link(&path.into())
+    }
+
     /// Gives a link back if it leads to the node from which a MAD has come.
     pub(super) fn if_to_sender(
         &self,
@@ -45,8 +54,8 @@ impl LocalHost {
         lap: &LoadAlternatePath,
     ) -> Poll<Result<Arrival, RejectReason>> {
         let largest_mtu = Mtu::Bytes4096;
-        let link = match self.link(&lap_path_back(&lap.path, usual_pkey(port), largest_mtu).into())
-        {
+        let path = lap_path_back(&lap.path, port.usual_pkey(), largest_mtu);
+        let link = match self.link_back(port, from, path) {
             Ok(link) => ready!(self.if_to_sender(port, from, link)),
             Err(_) => None,
         };
@@ -60,7 +69,7 @@ impl LocalHost {
         let Some((port, subnet)) = ports.subnets().find(|(own, _)| own.id == port) else {
             return Poll::Ready(None);
         };
-        port.poll_status(subnet);
+        port.update_subnet(subnet);
         let node = subnet.with(|state, now| state.node(now, lid));
         if node.is_pending() {
             // The background thread has a new deadline to keep.

@@ -1,4 +1,4 @@
-//! Following devices and addresses that come and go.
+//! Following devices and addresses that come and go, and the events of each port.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +11,7 @@ use super::LocalHost;
 use crate::Input;
 use crate::outcome::Outcome;
 use crate::port::{Kind, Port};
+use crate::port_cache::Changes;
 
 /// A new device's nodes come one by one, and udev then grants the rights. So we look again, after
 /// pauses that double from the first to the second.
@@ -40,6 +41,11 @@ impl LocalHost {
             return;
         }
         self.epoch.advance();
+        let ports = self.ports();
+        ports.iter().filter(|port| !port.is_infiniband).for_each(|port| port.cache.forget_all());
+        for (_, subnet) in ports.subnets() {
+            subnet.with(|state, _| state.interfaces.iter_mut().for_each(|own| own.kernel.forget()));
+        }
         if !self.selection.lock().is_hardware() {
             return;
         }
@@ -54,6 +60,51 @@ impl LocalHost {
                 _ => {}
             }
         }
+    }
+
+    /// Acts on what a port's events have reported, or polls a port whose time has come.
+    pub(super) fn follow_port(&self, port: &Port, into: &mut Vec<Input>) {
+        let claim = port.claim.get();
+        let subnet = claim.and_then(|claim| claim.subnet.as_ref());
+        let is_poll_due = subnet.is_some_and(|subnet| subnet.take_poll());
+        if !is_poll_due && !port.cache.has_changes() {
+            return;
+        }
+        let changes = port.cache.take_changes();
+        if changes.contains(Changes::FATAL) {
+            return self.fail_device(port.kind.device_name(), into);
+        }
+        if is_poll_due {
+            port.cache.forget_status();
+        }
+        if changes.contains(Changes::TABLES) {
+            self.epoch.expire();
+        }
+        if changes.contains(Changes::ACTIVE) && claim.is_none() {
+            self.scan_soon();
+        }
+        if changes.intersects(Changes::PKEYS | Changes::ACTIVE) && port.is_infiniband {
+            into.push(Input::PkeysChanged(port.id));
+        }
+        let Some((claim, subnet)) = claim.zip(subnet) else { return };
+        port.update_subnet(subnet);
+        if changes.contains(Changes::FORGOTTEN) {
+            subnet.with(|state, now| state.client.sm_restarted(now));
+        } else if changes.contains(Changes::PKEYS) {
+            subnet.with(|state, now| state.partitions_changed(now));
+        }
+        if let Err(cause) = self.update_interfaces(port, claim, subnet) {
+            tracing::warn!("no ARP or ND on {}: {cause}", port.name);
+        }
+    }
+
+    /// Nothing that was made on the device works any more. If it recovers, it comes as a new one.
+    fn fail_device(&self, name: &str, into: &mut Vec<Input>) {
+        let before = self.ports();
+        let is_failed = |port: &&Arc<Port>| port.kind.device_name() == name;
+        *self.ports.lock() = before.iter().filter(|port| !is_failed(port)).cloned().collect();
+        before.iter().filter(is_failed).for_each(|port| self.remove_port(port, into));
+        self.scan_soon();
     }
 
     pub(super) fn scan_if_due(&self, now: Instant, into: &mut Vec<Input>) {
@@ -85,13 +136,14 @@ impl LocalHost {
 
     /// Its descriptors close with the last thread that is using it.
     fn remove_port(&self, port: &Port, into: &mut Vec<Input>) {
+        port.cache.close();
         // It has only got its verbs node, which is no loss.
-        let (Kind::Hardware(hardware), Some(_)) = (&port.kind, port.incarnation.get()) else {
+        if matches!(port.kind, Kind::Hardware(_)) && port.incarnation.get().is_none() {
             return;
-        };
+        }
         self.epoch.advance();
         tracing::info!("{} has been removed", port.name);
-        into.push(Input::PortRemoved(port.id, hardware.device().into()));
+        into.push(Input::PortRemoved(port.id, port.kind.device_name().into()));
         let Some(claim) = port.claim.get() else { return };
         if let Some(mads) = &claim.mads {
             self.poller.unwatch(&**mads);

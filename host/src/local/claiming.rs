@@ -7,11 +7,11 @@ use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_mad::port::{BesideKernelPort, MadPort, UmadPort};
 
 use super::LocalHost;
-use crate::Result;
-use crate::ipoib::Interface;
+use crate::ipoib::{Interface, PortEntries, Wire};
 use crate::port::{Claim, Port};
 use crate::source::Source;
 use crate::subnet::Subnet;
+use crate::{Error, Result};
 
 impl LocalHost {
     /// Takes a port's CM class, if it is not ours yet.
@@ -29,7 +29,7 @@ impl LocalHost {
         }
         let wrap = |mut mads: Arc<dyn MadPort>| {
             if let Some(capture) = self.capture.clone() {
-                mads = capture.tap(mads, port.shared_tables());
+                mads = capture.tap(mads, port.cache.clone());
             }
             // Outside the capture, which is to show what was on the wire.
             if port.is_beside_kernel {
@@ -37,6 +37,8 @@ impl LocalHost {
             }
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };
+        // Even if this fails, the port is then tried again when it comes up.
+        port.cache.has_events();
         let mut claim = port.open(&self.ports())?;
         let Some(cm) = claim.mads.take().map(wrap) else {
             return Ok(port.claim.get_or_init(|| claim));
@@ -50,7 +52,10 @@ impl LocalHost {
                 .map(|mads| Source::Sa(port.id).watch(&self.poller, &**mads))
                 .transpose()?;
             let mads = own.unwrap_or_else(|| cm.clone());
-            claim.subnet = Some(self.enter_subnet(port, &claim, mads, settings)?);
+            let subnet = Subnet::new(mads, settings);
+            port.update_subnet(&subnet);
+            self.update_interfaces(port, &claim, &subnet)?;
+            claim.subnet = Some(subnet);
         }
         Source::Cm(port.id).watch(&self.poller, &*cm)?;
         claim.mads = Some(cm);
@@ -60,32 +65,47 @@ impl LocalHost {
         Ok(claim)
     }
 
-    /// With an IPoIB interface of our own for each partition in which the port has an address.
-    fn enter_subnet(
+    /// Keeps an IPoIB interface of our own for each partition in which the port has an address, and
+    /// of which it is a member now.
+    pub(super) fn update_interfaces(
         &self,
         port: &Port,
         claim: &Claim,
-        mads: Arc<dyn MadPort>,
-        settings: ibcm_sa_client::Settings,
-    ) -> Result<Subnet> {
-        let gid = port.tables().gid(0)?.map(|entry| entry.gid).unwrap_or_default();
-        let subnet = Subnet::new(mads, settings, gid);
-        let mut partitions = BTreeMap::<_, Vec<_>>::new();
+        subnet: &Subnet,
+    ) -> Result<()> {
+        let mut wanted = BTreeMap::new();
         for (own, near) in self.resolvers.ours(&self.ports()) {
-            if near.port.id == port.id {
-                partitions.entry(near.pkey.as_full()).or_default().push(own.ip);
+            let (pkey, gid) = (near.pkey.as_full(), near.entry.gid);
+            if near.port.id == port.id
+                && let Ok(pkey_index) = port.pkey_index(pkey)
+            {
+                let new = || (PortEntries { pkey_index, gid }, Vec::new());
+                wanted.entry(pkey).or_insert_with(new).1.push(own.ip);
             }
         }
-        port.poll_status(&subnet);
-        for (pkey, addresses) in partitions {
-            let partition = (pkey, port.pkey_index(pkey)?);
-            let interface =
-                Interface::new(&claim.device, claim.local.number, partition, gid, &addresses)?;
-            for descriptor in interface.bell().descriptors() {
+        let open = |at: PortEntries| {
+            let wire = Wire::new(&claim.device, claim.local.number, at.pkey_index)?;
+            for descriptor in wire.bell().descriptors() {
                 Source::Frames(port.id).watch(&self.poller, descriptor)?;
             }
-            subnet.with(|state, _| state.interfaces.push(interface));
-        }
-        Ok(subnet)
+            Ok::<_, Error>(wire)
+        };
+        let is_polled = !port.cache.has_events();
+        subnet.with(|state, now| {
+            state.close_interfaces(now, |own| {
+                wanted.get(&own.pkey).is_none_or(|(_, addresses)| *addresses != own.addresses)
+            });
+            for (pkey, (at, addresses)) in wanted {
+                match state.interfaces.iter_mut().find(|own| own.pkey == pkey) {
+                    Some(own) if own.at == at => {}
+                    Some(own) => own.move_to(now, at, open(at)?),
+                    None => {
+                        let new = Interface::new(now, (pkey, at), open(at)?, addresses, is_polled);
+                        state.interfaces.push(new);
+                    }
+                }
+            }
+            Ok(())
+        })
     }
 }

@@ -10,7 +10,7 @@ use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::{Address, IbAddress, IdKey};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::GidKind;
-use ibcm_mad::{AddressVector, GlobalRoute, Lid, Mtu, Pkey};
+use ibcm_mad::{AddressVector, GlobalRoute, Lid, Pkey};
 use ibcm_mcast::{Group, GroupAddress, Join, roce_mgid};
 use ibcm_sys::Private;
 
@@ -19,9 +19,8 @@ use super::host::LONGEST_QUERY;
 use super::resolving::as_ip;
 use crate::outcome::Member;
 use crate::port::{Kind, Port};
-use crate::resolvers::usual_pkey;
 use crate::subnet::{State, Subnet};
-use crate::{DatagramParams, Error, JoinRequest, Result};
+use crate::{DatagramParams, Error, JoinRequest, Result, infiniband};
 
 /// The Q_Key of the UDP and IB port spaces.
 const UDP_QKEY: u32 = 0x0123_4567;
@@ -85,16 +84,18 @@ impl LocalHost {
         pkey: Option<Pkey>,
         space: PortSpace,
     ) -> Result<(DatagramParams, Option<&'a Subnet>)> {
+        // A broker's client may ask about an event that the broker has yet to read.
+        port.cache.refresh();
         let (claim, status) = (self.claim(port)?, port.active_status()?);
         let own =
             || self.resolvers.owner(&self.ports(), &self.roce.routes, local).map(|near| near.pkey);
-        let pkey = pkey.or_else(own).unwrap_or_else(|| usual_pkey(port)).as_full();
+        let pkey = pkey.or_else(own).unwrap_or_else(|| port.usual_pkey()).as_full();
         let pkey_index = port.pkey_index(pkey)?;
         let subnet = claim.subnet.as_ref().filter(|_| space == PortSpace::IpOverIb);
         if space == PortSpace::IpOverIb {
-            port.poll_status(subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?);
+            port.update_subnet(subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?);
         }
-        let mtu = Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096);
+        let mtu = infiniband::largest_mtu(&status);
         let terms =
             DatagramParams { port: claim.local.number, pkey, pkey_index, qkey: UDP_QKEY, mtu };
         Ok((terms, subnet))
@@ -106,23 +107,34 @@ impl LocalHost {
     }
 
     /// [`first_address`](Self::first_address) among some ports.
-    pub fn first_address_on(&self, ports: &[PortId], wildcard: Address) -> Result<Address> {
-        let (mut usable, unusable): (Vec<_>, Vec<_>) =
-            self.survey_of(ports).into_iter().partition(|port| port.obstacle.is_none());
-        let ips = usable.iter().flat_map(|port| &port.addresses).map(|&ip| Address::from((ip, 0)));
-        let rank = |own: &Address| own.ip().map(|ip| (is_link_local(ip), ip.is_ipv4()));
-        let by_ip = ips.filter(|own| wildcard.covers(own)).min_by_key(rank);
-        let entries = usable.iter_mut().flat_map(|port| port.gids.drain(..));
-        let entries =
-            entries.filter(|entry| entry.kind == GidKind::InfiniBand || wildcard.ip().is_none());
-        let rank = |entry: &ibcm_mad::port::GidEntry| {
-            (entry.kind != GidKind::InfiniBand, is_link_local(entry.gid.to_ip()))
-        };
-        let by_gid = entries.min_by_key(rank).map(|entry| IbAddress::new(entry.gid, 0).into());
-        by_ip.or(by_gid).ok_or_else(|| {
-            let no_gid = ResolveError::NoGid { address: as_ip(wildcard).ip(), interface: None };
-            unusable.into_iter().find_map(|port| port.obstacle).unwrap_or(no_gid.into())
-        })
+    pub fn first_address_on(&self, wanted: &[PortId], wildcard: Address) -> Result<Address> {
+        let all = self.ports();
+        let ports = || all.iter().filter(|port| wanted.contains(&port.id));
+        let mut candidates = Vec::new();
+        for port in ports().filter(|port| port.is_active()) {
+            for own in self.addresses_of(&all, port).into_iter().map(|ip| (ip, 0)) {
+                let rank = (false, is_link_local(own.0), own.0.is_ipv4());
+                candidates.extend(wildcard.covers(&own.into()).then(|| (rank, port, own.into())));
+            }
+            for entry in
+                port.gids().iter().filter(|_| port.is_infiniband || wildcard.ip().is_none())
+            {
+                let rank = (true, !port.is_infiniband, is_link_local(entry.gid.to_ip()));
+                candidates.push((rank, port, IbAddress::new(entry.gid, 0).into()));
+            }
+        }
+        candidates.sort_by_key(|&(rank, ..)| rank);
+        // Trying a port that is not ours yet is slow, so only the best ones are tried.
+        let _claiming = self.wrappers.lock();
+        let mut unusable = Vec::new();
+        for (_, port, address) in candidates {
+            if !unusable.contains(&port.id) && port.obstacle().is_none() {
+                return Ok(address);
+            }
+            unusable.push(port.id);
+        }
+        let no_gid = ResolveError::NoGid { address: as_ip(wildcard).ip(), interface: None };
+        Err(ports().find_map(|port| port.obstacle()).unwrap_or(no_gid.into()))
     }
 
     /// Joins a group. A pending answer comes as an [`Input`](crate::Input) within `timeout`.
@@ -134,7 +146,7 @@ impl LocalHost {
         };
         let qkey = Some(terms.qkey).filter(|_| space != PortSpace::IpOverIb);
         let join = Join { address: group_address(group), space, pkey: terms.pkey, send_only, qkey };
-        port.poll_status(subnet);
+        port.update_subnet(subnet);
         subnet.with(|state, now| {
             state.groups.join(now, Member::Id(id, group), &join, now + timeout.min(LONGEST_QUERY))
         });

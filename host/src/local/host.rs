@@ -47,6 +47,7 @@ pub struct LocalHost {
     pub(super) capture: Option<Arc<Capture>>,
     pub(super) numbers: Mutex<PortNumbers>,
     pub(super) roce: Roce,
+    pub(super) default_tos: Option<u8>,
     /// MADs that name an alternate path, until the subnet administrator has answered about it.
     pub(super) held_mads: Mutex<Vec<(PortId, Envelope)>>,
     pub(super) igmp: Mutex<HashMap<(IdKey, Address), Private<UdpSocket>>>,
@@ -67,11 +68,13 @@ impl LocalHost {
     pub fn open(settings: Settings) -> Result<Self> {
         let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
             settings;
-        let mut selection = Selection { devices, is_beside_kernel, is_borrowed, numbers };
+        let poller = Arc::new(Poller::new()?);
+        let mut selection =
+            Selection { devices, is_beside_kernel, is_borrowed, numbers, poller: poller.clone() };
         // Before the ports are found, so that no change falls between.
         let changes = ChangeWatch::open()?;
-        let (ports, epoch) = (selection.open()?, CacheEpoch::new());
-        let (poller, neighbours) = (Arc::new(Poller::new()?), NeighbourWatch::open()?);
+        let (ports, epoch) = (selection.open(settings.stand_in)?, CacheEpoch::new());
+        let neighbours = NeighbourWatch::open()?;
         for descriptor in changes.descriptors() {
             Source::Changes.watch(&poller, descriptor)?;
         }
@@ -92,6 +95,7 @@ impl LocalHost {
             numbers: Mutex::new(PortNumbers::new()),
             roce: Roce::open(settings.prefer_roce_v1, &epoch)?,
             resolvers: Resolvers { hosts: settings.hosts, given: settings.addresses },
+            default_tos: settings.default_tos,
             subnet_settings: settings.subnet,
             held_mads: Mutex::default(),
             igmp: Mutex::default(),
@@ -100,7 +104,7 @@ impl LocalHost {
             poller,
         };
         // A device in software is ours already, so nobody else would answer for it.
-        for port in ports.iter().filter(|port| !matches!(port.kind, Kind::Hardware(_))) {
+        for port in ports.iter().filter(|port| matches!(port.kind, Kind::Software(_))) {
             host.claim(port)?;
         }
         Ok(host)

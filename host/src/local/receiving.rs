@@ -27,6 +27,12 @@ impl LocalHost {
     pub fn read(&self, token: u64, into: &mut Vec<Input>) -> bool {
         match Source::of(token) {
             Source::Changes => self.read_changes(into),
+            Source::PortEvents(id) => {
+                if let Ok(port) = self.port(id) {
+                    port.cache.refresh();
+                    self.follow_port(&port, into);
+                }
+            }
             Source::Neighbours => self.read_neighbours(into),
             Source::ParkedMads => self.sender.unpark(&self.roce.routes),
             Source::Frames(id) => {
@@ -47,7 +53,9 @@ impl LocalHost {
     /// becomes sooner.
     pub fn next_deadline(&self) -> Option<Instant> {
         let (ports, look) = (self.ports(), self.next_scan.lock().map(|(due, _)| due));
-        let own = [look, self.neighbours.lock().next_deadline(), self.sender.next_deadline()];
+        let at_once = ports.iter().any(|port| port.cache.has_changes()).then(Instant::now);
+        let own =
+            [at_once, look, self.neighbours.lock().next_deadline(), self.sender.next_deadline()];
         ports.subnets().map(|(_, subnet)| subnet.next_deadline()).chain(own).flatten().min()
     }
 
@@ -61,9 +69,10 @@ impl LocalHost {
         if is_due(self.sender.next_deadline()) {
             self.sender.unpark(&self.roce.routes);
         }
+        self.ports().iter().for_each(|port| self.follow_port(port, into));
         self.scan_if_due(now, into);
         let ports = self.ports();
-        let outcomes = ports.subnets().flat_map(|(port, subnet)| port.handle_timers(subnet));
+        let outcomes = ports.subnets().flat_map(|(_, subnet)| subnet.handle_timers());
         for outcome in outcomes {
             match outcome {
                 Outcome::Paths(id, records) => {
@@ -163,7 +172,7 @@ impl LocalHost {
         let Some(path) = request.alternate_path().filter(|_| port.is_infiniband) else {
             return Poll::Ready(Ok(arrival));
         };
-        let link = self.link(&request.path_back(path).into()).ok();
+        let link = self.link_back(port, from, request.path_back(path)).ok();
         let link = link.filter(|link| link.port.node_guid == claim.local.node_guid);
         let link = link.ok_or(RejectReason::InvalidAlternateGid)?;
         self.if_to_sender(port, from, link).map(|alternate| Ok(Arrival { alternate, ..arrival }))

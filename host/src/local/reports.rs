@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::IbAddress;
@@ -33,7 +34,7 @@ impl LocalHost {
 
     /// A port's tables.
     pub fn tables(&self, port: PortId) -> Result<Arc<dyn PortTables>> {
-        Ok(self.port(port)?.shared_tables())
+        Ok(self.port(port)?.cache.clone())
     }
 
     /// Describes each port as it is now, and tries whether its CM class can be had.
@@ -47,19 +48,58 @@ impl LocalHost {
         let all = self.ports();
         let ports = all.iter().filter(|port| wanted.contains(&port.id));
         let report = |port: &Arc<Port>| {
-            let mut report = port.report(self.resolvers.addresses_of(&all, port));
-            report.addresses.retain(|&ip| !self.is_of_other_namespace(port, (ip, 0).into()));
-            report
+            port.cache.forget_all();
+            let mut pkeys = port.tables().pkeys().unwrap_or_default();
+            pkeys.retain(|pkey| pkey.is_valid());
+            let (status, addresses) = (port.tables().status().ok(), self.addresses_of(&all, port));
+            PortReport::new(
+                port.name.clone(),
+                status,
+                port.gids(),
+                addresses,
+                pkeys,
+                port.obstacle(),
+            )
         };
         ports.map(report).collect()
+    }
+
+    /// The IP addresses at which peers can reach a port.
+    pub(super) fn addresses_of(&self, all: &[Arc<Port>], port: &Port) -> Vec<IpAddr> {
+        if port.is_infiniband {
+            return self.resolvers.addresses_of(all, port);
+        }
+        let ips = port.gids().into_iter().map(|entry| entry.gid.to_ip());
+        ips.filter(|&ip| !self.is_of_other_namespace(port, (ip, 0).into())).collect()
+    }
+
+    /// The type of service for a port's connections that set none: the settings', or else
+    /// `otherwise`, or else the kernel's. On InfiniBand it is 0, as the subnet manager decides.
+    pub fn default_tos(&self, port: PortId, otherwise: Option<u8>) -> u8 {
+        let ports = self.ports.lock();
+        let Some(port) = ports.iter().find(|it| it.id == port && !it.is_infiniband) else {
+            return 0;
+        };
+        let of_kernel = || port.tables().default_tos();
+        self.default_tos.or(otherwise).or_else(of_kernel).unwrap_or(0)
+    }
+
+    /// On RoCE, the service level for a traffic class, from one of a port's GIDs.
+    pub fn service_level(&self, port: PortId, gid_index: u8, traffic_class: u8) -> Option<u8> {
+        let port = self.port(port).ok().filter(|port| !port.is_infiniband)?;
+        let entry = port.cache.entry_at(gid_index).ok()??;
+        Some(self.roce.link_settings(Instant::now(), &port, &entry, traffic_class).ok()?.1)
     }
 
     /// A port's entry for one of its GIDs.
     pub fn gid_index(&self, port: PortId, gid: Gid) -> Option<u8> {
         let port = self.port(port).ok()?;
-        let on_ethernet =
-            || Some(self.roce.owner(&self.ports(), (gid.to_ip(), 0).into()).ok()?.entry);
-        Some(if port.is_infiniband { port.entry(gid) } else { on_ethernet() }?.index)
+        match port.is_infiniband {
+            true => Some(port.entry(gid)?.index),
+            false => {
+                Some(self.roce.owner(&self.ports(), (gid.to_ip(), 0).into()).ok()?.entry.index)
+            }
+        }
     }
 
     /// Whether a request may say that it comes from this GID and IP address of a port.

@@ -195,7 +195,7 @@ impl LocalHost {
             let link = self.roce.path(port, query)?;
             return Ok(Poll::Ready(FoundPaths { link, records: [link.path.into()].into() }));
         };
-        port.poll_status(subnet);
+        port.update_subnet(subnet);
         let (query, timeout) = (infiniband::sa_query(query), timeout.min(LONGEST_QUERY));
         match subnet
             .with(|state, now| state.client.paths(now, &query, now + timeout, Requester::Path(id)))

@@ -25,8 +25,8 @@ impl LocalHost {
         tracing::debug!("{} sends {}", port.name, name_of(&CmMad::parse(&mad.bytes).ok()));
         let Some(mads) = port.claim.get().and_then(|claim| claim.mads.as_ref()) else { return };
         match &port.kind {
-            Kind::Hardware(tables) if !port.is_infiniband => {
-                self.sender.write_or_park(&self.roce.routes, (port.id, tables, mads), mad);
+            Kind::Hardware(_) if !port.is_infiniband => {
+                self.sender.write_or_park(&self.roce.routes, (port.id, port.tables(), mads), mad);
             }
             _ => self.sender.write(&**mads, mad),
         }
@@ -47,7 +47,9 @@ impl LocalHost {
                 let answer = PollFd::from_borrowed_fd(subnet.mads.as_fd(), PollFlags::IN);
                 let _ = poll(&mut [answer], time_until(Some(Instant::now() + FLUSH_STEP)).as_ref());
                 self.read_mads(port, Source::Sa(port.id), &mut Vec::new());
-                port.handle_timers(subnet);
+                port.cache.refresh();
+                port.update_subnet(subnet);
+                subnet.handle_timers();
             }
             subnet.with(|state, now| state.client.shut_down(now));
         }

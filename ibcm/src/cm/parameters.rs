@@ -28,7 +28,8 @@ pub struct Parameters {
     pub qpn: Option<Qpn>,
     /// Whether that queue pair uses a shared receive queue.
     pub srq: bool,
-    /// Our vendor options (ECE), as the device gives them for a queue pair of your own.
+    /// Our vendor options (ECE), as the device gives them for a queue pair of your own. If this
+    /// is left empty, an attached queue pair's are negotiated.
     pub ece: Ece,
     /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an acceptance.
     /// For datagrams, 180, 216 and 136.

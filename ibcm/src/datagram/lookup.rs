@@ -98,8 +98,13 @@ impl Datagram {
             runtime.invalidate_path(key);
             return Err(answer.and_then(Result::err).unwrap_or_else(Error::unanswered));
         };
-        let peer =
-            Peer { service: Some(address), ..Peer::new(found.address, found.qpn, found.mtu) };
+        let path = runtime.lock().ids.link(key).map(|link| link.path);
+        let is_routed = path.is_some_and(|path| path.source.0[..8] != path.destination.0[..8]);
+        let peer = Peer {
+            service: Some(address),
+            is_routed,
+            ..Peer::new(found.address, found.qpn, found.mtu)
+        };
         self.peers.lock().insert(address, peer.clone(), Instant::now() + LOOK_UP_AGAIN_AFTER);
         Ok(Peer { private_data: found.private_data, ..peer })
     }
@@ -121,6 +126,13 @@ impl Datagram {
             let index = |gid| self.member.runtime().host.gid_index(self.port, gid);
             let unicast = Some(reached).filter(|gid| !gid.to_ip().is_multicast());
             route.gid_index = unicast.or(own).and_then(index).unwrap_or(0);
+            // On Ethernet, a completion does not say in which VLAN priority the datagram came.
+            let level = self.member.runtime().host.service_level(
+                self.port,
+                route.gid_index,
+                route.traffic_class,
+            );
+            address.service_level = level.unwrap_or(address.service_level);
         }
         address
     }

@@ -17,6 +17,8 @@ pub struct Peer {
     pub(crate) reached: Option<Gid>,
     /// The address at which it was looked up.
     pub(super) service: Option<Address>,
+    /// Whether it is in another InfiniBand subnet.
+    pub(super) is_routed: bool,
     pub(super) qpn: Qpn,
     pub(super) mtu: Mtu,
     pub(super) private_data: Vec<u8>,
@@ -24,7 +26,15 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn new(address: AddressVector, qpn: Qpn, mtu: Mtu) -> Self {
-        Self { address, reached: None, service: None, qpn, mtu, private_data: Vec::new() }
+        Self {
+            address,
+            reached: None,
+            service: None,
+            is_routed: false,
+            qpn,
+            mtu,
+            private_data: Vec::new(),
+        }
     }
 
     pub(crate) fn of_group(group: Group) -> Self {
@@ -33,7 +43,12 @@ impl Peer {
 
     pub(crate) fn of_sender(sender: Sender, mtu: Mtu) -> Self {
         let reached = sender.global.map(|route| route.destination);
-        Self { reached, ..Self::new(sender.way_back(0), sender.qpn, mtu) }
+        // A multicast does not show our own prefix, and stays within the subnet.
+        let is_routed = sender.global.is_some_and(|route| {
+            !route.destination.to_ip().is_multicast()
+                && route.source.0[..8] != route.destination.0[..8]
+        });
+        Self { reached, is_routed, ..Self::new(sender.way_back(0), sender.qpn, mtu) }
     }
 
     /// Its queue pair.
@@ -56,8 +71,10 @@ impl Peer {
         &self.private_data
     }
 
+    /// Beyond a router, the LID is the router's.
     fn identity(&self) -> (u16, Option<IpAddr>, Qpn) {
-        (self.address.lid.0, self.ip(), self.qpn)
+        let routed = self.gid().filter(|_| self.is_routed).map(Gid::to_ip);
+        (self.address.lid.0, self.ip().or(routed), self.qpn)
     }
 }
 

@@ -1,21 +1,23 @@
 //! A socket's queue pair, for calls that copy.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use ibcm_datapath::{
     AddressCache, Bell, Buffer, CompletionQueue, DatagramQueuePair, Destination, HEADER_ROOM, Pool,
     QpControl, Sender, WcStatus,
 };
 use ibcm_host::DatagramParams;
-use ibcm_mad::{AddressVector, Qpn};
+use ibcm_mad::{AddressVector, QpAttributes, Qpn};
 use ibcm_sys::Mutex;
 
 use crate::deadline::Deadline;
 use crate::queue_lock::QueueLock;
-use crate::runtime::ConnState;
+use crate::runtime::{ConnState, Restart};
 use crate::tracker::Tracker;
 use crate::{Domain, Error, QueueSizes, Result};
 
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_SENDS: u32 = 16;
 pub(crate) const CACHED_ADDRESSES: usize = 1024;
 
@@ -151,6 +153,28 @@ impl Queues {
     }
 }
 
+impl Restart for Queues {
+    fn restart(&self, init: &QpAttributes) -> Result<()> {
+        let mut inner = self.queue_lock.lock()?;
+        let (failure, deadline) = (inner.failure, Deadline::after(FLUSH_TIMEOUT));
+        inner.queue_pair.control().fail()?;
+        while !inner.queue_pair.is_idle() && !deadline.has_passed() {
+            // A send that is flushed is a datagram that is lost, which is no error.
+            if !inner.drain_with(|status| {
+                status.or_else(|it| if it == WcStatus::Flushed { Ok(()) } else { Err(it) })
+            }) {
+                std::thread::yield_now();
+            }
+        }
+        inner.failure = failure;
+        inner.queue_pair.restart(init)?;
+        inner.notify();
+        drop(inner);
+        self.queue_lock.bell().ring();
+        self.post_receives()
+    }
+}
+
 impl Inner {
     pub fn take(&mut self, state: &ConnState, into: &mut [u8]) -> Option<(usize, Sender)> {
         let (buffer, sender) = self.inbox.pop_front()?;
@@ -166,6 +190,13 @@ impl Inner {
 
     /// Returns whether anything had completed.
     pub fn drain(&mut self) -> bool {
+        self.drain_with(|status| status)
+    }
+
+    fn drain_with(
+        &mut self,
+        of_send: impl Fn(Result<(), WcStatus>) -> Result<(), WcStatus>,
+    ) -> bool {
         let mut any = false;
         for mut done in self.completions.poll() {
             any = true;
@@ -174,7 +205,7 @@ impl Inner {
                 let sender = done.sender();
                 self.inbox.extend(done.take_buffer().zip(sender));
             } else {
-                self.sends.complete(done.tag, done.status);
+                self.sends.complete(done.tag, of_send(done.status));
             }
         }
         any

@@ -32,7 +32,7 @@ pub struct Datagram {
     /// Lets one join at a time wait for that ID's events.
     pub(super) joining: Mutex<()>,
     pub(super) sends_only_to: Mutex<HashSet<Address>>,
-    pub(crate) queues: Queues,
+    pub(crate) queues: Arc<Queues>,
     /// Ends with the stack, or with the device.
     pub(crate) state: Arc<ConnState>,
     /// Those that have been looked up.
@@ -93,6 +93,7 @@ impl Datagram {
         let (port, params) = bind_member(&member, address)?;
         let (queues, control, bell) =
             Queues::new(&member.domain()?, &params, options.messages.unwrap_or(DEFAULT_RECEIVES))?;
+        let queues = Arc::new(queues);
         member.attach(control)?;
         queues.post_receives()?;
 
@@ -103,7 +104,11 @@ impl Datagram {
         let mut core = stack.runtime().lock();
         core.require_running()?;
         core.entry(listener.key())?.phase = Phase::Service(Box::new((port, answer)));
-        core.entry(member.key())?.state = Some(state.clone());
+        // The port's usual partition may change, and the socket's must not.
+        core.ids.options(member.key())?.pkey = Some(params.pkey);
+        let entry = core.entry(member.key())?;
+        entry.phase = Phase::Socket(Box::new(Arc::<Queues>::downgrade(&queues)));
+        entry.state = Some(state.clone());
         drop(core);
         listener.listen(options.backlog)?;
         let address = listener.local_address().ok_or_else(Error::stopped)?;

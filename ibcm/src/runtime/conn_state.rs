@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::{Bell, Keepalive, Sign, WcStatus};
+use ibcm_mad::QpAttributes;
 use ibcm_sys::Generation;
 
 use crate::deadline::Deadline;
@@ -42,6 +43,12 @@ pub(crate) trait Background: Send + Sync {
 
     /// Only takes the completions, which may tell of a failure.
     fn take_completions(&self);
+}
+
+/// The queues of a datagram socket.
+pub(crate) trait Restart: Send + Sync {
+    /// Takes the queue pair through RESET to RTS, with these attributes of INIT.
+    fn restart(&self, init: &QpAttributes) -> Result<()>;
 }
 
 /// When queues next need to be served.

@@ -4,13 +4,15 @@ use std::time::Instant;
 
 use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::IdKey;
+use ibcm_datapath::QpControl;
 use ibcm_host::DatagramParams;
-use ibcm_mad::{AddressVector, Qpn};
+use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
 
 use super::entry::Phase;
 use super::state::Core;
 use super::step::Runtime;
-use crate::{Address, ConnParams, Error, ErrorKind, Mtu, Result};
+use super::teardown::flush;
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, PortError, Result};
 
 /// Where to send datagrams for a service.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +43,44 @@ impl Runtime {
         drop(core);
         let params = self.host.datagram_params(port, local, pkey, kind.port_space)?;
         Ok((port, local, DatagramParams { qkey: options.qkey.unwrap_or(params.qkey), ..params }))
+    }
+
+    /// Looks after a port's datagram queue pairs, whose P_Key index may be another partition's now.
+    pub(super) fn follow_pkeys(&self, port: PortId) {
+        let core = self.lock();
+        let is_affected =
+            |&key: &IdKey| core.ids.port(key) == Some(port) && core.ids.is_for_datagrams(key);
+        let keys: Vec<_> = core.ids.ids().filter(is_affected).collect();
+        drop(core);
+        for (key, queue_pair) in keys.into_iter().filter_map(|key| Some((key, self.attached(key)?)))
+        {
+            if let Err(cause) = self.follow_pkey(key, &queue_pair) {
+                self.report(|core| core.close(key, Some(cause)));
+                flush(&queue_pair);
+            }
+        }
+    }
+
+    /// A socket goes on at the new index. Of a queue pair that is the program's own, only the groups
+    /// fail, as on Linux.
+    fn follow_pkey(&self, key: IdKey, queue_pair: &QpControl) -> Result<()> {
+        let socket = match &self.lock().entry(key)?.phase {
+            Phase::Socket(queues) => queues.upgrade(),
+            _ => None,
+        };
+        match (self.datagram_params(key).map(|(.., own)| own), socket) {
+            (Ok(own), _) if queue_pair.pkey_index() == Some(own.pkey_index) => {}
+            (Ok(own), Some(socket)) => {
+                let init =
+                    QpAttributes::for_datagrams(QpState::Init, own.port, own.pkey_index, own.qkey);
+                socket.restart(&init)?;
+            }
+            (Ok(own), None) => self.fail_groups(key, || PortError::PkeyMoved(own.pkey)),
+            (Err(cause), _) if cause.kind() == ErrorKind::NotInPartition => return Err(cause),
+            // It is looked at again when the port is next active.
+            (Err(_), _) => {}
+        }
+        Ok(())
     }
 
     pub fn found_service(&self, key: IdKey, theirs: ConnParams) -> Result<FoundService> {

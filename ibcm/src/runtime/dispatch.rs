@@ -59,7 +59,7 @@ impl Core {
         while let Ok(entry) = self.ids.data(key) {
             let has_lease = entry.lease.is_some();
             let is_open = match entry.phase {
-                Phase::Manual => return self.wake(key),
+                Phase::Manual | Phase::Socket(_) => return self.wake(key),
                 Phase::Service(_) => None,
                 Phase::Open => Some(true),
                 Phase::Dropped => Some(false),

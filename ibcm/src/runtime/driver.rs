@@ -183,6 +183,7 @@ impl Runtime {
             Input::AddressRemoved(ip) => core.ids.address_changed(now, |own| {
                 (own.ip() == Some(ip)).then_some(PortError::AddressRemoved(ip))
             }),
+            Input::PkeysChanged(port) => core.run(Job::FollowPkeys(port)),
             Input::Failover(bond) => self.fail_over(core, now, bond),
             Input::Mad { .. } | Input::Group(..) | Input::PortAdded(_) => {}
         }

@@ -1,9 +1,9 @@
 //! What the runtime keeps with each ID and each event channel, in their tables.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use ibcm_cm_core::PortId;
@@ -11,7 +11,7 @@ use ibcm_datapath::{Attachment, QpControl};
 use ibcm_sys::{Mutex, Nanos, Timer};
 use smallvec::SmallVec;
 
-use super::conn_state::ConnState;
+use super::conn_state::{ConnState, Restart};
 use super::qp_pool::Lease;
 use crate::{Address, ConnParams, Group, PortError, Result};
 
@@ -26,6 +26,8 @@ pub(crate) struct Entry {
     pub qp: Option<QpControl>,
     /// Whether we have moved that to ERR, so that a disconnect needs nothing slow.
     pub is_flushed: bool,
+    /// Whether our request has carried that queue pair's vendor options.
+    pub has_offered_ece: bool,
     /// That of an open connection, or of a datagram socket.
     pub state: Option<Arc<ConnState>>,
     /// Each is woken at the next change.
@@ -58,6 +60,8 @@ pub(crate) enum Phase {
     Dropped,
     /// The runtime answers its lookups, for this port and with these parameters.
     Service(Box<(PortId, ConnParams)>),
+    /// Its owner does, which is a datagram socket with these queues.
+    Socket(Box<Weak<dyn Restart>>),
 }
 
 /// By the group's address with no port.

@@ -10,7 +10,7 @@ use ibcm_sys::Mutex;
 
 use super::entry::{Membership, Memberships};
 use super::step::Runtime;
-use crate::{Address, Error, ErrorKind, Group, Result};
+use crate::{Address, Error, ErrorKind, Group, PortError, Result};
 
 impl Runtime {
     fn groups(&self, key: IdKey) -> Option<Arc<Mutex<Memberships>>> {
@@ -57,6 +57,11 @@ impl Runtime {
         self.host.leave(key, group);
         self.report(|core| core.ids.left(key, group));
         Ok(())
+    }
+
+    pub(super) fn fail_groups(&self, key: IdKey, cause: impl Fn() -> PortError) {
+        let joined = self.groups(key).map(|groups| Vec::from_iter(groups.lock().keys().copied()));
+        joined.into_iter().flatten().for_each(|group| self.follow_group(key, group, Err(cause())));
     }
 
     /// Moves the queue pair to the group as it is now, whether or not anyone reads the event.

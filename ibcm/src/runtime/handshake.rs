@@ -9,7 +9,8 @@ use std::time::Duration;
 use ibcm_cm_core::ReadDepths;
 use ibcm_cm_core::id::{CallError, IdKey, IdState, QpType};
 use ibcm_datapath::{Limits, QpControl};
-use ibcm_mad::{QpAttributes, QpState};
+use ibcm_mad::cm::Ece;
+use ibcm_mad::{Access, QpAttributes, QpState};
 
 use super::catch_up::FIRST_PERIOD;
 use super::conn_state::ConnState;
@@ -22,6 +23,15 @@ use crate::cm::Parameters;
 use crate::{ConnParams, Error, ErrorKind, Path, Result};
 
 const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+
+/// A peer that may read may flush too, if the device can, as in Linux's `cm_init_qp_init_attr`.
+fn grant_flush(attributes: &mut QpAttributes, limits: &Limits) {
+    if let Some(access) = attributes.access.as_mut().filter(|it| it.contains(Access::REMOTE_READ))
+        && limits.flush
+    {
+        *access |= Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+    }
+}
 
 impl Runtime {
     /// Moves a new queue pair to INIT, or one for datagrams to RTS, and gives it to an ID.
@@ -58,7 +68,9 @@ impl Runtime {
     pub fn qp_attributes(&self, key: IdKey, state: QpState) -> Result<QpAttributes> {
         let mut core = self.lock();
         if !core.ids.is_for_datagrams(key) || !TO_READY.contains(&state) {
-            return Ok(core.ids.qp_attributes(key, state)?);
+            let mut attributes = core.ids.qp_attributes(key, state)?;
+            grant_flush(&mut attributes, &self.limits(&mut core, key)?);
+            return Ok(attributes);
         }
         drop(core);
         let (.., own) = self.datagram_params(key)?;
@@ -72,9 +84,12 @@ impl Runtime {
         is_initialised: impl FnOnce(&QpAttributes) -> bool,
         modify: impl Fn(&QpAttributes) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut transitions = self.lock().ids.transitions(key);
+        let mut core = self.lock();
+        let (limits, mut transitions) = (self.limits(&mut core, key), core.ids.transitions(key));
+        drop(core);
         let [init, receiving, sending] =
             transitions.as_mut().map_err(|cause| Error::from(*cause))?;
+        grant_flush(init, &limits?);
         if !is_initialised(init) {
             modify(init)?;
         }
@@ -94,7 +109,12 @@ impl Runtime {
         }
         let limits = self.limits(&mut core, key)?;
         self.step_with(core, false, |core, now| {
-            let params = core.conn_params(key, given, &limits)?;
+            let mut params = core.conn_params(key, given, &limits)?;
+            let entry = core.entry(key)?;
+            if let Some(queue_pair) = entry.qp.as_ref().filter(|_| given.ece == Ece::default()) {
+                params.ece = queue_pair.ece_to_offer();
+                entry.has_offered_ece = params.ece.vendor != 0;
+            }
             Ok(core.ids.connect(now, key, &params)?)
         })
     }
@@ -123,32 +143,50 @@ impl Runtime {
         if core.ids.state(key) != Some(IdState::Requested) {
             return Err(core.ids.refusal(key).into());
         }
-        let params = core.conn_params(key, given, &limits)?;
+        let mut params = core.conn_params(key, given, &limits)?;
         core.ids.prepare_accept(key, &params)?;
         let attached = core.entry(key)?.qp.clone();
+        let peer_ece = (given.ece == Ece::default()).then(|| core.ids.peer_ece(key));
         drop(core);
-        let accept = || self.quick_step(|core, now| core.ids.accept(now, key, &params));
-        match attached {
-            Some(queue_pair) => self.ready_then(key, &queue_pair, accept),
-            None => Ok(accept()?),
-        }
+        let accept =
+            |params: &ConnParams| self.quick_step(|core, now| core.ids.accept(now, key, params));
+        let Some(queue_pair) = attached else { return Ok(accept(&params)?) };
+        self.ready_then(key, &queue_pair, peer_ece, || {
+            // The device has chosen among the peer's options on its way to RTS.
+            if peer_ece.is_some_and(|theirs| theirs.vendor != 0) {
+                params.ece = queue_pair.ece();
+            }
+            accept(&params)
+        })
     }
 
     /// Follows the peer's acceptance with our queue pair, and confirms.
     pub fn establish(&self, key: IdKey, queue_pair: &QpControl) -> Result<()> {
-        self.ready_then(key, queue_pair, || {
+        let mut core = self.lock();
+        let peer_ece = core.entry(key)?.has_offered_ece.then(|| core.ids.peer_ece(key));
+        drop(core);
+        self.ready_then(key, queue_pair, peer_ece, || {
             self.quick_step(|core, now| core.ids.establish(now, key))
         })
     }
 
-    /// Moves a queue pair to RTS and then tells the peer by `announce`, or else gives up.
+    /// Moves a queue pair to RTS and then tells the peer by `announce`, or else gives up. The
+    /// peer's vendor options are given unless the program handles those itself.
     fn ready_then(
         &self,
         key: IdKey,
         queue_pair: &QpControl,
+        peer_ece: Option<Ece>,
         announce: impl FnOnce() -> Result<(), CallError>,
     ) -> Result<()> {
-        let modify = |attributes: &QpAttributes| queue_pair.modify(attributes).map_err(Error::from);
+        let modify = |attributes: &QpAttributes| {
+            if let Some(theirs) =
+                peer_ece.filter(|_| attributes.state == Some(QpState::ReadyToReceive))
+            {
+                queue_pair.follow_ece(theirs)?;
+            }
+            queue_pair.modify(attributes).map_err(Error::from)
+        };
         let moved = self.make_ready(key, |init| queue_pair.is_initialised_for(init), modify);
         moved.and_then(|()| Ok(announce()?)).inspect_err(|_| {
             flush(queue_pair);

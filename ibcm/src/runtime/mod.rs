@@ -23,7 +23,7 @@ mod step;
 mod teardown;
 mod wait;
 
-pub(crate) use conn_state::{Background, ConnState, End, Monitor, NextTurn};
+pub(crate) use conn_state::{Background, ConnState, End, Monitor, NextTurn, Restart};
 pub use datagrams::FoundService;
 pub(crate) use entry::{Phase, RawEvent, Signal};
 pub(crate) use qp_pool::{Lease, QpSettings, ReadyQp};

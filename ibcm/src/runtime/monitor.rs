@@ -5,11 +5,12 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::IdKey;
+use ibcm_datapath::backend::{DeviceEvent, Handle};
 use ibcm_datapath::{AsyncEvent, Device, Keepalive, Sign, WcStatus};
 use ibcm_sys::{MILLISECOND, Nanos, SECOND, nanos};
 
 use super::conn_state::{ConnState, Monitor};
-use super::entry::Phase;
+use super::entry::{Entry, Phase};
 use super::state::{Action, Core, Due};
 use super::step::Runtime;
 use crate::Error;
@@ -68,11 +69,16 @@ impl Runtime {
         let devices: Vec<Device> =
             self.lock().domains.iter().map(|(_, it, _)| it.device().clone()).collect();
         for device in devices {
-            while let Ok(Some((qpn, event))) = device.take_incident() {
-                self.quick_step(|core, now| {
-                    if let Some(&key) = core.by_qp.get(&(device.clone(), qpn)) {
-                        core.follow_async_event(now, key, event);
+            while let Ok(Some(event)) = device.take_event() {
+                self.quick_step(|core, now| match event {
+                    DeviceEvent::QueuePair(qpn, event) => {
+                        if let Some(&key) = core.by_qp.get(&(device.clone(), qpn)) {
+                            core.follow_async_event(now, key, event);
+                        }
                     }
+                    DeviceEvent::CqError(queue) => core.fail_users_of(now, &device, queue),
+                    // The host follows those, by a context of its own.
+                    DeviceEvent::Port(..) | DeviceEvent::Fatal => {}
                 });
             }
         }
@@ -84,6 +90,24 @@ impl Core {
         match event {
             AsyncEvent::FirstPacket => self.establish_by_data(now, key),
             _ => self.fail(now, key, Error::of_event(event), NAK_DELAY),
+        }
+    }
+
+    /// Ends the connections and sockets of a completion queue that takes no more completions.
+    fn fail_users_of(&mut self, now: Instant, device: &Device, queue: Handle) {
+        let cause = || Error::of_event(AsyncEvent::CqError);
+        for key in self.ids.ids().collect::<Vec<_>>() {
+            match self.ids.data(key) {
+                Ok(Entry { qp: Some(qp), phase, .. })
+                    if qp.device() == device && qp.has_completion_queue(queue) =>
+                {
+                    match phase {
+                        Phase::Socket(_) => self.close(key, Some(cause())),
+                        _ => self.fail(now, key, cause(), 0),
+                    }
+                }
+                _ => {}
+            }
         }
     }
 

@@ -67,7 +67,9 @@ impl Runtime {
 
     /// Starts looking for a path, once the address is resolved. Returns whether it is found already.
     pub fn resolve_route(&self, key: IdKey, timeout: Duration) -> Result<bool> {
-        let query = self.lock().ids.resolve_route(key)?;
+        let mut core = self.lock();
+        let query = core.ids.resolve_route(key)?;
+        let query = self.with_default_tos(core, key, query);
         match self.host.path(key, &query, timeout) {
             Ok(Poll::Ready(found)) => {
                 self.report(|core| core.ids.first_route_resolved(key, Ok(found)));
@@ -79,10 +81,28 @@ impl Runtime {
         Ok(false)
     }
 
+    /// Gives the lock up, and fills in the host's type of service if the ID has none of its own.
+    #[inline]
+    fn with_default_tos(
+        &self,
+        mut core: MutexGuard<'_, Core>,
+        key: IdKey,
+        mut query: PathQuery,
+    ) -> PathQuery {
+        let uses_default = core.ids.options(key).is_ok_and(|options| options.uses_default_tos);
+        drop(core);
+        if uses_default && query.type_of_service == 0 {
+            query.type_of_service = self.host.default_tos(query.resolution.port.id);
+        }
+        query
+    }
+
     /// For a request that has had no answer: the peer may have another LID by now.
     pub fn recheck_route(&self, key: IdKey, timeout: Duration) {
         self.invalidate_path(key);
-        let query: Option<PathQuery> = self.lock().ids.recheck_route(key);
+        let mut core = self.lock();
+        let query =
+            core.ids.recheck_route(key).map(|query| self.with_default_tos(core, key, query));
         if let Some(Ok(Poll::Ready(found))) = query.map(|it| self.host.path(key, &it, timeout)) {
             self.step(|core, now| core.ids.route_resolved(now, key, Ok(found)));
         }

@@ -91,6 +91,7 @@ pub(crate) enum Job {
     Close(IdKey),
     Alternate(IdKey, Box<RawEvent>),
     FillPools,
+    FollowPkeys(PortId),
     Drop(Box<dyn Send>),
 }
 

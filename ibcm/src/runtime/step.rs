@@ -211,6 +211,7 @@ impl Runtime {
             Job::Close(key) => self.close(key),
             Job::Alternate(key, event) => self.settle_alternate(key, &event),
             Job::FillPools => self.fill_due_pools(),
+            Job::FollowPkeys(port) => self.follow_pkeys(port),
             Job::Drop(unused) => drop(unused),
         }
     }

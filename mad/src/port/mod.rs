@@ -53,7 +53,7 @@ pub trait MadPort: AsFd + Send + Sync {
     fn receive(&self) -> io::Result<Option<Envelope>>;
 }
 
-/// A port's tables, read anew on every call.
+/// A port's tables.
 pub trait PortTables: Send + Sync {
     /// Its present condition.
     fn status(&self) -> io::Result<PortStatus>;
@@ -66,6 +66,11 @@ pub trait PortTables: Send + Sync {
 
     /// The P_Key table.
     fn pkeys(&self) -> io::Result<Vec<Pkey>>;
+
+    /// On RoCE, the type of service that the kernel gives connections that set none.
+    fn default_tos(&self) -> Option<u8> {
+        None
+    }
 }
 
 impl dyn PortTables + '_ {

@@ -138,14 +138,14 @@ impl PortTables for HardwarePort {
         if gid.0[8..] == [0; 8] && (gid.is_zero() || self.link_layer()? == LinkLayer::InfiniBand) {
             return Ok(None);
         }
-        let Some(kind) = table_entry(&self.port_file(&format!("gid_attrs/types/{index}")))? else {
-            return Ok(None);
-        };
+        // A kernel older than 4.5 has no `gid_attrs`, and no RoCE v2.
+        let kind = table_entry(&self.port_file(&format!("gid_attrs/types/{index}")))?;
         let interface = table_entry(&self.port_file(&format!("gid_attrs/ndevs/{index}")))?;
-        let kind = match (kind.as_str(), &interface) {
-            ("RoCE v2", _) => GidKind::RoceV2,
-            (_, Some(_)) => GidKind::RoceV1,
-            (_, None) => GidKind::InfiniBand,
+        let kind = match (kind.as_deref(), self.link_layer()?) {
+            (None, _) if self.port_file("gid_attrs").exists() => return Ok(None),
+            (_, LinkLayer::InfiniBand) => GidKind::InfiniBand,
+            (Some("RoCE v2"), _) => GidKind::RoceV2,
+            _ => GidKind::RoceV1,
         };
         Ok(Some(GidEntry { index, gid, kind, interface }))
     }
@@ -160,6 +160,12 @@ impl PortTables for HardwarePort {
         (0..count)
             .map(|index| number(&self.port_file(&format!("pkeys/{index}"))).map(Pkey))
             .collect()
+    }
+
+    fn default_tos(&self) -> Option<u8> {
+        let Self { classes, device, number: port } = self;
+        let file = format!("kernel/config/rdma_cm/{device}/ports/{port}/default_roce_tos");
+        number(&classes.parent()?.join(file)).ok()
     }
 }
 

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ibcm_datapath::backend::{
-    AsyncEvent, Backend, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
+    Backend, DeviceEvent, Handle, Limits, Object, PartialPost, QpInitAttributes, ReceiveRequest,
     Registration, RequestList, SendRequest, Sharing, WorkCompletion,
 };
 use ibcm_mad::port::PortTables;
@@ -76,6 +76,7 @@ unsafe impl Backend for SoftDevice {
         (limits.responder_resources, limits.initiator_depth) = (READ_DEPTH, READ_DEPTH);
         (limits.completions, limits.ack_delay) = (COMPLETIONS, ACK_DELAY);
         (limits.shared_queue_depth, limits.windows, limits.atomics) = (QUEUE_DEPTH, true, true);
+        limits.send_with_invalidate = true;
         limits
     }
 
@@ -119,7 +120,12 @@ unsafe impl Backend for SoftDevice {
         self.engine.await_channel(channel, descriptors, timeout)
     }
 
-    unsafe fn create_completion_queue(&self, entries: u32, channel: Handle) -> io::Result<Handle> {
+    unsafe fn create_completion_queue(
+        &self,
+        entries: u32,
+        channel: Handle,
+        _: u16,
+    ) -> io::Result<Handle> {
         if !(1..=COMPLETIONS).contains(&entries) {
             return Err(Errno::INVAL.into());
         }
@@ -177,7 +183,7 @@ unsafe impl Backend for SoftDevice {
         }
     }
 
-    unsafe fn create_queue_pair(&self, parts: &QpInitAttributes) -> io::Result<(Handle, Qpn)> {
+    unsafe fn create_queue_pair(&self, parts: &mut QpInitAttributes) -> io::Result<(Handle, Qpn)> {
         let capacity = &parts.capacity;
         if capacity.sends.max(capacity.receives) > QUEUE_DEPTH
             || capacity.send_segments.max(capacity.receive_segments) > SEGMENTS
@@ -313,8 +319,8 @@ unsafe impl Backend for SoftDevice {
         Some(self.engine.async_events.wakeup.as_fd().as_raw_fd())
     }
 
-    fn take_async_event(&self) -> io::Result<Option<(Qpn, AsyncEvent)>> {
-        Ok(self.engine.async_events.pop())
+    fn take_async_event(&self) -> io::Result<Option<DeviceEvent>> {
+        Ok(self.engine.async_events.pop().map(|(qpn, event)| DeviceEvent::QueuePair(qpn, event)))
     }
 
     fn wrong_keys(&self) -> Option<u64> {

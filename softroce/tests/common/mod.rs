@@ -60,15 +60,15 @@ impl End {
         unsafe {
             let region =
                 device.register(domain, memory, Access::all(), Sharing::Exclusive).unwrap();
-            let completions = device.create_completion_queue(2048, channel.0).unwrap();
-            let parts = QpInitAttributes {
+            let completions = device.create_completion_queue(2048, channel.0, 0).unwrap();
+            let mut parts = QpInitAttributes {
                 for_datagrams,
                 shared_receives: None,
                 domain,
                 completions,
                 capacity,
             };
-            let (pair, qpn) = device.create_queue_pair(&parts).unwrap();
+            let (pair, qpn) = device.create_queue_pair(&mut parts).unwrap();
             let target = MemoryTarget { address: memory.addr() as u64, key: region.remote_key };
             Self {
                 device,

@@ -60,6 +60,7 @@ in_fabric! {
     fn a_pulled_cable_is_named_and_connections_work_once_it_is_back() {
         let hosts = Hosts::warm();
         run(r#"sim 'Unlink "h2"'"#);
+        hosts.settle(|ports| ports[0].state == PortState::Down);
         assert_eq!(hosts.near.connect(IbAddress::new(gid(3), 7)).unwrap_err().kind(), ErrorKind::PortDown);
         run(r#"sim 'ReLink "h2"'"#);
         hosts.settle(|ports| ports[0].state == PortState::Active);

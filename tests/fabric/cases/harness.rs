@@ -1,5 +1,6 @@
 //! Runs a test inside `tests/lab/ib-fabric`, and programs beside it.
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,11 @@ pub(crate) use in_fabric;
 
 /// Starts the current test again, in a new subnet.
 pub fn enter(body: fn()) {
+    enter_with("", body);
+}
+
+/// Does so with this text as OpenSM's partitions.conf, unless it is empty.
+pub fn enter_with(partitions: &str, body: fn()) {
     if env::var_os("IB_FABRIC").is_some() {
         return body();
     }
@@ -29,6 +35,7 @@ pub fn enter(body: fn()) {
     let programs = binary.ancestors().nth(2).unwrap().display();
     let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric"))
         .env("PATH", format!("{programs}:{}", env::var("PATH").unwrap()))
+        .env("IB_PARTITIONS", partitions)
         .args(["timeout", "300"])
         .arg(&binary)
         .args(["--ignored", "--nocapture", "--exact", thread::current().name().unwrap()])
@@ -143,4 +150,20 @@ impl Sent {
             .cloned()
             .collect()
     }
+}
+
+/// Each membership at the SA, as its group and its port.
+pub fn memberships() -> BTreeSet<(Gid, Gid)> {
+    let dump = run("on h1 saquery --smkey 1 -m");
+    let values = |name: &'static str| {
+        let lines = dump.lines().filter_map(move |line| line.trim().strip_prefix(name));
+        lines.map(|rest| {
+            rest.trim_start_matches('.').split(' ').next().unwrap().parse::<Gid>().unwrap()
+        })
+    };
+    values("MGID").zip(values("PortGid")).filter(|(_, port)| !port.is_zero()).collect()
+}
+
+pub fn members(group: Gid, hosts: &[u8]) -> BTreeSet<(Gid, Gid)> {
+    hosts.iter().map(|&host| (group, gid(host))).collect()
 }

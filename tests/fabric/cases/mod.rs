@@ -5,9 +5,10 @@ mod beside_kernel;
 mod capture;
 mod changes;
 mod groups;
-mod harness;
+pub mod harness;
 mod lookups;
 mod neighbours;
+mod partitions;
 mod paths;
 mod situations;
 

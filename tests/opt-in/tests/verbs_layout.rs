@@ -376,10 +376,36 @@ fn structures_that_rdma_sys_does_not_generate_match_the_headers() {
         (format!("(sizeof(struct ibv_port_attr) <= {})", size_of::<abi::PortAttr>()), 1),
         ("IBV_LINK_LAYER_ETHERNET".into(), abi::IBV_LINK_LAYER_ETHERNET.into()),
     ]);
+    macro_rules! same_values {
+        ($($name:ident)+) => { facts.extend([$((stringify!($name).into(), abi::$name as usize)),+]) };
+    }
+    same_values!(
+        IBV_QPF_GRH_REQUIRED IBV_FORK_DISABLED IBV_EVENT_CQ_ERR IBV_EVENT_DEVICE_FATAL
+        IBV_EVENT_PORT_ACTIVE IBV_EVENT_PORT_ERR IBV_EVENT_LID_CHANGE IBV_EVENT_PKEY_CHANGE
+        IBV_EVENT_SM_CHANGE IBV_EVENT_CLIENT_REREGISTER IBV_EVENT_GID_CHANGE
+    );
+    let in_extended = |field| format!("offsetof(struct verbs_context, {field})");
+    facts.extend([
+        (
+            "offsetof(struct ibv_context, num_comp_vectors)".into(),
+            offset_of!(abi::Context, num_comp_vectors),
+        ),
+        ("offsetof(struct ibv_context, abi_compat)".into(), offset_of!(abi::Context, abi_compat)),
+        (
+            format!("{} - {}", in_extended("context"), in_extended("query_device_ex")),
+            size_of::<abi::ContextPrefix>(),
+        ),
+        (
+            "offsetof(struct ibv_device_attr_ex, device_cap_flags_ex)".into(),
+            offset_of!(abi::DeviceAttrEx, device_cap_flags_ex),
+        ),
+    ]);
     for (field, offset) in [
         ("bad_pkey_cntr", offset_of!(abi::PortAttr, bad_pkey_cntr)),
         ("qkey_viol_cntr", offset_of!(abi::PortAttr, qkey_viol_cntr)),
         ("link_layer", offset_of!(abi::PortAttr, link_layer)),
+        ("active_mtu", offset_of!(abi::PortAttr, active_mtu)),
+        ("flags", offset_of!(abi::PortAttr, flags)),
     ] {
         facts.push((format!("offsetof(struct ibv_port_attr, {field})"), offset));
     }

@@ -37,15 +37,15 @@ impl Process {
 /// Runs `test` with no wrapper, and then with one that makes root a client of a broker of all devices.
 pub fn alone_and_brokered(test: impl Fn(&str)) {
     test("");
-    let broker = Broker::start_on("");
+    let broker = Broker::start_with("");
     test(&broker.as_user(0));
 }
 
 /// Dropping it ends the broker and removes its folder.
 pub struct Broker {
     daemon: Option<Process>,
-    /// The flag that names its devices, if not all.
-    devices: &'static str,
+    /// Its flags, such as the one that names its devices.
+    flags: &'static str,
     _folder: Undo,
 }
 
@@ -57,13 +57,13 @@ impl Broker {
     pub const USER: u32 = 65534;
 
     pub fn start() -> Self {
-        Self::start_on("--device rxe0")
+        Self::start_with("--device rxe0")
     }
 
-    fn start_on(devices: &'static str) -> Self {
+    pub fn start_with(flags: &'static str) -> Self {
         let folder = Self::FOLDER;
         let _folder = BARE.change(format!("mkdir -m 755 {folder}"), format!("rm -r {folder}"));
-        let mut broker = Self { daemon: None, devices, _folder };
+        let mut broker = Self { daemon: None, flags, _folder };
         broker.start_again();
         broker
     }
@@ -75,7 +75,7 @@ impl Broker {
     pub fn start_again(&mut self) {
         let mut daemon = Process::start(format!(
             "ibcmd {} --socket {} --group {GROUP} --metrics 127.0.0.1:{METRICS_PORT}",
-            self.devices,
+            self.flags,
             Self::SOCKET
         ));
         daemon.job.wait_for("serving");

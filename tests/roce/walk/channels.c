@@ -136,3 +136,17 @@ SCENE(BOTH, threads)
     TRY(rdma_ack_cm_event(held));
     show_end("a destroy that waited for it", waiter);
 }
+
+static void do_nothing(int signal) { (void)signal; }
+
+/* A program's thread for asynchronous events counts on it. */
+SCENE(BOTH, async_events_block)
+{
+    struct ibv_async_event event;
+    struct ibv_context *verbs = routed(RDMA_PS_TCP, PORT)->verbs;
+    SHOW(fcntl(verbs->async_fd, F_GETFL) & O_NONBLOCK);
+    MUST(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = do_nothing }, NULL));
+    ualarm(200000, 200000);
+    FAILS(EINTR, ibv_get_async_event(verbs, &event));
+    ualarm(0, 0);
+}

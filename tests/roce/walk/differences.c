@@ -14,7 +14,6 @@ SCENE(BOTH, differences)
     show_mask("the mask for RTR before connecting", client, IBV_QPS_RTR);
     show_mask("the mask for RTS for datagrams", routed(RDMA_PS_UDP, PORT), IBV_QPS_RTS);
     connect_pair(client, &server);
-    printf("FLUSH rights: %x\n", query(client->qp).qp_access_flags & FLUSH_ACCESS);
     printf("P_Key: %x\n", client->route.addr.addr.ibaddr.pkey);
 
     MUST(rdma_connect(client = routed(RDMA_PS_TCP, PORT), &(ConnParam){ .qp_num = 0xabcdef }));

@@ -36,6 +36,7 @@ SCENE(BOTH, address_information)
     LOOK_UP("nowhere", "7001", .ai_flags = RAI_NUMERICHOST);
     LOOK_UP(own6, "7001", .ai_flags = RAI_NUMERICHOST | RAI_FAMILY, .ai_family = AF_IB, .ai_port_space = RDMA_PS_TCP);
     LOOK_UP(own6, NULL, .ai_flags = RAI_NUMERICHOST | RAI_FAMILY | RAI_PASSIVE, .ai_family = AF_IB, .ai_port_space = RDMA_PS_IB);
+    LOOK_UP(NULL, "7001", .ai_flags = RAI_NUMERICHOST | RAI_FAMILY | RAI_PASSIVE, .ai_family = AF_IB, .ai_port_space = RDMA_PS_IB);
     LOOK_UP(own, "7001", .ai_src_addr = at(own, 0), .ai_src_len = 16);
     LOOK_UP(NULL, NULL, .ai_dst_addr = at(own, PORT), .ai_dst_len = 16, .ai_port_space = RDMA_PS_TCP);
 }

@@ -106,7 +106,7 @@ void show_event(const struct rdma_cm_event *event)
 
 void show_attributes(const struct ibv_qp_attr *qp)
 {
-    printf(" access=%x qkey=%x", qp->qp_access_flags & ~FLUSH_ACCESS, qp->qkey);
+    printf(" access=%x qkey=%x", qp->qp_access_flags, qp->qkey);
     FIELD(*qp, qp_state), FIELD(*qp, port_num), FIELD(*qp, pkey_index), FIELD(*qp, path_mtu);
     FIELD(*qp, max_dest_rd_atomic), FIELD(*qp, max_rd_atomic), FIELD(*qp, min_rnr_timer);
     FIELD(*qp, timeout), FIELD(*qp, retry_cnt), FIELD(*qp, rnr_retry);

@@ -32,8 +32,6 @@ typedef struct rdma_conn_param ConnParam;
 enum { TIMEOUT = 30000 };
 /* Outside the range from which ports are picked. */
 enum { PORT = 7001, OTHER_PORT, CLOSED_PORT };
-/* Two access rights that only the scene "differences" shows. */
-enum { FLUSH_ACCESS = 0x300 };
 
 /* This host's addresses on the RDMA port. */
 extern const char *own, *own6;

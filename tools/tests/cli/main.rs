@@ -12,5 +12,6 @@ mod probe;
 mod replay;
 mod run;
 mod running;
+mod selftest;
 mod status;
 mod usage;

@@ -81,6 +81,13 @@ impl<W, R: Copy> Neighbours<W, R> {
         }
     }
 
+    /// The interface is at another queue pair or GID now. Each address is announced again.
+    pub fn move_to(&mut self, own: LinkAddress) {
+        self.own = own;
+        self.cache.clear();
+        self.announcements.extend(&self.addresses);
+    }
+
     /// Finds who has `target`. `Pending` is answered exactly once, by
     /// [`poll_answer`](Self::poll_answer), within 3.5 s or at the deadline if that is sooner.
     ///

@@ -30,6 +30,8 @@ pub enum Command {
     Devices,
     /// Check this host, and the way to a peer, and say how to mend each fault
     Doctor(crate::doctor::Arguments),
+    /// Test connections, the datapath, datagrams and multicast on a device, and print a report
+    Selftest(crate::selftest::Arguments),
     /// List the broker's listeners, connections and groups, and whose they are
     Status,
     /// Run an unmodified librdmacm program on ibcm, and end with its status

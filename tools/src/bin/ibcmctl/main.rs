@@ -19,6 +19,7 @@ mod pipe;
 mod probe;
 mod replay;
 mod run;
+mod selftest;
 mod status;
 mod teardown;
 mod tuning;
@@ -97,6 +98,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Devices => devices::run(context),
         Command::Doctor(arguments) => doctor::run(context, &arguments, cli::raw_device()),
         Command::Run(_) => unreachable!("it has the main thread, and its own way with signals"),
+        Command::Selftest(arguments) => selftest::run(context, &arguments),
         Command::Status => status::run(context),
         Command::Resolve(arguments) => lookup::resolve(context, &arguments),
         Command::Path { lookup, all } => lookup::path(context, &lookup, all),

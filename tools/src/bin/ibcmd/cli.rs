@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Parser};
 use ibcm_host::addr::PortAddress;
-use ibcm_host::{Devices, Settings};
+use ibcm_host::{Devices, Settings, parse_tos};
 use ibcm_tools::variables::{self, variable};
 
 use crate::group;
@@ -43,6 +43,10 @@ pub struct Cli {
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
     #[arg(long)]
     roce_v1: bool,
+    /// On RoCE, the type of service (DSCP × 4) of clients that set none
+    /// [default: $IBCM_TOS, or else the kernel's default_roce_tos]
+    #[arg(long, value_name = "TOS", value_parser = parse_tos)]
+    tos: Option<u8>,
     /// Write every MAD of every client to this pcap file [default: $IBCM_CAPTURE]
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
@@ -77,6 +81,7 @@ impl Cli {
         };
         settings.beside_kernel = variables::beside_kernel(self.beside_kernel)?;
         settings.addresses = variables::addresses(&self.addresses)?;
+        settings.default_tos = self.tos.map_or_else(variables::tos, |tos| Ok(Some(tos)))?;
         settings.hosts = variables::hosts(self.hosts.as_deref())?;
         settings.capture = variables::capture(self.capture.as_deref())?;
         Ok(settings)

@@ -13,7 +13,7 @@ pub fn examine(machine: &Machine) -> Finding {
             format!("none runs; the file at {socket} is stale, and hinders nothing")
         }
         Broker::Absent => format!("none runs at {socket}"),
-        Broker::Live { pid, beside_kernel, ports } => {
+        Broker::Live { pid, beside_kernel, ports, .. } => {
             let how = if *beside_kernel { ", beside the kernel" } else { "" };
             format!("ibcmd (pid {pid}) at {socket} serves {}{how}", listed(ports))
         }

@@ -6,7 +6,7 @@ use ibcm_broker::Error;
 
 pub enum Broker {
     Absent,
-    Live { pid: u32, beside_kernel: bool, ports: Vec<String> },
+    Live { pid: u32, beside_kernel: bool, ports: Vec<String>, tos: Option<u8> },
     Unusable(Problem, String),
 }
 
@@ -24,6 +24,7 @@ impl Broker {
                 pid: about.pid,
                 beside_kernel: about.beside_kernel,
                 ports: about.ports.into_iter().map(|port| port.name).collect(),
+                tos: ibcm_broker::default_tos(socket).ok().flatten(),
             },
             Err(error) => {
                 let problem = match error {

@@ -15,6 +15,7 @@ const MIN_MEMLOCK: u64 = MIB;
 pub fn examine(machine: &Machine, named: &Devices, has_ports: bool) -> Vec<Finding> {
     let mut findings = Vec::from_iter((!has_ports).then(|| no_device(machine, named)));
     findings.push(modules::kernel_cm(machine));
+    findings.extend(modules::dependents(machine));
     if has_ports {
         findings.push(memlock(machine));
     }

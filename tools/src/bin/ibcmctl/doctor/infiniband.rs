@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 use std::{env, io};
 
+use ibcm::datapath::Device;
 use ibcm::mad::port::{Envelope, GidKind, HardwarePort, MadAddress, MadPort, PortTables, UmadPort};
 use ibcm::mad::sa::{Method, PathMask, Records, SaMad, Status};
-use ibcm::mad::{AddressVector, Qpn};
 use ibcm::{Address, Devices, Gid, IbAddress, Options, Path, PathRecord, Pkey, PortAddress};
-use ibcm_host::addr::Ipoib;
+use ibcm_host::addr::{Ipoib, pkey_for_gid, sa_address};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::finding::{Finding, Fix, shell_quote};
@@ -47,9 +47,7 @@ impl Origin<'_> {
             return vec![Finding::fault("gid", text, Fix::as_user("rdma link show"))];
         };
         let pkeys = port.pkeys().unwrap_or_default();
-        let valid = pkeys.iter().copied().filter(|pkey| pkey.is_valid());
-        let usual = valid.min_by_key(|pkey| !pkey.same_partition(Pkey::DEFAULT)).map(Pkey::as_full);
-        let pkey = ipoib.map(|ipoib| ipoib.pkey).or(usual).unwrap_or(Pkey::DEFAULT);
+        let pkey = ipoib.map_or_else(|| pkey_for_gid(&pkeys, Pkey::DEFAULT), |ipoib| ipoib.pkey);
         let path = if self.machine.broker.serves(&name_of(port)).is_some() {
             self.ask_broker(port, IbAddress { pkey, ..IbAddress::new(peer, 0) }.into())
         } else {
@@ -127,14 +125,15 @@ fn ask_port(port: &HardwarePort, pkeys: &[Pkey], path_query: SaMad) -> io::Resul
         // Only one process gets the SA's Reports. A second opening goes without, and frees them.
         mads = open()?;
     }
-    let status = port.status()?;
-    let (lid, service_level) = (status.sm_lid, status.sm_service_level);
-    let pkey_index = pkeys.iter().position(|pkey| pkey.same_partition(Pkey::DEFAULT));
-    let sa = MadAddress {
-        vector: AddressVector { lid, service_level, ..AddressVector::default() },
-        qpn: Qpn::GENERAL_SERVICES,
-        pkey_index: pkey_index.unwrap_or(0) as u16,
-    };
+    let attributes =
+        Device::open_verbs(port.device()).ok().and_then(|it| it.query_port(port.number()));
+    let own = port.gid(0)?.map(|entry| entry.gid);
+    let sa = sa_address(
+        &port.status()?,
+        pkeys,
+        own.filter(|_| attributes.is_some_and(|it| it.needs_grh)),
+    );
+    let sa = sa.ok_or_else(|| io::Error::other("the port has no subnet manager"))?;
     ask(&mads, sa, path_query, TIMEOUT)
 }
 

@@ -57,6 +57,7 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> Vec<Finding> {
         (LinkLayer::Ethernet, PortState::Active) => {
             findings.push(link.addresses());
             findings.extend(link.mtu());
+            findings.push(link.tos());
             findings.extend(link.namespace());
         }
         (LinkLayer::Ethernet, _) => {}
@@ -153,6 +154,17 @@ impl Link<'_> {
                 Fix::as_root(format!("ip link set {} mtu 1500", shell_quote(name))),
             ),
         })
+    }
+
+    fn tos(&self) -> Finding {
+        if let Err(fault) = &self.machine.tos {
+            return Finding::fault("tos", fault, Fix::as_user("unset IBCM_TOS"));
+        }
+        let (tos, source) = self.machine.default_tos(self.port);
+        Finding::fact(
+            "tos",
+            format!("{tos} (DSCP {}) unless a program sets one, {source}", tos >> 2),
+        )
     }
 
     /// Every namespace sees the devices by default, but routes only by its own interfaces.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
 use ibcm::datapath::{self, Device};
+use ibcm::mad::port::{HardwarePort, PortTables};
 use ibcm_host::addr::Routes;
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit};
 
@@ -17,6 +18,8 @@ pub struct Machine {
     pub memlock: Rlimit,
     pub socket: PathBuf,
     pub broker: Broker,
+    /// What `IBCM_TOS` says.
+    pub tos: Result<Option<u8>, String>,
     /// Opens a device node and closes it again.
     pub open_node: fn(&Path) -> io::Result<()>,
     /// Opens a device through libibverbs, and closes it again.
@@ -45,6 +48,7 @@ impl Machine {
             uid: geteuid().as_raw(),
             memlock: getrlimit(Resource::Memlock),
             broker: Broker::at(&socket),
+            tos: ibcm_tools::variables::tos(),
             socket,
             open_node: |node| fs::File::options().read(true).write(true).open(node).map(drop),
             open_verbs: |name| Device::open_verbs(name).map(drop),
@@ -86,6 +90,22 @@ impl Machine {
             (descriptors > 0).then_some(Holder { pid, name, descriptors })
         };
         self.names("/proc").iter().filter_map(|name| name.parse().ok()).filter_map(holder).collect()
+    }
+
+    /// The type of service of a port's connections that set none, and what says so.
+    pub fn default_tos(&self, port: &HardwarePort) -> (u8, &'static str) {
+        let name = format!("{}:{}", port.device(), port.number());
+        let of_broker = match &self.broker {
+            Broker::Live { ports, tos, .. } if ports.contains(&name) => *tos,
+            _ => None,
+        };
+        let sources = [
+            (self.tos.clone().unwrap_or_default(), "from IBCM_TOS"),
+            (of_broker, "from ibcmd --tos"),
+            (port.default_tos(), "from the kernel's default_roce_tos"),
+        ];
+        let found = sources.into_iter().find_map(|(tos, source)| Some((tos?, source)));
+        found.unwrap_or((0, "as none of IBCM_TOS, ibcmd --tos and default_roce_tos is set"))
     }
 
     /// The name for an ID in `/etc/passwd` or `/etc/group`, or else the ID.

@@ -20,6 +20,7 @@ mod ways;
 
 use std::ffi::OsString;
 
+pub use finding::printable;
 use ibcm::Devices;
 use ibcm_tools::variables::variable;
 use machine::Machine;

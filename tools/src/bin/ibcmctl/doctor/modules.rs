@@ -66,3 +66,23 @@ pub fn kernel_cm(machine: &Machine) -> Finding {
     }
     Finding::fact("ib_cm", text)
 }
+
+/// The installed modules that cannot load without ib_cm, such as cifs with SMB Direct.
+pub fn dependents(machine: &Machine) -> Option<Finding> {
+    /// `kernel/fs/smb/client/cifs.ko.xz` is `cifs`.
+    fn name_in(path: &str) -> String {
+        let file = path.rsplit('/').next().unwrap_or(path);
+        file.split('.').next().unwrap_or(file).replace('-', "_")
+    }
+    let release = machine.text("/proc/sys/kernel/osrelease")?;
+    let table = machine.text(&format!("/lib/modules/{release}/modules.dep"))?;
+    // Each line has all that its module needs, however indirectly.
+    let lines = table.lines().filter_map(|line| line.split_once(':'));
+    let dependent =
+        lines.filter(|(_, needed)| needed.split_whitespace().any(|it| name_in(it) == "ib_cm"));
+    let mut names: Vec<_> = dependent.map(|(module, _)| name_in(module)).collect();
+    names.sort();
+    let text =
+        format!("if ib_cm is blocked, these cannot load, even to use TCP: {}", listed(&names));
+    (!names.is_empty()).then(|| Finding::fact("needs-ib_cm", text))
+}

@@ -7,7 +7,7 @@ use std::{env, io};
 
 use ibcm::mad::port::{GidKind, HardwarePort, PortTables};
 use ibcm::{Devices, Gid};
-use ibcm_host::addr::{GidFinder, Hosts, NeighbourWatch, ResolveError, Route, Routes, WantedGid};
+use ibcm_host::addr::{Hosts, NeighbourWatch, ResolveError, Route, Routes, WantedGid};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::finding::{Finding, Fix, shell_quote};
@@ -119,26 +119,28 @@ impl Origin<'_> {
             findings.extend(gid.into_iter().flat_map(|gid| self.by_gid(gid, Some(ipoib), "IPoIB")));
             return Ok(findings);
         }
-        let mut link = interface.clone();
+        let mut link = interface
+            .clone()
+            .map(|name| (name, self.machine.tos.clone().ok().flatten().unwrap_or(0)));
         if is_soft {
             findings.push(Finding::fact("roce", "RoCE v2, the only version of a soft device"));
         } else {
             link = self.source_gid(&route, interface, &mut findings)?;
         }
         findings.extend(neighbour(routes, &route)?);
-        if let Some(name) = link.filter(|_| !findings.iter().any(Finding::is_fault)) {
-            findings.push(ethernet_path(routes, &route, &name)?);
+        if let Some((name, tos)) = link.filter(|_| !findings.iter().any(Finding::is_fault)) {
+            findings.push(ethernet_path(routes, &route, &name, tos)?);
         }
         Ok(findings)
     }
 
-    /// Finds the entry that a connection would use, and gives its interface.
+    /// Finds the entry that a connection would use, and gives its interface and type of service.
     fn source_gid(
         &self,
         route: &Route,
         interface: Option<String>,
         findings: &mut Vec<Finding>,
-    ) -> io::Result<Option<String>> {
+    ) -> io::Result<Option<(String, u8)>> {
         let kinds = if self.context.global().roce_v1 && !route.routed {
             &[GidKind::RoceV1, GidKind::RoceV2]
         } else {
@@ -146,7 +148,7 @@ impl Origin<'_> {
         };
         let wanted = WantedGid { gid: route.source.into(), interface, kinds };
         let tables: Vec<_> = self.ports.iter().map(|port| port as &dyn PortTables).collect();
-        let Some((position, entry)) = GidFinder::default().find(&tables, &wanted)? else {
+        let Some((position, entry)) = wanted.find(&tables)? else {
             let name = shell_quote(wanted.interface.as_deref().unwrap_or("INTERFACE"));
             let text = format!(
                 "no GID for {} on {name}; route by an RDMA interface, or make this one",
@@ -178,7 +180,7 @@ impl Origin<'_> {
         } else {
             Finding::fact("roce", format!("{}, which the peer must have too", entry.kind))
         });
-        Ok(entry.interface)
+        Ok(entry.interface.map(|name| (name, self.machine.default_tos(port).0)))
     }
 }
 
@@ -211,9 +213,9 @@ fn neighbour(routes: &Routes, route: &Route) -> io::Result<Option<Finding>> {
     }))
 }
 
-fn ethernet_path(routes: &Routes, route: &Route, name: &str) -> io::Result<Finding> {
+fn ethernet_path(routes: &Routes, route: &Route, name: &str, tos: u8) -> io::Result<Finding> {
     let interface = routes.interface(name)?;
-    let (level, hops) = (interface.service_level(0), route.hop_limit);
+    let (level, hops) = (interface.service_level(tos), route.hop_limit);
     Ok(match interface.mtu {
         Some(mtu) => {
             Finding::fact("path", format!("MTU {mtu}, service level {level}, hop limit {hops}"))

@@ -13,7 +13,7 @@ fn a_sound_host_has_nothing_to_mend() {
     let report = FakeHost::bare().report();
     assert!(report.to_string().ends_with("Found no faults and no warnings."), "{report}");
     let checks: Vec<_> = report.findings().map(|finding| finding.check).collect();
-    let expected = "ib_cm memlock broker link gid mtu namespace counters verbs umad cm-class";
+    let expected = "ib_cm memlock broker link gid mtu tos namespace counters verbs umad cm-class";
     assert_eq!(checks.join(" "), expected);
 }
 
@@ -73,8 +73,12 @@ fn a_user_without_rights_needs_them_or_a_broker() {
     assert_eq!(host.faults(), ["umad: sudo setfacl -m u:1000:rw /dev/infiniband/umad0"]);
     assert_eq!(host.answers(), ["no", "later", "no", "no"]);
 
-    let serving =
-        |port: &str| Broker::Live { pid: 9, beside_kernel: false, ports: vec![port.into()] };
+    let serving = |port: &str| Broker::Live {
+        pid: 9,
+        beside_kernel: false,
+        ports: vec![port.into()],
+        tos: None,
+    };
     host.machine.broker = serving("rxe7:1");
     assert_eq!(host.faults().len(), 1);
     host.machine.broker = serving("rxe0:1");
@@ -170,4 +174,46 @@ fn names_reach_neither_the_terminal_nor_the_shell_raw() {
     host.write(&format!("{PORT}/state"), "1: DOWN");
     host.write(&format!("{PORT}/gid_attrs/ndevs/0"), "a;b'c");
     assert_eq!(host.faults(), [r"link: ip link set 'a;b'\''c' up"]);
+}
+
+#[test]
+fn the_type_of_service_is_shown_with_the_first_source_that_sets_it() {
+    let mut host = FakeHost::bare();
+    let says = |host: &FakeHost, start: &str, source: &str| {
+        let text = host.finding("tos")["message"].as_str().unwrap().to_owned();
+        assert!(text.starts_with(start) && text.contains(source), "{text}");
+    };
+    says(&host, "0 (DSCP 0)", "none of");
+    host.write("/sys/kernel/config/rdma_cm/rxe0/ports/1/default_roce_tos", "106");
+    says(&host, "106 (DSCP 26)", "from the kernel's");
+    let ports = vec!["rxe0:1".into()];
+    host.machine.broker = Broker::Live { pid: 9, beside_kernel: false, ports, tos: Some(96) };
+    says(&host, "96 (DSCP 24)", "from ibcmd --tos");
+    host.machine.tos = Ok(Some(0));
+    says(&host, "0 (DSCP 0)", "from IBCM_TOS");
+    host.machine.tos = ibcm_host::parse_tos("256").map(Some);
+    assert_eq!(host.faults(), ["tos: unset IBCM_TOS"]);
+}
+
+#[test]
+fn the_modules_that_need_ib_cm_are_listed_loaded_or_not() {
+    let host = FakeHost::bare();
+    host.write("/proc/sys/kernel/osrelease", "6.12.0");
+    let table = "kernel/fs/smb/client/cifs.ko.xz: core/rdma_cm.ko.xz core/ib_cm.ko.xz\n\
+                 kernel/nvme-rdma.ko: core/ib_cm.ko\n\
+                 core/ib_cm.ko.xz: core/ib_core.ko.xz\n\
+                 kernel/other.ko: kernel/lib_cm.ko";
+    host.write("/lib/modules/6.12.0/modules.dep", table);
+    let text = host.finding("needs-ib_cm")["message"].as_str().unwrap().to_owned();
+    assert!(text.ends_with(": cifs, nvme_rdma"), "{text}");
+}
+
+#[test]
+fn a_kernel_with_no_gid_attrs_has_gids_all_the_same() {
+    let host = FakeHost::bare();
+    host.remove(&format!("{PORT}/gid_attrs"));
+    assert_eq!(host.finding("gid")["message"], "192.0.2.21 (RoCE v1)");
+    host.write(&format!("{PORT}/link_layer"), "InfiniBand");
+    host.write(&format!("{PORT}/sm_lid"), "0x1");
+    assert_eq!(host.faults(), [""; 0]);
 }

@@ -32,6 +32,7 @@ impl FakeHost {
             memlock: Rlimit { current: None, maximum: None },
             socket: "/run/ibcm/ibcmd.sock".into(),
             broker: Broker::Absent,
+            tos: Ok(None),
             open_node: |node| fs::metadata(node).map(drop),
             open_verbs: |_| Ok(()),
             has_address: |_| true,

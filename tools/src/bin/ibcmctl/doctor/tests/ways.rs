@@ -58,6 +58,6 @@ fn a_broker_beside_the_kernel_is_two_ways_at_once() {
     let mut host = FakeHost::bare();
     host.load_cm();
     host.machine.broker =
-        Broker::Live { pid: 9, beside_kernel: true, ports: vec!["rxe0:1".into()] };
+        Broker::Live { pid: 9, beside_kernel: true, ports: vec!["rxe0:1".into()], tos: None };
     assert_eq!(host.answers(), ["no", "yes", "no", "yes"]);
 }

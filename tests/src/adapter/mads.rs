@@ -1,0 +1,50 @@
+//! The MADs of a virtual function, all of which have a GRH. ibsim carries none, so it is checked on
+//! the way out and made up on the way in.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{fs, io};
+
+use ibcm::mad::port::{Envelope, MadPort};
+use ibcm::mad::{Gid, GlobalRoute, sa};
+use rustix::io::Errno;
+
+use super::sysfs::{Sysfs, gid_file};
+
+pub(super) struct GrhOnly {
+    pub inner: Arc<dyn MadPort>,
+    pub sysfs: Arc<Sysfs>,
+}
+
+impl GrhOnly {
+    /// The subnet's prefix, and `IB_SA_WELL_KNOWN_GUID`.
+    fn sa_gid(&self) -> Gid {
+        Gid([&self.sysfs.own_gid().0[..8], &[2, 0, 0, 0, 0, 0, 0, 2]].concat().try_into().unwrap())
+    }
+}
+
+impl MadPort for GrhOnly {
+    fn send(&self, mad: &Envelope) -> io::Result<()> {
+        // `rdma_check_ah_attr`.
+        let route =
+            mad.peer.vector.global.filter(|route| route.gid_index == 0).ok_or(Errno::INVAL)?;
+        let is_astray = mad.bytes[1] == sa::CLASS && route.gid != self.sa_gid();
+        if is_astray { Ok(()) } else { self.inner.send(mad) }
+    }
+
+    fn receive(&self) -> io::Result<Option<Envelope>> {
+        Ok(self.inner.receive()?.map(|mut mad| {
+            let known = fs::read_to_string(gid_file(mad.peer.vector.lid)).ok();
+            let known = known.filter(|_| mad.bytes[1] != sa::CLASS);
+            let gid = known.map_or_else(|| self.sa_gid(), |text| text.trim().parse().unwrap());
+            mad.peer.vector.global = Some(GlobalRoute { gid, hop_limit: 1, ..Default::default() });
+            mad
+        }))
+    }
+}
+
+impl AsFd for GrhOnly {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
