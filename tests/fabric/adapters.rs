@@ -12,7 +12,7 @@ use ibcm_tests::adapter::{Adapter, HFI1, MLX4, MLX5_VF, Profile};
 use ibcm_tests::opened_files::OpenedFiles;
 use ibcm_tests::{TIMEOUT, both, connect, eventually, options, receive};
 
-use crate::cases::harness::{Sent, Server, gid, in_fabric, members, memberships, run, write_file};
+use crate::cases::harness::{Sent, Server, gid, in_fabric, run, write_file};
 
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
 const RESTART_SM: &str = "stop-sm h1; start-sm h1; await-sm h1";
@@ -89,8 +89,11 @@ in_fabric! {
         let [from, to] = [&near, &far].map(socket);
         let [group, _] = [&from, &to].map(|socket| socket.join(GROUP).unwrap().gid);
         run(RESTART_SM);
-        let broadcast = "ff12:401b:ffff::ffff:ffff".parse().unwrap();
-        eventually(|| memberships() == &members(group, &[2, 3]) | &members(broadcast, &[2, 3]));
+        // One group at a time, as ibsim cuts a table off after three records.
+        for mgid in [&group.to_string(), "ff12:401b:ffff::ffff:ffff"] {
+            let members = || run(&format!("on h1 saquery --smkey 1 MCMR --mgid {mgid}"));
+            eventually(|| [2, 3].iter().all(|&host| members().contains(&gid(host).to_string())));
+        }
         reach_by_group(&from, &to, b"again");
         talk(&near, &far.listen("10.0.0.3:7").unwrap());
         // The check of a port with no events asks for the port's own membership.

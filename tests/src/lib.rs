@@ -26,7 +26,7 @@ pub fn is_brokered_suite() -> bool {
 fn for_this_suite(builder: Builder) -> Builder {
     let builder = builder.own_broker(is_brokered_suite());
     match adapter::Profile::of_this_suite() {
-        Some(profile) => adapter::Adapter::new(profile).play(builder),
+        Some(profile) => builder.stand_in(move |port| adapter::Adapter::new(profile).wrap(port)),
         None => builder,
     }
 }

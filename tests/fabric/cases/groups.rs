@@ -9,14 +9,28 @@ use ibcm::mad::QpState;
 use ibcm::{Address, Datagram, Gid, Options, Pkey, PortSpace, Stack};
 use ibcm_tests::{TIMEOUT, eventually, options, receive};
 
-use crate::cases::harness::{
-    Sent, Server, builder, gid, in_fabric, members, memberships, open, run,
-};
+use crate::cases::harness::{Sent, Server, builder, gid, in_fabric, open, run};
 
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
 
 fn socket(stack: &Stack, space: PortSpace) -> Datagram {
     Datagram::bind_with(stack, "[gid:::]:0", &options().port_space(space)).unwrap()
+}
+
+/// Each membership at the SA, as its group and its port.
+fn memberships() -> BTreeSet<(Gid, Gid)> {
+    let dump = run("on h1 saquery --smkey 1 -m");
+    let values = |name: &'static str| {
+        let lines = dump.lines().filter_map(move |line| line.trim().strip_prefix(name));
+        lines.map(|rest| {
+            rest.trim_start_matches('.').split(' ').next().unwrap().parse::<Gid>().unwrap()
+        })
+    };
+    values("MGID").zip(values("PortGid")).filter(|(_, port)| !port.is_zero()).collect()
+}
+
+fn members(group: Gid, hosts: &[u8]) -> BTreeSet<(Gid, Gid)> {
+    hosts.iter().map(|&host| (group, gid(host))).collect()
 }
 
 in_fabric! {

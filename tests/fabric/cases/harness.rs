@@ -1,6 +1,5 @@
 //! Runs a test inside `tests/lab/ib-fabric`, and programs beside it.
 
-use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -150,20 +149,4 @@ impl Sent {
             .cloned()
             .collect()
     }
-}
-
-/// Each membership at the SA, as its group and its port.
-pub fn memberships() -> BTreeSet<(Gid, Gid)> {
-    let dump = run("on h1 saquery --smkey 1 -m");
-    let values = |name: &'static str| {
-        let lines = dump.lines().filter_map(move |line| line.trim().strip_prefix(name));
-        lines.map(|rest| {
-            rest.trim_start_matches('.').split(' ').next().unwrap().parse::<Gid>().unwrap()
-        })
-    };
-    values("MGID").zip(values("PortGid")).filter(|(_, port)| !port.is_zero()).collect()
-}
-
-pub fn members(group: Gid, hosts: &[u8]) -> BTreeSet<(Gid, Gid)> {
-    hosts.iter().map(|&host| (group, gid(host))).collect()
 }

@@ -1,7 +1,7 @@
 //! The path cache, the user's own paths, and alternates.
 
 use ibcm::cm::{EventKind, Parameters};
-use ibcm::mad::Qpn;
+use ibcm::mad::{Migration, Qpn};
 use ibcm::{Connection, IbAddress, Path, Paths};
 use ibcm_tests::{TIMEOUT, both, connect, eventually, options};
 
@@ -102,6 +102,8 @@ in_fabric! {
         for (service_level, proposer, other) in [(1, &client, &server), (2, &server, &client)] {
             proposer.load_alternate(Path { service_level, ..proposer.path() }).unwrap();
             eventually(|| other.qp_attributes().unwrap().alternate.is_some_and(|path| path.address.service_level == service_level));
+            // It arms its queue pair only after it has answered.
+            eventually(|| other.qp_attributes().unwrap().migration != Some(Migration::Migrated));
             proposer.migrate().unwrap();
             proposer.send(b"moved").unwrap();
             other.recv().unwrap();

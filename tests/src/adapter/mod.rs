@@ -55,13 +55,13 @@ impl Adapter {
         Self(Arc::new(Shared { profile, root, events, log }))
     }
 
-    /// Puts it around the device of a stack.
+    /// Puts it around the one port of a stack.
     pub fn play(&self, builder: Builder) -> Builder {
         let this = self.clone();
         builder.stand_in(move |port| this.wrap(port))
     }
 
-    fn wrap(&self, mut port: SoftwarePort) -> SoftwarePort {
+    pub(crate) fn wrap(&self, mut port: SoftwarePort) -> SoftwarePort {
         let sysfs = Arc::new(Sysfs::mirror(self.clone(), port.tables));
         let open = |has_queues| -> Arc<dyn Backend> {
             Arc::new(Context::open(self.clone(), port.backend.clone(), sysfs.clone(), has_queues))
