@@ -143,7 +143,7 @@ impl PortCache {
         }
     }
 
-    fn note(&self, changes: Changes) {
+    pub fn note(&self, changes: Changes) {
         self.changes.fetch_or((changes | Changes::TABLES).bits(), Release);
         self.poller.wake();
     }

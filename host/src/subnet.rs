@@ -50,8 +50,8 @@ pub(crate) struct State {
     asked_nodes: HashSet<Lid>,
     outcomes: Vec<Outcome>,
     has_events: bool,
-    /// A query has had no answer, so the SM may have moved with no event.
-    doubts_sm: bool,
+    /// Something has failed, and no event may come to say that it would work now.
+    needs_poll: bool,
     polled: Instant,
     checked: Instant,
 }
@@ -71,7 +71,7 @@ impl Subnet {
             asked_nodes: HashSet::new(),
             outcomes: Vec::new(),
             has_events: false,
-            doubts_sm: false,
+            needs_poll: false,
             polled: Instant::now(),
             checked: Instant::now(),
         };
@@ -150,8 +150,12 @@ impl Subnet {
     pub fn take_poll(&self) -> bool {
         let mut state = self.state.lock();
         let is_due = state.next_poll().is_some_and(|due| due <= Instant::now());
-        state.doubts_sm &= !is_due;
+        state.needs_poll &= !is_due;
         is_due
+    }
+
+    pub fn poll_again(&self) {
+        self.state.lock().needs_poll = true;
     }
 
     /// Does what is due, and takes the answers that are ready.
@@ -189,7 +193,9 @@ impl State {
 
     fn next_poll(&self) -> Option<Instant> {
         let matters = self.client.wants_port_polled() || !self.groups.is_idle();
-        (matters && !self.has_events || self.doubts_sm).then(|| self.polled + POLL_INTERVAL)
+        // An SM that does not answer may have moved, for which mlx4 and mlx5 have no event.
+        let is_in_doubt = self.needs_poll || self.client.has_unanswered();
+        (matters && !self.has_events || is_in_doubt).then(|| self.polled + POLL_INTERVAL)
     }
 
     fn handle_timers(&mut self, now: Instant) {
@@ -222,7 +228,7 @@ impl State {
         } else if let Some((id, call, deadline)) = self.groups.poll_call() {
             self.client.member(now, call, deadline, Requester::Groups(id));
         } else if let Some((requester, answer)) = self.client.poll_answer() {
-            self.doubts_sm |= matches!(answer, Err(SaError::TimedOut | SaError::NoSm));
+            self.needs_poll |= matches!(answer, Err(SaError::TimedOut | SaError::NoSm));
             match (requester, answer) {
                 (Requester::Path(id), Ok(Answer::Paths(records))) => {
                     self.outcomes.push(Outcome::Paths(id, Ok(records)))

@@ -214,6 +214,11 @@ impl<W> SaClient<W> {
         !self.queries.is_empty() || !self.cache.is_empty() || self.wants_notices
     }
 
+    /// Whether a request's last attempt has timed out.
+    pub fn has_unanswered(&self) -> bool {
+        self.transactions.values().any(|transaction| transaction.timeouts > 0)
+    }
+
     /// Fails every waiter and all later calls, and queues the end of each subscription, once.
     pub fn shut_down(&mut self, _now: Instant) {
         self.is_shut_down = true;

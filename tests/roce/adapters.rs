@@ -22,7 +22,12 @@ fn the_selftest_passes_on_rxe_alone_through_the_broker_and_against_a_second_host
             "{report}"
         );
     };
-    let state = || BARE.run("ip -o address; ip -o maddress; rdma resource show; ls /sys/module");
+    // Not the link's own groups: rxe never takes one off, whoever has attached to it.
+    let state = || {
+        BARE.run(
+            "ip -o address; ip -4 maddress; ip -6 maddress; rdma resource show; ls /sys/module",
+        )
+    };
     let before = state();
     assert_passed(RXE.ibcmctl("selftest").succeed());
     assert_eq!(state(), before);

@@ -37,8 +37,11 @@ fn the_kernels_own_default_is_read_from_configfs() {
     let folder = "/sys/kernel/config/rdma_cm/rxe0";
     let file = format!("{folder}/ports/1/default_roce_tos");
     let _set = LINUX.change(
-        format!("mount -t configfs none /sys/kernel/config && mkdir {folder} && echo 104 >{file}"),
-        format!("echo 0 >{file} && rmdir {folder} && umount /sys/kernel/config"),
+        format!(
+            "mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+            mkdir {folder} && echo 104 >{file}"
+        ),
+        format!("echo 0 >{file} && rmdir {folder}"),
     );
     let path = LINUX.run(format!("ibcmctl --beside-kernel --json path {}", BARE.v4));
     assert!(path.contains(r#""traffic_class":104"#), "{path}");

@@ -208,6 +208,14 @@ impl Server {
     }
 
     pub(super) fn hang_up(&mut self, key: ConnKey) {
+        // What waits for a listing names a queue pair that is gone. What stood behind it is sent.
+        let held = self.conns.get_mut(&key).map(|conn| std::mem::take(&mut conn.held));
+        for (_, packet) in held.into_iter().flatten() {
+            if let Err(violation) = self.take(key, &packet) {
+                return self.expel(key, violation);
+            }
+            self.flush();
+        }
         if let Some(Stage::Entered(slot)) = self.close_conn(key) {
             self.mark_absent(slot);
         }

@@ -16,6 +16,9 @@ const HUGE_PAGE: usize = 2 << 20;
 /// That is dropped once neither the device nor any buffer can reach them.
 pub struct Memory {
     bytes: *mut [u8],
+    /// Its length with the rest of its last huge page. Where libibverbs hides a region from forks,
+    /// it cannot register part of such a page.
+    registered: usize,
     /// What it is registered with, besides its rights.
     pub(super) flags: Access,
     _owner: DropGuard,
@@ -70,11 +73,16 @@ impl Memory {
         let mapping = Mapping::new(pages.saturating_mul(HUGE_PAGE), flags)
             .map_err(|cause| Error::NoHugePages { pages, cause: cause.into() })?;
         let bytes = ptr::slice_from_raw_parts_mut(mapping.0.cast(), length);
-        Ok(Self::owned_by(bytes, mapping))
+        Ok(Self { registered: mapping.0.len(), ..Self::owned_by(bytes, mapping) })
     }
 
     fn owned_by(bytes: *mut [u8], owner: impl Send + 'static) -> Self {
-        Self { bytes, flags: Access::empty(), _owner: DropGuard::new(owner) }
+        Self {
+            bytes,
+            registered: bytes.len(),
+            flags: Access::empty(),
+            _owner: DropGuard::new(owner),
+        }
     }
 
     /// Lets the device write to it with PCIe's relaxed ordering, which on some processors gives far
@@ -99,6 +107,10 @@ impl Memory {
     #[inline]
     pub(super) fn bytes(&self) -> *mut [u8] {
         self.bytes
+    }
+
+    pub(super) fn range_to_register(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.bytes.cast(), self.registered)
     }
 }
 

@@ -21,8 +21,10 @@ impl Region {
     pub fn new(domain: &Domain, memory: Memory, access: Access, sharing: Sharing) -> Result<Self> {
         let (backend, access) = (domain.device().backend(), rights(domain, access | memory.flags));
         // SAFETY: the domain is live, and `Owned` keeps it and the memory beyond the region.
-        let made = unsafe { backend.register(domain.handle(), memory.bytes(), access, sharing) }
-            .map_err(|cause| Error::registration(memory.len(), cause))?;
+        let made = unsafe {
+            backend.register(domain.handle(), memory.range_to_register(), access, sharing)
+        }
+        .map_err(|cause| Error::registration(memory.len(), cause))?;
         Ok(Self::around(domain, made, memory))
     }
 

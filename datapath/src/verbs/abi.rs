@@ -135,13 +135,15 @@ pub struct DeviceAttr {
     pub phys_port_cnt: u8,
 }
 
-/// The start of `ibv_device_attr_ex`. A provider fills in as much as it is given.
+/// `ibv_device_attr_ex`.
 #[derive(Default)]
 #[repr(C)]
 pub struct DeviceAttrEx {
     orig_attr: DeviceAttr,
     before_flags: [u64; 6],
     pub device_cap_flags_ex: u64,
+    /// Older providers fill in all that they know of, whatever size they are given.
+    after_flags: [u64; 32],
 }
 
 /// `ibv_port_attr`.

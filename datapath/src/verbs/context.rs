@@ -200,8 +200,8 @@ impl Context {
     /// `device_cap_flags_ex`, or 0 if the provider has no extended query.
     fn extended_flags(&self) -> u64 {
         let mut device = abi::DeviceAttrEx::default();
-        // SAFETY: the context is open, `abi_compat` says that the prefix is there, and the provider
-        // writes no more than the size that it is given.
+        // SAFETY: the context is open, `abi_compat` says that the prefix is there, and the struct
+        // is no smaller than the one that any provider writes.
         unsafe {
             if (*self.raw).abi_compat == usize::MAX
                 && let Some(query) = (*self.raw.cast::<abi::ContextPrefix>().sub(1)).query_device_ex

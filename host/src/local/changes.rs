@@ -94,7 +94,10 @@ impl LocalHost {
             subnet.with(|state, now| state.partitions_changed(now));
         }
         if let Err(cause) = self.update_interfaces(port, claim, subnet) {
-            tracing::warn!("no ARP or ND on {}: {cause}", port.name);
+            subnet.poll_again();
+            if !changes.is_empty() {
+                tracing::warn!("no ARP or ND on {} for now: {cause}", port.name);
+            }
         }
     }
 

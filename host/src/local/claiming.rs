@@ -9,6 +9,7 @@ use ibcm_mad::port::{BesideKernelPort, MadPort, UmadPort};
 use super::LocalHost;
 use crate::ipoib::{Interface, PortEntries, Wire};
 use crate::port::{Claim, Port};
+use crate::port_cache::Changes;
 use crate::source::Source;
 use crate::subnet::Subnet;
 use crate::{Error, Result};
@@ -60,7 +61,10 @@ impl LocalHost {
         Source::Cm(port.id).watch(&self.poller, &*cm)?;
         claim.mads = Some(cm);
         let claim = port.claim.get_or_init(|| claim);
-        // A subnet has deadlines to keep.
+        // An event of the meantime found no claim to act on. A subnet also has deadlines to keep.
+        if claim.subnet.is_some() {
+            port.cache.note(Changes::TABLES);
+        }
         self.poller.wake();
         Ok(claim)
     }
@@ -76,12 +80,15 @@ impl LocalHost {
         let mut wanted = BTreeMap::new();
         for (own, near) in self.resolvers.ours(&self.ports()) {
             let (pkey, gid) = (near.pkey.as_full(), near.entry.gid);
-            if near.port.id == port.id
-                && let Ok(pkey_index) = port.pkey_index(pkey)
-            {
-                let new = || (PortEntries { pkey_index, gid }, Vec::new());
-                wanted.entry(pkey).or_insert_with(new).1.push(own.ip);
+            if near.port.id != port.id {
+                continue;
             }
+            let pkey_index = match port.pkey_index(pkey) {
+                Err(Error::NotInPartition { .. }) => continue,
+                other => other?,
+            };
+            let new = || (PortEntries { pkey_index, gid }, Vec::new());
+            wanted.entry(pkey).or_insert_with(new).1.push(own.ip);
         }
         let open = |at: PortEntries| {
             let wire = Wire::new(&claim.device, claim.local.number, at.pkey_index)?;

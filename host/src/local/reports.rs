@@ -76,10 +76,7 @@ impl LocalHost {
     /// The type of service for a port's connections that set none: the settings', or else
     /// `otherwise`, or else the kernel's. On InfiniBand it is 0, as the subnet manager decides.
     pub fn default_tos(&self, port: PortId, otherwise: Option<u8>) -> u8 {
-        let ports = self.ports.lock();
-        let Some(port) = ports.iter().find(|it| it.id == port && !it.is_infiniband) else {
-            return 0;
-        };
+        let Some(port) = self.port(port).ok().filter(|port| !port.is_infiniband) else { return 0 };
         let of_kernel = || port.tables().default_tos();
         self.default_tos.or(otherwise).or_else(of_kernel).unwrap_or(0)
     }

@@ -8,7 +8,7 @@ use ibcm_datapath::{
     QpControl, Sender, WcStatus,
 };
 use ibcm_host::DatagramParams;
-use ibcm_mad::{AddressVector, QpAttributes, Qpn};
+use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
 use ibcm_sys::Mutex;
 
 use crate::deadline::Deadline;
@@ -154,7 +154,7 @@ impl Queues {
 }
 
 impl Restart for Queues {
-    fn restart(&self, init: &QpAttributes) -> Result<()> {
+    fn restart(&self, port: u8, pkey_index: u16) -> Result<()> {
         let mut inner = self.queue_lock.lock()?;
         let (failure, deadline) = (inner.failure, Deadline::after(FLUSH_TIMEOUT));
         inner.queue_pair.control().fail()?;
@@ -167,7 +167,12 @@ impl Restart for Queues {
             }
         }
         inner.failure = failure;
-        inner.queue_pair.restart(init)?;
+        inner.queue_pair.restart(&QpAttributes::for_datagrams(
+            QpState::Init,
+            port,
+            pkey_index,
+            self.qkey,
+        ))?;
         inner.notify();
         drop(inner);
         self.queue_lock.bell().ring();

@@ -8,7 +8,6 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::{Bell, Keepalive, Sign, WcStatus};
-use ibcm_mad::QpAttributes;
 use ibcm_sys::Generation;
 
 use crate::deadline::Deadline;
@@ -47,8 +46,8 @@ pub(crate) trait Background: Send + Sync {
 
 /// The queues of a datagram socket.
 pub(crate) trait Restart: Send + Sync {
-    /// Takes the queue pair through RESET to RTS, with these attributes of INIT.
-    fn restart(&self, init: &QpAttributes) -> Result<()>;
+    /// Takes the queue pair through RESET to RTS, at another P_Key index.
+    fn restart(&self, port: u8, pkey_index: u16) -> Result<()>;
 }
 
 /// When queues next need to be served.

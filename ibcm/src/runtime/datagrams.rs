@@ -6,13 +6,13 @@ use ibcm_cm_core::PortId;
 use ibcm_cm_core::id::IdKey;
 use ibcm_datapath::QpControl;
 use ibcm_host::DatagramParams;
-use ibcm_mad::{AddressVector, QpAttributes, QpState, Qpn};
+use ibcm_mad::{AddressVector, Qpn};
 
 use super::entry::Phase;
 use super::state::Core;
 use super::step::Runtime;
 use super::teardown::flush;
-use crate::{Address, ConnParams, Error, ErrorKind, Mtu, PortError, Result};
+use crate::{Address, ConnParams, Error, ErrorKind, Mtu, PortError, PortSpace, Result};
 
 /// Where to send datagrams for a service.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,15 @@ pub struct FoundService {
 impl Runtime {
     /// The ID's port and address, and the parameters of its datagrams there.
     pub fn datagram_params(&self, key: IdKey) -> Result<(PortId, Address, DatagramParams)> {
+        self.datagram_params_in(key, None)
+    }
+
+    /// The same as if the ID were of another port space, if one is given.
+    fn datagram_params_in(
+        &self,
+        key: IdKey,
+        space: Option<PortSpace>,
+    ) -> Result<(PortId, Address, DatagramParams)> {
         let mut core = self.lock();
         let (options, ids) = (*core.ids.options(key)?, &core.ids);
         let known = ids.port(key).zip(ids.local_address(key)).zip(ids.kind(key));
@@ -41,12 +50,15 @@ impl Runtime {
         let resolved = ids.resolution(key).map(|resolution| resolution.pkey);
         let pkey = ids.link(key).map(|link| link.path.pkey).or(resolved).or(options.pkey);
         drop(core);
-        let params = self.host.datagram_params(port, local, pkey, kind.port_space)?;
+        let params =
+            self.host.datagram_params(port, local, pkey, space.unwrap_or(kind.port_space))?;
         Ok((port, local, DatagramParams { qkey: options.qkey.unwrap_or(params.qkey), ..params }))
     }
 
     /// Looks after a port's datagram queue pairs, whose P_Key index may be another partition's now.
     pub(super) fn follow_pkeys(&self, port: PortId) {
+        // Or the index that was read first might be set last.
+        let _alone = self.following_pkeys.lock();
         let core = self.lock();
         let is_affected =
             |&key: &IdKey| core.ids.port(key) == Some(port) && core.ids.is_for_datagrams(key);
@@ -68,17 +80,14 @@ impl Runtime {
             Phase::Socket(queues) => queues.upgrade(),
             _ => None,
         };
-        match (self.datagram_params(key).map(|(.., own)| own), socket) {
+        // The index is the same in each port space, and this one needs no subnet administrator.
+        match (self.datagram_params_in(key, Some(PortSpace::Udp)).map(|(.., own)| own), socket) {
             (Ok(own), _) if queue_pair.pkey_index() == Some(own.pkey_index) => {}
-            (Ok(own), Some(socket)) => {
-                let init =
-                    QpAttributes::for_datagrams(QpState::Init, own.port, own.pkey_index, own.qkey);
-                socket.restart(&init)?;
-            }
+            (Ok(own), Some(socket)) => socket.restart(own.port, own.pkey_index)?,
             (Ok(own), None) => self.fail_groups(key, || PortError::PkeyMoved(own.pkey)),
-            (Err(cause), _) if cause.kind() == ErrorKind::NotInPartition => return Err(cause),
             // It is looked at again when the port is next active.
-            (Err(_), _) => {}
+            (Err(cause), _) if cause.kind() == ErrorKind::PortDown => {}
+            (Err(cause), _) => return Err(cause),
         }
         Ok(())
     }

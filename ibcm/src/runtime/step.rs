@@ -28,6 +28,8 @@ pub(crate) struct Runtime {
     pub(super) caller: Mutex<Vec<Ready>>,
     /// Held from reading a device's asynchronous event until its connection knows.
     pub(super) async_events: Mutex<()>,
+    /// Held from reading a P_Key index until a datagram queue pair has it.
+    pub(super) following_pkeys: Mutex<()>,
     /// Why the stack cannot go on. The background thread then shuts it down.
     pub(super) failure: OnceLock<String>,
     pub approve_alternate: OnceLock<ApproveAlternate>,
@@ -53,6 +55,7 @@ impl Runtime {
             driver: Mutex::default(),
             caller: Mutex::default(),
             async_events: Mutex::default(),
+            following_pkeys: Mutex::default(),
             failure: OnceLock::new(),
             approve_alternate: OnceLock::new(),
             this: this.clone(),

@@ -110,7 +110,7 @@ fn sends(client: &Client<'_>) -> Result<Outcome> {
     let (connection, _) = client.connect()?;
     let mtu = connection.path().mtu.bytes().unwrap_or(1);
     for message in [0, 1, 64, mtu - 1, mtu, mtu + 1, MESSAGE_SIZE].map(pattern) {
-        connection.send(&message)?;
+        connection.send_timeout(&message, TIMEOUT)?;
         require(connection.recv_timeout(TIMEOUT)? == Some(message), "a message came back changed")?;
     }
     Ok(Outcome::Passed)

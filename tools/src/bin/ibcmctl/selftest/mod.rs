@@ -27,7 +27,7 @@ pub struct Arguments {
 pub fn run(context: &Context, given: &Arguments) -> Result<()> {
     if let Some(address) = &given.listen {
         let (stack, listener) = context.listen_on_stack(address, &protocol::options())?;
-        return Server::new(&stack, listener)?.serve();
+        return Server::new(&stack, listener).serve();
     }
     let stack = context.open()?;
     let report = match &given.peer {
@@ -51,7 +51,7 @@ fn alone(stack: &Stack) -> Result<Report> {
         obstacles.into_iter().flatten().next().map_or(Ok(()), Err).map_err(ibcm::Error::from)?;
         let listener = stack.listen_with(own, &protocol::options())?;
         let address = listener.addresses().first().copied().unwrap_or(listener.local_address());
-        Ok((address, Server::new(stack, listener)?))
+        Ok((address, Server::new(stack, listener)))
     };
     match listening() {
         Ok((address, server)) => {

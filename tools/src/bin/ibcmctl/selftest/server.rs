@@ -1,8 +1,9 @@
 //! The end of a selftest that answers.
 
+use std::collections::HashMap;
 use std::thread;
 
-use ibcm::{Access, Connection, Datagram, ErrorKind, Listener, Request, Stack};
+use ibcm::{Access, Address, Connection, Datagram, ErrorKind, Listener, Request, Stack};
 
 use super::protocol::{
     ACCEPT, ANSWER, GROUP, Greeting, LAST, MEMORY_SIZE, MESSAGE_SIZE, TIMEOUT, WRITE_TO,
@@ -11,21 +12,32 @@ use super::protocol::{
 use crate::Result;
 
 pub struct Server {
+    stack: Stack,
     listener: Listener,
-    is_member: bool,
+    /// The addresses at which datagrams are served, and whether each has joined the group.
+    is_member: HashMap<Address, bool>,
 }
 
 impl Server {
-    /// Its datagrams are served from now on, until the stack stops.
-    pub fn new(stack: &Stack, listener: Listener) -> Result<Self> {
-        let socket = Datagram::bind_with(stack, listener.local_address(), &options())?;
+    pub fn new(stack: &Stack, listener: Listener) -> Self {
+        Self { stack: stack.clone(), listener, is_member: HashMap::new() }
+    }
+
+    /// Serves datagrams at an address until the stack stops, and says whether the group's too. A
+    /// socket is on one port, so a wildcard would not do.
+    fn serve_datagrams(&mut self, address: Address) -> Result<bool> {
+        if let Some(&is_member) = self.is_member.get(&address) {
+            return Ok(is_member);
+        }
+        let socket = Datagram::bind_with(&self.stack, address, &options())?;
         let is_member = socket.join(GROUP).is_ok();
         thread::Builder::new().spawn(move || echo_datagrams(&socket))?;
-        Ok(Self { listener, is_member })
+        self.is_member.insert(address, is_member);
+        Ok(is_member)
     }
 
     /// Serves one connection at a time, up to a client's last.
-    pub fn serve(self) -> Result<()> {
+    pub fn serve(mut self) -> Result<()> {
         loop {
             let request = self.listener.next_request()?;
             // A listener by GID sees the IP header too.
@@ -34,7 +46,13 @@ impl Server {
             };
             let is_last = asks(LAST);
             let outcome = match is_last || asks(ACCEPT) {
-                true => self.answer(request),
+                true => {
+                    let is_member = self.serve_datagrams(request.local_address());
+                    answer(
+                        request,
+                        is_member.inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false),
+                    )
+                }
                 false => request.reject(ANSWER),
             };
             match outcome {
@@ -44,25 +62,24 @@ impl Server {
             }
         }
     }
+}
 
-    fn answer(&self, request: Request) -> ibcm::Result<()> {
-        let connection: Connection = request.options(&options().private_data(ANSWER))?.accept()?;
-        let has_atomics = connection.domain().device().limits().atomics;
-        let atomics = if has_atomics { Access::REMOTE_ATOMIC } else { Access::empty() };
-        let memory = connection
-            .domain()
-            .expose(MEMORY_SIZE, Access::REMOTE_READ | Access::REMOTE_WRITE | atomics)?;
-        connection.send(
-            &Greeting { memory: memory.remote(), has_atomics, is_member: self.is_member }.encode(),
-        )?;
-        while let Some(message) = connection.recv_timeout(TIMEOUT)? {
-            if let Some(remote) = message.strip_prefix(WRITE_TO).and_then(decode_remote) {
-                connection.write(remote, &pattern(MESSAGE_SIZE))?;
-            }
-            connection.send(&message)?;
+fn answer(request: Request, is_member: bool) -> ibcm::Result<()> {
+    let connection: Connection = request.options(&options().private_data(ANSWER))?.accept()?;
+    let has_atomics = connection.domain().device().limits().atomics;
+    let atomics = if has_atomics { Access::REMOTE_ATOMIC } else { Access::empty() };
+    let memory = connection
+        .domain()
+        .expose(MEMORY_SIZE, Access::REMOTE_READ | Access::REMOTE_WRITE | atomics)?;
+    let greeting = Greeting { memory: memory.remote(), has_atomics, is_member };
+    connection.send_timeout(&greeting.encode(), TIMEOUT)?;
+    while let Some(message) = connection.recv_timeout(TIMEOUT)? {
+        if let Some(remote) = message.strip_prefix(WRITE_TO).and_then(decode_remote) {
+            connection.write_timeout(remote, &pattern(MESSAGE_SIZE), TIMEOUT)?;
         }
-        Ok(())
+        connection.send_timeout(&message, TIMEOUT)?;
     }
+    Ok(())
 }
 
 fn echo_datagrams(socket: &Datagram) {
