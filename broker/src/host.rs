@@ -8,15 +8,16 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
-use ibcm_cm_core::{CommIds, Link, PortId};
+use ibcm_cm_core::{CommIds, Link, PortId, Versions};
 use ibcm_datapath::Device;
 use ibcm_host::Error::Inherited;
 use ibcm_host::{
-    DatagramParams, Input, JoinRequest, LocalHost, Losses, Paths, PortReport, Result, Settings,
+    DatagramParams, Input, JoinRequest, LocalHost, Losses, Paths, PortReport, Reach, Result,
+    Settings,
 };
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::port::Envelope;
-use ibcm_mad::{Gid, Pkey};
+use ibcm_mad::{Gid, Pkey, Qpn};
 use ibcm_mcast::Group;
 use ibcm_sys::Poller;
 
@@ -149,6 +150,8 @@ impl Host {
         gid_index(port: PortId, gid: Gid) -> Option<u8> = None;
         service_level(port: PortId, gid_index: u8, traffic_class: u8) -> Option<u8> = None;
         interface_with(address: SocketAddr) -> Option<u32> = None;
+        reach(port: PortId) -> Option<Reach> = None;
+        versions(port: PortId, qpn: Option<Qpn>) -> Versions = Versions::Standard;
         port_names() -> Vec<(PortId, String)> = Vec::new();
         survey() -> Vec<PortReport> = Vec::new();
         losses() -> Losses = Losses::default();

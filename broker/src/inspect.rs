@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::protocol::{DEFAULT_TOS, FromBroker, FromClient};
+use ibcm_host::Reach;
+
+use crate::protocol::{DEFAULT_TOS, FromBroker, FromClient, VERSIONS};
 use crate::socket::{BlockingConn, CALL_TIMEOUT};
 use crate::{About, Error, Result, Status};
 
@@ -36,11 +38,37 @@ pub fn status(socket: &Path) -> Result<Option<Status>> {
     }
 }
 
-/// The type of service that the broker at a socket was given. Only a client is told, so this is one
-/// for a moment.
-pub fn default_tos(socket: &Path) -> Result<Option<u8>> {
-    let Some((conn, broker)) = connect(socket)? else { return Ok(None) };
-    let ports = broker.ports.iter().map(|port| port.id).chain([DEFAULT_TOS]).collect();
+/// What a broker tells only its clients.
+#[derive(Debug, Default)]
+pub struct ClientView {
+    /// The type of service that it was given.
+    pub default_tos: Option<u8>,
+    /// The reach of each port, by name. A broker of release 0.1.0 does not tell.
+    pub reach: Vec<(String, Reach)>,
+}
+
+/// Becomes a client of the broker at a socket for a moment, if one lives there.
+pub fn client_view(socket: &Path) -> Result<ClientView> {
+    let mut view = ClientView::default();
+    let Some((conn, broker)) = connect(socket)? else { return Ok(view) };
+    let ports = broker.ports.iter().map(|port| port.id).chain([DEFAULT_TOS, VERSIONS]).collect();
     conn.send_message(&FromClient::Enter("ibcmctl".into(), ports, None));
-    Ok(if let FromBroker::DefaultTos(tos) = conn.next()?.0 { Some(tos) } else { None })
+    let name = |id| Some(broker.ports.iter().find(|port| port.id == id)?.name.clone());
+    loop {
+        match conn.next()?.0 {
+            FromBroker::DefaultTos(tos) => view.default_tos = Some(tos),
+            FromBroker::Reach(all) => {
+                view.reach =
+                    all.into_iter().filter_map(|(id, reach)| Some((name(id)?, reach))).collect()
+            }
+            _ => return Ok(view),
+        }
+    }
+}
+
+/// Whether the broker at a socket carries our own class version. Release 0.1.0 leaves that to others,
+/// unless it runs beside the kernel.
+pub fn has_own_version(socket: &Path, broker: &About) -> bool {
+    let has_it = |(_, reach): &(String, Reach)| *reach == Reach::OwnsClass;
+    broker.beside_kernel || client_view(socket).is_ok_and(|view| view.reach.iter().any(has_it))
 }

@@ -10,9 +10,8 @@ use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
 use ibcm_cm_core::id::{Address, Binding, Sharing};
 use ibcm_mad::cm::PortSpace;
+use ibcm_sys::Mapping;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
-
-use crate::mapping::Mapping;
 
 /// How many ports the broker leases at a time.
 pub(crate) const BLOCK: usize = 32;

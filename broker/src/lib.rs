@@ -8,7 +8,6 @@ mod error;
 mod host;
 mod inspect;
 mod leases;
-mod mapping;
 mod metrics;
 mod private;
 pub mod protocol;
@@ -22,7 +21,7 @@ mod status;
 pub use client::Client;
 pub use error::{Error, Result};
 pub use host::Host;
-pub use inspect::{about, default_tos, status};
+pub use inspect::{ClientView, about, client_view, has_own_version, status};
 pub use metrics::Metrics;
 #[doc(hidden)]
 pub use private::PrivateBroker;

@@ -11,7 +11,7 @@ use ibcm_cm_core::id::{
     Address, Arrival, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing,
 };
 use ibcm_cm_core::{CommIds, Link, PortId, Via};
-use ibcm_host::{DatagramParams, ErrorKind, JoinRequest, Losses, Paths, PortReport};
+use ibcm_host::{DatagramParams, ErrorKind, JoinRequest, Losses, Paths, PortReport, Reach};
 use ibcm_mad::cm::{PortSpace, RejectReason};
 use ibcm_mad::port::{GidEntry, PortStatus};
 use ibcm_mad::{CommId, Gid, Pkey};
@@ -37,6 +37,11 @@ pub const LEASES: PortId = PortId(u16::MAX - 1);
 
 /// Among the ports of an `Enter`, it asks for [`FromBroker::DefaultTos`].
 pub const DEFAULT_TOS: PortId = PortId(u16::MAX - 2);
+/// Among the ports of an `Enter`, it says that the client knows both class versions, and asks for
+/// [`FromBroker::Reach`]. To any other client each MAD has version 2, whatever it has on the wire.
+pub const VERSIONS: PortId = PortId(u16::MAX - 3);
+/// Among the ports of an `Enter`, it says that the client takes no request in class version 2.
+pub const OWN_VERSION_ONLY: PortId = PortId(u16::MAX - 4);
 const MAGIC: &[u8; 4] = b"ibcm";
 
 /// Each side's first packet, which is the same in every version: a magic word, then the version.
@@ -193,7 +198,8 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     Path(IdKey, Result<FoundPaths, WireError>),
     /// A join has ended, or the group has moved.
     Group(IdKey, Address, Result<Group, WireError>),
-    /// The peer of this connection has offered its queue pair to another client.
+    /// This connection is to be ended: its peer has offered its queue pair to another client, or
+    /// may have sent a DREQ that the client has missed.
     Stale(CommId),
     /// After a restart: the broker has this on record. `Forget` it if it is over.
     Recorded(CommIds),
@@ -208,6 +214,9 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     /// The type of service for connections that set none. If the broker was given one, it comes just
     /// before the welcome of a client that asks for [`DEFAULT_TOS`].
     DefaultTos(u8),
+    /// The reach of each port. For a client that names [`VERSIONS`], it comes before the welcome,
+    /// and again whenever a port comes.
+    Reach(Vec<(PortId, Reach)>),
 }
 
 /// A failure.

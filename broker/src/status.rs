@@ -23,7 +23,7 @@ pub struct Status {
 pub struct About {
     /// Its process ID, in its own namespace.
     pub pid: u32,
-    /// Whether it speaks the class version that leaves the kernel's CM alone.
+    /// Whether it leaves the CM class of any port to the kernel.
     pub beside_kernel: bool,
     /// The ports that it serves.
     pub ports: Vec<ServedPort>,

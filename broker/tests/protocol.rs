@@ -12,7 +12,7 @@ use ibcm_broker::router::{Availability, Record, Router};
 use ibcm_broker::{Held, Presence, Slot};
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IbAddress, PathQuery};
 use ibcm_cm_core::{CommIds, CountingChoices, Endpoint, Origin, PortId, State, Transmit};
-use ibcm_host::{DatagramParams, JoinRequest, Losses};
+use ibcm_host::{DatagramParams, JoinRequest, Losses, Reach};
 use ibcm_mad::cm::{CmMad, PortSpace, RejectReason};
 use ibcm_mad::port::{GidKind, LinkLayer};
 use ibcm_mad::{CommId, Gid, Guid, Lid, Mtu, Pkey, Qpn, ServiceId};
@@ -135,6 +135,17 @@ fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
         FromBroker::Leased(ip.wildcard(), space, vec![78, 79]),
         FromBroker::LastMad(via(2), vec![80]),
         FromBroker::DefaultTos(81),
+        FromBroker::Reach(
+            (82..)
+                .map(ibcm_cm_core::PortId)
+                .zip([
+                    Reach::OwnsClass,
+                    Reach::StandardVersionOnly,
+                    Reach::BesideKernel,
+                    Reach::OwnVersionOnly("why".into()),
+                ])
+                .collect(),
+        ),
     ];
     (from_client, replies, from_broker)
 }

@@ -113,7 +113,13 @@ impl Pair {
     fn connect(&mut self, qpn: u32) -> (CommId, CommId) {
         let Self { client, server, now, proposal, acceptance } = self;
         (proposal.qpn, acceptance.qpn) = (Qpn(qpn), Qpn(qpn));
-        let ours = client.cm.connect_with(*now, &mut client.link, proposal, ResendPolicy::Early);
+        let ours = client.cm.connect_with(
+            *now,
+            &mut client.link,
+            proposal,
+            ResendPolicy::Early,
+            ibcm_mad::cm::CLASS_VERSION,
+        );
         let incoming = server.receive_from(*now, client).expect("it is a new request");
         let theirs = server.cm.admit(incoming, server.link, None);
         server.cm.accept_with(*now, theirs, acceptance, ResendPolicy::Early).unwrap();

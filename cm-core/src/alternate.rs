@@ -103,7 +103,8 @@ impl Endpoint {
             info: AdditionalInfo::EMPTY,
             private_data: [0; 148],
         };
-        self.transmit(*via, transaction_id, Message::AlternatePathResponse(apr));
+        let header = (self.connection(id).class_version, transaction_id);
+        self.transmit(*via, header, Message::AlternatePathResponse(apr));
     }
 
     pub(crate) fn on_lap(
@@ -134,7 +135,8 @@ impl Endpoint {
                     return Ok(());
                 }
                 (0, _) if latest.path == path => {
-                    self.transmit(*via, transaction_id, self.mra(id, Answered::Other));
+                    let header = (self.connection(id).class_version, transaction_id);
+                    self.transmit(*via, header, self.mra(id, Answered::Other));
                     return Ok(());
                 }
                 (1..=OLD_LAP_WINDOW, _) => return Err(Dropped::Duplicate),

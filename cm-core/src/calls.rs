@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
-    AdditionalInfo, Answered, DisconnectRequest, Message, Reject, RejectReason, Reply, Request,
-    Transport,
+    AdditionalInfo, Answered, BESIDE_KERNEL_VERSION, CLASS_VERSION, CmMad, DisconnectRequest,
+    Message, Reject, RejectReason, Reply, Request, Transport,
 };
 use ibcm_mad::{CommId, Psn, Qpn};
 
@@ -21,17 +21,18 @@ const MAX_CM_RETRIES: u8 = 15;
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
     pub fn connect(&mut self, now: Instant, mut link: Link, req: &ReqParams) -> CommId {
-        self.connect_with(now, &mut link, req, ResendPolicy::Announced)
+        self.connect_with(now, &mut link, req, ResendPolicy::Announced, CLASS_VERSION)
     }
 
-    /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this policy.
-    /// The link is left with the MTU that was offered.
+    /// Sends REQ, as [`connect`](Self::connect) does, for a connection with this policy and class
+    /// version. The link is left with the MTU that was offered.
     pub fn connect_with(
         &mut self,
         now: Instant,
         link: &mut Link,
         req: &ReqParams,
         resend_policy: ResendPolicy,
+        class_version: u8,
     ) -> CommId {
         link.path.mtu = link.smallest_mtu();
         if let Some(alternate) = &req.alternate {
@@ -47,6 +48,7 @@ impl Endpoint {
         let id = self.insert(Box::new(Connection {
             state: State::RequestSent,
             active: true,
+            class_version,
             req_sent_at,
             resend_policy,
             transport: req.transport,
@@ -112,9 +114,10 @@ impl Endpoint {
             .zip(requested)
             .map(|(link, path)| Alternate::requested(link, path.ack_timeout));
         let psn = self.choices.psn();
-        self.insert(Box::new(Connection {
+        let id = self.insert(Box::new(Connection {
             state: State::RequestReceived,
             active: false,
+            class_version: incoming.class_version,
             req_sent_at: 0,
             resend_policy: ResendPolicy::Announced,
             transport: request.transport,
@@ -142,7 +145,11 @@ impl Endpoint {
             deadline: None,
             ownership: Ownership::Owned,
             owner: 0,
-        }))
+        }));
+        if incoming.class_version == BESIDE_KERNEL_VERSION {
+            self.schedule_mra(incoming.at, id);
+        }
+        id
     }
 
     /// Answers a request with REJ, as it will answer late copies. No connection is held for it.
@@ -154,12 +161,25 @@ impl Endpoint {
     }
 
     pub(crate) fn reject_incoming(&mut self, incoming: &Incoming, reject: Reject) {
-        self.transmit(incoming.via, incoming.transaction_id, Message::Reject(reject));
+        self.transmit(
+            incoming.via,
+            (incoming.class_version, incoming.transaction_id),
+            Message::Reject(reject),
+        );
         self.push_closed(incoming.comm_ids());
     }
 
     /// Drops a request without an answer, so that the peer sends it again.
     pub fn ignore(&mut self, incoming: Incoming, cause: Dropped) {
+        let Incoming { via, class_version, transaction_id, .. } = incoming;
+        let request = CmMad {
+            class_version,
+            transaction_id,
+            message: Message::Request(incoming.request.clone()),
+        };
+        if let Some(mra) = request.mra_if_delayed() {
+            self.transmit(via, (class_version, transaction_id), mra.message);
+        }
         self.push_closed(incoming.comm_ids());
         self.counters.count_drop(cause);
     }

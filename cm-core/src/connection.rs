@@ -36,6 +36,8 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
+    /// That of the REQ, and so of every message.
+    pub class_version: u8,
     /// When we sent the REQ.
     pub req_sent_at: Nanos,
     pub resend_policy: ResendPolicy,
@@ -96,7 +98,7 @@ impl Connection {
         let Some(peer) = &self.peer else { return };
         let mut at = |origin| {
             visit(PeerKey::comm_id(origin, peer.node_guid, peer.id));
-            visit(PeerKey::qpn(origin, peer.node_guid, peer.qpn));
+            visit(PeerKey::qpn(origin, peer.node_guid, peer.qpn, self.class_version));
         };
         at(self.link.origin());
         if let Some(former) =

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ibcm_mad::cm::{self, CmMad, Message, Reject};
+use ibcm_mad::cm::{CmMad, Message, Reject};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 use ibcm_sys::{Clock, TimerHeap};
 
@@ -147,12 +147,17 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) {
+    pub(crate) fn transmit(
+        &mut self,
+        via: Via,
+        (class_version, transaction_id): (u8, u64),
+        message: Message,
+    ) {
         self.counters.sent += 1;
         if let Message::Reject(reject) = &message {
             self.counters.rejects_sent.count(reject.reason);
         }
-        let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
+        let mad = CmMad { class_version, transaction_id, message };
         self.transmits.push_back(Transmit { via, mad });
     }
 
@@ -160,8 +165,9 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn send(&mut self, id: CommId, message: Message) {
         let connection = self.connection(id);
-        let (via, transaction_id) = (connection.link.via(), connection.transaction_id);
-        self.transmit(via, transaction_id, message);
+        let (via, header) =
+            (connection.link.via(), (connection.class_version, connection.transaction_id));
+        self.transmit(via, header, message);
     }
 
     #[inline(always)]

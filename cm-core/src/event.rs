@@ -19,6 +19,8 @@ pub enum Event {
     Rejected(Box<Reject>),
     /// Our request or reply was never answered.
     TimedOut,
+    /// Our [second request](crate::Endpoint::shorten_wait) has had neither an answer nor an MRA.
+    Ignored,
     /// The peer has ended the connection, and awaits our disconnect.
     DisconnectRequested,
     /// Our disconnect was confirmed, or never will be.
@@ -43,6 +45,7 @@ pub enum Event {
 pub struct Incoming {
     pub(crate) at: Instant,
     pub(crate) via: Via,
+    pub(crate) class_version: u8,
     pub(crate) transaction_id: u64,
     pub(crate) request: Request,
 }

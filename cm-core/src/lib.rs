@@ -24,6 +24,7 @@ mod params;
 mod paths;
 mod peer_key;
 mod receive;
+mod second_version;
 mod sharing;
 mod state;
 #[cfg(test)]
@@ -37,9 +38,10 @@ pub use endpoint::Endpoint;
 pub use event::{CommIds, Event, Incoming};
 pub use ibcm_mad::agent::{
     Choices, Counters, CountingChoices, Dropped, Latencies, Origin, PortId, RandomChoices, Rejects,
-    Transmit, Via,
+    Transmit, Versions, Via,
 };
 pub use inspect::Snapshot;
 pub use link::{Link, LocalPort};
 pub use params::{ReadDepths, RepParams, ReqParams, ResendPolicy};
+pub use second_version::{MRA_DELAY, SERVICE_TIMEOUT};
 pub use state::{State, WrongState};

@@ -18,8 +18,10 @@ impl PeerKey {
         Self::pack(0, origin, node, id.0)
     }
 
-    pub fn qpn(origin: Origin, node: Guid, qpn: Qpn) -> Self {
-        Self::pack(1, origin, node, qpn.0)
+    /// A request in our own class version may name any number. It must not make a connection of
+    /// its host's kernel look stale.
+    pub fn qpn(origin: Origin, node: Guid, qpn: Qpn, class_version: u8) -> Self {
+        Self::pack(1, origin, node, u32::from(class_version) << 24 | qpn.0)
     }
 
     /// The key of the queue of messages that await an answer from `origin` in this state.

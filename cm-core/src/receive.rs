@@ -3,19 +3,15 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::cm::{
-    self, Answered, CmMad, DisconnectRequest, Message, Mra, Reject, RejectReason, Reply, Rtu,
-    Transport,
+    Answered, CmMad, DisconnectRequest, Message, Mra, Reject, RejectReason, Reply, Rtu, Transport,
 };
-use ibcm_mad::{CommId, Guid, Qpn, Timeout};
+use ibcm_mad::{CommId, Guid, Qpn};
 
 use crate::connection::{Ownership, Peer, bounded};
 use crate::link::ack_timeout;
 use crate::paths::FAILOVER_ACCEPTED;
 use crate::peer_key::PeerKey;
-use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, State, Via};
-
-/// The time that our MRA asks for, about 69 s.
-const SERVICE_TIMEOUT: Timeout = Timeout::from_exponent(24);
+use crate::{Dropped, Endpoint, Event, Incoming, ReadDepths, SERVICE_TIMEOUT, State, Via};
 
 pub(crate) type Outcome = Result<(), Dropped>;
 
@@ -36,10 +32,20 @@ impl Endpoint {
         self.counters.received += 1;
         let outcome = match mad {
             None => Err(Dropped::Malformed),
-            Some(mad) if mad.class_version != cm::CLASS_VERSION => Err(Dropped::Unsupported),
-            Some(&CmMad { transaction_id, message: Message::Request(ref request), .. }) => {
+            Some(mad) if !mad.has_known_version() => Err(Dropped::Unsupported),
+            Some(&CmMad {
+                class_version,
+                transaction_id,
+                message: Message::Request(ref request),
+            }) => {
                 let request = request.clone();
-                return self.on_request(Incoming { at: now, via, transaction_id, request });
+                return self.on_request(Incoming {
+                    at: now,
+                    via,
+                    class_version,
+                    transaction_id,
+                    request,
+                });
             }
             Some(mad) => self.dispatch(now, &via, mad),
         };
@@ -55,9 +61,15 @@ impl Endpoint {
         match &mad.message {
             Message::Mra(mra) => self.on_mra(now, via, transaction_id, mra),
             Message::Reject(reject) => self.on_reject(now, via, reject.clone()),
-            Message::Reply(reply) => self.on_reply(now, via, reply),
+            Message::Reply(reply) => self.on_reply(now, via, reply).inspect_err(|&cause| {
+                if cause == Dropped::UnknownConnection {
+                    self.reject_late_reply(via, mad);
+                }
+            }),
             Message::Rtu(rtu) => self.on_rtu(now, via, rtu),
-            Message::DisconnectRequest(request) => self.on_dreq(now, via, transaction_id, request),
+            Message::DisconnectRequest(request) => {
+                self.on_dreq(now, via, (mad.class_version, transaction_id), request)
+            }
             Message::DisconnectReply(reply) => self.on_drep(now, via, reply),
             Message::LoadAlternatePath(proposal) => self.on_lap(now, via, transaction_id, proposal),
             Message::AlternatePathResponse(response) => self.on_apr(via, transaction_id, response),
@@ -107,7 +119,9 @@ impl Endpoint {
             self.reject_incoming(&incoming, reject);
             return None;
         }
-        let old = self.find_by_peer_key(via, |at| PeerKey::qpn(at, request.node_guid, request.qpn));
+        let old = self.find_by_peer_key(via, |at| {
+            PeerKey::qpn(at, request.node_guid, request.qpn, incoming.class_version)
+        });
         // A late copy of the request that came before a step down in MTU must not end its successor.
         if let Some(old) = old
             && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
@@ -134,8 +148,8 @@ impl Endpoint {
         true
     }
 
-    /// The peer has had to repeat its message, so the application is slow.
-    fn send_mra(&mut self, id: CommId, answered: Answered) {
+    /// Tells the peer that the application is slow.
+    pub(crate) fn send_mra(&mut self, id: CommId, answered: Answered) {
         self.send(id, self.mra(id, answered));
     }
 
@@ -162,6 +176,7 @@ impl Endpoint {
         if !awaited {
             return Err(Dropped::Unexpected);
         }
+        self.restore_wait(now, id);
         let now = self.clock.read(now);
         let connection = self.connection(id);
         let unanswered = connection.unanswered.as_mut().ok_or(Dropped::Unexpected)?;
@@ -233,7 +248,8 @@ impl Endpoint {
         }
         let is_xrc = self.connection(id).transport == Transport::ExtendedReliable;
         let qpn = if is_xrc { Qpn(reply.eecn) } else { reply.qpn };
-        let queue_pair = PeerKey::qpn(origin, reply.node_guid, qpn);
+        let queue_pair =
+            PeerKey::qpn(origin, reply.node_guid, qpn, self.connection(id).class_version);
         if self.end_if_stale(now, self.by_peer_key.get(&queue_pair).copied()) {
             // Our REQ goes on being resent, but not early: each copy is a new request to the peer.
             self.record_answer(now, id);
@@ -300,7 +316,7 @@ impl Endpoint {
         &mut self,
         now: Instant,
         via: &Via,
-        transaction_id: u64,
+        header @ (_, transaction_id): (u8, u64),
         request: &DisconnectRequest,
     ) -> Outcome {
         let id = request.receiver;
@@ -310,11 +326,7 @@ impl Endpoint {
             }
             // Our DREP was lost, or we have restarted. The peer waits for one all the same.
             Ok(State::TimeWait) | Err(Dropped::UnknownConnection) => {
-                self.transmit(
-                    *via,
-                    transaction_id,
-                    Message::DisconnectReply(Rtu::new(id, request.sender)),
-                );
+                self.transmit(*via, header, Message::DisconnectReply(Rtu::new(id, request.sender)));
                 Ok(())
             }
             Ok(State::ReplySent | State::Established | State::DisconnectSent) => {

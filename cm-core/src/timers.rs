@@ -1,9 +1,9 @@
-//! A connection's one timer: it resends a message, or ends time-wait.
+//! A connection's one timer: it resends a message, sends an MRA, or ends time-wait.
 
 use std::time::Instant;
 
 use ibcm_mad::CommId;
-use ibcm_mad::cm::{self, CmMad, Message};
+use ibcm_mad::cm::{Answered, CmMad, Message};
 use ibcm_sys::{Nanos, earlier};
 
 use crate::connection::Ownership;
@@ -85,7 +85,13 @@ impl Endpoint {
             let now = self.clock.read(now);
             return self.restart_resend_timer(now, id);
         }
+        let is_brief = connection.unanswered.as_ref().is_some_and(|it| it.is_brief);
         let (event, next) = match connection.state {
+            State::RequestSent if is_brief => (Event::Ignored, State::Idle),
+            State::RequestReceived => {
+                self.set_deadline(id, None);
+                return self.send_mra(id, Answered::Request);
+            }
             State::Established => return self.end_lap(id, None),
             State::DisconnectSent => {
                 if !connection.is_released() {
@@ -131,10 +137,11 @@ impl Endpoint {
         let (via, interval) = (connection.link.via(), connection.resend_interval());
         let due = now + self.choices.jittered(interval);
         let unanswered = connection.unanswered.insert(self.free_list.boxed(Unanswered {
-            mad: CmMad { class_version: cm::CLASS_VERSION, transaction_id, message },
+            mad: CmMad { class_version: connection.class_version, transaction_id, message },
             resends_left: connection.max_resends,
             interval,
             extended_by_mra: false,
+            is_brief: false,
             due,
             early_resend: None,
         }));
@@ -158,7 +165,7 @@ impl Endpoint {
         }
         let (via, mad) = (connection.link.via(), unanswered.mad.clone());
         self.counters.resent += 1;
-        self.transmit(via, mad.transaction_id, mad.message);
+        self.transmit(via, (mad.class_version, mad.transaction_id), mad.message);
     }
 
     pub(crate) fn restart_resend_timer(&mut self, now: Nanos, id: CommId) {

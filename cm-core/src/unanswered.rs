@@ -14,6 +14,8 @@ pub(crate) struct Unanswered {
     pub resends_left: u8,
     pub interval: Nanos,
     pub extended_by_mra: bool,
+    /// Whether it is a REQ that is soon given up, unless an MRA comes.
+    pub is_brief: bool,
     /// When the interval ends.
     pub due: Nanos,
     pub early_resend: Option<EarlyResend>,

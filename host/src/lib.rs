@@ -6,6 +6,7 @@
 
 pub mod addr;
 mod capture;
+mod class;
 mod classify;
 mod devices;
 mod error;
@@ -20,6 +21,7 @@ mod port;
 mod port_cache;
 mod port_space;
 mod ports;
+mod reach;
 mod resolvers;
 mod roce;
 mod sender;
@@ -27,15 +29,18 @@ mod settings;
 mod software_port;
 mod source;
 mod subnet;
+mod traced_port;
 mod types;
 
-pub use capture::Capture;
+pub use capture::{Capture, Watch, Watched};
+pub use class::{ClassChoice, without_tracer};
 pub use devices::Devices;
 pub use error::{Error, Result};
 pub use kind::ErrorKind;
 pub use local::LocalHost;
 pub use port::PortReport;
-pub use settings::{PortWrapper, Settings, StandIn, parse_tos};
+pub use reach::Reach;
+pub use settings::{PortWrapper, Settings, StandIn, parse_switch, parse_tos};
 pub use software_port::SoftwarePort;
 pub use source::FIRST_FREE_TOKEN;
 pub use types::{DatagramParams, Input, JoinRequest, Losses, Paths, name_of};

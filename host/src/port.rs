@@ -7,16 +7,17 @@ use std::sync::{Arc, OnceLock};
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_datapath::Device;
 use ibcm_mad::port::{
-    BesideKernelPort, GidEntry, HardwarePort, LinkLayer, MadPort, PortState, PortStatus,
-    PortTables, UmadPort,
+    GidEntry, HardwarePort, LinkLayer, MadPort, PortState, PortStatus, PortTables, UmadPort,
 };
 use ibcm_mad::{Gid, Pkey};
 use ibcm_sys::Poller;
 
 use crate::addr::{pkey_for_gid, pkey_index, sa_address, usual_pkey};
+use crate::class::{ClassPolicy, TakenClass};
 use crate::port_cache::{OpenEvents, PortCache};
 use crate::subnet::Subnet;
-use crate::{Error, Result, SoftwarePort};
+use crate::traced_port::TracedPort;
+use crate::{Error, Reach, Result, SoftwarePort};
 
 /// One port as it is now.
 #[derive(Debug)]
@@ -34,6 +35,8 @@ pub struct PortReport {
     pub pkeys: Vec<Pkey>,
     /// Why this process cannot run the CM on it, if it cannot.
     pub obstacle: Option<Error>,
+    /// Whom it can reach, and who can reach it. A broker of release 0.1.0 does not tell.
+    pub reach: Option<Reach>,
 }
 
 impl PortReport {
@@ -46,7 +49,7 @@ impl PortReport {
         pkeys: Vec<Pkey>,
         obstacle: Option<Error>,
     ) -> Self {
-        Self { name, status, gids, addresses, pkeys, obstacle }
+        Self { name, status, gids, addresses, pkeys, obstacle, reach: None }
     }
 }
 
@@ -76,9 +79,8 @@ pub(crate) struct Port {
     pub name: String,
     pub kind: Kind,
     pub is_infiniband: bool,
-    pub is_beside_kernel: bool,
-    /// A broker has its MADs.
-    pub is_borrowed: bool,
+    /// None if a broker has its MADs.
+    class: Option<Arc<ClassPolicy>>,
     /// Of a hardware port, once it has a verbs node.
     pub incarnation: OnceLock<u64>,
     pub cache: Arc<PortCache>,
@@ -87,8 +89,10 @@ pub(crate) struct Port {
 
 /// A port that is ours.
 pub(crate) struct Claim {
-    /// None if the port is borrowed.
+    /// These three are None if the port is borrowed.
     pub mads: Option<Arc<dyn MadPort>>,
+    pub reach: Option<Reach>,
+    pub traced: Option<Arc<TracedPort>>,
     pub device: Device,
     pub local: LocalPort,
     /// On InfiniBand.
@@ -96,7 +100,12 @@ pub(crate) struct Claim {
 }
 
 impl Port {
-    pub fn new(id: PortId, kind: Kind, poller: Arc<Poller>) -> Self {
+    pub fn new(
+        id: PortId,
+        kind: Kind,
+        class: Option<Arc<ClassPolicy>>,
+        poller: Arc<Poller>,
+    ) -> Self {
         let (tables, number, open_events): (Arc<dyn PortTables>, u8, OpenEvents) = match &kind {
             Kind::Hardware(port) => {
                 let name = port.device().to_owned();
@@ -114,8 +123,7 @@ impl Port {
             name: kind.name(),
             kind,
             is_infiniband: link_layer.is_ok_and(|layer| layer == LinkLayer::InfiniBand),
-            is_beside_kernel: false,
-            is_borrowed: false,
+            class,
             incarnation: OnceLock::new(),
             cache: Arc::new(PortCache::new(tables, (id, number), poller, open_events)),
             claim: OnceLock::new(),
@@ -202,25 +210,22 @@ impl Port {
         Ok(Some(mads))
     }
 
-    fn take_class(&self) -> Result<Arc<dyn MadPort>> {
-        Ok(match &self.kind {
-            Kind::Software(port) if self.is_beside_kernel && self.is_infiniband => {
-                Arc::new(BesideKernelPort::across_ibsim(port.mads.clone()))
-            }
-            Kind::Software(port) => port.mads.clone(),
+    fn take_class(&self, policy: &ClassPolicy) -> Result<TakenClass> {
+        match &self.kind {
+            Kind::Software(port) => Ok(policy.take_in_software(port.mads.clone())),
             Kind::Hardware(port) => {
-                let claimed = match self.is_beside_kernel {
-                    true => UmadPort::claim_cm_beside_kernel(port),
-                    false => UmadPort::claim_cm(port),
-                };
-                Arc::new(claimed.map_err(|cause| Error::Claim { port: self.name.clone(), cause })?)
+                policy.take(port).map_err(|cause| Error::Claim { port: self.name.clone(), cause })
             }
-        })
+        }
     }
 
     /// Takes the CM class and opens the device, unless one of `others` has that device open.
     pub fn open(&self, others: &[Arc<Self>]) -> Result<Claim> {
-        let mads = (!self.is_borrowed).then(|| self.take_class()).transpose()?;
+        let (mads, reach, traced) =
+            match self.class.as_ref().map(|policy| self.take_class(policy)).transpose()? {
+                Some(TakenClass { mads, reach, traced }) => (Some(mads), Some(reach), traced),
+                None => (None, None, None),
+            };
         let (device, number) = match &self.kind {
             Kind::Software(port) => (Device::from_backend(port.backend.clone()), 1),
             Kind::Hardware(port) => {
@@ -232,13 +237,20 @@ impl Port {
         let node_guid = self.tables().status()?.node_guid;
         let local =
             LocalPort { id: self.id, number, node_guid, ack_delay: device.limits().ack_delay };
-        Ok(Claim { mads, device, local, subnet: None })
+        Ok(Claim { mads, reach, traced, device, local, subnet: None })
     }
 
-    /// Why this process cannot run the CM on it now, if it cannot.
+    /// Whom this process could reach through it now, or why it cannot run the CM there.
+    pub fn probe(&self) -> Result<Option<Reach>> {
+        let reach = match self.claim.get() {
+            Some(claim) => claim.reach.clone(),
+            None => self.open(&[])?.reach,
+        };
+        self.active_status().map(|_| reach)
+    }
+
     pub fn obstacle(&self) -> Option<Error> {
-        let unclaimable = if self.claim.get().is_some() { None } else { self.open(&[]).err() };
-        unclaimable.or_else(|| self.active_status().err())
+        self.probe().err()
     }
 
     pub fn gids(&self) -> Vec<GidEntry> {

@@ -7,6 +7,7 @@ use ibcm_cm_core::PortId;
 use ibcm_mad::port::HardwarePort;
 use ibcm_sys::Poller;
 
+use crate::class::ClassPolicy;
 use crate::port::{Kind, Port};
 use crate::subnet::Subnet;
 use crate::{Devices, Error, Result, SoftwarePort, StandIn};
@@ -42,9 +43,8 @@ impl Ports {
 /// Which ports are wanted, and how.
 pub(crate) struct Selection {
     pub devices: Devices,
-    pub is_beside_kernel: bool,
-    /// Only the numbered ones are wanted, and a broker has their MADs.
-    pub is_borrowed: bool,
+    /// None if a broker has their MADs. Then only the numbered ones are wanted.
+    pub class: Option<Arc<ClassPolicy>>,
     pub numbers: Vec<(PortId, String)>,
     pub poller: Arc<Poller>,
 }
@@ -107,14 +107,12 @@ impl Selection {
             return Some(id);
         }
         let is_free = |id: &PortId| self.numbers.iter().all(|(taken, _)| taken != id);
-        let id = (0..=u16::MAX).map(PortId).find(is_free).filter(|_| !self.is_borrowed)?;
+        let id = (0..=u16::MAX).map(PortId).find(is_free).filter(|_| self.class.is_some())?;
         self.numbers.push((id, name.into()));
         Some(id)
     }
 
     fn port(&self, id: PortId, kind: Kind) -> Port {
-        let mut port = Port::new(id, kind, self.poller.clone());
-        (port.is_beside_kernel, port.is_borrowed) = (self.is_beside_kernel, self.is_borrowed);
-        port
+        Port::new(id, kind, self.class.clone(), self.poller.clone())
     }
 }

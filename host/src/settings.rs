@@ -1,18 +1,29 @@
 //! What a host is opened with.
 
+use std::ffi::OsStr;
 use std::sync::Arc;
 
 use crate::addr::{Hosts, PortAddress};
 use ibcm_cm_core::PortId;
 use ibcm_mad::port::MadPort;
+use ibcm_mad::tracer::{TraceError, Tracer};
 
-use crate::{Capture, Devices, SoftwarePort};
+use crate::{Capture, ClassChoice, Devices, SoftwarePort};
 
 /// Puts something around each port's MADs, such as faults or a tap.
 pub type PortWrapper = Box<dyn Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send + Sync>;
 
 /// For tests: makes a device in software behave as an adapter does.
 pub type StandIn = Box<dyn Fn(SoftwarePort) -> SoftwarePort + Send + Sync>;
+
+/// Reads the value of the variable `name`, which turns something on or off.
+pub fn parse_switch(name: &str, value: &OsStr) -> Result<bool, String> {
+    match value.to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        other => Err(format!("{name} is {other:?}; set it to 1 or 0")),
+    }
+}
 
 /// Reads a type of service as people write it: `104` or `0x68`.
 pub fn parse_tos(text: &str) -> Result<u8, String> {
@@ -30,9 +41,10 @@ pub struct Settings {
     pub devices: Devices,
     /// Whether to connect by RoCE v1 where a port has both versions and no gateway is in the way.
     pub prefer_roce_v1: bool,
-    /// Whether to speak a class version of our own, which leaves the standard one to the kernel's
-    /// CM. Only peers that do the same can be reached.
-    pub beside_kernel: bool,
+    /// What to do about the standard version of the CM class.
+    pub class: ClassChoice,
+    /// For a process that gives up its privileges before it has claimed every port.
+    pub tracer: Option<Result<Tracer, TraceError>>,
     /// On RoCE, the type of service of connections that set none, in place of the kernel's.
     pub default_tos: Option<u8>,
     /// Addresses for the first InfiniBand port.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ibcm_datapath::backend::Backend;
-use ibcm_mad::port::{MadPort, PortTables};
+use ibcm_mad::port::{BesideKernelPort, MadPort, PortTables};
 use ibcm_softroce::{Config, IbsimDevice, SoftDevice};
 
 use crate::Result;
@@ -46,7 +46,7 @@ impl SoftwarePort {
             name: format!("ibsim:{node}"),
             address: None,
             tables: port.clone(),
-            mads: port,
+            mads: Arc::new(BesideKernelPort::across_ibsim(port)),
             backend: data,
             events: None,
         })

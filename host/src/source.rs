@@ -20,6 +20,7 @@ pub(crate) enum Source {
     Cm(PortId),
     Sa(PortId),
     Frames(PortId),
+    Tracer,
 }
 
 impl Source {
@@ -36,6 +37,7 @@ impl Source {
             Self::Cm(port) => return poller.watch_for_callers(descriptor, token(4, port)),
             Self::Sa(port) => token(5, port),
             Self::Frames(port) => token(6, port),
+            Self::Tracer => return poller.watch_for_callers(descriptor, token(7, PortId(0))),
         };
         poller.watch(descriptor, token, EventFlags::IN)
     }
@@ -49,7 +51,8 @@ impl Source {
             3 => Self::ParkedMads,
             4 => Self::Cm(port),
             5 => Self::Sa(port),
-            _ => Self::Frames(port),
+            6 => Self::Frames(port),
+            _ => Self::Tracer,
         }
     }
 }

@@ -32,7 +32,8 @@ pub enum Input {
     Path(IdKey, Result<FoundPaths>),
     /// The answer to a `join` that was pending, or word that the group has moved.
     Group(IdKey, Address, Result<Group>),
-    /// The peer of this connection has offered its queue pair to another process.
+    /// This connection is to be ended: its peer has offered its queue pair to another process, or
+    /// may have sent a DREQ that we have missed.
     Stale(CommId),
     /// The broker has restarted, and asks whether this has ended meanwhile.
     Recorded(CommIds),

@@ -1,14 +1,13 @@
 //! Opening a stack with other settings than the defaults, or those of the environment.
 
 use std::env;
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ibcm_broker::{Host, PrivateBroker, SharedDevices, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
 use ibcm_host::addr::Hosts;
-use ibcm_host::{Capture, Settings, SoftwarePort, parse_tos};
+use ibcm_host::{Capture, ClassChoice, Settings, SoftwarePort, parse_switch, parse_tos};
 use ibcm_mad::port::MadPort;
 
 use crate::runtime::{ApproveAlternate, Runtime};
@@ -26,21 +25,11 @@ pub struct Builder {
     shared_devices: Option<SharedDevices>,
     has_own_broker: bool,
     beside_kernel: Option<bool>,
+    own_class: Option<bool>,
     early_resends: Option<bool>,
     approve_alternate: Option<ApproveAlternate>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
-}
-
-fn switch(name: &str, variable: impl Fn(&str) -> Option<OsString>) -> Result<bool> {
-    match variable(name).unwrap_or("0".into()).to_string_lossy().trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        other => Err(Error::new(
-            ErrorKind::InvalidInput,
-            format!("{name} is {other:?}; set it to 1 or 0"),
-        )),
-    }
 }
 
 impl Stack {
@@ -97,10 +86,17 @@ impl Builder {
         self
     }
 
-    /// Leaves the standard CM class version to the kernel, whatever `IBCM_BESIDE_KERNEL` says.
-    /// Only peers that do the same can then be reached.
+    /// Uses only ibcm's own version of the CM class, whatever `IBCM_BESIDE_KERNEL` says. Linux's CM
+    /// can then be no peer. Without this, a stack runs beside `ib_cm` by itself where it has to.
     pub fn beside_kernel(mut self, beside: bool) -> Self {
         self.beside_kernel = Some(beside);
+        self
+    }
+
+    /// Demands the CM class, whatever `IBCM_OWN_CLASS` says, as a listener for Linux's clients must.
+    /// A port on which `ib_cm` has it then fails with [`ErrorKind::DeviceBusy`].
+    pub fn own_class(mut self, own: bool) -> Self {
+        self.own_class = Some(own);
         self
     }
 
@@ -191,6 +187,7 @@ impl Builder {
             mut shared_devices,
             has_own_broker,
             beside_kernel,
+            own_class,
             early_resends,
             approve_alternate,
             mut settings,
@@ -201,11 +198,12 @@ impl Builder {
         };
         // Children of one parent would otherwise all draw the same numbers.
         rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
-        settings.beside_kernel =
-            beside_kernel.map_or_else(|| switch("IBCM_BESIDE_KERNEL", variable), Ok)?;
-        let or_on = |name: &str| variable(name).or(Some("1".into()));
-        let early_resends =
-            early_resends.map_or_else(|| switch("IBCM_EARLY_RESENDS", or_on), Ok)?;
+        let invalid = |cause: String| Error::new(ErrorKind::InvalidInput, cause);
+        settings.class = ClassChoice::new(beside_kernel, own_class, variable).map_err(invalid)?;
+        let early_resends = match (early_resends, variable("IBCM_EARLY_RESENDS")) {
+            (None, Some(value)) => parse_switch("IBCM_EARLY_RESENDS", &value).map_err(invalid)?,
+            (given, _) => given.unwrap_or(true),
+        };
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,

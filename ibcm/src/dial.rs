@@ -65,10 +65,11 @@ pub(crate) async fn request(handshake: &Handshake, deadline: Deadline) -> Result
     runtime.connect(id.key(), &handshake.parameters(None))?;
     let answer = loop {
         match id.next_event(deadline.or_sooner(Deadline::after(RECHECK_AFTER))).await? {
+            Some(EventKind::Unreachable) => return Err(runtime.unanswered(id.key())),
             Some(answer) => break answer.into_result()?,
             None if deadline.has_passed() => {
                 runtime.invalidate_path(id.key());
-                return Err(Error::unanswered());
+                return Err(runtime.unanswered(id.key()));
             }
             None => runtime.recheck_route(id.key(), deadline.left()),
         }

@@ -60,7 +60,7 @@ pub use ibcm_datapath::{
     Access, Buffer, Completion, Domain, Exposed, Frozen, Loan, Memory, Pool, QueueSizes, Remote,
 };
 pub use ibcm_host::addr::PortAddress;
-pub use ibcm_host::{Devices, Error as PortError, Paths, PortReport};
+pub use ibcm_host::{Devices, Error as PortError, Paths, PortReport, Reach};
 pub use ibcm_mad::Mtu;
 pub use ibcm_mad::cm::PortSpace;
 pub use ibcm_mad::cm::RejectReason;

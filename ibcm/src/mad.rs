@@ -13,10 +13,11 @@ pub use ibcm_mad::{
 pub mod cm {
     #[doc(inline)]
     pub use ibcm_mad::cm::{
-        AdditionalInfo, AlternatePathResponse, AlternatePathStatus, Answered, CLASS, CLASS_VERSION,
-        CmMad, DisconnectRequest, Ece, IpHeader, IpHeaderError, LoadAlternatePath, METHOD_SEND,
-        Message, Mra, PortSpace, PrivateDataTooLong, Reject, RejectReason, Reply, Request,
-        RequestedPath, Rtu, SidrReply, SidrRequest, SidrStatus, Transport, private_data,
+        AdditionalInfo, AlternatePathResponse, AlternatePathStatus, Answered,
+        BESIDE_KERNEL_VERSION, CLASS, CLASS_VERSION, CmMad, DisconnectRequest, Ece, IpHeader,
+        IpHeaderError, LoadAlternatePath, METHOD_SEND, Message, Mra, PortSpace, PrivateDataTooLong,
+        Reject, RejectReason, Reply, Request, RequestedPath, Rtu, SidrReply, SidrRequest,
+        SidrStatus, Transport, private_data,
     };
 }
 

@@ -15,6 +15,7 @@ mod path;
 pub mod port;
 mod qp;
 pub mod sa;
+pub mod tracer;
 mod units;
 
 pub use header::ParseError;

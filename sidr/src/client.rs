@@ -3,14 +3,16 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::Timeout;
-use ibcm_mad::agent::{Choices, Dropped, Via};
-use ibcm_mad::cm::{Message, SidrReply, SidrRequest};
+use ibcm_mad::agent::{Choices, Dropped, Versions, Via};
+use ibcm_mad::cm::{BESIDE_KERNEL_VERSION, CmMad, Message, SidrReply, SidrRequest, SidrStatus};
 
 use crate::outgoing::Outgoing;
 use crate::{Event, LookupId, LookupParams, Lookups};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_INTERVAL: Timeout = Timeout::from_exponent(31);
+/// 2 s in all. Linux never answers our own class version, and a slow service has no MRA to send.
+const SECOND_VERSION_RESENDS: (Duration, u8) = (Duration::from_millis(250), 7);
 
 impl Lookups {
     /// Starts a lookup.
@@ -21,7 +23,7 @@ impl Lookups {
         params: &LookupParams,
         choices: &mut dyn Choices,
     ) -> LookupId {
-        let LookupParams { service_id, pkey, private_data, interval, resends } = *params;
+        let LookupParams { service_id, pkey, private_data, interval, resends, versions } = *params;
         let request_id = loop {
             let candidate = choices.comm_id().0;
             if candidate != 0 && !self.by_request_id.contains_key(&candidate) {
@@ -33,8 +35,17 @@ impl Lookups {
         let interval = choices.jitter(interval.clamp(MIN_INTERVAL, MAX_INTERVAL.duration()));
         let id = self.new_id();
         self.by_request_id.insert(request_id, id);
-        let lookup =
-            Outgoing { via, transaction_id, request, interval, resends_left: resends, timer: None };
+        let lookup = Outgoing {
+            via,
+            class_version: versions.first(),
+            has_second_version: versions == Versions::Both,
+            first_refusal: None,
+            transaction_id,
+            request,
+            interval,
+            resends_left: resends,
+            timer: None,
+        };
         self.outgoing.insert(id, lookup);
         self.send_request(now, id);
         id
@@ -54,28 +65,46 @@ impl Lookups {
                 self.counters.resent += 1;
                 self.send_request(now, id);
             } else {
-                self.remove_outgoing(id);
-                self.events.push_back((id, Event::TimedOut));
+                let refusal = self.remove_outgoing(id).and_then(|lookup| lookup.first_refusal);
+                self.events.push_back((id, refusal.map_or(Event::TimedOut, Event::Answered)));
             }
         }
     }
 
-    pub(crate) fn on_reply(&mut self, via: Via, reply: SidrReply) -> Result<(), Dropped> {
+    pub(crate) fn on_reply(
+        &mut self,
+        now: Instant,
+        (via, class_version): (Via, u8),
+        reply: SidrReply,
+    ) -> Result<(), Dropped> {
         let &id = self.by_request_id.get(&reply.request_id).ok_or(Dropped::UnknownConnection)?;
-        if !self.outgoing[&id].via.is_same_peer(&via) {
+        let lookup = self.outgoing.get_mut(&id).expect("each request ID has its lookup");
+        if !lookup.via.is_same_peer(&via) {
             return Err(Dropped::WrongSender);
         }
-        self.remove_outgoing(id);
-        self.events.push_back((id, Event::Answered(Box::new(reply))));
+        if lookup.class_version != class_version {
+            return Err(Dropped::Unexpected);
+        }
+        if reply.status == SidrStatus::Unsupported && std::mem::take(&mut lookup.has_second_version)
+        {
+            (lookup.class_version, lookup.first_refusal) =
+                (BESIDE_KERNEL_VERSION, Some(Box::new(reply)));
+            (lookup.interval, lookup.resends_left) = SECOND_VERSION_RESENDS;
+            self.send_request(now, id);
+            return Ok(());
+        }
+        let refusal = self.remove_outgoing(id).and_then(|lookup| lookup.first_refusal);
+        let refusal = refusal.filter(|_| reply.status == SidrStatus::UnsupportedVersion);
+        self.events.push_back((id, Event::Answered(refusal.unwrap_or_else(|| Box::new(reply)))));
         Ok(())
     }
 
     fn send_request(&mut self, now: Instant, id: LookupId) {
         let lookup = self.outgoing.get_mut(&id).expect("the lookup is under way");
         self.timers.set(&mut lookup.timer, Some(now + lookup.interval), id);
-        let Outgoing { via, transaction_id, .. } = *lookup;
+        let Outgoing { via, class_version, transaction_id, .. } = *lookup;
         let message = Message::SidrRequest(lookup.request.clone());
-        self.transmit(via, transaction_id, message);
+        self.transmit(via, CmMad { class_version, transaction_id, message });
     }
 
     pub(crate) fn remove_outgoing(&mut self, id: LookupId) -> Option<Outgoing> {

@@ -12,6 +12,7 @@ pub(crate) type PeerKey = (Origin, u32);
 #[must_use = "the peer asks again until it is admitted or refused"]
 pub struct Incoming {
     pub(crate) via: Via,
+    pub(crate) class_version: u8,
     pub(crate) transaction_id: u64,
     pub(crate) request: SidrRequest,
 }
@@ -29,7 +30,8 @@ impl Incoming {
     /// Whether it is a resend. The key alone does not tell,
     /// as Linux gives a finished lookup's request ID to the next.
     pub(crate) fn repeats(&self, earlier: &Self) -> bool {
-        self.transaction_id == earlier.transaction_id && self.request == earlier.request
+        (self.class_version, self.transaction_id) == (earlier.class_version, earlier.transaction_id)
+            && self.request == earlier.request
     }
 }
 

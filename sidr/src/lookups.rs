@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use ibcm_mad::agent::{Counters, Dropped, Transmit, Via};
-use ibcm_mad::cm::{self, CmMad, Message, SidrStatus};
+use ibcm_mad::cm::{CmMad, Message, SidrStatus};
 use ibcm_sys::{Cache, TimerHeap};
 
 use crate::incoming::PeerKey;
@@ -53,13 +53,14 @@ impl Lookups {
     /// Takes a MAD from the wire. If it is a new request, the caller admits or refuses it.
     pub fn receive(&mut self, now: Instant, via: Via, mad: CmMad) -> Option<Incoming> {
         self.counters.received += 1;
+        let is_known = mad.has_known_version();
         let CmMad { class_version, transaction_id, message } = mad;
-        let outcome = match (class_version, message) {
-            (cm::CLASS_VERSION, Message::SidrRequest(request)) => {
-                self.on_request(now, Incoming { via, transaction_id, request })
+        let outcome = match message {
+            Message::SidrRequest(request) if is_known => {
+                self.on_request(now, Incoming { via, class_version, transaction_id, request })
             }
-            (cm::CLASS_VERSION, Message::SidrReply(reply)) => {
-                self.on_reply(via, reply).map(|()| None)
+            Message::SidrReply(reply) if is_known => {
+                self.on_reply(now, (via, class_version), reply).map(|()| None)
             }
             _ => Err(Dropped::Unsupported),
         };
@@ -97,9 +98,8 @@ impl Lookups {
         LookupId(self.last_id)
     }
 
-    pub(crate) fn transmit(&mut self, via: Via, transaction_id: u64, message: Message) {
+    pub(crate) fn transmit(&mut self, via: Via, mad: CmMad) {
         self.counters.sent += 1;
-        let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
         self.transmits.push_back(Transmit { via, mad });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ibcm_mad::agent::Via;
+use ibcm_mad::agent::{Versions, Via};
 use ibcm_mad::cm::{SidrReply, SidrRequest};
 use ibcm_mad::{Pkey, ServiceId};
 use ibcm_sys::Timer;
@@ -20,6 +20,8 @@ pub struct LookupParams {
     pub interval: Duration,
     /// How many tries may follow the first.
     pub resends: u8,
+    /// The class versions to ask in.
+    pub versions: Versions,
 }
 
 /// How a lookup of ours ended. Each that is not cancelled has exactly one.
@@ -33,6 +35,11 @@ pub enum Event {
 
 pub(crate) struct Outgoing {
     pub via: Via,
+    pub class_version: u8,
+    /// Whether it is to be sent again in our own class version, if the peer has no such service.
+    pub has_second_version: bool,
+    /// The answer that made us do so. It stands unless a better one comes.
+    pub first_refusal: Option<Box<SidrReply>>,
     pub transaction_id: u64,
     pub request: SidrRequest,
     pub interval: Duration,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ibcm_mad::agent::Dropped;
-use ibcm_mad::cm::{AdditionalInfo, Ece, Message, SidrReply, SidrRequest, SidrStatus};
+use ibcm_mad::cm::{AdditionalInfo, CmMad, Ece, Message, SidrReply, SidrRequest, SidrStatus};
 
 use crate::incoming::PeerKey;
 use crate::{Answer, Incoming, LookupId, Lookups, NotPending};
@@ -72,6 +72,10 @@ impl Lookups {
         let (ece, info) = (Ece::default(), AdditionalInfo::EMPTY);
         let reply =
             SidrReply { request_id, status, ece, qpn, service_id, qkey, info, private_data };
-        self.transmit(to.via, to.transaction_id, Message::SidrReply(reply));
+        let Incoming { via, class_version, transaction_id, .. } = *to;
+        self.transmit(
+            via,
+            CmMad { class_version, transaction_id, message: Message::SidrReply(reply) },
+        );
     }
 }

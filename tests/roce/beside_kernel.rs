@@ -1,14 +1,14 @@
-//! ibcm and the kernel's CM on one device, each with a class version of its own.
+//! `--beside-kernel` and `--own-class`, on a device that the kernel's CM has.
 
 use std::net::SocketAddr;
 
 use crate::harness::{BARE, Device, Job, LINUX, RXE, eventually, shared};
 use crate::rping;
 
-const ON_LINUX: Device = Device { node: LINUX, ip: LINUX.v4, ..RXE };
+pub const ON_LINUX: Device = Device { node: LINUX, ip: LINUX.v4, ..RXE };
 
 /// On bare1, until the result is dropped.
-fn load_kernel_cm() -> impl Drop {
+pub fn load_kernel_cm() -> impl Drop {
     BARE.change(
         "modprobe rdma_ucm",
         "for try in {1..50}; do rmmod rdma_ucm rdma_cm iw_cm ib_cm; \
@@ -17,7 +17,7 @@ fn load_kernel_cm() -> impl Drop {
 }
 
 /// Stock rping from bare1 to linux1, which goes on until it is dropped.
-fn start_rping() -> ([Job; 2], SocketAddr) {
+pub fn start_rping() -> ([Job; 2], SocketAddr) {
     let (server, address) = rping::server(LINUX.v4, 64);
     let port = address.port();
     let mut client = BARE.start(format!(
@@ -28,7 +28,7 @@ fn start_rping() -> ([Job; 2], SocketAddr) {
     ([client, server], address)
 }
 
-fn assert_pings(client: Job) {
+pub fn assert_pings(client: Job) {
     assert!(client.succeed().contains("3 pings transmitted, 3 received and verified"));
 }
 
@@ -36,9 +36,9 @@ fn assert_pings(client: Job) {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn ping_passes_while_stock_rping_runs_on_the_same_port_number() {
     let _kernel_cm = load_kernel_cm();
-    let (status, refusal) = RXE.ibcmctl("ping 192.0.2.11:9 -c 1").finish();
+    let (status, refusal) = RXE.ibcmctl("--own-class ping 192.0.2.11:9 -c 1").finish();
     assert_ne!(status, 0);
-    for way_on in ["modprobe -r", "ibcmd --device", "--beside-kernel", "IBCM_BESIDE_KERNEL=1"] {
+    for way_on in ["modprobe -r", "ibcmd --device", "--own-class", "IBCM_OWN_CLASS"] {
         assert!(refusal.contains(way_on), "{refusal}");
     }
 

@@ -9,7 +9,7 @@ use crate::harness::{BRIDGE, Job, LINUX, RXE, RXE_V6, SOFT, SOFT_V6, eventually}
 /// udaddy knows no other.
 const PORT: u16 = 7174;
 
-fn udaddy_server(bound: &str) -> Job {
+pub fn udaddy_server(bound: &str) -> Job {
     let server = LINUX.start(format!("udaddy -b {bound} -C 3"));
     let listens = |line: &str| line.contains("LISTEN") && line.contains("UDP");
     eventually("udaddy listens", || LINUX.run("rdma resource show cm_id").lines().any(listens));

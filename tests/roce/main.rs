@@ -37,6 +37,7 @@ mod run;
 mod saboteur;
 mod sharing;
 mod stock;
+mod stock_hosts;
 mod streams;
 mod symbols;
 mod teardown;

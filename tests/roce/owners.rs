@@ -10,7 +10,7 @@ use ibcm_host::addr::{Lister, Listing, Owner, QueuePairOwners};
 
 use crate::harness::{AS_NOBODY, BARE, RXE, eventually, is_entered};
 
-const NOBODY: Owner = Owner::User(65534);
+const NOBODY: Owner = Owner::User { uid: 65534, thread: 0 };
 
 fn queue_pair(domain: &Domain) -> (QueuePair<()>, CompletionQueue<()>) {
     let sizes = QueueSizes::default();
@@ -25,7 +25,11 @@ fn owner_of(owners: &QueuePairOwners, device: &str, qpn: Qpn) -> io::Result<Opti
         found = owners.owner(device, qpn, &Lister::open().unwrap().list([device.into()]));
     }
     let Poll::Ready(found) = found else { panic!("a listing must do") };
-    found
+    let any_thread = |owner| match owner {
+        Owner::User { uid, .. } => Owner::User { uid, thread: 0 },
+        kernel => kernel,
+    };
+    Ok(found?.map(any_thread))
 }
 
 /// Gives what `make` made on a thread that is gone, to the kernel too.
@@ -81,7 +85,10 @@ fn a_device_that_is_made_anew_is_found_again() {
             let _device =
                 BARE.change("rdma link add rxe7 type rxe netdev owned", "rdma link delete rxe7");
             let made = queue_pair(&Device::open_verbs("rxe7").unwrap().create_domain().unwrap());
-            assert_eq!(owner_of(&owners, "rxe7", made.0.number()).unwrap(), Some(Owner::User(0)));
+            assert_eq!(
+                owner_of(&owners, "rxe7", made.0.number()).unwrap(),
+                Some(Owner::User { uid: 0, thread: 0 })
+            );
         }
         assert_eq!(owner_of(&owners, "rxe7", Qpn::GENERAL_SERVICES).unwrap(), None);
     });

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ibcm_host::addr::{Hosts, PortAddress};
-use ibcm_host::{Capture, parse_tos};
+use ibcm_host::{Capture, ClassChoice, Devices, parse_tos};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -19,14 +19,19 @@ fn file(flag: Option<&Path>, name: &str) -> Option<PathBuf> {
     flag.map(PathBuf::from).or(variable(name).map(PathBuf::from))
 }
 
-/// The flag, or else `IBCM_BESIDE_KERNEL`, in the words that the library takes.
-pub fn beside_kernel(flag: bool) -> Result<bool> {
-    let word = if flag { "1".into() } else { variable("IBCM_BESIDE_KERNEL").unwrap_or("0".into()) };
-    match word.to_string_lossy().trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        other => Err(format!("IBCM_BESIDE_KERNEL is {other:?}; set it to 1 or 0")),
+/// The flag, or else `IBCM_DEVICE`, or else all.
+pub fn devices(flag: Option<&Devices>) -> Result<Devices> {
+    match (flag, variable("IBCM_DEVICE")) {
+        (None, Some(name)) => {
+            name.to_string_lossy().parse().map_err(|error| format!("IBCM_DEVICE: {error}"))
+        }
+        (flag, _) => Ok(flag.cloned().unwrap_or_default()),
     }
+}
+
+/// The flags, or else `IBCM_BESIDE_KERNEL` and `IBCM_OWN_CLASS`.
+pub fn class(beside_kernel: bool, own_class: bool) -> Result<ClassChoice> {
+    ClassChoice::new(beside_kernel.then_some(true), own_class.then_some(true), variable)
 }
 
 /// The flags, or else the list in `IBCM_ADDRESS`.

@@ -1,8 +1,8 @@
 //! What a MAD's bytes mean.
 
+use ibcm_mad::ParseError;
 use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::sa::{self, Method, SaMad};
-use ibcm_mad::{CommId, ParseError};
 
 #[expect(clippy::large_enum_variant, reason = "most MADs are the large one")]
 pub enum Content {
@@ -112,24 +112,6 @@ impl Content {
 
     pub fn message(&self) -> Option<&Message> {
         if let Self::Cm(mad) = self { Some(&mad.message) } else { None }
-    }
-}
-
-/// The sender's and the receiver's comm ID, where a message has them. A lookup's request ID counts
-/// as the requester's.
-pub fn comm_ids(message: &Message) -> [Option<CommId>; 2] {
-    let both = |sender, receiver| [Some(sender), Some(receiver)];
-    match message {
-        Message::Request(it) => [Some(it.sender), None],
-        Message::Mra(it) => both(it.sender, it.receiver),
-        Message::Reject(it) => [it.sender, it.receiver].map(|id| (id.0 != 0).then_some(id)),
-        Message::Reply(it) => both(it.sender, it.receiver),
-        Message::Rtu(it) | Message::DisconnectReply(it) => both(it.sender, it.receiver),
-        Message::DisconnectRequest(it) => both(it.sender, it.receiver),
-        Message::LoadAlternatePath(it) => both(it.sender, it.receiver),
-        Message::AlternatePathResponse(it) => both(it.sender, it.receiver),
-        Message::SidrRequest(it) => [Some(CommId(it.request_id)), None],
-        Message::SidrReply(it) => [None, Some(CommId(it.request_id))],
     }
 }
 

@@ -3,7 +3,7 @@
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{Answered, Message};
 
-use crate::content::{Content, Header, comm_ids};
+use crate::content::{Content, Header};
 use crate::{Captured, Endpoint};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +114,7 @@ impl Conversation {
             return (captured.source != self.ends[0]).into();
         }
         usual_side(&Header::of(&captured.bytes), content).unwrap_or_else(|| {
-            let [sender, receiver] = content.message().map_or([None; 2], comm_ids);
+            let [sender, receiver] = content.message().map_or([None; 2], Message::comm_ids);
             let is = |id: Option<CommId>, side: usize| id.is_some() && id == self.ids[side];
             let fits = |side| u8::from(is(sender, side)) + u8::from(is(receiver, 1 - side));
             let is_answer = matches!(
@@ -141,7 +141,7 @@ impl Conversation {
         let repeats = self.entries.iter().position(is_same).map(|index| index as u8);
         match content.message() {
             Some(message) => {
-                let [sender, receiver] = comm_ids(message);
+                let [sender, receiver] = message.comm_ids();
                 self.ids[side] = self.ids[side].or(sender);
                 self.ids[1 - side] = self.ids[1 - side].or(receiver);
                 self.is_over = match message {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, RejectReason, SidrStatus};
 use ibcm_mad::sa::{Method, Records, SaMad, Status};
 
-use crate::content::{Content, comm_ids, unpadded};
+use crate::content::{Content, unpadded};
 use crate::conversation::Kind;
 use crate::summary::{Attribute, Private, Span};
 use crate::{Conversation, Endpoint, nvme};
@@ -157,7 +157,7 @@ impl Diagnosis<'_> {
             ))
         };
         let is_refusal = matches!(message, Message::Reject(it) if it.answered == Answered::Request);
-        for (id, owner) in comm_ids(message).into_iter().zip([side, 1 - side]) {
+        for (id, owner) in message.comm_ids().into_iter().zip([side, 1 - side]) {
             if let (Some(id), Some(known)) = (id, self.conversation.ids[owner])
                 && id != known
                 && !(is_refusal && owner == side)

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use ibcm_mad::cm::Message;
 use ibcm_sys::{Timer, TimerHeap};
 
-use crate::content::{Content, Header, comm_ids};
+use crate::content::{Content, Header};
 use crate::conversation::Kind;
 use crate::{Captured, Conversation, Endpoint};
 
@@ -77,7 +77,7 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
         | Message::AlternatePathResponse(_) => (false, true),
         _ => (true, false),
     };
-    let [sender, receiver] = comm_ids(message).map(|id| id.map(|id| Identifier::CommId(id.0)));
+    let [sender, receiver] = message.comm_ids().map(|id| id.map(|id| Identifier::CommId(id.0)));
     [
         (may_have_asked && !(may_answer && source == destination)).then(|| senders(transaction)),
         may_answer.then(|| receivers(transaction)),
@@ -172,6 +172,11 @@ impl Conversations {
     /// Stops awaiting resends in the conversations that are over.
     pub fn finish_those_over(&mut self) {
         self.finish_before(Duration::MAX);
+    }
+
+    /// One that may still take MADs.
+    pub fn get(&self, number: u64) -> Option<&Conversation> {
+        self.open.get(&number).map(|open| &open.conversation)
     }
 
     /// The next that takes no more MADs. Take them all after each [`push`](Self::push).

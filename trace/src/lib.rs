@@ -19,7 +19,6 @@ pub mod replay;
 mod summary;
 
 pub use captured::{Captured, Endpoint};
-pub use content::comm_ids;
 pub use conversation::Conversation;
 pub use diagnosis::{Finding, MIN_RESEND_INTERVAL};
 pub use grouping::Conversations;

@@ -6,14 +6,14 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ibcm_cm_core::id::{Address, Binding, FoundPaths, IdKey, PathQuery, Resolution, Sharing};
-use ibcm_cm_core::{CommIds, Link, PortId, Via};
+use ibcm_cm_core::{CommIds, Link, PortId, Versions, Via};
 use ibcm_datapath::Device;
 use ibcm_host::{
-    DatagramParams, JoinRequest, LocalHost, Losses, Paths, PortReport, Result, name_of,
+    DatagramParams, JoinRequest, LocalHost, Losses, Paths, PortReport, Reach, Result, name_of,
 };
 use ibcm_mad::cm::{CmMad, PortSpace};
 use ibcm_mad::port::Envelope;
-use ibcm_mad::{Gid, Pkey};
+use ibcm_mad::{Gid, Pkey, Qpn};
 use ibcm_mcast::Group;
 
 use super::Client;
@@ -244,6 +244,7 @@ impl Client {
                 PortReport::from,
             );
             report.obstacle = report.obstacle.or_else(|| self.device(id).err());
+            report.reach = self.reach(id).filter(|_| report.obstacle.is_none());
             report
         };
         self.port_names().into_iter().map(report).collect()
@@ -253,6 +254,17 @@ impl Client {
         self.own
             .as_ref()
             .map_or_else(|| super::numbers(&self.conn.state.lock().ports), LocalHost::port_names)
+    }
+
+    pub(crate) fn reach(&self, port: PortId) -> Option<Reach> {
+        self.conn.reach(port)
+    }
+
+    pub(crate) fn versions(&self, port: PortId, qpn: Option<Qpn>) -> Versions {
+        match (&self.own, self.reach(port)) {
+            (Some(own), reach) => own.versions_with(reach, port, qpn),
+            (None, reach) => reach.map(|reach| reach.versions()).unwrap_or_default(),
+        }
     }
 
     pub(crate) fn default_tos(&self, port: PortId) -> u8 {

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use ibcm_cm_core::id::{Address, Binding, IdKey};
-use ibcm_cm_core::{CommIds, Via};
-use ibcm_host::{FIRST_FREE_TOKEN, JoinRequest};
+use ibcm_cm_core::{CommIds, PortId, Via};
+use ibcm_host::{FIRST_FREE_TOKEN, JoinRequest, Reach};
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::{CommId, ServiceId};
 use ibcm_mcast::Group;
@@ -23,8 +23,8 @@ use super::leased_ports::LeasedPorts;
 use super::port_filter::PortFilter;
 use crate::leases::Leases;
 use crate::protocol::{
-    Call, DEFAULT_TOS, FromBroker, FromClient, LATER_PORTS, LEASES, MAX_BROKER_PACKET, Query,
-    Reply, SlotToken, decode,
+    Call, DEFAULT_TOS, FromBroker, FromClient, LATER_PORTS, LEASES, MAX_BROKER_PACKET,
+    OWN_VERSION_ONLY, Query, Reply, SlotToken, VERSIONS, decode,
 };
 use crate::socket::{self, Backlog, BlockingConn, CALL_TIMEOUT, Inbox, Received};
 use crate::{About, Error, Result, ServedPort, Slot};
@@ -43,6 +43,9 @@ pub(super) struct BrokerConn {
     path: PathBuf,
     filter: PortFilter,
     slot_token: SlotToken,
+    /// Whether its first broker has told the ports' reach. If not, our connections all have class
+    /// version 2 to us, so each later broker must translate as that one did.
+    knows_versions: bool,
     pub state: Mutex<State>,
     returned: Condvar,
     /// The latest call's number, and room for its reply. Held throughout a call.
@@ -64,6 +67,7 @@ pub(super) struct State {
     pub ports: Vec<ServedPort>,
     /// That of `ibcmd --tos`.
     pub default_tos: Option<u8>,
+    pub reach: Vec<(PortId, Reach)>,
     pub backlog: Backlog,
     /// Whether the poller awaits room in the socket, if it watches that at all.
     awaits_room: Option<bool>,
@@ -136,8 +140,11 @@ impl State {
     }
 
     /// Takes up a connection to a broker that has greeted us.
-    fn enter(&mut self, Welcome { sockets, liveness_lock, leases, default_tos, .. }: Welcome) {
-        self.default_tos = default_tos;
+    fn enter(
+        &mut self,
+        Welcome { sockets, liveness_lock, leases, default_tos, reach, .. }: Welcome,
+    ) {
+        (self.default_tos, self.reach) = (default_tos, reach);
         (self.sockets, self.backlog) = (Some(Arc::new(sockets)), Backlog::default());
         self.liveness_lock = liveness_lock.or(self.liveness_lock.take());
         // The ports of an earlier lease that are in use become ordinary bindings.
@@ -171,6 +178,7 @@ struct Welcome {
     liveness_lock: Option<Private<OwnedFd>>,
     leases: Option<Leases>,
     default_tos: Option<u8>,
+    reach: Vec<(PortId, Reach)>,
 }
 
 /// The sender's and the receiver's comm ID, if a MAD is a DREP. Nothing else of it is parsed.
@@ -184,15 +192,22 @@ fn handshake(
     conn: BlockingConn,
     ports: &[ServedPort],
     slot_token: Option<SlotToken>,
+    (knows_versions, filter): (bool, &PortFilter),
 ) -> Result<Welcome> {
     let name = std::fs::read("/proc/self/comm").unwrap_or_default();
     let name = String::from_utf8_lossy(&name).trim_end().to_owned();
-    let ports: Vec<_> =
+    let mut ports: Vec<_> =
         ports.iter().map(|port| port.id).chain([LATER_PORTS, LEASES, DEFAULT_TOS]).collect();
+    ports.extend(knows_versions.then_some(VERSIONS));
+    ports.extend(filter.beside_kernel.then_some(OWN_VERSION_ONLY));
     conn.send_message(&FromClient::Enter(name, ports, slot_token));
-    let (default_tos, (answer, passed)) = match conn.next()? {
-        (FromBroker::DefaultTos(tos), _) => (Some(tos), conn.next()?),
-        other => (None, other),
+    let (mut default_tos, mut reach) = (None, Vec::new());
+    let (answer, passed) = loop {
+        match conn.next()? {
+            (FromBroker::DefaultTos(tos), _) => default_tos = Some(tos),
+            (FromBroker::Reach(all), _) => reach = all,
+            other => break other,
+        }
     };
     let mut passed = passed.into_iter();
     let (slot_token, leases) = match answer {
@@ -203,7 +218,7 @@ fn handshake(
         _ => return Err(Error::Garbled),
     };
     let sockets = Sockets { main: conn.socket, replies: passed.next().ok_or(Error::Garbled)? };
-    Ok(Welcome { slot_token, sockets, liveness_lock: passed.next(), leases, default_tos })
+    Ok(Welcome { slot_token, sockets, liveness_lock: passed.next(), leases, default_tos, reach })
 }
 
 impl BrokerConn {
@@ -214,7 +229,8 @@ impl BrokerConn {
         ports: Vec<ServedPort>,
         poller: Arc<Poller>,
     ) -> Result<Self> {
-        let welcome = handshake(conn, &ports, None)?;
+        let welcome = handshake(conn, &ports, None, (true, &filter))?;
+        let knows_versions = !welcome.reach.is_empty();
         let (slot_token, mut state) = (welcome.slot_token, State { ports, ..State::default() });
         state.enter(welcome);
         // Most connects are of this kind, and then even the first needs no call.
@@ -224,6 +240,7 @@ impl BrokerConn {
             path: std::path::absolute(path)?,
             filter,
             slot_token,
+            knows_versions,
             state: Mutex::new(state),
             returned: Condvar::new(),
             calling: Mutex::new((0, Inbox::new(MAX_BROKER_PACKET))),
@@ -233,6 +250,12 @@ impl BrokerConn {
 
     pub fn slot(&self) -> Slot {
         self.slot_token.slot
+    }
+
+    /// A port's reach for this client, if the broker has told it.
+    pub fn reach(&self, port: PortId) -> Option<Reach> {
+        let told = self.state.lock().reach.iter().find(|(id, _)| *id == port)?.1.clone();
+        Some(if self.filter.beside_kernel { Reach::by_choice() } else { told })
     }
 
     /// Takes up a new port of the broker's, if it is wanted, and says whether there was one.
@@ -257,7 +280,8 @@ impl BrokerConn {
                 if ports.is_empty() {
                     Err(Error::Silent)
                 } else {
-                    Ok((handshake(conn, &ports, Some(self.slot_token))?, ports))
+                    let wishes = (self.knows_versions, &self.filter);
+                    Ok((handshake(conn, &ports, Some(self.slot_token), wishes)?, ports))
                 }
             }
             _ => Err(Error::Silent),

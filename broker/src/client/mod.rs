@@ -14,7 +14,7 @@ use std::time::Instant;
 use conn::BrokerConn;
 use ibcm_cm_core::PortId;
 use ibcm_host::addr::Hosts;
-use ibcm_host::{Devices, LocalHost, Settings};
+use ibcm_host::{ClassChoice, Devices, ErrorKind, LocalHost, Settings};
 use ibcm_mad::port::PortTables;
 use ibcm_sys::{Mutex, Poller};
 use port_filter::PortFilter;
@@ -46,6 +46,7 @@ pub(crate) struct Found {
     conn: BlockingConn,
     filter: PortFilter,
     ports: Vec<ServedPort>,
+    is_beside_kernel: bool,
 }
 
 fn numbers(ports: &[ServedPort]) -> Vec<(PortId, String)> {
@@ -65,11 +66,17 @@ impl Client {
             return Ok(None);
         }
         let devices = (!has_shared_devices).then(|| settings.devices.clone());
-        let filter = PortFilter { devices, beside_kernel: settings.beside_kernel };
+        let filter = PortFilter { devices, beside_kernel: settings.class.is_beside_kernel() };
         match BlockingConn::start(socket, Instant::now() + CALL_TIMEOUT)? {
+            Some((_, FromBroker::About(broker) | FromBroker::OtherNamespace(broker)))
+                if filter.beside_kernel && !crate::has_own_version(socket, &broker) =>
+            {
+                Ok(None)
+            }
             Some((conn, FromBroker::About(broker))) => {
                 let ports = filter.among(&broker);
-                Ok((!ports.is_empty()).then_some(Found { conn, filter, ports }))
+                let is_beside_kernel = broker.beside_kernel;
+                Ok((!ports.is_empty()).then_some(Found { conn, filter, ports, is_beside_kernel }))
             }
             Some((_, FromBroker::OtherNamespace(broker))) if filter.among(&broker).is_empty() => {
                 Ok(None)
@@ -81,7 +88,7 @@ impl Client {
     }
 
     pub(crate) fn enter(
-        Found { conn, filter, ports }: Found,
+        Found { conn, filter, ports, is_beside_kernel }: Found,
         socket: &Path,
         settings: Settings,
         shared_devices: Option<SharedDevices>,
@@ -98,6 +105,16 @@ impl Client {
             None => Arc::new(Poller::new()?),
         };
         let conn = Arc::new(BrokerConn::enter(conn, socket, filter, ports.clone(), poller)?);
+        let lacks_class = |port: &&ServedPort| {
+            conn.reach(port.id).map_or(is_beside_kernel, |it| !it.owns_class())
+        };
+        if let (ClassChoice::Own, Some(port)) = (settings.class, ports.iter().find(lacks_class)) {
+            let cause = format!(
+                "ibcmd leaves the CM class of {} to the kernel; do without `--own-class` or IBCM_OWN_CLASS, or give that to ibcmd",
+                port.name
+            );
+            return Err(ibcm_host::Error::Broker { kind: ErrorKind::DeviceBusy, cause }.into());
+        }
         let Settings { hosts, default_tos, capture, wrappers, .. } = settings;
         let taps = Taps::if_needed(&conn, capture, wrappers);
         let inbox = Mutex::new(Inbox::new(MAX_BROKER_PACKET));

@@ -9,6 +9,7 @@ use crate::{About, ServedPort};
 pub(super) struct PortFilter {
     /// `None` with shared devices, whatever they are.
     pub devices: Option<Devices>,
+    /// Whether it uses only our own class version.
     pub beside_kernel: bool,
 }
 
@@ -21,7 +22,6 @@ impl PortFilter {
             }
             _ => false,
         };
-        let speaks_ours = broker.beside_kernel || !self.beside_kernel;
-        broker.ports.iter().filter(is_wanted).filter(|_| speaks_ours).cloned().collect()
+        broker.ports.iter().filter(is_wanted).cloned().collect()
     }
 }

@@ -144,6 +144,10 @@ impl Client {
                 }
                 None
             }
+            FromBroker::Reach(all) => {
+                self.conn.state.lock().reach = all;
+                None
+            }
             FromBroker::Stale(id) => Some(Input::Stale(id)),
             FromBroker::Recorded(ids) => Some(Input::Recorded(ids)),
             FromBroker::Dismissed(why) => return Err(Error::Dismissed(why)),

@@ -33,11 +33,12 @@ impl Router {
 
     /// When [`handle_timer`](Self::handle_timer) next has work.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.cleanup.first().map(|&(due, ..)| due)
+        ibcm_sys::earlier(self.cleanup.first().map(|it| it.0), self.mras.front().map(|it| it.0))
     }
 
-    /// Resends a DREQ that is due, and says whether there was one.
+    /// Sends the MRAs that are due. Then it resends a DREQ that is, and says whether there was one.
     pub fn handle_timer(&mut self, now: Duration) -> bool {
+        self.send_due_mras(now);
         let due = self.cleanup.first().copied().filter(|&(due, ..)| due <= now);
         let Some((_, key, sends_left)) = due else { return false };
         self.cleanup.pop_first();
@@ -74,7 +75,9 @@ impl Router {
             }
             State::TimeWait | State::Idle => (None, false),
         };
-        first.into_iter().for_each(|first| self.send(record.via, record.transaction_id, first));
+        first.into_iter().for_each(|first| {
+            self.send(record.via, (record.class_version, record.transaction_id), first)
+        });
         if disconnects {
             self.table.change(key, |record| record.state = State::DisconnectSent);
             self.request_disconnect(now, key, record.max_cm_retries);
@@ -92,6 +95,10 @@ impl Router {
         let request = DisconnectRequest { sender, receiver, receiver_qpn, private_data: [0; 220] };
         let due = now + record.cm_timeout.duration().clamp(INTERVALS[0], INTERVALS[1]);
         self.cleanup.insert((due, key, sends_left));
-        self.send(record.via, sender.0.into(), Message::DisconnectRequest(request));
+        self.send(
+            record.via,
+            (record.class_version, sender.0.into()),
+            Message::DisconnectRequest(request),
+        );
     }
 }

@@ -17,6 +17,7 @@ use crate::Slot;
 struct Arriving<'a> {
     now: Duration,
     via: Via,
+    class_version: u8,
     transaction_id: u64,
     arrival: Result<Arrival, RejectReason>,
     availability: &'a dyn Fn(Slot, PortId) -> Availability,
@@ -56,8 +57,13 @@ impl Router {
     ) {
         let records = self.table.len();
         let verdict = match mad {
-            Some(&CmMad { class_version: cm::CLASS_VERSION, transaction_id, ref message }) => {
-                self.route(&Arriving { now, via, transaction_id, arrival, availability }, message)
+            Some(mad @ &CmMad { class_version, transaction_id, ref message })
+                if mad.has_known_version() =>
+            {
+                self.route(
+                    &Arriving { now, via, class_version, transaction_id, arrival, availability },
+                    message,
+                )
             }
             Some(_) => Err("unsupported"),
             None => Err("malformed"),
@@ -69,7 +75,10 @@ impl Router {
             }
             Ok(Some(owner)) => self.outputs.push_back(Output::Deliver(owner, via, bytes, arrival)),
             Ok(None) => {}
-            Err(cause) => self.count_drop(cause),
+            Err(cause) => {
+                self.count_drop(cause);
+                mad.into_iter().for_each(|mad| self.acknowledge(via, mad));
+            }
         }
     }
 
@@ -84,7 +93,13 @@ impl Router {
             Message::SidrRequest(request) => match self.listener(mad, request.service_id) {
                 Ok(owner) => {
                     mad.lives(owner)?;
-                    self.lookups.insert(mad.now, owner, &mad.via, request.request_id);
+                    self.lookups.insert(
+                        mad.now,
+                        owner,
+                        &mad.via,
+                        request.request_id,
+                        mad.class_version,
+                    );
                     Ok(Some(owner))
                 }
                 Err(reason) => {
@@ -102,7 +117,7 @@ impl Router {
     }
 
     fn answer(&mut self, mad: &Arriving<'_>, message: Message) -> Verdict {
-        self.send(mad.via, mad.transaction_id, message);
+        self.send(mad.via, (mad.class_version, mad.transaction_id), message);
         Ok(None)
     }
 
@@ -122,7 +137,9 @@ impl Router {
     /// Whether the queue pair is connected to another client than `owner`, who cannot know.
     fn is_stale(&mut self, mad: &Arriving<'_>, owner: Option<Slot>, peer: Peer) -> bool {
         let found = self.table.with_queue_pair(&mad.via, peer.node_guid, peer.qpn);
-        let Some((key, old)) = found.filter(|(_, old)| Some(old.owner) != owner) else {
+        let Some((key, old)) = found
+            .filter(|(_, old)| Some(old.owner) != owner && old.class_version == mad.class_version)
+        else {
             return false;
         };
         if (mad.availability)(old.owner, old.via.port) == Availability::Nobody {
@@ -160,12 +177,26 @@ impl Router {
         if !self.has_room(owner) {
             return Err("quota");
         }
-        let record = Record::of_request(mad.now, owner, mad.via, mad.transaction_id, request);
-        self.table.add(record.into_passive(peer));
+        let record = Record::of_request(
+            mad.now,
+            owner,
+            mad.via,
+            (mad.class_version, mad.transaction_id),
+            request,
+        );
+        let key = self.table.add(record.into_passive(peer));
+        if mad.class_version == cm::BESIDE_KERNEL_VERSION {
+            self.mras.push_back((mad.now + ibcm_cm_core::MRA_DELAY, key));
+        }
         Ok(Some(owner))
     }
 
     fn on_reply(&mut self, mad: &Arriving<'_>, reply: &Reply) -> Verdict {
+        if mad.class_version == cm::BESIDE_KERNEL_VERSION && !mad.lives(Slot::of(reply.receiver))? {
+            let reject =
+                rejection(reply.receiver, reply.sender, Answered::Reply, RejectReason::Timeout);
+            return self.answer(mad, Message::Reject(reject));
+        }
         let owner = mad.owner(reply.receiver)?;
         let awaits = |(_, record): &(_, &Record)| {
             record.state == State::RequestSent && record.via.is_same_peer(&mad.via)

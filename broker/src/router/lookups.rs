@@ -14,23 +14,30 @@ const GENERATION_SIZE: usize = 16_384;
 /// It keeps the last one to two generations. An answer to an older one is dropped, and the
 /// requester's next copy makes it known again.
 #[derive(Default)]
-pub(super) struct GivenLookups([HashMap<(Slot, Origin, u32), Duration>; 2]);
+pub(super) struct GivenLookups([HashMap<(Slot, Origin, u32), (Duration, u8)>; 2]);
 
 impl GivenLookups {
-    pub fn insert(&mut self, now: Duration, owner: Slot, via: &Via, request_id: u32) {
+    pub fn insert(
+        &mut self,
+        now: Duration,
+        owner: Slot,
+        via: &Via,
+        request_id: u32,
+        class_version: u8,
+    ) {
         let [newer, older] = &mut self.0;
         if newer.len() == GENERATION_SIZE {
             std::mem::swap(newer, older);
             newer.clear();
         }
-        newer.insert((owner, via.origin(), request_id), now);
+        newer.insert((owner, via.origin(), request_id), (now, class_version));
     }
 
-    pub fn has(&self, now: Duration, owner: Slot, via: &Via, request_id: u32) -> bool {
-        via.origins().any(|origin| {
-            let mut times =
-                self.0.iter().filter_map(|given| given.get(&(owner, origin, request_id)));
-            times.any(|&given| now < given + LIFETIME)
+    /// The class version of a lookup that the client has been given.
+    pub fn find(&self, now: Duration, owner: Slot, via: &Via, request_id: u32) -> Option<u8> {
+        via.origins().find_map(|origin| {
+            let mut all = self.0.iter().filter_map(|given| given.get(&(owner, origin, request_id)));
+            all.find(|(given, _)| now < *given + LIFETIME).map(|&(_, class_version)| class_version)
         })
     }
 

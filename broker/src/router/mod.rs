@@ -10,6 +10,7 @@ mod lookups;
 mod outgoing;
 mod record;
 mod table;
+mod versions;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -71,6 +72,8 @@ pub struct Router {
     listeners: HashMap<ServiceId, Vec<(Slot, Binding)>>,
     /// When to resend the DREQ of a client that has died, and how often that may still be done.
     cleanup: BTreeSet<(Duration, RecordKey, u8)>,
+    /// When each request in our own class version gets an MRA, if it has no answer by then.
+    mras: VecDeque<(Duration, RecordKey)>,
     /// Requests that no client was given. Clients remember those that they end.
     refused: ClosedRequests,
     lookups: GivenLookups,
@@ -183,8 +186,8 @@ impl Router {
         self.table.is_empty() && self.cleanup.is_empty()
     }
 
-    fn send(&mut self, via: Via, transaction_id: u64, message: Message) {
-        let mad = CmMad { class_version: cm::CLASS_VERSION, transaction_id, message };
+    fn send(&mut self, via: Via, (class_version, transaction_id): (u8, u64), message: Message) {
+        let mad = CmMad { class_version, transaction_id, message };
         self.outputs.push_back(Output::Send(Transmit { via, mad }));
     }
 

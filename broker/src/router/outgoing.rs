@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ibcm_cm_core::{State, Transmit};
-use ibcm_mad::cm::{Answered, CmMad, Message, RejectReason, SidrStatus};
+use ibcm_mad::cm::{Answered, CmMad, Message, Mra, Reject, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Qpn};
 
 use super::{Output, Record, RecordKey, Router, lookup_refusal, rejection};
@@ -14,23 +14,16 @@ use crate::Slot;
 #[error("it sent a {0} with a comm ID that is not its own")]
 pub struct ForeignId(&'static str);
 
-/// Our comm ID in a message, unless it needs none.
 fn sender(message: &Message) -> Option<CommId> {
-    Some(match message {
-        Message::Request(request) => request.sender,
-        Message::Mra(mra) => mra.sender,
-        Message::Reject(reject) if reject.answered == Answered::Request => {
-            Some(reject.sender).filter(|&id| id != CommId(0))?
+    match message {
+        Message::Mra(Mra { answered, sender, .. })
+        | Message::Reject(Reject { answered, sender, .. })
+            if *answered != Answered::Request =>
+        {
+            Some(*sender)
         }
-        Message::Reject(reject) => reject.sender,
-        Message::Reply(reply) => reply.sender,
-        Message::Rtu(rtu) | Message::DisconnectReply(rtu) => rtu.sender,
-        Message::DisconnectRequest(request) => request.sender,
-        Message::SidrRequest(request) => CommId(request.request_id),
-        Message::SidrReply(_) => return None,
-        Message::LoadAlternatePath(proposal) => proposal.sender,
-        Message::AlternatePathResponse(response) => response.sender,
-    })
+        _ => message.comm_ids()[0],
+    }
 }
 
 impl Router {
@@ -75,7 +68,13 @@ impl Router {
         };
         let (key, next) = match &mad.message {
             Message::Request(request) if key.is_none() => {
-                self.table.add(Record::of_request(now, owner, *via, mad.transaction_id, request));
+                self.table.add(Record::of_request(
+                    now,
+                    owner,
+                    *via,
+                    (mad.class_version, mad.transaction_id),
+                    request,
+                ));
                 return Some(());
             }
             Message::Request(_) => (key, State::RequestSent),
@@ -97,7 +96,7 @@ impl Router {
                 return Some(());
             }
             Message::SidrReply(reply) => {
-                return self.lookups.has(now, owner, via, reply.request_id).then_some(());
+                return self.lookups.find(now, owner, via, reply.request_id).map(drop);
             }
             Message::Rtu(_) => (key, State::Established),
             Message::DisconnectRequest(_) => (key, State::DisconnectSent),
@@ -151,7 +150,7 @@ impl Router {
                 let asker = self.table.with_peer_id(&via, reply.receiver);
                 if asker.is_some_and(|(_, record)| record.owner == owner) {
                     let message = reject(reply.sender, reply.receiver, Answered::Request);
-                    self.send(via, mad.transaction_id, message);
+                    self.send(via, (mad.class_version, mad.transaction_id), message);
                 }
                 reject(reply.receiver, reply.sender, Answered::Reply)
             }

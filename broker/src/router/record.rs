@@ -33,6 +33,9 @@ pub struct Record {
     pub(crate) retries: u32,
     /// Copies of the peer's request that the owner has been given, and has not turned down.
     pub(crate) copies: u32,
+    /// The journal keeps it beside the record, whose format is older.
+    #[serde(skip)]
+    pub(crate) class_version: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +52,7 @@ impl Record {
         now: Duration,
         owner: Slot,
         via: Via,
-        transaction_id: u64,
+        (class_version, transaction_id): (u8, u64),
         request: &Request,
     ) -> Self {
         let (path, port) = (&request.primary, request.service_id.port());
@@ -74,6 +77,7 @@ impl Record {
             since: now,
             retries: 0,
             copies: 0,
+            class_version,
         }
     }
 

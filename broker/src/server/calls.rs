@@ -197,8 +197,11 @@ impl Server {
         match input {
             Input::Mad { via, bytes, mad, arrival } => {
                 mad.iter().for_each(|mad| self.metrics.received(&mad.message));
-                self.route(via, (bytes, mad.as_ref()), arrival)
+                if self.route(via, (bytes, mad.as_ref()), arrival).is_pending() {
+                    mad.iter().for_each(|request| self.router.acknowledge(via, request));
+                }
             }
+            Input::Stale(id) => self.router.end(id),
             Input::PortAdded(port) => self.add_port(port),
             Input::Resolved(key, answer) => self.resolved(key, answer.map_err(WireError::from)),
             Input::Path(key, answer) => self.found_paths(key, answer.map_err(WireError::from)),

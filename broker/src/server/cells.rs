@@ -4,12 +4,11 @@
 //! first word has that power in its low byte and above it a serial number, which is 0 if the cell is
 //! free. That word is written last, so a cell that has a serial number has all its bytes.
 
+use ibcm_sys::Mapping;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::Release};
-
-use crate::mapping::Mapping;
 
 const HEADING: &[u8; 16] = b"ibcmd journal 2\n";
 const WORD: usize = size_of::<u64>();

@@ -21,6 +21,9 @@ pub(super) struct ClientState {
     pub sockets: Option<(ConnKey, OwnedFd)>,
     /// Whether it has asked for `LATER_PORTS`. To another, a second `About` is garbage.
     pub follows_ports: bool,
+    /// Whether it has named `VERSIONS`, and `OWN_VERSION_ONLY`.
+    pub knows_versions: bool,
+    pub has_own_version_only: bool,
     /// If it has asked for `LEASES`.
     pub leases: Option<Leases>,
     pub services: HashMap<ServiceId, Vec<Bound>>,

@@ -12,7 +12,9 @@ use super::client_state::ClientState;
 use super::conn::{ConnKey, Stage, Violation};
 use super::journal::{Identity, Key, Value};
 use crate::leases::Leases;
-use crate::protocol::{DEFAULT_TOS, FromBroker, LATER_PORTS, LEASES, SlotToken, encode};
+use crate::protocol::{
+    DEFAULT_TOS, FromBroker, LATER_PORTS, LEASES, OWN_VERSION_ONLY, SlotToken, VERSIONS, encode,
+};
 use crate::{Slot, socket};
 
 /// A dying process closes its socket a moment before or after its lock.
@@ -30,6 +32,7 @@ impl Server {
         slot_token: Option<SlotToken>,
     ) -> Result<(), Violation> {
         let follows_ports = ports.contains(&LATER_PORTS);
+        let versions = [VERSIONS, OWN_VERSION_ONLY].map(|marker| ports.contains(&marker));
         let default_tos = self.default_tos.filter(|_| ports.contains(&DEFAULT_TOS));
         // Without the table, each of its binds is a call.
         let (leases, table) =
@@ -57,6 +60,7 @@ impl Server {
         self.journal.set(Key::Client(slot), Some(&Value::Client(identity.clone())));
         let client = self.clients.entry(slot).or_default();
         (client.identity, client.follows_ports, client.leases) = (identity, follows_ports, leases);
+        [client.knows_versions, client.has_own_version_only] = versions;
         client.services.values_mut().flatten().for_each(|bound| bound.is_confirmed = false);
         client.groups.values_mut().for_each(|joined| joined.is_confirmed = false);
         // The client has given up waiting on its earlier connection.
@@ -73,6 +77,7 @@ impl Server {
             Some(_) => FromBroker::WelcomeWithLeases(slot_token),
             None => FromBroker::Welcome(slot_token),
         };
+        self.announce_reach(slot);
         if let Some(tos) = default_tos {
             self.send_on(key, &FromBroker::DefaultTos(tos));
         }
@@ -82,6 +87,7 @@ impl Server {
         for ids in self.router.recorded(slot) {
             self.send_on(key, &FromBroker::Recorded(ids));
         }
+        self.end_connections_in_doubt(slot);
         tracing::debug!("process {pid} of user {uid} has entered");
         Ok(())
     }

@@ -97,7 +97,7 @@ impl Server {
             self.end_throttling();
             self.check_liveness_if_due();
             self.review_held_requests();
-            self.resend_dreqs();
+            self.fire_router_timers();
             self.journal.retry_if_due();
         }
         self.follow_listings();

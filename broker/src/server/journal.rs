@@ -41,7 +41,10 @@ pub(super) enum Value {
     Client(Identity),
     Service(Vec<Bound>),
     Group(JoinRequest, Duration),
+    /// It is only read. Its class version is ours with `--beside-kernel`, and otherwise 2.
     Record(Record),
+    /// With its class version.
+    Connection(Record, u8),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

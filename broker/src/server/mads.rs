@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use ibcm_cm_core::id::{Address, Arrival};
 use ibcm_cm_core::{PortId, Transmit, Via};
-use ibcm_host::addr::Owner;
 use ibcm_mad::cm::{self, CmMad, IpHeader, Message, RejectReason, SidrStatus};
 use ibcm_mad::port::Envelope;
 use ibcm_mad::{Gid, Guid, Qpn, ServiceId};
@@ -22,9 +21,13 @@ use crate::router::{Availability, Output};
 const RESENDS_PER_TURN: usize = 64;
 
 /// Why a client's MAD does not leave.
-type Refusal = (RejectReason, &'static str);
+pub(super) type Refusal = (RejectReason, &'static str);
 
-fn require(holds: bool, reason: RejectReason, error: &'static str) -> Result<(), Refusal> {
+pub(super) fn require(
+    holds: bool,
+    reason: RejectReason,
+    error: &'static str,
+) -> Result<(), Refusal> {
     holds.then_some(()).ok_or((reason, error))
 }
 
@@ -32,26 +35,33 @@ impl Server {
     /// Routes the requests whose port has a listener again, or has had its time.
     pub(super) fn review_held_requests(&mut self) {
         for (via, bytes, mad, arrival) in self.reopening.take_held() {
-            self.route(via, (bytes, Some(&mad)), arrival);
+            let _ = self.route(via, (bytes, Some(&mad)), arrival);
         }
     }
 
+    /// It is pending if the MAD is held.
     pub(super) fn route(
         &mut self,
         via: Via,
         (bytes, mad): (Vec<u8>, Option<&CmMad>),
         arrival: Result<Arrival, RejectReason>,
-    ) {
+    ) -> Poll<()> {
         if let Some(mad @ CmMad { message: Message::Request(request), .. }) = mad
             && let Some(uid) =
                 self.reopening.may_reopen(request.service_id, |it| self.clients.contains_key(&it))
             && !self.router.has_listener(request.service_id)
             && self.reopening.has_room(uid)
         {
-            return self.reopening.hold(uid, (via, bytes, mad.clone(), arrival));
+            self.reopening.hold(uid, (via, bytes, mad.clone(), arrival));
+            return Poll::Pending;
         }
+        let standard =
+            mad.filter(|mad| mad.class_version == cm::CLASS_VERSION).map(|mad| &mad.message);
         let availability = |slot, port| {
-            let client = self.clients.get(&slot).filter(|it| it.identity.ports.contains(&port));
+            let client = self.clients.get(&slot).filter(|it| {
+                it.identity.ports.contains(&port)
+                    && !(it.has_own_version_only && standard.is_some())
+            });
             let unread = |it: &ClientState| it.conn().map(|key| self.conns[&key].backlog.len());
             let room = || UNREAD_MADS.room(&self.clients, slot, |it| unread(it).unwrap_or(0));
             match client.map(unread) {
@@ -61,7 +71,14 @@ impl Server {
                 Some(Some(_)) => Availability::Ready,
             }
         };
+        if let Some(Message::DisconnectRequest(request)) = standard
+            && self.is_beside_kernel(via.port)
+            && let Availability::NotNow(_) = availability(Slot::of(request.receiver), via.port)
+        {
+            self.router.end(request.receiver);
+        }
         self.router.incoming(self.now, via, (bytes, mad), arrival, &availability);
+        Poll::Ready(())
     }
 
     /// It is pending while the owner of its queue pair is not known.
@@ -71,14 +88,19 @@ impl Server {
         via: Via,
         bytes: &[u8],
     ) -> Result<Poll<()>, Violation> {
-        let mad = CmMad::parse(bytes).ok().filter(|mad| mad.class_version == cm::CLASS_VERSION);
-        let mad = mad.ok_or("it sent a MAD that is not the CM's")?;
+        let mad = CmMad::parse(bytes).ok().filter(CmMad::has_known_version);
+        let mut mad = mad.ok_or("it sent a MAD that is not the CM's")?;
+        self.set_wire_version(slot, &via, &mut mad);
         let identity = &self.clients[&slot].identity;
         if !identity.ports.contains(&via.port) {
             return Err("it sent a MAD by a port that is not its own".into());
         }
         let pid = identity.pid;
-        let Poll::Ready(checked) = self.check_message(slot, via, &mad.message) else {
+        let checked = match self.check_version(slot, via.port, &mad) {
+            Poll::Ready(Ok(())) => self.check_message(slot, via, &mad.message),
+            other => other,
+        };
+        let Poll::Ready(checked) = checked else {
             return Ok(Poll::Pending);
         };
         let refusal = checked.err().map(|(reason, error)| {
@@ -184,7 +206,7 @@ impl Server {
         let owner = ready!(self.owners.owner(device.name(), qpn)).map_err(|_| {
             (RejectReason::NoResources, "the kernel does not say whose queue pair it is")
         })?;
-        let is_its_own = owner.is_none_or(|owner| owner == Owner::User(uid));
+        let is_its_own = owner.is_none_or(|owner| owner.is_user(uid));
         require(is_its_own, RejectReason::NoQueuePair, "the queue pair is another user's").into()
     }
 
@@ -192,7 +214,9 @@ impl Server {
     pub(super) fn flush(&mut self) {
         self.store_services();
         while let Some((key, record)) = self.router.poll_change() {
-            self.journal.set(Key::Record(key), record.cloned().map(Value::Record).as_ref());
+            let value =
+                record.map(|record| Value::Connection(record.clone(), record.class_version));
+            self.journal.set(Key::Record(key), value.as_ref());
         }
         while let Some(output) = self.router.poll_output() {
             match output {
@@ -205,9 +229,11 @@ impl Server {
                     self.mad_bytes = envelope.bytes;
                 }
                 Output::Deliver(slot, via, bytes, arrival) => {
+                    let bytes = self.with_known_version(slot, bytes);
                     self.send_to_client(slot, &FromBroker::Mad(via, &bytes, arrival))
                 }
                 Output::DeliverLast(slot, via, bytes) => {
+                    let bytes = self.with_known_version(slot, bytes);
                     match self.clients.get(&slot).is_some_and(|client| client.leases.is_some()) {
                         true => self.send_to_client(slot, &FromBroker::LastMad(via, &bytes)),
                         false => self.send_to_client(
@@ -230,7 +256,7 @@ impl Server {
     }
 
     /// A few at a time, so that live clients get their turns.
-    pub(super) fn resend_dreqs(&mut self) {
+    pub(super) fn fire_router_timers(&mut self) {
         if self.router.next_deadline().is_some() {
             let now = uptime();
             let _ = (0..RESENDS_PER_TURN).all(|_| self.router.handle_timer(now));

@@ -19,6 +19,7 @@ mod reopening;
 mod rows;
 mod serving;
 mod startup;
+mod versions;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
@@ -31,7 +32,7 @@ use conn::{ClientConn, ConnKey};
 use foldhash::{HashMap, HashSet};
 use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
-use ibcm_host::{FIRST_FREE_TOKEN, LocalHost};
+use ibcm_host::{FIRST_FREE_TOKEN, LocalHost, Reach};
 use ibcm_mad::ServiceId;
 use ibcm_sys::Wakeup;
 use journal::Journal;
@@ -53,6 +54,7 @@ pub struct Server {
     host: LocalHost,
     about: About,
     ports: HashMap<PortId, LocalPort>,
+    reach: HashMap<PortId, Reach>,
     default_tos: Option<u8>,
     owners: Owners,
     router: Router,

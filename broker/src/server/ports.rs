@@ -13,10 +13,12 @@ impl Server {
         let name = self.host.port_names().into_iter().find(|(port, _)| *port == id);
         let (Some((_, name)), Ok(port)) = (name, self.host.claim_port(id)) else { return };
         tracing::info!("{name} has come, and is served");
+        self.note_reach(id);
+        let slots: Vec<_> = self.clients.keys().copied().collect();
+        slots.iter().for_each(|&slot| self.announce_reach(slot));
         if self.ports.insert(id, port).is_none() {
             self.about.ports.push(ServedPort { id, name });
             self.journal.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
-            let slots: Vec<_> = self.clients.keys().copied().collect();
             slots.into_iter().for_each(|slot| self.announce_ports(slot));
         }
     }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ibcm_cm_core::PortId;
 use ibcm_host::{LocalHost, Settings};
+use ibcm_mad::cm::{BESIDE_KERNEL_VERSION, CLASS_VERSION};
 use ibcm_sys::Wakeup;
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, SocketAddrUnix};
@@ -19,7 +20,7 @@ use super::log_limiter::LogLimiter;
 use super::owners::Owners;
 use super::reopening::Reopening;
 use super::{FIRST_CONN, LISTEN_SOCKET, STOP, Server, uptime};
-use crate::router::Router;
+use crate::router::{Record, Router};
 use crate::{About, Error, Result, ServedPort, socket};
 
 /// The journal's lock is ours, so a socket file that is there is stale.
@@ -44,7 +45,7 @@ impl Server {
         if let Ok(Some(_)) | Err(Error::OtherNamespace(_)) = crate::about(socket) {
             return Err(Error::AlreadyServed(socket.into()));
         }
-        let (beside_kernel, capture) = (settings.beside_kernel, settings.capture.clone());
+        let (class, capture) = (settings.class, settings.capture.clone());
         if let Some(Value::Ports(known)) = stored.get(&Key::Ports) {
             settings.numbers = known.iter().map(|port| (port.id, port.name.clone())).collect();
         }
@@ -68,9 +69,10 @@ impl Server {
         failures.iter().for_each(|failure| tracing::warn!("leaving a port out: {failure}"));
         let unusable = |cause| Error::Path { path: socket.into(), cause };
         let mut server = Self {
-            about: About { pid: std::process::id(), beside_kernel, ports: served },
+            about: About { pid: std::process::id(), beside_kernel: false, ports: served },
             host,
             ports,
+            reach: Default::default(),
             default_tos,
             owners: Owners::open()?,
             router: Router::default(),
@@ -101,12 +103,17 @@ impl Server {
         server.host.poller().watch(&server.listen_socket, LISTEN_SOCKET, EventFlags::IN)?;
         server.host.poller().watch(&*server.stop, STOP, EventFlags::IN)?;
         capture.map(|capture| capture.start()).transpose()?;
-        server.restore(stored);
+        server.about().ports.iter().for_each(|port| server.note_reach(port.id));
+        server.restore(
+            stored,
+            if class.is_beside_kernel() { BESIDE_KERNEL_VERSION } else { CLASS_VERSION },
+        );
         Ok(server)
     }
 
-    /// What was held on a port that now has another number, or is not served, is dropped.
-    fn restore(&mut self, mut stored: HashMap<Key, Value>) {
+    /// What was held on a port that now has another number, or is not served, is dropped. A record
+    /// of release 0.1.0 gets `class_version`.
+    fn restore(&mut self, mut stored: HashMap<Key, Value>, class_version: u8) {
         let Value::Ports(mut kept) = stored.remove(&Key::Ports).unwrap_or(Value::Ports(Vec::new()))
         else {
             return;
@@ -144,7 +151,12 @@ impl Server {
                     self.rejoin(slot, id, request, since);
                 }
                 (Key::Record(key), Value::Record(record)) if is_kept(&record.via.port) => {
-                    self.router.restore(key, record);
+                    self.router.restore(key, Record { class_version, ..record });
+                }
+                (Key::Record(key), Value::Connection(record, class_version))
+                    if is_kept(&record.via.port) =>
+                {
+                    self.router.restore(key, Record { class_version, ..record });
                 }
                 (key, _) => self.journal.set(key, None),
             }

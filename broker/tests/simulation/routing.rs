@@ -200,3 +200,46 @@ fn a_late_copy_of_a_request_that_nobody_wanted_reaches_no_new_listener() {
         [Output::Deliver(..)]
     ));
 }
+
+fn hear_in_own_version(
+    router: &mut Router,
+    message: Message,
+    availability: Availability,
+) -> Vec<Output> {
+    let (mad, at) = (
+        CmMad { class_version: BESIDE_KERNEL_VERSION, ..mad(message) },
+        Ok(arrival(REMOTE, BROKER)),
+    );
+    router.incoming(Duration::ZERO, via(REMOTE), (mad.encode(), Some(&mad)), at, &|_, _| {
+        availability
+    });
+    from_fn(|| router.poll_output()).collect()
+}
+
+fn is_in_own_version(output: &Output, name: &str) -> bool {
+    matches!(output, Output::Send(it) if it.mad.class_version == 0x42 && it.mad.message.name() == name)
+}
+
+#[test]
+fn a_request_in_our_own_version_that_is_dropped_or_not_answered_in_time_gets_an_mra() {
+    let mut router = Router::default();
+    router.listen(SLOTS[1], binding());
+    let outputs = hear_in_own_version(&mut router, request(IDS[0]), Availability::NotNow("absent"));
+    assert!(outputs[0] == Output::Dropped("absent") && is_in_own_version(&outputs[1], "MRA"));
+
+    hear_in_own_version(&mut router, request(IDS[0]), Availability::Ready);
+    assert_eq!(router.next_deadline(), Some(Duration::from_millis(50)));
+    router.handle_timer(Duration::from_millis(50));
+    assert!(is_in_own_version(&router.poll_output().unwrap(), "MRA"));
+    assert_eq!(router.next_deadline(), None);
+
+    // What a client of release 0.1.0 answers, and what is sent for a dead one, have that version.
+    let [_, reply] = handshake(REMOTE, [IDS[0], IDS[1]]);
+    assert_eq!(router.version_for(Duration::ZERO, SLOTS[1], &via(REMOTE), &reply), Some(0x42));
+    router.clean_up(Duration::ZERO, SLOTS[1]);
+    assert!(is_in_own_version(&router.poll_output().unwrap(), "REJ"));
+    assert!(is_in_own_version(
+        &hear_in_own_version(&mut router, reply, Availability::Nobody)[0],
+        "REJ"
+    ));
+}

@@ -68,6 +68,7 @@ impl World {
             &mut link(hosts[0], hosts[1]),
             &proposal(),
             ResendPolicy::Early,
+            ibcm_mad::cm::CLASS_VERSION,
         );
         let (router, store, wire, now) = Default::default();
         let mut world =

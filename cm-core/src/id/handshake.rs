@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::{self as core, ReadDepths, RepParams, ReqParams, WrongState};
+use crate::{self as core, ReadDepths, RepParams, ReqParams, Versions, WrongState};
 use ibcm_mad::cm::{Ece, IpHeader, PrivateDataTooLong, RejectReason, private_data};
 use ibcm_mad::{CommId, QpAttributes, QpState};
 
@@ -40,6 +40,20 @@ pub(crate) fn with_header<const ROOM: usize>(
 }
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
+    /// Sets the class versions in which an ID will ask. By default that is only the standard one.
+    #[inline]
+    pub fn set_versions(&mut self, key: IdKey, versions: Versions) {
+        if let Ok(id) = self.in_state(key, IdState::RouteResolved) {
+            (id.versions, id.skips_standard_version) =
+                (versions, versions == Versions::BesideKernel);
+        }
+    }
+
+    /// Whether an ID has asked only in our own class version.
+    pub fn has_skipped_standard_version(&self, key: IdKey) -> bool {
+        self.ids.get(key.0).is_some_and(|id| id.skips_standard_version)
+    }
+
     /// Sends a request. If the listener refuses its MTU, smaller ones are tried, with no event.
     pub fn connect(
         &mut self,
@@ -83,7 +97,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             self.endpoint.release(now, earlier);
         }
         if let (Some(link), Some(req)) = (&mut id.link, &id.req) {
-            let connection = self.endpoint.connect_with(now, link, req, id.options.resend_policy());
+            let (policy, class_version) = (id.options.resend_policy(), id.versions.first());
+            let connection = self.endpoint.connect_with(now, link, req, policy, class_version);
+            if id.first_refusal.is_some() {
+                self.endpoint.shorten_wait(now, connection);
+            }
             id.connection = Some(connection);
             self.endpoint.connection(connection).owner = key.slot();
         }
@@ -313,6 +331,14 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                 (IdState::Responded, Event::ConnectResponse(ConnParams::of_reply(reply)))
             }
             (IdState::Connecting, core::Event::Rejected(reject)) => {
+                let first_refusal = id.first_refusal.take();
+                if reject.reason == RejectReason::InvalidServiceId && id.versions == Versions::Both
+                {
+                    id.versions = Versions::BesideKernel;
+                    id.first_refusal = Some(Box::new((&**reject).into()));
+                    self.send_req(now, key);
+                    return None;
+                }
                 if reject.reason == RejectReason::InvalidMtu
                     && let Some(link) = &mut id.link
                     && let Some(smaller) = link.path.mtu.smaller()
@@ -321,7 +347,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                     self.send_req(now, key);
                     return None;
                 }
-                (IdState::Closed, Event::Rejected((&**reject).into()))
+                let first = first_refusal
+                    .filter(|_| reject.reason == RejectReason::UnsupportedClassVersion);
+                (
+                    IdState::Closed,
+                    Event::Rejected(first.map_or_else(|| (&**reject).into(), |it| *it)),
+                )
+            }
+            (IdState::Connecting, core::Event::Ignored) => {
+                (IdState::Closed, Event::Rejected(*id.first_refusal.take()?))
             }
             // The request may be unread. Its reader finds out when accepting fails.
             (IdState::Requested, _) => {
@@ -353,7 +387,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         if let Some(req) = id.req.take() {
             self.free_reqs.put(req);
         }
-        (id.resolution, id.records) = (None, None);
+        (id.resolution, id.records, id.first_refusal) = (None, None, None);
         self.leave_backlog(key);
         Some(event)
     }

@@ -30,6 +30,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             private_data: with_header(local, peer, &params.private_data)?,
             interval: id.options.cm_timeout.duration(),
             resends: id.options.max_cm_retries,
+            versions: id.versions,
         };
         id.state = IdState::Connecting;
         let via = Via { port: link.port.id, peer: link.mads };

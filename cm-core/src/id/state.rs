@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use crate::{Link, Origin, PortId, ReadDepths, ReqParams};
+use crate::{Link, Origin, PortId, ReadDepths, ReqParams, Versions};
 use ibcm_mad::cm::{Ece, PortSpace, PrivateDataTooLong, Transport};
 use ibcm_mad::sa::PathRecord;
 use ibcm_mad::{CommId, Gid, Lid, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout};
@@ -11,7 +11,7 @@ use ibcm_mad::{CommId, Gid, Lid, Mtu, Pkey, Psn, QpAttributes, RnrTimer, Timeout
 use ibcm_sidr::LookupId;
 use smallvec::SmallVec;
 
-use crate::id::{Address, Binding, ChannelKey, Event, IdKey, Resolution, Sharing};
+use crate::id::{Address, Binding, ChannelKey, Event, IdKey, Rejection, Resolution, Sharing};
 
 /// The kind of queue pair that an ID is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -230,6 +230,11 @@ pub(crate) struct Id<F, T> {
     pub lookup: Option<LookupId>,
     /// Kept while connecting, to ask again with a smaller MTU.
     pub req: Option<Box<ReqParams>>,
+    /// The class versions that it has yet to ask in.
+    pub versions: Versions,
+    pub skips_standard_version: bool,
+    /// The REJ in version 2 after which it asks in ours. It stands unless a better answer comes.
+    pub first_refusal: Option<Box<Rejection>>,
     /// The vendor options of the peer's request or acceptance.
     pub peer_ece: Ece,
     /// The read depths that would agree with a request.
@@ -277,6 +282,9 @@ impl<F, T: Default> Id<F, T> {
             connection: None,
             lookup: None,
             req: None,
+            versions: Versions::Standard,
+            skips_standard_version: false,
+            first_refusal: None,
             peer_ece: Ece::default(),
             backlog: 0,
             unread_requests: 0,

@@ -14,8 +14,13 @@ fn deliver(from: &mut Side, to: &mut Side) -> Option<Incoming> {
 }
 
 fn connect_and_disconnect(client: &mut Side, server: &mut Side) {
-    client.id =
-        client.cm.connect_with(client.now, &mut client.link, &proposal(), ResendPolicy::Early);
+    client.id = client.cm.connect_with(
+        client.now,
+        &mut client.link,
+        &proposal(),
+        ResendPolicy::Early,
+        ibcm_mad::cm::CLASS_VERSION,
+    );
     let incoming = deliver(client, server).unwrap();
     server.id = server.cm.admit(incoming, server.link, None);
     server.cm.accept_with(server.now, server.id, &acceptance(), ResendPolicy::Early).unwrap();

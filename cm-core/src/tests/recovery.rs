@@ -15,7 +15,13 @@ const LINUX: Duration = Duration::from_millis(4096);
 impl Side {
     fn connect_quickly(&mut self, number: u32) {
         let proposal = ReqParams { qpn: Qpn(number), ..proposal() };
-        self.id = self.cm.connect_with(self.now, &mut self.link, &proposal, ResendPolicy::Early);
+        self.id = self.cm.connect_with(
+            self.now,
+            &mut self.link,
+            &proposal,
+            ResendPolicy::Early,
+            ibcm_mad::cm::CLASS_VERSION,
+        );
     }
 
     /// When its next MAD or event comes, and what that is.

@@ -3,6 +3,7 @@
 mod connections;
 mod listeners;
 mod rules;
+mod second_version;
 mod situations;
 mod steps;
 

@@ -32,7 +32,7 @@ pub use hosts::{Hosts, HostsError};
 pub use interface::Interface;
 pub use kernel_ipoib::Ipoib;
 pub use neighbours::NeighbourWatch;
-pub use owners::{Lister, Listing, Owner, QueuePairOwners};
+pub use owners::{Lister, Listing, Owner, QueuePairOwners, kernel_port};
 pub use partitions::{pkey_for_gid, pkey_index, sa_address, usual_pkey};
 pub use port_address::{PortAddress, PortAddressError};
 pub use roce_path::flow_label;

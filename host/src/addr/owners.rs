@@ -2,10 +2,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::task::Poll;
 
 use foldhash::HashMap;
 use ibcm_mad::Qpn;
+use ibcm_mad::port::HardwarePort;
+use ibcm_mad::tracer::KernelPort;
 use ibcm_sys::Mutex;
 use rustix::fs::{Mode, OFlags, fstat, open};
 use rustix::io::Errno;
@@ -17,8 +20,34 @@ use crate::addr::nldev::{Attribute, Attributes, Command, Nldev, number};
 pub enum Owner {
     /// A part of the kernel.
     Kernel,
-    /// A process with this effective user ID.
-    User(u32),
+    /// A process.
+    User {
+        /// Its effective user ID.
+        uid: u32,
+        /// One of its threads.
+        thread: u32,
+    },
+}
+
+impl Owner {
+    /// Whether it is a process of this user.
+    pub fn is_user(self, user: u32) -> bool {
+        matches!(self, Self::User { uid, .. } if uid == user)
+    }
+
+    /// Whether it is this process.
+    pub fn is_process(self, pid: u32) -> bool {
+        let Self::User { thread, .. } = self else { return false };
+        Path::new(&format!("/proc/{pid}/task/{thread}")).exists()
+    }
+}
+
+/// How the kernel's tracepoints name a port.
+pub fn kernel_port(port: &HardwarePort) -> io::Result<KernelPort> {
+    let device =
+        Nldev::open()?.map(|mut nldev| find_device(&mut nldev, port.device())).transpose()?;
+    let absent = || io::Error::other(format!("RDMA netlink does not list {}", port.device()));
+    Ok(KernelPort(device.flatten().ok_or_else(absent)?.index, port.number()))
 }
 
 /// Finds the owners of queue pairs, in the network namespace where it was opened.
@@ -43,19 +72,19 @@ struct Threads(Vec<(u32, OwnedFd)>);
 impl Threads {
     const MAX_OPEN: usize = 32;
 
-    fn user(&mut self, thread: u32) -> Option<u32> {
+    fn user(&mut self, thread: u32) -> Option<Owner> {
         let user = |folder: &OwnedFd| fstat(folder).ok().map(|status| status.st_uid);
         let known = self.0.iter().find(|(number, _)| *number == thread);
         // The folder of a thread that has ended is root's, which a user namespace shows as 65534.
         let uid = known.and_then(|(_, folder)| user(folder));
         if let Some(uid) = uid.filter(|uid| ![0, 65534].contains(uid)) {
-            return Some(uid);
+            return Some(Owner::User { uid, thread });
         }
         self.0.retain(|(number, _)| *number != thread);
         self.0.truncate(Self::MAX_OPEN - 1);
         let folder = open(format!("/proc/{thread}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
         self.0.insert(0, (thread, folder.ok()?));
-        user(&self.0[0].1)
+        user(&self.0[0].1).map(|uid| Owner::User { uid, thread })
     }
 }
 
@@ -192,20 +221,20 @@ impl Lookup {
             }
             other => return other.map(|_| None),
         };
-        if let Some(uid) = creator.thread.and_then(|thread| self.threads.user(thread)) {
-            return Ok(Some(Owner::User(uid)));
+        if let Some(owner) = creator.thread.and_then(|thread| self.threads.user(thread)) {
+            return Ok(Some(owner));
         }
         let user = creator.domain.and_then(|domain| self.user_of_context(device, domain));
         let unnamed = || {
             let text = format!("queue pair {qpn} was made by a thread that has ended or is hidden");
             io::Error::new(io::ErrorKind::NotFound, text)
         };
-        Ok(Some(Owner::User(user.ok_or_else(unnamed)?)))
+        user.ok_or_else(unnamed).map(Some)
     }
 
     /// The kernel names a thread, which a queue pair and its domain can outlive. Whoever has made
     /// any domain of that context can use all that is in it.
-    fn user_of_context(&mut self, device: Device, domain: u32) -> Option<u32> {
+    fn user_of_context(&mut self, device: Device, domain: u32) -> Option<Owner> {
         let Self { nldev, threads, named_domains, .. } = self;
         let index = (Attribute::DeviceIndex, device.index);
         let mut read = |number| {
@@ -214,23 +243,23 @@ impl Lookup {
         let own = read(domain)?;
         let mut user =
             |it: &Creator| threads.user(it.thread.filter(|_| it.context == own.context)?);
-        if let Some(uid) = user(&own) {
-            return Some(uid);
+        if let Some(owner) = user(&own) {
+            return Some(owner);
         }
         let context = (device.index, own.context?);
-        if let Some(uid) = named_domains.get(&context).and_then(|&known| user(&read(known)?)) {
-            return Some(uid);
+        if let Some(owner) = named_domains.get(&context).and_then(|&known| user(&read(known)?)) {
+            return Some(owner);
         }
         let found = nldev.find(Command::Domain, &[index], |answer| {
             let mut all = answer.entries(Attribute::Domains).map(Creator::of);
             all.find_map(|other| other.domain.zip(user(&other)))
         });
-        let (named, uid) = found.ok()??;
+        let (named, owner) = found.ok()??;
         if named_domains.len() == MAX_NAMED_DOMAINS {
             named_domains.clear();
         }
         named_domains.insert(context, named);
-        Some(uid)
+        Some(owner)
     }
 
     fn creator(

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use ibcm_mad::port::Direction;
 use ibcm_sys::{Mutex, without_fork};
@@ -60,8 +60,7 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, ends: &Ends, bytes: &[u8]) -> io::Result<()> {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    fn write(&mut self, time: Duration, ends: &Ends, bytes: &[u8]) -> io::Result<()> {
         for mad in segments(bytes) {
             let record = ends.record(time, &mad);
             let packet =
@@ -153,6 +152,11 @@ impl Capture {
         })
     }
 
+    /// `time` counts from 1970.
+    pub(super) fn write(&self, time: Duration, ends: &Ends, bytes: &[u8]) -> io::Result<()> {
+        self.writer.lock().write(time, ends, bytes)
+    }
+
     pub(super) fn record(&self, direction: Direction, ends: &Ends, bytes: &[u8]) {
         // A child of `fork` may go on writing it.
         without_fork(|| self.record_alone(direction, ends, bytes));
@@ -170,7 +174,8 @@ impl Capture {
             writer.sent.remove(at);
             return;
         }
-        if let Err(cause) = writer.write(ends, bytes)
+        if let Err(cause) =
+            writer.write(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), ends, bytes)
             && !std::mem::replace(&mut writer.has_failed, true)
         {
             tracing::warn!("the capture {:?} is missing MADs: {cause}", self.path);

@@ -2,12 +2,14 @@
 
 mod file;
 mod frame;
+mod watch;
 
 use std::sync::Arc;
 
 pub use file::Capture;
 use frame::Ends;
 use ibcm_mad::port::{Direction, Envelope, MadPort, PortTables, TappedPort};
+pub use watch::{Watch, Watched};
 
 impl Capture {
     /// Has it record the MADs of a port with these tables.

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ibcm_cm_core::{LocalPort, PortId};
-use ibcm_mad::port::{BesideKernelPort, MadPort, UmadPort};
+use ibcm_mad::port::{MadPort, UmadPort};
 
 use super::LocalHost;
 use crate::ipoib::{Interface, PortEntries, Wire};
-use crate::port::{Claim, Port};
+use crate::port::{Claim, Kind, Port};
 use crate::port_cache::Changes;
 use crate::source::Source;
 use crate::subnet::Subnet;
-use crate::{Error, Result};
+use crate::{Error, Reach, Result};
 
 impl LocalHost {
     /// Takes a port's CM class, if it is not ours yet.
@@ -31,10 +31,6 @@ impl LocalHost {
         let wrap = |mut mads: Arc<dyn MadPort>| {
             if let Some(capture) = self.capture.clone() {
                 mads = capture.tap(mads, port.cache.clone());
-            }
-            // Outside the capture, which is to show what was on the wire.
-            if port.is_beside_kernel {
-                mads = Arc::new(BesideKernelPort::new(mads));
             }
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };
@@ -61,6 +57,19 @@ impl LocalHost {
         Source::Cm(port.id).watch(&self.poller, &*cm)?;
         claim.mads = Some(cm);
         let claim = port.claim.get_or_init(|| claim);
+        if let (Kind::Hardware(hardware), Some(reach)) = (&port.kind, &claim.reach)
+            && *reach != Reach::OwnsClass
+        {
+            let (name, reaches, reached_by) = (&port.name, reach.reaches(), reach.reached_by());
+            let state = match (reach.owns_class(), hardware.has_kernel_cm()) {
+                (true, _) => "another process has our own version of the CM class",
+                (false, true) => "ib_cm has the CM class, so ibcm runs beside it",
+                (false, false) => {
+                    "the CM class is left to ib_cm, and until that is loaded, clients need --beside-kernel"
+                }
+            };
+            tracing::info!("{name}: {state}. It reaches {reaches}. It is reached by {reached_by}");
+        }
         // An event of the meantime found no claim to act on. A subnet also has deadlines to keep.
         if claim.subnet.is_some() {
             port.cache.note(Changes::TABLES);

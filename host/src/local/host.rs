@@ -12,6 +12,7 @@ use ibcm_mad::port::Envelope;
 use ibcm_sys::{Mutex, Poller, Private};
 
 use crate::addr::{ChangeWatch, NeighbourWatch, NextHop};
+use crate::class::ClassPolicy;
 use crate::kernel_cache::CacheEpoch;
 use crate::port::{Kind, Port};
 use crate::port_space::PortNumbers;
@@ -36,6 +37,7 @@ pub struct LocalHost {
     /// To a soft device on loopback, other loopback addresses are other devices.
     pub(super) has_loopback_peers: bool,
     pub(super) selection: Mutex<Selection>,
+    pub(super) class: Arc<ClassPolicy>,
     pub(super) changes: ChangeWatch,
     pub(super) epoch: CacheEpoch,
     /// When to scan for devices that have come or gone, and the pause after that.
@@ -66,11 +68,12 @@ pub(super) struct Unconfirmed {
 impl LocalHost {
     /// Finds the ports. No hardware port is claimed until it is used.
     pub fn open(settings: Settings) -> Result<Self> {
-        let Settings { devices, beside_kernel: is_beside_kernel, is_borrowed, numbers, .. } =
-            settings;
+        let Settings { devices, is_borrowed, numbers, .. } = settings;
         let poller = Arc::new(Poller::new()?);
+        let class = Arc::new(ClassPolicy::new(settings.class, settings.tracer, poller.clone()));
+        let own_class = (!is_borrowed).then(|| class.clone());
         let mut selection =
-            Selection { devices, is_beside_kernel, is_borrowed, numbers, poller: poller.clone() };
+            Selection { devices, class: own_class, numbers, poller: poller.clone() };
         // Before the ports are found, so that no change falls between.
         let changes = ChangeWatch::open()?;
         let (ports, epoch) = (selection.open(settings.stand_in)?, CacheEpoch::new());
@@ -86,6 +89,7 @@ impl LocalHost {
                 .filter_map(|port| port.soft_address())
                 .any(|ip| ip.is_loopback()),
             selection: Mutex::new(selection),
+            class,
             changes,
             next_scan: Mutex::default(),
             claims_new_ports: AtomicBool::new(false),

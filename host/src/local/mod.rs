@@ -1,6 +1,7 @@
 //! The host that lives in the process, and owns its ports alone.
 
 mod alternates;
+mod beside_kernel;
 mod binding;
 mod changes;
 mod claiming;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ibcm_cm_core::Via;
 use ibcm_cm_core::id::Arrival;
-use ibcm_mad::cm::{CmMad, Message, RejectReason, Request};
+use ibcm_mad::cm::{CLASS_VERSION, CmMad, Message, RejectReason, Request};
 use ibcm_mad::port::{Envelope, MadAddress, MadPort};
 use ibcm_mad::sa;
 
@@ -18,7 +18,7 @@ use crate::source::Source;
 use crate::{Input, infiniband, name_of};
 
 /// The most MADs taken from one port before the others get their turn.
-const MADS_PER_TURN: usize = 128;
+pub(super) const MADS_PER_TURN: usize = 128;
 const MAX_HELD_MADS: usize = 256;
 
 impl LocalHost {
@@ -33,6 +33,7 @@ impl LocalHost {
                     self.follow_port(&port, into);
                 }
             }
+            Source::Tracer => return self.read_tracer(into),
             Source::Neighbours => self.read_neighbours(into),
             Source::ParkedMads => self.sender.unpark(&self.roce.routes),
             Source::Frames(id) => {
@@ -139,6 +140,12 @@ impl LocalHost {
         let Some(Input::Mad { bytes, mad, arrival, .. }) = into.last_mut() else { return };
         *mad = CmMad::parse(bytes).ok();
         tracing::debug!("{} received {}", port.name, name_of(mad));
+        if let Some(CmMad { class_version: standard @ CLASS_VERSION, .. }) = mad
+            && self.class.choice.is_beside_kernel()
+        {
+            // Only a device in software delivers it. It is counted as any unknown version is.
+            return *standard = 0;
+        }
         let found = match mad.as_ref().map(|mad| &mad.message) {
             Some(Message::Request(request)) => self.arrival(port, claim, &via.peer, request),
             Some(Message::SidrRequest(request)) => {
@@ -152,6 +159,9 @@ impl LocalHost {
         };
         if let Poll::Ready(found) = found {
             return *arrival = found;
+        }
+        if let Some(mra) = mad.as_ref().and_then(CmMad::mra_if_delayed) {
+            self.send(port.id, &Envelope { peer: via.peer, bytes: mra.encode() });
         }
         // With no room it is dropped, and its sender tries again.
         let mut held = self.held_mads.lock();

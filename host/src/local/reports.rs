@@ -52,14 +52,10 @@ impl LocalHost {
             let mut pkeys = port.tables().pkeys().unwrap_or_default();
             pkeys.retain(|pkey| pkey.is_valid());
             let (status, addresses) = (port.tables().status().ok(), self.addresses_of(&all, port));
-            PortReport::new(
-                port.name.clone(),
-                status,
-                port.gids(),
-                addresses,
-                pkeys,
-                port.obstacle(),
-            )
+            let (reach, obstacle) =
+                port.probe().map_or_else(|why| (None, Some(why)), |it| (it, None));
+            let name = port.name.clone();
+            PortReport { name, status, gids: port.gids(), addresses, pkeys, obstacle, reach }
         };
         ports.map(report).collect()
     }

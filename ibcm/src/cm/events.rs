@@ -58,6 +58,10 @@ fn follow(stack: &Stack, mut id: IdKey, event: RawEvent) -> Event {
         }
         Raw::Unreachable => {
             runtime.invalidate_path(id);
+            // The event has no room for it.
+            if runtime.lock().ids.has_skipped_standard_version(id) {
+                tracing::warn!("{}", runtime.unanswered(id));
+            }
             EventKind::Unreachable
         }
         Raw::AlternateProposed(_) | Raw::AlternateLoaded | Raw::AlternateRefused(_) => {

@@ -93,10 +93,12 @@ impl Datagram {
             key,
             &Parameters { private_data: options.private_data, ..Parameters::default() },
         )?;
-        let answer = id.next_event(deadline).await?.map(EventKind::into_result);
+        let answer =
+            id.next_event(deadline).await?.filter(|it| !matches!(it, EventKind::Unreachable));
+        let answer = answer.map(EventKind::into_result);
         let Some(Ok(EventKind::ServiceFound(found))) = answer else {
             runtime.invalidate_path(key);
-            return Err(answer.and_then(Result::err).unwrap_or_else(Error::unanswered));
+            return Err(answer.and_then(Result::err).unwrap_or_else(|| runtime.unanswered(key)));
         };
         let path = runtime.lock().ids.link(key).map(|link| link.path);
         let is_routed = path.is_some_and(|path| path.source.0[..8] != path.destination.0[..8]);

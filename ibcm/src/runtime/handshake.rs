@@ -20,7 +20,7 @@ use super::state::Core;
 use super::step::Runtime;
 use super::teardown::flush;
 use crate::cm::Parameters;
-use crate::{ConnParams, Error, ErrorKind, Path, Result};
+use crate::{ConnParams, Error, ErrorKind, Path, Reach, Result};
 
 const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
 
@@ -102,6 +102,13 @@ impl Runtime {
     /// Sends a request, or for datagrams a lookup.
     pub fn connect(&self, key: IdKey, given: &Parameters) -> Result<()> {
         let mut core = self.lock();
+        let is_bare = core.entry(key)?.qp.is_none() && !core.ids.is_for_datagrams(key);
+        if let Some(port) = core.ids.port(key) {
+            let qpn = given.qpn.filter(|_| is_bare);
+            let versions =
+                ibcm_sys::MutexGuard::unlocked(&mut core, || self.host.versions(port, qpn));
+            core.ids.set_versions(key, versions);
+        }
         if core.ids.is_for_datagrams(key) {
             let mut params = ConnParams::default();
             params.private_data = given.private_data.clone();
@@ -117,6 +124,22 @@ impl Runtime {
             }
             Ok(core.ids.connect(now, key, &params)?)
         })
+    }
+
+    /// The error for a request or lookup that has had no answer.
+    pub fn unanswered(&self, key: IdKey) -> Error {
+        let core = self.lock();
+        let port = core.ids.port(key).filter(|_| core.ids.has_skipped_standard_version(key));
+        drop(core);
+        let why = match port.and_then(|port| self.host.reach(port)) {
+            None => return Error::unanswered(),
+            Some(Reach::OwnVersionOnly(why)) => why,
+            Some(_) => "this process has no queue pair of that number, and beside ib_cm it may name no other".into(),
+        };
+        let cause = format!(
+            "no answer in time from any ibcm at that address; Linux's CM was not asked, as {why}"
+        );
+        Error::new(ErrorKind::TimedOut, cause)
     }
 
     /// Sets the read depths with which a request will be accepted, for a queue pair that is moved

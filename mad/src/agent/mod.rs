@@ -2,8 +2,10 @@
 
 mod choices;
 mod counters;
+mod versions;
 mod via;
 
 pub use choices::{Choices, CountingChoices, RandomChoices};
 pub use counters::{Counters, Dropped, Latencies, Rejects};
+pub use versions::Versions;
 pub use via::{Origin, PortId, Transmit, Via};

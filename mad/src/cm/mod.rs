@@ -20,12 +20,15 @@ pub use rtu_dreq::{DisconnectRequest, Rtu};
 pub use sidr::{SidrReply, SidrRequest, SidrStatus};
 use zerocopy::FromZeros;
 
+use crate::CommId;
 use crate::header::{BASE_VERSION, Header, ParseError};
 
 /// The management class of the CM.
 pub const CLASS: u8 = 7;
 /// The class version that Linux speaks.
 pub const CLASS_VERSION: u8 = 2;
+/// A class version of our own, with the same messages. The kernel's CM does not claim it.
+pub const BESIDE_KERNEL_VERSION: u8 = 0x42;
 /// The method of every CM message.
 pub const METHOD_SEND: u8 = 3;
 
@@ -38,15 +41,54 @@ layout! {
     }
 }
 
+impl Message {
+    /// The sender's and the receiver's comm ID, where it has them. A lookup's request ID counts as the
+    /// requester's.
+    pub fn comm_ids(&self) -> [Option<CommId>; 2] {
+        let both = |sender, receiver| [Some(sender), Some(receiver)];
+        let if_chosen = |id: CommId| (id.0 != 0).then_some(id);
+        match self {
+            Self::Request(it) => [Some(it.sender), None],
+            Self::Mra(it) => [if_chosen(it.sender), Some(it.receiver)],
+            Self::Reject(it) => [it.sender, it.receiver].map(if_chosen),
+            Self::Reply(it) => both(it.sender, it.receiver),
+            Self::Rtu(it) | Self::DisconnectReply(it) => both(it.sender, it.receiver),
+            Self::DisconnectRequest(it) => both(it.sender, it.receiver),
+            Self::LoadAlternatePath(it) => both(it.sender, it.receiver),
+            Self::AlternatePathResponse(it) => both(it.sender, it.receiver),
+            Self::SidrRequest(it) => [Some(CommId(it.request_id)), None],
+            Self::SidrReply(it) => [None, Some(CommId(it.request_id))],
+        }
+    }
+}
+
 /// A CM message and its header.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CmMad {
-    /// [`CLASS_VERSION`], unless both ends agreed otherwise.
+    /// [`CLASS_VERSION`] or [`BESIDE_KERNEL_VERSION`]. A connection keeps that of its REQ.
     pub class_version: u8,
     /// Never match by it: umad overwrites its upper half.
     pub transaction_id: u64,
     /// The message.
     pub message: Message,
+}
+
+impl CmMad {
+    /// Whether it has one of the two class versions that we speak.
+    #[inline]
+    pub fn has_known_version(&self) -> bool {
+        matches!(self.class_version, CLASS_VERSION | BESIDE_KERNEL_VERSION)
+    }
+
+    /// For a REQ in [`BESIDE_KERNEL_VERSION`] that is held or dropped: the MRA without which its
+    /// sender would take us for absent. It asks for no more time than the REQ announces.
+    #[doc(hidden)]
+    pub fn mra_if_delayed(&self) -> Option<Self> {
+        let Message::Request(request) = &self.message else { return None };
+        let mra = Mra::of_request(request.sender, request.remote_cm_timeout);
+        (self.class_version == BESIDE_KERNEL_VERSION)
+            .then_some(Self { message: Message::Mra(mra), ..*self })
+    }
 }
 
 macro_rules! messages {

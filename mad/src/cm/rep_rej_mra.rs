@@ -274,3 +274,11 @@ impl Mra {
         }
     }
 }
+
+impl Mra {
+    /// For the request with this comm ID, from an end that has chosen none of its own yet.
+    pub fn of_request(receiver: CommId, service_timeout: Timeout) -> Self {
+        let (sender, answered) = (CommId(0), Answered::Request);
+        Self { sender, receiver, answered, service_timeout, private_data: [0; 222] }
+    }
+}

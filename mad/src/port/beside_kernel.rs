@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::{Envelope, MadPort};
-use crate::cm::{CLASS, CLASS_VERSION};
+use crate::cm::{BESIDE_KERNEL_VERSION, CLASS, CLASS_VERSION};
 
 /// Wraps any port, and exchanges [`CLASS_VERSION`] and [its own](Self::CLASS_VERSION) in CM MADs.
 ///
-/// The state machines above it know only the standard version. So a MAD that really came with that
-/// one reaches them as a foreign version, which they drop and count.
+/// It lets a CM of your own, which knows only the standard version, run beside the kernel's. A stack
+/// speaks both by itself.
 pub struct BesideKernelPort {
     inner: Arc<dyn MadPort>,
     /// The version that changes places with ours.
@@ -19,7 +19,7 @@ pub struct BesideKernelPort {
 
 impl BesideKernelPort {
     /// The class version on the wire, which ib_cm does not claim.
-    pub const CLASS_VERSION: u8 = 0x42;
+    pub const CLASS_VERSION: u8 = BESIDE_KERNEL_VERSION;
 
     /// Wraps `inner`.
     pub fn new(inner: Arc<dyn MadPort>) -> Self {
@@ -27,7 +27,6 @@ impl BesideKernelPort {
     }
 
     /// Lets our version cross ibsim, which discards all but 1 and 2, as the obsolete version 1.
-    /// It goes inside the wrapper that [`new`](Self::new) makes.
     pub fn across_ibsim(inner: Arc<dyn MadPort>) -> Self {
         Self { inner, other: 1 }
     }

@@ -11,7 +11,7 @@ use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::{BesideKernelPort, Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
+use super::{Envelope, HardwarePort, MAD_SIZE, MadAddress, MadPort};
 use crate::header::BASE_VERSION;
 use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm, sa};
 
@@ -39,6 +39,13 @@ struct Registration {
     oui: u32,
     rmpp_version: u8,
     reserved_2: [u8; 3],
+}
+
+impl Registration {
+    fn for_cm(class_version: u8) -> Self {
+        let methods = [1 << cm::METHOD_SEND, 0];
+        Self { class: cm::CLASS, class_version, methods, ..Self::default() }
+    }
 }
 
 /// `ib_user_mad_hdr`, which precedes each MAD that is read or written.
@@ -98,10 +105,9 @@ pub enum UmadError {
     Permission(PathBuf),
     /// ib_cm owns the CM class.
     #[error(
-        "the kernel's ib_cm module owns its CM class; unload it and its users, with \
-         `modprobe -r rdma_ucm ib_ipoib ib_cm`; or start `ibcmd --device NAME` before it loads, \
-         which leaves it the other devices; or, if the peer is ibcm too, give both ends \
-         `--beside-kernel` or IBCM_BESIDE_KERNEL=1"
+        "the kernel's ib_cm module owns its CM class; run beside it, with no `--own-class` or \
+         IBCM_OWN_CLASS; or unload it and its users, with `modprobe -r rdma_ucm ib_ipoib ib_cm`; \
+         or start `ibcmd --device NAME` before it loads, which leaves it the other devices"
     )]
     KernelCm,
     /// Another process owns the CM class.
@@ -127,21 +133,20 @@ impl UmadPort {
         Self::claim_cm_version(port, cm::CLASS_VERSION)
     }
 
-    /// Claims the version of the CM class that a [`BesideKernelPort`] around it speaks.
+    /// Claims [our own version](cm::BESIDE_KERNEL_VERSION) of the CM class, and not the standard one.
     pub fn claim_cm_beside_kernel(port: &HardwarePort) -> Result<Self, UmadError> {
-        Self::claim_cm_version(port, BesideKernelPort::CLASS_VERSION)
+        Self::claim_cm_version(port, cm::BESIDE_KERNEL_VERSION)
+    }
+
+    /// Claims our own version of the CM class as well, and says whether that was free.
+    pub fn claim_beside_kernel_too(&self) -> bool {
+        register(&self.receiver, Registration::for_cm(cm::BESIDE_KERNEL_VERSION)).is_ok()
     }
 
     fn claim_cm_version(port: &HardwarePort, class_version: u8) -> Result<Self, UmadError> {
         let node = node_of(port)?;
         let receiver = open(&node)?;
-        let wanted = Registration {
-            class: cm::CLASS,
-            class_version,
-            methods: [1 << cm::METHOD_SEND, 0],
-            ..Registration::default()
-        };
-        register(&receiver, wanted).map_err(|errno| match errno {
+        register(&receiver, Registration::for_cm(class_version)).map_err(|errno| match errno {
             Errno::INVAL if class_version == cm::CLASS_VERSION && port.has_kernel_cm() => {
                 UmadError::KernelCm
             }

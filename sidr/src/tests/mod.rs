@@ -3,6 +3,7 @@
 mod exchanges;
 mod recordings;
 mod repeats;
+mod second_version;
 
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const CLIENT: Via = via(0, Some(1), 64);
 const SERVER: Via = via(0, Some(2), 64);
 const QUESTION: LookupParams = LookupParams {
+    versions: ibcm_mad::agent::Versions::Standard,
     service_id: ServiceId(0x0111_1c06),
     pkey: Pkey::DEFAULT,
     private_data: [7; 216],

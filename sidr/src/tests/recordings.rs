@@ -36,6 +36,7 @@ fn we_ask_as_linux_does_and_take_its_replies() {
             transaction_id: transaction_id as u32,
         };
         let params = LookupParams {
+            versions: Default::default(),
             service_id: linux.service_id,
             pkey: linux.pkey,
             private_data: linux.private_data,

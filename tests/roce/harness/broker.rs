@@ -82,6 +82,11 @@ impl Broker {
         self.daemon = Some(daemon);
     }
 
+    /// Waits for a line of its log.
+    pub fn wait_for(&mut self, text: &str) {
+        self.daemon.as_mut().expect("the broker runs").job.wait_for(text);
+    }
+
     /// Runs the rest of a line as a user in the broker's group.
     pub fn as_user(&self, uid: u32) -> String {
         let socket = Self::SOCKET;

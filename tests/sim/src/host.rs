@@ -77,7 +77,13 @@ impl Host {
         let qpn = self.next_qpn();
         let proposal = fabric::proposal(qpn, depths, resends);
         let link = fabric::link(self.number, to, mtu);
-        let id = self.endpoint.connect_with(now, &mut { link }, &proposal, self.resend_policy());
+        let id = self.endpoint.connect_with(
+            now,
+            &mut { link },
+            &proposal,
+            self.resend_policy(),
+            ibcm_mad::cm::CLASS_VERSION,
+        );
         self.sessions.insert(id, Session::new(true, to, qpn));
         self.collect(now, None, Some(id))
     }

@@ -42,6 +42,7 @@ impl Resolver {
     ) -> LookupId {
         let interval = Timeout::from_exponent(20).duration();
         let params = LookupParams {
+            versions: Default::default(),
             service_id,
             pkey: Pkey::DEFAULT,
             private_data: [0; 216],

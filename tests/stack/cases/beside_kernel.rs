@@ -13,7 +13,7 @@ fn builder(beside_kernel: bool) -> Builder {
 }
 
 #[test]
-fn two_ends_beside_the_kernel_connect_and_only_the_wire_has_the_other_version() {
+fn two_ends_beside_the_kernel_connect_in_our_own_version_alone() {
     let folder = tempfile::tempdir().unwrap();
     let (file, seen) = (folder.path().join("client.pcap"), Arc::new(Mutex::new(Vec::new())));
     let log = seen.clone();
@@ -30,7 +30,7 @@ fn two_ends_beside_the_kernel_connect_and_only_the_wire_has_the_other_version() 
     stack.shut_down();
 
     let seen = seen.lock().unwrap();
-    assert!(seen.len() >= 4 && seen.iter().all(|&version| version == 2), "{seen:?}");
+    assert!(seen.len() >= 4 && seen.iter().all(|&version| version == 0x42), "{seen:?}");
     let capture = std::fs::read(file).unwrap();
     let headers = |version| {
         let start = [1, 7, version, 3, 0, 0, 0, 0];
@@ -49,18 +49,38 @@ fn datagram_ports_are_looked_up_beside_the_kernel() {
 }
 
 #[test]
-fn an_end_beside_the_kernel_and_one_that_is_not_drop_and_count_each_others_requests() {
-    for client_is_beside in [true, false] {
-        let [client, server] =
-            [client_is_beside, !client_is_beside].map(|is| builder(is).open().unwrap());
-        let listener = listen(&server, &options());
-        let brief = options().timeout(std::time::Duration::from_millis(200));
-        // On a busy machine the time can be up before the request has left.
-        eventually(|| {
-            let error = client.connect_with(listener.addresses()[0], &brief).unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
-            server.counters().mads.dropped(Dropped::Unsupported) > 0
-        });
-        assert_eq!(server.counters().mads.sent, 0);
-    }
+fn every_listener_takes_our_own_version() {
+    let (client, server) = (builder(true).open().unwrap(), ibcm_tests::soft());
+    let (near, far) = connect(&client, &listen(&server, &options()), &options());
+    near.send(b"beside").unwrap();
+    assert_eq!(far.recv().unwrap().unwrap(), b"beside");
+    let [near, far] =
+        [client, server].map(|it| Datagram::bind_with(&it, "0.0.0.0:0", &options()).unwrap());
+    near.send_to(b"beside", far.reachable_address()).unwrap();
+    assert_eq!(receive(&far).0, b"beside");
+}
+
+#[test]
+fn an_end_with_the_flag_leaves_the_standard_version_alone_and_says_so() {
+    let [client, server] = [false, true].map(|is| builder(is).open().unwrap());
+    let listener = listen(&server, &options());
+    let brief = options().timeout(std::time::Duration::from_millis(200));
+    // On a busy machine the time can be up before the request has left.
+    eventually(|| {
+        let error = client.connect_with(listener.addresses()[0], &brief).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+        server.counters().mads.dropped(Dropped::Unsupported) > 0
+    });
+    assert_eq!(server.counters().mads.sent, 0);
+
+    let absent = listen(&client, &options()).addresses()[0];
+    client.shut_down();
+    let told = "Linux's CM was not asked, as --beside-kernel";
+    eventually(|| server.connect_with(absent, &brief).unwrap_err().to_string().contains(told));
+}
+
+#[test]
+fn the_two_options_exclude_each_other() {
+    let error = builder(true).own_class(true).open().unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("choose one"));
 }

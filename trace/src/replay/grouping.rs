@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{self, Answered, CmMad, Message};
-use ibcm_mad::port::BesideKernelPort;
 use ibcm_mad::sa::{self, SaMad};
 
 use crate::replay::Protocol;
 use crate::replay::choices::low_half;
 use crate::replay::compare::Location;
-use crate::{Captured, Endpoint, comm_ids};
+use crate::{Captured, Endpoint};
 
 /// Far more than all resends together. It bounds the work that one conversation can cause.
 const MAX_MADS: usize = 1024;
@@ -76,7 +75,7 @@ fn key(protocol: Protocol, captured: &Captured, name: Identifier) -> Key {
 
 /// The sender's ID and the receiver's, 0 where the message has none.
 fn ids(message: &Message) -> [CommId; 2] {
-    comm_ids(message).map(|id| id.unwrap_or(CommId(0)))
+    message.comm_ids().map(|id| id.unwrap_or(CommId(0)))
 }
 
 impl Conversations {
@@ -88,7 +87,7 @@ impl Conversations {
                     return self.add_cm(captured, mad);
                 }
                 // As that port hands it to the state machines.
-                Ok(mad) if mad.class_version == BesideKernelPort::CLASS_VERSION => {
+                Ok(mad) if mad.class_version == cm::BESIDE_KERNEL_VERSION => {
                     let mad = CmMad { class_version: cm::CLASS_VERSION, ..mad };
                     return self.add_cm(captured, mad);
                 }

@@ -61,7 +61,14 @@ fn ask(now: Instant, transaction_id: u64, request: &SidrRequest) -> Lookups {
     // A SIDR_REQ names neither its interval nor its resends.
     let (interval, resends) = (Duration::from_secs(1), u8::MAX);
     let mut client = Lookups::default();
-    let params = LookupParams { service_id, pkey, private_data, interval, resends };
+    let params = LookupParams {
+        service_id,
+        pkey,
+        private_data,
+        interval,
+        resends,
+        versions: Default::default(),
+    };
     client.resolve(now, PEER, &params, &mut choices);
     client
 }

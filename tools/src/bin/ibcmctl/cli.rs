@@ -58,6 +58,8 @@ pub enum Command {
     Probe(probe::Arguments),
     /// Draw the conversations in a capture, and say what went wrong in them
     Decode(crate::decode::Arguments),
+    /// Draw this host's CM traffic as it happens, the kernel's own included
+    Watch(crate::watch::Arguments),
     /// Play a capture against our state machines, and name the first field that differs
     Replay(crate::replay::Arguments),
     /// Wait for one `connect`, then copy standard input to it and its data to standard output

@@ -35,6 +35,7 @@ impl Context {
         let builder = self.global.addresses.iter().copied().fold(builder, Builder::address);
         let builder = self.global.socket.iter().fold(builder, Builder::socket);
         let builder = if self.global.beside_kernel { builder.beside_kernel(true) } else { builder };
+        let builder = if self.global.own_class { builder.own_class(true) } else { builder };
         self.global.device.iter().cloned().fold(builder, Builder::devices)
     }
 

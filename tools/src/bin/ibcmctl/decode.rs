@@ -2,15 +2,15 @@
 
 use std::cell::RefCell;
 use std::fs::File;
-use std::io::{self, BufWriter, Cursor, Read, Stderr, Stdout, Write};
+use std::io::{self, Cursor, Read};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
-use std::{mem, thread};
 
-use ibcm_trace::{Captured, Conversation, Conversations, Error, Reader};
-use serde_json::json;
+use ibcm_trace::{Error, Reader};
 
+use crate::printer::Printer;
 use crate::{Context, Failure, Result};
 
 const BUFFER: usize = 1 << 16;
@@ -56,95 +56,6 @@ pub fn run(context: &Context, Arguments { file, verbose }: &Arguments) -> Result
         reader.warnings().iter().for_each(|warning| context.warn(warning));
     }
     outcome
-}
-
-struct Printer {
-    wants_json: bool,
-    wants_fields: bool,
-    results: BufWriter<Stdout>,
-    /// In JSON, standard output has only MADs, and the findings go here.
-    notices: BufWriter<Stderr>,
-    conversations: Conversations,
-    mads: u64,
-    shown: u64,
-    with_problems: u64,
-}
-
-impl Printer {
-    fn new(context: &Context, wants_fields: bool) -> Self {
-        Self {
-            wants_json: context.wants_json(),
-            wants_fields,
-            results: BufWriter::with_capacity(BUFFER, io::stdout()),
-            notices: BufWriter::with_capacity(BUFFER, io::stderr()),
-            conversations: Conversations::default(),
-            mads: 0,
-            shown: 0,
-            with_problems: 0,
-        }
-    }
-
-    fn take(&mut self, mad: Captured) -> io::Result<()> {
-        self.mads += 1;
-        let number = self.conversations.push(mad.clone());
-        if self.wants_json {
-            writeln!(self.results, "{}", mad.json(number))?;
-        }
-        self.show_finished()
-    }
-
-    fn show_finished(&mut self) -> io::Result<()> {
-        while let Some(conversation) = self.conversations.pop_finished() {
-            self.show(&conversation)?;
-        }
-        Ok(())
-    }
-
-    fn show(&mut self, conversation: &Conversation) -> io::Result<()> {
-        let findings = conversation.findings();
-        self.shown += 1;
-        self.with_problems += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
-        if self.wants_json {
-            for it in findings {
-                let number = conversation.number();
-                let line = json!({
-                    "finding": it.kind, "conversation": number, "frame": it.frame, "text": it.text,
-                });
-                let _ = self.notices.write_all(format!("{line}\n").as_bytes());
-            }
-            return Ok(());
-        }
-        write!(self.results, "{}", conversation.ladder(self.wants_fields))?;
-        for finding in findings {
-            writeln!(self.results, "  ! frame {}: {}", finding.frame, finding.text)?;
-        }
-        writeln!(self.results)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.results.flush()?;
-        let _ = self.notices.flush();
-        Ok(())
-    }
-
-    fn catch_up(&mut self) -> io::Result<()> {
-        self.conversations.finish_those_over();
-        self.show_finished()?;
-        self.flush()
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        mem::take(&mut self.conversations).into_rest().try_for_each(|it| self.show(&it))?;
-        let Self { mads, shown, with_problems, .. } = *self;
-        if !self.wants_json && mads > 0 {
-            let [s, t] = [mads, shown].map(|count| if count == 1 { "" } else { "s" });
-            writeln!(
-                self.results,
-                "{mads} MAD{s} in {shown} conversation{t}, {with_problems} with problems"
-            )?;
-        }
-        self.flush()
-    }
 }
 
 /// Standard input, which lets the printer catch up whenever it has to wait.

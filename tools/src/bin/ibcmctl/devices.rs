@@ -25,6 +25,10 @@ fn describe(port: &PortReport) -> String {
     }
     let cm = port.obstacle.as_ref().map_or("available".into(), |why| format!("unavailable: {why}"));
     let mut lines = vec![format!("{}  {}", port.name, facts.join(", ")), format!("  CM     {cm}")];
+    if let Some(reach) = &port.reach {
+        lines.push(format!("  To     {}", reach.reaches()));
+        lines.push(format!("  From   {}", reach.reached_by()));
+    }
     lines.extend(port.gids.iter().map(|entry| {
         let interface = entry.interface.as_deref().unwrap_or_default().escape_debug();
         let line = format!("  GID {:<3}{:<27} {}  {interface}", entry.index, entry.gid, entry.kind);
@@ -59,6 +63,12 @@ fn to_json(port: &PortReport) -> Value {
         "addresses": strings(&port.addresses),
         "cm_available": port.obstacle.is_none(),
         "obstacle": port.obstacle.as_ref().map(ToString::to_string),
+        "reach": port.reach.as_ref().map(|reach| json!({
+            "to_linux": reach.reaches_linux(),
+            "from_linux": reach.owns_class(),
+            "to": reach.reaches(),
+            "from": reach.reached_by(),
+        })),
         "gids": port.gids.iter().map(gid).collect::<Vec<_>>(),
     })
 }

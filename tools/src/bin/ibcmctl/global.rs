@@ -22,10 +22,13 @@ pub struct GlobalOptions {
     /// The broker's socket [default: $IBCM_SOCKET, or else /run/ibcm/ibcmd.sock]
     #[arg(long, global = true, value_name = "PATH")]
     pub socket: Option<PathBuf>,
-    /// Run beside the kernel's CM, where only other ibcm hosts can be peers
+    /// Use only ibcm's own version of the CM class, so that Linux's CM is never a peer
     /// [default: $IBCM_BESIDE_KERNEL=1]
     #[arg(long, global = true)]
     pub beside_kernel: bool,
+    /// Take the port's CM class or fail; never run beside ib_cm [default: $IBCM_OWN_CLASS=1]
+    #[arg(long, global = true, conflicts_with = "beside_kernel")]
+    pub own_class: bool,
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
     #[arg(long, global = true)]
     pub roce_v1: bool,

@@ -16,6 +16,7 @@ mod lookup;
 mod mcast;
 mod ping;
 mod pipe;
+mod printer;
 mod probe;
 mod replay;
 mod run;
@@ -23,6 +24,7 @@ mod selftest;
 mod status;
 mod teardown;
 mod tuning;
+mod watch;
 
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
@@ -107,6 +109,7 @@ fn run(context: &Context, command: Command) -> Result<()> {
         Command::Mcast(role) => mcast::run(context, &role),
         Command::Probe(arguments) => probe::run(context, &arguments),
         Command::Decode(arguments) => decode::run(context, &arguments),
+        Command::Watch(arguments) => watch::run(context, &arguments),
         Command::Replay(arguments) => replay::run(context, &arguments),
         Command::Listen { address, tuning } => pipe::listen(context, &address, &tuning),
         Command::Connect { peer, tuning } => pipe::connect(context, &peer, &tuning),

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Parser};
 use ibcm_host::addr::PortAddress;
-use ibcm_host::{Devices, Settings, parse_tos};
+use ibcm_host::{ClassChoice, Devices, Settings, parse_tos};
 use ibcm_tools::variables::{self, variable};
 
-use crate::group;
+use crate::{group, modules};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -29,10 +29,14 @@ pub struct Cli {
     /// The group whose members may connect [default: the broker's own]
     #[arg(long, value_name = "NAME|GID", value_parser = group::find)]
     pub group: Option<u32>,
-    /// Run beside the kernel's CM, where only hosts that do the same can be peers
+    /// Use only ibcm's own version of the CM class, so that Linux's CM is never a peer
     /// [default: $IBCM_BESIDE_KERNEL=1]
     #[arg(long)]
     beside_kernel: bool,
+    /// Take each port's CM class, or leave the port out; never run beside ib_cm
+    /// [default: $IBCM_OWN_CLASS=1]
+    #[arg(long, conflicts_with = "beside_kernel")]
+    own_class: bool,
     /// A file of lines `NAME-OR-IP GID`, for InfiniBand [default: $IBCM_HOSTS]
     #[arg(long, value_name = "FILE")]
     hosts: Option<PathBuf>,
@@ -79,7 +83,12 @@ impl Cli {
                 .map_err(|error| format!("IBCM_DEVICE: {error}"))?,
             (None, None) => Devices::All,
         };
-        settings.beside_kernel = variables::beside_kernel(self.beside_kernel)?;
+        settings.class = match variables::class(self.beside_kernel, self.own_class)? {
+            ClassChoice::IfFree if settings.devices == Devices::All => {
+                ClassChoice::UnlessWanted(modules::would_load_ib_cm)
+            }
+            choice => choice,
+        };
         settings.addresses = variables::addresses(&self.addresses)?;
         settings.default_tos = self.tos.map_or_else(variables::tos, |tos| Ok(Some(tos)))?;
         settings.hosts = variables::hosts(self.hosts.as_deref())?;

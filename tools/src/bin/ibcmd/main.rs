@@ -5,6 +5,7 @@
 mod cli;
 mod group;
 mod http;
+mod modules;
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::linux::net::SocketAddrExt;
@@ -17,8 +18,11 @@ use std::{io, thread};
 use clap::Parser;
 use cli::{Cli, Result};
 use ibcm_broker::Server;
+use ibcm_host::ClassChoice;
+use ibcm_mad::tracer::{Scope, Tracer};
 use ibcm_tools::{manuals, variables};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::{Level, info, warn};
@@ -49,7 +53,12 @@ fn run(cli: &Cli) -> Result<()> {
     }
     let scrapers = cli.metrics.map(listen_for_scrapers).transpose()?;
     let socket = cli.socket.clone().unwrap_or_else(ibcm_broker::socket_path);
-    let server = Server::open(cli.settings()?, &socket, cli.group)?;
+    let mut settings = cli.settings()?;
+    // A device that ib_cm takes may come at any time, and by then the privileges are gone.
+    let may_need_tracer = !matches!(settings.class, ClassChoice::Own | ClassChoice::BesideKernel);
+    settings.tracer = may_need_tracer.then(|| Tracer::attach(Scope::Answers));
+    drop_tracing_privileges()?;
+    let server = Server::open(settings, &socket, cli.group)?;
 
     if let Some(listener) = scrapers {
         info!("metrics are at http://{}/metrics", listener.local_addr()?);
@@ -74,6 +83,17 @@ fn run(cli: &Cli) -> Result<()> {
     }
     server.run()?;
     info!("stopped");
+    Ok(())
+}
+
+/// Each thread has its own capabilities, so this comes before any is started.
+fn drop_tracing_privileges() -> io::Result<()> {
+    let (mut own, unwanted) = (capabilities(None)?, CapabilitySet::BPF | CapabilitySet::PERFMON);
+    if own.permitted.intersects(unwanted) {
+        [own.effective, own.permitted, own.inheritable] =
+            [own.effective, own.permitted, own.inheritable].map(|set| set - unwanted);
+        set_capabilities(None, own)?;
+    }
     Ok(())
 }
 

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use ibcm_broker::Error;
+use ibcm::Reach;
+use ibcm_broker::{ClientView, Error};
 
 pub enum Broker {
     Absent,
-    Live { pid: u32, beside_kernel: bool, ports: Vec<String>, tos: Option<u8> },
+    Live { pid: u32, beside_kernel: bool, ports: Vec<String>, view: ClientView },
     Unusable(Problem, String),
 }
 
@@ -24,7 +25,7 @@ impl Broker {
                 pid: about.pid,
                 beside_kernel: about.beside_kernel,
                 ports: about.ports.into_iter().map(|port| port.name).collect(),
-                tos: ibcm_broker::default_tos(socket).ok().flatten(),
+                view: ibcm_broker::client_view(socket).unwrap_or_default(),
             },
             Err(error) => {
                 let problem = match error {
@@ -37,13 +38,17 @@ impl Broker {
         }
     }
 
+    /// The port's reach, if it serves that.
+    pub fn reach(&self, port: &str) -> Option<Reach> {
+        let Self::Live { ports, beside_kernel, view, .. } = self else { return None };
+        let told = view.reach.iter().find(|(name, _)| name == port).map(|(_, reach)| reach.clone());
+        let of_release =
+            if *beside_kernel { Reach::by_choice() } else { Reach::StandardVersionOnly };
+        ports.iter().any(|name| name == port).then(|| told.unwrap_or(of_release))
+    }
+
     /// If it serves the port: whether it does so beside the kernel.
     pub fn serves(&self, port: &str) -> Option<bool> {
-        match self {
-            Self::Live { ports, beside_kernel, .. } if ports.iter().any(|name| name == port) => {
-                Some(*beside_kernel)
-            }
-            _ => None,
-        }
+        self.reach(port).map(|reach| !reach.owns_class())
     }
 }

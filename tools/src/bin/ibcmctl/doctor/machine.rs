@@ -7,6 +7,7 @@ use std::{fmt, fs, io};
 use ibcm::datapath::{self, Device};
 use ibcm::mad::port::{HardwarePort, PortTables};
 use ibcm_host::addr::Routes;
+use ibcm_mad::tracer::{Scope, TraceError, Tracer};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit};
 
 use super::broker_state::Broker;
@@ -24,6 +25,8 @@ pub struct Machine {
     pub open_node: fn(&Path) -> io::Result<()>,
     /// Opens a device through libibverbs, and closes it again.
     pub open_verbs: fn(&str) -> datapath::Result<()>,
+    /// Attaches to the kernel's tracepoint, and lets go again.
+    pub attach_tracer: fn() -> Result<(), TraceError>,
     /// Whether our network namespace has the address.
     pub has_address: fn(IpAddr) -> bool,
 }
@@ -52,6 +55,7 @@ impl Machine {
             socket,
             open_node: |node| fs::File::options().read(true).write(true).open(node).map(drop),
             open_verbs: |name| Device::open_verbs(name).map(drop),
+            attach_tracer: || Tracer::attach(Scope::Answers).map(drop),
             has_address: |ip| {
                 Routes::open().is_ok_and(|routes| routes.interface_with((ip, 0).into()).is_some())
             },
@@ -96,7 +100,7 @@ impl Machine {
     pub fn default_tos(&self, port: &HardwarePort) -> (u8, &'static str) {
         let name = format!("{}:{}", port.device(), port.number());
         let of_broker = match &self.broker {
-            Broker::Live { ports, tos, .. } if ports.contains(&name) => *tos,
+            Broker::Live { ports, view, .. } if ports.contains(&name) => view.default_tos,
             _ => None,
         };
         let sources = [

@@ -59,6 +59,10 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> PortReport {
         text += &format!("; umad is also open in {}", listed(owners.iter().chain(&others)));
     }
     findings.push(Finding::fact("cm-class", text));
+    if let Some(reach) = facts.reach(machine) {
+        findings.push(Finding::fact("reaches", reach.reaches()));
+        findings.push(Finding::fact("reached-by", reach.reached_by()));
+    }
     let ways = facts.ways(machine);
     PortReport { name, findings, ways }
 }

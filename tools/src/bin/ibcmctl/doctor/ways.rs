@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use ibcm::Reach;
 use ibcm::mad::port::HardwarePort;
 use serde_json::{Value, json};
 
@@ -122,6 +123,20 @@ impl PortFacts<'_> {
         process.map_or(owner.into(), |process: String| format!("{owner}; {process}"))
     }
 
+    /// That of a program of this user that starts now, if it can use the port.
+    pub fn reach(&self, machine: &Machine) -> Option<Reach> {
+        let alone = || match self.port.has_kernel_cm().then(machine.attach_tracer) {
+            None => Reach::OwnsClass,
+            Some(Ok(())) => Reach::BesideKernel,
+            Some(Err(cause)) => ibcm_host::without_tracer(&cause),
+        };
+        machine
+            .broker
+            .reach(self.name)
+            .or_else(|| self.has_umad.then(alone))
+            .filter(|_| !self.is_broken)
+    }
+
     pub fn ways(&self, machine: &Machine) -> Vec<Way> {
         if self.is_broken {
             return none("mend the port first");
@@ -138,10 +153,10 @@ impl PortFacts<'_> {
         ]
     }
 
-    fn start_broker(&self, machine: &Machine, flags: &str) -> String {
+    fn start_broker(&self, machine: &Machine) -> String {
         let socket = (machine.socket != std::path::Path::new("/run/ibcm/ibcmd.sock"))
             .then(|| format!(" --socket {}", shell_quote(machine.socket.display())));
-        format!("ibcmd --device {}{}{flags}", shell_quote(self.name), socket.unwrap_or_default())
+        format!("ibcmd --device {}{}", shell_quote(self.name), socket.unwrap_or_default())
     }
 
     fn alone(&self, machine: &Machine, served: Option<bool>) -> Way {
@@ -161,24 +176,17 @@ impl PortFacts<'_> {
     }
 
     fn shared(&self, machine: &Machine, served: Option<bool>) -> Way {
-        let way = Kind::Shared;
-        let start = |flags| Fix::as_root(self.start_broker(machine, flags));
+        let (way, start) = (Kind::Shared, Fix::as_root(self.start_broker(machine)));
         match (served, &machine.broker, &self.owner) {
             (Some(false), ..) => way.yes("any number of processes"),
             (Some(true), ..) => way.yes("any number of processes, beside the kernel"),
             (_, Broker::Live { .. }, _) => {
-                let flags = if self.port.has_kernel_cm() { " --beside-kernel" } else { "" };
-                way.later("once a broker for this port replaces the one that runs", start(flags))
+                way.later("once a broker for this port replaces the one that runs", start)
             }
             (.., Some(owner)) => {
-                let flags = if self.port.has_kernel_cm() { " --beside-kernel" } else { "" };
-                way.later(format!("once {owner} ends, and the broker runs"), start(flags))
+                way.later(format!("once {owner} ends, and the broker runs"), start)
             }
-            _ if self.port.has_kernel_cm() => way.later(
-                "once the broker runs, beside the kernel or with ib_cm unloaded",
-                start(" --beside-kernel"),
-            ),
-            _ => way.later("once the broker runs", start("")),
+            _ => way.later("once the broker runs", start),
         }
     }
 
@@ -193,7 +201,7 @@ impl PortFacts<'_> {
         } else if !modules::is_loaded(machine, "ib_cm") && served == Some(false) {
             way.later("once ib_cm is loaded, for the devices that ibcmd does not have", load)
         } else if !modules::is_loaded(machine, "ib_cm") {
-            let start = Fix::as_root(self.start_broker(machine, ""));
+            let start = Fix::as_root(self.start_broker(machine));
             way.later("once ibcmd has this device, and ib_cm is loaded after it", start)
         } else if self.has_umad || served.is_some() {
             way.yes("ib_cm has left this device to us")
@@ -204,12 +212,12 @@ impl PortFacts<'_> {
 
     fn beside_kernel(&self, served: Option<bool>) -> Way {
         let way = Kind::BesideKernel;
-        let how = "with --beside-kernel at both ends; Linux's own CM cannot be a peer";
+        let how = "by itself, where ib_cm has the port; Linux's CM cannot connect to us";
         match (served, &self.owner) {
             (Some(true), _) => way.yes(how),
-            (Some(false), _) => way.no("the broker serves the port without --beside-kernel"),
+            (Some(false), _) => way.no("the broker owns the class"),
             _ if !self.has_umad => way.no(NO_UMAD),
-            (_, Some(owner)) if self.port.has_kernel_cm() => {
+            (_, Some(owner)) => {
                 let end = Fix::as_root(format!("kill {}", owner.pid));
                 way.later(format!("once {owner} ends"), end)
             }

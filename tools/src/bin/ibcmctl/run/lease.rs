@@ -114,7 +114,7 @@ fn find_broker(home: &Path, settings: &Settings) -> io::Result<Option<(PathBuf, 
             remove(&folder);
         } else if let (Ok(lease_file), Ok(Some(broker))) =
             (lease_file, ibcm_broker::about(&socket(&folder)))
-            && ports::are_served(settings, &broker)
+            && ports::are_served(settings, &socket(&folder), &broker)
         {
             return Ok(Some((folder, lease_file)));
         }

@@ -45,7 +45,7 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<ExitCode> {
         return Ok(program.replace_this_process());
     }
     let host_broker_error = match ibcm_broker::about(&context.socket()) {
-        Ok(Some(broker)) if ports::are_served(&settings, &broker) => {
+        Ok(Some(broker)) if ports::are_served(&settings, &context.socket(), &broker) => {
             return Ok(program.replace_this_process());
         }
         Ok(_) => None,

@@ -1,5 +1,7 @@
 //! Which ports the program will ask for.
 
+use std::path::Path;
+
 use ibcm::{ErrorKind, PortAddress};
 use ibcm_broker::{About, ServedPort};
 use ibcm_host::{Devices, Settings};
@@ -12,19 +14,14 @@ use crate::{Failure, Result};
 /// All but the capture, which only the process that writes it may create.
 pub fn settings(global: &GlobalOptions) -> Result<Settings> {
     let mut settings = Settings::default();
-    settings.devices = match (&global.device, variables::variable("IBCM_DEVICE")) {
-        (Some(devices), _) => devices.clone(),
-        (None, Some(name)) => (name.to_string_lossy().parse())
-            .map_err(|error| invalid(format!("IBCM_DEVICE: {error}")))?,
-        (None, None) => Devices::All,
-    };
+    settings.devices = variables::devices(global.device.as_ref()).map_err(invalid)?;
     if !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {
         let cause = "a soft or ibsim device has no ibv_context, which librdmacm's programs need \
                      for their verbs; use hardware, or Linux's rxe driver";
         return Err(Failure::Setup(ErrorKind::NoDevice, cause.into()));
     }
     settings.prefer_roce_v1 = global.roce_v1;
-    settings.beside_kernel = variables::beside_kernel(global.beside_kernel).map_err(invalid)?;
+    settings.class = variables::class(global.beside_kernel, global.own_class).map_err(invalid)?;
     settings.addresses = variables::addresses(&global.addresses).map_err(invalid)?;
     settings.hosts = variables::hosts(global.hosts.as_deref()).map_err(invalid)?;
     Ok(settings)
@@ -46,10 +43,11 @@ pub fn address(address: &PortAddress) -> String {
 }
 
 /// Whether the library would become this broker's client.
-pub fn are_served(settings: &Settings, broker: &About) -> bool {
+pub fn are_served(settings: &Settings, socket: &Path, broker: &About) -> bool {
     let is_wanted = |port: &ServedPort| {
         let device = port.name.rsplit_once(':').map(|(device, _)| device);
         name(&settings.devices).is_none_or(|name| name == port.name || device == Some(&name))
     };
-    (broker.beside_kernel || !settings.beside_kernel) && broker.ports.iter().any(is_wanted)
+    broker.ports.iter().any(is_wanted)
+        && (!settings.class.is_beside_kernel() || ibcm_broker::has_own_version(socket, broker))
 }

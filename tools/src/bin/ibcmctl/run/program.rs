@@ -36,6 +36,7 @@ impl<'a> Program<'a> {
             ("IBCM_DEVICE", global.device.as_ref().and_then(ports::name)),
             ("IBCM_ADDRESS", (!addresses.is_empty()).then(|| addresses.join(","))),
             ("IBCM_BESIDE_KERNEL", global.beside_kernel.then(|| "1".into())),
+            ("IBCM_OWN_CLASS", global.own_class.then(|| "1".into())),
             ("IBCM_LOG", (global.verbose > 0).then(|| level.into())),
         ] {
             command.envs(value.map(|value| (name, value)));

@@ -77,7 +77,7 @@ fn a_user_without_rights_needs_them_or_a_broker() {
         pid: 9,
         beside_kernel: false,
         ports: vec![port.into()],
-        tos: None,
+        view: Default::default(),
     };
     host.machine.broker = serving("rxe7:1");
     assert_eq!(host.faults().len(), 1);
@@ -187,7 +187,12 @@ fn the_type_of_service_is_shown_with_the_first_source_that_sets_it() {
     host.write("/sys/kernel/config/rdma_cm/rxe0/ports/1/default_roce_tos", "106");
     says(&host, "106 (DSCP 26)", "from the kernel's");
     let ports = vec!["rxe0:1".into()];
-    host.machine.broker = Broker::Live { pid: 9, beside_kernel: false, ports, tos: Some(96) };
+    host.machine.broker = Broker::Live {
+        pid: 9,
+        beside_kernel: false,
+        ports,
+        view: ibcm_broker::ClientView { default_tos: Some(96), reach: Vec::new() },
+    };
     says(&host, "96 (DSCP 24)", "from ibcmd --tos");
     host.machine.tos = Ok(Some(0));
     says(&host, "0 (DSCP 0)", "from IBCM_TOS");

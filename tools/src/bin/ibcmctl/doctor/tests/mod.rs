@@ -35,6 +35,7 @@ impl FakeHost {
             tos: Ok(None),
             open_node: |node| fs::metadata(node).map(drop),
             open_verbs: |_| Ok(()),
+            attach_tracer: || Ok(()),
             has_address: |_| true,
         };
         Self { machine, _folder: folder }

@@ -57,7 +57,36 @@ fn the_owner_is_told_from_a_subnet_manager() {
 fn a_broker_beside_the_kernel_is_two_ways_at_once() {
     let mut host = FakeHost::bare();
     host.load_cm();
-    host.machine.broker =
-        Broker::Live { pid: 9, beside_kernel: true, ports: vec!["rxe0:1".into()], tos: None };
+    host.machine.broker = Broker::Live {
+        pid: 9,
+        beside_kernel: true,
+        ports: vec!["rxe0:1".into()],
+        view: Default::default(),
+    };
     assert_eq!(host.answers(), ["no", "yes", "no", "yes"]);
+}
+
+#[test]
+fn each_port_says_whom_it_reaches_and_what_is_missing() {
+    use ibcm_mad::tracer::TraceError;
+    let mut host = FakeHost::bare();
+    let reach = |host: &FakeHost| {
+        ["reaches", "reached-by"].map(|it| host.finding(it)["message"].as_str().unwrap().to_owned())
+    };
+    assert_eq!(reach(&host), ["Linux's CM, and ibcm"; 2]);
+    host.load_cm();
+    assert_eq!(reach(&host), ["Linux's CM, and ibcm", "ibcm, but not Linux's CM"]);
+    let lacks: [(fn() -> _, _); 3] = [
+        (|| Err(TraceError::NoPrivilege), "CAP_BPF"),
+        (|| Err(TraceError::NoBtf), "CONFIG_DEBUG_INFO_BTF"),
+        (|| Err(TraceError::LockedDown), "locked down"),
+    ];
+    for (attach, missing) in lacks {
+        host.machine.attach_tracer = attach;
+        let [reaches, _] = reach(&host);
+        assert!(
+            reaches.starts_with("ibcm, but not Linux's CM") && reaches.contains(missing),
+            "{reaches}"
+        );
+    }
 }

@@ -2,16 +2,24 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, fence};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// An atomic integer, for which any bits are a value.
-pub(crate) trait Atomic: Sync {}
+pub trait Atomic: Sync + sealed::Sealed {}
 impl Atomic for AtomicU8 {}
 impl Atomic for AtomicU64 {}
 
-pub(crate) struct Mapping<T: Atomic> {
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::AtomicU8 {}
+    impl Sealed for super::AtomicU64 {}
+}
+
+/// The start of a file, to read and write.
+pub struct Mapping<T: Atomic> {
     /// It never changes. A plain pointer could not be shared between threads.
     start: AtomicPtr<T>,
     count: usize,
@@ -20,11 +28,33 @@ pub(crate) struct Mapping<T: Atomic> {
 impl<T: Atomic> Mapping<T> {
     /// Maps the first `count` values of a file. If the file shrinks, a use of them raises SIGBUS.
     pub fn new(file: impl AsFd, count: usize) -> io::Result<Self> {
-        let (access, length) = (ProtFlags::READ | ProtFlags::WRITE, count * size_of::<T>());
+        Self::at(file, 0, count, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    fn at(file: impl AsFd, offset: usize, count: usize, access: ProtFlags) -> io::Result<Self> {
+        let (anywhere, length) = (std::ptr::null_mut(), count * size_of::<T>());
         // SAFETY: the kernel picks the address, so no memory of ours is replaced.
         let start =
-            unsafe { mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, file, 0)? };
+            unsafe { mmap(anywhere, length, access, MapFlags::SHARED, file, offset as u64)? };
         Ok(Self { start: AtomicPtr::new(start.cast()), count })
+    }
+}
+
+/// Part of a file that only others may write.
+pub struct ReadOnlyMapping(Mapping<AtomicU64>);
+
+impl ReadOnlyMapping {
+    /// Maps `count` words, from an offset in bytes that is a multiple of the page size.
+    pub fn new(file: impl AsFd, offset: usize, count: usize) -> io::Result<Self> {
+        Mapping::at(file, offset, count, ProtFlags::READ).map(Self)
+    }
+
+    /// Reads a word, with the ordering `Acquire`.
+    pub fn load(&self, index: usize) -> u64 {
+        // Only a relaxed load is sure not to write.
+        let word = self.0[index].load(Relaxed);
+        fence(Acquire);
+        word
     }
 }
 

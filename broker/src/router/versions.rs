@@ -1,0 +1,58 @@
+//! What follows from there being two class versions, and from running beside ib_cm.
+
+use std::time::Duration;
+
+use ibcm_cm_core::{SERVICE_TIMEOUT, State, Transmit, Via};
+use ibcm_mad::CommId;
+use ibcm_mad::cm::{CmMad, Message, Mra};
+
+use super::{Output, Router};
+use crate::Slot;
+
+impl Router {
+    /// Tells the sender of a request that is held or dropped to go on asking, if it needs that.
+    pub fn acknowledge(&mut self, via: Via, request: &CmMad) {
+        self.outputs
+            .extend(request.mra_if_delayed().map(|mad| Output::Send(Transmit { via, mad })));
+    }
+
+    /// The client may be stopped, or too old to send them.
+    pub(super) fn send_due_mras(&mut self, now: Duration) {
+        while let Some(&(_, key)) = self.mras.front().filter(|(due, _)| *due <= now) {
+            self.mras.pop_front();
+            if let Some(record) =
+                self.table.get(key).filter(|it| it.state == State::RequestReceived)
+                && let Some(peer) = record.peer
+            {
+                let mra = Message::Mra(Mra::of_request(peer.id, SERVICE_TIMEOUT));
+                self.send(record.via, (record.class_version, record.transaction_id), mra);
+            }
+        }
+    }
+
+    /// The class version of the connection or lookup that a client's message belongs to.
+    pub fn version_for(
+        &self,
+        now: Duration,
+        owner: Slot,
+        via: &Via,
+        message: &Message,
+    ) -> Option<u8> {
+        if let Message::SidrReply(reply) = message {
+            return self.lookups.find(now, owner, via, reply.request_id);
+        }
+        let [ours, theirs] = message.comm_ids();
+        let by_ours = ours.and_then(|id| self.table.with_our_id(id));
+        Some(by_ours.or_else(|| self.table.with_peer_id(via, theirs?))?.1.class_version)
+    }
+
+    /// Has a client end a connection whose DREQ it may have missed. If ib_cm has answered that, the
+    /// peer never sends it again.
+    pub fn end(&mut self, id: CommId) {
+        let found = self.table.with_our_id(id).filter(|(_, it)| it.state == State::Established);
+        if let Some((key, record)) = found {
+            self.outputs.push_back(Output::Stale(record.owner, id));
+            self.table.change(key, |record| record.state = State::DisconnectSent);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Taking a port's CM class, or running beside the kernel's CM if that has it.
+
+use std::ffi::OsString;
+use std::sync::{Arc, OnceLock};
+
+use ibcm_mad::port::{HardwarePort, MadPort, UmadError, UmadPort};
+use ibcm_mad::tracer::{Scope, TraceError, Tracer};
+use ibcm_sys::Poller;
+
+use crate::Reach;
+use crate::addr::kernel_port;
+use crate::settings::parse_switch;
+use crate::source::Source;
+use crate::traced_port::TracedPort;
+
+/// What a host does about the standard version of the CM class.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum ClassChoice {
+    /// It takes it, unless ib_cm has it.
+    #[default]
+    IfFree,
+    /// The same, but it leaves it free if this says that ib_cm is going to be loaded.
+    UnlessWanted(fn() -> bool),
+    /// It takes it, or does without the port.
+    Own,
+    /// It never uses it, not even to ask.
+    BesideKernel,
+}
+
+impl ClassChoice {
+    /// From the two options. The variable of one that is not given counts, unless the other is on.
+    pub fn new(
+        beside_kernel: Option<bool>,
+        own_class: Option<bool>,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, String> {
+        let is_on = |given: Option<bool>, other, name| match (given, other, variable(name)) {
+            (None, None | Some(false), Some(value)) => parse_switch(name, &value),
+            _ => Ok(given == Some(true)),
+        };
+        let beside = is_on(beside_kernel, own_class, "IBCM_BESIDE_KERNEL")?;
+        match (beside, is_on(own_class, beside_kernel, "IBCM_OWN_CLASS")?) {
+            (true, true) => {
+                Err("--beside-kernel (IBCM_BESIDE_KERNEL) never takes the CM class, and \
+                                 --own-class (IBCM_OWN_CLASS) demands it; choose one"
+                    .into())
+            }
+            (true, _) => Ok(Self::BesideKernel),
+            (_, true) => Ok(Self::Own),
+            _ => Ok(Self::IfFree),
+        }
+    }
+
+    /// Whether only our own class version is used.
+    pub fn is_beside_kernel(self) -> bool {
+        matches!(self, Self::BesideKernel)
+    }
+}
+
+/// A port's MADs, once they are ours.
+pub(crate) struct TakenClass {
+    pub mads: Arc<dyn MadPort>,
+    pub reach: Reach,
+    /// The same port, if it reads answers at the tracepoint.
+    pub traced: Option<Arc<TracedPort>>,
+}
+
+/// What the ports of a host share.
+pub(crate) struct ClassPolicy {
+    pub choice: ClassChoice,
+    /// It is attached when the first port needs it, unless the settings have one.
+    pub tracer: OnceLock<Result<Arc<Tracer>, TraceError>>,
+    poller: Arc<Poller>,
+}
+
+impl ClassPolicy {
+    pub fn new(
+        choice: ClassChoice,
+        tracer: Option<Result<Tracer, TraceError>>,
+        poller: Arc<Poller>,
+    ) -> Self {
+        let policy = Self { choice, tracer: OnceLock::new(), poller };
+        tracer.map(|tracer| policy.tracer.set(policy.watched(tracer)));
+        policy
+    }
+
+    fn watched(&self, tracer: Result<Tracer, TraceError>) -> Result<Arc<Tracer>, TraceError> {
+        let tracer = tracer?;
+        Source::Tracer.watch(&self.poller, &tracer).map_err(TraceError::Io)?;
+        Ok(Arc::new(tracer))
+    }
+
+    /// No kernel is in the way of a device in software.
+    pub fn take_in_software(&self, mads: Arc<dyn MadPort>) -> TakenClass {
+        let reach =
+            if self.choice.is_beside_kernel() { Reach::by_choice() } else { Reach::OwnsClass };
+        TakenClass { mads, reach, traced: None }
+    }
+
+    pub fn take(&self, port: &HardwarePort) -> Result<TakenClass, UmadError> {
+        let plain = |umad, reach| TakenClass { mads: Arc::new(umad), reach, traced: None };
+        let class = match self.choice {
+            ClassChoice::BesideKernel => {
+                return Ok(plain(UmadPort::claim_cm_beside_kernel(port)?, Reach::by_choice()));
+            }
+            ClassChoice::UnlessWanted(is_wanted) if port.has_kernel_cm() || is_wanted() => {
+                Err(UmadError::KernelCm)
+            }
+            _ => UmadPort::claim_cm(port),
+        };
+        match class {
+            Ok(umad) if umad.claim_beside_kernel_too() => return Ok(plain(umad, Reach::OwnsClass)),
+            Ok(umad) => return Ok(plain(umad, Reach::StandardVersionOnly)),
+            Err(UmadError::KernelCm) if !matches!(self.choice, ClassChoice::Own) => {}
+            Err(other) => return Err(other),
+        }
+        let umad = UmadPort::claim_cm_beside_kernel(port)?;
+        match self.tracer.get_or_init(|| self.watched(Tracer::attach(Scope::Answers))) {
+            Ok(tracer) => {
+                let traced = Arc::new(TracedPort::new(umad, tracer.clone(), kernel_port(port)?)?);
+                Ok(TakenClass {
+                    mads: traced.clone(),
+                    reach: Reach::BesideKernel,
+                    traced: Some(traced),
+                })
+            }
+            Err(cause) => Ok(plain(umad, without_tracer(cause))),
+        }
+    }
+}
+
+/// The reach of a port beside ib_cm whose answers cannot be traced.
+pub fn without_tracer(cause: &TraceError) -> Reach {
+    let remedy = if matches!(cause, TraceError::NoPrivilege) {
+        "; ibcmd has them, for its clients"
+    } else {
+        ""
+    };
+    Reach::OwnVersionOnly(format!(
+        "ib_cm gets the answers, and they cannot be traced: {cause}{remedy}"
+    ))
+}

@@ -1,0 +1,83 @@
+//! What a host has to do only where ib_cm owns the class.
+
+use std::task::Poll;
+
+use ibcm_cm_core::{PortId, Versions};
+use ibcm_mad::Qpn;
+
+use super::LocalHost;
+use super::receiving::MADS_PER_TURN;
+use crate::addr::{Lister, Listing, QueuePairOwners};
+use crate::port::Port;
+use crate::source::Source;
+use crate::traced_port::TracedPort;
+use crate::{Input, Reach};
+
+fn traced(port: &Port) -> Option<&TracedPort> {
+    port.claim.get()?.traced.as_deref()
+}
+
+impl LocalHost {
+    /// Whom a port can reach, once it is claimed.
+    pub fn reach(&self, port: PortId) -> Option<Reach> {
+        self.ports.lock().by_id(port).ok()?.claim.get()?.reach.clone()
+    }
+
+    /// The class versions in which to ask through a port. `qpn` is that of a REQ, unless it is
+    /// known to be a queue pair of this process.
+    pub fn versions(&self, port: PortId, qpn: Option<Qpn>) -> Versions {
+        self.versions_with(self.reach(port), port, qpn)
+    }
+
+    /// The same, for a port whose reach a broker has told.
+    ///
+    /// A peer ends any connection whose QPN a new REQ names. Beside ib_cm, a number that is not ours
+    /// may be one of the kernel's connections, now or later.
+    #[inline]
+    pub fn versions_with(&self, reach: Option<Reach>, port: PortId, qpn: Option<Qpn>) -> Versions {
+        match (reach, qpn) {
+            (Some(Reach::BesideKernel), Some(qpn)) if self.holds(port, qpn) != Some(true) => {
+                Versions::BesideKernel
+            }
+            (reach, _) => reach.map(|reach| reach.versions()).unwrap_or_default(),
+        }
+    }
+
+    fn holds(&self, port: PortId, qpn: Qpn) -> Option<bool> {
+        let (port, owners) = (self.port(port).ok()?, QueuePairOwners::open().ok()?);
+        let device = port.kind.device_name();
+        let mut owner = owners.owner(device, qpn, &Listing::default());
+        if owner.is_pending() {
+            owner = owners.owner(device, qpn, &Lister::open().ok()?.list([device.into()]));
+        }
+        let Poll::Ready(Ok(Some(owner))) = owner else { return None };
+        Some(owner.is_process(std::process::id()))
+    }
+
+    /// Returns whether more may be waiting.
+    pub(super) fn read_tracer(&self, into: &mut Vec<Input>) -> bool {
+        let Some(Ok(tracer)) = self.class.tracer.get() else { return false };
+        let (ports, mut count) = (self.ports(), 0);
+        for record in std::iter::from_fn(|| tracer.take()).take(MADS_PER_TURN) {
+            count += 1;
+            let takes = |port: &Port| {
+                traced(port)
+                    .is_some_and(|it| it.port == record.port() && it.offer(&record, port.tables()))
+            };
+            if let Some(port) = ports.iter().find(|port| takes(port)) {
+                self.read_mads(port, Source::Cm(port.id), into);
+            }
+        }
+        if let Some(losses) = tracer.take_losses() {
+            let all = ports.iter().filter_map(|port| traced(port));
+            let in_doubt: Vec<_> = all.flat_map(|port| port.in_doubt(&losses)).collect();
+            tracing::warn!(
+                "the tracer's ring had no room for {} MADs; ending the {} connections whose DREQ may be among them",
+                losses.count,
+                in_doubt.len()
+            );
+            into.extend(in_doubt.into_iter().map(Input::Stale));
+        }
+        count == MADS_PER_TURN
+    }
+}

@@ -1,0 +1,133 @@
+//! Prints MADs as conversations with their findings, for `decode` and `watch`.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Stderr, Stdout, Write};
+use std::mem;
+use std::time::{Duration, Instant};
+
+use ibcm_trace::{Captured, Conversation, Conversations, Finding};
+use serde_json::json;
+
+use crate::Context;
+
+const BUFFER: usize = 1 << 16;
+/// Live, a conversation is drawn when it has had no MAD for so long, and again if it gets more.
+const PAUSE: Duration = Duration::from_millis(500);
+
+pub struct Printer {
+    wants_json: bool,
+    wants_fields: bool,
+    results: BufWriter<Stdout>,
+    /// In JSON, standard output has only MADs, and the findings go here.
+    notices: BufWriter<Stderr>,
+    conversations: Conversations,
+    /// Live, the conversations that have grown since they were drawn, and when they last did.
+    grown: Option<BTreeMap<u64, Instant>>,
+    pub mads: u64,
+    shown: u64,
+    with_problems: u64,
+}
+
+impl Printer {
+    pub fn new(context: &Context, wants_fields: bool) -> Self {
+        Self {
+            wants_json: context.wants_json(),
+            wants_fields,
+            results: BufWriter::with_capacity(BUFFER, io::stdout()),
+            notices: BufWriter::with_capacity(BUFFER, io::stderr()),
+            conversations: Conversations::default(),
+            grown: None,
+            mads: 0,
+            shown: 0,
+            with_problems: 0,
+        }
+    }
+
+    /// Has it draw conversations that are not over, at each [`show_paused`](Self::show_paused).
+    pub fn live(self) -> Self {
+        Self { grown: Some(BTreeMap::new()), ..self }
+    }
+
+    pub fn show_paused(&mut self) -> io::Result<()> {
+        let (conversations, grown) =
+            (mem::take(&mut self.conversations), self.grown.take().unwrap_or_default());
+        let (paused, busy): (BTreeMap<_, _>, _) =
+            grown.into_iter().partition(|(_, at)| at.elapsed() >= PAUSE);
+        let drawn = paused
+            .keys()
+            .filter_map(|&number| conversations.get(number))
+            .try_for_each(|it| self.draw(it, it.findings()));
+        (self.conversations, self.grown) = (conversations, Some(busy));
+        drawn.and_then(|()| self.flush())
+    }
+
+    pub fn take(&mut self, mad: Captured) -> io::Result<()> {
+        self.mads += 1;
+        let number = self.conversations.push(mad.clone());
+        self.grown.as_mut().map(|grown| grown.insert(number, Instant::now()));
+        if self.wants_json {
+            writeln!(self.results, "{}", mad.json(number))?;
+        }
+        self.show_finished()
+    }
+
+    fn show_finished(&mut self) -> io::Result<()> {
+        while let Some(conversation) = self.conversations.pop_finished() {
+            self.show(&conversation)?;
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, conversation: &Conversation) -> io::Result<()> {
+        let findings = conversation.findings();
+        self.shown += 1;
+        self.with_problems += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
+        match self.grown.as_mut().map(|grown| grown.remove(&conversation.number())) {
+            Some(None) => Ok(()),
+            _ => self.draw(conversation, findings),
+        }
+    }
+
+    fn draw(&mut self, conversation: &Conversation, findings: Vec<Finding>) -> io::Result<()> {
+        if self.wants_json {
+            for it in findings {
+                let number = conversation.number();
+                let line = json!({
+                    "finding": it.kind, "conversation": number, "frame": it.frame, "text": it.text,
+                });
+                let _ = self.notices.write_all(format!("{line}\n").as_bytes());
+            }
+            return Ok(());
+        }
+        write!(self.results, "{}", conversation.ladder(self.wants_fields))?;
+        for finding in findings {
+            writeln!(self.results, "  ! frame {}: {}", finding.frame, finding.text)?;
+        }
+        writeln!(self.results)
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.results.flush()?;
+        let _ = self.notices.flush();
+        Ok(())
+    }
+
+    pub fn catch_up(&mut self) -> io::Result<()> {
+        self.conversations.finish_those_over();
+        self.show_finished()?;
+        self.flush()
+    }
+
+    pub fn finish(&mut self) -> io::Result<()> {
+        mem::take(&mut self.conversations).into_rest().try_for_each(|it| self.show(&it))?;
+        let Self { mads, shown, with_problems, .. } = *self;
+        if !self.wants_json && mads > 0 {
+            let [s, t] = [mads, shown].map(|count| if count == 1 { "" } else { "s" });
+            writeln!(
+                self.results,
+                "{mads} MAD{s} in {shown} conversation{t}, {with_problems} with problems"
+            )?;
+        }
+        self.flush()
+    }
+}
