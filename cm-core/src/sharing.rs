@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use ibcm_mad::CommId;
+use ibcm_mad::cm::{CLASS_VERSION, RejectReason};
 
 use crate::peer_key::PeerKey;
-use crate::{CommIds, Endpoint, State};
+use crate::{CommIds, Endpoint, Event, PortId, State};
 
 impl Endpoint {
     /// Has [`poll_closed`](Self::poll_closed) report from now on.
@@ -27,9 +28,29 @@ impl Endpoint {
         }
     }
 
-    /// Ends a connection whose peer has offered its queue pair to another process.
+    /// Ends a connection that its peer may have given up. A REQ is resent, as its answer may be lost.
     pub fn end_stale(&mut self, now: Instant, id: CommId) {
-        self.end_if_stale(now, Some(id));
+        match self.state(id) {
+            State::RequestSent => self.resend(id),
+            State::ReplyReceived => {
+                self.push_event(id, Event::TimedOut);
+                self.reject(now, id, RejectReason::Timeout, [0; 148])
+                    .expect("a reply was received");
+            }
+            _ => _ = self.end_if_stale(now, Some(id)),
+        }
+    }
+
+    /// Does that to a port's connections in the standard class version. It looks at every connection.
+    pub fn end_standard_connections(&mut self, now: Instant, port: PortId) {
+        let all = self.connections.iter();
+        let wanted =
+            all.filter(|(_, it)| it.link.port.id == port && it.class_version == CLASS_VERSION);
+        wanted
+            .map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.end_stale(now, id));
     }
 
     pub(crate) fn push_closed(&mut self, comm_ids: CommIds) {

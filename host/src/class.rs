@@ -1,6 +1,6 @@
 //! Taking a port's CM class, or running beside the kernel's CM if that has it.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, OnceLock};
 
 use ibcm_mad::port::{HardwarePort, MadPort, UmadError, UmadPort};
@@ -9,9 +9,17 @@ use ibcm_sys::Poller;
 
 use crate::Reach;
 use crate::addr::kernel_port;
-use crate::settings::parse_switch;
 use crate::source::Source;
 use crate::traced_port::TracedPort;
+
+/// Reads the value of the variable `name`, which turns something on or off.
+pub fn parse_switch(name: &str, value: &OsStr) -> Result<bool, String> {
+    match value.to_string_lossy().trim().to_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        other => Err(format!("{name} is {other:?}; set it to 1 or 0")),
+    }
+}
 
 /// What a host does about the standard version of the CM class.
 #[derive(Clone, Copy, Debug, Default)]

@@ -33,14 +33,14 @@ mod traced_port;
 mod types;
 
 pub use capture::{Capture, Watch, Watched};
-pub use class::{ClassChoice, without_tracer};
+pub use class::{ClassChoice, parse_switch, without_tracer};
 pub use devices::Devices;
 pub use error::{Error, Result};
 pub use kind::ErrorKind;
 pub use local::LocalHost;
 pub use port::PortReport;
 pub use reach::Reach;
-pub use settings::{PortWrapper, Settings, StandIn, parse_switch, parse_tos};
+pub use settings::{PortWrapper, Settings, StandIn, parse_tos};
 pub use software_port::SoftwarePort;
 pub use source::FIRST_FREE_TOKEN;
 pub use types::{DatagramParams, Input, JoinRequest, Losses, Paths, name_of};

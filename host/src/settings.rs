@@ -1,6 +1,5 @@
 //! What a host is opened with.
 
-use std::ffi::OsStr;
 use std::sync::Arc;
 
 use crate::addr::{Hosts, PortAddress};
@@ -15,15 +14,6 @@ pub type PortWrapper = Box<dyn Fn(Arc<dyn MadPort>) -> Arc<dyn MadPort> + Send +
 
 /// For tests: makes a device in software behave as an adapter does.
 pub type StandIn = Box<dyn Fn(SoftwarePort) -> SoftwarePort + Send + Sync>;
-
-/// Reads the value of the variable `name`, which turns something on or off.
-pub fn parse_switch(name: &str, value: &OsStr) -> Result<bool, String> {
-    match value.to_string_lossy().trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        other => Err(format!("{name} is {other:?}; set it to 1 or 0")),
-    }
-}
 
 /// Reads a type of service as people write it: `104` or `0x68`.
 pub fn parse_tos(text: &str) -> Result<u8, String> {

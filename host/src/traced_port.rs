@@ -95,9 +95,7 @@ impl TracedPort {
     /// The connections that the peer may have ended unseen. ib_cm answers a DREQ in our place, so
     /// the peer never sends it again.
     pub fn in_doubt(&self, losses: &Losses) -> Vec<CommId> {
-        let ids = self.ids.lock();
-        let established = ids.stages.iter().filter(|(_, stage)| **stage == Stage::Established);
-        established.map(|(&id, _)| id).filter(|&id| losses.may_end(id)).collect()
+        self.ids.lock().stages.keys().copied().filter(|&id| losses.may_end(id)).collect()
     }
 }
 

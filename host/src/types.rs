@@ -35,6 +35,8 @@ pub enum Input {
     /// This connection is to be ended: its peer has offered its queue pair to another process, or
     /// may have sent a DREQ that we have missed.
     Stale(CommId),
+    /// For a while, ib_cm alone has had this port's MADs in the standard class version.
+    AnswersMissed(PortId),
     /// The broker has restarted, and asks whether this has ended meanwhile.
     Recorded(CommIds),
     /// This port's device, of this name, has gone. A new one may get the same number.

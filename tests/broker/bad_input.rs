@@ -105,7 +105,8 @@ fn a_request_must_tell_the_truth_about_its_source() {
         let Message::Reject(reject) = CmMad::parse(&bytes).unwrap().message else { panic!() };
         assert_eq!((reject.receiver, reject.reason), (id_in(slot, number), expected));
     }
-    assert_eq!(peer.counters().mads.received, 2, "only the honest ones have left");
+    // A stack asks a closed port in both class versions.
+    assert_eq!(peer.counters().mads.received, 3, "only the honest ones have left");
 }
 
 #[test]

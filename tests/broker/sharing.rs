@@ -117,9 +117,10 @@ fn the_broker_and_the_library_count_the_same_handshakes() {
     let mads = stack.counters().mads;
     assert_eq!(
         mads.rejects_received.iter().collect::<Vec<_>>(),
-        [(RejectReason::InvalidServiceId, 1)]
+        [(RejectReason::InvalidServiceId, 2)],
+        "one for each class version"
     );
-    assert_eq!(peer.counters().mads.rejects_sent.of(RejectReason::InvalidServiceId), 1);
+    assert_eq!(peer.counters().mads.rejects_sent.of(RejectReason::InvalidServiceId), 2);
     let (bound, _) = mads.setup.buckets().find(|&(_, count)| count == 1).unwrap();
     assert!(mads.setup.len() == 1 && (bound / 2..bound).contains(&mads.setup.total()));
     assert_eq!(
@@ -127,7 +128,7 @@ fn the_broker_and_the_library_count_the_same_handshakes() {
             metric(&broker, r#"ibcm_rejects_total{direction="received",reason="8"}"#),
             metric(&broker, r#"ibcm_setup_seconds_count{side="active"}"#)
         ),
-        (1, 1)
+        (2, 1)
     );
 }
 

@@ -269,7 +269,7 @@ fn no_end_leaves_a_connection_half_open_or_disturbs_the_kernels_own() {
     drop(gone);
     eventually("it ends", || connections(LINUX).len() == kernels[1].len() + 1);
     broker.start_again();
-    [first, second].map(is_told);
+    [first, second].into_iter().for_each(is_told);
     staying.succeed();
     all_end(&broker);
 
@@ -336,7 +336,7 @@ fn watch_draws_a_stock_rping_live_and_its_capture_agrees_with_the_bridges() {
     });
     let (rping, _) = start_rping();
     for watch in &mut watches {
-        ["REQ", "REP", "RTU"].map(|name| watch.wait_for(name));
+        ["REQ", "REP", "RTU"].iter().for_each(|name| _ = watch.wait_for(name));
     }
     drop(rping);
     for mut watch in watches {

@@ -163,6 +163,10 @@ impl Client {
         let is_there = has_conn || self.conn.try_return()?;
         if is_there && !has_conn {
             self.follow_ports();
+            // The broker knows these too, but only if its journal has survived.
+            let state = self.conn.state.lock();
+            let beside_kernel = state.reach.iter().filter(|(_, reach)| !reach.owns_class());
+            into.extend(beside_kernel.map(|&(port, _)| Input::AnswersMissed(port)));
         }
         let (mut state, now) = (self.conn.state.lock(), Instant::now());
         let grace = if is_there { GRACE } else { Duration::ZERO };

@@ -156,6 +156,12 @@ impl Router {
         if let Some((key, record)) = self.table.with_peer_id(&mad.via, request.sender) {
             let owner = record.owner;
             mad.lives(owner)?.then_some(()).ok_or("no_owner")?;
+            // The first MRA may have been lost.
+            if record.class_version == cm::BESIDE_KERNEL_VERSION
+                && record.since + ibcm_cm_core::MRA_DELAY < mad.now
+            {
+                self.mras.push_front((mad.now, key));
+            }
             self.table.change(key, |record| record.copies = record.copies.saturating_add(1));
             return Ok(Some(owner));
         }

@@ -11,10 +11,13 @@ use crate::Slot;
 const LIFETIME: Duration = Duration::from_secs(70);
 const GENERATION_SIZE: usize = 16_384;
 
+/// When each lookup was given, and its class version.
+type Generation = HashMap<(Slot, Origin, u32), (Duration, u8)>;
+
 /// It keeps the last one to two generations. An answer to an older one is dropped, and the
 /// requester's next copy makes it known again.
 #[derive(Default)]
-pub(super) struct GivenLookups([HashMap<(Slot, Origin, u32), (Duration, u8)>; 2]);
+pub(super) struct GivenLookups([Generation; 2]);
 
 impl GivenLookups {
     pub fn insert(

@@ -83,9 +83,9 @@ pub struct Router {
 }
 
 impl Router {
-    /// Takes a record that an earlier broker has stored.
-    pub fn restore(&mut self, key: RecordKey, record: Record) {
-        self.table.put(key, record);
+    /// Takes a record that an earlier broker has stored, and its class version.
+    pub fn restore(&mut self, key: RecordKey, record: Record, class_version: u8) {
+        self.table.put(key, Record { class_version, ..record });
     }
 
     /// The next record to store, or with `None` to erase.

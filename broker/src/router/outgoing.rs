@@ -85,7 +85,14 @@ impl Router {
             Message::Reject(reject) if reject.answered == Answered::Request => {
                 (Some(asked(reject.receiver)?), State::TimeWait)
             }
-            Message::Reject(_) => (key, State::TimeWait),
+            Message::Reject(reject) => {
+                // It may refuse a stray REP, and leave its connection as it is.
+                let ends = |it: &Record| {
+                    reject.answered != Answered::Reply
+                        || it.peer.is_none_or(|peer| peer.id == reject.receiver)
+                };
+                (key.filter(|&key| self.table.get(key).is_some_and(ends)), State::TimeWait)
+            }
             Message::DisconnectReply(reply) => {
                 // It may answer a DREQ for an earlier connection of the same number.
                 let ends =

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use ibcm_cm_core::{SERVICE_TIMEOUT, State, Transmit, Via};
 use ibcm_mad::CommId;
-use ibcm_mad::cm::{CmMad, Message, Mra};
+use ibcm_mad::cm::{CLASS_VERSION, CmMad, Message, Mra};
 
-use super::{Output, Router};
+use super::{Output, Record, Router};
 use crate::Slot;
 
 impl Router {
@@ -46,13 +46,19 @@ impl Router {
         Some(by_ours.or_else(|| self.table.with_peer_id(via, theirs?))?.1.class_version)
     }
 
-    /// Has a client end a connection whose DREQ it may have missed. If ib_cm has answered that, the
-    /// peer never sends it again.
+    /// Has a client end a connection whose DREQ or REJ it may have missed. If ib_cm has answered a
+    /// DREQ, the peer never sends it again.
     pub fn end(&mut self, id: CommId) {
-        let found = self.table.with_our_id(id).filter(|(_, it)| it.state == State::Established);
-        if let Some((key, record)) = found {
+        let is_open = |it: &Record| matches!(it.state, State::ReplyReceived | State::Established);
+        if let Some((key, record)) = self.table.with_our_id(id).filter(|(_, it)| is_open(it)) {
             self.outputs.push_back(Output::Stale(record.owner, id));
             self.table.change(key, |record| record.state = State::DisconnectSent);
         }
+    }
+
+    /// Whether a comm ID is that of a connection in the standard class version.
+    pub fn has_standard_connection(&self, id: Option<CommId>) -> bool {
+        id.and_then(|id| self.table.with_our_id(id))
+            .is_some_and(|(_, it)| it.class_version == CLASS_VERSION)
     }
 }

@@ -41,7 +41,7 @@ pub(super) enum Value {
     Client(Identity),
     Service(Vec<Bound>),
     Group(JoinRequest, Duration),
-    /// It is only read. Its class version is ours with `--beside-kernel`, and otherwise 2.
+    /// As release 0.1.0 wrote it. Its class version is ours if that ran beside the kernel.
     Record(Record),
     /// With its class version.
     Connection(Record, u8),

@@ -57,6 +57,9 @@ impl Server {
         }
         let standard =
             mad.filter(|mad| mad.class_version == cm::CLASS_VERSION).map(|mad| &mad.message);
+        if standard.is_some_and(|message| self.is_the_kernels(via.port, message)) {
+            return Poll::Ready(());
+        }
         let availability = |slot, port| {
             let client = self.clients.get(&slot).filter(|it| {
                 it.identity.ports.contains(&port)

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ibcm_cm_core::PortId;
-use ibcm_host::{LocalHost, Settings};
+use ibcm_host::{ClassChoice, LocalHost, Settings};
 use ibcm_mad::cm::{BESIDE_KERNEL_VERSION, CLASS_VERSION};
 use ibcm_sys::Wakeup;
 use rustix::event::epoll::EventFlags;
@@ -20,7 +20,7 @@ use super::log_limiter::LogLimiter;
 use super::owners::Owners;
 use super::reopening::Reopening;
 use super::{FIRST_CONN, LISTEN_SOCKET, STOP, Server, uptime};
-use crate::router::{Record, Router};
+use crate::router::Router;
 use crate::{About, Error, Result, ServedPort, socket};
 
 /// The journal's lock is ours, so a socket file that is there is stale.
@@ -104,16 +104,12 @@ impl Server {
         server.host.poller().watch(&*server.stop, STOP, EventFlags::IN)?;
         capture.map(|capture| capture.start()).transpose()?;
         server.about().ports.iter().for_each(|port| server.note_reach(port.id));
-        server.restore(
-            stored,
-            if class.is_beside_kernel() { BESIDE_KERNEL_VERSION } else { CLASS_VERSION },
-        );
+        server.restore(stored, class);
         Ok(server)
     }
 
-    /// What was held on a port that now has another number, or is not served, is dropped. A record
-    /// of release 0.1.0 gets `class_version`.
-    fn restore(&mut self, mut stored: HashMap<Key, Value>, class_version: u8) {
+    /// What was held on a port that now has another number, or is not served, is dropped.
+    fn restore(&mut self, mut stored: HashMap<Key, Value>, class: ClassChoice) {
         let Value::Ports(mut kept) = stored.remove(&Key::Ports).unwrap_or(Value::Ports(Vec::new()))
         else {
             return;
@@ -151,12 +147,18 @@ impl Server {
                     self.rejoin(slot, id, request, since);
                 }
                 (Key::Record(key), Value::Record(record)) if is_kept(&record.via.port) => {
-                    self.router.restore(key, Record { class_version, ..record });
+                    let was_beside =
+                        class.is_beside_kernel() || self.host.has_kernel_cm(record.via.port);
+                    self.router.restore(
+                        key,
+                        record,
+                        if was_beside { BESIDE_KERNEL_VERSION } else { CLASS_VERSION },
+                    );
                 }
                 (Key::Record(key), Value::Connection(record, class_version))
                     if is_kept(&record.via.port) =>
                 {
-                    self.router.restore(key, Record { class_version, ..record });
+                    self.router.restore(key, record, class_version);
                 }
                 (key, _) => self.journal.set(key, None),
             }

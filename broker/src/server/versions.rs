@@ -71,7 +71,13 @@ impl Server {
                 return Poll::Ready(Err((RejectReason::UnsupportedClassVersion, cause)));
             }
             Message::Request(request) => request.qpn,
-            _ => return Poll::Ready(Ok(())),
+            // A DREQ must get out even if the records are lost. It takes both comm IDs to do harm.
+            Message::SidrRequest(_) | Message::DisconnectRequest(_) => return Poll::Ready(Ok(())),
+            other => {
+                let is_known = self.router.has_standard_connection(other.comm_ids()[0]);
+                return require(is_known, RejectReason::InvalidCommId, "it has no such connection")
+                    .into();
+            }
         };
         let owner = match self.host.device(port) {
             Ok(device) => ready!(self.owners.owner(device.name(), qpn)).ok().flatten(),
@@ -79,6 +85,15 @@ impl Server {
         };
         let is_held = owner.is_some_and(|owner| owner.is_process(self.clients[&slot].identity.pid));
         require(is_held, RejectReason::NoQueuePair, "it does not hold that queue pair").into()
+    }
+
+    /// Whether a traced MAD is for no client's connection. A client that has merely named one of the
+    /// kernel's comm IDs must not be given what the kernel is sent.
+    pub(super) fn is_the_kernels(&self, port: PortId, message: &Message) -> bool {
+        self.about.beside_kernel
+            && self.reach.get(&port) == Some(&Reach::BesideKernel)
+            && !matches!(message, Message::SidrReply(_) | Message::DisconnectReply(_))
+            && !self.router.has_standard_connection(message.comm_ids()[1])
     }
 
     /// For a client that was away, or whose broker was. ib_cm has answered any DREQ meanwhile.

@@ -104,7 +104,7 @@ impl World {
     pub fn restart_broker(&mut self, also_dead: Option<usize>) {
         self.router = Router::default();
         for (&key, bytes) in &self.store {
-            self.router.restore(key, decode(bytes).unwrap());
+            self.router.restore(key, decode(bytes).unwrap(), ibcm_mad::cm::CLASS_VERSION);
         }
         if let Some(end) = also_dead {
             self.ends[end].alive = false;

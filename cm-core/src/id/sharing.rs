@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::CommIds;
+use crate::{CommIds, PortId};
 use ibcm_mad::CommId;
 
 use crate::id::Manager;
@@ -23,8 +23,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.endpoint.report_if_ended(names);
     }
 
-    /// Ends a connection whose peer has offered its queue pair to another process.
+    /// Ends a connection that its peer may have given up.
     pub fn end_stale(&mut self, now: Instant, connection: CommId) {
         self.endpoint.end_stale(now, connection);
+        self.follow_connections(now);
+    }
+
+    /// Does that to a port's connections in the standard class version.
+    pub fn end_standard_connections(&mut self, now: Instant, port: PortId) {
+        self.endpoint.end_standard_connections(now, port);
+        self.follow_connections(now);
     }
 }

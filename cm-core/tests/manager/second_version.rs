@@ -142,3 +142,23 @@ fn a_request_in_our_version_makes_no_connection_of_the_kernels_stale() {
     server.gets(&request);
     assert_eq!((server.sent(), server.events()), (vec![], "ConnectRequest".into()));
 }
+
+#[test]
+fn missed_answers_end_the_standard_connections_in_any_state_and_no_others() {
+    let (mut client, _, mut server, _) = accepted();
+    client.cm.end_standard_connections(client.now, PortId(0));
+    assert_eq!(
+        [client.talks(&mut server), client.events(), server.events()],
+        ["REJ 4", "Unreachable", "Rejected 4"]
+    );
+
+    let (mut client, _, mut server, _) = connected();
+    client.cm.end_standard_connections(client.now, PortId(1));
+    assert_eq!(client.sent(), []);
+    client.cm.end_standard_connections(client.now, PortId(0));
+    assert_eq!([client.talks(&mut server), server.events()], ["DREQ", "Disconnected"]);
+
+    let (mut client, ..) = refused(true);
+    client.cm.end_standard_connections(client.now, PortId(0));
+    assert_eq!(client.sent(), []);
+}

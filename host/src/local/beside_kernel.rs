@@ -8,7 +8,7 @@ use ibcm_mad::Qpn;
 use super::LocalHost;
 use super::receiving::MADS_PER_TURN;
 use crate::addr::{Lister, Listing, QueuePairOwners};
-use crate::port::Port;
+use crate::port::{Kind, Port};
 use crate::source::Source;
 use crate::traced_port::TracedPort;
 use crate::{Input, Reach};
@@ -21,6 +21,12 @@ impl LocalHost {
     /// Whom a port can reach, once it is claimed.
     pub fn reach(&self, port: PortId) -> Option<Reach> {
         self.ports.lock().by_id(port).ok()?.claim.get()?.reach.clone()
+    }
+
+    /// Whether ib_cm serves a port.
+    pub fn has_kernel_cm(&self, port: PortId) -> bool {
+        self.port(port)
+            .is_ok_and(|port| matches!(&port.kind, Kind::Hardware(it) if it.has_kernel_cm()))
     }
 
     /// The class versions in which to ask through a port. `qpn` is that of a REQ, unless it is
@@ -68,7 +74,8 @@ impl LocalHost {
                 self.read_mads(port, Source::Cm(port.id), into);
             }
         }
-        if let Some(losses) = tracer.take_losses() {
+        // Only after what came before the loss, such as the REP of a connection that has ended since.
+        if let Some(losses) = (count < MADS_PER_TURN).then(|| tracer.take_losses()).flatten() {
             let all = ports.iter().filter_map(|port| traced(port));
             let in_doubt: Vec<_> = all.flat_map(|port| port.in_doubt(&losses)).collect();
             tracing::warn!(

@@ -178,6 +178,7 @@ impl Runtime {
                 core.wake(key);
             }
             Input::Stale(connection) => core.ids.end_stale(now, connection),
+            Input::AnswersMissed(port) => core.ids.end_standard_connections(now, port),
             Input::Recorded(ids) => core.ids.report_if_ended(ids),
             Input::PortRemoved(port, device) => core.remove_port(now, port, device),
             Input::AddressRemoved(ip) => core.ids.address_changed(now, |own| {

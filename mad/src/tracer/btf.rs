@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::{fs, io};
 
-use super::TraceError;
+use super::error::TraceError;
 
 const KERNEL: &str = "/sys/kernel/btf/vmlinux";
 /// It is absent if ib_core is built in.

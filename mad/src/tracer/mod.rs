@@ -7,21 +7,23 @@
 mod assembler;
 mod bpf;
 mod btf;
+mod error;
 mod program;
 mod record;
 mod ring;
 
 use std::ffi::CStr;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::{fs, io};
 
+pub use error::TraceError;
 use ibcm_sys::{Mapping, Private};
+pub use program::Scope;
 use program::{LOST_COUNT, LOST_ENDS, PORTS};
 pub use record::{KernelPort, Record};
 use ring::Ring;
-use rustix::io::Errno;
 
 use crate::CommId;
 use crate::port::Direction;
@@ -30,47 +32,6 @@ const RECEIVED: (Direction, &[&CStr]) = (Direction::Received, &[c"ib_mad_recv_do
 /// A MAD that finds the send queue full passes only the second.
 const SENT: (Direction, &[&CStr]) =
     (Direction::Sent, &[c"ib_mad_ib_send_mad", c"ib_mad_send_done_resend"]);
-
-/// Which of the CM's MADs are copied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// Those that the end which has sent a REQ or SIDR_REQ may receive, in class version 2.
-    Answers,
-    /// All that are sent or received.
-    All,
-}
-
-/// Why the tracepoints cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum TraceError {
-    /// We lack a capability, or may not make the system call.
-    #[error("the process lacks CAP_BPF and CAP_PERFMON, or may not call bpf")]
-    NoPrivilege,
-    /// The kernel does not describe its types.
-    #[error("the kernel has no readable BTF in /sys/kernel/btf (CONFIG_DEBUG_INFO_BTF)")]
-    NoBtf,
-    /// It does not describe those of ib_core, or they have changed.
-    #[error("the kernel's BTF has no {0}; it needs ib_core, and CONFIG_DEBUG_INFO_BTF_MODULES")]
-    NoMember(&'static str),
-    /// No program may read the kernel's memory.
-    #[error("the kernel is locked down (lockdown=confidentiality)")]
-    LockedDown,
-    /// Anything else.
-    #[error("the kernel refuses the BPF program, which needs Linux 5.12: {0}")]
-    Io(io::Error),
-}
-
-impl From<io::Error> for TraceError {
-    fn from(cause: io::Error) -> Self {
-        let lockdown = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
-        match Errno::from_io_error(&cause) {
-            _ if lockdown.contains("[confidentiality]") => Self::LockedDown,
-            Some(Errno::PERM) => Self::NoPrivilege,
-            _ => Self::Io(cause),
-        }
-    }
-}
 
 /// The MADs for which the ring had no room.
 pub struct Losses {

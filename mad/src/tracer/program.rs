@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use super::assembler::{Assembler, FRAME, Helper, Jump, RESULT, Register, Width};
 use super::bpf::Instruction;
 use super::btf::Offsets;
+use super::error::TraceError;
 use super::record::{GRH_SIZE, Record};
-use super::{Scope, TraceError};
 use crate::cm;
 use crate::port::{Direction, MAD_SIZE};
 
@@ -42,6 +42,15 @@ macro_rules! field {
             size_of_val(&<Record as zerocopy::FromZeros>::new_zeroed().$name),
         )
     };
+}
+
+/// Which of the CM's MADs are copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// Those that the end which has sent a REQ or SIDR_REQ may receive, in class version 2.
+    Answers,
+    /// All that are sent or received.
+    All,
 }
 
 struct Program<'a> {

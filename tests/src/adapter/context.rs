@@ -18,8 +18,9 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::events::Queue;
+use super::profile::Profile;
+use super::state::Adapter;
 use super::sysfs::Sysfs;
-use super::{Adapter, Profile};
 
 const MELLANOX: u32 = 0x15b3;
 const COMPLETION_VECTORS: u16 = 8;

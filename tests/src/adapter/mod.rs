@@ -8,53 +8,20 @@ mod context;
 mod events;
 mod mads;
 mod profile;
+mod state;
 mod sysfs;
 
-use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use context::Context;
-use events::Events;
 use ibcm::Builder;
-use ibcm::mad::{Access, AddressVector};
-use ibcm_datapath::backend::{Backend, DeviceEvent, Handle};
+use ibcm_datapath::backend::Backend;
 use ibcm_host::SoftwarePort;
 pub use profile::{BNXT_RE, HFI1, MLX4, MLX5_ROCE, MLX5_VF, PROFILES, Profile};
+pub use state::{Adapter, Log};
 use sysfs::Sysfs;
-use tempfile::TempDir;
-
-/// A test's hold on one adapter. It does not keep the device open.
-#[derive(Clone)]
-pub struct Adapter(Arc<Shared>);
-
-struct Shared {
-    profile: Profile,
-    /// What stands for `/sys`.
-    root: TempDir,
-    events: Events,
-    log: Mutex<Log>,
-}
-
-/// What the stack has asked of an adapter.
-#[derive(Default)]
-pub struct Log {
-    /// Each completion queue, with its interrupt vector.
-    pub completion_queues: Vec<(Handle, u16)>,
-    /// The access flags of each memory region.
-    pub regions: Vec<Access>,
-    /// Each address handle's vector.
-    pub addresses: Vec<AddressVector>,
-    /// The vendor options with which each queue pair has come to RTR.
-    pub ece_options: Vec<u32>,
-}
 
 impl Adapter {
-    /// One that plays this profile.
-    pub fn new(profile: Profile) -> Self {
-        let (root, (events, log)) = (TempDir::new().unwrap(), Default::default());
-        Self(Arc::new(Shared { profile, root, events, log }))
-    }
-
     /// Puts it around the one port of a stack.
     pub fn play(&self, builder: Builder) -> Builder {
         let this = self.clone();
@@ -72,20 +39,5 @@ impl Adapter {
         }
         port.tables = sysfs;
         port
-    }
-
-    /// What stands for `/sys`.
-    pub fn sysfs(&self) -> &Path {
-        self.0.root.path()
-    }
-
-    /// Sends an event to each of its contexts.
-    pub fn report(&self, event: DeviceEvent) {
-        self.0.events.send(event);
-    }
-
-    /// What it has been asked so far.
-    pub fn log(&self) -> MutexGuard<'_, Log> {
-        self.0.log.lock().unwrap()
     }
 }

@@ -14,7 +14,7 @@ use ibcm::mad::port::{GidEntry, HardwarePort, LinkLayer, PortState, PortStatus, 
 use ibcm::mad::{Gid, Lid, Pkey};
 use ibcm_datapath::backend::{DeviceEvent, PortAttributes, PortEvent};
 
-use super::Adapter;
+use super::state::Adapter;
 
 const MIRROR_INTERVAL: Duration = Duration::from_millis(20);
 const FIRMWARE_COMMAND: Duration = Duration::from_micros(50);

@@ -13,7 +13,7 @@ fn a_sound_host_has_nothing_to_mend() {
     let report = FakeHost::bare().report();
     assert!(report.to_string().ends_with("Found no faults and no warnings."), "{report}");
     let checks: Vec<_> = report.findings().map(|finding| finding.check).collect();
-    let expected = "ib_cm memlock broker link gid mtu tos namespace counters verbs umad cm-class";
+    let expected = "ib_cm memlock broker link gid mtu tos namespace counters verbs umad cm-class reaches reached-by";
     assert_eq!(checks.join(" "), expected);
 }
 
