@@ -21,7 +21,7 @@ pub fn start_rping() -> ([Job; 2], SocketAddr) {
     let (server, address) = rping::server(LINUX.v4, 64);
     let port = address.port();
     let mut client = BARE.start(format!(
-        "stdbuf -oL rping -c -V -v -a {} -p {port} | stdbuf -oL awk 'NR % 200 == 1'",
+        "nice -n 19 stdbuf -oL rping -c -V -v -a {} -p {port} | stdbuf -oL awk 'NR % 200 == 1'",
         LINUX.v4
     ));
     client.wait_for("ping data");

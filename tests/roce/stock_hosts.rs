@@ -165,11 +165,12 @@ fn connections(node: Node) -> Vec<String> {
 /// A stock server, and a client of the broker that is connected to it and idle.
 fn idle_pair(broker: &Broker) -> (Job, Process) {
     let (server, address) = rping::server(LINUX.v4, 64);
-    let mut client = Process::start(format!(
-        "{} ibcmctl run -- {}",
-        broker.as_user(Broker::USER),
-        idler::staying(address)
-    ));
+    // The folder that the nodes share is root's.
+    let line = idler::staying(address);
+    let ((program, arguments), copy) =
+        (line.split_once(' ').unwrap(), format!("{}/idler", Broker::FOLDER));
+    BARE.run(format!("[[ -e {copy} ]] || install -m 755 {program} {copy}"));
+    let mut client = broker.ibcmctl(format!("run -- {copy} {arguments}"));
     client.job.wait_for("connected");
     (server, client)
 }
