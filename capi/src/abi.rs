@@ -37,7 +37,6 @@ pub const MAX_READS: u8 = 0xff;
 pub const RAI_PASSIVE: c_int = 1;
 pub const RAI_NUMERICHOST: c_int = 2;
 pub const RAI_FAMILY: c_int = 8;
-pub const RAI_SA: c_int = 0x10;
 
 pub const RDMA_OPTION_ID: c_int = 0;
 pub const RDMA_OPTION_IB: c_int = 1;

@@ -15,6 +15,9 @@ use crate::library::Library;
 /// The bytes of a `sockaddr`, if there is one.
 type Bytes = Vec<u8>;
 
+/// It is newer than the headers that `abi` is checked against.
+const RAI_SA: c_int = 0x10;
+
 fn wants_gids(hints: &Addrinfo) -> bool {
     const FOR_GIDS: c_int = abi::RAI_FAMILY | abi::RAI_NUMERICHOST;
     hints.ai_family == abi::AF_IB && hints.ai_flags & FOR_GIDS == FOR_GIDS
@@ -118,7 +121,7 @@ unsafe fn look_up(
 ) -> Result<c_int> {
     let hints = given.copied().unwrap_or_default();
     let Addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = hints;
-    if ai_flags & abi::RAI_SA != 0 {
+    if ai_flags & RAI_SA != 0 {
         return Err(Error::new(
             libc::EOPNOTSUPP,
             "it does not ask the subnet administrator (RAI_SA)",
