@@ -47,10 +47,10 @@ fn no_permission_on_umad() {
 
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
-fn ib_cm_is_loaded() {
+fn ib_cm_is_loaded_and_the_class_is_demanded() {
     let device = Device { node: LINUX, ip: LINUX.v4, ..RXE };
-    for arguments in ["ping 192.0.2.21:9 -c 1", LISTEN] {
-        assert_explains(device, arguments, "ib_cm module owns", "modprobe -r");
+    for arguments in ["ping 192.0.2.21:9 -c 1", LISTEN].map(|it| format!("--own-class {it}")) {
+        assert_explains(device, &arguments, "ib_cm module owns", "modprobe -r");
     }
 }
 
