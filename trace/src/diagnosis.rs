@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use ibcm_mad::cm::{AlternatePathStatus, Answered, Message, Reject, RejectReason, SidrStatus};
+use ibcm_mad::cm::{
+    AlternatePathStatus, Answered, BESIDE_KERNEL_VERSION, Message, Reject, RejectReason, SidrStatus,
+};
 use ibcm_mad::sa::{Method, Records, SaMad, Status};
 
-use crate::content::{Content, unpadded};
+use crate::content::{Content, Header, unpadded};
 use crate::conversation::Kind;
 use crate::summary::{Attribute, Private, Span};
 use crate::{Conversation, Endpoint, nvme};
@@ -217,9 +219,13 @@ impl Diagnosis<'_> {
         if name == "REQ" && self.contents.iter().any(|it| matches!(it.name(), "REP" | "RTU")) {
             return Some(("partial", "the REP to this REQ is missing, or out of order".into()));
         }
+        let header = Header::of(&self.conversation.entries[at].captured.bytes);
         let hint = match name {
             _ if self.conversation.is_cut => " so far",
             _ if self.mra(at).is_some() => " but for an MRA: its application did not decide",
+            "REQ" | "SIDR_REQ" if header.class_version == BESIDE_KERNEL_VERSION => {
+                ": it has ibcm's own class version, which Linux's CM never answers"
+            }
             "REQ" | "SIDR_REQ" => ": it is out of reach, runs no CM, or has a full backlog",
             "REP" => ": no RTU is in the capture",
             _ => "",

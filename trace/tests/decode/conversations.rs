@@ -96,6 +96,13 @@ fn a_capture_that_starts_or_stops_early_says_what_it_lacks() {
 }
 
 #[test]
+fn silence_after_a_request_in_our_own_class_version_is_not_blamed_on_the_network() {
+    let mut request = connection()[..1].to_vec();
+    request[0].bytes[2] = 0x42;
+    assert_says(request, &["which Linux's CM never answers"]);
+}
+
+#[test]
 fn a_rejection_is_explained_and_its_bytes_are_escaped() {
     let rejected = |reason, data: &[u8]| {
         let mut mads = mads("no-listener.pcap");
