@@ -171,16 +171,13 @@ impl Endpoint {
 
     /// Drops a request without an answer, so that the peer sends it again.
     pub fn ignore(&mut self, incoming: Incoming, cause: Dropped) {
-        let Incoming { via, class_version, transaction_id, .. } = incoming;
-        let request = CmMad {
-            class_version,
-            transaction_id,
-            message: Message::Request(incoming.request.clone()),
-        };
+        let comm_ids = incoming.comm_ids();
+        let Incoming { via, class_version, transaction_id, request, .. } = incoming;
+        let request = CmMad { class_version, transaction_id, message: Message::Request(request) };
         if let Some(mra) = request.mra_if_delayed() {
             self.transmit(via, (class_version, transaction_id), mra.message);
         }
-        self.push_closed(incoming.comm_ids());
+        self.push_closed(comm_ids);
         self.counters.count_drop(cause);
     }
 

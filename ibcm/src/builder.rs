@@ -221,8 +221,7 @@ impl Builder {
             })?;
         }
         let tos = variable("IBCM_TOS").map(|text| parse_tos(&text.to_string_lossy())).transpose();
-        settings.default_tos =
-            tos.map_err(|fault| Error::new(ErrorKind::InvalidInput, format!("IBCM_TOS: {fault}")))?;
+        settings.default_tos = tos.map_err(|fault| invalid(format!("IBCM_TOS: {fault}")))?;
         if let Some(file) = capture.or(variable("IBCM_CAPTURE").map(PathBuf::from)) {
             settings.capture = Some(Capture::open(&file).map_err(|fault| {
                 let cause = format!("cannot write the capture {file:?}: {fault}");

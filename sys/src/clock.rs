@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
+
 /// A length of time, or a moment as the time since a [`Clock`]'s start.
 pub type Nanos = u64;
 
@@ -9,6 +11,11 @@ pub type Nanos = u64;
 pub const MILLISECOND: Nanos = 1_000_000;
 /// In [`Nanos`].
 pub const SECOND: Nanos = 1000 * MILLISECOND;
+
+/// The monotonic clock, in a form that other processes and the kernel share.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
 
 /// So that a caller's time may be a little earlier than the first that we were given.
 const HEAD_START: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -17,7 +17,7 @@ mod wakeup;
 pub mod workers;
 
 pub use cache::Cache;
-pub use clock::{Clock, MILLISECOND, Nanos, SECOND, earlier, nanos};
+pub use clock::{Clock, MILLISECOND, Nanos, SECOND, earlier, nanos, uptime};
 pub use descriptors::{Private, PrivateRawFd};
 pub use fork::{Generation, PerProcess, without_fork};
 pub use locks::{Condvar, Futex, Mutex, MutexGuard};

@@ -34,12 +34,11 @@ use ibcm_cm_core::id::IdKey;
 use ibcm_cm_core::{LocalPort, PortId};
 use ibcm_host::{FIRST_FREE_TOKEN, LocalHost, Reach};
 use ibcm_mad::ServiceId;
-use ibcm_sys::Wakeup;
+use ibcm_sys::{Wakeup, uptime};
 use journal::Journal;
 use log_limiter::LogLimiter;
 use owners::Owners;
 use reopening::Reopening;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::router::Router;
 use crate::{About, Metrics, Result, SharedDevices, Slot};
@@ -103,11 +102,6 @@ impl Stopper {
     pub fn stop(&self) {
         self.0.raise();
     }
-}
-
-/// The monotonic clock, in a form that the next broker can read.
-fn uptime() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 impl Server {

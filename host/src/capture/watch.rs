@@ -14,9 +14,8 @@ use ibcm_mad::cm::{CmMad, IpHeader, Message};
 use ibcm_mad::port::{Direction, HardwarePort, MAD_SIZE, MadAddress};
 use ibcm_mad::tracer::{KernelPort, Record, Tracer};
 use ibcm_mad::{CommId, Gid, Lid};
-use ibcm_sys::{Cache, Poller, time_until};
+use ibcm_sys::{Cache, Poller, time_until, uptime};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::Capture;
 use super::frame::{Ends, Local};
@@ -51,10 +50,6 @@ pub struct Watch {
     peers: Cache<(PortId, CommId), (Lid, Gid)>,
     /// Each with its port's place in `ports`.
     unread: VecDeque<(usize, Record, MadAddress)>,
-}
-
-fn uptime() -> Duration {
-    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 fn message_in(record: &Record) -> Option<Message> {
