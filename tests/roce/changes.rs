@@ -180,7 +180,8 @@ fn a_stack_follows_devices_links_addresses_and_a_bond() {
             BARE.start_test(wrapper).pass();
         });
     }
-    let stack = Stack::open().unwrap();
+    // A resend that leaves just as its address is deleted puts rxe's QP1 into error for good.
+    let stack = Stack::builder().early_resends(false).open().unwrap();
     let wildcard = stack.listen_with("[::]:0", &options()).unwrap();
     let steady = pair_at(&stack, &wildcard, BARE.v4);
     a_wildcard_takes_a_new_device(&stack, &wildcard);
