@@ -1,4 +1,4 @@
-//! Gives the library the name and the symbol versions of rdma-core's.
+//! Gives either library the name and the symbol versions of rdma-core's.
 
 use std::env;
 use std::path::Path;
@@ -8,8 +8,9 @@ fn main() {
     let variable = |name| env::var(name).expect("cargo sets it");
     println!("cargo::rerun-if-changed=versions.map");
     println!("cargo::rustc-check-cfg=cfg(versioned)");
-    // Its threads must outlast a dlclose.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,librdmacm.so.1,-z,nodelete");
+    let name = if variable("CARGO_PKG_NAME") == "ibcm-verbs" { "ibverbs" } else { "rdmacm" };
+    // Our threads must outlast a dlclose.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,lib{name}.so.1,-z,nodelete");
 
     // GNU ld cannot join our version script with rustc's. The lld that rustup installs can.
     let sysroot = Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output();

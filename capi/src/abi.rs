@@ -189,6 +189,7 @@ pub struct UdParam {
 pub union EventParam {
     pub conn: ConnParam,
     pub ud: UdParam,
+    pub arg: u64,
 }
 
 /// `rdma_cm_event`.

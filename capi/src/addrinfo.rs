@@ -23,6 +23,16 @@ fn wants_gids(hints: &Addrinfo) -> bool {
     hints.ai_family == abi::AF_IB && hints.ai_flags & FOR_GIDS == FOR_GIDS
 }
 
+/// A list of results that is ours to free.
+pub struct AddrinfoList(pub *mut Addrinfo);
+
+impl Drop for AddrinfoList {
+    fn drop(&mut self) {
+        // SAFETY: it is null, or from `look_up`.
+        unsafe { rdma_freeaddrinfo(self.0) };
+    }
+}
+
 /// The question for the system's resolver.
 fn question(hints: &Addrinfo, has_node: bool) -> libc::addrinfo {
     let ai_socktype = match hints.ai_qp_type {
@@ -113,7 +123,7 @@ fn allocate(bytes: &[u8]) -> Result<(*mut sockaddr, socklen_t)> {
 }
 
 /// Returns the resolver's own code, if that fails.
-unsafe fn look_up(
+pub unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
     given: Option<&Addrinfo>,

@@ -2,20 +2,17 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ibcm::cm::IdState;
 use ibcm_datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD};
 
 use crate::abi::{self, CmId, EventChannel, Opaque};
 use crate::channel::Channel;
-use crate::entry::{enter, given_mut, status};
+use crate::entry::{SUSPICIOUS_WAIT, enter, given_mut, status};
 use crate::error::{Error, Result, require};
 use crate::event::{self, event_name};
 use crate::identifier::{Identifier, State, Unacknowledged, identifiers};
-
-/// A wait for an acknowledgement is often over at once, and is logged only after this.
-const SUSPICIOUS_WAIT: Duration = Duration::from_secs(1);
 
 impl Identifier {
     /// Once its device has gone, that is the cause of any failure.
@@ -59,6 +56,7 @@ impl Identifier {
     pub fn destroy(&self) -> Option<Arc<Self>> {
         self.state.lock().is_destroyed = true;
         self.id.destroy();
+        self.state.lock().claim = None;
         self.drop_event();
         self.await_acknowledgements("rdma_destroy_id", |_| true);
         identifiers().lock().remove(&self.id.key())

@@ -1,20 +1,18 @@
-//! An event channel, and the socket that is readable while it has an event.
+//! An event channel.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use ibcm_sys::{Mutex, PerProcess, Private};
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use ibcm_sys::{Mutex, PerProcess};
 
 use crate::abi::EventChannel;
 use crate::error::Result;
 use crate::library::Library;
+use crate::ready::ReadySocket;
 
 /// How many destroyed channels keep their addresses, though nothing else. Programs such as rping
 /// destroy one while a thread that has just acknowledged its last event is on its way back to it.
@@ -26,50 +24,14 @@ pub struct Channel {
     pub events: ibcm::cm::EventChannel,
     pub library: &'static Library,
     pub ready: Arc<ReadySocket>,
+    /// Whether the latest reader blocked on it, and so needs no edge for each event.
+    pub is_blocked_on: Arc<AtomicBool>,
     /// Threads that wait on the descriptor. A cancelled one stays counted, which costs little.
     pub waiters: AtomicUsize,
     /// In a child of `fork`, what takes its place once it is given a new ID.
     successor: OnceLock<Arc<Channel>>,
     /// For such a one, the address of the channel that the program has.
     pub predecessor: Option<usize>,
-}
-
-/// A socket that is connected to itself, and holds a byte while an event waits.
-///
-/// Peeking at it waits as Linux's channel does: it obeys O_NONBLOCK and SA_RESTART, and a thread
-/// can be cancelled there.
-pub struct ReadySocket {
-    pub socket: Private<OwnedFd>,
-    /// Whether the latest reader blocked here, and so needs no edge for each event.
-    pub is_blocked_on: AtomicBool,
-}
-
-impl ReadySocket {
-    fn new() -> Result<Self> {
-        let socket = Private::open(|| {
-            net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
-        })?;
-        net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
-        net::connect(&socket, &net::getsockname(&socket)?)?;
-        let ready = Self { socket, is_blocked_on: AtomicBool::new(false) };
-        // Until it was connected, anyone could send to it.
-        while ready.take() {}
-        Ok(ready)
-    }
-
-    fn put(&self) {
-        net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
-    }
-
-    /// Wakes an edge-triggered epoll, or one more waiter.
-    pub fn make_edge(&self) {
-        self.put();
-        self.take();
-    }
-
-    fn take(&self) -> bool {
-        net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok()
-    }
 }
 
 impl Channel {
@@ -80,7 +42,8 @@ impl Channel {
     fn after(predecessor: Option<usize>) -> Result<Arc<Self>> {
         let library = Library::get()?;
         let (events, ready) = (library.stack.event_channel(), Arc::new(ReadySocket::new()?));
-        let watched = ready.clone();
+        let is_blocked_on = Arc::<AtomicBool>::default();
+        let (watched, needs_no_edge) = (ready.clone(), is_blocked_on.clone());
         let was_readable = AtomicBool::new(false);
         events.watch(move |_, is_readable| {
             // A stopped stack makes every channel readable, with no event.
@@ -88,7 +51,7 @@ impl Channel {
             match (was_readable.swap(is_readable, SeqCst), is_readable) {
                 (false, true) => watched.put(),
                 (true, false) => _ = watched.take(),
-                (true, true) if !watched.is_blocked_on.load(SeqCst) => watched.make_edge(),
+                (true, true) if !needs_no_edge.load(SeqCst) => watched.make_edge(),
                 _ => {}
             }
         });
@@ -98,6 +61,7 @@ impl Channel {
             events,
             library,
             ready,
+            is_blocked_on,
             waiters: AtomicUsize::new(0),
             successor: OnceLock::new(),
             predecessor,

@@ -17,10 +17,13 @@ impl Event {
     fn take_request(&mut self, id: Id, params: ConnParams) -> Result<()> {
         let (listener, state) = (&self.owner.public, self.owner.state.lock());
         let (channel, is_synchronous) = (state.channel.clone(), state.is_synchronous);
+        let alias = state.local_alias.filter(|alias| alias.ip().is_some_and(|ip| ip.is_ipv4()));
         drop(state);
         let channel = if is_synchronous { Channel::new()? } else { channel };
         // The listener may have moved since the request was taken.
         id.migrate(&channel.events)?;
+        // Linux passes a listener's type of service on, and not this.
+        id.configure(|options| options.ack_timeout = None)?;
         let new = Identifier::adopt(
             id,
             channel,
@@ -29,7 +32,9 @@ impl Event {
             listener.ps.get(),
             listener.qp_type.get(),
         );
-        new.state.lock().their_ece = params.ece;
+        let mut state = new.state.lock();
+        (state.their_ece, state.local_alias) = (params.ece, alias);
+        drop(state);
         new.update_addresses().inspect_err(|_| drop(new.destroy()))?;
         (self.public.listen_id, self.public.id) = (self.public.id, new.pointer());
         if new.is_for_datagrams() {
@@ -116,6 +121,10 @@ impl Event {
             EventKind::Joined(address, group) => owner.describe_join(self, address, Ok(group))?,
             EventKind::JoinError(address, error) => {
                 owner.describe_join(self, address, Err(error))?
+            }
+            EventKind::Posted { kind, status, argument } => {
+                (self.public.status, self.public.param.arg) = (status, argument);
+                kind
             }
             _ => return None,
         })

@@ -15,6 +15,7 @@ use crate::abi::{IBV_XRCD_INIT_ATTR_FD, IBV_XRCD_INIT_ATTR_OFLAGS, Opaque, XrcdI
 use crate::entry::enter;
 use crate::error::{Error, Result, non_null};
 use crate::library::Library;
+use crate::soft;
 use crate::verbs::extended;
 
 /// A child of `fork` starts with none: the kernel refuses it some calls on its parent's contexts.
@@ -94,8 +95,7 @@ fn open(name: &str) -> Result<Arc<Device>> {
     if let Some(device) = all.iter().find(|device| device.opened.name() == name) {
         return Ok(device.clone());
     }
-    let incarnation = incarnation(name)
-        .map_err(|cause| Error::new(cause.raw_os_error().unwrap_or(libc::EIO), cause))?;
+    let incarnation = incarnation(name)?;
     let opened = datapath::Device::open_for_program(name)
         .map_err(|cause| Error::new(libc::ENODEV, cause))?;
     let (domain, xrc_domain) = Default::default();
@@ -104,7 +104,16 @@ fn open(name: &str) -> Result<Arc<Device>> {
 }
 
 impl Library {
+    fn device_names(&self) -> Vec<String> {
+        if self.soft.is_some() {
+            vec![soft::device::NAME.into()]
+        } else {
+            self.stack.device_names()
+        }
+    }
+
     pub fn device(&self, name: &str) -> Result<Arc<Device>> {
+        let name = if self.soft.is_some() { soft::device::NAME } else { name };
         let (removals, mut known) = (self.stack.removals(name), contexts().known.lock());
         let current = known.get(name).filter(|(then, _)| *then == removals);
         if let Some(device) = current.and_then(|(_, device)| device.upgrade()) {
@@ -121,7 +130,7 @@ export! { "1.0"
         const NAME: &str = "rdma_get_devices";
         let list = enter(NAME, || {
             close_removed();
-            let names = Library::get()?.stack.device_names();
+            let names = Library::get()?.device_names();
             let devices: Vec<_> = names.iter().filter_map(|name| open(name).map_err(|error| error.log(NAME)).ok()).collect();
             // SAFETY: the list has room for them all, and ends in a null pointer.
             let list = unsafe {

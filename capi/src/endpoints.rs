@@ -7,7 +7,7 @@ use ibcm_datapath::verbs::abi::QpInitAttr;
 
 use crate::abi::{self, Addrinfo, CmId, Opaque};
 use crate::calls::{start, with};
-use crate::entry::{bytes, enter, given, given_mut, set_errno, status};
+use crate::entry::{bytes, enter, errno, given, given_mut, set_errno, status};
 use crate::error::{Result, require};
 use crate::event;
 use crate::identifier::Identifier;
@@ -82,7 +82,7 @@ export! { "1.0"
                 out.write(id);
                 return 0;
             }
-            let errno = *libc::__errno_location();
+            let errno = errno();
             rdma_destroy_ep(id);
             set_errno(errno);
             -1

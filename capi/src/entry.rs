@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 
@@ -18,6 +19,9 @@ macro_rules! export {
         std::arch::global_asm!(concat!(".symver ", stringify!($name), ", ", stringify!($name), "@@RDMACM_", $version));
     )+};
 }
+
+/// A wait for an acknowledgement is often over at once, and is logged only after this.
+pub const SUSPICIOUS_WAIT: Duration = Duration::from_secs(1);
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
@@ -44,6 +48,11 @@ pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Result<T>) -> Option<T>
 /// Runs the body of a function that returns 0 or -1.
 pub fn status(name: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     enter(name, body).map_or(-1, |()| 0)
+}
+
+pub fn errno() -> c_int {
+    // SAFETY: each thread has one.
+    unsafe { *libc::__errno_location() }
 }
 
 pub fn set_errno(errno: c_int) {

@@ -67,6 +67,12 @@ impl From<ibcm::Error> for Error {
         let errno = match error.kind() {
             // To Linux, each is a call in the wrong state.
             ErrorKind::Closed | ErrorKind::Stopped | ErrorKind::Unsupported => libc::EINVAL,
+            // A broker passes on only the kind and the words.
+            ErrorKind::OutOfResources
+                if error.to_string().ends_with(&ibcm::PortError::NoFreePort.to_string()) =>
+            {
+                libc::EADDRNOTAVAIL
+            }
             _ => error.errno(),
         };
         Self::new(errno, error)
@@ -76,5 +82,13 @@ impl From<ibcm::Error> for Error {
 impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::new(errno.raw_os_error(), "a system call failed")
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let is_invalid = error.kind() == io::ErrorKind::InvalidInput;
+        let fallback = if is_invalid { libc::EINVAL } else { libc::EIO };
+        Self::new(error.raw_os_error().unwrap_or(fallback), error)
     }
 }

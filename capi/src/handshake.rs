@@ -161,7 +161,11 @@ unsafe fn reject(
 export! { "1.0"
     fn rdma_connect(id: *const CmId, given: *const ConnParam) -> c_int {
         // SAFETY: the program's promise.
-        unsafe { start("rdma_connect", id, |identifier| Ok(identifier.id.connect(&identifier.parameters(given)?)?)) }
+        unsafe { start("rdma_connect", id, |identifier| {
+            let parameters = identifier.parameters(given)?;
+            identifier.follow_alias()?;
+            Ok(identifier.id.connect(&parameters)?)
+        }) }
     }
 
     fn rdma_accept(id: *const CmId, given: *const ConnParam) -> c_int {

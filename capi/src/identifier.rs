@@ -10,11 +10,13 @@ use ibcm_datapath::verbs::abi::{IBV_QPT_UD, QpInitAttr};
 use ibcm_sys::{Condvar, Mutex, PerProcess};
 
 use crate::abi::{self, CmId, Opaque, SaPathRec};
+use crate::addrinfo::AddrinfoList;
 use crate::channel::Channel;
 use crate::devices::Device;
 use crate::entry::given;
 use crate::error::{Error, Result, require};
 use crate::library::Library;
+use crate::loopback_ports::Claim;
 
 /// Every ID that the program has. A child of `fork` starts with none.
 pub fn identifiers() -> &'static Mutex<HashMap<IdKey, Arc<Identifier>>> {
@@ -59,6 +61,12 @@ pub struct State {
     pub template: Option<QpInitAttr>,
     /// For one that connects: what precedes its private data.
     pub private_data_prefix: Vec<u8>,
+    /// The addresses that the program gave, where those stand for soft devices.
+    pub local_alias: Option<Address>,
+    pub peer_alias: Option<Address>,
+    pub claim: Option<Arc<Claim>>,
+    /// The answer to `rdma_resolve_addrinfo`, until the program takes it.
+    pub addrinfo: Option<AddrinfoList>,
 }
 
 /// A program may join one group several times. Each join has its event, and needs its leave.
@@ -145,6 +153,10 @@ impl Identifier {
             path: None,
             template: None,
             private_data_prefix: Vec::new(),
+            local_alias: None,
+            peer_alias: None,
+            claim: None,
+            addrinfo: None,
         };
         let (device, acknowledged, using_qp) = Default::default();
         let new = Arc::new(Self {

@@ -1,4 +1,4 @@
-//! `librdmacm.so.1`, as a layer over [`ibcm::cm`].
+//! `librdmacm.so.1`, as a layer over [`ibcm::cm`], and the verbs of the soft device.
 //!
 //! rdma-core's manual pages describe each function. Every pointer that a program passes must be
 //! null or what that page asks for; this is the promise behind all the `unsafe` here.
@@ -19,13 +19,19 @@ mod event;
 mod groups;
 mod handshake;
 mod identifier;
+mod last_thread;
 mod library;
 mod log;
+mod loopback;
+mod loopback_ports;
 mod options;
 mod queues;
+mod ready;
 mod resolving;
 mod routes;
 mod rsockets;
+mod soft;
 mod transitions;
+mod user_events;
 mod verbs;
 mod waiting;

@@ -1,6 +1,7 @@
 //! What the process has once: its stack, and its end.
 
 use std::env;
+use std::net::IpAddr;
 use std::sync::{OnceLock, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -9,12 +10,23 @@ use ibcm::{Devices, Stack};
 use ibcm_sys::{Mutex, PerProcess, ThreadList};
 
 use crate::error::{Error, Result, require};
+use crate::soft;
+use crate::verbs::verbs;
 
 /// How long an exit waits for the DREQs to be sent. A signal's handler may exit with one of our locks held.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The soft device that a stack runs on.
+#[derive(Clone, Copy)]
+pub struct Soft {
+    pub address: IpAddr,
+    /// Whether it has picked that address itself, and so stands for the whole host.
+    pub is_automatic: bool,
+}
+
 pub struct Library {
     pub stack: Stack,
+    pub soft: Option<Soft>,
     pub threads: ThreadList,
     exiting: OnceLock<ThreadId>,
 }
@@ -39,16 +51,25 @@ impl Library {
         if let Some(library) = library.get() {
             return Ok(library);
         }
-        if let Ok(Ok(Devices::Soft(_) | Devices::Ibsim(_))) =
-            env::var("IBCM_DEVICE").map(|name| name.parse())
-        {
-            let cause = "IBCM_DEVICE names a device in software, which has no ibv_context; use hardware or rxe";
-            return Err(Error::new(libc::ENODEV, cause));
+        let (mut builder, mut soft) = (Stack::builder(), None);
+        if let Some(config) = soft::device::config() {
+            if !verbs()?.is_ours {
+                let cause =
+                    "a soft device needs ibcm's libibverbs; start the program by `ibcmctl run`";
+                return Err(Error::new(libc::ENODEV, cause));
+            }
+            let device = soft::device::open()?;
+            soft =
+                Some(Soft { address: device.address(), is_automatic: config.address().is_none() });
+            builder = builder.soft_device(device.clone());
+        } else if let Ok(Ok(Devices::Ibsim(_))) = env::var("IBCM_DEVICE").map(|name| name.parse()) {
+            return Err(Error::new(libc::ENODEV, "an ibsim device has no ibv_context"));
         }
         ibcm_datapath::verbs::leave_fork_init_to_program();
-        let stack = Stack::open()?;
+        let stack = builder.open()?;
         Ok(library.get_or_init(|| Self {
             stack,
+            soft,
             threads: ThreadList::open(),
             exiting: OnceLock::new(),
         }))
@@ -79,12 +100,16 @@ impl Library {
 static AT_EXIT: extern "C" fn() = shut_down_at_exit;
 
 extern "C" fn shut_down_at_exit() {
-    let Some(library) = opening().library.get() else { return };
+    let (library, device) = (opening().library.get(), soft::device::if_open());
+    if library.is_none() && device.is_none() {
+        return;
+    }
     crate::entry::enter("exit", || {
-        library.exiting.get_or_init(|| thread::current().id());
+        library.map(|library| library.exiting.get_or_init(|| thread::current().id()));
         let (done, is_done) = mpsc::channel();
         let thread = ibcm_sys::spawn("ibcm-exit", move || {
-            library.stack.shut_down();
+            device.inspect(|device| device.flush());
+            library.inspect(|library| library.stack.shut_down());
             done.send(()).ok()
         });
         thread.ok().and_then(|_| is_done.recv_timeout(EXIT_TIMEOUT).ok());

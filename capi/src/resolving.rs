@@ -18,6 +18,10 @@ fn duration(milliseconds: c_int) -> Duration {
     Duration::from_millis(milliseconds.try_into().unwrap_or(0))
 }
 
+fn lacks_scope(address: Address) -> bool {
+    matches!(address, Address::Ip(SocketAddr::V6(it)) if it.ip().is_unicast_link_local() && it.scope_id() == 0)
+}
+
 impl Identifier {
     /// Linux tells an address of another host from one of ours that has no RDMA port, and a clash
     /// with a wildcard from one between equal addresses.
@@ -27,6 +31,7 @@ impl Identifier {
         any_port.set_port(0);
         let is_unavailable = match error.kind() {
             ErrorKind::NoGid => UdpSocket::bind(any_port).is_err(),
+
             ErrorKind::AddressInUse => {
                 address.ip().is_unspecified() || self.is_held_by_wildcard(address)
             }
@@ -51,7 +56,8 @@ impl Identifier {
         let (wanted, blank) =
             unsafe { (addresses::read(address)?, addresses::blank_like(address)) };
         require(self.id.state() == IdState::Idle, "the ID is bound already")?;
-        self.id.bind(wanted).map_err(|error| self.bind_error(error, wanted))?;
+        require(!lacks_scope(wanted), "a link-local address needs a scope")?;
+        self.bind_on_host(wanted)?.map_err(|error| self.bind_error(error, wanted))?;
         self.public.route.src_storage.set(blank);
         self.update_addresses()
     }
@@ -72,7 +78,8 @@ impl Identifier {
             matches!(state, IdState::Idle | IdState::Bound),
             "the ID is past resolving an address",
         )?;
-        let local = self.id.local_address().or(given);
+        let alias = self.state.lock().local_alias;
+        let local = alias.or(self.id.local_address()).or(given);
         require(
             local.is_none_or(|local| local.wildcard() == wanted.wildcard()),
             "the two addresses are of different families",
@@ -85,7 +92,9 @@ impl Identifier {
         }
         // First, as another thread may take the event.
         self.public.route.dst_storage.set(addresses::write(wanted, self.space(), blank));
-        Ok(self.id.resolve_address_if_routable(wanted, duration(timeout))?)
+        let device = self.device_behind(wanted)?;
+        self.state.lock().peer_alias = device.and(Some(wanted));
+        Ok(self.id.resolve_address_if_routable(device.unwrap_or(wanted), duration(timeout))?)
     }
 
     pub fn resolve_route(&self, timeout: c_int) -> Result<()> {
@@ -103,6 +112,10 @@ export! { "1.0"
     fn rdma_listen(id: *const CmId, backlog: c_int) -> c_int {
         let listen = |identifier: &Identifier| {
             require(matches!(identifier.id.state(), IdState::Idle | IdState::Bound), "the ID is past binding")?;
+            if identifier.id.state() == IdState::Idle {
+                identifier.bind_on_host(Ipv4Addr::UNSPECIFIED.into())??;
+            }
+            identifier.claim_port()?;
             identifier.id.listen(backlog.try_into().unwrap_or(0)).map_err(|error| match identifier.id.local_address() {
                 Some(address) => identifier.bind_error(error, address),
                 None => error.into(),

@@ -39,13 +39,17 @@ impl Identifier {
     /// Writes its addresses to the public fields, and its device once it has one.
     pub fn update_addresses(&self) -> Result<()> {
         let route = &self.public.route;
-        for (field, address) in [
-            (&route.src_storage, self.id.local_address()),
-            (&route.dst_storage, self.id.peer_address()),
+        let state = self.state.lock();
+        let (local_alias, peer_alias) = (state.local_alias, state.peer_alias);
+        drop(state);
+        for (field, address, alias) in [
+            (&route.src_storage, self.id.local_address(), local_alias),
+            (&route.dst_storage, self.id.peer_address(), peer_alias),
         ] {
-            address.inspect(|&address| {
-                field.set(addresses::write(address, self.space(), field.get()))
-            });
+            if let Some(address) = address {
+                let shown = alias.map_or(address, |alias| alias.with_port(address.port()));
+                field.set(addresses::write(shown, self.space(), field.get()));
+            }
         }
         if self.id.peer_address().is_none() {
             // SAFETY: storage holds any address.

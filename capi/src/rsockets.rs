@@ -1,14 +1,16 @@
-//! rsockets, which are left out. Programs also use `rpoll` and `rselect` for ordinary descriptors.
+//! rsockets, which are left out. Programs also use `rpoll`, `rselect` and `repoll` for ordinary
+//! descriptors.
 
 use std::ffi::c_int;
 
-use libc::{fd_set, nfds_t, pollfd, timeval};
+use libc::{epoll_event, fd_set, nfds_t, pollfd, timeval};
 
 use crate::entry::status;
 use crate::error::Error;
 
 unsafe extern "C-unwind" {
     fn poll(descriptors: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int;
     fn select(
         count: c_int,
         read: *mut fd_set,
@@ -45,5 +47,22 @@ export! { "1.0"
     fn rselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int {
         // SAFETY: the program's promise.
         unsafe { select(count, read, write, except, timeout) }
+    }
+}
+
+export! { "1.5"
+    fn repoll_create(flags: c_int) -> c_int {
+        // SAFETY: it takes no pointer.
+        unsafe { libc::epoll_create1(flags) }
+    }
+
+    fn repoll_ctl(set: c_int, operation: c_int, descriptor: c_int, event: *mut epoll_event) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { libc::epoll_ctl(set, operation, descriptor, event) }
+    }
+
+    fn repoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { epoll_wait(set, events, room, timeout) }
     }
 }

@@ -13,6 +13,8 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
         pub struct Verbs {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            /// Whether it is the library that has the soft device.
+            pub is_ours: bool,
             _loaded: Library,
         }
 
@@ -21,7 +23,8 @@ macro_rules! functions {
             // symbol's default version, and the pointers live no longer than `_loaded`.
             unsafe {
                 let loaded = Library::open(Some("libibverbs.so.1"), RTLD_NOW)?;
-                Ok(Verbs { $($name: *loaded.get(stringify!($name))?,)+ _loaded: loaded })
+                let is_ours = loaded.get::<*const u8>("IBCM_SOFT_VERBS").is_ok();
+                Ok(Verbs { $($name: *loaded.get(stringify!($name))?,)+ is_ours, _loaded: loaded })
             }
         }
     };

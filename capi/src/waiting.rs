@@ -1,6 +1,6 @@
 //! The functions of an event channel, and waiting on one.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,15 +11,16 @@ use ibcm_sys::BlockedSignals;
 
 use crate::abi::{CmEvent, EventChannel};
 use crate::channel::Channel;
-use crate::entry::{enter, given, status};
+use crate::entry::{enter, errno, given, status};
 use crate::error::{Error, Result, require};
 use crate::event::acknowledge;
 use crate::identifier::identifiers;
+use crate::ready::{await_readable, test_cancel};
 
 unsafe extern "C-unwind" {
-    fn recv(socket: c_int, room: *mut c_void, length: usize, flags: c_int) -> isize;
+
     fn pause() -> c_int;
-    fn pthread_testcancel();
+
 }
 
 /// A wait begins on the ports themselves, which saves a switch of thread for each MAD. That wait
@@ -59,7 +60,7 @@ impl Channel {
         }
         let blocks =
             !rustix::fs::fcntl_getfl(&self.ready.socket)?.contains(rustix::fs::OFlags::NONBLOCK);
-        self.ready.is_blocked_on.store(blocks, SeqCst);
+        self.is_blocked_on.store(blocks, SeqCst);
         if !blocks {
             return Err(Error::new(libc::EAGAIN, "no event has come"));
         }
@@ -85,12 +86,12 @@ impl Channel {
         given: *const EventChannel,
         name: &'static str,
     ) -> Option<*mut CmEvent> {
-        // SAFETY: no frame has anything to drop yet. A busy channel may never get to `recv`.
-        unsafe { pthread_testcancel() };
+        // A busy channel may never get to its wait.
+        test_cancel();
         // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own share.
         let channel = ManuallyDrop::new(unsafe { Weak::from_raw(given.cast::<Self>()) });
         let channel = ManuallyDrop::new(Weak::clone(&channel));
-        let errno = || std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+
         let (mut is_counted, mut failure) = (false, None);
         let event = loop {
             let next = enter(name, || {
@@ -106,10 +107,7 @@ impl Channel {
             let has_failed = match next {
                 None => break None,
                 Some(Next::Return(event)) => break Some(event),
-                // SAFETY: there is room for no bytes.
-                Some(Next::WaitOn(fd)) => unsafe {
-                    recv(fd, ptr::null_mut(), 0, libc::MSG_PEEK) < 0
-                },
+                Some(Next::WaitOn(fd)) => await_readable(fd).is_err(),
                 // SAFETY: it takes nothing.
                 Some(Next::Sleep) => unsafe { pause() < 0 },
             };

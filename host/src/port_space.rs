@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use ibcm_cm_core::PortId;
@@ -12,11 +13,16 @@ use smallvec::SmallVec;
 
 use crate::{Error, Result};
 
-/// Linux's default range.
-const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+/// Linux's default, for as long as the host's own range cannot be read.
+const USUAL_RANGE: RangeInclusive<u16> = 32768..=60999;
+/// Nothing announces a change of the range.
+const RANGE_LIFETIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct PortNumbers {
     taken: HashMap<ServiceId, SmallVec<[Holder; 1]>>,
+    ephemeral: RangeInclusive<u16>,
+    /// Until when that counts as the host's range.
+    ephemeral_until: Option<Instant>,
     last_picked: u16,
 }
 
@@ -32,9 +38,40 @@ fn overlap(one: &Binding, other: &Binding) -> bool {
         || other.covers(&one.address)
 }
 
+/// `net.ipv4.ip_local_port_range`, which Linux's CM too uses for every address family.
+fn local_port_range() -> Option<RangeInclusive<u16>> {
+    let text = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut ends = text.split_whitespace().map(|end| end.parse().ok());
+    Some(ends.next()??..=ends.next()??).filter(|range| !range.is_empty() && *range.start() > 0)
+}
+
 impl PortNumbers {
     pub fn new() -> Self {
-        Self { taken: HashMap::default(), last_picked: rand::random_range(EPHEMERAL) }
+        let (taken, ephemeral) = (HashMap::default(), USUAL_RANGE);
+        Self { taken, ephemeral, ephemeral_until: None, last_picked: 0 }
+    }
+
+    /// Has the next pick read the host's range again.
+    pub fn forget_range(&mut self) {
+        self.ephemeral_until = None;
+    }
+
+    /// The next free port after the last one that was picked.
+    fn pick(&mut self, space: PortSpace) -> Result<u16> {
+        let now = Instant::now();
+        if self.ephemeral_until.is_none_or(|until| until <= now) {
+            self.ephemeral = local_port_range().unwrap_or(self.ephemeral.clone());
+            self.ephemeral_until = Some(now + RANGE_LIFETIME);
+        }
+        if !self.ephemeral.contains(&self.last_picked) {
+            self.last_picked = rand::random_range(self.ephemeral.clone());
+        }
+        let mut in_turn = (self.last_picked..=*self.ephemeral.end())
+            .skip(1)
+            .chain(*self.ephemeral.start()..=self.last_picked);
+        let is_free = |&port: &u16| !self.taken.contains_key(&ServiceId::of_port(space, port));
+        self.last_picked = in_turn.find(is_free).ok_or(Error::NoFreePort)?;
+        Ok(self.last_picked)
     }
 
     /// Takes `address`, with a free port if it has port 0.
@@ -46,11 +83,7 @@ impl PortNumbers {
         sharing: Sharing,
     ) -> Result<Binding> {
         if address.wants_port() {
-            let mut in_turn = (self.last_picked + 1..=*EPHEMERAL.end())
-                .chain(*EPHEMERAL.start()..=self.last_picked);
-            let is_free = |&port: &u16| !self.taken.contains_key(&ServiceId::of_port(space, port));
-            self.last_picked = in_turn.find(is_free).ok_or(Error::NoFreePort)?;
-            address = address.with_port(self.last_picked);
+            address = address.with_port(self.pick(space)?);
         }
         let binding = Binding { address, service_id: address.service_id(space), port, sharing };
         self.hold(binding).map(|()| binding)
@@ -134,7 +167,8 @@ mod tests {
     #[test]
     fn running_out_of_ports_fails_one_bind_until_one_is_freed() {
         let (mut numbers, any) = (PortNumbers::new(), address("0.0.0.0:0"));
-        let all: Vec<_> = EPHEMERAL
+        let all: Vec<_> = local_port_range()
+            .unwrap()
             .map(|_| numbers.take(any, PortSpace::Tcp, None, Sharing::default()).unwrap())
             .collect();
         assert!(matches!(

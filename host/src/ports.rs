@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ibcm_cm_core::PortId;
 use ibcm_mad::port::HardwarePort;
+use ibcm_softroce::SoftDevice;
 use ibcm_sys::Poller;
 
 use crate::class::ClassPolicy;
@@ -51,14 +52,19 @@ pub(crate) struct Selection {
 
 impl Selection {
     /// The first ports, of which there is at least one.
-    pub fn open(&mut self, stand_in: Option<StandIn>) -> Result<Ports> {
+    pub fn open(
+        &mut self,
+        soft: Option<Arc<SoftDevice>>,
+        stand_in: Option<StandIn>,
+    ) -> Result<Ports> {
         let in_software = |(id, opened): (u16, Result<SoftwarePort>)| {
             let port = stand_in.iter().fold(opened?, |port, wrap| wrap(port));
             Ok(Arc::new(self.port(PortId(id), Kind::Software(port))))
         };
         let absent = match self.devices.clone() {
             Devices::Soft(config) => {
-                return (0..).zip([SoftwarePort::soft(config)]).map(in_software).collect();
+                let device = soft.map_or_else(|| SoftDevice::open(config), Ok)?;
+                return (0..).zip([Ok(SoftwarePort::soft(device))]).map(in_software).collect();
             }
             Devices::Ibsim(nodes) => {
                 return (0..)

@@ -54,4 +54,6 @@ pub struct Settings {
     pub wrappers: Vec<PortWrapper>,
     /// It gets each port in software as that is opened.
     pub stand_in: Option<StandIn>,
+    /// If `devices` names a soft device, this one serves as that.
+    pub soft_device: Option<Arc<ibcm_softroce::SoftDevice>>,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ibcm_datapath::backend::Backend;
 use ibcm_mad::port::{BesideKernelPort, MadPort, PortTables};
-use ibcm_softroce::{Config, IbsimDevice, SoftDevice};
+use ibcm_softroce::{IbsimDevice, SoftDevice};
 
 use crate::Result;
 
@@ -28,16 +28,15 @@ pub struct SoftwarePort {
 }
 
 impl SoftwarePort {
-    pub(crate) fn soft(config: Config) -> Result<Self> {
-        let device = SoftDevice::open(config)?;
-        Ok(Self {
+    pub(crate) fn soft(device: Arc<SoftDevice>) -> Self {
+        Self {
             name: format!("soft:{}", device.address()),
             address: Some(device.address()),
             tables: device.clone(),
             mads: device.clone(),
             backend: device,
             events: None,
-        })
+        }
     }
 
     pub(crate) fn ibsim(node: &str) -> Result<Self> {

@@ -27,6 +27,7 @@ pub struct Builder {
     beside_kernel: Option<bool>,
     own_class: Option<bool>,
     early_resends: Option<bool>,
+    prefer_roce_v1: Option<bool>,
     approve_alternate: Option<ApproveAlternate>,
     settings: Settings,
     choices: Option<Box<dyn Choices>>,
@@ -59,9 +60,9 @@ impl Builder {
     }
 
     /// Connects by RoCE v1 where a port has both versions and no gateway is in the way.
-    /// A listener takes either.
+    /// A listener takes either. It overrules `IBCM_ROCE_V1`.
     pub fn prefer_roce_v1(mut self, prefer: bool) -> Self {
-        self.settings.prefer_roce_v1 = prefer;
+        self.prefer_roce_v1 = Some(prefer);
         self
     }
 
@@ -146,6 +147,13 @@ impl Builder {
         self
     }
 
+    /// Runs on a soft device that is open already, in place of the one that is named.
+    #[doc(hidden)]
+    pub fn soft_device(mut self, device: Arc<ibcm_softroce::SoftDevice>) -> Self {
+        self.settings.soft_device = Some(device);
+        self
+    }
+
     /// For tests: decides comm IDs, PSNs and transaction IDs, which are otherwise unpredictable.
     #[doc(hidden)]
     pub fn choices(mut self, choices: impl Choices + 'static) -> Self {
@@ -189,6 +197,7 @@ impl Builder {
             beside_kernel,
             own_class,
             early_resends,
+            prefer_roce_v1,
             approve_alternate,
             mut settings,
             choices,
@@ -200,10 +209,12 @@ impl Builder {
         rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
         let invalid = |cause: String| Error::new(ErrorKind::InvalidInput, cause);
         settings.class = ClassChoice::new(beside_kernel, own_class, variable).map_err(invalid)?;
-        let early_resends = match (early_resends, variable("IBCM_EARLY_RESENDS")) {
-            (None, Some(value)) => parse_switch("IBCM_EARLY_RESENDS", &value).map_err(invalid)?,
-            (given, _) => given.unwrap_or(true),
+        let switch = |given: Option<bool>, name: &str, usual: bool| match (given, variable(name)) {
+            (None, Some(value)) => parse_switch(name, &value).map_err(invalid),
+            (given, _) => Ok(given.unwrap_or(usual)),
         };
+        let early_resends = switch(early_resends, "IBCM_EARLY_RESENDS", true)?;
+        settings.prefer_roce_v1 = switch(prefer_roce_v1, "IBCM_ROCE_V1", false)?;
         settings.devices = match (devices, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices,
             (None, Some(name)) => name.to_string_lossy().parse()?,

@@ -44,6 +44,19 @@ impl Config {
         }
     }
 
+    /// The address that it names, or `None` for a free one on loopback.
+    #[doc(hidden)]
+    pub fn address(&self) -> Option<IpAddr> {
+        self.address
+    }
+
+    /// The name by which `--device` and `IBCM_DEVICE` give its address and interface.
+    #[doc(hidden)]
+    pub fn name(&self) -> String {
+        let interface = self.interface.as_ref().map_or(String::new(), |name| format!("%{name}"));
+        self.address.map_or("soft".into(), |address| format!("soft:{address}{interface}"))
+    }
+
     /// Names the interface, for a link-local address that several of them have.
     pub fn interface(self, name: impl Into<String>) -> Self {
         Self { interface: Some(name.into()), ..self }

@@ -29,3 +29,4 @@ pub use error::OpenError;
 pub use ibcm_mad::port::IbsimError;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use round_trip::check_round_trip;
+pub use transport::{CqEvent, QpEvent, Watcher, WindowType};

@@ -25,6 +25,6 @@ pub use mapping::{Atomic, Mapping, ReadOnlyMapping};
 pub use parker::Parker;
 pub use poller::{Poller, Ready, Woken};
 pub use thread_group::ThreadGroup;
-pub use threads::{BlockedSignals, ThreadList, spawn};
+pub use threads::{BlockedSignals, ThreadList, has_only_our_threads, spawn};
 pub use timers::{Timer, TimerHeap};
 pub use wakeup::{Wakeup, time_until};

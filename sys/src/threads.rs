@@ -79,6 +79,23 @@ fn own_threads() -> &'static AtomicUsize {
     COUNT.get_or_init(AtomicUsize::default)
 }
 
+/// Whether the main thread has ended, and all that are left are from [`spawn`]. Without procfs there
+/// is no telling.
+pub fn has_only_our_threads() -> Option<bool> {
+    let before = own_threads().load(SeqCst);
+    let status = match std::fs::read("/proc/self/status") {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return None,
+        read => String::from_utf8_lossy(&read.unwrap_or_default()).into_owned(),
+    };
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    // The main thread is counted until the process ends.
+    let expected = (before.min(own_threads().load(SeqCst)) + 1).to_string();
+    Some(
+        field("State:").is_some_and(|it| it.starts_with('Z'))
+            && field("Threads:") == Some(&expected),
+    )
+}
+
 /// The threads of this process, as procfs lists them.
 pub struct ThreadList(Option<Private<OwnedFd>>);
 

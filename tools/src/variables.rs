@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ibcm_host::addr::{Hosts, PortAddress};
-use ibcm_host::{Capture, ClassChoice, Devices, parse_tos};
+use ibcm_host::{Capture, ClassChoice, Devices, parse_switch, parse_tos};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -32,6 +32,13 @@ pub fn devices(flag: Option<&Devices>) -> Result<Devices> {
 /// The flags, or else `IBCM_BESIDE_KERNEL` and `IBCM_OWN_CLASS`.
 pub fn class(beside_kernel: bool, own_class: bool) -> Result<ClassChoice> {
     ClassChoice::new(beside_kernel.then_some(true), own_class.then_some(true), variable)
+}
+
+/// The flag, or else `IBCM_ROCE_V1`.
+pub fn roce_v1(flag: bool) -> Result<bool> {
+    variable("IBCM_ROCE_V1")
+        .filter(|_| !flag)
+        .map_or(Ok(flag), |value| parse_switch("IBCM_ROCE_V1", &value))
 }
 
 /// The flags, or else the list in `IBCM_ADDRESS`.

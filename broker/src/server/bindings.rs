@@ -48,6 +48,7 @@ impl Server {
         }
         let service = address.service_id(space);
         SHARERS.room(&self.clients, slot, |it| it.services.get(&service).map_or(0, Vec::len))?;
+        self.host.reread_port_range();
         let binding = self.host.bind(address, space, sharing).or_else(|cause| {
             if !matches!(cause, Error::AddressInUse(_) | Error::NoFreePort) {
                 return Err(cause);
@@ -80,6 +81,7 @@ impl Server {
             return Err("it asked for a lease that there cannot be".into());
         }
         let mut ports = Vec::new();
+        self.host.reread_port_range();
         for _ in
             0..BLOCK.min(BINDINGS.room(&self.clients, slot, |it| it.binding_count).unwrap_or(0))
         {

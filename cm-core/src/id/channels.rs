@@ -123,6 +123,11 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
+    /// Puts an event of the owner's own behind an ID's others.
+    pub fn post_event(&mut self, key: IdKey, kind: u32, status: i32, argument: u64) {
+        self.report(key, Event::Posted(kind, status, argument));
+    }
+
     pub(crate) fn discard_events(&mut self, key: IdKey) {
         while self.take_event_of(key).is_some() {}
     }

@@ -162,4 +162,6 @@ pub enum Event<F> {
     JoinFailed(Address, F),
     /// Its queue pair may be used again.
     TimeWaitExit,
+    /// The ID's owner has put this in among its events: a kind, a status and an argument.
+    Posted(u32, i32, u64),
 }

@@ -77,6 +77,20 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
+    /// Gives an ID that is ready to connect another peer. Returns the question for the new path,
+    /// whose answer is for [`set_links`](Self::set_links).
+    pub fn redirect(
+        &mut self,
+        key: IdKey,
+        peer: Address,
+        resolution: Arc<Resolution>,
+    ) -> Result<PathQuery, CallError> {
+        let id = self.in_state(key, IdState::RouteResolved)?;
+        (id.state, id.peer, id.resolution) =
+            (IdState::AddressResolved, Some(peer), Some(resolution));
+        self.path_query(key, IdState::AddressResolved)
+    }
+
     /// Reports a route that [`set_links`](Self::set_links) has given.
     pub fn announce_route(&mut self, key: IdKey) {
         self.report(key, Event::RouteResolved);

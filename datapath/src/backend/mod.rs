@@ -36,7 +36,7 @@ pub fn poll_readable<const N: usize>(
 }
 
 /// The kinds of object that [`Backend::destroy`] takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Object {
     /// A protection domain.

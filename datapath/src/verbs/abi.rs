@@ -16,7 +16,7 @@ pub struct Context {
     pub cmd_fd: c_int,
     pub async_fd: c_int,
     pub num_comp_vectors: c_int,
-    mutex: libc::pthread_mutex_t,
+    pub mutex: libc::pthread_mutex_t,
     /// All ones if a [`ContextPrefix`] lies before it.
     pub abi_compat: usize,
 }
@@ -31,11 +31,14 @@ pub struct ContextPrefix {
 }
 
 /// `ibv_context_ops`: the provider's fast path, which the C header reaches by inline functions.
+#[derive(Default)]
 #[repr(C)]
 pub struct ContextOps {
-    before_windows: [usize; 7],
+    pub _compat_query_device: usize,
+    pub _compat_query_port: usize,
+    before_windows: [usize; 5],
     pub alloc_mw: Option<AllocMw>,
-    bind_mw: usize,
+    pub bind_mw: usize,
     pub dealloc_mw: Option<DeallocMw>,
     before_poll: usize,
     pub poll_cq: Option<PollCq>,
@@ -126,7 +129,17 @@ pub struct DeviceAttr {
     pub max_qp_init_rd_atom: c_int,
     pub max_ee_init_rd_atom: c_int,
     pub atomic_cap: u32,
-    other_limits: [c_int; 11],
+    pub max_ee: c_int,
+    pub max_rdd: c_int,
+    pub max_mw: c_int,
+    pub max_raw_ipv6_qp: c_int,
+    pub max_raw_ethy_qp: c_int,
+    pub max_mcast_grp: c_int,
+    pub max_mcast_qp_attach: c_int,
+    pub max_total_mcast_qp_attach: c_int,
+    pub max_ah: c_int,
+    pub max_fmr: c_int,
+    pub max_map_per_fmr: c_int,
     pub max_srq: c_int,
     pub max_srq_wr: c_int,
     pub max_srq_sge: c_int,
@@ -139,23 +152,38 @@ pub struct DeviceAttr {
 #[derive(Default)]
 #[repr(C)]
 pub struct DeviceAttrEx {
-    orig_attr: DeviceAttr,
+    pub orig_attr: DeviceAttr,
     before_flags: [u64; 6],
     pub device_cap_flags_ex: u64,
+    before_ports: [u32; 27],
+    pub phys_port_cnt_ex: u32,
     /// Older providers fill in all that they know of, whatever size they are given.
-    after_flags: [u64; 32],
+    after_ports: [u64; 18],
 }
 
 /// `ibv_port_attr`.
 #[derive(Default)]
 #[repr(C)]
 pub struct PortAttr {
-    before_mtu: [u32; 2],
+    pub state: u32,
+    pub max_mtu: u32,
     pub active_mtu: u32,
-    before_counters: [u32; 3],
+    pub gid_tbl_len: c_int,
+    pub port_cap_flags: u32,
+    pub max_msg_sz: u32,
     pub bad_pkey_cntr: u32,
     pub qkey_viol_cntr: u32,
-    before_link_layer: [u8; 14],
+    pub pkey_tbl_len: u16,
+    pub lid: u16,
+    pub sm_lid: u16,
+    pub lmc: u8,
+    pub max_vl_num: u8,
+    pub sm_sl: u8,
+    pub subnet_timeout: u8,
+    pub init_type_reply: u8,
+    pub active_width: u8,
+    pub active_speed: u8,
+    pub phys_state: u8,
     pub link_layer: u8,
     pub flags: u8,
     after_flags: [u8; 8],
@@ -173,12 +201,14 @@ pub struct Mr {
     pub rkey: u32,
 }
 
-/// The start of `ibv_mw`.
+/// `ibv_mw`.
 #[repr(C)]
 pub struct Mw {
     pub context: *mut Context,
     pub pd: *mut c_void,
     pub rkey: u32,
+    pub handle: u32,
+    pub type_: u32,
 }
 
 /// `ibv_srq_init_attr`.

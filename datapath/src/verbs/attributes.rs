@@ -30,6 +30,16 @@ macro_rules! translate {
             (raw, mask)
         }
 
+        /// The attributes that `mask` names, unless it names one that we do not know.
+        pub fn masked_attributes(raw: &QpAttr, mask: c_int) -> Option<QpAttributes> {
+            let mut attributes = QpAttributes::default();
+            $(attributes.$ours = (mask & abi::$bit != 0).then(|| raw.$theirs).map($from);)+
+            if mask & abi::IBV_QP_ALT_PATH != 0 {
+                attributes.alternate = Some(alternate_from_verbs(raw)?);
+            }
+            (mask & !ALL == 0).then_some(attributes)
+        }
+
         pub(super) fn from_verbs(raw: &QpAttr) -> QpAttributes {
             let mut attributes = QpAttributes::default();
             $(attributes.$ours = Some(raw.$theirs).map($from);)+
@@ -122,7 +132,8 @@ pub(super) fn address_to_verbs(address: AddressVector) -> AhAttr {
     }
 }
 
-fn address_from_verbs(raw: AhAttr) -> AddressVector {
+/// The address in an `ibv_ah_attr`.
+pub fn address_from_verbs(raw: AhAttr) -> AddressVector {
     AddressVector {
         lid: Lid(raw.dlid),
         service_level: raw.sl,

@@ -11,7 +11,7 @@ mod errno;
 mod library;
 mod open;
 
-pub use attributes::{raw_address, raw_attributes};
+pub use attributes::{address_from_verbs, masked_attributes, raw_address, raw_attributes};
 pub(crate) use context::Verbs;
 pub(crate) use errno::cause;
 pub use library::leave_fork_init_to_program;

@@ -127,6 +127,19 @@ impl Routes {
         }
     }
 
+    /// The interface that the routing table picks for a link-local address that names none.
+    pub fn usual_scope(&self, destination: IpAddr) -> Option<u32> {
+        match self.query(RouteNetlinkMessage::GetRoute(route_request(destination))) {
+            Ok(RouteNetlinkMessage::NewRoute(response)) => {
+                match read_route(&response, destination, Some(destination))?.next_hop {
+                    Some(hop) => Some(hop.interface),
+                    None => self.interface_with((destination, 0).into()),
+                }
+            }
+            _ => None,
+        }
+    }
+
     /// The index of the interface with this name.
     pub fn interface_index(&self, name: &str) -> io::Result<u32> {
         Ok(rustix::net::netdevice::name_to_index(&*self.0.lock(), name)?)

@@ -30,6 +30,11 @@ impl LocalHost {
         self.numbers.lock().take(address, space, port.map(|port| port.id), sharing)
     }
 
+    /// Has the next port that is picked come from the host's range as it is now.
+    pub fn reread_port_range(&self) {
+        self.numbers.lock().forget_range();
+    }
+
     /// For an address that is in a port's GID table.
     pub(super) fn is_of_other_namespace(&self, port: &Port, address: SocketAddr) -> bool {
         let is_roce = matches!(port.kind, Kind::Hardware(_)) && !port.is_infiniband;

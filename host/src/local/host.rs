@@ -76,7 +76,8 @@ impl LocalHost {
             Selection { devices, class: own_class, numbers, poller: poller.clone() };
         // Before the ports are found, so that no change falls between.
         let changes = ChangeWatch::open()?;
-        let (ports, epoch) = (selection.open(settings.stand_in)?, CacheEpoch::new());
+        let (ports, epoch) =
+            (selection.open(settings.soft_device, settings.stand_in)?, CacheEpoch::new());
         let neighbours = NeighbourWatch::open()?;
         for descriptor in changes.descriptors() {
             Source::Changes.watch(&poller, descriptor)?;

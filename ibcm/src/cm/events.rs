@@ -79,6 +79,7 @@ fn follow(stack: &Stack, mut id: IdKey, event: RawEvent) -> Event {
         Raw::JoinFailed(address, cause) => EventKind::JoinError(address, cause.into()),
         Raw::Disconnected => EventKind::Disconnected,
         Raw::TimeWaitExit => EventKind::TimeWaitExit,
+        Raw::Posted(kind, status, argument) => EventKind::Posted { kind, status, argument },
     };
     Event { id, kind }
 }

@@ -140,6 +140,8 @@ pub enum EventKind {
     DeviceRemoval,
     /// The ID's own address has been removed, or its bond has failed over. The ID is as it was.
     AddressChange(Error),
+    #[doc(hidden)]
+    Posted { kind: u32, status: i32, argument: u64 },
 }
 
 impl EventKind {

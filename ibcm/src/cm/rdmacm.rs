@@ -3,6 +3,7 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
+use ibcm_host::addr::{Routes, is_link_local, scope_of, scoped};
 use ibcm_mad::QpAttributes;
 
 use super::id::Id;
@@ -65,7 +66,8 @@ impl Id {
     }
 
     /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails,
-    /// and a multicast IP address leads to the port on which that group would be joined.
+    /// a multicast IP address leads to the port on which that group would be joined, and a link-local
+    /// address needs no scope.
     pub fn resolve_address_if_routable(
         &self,
         peer: impl Into<Address>,
@@ -74,9 +76,28 @@ impl Id {
         let peer = peer.into();
         let own = match peer {
             Address::Ip(group) if group.ip().is_multicast() => Some(self.source_for(group)?),
+            Address::Ip(peer) if is_link_local(peer.ip()) && scope_of(peer).is_none() => {
+                Some(self.with_scope(peer)?.into())
+            }
             _ => None,
         };
         self.start_resolving(peer, own, timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
+    }
+
+    /// A link-local address on the interface of the bound one, or else on the first that has a route.
+    fn with_scope(&self, peer: SocketAddr) -> Result<SocketAddr> {
+        let bound = match self.local_address() {
+            Some(Address::Ip(own)) if !own.ip().is_unspecified() => {
+                self.runtime().host.interface_with(own)
+            }
+            _ => None,
+        };
+        let scope = match bound {
+            Some(scope) => Some(scope),
+            None => Routes::open()?.usual_scope(peer.ip()),
+        };
+        let no_route = || Error::new(ErrorKind::NoRoute, format!("no route to {}", peer.ip()));
+        Ok(scoped(peer.ip(), peer.port(), scope.ok_or_else(no_route)?))
     }
 
     /// The bound address, or else the one from which the kernel would send to a group.
@@ -98,6 +119,18 @@ impl Id {
         self.set_paths(path, None)?;
         self.runtime().report(|core| core.ids.announce_route(self.key()));
         Ok(())
+    }
+
+    /// Gives an ID that is ready to connect another peer on this host. No event follows.
+    #[doc(hidden)]
+    pub fn redirect(&self, peer: Address) -> Result<()> {
+        self.runtime().redirect(self.key(), peer)
+    }
+
+    /// Puts an event of the program's own behind the ID's others.
+    #[doc(hidden)]
+    pub fn post_event(&self, kind: u32, status: i32, argument: u64) {
+        self.runtime().report(|core| core.ids.post_event(self.key(), kind, status, argument));
     }
 
     /// Whether `Disconnected` came because the peer never answered our disconnect.

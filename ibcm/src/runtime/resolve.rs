@@ -81,6 +81,22 @@ impl Runtime {
         Ok(false)
     }
 
+    /// Gives an ID that is ready to connect another peer on this host, to which the way is known at once.
+    pub fn redirect(&self, key: IdKey, peer: Address) -> Result<()> {
+        let Poll::Ready(resolution) =
+            self.host.resolve(key, peer.wildcard(), peer, None, Duration::ZERO)?
+        else {
+            return Err(Error::late());
+        };
+        let mut core = self.lock();
+        let query = core.ids.redirect(key, peer, resolution)?;
+        let query = self.with_default_tos(core, key, query);
+        let Poll::Ready(found) = self.host.path(key, &query, Duration::ZERO)? else {
+            return Err(Error::late());
+        };
+        Ok(self.lock().ids.set_links(key, found.link, None)?)
+    }
+
     /// Gives the lock up, and fills in the host's type of service if the ID has none of its own.
     #[inline]
     fn with_default_tos(

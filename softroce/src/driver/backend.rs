@@ -21,27 +21,12 @@ use rustix::io::Errno;
 use super::SoftDevice;
 use super::engine::Channel;
 use super::event_queue::EventQueue;
+use super::objects::{COMPLETIONS, Completions, QUEUE_DEPTH, SEGMENTS, checked_entries};
 use crate::error::invalid;
-use crate::transport::{CompletionQueue, READ_DEPTH};
+use crate::transport::{Arm, CompletionQueue, CqEvent, READ_DEPTH, WindowType};
 
-const QUEUE_DEPTH: u32 = 16_384;
-const SEGMENTS: u32 = 32;
-const INLINE_BYTES: u32 = 1024;
-const COMPLETIONS: u32 = 1 << 20;
 /// 134 ms: the engine is a thread, and has to wait for a core.
 const ACK_DELAY: Timeout = Timeout::from_exponent(15);
-
-/// What a completion queue's handle points to.
-struct Completions {
-    queue: Arc<CompletionQueue>,
-    channel: Option<Arc<Channel>>,
-}
-
-impl Completions {
-    fn owner_sleeps_here(&self) -> bool {
-        self.channel.as_ref().is_some_and(|channel| channel.sleeps_here.load(Relaxed))
-    }
-}
 
 fn number(queue_pair: Handle) -> Qpn {
     Qpn(queue_pair.0 as u32)
@@ -53,13 +38,6 @@ impl SoftDevice {
         self.monitor_thread
             .as_ref()
             .map_or(Ok(()), |monitor_thread| monitor_thread.monitor.refresh())
-    }
-
-    /// Keeps the port's MTU at hand, so that no send has to ask for it.
-    fn cache_mtu(&self) -> io::Result<()> {
-        let mtu = self.status()?.mtu.bytes().unwrap_or(0);
-        self.engine.lock().transport.datagrams.mtu = mtu;
-        Ok(())
     }
 }
 
@@ -91,10 +69,8 @@ unsafe impl Backend for SoftDevice {
         access: Access,
         sharing: Sharing,
     ) -> io::Result<Registration> {
-        let regions = &mut self.engine.lock().transport.memory;
-        // SAFETY: the caller keeps the memory valid until the region is destroyed.
-        let key = unsafe { regions.register(domain, memory, access, sharing)? };
-        Ok(Registration { handle: Handle(key as usize), local_key: key, remote_key: key })
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.register_at(domain, memory, memory.addr() as u64, access, sharing) }
     }
 
     fn create_channel(&self) -> io::Result<(Handle, RawFd)> {
@@ -126,37 +102,31 @@ unsafe impl Backend for SoftDevice {
         channel: Handle,
         _: u16,
     ) -> io::Result<Handle> {
-        if !(1..=COMPLETIONS).contains(&entries) {
-            return Err(Errno::INVAL.into());
-        }
+        let entries = checked_entries(entries)?;
         // SAFETY: the handle is a live channel's, or null for none.
         let channel = unsafe { channel.pointer::<Arc<Channel>>().as_ref() }.cloned();
         let memory = Box::into_raw(Box::<Completions>::new_uninit());
         let (handle, listener) = (Handle::of(memory), channel.clone());
-        let notify = move || {
-            if let Some(channel) = &listener {
+        let notify = move |event| {
+            if let (CqEvent::Completion, Some(channel)) = (event, &listener) {
                 channel.notifications.push_with_edge(handle);
             }
         };
-        let queue = Arc::new(CompletionQueue::new(entries as usize, Box::new(notify)));
+        let queue = Arc::new(CompletionQueue::new(entries, Box::new(notify)));
         // SAFETY: the memory was just allocated, and nobody has its handle yet.
         unsafe { (*memory).write(Completions { queue, channel }) };
         Ok(handle)
     }
 
     unsafe fn resize_completion_queue(&self, queue: Handle, entries: u32) -> io::Result<()> {
-        if !(1..=COMPLETIONS).contains(&entries) {
-            return Err(Errno::INVAL.into());
-        }
         // SAFETY: the handle is a live completion queue's.
-        unsafe { &*queue.pointer::<Completions>() }.queue.grow(entries as usize);
-        Ok(())
+        unsafe { &*queue.pointer::<Completions>() }.queue.resize(checked_entries(entries)?)
     }
 
     unsafe fn arm(&self, completions: Handle) -> io::Result<()> {
         // SAFETY: the handle is a live completion queue's.
         let completions = unsafe { &*completions.pointer::<Completions>() };
-        completions.queue.arm();
+        completions.queue.arm(Arm::Any);
         if !completions.owner_sleeps_here() {
             self.engine.hand_to_thread();
         }
@@ -184,27 +154,8 @@ unsafe impl Backend for SoftDevice {
     }
 
     unsafe fn create_queue_pair(&self, parts: &mut QpInitAttributes) -> io::Result<(Handle, Qpn)> {
-        let capacity = &parts.capacity;
-        if capacity.sends.max(capacity.receives) > QUEUE_DEPTH
-            || capacity.send_segments.max(capacity.receive_segments) > SEGMENTS
-            || capacity.inline_bytes > INLINE_BYTES
-        {
-            return Err(Errno::INVAL.into());
-        }
-        if parts.for_datagrams {
-            self.cache_mtu()?;
-        }
-        // SAFETY: the handle is a live completion queue's.
-        let queue = Arc::clone(&unsafe { &*parts.completions.pointer::<Completions>() }.queue);
-        let transport = &mut self.engine.lock().transport;
-        let qpn = transport.create(
-            parts.domain,
-            queue,
-            parts.shared_receives,
-            *capacity,
-            parts.for_datagrams,
-        )?;
-        Ok((Handle(qpn.0 as usize), qpn))
+        // SAFETY: the caller's promise covers the one completion queue.
+        unsafe { self.create_queue_pair_with(parts, parts.completions, None) }
     }
 
     unsafe fn modify(&self, queue_pair: Handle, attributes: &QpAttributes) -> io::Result<()> {
@@ -256,8 +207,7 @@ unsafe impl Backend for SoftDevice {
     }
 
     unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
-        let key = self.engine.lock().transport.memory.create_window(domain)?;
-        Ok((Handle(key as usize), key))
+        self.create_window_of(domain, WindowType::Two)
     }
 
     unsafe fn create_shared_queue(

@@ -14,6 +14,7 @@ mod groups;
 mod ibsim;
 mod interface;
 mod mad_port;
+mod objects;
 mod port_monitor;
 mod qp1;
 mod send_port;

@@ -56,7 +56,7 @@ impl Host {
             (0..MEMORY / 8).map(|index| (index as u64 + 1).wrapping_mul(salt)).collect(),
         );
         let transport = Transport::new(address, 64, random);
-        let completions = Arc::new(CompletionQueue::new(1024, Box::new(|| ())));
+        let completions = Arc::new(CompletionQueue::new(1024, Box::new(|_| ())));
         let mut host = Self {
             transport,
             address,
@@ -74,7 +74,10 @@ impl Host {
     pub fn register(&mut self, domain: Handle, access: Access, sharing: Sharing) -> u32 {
         let memory = ptr::slice_from_raw_parts_mut(self.words.cast(), MEMORY);
         // SAFETY: the memory lives as long as the transport.
-        unsafe { self.transport.memory.register(domain, memory, access, sharing) }.unwrap()
+        unsafe {
+            self.transport.memory.register(domain, memory, memory.addr() as u64, access, sharing)
+        }
+        .unwrap()
     }
 
     pub fn memory(&self) -> &[u8] {
@@ -106,10 +109,11 @@ impl Host {
         self.transport
             .create(
                 DOMAIN,
-                Arc::clone(&self.completions),
+                [Arc::clone(&self.completions), Arc::clone(&self.completions)],
                 self.shared_queue,
                 capacity,
                 for_datagrams,
+                None,
             )
             .unwrap()
     }

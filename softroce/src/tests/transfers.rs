@@ -163,9 +163,9 @@ fn transitions_are_checked_and_remembered() {
 
 #[test]
 fn a_completion_queue_reports_an_overrun() {
-    let queue = CompletionQueue::new(1, Box::new(|| ()));
+    let queue = CompletionQueue::new(1, Box::new(|_| ()));
     let mut into = [WorkCompletion::default(); 2];
-    into.into_iter().for_each(|done| queue.push(done));
+    into.into_iter().for_each(|done| queue.push(done, false));
     assert_eq!(queue.poll(&mut into).unwrap(), 1);
     assert!(queue.poll(&mut into).is_err());
 }

@@ -18,7 +18,7 @@ const BINDABLE: Access = Access::BIND_WINDOW.union(Access::LOCAL_WRITE);
 /// A new window, and a region with no remote rights to bind it to.
 fn plan(host: &mut Host, range: Range<usize>, access: Access) -> Bind {
     let region = Handle(host.register(DOMAIN, BINDABLE, Sharing::Concurrent) as usize);
-    let key = host.transport.memory.create_window(DOMAIN).unwrap();
+    let key = host.transport.memory.create_window(DOMAIN, crate::WindowType::Two).unwrap();
     let (address, length) = (host.at(range.clone()).address, range.len() as u64);
     let range = BindRange { region, address, length, access: access.bits() };
     Bind { window: Handle(key as usize), key: key ^ 1, range }

@@ -2,11 +2,30 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
-use ibcm_datapath::backend::WorkCompletion;
+use ibcm_datapath::backend::{WorkCompletion, status};
+use ibcm_mad::Qpn;
 use ibcm_sys::Mutex;
 
-type Notify = Box<dyn Fn() + Send + Sync>;
+/// What a completion queue tells its owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CqEvent {
+    /// The completion that it was armed for has come.
+    Completion,
+    /// It was full, and takes no more completions.
+    Overrun,
+}
+
+/// Which completion notifies. Arming for more outranks arming for fewer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Arm {
+    /// A failure, or the receive of a message that its sender marked as solicited.
+    Solicited,
+    Any,
+}
+
+type Notify = Box<dyn Fn(CqEvent) + Send + Sync>;
 
 pub struct CompletionQueue {
     state: Mutex<State>,
@@ -16,42 +35,51 @@ pub struct CompletionQueue {
 struct State {
     entries: VecDeque<WorkCompletion>,
     capacity: usize,
-    armed: bool,
+    armed: Option<Arm>,
     overrun: bool,
 }
 
 impl CompletionQueue {
     pub fn new(capacity: usize, notify: Notify) -> Self {
         let entries = VecDeque::with_capacity(capacity);
-        let state = State { entries, capacity, armed: false, overrun: false };
+        let state = State { entries, capacity, armed: None, overrun: false };
         Self { state: Mutex::new(state), notify }
     }
 
-    pub fn grow(&self, capacity: usize) {
+    /// Fails if it holds more than `capacity` now.
+    pub fn resize(&self, capacity: usize) -> io::Result<()> {
         let state = &mut *self.state.lock();
-        state.capacity = state.capacity.max(capacity);
-        state.entries.reserve_exact(state.capacity - state.entries.len());
+        let room = capacity.checked_sub(state.entries.len()).ok_or(rustix::io::Errno::INVAL)?;
+        state.capacity = capacity;
+        state.entries.reserve_exact(room);
+        Ok(())
     }
 
-    pub fn push(&self, completion: WorkCompletion) {
+    pub fn push(&self, completion: WorkCompletion, is_solicited: bool) {
         let mut state = self.state.lock();
-        state.overrun |= state.entries.len() == state.capacity;
+        let overruns = !state.overrun && state.entries.len() == state.capacity;
+        state.overrun |= overruns;
         if !state.overrun {
             state.entries.push_back(completion);
         }
-        let armed = std::mem::take(&mut state.armed);
+        let is_urgent = is_solicited || overruns || completion.status != status::SUCCESS;
+        let notifies = state.armed.take_if(|arm| *arm == Arm::Any || is_urgent).is_some();
         drop(state);
-        if armed {
-            (self.notify)();
+        if overruns {
+            (self.notify)(CqEvent::Overrun);
+        }
+        if notifies {
+            (self.notify)(CqEvent::Completion);
         }
     }
 
-    pub fn arm(&self) {
-        self.state.lock().armed = true;
+    pub fn arm(&self, arm: Arm) {
+        let armed = &mut self.state.lock().armed;
+        *armed = Some(arm).max(*armed);
     }
 
     pub fn is_armed(&self) -> bool {
-        self.state.lock().armed
+        self.state.lock().armed.is_some()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,5 +95,21 @@ impl CompletionQueue {
         let count = into.len().min(state.entries.len());
         into.iter_mut().zip(state.entries.drain(..count)).for_each(|(slot, entry)| *slot = entry);
         Ok(count)
+    }
+}
+
+/// Where the sends, or the receives, of one queue pair complete.
+pub struct Completions {
+    pub qpn: Qpn,
+    pub queue: Arc<CompletionQueue>,
+}
+
+impl Completions {
+    pub fn complete(&self, completion: WorkCompletion, is_solicited: bool) {
+        self.queue.push(WorkCompletion { qpn: self.qpn.0, ..completion }, is_solicited);
+    }
+
+    pub fn fail(&self, id: u64, status: u32) {
+        self.complete(WorkCompletion { id, status, ..WorkCompletion::default() }, false);
     }
 }

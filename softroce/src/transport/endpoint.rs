@@ -1,13 +1,12 @@
 //! What both halves of a queue pair work with.
 
-use std::sync::Arc;
 use std::time::Instant;
 
-use ibcm_datapath::backend::{Handle, WorkCompletion, status};
+use ibcm_datapath::backend::{AsyncEvent, Handle, status};
 use ibcm_mad::{Access, Pkey, QpAttributes, QpState, Qpn};
 use rustix::io::Errno;
 
-use super::completions::CompletionQueue;
+use super::completions::Completions;
 use super::congestion::CongestionWindow;
 use super::memory::{AccessDenied, Accessor, Memory, View};
 use super::route::{Route, Wire};
@@ -15,12 +14,26 @@ use super::work_queue::WorkQueue;
 use crate::Counters;
 use crate::packet::{Buffer, Header, Opcode};
 
+/// What a queue pair tells the watcher that it was made with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpEvent {
+    /// Its first packet has come while it is in RTR, or its responder has failed.
+    Async(AsyncEvent),
+    /// It has gone to ERR, and takes no more receives from its shared queue.
+    LastReceive,
+}
+
+/// It is called under the transport's lock.
+pub type Watcher = Box<dyn Fn(QpEvent) + Send>;
+
 /// A queue pair's identity and settings.
 pub struct Endpoint {
     pub qpn: Qpn,
     pub accessor: Accessor,
     pub shared_queue: Option<Handle>,
-    pub completions: Arc<CompletionQueue>,
+    pub sends: Completions,
+    pub receives: Completions,
+    pub watcher: Option<Watcher>,
     pub attributes: QpAttributes,
     /// The path MTU in bytes, from RTR on.
     pub mtu: u32,
@@ -34,20 +47,25 @@ impl Endpoint {
     }
 
     /// Deals with a request that its state does not let it carry out.
-    pub fn flush_or_refuse(&self, id: u64) -> Result<(), Errno> {
+    pub fn flush_or_refuse(&self, queue: &Completions, id: u64) -> Result<(), Errno> {
         if self.state() != QpState::Error {
             return Err(Errno::INVAL);
         }
-        self.complete_in_error(id, status::FLUSHED);
+        queue.fail(id, status::FLUSHED);
         Ok(())
     }
 
-    pub fn complete(&self, completion: WorkCompletion) {
-        self.completions.push(WorkCompletion { qpn: self.qpn.0, ..completion });
+    pub fn report(&self, event: QpEvent) {
+        if let Some(watcher) = &self.watcher {
+            watcher(event);
+        }
     }
 
-    pub fn complete_in_error(&self, id: u64, status: u32) {
-        self.complete(WorkCompletion { id, status, ..WorkCompletion::default() });
+    /// To be called once its receives are flushed on the way to ERR.
+    pub fn report_last_receive(&self) {
+        if self.shared_queue.is_some() {
+            self.report(QpEvent::LastReceive);
+        }
     }
 }
 

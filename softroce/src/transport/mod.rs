@@ -32,10 +32,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use attributes::READ_DEPTH;
-pub use completions::CompletionQueue;
+use completions::Completions;
+pub use completions::{Arm, CompletionQueue, CqEvent};
 use datagrams::{DatagramPair, Datagrams};
 pub use datagrams::{IpHeader, MAX_LINK_HEADER};
 use endpoint::{Context, Endpoint, Failed};
+pub use endpoint::{QpEvent, Watcher};
 use foldhash::HashMap;
 use ibcm_datapath::backend::{
     AsyncEvent, Capacity, Handle, PartialPost, ReceiveRequest, SendRequest,
@@ -44,7 +46,7 @@ use ibcm_mad::{Pkey, QpAttributes, QpState, Qpn};
 use ibcm_sys::earlier;
 use ids::IdAllocator;
 use link::Link;
-pub use memory::AccessDenied;
+pub use memory::{AccessDenied, WindowType};
 use memory::{Accessor, Memory};
 pub use port::{Addressing, LidMap, Port};
 use queue_pair::{QueuePair, segments};
@@ -69,7 +71,7 @@ pub struct Transport {
     pub counters: Counters,
     pub port: Port,
     pub datagrams: Datagrams,
-    /// Told of a responder's failure, before its receives are flushed.
+    /// Told of the failure of a responder that has no watcher, before its receives are flushed.
     pub report: Box<dyn Fn(Qpn, AsyncEvent) + Send>,
     max_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
@@ -106,10 +108,11 @@ impl Transport {
     pub fn create(
         &mut self,
         domain: Handle,
-        completions: Arc<CompletionQueue>,
+        [sends, receives]: [Arc<CompletionQueue>; 2],
         shared_queue: Option<Handle>,
         mut capacity: Capacity,
         for_datagrams: bool,
+        watcher: Option<Watcher>,
     ) -> io::Result<Qpn> {
         let shared = shared_queue.and_then(|queue| self.shared.get_mut(queue.0));
         if shared_queue.is_some() && shared.as_ref().is_none_or(|queue| queue.domain != domain) {
@@ -127,7 +130,9 @@ impl Transport {
             qpn,
             accessor,
             shared_queue,
-            completions,
+            sends: Completions { qpn, queue: sends },
+            receives: Completions { qpn, queue: receives },
+            watcher,
             attributes,
             mtu: 0,
             migrations: 0,
@@ -159,6 +164,13 @@ impl Transport {
             return Ok(pair.endpoint.attributes);
         }
         Ok(self.pairs.get(&qpn).ok_or(Errno::INVAL)?.endpoint.attributes)
+    }
+
+    pub fn send_room(&self, qpn: Qpn) -> usize {
+        let connected = self.pairs.get(&qpn).map(|pair| pair.requester.room());
+        connected
+            .or_else(|| self.datagrams.pairs.get(&qpn).map(DatagramPair::send_room))
+            .unwrap_or(0)
     }
 
     pub fn modify(
@@ -228,11 +240,21 @@ impl Transport {
 
     pub fn create_shared(&mut self, domain: Handle, depth: u32, segments: u32) -> Handle {
         let receives = WorkQueue::new(depth, segments, 0);
-        Handle(self.shared.insert(SharedQueue { domain, receives, segments, queue_pairs: 0 }))
+        Handle(self.shared.insert(SharedQueue {
+            domain,
+            receives,
+            segments,
+            queue_pairs: 0,
+            limit: None,
+        }))
+    }
+
+    pub fn shared_queue(&mut self, queue: Handle) -> io::Result<&mut SharedQueue> {
+        Ok(self.shared.get_mut(queue.0).ok_or(Errno::INVAL)?)
     }
 
     pub fn destroy_shared(&mut self, queue: Handle) -> io::Result<()> {
-        if self.shared.get(queue.0).ok_or(Errno::INVAL)?.queue_pairs > 0 {
+        if self.shared_queue(queue)?.queue_pairs > 0 {
             return Err(Errno::BUSY.into());
         }
         self.shared.remove(queue.0);
@@ -283,6 +305,11 @@ impl Transport {
         } else if peer != Some(from) {
             self.counters.dropped_wrong_source += 1;
         } else {
+            let shared = pair.and_then(|pair| pair.endpoint.shared_queue);
+            if pair.is_some_and(|pair| pair.awaits_first_packet) {
+                self.note_first_packet(header.destination);
+            }
+            let posted = shared.map(|queue| self.shared[queue.0].receives.len());
             self.step(header.destination, now, |requester, responder, context| {
                 if header.opcode.operation.is_response() {
                     return requester.receive(header, data, context);
@@ -290,6 +317,18 @@ impl Transport {
                 responder.receive(header, data, context);
                 Ok(())
             });
+            if let Some(queue) = shared.map(|queue| &mut self.shared[queue.0])
+                && Some(queue.receives.len()) < posted
+            {
+                queue.check_limit();
+            }
+        }
+    }
+
+    fn note_first_packet(&mut self, qpn: Qpn) {
+        if let Some(pair) = self.pairs.get_mut(&qpn) {
+            pair.awaits_first_packet = false;
+            pair.endpoint.report(QpEvent::Async(AsyncEvent::FirstPacket));
         }
     }
 
@@ -391,8 +430,10 @@ impl Transport {
         if act(&mut pair.requester, &mut pair.responder, &mut context).is_err() {
             self.pending_acks
                 .extend(pair.responder.take_pending_ack(&mut context).map(|ack| (link.route, ack)));
-            if let Some(event) = pair.responder.async_event() {
-                (self.report)(qpn, event);
+            match (pair.responder.async_event(), &pair.endpoint.watcher) {
+                (Some(event), Some(watcher)) => watcher(QpEvent::Async(event)),
+                (Some(event), None) => (self.report)(qpn, event),
+                (None, _) => {}
             }
             pair.fail();
         } else if context.path_failed {

@@ -17,12 +17,14 @@ pub struct QueuePair {
     pub responder: Responder,
     /// Its peer, from RTR until it is reset or destroyed.
     pub link: Option<Link>,
+    /// From the move to RTR until a packet has come.
+    pub awaits_first_packet: bool,
 }
 
 impl QueuePair {
     pub fn new(endpoint: Endpoint, capacity: &Capacity) -> Self {
         let (requester, responder) = (Requester::new(capacity), Responder::new(capacity));
-        Self { endpoint, requester, responder, link: None }
+        Self { endpoint, requester, responder, link: None, awaits_first_packet: false }
     }
 
     pub fn state(&self) -> QpState {
@@ -37,6 +39,7 @@ impl QueuePair {
     pub fn set(&mut self, next: QpAttributes) {
         let from = self.state();
         self.endpoint.attributes = next;
+        self.awaits_first_packet = self.state() == QpState::ReadyToReceive;
         self.endpoint.mtu = next.mtu.and_then(|mtu| mtu.bytes()).unwrap_or(0) as u32;
         match (from, self.state()) {
             (_, QpState::Reset) => {
@@ -48,7 +51,7 @@ impl QueuePair {
                     None => self.responder.reset(),
                 }
             }
-            (_, QpState::Error) => self.fail(),
+            (from, QpState::Error) if from != QpState::Error => self.fail(),
             (QpState::Init, QpState::ReadyToReceive) => {
                 self.responder.expect(next.receive_psn.unwrap_or_default());
             }
@@ -63,6 +66,7 @@ impl QueuePair {
         self.endpoint.attributes.state = Some(QpState::Error);
         self.requester.flush(&self.endpoint);
         self.responder.flush(&self.endpoint);
+        self.endpoint.report_last_receive();
     }
 
     /// # Safety
@@ -78,7 +82,7 @@ impl QueuePair {
                 let segments = segments(request.segments, request.segment_count)?;
                 self.requester.post(request, segments, self.endpoint.mtu)
             },
-            _ => self.endpoint.flush_or_refuse(request.id),
+            _ => self.endpoint.flush_or_refuse(&self.endpoint.sends, request.id),
         }
     }
 
@@ -90,7 +94,7 @@ impl QueuePair {
             return Err(Errno::INVAL);
         }
         if matches!(self.state(), QpState::Reset | QpState::Error) {
-            return self.endpoint.flush_or_refuse(request.id);
+            return self.endpoint.flush_or_refuse(&self.endpoint.receives, request.id);
         }
         // SAFETY: the caller's promise.
         let segments = unsafe { segments(request.segments, request.segment_count)? };

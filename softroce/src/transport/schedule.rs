@@ -78,7 +78,9 @@ impl Schedule {
 
     /// Brings the lists up to date after anything has happened to `pair`.
     pub fn update(&mut self, pair: &mut QueuePair) {
-        let QueuePair { endpoint, requester, responder, link: Some(link) } = pair else { return };
+        let QueuePair { endpoint, requester, responder, link: Some(link), .. } = pair else {
+            return;
+        };
         let peer = &mut self.peers[link.peer];
         peer.window.in_flight -= replace(&mut link.in_flight, requester.in_flight());
         peer.window.in_flight += link.in_flight;

@@ -10,4 +10,16 @@ pub struct SharedQueue {
     pub receives: WorkQueue<u64>,
     pub segments: u32,
     pub queue_pairs: usize,
+    /// What to call, once, when fewer receives than this are left.
+    pub limit: Option<(u32, Box<dyn FnOnce() + Send>)>,
+}
+
+impl SharedQueue {
+    /// To be called after a queue pair has taken a receive.
+    pub fn check_limit(&mut self) {
+        let left = self.receives.len();
+        if let Some((_, report)) = self.limit.take_if(|(limit, _)| left < *limit as usize) {
+            report();
+        }
+    }
 }

@@ -60,6 +60,14 @@ impl<T> WorkQueue<T> {
         Some(work)
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn room(&self) -> usize {
+        self.depth - self.entries.len()
+    }
+
     pub fn clear(&mut self) {
         self.entries.clear();
     }

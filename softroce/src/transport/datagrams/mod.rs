@@ -66,6 +66,7 @@ impl DatagramPair {
     }
 
     pub fn modify(&mut self, change: &QpAttributes, port: &Port) -> io::Result<()> {
+        let from = self.endpoint.state();
         self.endpoint.attributes =
             attributes::apply_for_datagrams(&self.endpoint.attributes, change, port)?;
         if let Some(psn) = change.send_psn {
@@ -76,7 +77,7 @@ impl DatagramPair {
                 self.receives.clear();
                 self.unsent.clear();
             }
-            QpState::Error => self.fail(),
+            QpState::Error if from != QpState::Error => self.fail(),
             _ => {}
         }
         Ok(())
@@ -90,24 +91,29 @@ impl DatagramPair {
             return Err(Errno::INVAL);
         }
         if matches!(self.endpoint.state(), QpState::Reset | QpState::Error) {
-            return self.endpoint.flush_or_refuse(request.id);
+            return self.endpoint.flush_or_refuse(&self.endpoint.receives, request.id);
         }
         // SAFETY: the caller's promise.
         let segments = unsafe { segments(request.segments, request.segment_count)? };
         self.receives.push(request.id, segments, 0).map(drop)
     }
 
+    pub fn send_room(&self) -> usize {
+        self.capacity.sends.max(1) as usize - self.unsent.len()
+    }
+
     fn fail(&mut self) {
         self.endpoint.attributes.state = Some(QpState::Error);
         self.flush_unsent();
         while let Some(id) = self.receives.pop() {
-            self.endpoint.complete_in_error(id, status::FLUSHED);
+            self.endpoint.receives.fail(id, status::FLUSHED);
         }
+        self.endpoint.report_last_receive();
     }
 
     fn flush_unsent(&mut self) {
         for unsent in self.unsent.drain(..) {
-            self.endpoint.complete_in_error(unsent.completion.id, status::FLUSHED);
+            self.endpoint.sends.fail(unsent.completion.id, status::FLUSHED);
         }
     }
 }

@@ -92,10 +92,14 @@ impl Transport {
                 .and_then(|()| view.scatter(list, 0, &link.global.unwrap_or([0; GRH_SIZE])))
                 .and_then(|()| view.scatter(list, GRH_SIZE as u32, data));
             receives.pop();
+            if let Some(queue) = endpoint.shared_queue {
+                self.shared[queue.0].check_limit();
+            }
             if placed.is_ok() {
-                endpoint.complete(WorkCompletion { id, pkey_index, ..completion });
+                let completion = WorkCompletion { id, pkey_index, ..completion };
+                endpoint.receives.complete(completion, header.solicited);
             } else {
-                endpoint.complete_in_error(id, status::LOCAL_PROTECTION);
+                endpoint.receives.fail(id, status::LOCAL_PROTECTION);
                 pair.fail();
             }
         }

@@ -60,7 +60,7 @@ impl Transport {
         let pair = self.datagrams.pairs.get_mut(&qpn).ok_or(Errno::INVAL)?;
         let endpoint = &pair.endpoint;
         if endpoint.state() != QpState::ReadyToSend {
-            return endpoint.flush_or_refuse(request.id);
+            return endpoint.flush_or_refuse(&endpoint.sends, request.id);
         }
         let extra = match request.opcode {
             opcode::SEND => Extra::None,
@@ -84,7 +84,7 @@ impl Transport {
         if !fits || length > self.datagrams.mtu || target.qpn > Qpn::MULTICAST.0 {
             return Err(Errno::INVAL);
         }
-        if pair.unsent.len() >= pair.capacity.sends.max(1) as usize {
+        if pair.send_room() == 0 {
             return Err(Errno::NOMEM);
         }
 
@@ -117,7 +117,7 @@ impl Transport {
             .is_err()
         {
             pair.flush_unsent();
-            pair.endpoint.complete_in_error(request.id, status::LOCAL_PROTECTION);
+            pair.endpoint.sends.fail(request.id, status::LOCAL_PROTECTION);
             pair.fail();
             return Ok(());
         }
@@ -168,9 +168,9 @@ impl Transport {
 fn finish(of: &Endpoint, sent: &io::Result<bool>, work: WorkCompletion, signals: bool) -> bool {
     match sent {
         Ok(false) => return false,
-        Ok(true) if signals => of.complete(work),
+        Ok(true) if signals => of.sends.complete(work, false),
         Ok(true) => {}
-        Err(_) => of.complete_in_error(work.id, status::LOCAL_OPERATION),
+        Err(_) => of.sends.fail(work.id, status::LOCAL_OPERATION),
     }
     true
 }

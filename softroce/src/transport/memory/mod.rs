@@ -4,7 +4,8 @@ mod windows;
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::{io, ptr, slice};
 
 use foldhash::HashMap;
@@ -34,6 +35,8 @@ pub struct Accessor {
 struct Region {
     domain: Handle,
     memory: *mut [u8],
+    /// The address by which requests name its first byte.
+    iova: u64,
     access: Access,
     sharing: Sharing,
     bound_windows: Cell<usize>,
@@ -45,7 +48,7 @@ unsafe impl Send for Region {}
 impl Region {
     /// Where a range starts in it, if it holds all of that.
     fn offset_of(&self, address: u64, length: u64) -> Result<usize, AccessDenied> {
-        let start = address.checked_sub(self.memory.addr() as u64).ok_or(AccessDenied)?;
+        let start = address.checked_sub(self.iova).ok_or(AccessDenied)?;
         let end = start.checked_add(length).ok_or(AccessDenied)?;
         if end <= self.memory.len() as u64 { Ok(start as usize) } else { Err(AccessDenied) }
     }
@@ -57,8 +60,18 @@ impl Region {
     }
 }
 
+/// `ibv_mw_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowType {
+    /// It serves every queue pair of its domain, and is bound anew in place of being invalidated.
+    One,
+    /// It serves the queue pair that bound it, until it is invalidated.
+    Two,
+}
+
 struct MemoryWindow {
     domain: Handle,
+    kind: WindowType,
     /// The one that it was last bound with, or else made with.
     key: Cell<u32>,
     binding: Cell<Option<Binding>>,
@@ -107,6 +120,7 @@ impl Memory {
         &mut self,
         domain: Handle,
         memory: *mut [u8],
+        iova: u64,
         access: Access,
         sharing: Sharing,
     ) -> io::Result<u32> {
@@ -114,12 +128,13 @@ impl Memory {
         let whole_words = (memory.addr() | memory.len()).is_multiple_of(8);
         if peer_writes && !access.contains(Access::LOCAL_WRITE)
             || sharing == Sharing::Concurrent && !whole_words
+            || iova.checked_add(memory.len() as u64).is_none()
         {
             return Err(Errno::INVAL.into());
         }
         let key = self.new_key()?;
         let bound_windows = Cell::new(0);
-        self.regions.insert(key, Region { domain, memory, access, sharing, bound_windows });
+        self.regions.insert(key, Region { domain, memory, iova, access, sharing, bound_windows });
         Ok(key)
     }
 
@@ -197,7 +212,10 @@ impl View<'_> {
                 // SAFETY: as in `gather`, and the region was registered as writable.
                 Sharing::Exclusive => unsafe {
                     let into = region.memory.cast::<u8>().add(start);
-                    ptr::copy_nonoverlapping(from.as_ptr(), into, from.len());
+                    // C programs watch a message's last byte, as adapters write that last.
+                    let last = from.len() - 1;
+                    ptr::copy_nonoverlapping(from.as_ptr(), into, last);
+                    AtomicU8::from_ptr(into.add(last)).store(from[last], Release);
                 },
             }
         })

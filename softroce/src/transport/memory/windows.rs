@@ -1,4 +1,4 @@
-//! Memory windows of type 2: a key for part of a region, for the peer of one queue pair.
+//! Memory windows: a key for part of a region.
 
 use std::cell::Cell;
 use std::io;
@@ -7,13 +7,13 @@ use ibcm_datapath::backend::{Bind, Handle, Segment};
 use ibcm_mad::Access;
 use rustix::io::Errno;
 
-use super::{AccessDenied, Accessor, Binding, Memory, MemoryWindow, Region, key_index};
+use super::{AccessDenied, Accessor, Binding, Memory, MemoryWindow, Region, WindowType, key_index};
 
 impl Memory {
     /// Returns the window's first key.
-    pub fn create_window(&mut self, domain: Handle) -> io::Result<u32> {
+    pub fn create_window(&mut self, domain: Handle, kind: WindowType) -> io::Result<u32> {
         let key = self.new_key()?;
-        let window = MemoryWindow { domain, key: Cell::new(key), binding: Cell::new(None) };
+        let window = MemoryWindow { domain, kind, key: Cell::new(key), binding: Cell::new(None) };
         self.windows.insert(key_index(key), window);
         Ok(key)
     }
@@ -34,15 +34,21 @@ impl Memory {
         let keeps_index = key_index(*key) == key_index(window.0 as u32);
         let window =
             self.window(accessor, *key).ok().filter(|_| keeps_index).ok_or(AccessDenied)?;
+        if window.kind == WindowType::One && range.length == 0 {
+            window.key.set(*key);
+            self.unbind(window);
+            return Ok(());
+        }
         let access = Access::from_bits(range.access).ok_or(AccessDenied)?;
         let mut need = Access::BIND_WINDOW;
         need.set(Access::LOCAL_WRITE, access.intersects(super::PEER_WRITES));
         let region_key = range.region.0 as u32;
         let region = self.region(accessor, region_key, need)?;
         region.offset_of(range.address, range.length)?;
-        if window.binding.get().is_some() || range.length == 0 {
+        if window.kind == WindowType::Two && window.binding.get().is_some() || range.length == 0 {
             return Err(AccessDenied);
         }
+        self.unbind(window);
         let (start, end) = (range.address, range.address + range.length);
         window.key.set(*key);
         window.binding.set(Some(Binding { accessor, region: region_key, start, end, access }));
@@ -53,7 +59,9 @@ impl Memory {
     /// Our own invalidation. That of a window which is not bound does nothing.
     pub fn invalidate(&self, accessor: Accessor, key: u32) -> Result<(), AccessDenied> {
         let window = self.window(accessor, key)?;
-        if window.binding.get().is_some() && window.key.get() != key {
+        if window.kind == WindowType::One
+            || window.binding.get().is_some() && window.key.get() != key
+        {
             return Err(AccessDenied);
         }
         self.unbind(window);
@@ -64,7 +72,8 @@ impl Memory {
     /// or it could have a key reported invalid whose bind is still in the send queue.
     pub fn invalidate_for_peer(&self, accessor: Accessor, key: u32) -> Result<(), AccessDenied> {
         let window = self.window(accessor, key)?;
-        if window.key.get() != key
+        if window.kind == WindowType::One
+            || window.key.get() != key
             || window.binding.get().is_some_and(|bound| bound.accessor != accessor)
         {
             return Err(AccessDenied);
@@ -84,7 +93,7 @@ impl Memory {
         let binding = window.binding.get().ok_or(AccessDenied)?;
         let end = segment.address.checked_add(segment.length.into()).ok_or(AccessDenied)?;
         let allowed = window.key.get() == segment.local_key
-            && binding.accessor == accessor
+            && (binding.accessor == accessor || window.kind == WindowType::One)
             && binding.access.contains(need)
             && binding.start <= segment.address
             && end <= binding.end;

@@ -33,7 +33,7 @@ impl Requester {
                 // Completions come in order, so a bad request fails once it is the oldest.
                 Err(_) if self.flow.issued > 0 => break,
                 Err(status) => {
-                    context.endpoint.complete_in_error(work.id, status);
+                    context.endpoint.sends.fail(work.id, status);
                     self.queue.pop();
                     return Err(Failed);
                 }
@@ -50,7 +50,7 @@ impl Requester {
             && work.sequences.end <= self.flow.unacked
         {
             if work.has(send_flag::SIGNALLED) {
-                context.endpoint.complete(work.success());
+                context.endpoint.sends.complete(work.success(), false);
             }
             self.queue.pop();
             self.flow.issued -= 1;

@@ -85,7 +85,7 @@ impl Requester {
 
     pub fn flush(&mut self, endpoint: &Endpoint) {
         while let Some(work) = self.queue.pop() {
-            endpoint.complete_in_error(work.id, status::FLUSHED);
+            endpoint.sends.fail(work.id, status::FLUSHED);
         }
         self.reset(Psn(0));
     }
@@ -115,6 +115,11 @@ impl Requester {
         }
         self.flow.posted = end;
         Ok(())
+    }
+
+    /// How many more requests its queue takes.
+    pub fn room(&self) -> usize {
+        self.queue.room()
     }
 
     /// How much of the peer's window it holds.
@@ -272,10 +277,10 @@ impl Requester {
     fn fail(&mut self, at: u64, status: u32, context: &Context) -> Failed {
         while let Some(work) = self.queue.pop() {
             if at < work.sequences.end {
-                context.endpoint.complete_in_error(work.id, status);
+                context.endpoint.sends.fail(work.id, status);
                 break;
             }
-            context.endpoint.complete_in_error(work.id, status::FLUSHED);
+            context.endpoint.sends.fail(work.id, status::FLUSHED);
         }
         Failed
     }

@@ -73,7 +73,7 @@ impl Responder {
 
     pub fn flush(&mut self, endpoint: &Endpoint) {
         while let Some(id) = self.receives.pop() {
-            endpoint.complete_in_error(id, status::FLUSHED);
+            endpoint.receives.fail(id, status::FLUSHED);
         }
         self.reset();
     }

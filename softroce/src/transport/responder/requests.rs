@@ -85,7 +85,7 @@ impl Responder {
                     // As on Linux, the message has arrived and is acknowledged: only this end
                     // fails.
                     self.flow.failing = Some(AsyncEvent::InvalidRequest);
-                    return context.endpoint.complete_in_error(id, status::REMOTE_INVALID_REQUEST);
+                    return context.endpoint.receives.fail(id, status::REMOTE_INVALID_REQUEST);
                 }
                 (completion_flag::INVALIDATED, header.extra)
             }
@@ -95,14 +95,8 @@ impl Responder {
             _ => wc_opcode::RECEIVE_OF_WRITE,
         };
         let blank = WorkCompletion::default();
-        context.endpoint.complete(WorkCompletion {
-            id,
-            opcode,
-            length,
-            immediate_or_key,
-            flags,
-            ..blank
-        });
+        let completion = WorkCompletion { id, opcode, length, immediate_or_key, flags, ..blank };
+        context.endpoint.receives.complete(completion, header.solicited);
     }
 
     fn place_send(
@@ -124,7 +118,7 @@ impl Responder {
             return Ok(());
         };
         self.receives.pop();
-        context.endpoint.complete_in_error(id, status);
+        context.endpoint.receives.fail(id, status);
         Err(nak)
     }
 

@@ -30,7 +30,8 @@ impl Context {
 
     /// A builder with the global options.
     pub fn builder(&self) -> Builder {
-        let builder = Stack::builder().prefer_roce_v1(self.global.roce_v1);
+        let builder = Stack::builder();
+        let builder = if self.global.roce_v1 { builder.prefer_roce_v1(true) } else { builder };
         let builder = self.global.hosts.iter().fold(builder, Builder::hosts);
         let builder = self.global.addresses.iter().copied().fold(builder, Builder::address);
         let builder = self.global.socket.iter().fold(builder, Builder::socket);

@@ -30,6 +30,7 @@ pub struct GlobalOptions {
     #[arg(long, global = true, conflicts_with = "beside_kernel")]
     pub own_class: bool,
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
+    /// [default: $IBCM_ROCE_V1=1]
     #[arg(long, global = true)]
     pub roce_v1: bool,
     /// Write every MAD to this pcap file, for `decode` or Wireshark [default: $IBCM_CAPTURE]

@@ -76,7 +76,7 @@ impl Cli {
     /// Reads the hosts file and creates the capture.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::default();
-        settings.prefer_roce_v1 = self.roce_v1;
+        settings.prefer_roce_v1 = variables::roce_v1(self.roce_v1)?;
         settings.devices = match (&self.device, variable("IBCM_DEVICE")) {
             (Some(devices), _) => devices.clone(),
             (None, Some(name)) => hardware(&name.to_string_lossy())

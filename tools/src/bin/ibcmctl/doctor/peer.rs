@@ -141,7 +141,8 @@ impl Origin<'_> {
         interface: Option<String>,
         findings: &mut Vec<Finding>,
     ) -> io::Result<Option<(String, u8)>> {
-        let kinds = if self.context.global().roce_v1 && !route.routed {
+        let prefers_v1 = ibcm_tools::variables::roce_v1(self.context.global().roce_v1) == Ok(true);
+        let kinds = if prefers_v1 && !route.routed {
             &[GidKind::RoceV1, GidKind::RoceV2]
         } else {
             &[GidKind::RoceV2, GidKind::RoceV1]

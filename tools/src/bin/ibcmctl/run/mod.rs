@@ -1,6 +1,6 @@
 //! `run`: a program on our librdmacm, with a broker for it and its descendants.
 //!
-//! Where no broker is needed, this process becomes the program. Otherwise it stays as the
+//! Where no broker is needed, as on a soft device, this process becomes the program. Otherwise it stays as the
 //! program's [`proxy`], and forks a [`supervisor`], which may outlive it.
 
 mod folder;
@@ -21,6 +21,7 @@ use std::process::ExitCode;
 
 use clap::{Args, ValueHint};
 use ibcm_broker::Error;
+use ibcm_host::Devices;
 use program::Program;
 
 use crate::failure::broker_failure;
@@ -40,7 +41,15 @@ pub struct Arguments {
 /// It forks, so the process must have no other thread.
 pub fn run(context: &Context, arguments: &Arguments) -> Result<ExitCode> {
     let settings = ports::settings(context.global())?;
-    let program = Program::new(context, &arguments.command, &library::find()?)?;
+    if let Devices::Soft(config) = &settings.devices {
+        // The program would fail with only an `errno`.
+        if config.address().is_some() {
+            ports::check(settings)?;
+        }
+        let libraries = [library::RDMACM.find()?, library::VERBS.find()?];
+        return Ok(Program::new(context, &arguments.command, &libraries)?.replace_this_process());
+    }
+    let program = Program::new(context, &arguments.command, &[library::RDMACM.find()?])?;
     if arguments.alone {
         return Ok(program.replace_this_process());
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ibcm::{ErrorKind, PortAddress};
 use ibcm_broker::{About, ServedPort};
-use ibcm_host::{Devices, Settings};
+use ibcm_host::{Devices, LocalHost, Settings};
 use ibcm_tools::variables;
 
 use crate::failure::invalid;
@@ -15,16 +15,21 @@ use crate::{Failure, Result};
 pub fn settings(global: &GlobalOptions) -> Result<Settings> {
     let mut settings = Settings::default();
     settings.devices = variables::devices(global.device.as_ref()).map_err(invalid)?;
-    if !matches!(settings.devices, Devices::All | Devices::Hardware { .. }) {
-        let cause = "a soft or ibsim device has no ibv_context, which librdmacm's programs need \
-                     for their verbs; use hardware, or Linux's rxe driver";
+    if let Devices::Ibsim(_) = settings.devices {
+        let cause =
+            "an ibsim device has no ibv_context, which C programs need for their verbs; use soft";
         return Err(Failure::Setup(ErrorKind::NoDevice, cause.into()));
     }
-    settings.prefer_roce_v1 = global.roce_v1;
+    settings.prefer_roce_v1 = variables::roce_v1(global.roce_v1).map_err(invalid)?;
     settings.class = variables::class(global.beside_kernel, global.own_class).map_err(invalid)?;
     settings.addresses = variables::addresses(&global.addresses).map_err(invalid)?;
     settings.hosts = variables::hosts(global.hosts.as_deref()).map_err(invalid)?;
     Ok(settings)
+}
+
+/// Opens a soft device, and closes it again.
+pub fn check(settings: Settings) -> Result<()> {
+    Ok(LocalHost::open(settings).map(drop).map_err(ibcm::Error::from)?)
 }
 
 /// As `IBCM_DEVICE` takes it.
@@ -32,6 +37,7 @@ pub fn name(devices: &Devices) -> Option<String> {
     match devices {
         Devices::Hardware { name, port: Some(port) } => Some(format!("{name}:{port}")),
         Devices::Hardware { name, port: None } => Some(name.clone()),
+        Devices::Soft(config) => Some(config.name()),
         _ => None,
     }
 }

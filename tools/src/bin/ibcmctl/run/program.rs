@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use ibcm_tools::variables::variable;
@@ -24,10 +24,10 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn new(context: &'a Context, words: &[OsString], library: &Path) -> Result<Self> {
+    pub fn new(context: &'a Context, words: &[OsString], libraries: &[PathBuf]) -> Result<Self> {
         let (name, arguments) = words.split_first().ok_or_else(|| invalid("name a program"))?;
         let (mut command, global) = (Command::new(name), context.global());
-        command.args(arguments).env("LD_PRELOAD", library::preloads(library));
+        command.args(arguments).envs(library::preloads(libraries));
         system::restore_sigpipe(&mut command);
 
         let addresses: Vec<_> = global.addresses.iter().map(ports::address).collect();
@@ -37,6 +37,7 @@ impl<'a> Program<'a> {
             ("IBCM_ADDRESS", (!addresses.is_empty()).then(|| addresses.join(","))),
             ("IBCM_BESIDE_KERNEL", global.beside_kernel.then(|| "1".into())),
             ("IBCM_OWN_CLASS", global.own_class.then(|| "1".into())),
+            ("IBCM_ROCE_V1", global.roce_v1.then(|| "1".into())),
             ("IBCM_LOG", (global.verbose > 0).then(|| level.into())),
         ] {
             command.envs(value.map(|value| (name, value)));
@@ -49,9 +50,6 @@ impl<'a> Program<'a> {
             // The program may change its working folder.
             let file = flag.clone().map(Into::into).or(variable(name));
             command.envs(file.map(path::absolute).transpose()?.map(|file| (name, file)));
-        }
-        if global.roce_v1 {
-            context.warn("--roce-v1 does not reach the program, which prefers RoCE v2");
         }
         Ok(Self { context, command })
     }

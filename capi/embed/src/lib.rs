@@ -1,0 +1,26 @@
+//! Puts a C library into the program that depends on its package, as `cargo install` installs only
+//! programs.
+//!
+//! Cargo builds such a library before the program, but tells a build script neither when nor where.
+//! A macro runs in the compiler, whose arguments name the folders of the dependencies.
+
+use std::env;
+use std::path::PathBuf;
+
+use proc_macro::TokenStream;
+
+/// The bytes of the library with this file name, as in `library!("librdmacm.so")`. A build that
+/// makes no program, such as `cargo check`, has made no library either, and gets none.
+#[proc_macro]
+pub fn library(name: TokenStream) -> TokenStream {
+    let name = name.to_string().trim_matches('"').to_owned();
+    let arguments: Vec<String> = env::args().collect();
+    let links = arguments.iter().any(|it| it.starts_with("--emit=") && it.contains("link"));
+    let folders = arguments.iter().filter_map(|it| it.strip_prefix("dependency="));
+    let found = folders.map(|folder| PathBuf::from(folder).join(&name)).find(|file| file.exists());
+    let code = match found.filter(|_| links) {
+        Some(file) => format!("include_bytes!({file:?})"),
+        None => "&[]".to_owned(),
+    };
+    code.parse().expect("it is an expression")
+}

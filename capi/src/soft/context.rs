@@ -1,0 +1,140 @@
+//! An `ibv_context`: what was made on it, and its end.
+
+use std::cell::UnsafeCell;
+use std::collections::HashSet;
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ibcm::Gid;
+use ibcm::mad::Lid;
+use ibcm_datapath::backend::{Backend, Handle, Object};
+use ibcm_datapath::verbs::abi;
+use ibcm_softroce::SoftDevice;
+use ibcm_sys::{Generation, Mutex};
+
+use super::abi::VerbsContext;
+use super::events::Events;
+use crate::error::{Result, require};
+
+/// Nothing refers to an object of one kind once those of the kinds before it are gone.
+const DESTRUCTION_ORDER: [Object; 6] = [
+    Object::QueuePair,
+    Object::Window,
+    Object::Region,
+    Object::Address,
+    Object::SharedReceiveQueue,
+    Object::CompletionQueue,
+];
+
+#[repr(C)]
+pub struct Context {
+    public: UnsafeCell<VerbsContext>,
+    pub device: &'static SoftDevice,
+    pub async_events: Arc<Events>,
+    generation: Generation,
+    is_closed: AtomicBool,
+    /// What the device has made for it, which closing it destroys.
+    objects: Mutex<HashSet<(Object, Handle)>>,
+    /// Its queue pairs' multicast groups.
+    pub attachments: Mutex<HashSet<(Handle, Gid)>>,
+}
+
+// SAFETY: we never touch the public part once it is made.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Gives the program its share.
+    pub fn open(
+        public: VerbsContext,
+        device: &'static SoftDevice,
+        async_events: Arc<Events>,
+    ) -> *mut abi::Context {
+        let (is_closed, objects, attachments) = Default::default();
+        let (public, generation) = (public.into(), Generation::current());
+        let new =
+            Self { public, device, async_events, generation, is_closed, objects, attachments };
+        Arc::into_raw(Arc::new(new)).cast_mut().wrapping_byte_add(Self::OFFSET).cast()
+    }
+
+    const OFFSET: usize = offset_of!(VerbsContext, context);
+
+    pub fn public(&self) -> *mut abi::Context {
+        self.public.get().wrapping_byte_add(Self::OFFSET).cast()
+    }
+
+    fn around(public: *mut abi::Context) -> Result<*const Self> {
+        require(!public.is_null(), "the context is null")?;
+        Ok(public.wrapping_byte_sub(Self::OFFSET).cast())
+    }
+
+    /// The one that a program's pointer stands for. See the crate's promise.
+    pub unsafe fn at<'a>(public: *mut abi::Context) -> Result<&'a Self> {
+        // SAFETY: the program has it from `open`.
+        let context = unsafe { &*Self::around(public)? };
+        context.require_usable().map(|()| context)
+    }
+
+    /// A share of it. See the crate's promise.
+    pub unsafe fn share(public: *mut abi::Context) -> Result<Arc<Self>> {
+        // SAFETY: the program has a share, from `open`.
+        unsafe {
+            Self::at(public)?;
+            let whole = Self::around(public)?;
+            Arc::increment_strong_count(whole);
+            Ok(Arc::from_raw(whole))
+        }
+    }
+
+    #[inline]
+    pub fn is_usable(&self) -> bool {
+        !self.generation.is_inherited() && !self.is_closed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn require_usable(&self) -> Result<()> {
+        require(
+            self.is_usable(),
+            "its context is closed, or was inherited through fork; open the device again",
+        )
+    }
+
+    pub fn add(&self, kind: Object, handle: Handle) {
+        self.objects.lock().insert((kind, handle));
+    }
+
+    /// The handle must be one that was added, and nothing may use it afterwards.
+    pub unsafe fn destroy(&self, kind: Object, handle: Handle) -> Result<()> {
+        // Held, as the device may give the same handle to the next object.
+        let mut objects = self.objects.lock();
+        // SAFETY: the caller's promise.
+        unsafe { self.device.destroy(kind, handle) }?;
+        objects.remove(&(kind, handle));
+        Ok(())
+    }
+
+    /// Destroys all that is left on it, as the kernel would, so that no peer can reach its memory.
+    /// See the crate's promise.
+    pub unsafe fn close(public: *mut abi::Context) -> Result<()> {
+        let whole = Self::around(public)?;
+        // SAFETY: the program gives up its share. Calls on what is destroyed here fail from now on.
+        unsafe {
+            if !(*whole).is_usable() {
+                return Ok(());
+            }
+            let context = Arc::from_raw(whole);
+            context.is_closed.store(true, Relaxed);
+            for (queue_pair, gid) in context.attachments.lock().drain() {
+                context.device.detach_group(queue_pair, gid, Lid(0))?;
+            }
+            let mut left = Vec::from_iter(context.objects.lock().drain());
+            left.sort_by_key(|(kind, _)| DESTRUCTION_ORDER.iter().position(|it| it == kind));
+            Ok(left
+                .into_iter()
+                .try_for_each(|(kind, handle)| context.device.destroy(kind, handle))?)
+        }
+    }
+}

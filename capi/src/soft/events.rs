@@ -1,0 +1,127 @@
+//! Events that wait behind a descriptor: a completion channel's, or a context's asynchronous ones.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use ibcm_sys::{Condvar, Mutex};
+
+use crate::abi::Opaque;
+use crate::entry::{SUSPICIOUS_WAIT, enter};
+use crate::error::{Error, Result};
+use crate::ready::{ReadySocket, await_readable, test_cancel};
+
+/// What events are about: a completion queue, a queue pair or a shared receive queue.
+#[derive(Default)]
+pub struct Source {
+    object: AtomicPtr<std::ffi::c_void>,
+    /// How many of its events the program has read, and not acknowledged.
+    unacknowledged: Mutex<u32>,
+    acknowledged: Condvar,
+}
+
+impl Source {
+    /// Names the object, once that has an address.
+    pub fn set_object(&self, object: Opaque) {
+        self.object.store(object, SeqCst);
+    }
+
+    pub fn acknowledge(&self, count: u32) {
+        let mut held = self.unacknowledged.lock();
+        *held = held.saturating_sub(count);
+        self.acknowledged.notify_all();
+    }
+
+    /// As in verbs, a destroy waits for these.
+    pub fn await_acknowledgements(&self, name: &str) {
+        let (mut held, suspicious) = (self.unacknowledged.lock(), Instant::now() + SUSPICIOUS_WAIT);
+        while *held > 0 && self.acknowledged.wait(&mut held, Some(suspicious)) {}
+        if *held > 0 {
+            tracing::warn!("{name} waits for the program to acknowledge {held} events");
+        }
+        while *held > 0 {
+            self.acknowledged.wait(&mut held, None);
+        }
+    }
+}
+
+/// An event that has been read: its object, and for an asynchronous one its type.
+pub type Event = (Opaque, u32);
+
+pub struct Events {
+    /// The socket holds a byte exactly while this is not empty.
+    waiting: Mutex<VecDeque<(Arc<Source>, u32)>>,
+    ready: ReadySocket,
+}
+
+impl Events {
+    pub fn new() -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { waiting: Mutex::default(), ready: ReadySocket::new()? }))
+    }
+
+    pub fn descriptor(&self) -> c_int {
+        self.ready.socket.as_raw_fd()
+    }
+
+    pub fn push(&self, source: &Arc<Source>, kind: u32) {
+        let mut waiting = self.waiting.lock();
+        waiting.push_back((source.clone(), kind));
+        if waiting.len() == 1 { self.ready.put() } else { self.ready.make_edge() }
+    }
+
+    /// Drops the unread events of an object that is being destroyed.
+    pub fn discard(&self, gone: &Arc<Source>) {
+        self.remove(|waiting| waiting.retain(|(source, _)| !Arc::ptr_eq(source, gone)));
+    }
+
+    fn take(&self) -> Option<Event> {
+        self.remove(|waiting| {
+            let (source, kind) = waiting.pop_front()?;
+            *source.unacknowledged.lock() += 1;
+            Some((source.object.load(SeqCst), kind))
+        })
+    }
+
+    fn remove<T>(&self, remove: impl FnOnce(&mut VecDeque<(Arc<Source>, u32)>) -> T) -> T {
+        let mut waiting = self.waiting.lock();
+        let was_empty = waiting.is_empty();
+        let removed = remove(&mut waiting);
+        if waiting.is_empty() && !was_empty {
+            self.ready.take();
+        }
+        removed
+    }
+
+    /// Waits for the next event as a `read` of the descriptor would, or sets `errno`.
+    ///
+    /// A reader has only a weak share while it waits, so that one which is cancelled keeps no
+    /// descriptor open.
+    pub fn next<'a>(name: &str, find: impl FnOnce() -> Result<&'a Arc<Self>>) -> Option<Event> {
+        test_cancel();
+        let share = enter(name, || Ok(Arc::downgrade(find()?).into_raw()))?;
+        // SAFETY: it has just come from `into_raw`.
+        let share = ManuallyDrop::new(unsafe { Weak::from_raw(share) });
+        let mut failure = None;
+        let event = loop {
+            let taken = enter(name, || {
+                let events =
+                    share.upgrade().ok_or_else(|| Error::new(libc::EBADF, "it is destroyed"))?;
+                match (events.take(), failure) {
+                    (None, Some(errno)) => Err(Error::new(errno, "no event has come")),
+                    (event, _) => Ok(event.ok_or(events.descriptor())),
+                }
+            });
+            match taken {
+                Some(Err(descriptor)) => failure = await_readable(descriptor).err(),
+                _ => break taken.and_then(Result::ok),
+            }
+        };
+        drop(ManuallyDrop::into_inner(share));
+        event
+    }
+}

@@ -1,0 +1,213 @@
+//! Protection domains, memory regions and memory windows.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use ibcm::Access;
+use ibcm_datapath::backend::{Backend, Handle, Object as Kind, Sharing};
+use ibcm_datapath::verbs::abi::{self as verbs, Mr, Mw};
+use ibcm_softroce::WindowType;
+use ibcm_sys::Mutex;
+
+use super::abi::{self, Pd};
+use super::context::Context;
+use super::object::{Object, new_object, supported};
+use crate::abi::Opaque;
+use crate::entry::{enter, given};
+use crate::error::{Error, Result, require};
+
+pub type Domain = Object<Pd, Handle>;
+pub type Region = Object<Mr, Mutex<Registered>>;
+pub type Window = Object<Mw, WindowState>;
+
+/// What a region was registered with, and the device's handle for it.
+pub struct Registered {
+    domain: Arc<Domain>,
+    access: u32,
+    iova: u64,
+    pub handle: Handle,
+}
+
+pub struct WindowState {
+    _domain: Arc<Domain>,
+    pub handle: Handle,
+    pub kind: WindowType,
+}
+
+/// The start of `ibv_mr_init_attr`, which is newer than the headers that `abi` is checked against.
+#[repr(C)]
+pub struct MrInitAttr {
+    length: usize,
+    access: u32,
+    comp_mask: u64,
+    iova: u64,
+    addr: Opaque,
+}
+
+/// Faults the pages in, as an adapter's driver does, so that a bad range fails here and does not
+/// crash the device later.
+fn require_mapped(start: Opaque, length: usize, is_written: bool) -> Result<()> {
+    let first = start.map_addr(|address| address & !(rustix::param::page_size() - 1));
+    let end = start.addr().checked_add(length).filter(|_| isize::try_from(length).is_ok());
+    let span =
+        end.ok_or_else(|| Error::invalid("the range passes the end of memory"))? - first.addr();
+    let advice = if is_written { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: none of these changes a byte.
+    let has_failed = length > 0
+        && unsafe {
+            // Before Linux 5.14 there is no such advice, and all that can be found is a hole.
+            match libc::madvise(first, 0, advice) {
+                0 => libc::madvise(first, span, advice) != 0,
+                _ => libc::msync(first, span, libc::MS_ASYNC) != 0,
+            }
+        };
+    let fault = |cause: io::Error| {
+        Error::new(libc::EFAULT, format!("the range is not mapped with those rights: {cause}"))
+    };
+    if has_failed { Err(fault(io::Error::last_os_error())) } else { Ok(()) }
+}
+
+/// The program keeps the memory mapped until it deregisters it.
+unsafe fn register(
+    domain: Arc<Domain>,
+    addr: Opaque,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<(Mr, Registered)> {
+    let flags = access
+        & !(abi::IBV_ACCESS_OPTIONAL_RANGE | abi::IBV_ACCESS_HUGETLB | abi::IBV_ACCESS_ZERO_BASED);
+    supported(Access::from_bits(flags).is_some(), "paging on demand, and no RDMA FLUSH")?;
+    let (rights, context) = (Access::from_bits_truncate(flags), &domain.context);
+    let iova = if access & abi::IBV_ACCESS_ZERO_BASED != 0 { 0 } else { iova };
+    require_mapped(addr, length, rights.contains(Access::LOCAL_WRITE))?;
+    let memory = ptr::slice_from_raw_parts_mut(addr.cast(), length);
+    // SAFETY: the caller's promise.
+    let made =
+        unsafe { context.device.register_at(**domain, memory, iova, rights, Sharing::Exclusive) }?;
+    context.add(Kind::Region, made.handle);
+    let (lkey, rkey, pd) = (made.local_key, made.remote_key, domain.public().cast());
+    let public = Mr { context: context.public(), pd, addr, length, handle: lkey, lkey, rkey };
+    Ok((public, Registered { domain, access, iova, handle: made.handle }))
+}
+
+/// The region stays as it was if this fails. See the crate's promise.
+unsafe fn reregister(
+    region: Opaque,
+    flags: c_int,
+    domain: Opaque,
+    range: (Opaque, usize),
+    access: u32,
+) -> Result<()> {
+    use abi::{
+        IBV_REREG_MR_CHANGE_ACCESS as ACCESS, IBV_REREG_MR_CHANGE_PD as DOMAIN,
+        IBV_REREG_MR_CHANGE_TRANSLATION as RANGE,
+    };
+    let changes = |flag| flags & flag != 0;
+    require(flags != 0 && flags & !(ACCESS | DOMAIN | RANGE) == 0, "the flags name no change")?;
+    require(access == 0 || changes(ACCESS), "there are rights, but no flag for them")?;
+    require(!changes(RANGE) || !range.0.is_null() && range.1 > 0, "the new range is empty")?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let region = Region::at(region)?;
+        let (context, public, mut old) = (&region.context, region.public(), region.lock());
+        let domain =
+            if changes(DOMAIN) { Domain::share_in(context, domain)? } else { old.domain.clone() };
+        let ((addr, length), iova) = match changes(RANGE) {
+            true => (range, range.0.addr() as u64),
+            false => (((*public).addr, (*public).length), old.iova),
+        };
+        let access = if changes(ACCESS) { access } else { old.access };
+        let (shown, new) = register(domain, addr, length, iova, access)?;
+        let destroyed = context.destroy(Kind::Region, old.handle);
+        destroyed.inspect_err(|_| _ = context.destroy(Kind::Region, new.handle))?;
+        (*public, *old) = (shown, new);
+    }
+    Ok(())
+}
+
+pub unsafe extern "C" fn alloc_mw(pd: Opaque, type_: u32) -> *mut Mw {
+    new_object("ibv_alloc_mw", || {
+        require(
+            [abi::IBV_MW_TYPE_1, verbs::IBV_MW_TYPE_2].contains(&type_),
+            "there is no such type",
+        )?;
+        let kind = if type_ == abi::IBV_MW_TYPE_1 { WindowType::One } else { WindowType::Two };
+        // SAFETY: the program's promise.
+        let domain = unsafe { Domain::share(pd) }?;
+        let context = &domain.context.clone();
+        let (handle, rkey) = context.device.create_window_of(**domain, kind)?;
+        context.add(Kind::Window, handle);
+        let public = Mw { context: context.public(), pd, rkey, handle: rkey, type_ };
+        Ok(Window::create(context, public, WindowState { _domain: domain, handle, kind }).cast())
+    })
+}
+
+pub unsafe extern "C" fn dealloc_mw(window: *mut Mw) -> c_int {
+    // SAFETY: the program's promise.
+    unsafe {
+        Window::destroy("ibv_dealloc_mw", window.cast(), |it| {
+            it.context.destroy(Kind::Window, it.handle)
+        })
+    }
+}
+
+verbs! {
+    fn ibv_alloc_pd(public: *mut verbs::Context) -> Opaque {
+        new_object("ibv_alloc_pd", || {
+            // SAFETY: the program's promise.
+            let context = unsafe { Context::share(public) }?;
+            let handle = context.device.create_domain()?;
+            Ok(Domain::create(&context, Pd { context: public, handle: handle.0 as u32 }, handle))
+        })
+    }
+
+    fn ibv_dealloc_pd(domain: Opaque) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { Domain::destroy("ibv_dealloc_pd", domain, |_| Ok(())) }
+    }
+
+    fn ibv_reg_mr_iova2(domain: Opaque, start: Opaque, length: usize, iova: u64, access: u32) -> Opaque {
+        // SAFETY: the program's promise.
+        new_object("ibv_reg_mr", || unsafe {
+            let (public, registered) = register(Domain::share(domain)?, start, length, iova, access)?;
+            Ok(Region::create(&registered.domain.context.clone(), public, registered.into()))
+        })
+    }
+
+    fn ibv_reg_mr_iova(domain: Opaque, start: Opaque, length: usize, iova: u64, access: u32) -> Opaque {
+        // SAFETY: the program's promise.
+        unsafe { ibv_reg_mr_iova2(domain, start, length, iova, access) }
+    }
+
+    fn ibv_reg_mr(domain: Opaque, start: Opaque, length: usize, access: u32) -> Opaque {
+        // SAFETY: the program's promise.
+        unsafe { ibv_reg_mr_iova2(domain, start, length, start.addr() as u64, access) }
+    }
+
+    fn ibv_reg_mr_ex(domain: Opaque, wanted: *const MrInitAttr) -> Opaque {
+        const HAS_IOVA: u64 = 1;
+        const HAS_ADDRESS: u64 = 2;
+        let wanted = enter("ibv_reg_mr_ex", || {
+            // SAFETY: the program's promise.
+            let wanted = unsafe { given("the attributes", wanted) }?;
+            supported(wanted.comp_mask & !HAS_IOVA == HAS_ADDRESS, "regions but those of ordinary memory").map(|()| wanted)
+        });
+        let Some(&MrInitAttr { length, access, comp_mask, iova, addr }) = wanted else { return ptr::null_mut() };
+        let iova = if comp_mask & HAS_IOVA != 0 { iova } else { addr.addr() as u64 };
+        // SAFETY: the program's promise.
+        unsafe { ibv_reg_mr_iova2(domain, addr, length, iova, access) }
+    }
+
+    fn ibv_rereg_mr(region: Opaque, flags: c_int, domain: Opaque, start: Opaque, length: usize, access: u32) -> c_int {
+        // SAFETY: the program's promise.
+        let changed = enter("ibv_rereg_mr", || unsafe { reregister(region, flags, domain, (start, length), access) });
+        changed.map_or(abi::IBV_REREG_MR_ERR_INPUT, |()| 0)
+    }
+
+    fn ibv_dereg_mr(region: Opaque) -> c_int {
+        // SAFETY: the program's promise.
+        unsafe { Region::destroy("ibv_dereg_mr", region, |it| it.context.destroy(Kind::Region, it.lock().handle)) }
+    }
+}
