@@ -56,7 +56,7 @@ impl Identifier {
     pub fn destroy(&self) -> Option<Arc<Self>> {
         self.state.lock().is_destroyed = true;
         self.id.destroy();
-        self.state.lock().claim = None;
+        self.state.lock().names.clear();
         self.drop_event();
         self.await_acknowledgements("rdma_destroy_id", |_| true);
         identifiers().lock().remove(&self.id.key())

@@ -163,7 +163,7 @@ export! { "1.0"
         // SAFETY: the program's promise.
         unsafe { start("rdma_connect", id, |identifier| {
             let parameters = identifier.parameters(given)?;
-            identifier.follow_alias()?;
+            identifier.find_listener()?;
             Ok(identifier.id.connect(&parameters)?)
         }) }
     }

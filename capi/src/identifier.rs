@@ -16,7 +16,7 @@ use crate::devices::Device;
 use crate::entry::given;
 use crate::error::{Error, Result, require};
 use crate::library::Library;
-use crate::loopback_ports::Claim;
+use crate::socket_names::Hold;
 
 /// Every ID that the program has. A child of `fork` starts with none.
 pub fn identifiers() -> &'static Mutex<HashMap<IdKey, Arc<Identifier>>> {
@@ -64,7 +64,8 @@ pub struct State {
     /// The addresses that the program gave, where those stand for soft devices.
     pub local_alias: Option<Address>,
     pub peer_alias: Option<Address>,
-    pub claim: Option<Arc<Claim>>,
+    /// By these the other processes of the host know of its port.
+    pub names: Vec<Hold>,
     /// The answer to `rdma_resolve_addrinfo`, until the program takes it.
     pub addrinfo: Option<AddrinfoList>,
 }
@@ -155,7 +156,7 @@ impl Identifier {
             private_data_prefix: Vec::new(),
             local_alias: None,
             peer_alias: None,
-            claim: None,
+            names: Vec::new(),
             addrinfo: None,
         };
         let (device, acknowledged, using_qp) = Default::default();

@@ -23,13 +23,14 @@ mod last_thread;
 mod library;
 mod log;
 mod loopback;
-mod loopback_ports;
+
 mod options;
 mod queues;
 mod ready;
 mod resolving;
 mod routes;
 mod rsockets;
+mod socket_names;
 mod soft;
 mod transitions;
 mod user_events;

@@ -10,6 +10,7 @@ use ibcm::{Devices, Stack};
 use ibcm_sys::{Mutex, PerProcess, ThreadList};
 
 use crate::error::{Error, Result, require};
+use crate::socket_names::{self, Hold};
 use crate::soft;
 use crate::verbs::verbs;
 
@@ -27,6 +28,8 @@ pub struct Soft {
 pub struct Library {
     pub stack: Stack,
     pub soft: Option<Soft>,
+    /// It tells other processes that the listeners of this soft device have names too.
+    _name: Option<Hold>,
     pub threads: ThreadList,
     exiting: OnceLock<ThreadId>,
 }
@@ -51,7 +54,7 @@ impl Library {
         if let Some(library) = library.get() {
             return Ok(library);
         }
-        let (mut builder, mut soft) = (Stack::builder(), None);
+        let (mut builder, mut soft, mut _name) = (Stack::builder(), None, None);
         if let Some(config) = soft::device::config() {
             if !verbs()?.is_ours {
                 let cause =
@@ -61,6 +64,9 @@ impl Library {
             let device = soft::device::open()?;
             soft =
                 Some(Soft { address: device.address(), is_automatic: config.address().is_none() });
+            if config.address().is_some() {
+                _name = socket_names::hold(&device.address().to_string()).ok();
+            }
             builder = builder.soft_device(device.clone());
         } else if let Ok(Ok(Devices::Ibsim(_))) = env::var("IBCM_DEVICE").map(|name| name.parse()) {
             return Err(Error::new(libc::ENODEV, "an ibsim device has no ibv_context"));
@@ -70,6 +76,7 @@ impl Library {
         Ok(library.get_or_init(|| Self {
             stack,
             soft,
+            _name,
             threads: ThreadList::open(),
             exiting: OnceLock::new(),
         }))

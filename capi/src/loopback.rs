@@ -3,21 +3,39 @@
 //! With `--device soft` each process has a random address in 127.0.0.0/8, which its user never
 //! sees. An address of this host that the program names, such as 127.0.0.1, is an alias: to bind,
 //! for its own device, and to connect, for the device whose process has the port.
+//!
+//! The processes find each other by these [`socket_names`]:
+//!
+//! | Name | Held |
+//! |---|---|
+//! | `SPACE/PORT` | By the process that has bound this port of the host |
+//! | `SPACE/PORT/DEVICE` | By that process, while it listens |
+//! | `DEVICE` | By a process that was given its device's address |
+//! | `DEVICE/SPACE/PORT` | By such a process, while it listens |
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use ibcm::Address;
+use ibcm::cm::IdState;
 use ibcm_softroce::ROCE_UDP_PORT;
+use ibcm_sys::{Mutex, PerProcess};
 
 use crate::error::{Error, Result};
 use crate::identifier::Identifier;
-use crate::loopback_ports;
+use crate::library::Soft;
+use crate::socket_names::{self, Hold};
 
 /// What Debian's `/etc/hosts` gives for the host's own name.
 const HOST_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 /// How many ports are tried that are free here, but may be another process's.
 const PICKS: usize = 1024;
+/// perftest and qperf tell their client to connect just before they listen. Linux's client is slow
+/// enough for that, and ours is not, so it waits this long for a listener that is not there.
+const LISTENER_TIMEOUT: Duration = Duration::from_millis(250);
+/// After a wait in vain it does not wait for this long, so that many refusals come quickly.
+const PAUSE_IN_WAITING: Duration = Duration::from_secs(2);
 
 /// The rest of 127.0.0.0/8 names single devices.
 fn names_this_host(address: SocketAddr) -> bool {
@@ -42,26 +60,31 @@ fn has_soft_device(address: SocketAddr) -> bool {
 }
 
 impl Identifier {
-    /// Its device's address, if that stands for the whole host.
-    fn automatic_address(&self) -> Option<IpAddr> {
-        self.library.soft.filter(|soft| soft.is_automatic).map(|soft| soft.address)
+    fn loopback_device(&self) -> Option<Soft> {
+        self.library.soft.filter(|soft| soft.address.is_ipv4() && soft.address.is_loopback())
     }
 
-    /// Binds the ID. On a device that stands for the host, no other process may have the port.
+    /// Binds the ID. By an alias, or on a device that picked its own address, it takes a port of the
+    /// host, which no other process may have.
     pub fn bind_on_host(&self, wanted: Address) -> Result<ibcm::Result<()>> {
-        let (Some(own), Address::Ip(given)) = (self.automatic_address(), wanted) else {
+        let (Some(own), Address::Ip(given)) = (self.loopback_device(), wanted) else {
             return Ok(self.id.bind(wanted));
         };
-        let is_alias = !given.ip().is_unspecified() && names_this_host(given);
-        let address = if is_alias { SocketAddr::new(own, given.port()) } else { given };
+        let is_alias =
+            !given.ip().is_unspecified() && given.ip() != own.address && names_this_host(given);
+        if !is_alias && !own.is_automatic {
+            return Ok(self.id.bind(wanted));
+        }
+        let address = if is_alias { SocketAddr::new(own.address, given.port()) } else { given };
         // Most IDs with a picked port never listen, so theirs is claimed only if they do.
         let (port, claim) = match given.port() {
             0 => (self.pick_port(address)?, None),
-            port => (port, Some(self.claim(port, own)?)),
+            port => (port, Some(self.claim(port)?)),
         };
         Ok(self.id.bind(with_port(address, port)).inspect(|()| {
             let mut state = self.state.lock();
-            (state.claim, state.local_alias) = (claim, is_alias.then_some(wanted));
+            state.names.extend(claim);
+            state.local_alias = is_alias.then_some(wanted);
         }))
     }
 
@@ -71,15 +94,19 @@ impl Identifier {
             let probe = self.channel().events.create_id_of(self.space().into())?;
             let picked = probe.bind(address).ok().and_then(|()| probe.local_address());
             let Some(port) = picked.map(|address| address.port()) else { return Ok(0) };
-            if !loopback_ports::is_held(self.space(), port)? {
+            if !socket_names::is_held(&self.port_name(port))? {
                 return Ok(port);
             }
         }
         Err(Error::new(libc::EADDRNOTAVAIL, "other processes have every port that was tried"))
     }
 
-    fn claim(&self, port: u16, own: IpAddr) -> Result<std::sync::Arc<loopback_ports::Claim>> {
-        loopback_ports::claim(self.space(), port, own).map_err(|cause| match cause.kind() {
+    fn port_name(&self, port: u16) -> String {
+        format!("{:04x}/{port}", u16::from(self.space()))
+    }
+
+    fn claim(&self, port: u16) -> Result<Hold> {
+        socket_names::hold(&self.port_name(port)).map_err(|cause| match cause.kind() {
             io::ErrorKind::AddrInUse => {
                 Error::new(libc::EADDRINUSE, format!("another process has port {port}"))
             }
@@ -87,40 +114,94 @@ impl Identifier {
         })
     }
 
-    /// Lets the other processes of the host find a listener.
-    pub fn claim_port(&self) -> Result<()> {
-        if let (Some(own), Some(Address::Ip(bound))) =
-            (self.automatic_address(), self.id.local_address())
-        {
-            let claim = self.claim(bound.port(), own)?;
-            self.state.lock().claim = Some(claim);
+    /// Listens by `listen`, and then lets the other processes of the host find the listener.
+    pub fn listen_on_host(&self, listen: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (Some(soft), Some(Address::Ip(bound))) =
+            (self.loopback_device(), self.id.local_address())
+        else {
+            return listen();
+        };
+        let (device, port) = (soft.address, self.port_name(bound.port()));
+        let is_of_host = soft.is_automatic || self.state.lock().local_alias.is_some();
+        let mut names = Vec::from_iter(is_of_host.then(|| self.claim(bound.port())).transpose()?);
+        listen()?;
+        for (is_held, name) in [
+            (is_of_host, format!("{port}/{device}")),
+            (!soft.is_automatic, format!("{device}/{port}")),
+        ] {
+            names.extend(is_held.then(|| socket_names::hold(&name)).transpose()?);
         }
+        self.state.lock().names.extend(names);
         Ok(())
+    }
+
+    /// The device of the process that listens on a port of the host.
+    fn listening_device(&self, port: u16) -> Result<Option<IpAddr>> {
+        let name = self.port_name(port);
+        if !socket_names::is_held(&name)? {
+            return Ok(None);
+        }
+        match &socket_names::endings(&format!("{name}/"))?[..] {
+            [] => Ok(None),
+            [device] => Ok(device.parse().ok().filter(IpAddr::is_loopback)),
+            _ => Err(Error::new(
+                libc::EHOSTUNREACH,
+                format!("several processes claim to listen on port {port}"),
+            )),
+        }
     }
 
     /// The device that `peer` leads to now, if `peer` is an alias.
     pub fn device_behind(&self, peer: Address) -> Result<Option<Address>> {
-        let own = self
-            .library
-            .soft
-            .map(|soft| soft.address)
-            .filter(|own| own.is_ipv4() && own.is_loopback());
-        let (Some(own), Address::Ip(given)) = (own, peer) else { return Ok(None) };
-        if !names_this_host(given) {
+        let (Some(soft), Address::Ip(given)) = (self.loopback_device(), peer) else {
+            return Ok(None);
+        };
+        if given.ip() == soft.address || !names_this_host(given) {
             return Ok(None);
         }
-        // With no holder, our own device refuses the request as a closed port would.
-        let unclaimed = || if has_soft_device(given) { given.ip() } else { own };
-        let device = loopback_ports::holder(self.space(), given.port())?.unwrap_or_else(unclaimed);
+        // With no listener, our own device refuses the request as a closed port would.
+        let otherwise = || if has_soft_device(given) { given.ip() } else { soft.address };
+        let device = self.listening_device(given.port())?.unwrap_or_else(otherwise);
         Ok(Some(SocketAddr::new(device, given.port()).into()))
     }
 
-    /// Looks again before connecting, as the listener may have come since the address was resolved.
-    pub fn follow_alias(&self) -> Result<()> {
+    /// Where to connect now, and whether it is known that nobody listens there.
+    fn locate_peer(&self, own: Soft) -> Result<Option<(Address, bool)>> {
         let alias = self.state.lock().peer_alias;
-        let device = alias.map(|alias| self.device_behind(alias)).transpose()?.flatten();
-        if let Some(device) = device.filter(|&device| Some(device) != self.id.peer_address()) {
-            self.id.redirect(device)?;
+        let behind = alias.map(|alias| self.device_behind(alias)).transpose()?.flatten();
+        let Some(Address::Ip(peer)) = behind.or(self.id.peer_address()) else { return Ok(None) };
+        let (device, port) = (peer.ip(), self.port_name(peer.port()));
+        let name = match socket_names::is_held(&device.to_string())? {
+            true => Some(format!("{device}/{port}")),
+            false => (device == own.address).then(|| format!("{port}/{device}")),
+        };
+        let is_open = name.map_or(Ok(true), |name| socket_names::is_held(&name))?;
+        Ok(Some((peer.into(), !is_open)))
+    }
+
+    /// Looks for the listener just before connecting, as it may have come since the address was resolved.
+    pub fn find_listener(&self) -> Result<()> {
+        static LAST_IN_VAIN: PerProcess<Mutex<Option<Instant>>> = PerProcess::new();
+        let is_ready = self.id.state() == IdState::RouteResolved;
+        let Some(own) = self.loopback_device().filter(|_| is_ready) else { return Ok(()) };
+        let (start, last_in_vain) = (Instant::now(), LAST_IN_VAIN.get_or_init(Mutex::default));
+        let waits = last_in_vain.lock().is_none_or(|last| last.elapsed() > PAUSE_IN_WAITING);
+        let peer = loop {
+            match self.locate_peer(own)? {
+                None => return Ok(()),
+                Some((_, true)) if waits && start.elapsed() < LISTENER_TIMEOUT => {
+                    thread::sleep(Duration::from_millis(1))
+                }
+                Some((peer, is_closed)) => {
+                    if is_closed && waits {
+                        *last_in_vain.lock() = Some(Instant::now());
+                    }
+                    break peer;
+                }
+            }
+        };
+        if Some(peer) != self.id.peer_address() {
+            self.id.redirect(peer)?;
             self.update_path();
             self.update_addresses()?;
         }

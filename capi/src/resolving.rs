@@ -97,6 +97,25 @@ impl Identifier {
         Ok(self.id.resolve_address_if_routable(device.unwrap_or(wanted), duration(timeout))?)
     }
 
+    fn listen(&self, backlog: c_int) -> Result<()> {
+        require(
+            matches!(self.id.state(), IdState::Idle | IdState::Bound),
+            "the ID is past binding",
+        )?;
+        if self.id.state() == IdState::Idle {
+            self.bind_on_host(Ipv4Addr::UNSPECIFIED.into())??;
+        }
+        let address =
+            self.id.local_address().ok_or_else(|| Error::invalid("the ID has no address"))?;
+        self.listen_on_host(|| {
+            self.id
+                .listen(backlog.try_into().unwrap_or(0))
+                .map_err(|error| self.bind_error(error, address))
+        })?;
+        tracing::info!("rdma_listen: listening on {address}");
+        self.update_addresses()
+    }
+
     pub fn resolve_route(&self, timeout: c_int) -> Result<()> {
         require(timeout != 0, "the timeout is 0")?;
         Ok(self.id.resolve_route(duration(timeout))?)
@@ -110,21 +129,8 @@ export! { "1.0"
     }
 
     fn rdma_listen(id: *const CmId, backlog: c_int) -> c_int {
-        let listen = |identifier: &Identifier| {
-            require(matches!(identifier.id.state(), IdState::Idle | IdState::Bound), "the ID is past binding")?;
-            if identifier.id.state() == IdState::Idle {
-                identifier.bind_on_host(Ipv4Addr::UNSPECIFIED.into())??;
-            }
-            identifier.claim_port()?;
-            identifier.id.listen(backlog.try_into().unwrap_or(0)).map_err(|error| match identifier.id.local_address() {
-                Some(address) => identifier.bind_error(error, address),
-                None => error.into(),
-            })?;
-            identifier.id.local_address().inspect(|address| tracing::info!("rdma_listen: listening on {address}"));
-            identifier.update_addresses()
-        };
         // SAFETY: the program's promise.
-        unsafe { with("rdma_listen", id, listen) }
+        unsafe { with("rdma_listen", id, |identifier| identifier.listen(backlog)) }
     }
 
     fn rdma_resolve_addr(id: *const CmId, source: *const sockaddr, peer: *const sockaddr, timeout: c_int) -> c_int {

@@ -39,7 +39,8 @@ mod sharing;
 mod stock;
 mod stock_hosts;
 mod streams;
-mod symbols;
+
 mod teardown;
 mod tos;
+mod verbs;
 mod walk;

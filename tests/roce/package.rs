@@ -16,6 +16,8 @@ fn build() -> String {
     let package = output.lines().last().unwrap().to_owned();
     let complaints = BRIDGE.run(format!(
         r#"set -e; root=$LAB/unpacked; dpkg-deb -x {package} $root; cd $root/usr/share
+        $root/usr/bin/ibcmctl -d soft run -- sh -c 'echo $LD_PRELOAD && ibv_devinfo' >$root/devices
+        grep -q '/usr/lib/ibcm/libibverbs.so.1$' $root/devices; grep -q PORT_ACTIVE $root/devices
         sed "s|^ExecStart=|&$root|" $root{UNIT} >$root/ibcmd.service
         MANPATH=$PWD/man systemd-analyze verify $root/ibcmd.service
         zgrep -q beside man/man8/ibcmd.8.gz; zgrep -q socket man/man1/ibcmctl-status.1.gz

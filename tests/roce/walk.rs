@@ -71,10 +71,10 @@ fn what_linux_crashes_on_or_does_not_promise_is_harmless() {
 
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
-fn a_soft_device_gives_enodev_and_the_log_says_why() {
+fn a_soft_device_without_our_libibverbs_gives_enodev_and_the_log_says_why() {
     let line = format!("IBCM_DEVICE=soft:127.0.0.1 {}", walk_on_ours("no_device"));
     assert_eq!(BARE.run(&line), "== no_device\n");
-    assert!(BARE.run(format!("IBCM_LOG=1 {line}")).contains("has no ibv_context"));
+    assert!(BARE.run(format!("IBCM_LOG=1 {line}")).contains("needs ibcm's libibverbs"));
 }
 
 #[test]

@@ -18,15 +18,19 @@ use crate::entry::{enter, given};
 use crate::error::{Error, Result, require};
 
 pub type Domain = Object<Pd, Handle>;
-pub type Region = Object<Mr, Mutex<Registered>>;
+pub type Region = Object<Mr, RegionState>;
 pub type Window = Object<Mw, WindowState>;
 
-/// What a region was registered with, and the device's handle for it.
-pub struct Registered {
+pub struct RegionState {
+    pub handle: Handle,
+    terms: Mutex<Terms>,
+}
+
+/// What a region was last registered with, beside its public fields.
+struct Terms {
     domain: Arc<Domain>,
     access: u32,
     iova: u64,
-    pub handle: Handle,
 }
 
 pub struct WindowState {
@@ -68,28 +72,45 @@ fn require_mapped(start: Opaque, length: usize, is_written: bool) -> Result<()> 
     if has_failed { Err(fault(io::Error::last_os_error())) } else { Ok(()) }
 }
 
-/// The program keeps the memory mapped until it deregisters it.
+/// A region as the device takes it: its memory, the address by which requests name that, and its rights.
+fn checked(
+    start: Opaque,
+    length: usize,
+    iova: u64,
+    access: u32,
+) -> Result<(*mut [u8], u64, Access)> {
+    let hints = abi::IBV_ACCESS_OPTIONAL_RANGE | abi::IBV_ACCESS_HUGETLB;
+    let flags = access & !(hints | abi::IBV_ACCESS_ZERO_BASED);
+    supported(Access::from_bits(flags).is_some(), "paging on demand, and no RDMA FLUSH")?;
+    let rights = Access::from_bits_truncate(flags);
+    require_mapped(start, length, rights.contains(Access::LOCAL_WRITE))?;
+    let iova = if access & abi::IBV_ACCESS_ZERO_BASED != 0 { 0 } else { iova };
+    Ok((ptr::slice_from_raw_parts_mut(start.cast(), length), iova, rights))
+}
+
+/// The program keeps the memory mapped until it deregisters it. See the crate's promise too.
 unsafe fn register(
-    domain: Arc<Domain>,
+    pd: Opaque,
     addr: Opaque,
     length: usize,
     iova: u64,
     access: u32,
-) -> Result<(Mr, Registered)> {
-    let flags = access
-        & !(abi::IBV_ACCESS_OPTIONAL_RANGE | abi::IBV_ACCESS_HUGETLB | abi::IBV_ACCESS_ZERO_BASED);
-    supported(Access::from_bits(flags).is_some(), "paging on demand, and no RDMA FLUSH")?;
-    let (rights, context) = (Access::from_bits_truncate(flags), &domain.context);
-    let iova = if access & abi::IBV_ACCESS_ZERO_BASED != 0 { 0 } else { iova };
-    require_mapped(addr, length, rights.contains(Access::LOCAL_WRITE))?;
-    let memory = ptr::slice_from_raw_parts_mut(addr.cast(), length);
+) -> Result<Opaque> {
+    // SAFETY: the caller's promise.
+    let (domain, (memory, first, rights)) =
+        (unsafe { Domain::share(pd) }?, checked(addr, length, iova, access)?);
+    let context = &domain.context.clone();
     // SAFETY: the caller's promise.
     let made =
-        unsafe { context.device.register_at(**domain, memory, iova, rights, Sharing::Exclusive) }?;
+        unsafe { context.device.register_at(**domain, memory, first, rights, Sharing::Exclusive) }?;
     context.add(Kind::Region, made.handle);
-    let (lkey, rkey, pd) = (made.local_key, made.remote_key, domain.public().cast());
+    let (lkey, rkey) = (made.local_key, made.remote_key);
     let public = Mr { context: context.public(), pd, addr, length, handle: lkey, lkey, rkey };
-    Ok((public, Registered { domain, access, iova, handle: made.handle }))
+    Ok(Region::create(
+        context,
+        public,
+        RegionState { handle: made.handle, terms: Terms { domain, access, iova }.into() },
+    ))
 }
 
 /// The region stays as it was if this fails. See the crate's promise.
@@ -111,7 +132,7 @@ unsafe fn reregister(
     // SAFETY: the caller's promise.
     unsafe {
         let region = Region::at(region)?;
-        let (context, public, mut old) = (&region.context, region.public(), region.lock());
+        let (context, public, mut old) = (&region.context, region.public(), region.terms.lock());
         let domain =
             if changes(DOMAIN) { Domain::share_in(context, domain)? } else { old.domain.clone() };
         let ((addr, length), iova) = match changes(RANGE) {
@@ -119,10 +140,10 @@ unsafe fn reregister(
             false => (((*public).addr, (*public).length), old.iova),
         };
         let access = if changes(ACCESS) { access } else { old.access };
-        let (shown, new) = register(domain, addr, length, iova, access)?;
-        let destroyed = context.destroy(Kind::Region, old.handle);
-        destroyed.inspect_err(|_| _ = context.destroy(Kind::Region, new.handle))?;
-        (*public, *old) = (shown, new);
+        let (memory, first, rights) = checked(addr, length, iova, access)?;
+        context.device.reregister(region.handle, **domain, memory, first, rights)?;
+        ((*public).pd, (*public).addr, (*public).length) = (domain.public().cast(), addr, length);
+        *old = Terms { domain, access, iova };
     }
     Ok(())
 }
@@ -170,10 +191,7 @@ verbs! {
 
     fn ibv_reg_mr_iova2(domain: Opaque, start: Opaque, length: usize, iova: u64, access: u32) -> Opaque {
         // SAFETY: the program's promise.
-        new_object("ibv_reg_mr", || unsafe {
-            let (public, registered) = register(Domain::share(domain)?, start, length, iova, access)?;
-            Ok(Region::create(&registered.domain.context.clone(), public, registered.into()))
-        })
+        new_object("ibv_reg_mr", || unsafe { register(domain, start, length, iova, access) })
     }
 
     fn ibv_reg_mr_iova(domain: Opaque, start: Opaque, length: usize, iova: u64, access: u32) -> Opaque {
@@ -208,6 +226,6 @@ verbs! {
 
     fn ibv_dereg_mr(region: Opaque) -> c_int {
         // SAFETY: the program's promise.
-        unsafe { Region::destroy("ibv_dereg_mr", region, |it| it.context.destroy(Kind::Region, it.lock().handle)) }
+        unsafe { Region::destroy("ibv_dereg_mr", region, |it| it.context.destroy(Kind::Region, it.handle)) }
     }
 }

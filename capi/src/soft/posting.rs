@@ -67,7 +67,7 @@ pub unsafe fn translate(
             )?;
             *window = found.handle;
             if range.region != Handle::default() {
-                range.region = Region::at(range.region.pointer())?.lock().handle;
+                range.region = Region::at(range.region.pointer())?.handle;
             }
         }
     }

@@ -16,6 +16,8 @@ use crate::error::{Error, Result, require};
 
 /// What is said of objects that only memory limits.
 const PLENTY: c_int = 1 << 20;
+/// An OUI of the locally administered kind, which no maker of adapters has.
+const VENDOR: u32 = 0x02_0400;
 /// `IBV_GID_TYPE_SYSFS_ROCE_V2`, which only rdma-core's private header has.
 const SYSFS_ROCE_V2: u32 = 1;
 
@@ -29,6 +31,7 @@ fn device_attributes(context: &Context) -> Result<DeviceAttr> {
         sys_image_guid: guid,
         max_mr_size: isize::MAX as u64,
         page_size_cap: 0xffff_f000,
+        vendor_id: VENDOR,
         max_qp: PLENTY,
         max_qp_wr: limits.queue_depth as c_int,
         device_cap_flags: abi::IBV_DEVICE_SYS_IMAGE_GUID

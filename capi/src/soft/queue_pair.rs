@@ -39,7 +39,18 @@ pub struct PairState {
     pub source: Arc<Source>,
     /// The requests of the extended post. It is locked from `ibv_wr_start` to its end.
     pub batch: Mutex<Batch>,
-    _parts: (Arc<Domain>, [Arc<CompletionQueue>; 2], Option<Arc<SharedQueue>>),
+    queues: [Arc<CompletionQueue>; 2],
+    _other_parts: (Arc<Domain>, Option<Arc<SharedQueue>>),
+}
+
+impl PairState {
+    /// Adapters' providers do this on a reset or a destroy, and programs free what the IDs point to.
+    fn discard_completions(&self) {
+        for queue in &self.queues {
+            // SAFETY: our share keeps the queue alive.
+            unsafe { queue.context.device.discard_completions(queue.handle, self.qpn) };
+        }
+    }
 }
 
 fn watcher(context: &Context, source: Arc<Source>) -> Watcher {
@@ -128,7 +139,8 @@ unsafe fn create(pd: Opaque, wanted: &mut QpInitAttr, builders: Builders) -> Res
             capacity,
             source: source.clone(),
             batch: Mutex::default(),
-            _parts: (domain, queues, shared),
+            queues,
+            _other_parts: (domain, shared),
         };
         let queue_pair = QueuePair::create(context, public, state);
         source.set_object(queue_pair);
@@ -188,6 +200,9 @@ fn modify(queue_pair: &QueuePair, wanted: &QpAttr, mask: c_int) -> Result<()> {
         queue_pair.context.device.modify(queue_pair.handle, &change)?;
         change.state.inspect(|&state| (*queue_pair.public()).qp_base.state = state.into());
     }
+    if change.state == Some(QpState::Reset) {
+        queue_pair.discard_completions();
+    }
     Ok(())
 }
 
@@ -238,6 +253,7 @@ verbs! {
         let release = |queue_pair: &QueuePair| {
             // SAFETY: a later call with its number finds no queue pair, and fails.
             unsafe { queue_pair.context.destroy(Kind::QueuePair, queue_pair.handle) }?;
+            queue_pair.discard_completions();
             queue_pair.context.async_events.discard(&queue_pair.source);
             queue_pair.source.await_acknowledgements(NAME);
             Ok(())

@@ -20,6 +20,8 @@ const LOOPBACK_TRIES: usize = 8;
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn bind_loopback(config: &Config) -> Result<(Sockets, u32), OpenError> {
+    // Children of one parent would otherwise all pick the same addresses.
+    rand::rng().reseed().map_err(io::Error::other)?;
     // Not 127.0.x.y, where other programs have their fixed addresses.
     let attempt =
         || bind(Ipv4Addr::from(rand::random_range(0x7f01_0000..0x7fff_ffff)).into(), config);

@@ -57,6 +57,24 @@ impl SoftDevice {
         Ok(Registration { handle: Handle(key as usize), local_key: key, remote_key: key })
     }
 
+    /// Gives a region another range, domain and rights, under the same keys.
+    ///
+    /// # Safety
+    ///
+    /// The new memory stays valid until the region is destroyed.
+    pub unsafe fn reregister(
+        &self,
+        region: Handle,
+        domain: Handle,
+        memory: *mut [u8],
+        iova: u64,
+        access: Access,
+    ) -> io::Result<()> {
+        let regions = &mut self.engine.lock().transport.memory;
+        // SAFETY: the caller's promise.
+        unsafe { regions.reregister(region.0 as u32, domain, memory, iova, access) }
+    }
+
     /// Makes a memory window that is not bound, and gives its key.
     pub fn create_window_of(&self, domain: Handle, kind: WindowType) -> io::Result<(Handle, u32)> {
         let key = self.engine.lock().transport.memory.create_window(domain, kind)?;
@@ -82,6 +100,16 @@ impl SoftDevice {
         // SAFETY: the caller's promise.
         unsafe { &*completions.pointer::<Completions>() }.queue.arm(Arm::Solicited);
         self.engine.hand_to_thread();
+    }
+
+    /// Takes a queue pair's completions out of a queue.
+    ///
+    /// # Safety
+    ///
+    /// The handle is a live completion queue's.
+    pub unsafe fn discard_completions(&self, completions: Handle, qpn: Qpn) {
+        // SAFETY: the caller's promise.
+        unsafe { &*completions.pointer::<Completions>() }.queue.discard(qpn);
     }
 
     /// Makes a queue pair whose receives complete on `receive_completions`. With a watcher, its

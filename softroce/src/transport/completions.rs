@@ -78,6 +78,10 @@ impl CompletionQueue {
         *armed = Some(arm).max(*armed);
     }
 
+    pub fn discard(&self, qpn: Qpn) {
+        self.state.lock().entries.retain(|entry| entry.qpn != qpn.0);
+    }
+
     pub fn is_armed(&self) -> bool {
         self.state.lock().armed.is_some()
     }

@@ -1,13 +1,17 @@
-//! The C library's declarations against the installed headers.
+//! The C libraries' declarations against the installed headers, and against rdma-sys.
 
 #[path = "../../../capi/src/abi.rs"]
 mod abi;
+#[path = "../../../capi/src/soft/abi.rs"]
+mod soft_abi;
 
 use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
 use abi::*;
+use ibcm_datapath::verbs::abi::{Context, ContextOps, DeviceAttr, DeviceAttrEx, Mw, PortAttr};
+use soft_abi::*;
 
 const HEADERS: &str =
     "#include <stddef.h>\n#include <infiniband/ib.h>\n#include <rdma/rdma_cma.h>\n";
@@ -21,7 +25,7 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
     let mut source = HEADERS.to_owned();
     let mut claim = |expression: &str, ours: usize| {
         source += &format!(
-            "_Static_assert(({expression}) == {ours}, \"{expression} is {ours} for us\");\n"
+            "_Static_assert(({expression}) == {ours}ul, \"{expression} is {ours} for us\");\n"
         );
     };
     macro_rules! fields {
@@ -116,6 +120,97 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
         PATH_FOR_ALL as usize,
     );
 
+    // What the soft device's verbs fill in.
+    fields!(Device ibv_device:
+        _ops node_type transport_type name dev_name dev_path ibdev_path);
+    claim("sizeof(struct ibv_device)", size_of::<Device>());
+    fields!(GidEntry ibv_gid_entry:
+        gid gid_index port_num gid_type ndev_ifindex);
+    claim("sizeof(struct ibv_gid_entry)", size_of::<GidEntry>());
+    fields!(Pd ibv_pd:
+        context handle);
+    claim("sizeof(struct ibv_pd)", size_of::<Pd>());
+    fields!(Ah ibv_ah:
+        context pd handle);
+    claim("sizeof(struct ibv_ah)", size_of::<Ah>());
+    fields!(MwBind ibv_mw_bind:
+        wr_id send_flags bind_info);
+    claim("sizeof(struct ibv_mw_bind)", size_of::<MwBind>());
+    fields!(CqEx ibv_cq_ex:
+        context channel cq_context handle cqe comp_mask status wr_id start_poll next_poll end_poll
+        read_opcode read_vendor_err read_byte_len read_imm_data read_qp_num read_src_qp
+        read_wc_flags read_slid read_sl read_dlid_path_bits);
+    claim("sizeof(struct ibv_cq_ex)", size_of::<CqEx>());
+    fields!(CqInitAttrEx ibv_cq_init_attr_ex:
+        cqe cq_context channel comp_vector wc_flags comp_mask flags);
+    fields!(Srq ibv_srq:
+        context srq_context pd handle);
+    claim("sizeof(struct ibv_srq)", size_of::<Srq>());
+    fields!(SrqAttr ibv_srq_attr:
+        max_wr max_sge srq_limit);
+    claim("sizeof(struct ibv_srq_attr)", size_of::<SrqAttr>());
+    fields!(WholeQpInitAttrEx ibv_qp_init_attr_ex:
+        qp_context send_cq recv_cq srq cap qp_type sq_sig_all comp_mask pd xrcd create_flags
+        max_tso_header rwq_ind_tbl rx_hash_conf source_qpn send_ops_flags);
+    claim("sizeof(struct ibv_qp_init_attr_ex)", size_of::<WholeQpInitAttrEx>());
+    fields!(QpEx ibv_qp_ex:
+        comp_mask wr_id wr_flags);
+    fields!(DataBuf ibv_data_buf:
+        addr length);
+    claim("sizeof(struct ibv_data_buf)", size_of::<DataBuf>());
+    fields!(DeviceAttr ibv_device_attr:
+        fw_ver node_guid sys_image_guid max_mr_size page_size_cap vendor_id vendor_part_id hw_ver
+        max_qp max_qp_wr device_cap_flags max_sge max_sge_rd max_cq max_cqe max_mr max_pd
+        max_qp_rd_atom max_ee_rd_atom max_res_rd_atom max_qp_init_rd_atom max_ee_init_rd_atom
+        atomic_cap max_ee max_rdd max_mw max_raw_ipv6_qp max_raw_ethy_qp max_mcast_grp
+        max_mcast_qp_attach max_total_mcast_qp_attach max_ah max_fmr max_map_per_fmr max_srq
+        max_srq_wr max_srq_sge max_pkeys local_ca_ack_delay phys_port_cnt);
+    claim("sizeof(struct ibv_device_attr)", size_of::<DeviceAttr>());
+    fields!(DeviceAttrEx ibv_device_attr_ex:
+        orig_attr device_cap_flags_ex phys_port_cnt_ex);
+    fields!(PortAttr ibv_port_attr:
+        state max_mtu active_mtu gid_tbl_len port_cap_flags max_msg_sz bad_pkey_cntr qkey_viol_cntr
+        pkey_tbl_len lid sm_lid lmc max_vl_num sm_sl subnet_timeout init_type_reply active_width
+        active_speed phys_state link_layer flags);
+    fields!(ContextOps ibv_context_ops:
+        _compat_query_device _compat_query_port alloc_mw bind_mw dealloc_mw poll_cq req_notify_cq
+        post_srq_recv post_send post_recv);
+    claim("sizeof(struct ibv_context_ops)", size_of::<ContextOps>());
+    fields!(Context ibv_context:
+        device ops cmd_fd async_fd num_comp_vectors mutex abi_compat);
+    claim("sizeof(struct ibv_context)", size_of::<Context>());
+    fields!(Mw ibv_mw: context pd rkey handle type_="type");
+    fields!(CqEx ibv_cq: context channel cq_context handle cqe);
+    macro_rules! builders {
+        ($($name:ident)+) => {$(
+            let offset = offset_of!(QpEx, builders) + offset_of!(Builders, $name);
+            claim(concat!("offsetof(struct ibv_qp_ex, ", stringify!($name), ")"), offset);
+        )+};
+    }
+    // The last, `wr_flush`, is newer than these headers.
+    builders!(
+        wr_atomic_cmp_swp wr_atomic_fetch_add wr_bind_mw wr_local_inv wr_rdma_read wr_rdma_write
+        wr_rdma_write_imm wr_send wr_send_imm wr_send_inv wr_send_tso wr_set_ud_addr wr_set_xrc_srqn
+        wr_set_inline_data wr_set_inline_data_list wr_set_sge wr_set_sge_list wr_start wr_complete
+        wr_abort wr_atomic_write);
+    macro_rules! from_the_end {
+        ($($name:ident)+) => {$(
+            let theirs = concat!("sizeof(struct verbs_context) - offsetof(struct verbs_context, ", stringify!($name), ")");
+            claim(theirs, size_of::<VerbsContext>() - offset_of!(VerbsContext, $name));
+        )+};
+    }
+    from_the_end!(query_port create_cq_ex query_device_ex create_qp_ex sz context);
+    constants!(
+        IBV_NODE_CA IBV_TRANSPORT_IB IBV_ATOMIC_HCA IBV_GID_TYPE_ROCE_V2 IBV_PORT_DOWN
+        IBV_PORT_ACTIVE IBV_PORT_CM_SUP IBV_PORT_IP_BASED_GIDS IBV_DEVICE_SYS_IMAGE_GUID
+        IBV_DEVICE_RC_RNR_NAK_GEN IBV_DEVICE_MEM_WINDOW IBV_DEVICE_MEM_MGT_EXTENSIONS
+        IBV_EVENT_SRQ_LIMIT_REACHED IBV_EVENT_QP_LAST_WQE_REACHED IBV_ACCESS_ZERO_BASED
+        IBV_ACCESS_HUGETLB IBV_ACCESS_OPTIONAL_RANGE IBV_REREG_MR_CHANGE_TRANSLATION
+        IBV_REREG_MR_CHANGE_PD IBV_REREG_MR_CHANGE_ACCESS IBV_REREG_MR_ERR_INPUT IBV_MW_TYPE_1
+        IBV_WC_STANDARD_FLAGS IBV_CQ_INIT_ATTR_MASK_FLAGS IBV_CREATE_CQ_ATTR_SINGLE_THREADED
+        IBV_SRQ_MAX_WR IBV_SRQ_LIMIT IBV_QP_INIT_ATTR_CREATE_FLAGS IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
+        IBV_QP_CUR_STATE IBV_QPS_SQD);
+
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-xc", "-"])
         .stdin(Stdio::piped())
@@ -123,4 +218,30 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
         .unwrap();
     compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(compiler.wait().unwrap().success());
+}
+
+/// Its bindings are of an older rdma-core, so each of its structures may end sooner.
+#[test]
+fn the_tables_of_the_soft_device_are_where_rdma_sys_has_them() {
+    use rdma_sys::{ibv_context, ibv_context_ops, ibv_cq_ex, ibv_device, ibv_qp_ex, verbs_context};
+    macro_rules! same {
+        ($ours:ident $theirs:ident: $($field:ident)+) => {$(
+            assert_eq!(offset_of!($ours, $field), offset_of!($theirs, $field), stringify!($field));
+        )+};
+    }
+    same!(Device ibv_device: node_type transport_type name dev_name dev_path ibdev_path);
+    same!(Context ibv_context: device ops cmd_fd async_fd num_comp_vectors mutex abi_compat);
+    same!(ContextOps ibv_context_ops:
+        alloc_mw bind_mw dealloc_mw poll_cq req_notify_cq post_srq_recv post_send post_recv);
+    same!(CqEx ibv_cq_ex: cqe status wr_id start_poll next_poll end_poll read_dlid_path_bits);
+    same!(QpEx ibv_qp_ex: comp_mask wr_id wr_flags);
+    let abort = offset_of!(QpEx, builders) + offset_of!(Builders, wr_abort);
+    assert_eq!(abort, offset_of!(ibv_qp_ex, wr_abort));
+    macro_rules! same_from_the_end {
+        ($($field:ident)+) => {$(assert_eq!(
+            size_of::<VerbsContext>() - offset_of!(VerbsContext, $field),
+            size_of::<verbs_context>() - offset_of!(verbs_context, $field),
+        );)+};
+    }
+    same_from_the_end!(query_port create_cq_ex query_device_ex create_qp_ex sz context);
 }

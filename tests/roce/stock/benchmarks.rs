@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::{BOTH_ROLES, Listener, Pair, assert_says, row};
+use super::{BOTH_ROLES, Listener, Pair, SOFT_IN_BOTH_ROLES, Side, assert_says, row};
 
 /// The servers' outputs and the clients'.
-fn perftest(program: &str) -> [[String; 2]; 2] {
+fn perftest(program: &str, roles: [(Side, Side); 2]) -> [[String; 2]; 2] {
     let server = format!("{program} -R -F -p PORT -s 2048 -n 50");
     let client = format!("{server} SERVER");
     // The server listens a second time while the client connects, and on a busy machine any
@@ -21,13 +21,13 @@ fn perftest(program: &str) -> [[String; 2]; 2] {
         assert_eq!(status, 0, "{output}");
         Some([server.succeed(), output])
     };
-    BOTH_ROLES.map(|sides| (0..3).find_map(|_| attempt(sides)).expect("it is always refused"))
+    roles.map(|sides| (0..3).find_map(|_| attempt(sides)).expect("it is always refused"))
 }
 
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn ib_send_bw_sends_every_message() {
-    for output in perftest("ib_send_bw").concat() {
+    for output in perftest("ib_send_bw", BOTH_ROLES).concat() {
         assert_eq!(row(&output, &["rdma_cm", "QPs", ":"]), ["ON"]);
         assert_eq!(row(&output, &["2048"])[0], "50");
     }
@@ -36,7 +36,7 @@ fn ib_send_bw_sends_every_message() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn ib_read_lat_times_every_read() {
-    for [_, client] in perftest("ib_read_lat") {
+    for [_, client] in perftest("ib_read_lat", BOTH_ROLES) {
         assert_eq!(row(&client, &["rdma_cm", "QPs", ":"]), ["ON"]);
         assert_eq!(row(&client, &["2048"])[0], "50");
     }
@@ -45,9 +45,17 @@ fn ib_read_lat_times_every_read() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn ib_write_bw_writes_on_four_queue_pairs() {
-    for output in perftest("ib_write_bw -q 4").concat() {
+    for output in perftest("ib_write_bw -q 4", BOTH_ROLES).concat() {
         assert_eq!(output.matches("remote address:").count(), 4, "{output}");
         assert_eq!(row(&output, &["2048"])[0], "200");
+    }
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn ib_write_bw_runs_on_the_soft_device() {
+    for output in perftest("ib_write_bw", SOFT_IN_BOTH_ROLES).concat() {
+        assert_eq!(row(&output, &["2048"])[0], "50");
     }
 }
 

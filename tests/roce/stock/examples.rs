@@ -1,6 +1,6 @@
 //! rdma-core's own programs.
 
-use super::{BOTH_ROLES, Listener, Pair, Side, assert_says, row};
+use super::{BOTH_ROLES, Listener, Pair, SOFT_IN_BOTH_ROLES, Side, assert_says, row};
 use crate::harness::BARE;
 
 /// With `-V`, the client compares what was written back with what was read.
@@ -29,6 +29,12 @@ fn rping_moves_its_own_queue_pair() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn rping_needs_no_broker() {
     assert_rping_verifies("", [(Side::Linux, Side::Alone), (Side::Alone, Side::Linux)]);
+}
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn rping_runs_on_the_soft_device() {
+    assert_rping_verifies("", SOFT_IN_BOTH_ROLES);
 }
 
 fn assert_ucmatose_transfers(flags: &str, evidence: &[&str]) {

@@ -1,4 +1,4 @@
-//! Programs as Debian ships them, on our librdmacm on bare1, against Linux's on linux1.
+//! Programs as Debian ships them, on our libraries, against Linux's on linux1.
 
 mod benchmarks;
 mod examples;
@@ -7,7 +7,7 @@ mod exits;
 use std::fmt::Display;
 use std::net::IpAddr;
 
-use crate::harness::{BARE, Job, LINUX, eventually, fresh_port};
+use crate::harness::{BARE, BRIDGE, Job, LINUX, Node, SOFT, eventually, fresh_port};
 
 /// Where a program runs, and on which library.
 #[derive(Clone, Copy, PartialEq)]
@@ -16,6 +16,8 @@ enum Side {
     Ours,
     /// Ours, with no broker.
     Alone,
+    /// Ours, on the bridge's soft device.
+    Soft,
 }
 
 /// What a server's client needs to be there first.
@@ -28,25 +30,37 @@ enum Listener {
 /// Servers and their clients.
 const BOTH_ROLES: [(Side, Side); 2] = [(Side::Linux, Side::Ours), (Side::Ours, Side::Linux)];
 
+const SOFT_IN_BOTH_ROLES: [(Side, Side); 2] =
+    [(Side::Linux, Side::Soft), (Side::Soft, Side::Linux)];
+
 impl Side {
+    fn node(self) -> Node {
+        match self {
+            Self::Linux => LINUX,
+            Self::Ours | Self::Alone => BARE,
+            Self::Soft => BRIDGE,
+        }
+    }
+
     fn ip(self) -> IpAddr {
-        if self == Self::Linux { LINUX.v4 } else { BARE.v4 }
+        self.node().v4
     }
 
     /// Most of these programs wait for ever for a peer that has failed.
     fn start(self, program: impl Display) -> Job {
-        let (node, runner) = match self {
-            Self::Linux => (LINUX, ""),
-            Self::Ours => (BARE, "env IBCM_LOG=info ibcmctl run --"),
-            Self::Alone => (BARE, "env IBCM_LOG=info ibcmctl run --alone --"),
+        let runner = match self {
+            Self::Linux => "",
+            Self::Ours => "env IBCM_LOG=info ibcmctl run --",
+            Self::Alone => "env IBCM_LOG=info ibcmctl run --alone --",
+            Self::Soft => &format!("env IBCM_LOG=info ibcmctl --device {} run --", SOFT.name),
         };
-        node.start(format!("timeout --foreground -k 5 90 {runner} stdbuf -oL {program}"))
+        self.node().start(format!("timeout --foreground -k 5 90 {runner} stdbuf -oL {program}"))
     }
 
     /// Starts a server, and waits until it listens.
     fn serve(self, program: impl Display, listener: Listener, port: u16) -> Job {
         let mut server = self.start(program);
-        let node = if self == Self::Linux { LINUX } else { BARE };
+        let node = self.node();
         let listens = |line: &str| line.contains("LISTEN") && line.contains(&format!(":{port} "));
         let await_in = |table| eventually("it listens", || node.run(table).lines().any(listens));
         match (listener, self) {

@@ -28,12 +28,33 @@ fn outcome(command: &mut Command) -> Outcome {
 }
 
 #[test]
-fn a_device_in_software_is_refused_with_the_reason() {
+fn a_device_that_cannot_serve_is_refused_with_the_reason() {
     let folder = tempdir().unwrap();
-    for words in ["-d soft run true", "run -d ibsim:h2 --alone true"] {
-        outcome(&mut run_in(&folder, words)).fails_with("has no ibv_context");
-    }
-    outcome(run_in(&folder, "run true").env("IBCM_DEVICE", "soft")).fails_with("ibv_context");
+    outcome(&mut run_in(&folder, "run -d ibsim:h2 --alone true")).fails_with("has no ibv_context");
+    outcome(&mut run_in(&folder, "run -d soft:203.0.113.9 true"))
+        .fails_with("not an address of this host");
+}
+
+/// As `cargo install` leaves it.
+#[test]
+fn a_lone_ibcmctl_has_both_libraries_and_gives_libibverbs_only_to_a_soft_device() {
+    let folder = tempdir().unwrap();
+    let preloaded = |words: &str| {
+        // Had this process written the copy, it could be busy.
+        let line = format!("cp -u \"$0\" . && ./ibcmctl {words} -- sh -c 'cat /proc/self/maps'");
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", &line, env!("CARGO_BIN_EXE_ibcmctl")])
+            .current_dir(&folder)
+            .env("TMPDIR", folder.path());
+        let maps = outcome(shell.env_remove("IBCM_LIBRARY").env_remove("IBCM_DEVICE")).success();
+        ["/librdmacm-", "/libibverbs-"].map(|name| maps.contains(name))
+    };
+    // It is not of this build, so it must be passed over.
+    fs::copy(library(), folder.path().join("librdmacm.so")).unwrap();
+    assert_eq!(preloaded("-d soft run"), [true, true]);
+    assert_eq!(preloaded("run --alone"), [true, false]);
+    assert_eq!(preloaded("-d soft run -- ./ibcmctl -d rxe0 run --alone"), [true, false]);
 }
 
 #[test]
@@ -74,7 +95,7 @@ fn the_program_ignores_sigpipe_only_if_the_caller_did() {
 fn flags_before_the_program_become_variables_and_those_after_it_are_its_own() {
     let folder = tempdir().unwrap();
     fs::write(folder.path().join("hosts"), "node fe80::1\n").unwrap();
-    let flags = "-d mlx5_0:2 --socket s --hosts hosts --capture c --beside-kernel -v \
+    let flags = "-d mlx5_0:2 --socket s --hosts hosts --capture c --beside-kernel --roce-v1 -v \
                  --address 10.0.0.2/24%0x8001 --address 2001:db8::2/64";
     let variables = outcome(&mut run_in(&folder, &format!("run --alone {flags} -- env"))).success();
     let here = folder.path().canonicalize().unwrap().display().to_string();
@@ -84,6 +105,7 @@ fn flags_before_the_program_become_variables_and_those_after_it_are_its_own() {
         &format!("IBCM_HOSTS={here}/hosts"),
         &format!("IBCM_CAPTURE={here}/c"),
         "IBCM_BESIDE_KERNEL=1",
+        "IBCM_ROCE_V1=1",
         "IBCM_LOG=debug",
         "IBCM_ADDRESS=10.0.0.2/24%0x8001,2001:db8::2/64",
     ] {
@@ -111,11 +133,4 @@ fn a_library_that_is_missing_or_is_none_is_an_error() {
     let with = |file: &Path| outcome(run_in(&folder, "run --alone true").env("IBCM_LIBRARY", file));
     with("absent.so".as_ref()).fails_with("cannot read");
     with("/dev/null".as_ref()).fails_with("not a shared library");
-
-    // As `cargo install` leaves it. Had this process written the copy, it could be busy.
-    let mut installed = Command::new("sh");
-    installed.args(["-c", "mkdir bin && cp \"$0\" bin && bin/ibcmctl run --alone true"]);
-    installed.arg(env!("CARGO_BIN_EXE_ibcmctl")).current_dir(&folder);
-    outcome(installed.env_remove("IBCM_LIBRARY").env_remove("IBCM_DEVICE"))
-        .fails_with("cargo build --release --workspace");
 }

@@ -46,6 +46,23 @@ struct Region {
 unsafe impl Send for Region {}
 
 impl Region {
+    fn new(
+        domain: Handle,
+        memory: *mut [u8],
+        iova: u64,
+        access: Access,
+        sharing: Sharing,
+    ) -> Result<Self, Errno> {
+        let whole_words = (memory.addr() | memory.len()).is_multiple_of(8);
+        if access.intersects(PEER_WRITES) && !access.contains(Access::LOCAL_WRITE)
+            || sharing == Sharing::Concurrent && !whole_words
+            || iova.checked_add(memory.len() as u64).is_none()
+        {
+            return Err(Errno::INVAL);
+        }
+        Ok(Self { domain, memory, iova, access, sharing, bound_windows: Cell::new(0) })
+    }
+
     /// Where a range starts in it, if it holds all of that.
     fn offset_of(&self, address: u64, length: u64) -> Result<usize, AccessDenied> {
         let start = address.checked_sub(self.iova).ok_or(AccessDenied)?;
@@ -124,18 +141,31 @@ impl Memory {
         access: Access,
         sharing: Sharing,
     ) -> io::Result<u32> {
-        let peer_writes = access.intersects(PEER_WRITES);
-        let whole_words = (memory.addr() | memory.len()).is_multiple_of(8);
-        if peer_writes && !access.contains(Access::LOCAL_WRITE)
-            || sharing == Sharing::Concurrent && !whole_words
-            || iova.checked_add(memory.len() as u64).is_none()
-        {
-            return Err(Errno::INVAL.into());
-        }
+        let region = Region::new(domain, memory, iova, access, sharing)?;
         let key = self.new_key()?;
-        let bound_windows = Cell::new(0);
-        self.regions.insert(key, Region { domain, memory, iova, access, sharing, bound_windows });
+        self.regions.insert(key, region);
         Ok(key)
+    }
+
+    /// Gives a key that no window is bound to another range, domain and rights.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register), for memory that is not shared.
+    pub unsafe fn reregister(
+        &mut self,
+        key: u32,
+        domain: Handle,
+        memory: *mut [u8],
+        iova: u64,
+        access: Access,
+    ) -> io::Result<()> {
+        let region = self.regions.get_mut(&key).ok_or(Errno::INVAL)?;
+        if region.bound_windows.get() > 0 {
+            return Err(Errno::BUSY.into());
+        }
+        *region = Region::new(domain, memory, iova, access, Sharing::Exclusive)?;
+        Ok(())
     }
 
     pub fn deregister(&mut self, key: u32) -> io::Result<()> {
