@@ -17,7 +17,7 @@ impl Event {
     fn take_request(&mut self, id: Id, params: ConnParams) -> Result<()> {
         let (listener, state) = (&self.owner.public, self.owner.state.lock());
         let (channel, is_synchronous) = (state.channel.clone(), state.is_synchronous);
-        let alias = state.local_alias.filter(|alias| alias.ip().is_some_and(|ip| ip.is_ipv4()));
+        let alias = state.local_alias;
         drop(state);
         let channel = if is_synchronous { Channel::new()? } else { channel };
         // The listener may have moved since the request was taken.
@@ -32,10 +32,11 @@ impl Event {
             listener.ps.get(),
             listener.qp_type.get(),
         );
-        let mut state = new.state.lock();
-        (state.their_ece, state.local_alias) = (params.ece, alias);
-        drop(state);
-        new.update_addresses().inspect_err(|_| drop(new.destroy()))?;
+        new.state.lock().their_ece = params.ece;
+        new.show_request_on_host(alias);
+        new.watch_peer()
+            .and_then(|()| new.update_addresses())
+            .inspect_err(|_| drop(new.destroy()))?;
         (self.public.listen_id, self.public.id) = (self.public.id, new.pointer());
         if new.is_for_datagrams() {
             self.set_private_data(params.private_data)

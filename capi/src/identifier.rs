@@ -66,6 +66,8 @@ pub struct State {
     pub peer_alias: Option<Address>,
     /// By these the other processes of the host know of its port.
     pub names: Vec<Hold>,
+    /// On loopback, the number by which the process at the other end is watched.
+    pub peer_process: Option<u64>,
     /// The answer to `rdma_resolve_addrinfo`, until the program takes it.
     pub addrinfo: Option<AddrinfoList>,
 }
@@ -157,6 +159,7 @@ impl Identifier {
             local_alias: None,
             peer_alias: None,
             names: Vec::new(),
+            peer_process: None,
             addrinfo: None,
         };
         let (device, acknowledged, using_qp) = Default::default();

@@ -25,6 +25,7 @@ mod log;
 mod loopback;
 
 mod options;
+mod peer_watch;
 mod queues;
 mod ready;
 mod resolving;

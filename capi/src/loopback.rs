@@ -25,14 +25,17 @@ use ibcm_sys::{Mutex, PerProcess};
 use crate::error::{Error, Result};
 use crate::identifier::Identifier;
 use crate::library::Soft;
+use crate::peer_watch::PeerWatch;
 use crate::socket_names::{self, Hold};
 
+const LOCALHOST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// What Debian's `/etc/hosts` gives for the host's own name.
 const HOST_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 /// How many ports are tried that are free here, but may be another process's.
 const PICKS: usize = 1024;
 /// perftest and qperf tell their client to connect just before they listen. Linux's client is slow
-/// enough for that, and ours is not, so it waits this long for a listener that is not there.
+/// enough for that, and ours is not, so it waits this long for a listener that is not there,
+/// unless its channel is one that must not block.
 const LISTENER_TIMEOUT: Duration = Duration::from_millis(250);
 /// After a wait in vain it does not wait for this long, so that many refusals come quickly.
 const PAUSE_IN_WAITING: Duration = Duration::from_secs(2);
@@ -76,9 +79,8 @@ impl Identifier {
             return Ok(self.id.bind(wanted));
         }
         let address = if is_alias { SocketAddr::new(own.address, given.port()) } else { given };
-        // Most IDs with a picked port never listen, so theirs is claimed only if they do.
         let (port, claim) = match given.port() {
-            0 => (self.pick_port(address)?, None),
+            0 => self.pick_port(address)?,
             port => (port, Some(self.claim(port)?)),
         };
         Ok(self.id.bind(with_port(address, port)).inspect(|()| {
@@ -88,14 +90,15 @@ impl Identifier {
         }))
     }
 
-    /// A port that nobody has, or 0 to have the bind itself fail.
-    fn pick_port(&self, address: SocketAddr) -> Result<u16> {
+    /// Claims a port that nobody has, or gives 0 to have the bind itself fail.
+    fn pick_port(&self, address: SocketAddr) -> Result<(u16, Option<Hold>)> {
         for _ in 0..PICKS {
             let probe = self.channel().events.create_id_of(self.space().into())?;
             let picked = probe.bind(address).ok().and_then(|()| probe.local_address());
-            let Some(port) = picked.map(|address| address.port()) else { return Ok(0) };
-            if !socket_names::is_held(&self.port_name(port))? {
-                return Ok(port);
+            let Some(port) = picked.map(|address| address.port()) else { return Ok((0, None)) };
+            match self.claim(port) {
+                Err(taken) if taken.errno == libc::EADDRINUSE => {}
+                claim => return Ok((port, Some(claim?))),
             }
         }
         Err(Error::new(libc::EADDRNOTAVAIL, "other processes have every port that was tried"))
@@ -123,8 +126,9 @@ impl Identifier {
         };
         let (device, port) = (soft.address, self.port_name(bound.port()));
         let is_of_host = soft.is_automatic || self.state.lock().local_alias.is_some();
-        let mut names = Vec::from_iter(is_of_host.then(|| self.claim(bound.port())).transpose()?);
+        PeerWatch::get(device)?;
         listen()?;
+        let mut names = Vec::new();
         for (is_held, name) in [
             (is_of_host, format!("{port}/{device}")),
             (!soft.is_automatic, format!("{device}/{port}")),
@@ -152,7 +156,7 @@ impl Identifier {
     }
 
     /// The device that `peer` leads to now, if `peer` is an alias.
-    pub fn device_behind(&self, peer: Address) -> Result<Option<Address>> {
+    fn device_behind(&self, peer: Address) -> Result<Option<Address>> {
         let (Some(soft), Address::Ip(given)) = (self.loopback_device(), peer) else {
             return Ok(None);
         };
@@ -163,6 +167,51 @@ impl Identifier {
         let otherwise = || if has_soft_device(given) { given.ip() } else { soft.address };
         let device = self.listening_device(given.port())?.unwrap_or_else(otherwise);
         Ok(Some(SocketAddr::new(device, given.port()).into()))
+    }
+
+    /// The address to resolve in place of `peer`. The ID goes on showing `peer`, and as in TCP an ID
+    /// that has no address of its own yet is at that one too.
+    pub fn peer_on_host(&self, peer: Address) -> Result<Address> {
+        let (device, is_unbound) = (
+            self.device_behind(peer)?,
+            self.id.local_address().is_none_or(|own| own.is_wildcard()),
+        );
+        let mut state = self.state.lock();
+        // It will never listen, and each name takes a descriptor.
+        state.names.clear();
+        state.peer_alias = device.and(Some(peer));
+        if is_unbound && self.library.soft.is_some_and(|soft| soft.is_automatic) {
+            state.local_alias = state
+                .peer_alias
+                .map(|alias| if alias.is_wildcard() { LOCALHOST.into() } else { alias });
+        }
+        Ok(device.unwrap_or(peer))
+    }
+
+    /// Shows a request with the addresses that its sender shows, as far as those can be known: both
+    /// ends are at the listener's alias.
+    pub fn show_request_on_host(&self, listener_alias: Option<Address>) {
+        let (Some(own), Some(peer)) =
+            (self.loopback_device(), self.id.peer_address().and_then(|it| it.ip()))
+        else {
+            return;
+        };
+        let alias = listener_alias.or(own.is_automatic.then_some(LOCALHOST.into()));
+        let was_given = || socket_names::is_held(&peer.to_string()).unwrap_or(false);
+        let peer_alias =
+            alias.filter(|_| peer.is_loopback() && (listener_alias.is_some() || !was_given()));
+        let mut state = self.state.lock();
+        (state.local_alias, state.peer_alias) = (alias, peer_alias);
+    }
+
+    /// Has a connection on loopback end when the process at its other end does.
+    pub fn watch_peer(&self) -> Result<()> {
+        let Some(own) = self.loopback_device() else { return Ok(()) };
+        let (watch, peer) =
+            (PeerWatch::get(own.address)?, self.id.peer_address().and_then(|it| it.ip()));
+        let peer = peer.filter(|&peer| peer != own.address && !self.is_for_datagrams());
+        self.state.lock().peer_process = peer.and_then(|peer| watch.watch(peer));
+        Ok(())
     }
 
     /// Where to connect now, and whether it is known that nobody listens there.
@@ -185,7 +234,8 @@ impl Identifier {
         let is_ready = self.id.state() == IdState::RouteResolved;
         let Some(own) = self.loopback_device().filter(|_| is_ready) else { return Ok(()) };
         let (start, last_in_vain) = (Instant::now(), LAST_IN_VAIN.get_or_init(Mutex::default));
-        let waits = last_in_vain.lock().is_none_or(|last| last.elapsed() > PAUSE_IN_WAITING);
+        let waits = self.channel().ready.blocks()?
+            && last_in_vain.lock().is_none_or(|last| last.elapsed() > PAUSE_IN_WAITING);
         let peer = loop {
             match self.locate_peer(own)? {
                 None => return Ok(()),
@@ -205,6 +255,6 @@ impl Identifier {
             self.update_path();
             self.update_addresses()?;
         }
-        Ok(())
+        self.watch_peer()
     }
 }

@@ -55,6 +55,11 @@ impl ReadySocket {
         Ok(ready)
     }
 
+    /// Whether the program has left it as one that blocks.
+    pub fn blocks(&self) -> Result<bool> {
+        Ok(!rustix::fs::fcntl_getfl(&self.socket)?.contains(rustix::fs::OFlags::NONBLOCK))
+    }
+
     pub fn put(&self) {
         net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL).ok();
     }

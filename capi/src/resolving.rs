@@ -92,9 +92,7 @@ impl Identifier {
         }
         // First, as another thread may take the event.
         self.public.route.dst_storage.set(addresses::write(wanted, self.space(), blank));
-        let device = self.device_behind(wanted)?;
-        self.state.lock().peer_alias = device.and(Some(wanted));
-        Ok(self.id.resolve_address_if_routable(device.unwrap_or(wanted), duration(timeout))?)
+        Ok(self.id.resolve_address_if_routable(self.peer_on_host(wanted)?, duration(timeout))?)
     }
 
     fn listen(&self, backlog: c_int) -> Result<()> {

@@ -12,7 +12,7 @@ use std::{fs, io};
 
 use ibcm_sys::{Mutex, PerProcess, Private};
 
-const PREFIX: &str = "ibcm/soft/";
+pub const PREFIX: &str = "ibcm/soft/";
 
 /// This process's hold on a name, which its IDs share.
 pub type Hold = Arc<Private<UnixDatagram>>;

@@ -58,8 +58,7 @@ impl Channel {
         if let Some(event) = take(Duration::ZERO)? {
             return Ok(event);
         }
-        let blocks =
-            !rustix::fs::fcntl_getfl(&self.ready.socket)?.contains(rustix::fs::OFlags::NONBLOCK);
+        let blocks = self.ready.blocks()?;
         self.is_blocked_on.store(blocks, SeqCst);
         if !blocks {
             return Err(Error::new(libc::EAGAIN, "no event has come"));

@@ -330,18 +330,28 @@ impl Endpoint {
                 Ok(())
             }
             Ok(State::ReplySent | State::Established | State::DisconnectSent) => {
-                self.set_state(now, id, State::DisconnectReceived);
-                self.push_event(id, Event::DisconnectRequested);
-                let connection = self.connection(id);
-                connection.transaction_id = transaction_id;
-                if connection.is_released() {
-                    self.release(now, id);
-                }
+                self.connection(id).transaction_id = transaction_id;
+                self.take_dreq(now, id);
                 Ok(())
             }
             Ok(State::DisconnectReceived) => Err(Dropped::Duplicate),
             Ok(_) => Err(Dropped::Unexpected),
             Err(cause) => Err(cause),
+        }
+    }
+
+    fn take_dreq(&mut self, now: Instant, id: CommId) {
+        self.set_state(now, id, State::DisconnectReceived);
+        self.push_event(id, Event::DisconnectRequested);
+        if self.connection(id).is_released() {
+            self.release(now, id);
+        }
+    }
+
+    /// Does what the peer's DREQ would, for a peer that is known to have died without sending one.
+    pub fn on_peer_death(&mut self, now: Instant, id: CommId) {
+        if let State::ReplySent | State::Established | State::DisconnectSent = self.state(id) {
+            self.take_dreq(now, id);
         }
     }
 

@@ -10,7 +10,9 @@ from rows import Row, alternate
 NEEDS_LAB = False
 SERVER, CLIENT, PORT = "127.0.7.2", "127.0.7.3", 18599
 # Size, count, depth, and how often a request is signalled.
-CASES = {"64 KiB": (65536, 20_000, 128, 1), "4 KiB": (4096, 100_000, 128, 64)}
+CASES = {"64 KiB": (65536, 10_000, 128, 1), "4 KiB": (4096, 40_000, 128, 64)}
+# A shared machine runs both at one of two speeds, for seconds at a time, and five samples can mislead.
+ROUNDS_FACTOR = 5
 
 
 def build() -> None:
@@ -52,6 +54,6 @@ def measure(rounds: int) -> list[Row]:
     rows = []
     for name, case in CASES.items():
         runs = {"perftest": partial(with_perftest, *case), "ibcmctl": partial(with_ibcmctl, *case)}
-        ours, theirs = alternate(rounds, runs).values()
+        ours, theirs = alternate(ROUNDS_FACTOR * rounds, runs).values()
         rows.append(Row(f"Soft device: ib_write_bw on our libibverbs, {name}", "MiB/s", ours, "ibcmctl bench", theirs, 0.9))
     return rows

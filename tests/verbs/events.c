@@ -118,6 +118,16 @@ static Pair sharing_pair(void)
     return join(ibv_create_qp(pd, &a), ibv_create_qp(pd, &b));
 }
 
+SCENE(SOFT, a_shared_queue_may_be_of_another_domain)
+{
+    open_device();
+    struct ibv_qp_init_attr a = usual(), b = usual();
+    b.srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { 8, 1, 0 } });
+    Pair pair = join(ibv_create_qp(pd, &a), ibv_create_qp(ibv_alloc_pd(context), &b));
+    post_receive(pair.b, 0), send_message(pair.a, 0);
+    MUST(completion(b.recv_cq).status);
+}
+
 SCENE(ANY, a_shared_queue_reports_its_limit_once)
 {
     Pair pair = sharing_pair();

@@ -1,6 +1,5 @@
 /* The CM on soft devices: processes that share "this host", and librdmacm's newest functions. */
 #include "verbs.h"
-#include <dlfcn.h>
 
 typedef struct rdma_cm_id Id;
 
@@ -58,6 +57,8 @@ static void reaches_and_kills(Id *client, pid_t child)
     MUST(rdma_connect(client, NULL));
     CHECK(*(pid_t *)client->event->param.conn.private_data == child);
     CHECK(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
+    struct rdma_cm_event *event;
+    CHECK(!rdma_get_cm_event(client->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED && !rdma_ack_cm_event(event));
 }
 
 SCENE(SOFT, a_port_has_one_process_and_is_free_once_that_has_died)
@@ -83,6 +84,25 @@ SCENE(SOFT, a_listener_may_come_after_its_client_has_resolved_the_address)
 {
     Id *client = routed("127.0.0.1", free_port());
     reaches_and_kills(client, server("0.0.0.0", free_port()));
+}
+
+SCENE(SOFT, a_server_sees_its_clients_address_and_its_death)
+{
+    int port = free_port(), shown[2];
+    Id *listener = new_id(), *served;
+    MUST(pipe(shown) || rdma_bind_addr(listener, at("0.0.0.0", port)) || rdma_listen(listener, 1));
+    struct sockaddr_in ends[2];
+    if (fork() == 0) {
+        Id *client = routed("127.0.0.1", port);
+        MUST(rdma_connect(client, NULL));
+        ends[0] = client->route.addr.src_sin, ends[1] = client->route.addr.dst_sin;
+        _exit(write(shown[1], ends, sizeof ends) < 0);
+    }
+    MUST(rdma_get_request(listener, &served) || rdma_accept(served, &(struct rdma_conn_param){ .qp_num = 99 }));
+    CHECK(read(shown[0], ends, sizeof ends) == sizeof ends);
+    CHECK(!memcmp(&ends[0], rdma_get_peer_addr(served), sizeof *ends) && !memcmp(&ends[1], rdma_get_local_addr(served), sizeof *ends));
+    struct rdma_cm_event *event;
+    CHECK(!rdma_get_cm_event(served->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED);
 }
 
 /* The installed headers are older than these. */

@@ -111,6 +111,21 @@ SCENE(SOFT, closing_a_context_takes_its_memory_from_the_peer)
     wanted = usual();
     struct ibv_qp *writer = join(ibv_create_qp(pd, &wanted), target).a;
     MUST(write_to(writer, address, key, 8));
+    int events = closed->async_fd;
     MUST(ibv_close_device(closed) || munmap((void *)address, SIZE / 2));
+    FAILS(EBADF, fcntl(events, F_GETFD));
     CHECK(write_to(writer, address, key, 8) == IBV_WC_RETRY_EXC_ERR);
+}
+
+/* Today's ibv_rc_pingpong needs these, which are newer than the installed headers. */
+SCENE(SOFT, a_buffer_from_the_library_can_be_registered)
+{
+    void *(*allocate)(struct ibv_pd *, size_t, void **) = dlvsym(RTLD_DEFAULT, "ibv_alloc_buf", "IBVERBS_1.17"), *buffer;
+    struct ibv_mr *(*register_it)(struct ibv_pd *, void *, void *, size_t, int) = dlvsym(RTLD_DEFAULT, "ibv_reg_buf_mr", "IBVERBS_1.17");
+    void (*release)(void *) = dlvsym(RTLD_DEFAULT, "ibv_free_buf", "IBVERBS_1.17");
+    open_device();
+    char *start = allocate(pd, 100, &buffer);
+    struct ibv_mr *region = register_it(pd, buffer, start, 100, ALL_RIGHTS);
+    CHECK(region && !write_to(new_pair().a, (uintptr_t)start, region->rkey, 100) && !memcmp(start, memory, 100) && !ibv_dereg_mr(region));
+    release(buffer);
 }

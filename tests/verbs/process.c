@@ -1,6 +1,5 @@
 /* Loading the library, forking, and ending. */
 #include "verbs.h"
-#include <dlfcn.h>
 #include <infiniband/efadv.h>
 #include <infiniband/mlx5dv.h>
 
@@ -10,6 +9,7 @@ SCENE(ANY, it_is_found_by_dlopen_and_vendors_libraries_decline_it)
     void *library = dlopen("libibverbs.so.1", RTLD_NOW);
     CHECK(library && dlvsym(library, "ibv_open_device", "IBVERBS_1.1") == (void *)ibv_open_device);
     CHECK(dlsym(library, "ibv_open_device") == (void *)ibv_open_device && dlvsym(library, "ibv_open_device", "IBVERBS_1.0"));
+    CHECK(dlopen("libibverbs.so", RTLD_NOW) == library && dlopen("librdmacm.so", RTLD_NOW) == dlopen("librdmacm.so.1", RTLD_NOW));
     CHECK(!mlx5dv_is_supported(context->device));
     CHECK(efadv_query_device(context, &(struct efadv_device_attr){ 0 }, sizeof(struct efadv_device_attr)) == EOPNOTSUPP);
 }

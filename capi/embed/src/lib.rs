@@ -4,12 +4,12 @@
 //! Cargo builds such a library before the program, but tells a build script neither when nor where.
 //! A macro runs in the compiler, whose arguments name the folders of the dependencies.
 
-use std::env;
 use std::path::PathBuf;
+use std::{env, fs};
 
 use proc_macro::TokenStream;
 
-/// The bytes of the library with this file name, as in `library!("librdmacm.so")`. A build that
+/// The bytes of the library with this name, as in `library!("librdmacm")`. A build that
 /// makes no program, such as `cargo check`, has made no library either, and gets none.
 #[proc_macro]
 pub fn library(name: TokenStream) -> TokenStream {
@@ -17,7 +17,14 @@ pub fn library(name: TokenStream) -> TokenStream {
     let arguments: Vec<String> = env::args().collect();
     let links = arguments.iter().any(|it| it.starts_with("--emit=") && it.contains("link"));
     let folders = arguments.iter().filter_map(|it| it.strip_prefix("dependency="));
-    let found = folders.map(|folder| PathBuf::from(folder).join(&name)).find(|file| file.exists());
+    let files = folders.flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
+    // A package from a registry has a hash in its library's name.
+    let is_named = |file: &PathBuf| {
+        file.file_stem().and_then(|stem| stem.to_str()?.split('-').next()) == Some(&name)
+    };
+    let libraries =
+        files.filter(|file| file.extension().is_some_and(|it| it == "so")).filter(is_named);
+    let found = libraries.min_by_key(|file| file.as_os_str().len());
     let code = match found.filter(|_| links) {
         Some(file) => format!("include_bytes!({file:?})"),
         None => "&[]".to_owned(),

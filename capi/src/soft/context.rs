@@ -127,6 +127,7 @@ impl Context {
             }
             let context = Arc::from_raw(whole);
             context.is_closed.store(true, Relaxed);
+            context.async_events.close();
             for (queue_pair, gid) in context.attachments.lock().drain() {
                 context.device.detach_group(queue_pair, gid, Lid(0))?;
             }

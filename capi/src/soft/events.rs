@@ -54,24 +54,39 @@ impl Source {
 pub type Event = (Opaque, u32);
 
 pub struct Events {
-    /// The socket holds a byte exactly while this is not empty.
-    waiting: Mutex<VecDeque<(Arc<Source>, u32)>>,
-    ready: ReadySocket,
+    waiting: Mutex<Waiting>,
+    descriptor: c_int,
+}
+
+struct Waiting {
+    events: VecDeque<(Arc<Source>, u32)>,
+    /// It holds a byte exactly while there is an event. A closed context has none.
+    ready: Option<ReadySocket>,
 }
 
 impl Events {
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { waiting: Mutex::default(), ready: ReadySocket::new()? }))
+        let ready = ReadySocket::new()?;
+        let descriptor = ready.socket.as_raw_fd();
+        Ok(Arc::new(Self {
+            waiting: Waiting { events: VecDeque::new(), ready: Some(ready) }.into(),
+            descriptor,
+        }))
     }
 
     pub fn descriptor(&self) -> c_int {
-        self.ready.socket.as_raw_fd()
+        self.descriptor
+    }
+
+    /// Closes the descriptor, though objects that the program has leaked still have this.
+    pub fn close(&self) {
+        self.waiting.lock().ready = None;
     }
 
     pub fn push(&self, source: &Arc<Source>, kind: u32) {
-        let mut waiting = self.waiting.lock();
-        waiting.push_back((source.clone(), kind));
-        if waiting.len() == 1 { self.ready.put() } else { self.ready.make_edge() }
+        let Waiting { events, ready: Some(ready) } = &mut *self.waiting.lock() else { return };
+        events.push_back((source.clone(), kind));
+        if events.len() == 1 { ready.put() } else { ready.make_edge() }
     }
 
     /// Drops the unread events of an object that is being destroyed.
@@ -88,11 +103,11 @@ impl Events {
     }
 
     fn remove<T>(&self, remove: impl FnOnce(&mut VecDeque<(Arc<Source>, u32)>) -> T) -> T {
-        let mut waiting = self.waiting.lock();
-        let was_empty = waiting.is_empty();
-        let removed = remove(&mut waiting);
-        if waiting.is_empty() && !was_empty {
-            self.ready.take();
+        let Waiting { events, ready } = &mut *self.waiting.lock();
+        let was_empty = events.is_empty();
+        let removed = remove(events);
+        if let Some(ready) = ready.as_ref().filter(|_| events.is_empty() && !was_empty) {
+            ready.take();
         }
         removed
     }
@@ -109,8 +124,10 @@ impl Events {
         let mut failure = None;
         let event = loop {
             let taken = enter(name, || {
-                let events =
-                    share.upgrade().ok_or_else(|| Error::new(libc::EBADF, "it is destroyed"))?;
+                let events = share
+                    .upgrade()
+                    .filter(|events| events.waiting.lock().ready.is_some())
+                    .ok_or_else(|| Error::new(libc::EBADF, "it is destroyed"))?;
                 match (events.take(), failure) {
                     (None, Some(errno)) => Err(Error::new(errno, "no event has come")),
                     (event, _) => Ok(event.ok_or(events.descriptor())),

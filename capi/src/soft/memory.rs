@@ -14,8 +14,8 @@ use super::abi::{self, Pd};
 use super::context::Context;
 use super::object::{Object, new_object, supported};
 use crate::abi::Opaque;
-use crate::entry::{enter, given};
-use crate::error::{Error, Result, require};
+use crate::entry::{enter, given, given_mut};
+use crate::error::{Error, Result, check, require};
 
 pub type Domain = Object<Pd, Handle>;
 pub type Region = Object<Mr, RegionState>;
@@ -207,15 +207,34 @@ verbs! {
     fn ibv_reg_mr_ex(domain: Opaque, wanted: *const MrInitAttr) -> Opaque {
         const HAS_IOVA: u64 = 1;
         const HAS_ADDRESS: u64 = 2;
+        const HAS_BUFFER: u64 = 32;
         let wanted = enter("ibv_reg_mr_ex", || {
             // SAFETY: the program's promise.
             let wanted = unsafe { given("the attributes", wanted) }?;
-            supported(wanted.comp_mask & !HAS_IOVA == HAS_ADDRESS, "regions but those of ordinary memory").map(|()| wanted)
+            supported(wanted.comp_mask & !(HAS_IOVA | HAS_BUFFER) == HAS_ADDRESS, "regions but those of ordinary memory").map(|()| wanted)
         });
         let Some(&MrInitAttr { length, access, comp_mask, iova, addr }) = wanted else { return ptr::null_mut() };
         let iova = if comp_mask & HAS_IOVA != 0 { iova } else { addr.addr() as u64 };
         // SAFETY: the program's promise.
         unsafe { ibv_reg_mr_iova2(domain, addr, length, iova, access) }
+    }
+
+    fn ibv_alloc_buf(_domain: Opaque, size: usize, buffer: *mut Opaque) -> Opaque {
+        // SAFETY: the program's promise. An `ibv_buf` is opaque, so the memory stands for its own.
+        new_object("ibv_alloc_buf", || unsafe {
+            let buffer = given_mut("the place for the buffer", buffer)?;
+            check("posix_memalign", libc::posix_memalign(buffer, rustix::param::page_size(), size)).map(|()| *buffer)
+        })
+    }
+
+    fn ibv_free_buf(buffer: Opaque) {
+        // SAFETY: it is from `ibv_alloc_buf`.
+        unsafe { libc::free(buffer) };
+    }
+
+    fn ibv_reg_buf_mr(domain: Opaque, _buffer: Opaque, start: Opaque, length: usize, access: u32) -> Opaque {
+        // SAFETY: the program's promise.
+        unsafe { ibv_reg_mr(domain, start, length, access) }
     }
 
     fn ibv_rereg_mr(region: Opaque, flags: c_int, domain: Opaque, start: Opaque, length: usize, access: u32) -> c_int {

@@ -27,7 +27,6 @@ absent! { objects
     "1.12": ibv_reg_dmabuf_mr;
     "1.13": ibv_import_dm;
     "1.15": ibv_alloc_dmah;
-    "1.17": ibv_alloc_buf ibv_reg_buf_mr;
     "1.18": ibv_create_comp_cntr;
 }
 
@@ -39,7 +38,6 @@ absent! { numbers libc::EOPNOTSUPP,
     "1.13": ibv_unimport_dm;
     "1.15": ibv_dealloc_dmah;
     "1.16": ibv_query_port_speed;
-    "1.17": ibv_free_buf;
     "1.18": _ibv_query_comp_cntr_caps ibv_destroy_comp_cntr ibv_qp_attach_comp_cntr
         ibv_inc_comp_cntr ibv_inc_err_comp_cntr ibv_read_comp_cntr ibv_read_err_comp_cntr
         ibv_set_comp_cntr ibv_set_err_comp_cntr;

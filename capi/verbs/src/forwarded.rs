@@ -35,4 +35,5 @@ forward!(export "1.7": ibv_reg_mr_iova);
 forward!(export "1.8": ibv_reg_mr_iova2);
 forward!(export "1.11": _ibv_query_gid_ex _ibv_query_gid_table);
 forward!(export "1.15": ibv_reg_mr_ex);
+forward!(export "1.17": ibv_alloc_buf ibv_free_buf ibv_reg_buf_mr);
 forward!(export_private: ibv_query_gid_type);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::{CommIds, PortId};
 use ibcm_mad::CommId;
 
-use crate::id::Manager;
+use crate::id::{IdKey, Manager};
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
     /// Has [`poll_closed`](Self::poll_closed) report from now on.
@@ -29,7 +29,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.follow_connections(now);
     }
 
-    /// Does that to a port's connections in the standard class version.
+    /// Ends an ID's connection as the peer's DREQ would, which can no longer come.
+    pub fn on_peer_death(&mut self, now: Instant, key: IdKey) {
+        if let Some(connection) = self.id(key).ok().and_then(|id| id.connection) {
+            self.endpoint.on_peer_death(now, connection);
+            self.follow_connections(now);
+        }
+    }
+
+    /// Does what [`end_stale`](Self::end_stale) does to a port's connections in the standard class version.
     pub fn end_standard_connections(&mut self, now: Instant, port: PortId) {
         self.endpoint.end_standard_connections(now, port);
         self.follow_connections(now);

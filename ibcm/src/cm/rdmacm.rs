@@ -133,6 +133,12 @@ impl Id {
         self.runtime().report(|core| core.ids.post_event(self.key(), kind, status, argument));
     }
 
+    /// Ends its connection as the peer's DREQ would, for a peer that is known to have died.
+    #[doc(hidden)]
+    pub fn on_peer_death(&self) {
+        self.runtime().step(|core, now| core.ids.on_peer_death(now, self.key()));
+    }
+
     /// Whether `Disconnected` came because the peer never answered our disconnect.
     pub fn disconnect_timed_out(&self) -> bool {
         self.runtime().lock().ids.disconnect_timed_out(self.key())

@@ -30,6 +30,8 @@ pub type Watcher = Box<dyn Fn(QpEvent) + Send>;
 pub struct Endpoint {
     pub qpn: Qpn,
     pub accessor: Accessor,
+    /// That of its shared queue, if it has one.
+    pub receive_domain: Handle,
     pub shared_queue: Option<Handle>,
     pub sends: Completions,
     pub receives: Completions,
@@ -53,6 +55,11 @@ impl Endpoint {
         }
         queue.fail(id, status::FLUSHED);
         Ok(())
+    }
+
+    /// The memory as its receives may use it.
+    pub fn receive_view<'a>(&self, memory: &'a Memory) -> View<'a> {
+        memory.view(Accessor { domain: self.receive_domain, ..self.accessor }, Access::LOCAL_WRITE)
     }
 
     pub fn report(&self, event: QpEvent) {

@@ -115,9 +115,10 @@ impl Transport {
         watcher: Option<Watcher>,
     ) -> io::Result<Qpn> {
         let shared = shared_queue.and_then(|queue| self.shared.get_mut(queue.0));
-        if shared_queue.is_some() && shared.as_ref().is_none_or(|queue| queue.domain != domain) {
+        if shared_queue.is_some() && shared.is_none() {
             return Err(Errno::INVAL.into());
         }
+        let receive_domain = shared.as_ref().map_or(domain, |queue| queue.domain);
         let qpn = Qpn(self.numbers.take().ok_or(Errno::NOMEM)?);
         if let Some(shared) = shared {
             shared.queue_pairs += 1;
@@ -129,6 +130,7 @@ impl Transport {
         let endpoint = Endpoint {
             qpn,
             accessor,
+            receive_domain,
             shared_queue,
             sends: Completions { qpn, queue: sends },
             receives: Completions { qpn, queue: receives },

@@ -12,5 +12,5 @@ fn every_scene_passes() {
         (concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/verbs/build"), folder.path().join("verbs"));
     assert!(Command::new(build).arg(&program).status().unwrap().success());
     let output = Program::start("soft", &format!("{} soft", program.display())).succeed();
-    assert!(output.matches(": ok\n").count() >= 30, "{output}");
+    assert!(output.matches(": ok\n").count() >= 33, "{output}");
 }

@@ -180,10 +180,13 @@ fn qperf_counts_messages_at_both_ends() {
 #[test]
 #[ignore = "needs rdma-core's programs: run .ci/run c_programs"]
 fn fi_pingpong_verifies_its_data() {
-    let line = "fi_pingpong -p verbs -e msg -c -S 1024 -I 10";
-    for output in run(&format!("{line} -B PORT"), &format!("{line} -P PORT SERVER"), Listener::Tcp)
-    {
-        assert_eq!(row(&output, &["1k"])[..3], ["10", "=10", "20k"]);
+    for endpoint in ["msg", "rdm"] {
+        let line = format!("fi_pingpong -p verbs -e {endpoint} -c -S 1024 -I 10");
+        for output in
+            run(&format!("{line} -B PORT"), &format!("{line} -P PORT SERVER"), Listener::Tcp)
+        {
+            assert_eq!(row(&output, &["1k"])[..3], ["10", "=10", "20k"]);
+        }
     }
 }
 
@@ -207,7 +210,7 @@ fn fio_moves_every_block() {
 fn the_tests_of_pyverbs_pass_or_skip() {
     let folder = tempfile::tempdir().unwrap();
     let script = "cp -r /usr/share/doc/rdma-core/tests . && gunzip tests/*.gz && \
-                  rm tests/test_mlx5* tests/test_efa* tests/test_cuda* && /usr/bin/python3 tests/run_tests.py";
+                  rm tests/test_mlx5* tests/test_efa* tests/test_cuda* && /usr/bin/python3 tests/run_tests.py -v";
     let output =
         Program::start("soft", &format!("sh -c 'cd {} && {script}'", folder.path().display()))
             .succeed();
@@ -215,4 +218,24 @@ fn the_tests_of_pyverbs_pass_or_skip() {
     let [ran, skipped] =
         [row(&output, &["Ran"])[0], skipped].map(|count| count.parse::<u32>().unwrap());
     assert!(ran - skipped >= 84, "{output}");
+    // rxe has only the last three, and skips the rest too. Raw packets are of type 8, and tag matching
+    // is what the extended queue is refused for.
+    let lacking = [
+        "ODP",
+        "Device memory",
+        "dmabuf",
+        "XRCD",
+        "type 8",
+        "Raw Packet",
+        "Parent Domain",
+        "'Extended CQ",
+        "huge pages",
+        "Importing",
+        "UC QP",
+        "Extended QP is not supported on",
+        "All gid indices",
+    ];
+    for line in output.lines().filter(|line| line.contains("... skipped")) {
+        assert!(lacking.iter().any(|feature| line.contains(feature)), "{line}");
+    }
 }

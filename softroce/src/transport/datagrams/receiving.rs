@@ -3,7 +3,7 @@
 use std::slice;
 
 use ibcm_datapath::backend::{WorkCompletion, completion_flag, status, wc_opcode};
-use ibcm_mad::{Access, Lid, QpState, Qpn};
+use ibcm_mad::{Lid, QpState, Qpn};
 
 use super::Datagrams;
 use super::headers::{GRH_SIZE, IpHeader, LinkHeader};
@@ -87,7 +87,7 @@ impl Transport {
                 counters.dropped_too_long += 1;
                 continue;
             }
-            let view = self.memory.view(endpoint.accessor, Access::LOCAL_WRITE);
+            let view = endpoint.receive_view(&self.memory);
             let placed = (view.check(list))
                 .and_then(|()| view.scatter(list, 0, &link.global.unwrap_or([0; GRH_SIZE])))
                 .and_then(|()| view.scatter(list, GRH_SIZE as u32, data));

@@ -107,7 +107,7 @@ impl Responder {
     ) -> Result<(), Syndrome> {
         let (&id, segments) = self.receives.get(0).ok_or(Syndrome::OPERATION_ERROR)?;
         let room = total_length(segments).min(MAX_MESSAGE.into());
-        let view = context.view(Access::LOCAL_WRITE);
+        let view = context.endpoint.receive_view(context.memory);
         let (status, nak) = if u64::from(message.received) + data.len() as u64 > room {
             (status::LOCAL_LENGTH, Syndrome::INVALID_REQUEST)
         } else if message.received == 0 && view.check(segments).is_err()

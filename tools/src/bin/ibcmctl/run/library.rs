@@ -17,21 +17,19 @@ use crate::failure::invalid;
 
 const SEPARATORS: &[u8] = b" :";
 
-pub struct Library {
+struct Library {
     /// Its file's name, up to `.so`.
     stem: &'static str,
     /// The library as it was built with this program.
     bytes: &'static [u8],
 }
 
-pub static RDMACM: Library =
-    Library { stem: "librdmacm", bytes: ibcm_embed::library!("librdmacm.so") };
-pub static VERBS: Library =
-    Library { stem: "libibverbs", bytes: ibcm_embed::library!("libibverbs.so") };
+static RDMACM: Library = Library { stem: "librdmacm", bytes: ibcm_embed::library!("librdmacm") };
+static VERBS: Library = Library { stem: "libibverbs", bytes: ibcm_embed::library!("libibverbs") };
 
 impl Library {
     /// Its path, in a form that `LD_PRELOAD` takes.
-    pub fn find(&self) -> Result<PathBuf> {
+    fn find(&self) -> Result<PathBuf> {
         let library = match variable("IBCM_LIBRARY") {
             Some(named) if self.stem == RDMACM.stem => path::absolute(named)?,
             _ => self.installed()?,
@@ -72,7 +70,7 @@ impl Library {
 
     /// Writes it to the user's folder, under a name that no other build has.
     fn unpack(&self) -> Result<PathBuf> {
-        let file = self.file_for(crc32fast::hash(self.bytes))?;
+        let file = file_for(self.stem, crc32fast::hash(self.bytes))?;
         if !self.is_in(&file) {
             // Another `run` must never load half of it.
             let partial = file.with_extension(process::id().to_string());
@@ -89,24 +87,29 @@ impl Library {
         Ok(file)
     }
 
-    fn file_for(&self, what: impl Hash) -> Result<PathBuf> {
-        let mut hasher = DefaultHasher::new();
-        what.hash(&mut hasher);
-        Ok(folder::open()?.join(format!("{}-{:016x}.so", self.stem, hasher.finish())))
-    }
-
     fn link_to(&self, library: &Path) -> Result<PathBuf> {
-        let link = self.file_for(library)?;
-        if !can_be_listed(&link) {
+        let place = file_for(self.stem, library)?;
+        if !can_be_listed(&place) {
             return Err(invalid(format!(
                 "LD_PRELOAD cannot name {}; move it, or TMPDIR, to a path with no space, `:` or `$`",
                 library.display()
             )));
         }
-        match os::unix::fs::symlink(library, &link) {
-            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause.into()),
-            _ => Ok(link),
-        }
+        link(library, place)
+    }
+}
+
+/// A place in the user's folder, with a name that only `what` gives.
+fn file_for(stem: &str, what: impl Hash) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    what.hash(&mut hasher);
+    Ok(folder::open()?.join(format!("{stem}-{:016x}.so", hasher.finish())))
+}
+
+fn link(target: &Path, place: PathBuf) -> Result<PathBuf> {
+    match os::unix::fs::symlink(target, &place) {
+        Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause.into()),
+        _ => Ok(place),
     }
 }
 
@@ -115,19 +118,51 @@ fn can_be_listed(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| SEPARATORS.contains(byte) || *byte == b'$')
 }
 
-/// The program's `LD_PRELOAD`. A preloaded library answers to its soname, ahead of any RPATH and
-/// for `dlopen` too. The user's own come first, so that they can wrap ours. Those that an outer
-/// `run` has put there, which it has named in `IBCM_PRELOADED`, are left out.
-pub fn preloads(ours: &[PathBuf]) -> [(&'static str, OsString); 2] {
-    let ours: Vec<_> = ours.iter().map(|path| path.as_os_str().as_bytes()).collect();
-    let [theirs, outer] =
-        ["LD_PRELOAD", "IBCM_PRELOADED"].map(|name| variable(name).unwrap_or_default());
-    let [theirs, outer] = [&theirs, &outer]
-        .map(|list| Vec::from_iter(list.as_bytes().split(|byte| SEPARATORS.contains(byte))));
-    let others = theirs
-        .into_iter()
-        .filter(|name| !name.is_empty() && !ours.contains(name) && !outer.contains(name));
-    let all: Vec<_> = others.chain(ours.iter().copied()).collect();
-    [("LD_PRELOAD", all), ("IBCM_PRELOADED", ours)]
-        .map(|(name, list)| (name, OsString::from_vec(list.join(&b':'))))
+/// A folder in which both libraries have the names that programs are linked by. Some, such as
+/// NCCL, give those to `dlopen`, and would get the system's.
+fn link_folder(paths: &[PathBuf; 2]) -> Result<PathBuf> {
+    let folder = file_for("links", paths)?.with_extension("");
+    fs::create_dir_all(&folder)?;
+    for (library, path) in [&RDMACM, &VERBS].into_iter().zip(paths) {
+        link(path, folder.join(format!("{}.so", library.stem)))?;
+    }
+    Ok(folder)
+}
+
+/// The loader's variables for the program. A preloaded library answers to its soname, ahead of any
+/// RPATH and for `dlopen` too. The user's own come first, so that they can wrap ours.
+///
+/// `IBCM_ADDED` tells an inner `run` what to take out again.
+pub fn variables(has_soft_device: bool) -> Result<Vec<(&'static str, OsString)>> {
+    let (mut preloads, mut folders) = (vec![RDMACM.find()?], Vec::new());
+    if has_soft_device {
+        let both = [preloads.remove(0), VERBS.find()?];
+        folders.push(link_folder(&both)?);
+        preloads.extend(both);
+    }
+    let entries = |name, separators: &[u8]| {
+        let list = variable(name).unwrap_or_default();
+        let entries =
+            list.as_bytes().split(|byte| separators.contains(byte)).filter(|_| !list.is_empty());
+        Vec::from_iter(entries.map(|entry| PathBuf::from(OsString::from_vec(entry.into()))))
+    };
+    let (added, added_before) = ([&preloads[..], &folders].concat(), entries("IBCM_ADDED", b":"));
+    let theirs = |name, separators| {
+        entries(name, separators)
+            .into_iter()
+            .filter(|it| !added.contains(it) && !added_before.contains(it))
+    };
+    let preloads = theirs("LD_PRELOAD", SEPARATORS)
+        .filter(|it| !it.as_os_str().is_empty())
+        .chain(preloads)
+        .collect();
+    let folders = folders.into_iter().chain(theirs("LD_LIBRARY_PATH", b":")).collect();
+    let lists: [(_, Vec<_>); 3] =
+        [("LD_PRELOAD", preloads), ("LD_LIBRARY_PATH", folders), ("IBCM_ADDED", added)];
+    let needed =
+        lists.into_iter().filter(|(name, list)| !list.is_empty() || variable(name).is_some());
+    let joined = |list: Vec<PathBuf>| {
+        Vec::from_iter(list.into_iter().map(OsString::from)).join(":".as_ref())
+    };
+    Ok(needed.map(|(name, list)| (name, joined(list))).collect())
 }

@@ -41,15 +41,15 @@ pub struct Arguments {
 /// It forks, so the process must have no other thread.
 pub fn run(context: &Context, arguments: &Arguments) -> Result<ExitCode> {
     let settings = ports::settings(context.global())?;
+    let is_soft = matches!(settings.devices, Devices::Soft(_));
+    let program = Program::new(context, &arguments.command, library::variables(is_soft)?)?;
     if let Devices::Soft(config) = &settings.devices {
         // The program would fail with only an `errno`.
         if config.address().is_some() {
             ports::check(settings)?;
         }
-        let libraries = [library::RDMACM.find()?, library::VERBS.find()?];
-        return Ok(Program::new(context, &arguments.command, &libraries)?.replace_this_process());
+        return Ok(program.replace_this_process());
     }
-    let program = Program::new(context, &arguments.command, &[library::RDMACM.find()?])?;
     if arguments.alone {
         return Ok(program.replace_this_process());
     }

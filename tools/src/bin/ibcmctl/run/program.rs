@@ -3,14 +3,14 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, Path};
 use std::process::{Command, ExitCode};
 
 use ibcm_tools::variables::variable;
 use rustix::process::Pid;
 
+use super::ports;
 use super::system::{self, SignalState};
-use super::{library, ports};
 use crate::failure::invalid;
 use crate::{Context, Result};
 
@@ -24,10 +24,14 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn new(context: &'a Context, words: &[OsString], libraries: &[PathBuf]) -> Result<Self> {
+    pub fn new(
+        context: &'a Context,
+        words: &[OsString],
+        for_loader: Vec<(&str, OsString)>,
+    ) -> Result<Self> {
         let (name, arguments) = words.split_first().ok_or_else(|| invalid("name a program"))?;
         let (mut command, global) = (Command::new(name), context.global());
-        command.args(arguments).envs(library::preloads(libraries));
+        command.args(arguments).envs(for_loader);
         system::restore_sigpipe(&mut command);
 
         let addresses: Vec<_> = global.addresses.iter().map(ports::address).collect();
