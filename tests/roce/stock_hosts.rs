@@ -297,7 +297,7 @@ fn no_end_leaves_a_connection_half_open_or_disturbs_the_kernels_own() {
 fn the_broker_leaves_the_class_free_only_where_rdma_core_would_load_ib_cm() {
     let _lists = BARE.change(
         "mkdir -p /etc/rdma/modules /etc/modprobe.d; printf '# ib_iser\\nib_umad\\nrdma_ucm\\n' >/etc/rdma/modules/rdma.conf",
-        "rm -rf /etc/rdma /etc/modprobe.d/ibcm.conf",
+        "rm -rf /etc/rdma/modules /etc/modprobe.d/ibcm.conf",
     );
     let is_beside = |broker: &Broker| {
         BARE.run(format!("{} ibcmctl status", broker.as_user(0))).contains("beside")

@@ -75,8 +75,9 @@ SCENE(BOTH, bad_arguments)
     TRY(rdma_set_local_ece(id, NULL));
     TRY(rdma_get_remote_ece(id, NULL));
     rdma_freeaddrinfo(NULL);
-    for (int kind = 0; kind <= RDMA_CM_EVENT_TIMEWAIT_EXIT + 1; kind++)
+    for (int kind = 0; kind <= RDMA_CM_EVENT_TIMEWAIT_EXIT; kind++)
         puts(rdma_event_str(kind));
+    puts(rdma_event_str(100));
 
     listening(RDMA_PS_TCP, own, PORT);
     TRY(rdma_connect(id = with_qp(routed(RDMA_PS_TCP, PORT)), &(ConnParam){ DATA(57) }));
