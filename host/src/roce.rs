@@ -29,7 +29,8 @@ pub(crate) struct Roce {
     owners: KernelCache<SocketAddr, (PortId, GidEntry)>,
     /// By port and GID index.
     interfaces: KernelCache<(PortId, u8), Interface>,
-    ways_back: KernelCache<(SocketAddr, IpAddr), Route>,
+    /// By the peer and our address.
+    known_routes: KernelCache<(SocketAddr, IpAddr), Route>,
 }
 
 /// Our end of a route.
@@ -51,7 +52,7 @@ impl Roce {
             resolutions: KernelCache::new(epoch),
             owners: KernelCache::new(epoch),
             interfaces: KernelCache::new(epoch),
-            ways_back: KernelCache::new(epoch),
+            known_routes: KernelCache::new(epoch),
         })
     }
 
@@ -107,8 +108,14 @@ impl Roce {
 
     pub fn path(&self, port: &Port, query: &PathQuery) -> Result<Link> {
         let ends = &query.resolution;
-        let (mtu, service_level) =
-            self.link_settings(Instant::now(), port, &ends.source, query.type_of_service)?;
+        let (now, theirs) = (Instant::now(), ends.destination.to_ip());
+        let (mut mtu, service_level) =
+            self.link_settings(now, port, &ends.source, query.type_of_service)?;
+        if let Ok(route) = self.route(now, &ends.source, theirs).1 {
+            mtu = route
+                .limit(mtu)
+                .ok_or_else(|| Error::MtuTooSmall(format!("the route to {theirs}")))?;
+        }
         let over_udp = ends.source.kind == GidKind::RoceV2;
         let path = Path {
             source: ends.source.gid,
@@ -129,6 +136,27 @@ impl Roce {
             packet_lifetime: PACKET_LIFETIME,
         };
         Ok(link(ends.port, path, ends.source.index))
+    }
+
+    /// The route from one of our GIDs, after the scope of the two addresses.
+    fn route(
+        &self,
+        now: Instant,
+        entry: &GidEntry,
+        theirs: IpAddr,
+    ) -> (u32, Result<Route, ResolveError>) {
+        let ours = entry.gid.to_ip();
+        let scope = match &entry.interface {
+            Some(name) if is_link_local(ours) || is_link_local(theirs) => {
+                self.routes.interface_index(name).unwrap_or(0)
+            }
+            _ => 0,
+        };
+        let peer = scoped(theirs, 0, scope);
+        (
+            scope,
+            self.known_routes.get_or_ask(now, (peer, ours), || self.routes.route(peer, Some(ours))),
+        )
     }
 
     /// The MTU and service level of the interface that has a GID.
@@ -177,15 +205,7 @@ impl Roce {
                 Err(_) => RejectReason::NoResources,
             })?;
         let (ours, theirs) = (path.source.to_ip(), path.destination.to_ip());
-        let scope = match &entry.interface {
-            Some(name) if is_link_local(ours) || is_link_local(theirs) => {
-                self.routes.interface_index(name).unwrap_or(0)
-            }
-            _ => 0,
-        };
-        let peer = scoped(theirs, 0, scope);
-        let route =
-            self.ways_back.get_or_ask(now, (peer, ours), || self.routes.route(peer, Some(ours)));
+        let (scope, route) = self.route(now, &entry, theirs);
         let route = route
             .ok()
             .filter(|route| !route.routed || entry.kind == GidKind::RoceV2)
@@ -197,6 +217,7 @@ impl Roce {
         }
         let (largest_mtu, _) =
             self.link_settings(now, port, &entry, 0).map_err(|_| RejectReason::NoResources)?;
+        let largest_mtu = route.limit(largest_mtu).ok_or(RejectReason::InvalidMtu)?;
         let path = Path {
             source_lid: Lid(0),
             destination_lid: Lid(0),

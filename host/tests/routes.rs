@@ -108,7 +108,10 @@ fn gateways_and_neighbours_on_a_real_link() {
     ] {
         let found = route(destination, None).unwrap();
         let next_hop = Some(NextHop { address: hop.parse().unwrap(), interface: near });
-        assert_eq!(found, Route { source: source.parse().unwrap(), next_hop, routed, hop_limit });
+        assert_eq!(
+            found,
+            Route { source: source.parse().unwrap(), next_hop, routed, hop_limit, ..found }
+        );
         let at_once = watch.watch(&routes, &found, Duration::MAX, hop).unwrap();
         settled.extend(at_once.map(|hop| (hop, true)));
     }

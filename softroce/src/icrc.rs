@@ -40,16 +40,17 @@ pub(crate) fn fill_in(from: SocketAddr, to: SocketAddr, identification: u16, dat
     }
 }
 
-/// Whether a UDP payload ends in the right ICRC, for some value of IPv4's identification.
+/// Whether a UDP payload ends in the right ICRC, for some value of IPv4's identification and of
+/// its "don't fragment" bit.
 ///
-/// A UDP socket hides that field. But a CRC is linear: the difference from the CRC for a
-/// `guess`, run backwards to the field, must fit in its 16 bits. A right guess only saves time.
+/// A UDP socket hides those fields. But a CRC is linear: the difference from the CRC for a
+/// `guess`, run backwards to the fields, must fit in their 17 bits. A right guess only saves time.
 pub(crate) fn verify(from: SocketAddr, to: SocketAddr, guess: u16, datagram: &[u8]) -> bool {
     let icrc = of_datagram(from, to, guess, datagram);
     let (Some(icrc), Some(end)) = (icrc, datagram.last_chunk()) else { return false };
     let difference = icrc ^ u32::from_le_bytes(*end);
     let distance = FROM_IDENTIFICATION + datagram.len() - SIZE;
-    let fits = |&rewind: &u32| multiply(difference, rewind) >> 16 == 0;
+    let fits = |&rewind: &u32| multiply(difference, rewind) & !HIDDEN_BITS == 0;
     difference == 0 || from.is_ipv4() && REWIND.get(distance).is_some_and(fits)
 }
 
@@ -111,6 +112,8 @@ fn compute(prefix: &mut [u8; MAX_PREFIX], ip_header: usize, datagram: &[u8]) -> 
     Some(crc.finalize())
 }
 
+/// The identification and "don't fragment", in their word of the header with its first byte lowest.
+const HIDDEN_BITS: u32 = 0x0040_ffff;
 /// In a CRC register the top bit is x⁰.
 const ONE: u32 = 1 << 31;
 const POLYNOMIAL: u32 = 0xedb8_8320;

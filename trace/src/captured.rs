@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use ibcm_mad::Lid;
+use ibcm_mad::port::Direction;
+
+use crate::Time;
 
 /// A port, as a frame names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,17 +30,77 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// A frame's number, which is shown as `14`, or as `2:14` in the second of several files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameNumber {
+    /// From 1, or 0 if there is only one file.
+    pub file: u8,
+    /// From 1, as Wireshark counts.
+    pub frame: u64,
+}
+
+impl fmt::Display for FrameNumber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.file {
+            0 => self.frame.fmt(f),
+            file => f.pad(&format!("{file}:{}", self.frame)),
+        }
+    }
+}
+
+/// Where a MAD was captured: all that tells one packet, seen at two points, from a resend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Observation {
+    /// As in [`FrameNumber`].
+    pub(crate) file: u8,
+    /// Equal for frames of one capture point. A merged file may not tell its points apart.
+    /// 0 is no known point.
+    pub(crate) point: u32,
+    /// The packet's PSN and IPv4 identification, which change with each resend. ibcm's own
+    /// captures have neither, as umad does not show them.
+    pub(crate) packet_id: Option<u64>,
+    /// In ibcm's own captures, whether the host sent or received it.
+    pub(crate) direction: Option<Direction>,
+    /// How many other files were recording traffic between its two ends at the time.
+    pub(crate) other_files: u8,
+}
+
 /// A MAD, and when and where it went.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Captured {
-    /// Its frame's number, from 1, as Wireshark counts.
+    /// Its frame's number in its file, from 1, as Wireshark counts.
     pub frame: u64,
-    /// Since the capture's first frame.
-    pub time: Duration,
+    /// When it was captured.
+    pub time: Time,
     /// Who sent it.
     pub source: Endpoint,
     /// Where to.
     pub destination: Endpoint,
+    /// Where it was captured. With the default, the same bytes again are a resend.
+    pub observation: Observation,
     /// The MAD itself.
     pub bytes: [u8; 256],
+}
+
+impl Captured {
+    pub(crate) fn number(&self) -> FrameNumber {
+        FrameNumber { file: self.observation.file, frame: self.frame }
+    }
+
+    /// Whether `other`, which says the same, is this very packet.
+    pub(crate) fn is_same_packet(&self, other: &Self, is_at_new_point: bool) -> bool {
+        /// Senders that do not number their packets resend later than this.
+        const LATEST_COPY: Duration = Duration::from_secs(1);
+        match self.observation.packet_id.zip(other.observation.packet_id) {
+            Some((0, 0)) => is_at_new_point || other.time.since(self.time) < LATEST_COPY,
+            Some((ours, theirs)) => ours == theirs,
+            // ibcm's own records have times of their own, to the nanosecond.
+            None => {
+                is_at_new_point
+                    || self.observation.direction.is_some()
+                        && (self.time, self.observation.point)
+                            == (other.time, other.observation.point)
+            }
+        }
+    }
 }

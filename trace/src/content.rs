@@ -12,6 +12,8 @@ pub enum Content {
     Transfer {
         name: &'static str,
         segment: u32,
+        /// With the last segment, the whole answer, or the number of a segment that is missing.
+        whole: Option<Result<SaMad, u32>>,
     },
     /// Another management class, such as the subnet manager's.
     Foreign,
@@ -67,7 +69,7 @@ impl Content {
         const ONLY_SEGMENT: u8 = 7;
         let [_, kind, flags] = at(bytes, 24);
         let segment = u32::from_be_bytes(at(bytes, 28));
-        let transfer = |name| Self::Transfer { name, segment };
+        let transfer = |name| Self::Transfer { name, segment, whole: None };
         match (flags & 1, kind) {
             (1, 1) if segment > 1 => return transfer("RMPP_DATA"),
             (1, 2) => return transfer("RMPP_ACK"),

@@ -1,10 +1,11 @@
 //! The MADs of one connection, lookup or query.
 
+use arrayvec::ArrayVec;
 use ibcm_mad::CommId;
 use ibcm_mad::cm::{Answered, Message};
 
 use crate::content::{Content, Header};
-use crate::{Captured, Endpoint};
+use crate::{Captured, Endpoint, table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -31,12 +32,29 @@ impl Kind {
     }
 }
 
+/// One packet.
 pub(crate) struct Entry {
+    /// Where it was seen first.
     pub captured: Captured,
+    /// The other points at which it was seen.
+    pub also_at: ArrayVec<u32, 3>,
+    /// One host has recorded sending it, and another receiving it.
+    pub is_at_both_hosts: bool,
     /// Who sent it: 0 for the end that began, 1 for the other.
     pub side: usize,
     /// The first entry that said the same.
-    pub repeats: Option<u8>,
+    pub repeats: Option<u16>,
+}
+
+impl Entry {
+    /// Each copy of a CM message may get a transaction ID of its own.
+    fn says_the_same(&self, side: usize, bytes: &[u8; 256]) -> bool {
+        let own = &self.captured.bytes;
+        self.side == side
+            && own[16..24] == bytes[16..24]
+            && own[..8] == bytes[..8]
+            && own[24..] == bytes[24..]
+    }
 }
 
 /// One connection, SIDR lookup or SA query, or as much of it as the capture holds.
@@ -71,8 +89,8 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
 }
 
 impl Conversation {
-    /// An entry names the one that it repeats in a byte.
-    pub(crate) const MAX_ENTRIES: usize = 256;
+    /// Far more than all resends together. It bounds the work that one conversation can cause.
+    pub(crate) const MAX_ENTRIES: usize = 1024;
 
     pub(crate) fn new(number: u64, first: &Captured, content: &Content) -> Self {
         let header = Header::of(&first.bytes);
@@ -94,18 +112,59 @@ impl Conversation {
         self.number
     }
 
-    /// Its MADs, in the capture's order.
-    pub fn mads(&self) -> impl Iterator<Item = &Captured> {
+    /// Its MADs, each packet once. They are in the order of time once it is finished.
+    pub fn mads(&self) -> impl Iterator<Item = &Captured> + Clone {
         self.entries.iter().map(|entry| &entry.captured)
     }
 
-    pub(crate) fn contents(&self) -> Vec<Content> {
-        self.mads().map(|mad| Content::of(&mad.bytes)).collect()
+    /// The meaning of an entry. A table's last segment stands for the whole table.
+    pub(crate) fn content(&self, entry: &Entry) -> Content {
+        let mut content = Content::of(&entry.captured.bytes);
+        if let Content::Transfer { whole, .. } = &mut content {
+            *whole = table::assemble(&entry.captured.bytes, self.mads().map(|mad| &mad.bytes));
+        }
+        content
     }
 
     pub(crate) fn was_disconnected(&self) -> bool {
-        let is_end = |it: &Content| matches!(it.message(), Some(Message::DisconnectReply(_)));
-        self.contents().iter().any(is_end)
+        self.mads().any(|mad| Content::of(&mad.bytes).name() == "DREP")
+    }
+
+    /// Puts the entries in the order of time, which files that were joined need not have.
+    pub(crate) fn sort(&mut self) {
+        if self.mads().is_sorted_by_key(|mad| mad.time) {
+            return;
+        }
+        let mut entries = std::mem::take(&mut self.entries);
+        entries.sort_by_key(|entry| entry.captured.time);
+        let first = &entries[0].captured;
+        *self = Self {
+            is_cut: self.is_cut,
+            ..Self::new(self.number, first, &Content::of(&first.bytes))
+        };
+        for Entry { captured, also_at, is_at_both_hosts, .. } in entries {
+            let entry = self.add(&captured, &Content::of(&captured.bytes));
+            (entry.also_at, entry.is_at_both_hosts) = (also_at, is_at_both_hosts);
+        }
+    }
+
+    /// If it has this very packet already, it notes that another point has seen it too.
+    pub(crate) fn recognise(&mut self, captured: &Captured, content: &Content) -> bool {
+        let (side, point) = (self.side_of(captured, content), captured.observation.point);
+        // The latest copy is the likeliest, as an earlier one that is still unseen was lost.
+        let known = self.entries.iter_mut().rev().find(|entry| {
+            let first = entry.captured.observation.point;
+            let is_new =
+                first != 0 && ![0, first].contains(&point) && !entry.also_at.contains(&point);
+            entry.captured.is_same_packet(captured, is_new)
+                && entry.says_the_same(side, &captured.bytes)
+        });
+        let Some(entry) = known else { return false };
+        let directions = entry.captured.observation.direction.zip(captured.observation.direction);
+        entry.is_at_both_hosts |= directions.is_some_and(|(one, other)| one != other);
+        // Beyond four points, a packet counts as seen everywhere.
+        _ = entry.also_at.try_push(point);
+        true
     }
 
     /// On loopback and in a hex dump both ends look alike, and only the message tells.
@@ -128,17 +187,10 @@ impl Conversation {
         })
     }
 
-    pub(crate) fn add(&mut self, captured: &Captured, content: &Content) {
+    pub(crate) fn add(&mut self, captured: &Captured, content: &Content) -> &mut Entry {
         let side = self.side_of(captured, content);
-        // Each copy of a CM message may get a transaction ID of its own.
-        let is_same = |entry: &Entry| {
-            let (earlier, now) = (&entry.captured.bytes, &captured.bytes);
-            entry.side == side
-                && earlier[16..24] == now[16..24]
-                && earlier[..8] == now[..8]
-                && earlier[24..] == now[24..]
-        };
-        let repeats = self.entries.iter().position(is_same).map(|index| index as u8);
+        let is_same = |entry: &Entry| entry.says_the_same(side, &captured.bytes);
+        let repeats = self.entries.iter().position(is_same).map(|index| index as u16);
         match content.message() {
             Some(message) => {
                 let [sender, receiver] = message.comm_ids();
@@ -153,12 +205,22 @@ impl Conversation {
                     _ => self.is_over,
                 };
             }
-            None => self.is_over |= side == 1 || matches!(self.kind, Kind::Other(_)),
+            None => {
+                let has_more = matches!(table::segment(&captured.bytes), Some((_, false)));
+                self.is_over |= side == 1 && !has_more || matches!(self.kind, Kind::Other(_));
+            }
         }
         if self.kind == Kind::Connection && self.entries.len() == 1 {
             // Room for the rest of a usual connection; a flood of REQs takes none.
             self.entries.reserve_exact(4);
         }
-        self.entries.push(Entry { captured: captured.clone(), side, repeats });
+        self.entries.push(Entry {
+            captured: captured.clone(),
+            also_at: ArrayVec::new(),
+            is_at_both_hosts: false,
+            side,
+            repeats,
+        });
+        self.entries.last_mut().expect("it has just been pushed")
     }
 }

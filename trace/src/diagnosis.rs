@@ -10,7 +10,7 @@ use ibcm_mad::sa::{Method, Records, SaMad, Status};
 use crate::content::{Content, Header, unpadded};
 use crate::conversation::Kind;
 use crate::summary::{Attribute, Private, Span};
-use crate::{Conversation, Endpoint, nvme};
+use crate::{Conversation, FrameNumber, losses, nvme};
 
 /// An application that takes longer to answer is called slow, even with no MRA.
 const SLOW: Duration = Duration::from_secs(1);
@@ -22,47 +22,41 @@ pub const MIN_RESEND_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     /// Where it shows.
-    pub frame: u64,
-    /// `unanswered`, `resent`, `rejected`, `stale`, `slow`, `mismatch`, `sa_error`, `malformed` or
-    /// `partial`.
+    pub frame: FrameNumber,
+    /// `lost`, `unanswered`, `resent`, `rejected`, `stale`, `slow`, `mismatch`, `sa_error`,
+    /// `malformed` or `partial`.
     pub kind: &'static str,
     /// A sentence, in which a peer's bytes are escaped.
     pub text: String,
-}
-
-impl Conversation {
-    /// What went wrong, in the order of the frames.
-    pub fn findings(&self) -> Vec<Finding> {
-        let diagnosis = Diagnosis { conversation: self, contents: self.contents() };
-        let mut findings = Vec::new();
-        for (at, entry) in self.entries.iter().enumerate().filter(|(_, it)| it.repeats.is_none()) {
-            let frame = entry.captured.frame;
-            let mut note = |found: Found| {
-                if let Some((kind, text)) = found {
-                    findings.push(Finding { frame, kind, text });
-                }
-            };
-            note(diagnosis.partial(at));
-            note(diagnosis.mismatch(at));
-            note(diagnosis.resent(at));
-            note(diagnosis.unanswered(at));
-            note(diagnosis.slow(at));
-            note(diagnosis.refusal(at));
-        }
-        if let Some(last) = self.mads().last().filter(|_| self.is_cut) {
-            let text = "shown before its end to save memory; any later MADs get a new number";
-            findings.push(Finding { frame: last.frame, kind: "partial", text: text.into() });
-        }
-        findings
-    }
+    /// If the kind is `lost`, the message's name and how many of its copies were.
+    pub lost: Option<(&'static str, usize)>,
 }
 
 type Found = Option<(&'static str, String)>;
 
-/// Each check looks at the entry `at`, which repeats no other.
-struct Diagnosis<'a> {
-    conversation: &'a Conversation,
-    contents: Vec<Content>,
+/// What happened in a conversation.
+pub struct Diagnosis<'a> {
+    pub(crate) conversation: &'a Conversation,
+    pub(crate) contents: Vec<Content>,
+    /// For each entry, if the conversation was captured at several points.
+    losses: Option<Vec<bool>>,
+}
+
+impl Conversation {
+    /// Works out what its MADs mean, and which were lost.
+    pub fn diagnose(&self) -> Diagnosis<'_> {
+        let contents: Vec<Content> = self.entries.iter().map(|entry| self.content(entry)).collect();
+        let losses = losses::find(&self.entries, &contents, |at| awaits_answer(&contents[at]));
+        Diagnosis { conversation: self, contents, losses }
+    }
+}
+
+fn awaits_answer(content: &Content) -> bool {
+    match content {
+        Content::Cm(mad) => !answers(&mad.message).is_empty(),
+        Content::Sa(mad) => !mad.method.is_response(),
+        _ => false,
+    }
 }
 
 /// The messages that settle this one, if it awaits any.
@@ -77,18 +71,61 @@ fn answers(message: &Message) -> &'static [&'static str] {
     }
 }
 
+/// Each check looks at the entry `at`, which repeats no other.
 impl Diagnosis<'_> {
+    /// What went wrong, in the order of the frames.
+    pub fn findings(&self) -> Vec<Finding> {
+        let (mut findings, entries) = (Vec::new(), &self.conversation.entries);
+        for at in (0..entries.len()).filter(|at| entries[*at].repeats.is_none()) {
+            findings.extend(self.lost(at));
+            let checks = [
+                Self::partial,
+                Self::mismatch,
+                Self::resent,
+                Self::unanswered,
+                Self::slow,
+                Self::refusal,
+            ];
+            for check in checks {
+                if let Some((kind, text)) = check(self, at) {
+                    findings.push(Finding { frame: self.frame(at), kind, text, lost: None });
+                }
+            }
+        }
+        if self.conversation.is_cut {
+            let text =
+                "shown before its end to save memory; any later MADs get a new number".into();
+            findings.push(Finding {
+                frame: self.frame(entries.len() - 1),
+                kind: "partial",
+                text,
+                lost: None,
+            });
+        }
+        findings
+    }
+
+    pub(crate) fn is_lost(&self, at: usize) -> bool {
+        self.losses.as_ref().is_some_and(|losses| losses[at])
+    }
+
+    /// A dump may have no times.
+    pub(crate) fn is_timed(&self) -> bool {
+        let first = self.conversation.entries[0].captured.time;
+        self.conversation.mads().any(|mad| mad.time != first)
+    }
+
     fn side(&self, at: usize) -> usize {
         self.conversation.entries[at].side
     }
 
-    fn frame(&self, at: usize) -> u64 {
-        self.conversation.entries[at].captured.frame
+    fn frame(&self, at: usize) -> FrameNumber {
+        self.conversation.entries[at].captured.number()
     }
 
     fn between(&self, earlier: usize, later: usize) -> Duration {
         let time = |at: usize| self.conversation.entries[at].captured.time;
-        time(later).saturating_sub(time(earlier))
+        time(later).since(time(earlier))
     }
 
     fn who(&self, side: usize) -> String {
@@ -101,20 +138,12 @@ impl Diagnosis<'_> {
     /// The entry and its resends.
     fn copies(&self, at: usize) -> impl Iterator<Item = usize> {
         let entries = &self.conversation.entries;
-        let is_copy = move |index: &usize| entries[*index].repeats == Some(at as u8);
+        let is_copy = move |index: &usize| entries[*index].repeats == Some(at as u16);
         [at].into_iter().chain((at..entries.len()).filter(is_copy))
     }
 
     fn peer_entries(&self, at: usize) -> impl Iterator<Item = usize> {
         (0..self.contents.len()).filter(move |other| self.side(*other) != self.side(at))
-    }
-
-    fn awaits_answer(&self, at: usize) -> bool {
-        match &self.contents[at] {
-            Content::Cm(mad) => !answers(&mad.message).is_empty(),
-            Content::Sa(mad) => !mad.method.is_response(),
-            _ => false,
-        }
     }
 
     fn answer(&self, at: usize) -> Option<usize> {
@@ -138,11 +167,27 @@ impl Diagnosis<'_> {
         })
     }
 
+    fn lost(&self, at: usize) -> Option<Finding> {
+        self.losses.as_ref()?;
+        let lost: Vec<usize> = self.copies(at).filter(|copy| self.is_lost(*copy)).collect();
+        let (frame, name) = (self.frame(*lost.first()?), self.contents[at].name());
+        let what = match self.copies(at).count() {
+            1 => name.into(),
+            sent => format!("{} of {sent} copies of {name}", lost.len()),
+        };
+        let [sender, receiver] = [self.side(at), 1 - self.side(at)].map(|side| self.who(side));
+        let text = format!("{what} left {sender} and never reached {receiver}");
+        Some(Finding { frame, kind: "lost", text, lost: Some((name, lost.len())) })
+    }
+
     fn partial(&self, at: usize) -> Found {
+        if let Content::Transfer { whole: Some(Err(segment)), .. } = self.contents[at] {
+            return Some(("partial", format!("segment {segment} of this table is missing")));
+        }
         let name = self.contents[at].name();
         let is_opening = match self.conversation.kind {
             Kind::Connection | Kind::Lookup => matches!(name, "REQ" | "SIDR_REQ"),
-            Kind::Query | Kind::Report => self.awaits_answer(at),
+            Kind::Query | Kind::Report => awaits_answer(&self.contents[at]),
             Kind::Other(_) => true,
         };
         (at == 0 && !is_opening)
@@ -183,20 +228,28 @@ impl Diagnosis<'_> {
     }
 
     fn resent(&self, at: usize) -> Found {
-        let is_timed = self.conversation.ends[0] != Endpoint::Unknown;
+        let entries = &self.conversation.entries;
+        let observation = |at: usize| entries[at].captured.observation;
+        // A known loss explains the resends. So does the lack of any between the hosts themselves.
+        let is_at_hosts = entries[at].is_at_both_hosts;
+        if self.losses.as_ref().is_some_and(|losses| is_at_hosts || losses.contains(&true)) {
+            return None;
+        }
         let pairs = self.copies(at).zip(self.copies(at).skip(1));
         let resends = pairs.filter(|&(earlier, later)| {
-            !is_timed || self.between(earlier, later) >= MIN_RESEND_INTERVAL
+            observation(earlier).packet_id != observation(later).packet_id
+                || self.between(earlier, later) >= MIN_RESEND_INTERVAL
+                || !self.is_timed()
         });
         let (before_last, (_, last)) =
-            resends.enumerate().last().filter(|_| self.awaits_answer(at))?;
+            resends.enumerate().last().filter(|_| awaits_answer(&self.contents[at]))?;
         let (name, sender) = (self.contents[at].name(), self.who(self.side(at)));
         let times = match before_last + 1 {
             1 => "once".into(),
             more => format!("{more} times"),
         };
         let mut text = format!("{sender} resent {name} {times}");
-        if is_timed {
+        if self.is_timed() {
             text += &format!(" in {}", Span(self.between(at, last)));
         }
         match self.answer(at).map(|answer| (answer, self.contents[answer].name())) {
@@ -212,7 +265,7 @@ impl Diagnosis<'_> {
     }
 
     fn unanswered(&self, at: usize) -> Found {
-        if !self.awaits_answer(at) || self.answer(at).is_some() {
+        if !awaits_answer(&self.contents[at]) || self.answer(at).is_some() {
             return None;
         }
         let (name, peer) = (self.contents[at].name(), self.who(1 - self.side(at)));
@@ -234,9 +287,15 @@ impl Diagnosis<'_> {
     }
 
     fn slow(&self, at: usize) -> Found {
-        let (what, action) = match self.contents[at].message()? {
-            Message::Request(_) | Message::SidrRequest(_) => ("accept", "answer the request"),
-            Message::Reply(_) => ("confirmation", "answer the REP"),
+        let (what, action) = match &self.contents[at] {
+            Content::Cm(mad) => match mad.message {
+                Message::Request(_) | Message::SidrRequest(_) => ("accept", "answer the request"),
+                Message::Reply(_) => ("confirmation", "answer the REP"),
+                Message::DisconnectRequest(_) => ("disconnect", "answer the DREQ"),
+                Message::LoadAlternatePath(_) => ("answer", "answer the LAP"),
+                _ => return None,
+            },
+            Content::Sa(mad) if !mad.method.is_response() => ("answer", "answer the request"),
             _ => return None,
         };
         let answer = self.answer(at).filter(|it| self.contents[*it].name() != "DREQ")?;
@@ -244,7 +303,7 @@ impl Diagnosis<'_> {
         // With no MRA, the earlier copies may never have arrived.
         let last_copy = self.copies(at).take_while(|copy| *copy < answer).last()?;
         let delay = self.between(if mra.is_some() { at } else { last_copy }, answer);
-        if mra.is_none() && delay < SLOW {
+        if mra.is_none() && (delay < SLOW || self.copies(answer).any(|copy| self.is_lost(copy))) {
             return None;
         }
         let what = if self.refusal(answer).is_some() { "refusal" } else { what };

@@ -85,6 +85,9 @@ pub fn of(content: &Content, bytes: &[u8; 256]) -> Fields {
         Content::Sa(mad) => of_sa(mad, bytes),
         _ => fields!(header; method status attribute modifier; "data" => &bytes[Header::SIZE..]),
     });
+    if let Content::Transfer { whole: Some(Ok(mad)), .. } = content {
+        fields.push(("records", records(mad, bytes)));
+    }
     fields
 }
 
@@ -131,11 +134,11 @@ fn of_cm(message: &Message) -> Fields {
     }
 }
 
-fn of_sa(mad: &SaMad, bytes: &[u8; 256]) -> Fields {
+fn records(mad: &SaMad, bytes: &[u8; 256]) -> Value {
     fn each<R>(records: &[R], fields: impl Fn(&R) -> Fields) -> Vec<Fields> {
         records.iter().map(fields).collect()
     }
-    let records = match &mad.records {
+    Value::List(match &mad.records {
         Records::ClassPortInfo(all) => each(all, |it| {
             fields!(it; base_version class_version response_time redirect;
                 "capabilities" => Value::id(it.capabilities))
@@ -162,9 +165,12 @@ fn of_sa(mad: &SaMad, bytes: &[u8; 256]) -> Fields {
                 join_state proxy; "qkey" => Value::id(it.qkey))
         }),
         _ => vec![vec![("data", bytes[56..].into())]],
-    };
+    })
+}
+
+fn of_sa(mad: &SaMad, bytes: &[u8; 256]) -> Fields {
     let attribute = mad.records.attribute();
     fields!(mad; method status mask;
         "attribute" => Value::Code(attribute.into(), Attribute(attribute).to_string()),
-        "records" => Value::List(records))
+        "records" => records(mad, bytes))
 }

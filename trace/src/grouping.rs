@@ -9,7 +9,7 @@ use ibcm_sys::{Timer, TimerHeap};
 
 use crate::content::{Content, Header};
 use crate::conversation::Kind;
-use crate::{Captured, Conversation, Endpoint};
+use crate::{Captured, Conversation, Endpoint, Time};
 
 /// How long a conversation that is over awaits a resend: four of Linux's timeouts, and more.
 const LINGER: Duration = Duration::from_secs(20);
@@ -49,7 +49,7 @@ pub struct Conversations {
     open: BTreeMap<u64, Box<Open>>,
     index: HashMap<Key, u64>,
     /// Those that are over, by the time of their last MAD.
-    lingering: TimerHeap<u64, (Duration, u64)>,
+    lingering: TimerHeap<u64, (Time, u64)>,
     used: usize,
     finished: VecDeque<Conversation>,
 }
@@ -86,22 +86,61 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
     ]
 }
 
+/// Whether it is a new request that uses an earlier one's numbers again.
+fn starts_anew(earlier: &Conversation, captured: &Captured, content: &Content) -> bool {
+    let first = &earlier.entries[0].captured;
+    let is_new = match content {
+        Content::Cm(mad) => {
+            matches!(mad.message, Message::Request(_) | Message::SidrRequest(_))
+                && earlier.is_over
+                && (first.bytes[16..] != captured.bytes[16..]
+                    || earlier.was_disconnected() && !is_lost_copy(first, captured))
+        }
+        Content::Transfer { .. } => false,
+        _ => !Header::of(&captured.bytes).is_response() && first.bytes != captured.bytes,
+    };
+    // In files that were joined in the wrong order, a request comes after its answers.
+    is_new && (captured.time >= first.time || Content::of(&first.bytes).name() == content.name())
+}
+
+/// Whether the same request, after the end of its connection, is rather a copy that only one of
+/// two capture points has seen: a new connection has a new transaction ID.
+fn is_lost_copy(first: &Captured, again: &Captured) -> bool {
+    let [one, other] = [first, again].map(|mad| mad.observation);
+    first.bytes[12..16] == again.bytes[12..16]
+        && (one.point != other.point || one.packet_id != other.packet_id)
+}
+
 impl Conversations {
-    /// Takes the next MAD, and gives the number of its conversation.
-    pub fn push(&mut self, captured: Captured) -> u64 {
-        self.finish_before(captured.time.saturating_sub(LINGER));
+    /// Takes the next MAD, and gives the conversation that it is now the last of. Gives `None` for
+    /// a packet that has already been seen at another point.
+    pub fn push(&mut self, captured: &Captured) -> Option<&Conversation> {
+        self.finish_before(captured.time - LINGER);
+        self.make_room();
         let content = Content::of(&captured.bytes);
-        let keys = keys(&captured, &content);
+        let keys = keys(captured, &content);
         let owners = keys.map(|key| self.index.get(&key?).copied());
         let votes = |number: &u64| owners.iter().filter(|owner| **owner == Some(*number)).count();
         let best = owners.into_iter().flatten().max_by_key(votes);
-        let number = best.filter(|best| !self.starts_anew(*best, &captured, &content));
+        let mut number = None;
+        if let Some(open) = best.and_then(|best| self.open.get_mut(&best)) {
+            let known = &mut open.conversation;
+            if known.recognise(captured, &content) {
+                return None;
+            }
+            number = best.filter(|_| !starts_anew(known, captured, &content));
+            if known.entries.len() == Conversation::MAX_ENTRIES {
+                let full = known.number;
+                self.finish(full, true);
+                return self.push(captured);
+            }
+        }
         let number = number.unwrap_or_else(|| {
             self.count += 1;
             self.count
         });
         let open = self.open.entry(number).or_insert_with(|| {
-            let conversation = Conversation::new(number, &captured, &content);
+            let conversation = Conversation::new(number, captured, &content);
             Box::new(Open { conversation, keys: Vec::new(), linger_timer: None })
         });
 
@@ -115,30 +154,11 @@ impl Conversations {
             }
         }
         let conversation = &mut open.conversation;
-        conversation.add(&captured, &content);
+        conversation.add(captured, &content);
         self.used += 1;
         let since = conversation.is_over.then_some((captured.time, number));
         self.lingering.set(&mut open.linger_timer, since, number);
-        if conversation.entries.len() == Conversation::MAX_ENTRIES {
-            self.finish(number, true);
-        }
-        self.make_room();
-        number
-    }
-
-    /// Whether it is a new request that uses an earlier one's numbers again.
-    fn starts_anew(&self, number: u64, captured: &Captured, content: &Content) -> bool {
-        let earlier = || &self.open[&number].conversation;
-        let first = || &earlier().entries[0].captured.bytes;
-        match content {
-            Content::Cm(mad) => {
-                matches!(mad.message, Message::Request(_) | Message::SidrRequest(_))
-                    && earlier().is_over
-                    && (first()[16..] != captured.bytes[16..] || earlier().was_disconnected())
-            }
-            Content::Transfer { .. } => false,
-            _ => !Header::of(&captured.bytes).is_response() && *first() != captured.bytes,
-        }
+        Some(conversation)
     }
 
     fn make_room(&mut self) {
@@ -149,7 +169,7 @@ impl Conversations {
         }
     }
 
-    fn finish_before(&mut self, time: Duration) {
+    fn finish_before(&mut self, time: Time) {
         while let Some((_, number)) = self.lingering.first().filter(|((last, _), _)| *last < time) {
             self.finish(number, false);
         }
@@ -166,12 +186,13 @@ impl Conversations {
         }
         self.lingering.stop(&mut linger_timer);
         conversation.is_cut = is_early && !conversation.is_over;
+        conversation.sort();
         self.finished.push_back(conversation);
     }
 
     /// Stops awaiting resends in the conversations that are over.
     pub fn finish_those_over(&mut self) {
-        self.finish_before(Duration::MAX);
+        self.finish_before(Time(i64::MAX));
     }
 
     /// One that may still take MADs.
@@ -186,6 +207,9 @@ impl Conversations {
 
     /// All that are left at the capture's end.
     pub fn into_rest(self) -> impl Iterator<Item = Conversation> {
-        self.finished.into_iter().chain(self.open.into_values().map(|open| open.conversation))
+        self.finished.into_iter().chain(self.open.into_values().map(|mut open| {
+            open.conversation.sort();
+            open.conversation
+        }))
     }
 }

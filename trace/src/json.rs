@@ -2,28 +2,31 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::Captured;
-use crate::content::Content;
 use crate::fields::{self, Fields, Value};
 use crate::summary::{Hex, Summary};
+use crate::{Captured, Conversation};
 
-impl Captured {
-    /// An object with every field, as a member of the conversation with this number.
-    pub fn json(&self, conversation: u64) -> impl Display {
-        Line(self, conversation)
+impl Conversation {
+    /// Its last MAD, as an object with every field.
+    pub fn last_as_json(&self) -> impl Display {
+        Line(self)
     }
 }
 
-struct Line<'a>(&'a Captured, u64);
+struct Line<'a>(&'a Conversation);
 
 impl Display for Line<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self(Captured { frame, time, source, destination, bytes }, conversation) = self;
-        let content = Content::of(bytes);
-        write!(f, r#"{{"frame":{frame},"time":{}.{:09},"#, time.as_secs(), time.subsec_nanos())?;
-        write!(f, r#""src":"{source}","dst":"{destination}","message":"{}","#, content.name())?;
-        write!(f, r#""conversation":{conversation},"summary":"{}","#, Summary(&content, bytes))?;
-        f.write_str(r#""fields":"#)?;
+        let (entry, conversation) = (self.0.entries.last().ok_or(fmt::Error)?, self.0.number);
+        let Captured { frame, time, source, destination, observation, bytes } = &entry.captured;
+        let content = self.0.content(entry);
+        write!(f, r#"{{"frame":{frame},"#)?;
+        if observation.file > 0 {
+            write!(f, r#""file":{},"#, observation.file)?;
+        }
+        write!(f, r#""time":{time},"src":"{source}","dst":"{destination}","#)?;
+        write!(f, r#""message":"{}","conversation":{conversation},"#, content.name())?;
+        write!(f, r#""summary":"{}","fields":"#, Summary(&content, bytes))?;
         object(f, &fields::of(&content, bytes))?;
         f.write_str("}")
     }

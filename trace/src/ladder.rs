@@ -2,31 +2,31 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::content::Content;
 use crate::conversation::Kind;
 use crate::fields::{self, Fields, Value};
 use crate::summary::{Private, Summary};
-use crate::{Conversation, Endpoint};
+use crate::{Conversation, Diagnosis, Endpoint};
 
 const SHAFT: &str = "--------------------";
 const MARGIN: &str = "                    ";
 
-impl Conversation {
+impl Diagnosis<'_> {
     /// A heading, and a line for each MAD: its frame, the milliseconds since the first, an arrow
     /// and its summary. The end that began is on the left.
     pub fn ladder(&self, with_fields: bool) -> impl Display {
-        Ladder { conversation: self, with_fields }
+        Ladder { diagnosis: self, with_fields }
     }
 }
 
 struct Ladder<'a> {
-    conversation: &'a Conversation,
+    diagnosis: &'a Diagnosis<'a>,
     with_fields: bool,
 }
 
 impl Display for Ladder<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Conversation { number, kind, ends: [left, right], entries, .. } = self.conversation;
+        let Conversation { number, kind, ends: [left, right], entries, .. } =
+            self.diagnosis.conversation;
         let start = entries[0].captured.time;
         write!(f, "#{number} ")?;
         match kind {
@@ -36,16 +36,20 @@ impl Display for Ladder<'_> {
             Kind::Report => f.write_str("SA report"),
             Kind::Other(class) => write!(f, "management class {class:#04x}"),
         }?;
-        let has_times = *left != Endpoint::Unknown;
+        let has_addresses = *left != Endpoint::Unknown;
+        let has_times = has_addresses || self.diagnosis.is_timed();
+        if has_addresses {
+            write!(f, " {left} -> {right}")?;
+        }
         if has_times {
-            write!(f, " {left} -> {right}, at {}.{:06} s", start.as_secs(), start.subsec_micros())?;
+            write!(f, ", at {start:.6} s")?;
         }
         f.write_str("\n")?;
-        for entry in entries {
-            let (mad, content) = (&entry.captured, Content::of(&entry.captured.bytes));
-            write!(f, "  frame {:<6}", mad.frame)?;
+        for (at, (entry, content)) in entries.iter().zip(&self.diagnosis.contents).enumerate() {
+            let mad = &entry.captured;
+            write!(f, "  frame {:<6}", mad.number())?;
             if has_times {
-                let micros = mad.time.saturating_sub(start).as_micros();
+                let micros = mad.time.since(start).as_micros();
                 write!(f, " {:>6}.{:03} ms", micros / 1000, micros % 1000)?;
             }
             let name = content.name();
@@ -53,12 +57,15 @@ impl Display for Ladder<'_> {
                 if entry.side == 0 { ["  |--- ", ">|  "] } else { ["  |<-- ", "-|  "] };
             let shaft = &SHAFT[name.len()..if *kind == Kind::Connection { 10 } else { 18 }];
             [tail, name, " ", shaft, head].into_iter().try_for_each(|part| f.write_str(part))?;
-            match entry.repeats.map(|index| entries[usize::from(index)].captured.frame) {
+            if self.diagnosis.is_lost(at) {
+                f.write_str("lost: ")?;
+            }
+            match entry.repeats.map(|index| entries[usize::from(index)].captured.number()) {
                 Some(frame) => writeln!(f, "again, as in frame {frame}"),
-                None => writeln!(f, "{}", Summary(&content, &mad.bytes)),
+                None => writeln!(f, "{}", Summary(content, &mad.bytes)),
             }?;
             if self.with_fields {
-                list(f, &fields::of(&content, &mad.bytes), 6)?;
+                list(f, &fields::of(content, &mad.bytes), 6)?;
             }
         }
         Ok(())

@@ -98,6 +98,10 @@ impl Display for Summary<'_> {
         match self.0 {
             Content::Cm(mad) => cm(f, &mad.message),
             Content::Sa(mad) => sa(f, mad),
+            Content::Transfer { segment, whole: Some(Ok(mad)), .. } => {
+                write!(f, "segment {segment}, the last of ")?;
+                sa(f, mad)
+            }
             Content::Transfer { segment, .. } => write!(f, "segment {segment}"),
             Content::Malformed(error) => error.fmt(f),
             Content::Foreign => {

@@ -9,6 +9,7 @@ use std::net::Ipv6Addr;
 use std::path::Path;
 use std::process::Command;
 
+use ibcm_test_kit::replay::group;
 use ibcm_trace::Reader;
 use serde_json::Value;
 
@@ -97,10 +98,12 @@ fn compare(path: &Path, counts: &mut BTreeMap<&str, usize>) {
     let mads: Vec<_> = mads.filter(|mad| mad.bytes[1] == ibcm_mad::cm::CLASS).collect();
     assert_eq!(mads.len(), rows.lines().count(), "{path:?}");
     for (mad, row) in mads.iter().zip(rows.lines()) {
-        let object: Value = serde_json::from_str(&mad.json(1).to_string()).unwrap();
+        let object: Value =
+            serde_json::from_str(&group(std::slice::from_ref(mad))[0].last_as_json().to_string())
+                .unwrap();
         let cells: Vec<_> = row.split('\t').collect();
         assert_eq!(cells[0], mad.frame.to_string(), "{path:?}");
-        assert!((cells[1].parse::<f64>().unwrap() - mad.time.as_secs_f64()).abs() < 1e-8, "{row}");
+        assert!((cells[1].parse::<f64>().unwrap() - mad.time.0 as f64 / 1e9).abs() < 1e-8, "{row}");
         for ((message, field, name), theirs) in pairs().zip(&cells[2..]) {
             if object["message"] == message && !theirs.is_empty() {
                 let ours = object.pointer(&format!("/fields/{name}")).unwrap_or(&Value::Null);

@@ -48,7 +48,7 @@ impl Hosts {
             }
         };
         read.and_then(fits).map_err(|cause| HostsError::Unreadable(path.to_owned(), cause))?;
-        Self::parse(&String::from_utf8_lossy(&bytes))
+        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
             .map_err(|(line, fault)| HostsError::Line(path.to_owned(), line, fault))
     }
 
@@ -59,11 +59,13 @@ impl Hosts {
         for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
             // Files that were joined have a byte-order mark in the middle.
             let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default();
-            match line.split_whitespace().take(3).collect::<Vec<_>>()[..] {
-                [] => Ok(()),
-                [host, gid] => hosts.add(host, gid),
-                [only] => Err(format!("{} stands alone", quoted(only))),
-                [.., extra] => Err(format!("{} follows the GID", quoted(extra))),
+            let mut words = line.split_whitespace();
+            let (host, gid) = (words.next(), words.next());
+            match (host, gid, words.find(|word| !is_a_number(word))) {
+                (None, ..) => Ok(()),
+                (Some(only), None, _) => Err(format!("{} stands alone", quoted(only))),
+                (Some(host), Some(gid), None) => hosts.add(host, gid),
+                (.., Some(extra)) => Err(format!("{} follows the GID", quoted(extra))),
             }
             .map_err(|fault| (number, fault))?;
         }
@@ -106,6 +108,11 @@ impl Hosts {
     }
 }
 
+/// ibacm's files may have a QPN and flags after the GID, for IPoIB's link address.
+fn is_a_number(word: &str) -> bool {
+    u64::from_str_radix(word.to_lowercase().trim_start_matches("0x"), 16).is_ok()
+}
+
 /// Digits and dots alone are a mistyped address.
 fn is_a_name(text: &str) -> bool {
     text.len() <= MAX_NAME_LENGTH
@@ -144,6 +151,7 @@ mod tests {
             format!("\u{feff}# hosts\n{CLEAN}"),
             CLEAN.replace(' ', "\t \u{a0}"),
             CLEAN.to_uppercase(),
+            CLEAN.replace('\n', " 0x48 0\n"),
             CLEAN.replace('\n', " \n\n  "),
             CLEAN.replace('\n', "# rack 7\n"),
             CLEAN.replace("fe80::3", "fe80:0000:0000:0000:0000:0000:0000:0003"),
@@ -167,6 +175,15 @@ mod tests {
             let (line, fault) = Hosts::parse(&format!("# hosts\r\n{CLEAN}{wrong}")).unwrap_err();
             assert!(line == 5 && !fault.contains('\x1b'), "{wrong:?}: {line}, {fault}");
         }
+    }
+
+    #[test]
+    fn a_file_that_windows_saved_in_utf_16_is_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let bytes: Vec<u8> =
+            format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        std::fs::write(&file, bytes).unwrap();
+        assert_eq!(Hosts::read(file.path()).unwrap(), Hosts::parse(CLEAN).unwrap());
     }
 
     #[test]

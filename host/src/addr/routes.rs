@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
+use ibcm_mad::Mtu;
 use ibcm_sys::{Mutex, Private};
 use netlink_packet_route::link::{LinkAttribute, LinkExtentMask, LinkFlags, LinkMessage};
 use netlink_packet_route::neighbour::{
@@ -39,6 +40,16 @@ pub struct Route {
     pub routed: bool,
     /// The TTL.
     pub hop_limit: u8,
+    /// The longest IP packet, if the route sets a limit or the kernel has learnt one.
+    pub mtu: Option<u32>,
+}
+
+impl Route {
+    /// The largest RoCE MTU, up to the interface's, whose packets fit the route.
+    pub fn limit(&self, of_interface: Mtu) -> Option<Mtu> {
+        let Some(bytes) = self.mtu else { return Some(of_interface) };
+        Some(Mtu::over_ethernet(bytes as usize)?.min(of_interface))
+    }
 }
 
 /// The kernel's tables, in the network namespace where this was opened.
@@ -205,12 +216,22 @@ impl Routes {
 
     /// Whether the kernel can send to `hop` now, with no wait for its link address.
     pub fn knows(&self, hop: NextHop) -> io::Result<bool> {
-        Ok(self.neighbour(hop)?.is_some())
+        Ok(self.neighbour(hop)?.is_some() || self.has_no_neighbours(hop.interface)?)
     }
 
     /// Whether it knows `hop` and is not probing it, so that it will not give it up for some seconds.
     pub fn is_confirmed(&self, hop: NextHop) -> io::Result<bool> {
-        Ok(self.neighbour(hop)?.is_some_and(|entry| entry.header.state != NeighbourState::Probe))
+        match self.neighbour(hop)? {
+            Some(entry) => Ok(entry.header.state != NeighbourState::Probe),
+            None => self.has_no_neighbours(hop.interface),
+        }
+    }
+
+    /// A tun or WireGuard interface has no link addresses, and the kernel files every IPv4 peer on
+    /// it under 0.0.0.0.
+    fn has_no_neighbours(&self, interface: u32) -> io::Result<bool> {
+        let flags = self.link(interface)?.header.flags;
+        Ok(flags.intersects(LinkFlags::Noarp | LinkFlags::Pointopoint))
     }
 
     /// Its entry, if that is usable.
@@ -242,7 +263,8 @@ fn read_route(
     destination: IpAddr,
     mut source: Option<IpAddr>,
 ) -> Option<Route> {
-    let (mut interface, mut gateway, mut hop_limit) = (None, None, DEFAULT_HOP_LIMIT);
+    let (mut interface, mut gateway, mut mtu) = (None, None, None);
+    let mut hop_limit = DEFAULT_HOP_LIMIT;
     for attribute in &response.attributes {
         match attribute {
             RouteAttribute::PrefSource(address) => source = source.or(ip_of(address)),
@@ -251,8 +273,10 @@ fn read_route(
             RouteAttribute::Via(RouteVia::Inet6(ip)) => gateway = Some((*ip).into()),
             RouteAttribute::Metrics(metrics) => {
                 for metric in metrics {
-                    if let RouteMetric::Hoplimit(limit @ 1..=255) = *metric {
-                        hop_limit = limit as u8;
+                    match *metric {
+                        RouteMetric::Hoplimit(limit @ 1..=255) => hop_limit = limit as u8,
+                        RouteMetric::Mtu(bytes @ 1..) => mtu = Some(bytes),
+                        _ => {}
                     }
                 }
             }
@@ -265,6 +289,7 @@ fn read_route(
         next_hop: (response.header.kind != RouteType::Local).then_some(next_hop),
         routed: gateway.is_some(),
         hop_limit,
+        mtu,
     })
 }
 

@@ -44,6 +44,7 @@ impl Local {
 
 /// The way of one MAD. Each pair is its source, then its destination.
 pub struct Ends {
+    direction: Direction,
     kind: GidKind,
     pub lids: [Lid; 2],
     pub gids: [Gid; 2],
@@ -60,6 +61,7 @@ impl Ends {
         }
         let vector = peer.vector;
         Self {
+            direction,
             kind: local.kind,
             lids: ordered(direction, Lid(local.lid.0 | u16::from(vector.path_bits)), vector.lid),
             gids: ordered(direction, local.gid, vector.global.unwrap_or_default().gid),
@@ -82,7 +84,10 @@ impl Ends {
         let time = (time.as_secs() << 32 | fraction).to_le_bytes();
         let [whole, lost, wire] = [16 + padding.len() + packet.len(), 0, packet.len()]
             .map(|count| (count as u16).to_be_bytes());
-        [&time[..], &[kind, ERF_VARYING_LENGTH], &whole, &lost, &wire, padding, &packet].concat()
+        // As the number of the interface, it lets `decode` pair the captures of two hosts.
+        let direction = if self.direction == Direction::Sent { 1 } else { 2 };
+        [&time[..], &[kind, ERF_VARYING_LENGTH | direction], &whole, &lost, &wire, padding, &packet]
+            .concat()
     }
 
     /// The BTH, the DETH, the MAD and room for the invariant CRC.

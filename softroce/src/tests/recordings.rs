@@ -92,7 +92,22 @@ fn linux_invalidates_the_keys_that_it_has_used() {
 }
 
 #[test]
-fn corruption_slips_through_only_as_often_as_16_bits_allow() {
+fn an_ipv4_packet_is_taken_whether_or_not_it_may_be_fragmented_but_no_fragment_is() {
+    let [from, to]: [std::net::SocketAddrV4; 2] =
+        ["192.0.2.1:50000", "192.0.2.2:4791"].map(|it| it.parse().unwrap());
+    for (flags, is_taken) in [(0x40, true), (0, true), (0x20, false)] {
+        let mut packet = Vec::new();
+        let builder = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 9);
+        builder.udp(from.port(), to.port()).write(&mut packet, &[7; 40]).unwrap();
+        packet[4..7].copy_from_slice(&[0x12, 0x34, flags]);
+        let icrc = icrc::of_ip_packet(&packet).unwrap().to_le_bytes();
+        let datagram = [&packet[28..packet.len() - 4], &icrc].concat();
+        assert_eq!(icrc::verify(from.into(), to.into(), 0, &datagram), is_taken, "{flags:#x}");
+    }
+}
+
+#[test]
+fn corruption_slips_through_only_as_often_as_15_bits_allow() {
     const CONGESTION_MARKS: usize = 4;
     let (mut tried, mut missed) = (0, 0);
     for mut packet in recorded() {

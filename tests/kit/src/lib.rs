@@ -5,3 +5,5 @@ pub mod erf;
 pub mod recordings;
 #[cfg(feature = "replay")]
 pub mod replay;
+#[cfg(feature = "replay")]
+pub mod tunnels;

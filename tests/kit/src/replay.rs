@@ -5,21 +5,25 @@ use std::path::Path;
 use std::time::Instant;
 
 use ibcm_mad::cm::CmMad;
-use ibcm_trace::replay::{Replay, Verdict};
-use ibcm_trace::{Captured, Reader};
+use ibcm_trace::replay::{self, Verdict};
+use ibcm_trace::{Captured, Conversation, Conversations, Reader};
 
 /// The MADs of a capture.
 pub fn read(path: &Path) -> Vec<Captured> {
     Reader::new(File::open(path).unwrap()).unwrap().map(Result::unwrap).collect()
 }
 
+/// The conversations of these MADs.
+pub fn group(mads: &[Captured]) -> Vec<Conversation> {
+    let mut conversations = Conversations::default();
+    mads.iter().for_each(|mad| _ = conversations.push(mad));
+    conversations.into_rest().collect()
+}
+
 /// Replays the MADs, and gives the verdict on each conversation.
 pub fn verdicts(mads: &[Captured]) -> Vec<Verdict> {
-    let mut replay = Replay::default();
-    for mad in mads {
-        replay.add(mad);
-    }
-    replay.play(Instant::now()).map(|report| report.verdict).collect()
+    let conversations = group(mads);
+    conversations.iter().filter_map(|it| Some(replay::play(Instant::now(), it)?.verdict)).collect()
 }
 
 /// The frame and field of the first difference.

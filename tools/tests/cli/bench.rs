@@ -145,3 +145,16 @@ fn a_client_fails_with_one_line_when_its_server_dies_or_stops() {
         assert_eq!((outcome.status, outcome.stdout.as_str()), (Some(1), ""));
     }
 }
+
+#[test]
+fn each_measure_runs_by_gid() {
+    for measure in ["connect", "latency", "bandwidth"] {
+        let (server, address) =
+            Running::listening(&mut ibcmctl(&format!("bench {measure} --listen [gid:::]:7471")));
+        let by_ip = address.replace("[gid:::ffff:", "").replace(']', "");
+        for peer in [address, by_ip] {
+            assert_eq!(rows(&format!("{measure} {peer} --count 10")).len(), 1);
+        }
+        ends_without_a_warning(server);
+    }
+}

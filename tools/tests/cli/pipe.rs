@@ -73,3 +73,19 @@ fn a_peer_that_is_killed_is_noticed_with_nothing_to_send() {
     client.signal(Signal::KILL);
     server.finish().fails_with("the peer is dead or out of reach");
 }
+
+#[test]
+fn the_output_ends_with_the_peers_data_while_the_input_stays_open() {
+    for is_client_first in [true, false] {
+        let (server, client) = talking();
+        let (mut first, mut second) =
+            if is_client_first { (client, server) } else { (server, client) };
+        first.child.stdin = None;
+        assert_eq!(second.child.stdout.as_mut().unwrap().read(&mut [0]).unwrap(), 0);
+        second.child.stdin.take().unwrap().write_all(b"reply").unwrap();
+        assert_eq!(
+            (first.finish().success(), second.finish().success()),
+            ("reply".into(), "".into())
+        );
+    }
+}

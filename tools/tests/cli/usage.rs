@@ -44,8 +44,9 @@ fn wrong_usage_exits_with_2_and_prints_no_result() {
         "",
         "frobnicate",
         "ping",
-        "ping 127.0.0.1",
-        "ping ::1:7174",
+        "ping 127.0.0.1:",
+        "connect 127.0.0.1",
+        "connect ::1:7174",
         "ping 127.0.0.1:7 --listen 0.0.0.0:7",
         "ping 127.0.0.1:7 -c 0",
         "ping 127.0.0.1:7 -s 0",
@@ -93,4 +94,16 @@ fn too_few_descriptors_at_any_step_is_one_line() {
     let failures = outcomes.iter().take_while(|outcome| outcome.status != Some(0));
     let count = failures.map(|outcome| outcome.fails_with("`ulimit -n`")).count();
     assert!(0 < count && count < outcomes.len());
+}
+
+#[test]
+fn flags_take_the_forms_that_people_are_used_to() {
+    for ud in ["", "--ud"] {
+        let (_server, address) =
+            Running::listening(&mut ibcmctl(&format!("ping {ud} --listen 7174")));
+        let host = address.strip_suffix(":7174").unwrap();
+        let flags = "-c 2 -s 1KiB -i 1ms -w 2m --mtu 1K --tos 0x68 --ack-timeout 0.5";
+        let output = run(&format!("ping {ud} {host} {flags}")).success();
+        assert!(output.contains("1024 bytes"), "{output}");
+    }
 }

@@ -1,141 +1,246 @@
-//! Hex dumps, of MADs or of whole Ethernet frames.
+//! Puts the rows of a hex dump together, into MADs or whole frames.
 
-use std::io::{BufRead, Read};
+use std::collections::VecDeque;
+use std::io::{BufRead, BufReader, Read};
 use std::mem;
+use std::time::Duration;
 
-use super::Error;
+use encoding_rs_io::DecodeReaderBytes;
+
+use super::binary::has_magic_number;
+use super::frame::stated_length;
+use super::frames::{Frames, starts_a_mad};
+use super::problems::Error;
+use super::row::{Row, is_damaged_row, time_in};
+use crate::{Captured, Time};
 
 const MAX_LINE: u64 = 4 << 20;
-const MAX_FRAME: usize = 1 << 16;
+/// Fewer bytes than an Ethernet header come from a title that happens to be hex, such as a date.
+const MIN_FRAME: usize = 14;
+const MAX_FRAME: usize = 1 << 17;
 /// What `*` may stand for. More than this is no dump of MADs.
 const MAX_REPEAT: u64 = 1 << 16;
-const ROW: usize = 16;
+const FRAME_CHECK: usize = 4;
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub struct HexDump<R> {
-    input: R,
+    input: BufReader<DecodeReaderBytes<R, Vec<u8>>>,
+    /// The lines last read, and how much of them has been parsed.
+    text: String,
+    parsed: usize,
+    records: Records,
+}
+
+#[derive(Default)]
+struct Records {
     line_number: u64,
-    /// Read, and from `taken` on not yet handed out.
+    /// The latest time that a line has given, and the days that times of day have run through.
+    time: Option<Time>,
+    days: Time,
+    /// The record so far, and the time when it began.
     bytes: Vec<u8>,
-    taken: usize,
-    /// The first row of the next dump, which ended this one.
-    held: Vec<u8>,
-    is_at_break: bool,
+    began: Option<Time>,
+    /// The size of the words whose bytes are reversed in it, or 0.
+    swapped_word: usize,
     /// Where the next row starts, in a dump that has offsets.
     offset: Option<u64>,
+    has_octal_offsets: bool,
     last_row: Vec<u8>,
+    /// What has come since the last row: `*`, any other line, and the first with text.
     is_repeating: bool,
+    is_at_break: bool,
+    text_line: Option<u64>,
+    ready: VecDeque<Captured>,
 }
 
-/// Base version 1 and a class. An Ethernet address that starts with 01 is a group's: 01:00:5e.
-pub fn starts_a_mad(bytes: &[u8]) -> bool {
-    matches!(bytes, [1, 1..=0x4f | 0x81, ..])
-}
-
-/// Adds the bytes of a word, or nothing if it is not hex.
-fn push_word(word: &str, bytes: &mut Vec<u8>) -> bool {
-    let word = word.strip_prefix("0x").unwrap_or(word);
-    let is_hex = word.len().is_multiple_of(2) && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-    if is_hex {
-        let pairs = (0..word.len()).step_by(2).map(|at| &word[at..at + 2]);
-        bytes.extend(pairs.flat_map(|pair| u8::from_str_radix(pair, 16)));
-    }
-    is_hex
-}
-
-/// A row that starts with its offset. What follows its bytes shows them as text.
-fn offset_row(line: &str) -> Option<(u64, Vec<u8>)> {
-    let (first, rest) = line.split_once([' ', '\t'])?;
-    let digits = first.trim_start_matches("0x").trim_end_matches(':');
-    let offset = u64::from_str_radix(digits, 16).ok()?;
-    let has_single_bytes = rest.split_whitespace().next()?.len() == 2;
-    if !(first.ends_with(':') || digits.len() >= 4 && has_single_bytes) {
-        return None;
-    }
-    // hexdump and Wireshark leave two spaces in the middle of a row; xxd only before the text.
-    let gap = if first.ends_with(':') { "  " } else { "   " };
-    let mut row = Vec::new();
-    for word in rest.trim_start().split(gap).next()?.split_whitespace() {
-        if !first.ends_with(':') && row.len() == ROW || !push_word(word, &mut row) {
-            break;
-        }
-    }
-    (!row.is_empty()).then_some((offset, row))
-}
-
-impl<R: BufRead> HexDump<R> {
+impl<R: Read> HexDump<R> {
     pub fn new(input: R) -> Self {
-        Self {
-            input,
-            line_number: 0,
-            bytes: Vec::new(),
-            taken: 0,
-            held: Vec::new(),
-            is_at_break: false,
-            offset: None,
-            last_row: Vec::new(),
-            is_repeating: false,
-        }
+        let input = BufReader::new(DecodeReaderBytes::new(input));
+        Self { input, text: String::new(), parsed: 0, records: Records::default() }
     }
 
-    /// The next MAD, or else everything up to the next break.
-    pub fn next_record(&mut self) -> Result<Option<Vec<u8>>, Error> {
-        loop {
-            let ready = &self.bytes[self.taken..];
-            if let Some(mad) = ready.get(..256).filter(|mad| starts_a_mad(mad)) {
-                self.taken += mad.len();
-                return Ok(Some(mad.to_vec()));
-            }
-            self.bytes.drain(..mem::take(&mut self.taken));
-            if mem::take(&mut self.is_at_break) || self.bytes.len() > MAX_FRAME {
-                let record = mem::replace(&mut self.bytes, mem::take(&mut self.held));
-                if !record.is_empty() {
-                    return Ok(Some(record));
+    pub fn next_mad(&mut self, frames: &mut Frames) -> Result<Option<Captured>, Error> {
+        while self.records.ready.is_empty() {
+            if self.parsed >= self.text.len() && !self.read_lines(frames)? {
+                self.records.end_record(frames)?;
+                if frames.count == 0 {
+                    return Err(Error::NotACapture);
                 }
-                continue;
+                break;
             }
-            let mut line = Vec::new();
-            if (&mut self.input).take(MAX_LINE).read_until(b'\n', &mut line)? == 0 {
-                return Ok(Some(mem::take(&mut self.bytes)).filter(|rest| !rest.is_empty()));
-            }
-            self.line_number += 1;
-            if self.take_line(String::from_utf8_lossy(&line).trim()).is_none() {
-                return Err(Error::NotHex(self.line_number));
-            }
+            let line = self.text[self.parsed..].split(['\r', '\n']).next().unwrap_or_default();
+            self.parsed += line.len() + 1;
+            self.records.take_line(line.trim_start_matches(['>', ' ', '\t']).trim_end(), frames)?;
         }
+        Ok(self.records.ready.pop_front())
     }
 
-    fn take_line(&mut self, line: &str) -> Option<()> {
-        if line.is_empty() || line.starts_with('#') {
-            (self.is_at_break, self.offset) = (true, None);
-        } else if line == "*" {
+    /// Reads up to a line feed, and takes out what a terminal or a web page has put in.
+    fn read_lines(&mut self, frames: &Frames) -> Result<bool, Error> {
+        let mut bytes = Vec::new();
+        (&mut self.input).take(MAX_LINE).read_until(b'\n', &mut bytes)?;
+        if bytes.contains(&0) {
+            let line = self.records.line_number + 1;
+            return Err(if frames.count == 0 { Error::NotACapture } else { Error::NotHex(line) });
+        }
+        let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+        let plain =
+            anstream::adapter::strip_str(&text).flat_map(str::chars).filter_map(|it| match it {
+                '\u{feff}' | '\u{200b}' => None,
+                // A non-breaking space that was saved in Latin-1 is no UTF-8.
+                '\u{a0}' | '\u{2007}' | '\u{202f}' | char::REPLACEMENT_CHARACTER => Some(' '),
+                other => Some(other),
+            });
+        (self.text, self.parsed) = (plain.collect(), 0);
+        Ok(!bytes.is_empty())
+    }
+}
+
+/// Whether these are surely the first bytes of a CM or SA MAD, and not some in its middle.
+fn starts_cm_or_sa(bytes: &[u8]) -> bool {
+    matches!(bytes, [1, 7, 1 | 2 | 0x42, 3, ..] | [1, 3, 2, 1..=0x15 | 0x81..=0x95, ..])
+}
+
+fn reverse_words(bytes: &mut [u8], size: usize) {
+    bytes.chunks_exact_mut(size.max(1)).for_each(<[u8]>::reverse);
+}
+
+impl Records {
+    fn take_line(&mut self, line: &str, frames: &mut Frames) -> Result<(), Error> {
+        self.line_number += 1;
+        if line == "*" {
             self.is_repeating = true;
-        } else if let Some((offset, row)) = offset_row(line) {
-            if offset == 0 || self.offset.is_none() {
-                (self.held, self.is_at_break) = (row.clone(), true);
-            } else {
-                self.fill_to(offset)?;
-                self.bytes.extend(&row);
-            }
-            (self.offset, self.last_row) = (offset.checked_add(row.len() as u64), row);
-        } else if self.offset.is_some() && line.len() <= 8 {
+        } else if line.is_empty() || line.starts_with('#') {
+            self.is_at_break = true;
+        } else if line.len() <= 8 && self.go_to(line) {
             // hexdump ends with the length.
-            self.fill_to(u64::from_str_radix(line, 16).ok()?)?;
-            (self.is_at_break, self.offset) = (true, None);
-        } else {
-            let mut words = line.split([' ', '\t', ',', ':']).peekable();
-            self.is_at_break = words.next_if(|word| matches!(*word, "tx" | "rx")).is_some();
-            if !words.all(|word| push_word(word, &mut self.bytes)) {
-                return None;
+            self.cut_mads(frames);
+            self.end_record(frames)?;
+        } else if let Some(row) = Row::parse(line) {
+            if row.is_in_log {
+                self.note_time(line);
             }
+            self.take_row(row, frames)?;
+        } else if is_damaged_row(line) {
+            return Err(Error::NotHex(self.line_number));
+        } else {
+            self.note_time(line);
+            self.is_at_break = true;
+            self.text_line.get_or_insert(self.line_number);
         }
-        Some(())
+        Ok(())
     }
 
-    /// Puts in the rows that `*` stands for. Without one, no rows may be missing.
-    fn fill_to(&mut self, offset: u64) -> Option<()> {
-        let limit = if mem::take(&mut self.is_repeating) { MAX_REPEAT } else { 0 };
-        let missing = offset.checked_sub(self.offset?).filter(|missing| *missing <= limit)?;
-        self.bytes.extend(self.last_row.iter().cycle().take(missing as usize));
-        Some(())
+    fn note_time(&mut self, line: &str) {
+        let Some(time) = time_in(line) else { return };
+        let is_after_midnight =
+            self.time.is_some_and(|last| last.since(time + self.days) > DAY / 2);
+        if is_after_midnight && time < DAY.into() {
+            self.days = self.days + DAY;
+        }
+        self.time = Some(time + self.days);
+    }
+
+    fn take_row(&mut self, mut row: Row<'_>, frames: &mut Frames) -> Result<(), Error> {
+        let goes_on = match row.offset {
+            Some(digits) if self.go_to(digits) => true,
+            Some(digits)
+                if self.is_at_break
+                    || self.offset.is_none()
+                    || digits.bytes().all(|it| it == b'0') =>
+            {
+                false
+            }
+            Some(_) => return Err(Error::NotHex(self.line_number)),
+            None => self.goes_on_with(&row)?,
+        };
+        if !goes_on {
+            self.end_record(frames)?;
+            self.offset = row.offset.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+            let mut reversed = row.bytes[..row.bytes.len().min(8)].to_vec();
+            reverse_words(&mut reversed, row.word);
+            let is_swapped =
+                row.is_swapped || starts_cm_or_sa(&reversed) && !starts_cm_or_sa(&row.bytes);
+            (self.swapped_word, self.began) = (if is_swapped { row.word } else { 0 }, self.time);
+        }
+        reverse_words(&mut row.bytes, self.swapped_word);
+        self.bytes.extend(&row.bytes);
+        self.offset = self.offset.map(|offset| offset + row.bytes.len() as u64);
+        (self.is_repeating, self.is_at_break, self.text_line) = (false, false, None);
+        self.last_row = row.bytes;
+        self.cut_mads(frames);
+        if self.bytes.len() > MAX_FRAME { self.end_record(frames) } else { Ok(()) }
+    }
+
+    /// Moves to an offset, if the record can go on there.
+    fn go_to(&mut self, digits: &str) -> bool {
+        let Some(expected) = self.offset else { return false };
+        let [octal, hex] = [8, 16].map(|radix| u64::from_str_radix(digits, radix).ok());
+        // `od` counts in octal, which shows at its second row.
+        if expected == self.last_row.len() as u64 {
+            self.has_octal_offsets = octal == Some(expected) && hex != octal;
+        }
+        let Some(offset) = (if self.has_octal_offsets { octal } else { hex }) else { return false };
+        if let Some(missing) = offset.checked_sub(expected) {
+            if missing > if self.is_repeating { MAX_REPEAT } else { 0 } {
+                return false;
+            }
+            self.bytes.extend(self.last_row.iter().cycle().take(missing as usize));
+        } else if expected - offset < self.last_row.len() as u64 {
+            // The last row ended in padding, or in text that looked like hex.
+            self.bytes.truncate(self.bytes.len().saturating_sub((expected - offset) as usize));
+        } else {
+            return false;
+        }
+        self.offset = Some(offset);
+        true
+    }
+
+    /// Whether a row with no offset belongs to the record so far.
+    fn goes_on_with(&self, row: &Row<'_>) -> Result<bool, Error> {
+        let (length, starts_mad) = (row.bytes.len(), starts_cm_or_sa(&row.bytes));
+        if row.is_first || self.bytes.is_empty() || self.offset.is_some() {
+            return Ok(false);
+        }
+        if starts_a_mad(&self.bytes) {
+            return match self.text_line {
+                _ if starts_mad && (self.is_at_break || length > 64) => Ok(false),
+                Some(line) => Err(Error::NotHex(line)),
+                None => Ok(true),
+            };
+        }
+        let is_whole =
+            |stated: usize| stated > 40 && [stated, stated + FRAME_CHECK].contains(&length);
+        Ok(match stated_length(&self.bytes) {
+            _ if self.is_at_break || stated_length(&row.bytes).is_some_and(is_whole) => false,
+            Some(stated) => self.bytes.len() < stated || length <= FRAME_CHECK,
+            None => !starts_mad,
+        })
+    }
+
+    fn cut_mads(&mut self, frames: &mut Frames) {
+        let mads = self.bytes.chunks_exact(256).take_while(|mad| starts_a_mad(mad));
+        let before = self.ready.len();
+        self.ready.extend(mads.filter_map(|mad| frames.dumped(self.began, mad)));
+        if self.ready.len() > before {
+            self.bytes.drain(..256 * (self.ready.len() - before));
+            self.began = self.time;
+        }
+    }
+
+    fn end_record(&mut self, frames: &mut Frames) -> Result<(), Error> {
+        let (bytes, has_offsets) = (mem::take(&mut self.bytes), self.offset.take().is_some());
+        if bytes.len() < MIN_FRAME && !starts_a_mad(&bytes) {
+            return Ok(());
+        }
+        let mad = frames.dumped(self.began, &bytes);
+        if mad.is_none() && !starts_a_mad(&bytes) && stated_length(&bytes).is_none() {
+            if has_magic_number(&bytes) {
+                return Err(Error::DumpOfAFile);
+            }
+            frames.unknown_pieces += u64::from(!has_offsets);
+        }
+        self.ready.extend(mad);
+        Ok(())
     }
 }

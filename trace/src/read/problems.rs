@@ -2,6 +2,8 @@
 
 use std::io;
 
+use super::frame::MAX_TUNNELS;
+
 /// Why a capture cannot be read, or read further.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -32,6 +34,11 @@ pub enum Error {
     /// A line of a hex dump is something else.
     #[error("line {0} is not part of a hex dump")]
     NotHex(u64),
+    /// A hex dump shows a capture's file, and not its frames.
+    #[error(
+        "it is a hex dump of a whole pcap file; give the file itself, or make it with `xxd -r`"
+    )]
+    DumpOfAFile,
     /// It holds no whole MAD, for this reason.
     #[error("it holds no MADs: {0}")]
     Unusable(Warning),
@@ -61,6 +68,12 @@ pub enum Warning {
     /// This many MADs lack their end, though the capture kept all that it saw.
     #[error("{0} MADs have fewer than 256 bytes")]
     ShortMads(u64),
+    /// This many frames were skipped, as they have too many tunnels inside one another.
+    #[error("{0} frames have tunnels nested more than {MAX_TUNNELS} deep")]
+    TooManyTunnels(u64),
+    /// This many runs of bytes in a hex dump were skipped.
+    #[error("{0} pieces of the hex dump begin neither a MAD nor a frame")]
+    UnknownPieces(u64),
     /// Frames of this link type were skipped.
     #[error("link type {0} is not Ethernet, Linux cooked, raw IP, ERF or InfiniBand")]
     LinkType(u32),

@@ -1,59 +1,50 @@
 //! Plays captured CM, SIDR and SA conversations against ibcm's state machines.
 //!
-//! It does no I/O and reads no clock. [`Replay::add`] each MAD of a capture, then [`Replay::play`].
+//! It does no I/O and reads no clock.
 
 mod choices;
 mod cm;
 mod compare;
-mod grouping;
+mod frame;
 mod report;
 mod sa;
 mod sidr;
 
 use std::time::Instant;
 
-use crate::Captured;
-use crate::replay::grouping::{Conversation, Conversations, Mads};
+use crate::Conversation;
+use crate::conversation::Kind;
+use crate::replay::report::Gaps;
 pub use crate::replay::report::{Difference, Protocol, Report, Verdict};
-use crate::replay::report::{Gaps, Stop};
 
-/// The conversations of one capture.
-#[derive(Default)]
-pub struct Replay {
-    conversations: Conversations,
-}
-
-impl Replay {
-    /// Takes the capture's next MAD. One of another class than CM or SA is passed over.
-    pub fn add(&mut self, captured: &Captured) {
-        self.conversations.add(captured);
-    }
-
-    /// Plays each conversation, in the order in which they began. Virtual clocks begin at `start`.
-    pub fn play(self, start: Instant) -> impl Iterator<Item = Report> {
-        self.conversations.all.into_iter().map(move |conversation| play(start, &conversation))
-    }
-}
-
-fn play(start: Instant, conversation: &Conversation) -> Report {
-    let mut gaps = Gaps::default();
-    if let Some(frame) = conversation.cut_at {
-        gaps.skip(frame, "the conversation is too long");
-    }
-    let (protocol, outcome) = match &conversation.mads {
-        Mads::Cm(frames) => (Protocol::Cm, cm::play(start, frames, &mut gaps)),
-        Mads::Sidr(frames) => (Protocol::Sidr, sidr::play(start, frames, &mut gaps)),
-        Mads::Sa(frames) => (Protocol::Sa, sa::play(start, frames, &mut gaps)),
-        Mads::Unreadable(protocol, why) => {
-            (*protocol, Err(Stop::unsupported(conversation.first_frame, why)))
-        }
+/// Plays a conversation on a virtual clock that begins at `start`, unless it is of another class
+/// than the CM or the SA.
+pub fn play(start: Instant, conversation: &Conversation) -> Option<Report> {
+    let protocol = match conversation.kind {
+        Kind::Connection | Kind::Other(ibcm_mad::cm::CLASS) => Protocol::Cm,
+        Kind::Lookup => Protocol::Sidr,
+        Kind::Query | Kind::Report | Kind::Other(ibcm_mad::sa::CLASS) => Protocol::Sa,
+        Kind::Other(_) => return None,
     };
-    Report {
-        protocol,
-        first_frame: conversation.first_frame,
-        source: conversation.source,
-        destination: conversation.destination,
-        mads: conversation.count,
-        verdict: gaps.verdict(outcome),
+    let (mut gaps, first, mads) =
+        (Gaps::default(), conversation.mads().next()?, conversation.entries.len());
+    if mads == Conversation::MAX_ENTRIES {
+        gaps.skip(conversation.mads().last()?.frame, "the conversation is too long");
     }
+    let outcome = match protocol {
+        Protocol::Cm => frame::of_cm(conversation).and_then(|it| cm::play(start, &it, &mut gaps)),
+        Protocol::Sidr => {
+            frame::of_cm(conversation).and_then(|it| sidr::play(start, &it, &mut gaps))
+        }
+        Protocol::Sa => frame::of_sa(conversation).and_then(|it| sa::play(start, &it, &mut gaps)),
+    };
+    let (first_frame, source, destination) = (first.frame, first.source, first.destination);
+    Some(Report {
+        protocol,
+        first_frame,
+        source,
+        destination,
+        mads,
+        verdict: gaps.verdict(outcome),
+    })
 }

@@ -10,7 +10,7 @@ use ibcm_sa_client::{Answer, Class, MemberCall, MemberMethod, PathQuery, SaClien
 
 use crate::replay::choices::PEER;
 use crate::replay::compare::Location;
-use crate::replay::grouping::Frame;
+use crate::replay::frame::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
 
 /// The caller's deadline is its own choice, so it outlasts every resend.

@@ -7,7 +7,7 @@ use ibcm_mad::cm::{CmMad, Message, SidrReply, SidrRequest};
 use ibcm_sidr::{Answer, Event, LookupParams, Lookups};
 
 use crate::replay::choices::{PEER, low_half};
-use crate::replay::grouping::Frame;
+use crate::replay::frame::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
 
 pub(crate) fn play(start: Instant, frames: &[Frame<CmMad>], gaps: &mut Gaps) -> Outcome {

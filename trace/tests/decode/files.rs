@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ibcm_trace::{Captured, Conversation, Conversations, Reader};
+pub use ibcm_test_kit::replay::group;
+use ibcm_trace::{Captured, Merged, Reader};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapReader, PcapWriter};
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
@@ -57,10 +58,14 @@ pub fn pcapng(frames: &[(u32, Vec<u8>)]) -> Vec<u8> {
     file
 }
 
-pub fn group(mads: impl IntoIterator<Item = Captured>) -> Vec<Conversation> {
-    let mut conversations = Conversations::default();
-    for mad in mads {
-        conversations.push(mad);
-    }
-    conversations.into_rest().collect()
+pub fn read_together(files: &[&[u8]]) -> Vec<Captured> {
+    Merged::new(files.iter().map(|file| Reader::new(*file).unwrap()).collect())
+        .map(Result::unwrap)
+        .collect()
+}
+
+/// Each as `kind: text`.
+pub fn findings(mads: &[Captured]) -> Vec<String> {
+    let all = group(mads).into_iter().flat_map(|it| it.diagnose().findings());
+    all.map(|it| format!("{}: {}", it.kind, it.text)).collect()
 }

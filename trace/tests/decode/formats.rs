@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use etherparse::PacketBuilder;
 use ibcm_mad::Lid;
-use ibcm_trace::{Endpoint, Error, Reader, Warning};
+use ibcm_test_kit::tunnels::TUNNELS;
+use ibcm_trace::{Captured, Endpoint, Error, Reader, Warning};
 
 use crate::files::*;
 
@@ -67,7 +68,7 @@ fn a_pcapng_may_mix_link_types() {
         every_link().into_iter().map(|(link, frame, ends)| ((link, frame), ends)).unzip();
     let mads = read(&pcapng(&frames));
     assert_eq!(mads.iter().map(|it| [it.source, it.destination]).collect::<Vec<_>>(), ends);
-    assert_eq!((mads[3].frame, mads[3].time), (4, Duration::from_secs(3)));
+    assert_eq!((mads[3].frame, mads[3].time), (4, Duration::from_secs(3).into()));
 }
 
 /// Two MADs of which the first is mostly zeros, as a tool prints them. Gives the MADs too.
@@ -91,6 +92,8 @@ pub fn dumps() -> (Vec<[u8; 256]>, Vec<String>) {
             _ => format!("{at:08x}  {left}  {right}  |ab cd|\n"),
         }
     });
+    let swapped =
+        |row: &[u8]| -> Vec<u8> { row.chunks(4).flat_map(|it| it.iter().rev().copied()).collect() };
     let dumps = vec![
         canonical + "00000200\n",
         rows(&|at, row| format!("{at:08x}: {}  abcd\n", hex(row, 2, " "))),
@@ -98,6 +101,32 @@ pub fn dumps() -> (Vec<[u8; 256]>, Vec<String>) {
         rows(&|_, row| format!("{}\r\n", hex(row, 1, " "))),
         hex(&bytes, 30, "\n"),
         hex(&bytes, 512, ""),
+        rows(&|_, row| format!("{}\r", hex(row, 1, "-"))),
+        rows(&|_, row| format!("{}\n\n", hex(row, 1, " "))),
+        rows(&|at, row| format!("> {:04x}  {}\n>\n", at % 256, hex(row, 1, " "))),
+        rows(&|at, row| {
+            format!(
+                "[  12.5] mad: {:08x}: {}  ....\n[  12.6] eth0: 10 up\n",
+                at % 256,
+                hex(row, 1, " ")
+            )
+        }),
+        rows(&|at, row| {
+            format!("Dec 30 12:00:01 h1 kernel: {:016x}: {}\n", at * 77, hex(row, 4, " "))
+        }),
+        rows(&|_, row| format!("<7>[12.5] mlx5_core 0000:03:00.0: {}  ..a.\n", hex(row, 1, " "))),
+        rows(&|_, row| format!("{}\n", hex(&swapped(row), 4, " "))),
+        rows(&|_, row| format!("  0x{}, /* ..*/. */\n", hex(row, 1, ", 0x"))),
+        rows(&|_, row| format!("\"\\x{}\" \\\n", hex(row, 1, "\\x"))),
+        format!(
+            "static const u8 mads[512] = {{ 0x{} }};\n",
+            hex(&bytes, 1, ", 0x").replace("0x0", "0x")
+        ),
+        format!(
+            "2026-12-30\nREQ: {}\nREP: {}\n",
+            hex(&bytes[..256], 256, ""),
+            hex(&bytes[256..], 256, "")
+        ),
     ];
     (mads, dumps)
 }
@@ -112,9 +141,48 @@ fn hex_dumps_of_each_tool_give_the_same_mads() {
 }
 
 #[test]
-fn a_hex_dump_may_hold_a_whole_frame() {
-    let dump: String = frames("no-listener.pcap")[0].iter().map(|it| format!("{it:02x}")).collect();
-    assert_eq!(read(dump.as_bytes()), mads("no-listener.pcap")[..1]);
+fn a_file_may_hold_bare_mads() {
+    let (mads, _) = dumps();
+    assert_eq!(read(&mads.concat()).iter().map(|mad| mad.bytes).collect::<Vec<_>>(), mads);
+    assert!(matches!(error(&[&mads[0][..], &[7; 256]].concat()), Error::Damaged { frame: 1, .. }));
+}
+
+#[test]
+fn frames_in_plain_hex_need_no_empty_lines_between_them() {
+    let untimed = |mad: Captured| (mad.frame, mad.source, mad.bytes);
+    let expected: Vec<_> = mads("rping-ipv4.pcap").into_iter().map(untimed).collect();
+    for width in [16, 30, usize::MAX] {
+        let line = |row: &[u8]| row.iter().map(|it| format!("{it:02x}")).collect::<String>() + "\n";
+        let dump: String =
+            frames("rping-ipv4.pcap").iter().flat_map(|it| it.chunks(width).map(line)).collect();
+        assert_eq!(
+            read(dump.as_bytes()).into_iter().map(untimed).collect::<Vec<_>>(),
+            expected,
+            "{width}"
+        );
+    }
+}
+
+#[test]
+fn a_dump_of_any_link_type_gives_the_mad_and_its_ends() {
+    for (index, (_, frame, ends)) in
+        every_link().into_iter().enumerate().filter(|(_, it)| it.0 != 197)
+    {
+        let dump: String = frame.iter().map(|it| format!("{it:02x}")).collect();
+        let [mad] = &read(dump.as_bytes())[..] else { panic!("{index}") };
+        assert_eq!([mad.source, mad.destination], ends, "{index}");
+    }
+}
+
+#[test]
+fn tunnels_are_opened_up_to_a_limit() {
+    let mut frame = frames("no-listener.pcap").remove(0);
+    for (_, wrap) in &TUNNELS[..4] {
+        frame = wrap(&frame);
+        assert_eq!(read(&pcap(1, WHOLE, &[frame.clone()])), mads("no-listener.pcap")[..1]);
+    }
+    let too_deep = pcap(1, WHOLE, &[TUNNELS[0].1(&frame)]);
+    assert!(matches!(error(&too_deep), Error::Unusable(Warning::TooManyTunnels(1))));
 }
 
 #[test]
@@ -144,9 +212,17 @@ fn each_unusable_file_is_told_apart() {
     assert!(matches!(error(b""), Error::Empty));
     assert!(matches!(error(b"\x7fELF\x02\x01"), Error::NotACapture));
     assert!(matches!(error(b"Dear reader,\n"), Error::NotACapture));
-    assert!(matches!(error(b"0107\nzz\n"), Error::NotHex(2)));
+    assert!(matches!(error(b"0107\nzz\n0000\n"), Error::NotHex(2)));
+    assert!(matches!(error(b"0000: 01 07 02 03\n0008: 00\n"), Error::NotHex(2)));
+    assert!(matches!(error(&[&b"tx "[..], &[b'0'; 511]].concat()), Error::NotHex(1)));
+    assert!(matches!(error(b"d4c3b2a1020004000000000000000000\n"), Error::DumpOfAFile));
+    assert!(matches!(error(&[b'7'; 64]), Error::Unusable(Warning::UnknownPieces(1))));
+    assert!(matches!(
+        Reader::new(std::io::repeat(0)).unwrap().next(),
+        Some(Err(Error::NotACapture))
+    ));
     assert!(matches!(error(b"0107 0203\n"), Error::Unusable(Warning::ShortMads(1))));
-    assert!(matches!(error(b"\x1f\x8b\x08\0"), Error::Compressed("zcat")));
+    assert!(matches!(error(b"\x28\xb5\x2f\xfd"), Error::Compressed("zstdcat")));
     assert!(matches!(error(&recording("mckey.pcap")[..10]), Error::Header));
     assert!(matches!(error(&recording("mckey.pcap")), Error::NoMads(1..)));
     let wireless = pcap(105, WHOLE, &frames("no-listener.pcap"));

@@ -4,3 +4,4 @@ mod conversations;
 mod files;
 mod formats;
 mod properties;
+mod with_tools;

@@ -1,6 +1,6 @@
 //! No input makes the decoder panic, lose a MAD or print a peer's bytes raw.
 
-use ibcm_trace::{Captured, Endpoint, Reader};
+use ibcm_trace::{Captured, Conversations, Endpoint, Reader};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -18,15 +18,18 @@ fn files() -> Vec<Vec<u8>> {
 }
 
 fn assert_is_shown_safely(mads: Vec<Captured>) {
-    for mad in &mads {
-        let object: serde_json::Value = serde_json::from_str(&mad.json(1).to_string()).unwrap();
-        assert_eq!(object["frame"], mad.frame);
+    let (mut conversations, mut count) = (Conversations::default(), 0);
+    for mad in mads {
+        let mad = Captured { observation: Default::default(), ..mad };
+        let line = conversations.push(&mad).unwrap().last_as_json().to_string();
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&line).unwrap()["frame"], mad.frame);
+        count += 1;
     }
-    let (count, conversations) = (mads.len(), group(mads));
+    let conversations: Vec<_> = conversations.into_rest().collect();
     assert_eq!(conversations.iter().flat_map(|it| it.mads()).count(), count);
-    for conversation in conversations {
-        let mut text = conversation.ladder(true).to_string();
-        text.extend(conversation.findings().into_iter().map(|finding| finding.text));
+    for diagnosis in conversations.iter().map(|it| it.diagnose()) {
+        let mut text = diagnosis.ladder(true).to_string();
+        text.extend(diagnosis.findings().into_iter().map(|finding| finding.text));
         assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')), "{text:?}");
     }
 }

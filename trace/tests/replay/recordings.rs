@@ -31,6 +31,11 @@ pub fn pcap(name: &str) -> Vec<Captured> {
     file(&format!("{name}.pcap"))
 }
 
+/// The same MAD in a packet of its own.
+fn resent(mad: &Captured, frame: u64, after: Duration) -> Captured {
+    Captured { frame, time: mad.time + after, observation: Default::default(), ..mad.clone() }
+}
+
 fn assert_clean_after(change: impl Fn(Captured) -> Vec<Captured>) {
     for (name, conversations) in PCAPS {
         let mads: Vec<_> = pcap(name).into_iter().flat_map(&change).collect();
@@ -66,20 +71,16 @@ fn a_frame_captured_twice_is_one_mad() {
 fn a_req_that_is_resent_long_after_its_rtu_differs() {
     let mut mads = pcap("rping-ipv4");
     mads.truncate(3);
-    mads.push(Captured {
-        frame: 99,
-        time: mads[2].time + Duration::from_secs(5),
-        ..mads[0].clone()
-    });
+    mads.push(resent(&mads[0], 99, Duration::from_secs(5)));
     assert_eq!(difference(&mads).map(|(frame, _)| frame), Some(99));
 }
 
 #[test]
 fn the_same_ids_after_a_drep_are_another_connection() {
-    assert_eq!(
-        verdicts(&[pcap("rping-ipv4"), pcap("rping-ipv4")].concat()),
-        vec![Verdict::Clean; 2]
-    );
+    let mads = pcap("rping-ipv4");
+    let after =
+        |seconds| mads.iter().map(move |mad| resent(mad, mad.frame, Duration::from_secs(seconds)));
+    assert_eq!(verdicts(&after(0).chain(after(1)).collect::<Vec<_>>()), vec![Verdict::Clean; 2]);
 }
 
 #[test]
@@ -153,12 +154,8 @@ fn the_drep_of_an_unknown_connection_is_compared() {
 #[test]
 fn more_resends_than_the_req_allows_differ() {
     let first = &pcap("lost-req")[0];
-    let resent = |frame| Captured {
-        frame,
-        time: std::time::Duration::from_secs(5 * frame),
-        ..first.clone()
-    };
-    let mads: Vec<_> = (1..=17).map(resent).collect();
+    let mads: Vec<_> =
+        (1..=17).map(|frame| resent(first, frame, Duration::from_secs(5 * frame))).collect();
     assert_eq!(difference(&mads), Some((17, "message".into())));
 }
 

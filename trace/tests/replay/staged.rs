@@ -39,6 +39,7 @@ impl Stage {
             time: last.time + Duration::from_secs(1),
             source: ends[side],
             destination: ends[1 - side],
+            observation: Default::default(),
             bytes: mad.encode().try_into().unwrap(),
         });
     }

@@ -7,6 +7,7 @@ use ibcm::Target;
 
 use crate::global::GlobalOptions;
 use crate::tuning::ConnectionOptions;
+use crate::values::listen_address;
 use crate::{lookup, mcast, ping, probe};
 
 /// Test, inspect and use RDMA connections, with no CM in the kernel.
@@ -65,7 +66,7 @@ pub enum Command {
     /// Wait for one `connect`, then copy standard input to it and its data to standard output
     Listen {
         /// Where to listen; `0.0.0.0` or `[::]` for every address, `[gid:::]` for every GID too
-        #[arg(value_name = "ADDR:PORT")]
+        #[arg(value_name = "[ADDR:]PORT", value_parser = listen_address)]
         address: Target,
         #[command(flatten)]
         tuning: ConnectionOptions,

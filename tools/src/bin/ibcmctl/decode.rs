@@ -1,6 +1,7 @@
 //! `decode`: the conversations in a capture, and what went wrong in them.
 
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::PathBuf;
@@ -8,8 +9,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use ibcm_trace::{Error, Reader};
+use ibcm_trace::{Error, Merged, Reader};
 
+use crate::failure::invalid;
 use crate::printer::Printer;
 use crate::{Context, Failure, Result};
 
@@ -20,30 +22,45 @@ const QUIET: Duration = Duration::from_secs(1);
 #[derive(clap::Args)]
 #[command(after_help = "With -v, every field of each MAD is shown; with --json, one MAD a line.")]
 pub struct Arguments {
-    /// A pcap, a pcapng or a hex dump, or `-` for standard input
-    file: PathBuf,
+    /// A pcap, a pcapng or a hex dump, or `-` for standard input. Several are read as one, such
+    /// as one from each end
+    #[arg(required = true, num_args = 1..=Merged::MAX_FILES, value_name = "FILE")]
+    files: Vec<PathBuf>,
     #[arg(from_global)]
     verbose: u8,
 }
 
-pub fn run(context: &Context, Arguments { file, verbose }: &Arguments) -> Result<()> {
-    let is_pipe = file.as_os_str() == "-";
-    let name = if is_pipe { "standard input".into() } else { file.display().to_string() };
-    let unreadable = |cause| Failure::Capture(name.clone(), cause);
-    let printer = RefCell::new(Printer::new(context, *verbose > 0));
-    let input: Box<dyn Read> = if is_pipe {
-        Box::new(Pipe::start(&printer)?)
-    } else {
-        Box::new(File::open(file).map_err(|cause| unreadable(cause.into()))?)
+pub fn run(context: &Context, Arguments { files, verbose }: &Arguments) -> Result<()> {
+    let is_pipe = |file: &&PathBuf| file.as_os_str() == "-";
+    if files.iter().filter(is_pipe).count() > 1 || files.len() > Merged::MAX_FILES {
+        return Err(invalid("give at most 255 files, and standard input only once"));
+    }
+    let name = |index: usize| match &files[index] {
+        file if is_pipe(&file) => "standard input".into(),
+        file => file.display().to_string(),
     };
-    let mut reader = Reader::new(input).map_err(unreadable)?;
+    let warn = |index: usize, what: &dyn Display| match files.len() {
+        1 => context.warn(what),
+        _ => context.warn(format_args!("{}: {what}", name(index))),
+    };
+    let printer = RefCell::new(Printer::new(context, *verbose > 0));
+    let open = |file: &PathBuf| match is_pipe(&file) {
+        true => Reader::new(Pipe::start(&printer)?),
+        false => Reader::new(File::open(file)?),
+    };
+    let readers = files
+        .iter()
+        .enumerate()
+        .map(|(index, file)| open(file).map_err(|cause| Failure::Capture(name(index), cause)));
+    let mut mads = Merged::new(readers.collect::<Result<_>>()?);
     let mut outcome = Ok(());
-    let mut printed = Ok(());
+    let mut printed = printer.borrow_mut().name_files((0..files.len()).map(name));
     while printed.is_ok() {
-        match reader.next() {
-            Some(Ok(mad)) => printed = printer.borrow_mut().take(mad),
-            Some(Err(cause @ Error::NoMads(_))) => context.warn(cause),
-            Some(Err(cause)) => outcome = Err(unreadable(cause)),
+        match mads.next() {
+            Some(Ok(mad)) => printed = printer.borrow_mut().take(&mad),
+            Some(Err((index, cause @ Error::NoMads(_)))) => warn(index, &cause),
+            Some(Err((index, cause))) if outcome.is_err() => warn(index, &cause),
+            Some(Err((index, cause))) => outcome = Err(Failure::Capture(name(index), cause)),
             None => break,
         }
     }
@@ -52,9 +69,7 @@ pub fn run(context: &Context, Arguments { file, verbose }: &Arguments) -> Result
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
         printed => printed.map_err(|cause| Failure::Terminal("print the result", cause))?,
     }
-    if printer.borrow().mads > 0 {
-        reader.warnings().iter().for_each(|warning| context.warn(warning));
-    }
+    mads.warnings().for_each(|(index, warning)| warn(index, &warning));
     outcome
 }
 

@@ -8,7 +8,7 @@ use ibcm::{Address, Gid, IbAddress, Options, PathRecord, Pkey, Stack, Target, To
 use serde_json::{Value, json};
 
 use crate::format::milliseconds;
-use crate::tuning::{seconds, source};
+use crate::values::{source, time};
 use crate::{Context, Result};
 
 #[derive(Args)]
@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDR", value_parser = source)]
     source: Option<Address>,
     /// How long to wait for an answer
-    #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    #[arg(long, short = 'w', value_name = "TIME", default_value = "15", value_parser = time)]
     timeout: Duration,
 }
 

@@ -17,6 +17,7 @@ mod mcast;
 mod ping;
 mod pipe;
 mod printer;
+mod private_data;
 mod probe;
 mod replay;
 mod run;
@@ -24,6 +25,7 @@ mod selftest;
 mod status;
 mod teardown;
 mod tuning;
+mod values;
 mod watch;
 
 use std::process::ExitCode;

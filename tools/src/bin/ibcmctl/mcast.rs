@@ -8,7 +8,7 @@ use ibcm::{Address, Datagram, Gid, Group, Options, Pkey, PortSpace};
 use serde_json::json;
 
 use crate::format::hex;
-use crate::tuning::{port_space, seconds, source};
+use crate::values::{port_space, source, time};
 use crate::{Context, Failure, Result};
 
 /// How many datagrams may wait while the terminal is busy.
@@ -46,7 +46,7 @@ pub struct Arguments {
     #[arg(long, value_name = "Q_KEY", value_parser = qkey)]
     qkey: Option<u32>,
     /// How long to wait for the join
-    #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    #[arg(long, short = 'w', value_name = "TIME", default_value = "15", value_parser = time)]
     timeout: Duration,
 }
 

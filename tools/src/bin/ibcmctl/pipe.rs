@@ -110,6 +110,10 @@ impl Pipe {
     fn receive(&self, output: Output) -> Result<()> {
         let unwritable = |cause| Failure::Terminal("write standard output", cause);
         self.copy((&self.stream, Failure::from), (output, unwritable), &self.received)?;
+        // A reader behind a pipe goes on only once its other end is closed.
+        let closed =
+            File::create("/dev/null").and_then(|null| Ok(rustix::stdio::dup2_stdout(null)?));
+        closed.map_err(unwritable)?;
         Ok(self.stream.wait_all_read()?)
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Stderr, Stdout, Write};
 use std::mem;
 use std::time::{Duration, Instant};
 
-use ibcm_trace::{Captured, Conversation, Conversations, Finding};
+use ibcm_trace::{Captured, Conversation, Conversations, Diagnosis, Finding};
 use serde_json::json;
 
 use crate::Context;
@@ -53,20 +53,33 @@ impl Printer {
             (mem::take(&mut self.conversations), self.grown.take().unwrap_or_default());
         let (paused, busy): (BTreeMap<_, _>, _) =
             grown.into_iter().partition(|(_, at)| at.elapsed() >= PAUSE);
-        let drawn = paused
-            .keys()
-            .filter_map(|&number| conversations.get(number))
-            .try_for_each(|it| self.draw(it, it.findings()));
+        let drawn =
+            paused.keys().filter_map(|&number| conversations.get(number)).try_for_each(|it| {
+                let diagnosis = it.diagnose();
+                self.draw(it.number(), &diagnosis, diagnosis.findings())
+            });
         (self.conversations, self.grown) = (conversations, Some(busy));
         drawn.and_then(|()| self.flush())
     }
 
-    pub fn take(&mut self, mad: Captured) -> io::Result<()> {
-        self.mads += 1;
-        let number = self.conversations.push(mad.clone());
-        self.grown.as_mut().map(|grown| grown.insert(number, Instant::now()));
-        if self.wants_json {
-            writeln!(self.results, "{}", mad.json(number))?;
+    /// Says which file is which, if there are several.
+    pub fn name_files(&mut self, names: impl ExactSizeIterator<Item = String>) -> io::Result<()> {
+        if names.len() == 1 || self.wants_json {
+            return Ok(());
+        }
+        (1..)
+            .zip(names)
+            .try_for_each(|(number, name)| writeln!(self.results, "file {number}: {name}"))?;
+        writeln!(self.results)
+    }
+
+    pub fn take(&mut self, mad: &Captured) -> io::Result<()> {
+        if let Some(conversation) = self.conversations.push(mad) {
+            self.mads += 1;
+            self.grown.as_mut().map(|grown| grown.insert(conversation.number(), Instant::now()));
+            if self.wants_json {
+                writeln!(self.results, "{}", conversation.last_as_json())?;
+            }
         }
         self.show_finished()
     }
@@ -79,27 +92,38 @@ impl Printer {
     }
 
     fn show(&mut self, conversation: &Conversation) -> io::Result<()> {
-        let findings = conversation.findings();
+        let diagnosis = conversation.diagnose();
+        let findings = diagnosis.findings();
         self.shown += 1;
         self.with_problems += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
         match self.grown.as_mut().map(|grown| grown.remove(&conversation.number())) {
             Some(None) => Ok(()),
-            _ => self.draw(conversation, findings),
+            _ => self.draw(conversation.number(), &diagnosis, findings),
         }
     }
 
-    fn draw(&mut self, conversation: &Conversation, findings: Vec<Finding>) -> io::Result<()> {
+    fn draw(
+        &mut self,
+        number: u64,
+        diagnosis: &Diagnosis<'_>,
+        findings: Vec<Finding>,
+    ) -> io::Result<()> {
         if self.wants_json {
-            for it in findings {
-                let number = conversation.number();
-                let line = json!({
-                    "finding": it.kind, "conversation": number, "frame": it.frame, "text": it.text,
+            for Finding { frame, kind, text, lost } in findings {
+                let mut line = json!({
+                    "finding": kind, "conversation": number, "frame": frame.frame, "text": text,
                 });
+                if frame.file > 0 {
+                    line["file"] = frame.file.into();
+                }
+                if let Some((message, copies)) = lost {
+                    (line["message"], line["copies"]) = (message.into(), copies.into());
+                }
                 let _ = self.notices.write_all(format!("{line}\n").as_bytes());
             }
             return Ok(());
         }
-        write!(self.results, "{}", conversation.ladder(self.wants_fields))?;
+        write!(self.results, "{}", diagnosis.ladder(self.wants_fields))?;
         for finding in findings {
             writeln!(self.results, "  ! frame {}: {}", finding.frame, finding.text)?;
         }

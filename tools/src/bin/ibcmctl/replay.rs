@@ -1,12 +1,12 @@
 //! `replay`: a capture's conversations, played against our state machines.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use ibcm_trace::replay::{Difference, Replay, Report, Verdict};
-use ibcm_trace::{Error, Reader};
+use ibcm_trace::replay::{self, Difference, Report, Verdict};
+use ibcm_trace::{Conversation, Conversations, Error, Reader};
 use serde_json::{Value, json};
 
 use crate::{Context, Failure, Result};
@@ -27,19 +27,34 @@ struct Totals {
 }
 
 pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
-    let mut replay = Replay::default();
-    // What came before a damaged frame is still worth playing.
-    let reading = read(context, &arguments.file, &mut replay);
-    let mut totals = Totals::default();
-    let mut reports = replay.play(Instant::now()).peekable();
-    if reports.peek().is_none() && reading.is_err() {
+    let failed = |cause: Error| {
+        let cause = format!("{}: {cause}", arguments.file.display());
+        Failure::Terminal("read the capture", io::Error::other(cause))
+    };
+    let mut reader = open(&arguments.file).map_err(failed)?;
+    let (start, mut totals, mut reading) = (Instant::now(), Totals::default(), Ok(()));
+    let mut play = |conversation: Conversation| {
+        let Some(report) = replay::play(start, &conversation) else { return Ok(()) };
+        let printed = context.result(describe(&report), to_json(&report));
+        totals.count(report.verdict);
+        unless_unread(printed)
+    };
+    let mut conversations = Conversations::default();
+    for captured in &mut reader {
+        match captured {
+            Ok(captured) => _ = conversations.push(&captured),
+            Err(cause @ Error::NoMads(_)) => context.warn(cause),
+            // What came before a damaged frame is still worth playing.
+            Err(cause) => reading = Err(failed(cause)),
+        }
+        std::iter::from_fn(|| conversations.pop_finished()).try_for_each(&mut play)?;
+    }
+    reader.warnings().iter().for_each(|warning| context.warn(warning));
+    conversations.into_rest().try_for_each(play)?;
+    let Totals { clean, partial, not_replayed, differing, first } = totals;
+    if reading.is_err() && clean + partial + not_replayed + differing == 0 {
         return reading;
     }
-    for report in reports {
-        unless_unread(context.result(describe(&report), to_json(&report)))?;
-        totals.count(report.verdict);
-    }
-    let Totals { clean, partial, not_replayed, differing, first } = totals;
     let mut text = format!(
         "{clean} clean, {partial} partial, {not_replayed} not replayed, {differing} differing"
     );
@@ -63,25 +78,8 @@ fn unless_unread(printed: Result<()>) -> Result<()> {
     }
 }
 
-fn read(context: &Context, path: &Path, replay: &mut Replay) -> Result<()> {
-    let failed = |cause: &dyn ToString| {
-        let cause = format!("{}: {}", path.display(), cause.to_string());
-        Failure::Terminal("read the capture", io::Error::other(cause))
-    };
-    let input: Box<dyn Read> = match path == Path::new("-") {
-        true => Box::new(io::stdin()),
-        false => Box::new(File::open(path).map_err(|cause| failed(&cause))?),
-    };
-    let mut reader = Reader::new(input).map_err(|cause| failed(&cause))?;
-    for captured in &mut reader {
-        match captured {
-            Ok(captured) => replay.add(&captured),
-            Err(cause @ Error::NoMads(_)) => context.warn(cause),
-            Err(cause) => return Err(failed(&cause)),
-        }
-    }
-    reader.warnings().iter().for_each(|warning| context.warn(warning));
-    Ok(())
+fn open(path: &Path) -> std::result::Result<Reader<'static>, Error> {
+    if path == Path::new("-") { Reader::new(io::stdin()) } else { Reader::new(File::open(path)?) }
 }
 
 impl Totals {

@@ -1,17 +1,18 @@
 //! The flags that set a connection's options.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
-use ibcm::{Address, IbAddress, Mtu, Options, Pkey, PortSpace};
+use ibcm::{Address, Mtu, Options, Pkey};
+use ibcm_host::parse_tos;
+
+use crate::values::{mtu, source, time};
 
 #[derive(Args)]
 #[command(next_help_heading = "Connection options")]
 pub struct ConnectionOptions {
     /// How long to wait for the peer
-    #[arg(long, short = 'w', value_name = "SECONDS", default_value = "15", value_parser = seconds)]
+    #[arg(long, short = 'w', value_name = "TIME", default_value = "15", value_parser = time)]
     pub timeout: Duration,
     /// The local address to connect from: an IP address, or gid:GID
     #[arg(long, value_name = "ADDR", value_parser = source)]
@@ -20,13 +21,13 @@ pub struct ConnectionOptions {
     #[arg(long, value_name = "P_KEY")]
     pkey: Option<Pkey>,
     /// The IP type of service (DSCP × 4) of the data, in both directions
-    #[arg(long, value_name = "BYTE")]
+    #[arg(long, value_name = "BYTE", value_parser = parse_tos)]
     tos: Option<u8>,
     /// The largest MTU to offer or accept: 256, 512, 1024, 2048 or 4096
     #[arg(long, value_name = "BYTES", value_parser = mtu)]
     mtu: Option<Mtu>,
     /// How long to await an ACK before resending
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     ack_timeout: Option<Duration>,
     /// Resends after a missing ACK [default: 7]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7))]
@@ -41,7 +42,7 @@ pub struct ConnectionOptions {
     #[arg(long, value_name = "COUNT")]
     initiator_depth: Option<u8>,
     /// How long to wait before resending a lost CM message [default: 4.3; 1 on InfiniBand]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     resend_interval: Option<Duration>,
     /// Resend CM messages at that interval only, and not as soon as they look lost
     /// [default: $IBCM_EARLY_RESENDS=0]
@@ -75,30 +76,4 @@ impl ConnectionOptions {
         }
         options
     }
-}
-
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("give a number of seconds, such as 2 or 0.5")
-}
-
-pub fn source(text: &str) -> Result<Address, &'static str> {
-    let address = match text.strip_prefix("gid:") {
-        Some(gid) => gid.parse().map(|gid| IbAddress::new(gid, 0).into()),
-        None => text.parse().map(|ip: IpAddr| (ip, 0).into()),
-    };
-    address.map_err(|_| "give an IP address, or gid:GID")
-}
-
-pub fn port_space() -> impl TypedValueParser<Value = PortSpace> {
-    PossibleValuesParser::new(["udp", "ipoib", "ib"]).map(|name| match name.as_str() {
-        "udp" => PortSpace::Udp,
-        "ipoib" => PortSpace::IpOverIb,
-        _ => PortSpace::InfiniBand,
-    })
-}
-
-fn mtu(text: &str) -> Result<Mtu, &'static str> {
-    let exactly = |bytes| Mtu::at_most(bytes).filter(|mtu| mtu.bytes() == Some(bytes));
-    text.parse().ok().and_then(exactly).ok_or("give 256, 512, 1024, 2048 or 4096")
 }

@@ -8,7 +8,7 @@ use ibcm::mad::port::HardwarePort;
 use ibcm_host::{Devices, Error, Watch, Watched};
 use ibcm_mad::tracer::{Scope, TraceError, Tracer};
 use ibcm_tools::variables;
-use ibcm_trace::{Captured, Endpoint};
+use ibcm_trace::{Captured, Endpoint, Observation, Time};
 use serde_json::json;
 
 use crate::failure::invalid;
@@ -56,7 +56,8 @@ fn explain(cause: TraceError) -> Failure {
 fn captured(frame: u64, first: Duration, mad: Watched) -> Captured {
     let by_ip = || mad.gids.map(|gid| Endpoint::Ip(gid.to_ip()));
     let [source, destination] = mad.lids.map_or_else(by_ip, |lids| lids.map(Endpoint::Lid));
-    Captured { frame, time: mad.time.saturating_sub(first), source, destination, bytes: mad.bytes }
+    let (time, observation) = (Time::from(mad.time) - first, Observation::default());
+    Captured { frame, time, source, destination, observation, bytes: mad.bytes }
 }
 
 pub fn run(context: &Context, given: &Arguments) -> Result<()> {
@@ -79,7 +80,7 @@ fn follow(context: &Context, mut watch: Watch, mut printer: Printer) -> io::Resu
         let (is_ending, before) = (context.is_stopped(), printer.mads);
         for _ in 0..MADS_PER_TICK {
             let Some(mad) = watch.take(is_ending)? else { break };
-            printer.take(captured(printer.mads + 1, *first.get_or_insert(mad.time), mad))?;
+            printer.take(&captured(printer.mads + 1, *first.get_or_insert(mad.time), mad))?;
         }
         if let lost @ 1.. = watch.take_lost() {
             context.warn(format!("{lost} MADs came faster than they were read, and are missing"));

@@ -5,7 +5,7 @@ use ibcm_mad::cm::{CmMad, Reply, Request, RequestedPath};
 use ibcm_mad::{Path, Timeout};
 
 use crate::replay::choices::PEER;
-use crate::replay::grouping::Frame;
+use crate::replay::frame::Frame;
 
 pub(super) type CmFrame = Frame<CmMad>;
 

@@ -79,8 +79,7 @@ impl<'a> Side<'a> {
     /// Brings our endpoint to send this frame, and compares the two.
     pub fn send(&mut self, frame: &'a CmFrame, gaps: &mut Gaps) -> Outcome {
         let earlier_copy = self.sent.iter().rfind(|earlier| earlier.mad == frame.mad);
-        let since_copy =
-            earlier_copy.map(|earlier_copy| frame.time.saturating_sub(earlier_copy.time));
+        let since_copy = earlier_copy.map(|earlier_copy| frame.time.since(earlier_copy.time));
         let is_resend = self.is_resend(frame);
         self.sent.push(frame);
         let is_copy = since_copy.is_some_and(|since| match is_resend {

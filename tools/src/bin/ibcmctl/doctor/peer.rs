@@ -217,13 +217,13 @@ fn neighbour(routes: &Routes, route: &Route) -> io::Result<Option<Finding>> {
 fn ethernet_path(routes: &Routes, route: &Route, name: &str, tos: u8) -> io::Result<Finding> {
     let interface = routes.interface(name)?;
     let (level, hops) = (interface.service_level(tos), route.hop_limit);
-    Ok(match interface.mtu {
+    Ok(match interface.mtu.and_then(|mtu| route.limit(mtu)) {
         Some(mtu) => {
             Finding::fact("path", format!("MTU {mtu}, service level {level}, hop limit {hops}"))
         }
         None => Finding::fault(
             "path",
-            format!("the MTU of {name} is too small for RoCE"),
+            format!("the MTU of {name}, or of the route, is too small for RoCE"),
             Fix::as_root(format!("ip link set {} mtu 1500", shell_quote(name))),
         ),
     })

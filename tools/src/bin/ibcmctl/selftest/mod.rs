@@ -12,6 +12,7 @@ use ibcm::{Address, Gid, IbAddress, Stack, Target};
 use report::Report;
 use server::Server;
 
+use crate::values::listen_address;
 use crate::{Context, Failure, Result};
 
 #[derive(clap::Args)]
@@ -20,7 +21,7 @@ pub struct Arguments {
     #[arg(value_name = "HOST:PORT")]
     peer: Option<Target>,
     /// Be that second host, for one run; `0.0.0.0` for every address, `[gid:::]` for every GID
-    #[arg(long, value_name = "ADDR:PORT", conflicts_with = "peer")]
+    #[arg(long, value_name = "[ADDR:]PORT", value_parser = listen_address, conflicts_with = "peer")]
     listen: Option<Target>,
 }
 

@@ -4,6 +4,7 @@ use clap::{ArgGroup, Args, value_parser};
 use ibcm::Target;
 
 use crate::tuning::ConnectionOptions;
+use crate::values::listen_address;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("role").required(true))]
@@ -12,7 +13,7 @@ pub struct Arguments {
     #[arg(value_name = "HOST:PORT", group = "role")]
     pub peer: Option<Target>,
     /// Serve clients until stopped
-    #[arg(long, short, value_name = "ADDR:PORT", group = "role")]
+    #[arg(long, short, value_name = "[ADDR:]PORT", value_parser = listen_address, group = "role")]
     pub listen: Option<Target>,
     /// How many connections to make
     #[arg(long, short, conflicts_with = "listen", default_value_t = 1000)]

@@ -14,7 +14,7 @@ use super::queues::{Open, SharedQueues, WARM_UP, on_either, sizes};
 use crate::bench::progress;
 use crate::bench::samples::Samples;
 use crate::format::milliseconds;
-use crate::{Context, Failure, Result};
+use crate::{Context, Failure, Result, private_data};
 
 const STEPS: [&str; 5] = ["resolve", "create_qp", "handshake", "disconnect", "destroy"];
 const COLUMNS: [(&str, usize); 5] =
@@ -39,7 +39,8 @@ pub fn run(
 ) -> Result<()> {
     let (stack, count) = (context.open()?, arguments.count);
     let peer = stack.route(peer, options)?.peer_address();
-    let (_warm_up, _) = connect(&stack, peer, &options.clone().private_data(WARM_UP), shared)?;
+    let warming = options.clone().private_data(&private_data::for_peer(peer, WARM_UP));
+    let (_warm_up, _) = connect(&stack, peer, &warming, shared)?;
     stack.fill_pools()?;
 
     let (bar, before) = (progress::bar(context, 2 * u64::from(count)), stack.counters().mads);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ibcm::{ErrorKind, Options, Request, Stack, Target};
 
 use super::queues::{Open, SharedQueues, WARM_UP, on_either, sizes};
-use crate::{Context, Failure, Result};
+use crate::{Context, Failure, Result, private_data};
 
 /// Connections that have ended are destroyed in a pause this long, so as to spoil no measurement.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -47,7 +47,7 @@ fn accept(stack: &Stack, request: Request, shared: Option<&SharedQueues>) -> Res
         let (control, pair) = shared.queue_pair(request.domain())?;
         return Ok(Open::Sharing(request.adopt(control)?.accept_unconfirmed()?, pair));
     }
-    let is_warm_up = request.private_data().starts_with(WARM_UP);
+    let is_warm_up = private_data::message(request.private_data()).starts_with(WARM_UP);
     let pending = request.prepare(&sizes())?;
     if is_warm_up {
         stack.fill_pools()?;

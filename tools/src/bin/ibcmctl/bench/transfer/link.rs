@@ -9,7 +9,7 @@ use ibcm::{
 };
 
 use super::plan::{Endpoint, Measure, Operation, Plan, require_fit};
-use crate::{Failure, Result, teardown};
+use crate::{Failure, Result, private_data, teardown};
 
 const QKEY: u32 = 0x1111_1111;
 /// A client gets one control message when the server is ready, and one with the count of datagrams.
@@ -98,7 +98,8 @@ impl Link {
     /// Returns once the server is ready.
     pub fn connect(route: Route, plan: Plan, timeout: Duration) -> Result<Self> {
         let (parts, peer) = (Parts::new(route.domain(), &plan, true)?, route.peer_address());
-        let mut pending = route.prepare(&parts.sizes)?.private_data(&plan.encode(parts.endpoint()));
+        let asking = private_data::for_peer(peer, &plan.encode(parts.endpoint()));
+        let mut pending = route.prepare(&parts.sizes)?.private_data(&asking);
         pending.post_recv((), Tag::Control).map_err(ibcm::Error::from)?;
         let connection = pending.connect()?;
         let (_, theirs) = Plan::decode(connection.private_data())

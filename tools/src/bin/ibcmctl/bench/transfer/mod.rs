@@ -17,6 +17,7 @@ use serde_json::json;
 use super::progress;
 use crate::failure::invalid;
 use crate::tuning::ConnectionOptions;
+use crate::values::{bytes, listen_address, size};
 use crate::{Context, Result};
 
 /// perftest's RNR timer.
@@ -29,7 +30,7 @@ pub struct Arguments {
     #[arg(value_name = "HOST:PORT", group = "role")]
     peer: Option<Target>,
     /// Serve clients until stopped
-    #[arg(long, short, value_name = "ADDR:PORT", group = "role")]
+    #[arg(long, short, value_name = "[ADDR:]PORT", value_parser = listen_address, group = "role")]
     listen: Option<Target>,
     /// How the bytes move
     #[arg(long, short, conflicts_with = "listen", value_enum, default_value_t = Operation::Send)]
@@ -44,7 +45,7 @@ pub struct Arguments {
     count: u32,
     /// Copy sends and writes of up to this many bytes into their requests
     #[arg(long, conflicts_with = "listen", value_name = "BYTES", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u32).range(..=i64::from(MAX_INLINE)))]
+    #[arg(value_parser = size(0..=MAX_INLINE))]
     inline: u32,
     #[command(flatten)]
     tuning: ConnectionOptions,
@@ -71,11 +72,7 @@ enum Sizes {
 }
 
 fn sizes(text: &str) -> std::result::Result<Sizes, &'static str> {
-    let one = |word: &str| {
-        let with = |suffix, unit| Some((word.strip_suffix(suffix)?, unit));
-        let (digits, unit) = with('K', 1 << 10).or(with('M', 1 << 20)).unwrap_or((word, 1));
-        digits.parse::<u32>().ok()?.checked_mul(unit).filter(|size| (1..=MAX_SIZE).contains(size))
-    };
+    let one = |word| bytes(word).filter(|size| (1..=MAX_SIZE).contains(size));
     let listed = || text.split(',').map(one).collect::<Option<_>>().map(Sizes::Listed);
     let sizes = if text == "all" { Some(Sizes::All) } else { listed() };
     sizes.ok_or("give sizes from 1 to 8M, such as 64,4K,1M, or all")

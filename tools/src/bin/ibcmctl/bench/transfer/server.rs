@@ -9,7 +9,7 @@ use ibcm::{ErrorKind, Options, Request, Target};
 use super::link::Link;
 use super::plan::{Measure, Plan};
 use super::{bandwidth, latency};
-use crate::{Context, Failure, Result};
+use crate::{Context, Failure, Result, private_data};
 
 /// Each may spin on a processor, and lock 24 MiB.
 const MAX_CLIENTS: usize = 8;
@@ -55,8 +55,11 @@ pub fn run(
 }
 
 fn serve(request: Request, has_permit: bool, options: &Options, timeout: Duration) -> Result<()> {
-    let asked =
-        if has_permit { Plan::decode(request.private_data()) } else { Err("the server is full") };
+    let asked = if has_permit {
+        Plan::decode(private_data::message(request.private_data()))
+    } else {
+        Err("the server is full")
+    };
     let (plan, theirs) = match asked {
         Ok(asked) => asked,
         Err(why) => {

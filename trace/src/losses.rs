@@ -1,0 +1,56 @@
+//! Which packets were lost between two capture points.
+//!
+//! A packet that fewer points have seen than the rest of its conversation was lost on the way,
+//! unless a capture has a gap: it began late, ended early, or dropped frames.
+
+use ibcm_mad::cm::{Answered, Message};
+use ibcm_mad::port::Direction;
+
+use crate::content::Content;
+use crate::conversation::Entry;
+
+/// Whether `later` can only have been sent after `message` arrived.
+fn proves_arrival(message: &Content, later: &Content) -> bool {
+    let (Some(message), Some(later)) = (message.message(), later.message()) else {
+        return matches!(message, Content::Sa(mad) if !mad.method.is_response());
+    };
+    match (message, later) {
+        (Message::Request(_), Message::Reject(reject)) => reject.answered == Answered::Request,
+        (Message::Request(_), Message::Reply(_) | Message::Mra(_))
+        | (Message::Reply(_), Message::Rtu(_) | Message::DisconnectRequest(_))
+        | (Message::DisconnectRequest(_), Message::DisconnectReply(_))
+        | (Message::SidrRequest(_), Message::SidrReply(_))
+        | (Message::LoadAlternatePath(_), Message::AlternatePathResponse(_)) => true,
+        _ => false,
+    }
+}
+
+/// For each entry, whether it was lost. `None` if the capture cannot tell.
+pub fn find(
+    entries: &[Entry],
+    contents: &[Content],
+    awaits_answer: impl Fn(usize) -> bool,
+) -> Option<Vec<bool>> {
+    let other_files = |entry: &Entry| usize::from(entry.captured.observation.other_files);
+    let others = entries.iter().map(|entry| entry.also_at.len()).max().filter(|most| *most > 0);
+    let others = others.or(entries.iter().any(|entry| other_files(entry) > 0).then_some(1))?;
+    let mut is_lost: Vec<bool> = entries.iter().map(|entry| entry.also_at.len() < others).collect();
+    let mut has_arrived = vec![false; entries.len()];
+    let message = |at: usize| entries[at].repeats.map_or(at, usize::from);
+    (0..entries.len()).for_each(|at| has_arrived[message(at)] |= !is_lost[at]);
+
+    let shows_gap = |at: usize| {
+        let mut of_peer =
+            entries.iter().zip(contents).filter(|(it, _)| it.side != entries[at].side);
+        entries[at].captured.observation.direction == Some(Direction::Received)
+            || !has_arrived[message(at)] && of_peer.any(|(_, it)| proves_arrival(&contents[at], it))
+    };
+    if (0..entries.len()).any(|at| is_lost[at] && shows_gap(at)) {
+        return None;
+    }
+    // Nothing follows a last answer to show that the other capture still ran.
+    let last = entries.len() - 1;
+    is_lost[last] &=
+        has_arrived[message(last)] || awaits_answer(last) || other_files(&entries[last]) > 0;
+    Some(is_lost)
+}

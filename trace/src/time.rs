@@ -1,0 +1,48 @@
+//! Times in a capture.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+/// Nanoseconds since a capture's first frame. In files that were joined, some frames are older.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(pub i64);
+
+impl Time {
+    /// How long after `earlier` it is, or zero if it is before.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos((self - earlier).0.max(0).unsigned_abs())
+    }
+}
+
+impl From<Duration> for Time {
+    fn from(span: Duration) -> Self {
+        Self(span.as_nanos().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl<T: Into<Self>> Add<T> for Time {
+    type Output = Self;
+
+    fn add(self, other: T) -> Self {
+        Self(self.0.saturating_add(other.into().0))
+    }
+}
+
+impl<T: Into<Self>> Sub<T> for Time {
+    type Output = Self;
+
+    fn sub(self, other: T) -> Self {
+        Self(self.0.saturating_sub(other.into().0))
+    }
+}
+
+/// In seconds, with nine decimals unless fewer are asked for.
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sign, nanos) = (if self.0 < 0 { "-" } else { "" }, self.0.unsigned_abs());
+        let decimals = f.precision().unwrap_or(9).min(9);
+        let fraction = nanos % 1_000_000_000 / 10_u64.pow(9 - decimals as u32);
+        write!(f, "{sign}{}.{fraction:0decimals$}", nanos / 1_000_000_000)
+    }
+}
