@@ -1,15 +1,17 @@
 #!/usr/bin/env python3
-"""Times `ibcmctl decode` against tshark, and measures its peak memory.
+"""Times `ibcmctl decode` against tshark, and measures its peak memory and that of `replay`.
 
 Usage: decode.py PATH-OF-IBCMCTL. Needs tshark and GNU time. Exits 1 if a target is missed.
 """
 
 import itertools
 import pathlib
+import statistics
 import struct
 import subprocess
 import sys
 import tempfile
+import zlib
 
 MIB = 1 << 20
 RECORDING = (pathlib.Path(__file__).parent / "../../tests/traces/rping-ipv4.pcap").read_bytes()
@@ -47,15 +49,17 @@ def capture(pattern, size):
             return
 
 
-def measure(command, feed=()):
+def gzipped(pieces):
+    packer = zlib.compressobj(1, wbits=31)
+    yield from map(packer.compress, pieces)
+    yield packer.flush()
+
+
+def measure(command):
     """Gives the seconds of processor time, those on the clock, and the peak in MiB."""
     with tempfile.NamedTemporaryFile("r") as report:
         timed = ["time", "-o", report.name, "-f", "%U %S %e %M", *command]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "bufsize": MIB}
-        with subprocess.Popen(timed, **pipes) as child:
-            child.stdin.writelines(feed)
-        if child.returncode:
-            sys.exit(f"{command[0]} failed")
+        subprocess.run(timed, stdout=subprocess.DEVNULL, check=True)
         user, system, clock, peak = map(float, report.read().split())
     return max(user + system, 0.01), clock, peak / 1024
 
@@ -68,8 +72,9 @@ def main(ibcmctl):
         with tempfile.NamedTemporaryFile() as file:
             file.writelines(capture(pattern, 100 * MIB))
             file.flush()
-            ours = measure([ibcmctl, "decode", file.name])
-            theirs = measure(["tshark", "-n", "-r", file.name])
+            commands = [ibcmctl, "decode", file.name], ["tshark", "-n", "-r", file.name]
+            rounds = [[measure(command) for command in commands] for _ in range(5)]
+        ours, theirs = map(statistics.median_low, zip(*rounds))
         ratio = theirs[0] / ours[0]
         met &= ratio >= 10
         print(f"100 MiB {name}: {ours[0]:.2f} s, tshark {theirs[0]:.2f} s, {ratio:.1f} times", end="")
@@ -78,9 +83,21 @@ def main(ibcmctl):
         ("1 GiB of MADs", mads, 1024 * MIB),
         ("a million unanswered REQs", mads[:1], 10**6 * (16 + len(mads[0]))),
     ):
-        peak = measure([ibcmctl, "decode", "-"], capture(pattern, size))[2]
-        met &= peak < 100
-        print(f"{name}: {peak:.0f} MiB", flush=True)
+        with tempfile.NamedTemporaryFile() as plain, tempfile.NamedTemporaryFile() as packed:
+            plain.writelines(capture(pattern, size))
+            plain.seek(0)
+            packed.writelines(gzipped(iter(lambda: plain.read(MIB), b"")))
+            packed.flush()
+            for form, words in (
+                ("decode", ["decode", plain.name]),
+                ("decode, gzipped", ["decode", packed.name]),
+                ("decode of both", ["decode", plain.name, packed.name]),
+                ("replay", ["replay", plain.name]),
+                ("replay, gzipped", ["replay", packed.name]),
+            ):
+                peak = measure([ibcmctl, *words])[2]
+                met &= peak < 100
+                print(f"{name}, {form}: {peak:.0f} MiB", flush=True)
     return 0 if met else 1
 
 

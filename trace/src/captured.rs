@@ -43,7 +43,7 @@ impl fmt::Display for FrameNumber {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.file {
             0 => self.frame.fmt(f),
-            file => f.pad(&format!("{file}:{}", self.frame)),
+            file => write!(f, "{file}:{}", self.frame),
         }
     }
 }

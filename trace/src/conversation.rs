@@ -119,11 +119,14 @@ impl Conversation {
 
     /// The meaning of an entry. A table's last segment stands for the whole table.
     pub(crate) fn content(&self, entry: &Entry) -> Content {
-        let mut content = Content::of(&entry.captured.bytes);
-        if let Content::Transfer { whole, .. } = &mut content {
-            *whole = table::assemble(&entry.captured.bytes, self.mads().map(|mad| &mad.bytes));
+        let bytes = &entry.captured.bytes;
+        match table::segment(bytes) {
+            Some((segment @ 2.., true)) => {
+                let whole = table::assemble(bytes, self.mads().map(|mad| &mad.bytes));
+                Content::Transfer { name: "RMPP_DATA", segment, whole }
+            }
+            _ => Content::of(bytes),
         }
-        content
     }
 
     pub(crate) fn was_disconnected(&self) -> bool {
@@ -150,7 +153,12 @@ impl Conversation {
 
     /// If it has this very packet already, it notes that another point has seen it too.
     pub(crate) fn recognise(&mut self, captured: &Captured, content: &Content) -> bool {
-        let (side, point) = (self.side_of(captured, content), captured.observation.point);
+        let point = captured.observation.point;
+        // Most messages are the first of their kind.
+        if self.mads().all(|mad| mad.bytes[17] != captured.bytes[17]) {
+            return false;
+        }
+        let side = self.side_of(captured, content);
         // The latest copy is the likeliest, as an earlier one that is still unseen was lost.
         let known = self.entries.iter_mut().rev().find(|entry| {
             let first = entry.captured.observation.point;

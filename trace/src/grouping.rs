@@ -1,36 +1,34 @@
 //! Sorts MADs into conversations, in bounded memory.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use ibcm_mad::cm::Message;
 use ibcm_sys::{Timer, TimerHeap};
+use slab::Slab;
 
 use crate::content::{Content, Header};
 use crate::conversation::Kind;
-use crate::{Captured, Conversation, Endpoint, Time};
+use crate::{Captured, Conversation, Time};
 
 /// How long a conversation that is over awaits a resend: four of Linux's timeouts, and more.
 const LINGER: Duration = Duration::from_secs(20);
 /// The most MADs and keys held at once, which is some 40 MiB.
 const CAPACITY: usize = 100_000;
 
-/// A number that one end chose for its dealings with another.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
-    kind: Kind,
-    owner: Endpoint,
-    peer: Endpoint,
-    identifier: Identifier,
-}
+/// A random 64-bit hash of a number that one end chose for its dealings with another, and of
+/// those ends. It keeps the index small enough for the processor's cache.
+type Key = u64;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 enum Identifier {
-    CommId(u32),
-    Transaction(u64),
+    CommId,
+    Transaction,
     /// The kernel fills in the upper half after a program has recorded its request.
-    TransactionLow(u32),
+    TransactionLow,
 }
 
 struct Open {
@@ -46,27 +44,33 @@ struct Open {
 #[derive(Default)]
 pub struct Conversations {
     count: u64,
-    open: BTreeMap<u64, Box<Open>>,
-    index: HashMap<Key, u64>,
-    /// Those that are over, by the time of their last MAD.
-    lingering: TimerHeap<u64, (Time, u64)>,
+    open: Slab<Open>,
+    /// These three give places in `open`. Those that are over linger by the time of their last MAD.
+    by_number: BTreeMap<u64, usize>,
+    by_key: HashMap<Key, usize>,
+    lingering: TimerHeap<usize, (Time, u64)>,
+    hasher: RandomState,
     used: usize,
     finished: VecDeque<Conversation>,
 }
 
 /// What a MAD can be recognised by, the most telling last.
-fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
+fn keys(hasher: &RandomState, captured: &Captured, content: &Content) -> [Option<Key>; 4] {
     let header = Header::of(&captured.bytes);
     let kind = Kind::of(&header, content);
-    let (source, destination) = (captured.source, captured.destination);
-    let senders = |identifier| Key { kind, owner: source, peer: destination, identifier };
-    let receivers = |identifier| Key { kind, owner: destination, peer: source, identifier };
-    let transaction = Identifier::Transaction(header.transaction_id);
+    let [source, destination] =
+        [captured.source, captured.destination].map(|end| hasher.hash_one((kind, end)));
+    let key = |ends: [u64; 2], (what, number): (Identifier, u64)| {
+        hasher.hash_one((ends[0] ^ what as u64, ends[1], number))
+    };
+    let senders = |identifier| key([source, destination], identifier);
+    let receivers = |identifier| key([destination, source], identifier);
+    let transaction = (Identifier::Transaction, header.transaction_id);
     let Some(message) = content.message() else {
         let requesters = |identifier| {
             if header.is_response() { receivers(identifier) } else { senders(identifier) }
         };
-        let low = Identifier::TransactionLow(header.transaction_id as u32);
+        let low = (Identifier::TransactionLow, header.transaction_id & 0xffff_ffff);
         return [None, None, Some(requesters(low)), Some(requesters(transaction))];
     };
     let (may_have_asked, may_answer) = match message {
@@ -77,7 +81,8 @@ fn keys(captured: &Captured, content: &Content) -> [Option<Key>; 4] {
         | Message::AlternatePathResponse(_) => (false, true),
         _ => (true, false),
     };
-    let [sender, receiver] = message.comm_ids().map(|id| id.map(|id| Identifier::CommId(id.0)));
+    let [sender, receiver] =
+        message.comm_ids().map(|id| id.map(|id| (Identifier::CommId, id.0.into())));
     [
         (may_have_asked && !(may_answer && source == destination)).then(|| senders(transaction)),
         may_answer.then(|| receivers(transaction)),
@@ -118,37 +123,35 @@ impl Conversations {
         self.finish_before(captured.time - LINGER);
         self.make_room();
         let content = Content::of(&captured.bytes);
-        let keys = keys(captured, &content);
-        let owners = keys.map(|key| self.index.get(&key?).copied());
-        let votes = |number: &u64| owners.iter().filter(|owner| **owner == Some(*number)).count();
-        let best = owners.into_iter().flatten().max_by_key(votes);
-        let mut number = None;
-        if let Some(open) = best.and_then(|best| self.open.get_mut(&best)) {
-            let known = &mut open.conversation;
+        let keys = keys(&self.hasher, captured, &content);
+        let owners = keys.map(|key| self.by_key.get(&key?).copied());
+        let votes = |place: &usize| owners.iter().filter(|owner| **owner == Some(*place)).count();
+        let mut best = owners.into_iter().flatten().max_by_key(votes);
+        if let Some(place) = best {
+            let known = &mut self.open[place].conversation;
             if known.recognise(captured, &content) {
                 return None;
-            }
-            number = best.filter(|_| !starts_anew(known, captured, &content));
-            if known.entries.len() == Conversation::MAX_ENTRIES {
-                let full = known.number;
-                self.finish(full, true);
+            } else if starts_anew(known, captured, &content) {
+                best = None;
+            } else if known.entries.len() == Conversation::MAX_ENTRIES {
+                self.finish(place, true);
                 return self.push(captured);
             }
         }
-        let number = number.unwrap_or_else(|| {
+        let place = best.unwrap_or_else(|| {
             self.count += 1;
-            self.count
+            let conversation = Conversation::new(self.count, captured, &content);
+            let place =
+                self.open.insert(Open { conversation, keys: Vec::new(), linger_timer: None });
+            self.by_number.insert(self.count, place);
+            place
         });
-        let open = self.open.entry(number).or_insert_with(|| {
-            let conversation = Conversation::new(number, captured, &content);
-            Box::new(Open { conversation, keys: Vec::new(), linger_timer: None })
-        });
+        let open = &mut self.open[place];
 
         // A wrong ID must not take another conversation's key from it.
-        let is_first = open.conversation.entries.is_empty();
         for (key, owner) in keys.into_iter().zip(owners) {
-            if let Some(key) = key.filter(|_| owner.is_none() || is_first) {
-                self.index.insert(key, number);
+            if let Some(key) = key.filter(|_| owner.is_none() || best.is_none()) {
+                self.by_key.insert(key, place);
                 open.keys.push(key);
                 self.used += 1;
             }
@@ -156,32 +159,34 @@ impl Conversations {
         let conversation = &mut open.conversation;
         conversation.add(captured, &content);
         self.used += 1;
-        let since = conversation.is_over.then_some((captured.time, number));
-        self.lingering.set(&mut open.linger_timer, since, number);
+        let since = conversation.is_over.then_some((captured.time, conversation.number));
+        self.lingering.set(&mut open.linger_timer, since, place);
         Some(conversation)
     }
 
     fn make_room(&mut self) {
         while self.used > CAPACITY {
-            let over = self.lingering.first().map(|(_, number)| number);
-            let Some(number) = over.or(self.open.keys().next().copied()) else { return };
-            self.finish(number, true);
+            let over = self.lingering.first().map(|(_, place)| place);
+            let Some(place) = over.or_else(|| self.by_number.values().next().copied()) else {
+                return;
+            };
+            self.finish(place, true);
         }
     }
 
     fn finish_before(&mut self, time: Time) {
-        while let Some((_, number)) = self.lingering.first().filter(|((last, _), _)| *last < time) {
-            self.finish(number, false);
+        while let Some((_, place)) = self.lingering.first().filter(|((last, _), _)| *last < time) {
+            self.finish(place, false);
         }
     }
 
-    fn finish(&mut self, number: u64, is_early: bool) {
-        let Some(open) = self.open.remove(&number) else { return };
-        let Open { mut conversation, keys, mut linger_timer } = *open;
+    fn finish(&mut self, place: usize, is_early: bool) {
+        let Open { mut conversation, keys, mut linger_timer } = self.open.remove(place);
+        self.by_number.remove(&conversation.number);
         self.used -= keys.len() + conversation.entries.len();
         for key in keys {
-            if let Some(other) = self.index.remove(&key).filter(|owner| *owner != number) {
-                self.index.insert(key, other);
+            if let Some(other) = self.by_key.remove(&key).filter(|owner| *owner != place) {
+                self.by_key.insert(key, other);
             }
         }
         self.lingering.stop(&mut linger_timer);
@@ -197,7 +202,7 @@ impl Conversations {
 
     /// One that may still take MADs.
     pub fn get(&self, number: u64) -> Option<&Conversation> {
-        self.open.get(&number).map(|open| &open.conversation)
+        self.by_number.get(&number).map(|place| &self.open[*place].conversation)
     }
 
     /// The next that takes no more MADs. Take them all after each [`push`](Self::push).
@@ -207,9 +212,11 @@ impl Conversations {
 
     /// All that are left at the capture's end.
     pub fn into_rest(self) -> impl Iterator<Item = Conversation> {
-        self.finished.into_iter().chain(self.open.into_values().map(|mut open| {
-            open.conversation.sort();
-            open.conversation
+        let Self { mut open, by_number, finished, .. } = self;
+        finished.into_iter().chain(by_number.into_values().map(move |place| {
+            let mut conversation = open.remove(place).conversation;
+            conversation.sort();
+            conversation
         }))
     }
 }

@@ -1,6 +1,6 @@
 //! Draws a conversation.
 
-use std::fmt::{self, Display, Formatter};
+use std::fmt::{self, Write};
 
 use crate::conversation::Kind;
 use crate::fields::{self, Fields, Value};
@@ -11,68 +11,69 @@ const SHAFT: &str = "--------------------";
 const MARGIN: &str = "                    ";
 
 impl Diagnosis<'_> {
-    /// A heading, and a line for each MAD: its frame, the milliseconds since the first, an arrow
-    /// and its summary. The end that began is on the left.
-    pub fn ladder(&self, with_fields: bool) -> impl Display {
-        Ladder { diagnosis: self, with_fields }
+    /// Adds a heading to `text`, and a line for each MAD: its frame, the milliseconds since the
+    /// first, an arrow and its summary. The end that began is on the left.
+    pub fn draw(&self, text: &mut String, with_fields: bool) {
+        self.ladder(text, with_fields).expect("a string takes any text");
     }
-}
 
-struct Ladder<'a> {
-    diagnosis: &'a Diagnosis<'a>,
-    with_fields: bool,
-}
-
-impl Display for Ladder<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Conversation { number, kind, ends: [left, right], entries, .. } =
-            self.diagnosis.conversation;
-        let start = entries[0].captured.time;
-        write!(f, "#{number} ")?;
+    /// `write!` with widths would take more time than all the rest of `decode`.
+    fn ladder(&self, text: &mut String, with_fields: bool) -> fmt::Result {
+        let Conversation { number, kind, ends: [left, right], entries, .. } = self.conversation;
+        let (start, mut digits) = (entries[0].captured.time, itoa::Buffer::new());
+        text.extend(["#", digits.format(*number), " "]);
         match kind {
-            Kind::Connection => f.write_str("connection"),
-            Kind::Lookup => f.write_str("SIDR lookup"),
-            Kind::Query => f.write_str("SA query"),
-            Kind::Report => f.write_str("SA report"),
-            Kind::Other(class) => write!(f, "management class {class:#04x}"),
+            Kind::Connection => text.write_str("connection"),
+            Kind::Lookup => text.write_str("SIDR lookup"),
+            Kind::Query => text.write_str("SA query"),
+            Kind::Report => text.write_str("SA report"),
+            Kind::Other(class) => write!(text, "management class {class:#04x}"),
         }?;
         let has_addresses = *left != Endpoint::Unknown;
-        let has_times = has_addresses || self.diagnosis.is_timed();
+        let has_times = has_addresses || self.is_timed();
         if has_addresses {
-            write!(f, " {left} -> {right}")?;
+            write!(text, " {left} -> {right}")?;
         }
         if has_times {
-            write!(f, ", at {start:.6} s")?;
+            write!(text, ", at {start:.6} s")?;
         }
-        f.write_str("\n")?;
-        for (at, (entry, content)) in entries.iter().zip(&self.diagnosis.contents).enumerate() {
+        text.push('\n');
+        for (at, (entry, content)) in entries.iter().zip(&self.contents).enumerate() {
             let mad = &entry.captured;
-            write!(f, "  frame {:<6}", mad.number())?;
+            text.push_str("  frame ");
+            let column = text.len() + 6;
+            if mad.observation.file > 0 {
+                text.extend([digits.format(mad.observation.file), ":"]);
+            }
+            text.push_str(digits.format(mad.frame));
+            text.push_str(&MARGIN[..column.saturating_sub(text.len())]);
             if has_times {
-                let micros = mad.time.since(start).as_micros();
-                write!(f, " {:>6}.{:03} ms", micros / 1000, micros % 1000)?;
+                let micros = (mad.time - start).0.max(0) / 1000;
+                let whole = digits.format(micros / 1000);
+                text.extend([&MARGIN[..7_usize.saturating_sub(whole.len()).max(1)], whole, "."]);
+                text.extend([&digits.format(1000 + micros % 1000)[1..], " ms"]);
             }
             let name = content.name();
             let [tail, head] =
                 if entry.side == 0 { ["  |--- ", ">|  "] } else { ["  |<-- ", "-|  "] };
             let shaft = &SHAFT[name.len()..if *kind == Kind::Connection { 10 } else { 18 }];
-            [tail, name, " ", shaft, head].into_iter().try_for_each(|part| f.write_str(part))?;
-            if self.diagnosis.is_lost(at) {
-                f.write_str("lost: ")?;
+            text.extend([tail, name, " ", shaft, head]);
+            if self.is_lost(at) {
+                text.push_str("lost: ");
             }
             match entry.repeats.map(|index| entries[usize::from(index)].captured.number()) {
-                Some(frame) => writeln!(f, "again, as in frame {frame}"),
-                None => writeln!(f, "{}", Summary(content, &mad.bytes)),
+                Some(frame) => writeln!(text, "again, as in frame {frame}"),
+                None => writeln!(text, "{}", Summary(content, &mad.bytes)),
             }?;
-            if self.with_fields {
-                list(f, &fields::of(content, &mad.bytes), 6)?;
+            if with_fields {
+                list(text, &fields::of(content, &mad.bytes), 6)?;
             }
         }
         Ok(())
     }
 }
 
-fn list(f: &mut Formatter<'_>, fields: &Fields, depth: usize) -> fmt::Result {
+fn list(f: &mut String, fields: &Fields, depth: usize) -> fmt::Result {
     let margin = &MARGIN[..depth];
     fields.iter().try_for_each(|(name, value)| match value {
         Value::Flag(flag) => writeln!(f, "{margin}{name}: {flag}"),

@@ -216,7 +216,7 @@ fn a_table_of_several_segments_is_put_together() {
         .map(|it| &it["destination_lid"])
         .collect();
     assert_eq!(lids, [1, 2, 3, 4, 5, 6, 7]);
-    assert!(only.diagnose().ladder(false).to_string().contains("(LID 7, "));
+    assert!(last["summary"].as_str().unwrap().contains("(LID 7, "));
     assert_eq!(ibcm_test_kit::replay::verdicts(&table), [ibcm_trace::replay::Verdict::Clean]);
     assert_says(table.clone(), &[]);
     table.remove(3);

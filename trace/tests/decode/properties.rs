@@ -28,7 +28,8 @@ fn assert_is_shown_safely(mads: Vec<Captured>) {
     let conversations: Vec<_> = conversations.into_rest().collect();
     assert_eq!(conversations.iter().flat_map(|it| it.mads()).count(), count);
     for diagnosis in conversations.iter().map(|it| it.diagnose()) {
-        let mut text = diagnosis.ladder(true).to_string();
+        let mut text = String::new();
+        diagnosis.draw(&mut text, true);
         text.extend(diagnosis.findings().into_iter().map(|finding| finding.text));
         assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')), "{text:?}");
     }

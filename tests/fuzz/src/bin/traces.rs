@@ -15,8 +15,9 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
         _ = conversations.push(&mad).map(|it| it.last_as_json().to_string());
     }
     for conversation in conversations.into_rest() {
-        let diagnosis = conversation.diagnose();
-        assert!(diagnosis.ladder(false).to_string().is_ascii());
+        let (diagnosis, mut ladder) = (conversation.diagnose(), String::new());
+        diagnosis.draw(&mut ladder, false);
+        assert!(ladder.is_ascii());
         assert!(diagnosis.findings().iter().all(|finding| finding.text.is_ascii()));
         replay::play(Instant::now(), &conversation);
     }

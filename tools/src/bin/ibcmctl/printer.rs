@@ -20,6 +20,8 @@ pub struct Printer {
     results: BufWriter<Stdout>,
     /// In JSON, standard output has only MADs, and the findings go here.
     notices: BufWriter<Stderr>,
+    /// Kept for its memory.
+    ladder: String,
     conversations: Conversations,
     /// Live, the conversations that have grown since they were drawn, and when they last did.
     grown: Option<BTreeMap<u64, Instant>>,
@@ -35,6 +37,7 @@ impl Printer {
             wants_fields,
             results: BufWriter::with_capacity(BUFFER, io::stdout()),
             notices: BufWriter::with_capacity(BUFFER, io::stderr()),
+            ladder: String::new(),
             conversations: Conversations::default(),
             grown: None,
             mads: 0,
@@ -123,7 +126,9 @@ impl Printer {
             }
             return Ok(());
         }
-        write!(self.results, "{}", diagnosis.ladder(self.wants_fields))?;
+        self.ladder.clear();
+        diagnosis.draw(&mut self.ladder, self.wants_fields);
+        self.results.write_all(self.ladder.as_bytes())?;
         for finding in findings {
             writeln!(self.results, "  ! frame {}: {}", finding.frame, finding.text)?;
         }
