@@ -20,6 +20,7 @@ const MIN_FRAME: usize = 14;
 const MAX_FRAME: usize = 1 << 17;
 /// What `*` may stand for. More than this is no dump of MADs.
 const MAX_REPEAT: u64 = 1 << 16;
+const MAX_NULS: usize = 16;
 const FRAME_CHECK: usize = 4;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -79,7 +80,8 @@ impl<R: Read> HexDump<R> {
     fn read_lines(&mut self, frames: &Frames) -> Result<bool, Error> {
         let mut bytes = Vec::new();
         (&mut self.input).take(MAX_LINE).read_until(b'\n', &mut bytes)?;
-        if bytes.contains(&0) {
+        // A terminal's log may have a stray NUL, but only a binary file has many.
+        if bytes.iter().filter(|byte| **byte == 0).count() > MAX_NULS {
             let line = self.records.line_number + 1;
             return Err(if frames.count == 0 { Error::NotACapture } else { Error::NotHex(line) });
         }

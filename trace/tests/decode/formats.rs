@@ -101,6 +101,7 @@ pub fn dumps() -> (Vec<[u8; 256]>, Vec<String>) {
         rows(&|_, row| format!("{}\r\n", hex(row, 1, " "))),
         hex(&bytes, 30, "\n"),
         hex(&bytes, 512, ""),
+        format!("A title\0\n{}", hex(&bytes, 30, "\n")),
         rows(&|_, row| format!("{}\r", hex(row, 1, "-"))),
         rows(&|_, row| format!("{}\n\n", hex(row, 1, " "))),
         rows(&|at, row| format!("> {:04x}  {}\n>\n", at % 256, hex(row, 1, " "))),
