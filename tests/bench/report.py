@@ -10,7 +10,7 @@ from rows import Row
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 START, END = "<!-- written by tests/bench/compare -->\n", "<!-- end of what it writes -->\n"
-COLOURS = {True: "#2a7ab0", False: "#d9822b", None: "#8a8f98"}
+BETTER, WORSE = "#2a7ab0", "#d9822b"
 
 
 def number(value: float) -> str:
@@ -27,16 +27,18 @@ def ratio(value: float) -> str:
 
 
 def line(row: Row) -> str:
-    show = ratio if row.theirs else number
-    goal = "" if row.goal is None else f"{'≥' if row.more_is_better else '≤'} {show(row.goal)}"
-    goal += " **missed**" if row.is_met is False else ""
     peer = [row.against, spread(row.theirs), ratio(row.figure)] if row.theirs else ["", "", ""]
-    return " | ".join(["", row.measure, row.unit, spread(row.ours), *peer, goal, ""]).strip()
+    return " | ".join(["", row.measure, row.unit, spread(row.ours), *peer, ""]).strip()
 
 
 def table(rows: list[Row]) -> str:
-    head = ["| Measure | Unit | ibcm | Against | Theirs | Ratio | Goal |", "|---" * 7 + "|"]
+    head = ["| Measure | Unit | ibcm | Against | Theirs | Ratio |", "|---" * 6 + "|"]
     return "\n".join(head + [line(row) for row in rows])
+
+
+def missed_goals(rows: list[Row]) -> str:
+    missed = [row for row in rows if row.is_met is False]
+    return "".join(f"\n{row.measure}: {row.figure:.3g} misses the goal of {row.goal:g}" for row in missed)
 
 
 def chart(rows: list[Row]) -> str:
@@ -59,10 +61,8 @@ def chart(rows: list[Row]) -> str:
         label = escape(f"{row.measure}, against {row.against}")
         marks.append(f'<text x="{one - 3 * per_doubling - 8}" y="{y}" text-anchor="end">{label}</text>')
         bar = f'x="{min(one, end):.0f}" y="{y - 11}" width="{max(abs(end - one), 2):.0f}" height="13"'
-        marks.append(f'<rect {bar} fill="{COLOURS[row.is_met]}"/>')
-        if row.goal is not None:
-            marks.append(f'<path d="M{place(row, row.goal):.0f} {y - 13}v17" stroke="#000"/>')
-    key = "How many times better than the peer. A tick is the goal: blue meets it, orange misses it."
+        marks.append(f'<rect {bar} fill="{BETTER if end >= one else WORSE}"/>')
+    key = "How many times better than the peer ibcm is. Left of 1× it is worse."
     marks.append(f'<text x="{one}" y="{height - 4}" text-anchor="middle">{key}</text>')
     frame = f'viewBox="0 0 1040 {height}" font-family="sans-serif" font-size="11"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *marks, "</svg>\n"])

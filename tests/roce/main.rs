@@ -22,6 +22,7 @@ mod keepalive;
 mod lending;
 mod link;
 mod losses;
+mod manual;
 mod memory;
 mod mock_sa;
 mod nvme;

@@ -4,6 +4,8 @@ pub mod adapter;
 pub mod cancel;
 pub mod flood;
 pub mod forking;
+#[cfg(doctest)]
+mod manual;
 pub mod opened_files;
 pub mod usage;
 

@@ -2,6 +2,8 @@
 
 pub mod allocator;
 pub mod erf;
+#[cfg(feature = "manual")]
+pub mod manual;
 pub mod recordings;
 #[cfg(feature = "replay")]
 pub mod replay;

@@ -1,12 +1,10 @@
 //! The protocol's bytes stay as released, and no packet causes a panic.
 
-mod fixtures;
-
 use std::fmt::Debug;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use fixtures::{arrival, binding, link, proposal, via};
+use crate::fixtures::{arrival, binding, link, proposal, via};
 use ibcm_broker::protocol::*;
 use ibcm_broker::router::{Availability, Record, Router};
 use ibcm_broker::{Held, Presence, Slot};
@@ -172,7 +170,7 @@ fn every_variant_round_trips_as_its_released_bytes() {
     let lines: Vec<_> =
         lines.chain(from_broker.iter().map(line)).chain([line(&record())]).collect();
     lines.iter().for_each(|line| println!("= {line}"));
-    assert_eq!(lines, include_str!("fixtures/golden.txt").lines().collect::<Vec<_>>());
+    assert_eq!(lines, include_str!("../fixtures/golden.txt").lines().collect::<Vec<_>>());
     assert_eq!(preamble(), b"ibcm\0\x01");
 }
 
