@@ -120,8 +120,13 @@ impl Conversation {
     /// The meaning of an entry. A table's last segment stands for the whole table.
     pub(crate) fn content(&self, entry: &Entry) -> Content {
         let bytes = &entry.captured.bytes;
+        let is_first_end = || {
+            let first =
+                self.mads().find(|mad| matches!(table::segment(&mad.bytes), Some((2.., true))));
+            first.is_some_and(|first| std::ptr::eq(first, &entry.captured))
+        };
         match table::segment(bytes) {
-            Some((segment @ 2.., true)) => {
+            Some((segment @ 2.., true)) if is_first_end() => {
                 let whole = table::assemble(bytes, self.mads().map(|mad| &mad.bytes));
                 Content::Transfer { name: "RMPP_DATA", segment, whole }
             }

@@ -46,7 +46,7 @@ impl Conversation {
     /// Works out what its MADs mean, and which were lost.
     pub fn diagnose(&self) -> Diagnosis<'_> {
         let contents: Vec<Content> = self.entries.iter().map(|entry| self.content(entry)).collect();
-        let losses = losses::find(&self.entries, &contents, |at| awaits_answer(&contents[at]));
+        let losses = losses::find(&self.entries, &contents);
         Diagnosis { conversation: self, contents, losses }
     }
 }
@@ -278,6 +278,9 @@ impl Diagnosis<'_> {
             _ if self.mra(at).is_some() => " but for an MRA: its application did not decide",
             "REQ" | "SIDR_REQ" if header.class_version == BESIDE_KERNEL_VERSION => {
                 ": it has ibcm's own class version, which Linux's CM never answers"
+            }
+            "REQ" | "SIDR_REQ" if self.losses.is_none() && self.frame(at).file > 0 => {
+                ": only one file has it, so it never reached any other capture that ran then"
             }
             "REQ" | "SIDR_REQ" => ": it is out of reach, runs no CM, or has a full backlog",
             "REP" => ": no RTU is in the capture",

@@ -50,6 +50,7 @@ pub struct Conversations {
     by_key: HashMap<Key, usize>,
     lingering: TimerHeap<usize, (Time, u64)>,
     hasher: RandomState,
+    latest: Time,
     used: usize,
     finished: VecDeque<Conversation>,
 }
@@ -91,6 +92,16 @@ fn keys(hasher: &RandomState, captured: &Captured, content: &Content) -> [Option
     ]
 }
 
+/// Whether it comes too late to be a resend. In a file that was merged from two points, the one
+/// clock may be any time ahead of the other.
+fn has_expired(earlier: &Conversation, captured: &Captured) -> bool {
+    let first = &earlier.entries[0].captured;
+    earlier.is_over
+        && earlier.mads().all(|mad| captured.time.since(mad.time) > LINGER)
+        && earlier.entries.iter().all(|entry| entry.also_at.is_empty())
+        && !(first.bytes[16..] == captured.bytes[16..] && is_lost_copy(first, captured))
+}
+
 /// Whether it is a new request that uses an earlier one's numbers again.
 fn starts_anew(earlier: &Conversation, captured: &Captured, content: &Content) -> bool {
     let first = &earlier.entries[0].captured;
@@ -120,7 +131,7 @@ impl Conversations {
     /// Takes the next MAD, and gives the conversation that it is now the last of. Gives `None` for
     /// a packet that has already been seen at another point.
     pub fn push(&mut self, captured: &Captured) -> Option<&Conversation> {
-        self.finish_before(captured.time - LINGER);
+        self.latest = captured.time;
         self.make_room();
         let content = Content::of(&captured.bytes);
         let keys = keys(&self.hasher, captured, &content);
@@ -131,6 +142,9 @@ impl Conversations {
             let known = &mut self.open[place].conversation;
             if known.recognise(captured, &content) {
                 return None;
+            } else if has_expired(known, captured) {
+                self.finish(place, false);
+                return self.push(captured);
             } else if starts_anew(known, captured, &content) {
                 best = None;
             } else if known.entries.len() == Conversation::MAX_ENTRIES {
@@ -193,6 +207,12 @@ impl Conversations {
         conversation.is_cut = is_early && !conversation.is_over;
         conversation.sort();
         self.finished.push_back(conversation);
+    }
+
+    /// Finishes the conversations that no resend can join any more. Without this, they wait for the
+    /// rest of a file, which may hold the same packets as another point saw them.
+    pub fn finish_those_long_over(&mut self) {
+        self.finish_before(self.latest - LINGER);
     }
 
     /// Stops awaiting resends in the conversations that are over.

@@ -26,11 +26,7 @@ fn proves_arrival(message: &Content, later: &Content) -> bool {
 }
 
 /// For each entry, whether it was lost. `None` if the capture cannot tell.
-pub fn find(
-    entries: &[Entry],
-    contents: &[Content],
-    awaits_answer: impl Fn(usize) -> bool,
-) -> Option<Vec<bool>> {
+pub fn find(entries: &[Entry], contents: &[Content]) -> Option<Vec<bool>> {
     let other_files = |entry: &Entry| usize::from(entry.captured.observation.other_files);
     let others = entries.iter().map(|entry| entry.also_at.len()).max().filter(|most| *most > 0);
     let others = others.or(entries.iter().any(|entry| other_files(entry) > 0).then_some(1))?;
@@ -45,12 +41,22 @@ pub fn find(
         entries[at].captured.observation.direction == Some(Direction::Received)
             || !has_arrived[message(at)] && of_peer.any(|(_, it)| proves_arrival(&contents[at], it))
     };
-    if (0..entries.len()).any(|at| is_lost[at] && shows_gap(at)) {
-        return None;
+    let gaps: Vec<usize> = (0..entries.len()).filter(|at| is_lost[*at] && shows_gap(*at)).collect();
+    // Both captures ran from the first packet that they share to the last.
+    let start = is_lost.iter().position(|lost| !lost).unwrap_or(entries.len());
+    let end = is_lost.iter().rposition(|lost| !lost).map_or(0, |last| last + 1);
+    for gap in gaps {
+        match gap {
+            _ if gap < start => is_lost[..start].fill(false),
+            _ if gap >= end => is_lost[end..].fill(false),
+            _ => return None,
+        }
     }
-    // Nothing follows a last answer to show that the other capture still ran.
-    let last = entries.len() - 1;
-    is_lost[last] &=
-        has_arrived[message(last)] || awaits_answer(last) || other_files(&entries[last]) > 0;
+    // Afterwards, a message that was sent once may only have missed the end of the other capture.
+    for at in end..entries.len() {
+        let is_resent =
+            entries[at].repeats.is_some() || entries.iter().any(|it| it.repeats == Some(at as u16));
+        is_lost[at] &= is_resent || other_files(&entries[at]) > 0;
+    }
     Some(is_lost)
 }

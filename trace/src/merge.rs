@@ -165,7 +165,7 @@ impl Iterator for Merged<'_> {
             other.number != number
                 && other.group == group
                 && other.start < time
-                && !other.ahead.is_empty()
+                && other.start + other.reader.latest() > time
                 && other.pairs.contains(&pair(&mad))
         };
         mad.observation.other_files = self.files.iter().filter(was_recording).count() as u8;

@@ -73,12 +73,14 @@ impl<R: Read> Records<R> {
                     }
                 }
                 Err(Unparsed::Damaged(cause)) => return Err(frames.damaged(cause)),
-                Err(Unparsed::Incomplete) if self.end - self.start == MAX_RECORD => {
-                    return Err(frames.damaged("a record is longer than 4 MiB"));
-                }
                 Err(Unparsed::Incomplete) => {
-                    if self.read_more()? {
+                    let is_too_long = self.end - self.start == MAX_RECORD;
+                    if !is_too_long && self.read_more()? {
                         continue;
+                    } else if self.buffer[self.start..self.end].starts_with(&[0x1f, 0x8b, 8]) {
+                        return Err(frames.damaged("a gzipped file follows; give it separately"));
+                    } else if is_too_long {
+                        return Err(frames.damaged("a record is longer than 4 MiB"));
                     }
                     frames.is_truncated = self.start < self.end;
                     return Ok(None);

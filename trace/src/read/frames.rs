@@ -19,7 +19,8 @@ pub struct Frames {
     pub headers: u32,
     pub is_truncated: bool,
     pub unknown_pieces: u64,
-    time: Time,
+    /// The latest frame's time, since the first.
+    pub time: Time,
     /// How far `editcap -t` has moved the latest frame, and the latest that it has moved at all.
     shift: Time,
     known_shift: Time,

@@ -38,6 +38,8 @@ struct Records {
     /// The latest time that a line has given, and the days that times of day have run through.
     time: Option<Time>,
     days: Time,
+    is_from_zero: bool,
+    has_intervals: bool,
     /// The record so far, and the time when it began.
     bytes: Vec<u8>,
     began: Option<Time>,
@@ -118,7 +120,7 @@ impl Records {
             // hexdump ends with the length.
             self.cut_mads(frames);
             self.end_record(frames)?;
-        } else if let Some(row) = Row::parse(line) {
+        } else if let Some(row) = Row::parse(line).filter(|row| !self.is_stray_number(row)) {
             if row.is_in_log {
                 self.note_time(line);
             }
@@ -126,15 +128,37 @@ impl Records {
         } else if is_damaged_row(line) {
             return Err(Error::NotHex(self.line_number));
         } else {
-            self.note_time(line);
+            // The summaries of tcpdump and tshark start with a time, a date or a frame's number.
+            self.note_time(
+                line.split(|it: char| it.is_alphabetic() && it != 'T').next().unwrap_or(line),
+            );
             self.is_at_break = true;
             self.text_line.get_or_insert(self.line_number);
         }
         Ok(())
     }
 
+    /// Whether it is rather a number in other text, as in "CPUs online: 16".
+    fn is_stray_number(&self, row: &Row<'_>) -> bool {
+        let length = self.bytes.len() + row.bytes.len();
+        let ends_frame = |stated: usize| [stated, stated + FRAME_CHECK].contains(&length);
+        row.offset.is_none()
+            && row.bytes.len() < 8
+            && (self.offset.is_some()
+                || row.is_in_log && !stated_length(&self.bytes).is_some_and(ends_frame))
+    }
+
     fn note_time(&mut self, line: &str) {
         let Some(time) = time_in(line) else { return };
+        // `tcpdump -ttt` gives the time since the frame before. Such times begin at 0, and soon fall.
+        self.is_from_zero |= self.time.is_none() && time == Time(0);
+        if let Some(last) = self.time {
+            self.has_intervals |= self.is_from_zero && time.0 < last.0 / 2;
+            if self.has_intervals {
+                self.time = Some(last + time);
+                return;
+            }
+        }
         let is_after_midnight =
             self.time.is_some_and(|last| last.since(time + self.days) > DAY / 2);
         if is_after_midnight && time < DAY.into() {
@@ -204,11 +228,17 @@ impl Records {
         if row.is_first || self.bytes.is_empty() || self.offset.is_some() {
             return Ok(false);
         }
+        let is_title = (self.last_row.len()..MIN_FRAME).contains(&self.bytes.len())
+            && length > self.bytes.len();
+        if is_title && !starts_cm_or_sa(&self.bytes) {
+            return Ok(false);
+        }
         if starts_a_mad(&self.bytes) {
             return match self.text_line {
                 _ if starts_mad && (self.is_at_break || length > 64) => Ok(false),
-                Some(line) => Err(Error::NotHex(line)),
-                None => Ok(true),
+                // A log has other lines in between. Elsewhere, such a line is a damaged row.
+                Some(line) if !row.is_in_log => Err(Error::NotHex(line)),
+                _ => Ok(true),
             };
         }
         let is_whole =
@@ -232,7 +262,7 @@ impl Records {
 
     fn end_record(&mut self, frames: &mut Frames) -> Result<(), Error> {
         let (bytes, has_offsets) = (mem::take(&mut self.bytes), self.offset.take().is_some());
-        if bytes.len() < MIN_FRAME && !starts_a_mad(&bytes) {
+        if bytes.len() < MIN_FRAME && !starts_cm_or_sa(&bytes) {
             return Ok(());
         }
         let mad = frames.dumped(self.began, &bytes);

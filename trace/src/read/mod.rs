@@ -74,6 +74,11 @@ impl<'a> Reader<'a> {
         self.frames.start.unwrap_or_default()
     }
 
+    /// The time of the latest frame so far, whatever it held.
+    pub(crate) fn latest(&self) -> Time {
+        self.frames.time
+    }
+
     fn why_no_mads(&self) -> Error {
         self.frames
             .warnings()

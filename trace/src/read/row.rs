@@ -24,7 +24,7 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     pub fn parse(line: &'a str) -> Option<Self> {
-        if let Some(("tx" | "rx" | "TX" | "RX", rest)) = line.split_once([' ', '\t']) {
+        if let Some(("tx" | "rx" | "TX" | "RX", rest)) = line.split_once([' ', '\t', ',', ':']) {
             return plain(rest, true).map(|row| Self { is_first: true, ..row });
         }
         let in_log = || {

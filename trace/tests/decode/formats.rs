@@ -101,6 +101,10 @@ pub fn dumps() -> (Vec<[u8; 256]>, Vec<String>) {
         rows(&|_, row| format!("{}\r\n", hex(row, 1, " "))),
         hex(&bytes, 30, "\n"),
         hex(&bytes, 512, ""),
+        format!("Date: 01-12-2026\n01:15:33\n{}", hex(&bytes, 30, "\n")),
+        format!("tx,{}\nrx:{}\n", hex(&bytes[..256], 256, ""), hex(&bytes[256..], 256, "")),
+        rows(&|_, row| format!("[1.5] mad: {}\n[1.5] audit: limit: 8192\n", hex(row, 1, " "))),
+        rows(&|at, row| format!("[1.5] {at:08x}: {}\n[1.5] CPUs online: 16\n", hex(row, 1, " "))),
         format!("A title\0\n{}", hex(&bytes, 30, "\n")),
         rows(&|_, row| format!("{}\r", hex(row, 1, "-"))),
         rows(&|_, row| format!("{}\n\n", hex(row, 1, " "))),
@@ -213,7 +217,10 @@ fn each_unusable_file_is_told_apart() {
     assert!(matches!(error(b""), Error::Empty));
     assert!(matches!(error(b"\x7fELF\x02\x01"), Error::NotACapture));
     assert!(matches!(error(b"Dear reader,\n"), Error::NotACapture));
-    assert!(matches!(error(b"0107\nzz\n0000\n"), Error::NotHex(2)));
+    let joined =
+        [&recording("no-listener.pcap")[..], b"\x1f\x8b\x08\0\0\0\0\0 and so forth"].concat();
+    assert!(error(&joined).to_string().contains("a gzipped file follows"));
+    assert!(matches!(error(b"01070203\nzz\n0000\n"), Error::NotHex(2)));
     assert!(matches!(error(b"0000: 01 07 02 03\n0008: 00\n"), Error::NotHex(2)));
     assert!(matches!(error(&[&b"tx "[..], &[b'0'; 511]].concat()), Error::NotHex(1)));
     assert!(matches!(error(b"d4c3b2a1020004000000000000000000\n"), Error::DumpOfAFile));

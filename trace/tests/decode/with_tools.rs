@@ -55,6 +55,7 @@ fn a_recording_that_was_merged_split_joined_or_packed_says_the_same() {
         for script in [
             "editcap -t 0.007 in b; mergecap -w - in b",
             "editcap -t -3 in b; mergecap -F pcap -w - in b",
+            "editcap -t 3600 in b; mergecap -w - in b",
             "editcap -t 0.007 in b; mergecap -a -w - b in",
             "editcap -t 0.007 in b; cat in b in",
             "editcap -r in a 1; editcap in b 1; mergecap -a -w - b a",
@@ -100,8 +101,21 @@ fn two_captures_show_which_message_was_lost_on_the_way() {
         let server = format!("editcap -t 0.007 in b {server}");
         let [a, b] =
             [format!("{client}; cat a"), format!("{server}; cat b")].map(|it| made(name, &it));
-        let merged = made(name, &format!("{client}; {server}; mergecap -w - a b"));
-        for mads in [read(&merged), read_together(&[&a, &b]), read_together(&[&b, &a])] {
+        let merged = |shift| {
+            read(&made(
+                name,
+                &format!("{client}; {server}; editcap -t {shift} b c; mergecap -w - a c"),
+            ))
+        };
+        let stopped = made_from(&b, "editcap -r in - 1-5");
+        for mads in [
+            merged(0),
+            merged(30),
+            merged(-30),
+            read_together(&[&a, &b]),
+            read_together(&[&b, &a]),
+            read_together(&[&a, &stopped]),
+        ] {
             assert_eq!(findings(&mads), [format!("lost: {expected}")], "{name}");
         }
     }
@@ -118,6 +132,9 @@ fn a_capture_with_a_gap_is_not_taken_for_a_loss() {
         let part = made_from(&whole, &format!("editcap -t 0.007 {cut}"));
         assert_eq!(findings(&read_together(&[&whole, &part])), [""; 0], "{cut}");
     }
+    let [a, b] =
+        [3, 2].map(|last| made_from(&whole, &format!("editcap -r in - 1-{}", numbers[last])));
+    assert!(findings(&read_together(&[&a, &b])).iter().all(|it| it.starts_with("unanswered")));
 }
 
 #[test]
@@ -156,7 +173,11 @@ fn a_recording_that_was_printed_and_pasted_says_the_same() {
     for name in ["lost-rtu", "slow-accept"] {
         let of_tcpdump = ["-x", "-xx", "-X", "-XX", "-tt -vv -e -xx"]
             .map(|it| format!("tcpdump -n -r - {it} <in"));
-        for script in of_tcpdump.iter().map(String::as_str).chain(["tshark -r in -P -x"]) {
+        for script in of_tcpdump
+            .iter()
+            .map(String::as_str)
+            .chain(["tshark -r in -P -x", "tshark -r in -P -V -x"])
+        {
             let text = String::from_utf8(made(name, script)).unwrap();
             let utf_16 =
                 format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -206,4 +227,10 @@ fn mads_are_read_from_each_tools_dump() {
         let dump = made_from(&expected.concat(), &format!("{tool} in"));
         assert!(read(&dump).iter().map(|mad| mad.bytes).eq(expected.iter().copied()), "{tool}");
     }
+}
+
+#[test]
+#[ignore = "needs tcpdump"]
+fn times_since_the_frame_before_are_added_up() {
+    assert_eq!(story(&read(&made("lost-req", "tcpdump -n -r - -ttt -x <in"))), clean("lost-req"));
 }

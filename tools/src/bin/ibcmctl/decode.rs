@@ -7,7 +7,7 @@ use std::io::{self, Cursor, Read};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ibcm_trace::{Error, Merged, Reader};
 
@@ -18,6 +18,8 @@ use crate::{Context, Failure, Result};
 const BUFFER: usize = 1 << 16;
 /// When a pipe has been quiet for so long, somebody is watching a live capture.
 const QUIET: Duration = Duration::from_secs(1);
+/// So is a pipe that has been open for so long, and still has to be waited for.
+const LIVE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 #[command(after_help = "With -v, every field of each MAD is shown; with --json, one MAD a line.")]
@@ -77,6 +79,7 @@ pub fn run(context: &Context, Arguments { files, verbose }: &Arguments) -> Resul
 struct Pipe<'a> {
     chunks: Receiver<io::Result<Vec<u8>>>,
     chunk: Cursor<Vec<u8>>,
+    opened: Instant,
     printer: &'a RefCell<Printer>,
 }
 
@@ -92,10 +95,13 @@ impl<'a> Pipe<'a> {
                 }
             }
         })?;
-        Ok(Self { chunks, chunk: Cursor::default(), printer })
+        Ok(Self { chunks, chunk: Cursor::default(), opened: Instant::now(), printer })
     }
 
     fn wait(&self) -> io::Result<Vec<u8>> {
+        if self.opened.elapsed() > LIVE {
+            self.printer.borrow_mut().show_those_long_over()?;
+        }
         self.printer.borrow_mut().flush()?;
         match self.chunks.recv_timeout(QUIET) {
             Ok(chunk) => return chunk,

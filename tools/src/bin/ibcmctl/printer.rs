@@ -52,6 +52,7 @@ impl Printer {
     }
 
     pub fn show_paused(&mut self) -> io::Result<()> {
+        self.show_those_long_over()?;
         let (conversations, grown) =
             (mem::take(&mut self.conversations), self.grown.take().unwrap_or_default());
         let (paused, busy): (BTreeMap<_, _>, _) =
@@ -139,6 +140,11 @@ impl Printer {
         self.results.flush()?;
         let _ = self.notices.flush();
         Ok(())
+    }
+
+    pub fn show_those_long_over(&mut self) -> io::Result<()> {
+        self.conversations.finish_those_long_over();
+        self.show_finished()
     }
 
     pub fn catch_up(&mut self) -> io::Result<()> {
