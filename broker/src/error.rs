@@ -1,4 +1,6 @@
 //! Why a broker cannot be started or used, in one line with the remedy.
+//!
+//! A stack sees these errors as `ibcm_host::Error::Broker`, with an [`ErrorKind`].
 
 use std::io;
 use std::path::PathBuf;
@@ -14,16 +16,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// We may not connect to its socket.
+    /// This user may not connect to the broker's socket.
     #[error("no permission to use ibcmd at {socket}; join the group that `ls -l {socket}` shows", socket = .0.display())]
     Denied(PathBuf),
-    /// Its addresses and routes are not ours.
+    /// The broker is in another network namespace, so its addresses and routes are not ours.
     #[error(
         "ibcmd at {} serves another network namespace; share that one, or start a broker in this one and name its socket in IBCM_SOCKET",
         .0.display()
     )]
     OtherNamespace(PathBuf),
-    /// It speaks a protocol that we do not.
+    /// The broker speaks another version of the protocol.
     #[error(
         "ibcmd speaks version {theirs} of its protocol, and this program version {VERSION}; update the older one"
     )]
@@ -31,16 +33,16 @@ pub enum Error {
         /// The broker's version.
         theirs: u16,
     },
-    /// What listens there is no broker, or it is out of order.
+    /// The socket's listener is no broker, or has broken the protocol.
     #[error("ibcmd's socket gave an answer that makes no sense; check what listens on it")]
     Garbled,
-    /// It is stopped, overloaded or down.
+    /// The broker did not answer in time: it is stopped, overloaded or down.
     #[error("ibcmd does not answer; check it with `systemctl status ibcmd`")]
     Silent,
-    /// It has turned us away.
+    /// The broker has disconnected this process, for the given reason.
     #[error("ibcmd has turned this process away: {0}")]
     Dismissed(String),
-    /// A broker has the socket.
+    /// Another broker is serving the socket.
     #[error("another ibcmd serves {}; stop it, or choose another --socket", .0.display())]
     AlreadyServed(PathBuf),
     /// The socket or the journal beside it cannot be made.
@@ -51,7 +53,7 @@ pub enum Error {
         /// Why not.
         cause: io::Error,
     },
-    /// The ports cannot be had.
+    /// The ports cannot be opened or claimed.
     #[error(transparent)]
     Host(#[from] ibcm_host::Error),
 }

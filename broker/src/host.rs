@@ -1,4 +1,7 @@
-//! The ports as a stack has them: its own, or a broker's.
+//! [`Host`], the one interface through which a stack in the crate `ibcm` reaches its ports.
+//!
+//! It forwards each call to a [`LocalHost`] if the process owns the ports, or to a [`Client`] if a
+//! broker does.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -26,15 +29,16 @@ use crate::{Client, Error, SharedDevices, Slot};
 /// The ports of a stack.
 #[expect(clippy::large_enum_variant, reason = "a stack has one, and never moves it")]
 pub enum Host {
-    /// The process owns them.
+    /// This process owns the ports.
     Local(LocalHost),
-    /// A broker does.
+    /// A broker owns the ports.
     Brokered(Client),
-    /// They are those of the process that this one was forked from, so every call fails.
+    /// The ports belong to the parent from which this process was forked, so every call fails.
     Inherited,
 }
 
-/// Each method is that of [`LocalHost`], and has a value for an inherited host.
+/// Defines methods that forward to the [`LocalHost`] or [`Client`] method of the same name. The
+/// expression after `=` is the result for an inherited host.
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $inherited:expr;)+) => {$(
         #[doc = concat!("See [`LocalHost::", stringify!($name), "`].")]
@@ -62,7 +66,8 @@ impl Host {
                 Ok(Self::Brokered(Client::enter(found, socket, settings, shared_devices)?))
             }
             Ok(None) => Ok(Self::Local(LocalHost::open(settings)?)),
-            // The file may be stale, or its broker may serve other ports.
+            // The socket file may be stale, or its broker may serve other ports. So the denial is
+            // reported only if this process cannot use any port by itself.
             Err(denial @ Error::Denied(_)) => {
                 let host = LocalHost::open(settings)?;
                 let is_of_use = host.survey().iter().any(|port| port.obstacle.is_none());
@@ -72,7 +77,7 @@ impl Host {
         }
     }
 
-    /// Behind a broker, where our comm IDs must lie.
+    /// The slot in which this process must pick its comm IDs, if it uses a broker.
     pub fn slot(&self) -> Option<Slot> {
         if let Self::Brokered(client) = self { Some(client.slot()) } else { None }
     }

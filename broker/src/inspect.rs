@@ -1,4 +1,5 @@
-//! Asking a broker about itself.
+//! Blocking queries to a broker about itself, for `ibcmctl` and for a process that is choosing
+//! whether to use the broker. Each opens a connection of its own.
 
 use std::path::Path;
 use std::time::Instant;
@@ -18,12 +19,12 @@ fn connect(socket: &Path) -> Result<Option<(BlockingConn, About)>> {
     }
 }
 
-/// The broker that lives at a socket, if one does.
+/// Describes the broker at `socket`, or returns `None` if none is running there.
 pub fn about(socket: &Path) -> Result<Option<About>> {
     Ok(connect(socket)?.map(|(_, about)| about))
 }
 
-/// The broker that lives at a socket, if one does, with all that its clients hold.
+/// Lists all that the clients of the broker at `socket` hold, or returns `None` if none is running.
 pub fn status(socket: &Path) -> Result<Option<Status>> {
     let Some((mut conn, broker)) = connect(socket)? else { return Ok(None) };
     conn.send_message(&FromClient::Status);
@@ -41,7 +42,7 @@ pub fn status(socket: &Path) -> Result<Option<Status>> {
 /// What a broker tells only its clients.
 #[derive(Debug, Default)]
 pub struct ClientView {
-    /// The type of service that it was given.
+    /// The value of `ibcmd --tos`.
     pub default_tos: Option<u8>,
     /// The reach of each port, by name. A broker of release 0.1.0 does not tell.
     pub reach: Vec<(String, Reach)>,
@@ -66,8 +67,8 @@ pub fn client_view(socket: &Path) -> Result<ClientView> {
     }
 }
 
-/// Whether the broker at a socket carries our own class version. Release 0.1.0 leaves that to others,
-/// unless it runs beside the kernel.
+/// Whether the broker at `socket` receives ibcm's own class version. A broker of release 0.1.0 does
+/// so only when it runs beside the kernel.
 pub fn has_own_version(socket: &Path, broker: &About) -> bool {
     let has_it = |(_, reach): &(String, Reach)| *reach == Reach::OwnsClass;
     broker.beside_kernel || client_view(socket).is_ok_and(|view| view.reach.iter().any(has_it))

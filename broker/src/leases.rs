@@ -1,4 +1,5 @@
-//! Which of a client's leased ports it is using, in memory that it shares with the broker.
+//! The table of a client's leased port numbers, in memory that it shares with the broker. A lease
+//! lets the client bind an ephemeral port with no call to the broker.
 //!
 //! To the broker a leased port is one more binding of the client's. The client takes it and gives it
 //! back by changing one byte, and the broker revokes an unused one by changing the same byte. So
@@ -19,7 +20,8 @@ pub(crate) const BLOCK: usize = 32;
 const SPACES: [PortSpace; 3] = [PortSpace::Tcp, PortSpace::Udp, PortSpace::InfiniBand];
 /// A byte for each port of each space. Only the pages that are used take memory.
 const SIZE: usize = SPACES.len() << 16;
-/// The byte of a leased port is 1, 2 or 3 for its address family, with this bit while it is in use.
+/// A leased port's byte is 1 for IPv4, 2 for IPv6 or 3 for AF_IB. This bit is added while the
+/// client uses the port.
 const IN_USE: u8 = 0x80;
 const NOT_LEASED: u8 = 0;
 
@@ -77,6 +79,7 @@ impl Leases {
         })
     }
 
+    /// The binding's byte in the table and the code of its address family, if it can be leased.
     fn byte(&self, binding: &Binding) -> Option<(&AtomicU8, u8)> {
         let Binding { address, service_id, sharing, .. } = *binding;
         let space = SPACES.iter().position(|&it| u64::from(u16::from(it)) == service_id.0 >> 16)?;

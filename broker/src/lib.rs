@@ -1,7 +1,16 @@
-//! Shares a host's RDMA ports among processes.
+//! The broker, `ibcmd`, which shares a host's RDMA ports among processes, and its client.
 //!
-//! A [`Server`] owns the ports, and serves them on a Unix socket. A stack's [`Host`] is a [`Client`]
-//! of that, or owns the ports itself. Each client runs its own state machines and datapath.
+//! Only one agent on a port can receive the MADs of a CM class version. A [`Server`] is that agent,
+//! and passes MADs to and from its clients over a Unix socket. Each client runs its own CM state
+//! machines and datapath, so no data goes through the broker.
+//!
+//! - `host`: a stack's [`Host`], which is either a [`Client`] or the owner of its ports.
+//! - `client`, `server`: the two ends of the socket.
+//! - [`router`]: decides which client gets a MAD, with no I/O.
+//! - [`protocol`], `socket`: the messages, and the calls that carry them.
+//! - `slot`, `leases`: how clients share the comm IDs and the ephemeral port numbers.
+//! - `inspect`, `status`, `metrics`: what operators can see.
+//! - `private`, `shared_devices`: a broker inside a test's process.
 
 mod client;
 mod error;

@@ -1,4 +1,4 @@
-//! What a broker counts, as Prometheus reads it.
+//! The broker's metrics. The server updates them, and `ibcmd` serves their text to Prometheus.
 
 use std::mem::{Discriminant, discriminant};
 use std::sync::OnceLock;
@@ -29,7 +29,7 @@ pub struct Metrics {
     expelled: Counter,
     setup: Family<[Label; 1], Histogram>,
     levels: [Gauge; 4],
-    /// The series that each connection counts in, so that it looks up no labels.
+    /// Cached series for the counts that every connection makes, which saves a lookup by labels.
     sent_series: MadSeries,
     received_series: MadSeries,
     setup_series: [OnceLock<Histogram>; 2],
@@ -72,7 +72,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// All of them, in the OpenMetrics text format.
+    /// Encodes all metrics in the OpenMetrics text format.
     pub fn text(&self) -> String {
         let mut text = String::new();
         encode(&mut text, &self.registry).expect("a string takes any text");

@@ -1,4 +1,6 @@
 //! A broker on a thread of this process, for tests.
+//!
+//! It lets a test run the client and the server against a soft device, with no `ibcmd` process.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use crate::{Metrics, Result, Server, SharedDevices, Stopper};
 pub struct PrivateBroker {
     /// Its socket.
     pub socket: PathBuf,
-    /// What its clients need.
+    /// The devices, which each client must be given when it opens its host.
     pub shared_devices: SharedDevices,
     /// Its counters.
     pub metrics: Arc<Metrics>,
@@ -25,7 +27,7 @@ struct Running {
 }
 
 impl PrivateBroker {
-    /// Starts one.
+    /// Starts a broker with its socket in a new temporary folder.
     pub fn start(settings: Settings) -> Result<Self> {
         let folder = std::env::temp_dir().join(format!("ibcm-{:016x}", rand::random::<u64>()));
         let (socket, mut running) = (folder.join("socket"), Running { folder, thread: None });

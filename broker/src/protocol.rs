@@ -1,7 +1,11 @@
-//! What a broker and its clients say: one value a packet, in postcard's encoding.
+//! The messages between a broker and its clients. Each packet is one value in postcard's encoding.
 //!
-//! A variant's place and a struct's fields are the format. Add variants at the end, change none,
-//! and `tests/protocol.rs` holds the bytes.
+//! The order of variants and fields is the wire format, and so is that of the types within them.
+//! Add variants only at the end, and change none. `tests/protocol.rs` checks the bytes.
+//!
+//! A client asks for an optional feature by adding a reserved [`PortId`], such as [`LEASES`], to
+//! the ports in its `Enter`. A broker that lacks the feature ignores that ID, as it does any port
+//! that it does not serve.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,23 +28,22 @@ use crate::{About, Row, Slot};
 pub const VERSION: u16 = 1;
 /// The longest packet that a client may send.
 pub const MAX_CLIENT_PACKET: usize = 1024;
-/// The longest that a broker sends.
+/// The longest packet that a broker sends.
 pub const MAX_BROKER_PACKET: usize = 64 << 10;
 
-/// Among the ports of an `Enter`, it asks to be told of new ones. A broker that cannot tell passes
-/// over it, as over any port that it does not serve.
+/// In an `Enter`, asks the broker to announce the ports that are added later.
 pub const LATER_PORTS: PortId = PortId(u16::MAX);
 
-/// Among the ports of an `Enter`, it asks for [`FromBroker::WelcomeWithLeases`]. A broker that
-/// does not know it passes over it, and answers `Welcome`.
+/// In an `Enter`, asks for [`FromBroker::WelcomeWithLeases`]. A broker without leases answers
+/// `Welcome`.
 pub const LEASES: PortId = PortId(u16::MAX - 1);
 
-/// Among the ports of an `Enter`, it asks for [`FromBroker::DefaultTos`].
+/// In an `Enter`, asks for [`FromBroker::DefaultTos`].
 pub const DEFAULT_TOS: PortId = PortId(u16::MAX - 2);
-/// Among the ports of an `Enter`, it says that the client knows both class versions, and asks for
-/// [`FromBroker::Reach`]. To any other client each MAD has version 2, whatever it has on the wire.
+/// In an `Enter`, says that the client knows both class versions, and asks for
+/// [`FromBroker::Reach`]. Any other client sees version 2 in every MAD, whatever the wire has.
 pub const VERSIONS: PortId = PortId(u16::MAX - 3);
-/// Among the ports of an `Enter`, it says that the client takes no request in class version 2.
+/// In an `Enter`, says that the client takes no request in class version 2.
 pub const OWN_VERSION_ONLY: PortId = PortId(u16::MAX - 4);
 const MAGIC: &[u8; 4] = b"ibcm";
 
@@ -54,7 +57,7 @@ pub fn version_in(packet: &[u8]) -> Option<u16> {
     Some(u16::from_be_bytes(packet.strip_prefix(MAGIC)?.try_into().ok()?))
 }
 
-/// A value as a packet.
+/// Encodes a value as a packet.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut packet = Vec::new();
     encode_into(value, &mut packet);
@@ -68,21 +71,21 @@ pub(crate) fn encode_into(value: &impl Serialize, packet: &mut Vec<u8>) {
         .expect("postcard takes every type of the protocol");
 }
 
-/// The value that fills a packet.
+/// Decodes a packet. Returns `None` if it is malformed or has bytes left over.
 pub fn decode<'a, T: Deserialize<'a>>(packet: &'a [u8]) -> Option<T> {
     postcard::take_from_bytes(packet).ok().filter(|(_, rest)| rest.is_empty()).map(|(it, _)| it)
 }
 
-/// A client's right to its slot, for when the broker has restarted.
+/// The proof with which a client reclaims its slot after the broker has restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlotToken {
     /// The slot.
     pub slot: Slot,
-    /// A secret.
+    /// A random number that only the client and the broker's journal know.
     pub token: u64,
 }
 
-/// From a client. It starts with `Enter` or `Status`. `Bytes` holds a MAD, or borrows it.
+/// A message from a client. The first is `Enter` or `Status`. `Bytes` holds or borrows a MAD.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[serde(bound(
@@ -92,45 +95,46 @@ pub struct SlotToken {
 pub enum FromClient<Bytes = Vec<u8>> {
     /// Asks for a `Row` for each thing held, and then `End`.
     Status,
-    /// Becomes a client, with its name and its ports. With a token, `Restored` must follow.
+    /// Registers as a client, with the process's name and the ports that it wants. A client that
+    /// reconnects gives its token, lists what it still holds, and then sends `Restored`.
     Enter(String, Vec<PortId>, Option<SlotToken>),
-    /// After a restart: it still has this binding, and whether it listens there.
+    /// After a restart: the client still has this binding. The flag says whether it listens.
     StillBound(Binding, bool),
-    /// After a restart: it is still in this group.
+    /// After a restart: the client is still in this group.
     StillJoined(IdKey, JoinRequest),
-    /// It has nothing else.
+    /// After a restart: the list is complete, and the broker frees whatever was not named.
     Restored,
-    /// Awaits a [`Reply`] with the same number, on the second socket.
+    /// Makes a call. The [`Reply`] has the same number, and comes on the socket for replies.
     Call(u64, Call),
     /// Frees a binding.
     Release(Binding),
-    /// Asks for `Resolved`, within this time.
+    /// Starts a query, which `Resolved` or `Path` answers within this time.
     Ask(IdKey, Query, Duration),
-    /// Nothing answers along this link.
+    /// Reports that nothing answers on this link, so that its cached path is dropped.
     InvalidatePath(Link),
     /// Sends a CM MAD.
     Send(Via, #[serde(with = "serde_bytes")] Bytes),
-    /// A connection or request is over.
+    /// Reports that a connection or request is over, so that its record is dropped.
     Forget(CommIds),
     /// Leaves a group.
     Leave(IdKey, Address),
-    /// Its ports are now these.
+    /// Replaces the list of ports that the client uses.
     Ports(Vec<PortId>),
     /// Asks for `Leased`, for this wildcard. Only after `WelcomeWithLeases`.
     Lease(Address, PortSpace),
 }
 
-/// What may take the network's time.
+/// A lookup that may have to wait for the network, and so is answered asynchronously.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Query {
-    /// From a bound address to a peer's, in a partition.
+    /// Resolves an address: the bound address, the peer's, and optionally the partition.
     Resolve(Address, Address, Option<Pkey>),
-    /// Paths.
+    /// Finds the paths to a resolved address.
     Path(PathQuery),
 }
 
-/// The like-named call of [`Host`](crate::Host), with its arguments in order.
+/// A call of the [`Host`](crate::Host) method of the same name, with its arguments in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "`Host` has them")]
@@ -167,7 +171,7 @@ pub enum Reply {
     Port(Report),
 }
 
-/// From a broker. It starts with one of the first three.
+/// A message from a broker. The first is `About`, `OtherNamespace` or `Dismissed`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
@@ -176,36 +180,37 @@ pub enum Reply {
     deserialize = "Bytes: serde_bytes::Deserialize<'de>"
 ))]
 pub enum FromBroker<Bytes = Vec<u8>> {
-    /// Who it is. For a client that asks for [`LATER_PORTS`], it comes again after `Welcome`, and
-    /// with each new port.
+    /// Describes the broker. A client that asks for [`LATER_PORTS`] gets it again after `Welcome`,
+    /// and with each new port.
     About(About),
     /// The client is in another network namespace.
     OtherNamespace(About),
-    /// It has hung up, for this reason.
+    /// The broker is closing the connection, for this reason.
     Dismissed(String),
-    /// Answers `Enter`. It carries the socket for replies and, the first time, a locked file: the
-    /// client lives for as long as that is open.
+    /// Answers `Enter`. It carries the socket for replies and, the first time, a locked file. The
+    /// broker counts the client as alive for as long as that file is open.
     Welcome(SlotToken),
     /// One line of the status.
     Row(Row),
-    /// There are no more.
+    /// The status is complete.
     End,
-    /// A CM MAD, and for a request where it has arrived.
+    /// A CM MAD. For a request, the last field says where it arrived or why it must be rejected.
     Mad(Via, #[serde(with = "serde_bytes")] Bytes, Result<Arrival, RejectReason>),
     /// Answers a query for an address.
     Resolved(IdKey, Result<Arc<Resolution>, WireError>),
-    /// Answers one for paths.
+    /// Answers a query for paths.
     Path(IdKey, Result<FoundPaths, WireError>),
     /// A join has ended, or the group has moved.
     Group(IdKey, Address, Result<Group, WireError>),
     /// This connection is to be ended: its peer has offered its queue pair to another client, or
     /// may have sent a DREQ that the client has missed.
     Stale(CommId),
-    /// After a restart: the broker has this on record. `Forget` it if it is over.
+    /// After a restart: the broker has a record of this connection. The client answers `Forget` if
+    /// the connection is over.
     Recorded(CommIds),
-    /// Answers an `Enter` that names [`LEASES`]. It is `Welcome`, with the table of leases before
-    /// the other descriptors. A DREP that the client sends or gets as `LastMad` then stands for its
-    /// `Forget`.
+    /// Replaces `Welcome` for an `Enter` that names [`LEASES`]. The table of leases comes before
+    /// the other descriptors. Such a client need not send `Forget` after it has sent a DREP, or
+    /// received one as `LastMad`.
     WelcomeWithLeases(SlotToken),
     /// Answers `Lease` with a block of ports, which is short or empty if no more can be had.
     Leased(Address, PortSpace, Vec<u16>),
@@ -219,12 +224,12 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     Reach(Vec<(PortId, Reach)>),
 }
 
-/// A failure.
+/// An error, in a form that can cross the socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WireError {
     /// The [name](ErrorKind::name) of its kind.
     pub kind: String,
-    /// In words.
+    /// The error's message.
     pub cause: String,
 }
 
@@ -247,7 +252,7 @@ impl From<WireError> for ibcm_host::Error {
     }
 }
 
-/// A [`PortReport`].
+/// A [`PortReport`] in a form that can cross the socket.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report(
     String,

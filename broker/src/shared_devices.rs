@@ -1,4 +1,7 @@
-//! How a client uses a device in software, which only the broker's own process can open.
+//! Hands the server's devices to clients in the same process.
+//!
+//! A client opens a hardware device by itself. A soft device exists only in the process that made
+//! it, so the clients of a test's broker get it from here.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,7 @@
-//! Each client's share of the comm IDs.
+//! Divides the comm IDs among the clients.
+//!
+//! The broker gives each client a [`Slot`]. The client's stack picks its comm IDs within that slot,
+//! and the router reads the slot from the ID in a received MAD.
 
 use std::time::Duration;
 
@@ -25,7 +28,7 @@ impl Slot {
         Self((id.0 >> FREE_BITS) as u16)
     }
 
-    /// The same choices, but for comm IDs in this slot.
+    /// Wraps a source of choices so that every comm ID that it picks lies in this slot.
     pub fn confine(self, choices: Box<dyn Choices>) -> Box<dyn Choices> {
         Box::new(Confined(self, choices))
     }

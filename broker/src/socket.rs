@@ -1,4 +1,7 @@
-//! Packets on Unix sockets, none of whose calls waits unasked.
+//! The `SOCK_SEQPACKET` Unix sockets that both the client and the server use.
+//!
+//! They are all non-blocking: `Inbox` reads a batch of packets, and `Backlog` queues what a socket
+//! cannot take yet. Only `wait` and `BlockingConn`, which does the handshake, block.
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -59,7 +62,8 @@ impl<const COUNT: usize> Inbox<COUNT> {
         Self(vec![0; COUNT * longest_packet])
     }
 
-    /// With fewer than `COUNT`, the socket has no more. Descriptors that come along are closed.
+    /// Reads up to `COUNT` packets; fewer mean that the socket is drained. Any descriptors that
+    /// come with them are closed.
     pub fn receive<'a>(
         &'a mut self,
         socket: BorrowedFd<'_>,
@@ -105,7 +109,7 @@ impl<const COUNT: usize> Inbox<COUNT> {
     }
 }
 
-/// Returns whether there was time left to wait.
+/// Polls until `deadline`. Returns false only if the deadline has passed with nothing ready.
 pub(crate) fn wait(watched: &mut [PollFd<'_>], deadline: Instant) -> bool {
     let _ = poll(watched, time_until(Some(deadline)).as_ref());
     Instant::now() < deadline || watched.iter().any(|one| !one.revents().is_empty())
@@ -137,7 +141,7 @@ fn option<const WORDS: usize>(socket: &OwnedFd, name: libc::c_int) -> Option<[u3
 #[derive(Default)]
 pub(crate) struct Backlog {
     packets: VecDeque<Vec<u8>>,
-    /// Kept for its memory.
+    /// A buffer that is reused to encode each message.
     latest: Vec<u8>,
 }
 
@@ -157,7 +161,8 @@ impl Backlog {
         }
     }
 
-    /// A closed socket takes everything: its reader finds out.
+    /// Sends as many packets as the socket takes. On a closed socket they are all dropped, and the
+    /// code that reads the socket handles the close.
     pub fn flush(&mut self, socket: impl AsFd) {
         while self.packets.front().is_some_and(|packet| send(&socket, packet) != Err(Errno::AGAIN))
         {
@@ -173,7 +178,7 @@ pub(crate) struct BlockingConn {
 }
 
 impl BlockingConn {
-    /// With the broker's greeting, unless no broker lives there.
+    /// Connects, exchanges preambles and reads the greeting. Returns `None` if no broker listens.
     pub fn start(path: &Path, deadline: Instant) -> crate::Result<Option<(Self, FromBroker)>> {
         let unusable = |cause: Errno| Error::Path { path: path.into(), cause: cause.into() };
         let (socket, address) = (Private::open(new)?, SocketAddrUnix::new(path).map_err(unusable)?);

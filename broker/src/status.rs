@@ -1,4 +1,6 @@
-//! What a broker shows of itself.
+//! The types that describe a broker and what its clients hold, as `ibcmctl` prints them.
+//!
+//! They cross the socket, so the order of their fields and variants is part of the protocol.
 
 use std::time::Duration;
 
@@ -49,7 +51,7 @@ pub struct Row {
     pub port: Option<String>,
     /// How long it has been held.
     pub age: Duration,
-    /// The thing.
+    /// The listener, connection or membership.
     pub held: Held,
 }
 
@@ -61,7 +63,7 @@ pub struct Process {
     pub pid: u32,
     /// Its user.
     pub uid: u32,
-    /// Its command, which it chooses itself: escape it.
+    /// Its command name. The client chooses this text, so escape it before printing.
     pub name: String,
     /// Whether the broker can reach it.
     pub presence: Presence,
@@ -94,7 +96,7 @@ pub enum Held {
     Connection {
         /// Our end.
         local: Address,
-        /// The other.
+        /// The peer's end.
         peer: Address,
         /// How far it has come.
         state: State,
@@ -109,7 +111,7 @@ pub enum Held {
     Group {
         /// The member's address.
         local: Address,
-        /// The group's.
+        /// The group's address.
         group: Address,
         /// Its MGID, once joined.
         gid: Option<Gid>,

@@ -1,4 +1,7 @@
 //! The calls of a [`Host`](crate::Host), as messages to the broker.
+//!
+//! Each method stands in for the [`LocalHost`] method of the same name. A `Call` blocks until the
+//! broker replies. A `Query` returns `Pending`, and its answer arrives in `receiving`.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -24,10 +27,11 @@ use crate::protocol::{Call, FromClient, Query, Reply};
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const LONGEST_NAME: usize = 255;
-/// Between two queries for a broadcast group that the broker has yet to hear of.
+/// The pause between two calls for datagram parameters, while the broker waits for the subnet
+/// administrator to describe the broadcast group.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
-/// The value of a reply that must be of one variant.
+/// Makes a call and unwraps the expected variant of `Reply`. Any other variant is an error.
 macro_rules! reply {
     ($host:expr, $call:expr, $variant:ident) => {
         $host.call($call).and_then(|reply| match reply {
@@ -46,6 +50,7 @@ impl Client {
         self.conn.with(|state| state.send_message(&message));
     }
 
+    /// Sends a query, and remembers it so that it can be repeated after a restart or timed out.
     fn ask<T>(&self, id: IdKey, query: Query, timeout: Duration) -> Result<Poll<T>> {
         let timeout = timeout.min(MAX_TIMEOUT);
         self.conn.with(|state| {
@@ -78,6 +83,7 @@ impl Client {
         Ok(binding)
     }
 
+    /// Binds an ephemeral port from the lease, which saves a round trip to the broker.
     fn bind_leased(&self, wildcard: Address, space: PortSpace) -> Option<Binding> {
         self.conn.with(|state| {
             let binding = state.leased.as_mut()?.take(wildcard, space);
@@ -97,7 +103,7 @@ impl Client {
     }
 
     pub(crate) fn listen(&self, binding: &Binding) -> Result<()> {
-        // The broker must hear when a listener closes.
+        // The broker must be told when a listener closes, so a leased port leaves the lease.
         if let Some(leased) = &self.conn.state.lock().leased {
             leased.leases.keep(binding);
         }
@@ -176,7 +182,7 @@ impl Client {
     pub(crate) fn send(&self, port: PortId, mad: &Envelope) {
         tracing::debug!("ibcmd is given {}", name_of(&CmMad::parse(&mad.bytes).ok()));
         match self.tap(port) {
-            // A wrapper that fails has lost it.
+            // If a wrapper fails, the MAD counts as lost on the wire.
             Some((_, tap)) => _ = tap.outer.send(mad),
             None => self.conn.send_mad(Via { port, peer: mad.peer }, &mad.bytes),
         }

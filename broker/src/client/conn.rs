@@ -1,4 +1,7 @@
-//! A client's connection to its broker, and what it takes to make that anew.
+//! A client's sockets to the broker, and the state that it restores when the broker restarts.
+//!
+//! The main socket carries MADs and other messages in both directions. A second socket carries only
+//! the replies to calls, so that a caller can block on it while another thread reads MADs.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -29,24 +32,26 @@ use crate::protocol::{
 use crate::socket::{self, Backlog, BlockingConn, CALL_TIMEOUT, Inbox, Received};
 use crate::{About, Error, Result, ServedPort, Slot};
 
-/// Names the broker's socket in the poller.
+/// The poller's token for the main socket.
 pub(super) const SOCKET: u64 = FIRST_FREE_TOKEN;
-/// Past this many unsent packets, MADs are lost. The rest is bounded by what the process holds.
+/// MADs are dropped once the backlog has this many packets. Other messages are never dropped, as
+/// their number is bounded by the resources that the process holds.
 const MAX_UNSENT: usize = 65_536;
-/// The background thread waits this long for a broker that has taken its connection.
+/// How long the background thread waits for a restarted broker's handshake.
 const RETURN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Past this many, a DREP's `Forget` is sent although the broker needs none.
+/// The limit of `State::forgotten`. An entry that falls out only costs a needless `Forget`.
 const MAX_FORGOTTEN: usize = 256;
 
 pub(super) struct BrokerConn {
     path: PathBuf,
     filter: PortFilter,
     slot_token: SlotToken,
-    /// Whether its first broker has told the ports' reach. If not, our connections all have class
-    /// version 2 to us, so each later broker must translate as that one did.
+    /// Whether the first broker reported the ports' reach. If it did not, this client sees all its
+    /// connections in class version 2, and each later broker must translate in the same way.
     knows_versions: bool,
     pub state: Mutex<State>,
+    /// Notified when the broker is back, or when the client closes.
     returned: Condvar,
     /// The latest call's number, and room for its reply. Held throughout a call.
     calling: Mutex<(u64, Inbox<1>)>,
@@ -63,35 +68,37 @@ pub(super) struct State {
     /// None while the broker is away.
     pub sockets: Option<Arc<Sockets>>,
     liveness_lock: Option<Private<OwnedFd>>,
-    /// Those of the broker's that are ours. It expels whoever sends by another.
+    /// The broker's ports that this client uses. The broker expels a client that sends on another.
     pub ports: Vec<ServedPort>,
-    /// That of `ibcmd --tos`.
+    /// The value of `ibcmd --tos`.
     pub default_tos: Option<u8>,
     pub reach: Vec<(PortId, Reach)>,
     pub backlog: Backlog,
-    /// Whether the poller awaits room in the socket, if it watches that at all.
+    /// Whether the poller waits for the socket to become writable. `None` if it is not watched.
     awaits_room: Option<bool>,
     pub unsent: u64,
-    /// The version of the last broker that we could not return to, once that is logged.
+    /// The last mismatched protocol version that was logged, so that it is logged only once.
     other_version: Option<u16>,
     /// The background thread has stopped, so the broker will not be found again.
     pub is_closing: bool,
-    /// Each with whether it listens.
+    /// The client's bindings, each with whether it listens.
     pub bindings: HashMap<ServiceId, SmallVec<[(Binding, bool); 1]>>,
     /// None while the broker is away, or if it grants no leases.
     pub leased: Option<LeasedPorts>,
-    /// Our comm ID and the peer's, of connections whose records the broker has dropped on a DREP.
+    /// Our comm ID and the peer's, for each connection whose record the broker dropped when it saw
+    /// the DREP. Those connections need no `Forget`.
     forgotten: VecDeque<[CommId; 2]>,
-    /// Each with what the runtime has been told of it.
+    /// The groups that were asked for, each with the last result that the stack was given.
     pub groups: HashMap<(IdKey, Address), (JoinRequest, Option<Group>)>,
-    /// Unanswered, each with its deadline.
+    /// The unanswered queries, each with its deadline.
     pub queries: HashMap<IdKey, (Query, Instant)>,
     /// When to look for the broker, if it is away, and for overdue queries.
     pub next_review: Option<Instant>,
 }
 
 impl State {
-    /// While the broker is away it is lost, and made up for on its return.
+    /// Sends or queues a message. While the broker is away the message is dropped, and `restore`
+    /// brings the next broker up to date.
     pub fn send_message(&mut self, message: &FromClient<&[u8]>) {
         if let Some(sockets) = &self.sockets {
             self.backlog.send(&sockets.main, message);
@@ -110,7 +117,8 @@ impl State {
         self.forgotten.push_front([ours, theirs]);
     }
 
-    /// A DREP that came before this REP has dropped no record, as that had no peer yet.
+    /// Notes a REP. An earlier DREP for this comm ID cannot have dropped the broker's record, which
+    /// had no peer yet, so the connection still needs its `Forget`.
     pub fn note_reply(&mut self, ours: CommId) {
         self.forgotten.retain(|&[known, _]| known != ours);
     }
@@ -139,7 +147,7 @@ impl State {
         }
     }
 
-    /// Takes up a connection to a broker that has greeted us.
+    /// Switches to the sockets and settings of a completed handshake.
     fn enter(
         &mut self,
         Welcome { sockets, liveness_lock, leases, default_tos, reach, .. }: Welcome,
@@ -152,6 +160,7 @@ impl State {
         self.forgotten.clear();
     }
 
+    /// Tells a restarted broker all that this client holds, and repeats the open queries.
     fn restore(&mut self) {
         let bindings = self
             .bindings
@@ -171,7 +180,7 @@ impl State {
     }
 }
 
-/// What a broker gives a client that enters.
+/// The result of a handshake.
 struct Welcome {
     slot_token: SlotToken,
     sockets: Sockets,
@@ -188,6 +197,8 @@ fn ids_of_drep(mad: &[u8]) -> Option<[CommId; 2]> {
     if mad.get(16..18)? == ATTRIBUTE { Some([id(24)?, id(28)?]) } else { None }
 }
 
+/// Sends `Enter` and reads up to the welcome. The optional features that the client wants are named
+/// by reserved port IDs in the list of ports.
 fn handshake(
     conn: BlockingConn,
     ports: &[ServedPort],
@@ -233,7 +244,8 @@ impl BrokerConn {
         let knows_versions = !welcome.reach.is_empty();
         let (slot_token, mut state) = (welcome.slot_token, State { ports, ..State::default() });
         state.enter(welcome);
-        // Most connects are of this kind, and then even the first needs no call.
+        // Most connects use IPv4 and the TCP port space. With a lease, even the first needs no
+        // call.
         state.top_up_lease(SocketAddr::from(([0; 4], 0)).into(), PortSpace::Tcp);
         state.watch(&poller);
         Ok(Self {
@@ -258,7 +270,7 @@ impl BrokerConn {
         Some(if self.filter.beside_kernel { Reach::by_choice() } else { told })
     }
 
-    /// Takes up a new port of the broker's, if it is wanted, and says whether there was one.
+    /// Follows the broker's new list of ports, and returns whether this client's ports changed.
     pub fn take_ports(&self, broker: &About) -> bool {
         let wanted = self.filter.among(broker);
         let is_news = self.state.lock().ports != wanted;
@@ -271,12 +283,13 @@ impl BrokerConn {
         is_news
     }
 
-    /// Tries once to find the broker again. An error is final.
+    /// Tries once to reconnect, and returns whether it did. An error means that the broker has
+    /// dismissed this client for good.
     pub fn try_return(&self) -> Result<bool> {
         let attempt = || match BlockingConn::start(&self.path, Instant::now() + RETURN_TIMEOUT)? {
             Some((conn, FromBroker::About(broker))) => {
                 let ports = self.filter.among(&broker);
-                // It may have started before its device.
+                // The broker may have started before our device appeared.
                 if ports.is_empty() {
                     Err(Error::Silent)
                 } else {
@@ -311,7 +324,7 @@ impl BrokerConn {
         }
     }
 
-    /// Runs something that may send, and has the background thread send what the socket did not take.
+    /// Runs `work` on the state. If it leaves a backlog, the poller is set to wait for room.
     pub fn with<R>(&self, work: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = work(&mut state);
@@ -333,8 +346,9 @@ impl BrokerConn {
         });
     }
 
-    /// Makes a call, again if the broker restarts meanwhile. Until the guard is dropped, the broker
-    /// that replied is the one we have.
+    /// Makes a call, and repeats it if the broker restarts meanwhile. While the caller holds the
+    /// returned guard, the client cannot switch to another broker, so the caller can record the
+    /// result before `restore` runs.
     pub fn call(&self, call: &Call) -> ibcm_host::Result<(Reply, MutexGuard<'_, State>)> {
         let deadline = Instant::now() + CALL_TIMEOUT;
         let mut calling = self.calling.try_lock_until(deadline).ok_or(Error::Silent)?;
@@ -358,6 +372,7 @@ impl BrokerConn {
         }
     }
 
+    /// Waits for a connection to the broker other than the one that has failed.
     fn sockets_other_than(
         &self,
         failed: Option<&Arc<Sockets>>,
@@ -378,7 +393,8 @@ impl BrokerConn {
         }
     }
 
-    /// Returns whether anything is left for that broker.
+    /// Flushes the backlog if `sockets` is still the connection in use. Returns whether packets for
+    /// it remain.
     fn flush_to(&self, sockets: &Sockets) -> bool {
         let mut state = self.state.lock();
         state.sockets.as_deref().is_some_and(|now| std::ptr::eq(now, sockets)) && {
@@ -387,7 +403,7 @@ impl BrokerConn {
         }
     }
 
-    /// `None` if the broker has gone.
+    /// Waits for the reply to call `number`. Returns `None` if the broker has gone.
     fn await_reply(
         &self,
         sockets: &Sockets,
@@ -407,7 +423,7 @@ impl BrokerConn {
                 Some(Received::Packet(packet)) => {
                     match decode::<(u64, Reply)>(packet).ok_or(Error::Garbled)? {
                         (answered, reply) if answered == *number => return Ok(Some(reply)),
-                        // Its caller gave up.
+                        // This answers an earlier bind that timed out, so nobody has the binding.
                         (_, Reply::Binding(binding)) => {
                             self.with(|state| state.send_message(&FromClient::Release(binding)))
                         }
@@ -421,7 +437,8 @@ impl BrokerConn {
         }
     }
 
-    /// Hands over what is unsent, at most until `deadline`. No call waits for a restart after it.
+    /// Sends the backlog, waiting at most until `deadline`. From then on, calls fail and do not
+    /// wait for the broker to restart.
     pub fn close(&self, deadline: Instant) {
         let mut state = self.state.lock();
         state.is_closing = true;

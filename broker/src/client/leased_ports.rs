@@ -1,4 +1,7 @@
-//! The ports that a client has on lease and is not using.
+//! A client's pool of leased port numbers that it is not using.
+//!
+//! A bind to port 0 of a wildcard takes one from here, with no call to the broker. `crate::leases`
+//! has the shared table in which the client marks a port as in use.
 
 use std::collections::VecDeque;
 
@@ -8,7 +11,8 @@ use ibcm_mad::cm::PortSpace;
 
 use crate::leases::{BLOCK, Leases};
 
-/// After a restart, the broker cannot take unused ports back from a client that is stopped.
+/// The most unused ports that a pool keeps. The limit matters after a restart, when the broker
+/// cannot take them back from a client that is stopped.
 const MAX_UNUSED: usize = 4 * BLOCK;
 
 pub(super) struct LeasedPorts {
@@ -40,7 +44,8 @@ impl LeasedPorts {
         }
     }
 
-    /// Returns false for a binding that is not leased, or no longer, and so is the broker's to free.
+    /// Returns a port to its pool. If the result is false, the port is not on lease, and the caller
+    /// must ask the broker to release it.
     pub fn give_back(&mut self, binding: &Binding) -> bool {
         let space = PortSpace::from((binding.service_id.0 >> 16) as u16);
         let name = (binding.address.wildcard(), space);
@@ -56,7 +61,7 @@ impl LeasedPorts {
         is_leased
     }
 
-    /// Whether to ask for another block now. If so, it counts as asked for.
+    /// Returns whether to ask for another block of ports. It is true only once for each block.
     pub fn should_ask(&mut self, wildcard: Address, space: PortSpace) -> bool {
         let pool = self.pool(wildcard, space);
         pool.unused.len() < BLOCK / 2 && !std::mem::replace(&mut pool.is_awaiting_block, true)

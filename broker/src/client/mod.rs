@@ -1,4 +1,8 @@
-//! The host that lives in a broker.
+//! The client's side of the broker's socket. [`Host`](crate::Host) forwards its calls here.
+//!
+//! This file finds a broker and registers with it. `calls` turns calls into messages, `receiving`
+//! turns the broker's messages into inputs for the stack, and `conn` holds the sockets and restores
+//! the client's state after the broker restarts.
 
 mod calls;
 mod conn;
@@ -26,18 +30,19 @@ use crate::{Error, Result, ServedPort, SharedDevices, Slot};
 
 const PACKETS_PER_READ: usize = 8;
 
-/// The ports of a broker, as one of its clients has them.
+/// A process's connection to a broker, through which it uses the broker's ports.
 pub struct Client {
     conn: Arc<BrokerConn>,
     hosts: Hosts,
-    /// That of this process, which goes before the broker's.
+    /// This process's default type of service, which overrides the broker's.
     default_tos: Option<u8>,
-    /// The ports as this process sees them: it opens their devices, and notices when they change.
-    /// On RoCE it finds the paths too, as the kernel has all the answers. None with shared devices.
+    /// This process's own view of the ports, which takes no CM class. It opens their devices and
+    /// notices changes. On RoCE it also resolves addresses and paths, because the kernel has those
+    /// answers. It is `None` with shared devices.
     own: Option<LocalHost>,
     taps: Option<Taps>,
     inbox: Mutex<Inbox<PACKETS_PER_READ>>,
-    /// Last, as it may wait for the connection to close.
+    /// This field is declared last, because dropping it may wait until `conn` has closed.
     shared_devices: Option<SharedDevices>,
 }
 
@@ -134,7 +139,8 @@ impl Client {
         }
     }
 
-    /// A port that comes later gets its tap with its first MAD.
+    /// Returns a port's tap, if taps are in use. A port that was added after the client started
+    /// gets its tap here, with its first MAD.
     fn tap(&self, port: PortId) -> Option<(&Taps, Arc<Tap>)> {
         let taps = self.taps.as_ref()?;
         Some((taps, taps.get_or_open(port, || self.tables(port)).ok()??))
@@ -148,11 +154,12 @@ impl Client {
         &self.conn.poller
     }
 
+    /// The client's own view of the ports, if it can resolve addresses without the broker.
     fn roce(&self) -> Option<&LocalHost> {
         self.own.as_ref().filter(|own| own.is_all_roce())
     }
 
-    /// Has this process's view follow the broker's list.
+    /// Updates `own` to the broker's current list of ports.
     fn follow_ports(&self) {
         if let Some(own) = &self.own {
             own.borrow(numbers(&self.conn.state.lock().ports));

@@ -1,4 +1,5 @@
-//! Choosing among a broker's ports.
+//! Chooses the broker's ports that match a client's `--device` setting, both when the client starts
+//! and when the broker's list changes.
 
 use ibcm_host::Devices;
 
@@ -7,9 +8,9 @@ use crate::{About, ServedPort};
 /// Which of a broker's ports a client asks for.
 #[derive(Clone)]
 pub(super) struct PortFilter {
-    /// `None` with shared devices, whatever they are.
+    /// The wanted devices. With shared devices it is `None`, which matches every port.
     pub devices: Option<Devices>,
-    /// Whether it uses only our own class version.
+    /// Whether the client uses only ibcm's own class version.
     pub beside_kernel: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Reading the broker's packets, and looking for a broker that is away.
+//! Turns the broker's packets into [`Input`]s for the stack, which calls `read` when a descriptor
+//! is ready. The timer here reconnects to a broker that has gone, and fails overdue queries.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -16,9 +17,10 @@ use crate::{Error, Result};
 
 const PACKETS_PER_TURN: usize = 128;
 pub(super) const REVIEW_PAUSE: Duration = Duration::from_secs(1);
-/// Between two attempts to find a broker that is away.
+/// The pause between two attempts to reconnect.
 const RETURN_PAUSE: Duration = Duration::from_millis(100);
-/// The broker ends each query in time, with a better error than ours, unless it is stuck.
+/// How long past its deadline a query may stay open. Unless the broker is stuck, it fails the query
+/// first, with a more precise error than ours.
 const GRACE: Duration = Duration::from_secs(5);
 
 impl Client {
@@ -44,7 +46,7 @@ impl Client {
 
     pub(crate) fn handle_timers(&self, now: Instant, into: &mut Vec<Input>) -> Result<()> {
         self.own.iter().for_each(|own| own.handle_timers(now, into));
-        // A device that comes back has other tables.
+        // A device that comes back has new GID and P_Key tables, so it needs a new tap.
         for input in into.iter() {
             if let (Input::PortRemoved(port, _), Some(taps)) = (input, &self.taps) {
                 taps.close(*port);
@@ -163,7 +165,8 @@ impl Client {
         let is_there = has_conn || self.conn.try_return()?;
         if is_there && !has_conn {
             self.follow_ports();
-            // The broker knows these too, but only if its journal has survived.
+            // Beside the kernel, ib_cm answered any DREQ while the broker was away. The broker also
+            // reports the affected connections, but only if its journal has survived.
             let state = self.conn.state.lock();
             let beside_kernel = state.reach.iter().filter(|(_, reach)| !reach.owns_class());
             into.extend(beside_kernel.map(|&(port, _)| Input::AnswersMissed(port)));

@@ -1,4 +1,7 @@
-//! Captures and port wrappers in a client, which see its own MADs as if a port carried them.
+//! Lets a client use captures and port wrappers, although it has no port of its own.
+//!
+//! For each of the broker's ports, a `Relay` poses as a [`MadPort`]. The capture and the wrappers
+//! are layered on it, and see only this client's MADs.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -17,9 +20,10 @@ use rustix::event::epoll::EventFlags;
 
 use super::conn::{BrokerConn, SOCKET};
 
-/// A wrapper may hold a request back for this many later ones.
+/// How many `Arrival`s are remembered. Wrappers pass on only a MAD's bytes, and may delay them, so
+/// the arrival that the broker sent with a request is looked up afterwards.
 const REMEMBERED_ARRIVALS: usize = 1024;
-/// A request's transaction ID, attribute and comm ID, which tell it from others.
+/// The bytes that identify a request: from its transaction ID to its sender's comm ID.
 const NAME: std::ops::Range<usize> = 8..28;
 
 type Arrivals = VecDeque<(Vec<u8>, Result<Arrival, RejectReason>)>;
@@ -42,7 +46,8 @@ struct Relay {
     conn: Arc<BrokerConn>,
     port: PortId,
     unread: Mutex<VecDeque<Envelope>>,
-    /// Never raised: the thread that delivers also reads.
+    /// A `MadPort` must have a descriptor. This one never becomes readable, because the thread that
+    /// fills `unread` also drains it.
     silence: Wakeup,
 }
 
@@ -79,7 +84,7 @@ impl Taps {
         })
     }
 
-    /// A port's tap, unless this process has yet to find the port.
+    /// Returns a port's tap, or `None` if this process has not found the port's device yet.
     pub fn get_or_open(
         &self,
         port: PortId,
@@ -109,6 +114,7 @@ impl Taps {
             .for_each(|tap| self.conn.poller.unwatch(&*tap.outer));
     }
 
+    /// Puts a MAD from the broker into the innermost layer.
     pub fn deliver(
         &self,
         tap: &Tap,
@@ -122,6 +128,7 @@ impl Taps {
         tap.relay.unread.lock().push_back(Envelope { peer: via.peer, bytes });
     }
 
+    /// Takes the MADs that have come out of the outermost layers.
     pub fn receive(&self, into: &mut Vec<Input>) {
         let taps: Vec<_> = self.ports.lock().values().cloned().collect();
         for (port, outer) in taps.iter().map(|tap| (tap.relay.port, &tap.outer)) {

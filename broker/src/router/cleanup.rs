@@ -1,4 +1,8 @@
-//! Ending the connections of a client that has died, as the kernel does for its own.
+//! Ends the connections of a client that has died, and runs the router's timers.
+//!
+//! The first message for each state is the one that Linux's `cm_destroy_id` sends. Unlike Linux,
+//! the router also follows a REJ with a DREQ once a REP has passed, and resends each DREQ until the
+//! peer answers or the retries run out.
 
 use std::time::Duration;
 
@@ -11,11 +15,12 @@ use ibcm_mad::{CommId, Timeout};
 use super::{Output, RecordKey, Router, rejection};
 use crate::Slot;
 
-/// A peer names the interval, and must make us neither flood it nor hold the slot for hours.
+/// The shortest and the longest pause between DREQs. The pause may come from the peer's REQ, and a
+/// peer must not be able to make us flood it or hold the slot for hours.
 const INTERVALS: [Duration; 2] = [Duration::from_millis(10), Timeout::from_exponent(20).duration()];
 
 impl Router {
-    /// Tells the peers of a client that has died.
+    /// Starts to end each connection of a client that has died.
     pub fn clean_up(&mut self, now: Duration, owner: Slot) {
         for key in self.table.keys_of(owner) {
             self.clean_up_record(now, key);
@@ -36,7 +41,8 @@ impl Router {
         ibcm_sys::earlier(self.cleanup.first().map(|it| it.0), self.mras.front().map(|it| it.0))
     }
 
-    /// Sends the MRAs that are due. Then it resends a DREQ that is, and says whether there was one.
+    /// Sends the MRAs that are due, and handles at most one DREQ timer. Returns whether a DREQ
+    /// timer was due, in which case the caller should call again.
     pub fn handle_timer(&mut self, now: Duration) -> bool {
         self.send_due_mras(now);
         let due = self.cleanup.first().copied().filter(|&(due, ..)| due <= now);
@@ -57,7 +63,8 @@ impl Router {
         let ours = record.ours.map_or(CommId(0), |(id, _)| id);
         let theirs = record.peer.map_or(CommId(0), |peer| peer.id);
         let refusal = |answered| rejection(ours, theirs, answered, RejectReason::Consumer);
-        // Past a REP, the peer may be established whatever we saw, and a REJ is never resent.
+        // After a REP the peer may be established whatever we saw. A REJ is never resent, so a DREQ
+        // follows it.
         let (first, disconnects) = match record.state {
             State::RequestSent => {
                 let info = AdditionalInfo::new(&record.node_guid.0.to_be_bytes());
@@ -75,9 +82,9 @@ impl Router {
             }
             State::TimeWait | State::Idle => (None, false),
         };
-        first.into_iter().for_each(|first| {
-            self.send(record.via, (record.class_version, record.transaction_id), first)
-        });
+        if let Some(first) = first {
+            self.send(record.via, (record.class_version, record.transaction_id), first);
+        }
         if disconnects {
             self.table.change(key, |record| record.state = State::DisconnectSent);
             self.request_disconnect(now, key, record.max_cm_retries);

@@ -1,4 +1,7 @@
-//! MADs from the wire: whose they are, and what they do to the records.
+//! Finds the client for each MAD from the wire, and updates the connection's record.
+//!
+//! A new REQ or SIDR_REQ goes to the listener of its service ID. Most other messages go to the slot
+//! that is encoded in the receiver's comm ID.
 
 use std::time::Duration;
 
@@ -13,7 +16,7 @@ use super::record::Peer;
 use super::{Availability, Output, Record, Router, lookup_refusal, rejection};
 use crate::Slot;
 
-/// A MAD's circumstances.
+/// All that routing needs to know about a received MAD besides its message.
 struct Arriving<'a> {
     now: Duration,
     via: Via,
@@ -23,11 +26,12 @@ struct Arriving<'a> {
     availability: &'a dyn Fn(Slot, PortId) -> Availability,
 }
 
-/// The client to give it to, none if we have answered, or why it is dropped.
+/// The client that gets a MAD, `None` if the router has dealt with it, or the cause of its drop.
 type Verdict = Result<Option<Slot>, &'static str>;
 
 impl Arriving<'_> {
-    /// Whether the slot has a live client. If that cannot be given the MAD, nothing may change.
+    /// Whether the slot has a live client. It fails if that client cannot take the MAD at present.
+    /// Call it before changing a record, so that a dropped MAD changes nothing.
     fn lives(&self, slot: Slot) -> Result<bool, &'static str> {
         match (self.availability)(slot, self.via.port) {
             Availability::NotNow(cause) => Err(cause),
@@ -103,6 +107,8 @@ impl Router {
                     Ok(Some(owner))
                 }
                 Err(reason) => {
+                    // A service with no listener is unsupported, as in Linux's
+                    // `cm_sidr_req_handler`.
                     let unheard = reason == RejectReason::InvalidServiceId;
                     let status =
                         if unheard { SidrStatus::Unsupported } else { SidrStatus::Rejected };
@@ -121,7 +127,7 @@ impl Router {
         Ok(None)
     }
 
-    /// With the reasons that a client would give.
+    /// Finds the client that listens for a request, or the REJ reason that a client would give.
     fn listener(&self, mad: &Arriving<'_>, service: ServiceId) -> Result<Slot, RejectReason> {
         let port = mad.via.port;
         let mut on_port = (self.listeners.get(&service).into_iter().flatten())
@@ -134,7 +140,10 @@ impl Router {
         taker.map(|&(owner, _)| owner).ok_or(RejectReason::Consumer)
     }
 
-    /// Whether the queue pair is connected to another client than `owner`, who cannot know.
+    /// Checks for a stale connection, as Linux's `cm_match_req` and `cm_rep_handler` do: the peer
+    /// offers a queue pair that is still connected. The old connection's client is told to end it.
+    ///
+    /// Only the connections of other clients than `owner` count, because `owner` checks its own.
     fn is_stale(&mut self, mad: &Arriving<'_>, owner: Option<Slot>, peer: Peer) -> bool {
         let found = self.table.with_queue_pair(&mad.via, peer.node_guid, peer.qpn);
         let Some((key, old)) = found
@@ -147,12 +156,13 @@ impl Router {
             return false;
         }
         self.outputs.extend(old.ours.map(|(id, _)| Output::Stale(old.owner, id)));
-        // Its owner may be stopped, and the peer's next attempt must not wait for that.
+        // The old client may be stopped, and the peer's next attempt must not wait for it.
         self.table.change(key, |old| old.state = State::TimeWait);
         true
     }
 
     fn on_request(&mut self, mad: &Arriving<'_>, request: &Request) -> Verdict {
+        // A duplicate REQ goes to the client that got the first copy.
         if let Some((key, record)) = self.table.with_peer_id(&mad.via, request.sender) {
             let owner = record.owner;
             mad.lives(owner)?.then_some(()).ok_or("no_owner")?;
@@ -198,6 +208,7 @@ impl Router {
     }
 
     fn on_reply(&mut self, mad: &Arriving<'_>, reply: &Reply) -> Verdict {
+        // In ibcm's own class version, a REP for a client that has gone is rejected at once.
         if mad.class_version == cm::BESIDE_KERNEL_VERSION && !mad.lives(Slot::of(reply.receiver))? {
             let reject =
                 rejection(reply.receiver, reply.sender, Answered::Reply, RejectReason::Timeout);
@@ -208,6 +219,7 @@ impl Router {
             record.state == State::RequestSent && record.via.is_same_peer(&mad.via)
         };
         if let Some((key, record)) = self.table.with_our_id(reply.receiver).filter(awaits) {
+            // An XRC REP has its QPN in the EECN field, as in Linux's `cm_rep_get_qpn`.
             let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
             let peer = mad.peer(reply.sender, reply.node_guid, qpn);
             if self.is_stale(mad, Some(owner), peer) {
@@ -223,6 +235,8 @@ impl Router {
     }
 
     fn on_reject(&mut self, mad: &Arriving<'_>, reject: &Reject) -> Verdict {
+        // A requester that gives up may not know our comm ID yet. Its REJ has the reason "timeout"
+        // and its GUID, and is matched by the sender's ID, as in Linux's `cm_acquire_rejected_id`.
         let gives_up = reject.reason == RejectReason::Timeout && reject.info.bytes().len() >= 8;
         let found = match gives_up {
             true => self.table.with_peer_id(&mad.via, reject.sender),
@@ -232,7 +246,7 @@ impl Router {
             }),
         };
         let Some((key, record)) = found else { return mad.owner(reject.receiver).map(Some) };
-        // A late refusal of a copy of our request counts for nothing once another was accepted.
+        // The peer may reject one copy of our REQ after accepting another. That REJ ends nothing.
         let is_late = !gives_up && reject.answered == Answered::Request && record.peer.is_some();
         let owner = record.owner;
         match (mad.lives(owner)?, is_late) {
@@ -270,6 +284,8 @@ impl Router {
             record.is_with(&mad.via, sender) && record.ours == Some((id, request.receiver_qpn))
         });
         let found = found.map(|(key, record)| (key, record.state));
+        // With no client to answer, the router sends the DREP. Linux's `cm_dreq_handler` also
+        // answers a DREQ for an unknown connection.
         if !mad.lives(Slot::of(id))? {
             if let Some((key, _)) = found {
                 self.table.remove(key);

@@ -1,4 +1,7 @@
-//! The lookups that clients have been given, and so may answer.
+//! Remembers the SIDR_REQs that each client was given, so that it can answer only those.
+//!
+//! A SIDR exchange has no connection record, so `incoming` notes each request here and `outgoing`
+//! checks each SIDR_REP against it.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,15 +10,15 @@ use ibcm_cm_core::{Origin, Via};
 
 use crate::Slot;
 
-/// Longer than a requester goes on asking.
+/// How long a SIDR_REQ may be answered. It is longer than a requester keeps retrying.
 const LIFETIME: Duration = Duration::from_secs(70);
 const GENERATION_SIZE: usize = 16_384;
 
 /// When each lookup was given, and its class version.
 type Generation = HashMap<(Slot, Origin, u32), (Duration, u8)>;
 
-/// It keeps the last one to two generations. An answer to an older one is dropped, and the
-/// requester's next copy makes it known again.
+/// The current and the previous generation of requests, which bounds the memory. The answer to an
+/// older request is dropped, and the requester's next retry is noted afresh.
 #[derive(Default)]
 pub(super) struct GivenLookups([Generation; 2]);
 
@@ -44,7 +47,7 @@ impl GivenLookups {
         })
     }
 
-    /// For a slot that gets a new client.
+    /// Drops a slot's requests, before the slot passes to a new client.
     pub fn forget(&mut self, owner: Slot) {
         self.0.iter_mut().for_each(|given| given.retain(|&(slot, ..), _| slot != owner));
     }

@@ -1,4 +1,8 @@
-//! Which client a MAD is for, what a client may send, and what is sent for one that has died.
+//! Routes MADs between the wire and the clients, and keeps a [`Record`] of each connection.
+//!
+//! The server passes received MADs to [`Router::incoming`] and clients' MADs to
+//! [`Router::outgoing`]. The state machines are in the clients: the router only follows the MADs,
+//! and answers by itself where there is no listener or the client has died.
 //!
 //! It does no I/O and reads no clock; times count from any fixed moment that outlasts a restart.
 //! After each call, store [`Router::poll_change`], and only then act on
@@ -33,14 +37,14 @@ pub const MAX_RECORDS: usize = 131_072;
 /// The most for all clients of a user other than root, dead ones included.
 const MAX_RECORDS_PER_USER: usize = 2 * MAX_RECORDS;
 
-/// What the router asks of its owner.
+/// An action that the server must carry out for the router.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(clippy::large_enum_variant, reason = "most are the large ones, and none is kept")]
 pub enum Output {
-    /// Send this.
+    /// Send this MAD on the wire.
     Send(Transmit),
-    /// Give this to a client.
+    /// Give this MAD to a client.
     Deliver(Slot, Via, Vec<u8>, Result<Arrival, RejectReason>),
     /// Give a client a DREP, on which the record of its connection was dropped.
     DeliverLast(Slot, Via, Vec<u8>),
@@ -57,9 +61,10 @@ pub enum Output {
 /// Whether a client can be given a MAD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Availability {
-    /// It can.
+    /// The client is connected and keeps up.
     Ready,
-    /// It lives, but is absent or has too many unread. The peer will send the MAD again.
+    /// The client lives, but is absent or has too many unread MADs. The MAD is dropped with this
+    /// cause, and the peer will send it again.
     NotNow(&'static str),
     /// The slot has no live client.
     Nobody,
@@ -74,7 +79,8 @@ pub struct Router {
     cleanup: BTreeSet<(Duration, RecordKey, u8)>,
     /// When each request in our own class version gets an MRA, if it has no answer by then.
     mras: VecDeque<(Duration, RecordKey)>,
-    /// Requests that no client was given. Clients remember those that they end.
+    /// The REQs that the router has rejected itself, so that their duplicates get the same REJ.
+    /// Clients remember the ones that they reject.
     refused: ClosedRequests,
     lookups: GivenLookups,
     /// The user of each slot's latest client.
@@ -88,7 +94,7 @@ impl Router {
         self.table.put(key, Record { class_version, ..record });
     }
 
-    /// The next record to store, or with `None` to erase.
+    /// The next change for the journal: a record to store, or `None` for one to erase.
     pub fn poll_change(&mut self) -> Option<(RecordKey, Option<&Record>)> {
         self.table.changed.pop_front().map(|key| (key, self.table.get(key)))
     }
@@ -118,7 +124,7 @@ impl Router {
         let by_theirs = ids.theirs.and_then(|(origin, _, id)| self.table.at(origin, id));
         let found = by_ours.or(by_theirs.filter(|(_, record)| record.ours.is_none()));
         let Some((key, record)) = found.filter(|(_, record)| record.owner == owner) else { return };
-        // It has turned one copy down, and may yet admit the next.
+        // The client has dropped one copy of the REQ, but may still accept a later copy.
         if ids.ours.is_none() && record.copies > 1 {
             self.table.change(key, |record| record.copies -= 1);
         } else {
@@ -126,9 +132,10 @@ impl Router {
         }
     }
 
-    /// For a client that is back after a restart: what it should [`forget`](Self::forget) if over.
+    /// Lists the records of a client that has reconnected, so that it can [`forget`](Self::forget)
+    /// the connections that ended meanwhile.
     pub fn recorded(&mut self, owner: Slot) -> Vec<CommIds> {
-        // Copies that were on their way have gone with the old socket.
+        // Any copies of a REQ that the client had not read were lost with the old socket.
         for key in self.table.keys_of(owner) {
             self.table.change(key, |record| record.copies = 1);
         }
@@ -181,7 +188,7 @@ impl Router {
         self.listeners.len()
     }
 
-    /// Whether no record is left, nor a name or timer of one.
+    /// Whether all records are gone, with their index entries and DREQ timers.
     pub fn holds_no_record(&self) -> bool {
         self.table.is_empty() && self.cleanup.is_empty()
     }

@@ -1,4 +1,6 @@
-//! MADs from clients: which may leave, and what they do to the records.
+//! Checks each MAD that a client sends, and updates the connection's record.
+//!
+//! A client may use only the comm IDs of its slot, and answer only the requests that it was given.
 
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use ibcm_mad::{CommId, Qpn};
 use super::{Output, Record, RecordKey, Router, lookup_refusal, rejection};
 use crate::Slot;
 
-/// A client has spoken for a comm ID outside its slot.
+/// The error for a client that has sent a MAD with a comm ID outside its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it sent a {0} with a comm ID that is not its own")]
 pub struct ForeignId(&'static str);
@@ -27,7 +29,8 @@ fn sender(message: &Message) -> Option<CommId> {
 }
 
 impl Router {
-    /// Takes a client's MAD. With an `refusal` it does not leave, and the client is refused.
+    /// Takes a client's MAD. With a `refusal`, the MAD is not sent, and a request or a REP is
+    /// answered with a rejection.
     pub fn outgoing(
         &mut self,
         now: Duration,
@@ -53,8 +56,9 @@ impl Router {
         Ok(())
     }
 
-    /// `None` for an answer to a request that the client was not given. Linux takes such an answer
-    /// from any comm ID.
+    /// Updates the record for a MAD that is about to be sent. Returns `None` if the MAD answers a
+    /// request that this client was not given. It must then be dropped, because Linux takes such an
+    /// answer from any comm ID (`cm_rep_handler`, `cm_acquire_rejected_id`).
     fn follow(
         &mut self,
         now: Duration,
@@ -86,7 +90,7 @@ impl Router {
                 (Some(asked(reject.receiver)?), State::TimeWait)
             }
             Message::Reject(reject) => {
-                // It may refuse a stray REP, and leave its connection as it is.
+                // The client may reject a stray REP without ending its connection.
                 let ends = |it: &Record| {
                     reject.answered != Answered::Reply
                         || it.peer.is_none_or(|peer| peer.id == reject.receiver)
@@ -94,7 +98,7 @@ impl Router {
                 (key.filter(|&key| self.table.get(key).is_some_and(ends)), State::TimeWait)
             }
             Message::DisconnectReply(reply) => {
-                // It may answer a DREQ for an earlier connection of the same number.
+                // The DREP may answer a DREQ for an earlier connection with the same comm ID.
                 let ends =
                     |record: &Record| record.peer.is_some_and(|peer| peer.id == reply.receiver);
                 if let Some(key) = key.filter(|&key| self.table.get(key).is_some_and(ends)) {
@@ -113,7 +117,7 @@ impl Router {
         let outputs = &mut self.outputs;
         self.table.change(key, |record| {
             let is_repeat = match &mad.message {
-                // The answer may have crossed it, and then its state stands.
+                // A resent REQ may have crossed its answer, so it must not reset the state.
                 Message::Request(_) => true,
                 Message::Reply(reply) => {
                     let qpn = if record.is_xrc { Qpn(reply.eecn) } else { reply.qpn };
@@ -124,7 +128,7 @@ impl Router {
                     false
                 }
                 Message::Rtu(_) => true,
-                // It turns the reply down, and goes on asking.
+                // The client rejects a stale REP, and keeps sending its REQ.
                 Message::Reject(reject)
                     if reject.answered == Answered::Reply
                         && reject.reason == RejectReason::StaleConnection =>

@@ -1,4 +1,7 @@
 //! What the broker knows of one connection.
+//!
+//! The router builds a record from the MADs that pass. The server stores it in the journal, so the
+//! order of its fields is a file format.
 
 use std::time::Duration;
 
@@ -16,24 +19,24 @@ pub struct Record {
     pub(crate) owner: Slot,
     pub(crate) active: bool,
     pub(crate) is_xrc: bool,
-    /// As the MADs show it. `TimeWait` stands for any end.
+    /// The state that the MADs imply. `TimeWait` stands for any way of ending.
     pub(crate) state: State,
     /// Our comm ID and queue pair, once announced.
     pub(crate) ours: Option<(CommId, Qpn)>,
     pub(crate) peer: Option<Peer>,
-    /// The way of our latest MAD.
+    /// The port and peer address of our latest MAD.
     pub(crate) via: Via,
     pub(crate) node_guid: Guid,
     pub(crate) transaction_id: u64,
     pub(crate) cm_timeout: Timeout,
     pub(crate) max_cm_retries: u8,
-    /// Ours and the peer's.
+    /// Our address and the peer's.
     pub(crate) addresses: [Address; 2],
     pub(crate) since: Duration,
     pub(crate) retries: u32,
     /// Copies of the peer's request that the owner has been given, and has not turned down.
     pub(crate) copies: u32,
-    /// The journal keeps it beside the record, whose format is older.
+    /// The journal stores this beside the record, because the record's format has no such field.
     #[serde(skip)]
     pub(crate) class_version: u8,
 }
@@ -47,7 +50,7 @@ pub(crate) struct Peer {
 }
 
 impl Record {
-    /// As its requester starts it.
+    /// The active side's record of a REQ.
     pub(super) fn of_request(
         now: Duration,
         owner: Slot,
@@ -81,7 +84,7 @@ impl Record {
         }
     }
 
-    /// The same request, as its listener has it.
+    /// Turns the active side's record of a REQ into the passive side's.
     pub(super) fn into_passive(self, peer: Peer) -> Self {
         let [theirs, ours] = self.addresses;
         let (state, addresses) = (State::RequestReceived, [ours, theirs]);

@@ -1,4 +1,7 @@
-//! The records, and the names by which they are found.
+//! The router's connection records, with indices by owner, by comm ID and by the peer's queue pair.
+//!
+//! Every change goes through `Table`, which keeps the indices right and queues the record's key for
+//! the journal.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -15,18 +18,18 @@ pub type RecordKey = u64;
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// Each with whether an older record has kept it out of `by_peer_queue_pair`.
+    /// The flag is set while an older record has the same entry in `by_peer_queue_pair`.
     records: foldhash::HashMap<RecordKey, (Record, bool)>,
-    /// A small set stays when it is empty, for its memory.
+    /// An empty set is kept, so that its allocation is reused.
     by_owner: foldhash::HashMap<Slot, foldhash::HashSet<RecordKey>>,
-    names: Names,
+    indices: Indices,
     pub changed: VecDeque<RecordKey>,
     last_key: RecordKey,
 }
 
 /// The keys that peers choose are hashed with SipHash, so that they cannot be made to collide.
 #[derive(Default)]
-struct Names {
+struct Indices {
     by_our_id: foldhash::HashMap<CommId, RecordKey>,
     by_peer_id: HashMap<(Origin, CommId), RecordKey>,
     by_peer_queue_pair: HashMap<(Origin, Guid, Qpn), RecordKey>,
@@ -43,8 +46,8 @@ impl Listing {
     }
 }
 
-impl Names {
-    /// Touches only the names that differ. Returns whether an older record has the queue pair.
+impl Indices {
+    /// Updates the index entries that differ. Returns whether an older record has the queue pair.
     fn update(&mut self, key: RecordKey, old: Listing, new: Listing) -> bool {
         if old.0 != new.0 {
             unlist(&mut self.by_our_id, old.0, key);
@@ -65,7 +68,7 @@ impl Names {
     }
 }
 
-/// A name may be a newer record's by now.
+/// Removes an index entry, unless a newer record has taken it over.
 fn unlist<N: Eq + Hash>(
     index: &mut HashMap<N, RecordKey, impl BuildHasher>,
     name: Option<N>,
@@ -87,7 +90,7 @@ impl Table {
     pub fn put(&mut self, key: RecordKey, record: Record) {
         self.last_key = self.last_key.max(key);
         self.by_owner.entry(record.owner).or_default().insert(key);
-        let is_unlisted = self.names.update(key, Listing::default(), Listing::of(&record));
+        let is_unlisted = self.indices.update(key, Listing::default(), Listing::of(&record));
         self.records.insert(key, (record, is_unlisted));
         self.changed.push_back(key);
     }
@@ -99,7 +102,7 @@ impl Table {
         if owned.is_empty() {
             owned.shrink_to(64);
         }
-        self.names.update(key, Listing::of(&record), Listing::default());
+        self.indices.update(key, Listing::of(&record), Listing::default());
         self.changed.push_back(key);
     }
 
@@ -108,7 +111,7 @@ impl Table {
         let mut old = Listing::of(record);
         old.2.take_if(|_| *is_unlisted);
         change(record);
-        *is_unlisted = self.names.update(key, old, Listing::of(record));
+        *is_unlisted = self.indices.update(key, old, Listing::of(record));
         self.changed.push_back(key);
     }
 
@@ -121,7 +124,7 @@ impl Table {
     }
 
     pub fn is_empty(&self) -> bool {
-        let Names { by_our_id, by_peer_id, by_peer_queue_pair } = &self.names;
+        let Indices { by_our_id, by_peer_id, by_peer_queue_pair } = &self.indices;
         let indices = [by_our_id.len(), by_peer_id.len(), by_peer_queue_pair.len()];
         self.records.is_empty() && self.owners().next().is_none() && indices == [0; 3]
     }
@@ -130,7 +133,7 @@ impl Table {
         self.by_owner.get(&owner).map_or(0, |keys| keys.len())
     }
 
-    /// Oldest first.
+    /// The keys of a client's records, oldest first.
     pub fn keys_of(&self, owner: Slot) -> Vec<RecordKey> {
         let mut keys: Vec<_> = self.by_owner.get(&owner).into_iter().flatten().copied().collect();
         keys.sort_unstable();
@@ -142,7 +145,7 @@ impl Table {
     }
 
     pub fn with_our_id(&self, id: CommId) -> Option<(RecordKey, &Record)> {
-        self.entry(self.names.by_our_id.get(&id))
+        self.entry(self.indices.by_our_id.get(&id))
     }
 
     pub fn with_peer_id(&self, via: &Via, id: CommId) -> Option<(RecordKey, &Record)> {
@@ -150,11 +153,13 @@ impl Table {
     }
 
     pub fn at(&self, origin: Origin, id: CommId) -> Option<(RecordKey, &Record)> {
-        self.entry(self.names.by_peer_id.get(&(origin, id)))
+        self.entry(self.indices.by_peer_id.get(&(origin, id)))
     }
 
     pub fn with_queue_pair(&self, via: &Via, guid: Guid, qpn: Qpn) -> Option<(RecordKey, &Record)> {
-        self.entry(via.origins().find_map(|at| self.names.by_peer_queue_pair.get(&(at, guid, qpn))))
+        self.entry(
+            via.origins().find_map(|at| self.indices.by_peer_queue_pair.get(&(at, guid, qpn))),
+        )
     }
 
     fn entry(&self, key: Option<&RecordKey>) -> Option<(RecordKey, &Record)> {

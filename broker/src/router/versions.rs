@@ -1,4 +1,5 @@
-//! What follows from there being two class versions, and from running beside ib_cm.
+//! The router's rules for the two CM class versions: the standard one, and ibcm's own, which works
+//! beside ib_cm. It sends MRAs for delayed requests, and knows each connection's version.
 
 use std::time::Duration;
 
@@ -10,13 +11,14 @@ use super::{Output, Record, Router};
 use crate::Slot;
 
 impl Router {
-    /// Tells the sender of a request that is held or dropped to go on asking, if it needs that.
+    /// Sends an MRA for a request that is held or dropped, if its sender needs one to keep trying.
     pub fn acknowledge(&mut self, via: Via, request: &CmMad) {
         self.outputs
             .extend(request.mra_if_delayed().map(|mad| Output::Send(Transmit { via, mad })));
     }
 
-    /// The client may be stopped, or too old to send them.
+    /// Sends an MRA for each due REQ that has no answer yet. The router does this because the
+    /// client may be stopped, or of a release that sends none.
     pub(super) fn send_due_mras(&mut self, now: Duration) {
         while let Some(&(_, key)) = self.mras.front().filter(|(due, _)| *due <= now) {
             self.mras.pop_front();

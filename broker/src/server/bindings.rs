@@ -1,4 +1,7 @@
-//! A client's port numbers: binding, leasing and listening.
+//! Binds, leases and frees port numbers for clients.
+//!
+//! The `LocalHost` decides whether an address is free. This module adds permissions and quotas,
+//! tells the router about listeners, and records each binding in the journal.
 
 use ibcm_cm_core::id::{Address, Binding, Sharing};
 use ibcm_host::{Error, ErrorKind};
@@ -31,6 +34,7 @@ impl Server {
         sharing: Sharing,
     ) -> Result<Binding, WireError> {
         let client = self.client(slot);
+        // Linux's `cma_use_port` also restricts these ports, though by `CAP_NET_BIND_SERVICE`.
         if client.identity.uid != 0
             && !address.wants_port()
             && address.port() < FIRST_UNPRIVILEGED_PORT
@@ -90,7 +94,7 @@ impl Server {
             self.client(slot).leases.iter().for_each(|leases| leases.grant(&binding));
             ports.push(binding.service_id.port());
         }
-        // What the client is told must outlast us.
+        // The journal is written first, so that what the client is told survives a restart.
         self.flush();
         self.send_to_client(slot, &FromBroker::Leased(wildcard, space, ports));
         Ok(())
@@ -149,7 +153,7 @@ impl Server {
         }
     }
 
-    /// Of several that are alike, an unconfirmed one.
+    /// Finds a client's binding and its index. Among equal bindings it prefers an unconfirmed one.
     fn find_binding(&self, slot: Slot, binding: &Binding) -> Option<(usize, &Bound)> {
         let all = self.clients.get(&slot)?.services.get(&binding.service_id)?.iter().enumerate();
         all.filter(|(_, bound)| bound.binding == *binding)
@@ -180,6 +184,7 @@ impl Server {
         }
     }
 
+    /// Handles `StillBound`: confirms the journal's binding, or binds anew if there is none.
     pub(super) fn confirm_binding(&mut self, slot: Slot, binding: Binding, listens: bool) {
         let known = self.find_binding(slot, &binding).filter(|(_, bound)| !bound.is_confirmed);
         let held = match known {

@@ -1,4 +1,7 @@
-//! What a client asks for, and the host's later answers.
+//! Dispatches the messages of a registered client, and the inputs from the `LocalHost`.
+//!
+//! A call is answered at once on the client's socket for replies. A query that has to wait is noted
+//! in `requesters`, and answered when the host's input arrives.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -19,6 +22,7 @@ use crate::protocol::{Call, FromBroker, FromClient, Query, Reply, WireError, enc
 use crate::{Slot, socket};
 
 const MAX_ABANDONED_QUERIES: usize = 65_536;
+/// The quota of unread answers applies only to a client whose own backlog is longer than this.
 const PACKETS_BEHIND: usize = 1024;
 const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 const BROADCAST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -31,7 +35,7 @@ impl Server {
     ) -> Result<Poll<()>, Violation> {
         let unread =
             |client: &ClientState| client.conn().map_or(0, |key| self.conns[&key].backlog.len());
-        // A client that keeps up is never the one to go.
+        // A client that keeps up is not expelled for the backlog of its user's other clients.
         if unread(&self.clients[&slot]) > PACKETS_BEHIND
             && UNREAD.room(&self.clients, slot, unread).is_err()
         {
@@ -42,7 +46,7 @@ impl Server {
             FromClient::Forget(ids) => self.router.forget(slot, ids),
             FromClient::Call(number, call) => {
                 let reply = self.call(slot, call).unwrap_or_else(Reply::Failed);
-                // What the client is told must outlast us.
+                // The journal is written first, so that the result survives a restart.
                 self.flush();
                 if let Some((_, replies)) = &self.client(slot).sockets {
                     let _ = socket::send(replies, &encode(&(number, reply)));
@@ -160,7 +164,8 @@ impl Server {
         }
     }
 
-    /// No route says by which port a GID is reached, so the host would pick among all.
+    /// Replaces a wildcard with an address on one of the client's ports, if the peer is a GID. No
+    /// route leads to a GID, so the host would otherwise pick among all of the broker's ports.
     fn narrowed(&self, slot: Slot, bound: Address, peer: Address) -> Address {
         let ports = &self.clients[&slot].identity.ports;
         let is_open = bound.is_wildcard()
@@ -169,6 +174,7 @@ impl Server {
         is_open.then(|| self.host.first_address_on(ports, bound).ok()).flatten().unwrap_or(bound)
     }
 
+    /// Closes a query, and returns its client and that client's key, unless the client has died.
     fn requester(&mut self, key: IdKey) -> Option<(Slot, IdKey)> {
         if let Some(uid) = self.abandoned.remove(&key) {
             self.abandoned_by.entry(uid).and_modify(|count| *count -= 1);

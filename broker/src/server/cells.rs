@@ -1,4 +1,5 @@
-//! The journal's file: a mapped table of cells, which is whole after a kill at any moment.
+//! The storage under the journal: a memory-mapped table of cells. The file stays consistent if the
+//! broker is killed at any moment, and a write needs no system call.
 //!
 //! After the heading, cells follow each other. A cell is a power of two of 64-bit words long. Its
 //! first word has that power in its low byte and above it a serial number, which is 0 if the cell is
@@ -22,14 +23,15 @@ pub(super) struct Cell(usize, u8);
 pub(super) struct Cells {
     file: File,
     words: Mapping<AtomicU64>,
-    /// The first word that no cell has.
+    /// The index of the first word after the last cell.
     end: usize,
-    /// By power.
+    /// The free cells, indexed by the power of two that is their length.
     free: [Vec<Cell>; 32],
     last_serial: u64,
 }
 
-/// Writes zeros, so that the disk has room for them: a hole would raise SIGBUS on a full one.
+/// Grows the file and maps it again. It writes zeros to reserve disk space, because a store into a
+/// hole raises SIGBUS if the disk is full.
 fn extend(file: &File, from: usize, by: usize) -> io::Result<Mapping<AtomicU64>> {
     file.write_all_at(&vec![0; by * WORD], (from * WORD) as u64)?;
     Mapping::new(file, from + by)

@@ -13,10 +13,10 @@ use rustix::fs::{flock, openat, renameat, statat, unlinkat};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
-/// A FIFO must not hold an open up.
+/// `NONBLOCK` keeps a FIFO in the folder from blocking an `open`.
 const FLAGS: OFlags = OFlags::CLOEXEC.union(OFlags::NOFOLLOW).union(OFlags::NONBLOCK);
 
-/// It is locked for as long as it is open.
+/// The open folder. It is locked while it is open, which keeps a second broker out.
 pub(super) struct ClaimsFolder(File);
 
 pub(super) fn locked(file: File) -> io::Result<File> {

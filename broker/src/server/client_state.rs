@@ -1,4 +1,6 @@
-//! What the broker knows of one client.
+//! The server's state for one client: its identity, bindings, groups and open queries.
+//!
+//! It outlives the client's connection, so that a client can reconnect and keep what it holds.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -19,12 +21,12 @@ pub(super) struct ClientState {
     pub identity: Identity,
     /// Its connection and its socket for replies, unless it is absent.
     pub sockets: Option<(ConnKey, OwnedFd)>,
-    /// Whether it has asked for `LATER_PORTS`. To another, a second `About` is garbage.
+    /// Whether the client asked for `LATER_PORTS`. Other clients take a second `About` as an error.
     pub follows_ports: bool,
     /// Whether it has named `VERSIONS`, and `OWN_VERSION_ONLY`.
     pub knows_versions: bool,
     pub has_own_version_only: bool,
-    /// If it has asked for `LEASES`.
+    /// The table of leases, if the client asked for `LEASES`.
     pub leases: Option<Leases>,
     pub services: HashMap<ServiceId, Vec<Bound>>,
     pub binding_count: usize,
@@ -41,11 +43,11 @@ impl ClientState {
 }
 
 pub(super) struct Joined {
-    /// What the host knows it by.
+    /// The key by which the `LocalHost` knows this membership.
     pub key: IdKey,
     pub request: JoinRequest,
     pub group: Option<Group>,
     pub since: Duration,
-    /// False from a restart until its client names it.
+    /// False from a restart until the client sends `StillJoined`.
     pub is_confirmed: bool,
 }

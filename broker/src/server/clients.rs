@@ -1,4 +1,7 @@
-//! The clients: entering, going missing and dying.
+//! Registers clients, and cleans up after those that have died.
+//!
+//! A client with no connection is absent, as all are just after a restart. An absent client keeps
+//! its resources. It counts as dead only when the lock on its file in the claims folder is free.
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
@@ -17,13 +20,15 @@ use crate::protocol::{
 };
 use crate::{Slot, socket};
 
-/// A dying process closes its socket a moment before or after its lock.
+/// The first and the longest pause between checks of an absent client. The first is short, because
+/// a dying process closes its socket and its lock at slightly different times.
 const LIVENESS_PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(200)];
 
-/// Each row of the status repeats it. Linux's are of 15 bytes.
+/// The limit on a client's name, which every row of the status repeats.
 const LONGEST_NAME: usize = 32;
 
 impl Server {
+    /// Handles `Enter`: gives the client a slot, and sends the welcome with its descriptors.
     pub(super) fn enter(
         &mut self,
         key: ConnKey,
@@ -34,7 +39,7 @@ impl Server {
         let follows_ports = ports.contains(&LATER_PORTS);
         let versions = [VERSIONS, OWN_VERSION_ONLY].map(|marker| ports.contains(&marker));
         let default_tos = self.default_tos.filter(|_| ports.contains(&DEFAULT_TOS));
-        // Without the table, each of its binds is a call.
+        // If the table cannot be created, the client makes a call for each bind.
         let (leases, table) =
             ports.contains(&LEASES).then(Leases::create).and_then(Result::ok).unzip();
         ports.retain(|port| self.ports.contains_key(port));
@@ -92,13 +97,14 @@ impl Server {
         Ok(())
     }
 
-    /// A token of which we know nothing is from a broker whose journal was deleted.
+    /// Picks a slot for a new client, or checks the token of a returning one. An unknown token is
+    /// accepted if its slot is unused, because the last broker's journal may have been deleted.
     fn slot_token_for(&self, uid: u32, shown: Option<SlotToken>) -> Result<SlotToken, Violation> {
         let slots = (1..=Slot::LAST.0).map(Slot).filter(|slot| !self.clients.contains_key(slot));
         let owned = self.clients.values().filter(|client| client.identity.uid == uid).count();
         let has_room = uid == 0 || owned < usize::from(Slot::LAST.0 / 2);
         let Some(slot_token) = shown else {
-            // With no other left, a dead client's is taken, although some peer has yet to answer.
+            // If no slot is unused, a dead client's slot is taken before its cleanup has ended.
             let unused = slots.clone().filter(|&slot| self.router.count_of(slot) == 0);
             let emptiest = || slots.min_by_key(|&slot| self.router.count_of(slot));
             let slot = unused.choose(&mut rand::rng()).or_else(emptiest).filter(|_| has_room);
@@ -106,7 +112,8 @@ impl Server {
                 .ok_or("the broker, or this user's share of it, has no room for another client")?;
             return Ok(SlotToken { slot, token: rand::random() });
         };
-        // A daemon may have given up root since it entered.
+        // Only the token is compared, not the user: a daemon may have given up root since it
+        // entered.
         let is_its_own = |client: &ClientState| client.identity.token == slot_token.token;
         let is_unused = slots.into_iter().any(|slot| slot == slot_token.slot)
             && self.router.count_of(slot_token.slot) == 0;
@@ -115,7 +122,7 @@ impl Server {
         is_good.then_some(slot_token).ok_or_else(|| "its place has been given up".into())
     }
 
-    /// For a client that has no connection. It keeps all that it has, for as long as it lives.
+    /// Notes that a client has no connection, and reaps it at once if it has died.
     pub(super) fn mark_absent(&mut self, slot: Slot) {
         self.clients.entry(slot).and_modify(|client| client.sockets = None);
         if self.journal.lives(slot) {
@@ -156,7 +163,7 @@ impl Server {
         self.router.clean_up(self.now, slot);
     }
 
-    /// Drops all that a client has, or else what it has not confirmed.
+    /// Frees a client's bindings and groups: all of them, or only the unconfirmed ones.
     pub(super) fn drop_resources(&mut self, slot: Slot, all: bool) {
         let Some(client) = self.clients.get(&slot) else { return };
         let bindings =
@@ -168,7 +175,7 @@ impl Server {
         groups.into_iter().for_each(|(id, group)| self.leave(slot, id, group));
     }
 
-    /// For a slot whose client has just sent a packet.
+    /// The client in a slot. It panics if the slot has none.
     pub(super) fn client(&mut self, slot: Slot) -> &mut ClientState {
         self.clients.get_mut(&slot).expect("it has entered")
     }

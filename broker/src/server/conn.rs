@@ -1,4 +1,5 @@
-//! One connection to the broker's socket.
+//! The state of one connection to the broker's socket, which `serving` drives. A connection belongs
+//! to a client only after `Enter`; one that asks for the status never does.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -18,13 +19,13 @@ pub(super) struct ClientConn {
     pub stage: Stage,
     pub is_throttled: bool,
     pub watched: EventFlags,
-    /// Packets behind a MAD that awaits a listing of queue pairs, starting with that MAD. Each has
-    /// the number of listings that had begun when it came.
+    /// Packets that wait for a listing of queue pairs (see `owners`): the MAD that needs it, and
+    /// all after that. Each has the number of listings that had begun when it arrived.
     pub held: VecDeque<(u64, Vec<u8>)>,
 }
 
 impl ClientConn {
-    /// Whether it is not read for now.
+    /// Whether the server has stopped reading this connection for the time being.
     pub fn is_paused(&self) -> bool {
         const MAX_HELD: usize = 256;
         self.is_throttled || self.held.len() >= MAX_HELD

@@ -1,4 +1,7 @@
-//! The broker's one thread, which waits for nothing but its epoll.
+//! The server's main loop, which blocks only in epoll.
+//!
+//! Each turn reads the host's descriptors, gives each ready client a bounded number of packets,
+//! runs the timers that are due, and flushes the journal and the outgoing MADs.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -11,7 +14,8 @@ use crate::Result;
 use crate::protocol::MAX_CLIENT_PACKET;
 use crate::socket::Inbox;
 
-/// How long a broker that stops waits for the answers to its leaves.
+/// How long a stopping broker waits for the subnet administrator to confirm that it left its
+/// groups.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 /// The memory that each turn uses again.
@@ -76,7 +80,7 @@ impl Server {
             // What is left unread is reported again.
             self.host.read(event.token, inputs);
         }
-        // The subnet administrator's answers come this way too.
+        // On InfiniBand, `handle_timers` also delivers the subnet administrator's answers.
         if deadline.is_some() || !self.host.is_all_roce() {
             self.host.handle_timers(Instant::now(), inputs);
         }

@@ -1,4 +1,7 @@
-//! A client's multicast groups.
+//! Joins and leaves multicast groups for clients, through the `LocalHost`.
+//!
+//! Each membership is in the journal, so that a restarted broker can join again, or leave on behalf
+//! of a client that has died.
 
 use std::task::Poll;
 use std::time::Duration;
@@ -33,7 +36,8 @@ impl Server {
         }
         GROUPS.room(&self.clients, slot, |it| it.groups.len())?;
         let key = IdKey::from(self.next_number());
-        // First, so that a broker that dies now leaves no membership at the SA.
+        // The journal comes first. If the broker dies during the join, the next one can still leave
+        // the group at the SA.
         self.journal.set(Key::Group(slot, id, request.group), Some(&Value::Group(request, since)));
         self.flush();
         let answer = self.host.join(key, &request, timeout).inspect_err(|_| {
@@ -59,7 +63,8 @@ impl Server {
             Some(joined) => joined.is_confirmed = true,
             None => self.rejoin(slot, id, request, self.now),
         }
-        // It may have moved, or the first answer may have been lost. The client can tell.
+        // The group may have moved, or the first answer may have been lost. The client ignores this
+        // message if it is no news.
         if let Some(group) =
             self.client(slot).groups.get(&(id, request.group)).and_then(|it| it.group)
         {

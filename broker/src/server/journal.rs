@@ -1,4 +1,8 @@
-//! What must outlast a broker: a journal, and a lock for each client.
+//! The journal, a key-value store of all that a restarted broker must know: ports, clients,
+//! bindings, groups and connection records. It also manages each client's liveness lock.
+//!
+//! Entries are encoded with postcard, so the order of the variants and fields of `Key` and `Value`
+//! is a file format. `cells` stores them.
 //!
 //! Nothing is synced. The page cache survives a killed broker, and after a crash of the whole host
 //! there is no client left.
@@ -21,7 +25,8 @@ use crate::protocol::encode_into;
 use crate::router::{Record, RecordKey};
 use crate::{Error, Result, ServedPort, Slot};
 
-/// Starts the format that is only read: each change as a key and an optional value, in turn.
+/// The header of format 1, which is read but never written. That format is a log of changes, each a
+/// key and an optional value.
 const FORMAT_1: &[u8] = b"ibcmd journal 1\n";
 /// Between two attempts to grow the file.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
@@ -41,9 +46,10 @@ pub(super) enum Value {
     Client(Identity),
     Service(Vec<Bound>),
     Group(JoinRequest, Duration),
-    /// As release 0.1.0 wrote it. Its class version is ours if that ran beside the kernel.
+    /// A record from release 0.1.0. It is in ibcm's own class version if that broker ran beside the
+    /// kernel.
     Record(Record),
-    /// With its class version.
+    /// A record and its class version.
     Connection(Record, u8),
 }
 
@@ -61,7 +67,7 @@ pub(super) struct Bound {
     pub binding: Binding,
     pub listens: bool,
     pub since: Duration,
-    /// False from a restart until its client names it.
+    /// False from a restart until the client sends `StillBound`.
     #[serde(skip)]
     pub is_confirmed: bool,
 }
@@ -73,7 +79,7 @@ pub(super) struct Journal {
     /// Entries for which the file had no room, and when to try them again.
     unstored: foldhash::HashMap<Key, Vec<u8>>,
     retry_at: Option<Instant>,
-    /// Kept for its memory.
+    /// The encoded entry that is being stored. The buffer is reused.
     entry: Vec<u8>,
 }
 
@@ -96,7 +102,7 @@ fn parse(file: &[u8]) -> HashMap<Key, Value> {
 }
 
 impl Journal {
-    /// With what the last broker at that socket left.
+    /// Opens the journal beside `socket`, and returns the entries that the last broker left.
     pub fn open(socket: &Path) -> Result<(Self, HashMap<Key, Value>)> {
         let mut folder = socket.as_os_str().to_owned();
         folder.push(".claims");
@@ -137,16 +143,15 @@ impl Journal {
         }
     }
 
-    /// The old cell is freed only when the new one is whole.
+    /// Stores `self.entry`. The old cell is freed only after the new one is complete.
     fn store_entry(&mut self, key: Key) {
         if self.retry_at.is_none() {
             match self.cells.add(&self.entry) {
                 Ok(cell) => {
-                    return self
-                        .stored
-                        .insert(key, cell)
-                        .into_iter()
-                        .for_each(|old| self.cells.remove(old));
+                    if let Some(old) = self.stored.insert(key, cell) {
+                        self.cells.remove(old);
+                    }
+                    return;
                 }
                 Err(cause) => tracing::error!("a restart would lose records: {cause}"),
             }
@@ -176,6 +181,8 @@ impl Journal {
         locked(self.folder.read(&name)?)
     }
 
+    /// Whether a client still holds its lock. If the check itself fails, the client counts as
+    /// alive.
     pub fn lives(&self, slot: Slot) -> bool {
         let attempt = self.folder.read(&slot.0.to_string()).and_then(locked);
         attempt.is_err_and(|cause| cause.kind() != io::ErrorKind::NotFound)

@@ -1,4 +1,4 @@
-//! Warnings that clients can cause at will, kept from filling the log.
+//! Limits the rate of the warnings that a client can cause at will, so that it cannot fill the log.
 
 use std::fmt::Arguments;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ impl LogLimiter {
         }
     }
 
-    /// Which one of its period this is.
+    /// Counts a warning, and returns how many there have been in the current period.
     fn count_at(&mut self, now: Instant) -> u64 {
         if self.period_ends.is_none_or(|end| end <= now) {
             (self.period_ends, self.count) = (Some(now + PERIOD), 0);

@@ -1,4 +1,7 @@
-//! MADs on their way through: checking a client's, and doing what the router asks.
+//! Passes MADs between the `LocalHost`, the router and the clients.
+//!
+//! Before a client's MAD reaches the router, this module checks that the GUID, addresses and queue
+//! pair in it are the client's own. `flush` then carries out what the router has decided.
 
 use std::task::{Poll, ready};
 use std::time::Instant;
@@ -32,14 +35,15 @@ pub(super) fn require(
 }
 
 impl Server {
-    /// Routes the requests whose port has a listener again, or has had its time.
+    /// Routes the held requests again. Those whose listener may still reopen stay held.
     pub(super) fn review_held_requests(&mut self) {
         for (via, bytes, mad, arrival) in self.reopening.take_held() {
             let _ = self.route(via, (bytes, Some(&mad)), arrival);
         }
     }
 
-    /// It is pending if the MAD is held.
+    /// Gives a received MAD to the router. Returns `Pending` if it is held for a listener to
+    /// reopen.
     pub(super) fn route(
         &mut self,
         via: Via,
@@ -74,6 +78,8 @@ impl Server {
                 Some(Some(_)) => Availability::Ready,
             }
         };
+        // The router is about to drop this DREQ. ib_cm has answered it, so the peer will not
+        // resend.
         if let Some(Message::DisconnectRequest(request)) = standard
             && self.is_beside_kernel(via.port)
             && let Availability::NotNow(_) = availability(Slot::of(request.receiver), via.port)
@@ -84,7 +90,8 @@ impl Server {
         Poll::Ready(())
     }
 
-    /// It is pending while the owner of its queue pair is not known.
+    /// Checks a client's MAD and gives it to the router. Returns `Pending`, with nothing done,
+    /// while the owner of its queue pair is not known.
     pub(super) fn send_for(
         &mut self,
         slot: Slot,
@@ -144,7 +151,7 @@ impl Server {
             Message::Reply(reply) => {
                 own_guid(reply.node_guid)?;
                 ready!(self.check_queue_pair(slot, port, reply.qpn))?;
-                // XRC's is in the second field.
+                // An XRC REP has its QPN in the EECN field, as in Linux's `cm_rep_get_qpn`.
                 self.check_queue_pair(slot, port, Qpn(reply.eecn))
             }
             Message::SidrRequest(request) => {
@@ -194,7 +201,8 @@ impl Server {
         require(is_ours, RejectReason::InvalidAlternateGid, "the alternate path starts elsewhere")
     }
 
-    /// A number with no queue pair behind it passes: some programs reserve theirs.
+    /// Checks that a queue pair belongs to the client's user. A QPN with no queue pair passes,
+    /// because some programs only reserve a number.
     fn check_queue_pair(
         &mut self,
         slot: Slot,
@@ -213,7 +221,7 @@ impl Server {
         require(is_its_own, RejectReason::NoQueuePair, "the queue pair is another user's").into()
     }
 
-    /// Stores what has changed, and then sends and delivers.
+    /// Writes all changes to the journal, and only then sends and delivers the router's output.
     pub(super) fn flush(&mut self) {
         self.store_services();
         while let Some((key, record)) = self.router.poll_change() {
@@ -258,7 +266,7 @@ impl Server {
         Some(Instant::now() + left)
     }
 
-    /// A few at a time, so that live clients get their turns.
+    /// Runs a bounded number of the router's timers, so that live clients still get their turns.
     pub(super) fn fire_router_timers(&mut self) {
         if self.router.next_deadline().is_some() {
             let now = uptime();

@@ -1,4 +1,13 @@
-//! The broker's state. `event_loop` drives it, and the other modules each add one kind of work.
+//! The broker's server: one thread that owns the ports and serves all clients.
+//!
+//! This file holds its state, and the submodules add its methods:
+//!
+//! - `startup`, `event_loop`: opening, recovery after a restart, and the main loop.
+//! - `serving`, `clients`, `calls`: the sockets, the life of a client, and its messages.
+//! - `bindings`, `groups`, `ports`: port numbers, multicast groups and RDMA ports.
+//! - `mads`, `owners`, `versions`, `reopening`: the checks on MADs, around the router.
+//! - `journal`, `cells`, `claims`: the files that survive a restart.
+//! - `quotas`, `log_limiter`, `rows`: limits, and the status.
 
 mod bindings;
 mod calls;
@@ -48,7 +57,7 @@ const STOP: u64 = LISTEN_SOCKET + 1;
 const FIRST_CONN: ConnKey = LISTEN_SOCKET + 2;
 const PACKETS_PER_TURN: usize = 16;
 
-/// A broker.
+/// A broker. [`open`](Self::open) claims the ports, and [`run`](Self::run) serves the clients.
 pub struct Server {
     host: LocalHost,
     about: About,
@@ -59,10 +68,11 @@ pub struct Server {
     router: Router,
     reopening: Reopening,
     journal: Journal,
-    /// Each is stored whole, so only once however many of its bindings have changed.
+    /// The services whose bindings have changed since the last `flush`. The journal stores all
+    /// bindings of a service as one entry, so each is written only once.
     unstored_services: HashSet<(Slot, ServiceId)>,
     metrics: Arc<Metrics>,
-    /// Of connections that are turned away, and of what clients are refused.
+    /// Limit the warnings about dropped connections and about refused requests.
     dismissals: LogLimiter,
     refusals: LogLimiter,
 
@@ -70,17 +80,19 @@ pub struct Server {
     listen_socket: OwnedFd,
     stop: Arc<Wakeup>,
     conns: HashMap<ConnKey, ClientConn>,
-    /// Connections that are not read until then.
+    /// Connections that have had more than their share of time, by when each is read again.
     throttled: BTreeSet<(Instant, ConnKey)>,
-    /// Connections that await the status, and until when none gets it.
+    /// Connections that wait for the status, and the time before which none gets it.
     status_queue: VecDeque<ConnKey>,
     status_pause: Option<Instant>,
     clients: HashMap<Slot, ClientState>,
-    /// When to look whether absent clients live, and the pause after that.
+    /// When to check whether the absent clients are alive, and the current pause between checks.
     liveness_check: Option<(Instant, Duration)>,
-    /// The clients' IDs behind the keys that the host knows.
+    /// Maps each key that the host was given to a client and that client's own key. Two clients may
+    /// use the same key, so the server makes its own.
     requesters: HashMap<IdKey, (Slot, IdKey)>,
-    /// Dead clients' lookups, which the host cannot call off: each one's user, each user's count.
+    /// The open queries of dead clients, which the host cannot cancel: the user of each, and the
+    /// count for each user.
     abandoned: HashMap<IdKey, u32>,
     abandoned_by: HashMap<u32, usize>,
     last_number: u64,
@@ -89,7 +101,7 @@ pub struct Server {
     group_count: usize,
     /// The [`uptime`] at the start of this turn.
     now: Duration,
-    /// The MAD that was sent last, kept for its memory.
+    /// A buffer that is reused to encode each MAD.
     mad_bytes: Vec<u8>,
 }
 
@@ -105,22 +117,22 @@ impl Stopper {
 }
 
 impl Server {
-    /// What it says of itself.
+    /// The broker's description of itself, as clients get it.
     pub fn about(&self) -> About {
         self.about.clone()
     }
 
-    /// Its counters, which go on counting.
+    /// A handle to the live metrics.
     pub fn metrics(&self) -> Arc<Metrics> {
         self.metrics.clone()
     }
 
-    /// What stops it.
+    /// A handle that stops the server.
     pub fn stopper(&self) -> Stopper {
         Stopper(self.stop.clone())
     }
 
-    /// For clients in this process, as no other can open a device in software.
+    /// The devices, for clients in this process. Another process cannot open a soft device of ours.
     pub fn shared_devices(&self) -> Result<SharedDevices> {
         let share = |&id: &PortId| Ok((id, (self.host.device(id)?, self.host.tables(id)?)));
         Ok(SharedDevices::new(self.ports.keys().map(share).collect::<Result<_>>()?))

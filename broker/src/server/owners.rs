@@ -1,4 +1,5 @@
-//! Finding whose queue pair a MAD names, with the slow way of doing so left to a worker.
+//! Finds the owner of a queue pair that a client's MAD names. The quick lookup runs on the server's
+//! thread, and the slow listing on a worker.
 //!
 //! A queue pair in RESET shows only in a listing of all its device's. A client's packets are held
 //! from such a MAD on, so that they keep their order, and one listing serves all that are held.
@@ -18,9 +19,9 @@ pub(super) struct Owners {
     /// The devices for the next listing.
     wanted: HashSet<String>,
     under_way: Option<mpsc::Receiver<Listing>>,
-    /// How many listings have begun. One tells only of the packets that came before it began.
+    /// How many listings have begun. A listing is valid only for packets that came before it began.
     pub begun: u64,
-    /// It is empty, except while those packets are taken.
+    /// The finished listing while its packets are being handled, and otherwise empty.
     pub listing: Listing,
 }
 

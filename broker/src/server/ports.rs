@@ -1,5 +1,7 @@
-//! Ports that come while the broker runs. One that goes stays on its list, for when it is back;
-//! each client notices that for itself.
+//! Serves the RDMA ports that appear while the broker runs, and announces them to the clients.
+//!
+//! A port that is removed stays on the list, so that it has the same ID when it returns. Each
+//! client notices the removal by itself.
 
 use ibcm_cm_core::PortId;
 

@@ -1,4 +1,7 @@
 //! How much one client may hold, and how much all clients of a user other than root.
+//!
+//! The server calls `Quota::room` before it gives a client anything, so that one user cannot
+//! exhaust the broker for the others.
 
 use foldhash::HashMap;
 use ibcm_host::ErrorKind;
@@ -13,7 +16,7 @@ pub(super) struct Quota {
     pub per_user: usize,
 }
 
-/// A user must leave some of the 28,232 ephemeral ports.
+/// The limit for a user is below the 28,232 ports of Linux's default ephemeral range.
 pub(super) const BINDINGS: Quota =
     Quota { what: "bound addresses", per_client: 16_384, per_user: 20_480 };
 /// IDs that share a port number by `reuse_address`, or on different addresses.

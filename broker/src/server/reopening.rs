@@ -1,4 +1,4 @@
-//! Requests for a port whose listener has just closed, and may be about to open again.
+//! Briefly holds the requests for a service whose listener has just closed, in case it opens again.
 //!
 //! perftest's server does that while its client is connecting, and a refusal crashes the client. On
 //! Linux the server is quick enough; here its calls must cross the socket first.
@@ -13,9 +13,9 @@ use ibcm_mad::cm::{CmMad, RejectReason};
 
 use crate::Slot;
 
-/// Well within the time after which a peer sends its request again.
+/// How long requests are held after a listener closes.
 const GRACE: Duration = Duration::from_secs(2);
-/// These two are for each user.
+/// The limits on remembered listeners and on held requests, for each user.
 const MAX_CLOSED: usize = 64;
 const MAX_HELD: usize = 256;
 
@@ -51,7 +51,7 @@ impl Reopening {
         self.held.iter().filter(|&&(user, _)| user == uid).count() < MAX_HELD
     }
 
-    /// Forgets the listeners that have had their time, and gives up all requests to be routed again.
+    /// Forgets the listeners whose time is up, and returns all held requests to be routed again.
     pub fn take_held(&mut self) -> Vec<Request> {
         self.closed.retain(|&(until, ..)| Instant::now() < until);
         self.held.drain(..).map(|(_, request)| request).collect()

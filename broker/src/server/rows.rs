@@ -1,4 +1,5 @@
-//! What the broker shows: its status, and the levels among its metrics.
+//! Builds the rows of the status from the clients and the router's records, and updates the gauges
+//! among the metrics.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::{Duration, Instant};
@@ -11,8 +12,8 @@ use crate::protocol::FromBroker;
 use crate::{Held, Presence, Process, Row, Slot};
 
 impl Server {
-    /// A status is as large as all that clients hold. So a user has one unread at a time, and
-    /// after each, none is made for as long as that one took.
+    /// Sends the status to the next connection that waits for it. A status can be large, so each
+    /// user may have only one unread, and after each the server pauses for as long as it took.
     pub(super) fn show_status_if_due(&mut self) {
         self.status_pause.take_if(|until| *until <= Instant::now());
         if self.status_pause.is_some() || self.status_queue.is_empty() {

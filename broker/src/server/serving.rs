@@ -1,4 +1,7 @@
-//! The connections to the socket: letting them in, and reading each in its turn.
+//! Accepts connections on the broker's socket, and reads each in its turn.
+//!
+//! It checks the preamble, and passes decoded messages on to `clients` and `calls`. A connection
+//! that takes too much time is throttled, and one that breaks the protocol is expelled.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd};
@@ -16,7 +19,7 @@ use crate::socket::{self, Backlog, Inbox, Received, network_namespace};
 
 /// A connection whose turn took longer than this is not read for as long again.
 const FAIR_TURN: Duration = Duration::from_millis(5);
-/// Of a user other than root. It is half of the slots.
+/// The most connections of a user other than root. It is half the number of slots.
 const MAX_CONNS_PER_USER: usize = 512;
 
 impl Server {
@@ -75,7 +78,7 @@ impl Server {
         }
     }
 
-    /// A connection's turn.
+    /// Gives a connection its turn: flushes its backlog, and handles one batch of its packets.
     pub(super) fn serve(
         &mut self,
         key: ConnKey,
@@ -147,7 +150,7 @@ impl Server {
         self.rewatch(key);
     }
 
-    /// A packet that is pending has changed nothing.
+    /// Handles one packet. `Pending` means that nothing has changed, and it must be tried again.
     fn take(&mut self, key: ConnKey, packet: &[u8]) -> Result<Poll<()>, Violation> {
         let Some(conn) = self.conns.get_mut(&key) else { return Ok(Poll::Ready(())) };
         let garbage = || "it sent something that is not of the protocol".to_owned();
@@ -174,7 +177,7 @@ impl Server {
         }
     }
 
-    /// Sends something that is never dropped. Quotas bound how much of that there can be.
+    /// Sends a message, or queues it. Nothing is dropped here; the quotas bound the backlog.
     pub(super) fn send_on(&mut self, key: ConnKey, message: &FromBroker<&[u8]>) {
         if let Some(conn) = self.conns.get_mut(&key) {
             conn.backlog.send(&conn.socket, message);
@@ -208,7 +211,8 @@ impl Server {
     }
 
     pub(super) fn hang_up(&mut self, key: ConnKey) {
-        // What waits for a listing names a queue pair that is gone. What stood behind it is sent.
+        // A MAD that still needs a listing is dropped, as its client has gone. The packets that
+        // were held behind it are handled.
         let held = self.conns.get_mut(&key).map(|conn| std::mem::take(&mut conn.held));
         for (_, packet) in held.into_iter().flatten() {
             if let Err(violation) = self.take(key, &packet) {

@@ -1,4 +1,7 @@
-//! Opening the ports and the socket, and taking over what an earlier broker has left.
+//! Opens a [`Server`]: locks the journal, claims the ports and listens on the socket.
+//!
+//! It then restores the journal's clients as absent, with their bindings, groups and connections,
+//! and cleans up after those that died while no broker ran.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::{self, Permissions};
@@ -23,7 +26,7 @@ use super::{FIRST_CONN, LISTEN_SOCKET, STOP, Server, uptime};
 use crate::router::Router;
 use crate::{About, Error, Result, ServedPort, socket};
 
-/// The journal's lock is ours, so a socket file that is there is stale.
+/// Listens at `path`. The caller holds the journal's lock, so any socket file there is stale.
 fn listen_at(path: &Path, group: Option<u32>) -> std::io::Result<OwnedFd> {
     if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
         fs::remove_file(path)?;
@@ -41,7 +44,7 @@ impl Server {
     /// users in `group`. Of several ports, those that cannot be had are left out.
     pub fn open(mut settings: Settings, socket: &Path, group: Option<u32>) -> Result<Self> {
         let (journal, stored) = Journal::open(socket)?;
-        // Its journal may have been deleted.
+        // The lock does not reveal a running broker whose claims folder was deleted.
         if let Ok(Some(_)) | Err(Error::OtherNamespace(_)) = crate::about(socket) {
             return Err(Error::AlreadyServed(socket.into()));
         }
@@ -108,7 +111,8 @@ impl Server {
         Ok(server)
     }
 
-    /// What was held on a port that now has another number, or is not served, is dropped.
+    /// Restores the journal's entries. Those on a port that is not served, or whose ID has changed,
+    /// are dropped.
     fn restore(&mut self, mut stored: HashMap<Key, Value>, class: ClassChoice) {
         let Value::Ports(mut kept) = stored.remove(&Key::Ports).unwrap_or(Value::Ports(Vec::new()))
         else {
@@ -119,6 +123,7 @@ impl Server {
         self.journal.set(Key::Ports, Some(&Value::Ports(self.about.ports.clone())));
 
         let mut stored: Vec<_> = stored.into_iter().collect();
+        // Clients come first, because the other entries refer to them.
         stored.sort_by_key(|(key, _)| !matches!(key, Key::Client(_)));
         for entry in stored {
             match entry {
@@ -140,7 +145,7 @@ impl Server {
                         }
                     }
                 }
-                // A dead client's too: a group must be joined before it can be left.
+                // A dead client's groups are joined too, because only a joined group can be left.
                 (Key::Group(slot, id, _), Value::Group(request, since))
                     if self.clients.contains_key(&slot) =>
                 {

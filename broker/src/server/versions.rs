@@ -1,4 +1,7 @@
-//! The class versions of each port and client, and what it takes to share a port with ib_cm.
+//! The server's rules for the two CM class versions, and for sharing a port with ib_cm.
+//!
+//! It translates versions for clients that know only one. Beside ib_cm, it also keeps clients from
+//! seeing or disturbing the kernel's own connections.
 
 use std::task::{Poll, ready};
 
@@ -31,8 +34,8 @@ impl Server {
         self.about.beside_kernel && self.reach.get(&port).is_some_and(|reach| !reach.owns_class())
     }
 
-    /// A client of release 0.1.0 cannot ask a second time. Beside the kernel it gets what a broker of
-    /// that release gave it: our own version alone.
+    /// Sets the class version of a MAD from a client of release 0.1.0, which cannot retry in
+    /// another version. Beside the kernel, such a client's requests go out in ibcm's own version.
     pub(super) fn set_wire_version(&self, slot: Slot, via: &Via, mad: &mut CmMad) {
         if !self.clients[&slot].knows_versions {
             let of_port =
@@ -42,7 +45,7 @@ impl Server {
         }
     }
 
-    /// A MAD as a client is to see it.
+    /// Rewrites a MAD's class version to 2 for a client that knows no other.
     pub(super) fn with_known_version(&self, slot: Slot, mut bytes: Vec<u8>) -> Vec<u8> {
         if bytes[CLASS_VERSION_AT] != CLASS_VERSION
             && self.clients.get(&slot).is_some_and(|it| !it.knows_versions)
@@ -52,8 +55,9 @@ impl Server {
         bytes
     }
 
-    /// Beside ib_cm, a REQ in version 2 must name a queue pair of the very process that sends it.
-    /// For any other, the peer might take a connection of our kernel's for stale, and end it.
+    /// Checks a MAD in class version 2 on a port beside ib_cm. A REQ must name a queue pair of the
+    /// process that sends it. If it named one of the kernel's, the peer would take the kernel's
+    /// connection for stale and end it, as Linux's `cm_match_req` does.
     pub(super) fn check_version(
         &mut self,
         slot: Slot,
@@ -96,7 +100,8 @@ impl Server {
             && !self.router.has_standard_connection(message.comm_ids()[1])
     }
 
-    /// For a client that was away, or whose broker was. ib_cm has answered any DREQ meanwhile.
+    /// Tells a client that was away, or whose broker was, to end its version 2 connections beside
+    /// ib_cm. The kernel has answered any DREQ meanwhile, so the peer may have gone unnoticed.
     pub(super) fn end_connections_in_doubt(&mut self, slot: Slot) {
         let records = self.router.records_of(slot);
         let in_doubt = records
