@@ -1,8 +1,8 @@
 //! The table of a client's leased port numbers, in memory that it shares with the broker. A lease
 //! lets the client bind an ephemeral port with no call to the broker.
 //!
-//! To the broker a leased port is one more binding of the client's. The client takes it and gives it
-//! back by changing one byte, and the broker revokes an unused one by changing the same byte. So
+//! To the broker, a leased port is one more binding of the client's. The client takes it and gives
+//! it back by changing one byte, and the broker revokes an unused one by changing the same byte. So
 //! neither waits for the other, and a client that writes nonsense can only lose its own ports.
 
 use std::io;

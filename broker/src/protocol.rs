@@ -216,8 +216,8 @@ pub enum FromBroker<Bytes = Vec<u8>> {
     Leased(Address, PortSpace, Vec<u16>),
     /// A DREP, on which the broker has dropped its record. Only after `WelcomeWithLeases`.
     LastMad(Via, #[serde(with = "serde_bytes")] Bytes),
-    /// The type of service for connections that set none. If the broker was given one, it comes just
-    /// before the welcome of a client that asks for [`DEFAULT_TOS`].
+    /// The type of service for connections that set none. If the broker was given one, this comes
+    /// just before the welcome of a client that asks for [`DEFAULT_TOS`].
     DefaultTos(u8),
     /// The reach of each port. For a client that names [`VERSIONS`], it comes before the welcome,
     /// and again whenever a port comes.

@@ -80,7 +80,7 @@ impl<const COUNT: usize> Inbox<COUNT> {
         }
         let (socket, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT | libc::MSG_TRUNC);
         let count = loop {
-            // SAFETY: each header names one of `parts`, and each of those its own range of `self.0`.
+            // SAFETY: each header names one of `parts`, which are disjoint ranges of `self.0`.
             let count = unsafe {
                 libc::recvmmsg(
                     socket,
@@ -94,7 +94,8 @@ impl<const COUNT: usize> Inbox<COUNT> {
                 .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()))
             {
                 Ok(count) => break count,
-                // A peer that left packets unread causes a reset, which comes ahead of its last packets.
+                // A peer that closed with packets unread causes a reset. Its last packets can still
+                // be read after that.
                 Err(Some(Errno::INTR | Errno::CONNRESET)) => {}
                 Err(Some(Errno::AGAIN)) => break 0,
                 // The first header still has a length of 0, as at the end of the stream.

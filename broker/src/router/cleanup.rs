@@ -1,8 +1,8 @@
 //! Ends the connections of a client that has died, and runs the router's timers.
 //!
-//! The first message for each state is the one that Linux's `cm_destroy_id` sends. Unlike Linux,
-//! the router also follows a REJ with a DREQ once a REP has passed, and resends each DREQ until the
-//! peer answers or the retries run out.
+//! The choice of REJ, DREQ or DREP for each state follows Linux's `cm_destroy_id`. Unlike Linux,
+//! the router also sends a DREQ after the REJ once a REP has passed, and it resends each DREQ until
+//! the peer answers or the retries run out.
 
 use std::time::Duration;
 
@@ -27,7 +27,8 @@ impl Router {
         }
     }
 
-    /// Empties a dead client's slot for a new one. Each peer that has yet to answer gets a last DREQ.
+    /// Empties a dead client's slot for a new client. Each peer that has yet to answer gets a last
+    /// DREQ.
     pub fn give_up_cleanup(&mut self, owner: Slot) {
         self.lookups.forget(owner);
         for key in self.table.keys_of(owner) {

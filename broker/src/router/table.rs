@@ -35,7 +35,8 @@ struct Indices {
     by_peer_queue_pair: HashMap<(Origin, Guid, Qpn), RecordKey>,
 }
 
-/// What a record is found by: our comm ID, the peer's ID, and the peer's queue pair until it is over.
+/// A record's index keys: our comm ID, the peer's comm ID, and the peer's queue pair for as long as
+/// the connection lasts.
 #[derive(Clone, Copy, Default)]
 struct Listing(Option<CommId>, Option<Peer>, Option<Peer>);
 

@@ -1,9 +1,9 @@
 //! The storage under the journal: a memory-mapped table of cells. The file stays consistent if the
-//! broker is killed at any moment, and a write needs no system call.
+//! broker is killed at any moment, and a write needs no system call unless the file must grow.
 //!
-//! After the heading, cells follow each other. A cell is a power of two of 64-bit words long. Its
-//! first word has that power in its low byte and above it a serial number, which is 0 if the cell is
-//! free. That word is written last, so a cell that has a serial number has all its bytes.
+//! After the heading, cells follow each other. A cell's length in 64-bit words is a power of two.
+//! Its first word has the exponent in its low byte, and above that a serial number, which is 0 if
+//! the cell is free. That word is written last, so a cell with a serial number is complete.
 
 use ibcm_sys::Mapping;
 use std::fs::File;

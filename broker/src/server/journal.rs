@@ -131,7 +131,7 @@ impl Journal {
         Ok((Self { folder, cells, stored, unstored, retry_at: None, entry }, values))
     }
 
-    /// Stores a value, or erases it. If the disk is full the broker goes on, and it is stored later.
+    /// Stores a value, or erases it. If the disk is full, the broker carries on and retries later.
     pub fn set(&mut self, key: Key, value: Option<&Value>) {
         self.unstored.remove(&key);
         match value {

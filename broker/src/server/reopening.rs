@@ -13,7 +13,7 @@ use ibcm_mad::cm::{CmMad, RejectReason};
 
 use crate::Slot;
 
-/// How long requests are held after a listener closes.
+/// How long requests are held after a listener closes. It is well within a peer's resend time.
 const GRACE: Duration = Duration::from_secs(2);
 /// The limits on remembered listeners and on held requests, for each user.
 const MAX_CLOSED: usize = 64;

@@ -91,8 +91,8 @@ impl Server {
         require(is_held, RejectReason::NoQueuePair, "it does not hold that queue pair").into()
     }
 
-    /// Whether a traced MAD is for no client's connection. A client that has merely named one of the
-    /// kernel's comm IDs must not be given what the kernel is sent.
+    /// Whether a traced MAD belongs to no client's connection. A client must not get the kernel's
+    /// MADs merely by having named one of the kernel's comm IDs.
     pub(super) fn is_the_kernels(&self, port: PortId, message: &Message) -> bool {
         self.about.beside_kernel
             && self.reach.get(&port) == Some(&Reach::BesideKernel)
