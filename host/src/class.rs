@@ -1,4 +1,8 @@
-//! Taking a port's CM class, or running beside the kernel's CM if that has it.
+//! Registers for a port's CM MADs, in the class versions that are free.
+//!
+//! A port has one receiver for each version of the CM class. If the standard version is free, the
+//! host takes it, and ibcm's own version too. If ib_cm has it, the host takes only ibcm's version,
+//! and reads the answers to its standard requests at a tracepoint (see `traced_port`).
 
 use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, OnceLock};
@@ -24,19 +28,20 @@ pub fn parse_switch(name: &str, value: &OsStr) -> Result<bool, String> {
 /// What a host does about the standard version of the CM class.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum ClassChoice {
-    /// It takes it, unless ib_cm has it.
+    /// Take it, unless ib_cm has it.
     #[default]
     IfFree,
-    /// The same, but it leaves it free if this says that ib_cm is going to be loaded.
+    /// Take it, unless ib_cm has it or the function says that ib_cm is going to be loaded.
     UnlessWanted(fn() -> bool),
-    /// It takes it, or does without the port.
+    /// Take it, or fail to claim the port.
     Own,
-    /// It never uses it, not even to ask.
+    /// Never use it, not even to send requests.
     BesideKernel,
 }
 
 impl ClassChoice {
-    /// From the two options. The variable of one that is not given counts, unless the other is on.
+    /// Combines `--beside-kernel` and `--own-class`. An option that is not given is read from its
+    /// environment variable, unless the other option is on.
     pub fn new(
         beside_kernel: Option<bool>,
         own_class: Option<bool>,
@@ -65,7 +70,7 @@ impl ClassChoice {
     }
 }
 
-/// A port's MADs, once they are ours.
+/// The result of registering for a port's CM MADs.
 pub(crate) struct TakenClass {
     pub mads: Arc<dyn MadPort>,
     pub reach: Reach,
@@ -73,10 +78,10 @@ pub(crate) struct TakenClass {
     pub traced: Option<Arc<TracedPort>>,
 }
 
-/// What the ports of a host share.
+/// The class choice and the tracer, which all ports of a host share.
 pub(crate) struct ClassPolicy {
     pub choice: ClassChoice,
-    /// It is attached when the first port needs it, unless the settings have one.
+    /// The tracer is attached when the first port needs it, unless the settings supplied one.
     pub tracer: OnceLock<Result<Arc<Tracer>, TraceError>>,
     poller: Arc<Poller>,
 }
@@ -88,7 +93,9 @@ impl ClassPolicy {
         poller: Arc<Poller>,
     ) -> Self {
         let policy = Self { choice, tracer: OnceLock::new(), poller };
-        tracer.map(|tracer| policy.tracer.set(policy.watched(tracer)));
+        if let Some(tracer) = tracer {
+            let _ = policy.tracer.set(policy.watched(tracer));
+        }
         policy
     }
 
@@ -98,7 +105,7 @@ impl ClassPolicy {
         Ok(Arc::new(tracer))
     }
 
-    /// No kernel is in the way of a device in software.
+    /// Takes the class of a device in software, where no kernel competes for it.
     pub fn take_in_software(&self, mads: Arc<dyn MadPort>) -> TakenClass {
         let reach =
             if self.choice.is_beside_kernel() { Reach::by_choice() } else { Reach::OwnsClass };

@@ -1,4 +1,6 @@
-//! Sorts the errors of the layers below into kinds.
+//! Maps each [`Error`], and the errors of the lower crates inside it, to an [`ErrorKind`].
+//!
+//! The kind is what programs match on, and what crosses the broker's socket with the message.
 
 use std::io;
 
@@ -13,9 +15,9 @@ use rustix::io::Errno;
 use crate::{Error, ErrorKind};
 
 impl Error {
-    /// Its kind, and its words with any remedy that the kind suggests.
+    /// The error's kind, and its message with any remedy that the kind suggests.
     pub fn classify(&self) -> (ErrorKind, String) {
-        // A device's answer in a child of `fork`.
+        // A device reports `ESTALE` when it is used in a child of `fork`.
         if let Self::Datapath(datapath::Error::Device { cause, .. }) = self
             && cause.kind() == io::ErrorKind::StaleNetworkFileHandle
         {

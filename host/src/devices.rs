@@ -1,4 +1,4 @@
-//! Device names, as `--device` and `IBCM_DEVICE` take them.
+//! Parses device names, as `--device` and `IBCM_DEVICE` take them. `ports` opens what they select.
 
 use std::str::FromStr;
 
@@ -22,8 +22,8 @@ pub enum Devices {
     },
     /// A soft device: `soft:IP`, or `soft` for a free loopback address.
     Soft(Config),
-    /// A node of a simulated InfiniBand subnet: `ibsim:NODE`, at the sockets that `IBSIM_SOCKNAME` names.
-    /// `ibsim:NODE,NODE` makes several nodes the ports of one host.
+    /// A node of a simulated InfiniBand subnet: `ibsim:NODE`, at the sockets that `IBSIM_SOCKNAME`
+    /// names. `ibsim:NODE,NODE` makes several nodes the ports of one host.
     Ibsim(String),
 }
 

@@ -1,4 +1,5 @@
-//! Why a host cannot do what was asked, in one line with the remedy.
+//! The errors of a host. Each message is one line, and says what to do where that is known.
+//! `classify` maps them to kinds.
 
 use std::io;
 use std::net::IpAddr;
@@ -32,7 +33,7 @@ pub enum Error {
         "{0:?} is not a device name; give one like mlx5_0, rxe0:1, soft, soft:192.0.2.1 or ibsim:h2"
     )]
     BadName(String),
-    /// The port's MADs cannot be ours.
+    /// The port's CM class cannot be claimed.
     #[error("cannot use {port}: {cause}")]
     Claim {
         /// Its name.
@@ -124,12 +125,12 @@ pub enum Error {
     /// The host belongs to the parent process.
     #[error("the stack was inherited through fork; open a new one in the child")]
     Inherited,
-    /// What a broker said, or what stands between us and it.
+    /// An error that the broker reported, or a failure to reach the broker.
     #[error("{cause}")]
     Broker {
         /// What kind of thing went wrong.
         kind: ErrorKind,
-        /// In words.
+        /// The message.
         cause: String,
     },
     /// A system call failed.

@@ -1,4 +1,5 @@
-//! What a request for a connection and a lookup of a service have in common.
+//! The parts that a received REQ and a SIDR_REQ have in common: the path back, the service ID and
+//! the IP header. `roce` and `infiniband` check them and build an `Arrival`.
 
 use ibcm_mad::cm::{IpHeader, IpHeaderError, RejectReason, Request, SidrRequest};
 use ibcm_mad::port::MadAddress;
@@ -8,7 +9,7 @@ use crate::port::Port;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inbound<'a> {
-    /// From us back to the requester.
+    /// The path from us back to the requester.
     pub path: Path,
     pub service_id: ServiceId,
     private_data: &'a [u8],
@@ -20,8 +21,8 @@ impl<'a> Inbound<'a> {
         Self { path, service_id: request.service_id, private_data: &request.private_data }
     }
 
-    /// A lookup names no path, so it is the way that the MAD came. With no global route header,
-    /// that does not give the requester's GID.
+    /// A SIDR_REQ has no path in it, so the path is taken from the MAD's own address. Without a
+    /// GRH, the requester's GID stays zero.
     pub fn of_lookup(
         port: &Port,
         from: &MadAddress,
@@ -46,7 +47,7 @@ impl<'a> Inbound<'a> {
         Ok(Self { path, service_id: lookup.service_id, private_data: &lookup.private_data })
     }
 
-    /// `None` for AF_IB.
+    /// The rdma_cm IP header in the private data, or `None` for an AF_IB request.
     pub fn ip_header(&self) -> Result<Option<IpHeader>, RejectReason> {
         match IpHeader::parse(self.private_data) {
             Ok((header, _)) => Ok(Some(header)),

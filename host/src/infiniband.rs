@@ -1,4 +1,7 @@
-//! Links on InfiniBand, where the subnet administrator gives the paths.
+//! Turns InfiniBand paths into links: the address vectors and P_Key indices for data and for MADs.
+//!
+//! The active side gets its path from the subnet administrator, and the passive side from the REQ.
+//! `roce` is the counterpart for Ethernet.
 
 use std::net::SocketAddr;
 
@@ -13,8 +16,9 @@ use crate::inbound::Inbound;
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
-/// An IPv4 type of service is a QoS class, as in Linux's `cma_query_ib_route`. Any other is a
-/// traffic class, which Linux takes from the address's flow information.
+/// Builds the PathRecord query. For IPv4 the type of service goes into the QoS class, and otherwise
+/// into the traffic class, as in Linux's `cma_query_ib_route`. Linux takes the latter from the
+/// address's flow information.
 pub(crate) fn sa_query(query: &PathQuery) -> sa::PathQuery {
     let ends = &query.resolution;
     let is_ipv4 = ends.local.ip().is_some_and(|ip| ip.is_ipv4());
@@ -29,7 +33,7 @@ pub(crate) fn sa_query(query: &PathQuery) -> sa::PathQuery {
     }
 }
 
-/// A global route header only where the path leaves the subnet, or the port needs one.
+/// A path's address vector. It has a GRH only if `has_header` is set or the port needs one.
 fn vector(port: &Port, path: &Path, has_header: bool) -> Result<AddressVector> {
     let entry = port.entry(path.source).ok_or(Error::NotOurGid(path.source))?;
     let global = (has_header || port.cache.needs_grh()).then_some(GlobalRoute {
@@ -64,7 +68,8 @@ pub(crate) fn largest_mtu(status: &PortStatus) -> Mtu {
     Some(status.mtu).filter(|mtu| mtu.bytes().is_some()).unwrap_or(Mtu::Bytes4096)
 }
 
-/// Where a path back to a MAD's sender names no LID, gives it that of the MAD.
+/// Replaces unset or permissive LIDs in a path with those of the MAD that carried it. Linux's
+/// `cm_process_routed_req` does so for the permissive LIDs of a routed REQ.
 pub(crate) fn fill_in_lids(path: &mut Path, status: &PortStatus, from: &MadAddress) {
     let is_unset = |lid| lid == Lid(0) || lid == Lid::PERMISSIVE;
     if is_unset(path.destination_lid) {
@@ -75,7 +80,8 @@ pub(crate) fn fill_in_lids(path: &mut Path, status: &PortStatus, from: &MadAddre
     }
 }
 
-/// The way back to a request's sender. MADs return as it came, and data goes where it says.
+/// Checks a received request, and builds the link back. MADs return the way that the request came,
+/// and data takes the path in the request.
 pub(crate) fn arrival(
     port: &Port,
     local: LocalPort,
@@ -85,8 +91,9 @@ pub(crate) fn arrival(
     let mut path = request.path;
     let status = port.cache.current_status().map_err(|_| RejectReason::NoResources)?;
     fill_in_lids(&mut path, &status, from);
-    // A listener on a loopback address trusts a request from its own port. That may come from any of
-    // the port's LIDs, which virtual functions share.
+    // A listener on a loopback address trusts a request from its own port, so that claim is
+    // checked. The request may come from any of the port's LIDs. Virtual functions share those, so
+    // the GID must match too.
     let mask_bits = status.lid_mask_bits & 7;
     let is_ours = from.vector.lid.0 >> mask_bits == status.lid.0 >> mask_bits
         && from.vector.global.is_none_or(|route| route.gid == path.source);

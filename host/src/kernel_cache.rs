@@ -1,4 +1,8 @@
-//! The kernel's answers, kept until it announces a change.
+//! Caches the kernel's answers about routes, interfaces and GIDs, which saves netlink calls on each
+//! connect.
+//!
+//! All caches of a host share one `CacheEpoch`, which the host advances when the kernel announces a
+//! change. An entry also expires after a second.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -6,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use ibcm_sys::{Cache, Mutex};
 
-/// Not every change is announced: a policy rule is not, nor a qdisc.
+/// How long an entry lives. The kernel does not announce every change that matters to us, and we do
+/// not follow policy rules or qdiscs.
 const LIFETIME: Duration = Duration::from_secs(1);
-/// GID tables follow an announced change a little later.
+/// How long nothing is cached after a change. GID tables are updated a little after the
+/// announcement.
 const SETTLING: Duration = Duration::from_millis(500);
 const MAX_ENTRIES: usize = 4096;
 
@@ -54,7 +60,7 @@ impl<K: Eq + Hash, V: Clone> KernelCache<K, V> {
         self.entries.lock().insert(key, (asked, value), asked + LIFETIME);
     }
 
-    /// A failure is never kept.
+    /// Returns the cached value, or calls `ask` and caches its result. An error is not cached.
     pub fn get_or_ask<E>(
         &self,
         now: Instant,

@@ -1,4 +1,7 @@
 //! The kinds of error, each with its name and `errno`.
+//!
+//! The crate `ibcm` exports them. The names appear in JSON and cross the broker's socket, so they
+//! must not change.
 
 use rustix::io::Errno;
 

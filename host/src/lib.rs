@@ -1,6 +1,18 @@
-//! What exists once per port: the CM class, port numbers, addresses and the way of each MAD.
+//! Owns a machine's RDMA ports: their CM class, port numbers, addresses and MAD traffic.
 //!
-//! A [`LocalHost`] owns the ports, in a process that has them alone or in a broker.
+//! A [`LocalHost`] does for the CM's state machines what the kernel does for rdma_cm: it binds,
+//! resolves addresses and paths, joins groups, and sends and receives MADs. Its owner is either a
+//! stack that has the ports to itself or the broker.
+//!
+//! - `local`: [`LocalHost`] and all its methods. Start here.
+//! - `ports`, `port`, `port_cache`, `software_port`: finding ports, and their tables.
+//! - `class`, `reach`, `traced_port`: taking the CM class, or running beside ib_cm.
+//! - `port_space`: which port numbers are bound.
+//! - `roce`, `sender`, `kernel_cache`: paths and sending on RoCE.
+//! - `infiniband`, `resolvers`, `subnet`, `ipoib`: GIDs, paths and groups on InfiniBand.
+//! - [`addr`]: netlink queries, the hosts file, and the ARP and neighbour discovery protocols.
+//! - `capture`: writing MADs to pcap files.
+//! - `error`, `classify`, `kind`: errors and their kinds.
 
 #![forbid(unsafe_code)]
 

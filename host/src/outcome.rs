@@ -1,4 +1,4 @@
-//! What a subnet's parts have in common: who is in a group, and the answers for IDs.
+//! The types that `subnet` and `ipoib` share: the members of a group, and finished queries.
 
 use std::sync::Arc;
 

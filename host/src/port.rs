@@ -1,4 +1,7 @@
-//! One port, whose CM class is claimed when it is first used.
+//! One RDMA port, in hardware or software.
+//!
+//! A `Port` exists from the moment it is found, and answers from its `PortCache`. It gets a
+//! `Claim`, with the CM class and an open device, only when it is first used.
 
 use std::io;
 use std::net::IpAddr;
@@ -40,7 +43,7 @@ pub struct PortReport {
 }
 
 impl PortReport {
-    /// One of these parts, as a broker passes them on.
+    /// Builds a report from the fields that cross the broker's socket. Its `reach` is `None`.
     pub fn new(
         name: String,
         status: Option<PortStatus>,
@@ -81,7 +84,8 @@ pub(crate) struct Port {
     pub is_infiniband: bool,
     /// None if a broker has its MADs.
     class: Option<Arc<ClassPolicy>>,
-    /// Of a hardware port, once it has a verbs node.
+    /// Tells a hardware device from a later one of the same name. It is set once the device has a
+    /// verbs node.
     pub incarnation: OnceLock<u64>,
     pub cache: Arc<PortCache>,
     pub claim: OnceLock<Claim>,
@@ -89,13 +93,13 @@ pub(crate) struct Port {
 
 /// A port that is ours.
 pub(crate) struct Claim {
-    /// These three are None if the port is borrowed.
+    /// `mads`, `reach` and `traced` are `None` if a broker owns the port.
     pub mads: Option<Arc<dyn MadPort>>,
     pub reach: Option<Reach>,
     pub traced: Option<Arc<TracedPort>>,
     pub device: Device,
     pub local: LocalPort,
-    /// On InfiniBand.
+    /// The SA client and the groups, on InfiniBand.
     pub subnet: Option<Subnet>,
 }
 
@@ -156,7 +160,7 @@ impl Port {
         }
     }
 
-    /// Makes a lookup in its tables, and after a miss once more with the changes up to now.
+    /// Looks something up in the cached tables. After a miss it reads pending events and retries.
     pub fn look_up<T>(&self, find: impl Fn(&PortCache) -> Option<T>) -> Option<T> {
         find(&self.cache).or_else(|| {
             self.cache.refresh();
@@ -192,7 +196,7 @@ impl Port {
         pkey_for_gid(&self.cache.pkey_table().unwrap_or_default(), given)
     }
 
-    /// Tells its subnet where the port and the SM are now.
+    /// Gives the subnet the port's current LID and GID, and the subnet administrator's address.
     pub fn update_subnet(&self, subnet: &Subnet) {
         let (status, gid) = (self.cache.current_status().ok(), self.first_gid());
         let pkeys = self.cache.pkey_table().unwrap_or_default();

@@ -19,7 +19,8 @@ use ibcm_sys::{Mutex, MutexGuard, Poller};
 
 use crate::source::Source;
 
-/// With no events, how long anything is kept, and how long after a lookup has missed.
+/// On a port with no events: how long the tables are kept, and how old they may be after a lookup
+/// has missed.
 const LIFETIME: Duration = Duration::from_millis(500);
 const LIFETIME_AFTER_MISS: Duration = Duration::from_millis(50);
 /// No event tells of a write to configfs.
@@ -33,8 +34,8 @@ bitflags::bitflags! {
         const TABLES = 1;
         const PKEYS = 1 << 1;
         const ACTIVE = 1 << 2;
-        /// The subnet manager knows nothing of its groups and subscriptions.
-        const FORGOTTEN = 1 << 3;
+        /// The subnet manager may have lost the port's groups and subscriptions.
+        const REREGISTER = 1 << 3;
         const FATAL = 1 << 4;
     }
 }
@@ -57,7 +58,7 @@ struct State {
     events: Option<Device>,
     /// With no events, when the entries below were last dropped.
     since: Option<Instant>,
-    /// With whether the port needs a GRH.
+    /// The port's status, and whether it needs a GRH.
     status: Option<(PortStatus, bool)>,
     /// The entries in use, among the first `gids_read` of the table.
     gids: Vec<Arc<GidEntry>>,
@@ -105,7 +106,7 @@ impl PortCache {
     fn lock(&self, lifetime: Duration) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         if state.events.is_none() && state.since.is_none_or(|since| since.elapsed() >= lifetime) {
-            // Before anything is read, so that no change falls between.
+            // Subscribe before any table is read, so that no change is missed in between.
             state.events = state.open_events.as_ref().and_then(|open| open()).filter(|device| {
                 let source = Source::PortEvents(self.port.0);
                 device.incidents().is_some_and(|events| source.watch(&self.poller, events).is_ok())
@@ -129,15 +130,16 @@ impl PortCache {
                 DeviceEvent::Port(number, event) if number == self.port.1 => match event {
                     PortEvent::Error | PortEvent::GidChange => Changes::empty(),
                     PortEvent::PkeyChange => Changes::PKEYS,
-                    PortEvent::Active => Changes::ACTIVE | Changes::FORGOTTEN,
+                    PortEvent::Active => Changes::ACTIVE | Changes::REREGISTER,
                     PortEvent::LidChange | PortEvent::SmChange | PortEvent::ClientReregister => {
-                        Changes::FORGOTTEN
+                        Changes::REREGISTER
                     }
                 },
                 DeviceEvent::Fatal => Changes::FATAL,
                 _ => continue,
             };
-            // Drivers send one event for a whole configuration by the subnet manager.
+            // Drivers send one event for all that the subnet manager changes, so every table is
+            // dropped.
             state.forget_all();
             self.note(changes);
         }
@@ -156,18 +158,18 @@ impl PortCache {
         Changes::from_bits_retain(self.changes.swap(0, Acquire))
     }
 
-    /// For a change that is no event of the device's, such as an interface's name or MTU.
+    /// Drops all tables, after a change that causes no device event, such as an interface's MTU.
     pub fn forget_all(&self) {
         self.state.lock().forget_all();
     }
 
-    /// For before an error blames the port: no event tells of a link that awaits its subnet
-    /// manager, and mlx4 and mlx5 send none for a manager that has moved.
+    /// Drops the cached status. Call it before reporting that a port is down: no event tells of a
+    /// link that awaits its subnet manager, and mlx4 and mlx5 send none when the manager moves.
     pub fn forget_status(&self) {
         self.state.lock().status = None;
     }
 
-    /// Lets the device go, whoever still has this.
+    /// Closes the context for events, even if others still hold this cache.
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.open_events = None;
@@ -176,7 +178,7 @@ impl PortCache {
         }
     }
 
-    /// The status by the events so far, or with no events as it is now.
+    /// The port's status: cached if events keep it current, and otherwise read afresh.
     pub fn current_status(&self) -> io::Result<PortStatus> {
         let mut state = self.lock(LIFETIME);
         if state.events.is_none() {

@@ -1,4 +1,7 @@
-//! Which port numbers are taken, on which addresses.
+//! The table of bound port numbers in each port space, which the kernel keeps for rdma_cm.
+//!
+//! Two bindings of one number conflict if their addresses overlap, unless both allow reuse and
+//! neither listens. Linux's `cma_check_port` has the same rule.
 
 use std::collections::hash_map::Entry;
 use std::ops::RangeInclusive;
@@ -21,7 +24,7 @@ const RANGE_LIFETIME: Duration = Duration::from_secs(1);
 pub(crate) struct PortNumbers {
     taken: HashMap<ServiceId, SmallVec<[Holder; 1]>>,
     ephemeral: RangeInclusive<u16>,
-    /// Until when that counts as the host's range.
+    /// When `ephemeral` must be read from the kernel again.
     ephemeral_until: Option<Instant>,
     last_picked: u16,
 }
@@ -38,7 +41,8 @@ fn overlap(one: &Binding, other: &Binding) -> bool {
         || other.covers(&one.address)
 }
 
-/// `net.ipv4.ip_local_port_range`, which Linux's CM too uses for every address family.
+/// Reads `net.ipv4.ip_local_port_range`. Linux's `cma_alloc_any_port` also uses it for every
+/// address family.
 fn local_port_range() -> Option<RangeInclusive<u16>> {
     let text = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
     let mut ends = text.split_whitespace().map(|end| end.parse().ok());
@@ -101,7 +105,8 @@ impl PortNumbers {
         Ok(())
     }
 
-    /// A listener shares its address with nobody.
+    /// Marks a binding as listening. It fails if another binding overlaps, as in Linux's
+    /// `rdma_listen`.
     pub fn listen(&mut self, binding: &Binding) -> Result<()> {
         let holders = self.taken.get_mut(&binding.service_id).into_iter().flatten();
         match &mut holders.filter(|held| overlap(&held.binding, binding)).collect::<Vec<_>>()[..] {

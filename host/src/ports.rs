@@ -1,4 +1,6 @@
-//! Which ports a host has. Hardware ones come and go, and a name keeps its number.
+//! Finds the ports that the settings select, at the start and after each change of devices.
+//!
+//! A port that is removed and comes back gets the same [`PortId`], because IDs go by name.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -44,14 +46,14 @@ impl Ports {
 /// Which ports are wanted, and how.
 pub(crate) struct Selection {
     pub devices: Devices,
-    /// None if a broker has their MADs. Then only the numbered ones are wanted.
+    /// `None` if a broker owns the ports. Only those in `numbers` are then wanted.
     pub class: Option<Arc<ClassPolicy>>,
     pub numbers: Vec<(PortId, String)>,
     pub poller: Arc<Poller>,
 }
 
 impl Selection {
-    /// The first ports, of which there is at least one.
+    /// Opens the initial ports. It fails if there is none.
     pub fn open(
         &mut self,
         soft: Option<Arc<SoftDevice>>,
@@ -102,7 +104,9 @@ impl Selection {
             };
             let port = before.iter().find(is_same).cloned();
             let port = port.unwrap_or_else(|| Arc::new(self.port(id, kind)));
-            incarnation.map(|now| port.incarnation.set(now));
+            if let Some(incarnation) = incarnation {
+                let _ = port.incarnation.set(incarnation);
+            }
             found.push(port);
         }
         Ok(Ports(found.into()))

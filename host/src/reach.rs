@@ -1,4 +1,7 @@
 //! Whom a port can reach, and who can reach it.
+//!
+//! That follows from the class versions that `class` could register: the standard one, which
+//! Linux's CM speaks, and ibcm's own. `Reach` crosses the broker's socket, so keep its order.
 
 use ibcm_cm_core::Versions;
 
@@ -6,18 +9,18 @@ use ibcm_cm_core::Versions;
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Reach {
-    /// It has the standard version and our own.
+    /// The port has the standard version and ibcm's own.
     OwnsClass,
-    /// It has the standard version, and another process has ours.
+    /// The port has the standard version, and another process has ibcm's own.
     StandardVersionOnly,
-    /// It has our own version, and reads the standard one's answers at the kernel's tracepoint.
+    /// The port has ibcm's own version, and reads standard answers at the kernel's tracepoint.
     BesideKernel,
-    /// It has only our own version, and cannot ask Linux's CM, for this reason.
+    /// The port has only ibcm's own version. The text says why it cannot reach Linux's CM.
     OwnVersionOnly(String),
 }
 
 impl Reach {
-    /// That of a process that was told to use nothing but our own version.
+    /// The reach of a process that was told to use only ibcm's own version.
     #[doc(hidden)]
     pub fn by_choice() -> Self {
         Self::OwnVersionOnly("--beside-kernel or IBCM_BESIDE_KERNEL is set".into())

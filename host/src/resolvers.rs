@@ -1,4 +1,8 @@
-//! From an address to a port and a GID on InfiniBand, by the first resolver that knows it.
+//! Resolves an address to one of our ports and the peer's GID, on InfiniBand.
+//!
+//! An AF_IB address contains its GID. For an IP address these are tried in order: our own
+//! addresses, the hosts file, the kernel's IPoIB neighbours, and our own ARP or neighbour
+//! discovery.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -13,7 +17,7 @@ use crate::{Error, Result};
 
 /// One of our ports, with the address and partition in which it appears.
 #[derive(Clone)]
-pub(crate) struct Near<'a> {
+pub(crate) struct LocalEnd<'a> {
     pub port: &'a Arc<Port>,
     pub entry: GidEntry,
     pub address: Address,
@@ -21,11 +25,13 @@ pub(crate) struct Near<'a> {
 }
 
 /// What a resolver knows of the peer.
-pub(crate) enum Far {
+pub(crate) enum RemoteEnd {
+    /// The peer's GID, and the name of the resolver that knew it.
     Known(Gid, &'static str),
     /// The kernel is to find this route's next hop on an IPoIB interface.
     Neighbour(Route),
-    /// It is in the subnet of an address that we were given, so we ask by ARP or ND.
+    /// The peer is in the subnet of one of our addresses, so we ask by ARP or ND. The two addresses
+    /// are ours and the peer's.
     OnLink([IpAddr; 2]),
 }
 
@@ -52,14 +58,14 @@ fn owner(ports: &[Arc<Port>], gid: Gid) -> Option<(&Arc<Port>, GidEntry)> {
 impl Resolvers {
     /// The addresses that our ports have without an IPoIB interface: those that were given, and
     /// those that the hosts file has for their GIDs.
-    pub fn ours<'a>(&self, ports: &'a [Arc<Port>]) -> Vec<(PortAddress, Near<'a>)> {
+    pub fn ours<'a>(&self, ports: &'a [Arc<Port>]) -> Vec<(PortAddress, LocalEnd<'a>)> {
         let mut all = Vec::new();
         for (position, (port, entry)) in infiniband(ports).enumerate() {
             let given = self.given.iter().copied().filter(|_| position == 0);
             for own in given.chain(self.hosts.addresses_of(entry.gid).map(PortAddress::from)) {
                 let (address, pkey) =
                     ((own.ip, 0).into(), own.pkey.unwrap_or_else(|| port.usual_pkey()));
-                all.push((own, Near { port, entry: entry.clone(), address, pkey }));
+                all.push((own, LocalEnd { port, entry: entry.clone(), address, pkey }));
             }
         }
         all
@@ -71,9 +77,9 @@ impl Resolvers {
         ports: &'a [Arc<Port>],
         routes: &Routes,
         address: Address,
-    ) -> Option<Near<'a>> {
+    ) -> Option<LocalEnd<'a>> {
         match address {
-            Address::Ib(ours) => owner(ports, ours.gid).map(|(port, entry)| Near {
+            Address::Ib(ours) => owner(ports, ours.gid).map(|(port, entry)| LocalEnd {
                 port,
                 entry,
                 address,
@@ -81,11 +87,11 @@ impl Resolvers {
             }),
             Address::Ip(ours) => {
                 let own = self.ours(ports).into_iter().find(|(own, _)| own.ip == ours.ip());
-                own.map(|(_, near)| near).or_else(|| {
+                own.map(|(_, local_end)| local_end).or_else(|| {
                     infiniband(ports).next()?;
                     let ipoib = routes.ipoib(routes.interface_with(ours)?).ok()??;
                     let (port, entry) = owner(ports, ipoib.gid)?;
-                    Some(Near { port, entry, address, pkey: ipoib.pkey })
+                    Some(LocalEnd { port, entry, address, pkey: ipoib.pkey })
                 })
             }
         }
@@ -98,7 +104,7 @@ impl Resolvers {
         routes: &Routes,
         bound: Address,
         peer: Address,
-    ) -> Result<Option<(Near<'a>, Far)>> {
+    ) -> Result<Option<(LocalEnd<'a>, RemoteEnd)>> {
         if !ports.iter().any(|port| port.is_infiniband) {
             return Ok(None);
         }
@@ -114,58 +120,63 @@ impl Resolvers {
         &self,
         ports: &'a [Arc<Port>],
         routes: &Routes,
-        named: Option<Near<'a>>,
+        named: Option<LocalEnd<'a>>,
         peer: SocketAddr,
-    ) -> Result<Option<(Near<'a>, Far)>> {
+    ) -> Result<Option<(LocalEnd<'a>, RemoteEnd)>> {
         let (ip, mut ours) = (peer.ip(), self.ours(ports));
         ours.retain(|(own, _)| own.ip.is_ipv4() == ip.is_ipv4());
         let on_link = ours.iter().find(|(own, _)| own.contains(ip));
-        let route = routes.route(peer, named.as_ref().and_then(|near| near.address.ip())).ok();
+        let route =
+            routes.route(peer, named.as_ref().and_then(|local_end| local_end.address.ip())).ok();
         let by_kernel = route.and_then(|route| {
             let ipoib = routes.ipoib(route.next_hop?.interface).ok()??;
             let (port, entry) = owner(ports, ipoib.gid)?;
             let address = scoped(route.source, 0, route.next_hop?.interface).into();
-            Some(Near { port, entry, address, pkey: ipoib.pkey })
+            Some(LocalEnd { port, entry, address, pkey: ipoib.pkey })
         });
-        let near = named.clone().or(on_link.map(|(_, near)| near.clone())).or(by_kernel.clone());
+        let local_end =
+            named.clone().or(on_link.map(|(_, local_end)| local_end.clone())).or(by_kernel.clone());
 
         let is_ours =
-            || Some(Far::Known(self.owner(ports, routes, peer.into())?.entry.gid, "local"));
-        let in_hosts = || Some(Far::Known(self.hosts.gid_of(ip)?, "hosts"));
-        let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(Far::Neighbour);
-        let requester = near.as_ref().and_then(|near| near.address.ip());
+            || Some(RemoteEnd::Known(self.owner(ports, routes, peer.into())?.entry.gid, "local"));
+        let in_hosts = || Some(RemoteEnd::Known(self.hosts.gid_of(ip)?, "hosts"));
+        let is_neighbour = || route.filter(|_| by_kernel.is_some()).map(RemoteEnd::Neighbour);
+        let requester = local_end.as_ref().and_then(|local_end| local_end.address.ip());
         let is_on_link = ours.iter().find(|(own, _)| Some(own.ip) == requester && own.contains(ip));
-        let is_on_link = is_on_link.map(|(own, _)| Far::OnLink([own.ip, ip]));
+        let is_on_link = is_on_link.map(|(own, _)| RemoteEnd::OnLink([own.ip, ip]));
         match is_ours().or_else(in_hosts).or_else(is_neighbour).or(is_on_link) {
-            Some(far) => {
+            Some(remote_end) => {
                 let bits = |ip: IpAddr| u128::from_be_bytes(Gid::from(ip).0);
                 let distance = |(own, _): &(PortAddress, _)| bits(own.ip) ^ bits(ip);
-                let near =
-                    near.or_else(|| ours.into_iter().min_by_key(distance).map(|(_, near)| near));
-                Ok(Some((near.ok_or(Error::NoSourceAddress(ip))?, far)))
+                let local_end = local_end.or_else(|| {
+                    ours.into_iter().min_by_key(distance).map(|(_, local_end)| local_end)
+                });
+                Ok(Some((local_end.ok_or(Error::NoSourceAddress(ip))?, remote_end)))
             }
-            None if near.is_some() || ports.iter().all(|port| port.is_infiniband) => {
+            None if local_end.is_some() || ports.iter().all(|port| port.is_infiniband) => {
                 Err(Error::Unresolved(ip))
             }
             None => Ok(None),
         }
     }
 
-    /// For a port's report.
+    /// The addresses that a port has without an IPoIB interface.
     pub fn addresses_of(&self, ports: &[Arc<Port>], port: &Port) -> Vec<IpAddr> {
-        let own = self.ours(ports).into_iter().filter(|(_, near)| near.port.id == port.id);
+        let own =
+            self.ours(ports).into_iter().filter(|(_, local_end)| local_end.port.id == port.id);
         own.map(|(own, _)| own.ip).collect()
     }
 }
 
-/// From the port that was named, or else the one that suits best.
+/// Resolves an AF_IB peer, from the bound port if there is one. Otherwise it prefers a port that is
+/// active, then one that has the peer's GID, its subnet prefix, and its partition.
 fn by_gid<'a>(
     ports: &'a [Arc<Port>],
-    named: Option<Near<'a>>,
+    named: Option<LocalEnd<'a>>,
     peer: IbAddress,
-) -> Option<(Near<'a>, Far)> {
+) -> Option<(LocalEnd<'a>, RemoteEnd)> {
     let same_subnet = |entry: &GidEntry| entry.gid.0[..8] == peer.gid.0[..8];
-    let demerits = |(port, entry): &(&Arc<Port>, GidEntry)| {
+    let rank = |(port, entry): &(&Arc<Port>, GidEntry)| {
         (
             !port.is_active(),
             entry.gid != peer.gid,
@@ -174,9 +185,9 @@ fn by_gid<'a>(
         )
     };
     let (port, entry) = match named {
-        Some(near) => (near.port, near.entry),
+        Some(local_end) => (local_end.port, local_end.entry),
         None => {
-            let best = infiniband(ports).min_by_key(demerits);
+            let best = infiniband(ports).min_by_key(rank);
             best.filter(|(_, entry)| {
                 same_subnet(entry) || ports.iter().all(|port| port.is_infiniband)
             })?
@@ -184,5 +195,5 @@ fn by_gid<'a>(
     };
     let pkey = port.pkey_for_gid(peer.pkey);
     let address = IbAddress { gid: entry.gid, pkey, ..peer }.into();
-    Some((Near { port, entry, address, pkey }, Far::Known(peer.gid, "given")))
+    Some((LocalEnd { port, entry, address, pkey }, RemoteEnd::Known(peer.gid, "given")))
 }

@@ -1,4 +1,7 @@
 //! Addresses and paths on RoCE, where a GID is an IP address and the routing table decides.
+//!
+//! `LocalHost` calls it to pick a port and GID for a peer, to build the path as Linux's
+//! `cma_resolve_iboe_route` does, and to check where a received request came from.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -18,7 +21,7 @@ use crate::kernel_cache::{CacheEpoch, KernelCache};
 use crate::port::Port;
 use crate::{Error, Paths, Result};
 
-/// What Linux assumes of any Ethernet path: about 268 ms.
+/// About 268 ms, which Linux assumes of any Ethernet path (`CMA_IBOE_PACKET_LIFETIME`).
 const PACKET_LIFETIME: Timeout = Timeout::from_exponent(16);
 
 pub(crate) struct Roce {
@@ -138,7 +141,7 @@ impl Roce {
         Ok(link(ends.port, path, ends.source.index))
     }
 
-    /// The route from one of our GIDs, after the scope of the two addresses.
+    /// The scope ID for the two addresses, and the route from one of our GIDs to the peer.
     fn route(
         &self,
         now: Instant,
@@ -195,7 +198,8 @@ impl Roce {
         let packet = from.vector.global.ok_or(RejectReason::InvalidGid)?;
         let (now, path) = (Instant::now(), request.path);
         let is_source = |entry: &Arc<GidEntry>| entry.gid == path.source;
-        // Otherwise anyone could aim our queue pair at a third host.
+        // The GIDs in the request must be those of the packet, or anyone could aim our queue pair
+        // at a third host.
         let entry = port
             .look_up(|cache| cache.entry_at(packet.gid_index).ok()?.filter(is_source))
             .filter(|_| packet.gid == path.destination)

@@ -1,9 +1,10 @@
-//! Sending the MADs of hardware RoCE ports.
+//! Writes MADs to ports, and keeps hardware RoCE ports from blocking.
 //!
-//! There a write to umad waits up to a second for an unknown next hop. So a MAD is written only if
-//! its next hop is known, and otherwise parked until it is: a silent peer delays nobody else.
+//! On such a port, a write to umad waits up to a second for an unknown next hop. So a MAD is
+//! written only if its next hop is known, and is otherwise parked until it is. A silent peer then
+//! delays nobody else.
 //!
-//! A MAD that has no way out is dropped. rxe would put the whole port's QP1 into error for good.
+//! A MAD with no route is dropped here, because rxe would put the port's QP1 into error for good.
 
 use std::collections::HashMap;
 use std::io;
@@ -79,7 +80,8 @@ impl Sender {
                     // The background thread has a new deadline to keep.
                     self.poller.wake();
                 }
-                // Checking takes a descriptor, and sending does not. Peers must still hear from us.
+                // The check needs a new descriptor, but sending does not. If descriptors have run
+                // out, the MAD is sent unchecked, so that peers still hear from us.
                 Err(cause) if !lacks_descriptors(&cause) => self.count_unsent(cause),
                 _ => {
                     drop(parked);
@@ -146,7 +148,7 @@ fn route(routes: &Routes, tables: &dyn PortTables, (_, index, peer): Destination
         // An old kernel does not name it.
         None => routes.interface_with((entry.gid.to_ip(), 0).into()).unwrap_or(0),
     };
-    // This also waits for the end of a change that has been announced.
+    // This query also waits in the kernel until an announced change is complete.
     if !routes.carries_traffic(scope)? {
         return Err(io::Error::other("the link is down").into());
     }

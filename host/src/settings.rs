@@ -1,4 +1,5 @@
-//! What a host is opened with.
+//! The settings of a `LocalHost`. A stack fills them in from its options, and `ibcmd` from its
+//! flags.
 
 use std::sync::Arc;
 
@@ -33,7 +34,8 @@ pub struct Settings {
     pub prefer_roce_v1: bool,
     /// What to do about the standard version of the CM class.
     pub class: ClassChoice,
-    /// For a process that gives up its privileges before it has claimed every port.
+    /// A tracer attached in advance, for a process that drops its privileges before it claims a
+    /// port.
     pub tracer: Option<Result<Tracer, TraceError>>,
     /// On RoCE, the type of service of connections that set none, in place of the kernel's.
     pub default_tos: Option<u8>,
@@ -41,19 +43,19 @@ pub struct Settings {
     pub addresses: Vec<PortAddress>,
     /// The GIDs of hosts on InfiniBand.
     pub hosts: Hosts,
-    /// How to treat the subnet administrator.
+    /// The settings of the subnet administrator's client.
     pub subnet: ibcm_sa_client::Settings,
-    /// Gets every MAD, from inside the wrappers.
+    /// The capture that records every MAD. It sits between the port and the wrappers.
     pub capture: Option<Arc<Capture>>,
     /// The numbers that hardware ports of these names are to have.
     pub numbers: Vec<(PortId, String)>,
     /// Whether a broker has the ports. The host then has only those in `numbers`, takes no CM
     /// class, and serves to open devices, to notice changes, and to find paths on RoCE.
     pub is_borrowed: bool,
-    /// The first is the innermost.
+    /// The wrappers around each port's MADs. The first is the innermost.
     pub wrappers: Vec<PortWrapper>,
-    /// It gets each port in software as that is opened.
+    /// For tests: changes each port in software as it is opened.
     pub stand_in: Option<StandIn>,
-    /// If `devices` names a soft device, this one serves as that.
+    /// An open soft device, which is used if `devices` names a soft device.
     pub soft_device: Option<Arc<ibcm_softroce::SoftDevice>>,
 }

@@ -1,4 +1,6 @@
 //! The parts of a port that no kernel drives: a soft device, or a node of a simulated subnet.
+//!
+//! `Port` uses these trait objects where a hardware port has sysfs, umad and libibverbs.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -19,9 +21,9 @@ pub struct SoftwarePort {
     pub address: Option<IpAddr>,
     /// Its status, GIDs and P_Keys.
     pub tables: Arc<dyn PortTables>,
-    /// It carries the MADs of every class.
+    /// Carries the MADs of every class.
     pub mads: Arc<dyn MadPort>,
-    /// It makes the queue pairs.
+    /// The device, which makes the queue pairs.
     pub backend: Arc<dyn Backend>,
     /// A second context, which reports the port's events.
     pub events: Option<Arc<dyn Backend>>,

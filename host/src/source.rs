@@ -1,4 +1,5 @@
-//! What each of a host's descriptors stands for in its poller.
+//! The epoll tokens of a host's descriptors. A token holds the kind of descriptor and a port's ID,
+//! from which `LocalHost::read` knows what to read.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -10,7 +11,8 @@ use rustix::event::epoll::EventFlags;
 /// A host's tokens are below this one, and its owner may use the others.
 pub const FIRST_FREE_TOKEN: u64 = 1 << 20;
 
-/// Read them in the order of their tokens: a change bears on the requests that came after it.
+/// What a descriptor is for. Ready descriptors are read in the order of their tokens, so that a
+/// change of address or port is known before the requests that followed it.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Changes,
@@ -28,7 +30,7 @@ impl Source {
         let token = |kind: u64, PortId(port)| kind << 16 | u64::from(port);
         let token = match self {
             Self::Changes => token(0, PortId(0)),
-            // By edge, or the descriptor of a device that has gone would be ready for ever.
+            // Edge-triggered, because the descriptor of a removed device stays ready for ever.
             Self::PortEvents(port) => {
                 return poller.watch(descriptor, token(1, port), EventFlags::IN | EventFlags::ET);
             }

@@ -1,4 +1,8 @@
 //! All that talks to the subnet administrator of one InfiniBand port: paths, groups and IPoIB.
+//!
+//! The SA client, the memberships and our IPoIB interfaces do no MAD I/O themselves. `Subnet` keeps
+//! them under one lock. After each call it passes their requests and answers between them, and
+//! sends the resulting MADs.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -20,7 +24,8 @@ use crate::outcome::{Member, Outcome};
 /// A port with no events is polled this often for another LID or SM, while that matters.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// There, an SM that restarts at the same LID shows only in that it has forgotten our memberships.
+/// How often a port with no events checks a membership. That is the only way to notice an SM that
+/// has restarted at the same LID.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// How long a node's GUID is awaited, and how long the answer or its lack then holds.
@@ -56,7 +61,8 @@ pub(crate) struct State {
     checked: Instant,
 }
 
-/// The SA knows only the port, so our leave would be the kernel's too.
+/// Whether the kernel's IPoIB may need a group. The SA keeps memberships by port, so our leave
+/// would remove the kernel's membership too.
 fn kernel_may_use(port: Gid, group: Gid) -> bool {
     Ipoib::on_port(port).iter().any(|interface| interface.may_use(group))
 }
@@ -78,7 +84,7 @@ impl Subnet {
         Self { mads, state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    /// Runs a call, and passes on what it caused.
+    /// Runs a call on the state, and then sends the MADs that result from it.
     pub fn with<R>(&self, call: impl FnOnce(&mut State, Instant) -> R) -> R {
         self.run(&mut self.state.lock(), call)
     }
@@ -136,7 +142,7 @@ impl Subnet {
         own.into_iter().chain(state.interfaces.iter().map(Interface::next_deadline)).flatten().min()
     }
 
-    /// Runs out the time of all who wait, for a port that has gone.
+    /// Times out every pending query and join, for a port that has been removed.
     pub fn give_up(&self) -> Vec<Outcome> {
         const PAST_ALL_TIMEOUT: Duration = Duration::from_secs(86_400);
         let (mut state, then) = (self.state.lock(), Instant::now() + PAST_ALL_TIMEOUT);
@@ -179,7 +185,7 @@ impl State {
         Poll::Pending
     }
 
-    /// A path may be there that was not, or be gone, and a join that failed may now succeed.
+    /// Drops the cached paths and retries failed joins, after the P_Key table has changed.
     pub fn partitions_changed(&mut self, now: Instant) {
         self.client.forget_paths();
         self.interfaces.iter_mut().for_each(|own| own.rejoin_soon(now));
@@ -201,13 +207,13 @@ impl State {
     fn handle_timers(&mut self, now: Instant) {
         self.client.handle_timers(now);
         self.groups.handle_timers(now);
-        self.check_liveness(now);
+        self.check_memberships(now);
         self.interfaces
             .iter_mut()
             .for_each(|interface| interface.handle_timers(now, &mut self.groups));
     }
 
-    fn check_liveness(&mut self, now: Instant) {
+    fn check_memberships(&mut self, now: Instant) {
         if self.has_events || self.groups.is_idle() {
             self.checked = now;
         } else if now >= self.checked + CHECK_INTERVAL {
@@ -218,7 +224,7 @@ impl State {
         }
     }
 
-    /// Carries one thing from one part to another, and says whether there was any.
+    /// Passes one event, request or answer between the parts, and returns whether there was one.
     fn step(&mut self, now: Instant) -> bool {
         if let Some(event) = self.client.poll_event() {
             if matches!(event, sa::Event::SmChanged) {

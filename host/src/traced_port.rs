@@ -48,8 +48,8 @@ impl OurIds {
         }
     }
 
-    /// Returns whether it is for us. If its owner does not take it as the end, the next resend
-    /// makes the ID known again.
+    /// Returns whether a traced message is for one of our IDs, and forgets the ID if the message
+    /// ends it. If the state machine disagrees, its next resend makes the ID known again.
     fn note_received(&mut self, message: &Message) -> bool {
         let [_, Some(id)] = message.comm_ids() else { return false };
         let Some(&stage) = self.stages.get(&id) else { return false };
@@ -73,7 +73,8 @@ pub(crate) struct TracedPort {
     tracer: Arc<Tracer>,
     pub port: KernelPort,
     ids: Mutex<OurIds>,
-    /// It does not make the descriptor readable, so whoever adds to it also receives.
+    /// The traced MADs for us. They do not make the descriptor readable, so whoever calls `offer`
+    /// must also call `receive`.
     unread: Mutex<VecDeque<Envelope>>,
 }
 
@@ -83,7 +84,7 @@ impl TracedPort {
         Ok(Self { umad, tracer, port, ids: Mutex::default(), unread: Mutex::default() })
     }
 
-    /// Keeps a copied MAD for [`receive`](MadPort::receive) if it is for us, and says whether it is.
+    /// Keeps a traced MAD for [`receive`](MadPort::receive) if it is for us, and says if it was.
     pub fn offer(&self, record: &Record, tables: &dyn PortTables) -> bool {
         let is_ours =
             CmMad::parse(&record.mad).is_ok_and(|mad| self.ids.lock().note_received(&mad.message));

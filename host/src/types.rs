@@ -1,4 +1,7 @@
-//! What a host is asked with, and what it has for its owner.
+//! The values that pass between a host and its owner.
+//!
+//! Those that derive `Serialize` also cross the broker's socket, so the order of their fields is
+//! part of its protocol.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,7 +14,7 @@ use ibcm_mcast::Group;
 
 use crate::Result;
 
-/// Something that a host has for its owner.
+/// An event that a host gives its owner: a MAD, an answer that was pending, or a change.
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "most are the large one, and none is kept")]
 pub enum Input {
@@ -35,7 +38,7 @@ pub enum Input {
     /// This connection is to be ended: its peer has offered its queue pair to another process, or
     /// may have sent a DREQ that we have missed.
     Stale(CommId),
-    /// For a while, ib_cm alone has had this port's MADs in the standard class version.
+    /// For a while, only ib_cm received this port's standard MADs, so a DREQ may have been missed.
     AnswersMissed(PortId),
     /// The broker has restarted, and asks whether this has ended meanwhile.
     Recorded(CommIds),
@@ -89,7 +92,7 @@ pub struct DatagramParams {
     pub mtu: Mtu,
 }
 
-/// An ID's wish to join a group.
+/// A request to join a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct JoinRequest {
     /// A multicast IP address or GID; a wildcard has the subnet administrator pick one.

@@ -1,4 +1,7 @@
-//! The kernel's events for when an address, a bond or an RDMA device has changed.
+//! Subscribes to the kernel's announcements about addresses, bonds and RDMA devices.
+//!
+//! `LocalHost` reads them to empty its caches, to report a removed address or a failover, and to
+//! look for devices that have come or gone.
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -13,7 +16,7 @@ use netlink_sys::protocols::NETLINK_KOBJECT_UEVENT;
 
 use crate::addr::netlink;
 
-/// Links, IPv4 addresses and routes, and IPv6's.
+/// The rtnetlink groups for links, IPv4 addresses, IPv4 routes, IPv6 addresses and IPv6 routes.
 const ROUTING_GROUPS: [u32; 5] = [1, 5, 7, 9, 11];
 const KERNEL_UEVENTS: u32 = 1;
 
@@ -38,7 +41,7 @@ pub struct ChangeWatch {
 }
 
 fn own_address(message: &AddressMessage) -> Option<IpAddr> {
-    // With a peer, `Address` is the peer's.
+    // On a point-to-point link, `Address` is the peer's address and `Local` is ours.
     let rank = |attribute: &AddressAttribute| match *attribute {
         AddressAttribute::Local(ip) => Some((0, ip)),
         AddressAttribute::Address(ip) => Some((1, ip)),
@@ -62,7 +65,7 @@ fn routing_change(message: &RouteNetlinkMessage) -> Change {
 }
 
 impl ChangeWatch {
-    /// Subscribes.
+    /// Subscribes to routing events and to the kernel's uevents.
     pub fn open() -> io::Result<Self> {
         let (routing, mut devices) =
             (netlink::open()?, Private::open(|| Socket::new(NETLINK_KOBJECT_UEVENT))?);
@@ -78,7 +81,8 @@ impl ChangeWatch {
         [self.routing.as_fd(), self.devices.as_fd()]
     }
 
-    /// Takes what has come. After an overflow, anything may have changed.
+    /// Reads the pending changes. A read error, such as an overflow of the socket, is reported as
+    /// [`Change::Network`] or [`Change::Devices`], because events may have been lost.
     pub fn take(&self) -> Vec<Change> {
         const AT_ONCE: usize = 256;
         let has_any = |outcome: &io::Result<_>| {

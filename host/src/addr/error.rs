@@ -1,4 +1,4 @@
-//! Why an address does not lead to a port.
+//! The errors of address resolution. Each message says what to check or change.
 
 use std::io;
 use std::net::IpAddr;
@@ -10,20 +10,20 @@ pub enum ResolveError {
     /// The kernel has no route.
     #[error("no route to {destination}{}; check `ip route get {destination}`", from_clause(*.from))]
     NoRoute {
-        /// Where to.
+        /// The destination address.
         destination: IpAddr,
         /// The source address, if it was not the kernel's to choose.
         from: Option<IpAddr>,
     },
-    /// It names no single host.
+    /// The address is a wildcard, multicast, broadcast or anycast address.
     #[error("{0} is not the address of one host; give a unicast address")]
     NotUnicast(IpAddr),
     /// The two ends are of different families.
     #[error("{destination} cannot be reached from {from}; both must be IPv4 or both IPv6")]
     MixedFamilies {
-        /// Where to.
+        /// The destination address.
         destination: IpAddr,
-        /// Where from.
+        /// The source address.
         from: IpAddr,
     },
     /// A link-local address came without its interface.

@@ -1,4 +1,7 @@
-//! Finding the GID entry for an address, so that nobody has to give an index.
+//! Finds the GID table entry for a RoCE address, so that users never have to give a GID index.
+//!
+//! One address can have several entries, which differ in interface and RoCE version. `roce`
+//! describes the one that a route needs, and this module picks the best match.
 
 use std::io;
 
@@ -17,7 +20,8 @@ pub struct WantedGid {
 }
 
 impl WantedGid {
-    /// 0 for the best kind of entry, more for a worse one, nothing for one that will not do.
+    /// An entry's rank: 0 for the preferred kind, higher for the others, `None` if it does not
+    /// match.
     fn rank(&self, entry: &GidEntry) -> Option<usize> {
         // An old kernel does not say which interface an entry is of.
         let names = self.interface.as_ref().zip(entry.interface.as_ref());

@@ -1,4 +1,7 @@
 //! A hosts file in the format of ibacm's `ibacm_hosts.data`: a name or IP address, then a GID.
+//!
+//! On InfiniBand, `resolvers` looks a peer up here before it asks the network. Lines for our own
+//! GIDs also give our ports their addresses.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -16,7 +19,7 @@ const MAX_NAME_LENGTH: usize = 253;
 /// The GIDs of hosts. Where a name or address is listed twice, the first line counts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hosts {
-    /// In lower case.
+    /// The names are in lower case.
     by_name: HashMap<String, Gid>,
     by_address: HashMap<IpAddr, Gid>,
     addresses: HashMap<Gid, Vec<IpAddr>>,
@@ -52,7 +55,7 @@ impl Hosts {
             .map_err(|(line, fault)| HostsError::Line(path.to_owned(), line, fault))
     }
 
-    /// An error is the number of a line, and what is wrong with it.
+    /// Parses a file's text. An error has the number of the line and what is wrong with it.
     pub fn parse(text: &str) -> Result<Self, (usize, String)> {
         let mut hosts = Self::default();
         let text = text.replace("\r\n", "\n");
@@ -113,7 +116,7 @@ fn is_a_number(word: &str) -> bool {
     u64::from_str_radix(word.to_lowercase().trim_start_matches("0x"), 16).is_ok()
 }
 
-/// Digits and dots alone are a mistyped address.
+/// Whether a word is a host name. It must have a letter, so that a mistyped address is not one.
 fn is_a_name(text: &str) -> bool {
     text.len() <= MAX_NAME_LENGTH
         && text.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))

@@ -1,5 +1,8 @@
-//! What a network interface decides for RoCE: the MTU, and the service level for each type of
-//! service. The latter is the VLAN priority, and agrees with Linux's `iboe_tos_to_sl`.
+//! Reads what a network interface decides for RoCE paths: the MTU, and the service level for each
+//! type of service.
+//!
+//! The service level is the Ethernet priority. It comes from the mqprio qdisc or the VLAN's egress
+//! map, as in Linux's `iboe_tos_to_sl`. `roce` caches the result.
 
 use std::io;
 
@@ -52,7 +55,8 @@ impl Routes {
         Ok(Interface { mtu, levels: self.levels(deciding.as_ref().unwrap_or(&link))? })
     }
 
-    /// Traffic classes come first, which a VLAN has from its parent, and then its egress map.
+    /// An interface's service levels. A VLAN uses its parent's traffic classes if there are any,
+    /// and otherwise its own egress map.
     fn levels(&self, link: &LinkMessage) -> io::Result<Levels> {
         if kind(link) != Some(&InfoKind::Vlan) {
             return Ok(self.traffic_classes(link)?.unwrap_or_default());
@@ -61,7 +65,7 @@ impl Routes {
         Ok(of_parent.transpose()?.flatten().unwrap_or_else(|| egress_map(link)))
     }
 
-    /// The interface that it was made on, unless that is in another namespace.
+    /// The interface on which `link` was made, unless that is in another namespace.
     fn parent(&self, link: &LinkMessage) -> Option<LinkMessage> {
         let is_foreign =
             link.attributes.iter().any(|it| matches!(it, LinkAttribute::LinkNetNsId(_)));
@@ -85,7 +89,7 @@ impl Routes {
         }))
     }
 
-    /// The map of its root qdisc, if that is mqprio.
+    /// The interface's map from priority to traffic class, if its root qdisc is mqprio.
     fn traffic_classes(&self, link: &LinkMessage) -> io::Result<Option<Levels>> {
         if !link.attributes.contains(&LinkAttribute::Qdisc("mqprio".into())) {
             return Ok(None);

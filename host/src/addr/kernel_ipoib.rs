@@ -1,4 +1,7 @@
 //! What the kernel's IPoIB interfaces know: their port and partition, and their neighbours' GIDs.
+//!
+//! Address resolution uses them where the kernel runs IPoIB. `subnet` also asks which multicast
+//! groups the kernel may need, so as not to leave those.
 
 use std::{fs, io};
 
@@ -40,7 +43,7 @@ impl Ipoib {
         (link.header.link_layer_type == LinkLayerType::Infiniband).then_some(interface)
     }
 
-    /// Those that are now on the port with this GID, up or down.
+    /// The IPoIB interfaces on the port with this GID, whether up or down.
     pub fn on_port(port: Gid) -> Vec<Self> {
         let read = |interface: fs::DirEntry| {
             let gid = |name| {
@@ -48,15 +51,15 @@ impl Ipoib {
                 let bytes = text.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
                 gid_in(&bytes.collect::<Option<Vec<_>>>()?)
             };
-            // By GUID, as the subnet's prefix may have changed since either was read.
+            // Only the GUIDs are compared, as the subnet prefix may have changed between the reads.
             let own = gid("address").filter(|own| own.0[8..] == port.0[8..])?;
             Some(Self { gid: own, pkey: partition_of(gid("broadcast")?) })
         };
         fs::read_dir("/sys/class/net").into_iter().flatten().flatten().filter_map(read).collect()
     }
 
-    /// Whether it may be in this group. The kernel does not list those that it only sends to, so
-    /// this holds for every IPoIB group of its partition.
+    /// Whether the interface may be a member of this group. The kernel does not list its send-only
+    /// groups, so this is true of every IPoIB group in the interface's partition.
     pub fn may_use(&self, group: Gid) -> bool {
         matches!(group.0, [0xff, _, 0x40 | 0x60, 0x1b, ..])
             && partition_of(group).same_partition(self.pkey)

@@ -1,4 +1,6 @@
-//! Waiting for next hops to answer, any number at once.
+//! Waits for the kernel to resolve next hops, any number at once and without blocking.
+//!
+//! Address resolution uses one watch, and `sender` uses another for the MADs that it parks.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv6Addr, UdpSocket};
@@ -24,7 +26,8 @@ const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// Holds waiters of type `W`, each until its next hop answers or turns out to be absent.
 ///
-/// Call [`take_resolved`](Self::take_resolved) when the descriptor is readable or the deadline comes.
+/// Call [`take_resolved`](Self::take_resolved) when the descriptor is readable, and at the
+/// deadline.
 pub struct NeighbourWatch<W> {
     events: Private<Socket>,
     waiters: Waiters<NextHop, W>,
@@ -36,8 +39,8 @@ impl<W> NeighbourWatch<W> {
         Ok(Self { events: netlink::open()?, waiters: Waiters::new() })
     }
 
-    /// Has the kernel look for the next hop of `route`. If there is nothing to wait for, the waiter
-    /// comes straight back.
+    /// Has the kernel resolve the next hop of `route`. Returns the waiter at once if there is
+    /// nothing to wait for.
     pub fn watch(
         &mut self,
         routes: &Routes,
@@ -112,8 +115,9 @@ impl<W> AsFd for NeighbourWatch<W> {
     }
 }
 
-/// Asking by netlink takes a privilege; an empty datagram to the discard port does not. It gets a
-/// socket of its own, because it counts against that socket's buffer for as long as it waits.
+/// Makes the kernel resolve a next hop, by sending an empty datagram to its discard port. Asking by
+/// netlink would need a privilege. Each datagram gets its own socket, because it counts against the
+/// socket's buffer while it waits.
 fn solicit(source: IpAddr, hop: NextHop) -> io::Result<()> {
     // An IPv4 route may have an IPv6 gateway.
     let source = if source.is_ipv4() == hop.address.is_ipv4() {

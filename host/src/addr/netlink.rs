@@ -1,4 +1,5 @@
-//! The kernel's routing socket.
+//! Requests and dumps on the kernel's routing socket (rtnetlink). `routes`, `neighbours` and
+//! `changes` are built on these calls.
 
 use std::io;
 

@@ -1,4 +1,7 @@
-//! The kernel's RDMA netlink socket, as far as it tells of devices and their resources.
+//! A minimal client of RDMA netlink (nldev), the interface behind `rdma resource`.
+//!
+//! It has only the commands that `owners` needs: those for devices, queue pairs and protection
+//! domains. The numbers are from Linux's `rdma/rdma_netlink.h`.
 
 use std::io;
 
@@ -10,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::addr::netlink::unexpected;
 
-/// The client's number, in its place in a message's type.
+/// `RDMA_NL_NLDEV`, shifted to its place in a message's type.
 const NLDEV: u16 = 5 << 10;
 
 #[derive(Clone, Copy)]
@@ -24,7 +27,7 @@ pub(crate) enum Command {
 pub(crate) enum Attribute {
     DeviceIndex = 1,
     DeviceName = 2,
-    /// Of a device, how many it has.
+    /// A port's number. In the description of a device, it is the number of ports.
     Port = 3,
     QueuePairs = 19,
     Qpn = 21,
@@ -61,7 +64,7 @@ impl<'a> Attributes<'a> {
         self.all().find(|(kind, _)| *kind == wanted as u16).map(|(_, value)| value)
     }
 
-    /// Finds them in one pass.
+    /// Finds several attributes in one pass.
     pub fn several<const N: usize>(self, wanted: [Attribute; N]) -> [Option<&'a [u8]>; N] {
         let mut values = [None; N];
         for (kind, value) in self.all() {
@@ -120,7 +123,7 @@ impl Nldev {
         self.query(command, 0, keys, |response| Some(read(response)))?.ok_or_else(unexpected)
     }
 
-    /// Has the kernel list them all, and gives one that `pick` takes.
+    /// Dumps all objects of a kind, and returns the first for which `pick` gives a value.
     pub fn find<T>(
         &mut self,
         command: Command,
@@ -157,7 +160,7 @@ impl Nldev {
         loop {
             self.buffer.clear();
             let (_, sender) = self.socket.recv_from(&mut self.buffer, 0)?;
-            // Any process can write to this socket.
+            // Any process can write to this socket, so only the kernel's messages (port 0) count.
             let mut rest = if sender.port_number() == 0 { &self.buffer[..] } else { &[] };
             while let Ok((header, _)) = Header::read_from_prefix(rest) {
                 let length = header.length as usize;

@@ -1,4 +1,7 @@
-//! Whose a queue pair is, by the kernel's own tracking of resources.
+//! Finds the process that owns a queue pair, from the kernel's resource tracking and `/proc`.
+//!
+//! The broker uses it to stop a client from naming another user's queue pair in a REQ or REP.
+//! Beside ib_cm, it also tells our queue pairs from the kernel's.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -65,7 +68,7 @@ const MAX_NAMED_DOMAINS: usize = 1024;
 
 /// The open /proc folders of the threads that were asked about last, newest first.
 ///
-/// A folder stays with its thread, so a number that is used again or a change of user is noticed.
+/// An open folder stays tied to its thread, so a reused thread ID or a change of user is noticed.
 #[derive(Default)]
 struct Threads(Vec<(u32, OwnedFd)>);
 
@@ -98,10 +101,10 @@ struct Device {
 #[derive(Clone, Copy)]
 struct Creator {
     is_kernel: bool,
-    /// Absent once it has ended, or if it is outside our PID namespace.
+    /// The creating thread. It is absent once it has ended, or if it is outside our PID namespace.
     thread: Option<u32>,
     domain: Option<u32>,
-    /// Only for a domain.
+    /// The device context. Only a protection domain has it.
     context: Option<u32>,
 }
 
@@ -127,7 +130,8 @@ impl Lister {
         Nldev::open().map(Self)
     }
 
-    /// It is slow: the kernel queries each queue pair, on mlx5 by a firmware command.
+    /// Lists all queue pairs of these devices. This is slow: the kernel queries each queue pair, on
+    /// mlx5 by a firmware command.
     pub fn list(&mut self, devices: impl IntoIterator<Item = String>) -> Listing {
         let mut list = |name: &str| {
             let mut all = HashMap::default();
@@ -152,7 +156,8 @@ impl Lister {
 }
 
 impl QueuePairOwners {
-    /// Opens an RDMA netlink socket, which takes no privilege. A kernel with no RDMA has no devices.
+    /// Opens an RDMA netlink socket, which needs no privilege. On a kernel without RDMA it
+    /// succeeds, and finds no device.
     pub fn open() -> io::Result<Self> {
         let lookup = |nldev| {
             let (devices, threads, named_domains) = Default::default();
@@ -162,9 +167,9 @@ impl QueuePairOwners {
     }
 
     /// The owner of a queue pair on a device such as `mlx5_0`, or `None` if either does not exist.
-    /// For one that is on the first port and past RESET, and whose thread is known, it takes a send,
-    /// a receive and an `fstat`. One that has never left RESET shows only in a listing, so the
-    /// answer is pending unless `listing` has its device.
+    /// The usual case costs a send, a receive and an `fstat`: the queue pair is on the first port
+    /// and past RESET, and its thread is known. A queue pair that has never left RESET shows only
+    /// in a listing, so the answer is pending unless `listing` has its device.
     ///
     /// # Errors
     ///
@@ -198,7 +203,7 @@ impl Lookup {
         self.devices.remove(name);
         let Some(device) = find_device(&mut self.nldev, name)? else { return Ok(None) };
         self.devices.insert(name.to_owned(), device);
-        // Every port has these two, so the kernel does not file them by number.
+        // QP0 and QP1 exist on every port, so the kernel cannot look them up by number.
         if qpn.0 <= Qpn::GENERAL_SERVICES.0 {
             return Ok(Some(Owner::Kernel));
         }
@@ -215,7 +220,7 @@ impl Lookup {
         let creator = match self.creator(name, device, qpn, listing) {
             Ok(Some(creator)) if creator.is_kernel => return Ok(Some(Owner::Kernel)),
             Ok(Some(creator)) => creator,
-            // No such queue pair, and no such device.
+            // `ENOENT` means that there is no such queue pair, and `EINVAL` no such device.
             Err(error) if is_errno(&error, Errno::NOENT) || is_errno(&error, Errno::INVAL) => {
                 return Ok(None);
             }
@@ -232,8 +237,9 @@ impl Lookup {
         user.ok_or_else(unnamed).map(Some)
     }
 
-    /// The kernel names a thread, which a queue pair and its domain can outlive. Whoever has made
-    /// any domain of that context can use all that is in it.
+    /// Finds the owner of a queue pair that has outlived the thread that made it. Any living thread
+    /// that made a protection domain in the same context will do, because it can use all of the
+    /// context's resources.
     fn user_of_context(&mut self, device: Device, domain: u32) -> Option<Owner> {
         let Self { nldev, threads, named_domains, .. } = self;
         let index = (Attribute::DeviceIndex, device.index);

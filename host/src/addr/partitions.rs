@@ -1,4 +1,6 @@
 //! Choosing from an InfiniBand port's P_Key table, and addressing its subnet administrator.
+//!
+//! These are pure functions of a port's tables. `Port` calls them with its cached copies.
 
 use ibcm_mad::port::{MadAddress, PortState, PortStatus};
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Pkey, Qpn};
@@ -12,12 +14,13 @@ pub fn pkey_index(table: &[Pkey], pkey: Pkey) -> Option<u16> {
     entries.min_by_key(|(_, entry)| !entry.is_full()).map(|(index, _)| index)
 }
 
-/// The partition of an IP address that names none: that of entry 0, as IPoIB chooses it. If that is
-/// empty, or the limited default that only reaches the subnet manager, it is the first full one.
+/// The partition for an IP address that names none. It is that of entry 0, as IPoIB chooses it. If
+/// entry 0 is empty, or is the limited default P_Key, which reaches only the subnet manager, it is
+/// the first partition of which the port is a full member.
 pub fn usual_pkey(table: &[Pkey]) -> Pkey {
     let mut valid = table.iter().filter(|pkey| pkey.is_valid());
-    let tenants = table.first().filter(|it| it.is_valid() && !it.same_partition(Pkey::DEFAULT));
-    let chosen = tenants.or(valid.clone().find(|pkey| pkey.is_full())).or(valid.next());
+    let first_entry = table.first().filter(|it| it.is_valid() && !it.same_partition(Pkey::DEFAULT));
+    let chosen = first_entry.or(valid.clone().find(|pkey| pkey.is_full())).or(valid.next());
     chosen.map_or(Pkey::DEFAULT, |pkey| pkey.as_full())
 }
 

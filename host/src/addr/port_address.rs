@@ -1,4 +1,7 @@
 //! The IP address of an InfiniBand port that has no IPoIB interface.
+//!
+//! Users give it with `--address`. The host then answers ARP or neighbour discovery for it, and
+//! resolves the other addresses of its subnet in the same way.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -13,7 +16,7 @@ pub struct PortAddress {
     pub ip: IpAddr,
     /// How many of its leading bits are the subnet's.
     pub prefix_length: u8,
-    /// The partition, unless it is the default one.
+    /// The partition. With `None`, it is the port's usual one.
     pub pkey: Option<Pkey>,
 }
 
@@ -51,7 +54,7 @@ impl PortAddress {
 }
 
 impl From<IpAddr> for PortAddress {
-    /// With no other address in its subnet.
+    /// Gives the address a prefix of full length, so that it is alone in its subnet.
     fn from(ip: IpAddr) -> Self {
         Self { ip, prefix_length: bits(ip).1, pkey: None }
     }

@@ -1,4 +1,7 @@
 //! Queries to the kernel about routes, interfaces and neighbours. None of them waits.
+//!
+//! [`Routes`] holds one rtnetlink socket and caches nothing. `roce`, `resolvers` and `sender` use
+//! it to reach a peer by the same route as IP traffic.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -199,7 +202,8 @@ impl Routes {
     /// Whether some interface has an address whose removal from one has just been announced.
     pub fn still_has(&self, ip: IpAddr) -> bool {
         const LOOPBACK: u32 = 1;
-        // The route goes only after the announcement, under a lock that a request for a link awaits.
+        // The kernel removes the local route after its announcement, but under the same lock. A
+        // request for any link waits for that lock, so the route is gone when it returns.
         let _ = self.link(LOOPBACK);
         self.interface_with((ip, 0).into()).is_some()
     }
@@ -219,7 +223,8 @@ impl Routes {
         Ok(self.neighbour(hop)?.is_some() || self.has_no_neighbours(hop.interface)?)
     }
 
-    /// Whether it knows `hop` and is not probing it, so that it will not give it up for some seconds.
+    /// Whether the kernel knows `hop` and is not probing it, so that the entry will last some
+    /// seconds.
     pub fn is_confirmed(&self, hop: NextHop) -> io::Result<bool> {
         match self.neighbour(hop)? {
             Some(entry) => Ok(entry.header.state != NeighbourState::Probe),
@@ -234,7 +239,7 @@ impl Routes {
         Ok(flags.intersects(LinkFlags::Noarp | LinkFlags::Pointopoint))
     }
 
-    /// Its entry, if that is usable.
+    /// The kernel's neighbour entry for `hop`, if that is usable.
     pub(crate) fn neighbour(&self, hop: NextHop) -> io::Result<Option<NeighbourMessage>> {
         let mut request = NeighbourMessage::default();
         request.header.family = family(hop.address);

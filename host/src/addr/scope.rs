@@ -1,4 +1,5 @@
-//! Link-local addresses, which mean something on one interface only.
+//! Helpers for IPv6 link-local addresses, which are valid on one interface only and so carry that
+//! interface's index as their scope ID.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 

@@ -1,4 +1,5 @@
-//! Those who wait for an address to resolve, each until a deadline of its own.
+//! A set of waiters for addresses to resolve, each with its own deadline. Both `neighbours` and
+//! `ipoib::lookups` keep theirs in it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;

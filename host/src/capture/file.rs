@@ -1,4 +1,4 @@
-//! The pcap file, which the stacks of a process share.
+//! Writes the pcap file. All stacks of a process that name the same file share one [`Capture`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{File, Permissions};
@@ -21,12 +21,12 @@ use super::frame::{Ends, segments};
 /// How many sent MADs are recognised if they arrive at a port that writes the same file.
 const REMEMBERED: usize = 4096;
 
-/// A capture has all that it takes to forge a connection's packets.
+/// Only the owner may read a capture, which has all that it takes to forge a connection's packets.
 const MODE: u32 = 0o600;
-/// Of pcap with microseconds, pcap with nanoseconds, and pcapng.
+/// The magic numbers of pcap with microseconds, pcap with nanoseconds, and pcapng.
 const MAGIC_NUMBERS: [u32; 3] = [0xa1b2_c3d4, 0xa1b2_3c4d, 0x0a0d_0d0a];
 
-/// By device and inode. They stay, so that a later stack adds to what an earlier one wrote.
+/// The open captures, by device and inode. They stay open, so that a later stack appends to them.
 static OPEN: Mutex<BTreeMap<(u64, u64), Arc<Capture>>> = Mutex::new(BTreeMap::new());
 
 /// A pcap file that MADs are written to.
@@ -40,7 +40,7 @@ struct Writer {
     file: File,
     /// Up to the end of the last whole record.
     length: u64,
-    /// What is to replace a file, until the stack is open.
+    /// The new contents, held back until `start` so that a failed open leaves the old file intact.
     unwritten: Option<Vec<u8>>,
     has_failed: bool,
     sent: VecDeque<u64>,
@@ -81,7 +81,7 @@ fn start_pcap() -> io::Result<PcapWriter<Vec<u8>>> {
 }
 
 fn require_replaceable(path: &Path, owner: u32) -> io::Result<()> {
-    // Its owner could read it, and anybody can make one in a folder such as `/tmp`.
+    // Anybody can create a file in a folder such as `/tmp`, and could then read our capture.
     let folder = std::path::absolute(path)?.with_file_name("").metadata()?;
     if owner != rustix::process::geteuid().as_raw() && folder.mode() & 0o002 != 0 {
         return Err(io::Error::other(format!("that file belongs to user {owner}; name another")));
@@ -158,7 +158,8 @@ impl Capture {
     }
 
     pub(super) fn record(&self, direction: Direction, ends: &Ends, bytes: &[u8]) {
-        // A child of `fork` may go on writing it.
+        // A child of `fork` may go on writing the capture, so no fork may happen while it is
+        // locked.
         without_fork(|| self.record_alone(direction, ends, bytes));
     }
 

@@ -28,7 +28,8 @@ pub struct Local {
 }
 
 impl Local {
-    /// What cannot be read is zero: the MAD matters more than its address.
+    /// Reads our end's addresses. What cannot be read is left zero, so that the MAD is still
+    /// recorded.
     pub fn read(tables: &dyn PortTables, (gid_index, pkey_index): (Option<u8>, u16)) -> Self {
         let entry = gid_index.and_then(|index| tables.gid(index).ok()?);
         let lid = tables.status().map(|status| status.lid).unwrap_or_default();
@@ -84,7 +85,7 @@ impl Ends {
         let time = (time.as_secs() << 32 | fraction).to_le_bytes();
         let [whole, lost, wire] = [16 + padding.len() + packet.len(), 0, packet.len()]
             .map(|count| (count as u16).to_be_bytes());
-        // As the number of the interface, it lets `decode` pair the captures of two hosts.
+        // The direction is stored as ERF's interface number. `decode` uses it to pair two captures.
         let direction = if self.direction == Direction::Sent { 1 } else { 2 };
         [&time[..], &[kind, ERF_VARYING_LENGTH | direction], &whole, &lost, &wire, padding, &packet]
             .concat()

@@ -1,4 +1,7 @@
-//! Writing every MAD of a port to a pcap file.
+//! Records MADs in pcap files.
+//!
+//! [`Capture`] taps the ports of a host or of a broker's client. [`Watch`] reads the kernel's
+//! tracepoints, and so also sees ib_cm's traffic. `frame` rebuilds the packet around each MAD.
 
 mod file;
 mod frame;
@@ -12,7 +15,7 @@ use ibcm_mad::port::{Direction, Envelope, MadPort, PortTables, TappedPort};
 pub use watch::{Watch, Watched};
 
 impl Capture {
-    /// Has it record the MADs of a port with these tables.
+    /// Wraps a port so that its MADs are recorded. `tables` supplies our end's addresses.
     pub fn tap(
         self: Arc<Self>,
         mads: Arc<dyn MadPort>,

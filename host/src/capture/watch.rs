@@ -1,7 +1,7 @@
-//! All the CM's MADs on this host's ports, the kernel's own included, from its tracepoints.
+//! Follows all CM MADs on this host's ports, including the kernel's own, at its tracepoints.
 //!
-//! When a MAD is sent, only the driver still knows where to. So its peer is taken from the MAD itself
-//! if that is a request, and otherwise from another with one of its comm IDs.
+//! The tracepoint of a sent MAD does not give its destination. For a request, the peer is read from
+//! the MAD itself. For any other, it is taken from another MAD with one of the same comm IDs.
 
 use std::collections::VecDeque;
 use std::io;

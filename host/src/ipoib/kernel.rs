@@ -1,4 +1,5 @@
-//! Whether the kernel does IPoIB on a port, and ARP and ND are therefore not ours to speak.
+//! Notices whether the kernel has an IPoIB interface on a port. If it has, our own interface sends
+//! nothing, because our ARP and ND frames would draw the peers' IP traffic to our queue pair.
 
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ impl KernelWatch {
         Self { port, is_polled, polled: None, has_interface: false }
     }
 
-    /// For when the kernel has announced a change of its links.
+    /// Drops the cached answer. Call it when the kernel has announced a change of its links.
     pub fn forget(&mut self) {
         self.polled = None;
     }

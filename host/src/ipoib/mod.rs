@@ -1,4 +1,7 @@
 //! As much of datagram-mode IPoIB as ARP and neighbour discovery need, in one partition.
+//!
+//! An `Interface` connects the protocol in `addr::ipoib` to a UD queue pair (`wire`) and to the
+//! multicast groups. It carries no IP traffic. `subnet` owns the interfaces and drives them.
 
 mod kernel;
 mod wire;
@@ -56,7 +59,7 @@ pub(crate) struct Interface {
     pub kernel: KernelWatch,
     neighbours: Neighbours<Waiter, Sender>,
     memberships: HashMap<IpAddr, Membership>,
-    /// Why the broadcast group could not be joined, which says more than "no answer".
+    /// Why the broadcast group could not be joined. A failed lookup reports this, not "no answer".
     failure: Option<GroupError>,
     rejoin_at: Option<Instant>,
 }
@@ -96,8 +99,8 @@ impl Interface {
         }
     }
 
-    /// Goes on with another queue pair, as one in RTS cannot take another P_Key index. Its lookups
-    /// are asked again from there.
+    /// Switches to a new queue pair after the port's GID or P_Key index has changed, as one in RTS
+    /// cannot take another index. Pending lookups are resent from the new one.
     pub fn move_to(&mut self, now: Instant, at: PortEntries, wire: Wire) {
         for membership in self.memberships.values_mut() {
             *membership = Membership { listens: membership.listens, ..Membership::default() };
@@ -154,7 +157,7 @@ impl Interface {
         self.neighbours.forget(gid);
     }
 
-    /// For when the bell is readable.
+    /// Reads the received frames. Call it when the completion queue's descriptor is readable.
     pub fn receive(&mut self, now: Instant) {
         self.wire.receive(|frame, sender| self.neighbours.receive(now, frame, sender, sender.qpn));
     }
@@ -216,9 +219,10 @@ impl Interface {
         outcomes: &mut Vec<Outcome>,
     ) -> bool {
         match self.neighbours.poll_transmit() {
-            // Questions too: each would tell the peers that the address is at our queue pair.
+            // The kernel runs IPoIB here, so every frame is dropped. Even a request would tell the
+            // peers that the address is at our queue pair.
             Some(_) if self.kernel.has_interface(now) => {}
-            // Back the way that it came, which spares the subnet administrator a query.
+            // A reply takes the request's way back, which saves a query to the SA.
             Some((To::Sender(sender, qpn), frame)) => {
                 self.wire.send(&frame, &sender.way_back(0), qpn)
             }

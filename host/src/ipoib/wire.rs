@@ -1,4 +1,4 @@
-//! The datagram queue pair that carries IPoIB's frames.
+//! The UD queue pair on which an `Interface` sends and receives its ARP and ND frames.
 
 use std::time::Instant;
 
@@ -21,7 +21,7 @@ pub(crate) struct Wire {
     queue_pair: DatagramQueuePair<()>,
     completions: CompletionQueue<()>,
     addresses: AddressCache,
-    /// For sends, and for receives.
+    /// The buffers for sends, and those for receives.
     pools: [Pool; 2],
     port: u8,
     pkey_index: u16,
@@ -50,6 +50,7 @@ impl Wire {
         self.completions.bell()
     }
 
+    /// Brings the queue pair to RTS and posts its receives, or later changes its Q_Key.
     pub fn start(&mut self, qkey: u32) -> Result<()> {
         if self.qkey.is_none() {
             for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
@@ -100,10 +101,11 @@ impl Wire {
             count += 1;
             if let Some((sender, buffer)) = done.sender().zip(done.take_buffer()) {
                 take(&buffer[HEADER_ROOM..], sender);
-                // If it is refused, there is one receive fewer.
+                // If the post fails, the queue pair carries on with one receive fewer.
                 let _ = self.queue_pair.post_recv(buffer, ());
             }
         }
+        // More may be waiting, so the descriptor is made readable again.
         if count == DEPTH {
             bell.ring();
         }

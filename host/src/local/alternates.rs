@@ -1,7 +1,8 @@
-//! Whether an alternate path that a peer names leads to that peer, on InfiniBand.
+//! Checks that an alternate path in a REQ or LAP leads to the peer that sent it, on InfiniBand.
 //!
-//! Otherwise a client could aim our queue pair at a third host. The path's GID and the GUID in a
-//! request are only the peer's word, so the subnet administrator is asked about the two LIDs.
+//! Without the check, a peer could aim our queue pair at a third host. The GID and GUID in a
+//! request can be forged, so the subnet administrator is asked which node has each of the two LIDs.
+//! `receiving` holds the MAD until the answers are in.
 
 use std::task::{Poll, ready};
 
@@ -16,8 +17,8 @@ use crate::port::Port;
 use crate::{Result, infiniband};
 
 impl LocalHost {
-    /// The link along an alternate path that a MAD names. One to another subnet names no LIDs, so
-    /// on the MAD's own port it takes those that the MAD came by, as Linux does.
+    /// The link along an alternate path that a MAD names. A path to another subnet has no LIDs. If
+    /// it starts at the MAD's own port, it takes the MAD's, as in Linux's `cm_process_routed_req`.
     pub(super) fn link_back(&self, port: &Port, from: &MadAddress, mut path: Path) -> Result<Link> {
         if port.entry(path.source).is_some() {
             infiniband::fill_in_lids(&mut path, &port.cache.status()?, from);
@@ -25,7 +26,7 @@ impl LocalHost {
         self.link(&path.into())
     }
 
-    /// Gives a link back if it leads to the node from which a MAD has come.
+    /// Returns `link` if it leads to the node that sent the MAD, and otherwise `None`.
     pub(super) fn if_to_sender(
         &self,
         port: &Port,
@@ -46,7 +47,7 @@ impl LocalHost {
         Poll::Ready((sender.is_some() && sender == other).then_some(link))
     }
 
-    /// For a LAP, an arrival says that its path leads to its sender.
+    /// Checks a LAP. The result is `Ok` only if its path leads to its sender.
     pub(super) fn lap_arrival(
         &self,
         port: &Port,

@@ -1,4 +1,7 @@
-//! What a host has to do only where ib_cm owns the class.
+//! The methods for ports where ib_cm owns the standard class version.
+//!
+//! They choose the versions in which a request is sent, and pass the tracer's copies of the answers
+//! to the right `TracedPort`.
 
 use std::task::Poll;
 
@@ -29,16 +32,16 @@ impl LocalHost {
             .is_ok_and(|port| matches!(&port.kind, Kind::Hardware(it) if it.has_kernel_cm()))
     }
 
-    /// The class versions in which to ask through a port. `qpn` is that of a REQ, unless it is
-    /// known to be a queue pair of this process.
+    /// The class versions in which to send a request through a port. For a REQ, give its `qpn`,
+    /// unless that is known to be a queue pair of this process.
     pub fn versions(&self, port: PortId, qpn: Option<Qpn>) -> Versions {
         self.versions_with(self.reach(port), port, qpn)
     }
 
-    /// The same, for a port whose reach a broker has told.
+    /// Like [`versions`](Self::versions), but with a reach that a broker has reported.
     ///
-    /// A peer ends any connection whose QPN a new REQ names. Beside ib_cm, a number that is not ours
-    /// may be one of the kernel's connections, now or later.
+    /// A peer ends any connection whose QPN a new REQ names (Linux's `cm_match_req`). A QPN that is
+    /// not ours may be in use by ib_cm, now or later, so it is sent only in ibcm's own version.
     #[inline]
     pub fn versions_with(&self, reach: Option<Reach>, port: PortId, qpn: Option<Qpn>) -> Versions {
         match (reach, qpn) {
@@ -60,7 +63,7 @@ impl LocalHost {
         Some(owner.is_process(std::process::id()))
     }
 
-    /// Returns whether more may be waiting.
+    /// Reads a batch of the tracer's MADs, and returns whether more may be waiting.
     pub(super) fn read_tracer(&self, into: &mut Vec<Input>) -> bool {
         let Some(Ok(tracer)) = self.class.tracer.get() else { return false };
         let (ports, mut count) = (self.ports(), 0);
@@ -74,7 +77,8 @@ impl LocalHost {
                 self.read_mads(port, Source::Cm(port.id), into);
             }
         }
-        // Only after what came before the loss, such as the REP of a connection that has ended since.
+        // Losses are handled once the ring is empty. Earlier MADs must be seen first, such as the
+        // REP of a connection whose DREQ was lost.
         if let Some(losses) = (count < MADS_PER_TURN).then(|| tracer.take_losses()).flatten() {
             let all = ports.iter().filter_map(|port| traced(port));
             let in_doubt: Vec<_> = all.flat_map(|port| port.in_doubt(&losses)).collect();

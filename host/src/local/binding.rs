@@ -1,4 +1,7 @@
-//! Taking and freeing local addresses and port numbers.
+//! Binding and listening: the host's part of `rdma_bind_addr` and `rdma_listen`.
+//!
+//! These methods find the port that has an address and claim it. `port_space` keeps the table of
+//! port numbers.
 
 use std::net::SocketAddr;
 
@@ -16,7 +19,7 @@ fn is_loopback(address: Address) -> bool {
 }
 
 impl LocalHost {
-    /// Sets an address and port aside; port 0 picks a free one.
+    /// Reserves an address and a port number. Port 0 picks a free one.
     pub fn bind(&self, address: Address, space: PortSpace, sharing: Sharing) -> Result<Binding> {
         let port = match (!address.is_wildcard()).then(|| self.owner(address)).transpose() {
             Err(_) if is_loopback(address) => None,
@@ -30,20 +33,22 @@ impl LocalHost {
         self.numbers.lock().take(address, space, port.map(|port| port.id), sharing)
     }
 
-    /// Has the next port that is picked come from the host's range as it is now.
+    /// Makes the next bind to port 0 read `ip_local_port_range` again.
     pub fn reread_port_range(&self) {
         self.numbers.lock().forget_range();
     }
 
-    /// For an address that is in a port's GID table.
+    /// Whether an address in a port's GID table belongs to another network namespace.
     pub(super) fn is_of_other_namespace(&self, port: &Port, address: SocketAddr) -> bool {
         let is_roce = matches!(port.kind, Kind::Hardware(_)) && !port.is_infiniband;
         is_roce && !self.roce.routes.has_address(address)
     }
 
-    /// Sees to it that requests for a binding arrive.
+    /// Claims the ports that a binding covers, so that its requests arrive, and marks it as
+    /// listening.
     pub fn listen(&self, binding: &Binding) -> Result<()> {
-        // It is the address of some other soft device, and nothing would ever arrive.
+        // Among soft devices on loopback, the address may be another device's. That is an error,
+        // because no request would ever arrive.
         if binding.is_loopback() && self.has_loopback_peers {
             self.owner(binding.address)?;
         }
@@ -66,14 +71,15 @@ impl LocalHost {
         self.numbers.lock().free(binding);
     }
 
-    /// Takes again what an earlier broker had set aside, even if the address has gone since.
+    /// Reserves again a binding from an earlier broker, even if its address has gone since.
     pub fn restore(&self, binding: &Binding, listens: bool) -> Result<()> {
         let mut numbers = self.numbers.lock();
         numbers.hold(*binding)?;
         if listens { numbers.listen(binding) } else { Ok(()) }
     }
 
-    /// The address of ours that a wildcard or loopback address means as a peer, or else `peer`.
+    /// Replaces a wildcard or loopback peer with one of our own addresses. Any other peer is
+    /// returned as it is.
     pub fn effective_peer(&self, peer: Address) -> Address {
         if self.means_us(peer) { self.effective_peer_on(&self.port_ids(), peer) } else { peer }
     }

@@ -1,4 +1,7 @@
-//! Following devices and addresses that come and go, and the events of each port.
+//! Follows devices and addresses that come and go, and the asynchronous events of each port.
+//!
+//! It empties the caches, updates the SA client and our IPoIB interfaces, and gives the owner an
+//! [`Input`] for each change that affects connections.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,18 +16,18 @@ use crate::outcome::Outcome;
 use crate::port::{Kind, Port};
 use crate::port_cache::Changes;
 
-/// A new device's nodes come one by one, and udev then grants the rights. So we look again, after
-/// pauses that double from the first to the second.
+/// The first pause between scans for devices, and the limit up to which it doubles. One scan is not
+/// enough: a new device's nodes appear one by one, and udev grants the rights later.
 const PAUSES: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(3)];
 
 impl LocalHost {
-    /// For a host that borrows its ports: the broker has these now.
+    /// Sets the list of ports of a broker's client, after the broker's list has changed.
     pub fn borrow(&self, numbers: Vec<(PortId, String)>) {
         self.selection.lock().numbers = numbers;
         self.scan_soon();
     }
 
-    /// Has it claim each port that comes from now on, as it does while a wildcard is listened on.
+    /// Makes the host claim each port that appears from now on, as it does for a wildcard listener.
     pub fn claim_new_ports(&self) {
         self.claims_new_ports.store(true, Relaxed);
     }
@@ -88,7 +91,7 @@ impl LocalHost {
         }
         let Some((claim, subnet)) = claim.zip(subnet) else { return };
         port.update_subnet(subnet);
-        if changes.contains(Changes::FORGOTTEN) {
+        if changes.contains(Changes::REREGISTER) {
             subnet.with(|state, now| state.client.sm_restarted(now));
         } else if changes.contains(Changes::PKEYS) {
             subnet.with(|state, now| state.partitions_changed(now));
@@ -101,7 +104,8 @@ impl LocalHost {
         }
     }
 
-    /// Nothing that was made on the device works any more. If it recovers, it comes as a new one.
+    /// Removes a device's ports after a fatal event. If the device recovers, it is found as a new
+    /// one.
     fn fail_device(&self, name: &str, into: &mut Vec<Input>) {
         let before = self.ports();
         let is_failed = |port: &&Arc<Port>| port.kind.device_name() == name;
@@ -137,10 +141,12 @@ impl LocalHost {
         }
     }
 
-    /// Its descriptors close with the last thread that is using it.
+    /// Stops watching a port, and fails its pending queries. Its descriptors close when the last
+    /// thread that is using it lets go.
     fn remove_port(&self, port: &Port, into: &mut Vec<Input>) {
         port.cache.close();
-        // It has only got its verbs node, which is no loss.
+        // The port was found before its verbs node appeared and is only being replaced, so there is
+        // no removal to report.
         if matches!(port.kind, Kind::Hardware(_)) && port.incarnation.get().is_none() {
             return;
         }

@@ -1,4 +1,5 @@
-//! Making a port ours.
+//! Claims a port on its first use: registers for its CM MADs, opens its device, and adds the
+//! capture and the wrappers. On InfiniBand it also starts the SA client and our IPoIB interfaces.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,7 +35,7 @@ impl LocalHost {
             }
             wrappers.iter().fold(mads, |mads, wrap| wrap(mads))
         };
-        // Even if this fails, the port is then tried again when it comes up.
+        // This subscribes to the port's events, so that a failed claim is retried when it comes up.
         port.cache.has_events();
         let mut claim = port.open(&self.ports())?;
         let Some(cm) = claim.mads.take().map(wrap) else {
@@ -42,7 +43,8 @@ impl LocalHost {
         };
         if port.is_infiniband {
             let (own, mut settings) = (port.open_sa()?, self.subnet_settings.clone());
-            // Subscriptions are the port's, so ending ours would end those of whoever gets Reports.
+            // The SA keeps subscriptions by port. If another agent gets the Reports, we must not
+            // subscribe, because unsubscribing would end its subscriptions too.
             settings.subscribe &= own.as_ref().is_none_or(UmadPort::receives_reports);
             let own = own.map(|mads| wrap(Arc::new(mads)));
             own.as_ref()
@@ -70,7 +72,8 @@ impl LocalHost {
             };
             tracing::info!("{name}: {state}. It reaches {reaches}. It is reached by {reached_by}");
         }
-        // An event of the meantime found no claim to act on. A subnet also has deadlines to keep.
+        // An event during the claim was not acted on, so the tables are marked as changed. The
+        // poller is woken because a new subnet has deadlines.
         if claim.subnet.is_some() {
             port.cache.note(Changes::TABLES);
         }
@@ -87,9 +90,9 @@ impl LocalHost {
         subnet: &Subnet,
     ) -> Result<()> {
         let mut wanted = BTreeMap::new();
-        for (own, near) in self.resolvers.ours(&self.ports()) {
-            let (pkey, gid) = (near.pkey.as_full(), near.entry.gid);
-            if near.port.id != port.id {
+        for (own, local_end) in self.resolvers.ours(&self.ports()) {
+            let (pkey, gid) = (local_end.pkey.as_full(), local_end.entry.gid);
+            if local_end.port.id != port.id {
                 continue;
             }
             let pkey_index = match port.pkey_index(pkey) {

@@ -1,4 +1,7 @@
-//! What datagrams need of a port: a Q_Key, an address to start from, and groups.
+//! The methods for UD: the Q_Key and MTU of a port space, a source address, and multicast groups.
+//!
+//! On InfiniBand a join goes to the subnet administrator through `subnet`. On RoCE the group's GID
+//! is computed, and the join completes at once.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
@@ -22,7 +25,7 @@ use crate::port::{Kind, Port};
 use crate::subnet::{State, Subnet};
 use crate::{DatagramParams, Error, JoinRequest, Result, infiniband};
 
-/// The Q_Key of the UDP and IB port spaces.
+/// The Q_Key of the UDP and IB port spaces, as in Linux's `cma_set_default_qkey`.
 const UDP_QKEY: u32 = 0x0123_4567;
 const BROADCAST_TIMEOUT: Duration = Duration::from_secs(15);
 const ROUTED_HOP_LIMIT: u8 = 64;
@@ -35,15 +38,15 @@ fn group_address(group: Address) -> GroupAddress {
 }
 
 impl DatagramParams {
-    /// As a broadcast group has them.
+    /// Takes the Q_Key of a broadcast group, and limits the MTU to the group's.
     fn in_group(self, group: &Group) -> Self {
         Self { qkey: group.qkey, mtu: self.mtu.min(group.mtu), ..self }
     }
 }
 
 impl LocalHost {
-    /// The parameters for datagrams at a local address, in its partition unless `pkey` names one. In
-    /// the IPoIB port space, the first call for a partition waits for the subnet administrator.
+    /// The parameters for datagrams at a local address, in its partition unless `pkey` names one.
+    /// In the IPoIB port space, the first call for a partition waits for the subnet administrator.
     pub fn datagram_params(
         &self,
         port: PortId,
@@ -53,10 +56,10 @@ impl LocalHost {
     ) -> Result<DatagramParams> {
         let deadline = Instant::now() + BROADCAST_TIMEOUT;
         let port = self.port(port)?;
-        let (terms, subnet) = self.params_of_port(&port, local, pkey, space)?;
-        let Some(subnet) = subnet else { return Ok(terms) };
-        let ask = |state: &mut State, now| state.groups.broadcast(now, terms.pkey, deadline);
-        Ok(terms.in_group(&subnet.wait(|| self.poller.wake(), ask)?))
+        let (params, subnet) = self.params_of_port(&port, local, pkey, space)?;
+        let Some(subnet) = subnet else { return Ok(params) };
+        let ask = |state: &mut State, now| state.groups.broadcast(now, params.pkey, deadline);
+        Ok(params.in_group(&subnet.wait(|| self.poller.wake(), ask)?))
     }
 
     /// [`datagram_params`](Self::datagram_params) without waiting. While it is pending, call again
@@ -70,13 +73,14 @@ impl LocalHost {
         deadline: Instant,
     ) -> Result<Poll<DatagramParams>> {
         let port = self.port(port)?;
-        let (terms, subnet) = self.params_of_port(&port, local, pkey, space)?;
-        let Some(subnet) = subnet else { return Ok(Poll::Ready(terms)) };
-        let group = subnet.with(|state, now| state.groups.broadcast(now, terms.pkey, deadline))?;
-        Ok(group.map(|group| terms.in_group(&group)))
+        let (params, subnet) = self.params_of_port(&port, local, pkey, space)?;
+        let Some(subnet) = subnet else { return Ok(Poll::Ready(params)) };
+        let group = subnet.with(|state, now| state.groups.broadcast(now, params.pkey, deadline))?;
+        Ok(group.map(|group| params.in_group(&group)))
     }
 
-    /// With the subnet, if its broadcast group has the last word.
+    /// The port's own parameters. In the IPoIB port space it also returns the subnet, whose
+    /// broadcast group overrides them.
     fn params_of_port<'a>(
         &self,
         port: &'a Port,
@@ -87,8 +91,11 @@ impl LocalHost {
         // A broker's client may ask about an event that the broker has yet to read.
         port.cache.refresh();
         let (claim, status) = (self.claim(port)?, port.active_status()?);
-        let own =
-            || self.resolvers.owner(&self.ports(), &self.roce.routes, local).map(|near| near.pkey);
+        let own = || {
+            self.resolvers
+                .owner(&self.ports(), &self.roce.routes, local)
+                .map(|local_end| local_end.pkey)
+        };
         let pkey = pkey.or_else(own).unwrap_or_else(|| port.usual_pkey()).as_full();
         let pkey_index = port.pkey_index(pkey)?;
         let subnet = claim.subnet.as_ref().filter(|_| space == PortSpace::IpOverIb);
@@ -96,9 +103,9 @@ impl LocalHost {
             port.update_subnet(subnet.ok_or_else(|| Error::NotInfiniBand(port.name.clone()))?);
         }
         let mtu = infiniband::largest_mtu(&status);
-        let terms =
+        let params =
             DatagramParams { port: claim.local.number, pkey, pkey_index, qkey: UDP_QKEY, mtu };
-        Ok((terms, subnet))
+        Ok((params, subnet))
     }
 
     /// An address of ours that `wildcard` covers, or else an InfiniBand port's GID.
@@ -154,7 +161,8 @@ impl LocalHost {
         Ok(Poll::Pending)
     }
 
-    /// There is nobody to ask, but the switches learn of us by IGMP.
+    /// Joins a group on RoCE. There is no subnet administrator, but for RoCE v2 the switches learn
+    /// of the member by IGMP, as in Linux's `cma_iboe_join_multicast`.
     fn join_on_ethernet(&self, id: IdKey, port: &Port, joining: &JoinRequest) -> Result<Group> {
         let own = as_ip(joining.local);
         let entry = self.roce.owner(&self.ports(), own)?.entry;

@@ -1,4 +1,4 @@
-//! What a local host consists of, and how it is opened.
+//! The fields of [`LocalHost`], and how it is opened. The sibling modules add its other methods.
 
 use std::collections::HashMap;
 use std::net::UdpSocket;
@@ -40,11 +40,11 @@ pub struct LocalHost {
     pub(super) class: Arc<ClassPolicy>,
     pub(super) changes: ChangeWatch,
     pub(super) epoch: CacheEpoch,
-    /// When to scan for devices that have come or gone, and the pause after that.
+    /// When to scan for devices that have come or gone, and the pause before the scan after that.
     pub(super) next_scan: Mutex<Option<(Instant, Duration)>>,
     pub(super) claims_new_ports: AtomicBool,
     pub(super) sender: Sender,
-    /// Held while a port is being claimed.
+    /// The port wrappers. This lock also serializes the claiming and probing of ports.
     pub(super) wrappers: Mutex<Vec<PortWrapper>>,
     pub(super) capture: Option<Arc<Capture>>,
     pub(super) numbers: Mutex<PortNumbers>,
@@ -58,7 +58,7 @@ pub struct LocalHost {
     pub(super) neighbours: Mutex<NeighbourWatch<Unconfirmed>>,
 }
 
-/// An address that is resolved but for its next hop.
+/// A resolution that still waits for its next hop to answer.
 pub(super) struct Unconfirmed {
     pub id: IdKey,
     pub resolution: Resolution,
@@ -74,7 +74,7 @@ impl LocalHost {
         let own_class = (!is_borrowed).then(|| class.clone());
         let mut selection =
             Selection { devices, class: own_class, numbers, poller: poller.clone() };
-        // Before the ports are found, so that no change falls between.
+        // The watch starts before the ports are listed, so that no change is missed in between.
         let changes = ChangeWatch::open()?;
         let (ports, epoch) =
             (selection.open(settings.soft_device, settings.stand_in)?, CacheEpoch::new());
@@ -108,14 +108,14 @@ impl LocalHost {
             epoch,
             poller,
         };
-        // A device in software is ours already, so nobody else would answer for it.
+        // Devices in software are claimed at once, because nobody else would answer their MADs.
         for port in ports.iter().filter(|port| matches!(port.kind, Kind::Software(_))) {
             host.claim(port)?;
         }
         Ok(host)
     }
 
-    /// What has its descriptors.
+    /// The poller that watches all of the host's descriptors.
     pub fn poller(&self) -> &Arc<Poller> {
         &self.poller
     }

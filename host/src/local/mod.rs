@@ -1,4 +1,12 @@
-//! The host that lives in the process, and owns its ports alone.
+//! [`LocalHost`], which owns the ports for a stack or for the broker.
+//!
+//! `host` defines the type, and each other module adds one group of methods:
+//!
+//! - `claiming`, `changes`: taking a port, and following devices that come and go.
+//! - `binding`, `resolving`, `datagrams`: binds, addresses and paths, and multicast.
+//! - `sending`, `receiving`: MADs and timers.
+//! - `alternates`, `beside_kernel`: checks on alternate paths, and sharing a port with ib_cm.
+//! - `reports`: queries about ports and addresses.
 
 mod alternates;
 mod beside_kernel;

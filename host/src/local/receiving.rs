@@ -1,4 +1,7 @@
-//! Reading the descriptors that are ready, and keeping the deadlines.
+//! Reads the host's ready descriptors and runs its timers, which both produce [`Input`]s.
+//!
+//! A received request gets an `Arrival` here: the checked link back to its sender, or the reason to
+//! reject it. The owner's state machines need no other knowledge of the port.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -97,7 +100,7 @@ impl LocalHost {
         }
     }
 
-    /// Returns whether more may be waiting.
+    /// Reads a batch of a port's MADs, and returns whether more may be waiting.
     pub(super) fn read_mads(&self, port: &Port, source: Source, into: &mut Vec<Input>) -> bool {
         let Some(claim) = port.claim.get() else { return true };
         let mads: &dyn MadPort = match (source, &claim.subnet, &claim.mads) {
@@ -109,7 +112,8 @@ impl LocalHost {
             match (mads.receive(), &claim.subnet) {
                 (Ok(Some(mad)), Some(subnet)) if mad.bytes.get(1) == Some(&sa::CLASS) => {
                     subnet.with(|state, now| state.client.receive(now, &mad));
-                    // On ibsim a caller may have read it, and only `handle_timers` passes it on.
+                    // On ibsim the SA shares the CM's descriptor, which any caller's thread may
+                    // read. The poller is woken because only `handle_timers` delivers the answer.
                     if matches!(source, Source::Cm(_)) {
                         self.poller.wake();
                     }
@@ -117,7 +121,7 @@ impl LocalHost {
                 (Ok(Some(mad)), _) => self.parse(port, claim, mad, into),
                 (Ok(None), _) => return false,
                 (Err(cause), _) => {
-                    // Its descriptor would be readable for ever.
+                    // The descriptor would stay readable for ever, so it is no longer watched.
                     tracing::info!("{} receives no more MADs: {cause}", port.name);
                     self.poller.unwatch(mads);
                     self.scan_soon();
@@ -128,7 +132,8 @@ impl LocalHost {
         true
     }
 
-    /// An input is large, so it is filled in where it stays.
+    /// Parses a MAD into an input, or holds it while its alternate path is checked. The input is
+    /// pushed first and filled in place, because it is large.
     fn parse(&self, port: &Port, claim: &Claim, mad: Envelope, into: &mut Vec<Input>) {
         let (via, bytes) = (Via { port: port.id, peer: mad.peer }, mad.bytes);
         into.extend(std::iter::once_with(|| Input::Mad {
@@ -143,7 +148,8 @@ impl LocalHost {
         if let Some(CmMad { class_version: standard @ CLASS_VERSION, .. }) = mad
             && self.class.choice.is_beside_kernel()
         {
-            // Only a device in software delivers it. It is counted as any unknown version is.
+            // We were told not to use the standard version, but a device in software still delivers
+            // it. Version 0 makes the owner count and drop the MAD as unknown.
             return *standard = 0;
         }
         let found = match mad.as_ref().map(|mad| &mad.message) {

@@ -1,4 +1,5 @@
-//! What a host can say of its ports and addresses.
+//! Queries about a host's ports and addresses. They serve `ibcmctl`, the stack's setup of queue
+//! pairs, and the broker's checks on its clients.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -37,7 +38,7 @@ impl LocalHost {
         Ok(self.port(port)?.cache.clone())
     }
 
-    /// Describes each port as it is now, and tries whether its CM class can be had.
+    /// Describes each port's current state, and tests whether its CM class can be claimed.
     pub fn survey(&self) -> Vec<PortReport> {
         self.survey_of(&self.port_ids())
     }
@@ -122,7 +123,7 @@ impl LocalHost {
         self.sender.unsent()
     }
 
-    /// What it could not send, or has dropped.
+    /// The counts of what the host could not send or has dropped.
     pub fn losses(&self) -> Losses {
         let frames = |(_, subnet): (_, &Subnet)| {
             subnet.with(|state, _| {

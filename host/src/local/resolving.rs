@@ -1,4 +1,7 @@
-//! Which port an address leads to, and the paths from there, on either kind of link.
+//! Address and route resolution: the host's part of `rdma_resolve_addr` and `rdma_resolve_route`.
+//!
+//! `resolve` finds our port and the two GIDs, by `resolvers` on InfiniBand and by `roce` otherwise.
+//! `path` asks the subnet administrator on InfiniBand, and computes the path on RoCE.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -14,11 +17,12 @@ use ibcm_mad::{Gid, Pkey};
 
 use super::host::{LONGEST_QUERY, LocalHost, Unconfirmed};
 use crate::port::{Kind, Port};
-use crate::resolvers::{Far, Near};
+use crate::resolvers::{LocalEnd, RemoteEnd};
 use crate::subnet::Requester;
 use crate::{Error, Paths, Result, infiniband, roce};
 
-/// A path that is younger than this is not to blame for a silence.
+/// `invalidate_path` keeps cached paths that are younger than this, as they are unlikely to be
+/// stale.
 const FRESH_PATH: Duration = Duration::from_secs(2);
 
 /// On RoCE a GID is an IP address.
@@ -31,8 +35,8 @@ pub(super) fn as_ip(address: Address) -> SocketAddr {
 
 impl LocalHost {
     pub(super) fn owner(&self, address: Address) -> Result<Arc<Port>> {
-        if let Some(near) = self.resolvers.owner(&self.ports(), &self.roce.routes, address) {
-            return Ok(near.port.clone());
+        if let Some(local_end) = self.resolvers.owner(&self.ports(), &self.roce.routes, address) {
+            return Ok(local_end.port.clone());
         }
         match (self.roce.owner(&self.ports(), as_ip(address)), address) {
             (Ok(source), _) => Ok(source.port.clone()),
@@ -61,10 +65,10 @@ impl LocalHost {
         }
         let (resolution, route) =
             match self.resolvers.resolve(&self.ports(), &self.roce.routes, bound, peer)? {
-                Some((near, Far::OnLink(ends))) => {
-                    return Ok(self.ask_on_link(id, near, ends, pkey, timeout)?.map(Arc::new));
+                Some((local_end, RemoteEnd::OnLink(ends))) => {
+                    return Ok(self.ask_on_link(id, local_end, ends, pkey, timeout)?.map(Arc::new));
                 }
-                Some((near, far)) => self.on_infiniband(near, far, pkey)?,
+                Some((local_end, remote_end)) => self.on_infiniband(local_end, remote_end, pkey)?,
                 None => self.on_ethernet(bound, peer)?,
             };
         let Some(route) = route else { return Ok(Poll::Ready(resolution.into())) };
@@ -88,35 +92,35 @@ impl LocalHost {
 
     fn on_infiniband(
         &self,
-        near: Near<'_>,
-        far: Far,
+        local_end: LocalEnd<'_>,
+        remote_end: RemoteEnd,
         pkey: Option<Pkey>,
     ) -> Result<(Resolution, Option<Route>)> {
-        let port = self.claim(near.port)?.local;
-        near.port.active_status()?;
-        let pkey = pkey.unwrap_or(near.pkey).as_full();
-        near.port.pkey_index(pkey)?;
-        let (destination, resolver, route) = match far {
-            Far::Known(gid, resolver) => (gid, resolver, None),
-            Far::Neighbour(route) => (Gid::default(), "ipoib", Some(route)),
-            Far::OnLink([own, _]) => {
+        let port = self.claim(local_end.port)?.local;
+        local_end.port.active_status()?;
+        let pkey = pkey.unwrap_or(local_end.pkey).as_full();
+        local_end.port.pkey_index(pkey)?;
+        let (destination, resolver, route) = match remote_end {
+            RemoteEnd::Known(gid, resolver) => (gid, resolver, None),
+            RemoteEnd::Neighbour(route) => (Gid::default(), "ipoib", Some(route)),
+            RemoteEnd::OnLink([own, _]) => {
                 (Gid::default(), if own.is_ipv4() { "arp" } else { "nd" }, None)
             }
         };
-        let (local, source) = (near.address, near.entry);
+        let (local, source) = (local_end.address, local_end.entry);
         Ok((Resolution { port, local, source, destination, pkey, hop_limit: 0, resolver }, route))
     }
 
     fn ask_on_link(
         &self,
         id: IdKey,
-        near: Near<'_>,
+        local_end: LocalEnd<'_>,
         ends: [IpAddr; 2],
         pkey: Option<Pkey>,
         timeout: Duration,
     ) -> Result<Poll<Resolution>> {
-        let (port, partition) = (near.port, near.pkey.as_full());
-        let (found, _) = self.on_infiniband(near, Far::OnLink(ends), pkey)?;
+        let (port, partition) = (local_end.port, local_end.pkey.as_full());
+        let (found, _) = self.on_infiniband(local_end, RemoteEnd::OnLink(ends), pkey)?;
         let answer = self.claim(port)?.subnet.as_ref().and_then(|subnet| {
             subnet.with(|state, now| {
                 let interface =
@@ -153,7 +157,8 @@ impl LocalHost {
         Ok((resolution, Some(route)))
     }
 
-    /// On IPoIB, the next hop's link address holds the GID.
+    /// Completes a resolution once its next hop has answered or failed. On IPoIB, the peer's GID is
+    /// read from the next hop's link address.
     pub(super) fn confirm(&self, waiter: Unconfirmed, answered: bool) -> Result<Resolution> {
         let Unconfirmed { mut resolution, next_hop, .. } = waiter;
         let Some(hop) = next_hop else { return Ok(resolution) };
@@ -165,8 +170,8 @@ impl LocalHost {
         Ok(resolution)
     }
 
-    /// A link that is down takes its routes and GIDs along, and an iWARP device never has any.
-    /// If that is so of every port, it is the better explanation.
+    /// Improves a "no route" or "no GID" error. A link that is down has neither, and an iWARP
+    /// device has no GIDs for us. If every port has such a fault, the first fault is returned.
     fn explain(&self, error: Error) -> Error {
         let fault = |port: &Arc<Port>| match &port.kind {
             Kind::Hardware(hardware) if hardware.is_iwarp().unwrap_or(false) => {
@@ -208,7 +213,7 @@ impl LocalHost {
         }
     }
 
-    /// The SA client gives at least one record.
+    /// Builds the link along the first record. The SA client always gives at least one.
     pub(super) fn along_first(&self, records: Arc<[PathRecord]>) -> Result<FoundPaths> {
         Ok(FoundPaths { link: self.link(&records[0].path.into())?, records })
     }

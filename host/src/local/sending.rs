@@ -1,4 +1,6 @@
-//! Sending MADs, and the last ones before the host closes.
+//! Sends the owner's CM MADs, and leaves the multicast groups when the host closes.
+//!
+//! MADs for hardware RoCE ports go through `sender`, which waits for the next hop.
 
 use std::time::{Duration, Instant};
 
@@ -32,7 +34,8 @@ impl LocalHost {
         }
     }
 
-    /// Ends its subscriptions and memberships, and waits for the latter at most until `deadline`.
+    /// Leaves all groups and ends the SA subscriptions. It waits until `deadline` at most for the
+    /// subnet administrator to confirm the leaves.
     pub fn flush(&self, deadline: Instant) {
         let ports = self.ports();
         for (_, subnet) in ports.subnets() {

@@ -1,4 +1,4 @@
-//! ARP packets with IPoIB's link addresses.
+//! Parses and builds ARP packets with IPoIB's 20-byte link addresses, for `Neighbours`.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{LinkAddress, Malformed, Message, WireAddress, assemble, is_unicast, require};
 
-/// InfiniBand, IPv4, and the lengths of their addresses.
+/// The start of every packet: hardware type InfiniBand, protocol IPv4, and their address lengths.
 const FORMAT: [u8; 6] = [0, 32, 0x08, 0x00, 20, 4];
 const REQUEST: u16 = 1;
 const REPLY: u16 = 2;
@@ -42,7 +42,7 @@ pub(super) fn parse(payload: &[u8]) -> Result<Option<Message>, Malformed> {
     }
 }
 
-/// A request for its own source is an announcement.
+/// Builds a request. With `source` equal to `target`, it is an announcement (a gratuitous ARP).
 pub(super) fn request(own: LinkAddress, source: Ipv4Addr, target: Ipv4Addr) -> Vec<u8> {
     encode(REQUEST, (own, source), (WireAddress::default(), target))
 }

@@ -1,4 +1,6 @@
 //! IPv6 neighbour solicitations and advertisements (RFC 4861) with IPoIB's link addresses.
+//!
+//! It parses and builds them for `Neighbours`, as `arp` does for IPv4.
 
 use std::net::Ipv6Addr;
 
@@ -14,12 +16,12 @@ use super::frame::{LinkAddress, Malformed, Message, WireAddress, assemble, is_un
 
 pub(super) const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
-/// Shows that no router has forwarded the packet.
+/// The hop limit of every valid message, which proves that no router has forwarded it.
 const HOP_LIMIT: u8 = 255;
 const SOURCE_LINK: u8 = 1;
 const TARGET_LINK: u8 = 2;
 
-/// The group in which the owner of an address is asked for.
+/// An address's solicited-node multicast group, to which solicitations for it are sent.
 pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
     const PREFIX: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
     Ipv6Addr::from_bits(PREFIX.to_bits() | address.to_bits() & 0xff_ffff)
@@ -59,13 +61,14 @@ pub(super) fn parse(payload: &[u8]) -> Result<Option<Message>, Malformed> {
             };
             Ok(link_option(options, TARGET_LINK)?.map(advertised))
         }
-        // Either type with a code other than 0.
+        // A solicitation or an advertisement whose ICMP code is not 0.
         _ => Err(Malformed),
     }
 }
 
-/// Checks the length of every option. An option is a kind, a length in units of 8 bytes and, for a
-/// link address, 2 bytes of padding before it.
+/// Finds the link address option of kind `wanted`, and checks the length of every option. An option
+/// starts with its kind and its length in units of 8 bytes. A link address follows after 2 bytes of
+/// padding.
 fn link_option(mut options: &[u8], wanted: u8) -> Result<Option<LinkAddress>, Malformed> {
     let mut found = None;
     while let &[kind, units, ..] = options {

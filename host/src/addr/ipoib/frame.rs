@@ -1,4 +1,6 @@
 //! IPoIB's header and link address, and what ARP and neighbour discovery have in common.
+//!
+//! `arp` and `discovery` both parse into a `Message`, so `Neighbours` treats IPv4 and IPv6 alike.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -34,7 +36,8 @@ impl From<LinkAddress> for WireAddress {
 }
 
 impl WireAddress {
-    /// Refuses what would turn an answer towards a management queue pair or a group.
+    /// Parses a host's link address. It refuses QP0, QP1 and multicast, so that a forged request
+    /// cannot direct our answer there.
     pub fn of_host(&self) -> Result<LinkAddress, Malformed> {
         let [high, middle, low] = self.qpn;
         let (qpn, gid) = (Qpn(u32::from_be_bytes([0, high, middle, low])), Gid(self.gid));

@@ -1,4 +1,5 @@
-//! Who waits for which address, when to resend a request and when to give up.
+//! The pending address lookups of a `Neighbours`: who waits for each address, when to resend the
+//! request, and when to give up. All waiters for one address share one lookup.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
@@ -11,7 +12,7 @@ use crate::addr::waiters::Waiters;
 
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
-/// Counted for each waiter, so that one who joins a lookup late gets as many chances.
+/// The timeout runs for each waiter, so one that joins a lookup late waits as long as the first.
 const TIMEOUT: Duration = Duration::from_millis(3500);
 pub(super) const MAX_TARGETS: usize = 4096;
 const MAX_WAITERS: usize = 65_536;
@@ -98,7 +99,7 @@ impl<W> Lookups<W> {
         }
     }
 
-    /// The source and target of a request that is due again.
+    /// The source and target of the next request that is due to be resent.
     pub fn poll_resend(&mut self, now: Instant) -> Option<[IpAddr; 2]> {
         let target = self.resends.due(now)?;
         let lookup = self.by_target.get_mut(&target).expect("a timer ends with its lookup");

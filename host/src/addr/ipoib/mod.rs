@@ -1,5 +1,8 @@
 //! ARP and neighbour discovery as datagram-mode IPoIB does them, with no I/O and no clock.
 //!
+//! They resolve IP addresses on an InfiniBand port that has no IPoIB interface in the kernel. The
+//! crate's private `ipoib` module supplies the queue pair and the multicast groups.
+//!
 //! A frame is IPoIB's 4-byte header and its payload. After each call that changes a
 //! [`Neighbours`], drain [`poll_transmit`](Neighbours::poll_transmit) and
 //! [`poll_answer`](Neighbours::poll_answer).
@@ -46,7 +49,7 @@ pub struct Neighbours<W, R: Copy> {
     addresses: BTreeSet<IpAddr>,
     cache: Cache<IpAddr, LinkAddress>,
     lookups: Lookups<W>,
-    // Queues of their own, so that a flood of one kind cannot crowd out another.
+    // Each kind of frame has its own queue, so that a flood of one cannot crowd out another.
     announcements: BTreeSet<IpAddr>,
     requests: VecDeque<(To<R>, Vec<u8>)>,
     replies: VecDeque<(To<R>, Vec<u8>)>,
@@ -55,7 +58,7 @@ pub struct Neighbours<W, R: Copy> {
 }
 
 impl<W, R: Copy> Neighbours<W, R> {
-    /// For the interface at `own`, as yet without IP addresses.
+    /// Creates the state for the interface at `own`, with no IP addresses yet.
     pub fn new(own: LinkAddress) -> Self {
         Self {
             own,
@@ -255,7 +258,7 @@ fn parse(frame: &[u8]) -> Result<Option<Message>, Malformed> {
     }
 }
 
-/// A frame that does not fit is as good as lost on the wire: whoever is asking will ask again.
+/// Queues a frame, or drops it if the queue is full. The requester will ask again.
 fn push_within<T>(limit: usize, queue: &mut VecDeque<T>, frame: T) {
     if queue.len() < limit {
         queue.push_back(frame);
