@@ -8,7 +8,7 @@ use std::time::Duration;
 use encoding_rs_io::DecodeReaderBytes;
 
 use super::binary::has_magic_number;
-use super::frame::stated_length;
+use super::frame::{dissect_any, stated_length};
 use super::frames::{Frames, starts_a_mad};
 use super::problems::Error;
 use super::row::{Row, is_damaged_row, time_in};
@@ -66,7 +66,7 @@ impl<R: Read> HexDump<R> {
         while self.records.ready.is_empty() {
             if self.parsed >= self.text.len() && !self.read_lines(frames)? {
                 self.records.end_record(frames)?;
-                if frames.count == 0 {
+                if frames.count + frames.unknown_pieces == 0 {
                     return Err(Error::NotACapture);
                 }
                 break;
@@ -265,14 +265,15 @@ impl Records {
         if bytes.len() < MIN_FRAME && !starts_cm_or_sa(&bytes) {
             return Ok(());
         }
-        let mad = frames.dumped(self.began, &bytes);
-        if mad.is_none() && !starts_a_mad(&bytes) && stated_length(&bytes).is_none() {
-            if has_magic_number(&bytes) {
-                return Err(Error::DumpOfAFile);
-            }
-            frames.unknown_pieces += u64::from(!has_offsets);
+        let is_known =
+            starts_a_mad(&bytes) || stated_length(&bytes).is_some() || dissect_any(&bytes).is_ok();
+        if !is_known && has_magic_number(&bytes) {
+            return Err(Error::DumpOfAFile);
+        } else if is_known || has_offsets {
+            self.ready.extend(frames.dumped(self.began, &bytes));
+        } else {
+            frames.unknown_pieces += 1;
         }
-        self.ready.extend(mad);
         Ok(())
     }
 }
