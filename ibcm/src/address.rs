@@ -1,4 +1,5 @@
-//! Names and addresses, as users write them.
+//! Names and addresses, as users write them. Every call that connects, listens or binds parses its
+//! argument here, and tries each resulting address in turn by `try_each`.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::str::FromStr;
@@ -13,8 +14,25 @@ use crate::{Address, Error, ErrorKind, IbAddress, Result, Service, Stack};
 ///
 /// A name is looked up in the stack's hosts file, and then by the system's resolver, which keeps
 /// to its own timeouts.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// use ibcm::ToAddresses;
+///
+/// let stack = ibcm::Stack::on("soft")?;
+/// assert_eq!("192.0.2.11:7471".to_addresses(&stack)?[0].port(), 7471);
+/// assert!("192.0.2.11".to_addresses(&stack).is_err());
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("rdma_getaddrinfo", "rdma_resolve_addrinfo", "rdma_addrinfo"))]
 pub trait ToAddresses {
     /// The addresses, in the order in which to try them.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if the text has none of the forms above, and
+    /// [`ErrorKind::UnknownHost`] if the name cannot be found.
     fn to_addresses(&self, stack: &Stack) -> Result<Vec<Address>>;
 
     /// The host and port that it has to look up, if any. An async call then does that on another
@@ -25,6 +43,9 @@ pub trait ToAddresses {
 }
 
 /// A host and port whose spelling has been checked, but which has not been looked up.
+///
+/// Parsing one fails with [`ErrorKind::InvalidInput`] unless the text has a form that
+/// [`ToAddresses`] takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target(Spelling);
 
@@ -127,7 +148,8 @@ impl<T: ToAddresses + ?Sized> ToAddresses for &T {
     }
 }
 
-/// A name in the hosts file stands for the IP addresses of its GID, or with none for the GID.
+/// Looks a name up. A name in the hosts file stands for the IP addresses of its GID, or for the GID
+/// itself if that has none.
 fn look_up(stack: &Stack, host: &str, port: u16) -> Result<Vec<Address>> {
     if let Some((gid, addresses)) = stack.runtime().host.look_up(host) {
         let by_ip: Vec<_> = addresses.into_iter().map(|ip| (ip, port).into()).collect();
@@ -162,7 +184,8 @@ pub(crate) struct Failures(Option<Error>);
 
 impl Failures {
     pub fn add(&mut self, error: Error) {
-        // A later one, such as an IPv6 address on an IPv4 port, should not hide a real answer.
+        // We keep the first error that is not about finding a route. Otherwise, say, an IPv6
+        // address on an IPv4 port would hide the peer's refusal.
         if self.0.as_ref().is_none_or(Error::is_about_reach) {
             self.0 = Some(error);
         }

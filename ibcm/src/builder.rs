@@ -1,4 +1,5 @@
-//! Opening a stack with other settings than the defaults, or those of the environment.
+//! Opening a stack. A `Builder` merges the program's settings with the `IBCM_*` variables, opens
+//! the ports directly or through ibcmd, and starts the runtime on them.
 
 use std::env;
 use std::path::PathBuf;
@@ -14,6 +15,16 @@ use crate::runtime::{ApproveAlternate, Runtime};
 use crate::{Devices, Error, ErrorKind, Path, PortAddress, Result, Stack};
 
 /// Opens a [`Stack`] with other settings than the defaults.
+///
+/// A setting made here overrules its `IBCM_*` variable.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let stack = ibcm::Stack::builder().devices("soft".parse()?).early_resends(false).open()?;
+/// assert_eq!(stack.ports().len(), 1);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Default)]
 #[must_use]
 pub struct Builder {
@@ -36,17 +47,22 @@ pub struct Builder {
 impl Stack {
     /// Opens the device that `IBCM_DEVICE` names, or else every usable hardware port.
     /// It never falls back to the soft device.
+    ///
+    /// It fails as [`Builder::open`] does.
     pub fn open() -> Result<Self> {
         Self::builder().open()
     }
 
     /// Opens one device: `mlx5_0`, `rxe0:1`, `ibsim:h2`, `soft:192.0.2.1`, or `soft` for a free
     /// loopback address.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`] if `device` is malformed, and otherwise as
+    /// [`Builder::open`] does.
     pub fn on(device: &str) -> Result<Self> {
         Self::builder().devices(device.parse()?).open()
     }
 
-    /// For other settings.
+    /// Starts a [`Builder`], to open a stack with other settings than the defaults.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -80,7 +96,8 @@ impl Builder {
         self
     }
 
-    /// For tests: gives the ports to a broker on a thread of its own, and makes the stack its client.
+    /// For tests: gives the ports to a broker on a thread of its own, and makes the stack its
+    /// client.
     #[doc(hidden)]
     pub fn own_broker(mut self, own: bool) -> Self {
         self.has_own_broker = own;
@@ -94,8 +111,8 @@ impl Builder {
         self
     }
 
-    /// Demands the CM class, whatever `IBCM_OWN_CLASS` says, as a listener for Linux's clients must.
-    /// A port on which `ib_cm` has it then fails with [`ErrorKind::DeviceBusy`].
+    /// Demands the CM class, whatever `IBCM_OWN_CLASS` says, as a listener for Linux's clients
+    /// must. A port on which `ib_cm` has it then fails with [`ErrorKind::DeviceBusy`].
     pub fn own_class(mut self, own: bool) -> Self {
         self.own_class = Some(own);
         self
@@ -131,7 +148,8 @@ impl Builder {
 
     /// Writes every MAD that is sent or received to this pcap file, whatever `IBCM_CAPTURE` says.
     /// The first stack of a process to name a file replaces it, once that stack is open, and the
-    /// others add to it. The file gets mode 0600. One that is neither empty nor a capture is refused.
+    /// others add to it. The file gets mode 0600. One that is neither empty nor a capture is
+    /// refused.
     pub fn capture(mut self, file: impl Into<PathBuf>) -> Self {
         self.capture = Some(file.into());
         self
@@ -181,6 +199,12 @@ impl Builder {
     }
 
     /// Opens the stack. A hardware port's CM class is claimed when the port is first used.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NoDevice`] if there is no such device, [`ErrorKind::DeviceBusy`] if a soft
+    /// device's UDP port is taken, and [`ErrorKind::InvalidInput`] if an `IBCM_*` variable, the
+    /// hosts file or the capture file is unusable.
     pub fn open(self) -> Result<Stack> {
         Stack::start(|| self.runtime())
     }

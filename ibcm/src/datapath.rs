@@ -7,6 +7,8 @@
 //! [split](Buffer::split_off), or [frozen](Frozen) to be in many sends at once. Where every
 //! instruction counts, a [`FixedQueuePair`] keeps its buffers in place instead.
 //!
+//! This example needs an adapter. [`Queues`](crate::Queues) has one that runs on the soft device.
+//!
 //! ```no_run
 //! use ibcm::datapath::{CompletionQueue, Device, Error, QueuePair, QueueSizes};
 //!

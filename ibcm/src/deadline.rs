@@ -1,4 +1,5 @@
-//! When a wait ends.
+//! When a wait ends. A public call turns its timeout into a `Deadline` once, so that all of its
+//! steps share that time. A timeout too long for the clock means no deadline.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,6 @@
-//! A client's way from an address to a connection. Blocking calls and tokio run the same futures.
+//! A client's steps from an address to a connection: resolve the address, resolve the route, send
+//! the REQ and follow its answer. They are futures, so that the blocking calls in `route` and the
+//! async ones in `tokio` run the same code.
 
 use std::time::Duration;
 
@@ -12,7 +14,8 @@ use crate::{Address, ConnParams, Error, Options, RejectReason, Result, Stack};
 /// How long a request goes unanswered before we ask whether its path still holds.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
 
-/// Has a new ID find the port that leads to a peer. Gives how much time is left, or a little more.
+/// Has a new ID find the port that leads to a peer. Returns the time that is left; if nothing had
+/// to be awaited, it does not read the clock again.
 pub(crate) async fn resolve_address(
     id: &Id,
     peer: Address,

@@ -1,15 +1,15 @@
-//! The server's side: from a port to a connection.
+//! The server's side: from a port to a connection. A `Listener` is a listening ID with its own
+//! event channel. Each REQ becomes a `Request`, which makes the queues and then accepts or rejects.
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use ibcm_datapath::QpControl;
 use ibcm_mad::Path;
+use rustix::process::{Resource, getrlimit};
 
 use crate::address::try_each;
 use crate::cm::{EventChannel, EventKind, Id, IdState};
-use rustix::process::{Resource, getrlimit};
-
 use crate::connection::Handshake;
 use crate::deadline::Deadline;
 use crate::{
@@ -23,6 +23,28 @@ use crate::{
 /// On a wildcard it takes devices and addresses as they come. On one address, a wait for a request
 /// fails once with [`ErrorKind::AddressChanged`] when that is removed or its bond fails over, and
 /// for good with [`ErrorKind::DeviceRemoved`].
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let stack = ibcm::Stack::on("soft")?;
+/// let listener = stack.listen("0.0.0.0:0")?;
+/// let address = listener.addresses()[0];
+/// let server = std::thread::spawn(move || -> ibcm::Result<()> {
+///     let connection = listener.accept()?;
+///     while let Some(message) = connection.recv()? {
+///         connection.send(&message)?;
+///     }
+///     Ok(())
+/// });
+///
+/// let client = stack.connect(address)?;
+/// client.send(b"echo")?;
+/// assert_eq!(client.recv()?.unwrap(), b"echo");
+/// # drop(client);
+/// # let _ = server.join();
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Listener {
     id: Id,
@@ -31,7 +53,26 @@ pub struct Listener {
     options: Options,
 }
 
-/// A peer's request. It may be answered on any thread, and dropping it refuses it.
+/// A client's request for a connection (a REQ). It may be answered on any thread, and dropping it
+/// refuses it.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let stack = ibcm::Stack::on("soft")?;
+/// let listener = stack.listen("0.0.0.0:0")?;
+/// let address = listener.addresses()[0];
+/// let options = ibcm::Options::new().private_data(b"v1");
+/// let client = std::thread::spawn(move || stack.connect_with(address, &options));
+///
+/// let request = listener.next_request()?;
+/// assert!(request.private_data().starts_with(b"v1"));
+/// request.reject(b"use v2")?;
+///
+/// let error = client.join().unwrap().unwrap_err();
+/// assert!(error.rejection().unwrap().private_data.starts_with(b"use v2"));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Request {
     pub(crate) handshake: Box<Handshake>,
@@ -41,11 +82,21 @@ pub struct Request {
 impl Stack {
     /// Listens with the default options. `0.0.0.0` takes IPv4 on every usable port, `[::]` both
     /// families, `[gid:::]` AF_IB and IP alike, and port 0 picks a free one.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::AddressInUse`] if the port is taken, [`ErrorKind::NoGid`] if no RDMA port has
+    /// the address, and [`ErrorKind::DeviceBusy`] or [`ErrorKind::PermissionDenied`] if the port's
+    /// CM class cannot be claimed. A name fails as in [`ToAddresses::to_addresses`].
+    #[doc(alias("rdma_listen", "rdma_bind_addr", "rdma_create_ep"))]
     pub fn listen(&self, address: impl ToAddresses) -> Result<Listener> {
         self.listen_with(address, &Options::default())
     }
 
     /// Listens, with options for the listener and for each of its connections.
+    ///
+    /// It fails as [`listen`](Self::listen) does, or with [`ErrorKind::InvalidInput`] if an option
+    /// is out of range.
     pub fn listen_with(&self, address: impl ToAddresses, options: &Options) -> Result<Listener> {
         try_each(self, address, |address| {
             let channel = self.event_channel();
@@ -87,11 +138,18 @@ impl Listener {
     }
 
     /// For poll, epoll or mio: it is readable while a request waits, or once the stack has stopped.
+    ///
+    /// It fails as [`EventChannel::descriptor`] does.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         self.channel.descriptor()
     }
 
-    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given up.
+    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given
+    /// up.
+    ///
+    /// It fails as [`next_request`](Self::next_request) and [`Request::accept`] do, except that no
+    /// client's failure ends the wait.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(&self) -> Result<Connection> {
         self.accept_timeout(Duration::MAX)
     }
@@ -111,7 +169,13 @@ impl Listener {
         self.next_request_timeout(Duration::ZERO).map_err(Error::of_try)
     }
 
-    /// Waits for a request, to look at before answering.
+    /// Waits for a request, so that you can look at it before you answer.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::AddressChanged`] or [`ErrorKind::DeviceRemoved`] as described for the
+    /// [`Listener`], and [`ErrorKind::Stopped`] after a shutdown.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&self) -> Result<Request> {
         self.next_request_timeout(Duration::MAX)
     }
@@ -120,7 +184,7 @@ impl Listener {
     pub fn next_request_timeout(&self, timeout: Duration) -> Result<Request> {
         let deadline = Deadline::after(timeout);
         let next = || loop {
-            // Its event has been taken, and no other would ever come.
+            // Once the device has gone we must not wait: its one event may have been taken.
             let is_removed = self.is_removed();
             let event = self.channel.queue().next_by(if is_removed {
                 Deadline::after(Duration::ZERO)
@@ -128,7 +192,8 @@ impl Listener {
                 deadline
             })?;
             let kind = match event {
-                // Another thread has just taken that request, and finds out when it is answered.
+                // This is a later event of a request that another thread has just taken. That
+                // thread learns of it when it answers the request.
                 Some(event) if event.id != self.id.key() => continue,
                 Some(event) => event.kind,
                 None if is_removed => EventKind::DeviceRemoval,
@@ -168,8 +233,8 @@ impl Listener {
     }
 }
 
-/// Logs and drops a failure to accept that is no reason for a server to stop. If the device that
-/// has gone is the listener's own, its next wait says so.
+/// Logs and drops a failure to accept one client, which is no reason for a server to stop. That
+/// includes a removed device: if it is the listener's own, the next wait reports it.
 pub(crate) fn ignore_peer_errors<T>(outcome: Result<T>) -> Option<Result<T>> {
     use ErrorKind::{Closed, DeviceRemoved, Protocol, WrongState};
     match outcome {
@@ -187,18 +252,19 @@ impl Request {
         self.handshake.peer
     }
 
-    /// The address and port that it asked for.
+    /// The address and port that the client asked for.
     pub fn local_address(&self) -> Address {
         self.handshake.local
     }
 
-    /// The client's 56 bytes, or at an AF_IB listener all 92, with any IP header. No length
-    /// travels, so they are padded with zeros.
+    /// The client's 56 bytes, or at an AF_IB listener all 92, with any IP header. A REQ carries no
+    /// length for them, so they are padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.params.private_data
     }
 
-    /// All that the client offers.
+    /// The client's parameters, such as its queue pair number and read depths.
+    #[doc(alias = "rdma_conn_param")]
     pub fn terms(&self) -> &ConnParams {
         &self.params
     }
@@ -215,11 +281,18 @@ impl Request {
     }
 
     /// Answers with these options in place of the listener's.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`] if an option is out of range, and the request is
+    /// then refused.
     pub fn options(mut self, options: &Options) -> Result<Self> {
         self.handshake.set_options(options).map(|()| self)
     }
 
     /// Refuses, with at most 148 bytes for the client's application.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`] if there are more. A client that has given up is
+    /// no error.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         match self.handshake.id.reject(private_data) {
             Err(error) if error.kind() != ErrorKind::Closed => {
@@ -231,6 +304,13 @@ impl Request {
 
     /// Accepts, for messages by copy. It does not wait for the client to confirm, so that a silent
     /// one delays nobody: the connection's first call does.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Closed`] if the client has given up, [`ErrorKind::InvalidInput`] if an option
+    /// is past the device's limits, and [`ErrorKind::OutOfResources`] if the queues or their
+    /// buffers cannot be made.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(mut self) -> Result<Connection> {
         let queues = Messages::new(&mut self.handshake).map_err(|error| self.failed(error))?;
         Pending::new(self, queues).accept_unconfirmed()
@@ -238,6 +318,10 @@ impl Request {
 
     /// Makes queues for your own buffers, with tags of type `T`. Post receives, then accept.
     /// They are in a domain of their own, unless the program shares one: see [`Stack::domain`].
+    ///
+    /// It fails as [`accept`](Self::accept) does, or with [`ErrorKind::InvalidInput`] if the device
+    /// does not allow `sizes`.
+    #[doc(alias = "rdma_create_qp")]
     pub fn prepare<T: Send + 'static>(
         mut self,
         sizes: &QueueSizes,
@@ -248,6 +332,9 @@ impl Request {
     }
 
     /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then accept.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`] if the queue pair is of another device or is not
+    /// RC.
     pub fn adopt(mut self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
         self.handshake.adopt(queue_pair).map_err(|error| self.failed(error))?;
         Ok(Pending::new(self, ()))
@@ -266,6 +353,10 @@ impl<Q> Pending<Request, Q> {
     }
 
     /// Accepts, and waits for the client to confirm.
+    ///
+    /// It fails as [`accept_unconfirmed`](Self::accept_unconfirmed) and
+    /// [`Connection::wait_confirmed`] do.
+    #[doc(alias = "rdma_accept")]
     pub fn accept(self) -> Result<Connection<Q>> {
         let connection = self.accept_unconfirmed()?;
         connection.wait_confirmed()?;
@@ -274,6 +365,11 @@ impl<Q> Pending<Request, Q> {
 
     /// Accepts, and returns at once. Until a message has come or [`Connection::wait_confirmed`] has
     /// returned, the client may not be ready, and what is sent to it then costs an ACK timeout.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Closed`] if the client has given up, and [`ErrorKind::InvalidInput`] if the
+    /// private data or a read depth is past its limit.
     pub fn accept_unconfirmed(self) -> Result<Connection<Q>> {
         let Request { handshake, params } = self.side;
         let (peer, parameters) = (handshake.peer, handshake.parameters(Some(&params)));
@@ -286,12 +382,15 @@ impl<Q> Pending<Request, Q> {
     }
 
     /// Refuses after all, with at most 148 bytes for the client's application.
+    ///
+    /// It fails as [`Request::reject`] does.
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         self.side.reject(private_data)
     }
 }
 
-/// A request that is accepted but unconfirmed takes two descriptors. Those leave half to the rest.
+/// Lowers a backlog to what the limit on descriptors allows. An accepted but unconfirmed request
+/// takes two descriptors, so a full backlog leaves half of them to the rest of the program.
 fn affordable(backlog: usize) -> usize {
     let most = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
     if backlog == 0 { most } else { backlog.min(most) }

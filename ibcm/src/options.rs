@@ -1,4 +1,5 @@
-//! The settings of a connection.
+//! The settings of a connection. `Options` is split here into the ID's options and the handshake's
+//! parameters. The queues read their own sizes from it.
 
 use std::time::Duration;
 
@@ -17,6 +18,24 @@ const DEFAULT_KEEPALIVE: Duration = Duration::from_secs(5);
 /// The settings of a connection, or of all those that a listener takes.
 ///
 /// Times that go on the wire are rounded up to the next that it can carry.
+///
+/// The setters check nothing. A value that is out of range fails the call that takes the options,
+/// with [`ErrorKind::InvalidInput`].
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let options = ibcm::Options::new().message_size(16 << 10).private_data(b"v2");
+///
+/// let network = ibcm::testing::Network::new(1);
+/// let (client, server) = (network.add_node()?, network.add_node()?);
+/// let (near, far) = network.connect(&client, &server, &options)?;
+/// assert!(far.private_data().starts_with(b"v2"));
+/// near.send(&[7; 10_000])?;
+/// assert_eq!(far.recv()?.unwrap().len(), 10_000);
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("rdma_set_option", "rdma_conn_param"))]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {
@@ -110,27 +129,32 @@ impl Options {
         /// The local address and port to connect from.
         source: Address,
         /// Whether other connections with this option may have the same source address and port.
+        #[doc(alias = "RDMA_OPTION_ID_REUSEADDR")]
         reuse_address: bool,
         /// Whether a listener on `[::]` leaves IPv4 alone.
+        #[doc(alias = "RDMA_OPTION_ID_AFONLY")]
         ipv6_only: bool,
-        /// How many requests may be on their way to being established; 1,024 by default and at most,
-        /// and no more than a quarter of the process's limit of descriptors. One peer gets half of that, from 1 to 256. More are dropped, and their senders try again.
+        /// How many requests may be on their way to being established. The default and the most is
+        /// 1,024, or a quarter of the process's limit of descriptors if that is less. One peer gets
+        /// half of the backlog, from 1 to 256. Further requests are dropped, and their senders try
+        /// again.
         backlog: usize,
-        /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start with
-        /// a zero), and 196 when accepting. A stream's greeting takes 14 of 56, or of 196.
+        /// Bytes for the peer's application: at most 56 when connecting (by AF_IB, 92 that start
+        /// with a zero), and 196 when accepting. A stream's greeting takes 14 of 56, or of 196.
         private_data: &[u8],
-        /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096 bytes
-        /// by default. A longer one ends the connection.
+        /// The longest message that [`Connection::recv`](crate::Connection::recv) takes; 4,096
+        /// bytes by default. A longer one ends the connection.
         message_size: usize,
         /// How many receives are posted; 8 by default. Up to 256 KiB of unread messages are kept
         /// besides, and the sender then waits. For datagrams it is 256, and more are lost.
         messages: u32,
-        /// How many copying calls can be in flight; more wait. 16 by default, and 64 if they are async.
+        /// How many copying calls can be in flight; more wait. 16 by default, and 64 if they are
+        /// async.
         send_depth: u32,
         /// How often an idle connection checks that its peer lives, by an empty RDMA write that the
-        /// peer's application never sees; every 5 s by default. A dead peer ends the connection within
-        /// four intervals plus the time of the retries. Of adopted queue pairs, it covers only a
-        /// [`QueuePair`](crate::datapath::QueuePair).
+        /// peer's application never sees; every 5 s by default. A dead peer ends the connection
+        /// within four intervals plus the time of the retries. Of adopted queue pairs, it covers
+        /// only a [`QueuePair`](crate::datapath::QueuePair).
         keepalive: Duration,
         /// How many queue pairs to keep ready for connections like this one; none by default. The
         /// first such connection starts the pool. Each takes a descriptor and the device's memory.
@@ -139,6 +163,7 @@ impl Options {
         /// can use any key of that domain. By default it has a domain of its own.
         shared_domain: bool,
         /// Which service IDs port numbers stand for; by default TCP's, or for datagrams UDP's.
+        #[doc(alias = "rdma_port_space")]
         port_space: PortSpace,
         /// The Q_Key of datagrams, in place of the port space's. Linux allows that with AF_IB only.
         qkey: u32,
@@ -147,33 +172,45 @@ impl Options {
         /// Whether [`Route::paths`](crate::Route::paths) has every path, and not just the first.
         all_paths: bool,
         /// The IP type of service (DSCP × 4) of the data, in both directions. The client decides.
-        /// On RoCE the default is the host's: `IBCM_TOS`, or else that of `ibcmd --tos`, or else the
-        /// kernel's `default_roce_tos`.
+        /// On RoCE the default is the host's: `IBCM_TOS`, or else that of `ibcmd --tos`, or else
+        /// the kernel's `default_roce_tos`.
+        #[doc(alias = "RDMA_OPTION_ID_TOS")]
         type_of_service: u8,
         /// The largest MTU to offer or accept, if smaller than the port's.
+        #[doc(alias = "path_mtu")]
         mtu: Mtu,
         /// How long to await an ACK before resending; about 0.5 s by default on RoCE. A server with
         /// none of its own takes the client's, up to 4.3 s.
+        #[doc(alias = "RDMA_OPTION_ID_ACK_TIMEOUT")]
         ack_timeout: Duration,
         /// Resends after a missing ACK: at most 7, the default. The client decides for both ends.
+        #[doc(alias = "retry_cnt")]
         retry_count: u8,
-        /// How often the peer resends when we have no receive posted. 7, the default, means no limit.
+        /// How often the peer resends when we have no receive posted. 7, the default, means no
+        /// limit.
+        #[doc(alias = "rnr_retry")]
         rnr_retry_count: u8,
-        /// How long the peer pauses before that; about 1 ms by default.
+        /// How long the peer pauses before it resends when we have no receive posted; about 1 ms by
+        /// default.
+        #[doc(alias = "min_rnr_timer")]
         rnr_delay: Duration,
         /// How many RDMA reads and atomics we serve at once; 16 by default, if the device can.
         /// A server's is lowered to what the client asks for.
+        #[doc(alias = "max_dest_rd_atomic")]
         responder_resources: u8,
-        /// How many we have outstanding, on the same terms.
+        /// How many RDMA reads and atomics we have outstanding at once; 16 by default, if the
+        /// device can. A server's is lowered to what the client serves.
+        #[doc(alias = "max_rd_atomic")]
         initiator_depth: u8,
-        /// How long either end waits to resend a lost CM message, up to 15 times. The client decides.
-        /// By default it is 4.3 s on RoCE, as on Linux, and 1.1 s on InfiniBand.
+        /// How long either end waits to resend a lost CM message, up to 15 times. The client
+        /// decides. By default it is 4.3 s on RoCE, as on Linux, and 1.1 s on InfiniBand.
         resend_interval: Duration,
         /// Whether we also resend a CM message as soon as it looks lost, which takes milliseconds.
         /// By default the [stack](crate::Builder::early_resends) decides. Lookups are never early.
         early_resends: bool,
         /// The PSN from which the peer is to send. Leave it to chance, which makes forging harder,
         /// unless the peer's library can only send from a fixed one.
+        #[doc(alias = "rq_psn")]
         psn: Psn,
     }
 
@@ -192,8 +229,8 @@ impl Options {
         Id::create(stack, channel, kind, |options| self.apply(options))
     }
 
-    /// An InfiniBand subnet drops MADs when it is busy, and Linux's interval would leave a connect
-    /// too few tries.
+    /// On InfiniBand, shortens the default interval between resends. A busy subnet drops MADs, and
+    /// Linux's interval would leave a connect too few tries.
     pub(crate) fn adjust_for_link(&self, id: &Id) -> Result<()> {
         let ids = &mut id.runtime().lock().ids;
         if ids.link(id.key()).is_some_and(|link| link.path.destination_lid != Lid(0)) {
@@ -203,7 +240,7 @@ impl Options {
         Ok(())
     }
 
-    /// If it fails, it has changed nothing.
+    /// Checks the options and copies them to an ID's. If it fails, it has changed nothing.
     pub(crate) fn apply(&self, options: &mut IdOptions) -> Result<()> {
         if let Some(mtu) = self.mtu.filter(|mtu| mtu.bytes().is_none()) {
             return Err(Error::new(

@@ -1,4 +1,7 @@
-//! Queues that several threads block on. One sleeps on the device, and the others on it.
+//! A lock on queues that several threads block on: those of a connection or a datagram socket.
+//!
+//! Only one thread, the sleeper, waits on the completion channel. The others wait on a condition
+//! variable, which the sleeper notifies when it wakes.
 
 use std::ops::{Deref, DerefMut};
 
@@ -9,7 +12,7 @@ use crate::deadline::Deadline;
 use crate::{Error, Result};
 
 pub(crate) struct QueueLock<S> {
-    /// With whether a thread sleeps on the bell.
+    /// The state, and whether a thread sleeps on the bell.
     inner: Mutex<(S, bool)>,
     changed: Condvar,
     bell: Bell,
@@ -37,7 +40,7 @@ impl<S> QueueLock<S> {
         &self.bell
     }
 
-    /// It fails in a child of `fork`, where a thread that is gone may have the lock.
+    /// Takes the lock. It fails in a child of `fork`, where a thread that is gone may hold it.
     pub fn lock(&self) -> Result<QueueGuard<'_, S>> {
         (!self.born.is_inherited())
             .then(|| QueueGuard { lock: self, guard: self.inner.lock(), is_armed: false })
@@ -56,7 +59,7 @@ impl<S> QueueGuard<'_, S> {
         self.guard.1
     }
 
-    /// Has the sleeper look again, and so all of them.
+    /// Wakes the sleeper, which in turn wakes the other threads.
     pub fn wake_sleeper(&self) {
         if self.guard.1 {
             self.lock.bell.ring();

@@ -1,4 +1,4 @@
-//! What an address leads to.
+//! The result of resolving an address, as `Stack::resolve` and `Id::resolved` show it to a program.
 
 use ibcm_cm_core::id::Resolution;
 use ibcm_datapath::Device;

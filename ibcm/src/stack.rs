@@ -1,4 +1,5 @@
-//! The stack: one process's connection manager, and how it is opened and shut down.
+//! The stack: one process's connection manager. A `Stack` is a shared handle that keeps the runtime
+//! and its background thread alive. Other modules add its calls to open, connect and listen.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -20,6 +21,17 @@ use crate::{Error, PortReport, Result};
 ///
 /// It runs until it and everything made from it are dropped. It has one thread of its own, and
 /// shares up to four workers, for slow verbs calls, with the other stacks of the process.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let stack = ibcm::Stack::on("soft")?; // `Stack::open()` for hardware
+/// println!("peers reach us at {:?}", stack.addresses());
+///
+/// stack.shut_down();
+/// assert_eq!(stack.listen("0.0.0.0:0").unwrap_err().kind(), ibcm::ErrorKind::Stopped);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Stack(Arc<Owner>);
 
@@ -34,9 +46,9 @@ struct Owner {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Those sent, resent, received and dropped.
+    /// The MADs that were sent, resent, received and dropped.
     pub mads: ibcm_cm_core::Counters,
-    /// Those that the device did not take, or whose next hop never answered.
+    /// The MADs that the device did not take, or whose next hop never answered.
     pub unsent: u64,
     /// ARP and ND frames that were malformed.
     pub malformed_frames: u64,
@@ -76,7 +88,8 @@ fn inherited() -> &'static Runtime {
 }
 
 impl Stack {
-    /// If any thread that `open` starts dies, such as a soft device's, the stack stops.
+    /// Opens a runtime and starts its background thread. If any thread that `open` starts dies,
+    /// such as a soft device's, the stack stops.
     pub(crate) fn start(open: impl FnOnce() -> Result<Arc<Runtime>>) -> Result<Self> {
         let group = ThreadGroup::default();
         let runtime = group.enter(open)?;
@@ -93,11 +106,13 @@ impl Stack {
 
     /// Describes each port as it is now. To find out whether a port's CM class can be had, it
     /// takes that class for a moment.
+    #[doc(alias = "ibv_query_port")]
     pub fn ports(&self) -> Vec<PortReport> {
         self.runtime().host.survey()
     }
 
     /// The names of its hardware devices, as libibverbs has them.
+    #[doc(alias("rdma_get_devices", "ibv_get_device_list"))]
     pub fn device_names(&self) -> Vec<String> {
         let ports = self.runtime().host.port_names().into_iter();
         let mut names: Vec<_> =
@@ -115,8 +130,8 @@ impl Stack {
         addresses
     }
 
-    /// Whether this process has it from its parent, through `fork`. All calls on it and on what was
-    /// made from it then fail, and dropping them tells nobody.
+    /// Whether this process inherited the stack from its parent, through `fork`. All calls on it
+    /// and on what was made from it then fail, and dropping them tells no peer.
     pub fn is_inherited(&self) -> bool {
         self.0.born.is_inherited()
     }
@@ -127,7 +142,7 @@ impl Stack {
         self.runtime().lock().removals.get(device).copied().unwrap_or(0)
     }
 
-    /// What it has done with MADs.
+    /// The stack's counts of MADs, connections and pooled queue pairs.
     pub fn counters(&self) -> Counters {
         let core = self.runtime().lock();
         let (mads, connections) = (core.ids.counters(), core.ids.connection_count());
@@ -138,7 +153,8 @@ impl Stack {
     }
 
     /// Ends every connection and request, and tells the peers, without waiting for their answers.
-    /// Calls that are waiting, and all later ones, fail with [`Stopped`](crate::ErrorKind::Stopped).
+    /// Calls that are waiting, and all later ones, fail with
+    /// [`Stopped`](crate::ErrorKind::Stopped).
     pub fn shut_down(&self) {
         self.runtime().shut_down(&Error::stopped());
     }
@@ -151,6 +167,9 @@ impl Stack {
 
     /// Fills every [pool](crate::Options::pool) now, on this thread. Left alone, the stack does so
     /// whenever connecting pauses.
+    ///
+    /// It fails with the device's error, such as
+    /// [`OutOfResources`](crate::ErrorKind::OutOfResources), if a queue pair cannot be made.
     pub fn fill_pools(&self) -> Result<()> {
         while self.runtime().refill(None)? {}
         Ok(())

@@ -1,11 +1,12 @@
-//! The calls that wait for the requests of one send queue, be they threads or tasks.
+//! Matches the completions of one send queue with the calls that wait for them, be they threads or
+//! tasks. Connections that copy and datagram sockets both keep a `Tracker` under their queue lock.
 
 use std::task::Waker;
 
 use foldhash::HashMap;
 
-/// Numbers the calls, and keeps each outcome of type `O` until its caller takes it. Calls are posted
-/// in the order of their numbers, and so complete in that order.
+/// Numbers the calls, and keeps each outcome of type `O` until its caller takes it. Calls are
+/// posted in the order of their numbers, and so complete in that order.
 pub(crate) struct Tracker<O> {
     /// Has an entry for each call whose caller still waits.
     calls: HashMap<u64, Call<O>>,
@@ -64,8 +65,8 @@ impl<O> Tracker<O> {
         call.outcome.take()
     }
 
-    /// Its caller has gone. A request that is posted goes on. It gives the caller's waker, whose drop
-    /// may need the lock.
+    /// Forgets a call whose caller has gone. A request that has been posted goes on. The waker is
+    /// returned because dropping it may need the lock.
     pub fn forget(&mut self, number: u64) -> Option<Waker> {
         self.calls.remove(&number)?.waker
     }

@@ -112,7 +112,8 @@ impl Connector {
             waiting.extend(std::iter::from_fn(|| calls.try_recv().ok()).take(room));
             self.give_up_on_some(&mut waiting, &error);
             eprintln!("{error}{}", if waiting.is_empty() { "" } else { "; retrying" });
-            // At random, so that a restarted server does not meet all its clients at once.
+            // The pause is random, so that a restarted server does not meet all its clients at
+            // once.
             sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }

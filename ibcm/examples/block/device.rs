@@ -60,7 +60,8 @@ impl Device {
         while let Ok(buffer) = requests.take() {
             receives.post_recv(buffer, Tag::Receive)?;
         }
-        // One completion queue must hold the sends of all clients, and rxe's has only 32,767 entries.
+        // One completion queue must hold the sends of all clients, and rxe's has only 32,767
+        // entries.
         let entries = domain.device().limits().completions.saturating_sub(4 * RECEIVES);
         let sends = (entries as usize / limits.clients.max(1)).clamp(2, 2 * MAX_CALLS);
         let sizes = QueueSizes::default().sends(sends as u32).inline_bytes(MESSAGE as u32);

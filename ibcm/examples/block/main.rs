@@ -1,6 +1,6 @@
 //! A block server, and a client that reconnects: `cargo run --features tokio --example block`.
 //!
-//! A client lends a buffer, which the server reads or writes by RDMA. docs/block-service.md explains it.
+//! A client lends a buffer, which the server reads or writes by RDMA. docs/servers.md explains it.
 
 #![forbid(unsafe_code)]
 

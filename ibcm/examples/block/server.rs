@@ -20,7 +20,7 @@ pub struct Limits {
     pub transfers: usize,
 }
 
-/// It is ordinary memory, so that it outlives any device.
+/// The stored blocks. They are in ordinary memory, so that they outlive any device.
 pub type Store = HashMap<u64, Box<[u8]>>;
 
 /// Serves until the stack stops. The listener must be a wildcard, which outlives its devices, and
@@ -43,7 +43,7 @@ pub async fn serve(listener: Listener, limits: Limits) -> Result<()> {
                     eprintln!("{error}");
                     devices.remove(index);
                 } else {
-                    // So that a busy device does not keep the others waiting.
+                    // A busy device must not keep the others waiting.
                     devices.rotate_left(index + 1);
                 }
             }

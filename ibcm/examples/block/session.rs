@@ -65,8 +65,8 @@ impl Session {
         })
     }
 
-    /// Makes calls until there will be no more, or the connection fails. It watches that while it is
-    /// idle too, and so lets go of a removed device.
+    /// Makes calls until there will be no more, or the connection fails. It watches that while it
+    /// is idle too, and so lets go of a removed device.
     pub async fn run(&mut self, waiting: &mut VecDeque<Call>, calls: &mut Calls) -> Result<()> {
         let mut check = interval_at(Instant::now() + REPLY_TIMEOUT, REPLY_TIMEOUT);
         let mut is_stalled = false;

@@ -1,6 +1,6 @@
 //! Prints an NVMe-oF target's discovery log: `cargo run --example nvme-discover -- HOST[:PORT]`.
 //!
-//! Each command's data is lent to the target, and comes back once its key is dead.
+//! Each command's data is lent to the target, and comes back once its key is invalidated.
 
 #![forbid(unsafe_code)]
 

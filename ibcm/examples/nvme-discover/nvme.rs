@@ -104,7 +104,7 @@ impl Command {
         Self::new(2, 0, [0x70 | last_dword << 16, last_dword >> 16, offset as u32])
     }
 
-    /// Says where the data is, and whether the response is to kill its key.
+    /// Says where the data is, and whether the response is to invalidate its key.
     pub fn point_at(&mut self, data: Remote, invalidate: bool) {
         self.address = data.address().into();
         self.length.copy_from_slice(&data.length().to_le_bytes()[..3]);

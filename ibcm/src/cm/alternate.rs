@@ -1,4 +1,5 @@
-//! An ID's alternate path.
+//! An ID's alternate path, for automatic path migration: proposing one by LAP, and moving to it.
+//! `runtime::alternate` handles the peer's answer and the peer's own proposals.
 
 use ibcm_mad::{Migration, Path, QpAttributes};
 
@@ -13,6 +14,12 @@ impl Id {
 
     /// Proposes an alternate path for an open connection. `AlternateLoaded` or `AlternateError`
     /// follows; Linux never answers, so against it the error comes once the retries are used up.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the path is malformed, does not join our
+    /// device and the peer, or cannot carry the connection's MTU.
+    #[doc(alias = "LAP")]
     pub fn load_alternate(&self, paths: impl Into<Paths>) -> Result<()> {
         let call = self.begin_call()?;
         call.skip_unread()?;
@@ -24,13 +31,17 @@ impl Id {
         })
     }
 
-    /// What gives the alternate path to a queue pair of your own that is in RTS.
+    /// The attributes that give the alternate path to a queue pair of your own that is in RTS. It
+    /// fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no alternate path.
     pub fn alternate_attributes(&self) -> Result<QpAttributes> {
         Ok(self.runtime().lock().ids.alternate_attributes(self.key())?)
     }
 
     /// Makes the alternate path the primary, for the attached queue pair and for the CM's messages.
     /// Call it too when a queue pair of your own has migrated.
+    ///
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no alternate
+    /// path.
     pub fn migrate_path(&self) -> Result<()> {
         self.alternate_attributes()?;
         let mut attributes = QpAttributes::default();

@@ -1,4 +1,5 @@
-//! Event channels.
+//! Event channels. The events themselves wait in the runtime, so a channel is only a handle to its
+//! queue there, plus the descriptor that an event loop can watch.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,6 +16,21 @@ use crate::runtime::Signal;
 use crate::{Error, ErrorKind, Result, Stack};
 
 /// Where the events of any number of IDs wait, in order: an `rdma_event_channel`. Clones share it.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// let stack = ibcm::Stack::on("soft")?;
+/// let channel = stack.event_channel();
+/// let id = channel.create_id()?;
+/// assert!(channel.try_next_event()?.is_none());
+///
+/// id.resolve_address((stack.addresses()[0], 7471), std::time::Duration::from_secs(60))?;
+/// let event = channel.next_event()?;
+/// assert_eq!(event.id, id.key());
+/// assert!(matches!(event.kind, ibcm::cm::EventKind::AddressResolved));
+/// # Ok(())
+/// # }
+/// ```
 #[doc(alias = "rdma_event_channel")]
 #[derive(Clone)]
 pub struct EventChannel(Arc<Shared>);
@@ -28,6 +44,7 @@ struct Shared {
 
 impl Stack {
     /// Makes a channel for IDs of your own.
+    #[doc(alias = "rdma_create_event_channel")]
     pub fn event_channel(&self) -> EventChannel {
         let (descriptor, signal) = Default::default();
         EventChannel(Arc::new(Shared { queue: EventQueue::new(self), descriptor, signal }))
@@ -35,35 +52,47 @@ impl Stack {
 }
 
 impl EventChannel {
-    /// Makes an ID whose events come here.
+    /// Makes an ID whose events come here. It fails with [`ErrorKind::Stopped`] after a shutdown.
+    #[doc(alias = "rdma_create_id")]
     pub fn create_id(&self) -> Result<Id> {
         self.create_id_of(IdKind::default())
     }
 
-    /// Makes an ID in another port space, or for another kind of queue pair.
+    /// Makes an ID in another port space, or for another kind of queue pair. It fails with
+    /// [`ErrorKind::Stopped`] after a shutdown.
+    #[doc(alias = "rdma_create_id")]
     pub fn create_id_of(&self, kind: IdKind) -> Result<Id> {
         Id::create(&self.0.queue.stack, Some(self.0.queue.key), kind, |_| Ok(()))
     }
 
     /// Waits for the next event. If it is a peer's acceptance, this moves the attached queue pair
     /// to RTS and confirms, on the calling thread.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Stopped`] after a shutdown. The failure of an ID's step is an event, not an
+    /// error of this call.
+    #[doc(alias("rdma_get_cm_event", "rdma_ack_cm_event"))]
     pub fn next_event(&self) -> Result<Event> {
         self.0.queue.next_by(Deadline::NEVER)?.ok_or_else(Error::late)
     }
 
-    /// Waits as [`next_event`](Self::next_event) does, but gives `None` after `timeout`. With zero
-    /// it only looks.
+    /// Waits and fails as [`next_event`](Self::next_event) does, but gives `None` after `timeout`.
+    /// With a timeout of zero it does not wait.
     pub fn next_event_timeout(&self, timeout: Duration) -> Result<Option<Event>> {
         self.0.queue.next_by(Deadline::after(timeout))
     }
 
-    /// Takes the next event, if one waits.
+    /// Takes the next event, if one waits. It fails with [`ErrorKind::Stopped`] after a shutdown.
     pub fn try_next_event(&self) -> Result<Option<Event>> {
         self.next_event_timeout(Duration::ZERO)
     }
 
-    /// For poll, epoll or mio: it is readable exactly while an event waits, or once the stack has stopped.
-    /// An event that a blocked thread is about to take does not count.
+    /// For poll, epoll or mio: it is readable exactly while an event waits, or once the stack has
+    /// stopped. An event that a blocked thread is about to take does not count.
+    ///
+    /// The first call makes the descriptor, and fails with [`ErrorKind::OutOfResources`] if the
+    /// process can have no more.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         let descriptor = match self.0.descriptor.get() {
             Some(descriptor) => descriptor,
@@ -74,7 +103,7 @@ impl EventChannel {
         };
         let shown = descriptor.clone();
         self.watch(move |was_readable, is_readable| match (was_readable, is_readable) {
-            // Each event gives an edge.
+            // Raising it for each event wakes an edge-triggered poller each time.
             (_, true) => shown.raise(),
             (true, false) => shown.clear(),
             _ => {}
@@ -115,7 +144,13 @@ impl EventChannel {
 }
 
 impl Id {
-    /// Moves it to another channel, with its unread events. It is then not synchronous.
+    /// Moves the ID to another channel, with its unread events. A synchronous ID stops being
+    /// synchronous.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if the channel belongs to another stack.
+    #[doc(alias = "rdma_migrate_id")]
     pub fn migrate(&self, to: &EventChannel) -> Result<()> {
         if !self.stack().is_same(&to.queue().stack) {
             return Err(Error::new(

@@ -1,4 +1,5 @@
-//! Taking an event: what the reader's thread does for it, and what the reader then gets.
+//! Taking an event. The thread that reads an event first makes the queue pair transitions that the
+//! event calls for, and then turns the state machines' event into a public `Event`.
 
 use ibcm_cm_core::id::{Event as Raw, IdKey, IdState};
 
@@ -58,7 +59,7 @@ fn follow(stack: &Stack, mut id: IdKey, event: RawEvent) -> Event {
         }
         Raw::Unreachable => {
             runtime.invalidate_path(id);
-            // The event has no room for it.
+            // The event cannot say that Linux's CM was never asked, so the log does.
             if runtime.lock().ids.has_skipped_standard_version(id) {
                 tracing::warn!("{}", runtime.unanswered(id));
             }

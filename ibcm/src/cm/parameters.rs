@@ -1,4 +1,5 @@
-//! What a caller brings to a handshake, and the rules for what it leaves open.
+//! The parameters that a caller gives to `connect` or `accept`. This file checks them against the
+//! device's limits, and fills in the defaults for the REQ or REP.
 
 use ibcm_cm_core::ReadDepths;
 use ibcm_datapath::{Limits, QpControl};
@@ -9,14 +10,18 @@ use crate::{ConnParams, Error, ErrorKind, Result};
 
 pub(crate) const MAX_RETRIES: u8 = 7;
 
-/// What we bring to a handshake.
+/// Our side's parameters for [`cm::Id::connect`](crate::cm::Id::connect) or
+/// [`cm::Id::accept`](crate::cm::Id::accept): an `rdma_conn_param`. The peer's come as
+/// [`ConnParams`].
+#[doc(alias = "rdma_conn_param")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parameters {
     /// How many RDMA reads and atomics we serve at once. By default the device's most, and when
     /// accepting no more than the request asks for.
     pub responder_resources: Option<u8>,
-    /// How many we have outstanding, with the same default.
+    /// How many RDMA reads and atomics we have outstanding at once. By default the device's most,
+    /// and when accepting no more than the client serves.
     pub initiator_depth: Option<u8>,
     /// Resends after a missing ACK, for both ends: at most 7, the default. Only a request has it.
     pub retry_count: u8,
@@ -30,9 +35,10 @@ pub struct Parameters {
     pub srq: bool,
     /// Our vendor options (ECE), as the device gives them for a queue pair of your own. If this
     /// is left empty, an attached queue pair's are negotiated.
+    #[doc(alias("rdma_set_local_ece", "ibv_ece"))]
     pub ece: Ece,
-    /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an acceptance.
-    /// For datagrams, 180, 216 and 136.
+    /// At most 56 bytes in a request, or 92 that start with a zero by AF_IB, and 196 in an
+    /// acceptance. For datagrams, 180, 216 and 136.
     pub private_data: Vec<u8>,
 }
 

@@ -1,4 +1,5 @@
-//! The runtime's queue of events behind an event channel or a synchronous ID.
+//! The owner of one event queue in the runtime. An event channel has one, and so does each
+//! synchronous ID.
 
 use ibcm_cm_core::id::ChannelKey;
 

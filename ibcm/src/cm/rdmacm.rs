@@ -1,4 +1,5 @@
-//! What it takes to follow librdmacm to the letter.
+//! The calls that the C library needs to behave exactly as librdmacm does. A Rust program seldom
+//! needs them.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use super::parameters::Parameters;
 use crate::resolved::hardware_port;
 use crate::{Address, Error, ErrorKind, Gid, Path, Pkey, Result};
 
-/// Where an ID is.
+/// An ID's device, port and GIDs, as the fields of an `rdma_cm_id` show them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Location {
@@ -19,7 +20,7 @@ pub struct Location {
     pub device: String,
     /// Its port's number there.
     pub port: u8,
-    /// Our GID, or zero while that is open.
+    /// Our GID, or zero if none has been chosen yet.
     pub source: Gid,
     /// The peer's GID.
     pub destination: Option<Gid>,
@@ -28,7 +29,8 @@ pub struct Location {
 }
 
 impl Id {
-    /// Where it is, once it has a device.
+    /// The ID's device, port and GIDs, or `None` until it has a device. It fails if that device
+    /// cannot be opened, such as with [`ErrorKind::DeviceRemoved`].
     pub fn location(&self) -> Result<Option<Location>> {
         let (core, key) = (self.runtime().lock(), self.key());
         let linked = core
@@ -66,8 +68,11 @@ impl Id {
     }
 
     /// Like [`resolve_address`](Self::resolve_address), but with no route the call itself fails,
-    /// a multicast IP address leads to the port on which that group would be joined, and a link-local
-    /// address needs no scope.
+    /// a multicast IP address leads to the port on which that group would be joined, and a
+    /// link-local address needs no scope.
+    ///
+    /// Those immediate failures are of the kinds [`ErrorKind::NoRoute`] and
+    /// [`ErrorKind::InvalidInput`].
     pub fn resolve_address_if_routable(
         &self,
         peer: impl Into<Address>,
@@ -84,7 +89,8 @@ impl Id {
         self.start_resolving(peer, own, timeout, &[ErrorKind::NoRoute, ErrorKind::InvalidInput])
     }
 
-    /// A link-local address on the interface of the bound one, or else on the first that has a route.
+    /// A link-local address on the interface of the bound one, or else on the first that has a
+    /// route.
     fn with_scope(&self, peer: SocketAddr) -> Result<SocketAddr> {
         let bound = match self.local_address() {
             Some(Address::Ip(own)) if !own.ip().is_unspecified() => {
@@ -114,7 +120,9 @@ impl Id {
         })
     }
 
-    /// Like [`set_paths`](Self::set_paths) with one path, but `RouteResolved` follows.
+    /// Takes one path and fails as [`set_paths`](Self::set_paths) does, but `RouteResolved`
+    /// follows.
+    #[doc(alias = "RDMA_OPTION_IB_PATH")]
     pub fn set_route(&self, path: Path) -> Result<()> {
         self.set_paths(path, None)?;
         self.runtime().report(|core| core.ids.announce_route(self.key()));
@@ -180,6 +188,7 @@ impl Id {
     }
 
     /// Does now what dropping it would. Later calls fail.
+    #[doc(alias = "rdma_destroy_id")]
     pub fn destroy(&self) {
         self.runtime().destroy(self.key());
     }

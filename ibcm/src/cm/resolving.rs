@@ -1,4 +1,5 @@
-//! An ID's steps up to the handshake, and what they find.
+//! An ID's steps up to the handshake (bind, listen, resolve), and what they find. These are the
+//! public calls, and `runtime::resolve` does the work.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -26,6 +27,11 @@ impl Stack {
     /// **Each peer in it can use any of its keys.** From this call on, `prepare` puts that device's
     /// connections in it, unless the program has asked their route or request for its own domain.
     /// A copying connection needs [`Options::shared_domain`](crate::Options::shared_domain).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] for a wildcard, and [`ErrorKind::NoGid`] if no RDMA port has the
+    /// address.
     pub fn domain(&self, local: IpAddr) -> Result<Domain> {
         if local.is_unspecified() {
             return Err(Error::new(ErrorKind::InvalidInput, "a wildcard names no device"));
@@ -38,6 +44,10 @@ impl Stack {
 
 impl Id {
     /// Changes its options. Each takes effect at the step that uses it.
+    ///
+    /// It fails with [`ErrorKind::InvalidInput`], and changes nothing, if the PSN has more than 24
+    /// bits.
+    #[doc(alias = "rdma_set_option")]
     pub fn configure(&self, change: impl FnOnce(&mut IdOptions)) -> Result<()> {
         let mut options = *self.runtime().lock().ids.options(self.key())?;
         change(&mut options);
@@ -47,6 +57,12 @@ impl Id {
     }
 
     /// Takes a local address, which may be a wildcard, and a port; 0 picks a free one.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::AddressInUse`] if another ID has the port, and [`ErrorKind::NoGid`] if no RDMA
+    /// port has the address.
+    #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: impl Into<Address>) -> Result<()> {
         self.runtime().bind(self.key(), address.into())
     }
@@ -54,6 +70,13 @@ impl Id {
     /// Takes requests; with no `bind` before it, on a free port of any IPv4 address. While
     /// `backlog` of them are unread, more are dropped, and their senders try again. 0 means
     /// the most, which is 1,024.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::AddressInUse`] if the address is shared with another ID, and
+    /// [`ErrorKind::DeviceBusy`] or [`ErrorKind::PermissionDenied`] if the port's CM class cannot
+    /// be claimed.
+    #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: usize) -> Result<()> {
         if self.state() == IdState::Idle {
             self.bind(Ipv4Addr::UNSPECIFIED)?;
@@ -68,6 +91,10 @@ impl Id {
 
     /// Starts looking for the port that leads to `peer`, binding first if need be. A wildcard or
     /// loopback address stands for this host's first.
+    ///
+    /// `AddressResolved` or `AddressError` follows. The call itself fails if that bind does, or
+    /// with [`ErrorKind::WrongState`] if the ID is past this step.
+    #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve_address(&self, peer: impl Into<Address>, timeout: Duration) -> Result<()> {
         self.start_resolving(peer.into(), None, timeout, &[])
     }
@@ -93,7 +120,9 @@ impl Id {
         Some(Resolved::new(&device, resolution, self.peer_address()?))
     }
 
-    /// Starts looking for a path, once the address is resolved.
+    /// Starts looking for a path. `RouteResolved` or `RouteError` follows. The call itself fails
+    /// with [`ErrorKind::WrongState`] unless the address has been resolved.
+    #[doc(alias = "rdma_resolve_route")]
     pub fn resolve_route(&self, timeout: Duration) -> Result<()> {
         let call = self.begin_call()?;
         self.runtime().resolve_route(self.key(), timeout)?;
@@ -109,6 +138,10 @@ impl Id {
 
     /// Takes paths of your own, once the address is resolved, in place of resolving the route or of
     /// what that found. The alternate travels with the request. No event follows.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if a path is malformed or does not join the resolved ports.
     pub fn set_paths(&self, primary: impl Into<Paths>, alternate: Option<Paths>) -> Result<()> {
         let primary = self.runtime().link(&primary.into())?;
         let alternate = alternate.map(|paths| self.runtime().link(&paths)).transpose()?;
@@ -116,11 +149,13 @@ impl Id {
     }
 
     /// Our address and port, once bound.
+    #[doc(alias("rdma_get_local_addr", "rdma_get_src_port"))]
     pub fn local_address(&self) -> Option<Address> {
         self.runtime().lock().ids.local_address(self.key())
     }
 
     /// The peer's address and port.
+    #[doc(alias("rdma_get_peer_addr", "rdma_get_dst_port"))]
     pub fn peer_address(&self) -> Option<Address> {
         self.runtime().lock().ids.peer_address(self.key())
     }
@@ -132,6 +167,8 @@ impl Id {
 
     /// The shared protection domain of the ID's device, once it has one. Each peer of a queue pair
     /// in it can use any of its keys.
+    ///
+    /// It fails with [`ErrorKind::WrongState`] until the ID has a device.
     pub fn domain(&self) -> Result<Domain> {
         self.runtime().domain(self.key())
     }

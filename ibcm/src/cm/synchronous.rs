@@ -1,4 +1,5 @@
-//! IDs with no channel, whose calls wait for their events.
+//! IDs with no channel, whose calls wait for their events. Such an ID has a private event queue.
+//! Each call that starts a step goes through `Call`, which reads that queue until the step ends.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +12,12 @@ use crate::deadline::Deadline;
 use crate::{ConnParams, Error, ErrorKind, Result, Stack};
 
 impl Stack {
-    /// Makes an ID with no channel. Resolving, connecting, accepting, disconnecting and joining then
-    /// wait for their event, and return a bad one as their error. Meanwhile, such a call from
+    /// Makes an ID with no channel. Resolving, connecting, accepting, disconnecting and joining
+    /// then wait for their event, and return a bad one as their error. Meanwhile, such a call from
     /// another thread fails with [`ErrorKind::WrongState`], as do `reject`, `leave` and `migrate`.
+    ///
+    /// Making the ID fails with [`ErrorKind::Stopped`] after a shutdown.
+    #[doc(alias = "rdma_create_id")]
     pub fn synchronous_id(&self, kind: IdKind) -> Result<Id> {
         let id = Id::create(self, None, kind, |_| Ok(()))?;
         id.make_synchronous()?;
@@ -23,6 +27,10 @@ impl Stack {
 
 impl Id {
     /// Takes it off its channel, with its unread events: see [`Stack::synchronous_id`].
+    ///
+    /// It fails with [`ErrorKind::WrongState`] while another thread is in a synchronous call on the
+    /// ID.
+    #[doc(alias = "rdma_migrate_id")]
     pub fn make_synchronous(&self) -> Result<()> {
         let queue = Arc::new(EventQueue::new(self.stack()));
         self.move_to(&queue, Some(Synchronous { queue: queue.clone(), latest: None }))
@@ -39,12 +47,19 @@ impl Id {
         Ok(())
     }
 
-    /// On a synchronous ID, the event with which the latest call succeeded, such as the peer's parameters.
+    /// On a synchronous ID, the event with which the latest call succeeded, such as the peer's
+    /// parameters.
     pub fn take_event(&self) -> Option<EventKind> {
         Some(*self.synchronous.lock().as_mut()?.latest.take()?)
     }
 
     /// On a synchronous listener, waits for a request. Its ID is synchronous too.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::WrongState`] if the ID is not a synchronous listener, and
+    /// [`ErrorKind::AddressChanged`] if its address is removed or fails over.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&self) -> Result<(Id, ConnParams)> {
         let is_listening = self.state() == IdState::Listening;
         let queue = self.synchronous.lock().as_ref().map(|own| own.queue.clone());
@@ -89,7 +104,7 @@ impl Call<'_> {
         self.queue.is_some()
     }
 
-    /// For a call whose event may also come unasked.
+    /// Discards the unread events, so that a call does not take an earlier event for its own.
     pub fn skip_unread(&self) -> Result<()> {
         let Some(queue) = &self.queue else { return Ok(()) };
         while queue.next_by(Deadline::after(Duration::ZERO))?.is_some() {}

@@ -1,4 +1,5 @@
-//! The part of a connection that is the same whatever its queues.
+//! The part of a connection that is the same whatever its queues: its ID, its state, and the ways
+//! to wait for that state or to end it. Blocking and async connections both have a `Control`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,7 +33,8 @@ impl Control {
             || self.id.runtime().wait_for(self.id.key(), deadline, check).is_some()
     }
 
-    /// Takes no more requests from now on. It tells nobody yet, and so is quick.
+    /// Marks the connection as ended, so that it takes no more requests. This neither flushes the
+    /// queue pair nor tells the peer, and so is quick.
     #[cfg(feature = "tokio")]
     pub fn end(&self, failure: Option<Error>) {
         if !self.state.has_ended() {
@@ -40,7 +42,7 @@ impl Control {
         }
     }
 
-    /// Ends it, and has the stack tell the peer.
+    /// Ends the connection with a failure, and has the stack tell the peer.
     pub fn fail(&self, cause: Error) {
         self.id.runtime().fail_connection(self.id.key(), cause);
     }

@@ -1,4 +1,5 @@
-//! What the blocking and the async calls that copy have in common.
+//! What the blocking and the async calls that copy have in common: the inbox of received messages,
+//! and how each operation is posted. `messages` and `tokio::calls` add the waiting.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -17,10 +18,12 @@ pub(crate) enum Tag {
 
 /// The messages that have arrived, and are not read yet.
 pub(crate) struct Inbox {
-    /// The oldest, copied out so that their receives are posted again: all their bytes, and each length.
+    /// The oldest messages, copied out so that their receives can be posted again: all their bytes,
+    /// and the length of each.
     copied: (VecDeque<u8>, VecDeque<u32>),
     messages: VecDeque<Buffer>,
-    /// So that no poll has to deregister it, after a flush.
+    /// The pool of receive buffers. We keep it, or a poll that drops the last flushed buffer would
+    /// have to deregister the memory.
     pool: Pool,
 }
 
@@ -41,8 +44,9 @@ impl Inbox {
         Ok((queues, Self { copied: Default::default(), messages: VecDeque::new(), pool }))
     }
 
-    /// Keeps a message. Gives a call's number and, if it has succeeded, its buffer; after a failure
-    /// the call ends with the connection, and so with the first cause.
+    /// Takes a completion. A received message is kept, and a call that has succeeded is returned
+    /// with its number and buffer. A failed call is left to end with the connection, so that it
+    /// reports the connection's first failure.
     pub fn absorb(&mut self, mut completion: Completion<Tag>) -> Option<(u64, Buffer)> {
         let buffer = completion.take_buffer().filter(|_| completion.status.is_ok())?;
         match completion.tag {
@@ -73,7 +77,8 @@ impl Inbox {
         }
     }
 
-    /// The next message, or its absence for good once `closed`. Gives `None` if it must wait.
+    /// Gives `Some(Some(_))` for the next message, `Some(None)` if the connection is `closed` and
+    /// all are read, and `None` if the caller must wait.
     pub fn take(
         &mut self,
         queue_pair: &mut QueuePair<Tag>,
@@ -124,6 +129,7 @@ impl Operation {
         }
     }
 
+    /// Fails for a read or an atomic operation if the handshake allows none.
     pub fn require_agreed(self, control: &Control) -> Result<()> {
         if control.params.initiator_depth == 0 && !matches!(self, Self::Send | Self::Write(_)) {
             let cause = "the handshake agreed on a read depth of 0; raise its responder_resources";
@@ -147,7 +153,8 @@ impl Operation {
     }
 }
 
-/// Gives a buffer the length of `bytes`, or else of `answer`, and fills it with the former.
+/// Copies `bytes` into a buffer, and makes it long enough for those or for an `answer` of that
+/// many.
 pub(crate) fn load(mut buffer: Buffer, bytes: &[u8], answer: usize) -> Result<Buffer> {
     buffer.set_len(bytes.len().max(answer))?;
     buffer[..bytes.len()].copy_from_slice(bytes);

@@ -1,4 +1,5 @@
-//! What a route and a request have in common: an ID with a link, on its way to a connection.
+//! What a `Route` and a `Request` have in common: an ID with a path, on its way to a connection. A
+//! `Handshake` chooses the protection domain, holds the queue pair, and ends as a `Control`.
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
@@ -21,13 +22,13 @@ pub(crate) struct Handshake {
     pub local: Address,
     pub peer: Address,
     pub path: Path,
-    /// The device's.
+    /// The device's shared domain.
     pub shared_domain: Domain,
-    /// Its own, if that is needed before its queue pair is made.
+    /// The connection's own domain, if it is needed before the queue pair is made.
     own_domain: OnceLock<Result<Domain>>,
     /// Whether the program has been given that.
     is_domain_given: AtomicBool,
-    /// The pooled queue pair whose domain that is.
+    /// The pooled queue pair that `own_domain` belongs to, if it came from a pool.
     pub pooled: Mutex<Option<Box<(QpSettings, ReadyQp)>>>,
     /// The port's number and our entry in its P_Key table.
     port: (u8, u16),
@@ -47,7 +48,7 @@ impl fmt::Debug for Handshake {
 }
 
 impl Handshake {
-    /// It takes the ID off its channel, if it has one.
+    /// Starts from an ID that has a route or a request, and takes that ID off its channel.
     pub fn new(id: Id, options: &Options) -> Result<Box<Self>> {
         let (runtime, key) = (id.runtime(), id.key());
         let (found, known) = runtime.report(|core| {
@@ -81,14 +82,15 @@ impl Handshake {
         Ok(())
     }
 
-    /// Takes note of paths that the ID has been given since.
+    /// Reads the ID's path again, after the program has set paths of its own.
     pub fn update_link(&mut self) -> Result<()> {
         let link = *self.id.runtime().lock().ids.link(self.id.key()).ok_or_else(Error::stopped)?;
         (self.path, self.port) = (link.path, (link.port.number, link.pkey_index));
         Ok(())
     }
 
-    /// What moves its queue pair to INIT. The peer's rights are given on the way to RTR.
+    /// The attributes that move the queue pair to INIT. The peer's rights are given on the way to
+    /// RTR.
     pub fn init_attributes(&self) -> QpAttributes {
         let mut init = QpAttributes::for_state(QpState::Init);
         (init.port, init.pkey_index) = (Some(self.port.0), Some(self.port.1));
@@ -151,7 +153,8 @@ impl Handshake {
         Ok(())
     }
 
-    /// Takes a queue pair that was made in its domain, with its [`init_attributes`](Self::init_attributes).
+    /// Takes a queue pair that was made in its domain, with its
+    /// [`init_attributes`](Self::init_attributes).
     pub fn attach(
         &mut self,
         queue_pair: QpControl,

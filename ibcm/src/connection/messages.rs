@@ -1,4 +1,5 @@
-//! The queues of a connection whose calls copy and block.
+//! The queues of a connection whose calls copy and block. A call copies into a registered buffer,
+//! posts it, and waits in `Shared::wait` until the tracker has its completion.
 
 use std::time::Duration;
 
@@ -16,7 +17,10 @@ const SMALLEST_SPARE: usize = 4096;
 /// A larger buffer is not kept between calls, as it is locked memory.
 const LARGEST_SPARE: usize = 1 << 20;
 
-/// The queues of a [`Connection`](crate::Connection) that moves data by copy. Any number of threads may share it.
+/// The queues of a [`Connection`](crate::Connection) that moves data by copy. Any number of threads
+/// may share it.
+///
+/// [`Connection`](crate::Connection) has an example.
 pub struct Messages(Shared<Calls>);
 
 struct Calls {

@@ -1,4 +1,9 @@
 //! Reliable connections, and the three kinds of queues that they can have.
+//!
+//! A `Handshake` is an ID on its way to a connection. It becomes a `Control`, which together with
+//! some queues is a `Connection` (in `open`). The queues are `Messages`, for the calls that copy
+//! (`blocking`), or `Queues`, for the program's own buffers (`posting`), or the program holds them
+//! itself. `shared` and `copying` also serve the byte stream and the async types.
 
 mod blocking;
 mod control;

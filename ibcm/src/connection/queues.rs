@@ -1,4 +1,5 @@
-//! A connection's own queue pair and completion queue, new or from a pool.
+//! A connection's own queue pair and completion queue. Every connection but an adopted one gets its
+//! queues here, either new or from the runtime's pool of queue pairs.
 
 use std::any::TypeId;
 use std::sync::{Arc, Weak};
@@ -11,6 +12,42 @@ use crate::{Pool, QueueSizes, Result};
 
 /// A connection's own queue pair and completion queue, for requests with tags of type `T`.
 /// Posting and polling allocate nothing, and take no lock.
+///
+/// A buffer moves into the queue when it is posted, and comes back in its completion.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// # let stack = ibcm::Stack::on("soft")?;
+/// # let listener = stack.listen("0.0.0.0:0")?;
+/// # let address = listener.addresses()[0];
+/// # let server = std::thread::spawn(move || -> ibcm::Result<_> {
+/// #     let connection = listener.accept()?;
+/// #     connection.send(&connection.recv()?.unwrap())?;
+/// #     Ok(connection)
+/// # });
+/// let route = stack.route(address, &ibcm::Options::new())?; // an echo server
+/// let pool = route.domain().pool(2, 4096)?;
+/// let mut pending = route.prepare(&ibcm::QueueSizes::default())?;
+/// pending.post_recv(pool.take()?, "answer")?;
+/// let mut client = pending.connect()?;
+///
+/// let mut question = pool.take()?;
+/// question.fill_from(b"hello")?;
+/// let mut batch = client.batch();
+/// batch.send(question, "question")?;
+/// batch.submit()?;
+///
+/// for _ in 0..2 {
+///     let mut done = client.next_completion(std::time::Duration::from_secs(60))?;
+///     done.status?;
+///     if done.tag == "answer" {
+///         assert_eq!(&done.take_buffer().unwrap()[..], b"hello");
+///     }
+/// }
+/// # server.join().unwrap()?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct Queues<T> {
     // Boxed, as they are large and a connection is moved often.
@@ -74,6 +111,7 @@ impl<T: Send + 'static> Queues<T> {
         Ok(queues)
     }
 
+    /// Builds the queues around a queue pair in INIT, with a state that reports to `monitor`.
     fn around(queue_pair: PooledQp, monitor: &Weak<dyn Monitor>) -> Result<Prepared<T>> {
         let bell = queue_pair.bell();
         let state = Arc::new(ConnState::new(Some(bell.clone())));

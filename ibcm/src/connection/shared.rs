@@ -1,4 +1,7 @@
 //! A connection's queues, for calls that wait on any number of threads or tasks.
+//!
+//! `Shared` takes the completions under a lock, and gives each to a `Protocol`: the calls that
+//! copy, or the byte stream. A waiting call then gets a `View`, to see whether it can finish.
 
 use std::sync::Arc;
 
@@ -17,7 +20,8 @@ pub(crate) const UNREAD_BYTES: usize = 256 << 10;
 pub(crate) trait Protocol {
     type Tag;
 
-    /// It posts nothing: only a [`View`] says whether the queue pair is still sound.
+    /// Takes note of one completion. It must post nothing, as only a `View` says whether the queue
+    /// pair is still sound.
     fn absorb(&mut self, completion: Completion<Self::Tag>) -> Result<()>;
 
     /// Acts on its timer if that is due. A [`View`] follows.
@@ -48,8 +52,9 @@ struct Inner<P: Protocol> {
     /// The first error, of which later flushes are only the consequence.
     failure: Option<Error>,
     flushed: bool,
-    /// Whether the stack's next turn is due soon, and whether a call has returned since its last.
+    /// Whether the stack is due to serve these queues soon.
     has_turn_soon: bool,
+    /// Whether a call has returned since the stack last served them.
     was_called: bool,
 }
 
@@ -160,7 +165,7 @@ impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
         let next = match std::mem::take(&mut inner.was_called) {
             _ if state.has_ended() => NextTurn::AfterCall,
             true => NextTurn::Soon,
-            // No completion tells of the confirmation.
+            // The client's RTU causes no completion, so a timer has to look for it.
             false if !state.is_confirmed() && inner.protocol.has_unsent() => NextTurn::Soon,
             false if inner.has_sleeper() => NextTurn::AfterCall,
             false => NextTurn::AtCompletion(Deadline::NEVER),
@@ -170,7 +175,7 @@ impl<P: BlockingProtocol> Background for QueueLock<Inner<P>> {
             while self.bell().take_notification()? {}
             inner.queues.completions.arm()?;
         }
-        // A sleeper takes them itself.
+        // A thread that sleeps on the queue takes the completions itself.
         if !inner.has_sleeper() {
             Shared::drain(&mut inner)?;
         }

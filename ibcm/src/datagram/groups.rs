@@ -1,4 +1,5 @@
-//! A socket's multicast groups.
+//! A socket's multicast groups. The socket's `member` ID joins them, and one call at a time waits
+//! for that ID's events.
 
 use super::Datagram;
 use crate::cm::EventKind;
@@ -19,16 +20,31 @@ impl Datagram {
     /// then receives all that is sent to it, whatever the port, its own datagrams too.
     ///
     /// On InfiniBand a wildcard makes a new group, whose GID the result has.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the address is no group's. On
+    /// InfiniBand, [`NoSubnetManager`](crate::ErrorKind::NoSubnetManager) or
+    /// [`SubnetBusy`](crate::ErrorKind::SubnetBusy) if the subnet administrator does not serve the
+    /// join.
+    #[doc(alias("rdma_join_multicast", "ibv_attach_mcast"))]
     pub fn join(&self, group: impl Into<Address>) -> Result<Group> {
         self.join_as(group.into(), false)
     }
 
     /// Joins a group for sending only, as the first [`send_to`](Self::send_to) would.
+    ///
+    /// It fails as [`join`](Self::join) does.
+    #[doc(alias = "rdma_join_multicast_ex")]
     pub fn join_send_only(&self, group: impl Into<Address>) -> Result<Group> {
         self.join_as(group.into(), true)
     }
 
     /// Leaves a group, however it was joined.
+    ///
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the group has not been
+    /// joined.
+    #[doc(alias("rdma_leave_multicast", "ibv_detach_mcast"))]
     pub fn leave(&self, group: impl Into<Address>) -> Result<()> {
         self.state.require_open()?;
         let _joining = self.joining.lock();
@@ -44,7 +60,8 @@ impl Datagram {
         joined.map_err(|error| error.during("join", address))
     }
 
-    /// The caller sees to it that no other join is under way.
+    /// Joins a group, and waits for the outcome. The caller makes sure that no other join is under
+    /// way.
     pub(crate) async fn join_alone(&self, address: Address, send_only: bool) -> Result<Group> {
         if let Some(group) = self.member.group(address) {
             if send_only || !self.sends_only_to.lock().remove(&address) {

@@ -1,4 +1,5 @@
-//! Finding where datagrams go: a service by SIDR, or a group.
+//! Finding where datagrams go. A service's queue pair number comes from a SIDR request, and is
+//! cached for a while. A group's address comes from joining it.
 
 use std::time::{Duration, Instant};
 
@@ -10,12 +11,15 @@ use crate::cm::{EventKind, Parameters};
 use crate::deadline::Deadline;
 use crate::{Address, Error, ErrorKind, Gid, Group, Result, ToAddresses, dial};
 
-/// A service that restarts has another queue pair, and datagrams to the old one vanish.
+/// How long a lookup is cached. A service that restarts has another queue pair, and datagrams to
+/// the old one vanish.
 const LOOK_UP_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 /// A [`Peer`], or anything that [names an address](ToAddresses).
 pub trait ToPeer {
     /// The peer, from the socket's cache where it can.
+    ///
+    /// It fails as [`Datagram::look_up`] or [`Datagram::join`] does.
     fn to_peer(&self, socket: &Datagram) -> Result<Peer>;
 
     /// The addresses that it has to look up or join, if any. An async socket then does that
@@ -71,6 +75,13 @@ impl Datagram {
     /// Asks a host which queue pair serves a port (SIDR), within the options' timeout.
     /// [`send_to`](Self::send_to) does so by itself, and again when the answer is 10 s old, also
     /// for the peer that this gives.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Stack::route`](crate::Stack::route). Also [`ErrorKind::Rejected`] if nothing
+    /// listens there or the service has another Q_Key, [`ErrorKind::TimedOut`] if no answer comes,
+    /// and [`ErrorKind::NoRoute`] if the route leaves by another RDMA port than the socket's.
+    #[doc(alias("SIDR", "rdma_connect"))]
     pub fn look_up(&self, service: impl ToAddresses) -> Result<Peer> {
         let ask = async |address, deadline| self.ask(address, deadline).await;
         self.member.stack().for_each_address(service, &self.options, "look up", ask)

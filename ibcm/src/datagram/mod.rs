@@ -1,4 +1,7 @@
-//! Datagrams and multicast, as with a UDP socket.
+//! Datagrams and multicast over a UD queue pair, as with a UDP socket.
+//!
+//! `socket` binds, `lookup` finds a service's queue pair by SIDR, `groups` joins multicast groups,
+//! and `transfer` sends and receives through `queues`. `tokio::Datagram` wraps the same socket.
 
 mod groups;
 mod lookup;

@@ -1,4 +1,5 @@
-//! Where datagrams go: a service that was looked up, a sender, or a group.
+//! Where datagrams go: a service that was looked up, a sender, or a group. A `Peer` holds what it
+//! takes to make an address handle, and the socket caches the handles.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -8,8 +9,8 @@ use ibcm_mad::{AddressVector, Qpn};
 
 use crate::{Address, Gid, Group, Mtu};
 
-/// Somewhere that a [`Datagram`](crate::Datagram) socket can send to. A datagram carries no port number, so its
-/// sender is known by host and queue pair. Two are equal if those are.
+/// Somewhere that a [`Datagram`](crate::Datagram) socket can send to. A datagram carries no port
+/// number, so its sender is known by host and queue pair. Two are equal if those are.
 #[derive(Clone, Debug)]
 pub struct Peer {
     pub(crate) address: AddressVector,
@@ -66,12 +67,13 @@ impl Peer {
         self.gid().filter(|_| self.address.lid.0 == 0).map(Gid::to_ip)
     }
 
-    /// After [`Datagram::look_up`](crate::Datagram::look_up), the service's 136 bytes, padded with zeros.
+    /// After [`Datagram::look_up`](crate::Datagram::look_up), the service's 136 bytes, padded with
+    /// zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.private_data
     }
 
-    /// Beyond a router, the LID is the router's.
+    /// What tells peers apart. A peer beyond a router has the router's LID, so its GID counts too.
     fn identity(&self) -> (u16, Option<IpAddr>, Qpn) {
         let routed = self.gid().filter(|_| self.is_routed).map(Gid::to_ip);
         (self.address.lid.0, self.ip().or(routed), self.qpn)

@@ -1,4 +1,5 @@
-//! A socket's queue pair, for calls that copy.
+//! A socket's UD queue pair and its buffers, for calls that copy. The blocking socket waits here,
+//! and the async one polls the same `Inner` from its driver task.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -24,7 +25,7 @@ pub(crate) const CACHED_ADDRESSES: usize = 1024;
 pub(crate) struct Queues {
     pub qpn: Qpn,
     qkey: u32,
-    /// Apart, as making a handle can wait for the kernel to find a neighbour.
+    /// It has its own lock, as making a handle can wait for the kernel to find a neighbour.
     addresses: Mutex<AddressCache>,
     /// For sends, and for receives.
     pools: [Pool; 2],
@@ -50,7 +51,8 @@ impl Queues {
         let sizes = QueueSizes::default().sends(CONCURRENT_SENDS).receives(receives);
         let mut completions = CompletionQueue::new(domain.device(), sizes.completions())?;
         let queue_pair = DatagramQueuePair::new(domain, &mut completions, &sizes)?;
-        // Whatever our MTU, so that no datagram can fail a receive, and the queue pair with it.
+        // Buffers fit the largest MTU, as a longer datagram would fail the receive and with it the
+        // queue pair.
         let largest = 4096;
         let pools = [
             domain.pool(CONCURRENT_SENDS as usize, largest)?.without_clearing(),

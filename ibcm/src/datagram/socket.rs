@@ -1,4 +1,5 @@
-//! A socket for datagrams, and how it is bound.
+//! A socket for datagrams, and how it is bound. It has two IDs: one listens for SIDR requests,
+//! which the runtime answers, and the other holds the queue pair and the groups.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -23,11 +24,29 @@ const DEFAULT_RECEIVES: u32 = 256;
 ///
 /// A datagram is at most one packet, and may be lost or reordered. The stack answers lookups of the
 /// socket's address by itself. Dropping the socket leaves its groups.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// use ibcm::{Datagram, Stack};
+///
+/// let server = Datagram::bind(&Stack::on("soft")?, "0.0.0.0:7471")?;
+/// let client = Datagram::bind(&Stack::on("soft")?, "0.0.0.0:0")?;
+/// let mut bytes = vec![0; server.mtu()];
+///
+/// client.send_to(b"ping", server.reachable_address())?;
+/// let (_, sender) = server.recv_from(&mut bytes)?;
+/// server.send_to(b"pong", &sender)?;
+/// let (length, _) = client.recv_from(&mut bytes)?;
+/// assert_eq!(&bytes[..length], b"pong");
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("IBV_QPT_UD", "RDMA_PS_UDP"))]
 pub struct Datagram {
-    /// Has the address, which may be a wildcard.
+    /// The ID that has the address, which may be a wildcard.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "it is kept for its drop"))]
     listener: Id,
-    /// Has the port, the queue pair and the groups.
+    /// The ID that has the RDMA port, the queue pair and the groups.
     pub(crate) member: Id,
     /// Lets one join at a time wait for that ID's events.
     pub(super) joining: Mutex<()>,
@@ -35,7 +54,7 @@ pub struct Datagram {
     pub(crate) queues: Arc<Queues>,
     /// Ends with the stack, or with the device.
     pub(crate) state: Arc<ConnState>,
-    /// Those that have been looked up.
+    /// The services that have been looked up.
     pub(super) peers: Mutex<Cache<Address, Peer>>,
     pub(super) address: Address,
     pub(super) port: PortId,
@@ -55,7 +74,8 @@ fn bind_member(member: &Id, address: Address) -> Result<(PortId, DatagramParams)
     runtime.datagram_params(member.key()).map(|(port, _, params)| (port, params))
 }
 
-/// Does that waiting ahead of a bind, and gives the first address for which it has succeeded.
+/// Waits for the subnet administrator as `bind_member` would, so that a later bind need not. Gives
+/// the first address for which that has succeeded.
 #[cfg(feature = "tokio")]
 pub(crate) fn first_with_params(
     stack: &Stack,
@@ -71,11 +91,20 @@ pub(crate) fn first_with_params(
 impl Datagram {
     /// Takes an address in the UDP port space; port 0 picks a free one. With a wildcard, the socket
     /// is on the first usable RDMA port, at all of its addresses.
+    ///
+    /// It fails as [`Stack::listen`] does, or with
+    /// [`OutOfResources`](crate::ErrorKind::OutOfResources) if the queues cannot be made.
+    #[doc(alias = "rdma_bind_addr")]
     pub fn bind(stack: &Stack, address: impl ToAddresses) -> Result<Self> {
         Self::bind_with(stack, address, &Options::default())
     }
 
-    /// Takes an address, with options. Its private data goes with each lookup and each answer to one.
+    /// Takes an address, with options. Its private data goes with each lookup and each answer to
+    /// one.
+    ///
+    /// It fails as [`bind`](Self::bind) does, or with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if an option is out of range or the private
+    /// data has more than 136 bytes.
     pub fn bind_with(stack: &Stack, address: impl ToAddresses, options: &Options) -> Result<Self> {
         let mut options = options.clone();
         options.qp_type = QpType::Datagram;

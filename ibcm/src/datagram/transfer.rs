@@ -1,4 +1,5 @@
-//! Sending and receiving, for a socket whose calls block.
+//! Sending and receiving, for a socket whose calls block. These calls find the peer and check the
+//! length, and `queues` posts and waits.
 
 use std::time::Duration;
 
@@ -10,11 +11,22 @@ impl Datagram {
     /// Sends one datagram, and waits until it has left. An address, or a peer from
     /// [`look_up`](Self::look_up), is looked up first if its answer is over 10 s old, and
     /// a group that has not been joined is joined for sending.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidInput`] if `bytes` exceeds the MTU, and those of
+    /// [`look_up`](Self::look_up) or [`join`](Self::join). A datagram that is lost on its way is no
+    /// error.
+    #[doc(alias = "rdma_post_ud_send")]
     pub fn send_to(&self, bytes: &[u8], to: impl ToPeer) -> Result<()> {
         self.send(bytes, &to.to_peer(self)?, None)
     }
 
-    /// Sends a datagram with immediate data. Linux's `udaddy` replies to the queue pair that it names.
+    /// Sends a datagram with immediate data. Linux's `udaddy` replies to the queue pair that it
+    /// names.
+    ///
+    /// It fails as [`send_to`](Self::send_to) does.
+    #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
     pub fn send_to_with_immediate(
         &self,
         bytes: &[u8],
@@ -51,6 +63,11 @@ impl Datagram {
 
     /// Waits for a datagram, and gives its length and a peer to reply to. What does not fit in
     /// `into` is lost, as with UDP; [`mtu`](Self::mtu) bytes always suffice.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Transfer`] if the queue pair has failed, and [`ErrorKind::Stopped`] or
+    /// [`ErrorKind::DeviceRemoved`] if the stack or the device has gone.
     pub fn recv_from(&self, into: &mut [u8]) -> Result<(usize, Peer)> {
         self.recv_from_timeout(into, Duration::MAX)
     }

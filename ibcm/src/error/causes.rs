@@ -1,4 +1,5 @@
-//! Sorts the errors of the layers below into kinds.
+//! The conversions that turn the errors of the state machines, the host and the datapath into an
+//! `Error` of the right kind. The host's and the datapath's are classified by `ibcm_host`.
 
 use std::io;
 

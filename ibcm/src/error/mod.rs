@@ -1,4 +1,5 @@
-//! One error type, which names the step, the peer, the cause and, where known, the remedy.
+//! The crate's one error type, which names the step, the peer and the cause. `causes` converts the
+//! errors of the crates below, and `remedy` says what a program can do about each.
 
 mod causes;
 mod remedy;
@@ -16,6 +17,22 @@ pub use remedy::Remedy;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. It prints as one line.
+///
+/// It converts to `std::io::Error`, with the kind that TCP would give, and back without loss.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// use ibcm::{ErrorKind, RejectReason, Remedy};
+///
+/// let stack = ibcm::Stack::on("soft")?;
+/// // Nobody listens on this port.
+/// let error = stack.connect((stack.addresses()[0], 7471)).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Rejected);
+/// assert_eq!(error.rejection().unwrap().reason, RejectReason::InvalidServiceId);
+/// assert_eq!(error.remedy(), Remedy::ConnectAgain);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Details>);
 
@@ -73,6 +90,7 @@ impl Error {
         Self::new(ErrorKind::Rejected, cause).with(Detail::Lookup(status, private_data))
     }
 
+    /// The error of a wait that the caller's own timeout has ended.
     pub(crate) fn late() -> Self {
         Self::new(ErrorKind::TimedOut, "timed out").with(Detail::WaitEnded)
     }
@@ -108,6 +126,7 @@ impl Error {
         self
     }
 
+    /// Whether no way to the peer was found, so that the peer itself was never asked.
     pub(crate) fn is_about_reach(&self) -> bool {
         matches!(self.kind(), ErrorKind::UnknownHost | ErrorKind::NoRoute | ErrorKind::NoGid)
     }
@@ -141,7 +160,8 @@ impl Error {
         }
     }
 
-    /// The status of the operation that failed.
+    /// The completion status of the operation that failed, if the error came from one.
+    #[doc(alias = "ibv_wc_status")]
     pub fn failure(&self) -> Option<WcStatus> {
         if let Detail::Status(status) = self.0.detail { Some(status) } else { None }
     }

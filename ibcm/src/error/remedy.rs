@@ -14,8 +14,8 @@ pub enum Remedy {
     TryAgain,
     /// The peer, the network or the device has gone, or said no. Pause, and make a new connection.
     ConnectAgain,
-    /// Memory, descriptors or queue entries have run out, or the peer's receives. Free some, or wait.
-    /// If [`Error::failure`] has a status, the connection has ended too.
+    /// Memory, descriptors or queue entries have run out, or the peer's receives. Free some, or
+    /// wait. If [`Error::failure`] has a status, the connection has ended too.
     FreeResources,
     /// A bug at this end or the other, such as a bad key or a message that is too long. A new
     /// connection would meet it again.

@@ -1,4 +1,5 @@
-//! A connection's alternate path, and what its queue pair needs for it.
+//! A connection's alternate path. The state machines exchange LAP and APR. This file decides
+//! whether to take a path that the peer proposes, and gives an agreed path to the queue pair.
 
 use ibcm_cm_core::Link;
 use ibcm_cm_core::id::{Event, IdKey};
@@ -11,7 +12,7 @@ use super::step::Runtime;
 use crate::{Error, ErrorKind, Paths, Result};
 
 impl Runtime {
-    /// The link along paths of the user's or the peer's.
+    /// Checks paths that the user or the peer has given, and has the host make a link of them.
     pub fn link(&self, paths: &Paths) -> Result<Link> {
         let mut all = [Some(paths.forward), paths.reverse, paths.cm].into_iter().flatten();
         if all.any(|path| path.mtu.bytes().is_none() || path.service_level > 15) {
@@ -35,7 +36,8 @@ impl Runtime {
             }
             Event::AlternateProposed(path) => {
                 self.follow_migration(key);
-                // The queue pair comes first, so that the peer is never told of a path that it lacks.
+                // The queue pair comes first, so that the peer is never told of a path that it
+                // lacks.
                 let is_allowed = self.allows_alternate(key, &path);
                 let link = is_allowed.then(|| self.link(&path.into()).ok()).flatten();
                 let link = link.filter(|link| self.try_alternate(key, link));
@@ -67,7 +69,8 @@ impl Runtime {
         });
     }
 
-    /// A peer could otherwise aim our queue pair at a third host.
+    /// Whether a proposed path is known to lead to the peer, or the application approves it.
+    /// Without this check a peer could aim our queue pair at a third host.
     fn allows_alternate(&self, key: IdKey, path: &Path) -> bool {
         let core = self.lock();
         let (is_peers, primary) = (core.ids.leads_to_peer(key, path), core.ids.link(key).copied());
@@ -102,7 +105,8 @@ impl Runtime {
         device == Some(link.port.node_guid) && self.modify(key, &attributes).is_ok()
     }
 
-    /// A device migrates by itself, on a fault or after the peer, so we look before we send.
+    /// Tells the state machines if the queue pair has moved to its alternate path. A device
+    /// migrates by itself, on a fault or after the peer, so we look before we send a CM message.
     pub fn follow_migration(&self, key: IdKey) {
         let is_armed = self.lock().ids.has_alternate(key);
         let state = is_armed.then(|| self.attached(key)?.query().ok()?.migration).flatten();

@@ -16,7 +16,7 @@ use super::step::Runtime;
 /// The poller's token for a completion channel is this, plus the slot of its connection's ID.
 pub(super) const FIRST_CHANNEL: u64 = 1 << 33;
 const PERIOD: Nanos = 10 * MILLISECOND;
-/// Many connections are closed by then, and so cost no wake-up.
+/// The delay before a connection's first turn. Many are closed by then, and so cost no wake-up.
 pub(super) const FIRST_PERIOD: Nanos = 100 * MILLISECOND;
 
 impl Runtime {
@@ -57,13 +57,14 @@ impl Runtime {
 }
 
 impl Core {
-    /// It comes at a multiple of the period, to share a wake-up with others.
+    /// Sets the timer for a connection's next turn, at a multiple of the period so that connections
+    /// share a wake-up.
     pub(super) fn schedule_catch_up(&mut self, now: Instant, key: IdKey, period: Nanos) {
         let at = self.ids.clock().read(now) + period;
         self.set_timer(Due::CatchUp(key), Some(at.next_multiple_of(period)));
     }
 
-    /// A call that has returned meanwhile may have asked for an earlier turn.
+    /// Sets the timer for a turn after `at`, unless a call that has returned meanwhile has set it.
     fn catch_up_by(&mut self, key: IdKey, at: Instant) {
         if self.entry(key).is_ok_and(|entry| entry.catch_up_timer.is_none()) {
             self.schedule_catch_up(at, key, PERIOD);

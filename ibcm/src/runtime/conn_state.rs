@@ -1,5 +1,6 @@
-//! How far an open connection has come. The runtime writes it under its lock, and the datapath reads
-//! it with none.
+//! The state of an open connection: confirmed, ended, closed. The runtime writes it under its lock,
+//! and the calls that move data read it with no lock. The traits here are how the runtime and a
+//! connection's queues call each other.
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
@@ -74,7 +75,7 @@ pub(crate) struct ConnState {
     pub changed: tokio::sync::Notify,
     /// Only a `QueuePair` has one.
     pub keepalive: OnceLock<Keepalive>,
-    /// Its queue pair may fail before the connection is open.
+    /// The queue pair's first failure, kept because it may come before the connection is open.
     pub(super) failure: OnceLock<WcStatus>,
     pub background: OnceLock<Weak<dyn Background>>,
     /// A pooled queue pair has its state before it has an ID.
@@ -163,18 +164,18 @@ impl ConnState {
         }
     }
 
-    /// Returns whether that is a change.
+    /// Marks the client as ready, and returns whether that is a change.
     pub(super) fn set_confirmed(&self) -> bool {
         self.keepalive.get().into_iter().for_each(Keepalive::confirm);
         !self.confirmed.swap(true, Release)
     }
 
-    /// The first cause stands. Returns whether this is it.
+    /// Marks the connection as ended, and returns whether that is a change. The first cause stands.
     pub(super) fn set_ended(&self, failure: Option<Error>) -> bool {
         self.end.set(failure.map_or(End::Orderly, End::Failed)).is_ok()
     }
 
-    /// Returns whether that is a change.
+    /// Marks the connection as ended and closed, and returns whether it was not closed before.
     pub(super) fn set_closed(&self, failure: Option<Error>) -> bool {
         self.set_ended(failure);
         !self.closed.swap(true, Release)

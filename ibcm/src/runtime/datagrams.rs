@@ -1,4 +1,5 @@
-//! An ID for datagrams: its Q_Key, what its lookup finds, and the lookups that it answers.
+//! The runtime's part in an ID for datagrams (UD): its Q_Key and P_Key index, the result of its
+//! SIDR lookup, and the lookups that the runtime answers for a `Datagram` socket.
 
 use std::time::Instant;
 
@@ -22,7 +23,7 @@ pub struct FoundService {
     pub address: AddressVector,
     /// Its queue pair.
     pub qpn: Qpn,
-    /// The Q_Key that they must carry.
+    /// The Q_Key that datagrams to it must carry.
     pub qkey: u32,
     /// The longest datagram on the path.
     pub mtu: Mtu,
@@ -36,7 +37,7 @@ impl Runtime {
         self.datagram_params_in(key, None)
     }
 
-    /// The same as if the ID were of another port space, if one is given.
+    /// Works as `datagram_params` does, but for the port space `space` if one is given.
     fn datagram_params_in(
         &self,
         key: IdKey,
@@ -57,7 +58,7 @@ impl Runtime {
 
     /// Looks after a port's datagram queue pairs, whose P_Key index may be another partition's now.
     pub(super) fn follow_pkeys(&self, port: PortId) {
-        // Or the index that was read first might be set last.
+        // One worker at a time does this, or an index that was read earlier might be set last.
         let _alone = self.following_pkeys.lock();
         let core = self.lock();
         let is_affected =
@@ -73,8 +74,8 @@ impl Runtime {
         }
     }
 
-    /// A socket goes on at the new index. Of a queue pair that is the program's own, only the groups
-    /// fail, as on Linux.
+    /// A socket goes on at the new index. Of a queue pair that is the program's own, only the
+    /// groups fail, as on Linux.
     fn follow_pkey(&self, key: IdKey, queue_pair: &QpControl) -> Result<()> {
         let socket = match &self.lock().entry(key)?.phase {
             Phase::Socket(queues) => queues.upgrade(),
@@ -92,6 +93,8 @@ impl Runtime {
         Ok(())
     }
 
+    /// Checks the answer to a lookup. A Q_Key other than ours fails it, as in Linux's
+    /// `cma_sidr_rep_handler`.
     pub fn found_service(&self, key: IdKey, theirs: ConnParams) -> Result<FoundService> {
         let ConnParams { qpn, qkey, private_data, .. } = theirs;
         let ours = self.datagram_params(key)?.2.qkey;
@@ -107,7 +110,8 @@ impl Runtime {
 }
 
 impl Core {
-    /// Answers a lookup that has come to a [`Datagram`](crate::Datagram). Destroying refuses it.
+    /// Answers a lookup that has come to a `Datagram`. One that came to another RDMA port is not
+    /// accepted, and destroying its ID then refuses it.
     pub(super) fn answer_lookup(&mut self, now: Instant, listener: IdKey, request: IdKey) {
         let port = self.ids.port(request);
         if let Ok(Phase::Service(service)) = self.ids.data(listener).map(|entry| &entry.phase)

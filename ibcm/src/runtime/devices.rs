@@ -1,4 +1,5 @@
-//! The shared protection domain of each device, and the loss of a device.
+//! The shared protection domain of each device, and the loss of a device. The domain is made on
+//! first use, and from then on the background thread watches that device's asynchronous events.
 
 use std::time::Instant;
 

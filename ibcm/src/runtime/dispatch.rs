@@ -1,4 +1,5 @@
-//! The end of each step, still under the lock: events go to whoever takes them.
+//! The end of each step, still under the lock: events go to whoever takes them. An ID's owner is
+//! woken for its events. Those of an open or dropped connection are handled here, by the runtime.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -31,7 +32,8 @@ impl Core {
         }
     }
 
-    /// An event that a blocked thread is about to take does not make the descriptor readable.
+    /// Wakes a channel's readers, and has its descriptor updated. An event that a blocked thread is
+    /// about to take does not make the descriptor readable.
     pub fn notify_readers(&mut self, channel: ChannelKey) {
         let Some((unread, readers)) = self.ids.channel(channel) else { return };
         while (readers.woken < unread || self.is_stopped)
@@ -110,8 +112,8 @@ impl Core {
     fn update_alarm(&mut self, now: Instant) {
         let own = self.timers.next_time();
         let Some(next) = earlier(self.ids.next_due(), own) else { return };
-        // When a resend's timer takes the place of a cancelled one, moving the alarm costs less than
-        // the wake-up that it would cause.
+        // When a resend's timer takes the place of a cancelled one, moving the alarm costs less
+        // than the wake-up that it would cause.
         let mut is_stale = |alarm: Nanos| {
             own != Some(next) && !self.ids.transmits().is_empty() && {
                 let left = next.saturating_sub(self.ids.clock().read(now));

@@ -1,7 +1,8 @@
 //! Reading the ports and firing the timers.
 //!
 //! A blocked caller reads the ports itself, so its answer costs no switch of thread. The background
-//! thread reads them when no caller is blocked. It alone reads the other descriptors and fires timers.
+//! thread reads them when no caller is blocked. It alone reads the other descriptors and fires
+//! timers.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -1,4 +1,5 @@
-//! What the runtime keeps with each ID and each event channel, in their tables.
+//! What the runtime keeps with each ID and each event channel. The tables of `ibcm_cm_core` store
+//! these values beside the protocol's state, so that one lookup finds both.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::AtomicBool;
@@ -24,17 +25,17 @@ pub(crate) struct Entry {
     pub phase: Phase,
     /// The queue pair whose transitions we make.
     pub qp: Option<QpControl>,
-    /// Whether we have moved that to ERR, so that a disconnect needs nothing slow.
+    /// Whether we have moved the queue pair to ERR, so that a disconnect needs nothing slow.
     pub is_flushed: bool,
     /// Whether our request has carried that queue pair's vendor options.
     pub has_offered_ece: bool,
-    /// That of an open connection, or of a datagram socket.
+    /// The state of an open connection, or of a datagram socket.
     pub state: Option<Arc<ConnState>>,
     /// Each is woken at the next change.
     pub wakers: SmallVec<[Waker; 1]>,
     /// The end of a wait for the peer's answer, or later of the delay before a disconnect.
     pub timer: Option<Timer>,
-    /// Whether that is a delay for the peer to get our device's NAK, which a DREQ must not overtake.
+    /// Whether `timer` delays our DREQ, which must not overtake our device's NAK to the peer.
     pub awaits_nak: bool,
     pub catch_up_timer: Option<Timer>,
     /// For the next keepalive.
@@ -50,21 +51,21 @@ pub(crate) struct Entry {
 /// Who takes the events of an ID.
 #[derive(Default)]
 pub(crate) enum Phase {
-    /// Its owner does, from its channel or from the ID itself.
+    /// The ID's owner takes them, from its channel or from the ID itself.
     #[default]
     Manual,
-    /// The runtime does, for an open connection.
+    /// The runtime takes them, for an open connection.
     Open,
-    /// The runtime does, for a dropped connection whose DREQ is delayed, or whose queue pair is to
-    /// go back to its pool after time-wait.
+    /// The runtime takes them, for a dropped connection whose DREQ is delayed, or whose queue pair
+    /// is to go back to its pool after time-wait.
     Dropped,
     /// The runtime answers its lookups, for this port and with these parameters.
     Service(Box<(PortId, ConnParams)>),
-    /// Its owner does, which is a datagram socket with these queues.
+    /// The ID's owner takes them, and is a datagram socket with these queues.
     Socket(Box<Weak<dyn Restart>>),
 }
 
-/// By the group's address with no port.
+/// An ID's groups, by their addresses with port 0.
 pub(crate) type Memberships = HashMap<Address, Membership>;
 
 #[derive(Default)]
@@ -90,7 +91,7 @@ pub(crate) struct Readers {
 pub(crate) struct Signal {
     /// Whether it should be readable. It changes only under the runtime's lock.
     pub wanted: AtomicBool,
-    /// Whether it is.
+    /// Whether the descriptor is readable.
     pub shown: Mutex<bool>,
     show: Box<dyn Fn(bool, bool) + Send + Sync>,
 }

@@ -1,4 +1,5 @@
-//! An ID's multicast groups, and its queue pair's attachment to them.
+//! An ID's multicast groups. The host joins a group, and this file then attaches the ID's queue
+//! pair to it and reports the event. Attaching is slow, so the groups have a lock of their own.
 
 use std::sync::Arc;
 use std::task::Poll;

@@ -1,7 +1,9 @@
 //! The handshake, and the queue pair transitions that go with it.
 //!
 //! Transitions are slow on hardware, so a step only gives their attributes. REP and RTU leave once
-//! the queue pair is in RTS, so that a failed transition is never announced as a success.
+//! the queue pair is in RTS, so that a failed transition is never announced as a success. Linux's
+//! `cma_accept_ib` and `cma_rep_recv` keep the same order. `make_ready` is where a connection's
+//! queue pair reaches RTS.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -183,7 +185,7 @@ impl Runtime {
         })
     }
 
-    /// Follows the peer's acceptance with our queue pair, and confirms.
+    /// Follows the peer's REP: moves our queue pair to RTS, and sends the RTU.
     pub fn establish(&self, key: IdKey, queue_pair: &QpControl) -> Result<()> {
         let mut core = self.lock();
         let peer_ece = core.entry(key)?.has_offered_ece.then(|| core.ids.peer_ece(key));
@@ -217,8 +219,8 @@ impl Runtime {
         })
     }
 
-    /// Has the runtime follow a connection's events from now on. Gives its path, whose MTU the handshake
-    /// may have lowered.
+    /// Has the runtime follow a connection's events from now on. Gives its path, whose MTU the
+    /// handshake may have lowered.
     pub fn open(
         &self,
         key: IdKey,

@@ -3,6 +3,16 @@
 //! [`state::Core`] is everything under the one lock. A [step](Runtime::step) changes it, and what
 //! that causes is done after the lock is given up. The other files are the rules, each as a method
 //! of [`Runtime`] that blocking calls, tokio and the C library share.
+//!
+//! - `step`, `state`, `entry` and `dispatch` are the lock, what it guards, and who gets an event.
+//! - `driver` reads the ports and fires the timers, and `wait` blocks a thread or parks a task.
+//! - `resolve`, `handshake` and `teardown` take an ID from its address to RTS and to its end.
+//! - `conn_state`, `monitor` and `catch_up` look after an open connection.
+//! - `qp_pool` and `pooling` keep queue pairs ready for later connections.
+//! - `alternate`, `datagrams`, `groups` and `devices` handle alternate paths, UD, multicast and the
+//!   loss of a device.
+//!
+//! The CM protocol itself, with its messages and resends, is in the crate `ibcm_cm_core`.
 
 mod alternate;
 mod catch_up;

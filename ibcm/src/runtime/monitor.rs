@@ -77,7 +77,7 @@ impl Runtime {
                         }
                     }
                     DeviceEvent::CqError(queue) => core.fail_users_of(now, &device, queue),
-                    // The host follows those, by a context of its own.
+                    // The host follows these events, through a device context of its own.
                     DeviceEvent::Port(..) | DeviceEvent::Fatal => {}
                 });
             }
@@ -111,7 +111,8 @@ impl Core {
         }
     }
 
-    /// Data has arrived, so the RTU was lost or is still on its way.
+    /// Establishes a connection on which data has arrived: its RTU was lost or is still on its way.
+    /// Linux does the same in `cm_establish`.
     fn establish_by_data(&mut self, now: Instant, key: IdKey) {
         self.confirm(key);
         let _ = self.ids.notify(now, key);
@@ -120,7 +121,7 @@ impl Core {
     /// Ends a connection whose queue pair has failed, and tells the peer after `delay`.
     pub(super) fn fail(&mut self, now: Instant, key: IdKey, cause: Error, delay: Nanos) {
         let (reading, Ok(entry)) = (self.ids.clock().read(now), self.ids.data(key)) else { return };
-        // Before that the handshake has the timer, and reports its own failure.
+        // Until the connection is open, the handshake has the timer and reports its own failure.
         if matches!(entry.phase, Phase::Open) {
             let set = entry.timer.map(|set| self.timers.time(set));
             let at = set.map_or(reading + delay, |set| set.min(reading + delay));

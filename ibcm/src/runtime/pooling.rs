@@ -1,4 +1,5 @@
-//! Lending pooled queue pairs to connections, taking them back after time-wait, and refilling.
+//! Lends pooled queue pairs to connections, takes them back after time-wait, and refills the pools.
+//! `qp_pool` keeps the books under the lock, and this file makes the slow verbs calls outside it.
 
 use std::time::Instant;
 
@@ -13,8 +14,9 @@ use super::step::Runtime;
 use crate::{Domain, Result};
 
 impl Runtime {
-    /// Has a pool hold at least `wanted`, and gives a queue pair with its settings: a new one in
-    /// `own` domain, or one of the pool's that `peer` may have, or else a new one.
+    /// Gives a queue pair with these settings, and has their pool hold at least `wanted` from now
+    /// on. If the connection has its `own` domain already, the queue pair is made in that. If not,
+    /// it is one of the pool's that is not stale at `peer`, or else a new one.
     pub fn take_pooled(
         &self,
         (settings, wanted): (&QpSettings, usize),
@@ -30,8 +32,8 @@ impl Runtime {
         found.map_or_else(|| self.make_pooled(settings, own), Ok)
     }
 
-    /// For a connection whose domain is needed before its sizes are known: a queue pair with a domain
-    /// of its own, from the pool that it most likely wants.
+    /// For a connection whose domain is needed before its sizes are known: a queue pair with a
+    /// domain of its own, from the pool that it most likely wants.
     pub fn take_likely(
         &self,
         shared: &Domain,
@@ -55,7 +57,8 @@ impl Runtime {
         Ok(ReadyQp { queues, domain, stale_at: Vec::new() })
     }
 
-    /// Makes one for a pool that is due by `by`, or for any. Returns whether one was needed.
+    /// Makes a queue pair for a pool that is due by `by`, or with `None` for any pool that is
+    /// short. Returns whether one was needed.
     pub fn refill(&self, by: Option<Instant>) -> Result<bool> {
         let next = self.lock().pools.next_refill(by);
         let Some((settings, replaced)) = next else { return Ok(false) };
@@ -69,7 +72,7 @@ impl Runtime {
         Ok(true)
     }
 
-    /// Resets one that has come back. Returns whether one was due.
+    /// Resets a queue pair that has come back from a connection. Returns whether one was due.
     fn take_back(&self, now: Instant) -> bool {
         let next = self.lock().pools.next_return(now);
         let Some(lease) = next else { return false };

@@ -1,6 +1,7 @@
 //! Queue pairs that wait in INIT, by their settings, and those on their way back from a connection.
 //!
-//! This is only the bookkeeping. Whatever it gives up is returned, to be destroyed with no lock held.
+//! This is only the bookkeeping. Whatever it gives up is returned, to be destroyed with no lock
+//! held.
 
 use std::any::{Any, TypeId};
 use std::collections::VecDeque;
@@ -29,9 +30,9 @@ type AddQueues = fn(PooledQp, &Weak<dyn Monitor>) -> Result<Box<dyn Any + Send>>
 /// All that a queue pair has been given by the time it is in INIT.
 #[derive(Clone)]
 pub(crate) struct QpSettings {
-    /// The device's shared one.
+    /// The device's shared domain.
     pub domain: Domain,
-    /// Whether it is in that, or else in a domain of its own.
+    /// Whether the queue pair is in the shared domain, and not in one of its own.
     pub is_shared: bool,
     pub sizes: QueueSizes,
     pub with_probes: bool,
@@ -112,7 +113,8 @@ struct Pool {
 }
 
 impl Pool {
-    /// It may have been refilled while they were out, and a return is cheaper than the next refill.
+    /// A pool takes back up to twice what it wants. It may have been refilled while its queue pairs
+    /// were lent, and resetting one is cheaper than making the next.
     fn capacity(&self) -> usize {
         2 * self.wanted
     }
@@ -146,13 +148,14 @@ impl QpPools {
         }
     }
 
-    /// The settings of the pool that was used last, among a port's whose queue pairs have their own domains.
+    /// The settings of the pool that was used last, among a port's whose queue pairs have their own
+    /// domains.
     pub(super) fn latest(&self, shared: &Domain, init: &QpAttributes) -> Option<QpSettings> {
         let fits = |pool: &&Pool| !pool.settings.is_shared && pool.settings.is_for(shared, init);
         Some(self.pools.iter().filter(fits).max_by_key(|pool| pool.refill_at)?.settings.clone())
     }
 
-    /// One that `peer` may have.
+    /// Takes a queue pair that `peer` would not refuse as stale.
     pub(super) fn take(&mut self, settings: &QpSettings, peer: Gid) -> Option<ReadyQp> {
         let pool = self.find(settings)?;
         let count = pool.ready.len();
@@ -162,8 +165,8 @@ impl QpPools {
         pool.ready.remove(index?)
     }
 
-    /// Returns whether there is room. A peer chooses how long time-wait is, so only as many may be
-    /// in it as could come back.
+    /// Reserves room for a lease's queue pair, and returns whether there is any. A peer chooses how
+    /// long time-wait is, so only as many may be in it as could come back.
     pub(super) fn reserve(&mut self, lease: &mut Lease) -> bool {
         let has_room = |pool: &&mut Pool| {
             pool.ready.len() + Arc::strong_count(&pool.reservations) - 1 < pool.capacity()
@@ -209,7 +212,7 @@ impl QpPools {
         Some((pool.settings.clone(), replaced.and_then(|index| pool.ready.remove(index))))
     }
 
-    /// Gives back what there is no room for.
+    /// Adds a queue pair to its pool, or gives it back if there is no room.
     pub(super) fn put(
         &mut self,
         settings: &QpSettings,
@@ -226,7 +229,8 @@ impl QpPools {
         None
     }
 
-    /// The device makes no more. The next connection has it try again.
+    /// Stops refilling a pool for which the device makes no more. The next connection starts it
+    /// again.
     pub(super) fn stop_refilling(&mut self, settings: &QpSettings) {
         if let Some(pool) = self.find(settings) {
             (pool.wanted, pool.passed_over) = (pool.ready.len().min(pool.wanted), 0);
@@ -243,7 +247,7 @@ impl QpPools {
         self.pools.iter().map(|pool| pool.ready.len()).sum()
     }
 
-    /// Takes out those of some domains.
+    /// Takes out the pools and the returning queue pairs of the domains that are gone.
     pub(super) fn remove(&mut self, is_gone: impl Fn(&Domain) -> bool) -> Self {
         let all = std::mem::take(&mut self.returning).into_iter();
         let (returning, kept) = all.partition(|(_, lease)| is_gone(&lease.settings.domain));

@@ -1,4 +1,6 @@
-//! The steps before a handshake. The host is asked with no lock held, as it may take a system call.
+//! The steps before a handshake: bind, resolve the address, resolve the route. The host is asked
+//! with no lock held, as that may take a system call. An answer that comes later goes through
+//! `driver`.
 
 use std::task::Poll;
 use std::time::Duration;
@@ -65,7 +67,8 @@ impl Runtime {
         Ok(false)
     }
 
-    /// Starts looking for a path, once the address is resolved. Returns whether it is found already.
+    /// Starts looking for a path, once the address is resolved. Returns whether it is found
+    /// already.
     pub fn resolve_route(&self, key: IdKey, timeout: Duration) -> Result<bool> {
         let mut core = self.lock();
         let query = core.ids.resolve_route(key)?;
@@ -81,7 +84,8 @@ impl Runtime {
         Ok(false)
     }
 
-    /// Gives an ID that is ready to connect another peer on this host, to which the way is known at once.
+    /// Gives an ID that is ready to connect another peer on this host, to which the way is known at
+    /// once.
     pub fn redirect(&self, key: IdKey, peer: Address) -> Result<()> {
         let Poll::Ready(resolution) =
             self.host.resolve(key, peer.wildcard(), peer, None, Duration::ZERO)?

@@ -24,7 +24,8 @@ pub(crate) struct Core {
     pub timers: TimerHeap<Due>,
     /// When the background thread's alarm goes off.
     pub alarm: Option<Nanos>,
-    /// The shared protection domain of each port's device, and whether `Stack::domain` has given it.
+    /// The shared protection domain of each port's device, and whether `Stack::domain` has given
+    /// it.
     pub domains: Vec<(PortId, Domain, bool)>,
     /// The open connections, for a device's asynchronous events.
     pub by_qp: HashMap<(Device, Qpn), IdKey>,

@@ -1,4 +1,6 @@
-//! A step: one call under the lock, and then, with the lock given up, what it has caused.
+//! A step: one call under the runtime's lock, and then, with the lock given up, the sends, wake-ups
+//! and jobs that it has caused. `lock`, `report`, `quick_step` and `step` are the four ways in,
+//! from the cheapest to the one that waits for its MADs to be handed to the host.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
@@ -14,7 +16,8 @@ use smallvec::SmallVec;
 
 use super::state::{Action, Core, Job, Output, Sender};
 
-/// With this many outputs queued, every step waits for the sender, so that a flood cannot keep it.
+/// With more outputs queued, every step waits for the thread that is sending. A flood could
+/// otherwise keep that thread sending for ever.
 const MAX_QUEUED: usize = 256;
 
 pub(crate) struct Runtime {
@@ -24,7 +27,8 @@ pub(crate) struct Runtime {
     sent: Condvar,
     /// Held from reading input until the core has it. It is taken before the core's lock.
     pub(super) driver: Mutex<Driver>,
-    /// The one blocked caller that waits on the ports has it, for the descriptors that are ready.
+    /// Held by the one blocked caller that waits on the ports. It keeps the descriptors that are
+    /// ready.
     pub(super) caller: Mutex<Vec<Ready>>,
     /// Held from reading a device's asynchronous event until its connection knows.
     pub(super) async_events: Mutex<()>,
@@ -62,7 +66,7 @@ impl Runtime {
         })
     }
 
-    /// For what causes no MAD, event, timer or wake-up.
+    /// Takes the lock, for a change that causes no MAD, event, timer or wake-up.
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Core> {
         self.core.lock()
@@ -74,7 +78,8 @@ impl Runtime {
         self.step_and(true, call)
     }
 
-    /// A step that leaves its MADs to the thread that is sending, if one is: a write to umad sleeps.
+    /// A step that leaves its MADs to the thread that is sending, if one is: a write to umad
+    /// sleeps.
     #[inline]
     pub fn quick_step<R>(&self, call: impl FnOnce(&mut Core, Instant) -> R) -> R {
         self.step_and(false, call)

@@ -1,4 +1,5 @@
-//! Disconnecting, destroying an ID, and shutting the stack down.
+//! Disconnecting, destroying an ID, and shutting the stack down. Each moves the queue pair to ERR
+//! before the DREQ or DREP leaves, as Linux's `rdma_disconnect` does.
 
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -24,8 +25,8 @@ pub(crate) fn flush(queue_pair: &QpControl) {
 }
 
 impl Runtime {
-    /// Flushes an ID's queue pair with the lock given up, unless that has been done. A peer that hears
-    /// of the end may reuse its memory at once, so this comes before any DREQ or DREP.
+    /// Flushes an ID's queue pair with the lock given up, unless that has been done. A peer that
+    /// hears of the end may reuse its memory at once, so this comes before any DREQ or DREP.
     #[inline]
     fn flush_first(&self, core: &mut MutexGuard<'_, Core>, key: IdKey) {
         let may_have_migrated = core.ids.has_alternate(key);
@@ -45,7 +46,7 @@ impl Runtime {
     pub fn disconnect(&self, key: IdKey) -> Result<()> {
         use IdState::{Accepting, Closed, Connected, Removed};
         let mut core = self.lock();
-        // Before the flush, so that whoever sees that knows it for an orderly end.
+        // The end is marked before the flush, so that whoever sees the flush knows it is orderly.
         if matches!(core.entry(key)?.phase, Phase::Open) {
             core.end(key, None);
         }
@@ -105,7 +106,7 @@ impl Runtime {
         let keys = self.quick_step(|core, _| {
             core.is_stopped = true;
             let keys: Vec<_> = core.ids.ids().collect();
-            // Before the flush, so that a waiter who sees that knows why.
+            // The cause is set before the flush, so that a waiter who sees the flush knows why.
             keys.iter().for_each(|&key| core.close(key, Some(cause.clone())));
             keys
         });
@@ -176,7 +177,8 @@ impl Core {
         }
     }
 
-    /// Its queue pair must have been flushed. Returns what the ID held.
+    /// Removes an ID whose queue pair has been flushed, and returns what the ID held. If it
+    /// `may_linger`, it stays as `Phase::Dropped` while a DREQ or a lease still needs it.
     pub(super) fn remove(&mut self, now: Instant, key: IdKey, may_linger: bool) -> Option<Entry> {
         self.wake(key);
         let may_linger = may_linger && !self.is_stopped;

@@ -102,7 +102,8 @@ impl Runtime {
         })
     }
 
-    /// Ready while an event waits on a channel, or once the stack has stopped. It wakes only the latest caller.
+    /// Ready while an event waits on a channel, or once the stack has stopped. It wakes only the
+    /// latest caller.
     #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "only tasks watch a channel"))]
     pub fn poll_readable(&self, channel: ChannelKey, waker: &Waker) -> Poll<()> {
         let mut core = self.lock();

@@ -1,4 +1,5 @@
-//! The byte stream whose calls block.
+//! The byte stream whose calls block. Each call hands `Flow` an attempt, and repeats it in
+//! `Shared::wait` until it succeeds or its timeout comes.
 
 use std::fmt;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -20,6 +21,35 @@ use crate::{Address, Connection, Error, Result};
 ///
 /// Dropping it ends the writing half and waits up to 5 s for that to reach the peer, unless the
 /// thread is panicking. Only [`finish`](Self::finish) tells whether the peer has read everything.
+///
+/// ```
+/// # fn main() -> std::io::Result<()> {
+/// use std::io::{Read, Write};
+///
+/// let stack = ibcm::Stack::on("soft")?;
+/// let listener = stack.listen("0.0.0.0:0")?;
+/// let address = listener.addresses()[0];
+/// let server = std::thread::spawn(move || -> std::io::Result<String> {
+///     let mut text = String::new();
+///     listener.accept_stream()?.read_to_string(&mut text)?;
+///     Ok(text)
+/// });
+///
+/// let mut stream = stack.connect_stream(address, &ibcm::Options::new())?;
+/// stream.write_all(b"hello")?;
+/// stream.shutdown_write()?;
+/// assert_eq!(server.join().unwrap()?, "hello");
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// Reads and writes give an `io::Error`, which converts back to an [`Error`]. Its kind is
+/// `ConnectionReset` if the connection was closed before the end of file, `TimedOut` after a
+/// timeout or if the peer is dead, `BrokenPipe` for a write after a shutdown, and `InvalidData` if
+/// the peer breaks the stream's protocol.
+#[doc(alias = "rsocket")]
 pub struct Stream {
     pub(super) connection: Connection<Shared<Flow>>,
     read_timeout: Mutex<Option<Duration>>,
@@ -56,24 +86,24 @@ impl Stream {
         Ok(())
     }
 
-    /// How long each later write, flush, shutdown or finish may wait before it fails as timed out. At
-    /// first there is no limit. It never fails, and has the signature of `TcpStream`'s.
+    /// How long each later write, flush, shutdown or finish may wait before it fails as timed out.
+    /// At first there is no limit. It never fails, and has the signature of `TcpStream`'s.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         *self.write_timeout.lock() = timeout;
         Ok(())
     }
 
-    /// What [`set_read_timeout`](Self::set_read_timeout) has set.
+    /// What [`set_read_timeout`](Self::set_read_timeout) has set. It never fails.
     pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
         Ok(*self.read_timeout.lock())
     }
 
-    /// What [`set_write_timeout`](Self::set_write_timeout) has set.
+    /// What [`set_write_timeout`](Self::set_write_timeout) has set. It never fails.
     pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
         Ok(*self.write_timeout.lock())
     }
 
-    /// Waits as a read does, and copies bytes that the next read gives again.
+    /// Waits and fails as a read does, and copies bytes that the next read gives again.
     pub fn peek(&self, into: &mut [u8]) -> io::Result<usize> {
         Ok(self.receive(&mut [IoSliceMut::new(into)], true, deadline(&self.read_timeout))?)
     }
@@ -92,6 +122,12 @@ impl Stream {
 
     /// Ends the writing half, and waits until the peer's device has all that was written and the
     /// end of file. Reading goes on. A peer that has closed the stream needs no end of file.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after the write timeout,
+    /// [`Closed`](crate::ErrorKind::Closed) if the connection was closed too early, and
+    /// [`Transfer`](crate::ErrorKind::Transfer) if it has failed.
     pub fn shutdown_write(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
         let ended = self.wait_as_writer(|flow, _, _| Ok(flow.has_delivered_end().then_some(())));
@@ -99,6 +135,8 @@ impl Stream {
     }
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
+    ///
+    /// It fails as [`shutdown_write`](Self::shutdown_write) does.
     pub fn finish(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
         self.wait_as_writer(|flow, _, _| {
@@ -109,11 +147,19 @@ impl Stream {
 
     /// Waits until some thread has ended the writing half, and the peer's application has read up
     /// to that end.
+    ///
+    /// It fails as [`shutdown_write`](Self::shutdown_write) does.
     pub fn wait_all_read(&self) -> Result<()> {
         self.wait_as_writer(|flow, _, _| Ok(flow.peer_has_read_all().then_some(())))
     }
 
-    /// What dropping it does, but with the outcome.
+    /// Closes the stream as dropping it does, and gives the outcome.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if the peer's device has not taken everything
+    /// within 5 s, [`Closed`](crate::ErrorKind::Closed) if the connection was closed too early, and
+    /// [`Transfer`](crate::ErrorKind::Transfer) if it has failed.
     pub fn close(&self) -> Result<()> {
         self.connection.queues.change(Flow::end);
         let settled = self.wait(Deadline::after(LINGER), |flow, _, _| {

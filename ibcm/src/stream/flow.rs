@@ -1,8 +1,8 @@
 //! The stream's framing and flow control.
 //!
-//! Data travels in sends of up to [`CHUNK`] bytes, each spending one of [`WINDOW`] credits. An empty
-//! send is a control message: its immediate data returns credits in the low 16 bits, and may set
-//! [`END`] or [`ALL_READ`], or ask for [`FILLERS`].
+//! Data travels in sends of up to [`CHUNK`] bytes, each spending one of [`WINDOW`] credits. An
+//! empty send is a control message: its immediate data returns credits in the low 16 bits, and may
+//! set [`END`] or [`ALL_READ`], or ask for [`FILLERS`].
 
 use std::io::IoSlice;
 use std::time::Duration;
@@ -17,14 +17,15 @@ use crate::connection::{BlockingProtocol, Handshake, Protocol, Shared, UNREAD_BY
 use crate::deadline::Deadline;
 use crate::{Error, ErrorKind, QueueSizes, Queues, Result};
 
-/// With only this many credits left, small writes are gathered, so that these carry `UNREAD_BYTES`.
+/// With only this many credits left, small writes are gathered into full chunks. The remaining
+/// credits then suffice for `UNREAD_BYTES`.
 const SCARCE_CREDITS: u32 = (UNREAD_BYTES / CHUNK) as u32 + 1;
 /// The sender will write no more.
 const END: u32 = 1 << 31;
 /// The sender has read everything up to our `END`.
 const ALL_READ: u32 = 1 << 30;
-/// How many control messages the sender asks for, as only a message can take a posted receive back.
-/// A peer of the first release ignores these bits.
+/// How many control messages the sender asks for. It wants to free its posted receives, and only a
+/// message can complete one. A peer that does not know these bits ignores them.
 const FILLERS: u32 = 0xff << FILLERS_SHIFT;
 const FILLERS_SHIFT: u32 = 16;
 /// The count and size of the send buffers of a stream that is not busy.
@@ -32,6 +33,7 @@ const SMALL_SENDS: (usize, usize) = (4, 4096);
 /// A direction that moves little in this time gives its extra memory back.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 
+/// One end of a stream. Its calls never wait: they give `None` if the caller must.
 pub(crate) struct Flow {
     receiving: Receiving,
     small_sends: Pool,
@@ -40,7 +42,8 @@ pub(crate) struct Flow {
     /// When to look whether the extra memory is still needed.
     idle_check: Deadline,
     credits: u32,
-    /// Written but not sent. There is a credit for it, so it never waits for the peer to read.
+    /// Bytes that are written but not sent. They have a credit, so they never wait for the peer to
+    /// read.
     gathered: Option<Buffer>,
     /// The chunks that a write has filled, which it sends with one doorbell. Each has its credit.
     filled: Vec<Buffer>,
@@ -132,7 +135,8 @@ impl BlockingProtocol for Flow {
 }
 
 impl Shared<Flow> {
-    /// The outcome of a wait for our end of file to arrive: see [`Flow::is_harmless`].
+    /// Filters the outcome of a wait for our end of file to arrive: an error becomes a success if
+    /// `Flow::is_harmless` says so.
     pub fn excuse(&self, outcome: Result<()>) -> Result<()> {
         outcome.or_else(|error| {
             self.change(|flow| flow.is_harmless(&error)).then_some(()).ok_or(error)
@@ -298,12 +302,13 @@ impl Flow {
             self.receiving.consume(if peeks { 0 } else { count });
             return Ok(Some(count));
         }
-        // The peer may be waiting for it before it answers.
+        // The peer may be waiting for our gathered bytes before it answers.
         self.send_gathered(queue_pair, can_send)?;
         Ok(self.reach_end().then_some(0))
     }
 
-    /// Takes as much of `parts` as there are credits and buffers for. It gives `None` if it must wait.
+    /// Takes as much of `parts` as there are credits and buffers for. It gives `None` if it must
+    /// wait.
     pub fn write(
         &mut self,
         parts: &[IoSlice<'_>],
@@ -362,7 +367,8 @@ impl Flow {
         Ok(self.gathered.as_mut().filter(|chunk| chunk.len() < chunk.capacity()))
     }
 
-    /// Whether its task has work that no completion will wake it for: something gathered, or a timer.
+    /// Whether its task has work that no completion will wake it for: something gathered, or a
+    /// timer.
     #[cfg(feature = "tokio")]
     pub fn work_for_task(&self) -> [bool; 2] {
         [self.gathered.is_some(), self.idle_check.0.is_some()]
@@ -409,7 +415,7 @@ impl Flow {
             .then_some(()))
     }
 
-    /// Whether it has the control messages too.
+    /// Whether the peer's device has all that we have sent, and no flag is left to send.
     pub fn is_settled(&self) -> bool {
         self.flags_sent == self.flags_due && self.unacknowledged == 0
     }

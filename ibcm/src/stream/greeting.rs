@@ -1,4 +1,5 @@
-//! A stream's handshake. Both ends' private data is a greeting, and then the program's own bytes.
+//! A stream's handshake. Each end's private data is a greeting, and then the program's own bytes.
+//! The greeting keeps a stream from being connected to a peer that speaks another protocol.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::{
     Connection, Error, ErrorKind, Listener, Options, Pending, Request, Result, Stack, ToAddresses,
 };
 
-/// By AF_IB, zeros stand for the IP header before a client's.
+/// By AF_IB, a client puts zeros before this, where the IP header would be.
 const GREETING: &[u8] = b"ibcm stream 1\n";
 /// The private data of a request after its IP header, and that of a reply.
 const REQUEST_ROOM: usize = 56;
@@ -58,6 +59,9 @@ pub(crate) fn require_greeting<Q>(connection: Connection<Q>) -> Result<Connectio
 impl Stack {
     /// Opens a byte stream to a listener that [accepts one](Listener::accept_stream). The options'
     /// private data may have 42 bytes. Their settings for messages and RNR retries do not apply.
+    ///
+    /// It fails as [`Stack::connect_with`] does, or with [`ErrorKind::Protocol`] if the server
+    /// accepts but is no stream.
     pub fn connect_stream(&self, peer: impl ToAddresses, options: &Options) -> Result<Stream> {
         require_greeting(self.dial(peer, &client_options(options)?, prepare)?).map(Stream::new)
     }
@@ -72,6 +76,8 @@ impl Stream {
 
 impl Listener {
     /// Waits for a client that asks for a byte stream, and refuses any others meanwhile.
+    ///
+    /// It fails as [`accept`](Self::accept) does.
     pub fn accept_stream(&self) -> Result<Stream> {
         self.accept_stream_timeout(Duration::MAX)
     }
@@ -95,6 +101,9 @@ impl Request {
 
     /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`]. The
     /// options' private data may have 182 bytes.
+    ///
+    /// With more it fails with [`ErrorKind::InvalidInput`], and otherwise as
+    /// [`accept`](Self::accept) does.
     pub fn accept_stream(self) -> Result<Stream> {
         self.accept_flow().map(Stream::new)
     }

@@ -1,4 +1,5 @@
-//! The two halves of a blocking stream, and the `io` traits of all that own one.
+//! The two halves of a blocking stream. `blocking` implements `Read` and `Write` for `&Stream`, and
+//! this file forwards them for `Stream` and for each half.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::ops::Deref;

@@ -1,4 +1,5 @@
-//! The registered memory that a stream has only while it is busy.
+//! The registered memory that a stream has only while it is busy. `Flow` has one `Extra` for each
+//! direction. It asks for the memory when its few buffers run short, and releases it when idle.
 
 use std::sync::Arc;
 
@@ -47,13 +48,14 @@ impl Extra {
         self.traffic = self.traffic.saturating_add(message_length.max(LEAST_TRAFFIC));
     }
 
-    /// Whether it has come, and less than a window of chunks has moved since the last call.
+    /// Whether the memory is there, and less than a window of chunks has moved since the last call.
     pub fn take_idleness(&mut self) -> bool {
         self.collect();
         std::mem::take(&mut self.traffic) < WINDOW as usize * CHUNK && self.pool().is_some()
     }
 
-    /// Asks for it, unless that has been done. `bell` is rung when it has come.
+    /// Has a worker register the memory, unless that has been asked. `bell` is rung when it is
+    /// done.
     pub fn ask(&mut self, domain: &Domain, bell: &Bell) {
         if self.is_absent() {
             let (made, count) = (Arc::new(Mutex::new(None)), self.count);

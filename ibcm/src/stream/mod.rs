@@ -1,4 +1,7 @@
 //! A byte stream over a connection: the one part of ibcm with a framing of its own.
+//!
+//! `greeting` is the handshake. `flow` is the protocol, helped by `receiving`, `memory` and
+//! `sizes`. It never waits, so both `blocking` and `tokio::Stream` are built on it.
 
 mod blocking;
 mod flow;
@@ -21,7 +24,8 @@ use crate::{Address, Error, ErrorKind};
 /// How long a drop waits for what was written to reach the peer's device.
 pub(crate) const LINGER: Duration = Duration::from_secs(5);
 
-/// Words an error for a reader or writer, to whom an end of the connection is no orderly one.
+/// Names the step in the error of a read or write. If the connection was closed, the error says
+/// that this came before the stream's end of file.
 pub(crate) fn cut_short(error: Error, step: &'static str, peer: Address) -> Error {
     let early = "the connection was closed before the stream's end";
     let is_early = error.kind() == ErrorKind::Closed;

@@ -1,4 +1,5 @@
-//! A stream's receives, and the bytes that are unread.
+//! A stream's receives, and the bytes that are unread. `Flow` adds each chunk that arrives, and
+//! asks here which credits can go back to the peer.
 
 use std::collections::VecDeque;
 
@@ -71,8 +72,8 @@ impl Receiving {
         self.credits_held - self.unread.div_ceil(CHUNK).max(self.chunks.len()) as u32
     }
 
-    /// Posts every buffer that it can. Small chunks are copied out for that, and with few receives
-    /// all of them, as the peer's credits must always find one.
+    /// Posts every free buffer as a receive. A send for which the peer has a credit must find one,
+    /// so unread chunks are copied out if they hold too many buffers.
     pub fn post(&mut self, queue_pair: &mut QueuePair<()>) -> Result<()> {
         let has_extra = self.extra.pool().is_some() && !self.is_shrinking;
         let most = if has_extra {

@@ -1,4 +1,4 @@
-//! The sizes that both ends of a stream agree on without saying.
+//! The sizes of a stream's protocol. They are not negotiated, so both ends must have the same.
 
 /// The most data in one send.
 pub(super) const CHUNK: usize = 32 * 1024;

@@ -30,8 +30,9 @@
 //! # }
 //! ```
 //!
-//! Time is real. To meet faults sooner, shorten [`Options::ack_timeout`](crate::Options::ack_timeout)
-//! and [`Options::resend_interval`](crate::Options::resend_interval).
+//! Time is real. To meet faults sooner, shorten
+//! [`Options::ack_timeout`](crate::Options::ack_timeout) and
+//! [`Options::resend_interval`](crate::Options::resend_interval).
 
 mod network;
 mod node;
@@ -45,13 +46,14 @@ use crate::runtime::flush;
 
 /// Puts the connection's queue pair in the error state, as a fault in the device would.
 /// The connection ends with that as its cause, and the peer is told.
+#[doc(alias = "IBV_QPS_ERR")]
 pub fn force_qp_error<Q>(connection: &Connection<Q>) {
     connection.control.follow_async_event(AsyncEvent::Fatal);
     flush(&connection.control.queue_pair);
 }
 
-/// Has the stack act as if the device had reported this of the connection's queue pair, which is
-/// itself left as it is.
+/// Has the stack act as if the device had reported this asynchronous event for the connection's
+/// queue pair. The queue pair itself is left as it is.
 pub fn report_incident<Q>(connection: &Connection<Q>, incident: AsyncEvent) {
     connection.control.follow_async_event(incident);
 }

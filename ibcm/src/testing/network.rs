@@ -1,4 +1,5 @@
-//! The nodes of a test, and the faults between them.
+//! The nodes of a test, and the faults between them. Each node's soft device sends through a
+//! `Cable`, and a `Network` injects a fault by setting those cables.
 
 use std::time::Duration;
 use std::{fmt, panic, thread};
@@ -12,6 +13,21 @@ use super::Node;
 use crate::{Builder, Connection, Options, Result};
 
 /// Stacks that reach each other and nothing else, and the faults between them.
+///
+/// ```
+/// # fn main() -> ibcm::Result<()> {
+/// use ibcm::testing::{CmMessage, Network};
+///
+/// let network = Network::new(1);
+/// let (client, server) = (network.add_node()?, network.add_node()?);
+/// let options = ibcm::Options::new().resend_interval(std::time::Duration::from_millis(500));
+///
+/// network.lose_next(&server, CmMessage::Rep);
+/// network.connect(&client, &server, &options)?;
+/// assert_eq!(network.lost_packets(), 1);
+/// # Ok(())
+/// # }
+/// ```
 pub struct Network(Mutex<Faults>);
 
 /// A kind of CM message, by its name in the IBTA's specification.
@@ -20,7 +36,7 @@ pub struct Network(Mutex<Faults>);
 pub enum CmMessage {
     /// The request for a connection.
     Req = 0x10,
-    /// The plea for more time.
+    /// The acknowledgement that asks for more time to answer.
     Mra = 0x11,
     /// The refusal.
     Rej = 0x12,
@@ -30,15 +46,15 @@ pub enum CmMessage {
     Rtu = 0x14,
     /// The request to disconnect.
     Dreq = 0x15,
-    /// Its confirmation.
+    /// The confirmation of a disconnect.
     Drep = 0x16,
     /// The lookup of a datagram service.
     SidrReq = 0x17,
-    /// Its answer.
+    /// The answer to a lookup.
     SidrRep = 0x18,
     /// The proposal of an alternate path.
     Lap = 0x19,
-    /// Its answer.
+    /// The answer to the proposal of an alternate path.
     Apr = 0x1a,
 }
 
@@ -58,12 +74,17 @@ impl Network {
     }
 
     /// Adds a host, with a stack that is running.
+    ///
+    /// It fails as [`Builder::open`] does.
     pub fn add_node(&self) -> Result<Node> {
         self.add_node_with(|builder| builder)
     }
 
     /// Adds a host with other settings, such as a [capture](Builder::capture) or a soft
     /// [device](Builder::devices) with a smaller MTU. `configure` runs at every start.
+    ///
+    /// It fails as [`Builder::open`] does, or with [`InvalidInput`](crate::ErrorKind::InvalidInput)
+    /// if the device is not a soft one.
     pub fn add_node_with(
         &self,
         configure: impl Fn(Builder) -> Builder + Send + Sync + 'static,
@@ -80,6 +101,9 @@ impl Network {
 
     /// Makes a connection with these options at both ends, and returns the client's end and the
     /// server's once the handshake is complete at both.
+    ///
+    /// It fails as [`Stack::connect`](crate::Stack::connect) and
+    /// [`Listener::accept_timeout`](crate::Listener::accept_timeout) do.
     pub fn connect(
         &self,
         client: &Node,
@@ -92,7 +116,7 @@ impl Network {
             let near = client.stack().connect_with(listener.addresses()[0], options);
             let far = far.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
             let (near, far) = (near?, far?);
-            // Or the next fault could still strike the handshake.
+            // A fault that the test injects next must not strike the handshake.
             far.wait_confirmed()?;
             Ok((near, far))
         })
@@ -110,9 +134,10 @@ impl Network {
         wiring.cables.iter().for_each(|cable| cable.set_loss(probability));
     }
 
-    /// From now on, each packet takes `delay` to arrive, so a round trip takes twice that. Packets stay
-    /// in order, and one that is on its way outlasts a later partition or [`kill`](Node::kill). It is lost if
-    /// its sender restarts or is dropped, and waits while that is paused.
+    /// From now on, each packet takes `delay` to arrive, so a round trip takes twice that. Packets
+    /// stay in order, and one that is on its way outlasts a later partition or
+    /// [`kill`](Node::kill). It is lost if its sender restarts or is dropped, and waits while that
+    /// is paused.
     pub fn set_delay(&self, delay: Duration) {
         let mut wiring = self.0.lock();
         wiring.delay = delay;
@@ -124,7 +149,8 @@ impl Network {
         from.cable.lose_next(message as u16);
     }
 
-    /// How many packets [`set_loss`](Self::set_loss) and [`lose_next`](Self::lose_next) have cost so far.
+    /// How many packets [`set_loss`](Self::set_loss) and [`lose_next`](Self::lose_next) have cost
+    /// so far.
     pub fn lost_packets(&self) -> u64 {
         self.0.lock().cables.iter().map(Cable::lost).sum()
     }

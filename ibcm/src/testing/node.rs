@@ -1,4 +1,5 @@
-//! A host that can be killed and restarted.
+//! A host of a test network, which can be killed and restarted. A node keeps its cable, and so its
+//! address, while its stack is replaced.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,7 +11,7 @@ use ibcm_sys::Mutex;
 use crate::runtime::flush;
 use crate::{Builder, Devices, Error, ErrorKind, Result, SoftConfig, Stack};
 
-/// Not RoCE's, which Linux's rxe holds on every address once it is in use.
+/// The nodes avoid RoCE's UDP port, which Linux's rxe holds on every address once it is in use.
 const UDP_PORT: u16 = 14791;
 
 type Configure = Box<dyn Fn(Builder) -> Builder + Send + Sync>;
@@ -62,6 +63,8 @@ impl Node {
 
     /// Kills it if it runs, and starts a new stack with the same address and GUID that remembers
     /// nothing, as a reboot does. What was made from the old stack need not be dropped first.
+    ///
+    /// It fails as [`Builder::open`] does.
     pub fn restart(&self) -> Result<Stack> {
         let mut stack = self.stack.lock();
         self.power_off(&stack);

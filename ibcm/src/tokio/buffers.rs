@@ -1,4 +1,5 @@
-//! The registered memory of a connection's calls. It grows and shrinks only on the pool.
+//! The registered buffers that an async connection's calls copy through. Registering and
+//! deregistering are slow, so `calls` has a worker make each pool, and a worker drops the excess.
 
 use ibcm_datapath::{Buffer, Pool};
 

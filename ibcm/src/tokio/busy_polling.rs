@@ -12,7 +12,7 @@ use ibcm_datapath::Bell;
 /// Completions count as a run while no pause between them is longer than the run so far,
 /// or than these bounds.
 const PAUSE_BOUNDS: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(1));
-/// So that one request and its reply cost no polling.
+/// Polling starts only after this many completions, so that one request and its reply cause none.
 const MIN_RUN: u32 = 8;
 
 #[derive(Debug)]

@@ -1,4 +1,6 @@
-//! A connection's sends, writes, reads and atomic operations, in the order of their first polls.
+//! An async connection's sends, writes, reads and atomic operations, in the order of their first
+//! polls. A call is posted at once if it can be. If not, it joins a backlog that the driver task
+//! posts.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -21,7 +23,7 @@ const DEFAULT_SEND_DEPTH: u32 = 64;
 pub(super) struct Calls {
     pub inbox: Inbox,
     pub tracker: Tracker<Result<Buffer>>,
-    /// Those that wait for room or memory. The driver posts them, so that a future which is not
+    /// The calls that wait for room or memory. The driver posts them, so that a future which is not
     /// being polled holds up no other.
     backlog: BTreeMap<u64, Unposted>,
     buffers: CallBuffers,
@@ -66,7 +68,7 @@ impl Calls {
         }
     }
 
-    /// Has the pool register memory, for the call with this number first of all.
+    /// Has a worker register more buffers, starting with one for the call with this number.
     fn grow(&mut self, link: &Running<Self>, number: u64, length: usize, room: usize) {
         if self.starved == Some(number) || std::mem::replace(&mut self.is_growing, true) {
             return;

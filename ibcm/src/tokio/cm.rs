@@ -1,7 +1,9 @@
 //! [IDs and event channels](crate::cm) whose slow calls and drops stay off the runtime.
 //!
-//! ```no_run
-//! # async fn example(stack: ibcm::Stack) -> ibcm::Result<()> {
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> ibcm::Result<()> {
+//! # let stack = ibcm::Stack::on("soft")?;
 //! use ibcm::cm::EventKind;
 //! use ibcm::tokio::cm::{EventChannel, Id};
 //!
@@ -9,9 +11,12 @@
 //! let listener = channel.create_id()?;
 //! listener.bind((stack.addresses()[0], 7471)).await?;
 //! listener.listen(0).await?;
+//! # let address = listener.local_address().unwrap();
+//! # let client = std::thread::spawn(move || stack.connect(address));
 //! if let EventKind::ConnectRequest(id, _) = channel.next_event().await?.kind {
 //!     Id::from(id).reject(b"not today").await?;
 //! }
+//! # assert!(client.join().unwrap().is_err());
 //! # Ok(())
 //! # }
 //! ```
@@ -28,6 +33,9 @@ use crate::datapath::QpControl;
 use crate::{Address, Domain, Result, Stack};
 
 /// Where the events of any number of IDs wait, in order, for any number of tasks.
+///
+/// Its calls fail with [`Stopped`](crate::ErrorKind::Stopped) after a shutdown.
+#[doc(alias = "rdma_event_channel")]
 pub struct EventChannel {
     next: Slot<Option<Event>>,
     inner: DropOnWorker<cm::EventChannel>,
@@ -49,8 +57,9 @@ impl EventChannel {
         self.inner.create_id_of(kind).map(Id::from)
     }
 
-    /// Waits for the next event. If it is a peer's acceptance, a worker has moved the attached queue
-    /// pair to RTS and confirmed. Dropping the future loses nothing.
+    /// Waits for the next event. If it is a peer's acceptance, a worker has moved the attached
+    /// queue pair to RTS and confirmed. Dropping the future loses nothing.
+    #[doc(alias = "rdma_get_cm_event")]
     pub async fn next_event(&self) -> Result<Event> {
         let mut slot = self.next.lock().await;
         loop {
@@ -68,16 +77,18 @@ impl EventChannel {
     }
 }
 
-/// An [ID](cm::Id), to which it dereferences for what is quick: its key, state, addresses and options.
+/// An [ID](cm::Id), to which it dereferences for what is quick: its key, state, addresses and
+/// options.
 ///
 /// Each of its own methods has a worker make the call of that name. Once polled, the call goes on
 /// without its future. Clones share the ID.
+#[doc(alias = "rdma_cm_id")]
 #[derive(Clone, Debug)]
 pub struct Id(Arc<DropOnWorker<cm::Id>>);
 
 macro_rules! forward {
     ($($name:ident($($argument:ident: $type:ty $(=> $owned:ident)?),*) -> $result:ty;)+) => {$(
-        #[doc = concat!("As [`cm::Id::", stringify!($name), "`].")]
+        #[doc = concat!("Works and fails as [`cm::Id::", stringify!($name), "`] does.")]
         pub async fn $name(&self $(, $argument: $type)*) -> Result<$result> {
             $($(let $argument = $argument.$owned();)?)*
             self.run(move |id| id.$name($(forward!(@pass $argument $($owned)?)),*)).await
@@ -88,7 +99,7 @@ macro_rules! forward {
 }
 
 impl Id {
-    /// Has a worker make any other call.
+    /// Has a worker make any other call on the ID, and gives that call's result.
     pub async fn run<R: Send + 'static>(
         &self,
         call: impl FnOnce(&cm::Id) -> Result<R> + Send + 'static,

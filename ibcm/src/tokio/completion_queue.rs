@@ -1,4 +1,5 @@
-//! One completion queue for many connections.
+//! One completion queue for many connections. It has no driver task: the program's task polls it.
+//! For a slow call, such as growing, the queue moves to a worker and comes back.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -17,8 +18,14 @@ type Queue<T> = DropOnWorker<Box<datapath::CompletionQueue<T>>>;
 /// A [completion queue](datapath::CompletionQueue) that one task polls, for any number of queue
 /// pairs with tags of type `T`. It grows as they are added.
 ///
-/// ```no_run
-/// # async fn example(listener: ibcm::tokio::Listener, domain: ibcm::Domain) -> ibcm::Result<()> {
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> ibcm::Result<()> {
+/// # let stack = ibcm::Stack::on("soft")?;
+/// # let domain = stack.domain(stack.addresses()[0])?;
+/// # let listener = ibcm::tokio::Listener::bind(&stack, "0.0.0.0:0").await?;
+/// # let address = listener.addresses().await?[0];
+/// # let client = std::thread::spawn(move || stack.connect(address)?.send(b"hello"));
 /// use ibcm::tokio::{CompletionQueue, Event, register_pool};
 ///
 /// let mut queue = CompletionQueue::new(domain.device(), 1024).await?;
@@ -34,11 +41,19 @@ type Queue<T> = DropOnWorker<Box<datapath::CompletionQueue<T>>>;
 /// loop {
 ///     match queue.next().await? {
 ///         Event::Completed(done) => println!("{} bytes from {}", done.length, done.qpn),
-///         Event::Ended(end) => println!("{} has ended: {:?}", end.qpn, end.cause),
+///         Event::Ended(end) => break println!("{} has ended: {:?}", end.qpn, end.cause),
 ///     }
 /// }
+/// # client.join().unwrap()
 /// # }
 /// ```
+///
+/// # Errors
+///
+/// The calls that make or grow a queue fail with [`InvalidInput`](crate::ErrorKind::InvalidInput)
+/// if a size is past the device's limit, and with
+/// [`OutOfResources`](crate::ErrorKind::OutOfResources) if the device has no room.
+#[doc(alias = "ibv_cq")]
 pub struct CompletionQueue<T: Send + 'static> {
     notifications: Notifications,
     place: Place<T>,
@@ -55,8 +70,8 @@ enum Place<T: Send + 'static> {
 pub enum Event<T> {
     /// A request or a loan has ended.
     Completed(Completion<T>),
-    /// So has a connection that had adopted one of its queue pairs, or the attempt to make it.
-    /// Flushed requests may still follow.
+    /// A connection that had adopted one of the queue's queue pairs has ended, or the attempt to
+    /// make it has failed. Flushed requests may still follow.
     Ended(ConnectionEnd),
 }
 
@@ -65,7 +80,8 @@ pub enum Event<T> {
 #[derive(Clone)]
 pub struct QpTemplate(std::sync::Arc<DropOnWorker<ibcm_datapath::QpTemplate>>);
 
-/// A queue pair that is of no use until its [`CompletionQueue`] has [added](CompletionQueue::add) it.
+/// A queue pair that is of no use until its [`CompletionQueue`] has [added](CompletionQueue::add)
+/// it.
 pub struct NewQueuePair<T: Send + 'static> {
     unlinked: DropOnWorker<ibcm_datapath::UnlinkedQp<T>>,
     entries: u32,
@@ -77,6 +93,11 @@ impl QpTemplate {
     }
 
     /// Has a worker make an RC queue pair in RESET, and the windows for its loans.
+    ///
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if the device does not allow
+    /// `sizes`, and with [`OutOfResources`](crate::ErrorKind::OutOfResources) if it cannot make the
+    /// queue pair.
+    #[doc(alias = "ibv_create_qp")]
     pub async fn create<T: Send + 'static>(&self, sizes: &QueueSizes) -> Result<NewQueuePair<T>> {
         let (template, sizes) = (self.0.clone(), self.0.granted(sizes));
         let unlinked = pool::run(move || Ok(template.create(&sizes)?)).await?;
@@ -88,7 +109,8 @@ fn take_event<T>(queue: &mut datapath::CompletionQueue<T>) -> Option<Event<T>> {
     queue.poll().next().map(Event::Completed).or_else(|| queue.take_end().map(Event::Ended))
 }
 
-/// Grows by doubling, so that few additions have to wait, but leaves the device room for keepalives.
+/// Grows by doubling, so that few additions have to wait, but leaves the device room for
+/// keepalives.
 fn make_room<T>(queue: &mut datapath::CompletionQueue<T>, needed: u32) -> Result<()> {
     let (entries, limit) = (queue.entries(), queue.device().limits().completions);
     match needed.saturating_sub(queue.free_entries()) {
@@ -102,6 +124,7 @@ fn make_room<T>(queue: &mut datapath::CompletionQueue<T>, needed: u32) -> Result
 
 impl<T: Send + 'static> CompletionQueue<T> {
     /// Makes a queue with room for queues whose depths add up to `entries`.
+    #[doc(alias = "ibv_create_cq")]
     pub async fn new(device: &Device, entries: u32) -> Result<Self> {
         let owner = device.clone();
         let made =
@@ -112,12 +135,14 @@ impl<T: Send + 'static> CompletionQueue<T> {
         Ok(Self { notifications, place: Place::Here(queue) })
     }
 
-    /// For queue pairs in `domain` that have receives of their own.
+    /// Gives the template for queue pairs in `domain` that have receives of their own.
     pub fn template(&self, domain: &Domain) -> QpTemplate {
         QpTemplate::new(ibcm_datapath::QpTemplate::new(domain, self.notifications.bell()))
     }
 
-    /// Makes a queue for `depth` receives, and the template for queue pairs that take theirs from it.
+    /// Makes a queue for `depth` receives, and the template for queue pairs that take theirs from
+    /// it.
+    #[doc(alias("ibv_create_srq", "rdma_create_srq"))]
     pub async fn shared_receive_queue(
         &mut self,
         domain: &Domain,
@@ -148,12 +173,18 @@ impl<T: Send + 'static> CompletionQueue<T> {
         .await
     }
 
-    /// Has it take at least `entries`, and keeps every completion.
+    /// Grows the queue to at least `entries`, and keeps every completion.
+    #[doc(alias = "ibv_resize_cq")]
     pub async fn grow(&mut self, entries: u32) -> Result<()> {
         self.on_worker(move |queue| Ok(queue.grow(entries)?)).await.map(DropOnWorker::into_inner)
     }
 
     /// Waits for the next completion or end. Dropping the future loses nothing.
+    ///
+    /// It fails with [`DeviceRemoved`](crate::ErrorKind::DeviceRemoved) if the device has gone, and
+    /// with [`Stopped`](crate::ErrorKind::Stopped) if the runtime has. A request that has failed is
+    /// no error of this call: its completion has the status.
+    #[doc(alias = "ibv_get_cq_event")]
     pub async fn next(&mut self) -> Result<Event<T>> {
         poll_fn(|context| self.poll_next(context)).await
     }
@@ -165,6 +196,7 @@ impl<T: Send + 'static> CompletionQueue<T> {
     }
 
     /// Takes the next completion or end, if one is ready.
+    #[doc(alias = "ibv_poll_cq")]
     #[inline]
     pub fn try_next(&mut self) -> Option<Event<T>> {
         if let Place::Away(returning) = &mut self.place {

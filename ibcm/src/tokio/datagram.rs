@@ -1,4 +1,5 @@
-//! Sending and receiving datagrams.
+//! The async datagram socket. It wraps the blocking socket, whose completion queue a driver task
+//! polls. Workers make the address handles, as that is slow. `lookups` has the rest of its calls.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -24,6 +25,28 @@ use crate::{Address, Error, Gid, Options, Peer, PortSpace, Result, Stack, ToAddr
 const HANDLE_LIFETIME: Duration = Duration::from_secs(10);
 
 /// A socket for unreliable datagrams, as [`crate::Datagram`] is, for any number of tasks.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> ibcm::Result<()> {
+/// use ibcm::tokio::Datagram;
+///
+/// let stack = ibcm::Stack::on("soft")?;
+/// let server = Datagram::bind(&stack, "0.0.0.0:7471").await?;
+/// let client = Datagram::bind(&stack, "0.0.0.0:0").await?;
+/// client.send_to(b"ping", server.reachable_address()).await?;
+///
+/// let mut bytes = vec![0; server.mtu()];
+/// let (length, _sender) = server.recv_from(&mut bytes).await?;
+/// assert_eq!(&bytes[..length], b"ping");
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// Each call fails as that of the same name on [`crate::Datagram`] does, or [for want of a
+/// runtime](crate::tokio#errors).
 pub struct Datagram {
     pub(super) socket: Arc<Driver<Socket>>,
     /// Lets one join at a time wait for its outcome.
@@ -103,7 +126,8 @@ impl Datagram {
         Self::bind_with(stack, address, &Options::default()).await
     }
 
-    /// Takes an address, with options. Its private data goes with each lookup and each answer to one.
+    /// Takes an address, with options. Its private data goes with each lookup and each answer to
+    /// one.
     pub async fn bind_with(
         stack: &Stack,
         address: impl ToAddresses,

@@ -1,4 +1,5 @@
-//! The task that polls one completion queue, whatever becomes of the futures that wait on it.
+//! The task that polls one completion queue, whatever becomes of the futures that wait on it. Each
+//! connection that copies, each stream and each datagram socket has one.
 
 use std::future::poll_fn;
 use std::ops::Deref;
@@ -34,7 +35,7 @@ pub(super) trait Driven: Send + Sync + Sized + 'static {
 
 /// Queues with a task. It ends when they are dropped.
 pub(super) struct Driver<T: Driven> {
-    // First, so that it is not watched after it is closed.
+    // This field is dropped first, so that tokio stops watching the descriptor before it is closed.
     channel: AsyncFd<RawFd>,
     task: OnceLock<AbortHandle>,
     halted: OnceLock<Error>,

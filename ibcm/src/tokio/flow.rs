@@ -1,4 +1,5 @@
-//! The byte stream under a driver.
+//! Runs the byte stream's `Flow` under a driver task. A reader, a writer and a closing task can
+//! each leave one waker here, and the driver wakes them after every turn.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};

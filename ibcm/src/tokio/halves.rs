@@ -1,4 +1,5 @@
-//! The half of a byte stream that reads, and the half that writes.
+//! The half of an async byte stream that reads, and the half that writes. They implement
+//! `AsyncRead` and `AsyncWrite`, and `Stream` is only the pair of them.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -22,7 +23,8 @@ use super::support::runtime;
 use crate::stream::Flow;
 use crate::{Address, Error, Result};
 
-/// The half of a [`Stream`](super::Stream) that reads. The stream closes once both halves are dropped.
+/// The half of a [`Stream`](super::Stream) that reads. The stream closes once both halves are
+/// dropped.
 #[derive(Debug)]
 pub struct OwnedReadHalf {
     pub(super) stream: Arc<Both>,
@@ -121,13 +123,13 @@ impl OwnedReadHalf {
         self.stream.link.connection.peer_address()
     }
 
-    /// How long reads and peeks may wait with nothing coming, before one fails as timed out. The time
-    /// runs on while their futures are dropped and made again. At first there is no limit.
+    /// How long reads and peeks may wait with nothing coming, before one fails as timed out. The
+    /// time runs on while their futures are dropped and made again. At first there is no limit.
     pub fn set_read_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = Timeout { limit: timeout, timer: None };
     }
 
-    /// Waits as a read does, and copies bytes that the next read gives again.
+    /// Waits and fails as a read does, and copies bytes that the next read gives again.
     pub async fn peek(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let mut into = ReadBuf::new(into);
         poll_fn(|context| self.poll_receive(context, &mut into, true)).await
@@ -149,8 +151,8 @@ impl OwnedReadHalf {
                 )
             })
         });
-        // A task that polls its read first must see its flush finish before the end of file that came
-        // after it. hyper would otherwise report a response as cut short.
+        // A task that polls its read first must see its flush finish before the end of file that
+        // came after it. hyper would otherwise report a response as cut short.
         if matches!(read, Poll::Ready(Ok(0))) && self.stream.is_flushing.swap(false, Relaxed) {
             context.waker().wake_by_ref();
             return Poll::Pending;
@@ -170,8 +172,9 @@ impl AsyncRead for OwnedReadHalf {
 }
 
 impl OwnedWriteHalf {
-    /// How long writes, flushes, `shutdown` and `finish` may wait with none of them finishing, before
-    /// one fails as timed out. The time runs on while their futures are dropped and made again. At first there is no limit.
+    /// How long writes, flushes, `shutdown` and `finish` may wait with none of them finishing,
+    /// before one fails as timed out. The time runs on while their futures are dropped and made
+    /// again. At first there is no limit.
     pub fn set_write_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = Timeout { limit: timeout, timer: None };
     }
@@ -186,6 +189,8 @@ impl OwnedWriteHalf {
     }
 
     /// Ends the writing half, and waits until the peer's application has read up to that end.
+    ///
+    /// It fails as [`crate::Stream::finish`] does.
     pub async fn finish(&mut self) -> Result<()> {
         let is_read = |flow: &mut Flow| {
             flow.reach_end();
@@ -236,7 +241,8 @@ impl AsyncWrite for OwnedWriteHalf {
         true
     }
 
-    /// Waits until the peer's device has all that was written: see [`set_flush_waits`](Self::set_flush_waits).
+    /// Waits until the peer's device has all that was written: see
+    /// [`set_flush_waits`](Self::set_flush_waits).
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.flush_waits {
             return Poll::Ready(Ok(()));

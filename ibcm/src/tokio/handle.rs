@@ -1,4 +1,5 @@
-//! What every async connection has, whatever its queues: its state, and the ways to end it.
+//! What every async connection has, whatever its queues: its state, and the ways to end it. A
+//! `Handle` wraps a blocking connection with no queues, and leaves its slow calls to workers.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use crate::deadline::Deadline;
 use crate::runtime::ConnState;
 use crate::{Connection, Error, Result};
 
-/// If it is the last owner of the connection, a worker drops that.
+/// A share in a connection. Dropping the last one has a worker drop the connection.
 pub(super) struct Handle(Option<Arc<Connection<()>>>);
 
 impl Handle {

@@ -1,4 +1,5 @@
-//! A connection under a driver, whatever its protocol.
+//! A connection under a driver task, whatever its protocol: the calls that copy (`calls`) or the
+//! byte stream (`flow`). At each turn it takes the completions, posts what is due and wakes tasks.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

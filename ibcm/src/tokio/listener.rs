@@ -1,4 +1,6 @@
-//! The server's side. What a dropped future had begun is left for the next one.
+//! The async listener. A task waits until the blocking listener's channel has an event, and a
+//! worker then takes the request. That job stays in a `Slot`, so a dropped future leaves it for the
+//! next.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -22,6 +24,14 @@ type Accepted<P> = crate::Connection<Shared<P>>;
 /// Takes requests on an address and port, as [`crate::Listener`] does, for any number of tasks.
 ///
 /// Dropping a future loses nothing: the next call of the same method gets what it would have given.
+///
+/// The [module's example](crate::tokio) shows one.
+///
+/// # Errors
+///
+/// Each call fails as its counterpart on [`Stack`] or [`crate::Listener`] does, or [for want of a
+/// runtime](crate::tokio#errors).
+#[doc(alias = "rdma_listen")]
 pub struct Listener {
     requests: Slot<crate::Request>,
     connections: Slot<Accepted<Calls>>,
@@ -29,7 +39,8 @@ pub struct Listener {
     inner: Arc<DropOnWorker<crate::Listener>>,
 }
 
-/// Making a domain is slow, and so must not be left to [`Request::domain`].
+/// Takes a request on a worker, and makes its domain there. That is slow, and so must not be left
+/// to `Request::domain`.
 fn take_request(listener: &crate::Listener) -> Result<crate::Request> {
     let request = listener.next_request_timeout(Duration::ZERO)?;
     request.handshake.make_domain();
@@ -69,6 +80,7 @@ impl Listener {
 
     /// Waits for a request, to look at before answering. Requests that are accepted in tasks of
     /// their own have their queues made side by side.
+    #[doc(alias = "rdma_get_request")]
     pub async fn next_request(&self) -> Result<Request> {
         runtime()?;
         let mut slot = self.requests.lock().await;
@@ -89,7 +101,8 @@ impl Listener {
         }
     }
 
-    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given up.
+    /// Waits for a request and [accepts](Request::accept) it, passing over those that were given
+    /// up.
     pub async fn accept(&self) -> Result<Connection> {
         Connection::new(self.first_accepted(&self.connections, accept_calls).await?)
     }

@@ -1,4 +1,5 @@
-//! Finding where datagrams go: services and groups.
+//! The async datagram socket's lookups and groups. Workers run the blocking socket's own futures
+//! for them, so the rules are those of `crate::datagram`.
 
 use super::Datagram;
 use super::pool::{self, DropOnWorker};
@@ -11,6 +12,8 @@ use crate::{Address, Group, Peer, Result, ToAddresses, ToPeer};
 impl Datagram {
     /// Where [`send_to`](Self::send_to) sends. An address is [looked up](Self::look_up) unless it
     /// was in the last 10 s, and a group that has not been joined is joined for sending.
+    ///
+    /// It fails as [`look_up`](Self::look_up) or [`join`](Self::join) does.
     pub async fn peer(&self, to: impl ToPeer) -> Result<Peer> {
         let inner = &self.socket.inner;
         inner.state.require_open()?;

@@ -1,4 +1,5 @@
-//! Messages, reads and writes by copy, with any number of calls under way.
+//! The public calls of an async connection that copies: messages, reads, writes and atomic
+//! operations, with any number under way. `calls` queues and posts them.
 
 use super::calls::{Calls, perform};
 use super::driver::until;
@@ -61,21 +62,24 @@ impl Connection {
         self.perform(Operation::Read(from), &[], into).await
     }
 
-    /// Adds to the peer's 8 bytes at `at`, whose address is a multiple of 8, and gives what they held.
+    /// Adds to the peer's 8 bytes at `at`, whose address is a multiple of 8, and gives what they
+    /// held.
     pub async fn fetch_add(&self, at: Remote, addend: u64) -> Result<u64> {
         self.atomic(Operation::FetchAdd { at, addend }).await
     }
 
-    /// Replaces the peer's 8 bytes at `at` with `new` if they hold `expected`, and gives what they held.
+    /// Replaces the peer's 8 bytes at `at` with `new` if they hold `expected`, and gives what they
+    /// held.
     pub async fn compare_swap(&self, at: Remote, expected: u64, new: u64) -> Result<u64> {
         self.atomic(Operation::CompareSwap { at, expected, new }).await
     }
 
-    /// Waits until each send, write, read and atomic operation that has been posted so far has taken
-    /// effect or never will. That includes those whose futures were dropped.
+    /// Waits until each send, write, read and atomic operation that has been posted so far has
+    /// taken effect or never will. That includes those whose futures were dropped.
     ///
-    /// It gives true if all have. After false the connection has ended, some may have, and no packet
-    /// of the others is left in the network. To be done sooner, [`disconnect`](Self::disconnect) first.
+    /// It gives true if all have. After false the connection has ended, some may have, and no
+    /// packet of the others is left in the network. To be done sooner,
+    /// [`disconnect`](Self::disconnect) first.
     pub async fn wait_settled(&self) -> Result<bool> {
         let link = &self.queues.0;
         let last = link.queues.change(|calls| calls.tracker.last_posted());

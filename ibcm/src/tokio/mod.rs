@@ -17,8 +17,8 @@
 //! # runtime.block_on(example()).unwrap();
 //! ```
 //!
-//! Each is driven by the runtime that it was made in, which needs I/O and timers, and fails once
-//! that has shut down. Slow calls, and all that a drop destroys, go to at most four workers.
+//! Each object is driven by the runtime that it was made in, which needs I/O and timers. Slow
+//! calls, and all that a drop destroys, go to at most four worker threads of ibcm's own.
 //!
 //! | You want | Use |
 //! |---|---|
@@ -29,6 +29,12 @@
 //! | Datagrams and multicast | [`Datagram`] |
 //! | rdma_cm's IDs and events | [`cm`] |
 //! | To stop, with every peer told | [`shut_down_gracefully`] |
+//!
+//! # Errors
+//!
+//! A call fails as its blocking counterpart does. It can also fail with
+//! [`WrongState`](crate::ErrorKind::WrongState) if it is not made in a runtime with I/O and timers,
+//! and with [`Stopped`](crate::ErrorKind::Stopped) once its object's runtime has shut down.
 //!
 //! # Dropping a future
 //!
@@ -49,9 +55,9 @@
 //!
 //! # What runs on the caller's thread
 //!
-//! Posting and polling do, and on a soft device or rxe that includes the sending itself. So does the
-//! registration of a loan, and its end, on rxe or on a device without windows. After a failure, a
-//! poll may make the one system call that flushes the queue pair.
+//! Posting and polling do, and on a soft device or rxe that includes the sending itself. So does
+//! the registration of a loan, and its end, on rxe or on a device without windows. After a failure,
+//! a poll may make the one system call that flushes the queue pair.
 
 mod buffers;
 mod busy_polling;

@@ -1,4 +1,5 @@
-//! Sleeping on a completion queue in the task that polls it.
+//! Sleeping on a completion queue in the task that polls it. `Queues` and `CompletionQueue` use
+//! this in place of a driver task.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::Result;
 
 #[derive(Debug)]
 pub(super) struct Notifications {
-    // First, so that it is not watched after it is closed.
+    // This field is dropped first, so that tokio stops watching the descriptor before it is closed.
     channel: AsyncFd<RawFd>,
     bell: DropOnWorker<Bell>,
     sleeper: Arc<Sleeper>,
@@ -27,7 +28,8 @@ pub(super) struct Notifications {
     has_found: bool,
 }
 
-/// A bell keeps its first waker, but the queue may move from task to task.
+/// Passes a wake-up on to the task that polled last. A bell keeps its first waker, but the queue
+/// may move from task to task.
 #[derive(Debug, Default)]
 struct Sleeper(Mutex<Option<Waker>>);
 

@@ -1,4 +1,5 @@
-//! An open connection, whatever its queues.
+//! An open async connection, and the calls that it has whatever its queues. The calls that move
+//! data are in `messages` and `queues`.
 
 use std::fmt;
 
@@ -13,10 +14,35 @@ use crate::{Address, ConnParams, Domain, Error, Result};
 
 /// An open reliable connection. Its peer may be of any kind.
 ///
-/// `Q` says how data moves: by copy ([`Messages`]), in your own buffers ([`Queues`](super::Queues)),
-/// or through queues that you hold yourself (`()`).
+/// `Q` says how data moves: by copy ([`Messages`]), in your own buffers
+/// ([`Queues`](super::Queues)), or through queues that you hold yourself (`()`).
 ///
-/// Dropping the connection ends it, shortly afterwards. Before the process exits, [`close`](Self::close) it.
+/// Dropping the connection ends it, shortly afterwards. Before the process exits,
+/// [`close`](Self::close) it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> ibcm::Result<()> {
+/// use ibcm::tokio::{Connection, Listener};
+///
+/// let stack = ibcm::Stack::on("soft")?;
+/// let listener = Listener::bind(&stack, "0.0.0.0:0").await?;
+/// let address = listener.addresses().await?[0];
+/// let (client, server) =
+///     tokio::try_join!(Connection::connect(&stack, address), listener.accept())?;
+///
+/// client.send(b"hello").await?;
+/// assert_eq!(server.recv().await?.unwrap(), b"hello");
+/// client.close().await?;
+/// assert_eq!(server.recv().await?, None);
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// Each call fails as its counterpart on [`Stack`](crate::Stack) or [`crate::Connection`] does, or
+/// [for want of a runtime](crate::tokio#errors).
 pub struct Connection<Q = Messages> {
     pub(super) handle: Handle,
     pub(super) queues: Q,
@@ -25,8 +51,8 @@ pub struct Connection<Q = Messages> {
 /// The queues of a [`Connection`] that moves data by copy. Any number of tasks may share it.
 ///
 /// Sends, writes, reads and atomic operations go in the order in which their futures are first
-/// polled, up to [`send_depth`](crate::Options::send_depth) at once. One whose future is dropped goes whole or not at
-/// all: see [`Connection::wait_settled`].
+/// polled, up to [`send_depth`](crate::Options::send_depth) at once. One whose future is dropped
+/// goes whole or not at all: see [`Connection::wait_settled`].
 pub struct Messages(pub(super) Running<Calls>);
 
 impl<Q> Connection<Q> {
@@ -50,7 +76,7 @@ impl<Q> Connection<Q> {
         self.handle.private_data()
     }
 
-    /// All that the peer brought to the handshake.
+    /// The peer's parameters from the handshake, such as its queue pair number and read depths.
     pub fn terms(&self) -> &ConnParams {
         self.handle.terms()
     }
@@ -72,11 +98,13 @@ impl<Q> Connection<Q> {
         if control.state.is_confirmed() {
             return Ok(());
         }
-        // It has nothing left to wait for, but may have to withdraw the acceptance.
+        // The blocking call returns at once here, and withdraws the acceptance if the time is up.
         handle.run(crate::Connection::wait_confirmed).await
     }
 
-    /// Ends it, without waiting. Calls under way fail; messages that have arrived can still be read.
+    /// Ends it, without waiting. Calls under way fail; messages that have arrived can still be
+    /// read.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) {
         self.handle.disconnect();
     }

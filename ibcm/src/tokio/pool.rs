@@ -1,4 +1,5 @@
-//! Keeping slow calls off the executor: they run on the process's workers, and so do slow drops.
+//! Keeps slow calls off the executor. They run on the process's workers (`ibcm_sys::workers`), and
+//! so do slow drops. Each function here starts work and returns a `Job`, the future of its result.
 
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
@@ -15,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 
 type Outcome<T> = Result<DropOnWorker<T>>;
 
-/// A result that nobody wants is dropped here, before any later job: one may want its port.
+/// Sends a job's result. One that nobody wants is dropped here, as a later job may need its port.
 fn deliver<T: Send + 'static>(to: oneshot::Sender<Outcome<T>>, outcome: Result<T>) {
     if let Err(Ok(unwanted)) = to.send(outcome.map(DropOnWorker::new)) {
         drop(unwanted.into_inner());
@@ -54,7 +55,8 @@ pub(super) fn wait_for<T: Send + 'static>(
     Job(receiver)
 }
 
-/// Has the workers poll one of the stack's futures, whose polls may be slow. Dropping the job drops it.
+/// Has the workers poll one of the stack's futures, whose polls may be slow. Dropping the job drops
+/// it.
 pub(super) fn spawn<T: Send + 'static>(
     future: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Job<T> {

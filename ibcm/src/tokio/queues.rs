@@ -1,4 +1,5 @@
-//! Many operations in flight, in the application's own buffers.
+//! The async calls of a connection that posts the program's own buffers. Posting and polling pass
+//! straight to the datapath, and `notifications` does the waiting.
 
 use std::future::poll_fn;
 
@@ -40,6 +41,8 @@ impl<Side, T: Send + 'static> Pending<Side, Queues<T>> {
     }
 
     /// Posts a receive, so that the peer's first message finds one.
+    ///
+    /// If the queue is full or a buffer is of another domain, [`Refused`] gives the buffers back.
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         self.queue_pair().post_recv(buffers, tag)
     }
@@ -47,12 +50,15 @@ impl<Side, T: Send + 'static> Pending<Side, Queues<T>> {
 
 impl<T: Send + 'static> Connection<Queues<T>> {
     /// Starts a batch of sends, writes, reads and loans, which go with one doorbell.
+    #[doc(alias = "ibv_post_send")]
     #[inline]
     pub fn batch(&mut self) -> Batch<'_, T> {
         self.queue_pair().batch()
     }
 
-    /// Posts a receive.
+    /// Posts a receive. If the queue is full or a buffer is of another domain, [`Refused`] gives
+    /// the buffers back.
+    #[doc(alias = "ibv_post_recv")]
     #[inline]
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         self.queue_pair().post_recv(buffers, tag)
@@ -65,6 +71,7 @@ impl<T: Send + 'static> Connection<Queues<T>> {
     }
 
     /// The completions that are ready, without waiting.
+    #[doc(alias = "ibv_poll_cq")]
     #[inline]
     pub fn poll(&mut self) -> Completions<'_, T> {
         self.queues.inner.completions.poll()

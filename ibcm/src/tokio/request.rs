@@ -1,4 +1,5 @@
-//! Answering a peer's request.
+//! Answering a client's request from a task. Each answer moves the blocking `Request` to a worker,
+//! as making queues and moving them to RTS is slow.
 
 use std::fmt;
 
@@ -13,6 +14,11 @@ use crate::{Address, ConnParams, Domain, Options, Path, Pending, QueueSizes, Res
 
 /// A peer's request. Dropping it refuses it, and dropping the future that accepts it ends the
 /// connection.
+///
+/// # Errors
+///
+/// Each call fails as its counterpart on [`crate::Request`] does, or [for want of a
+/// runtime](crate::tokio#errors).
 pub struct Request(pub(super) DropOnWorker<crate::Request>);
 
 pub(super) fn accept_calls(
@@ -53,7 +59,7 @@ impl Request {
         self.0.handshake.set_options(options).map(|()| self)
     }
 
-    /// All that the client offers.
+    /// The client's parameters, such as its queue pair number and read depths.
     pub fn terms(&self) -> &ConnParams {
         self.0.terms()
     }
@@ -65,6 +71,7 @@ impl Request {
 
     /// Accepts, with the listener's options. It does not wait for the client to confirm: the
     /// connection's first call does.
+    #[doc(alias = "rdma_accept")]
     pub async fn accept(self) -> Result<Connection> {
         runtime()?;
         Connection::new(self.answer(accept_calls).await?)
@@ -75,7 +82,8 @@ impl Request {
         self.options(options)?.accept().await
     }
 
-    /// Accepts a request for a byte stream, or refuses any other with [`Protocol`](crate::ErrorKind::Protocol).
+    /// Accepts a request for a byte stream, or refuses any other with
+    /// [`Protocol`](crate::ErrorKind::Protocol).
     pub async fn accept_stream(self) -> Result<Stream> {
         runtime()?;
         Stream::new(self.answer(crate::Request::accept_flow).await?)
@@ -97,6 +105,7 @@ impl Request {
     }
 
     /// Refuses, with at most 148 bytes for the client's application.
+    #[doc(alias = "rdma_reject")]
     pub async fn reject(self, private_data: &[u8]) -> Result<()> {
         let bytes = private_data.to_vec();
         self.answer(move |request| request.reject(&bytes)).await.map(DropOnWorker::into_inner)
@@ -118,6 +127,9 @@ impl<Q> Pending<Request, Q> {
     }
 
     /// Accepts, and waits for the client to confirm.
+    ///
+    /// It fails as [`accept_unconfirmed`](Self::accept_unconfirmed) and
+    /// [`Connection::wait_confirmed`] do.
     pub async fn accept(self) -> Result<Connection<Q>> {
         let connection = self.accept_unconfirmed().await?;
         connection.wait_confirmed().await?;
@@ -126,6 +138,10 @@ impl<Q> Pending<Request, Q> {
 
     /// Accepts, and does not wait for the client. Until a message has come or
     /// [`Connection::wait_confirmed`] has returned, what is sent to it may cost an ACK timeout.
+    ///
+    /// It fails with [`Closed`](crate::ErrorKind::Closed) if the client has given up, and with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the private data or a read depth is past
+    /// its limit.
     pub async fn accept_unconfirmed(self) -> Result<Connection<Q>> {
         let accept =
             |request: crate::Request| Ok(Pending::new(request, ()).accept_unconfirmed()?.control);
@@ -133,6 +149,8 @@ impl<Q> Pending<Request, Q> {
     }
 
     /// Refuses after all, with at most 148 bytes for the client's application.
+    ///
+    /// It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) if there are more.
     pub async fn reject(self, private_data: &[u8]) -> Result<()> {
         self.side.reject(private_data).await
     }

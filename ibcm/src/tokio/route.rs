@@ -1,4 +1,4 @@
-//! The client's side, in steps.
+//! The async client's side, in steps. Each step moves the blocking `Route` to a worker and back.
 
 use ibcm_datapath::QpControl;
 
@@ -12,11 +12,17 @@ use crate::{
 };
 
 /// A peer whose address and path are resolved, as a [`crate::Route`] is. Nothing has been sent.
+///
+/// # Errors
+///
+/// Each call fails as its counterpart on [`Stack`] or [`crate::Route`] does, or [for want of a
+/// runtime](crate::tokio#errors).
 #[derive(Debug)]
 pub struct Route(DropOnWorker<crate::Route>);
 
 impl Route {
     /// Resolves a peer as [`Stack::route`] does.
+    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub async fn resolve(stack: &Stack, peer: impl ToAddresses, options: &Options) -> Result<Self> {
         let resolved =
             for_each_address(stack, peer, options, |stack, peer, options, by| async move {
@@ -37,7 +43,7 @@ impl Route {
         self.0.path()
     }
 
-    /// What was found: that path, or with [`Options::all_paths`] every one.
+    /// The path records that were found: one, or with [`Options::all_paths`] all of them.
     pub fn paths(&self) -> Vec<PathRecord> {
         self.0.paths()
     }
@@ -60,6 +66,7 @@ impl Route {
     }
 
     /// Connects, for messages by copy.
+    #[doc(alias = "rdma_connect")]
     pub async fn connect(self) -> Result<Connection> {
         runtime()?;
         let connected = pool::spawn(async move {
@@ -79,7 +86,8 @@ impl Route {
         Queues::watch(self.step(move |route| route.prepare(&sizes)).await?, Self)
     }
 
-    /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then connect.
+    /// Takes a new queue pair of your own making, and moves it to INIT. Post receives, then
+    /// connect.
     pub async fn adopt(self, queue_pair: QpControl) -> Result<Pending<Self, ()>> {
         let route = self.step(move |route| Ok(route.adopt(queue_pair)?.side)).await?;
         Ok(Pending::new(Self(route), ()))
@@ -101,6 +109,11 @@ impl<Q> Pending<Route, Q> {
     }
 
     /// Sends the request, and waits for the answer. Dropping the future withdraws the request.
+    ///
+    /// It fails with [`Rejected`](crate::ErrorKind::Rejected) if the peer refuses, with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if no answer comes, and with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the private data or a read depth is past
+    /// its limit.
     pub async fn connect(self) -> Result<Connection<Q>> {
         let Self { side, queues } = self;
         let control = pool::spawn(async move { side.0.into_inner().establish().await }).await?;

@@ -1,4 +1,5 @@
-//! The byte stream, for one reader and one writer.
+//! The async byte stream, for one reader and one writer. It connects here, and forwards its reads
+//! and writes to the two `halves`.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -19,11 +20,37 @@ use crate::{Address, Options, Result, Stack, ToAddresses};
 
 /// A reliable stream of bytes in both directions. Its peer may be a blocking [`crate::Stream`].
 ///
-/// At least 256 KiB can be unread before a write waits. Small writes may be gathered, and then leave
-/// with no further call.
+/// At least 256 KiB can be unread before a write waits. Small writes may be gathered, and then
+/// leave with no further call.
 ///
 /// Dropping it leaves a task that ends the writing half, and waits up to 5 s for that to reach the
 /// peer, unless the thread is panicking. Before the runtime ends, [`close`](Self::close) it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> std::io::Result<()> {
+/// use ibcm::tokio::{Listener, Stream};
+/// use tokio::io::{AsyncReadExt, AsyncWriteExt};
+///
+/// let (stack, options) = (ibcm::Stack::on("soft")?, ibcm::Options::new());
+/// let listener = Listener::bind(&stack, "0.0.0.0:0").await?;
+/// let address = listener.addresses().await?[0];
+/// let (mut client, mut server) =
+///     tokio::try_join!(Stream::connect(&stack, address, &options), listener.accept_stream())?;
+///
+/// client.write_all(b"hello").await?;
+/// client.shutdown().await?;
+/// let mut text = String::new();
+/// server.read_to_string(&mut text).await?;
+/// assert_eq!(text, "hello");
+/// # Ok(())
+/// # }
+/// ```
+///
+/// # Errors
+///
+/// Each call fails as its counterpart on [`Stack`] or [`crate::Stream`] does, or [for want of a
+/// runtime](crate::tokio#errors).
 #[derive(Debug)]
 pub struct Stream {
     reader: OwnedReadHalf,
@@ -90,7 +117,8 @@ impl Stream {
         self.writer.finish().await
     }
 
-    /// What dropping it does, but with the outcome. Once begun, it goes on without its future.
+    /// Closes the stream as dropping it does, and gives the outcome. Once begun, it goes on without
+    /// its future.
     pub async fn close(&mut self) -> Result<()> {
         let closed = self.closing.get_or_insert_with(|| self.reader.stream.close()).await;
         self.closing = None;

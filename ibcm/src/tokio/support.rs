@@ -1,4 +1,5 @@
-//! What the async types share: the caller's runtime, names, and connecting.
+//! What the async types share: checking the caller's runtime, timeouts, looking names up without
+//! blocking, and trying each address of a name on the workers.
 
 use std::net::IpAddr;
 use std::ops::ControlFlow::{Break, Continue};
@@ -95,7 +96,8 @@ pub(super) async fn connect<Q: Send + 'static>(
     .await
 }
 
-/// Has the workers make an attempt with each address of a name in turn, all within the options' timeout.
+/// Has the workers make an attempt with each address of a name in turn, all within the options'
+/// timeout.
 pub(super) async fn for_each_address<
     T: Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
