@@ -23,9 +23,9 @@ pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap()
 }
 
-/// The pages at the top of the repository and in `docs`, and the simulation's.
+/// The pages at the top of the repository and in `docs`, and those about the tests.
 pub fn pages() -> Vec<Page> {
-    let entries = [root(), root().join("docs"), root().join("tests/sim")]
+    let entries = [root(), root().join("docs"), root().join("tests"), root().join("tests/sim")]
         .into_iter()
         .flat_map(|it| fs::read_dir(it).unwrap());
     let mut paths: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
