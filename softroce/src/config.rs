@@ -1,4 +1,5 @@
-//! What a soft device is opened with.
+//! The settings that `SoftDevice::open` takes: the device's address, UDP port, MTU and buffer size,
+//! and the faults that a test injects.
 
 use std::net::IpAddr;
 
@@ -9,7 +10,7 @@ use crate::Cable;
 /// The UDP port of RoCE v2.
 pub const ROCE_UDP_PORT: u16 = 4791;
 
-/// Where a soft device lives, and how it behaves.
+/// The address and settings of a soft device.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[must_use]
@@ -44,13 +45,13 @@ impl Config {
         }
     }
 
-    /// The address that it names, or `None` for a free one on loopback.
+    /// The configured address, or `None` if the device is to pick a free one on loopback.
     #[doc(hidden)]
     pub fn address(&self) -> Option<IpAddr> {
         self.address
     }
 
-    /// The name by which `--device` and `IBCM_DEVICE` give its address and interface.
+    /// The device's name as `--device` and `IBCM_DEVICE` take it, such as `soft:192.0.2.1`.
     #[doc(hidden)]
     pub fn name(&self) -> String {
         let interface = self.interface.as_ref().map_or(String::new(), |name| format!("%{name}"));
@@ -72,15 +73,15 @@ impl Config {
         Self { mtu, ..self }
     }
 
-    /// Asks for a receive buffer of this size, as the kernel counts it and `ss -m` shows it,
-    /// another for MADs, and one for each multicast group. The default is 8 MiB.
-    /// The kernel grants at most twice `net.core.rmem_max`.
+    /// Sets the size of each socket's receive buffer, as the kernel counts it and `ss -m` shows it.
+    /// The device has one socket for data, one for MADs, and one for each multicast group. The
+    /// default is 8 MiB. The kernel grants at most twice `net.core.rmem_max`.
     pub fn receive_buffer(self, bytes: usize) -> Self {
         Self { receive_buffer: bytes, ..self }
     }
 
-    /// For tests: loses each packet that this device sends with `probability`, from 0 to 1.
-    /// MADs are spared.
+    /// For tests: loses each packet that this device sends with `probability`, from 0 to 1. This
+    /// setting never loses a MAD.
     pub fn loss(self, probability: f64, seed: u64) -> Self {
         Self { loss: probability, loss_seed: seed, ..self }
     }

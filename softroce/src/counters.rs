@@ -1,4 +1,5 @@
-//! What a soft device has sent, received and dropped.
+//! Counts of what a soft device has sent, received and dropped. The transport and the send port
+//! each keep a set, which `SoftDevice::counters` combines.
 
 /// Totals since the device opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -6,21 +7,21 @@
 pub struct Counters {
     /// Packets that the kernel took from us, MADs included.
     pub packets_sent: u64,
-    /// Datagrams that we read, whatever became of them.
+    /// Packets read from the sockets, including those that were then dropped.
     pub packets_received: u64,
     /// Request packets that were sent again.
     pub resends: u64,
-    /// Times that an answer did not come in time.
+    /// Times that a requester's resend timer expired.
     pub timeouts: u64,
     /// NAKs sent, for a gap or an error.
     pub naks_sent: u64,
     /// NAKs received, for a gap or an error.
     pub naks_received: u64,
-    /// Times that we had no receive posted, and said so.
+    /// RNR NAKs sent, because no receive was posted.
     pub rnr_naks_sent: u64,
-    /// Times that a peer had no receive posted.
+    /// RNR NAKs received, because the peer had no receive posted.
     pub rnr_naks_received: u64,
-    /// Packets that had come before.
+    /// Duplicate packets received.
     pub duplicates: u64,
     /// Dropped: too short, too long, or of a transport that we lack.
     pub dropped_malformed: u64,
@@ -38,12 +39,14 @@ pub struct Counters {
     pub dropped_too_long: u64,
     /// Dropped: an earlier packet is missing.
     pub dropped_out_of_sequence: u64,
-    /// Dropped: it answers nothing that we asked, or repeats what can no longer be served.
+    /// Dropped: a response that matches no request, or a duplicate request that can no longer be
+    /// served.
     pub dropped_unexpected: u64,
     /// Dropped: too many MADs were waiting to be taken.
     pub dropped_mad_overflow: u64,
     /// Not sent: the send buffer was full, the kernel refused, or a simulated port was down.
     pub dropped_send_failed: u64,
-    /// Not sent: [`Config::loss`](crate::Config::loss) chose it.
+    /// Not sent: lost to a fault that a test injected, such as
+    /// [`Config::loss`](crate::Config::loss).
     pub dropped_on_purpose: u64,
 }

@@ -1,4 +1,5 @@
-//! Why a soft device did not open, or refused a call.
+//! The errors of a soft device. Opening one fails with an `OpenError`. Later calls fail with an
+//! `io::Error`, as those of any datapath back end do.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

@@ -1,20 +1,21 @@
-//! The invariant CRC that ends every RoCE v2 packet.
+//! The invariant CRC (ICRC) that ends every RoCE v2 packet. The driver fills it in when it sends a
+//! packet, and verifies it when it receives one.
 //!
-//! It is Ethernet's CRC-32 over the IP packet, with ones for the fields that routers may change.
-//! It goes on the wire with its low byte first.
+//! The ICRC is Ethernet's CRC-32 over the IP packet, with all ones in the fields that routers may
+//! change. Linux's `rxe_icrc_hdr` masks the same fields. The low byte goes on the wire first.
 
 use std::net::{IpAddr, SocketAddr};
 
 use crate::packet::{BTH_SIZE, ICRC_SIZE, MAX_PACKET};
 
-/// Its length in bytes.
+/// The length of the ICRC in bytes.
 pub const SIZE: usize = ICRC_SIZE;
 
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const UDP_HEADER: usize = 8;
 const UDP: u8 = 17;
-/// Ones that stand for InfiniBand's local route header.
+/// The CRC starts with this many bytes of ones, in place of InfiniBand's local route header (LRH).
 const ABSENT_HEADER: usize = 8;
 const MAX_PREFIX: usize = ABSENT_HEADER + IPV6_HEADER + UDP_HEADER + BTH_SIZE;
 
@@ -43,8 +44,10 @@ pub(crate) fn fill_in(from: SocketAddr, to: SocketAddr, identification: u16, dat
 /// Whether a UDP payload ends in the right ICRC, for some value of IPv4's identification and of
 /// its "don't fragment" bit.
 ///
-/// A UDP socket hides those fields. But a CRC is linear: the difference from the CRC for a
-/// `guess`, run backwards to the fields, must fit in their 17 bits. A right guess only saves time.
+/// A UDP socket hides those two fields, so we first compute the CRC with `guess` as the
+/// identification. A CRC is linear: if it differs from the packet's, we can run the difference
+/// backwards to the fields, and accept the packet if only their 17 bits differ. A right guess only
+/// saves time.
 pub(crate) fn verify(from: SocketAddr, to: SocketAddr, guess: u16, datagram: &[u8]) -> bool {
     let icrc = of_datagram(from, to, guess, datagram);
     let (Some(icrc), Some(end)) = (icrc, datagram.last_chunk()) else { return false };
@@ -88,7 +91,8 @@ fn of_datagram(
     compute(&mut prefix, udp, datagram)
 }
 
-/// `prefix` has the IP and UDP headers after the absent one, and room for the base header.
+/// Masks the variant fields and computes the CRC. `prefix` holds the ones for the LRH, then the IP
+/// and UDP headers, and then room for the BTH.
 #[inline(always)]
 fn compute(prefix: &mut [u8; MAX_PREFIX], ip_header: usize, datagram: &[u8]) -> Option<u32> {
     let (base, rest) = datagram.split_last_chunk::<SIZE>()?.0.split_first_chunk::<BTH_SIZE>()?;
@@ -135,6 +139,7 @@ static REWIND: [u32; FROM_IDENTIFICATION + MAX_PACKET] = {
     table
 };
 
+/// Multiplies two polynomials modulo the CRC's polynomial.
 fn multiply(left: u32, mut right: u32) -> u32 {
     let mut product = 0;
     for power in 0..32 {

@@ -9,6 +9,15 @@
 //! assert!(device.address().is_loopback());
 //! # Ok::<(), ibcm_softroce::OpenError>(())
 //! ```
+//!
+//! The crate has two layers. `transport` is the RC and UD protocol, with no sockets and no clock.
+//! `driver` gives it sockets, a clock and a thread, and presents it as a [`SoftDevice`]. The other
+//! modules serve both:
+//!
+//! - `packet` parses and writes the transport headers, and [`icrc`] computes the checksum.
+//! - `config`, `counters` and `error` hold the device's settings, statistics and errors.
+//!
+//! Comments that name a function or file of rxe refer to `drivers/infiniband/sw/rxe` in Linux.
 
 mod config;
 mod counters;

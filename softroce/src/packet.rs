@@ -1,4 +1,6 @@
-//! InfiniBand's transport headers, as they follow UDP's. Parsing never panics.
+//! Parses and writes InfiniBand's transport headers (BTH, DETH, RETH, AETH and the rest), which
+//! follow the UDP header in RoCE v2. The driver parses each packet into a `Header`, so the
+//! transport never deals with offsets. Parsing never panics.
 
 use ibcm_mad::{Pkey, Psn, Qpn, RnrTimer};
 
@@ -41,12 +43,13 @@ impl Operation {
         matches!(self, Self::CompareSwap | Self::FetchAdd)
     }
 
-    /// Whether it is a request that brings data back, and so counts against the read depths.
+    /// Whether this is a read or an atomic. Both bring data back, and so count against the
+    /// initiator depth and the responder resources.
     pub fn fetches(self) -> bool {
         self == Self::ReadRequest || self.is_atomic()
     }
 
-    /// Whether a responder sends it.
+    /// Whether this is a response, and not a request.
     pub fn is_response(self) -> bool {
         matches!(self, Self::ReadResponse | Self::Acknowledge | Self::AtomicAcknowledge)
     }
@@ -126,10 +129,12 @@ impl Opcode {
         Self { operation, first: true, last: true, extra: Extra::None }
     }
 
+    /// Whether the packet has a RETH.
     fn has_remote(self) -> bool {
         self.first && matches!(self.operation, Operation::Write | Operation::ReadRequest)
     }
 
+    /// Whether the packet has an AETH.
     fn has_syndrome(self) -> bool {
         (self.first || self.last) && self.operation.is_response()
     }
@@ -143,7 +148,7 @@ pub struct Remote {
     pub length: u32,
 }
 
-/// What an atomic operation works with.
+/// The operands in an AtomicETH.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Operands {
     pub swap_or_add: u64,
@@ -180,9 +185,10 @@ impl Syndrome {
 pub struct Header {
     pub opcode: Opcode,
     pub solicited: bool,
-    /// MigReq.
+    /// The BTH's MigReq bit.
     pub migrated: bool,
-    /// How often the sender has migrated, in the seven reserved bits after AckReq.
+    /// How many times the sender has migrated. This is our own extension, in the seven reserved
+    /// bits after AckReq; `transport::migration` explains it.
     pub migrations: u8,
     pub pkey: Pkey,
     pub destination: Qpn,
@@ -194,13 +200,14 @@ pub struct Header {
     pub syndrome: Syndrome,
     /// The MSN: how many messages the responder has taken, in 24 bits.
     pub messages: u32,
+    /// The immediate data (ImmDt), or the key to invalidate (IETH).
     pub extra: u32,
     pub operands: Operands,
-    /// What an atomic operation found.
+    /// The value that the target of an atomic held before the operation (AtomicAckETH).
     pub original: u64,
 }
 
-/// Whether a packet is an ACK, and no NAK, without parsing all of it.
+/// Whether a packet is an ACK rather than a NAK or anything else. It parses only what it needs.
 pub fn is_ack(packet: &[u8]) -> bool {
     packet.len() == ACK_PACKET
         && packet[0] == Opcode::only(Operation::Acknowledge).code()

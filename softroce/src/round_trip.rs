@@ -1,8 +1,8 @@
-//! The property that the tests and the fuzzer share.
+//! A check that the packet parser and writer agree. The property tests and the fuzzer both call it.
 
 use crate::packet::{Header, MAX_MTU, MAX_PACKET};
 
-/// Panics if a datagram parses, but to something else once it has been written again.
+/// Parses a datagram, writes it again, and panics if the copy parses differently.
 pub fn check_round_trip(datagram: &[u8]) {
     if let Some((header, data)) = Header::parse(datagram).filter(|(_, data)| data.len() <= MAX_MTU)
     {

@@ -1,10 +1,15 @@
-//! Decides whether callers poll often enough to read the socket in place of the engine thread, and
-//! whether they reply soon enough for an ACK to wait for the reply. It has no clock of its own.
+//! Decides who reads the data socket. While the program polls often, its own threads ("callers")
+//! do, which saves waking the engine thread. The arbiter also decides whether the program replies
+//! so soon that an ACK can wait and go out with the reply.
+//!
+//! The engine reports each poll and post, and passes the time in.
 
 use std::time::{Duration, Instant};
 
-/// How often the decision is made. One and a half intervals stay below the shortest timeout.
+/// How often the decision is made. The thread takes over at most one and a half intervals after the
+/// last poll, which is less than the shortest resend timeout.
 const INTERVAL: Duration = Duration::from_millis(1);
+/// How many polls in an interval count as frequent.
 const MIN_POLLS: u32 = 6;
 /// Callers that drive the engine for fewer intervals have cost more than they saved.
 const MIN_USEFUL_INTERVALS: u32 = 2;
@@ -37,7 +42,7 @@ impl Arbiter {
         }
     }
 
-    /// Until when the thread may leave the socket to callers.
+    /// While callers drive: the time until which the engine thread may ignore the data socket.
     pub fn standby(&self) -> Option<Instant> {
         self.callers_drive.map(|_| self.interval_end)
     }
@@ -63,7 +68,8 @@ impl Arbiter {
         }
     }
 
-    /// Has the thread drive, for longer each time that callers soon stopped polling.
+    /// Hands the engine back to its thread. If the callers drove only briefly, the thread keeps it
+    /// twice as long as last time.
     pub fn hand_to_thread(&mut self, now: Instant) {
         if let Some(intervals) = self.callers_drive.take() {
             self.backoff = if intervals < MIN_USEFUL_INTERVALS {
@@ -86,6 +92,7 @@ impl Arbiter {
         }
     }
 
+    /// Whether callers drive, and replied promptly to the last message.
     pub fn is_ping_pong(&self) -> bool {
         self.callers_drive.is_some() && self.replies_promptly
     }

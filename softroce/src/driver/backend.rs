@@ -1,4 +1,5 @@
-//! The soft device as a back end of the datapath.
+//! Implements the datapath's `Backend` trait for the soft device. Most calls take the engine's lock
+//! and pass on to the transport.
 //!
 //! A region's handle is its key, a window's its first key, and a queue pair's its number. Channels
 //! and completion queues are used without the engine's lock, so their handles are pointers.
@@ -25,7 +26,8 @@ use super::objects::{COMPLETIONS, Completions, QUEUE_DEPTH, SEGMENTS, checked_en
 use crate::error::invalid;
 use crate::transport::{Arm, CompletionQueue, CqEvent, READ_DEPTH, WindowType};
 
-/// 134 ms: the engine is a thread, and has to wait for a core.
+/// The local CA ACK delay, 134 ms. It is long because the engine is a thread, which may have to
+/// wait for a core.
 const ACK_DELAY: Timeout = Timeout::from_exponent(15);
 
 fn number(queue_pair: Handle) -> Qpn {
@@ -33,7 +35,8 @@ fn number(queue_pair: Handle) -> Qpn {
 }
 
 impl SoftDevice {
-    /// Reads a simulated port now, and not at its next turn.
+    /// Reads a simulated port's LID and P_Keys at once, without waiting for the monitor's next
+    /// poll.
     fn refresh(&self) -> io::Result<()> {
         self.monitor_thread
             .as_ref()
@@ -138,7 +141,7 @@ unsafe impl Backend for SoftDevice {
         let completions = unsafe { &*completions.pointer::<Completions>() };
         let queue = &completions.queue;
         match queue.poll(into)? {
-            // Its owner is about to sleep on the socket, and will read it then.
+            // The queue's owner is about to sleep on the socket, and will read it then.
             0 if self.engine.callers_drive()
                 && completions.owner_sleeps_here()
                 && queue.is_armed() =>

@@ -1,7 +1,9 @@
-//! Packets that cross the kernel in one call, by UDP's segmentation and receive offload (GSO, GRO).
+//! Batches of packets that cross the kernel in one system call, by UDP's segmentation and receive
+//! offload (GSO and GRO). The send port builds them, and the engine splits those that arrive.
 //!
-//! All have one route and one length, but the last may be shorter. So an ACK cannot lead a longer
-//! request: the two are swapped for sending, and the receiver swaps them back.
+//! All packets in a batch have the same route and length, except that the last may be shorter. An
+//! ACK therefore cannot precede a longer request. We swap the two for sending, and the receiver
+//! swaps them back.
 
 use std::net::SocketAddr;
 
@@ -11,7 +13,7 @@ use crate::transport::Route;
 
 /// What a UDP datagram can hold.
 const MAX_BYTES: usize = 65_507;
-/// The limit of older kernels.
+/// The most segments that older kernels take in one call.
 const MAX_PACKETS: u16 = 64;
 
 /// Where a batch goes.
@@ -58,8 +60,8 @@ impl GsoBatch {
             || self.length < self.segment * usize::from(self.packets)
     }
 
-    /// Fills in the ICRC of the `length` bytes at its end and adds them, unless the batch must be
-    /// sent first.
+    /// Adds the packet of `length` bytes that has been laid out at `end`, and fills in its ICRC.
+    /// Returns false if the packet cannot join this batch, which must then be sent first.
     pub fn push(&mut self, flow: Flow, length: usize) -> bool {
         if self.flow.is_some_and(|ours| ours != flow || self.is_full()) {
             return false;
@@ -75,6 +77,7 @@ impl GsoBatch {
         } else if length > self.segment {
             return false;
         }
+        // The kernel gives each packet its index in the batch as its IPv4 identification.
         icrc::fill_in(flow.from, flow.to, self.packets, &mut self.room[self.length..][..length]);
         (self.packets, self.length) = (self.packets + 1, self.length + length);
         true

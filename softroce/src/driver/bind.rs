@@ -1,4 +1,5 @@
-//! Binding a device's sockets to its address.
+//! Binds a device's receiving sockets to a given address, or to a random one on loopback. `device`
+//! calls it to open a device, and `port_monitor` when a simulated port's LID changes.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::time::{Duration, Instant};
@@ -12,11 +13,13 @@ use super::{Cable, interface};
 use crate::transport::is_unicast;
 use crate::{Config, OpenError};
 
-/// Random loopback addresses that are tried. If all are taken, a wildcard socket has the port.
+/// How many random loopback addresses to try. If all are taken, a socket on the wildcard address
+/// most likely holds the port.
 const LOOPBACK_TRIES: usize = 8;
 
-/// An address is free only once the old device's thread has woken, and once any child that was
-/// being started meanwhile has closed its copy of the socket.
+/// How long `take_over` waits for the old device's address. The address is free only once that
+/// device's thread has woken, and any child process that was just starting has closed its copy of
+/// the socket.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn bind_loopback(config: &Config) -> Result<(Sockets, u32), OpenError> {
@@ -53,7 +56,8 @@ pub fn bind(address: IpAddr, config: &Config) -> Result<(Sockets, u32), OpenErro
     }
 }
 
-/// Binds the address of the cable's last device. That device may live on, so it gets another.
+/// Binds the address of the cable's previous device, if it had one. That device may still exist, so
+/// it is first moved to another address.
 pub fn take_over(cable: &Cable, config: &Config) -> Result<Option<(Sockets, u32)>, OpenError> {
     let Some(address) = cable.address() else { return Ok(None) };
     cable.unplug();

@@ -1,4 +1,5 @@
-//! Faults between a soft device and its network, which a test changes while the device runs.
+//! A test's handle on the faults between a soft device and its network, which it can change while
+//! the device runs. The settings are kept in `faults`, and the send port applies them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -11,9 +12,10 @@ use ibcm_sys::Mutex;
 use super::engine::Engine;
 use super::faults::CableFaults;
 
-/// For tests: what joins one soft device at a time to its network. Clones share it.
+/// For tests: a simulated cable that joins one soft device at a time to its network. Clones refer
+/// to the same cable.
 ///
-/// A device that is opened on a cable which has had one unplugs that one, and takes its address.
+/// Opening a second device on a cable unplugs the first, and the second takes over its address.
 #[derive(Clone)]
 pub struct Cable(Arc<AssertUnwindSafe<Shared>>);
 
@@ -23,13 +25,14 @@ struct Shared {
 }
 
 impl Cable {
-    /// One that reaches only its own address, and loses nothing. The seed decides what it will.
+    /// Makes a cable that reaches only its own address and loses nothing. `seed` decides which
+    /// packets are lost after [`set_loss`](Self::set_loss).
     pub fn new(seed: u64) -> Self {
         let faults = Arc::new(Mutex::new(CableFaults::new(seed)));
         Self(Arc::new(AssertUnwindSafe(Shared { faults, engine: Mutex::new(Weak::new()) })))
     }
 
-    /// The address of its devices, once it has had one.
+    /// The address of the cable's device, or `None` until one has been opened on it.
     pub fn address(&self) -> Option<IpAddr> {
         self.0.faults.lock().address
     }
@@ -40,18 +43,18 @@ impl Cable {
         self.0.faults.lock().loss = probability;
     }
 
-    /// Whether our unicast packets get to `peer`.
+    /// Sets whether this device's unicast packets reach `peer`.
     pub fn set_reachable(&self, peer: IpAddr, is_reachable: bool) {
         self.send_delayed_ack();
         self.0.faults.lock().reachable.insert(peer, is_reachable);
     }
 
-    /// Whether the multicast of `peer` gets to us.
+    /// Sets whether the multicast packets of `peer` reach this device.
     pub fn set_heard(&self, peer: IpAddr, is_heard: bool) {
         self.0.faults.lock().heard.insert(peer, is_heard);
     }
 
-    /// Keeps each packet that is sent back for `delay`, and all of them in order.
+    /// Delays each packet that this device sends by `delay`. The packets stay in order.
     pub fn set_delay(&self, delay: Duration) {
         self.send_delayed_ack();
         self.0.faults.lock().delay = delay;
@@ -62,18 +65,20 @@ impl Cable {
         self.0.faults.lock().cm_to_lose.push(attribute);
     }
 
-    /// Stops or restarts its present device. What comes meanwhile waits in its sockets.
+    /// Pauses or resumes the cable's device. Packets that arrive during a pause wait in its
+    /// sockets.
     pub fn set_paused(&self, is_paused: bool) {
         self.send_delayed_ack();
         self.engine().into_iter().for_each(|engine| engine.set_paused(is_paused));
     }
 
-    /// How many packets [`set_loss`](Self::set_loss) and [`lose_next`](Self::lose_next) have cost.
+    /// How many packets have been lost through [`set_loss`](Self::set_loss) and
+    /// [`lose_next`](Self::lose_next).
     pub fn lost(&self) -> u64 {
         self.0.faults.lock().lost
     }
 
-    /// Silences its present device for good.
+    /// Cuts the cable's current device off for good.
     pub fn unplug(&self) {
         self.send_delayed_ack();
         if let Some(engine) = self.engine() {
@@ -82,7 +87,8 @@ impl Cable {
         }
     }
 
-    /// Sends an ACK that waits for a reply, so that a fault strikes only what comes after it.
+    /// Sends any ACK that is being held back for a reply, so that a new fault affects only later
+    /// traffic.
     fn send_delayed_ack(&self) {
         if let Some(engine) = self.engine() {
             engine.with(|_, _| ());

@@ -1,7 +1,10 @@
-//! The socket that UD datagrams leave by. Nobody resends those, so it says when it has no room.
+//! The socket through which the send port sends UD packets. UD has no resends, so when the socket
+//! is full we report that and do not drop the packet.
 //!
-//! Its buffer also holds the packets that wait for absent hosts' link addresses, for seconds. When
-//! it stalls, a new socket takes over, unless the earlier ones are draining: then the link is slow.
+//! A packet to an absent host stays in the socket's send buffer for seconds, while the kernel tries
+//! to resolve the link address. Such packets can fill the buffer, so a stalled socket is replaced
+//! with a new one. It is not replaced while earlier sockets are draining, because that means the
+//! link is merely slow.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,24 +15,27 @@ use super::socket::Socket;
 use crate::icrc;
 use crate::transport::Route;
 
-/// A link of 2 Mbit/s makes room for a packet in this time.
+/// How long a socket may stay full before it is replaced. Even a link of 2 Mbit/s makes room for a
+/// packet in this time.
 const MAX_STALL: Duration = Duration::from_millis(5);
 /// How long an earlier socket counts as draining after a packet has left it.
 const DRAINING: Duration = Duration::from_millis(100);
-/// The kernel gives up on a link address sooner.
+/// How long a replaced socket is kept. The kernel gives up on a link address sooner than this.
 const RETIRED_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_RETIRED: usize = 8;
-/// After this, the kernel is short of something else than room in a queue.
+/// How long `ENOBUFS` is taken to mean a full queue on the interface. After that the send fails.
 const MAX_REFUSAL: Duration = Duration::from_secs(2);
-/// A send also fails for an ICMP error about an earlier packet, once for each.
+/// How often a send is tried after other errors. Each ICMP error about an earlier packet makes one
+/// send fail.
 const TRIES: usize = 8;
 
 pub struct DatagramSocket {
     socket: Socket,
     interface: u32,
-    /// Since when it has taken nothing.
+    /// Since when the socket has refused every packet.
     full_since: Option<Instant>,
-    /// Earlier sockets, oldest first: since when, and how many bytes each held at the last look.
+    /// The replaced sockets, oldest first. Each has the time when it was replaced or last drained,
+    /// and the bytes that it held at the last check.
     retired: VecDeque<(Socket, Instant, usize)>,
     drained_at: Option<Instant>,
     /// Whether the members on this host have had the packet that is being tried again.
@@ -48,7 +54,7 @@ impl DatagramSocket {
         Ok(Self { socket, interface, full_since, retired, drained_at, has_looped })
     }
 
-    /// Returns false if it has no room yet.
+    /// Sends a packet, or returns false if there is no room yet.
     pub fn send(
         &mut self,
         now: Instant,
@@ -90,7 +96,8 @@ impl DatagramSocket {
     fn replace(&mut self, now: Instant) -> bool {
         for (socket, since, held) in &mut self.retired {
             let left = socket.unsent_bytes();
-            // A late drop is the kernel's giving up on a host.
+            // If the buffer shrinks much later, the kernel has given up on a host. That does not
+            // count as draining.
             if std::mem::replace(held, left) > left && now < *since + 10 * DRAINING {
                 (self.drained_at, *since) = (Some(now), now);
             }

@@ -1,4 +1,5 @@
-//! Opening and closing a soft device, and its port's tables.
+//! `SoftDevice` itself: opening and closing it, its counters, and its port's status, GID and P_Key
+//! tables. `backend`, `objects` and `mad_port` add the rest of its calls.
 
 use std::net::IpAddr;
 use std::os::fd::AsFd;
@@ -118,7 +119,8 @@ impl SoftDevice {
     }
 }
 
-/// An interface that is too narrow for the smallest MTU counts as down.
+/// The port's state and MTU. An interface whose MTU is too small for 256 bytes of data counts as
+/// down.
 fn link(socket: &Socket, index: u32, max: Mtu) -> io::Result<(PortState, Mtu)> {
     let (running, link_mtu) = interface::condition(socket.as_fd(), index)?;
     let mtu = Mtu::over_ethernet(link_mtu);

@@ -1,4 +1,5 @@
-//! A queue with a descriptor that is readable while it holds anything.
+//! A queue with a descriptor that is readable while the queue is not empty. The device uses it for
+//! received MADs, asynchronous events and completion channels.
 
 use std::collections::VecDeque;
 use std::io;
@@ -56,8 +57,8 @@ impl<T> EventQueue<T> {
         result
     }
 
-    /// Leaves the descriptor alone for what is pushed during `act`. If it returns true, the caller
-    /// must pop.
+    /// Runs `act` without making the descriptor readable for what it pushes, which saves system
+    /// calls. Returns whether the queue holds anything. If so, the caller must pop it.
     pub fn muted(&self, act: impl FnOnce()) -> bool {
         self.state.lock().is_muted = true;
         act();

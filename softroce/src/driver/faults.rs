@@ -1,4 +1,5 @@
-//! The packet loss, delay and partitions that tests inject.
+//! The packet loss, delay and partitions that tests inject. `Config` and `Cable` set them, and the
+//! send port consults them for each packet.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -21,7 +22,8 @@ pub struct Faults {
 /// The faults of a [`Cable`](crate::Cable), which a test changes while the device runs.
 pub struct CableFaults {
     pub loss: f64,
-    /// One for data and one for MADs, so that the timing between the two changes nothing.
+    /// One generator for data and one for MADs, so that their interleaving does not change which
+    /// packets are lost.
     random: [StdRng; 2],
     pub reachable: HashMap<IpAddr, bool>,
     /// The peers whose multicast gets to us.

@@ -1,4 +1,6 @@
-//! The IP multicast groups that a device has joined, each with a socket of its own.
+//! The IP multicast groups that a device has joined, each with a socket of its own. The back end
+//! joins a group when a queue pair is attached to it. The engine watches all the sockets through
+//! one epoll descriptor.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -1,4 +1,5 @@
-//! A node of a simulated InfiniBand subnet: MADs through ibsim, data over loopback.
+//! A node of a simulated InfiniBand subnet. Its MADs go through ibsim. ibsim carries no data, so a
+//! soft device carries that over loopback, at an address that `port_monitor` derives from the LID.
 
 use std::sync::Arc;
 
@@ -14,9 +15,9 @@ const FIRST_UDP_PORT: u16 = 1 << 14;
 /// Both halves of the device `ibsim:NODE`.
 #[derive(Clone, Debug)]
 pub struct IbsimDevice {
-    /// Carries its MADs, and has its tables.
+    /// The port, which carries the device's MADs and has its tables.
     pub port: Arc<IbsimPort>,
-    /// Its datapath backend, whose queue pairs address their peers by LID.
+    /// The datapath back end, whose queue pairs address their peers by LID.
     pub data: Arc<SoftDevice>,
 }
 

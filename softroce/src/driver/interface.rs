@@ -1,4 +1,5 @@
-//! The network interface that has the device's address.
+//! Finds the network interface that has the device's address, and reads its state and MTU. These
+//! become the state and MTU of the device's port.
 
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv4Addr};
@@ -29,7 +30,8 @@ impl Assignment {
             .then_some((own | !mask).into())
     }
 
-    /// The loopback interface has every address of its subnets.
+    /// Whether the interface has `address`. The loopback interface has every address of its
+    /// subnets.
     fn covers(&self, address: IpAddr) -> bool {
         self.address == address || self.is_loopback && self.broadcast_near(address).is_some()
     }
@@ -52,7 +54,8 @@ pub fn find(address: IpAddr, wanted: Option<&str>) -> Result<String, OpenError> 
     Ok(owner.interface)
 }
 
-/// Whether the interface is up and has a carrier, and its MTU. One that is gone is down.
+/// Whether the interface is up and has a carrier, and its MTU. An interface that no longer exists
+/// counts as down.
 pub fn condition(socket: BorrowedFd, index: u32) -> io::Result<(bool, usize)> {
     let ask = |question| {
         // SAFETY: it is all integers and raw pointers.

@@ -1,4 +1,5 @@
-//! The soft device as a MAD port.
+//! Implements `MadPort` for the soft device, which is how the connection manager sends and receives
+//! MADs. A MAD travels as a UD packet from QP1; `qp1` parses those that arrive.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -32,7 +33,7 @@ impl MadPort for SoftDevice {
         let is_cm = packet[start + 1] == ibcm_mad::cm::CLASS;
         let attribute = is_cm.then(|| u16::from_be_bytes([packet[start + 16], packet[start + 17]]));
         self.engine.with(|state, now| {
-            // A disconnect must not overtake an ACK that waits for a reply.
+            // First send any ACK that is being held back, so that a DREQ cannot overtake it.
             self.engine.transmit(state, now);
             state.send_port.emit(&route, packet, PacketKind::Mad(attribute))
         })

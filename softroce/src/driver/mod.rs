@@ -1,4 +1,12 @@
-//! What drives the transport: sockets, the clock and the engine thread.
+//! Runs the transport on real sockets, with the clock and a thread.
+//!
+//! - `device` opens a `SoftDevice`, with the help of `bind` and `interface`.
+//! - `backend`, `objects` and `mad_port` are the calls that the device offers.
+//! - `engine` reads packets and drives the transport, and `arbiter` picks the thread that does so.
+//! - `send_port`, `batch` and `datagram_socket` send packets through the sockets of `socket`.
+//! - `qp1` receives MADs, `groups` receives multicast, and `event_queue` hands events out.
+//! - `ibsim` and `port_monitor` attach a device to a simulated InfiniBand subnet.
+//! - `cable` and `faults` let tests inject faults.
 
 mod arbiter;
 mod backend;

@@ -1,5 +1,6 @@
-//! The calls that take more than a [`Backend`](ibcm_datapath::backend::Backend)'s do, because C
-//! programs ask for more: two completion queues, any address for a region, and events by callback.
+//! The soft device's calls beyond those of a [`Backend`](ibcm_datapath::backend::Backend). The C
+//! library's verbs need them: separate completion queues for sends and receives, any IOVA for a
+//! region, and events by callback.
 //!
 //! A callback runs under the device's lock, so it must not call the device.
 
@@ -149,8 +150,8 @@ impl SoftDevice {
         self.engine.lock().transport.send_room(qpn)
     }
 
-    /// Has `report` called once, when a message leaves fewer than `limit` receives in a shared
-    /// queue. A limit of 0 takes that back.
+    /// Sets a shared queue's limit. `report` is called once, when a message leaves fewer than
+    /// `limit` receives in the queue. A limit of 0 disarms it.
     pub fn set_shared_limit(
         &self,
         queue: Handle,
@@ -167,12 +168,13 @@ impl SoftDevice {
         Ok(transport.shared_queue(queue)?.limit.as_ref().map_or(0, |(limit, _)| *limit))
     }
 
-    /// Sends an ACK that waits for a reply to go with, as a process must before it ends.
+    /// Sends any ACK that is being held back to go out with a reply. A process must call this
+    /// before it exits.
     pub fn flush(&self) {
         self.engine.with(|_, _| ());
     }
 
-    /// Keeps the port's MTU at hand, so that no send has to ask for it.
+    /// Caches the port's MTU in the transport, so that a UD send need not query the interface.
     pub(super) fn cache_mtu(&self) -> io::Result<()> {
         let mtu = self.status()?.mtu.bytes().unwrap_or(0);
         self.engine.lock().transport.datagrams.mtu = mtu;

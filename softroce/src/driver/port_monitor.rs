@@ -1,4 +1,5 @@
-//! Follows a simulated InfiniBand port: its LID decides the device's loopback address.
+//! Keeps a soft device in step with its port on a simulated InfiniBand subnet. A thread polls the
+//! port's LID and P_Keys, and moves the device to the loopback address that stands for the LID.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -20,6 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the last owner of our LID may take to notice that it has lost it.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Converts a failure to bind into an error that tells a user of ibsim what to do.
 pub fn explain(error: OpenError) -> io::Error {
     let OpenError::PortInUse(SocketAddr::V4(address)) = error else {
         return io::Error::other(error);
@@ -37,7 +39,8 @@ pub struct PortMonitor {
     engine: Arc<Engine>,
     config: Config,
     network: u8,
-    /// With no LID or no cable there is none, and the engine is where no peer looks for it.
+    /// The address for the port's LID. It is `None` while the port is down or has no LID, and the
+    /// engine is then on a random address that no peer uses.
     address: Mutex<Option<IpAddr>>,
 }
 
@@ -93,7 +96,7 @@ impl MonitorThread {
         let shared = Arc::clone(&monitor);
         let thread = ibcm_sys::spawn("ibcm-ibsim-lid", move || {
             while stopped.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                // A failure is tried again, and `modify` reports it.
+                // The next poll retries after a failure. If it lasts, `modify` reports it.
                 let _ = shared.try_refresh();
             }
         })?;

@@ -1,4 +1,5 @@
-//! QP1, which carries MADs as UD packets.
+//! QP1, the general services queue pair, which carries MADs as UD packets. The engine passes it
+//! each packet for that number, and queues the resulting MAD for the MAD port.
 
 use ibcm_mad::port::{Envelope, MAD_SIZE, MadAddress};
 use ibcm_mad::{AddressVector, GlobalRoute, Pkey};
@@ -8,6 +9,7 @@ use crate::Counters;
 use crate::packet::{Header, Opcode, Operation};
 use crate::transport::DEFAULT_HOP_LIMIT;
 
+/// The fixed Q_Key of QP1, which rxe's `check_keys` knows as `GSI_QKEY`.
 pub const QKEY: u32 = 0x8001_0000;
 
 /// The MAD in a packet that came for QP1, if it has one.

@@ -1,7 +1,9 @@
-//! The sockets that packets leave by.
+//! The sending side of a device. It implements the transport's `Wire`: it applies the faults that
+//! tests inject, gathers RC packets into batches, and picks a socket.
 //!
-//! A packet that waits for an absent host's link address fills its socket's send buffer for
-//! seconds. So peers that have sent nothing lately share a socket of their own.
+//! A packet to an absent host stays in its socket's send buffer for seconds, while the kernel tries
+//! to resolve the link address. Peers that have sent nothing lately therefore share a separate
+//! socket, where they cannot block the live peers.
 
 use std::collections::VecDeque;
 use std::io;
@@ -19,9 +21,11 @@ use crate::packet::Buffer;
 use crate::transport::{AccessDenied, PacketSpec, Route, Wire};
 use crate::{Counters, icrc};
 
+/// How many sockets the live peers are spread over.
 const POOL: usize = 2;
 const REMEMBERED_PEERS: usize = 256;
 const MAX_DELAYED: usize = 65_536;
+/// How long a peer counts as live after its latest packet.
 const LIVE_FOR: Duration = Duration::from_secs(1);
 
 pub struct SendPort {
@@ -30,7 +34,7 @@ pub struct SendPort {
     interface: u32,
     pool: [Socket; POOL],
     for_unknown_peers: Socket,
-    /// It is opened by the first datagram.
+    /// The socket for UD packets, which is opened when the first one is sent.
     for_datagrams: Option<DatagramSocket>,
     /// The packets that wait for [`flush`](Self::flush).
     batch: GsoBatch,
@@ -43,7 +47,7 @@ pub struct SendPort {
     is_unplugged: bool,
     pub is_paused: bool,
     pub now: Instant,
-    /// Only those about sending.
+    /// Only the counters that concern sending are used here.
     pub counters: Counters,
 }
 
@@ -60,7 +64,6 @@ impl SendPort {
             for_datagrams: None,
             batch: GsoBatch::new(),
             last_seen: vec![None; REMEMBERED_PEERS].into(),
-
             random: StdRng::seed_from_u64(faults.loss_seed),
             faults,
             delayed: VecDeque::new(),
@@ -77,12 +80,13 @@ impl SendPort {
         (self.pool, self.for_unknown_peers, self.local) =
             ([socket()?, socket()?], socket()?, local);
         self.for_datagrams = None;
-        // They would come from the wrong address.
+        // The delayed packets would come from the wrong address.
         self.delayed.clear();
         Ok(())
     }
 
-    /// Sends nothing new for good. What a pause has kept back never left the device.
+    /// Stops sending for good. Delayed packets still go out, unless the device is paused: those
+    /// count as never having left it.
     pub fn unplug(&mut self) {
         self.is_unplugged = true;
         if self.is_paused {
@@ -100,7 +104,8 @@ impl SendPort {
             || self.faults.cable.as_ref().is_some_and(|cable| !cable.lock().reaches(peer))
     }
 
-    /// Whether a test has cut the way from `peer` to us, which for multicast its sender cannot do.
+    /// Whether a test has cut `peer` off from us. The receiver has to enforce this for multicast,
+    /// because a sender cannot leave out one member.
     pub fn ignores_multicast_from(&self, peer: IpAddr) -> bool {
         self.is_unplugged
             || self.faults.cable.as_ref().is_some_and(|cable| !cable.lock().hears(peer))
@@ -115,7 +120,8 @@ impl SendPort {
         }
     }
 
-    /// How long to keep a packet back, if at all. None may overtake one that is kept.
+    /// How long to delay a packet, or `None` to send it at once. A packet never overtakes one that
+    /// is delayed.
     fn delay(&self) -> Option<Duration> {
         let delay = self.faults.cable.as_ref()?.lock().delay;
         (self.is_paused || !delay.is_zero() || !self.delayed.is_empty()).then_some(delay)
@@ -135,7 +141,8 @@ impl SendPort {
         self.delayed.front().map(|(due, ..)| *due)
     }
 
-    /// Sends the delayed packets that are due. They have left the device, even if it is unplugged by now.
+    /// Sends the delayed packets that are due. They count as having left the device already, so
+    /// they go out even if it has been unplugged since.
     pub fn send_due(&mut self) {
         while self.deadline().is_some_and(|due| due <= self.now)
             && let Some((_, route, mut packet)) = self.delayed.pop_front()
@@ -169,7 +176,7 @@ impl SendPort {
         to
     }
 
-    /// Batches go only to live peers.
+    /// The flow for a batch on `route`, or `None` if the kernel has no GSO or the peer is not live.
     fn flow(&self, route: &Route) -> Option<Flow> {
         let to = self.destination(route);
         let flow = Flow { from: self.pool[socket_index(to)].local, to, route: *route };
@@ -224,14 +231,16 @@ impl SendPort {
         self.batch.clear();
     }
 
-    /// A full buffer is a loss like any other, and no error.
+    /// Sends one packet outside a batch. A full socket buffer counts as a lost packet, and not as
+    /// an error.
     fn send_alone(&mut self, route: &Route, packet: &mut [u8]) -> io::Result<()> {
         self.flush();
         let (to, is_live) = (self.destination(route), self.is_live(route.address));
         let mut send = |socket: &Socket| send_with_icrc(socket, to, route, packet);
         let mut result =
             send(if is_live { &self.pool[socket_index(to)] } else { &self.for_unknown_peers });
-        // The first packet to a live host must not queue behind those to absent ones either.
+        // The socket may be full of packets to absent hosts, while this peer is present and merely
+        // new to us. So try a fresh socket.
         if !is_live
             && result.as_ref().is_err_and(is_full)
             && let Ok(fresh) = Socket::for_sending(self.local, self.interface)

@@ -1,7 +1,8 @@
-//! UDP sockets that never block, with the traffic class and hop limit of each datagram.
+//! Non-blocking UDP sockets that set and report each packet's traffic class and hop limit. The
+//! engine, the send port and the multicast groups all use them.
 //!
-//! None is ever connected: only then does Linux number the datagrams of each call from 0, in the
-//! IPv4 identification that the ICRC covers.
+//! We never connect a socket. Only on an unconnected socket does Linux number the packets of each
+//! call from 0 in the IPv4 identification, which we must know because the ICRC covers it.
 
 use std::io;
 use std::mem::zeroed;
@@ -47,6 +48,7 @@ impl Control {
     }
 }
 
+/// What one receive call returned: a packet, or several that GRO has joined.
 pub struct Arrival {
     pub from: SocketAddr,
     pub to: SocketAddr,
@@ -62,7 +64,8 @@ pub struct Socket {
     pub local: SocketAddr,
 }
 
-/// Picks a port's second socket for a packet to QP1, and its first for any other datagram.
+/// A BPF program for `SO_REUSEPORT` that reads the BTH's destination QPN. It steers a packet for
+/// QP1 to the port's second socket, and any other packet to the first.
 static STEERING: [libc::sock_filter; 5] = {
     use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
     const fn step(code: u32, k: u32, skip_if_false: u8) -> libc::sock_filter {
@@ -80,7 +83,8 @@ static STEERING: [libc::sock_filter; 5] = {
 impl Socket {
     /// A socket for data and one for MADs, on one port, each with a buffer of its own.
     pub fn for_receiving(local: SocketAddr, buffer: usize) -> io::Result<[Self; 2]> {
-        // It offers to share the port only once it has it, so that a second device is refused.
+        // Set `SO_REUSEPORT` only after the bind, so that a second device on this address fails to
+        // bind.
         let data = Self::bind(local)?;
         sockopt::set_socket_reuseport(&data, true)?;
         let socket = unbound(local)?;
@@ -127,7 +131,7 @@ impl Socket {
     }
 
     fn prepare_to_receive(&self, buffer: usize) -> io::Result<()> {
-        // The kernel doubles it.
+        // The kernel doubles the size that it is given.
         sockopt::set_socket_recv_buffer_size(self, (buffer / 2).min(1 << 29))?;
         if self.local.is_ipv4() {
             self.set(IPPROTO_IP, libc::IP_RECVTOS, 1)?;
@@ -144,7 +148,7 @@ impl Socket {
         local.set_port(0);
         let this = Self::bind(local)?;
         sockopt::set_socket_send_buffer_size(&this, 1 << 20)?;
-        // Nobody reads it.
+        // Nothing reads from this socket.
         sockopt::set_socket_recv_buffer_size(&this, 0)?;
         if local.is_ipv4() {
             this.set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
@@ -201,7 +205,8 @@ impl Socket {
         bytes as usize
     }
 
-    /// A kernel that cannot would ignore the request, and send one long datagram.
+    /// Whether the kernel has UDP GSO. A kernel without it would ignore the segment size, and send
+    /// one long datagram.
     pub fn can_segment(&self) -> bool {
         self.set(IPPROTO_UDP, UDP_SEGMENT, 0).is_ok()
     }
@@ -276,7 +281,8 @@ fn unbound(like: SocketAddr) -> io::Result<Private<UdpSocket>> {
     Private::open(|| Ok(rustix::net::socket_with(family, SocketType::DGRAM, flags, None)?.into()))
 }
 
-/// Names the interface by its index, which leaves the routing table no say.
+/// A multicast request that names the interface by its index, so that the routing table is not
+/// consulted.
 fn on_interface(group: Ipv4Addr, interface: u32) -> libc::ip_mreqn {
     libc::ip_mreqn {
         imr_multiaddr: libc::in_addr { s_addr: group.to_bits().to_be() },

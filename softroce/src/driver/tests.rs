@@ -1,4 +1,4 @@
-//! GSO batches, and who drives the engine, with no sockets and on a virtual clock.
+//! Tests of GSO batches and of the arbiter, with no sockets and on a virtual clock.
 
 use std::time::{Duration, Instant};
 

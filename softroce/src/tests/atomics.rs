@@ -1,4 +1,4 @@
-//! Fetch-add and compare-swap.
+//! Tests of fetch-add and compare-swap: exactly-once execution, access checks and the wire format.
 
 use ibcm_datapath::backend::opcode::*;
 use ibcm_datapath::backend::status::*;
@@ -8,7 +8,7 @@ use ibcm_mad::{Access, QpState, Qpn};
 use super::network::{DOMAIN, Host, MEMORY, Network, request};
 use crate::packet::{Header, MAX_PACKET, Operation};
 
-/// The result goes to the host's word `into`.
+/// Posts an atomic, whose result goes to the host's 64-bit word number `into`.
 pub fn post_atomic(
     host: &mut Host,
     qpn: Qpn,

@@ -1,4 +1,4 @@
-//! UD queue pairs, with each packet handed over by the test.
+//! Tests of UD queue pairs. Each test carries the packets from one transport to the other itself.
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -47,7 +47,7 @@ impl Host {
         DatagramTarget { address, qpn: qpn.0, qkey: QKEY }
     }
 
-    /// What left, unless the post was refused.
+    /// Posts a send and returns the packets that it sent, or `None` if the post was refused.
     fn emit(
         &mut self,
         qpn: Qpn,
@@ -71,7 +71,7 @@ impl Host {
     }
 }
 
-/// Two hosts with a queue pair each, and the way from the first to the second.
+/// Two hosts with a queue pair each, and the target by which the first reaches the second.
 fn pair() -> ((Host, Qpn), (Host, Qpn), DatagramTarget) {
     let Network { mut client, mut server, .. } = Network::new(0.0, 0);
     let (ours, theirs) = (client.datagram_pair(), server.datagram_pair());

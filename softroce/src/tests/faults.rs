@@ -1,4 +1,4 @@
-//! Requests that must fail, and packets that must change nothing.
+//! Tests of RC requests that must fail, and of packets that must change nothing.
 
 use ibcm_datapath::backend::opcode::*;
 use ibcm_datapath::backend::status::*;

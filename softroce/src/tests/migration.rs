@@ -1,4 +1,4 @@
-//! Alternate paths.
+//! Tests of arming an alternate path, migrating to it, and following a peer that has migrated.
 
 use std::net::IpAddr;
 

@@ -1,3 +1,6 @@
+//! Tests of the transport and the packet format, with no sockets. `network` is the fixture that
+//! most of them use. Tests with real sockets are in the crate's `tests` folder.
+
 mod atomics;
 mod datagrams;
 mod faults;

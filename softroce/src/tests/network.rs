@@ -1,4 +1,5 @@
-//! Two transports on a virtual clock, joined by a wire that loses, repeats and reorders.
+//! The fixture of the transport's tests: two transports on a virtual clock, joined by a wire that
+//! loses, repeats and reorders packets.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -277,7 +278,7 @@ impl Network {
         assert!(self.run_for(Duration::from_secs(60)), "still busy");
     }
 
-    /// Says whether it became idle in that time.
+    /// Runs for at most `time`, and returns whether the network became idle.
     pub fn run_for(&mut self, time: Duration) -> bool {
         let Self { client, server, cable, .. } = self;
         let end = cable.now + time;

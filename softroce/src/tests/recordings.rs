@@ -1,4 +1,5 @@
-//! The codec and the ICRC against what Linux sent, and against garbage.
+//! Tests of the packet format and the ICRC, against Linux's packets in `tests/traces` and against
+//! random bytes.
 
 use std::fs::{self, File};
 use std::net::{IpAddr, SocketAddr};

@@ -1,4 +1,4 @@
-//! Loss, silence, and receivers that are not ready.
+//! Tests of how RC recovers from loss, silence and RNR NAKs, and of when it gives up.
 
 use std::time::Duration;
 

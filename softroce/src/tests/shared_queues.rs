@@ -1,4 +1,4 @@
-//! Receives that several queue pairs draw on.
+//! Tests of shared receive queues with RC queue pairs.
 
 use std::ptr;
 
@@ -15,7 +15,7 @@ fn share(host: &mut Host, depth: u32) {
     host.shared_queue = Some(host.transport.create_shared(DOMAIN, depth, 1));
 }
 
-/// The ID says which slot of the host's memory it offers.
+/// Posts one slot of the host's memory as a receive, with the slot's number as its ID.
 fn offer(host: &mut Host, slot: usize) -> Result<(), Option<i32>> {
     let segments = &host.at(slot * SLOT..(slot + 1) * SLOT);
     let request = ReceiveRequest { id: slot as u64, next: ptr::null(), segments, segment_count: 1 };

@@ -1,4 +1,5 @@
-//! What each kind of request does.
+//! Tests of RC on a network without faults: each kind of request, its flags, and the states of a
+//! queue pair.
 
 use ibcm_datapath::backend::opcode::*;
 use ibcm_datapath::backend::send_flag::{FENCE, INLINE, SIGNALLED};

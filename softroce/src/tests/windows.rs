@@ -1,4 +1,4 @@
-//! Memory windows, and their invalidation from either end.
+//! Tests of memory windows: binding, access through them, and invalidation from either end.
 
 use std::ops::Range;
 

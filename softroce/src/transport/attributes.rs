@@ -1,4 +1,7 @@
-//! Which attributes each transition of a queue pair needs and allows.
+//! Checks the attributes of a queue pair's transition, for `Transport::modify`.
+//!
+//! The required and optional attributes follow `qp_state_table` in Linux's `core/verbs.c`. We have
+//! no SQD or SQE state, and we also take the migration state on the way to RTR.
 
 use std::io;
 
@@ -125,6 +128,7 @@ pub fn migrates(current: &QpAttributes, change: &QpAttributes) -> bool {
         && change.alternate.or(current.alternate).is_some()
 }
 
+/// Makes the alternate path the primary one, if there is an alternate.
 pub fn move_to_alternate(attributes: &mut QpAttributes) {
     if let Some(path) = attributes.alternate.take() {
         (attributes.address, attributes.port) = (Some(path.address), Some(path.port));

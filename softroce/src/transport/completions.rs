@@ -1,4 +1,6 @@
-//! Completion queues. Each has a lock of its own, so that polling never waits for the engine.
+//! Completion queues, which the transport fills and the program polls. Each has a lock of its own,
+//! so that polling never waits for the engine's lock. Notification and overrun work as in Linux's
+//! `rxe_cq_post`, except that an overrun is final.
 
 use std::collections::VecDeque;
 use std::io;
@@ -11,13 +13,13 @@ use ibcm_sys::Mutex;
 /// What a completion queue tells its owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CqEvent {
-    /// The completion that it was armed for has come.
+    /// A completion that the queue was armed for has arrived.
     Completion,
-    /// It was full, and takes no more completions.
+    /// The queue was full, and takes no more completions.
     Overrun,
 }
 
-/// Which completion notifies. Arming for more outranks arming for fewer.
+/// Which completions cause a notification. If a queue is armed both ways, `Any` wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Arm {
     /// A failure, or the receive of a message that its sender marked as solicited.
@@ -46,7 +48,7 @@ impl CompletionQueue {
         Self { state: Mutex::new(state), notify }
     }
 
-    /// Fails if it holds more than `capacity` now.
+    /// Changes the capacity. Fails with `EINVAL` if more than `capacity` completions are waiting.
     pub fn resize(&self, capacity: usize) -> io::Result<()> {
         let state = &mut *self.state.lock();
         let room = capacity.checked_sub(state.entries.len()).ok_or(rustix::io::Errno::INVAL)?;
@@ -78,6 +80,7 @@ impl CompletionQueue {
         *armed = Some(arm).max(*armed);
     }
 
+    /// Removes the completions of one queue pair.
     pub fn discard(&self, qpn: Qpn) {
         self.state.lock().entries.retain(|entry| entry.qpn != qpn.0);
     }
@@ -90,7 +93,8 @@ impl CompletionQueue {
         self.state.lock().entries.is_empty()
     }
 
-    /// After an overrun it gives what it had kept, and then fails for good.
+    /// Moves completions to `into`, and returns how many. After an overrun it returns the
+    /// completions that had fitted, and then fails on every call.
     pub fn poll(&self, into: &mut [WorkCompletion]) -> io::Result<usize> {
         let mut state = self.state.lock();
         if state.overrun && state.entries.is_empty() {

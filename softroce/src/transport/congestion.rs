@@ -1,4 +1,6 @@
-//! How much may be on its way to one peer, and how long an answer takes.
+//! The congestion window and the round-trip estimate for one peer. They are local to the sender and
+//! no part of InfiniBand: UDP loses packets, so we slow down as TCP does. `schedule` keeps one
+//! window for each peer, and `retry` takes its timeout from it.
 //!
 //! The peer's socket buffer is what overflows, so all queue pairs to it share one window.
 //! Read responses that we have asked for count too.
@@ -10,7 +12,8 @@ const INITIAL_SIZE: u64 = 16;
 /// The most packets that a queue pair sends before the next has its turn.
 const MAX_TURN: u64 = 16;
 
-/// Above a scheduler's usual delay, and short enough to repair a lost tail cheaply.
+/// The shortest resend timeout. It is above a scheduler's usual delay, and short enough that losing
+/// a message's last packets costs little.
 pub const MIN_TIMEOUT: Duration = Duration::from_millis(2);
 const UNMEASURED_TIMEOUT: Duration = Duration::from_millis(20);
 
@@ -19,8 +22,10 @@ pub struct CongestionWindow {
     pub in_flight: u64,
     size: u64,
     max: u64,
-    /// Below it the window doubles in a round trip; above it, it grows by one.
+    /// The slow-start threshold. Below it the window doubles in each round trip, and above it the
+    /// window grows by one packet.
     threshold: u64,
+    /// Packets acknowledged since the window last grew, once it has reached the threshold.
     credit: u64,
     last_cut: Option<Instant>,
     round_trip: Option<Duration>,
@@ -42,8 +47,9 @@ impl CongestionWindow {
         }
     }
 
-    /// How many packets the next queue pair may send. Two turns fit, so that one lost ACK is
-    /// covered by the next; and a turn waits until it fits whole, so that ACKs stay few.
+    /// How many packets the next queue pair may send. A turn is at most half the window, so that
+    /// the next turn's ACK makes up for a lost one. The result is 0 until a whole turn fits, which
+    /// keeps the number of ACKs low.
     pub fn turn(&self) -> u64 {
         let turn = (self.size / 2).min(MAX_TURN);
         if self.in_flight + turn <= self.size { turn } else { 0 }
@@ -65,7 +71,8 @@ impl CongestionWindow {
         }
     }
 
-    /// One overflow hits many queue pairs, so losses within a round trip count once.
+    /// Halves the window after a loss. One overflow of the peer's buffer hits many queue pairs, so
+    /// losses within one round trip count once.
     pub fn lost(&mut self, now: Instant) {
         let round_trip = self.round_trip.unwrap_or(MIN_TIMEOUT);
         if self.last_cut.is_none_or(|cut| now >= cut + round_trip) {
@@ -74,7 +81,7 @@ impl CongestionWindow {
         }
     }
 
-    /// Smooths as RFC 6298 does.
+    /// Adds a sample to the round-trip estimate, with the smoothing of RFC 6298.
     pub fn measured(&mut self, sample: Duration) {
         let (round_trip, deviation) = match self.round_trip {
             None => (sample, sample / 2),

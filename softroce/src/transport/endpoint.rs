@@ -1,4 +1,5 @@
-//! What both halves of a queue pair work with.
+//! The state that a queue pair's requester and responder share. `Endpoint` holds the lasting part,
+//! which UD queue pairs have too. `Context` adds what `Transport::step` lends them for one call.
 
 use std::time::Instant;
 
@@ -17,20 +18,23 @@ use crate::packet::{Buffer, Header, Opcode};
 /// What a queue pair tells the watcher that it was made with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QpEvent {
-    /// Its first packet has come while it is in RTR, or its responder has failed.
+    /// The first packet has arrived while the queue pair is in RTR, or its responder has failed.
     Async(AsyncEvent),
-    /// It has gone to ERR, and takes no more receives from its shared queue.
+    /// The queue pair has gone to ERR, and takes no more receives from its shared queue
+    /// (`IBV_EVENT_QP_LAST_WQE_REACHED`).
     LastReceive,
 }
 
-/// It is called under the transport's lock.
+/// A callback for a queue pair's events. It runs under the device's lock, so it must not call the
+/// device.
 pub type Watcher = Box<dyn Fn(QpEvent) + Send>;
 
 /// A queue pair's identity and settings.
 pub struct Endpoint {
     pub qpn: Qpn,
     pub accessor: Accessor,
-    /// That of its shared queue, if it has one.
+    /// The protection domain of its receives: the shared queue's if it has one, and otherwise its
+    /// own.
     pub receive_domain: Handle,
     pub shared_queue: Option<Handle>,
     pub sends: Completions,
@@ -48,7 +52,8 @@ impl Endpoint {
         self.attributes.state.unwrap_or(QpState::Reset)
     }
 
-    /// Deals with a request that its state does not let it carry out.
+    /// Handles a request that the current state does not allow. In ERR the request completes as
+    /// flushed, and in any other state the post fails with `EINVAL`.
     pub fn flush_or_refuse(&self, queue: &Completions, id: u64) -> Result<(), Errno> {
         if self.state() != QpState::Error {
             return Err(Errno::INVAL);
@@ -68,7 +73,8 @@ impl Endpoint {
         }
     }
 
-    /// To be called once its receives are flushed on the way to ERR.
+    /// Reports `LastReceive` if the queue pair has a shared queue. Call it after flushing the
+    /// receives on the way to ERR.
     pub fn report_last_receive(&self) {
         if self.shared_queue.is_some() {
             self.report(QpEvent::LastReceive);

@@ -1,4 +1,5 @@
-//! Keys and queue pair numbers that a peer cannot guess.
+//! Allocates memory keys and queue pair numbers at random, so that a peer cannot guess them. A
+//! freed number is not reused soon, so that a late packet does not reach a new object.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -6,13 +7,14 @@ use std::ops::RangeInclusive;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-/// A number comes back only after this many others were given up.
+/// A freed number becomes available again only after this many others have been freed.
 const QUARANTINE: usize = 1 << 14;
 
 pub struct IdAllocator {
     range: RangeInclusive<u32>,
     random: StdRng,
-    /// A hash table would double under the churn.
+    /// The numbers that are in use or in quarantine. This is a tree, because constant insertion and
+    /// removal would make a hash table double in size.
     unavailable: BTreeSet<u32>,
     retired: VecDeque<u32>,
 }
@@ -23,7 +25,7 @@ impl IdAllocator {
         Self { range, random, unavailable: BTreeSet::new(), retired: VecDeque::new() }
     }
 
-    /// A fresh number, unless half of them are gone.
+    /// Returns an unused number, or `None` if half the range is unavailable.
     pub fn take(&mut self) -> Option<u32> {
         while self.unavailable.len() < (self.range.end() - self.range.start()) as usize / 2 {
             let id = self.random.random_range(self.range.clone());
@@ -34,7 +36,7 @@ impl IdAllocator {
         None
     }
 
-    /// A byte that is as hard to guess, and may repeat.
+    /// A random byte, for the low bits of a key. It need not be unique.
     pub fn salt(&mut self) -> u8 {
         self.random.random()
     }

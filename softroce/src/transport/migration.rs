@@ -1,4 +1,5 @@
-//! Moving a queue pair to its alternate path, and following a peer that has moved.
+//! Automatic path migration: moves an RC queue pair to its alternate path, and follows a peer that
+//! has moved.
 //!
 //! MigReq is clear while a queue pair is armed, so the bit alone cannot tell a peer that has moved
 //! from one that is not armed yet. Each packet therefore also counts its sender's migrations, and
@@ -20,10 +21,11 @@ impl Endpoint {
     }
 
     pub fn count_migration(&mut self) {
-        // Never 0 again, which is what a peer that does not count sends.
+        // The count skips 0 when it wraps, because 0 marks a peer that does not count.
         self.migrations = self.migrations % (MIGRATION_COUNTS - 1) + 1;
     }
 
+    /// Whether the packet's sender has migrated more often than we have. The counts wrap.
     fn is_behind(&self, header: &Header) -> bool {
         let lead = header.migrations.wrapping_sub(self.migrations) % MIGRATION_COUNTS;
         header.migrations != 0 && (1..MIGRATION_COUNTS / 2).contains(&lead)
@@ -47,19 +49,21 @@ impl Transport {
             pair.endpoint.migrations = header.migrations;
             self.migrate(header.destination, now);
         } else if address.zip(pkey_index).is_some_and(|(address, index)| came_by(address, index)) {
-            // It moved without us, which is no reason to move once we are armed.
+            // The packet came by our current path, so we only catch up with the count. If we did
+            // not, the old count would make us migrate as soon as we are armed.
             pair.endpoint.migrations = header.migrations;
         }
     }
 
-    /// Makes the alternate the primary. The migration has been counted.
+    /// Makes the alternate path the primary one. The caller has already counted the migration.
     pub(super) fn migrate(&mut self, qpn: Qpn, now: Instant) {
         let Some(pair) = self.pairs.get_mut(&qpn) else { return };
         move_to_alternate(&mut pair.endpoint.attributes);
         self.take_new_path(qpn, now);
     }
 
-    /// Sends by the path in the attributes from now on, and tells the peer, which may be idle.
+    /// Switches to the path in the attributes. The peer may be idle, so a stale ACK tells it of the
+    /// move.
     pub(super) fn take_new_path(&mut self, qpn: Qpn, now: Instant) {
         let Some(pair) = self.pairs.get_mut(&qpn) else { return };
         let route = pair.endpoint.attributes.address.and_then(|to| self.port.route(&to).ok());

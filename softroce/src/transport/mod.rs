@@ -1,8 +1,12 @@
 //! The RC and UD transports, with no sockets and no clock.
 //!
-//! Its driver feeds it posts and packets, calls [`Transport::expire`] once the input is read,
-//! then [`Transport::transmit`], and comes back at once if there is more output, or else by
-//! [`Transport::deadline`].
+//! The driver passes in work requests and packets. Once it has read its input, it calls
+//! [`Transport::expire`] and then [`Transport::transmit`]. It calls again at once if there is more
+//! output, and otherwise by [`Transport::deadline`].
+//!
+//! An RC `queue_pair` consists of a `requester` and a `responder`, and `schedule` decides which
+//! queue pair sends next. UD queue pairs are in `datagrams`. Both kinds reach registered memory
+//! through `memory`, and report to the queues in `completions`.
 
 mod attributes;
 mod completions;
@@ -66,12 +70,14 @@ use crate::packet::{Buffer, Header, MAX_PACKET, Operation};
 /// Turns of each kind in one call of [`Transport::transmit`], so that input is not kept waiting.
 const TURNS: usize = 8;
 
+/// All the queue pairs, shared receive queues and registered memory of one device.
 pub struct Transport {
     pub memory: Memory,
     pub counters: Counters,
     pub port: Port,
     pub datagrams: Datagrams,
-    /// Told of the failure of a responder that has no watcher, before its receives are flushed.
+    /// Called when a responder fails and its queue pair has no watcher. The call comes before the
+    /// receives are flushed.
     pub report: Box<dyn Fn(Qpn, AsyncEvent) + Send>,
     max_window: u64,
     pairs: HashMap<Qpn, Box<QueuePair>>,
@@ -105,6 +111,7 @@ impl Transport {
         }
     }
 
+    /// Creates a queue pair in RESET: a UD one if `for_datagrams`, and otherwise an RC one.
     pub fn create(
         &mut self,
         domain: Handle,
@@ -122,6 +129,7 @@ impl Transport {
         let qpn = Qpn(self.numbers.take().ok_or(Errno::NOMEM)?);
         if let Some(shared) = shared {
             shared.queue_pairs += 1;
+            // The queue pair's own queue holds only the receive that it is filling.
             (capacity.receives, capacity.receive_segments) = (1, shared.segments);
         }
         self.generations += 1;
@@ -175,6 +183,7 @@ impl Transport {
             .unwrap_or(0)
     }
 
+    /// Changes a queue pair's state and attributes, as `ibv_modify_qp` does.
     pub fn modify(
         &mut self,
         qpn: Qpn,
@@ -188,6 +197,7 @@ impl Transport {
         let current = self.query(qpn)?;
         let next = attributes::apply(&current, change, &self.port)?;
         let route = change.address.map(|vector| self.port.route(&vector)).transpose()?;
+        // Send the last ACK first, or the peer would see a delivered message fail.
         if matches!(next.state, Some(QpState::Reset | QpState::Error)) {
             self.step(qpn, now, |_, responder, context| {
                 responder.send_pending_ack(context, wire);
@@ -292,7 +302,9 @@ impl Transport {
         result
     }
 
-    /// Takes an RC packet whose ICRC is right.
+    /// Handles an RC packet whose ICRC has been verified. As in rxe's `check_keys` and
+    /// `check_addr`, a packet is dropped if its P_Key does not match or it is not from the queue
+    /// pair's peer.
     pub fn receive(&mut self, from: IpAddr, header: &Header, data: &[u8], now: Instant) {
         if header.migrations != 0 {
             self.follow_peer(from, header, now);
@@ -334,6 +346,7 @@ impl Transport {
         }
     }
 
+    /// Fires every timer that is due at `now`.
     pub fn expire(&mut self, now: Instant) {
         self.datagrams.retry_at.take_if(|due| *due <= now);
         while let Some((_, qpn)) = self.schedule.next_timer().filter(|&(due, _)| due <= now) {
@@ -346,6 +359,8 @@ impl Transport {
         }
     }
 
+    /// Sends some of what is ready: first responses and probes, then requests that fit in their
+    /// peer's window, then datagrams that had to wait.
     pub fn transmit(&mut self, now: Instant, wire: &mut dyn Wire) {
         // The ACK that announces a migration goes ahead of the packets that follow it.
         self.send_pending_acks(wire);
@@ -385,7 +400,8 @@ impl Transport {
         self.schedule.has_output() || !self.pending_acks.is_empty() || self.datagrams.has_output()
     }
 
-    /// Whether all its output is one ACK, of a message that has done no harm.
+    /// Whether the only thing to send is one ACK, on a connection that is not failing. The driver
+    /// may hold such an ACK back, to send it together with a reply.
     pub fn has_only_an_ack(&self) -> bool {
         let pair = self.schedule.lone_urgent().and_then(|qpn| self.pairs.get(&qpn));
         pair.is_some_and(|pair| {
@@ -405,7 +421,8 @@ impl Transport {
         self.pairs.get_mut(&qpn)?.link.as_mut()
     }
 
-    /// Lets a queue pair that has a peer act, and deals with the outcome.
+    /// Runs `act` on a connected queue pair. Afterwards it moves the queue pair to ERR or to its
+    /// alternate path if `act` calls for that, and updates the schedule.
     fn step(
         &mut self,
         qpn: Qpn,

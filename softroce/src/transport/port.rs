@@ -1,4 +1,6 @@
-//! What the transport knows of its port: how peers are addressed, and its partitions.
+//! What the transport knows of its port: how peers are addressed, and the P_Key table. It turns
+//! address vectors and multicast groups into IP addresses, on RoCE by their GIDs and on a simulated
+//! InfiniBand subnet by their LIDs.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -31,7 +33,8 @@ pub enum Addressing {
 #[derive(Clone, Copy)]
 pub struct LidMap {
     pub network: u8,
-    /// Every port is taken to have as many LIDs as ours, and all of them share an address.
+    /// The LMC. We assume that every port has the same one. All the LIDs of a port map to one
+    /// address.
     pub mask_bits: u8,
 }
 
@@ -105,6 +108,7 @@ impl Port {
         }
     }
 
+    /// Whether this is a simulated port that is down or has no LID.
     pub fn is_cut_off(&self) -> bool {
         matches!(self.addressing, Addressing::ByLid { lid: None, .. })
     }
@@ -114,7 +118,9 @@ impl Port {
         self.pkeys.get(usize::from(index)).copied().filter(|pkey| pkey.is_valid())
     }
 
-    /// Whether a packet with the key `theirs` may reach a queue pair with the key at `index`.
+    /// Whether a packet with the P_Key `theirs` may reach a queue pair with the P_Key at `index`.
+    /// As in rxe's `pkey_match`, both must name one partition, and at least one must be a full
+    /// member.
     pub fn admits(&self, index: u16, theirs: Pkey) -> bool {
         self.pkey(index)
             .is_some_and(|ours| ours.same_partition(theirs) && (ours.is_full() || theirs.is_full()))

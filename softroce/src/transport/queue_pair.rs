@@ -1,4 +1,6 @@
-//! An RC queue pair: its two halves, its state, and what may be posted in each state.
+//! An RC queue pair, which joins a requester and a responder. This module resets or flushes both
+//! when the state changes, and decides what may be posted in each state. `Transport` owns the queue
+//! pairs and passes them their packets.
 
 use std::slice;
 
@@ -17,7 +19,7 @@ pub struct QueuePair {
     pub responder: Responder,
     /// Its peer, from RTR until it is reset or destroyed.
     pub link: Option<Link>,
-    /// From the move to RTR until a packet has come.
+    /// True in RTR until the first packet arrives, which causes `IBV_EVENT_COMM_EST`.
     pub awaits_first_packet: bool,
 }
 
@@ -35,7 +37,7 @@ impl QueuePair {
         matches!(self.state(), QpState::ReadyToReceive | QpState::ReadyToSend)
     }
 
-    /// Takes attributes that have been validated.
+    /// Applies attributes that `attributes::apply` has checked.
     pub fn set(&mut self, next: QpAttributes) {
         let from = self.state();
         self.endpoint.attributes = next;
@@ -45,7 +47,8 @@ impl QueuePair {
             (_, QpState::Reset) => {
                 self.requester.reset(Psn(0));
                 self.endpoint.migrations = 0;
-                // A receive from a shared queue is not this queue pair's to forget.
+                // A reset drops receives silently, but one from a shared queue is flushed, so that
+                // the queue's owner gets the buffer back.
                 match self.endpoint.shared_queue {
                     Some(_) => self.responder.flush(&self.endpoint),
                     None => self.responder.reset(),
@@ -62,6 +65,7 @@ impl QueuePair {
         }
     }
 
+    /// Moves the queue pair to ERR, and flushes both of its work queues.
     pub fn fail(&mut self) {
         self.endpoint.attributes.state = Some(QpState::Error);
         self.requester.flush(&self.endpoint);

@@ -1,4 +1,5 @@
-//! The reads and atomics that a responder has yet to answer.
+//! The reads and atomics that a responder has accepted and has yet to answer, and the sending of
+//! their responses.
 //!
 //! Nothing acknowledges a read response, so a long read is paced by the clock: it pauses between
 //! bursts, and for longer once the requester has had to ask again.
@@ -14,9 +15,10 @@ use super::endpoint::Context;
 use super::route::Wire;
 use crate::packet::{Extra, Header, Opcode, Operation, Remote};
 
-/// Packets before another queue pair has its turn.
+/// How many packets one queue pair sends before another has its turn.
 const TURN: usize = 16;
-/// Packets of one read between pauses. A soft device never asks for more at once.
+/// How many packets of one read are sent between pauses. A soft device never asks for more in one
+/// request, so only other devices see the pauses.
 pub const BURST: u64 = 64;
 const MIN_PAUSE: Duration = Duration::from_micros(100);
 const MAX_PAUSE: Duration = Duration::from_millis(8);
@@ -24,9 +26,9 @@ const MAX_PAUSE: Duration = Duration::from_millis(8);
 /// What a reply carries.
 #[derive(Clone, Copy)]
 pub enum Source {
-    /// Its key is checked for each packet.
+    /// The memory that a read names. The key is checked again for each packet.
     Memory(Remote),
-    /// What an atomic found.
+    /// The value that an atomic's target held before the operation.
     Original(u64),
 }
 
@@ -38,7 +40,7 @@ struct Reply {
     is_repeat: bool,
 }
 
-/// In the order of their PSNs: at most [`READ_DEPTH`] new ones, and as many repeats.
+/// The pending replies in PSN order: at most [`READ_DEPTH`] new ones, and as many repeats.
 pub struct ReadReplies {
     replies: VecDeque<Reply>,
     pause: Duration,
@@ -55,7 +57,7 @@ impl ReadReplies {
         self.replies.is_empty()
     }
 
-    /// How many the requester must still be counting as outstanding.
+    /// How many replies are being sent for the first time. These use up responder resources.
     pub fn outstanding(&self) -> usize {
         self.replies.iter().filter(|reply| !reply.is_repeat).count()
     }
@@ -72,12 +74,14 @@ impl ReadReplies {
         self.replies.push_back(Reply { source, sequences, next, messages, is_repeat: false });
     }
 
-    /// Replies again, from where the requester says. False if there is no room.
+    /// Queues a reply to a duplicate request, from the PSN that the duplicate names. Returns false
+    /// if too many repeats are queued.
     pub fn repeat(&mut self, source: Source, sequences: Range<u64>, messages: u32) -> bool {
         let next = sequences.start;
         let index = self.replies.partition_point(|reply| reply.sequences.end <= next);
         let full = self.replies.len() - self.outstanding() >= READ_DEPTH.into();
         match self.replies.get(index).filter(|reply| reply.sequences.start < sequences.end) {
+            // A queued reply has yet to send these packets anyway.
             Some(under_way) if under_way.next <= next => return true,
             Some(under_way) if under_way.is_repeat || !full => drop(self.replies.remove(index)),
             _ if full => return false,

@@ -1,7 +1,8 @@
-//! When a requester sends again, and when it gives up.
+//! The requester's resend timer: when to send again, and when to give up.
 //!
-//! Resends follow the measured round trip. The queue pair's own timeout and retry count only say
-//! how long a silence is fatal.
+//! Unlike an adapter, we resend after the measured round trip, which is usually far shorter than
+//! the queue pair's ACK timeout. The ACK timeout and the retry count decide how long the peer may
+//! stay silent before the request fails.
 
 use std::time::{Duration, Instant};
 
@@ -17,11 +18,13 @@ pub struct Retry {
     silent_since: Option<Instant>,
     /// Timeouts in this silence.
     timeouts: u32,
-    /// Kept until a round trip is measured again, or a longer one could never be learnt.
+    /// How many times the timeout has been doubled. It is kept until a round trip is measured
+    /// again, because a round trip above the timeout could otherwise never be measured.
     doublings: u32,
     /// The packet whose answer is being timed.
     timed: Option<(u64, Instant)>,
-    /// An answer to a packet below this may be to an earlier copy.
+    /// Packets below this PSN have been resent, so they are not timed: an answer could be to either
+    /// copy.
     ambiguous_below: u64,
 }
 
@@ -48,17 +51,17 @@ impl Retry {
         }
     }
 
-    /// Another path gets all the retries again.
+    /// Starts again with all the retries, for the alternate path.
     pub fn restart(&mut self) {
         *self = Self { ambiguous_below: self.ambiguous_below, ..Self::default() };
     }
 
-    /// Nothing is on its way any more.
+    /// Stops the timer, because no packet is in flight any more.
     pub fn stop(&mut self) {
         (self.deadline, self.timed) = (None, None);
     }
 
-    /// The deadline has passed, with packets below `sent` out. Says whether to try again.
+    /// Notes a timeout while packets below `sent` are outstanding. Returns whether to try again.
     pub fn timed_out(&mut self, sent: u64, context: &Context) -> bool {
         let retries = context.endpoint.attributes.retry_count.unwrap_or(0);
         self.timeouts = self.timeouts.saturating_add(1);
@@ -77,13 +80,14 @@ impl Retry {
         self.deadline = Some(end.map_or(resend, |end| end.min(resend)));
     }
 
-    /// When this silence becomes fatal.
+    /// When the request fails if the peer stays silent, or `None` if it never does.
     fn end(&self, context: &Context) -> Option<Instant> {
         let tries = u32::from(context.endpoint.attributes.retry_count?) + 1;
         Some(self.silent_since? + ack_timeout(context)? * tries)
     }
 }
 
+/// The queue pair's ACK timeout. An exponent of 0 means none, as in Linux's `rxe_qp_from_attr`.
 fn ack_timeout(context: &Context) -> Option<Duration> {
     let timeout = context.endpoint.attributes.ack_timeout?;
     (timeout.exponent() != 0).then(|| timeout.duration())

@@ -1,4 +1,5 @@
-//! Where packets go, and the way out of the transport.
+//! Where a packet goes (`Route`), and the trait through which the transport sends it (`Wire`). The
+//! driver implements `Wire` with sockets, and the tests with a simulated network.
 
 use std::io;
 use std::net::IpAddr;
@@ -35,7 +36,8 @@ impl Route {
         local: IpAddr,
         allowed: fn(IpAddr) -> bool,
     ) -> io::Result<Self> {
-        /// We do not slow down for congestion marks, so we must not invite them.
+        /// The ECN bits of the traffic class. We clear them, because we do not react to congestion
+        /// marks.
         const ECN: u8 = 0b11;
         let global = vector.global.filter(|global| global.gid_index == 0).ok_or_else(|| {
             invalid(format!("soft:{local} needs an address with a GID, and GID index 0"))
@@ -66,19 +68,21 @@ pub fn is_unicast(address: IpAddr) -> bool {
 /// A packet's header, the length of its data, and what fills that in.
 pub type PacketSpec<'a> = (&'a Header, usize, &'a dyn Fn(&mut [u8]) -> Result<(), AccessDenied>);
 
-/// Takes packets away, or loses them. It never blocks.
+/// Sends the transport's packets. It may lose them, and it never blocks.
 pub trait Wire {
-    /// The last four bytes of `packet` are room for the ICRC.
+    /// Sends a packet, whose last four bytes are room for the ICRC.
     fn send(&mut self, route: &Route, packet: &mut [u8]);
 
-    /// Sends a datagram, which nobody would send again. Returns false if there is no room yet.
+    /// Sends a UD packet. UD has no resends, so this returns false if there is no room yet, and the
+    /// caller tries again later.
     fn send_datagram(&mut self, route: &Route, packet: &mut [u8]) -> std::io::Result<bool> {
         self.send(route, packet);
         Ok(true)
     }
 
-    /// Lays an RC packet out, in `scratch` if it has no better place, and sends it unless that
-    /// fails. The wire may keep it until the transport's call has returned.
+    /// Builds and sends an RC packet, unless filling in its data fails. A wire with no buffer of
+    /// its own builds it in `scratch`. The wire may hold the packet back until the transport's call
+    /// has returned.
     fn send_filled(
         &mut self,
         route: &Route,

@@ -1,7 +1,9 @@
-//! Whose turn it is, and whose timer is next. Only queue pairs with work are listed.
+//! Decides which RC queue pair sends next, and whose timer is due next. The queue pairs to one peer
+//! take turns in that peer's congestion window. `Transport` calls `update` after each change to a
+//! queue pair, so that only those with work are listed.
 //!
-//! Queued entries are never searched for and removed, and a timer is only ever moved to an earlier
-//! time. One that has gone stale does nothing when it is due.
+//! Queued entries are never searched for and removed, and a running timer is only ever moved to an
+//! earlier time. A stale entry or timer does nothing when its turn comes.
 
 use std::collections::{HashMap, VecDeque};
 use std::mem::replace;
@@ -50,7 +52,7 @@ impl Schedule {
             self.peers.insert(Peer { window, waiting: VecDeque::new(), is_ready: false, links: 0 })
         });
         self.links += 1;
-        // Room now, so that posting and polling need not allocate.
+        // Reserve room here, so that posting and polling need not allocate.
         self.urgent.reserve(self.links);
         self.ready.reserve(self.peers.len());
         let Peer { waiting, links, .. } = &mut self.peers[peer];
@@ -100,7 +102,7 @@ impl Schedule {
         self.offer(link.peer);
     }
 
-    /// Lists a peer as ready, if it is.
+    /// Adds a peer to the ready list, if its window has room and a queue pair is waiting.
     pub fn offer(&mut self, index: usize) {
         if let Some(peer) = self.peers.get_mut(index)
             && !peer.waiting.is_empty()
@@ -111,7 +113,8 @@ impl Schedule {
         }
     }
 
-    /// The next queue pair that may send, and its peer, to be offered again afterwards.
+    /// The next queue pair that may send, and its peer. The caller must `offer` the peer again
+    /// afterwards.
     pub fn next_turn(&mut self) -> Option<(Qpn, usize)> {
         loop {
             let index = self.ready.pop_front()?;

@@ -1,4 +1,5 @@
-//! A request in the send queue.
+//! A request in an RC send queue. `SendWork::new` checks a posted work request and assigns its
+//! PSNs, and the requester builds packets from the result.
 
 use std::ops::Range;
 use std::ptr;
@@ -15,7 +16,7 @@ use crate::packet::{ATOMIC_SIZE, Extra, Operands, Operation, Remote};
 pub struct SendWork {
     pub id: u64,
     pub task: Task,
-    /// Empty, unless the task is packets.
+    /// The request's PSNs. The range is empty for a bind or a local invalidation.
     pub sequences: Range<u64>,
     flags: u32,
 }
@@ -31,12 +32,12 @@ pub struct Message {
     pub operation: Operation,
     /// The immediate data, or the key to invalidate, in its last packet.
     pub extra: (Extra, u32),
-    /// Its length is the message's, for a send too.
+    /// The remote memory. `length` is the length of the message, and is set for a send too.
     pub remote: Remote,
     pub operands: Operands,
 }
 
-/// Fills `room`, which is as long as the buffers together.
+/// Copies inline data into `room`, which must be as long as all the buffers together.
 ///
 /// # Safety
 ///

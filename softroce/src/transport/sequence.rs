@@ -1,4 +1,5 @@
-//! PSNs are counted in 64 bits, so that only the wire wraps.
+//! PSN arithmetic. The requester and the responder count packets in 64 bits, so that they can
+//! compare the counts directly. Only the 24-bit PSN on the wire wraps.
 
 use ibcm_mad::Psn;
 

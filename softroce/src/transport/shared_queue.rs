@@ -1,4 +1,5 @@
-//! Shared receive queues. A queue pair moves a receive into its own queue when a message needs one.
+//! Shared receive queues (SRQs). When a message needs a receive, an RC responder moves one from
+//! here into its own queue. A UD queue pair uses the receive in place.
 
 use ibcm_datapath::backend::Handle;
 
@@ -10,12 +11,12 @@ pub struct SharedQueue {
     pub receives: WorkQueue<u64>,
     pub segments: u32,
     pub queue_pairs: usize,
-    /// What to call, once, when fewer receives than this are left.
+    /// The SRQ limit, and the function to call once when fewer receives than that are left.
     pub limit: Option<(u32, Box<dyn FnOnce() + Send>)>,
 }
 
 impl SharedQueue {
-    /// To be called after a queue pair has taken a receive.
+    /// Reports the limit if it has been reached. Call it after a queue pair has taken a receive.
     pub fn check_limit(&mut self) {
         let left = self.receives.len();
         if let Some((_, report)) = self.limit.take_if(|(limit, _)| left < *limit as usize) {

@@ -1,4 +1,5 @@
-//! A ring of posted requests with their buffer lists and inline data, allocated once.
+//! A ring of posted requests with their buffer lists and inline data. Send queues, receive queues
+//! and shared receive queues all use it. It is allocated once, so that a post allocates nothing.
 
 use std::collections::VecDeque;
 
@@ -31,7 +32,7 @@ impl<T> WorkQueue<T> {
         Self {
             entries: VecDeque::with_capacity(depth),
             depth,
-            // So that every queue wraps at once, and not just a long-lived one.
+            // Start at the last slot, so that even a short test makes the ring wrap.
             front_slot: depth.saturating_sub(1),
             segments: vec![Segment::default(); depth * segments_each].into(),
             segments_each,
@@ -82,7 +83,7 @@ impl<T> WorkQueue<T> {
         &self.inline[self.slot(index) * self.inline_each..][..self.inline_each]
     }
 
-    /// How many requests at the front are `passed`.
+    /// How many requests at the front satisfy `passed`. Those that do must precede all others.
     pub fn count_leading(&self, passed: impl Fn(&T) -> bool) -> usize {
         self.entries.partition_point(|(work, _)| passed(work))
     }

@@ -1,4 +1,6 @@
-//! The engine's work as callers do it, while they poll or sleep. That saves waking the thread.
+//! Lets the program's own threads do the engine's work while they poll a completion queue or sleep
+//! on a channel. That saves waking the engine thread. `backend` calls in here, and the arbiter
+//! decides when the engine thread stands by.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
@@ -12,7 +14,8 @@ use rustix::io::Errno;
 use super::{Engine, State, Thread};
 use crate::driver::event_queue::EventQueue;
 
-/// A sleeper keeps the socket open, and a device that has moved must give its address up.
+/// The longest that a caller sleeps on the data socket. A sleeper keeps the socket open, which
+/// would stop a device that has moved from freeing its old address.
 const MAX_SLEEP: Duration = Duration::from_millis(10);
 /// Polls in a row that find the engine busy, before the poller yields.
 const SPINS: usize = 64;
@@ -29,7 +32,7 @@ impl Engine {
         self.callers_drive.load(Relaxed)
     }
 
-    /// Does a round of the engine's work, unless somebody else is at it.
+    /// Does one round of the engine's work, unless another thread holds the lock.
     pub fn try_drive(&self, has_completion: impl Fn() -> bool) {
         if let Some(mut state) = self.state.try_lock() {
             self.failed_locks.store(0, Relaxed);
@@ -72,7 +75,7 @@ impl Engine {
         }
     }
 
-    /// Tells everybody of a change in who drives the engine.
+    /// Publishes a change in who drives the engine, and wakes the engine thread to act on it.
     pub(super) fn publish_driver(&self, state: &mut State) {
         let callers_drive = state.arbiter.standby().is_some();
         if callers_drive != self.callers_drive() {
@@ -84,8 +87,8 @@ impl Engine {
         }
     }
 
-    /// The back end's `sleep`. One sleeper can replace the thread; several would wait for each
-    /// other.
+    /// Implements the back end's `sleep`. A single sleeper can read the socket in place of the
+    /// engine thread. Several would wait for each other, so then the thread takes over.
     pub fn await_channel(
         &self,
         channel: &Channel,
@@ -114,7 +117,7 @@ impl Engine {
         [channel, other]: [BorrowedFd; 2],
         timeout: Option<Duration>,
     ) -> Result<[PollFlags; 2], Errno> {
-        // No reply is coming for an ACK to go with.
+        // The caller is going to sleep, so send any ACK that is waiting for its reply.
         self.with(|_, _| ());
         let timeout = Some(timeout.map_or(MAX_SLEEP, |timeout| timeout.min(MAX_SLEEP)));
         let sockets = self.sockets();

@@ -1,5 +1,6 @@
-//! Joins the transport to its sockets and the clock. Whoever holds the lock drives it: the engine
-//! thread, or a caller that posts, polls or sleeps.
+//! The engine joins the transport to its sockets and the clock: it reads packets, fires timers and
+//! sends the output. One lock guards all its state. Whoever holds the lock drives the engine, be it
+//! the engine thread or a caller that posts, polls or sleeps.
 
 mod callers;
 
@@ -41,7 +42,7 @@ const MAX_ASYNC_EVENTS_WAITING: usize = 65_536;
 
 pub struct Sockets {
     pub data: Socket,
-    /// Apart, so that no flood of data can crowd a MAD out.
+    /// MADs have a socket of their own, so that a flood of data cannot crowd them out.
     pub mads: Socket,
     /// The index of the interface that has their address.
     pub interface: u32,
@@ -56,7 +57,7 @@ pub struct Engine {
     state: Mutex<State>,
     wakeup: Wakeup,
     any_group: Arc<Private<OwnedFd>>,
-    /// The arbiter's decision, for those without the lock.
+    /// A copy of the arbiter's decision, which can be read without the lock.
     callers_drive: AtomicBool,
     sleepers: AtomicUsize,
     /// Polls in a row that found the lock held.
@@ -70,11 +71,12 @@ pub struct State {
     pub arbiter: Arbiter,
     /// Room for any datagram, or for those that GRO has joined.
     buffer: Box<[u8]>,
-    /// Since when the socket has not been empty, and how much may be left from before then.
+    /// Set while the data socket has not been emptied: since when, and at most how many bytes from
+    /// before that time are unread.
     backlog: Option<(Instant, usize)>,
     /// MADs wait for the data that came before them, or a disconnect could overtake the last ACK.
     held_mads: Vec<Envelope>,
-    /// How much of that data may be left.
+    /// At most how many bytes of data that arrived before the held MADs are unread.
     ahead_of_mads: usize,
     thread: Thread,
 }
@@ -102,8 +104,8 @@ impl Engine {
     ) -> io::Result<Self> {
         let socket = &sockets.data;
         let receive_buffer = sockopt::socket_recv_buffer_size(socket)?;
-        // A peer's buffer is taken to be like ours, and a third of it is left for ACKs.
-        // The kernel rounds a packet's memory up to a power of two.
+        // We assume that a peer's buffer is as large as ours, and leave a third of it for ACKs. A
+        // packet counts double, because the kernel rounds its memory up to a power of two.
         let window = receive_buffer * 2 / 3 / (2 * mtu + DATAGRAM_OVERHEAD);
         let seeds = StdRng::try_from_os_rng().map_err(io::Error::other)?;
         let mut state = State {
@@ -145,7 +147,7 @@ impl Engine {
         Arc::clone(&self.sockets.lock())
     }
 
-    /// Gives up its address for that of `sockets`.
+    /// Moves the device to the address of `sockets`, and frees its old one.
     pub fn move_to(&self, sockets: Sockets) -> io::Result<()> {
         let mut state = self.lock();
         state.send_port.move_to(sockets.data.local)?;
@@ -168,14 +170,14 @@ impl Engine {
         result
     }
 
-    /// The engine thread.
+    /// The engine thread's loop, which runs until `stop`.
     pub fn run(&self) {
         let mut state = self.lock();
         while state.thread != Thread::Stopping {
             state.thread = Thread::Awake;
             if state.send_port.is_paused {
                 let woken = || poll(&mut [PollFd::new(&self.wakeup, PollFlags::IN)], None);
-                // After a signal it only looks again.
+                // If a signal interrupts the wait, the loop just checks again.
                 let _ = MutexGuard::unlocked(&mut state, woken);
                 self.wakeup.clear();
                 continue;
@@ -197,7 +199,8 @@ impl Engine {
         }
     }
 
-    /// While it is paused, it reads nothing, sends nothing and lets no timer fire.
+    /// Pauses or resumes the engine. A paused engine reads nothing, sends nothing and fires no
+    /// timer.
     pub fn set_paused(&self, is_paused: bool) {
         let state = &mut *self.lock();
         state.send_port.is_paused = is_paused;
@@ -223,7 +226,7 @@ impl Engine {
         ]
         .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         if poll(&mut sources[..if stands_by { 3 } else { 4 }], wait.as_ref()).is_err() {
-            // A signal, or a limit that has been lowered: go on, but do not spin.
+            // A signal came, or the limit on descriptors was lowered. Carry on, but do not spin.
             std::thread::sleep(Duration::from_micros(100));
         }
         if !sources[0].revents().is_empty() {
@@ -244,6 +247,7 @@ impl Engine {
         state.ahead_of_mads = self.receive_buffer;
     }
 
+    /// Hands the held MADs to the MAD port, once the data that came before them has been read.
     fn release_mads(&self, state: &mut State) {
         if state.backlog.is_some() && state.ahead_of_mads > 0 {
             return;
@@ -262,7 +266,8 @@ impl Engine {
         self.answer(state);
     }
 
-    /// A timer fires only once everything that came before it was due has been read.
+    /// Reads a batch of packets, and fires timers. A timer fires only once every packet that
+    /// arrived before its deadline has been read, since the awaited ACK may be among them.
     fn read(&self, state: &mut State, now: Instant, is_enough: impl Fn() -> bool) {
         state.send_port.now = now;
         let (since, mut unread) = state.backlog.take().unwrap_or((now, self.receive_buffer));
@@ -300,6 +305,7 @@ impl Engine {
         }
     }
 
+    /// Parses and verifies each packet of an arrival, and passes it to QP1 or to the transport.
     fn deliver(&self, state: &mut State, arrival: &Arrival, now: Instant) {
         let State { transport, send_port, buffer, held_mads, .. } = state;
         let Arrival { from, to, length, segment, traffic_class, hop_limit } = *arrival;
@@ -332,7 +338,8 @@ impl Engine {
         }
     }
 
-    /// Transmits after reading, which may have taken a while.
+    /// Sends the output that reading has caused. It reads the clock again, as reading may have
+    /// taken a while.
     fn answer(&self, state: &mut State) {
         if state.transport.has_output() {
             self.transmit(state, Instant::now());
@@ -353,8 +360,9 @@ impl Engine {
     fn wake_thread_if_needed(&self, state: &mut State, has_output: bool) {
         let Thread::AsleepUntil(waking) = state.thread else { return };
         let too_late = |deadline| waking.is_none_or(|waking| deadline < waking);
-        // Callers that drive send the rest at their next poll. A network card may join a MAD to the
-        // data before it, so a caller can come upon one.
+        // While callers drive, they send the remaining output at their next poll. Only the thread
+        // releases MADs, and a caller can read one if the network card's GRO has joined it to the
+        // data before it.
         let has_work = has_output && !self.callers_drive() || !state.held_mads.is_empty();
         if has_work || state.deadline().is_some_and(too_late) {
             state.thread = Thread::Awake;

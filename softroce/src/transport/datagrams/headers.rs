@@ -1,5 +1,6 @@
-//! The network headers of a datagram: those that a receive is given, and those that replace
-//! InfiniBand's on a simulated subnet.
+//! Builds the network headers that go with a UD packet. On RoCE, a receive starts with the packet's
+//! IP header, which we rebuild because a socket does not deliver it. On a simulated InfiniBand
+//! subnet, a `LinkHeader` carries what the LRH and GRH would.
 
 use std::net::IpAddr;
 
@@ -14,7 +15,7 @@ pub const MAX_LINK_HEADER: usize = LOCAL + GRH_SIZE;
 const IPV4_HEADER: usize = 20;
 const UDP_HEADER: usize = 8;
 const UDP: u8 = 17;
-/// In a GRH: InfiniBand's transport headers follow.
+/// The GRH's next-header value for InfiniBand's transport headers.
 const TRANSPORT: u8 = 0x1b;
 
 /// What the IP header of a packet said.
@@ -24,12 +25,14 @@ pub struct IpHeader {
     pub to: IpAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
-    /// Of the UDP payload.
+    /// The length of the UDP payload.
     pub length: usize,
 }
 
 impl IpHeader {
-    /// The header again, at the end of the room. A socket hides identification and flow label.
+    /// Rebuilds the IP header for the first 40 bytes of a receive. An IPv4 header takes the last
+    /// 20, where rdma-core's `ibv_init_ah_from_wc` looks for it. The identification and the flow
+    /// label are 0, because a socket hides them.
     pub fn header(&self) -> [u8; GRH_SIZE] {
         let Self { traffic_class, hop_limit, .. } = *self;
         let length = UDP_HEADER + self.length;

@@ -1,4 +1,5 @@
-//! UD queue pairs, their address handles and their multicast groups.
+//! UD queue pairs, their address handles and their multicast groups. This module holds the state;
+//! `sending` and `receiving` add the methods of `Transport` that move datagrams.
 
 mod headers;
 mod receiving;
@@ -31,7 +32,7 @@ pub struct Datagrams {
     members: HashMap<Group, Vec<Qpn>>,
     /// The queue pairs that may have unsent datagrams, in the order of their turns.
     blocked: VecDeque<Qpn>,
-    /// When to try those again, or `None` for at once.
+    /// When to try the blocked queue pairs again. `None` means at once.
     pub(super) retry_at: Option<Instant>,
 }
 
@@ -54,7 +55,8 @@ pub struct DatagramPair {
     capacity: Capacity,
     /// The IDs of the posted receives.
     receives: WorkQueue<u64>,
-    /// It is mostly empty, as a datagram leaves while it is posted if it can.
+    /// Datagrams that wait for room in the socket. Usually there are none, because a datagram is
+    /// sent during its post.
     unsent: VecDeque<Unsent>,
     next_sequence: u64,
 }

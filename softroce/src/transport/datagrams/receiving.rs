@@ -1,4 +1,6 @@
-//! Placing a datagram in a receive of each queue pair that it is for.
+//! Delivers a UD packet to its queue pair, or to every queue pair that is attached to its multicast
+//! group. As in rxe's `check_keys`, the P_Key and the Q_Key must match. A packet that cannot be
+//! delivered is counted and dropped.
 
 use std::slice;
 
@@ -12,7 +14,8 @@ use crate::transport::work_queue::total_length;
 use crate::transport::{Addressing, Transport};
 
 impl Transport {
-    /// Takes a UD packet, or any that came to a group, whose ICRC is right.
+    /// Handles a UD packet, or any packet that was sent to a multicast group. The caller has
+    /// verified its ICRC.
     pub fn receive_datagram(&mut self, ip: &IpHeader, header: &Header, data: &[u8]) {
         let Self { datagrams: Datagrams { pairs, members, .. }, port, counters, .. } = self;
         let parsed = match port.addressing {
@@ -82,7 +85,8 @@ impl Transport {
                 counters.dropped_no_receive += 1;
                 continue;
             };
-            // The receive stays, or any sender could use them up.
+            // The receive stays posted. If it failed instead, any sender could use up the receives
+            // with oversized datagrams.
             if total_length(list) < completion.length.into() {
                 counters.dropped_too_long += 1;
                 continue;

@@ -1,4 +1,6 @@
-//! Address handles, and sending datagrams, each of which completes once the wire has taken it.
+//! Creates address handles and sends datagrams. A send completes as soon as the `Wire` has taken
+//! its packet. If the wire has no room, the packet waits in its queue pair, and
+//! `Transport::transmit` tries again.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -19,10 +21,11 @@ use crate::transport::send_work::copy_inline;
 use crate::transport::work_queue::total_length;
 use crate::transport::{Addressing, Transport, Wire, post_each};
 
-/// In a request's Q_Key: send the queue pair's own instead.
+/// If this bit is set in a request's Q_Key, the queue pair's own Q_Key is sent instead.
 const OWN_QKEY: u32 = 1 << 31;
 const DETH_SIZE: usize = 8;
-/// Neither a full queueing discipline nor its recovery is announced, so the clock decides.
+/// How long to wait before a blocked datagram is tried again. The kernel does not tell us when an
+/// interface's queue has room again.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 impl Transport {
@@ -93,7 +96,7 @@ impl Transport {
         let opcode = Opcode { extra, ..Opcode::only(Operation::Datagram) };
         let header = Header {
             solicited: has(send_flag::SOLICITED),
-            // An entry that has been emptied gives a key that nobody admits.
+            // If the table's entry has been cleared, we send a P_Key that no receiver accepts.
             pkey: pkey.unwrap_or_default(),
             qkey: own_qkey.unwrap_or(target.qkey),
             source: qpn,
@@ -144,7 +147,7 @@ impl Transport {
         Ok(())
     }
 
-    /// Sends the datagrams that have had to wait, one of each queue pair in turn, while there is room.
+    /// Sends the waiting datagrams, one from each queue pair in turn, until the wire is full.
     pub(in crate::transport) fn send_unsent(&mut self, now: Instant, wire: &mut dyn Wire) {
         let datagrams = &mut self.datagrams;
         while let Some(&qpn) = datagrams.blocked.front() {
@@ -164,7 +167,8 @@ impl Transport {
     }
 }
 
-/// Completes a send, unless it must wait for room. A refusal leaves the queue pair in RTS.
+/// Completes a send and returns true, or returns false if it must wait for room. If the kernel
+/// refused the packet, the send fails but the queue pair stays in RTS.
 fn finish(of: &Endpoint, sent: &io::Result<bool>, work: WorkCompletion, signals: bool) -> bool {
     match sent {
         Ok(false) => return false,
@@ -175,7 +179,8 @@ fn finish(of: &Endpoint, sent: &io::Result<bool>, work: WorkCompletion, signals:
     true
 }
 
-/// Made for each datagram, since the port's LID and GID can change under an address handle.
+/// The link header of a datagram on a simulated subnet. It is built for each datagram, because the
+/// port's LID and GID can change during an address handle's life.
 fn link_header(
     addressing: Addressing,
     vector: &AddressVector,

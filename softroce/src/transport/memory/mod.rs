@@ -1,4 +1,5 @@
-//! Registered memory. Every byte that the device copies passes the checks here, packet by packet.
+//! Registered memory: regions, windows and their keys. The transport reaches registered memory only
+//! through a `View`, which checks the key, protection domain, rights and bounds for every packet.
 
 mod windows;
 
@@ -20,7 +21,7 @@ use crate::packet::{ATOMIC_SIZE, Remote};
 const PEER_WRITES: Access = Access::REMOTE_WRITE.union(Access::REMOTE_ATOMIC);
 const PEER_RIGHTS: Access = PEER_WRITES.union(Access::REMOTE_READ);
 
-/// A key, range, right or domain did not fit.
+/// An access failed the check of its key, range, rights or protection domain.
 #[derive(Debug)]
 pub struct AccessDenied;
 
@@ -28,7 +29,8 @@ pub struct AccessDenied;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Accessor {
     pub domain: Handle,
-    /// Never used twice, and new after a reset, so that no later peer inherits a window.
+    /// Identifies the queue pair. It is never reused, and it changes at a reset, so that a later
+    /// peer cannot use a window that was bound for an earlier one.
     pub generation: u64,
 }
 
@@ -63,7 +65,7 @@ impl Region {
         Ok(Self { domain, memory, iova, access, sharing, bound_windows: Cell::new(0) })
     }
 
-    /// Where a range starts in it, if it holds all of that.
+    /// The offset of a range in the region. Fails unless the region holds the whole range.
     fn offset_of(&self, address: u64, length: u64) -> Result<usize, AccessDenied> {
         let start = address.checked_sub(self.iova).ok_or(AccessDenied)?;
         let end = start.checked_add(length).ok_or(AccessDenied)?;
@@ -77,19 +79,20 @@ impl Region {
     }
 }
 
-/// `ibv_mw_type`.
+/// The type of a memory window (`ibv_mw_type`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowType {
-    /// It serves every queue pair of its domain, and is bound anew in place of being invalidated.
+    /// Type 1 serves every queue pair of its protection domain. It cannot be invalidated, only
+    /// bound again.
     One,
-    /// It serves the queue pair that bound it, until it is invalidated.
+    /// Type 2 serves only the queue pair that bound it, until it is invalidated.
     Two,
 }
 
 struct MemoryWindow {
     domain: Handle,
     kind: WindowType,
-    /// The one that it was last bound with, or else made with.
+    /// The key of the latest bind, or the initial key if there has been none.
     key: Cell<u32>,
     binding: Cell<Option<Binding>>,
 }
@@ -147,7 +150,8 @@ impl Memory {
         Ok(key)
     }
 
-    /// Gives a key that no window is bound to another range, domain and rights.
+    /// Changes a region's range, domain and rights, and keeps its key. Fails with `EBUSY` while a
+    /// window is bound to the region.
     ///
     /// # Safety
     ///
@@ -177,7 +181,8 @@ impl Memory {
         Ok(())
     }
 
-    /// The memory as `accessor` may use it for `need`. Windows serve only a peer's needs.
+    /// A view of the memory that `accessor` may use with the rights `need`. A window's key is
+    /// accepted only for remote rights.
     pub fn view(&self, accessor: Accessor, need: Access) -> View<'_> {
         View { memory: self, accessor, need }
     }
@@ -200,7 +205,8 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    /// Checks whole buffers ahead of their first packet. An empty one needs no key.
+    /// Checks whole buffers before their first packet is handled. An empty buffer needs no valid
+    /// key.
     pub fn check(&self, segments: &[Segment]) -> Result<(), AccessDenied> {
         segments
             .iter()
@@ -228,7 +234,8 @@ impl View<'_> {
         })
     }
 
-    /// Copies `from` to byte `offset` of the buffers. The view's need is a right to write.
+    /// Copies `from` to byte `offset` of the buffers. The view must have been made for a right to
+    /// write.
     pub fn scatter(
         &self,
         segments: &[Segment],
@@ -242,7 +249,7 @@ impl View<'_> {
                 // SAFETY: as in `gather`, and the region was registered as writable.
                 Sharing::Exclusive => unsafe {
                     let into = region.memory.cast::<u8>().add(start);
-                    // C programs watch a message's last byte, as adapters write that last.
+                    // C programs poll a message's last byte, because adapters write it last.
                     let last = from.len() - 1;
                     ptr::copy_nonoverlapping(from.as_ptr(), into, last);
                     AtomicU8::from_ptr(into.add(last)).store(from[last], Release);
@@ -251,7 +258,7 @@ impl View<'_> {
         })
     }
 
-    /// The aligned word that an atomic names. The view's need is the right to atomics.
+    /// The aligned word that an atomic targets. The view must have been made for `REMOTE_ATOMIC`.
     pub fn word(&self, remote: Remote) -> Result<&AtomicU64, AccessDenied> {
         let (region, start) = self.find(&Remote { length: ATOMIC_SIZE, ..remote }.into())?;
         let word = region.memory.cast::<u8>().wrapping_add(start).cast::<u64>();
@@ -263,7 +270,8 @@ impl View<'_> {
         Ok(unsafe { AtomicU64::from_ptr(word) })
     }
 
-    /// Calls `copy` with each piece's region, its start in there, and its place in the packet.
+    /// Splits a packet's data over the buffers. For each piece, `copy` gets the region, the offset
+    /// in the region, and the range in the packet.
     fn walk(
         &self,
         segments: &[Segment],

@@ -1,4 +1,5 @@
-//! Memory windows: a key for part of a region.
+//! Memory windows, each of which gives a peer a key for part of a region. The requester binds and
+//! invalidates them, and the responder invalidates one for a send with invalidate.
 
 use std::cell::Cell;
 use std::io;
@@ -18,7 +19,7 @@ impl Memory {
         Ok(key)
     }
 
-    /// Takes any of the window's keys.
+    /// Destroys a window. Only the index in `key` counts, so any of the window's keys will do.
     pub fn destroy_window(&mut self, key: u32) -> io::Result<()> {
         let window = self.windows.remove(&key_index(key)).ok_or(Errno::INVAL)?;
         self.unbind(&window);
@@ -26,6 +27,9 @@ impl Memory {
         Ok(())
     }
 
+    /// Binds a window. As in Linux's `rxe_check_bind_mw`, the region must allow binds and hold the
+    /// range, remote writes need a writable region, and a window of type 2 must be unbound. A bind
+    /// of length 0 unbinds a window of type 1, and fails for type 2.
     pub fn bind(
         &self,
         accessor: Accessor,
@@ -56,7 +60,7 @@ impl Memory {
         Ok(())
     }
 
-    /// Our own invalidation. That of a window which is not bound does nothing.
+    /// Invalidates a window for a local request. This does nothing if the window is not bound.
     pub fn invalidate(&self, accessor: Accessor, key: u32) -> Result<(), AccessDenied> {
         let window = self.window(accessor, key)?;
         if window.kind == WindowType::One
@@ -68,8 +72,9 @@ impl Memory {
         Ok(())
     }
 
-    /// An invalidation by the peer. It must name the latest key even of a window that is not bound,
-    /// or it could have a key reported invalid whose bind is still in the send queue.
+    /// Invalidates a window for the peer. The peer must name the latest key, even if the window is
+    /// not bound. Otherwise we could report a key as invalid while its bind still waits in the send
+    /// queue.
     pub fn invalidate_for_peer(&self, accessor: Accessor, key: u32) -> Result<(), AccessDenied> {
         let window = self.window(accessor, key)?;
         if window.kind == WindowType::One
@@ -82,7 +87,8 @@ impl Memory {
         Ok(())
     }
 
-    /// The region behind a window's key, if the window opens all of `segment` for `need`.
+    /// The region behind a window's key, if the window allows `need` on all of `segment`. Linux's
+    /// `rxe_lookup_mw` checks the key, queue pair and rights in the same way.
     pub(super) fn behind_window(
         &self,
         accessor: Accessor,

@@ -1,6 +1,8 @@
-//! Binds and invalidations, which keep their place in the send queue but send nothing.
+//! Binds and local invalidations, which keep their place in the send queue but send no packet. This
+//! module also completes the requests at the front of the queue.
 //!
-//! Each is done once, when all before it has been sent, and completes when all that has.
+//! A local request is carried out once, after every earlier request has been sent. It completes
+//! after every earlier request has completed.
 
 use ibcm_datapath::backend::{send_flag, status};
 
@@ -9,12 +11,14 @@ use crate::transport::endpoint::{Context, Failed};
 use crate::transport::send_work::Task;
 
 impl Requester {
-    /// Whether one has been posted and not yet looked at. It needs no room in the peer's window.
+    /// Whether a local request has been posted since `issue` last ran. Such a request needs no room
+    /// in the peer's window.
     pub fn has_local_work(&self) -> bool {
         self.flow.local_posted
     }
 
-    /// Moves `issued` as far as it can go.
+    /// Advances `issued` past the requests that have been sent in full, and carries out the local
+    /// requests that it reaches.
     pub(super) fn issue(&mut self, context: &Context) -> Result<(), Failed> {
         self.flow.local_posted = false;
         while let Some((work, _)) = self.queue.get(self.flow.issued) {
@@ -43,7 +47,7 @@ impl Requester {
         Ok(())
     }
 
-    /// Completes the requests at the front that are over.
+    /// Completes the requests at the front of the queue that are issued and acknowledged.
     pub(super) fn retire(&mut self, context: &Context) {
         while let Some((work, _)) = self.queue.get(0)
             && self.flow.issued > 0

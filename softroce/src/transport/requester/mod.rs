@@ -1,4 +1,8 @@
-//! The half of a queue pair that sends requests, and goes back to the first one that is missing.
+//! The requester of an RC queue pair, which turns the send queue into request packets. After a loss
+//! it resends everything from the first unacknowledged packet (go-back-N).
+//!
+//! `responses` handles what the peer answers, and `local` the requests that send nothing. Linux's
+//! counterparts are `rxe_req.c` and `rxe_comp.c`.
 
 mod local;
 mod responses;
@@ -21,32 +25,38 @@ use super::sequence;
 use super::work_queue::{WorkQueue, total_length};
 use crate::packet::{Extra, Header, Opcode, Operation, Remote};
 
+/// How fast the requester may send.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Pace {
     /// As the peer's window allows.
     #[default]
     Open,
-    /// One packet at a time, outside the window, until the peer takes it. A queue pair whose other
-    /// end is gone or not ready thus costs its neighbours nothing.
+    /// One packet at a time, outside the window, until the peer acknowledges it. A queue pair whose
+    /// peer is gone or not ready thus takes none of the window from the others.
     Probing,
-    /// The peer had no receive posted.
+    /// The peer sent an RNR NAK, and its timer runs until then.
     PausedUntil(Instant),
 }
 
 pub struct Requester {
     queue: WorkQueue<SendWork>,
-    /// The read requests and atomics that are out. A resend keeps their ends, since a responder may
-    /// serve a duplicate only from what it saved of the original.
+    /// The PSNs of the outstanding read requests and atomics. A resent request ends where the
+    /// original did, because a responder may serve a duplicate only from what it saved of the
+    /// original, as rxe's `duplicate_request` does.
     reads: VecDeque<Range<u64>>,
     flow: Flow,
 }
 
-/// `unacked <= next <= sent <= posted`.
+/// The requester's progress, in 64-bit PSNs: `unacked <= next <= sent <= posted`.
 #[derive(Default)]
 struct Flow {
+    /// The oldest PSN that is not acknowledged.
     unacked: u64,
+    /// The PSN to send next. It moves back for a resend.
     next: u64,
+    /// The first PSN that has never been sent.
     sent: u64,
+    /// The first PSN of the next request to be posted.
     posted: u64,
     /// How many requests at the front have been sent in full, or done if they are local.
     issued: usize,
@@ -167,7 +177,8 @@ impl Requester {
         Ok(())
     }
 
-    /// Uses `turn` PSNs, or fewer; or more for a read request.
+    /// Sends packets for up to `turn` PSNs. A read request may go past that, because it takes a PSN
+    /// for each packet of its response.
     pub fn transmit(
         &mut self,
         turn: u64,
@@ -207,6 +218,7 @@ impl Requester {
         let Some(message) = work.message().filter(|_| index <= self.flow.issued) else {
             return Ok(None);
         };
+        // A fence waits for all earlier reads and atomics, as in Linux's `rxe_wqe_is_fenced`.
         let earlier_read = self.reads.front().is_some_and(|read| read.start < work.sequences.start);
         if work.has(send_flag::FENCE) && earlier_read {
             return Ok(None);
@@ -225,6 +237,7 @@ impl Requester {
                 Some(read) => read.end,
                 None if self.reads.len() >= depth.into() => return Ok(None),
                 None => {
+                    // A long read is requested in pieces, so that its responses fit the window.
                     let end = work.sequences.end.min(next + context.window.read_piece());
                     self.reads.push_back(next..end);
                     end
@@ -273,7 +286,8 @@ impl Requester {
         flow.retry.stop();
     }
 
-    /// Completes the request that has packet `at` with `status`, after any before it.
+    /// Fails the request that contains packet `at` with `status`, and flushes the requests before
+    /// it.
     fn fail(&mut self, at: u64, status: u32, context: &Context) -> Failed {
         while let Some(work) = self.queue.pop() {
             if at < work.sequences.end {

@@ -1,4 +1,5 @@
-//! What a requester makes of ACKs, NAKs, read responses and the results of atomics.
+//! How a requester handles ACKs, NAKs, read responses and the results of atomics. Each may complete
+//! requests, start a resend or fail the queue pair. Linux's counterpart is `rxe_completer`.
 
 use ibcm_datapath::backend::status;
 use ibcm_mad::{Access, RnrTimer};
@@ -8,10 +9,11 @@ use crate::packet::{Header, Operation, Syndrome};
 use crate::transport::endpoint::{Context, Failed};
 use crate::transport::sequence;
 
+/// An RNR retry count of 7 means no limit, as in Linux's `rxe_completer`.
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
 impl Requester {
-    /// Takes any packet that a responder sends.
+    /// Handles any packet from the peer's responder.
     pub fn receive(
         &mut self,
         header: &Header,
@@ -43,7 +45,8 @@ impl Requester {
         Ok(())
     }
 
-    /// A resumed read may start with any opcode, so only the PSN and the length count.
+    /// Handles a read response or an atomic's result. The response to a resent read may start with
+    /// any opcode, so we check only the PSN and the length.
     fn take_fetched(
         &mut self,
         at: u64,
@@ -89,6 +92,7 @@ impl Requester {
         Err(self.fail(at, status, context))
     }
 
+    /// Handles an RNR NAK: waits for the peer's timer and resends, unless the retries are used up.
     fn pause(&mut self, at: u64, timer: RnrTimer, context: &mut Context) -> Result<(), Failed> {
         context.counters.rnr_naks_received += 1;
         if !self.acknowledge(at, context) || matches!(self.flow.pace, Pace::PausedUntil(_)) {
@@ -104,7 +108,8 @@ impl Requester {
         Ok(())
     }
 
-    /// The peer has taken everything below `end`. False if read data below it is missing.
+    /// Notes that the peer has received everything below `end`. If a read response below `end` is
+    /// missing, this starts a resend and returns false.
     fn acknowledge(&mut self, end: u64, context: &mut Context) -> bool {
         let awaited = self.reads.front().map_or(end, |read| read.start.max(self.flow.unacked));
         self.advance(end.min(awaited), context);
@@ -126,6 +131,7 @@ impl Requester {
         self.retire(context);
     }
 
+    /// Resends from the first unacknowledged packet, once for each gap.
     fn repair(&mut self, context: &mut Context) {
         if !self.flow.repairing {
             context.window.lost(context.now);

@@ -1,4 +1,7 @@
-//! The half of a queue pair that takes requests in order, and answers them.
+//! The responder of an RC queue pair, which accepts the peer's requests in PSN order and answers
+//! them. This module checks the sequence and sends ACKs and NAKs. `requests` carries out each
+//! request, and `read_replies` sends the responses that carry data. Linux's counterpart is
+//! `rxe_resp.c`.
 
 mod requests;
 
@@ -18,10 +21,12 @@ use super::work_queue::{MAX_MESSAGE, WorkQueue};
 use crate::packet::{Header, Opcode, Operation, Remote, Syndrome};
 
 pub struct Responder {
-    /// The IDs of the posted receives; with a shared queue, of the one that it has begun.
+    /// The IDs of the posted receives. With a shared queue, it holds only the receive that is being
+    /// filled.
     receives: WorkQueue<u64>,
     reads: ReadReplies,
-    /// The sequences of the latest atomics and what each found, for their duplicates.
+    /// The PSN and the result of each recent atomic. A duplicate is answered from here, and is not
+    /// executed again.
     originals: VecDeque<(u64, u64)>,
     flow: Flow,
 }
@@ -31,8 +36,9 @@ struct Flow {
     expected: u64,
     messages: u32,
     arriving: Option<Arriving>,
-    /// The newest send or write packet. An ACK names no other: Linux would take one that names
-    /// a read's last PSN for that read's end, data or not.
+    /// The PSN of the newest send or write packet, which is the only PSN that our ACKs name. Linux
+    /// would take an ACK of a read's last PSN as the end of that read, even if the data had not
+    /// arrived.
     acknowledgeable: Option<u64>,
     /// The ACK or NAK that follows the read responses.
     pending_ack: Option<(u64, Syndrome)>,
@@ -42,7 +48,7 @@ struct Flow {
     failing: Option<AsyncEvent>,
 }
 
-/// A message that has begun.
+/// A message whose first packet has arrived, and whose last has not.
 #[derive(Clone, Copy)]
 struct Arriving {
     operation: Operation,
@@ -122,7 +128,8 @@ impl Responder {
     }
 
     pub fn send_pending_ack(&mut self, context: &mut Context, wire: &mut dyn Wire) {
-        // Only an ACK refills Linux's retry count, and lets it act on the next NAK.
+        // Send an ACK ahead of a sequence NAK. Linux ignores further NAKs until progress makes it
+        // call `reset_retry_counters`, which also refills its retry count.
         if let Some(taken) = self.flow.acknowledgeable
             && self.flow.pending_ack == Some((taken + 1, Syndrome::OUT_OF_SEQUENCE))
         {
@@ -152,6 +159,8 @@ impl Responder {
         Some(Header { syndrome, messages: self.flow.messages, ..header })
     }
 
+    /// Handles a request packet. As in `check_psn` in `rxe_resp.c`, an earlier PSN is a duplicate,
+    /// and a later PSN gets one NAK for each gap.
     pub fn receive(&mut self, header: &Header, data: &[u8], context: &mut Context) {
         let expected = self.flow.expected;
         let at = sequence::widen(header.psn, expected);
@@ -177,7 +186,8 @@ impl Responder {
         }
     }
 
-    /// A duplicate may be very old, so one that cannot be served is no error.
+    /// Answers a duplicate request. A duplicate may be very old, so one that cannot be served is
+    /// dropped without an error, as in rxe's `duplicate_request`.
     fn answer_again(&mut self, at: u64, header: &Header, context: &mut Context) {
         let flow = &mut self.flow;
         let served = if header.opcode.operation == Operation::ReadRequest {
@@ -203,7 +213,8 @@ impl Responder {
     }
 }
 
-/// Whether both the queue pair and the key give the peer `right` over the whole range.
+/// Checks that both the queue pair and the key give the peer `right` over the whole range. A right
+/// that the queue pair lacks makes the request invalid, as in rxe's `check_op_valid`.
 fn authorise(remote: Remote, right: Access, context: &Context) -> Result<(), Syndrome> {
     let enabled = context.endpoint.attributes.access.is_some_and(|access| access.contains(right));
     if !enabled || remote.length > MAX_MESSAGE {

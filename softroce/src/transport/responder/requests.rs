@@ -1,4 +1,5 @@
-//! Carrying out the request packet that is next in order.
+//! Carries out the request packet that has the expected PSN: places the data of a send or write,
+//! starts a read, or does an atomic. A failure is returned as the syndrome of the NAK to send.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -26,10 +27,12 @@ impl Responder {
             _ => return Err(Syndrome::INVALID_REQUEST),
         };
         let (length, mtu) = (data.len() as u32, context.endpoint.mtu);
+        // Every packet but the last carries exactly one MTU, as in `rxe_resp_check_length`.
         if length > mtu || !last && length < mtu {
             return Err(Syndrome::INVALID_REQUEST);
         }
-        // The peer's earlier reads still need the key, so it must send this again after them.
+        // Earlier reads still need the key that this send would invalidate. The NAK goes out after
+        // their responses, and makes the peer send this packet again.
         if extra == Extra::KeyToInvalidate && self.reads.needs_key(header.extra) {
             return Err(Syndrome::OUT_OF_SEQUENCE);
         }
@@ -59,7 +62,7 @@ impl Responder {
         Ok(())
     }
 
-    /// Whether it has a receive, if need be from its shared queue.
+    /// Whether a receive is available. If necessary, this takes one from the shared queue.
     fn find_receive(&mut self, context: &mut Context) -> bool {
         if self.receives.get(0).is_none()
             && let Some(shared) = &mut context.shared_receives
@@ -82,8 +85,8 @@ impl Responder {
                     .invalidate_for_peer(context.endpoint.accessor, header.extra)
                     .is_err()
                 {
-                    // As on Linux, the message has arrived and is acknowledged: only this end
-                    // fails.
+                    // The message has arrived and is acknowledged, so only this end fails. rxe does
+                    // the same in `RESPST_ERR_INVALIDATE_RKEY`.
                     self.flow.failing = Some(AsyncEvent::InvalidRequest);
                     return context.endpoint.receives.fail(id, status::REMOTE_INVALID_REQUEST);
                 }
@@ -143,18 +146,19 @@ impl Responder {
         };
         flow.expected += sequence::packets(remote.length, context.endpoint.mtu);
         flow.messages = flow.messages.wrapping_add(1);
-        // Its response acknowledges everything before it.
+        // The response to this request also acknowledges every earlier one.
         flow.pending_ack = None;
         self.reads.add(source, start..flow.expected, flow.messages);
         Ok(())
     }
 }
 
-/// Returns what the word held.
+/// Does an atomic operation, and returns the value that the target held before it.
 fn do_atomic(header: &Header, context: &Context) -> Result<u64, Syndrome> {
     authorise(header.remote, Access::REMOTE_ATOMIC, context)?;
     let view = context.view(Access::REMOTE_ATOMIC);
-    // Only its alignment can still be wrong.
+    // The rights have been checked, so only a misaligned address can fail here. Linux's
+    // `rxe_mr_do_atomic_op` refuses that too.
     let word = view.word(header.remote).or(Err(Syndrome::INVALID_REQUEST))?;
     let Operands { swap_or_add, compare } = header.operands;
     Ok(match header.opcode.operation {
