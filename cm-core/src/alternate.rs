@@ -1,7 +1,9 @@
-//! LAP and APR: either end of an established connection loads a new alternate path.
+//! LAP and APR: either end of an established connection loads a new alternate path. `receive`
+//! passes both messages here, and `migration` later moves the connection to the path.
 //!
 //! Both ends must load paths in the same order. When LAPs cross, the end that sent the REQ refuses
-//! the other's, and the other end holds the LAP that it got until its own has been answered.
+//! the other's, and the other end holds the LAP that it got until its own has been answered. That
+//! rule is ours: Linux takes a LAP in `cm_lap_handler`, but never sends an APR.
 
 use std::time::Instant;
 
@@ -18,7 +20,7 @@ use crate::{Dropped, Endpoint, Event, Link, State, Via, WrongState};
 /// A LAP whose number is up to this far behind the latest is an old copy.
 const OLD_LAP_WINDOW: u32 = 1024;
 
-/// The half of a transaction ID that umad leaves alone.
+/// The low half of a transaction ID, which numbers a LAP. umad overwrites the high half.
 fn number(transaction_id: u64) -> u32 {
     transaction_id as u32
 }
@@ -74,7 +76,7 @@ impl Endpoint {
                 extra_paths.alternate = Some(Alternate::requested(link, theirs.path.ack_timeout));
                 AlternatePathStatus::Loaded
             }
-            // A refusal must not read as consent.
+            // Status 0 means "loaded" on the wire, so a refusal must not carry it.
             Err(status) if u8::from(status) == 0 => AlternatePathStatus::Rejected,
             Err(status) => status,
         };
@@ -107,6 +109,7 @@ impl Endpoint {
         self.transmit(*via, header, Message::AlternatePathResponse(apr));
     }
 
+    /// Handles a LAP. A repeat gets the same APR again, or an MRA while it is still unanswered.
     pub(crate) fn on_lap(
         &mut self,
         now: Instant,
@@ -123,6 +126,7 @@ impl Endpoint {
             self.send_apr(id, via, transaction_id, AlternatePathStatus::InvalidQpn);
             return Err(Dropped::Unexpected);
         }
+        // The peer sends a LAP only when it is established, so its RTU was lost.
         if state == State::ReplySent {
             self.notify(now, id).expect("our reply was sent");
         }
@@ -140,7 +144,8 @@ impl Endpoint {
                     return Ok(());
                 }
                 (1..=OLD_LAP_WINDOW, _) => return Err(Dropped::Duplicate),
-                // The application's answer will be meant for the earlier one.
+                // The application has yet to answer an earlier LAP. Its answer must not be applied
+                // to this one.
                 (_, LapState::Reported) => return Err(Dropped::Unexpected),
                 _ => {}
             }
@@ -158,6 +163,7 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Raises [`Event::AlternateProposed`] for the peer's LAP, if one is held.
     fn report_held_lap(&mut self, id: CommId) {
         let Some(theirs) = self.laps(id).theirs_in(LapState::Held) else { return };
         theirs.progress = LapState::Reported;
@@ -190,7 +196,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Our LAP has its answer, or never will.
+    /// Ends our LAP with the status of its APR, or with `None` after a timeout.
     pub(crate) fn end_lap(&mut self, id: CommId, status: Option<AlternatePathStatus>) {
         self.set_deadline(id, None);
         let connection = self.connection(id);
@@ -207,7 +213,8 @@ impl Endpoint {
     }
 }
 
-/// A LAP's path, from its receiver back to its sender. It names no partition and no MTU.
+/// A LAP's path, from its receiver back to its sender. A LAP names no partition and no MTU, so the
+/// caller gives the connection's (Linux: `cm_format_path_from_lap`).
 pub fn lap_path_back(requested: &RequestedPath, pkey: Pkey, mtu: Mtu) -> Path {
     Path {
         source: requested.remote_gid,

@@ -1,4 +1,7 @@
-//! What the application asks of a connection.
+//! What the application asks of a connection: connect, accept, reject, disconnect and release.
+//!
+//! Each call checks the state, builds its message and queues it. `id::Manager` makes these calls,
+//! `timers` resends the messages, and `receive` handles the answers.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +19,9 @@ use crate::{
     State, WrongState,
 };
 
+/// The retry counts of a queue pair have 3 bits on the wire.
 const MAX_RETRIES: u8 = 7;
+/// The REQ's count of CM retries has 4 bits.
 const MAX_CM_RETRIES: u8 = 15;
 impl Endpoint {
     /// Sends REQ, with the smallest MTU of all the paths given.
@@ -96,7 +101,7 @@ impl Endpoint {
             alternate: alternate.map(Link::for_alternate).unwrap_or_default(),
             private_data: req.private_data,
         };
-        // An XRC initiator only sends, and its target only receives.
+        // An XRC initiator only sends, so it leaves these fields zero (Linux: `cm_format_req`).
         if req.transport == Transport::ExtendedReliable {
             (request.responder_resources, request.srq) = (0, false);
             (request.retry_count, request.rnr_retry_count) = (0, 0);
@@ -160,6 +165,7 @@ impl Endpoint {
         self.reject_incoming(&incoming, reject);
     }
 
+    /// Sends a REJ for a request that has no connection.
     pub(crate) fn reject_incoming(&mut self, incoming: &Incoming, reject: Reject) {
         self.transmit(
             incoming.via,
@@ -235,6 +241,8 @@ impl Endpoint {
             node_guid: connection.link.port.node_guid,
             private_data: acceptance.private_data,
         };
+        // An XRC target puts its QPN into the EECN field, and sends no requests (Linux:
+        // `cm_format_rep`).
         if connection.is_xrc_target() {
             (reply.eecn, reply.qpn, reply.srq) = (acceptance.qpn.0, Qpn(0), true);
             (reply.initiator_depth, reply.flow_control) = (0, false);
@@ -254,7 +262,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Takes arriving data in place of a lost RTU, as `rdma_notify` does.
+    /// Makes the connection established because data has arrived, as `rdma_notify` does. This makes
+    /// up for a lost RTU (Linux: `cm_establish`).
     pub fn notify(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         self.in_state(id, State::ReplySent)?;
         self.set_state(now, id, State::Established);
@@ -262,7 +271,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Refuses a request or reply, or withdraws our reply, with REJ.
+    /// Refuses a request or reply, or withdraws our reply, with REJ. Only the last leads to
+    /// time-wait, as the peer may already be sending data (Linux: `cm_send_rej_locked`).
     pub fn reject(
         &mut self,
         now: Instant,
@@ -316,12 +326,15 @@ impl Endpoint {
 
     /// Gives up a connection in any state, and tells the peer. Its DREQ is still resent, and its
     /// comm ID stays taken through time-wait, but it raises no more events.
+    ///
+    /// Each state sends the message that Linux's `cm_destroy_id` sends. Linux does not resend the
+    /// DREQ.
     pub fn release(&mut self, now: Instant, id: CommId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         connection.ownership = Ownership::Released;
         match connection.state {
             State::RequestSent => self.cancel_request(now, id),
-            // Other processes may go on using an XRC target.
+            // Other processes may go on using an XRC target, so no DREQ is sent.
             State::Established if connection.is_xrc_target() => {
                 self.close(now, id, State::Idle, None)
             }
@@ -337,7 +350,8 @@ impl Endpoint {
         }
     }
 
-    /// We never learnt the peer's comm ID, so it finds the connection by our GUID and ours.
+    /// Withdraws our REQ with a REJ of reason "timeout". We have not learnt the peer's comm ID, so
+    /// the peer finds the connection by our GUID and comm ID (Linux: `cm_acquire_rejected_id`).
     fn cancel_request(&mut self, now: Instant, id: CommId) {
         let guid = self.connection(id).link.port.node_guid.0.to_be_bytes();
         let info = AdditionalInfo::new(&guid).expect("a GUID fits");

@@ -1,4 +1,8 @@
-//! Requests that are over, so that a late copy is not taken for a new one.
+//! Requests that were refused or closed, so that a late copy of a REQ is not taken for a new one.
+//!
+//! `Endpoint::close` and `Endpoint::refuse` record them, and `receive` consults the record for each
+//! REQ. This rule is ours: Linux forgets the peer's comm ID as soon as a connection ends
+//! (`cm_enter_timewait`).
 
 use std::time::Duration;
 
@@ -9,14 +13,16 @@ use ibcm_sys::{Nanos, SECOND, nanos};
 use crate::Via;
 use crate::peer_key::{PeerKey, PeerMap};
 
-/// Shorter than a requester goes on resending, so one that restarts with the same numbers gets through.
+/// How long a request is remembered. A requester resends for longer, so one that restarts with the
+/// same numbers gets through in the end.
 const LIFETIME: Nanos = 30 * SECOND;
+/// When the newer table has this many entries, it replaces the older one.
 const GENERATION_SIZE: usize = 4096;
 
 #[derive(Clone)]
 pub(crate) struct Closed {
     pub at: Nanos,
-    /// With the key, they tell a copy from a new request whose comm ID is used again.
+    /// These tell a copy from a new request that reuses the comm ID.
     pub qpn_and_psn: (Qpn, Psn),
     pub reject: Option<Box<Reject>>,
 }

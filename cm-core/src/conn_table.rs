@@ -1,4 +1,7 @@
-//! The connections, by our comm IDs.
+//! An endpoint's connections, by our comm IDs.
+//!
+//! The connections lie in a vector, with a hash map of their indices. The last index found is
+//! cached, so that only the first lookup of a call needs the hash.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -11,11 +14,11 @@ use crate::connection::Connection;
 
 #[derive(Clone, Default)]
 pub(crate) struct ConnTable {
-    /// Boxed, so that spare room is small and growth moves little.
+    /// The connections are boxed, so that unused capacity is small and growth copies little.
     all: Vec<(CommId, Box<Connection>)>,
     /// We choose these keys, so a fast hash is safe.
     indices: HashMap<CommId, u32, foldhash::fast::RandomState>,
-    /// The last one found. A call looks at its connection many times.
+    /// The index that was last found. A call looks at its connection many times.
     recent: Cell<usize>,
 }
 

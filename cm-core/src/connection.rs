@@ -1,4 +1,8 @@
 //! One connection: its state, and what the handshake has agreed so far.
+//!
+//! `calls` and `receive` fill it in. From it come the resend interval, the length of time-wait, and
+//! the attributes that move the queue pair to INIT, RTR and RTS (`qp_attributes`). The caller
+//! applies those; this crate never touches a queue pair.
 
 use ibcm_mad::cm::{Rtu, Transport};
 use ibcm_mad::{
@@ -12,7 +16,8 @@ use crate::peer_key::PeerKey;
 use crate::unanswered::Unanswered;
 use crate::{Link, ReadDepths, ResendPolicy, State, Via};
 
-/// A peer names our intervals, and must make us neither flood it nor hold its state for hours.
+/// Clamps an interval to between 1 ms and about 69 s. The peer chooses our intervals, and must be
+/// able neither to make us flood it nor to make us hold its state for hours.
 pub(crate) fn bounded(interval: Nanos) -> Nanos {
     interval.clamp(MILLISECOND, Timeout::from_exponent(24).nanos())
 }
@@ -27,7 +32,8 @@ pub(crate) struct Peer {
     pub rnr_retry_count: u8,
     /// What the peer asked for, whatever we then agreed to serve.
     pub initiator_depth: u8,
-    /// From its REP. A REQ gives only an upper bound: its ACK timeout.
+    /// How long the peer's device may take to send an ACK. A REP states that; a REQ gives only an
+    /// upper bound, its ACK timeout.
     pub ack_delay: Timeout,
 }
 
@@ -36,7 +42,7 @@ pub(crate) struct Connection {
     pub state: State,
     /// We sent the REQ.
     pub active: bool,
-    /// That of the REQ, and so of every message.
+    /// The class version of the REQ, which every later message repeats.
     pub class_version: u8,
     /// When we sent the REQ.
     pub req_sent_at: Nanos,
@@ -46,7 +52,7 @@ pub(crate) struct Connection {
     pub extra_paths: Option<Box<ExtraPaths>>,
     /// The peer's REQ had an alternate path that we did not take.
     pub alternate_declined: bool,
-    /// The ID of the exchange under way. Answers repeat it.
+    /// The transaction ID of the exchange under way. Answers repeat it.
     pub transaction_id: u64,
     pub psn: Psn,
     pub peer: Option<Peer>,
@@ -59,7 +65,7 @@ pub(crate) struct Connection {
     pub unanswered: Option<Box<Unanswered>>,
     pub deadline: Option<Timer>,
     pub ownership: Ownership,
-    /// The slot of its ID, in the layer above.
+    /// The slot of the `id::Manager`'s ID that owns the connection.
     pub owner: u32,
 }
 
@@ -93,6 +99,7 @@ impl Connection {
         Rtu::new(id, self.peer_id())
     }
 
+    /// Visits each key under which `Endpoint::by_peer_key` lists this connection.
     #[inline(always)]
     pub fn for_each_peer_key(&self, mut visit: impl FnMut(PeerKey)) {
         let Some(peer) = &self.peer else { return };
@@ -121,7 +128,7 @@ impl Connection {
         self.extra_paths.get_or_insert_default()
     }
 
-    /// For a path of our own choice.
+    /// Pairs an alternate path that we have chosen with its ACK timeout.
     pub fn with_ack_timeout(&self, link: Link) -> Alternate {
         let delay = self.peer.map(|peer| peer.ack_delay).unwrap_or_default();
         if self.active {
@@ -157,18 +164,25 @@ impl Connection {
         self.alternate().copied().filter(|_| self.peer.is_some() && !over)
     }
 
-    /// A subnet manager may name lifetimes of over a second, which would leave a connect few tries.
+    /// How long to wait before a resend. The active side adds a round trip to the CM timeout
+    /// (Linux: `ib_send_cm_req`), and the passive side does not (`cm_req_handler`).
+    ///
+    /// Unlike Linux, we cap the round trip at an eighth of the timeout. A subnet manager may name
+    /// packet lifetimes of over a second, which would leave a connect few tries.
     pub fn resend_interval(&self) -> Nanos {
         let timeout = self.cm_timeout.nanos();
         let travel = round_trip(&self.link.path).nanos().min(timeout / 8);
         bounded(if self.active { timeout + travel } else { timeout })
     }
 
+    /// Time-wait lasts for one ACK timeout (Linux: `cm_enter_timewait`).
     pub fn time_wait(&self) -> Nanos {
         bounded(self.ack_timeout.nanos())
     }
 
-    /// What moves our queue pair to `state`, if the handshake has come far enough to say.
+    /// The attributes that move our queue pair to `state`, if the handshake has come far enough.
+    /// Linux's counterparts are `cm_init_qp_init_attr`, `cm_init_qp_rtr_attr` and
+    /// `cm_init_qp_rts_attr`.
     #[inline(always)]
     pub fn qp_attributes(&self, state: QpState) -> Option<QpAttributes> {
         if matches!(self.state, State::TimeWait | State::Idle) {
@@ -179,6 +193,8 @@ impl Connection {
             QpState::Init => {
                 attributes.port = Some(self.link.port.number);
                 attributes.pkey_index = Some(self.link.pkey_index);
+                // The peer may always write. It may read and use atomics only if it has asked for a
+                // read depth.
                 let peer_depth = self.peer.map(|peer| peer.initiator_depth);
                 attributes.access =
                     Some(match peer_depth.unwrap_or(self.depths.responder_resources) {
@@ -190,7 +206,8 @@ impl Connection {
                 attributes.peer_qpn = Some(self.peer?.qpn);
                 attributes.address = Some(self.link.data);
                 attributes.mtu = Some(self.link.path.mtu);
-                // The PSN that an end announces is the one that it expects, not the one it sends.
+                // An end announces the PSN that it expects, not the one that it sends (Linux sets
+                // `rq_psn` in `ib_send_cm_req` and `ib_send_cm_rep`).
                 attributes.receive_psn = Some(self.psn);
                 attributes.responder_resources = Some(self.depths.responder_resources);
                 attributes.rnr_timer = Some(RnrTimer::default());
@@ -206,6 +223,8 @@ impl Connection {
             }
             _ => return None,
         }
+        // UC has no ACKs and no reads. An XRC initiator is no responder, and an XRC target is no
+        // requester. Each must go without the attributes that it lacks.
         let is_reliable = self.transport != Transport::UnreliableConnected;
         let is_xrc = self.transport == Transport::ExtendedReliable;
         if !is_reliable || is_xrc && self.active {

@@ -1,4 +1,7 @@
 //! Early resends: extra copies of a REQ, REP or DREQ, besides those that the REQ announces.
+//!
+//! `loss` decides when a message first looks lost. This module then resends it at doubling
+//! intervals, until the announced interval is the shorter one. Linux has no early resends.
 
 use std::time::Instant;
 
@@ -8,7 +11,8 @@ use ibcm_sys::Nanos;
 use crate::Endpoint;
 
 impl Endpoint {
-    /// A message has been given `waited`, and looks lost.
+    /// Resends a message that looks lost after a wait of `waited`, and doubles the next wait. No
+    /// copy is sent while the peer is still answering earlier messages.
     pub(crate) fn back_off(&mut self, now: Nanos, id: CommId, waited: Nanos) {
         let Some(unanswered) = self.connections.get_mut(&id).and_then(|it| it.unanswered.as_mut())
         else {
@@ -28,7 +32,8 @@ impl Endpoint {
         }
     }
 
-    /// The peer has answered what a connection was resending.
+    /// Tells the loss detector that the connection's message was answered, and ends its early
+    /// resends.
     pub(crate) fn record_answer(&mut self, now: Instant, id: CommId) {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let Some(unanswered) = &mut connection.unanswered else { return };

@@ -1,4 +1,7 @@
-//! The table of connections, and what leaves it.
+//! `Endpoint`: the tables of connections, and the queues of MADs and events that the owner drains.
+//!
+//! This file has the helpers that all transitions share, among them `set_state`. The transitions
+//! themselves are in `calls`, `receive` and `timers`.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -25,14 +28,17 @@ pub struct Endpoint {
     pub(crate) connections: ConnTable,
     pub(crate) free_list: FreeList<Unanswered>,
     pub(crate) clock: Clock,
+    /// Finds a connection by the peer's comm ID or QPN, to detect repeats and stale connections
+    /// (Linux: `cm_insert_remote_id`, `cm_insert_remote_qpn`).
     pub(crate) by_peer_key: PeerMap<CommId>,
     pub(crate) closed: ClosedRequests,
     pub(crate) loss: LossDetector,
     pub(crate) deadlines: TimerHeap<CommId>,
-    /// Apart from the other deadlines, as they are many and need not be punctual.
+    /// Time-waits have a heap of their own, as they are many and need not be punctual.
     pub(crate) time_waits: TimerHeap<CommId>,
     pub(crate) choices: Box<dyn Choices>,
     pub(crate) counters: Counters,
+    /// What `poll_closed` has yet to report. It is `None` unless a broker needs the reports.
     pub(crate) closed_ids: Option<VecDeque<CommIds>>,
     pub(crate) transmits: VecDeque<Transmit>,
     events: VecDeque<(CommId, Event)>,
@@ -58,7 +64,7 @@ impl Endpoint {
         }
     }
 
-    /// An independent copy, which makes other choices.
+    /// An independent copy of the endpoint, which takes its random numbers from `choices`.
     pub fn clone_with(&self, choices: Box<dyn Choices>) -> Self {
         Self {
             connections: self.connections.clone(),
@@ -113,7 +119,7 @@ impl Endpoint {
         self.counters
     }
 
-    /// Its source of free choices, for the other protocols on its ports.
+    /// The endpoint's source of random numbers, for the other protocols on its ports.
     pub fn choices(&mut self) -> &mut dyn Choices {
         &mut *self.choices
     }
@@ -195,7 +201,8 @@ impl Endpoint {
         });
     }
 
-    /// Ends a connection whose requester has moved on, or will once it has had `reject`.
+    /// Ends a connection whose requester has stopped asking, or will once it gets `reject`. The
+    /// passive side remembers the request, so that a late copy of the REQ is refused.
     pub(crate) fn close(&mut self, now: Instant, id: CommId, next: State, reject: Option<Reject>) {
         let connection = self.connection(id);
         if let Some(peer) = connection.peer.filter(|_| !connection.active) {
@@ -206,7 +213,8 @@ impl Endpoint {
         self.set_state(now, id, next);
     }
 
-    /// The one place where a state changes. Whatever the old state was waiting for is over.
+    /// The one place where a state changes. It stops the old state's timer and resends, starts
+    /// time-wait if need be, and frees a released connection that has become idle.
     pub(crate) fn set_state(&mut self, now: Instant, id: CommId, state: State) {
         let connection = self.connections.get_mut(&id).expect("the connection was looked up");
         let was_over = matches!(connection.state, State::TimeWait | State::Idle);

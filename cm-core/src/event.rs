@@ -1,4 +1,5 @@
-//! What an endpoint tells the layer above.
+//! What an `Endpoint` tells its owner: an `Event` for a change in a connection, and an `Incoming`
+//! for a new request. `id::handshake` turns them into the events of rdma_cm.
 
 use std::time::Instant;
 
@@ -11,9 +12,10 @@ use crate::{Origin, Via};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// Our request was accepted. Move the queue pair to RTS, then confirm.
+    /// A REP has come. Move the queue pair to RTS, then call
+    /// [`send_rtu`](crate::Endpoint::send_rtu).
     Replied(Reply),
-    /// Our reply was confirmed.
+    /// The RTU for our REP has come, or data in its place.
     Established,
     /// The peer refused, or gave up.
     Rejected(Box<Reject>),
@@ -23,7 +25,7 @@ pub enum Event {
     Ignored,
     /// The peer has ended the connection, and awaits our disconnect.
     DisconnectRequested,
-    /// Our disconnect was confirmed, or never will be.
+    /// The DREP for our DREQ has come, or the DREQ has timed out.
     Disconnected,
     /// No packet of the connection is left in the network; its queue pair may be used again.
     TimeWaitOver,
@@ -33,13 +35,14 @@ pub enum Event {
     /// The peer has accepted our alternate. Apply
     /// [`alternate_attributes`](crate::Endpoint::alternate_attributes).
     AlternateLoaded,
-    /// The peer has refused our alternate or, with `None`, never answered, as Linux does not. The
-    /// connection stays established, with the paths that it had.
+    /// The peer has refused our alternate path. `None` means that no APR came; Linux never sends
+    /// one. The connection stays established, with the paths that it had.
     AlternateRefused(Option<AlternatePathStatus>),
 }
 
 /// A new request, for which nothing is held yet. Pass it to [`admit`](crate::Endpoint::admit),
-/// [`refuse`](crate::Endpoint::refuse) or [`ignore`](crate::Endpoint::ignore) before any other call.
+/// [`refuse`](crate::Endpoint::refuse) or [`ignore`](crate::Endpoint::ignore) before any other
+/// call.
 #[derive(Debug)]
 #[must_use]
 pub struct Incoming {
@@ -51,7 +54,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// The way that it came.
+    /// The port on which the request arrived, and its sender.
     pub fn via(&self) -> &Via {
         &self.via
     }

@@ -1,4 +1,5 @@
-//! Boxes that are kept for reuse, so that sending a message need not allocate.
+//! Boxes that are kept for reuse, so that sending a message need not allocate. The endpoint keeps
+//! its unanswered messages in them, and the manager its requests' parameters.
 
 /// Enough for the connects that a client has in flight. More would keep a burst's memory for good.
 const MAX_FREE: usize = 128;

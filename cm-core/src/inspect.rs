@@ -1,4 +1,7 @@
-//! What a model checker needs: to copy an endpoint, tell its states apart and pick its timers.
+//! Calls that look into an endpoint or force its timers.
+//!
+//! Most serve the simulation and the state search in `tests/sim`. `id::Manager` also uses
+//! `is_disconnecting` and `forget_port`.
 
 use std::time::Instant;
 
@@ -24,7 +27,7 @@ pub struct Snapshot {
     pub extended_by_mra: bool,
     /// Whether its timer runs.
     pub timed: bool,
-    /// How many keys of the peer's lead to it.
+    /// How many of the peer's comm IDs and QPNs are indexed as this connection's.
     pub peer_keys: usize,
     /// Whether the layer above has released it.
     pub released: bool,
@@ -66,7 +69,8 @@ impl Endpoint {
         self.closed.len()
     }
 
-    /// Forgets the refused and closed requests, so that a late copy is a new request, as it is to Linux.
+    /// Forgets the refused and closed requests, so that a late copy is a new request, as it is to
+    /// Linux.
     pub fn forget_requests(&mut self) {
         self.closed = Default::default();
     }

@@ -1,4 +1,7 @@
-//! Where a connection runs: our port, and the ways to the peer for MADs and for data.
+//! Where a connection runs: our port, and the paths to the peer for MADs and for data.
+//!
+//! The host makes a `Link` from its routes, from the SA's answer or from a REQ. This module turns
+//! it into the path fields of a REQ or LAP, and decides whether a MAD comes from the link's peer.
 
 use ibcm_mad::agent::{Origin, PortId, Via};
 use ibcm_mad::cm::RequestedPath;
@@ -21,12 +24,14 @@ pub struct LocalPort {
 /// The longest ACK timeout that a peer can ask of us, 4.3 s. A longer one would hide its death.
 pub(crate) const MAX_ASKED_ACK_TIMEOUT: Timeout = Timeout::from_exponent(20);
 
-/// The ACK timeout on a path of our own choice, to a peer that names this delay.
+/// The ACK timeout on a path that we have chosen, given the ACK delay in the peer's REP (Linux:
+/// `cm_rep_handler`). Unlike on Linux, that delay cannot raise it above `MAX_ASKED_ACK_TIMEOUT`.
 pub(crate) fn ack_timeout(peers_delay: Timeout, path: &Path) -> Timeout {
     let for_delay = |delay| Timeout::for_ack(delay, path.packet_lifetime);
     for_delay(peers_delay).min(for_delay(Timeout::default()).max(MAX_ASKED_ACK_TIMEOUT))
 }
 
+/// Twice the path's packet lifetime.
 pub(crate) fn round_trip(path: &Path) -> Timeout {
     Timeout::from_exponent(path.packet_lifetime.exponent() + 1)
 }
@@ -91,7 +96,8 @@ impl Link {
             })
     }
 
-    /// The path of the peer's data, as a REQ puts it.
+    /// The path of the peer's data, as a REQ puts it. A path that leaves the subnet has permissive
+    /// LIDs (Linux: `cm_format_req`).
     pub(crate) fn for_req(&self) -> RequestedPath {
         let path = self.reverse.map_or(self.path, |reverse| reverse.reversed());
         let subnet_local = path.hop_limit <= 1;
@@ -111,7 +117,8 @@ impl Link {
         }
     }
 
-    /// An alternate with LID 0, as on RoCE, would read as none at all.
+    /// The path as a REQ or LAP puts an alternate. LID 0, as on RoCE, is sent as the permissive
+    /// LID, since it would mean that there is no alternate (Linux: `cm_req_has_alt_path`).
     pub(crate) fn for_alternate(&self) -> RequestedPath {
         let mut path = self.for_req();
         if path.local_lid == Lid(0) {
@@ -121,7 +128,7 @@ impl Link {
     }
 }
 
-/// A [`Link`] without its reverse path, for which few connections need the room.
+/// A [`Link`] without its reverse path. Few connections have one, so it is kept in `ExtraPaths`.
 #[derive(Clone, Copy)]
 pub(crate) struct ForwardLink {
     pub port: LocalPort,
@@ -129,7 +136,7 @@ pub(crate) struct ForwardLink {
     pub data: AddressVector,
     pub pkey_index: u16,
     pub mads: MadAddress,
-    /// Which kind [`Link::origin`] gives. Every message needs it.
+    /// Whether [`Link::origin`] is a GID and not a LID. It is cached, as every message needs it.
     is_known_by_gid: bool,
 }
 

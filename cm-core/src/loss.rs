@@ -4,6 +4,8 @@
 //! says nothing: a message looks lost when a later one has been answered, or when none of the queue
 //! has been for a while. In the second case one is resent as a probe, and its answer shows which of
 //! the others are lost.
+//!
+//! `timers` enters each message here and polls for lost ones, and `early_resend` sends the copies.
 
 use std::collections::VecDeque;
 
@@ -13,9 +15,10 @@ use ibcm_sys::{MILLISECOND, Nanos, SECOND, Timer, TimerHeap};
 use crate::Choices;
 use crate::peer_key::{PeerKey, PeerMap};
 
-/// The round trip of a peer that has not been measured. It includes the peer's application.
+/// The round trip that is assumed until one is measured. It includes the peer's application.
 const INITIAL_ROUND_TRIP: Nanos = 10 * MILLISECOND;
-/// Below this, a peer's scheduler would cause more resends than the network.
+/// The shortest wait. With less, scheduling delays at the peer would cause more resends than losses
+/// do.
 const MIN_WAIT: Nanos = 10 * MILLISECOND;
 /// A queue that has been empty for this long is measured afresh.
 const STALE_AFTER: Nanos = 5 * SECOND;
@@ -50,7 +53,7 @@ struct PeerQueue {
     last_progress: Nanos,
     /// Probes since the last answer.
     probes: u8,
-    /// It may fire too early, but never too late.
+    /// The queue's timer. It may fire too early, but never too late.
     timer: Option<Timer>,
 }
 
@@ -111,9 +114,11 @@ impl PeerQueue {
     fn record_answer(&mut self, now: Nanos, message: &SentMessage, was_resent: bool) {
         let (took, known) = (now.saturating_sub(message.sent), self.round_trip);
         self.round_trip = match was_resent {
-            // Its time is mostly our own wait, so counting it would lengthen the next wait.
+            // A later message was answered first, so the first copy was lost. The time taken is
+            // mostly our own wait, and counting it would lengthen the next wait.
             true if message.sequence < self.latest_answered.0 => known,
-            // Either copy may have been answered. If the peer is just slow, this finds that out.
+            // Either copy may have been answered. The estimate may double, so that it adapts to a
+            // peer that is merely slow.
             true => took.clamp(known, 2 * known),
             false if took > known => (known + took) / 2,
             false => (3 * known + took) / 4,
@@ -170,7 +175,8 @@ impl LossDetector {
         SentMessage { queue: key, sequence: self.last_sequence, sent: now }
     }
 
-    /// `answer` is when the message was answered, if it was, and whether it had been resent.
+    /// Takes a message out of its queue. If it was answered, `answer` gives the time and whether
+    /// the message had been resent.
     pub fn remove(
         &mut self,
         message: &SentMessage,
@@ -187,7 +193,8 @@ impl LossDetector {
         queue.set_timer(message.queue, &mut self.timers, choices);
     }
 
-    /// Whether the peer has answered since then, but only what was sent before this message.
+    /// Whether the message seems to be waiting in the peer's queue: the peer has sent answers after
+    /// `since`, but only to earlier messages.
     pub fn is_queued(&self, message: &SentMessage, since: Nanos) -> bool {
         self.queues.get(&message.queue).is_some_and(|queue| {
             queue.latest_answered.0 < message.sequence

@@ -1,4 +1,7 @@
-//! A connection's alternate path as its queue pair needs it, and the move to that path.
+//! Automatic path migration: arming a queue pair with the alternate path, and following it there.
+//!
+//! The path comes from the handshake or from a LAP (`alternate`). The device moves the queue pair
+//! by itself, and the owner reports that with `Endpoint::migrated`.
 
 use ibcm_mad::{CommId, Migration, QpAttributes, QpState};
 
@@ -12,7 +15,8 @@ impl Endpoint {
         Some((connection.primary(), connection.alternate().map(|alternate| alternate.link)))
     }
 
-    /// What gives the alternate to a queue pair in RTS, and rearms it.
+    /// The attributes that give the alternate path to a queue pair in RTS, and rearm it (Linux:
+    /// `cm_init_qp_rts_attr`).
     pub fn alternate_attributes(&self, id: CommId) -> Result<QpAttributes, WrongState> {
         let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
         attributes.alternate = Some(self.usable_alternate(id)?.for_queue_pair());
@@ -38,7 +42,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// For when the queue pair has not taken the alternate, and so will never move to it.
+    /// Forgets the alternate path, because the queue pair has refused it and will never move to it.
     pub fn drop_alternate(&mut self, id: CommId) {
         if self.usable_alternate(id).is_ok() {
             self.connection(id).extra_paths().alternate = None;

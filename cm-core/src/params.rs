@@ -1,4 +1,4 @@
-//! What the application chooses for a connection.
+//! What the application chooses for a connection. `calls` copies these values into the REQ or REP.
 
 use ibcm_mad::cm::{Ece, Reply, Request, Transport};
 use ibcm_mad::{Psn, Qpn, ServiceId, Timeout};
@@ -16,9 +16,9 @@ pub struct ReqParams {
     pub ece: Ece,
     /// Our queue pair.
     pub qpn: Qpn,
-    /// The PSN that it expects first, unless that is left to chance.
+    /// The PSN that our queue pair expects first, or `None` for a random one.
     pub psn: Option<Psn>,
-    /// What we offer.
+    /// The read depths that we offer.
     pub depths: ReadDepths,
     /// Resends after a missing ACK, for both queue pairs.
     pub retry_count: u8,
@@ -34,11 +34,12 @@ pub struct ReqParams {
     pub max_cm_retries: u8,
     /// A path to fall back on. The connection keeps it unless the reply declines it.
     pub alternate: Option<Link>,
-    /// The whole field, any header included.
+    /// The REQ's private data, any IP header included.
     pub private_data: [u8; 92],
 }
 
-/// What the passive side puts into its reply, besides its [read depths](crate::Endpoint::set_depths).
+/// What the passive side puts into its reply, besides its [read
+/// depths](crate::Endpoint::set_depths).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepParams {
     /// Our vendor options.
@@ -51,7 +52,7 @@ pub struct RepParams {
     pub flow_control: bool,
     /// Whether our queue pair uses a shared receive queue.
     pub srq: bool,
-    /// The whole field.
+    /// The REP's private data.
     pub private_data: [u8; 196],
 }
 
@@ -65,7 +66,8 @@ pub struct ReadDepths {
 }
 
 impl ReadDepths {
-    /// Our side of what a request offers: what the peer issues, we serve.
+    /// Our side of what a request offers: what the peer issues, we serve. Linux's `cm_req_handler`
+    /// swaps the two fields in the same way.
     pub fn from_req(request: &Request) -> Self {
         Self {
             responder_resources: request.initiator_depth,
@@ -73,7 +75,7 @@ impl ReadDepths {
         }
     }
 
-    /// Our side of what a reply settles.
+    /// Our side of what a reply settles: what the peer issues, we serve (Linux: `cm_rep_handler`).
     pub fn from_rep(reply: &Reply) -> Self {
         Self {
             responder_resources: reply.initiator_depth,
@@ -88,6 +90,7 @@ impl ReadDepths {
 pub enum ResendPolicy {
     /// It resends at the interval that the REQ announces, as Linux does.
     Announced,
-    /// It also resends a REQ, REP or DREQ as soon as that looks lost, and then at doubling intervals.
+    /// It also resends a REQ, REP or DREQ as soon as that looks lost, and then at doubling
+    /// intervals.
     Early,
 }

@@ -1,4 +1,7 @@
-//! What a connection keeps besides its primary path. Few connections have any of it.
+//! What a connection keeps besides its primary path: a reverse path, an alternate, and its LAPs.
+//!
+//! Few connections have any of these, so they are boxed in one `ExtraPaths`. `alternate` and
+//! `migration` change them.
 
 use ibcm_mad::cm::{AlternatePathStatus, RequestedPath};
 use ibcm_mad::{AlternatePath, Path, Timeout};
@@ -18,7 +21,7 @@ pub(crate) struct Alternate {
 }
 
 impl Alternate {
-    /// One that the peer described, with the ACK timeout that it asked for.
+    /// An alternate that the peer described, with the ACK timeout that it asked for, within bounds.
     pub fn requested(link: Link, ack_timeout: Timeout) -> Self {
         Self {
             link,
@@ -39,7 +42,7 @@ impl Alternate {
 /// What only a connection with more than one path needs.
 #[derive(Clone, Default)]
 pub(crate) struct ExtraPaths {
-    /// The primary's.
+    /// The reverse path of the primary link.
     pub reverse: Option<Path>,
     pub alternate: Option<Alternate>,
     /// The primary before the last migration, which the peer may not have noticed.
@@ -58,7 +61,7 @@ impl ExtraPaths {
 /// The latest LAP of each end.
 #[derive(Clone, Default)]
 pub(crate) struct Laps {
-    /// What ours proposes, until it is answered.
+    /// The link that our LAP proposes, until that is answered.
     pub proposed: Option<Link>,
     /// Our transaction IDs count up, so that the peer can tell a late LAP from a new one.
     pub our_number: Option<u32>,
@@ -74,7 +77,7 @@ pub(crate) struct PeerLap {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum LapState {
-    /// It crossed ours, and waits until that is answered.
+    /// The peer's LAP crossed ours, and waits until ours is answered.
     Held,
     /// It awaits the application.
     Reported,

@@ -1,4 +1,6 @@
-//! Table keys that a peer chooses, and a hash that it cannot make collide.
+//! Table keys that a peer chooses, and a hash that the peer cannot make collide.
+//!
+//! The endpoint's index of connections, `closed` and `loss` all use these keys.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, Hasher, RandomState};
@@ -18,8 +20,8 @@ impl PeerKey {
         Self::pack(0, origin, node, id.0)
     }
 
-    /// A request in our own class version may name any number. It must not make a connection of
-    /// its host's kernel look stale.
+    /// The key of a peer's QPN. It includes the class version: a process that asks in our own
+    /// version may name any QPN, and must not make a connection of its host's kernel look stale.
     pub fn qpn(origin: Origin, node: Guid, qpn: Qpn, class_version: u8) -> Self {
         Self::pack(1, origin, node, u32::from(class_version) << 24 | qpn.0)
     }

@@ -1,4 +1,8 @@
-//! What each message from a peer does in each state.
+//! What each message from a peer does in each state. `docs/states.md` has the full table.
+//!
+//! `id::Manager` feeds the MADs in, and each handler names its counterpart in Linux. A lost message
+//! shows as a repeat of the one before: a lost REP is handled in `on_request`, a lost RTU in
+//! `on_repeated_reply`, and a lost DREP in `on_dreq`.
 
 use std::time::{Duration, Instant};
 
@@ -101,6 +105,11 @@ impl Endpoint {
         Ok(connection.state)
     }
 
+    /// Handles a REQ, and returns it if it is new. As in Linux's `cm_match_req`, a known comm ID
+    /// means a repeat, and a known QPN means a stale connection.
+    ///
+    /// A repeat gets an MRA while the application decides (`cm_dup_req_handler`). Once we have
+    /// accepted, it gets our REP again, where Linux leaves that to its timer.
     #[inline(never)]
     fn on_request(&mut self, incoming: Incoming) -> Option<Incoming> {
         let (now, via, request) = (incoming.at, &incoming.via, &incoming.request);
@@ -122,7 +131,8 @@ impl Endpoint {
         let old = self.find_by_peer_key(via, |at| {
             PeerKey::qpn(at, request.node_guid, request.qpn, incoming.class_version)
         });
-        // A late copy of the request that came before a step down in MTU must not end its successor.
+        // After a REJ for its MTU, a requester asks again with a smaller one and the same QPN. A
+        // late copy of the first REQ must not end the second connection as stale.
         if let Some(old) = old
             && self.connections[&old].link.path.mtu.min(request.mtu) != request.mtu
         {
@@ -136,12 +146,14 @@ impl Endpoint {
         Some(incoming)
     }
 
-    /// A peer that offers a queue pair to which we are connected has forgotten that connection.
+    /// Disconnects `old`, if there is one, and returns whether there is. A peer that offers a queue
+    /// pair to which we are connected has forgotten that connection (Linux: `cm_match_req`,
+    /// `cm_rep_handler`).
     pub(crate) fn end_if_stale(&mut self, now: Instant, old: Option<CommId>) -> bool {
         let Some(old) = old else { return false };
         match self.state(old) {
             State::Established => self.disconnect(now, old).expect("it is established"),
-            // The peer is evidently back, and its DREP makes room for its next attempt.
+            // The peer is reachable again. Its DREP frees the QPN for its next attempt.
             State::DisconnectSent => self.resend(old),
             _ => {}
         }
@@ -163,6 +175,9 @@ impl Endpoint {
         })
     }
 
+    /// Handles an MRA. The wait becomes its service timeout plus our ACK timeout, and a repeated
+    /// MRA does not extend it (Linux: `cm_mra_handler`). With early resends, `EarlyResend::extend`
+    /// keeps the time instead.
     fn on_mra(&mut self, now: Instant, via: &Via, transaction_id: u64, mra: &Mra) -> Outcome {
         let id = mra.receiver;
         let sender = (mra.answered != Answered::Request).then_some(mra.sender);
@@ -195,6 +210,8 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Handles a REJ. One of reason "timeout" is matched by the GUID in its additional information
+    /// (Linux: `cm_acquire_rejected_id`). The next state is that of Linux's `cm_rej_handler`.
     fn on_reject(&mut self, now: Instant, via: &Via, reject: Reject) -> Outcome {
         let (id, sender) = match (reject.reason, reject.answered, reject.info.bytes().first_chunk())
         {
@@ -224,18 +241,22 @@ impl Endpoint {
         self.counters.rejects_received.count(reject.reason);
         let (reason, answered) = (reject.reason, reject.answered);
         self.push_event(id, Event::Rejected(Box::new(reject)));
-        // Only a REJ from the peer's application shows how far that has come with our REQs.
+        // The loss detector measures how fast the peer's application answers, so a REJ from the
+        // peer's CM does not count.
         if answered == Answered::Request && reason == RejectReason::Consumer {
             self.record_answer(now, id);
         }
         match reason {
-            // The peer may go on asking, for a reply with another queue pair.
+            // The request is not remembered as closed: the peer may resend its REQ, to get a REP
+            // with another queue pair.
             RejectReason::StaleConnection => self.set_state(now, id, next),
             _ => self.close(now, id, next, None),
         }
         Ok(())
     }
 
+    /// Handles a REP (Linux: `cm_rep_handler`). A known comm ID means a repeat, and a known QPN
+    /// means a stale connection. Otherwise the REP settles the read depths and the ACK timeout.
     fn on_reply(&mut self, now: Instant, via: &Via, reply: &Reply) -> Outcome {
         let id = reply.receiver;
         if self.state(id) != State::RequestSent {
@@ -284,6 +305,8 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Handles a REP that comes again. If we are established, our RTU was lost and is sent again.
+    /// If the application is still deciding, the peer gets an MRA (Linux: `cm_dup_rep_handler`).
     fn on_repeated_reply(&mut self, via: &Via, reply: &Reply) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {
@@ -296,10 +319,12 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Handles an RTU, which establishes the passive side (Linux: `cm_rtu_handler`). While it does
+    /// not come, `timers` resends our REP, and arriving data can replace it (`notify`).
     fn on_rtu(&mut self, now: Instant, via: &Via, rtu: &Rtu) -> Outcome {
         match self.find(via, rtu.receiver, Some(rtu.sender))? {
             State::Established => Err(Dropped::Duplicate),
-            // Our DREQ came before the peer was ready for one.
+            // Our DREQ reached the peer before it was established, and was dropped there.
             State::DisconnectSent => {
                 self.resend(rtu.receiver);
                 Ok(())
@@ -312,6 +337,8 @@ impl Endpoint {
         }
     }
 
+    /// Handles a DREQ, which must name our QPN. An unknown connection and one in time-wait get a
+    /// DREP at once (Linux: `cm_dreq_handler`).
     fn on_dreq(
         &mut self,
         now: Instant,
@@ -340,6 +367,7 @@ impl Endpoint {
         }
     }
 
+    /// Tells the application of the peer's DREQ. A released connection answers with DREP at once.
     fn take_dreq(&mut self, now: Instant, id: CommId) {
         self.set_state(now, id, State::DisconnectReceived);
         self.push_event(id, Event::DisconnectRequested);
@@ -355,6 +383,7 @@ impl Endpoint {
         }
     }
 
+    /// Handles a DREP, which also counts after two DREQs have crossed (Linux: `cm_drep_handler`).
     fn on_drep(&mut self, now: Instant, via: &Via, reply: &Rtu) -> Outcome {
         let id = reply.receiver;
         match self.find(via, id, Some(reply.sender))? {

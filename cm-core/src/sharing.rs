@@ -1,4 +1,7 @@
-//! For an endpoint that shares its ports, whose broker keeps a record of each connection.
+//! Calls for an endpoint that shares its ports with other processes through the broker.
+//!
+//! The broker keeps a record of each connection, to route its MADs. The endpoint reports when a
+//! record can go, and the broker can ask it to end a connection that may be stale.
 
 use std::time::Instant;
 
@@ -9,7 +12,7 @@ use crate::peer_key::PeerKey;
 use crate::{CommIds, Endpoint, Event, PortId, State};
 
 impl Endpoint {
-    /// Has [`poll_closed`](Self::poll_closed) report from now on.
+    /// Turns on the reports of [`poll_closed`](Self::poll_closed).
     pub fn report_closed(&mut self) {
         self.closed_ids.get_or_insert_default();
     }
@@ -28,7 +31,8 @@ impl Endpoint {
         }
     }
 
-    /// Ends a connection that its peer may have given up. A REQ is resent, as its answer may be lost.
+    /// Ends a connection that its peer may have given up. A REQ is resent, as its answer may be
+    /// lost.
     pub fn end_stale(&mut self, now: Instant, id: CommId) {
         match self.state(id) {
             State::RequestSent => self.resend(id),
@@ -41,16 +45,16 @@ impl Endpoint {
         }
     }
 
-    /// Does that to a port's connections in the standard class version. It looks at every connection.
+    /// Calls [`end_stale`](Self::end_stale) for each of a port's connections in the standard class
+    /// version. It looks at every connection.
     pub fn end_standard_connections(&mut self, now: Instant, port: PortId) {
         let all = self.connections.iter();
         let wanted =
             all.filter(|(_, it)| it.link.port.id == port && it.class_version == CLASS_VERSION);
-        wanted
-            .map(|(&id, _)| id)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.end_stale(now, id));
+        let ids: Vec<_> = wanted.map(|(&id, _)| id).collect();
+        for id in ids {
+            self.end_stale(now, id);
+        }
     }
 
     pub(crate) fn push_closed(&mut self, comm_ids: CommIds) {

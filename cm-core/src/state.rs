@@ -1,4 +1,5 @@
-//! The states of a connection.
+//! The states of a connection. They are those of Linux's `enum ib_cm_state`, without the ones for
+//! listening, SIDR and MRAs. `docs/states.md` lists every transition.
 
 /// The state of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -17,9 +18,9 @@ pub enum State {
     DisconnectSent,
     /// A DREQ awaits the application.
     DisconnectReceived,
-    /// Over, but its packets may still be in the network.
+    /// The connection is over, but its packets may still be in the network.
     TimeWait,
-    /// Over.
+    /// The connection is over, or is not known.
     Idle,
 }
 

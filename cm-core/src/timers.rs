@@ -1,4 +1,7 @@
 //! A connection's one timer: it resends a message, sends an MRA, or ends time-wait.
+//!
+//! `calls` and `alternate` start the resends here, and the owner calls `handle_timers`. Linux
+//! leaves resends to its MAD layer; we make them ourselves, on every kind of port.
 
 use std::time::Instant;
 
@@ -17,7 +20,8 @@ impl Endpoint {
         self.next_due(0).map(|next| self.clock.instant(next))
     }
 
-    /// The end of a time-wait counts as `slack` later than it is.
+    /// The next deadline as a clock reading. The end of a time-wait counts as `slack` later than it
+    /// is.
     #[inline]
     pub(crate) fn next_due(&self, slack: Nanos) -> Option<Nanos> {
         let resend = earlier(self.deadlines.next_time(), self.loss.next_deadline());
@@ -38,6 +42,8 @@ impl Endpoint {
         }
     }
 
+    /// Handles a connection's timer. With early resends it may mean an early copy, a longer wait
+    /// for a busy peer, or a copy within the time that an MRA asked for.
     fn on_deadline(&mut self, instant: Instant, id: CommId) {
         let Some(&Unanswered {
             early_resend: Some(early_resend), due, interval, resends_left, ..
@@ -49,7 +55,8 @@ impl Endpoint {
         if let Some((_, waited)) = early_resend.backoff.filter(|&(early, _)| early < due) {
             self.back_off(now, id, waited);
         } else if self.loss.is_queued(&early_resend.message, now.saturating_sub(interval / 4)) {
-            // A copy would only lengthen the queue. That ends with the messages ahead of it.
+            // The peer is still answering earlier messages, so a copy would only lengthen its
+            // queue. The wait starts again, and no resend is used up.
             self.restart_resend_timer(now, id);
         } else if let Some(next) =
             early_resend.next_resend_after_mra(now, interval).filter(|_| resends_left == 0)
@@ -75,6 +82,8 @@ impl Endpoint {
             .is_some_and(|connection| connection.ownership == Ownership::DrepReceived)
     }
 
+    /// Resends the connection's message, or gives up if no resend is left. An unanswered REQ or REP
+    /// leads to idle, and an unanswered DREQ to time-wait (Linux: `cm_process_send_error`).
     pub(crate) fn on_timeout(&mut self, now: Instant, id: CommId) {
         let connection = self.connection(id);
         if let Some(unanswered) =
@@ -105,7 +114,8 @@ impl Endpoint {
         self.push_event(id, event);
         match next {
             State::TimeWait => self.close(now, id, next, None),
-            // After so long, a REQ is no late copy: the peer is still asking.
+            // The request is not remembered as closed. A REQ that comes after a timeout is no late
+            // copy: the peer is still asking.
             _ => self.set_state(now, id, next),
         }
     }
@@ -145,7 +155,8 @@ impl Endpoint {
             due,
             early_resend: None,
         }));
-        // What an established connection repeats is a LAP, which Linux never answers.
+        // A LAP, the only message that an established connection repeats, is never resent early.
+        // Linux does not answer it, so silence is no sign of loss.
         if connection.resend_policy == ResendPolicy::Early && connection.state != State::Established
         {
             let queue = PeerKey::queue(via.origin(), connection.state);

@@ -1,4 +1,6 @@
 //! A message that is sent again until it is answered, and when its next copy is due.
+//!
+//! A connection has at most one. `timers` makes and resends it, and any change of state drops it.
 
 use ibcm_mad::cm::CmMad;
 use ibcm_sys::{Nanos, SECOND};
@@ -42,7 +44,7 @@ pub(crate) struct EarlyResend {
 #[derive(Clone, Copy)]
 pub(crate) struct MraExtension {
     pub until: Nanos,
-    /// Where plain recovery would give up. No MRA moves `until` beyond it.
+    /// When a connection without early resends would give up. No MRA moves `until` beyond it.
     limit: Nanos,
 }
 
@@ -51,6 +53,8 @@ impl EarlyResend {
         Self { message, was_resent: false, backoff: None, extension: None }
     }
 
+    /// Takes an MRA that asks for `extra_time`. Each MRA extends the wait, up to a limit that the
+    /// first one sets.
     pub fn extend(&mut self, now: Nanos, extra_time: Nanos, resends_left: u8) {
         let first_limit = now + extra_time * (u64::from(resends_left) + 1);
         let MraExtension { until, limit } =

@@ -1,4 +1,7 @@
 //! The addresses of an ID: IP, or InfiniBand's own (AF_IB).
+//!
+//! An address gives the service ID of a REQ (Linux: `rdma_get_service_id`), and decides which
+//! requests a listener takes.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -67,7 +70,7 @@ impl Address {
         }
     }
 
-    /// Whether it leaves the port to be picked.
+    /// Whether its port is 0, which asks the host to pick one.
     pub fn wants_port(&self) -> bool {
         self.port() == 0 && !matches!(self, Self::Ib(IbAddress { service: Service::Id(_), .. }))
     }
@@ -101,6 +104,7 @@ impl Address {
     }
 
     /// Whether an ID that is bound to it takes what is sent to `other`'s host. `::` takes IPv4 too.
+    /// Linux's `cma_match_private_data` has the same rule for `::`.
     pub fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Ip(bound), Self::Ip(other)) => {

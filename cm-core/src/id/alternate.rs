@@ -1,4 +1,6 @@
-//! A connection's alternate path: loading one, and migrating to it.
+//! An ID's alternate path: loading one, and migrating to it.
+//!
+//! These calls check that a path fits the ID, and leave LAP and APR to the `Endpoint`.
 
 use std::time::Instant;
 
@@ -8,7 +10,7 @@ use ibcm_mad::{Lid, Path, QpAttributes};
 
 use crate::id::{CallError, IdKey, IdState, Manager};
 
-/// A queue pair cannot leave its device.
+/// Checks that both links start on one device, as a queue pair cannot move to another.
 pub(crate) fn check(primary: &Link, alternate: &Link) -> Result<(), CallError> {
     let fault = CallError::WrongPath("the alternate path must start on the primary's device");
     (primary.port.node_guid == alternate.port.node_guid).then_some(()).ok_or(fault)
@@ -60,7 +62,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         primary.destination == end.0 && is_same_lid || id.peers_other_port == Some(end)
     }
 
-    /// The host has found that a LAP's path leads to the node that sent it.
+    /// Records that a LAP's path leads to the node that sent the LAP, as the host has found.
     pub(crate) fn note_peers_port(&mut self, via: &Via, lap: &LoadAlternatePath, path: &Path) {
         if self.endpoint.find(via, lap.receiver, Some(lap.sender)).is_ok()
             && let Some(key) = self.ids.key_at(self.endpoint.connection(lap.receiver).owner)
@@ -86,7 +88,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok(link.is_some())
     }
 
-    /// What gives a queue pair in RTS the alternate path.
+    /// The attributes that give the alternate path to a queue pair in RTS.
     pub fn alternate_attributes(&mut self, key: IdKey) -> Result<QpAttributes, CallError> {
         let id = self.ids.get(key.0).ok_or(CallError::Destroyed)?;
         let attributes =

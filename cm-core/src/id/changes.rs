@@ -1,4 +1,7 @@
-//! A device or an address that changes under its IDs. Each hears of it by [`Event::AddressFailed`].
+//! What happens to IDs when their device is removed, or their address changes.
+//!
+//! The owner watches for both and calls the manager. Each ID that is affected gets
+//! [`Event::AddressFailed`].
 
 use std::time::Instant;
 
@@ -8,7 +11,7 @@ use crate::id::state::Id;
 use crate::id::{Address, Event, IdKey, IdState, Manager};
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
-    /// Ends all that the IDs of a port were doing. That is their last event.
+    /// Ends all that the IDs of a port were doing, and gives each its last event.
     pub fn device_removed(&mut self, now: Instant, port: PortId, cause: impl Fn() -> F) {
         for key in self.affected(now, |id| id.port() == Some(port)) {
             self.release_connection(now, key);
@@ -19,11 +22,12 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             }
             self.report(key, Event::AddressFailed(cause()));
         }
-        // Nothing can answer them, and a device that is made anew may repeat their QPNs.
+        // No DREP can reach these connections, and a new device may reuse their QPNs.
         self.endpoint.forget_port(now, port);
     }
 
-    /// Tells each ID for whose own address `cause` gives one, and changes nothing.
+    /// Reports a failure to each ID for whose local address `cause` returns one. The ID keeps its
+    /// state.
     pub fn address_changed(&mut self, now: Instant, cause: impl Fn(Address) -> Option<F>) {
         let of = |id: &Id<F, T>| id.local.filter(|_| id.port().is_some()).and_then(&cause);
         for key in self.affected(now, |id| id.state != IdState::Closed && of(id).is_some()) {
@@ -33,7 +37,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// In the order of their making. Requests that nobody has read yet are refused in their place.
+    /// The affected IDs, oldest first. Affected requests that nobody has read are rejected and
+    /// destroyed, and so are not among them.
     fn affected(&mut self, now: Instant, is_affected: impl Fn(&Id<F, T>) -> bool) -> Vec<IdKey> {
         let is_affected = |id: &Id<F, T>| id.state != IdState::Removed && is_affected(id);
         for unread in self.ids_where(|id| id.unread_request().is_some() && is_affected(id)) {

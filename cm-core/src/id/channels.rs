@@ -1,11 +1,14 @@
-//! Unread events. Each is held by its ID, and the ID's channel, if it has one, holds their order.
+//! Event channels, and the events that have not been read.
+//!
+//! An ID holds its own events. Its channel, if it has one, holds only their order, as serial
+//! numbers. Discarding an event leaves a stale entry in that order, which `take_event` skips.
 
 use super::event::Event;
 use super::manager::{Channel, Manager};
 use super::state::CallError;
 use super::table::{ChannelKey, IdKey};
 
-/// How many void entries a channel's order may have, beyond one for each event.
+/// How many stale entries a channel's order may have, beyond one for each event.
 const SLACK: usize = 64;
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
@@ -65,7 +68,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         let oldest = if id.events.len() == 1 { id.events.pop()? } else { id.events.remove(0) };
         let ((_, event), channel) = (oldest, id.channel);
         if channel.is_some() {
-            self.count_off(channel, 1);
+            self.subtract_unread(channel, 1);
         }
         if let Event::ConnectRequest { listener, .. } = event
             && let Some(listener) = self.ids.get_mut(listener.0)
@@ -88,19 +91,20 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
         let from = std::mem::replace(&mut id.channel, to);
         let events = std::mem::take(&mut id.events);
-        self.count_off(from, events.len());
+        self.subtract_unread(from, events.len());
         events.into_iter().for_each(|(_, event)| self.report(key, event));
         self.unread_requests(key).into_iter().try_for_each(|request| self.migrate(request, to))
     }
 
-    /// Has [`poll_changed_id`](Self::poll_changed_id) give an ID again, if it has an unread event.
+    /// Makes [`poll_changed_id`](Self::poll_changed_id) return an ID again, if it has an unread
+    /// event.
     pub fn mark_changed(&mut self, key: IdKey) {
         if self.ids.get(key.0).is_some_and(|id| !id.events.is_empty()) {
             self.changed_ids.push(key);
         }
     }
 
-    /// A listener's, oldest first.
+    /// The IDs of a listener's unread requests, oldest first.
     pub(crate) fn unread_requests(&self, listener: IdKey) -> Vec<IdKey> {
         if self.ids.get(listener.0).is_none_or(|id| id.unread_requests == 0) {
             return Vec::new();
@@ -108,6 +112,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids_where(|id| id.unread_request() == Some(listener))
     }
 
+    /// Queues an event for an ID, and marks the ID or its channel as changed.
     pub(crate) fn report(&mut self, key: IdKey, event: Event<F>) {
         let serial = self.next_serial();
         let Some(id) = self.ids.get_mut(key.0) else { return };
@@ -123,7 +128,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// Puts an event of the owner's own behind an ID's others.
+    /// Queues an event that the owner has made up, behind the ID's other events.
     pub fn post_event(&mut self, key: IdKey, kind: u32, status: i32, argument: u64) {
         self.report(key, Event::Posted(kind, status, argument));
     }
@@ -132,17 +137,22 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         while self.take_event_of(key).is_some() {}
     }
 
-    /// It must not match a request.
-    pub(crate) fn discard_events_if(&mut self, key: IdKey, is_void: impl Fn(&Event<F>) -> bool) {
+    /// Discards the unread events that `should_discard` picks. It must not pick a `ConnectRequest`,
+    /// as the listener's count of those is not updated.
+    pub(crate) fn discard_events_if(
+        &mut self,
+        key: IdKey,
+        should_discard: impl Fn(&Event<F>) -> bool,
+    ) {
         let Ok(id) = self.id(key) else { return };
         let (before, channel) = (id.events.len(), id.channel);
-        id.events.retain(|(_, event)| !is_void(event));
+        id.events.retain(|(_, event)| !should_discard(event));
         let discarded = before - id.events.len();
-        self.count_off(channel, discarded);
+        self.subtract_unread(channel, discarded);
     }
 
-    /// Notes that some events have left a channel. Their entries in its order become void.
-    fn count_off(&mut self, channel: Option<ChannelKey>, count: usize) {
+    /// Notes that some events have left a channel. Their entries in its order become stale.
+    fn subtract_unread(&mut self, channel: Option<ChannelKey>, count: usize) {
         let Some(key) = channel.filter(|_| count > 0) else { return };
         let Some(Channel { order, unread, .. }) = self.channels.get_mut(key.0) else { return };
         *unread -= count;

@@ -1,4 +1,5 @@
-//! What happens to an ID.
+//! The events of an ID, which correspond to those of `rdma_get_cm_event`, and the connection
+//! parameters that they carry. `channels` queues them.
 
 use std::fmt;
 
@@ -33,7 +34,8 @@ pub struct ConnParams {
     pub flow_control: bool,
     /// Whether that end uses a shared receive queue.
     pub srq: bool,
-    /// That end's vendor options (ECE). An acceptance carries them only if it has the request's vendor.
+    /// That end's vendor options (ECE). An acceptance carries them only if it has the request's
+    /// vendor.
     pub ece: Ece,
     /// For datagrams, the Q_Key that they must carry.
     pub qkey: u32,
@@ -42,7 +44,8 @@ pub struct ConnParams {
 }
 
 impl ConnParams {
-    /// `skipped` is the length of the header that is not the application's.
+    /// The peer's parameters in a REQ. `skipped` is the length of the IP header in its private
+    /// data.
     pub(crate) fn of_request(request: &Request, skipped: usize) -> Self {
         let ReadDepths { responder_resources, initiator_depth } = ReadDepths::from_req(request);
         Self {
@@ -123,17 +126,17 @@ impl fmt::Display for Rejection {
 pub enum Event<F> {
     /// The peer's address leads to a port and a GID.
     AddressResolved,
-    /// It does not; or our own address or device has changed since.
+    /// The peer's address could not be resolved, or our own address or device has changed since.
     AddressFailed(F),
-    /// There is a path.
+    /// A path to the peer was found.
     RouteResolved,
-    /// There is none.
+    /// No path to the peer was found.
     RouteFailed(F),
     /// A request has come, and this is the first event of its new ID.
     ConnectRequest {
         /// The ID that listened.
         listener: IdKey,
-        /// The requester's.
+        /// The requester's parameters.
         params: ConnParams,
     },
     /// Our request was accepted. Move the queue pair to RTS, then establish.
@@ -150,17 +153,18 @@ pub enum Event<F> {
     AlternateProposed(Path),
     /// The peer has taken our alternate path.
     AlternateLoaded,
-    /// It has not, for this reason, or it never answered. The connection goes on.
+    /// The peer has refused our alternate path for this reason, or never answered. The connection
+    /// goes on.
     AlternateRefused(Option<AlternatePathStatus>),
     /// Our lookup has found this queue pair, Q_Key and private data.
     ServiceFound(ConnParams),
-    /// It was refused, with this private data.
+    /// Our lookup was refused, with this status and private data.
     ServiceRefused(SidrStatus, Vec<u8>),
     /// The ID is a member of the group at this address. It comes again if the group moves.
     Joined(Address, Group),
-    /// It is not, or no longer.
+    /// The ID could not join the group at this address, or is no longer a member.
     JoinFailed(Address, F),
-    /// Its queue pair may be used again.
+    /// Time-wait is over, so the ID's queue pair may be used again.
     TimeWaitExit,
     /// The ID's owner has put this in among its events: a kind, a status and an argument.
     Posted(u32, i32, u64),

@@ -1,4 +1,7 @@
-//! What the host finds out for an ID.
+//! The questions that an ID has for the host, and the host's answers.
+//!
+//! The manager does no I/O, so its owner gets a `Binding`, `Resolution`, `FoundPaths` or `Arrival`
+//! from the host and passes it in. They can be serialized, as the host may be the broker.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -15,19 +18,20 @@ use crate::id::{Address, IbAddress};
 pub struct Binding {
     /// The address, which may be a wildcard.
     pub address: Address,
-    /// What its port stands for.
+    /// The service ID of its port.
     pub service_id: ServiceId,
     /// The RDMA port that has the address, unless it is a wildcard.
     pub port: Option<PortId>,
-    /// What it leaves to others.
+    /// How the address and port are shared with other IDs.
     pub sharing: Sharing,
 }
 
-/// What a bound ID leaves to others.
+/// How a bound ID shares its address and port with other IDs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Sharing {
-    /// Whether other IDs with this option may bind the same address, as long as none of them listens.
+    /// Whether other IDs with this option may bind the same address, as long as none of them
+    /// listens.
     pub reuse_address: bool,
     /// Whether `::` leaves IPv4 alone.
     pub ipv6_only: bool,
@@ -83,7 +87,7 @@ pub struct Resolution {
     pub resolver: ResolverName,
 }
 
-/// Under its own name, serde would borrow it from the input.
+/// An alias that hides the reference from serde, which would otherwise borrow it from the input.
 type ResolverName = &'static str;
 
 fn resolver_name<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ResolverName, D::Error> {
@@ -92,12 +96,12 @@ fn resolver_name<'de, D: serde::Deserializer<'de>>(from: D) -> Result<ResolverNa
     Ok(KNOWN.into_iter().find(|known| *known == name).unwrap_or("broker"))
 }
 
-/// A question for paths.
+/// A request to the host for the paths between two resolved ports.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PathQuery {
-    /// Their ends.
+    /// The two ends of the paths.
     pub resolution: Arc<Resolution>,
-    /// What they are for.
+    /// The service that the paths are for.
     pub service_id: ServiceId,
     /// Our port number.
     pub source_port: u16,
@@ -110,9 +114,9 @@ pub struct PathQuery {
 /// The answer to a [`PathQuery`].
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct FoundPaths {
-    /// The link along the first.
+    /// The link along the first path.
     pub link: Link,
-    /// All that were found.
+    /// All the paths that were found.
     pub records: Arc<[PathRecord]>,
 }
 

@@ -1,4 +1,7 @@
 //! Connecting, accepting and disconnecting, and the events that a connection's changes become.
+//!
+//! Each call checks the ID's state and calls the `Endpoint`. `follow` turns the endpoint's events
+//! into the ID's, as `cma_ib_handler` does in Linux.
 
 use std::time::Instant;
 
@@ -9,7 +12,7 @@ use ibcm_mad::{CommId, QpAttributes, QpState};
 use crate::id::{Address, CallError, ConnParams, Event, IdKey, IdState, Manager};
 
 /// The private data of a request between two addresses: for IP a header and then up to 56 bytes,
-/// and for AF_IB up to 92 bytes alone.
+/// and for AF_IB up to 92 bytes alone. Linux writes the header in `cma_format_hdr`.
 pub fn request_private_data(
     local: Address,
     peer: Address,
@@ -91,6 +94,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok(())
     }
 
+    /// Sends the ID's REQ on a new connection, and releases any earlier attempt.
     pub(crate) fn send_req(&mut self, now: Instant, key: IdKey) {
         let Some(id) = self.ids.get_mut(key.0) else { return };
         if let Some(earlier) = id.connection.take() {
@@ -112,7 +116,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0).map(|id| id.peer_ece).unwrap_or_default()
     }
 
-    /// Sets the read depths of an acceptance to come, which the queue pair's attributes then follow.
+    /// Sets the read depths of an acceptance to come, which the queue pair's attributes then
+    /// follow.
     pub fn set_depths(&mut self, key: IdKey, depths: ReadDepths) -> Result<(), CallError> {
         self.step(key, &[IdState::Requested], IdState::Requested, |endpoint, connection| {
             endpoint.set_depths(connection, depths)
@@ -136,7 +141,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             return self.answer_lookup(now, key, Some(params), &params.private_data);
         }
         let mut acceptance = acceptance(params)?;
-        // librdmacm fails a connection whose reply names another vendor than its request.
+        // librdmacm fails a connection whose REP names another vendor than its REQ
+        // (`ucma_process_conn_resp_ece`).
         if acceptance.ece.vendor != self.id(key)?.peer_ece.vendor || acceptance.ece.vendor == 0 {
             acceptance.ece = Ece::default();
         }
@@ -148,14 +154,14 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         })
     }
 
-    /// Confirms the peer's acceptance, once the queue pair is in RTS. No event follows.
+    /// Sends RTU, once the queue pair is in RTS. No event follows.
     pub fn establish(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
         self.step(key, &[IdState::Responded], IdState::Connected, |endpoint, connection| {
             endpoint.send_rtu(now, connection)
         })
     }
 
-    /// Takes data that has arrived in place of a lost confirmation.
+    /// Establishes the connection because data has arrived, as `rdma_notify` does for a lost RTU.
     pub fn notify(&mut self, now: Instant, key: IdKey) -> Result<(), CallError> {
         self.step(key, &[IdState::Accepting], IdState::Accepting, |endpoint, connection| {
             endpoint.notify(now, connection)
@@ -211,7 +217,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             (IdState::Connected | IdState::Accepting, Some(connection)) => {
                 id.state = IdState::Disconnecting;
                 if state == IdState::Accepting {
-                    // The peer has most likely confirmed, and may have data waiting.
+                    // The RTU is most likely on its way, and the peer may have data to read. So the
+                    // connection ends with DREQ, not with REJ.
                     self.endpoint.notify(now, connection).ok();
                 }
                 self.endpoint.disconnect(now, connection).ok();
@@ -267,7 +274,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok([for_state(Init)?, for_state(ReadyToReceive)?, for_state(ReadyToSend)?])
     }
 
-    /// A request's PSN is picked on arrival, before the application can ask for its own.
+    /// Gives the connection the PSN from the ID's options. A random one was picked when the request
+    /// arrived, before the application could set the option.
     fn apply_psn(&mut self, key: IdKey) {
         if let Some((psn, connection)) =
             self.ids.get(key.0).and_then(|id| id.options.psn.zip(id.connection))
@@ -277,7 +285,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// Makes a call on the connection of an ID that is in one of the states `from`.
+    /// Makes a call on the connection of an ID that is in one of the states `from`. If the call
+    /// succeeds, the ID moves to `to`.
     pub(crate) fn step(
         &mut self,
         key: IdKey,
@@ -292,6 +301,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok(())
     }
 
+    /// Drains the endpoint's events, and queues what they mean for their IDs.
     pub(crate) fn follow_connections(&mut self, now: Instant) {
         while let Some((connection, change)) = &self.endpoint.poll_event() {
             let owner = self.endpoint.connections.get(connection).map(|it| it.owner);
@@ -303,6 +313,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
+    /// Applies one event of a connection to its ID, and returns the ID's event, if there is one.
     fn follow(
         &mut self,
         now: Instant,
@@ -332,6 +343,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             }
             (IdState::Connecting, core::Event::Rejected(reject)) => {
                 let first_refusal = id.first_refusal.take();
+                // Nothing listens in version 2, but ibcm may listen beside the kernel's CM.
                 if reject.reason == RejectReason::InvalidServiceId && id.versions == Versions::Both
                 {
                     id.versions = Versions::BesideKernel;
@@ -347,6 +359,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
                     self.send_req(now, key);
                     return None;
                 }
+                // If the peer does not know our class version, its first REJ is the answer.
                 let first = first_refusal
                     .filter(|_| reject.reason == RejectReason::UnsupportedClassVersion);
                 (
@@ -357,7 +370,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             (IdState::Connecting, core::Event::Ignored) => {
                 (IdState::Closed, Event::Rejected(*id.first_refusal.take()?))
             }
-            // The request may be unread. Its reader finds out when accepting fails.
+            // The requester gave up. Its request may be unread, so there is no event: the
+            // application finds out when accepting fails.
             (IdState::Requested, _) => {
                 id.state = IdState::Abandoned;
                 self.release_connection(now, key);
@@ -368,7 +382,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             }
             (IdState::Disconnecting, core::Event::Established) => return None,
             (IdState::Disconnecting, _) => {
-                // If the two DREQs crossed, ours says that the application agrees.
+                // If the two DREQs crossed, this sends the DREP: the application has already asked
+                // to disconnect.
                 self.endpoint.disconnect(now, connection).ok();
                 (IdState::Closed, Event::Disconnected)
             }

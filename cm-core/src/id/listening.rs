@@ -1,4 +1,7 @@
-//! Listeners: which one gets a request, and how many may wait.
+//! Listeners: which one gets a request, and how many requests may wait.
+//!
+//! `Manager::receive` passes each new REQ here. It is refused, dropped, or given an ID of its own
+//! whose first event is `ConnectRequest`.
 
 use std::collections::hash_map::Entry;
 
@@ -11,8 +14,10 @@ use crate::id::{
     Address, Arrival, Binding, CallError, ConnParams, Event, IdKey, IdState, Manager, QpType,
 };
 
+/// The default of Linux's `max_backlog`, which `ucma_listen` applies in the same way.
 const LARGEST_BACKLOG: usize = 1024;
-/// Each may cost a server two descriptors, of the 1,024 that a process usually has.
+/// The most unconfirmed requests from one sender. Each may cost a server two descriptors, of the
+/// 1,024 that a process usually has.
 const LARGEST_SHARE: usize = 256;
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
@@ -27,8 +32,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok(())
     }
 
-    /// Has a listener's backlog count each request until it is established or over, and gives one
-    /// sender at most half of it.
+    /// Makes a listener's backlog count each request until it is established or over, and gives one
+    /// sender at most half of the backlog.
     pub fn count_unconfirmed(&mut self, key: IdKey) -> Result<(), CallError> {
         self.id(key)?.unconfirmed.get_or_insert_default();
         Ok(())
@@ -84,7 +89,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             Ok(chosen) => chosen,
             Err(reason) => return self.endpoint.refuse(incoming, reason),
         };
-        // Linux takes any MTU, and the connection then dies on its first full packet.
+        // An MTU that we cannot carry is refused. Linux takes any, and the connection then dies on
+        // its first full packet.
         let largest = self
             .ids
             .get(listener.0)
@@ -95,6 +101,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
             return self.endpoint.refuse(incoming, RejectReason::InvalidMtu);
         }
         let sender = incoming.via().origin();
+        // A full backlog sends no REJ, so that the peer tries again (Linux:
+        // `ucma_connect_event_handler`, `cm_destroy_id`).
         if !self.has_room(listener) || !self.enter_backlog(listener, sender) {
             return self.endpoint.ignore(incoming, Dropped::BacklogFull);
         }
@@ -130,7 +138,10 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         (key, self.ids.get_mut(key.0).expect("it was just added"))
     }
 
-    /// The checks come in the order of Linux's, so that a requester sees the same reasons.
+    /// Finds the listener for a request. The checks come in Linux's order, so that a requester sees
+    /// the same reasons: "invalid service ID" if nothing listens for the service (`cm_match_req`),
+    /// and "consumer reject" if the address or the kind of queue pair is wrong
+    /// (`cma_match_private_data`, `cma_ib_check_req_qp_type`).
     pub(crate) fn choose_listener<'a>(
         &self,
         service: ServiceId,

@@ -1,4 +1,7 @@
 //! Connecting and accepting on an ID for datagrams, which is one lookup of a service (SIDR).
+//!
+//! `handshake` forwards such an ID's calls here, and the crate `ibcm_sidr` runs the protocol.
+//! Listeners are chosen as for connections.
 
 use std::time::Instant;
 
@@ -40,7 +43,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         Ok(())
     }
 
-    /// With no params it is a refusal. No event follows either.
+    /// Answers a peer's lookup with our queue pair, or rejects it if `params` is `None`. No event
+    /// follows.
     pub(crate) fn answer_lookup(
         &mut self,
         now: Instant,
@@ -60,6 +64,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.lookups.answer(now, lookup, &answer).map_err(|_| CallError::Abandoned)
     }
 
+    /// Handles a SIDR_REQ or SIDR_REP. A request for a service with no listener gets the status
+    /// "unsupported", and any other refusal is "rejected" (Linux: `cm_sidr_req_handler`).
     pub(crate) fn on_lookup(
         &mut self,
         now: Instant,

@@ -1,4 +1,8 @@
-//! The table of IDs, over the table of connections.
+//! `Manager`: the tables of IDs, channels and listeners, on top of one `Endpoint` and one table of
+//! SIDR lookups.
+//!
+//! This file makes and destroys IDs, takes MADs in and runs the timers. The other files of `id`
+//! each add the calls for one subject.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -17,6 +21,7 @@ use crate::id::{
 };
 use crate::{Choices, Counters, Endpoint, Link, PortId, ReadDepths, ReqParams, Transmit, Via};
 
+/// How late a time-wait may end.
 const TIME_WAIT_SLACK: Nanos = 50 * MILLISECOND;
 
 /// All the IDs and event channels of one process.
@@ -134,12 +139,12 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0)?.unread_request()
     }
 
-    /// What an ID was made as.
+    /// An ID's port space and kind of queue pair.
     pub fn kind(&self, key: IdKey) -> Option<IdKind> {
         Some(self.ids.get(key.0)?.kind)
     }
 
-    /// What the host has set aside for it.
+    /// The address and port that the host has set aside for an ID.
     pub fn binding(&self, key: IdKey) -> Option<Binding> {
         self.ids.get(key.0)?.binding
     }
@@ -154,7 +159,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         key.slot()
     }
 
-    /// The latest ID to have had that number.
+    /// The latest ID for which [`slot_of`](Self::slot_of) gave this number.
     pub fn in_slot(&self, slot: u32) -> Option<IdKey> {
         self.ids.key_at(slot).map(IdKey)
     }
@@ -179,7 +184,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0)?.port()
     }
 
-    /// Whether [`Event::Disconnected`](crate::id::Event::Disconnected) came of the peer's silence.
+    /// Whether [`Event::Disconnected`](crate::id::Event::Disconnected) came because our DREQ timed
+    /// out.
     pub fn disconnect_timed_out(&self, key: IdKey) -> bool {
         let connection = self.ids.get(key.0).and_then(|id| id.connection);
         connection.is_some_and(|connection| self.endpoint.disconnect_timed_out(connection))
@@ -190,8 +196,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0)?.link.as_ref()
     }
 
-    /// Takes a MAD from the wire, or with `None` counts a malformed one. With a REQ or SIDR_REQ, the
-    /// host says where it arrived or why it cannot be.
+    /// Takes a MAD from the wire, or with `None` counts a malformed one. For a REQ or SIDR_REQ,
+    /// `arrival` is the host's way back to the sender, or its reason to refuse.
     pub fn receive(
         &mut self,
         now: Instant,
@@ -221,8 +227,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         earlier(self.endpoint.next_deadline(), self.lookups.next_deadline())
     }
 
-    /// When to call [`handle_timers`](Self::handle_timers), as a reading of the [`clock`](Self::clock).
-    /// A time-wait ends a little late, so that one wake-up ends many.
+    /// When to call [`handle_timers`](Self::handle_timers), as a reading of the
+    /// [`clock`](Self::clock). A time-wait ends a little late, so that one wake-up ends many.
     #[inline]
     pub fn next_due(&mut self) -> Option<Nanos> {
         let lookup = self.lookups.next_deadline().map(|at| self.endpoint.clock.read(at));
@@ -283,7 +289,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.serial
     }
 
-    /// In the order of their making. It looks at every ID.
+    /// The IDs that `is_wanted` picks, oldest first. It looks at every ID.
     pub(crate) fn ids_where(&self, is_wanted: impl Fn(&Id<F, T>) -> bool) -> Vec<IdKey> {
         let wanted = self.ids.iter().filter(|(_, id)| is_wanted(id));
         let mut wanted: Vec<_> = wanted.map(|(key, id)| (id.serial, IdKey(key))).collect();

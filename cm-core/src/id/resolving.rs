@@ -1,6 +1,7 @@
 //! The steps before a handshake: bind, resolve the address, resolve the route.
 //!
-//! An answer for an ID that has been destroyed meanwhile is ignored.
+//! Resolving takes two calls. The first returns what the owner must ask the host, and the second
+//! takes the answer. An answer for an ID that has been destroyed meanwhile is ignored.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,10 +16,10 @@ use crate::id::{
 };
 
 impl<F, T> Id<F, T> {
-    /// A link, as the options have it.
+    /// Applies the ID's options for the MTU and the ACK timeout to a link.
     pub(crate) fn tuned(&self, mut link: Link) -> Link {
         link.path.mtu = link.path.mtu.min(self.options.mtu.unwrap_or(link.path.mtu));
-        // The request carries the lifetime, so the peer's timeout follows ours.
+        // The REQ's ACK timeout comes from the packet lifetime, so the peer's follows ours.
         if let Some(timeout) = self.options.ack_timeout.filter(|timeout| timeout.exponent() > 0) {
             link.path.packet_lifetime = Timeout::from_exponent(timeout.exponent() - 1);
         }
@@ -70,7 +71,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// Takes that step back, with no event.
+    /// Cancels [`resolve_address`](Self::resolve_address), with no event.
     pub fn stop_resolving(&mut self, key: IdKey) {
         if let Ok(id) = self.in_state(key, IdState::ResolvingAddress) {
             id.state = IdState::Bound;
@@ -96,7 +97,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.report(key, Event::RouteResolved);
     }
 
-    /// What the address has led to, until the connection is made.
+    /// The result of resolving the address. It is kept until the connection is made.
     pub fn resolution(&self, key: IdKey) -> Option<&Resolution> {
         self.ids.get(key.0)?.resolution.as_deref()
     }
@@ -106,15 +107,15 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.ids.get(key.0)?.records.clone()
     }
 
-    /// Returns the question to put to the host.
+    /// Starts resolving the route, and returns the query for the host.
     pub fn resolve_route(&mut self, key: IdKey) -> Result<PathQuery, CallError> {
         let query = self.path_query(key, IdState::AddressResolved)?;
         self.id(key)?.state = IdState::ResolvingRoute;
         Ok(query)
     }
 
-    /// Returns that question again, for a request that has gone unanswered on the path that was
-    /// found. If the answer names other LIDs, the request starts over on those, with no event.
+    /// Returns the path query again, for a REQ that has gone unanswered on the path that was found.
+    /// If the answer names other LIDs, the request starts over on those, with no event.
     pub fn recheck_route(&mut self, key: IdKey) -> Option<PathQuery> {
         self.records(key)
             .filter(|_| !self.is_for_datagrams(key))
@@ -136,7 +137,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         })
     }
 
-    /// Takes the host's answer to either question for paths.
+    /// Takes the host's answer to [`resolve_route`](Self::resolve_route) or
+    /// [`recheck_route`](Self::recheck_route).
     pub fn route_resolved(&mut self, now: Instant, key: IdKey, answer: Result<FoundPaths, F>) {
         let Ok(id) = self.in_state(key, IdState::Connecting) else {
             return self.first_route_resolved(key, answer);
@@ -150,7 +152,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// Takes the answer to [`resolve_route`](Self::resolve_route). After a failure the ID can ask again.
+    /// Takes the answer to [`resolve_route`](Self::resolve_route). After a failure the ID can ask
+    /// again.
     #[inline]
     pub fn first_route_resolved(&mut self, key: IdKey, answer: Result<FoundPaths, F>) {
         let Ok(id) = self.in_state(key, IdState::ResolvingRoute) else { return };

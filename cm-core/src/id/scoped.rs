@@ -1,4 +1,5 @@
-//! Socket addresses for serde, whose own form drops the interface of a link-local one.
+//! Serializes socket addresses with their scope ID. serde's own form drops it, and with it the
+//! interface of a link-local address. `Address` and `Arrival` use this.
 
 use std::net::{SocketAddr, SocketAddrV6};
 

@@ -1,4 +1,6 @@
-//! What a broker needs to hear, and has to say.
+//! The manager's calls for a process whose ports belong to the broker.
+//!
+//! Each forwards to the `Endpoint`, and then queues the events that result for the IDs.
 
 use std::time::Instant;
 
@@ -8,7 +10,7 @@ use ibcm_mad::CommId;
 use crate::id::{IdKey, Manager};
 
 impl<F, T: Default, C: Default> Manager<F, T, C> {
-    /// Has [`poll_closed`](Self::poll_closed) report from now on.
+    /// Turns on the reports of [`poll_closed`](Self::poll_closed).
     pub fn report_closed(&mut self) {
         self.endpoint.report_closed();
     }
@@ -18,9 +20,9 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.endpoint.poll_closed()
     }
 
-    /// Reports an ending for these names, unless they are those of an open connection.
-    pub fn report_if_ended(&mut self, names: CommIds) {
-        self.endpoint.report_if_ended(names);
+    /// Reports an ending for these comm IDs, unless they are those of an open connection.
+    pub fn report_if_ended(&mut self, comm_ids: CommIds) {
+        self.endpoint.report_if_ended(comm_ids);
     }
 
     /// Ends a connection that its peer may have given up.
@@ -29,7 +31,7 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         self.follow_connections(now);
     }
 
-    /// Ends an ID's connection as the peer's DREQ would, which can no longer come.
+    /// Ends an ID's connection as a DREQ would, because the peer has died without sending one.
     pub fn on_peer_death(&mut self, now: Instant, key: IdKey) {
         if let Some(connection) = self.id(key).ok().and_then(|id| id.connection) {
             self.endpoint.on_peer_death(now, connection);
@@ -37,7 +39,8 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         }
     }
 
-    /// Does what [`end_stale`](Self::end_stale) does to a port's connections in the standard class version.
+    /// Does what [`end_stale`](Self::end_stale) does to a port's connections in the standard class
+    /// version.
     pub fn end_standard_connections(&mut self, now: Instant, port: PortId) {
         self.endpoint.end_standard_connections(now, port);
         self.follow_connections(now);

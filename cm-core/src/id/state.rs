@@ -1,4 +1,6 @@
-//! One ID: its state, its options and what it has learnt.
+//! One ID, the counterpart of an `rdma_cm_id`: its state, its options and what it has learnt.
+//!
+//! This file has only the data. The manager's calls, in the other files of `id`, change it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -30,7 +32,7 @@ pub enum QpType {
 }
 
 impl QpType {
-    /// What its request says.
+    /// The transport type that a REQ for this kind of queue pair names.
     pub(crate) fn transport(self) -> Transport {
         match self {
             Self::Unreliable => Transport::UnreliableConnected,
@@ -93,15 +95,15 @@ pub enum IdState {
     RouteResolved,
     /// Its request awaits an answer.
     Connecting,
-    /// Its request was accepted, and it has yet to confirm.
+    /// A REP has come, and the ID has yet to send RTU.
     Responded,
     /// It stands for a peer's request, to accept or reject.
     Requested,
-    /// Its acceptance awaits confirmation.
+    /// Its REP awaits RTU.
     Accepting,
     /// Both ends may send.
     Connected,
-    /// Its disconnect awaits confirmation.
+    /// Its DREQ awaits DREP.
     Disconnecting,
     /// Its connection has ended, or failed to begin.
     Closed,
@@ -119,7 +121,8 @@ pub struct IdOptions {
     pub sharing: Sharing,
     /// The IP type of service (DSCP × 4) of the data, in both directions. The requester decides.
     pub type_of_service: u8,
-    /// Whether a type of service of 0 stands for the host's default, as it does unless this is cleared.
+    /// Whether a type of service of 0 stands for the host's default, as it does unless this is
+    /// cleared.
     pub uses_default_tos: bool,
     /// On InfiniBand, the partition to connect in, in place of the address's.
     pub pkey: Option<Pkey>,
@@ -140,7 +143,7 @@ pub struct IdOptions {
     pub psn: Option<Psn>,
     /// How long either end waits to resend a CM message. As on Linux, 4.3 s. The requester decides.
     pub cm_timeout: Timeout,
-    /// How often they do so, at most 15. The requester decides.
+    /// How often either end may resend a CM message, at most 15. The requester decides.
     pub max_cm_retries: u8,
     /// Whether we also resend a REQ, REP or DREQ as soon as it looks lost. It takes effect when
     /// connecting or accepting, and is on by default. Lookups are never resent early.
@@ -176,6 +179,7 @@ impl Default for IdOptions {
             ack_timeout: None,
             rnr_timer: RnrTimer::from_code(14),
             psn: None,
+            // Linux's `CMA_CM_RESPONSE_TIMEOUT` and `CMA_MAX_CM_RETRIES`.
             cm_timeout: Timeout::from_exponent(20),
             max_cm_retries: 15,
             early_resends: true,
@@ -187,7 +191,7 @@ impl Default for IdOptions {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CallError {
-    /// The ID is not at the step before.
+    /// The ID's state does not allow the call.
     #[error("not possible while the ID is in state {0:?}")]
     WrongState(IdState),
     /// The requester gave up, or the request was already refused.
@@ -214,7 +218,7 @@ pub(crate) struct Id<F, T> {
     pub serial: u64,
     pub state: IdState,
     pub channel: Option<ChannelKey>,
-    /// Unread, each with the serial number that its channel knows it by.
+    /// The unread events, each with the serial number that its channel knows it by.
     pub events: SmallVec<[(u64, Event<F>); 1]>,
     pub kind: IdKind,
     pub options: IdOptions,
@@ -223,7 +227,7 @@ pub(crate) struct Id<F, T> {
     pub peer: Option<Address>,
     pub resolution: Option<Arc<Resolution>>,
     pub link: Option<Link>,
-    /// Until the handshake, which takes it over.
+    /// The alternate link, until the connection takes it over.
     pub alternate: Option<Box<Link>>,
     pub records: Option<Arc<[PathRecord]>>,
     pub connection: Option<CommId>,
@@ -233,7 +237,8 @@ pub(crate) struct Id<F, T> {
     /// The class versions that it has yet to ask in.
     pub versions: Versions,
     pub skips_standard_version: bool,
-    /// The REJ in version 2 after which it asks in ours. It stands unless a better answer comes.
+    /// The REJ in version 2 that made the ID ask in our own version. It is reported unless the
+    /// second request gets a real answer.
     pub first_refusal: Option<Box<Rejection>>,
     /// The vendor options of the peer's request or acceptance.
     pub peer_ece: Ece,
@@ -242,9 +247,9 @@ pub(crate) struct Id<F, T> {
     pub backlog: usize,
     /// How many of a listener's requests nobody has read yet.
     pub unread_requests: usize,
-    /// Of a listener whose backlog counts requests until they are established.
+    /// The counts of a listener whose backlog includes requests until they are established.
     pub unconfirmed: Option<Box<Unconfirmed>>,
-    /// Of a request that is counted there: its listener and its sender.
+    /// For a request in those counts: its listener and its sender.
     pub counted: Option<(IdKey, Origin)>,
     /// Where the peer's latest LAP leads, if that is known to be a port of the peer's node.
     pub peers_other_port: Option<(Gid, Lid)>,

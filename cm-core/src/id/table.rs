@@ -1,4 +1,6 @@
-//! The tables of IDs and of channels, and the keys that name their entries.
+//! The manager's tables of IDs and of channels, and the keys that name their entries.
+//!
+//! No key is used twice, so a late answer or a stale handle cannot reach a newer ID.
 
 /// Names an ID. No two ever have the same key.
 #[derive(
@@ -13,7 +15,7 @@ impl IdKey {
 }
 
 impl From<u64> for IdKey {
-    /// For whoever asks a host for IDs that are not of one manager.
+    /// Makes a key for a caller that uses a host without a manager, and numbers its IDs itself.
     fn from(number: u64) -> Self {
         Self(number)
     }
@@ -23,9 +25,10 @@ impl From<u64> for IdKey {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ChannelKey(pub(crate) u64);
 
-/// A slab whose keys are never used twice: the low half is a slot, and the high half counts its uses.
+/// A slab whose keys are never used twice: the low half is a slot, and the high half counts its
+/// uses.
 pub(crate) struct Table<T> {
-    /// Boxed, so that the room of a burst is given back.
+    /// Each slot's latest key, and its value. Values are boxed, so that a burst's memory is freed.
     slots: Vec<(u64, Option<Box<T>>)>,
     free: Vec<u64>,
 }

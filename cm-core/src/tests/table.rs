@@ -5,7 +5,7 @@ use ibcm_mad::cm::{Answered, DisconnectRequest, Mra, Reject, RejectReason, Rtu};
 use super::*;
 use crate::State::*;
 
-/// In the first state, the stimulus leads to the second and to that output.
+/// One row of a stimulus's table: the state in which it comes, the next state, and the output.
 type Row = (State, State, &'static str);
 
 fn wrap(message: Message) -> CmMad {
