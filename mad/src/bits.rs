@@ -1,4 +1,5 @@
-//! Fields that are not whole bytes, counted from the most significant bit as IBTA does.
+//! Helpers for the wire layouts in `cm` and `sa`: 24-bit numbers, bit fields and the `layout!`
+//! macro. Bit fields are counted from the most significant bit, as IBTA counts them.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 

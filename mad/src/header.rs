@@ -1,4 +1,5 @@
-//! The header that every MAD starts with.
+//! The 24-byte header that every MAD starts with (Linux: `struct ib_mad_hdr`). The parsers in `cm`
+//! and `sa` both begin here, and share its `ParseError`.
 
 use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32, U64};

@@ -1,4 +1,5 @@
-//! The names and numbers that identify ports, queue pairs and connections.
+//! The names and numbers that identify ports, queue pairs and connections. Each has a type of its
+//! own, so that one cannot be passed for another.
 
 use std::fmt;
 use std::net::{AddrParseError, IpAddr, Ipv6Addr};

@@ -1,4 +1,7 @@
 //! Paths between ports, and the address that a port needs to send along one.
+//!
+//! A `Path` comes from the SA, from a REQ or from the IP route. An `AddressVector` is the
+//! counterpart of `ibv_ah_attr`.
 
 use crate::{Gid, Lid, Mtu, Pkey, Timeout};
 

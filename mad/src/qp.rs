@@ -1,4 +1,7 @@
-//! The attributes that move a queue pair from state to state.
+//! The attributes that move a queue pair from state to state, as `ibv_modify_qp` takes them.
+//!
+//! The CM computes them and the data path applies them. They are here so that neither depends on
+//! the other.
 
 use crate::{AddressVector, Mtu, Psn, Qpn, RnrTimer, Timeout};
 
@@ -54,13 +57,14 @@ bitflags::bitflags! {
     }
 }
 
-// These are no part of `Access::all()`, which programs pass to devices that lack them.
+// These flags are left out of `Access::all()`, since programs pass that to devices that lack them.
 impl Access {
     /// The peer may flush its writes to where all can see them, if the device has RDMA FLUSH.
     pub const FLUSH_GLOBAL: Self = Self::from_bits_retain(1 << 8);
     /// The peer may flush its writes to persistent memory, if the device has RDMA FLUSH.
     pub const FLUSH_PERSISTENT: Self = Self::from_bits_retain(1 << 9);
-    /// The device may reorder its writes to a region. Only a completion then says that they are done.
+    /// The device may reorder its writes to a region. Only a completion then says that they are
+    /// done.
     pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
 }
 

@@ -1,4 +1,5 @@
-//! Sizes and times as InfiniBand encodes them.
+//! Sizes and times as InfiniBand encodes them: MTUs, timeouts and the RNR timer. Messages, SA
+//! records and queue pair attributes all carry these codes.
 
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ impl Mtu {
         (1..=5).rev().find(|code| 128 << code <= bytes).map(Self::from)
     }
 
-    /// The largest MTU whose RoCE packets fit an Ethernet MTU.
+    /// The largest MTU whose RoCE packets fit an Ethernet MTU (Linux: `iboe_get_mtu`).
     pub fn over_ethernet(link_mtu: usize) -> Option<Self> {
         const ROCE_HEADERS: usize = 96;
         Self::at_most(link_mtu.saturating_sub(ROCE_HEADERS))
@@ -92,8 +93,9 @@ impl Timeout {
         4096 << self.0
     }
 
-    /// How long to await an ACK from an adapter with this delay, on a path with this lifetime:
-    /// the delay plus a round trip, rounded up only where the two are close.
+    /// How long to await an ACK from an adapter with this delay, on a path with this lifetime: the
+    /// delay plus a round trip, rounded up only where the two are close. Linux's `cm_ack_timeout`
+    /// rounds in the same way.
     pub fn for_ack(adapter_delay: Self, packet_lifetime: Self) -> Self {
         let round_trip = packet_lifetime.0 + 1;
         let close = adapter_delay.0.abs_diff(round_trip) <= 1;

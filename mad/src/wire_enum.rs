@@ -1,3 +1,6 @@
+//! The macro `wire_enum!`, which declares the enumerations of wire fields, such as reject reasons.
+//! Each keeps the numbers that it does not know, so parsing one never fails.
+
 /// Declares an enumeration of a wire field that keeps the numbers it does not know.
 macro_rules! wire_enum {
     ($(#[$meta:meta])* $name:ident($raw:ty) { $($variant:ident = $value:literal => $words:literal,)+ }) => {

@@ -1,4 +1,6 @@
-//! The numbers that the protocol leaves to us.
+//! The numbers that the protocol leaves to us: comm IDs, PSNs, transaction IDs and jitter.
+//!
+//! The state machines take them from a `Choices`, so that a test or a replay can fix them.
 
 use std::time::Duration;
 
@@ -7,7 +9,7 @@ use ibcm_sys::{Nanos, nanos};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-/// Makes an endpoint's free choices.
+/// The source of the numbers that an endpoint is free to choose.
 pub trait Choices: Send {
     /// A candidate comm ID. It is asked again if that one is 0 or in use.
     fn comm_id(&mut self) -> CommId;

@@ -1,4 +1,5 @@
-//! What an endpoint has sent, received and dropped.
+//! What an endpoint has sent, received and dropped. Connections and SIDR each keep a `Counters`,
+//! and a stack reports their sum.
 
 use std::ops::Add;
 use std::time::Duration;

@@ -1,4 +1,7 @@
-//! What the CM's two protocols, connections and SIDR, both need in order to use a port.
+//! What the CM's two protocols, connections and SIDR, both need in order to use a port: the address
+//! of a MAD, random numbers, counters and class versions.
+//!
+//! It is here so that the crate for SIDR need not depend on the crate for connections.
 
 mod choices;
 mod counters;

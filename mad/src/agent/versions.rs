@@ -1,4 +1,7 @@
 //! The class versions in which a client asks.
+//!
+//! Linux gives version 2 of the CM class to one owner, usually ib_cm. Beside that module, ibcm
+//! listens in a version of its own, so a client may have to try both.
 
 use crate::cm::{BESIDE_KERNEL_VERSION, CLASS_VERSION};
 
@@ -15,7 +18,7 @@ pub enum Versions {
 }
 
 impl Versions {
-    /// That of the first request.
+    /// The class version of the first request.
     pub fn first(self) -> u8 {
         if self == Self::BesideKernel { BESIDE_KERNEL_VERSION } else { CLASS_VERSION }
     }

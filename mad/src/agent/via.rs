@@ -1,4 +1,7 @@
-//! The two ports between which a MAD travels.
+//! The two ports between which a MAD travels, and who its sender is.
+//!
+//! The state machines get a `Via` with each MAD, and compare its `Origin` with their peer's, so
+//! that they can drop a third host's messages.
 
 use crate::cm::CmMad;
 use crate::port::MadAddress;
@@ -13,9 +16,9 @@ pub struct PortId(pub u16);
 /// The way of a MAD: our port and the peer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Via {
-    /// Ours.
+    /// Our port.
     pub port: PortId,
-    /// The peer's.
+    /// The peer's port.
     pub peer: MadAddress,
 }
 
@@ -52,7 +55,8 @@ impl Via {
         by_gid.into_iter().chain([Origin::Subnet(self.port, lid)])
     }
 
-    /// Tries those of the origins that can be a link's: with a GRH, LID 0 means RoCE.
+    /// Calls `look_up` with the sender's GID and then its LID, until one is found. A MAD with a GRH
+    /// and LID 0 came over RoCE, so only its GID is tried.
     #[inline]
     pub fn find_origin<T>(&self, look_up: impl Fn(Origin) -> Option<T>) -> Option<T> {
         let AddressVector { lid, global, .. } = self.peer.vector;
@@ -77,7 +81,7 @@ impl Via {
 /// A MAD to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transmit {
-    /// Its way.
+    /// The port to send from, and the port to send to.
     pub via: Via,
     /// The MAD.
     pub mad: CmMad,

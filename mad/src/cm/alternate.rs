@@ -1,4 +1,5 @@
-//! LAP and APR, which give an open connection a new alternate path.
+//! LAP and APR, which give an open connection a new alternate path: their values and wire layouts.
+//! Linux reads a LAP in `cm_lap_handler`.
 
 use zerocopy::big_endian::{U16, U32};
 
@@ -44,7 +45,7 @@ pub struct LoadAlternatePath {
 }
 
 layout! {
-    /// Its path has the fields of a REQ's, in another order.
+    /// A LAP's path has the same fields as a REQ's, in another order.
     pub(super) struct LoadLayout {
         sender: U32,
         receiver: U32,

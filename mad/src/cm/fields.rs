@@ -1,4 +1,5 @@
-//! Fields that several messages have.
+//! Fields that several CM messages have: vendor options (ECE), private data and additional
+//! information.
 
 /// Enhanced connection establishment: a vendor's own options for a queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

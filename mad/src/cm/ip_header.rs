@@ -1,4 +1,7 @@
-//! How rdma_cm puts IP addresses and ports into a request.
+//! How rdma_cm puts IP addresses and ports into a REQ or SIDR_REQ.
+//!
+//! The destination port is in the service ID (Linux: `rdma_get_service_id`). The rest is a header
+//! at the start of the private data (Linux: `cma_format_hdr`, `cma_save_ip_info`).
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 

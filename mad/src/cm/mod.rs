@@ -2,6 +2,9 @@
 //!
 //! In each, `sender` and `receiver` are the two ends' comm IDs. Private data has no length on the
 //! wire: all of its room arrives, zeros included. Reserved bits are ignored, and sent as zero.
+//!
+//! Each message has a value type, and a private layout that gives its bytes. Linux describes the
+//! same layouts in `include/rdma/ibta_vol1_c12.h`. [`CmMad`] parses and encodes them all.
 
 mod alternate;
 mod fields;
@@ -42,8 +45,8 @@ layout! {
 }
 
 impl Message {
-    /// The sender's and the receiver's comm ID, where it has them. A lookup's request ID counts as the
-    /// requester's.
+    /// The sender's and the receiver's comm ID, where it has them. A lookup's request ID counts as
+    /// the requester's.
     pub fn comm_ids(&self) -> [Option<CommId>; 2] {
         let both = |sender, receiver| [Some(sender), Some(receiver)];
         let if_chosen = |id: CommId| (id.0 != 0).then_some(id);
@@ -67,7 +70,7 @@ impl Message {
 pub struct CmMad {
     /// [`CLASS_VERSION`] or [`BESIDE_KERNEL_VERSION`]. A connection keeps that of its REQ.
     pub class_version: u8,
-    /// Never match by it: umad overwrites its upper half.
+    /// The transaction ID. Do not match messages by all of it: umad overwrites its upper half.
     pub transaction_id: u64,
     /// The message.
     pub message: Message,
@@ -80,8 +83,8 @@ impl CmMad {
         matches!(self.class_version, CLASS_VERSION | BESIDE_KERNEL_VERSION)
     }
 
-    /// For a REQ in [`BESIDE_KERNEL_VERSION`] that is held or dropped: the MRA without which its
-    /// sender would take us for absent. It asks for no more time than the REQ announces.
+    /// The MRA for a REQ in [`BESIDE_KERNEL_VERSION`] that is held or dropped. Without it, the
+    /// sender would conclude that nothing listens. It asks for no more time than the REQ announces.
     #[doc(hidden)]
     pub fn mra_if_delayed(&self) -> Option<Self> {
         let Message::Request(request) = &self.message else { return None };
@@ -154,11 +157,11 @@ messages! {
     DisconnectReply(Rtu) = 0x16 "DREP",
     /// SIDR_REQ asks which queue pair serves datagrams.
     SidrRequest(SidrRequest) = 0x17 "SIDR_REQ",
-    /// SIDR_REP answers it.
+    /// SIDR_REP answers a SIDR_REQ.
     SidrReply(SidrReply) = 0x18 "SIDR_REP" with ECE as SidrReply,
     /// LAP proposes an alternate path.
     LoadAlternatePath(LoadAlternatePath) = 0x19 "LAP",
-    /// APR answers it.
+    /// APR answers a LAP.
     AlternatePathResponse(AlternatePathResponse) = 0x1a "APR",
 }
 

@@ -1,4 +1,7 @@
-//! The three answers to a request: REP, REJ and MRA.
+//! The three answers to a request, REP, REJ and MRA: their values and wire layouts.
+//!
+//! The crate `ibcm_cm_core` decides when to send them. Linux builds them in `cm_format_rep`,
+//! `cm_format_rej` and `cm_format_mra`.
 
 use zerocopy::big_endian::{U16, U32, U64};
 
@@ -194,7 +197,7 @@ layout! {
 }
 
 impl Reject {
-    /// One without additional information or private data.
+    /// A REJ without additional information or private data.
     pub fn new(sender: CommId, receiver: CommId, answered: Answered, reason: RejectReason) -> Self {
         let (info, private_data) = (AdditionalInfo::EMPTY, [0; 148]);
         Self { sender, receiver, answered, reason, info, private_data }
@@ -276,7 +279,7 @@ impl Mra {
 }
 
 impl Mra {
-    /// For the request with this comm ID, from an end that has chosen none of its own yet.
+    /// An MRA for the REQ with this comm ID, from an end that has no comm ID of its own yet.
     pub fn of_request(receiver: CommId, service_timeout: Timeout) -> Self {
         let (sender, answered) = (CommId(0), Answered::Request);
         Self { sender, receiver, answered, service_timeout, private_data: [0; 222] }

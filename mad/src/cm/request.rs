@@ -1,4 +1,5 @@
-//! REQ.
+//! REQ, which asks for a connection, and the paths that it carries: their values and wire layouts.
+//! Linux builds it in `cm_format_req`.
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
@@ -141,12 +142,13 @@ layout! {
 }
 
 impl Request {
-    /// The alternate path, which exists if its local LID is set.
+    /// The alternate path, which exists if its local LID is set (Linux: `cm_req_has_alt_path`).
     pub fn alternate_path(&self) -> Option<&RequestedPath> {
         (self.alternate.local_lid != Lid(0)).then_some(&self.alternate)
     }
 
-    /// One of this request's paths, from the receiver back to the requester.
+    /// One of this request's paths, from the receiver back to the requester. Its packet lifetime
+    /// is half of the ACK timeout (Linux: `cm_format_paths_from_req`).
     pub fn path_back(&self, path: &RequestedPath) -> Path {
         Path {
             source: path.remote_gid,

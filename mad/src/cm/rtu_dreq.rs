@@ -1,4 +1,5 @@
-//! The messages that end a handshake or a connection: RTU, DREQ and DREP.
+//! The messages that end a handshake or a connection, RTU, DREQ and DREP: their values and wire
+//! layouts. Linux builds them in `cm_format_rtu`, `cm_format_dreq` and `cm_format_drep`.
 
 use zerocopy::big_endian::U32;
 
@@ -25,7 +26,7 @@ layout! {
 }
 
 impl Rtu {
-    /// One without private data.
+    /// An RTU or DREP without private data.
     pub fn new(sender: CommId, receiver: CommId) -> Self {
         Self { sender, receiver, private_data: [0; 224] }
     }

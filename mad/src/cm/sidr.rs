@@ -1,4 +1,8 @@
-//! Service ID resolution (SIDR), which finds the queue pair behind a datagram service.
+//! The messages of service ID resolution (SIDR), which finds the queue pair behind a datagram
+//! service.
+//!
+//! The crate `ibcm_sidr` runs the exchange. Linux builds them in `cm_format_sidr_req` and
+//! `cm_format_sidr_rep`.
 
 use zerocopy::big_endian::{U16, U32, U64};
 
@@ -21,7 +25,7 @@ wire_enum! {
 /// A lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SidrRequest {
-    /// Comes back in the reply.
+    /// The requester's number for the lookup, which comes back in the reply.
     pub request_id: u32,
     /// The partition.
     pub pkey: Pkey,
@@ -65,7 +69,7 @@ impl SidrRequest {
 /// The answer to a lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SidrReply {
-    /// The request's.
+    /// The request ID of the SIDR_REQ.
     pub request_id: u32,
     /// The outcome.
     pub status: SidrStatus,
@@ -73,7 +77,7 @@ pub struct SidrReply {
     pub ece: Ece,
     /// Where to send.
     pub qpn: Qpn,
-    /// The request's.
+    /// The service ID of the SIDR_REQ.
     pub service_id: ServiceId,
     /// The key that datagrams must carry.
     pub qkey: u32,

@@ -1,4 +1,5 @@
-//! A port that speaks a class version of our own, and leaves the standard one to the kernel.
+//! A wrapper that makes a port speak our own class version, and leaves the standard one to the
+//! kernel. It only rewrites the version byte of each CM MAD, in both directions.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,8 +10,8 @@ use crate::cm::{BESIDE_KERNEL_VERSION, CLASS, CLASS_VERSION};
 
 /// Wraps any port, and exchanges [`CLASS_VERSION`] and [its own](Self::CLASS_VERSION) in CM MADs.
 ///
-/// It lets a CM of your own, which knows only the standard version, run beside the kernel's. A stack
-/// speaks both by itself.
+/// It lets a CM of your own, which knows only the standard version, run beside the kernel's. A
+/// stack speaks both by itself.
 pub struct BesideKernelPort {
     inner: Arc<dyn MadPort>,
     /// The version that changes places with ours.

@@ -1,4 +1,5 @@
-//! A port that loses, duplicates and reorders MADs, the same way for the same seed.
+//! A wrapper that loses, duplicates and reorders a port's MADs, for tests. The same seed gives the
+//! same faults.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -31,7 +32,7 @@ pub struct FaultyPort {
     inner: Arc<dyn MadPort>,
     faults: Faults,
     sending: Mutex<(StdRng, Option<Envelope>)>,
-    // Apart from the sender's, so that the timing between the two directions changes nothing.
+    // Receiving has its own generator, so that the timing between the directions changes nothing.
     receiving: Mutex<StdRng>,
 }
 

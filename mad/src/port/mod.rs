@@ -1,4 +1,8 @@
 //! Ports: where MADs enter and leave, and the wrappers that stack on any of them.
+//!
+//! [`MadPort`] carries MADs, and [`PortTables`] gives a port's GIDs and P_Keys. On an adapter they
+//! are [`UmadPort`] and [`HardwarePort`]; [`IbsimPort`] is both for a simulated subnet. The
+//! wrappers are [`FaultyPort`], [`TappedPort`] and [`BesideKernelPort`].
 
 mod beside_kernel;
 mod faulty;

@@ -1,4 +1,5 @@
-//! What a port says about itself. All of it can change while we run.
+//! What a port says about itself through `PortTables`: its state, link layer, LIDs and GIDs. All of
+//! it can change while we run.
 
 use crate::{Gid, Guid, Lid, Mtu};
 

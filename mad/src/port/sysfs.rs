@@ -1,4 +1,6 @@
-//! The hardware ports that Linux lists in sysfs.
+//! The hardware ports that Linux lists in sysfs, and their tables.
+//!
+//! Nothing is cached: each call reads its files again. `umad` finds a port's device node here.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -53,8 +55,9 @@ impl HardwarePort {
         Ok(number::<u8>(&self.device_file("node_type"))? == RNIC)
     }
 
-    /// Differs from that of an earlier device of the same name. `None` once it is being removed:
-    /// its verbs node goes first, and the rest only when every context is closed.
+    /// A number that tells this device from an earlier one of the same name. It is `None` once the
+    /// device is being removed: its verbs node goes first, and the rest only when every context is
+    /// closed.
     pub fn incarnation(&self) -> io::Result<Option<u64>> {
         let nodes = self.classes.join("infiniband_verbs");
         for node in names_in(&nodes)?.into_iter().map(|name| nodes.join(name)) {
@@ -179,7 +182,7 @@ fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     }
 }
 
-/// Tells what is not there, or is being removed, from what cannot be read just now.
+/// Turns the error for a file that is absent, or being removed, into `None`. Other errors remain.
 fn unless_absent<T>(read: io::Result<T>) -> io::Result<Option<T>> {
     match read.as_ref().map_err(Errno::from_io_error) {
         Err(Some(Errno::NOENT | Errno::NOTDIR | Errno::NODEV)) => Ok(None),
@@ -191,7 +194,7 @@ fn text(file: &Path) -> io::Result<String> {
     Ok(fs::read_to_string(file)?.trim_end().to_owned())
 }
 
-/// Reading an entry that is unused, or past the table's end, fails.
+/// Reads a table entry. Sysfs fails for one that is unused or past the end, which gives `None`.
 fn table_entry(file: &Path) -> io::Result<Option<String>> {
     match text(file) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {

@@ -1,4 +1,4 @@
-//! A port that shows every MAD to an observer.
+//! A wrapper that shows each of a port's MADs to an observer, for example to record a capture.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

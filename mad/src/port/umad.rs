@@ -1,4 +1,7 @@
-//! MADs through the kernel's ib_umad, by ioctl on its device node.
+//! The `MadPort` of a real adapter: the kernel's ib_umad, through `/dev/infiniband/umadN`.
+//!
+//! An ioctl registers an agent for a management class, and each `read` or `write` then carries one
+//! MAD behind a header. The kernel's side is `drivers/infiniband/core/user_mad.c`.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -18,11 +21,12 @@ use crate::{AddressVector, Gid, GlobalRoute, Lid, Qpn, cm, sa};
 const ABI_VERSION: u32 = 5;
 const REGISTER_AGENT: Opcode = opcode::read_write::<Registration>(0x1b, 4);
 
-/// The kernel refuses a MAD while another with its transaction ID is unsent, as when REP follows
-/// MRA. Each agent has IDs of its own, so the next one takes it.
+/// How many agents we send through. The kernel refuses a MAD while another with its transaction ID
+/// is unsent, as when REP follows MRA (Linux: `is_duplicate`). Each agent has IDs of its own, so
+/// the next one takes the MAD.
 const SEND_AGENTS: usize = 8;
 
-/// The kernel delivers the SA's response only while it awaits one, so this is how late one can be.
+/// How late a response of the SA can be. The kernel delivers one only while it awaits it.
 const SA_TIMEOUT_MS: u32 = 10_000;
 
 /// `ib_user_mad_reg_req2`.
@@ -133,7 +137,8 @@ impl UmadPort {
         Self::claim_cm_version(port, cm::CLASS_VERSION)
     }
 
-    /// Claims [our own version](cm::BESIDE_KERNEL_VERSION) of the CM class, and not the standard one.
+    /// Claims [our own version](cm::BESIDE_KERNEL_VERSION) of the CM class, and not the standard
+    /// one.
     pub fn claim_cm_beside_kernel(port: &HardwarePort) -> Result<Self, UmadError> {
         Self::claim_cm_version(port, cm::BESIDE_KERNEL_VERSION)
     }
@@ -147,6 +152,7 @@ impl UmadPort {
         let node = node_of(port)?;
         let receiver = open(&node)?;
         register(&receiver, Registration::for_cm(class_version)).map_err(|errno| match errno {
+            // EINVAL means that the class version has an owner (Linux: `method_in_use`).
             Errno::INVAL if class_version == cm::CLASS_VERSION && port.has_kernel_cm() => {
                 UmadError::KernelCm
             }
@@ -228,7 +234,8 @@ enum ReadResult {
     TooLong(usize),
 }
 
-/// With no timeout, the kernel sends once and awaits nothing. It never resends: that is left to us.
+/// How long the kernel is to await a response to this MAD. Only a request to the SA has one. The
+/// kernel never resends: that is left to us.
 fn timeout_ms(mad: &[u8]) -> u32 {
     match *mad {
         [BASE_VERSION, sa::CLASS, _, method, ..] if !sa::Method::from(method).is_response() => {
@@ -309,7 +316,8 @@ impl UserHeader {
     }
 }
 
-/// Over IPv4 the kernel reads these two from the half of the GRH that the device leaves unset.
+/// Clears the traffic class and flow label of a MAD that came over IPv4. The kernel reads them from
+/// the half of the GRH that the device leaves unset (Linux: `ib_init_ah_attr_from_wc`).
 fn without_ipv4_junk(route: GlobalRoute) -> GlobalRoute {
     if route.gid.to_ip().is_ipv4() {
         GlobalRoute { traffic_class: 0, flow_label: 0, ..route }

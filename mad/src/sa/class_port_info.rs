@@ -1,4 +1,5 @@
-//! ClassPortInfo.
+//! ClassPortInfo, in which the SA lists its capabilities or redirects a request. The client reads
+//! it to learn whether the SA has QoS. Linux's layout is `ib_classport_info_rec_table`.
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
@@ -17,7 +18,7 @@ pub struct ClassPortInfo {
     pub class_version: u8,
     /// Its first 16 capability bits.
     pub capabilities: u16,
-    /// Its other 27, such as [`QOS`](Self::QOS).
+    /// Its other 27 capability bits, such as [`QOS`](Self::QOS).
     pub capabilities_2: u32,
     /// How long it may take to answer.
     pub response_time: Timeout,

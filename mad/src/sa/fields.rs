@@ -1,4 +1,4 @@
-//! Fields that several records have.
+//! Fields that several SA records have: selectors, flow labels and rate codes.
 
 use crate::bits::{join, split};
 
@@ -7,12 +7,12 @@ use crate::bits::{join, split};
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
 )]
 pub enum Selector {
-    /// Above it. This is also what a field that is not named has.
+    /// Greater than the value. A field that a request does not name has this selector too.
     #[default]
     Greater = 0,
-    /// Below it.
+    /// Less than the value.
     Less = 1,
-    /// Just that, as in every answer.
+    /// Exactly the value. Every answer has this selector.
     Exactly = 2,
     /// The best that there is.
     Best = 3,
@@ -31,7 +31,7 @@ impl Selector {
 
 pub(super) const FLOW_LABEL: u32 = 0x000f_ffff;
 
-/// The Gb/s that a rate code stands for, if it is known.
+/// The Gb/s that a rate code stands for, if it is known. The codes are those of `enum ib_rate`.
 pub fn gigabits(rate_code: u8) -> Option<f64> {
     const FROM_CODE_2: [f64; 23] = [
         2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300.,

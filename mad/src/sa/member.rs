@@ -1,4 +1,5 @@
-//! MCMemberRecord.
+//! MCMemberRecord, with which a port looks up, joins and leaves a multicast group. The crate
+//! `ibcm_mcast` fills it in. Linux's layout is `mcmember_rec_table`.
 
 use zerocopy::big_endian::{U16, U32};
 

@@ -2,6 +2,9 @@
 //!
 //! A request carries one record, and a mask of the fields in it that count. The answer carries one
 //! record, or for [`Method::GetTable`] any number, whole as the kernel reassembles them.
+//!
+//! [`SaMad`] parses and encodes them, and the crate `ibcm_sa_client` sends them. Each kind of
+//! record has a file of its own.
 
 mod class_port_info;
 mod fields;

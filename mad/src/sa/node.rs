@@ -1,4 +1,5 @@
-//! NodeRecord.
+//! NodeRecord, with which the client asks whether a port exists, or which node has a LID. OpenSM's
+//! layout is `ib_node_record_t`.
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U64};

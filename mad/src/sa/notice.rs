@@ -1,4 +1,6 @@
-//! Notice, and InformInfo, which subscribes to it.
+//! Notice, in which the SA reports a trap, and InformInfo, which subscribes to traps. The client
+//! uses them to drop outdated paths. OpenSM's layouts are `ib_mad_notice_attr_t` and
+//! `ib_inform_info_t`.
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U16;

@@ -1,4 +1,5 @@
-//! PathRecord.
+//! PathRecord, which asks the SA for the paths between two ports and carries its answer. Resolving
+//! a route on InfiniBand needs one. Linux's layout is `path_rec_table`.
 
 use zerocopy::big_endian::{U16, U64};
 

@@ -1,4 +1,5 @@
-//! What all of the SA's attributes have in common, and how they lie in a MAD.
+//! The trait that each of the SA's records implements, and how records lie in a MAD: one alone, or
+//! a table with a stride. `SaMad` parses and encodes its records through this.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -1,4 +1,5 @@
-//! The few BPF instructions that the tracer's programs need. RFC 9669 has their encoding.
+//! An assembler for the few BPF instructions that `program` needs, so that building ibcm takes no
+//! BPF compiler. RFC 9669 has their encoding.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -20,9 +21,9 @@ pub(super) enum Width {
 #[derive(Clone, Copy)]
 pub(super) enum Helper {
     MonotonicTime = 5,
-    /// To an address, so many bytes, from an address. It gives zeros for what it cannot read.
+    /// `bpf_probe_read_kernel(to, size, from)`. It gives zeros for what it cannot read.
     ReadKernel = 113,
-    /// To a ring, from an address, so many bytes, with flags. It returns 0 if there was room.
+    /// `bpf_ringbuf_output(ring, from, size, flags)`. It returns 0 if there was room.
     WriteToRing = 130,
 }
 
@@ -35,7 +36,7 @@ pub(super) struct Assembler(pub Vec<Instruction>);
 
 impl Assembler {
     fn push(&mut self, code: u8, [to, from]: [Register; 2], offset: i16, value: i32) {
-        // They are bit fields in C.
+        // The two registers are bit fields in C, so their order depends on the byte order.
         let registers =
             if cfg!(target_endian = "little") { from << 4 | to } else { to << 4 | from };
         self.0.push(Instruction { code, registers, offset, value });
@@ -82,7 +83,8 @@ impl Assembler {
         self.push(0, [0, 0], 0, 0);
     }
 
-    /// Its arguments are in the registers from 1 on. Those up to 5 are lost.
+    /// Calls a helper. Its arguments are in the registers from 1 on, and registers 1 to 5 are
+    /// overwritten.
     pub fn call(&mut self, helper: Helper) {
         self.push(0x85, [0, 0], 0, helper as i32);
     }
@@ -108,8 +110,8 @@ impl Assembler {
         self.jump(0x1d, [one, other], 0)
     }
 
-    /// Makes the next instruction their target.
-    pub fn land(&mut self, jumps: impl IntoIterator<Item = Jump>) {
+    /// Makes the next instruction the target of these jumps.
+    pub fn set_target(&mut self, jumps: impl IntoIterator<Item = Jump>) {
         for Jump(next) in jumps {
             self.0[next - 1].offset = (self.0.len() - next) as i16;
         }

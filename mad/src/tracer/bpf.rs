@@ -1,4 +1,5 @@
-//! The `bpf` system call.
+//! The commands of the `bpf` system call that the tracer needs: to create a map, load a program,
+//! and attach it to a raw tracepoint. Each returns a descriptor.
 
 use std::ffi::CStr;
 use std::io;

@@ -9,7 +9,7 @@ use std::{fs, io};
 use super::error::TraceError;
 
 const KERNEL: &str = "/sys/kernel/btf/vmlinux";
-/// It is absent if ib_core is built in.
+/// The BTF of ib_core. The file is absent if ib_core is built in.
 const MODULE: &str = "/sys/kernel/btf/ib_core";
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
@@ -50,7 +50,8 @@ impl Offsets {
         Self::parse(&kernel, read(MODULE)?.as_deref()).ok_or(TraceError::NoBtf)
     }
 
-    /// A module's own definition replaces the kernel's: it may have been built from other headers.
+    /// Reads the kernel's BTF and then the module's. A module's own definition replaces the
+    /// kernel's: it may have been built from other headers.
     fn parse(kernel: &[u8], module: Option<&[u8]>) -> Option<Self> {
         let [kernel_types, kernel_names] = sections(kernel)?;
         let [module_types, module_names] = module.map_or(Some([&[][..]; 2]), sections)?;
@@ -76,7 +77,8 @@ impl Offsets {
         Some(Self(offsets))
     }
 
-    /// Of a member of a member, and so on, with no pointer between them.
+    /// The offset of a nested member: the sum of these members' offsets, with no pointer between
+    /// them.
     pub fn of(&self, members: &[&'static str]) -> Result<i32, TraceError> {
         let offset =
             |&name| self.0.get(name).map(|&it| it as i32).ok_or(TraceError::NoMember(name));

@@ -1,4 +1,4 @@
-//! Why a tracer cannot be attached.
+//! Why `Tracer::attach` fails: a missing privilege, or something that the kernel lacks.
 
 use std::{fs, io};
 

@@ -1,8 +1,12 @@
 //! Copies of the CM's MADs from the kernel's tracepoints, whoever owns the class.
 //!
 //! umad sends any class version, but delivers only the one that it was given. So beside ib_cm, a
-//! BPF program copies the answers to us. The kernel still gets each of them, and ignores those whose
-//! comm IDs it does not know. The program is assembled here, with offsets from the kernel's BTF.
+//! BPF program copies the answers to us. The kernel still gets each of them, and ignores those
+//! whose comm IDs it does not know. The program is assembled here, with offsets from the kernel's
+//! BTF.
+//!
+//! `program` is the BPF program, `assembler` encodes its instructions, and `btf` finds the offsets.
+//! `bpf` loads it, and `ring` and `record` read what it writes.
 
 mod assembler;
 mod bpf;
@@ -29,7 +33,7 @@ use crate::CommId;
 use crate::port::Direction;
 
 const RECEIVED: (Direction, &[&CStr]) = (Direction::Received, &[c"ib_mad_recv_done_handler"]);
-/// A MAD that finds the send queue full passes only the second.
+/// The tracepoints for sent MADs. A MAD that finds the send queue full passes only the second.
 const SENT: (Direction, &[&CStr]) =
     (Direction::Sent, &[c"ib_mad_ib_send_mad", c"ib_mad_send_done_resend"]);
 
@@ -81,7 +85,7 @@ impl Tracer {
             .any(|word| word.compare_exchange(old, new, AcqRel, Relaxed).is_ok())
     }
 
-    /// Has it copy a port's MADs too. It fails past 128 ports.
+    /// Starts copying a port's MADs too. It fails past 128 ports.
     pub fn select(&self, port: KernelPort) -> io::Result<()> {
         let too_many = || io::Error::other(format!("at most {} ports can be traced", PORTS.len()));
         self.replace(0, port.word()).then_some(()).ok_or_else(too_many)

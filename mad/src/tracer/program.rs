@@ -1,4 +1,7 @@
 //! The BPF program, which fills in a [`Record`] on its stack and writes that to the ring.
+//!
+//! `Tracer::attach` assembles one for each direction. It skips other classes and ports that are not
+//! selected. If the ring is full, it notes the loss in memory that it shares with us.
 
 use std::mem::offset_of;
 use std::os::fd::OwnedFd;
@@ -11,8 +14,9 @@ use super::record::{GRH_SIZE, Record};
 use crate::cm;
 use crate::port::{Direction, MAD_SIZE};
 
-/// The memory that it shares with us, in words: how many records found no room; the selected
-/// ports; and a byte for each value of a comm ID's last two, set if a DREQ or REJ for it found none.
+/// The layout of the shared memory, in words. First comes the count of records that found no room,
+/// and then the selected ports. Last is a byte for each value of a comm ID's low 16 bits, which is
+/// set if a DREQ or REJ for it was lost.
 pub(super) const LOST_COUNT: usize = 0;
 pub(super) const PORTS: std::ops::Range<usize> = 1..129;
 pub(super) const LOST_ENDS: std::ops::Range<usize> = PORTS.end..PORTS.end + (1 << 16) / 8;
@@ -64,7 +68,8 @@ fn in_mad(offset: usize) -> (Register, i16) {
 }
 
 impl Program<'_> {
-    /// Starts at an argument of the tracepoint. Each step but the last leads to a pointer, which
+    /// Emits code that copies kernel memory into a field of the record. It starts at an argument of
+    /// the tracepoint and adds each offset in `steps`. Each but the last leads to a pointer, which
     /// is followed.
     fn copy_at(&mut self, (field, size): (usize, usize), argument: i16, steps: &[i32]) {
         self.code.load(Width::U64, 3, (ARGUMENTS, 8 * argument));
@@ -104,7 +109,7 @@ impl Program<'_> {
         }
     }
 
-    /// The argument is an `ib_mad_qp_info`.
+    /// Emits code that exits unless the MAD's port is selected. `argument` is an `ib_mad_qp_info`.
     fn require_port(&mut self, argument: i16) -> Result<(), TraceError> {
         let port: &[&str] = &["ib_mad_qp_info.port_priv"];
         let device = [port, &["ib_mad_port_private.device"], &["ib_device.index"]];
@@ -117,11 +122,12 @@ impl Program<'_> {
         };
         let matches: Vec<_> = PORTS.map(compare).collect();
         self.to_exit.push(self.code.jump_always());
-        self.code.land(matches);
+        self.code.set_target(matches);
         Ok(())
     }
 
-    /// The arguments are an `ib_mad_qp_info`, an `ib_wc`, and the MAD, which follows its GRH.
+    /// Emits code that records a received MAD. The tracepoint's arguments are an `ib_mad_qp_info`,
+    /// an `ib_wc`, and the MAD, which follows its GRH.
     fn received(&mut self, scope: Scope) -> Result<(), TraceError> {
         self.copy_at((offset_of!(Record, grh), GRH_SIZE + MAD_SIZE), 2, &[-(GRH_SIZE as i32)]);
         self.require_class(scope);
@@ -138,7 +144,8 @@ impl Program<'_> {
         .try_for_each(|(field, member)| self.copy(field, 1, &[&[member]]))
     }
 
-    /// The arguments are an `ib_mad_send_wr_private` and an `ib_mad_qp_info`.
+    /// Emits code that records a sent MAD. The tracepoint's arguments are an
+    /// `ib_mad_send_wr_private` and an `ib_mad_qp_info`.
     fn sent(&mut self, scope: Scope) -> Result<(), TraceError> {
         const REQUEST: &str = "ib_mad_send_wr_private.send_wr";
         let buffer = ["ib_mad_send_wr_private.send_buf", "ib_mad_send_buf.mad"];
@@ -165,15 +172,15 @@ impl Program<'_> {
         self.code.load(Width::U8, 1, in_mad(ATTRIBUTE));
         let is_dreq = self.code.jump_if(1, DREQ);
         let is_no_end = self.code.jump_unless(1, REJ);
-        self.code.land([is_dreq]);
+        self.code.set_target([is_dreq]);
         self.code.load(Width::U16, 1, in_mad(RECEIVER));
         self.code.offset(2, SHARED, 8 * LOST_ENDS.start as i32);
         self.code.add(2, 1);
         self.code.store_value(Width::U8, (2, 0), 1);
-        self.code.land([is_no_end]);
+        self.code.set_target([is_no_end]);
         self.code.set(1, 1);
         self.code.fetch_add((SHARED, 8 * LOST_COUNT as i16), 1);
-        // The reader may have emptied the ring meanwhile, and gone to sleep.
+        // A short record wakes the reader, which may have emptied the ring and gone to sleep.
         self.write(ring, 8);
     }
 }
@@ -197,7 +204,7 @@ pub(super) fn assemble(
     program.write(ring, size_of::<Record>());
     program.to_exit.push(program.code.jump_if(RESULT, 0));
     program.note_loss(ring);
-    program.code.land(program.to_exit);
+    program.code.set_target(program.to_exit);
     program.code.exit();
     Ok(program.code.0)
 }

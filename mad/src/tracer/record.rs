@@ -1,4 +1,7 @@
-//! One MAD as the program copies it, and the address that umad would have given it.
+//! One MAD as the BPF program copies it, and the address that umad would have given it.
+//!
+//! The program sees only the work completion and the GRH, so the address is rebuilt here, as Linux
+//! does in `ib_init_ah_attr_from_wc`.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -19,7 +22,7 @@ const NEXT_IS_TRANSPORT: u8 = 0x1b;
 pub struct KernelPort(pub u32, pub u8);
 
 impl KernelPort {
-    /// As the first word of a [`Record`] has it.
+    /// The port as one word, in the form in which a [`Record`] starts.
     pub(super) fn word(self) -> u64 {
         zerocopy::transmute!([self.0, self.1.into()])
     }
@@ -83,8 +86,8 @@ impl Record {
         Some(MadAddress { vector, qpn: Qpn(self.qpn), pkey_index })
     }
 
-    /// If the MAD was sent to this entry of ours. Over IPv4 the header is in the second half of the
-    /// GRH, and the first half may hold anything.
+    /// The route back to the sender, if the MAD was sent to this GID entry of ours. Over IPv4 the
+    /// header is in the second half of the GRH, and the first half may hold anything.
     fn route_back(&self, ours: &GidEntry) -> Option<GlobalRoute> {
         let route =
             GlobalRoute { gid_index: ours.index, hop_limit: u8::MAX, ..GlobalRoute::default() };

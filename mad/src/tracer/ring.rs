@@ -1,4 +1,5 @@
-//! Reading a BPF ring buffer.
+//! The reading end of the BPF ring buffer into which the program writes its records. `Tracer::take`
+//! reads it through shared memory, with no system call.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -1,4 +1,7 @@
 //! One of ibsim's ten client slots, and the control requests that read its port's state.
+//!
+//! A client has two Unix sockets. `IbsimPort` makes its requests on the control socket, and
+//! `worker` uses the other for packets.
 
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
@@ -107,7 +110,7 @@ fn timed_out() -> io::Error {
     io::Error::new(ErrorKind::TimedOut, message)
 }
 
-/// The answer's data, or nothing for a refusal.
+/// Makes one control request. Returns the answer's data, or `None` for a refusal.
 fn exchange(
     control: &UnixDatagram,
     index: u32,
@@ -119,7 +122,7 @@ fn exchange(
     message.extend(data);
     message.resize(HEADER + DATA, 0);
     let mut reply = [0; HEADER + DATA];
-    // Answers that came too late for earlier requests.
+    // Discard any answers that came too late for earlier requests.
     while recv(control, &mut reply, RecvFlags::DONTWAIT).is_ok() {}
     retry_interrupted(|| control.send(&message))?;
     loop {

@@ -1,4 +1,4 @@
-//! Why a node of a simulated subnet cannot be opened.
+//! Why `IbsimPort::open` fails. Each message says what the user can do about it.
 
 use std::io;
 

@@ -1,4 +1,7 @@
 //! A port of a subnet that ibsim simulates, reached through the simulator's own sockets.
+//!
+//! It lets ibcm run against a real OpenSM with no adapter. `client` attaches to a node, `worker`
+//! moves the packets, `packet` has their format, and `sa_throttle` paces the queries to the SA.
 
 mod client;
 mod error;
@@ -21,7 +24,7 @@ use worker::Worker;
 use super::{Envelope, GidEntry, GidKind, LinkLayer, MAD_SIZE, MadPort, PortStatus, PortTables};
 use crate::{Gid, Guid, Lid, Pkey};
 
-/// What a port has until a subnet manager gives it another.
+/// The subnet prefix that a port has until a subnet manager gives it another.
 const DEFAULT_PREFIX: u64 = 0xfe80 << 48;
 
 /// The first port of a simulated node. It carries MADs of every class.

@@ -1,4 +1,5 @@
-//! A MAD with its addresses, as ibsim's sockets carry it.
+//! A MAD with its addresses, as ibsim's sockets carry it, and the few subnet management packets
+//! (SMPs) that a port has to send or refuse by itself.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -18,7 +19,8 @@ const RESPONSE: u8 = 0x80;
 const UNSUPPORTED: u8 = 0x0c;
 const RETURNING: u8 = 0x80;
 const UNDELIVERED: u32 = 110;
-/// In the part of a transaction ID that ibsim leaves alone, on the SMPs that the port itself sends.
+/// Marks the SMPs that the port itself sends, in the part of the transaction ID that ibsim leaves
+/// alone.
 const OWN_MARK: &[u8; 6] = b"ibcm\0\0";
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -49,7 +51,7 @@ impl Packet {
         }
     }
 
-    /// The MAD is no longer than [`MAD_SIZE`].
+    /// The packet for a MAD, which must be no longer than [`MAD_SIZE`].
     pub fn from_envelope(mad: &Envelope, from: Option<Lid>) -> Self {
         let mut packet = Self::new(mad.peer.vector.lid, from.unwrap_or_default(), mad.peer.qpn);
         packet.mad[..mad.bytes.len()].copy_from_slice(&mad.bytes);
@@ -66,7 +68,8 @@ impl Packet {
         packet
     }
 
-    /// Whether it is what became of our [`local_get`](Self::local_get) of `attribute`.
+    /// Whether this is the answer to our [`local_get`](Self::local_get) of `attribute`, or that
+    /// request returned.
     pub fn ends_local_get(&self, attribute: u16) -> bool {
         self.mad[1] == DIRECTED
             && self.mad[10..16] == *OWN_MARK

@@ -1,14 +1,14 @@
-//! Holds queries to the SA back, so that few are unanswered at a time.
+//! Holds queries to the SA back, so that few are unanswered at a time. `worker` sends through it.
 //!
-//! A few hundred fill the sockets between ibsim and OpenSM both ways, and then each waits for the
-//! other for ever.
+//! A few hundred queries fill the sockets between ibsim and OpenSM in both directions, and the two
+//! then deadlock.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::packet::Packet;
 
-/// Nine clients' worth fit in one socket.
+/// The most unanswered queries. Those of nine clients still fit in one socket.
 const MAX_UNANSWERED: usize = 24;
 /// After this a query counts as lost.
 const TIMEOUT: Duration = Duration::from_millis(250);

@@ -5,18 +5,17 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
-use ibcm_sys::{Mutex, Private};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use ibcm_sys::{Mutex, Private, Wakeup};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::packet::{NODE_INFO, Packet};
 use super::sa_throttle::SaThrottle;
 
-/// In each direction.
+/// The most packets that wait in each direction.
 const MAX_QUEUED: usize = 16_384;
 const BATCH: usize = 64;
 /// How long a closing port waits for the simulator to take what is queued.
@@ -25,8 +24,8 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct Worker {
     socket: Private<UnixDatagram>,
     /// Readable while MADs wait to be taken.
-    pub arrived: Private<OwnedFd>,
-    wake: Private<OwnedFd>,
+    pub arrived: Wakeup,
+    wake: Wakeup,
     queues: Mutex<Queues>,
 }
 
@@ -45,29 +44,19 @@ impl Queues {
     }
 }
 
-fn signal(event_fd: &OwnedFd) {
-    // It fails only if the count is at its limit, and so readable.
-    let _ = rustix::io::write(event_fd, &1u64.to_ne_bytes());
-}
-
-fn clear(event_fd: &OwnedFd) {
-    // It fails only if the count is zero already.
-    let _ = rustix::io::read(event_fd, &mut [0; 8]);
-}
-
 impl Worker {
-    /// The socket does not block.
+    /// A worker for a socket that must be non-blocking.
     pub fn new(socket: &UnixDatagram) -> io::Result<Self> {
         let socket = Private::open(|| socket.try_clone())?;
-        let open = || Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
-        Ok(Self { socket, arrived: open()?, wake: open()?, queues: Mutex::default() })
+        Ok(Self { socket, arrived: Wakeup::new()?, wake: Wakeup::new()?, queues: Mutex::default() })
     }
 
     pub fn overflows(&self) -> u64 {
         self.queues.lock().overflows
     }
 
-    /// A full queue is a loss like any other, and no error.
+    /// Queues a packet, and writes what fits. If the queue is full, the packet is lost with no
+    /// error.
     pub fn send(&self, packet: Packet) -> io::Result<()> {
         let mut queues = self.queues.lock();
         if queues.outgoing.len() + queues.throttle.held.len() >= MAX_QUEUED {
@@ -84,7 +73,7 @@ impl Worker {
         let can_write = was_idle || queues.outgoing.len() == 1;
         let result = if can_write { self.write(&mut queues) } else { Ok(()) };
         if can_write && !queues.is_idle() {
-            signal(&self.wake);
+            self.wake.raise();
         }
         result
     }
@@ -93,18 +82,18 @@ impl Worker {
         let mut queues = self.queues.lock();
         let packet = queues.incoming.pop_front()?;
         if queues.incoming.is_empty() {
-            clear(&self.arrived);
+            self.arrived.clear();
         }
         Some(packet)
     }
 
-    /// Ends [`run`](Self::run) once the simulator has read everything, which its answer to one
-    /// last packet shows. It discards what a client that has left had sent.
+    /// Ends [`run`](Self::run) once the simulator has read everything, which its answer to one last
+    /// packet shows. The simulator would discard the unread packets of a client that has left.
     pub fn finish(&self) {
         let mut queues = self.queues.lock();
         queues.throttle.held.push_back(Packet::local_get(NODE_INFO));
         queues.closing_by = Some(Instant::now() + LINGER);
-        signal(&self.wake);
+        self.wake.raise();
     }
 
     pub fn run(&self) {
@@ -129,7 +118,7 @@ impl Worker {
                 // A signal, or a limit that has been lowered: go on, but do not spin.
                 std::thread::sleep(Duration::from_micros(100));
             }
-            clear(&self.wake);
+            self.wake.clear();
             let mut packet = Packet::new_zeroed();
             for _ in 0..BATCH {
                 match self.socket.recv(packet.as_mut_bytes()) {
@@ -176,7 +165,7 @@ impl Worker {
         }
         let mut queues = self.queues.lock();
         if queues.incoming.is_empty() {
-            signal(&self.arrived);
+            self.arrived.raise();
         }
         if queues.incoming.len() < MAX_QUEUED {
             queues.incoming.push_back(packet);
