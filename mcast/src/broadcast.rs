@@ -1,4 +1,8 @@
-//! Each partition's broadcast group, from which its other groups take their settings.
+//! Looks up each partition's IPoIB broadcast group, whose settings the other groups copy (Linux:
+//! `cma_join_ib_multicast`).
+//!
+//! `reconcile` holds a join back until the record is known. The record is kept until the SM
+//! changes.
 
 use std::hash::Hash;
 use std::mem;
@@ -127,7 +131,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         self.resume(now, pkey);
     }
 
-    /// Lets all who await the record go on, or ask again.
+    /// Advances the groups that awaited the record, and asks again if a caller still polls for it.
     fn resume(&mut self, now: Instant, pkey: Pkey) {
         let partition = self.partitions.entry(pkey).or_default();
         let blocked = mem::take(&mut partition.blocked);
@@ -139,7 +143,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
-    /// The caller must advance every group afterwards.
+    /// Forgets every broadcast record. The caller must advance every group afterwards.
     pub(crate) fn forget_broadcasts(&mut self, now: Instant) {
         for pkey in self.partitions.keys().copied().collect::<Vec<_>>() {
             let partition = self.partitions.entry(pkey).or_default();

@@ -1,4 +1,4 @@
-//! Why a join fails.
+//! Why a join fails, and which failures are worth another try. Most come from an `SaError`.
 
 use ibcm_mad::Pkey;
 use ibcm_mad::sa::Status;
@@ -13,10 +13,11 @@ pub enum GroupError {
     /// The address names no group.
     #[error("{0} is not a multicast address; use one in 224.0.0.0/4 or ff00::/8")]
     NotMulticast(GroupAddress),
-    /// Linux has no such groups either.
+    /// The group is IPv6 and the port uses RoCE v2. Linux refuses that too
+    /// (`cma_iboe_join_multicast`).
     #[error("RoCE v2 has no IPv6 groups; use an IPv4 group, or RoCE v1")]
     Ipv6OnRoceV2,
-    /// Every other group takes its settings from that one.
+    /// The partition has no broadcast group, from which every other group takes its settings.
     #[error(
         "partition {0} has no IPoIB broadcast group; give it the `ipoib` flag in the subnet manager's partitions.conf"
     )]

@@ -1,4 +1,5 @@
-//! The events of users, and their queue.
+//! The events that tell each user how its join went, and the queue that `Memberships::poll_event`
+//! drains. A user that leaves has its unread events withdrawn.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hash::Hash;

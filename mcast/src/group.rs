@@ -1,4 +1,5 @@
-//! What callers ask for, and what they get.
+//! The types of a join: the `Join` that a caller passes to `Memberships::join`, and the `Group`
+//! that it gets back.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -65,13 +66,13 @@ impl Group {
 pub struct Join {
     /// The group.
     pub address: GroupAddress,
-    /// It decides how an IP address is mapped.
+    /// The port space, which decides how an IP address is mapped to an MGID.
     pub space: PortSpace,
     /// The partition.
     pub pkey: Pkey,
     /// Whether the user only sends. If the SA knows no such members, the port joins in full.
     pub send_only: bool,
-    /// `None` means the broadcast group's.
+    /// The Q_Key. `None` means the broadcast group's.
     pub qkey: Option<u32>,
 }
 
@@ -81,7 +82,7 @@ impl Join {
     }
 }
 
-/// What a group is filed under.
+/// The key of a group in the table of memberships.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum GroupKey {
     Named(Gid),

@@ -1,4 +1,5 @@
-//! The port's part in one group, and its users.
+//! The port's membership of one group: the join states that its users want, and those that the SA
+//! has. `reconcile` compares the two, and `responses` updates them.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -16,9 +17,10 @@ pub(crate) struct User {
     pub key: GroupKey,
     /// Its place in the order of joining.
     pub sequence: u64,
-    /// The state that it relies on: the join's own, unless the SA refused that.
+    /// The join state that the user relies on: the one it asked for, unless the SA refused that.
     pub state: JoinState,
-    /// The group as it was last reported. From then on it has no deadline, and cannot fail.
+    /// The group as it was last reported to the user. Once this is set, the user has no deadline
+    /// and cannot fail.
     pub reported: Option<Group>,
     pub deadline: Instant,
     pub timer: Option<Timer>,
@@ -38,7 +40,7 @@ pub(crate) struct Membership<W> {
     pub confirmed: JoinState,
     /// The group, while any state is confirmed.
     pub record: MemberRecord,
-    /// Whether all must be left before the next join, which may have other parameters.
+    /// Whether every state must be left before the next join, which may have other parameters.
     pub is_abandoned: bool,
     pub call: Option<CallId>,
     pub retry: Option<Timer>,
@@ -79,10 +81,11 @@ impl<W: Copy> Membership<W> {
             .collect()
     }
 
-    /// One state at a time, since the SA refuses the whole of a leave that names one it lacks.
+    /// The next join state to leave. States are left one at a time, since the SA refuses the whole
+    /// of a leave that names one it lacks (OpenSM: `validate_delete`).
     ///
-    /// A port that is in both states stays a full member until it has left the other. OpenSM
-    /// would otherwise drop it from both, and never free the group.
+    /// A port that is in both states stays a full member until it has left the other. OpenSM would
+    /// otherwise drop it from both, and never free the group (`osm_mgrp_remove_port`).
     pub fn next_to_leave(&self) -> Option<JoinState> {
         let wanted = if self.is_abandoned { JoinState::empty() } else { self.wanted() };
         let last = STATES.into_iter().rfind(|&state| self.held.contains(state));
@@ -98,7 +101,7 @@ impl<W: Copy> Membership<W> {
         self.users.iter().flat_map(|users| users.waiting.values()).copied().collect()
     }
 
-    /// Has every user wait until the SA confirms its state again.
+    /// Makes every user wait until the SA confirms its state again.
     pub fn unconfirm(&mut self) {
         self.confirmed = JoinState::empty();
         for users in &mut self.users {

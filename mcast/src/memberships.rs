@@ -1,4 +1,7 @@
-//! One port's memberships, as callers see them.
+//! `Memberships`: one port's groups, and the calls of its owner.
+//!
+//! A call records what a user wants, and `reconcile` works out what to ask the SA. The owner passes
+//! those requests to the port's `SaClient`, and the answers back to `responses`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -27,7 +30,7 @@ pub struct Memberships<W> {
     pub(crate) partitions: BTreeMap<Pkey, Partition>,
     pub(crate) schedule: Schedule<W>,
     pub(crate) events: Events<W>,
-    /// The calls before this one may have overlapped a leave that has ended.
+    /// A call with a lower ID than this may have overlapped a leave that has since ended.
     pub(crate) first_after_leave: Option<CallId>,
     pub(crate) is_shut_down: bool,
     pub(crate) must_stay: fn(Gid, Gid) -> bool,
@@ -49,18 +52,18 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
-    /// Has the port stay in the groups that something else on it relies on, such as the kernel.
+    /// Keeps the port in the groups that something else on it relies on, such as the kernel.
     /// `must_stay` gets the port's GID and the group's, each time that a leave is due.
     #[must_use]
     pub fn staying_in(self, must_stay: fn(Gid, Gid) -> bool) -> Self {
         Self { must_stay, ..self }
     }
 
-    /// Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `user_id` leaves first. If
-    /// `user_id` is in a group already, it leaves that one.
+    /// Joins a group. Exactly one [`Event::Joined`] or [`Event::Failed`] follows, unless `user_id`
+    /// leaves first. If `user_id` is in a group already, it leaves that one.
     ///
-    /// The SA makes a group for every wildcard request that reaches it. One whose answer is lost
-    /// has no name that we know, and so cannot be left.
+    /// The SA makes a group for every wildcard request that reaches it. If the answer is lost, we
+    /// do not learn that group's MGID, and so cannot leave it.
     pub fn join(&mut self, now: Instant, user_id: W, join: &Join, deadline: Instant) {
         if self.users.contains_key(&user_id) {
             self.leave(now, &user_id);
@@ -144,7 +147,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
     }
 
     /// The next call for [`SaClient::member`](ibcm_sa_client::SaClient::member), and its deadline.
-    /// Each must be [`on_response`](Self::on_response).
+    /// Pass the outcome of each to [`on_response`](Self::on_response).
     pub fn poll_call(&mut self) -> Option<(CallId, MemberCall, Instant)> {
         self.schedule.unsent.pop_front()
     }
@@ -174,6 +177,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
+    /// Fails a user at its deadline, with the last error that its group or partition had.
     fn expire(&mut self, now: Instant, user_id: W) {
         let user = self.users.get_mut(&user_id).expect("a deadline ends with its user");
         let (key, group) = (user.key, &self.groups[&user.key]);

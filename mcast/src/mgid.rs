@@ -1,4 +1,5 @@
-//! From a group's address to its MGID.
+//! Maps a group's address to its MGID, on InfiniBand and on RoCE. Every host must map it alike, so
+//! these rules follow Linux's rdma_cm.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -16,7 +17,8 @@ const IPOIB_SIGNATURE: u16 = 0x1b;
 const UDP_SIGNATURE: u16 = 0x01;
 const ASSIGNED_SIGNATURE: u16 = 0xa01b;
 
-/// The MGID of a group on RoCE, which has no wildcards.
+/// The MGID of a group on RoCE, which has no wildcards. IPv4 on RoCE v1 gets the prefix `ff0e`
+/// (Linux: `cma_iboe_set_mgid`).
 pub fn roce_mgid(address: GroupAddress, kind: GidKind) -> Result<Gid, GroupError> {
     let ip = match address {
         GroupAddress::Ip(ip) => ip.to_canonical(),
@@ -33,6 +35,9 @@ pub fn roce_mgid(address: GroupAddress, kind: GidKind) -> Result<Gid, GroupError
 }
 
 /// The MGID of a group on InfiniBand, or zero for a wildcard.
+///
+/// An IP address is mapped as IPoIB maps it, with another signature in the UDP port space. An IPv6
+/// address with the signature `a01b` is an MGID that the SA assigned (Linux: `cma_set_mgid`).
 pub fn infiniband_mgid(
     address: GroupAddress,
     space: PortSpace,

@@ -1,4 +1,5 @@
-//! What is known of one partition's broadcast group, and who waits for it.
+//! What is known of one partition's broadcast group, and who waits for it. `broadcast` runs the
+//! lookup.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -16,13 +17,14 @@ pub(crate) struct Partition {
     pub call: Option<CallId>,
     /// Why the last lookup failed.
     pub cause: Option<GroupError>,
-    /// If an earlier SM had the group, one that denies it is probably not ready yet.
+    /// Whether any SM has had the group. A new SM that denies it is then probably not ready yet.
     pub was_found: bool,
     pub retry: Option<Timer>,
     pub failures: u32,
     /// The groups that await the record.
     pub blocked: BTreeSet<GroupKey>,
-    /// Those who poll for it, known by their deadlines, and the failure that each is to see.
+    /// The callers of `Memberships::broadcast`, by their deadlines, and the failure that each is to
+    /// see.
     pub pollers: BTreeMap<Instant, Option<GroupError>>,
 }
 

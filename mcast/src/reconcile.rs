@@ -1,4 +1,7 @@
-//! Brings what the SA holds of a group into line with what its users want, one call at a time.
+//! Brings the SA's record of a group into line with what its users want, one call at a time.
+//!
+//! Every change to a group ends in `advance`, which completes the joins that it can, and then sends
+//! the next join or leave.
 
 use std::hash::Hash;
 use std::time::{Duration, Instant};
@@ -19,7 +22,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         self.groups.get_mut(&key).expect("a group outlasts its users, call and timer")
     }
 
-    /// Has a user wait for `state` in the group `key`, wherever it was before.
+    /// Makes a user wait for `state` in the group `key`, and takes it out of any earlier group.
     pub(crate) fn enqueue(&mut self, user_id: W, key: GroupKey, state: JoinState) {
         let user = self.users.get_mut(&user_id).expect("only users are queued");
         if let Some(group) = self.groups.get_mut(&user.key) {
@@ -101,7 +104,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         let latest = now + MAX_CALL_TIME;
         let deadline = if reported.is_some() { latest } else { deadline.min(latest) };
         if deadline <= now {
-            // Its timer is about to fail it.
+            // The user's deadline has passed, and its timer is about to fail it.
             return;
         }
         let Some(broadcast) = self.broadcast_record(join.pkey) else {
@@ -132,8 +135,8 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
-    /// Fails a new user whose parameters are not the group's. If it were left to ask, it might reach a
-    /// new SM first, and lock the others out.
+    /// Fails a new user whose parameters are not the group's. If its join were sent, it might reach
+    /// a new SM first, create the group with those parameters, and lock the other users out.
     pub(crate) fn fail_on_mismatch(&mut self, user_id: W) {
         let user = &self.users[&user_id];
         let group = &self.groups[&user.key];

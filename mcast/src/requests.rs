@@ -1,4 +1,5 @@
-//! The requests that the SA takes.
+//! Builds the MCMemberRecord and the component mask of each request to the SA: lookups, joins and
+//! leaves.
 
 use ibcm_mad::cm::PortSpace;
 use ibcm_mad::sa::{JoinState, MemberMask, MemberRecord, Selector};
@@ -20,7 +21,11 @@ pub(crate) fn look_up_member(group: Gid, port: Gid) -> MemberCall {
     MemberCall { method: MemberMethod::Get, record, mask: MemberMask::GROUP | MemberMask::PORT }
 }
 
-/// Creates the group if need be, on the pattern of the broadcast group, but never that one itself.
+/// A join, with the broadcast group's settings and the component mask of Linux's
+/// `cma_join_ib_multicast`. That mask lets the SA create the group (OpenSM:
+/// `check_create_comp_mask`).
+///
+/// A join of the broadcast group itself names fewer fields, so that it can never create it.
 pub(crate) fn join(
     group: Gid,
     port: Gid,

@@ -1,4 +1,7 @@
-//! What the SA's answers lead to.
+//! Handles the outcome of each join and leave, which the owner passes to `on_response`.
+//!
+//! A success confirms a join state. A failure ends the users that cannot succeed, and sets a retry
+//! for the rest. Either way `reconcile` then takes the group's next step.
 
 use std::hash::Hash;
 use std::time::Instant;
@@ -42,7 +45,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
         let state = call.request.record.join_state;
         match (call.request.method, outcome, key) {
-            // It may have come before a join that has been made since, so it is made again.
+            // The leave may have reached the SA before a later join did, so it is sent again.
             (MemberMethod::Delete, ..) if call.is_stale => {}
             (MemberMethod::Delete, outcome, _) => self.on_left(now, key, state, outcome.err()),
             (_, Err(error), _) => self.on_join_failed(now, key, &call, error),
@@ -98,7 +101,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
     }
 
-    /// Files a wildcard join under the MGID that the SA gave it.
+    /// Moves a wildcard join to the MGID that the SA gave it.
     fn on_mgid_assigned(
         &mut self,
         now: Instant,
@@ -122,6 +125,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         self.advance(now, key);
     }
 
+    /// Makes each wildcard user of a group ask the SA for a new group.
     fn renew_wildcards(&mut self, now: Instant, key: GroupKey) {
         for user_id in self.group(key).waiting() {
             let join = self.users[&user_id].join;
@@ -135,6 +139,7 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
 
     fn on_join_failed(&mut self, now: Instant, key: GroupKey, call: &Call, error: SaError) {
         let requested = &call.request.record;
+        // After a timeout the SA may have made the join all the same, so it must be left.
         let was_not_done = matches!(error, SaError::Refused(_) | SaError::QueueFull(_));
         if !was_not_done && matches!(key, GroupKey::Named(_)) {
             self.group(key).held |= requested.join_state;
@@ -144,7 +149,8 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
         }
         let error = GroupError::of_join(error);
         let is_refusal = matches!(error, GroupError::Refused(_));
-        // Of the states that old SAs know, only a full member makes a group and keeps it alive.
+        // An old SA refuses a send-only full member, so we try again as a full member. That is the
+        // only other state that creates a group and keeps it alive.
         let falls_back = is_refusal && requested.join_state == JoinState::SEND_ONLY_FULL;
         let mut must_retry = false;
         for user_id in self.group(key).waiting() {
@@ -170,7 +176,8 @@ impl<W: Copy + Eq + Hash> Memberships<W> {
                 && group.failed_joins >= ATTEMPTS_BEFORE_RESTART
                 && !requested.group.is_zero()
             {
-                // What we hold may be all that keeps the group alive with other parameters.
+                // Our own membership may be all that keeps the group alive with other parameters,
+                // so we leave before the next join.
                 group.is_abandoned |= group.confirmed.is_empty();
                 self.renew_wildcards(now, key);
             }

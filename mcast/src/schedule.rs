@@ -1,4 +1,5 @@
-//! The calls that are under way, and the timers.
+//! The calls to the SA that are under way, and the timers for deadlines and retries. The other
+//! modules add to them, and `Memberships` hands them to the owner.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,7 +14,8 @@ use crate::group::GroupKey;
 /// The longest that one call holds up its group.
 pub(crate) const MAX_CALL_TIME: Duration = Duration::from_secs(10);
 
-/// How long past a deadline to wait for a call that ends with it, and will say what went wrong.
+/// How long past a user's deadline to wait for a call that has the same deadline. The call's error
+/// says more than a plain timeout.
 pub(crate) const GRACE: Duration = Duration::from_millis(100);
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(125);
@@ -91,7 +93,8 @@ impl<W: Copy> Schedule<W> {
     }
 }
 
-/// The wait after so many failures. It differs between ports, which all meet a new SM at once.
+/// The wait before a retry, which doubles with each failure. It differs between ports, which all
+/// meet a new SM at once.
 pub(crate) fn retry_delay(port: Gid, failures: u32) -> Duration {
     let mut hasher = DefaultHasher::new();
     (port, failures).hash(&mut hasher);

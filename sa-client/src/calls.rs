@@ -1,4 +1,5 @@
-//! What callers ask, and what they get.
+//! The arguments of `SaClient`'s calls, and the answers and events that it gives back. `requests`
+//! turns the arguments into MADs.
 
 use std::sync::Arc;
 
@@ -10,11 +11,12 @@ use ibcm_mad::{Gid, Pkey, ServiceId};
 pub struct PathQuery {
     /// Our GID.
     pub source: Gid,
-    /// The other port's.
+    /// The other port's GID.
     pub destination: Gid,
     /// The partition.
     pub pkey: Pkey,
-    /// It counts only with [`Settings::key_by_service`](crate::Settings::key_by_service).
+    /// The service. It counts only with
+    /// [`Settings::key_by_service`](crate::Settings::key_by_service).
     pub service_id: ServiceId,
     /// The class of service.
     pub class: Class,
@@ -22,7 +24,8 @@ pub struct PathQuery {
     pub all: bool,
 }
 
-/// A class of service. 0 of either kind asks for nothing in particular.
+/// A class of service. 0 of either kind asks for nothing in particular. Linux's
+/// `cma_query_ib_route` chooses the kind by the address family in the same way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Class {
     /// A QoS class of 12 bits, as for IPv4. It is left out unless the SA says that it has QoS.
@@ -69,8 +72,9 @@ pub enum Answer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The subnet manager or our LID is another, or the port is back. Memberships of multicast
-    /// groups may be gone. Unread ones merge, and none is lost.
+    /// The subnet manager or our LID has changed, or the port has come back up. Memberships of
+    /// multicast groups may be gone. Several unread changes merge into one event, which is never
+    /// dropped.
     SmChanged,
     /// The SA has reported this, perhaps not for the first time.
     Notice(Notice),

@@ -1,4 +1,6 @@
-//! The client's state, and the calls that change it.
+//! `SaClient`: its state, and the calls of its owner, which keeps one for each InfiniBand port.
+//!
+//! A call that the cache cannot answer adds a waiter to a query. `send` and `receive` then run it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
@@ -45,7 +47,7 @@ pub struct Counters {
     pub lost_events: u64,
 }
 
-/// One port's client. `W` is whatever tells the caller who waits for an answer.
+/// One port's client. `W` is the caller's name for a waiter, which comes back with the answer.
 pub struct SaClient<W> {
     pub(crate) settings: Settings,
     pub(crate) random: StdRng,
@@ -61,19 +63,20 @@ pub struct SaClient<W> {
     /// Why the port refused the latest MAD, if it did.
     pub(crate) send_failure: Option<String>,
     pub(crate) wants_notices: bool,
-    /// Set once this SA has been asked for subscriptions.
+    /// When to subscribe again. It is `None` until this SA has been asked for subscriptions.
     pub(crate) resubscribe_at: Option<Instant>,
 
     pub(crate) cache: PathCache,
     pub(crate) queries: BTreeMap<QueryId, Query<W>>,
+    /// The queries that an identical call may join.
     pub(crate) shared: HashMap<QueryKind, QueryId>,
     /// The queries that are not in flight, oldest first.
     pub(crate) queue: BTreeSet<QueryId>,
     pub(crate) transactions: BTreeMap<Tag, Transaction>,
     pub(crate) resends: TimerHeap<Tag, Instant>,
-    /// Waiters with one deadline expire in the order of their calls.
+    /// The waiters' deadlines. Equal ones expire in the order of their calls.
     pub(crate) deadlines: TimerHeap<QueryId, (Instant, WaiterId)>,
-    /// The waiters that are not the client itself.
+    /// How many waiters there are, not counting the client's own for its subscriptions.
     pub(crate) callers: usize,
     pub(crate) last_id: u64,
     pub(crate) last_tag: Tag,
@@ -119,8 +122,8 @@ impl<W> SaClient<W> {
         }
     }
 
-    /// Gives at least one path. If it is pending, [`poll_answer`](Self::poll_answer) returns
-    /// `waiter` exactly once, by `deadline`.
+    /// Asks for the paths to a port. A success has at least one. If the result is pending,
+    /// [`poll_answer`](Self::poll_answer) returns `waiter` exactly once, by `deadline`.
     pub fn paths(
         &mut self,
         now: Instant,
@@ -192,7 +195,8 @@ impl<W> SaClient<W> {
         self.sm_restarted(now);
     }
 
-    /// Starts over as for another SM, since this one has turned out to know nothing of us.
+    /// Starts over as with a new subnet manager. Call it when the SM turns out to have forgotten
+    /// us.
     pub fn sm_restarted(&mut self, now: Instant) {
         if self.is_shut_down {
             return;
@@ -249,8 +253,8 @@ impl<W> SaClient<W> {
         self.transmits.pop_front()
     }
 
-    /// Tells it whether the port took a MAD. A refused one is resent like a lost one, but the
-    /// subnet manager is not blamed at the deadline.
+    /// Tells the client whether the port took a MAD. A refused MAD is resent like a lost one, but
+    /// at the deadline the error is [`SaError::NotSent`] and not a timeout.
     pub fn note_sent(&mut self, outcome: std::io::Result<()>) {
         self.send_failure = outcome.err().map(|cause| cause.to_string());
     }

@@ -1,4 +1,5 @@
-//! Why a query fails.
+//! Why a query fails. `receive` makes these errors from the SA's status, and `send` from what is
+//! known at a deadline. Each message tells the user what to check.
 
 use ibcm_mad::sa::Status;
 use ibcm_mad::{Gid, Pkey};

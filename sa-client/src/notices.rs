@@ -1,4 +1,7 @@
-//! Subscriptions, and the Reports that they bring.
+//! Subscriptions to traps 64 and 65 (a port came up or went down), and the Reports that they bring.
+//!
+//! The first path query subscribes. A Report drops the cached paths to its port, and is passed on
+//! as an event.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +19,8 @@ const MAX_EVENTS: usize = 1024;
 /// How long a subscription is resent before it is left to the next path query.
 const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An SM that restarts at the same LID forgets us unseen, so a query this much later subscribes again.
+/// An SM that restarts at the same LID forgets our subscriptions, and we cannot tell. So a path
+/// query that comes this much later subscribes again.
 const RESUBSCRIBE_AFTER: Duration = Duration::from_secs(600);
 
 impl<W> SaClient<W> {
@@ -43,7 +47,8 @@ impl<W> SaClient<W> {
         }
     }
 
-    /// Ends even the subscriptions that were never confirmed, since only the answer may have been lost.
+    /// Ends even the subscriptions that were never confirmed, since only the answer may have been
+    /// lost.
     pub(crate) fn unsubscribe(&mut self) {
         self.wants_notices = false;
         if let (Some(_), Some(sa)) = (self.resubscribe_at.take(), self.redirect.or(self.sa)) {

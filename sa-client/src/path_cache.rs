@@ -1,7 +1,8 @@
-//! Answers to path queries, until they expire.
+//! Answers to path queries, failures included, until they expire. `receive` fills the cache, and
+//! `SaClient::paths` reads it.
 //!
-//! It is no [`ibcm_sys::Cache`], because each trap drops one destination's entries, and must not
-//! cost a search of them all.
+//! It is not an [`ibcm_sys::Cache`], because each trap drops one destination's entries, and must
+//! not cost a search of them all.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

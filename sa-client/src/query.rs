@@ -1,4 +1,8 @@
-//! A query, those who wait for it, and its request in flight.
+//! A query, its waiters, and its request in flight.
+//!
+//! A query may take several transactions in turn: ClassPortInfo to learn whether the SA has QoS,
+//! then PathRecord, then NodeRecord to learn why there is no path. `send` starts them, and
+//! `receive` ends them.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -13,7 +17,8 @@ pub(crate) type QueryId = u64;
 pub(crate) type WaiterId = u64;
 
 /// The 24 bits of a transaction ID that all attempts at one request share. The 8 below them count
-/// the attempts, as the kernel refuses an ID that it is waiting on. Those above are not ours.
+/// the attempts, as umad refuses an ID that it is waiting on (Linux: `is_duplicate`). umad
+/// overwrites the 32 above them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tag(u32);
 
@@ -34,10 +39,12 @@ impl Tag {
 pub(crate) struct Query<W> {
     pub kind: QueryKind,
     pub started: Instant,
-    /// Each with the timer of its deadline. A waiter that is `None` is the client itself.
+    /// The waiters, each with the timer of its deadline. A waiter that is `None` is the client
+    /// itself.
     pub waiters: BTreeMap<WaiterId, (Option<Timer>, Option<W>)>,
     pub transaction: Option<Tag>,
-    /// A trap about the destination came meanwhile, so the answer may be from before it.
+    /// A trap about the destination came meanwhile, so the answer may be outdated and is not
+    /// cached.
     pub is_stale: bool,
 }
 

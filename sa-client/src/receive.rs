@@ -1,4 +1,7 @@
-//! What the SA's responses lead to.
+//! Handles the SA's responses, which the owner feeds to `SaClient::receive`.
+//!
+//! A response ends its query, starts the query's next transaction, or leads to another attempt
+//! because the SA is busy or redirects us. Reports go to `notices`.
 
 use std::time::{Duration, Instant};
 
@@ -12,7 +15,7 @@ use crate::query::{QueryId, Tag};
 use crate::requests::{PathKey, QueryKind, port_lookup};
 use crate::{Answer, SaClient, SaError};
 
-/// Long enough to shield the SA from a caller that retries in a loop.
+/// How long a failure is cached: long enough to shield the SA from a caller that retries in a loop.
 const FAILURE_LIFETIME: Duration = Duration::from_millis(500);
 
 /// Further redirects of one request wait for its timer, since they may go round in a circle.
@@ -116,7 +119,8 @@ impl<W> SaClient<W> {
 
     fn cache_and_finish(&mut self, now: Instant, id: QueryId, key: PathKey, outcome: Outcome) {
         if !self.queries[&id].is_stale {
-            // What a job fetched at its start must not expire all at once.
+            // Lifetimes vary, so that the paths that a job fetched at its start do not all expire
+            // at once.
             let lifetime = self.settings.cache_lifetime.mul_f64(self.random.random_range(0.75..1.));
             let lifetime = if outcome.is_ok() { lifetime } else { lifetime.min(FAILURE_LIFETIME) };
             self.cache.insert(now, key, outcome.clone(), lifetime);
@@ -142,7 +146,8 @@ impl<W> SaClient<W> {
     }
 }
 
-/// Compares by LID where there is one: an SA that is asked at its well-known GID may answer from its own.
+/// Whether a MAD's sender is the SA. It compares by LID where there is one, since an SA that is
+/// asked at its well-known GID may answer from another GID.
 fn same_port(sa: &MadAddress, sender: &MadAddress) -> bool {
     match (sa.vector.lid, sa.vector.global) {
         (Lid(0), Some(route)) => sender.vector.global.is_some_and(|from| from.gid == route.gid),
@@ -150,7 +155,8 @@ fn same_port(sa: &MadAddress, sender: &MadAddress) -> bool {
     }
 }
 
-/// `None` if reaching it would take a path, which only the SA could give.
+/// The address to which a redirect points. It is `None` if the redirect names QP0, or if reaching
+/// the address would take a path, which only the SA could give.
 fn redirected(from: &MadAddress, to: &Redirection) -> Option<MadAddress> {
     let (has_lid, has_gid) = (to.lid != Lid(0), !to.gid.is_zero());
     if to.qpn == Qpn(0) || has_gid && !has_lid && from.vector.lid != Lid(0) {

@@ -1,4 +1,4 @@
-//! What is asked of the SA, and the requests that it takes.
+//! The kinds of query, and the MAD that asks each. `send` fills in the transaction ID.
 
 use ibcm_mad::sa::{ClassPortInfo, InformInfo, Method, NodeRecord, PathMask, PathRecord};
 use ibcm_mad::sa::{SaMad, Trap};
@@ -42,6 +42,8 @@ impl PathKey {
         [ours >> 64, LINK_LOCAL].contains(&(theirs >> 64)).then_some(Guid(theirs as u64))
     }
 
+    /// The PathRecord query. It names the fields that Linux's `cma_query_ib_route` names, but
+    /// leaves out the service ID and the class unless the key has them.
     fn request(&self, has_qos: bool) -> SaMad {
         const MAX_PATHS: u8 = 127;
         let (method, path_count) =
@@ -85,7 +87,8 @@ impl QueryKind {
         !matches!(self, Self::Member(call) if call.method != MemberMethod::Get)
     }
 
-    /// `has_qos` is `None` until the SA has been asked.
+    /// The query's first request. `has_qos` is `None` until the SA has been asked, and a path query
+    /// with a QoS class then starts by asking for ClassPortInfo.
     pub fn first_request(&self, has_qos: Option<bool>) -> SaMad {
         match (self, has_qos) {
             (Self::Paths(PathKey { class: Some(Class::Qos(_)), .. }), None) => {

@@ -1,5 +1,8 @@
 //! Sending queries: each waits in the queue, is resent until it is answered, and ends for each
 //! waiter.
+//!
+//! `client` adds the waiters and runs the timers. At most `Settings::max_outstanding` queries are
+//! in flight, and a query is dropped when its last waiter's deadline has passed.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,7 +15,7 @@ use crate::query::{Query, QueryId, Tag, Transaction};
 use crate::requests::QueryKind;
 use crate::{Answer, SaClient, SaError};
 
-/// After this many unanswered requests, the place that we were redirected to is given up.
+/// After this many unanswered attempts, a redirect is given up and the SA itself is asked again.
 const MAX_TIMEOUTS: u32 = 3;
 
 impl<W> SaClient<W> {
@@ -87,6 +90,7 @@ impl<W> SaClient<W> {
         }
     }
 
+    /// Sends a transaction's request, for the first time or again, and sets its timer.
     pub(crate) fn attempt(&mut self, now: Instant, tag: Tag) {
         let Some(transaction) = self.transactions.get_mut(&tag) else { return };
         transaction.sent_to = self.redirect.or(self.sa).unwrap_or(transaction.sent_to);
@@ -165,6 +169,7 @@ impl<W> SaClient<W> {
         }
     }
 
+    /// The error that best explains why a query has no answer at its deadline.
     fn timeout_error(&self, query: &Query<W>) -> SaError {
         match (query.transaction.map(|tag| &self.transactions[&tag]), query.kind) {
             _ if self.sa.is_none() => SaError::NoSm,

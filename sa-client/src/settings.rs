@@ -1,4 +1,4 @@
-//! A client's limits.
+//! The limits and intervals that are given to `SaClient::new`, and their defaults.
 
 use std::time::Duration;
 

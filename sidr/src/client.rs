@@ -1,4 +1,7 @@
-//! Our own lookups: each is sent until it is answered or has run out of tries.
+//! Our own lookups: each SIDR_REQ is resent until it is answered or has run out of tries.
+//!
+//! `Lookups::receive` passes each SIDR_REP here. If the peer's kernel has no such service, a lookup
+//! may ask again in our own class version.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +14,8 @@ use crate::{Event, LookupId, LookupParams, Lookups};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_INTERVAL: Timeout = Timeout::from_exponent(31);
-/// 2 s in all. Linux never answers our own class version, and a slow service has no MRA to send.
+/// The interval and the resends of a lookup in our own class version, 2 s in all. It must be short,
+/// as Linux never answers that version, yet allow for a slow service, as SIDR has no MRA.
 const SECOND_VERSION_RESENDS: (Duration, u8) = (Duration::from_millis(250), 7);
 
 impl Lookups {
@@ -71,6 +75,8 @@ impl Lookups {
         }
     }
 
+    /// Handles a SIDR_REP, which is matched by its request ID (Linux: `cm_sidr_rep_handler`). We
+    /// also check its sender and its class version.
     pub(crate) fn on_reply(
         &mut self,
         now: Instant,

@@ -1,10 +1,12 @@
-//! A peer's lookup, and our answer to it.
+//! A peer's lookup, and our answer to it. `Lookups::receive` returns an `Incoming`, and its caller
+//! passes that and an `Answer` to the calls in `server`.
 
 use ibcm_mad::Qpn;
 use ibcm_mad::agent::{Origin, Via};
 use ibcm_mad::cm::{SidrRequest, SidrStatus};
 
-/// A request ID is unique only on the host that chose it.
+/// Names a peer's lookup. A request ID is unique only on the host that chose it, so the key
+/// includes the sender (Linux: `cm_insert_remote_sidr`).
 pub(crate) type PeerKey = (Origin, u32);
 
 /// A peer's new lookup, of which nothing is kept unless it is admitted.
@@ -18,7 +20,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// What it asks.
+    /// The SIDR_REQ.
     pub fn request(&self) -> &SidrRequest {
         &self.request
     }
@@ -40,9 +42,9 @@ impl Incoming {
 pub struct Answer {
     /// The outcome.
     pub status: SidrStatus,
-    /// Where it should send.
+    /// The queue pair to which the requester should send.
     pub qpn: Qpn,
-    /// The key that its datagrams must carry.
+    /// The Q_Key that the requester's datagrams must carry.
     pub qkey: u32,
     /// The bytes for the requester.
     pub private_data: [u8; 136],

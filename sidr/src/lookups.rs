@@ -1,4 +1,6 @@
-//! The table of lookups, and what enters and leaves it.
+//! `Lookups`: the tables of both sides, and the queues of MADs and events that the owner drains.
+//!
+//! It passes each SIDR_REQ to `server`, and each SIDR_REP to `client`.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
@@ -78,7 +80,7 @@ impl Lookups {
         }
     }
 
-    /// The next end of a lookup of ours.
+    /// The next lookup of ours that has ended, and its outcome.
     pub fn poll_event(&mut self) -> Option<(LookupId, Event)> {
         self.events.pop_front()
     }

@@ -1,4 +1,4 @@
-//! A lookup of ours: what it asks, and how it ends.
+//! A lookup of ours: what it asks, what is kept while it waits, and how it ends. `client` runs it.
 
 use std::time::Duration;
 
@@ -38,7 +38,8 @@ pub(crate) struct Outgoing {
     pub class_version: u8,
     /// Whether it is to be sent again in our own class version, if the peer has no such service.
     pub has_second_version: bool,
-    /// The answer that made us do so. It stands unless a better one comes.
+    /// The refusal that made us ask in our own class version. It is reported unless the second
+    /// request gets a real answer.
     pub first_refusal: Option<Box<SidrReply>>,
     pub transaction_id: u64,
     pub request: SidrRequest,

@@ -1,4 +1,7 @@
-//! Peers' lookups: each is raised once, however often it is sent.
+//! The lookups of peers. The caller sees each once, however often it is sent.
+//!
+//! A repeat is dropped while its lookup awaits an answer, as in Linux's `cm_sidr_req_handler`.
+//! Unlike Linux, we also keep an answer for a while, and send it again for a later repeat.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +11,8 @@ use ibcm_mad::cm::{AdditionalInfo, CmMad, Ece, Message, SidrReply, SidrRequest, 
 use crate::incoming::PeerKey;
 use crate::{Answer, Incoming, LookupId, Lookups, NotPending};
 
-/// Two of Linux's resends. Any longer, and a new lookup that looks the same may get a stale answer.
+/// How long an answer is kept, which covers two of Linux's resends. If it were longer, a new lookup
+/// that looks the same could get a stale answer.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
 
 impl Lookups {
@@ -55,7 +59,8 @@ impl Lookups {
             self.reply(&incoming, &answer.clone());
             return Ok(None);
         }
-        // The peer would take an answer to its earlier lookup with this request ID for one to this.
+        // The peer has reused the request ID. It would take an answer to its earlier lookup for an
+        // answer to this one, so the earlier one is dropped.
         self.remove_admitted(key);
         Ok(Some(incoming))
     }

@@ -1,3 +1,5 @@
+//! Whole lookups between a client and a server, with and without loss.
+
 use super::*;
 
 #[test]

@@ -1,3 +1,5 @@
+//! Requests that arrive more than once.
+
 use super::*;
 
 fn changed(request: &CmMad, change: impl FnOnce(&mut ibcm_mad::cm::SidrRequest)) -> CmMad {
