@@ -1,4 +1,5 @@
-//! The one cache type: bounded in size, with a time of expiry for each entry.
+//! The one cache type: bounded in size, with a time of expiry for each entry. Callers pass the time
+//! in, so state machines that read no clock can use it.
 
 use std::hash::Hash;
 use std::time::Instant;

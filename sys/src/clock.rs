@@ -1,4 +1,7 @@
 //! Time as a plain number, which is several times cheaper to add and compare than an `Instant`.
+//!
+//! A state machine takes an `Instant` from its caller, converts it with its `Clock`, and keeps its
+//! deadlines as `Nanos`.
 
 use std::time::{Duration, Instant};
 
@@ -17,8 +20,8 @@ pub fn uptime() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
-/// So that a caller's time may be a little earlier than the first that we were given.
-const HEAD_START: Duration = Duration::from_secs(365 * 24 * 3600);
+/// How long before its first reading a clock starts, so that an earlier time can still be read.
+const START_MARGIN: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A length of time as a number. Past 292 years it stays the same, so that two can be added.
 #[inline]
@@ -35,7 +38,7 @@ pub fn earlier<T: Ord>(one: Option<T>, other: Option<T>) -> Option<T> {
     }
 }
 
-/// Converts the caller's times.
+/// Converts between an `Instant` and [`Nanos`]. It never reads the system's clock.
 #[derive(Clone, Copy, Default)]
 pub struct Clock {
     start: Option<Instant>,
@@ -53,7 +56,7 @@ impl Clock {
     }
 
     fn convert(&mut self, now: Instant) -> Nanos {
-        let start = *self.start.get_or_insert_with(|| now.checked_sub(HEAD_START).unwrap_or(now));
+        let start = *self.start.get_or_insert_with(|| now.checked_sub(START_MARGIN).unwrap_or(now));
         self.latest.insert((now, nanos(now - start))).1
     }
 
@@ -72,7 +75,7 @@ mod tests {
         let (mut clock, now) = (Clock::default(), Instant::now());
         let reading = clock.read(now);
         for far in [Duration::from_nanos, Duration::from_micros, Duration::from_millis] {
-            assert!(clock.read(now + far(u64::MAX)) > reading + 100 * nanos(HEAD_START));
+            assert!(clock.read(now + far(u64::MAX)) > reading + 100 * nanos(START_MARGIN));
         }
     }
 }

@@ -1,4 +1,7 @@
 //! The set of descriptors that a child of `fork` closes, and the closing itself.
+//!
+//! `descriptors` adds to the set, and the handler in `fork` calls `close_all` in the child. The set
+//! is a bitmap of atomics, as that handler can take no lock.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
@@ -26,14 +29,14 @@ pub(crate) fn remove(number: RawFd) {
     }
 }
 
-/// Puts a dead socket in the place of each. It runs in the child, which has one thread and may make
-/// only system calls.
+/// Replaces each marked descriptor with an unconnected socket. It runs in the child, which has one
+/// thread and may make only system calls.
 pub(crate) fn close_all() {
     let used = &MARKS[..WORDS_USED.load(Relaxed) as usize];
     // SAFETY: each marked number is a descriptor of ours, and stays an open one.
     unsafe {
         let errno = *libc::__errno_location();
-        // One that blocks and one that does not.
+        // The sockets to duplicate: one that blocks, and one that does not.
         let mut placeholders = [-1; 2];
         for (word, first) in used.iter().zip((0..).step_by(64)) {
             let bits = word.load(Relaxed);
@@ -43,11 +46,12 @@ pub(crate) fn close_all() {
                 if libc::dup3(*placeholder, number, libc::O_CLOEXEC) >= 0 {
                     continue;
                 }
-                // First, so that there is room for the socket even at the limit of descriptors.
+                // Closing comes first, so that the socket fits even at the limit of descriptors.
                 libc::close(number);
                 let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | blocking;
                 let socket = libc::socket(libc::AF_UNIX, kind, 0);
-                // So that whoever polls it wakes and learns the rest.
+                // The socket becomes readable, so that a poll on it returns and the next call
+                // reports the error.
                 libc::shutdown(socket, libc::SHUT_RD);
                 if socket != number {
                     libc::dup3(socket, number, libc::O_CLOEXEC);

@@ -1,4 +1,7 @@
 //! Descriptors that a child of `fork` does not keep.
+//!
+//! `O_CLOEXEC` acts only at `exec`. Until then a child would keep its parent's ports and sockets
+//! open, so the other crates wrap theirs in `Private`. `close_on_fork` does the closing.
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};

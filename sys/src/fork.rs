@@ -1,4 +1,7 @@
-//! Knowing that we are a child of `fork`, and keeping a fork out of a few short steps.
+//! Detects that the process is a child of `fork`, and delays a fork during a few short steps.
+//!
+//! A child inherits our objects but not our threads. Handlers from `pthread_atfork` count the
+//! forks, so that an object that keeps its `Generation` can tell that it was inherited.
 
 use std::cell::Cell;
 use std::ptr;
@@ -9,8 +12,9 @@ use std::time::Duration;
 const PAUSE: Duration = Duration::from_micros(100);
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
-/// Threads inside [`without_fork`], and threads that wait to fork.
+/// How many threads are inside [`without_fork`].
 static BUSY: AtomicU32 = AtomicU32::new(0);
+/// How many threads are forking, or waiting to.
 static FORKING: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
@@ -49,7 +53,8 @@ impl Generation {
     }
 }
 
-/// glibc's own `once` starts over in a child, where Rust's would wait for a thread that is gone.
+/// Registers the fork handlers, once. It uses `pthread_once`, which starts over in a child, where
+/// Rust's `Once` would wait for a thread that is gone.
 fn register_handlers() {
     static mut ONCE: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
     extern "C" fn register() {
@@ -103,7 +108,8 @@ pub fn without_fork<R>(step: impl FnOnce() -> R) -> R {
     }
 }
 
-/// A static of which each process makes its own. A child never drops the one that it inherits.
+/// A static that each process initializes for itself. A child never drops the value that it
+/// inherits.
 pub struct PerProcess<T: Sync + 'static>(AtomicPtr<(Generation, T)>);
 
 impl<T: Sync + Send> PerProcess<T> {

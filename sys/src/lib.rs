@@ -1,5 +1,13 @@
 //! What all crates share: one type each for timers, caches, wake-ups and waiting, threads that take
 //! no signals, and locks and descriptors that are safe in a child of `fork`.
+//!
+//! # Modules
+//!
+//! - `clock`, `timers`, `cache`: time and bookkeeping for the state machines.
+//! - `poller`, `parker`, `wakeup`, `locks`: waiting, and waking those who wait.
+//! - `threads`, `thread_group`, [`workers`]: starting threads, noticing their panics, and a pool.
+//! - `fork`, `descriptors`, `close_on_fork`: what a child of `fork` inherits.
+//! - `mapping`: memory that is shared with another process or the kernel.
 
 mod cache;
 mod clock;

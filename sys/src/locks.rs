@@ -1,7 +1,8 @@
-//! Locks that are one futex each.
+//! A mutex and a condition variable, each of which waits on a futex of its own.
 //!
-//! parking_lot keeps its waiters in a table of the whole process. A child of `fork` inherits entries
-//! there that point into the stacks of threads which it does not have, and then reuses those.
+//! parking_lot is not safe across `fork`: it keeps its waiters in one table for the whole process.
+//! A child inherits entries that point into the stacks of threads that it does not have, and later
+//! reuses those stacks.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -21,7 +22,8 @@ pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, Futex, T>;
 /// The word of a [`Mutex`].
 pub struct Futex(AtomicU32);
 
-/// Returns false once the deadline has passed. It may return early.
+/// Sleeps while `word` is `expected`, and may wake early. Returns false once the deadline has
+/// passed.
 fn sleep_on(word: &AtomicU32, expected: u32, deadline: Option<Instant>) -> bool {
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let timeout = left.and_then(|left| left.try_into().ok());
@@ -35,7 +37,7 @@ impl Futex {
     fn lock_contended(&self, deadline: Option<Instant>) -> bool {
         while self.0.swap(CONTENDED, Acquire) != UNLOCKED {
             if !sleep_on(&self.0, CONTENDED, deadline) {
-                // We may have been the one to be woken.
+                // The last unlock may have woken us and nobody else, so we try once more.
                 return self.0.swap(CONTENDED, Acquire) == UNLOCKED;
             }
         }
@@ -43,7 +45,8 @@ impl Futex {
     }
 }
 
-// SAFETY: only the thread that moves the word from UNLOCKED goes on, and only that one moves it back.
+// SAFETY: only the thread that moves the word from UNLOCKED goes on, and only that one moves it
+// back.
 unsafe impl lock_api::RawMutex for Futex {
     const INIT: Self = Self(AtomicU32::new(UNLOCKED));
     type GuardMarker = lock_api::GuardNoSend;

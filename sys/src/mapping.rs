@@ -1,4 +1,5 @@
-//! A file in shared memory, which is only ever reached through atomics.
+//! A file in shared memory. Another process or the kernel may write to it at any time, so it is
+//! reached only through atomics. The MAD tracer reads its BPF maps this way.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -20,7 +21,7 @@ mod sealed {
 
 /// The start of a file, to read and write.
 pub struct Mapping<T: Atomic> {
-    /// It never changes. A plain pointer could not be shared between threads.
+    /// The address, which never changes. It is atomic only because a plain pointer is not `Sync`.
     start: AtomicPtr<T>,
     count: usize,
 }

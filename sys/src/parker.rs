@@ -1,6 +1,7 @@
-//! A thread's [`Waker`], which reaches it whether it sleeps on a futex or on a [`Poller`].
+//! A thread's [`Waker`], which reaches it whether it sleeps on a futex or on a [`Poller`]. Blocking
+//! calls and idle workers sleep this way.
 //!
-//! `std::thread::park` cannot do the latter, and is gone by the time of a C program's exit handlers.
+//! `std::thread::park` cannot wait on a poller, and cannot be used in a C program's exit handlers.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -58,7 +59,7 @@ impl Parker {
         OWN.try_with(&mut wait).unwrap_or_else(|_| wait(&Self::new()))
     }
 
-    /// Ends a sleep, or else the next one.
+    /// The waker that ends the thread's sleep, or its next one if it is awake.
     pub fn waker(&self) -> &Waker {
         &self.waker
     }

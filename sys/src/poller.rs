@@ -24,7 +24,7 @@ const WAKE: u64 = !SHARED;
 /// Set in the token of a descriptor that is in both sets.
 const SHARED: u64 = 1 << 63;
 const EVENTS_PER_WAIT: usize = 64;
-/// Nobody reads the wake-ups and the alarm, which saves a system call.
+/// Wake-ups and the alarm are edge-triggered, so nobody has to read them. That saves a system call.
 const EDGE: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
 /// A descriptor that is ready.
@@ -137,7 +137,7 @@ impl Poller {
         self.background.wakeup.raise();
     }
 
-    /// Has the background thread's wait end after this time, without waking it now.
+    /// Makes the background thread's wait end after this time, without waking it first.
     pub fn set_alarm(&self, after: Duration) {
         // A time of zero would cancel it.
         let it_value = after.max(Duration::from_nanos(1)).try_into().unwrap_or_default();

@@ -1,4 +1,7 @@
-//! Threads that cannot work without each other.
+//! Groups of threads that cannot work without each other.
+//!
+//! A thread from `spawn` joins its parent's group. If it panics, the group's handler runs, so that
+//! the owner can fail whatever waits for that thread.
 
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
@@ -42,13 +45,14 @@ impl ThreadGroup {
         work()
     }
 
-    /// Has each thread that panics from now on call `handler` with its name. A group takes one.
+    /// Sets the handler that a panicking member calls with its name. Only a group's first handler
+    /// is kept.
     pub fn on_panic(&self, handler: impl Fn(&str) + Send + Sync + 'static) {
         self.0.get_or_init(|| Box::new(handler));
     }
 }
 
-/// Makes a new thread's `work` that of a member of the caller's group, if it has one.
+/// Wraps a new thread's `work`, so that it runs in the caller's group, if the caller has one.
 pub(crate) fn in_current_group<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
     // An exit handler runs after the thread's locals are gone.
     let group = CURRENT.try_with(|group| group.borrow().clone()).ok().flatten();

@@ -1,4 +1,7 @@
-//! Threads that leave the signals to the program's own.
+//! Starts threads that block signals, so that a signal always goes to one of the program's own.
+//!
+//! The module also counts our threads, to tell when only they are left, and lets a blocking call
+//! find out whether a signal should end it with EINTR.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -13,7 +16,7 @@ use rustix::fs::{self, Mode, OFlags};
 use crate::descriptors::Private;
 use crate::fork::PerProcess;
 
-/// Those that a thread causes itself. Blocked, they would skip the program's handlers.
+/// The signals that a thread causes itself. Blocking them would bypass the program's handlers.
 const FAULTS: [libc::c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
 
 /// Holds back this thread's signals, until it is dropped.
@@ -79,8 +82,8 @@ fn own_threads() -> &'static AtomicUsize {
     COUNT.get_or_init(AtomicUsize::default)
 }
 
-/// Whether the main thread has ended, and all that are left are from [`spawn`]. Without procfs there
-/// is no telling.
+/// Whether the main thread has ended, and all that are left are from [`spawn`]. Without procfs
+/// there is no telling.
 pub fn has_only_our_threads() -> Option<bool> {
     let before = own_threads().load(SeqCst);
     let status = match std::fs::read("/proc/self/status") {
@@ -106,8 +109,8 @@ impl ThreadList {
         Self(Private::open(|| fs::open("/proc/self/task", flags, Mode::empty())).ok())
     }
 
-    /// Whether blocking this thread's signals could send one to another thread. Linux gives a signal
-    /// for the process to the main thread if that takes it, and programs rely on this.
+    /// Whether blocking this thread's signals could send one to another thread. Linux gives a
+    /// signal for the process to the main thread if that takes it, and programs rely on this.
     pub fn would_divert_signals(&self) -> bool {
         let own = own_threads().load(SeqCst);
         // The folder has a link for each thread, and two more.

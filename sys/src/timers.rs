@@ -1,6 +1,7 @@
-//! A binary heap of deadlines, any of which can be cancelled.
+//! A binary heap of deadlines, any of which can be cancelled. Each state machine keeps its timers
+//! in one, and each timer's owner keeps an `Option<Timer>`.
 //!
-//! Most are set later than all others, and cancelled soon after, which takes a constant time.
+//! Most timers are set later than all others and cancelled soon after, which takes constant time.
 
 use std::num::NonZero;
 
@@ -11,7 +12,7 @@ use crate::clock::Nanos;
 pub struct Timer(NonZero<u32>);
 
 impl Timer {
-    /// It holds the slot's complement, so that an `Option` of it takes no more room.
+    /// The timer's slot. The handle stores its complement, so that an `Option<Timer>` is no larger.
     fn slot(self) -> u32 {
         !self.0.get()
     }
@@ -103,7 +104,8 @@ impl<T: Copy, At: Copy + Ord> TimerHeap<T, At> {
         self.free.push(slot);
         let last = self.heap.pop().expect("the timer is set");
         if hole < self.heap.len() {
-            // The last is mostly late, so the hole sinks to the bottom before that is put into it.
+            // The last entry is usually among the latest, so the hole sinks to the bottom before
+            // that entry fills it.
             while let Some([left, right]) = self.heap.get(2 * hole + 1..2 * hole + 3) {
                 let child = 2 * hole + 1 + usize::from(right.at < left.at);
                 self.put(hole, self.heap[child]);

@@ -1,4 +1,5 @@
-//! A descriptor that one thread makes readable for another.
+//! An eventfd that one thread makes readable for another. `Poller` ends its waits with one, and a
+//! queue can offer one as its descriptor.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -1,4 +1,6 @@
-//! The process's pool of threads for slow calls. They start when needed, and end when idle.
+//! The process's pool of up to four threads, for slow calls that must not hold up their caller,
+//! such as freeing a memory region. The threads start when needed, and end after a second without
+//! work.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,10 +21,10 @@ pub type Job = Box<dyn FnOnce() + Send>;
 #[derive(Default)]
 struct Pool {
     jobs: VecDeque<Job>,
-    /// The one that has slept the shortest is last, and is woken first.
+    /// The idle threads. The one that has slept the shortest is last, and is woken first.
     idle: Vec<Waker>,
     threads: usize,
-    /// `Some` while one thread is working through these.
+    /// The jobs of `submit_in_order`. It is `Some` while one thread is working through them.
     ordered: Option<VecDeque<Job>>,
 }
 
