@@ -1,4 +1,7 @@
-//! Where datagrams go: address handles, and a cache of them.
+//! Address handles, which tell a UD queue pair where a datagram goes, and a cache of them.
+//!
+//! Creating a handle is slow, so whoever answers many peers looks their handles up in an
+//! `AddressCache`. A posted send keeps a clone of its handle until it has been polled.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,18 +14,24 @@ use crate::backend::{Handle, Object};
 use crate::owned::Owned;
 use crate::{Domain, Error, Result};
 
-/// On RoCE a handle holds the neighbour's MAC address, which may change.
+/// How long the cache keeps a handle. On RoCE a handle holds the neighbour's MAC address, which may
+/// change.
 const LIFETIME: Duration = Duration::from_secs(10);
 
 /// An address handle (`ibv_ah`): the device's record of the path to a port or a group.
 /// Clones are equal.
-#[doc(alias("ibv_ah", "ah"))]
+#[doc(alias("ibv_ah", "ah", "ibv_destroy_ah"))]
 #[derive(Clone)]
 pub struct AddressHandle(Arc<Owned<Domain>>);
 
 impl Domain {
     /// Makes a handle for datagrams that leave by `port`. On RoCE this may wait for ARP;
     /// an [`AddressCache`] makes it rare.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the device refuses the port or the address, or cannot reach the
+    /// neighbour.
     #[doc(alias = "ibv_create_ah")]
     pub fn address_handle(&self, port: u8, address: &AddressVector) -> Result<AddressHandle> {
         let device = self.device();
@@ -62,18 +71,20 @@ impl fmt::Debug for AddressHandle {
     }
 }
 
-/// All that a datagram needs to arrive.
+/// Where a datagram goes: the `ud` part of an `ibv_send_wr`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
     /// The path to the port or group.
     pub handle: AddressHandle,
     /// The queue pair there; for a group, 0xFFFFFF.
+    #[doc(alias = "remote_qpn")]
     pub qpn: Qpn,
-    /// Its Q_Key. With bit 31 set, the device sends the sender's own instead.
+    /// The Q_Key of that queue pair. With bit 31 set, the device sends the sender's own instead.
+    #[doc(alias = "remote_qkey")]
     pub qkey: u32,
 }
 
-/// The address handles of one port that were used last. Each is made anew after 10 seconds.
+/// A cache of one port's most recently used address handles. Each expires after 10 seconds.
 #[derive(Debug)]
 pub struct AddressCache {
     domain: Domain,
@@ -87,12 +98,18 @@ impl AddressCache {
         Self { domain: domain.clone(), port, handles: Cache::new(capacity.max(1)) }
     }
 
-    /// The handle for `address`. It stays valid after the cache has let go of it.
+    /// The handle for `address`, from the cache or newly made. It stays valid after the cache has
+    /// evicted it.
+    ///
+    /// # Errors
+    ///
+    /// On a miss, it fails as [`Domain::address_handle`] does. A failure is not cached.
     pub fn get(&mut self, address: &AddressVector) -> Result<AddressHandle> {
         self.get_at(Instant::now(), address)
     }
 
-    /// As [`get`](Self::get), but unlocked while it waits for a host's link address.
+    /// Looks a handle up as [`get`](Self::get) does, but releases the lock while the device makes a
+    /// new one, which may wait for ARP.
     #[doc(hidden)]
     pub fn get_shared(cache: &Mutex<Self>, address: &AddressVector) -> Result<AddressHandle> {
         let (now, mut locked) = (Instant::now(), cache.lock());

@@ -1,4 +1,5 @@
-//! A hint to the compiler about branches.
+//! A hint to the compiler about branches, which keeps rare cases out of the fast paths of posting
+//! and polling.
 
 /// Tells the compiler that the branch which calls it is seldom taken.
 #[cold]

@@ -1,4 +1,8 @@
-//! Open devices, over libibverbs or any other back end.
+//! An open device, over libibverbs or any other back end.
+//!
+//! Every other object holds a `Device`, and reaches the back end through `Device::backend`. In a
+//! child of `fork` that method returns `Inherited`, so that the child cannot touch its parent's
+//! queues.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -15,31 +19,55 @@ use crate::inherited::Inherited;
 use crate::verbs::Verbs;
 use crate::{Error, Result};
 
-/// An open RDMA device (`ibv_context`). Clones are equal, and it closes after everything made on
-/// it.
+/// An open RDMA device (`ibv_context`). Clones are equal. The device is closed once every clone,
+/// and everything made on it, has been dropped.
+///
+/// ```no_run
+/// # use ibcm_datapath::*;
+/// let device = Device::open_verbs("mlx5_0")?;
+/// println!("{} takes {} requests in a queue", device.name(), device.limits().queue_depth);
+/// let domain = device.create_domain()?;
+/// # Ok::<(), Error>(())
+/// ```
+#[doc(alias("ibv_context", "ibv_close_device"))]
 #[derive(Clone)]
-#[doc(alias = "ibv_context")]
 pub struct Device {
     backend: Arc<dyn Backend>,
+    /// The process that may use the device.
     generation: Generation,
-    /// It advertises memory windows, and yet makes none.
+    /// Whether the device advertises memory windows but fails to make one.
     lacks_windows: bool,
 }
 
 impl Device {
     /// Opens the kernel's device of this name, such as `mlx5_0`, through libibverbs.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::NoLibrary`] if libibverbs cannot be loaded.
+    /// - [`Error::NoDevice`] if the kernel has no device of this name.
+    /// - [`Error::NoDeviceNode`] or [`Error::NoPermission`] if its node in `/dev/infiniband` is
+    ///   missing or cannot be opened.
+    /// - [`Error::NoProvider`] if libibverbs has no provider for it.
+    /// - [`Error::OutOfDescriptors`] or [`Error::Device`] if a system call fails.
     #[doc(alias = "ibv_open_device")]
     pub fn open_verbs(name: &str) -> Result<Self> {
-        Ok(Self::new(Arc::new(without_fork(|| Verbs::open(name))?), Generation::ANY).probed())
+        let verbs = without_fork(|| Verbs::open(name))?;
+        Ok(Self::new(Arc::new(verbs), Generation::ANY).with_windows_checked())
     }
 
     /// Opens the kernel's device of this name for this process only. A child of `fork` keeps none
     /// of its descriptors, and there every call on it or on what was made from it fails.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`open_verbs`](Self::open_verbs) does.
     pub fn open_private(name: &str) -> Result<Self> {
-        Self::open_for_events(name).map(Self::probed)
+        Self::open_for_events(name).map(Self::with_windows_checked)
     }
 
-    /// Opens a private device on which nothing will be made.
+    /// Opens a private device only to read its asynchronous events, and so skips the test of its
+    /// memory windows.
     #[doc(hidden)]
     pub fn open_for_events(name: &str) -> Result<Self> {
         let verbs = without_fork(|| Verbs::open(name)?.private().reading_events())?;
@@ -55,16 +83,23 @@ impl Device {
 
     /// Uses an `ibv_context` that was opened elsewhere, and leaves closing it to its owner.
     ///
+    /// # Errors
+    ///
+    /// [`Error::NoLibrary`] if libibverbs cannot be loaded, [`Error::Device`] if the device cannot
+    /// be queried, and [`Error::NoProvider`] if the context lacks a function for posting or
+    /// polling.
+    ///
     /// # Safety
     ///
-    /// It is of the system's `libibverbs.so.1`, and stays open until this device and everything
-    /// made on it are dropped.
+    /// The context is of the system's `libibverbs.so.1`, and stays open until this device and
+    /// everything made on it are dropped.
     pub unsafe fn from_raw(context: NonNull<c_void>) -> Result<Self> {
         // SAFETY: the caller's promise is the same.
-        unsafe { Self::borrow(context) }.map(Self::probed)
+        unsafe { Self::borrow(context) }.map(Self::with_windows_checked)
     }
 
-    /// [`from_raw`](Self::from_raw) for each connection, which cannot afford to try a window.
+    /// Wraps a context as [`from_raw`](Self::from_raw) does, and under the same promise. It skips
+    /// the test of memory windows, which is too slow to repeat for each connection.
     pub(crate) unsafe fn borrow(context: NonNull<c_void>) -> Result<Self> {
         // SAFETY: the caller's promise is that of `from_raw`.
         Ok(Self::new(Arc::new(unsafe { Verbs::borrow(context.cast().as_ptr()) }?), Generation::ANY))
@@ -75,7 +110,7 @@ impl Device {
     }
 
     /// Tries to make one window: bnxt_re advertises them, and its provider has no `alloc_mw`.
-    fn probed(mut self) -> Self {
+    fn with_windows_checked(mut self) -> Self {
         if let Some(Ok(domain)) = self.limits().windows.then(|| self.create_domain()) {
             // SAFETY: the domain is live, and nothing has come to refer to the window.
             let tried = unsafe {
@@ -92,7 +127,7 @@ impl Device {
         NonNull::new(self.backend.verbs_context()?.pointer())
     }
 
-    /// One of its objects as libibverbs has it.
+    /// The libibverbs pointer of one of its objects, or `None` on a soft device.
     pub(crate) fn raw(&self, object: Handle) -> Option<NonNull<c_void>> {
         self.as_raw().and(NonNull::new(object.pointer()))
     }
@@ -100,35 +135,37 @@ impl Device {
     /// Wraps any other back end, such as the soft device.
     #[doc(hidden)]
     pub fn from_backend(backend: Arc<dyn Backend>) -> Self {
-        Self::new(backend, Generation::current()).probed()
+        Self::new(backend, Generation::current()).with_windows_checked()
     }
 
-    /// The name that users know it by.
+    /// The device's name, such as `mlx5_0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         self.backend.name()
     }
 
-    /// What it can do at most.
+    /// The device's limits and optional features, as they were when it was opened.
     #[doc(alias = "ibv_query_device")]
     pub fn limits(&self) -> Limits {
         let limits = self.backend.limits();
         Limits { windows: limits.windows && !self.lacks_windows, ..limits }
     }
 
-    /// What the driver says of a port. A device in software says nothing.
+    /// Asks the driver about a port. A device in software gives `None`.
     #[doc(hidden)]
     pub fn query_port(&self, port: u8) -> Option<PortAttributes> {
         self.backend().query_port(port)
     }
 
     /// How many packets its ports have dropped for a wrong Q_Key or P_Key, if it can say.
+    #[doc(alias("bad_pkey_cntr", "qkey_viol_cntr"))]
     pub fn wrong_keys(&self) -> Option<u64> {
         self.backend().wrong_keys()
     }
 
     /// The descriptor (`async_fd`) that is readable while an asynchronous event may wait, for poll
-    /// or epoll. Of libibverbs' devices only a [private](Self::open_private) one has it; the events
-    /// of others are their owner's.
+    /// or epoll. A libibverbs device has it only if it is [private](Self::open_private). The events
+    /// of any other are left to whoever else uses its context.
     #[doc(alias = "async_fd")]
     pub fn incidents(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the descriptor is open for as long as the device.
@@ -137,7 +174,11 @@ impl Device {
 
     /// Takes the next asynchronous event (`ibv_get_async_event`) of any of its queue pairs, without
     /// waiting.
-    #[doc(alias = "ibv_get_async_event")]
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the event cannot be read.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn take_incident(&self) -> Result<Option<(Qpn, AsyncEvent)>> {
         loop {
             match self.take_event()? {
@@ -160,7 +201,8 @@ impl Device {
         self.generation
     }
 
-    /// Fails in a child of `fork`.
+    /// Fails if this process has inherited the device through `fork`. `step` names the call in the
+    /// error.
     #[inline]
     pub(crate) fn require_own(&self, step: &'static str) -> crate::Result<()> {
         match self.generation.is_inherited() {
@@ -169,6 +211,7 @@ impl Device {
         }
     }
 
+    /// The back end to call: the device's own, or one that refuses everything in a child of `fork`.
     #[inline]
     pub(crate) fn backend(&self) -> &dyn Backend {
         if self.generation.is_inherited() { &Inherited } else { &*self.backend }

@@ -1,5 +1,9 @@
-//! What every queue pair posts through: a ring of work requests that are built and linked once, so
-//! that a post sets only what differs, and a doorbell that calls the provider directly.
+//! The ring of work requests that every queue pair posts through, and the direct calls to a
+//! provider's `post_send`, `post_recv` and `poll_cq`.
+//!
+//! The requests are built and linked once, so a post sets only the fields that differ. A request is
+//! *staged* once it is in the ring, and *posted* once the device has it. The *doorbell* is the one
+//! call that posts all staged requests. `WorkQueue` and `FixedQueuePair` build on this ring.
 
 use std::ffi::c_int;
 use std::{io, ptr};
@@ -78,8 +82,9 @@ pub(crate) enum Side {
 struct Direct<F> {
     verb: Option<F>,
     object: Handle,
-    /// The process that may call it. Any other goes through the back end, which refuses a child of
-    /// `fork`. So one comparison covers that and a device that has no such function.
+    /// The process that may call `verb`, or none if there is no `verb`. Any other process goes
+    /// through the back end, which refuses a child of `fork`. One comparison thus covers both
+    /// cases.
     process: Generation,
 }
 
@@ -98,7 +103,7 @@ impl<F: Copy> Direct<F> {
 /// The requests of one queue, each of which owns a `V` while it is staged or posted.
 pub(crate) struct RequestRing<V> {
     pub nodes: Producer<Prebuilt, V>,
-    /// The newest that the device has. Those after it are staged.
+    /// The newest request that the device has. Those after it are staged.
     posted: Node<V>,
     direct: Direct<Post<SendRequest>>,
 }
@@ -135,7 +140,8 @@ impl<V> RequestRing<V> {
         Self { posted: nodes.newest(), nodes, direct: Direct::new(verb, queue_pair) }
     }
 
-    /// Has every later post go through the back end, which has work of its own to do for a bind.
+    /// Sends every later post through the back end, which must note the new key of a window that is
+    /// bound.
     pub fn stop_direct_posts(&mut self) {
         self.direct.process = Generation::ANY;
     }
@@ -145,7 +151,7 @@ impl<V> RequestRing<V> {
         self.posted != self.nodes.newest()
     }
 
-    /// Spares the doorbell its check.
+    /// Tells the compiler that a request is staged, so that `post` need not check.
     ///
     /// # Safety
     ///
@@ -174,8 +180,9 @@ impl<V> RequestRing<V> {
         self.posted = self.nodes.newest();
     }
 
-    /// Posts what is staged with one doorbell. What the device refuses stays staged. `prepare` is
-    /// called first, if there is anything. A device that is not called directly gets the list from `indirect`.
+    /// Posts what is staged with one doorbell. What the device refuses stays staged. If anything is
+    /// staged, `prepare` is called first. A device that is not called directly gets the list
+    /// through `indirect`.
     ///
     /// # Safety
     ///
@@ -250,8 +257,8 @@ impl DirectPoll {
         Self(Direct::new(device.backend().direct_verbs().map(|verbs| verbs.poll), queue))
     }
 
-    /// Gives how many it has filled in, less than 0 for a failure, or `None` if the back end must be
-    /// asked instead.
+    /// Returns the number of completions that it has filled in, a negative number for a failure, or
+    /// `None` if the back end must be asked instead.
     ///
     /// # Safety
     ///

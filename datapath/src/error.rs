@@ -1,4 +1,7 @@
-//! What can go wrong, each in one line with its cause and remedy.
+//! The crate's error type. Each message is one line, with the cause and, where there is one, the
+//! remedy.
+//!
+//! The constructors here turn the errno of a failed verb or system call into the right variant.
 
 use std::io;
 
@@ -10,6 +13,11 @@ use rustix::process::{Resource, getrlimit};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a datapath call failed.
+///
+/// Any call that goes to the device or the kernel may fail with [`Error::Device`], or with
+/// [`Error::OutOfDescriptors`] if the cause is `EMFILE` or `ENFILE`. In a child of `fork`, such
+/// calls on an inherited [private](crate::Device::open_private) or soft device fail with
+/// [`Error::Device`].
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each message says what its variant and fields mean")]
@@ -97,7 +105,8 @@ impl Error {
         }
     }
 
-    /// Explains a failed call that not every device has.
+    /// Explains a failed call to a verb that only some devices have. `feature` names what the
+    /// others lack.
     pub(crate) fn optional(feature: &'static str, action: &'static str, cause: io::Error) -> Self {
         let is_missing = cause.kind() == io::ErrorKind::Unsupported
             || Errno::from_io_error(&cause) == Some(Errno::PROTONOSUPPORT);
@@ -109,6 +118,8 @@ impl Error {
         Self::registration_under(getrlimit(Resource::Memlock).current, size, cause)
     }
 
+    /// Blames `RLIMIT_MEMLOCK` for `ENOMEM` or `EPERM`, but only if `limit` says that there is a
+    /// limit.
     pub(crate) fn registration_under(limit: Option<u64>, size: usize, cause: io::Error) -> Self {
         match (Errno::from_io_error(&cause), limit) {
             (Some(Errno::NOMEM | Errno::PERM), Some(limit)) => {

@@ -1,4 +1,7 @@
-//! The back end of a device in a child of `fork`, whose queues are still its parent's.
+//! The back end that a child of `fork` gets for a device that it has inherited.
+//!
+//! The device's queues still belong to the parent, so every call here fails, even `destroy`.
+//! `Device::backend` chooses this back end.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};

@@ -1,6 +1,19 @@
 //! Safe RDMA buffers and queues, over libibverbs or a device in software.
 //!
-//! Users have it as `ibcm::datapath`, whose page gives the rules and an example.
+//! Users have this crate as `ibcm::datapath`, whose page gives the rules and an example. It knows
+//! nothing of the CM protocol: the crate `ibcm` connects a queue pair through its [`QpControl`].
+//!
+//! The modules, from the API down:
+//!
+//! - `device`, `pd` and `address`: devices, protection domains and address handles.
+//! - `memory`: memory regions, pools and buffers.
+//! - `lending`: memory windows, and buffers that are lent to the peer.
+//! - `queue_pair`: creating queue pairs, changing their state, and posting.
+//! - `completion`: completion queues, polling and waiting.
+//! - `engine` and `lock_free`: the rings of work requests that posting and polling share.
+//! - `owned`: destroys a device's objects in the right order.
+//! - `backend`: the trait that a device implements. `verbs` implements it over libibverbs,
+//!   `inherited` for a child of `fork`, and the crate `ibcm-softroce` in software.
 
 mod address;
 // The hidden modules are for ibcm's own crates, and may change.
@@ -23,6 +36,7 @@ mod tests;
 #[doc(hidden)]
 pub mod verbs;
 
+/// Holds the doctests which show that misuse does not compile.
 #[cfg(doctest)]
 #[doc = include_str!("misuse.md")]
 struct Misuse;

@@ -1,4 +1,8 @@
 //! Ownership of a device's objects.
+//!
+//! Verbs objects must be destroyed before what they were made from. Each of this crate's objects
+//! wraps an `Owned`, which holds its dependencies and drops them only after the device has
+//! destroyed the object. The program may thus drop things in any order.
 
 use std::mem::ManuallyDrop;
 
@@ -68,9 +72,11 @@ impl<Dependencies> Owned<Dependencies> {
         unsafe { ManuallyDrop::new(self).release() }
     }
 
+    /// Destroys the object, and if that works drops its dependencies. Returns whether it worked.
+    ///
     /// # Safety
     ///
-    /// It is not used afterwards.
+    /// `self` is not used afterwards.
     #[inline(never)]
     unsafe fn release(&mut self) -> bool {
         // SAFETY: the handle is ours, and each object that refers to it keeps us alive.

@@ -1,4 +1,6 @@
-//! Protection domains. The calls that make something in a domain are beside what they make.
+//! Protection domains.
+//!
+//! `Domain` has more methods in `memory` and `address`, beside the objects that they make.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -11,12 +13,26 @@ use crate::{Device, Error, Result};
 
 /// A protection domain (`ibv_pd`): a queue pair, and its peer, reach only the memory of its own
 /// domain.
-#[doc(alias("ibv_pd", "pd"))]
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(device: &Device) -> Result<()> {
+/// let domain = device.create_domain()?;
+/// let pool = domain.pool(16, 4096)?; // buffers to post
+/// let table = domain.expose(1024, Access::REMOTE_READ)?; // memory for a peer to read
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_pd", "pd", "ibv_dealloc_pd"))]
 #[derive(Clone)]
 pub struct Domain(Arc<Owned<Option<DropGuard>>>);
 
 impl Device {
     /// Makes a protection domain.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the device refuses.
     #[doc(alias = "ibv_alloc_pd")]
     #[inline(never)]
     pub fn create_domain(&self) -> Result<Domain> {

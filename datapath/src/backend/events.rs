@@ -1,28 +1,36 @@
-//! What a device reports apart from completions (`ibv_async_event`), and what it says of a port.
+//! A device's asynchronous events (`ibv_async_event`), and the port attributes that only the driver
+//! knows.
+//!
+//! A back end translates the events that ibcm acts on into these types, and drops the others.
 
 use ibcm_mad::{Mtu, Qpn};
 
 use super::Handle;
 
-/// An asynchronous event (`ibv_async_event`): what a device says of a queue pair apart from
-/// completions.
+/// An asynchronous event (`ibv_async_event`) of a queue pair. After any but `FirstPacket`, the
+/// queue pair is in ERR.
 #[doc(alias = "ibv_async_event")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum AsyncEvent {
-    /// COMM_EST. After each of the others the queue pair is in ERR.
+    /// COMM_EST: the queue pair has received a packet in RTR.
+    #[doc(alias = "IBV_EVENT_COMM_EST")]
     #[error("the peer's first packet has arrived")]
     FirstPacket,
     /// QP_FATAL.
+    #[doc(alias = "IBV_EVENT_QP_FATAL")]
     #[error("the device has put the queue pair in its error state")]
     Fatal,
     /// QP_REQ_ERR.
+    #[doc(alias = "IBV_EVENT_QP_REQ_ERR")]
     #[error("the queue pair has failed: the peer made an invalid request")]
     InvalidRequest,
     /// QP_ACCESS_ERR.
+    #[doc(alias = "IBV_EVENT_QP_ACCESS_ERR")]
     #[error("the queue pair has failed: the peer reached for memory that it has no right to")]
     AccessViolation,
     /// CQ_ERR, on its completion queue.
+    #[doc(alias = "IBV_EVENT_CQ_ERR")]
     #[error("the device has put the completion queue in its error state")]
     CqError,
 }
@@ -30,11 +38,11 @@ pub enum AsyncEvent {
 /// Any asynchronous event that we act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceEvent {
-    /// It is about the queue pair with this number.
+    /// An event of the queue pair with this number.
     QueuePair(Qpn, AsyncEvent),
     /// CQ_ERR: this completion queue takes no more completions. It may be destroyed by now.
     CqError(Handle),
-    /// It is about the port with this number. Every context of the device gets it.
+    /// An event of the port with this number. Every context of the device gets it.
     Port(u8, PortEvent),
     /// DEVICE_FATAL: nothing that was made on the device works any more.
     Fatal,

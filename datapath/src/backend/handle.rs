@@ -1,4 +1,5 @@
-//! The handle by which a back end knows one of its objects.
+//! The handle by which a back end knows one of its objects. It owns nothing: `Owned` in the safe
+//! API decides when the object is destroyed.
 
 /// A back end's name for one of its objects: a pointer on verbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,4 +1,6 @@
-//! The linked lists in which work requests are posted.
+//! The linked lists in which work requests are posted, as `ibv_post_send` takes them.
+//!
+//! The libibverbs back end passes a list on as a pointer, and the soft device iterates over it.
 
 use std::{io, ptr};
 
@@ -44,7 +46,7 @@ impl<'a, R: Linked> RequestList<'a, R> {
         Self(Some(first))
     }
 
-    /// What a provider takes.
+    /// The first request, as a provider takes the list.
     pub fn as_ptr(&self) -> *const R {
         self.0.map_or(ptr::null(), ptr::from_ref)
     }

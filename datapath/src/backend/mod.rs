@@ -1,8 +1,9 @@
 //! The interface of a device: what libibverbs and the soft device both provide, and the safe API
 //! builds on.
 //!
-//! It is as close to verbs as it can be, so that on hardware a batch goes to the provider
-//! untranslated. Ownership is the safe API's business; here objects are bare [`Handle`]s.
+//! The interface is as close to verbs as it can be, so that on hardware a batch goes to the
+//! provider untranslated. Objects here are bare [`Handle`]s, and the safe API keeps track of who
+//! owns them.
 
 mod events;
 mod handle;
@@ -57,35 +58,44 @@ pub enum Object {
     Address,
 }
 
-/// What a device can do at most (`ibv_device_attr`).
+/// A device's limits and optional features (`ibv_device_attr`).
 #[doc(alias = "ibv_device_attr")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
     /// Requests in one send or receive queue.
+    #[doc(alias = "max_qp_wr")]
     pub queue_depth: u32,
     /// Buffers in one request.
+    #[doc(alias = "max_sge")]
     pub segments: u32,
     /// Entries in one completion queue.
+    #[doc(alias = "max_cqe")]
     pub completions: u32,
     /// Reads and atomics that a peer may have outstanding on one queue pair.
+    #[doc(alias = "max_qp_rd_atom")]
     pub responder_resources: u8,
     /// Reads and atomics that one queue pair may have outstanding.
+    #[doc(alias = "max_qp_init_rd_atom")]
     pub initiator_depth: u8,
     /// The longest that the device takes to send an ACK.
+    #[doc(alias = "local_ca_ack_delay")]
     pub ack_delay: Timeout,
     /// Receives in one shared receive queue; 0 if it has none.
+    #[doc(alias = "max_srq_wr")]
     pub shared_queue_depth: u32,
     /// Whether it has memory windows of type 2, which belong to a queue pair and can be
     /// invalidated.
     pub windows: bool,
     /// Whether it has atomic operations.
+    #[doc(alias = "atomic_cap")]
     pub atomics: bool,
     /// Whether a send can invalidate a key of the peer's.
     pub send_with_invalidate: bool,
     /// Whether it serves RDMA FLUSH.
     pub flush: bool,
     /// The interrupt vectors that completion queues are spread over (`num_comp_vectors`).
+    #[doc(alias = "num_comp_vectors")]
     pub completion_vectors: u16,
 }
 
@@ -137,7 +147,7 @@ pub struct QpInitAttributes {
     pub shared_receives: Option<Handle>,
     /// Whether it is UD, and not RC. Each of its receives then starts with 40 bytes for a header.
     pub for_datagrams: bool,
-    /// The least that it must hold.
+    /// The sizes that it must have at least.
     pub capacity: Capacity,
 }
 
@@ -172,7 +182,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     /// The name that users know it by.
     fn name(&self) -> &str;
 
-    /// What it can do at most.
+    /// The device's limits and optional features.
     fn limits(&self) -> Limits;
 
     /// Makes a protection domain.
@@ -227,7 +237,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         vector: u16,
     ) -> io::Result<Handle>;
 
-    /// Has a completion queue hold at least `entries`, and keep what it holds.
+    /// Makes a completion queue hold at least `entries`. The completions in it are kept.
     unsafe fn resize_completion_queue(&self, _queue: Handle, _entries: u32) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
@@ -298,7 +308,8 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(PartialPost { accepted: 0, cause: io::ErrorKind::Unsupported.into() })
     }
 
-    /// The functions that post and poll, if nothing of ours has to come between.
+    /// The provider's own functions for posting and polling, if the safe API may call them without
+    /// going through this trait.
     fn direct_verbs(&self) -> Option<DirectVerbs> {
         None
     }
@@ -318,13 +329,13 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Has a datagram queue pair receive a multicast group. It is not attached to it already, and
-    /// is detached before it is destroyed.
+    /// Attaches a datagram queue pair to a multicast group. The caller never attaches it twice, and
+    /// detaches it before destroying it.
     unsafe fn attach_group(&self, _queue_pair: Handle, _gid: Gid, _lid: Lid) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// The reverse of [`attach_group`](Self::attach_group).
+    /// Detaches a datagram queue pair from a multicast group.
     unsafe fn detach_group(&self, _queue_pair: Handle, _gid: Gid, _lid: Lid) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

@@ -1,4 +1,5 @@
-//! Copies to and from memory that a peer may use at the same moment.
+//! Copies to and from memory that a peer may use at the same moment. `Exposed` and the soft device
+//! both reach such memory only through these functions.
 //!
 //! Every access is an atomic one of a whole aligned word, so that the program and a soft device's
 //! thread never race in Rust's sense. A copy as a whole is not atomic.

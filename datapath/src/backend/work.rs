@@ -1,4 +1,5 @@
-//! Work requests and completions, laid out as libibverbs has them.
+//! Work requests and completions, laid out as libibverbs has them, so that they pass to and from a
+//! provider without conversion. The soft device takes the same structures.
 
 use super::Handle;
 
@@ -139,7 +140,7 @@ pub struct BindRange {
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct WorkCompletion {
-    /// The request's.
+    /// The ID of the request.
     pub id: u64,
     /// One of [`status`].
     pub status: u32,

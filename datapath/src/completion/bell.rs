@@ -1,4 +1,8 @@
-//! Sleeping until a completion queue has something, without holding the queue.
+//! Sleeping until a completion queue has something, without borrowing the `CompletionQueue`.
+//!
+//! A `Bell` owns the device's completion queue and channel, and an eventfd. The device wakes a
+//! sleeper through the channel. Any thread wakes it through the eventfd, which is called *ringing*
+//! the bell.
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -22,11 +26,34 @@ use crate::{Device, Error, Result};
 /// To sleep safely: [`arm`](crate::CompletionQueue::arm) the queue, poll it until it is empty,
 /// then [`wait`](Self::wait). A wake-up reaches one sleeper, and is kept until there is one.
 /// A bell keeps the device's queue and both descriptors alive.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(completions: &mut CompletionQueue<u32>) -> Result<()> {
+/// let bell = completions.bell(); // another thread may ring a clone, to end this loop
+/// loop {
+///     completions.arm()?;
+///     for done in completions.poll() {
+///         println!("{}: {:?}", done.tag, done.status);
+///     }
+///     if bell.wait(None)? == Wake::Rung {
+///         break;
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias(
+    "ibv_comp_channel",
+    "comp_channel",
+    "ibv_create_comp_channel",
+    "ibv_destroy_comp_channel"
+))]
 #[derive(Clone)]
-#[doc(alias("ibv_comp_channel", "comp_channel"))]
 pub struct Bell(Arc<Shared>);
 
 struct Shared {
+    /// The device's completion queue, which keeps its channel alive.
     queue: Owned<Owned<()>>,
     channel_fd: RawFd,
     wakeup: OnceLock<Wakeup>,
@@ -48,8 +75,8 @@ pub enum Wake {
     TimedOut,
 }
 
-/// Takes a device's interrupt vectors in turn, so that no one core serves them all. Each process
-/// starts elsewhere, as many have only one queue.
+/// Takes a device's interrupt vectors in turn, so that no one core serves all queues. The first
+/// vector depends on the process ID, as many processes have only one queue.
 fn next_vector(device: &Device) -> u16 {
     static MADE: AtomicU32 = AtomicU32::new(0);
     match device.limits().completion_vectors {
@@ -82,7 +109,8 @@ impl Bell {
         Ok(Self(Arc::new(Shared { queue, channel_fd, wakeup, wakeup_pending, waker, monitor })))
     }
 
-    /// Makes it as new, unless it has a clone. Nothing completes on its queue any more.
+    /// Discards the queue's completions, notifications and rings, for its next user. It fails if
+    /// the bell has a clone. The queue pair must be in RESET, so that nothing more completes.
     pub(crate) fn reset(&mut self) -> Option<()> {
         let shared = Arc::get_mut(&mut self.0)?;
         (shared.wakeup, shared.wakeup_pending, shared.waker) = Default::default();
@@ -115,6 +143,11 @@ impl Bell {
 
     /// Sleeps until a notification or a ring, which it consumes, or until the deadline.
     /// With a deadline in the past it only looks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the channel cannot be read or the device has gone, and
+    /// [`Error::OutOfDescriptors`] if the eventfd is still to be made and cannot be.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<Wake> {
         let failed = |cause: Errno| Error::system("wait for a completion", cause);
         let wakeup = self.wakeup()?;
@@ -181,7 +214,11 @@ impl Bell {
 
     /// Consumes a notification (`ibv_get_cq_event`) without waiting, and returns whether there
     /// was one.
-    #[doc(alias = "ibv_get_cq_event")]
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the channel cannot be read.
+    #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn take_notification(&self) -> Result<bool> {
         // SAFETY: we keep the channel and its queue alive.
         unsafe { self.device().backend().take_notification(self.0.queue.dependencies().handle()) }
@@ -189,8 +226,9 @@ impl Bell {
             .map_err(|cause| Error::system("wait for a completion", cause))
     }
 
-    /// For a task that watches the [`channel`](Self::channel): later rings wake `waker`, and no
-    /// sleeper. Look afterwards for what earlier ones announced. A bell keeps its first waker.
+    /// Makes later rings wake `waker` in place of a sleeping thread, for an async task that watches
+    /// the [`channel`](Self::channel). Earlier rings are not repeated, so poll the queue
+    /// afterwards. A bell keeps its first waker.
     pub fn watch(&self, waker: &Waker) {
         self.0.waker.get_or_init(|| waker.clone());
     }

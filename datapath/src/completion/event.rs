@@ -1,4 +1,7 @@
-//! Events that a completion queue gets from its queues, and not from the device.
+//! Events that a completion queue gets from its queue pairs, and not from the device.
+//!
+//! Any thread may send one. The thread that polls acts on it in `CompletionQueue::process_event`,
+//! so only that thread ever changes the completion queue's tables.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -20,8 +23,9 @@ pub struct ConnectionEnd {
     pub cause: Option<io::Error>,
 }
 
-/// The completion queue acts on it once it has polled every completion that came before.
-/// A number is the index of the queue pair or shared receive queue there.
+/// An event for a completion queue, which acts on it once it has polled every completion that came
+/// before. Each `usize` is the index of a queue pair or shared receive queue in that completion
+/// queue.
 pub(crate) enum QueueEvent {
     /// A queue pair was dropped with requests outstanding. Destroying it may erase their
     /// completions, so this keeps it alive until they are polled.

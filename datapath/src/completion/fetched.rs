@@ -1,4 +1,5 @@
-//! The completions that one poll of the device has given, and the short way to hand them out.
+//! The work completions that one poll of the device has given, and the fast path that hands them
+//! out. `polling.rs` describes when that path applies.
 
 use std::ptr::{self, NonNull};
 
@@ -13,13 +14,15 @@ use crate::lock_free::empty_ring;
 
 /// The completions that the device has given, and the queue pair that is expected to have the next.
 pub(super) struct Fetched<T> {
-    /// From `next` up to `end`, within `all`, they are still to be handed out.
+    /// The completions from `next` up to `end`, within `all`, are still to be handed out.
     pub next: *const WorkCompletion,
     pub end: *const WorkCompletion,
-    /// It is that of a queue pair only while the completion queue has nothing else to do first.
+    /// The queue pair that the fast path tries. It is `Current::none` whenever the completion queue
+    /// has something else to do first.
     pub current: Current<T>,
     pub direct: DirectPoll,
-    /// A box, which may move without ending the borrows of its content.
+    /// The array that the device fills. It is a leaked box, so that moving `self` leaves `next` and
+    /// `end` valid.
     pub all: NonNull<[WorkCompletion; FETCH]>,
 }
 
@@ -31,7 +34,8 @@ pub(super) struct Current<T> {
 }
 
 impl<T> Current<T> {
-    /// Rings that await nothing, which spares each poll a check.
+    /// Rings that are always empty. They stand for no queue pair, and spare each poll a check for
+    /// that.
     pub fn none() -> Self {
         Self { sends: empty_ring(), receives: empty_ring(), qpn: Qpn(0) }
     }
@@ -78,7 +82,8 @@ impl<T> Fetched<T> {
         self.next = self.next.wrapping_add(1);
     }
 
-    /// Ends the request of a fetched completion, if it is of the usual kind.
+    /// The fast path: ends the request of `work`, if that is a success of the current queue pair's
+    /// oldest request, has one buffer, and has invalidated no key.
     #[inline(always)]
     pub fn take_usual(&self, work: &WorkCompletion) -> Option<Completion<T>> {
         let current = &self.current;

@@ -1,4 +1,12 @@
 //! How requests end: completions, the queue that yields them, and the channel that announces them.
+//!
+//! - `queue` is the completion queue, `polling` and `fetched` poll it, and `waiting` and `bell`
+//!   sleep on it.
+//! - `queue_id` finds the queue that a work completion belongs to, `tracked` holds that queue's
+//!   requests, and `slot` is one of them.
+//! - `outcome`, `status` and `sender` are what the program gets.
+//! - `event` brings news that does not come from the device, such as a queue pair's destruction.
+//! - `watch` and `monitor` serve the keepalive, which runs on another thread.
 
 mod bell;
 mod event;

@@ -1,9 +1,10 @@
-//! Lets another thread collect probes from a completion queue whose owner is not polling.
+//! Lets the keepalive thread collect the completions of its probes from a completion queue whose
+//! owner is not polling. Each `Bell` has one `CqMonitor`.
 //!
-//! That thread gets the owner's completions too, and keeps them for it in order. So the two must
-//! never poll the device at once, and yet the owner takes no lock and never waits. The other thread
-//! first marks the queue as shared, and polls only at a later call. The owner's next poll sees the
-//! mark, takes what was kept, and clears it.
+//! The keepalive thread gets the owner's completions too, and keeps them for it in order. So the
+//! two must never poll the device at once, and yet the owner takes no lock and never waits. The
+//! keepalive thread first marks the queue as shared, and polls only at a later call. The owner's
+//! next poll sees the mark, takes what was kept, and clears the mark.
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -27,15 +28,17 @@ pub(crate) trait DeviceQueue {
 
 /// The ID of a probe, which no queue has.
 pub(crate) const PROBE: u64 = u64::MAX;
-/// Far longer than a store takes to reach another core. It spares each poll a fence: after this
-/// time, an owner that has not seen the mark is seen to be polling.
+/// How long the keepalive thread waits between marking the queue and polling it. This is far longer
+/// than a store takes to reach another core, so by then the owner has either seen the mark or is
+/// seen to be polling. The wait spares each of the owner's polls a fence.
 const SETTLING: Duration = Duration::from_millis(5);
 
 /// The mark that the queue is shared.
 const SHARED: u32 = 1;
-/// An event has come, or a queue pair's next success is awaited.
+/// The owner must take the slow path: an event has come, or a queue pair's next success must be
+/// reported.
 const NEWS: u32 = 2;
-/// For each probe that is on its way.
+/// Added for each probe that is outstanding.
 const ONE_PROBE: u32 = 4;
 
 pub(crate) struct CqMonitor {
@@ -60,7 +63,8 @@ impl CqMonitor {
         Self { attention, owner_is_polling, collected: CombiningLock::new(Collected::default()) }
     }
 
-    /// Has the owner's next poll look for more than the device's completions.
+    /// Sends the owner's next poll down the slow path, which looks for more than the device's
+    /// completions.
     pub fn announce(&self) {
         self.attention.fetch_or(NEWS, SeqCst);
     }
@@ -87,7 +91,7 @@ impl CqMonitor {
         has_begun
     }
 
-    /// Frees that slot, if it is in use.
+    /// Frees the queue pair's slot for a probe, if it is in use.
     pub fn end_probe(&self, watch: &QpWatch, status: u32) {
         if watch.end_probe(status) {
             self.attention.fetch_sub(ONE_PROBE, SeqCst);
@@ -155,7 +159,8 @@ impl CqMonitor {
             if rounds == 1 {
                 outcome = self.poll_all(bell, collected).map(|()| collected.outcomes.remove(&qpn));
             }
-            // A further round is for the owner, who has come meanwhile and got nothing.
+            // A further round means that the owner tried to poll meanwhile and got nothing, so it
+            // must be woken.
             if rounds > 1 || collected.kept.len() > before {
                 bell.ring();
             }

@@ -1,4 +1,5 @@
-//! What became of one request.
+//! What the program gets for each request: a `Completion`, which joins the device's work completion
+//! to the tag and buffers that the request was posted with.
 
 use std::collections::VecDeque;
 
@@ -12,6 +13,17 @@ use crate::{Buffer, Buffers, Sender};
 pub(crate) type Synthetic<T> = VecDeque<Completion<T>>;
 
 /// The work completion (`ibv_wc`) of one request. Every request that a queue took has exactly one.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(mut done: Completion<u32>) {
+/// match done.status {
+///     Ok(()) if done.kind.is_receive() => println!("received {:?}", done.take_buffer()),
+///     Ok(()) => println!("request {} moved {} bytes", done.tag, done.length),
+///     Err(status) => println!("request {} failed: {status}", done.tag),
+/// }
+/// # }
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 #[doc(alias("ibv_wc", "wc"))]
@@ -24,6 +36,7 @@ pub struct Completion<T> {
     /// What it was.
     pub kind: Kind,
     /// The queue pair that it was posted to.
+    #[doc(alias = "qp_num")]
     pub qpn: Qpn,
     /// The bytes that it moved; 0 after a failure.
     #[doc(alias = "byte_len")]
@@ -32,6 +45,7 @@ pub struct Completion<T> {
     #[doc(alias = "imm_data")]
     pub immediate: Option<u32>,
     /// The key of ours that a receive's message invalidated.
+    #[doc(alias = "invalidated_rkey")]
     pub invalidated: Option<u32>,
     /// Its buffers, whatever the status. A receive's are cut to the bytes that came.
     pub buffers: Buffers,
@@ -67,7 +81,8 @@ impl<T> Completion<T> {
         let is_write = work.opcode == wc_opcode::RECEIVE_OF_WRITE;
         let kind = if is_write { Kind::ReceiveOfWrite } else { Kind::Receive };
         let value_if = |flag| (work.flags & flag != 0).then_some(work.immediate_or_key);
-        // mlx4 leaves the flags of an earlier completion beside that of an invalidation.
+        // mlx4 may leave an earlier completion's flags set in that of an invalidation. The two
+        // flags share one field, so the invalidation wins.
         let invalidated = value_if(completion_flag::INVALIDATED);
         let immediate = value_if(completion_flag::IMMEDIATE).filter(|_| invalidated.is_none());
         Self {
@@ -103,24 +118,32 @@ impl<T> Completion<T> {
 #[non_exhaustive]
 pub enum Kind {
     /// A send.
+    #[doc(alias = "IBV_WC_SEND")]
     Send,
     /// An RDMA write.
+    #[doc(alias = "IBV_WC_RDMA_WRITE")]
     Write,
     /// An RDMA read.
+    #[doc(alias = "IBV_WC_RDMA_READ")]
     Read,
     /// A receive.
+    #[doc(alias = "IBV_WC_RECV")]
     Receive,
     /// A receive that a peer's write with immediate data used up. Its buffers come back empty,
     /// and the length is that of the write.
+    #[doc(alias = "IBV_WC_RECV_RDMA_WITH_IMM")]
     ReceiveOfWrite,
     /// A fetch-and-add, or a compare-and-swap.
+    #[doc(alias("IBV_WC_FETCH_ADD", "IBV_WC_COMP_SWAP"))]
     Atomic,
     /// A loan, whose key is now invalid.
     /// Its length is that of the buffer, whatever the peer did.
     Loan,
     /// The binding of a window.
+    #[doc(alias = "IBV_WC_BIND_MW")]
     Bind,
     /// The invalidation of a window.
+    #[doc(alias = "IBV_WC_LOCAL_INV")]
     Invalidate,
 }
 

@@ -1,8 +1,9 @@
 //! Polling: takes the device's completions, and hands back what they end.
 //!
-//! Most are the success of the oldest request of the queue pair that had the one before. Those need
-//! no routing, and are built where the caller wants them. All others take the general way, which
-//! then decides whether the next may take the short one.
+//! Most work completions are the success of the oldest request of the same queue pair as the one
+//! before. `Completions::next` handles those on an inlined fast path, with no lookup. All others
+//! take the slow path, `next_of_any_kind`, which also decides whether the next may take the fast
+//! one.
 
 use std::ffi::c_int;
 use std::ptr::NonNull;
@@ -22,13 +23,14 @@ pub(super) enum Source {
     Fetched(usize),
     /// The next fetched one, for the shared receive queue with this index.
     Shared(usize),
-    /// `synthetic`.
+    /// The queue of completions that we have made ourselves.
     Synthetic,
 }
 
 impl<T> CompletionQueue<T> {
-    /// Yields completions until there are none, without waiting. Those that are not taken from
-    /// the iterator stay queued. If the device fails, `arm` and `wait` say so.
+    /// Yields completions until there are none, without waiting. Those that are not taken from the
+    /// iterator stay queued. If the device cannot be polled, the iterator ends, and the next
+    /// [`arm`](Self::arm) or [`wait`](Self::wait) returns the error.
     #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Completions<'_, T> {
@@ -58,7 +60,8 @@ impl<T> CompletionQueue<T> {
             }
             if self.has_events() {
                 self.fetched.current = Current::none();
-                // The short way must not fetch until this is done, however busy the queue is.
+                // The fast path must not fetch until the event is handled, however busy the queue
+                // is.
                 self.bell.monitor().announce();
                 self.process_event()?;
             } else if self.fetch()? == 0 {
@@ -95,6 +98,8 @@ impl<T> CompletionQueue<T> {
     fn complete(&mut self, index: usize) -> Option<Completion<T>> {
         let (work, has_events) = (*self.fetched.peek()?, self.has_events());
         let qp = &mut self.qps[index];
+        // A work completion also ends the unsignalled requests before its own, one in each call. It
+        // is consumed only with its own request.
         if qp.is_next(work.id) {
             self.fetched.advance();
         }
@@ -152,7 +157,9 @@ impl<T> CompletionQueue<T> {
         }
     }
 
-    /// The owner may never poll as far as these, and no probe is sent until the last has ended.
+    /// Ends the probes among the fetched completions at once. The program may stop polling before
+    /// it reaches them, and a queue pair sends no probe until its last one has ended. Each gets a
+    /// QPN that no queue pair has, so that `find` does not end it again.
     #[cold]
     fn end_probes(&mut self, count: usize) {
         for index in 0..count {
@@ -193,7 +200,8 @@ impl<T> Iterator for Completions<'_, T> {
                 let polled = queue.bell.monitor().if_quiet(|| unsafe { direct.poll(all.as_mut()) });
                 let Some(count) = polled else { break 'usual };
                 if count == 1 {
-                    // It stays empty, unless this one turns out not to be usual.
+                    // A single completion is handed out without being entered in `fetched`, unless
+                    // it needs the slow path.
                     after = queue.fetched.end;
                 } else if queue.accept_polled(count) {
                     after = next.wrapping_add(1);
@@ -211,7 +219,8 @@ impl<T> Iterator for Completions<'_, T> {
                 queue.fetched.set_count(1);
             }
         }
-        // Moving it field by field keeps the usual completion from sharing its place in memory.
+        // Moving the result field by field keeps it apart from the fast path's completion, which
+        // can then stay out of memory.
         let Completion { tag, status, kind, qpn, length, immediate, invalidated, buffers, sender } =
             queue.next_of_any_kind()?;
         Some(Completion { tag, status, kind, qpn, length, immediate, invalidated, buffers, sender })

@@ -1,4 +1,7 @@
-//! The completion queue: its entries, and the queues that it serves.
+//! The completion queue: its entries, the queues that it serves, and the events that they send.
+//!
+//! Each queue pair reserves as many entries as it can have requests, so the device's queue cannot
+//! overflow. The methods for polling and sleeping are in `polling.rs` and `waiting.rs`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
@@ -22,7 +25,20 @@ use crate::{Device, Error, Result};
 /// `T` is the tag that they are posted with.
 ///
 /// Dropping it frees no posted buffer before that buffer's queue pair is destroyed.
-#[doc(alias("ibv_cq", "cq"))]
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # use std::time::Duration;
+/// # fn run(completions: &mut CompletionQueue<u32>) -> Result<()> {
+/// while completions.wait(Duration::from_secs(1))? {
+///     for done in completions.poll() {
+///         println!("{}: {:?}, {} bytes", done.tag, done.status, done.length);
+///     }
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_cq", "cq", "ibv_destroy_cq"))]
 pub struct CompletionQueue<T> {
     pub(super) fetched: Fetched<T>,
     pub(super) bell: Bell,
@@ -35,13 +51,17 @@ pub struct CompletionQueue<T> {
     /// Each queue pair's index. A shared receive's completion names it by number only.
     pub(super) by_number: HashMap<Qpn, usize>,
     pub(super) synthetic: Synthetic<T>,
+    /// Counts the queues that were added, so that a late completion does not match a newer queue
+    /// with the same index.
     generation: u32,
     pub(super) events: Arc<SegQueue<QueueEvent>>,
     /// The event that is being processed, and how many completions from before it may still be
     /// unfetched.
     pub(super) event: Option<(QueueEvent, u32)>,
-    /// The causes of the ends that nobody has taken, by queue pair.
+    /// The ends of connections that nobody has taken yet, with their causes, by the queue pair's
+    /// index.
     pub(super) ends: BTreeMap<usize, Option<io::Error>>,
+    /// Why the device could not be polled, until `arm` reports it.
     pub(super) failure: Option<io::Error>,
     /// Watches both of the bell's descriptors.
     pub(super) epoll: OnceLock<Private<OwnedFd>>,
@@ -55,6 +75,12 @@ fn for_probes(device: &Device, entries: u32) -> u32 {
 
 impl<T> CompletionQueue<T> {
     /// Makes a queue for queue pairs whose send and receive depths add up to at most `entries`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if `entries` is 0 or more than the device allows,
+    /// [`Error::OutOfDescriptors`] if the process has none left, and [`Error::Device`] if the
+    /// device refuses.
     #[doc(alias = "ibv_create_cq")]
     #[inline(never)]
     pub fn new(device: &Device, entries: u32) -> Result<Self> {
@@ -63,8 +89,12 @@ impl<T> CompletionQueue<T> {
         Ok(queue)
     }
 
-    /// Makes a queue as [`new`](Self::new) does, but with one descriptor and not two until its
-    /// [`Bell`] is first waited on or asked for both.
+    /// Makes a queue as [`new`](Self::new) does, but saves a descriptor: its [`Bell`] gets its
+    /// eventfd only when it is first waited on, or asked for its descriptors.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`new`](Self::new) does.
     #[inline(never)]
     pub fn with_lazy_eventfd(device: &Device, entries: u32) -> Result<Self> {
         let for_probes = for_probes(device, entries);
@@ -103,12 +133,19 @@ impl<T> CompletionQueue<T> {
         self.entries
     }
 
-    /// How many of those no queue has.
+    /// How many of its entries no queue pair or shared receive queue has reserved.
     pub fn free_entries(&self) -> u32 {
         self.free_entries
     }
 
-    /// Has it take at least `entries`, and keeps every completion. Its queue pairs may be in use.
+    /// Enlarges the queue to at least `entries`, and keeps every completion. Its queue pairs may be
+    /// in use.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] if `entries` is more than the device allows, [`Error::Unsupported`] if
+    /// the device cannot resize a queue, and [`Error::Device`] if it refuses. The queue then keeps
+    /// its size.
     #[doc(alias = "ibv_resize_cq")]
     pub fn grow(&mut self, entries: u32) -> Result<()> {
         if entries <= self.entries {
@@ -130,7 +167,8 @@ impl<T> CompletionQueue<T> {
     }
 
     /// Takes the end of a connection that has adopted one of its queue pairs, without waiting. Each
-    /// end rings the [`bell`](Self::bell), and is given once, unless its queue pair is gone by then.
+    /// end rings the [`bell`](Self::bell), and is given once, unless its queue pair is gone by
+    /// then.
     ///
     /// Poll first: an end comes after the completions that were there before it. Flushed requests
     /// may still follow.
@@ -141,7 +179,8 @@ impl<T> CompletionQueue<T> {
         self.take_end()
     }
 
-    /// [`next_end`](Self::next_end), right after a poll that found nothing.
+    /// Takes an end as [`next_end`](Self::next_end) does, but does not poll. It is for a caller
+    /// whose poll has just found nothing.
     #[doc(hidden)]
     pub fn take_end(&mut self) -> Option<ConnectionEnd> {
         let (index, cause) = self.ends.pop_first()?;
@@ -153,7 +192,8 @@ impl<T> CompletionQueue<T> {
         self.bell.clone()
     }
 
-    /// Has a worker destroy what a poll would: a dropped queue pair, and the memory of its loans.
+    /// Leaves slow destruction to a worker thread. A poll would otherwise destroy a dropped queue
+    /// pair, and deregister the memory of its loans.
     #[doc(hidden)]
     pub fn drop_on_worker(&mut self) {
         self.drops_on_worker = true;
@@ -207,7 +247,8 @@ impl<T> CompletionQueue<T> {
     /// has been handed out.
     #[cold]
     pub(super) fn process_event(&mut self) -> Option<()> {
-        // A thread that a child of `fork` lacks may have been adding one, and `pop` would wait.
+        // In a child of `fork`, `pop` could wait for a thread of the parent that was adding an
+        // event.
         if self.device().generation().is_inherited() {
             return None;
         }
@@ -215,7 +256,8 @@ impl<T> CompletionQueue<T> {
         match self.event.take().or_else(|| Some((self.events.pop()?, most))) {
             None => {}
             Some((event, 0)) => self.apply_event(event),
-            // A busy queue is never empty, but it held at most that many when the event came.
+            // The event waits until the device's queue is empty. A busy queue never is, but it held
+            // at most `most` completions when the event came, so fetching that many is enough.
             Some((event, earlier)) => {
                 let count = self.fetch().map(|count| count as u32);
                 let left = count.map_or(earlier, |count| earlier.saturating_sub(count));
@@ -264,6 +306,7 @@ impl<T> CompletionQueue<T> {
         }
     }
 
+    /// Drops the value on a worker thread if `drop_on_worker` was called, and otherwise here.
     fn dispose(&self, slow_to_drop: Arc<dyn Send + Sync>) {
         if self.drops_on_worker {
             ibcm_sys::workers::submit(move || drop(slow_to_drop));

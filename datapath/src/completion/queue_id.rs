@@ -1,4 +1,7 @@
 //! How a work request ID (`wr_id`) names its queue.
+//!
+//! The program's tag stays in the ring, and the device gets this ID. Polling uses it to find the
+//! ring and the node that a work completion belongs to.
 
 /// The top half of a request ID; the bottom half names the request within its queue. From the top:
 /// 1 bit for a shared receive queue, 10 of generation, 20 of index, and 1 for a receive queue.

@@ -1,4 +1,7 @@
-//! Who sent a datagram, read from its completion and from the header before it.
+//! Who sent a datagram, read from its work completion and from the first 40 bytes of its buffer.
+//!
+//! Those bytes hold a GRH, an IPv6 header, or an IPv4 header in their second half. The completion
+//! queue fills in a `Sender` for each receive of a UD queue pair.
 
 use std::array;
 use std::net::IpAddr;
@@ -20,12 +23,15 @@ const ECN_BITS: u8 = 0b11;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sender {
     /// Its queue pair.
+    #[doc(alias = "src_qp")]
     pub qpn: Qpn,
     /// Its LID, or that of the last router; 0 on RoCE.
+    #[doc(alias = "slid")]
     pub lid: Lid,
     /// The datagram's service level; 0 on RoCE, where mlx5 and bnxt_re report a packet type there.
     pub service_level: u8,
     /// Which of our LIDs it came to; 0 on RoCE, and for a multicast.
+    #[doc(alias = "dlid_path_bits")]
     pub path_bits: u8,
     /// Present on RoCE, for a multicast, and across InfiniBand subnets.
     pub global: Option<SenderRoute>,
@@ -61,12 +67,13 @@ impl Sender {
         }
     }
 
-    /// The address that answers it (`ibv_init_ah_from_wc`),
-    /// even if it sent to a group. `gid_index` is our entry in the
-    /// port's GID table to answer from: on InfiniBand nearly always 0.
+    /// The address for a reply to the sender (`ibv_init_ah_from_wc`), even if it sent to a group.
+    /// `gid_index` is the entry of our port's GID table to reply from, which on InfiniBand is
+    /// nearly always 0.
     #[doc(alias = "ibv_init_ah_from_wc")]
     pub fn way_back(&self, gid_index: u8) -> AddressVector {
-        // On RoCE these bits tell of congestion on the way here.
+        // On RoCE the low two bits of the traffic class are ECN marks, which a reply must not
+        // repeat.
         let congestion_bits = if self.lid == Lid(0) { ECN_BITS } else { 0 };
         AddressVector {
             lid: self.lid,
@@ -85,10 +92,11 @@ impl Sender {
 }
 
 impl SenderRoute {
-    /// Also says whether UDP follows the header, as it does on RoCE v2 alone.
+    /// Parses the header, and also returns whether UDP follows it, which it does only on RoCE v2.
     fn read(room: &[u8; HEADER_ROOM]) -> (Self, bool) {
         let ipv4: [u8; IPV4_SIZE] = field(room, HEADER_ROOM - IPV4_SIZE);
-        // Stale bytes before an IPv4 header may look like a GRH, and a GRH's GIDs like IPv4.
+        // Stale bytes before an IPv4 header may look like a GRH, and a GRH's GIDs may look like
+        // IPv4. The checksum then decides, as in `ib_get_rdma_header_version` in Linux.
         if ipv4[0] >> 4 == 4 && (room[0] >> 4 != 6 || is_valid_ipv4(&ipv4)) {
             let gid = |offset| Gid::from(IpAddr::from(field::<4>(&ipv4, offset)));
             let (source, destination) = (gid(12), gid(16));

@@ -1,4 +1,7 @@
-//! A request that the device may be working on, and the completion that it becomes.
+//! What a request owns while the device may be working on it, and the completion that it becomes.
+//!
+//! A queue pair stores a `Posted` in its ring for each request, and the completion queue takes it
+//! out.
 
 use std::sync::Arc;
 
@@ -17,7 +20,8 @@ pub(crate) type PostedRing<T> = Ring<Prebuilt, Posted<T>>;
 /// What a request owns while it is in a ring.
 #[repr(u8)]
 pub(crate) enum Posted<T> {
-    /// The usual request, which touches none of the node's other bytes.
+    /// A request with one buffer and nothing else. It is kept small, so that the fast paths touch
+    /// few bytes of the node.
     Plain {
         kind: Kind,
         buffer: Buffer,
@@ -64,7 +68,8 @@ impl<T> Slot<T> {
         Self { tag, buffers, kind, length, resource: Resource::Nothing }
     }
 
-    /// What was posted, for a request that the device has not taken.
+    /// The buffers and tag of a request that the device has not taken, or `None` for a request of
+    /// our own.
     pub fn into_parts(self) -> Option<(Buffers, T)> {
         Some((self.buffers, self.tag?))
     }

@@ -1,4 +1,7 @@
-//! What a completion queue knows of each of its queues.
+//! What a completion queue knows of each of its queue pairs and shared receive queues.
+//!
+//! These types hold the consumer's end of the rings. The slow path of polling calls them to turn a
+//! work completion into a `Completion`, and to end the loans that end with it.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,7 +16,7 @@ use crate::backend::{WorkCompletion, status};
 use crate::lending::LoanTable;
 use crate::lock_free::AtomicSlab;
 
-/// A queue pair of a device.
+/// Lets a completion queue move a queue pair to ERR, without depending on `queue_pair`.
 pub(crate) trait Flush: Send + Sync {
     /// Moves it to ERR, and returns whether it is there.
     fn flush(&self) -> bool;
@@ -29,7 +32,8 @@ pub(crate) struct TrackedQp<T> {
     pub rings: [Arc<PostedRing<T>>; 2],
     pub loan_table: Arc<LoanTable<T>>,
     pub watch: Arc<QpWatch>,
-    /// Only for a queue pair that can lend: itself, and a share of its loan table.
+    /// Only for a queue pair that can lend: a way to move it to ERR, and its loan table as a value
+    /// that a worker can drop.
     pub control: Option<(Weak<dyn Flush>, Arc<dyn Send + Sync>)>,
     /// For a datagram queue pair: whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,

@@ -1,4 +1,8 @@
-//! What a queue pair's completions say of its connection, for whoever looks after that.
+//! What a queue pair's completions say of its connection.
+//!
+//! The thread that polls notes successes and failures in a `QpWatch`. That reports the first
+//! receive and the first failure to the connection manager, and tells the `Keepalive` whether the
+//! queue pair was idle.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -24,7 +28,8 @@ const FIRST_RECEIVE: u8 = 2;
 
 /// Shared by a queue pair, the thread that polls for it and the thread that probes its peer.
 pub(crate) struct QpWatch {
-    /// The successes that are news. It is 0 while the queue pair is busy.
+    /// The successes that someone waits to hear of: `ANY_SUCCESS`, `FIRST_RECEIVE`, or both. It is
+    /// 0 while the queue pair is busy, so polling then has nothing to note.
     awaited: AtomicU8,
     has_failed: AtomicBool,
     is_probing: AtomicBool,
@@ -38,7 +43,7 @@ impl QpWatch {
         Self { awaited, has_failed, is_probing, report, generation }
     }
 
-    /// Returns false if somebody else has its signs already.
+    /// Sets the function that gets the signs. Returns false if one is set already.
     pub fn report_to(&self, report: Box<dyn Fn(Sign) + Send + Sync>) -> bool {
         let is_first = self.report.set(report).is_ok();
         if is_first {
@@ -74,7 +79,7 @@ impl QpWatch {
         }
     }
 
-    /// For RC, that means that the queue pair is in ERR.
+    /// Whether a request has failed. An RC queue pair is then in ERR.
     #[inline]
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(Relaxed)

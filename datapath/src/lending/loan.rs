@@ -1,4 +1,6 @@
-//! Lending a buffer to the peer for one operation.
+//! The program's handle to a lent buffer, and what a send queue keeps in order to lend.
+//!
+//! `Batch::lend` makes a loan. The buffer itself waits in the `LoanTable`.
 
 use std::sync::Arc;
 
@@ -10,6 +12,20 @@ use crate::{Domain, Remote, Result};
 
 /// Names a buffer that is lent to the peer under a remote key (`rkey`) of its own.
 /// The queue pair owns the buffer, so this may be copied or forgotten.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(queue_pair: &mut QueuePair<u32>, pool: &Pool) -> Result<()> {
+/// let mut batch = queue_pair.batch();
+/// let loan = batch.lend(pool.take()?, Access::REMOTE_WRITE, 1)?;
+/// let mut request = pool.take()?;
+/// let remote = loan.remote();
+/// request.fill_from(format!("write to {} {}", remote.address(), remote.key()).as_bytes())?;
+/// batch.send(request, 2)?;
+/// batch.submit()?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias("ibv_mw", "rkey"))]
 pub struct Loan {
@@ -25,8 +41,8 @@ impl Loan {
         self.remote
     }
 
-    /// Whether the peer can end it by a send with invalidate. If not, the device has no windows,
-    /// and only [`Batch::revoke`](crate::Batch::revoke) does.
+    /// Whether the peer can end the loan by a send with invalidate. On a device without windows it
+    /// cannot, and the program must call [`Batch::revoke`](crate::Batch::revoke).
     pub fn peer_can_invalidate(&self) -> bool {
         self.has_window
     }
@@ -39,7 +55,9 @@ pub(crate) struct Lender<T> {
     pub windows: Vec<(Handle, u32)>,
     /// The version of each entry's latest loan whose invalidation is staged or posted.
     pub revoked: Vec<Option<u64>>,
+    /// The entry of the latest loan, after which the search for a free one starts.
     pub last_index: u32,
+    /// Counts loans, to tell apart those that get the same entry and key.
     pub serial: u32,
 }
 

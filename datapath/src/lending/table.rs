@@ -1,5 +1,7 @@
-//! The buffers that a queue pair has lent. It inserts them, and its completion queue
-//! removes them.
+//! The buffers that a queue pair has lent.
+//!
+//! The queue pair inserts them, and its completion queue removes them, perhaps on another thread. A
+//! buffer leaves the table only once no peer can reach it.
 
 use std::collections::HashMap;
 use std::mem;
@@ -16,7 +18,7 @@ use crate::{Buffer, Buffers, Completion, Kind, Pool, WcStatus};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct LoanId {
     pub index: u32,
-    /// A serial number above the key.
+    /// The loan's serial number in the upper 32 bits, and its remote key in the lower 32.
     pub version: u64,
 }
 
@@ -27,7 +29,8 @@ pub(crate) struct LentBuffer {
 }
 
 impl LentBuffer {
-    /// If the region's key cannot be invalidated, the buffer is leaked.
+    /// Deregisters the loan's own region, if it has one, and returns the buffer. If that fails, the
+    /// key is still valid, so the buffer is leaked.
     fn release(&mut self) -> Buffers {
         let buffers = mem::take(&mut self.buffers);
         if self.region.take().is_some_and(|region| !region.destroy()) {
@@ -49,7 +52,8 @@ pub(crate) struct LoanTable<T> {
     pub loans: AtomicSlab<(T, LentBuffer)>,
     /// Each window's index, by the part of its key that never changes.
     by_key: HashMap<u32, u32>,
-    /// A failure leaves windows bound, and a region cannot go before its windows.
+    /// The regions and pools of failed loans. A failure leaves their windows bound, and a region
+    /// cannot be deregistered before its windows are freed.
     still_bound: Mutex<(Vec<Region>, Vec<Pool>)>,
 }
 
@@ -76,7 +80,7 @@ impl<T> LoanTable<T> {
         })
     }
 
-    /// Takes a loan out, unless it has ended. Its window must be of no more use to the peer.
+    /// Takes a loan out, unless it has ended. The peer must be unable to use its window.
     pub fn take(&self, loan_id: LoanId) -> Option<(Buffers, T)> {
         let (tag, mut lent) = self.loans.take(loan_id.index, loan_id.version)?;
         Some((lent.release(), tag))
@@ -92,7 +96,7 @@ impl<T> LoanTable<T> {
         let (tag, mut lent) = self.loans.take(loan_id.index, loan_id.version)?;
         if status.is_err() && !self.by_key.is_empty() {
             let (regions, pools) = &mut *self.still_bound.lock();
-            // It has no remote rights of its own, so the buffer is safe without its end.
+            // The region has no remote rights, so the buffer may go back while it stays registered.
             regions.extend(lent.region.take());
             let new = lent.buffers.all().first().map(Buffer::pool);
             pools.extend(new.filter(|pool| !pools.contains(pool)));

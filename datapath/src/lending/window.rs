@@ -1,4 +1,8 @@
-//! Memory windows: a key for part of some memory, for one peer, until it is invalidated.
+//! Memory windows of type 2, each of which gives one peer a key for part of a region until that key
+//! is invalidated.
+//!
+//! A queue pair owns all its windows, those of its loans too, in `Windows`. The program's `Window`
+//! only refers to one of them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +20,8 @@ use crate::{Domain, Error, Remote, Result};
 
 type OwnedWindow = Owned<(Domain, Option<Arc<Region>>)>;
 
-/// All the windows of one queue pair, which cannot be destroyed while any is bound.
+/// All the windows of one queue pair. They are freed first, as rxe cannot destroy a queue pair
+/// while a window is bound to it.
 #[derive(Clone)]
 pub(crate) struct Windows(Arc<Mutex<Slab<OwnedWindow>>>, Generation);
 
@@ -25,12 +30,13 @@ impl Windows {
         Self(Arc::default(), generation)
     }
 
-    /// In a child of `fork`, a thread that is gone may have the lock.
+    /// Locks the windows. It gives `None` in a child of `fork`, where a thread that is gone may
+    /// hold the lock.
     fn lock(&self) -> Option<MutexGuard<'_, Slab<OwnedWindow>>> {
         (!self.1.is_inherited()).then(|| self.0.lock())
     }
 
-    /// Gives a new window's index, handle and key. It keeps `region` alive.
+    /// Allocates a window, which keeps `region` alive, and returns its index, handle and key.
     pub fn allocate(
         &self,
         domain: &Domain,
@@ -60,8 +66,9 @@ impl Windows {
 pub(crate) struct WindowGuard {
     all: Windows,
     index: usize,
-    /// The key, and below whether it is bound, once all posted and staged requests are done.
+    /// The key that the window will have once all posted and staged requests are done.
     pub key: AtomicU32,
+    /// Whether the window will be bound once all posted and staged requests are done.
     pub is_bound: AtomicBool,
 }
 
@@ -91,8 +98,8 @@ impl Drop for WindowGuard {
     }
 }
 
-/// A memory window (`ibv_mw`) of type 2: opens part of an [`Exposed`](crate::Exposed) to the peer
-/// of one queue pair, under a new key each time.
+/// A memory window (`ibv_mw`) of type 2. It opens part of an [`Exposed`](crate::Exposed) to the
+/// peer of one queue pair, under a new key each time.
 ///
 /// [`Batch::bind`](crate::Batch::bind) opens it. [`Batch::invalidate`](crate::Batch::invalidate),
 /// or the peer's send with invalidate, closes it, which must happen before the next bind. It is
@@ -100,7 +107,19 @@ impl Drop for WindowGuard {
 /// requests have been polled.
 ///
 /// On rxe, which does not check a window's range, its key opens all of the `Exposed`.
-#[doc(alias("ibv_mw", "mw"))]
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(queue_pair: &mut QueuePair<()>) -> Result<()> {
+/// let memory = queue_pair.domain().expose(4096, Access::empty())?;
+/// let mut window = queue_pair.window(&memory)?;
+/// let mut batch = queue_pair.batch();
+/// let remote = batch.bind(&mut window, 0..512, Access::REMOTE_WRITE, ())?;
+/// batch.submit()?; // the peer may then write to `remote`
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_mw", "mw", "ibv_dealloc_mw"))]
 pub struct Window {
     pub(crate) guard: Arc<WindowGuard>,
     pub(crate) handle: Handle,
@@ -114,7 +133,8 @@ impl fmt::Debug for Window {
     }
 }
 
-/// Only the low 8 bits are ours to choose, so a key comes round again after 256 binds.
+/// Adds `step` to a window's key, as `ibv_inc_rkey` in rdma-core adds 1. Only the low 8 bits are
+/// ours to choose, so a key repeats after 256 binds.
 pub(crate) fn step_key(key: u32, step: i32) -> u32 {
     key & !0xff | key.wrapping_add_signed(step) & 0xff
 }

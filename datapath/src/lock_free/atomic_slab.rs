@@ -1,4 +1,5 @@
-//! A lock-free slab of fixed size, for what is posted and comes back in any order.
+//! A lock-free slab of fixed size, for what is posted and comes back in any order: loans, and the
+//! receives of a shared receive queue. One thread inserts, and any thread may take.
 
 use super::sync::UnsafeCell;
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,8 +10,8 @@ const BUSY: u64 = 1;
 /// Marks a state that is a version.
 const FULL: u64 = 1 << 63;
 
-/// Each value has a version of 63 bits, so that a late `take` cannot get the next value in its
-/// entry.
+/// A slab in which each value has a version of 63 bits, so that a late `take` cannot get the next
+/// value in the same entry.
 pub(crate) struct AtomicSlab<V> {
     entries: Box<[Entry<V>]>,
     filled: AtomicU32,
@@ -48,7 +49,7 @@ impl<V> AtomicSlab<V> {
         in_turn.find(|&index| self.entries[index as usize].state.load(Relaxed) == EMPTY)
     }
 
-    /// Fills an entry that `next_vacant` has named to the one thread that fills.
+    /// Fills the entry that `next_vacant` has returned. Only one thread may insert.
     #[inline]
     pub fn insert(&self, index: u32, version: u64, value: V) {
         let entry = &self.entries[index as usize];

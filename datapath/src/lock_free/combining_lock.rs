@@ -1,10 +1,14 @@
 //! A combining lock: any thread may work on its value, and none ever waits for another.
+//!
+//! Posters share a queue pair through one. A completion queue's owner shares its device queue with
+//! the keepalive thread through another.
 
 use super::sync::UnsafeCell;
 use super::sync::atomic::AtomicUsize;
 use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-/// Whoever finds it free does the work, also that of those who come meanwhile.
+/// The thread that finds the lock free does its own work, and repeats it for the threads that
+/// arrive meanwhile.
 pub(crate) struct CombiningLock<V> {
     /// The calls that the holder has yet to account for; 0 while it is free.
     pending: AtomicUsize,
@@ -19,7 +23,8 @@ impl<V> CombiningLock<V> {
         Self { pending: AtomicUsize::new(0), value: UnsafeCell::new(value) }
     }
 
-    /// Runs `work`, or has the holder run its own once more, seeing all that we did before.
+    /// Runs `work` if the lock is free. If it is held, the holder runs its own closure once more,
+    /// and then sees everything that this thread did before the call.
     pub fn run_or_delegate(&self, work: impl FnMut(&mut V)) {
         if self.pending.fetch_add(1, AcqRel) == 0 {
             self.hold(work);

@@ -1,4 +1,8 @@
-//! Our own lock-free structures. `tests/loom.rs` compiles them over another `sync`.
+//! The lock-free structures that let one thread post while another polls.
+//!
+//! `Ring` holds requests that complete in order, and `AtomicSlab` those that do not.
+//! `CombiningLock` lets threads share a queue, and `Share` lets them share a buffer.
+//! `tests/loom.rs` compiles these files on their own, with loom's types in place of `sync`.
 
 mod atomic_slab;
 mod combining_lock;

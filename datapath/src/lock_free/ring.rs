@@ -1,8 +1,10 @@
-//! A circle of nodes, each with a prebuilt request and with what that request owns while it is
-//! posted. A queue pair fills them, and its completion queue empties them.
+//! A ring with one producer and one consumer. Each node has a prebuilt work request, and a value:
+//! what that request owns while it is posted. A queue pair fills the nodes, and its completion
+//! queue empties them.
 //!
-//! A value must be visible before the doorbell, as its completion may be polled at once, and yet be
-//! taken back if the device refuses it. Ready-made rings cannot take an element back.
+//! A value must be visible to the consumer before the post, as its completion may be polled at
+//! once. Yet the producer must take it back if the device refuses the request. Ready-made rings
+//! cannot take an element back.
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
@@ -164,6 +166,7 @@ impl<R, V> Drop for Ring<R, V> {
     }
 }
 
+/// The end of a ring that adds values.
 pub(crate) struct Producer<R, V> {
     newest: Cursor<R, V>,
     /// The nodes after `newest` and before this one are known to be free.

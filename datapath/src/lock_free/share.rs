@@ -1,4 +1,7 @@
-//! Shares of a buffer that has been split or frozen, which any thread may drop.
+//! Counted references to a buffer that has been split or frozen, which any thread may drop.
+//!
+//! The parts of a split buffer are written independently. The shares collect how far, so that the
+//! pool clears enough for the next user.
 
 use super::sync::Arc;
 use super::sync::atomic::AtomicU32;
@@ -10,7 +13,8 @@ pub(crate) trait Written {
     fn note_written(&mut self, count: u32);
 }
 
-/// Keeps the whole alive. The last share to go tells it how far any of them wrote.
+/// Keeps the whole buffer alive. When the last share is dropped, the buffer learns how far any of
+/// them wrote.
 pub(crate) struct Share<W: Written>(Arc<Whole<W>>);
 
 struct Whole<W: Written> {

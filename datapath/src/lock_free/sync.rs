@@ -1,4 +1,5 @@
-//! The standard library's primitives, in the shape of loom's.
+//! The standard library's primitives, with the interface of loom's, so that the loom tests can
+//! replace this module.
 
 pub use std::sync::{Arc, atomic};
 

@@ -1,4 +1,6 @@
-//! Memory that is about to be registered.
+//! Memory that is about to be registered: the program's own bytes, or an anonymous mapping.
+//!
+//! A `Region` owns its `Memory`, so the bytes outlive their registration.
 
 use std::{fmt, ptr};
 
@@ -12,14 +14,22 @@ use crate::{Error, Result};
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Bytes for [`Domain::pool_in`](crate::Domain::pool_in) or
-/// [`Domain::expose_memory`](crate::Domain::expose_memory), with whatever owns them.
-/// That is dropped once neither the device nor any buffer can reach them.
+/// [`Domain::expose_memory`](crate::Domain::expose_memory), together with their owner. The owner is
+/// dropped once neither the device nor any buffer can reach the bytes.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// let own = Memory::new(vec![7; 4096]);
+/// let mapped = Memory::aligned(1 << 20, 1 << 16)?;
+/// assert_eq!((own.len(), mapped.len()), (4096, 1 << 20));
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Memory {
     bytes: *mut [u8],
-    /// Its length with the rest of its last huge page. Where libibverbs hides a region from forks,
-    /// it cannot register part of such a page.
+    /// The length to register, which includes the rest of the last huge page. After
+    /// `ibv_fork_init`, libibverbs cannot register part of such a page.
     registered: usize,
-    /// What it is registered with, besides its rights.
+    /// The access flags to register it with, besides its remote rights.
     pub(super) flags: Access,
     _owner: DropGuard,
 }
@@ -50,15 +60,25 @@ impl Memory {
     }
 
     /// Zeroed memory that starts on a page.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the kernel cannot map that much memory.
     pub fn zeroed(length: usize) -> Result<Self> {
         Self::aligned(length, 1)
     }
 
     /// Zeroed memory that starts on a page and on a multiple of `alignment`, a power of two.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Misaligned`] if `alignment` is not a power of two, and [`Error::Device`] if the
+    /// kernel cannot map that much memory.
     pub fn aligned(length: usize, alignment: usize) -> Result<Self> {
         if !alignment.is_power_of_two() {
             return Err(Error::Misaligned { need: "the alignment must be a power of two" });
         }
+        // A mapping starts on a page, so a larger alignment needs spare bytes to skip.
         let slack = alignment.saturating_sub(rustix::param::page_size());
         let mapping = Mapping::new(length.max(1).saturating_add(slack), MapFlags::empty())
             .map_err(|cause| Error::system("map memory", cause))?;
@@ -67,6 +87,10 @@ impl Memory {
     }
 
     /// Zeroed memory in pages of 2 MiB, which the system must have set aside.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoHugePages`] if the kernel cannot map that many huge pages.
     pub fn huge_pages(length: usize) -> Result<Self> {
         let pages = length.max(1).div_ceil(HUGE_PAGE);
         let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
@@ -85,9 +109,9 @@ impl Memory {
         }
     }
 
-    /// Lets the device write to it with PCIe's relaxed ordering, which on some processors gives far
-    /// more bandwidth. A pool's buffers are whole at their completion all the same. In exposed
-    /// memory, the last byte of a write may arrive before the others.
+    /// Lets the device write to the memory with PCIe's relaxed ordering, which on some processors
+    /// gives far more bandwidth. A pool's buffer still has all its bytes when its request
+    /// completes. In exposed memory, the last byte of a write may arrive before the others.
     #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
     #[must_use]
     pub fn with_relaxed_ordering(self) -> Self {
@@ -133,6 +157,7 @@ impl<Owner> Drop for Pinned<Owner> {
     }
 }
 
+/// An anonymous mapping, which is unmapped when it is dropped.
 struct Mapping(*mut [u8]);
 
 // SAFETY: any thread may unmap it.

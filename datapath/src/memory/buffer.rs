@@ -1,5 +1,7 @@
-//! A buffer: one pointer, to a header that has its scatter-gather element ready to post. Its pool
-//! owns the header, and the header of a buffer that is out owns the pool.
+//! `Buffer`, and the state that it shares with its `Pool`. The pool's methods are in `pool.rs`.
+//!
+//! A buffer is one pointer, to a header whose scatter-gather element is ready to post. The pool
+//! owns the headers. While a buffer is in use, its header keeps the pool alive.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut, Index, IndexMut};
@@ -18,17 +20,30 @@ use crate::{Domain, Error, Result};
 
 /// Buffers of one size in one memory region (`ibv_mr`). Any thread may take and drop them,
 /// without a lock.
-#[doc(alias("ibv_mr", "mr"))]
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(domain: &Domain) -> Result<()> {
+/// let pool = domain.pool(2, 4096)?;
+/// let buffer = pool.take()?;
+/// assert_eq!(pool.available(), 1);
+/// drop(buffer);
+/// assert_eq!(pool.available(), 2);
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_mr", "mr", "ibv_dereg_mr", "rdma_dereg_mr"))]
 #[derive(Clone)]
 pub struct Pool(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
-    /// Only its drop takes it.
+    /// `None` only while the pool is being dropped.
     pub region: Option<Region>,
     pub size: u32,
     /// Each index is either here or in one `Buffer`.
     pub free: ArrayQueue<u32>,
     pub headers: Box<[UnsafeCell<Header>]>,
+    /// Whether `take` zeroes what the buffer's last user wrote.
     pub clears: AtomicBool,
     pub drops_on_worker: AtomicBool,
 }
@@ -36,17 +51,18 @@ pub(super) struct Shared {
 // SAFETY: only whoever has taken an index from `free` touches that header.
 unsafe impl Sync for Shared {}
 
-/// Each has a cache line to itself, as the buffers of one pool are used on different threads.
+/// The state of one buffer. Each header has a cache line to itself, as the buffers of one pool are
+/// used on different threads.
 #[repr(align(64))]
 pub(super) struct Header {
-    /// Its length is the buffer's.
+    /// The buffer's address, current length and local key.
     pub segment: Segment,
     /// The [`Domain::id`] of its region.
     domain: usize,
     pub capacity: u32,
-    /// How far it may have been written since it was cleared.
+    /// How many bytes from the start may have been written since the buffer was cleared.
     pub written: u32,
-    /// Set while it is a receive, which may fill all of it.
+    /// Set while the buffer is posted as a receive, which may fill all of it.
     pub is_receiving: bool,
     /// `None` while it is free in its pool.
     pub source: Option<Source>,
@@ -77,6 +93,17 @@ impl Header {
 ///
 /// It dereferences to its first `len()` bytes. A send or write carries those, and a read fills
 /// them; a receive offers the whole capacity, and sets the length when it completes.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(pool: &Pool) -> Result<()> {
+/// let mut buffer = pool.take()?;
+/// buffer.fill_from(b"headbody")?;
+/// let body = buffer.split_off(4)?;
+/// assert_eq!((&buffer[..], &body[..]), (&b"head"[..], &b"body"[..]));
+/// # Ok(())
+/// # }
+/// ```
 pub struct Buffer(NonNull<Header>);
 
 // SAFETY: it alone reaches its header and its bytes, and changes them only through `&mut self`.
@@ -112,6 +139,10 @@ impl Buffer {
     }
 
     /// Sets the length, up to the capacity, and changes no byte.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `length` is more than the capacity.
     #[inline]
     pub fn set_len(&mut self, length: usize) -> Result<()> {
         Error::check_bounds(0, length as u64, self.capacity() as u64)?;
@@ -119,7 +150,11 @@ impl Buffer {
         Ok(())
     }
 
-    /// Makes it a copy of `bytes`, if they fit.
+    /// Copies `bytes` to the start of the buffer, and makes their length its length.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if they are more than the capacity. The buffer is then unchanged.
     #[inline]
     pub fn fill_from(&mut self, bytes: &[u8]) -> Result<()> {
         self.set_len(bytes.len())?;
@@ -127,10 +162,15 @@ impl Buffer {
         Ok(())
     }
 
-    /// Keeps the first `at` bytes of its capacity, and gives the rest as a buffer that is posted on
-    /// its own. The length is divided likewise. The bytes go back to their pool with the last part.
+    /// Keeps the first `at` bytes of its capacity, and returns the rest as a buffer that can be
+    /// posted on its own. The length is divided at the same place. The bytes go back to their pool
+    /// when the last part is dropped.
     ///
     /// It copies no byte, but allocates for each part.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `at` is more than the capacity.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         Error::check_bounds(0, at as u64, self.capacity() as u64)?;
         let (at, Header { segment, capacity, .. }) = (at as u32, self.header());
@@ -143,6 +183,7 @@ impl Buffer {
         });
         parts[0].written = dirty.min(at);
         parts[1].written = dirty - parts[0].written;
+        // Parts of a part share the original buffer, and do not nest.
         let known = match &self.header().source {
             Some(Source::Part(whole)) => Some(whole.clone()),
             _ => None,
@@ -155,8 +196,12 @@ impl Buffer {
         Ok(back)
     }
 
-    /// Gives the first `at` bytes of its capacity as a buffer that is posted on its own, and keeps
-    /// the rest. In all else it is as [`split_off`](Self::split_off).
+    /// Returns the first `at` bytes of its capacity as a buffer that can be posted on its own, and
+    /// keeps the rest. It is the mirror image of [`split_off`](Self::split_off).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `at` is more than the capacity.
     pub fn split_to(&mut self, at: usize) -> Result<Self> {
         let back = self.split_off(at)?;
         Ok(mem::replace(self, back))
@@ -221,7 +266,8 @@ impl Buffer {
         received - self.segment().length
     }
 
-    /// A receive that fails may have taken any part of its message.
+    /// Empties the buffer after a failed receive. That may have written any part of its message, so
+    /// the whole capacity will be cleared.
     pub(crate) fn set_failed(&mut self) {
         self.set_received(u32::MAX);
         self.header_mut().segment.length = 0;
@@ -276,7 +322,8 @@ impl<I: SliceIndex<[u8]>> Index<I> for Buffer {
     }
 }
 
-/// Only the bytes up to the end of the range are cleared for the next user.
+/// Writing through an index marks only the bytes up to the end of the range as written, so the pool
+/// clears no more than those for the next user.
 impl<I: SliceIndex<[u8]>> IndexMut<I> for Buffer {
     #[inline]
     fn index_mut(&mut self, index: I) -> &mut I::Output {
@@ -297,7 +344,8 @@ impl Drop for Buffer {
     }
 }
 
-/// It takes the header and not the buffer, so that a caller's buffer can stay in a register.
+/// Returns a dropped buffer's bytes to their source. It takes the header and not the buffer, so
+/// that the caller's buffer can stay in a register.
 ///
 /// # Safety
 ///

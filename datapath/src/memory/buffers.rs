@@ -1,8 +1,8 @@
-//! The scatter-gather list of one request.
+//! The buffers of one request. A post takes them, and its completion hands them back.
 //!
 //! Most lists have one buffer. The compiler keeps such a list in registers only if no inlined code
-//! indexes it by a variable or takes its address. So it is an enum and no array, and cold functions
-//! get it by value.
+//! indexes it by a variable or takes its address. The list is therefore an enum and not an array,
+//! and cold functions take it by value.
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
@@ -16,8 +16,18 @@ pub const MAX_SEGMENTS: usize = 4;
 
 /// The buffers of one request (its `sg_list`), in order, held without allocating.
 ///
-/// It is made from a [`Buffer`], an array of them, or `()` for a request of no bytes. It may instead
-/// have a [`DmabufBuffer`], alone or after one buffer, which is no part of its slice or iterator.
+/// It is made from a [`Buffer`], an array of them, or `()` for a request of no bytes. It may
+/// instead hold a [`DmabufBuffer`], alone or after one ordinary buffer. Its slice and its iterator
+/// leave the `DmabufBuffer` out; [`take_dmabuf`](Self::take_dmabuf) returns it.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(header: Buffer, body: Buffer) {
+/// let mut list = Buffers::from([header, body]);
+/// let length: usize = list.iter().map(|buffer| buffer.len()).sum();
+/// let body = list.pop();
+/// # }
+/// ```
 #[derive(Default)]
 #[doc(alias("sg_list", "ibv_sge"))]
 pub struct Buffers(ManuallyDrop<List>);
@@ -30,8 +40,9 @@ enum List {
     Two([Buffer; 2]),
     Three([Buffer; 3]),
     Four([Buffer; MAX_SEGMENTS]),
-    /// The last of each is in a dma-buf.
+    /// One buffer in a dma-buf.
     Dmabuf([Buffer; 1]),
+    /// An ordinary buffer, and then one in a dma-buf.
     OneAndDmabuf([Buffer; 2]),
 }
 
@@ -41,7 +52,7 @@ impl Buffers {
         Self(ManuallyDrop::new(list))
     }
 
-    /// Replaces the list with the first of what `change` makes of it.
+    /// Passes the list to `change` by value, and keeps the list that it returns.
     #[inline(always)]
     fn change<R>(&mut self, change: impl FnOnce(List) -> (List, R)) -> R {
         let (list, result) = change(mem::take(&mut self.0));
@@ -49,8 +60,12 @@ impl Buffers {
         result
     }
 
-    /// Adds a buffer, or hands it back if there is no room: for [`MAX_SEGMENTS`], or for one ahead of
-    /// a dma-buf.
+    /// Adds a buffer at the end, or ahead of a dma-buf buffer.
+    ///
+    /// # Errors
+    ///
+    /// It hands the buffer back if the list already has [`MAX_SEGMENTS`] buffers, or has one ahead
+    /// of a dma-buf buffer.
     #[inline]
     pub fn push(&mut self, new: Buffer) -> Result<(), Buffer> {
         self.change(|list| match list {
@@ -110,7 +125,7 @@ impl Buffers {
         }
     }
 
-    /// Every buffer, on the terms of [`all`](Self::all).
+    /// Every buffer, with the one in a dma-buf, whose bytes must not be touched.
     #[inline]
     pub(crate) fn all_mut(&mut self) -> &mut [Buffer] {
         match &mut *self.0 {
@@ -122,7 +137,7 @@ impl Buffers {
         }
     }
 
-    /// How many of them the program can touch.
+    /// How many of the buffers are not in a dma-buf.
     #[inline]
     fn visible(&self) -> usize {
         self.all().len() - usize::from(matches!(*self.0, List::Dmabuf(_) | List::OneAndDmabuf(_)))

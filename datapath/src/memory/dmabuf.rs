@@ -1,4 +1,6 @@
-//! Memory of another device, such as a GPU, which the CPU cannot touch.
+//! Buffers in the memory of another device, such as a GPU, which the CPU cannot touch.
+//!
+//! The types here wrap `Pool` and `Buffer`, and leave out every method that reaches the bytes.
 
 use std::fmt;
 use std::os::fd::AsFd;
@@ -8,7 +10,7 @@ use crate::{Domain, Error, Result};
 
 /// Buffers of one size in a dma-buf. Nothing ever clears them, so each has its last user's bytes.
 ///
-/// It has been tested against a mock device only, and has never met a GPU.
+/// It is tested against a mock device only, and not with a GPU.
 #[doc(alias("ibv_reg_dmabuf_mr", "gpu", "GPUDirect"))]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DmabufPool(Pool);
@@ -17,8 +19,15 @@ impl Domain {
     /// Registers `count` buffers of `size` bytes, from `offset` of a dma-buf on, as one region that
     /// no peer can reach. The descriptor may be closed afterwards.
     ///
-    /// On mlx5 it fails unless the process was started with `MLX5_SCATTER_TO_CQE=0`, as the provider
-    /// would otherwise copy small messages with the CPU.
+    /// # Errors
+    ///
+    /// - [`Error::OutOfRange`] unless `count` is from 1 to 16,777,216 and `size` from 1 to
+    ///   [`MAX_MESSAGE`](crate::MAX_MESSAGE).
+    /// - [`Error::OutOfBounds`] if the range ends beyond `isize::MAX`.
+    /// - [`Error::Unsupported`] if the device or libibverbs cannot register a dma-buf.
+    /// - [`Error::Device`] if the device refuses this one. On mlx5 that is also the error unless
+    ///   the process was started with `MLX5_SCATTER_TO_CQE=0`, as the provider would otherwise copy
+    ///   small messages with the CPU.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn dmabuf_pool(
         &self,
@@ -37,6 +46,10 @@ impl Domain {
 
 impl DmabufPool {
     /// Takes a buffer, at its full length.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PoolEmpty`] if every buffer is in use.
     pub fn take(&self) -> Result<DmabufBuffer> {
         self.0.take().map(DmabufBuffer)
     }
@@ -52,9 +65,8 @@ impl DmabufPool {
     }
 }
 
-/// A [`Buffer`] in a dma-buf: it is sent, written, read into, received into and lent alike, but
-/// the program cannot reach its bytes. It comes back by
-/// [`Buffers::take_dmabuf`](crate::Buffers::take_dmabuf).
+/// A buffer in a dma-buf. It is posted and lent as a [`Buffer`] is, but the program cannot reach
+/// its bytes. [`Buffers::take_dmabuf`](crate::Buffers::take_dmabuf) takes it out of its completion.
 // The buffer must never be dereferenced or given out, as its address is an offset in the dma-buf.
 pub struct DmabufBuffer(pub(super) Buffer);
 
@@ -80,11 +92,19 @@ impl DmabufBuffer {
     }
 
     /// Sets the length, up to the capacity.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `length` is more than the capacity.
     pub fn set_len(&mut self, length: usize) -> Result<()> {
         self.0.set_len(length)
     }
 
     /// Splits it as [`Buffer::split_off`] does.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `at` is more than the capacity.
     pub fn split_off(&mut self, at: usize) -> Result<Self> {
         self.0.split_off(at).map(Self)
     }

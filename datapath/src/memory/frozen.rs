@@ -1,4 +1,7 @@
-//! Buffers that nobody can change any more, so that many sends can share them.
+//! Read-only buffers, which many sends can share.
+//!
+//! A `Frozen` is a counted reference to a `Buffer`, and a range of its bytes. Each request that
+//! sends it keeps a clone in its `Slot`.
 
 use std::fmt;
 use std::ops::{Bound, Deref, Range, RangeBounds};
@@ -15,6 +18,19 @@ use crate::{Domain, Error, Result};
 ///
 /// A clone or a [`slice`](Self::slice) copies and allocates nothing. The buffer goes back to its
 /// pool once the last of them is dropped, and the last request has been polled.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(block: Buffer, replicas: &mut [QueuePair<()>]) -> Result<()> {
+/// let block = block.freeze();
+/// for replica in replicas {
+///     let mut batch = replica.batch();
+///     batch.send_frozen((), &block, ())?;
+///     batch.submit()?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Frozen {
     buffer: Share<Buffer>,
@@ -29,7 +45,11 @@ impl Buffer {
 }
 
 impl Frozen {
-    /// A part of its bytes, if the range is within them.
+    /// A part of its bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the range is reversed, or goes past the end.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -52,7 +72,7 @@ impl Frozen {
         self.buffer.whole().domain()
     }
 
-    /// Its buffer, and what of that a request posts.
+    /// The whole buffer, and the scatter-gather element for this range of it.
     pub(crate) fn segment(&self) -> (&Buffer, Segment) {
         let buffer = self.buffer.whole();
         let address = buffer.segment().address + u64::from(self.range.start);

@@ -1,4 +1,8 @@
 //! Registered memory: buffers to post, memory that a peer may reach, and a peer's memory.
+//!
+//! `Memory` is bytes that are not registered yet, and `Region` registers them. A region becomes
+//! either a `Pool` of `Buffer`s, each of which has one owner at a time, or an `Exposed`, which a
+//! peer may reach at any time. A request carries its buffers as `Buffers`.
 
 mod backing;
 mod buffer;

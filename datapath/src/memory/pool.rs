@@ -1,4 +1,7 @@
 //! Making a pool, and taking and returning its buffers.
+//!
+//! A pool is one `Region`, cut into buffers of one size, with a lock-free queue of the free
+//! indexes. A buffer is cleared when it is taken, and only as far as it may have been written.
 
 use std::cell::UnsafeCell;
 use std::fmt;
@@ -14,14 +17,22 @@ use super::{Buffer, MAX_MESSAGE, Memory, Region};
 use crate::backend::{Segment, Sharing};
 use crate::{Domain, Error, Result};
 
-/// No two buffers share a cache line.
+/// Buffers start at multiples of this, so that no two share a cache line.
 const ALIGNMENT: usize = 64;
-/// A buffer's count of written bytes, while the program's own memory waits for its first user.
+/// The value of `Header::written` for a buffer in the program's own memory that has not been taken
+/// yet. Such a buffer keeps its contents for its first user.
 const FIRST_CONTENTS: u32 = u32::MAX;
 
 impl Domain {
     /// Registers `count` zeroed buffers of `size` bytes, as one region that no peer can reach.
-    #[doc(alias = "ibv_reg_mr")]
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::OutOfRange`] unless `count` is from 1 to 16,777,216 and `size` from 1 to
+    ///   [`MAX_MESSAGE`].
+    /// - [`Error::MemoryLockLimit`] if the memory does not fit under `RLIMIT_MEMLOCK`.
+    /// - [`Error::Device`] if it cannot be mapped, or the device refuses it.
+    #[doc(alias("ibv_reg_mr", "rdma_reg_msgs"))]
     #[inline(never)]
     pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
         Pool::check(count, size)?;
@@ -33,6 +44,12 @@ impl Domain {
     /// Registers your own memory as a pool that no peer can reach, cut into as many buffers of
     /// `size` bytes as fit. Each keeps its contents for its first user, and is
     /// [cleared](Pool::take) only when it is taken again.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`pool`](Self::pool) does for that many buffers, so with [`Error::OutOfRange`]
+    /// if not even one fits.
+    #[doc(alias = "ibv_reg_mr")]
     #[inline(never)]
     pub fn pool_in(&self, memory: Memory, size: usize) -> Result<Pool> {
         Pool::check(memory.len() / size.max(1), size)?;
@@ -40,6 +57,10 @@ impl Domain {
     }
 
     /// Registers one zeroed buffer, as a region of its own. A pool is far cheaper for many.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`pool`](Self::pool) does.
     pub fn buffer(&self, size: usize) -> Result<Buffer> {
         self.pool(1, size)?.take()
     }
@@ -77,7 +98,13 @@ impl Pool {
     }
 
     /// Takes a buffer, at its full length. Whatever an earlier user may have written is zeroed
-    /// first, so [`fill_from`](Buffer::fill_from) and `buffer[..n]` keep small messages cheap.
+    /// first. To keep that cheap for small messages, write with [`fill_from`](Buffer::fill_from) or
+    /// `buffer[..n]`, which mark only those bytes as written.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::PoolEmpty`] if every buffer is in use, and [`Error::Device`] if the pool was
+    /// inherited through `fork`.
     #[inline]
     pub fn take(&self) -> Result<Buffer> {
         self.domain().device().require_own("take a buffer")?;
@@ -98,7 +125,7 @@ impl Pool {
         Ok(unsafe { Buffer::new(cell) })
     }
 
-    /// Has [`take`](Self::take) leave a buffer as its last user did, for all clones too. It suits a
+    /// Stops [`take`](Self::take) from clearing buffers, in every clone of the pool. It suits a
     /// pool whose users trust each other, or always fill what they send.
     #[must_use]
     pub fn without_clearing(self) -> Self {
@@ -106,7 +133,8 @@ impl Pool {
         self
     }
 
-    /// Has a worker deregister it, whichever thread drops its last buffer or clone.
+    /// Leaves the slow deregistration to a worker thread, whichever thread drops the last buffer or
+    /// clone.
     #[doc(hidden)]
     #[must_use]
     pub fn dropped_on_worker(self) -> Self {

@@ -1,4 +1,6 @@
-//! Memory that is registered with a device.
+//! A memory region (`ibv_mr`) together with the memory that it covers.
+//!
+//! Pools, exposed memory, loans and the queue pairs' own buffers all register through `Region`.
 
 use std::os::fd::BorrowedFd;
 use std::ptr;
@@ -10,7 +12,7 @@ use crate::backend::{Handle, Object, Registration, Sharing};
 use crate::owned::Owned;
 use crate::{Domain, Error, Result};
 
-/// Memory that stays valid for as long as the device knows it.
+/// A memory region, which keeps its memory and its domain alive until it is deregistered.
 pub(crate) struct Region {
     owned: Owned<(Memory, Domain)>,
     pub local_key: u32,
@@ -25,7 +27,7 @@ impl Region {
             backend.register(domain.handle(), memory.range_to_register(), access, sharing)
         }
         .map_err(|cause| Error::registration(memory.len(), cause))?;
-        Ok(Self::around(domain, made, memory))
+        Ok(Self::from_registration(domain, made, memory))
     }
 
     /// Registers a range of a dma-buf, whose offsets serve as its addresses.
@@ -42,10 +44,10 @@ impl Region {
                 .map_err(|cause| Error::optional("dma-buf support", "register a dma-buf", cause))?;
         let range = ptr::slice_from_raw_parts_mut(ptr::without_provenance_mut(offset), length);
         // SAFETY: only a `DmabufPool` gets the region, and it never touches the bytes.
-        Ok(Self::around(domain, made, unsafe { Memory::from_raw(range, ()) }))
+        Ok(Self::from_registration(domain, made, unsafe { Memory::from_raw(range, ()) }))
     }
 
-    fn around(domain: &Domain, made: Registration, memory: Memory) -> Self {
+    fn from_registration(domain: &Domain, made: Registration, memory: Memory) -> Self {
         let held = (memory, domain.clone());
         // SAFETY: the handle is new, and of this kind and device.
         let owned = unsafe { Owned::new(domain.device(), Object::Region, made.handle, held) };
@@ -76,7 +78,8 @@ impl Region {
     }
 }
 
-/// What a region is registered with, for a peer to have `access`.
+/// The access flags to register a region with, so that a peer has `access`. Every region allows
+/// local writes, and on a device with windows also binds.
 fn rights(domain: &Domain, access: Access) -> Access {
     let has_windows = domain.device().limits().windows;
     let windows = if has_windows { Access::BIND_WINDOW } else { Access::empty() };

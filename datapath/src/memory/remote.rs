@@ -1,8 +1,18 @@
-//! Names for a peer's memory.
+//! The address, key and length of a peer's memory, which RDMA reads, writes and atomic operations
+//! name as their target. Requests are checked against the length before they are posted.
 
 use crate::{Error, Result};
 
 /// A range of memory at the other end (`remote_addr` and `rkey`), as its owner described it.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// let table = Remote::new(0x1000, 0x2a, 4096);
+/// let row = table.slice(128, 64)?;
+/// assert_eq!((row.address(), row.key(), row.length()), (0x1080, 0x2a, 64));
+/// assert!(table.slice(4090, 8).is_err());
+/// # Ok::<(), Error>(())
+/// ```
 #[doc(alias("remote_addr", "rkey"))]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Remote {
@@ -32,7 +42,11 @@ impl Remote {
         self.length
     }
 
-    /// The `length` bytes from `offset` on, if they are within it.
+    /// The `length` bytes from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if they go past the end of the range, or of the address space.
     #[inline]
     pub fn slice(&self, offset: u64, length: u64) -> Result<Self> {
         let addressable = self.length.min(u64::MAX - self.address);

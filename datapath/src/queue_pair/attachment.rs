@@ -1,4 +1,7 @@
 //! Attaching a datagram queue pair to multicast groups, and detaching it.
+//!
+//! The device is asked once for each group, however many `Attachment`s there are. Joining the group
+//! at the subnet administrator is a separate step, which this crate does not take.
 
 use ibcm_mad::{Gid, Lid};
 
@@ -16,8 +19,14 @@ pub struct Attachment {
 }
 
 impl QpControl {
-    /// Has a datagram queue pair receive a group that its port has joined. On RoCE `lid` is 0.
-    /// If it is attached under another LID, it moves to this one, for the earlier guards too.
+    /// Attaches a datagram queue pair to a group that its port has joined. On RoCE `lid` is 0. If
+    /// the queue pair is attached to the group under another LID, it moves to this one, and the
+    /// earlier attachments follow.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotForDatagrams`] if the queue pair is not UD, and [`Error::Device`] if the device
+    /// refuses. After a refusal it tries to restore the earlier LID.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_group(&self, gid: Gid, lid: Lid) -> Result<Attachment> {
         self.change_group(gid, |group| {

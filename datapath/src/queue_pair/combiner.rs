@@ -1,4 +1,7 @@
-//! What the posters of one queue pair share, and the work that one of them does for all.
+//! What the `Poster`s of one queue pair share, and the work that one of them does for all.
+//!
+//! Each poster pushes its requests to one queue of submissions. Whichever thread gets the combining
+//! lock posts them all, polls, and puts each completion in the inbox of its poster.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
@@ -21,7 +24,8 @@ pub(super) struct Submission<T> {
     pub tag: T,
 }
 
-/// One poster's completions. Its share of the queues bounds them.
+/// One poster's completions, and the way to wake it. The inbox cannot overflow, as it is as large
+/// as the poster's share of the queues.
 pub(super) struct PosterState<T> {
     pub inbox: ArrayQueue<Completion<T>>,
     pub unparker: Unparker,
@@ -31,9 +35,10 @@ pub(super) struct Combiner<T> {
     pub submissions: ArrayQueue<Submission<T>>,
     pub posters: Box<[PosterState<T>]>,
     pub bell: Bell,
-    /// The poster that sleeps on the completion channel, for all.
+    /// The index of the poster that sleeps on the completion channel for all, or `NO_POSTER`.
     pub channel_waiter: AtomicUsize,
-    /// So that posts alone keep the lock's holder busy for no more than the queue's depth.
+    /// Whether the lock's holder should poll. It polls only on request, so that the posts of other
+    /// threads can keep it busy for no more than the queue's depth.
     pub poll_wanted: AtomicBool,
     pub queues: CombiningLock<Queues<T>>,
 }
@@ -86,6 +91,8 @@ impl<T> Combiner<T> {
         // The inbox has room for its poster's whole share.
         let _ = self.posters[index].inbox.push(done);
         if index != worker {
+            // This pairs with the fence in `Poster::sleep`: either that thread sees the completion,
+            // or this one sees that it waits on the channel.
             fence(SeqCst);
             if self.channel_waiter.load(SeqCst) == index {
                 self.bell.ring()

@@ -1,4 +1,7 @@
-//! The RC queue pair: its send and receive queues, and its entry in a completion queue.
+//! The RC queue pair that a program posts to: a send queue and a receive queue.
+//!
+//! `template.rs` makes one, `send.rs` and `receive.rs` have its batches, and `QpControl` changes
+//! its state.
 
 use std::fmt;
 
@@ -17,7 +20,24 @@ use crate::{Buffers, Domain, Result};
 ///
 /// Dropping it moves it to ERR, and the completion queue still yields every request. Those that
 /// the device does not report come as flushed, once the last [`QpControl`] is gone too.
-#[doc(alias("ibv_qp", "qp"))]
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn connect(_: QpControl) {}
+/// # fn run(domain: &Domain, pool: &Pool) -> Result<()> {
+/// let sizes = QueueSizes::default();
+/// let mut completions = CompletionQueue::new(domain.device(), sizes.completions())?;
+/// let mut queue_pair = QueuePair::new(domain, &mut completions, &sizes)?;
+/// connect(queue_pair.control()); // moves it to RTS
+///
+/// queue_pair.post_recv(pool.take()?, "answer")?;
+/// let mut batch = queue_pair.batch();
+/// batch.send(pool.take()?, "question")?;
+/// batch.submit()?;
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_qp", "qp", "ibv_destroy_qp", "rdma_destroy_qp", "IBV_QPT_RC"))]
 pub struct QueuePair<T> {
     pub(super) sends: SendQueue<T>,
     pub(super) receives: ReceiveQueue<T>,
@@ -26,6 +46,7 @@ pub struct QueuePair<T> {
 
 impl<T> QueuePair<T> {
     /// The number that the peer sends to.
+    #[doc(alias = "qp_num")]
     pub fn number(&self) -> Qpn {
         self.sends.work.control.number()
     }
@@ -61,8 +82,8 @@ impl<T> QueuePair<T> {
             && self.sends.lender.loan_table.is_empty()
     }
 
-    /// Moves it to ERR, so that polling ends every request, even unsignalled ones that nothing
-    /// followed. If the send queue was full, call it again after polling.
+    /// Moves the queue pair to ERR, so that polling ends every request, even unsignalled ones that
+    /// no signalled request followed. If the send queue was full, call it again after polling.
     pub fn drain(&mut self) {
         self.sends.work.control.flush();
         self.sends.flush_unsignalled();
@@ -81,7 +102,12 @@ impl<T> QueuePair<T> {
     }
 
     /// Posts one receive, which offers the whole capacity of its buffers to one message.
-    #[doc(alias = "ibv_post_recv")]
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back for the reasons of [`ReceiveBatch::recv`] and
+    /// [`ReceiveBatch::submit`].
+    #[doc(alias("ibv_post_recv", "rdma_post_recv", "rdma_post_recvv"))]
     #[inline(always)]
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         self.recv_batch().submit_with(buffers.into(), tag)
@@ -95,7 +121,7 @@ impl<T> Drop for QueuePair<T> {
         // What is only staged is handed back with the rest.
         sends.ring.nodes.publish();
         receives.ring.nodes.publish();
-        // Some devices flush what is posted in ERR only when they are told again.
+        // Some devices flush a request that was posted in ERR only at another move to ERR.
         if sends.len() + receives.len() > 0 || !self.sends.lender.loan_table.is_empty() {
             sends.control.flush();
         } else {

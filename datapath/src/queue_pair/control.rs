@@ -1,4 +1,8 @@
 //! The device's queue pair, and the handle that moves it from state to state.
+//!
+//! The connection manager holds a `QpControl`, and the program holds the `QueuePair` that posts.
+//! Every move to INIT, RTR and RTS goes through `QpControl::modify`. The device's queue pair is
+//! destroyed with the last `QpControl`, and its `CqLink` then tells the completion queue.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -22,8 +26,18 @@ use crate::{Bell, Device, Domain, Error, Result};
 
 /// Changes and reads a queue pair's state (`ibv_modify_qp`, `ibv_query_qp`), from any thread.
 ///
-/// It keeps the device's queue pair, and so its number, alive; with those, its completion
-/// queue's descriptors, and the buffers of any request that has not been polled.
+/// It keeps the device's queue pair alive, so no other gets its number. It also keeps the
+/// completion queue's descriptors, and the buffers of any request that has not been polled.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(queue_pair: &QueuePair<()>) -> Result<()> {
+/// let control = queue_pair.control();
+/// println!("{} is in {:?}", control.number(), control.query()?.state);
+/// control.fail()?; // moves it to ERR, which flushes its requests
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct QpControl(Arc<Shared>);
 
@@ -36,9 +50,9 @@ struct Shared {
     inline_bytes: u32,
     /// The vendor options that it was made with. The device forgets them at the first handshake.
     offered_ece: OnceLock<Ece>,
-    /// `None` unless it is for datagrams.
+    /// The multicast groups of a UD queue pair; `None` for RC.
     groups: Option<Groups>,
-    /// The furthest state that we have set. While it is shared, it only grows.
+    /// The furthest state that we have set. Only a reset lowers it.
     highest_state: AtomicU32,
     /// Set before a move to ERR, as a receive that is posted during one may miss its flush.
     is_failing: AtomicBool,
@@ -94,9 +108,10 @@ pub(super) struct CqLink {
     pub can_lend: bool,
     /// If it is for datagrams: tells its completion queue whether its port is Ethernet.
     pub on_ethernet: Option<Arc<AtomicBool>>,
-    /// Of a `QueuePair`, with whether it has room for a probe.
+    /// For a `QueuePair`: what its completions say of the connection, and whether it has room for a
+    /// probe.
     pub watch: Option<(Arc<QpWatch>, bool)>,
-    /// All that owns its buffers.
+    /// Everything that owns its buffers, which must outlive the device's queue pair.
     pub _slots: DropGuard,
 }
 
@@ -147,7 +162,8 @@ impl QpControl {
         Ok(Self::from_parts(owned, number, shared_receives.is_some(), for_datagrams, inline_bytes))
     }
 
-    /// It keeps the link until it is destroyed or reset, which the link then reports.
+    /// Stores the link. The link is dropped when the queue pair is destroyed or reset, and then
+    /// tells the completion queue.
     pub(super) fn link(&mut self, cq_link: CqLink) {
         let shared = Arc::get_mut(&mut self.0).expect("an unlinked queue pair has no clones");
         shared.owned.dependencies_mut().cq_link = Some(cq_link);
@@ -179,10 +195,15 @@ impl QpControl {
     /// RTS and at its end to ERR. Posting, polling and destroying it stay with `owner`, which is
     /// dropped when we are done with it.
     ///
+    /// # Errors
+    ///
+    /// It fails as [`Device::from_raw`] does for the queue pair's context.
+    ///
     /// # Safety
     ///
-    /// It is of the system's `libibverbs.so.1`. It, its domain and its context live until `owner`
-    /// is dropped, and the context for as long as any clone of [`device`](Self::device) does.
+    /// The queue pair is of the system's `libibverbs.so.1`. It, its domain and its context live
+    /// until `owner` is dropped, and the context for as long as any clone of
+    /// [`device`](Self::device) does.
     #[inline(never)]
     pub unsafe fn from_raw(
         queue_pair: NonNull<c_void>,
@@ -264,16 +285,23 @@ impl QpControl {
     ///
     /// A move to RESET is refused: it makes the device forget its requests, and providers rewind
     /// their queues for it with no regard for a thread that is posting.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Transition`] for a move to RESET or to an unknown state, and whenever the device
+    /// refuses. The error names the attributes that are missing, not allowed or too large.
     #[doc(alias = "ibv_modify_qp")]
     #[inline(never)]
     pub fn modify(&self, attributes: &QpAttributes) -> Result<()> {
-        // An `Unknown` number may be a known one, and the device sees only the number.
+        // An `Unknown` variant may hold the number of a known one, and the device sees only the
+        // number. Converting there and back lets the checks below see it too.
         let mut attributes = *attributes;
         attributes.state = attributes.state.map(|state| u32::from(state).into());
         attributes.migration = attributes.migration.map(|state| u32::from(state).into());
         attributes.mtu = attributes.mtu.map(|mtu| u8::from(mtu).into());
         let attributes = &attributes;
-        // The kernel keeps only the low byte of any other.
+        // The kernel keeps only the low byte of a state, and so could take an unknown one for
+        // RESET.
         if let Some(to @ QpState::Unknown(_)) = attributes.state {
             let reason = "there is no such state".into();
             return Err(Error::Transition { from: self.state(), to, reason });
@@ -314,6 +342,10 @@ impl QpControl {
     }
 
     /// Moves it to ERR, unless we have done so already.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Transition`] if the device refuses.
     #[inline(never)]
     pub fn fail(&self) -> Result<()> {
         if self.highest_state() == QpState::Error.into() {
@@ -330,6 +362,10 @@ impl QpControl {
     }
 
     /// Reads every attribute from the device.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the device refuses.
     #[doc(alias = "ibv_query_qp")]
     #[inline(never)]
     pub fn query(&self) -> Result<QpAttributes> {
@@ -382,7 +418,9 @@ impl QpControl {
         self.0.owned.handle()
     }
 
-    /// Has the device flush what it holds. Whatever it does not is handed back at its end.
+    /// Moves the queue pair to ERR, even if it is there already, so that the device flushes its
+    /// requests. Any that the device does not report are handed back when the queue pair is
+    /// destroyed.
     #[cold]
     pub(crate) fn flush(&self) {
         if self.0.flush() {
@@ -396,12 +434,13 @@ impl QpControl {
         }
     }
 
-    /// Has the completion queue end a loan that has a region of its own.
+    /// Asks the completion queue to end a loan that has a region of its own and no window.
     pub(crate) fn revoke(&self, loan_id: LoanId) {
         self.notify(|cq_index| QueueEvent::Revoked(cq_index, loan_id));
     }
 
-    /// Has the completion queue keep it alive until what has completed is polled.
+    /// Asks the completion queue to keep the queue pair alive until its completions have been
+    /// polled.
     pub(super) fn abandon(&self) {
         self.notify(|_| QueueEvent::Abandoned(self.0.clone()));
     }

@@ -1,4 +1,7 @@
-//! Unreliable datagram queue pairs.
+//! The unreliable datagram (UD) queue pair.
+//!
+//! It wraps a `QueuePair` for its rings, adds a destination to each send, and recovers from the SQE
+//! state that a failed send may cause.
 
 use std::sync::Arc;
 use std::{fmt, mem};
@@ -18,11 +21,23 @@ use crate::{
 /// A datagram is one packet, and no port has a larger MTU.
 const MAX_DATAGRAM: u32 = 4096;
 
-/// The posting side of a UD queue pair. Its states, its room and its end are as a [`QueuePair`]'s.
+/// The posting side of a UD queue pair. It follows the rules of [`QueuePair`] for when it takes
+/// requests, how long they keep their place, and what dropping it does.
 ///
-/// A send that fails takes those behind it along, as flushed, but not the receives. Once the
-/// failure has been polled, the next post moves the queue pair from SQE back to RTS.
-#[doc(alias("ibv_qp", "ud"))]
+/// If a send fails, the sends behind it are flushed, but the receives are not. Once the failure has
+/// been polled, the next post moves the queue pair from SQE back to RTS.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(queue_pair: &mut DatagramQueuePair<()>, pool: &Pool, to: &Destination) -> Result<()> {
+/// queue_pair.post_recv(pool.take()?, ())?;
+/// let mut datagram = pool.take()?;
+/// datagram.fill_from(b"ping")?;
+/// queue_pair.send(datagram, to, None, ())?;
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_qp", "ud", "IBV_QPT_UD"))]
 pub struct DatagramQueuePair<T> {
     queues: QueuePair<T>,
     /// Whether a request has failed since we last asked the device for the state.
@@ -32,6 +47,11 @@ pub struct DatagramQueuePair<T> {
 impl<T: Send + 'static> DatagramQueuePair<T> {
     /// Makes a queue pair in RESET, unless it could overflow `completions`.
     /// It has no loans or inline data, whatever `sizes` says.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`QueuePair::new`] does.
+    #[doc(alias = "ibv_create_qp")]
     #[inline(never)]
     pub fn new(
         domain: &Domain,
@@ -41,7 +61,8 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
         let sizes = sizes.loans(0).inline_bytes(0);
         let template = QpTemplate::new(domain, completions.bell());
         let mut queues = QueuePair::create(&template, completions, &sizes, true)?;
-        // The receive queue would take any failure to mean ERR.
+        // The receive queue takes a failure in its watch to mean ERR, which does not hold for UD.
+        // So it gets a watch of its own, which only `recover_from_failure` sets.
         let for_receives = Arc::new(QpWatch::new(domain.device().generation()));
         let watch = mem::replace(&mut queues.receives.watch, for_receives);
         Ok(Self { queues, watch })
@@ -50,6 +71,7 @@ impl<T: Send + 'static> DatagramQueuePair<T> {
 
 impl<T> DatagramQueuePair<T> {
     /// The number that peers send to.
+    #[doc(alias = "qp_num")]
     pub fn number(&self) -> Qpn {
         self.queues.number()
     }
@@ -79,9 +101,14 @@ impl<T> DatagramQueuePair<T> {
         self.queues.is_idle()
     }
 
-    /// Takes it through RESET to RTS again, with the attributes of INIT, such as another P_Key
-    /// index. It keeps its number and its groups. It must be [idle](Self::is_idle): move it to ERR,
-    /// and poll what is flushed.
+    /// Takes the queue pair through RESET back to RTS. `init` has the attributes for INIT, such as
+    /// another P_Key index. The queue pair keeps its number and its groups. It must be
+    /// [idle](Self::is_idle), so first move it to ERR and poll what is flushed.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Transition`] if it is not idle or the device refuses a later state, and
+    /// [`Error::Device`] if the device refuses the reset.
     pub fn restart(&mut self, init: &QpAttributes) -> Result<()> {
         let control = &self.queues.sends.work.control;
         if !self.is_idle() {
@@ -101,6 +128,12 @@ impl<T> DatagramQueuePair<T> {
 
     /// Posts one receive. The datagram lands after the [`HEADER_ROOM`], which the first buffer must
     /// hold. Leave room for the port's whole MTU: a longer datagram puts some devices in ERR.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with [`Error::OutOfRange`] if the first buffer holds less than
+    /// [`HEADER_ROOM`], and for the reasons of [`QueuePair::post_recv`].
+    #[doc(alias = "ibv_post_recv")]
     #[inline]
     pub fn post_recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         let buffers = buffers.into();
@@ -115,6 +148,19 @@ impl<T> DatagramQueuePair<T> {
 
     /// Sends the buffers' bytes as one datagram, which must fit the MTU of the path.
     /// Its completion says that it has left, not that it has arrived.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with:
+    ///
+    /// - [`Error::ForeignAddress`] or [`Error::ForeignBuffer`] if the address handle or a buffer is
+    ///   of another domain.
+    /// - [`Error::OutOfRange`] for more than 4,096 bytes, too many buffers, or a QPN of more than
+    ///   24 bits.
+    /// - [`Error::NotReady`] before RTS.
+    /// - [`Error::QueueFull`] if the send queue is full.
+    /// - [`Error::Device`] if the device refuses the post.
+    #[doc(alias("ibv_post_send", "rdma_post_ud_send"))]
     #[inline]
     pub fn send(
         &mut self,
@@ -154,7 +200,8 @@ impl<T> DatagramQueuePair<T> {
         self.queues.sends.work.validate(buffers, None, u64::MAX)
     }
 
-    /// A failure leaves it in RTS, SQE or ERR, depending on the device.
+    /// After a request has failed, asks the device for the state, which is RTS, SQE or ERR
+    /// depending on the device. From SQE it moves back to RTS.
     #[inline]
     fn recover_from_failure(&mut self) {
         if !self.watch.take_failure() {

@@ -1,4 +1,5 @@
-//! The next send of a queue pair whose buffers never move.
+//! The next send of a `FixedQueuePair`. The program writes into the buffer of the next free node of
+//! the send ring, and `send` or `write` then stages that node.
 
 use std::num::NonZeroUsize;
 use std::ops::{Deref, DerefMut};
@@ -12,13 +13,17 @@ use crate::{Error, Remote, Result};
 /// bytes, which are as their last use left them. Dropping it sends nothing.
 pub struct Draft<'a> {
     pub(super) ring: &'a mut RequestRing<()>,
-    /// It is vacant, and its first segment has a buffer of `size` bytes.
+    /// The next free node. Its first segment has a buffer of `size` bytes.
     pub(super) node: Node<()>,
     pub(super) size: NonZeroUsize,
 }
 
 impl<'a> Draft<'a> {
     /// Makes its first `length` bytes a message, which goes with the next submit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `length` is more than the buffer holds.
     #[inline]
     pub fn send(self, length: usize) -> Result<()> {
         self.stage(length, opcode::SEND).map(drop)
@@ -26,6 +31,10 @@ impl<'a> Draft<'a> {
 
     /// Makes its first `length` bytes a write to the start of `to`, which goes with the next
     /// submit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if `length` is more than the buffer or `to` holds.
     #[inline]
     pub fn write(self, length: usize, to: Remote) -> Result<()> {
         Error::check_bounds(0, length as u64, to.length())?;

@@ -1,5 +1,8 @@
 //! Enhanced connection establishment (ECE): a vendor's options, such as its congestion control,
-//! which two queue pairs agree on in the handshake. It follows `init_ece` in librdmacm's cma.c.
+//! which two queue pairs agree on in the handshake.
+//!
+//! The connection manager calls these methods around the REQ and the REP. They follow `init_ece`
+//! and `set_local_ece` in librdmacm's cma.c.
 
 use std::io::ErrorKind;
 
@@ -22,8 +25,8 @@ impl QpControl {
         unsafe { self.device().backend().query_ece(self.handle()) }.unwrap_or_default()
     }
 
-    /// Has the next transition take those of the peer's options that the device has. Another
-    /// vendor's mean nothing to it.
+    /// Passes the peer's options to the device, which takes those that it has at the next
+    /// transition. Another vendor's options are replaced by none.
     #[doc(hidden)]
     pub fn follow_ece(&self, theirs: Ece) -> Result<()> {
         let vendor = self.ece_to_offer().vendor;

@@ -1,4 +1,5 @@
-//! Errors that hand back what was not posted.
+//! The errors of posting. A post takes ownership of its buffers and tag, so these errors hand them
+//! back. Each converts to `Error`, which drops them.
 
 use std::{fmt, io};
 
@@ -11,7 +12,7 @@ use crate::{Buffers, Error};
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Refused<T> {
-    /// Why not.
+    /// Why the post failed.
     pub error: Error,
     /// Its buffers, untouched.
     pub buffers: Buffers,
@@ -19,12 +20,14 @@ pub struct Refused<T> {
     pub tag: T,
 }
 
-/// The end of a batch that the device did not take. The requests before it are posted.
+/// The requests at the end of a batch that the device did not take (from `bad_wr` on). The requests
+/// before them are posted.
+#[doc(alias = "bad_wr")]
 #[derive(thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
 pub struct Unsubmitted<T> {
-    /// Why not.
+    /// Why the post failed.
     pub error: Error,
     /// The buffers and tag of each request, in order. They will have no completions.
     pub requests: Vec<(Buffers, T)>,

@@ -1,4 +1,7 @@
-//! A queue pair whose buffers never move: each node of its rings keeps one for good.
+//! An RC queue pair whose buffers never move: each node of its rings keeps one for good.
+//!
+//! It uses the rings of `engine` directly, and polls a device queue of its own. It thus avoids the
+//! cost of moving buffers and tags through a `CompletionQueue`.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -69,6 +72,7 @@ struct Cold {
     /// The length of each message that is not read yet.
     unread: VecDeque<u32>,
     sends: u32,
+    /// Whether the send ring has been given its room, which happens at the first draft in RTS.
     has_started: bool,
     failure: Option<WcStatus>,
 }
@@ -78,12 +82,20 @@ unsafe impl Send for FixedQueuePair {}
 
 impl FixedQueuePair {
     /// Makes a queue pair in RESET, with these depths, and zeroed buffers of `size` bytes.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::OutOfRange`] if `size` is not from 1 to [`MAX_MESSAGE`], or the depths are more
+    ///   than the device allows.
+    /// - [`Error::MemoryLockLimit`] if the buffers do not fit under `RLIMIT_MEMLOCK`.
+    /// - [`Error::OutOfDescriptors`] or [`Error::Device`] if the memory or a queue cannot be made.
     pub fn new(domain: &Domain, sends: u32, receives: u32, size: usize) -> Result<Self> {
         Error::check_range("the size of a buffer", size as u64, 1, MAX_MESSAGE)?;
         let (device, sizes) =
             (domain.device(), QueueSizes::default().sends(sends).receives(receives));
         let capacity = sizes.capacity(&device.limits())?;
         let stride = size.next_multiple_of(CACHE_LINE);
+        // Each of the two rings has one node more than its depth.
         let memory = Memory::zeroed(stride.saturating_mul((sends + receives) as usize + 2))?;
         let region = Region::new(domain, memory, Access::empty(), Sharing::Exclusive)?;
         let (mut address, local_key) =
@@ -136,7 +148,13 @@ impl FixedQueuePair {
         self.cold.control.clone()
     }
 
-    /// The next send buffer, from RTS on. It fails with [`Error::QueueFull`] until one is polled.
+    /// The next send buffer, for the program to fill and send.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::NotReady`] before RTS.
+    /// - [`Error::QueueFull`] if every buffer is drafted or in flight, until one has been polled.
+    /// - [`Error::Failed`] in place of either, once a request has failed.
     #[inline(always)]
     pub fn draft(&mut self) -> Result<Draft<'_>> {
         let node = self.sends.nodes.newest().following();
@@ -148,16 +166,26 @@ impl FixedQueuePair {
         Ok(Draft { ring: &mut self.sends, node, size: self.size })
     }
 
-    /// Posts the sends and writes that are drafted, with one doorbell. If the device refuses one,
-    /// the queue pair goes to ERR.
+    /// Posts the sends and writes that are drafted, with one doorbell.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the device refuses one. The queue pair then goes to ERR.
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn submit(&mut self) -> Result<()> {
         post(&mut self.sends, Side::Send, &self.cold.control)
             .map_err(|cause| self.cold.post_failed(cause))
     }
 
-    /// Takes up to 16 completions, without waiting. It gives how many sends and writes have ended,
-    /// and keeps messages for [`recv`](Self::recv). Once a request has failed, so does this.
+    /// Takes up to 16 completions, without waiting. It returns how many sends and writes have
+    /// ended, and keeps messages for [`recv`](Self::recv).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Failed`] if an earlier poll found a failed request, or a post was refused, and no
+    /// completion is left. [`Error::Device`] if the device cannot be polled.
+    #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Result<usize> {
         // SAFETY: the bell keeps the queue alive.
@@ -189,6 +217,12 @@ impl FixedQueuePair {
 
     /// Polls, and sleeps until something has ended, a message is unread, or the timeout has come.
     /// It takes a `Duration`, or `None` for no limit.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Failed`] once a request has failed, and [`Error::Device`] or
+    /// [`Error::OutOfDescriptors`] if polling or sleeping fails. A timeout is no error, and gives
+    /// 0.
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<usize> {
         let deadline = timeout.into().and_then(|timeout| Instant::now().checked_add(timeout));
         let mut is_armed = false;
@@ -219,8 +253,14 @@ impl FixedQueuePair {
         Some(unsafe { slice::from_raw_parts((*oldest.request()).segments[0].start(), length) })
     }
 
-    /// Posts, from INIT on, each receive buffer that is new or whose message has been read.
-    /// If the device refuses one, the queue pair goes to ERR.
+    /// Posts each receive buffer that is new, or whose message has been read.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotReady`] before INIT, [`Error::Failed`] once a request has failed, and
+    /// [`Error::Device`] if the device refuses a receive. After a refusal the queue pair goes to
+    /// ERR.
+    #[doc(alias = "ibv_post_recv")]
     pub fn post_receives(&mut self) -> Result<()> {
         let cold = &mut *self.cold;
         cold.require(QpState::Init)?;
@@ -271,7 +311,9 @@ impl Cold {
         }
     }
 
-    /// There is no room until RTS, so that a draft has one thing to check.
+    /// Decides what a draft does when the send ring has no room. The ring starts with none, so that
+    /// `draft` checks the state and the room in one test. The first call in RTS succeeds, and
+    /// `draft` then opens the ring. Any later call means that the queue is full.
     #[cold]
     #[inline(never)]
     fn start(&mut self) -> Result<()> {

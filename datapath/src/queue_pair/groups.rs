@@ -1,11 +1,13 @@
-//! The multicast groups that a queue pair receives.
+//! The multicast groups that a UD queue pair is attached to. `QpControl` holds the table, and
+//! `attachment.rs` changes it.
 
 use std::collections::HashMap;
 
 use ibcm_mad::{Gid, Lid};
 use ibcm_sys::Mutex;
 
-/// Keyed by GID alone, as in the drivers: detaching under an old LID would undo the new one.
+/// The groups by GID. The drivers also go by GID alone, so detaching under an old LID would undo an
+/// attachment under a new one.
 pub(super) type Groups = Mutex<HashMap<Gid, Group>>;
 
 #[derive(Default)]

@@ -1,4 +1,5 @@
-//! Where the bytes of inline requests wait for the doorbell, as the caller's borrow may end first.
+//! Copies of the bytes of inline requests. The send queue needs them because the device reads the
+//! bytes only at the doorbell, and the caller's borrow may end before that.
 //!
 //! A device may grant less inline data than was asked; hfi1 grants none. The copies are then kept
 //! in registered memory, and go as ordinary requests.
@@ -15,10 +16,12 @@ use crate::{Memory, Result};
 
 /// Room for one copy for each node of a send queue's ring.
 pub(crate) struct InlineCopies {
-    /// The most bytes in one.
+    /// The most bytes in one copy.
     pub size: u32,
+    /// The copies, if the device has granted enough inline data.
     unregistered: Vec<u8>,
-    /// In place of that. The device reads it until the queue pair is destroyed or reset.
+    /// The copies, if the device has granted too little inline data. The device may read them until
+    /// the queue pair is destroyed or reset.
     pub region: Option<Arc<Region>>,
 }
 
@@ -53,7 +56,8 @@ impl InlineCopies {
             None => (self.unregistered.as_mut_ptr(), 0),
         };
         let copy = start.wrapping_add(index * self.size as usize);
-        // SAFETY: each node has that much room of its own, which no request names while it is vacant.
+        // SAFETY: each node has that much room of its own, which no request names while it is
+        // vacant.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), copy, bytes.len()) };
         Segment { address: copy.expose_provenance() as u64, length: bytes.len() as u32, local_key }
     }

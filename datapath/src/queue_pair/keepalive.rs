@@ -1,4 +1,8 @@
-//! Checks on a queue pair's peer from another thread than its owner's.
+//! Lets the connection manager watch a queue pair that the program posts to and polls.
+//!
+//! It learns of the first receive and the first failure through a `QpWatch`. It finds a dead peer
+//! by a *probe*, an RDMA write of no bytes, whose completion `CqMonitor` collects even if the
+//! program does not poll.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -19,8 +23,8 @@ pub struct Keepalive {
 }
 
 impl QpControl {
-    /// Has whichever thread polls call `report`. It gives nothing unless this is a
-    /// [`QueuePair`](crate::QueuePair)'s that nobody watches yet.
+    /// Registers `report`, which the thread that polls will call. It returns `None` unless this is
+    /// the control of a [`QueuePair`](crate::QueuePair) that nobody watches yet.
     #[doc(hidden)]
     #[inline(never)]
     pub fn watch(&self, report: impl Fn(Sign) + Send + Sync + 'static) -> Option<Keepalive> {
@@ -45,12 +49,19 @@ impl Keepalive {
         self.control.notify(|cq_index| QueueEvent::Ended(cq_index, cause));
     }
 
-    /// Posts an RDMA write of no bytes, unless a request has been polled since the last call, or
-    /// the last write is still on its way or has failed. The owner of the queues never sees it.
+    /// Posts a probe: an RDMA write of no bytes, which the owner of the queues never sees. It posts
+    /// nothing if a request has been polled since the last call, if the last probe is outstanding
+    /// or has failed, or if the queue pair has not reached RTS or has no slot for probes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] if the device cannot be polled, or refuses the post. A probe that the peer
+    /// does not answer is reported later, as [`Sign::Failed`].
     pub fn probe(&self) -> Result<()> {
         let (Self { control, watch, .. }, was_idle) = (self, self.watch.was_idle());
         let Some(bell) = control.bell().filter(|_| self.can_probe) else { return Ok(()) };
-        // The next success is news again, which the owner's quick way of polling would not report.
+        // `was_idle` has asked to hear of the next success. The fast path of polling does not
+        // report successes, so the owner's next poll must take the slow one.
         bell.monitor().announce();
         if !was_idle || control.highest_state() < QpState::ReadyToSend.into() {
             return Ok(());

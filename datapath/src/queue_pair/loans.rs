@@ -1,4 +1,8 @@
 //! The calls of a batch that lend a buffer to the peer, and revoke the loan.
+//!
+//! A loan binds one of the queue pair's windows to the buffer, or registers the buffer if the
+//! device has no windows. The buffer waits in the `LoanTable` until the completion queue ends the
+//! loan.
 
 use std::ptr;
 
@@ -22,7 +26,20 @@ impl<T> Batch<'_, T> {
     /// A device without windows registers the buffer instead, which is far slower, and lets any
     /// peer of the domain use the key.
     ///
-    /// It takes one [`Buffer`], or one [`DmabufBuffer`](crate::DmabufBuffer) if the device has windows.
+    /// It takes one [`Buffer`], or one [`DmabufBuffer`](crate::DmabufBuffer) if the device has
+    /// windows.
+    ///
+    /// # Errors
+    ///
+    /// It hands the buffer back with:
+    ///
+    /// - [`Error::OutOfRange`] unless there is exactly one buffer, and that is not empty.
+    /// - [`Error::ForeignBuffer`] if the buffer is of another domain.
+    /// - [`Error::NoLoanLeft`] if all the queue pair's loans are out.
+    /// - [`Error::NotReady`] or [`Error::QueueFull`] if the send queue cannot take the bind.
+    /// - [`Error::MemoryLockLimit`] or [`Error::Device`] if the buffer needs a region of its own,
+    ///   and cannot be registered. That applies without windows, and on rxe.
+    /// - [`Error::Unsupported`] if a dma-buf buffer would need such a region.
     pub fn lend(
         &mut self,
         buffer: impl Into<Buffers>,
@@ -40,7 +57,8 @@ impl<T> Batch<'_, T> {
         let LoanId { index, version } = loan.loan_id;
         let lent = LentBuffer { buffers, region };
         self.0.lender.loan_table.loans.insert(index, version, (tag, lent));
-        // With no bind to be flushed, nothing else would end it.
+        // A loan without a window has no bind that the device would flush, so in ERR nothing else
+        // would end it.
         if !loan.has_window && self.0.work.control.is_in_error() {
             self.0.work.control.flush();
         }
@@ -50,6 +68,11 @@ impl<T> Batch<'_, T> {
     /// Invalidates a loan's key, unless the loan has ended or is being revoked. Use it only if the
     /// peer will not invalidate that key: a device may fail the queue pair for the second of two
     /// invalidations, and Linux's rxe may crash the kernel.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Foreign`] if the loan is another queue pair's, and [`Error::QueueFull`] if the send
+    /// queue has no room for the invalidation.
     pub fn revoke(&mut self, loan: Loan) -> Result<()> {
         let control = &self.0.work.control;
         if loan.qpn != control.number() {

@@ -1,4 +1,12 @@
-//! Queue pairs: reliable connected ones, and those for datagrams.
+//! Queue pairs: making them, changing their state, and posting to them.
+//!
+//! - `control` owns the device's queue pair and changes its state; `transition` explains a refusal.
+//!   `template` and `pooled` make queue pairs.
+//! - `connected`, `datagram` and `fixed` are the three kinds that a program posts to. `poster` and
+//!   `combiner` let threads share one, and `shared_receives` is the SRQ.
+//! - `send`, `receive`, `loans` and `windows` are the calls of a batch. They stage requests in a
+//!   `work_queue`, the send side through `send_queue`.
+//! - `attachment`, `ece` and `keepalive` add multicast, vendor options and probes to `QpControl`.
 
 mod attachment;
 mod combiner;

@@ -1,4 +1,5 @@
-//! The operations that a poster takes.
+//! The operations that a `Poster` takes. A poster hands its request to another thread, so it
+//! describes the request by a value where a `Batch` has a method.
 
 use crate::{Kind, Remote};
 
@@ -11,20 +12,28 @@ pub enum Operation {
     /// A receive, which takes the next message for the queue pair, whichever thread expects it.
     Receive,
     /// A send.
+    #[doc(alias = "IBV_WR_SEND")]
     Send,
     /// A send with immediate data.
+    #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
     SendWithImmediate(u32),
     /// A send that invalidates this key of the peer's.
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     SendAndInvalidate(u32),
     /// An RDMA write.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     Write(Remote),
     /// An RDMA write with immediate data.
+    #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
     WriteWithImmediate(Remote, u32),
     /// An RDMA read.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     Read(Remote),
     /// A fetch-and-add, with one buffer.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     FetchAdd(Remote, u64),
     /// A compare-and-swap, with one buffer.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     CompareSwap {
         /// The peer's 8 bytes.
         at: Remote,

@@ -1,4 +1,8 @@
-//! Queue pairs that are made ahead of their connection, and used again after it.
+//! Queue pairs that are made ahead of their connection, and used again after it, because creating
+//! one is slow on hardware.
+//!
+//! A `PooledQp` becomes an `InUse` for one connection. The `Deposit` in that turns back into a
+//! `PooledQp` once the other parts have been dropped. The pool itself is in the crate `ibcm`.
 
 use ibcm_mad::QpAttributes;
 
@@ -6,6 +10,18 @@ use super::{Keepalive, QpControl, QueuePair, QueueSizes, UnlinkedQp};
 use crate::{Bell, CompletionQueue, Domain, Result, Sign};
 
 /// An RC queue pair in INIT, with a completion queue of its own and no requests.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(pooled: PooledQp, init: &ibcm_mad::QpAttributes) -> Result<()> {
+/// let InUse { queue_pair, completions, sentry, deposit } = pooled.into_use::<u32>(|_| ())?;
+/// // Connect the queue pair and use it. Then:
+/// drop((queue_pair, sentry));
+/// drop(completions);
+/// let again: Option<PooledQp> = deposit.reset(init);
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct PooledQp(Deposit);
 
@@ -20,19 +36,29 @@ pub struct Deposit {
 
 /// The parts of a [`PooledQp`] that is in use.
 pub struct InUse<T> {
-    /// For posting.
+    /// The queue pair, for posting.
     pub queue_pair: QueuePair<T>,
-    /// For polling. It is made [`with_lazy_eventfd`](CompletionQueue::with_lazy_eventfd).
+    /// Its completion queue, which is made
+    /// [`with_lazy_eventfd`](CompletionQueue::with_lazy_eventfd).
     pub completions: CompletionQueue<T>,
-    /// For whoever monitors the connection.
+    /// Its keepalive, for whoever monitors the connection.
     #[doc(alias = "keepalive")]
     pub sentry: Keepalive,
-    /// For using it again.
+    /// The handle that resets it for its next use.
     pub deposit: Deposit,
 }
 
 impl PooledQp {
-    /// `with_probes` sets aside a slot for [`Keepalive::probe`]. `init` moves it to INIT.
+    /// Makes a queue pair and its completion queue, and moves the queue pair to INIT with `init`.
+    /// `with_probes` sets aside a slot for [`Keepalive::probe`].
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::OutOfRange`](crate::Error::OutOfRange) if `sizes` asks for more than the device
+    ///   or this crate allows.
+    /// - [`Error::OutOfDescriptors`](crate::Error::OutOfDescriptors) or
+    ///   [`Error::Device`](crate::Error::Device) if a queue cannot be made.
+    /// - [`Error::Transition`](crate::Error::Transition) if the device refuses `init`.
     #[inline(never)]
     pub fn new(
         domain: &Domain,
@@ -49,7 +75,7 @@ impl PooledQp {
         Ok(Self(Deposit { control, sizes: *sizes, with_probes }))
     }
 
-    /// Its completion queue's bell. It is not used again while a clone lives.
+    /// Its completion queue's bell. While a clone of the bell lives, [`Deposit::reset`] fails.
     pub fn bell(&self) -> Bell {
         self.0.control.bell().expect("a pooled queue pair has our own completion queue").clone()
     }
@@ -65,6 +91,13 @@ impl PooledQp {
     }
 
     /// Gives it queues for tags of type `T`. `report` is called by whichever thread polls.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`](crate::Error::Device) if the windows for its loans cannot be made. If the
+    /// device granted too little inline data, registering memory for that may also fail, with
+    /// [`Error::MemoryLockLimit`](crate::Error::MemoryLockLimit) or
+    /// [`Error::Device`](crate::Error::Device).
     #[inline(never)]
     pub fn into_use<T: Send + 'static>(
         self,

@@ -1,4 +1,7 @@
 //! Many threads on one queue pair.
+//!
+//! `QueuePair::share` gives each thread a `Poster`, which checks its requests and counts them
+//! against its share of the queues. The posting and polling happen in `combiner.rs`.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -27,6 +30,23 @@ use crate::{Buffers, Completion, CompletionQueue, Domain, Error, Kind, Result};
 /// is in the ring with one doorbell, so no post waits for another thread. Each poster's requests
 /// keep their order. One that the device refuses completes with
 /// [`WcStatus::LocalOperation`](crate::WcStatus::LocalOperation).
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # use std::time::Duration;
+/// # fn run(queue_pair: QueuePair<u32>, completions: CompletionQueue<u32>, pool: Pool)
+/// # -> Result<()> {
+/// for mut poster in queue_pair.share(completions, 4)? {
+///     let pool = pool.clone();
+///     std::thread::spawn(move || -> Result<()> {
+///         poster.post(Operation::Send, pool.take()?, 1)?;
+///         let done = poster.wait(Duration::from_secs(1))?;
+///         Ok(())
+///     });
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[doc(alias("ibv_post_send", "ibv_post_recv", "ibv_poll_cq"))]
 pub struct Poster<T> {
     combiner: Arc<Combiner<T>>,
@@ -34,14 +54,22 @@ pub struct Poster<T> {
     parker: Parker,
     domain: Domain,
     sizes: QueueSizes,
-    /// Of sends, and of receives.
+    /// How many sends, and how many receives, it may have outstanding.
     share: [u32; 2],
     outstanding: [u32; 2],
 }
 
 impl<T> QueuePair<T> {
-    /// Splits it and its own completion queue into equal shares, one for each thread. The receives
-    /// that are posted already are the first poster's, on top of its share. An error drops both.
+    /// Splits the queue pair and its completion queue into equal shares, one for each thread. The
+    /// receives that are posted already are the first poster's, on top of its share.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::CannotShare`] if the queue pair has not reached RTS, has a send or a loan
+    ///   outstanding, or is not the only queue on `completions`.
+    /// - [`Error::OutOfRange`] unless `threads` is from 1 to the depth of the send queue.
+    ///
+    /// After an error, the queue pair and the completion queue have been dropped.
     pub fn share(self, completions: CompletionQueue<T>, threads: usize) -> Result<Vec<Poster<T>>> {
         let (sizes, domain) = (self.sizes, self.domain().clone());
         let is_unused =
@@ -104,6 +132,19 @@ impl<T> Poster<T> {
     }
 
     /// Posts one request.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with:
+    ///
+    /// - [`Error::QueueFull`] if this poster's share of the queue is full.
+    /// - [`Error::ForeignBuffer`] if a buffer is of another domain.
+    /// - [`Error::OutOfRange`] for too many buffers or bytes, or for an atomic operation without
+    ///   exactly one ordinary buffer.
+    /// - [`Error::OutOfBounds`] if the bytes do not fit the remote range, or an atomic operation
+    ///   has less than 8 bytes at either end.
+    /// - [`Error::Unsupported`] for an atomic operation on a device that has none.
+    /// - [`Error::Device`] if the queue pair was inherited through `fork`.
     pub fn post(
         &mut self,
         operation: Operation,
@@ -138,6 +179,11 @@ impl<T> Poster<T> {
 
     /// Sleeps until its next completion. Gives `None` after `timeout`, or at once if it has no
     /// request outstanding.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Device`] or [`Error::OutOfDescriptors`] if the completion queue cannot be armed or
+    /// slept on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion<T>>> {
         self.require_own()?;
         if let Some(done) = self.poll() {
@@ -158,6 +204,8 @@ impl<T> Poster<T> {
         slept.map(|()| self.poll())
     }
 
+    /// Sleeps until the inbox has a completion. One poster at a time sleeps on the completion
+    /// channel and polls for all. The others park until a completion is delivered to them.
     fn sleep(&self, deadline: Option<Instant>) -> Result<()> {
         let combiner = &*self.combiner;
         let in_time = || deadline.is_none_or(|deadline| Instant::now() < deadline);
@@ -193,7 +241,7 @@ impl<T> Poster<T> {
         }
     }
 
-    /// In a child of `fork`, the rings may wait for a thread that is gone.
+    /// Fails in a child of `fork`, where the shared queues may wait for a thread that is gone.
     fn require_own(&self) -> Result<()> {
         self.domain.device().require_own("use a queue pair")
     }
@@ -202,7 +250,8 @@ impl<T> Poster<T> {
         &self.combiner.posters[self.index].inbox
     }
 
-    /// The checks that the queue pair will make, while the buffers can still be handed back.
+    /// Makes the checks that the queue pair will make, while the buffers can still be handed back.
+    /// If they pass, it counts the request as outstanding.
     fn validate(&mut self, operation: Operation, buffers: &Buffers) -> Result<()> {
         self.require_own()?;
         let (kind, remote) = operation.kind_and_remote();

@@ -1,4 +1,7 @@
-//! Batches of receives.
+//! The receive queue of a queue pair, and batches of receives.
+//!
+//! A receive of one buffer takes an inlined fast path, and any other goes through `recv_any`. Both
+//! stage the request in a `WorkQueue`.
 
 use std::sync::Arc;
 use std::{io, mem};
@@ -47,13 +50,25 @@ impl<T> ReceiveQueue<T> {
     }
 }
 
-/// Receives that go to the device together, in one `ibv_post_recv`. Dropped or forgotten, it acts
-/// as a [`Batch`](crate::Batch) does.
+/// Receives that go to the device together, in one `ibv_post_recv`. Dropping the batch submits it,
+/// as with a [`Batch`](crate::Batch).
 #[doc(alias("ibv_post_recv", "ibv_recv_wr"))]
 pub struct ReceiveBatch<'a, T>(pub(super) &'a mut ReceiveQueue<T>);
 
 impl<T> ReceiveBatch<'_, T> {
     /// Adds a receive, which offers the whole capacity of its buffers to one message.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with:
+    ///
+    /// - [`Error::NotReady`] before INIT.
+    /// - [`Error::QueueFull`] if the receive queue is full.
+    /// - [`Error::ReceivesAreShared`] if the queue pair uses a shared receive queue.
+    /// - [`Error::ForeignBuffer`] if a buffer is of another domain.
+    /// - [`Error::OutOfRange`] for more buffers than
+    ///   [`receive_segments`](field@crate::QueueSizes::receive_segments), or more bytes than
+    ///   [`MAX_MESSAGE`](crate::MAX_MESSAGE).
     #[inline(always)]
     pub fn recv(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {
         let (mut buffers, work) = (buffers.into(), &mut self.0.work);
@@ -72,7 +87,12 @@ impl<T> ReceiveBatch<'_, T> {
         self.0.work.room()
     }
 
-    /// Rings the doorbell.
+    /// Posts the batch's receives.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses a receive, that one and all after it are handed back, with
+    /// [`Error::QueueFull`] or [`Error::Device`].
     #[inline]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);

@@ -1,4 +1,8 @@
 //! Batches of sends, writes, reads and atomic operations.
+//!
+//! Each method checks one request and stages it in the `SendQueue`, and `submit` posts them all. A
+//! request of one buffer takes the inlined fast path in `add`, and other lists go through
+//! `add_any`.
 
 use std::mem;
 
@@ -17,17 +21,47 @@ const NO_INVALIDATION: Error = Error::Unsupported("sends with invalidate");
 ///
 /// Dropping a batch submits it. What the device refuses then, and all of a forgotten batch, stays
 /// with the queue pair: it goes with the next batch, or is flushed at the queue pair's end.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(queue_pair: &mut QueuePair<u32>, data: Buffer, note: Buffer, to: Remote)
+/// # -> Result<()> {
+/// let mut batch = queue_pair.batch();
+/// batch.write(data, to, 1)?.unsignalled();
+/// batch.send(note, 2)?.immediate(7);
+/// batch.submit()?;
+/// # Ok(())
+/// # }
+/// ```
 #[doc(alias = "ibv_post_send")]
 pub struct Batch<'a, T>(pub(crate) &'a mut SendQueue<T>);
 
 impl<T> Batch<'_, T> {
     /// Adds a send of the buffers' bytes, as one message, to the peer's next receive.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with:
+    ///
+    /// - [`Error::NotReady`] before RTS.
+    /// - [`Error::QueueFull`] if the send queue is full.
+    /// - [`Error::ForeignBuffer`] if a buffer is of another domain.
+    /// - [`Error::OutOfRange`] for more buffers than
+    ///   [`send_segments`](field@crate::QueueSizes::send_segments), or more bytes than
+    ///   [`MAX_MESSAGE`](crate::MAX_MESSAGE).
+    #[doc(alias("IBV_WR_SEND", "rdma_post_send", "rdma_post_sendv"))]
     #[inline(always)]
     pub fn send(&mut self, buffers: impl Into<Buffers>, tag: T) -> Result<Staged<'_>, Refused<T>> {
         self.add(Kind::Send, buffers.into(), NO_REMOTE, tag)
     }
 
     /// Adds a write of the buffers' bytes to the start of `to`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the bytes do not fit in `to`, and the errors of
+    /// [`send`](Self::send).
+    #[doc(alias("IBV_WR_RDMA_WRITE", "rdma_post_write", "rdma_post_writev"))]
     #[inline(always)]
     pub fn write(
         &mut self,
@@ -39,6 +73,12 @@ impl<T> Batch<'_, T> {
     }
 
     /// Adds a read that fills each buffer's length from the start of `from`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the buffers are longer than `from`, and the errors of
+    /// [`send`](Self::send).
+    #[doc(alias("IBV_WR_RDMA_READ", "rdma_post_read", "rdma_post_readv"))]
     #[inline(always)]
     pub fn read(
         &mut self,
@@ -51,6 +91,12 @@ impl<T> Batch<'_, T> {
 
     /// Adds a send that also invalidates the peer's key `key`, which must be a window's or an
     /// invalidable region's.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the device has no such send, and the errors of
+    /// [`send`](Self::send).
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     #[inline]
     pub fn send_and_invalidate(
         &mut self,
@@ -64,9 +110,13 @@ impl<T> Batch<'_, T> {
         Ok(self.send(buffers, tag)?.invalidating(key))
     }
 
-    /// Adds a send of `header`, which may be `()`, and then `data`, as one message. The request keeps
-    /// a clone of `data` until it is polled; its completion has only the header. Each of the two
-    /// counts against [`send_segments`](crate::QueueSizes::send_segments).
+    /// Adds a send of `header`, which may be `()`, and then `data`, as one message. The request
+    /// keeps a clone of `data` until it is polled; its completion has only the header. Each of the
+    /// two counts against [`send_segments`](crate::QueueSizes::send_segments).
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`send`](Self::send) does.
     #[inline]
     pub fn send_frozen(
         &mut self,
@@ -80,6 +130,10 @@ impl<T> Batch<'_, T> {
 
     /// Adds a write of `data` to the start of `to`. The request keeps a clone of it until it is
     /// polled.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`write`](Self::write) does.
     #[inline]
     pub fn write_frozen(
         &mut self,
@@ -93,6 +147,13 @@ impl<T> Batch<'_, T> {
 
     /// Adds `addend` to the 8 bytes at the start of `at`, whose address must be a multiple of 8.
     /// The buffer gets what they held: see [`Completion::fetched`](crate::Completion::fetched).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the device has no atomic operations, [`Error::OutOfBounds`] if the
+    /// buffer or `at` holds less than 8 bytes, and the errors of [`send`](Self::send). A misaligned
+    /// address is left to the device to report.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     #[inline]
     pub fn fetch_add(
         &mut self,
@@ -106,6 +167,11 @@ impl<T> Batch<'_, T> {
 
     /// Replaces the 8 bytes at the start of `at` with `new` if they hold `expected`. The address
     /// must be a multiple of 8, and the buffer gets what they held.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`fetch_add`](Self::fetch_add) does.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     #[inline]
     pub fn compare_swap(
         &mut self,
@@ -119,6 +185,13 @@ impl<T> Batch<'_, T> {
     }
 
     /// Adds a send of a few bytes that are copied into the request, and so need no buffer.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfRange`] for more bytes than
+    /// [`inline_bytes`](field@crate::QueueSizes::inline_bytes), [`Error::NotReady`] before RTS, and
+    /// [`Error::QueueFull`] if the send queue is full.
+    #[doc(alias = "IBV_SEND_INLINE")]
     #[inline]
     pub fn send_inline(&mut self, bytes: &[u8], tag: T) -> Result<Staged<'_>, Refused<T>> {
         self.add_inline(Kind::Send, bytes, NO_REMOTE, tag)
@@ -126,6 +199,11 @@ impl<T> Batch<'_, T> {
 
     /// Adds an [inline](Self::send_inline) send that also
     /// [invalidates](Self::send_and_invalidate) the peer's key `key`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the device has no such send, and the errors of
+    /// [`send_inline`](Self::send_inline).
     #[inline]
     pub fn send_inline_and_invalidate(
         &mut self,
@@ -140,6 +218,11 @@ impl<T> Batch<'_, T> {
     }
 
     /// Adds a write of a few bytes that are copied into the request, and so need no buffer.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] if the bytes do not fit in `to`, and the errors of
+    /// [`send_inline`](Self::send_inline).
     #[inline]
     pub fn write_inline(
         &mut self,
@@ -155,7 +238,12 @@ impl<T> Batch<'_, T> {
         self.0.work.room()
     }
 
-    /// Rings the doorbell.
+    /// Posts the batch's requests, with one doorbell.
+    ///
+    /// # Errors
+    ///
+    /// If the device refuses a request, that one and all after it are handed back, with
+    /// [`Error::QueueFull`] or [`Error::Device`].
     #[inline(always)]
     pub fn submit(self) -> Result<(), Unsubmitted<T>> {
         let mut batch = mem::ManuallyDrop::new(self);

@@ -1,4 +1,5 @@
-//! The send queue: its inline data, its signalling, and the requests that it builds.
+//! The send queue: a `WorkQueue`, together with the inline data, loans and count of unsignalled
+//! requests that only sends need. A `Batch` borrows it, and stages its requests here.
 
 use std::io;
 use std::sync::Arc;
@@ -21,7 +22,8 @@ pub(crate) struct SendQueue<T> {
     pub lender: Lender<T>,
     pub has_atomics: bool,
     pub can_invalidate: bool,
-    /// The windows of staged binds. The post touches them after the device may have finished.
+    /// Keeps the windows of staged binds alive. The back end writes to them after the post, when
+    /// another thread may already have polled the bind and dropped the window.
     pub binding: Vec<Arc<WindowGuard>>,
     pub inline: InlineCopies,
     unsignalled: UnsignalledRun,
@@ -127,8 +129,9 @@ impl<T> SendQueue<T> {
         Ok(())
     }
 
-    /// In ERR: posts an empty signalled request, so that the unsignalled ones before it are
-    /// reported. No flush reports those that have succeeded. It also posts what the device had refused.
+    /// Posts an empty signalled request to a queue pair in ERR, if the newest one is unsignalled. A
+    /// flush does not report unsignalled requests that have succeeded, but this request's
+    /// completion ends them. Whatever the device had refused is posted too.
     pub fn flush_unsignalled(&mut self) {
         if self.work.len() > 0
             && self.newest().request.flags & send_flag::SIGNALLED == 0
@@ -150,7 +153,8 @@ impl<T> SendQueue<T> {
         self.work.doorbell(|| self.binding.clear())
     }
 
-    /// Hands back what the doorbell left staged. A loan whose window was never bound is among that.
+    /// Hands back the requests that the doorbell left staged, and undoes their effects on windows
+    /// and loans. A loan whose window was never bound comes back with its buffer.
     #[cold]
     pub fn take_back(&mut self, cause: io::Error) -> Unsubmitted<T> {
         self.binding.clear();

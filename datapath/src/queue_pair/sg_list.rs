@@ -1,4 +1,5 @@
-//! Turns a request's buffers into its scatter-gather list.
+//! Checks a request's buffers, and turns them into its scatter-gather list. Work queues, shared
+//! receive queues and posters all use this one set of checks.
 
 use crate::backend::Segment;
 use crate::engine::Side;
@@ -9,7 +10,7 @@ use crate::{Buffer, Buffers, Domain, Error, Frozen, MAX_MESSAGE, MAX_SEGMENTS, R
 pub(crate) struct Rules {
     /// The [`Domain::id`] of their buffers.
     pub domain: usize,
-    /// A receive offers each buffer's capacity, and not just its length.
+    /// Which queue it is. A receive offers each buffer's capacity, and not just its length.
     pub side: Side,
     max_segments: u32,
 }

@@ -1,4 +1,7 @@
-//! One receive queue for many queue pairs.
+//! The shared receive queue (SRQ): one receive queue for many queue pairs.
+//!
+//! Its receives complete in any order, so they wait in an `AtomicSlab` and not in a ring. The
+//! completion queue takes them out through its `TrackedSrq`.
 
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -17,9 +20,23 @@ use crate::{Buffer, Buffers, CompletionQueue, Domain, Error, Kind, Refused, Resu
 /// [its queue pairs](crate::QueuePair::with_shared_receives) may use, so that an idle one holds no
 /// buffer. Each completion says which one did.
 ///
-/// Those still posted when it and its last queue pair are gone come back flushed, with number 0.
-/// So may one that a queue pair had half filled when it was dropped, if the device reports it late.
-#[doc(alias("ibv_srq", "srq"))]
+/// Receives that are still posted when the queue and its last queue pair are gone come back
+/// flushed, with a QPN of 0. The same may happen to a receive that a queue pair had half filled
+/// when it was dropped, if the device reports it late.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// # fn run(domain: &Domain, pool: &Pool) -> Result<()> {
+/// let mut completions = CompletionQueue::new(domain.device(), 1024)?;
+/// let mut shared = SharedReceiveQueue::new(domain, &mut completions, 256)?;
+/// shared.post_recv(pool.take()?, ())?;
+/// let sizes = QueueSizes::default();
+/// let first = QueuePair::with_shared_receives(&shared, &mut completions, &sizes)?;
+/// let second = QueuePair::with_shared_receives(&shared, &mut completions, &sizes)?;
+/// # Ok(())
+/// # }
+/// ```
+#[doc(alias("ibv_srq", "srq", "ibv_destroy_srq", "rdma_destroy_srq"))]
 pub struct SharedReceiveQueue<T> {
     pub(super) owned: Arc<Owned<Dependencies>>,
     slots: Arc<AtomicSlab<Slot<T>>>,
@@ -43,6 +60,15 @@ impl Drop for Dependencies {
 
 impl<T: Send + 'static> SharedReceiveQueue<T> {
     /// Makes a queue for `depth` receives, which takes as many entries of `completions`.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Unsupported`] if the device has no shared receive queues.
+    /// - [`Error::OutOfRange`] if `depth` is 0, or more than the device or this crate allows.
+    /// - [`Error::ForeignCompletionQueue`] if `completions` is of another device.
+    /// - [`Error::CompletionQueueTooSmall`] if it has fewer than `depth` free entries.
+    /// - [`Error::Device`] if the device refuses.
+    #[doc(alias("ibv_create_srq", "rdma_create_srq"))]
     #[inline(never)]
     pub fn new(domain: &Domain, completions: &mut CompletionQueue<T>, depth: u32) -> Result<Self> {
         let device = domain.device();
@@ -87,6 +113,12 @@ impl<T> SharedReceiveQueue<T> {
     }
 
     /// Posts one receive, which offers the whole capacity of its buffer to one message.
+    ///
+    /// # Errors
+    ///
+    /// It hands the request back with [`Error::OutOfRange`] for more than one buffer,
+    /// [`Error::ForeignBuffer`] for one of another domain, [`Error::QueueFull`] if the queue is
+    /// full, and [`Error::Device`] if the device refuses the post.
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub fn post_recv(&mut self, buffer: impl Into<Buffers>, tag: T) -> Result<(), Refused<T>> {

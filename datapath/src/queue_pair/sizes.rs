@@ -1,4 +1,5 @@
-//! How much a queue pair holds.
+//! The sizes that a program asks of a queue pair, and their check against the device's limits
+//! before it is made.
 
 use crate::backend::{Capacity, Limits};
 use crate::{Error, MAX_SEGMENTS, Result};
@@ -10,20 +11,31 @@ const MAX_INLINE: u32 = 4096;
 
 /// The sizes of a queue pair (`ibv_qp_cap`). The default is 64 requests each way, of one buffer,
 /// with no inline data and no loans.
+///
+/// ```
+/// # use ibcm_datapath::*;
+/// let sizes = QueueSizes::default().sends(128).inline_bytes(64);
+/// assert_eq!(sizes.completions(), 128 + 64);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_cap")]
 pub struct QueueSizes {
     /// Sends, writes and reads outstanding at once.
+    #[doc(alias = "max_send_wr")]
     pub sends: u32,
     /// Receives outstanding at once.
+    #[doc(alias = "max_recv_wr")]
     pub receives: u32,
     /// Buffers in one send, write or read; at most [`MAX_SEGMENTS`].
+    #[doc(alias = "max_send_sge")]
     pub send_segments: u32,
     /// Buffers in one receive; at most [`MAX_SEGMENTS`].
+    #[doc(alias = "max_recv_sge")]
     pub receive_segments: u32,
     /// Bytes in one inline request, at most 4,096. Devices allow a few hundred or none, and where
     /// they allow fewer, such requests are copied to registered memory instead.
+    #[doc(alias = "max_inline_data")]
     pub inline_bytes: u32,
     /// Buffers [lent](crate::Batch::lend) at once. Each takes a window, made with the queue pair.
     pub loans: u32,
@@ -60,7 +72,8 @@ impl QueueSizes {
         self.sends.saturating_add(self.receives).max(1)
     }
 
-    /// Adds a send for a keepalive to its capacity, and returns whether the device has room for it.
+    /// Adds one send to `capacity`, for a keepalive probe, if the device has room. Returns whether
+    /// it has.
     pub(super) fn add_probe(&self, capacity: &mut Capacity, limits: &Limits) -> bool {
         let fits = self.sends < limits.queue_depth && self.completions() < limits.completions;
         capacity.sends = capacity.sends.max(self.sends + u32::from(fits));

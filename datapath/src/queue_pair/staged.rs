@@ -1,4 +1,7 @@
-//! The options of a request that is in a batch.
+//! The options of a request that is in a batch: its send flags and immediate data.
+//!
+//! The methods of `Batch` return a `Staged`, which changes the work request in the ring. It borrows
+//! the batch, so it cannot outlive the post.
 
 use std::ptr;
 
@@ -19,11 +22,12 @@ impl UnsignalledRun {
         Self { next: 0, left: 0, longest: depth / 2 }
     }
 
-    /// Has this request signalled, whatever is asked.
+    /// Makes sure that this request is signalled, even if the program asks otherwise.
     pub fn end_at(&mut self, request: *const SendRequest) {
         (self.next, self.left) = (request.addr(), 0);
     }
 
+    /// Makes the request unsignalled, unless its run has reached the longest allowed.
     #[inline]
     fn add(&mut self, request: &mut SendRequest) {
         if request.flags & send_flag::SIGNALLED == 0 {
@@ -48,8 +52,10 @@ pub struct Staged<'a> {
 pub struct StagedPlain<'a>(pub(super) Staged<'a>);
 
 impl<'a> Staged<'a> {
-    /// Spares the device a completion: the request is reported when a later one completes.
-    /// One is signalled all the same whenever half the queue's depth have not been.
+    /// Asks the device for no completion of its own: the request is reported when a later one
+    /// completes. After a run of unsignalled requests of half the queue's depth, the next one is
+    /// signalled anyway.
+    #[doc(alias("IBV_SEND_SIGNALED", "unsignaled"))]
     #[inline]
     pub fn unsignalled(self) -> Self {
         self.run.add(self.request);
@@ -57,6 +63,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Holds the request back until every earlier read and atomic operation has completed.
+    #[doc(alias = "IBV_SEND_FENCE")]
     #[inline]
     pub fn fence(self) -> Self {
         self.request.flags |= send_flag::FENCE;
@@ -64,6 +71,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Carries `value` to the peer's completion. A write then uses up one of the peer's receives.
+    #[doc(alias("imm_data", "IBV_WR_SEND_WITH_IMM", "IBV_WR_RDMA_WRITE_WITH_IMM"))]
     #[inline]
     pub fn immediate(self, value: u32) -> Self {
         self.request.immediate_or_key = value.to_be();
@@ -76,6 +84,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Wakes a peer that has asked to be notified of solicited messages only.
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     #[inline]
     pub fn solicited(self) -> Self {
         self.request.flags |= send_flag::SOLICITED;
@@ -91,7 +100,7 @@ impl<'a> Staged<'a> {
 }
 
 impl StagedPlain<'_> {
-    /// Spares the device a completion, as [`Staged::unsignalled`] does.
+    /// Asks the device for no completion of its own, as [`Staged::unsignalled`] does.
     #[inline]
     pub fn unsignalled(self) -> Self {
         Self(self.0.unsignalled())

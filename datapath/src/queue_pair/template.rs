@@ -1,5 +1,8 @@
-//! Making a queue pair in two steps: the slow one needs no access to its completion queue, and the
-//! one that does is quick.
+//! Making a queue pair, in two steps.
+//!
+//! `QpTemplate::create` is the slow call to the device. It does not borrow the `CompletionQueue`,
+//! so a worker thread can make it. `UnlinkedQp::link` is quick, and enters the queue pair in its
+//! completion queue. `QueuePair::new` takes both steps at once.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,7 +19,7 @@ use crate::lending::Lender;
 use crate::owned::DropGuard;
 use crate::{Bell, CompletionQueue, Domain, Error, Result};
 
-/// Where queue pairs are to be made.
+/// The domain, completion queue and shared receive queue that new queue pairs get.
 #[doc(hidden)]
 #[derive(Clone)]
 pub struct QpTemplate {
@@ -72,7 +75,7 @@ impl QpTemplate {
 }
 
 impl<T> UnlinkedQp<T> {
-    /// `control` is new or reset, and has these sizes.
+    /// Adds the windows and inline copies to `control`, which is new or reset, and has these sizes.
     pub(super) fn new(
         control: QpControl,
         sizes: &QueueSizes,
@@ -85,7 +88,8 @@ impl<T> UnlinkedQp<T> {
 }
 
 impl<T: Send + 'static> UnlinkedQp<T> {
-    /// Gives it its rings and its entries of `completions`, unless it could overflow that.
+    /// Makes the queue pair's rings, and reserves its entries in `completions`. It fails if that is
+    /// another queue than the template's, or has too few free entries.
     pub fn link(self, completions: &mut CompletionQueue<T>) -> Result<QueuePair<T>> {
         let Self { mut control, lender, inline, sizes, has_probe_slot } = self;
         if !control.completes_on(&completions.bell()) {
@@ -133,7 +137,19 @@ impl<T: Send + 'static> UnlinkedQp<T> {
 }
 
 impl<T: Send + 'static> QueuePair<T> {
-    /// Makes a queue pair in RESET, unless it could overflow `completions`.
+    /// Makes a queue pair in RESET, and reserves its entries in `completions`, which thus cannot
+    /// overflow.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::OutOfRange`] if `sizes` asks for more than the device or this crate allows, or
+    ///   for no segments.
+    /// - [`Error::ForeignCompletionQueue`] if `completions` is of another device.
+    /// - [`Error::CompletionQueueTooSmall`] if it has fewer free entries than
+    ///   [`QueueSizes::completions`].
+    /// - [`Error::Device`] if the device refuses the queue pair, or the windows for its loans.
+    /// - [`Error::MemoryLockLimit`] if inline data needs registered memory that does not fit under
+    ///   `RLIMIT_MEMLOCK`.
     #[doc(alias("ibv_create_qp", "rdma_create_qp"))]
     #[inline(never)]
     pub fn new(
@@ -146,6 +162,11 @@ impl<T: Send + 'static> QueuePair<T> {
 
     /// Makes a queue pair in RESET that takes its receives from `shared`, whatever `sizes` says of
     /// receives. `completions` is the queue that `shared` was made with.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Foreign`] if `shared` was made with another completion queue, and the errors of
+    /// [`new`](Self::new).
     #[inline(never)]
     pub fn with_shared_receives(
         shared: &SharedReceiveQueue<T>,

@@ -1,4 +1,8 @@
 //! Explains a transition that a device refused with a bare error number.
+//!
+//! `QpControl::modify` calls this only after a refusal, so the tables here never block a
+//! transition. They agree with `qp_state_table`, which `ib_modify_qp_is_ok` checks in Linux, except
+//! that they lack the moves to RESET, and SQD to SQD for RC.
 
 use std::io;
 
@@ -8,10 +12,11 @@ use rustix::io::Errno;
 use crate::Error;
 use crate::backend::Limits;
 
-type Names = &'static [&'static str];
+/// The names of fields of `QpAttributes`.
+type FieldNames = &'static [&'static str];
 
 pub(super) fn explain(
-    rules: fn(QpState, QpState) -> Option<(Names, Names)>,
+    rules: fn(QpState, QpState) -> Option<(FieldNames, FieldNames)>,
     from: QpState,
     attributes: &QpAttributes,
     limits: &Limits,
@@ -43,9 +48,9 @@ pub(super) fn explain(
 }
 
 /// The attributes that a transition of an RC queue pair needs, and those that it also allows.
-pub(super) fn connected(from: QpState, to: QpState) -> Option<(Names, Names)> {
+pub(super) fn connected(from: QpState, to: QpState) -> Option<(FieldNames, FieldNames)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
-    const WHILE_SENDING: Names = &["access", "rnr_timer", "alternate", "migration"];
+    const WHILE_SENDING: FieldNames = &["access", "rnr_timer", "alternate", "migration"];
     Some(match (from, to) {
         (Reset, Init) => (&["port", "pkey_index", "access"], &[]),
         (Init, Init) => (&[], &["port", "pkey_index", "access"]),
@@ -65,7 +70,7 @@ pub(super) fn connected(from: QpState, to: QpState) -> Option<(Names, Names)> {
 }
 
 /// The attributes that a transition of a UD queue pair needs, and those that it also allows.
-pub(super) fn datagram(from: QpState, to: QpState) -> Option<(Names, Names)> {
+pub(super) fn datagram(from: QpState, to: QpState) -> Option<(FieldNames, FieldNames)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained, SendQueueError};
     Some(match (from, to) {
         (Reset, Init) => (&["port", "pkey_index", "qkey"], &[]),

@@ -1,4 +1,5 @@
-//! The calls that allocate, bind and invalidate a memory window.
+//! The calls that allocate, bind and invalidate a memory window. A bind and an invalidation are
+//! work requests in the send queue. The window's own state is in `lending/window.rs`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,6 +15,11 @@ use crate::{Error, Exposed, MAX_MESSAGE, Remote, Result, Window};
 
 impl<T> QueuePair<T> {
     /// Allocates a window on `memory`, which may have fewer rights than the window will give.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the device has no windows of type 2, [`Error::ForeignBuffer`] if
+    /// `memory` is of another domain, and [`Error::Device`] if the device refuses.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self, memory: &Exposed) -> Result<Window> {
         self.control().window(memory)
@@ -22,6 +28,10 @@ impl<T> QueuePair<T> {
 
 impl QpControl {
     /// Allocates a window as [`QueuePair::window`] does, from any thread.
+    ///
+    /// # Errors
+    ///
+    /// It fails as [`QueuePair::window`] does.
     pub fn window(&self, memory: &Exposed) -> Result<Window> {
         if !self.domain().device().limits().windows {
             return Err(Error::Unsupported("memory windows"));
@@ -43,7 +53,17 @@ impl QpControl {
 }
 
 impl<T> Batch<'_, T> {
-    /// Opens a window on `range` of its memory, from this point of the batch on.
+    /// Opens a window on `range` of its memory, from this point of the batch on. It returns what
+    /// the peer needs to reach that range.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Foreign`] if the window is another queue pair's.
+    /// - [`Error::OutOfRange`] if the range is empty, or longer than [`MAX_MESSAGE`].
+    /// - [`Error::OutOfBounds`] if it goes past the end of the memory.
+    /// - [`Error::NotReady`] before RTS, and [`Error::QueueFull`] if the send queue is full.
+    /// - [`Error::Device`] if the batch already binds this window, and so is posted early, and the
+    ///   device refuses that post.
     #[doc(alias("ibv_bind_mw", "IBV_WR_BIND_MW"))]
     pub fn bind(
         &mut self,
@@ -86,6 +106,13 @@ impl<T> Batch<'_, T> {
     ///
     /// Use it only on an open window that the peer will not close: the rxe of Linux 6.12 crashes
     /// the kernel if the window is closed already.
+    ///
+    /// # Errors
+    ///
+    /// - [`Error::Foreign`] if the window is another queue pair's.
+    /// - [`Error::NotBound`] if it was never bound, or this end has invalidated it since. An
+    ///   invalidation by the peer is not detected.
+    /// - [`Error::QueueFull`] if the send queue is full.
     #[doc(alias = "IBV_WR_LOCAL_INV")]
     pub fn invalidate(&mut self, window: &Window, tag: T) -> Result<(), Refused<T>> {
         let is_bound = window.guard.is_bound.load(Relaxed).then_some(()).ok_or(Error::NotBound);

@@ -1,4 +1,7 @@
-//! One side of a queue pair: checks requests, stages them in its ring, and rings the doorbell.
+//! One work queue of a queue pair, for sends or for receives.
+//!
+//! A request is first validated, which fills in its segments and may fail while the caller still
+//! owns the buffers. `push` then stages it, and `doorbell` posts all that is staged.
 
 use std::io;
 
@@ -58,8 +61,9 @@ impl<T> WorkQueue<T> {
         (self.depth() - self.len()) as usize
     }
 
-    /// The node for one more request, if that may be staged. The ring has no room until the queue
-    /// pair is ready, so that the usual case has one thing to check.
+    /// The node for one more request, if one may be staged. The ring shows no room until `refresh`
+    /// has seen that the queue pair is ready, so the fast path checks the state and the room in one
+    /// test.
     #[inline]
     fn vacancy(&mut self) -> Result<Node<Posted<T>>> {
         self.ring.nodes.vacant().map_or_else(|| self.refresh(), Ok)
@@ -71,6 +75,8 @@ impl<T> WorkQueue<T> {
         self.refresh().ok()
     }
 
+    /// Checks the queue pair's state, learns which nodes have been polled, and returns the next
+    /// free one.
     #[inline]
     fn refresh(&mut self) -> Result<Node<Posted<T>>> {
         // Some providers take a request that is too early, and report an error all the same.
@@ -171,8 +177,8 @@ impl<T> WorkQueue<T> {
         }
     }
 
-    /// Posts what is staged. What the device refuses stays staged. `after_indirect` is called once a
-    /// post through the back end has taken it all.
+    /// Posts what is staged. What the device refuses stays staged. `after_indirect` is called once
+    /// a post through the back end has taken it all.
     #[inline(always)]
     pub fn doorbell(&mut self, after_indirect: impl FnOnce()) -> io::Result<()> {
         let Self { ring, rules, control } = self;
@@ -195,7 +201,8 @@ impl<T> WorkQueue<T> {
         cause: io::Error,
         unpack: impl FnMut(Slot<T>) -> Option<(Buffers, T)>,
     ) -> Unsubmitted<T> {
-        // SAFETY: the device has not taken a staged request, so no completion leads the consumer to it.
+        // SAFETY: the device has not taken a staged request, so no completion leads the consumer to
+        // it.
         let newest = || self.ring.has_staged().then(|| unsafe { self.ring.nodes.retract() });
         let slots = std::iter::from_fn(newest).take(count).map(Posted::into_slot);
         let mut requests: Vec<_> = slots.filter_map(unpack).collect();

@@ -1,3 +1,5 @@
+//! Posting and polling allocate nothing. A global allocator counts the test thread's allocations.
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 

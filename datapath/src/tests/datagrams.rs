@@ -1,3 +1,5 @@
+//! UD queue pairs, and the cache of address handles.
+
 use std::time::{Duration, Instant};
 
 use ibcm_mad::{AddressVector, Lid, Qpn};

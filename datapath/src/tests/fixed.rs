@@ -1,3 +1,5 @@
+//! `FixedQueuePair`: when its buffers are used again, and how it fails.
+
 use std::time::Duration;
 
 use super::*;

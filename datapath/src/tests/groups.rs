@@ -1,3 +1,5 @@
+//! Attaching a queue pair to multicast groups, and detaching it.
+
 use ibcm_mad::{Gid, Lid};
 
 use super::datagrams::{DatagramFixture, datagram_fixture};

@@ -1,3 +1,5 @@
+//! Pools, exposed memory and the program's own memory: bounds, alignment and clearing.
+
 use rustix::io::Errno;
 
 use super::*;

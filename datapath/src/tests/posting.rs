@@ -1,3 +1,5 @@
+//! What a batch gives the device, and what comes back as completions or refusals.
+
 use std::{mem, thread};
 
 use super::*;

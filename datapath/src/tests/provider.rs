@@ -1,4 +1,5 @@
-//! The mock's functions as a provider exports them, so that tests take the way that hardware does.
+//! The mock's functions as a provider exports them, so that tests take the same direct path as
+//! hardware does.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};

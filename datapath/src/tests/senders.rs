@@ -1,3 +1,5 @@
+//! Reading a datagram's sender from its completion and its GRH or IP header.
+
 use std::net::IpAddr;
 
 use ibcm_mad::{AddressVector, Gid, GlobalRoute, Lid, Qpn};

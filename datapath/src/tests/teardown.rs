@@ -1,3 +1,5 @@
+//! Objects may be dropped in any order, and no buffer is freed while the device may use it.
+
 use std::any::Any;
 use std::mem;
 

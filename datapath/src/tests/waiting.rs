@@ -1,3 +1,5 @@
+//! Sleeping on a completion queue, growing it, and learning of a connection's end from it.
+
 use std::thread;
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,5 @@
-//! Translates queue pair attributes to and from `ibv_qp_attr`.
+//! Translates queue pair attributes to and from `ibv_qp_attr`. The back end uses this for
+//! `ibv_modify_qp` and `ibv_query_qp`, and the C libraries use the public functions.
 
 use std::ffi::c_int;
 
@@ -81,7 +82,7 @@ pub fn raw_address(address: AddressVector, port: u8) -> AhAttr {
     AhAttr { port_num: port, ..address_to_verbs(address) }
 }
 
-/// A query fills in every field, even those that this type of queue pair does not have.
+/// Keeps only the attributes that this type of queue pair has. A query fills in every field.
 pub(super) fn of_type(qp_type: u32, mut all: QpAttributes) -> QpAttributes {
     let qkey = all.qkey.take();
     if qp_type != abi::IBV_QPT_UD {
@@ -100,7 +101,8 @@ fn alternate_to_verbs(alternate: AlternatePath, raw: &mut QpAttr) {
     raw.alt_timeout = alternate.ack_timeout.exponent();
 }
 
-/// A query has no flag for an absent alternate: it then names no destination.
+/// The alternate path, if there is one. A query has no flag for that, so a path with neither a LID
+/// nor a GID counts as absent.
 fn alternate_from_verbs(raw: &QpAttr) -> Option<AlternatePath> {
     let address = address_from_verbs(raw.alt_ah_attr);
     let has_gid = address.global.is_some_and(|route| !route.gid.is_zero());
@@ -112,7 +114,7 @@ fn alternate_from_verbs(raw: &QpAttr) -> Option<AlternatePath> {
     })
 }
 
-/// Leaves the port for the caller to fill in.
+/// Translates an address, and leaves the port for the caller to fill in.
 pub(super) fn address_to_verbs(address: AddressVector) -> AhAttr {
     let global = address.global.unwrap_or_default();
     AhAttr {

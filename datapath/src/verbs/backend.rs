@@ -1,4 +1,5 @@
-//! Each call of the back end, as the verb that it stands for.
+//! The `Backend` trait for libibverbs. Each method calls the verb of the same meaning, and works
+//! around the known faults of providers.
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -173,7 +174,8 @@ unsafe impl Backend for Verbs {
         let port = attributes.port.or_else(|| self.ports.lock().get(&queue_pair).copied());
         wanted.ah_attr.port_num = port.unwrap_or_default();
         if self.is_rxe {
-            // To rxe 7 means no limit, and a dead peer would never be noticed.
+            // rxe takes 7 to mean no limit (`rxe_completer` in Linux), and would never notice a
+            // dead peer.
             wanted.retry_cnt = wanted.retry_cnt.min(6);
         }
         // SAFETY: the caller vouches for the queue pair.

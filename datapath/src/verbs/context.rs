@@ -1,4 +1,8 @@
-//! An open `ibv_context`: what it can do, and its provider's fast path.
+//! An open `ibv_context`: its limits, its asynchronous events, and its provider's functions for
+//! posting and polling.
+//!
+//! `Verbs` is the back end that a `Device` holds. Its implementation of the trait is in
+//! `backend.rs`.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, c_int, c_void};
@@ -25,8 +29,10 @@ const MELLANOX_VENDORS: [u32; 2] = [0x02c9, 0x15b3];
 pub(super) struct Context {
     library: &'static Library,
     pub raw: *mut abi::Context,
+    /// Whether we opened the context, and so must close it.
     is_ours: bool,
-    /// If it is for this process only: its descriptors, and those of its channels.
+    /// For a private device: its descriptors and those of its channels, which a child of `fork`
+    /// must not keep.
     private: Option<Mutex<HashMap<RawFd, PrivateRawFd>>>,
     /// Whether its asynchronous events are ours to read.
     reads_events: bool,
@@ -60,7 +66,7 @@ pub(crate) struct Verbs {
     pub(super) is_mellanox: bool,
     pub(super) direct: DirectVerbs,
     pub(super) arm: abi::ReqNotifyCq,
-    /// Until there is a window, no post needs looking through for binds.
+    /// Whether a window has ever been made. Until then, no post is searched for binds.
     pub(super) has_windows: AtomicBool,
     /// Each queue pair's port. An address must repeat it, and asking the device is slow.
     pub(super) ports: Mutex<HashMap<Handle, u8>>,
@@ -98,7 +104,7 @@ impl Verbs {
         self
     }
 
-    /// Takes its asynchronous events for us, which we read without blocking.
+    /// Makes the context's asynchronous events ours to read, and their descriptor non-blocking.
     pub fn reading_events(mut self) -> Result<Self> {
         // SAFETY: the context is open, and so is its descriptor.
         let events = unsafe { BorrowedFd::borrow_raw((*self.context.raw).async_fd) };
@@ -152,6 +158,8 @@ impl Verbs {
 }
 
 impl Context {
+    /// Keeps a descriptor from a child of `fork`, if the device is private.
+    ///
     /// # Safety
     ///
     /// The descriptor is open until it is unmarked, or the context is closed.
@@ -174,7 +182,7 @@ impl Context {
         self.reads_events.then(|| unsafe { (*self.raw).async_fd })
     }
 
-    /// Skips the events that we do not act on.
+    /// Reads and acknowledges events until it finds one that we act on, or none is left.
     pub fn take_async_event(&self) -> io::Result<Option<DeviceEvent>> {
         if !self.reads_events {
             return Ok(None);
@@ -228,7 +236,8 @@ impl Context {
             shared_queue_depth: if device.max_srq > 0 { device.max_srq_wr as u32 } else { 0 },
             windows: device.device_cap_flags & type_2 != 0,
             atomics: device.atomic_cap != abi::IBV_ATOMIC_NONE,
-            // No flag says so, but bnxt_re's provider posts one with an invalid opcode.
+            // No capability flag covers this. bnxt_re's provider posts such a send with an invalid
+            // opcode.
             send_with_invalidate: device.vendor_id != BROADCOM_VENDOR,
             flush: self.extended_flags() & flush != 0,
             completion_vectors: vectors.clamp(0, u16::MAX.into()) as u16,
@@ -242,7 +251,8 @@ impl Context {
     }
 }
 
-/// rxe flags an invalidation with the kernel's bit, which to libibverbs means a good IP checksum.
+/// Polls an rxe queue and corrects its flags. rxe marks an invalidation with the kernel's bit,
+/// which to libibverbs means a good IP checksum.
 unsafe extern "C" fn poll_rxe(queue: *mut c_void, room: c_int, into: *mut WorkCompletion) -> c_int {
     const RXE_INVALIDATED: u32 = 1 << 2;
     // SAFETY: an `ibv_cq` starts with its context, and the provider has filled in `count`.

@@ -1,4 +1,5 @@
-//! Turns the results of libibverbs' functions into errors.
+//! Turns the results of libibverbs' functions into `io::Error`s. Providers differ in how they
+//! report an errno, and the back end accepts each way.
 
 use std::ffi::c_int;
 use std::io;

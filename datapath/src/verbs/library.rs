@@ -1,4 +1,7 @@
-//! Loads libibverbs at run time, so that building and the soft device need none.
+//! Loads libibverbs at run time, so that neither the build nor the soft device needs it.
+//!
+//! `Library` has a pointer to each function that the back end calls. The optional ones are missing
+//! from older versions of the library.
 
 use std::error::Error as _;
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -114,7 +117,8 @@ impl Library {
         }
     }
 
-    /// It is never unloaded, as its providers point into it. A failure is not remembered.
+    /// Loads the library at the first call. It is never unloaded, as its providers point into it.
+    /// After a failure, the next call tries again.
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Library> = OnceLock::new();
         if let Some(library) = LIBRARY.get() {

@@ -1,7 +1,11 @@
 //! The libibverbs back end, which [`Device::open_verbs`](crate::Device::open_verbs) opens.
 //!
-//! Destroying an object waits until every event that was *read* for it is acknowledged. Ours
-//! are acknowledged as they are read, so no destroy waits.
+//! `library` loads libibverbs, and `abi` declares its structures. `open` and `context` open a
+//! device, and `backend` implements the back end's trait for it, with `attributes` and `errno` to
+//! translate.
+//!
+//! libibverbs makes a destroy wait until every event that was read for the object is acknowledged.
+//! This back end acknowledges each event as it reads it, so no destroy waits.
 
 pub mod abi;
 mod attributes;

@@ -1,4 +1,5 @@
-//! Opens a device by name, and finds out why when that fails.
+//! Opens a device by name, for `Verbs::open`. libibverbs does not say why a device is missing from
+//! its list, so after a failure this module looks in sysfs and `/dev` for the cause.
 
 use std::ffi::CStr;
 use std::path::Path;
@@ -11,8 +12,8 @@ use super::errno::non_null;
 use super::library::Library;
 use crate::{Error, Result};
 
-/// Short of descriptors, libibverbs fails to load or finds no provider, without saying why. It
-/// looks for providers only once, so that failure would last.
+/// Checks that a few descriptors are free. Without them, libibverbs fails to load or finds no
+/// provider, and does not say why. It looks for providers only once, so that failure would last.
 pub(super) fn require_descriptors() -> Result<()> {
     const NEEDED_AT_ONCE: usize = 4;
     let reserved: Result<Vec<_>, _> = (0..NEEDED_AT_ONCE).map(|_| Wakeup::new()).collect();
@@ -41,7 +42,8 @@ pub(super) fn open(library: &Library, name: &str) -> Result<*mut Context> {
     }
 }
 
-/// What keeps this process from the device's node. libibverbs passes over such a device.
+/// Finds what keeps this process from the device's node, if anything does. libibverbs leaves such a
+/// device out of its list.
 fn diagnose(name: &str) -> Option<Error> {
     let failed = |cause| Some(Error::system("open the device", cause));
     match entries("/sys/class/infiniband") {
@@ -69,7 +71,7 @@ fn diagnose(name: &str) -> Option<Error> {
     }
 }
 
-/// A class of sysfs is absent until its module is loaded.
+/// Lists a class of sysfs. A class whose module is not loaded is absent, and counts as empty.
 fn entries(class: &str) -> io::Result<Vec<fs::DirEntry>> {
     match fs::read_dir(class) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
