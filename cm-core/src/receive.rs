@@ -324,7 +324,8 @@ impl Endpoint {
     fn on_rtu(&mut self, now: Instant, via: &Via, rtu: &Rtu) -> Outcome {
         match self.find(via, rtu.receiver, Some(rtu.sender))? {
             State::Established => Err(Dropped::Duplicate),
-            // Our DREQ reached the peer before it was established, and was dropped there.
+            // The peer has only just become established. It drops a DREQ that comes before that, so
+            // ours is sent again.
             State::DisconnectSent => {
                 self.resend(rtu.receiver);
                 Ok(())

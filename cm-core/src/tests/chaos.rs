@@ -15,7 +15,7 @@ use super::*;
 struct Network {
     random: StdRng,
     sides: [Side; 2],
-    /// By arrival, each with its receiver.
+    /// The MADs on their way, in the order of arrival, each with its receiver.
     in_flight: BTreeMap<(Instant, u64), (usize, CmMad)>,
     /// How each connection ended, by side and comm ID.
     endings: BTreeMap<(usize, CommId), Vec<Event>>,

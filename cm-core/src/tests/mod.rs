@@ -1,4 +1,5 @@
-//! Two endpoints, each on a virtual clock that jumps to its next deadline.
+//! The fixture of the endpoint's tests: two `Side`s, each an endpoint on a virtual clock that jumps
+//! to its next deadline. A test passes each MAD on by hand, or loses it by not doing so.
 
 mod allocations;
 mod alternate;
@@ -73,7 +74,8 @@ fn link(from: u8, to: u8) -> Link {
     }
 }
 
-/// No two of its numbers are equal, nor equal to one of [`acceptance`].
+/// The client's parameters. No two of the numbers are equal, nor equal to one of [`acceptance`], so
+/// that a swap shows.
 fn proposal() -> ReqParams {
     ReqParams {
         transport: ibcm_mad::cm::Transport::ReliableConnected,
@@ -162,7 +164,7 @@ impl Side {
         self.cm.state(self.id)
     }
 
-    /// One of many more ways to the peer, from our second port. Its flow label is its number.
+    /// Another link to the peer, from our second port. Its flow label is `number`.
     fn other_link(&self, number: u8) -> Link {
         let [from, to] = [self.link.path.source, self.link.path.destination].map(|gid| gid.0[15]);
         let mut other = link(from + 100, to + 100);
@@ -212,7 +214,7 @@ impl Side {
         mad
     }
 
-    /// Admits any new request.
+    /// Receives a MAD from the peer, and admits it if it is a new request.
     fn gets(&mut self, mad: &CmMad) {
         if let Some(incoming) = self.cm.receive(self.now, self.link.via(), &mad.encode()) {
             let link = self.link_for(incoming.request());

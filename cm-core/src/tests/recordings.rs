@@ -1,4 +1,5 @@
-//! In the place of either Linux host, and with its choices, we send what it sent.
+//! Replays recorded exchanges between two Linux hosts. Given either host's comm ID and PSN, an
+//! endpoint must send the messages that it sent.
 
 use ibcm_mad::cm::{RejectReason, Reply};
 use ibcm_test_kit::recordings;

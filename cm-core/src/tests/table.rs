@@ -12,7 +12,8 @@ fn wrap(message: Message) -> CmMad {
     CmMad { class_version: 2, transaction_id: 7, message }
 }
 
-/// In a state with no row the message is dropped and counted, as it is anywhere from a third host.
+/// Sends a message in every state, and checks it against `rows`. In a state with no row it must be
+/// dropped and counted. From a third host it must be dropped in every state.
 #[track_caller]
 fn on_message(message: impl Fn(&Side, &Side) -> Message, rows: &[Row]) {
     for state in STATES {
@@ -165,7 +166,8 @@ fn another_senders_comm_id_finds_nothing() {
     on_message(|side, _| Message::DisconnectReply(Rtu::new(CommId(99), side.id)), &[]);
 }
 
-/// In a state with no row the call fails, and changes nothing.
+/// Makes a call in every state, and checks it against `rows`. In a state with no row it must fail
+/// and change nothing.
 #[track_caller]
 fn on_call(call: fn(&mut Endpoint, Instant, CommId) -> Result<(), WrongState>, rows: &[Row]) {
     for state in STATES {

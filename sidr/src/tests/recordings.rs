@@ -1,4 +1,5 @@
-//! In the place of either Linux host, and with its choices, we send what it sent.
+//! Replays recorded lookups between two Linux hosts. Given either host's numbers, we must send the
+//! bytes that it sent.
 
 use ibcm_test_kit::recordings::recorded;
 

@@ -4,7 +4,7 @@ use ibcm_mad::agent::Versions;
 
 use super::*;
 
-/// A client that the peer's kernel has refused twice over, and its second request.
+/// A client that has got the kernel's refusal and a copy of it, and the request that it then sent.
 fn refused(now: Instant) -> (Lookups, CmMad) {
     let (mut client, mut kernel) = (Lookups::default(), Lookups::default());
     let params = LookupParams { versions: Versions::Both, ..QUESTION };
