@@ -185,7 +185,7 @@ impl Router {
 
     /// How many listeners there are.
     pub fn listener_count(&self) -> usize {
-        self.listeners.len()
+        self.listeners.values().map(Vec::len).sum()
     }
 
     /// Whether all records are gone, with their index entries and DREQ timers.

@@ -243,3 +243,14 @@ fn a_request_in_our_own_version_that_is_dropped_or_not_answered_in_time_gets_an_
         "REJ"
     ));
 }
+
+#[test]
+fn listeners_on_one_port_of_two_addresses_count_as_two() {
+    let mut router = Router::default();
+    for host in [1, 2] {
+        let mut binding = binding();
+        binding.address = std::net::SocketAddr::from(([192, 0, 2, host], 7471)).into();
+        router.listen(Slot(1), binding);
+    }
+    assert_eq!(router.listener_count(), 2);
+}
