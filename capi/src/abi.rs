@@ -1,5 +1,8 @@
 //! The structures of `rdma_cma.h`, and those of `verbs.h` that only this library needs. Fields keep
 //! their C names. What the program may change between our calls is in a `Cell`.
+//!
+//! The exported functions take and return these structures. A test compiles this file on its own,
+//! and compares the layouts with the installed headers.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
@@ -64,7 +67,7 @@ pub const IBV_SRQT_BASIC: u32 = 0;
 pub const IBV_SRQT_XRC: u32 = 1;
 pub const IBV_XRCD_INIT_ATTR_FD: u32 = 1;
 pub const IBV_XRCD_INIT_ATTR_OFLAGS: u32 = 2;
-/// The flags of a path that serves for all: GMP, PRIMARY and BIDIRECTIONAL.
+/// The flags of a path for both MADs and data, in both directions: GMP, PRIMARY and BIDIRECTIONAL.
 pub const PATH_FOR_ALL: u32 = 1 | 2 | 8 | 32;
 
 /// `sockaddr_storage`.

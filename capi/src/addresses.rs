@@ -1,4 +1,5 @@
-//! Addresses to and from `sockaddr`.
+//! Converts between a program's `sockaddr` (IPv4, IPv6 or `AF_IB`) and the stack's `Address`. Calls
+//! that take an address use `read`, and `routes` uses `write` to fill in an ID's public fields.
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
 
@@ -11,7 +12,7 @@ use crate::error::{Error, Result, require};
 
 const PORT_BITS: u64 = 0xffff;
 
-/// A program's address. It may be as short as its family allows, and unaligned.
+/// Reads a program's address, which may be unaligned and no longer than its family needs.
 pub unsafe fn read(address: *const sockaddr) -> Result<Address> {
     require(!address.is_null(), "the address is null")?;
     // SAFETY: the program's promise is that it is whole, by the family that it starts with.
@@ -33,7 +34,8 @@ pub unsafe fn read(address: *const sockaddr) -> Result<Address> {
     }
 }
 
-/// Programs often leave the mask zero, which for a peer's address Linux does not look at.
+/// Converts a `sockaddr_ib`. We ignore `sib_sid_mask`, because programs often leave it zero and
+/// Linux ignores it in a peer's address.
 fn from_ib(given: &SockaddrIb) -> IbAddress {
     let id = u64::from_be(given.sib_sid);
     let is_port = id & PORT_BITS == 0 || id <= PORT_BITS;
@@ -42,7 +44,8 @@ fn from_ib(given: &SockaddrIb) -> IbAddress {
     IbAddress { gid: Gid(given.sib_addr.raw), pkey: pkey.unwrap_or(Pkey::DEFAULT), service }
 }
 
-/// In the form of the family `like`, so that `::ffff:a.b.c.d` comes back as it was given.
+/// Converts `address` to a `sockaddr`. If `like` is IPv6, an IPv4 address is written as
+/// `::ffff:a.b.c.d`, so that the program gets back the form that it gave.
 pub fn write(address: Address, space: PortSpace, like: Storage) -> Storage {
     let (port, is_mapped) = (address.port().to_be(), family(&like) == AF_INET6);
     let ipv6 = |ip: std::net::Ipv6Addr, sin6_scope_id| {
@@ -78,7 +81,7 @@ pub fn write(address: Address, space: PortSpace, like: Storage) -> Storage {
     }
 }
 
-/// For the three kinds of address, none of which has padding.
+/// Copies a `sockaddr_in`, `sockaddr_in6` or `sockaddr_ib` into storage. None of them has padding.
 pub fn store<T>(address: T) -> Storage {
     const { assert!(size_of::<T>() <= size_of::<Storage>() && align_of::<T>() <= align_of::<Storage>()) };
     let mut storage = Storage::default();
@@ -87,7 +90,7 @@ pub fn store<T>(address: T) -> Storage {
     storage
 }
 
-/// An address of the same family as one that [`read`] has taken.
+/// An all-zero address of the same family as `address`, which [`read`] must have accepted.
 pub unsafe fn blank_like(address: *const sockaddr) -> Storage {
     // SAFETY: the caller has read it.
     store(unsafe { address.cast::<u16>().read_unaligned() })
@@ -98,7 +101,7 @@ fn family(storage: &Storage) -> i32 {
     u16::from_ne_bytes([first, second]).into()
 }
 
-/// In network order, or 0 if there is no address.
+/// The port in network byte order, or 0 if the storage holds no address.
 pub fn port(storage: &Storage) -> u16 {
     // SAFETY: storage holds any address.
     unsafe { read((&raw const *storage).cast()) }.map_or(0, |address| address.port().to_be())

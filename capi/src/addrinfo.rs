@@ -1,4 +1,6 @@
-//! `rdma_getaddrinfo`. Its results are from `malloc`, as programs build and free such lists themselves.
+//! `rdma_getaddrinfo`, on top of the system's `getaddrinfo`. It returns only the first address that
+//! the resolver finds. The result comes from `malloc`, because programs also build and free such
+//! lists themselves.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
@@ -15,7 +17,7 @@ use crate::library::Library;
 /// The bytes of a `sockaddr`, if there is one.
 type Bytes = Vec<u8>;
 
-/// It is newer than the headers that `abi` is checked against.
+/// This flag is newer than the headers that `abi` is checked against.
 const RAI_SA: c_int = 0x10;
 
 fn wants_gids(hints: &Addrinfo) -> bool {
@@ -33,8 +35,8 @@ impl Drop for AddrinfoList {
     }
 }
 
-/// The question for the system's resolver.
-fn question(hints: &Addrinfo, has_node: bool) -> libc::addrinfo {
+/// Converts the program's hints into those for `getaddrinfo`.
+fn resolver_hints(hints: &Addrinfo, has_node: bool) -> libc::addrinfo {
     let ai_socktype = match hints.ai_qp_type {
         IBV_QPT_UD => SOCK_DGRAM,
         IBV_QPT_RC | abi::IBV_QPT_UC | abi::IBV_QPT_XRC_SEND | abi::IBV_QPT_XRC_RECV => SOCK_STREAM,
@@ -63,7 +65,8 @@ fn question(hints: &Addrinfo, has_node: bool) -> libc::addrinfo {
     }
 }
 
-/// A GID is written like an IPv6 address.
+/// Converts an address from the resolver into a `sockaddr_ib`. The resolver can parse a GID,
+/// because one is written like an IPv6 address.
 unsafe fn as_gid(found: *const sockaddr, space: u32) -> Result<Bytes> {
     // SAFETY: the caller has it from the resolver.
     let address = unsafe { crate::addresses::read(found) }?;
@@ -122,7 +125,8 @@ fn allocate(bytes: &[u8]) -> Result<(*mut sockaddr, socklen_t)> {
     }
 }
 
-/// Returns the resolver's own code, if that fails.
+/// Does the lookup and stores the result in `out`. Returns 0, or the `EAI_*` code if the resolver
+/// fails.
 pub unsafe fn look_up(
     node: *const c_char,
     service: *const c_char,
@@ -146,12 +150,12 @@ pub unsafe fn look_up(
         if node.is_null() && service.is_null() {
             peer.extend(bytes(hints.ai_dst_addr.cast(), hints.ai_dst_len as usize));
         } else {
-            let (question, mut found) =
-                (given.map(|hints| question(hints, !node.is_null())), ptr::null_mut());
+            let (resolver_hints, mut found) =
+                (given.map(|hints| resolver_hints(hints, !node.is_null())), ptr::null_mut());
             let code = libc::getaddrinfo(
                 node,
                 service,
-                question.as_ref().map_or(ptr::null(), ptr::from_ref),
+                resolver_hints.as_ref().map_or(ptr::null(), ptr::from_ref),
                 &mut found,
             );
             if code != 0 {

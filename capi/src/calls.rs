@@ -1,4 +1,6 @@
-//! Calls on an ID: running one, waiting for its event, and moving or destroying the ID.
+//! The common frame of calls on an ID. Exported functions run their bodies through `with`, or
+//! through `start` if the outcome is an event, which a synchronous ID then waits for. This module
+//! also exports the calls that create, migrate and destroy an ID.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -9,13 +11,13 @@ use ibcm_datapath::verbs::abi::{IBV_QPT_RC, IBV_QPT_UD};
 
 use crate::abi::{self, CmId, EventChannel, Opaque};
 use crate::channel::Channel;
-use crate::entry::{SUSPICIOUS_WAIT, enter, given_mut, status};
+use crate::entry::{ACK_WARNING_DELAY, enter, given_mut, status};
 use crate::error::{Error, Result, require};
 use crate::event::{self, event_name};
 use crate::identifier::{Identifier, State, Unacknowledged, identifiers};
 
 impl Identifier {
-    /// Once its device has gone, that is the cause of any failure.
+    /// Runs a call on this ID. If the ID's device has been removed, any failure becomes `ENODEV`.
     fn run(&self, call: impl FnOnce(&Self) -> Result<()>) -> Result<()> {
         call(self).map_err(|error| match self.id.state() {
             IdState::Removed => Error::new(libc::ENODEV, ibcm::PortError::DeviceRemoved),
@@ -23,7 +25,7 @@ impl Identifier {
         })
     }
 
-    /// Acknowledges the event of its latest synchronous call.
+    /// Acknowledges the event in `id->event`, which the latest synchronous call left there.
     pub fn drop_event(&self) {
         let event = self.public.event.take();
         if !event.is_null() {
@@ -32,6 +34,8 @@ impl Identifier {
         }
     }
 
+    /// Waits until the program has acknowledged every event of this ID that `counts` selects. A
+    /// long wait is logged, since it usually means a missing `rdma_ack_cm_event`.
     pub fn await_acknowledgements(&self, name: &str, counts: impl Fn(&Unacknowledged) -> bool) {
         let awaited =
             |state: &State| state.unacknowledged.iter().find(|it| counts(it)).map(|it| it.kind);
@@ -39,8 +43,8 @@ impl Identifier {
         if awaited(&state).is_none() {
             return;
         }
-        let suspicious = Some(Instant::now() + SUSPICIOUS_WAIT);
-        while awaited(&state).is_some() && self.acknowledged.wait(&mut state, suspicious) {}
+        let warn_at = Some(Instant::now() + ACK_WARNING_DELAY);
+        while awaited(&state).is_some() && self.acknowledged.wait(&mut state, warn_at) {}
         if let Some(kind) = awaited(&state) {
             let (id, event) = (&raw const self.public, event_name(kind).to_string_lossy());
             tracing::warn!(
@@ -52,7 +56,8 @@ impl Identifier {
         }
     }
 
-    /// Returns the table's share, which may be the last.
+    /// Destroys the ID, and waits until its events are acknowledged. Returns the ID table's
+    /// reference, which may be the last, so that `self` outlives this call.
     pub fn destroy(&self) -> Option<Arc<Self>> {
         self.state.lock().is_destroyed = true;
         self.id.destroy();
@@ -62,7 +67,8 @@ impl Identifier {
         identifiers().lock().remove(&self.id.key())
     }
 
-    /// With no channel it becomes synchronous. It waits for the events that the old one has given.
+    /// Moves the ID to another channel, or makes it synchronous if `to` is `None`. Like rdma-core's
+    /// `rdma_migrate_id`, it waits until the events from the old channel are acknowledged.
     fn migrate(&self, to: Option<Arc<Channel>>) -> Result<()> {
         let (was_synchronous, is_synchronous) = (self.state.lock().is_synchronous, to.is_none());
         require(!(was_synchronous && is_synchronous), "the ID is synchronous already")?;
@@ -70,7 +76,7 @@ impl Identifier {
         if was_synchronous {
             self.drop_event();
         }
-        // Held, as the move itself may wake a reader of the new channel.
+        // Hold the lock during the move, which may itself wake a reader of the new channel.
         let mut state = self.state.lock();
         self.id.migrate(&to.events)?;
         self.public.channel.set(to.public_pointer());
@@ -91,7 +97,8 @@ impl Identifier {
         unsafe { Channel::next_event(self.public.channel.get(), name) }
     }
 
-    /// Ends a call: on a synchronous ID, with the event that it leads to.
+    /// Finishes a call. A synchronous ID waits for the resulting event and returns its outcome, as
+    /// in rdma-core's `ucma_complete`. Any other ID returns 0 at once.
     pub fn complete(&self, name: &'static str) -> c_int {
         let is_synchronous = self.state.lock().is_synchronous;
         if !is_synchronous {
@@ -104,7 +111,7 @@ impl Identifier {
     }
 }
 
-/// Runs the body of a function that takes an ID. See the crate's promise.
+/// Runs the body of a function that takes an ID. The program's pointers must be valid.
 pub unsafe fn with(
     name: &str,
     id: *const CmId,
@@ -120,12 +127,13 @@ pub unsafe fn start(
     id: *const CmId,
     body: impl FnOnce(&Identifier) -> Result<()>,
 ) -> c_int {
-    // Once the call is made, another thread may take its event and destroy the ID.
+    // Once the call is made, another thread may take its event and destroy the ID. So we hold a
+    // reference of our own during the call.
     let started = enter(name, || {
         // SAFETY: the caller's promise.
         let identifier = unsafe { Identifier::at(id) }?;
         let is_synchronous = identifier.state.lock().is_synchronous;
-        // SAFETY: the table has a share of it.
+        // SAFETY: the table has a reference to it.
         let _kept = unsafe {
             Arc::increment_strong_count(id.cast::<Identifier>());
             Arc::from_raw(id.cast::<Identifier>())

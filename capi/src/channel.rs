@@ -1,4 +1,7 @@
-//! An event channel.
+//! An `rdma_event_channel`: one of the stack's event channels, and a descriptor that is readable
+//! while it has an event. `waiting` has the exported functions, and `convert` builds the events. A
+//! child of `fork` that creates an ID on an inherited channel gets a replacement behind the same
+//! descriptor.
 
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
@@ -14,8 +17,9 @@ use crate::error::Result;
 use crate::library::Library;
 use crate::ready::ReadySocket;
 
-/// How many destroyed channels keep their addresses, though nothing else. Programs such as rping
-/// destroy one while a thread that has just acknowledged its last event is on its way back to it.
+/// How many destroyed channels keep their memory allocated. Programs such as rping destroy a
+/// channel while another thread is about to call `rdma_get_cm_event` on it again, and that call
+/// must not read freed memory.
 const KEPT_ADDRESSES: usize = 64;
 
 #[repr(C)]
@@ -24,13 +28,14 @@ pub struct Channel {
     pub events: ibcm::cm::EventChannel,
     pub library: &'static Library,
     pub ready: Arc<ReadySocket>,
-    /// Whether the latest reader blocked on it, and so needs no edge for each event.
+    /// Whether the latest reader made a blocking call. Such a reader does not use edge-triggered
+    /// epoll, so it needs no new edge for each event.
     pub is_blocked_on: Arc<AtomicBool>,
     /// Threads that wait on the descriptor. A cancelled one stays counted, which costs little.
     pub waiters: AtomicUsize,
-    /// In a child of `fork`, what takes its place once it is given a new ID.
+    /// In a child of `fork`: the channel that replaces this inherited one.
     successor: OnceLock<Arc<Channel>>,
-    /// For such a one, the address of the channel that the program has.
+    /// For a replacement: the address of the original channel, which the program still uses.
     pub predecessor: Option<usize>,
 }
 
@@ -68,9 +73,10 @@ impl Channel {
         }))
     }
 
-    /// A share of one that the program has. See the crate's promise.
+    /// Takes a reference to a program's channel, or returns `None` for null. The program's pointers
+    /// must be valid.
     pub unsafe fn share(channel: *const EventChannel) -> Result<Option<Arc<Self>>> {
-        // SAFETY: the program's pointer is one from `Arc::into_raw`, whose share it still has.
+        // SAFETY: the program's pointer is one from `Arc::into_raw`, whose reference it still has.
         let given = (!channel.is_null()).then(|| unsafe {
             Arc::increment_strong_count(channel.cast::<Self>());
             Arc::from_raw(channel.cast::<Self>())
@@ -78,7 +84,7 @@ impl Channel {
         given.map(Self::renewed).transpose()
     }
 
-    /// Itself, or in a child of `fork` a new one behind the same descriptor.
+    /// Returns this channel, or if it is inherited, its replacement behind the same descriptor.
     fn renewed(self: Arc<Self>) -> Result<Arc<Self>> {
         if !self.library.stack.is_inherited() {
             return Ok(self);
@@ -108,6 +114,7 @@ impl Channel {
         self.predecessor.map_or(&raw const self.public, ptr::with_exposed_provenance)
     }
 
+    /// Keeps the memory of a channel that is being destroyed. See `KEPT_ADDRESSES`.
     pub fn keep_address(self: &Arc<Self>) {
         static DESTROYED: PerProcess<Mutex<VecDeque<Weak<Channel>>>> = PerProcess::new();
         let mut destroyed = DESTROYED.get_or_init(Mutex::default).lock();

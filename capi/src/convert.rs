@@ -1,4 +1,6 @@
-//! Turns the stack's events into `rdma_cm_event`s, with the transitions that go with them.
+//! Converts the stack's events into `rdma_cm_event`s, when the program reads them. It also does the
+//! work that goes with an event, as rdma-core's `rdma_get_cm_event` does: it creates the ID for a
+//! request, moves the queue pair to RTS on a REP, and moves it to ERR on a REJ.
 
 use std::ffi::c_int;
 use std::time::Duration;
@@ -14,6 +16,7 @@ use crate::event::Event;
 use crate::identifier::{Identifier, identifiers};
 
 impl Event {
+    /// Creates the program's ID for a connect request, and points the event at it.
     fn take_request(&mut self, id: Id, params: ConnParams) -> Result<()> {
         let (listener, state) = (&self.owner.public, self.owner.state.lock());
         let (channel, is_synchronous) = (state.channel.clone(), state.is_synchronous);
@@ -22,7 +25,7 @@ impl Event {
         let channel = if is_synchronous { Channel::new()? } else { channel };
         // The listener may have moved since the request was taken.
         id.migrate(&channel.events)?;
-        // Linux passes a listener's type of service on, and not this.
+        // On Linux, a request's ID does not inherit the listener's ACK timeout.
         id.configure(|options| options.ack_timeout = None)?;
         let new = Identifier::adopt(
             id,
@@ -47,7 +50,8 @@ impl Event {
         Ok(())
     }
 
-    /// Returns its kind, or `None` for an event that C has no name for.
+    /// Fills in the event and returns its `RDMA_CM_EVENT_*` type, or `None` if the program is not
+    /// to see it.
     fn describe(&mut self, kind: EventKind) -> Option<u32> {
         let owner = self.owner.clone();
         Some(match kind {
@@ -70,7 +74,7 @@ impl Event {
             }
             EventKind::ConnectResponse(params) => {
                 owner.state.lock().their_ece = params.ece;
-                let followed = owner.has_queue_pair().then(|| owner.follow_acceptance(&params));
+                let followed = owner.has_queue_pair().then(|| owner.on_connect_response(&params));
                 self.set_params(params);
                 followed.map_or(abi::RDMA_CM_EVENT_CONNECT_RESPONSE, |outcome| {
                     self.either(

@@ -1,4 +1,6 @@
-//! The program's device contexts. The stack has others, so these ones' async events are the program's.
+//! The `ibv_context`s that the program sees in `id->verbs` and from `rdma_get_devices`, each with
+//! its default protection domain. The stack opens contexts of its own, so the asynchronous events
+//! of these ones are left to the program.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -18,15 +20,17 @@ use crate::library::Library;
 use crate::soft;
 use crate::verbs::extended;
 
-/// A child of `fork` starts with none: the kernel refuses it some calls on its parent's contexts.
+/// The process's contexts. A child of `fork` starts with none, because the kernel refuses it some
+/// calls on its parent's.
 #[derive(Default)]
 struct Contexts {
     /// Programs keep contexts and domains past their last ID. So a context is closed only when a
     /// lookup finds its device gone, and no ID or list has it.
     open: Mutex<Vec<Arc<Device>>>,
-    /// What each list from `rdma_get_devices` has, by its address.
+    /// The devices in each list from `rdma_get_devices`, by the list's address.
     lists: Mutex<BTreeMap<usize, Vec<Arc<Device>>>>,
-    /// By name, each with how often such a device had been removed when it was looked up.
+    /// A cache by name. Each entry has the stack's count of removals for that name at the time of
+    /// the lookup, and is stale once that count changes.
     known: Mutex<BTreeMap<String, (u64, Weak<Device>)>>,
 }
 
@@ -78,12 +82,14 @@ impl Device {
     }
 }
 
+/// A number that tells a device from an earlier one with the same name.
 fn incarnation(name: &str) -> io::Result<Option<u64>> {
     let port = HardwarePort::all()?.into_iter().find(|port| port.device() == name);
     port.map_or(Ok(None), |port| port.incarnation())
 }
 
-/// A device about which sysfs cannot be read just now stays open.
+/// Forgets the contexts of devices that have been removed. A context stays if sysfs cannot be read
+/// at the moment.
 fn close_removed() {
     contexts().open.lock().retain(|device| {
         incarnation(device.opened.name()).ok().is_none_or(|now| now == device.incarnation)
@@ -144,7 +150,9 @@ export! { "1.0"
         });
         let (list, length) = list.unwrap_or_default();
         // SAFETY: the program's promise.
-        unsafe { count.as_mut() }.into_iter().for_each(|count| *count = length);
+        if let Some(count) = unsafe { count.as_mut() } {
+            *count = length;
+        }
         list
     }
 

@@ -1,4 +1,6 @@
-//! Endpoints: synchronous IDs that are made ready in one call.
+//! `rdma_create_ep`, `rdma_get_request` and `rdma_destroy_ep`. An endpoint is a synchronous ID that
+//! one call binds, or resolves and gives a queue pair. The steps and timeouts are those of
+//! rdma-core's `rdma_create_ep`.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -15,7 +17,8 @@ use crate::identifier::Identifier;
 const CREATE: &str = "rdma_create_ep";
 const RESOLVE_MILLISECONDS: c_int = 2000;
 
-/// Takes a new ID up to listening or connecting. See the crate's promise.
+/// Makes a new ID ready to listen or to connect, and returns whether that worked. The program's
+/// pointers must be valid.
 unsafe fn prepare(
     id: *const CmId,
     info: &Addrinfo,
@@ -43,7 +46,7 @@ unsafe fn prepare(
             [] => client.resolve_route(RESOLVE_MILLISECONDS),
             paths => client.set_path(paths),
         };
-        let equip = |client: &Identifier| {
+        let add_queue_pair = |client: &Identifier| {
             client.state.lock().private_data_prefix =
                 bytes(info.ai_connect, info.ai_connect_len).to_vec();
             queue_pair.as_mut().map_or(Ok(()), |wanted| {
@@ -54,12 +57,13 @@ unsafe fn prepare(
         0 == start(CREATE, id, |client| {
             client.resolve_address(source, info.ai_dst_addr, RESOLVE_MILLISECONDS)
         }) && 0 == start(CREATE, id, route)
-            && 0 == with(CREATE, id, equip)
+            && 0 == with(CREATE, id, add_queue_pair)
     }
 }
 
-/// Gives a request's ID the event, and its queue pair.
-fn equip_request(listener: &Identifier, event: &abi::CmEvent) -> Result<()> {
+/// Checks that the event is a connect request, and gives its ID a queue pair if the listener has a
+/// template for one.
+fn prepare_request(listener: &Identifier, event: &abi::CmEvent) -> Result<()> {
     event::outcome(event)?;
     require(event.event == abi::RDMA_CM_EVENT_CONNECT_REQUEST, "the event is no request")?;
     let template =
@@ -109,7 +113,7 @@ export! { "1.0"
             });
             let Some((listener, event)) = listener.and_then(|it| Some((it, it.await_event(NAME)?))) else { return -1 };
             status(NAME, || {
-                equip_request(listener, &*event).inspect_err(|_| listener.public.event.set(event))?;
+                prepare_request(listener, &*event).inspect_err(|_| listener.public.event.set(event))?;
                 (*(*event).id).event.set(event);
                 out.write((*event).id);
                 Ok(())

@@ -1,4 +1,6 @@
-//! The way in from C: symbols, `errno`, panics and thread cancellation.
+//! The boundary with C. `export!` defines each symbol with its version. Exported functions run
+//! their bodies in `enter`, which catches panics, disables thread cancellation, logs failures and
+//! sets `errno`.
 
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,8 +22,8 @@ macro_rules! export {
     )+};
 }
 
-/// A wait for an acknowledgement is often over at once, and is logged only after this.
-pub const SUSPICIOUS_WAIT: Duration = Duration::from_secs(1);
+/// A wait for the program to acknowledge an event is logged once it has lasted this long.
+pub const ACK_WARNING_DELAY: Duration = Duration::from_secs(1);
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
@@ -38,9 +40,9 @@ pub fn enter<T: Copy>(name: &str, body: impl FnOnce() -> Result<T>) -> Option<T>
         crate::log::start();
         body().map_err(|error| error.log(name))
     };
-    // The panic has printed its message. The log may be what panicked, so it is left out.
+    // A panic has already printed its message. We do not log it, as the log may be what panicked.
     let outcome = catch_unwind(AssertUnwindSafe(logged)).unwrap_or(Err(libc::EIO));
-    // SAFETY: as above.
+    // SAFETY: it writes one int.
     unsafe { pthread_setcancelstate(cancel_state, &mut cancel_state) };
     outcome.map_err(set_errno).ok()
 }
@@ -60,19 +62,20 @@ pub fn set_errno(errno: c_int) {
     unsafe { *libc::__errno_location() = errno };
 }
 
-/// What a program's pointer points to. See the crate's promise.
+/// Dereferences a program's pointer, or fails with `EINVAL` if it is null. The program's pointers
+/// must be valid.
 pub unsafe fn given<'a, T>(what: &str, pointer: *const T) -> Result<&'a T> {
     // SAFETY: the program's promise.
     unsafe { pointer.as_ref() }.ok_or_else(|| Error::invalid(format!("{what} is null")))
 }
 
-/// What a program's pointer points to, for us to change.
+/// Dereferences a program's pointer for writing, or fails with `EINVAL` if it is null.
 pub unsafe fn given_mut<'a, T>(what: &str, pointer: *mut T) -> Result<&'a mut T> {
     // SAFETY: the program's promise.
     unsafe { pointer.as_mut() }.ok_or_else(|| Error::invalid(format!("{what} is null")))
 }
 
-/// A program's bytes, of which a null pointer has none.
+/// A program's buffer as a slice. A null pointer gives an empty one.
 pub unsafe fn bytes<'a>(pointer: *const std::ffi::c_void, length: usize) -> &'a [u8] {
     if pointer.is_null() {
         return &[];

@@ -1,4 +1,5 @@
-//! A failure, as `errno` and in words.
+//! The library's error type: an `errno` for the program, and a cause in words for the log.
+//! `entry::enter` delivers both. The conversions here pick the `errno` that Linux would give.
 
 use std::ffi::c_int;
 use std::io;
@@ -22,7 +23,7 @@ impl Error {
         Self::new(libc::EINVAL, cause)
     }
 
-    /// That of a call to libibverbs or libc which has just failed.
+    /// The error of a call to libibverbs or libc that has just failed and set `errno`.
     pub fn last(call: &str) -> Self {
         Self::of(
             call,
@@ -37,9 +38,10 @@ impl Error {
         Self::new(errno, format!("{call} failed"))
     }
 
+    /// Logs the error, and returns its `errno`.
     pub fn log(self, what: &str) -> c_int {
         let name = io::Error::from_raw_os_error(self.errno);
-        // A program that polls meets this all the time.
+        // A program that polls gets `EAGAIN` all the time, so that is logged at a lower level.
         match self.errno {
             libc::EAGAIN => tracing::debug!("{what}: {} [{name}]", self.cause),
             _ => tracing::info!("{what}: {} [{name}]", self.cause),
@@ -48,6 +50,7 @@ impl Error {
     }
 }
 
+/// Fails with `EINVAL` and the cause `otherwise`, unless `holds`.
 pub fn require(holds: bool, otherwise: &str) -> Result<()> {
     holds.then_some(()).ok_or_else(|| Error::invalid(otherwise))
 }
@@ -57,7 +60,7 @@ pub fn check(call: &str, errno: c_int) -> Result<()> {
     (errno == 0).then_some(()).ok_or_else(|| Error::of(call, errno.abs()))
 }
 
-/// That of one which returns an object.
+/// The result of a call that returns a pointer, or null with `errno` set.
 pub fn non_null<T>(call: &str, object: *mut T) -> Result<*mut T> {
     if object.is_null() { Err(Error::last(call)) } else { Ok(object) }
 }
@@ -65,9 +68,9 @@ pub fn non_null<T>(call: &str, object: *mut T) -> Result<*mut T> {
 impl From<ibcm::Error> for Error {
     fn from(error: ibcm::Error) -> Self {
         let errno = match error.kind() {
-            // To Linux, each is a call in the wrong state.
+            // Linux treats each of these as a call in the wrong state.
             ErrorKind::Closed | ErrorKind::Stopped | ErrorKind::Unsupported => libc::EINVAL,
-            // A broker passes on only the kind and the words.
+            // A broker passes on only an error's kind and text, so we have to match the text.
             ErrorKind::OutOfResources
                 if error.to_string().ends_with(&ibcm::PortError::NoFreePort.to_string()) =>
             {

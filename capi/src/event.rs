@@ -1,4 +1,6 @@
-//! An `rdma_cm_event` that the program holds.
+//! An `rdma_cm_event` from the time that the program reads it until `rdma_ack_cm_event`. Its ID
+//! keeps a list of such events, because destroying or migrating the ID must wait for them.
+//! `convert` fills the events in.
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
@@ -37,7 +39,8 @@ pub fn event_name(kind: u32) -> &'static CStr {
     NAMES.get(kind as usize).unwrap_or(&c"UNKNOWN EVENT")
 }
 
-/// An event that the program has. It counts against its owner from `hold` to its drop.
+/// An event that the program holds. It is in its ID's unacknowledged list from `hold` until it is
+/// dropped.
 #[repr(C)]
 pub struct Event {
     pub public: CmEvent,
@@ -57,7 +60,7 @@ impl Drop for Event {
     }
 }
 
-/// The event must be from `Channel::take_event`, and is gone afterwards.
+/// Acknowledges and frees an event, which must have come from `Channel::take_event`.
 pub unsafe fn acknowledge(event: *mut CmEvent) {
     // SAFETY: the caller's promise.
     drop(unsafe { Box::from_raw(event.cast::<Event>()) });
@@ -81,7 +84,7 @@ pub fn outcome(event: &CmEvent) -> Result<()> {
 }
 
 impl Event {
-    /// Unless the ID is being destroyed.
+    /// Starts a blank event for `owner`, or returns `None` if that ID is being destroyed.
     pub fn hold(owner: Arc<Identifier>) -> Option<Box<Self>> {
         let mut state = Some(owner.state.lock()).filter(|state| !state.is_destroyed)?;
         let serial = state.reported;
@@ -97,18 +100,20 @@ impl Event {
         Some(held)
     }
 
+    /// Sets the event's `RDMA_CM_EVENT_*` type.
     pub fn name(&mut self, kind: u32) {
         let held = &mut self.owner.state.lock().unacknowledged;
         held.iter_mut().filter(|it| it.serial == self.serial).for_each(|it| it.kind = kind);
         self.public.event = kind;
     }
 
-    /// Marks it, among its owner's, as the event of one join of a group.
+    /// Records in the ID's unacknowledged list which multicast join this event reports.
     pub fn mark(&self, held: &mut [Unacknowledged], join: (Address, usize)) {
         held.iter_mut().filter(|it| it.serial == self.serial).for_each(|it| it.join = Some(join));
     }
 
-    /// Both forms of the parameters start with it.
+    /// Sets the private data. `param.conn` and `param.ud` both start with it, so this serves
+    /// either.
     pub fn set_private_data(&mut self, private_data: Vec<u8>) {
         self.private_data = private_data;
         self.public.param.conn.private_data = self.private_data.as_ptr().cast();
@@ -129,7 +134,8 @@ impl Event {
         self.set_private_data(params.private_data);
     }
 
-    /// The kind of event for an outcome. A failure is logged, and becomes the status.
+    /// Returns the event type `good` or `bad` for an outcome. A failure is logged, and becomes the
+    /// event's status.
     pub fn either(&mut self, outcome: Result<()>, good: u32, bad: u32) -> u32 {
         outcome.map_or_else(|error| self.fail(error, bad), |()| good)
     }

@@ -1,4 +1,6 @@
-//! Multicast groups, and the attachment of the program's queue pair to them.
+//! Joins and leaves multicast groups. When the program reads a join's event, the ID's queue pair is
+//! attached to the group unless the join is send-only, as in rdma-core's `ucma_process_join`. The
+//! stack joins a group only once for each ID, so repeated joins are counted here.
 
 use std::ffi::c_int;
 use std::time::Duration;
@@ -35,7 +37,7 @@ impl Identifier {
             matches!(self.id.state(), IdState::Bound | IdState::AddressResolved),
             "the ID is past resolving its address",
         )?;
-        // Held, as another thread may take the event.
+        // Hold the lock until the join is recorded, as another thread may take its event.
         let mut state = self.state.lock();
         let joined = self.start_join(group, send_only);
         let earlier = state.groups.get_mut(&group).filter(|it| it.send_only == send_only);
@@ -83,7 +85,8 @@ impl Identifier {
         })
     }
 
-    /// Returns the event's kind, unless the group has been left since.
+    /// Fills in a join's event and attaches the queue pair. Returns the event's type, or `None` if
+    /// the program has left the group in the meantime.
     pub fn describe_join(
         &self,
         event: &mut Event,
@@ -99,7 +102,7 @@ impl Identifier {
         if membership.unreported > 0 && outcome.is_ok() {
             self.id.announce_group(address);
         } else if membership.unreported > 0 {
-            // The stack has forgotten the group, so the next join has a try of its own.
+            // The stack forgets a group whose join failed, so the next pending join starts again.
             let started = self.start_join(address, membership.send_only);
             started.unwrap_or_else(|error| _ = Error::from(error).log("rdma_join_multicast"));
         }
@@ -130,11 +133,12 @@ impl Identifier {
         Ok(())
     }
 
-    /// Returns which of the group's joins that was.
+    /// Undoes the latest join of a group, and returns its index among that group's joins.
     fn undo_join(&self, state: &mut State, group: Address) -> Result<usize> {
         if let Some(shared) = state.groups.get_mut(&group).filter(|it| it.contexts.len() > 1) {
             shared.contexts.pop();
-            // Unless the event that waits has become news of a change.
+            // Withdraw this join's pending event, unless it also has to report a change in the
+            // group.
             let is_known = |now| shared.send_only || shared.attached == Some(now);
             if shared.unreported == 1 && self.id.group(group).is_some_and(is_known) {
                 self.id.withdraw_announcement(group);
@@ -147,7 +151,7 @@ impl Identifier {
             &mut membership
                 .ok_or_else(|| Error::new(libc::EADDRNOTAVAIL, "that group has not been joined"))?,
         );
-        // Its join may have failed.
+        // The stack does not know the group if its join failed.
         let _ = self.id.leave(group);
         Ok(0)
     }

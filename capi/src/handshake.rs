@@ -1,4 +1,6 @@
-//! Connecting, accepting, refusing and disconnecting.
+//! `rdma_connect`, `rdma_accept`, `rdma_reject`, `rdma_disconnect` and the related calls. The stack
+//! exchanges the CM messages. This module converts the program's parameters, and moves the ID's
+//! queue pair to match, if it has one.
 
 use std::ffi::{c_int, c_void};
 
@@ -19,7 +21,9 @@ const MAX_RETRIES: u8 = 7;
 const QPN_BITS: u32 = 0xff_ffff;
 
 impl Identifier {
-    /// See the crate's promise.
+    /// Converts an `rdma_conn_param`, which may be null. The ID's queue pair overrides `qp_num` and
+    /// `srq`. The default retry counts are those of rdma-core's `ucma_copy_conn_param_to_kern`. The
+    /// program's pointers must be valid.
     unsafe fn parameters(&self, given: *const ConnParam) -> Result<Parameters> {
         // SAFETY: the program has it from libibverbs, and the guard keeps it.
         let read = |(own, _using): (*mut Qp, _)| unsafe { ((*own).qp_num, !(*own).srq.is_null()) };
@@ -66,7 +70,8 @@ impl Identifier {
             !given.is_null() || self.has_queue_pair(),
             "there is neither a queue pair nor a conn_param",
         )?;
-        // Programs from before rdma_establish confirm this way.
+        // Programs older than `rdma_establish` call `rdma_accept` on the active side to send the
+        // RTU.
         if self.id.state() == IdState::Responded && !self.has_queue_pair() {
             return Ok(self.id.establish()?);
         }
@@ -79,14 +84,15 @@ impl Identifier {
         }
         self.id.accept(&parameters).map_err(|error| {
             self.flush().ok();
-            // As on Linux, the peer is refused.
+            // Like Linux's `rdma_accept`, a failed accept rejects the request.
             self.id.reject(&[]).ok();
             error.into()
         })
     }
 
-    /// Follows the peer's acceptance with the ID's queue pair, and confirms.
-    pub fn follow_acceptance(&self, theirs: &ConnParams) -> Result<()> {
+    /// Handles a REP for an ID with a queue pair: moves the queue pair to RTS and sends the RTU. On
+    /// a failure it moves the queue pair to ERR, as rdma-core's `ucma_process_conn_resp` does.
+    pub fn on_connect_response(&self, theirs: &ConnParams) -> Result<()> {
         let ours = self.state.lock().our_ece;
         let follow = || {
             require(
@@ -111,7 +117,7 @@ impl Identifier {
             Abandoned, Accepting, Closed, Connected, Connecting, Disconnecting, Listening,
             Requested, Responded,
         };
-        // It was disconnected when its device went.
+        // The ID was disconnected when its device was removed.
         if self.id.state() == IdState::Removed {
             return Ok(());
         }
@@ -121,7 +127,7 @@ impl Identifier {
             Accepting | Connected | Closed if !self.is_for_datagrams() => {
                 self.id.disconnect().or(Ok(()))
             }
-            // Linux does nothing then, and calls that a success.
+            // In these states Linux's `rdma_disconnect` sends nothing, and still succeeds.
             Listening | Connecting | Requested | Responded | Disconnecting | Closed | Abandoned => {
                 Ok(())
             }
@@ -129,6 +135,8 @@ impl Identifier {
         }
     }
 
+    /// Establishes a connection whose first packet came before its RTU. If it is established
+    /// already, this fails with `EISCONN`, as Linux's `cm_establish` does.
     fn notify(&self, event: u32) -> Result<()> {
         require(
             event == abi::IBV_EVENT_COMM_EST,

@@ -1,4 +1,6 @@
-//! An `rdma_cm_id`: what it holds, and how it is made.
+//! An `rdma_cm_id`. `Identifier` starts with the C structure, so a program's pointer leads straight
+//! to it, and adds the stack's `Id` and our own state. This module creates one; the modules with
+//! the exported functions add its other methods.
 
 use std::sync::{Arc, OnceLock};
 
@@ -16,7 +18,7 @@ use crate::devices::Device;
 use crate::entry::given;
 use crate::error::{Error, Result, require};
 use crate::library::Library;
-use crate::socket_names::Hold;
+use crate::socket_names::HeldName;
 
 /// Every ID that the program has. A child of `fork` starts with none.
 pub fn identifiers() -> &'static Mutex<HashMap<IdKey, Arc<Identifier>>> {
@@ -36,15 +38,15 @@ pub struct Identifier {
     pub using_qp: Mutex<()>,
 }
 
-// SAFETY: the public fields are the program's to guard, as with rdma-core's library. The pointers in
-// the state are only handed back to it, or to libibverbs, which any thread may call.
+// SAFETY: the public fields are the program's to guard, as with rdma-core's library. The pointers
+// in the state are only handed back to it, or to libibverbs, which any thread may call.
 unsafe impl Send for Identifier {}
-// SAFETY: as above.
+// SAFETY: the reasons for `Send` hold for shared use too.
 unsafe impl Sync for Identifier {}
 
 pub struct State {
     pub channel: Arc<Channel>,
-    /// The channel is its own, and its calls wait for their events.
+    /// Whether the ID has a private channel, and its calls wait for their events.
     pub is_synchronous: bool,
     pub is_destroyed: bool,
     /// The events that the program holds, and how many it has ever been given.
@@ -57,15 +59,15 @@ pub struct State {
     pub groups: HashMap<Address, Membership>,
     /// What `route.path_rec` points to.
     pub path: Option<Box<SaPathRec>>,
-    /// For an endpoint that listens: the queue pair of each request.
+    /// For a listening endpoint: the attributes of the queue pair that each request gets.
     pub template: Option<QpInitAttr>,
-    /// For one that connects: what precedes its private data.
+    /// For a connecting endpoint: the `ai_connect` bytes, which precede its private data.
     pub private_data_prefix: Vec<u8>,
     /// The addresses that the program gave, where those stand for soft devices.
     pub local_alias: Option<Address>,
     pub peer_alias: Option<Address>,
-    /// By these the other processes of the host know of its port.
-    pub names: Vec<Hold>,
+    /// The socket names that tell the host's other processes about this ID's port.
+    pub names: Vec<HeldName>,
     /// On loopback, the number by which the process at the other end is watched.
     pub peer_process: Option<u64>,
     /// The answer to `rdma_resolve_addrinfo`, until the program takes it.
@@ -74,20 +76,21 @@ pub struct State {
 
 /// A program may join one group several times. Each join has its event, and needs its leave.
 pub struct Membership {
-    /// One for each join, oldest first.
+    /// The program's context pointer for each join, oldest first.
     pub contexts: Vec<Opaque>,
-    /// How many of the latest still await their events.
+    /// How many of the latest joins have not had their events yet.
     pub unreported: usize,
     pub send_only: bool,
-    /// As it was when we attached the queue pair.
+    /// The group's parameters at the time when we attached the queue pair.
     pub attached: Option<Group>,
 }
 
+/// An event that the program has read and not yet acknowledged.
 pub struct Unacknowledged {
-    /// How many had been reported before it.
+    /// How many events of the ID had been reported before this one.
     pub serial: u64,
     pub kind: u32,
-    /// The group that it is about, and which of the joins of that.
+    /// For a multicast event: the group, and the index of the join.
     pub join: Option<(Address, usize)>,
 }
 
@@ -107,7 +110,7 @@ fn kind(space: u32, qp_type: u32) -> Result<IdKind> {
 }
 
 impl Identifier {
-    /// With no channel it is synchronous.
+    /// Creates an ID, which is synchronous if there is no channel.
     pub fn create(
         channel: Option<Arc<Channel>>,
         context: Opaque,
@@ -120,13 +123,15 @@ impl Identifier {
         id.configure(|options| {
             // C programs expect Linux's pause of 655 ms after an RNR NAK.
             options.rnr_timer = ibcm::mad::RnrTimer::from_code(0);
-            // C has no event for one, and the program's queue pair would not get the path.
+            // librdmacm has no event for an alternate path, so the program's queue pair would never
+            // get it.
             options.refuses_alternates = true;
         })?;
         Ok(Self::adopt(id, channel, is_synchronous, context, space, qp_type))
     }
 
-    /// The table of IDs keeps it until [`destroy`](Self::destroy).
+    /// Wraps one of the stack's IDs. The table of IDs keeps the result until
+    /// [`destroy`](Self::destroy).
     pub fn adopt(
         id: Id,
         channel: Arc<Channel>,
@@ -176,16 +181,18 @@ impl Identifier {
         new
     }
 
-    /// The one that a program's pointer stands for. See the crate's promise.
+    /// The ID behind a program's pointer. Fails if it is null or inherited. The program's pointers
+    /// must be valid.
     pub unsafe fn at<'a>(id: *const CmId) -> Result<&'a Self> {
-        // SAFETY: each `CmId` that a program has is the start of one of us.
+        // SAFETY: each `CmId` that a program has is the start of an `Identifier`.
         let identifier: &Self = unsafe { given("the ID", id.cast()) }?;
         identifier.library.require_own().map(|()| identifier)
     }
 
-    /// Whether it is the parent process's, whose queues and locks a child must leave alone.
+    /// Whether the ID belongs to the parent process. A child of `fork` must not touch its queues
+    /// and locks.
     pub unsafe fn is_inherited(id: *const CmId) -> bool {
-        // SAFETY: as above.
+        // SAFETY: each `CmId` that a program has is the start of an `Identifier`.
         unsafe { id.cast::<Self>().as_ref() }.is_some_and(|it| it.library.stack.is_inherited())
     }
 

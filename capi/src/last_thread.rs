@@ -1,6 +1,7 @@
-//! Ending the process with the program's last thread, after its `main` has called `pthread_exit`.
+//! Ends the process when the program's last thread ends, after `main` has called `pthread_exit`.
 //!
-//! The C library does that only when no thread at all is left, and ours never end.
+//! libc ends a process only when no thread at all is left, and the stack's threads never end. So
+//! when the main thread exits, we start a thread that waits until only ours remain.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicU32;
@@ -8,12 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{ptr, thread};
 
-/// Nothing announces the end of somebody else's thread, so we look, with pauses that double.
+/// The first and the longest pause between checks. Nothing tells us when another thread ends, so we
+/// poll, and double the pause each time.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
 
 static KEY: AtomicU32 = AtomicU32::new(0);
 
-/// The thread that loads us is the main one, unless another calls `dlopen`.
+/// Watches the thread that loads the library. That is the main thread, unless another one calls
+/// `dlopen`.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = {
@@ -34,7 +37,7 @@ extern "C" fn watch_this_thread() {
     unsafe { libc::pthread_setspecific(KEY.load(Relaxed), ptr::dangling()) };
 }
 
-/// It does not run when `main` returns, or calls `exit`.
+/// Runs when a watched thread ends. It does not run if `main` returns or calls `exit`.
 extern "C" fn at_thread_exit(_: *mut c_void) {
     let watch = || {
         let mut pause = PAUSES[0];

@@ -1,4 +1,5 @@
-//! What the process has once: its stack, and its end.
+//! The process's one `Stack`. It is opened at first use, on the device that `IBCM_DEVICE` names. It
+//! is shut down when the process exits, so that peers get their DREQs.
 
 use std::env;
 use std::net::IpAddr;
@@ -10,31 +11,33 @@ use ibcm::{Devices, Stack};
 use ibcm_sys::{Mutex, PerProcess, ThreadList};
 
 use crate::error::{Error, Result, require};
-use crate::socket_names::{self, Hold};
+use crate::socket_names::{self, HeldName};
 use crate::soft;
 use crate::verbs::verbs;
 
-/// How long an exit waits for the DREQs to be sent. A signal's handler may exit with one of our locks held.
+/// How long an exit waits for the DREQs to be sent. The wait is limited because a signal handler
+/// may call `exit` while its thread holds one of our locks.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The soft device that a stack runs on.
 #[derive(Clone, Copy)]
 pub struct Soft {
     pub address: IpAddr,
-    /// Whether it has picked that address itself, and so stands for the whole host.
+    /// Whether the device picked its address itself. It then stands for the whole host.
     pub is_automatic: bool,
 }
 
 pub struct Library {
     pub stack: Stack,
     pub soft: Option<Soft>,
-    /// It tells other processes that the listeners of this soft device have names too.
-    _name: Option<Hold>,
+    /// The `DEVICE` name of `loopback`. It tells other processes that this device's listeners hold
+    /// socket names too.
+    _name: Option<HeldName>,
     pub threads: ThreadList,
     exiting: OnceLock<ThreadId>,
 }
 
-/// A child of `fork` starts anew.
+/// The library, once it is open. A child of `fork` opens its own.
 #[derive(Default)]
 struct Opening {
     library: OnceLock<Library>,
@@ -47,7 +50,8 @@ fn opening() -> &'static Opening {
 }
 
 impl Library {
-    /// Opens it at its first use. A failure is not remembered.
+    /// Returns the library, and opens it on the first call. After a failure, the next call tries
+    /// again.
     pub fn get() -> Result<&'static Self> {
         let Opening { library, one_at_a_time } = opening();
         let _opening = library.get().is_none().then(|| one_at_a_time.lock());
@@ -82,7 +86,7 @@ impl Library {
         }))
     }
 
-    /// Fails for one that this process has from its parent.
+    /// Fails if this library was inherited from the parent process.
     pub fn require_own(&self) -> Result<()> {
         require(
             !self.stack.is_inherited(),
@@ -94,14 +98,16 @@ impl Library {
         self.exiting.get().is_some()
     }
 
-    /// Whether another thread is ending the process. On Linux, nothing would wake this one.
+    /// Whether another thread is ending the process. A thread that waits for an event must then go
+    /// on waiting, as it would on Linux, and not see the stack stop.
     pub fn is_other_thread_exiting(&self) -> bool {
         !self.stack.is_inherited()
             && self.exiting.get().is_some_and(|&exiting| exiting != thread::current().id())
     }
 }
 
-/// It runs after the program's own handlers and destructors, which may still use their IDs.
+/// Shuts the stack down at exit. `.fini_array` runs after the program's own handlers and
+/// destructors, which may still use their IDs.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = shut_down_at_exit;
@@ -112,11 +118,17 @@ extern "C" fn shut_down_at_exit() {
         return;
     }
     crate::entry::enter("exit", || {
-        library.map(|library| library.exiting.get_or_init(|| thread::current().id()));
+        if let Some(library) = library {
+            library.exiting.get_or_init(|| thread::current().id());
+        }
         let (done, is_done) = mpsc::channel();
         let thread = ibcm_sys::spawn("ibcm-exit", move || {
-            device.inspect(|device| device.flush());
-            library.inspect(|library| library.stack.shut_down());
+            if let Some(device) = device {
+                device.flush();
+            }
+            if let Some(library) = library {
+                library.stack.shut_down();
+            }
             done.send(()).ok()
         });
         thread.ok().and_then(|_| is_done.recv_timeout(EXIT_TIMEOUT).ok());

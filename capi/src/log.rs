@@ -1,4 +1,5 @@
-//! The log that `IBCM_LOG` asks for.
+//! Prints the `tracing` events of this library and the stack to standard error, if `IBCM_LOG` asks
+//! for them. `entry::enter` starts the log on the first call.
 
 use std::sync::Once;
 use std::{env, io};
@@ -10,8 +11,8 @@ use tracing_subscriber::fmt::FormatFields;
 use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 
-/// It has no thread-local buffer, which would be gone by the time of an `atexit` handler, and takes
-/// no lock, which a child of `fork` could find held for ever.
+/// A minimal subscriber. It has no thread-local buffer, because that would be gone in an `atexit`
+/// handler. It takes no lock, because a child of `fork` could find one held for ever.
 struct Log(Level);
 
 impl Subscriber for Log {
@@ -45,7 +46,8 @@ impl Subscriber for Log {
     fn exit(&self, _: &span::Id) {}
 }
 
-/// `IBCM_LOG` is a level, or anything else for `info`. Without it, or with 0, nothing is printed.
+/// Starts the log, once. `IBCM_LOG` names a level, and an unknown value means `info`. If it is
+/// unset, `0` or `off`, nothing is printed.
 pub fn start() {
     static STARTED: Once = Once::new();
     let start = || {

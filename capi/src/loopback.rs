@@ -1,8 +1,10 @@
-//! Making the soft devices of many processes look like one host, as loopback TCP does.
+//! Makes the soft devices of several processes look like one host, as loopback TCP does. The calls
+//! that bind, listen, resolve and connect go through here when the device is on loopback.
 //!
 //! With `--device soft` each process has a random address in 127.0.0.0/8, which its user never
-//! sees. An address of this host that the program names, such as 127.0.0.1, is an alias: to bind,
-//! for its own device, and to connect, for the device whose process has the port.
+//! sees. An address of this host that the program names, such as 127.0.0.1, is an alias. In a bind
+//! it means the process's own device. In a connect it means the device of the process that holds
+//! the port.
 //!
 //! The processes find each other by these [`socket_names`]:
 //!
@@ -26,21 +28,24 @@ use crate::error::{Error, Result};
 use crate::identifier::Identifier;
 use crate::library::Soft;
 use crate::peer_watch::PeerWatch;
-use crate::socket_names::{self, Hold};
+use crate::socket_names::{self, HeldName};
 
 const LOCALHOST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// What Debian's `/etc/hosts` gives for the host's own name.
 const HOST_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
-/// How many ports are tried that are free here, but may be another process's.
-const PICKS: usize = 1024;
-/// perftest and qperf tell their client to connect just before they listen. Linux's client is slow
-/// enough for that, and ours is not, so it waits this long for a listener that is not there,
-/// unless its channel is one that must not block.
+/// How many ports to try for a bind to port 0. A port that is free in this process may be held by
+/// another.
+const MAX_PORT_TRIES: usize = 1024;
+/// How long a connect waits for a missing listener, unless its channel is non-blocking. perftest
+/// and qperf tell their client to connect just before they listen. That works on Linux only because
+/// the client is slower than ours.
 const LISTENER_TIMEOUT: Duration = Duration::from_millis(250);
-/// After a wait in vain it does not wait for this long, so that many refusals come quickly.
-const PAUSE_IN_WAITING: Duration = Duration::from_secs(2);
+/// After a wait for a listener has timed out, connects do not wait for this long. A series of
+/// refusals is then quick.
+const LISTENER_WAIT_HOLDOFF: Duration = Duration::from_secs(2);
 
-/// The rest of 127.0.0.0/8 names single devices.
+/// Whether an address means this host as a whole. In 127.0.0.0/8 only 127.0.0.1 and 127.0.1.1 do;
+/// every other address there names a single device.
 fn names_this_host(address: SocketAddr) -> bool {
     match address.ip() {
         IpAddr::V4(ip) if ip.is_loopback() => [Ipv4Addr::LOCALHOST, HOST_NAME].contains(&ip),
@@ -67,8 +72,9 @@ impl Identifier {
         self.library.soft.filter(|soft| soft.address.is_ipv4() && soft.address.is_loopback())
     }
 
-    /// Binds the ID. By an alias, or on a device that picked its own address, it takes a port of the
-    /// host, which no other process may have.
+    /// Binds the ID. For an alias, or on a device that picked its own address, it also claims the
+    /// port for the whole host. The outer error is from that claim, and the inner one from the
+    /// bind.
     pub fn bind_on_host(&self, wanted: Address) -> Result<ibcm::Result<()>> {
         let (Some(own), Address::Ip(given)) = (self.loopback_device(), wanted) else {
             return Ok(self.id.bind(wanted));
@@ -90,9 +96,10 @@ impl Identifier {
         }))
     }
 
-    /// Claims a port that nobody has, or gives 0 to have the bind itself fail.
-    fn pick_port(&self, address: SocketAddr) -> Result<(u16, Option<Hold>)> {
-        for _ in 0..PICKS {
+    /// Claims a port that no process holds. If `address` cannot be bound at all, it returns port 0,
+    /// so that the real bind reports why.
+    fn pick_port(&self, address: SocketAddr) -> Result<(u16, Option<HeldName>)> {
+        for _ in 0..MAX_PORT_TRIES {
             let probe = self.channel().events.create_id_of(self.space().into())?;
             let picked = probe.bind(address).ok().and_then(|()| probe.local_address());
             let Some(port) = picked.map(|address| address.port()) else { return Ok((0, None)) };
@@ -108,7 +115,7 @@ impl Identifier {
         format!("{:04x}/{port}", u16::from(self.space()))
     }
 
-    fn claim(&self, port: u16) -> Result<Hold> {
+    fn claim(&self, port: u16) -> Result<HeldName> {
         socket_names::hold(&self.port_name(port)).map_err(|cause| match cause.kind() {
             io::ErrorKind::AddrInUse => {
                 Error::new(libc::EADDRINUSE, format!("another process has port {port}"))
@@ -117,7 +124,7 @@ impl Identifier {
         })
     }
 
-    /// Listens by `listen`, and then lets the other processes of the host find the listener.
+    /// Calls `listen`, and then takes the socket names by which other processes find the listener.
     pub fn listen_on_host(&self, listen: impl FnOnce() -> Result<()>) -> Result<()> {
         let (Some(soft), Some(Address::Ip(bound))) =
             (self.loopback_device(), self.id.local_address())
@@ -169,15 +176,15 @@ impl Identifier {
         Ok(Some(SocketAddr::new(device, given.port()).into()))
     }
 
-    /// The address to resolve in place of `peer`. The ID goes on showing `peer`, and as in TCP an ID
-    /// that has no address of its own yet is at that one too.
+    /// Returns the address to resolve in place of `peer`. The ID's public fields still show `peer`.
+    /// As with TCP on loopback, an unbound ID also shows that address as its source.
     pub fn peer_on_host(&self, peer: Address) -> Result<Address> {
         let (device, is_unbound) = (
             self.device_behind(peer)?,
             self.id.local_address().is_none_or(|own| own.is_wildcard()),
         );
         let mut state = self.state.lock();
-        // It will never listen, and each name takes a descriptor.
+        // This ID will never listen, so release its names, each of which takes a descriptor.
         state.names.clear();
         state.peer_alias = device.and(Some(peer));
         if is_unbound && self.library.soft.is_some_and(|soft| soft.is_automatic) {
@@ -188,8 +195,8 @@ impl Identifier {
         Ok(device.unwrap_or(peer))
     }
 
-    /// Shows a request with the addresses that its sender shows, as far as those can be known: both
-    /// ends are at the listener's alias.
+    /// Sets the aliases of a request's ID, so that it shows the same addresses as its sender, as
+    /// far as we can know them. Both ends appear at the listener's alias.
     pub fn show_request_on_host(&self, listener_alias: Option<Address>) {
         let (Some(own), Some(peer)) =
             (self.loopback_device(), self.id.peer_address().and_then(|it| it.ip()))
@@ -228,14 +235,15 @@ impl Identifier {
         Ok(Some((peer.into(), !is_open)))
     }
 
-    /// Looks for the listener just before connecting, as it may have come since the address was resolved.
+    /// Looks for the listener just before connecting, as it may have come since the address was
+    /// resolved.
     pub fn find_listener(&self) -> Result<()> {
-        static LAST_IN_VAIN: PerProcess<Mutex<Option<Instant>>> = PerProcess::new();
+        static LAST_TIMEOUT: PerProcess<Mutex<Option<Instant>>> = PerProcess::new();
         let is_ready = self.id.state() == IdState::RouteResolved;
         let Some(own) = self.loopback_device().filter(|_| is_ready) else { return Ok(()) };
-        let (start, last_in_vain) = (Instant::now(), LAST_IN_VAIN.get_or_init(Mutex::default));
+        let (start, last_timeout) = (Instant::now(), LAST_TIMEOUT.get_or_init(Mutex::default));
         let waits = self.channel().ready.blocks()?
-            && last_in_vain.lock().is_none_or(|last| last.elapsed() > PAUSE_IN_WAITING);
+            && last_timeout.lock().is_none_or(|last| last.elapsed() > LISTENER_WAIT_HOLDOFF);
         let peer = loop {
             match self.locate_peer(own)? {
                 None => return Ok(()),
@@ -244,7 +252,7 @@ impl Identifier {
                 }
                 Some((peer, is_closed)) => {
                     if is_closed && waits {
-                        *last_in_vain.lock() = Some(Instant::now());
+                        *last_timeout.lock() = Some(Instant::now());
                     }
                     break peer;
                 }

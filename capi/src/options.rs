@@ -1,4 +1,6 @@
-//! `rdma_set_option`.
+//! `rdma_set_option`, which maps each option to a setting of the stack's ID. The states and queue
+//! pair types that allow an option are those of Linux's `rdma_set_reuseaddr`, `rdma_set_afonly` and
+//! `rdma_set_ack_timeout`.
 
 use std::ffi::{c_int, c_void};
 
@@ -65,7 +67,8 @@ impl Identifier {
         Ok(())
     }
 
-    /// Takes the first of some `ibv_path_data` that serves for all. An event follows.
+    /// Sets the route from an array of `ibv_path_data`. Like Linux's `ucma_set_ib_path`, it takes
+    /// the first entry that is GMP, primary and bidirectional. A `ROUTE_RESOLVED` event follows.
     pub fn set_path(&self, value: &[u8]) -> Result<()> {
         self.device()?;
         let (entries, rest) = value.as_chunks::<{ size_of::<PathData>() }>();

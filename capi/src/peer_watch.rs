@@ -1,8 +1,9 @@
-//! Noticing that the process at the other end of a loopback connection has died.
+//! Notices when the process at the other end of a loopback connection dies, and tells the IDs that
+//! were connected to it. `loopback` starts the watch for each connection.
 //!
-//! On hardware the kernel or a broker then sends the DREQs, but a soft device dies with its
-//! process. So each process listens on a Unix socket that is named for its device, and its peers
-//! hold a connection to that, which the kernel closes for it.
+//! On hardware the kernel or a broker sends the DREQs for a dead process, but a soft device dies
+//! with its process. So each process listens on a Unix socket that is named after its device. Its
+//! peers connect to that socket, and see the kernel close it when the process dies.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -34,7 +35,8 @@ pub struct PeerWatch {
 
 #[derive(Default)]
 struct Sockets {
-    /// By number: ours to a peer's device, and those that peers have made to ours.
+    /// The open sockets by number. Those that we made have the address of the peer's device, and
+    /// those that we accepted have `None`.
     open: HashMap<u64, (Option<IpAddr>, Private<OwnedFd>)>,
     last_number: u64,
 }
@@ -48,7 +50,8 @@ fn address(device: IpAddr) -> Result<SocketAddrUnix, Errno> {
 }
 
 impl PeerWatch {
-    /// That of this process, whose device is at `own`. It starts at the first call.
+    /// Returns this process's watch, and starts it on the first call. `own` is our device's
+    /// address.
     pub fn get(own: IpAddr) -> Result<&'static Self> {
         static WATCH: PerProcess<(OnceLock<PeerWatch>, Mutex<()>)> = PerProcess::new();
         let (watch, one_at_a_time) = WATCH.get_or_init(Default::default);
@@ -69,11 +72,11 @@ impl PeerWatch {
         Ok(watch.get_or_init(|| Self { epoll, listener, sockets: Mutex::default() }))
     }
 
-    /// Watches the process that has this device, and gives a number that stands for that process.
-    /// There is none for a peer that is no C program.
+    /// Watches the process that has this device, and returns a number that stands for that process.
+    /// Returns `None` if the peer does not use this library.
     pub fn watch(&self, device: IpAddr) -> Option<u64> {
         let mut sockets = self.sockets.lock();
-        // An address that was given can pass to a new process before our thread has woken.
+        // A fixed address can pass to a new process before our thread has seen the old one die.
         let is_alive = |socket| net::recv(socket, &mut [0], RecvFlags::PEEK) == Err(Errno::AGAIN);
         let known =
             sockets.open.iter().find(|(_, (to, socket))| *to == Some(device) && is_alive(socket));
@@ -105,7 +108,7 @@ impl PeerWatch {
             let ready = result.into_iter().flat_map(|(ready, _)| ready);
             let mut numbers = Vec::from_iter(ready.map(|event| { event.data }.u64()));
             let mut sockets = self.sockets.lock();
-            // Closing one would tell its maker that we have died.
+            // Keep accepted sockets open: closing one would tell the peer that we have died.
             while let Ok(accepted) = Private::open(|| net::accept_with(&self.listener, FLAGS)) {
                 self.add(&mut sockets, None, accepted);
             }

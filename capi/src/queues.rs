@@ -1,4 +1,6 @@
-//! The queue pairs, shared receive queues and completion queues that an ID makes for its program.
+//! `rdma_create_qp`, `rdma_create_srq` and their relatives. They create the objects through
+//! libibverbs, and fill in what the program left out: the protection domain, the completion queues
+//! and their channels. `transitions` moves the queue pair afterwards.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -40,7 +42,8 @@ impl Identifier {
         [(&id.send_cq, &id.send_cq_channel), (&id.recv_cq, &id.recv_cq_channel)]
     }
 
-    /// The ID's queue for one side, which is made if there is none and `depth` is not 0.
+    /// The ID's completion queue for sends (`side` 0) or receives (1). It is created if there is
+    /// none and `depth` is not 0.
     fn completion_queue(&self, side: usize, depth: u32) -> Result<Opaque> {
         let ((queue, channel), context, verbs) =
             (self.completions()[side], self.device()?.context(), verbs()?);
@@ -62,7 +65,7 @@ impl Identifier {
     }
 
     fn destroy_completion_queues(&self) {
-        // An XRC target's shared queue completes on them.
+        // An XRC target's shared receive queue still needs them.
         let is_needed =
             self.public.qp_type.get() == abi::IBV_QPT_XRC_RECV && !self.public.srq.get().is_null();
         let Some(verbs) = verbs().ok().filter(|_| !is_needed) else { return };
@@ -89,7 +92,8 @@ impl Identifier {
         outcome
     }
 
-    /// See the crate's promise.
+    /// Creates the ID's queue pair, and any completion queue that it lacks. The program's pointers
+    /// must be valid.
     unsafe fn create_qp_ex(&self, whole: *mut QpInitAttrEx) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, device) = (unsafe { given_mut("the attributes", whole) }?, self.device()?);
@@ -142,7 +146,8 @@ impl Identifier {
         Ok(())
     }
 
-    /// To INIT, or for datagrams to RTS, with the vendor options that it and a requester share.
+    /// Moves a new queue pair to INIT, or a UD one to RTS as rdma-core's `ucma_init_ud_qp` does.
+    /// For a request's ID, it first applies the requester's vendor options (ECE).
     fn start_queue_pair(&self, queue_pair: *mut Qp) -> Result<()> {
         let (mut ours, theirs) = (query_ece(queue_pair)?, self.state.lock().their_ece);
         let negotiates = theirs.vendor != 0;
@@ -163,7 +168,8 @@ impl Identifier {
     }
 
     pub fn destroy_qp(&self) -> Result<()> {
-        // A device destroys no queue pair that is attached, and a join's event attaches under this lock.
+        // A device refuses to destroy a queue pair that is attached to a group. A join's event
+        // attaches under this lock, so holding it prevents a new attachment.
         let mut state = self.state.lock();
         state.groups.values_mut().for_each(|membership| self.detach(membership));
         let Some((queue_pair, using)) = self.queue_pair() else { return Ok(()) };
@@ -175,7 +181,7 @@ impl Identifier {
         destroyed
     }
 
-    /// See the crate's promise.
+    /// Creates the ID's shared receive queue. The program's pointers must be valid.
     unsafe fn create_srq_ex(&self, whole: *mut SrqInitAttrEx) -> Result<()> {
         const PLAIN: u32 = abi::IBV_SRQ_INIT_ATTR_TYPE | abi::IBV_SRQ_INIT_ATTR_PD;
         // SAFETY: the caller's promise.
@@ -243,7 +249,8 @@ export! { "1.0"
     }
 
     fn rdma_create_srq(id: *const CmId, domain: Opaque, wanted: *mut SrqInitAttr) -> c_int {
-        // SAFETY: the program's promise. With this mask, nothing past our part of the structure is read.
+        // SAFETY: the program's promise. With this mask, nothing past our part of the structure is
+        // read.
         unsafe {
             with("rdma_create_srq", id, |identifier| {
                 let wanted = given_mut("the attributes", wanted)?;

@@ -1,4 +1,5 @@
-//! The descriptor of a channel, which is readable while an event waits.
+//! The descriptor that a program sees for a channel, which is readable while an event waits. Event
+//! channels use it, and so do the soft device's completion channels and asynchronous events.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::OwnedFd;
@@ -36,8 +37,8 @@ pub fn await_readable(socket: c_int) -> Result<(), c_int> {
 
 /// A socket that is connected to itself, and holds a byte while an event waits.
 ///
-/// Peeking at it waits as Linux's channel does: it obeys O_NONBLOCK and SA_RESTART, and a thread
-/// can be cancelled there.
+/// A peek at it waits as a read of Linux's channel does: it obeys `O_NONBLOCK` and `SA_RESTART`,
+/// and the thread can be cancelled there.
 pub struct ReadySocket {
     pub socket: Private<OwnedFd>,
 }
@@ -55,7 +56,7 @@ impl ReadySocket {
         Ok(ready)
     }
 
-    /// Whether the program has left it as one that blocks.
+    /// Whether the descriptor blocks, which it does unless the program has set `O_NONBLOCK`.
     pub fn blocks(&self) -> Result<bool> {
         Ok(!rustix::fs::fcntl_getfl(&self.socket)?.contains(rustix::fs::OFlags::NONBLOCK))
     }

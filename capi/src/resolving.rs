@@ -1,4 +1,6 @@
-//! Binding, listening and resolving.
+//! `rdma_bind_addr`, `rdma_listen`, `rdma_resolve_addr` and `rdma_resolve_route`. Each checks its
+//! arguments, lets `loopback` translate a soft device's address, and calls the stack's ID. `routes`
+//! then shows the result in the ID's public fields.
 
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -23,15 +25,15 @@ fn lacks_scope(address: Address) -> bool {
 }
 
 impl Identifier {
-    /// Linux tells an address of another host from one of ours that has no RDMA port, and a clash
-    /// with a wildcard from one between equal addresses.
+    /// Picks Linux's `errno` for a failed bind. It is `EADDRNOTAVAIL` for an address that is not
+    /// this host's. It is also `EADDRNOTAVAIL` if the port is taken and either address is a
+    /// wildcard, as in `cma_check_port`.
     fn bind_error(&self, error: ibcm::Error, address: Address) -> Error {
         let Address::Ip(address) = address else { return error.into() };
         let mut any_port = address;
         any_port.set_port(0);
         let is_unavailable = match error.kind() {
             ErrorKind::NoGid => UdpSocket::bind(any_port).is_err(),
-
             ErrorKind::AddressInUse => {
                 address.ip().is_unspecified() || self.is_held_by_wildcard(address)
             }
@@ -40,7 +42,8 @@ impl Identifier {
         if is_unavailable { Error::new(libc::EADDRNOTAVAIL, error) } else { error.into() }
     }
 
-    /// A wildcard, which may be another process's, holds the port on the loopback address too.
+    /// Whether a wildcard bind, perhaps in another process, holds this port. A wildcard also holds
+    /// the port on the loopback address, so we probe that.
     fn is_held_by_wildcard(&self, address: SocketAddr) -> bool {
         let loopback: IpAddr =
             if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
@@ -50,7 +53,7 @@ impl Identifier {
             && probe().and_then(bind).is_err_and(|error| error.kind() == ErrorKind::AddressInUse)
     }
 
-    /// See the crate's promise.
+    /// Binds the ID to a program's address. The program's pointers must be valid.
     pub unsafe fn bind(&self, address: *const sockaddr) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, blank) =
@@ -62,7 +65,8 @@ impl Identifier {
         self.update_addresses()
     }
 
-    /// See the crate's promise.
+    /// Starts to resolve `peer`, after binding to `source` if that is given. The program's pointers
+    /// must be valid.
     pub unsafe fn resolve_address(
         &self,
         source: *const sockaddr,
@@ -71,7 +75,7 @@ impl Identifier {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         let (wanted, blank) = unsafe { (addresses::read(peer)?, addresses::blank_like(peer)) };
-        // SAFETY: as above.
+        // SAFETY: the caller's promise.
         let given = (!source.is_null()).then(|| unsafe { addresses::read(source) }).transpose()?;
         let state = self.id.state();
         require(
@@ -85,12 +89,12 @@ impl Identifier {
             "the two addresses are of different families",
         )?;
         match (state, given) {
-            // SAFETY: as above.
+            // SAFETY: the caller's promise.
             (IdState::Idle, Some(_)) => unsafe { self.bind(source) }?,
             (IdState::Idle, None) => self.public.route.src_storage.set(blank),
             _ => {}
         }
-        // First, as another thread may take the event.
+        // Set this before resolving, as another thread may take the event at once.
         self.public.route.dst_storage.set(addresses::write(wanted, self.space(), blank));
         Ok(self.id.resolve_address_if_routable(self.peer_on_host(wanted)?, duration(timeout))?)
     }

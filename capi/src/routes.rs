@@ -1,4 +1,6 @@
-//! What an ID has learnt, in its public fields.
+//! Copies what the stack knows about an ID into its public fields: `route`, `verbs`, `pd` and
+//! `port_num`. Programs read those fields directly, so they are updated after a bind and with each
+//! event that changes them.
 
 use ibcm::mad::Path;
 
@@ -8,7 +10,7 @@ use crate::error::Result;
 use crate::identifier::Identifier;
 
 const EXACTLY: u8 = 2;
-/// The flags of the path, which rdma-core's library leaves in this field.
+/// rdma-core's `ucma_convert_path` stores the path's flags in `preference`, so we do too.
 const PREFERENCE: u8 = crate::abi::PATH_FOR_ALL as u8;
 
 fn record(path: Path) -> SaPathRec {

@@ -1,5 +1,6 @@
-//! rsockets, which are left out. Programs also use `rpoll`, `rselect` and `repoll` for ordinary
-//! descriptors.
+//! Stubs for rsockets, which we do not implement: the calls fail with `ENOSYS`. Programs also use
+//! `rpoll`, `rselect` and the `repoll` calls on ordinary descriptors, so those pass through to
+//! libc.
 
 use std::ffi::c_int;
 
@@ -20,7 +21,8 @@ unsafe extern "C-unwind" {
     ) -> c_int;
 }
 
-/// C lets a caller pass arguments that the function ignores.
+/// Exports stubs. They declare no arguments, as the C calling convention lets a function ignore
+/// them.
 macro_rules! left_out {
     ($($result:ty: $($name:ident)+;)+) => {
         export! { "1.0" $($(

@@ -1,7 +1,9 @@
-//! Names that the processes of a host hold, as abstract Unix sockets.
+//! Host-wide names, held as abstract Unix sockets. `loopback` uses them to claim ports and to find
+//! listeners.
 //!
-//! A name has one holder, is free once that has died, and belongs to one network namespace, just as
-//! a TCP port does. Nobody has to answer for it, so its holder may be stopped in a debugger.
+//! Like a TCP port, a name has one holder, becomes free when that process dies, and belongs to one
+//! network namespace. A lookup needs no answer from the holder, so it works even while the holder
+//! is stopped in a debugger.
 
 use std::collections::BTreeMap;
 use std::net::Shutdown;
@@ -15,14 +17,15 @@ use ibcm_sys::{Mutex, PerProcess, Private};
 pub const PREFIX: &str = "ibcm/soft/";
 
 /// This process's hold on a name, which its IDs share.
-pub type Hold = Arc<Private<UnixDatagram>>;
+pub type HeldName = Arc<Private<UnixDatagram>>;
 
 fn address(name: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("{PREFIX}{name}"))
 }
 
-/// It fails with `EADDRINUSE` if another process has the name.
-pub fn hold(name: &str) -> io::Result<Hold> {
+/// Takes a name, or shares it if this process already has it. Fails with `EADDRINUSE` if another
+/// process has it.
+pub fn hold(name: &str) -> io::Result<HeldName> {
     static HELD: PerProcess<Mutex<BTreeMap<String, Weak<Private<UnixDatagram>>>>> =
         PerProcess::new();
     let mut held = HELD.get_or_init(Mutex::default).lock();

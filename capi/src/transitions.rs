@@ -1,4 +1,6 @@
-//! Moving the program's queue pair from state to state, and its vendor options (ECE).
+//! Moves the program's queue pair from state to state, and handles its vendor options (ECE). The
+//! stack supplies the attributes, and libibverbs applies them. `handshake`, `queues` and `convert`
+//! call in here.
 //!
 //! Programs set and destroy `id->qp` by themselves, so it is read anew in each call and never kept.
 
@@ -20,7 +22,8 @@ use crate::verbs::verbs;
 
 pub const TO_READY: [QpState; 3] = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
 
-/// A device without vendor options has none to give, and takes any.
+/// Checks the result of an ECE call. `EOPNOTSUPP` counts as success, because it only means that the
+/// device has no vendor options.
 fn optional(call: &str, errno: c_int) -> Result<()> {
     check(call, if errno == libc::EOPNOTSUPP { 0 } else { errno })
 }
@@ -32,7 +35,8 @@ pub fn query_ece(queue_pair: *mut Qp) -> Result<Ece> {
     Ok(Ece { vendor: ece.vendor_id, options: ece.options })
 }
 
-/// Another vendor's options mean nothing to our device.
+/// Applies the peer's vendor options to a queue pair. Another vendor's options mean nothing to our
+/// device, so then it sets none.
 pub fn follow_ece(queue_pair: *mut Qp, ours: Ece, theirs: Ece) -> Result<()> {
     let options = if theirs.vendor == ours.vendor { theirs.options } else { 0 };
     let mut ece = abi::Ece { vendor_id: ours.vendor, options, comp_mask: 0 };
@@ -51,7 +55,8 @@ impl Identifier {
         self.queue_pair().is_some()
     }
 
-    /// An ID that has only been bound can have a queue pair too, with no rights for a peer.
+    /// The attributes that move the ID's queue pair to `state`. An ID that is only bound can have a
+    /// queue pair too, which goes to INIT with no remote access rights.
     pub fn qp_attributes(&self, state: QpState) -> Result<QpAttributes> {
         use IdState::{Bound, Listening, ResolvingAddress};
         let has_no_peer = matches!(self.id.state(), Bound | Listening | ResolvingAddress);
@@ -83,6 +88,7 @@ impl Identifier {
         )
     }
 
+    /// Moves the ID's queue pair, if it has one, to ERR.
     pub fn flush(&self) -> Result<()> {
         let Some((queue_pair, _using)) = self.queue_pair() else { return Ok(()) };
         self.modify(queue_pair, &QpAttributes::for_state(QpState::Error))

@@ -1,4 +1,5 @@
-//! The events that no peer causes: the program's own, and the answer to `rdma_resolve_addrinfo`.
+//! The events that no peer causes: those from `rdma_write_cm_event`, and the answer to
+//! `rdma_resolve_addrinfo`. Both are posted to the stack's ID, so they queue with its other events.
 
 use std::ffi::{c_char, c_int};
 use std::{mem, ptr};

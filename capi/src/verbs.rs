@@ -1,4 +1,5 @@
-//! The calls to libibverbs that work on the program's own objects.
+//! The functions of libibverbs that we call on the program's own objects. They are looked up at run
+//! time in `libibverbs.so.1`, which is either rdma-core's or ours for the soft device.
 
 use std::ffi::c_int;
 use std::sync::OnceLock;
@@ -13,7 +14,7 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)+) => {
         pub struct Verbs {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)+
-            /// Whether it is the library that has the soft device.
+            /// Whether this is our libibverbs, which has the soft device.
             pub is_ours: bool,
             _loaded: Library,
         }
@@ -59,7 +60,8 @@ pub fn verbs() -> Result<&'static Verbs> {
     }
 }
 
-/// One of the calls that the C header reaches by inline functions. The context must be open.
+/// Finds an extended verb in a context's table, as the inline functions of `verbs.h` do. The
+/// context must be open.
 pub unsafe fn extended<F>(
     context: *mut Context,
     name: &str,

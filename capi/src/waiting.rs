@@ -1,4 +1,6 @@
-//! The functions of an event channel, and waiting on one.
+//! Creates and destroys event channels, and reads and acknowledges their events. Programs expect a
+//! wait to behave like a system call: it obeys `O_NONBLOCK`, signals and thread cancellation. So a
+//! long wait happens on the channel's descriptor, outside `entry::enter`.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
@@ -18,13 +20,11 @@ use crate::identifier::identifiers;
 use crate::ready::{await_readable, test_cancel};
 
 unsafe extern "C-unwind" {
-
     fn pause() -> c_int;
-
 }
 
-/// A wait begins on the ports themselves, which saves a switch of thread for each MAD. That wait
-/// cannot restart after a signal, or be cancelled, so both are held back, and for no longer than this.
+/// How long a reader first waits on the ports themselves, which saves a thread switch for each MAD.
+/// That wait cannot be cancelled, or restarted after a signal, so it defers both and must be short.
 const DIRECT_WAIT: Duration = Duration::from_millis(20);
 
 /// What a reader does next.
@@ -37,7 +37,8 @@ enum Next {
 }
 
 impl Channel {
-    /// A byte wakes one waiter only, so each that leaves wakes the next.
+    /// Wakes another waiter if an event remains. The descriptor's byte wakes only one thread, so
+    /// each thread that leaves has to wake the next.
     fn wake_next_waiter(&self) {
         if self.waiters.load(SeqCst) > 0 {
             self.events.while_readable(|| self.ready.make_edge());
@@ -76,18 +77,19 @@ impl Channel {
         Ok(Next::WaitOn(self.public.fd))
     }
 
-    /// Waits for the next event of a channel that the program has. If there is none to be had, it
-    /// sets `errno`.
+    /// Waits for the next event of a program's channel. On a failure it sets `errno` and returns
+    /// `None`.
     ///
-    /// Another thread may destroy the channel meanwhile. A reader has only a weak share while it
-    /// waits, so that one which is cancelled keeps no descriptor open.
+    /// Another thread may destroy the channel meanwhile. A reader has only a weak reference while
+    /// it waits, so that one which is cancelled keeps no descriptor open.
     pub unsafe fn next_event(
         given: *const EventChannel,
         name: &'static str,
     ) -> Option<*mut CmEvent> {
         // A busy channel may never get to its wait.
         test_cancel();
-        // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own share.
+        // SAFETY: it points into an `Arc`, whose memory is still there. The clone is our own
+        // reference.
         let channel = ManuallyDrop::new(unsafe { Weak::from_raw(given.cast::<Self>()) });
         let channel = ManuallyDrop::new(Weak::clone(&channel));
 
@@ -96,8 +98,10 @@ impl Channel {
             let next = enter(name, || {
                 let alive = channel.upgrade();
                 let alive = alive.as_deref().map(Self::latest);
-                alive.filter(|_| is_counted).inspect(|it| _ = it.waiters.fetch_sub(1, SeqCst));
-                // Any other failure came of the descriptor's closing.
+                if is_counted && let Some(alive) = alive {
+                    alive.waiters.fetch_sub(1, SeqCst);
+                }
+                // If the channel is gone, any failure but `EINTR` came from closing its descriptor.
                 match failure.filter(|&errno| errno == libc::EINTR || alive.is_some()) {
                     Some(errno) => Err(Error::new(errno, "no event has come")),
                     None => alive.map_or(Ok(Next::Sleep), |it| it.try_next(!is_counted)),
@@ -124,10 +128,10 @@ export! { "1.0"
 
     fn rdma_destroy_event_channel(channel: *const EventChannel) {
         enter("rdma_destroy_event_channel", || {
-            // SAFETY: the program's promise. It gives up its share.
+            // SAFETY: the program's promise. It gives up its reference.
             let channel = unsafe { given("the channel", channel).map(|_| Arc::from_raw(channel.cast::<Channel>())) }?;
             channel.keep_address();
-            // As on Linux, its IDs end with it.
+            // The channel's IDs are destroyed with it, as in Linux's `ucma_close`.
             let latest = channel.latest();
             if (Arc::strong_count(&channel) > 1 || latest.predecessor.is_some()) && !latest.library.stack.is_inherited() {
                 let all: Vec<_> = identifiers().lock().values().cloned().collect();

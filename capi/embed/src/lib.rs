@@ -1,5 +1,5 @@
-//! Puts a C library into the program that depends on its package, as `cargo install` installs only
-//! programs.
+//! Embeds our C libraries in the program that depends on their packages. `cargo install` installs
+//! only programs, so the libraries have to travel inside one.
 //!
 //! Cargo builds such a library before the program, but tells a build script neither when nor where.
 //! A macro runs in the compiler, whose arguments name the folders of the dependencies.
@@ -9,8 +9,8 @@ use std::{env, fs};
 
 use proc_macro::TokenStream;
 
-/// The bytes of the library with this name, as in `library!("librdmacm")`. A build that
-/// makes no program, such as `cargo check`, has made no library either, and gets none.
+/// Expands to the bytes of the library with this name, as in `library!("librdmacm")`. A build that
+/// links no program, such as `cargo check`, has built no library either, and gets an empty slice.
 #[proc_macro]
 pub fn library(name: TokenStream) -> TokenStream {
     let name = name.to_string().trim_matches('"').to_owned();

@@ -1,5 +1,7 @@
 //! The structures of `verbs.h` that a provider fills in. Fields keep their C names, and a function
 //! is held as its address.
+//!
+//! A test compiles this file on its own, and compares the layouts with the installed headers.
 
 use std::ffi::{c_char, c_int, c_void};
 

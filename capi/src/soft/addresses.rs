@@ -1,4 +1,5 @@
-//! Address handles, and the way back to a datagram's sender.
+//! The soft device's address handles, including those that `ibv_create_ah_from_wc` builds for a
+//! reply to a datagram's sender.
 
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr};
@@ -22,9 +23,9 @@ pub type AddressHandle = Object<Ah, (Handle, Arc<Domain>)>;
 /// The start of a datagram's receive: an IPv6 header, or 20 bytes and then an IPv4 header.
 type Grh = [u8; 40];
 
-/// See the crate's promise.
+/// Creates an address handle. The program's pointers must be valid.
 unsafe fn create(pd: Opaque, wanted: &AhAttr) -> Result<Opaque> {
-    // SAFETY: the caller's promise, and the share keeps the domain alive.
+    // SAFETY: the caller's promise, and the reference keeps the domain alive.
     let (handle, domain) = unsafe {
         let domain = Domain::share(pd)?;
         (
@@ -42,8 +43,9 @@ unsafe fn create(pd: Opaque, wanted: &AhAttr) -> Result<Opaque> {
     Ok(AddressHandle::create(context, public, (handle, domain)))
 }
 
-/// See the crate's promise.
-unsafe fn way_back(
+/// The address of a datagram's sender, from the IP header at the start of its receive. The
+/// program's pointers must be valid.
+unsafe fn reply_address(
     context: &Context,
     port: u8,
     completion: *const WorkCompletion,
@@ -86,7 +88,7 @@ verbs! {
     fn ibv_init_ah_from_wc(context: *mut verbs::Context, port: u8, completion: *const WorkCompletion, header: *const Grh, out: *mut AhAttr) -> c_int {
         // SAFETY: the program's promise.
         status("ibv_init_ah_from_wc", || unsafe {
-            *given_mut("the attributes", out)? = way_back(Context::at(context)?, port, completion, header)?;
+            *given_mut("the attributes", out)? = reply_address(Context::at(context)?, port, completion, header)?;
             Ok(())
         })
     }
@@ -94,7 +96,7 @@ verbs! {
     fn ibv_create_ah_from_wc(domain: Opaque, completion: *const WorkCompletion, header: *const Grh, port: u8) -> Opaque {
         // SAFETY: the program's promise.
         new_object("ibv_create_ah_from_wc", || unsafe {
-            create(domain, &way_back(&Domain::at(domain)?.context, port, completion, header)?)
+            create(domain, &reply_address(&Domain::at(domain)?.context, port, completion, header)?)
         })
     }
 

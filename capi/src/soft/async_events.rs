@@ -1,4 +1,5 @@
-//! Reading and acknowledging a context's asynchronous events.
+//! `ibv_get_async_event` and `ibv_ack_async_event`. Queue pairs, completion queues and shared
+//! receive queues push their events to their context's `Events`, and these calls hand them out.
 
 use std::ffi::c_int;
 

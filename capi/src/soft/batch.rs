@@ -1,4 +1,5 @@
-//! The requests that a program builds call by call, from `ibv_wr_start` to `ibv_wr_complete`.
+//! Storage for the requests that a program builds call by call, from `ibv_wr_start` to
+//! `ibv_wr_complete`. Each queue pair has one `Batch`, which `builders` fills and posts.
 
 use std::ops::Range;
 
@@ -12,7 +13,8 @@ pub struct Batch {
     /// For inline data, an address here is an offset in `inline` until the batch is linked.
     segments: Vec<Segment>,
     inline: Vec<u8>,
-    /// Why none of it is to be posted.
+    /// The reason why `ibv_wr_complete` must fail, if a call has gone wrong. The other calls cannot
+    /// return an error.
     pub fault: Option<&'static str>,
 }
 
@@ -29,7 +31,8 @@ impl Batch {
     }
 
     pub fn add(&mut self, request: SendRequest) {
-        // Here it is the call that sets the data which says whether that is inline.
+        // The program's inline flag is ignored: the call that sets the data decides whether it is
+        // inline.
         self.requests.push(SendRequest { flags: request.flags & !send_flag::INLINE, ..request });
         self.lists.push(0..0);
     }
@@ -45,7 +48,9 @@ impl Batch {
         let start = self.segments.len();
         self.segments.extend(buffers);
         self.change_last(|request| request.flags &= !send_flag::INLINE);
-        self.lists.last_mut().into_iter().for_each(|list| *list = start..start + buffers.len());
+        if let Some(list) = self.lists.last_mut() {
+            *list = start..start + buffers.len();
+        }
     }
 
     /// The program may reuse these bytes at once, so they are copied.
@@ -57,7 +62,7 @@ impl Batch {
         self.change_last(|request| request.flags |= send_flag::INLINE);
     }
 
-    /// Points each request at its buffers, once nothing more will move them.
+    /// Points each request at its buffers. Call it last, because adding to the batch can move them.
     pub fn link(&mut self) -> &mut [SendRequest] {
         for (request, list) in self.requests.iter().zip(&self.lists) {
             if request.flags & send_flag::INLINE != 0 {

@@ -1,7 +1,8 @@
 //! The extended post: the `ibv_wr_*` calls, which build requests in a queue pair's batch.
 //!
-//! The program's promise is that it calls each between `ibv_wr_start` and that batch's end, on one
-//! thread. So that thread holds the batch's lock.
+//! A program may call these only between `ibv_wr_start` and `ibv_wr_complete` or `ibv_wr_abort`,
+//! and on one thread. That thread therefore holds the batch's lock. The `SAFETY` comments call this
+//! "the module's promise".
 
 use std::ffi::{c_int, c_void};
 use std::{mem, slice};
@@ -20,13 +21,14 @@ use crate::abi::Opaque;
 use crate::entry::bytes;
 use crate::error::{Error, Result};
 
-/// See the module's promise.
+/// The queue pair's batch. This thread must hold its lock.
 unsafe fn batch<'a>(queue_pair: &QueuePair) -> &'a mut Batch {
     // SAFETY: this thread holds the lock.
     unsafe { &mut *queue_pair.batch.data_ptr() }
 }
 
-/// See the module's promise.
+/// Adds a request with the ID and flags that the program has set. This thread must hold the batch's
+/// lock.
 unsafe fn add(queue_pair: &QueuePair, opcode: u32, fill: impl FnOnce(&mut SendRequest)) {
     // SAFETY: the program has set these two fields for this request.
     unsafe {
@@ -37,7 +39,7 @@ unsafe fn add(queue_pair: &QueuePair, opcode: u32, fill: impl FnOnce(&mut SendRe
     }
 }
 
-/// See the crate's promise.
+/// A program's array as a slice. The program's pointers must be valid.
 unsafe fn list<'a, T>(first: *const T, count: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     if count == 0 { &[] } else { unsafe { slice::from_raw_parts(first, count) } }
@@ -47,7 +49,7 @@ fn atomic_target(address: u64, key: u32, compare_or_add: u64, swap: u64) -> Targ
     Target { atomic: AtomicTarget { address, compare_or_add, swap, key } }
 }
 
-/// Posts all of the batch, or none of it. See the module's promise.
+/// Posts all of the batch, or none of it. This thread must hold the batch's lock.
 unsafe fn post(queue_pair: &QueuePair) -> Result<()> {
     queue_pair.context.require_usable()?;
     // SAFETY: the caller's promise.
@@ -71,11 +73,11 @@ unsafe fn post(queue_pair: &QueuePair) -> Result<()> {
 macro_rules! builders {
     ($($name:ident($queue_pair:ident $(, $argument:ident: $type:ty)*) $(-> $result:ty)? $body:block)+) => {
         $(unsafe extern "C" fn $name($queue_pair: &QueuePair $(, $argument: $type)*) $(-> $result)? {
-            // SAFETY: the module's promise, and the crate's.
+            // SAFETY: the module's promise, and the program's.
             unsafe { $body }
         })+
 
-        /// Those left out are for requests with which no queue pair can be made.
+        /// The table for an `ibv_qp_ex`. It lacks the operations that `ibv_create_qp_ex` refuses.
         pub fn table() -> Builders {
             Builders { $($name: address_of!($name),)+ ..Builders::default() }
         }

@@ -1,4 +1,5 @@
-//! Completion queues and their channels.
+//! Creates and destroys the soft device's completion queues and completion channels, and delivers
+//! their events. The completions themselves stay in the device, and `polling` reads them.
 
 use std::ffi::{c_int, c_uint};
 use std::sync::Arc;
@@ -25,11 +26,12 @@ pub struct QueueState {
     pub handle: Handle,
     channel: Option<Arc<Channel>>,
     pub source: Arc<Source>,
-    /// What the extended poll has come to. It is locked from `ibv_start_poll` to `ibv_end_poll`.
+    /// The completion that the extended poll is at. It is locked from `ibv_start_poll` to
+    /// `ibv_end_poll`.
     pub current: Mutex<WorkCompletion>,
 }
 
-/// Programs read the number of a channel's queues from its `refcnt`.
+/// Updates a channel's `refcnt`, from which programs read how many queues use the channel.
 fn count_queues(channel: &Option<Arc<Channel>>, change: c_int) {
     if let Some(channel) = channel {
         // SAFETY: the channel is alive, and we change the field only here.
@@ -38,14 +40,16 @@ fn count_queues(channel: &Option<Arc<Channel>>, change: c_int) {
     }
 }
 
-/// Adapters round a queue up to one below a power of two, and programs have come to need the room.
+/// The size that a queue really gets. rdma-core's mlx5 provider rounds it up to one below a power
+/// of two, and programs rely on the extra room.
 fn granted(context: &Context, entries: u32) -> Result<u32> {
     let most = context.device.limits().completions;
     require((1..=most).contains(&entries), "the size is not from 1 to max_cqe")?;
     Ok(((entries + 1).next_power_of_two() - 1).min(most))
 }
 
-/// `readers` has the functions of the extended poll, if it is to have them. See the crate's promise.
+/// Creates a completion queue. `readers` has the functions of the extended poll, or none for a
+/// plain queue. The program's pointers must be valid.
 unsafe fn create(
     public: *mut verbs::Context,
     wanted: &CqInitAttrEx,
@@ -80,7 +84,7 @@ unsafe fn create(
     Ok(queue)
 }
 
-/// See the crate's promise.
+/// `ibv_create_cq_ex`. The program's pointers must be valid.
 pub unsafe fn create_extended(
     context: *mut verbs::Context,
     wanted: *const CqInitAttrEx,

@@ -1,4 +1,5 @@
-//! An `ibv_context`: what was made on it, and its end.
+//! An `ibv_context` of the soft device. All contexts of a process use the same device, so each
+//! records what was made on it, and destroys what is left when it is closed.
 
 use std::cell::UnsafeCell;
 use std::collections::HashSet;
@@ -18,7 +19,8 @@ use super::abi::VerbsContext;
 use super::events::Events;
 use crate::error::{Result, require};
 
-/// Nothing refers to an object of one kind once those of the kinds before it are gone.
+/// The order in which `close` destroys objects, so that nothing is destroyed while another object
+/// uses it.
 const DESTRUCTION_ORDER: [Object; 6] = [
     Object::QueuePair,
     Object::Window,
@@ -43,11 +45,11 @@ pub struct Context {
 
 // SAFETY: we never touch the public part once it is made.
 unsafe impl Send for Context {}
-// SAFETY: as above.
+// SAFETY: the reason for `Send` holds for shared use too.
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Gives the program its share.
+    /// Creates a context. The returned pointer is the program's reference to it.
     pub fn open(
         public: VerbsContext,
         device: &'static SoftDevice,
@@ -71,16 +73,17 @@ impl Context {
         Ok(public.wrapping_byte_sub(Self::OFFSET).cast())
     }
 
-    /// The one that a program's pointer stands for. See the crate's promise.
+    /// The context behind a program's pointer. Fails if it is closed or inherited. The program's
+    /// pointers must be valid.
     pub unsafe fn at<'a>(public: *mut abi::Context) -> Result<&'a Self> {
         // SAFETY: the program has it from `open`.
         let context = unsafe { &*Self::around(public)? };
         context.require_usable().map(|()| context)
     }
 
-    /// A share of it. See the crate's promise.
+    /// Takes a reference to a program's context. The program's pointers must be valid.
     pub unsafe fn share(public: *mut abi::Context) -> Result<Arc<Self>> {
-        // SAFETY: the program has a share, from `open`.
+        // SAFETY: the program has a reference, from `open`.
         unsafe {
             Self::at(public)?;
             let whole = Self::around(public)?;
@@ -106,9 +109,10 @@ impl Context {
         self.objects.lock().insert((kind, handle));
     }
 
-    /// The handle must be one that was added, and nothing may use it afterwards.
+    /// Destroys an object on the device. The handle must have been added, and nothing may use it
+    /// afterwards.
     pub unsafe fn destroy(&self, kind: Object, handle: Handle) -> Result<()> {
-        // Held, as the device may give the same handle to the next object.
+        // Hold the lock throughout, as the device may give the same handle to the next object.
         let mut objects = self.objects.lock();
         // SAFETY: the caller's promise.
         unsafe { self.device.destroy(kind, handle) }?;
@@ -116,11 +120,12 @@ impl Context {
         Ok(())
     }
 
-    /// Destroys all that is left on it, as the kernel would, so that no peer can reach its memory.
-    /// See the crate's promise.
+    /// Closes a context. Like the kernel, it destroys every object that is left, so that no peer
+    /// can reach the program's memory any more. The program's pointers must be valid.
     pub unsafe fn close(public: *mut abi::Context) -> Result<()> {
         let whole = Self::around(public)?;
-        // SAFETY: the program gives up its share. Calls on what is destroyed here fail from now on.
+        // SAFETY: the program gives up its reference. Any later call on an object that is destroyed
+        // here fails.
         unsafe {
             if !(*whole).is_usable() {
                 return Ok(());

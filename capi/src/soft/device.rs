@@ -1,4 +1,5 @@
-//! The one soft device of this process. It is opened at its first use, and kept to the end.
+//! The process's one soft device, which both the verbs and the CM's stack use. `IBCM_DEVICE`
+//! configures it. It is opened at first use, and never closed.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -10,12 +11,14 @@ use ibcm_sys::{Generation, Mutex, PerProcess};
 
 use crate::error::{Error, Result};
 
-/// Its name in verbs. Programs take a colon for the start of a port's number.
+/// The device's name in verbs. It cannot be `soft:ADDRESS`, because programs take a colon as the
+/// start of a port number.
 pub const NAME: &str = "soft0";
-/// How long a child waits for the address of a parent that is going into the background.
+/// How long a child of `fork` waits for the address to become free. A daemon's parent holds it
+/// until it exits.
 const PARENT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A child of `fork` opens its own.
+/// The device, once it is open. A child of `fork` opens its own.
 #[derive(Default)]
 struct Opening {
     device: OnceLock<Arc<SoftDevice>>,
@@ -39,7 +42,7 @@ pub fn if_open() -> Option<&'static Arc<SoftDevice>> {
     opening().device.get()
 }
 
-/// A failure is not remembered.
+/// Returns the device, and opens it on the first call. After a failure, the next call tries again.
 pub fn open() -> Result<&'static Arc<SoftDevice>> {
     let Opening { device, one_at_a_time } = opening();
     let _opening = one_at_a_time.lock();

@@ -1,4 +1,6 @@
-//! Events that wait behind a descriptor: a completion channel's, or a context's asynchronous ones.
+//! A queue of events behind a descriptor. It serves both completion channels and a context's
+//! asynchronous events. Each object counts its unacknowledged events, because destroying it must
+//! wait for them.
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
@@ -12,7 +14,7 @@ use std::time::Instant;
 use ibcm_sys::{Condvar, Mutex};
 
 use crate::abi::Opaque;
-use crate::entry::{SUSPICIOUS_WAIT, enter};
+use crate::entry::{ACK_WARNING_DELAY, enter};
 use crate::error::{Error, Result};
 use crate::ready::{ReadySocket, await_readable, test_cancel};
 
@@ -26,7 +28,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// Names the object, once that has an address.
+    /// Records the pointer that events will carry. It is known only after the object has been
+    /// created.
     pub fn set_object(&self, object: Opaque) {
         self.object.store(object, SeqCst);
     }
@@ -37,10 +40,11 @@ impl Source {
         self.acknowledged.notify_all();
     }
 
-    /// As in verbs, a destroy waits for these.
+    /// Waits until the program has acknowledged every event that it has read, as a destroy does in
+    /// libibverbs.
     pub fn await_acknowledgements(&self, name: &str) {
-        let (mut held, suspicious) = (self.unacknowledged.lock(), Instant::now() + SUSPICIOUS_WAIT);
-        while *held > 0 && self.acknowledged.wait(&mut held, Some(suspicious)) {}
+        let (mut held, warn_at) = (self.unacknowledged.lock(), Instant::now() + ACK_WARNING_DELAY);
+        while *held > 0 && self.acknowledged.wait(&mut held, Some(warn_at)) {}
         if *held > 0 {
             tracing::warn!("{name} waits for the program to acknowledge {held} events");
         }
@@ -60,7 +64,8 @@ pub struct Events {
 
 struct Waiting {
     events: VecDeque<(Arc<Source>, u32)>,
-    /// It holds a byte exactly while there is an event. A closed context has none.
+    /// The socket that is readable exactly while there is an event. It is `None` once the context
+    /// is closed.
     ready: Option<ReadySocket>,
 }
 
@@ -78,7 +83,8 @@ impl Events {
         self.descriptor
     }
 
-    /// Closes the descriptor, though objects that the program has leaked still have this.
+    /// Closes the descriptor at once, even though objects that the program has leaked may still
+    /// refer to this queue.
     pub fn close(&self) {
         self.waiting.lock().ready = None;
     }
@@ -114,7 +120,7 @@ impl Events {
 
     /// Waits for the next event as a `read` of the descriptor would, or sets `errno`.
     ///
-    /// A reader has only a weak share while it waits, so that one which is cancelled keeps no
+    /// A reader has only a weak reference while it waits, so that one which is cancelled keeps no
     /// descriptor open.
     pub fn next<'a>(name: &str, find: impl FnOnce() -> Result<&'a Arc<Self>>) -> Option<Event> {
         test_cancel();

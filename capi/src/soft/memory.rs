@@ -1,4 +1,6 @@
-//! Protection domains, memory regions and memory windows.
+//! The soft device's protection domains, memory regions and memory windows. These calls check the
+//! program's arguments and keep the C structures. The device assigns the keys and checks each
+//! access.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -23,11 +25,11 @@ pub type Window = Object<Mw, WindowState>;
 
 pub struct RegionState {
     pub handle: Handle,
-    terms: Mutex<Terms>,
+    params: Mutex<RegionParams>,
 }
 
 /// What a region was last registered with, beside its public fields.
-struct Terms {
+struct RegionParams {
     domain: Arc<Domain>,
     access: u32,
     iova: u64,
@@ -60,7 +62,7 @@ fn require_mapped(start: Opaque, length: usize, is_written: bool) -> Result<()> 
     // SAFETY: none of these changes a byte.
     let has_failed = length > 0
         && unsafe {
-            // Before Linux 5.14 there is no such advice, and all that can be found is a hole.
+            // Linux before 5.14 lacks this advice. There, `msync` at least finds unmapped pages.
             match libc::madvise(first, 0, advice) {
                 0 => libc::madvise(first, span, advice) != 0,
                 _ => libc::msync(first, span, libc::MS_ASYNC) != 0,
@@ -72,7 +74,7 @@ fn require_mapped(start: Opaque, length: usize, is_written: bool) -> Result<()> 
     if has_failed { Err(fault(io::Error::last_os_error())) } else { Ok(()) }
 }
 
-/// A region as the device takes it: its memory, the address by which requests name that, and its rights.
+/// Checks a region, and returns it as the device takes it: its memory, its IOVA and its rights.
 fn checked(
     start: Opaque,
     length: usize,
@@ -88,7 +90,8 @@ fn checked(
     Ok((ptr::slice_from_raw_parts_mut(start.cast(), length), iova, rights))
 }
 
-/// The program keeps the memory mapped until it deregisters it. See the crate's promise too.
+/// Registers a region. The program must keep the memory mapped until it deregisters it. The
+/// program's pointers must be valid.
 unsafe fn register(
     pd: Opaque,
     addr: Opaque,
@@ -109,11 +112,12 @@ unsafe fn register(
     Ok(Region::create(
         context,
         public,
-        RegionState { handle: made.handle, terms: Terms { domain, access, iova }.into() },
+        RegionState { handle: made.handle, params: RegionParams { domain, access, iova }.into() },
     ))
 }
 
-/// The region stays as it was if this fails. See the crate's promise.
+/// Changes a region. If this fails, the region stays as it was. The program's pointers must be
+/// valid.
 unsafe fn reregister(
     region: Opaque,
     flags: c_int,
@@ -132,7 +136,7 @@ unsafe fn reregister(
     // SAFETY: the caller's promise.
     unsafe {
         let region = Region::at(region)?;
-        let (context, public, mut old) = (&region.context, region.public(), region.terms.lock());
+        let (context, public, mut old) = (&region.context, region.public(), region.params.lock());
         let domain =
             if changes(DOMAIN) { Domain::share_in(context, domain)? } else { old.domain.clone() };
         let ((addr, length), iova) = match changes(RANGE) {
@@ -143,7 +147,7 @@ unsafe fn reregister(
         let (memory, first, rights) = checked(addr, length, iova, access)?;
         context.device.reregister(region.handle, **domain, memory, first, rights)?;
         ((*public).pd, (*public).addr, (*public).length) = (domain.public().cast(), addr, length);
-        *old = Terms { domain, access, iova };
+        *old = RegionParams { domain, access, iova };
     }
     Ok(())
 }

@@ -1,8 +1,12 @@
 //! The verbs of the soft device, for C programs.
 //!
-//! A process has one soft device, which serves both its verbs and its CM. So the verbs are here,
-//! each as `ibcm_` and its name, and our `libibverbs.so.1` exports them under their own names.
-//! What the C headers reach by inline functions is in the tables of each context and object.
+//! A process has one soft device, which serves both its verbs and its CM, so the verbs live in this
+//! library. Each is exported with the prefix `ibcm_`, and our `libibverbs.so.1` forwards to it. The
+//! verbs that `verbs.h` defines inline are reached through function tables in each context and
+//! object.
+//!
+//! `device`, `opening` and `context` lead to an `ibv_context`, and `object` is the base of
+//! everything that is made on one. The remaining modules mostly hold one kind of object or call.
 
 /// Exports functions for our `libibverbs.so.1` to call. They may unwind, as those of `export` do.
 macro_rules! verbs {

@@ -1,4 +1,6 @@
-//! What all objects of a context have in common, and the ways in which verbs return.
+//! `Object`, the common form of the soft device's verbs objects, and helpers for the ways in which
+//! verbs report failure. Objects are reference-counted, which is how destroying one that is still
+//! in use fails with `EBUSY`.
 
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
@@ -12,7 +14,7 @@ use crate::error::{Error, Result, require};
 
 /// The C structure `P`, and behind it our own state.
 ///
-/// The program has one share of it, and each object that was made on it has another.
+/// The program holds one reference, and so does each object that uses this one.
 #[repr(C)]
 pub struct Object<P, S> {
     public: UnsafeCell<P>,
@@ -22,7 +24,7 @@ pub struct Object<P, S> {
 
 // SAFETY: the public part is the program's to guard, as with rdma-core's library.
 unsafe impl<P, S: Send> Send for Object<P, S> {}
-// SAFETY: as above.
+// SAFETY: the reason for `Send` holds for shared use too.
 unsafe impl<P, S: Sync> Sync for Object<P, S> {}
 
 impl<P, S> Deref for Object<P, S> {
@@ -34,7 +36,7 @@ impl<P, S> Deref for Object<P, S> {
 }
 
 impl<P, S> Object<P, S> {
-    /// Gives the program its share.
+    /// Creates an object. The returned pointer is the program's reference to it.
     pub fn create(context: &Arc<Context>, public: P, state: S) -> Opaque {
         let new = Self { public: public.into(), context: context.clone(), state };
         Arc::into_raw(Arc::new(new)).cast_mut().cast()
@@ -44,7 +46,8 @@ impl<P, S> Object<P, S> {
         self.public.get()
     }
 
-    /// The one that a program's pointer stands for. See the crate's promise.
+    /// The object behind a program's pointer. Fails if its context is closed or inherited. The
+    /// program's pointers must be valid.
     #[inline]
     pub unsafe fn at<'a>(pointer: Opaque) -> Result<&'a Self> {
         // SAFETY: the program has it from `create`.
@@ -52,9 +55,10 @@ impl<P, S> Object<P, S> {
         object.context.require_usable().map(|()| object)
     }
 
-    /// A share of it, for a new object. See the crate's promise.
+    /// Takes a reference, for a new object that will use this one. The program's pointers must be
+    /// valid.
     pub unsafe fn share(pointer: Opaque) -> Result<Arc<Self>> {
-        // SAFETY: the program has a share, from `create`.
+        // SAFETY: the program has a reference, from `create`.
         unsafe {
             Self::at(pointer)?;
             Arc::increment_strong_count(pointer.cast::<Self>());
@@ -62,7 +66,8 @@ impl<P, S> Object<P, S> {
         }
     }
 
-    /// A share of it, for a new object of `context`. See the crate's promise.
+    /// Takes a reference, and checks that the object belongs to `context`. The program's pointers
+    /// must be valid.
     pub unsafe fn share_in(context: &Arc<Context>, pointer: Opaque) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
         let object = unsafe { Self::share(pointer) }?;
@@ -70,19 +75,20 @@ impl<P, S> Object<P, S> {
         Ok(object)
     }
 
-    /// Runs a verb that destroys it, unless it is in use. See the crate's promise.
+    /// Runs a verb that destroys it, unless it is in use. The program's pointers must be valid.
     pub unsafe fn destroy(
         name: &str,
         pointer: Opaque,
         release: impl FnOnce(&Self) -> Result<()>,
     ) -> c_int {
-        // SAFETY: the program gives up its share.
+        // SAFETY: the program gives up its reference.
         error_number(name, || unsafe {
             // A child of `fork` must leave its parent's locks alone.
             if !given::<Self>("the object", pointer.cast())?.context.is_usable() {
                 return Ok(());
             }
             let object = Self::share(pointer)?;
+            // One reference is the program's, and one was taken just above.
             if Arc::strong_count(&object) > 2 {
                 return Err(Error::new(libc::EBUSY, "another object still uses it"));
             }

@@ -1,4 +1,5 @@
-//! Listing the device, and opening and closing its contexts.
+//! Lists the soft device, and opens and closes its contexts. Opening one fills in the function
+//! tables through which the inline functions of `verbs.h` reach the other modules.
 
 use std::ffi::{c_char, c_int};
 use std::ptr;
@@ -15,7 +16,8 @@ use crate::abi::Opaque;
 use crate::entry::{enter, status};
 use crate::error::{non_null, require};
 
-/// A vendor's library looks past an `ibv_device` to see whether it is one of its own.
+/// An `ibv_device` followed by zeros. A vendor's library reads past the structure to see whether
+/// the device is one of its own.
 #[repr(C)]
 struct Listed(Device, [usize; 32]);
 
@@ -28,7 +30,8 @@ const fn text<const N: usize>(words: &str) -> [c_char; N] {
     padded
 }
 
-/// It stands for the device of whichever process opens it. No kernel has these paths.
+/// The one entry of the device list. It stands for the device of whichever process opens it. The
+/// sysfs paths do not exist.
 static LISTED: Listed = Listed(
     Device {
         _ops: [0; 2],
@@ -68,7 +71,7 @@ fn public_context(events: c_int) -> VerbsContext {
         context: verbs::Context {
             device: (&raw const LISTED).cast_mut().cast(),
             ops,
-            // There is no kernel to command, but callers expect an open descriptor.
+            // There is no kernel device for commands, but callers expect an open descriptor.
             cmd_fd: events,
             async_fd: events,
             num_comp_vectors: 1,
@@ -105,7 +108,8 @@ verbs! {
             if !is_there {
                 tracing::info!("ibv_get_device_list: IBCM_DEVICE names no soft device, so there is none");
             }
-            // SAFETY: the list has room for the device and a null pointer. The rest is the program's promise.
+            // SAFETY: the list has room for the device and a null pointer. The rest is the
+            // program's promise.
             unsafe {
                 let list = non_null("calloc", libc::calloc(2, size_of::<Opaque>()).cast::<*const Device>())?;
                 list.write(if is_there { (&raw const LISTED).cast() } else { ptr::null() });

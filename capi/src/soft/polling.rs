@@ -1,4 +1,6 @@
-//! Polling and arming a completion queue, in the plain form and in the extended one.
+//! Polls and arms the soft device's completion queues, by `ibv_poll_cq` or by the extended
+//! `ibv_start_poll` calls. Programs reach these functions through the tables of the context and the
+//! queue.
 
 use std::ffi::c_int;
 use std::{mem, slice};
@@ -49,7 +51,7 @@ fn advance(queue: &CompletionQueue, current: &mut WorkCompletion) -> Result<bool
     Ok(has_one)
 }
 
-/// An empty queue is no failure to log.
+/// The result of an extended poll. An empty queue gives `ENOENT`, which is not logged as a failure.
 fn poll_status(has_one: Option<bool>) -> c_int {
     has_one.map_or_else(errno, |has_one| if has_one { 0 } else { libc::ENOENT })
 }
@@ -84,7 +86,7 @@ unsafe extern "C" fn end_poll(queue: *const CompletionQueue) {
     unsafe { (&*queue).current.force_unlock() };
 }
 
-/// An `ibv_cq_ex` with only its functions.
+/// An `ibv_cq_ex` in which only the function pointers are set.
 pub fn readers() -> CqEx {
     macro_rules! reader {
         ($field:ident) => {{

@@ -1,4 +1,6 @@
-//! Posting work requests.
+//! Posts work requests to the soft device. Its requests have the layout of the C structures, so a
+//! list usually passes straight through. A request is copied only if it points to an address handle
+//! or a window, or must be marked as signalled.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -42,7 +44,8 @@ pub fn memory_target(address: u64, key: u32) -> Target {
     Target { memory: MemoryTarget { address, key } }
 }
 
-/// Puts the device's handles in place of the program's pointers. See the crate's promise.
+/// Puts the device's handles in place of the program's pointers. The program's pointers must be
+/// valid.
 pub unsafe fn translate(
     queue_pair: &QueuePair,
     request: &mut SendRequest,
@@ -74,7 +77,8 @@ pub unsafe fn translate(
     Ok(())
 }
 
-/// Posts requests that are translated, with one doorbell. See the crate's promise.
+/// Links translated requests into a list, and posts them in one call. The program's pointers must
+/// be valid.
 pub unsafe fn post_all(
     queue_pair: &QueuePair,
     requests: &mut [SendRequest],
@@ -93,8 +97,8 @@ pub unsafe fn post_all(
     }
 }
 
-/// Runs a verb that posts a list, and names the request that it refuses. `post` says how many came
-/// before that one. See the crate's promise.
+/// Runs a verb that posts a list. On a failure it sets `refused` (the `bad_wr` of verbs), for which
+/// `post` reports how many requests were accepted. The program's pointers must be valid.
 #[inline]
 unsafe fn post_list<R: Linked + Copy>(
     name: &str,
@@ -176,7 +180,7 @@ pub unsafe extern "C" fn post_srq_recv(
     }
 }
 
-/// Binds a window of type 1, which gets its next key.
+/// `ibv_bind_mw`: binds a window of type 1, and increments the low byte of its key.
 pub unsafe extern "C" fn bind_mw(
     queue_pair: Opaque,
     window: Opaque,

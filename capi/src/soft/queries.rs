@@ -1,4 +1,5 @@
-//! What the device and its port say of themselves.
+//! The queries of the soft device and its one port: attributes, GID and P_Key. Real limits come
+//! from the device, and the rest are fixed values.
 
 use std::ffi::{CString, c_int, c_void};
 use std::mem::offset_of;
@@ -14,8 +15,8 @@ use super::object::{error_number, require_port};
 use crate::entry::{enter, errno, given_mut, status};
 use crate::error::{Error, Result, require};
 
-/// What is said of objects that only memory limits.
-const PLENTY: c_int = 1 << 20;
+/// The limit that we report for objects that only memory limits.
+const NOMINAL_LIMIT: c_int = 1 << 20;
 /// An OUI of the locally administered kind, which no maker of adapters has.
 const VENDOR: u32 = 0x02_0400;
 /// `IBV_GID_TYPE_SYSFS_ROCE_V2`, which only rdma-core's private header has.
@@ -32,7 +33,7 @@ fn device_attributes(context: &Context) -> Result<DeviceAttr> {
         max_mr_size: isize::MAX as u64,
         page_size_cap: 0xffff_f000,
         vendor_id: VENDOR,
-        max_qp: PLENTY,
+        max_qp: NOMINAL_LIMIT,
         max_qp_wr: limits.queue_depth as c_int,
         device_cap_flags: abi::IBV_DEVICE_SYS_IMAGE_GUID
             | abi::IBV_DEVICE_RC_RNR_NAK_GEN
@@ -41,21 +42,21 @@ fn device_attributes(context: &Context) -> Result<DeviceAttr> {
             | verbs::IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         max_sge: limits.segments as c_int,
         max_sge_rd: limits.segments as c_int,
-        max_cq: PLENTY,
+        max_cq: NOMINAL_LIMIT,
         max_cqe: limits.completions as c_int,
-        max_mr: PLENTY,
-        max_pd: PLENTY,
+        max_mr: NOMINAL_LIMIT,
+        max_pd: NOMINAL_LIMIT,
         max_qp_rd_atom: limits.responder_resources.into(),
-        max_res_rd_atom: PLENTY * c_int::from(limits.responder_resources),
+        max_res_rd_atom: NOMINAL_LIMIT * c_int::from(limits.responder_resources),
         max_qp_init_rd_atom: limits.initiator_depth.into(),
         atomic_cap: abi::IBV_ATOMIC_HCA,
-        max_mw: PLENTY,
+        max_mw: NOMINAL_LIMIT,
         // Each group takes a descriptor.
         max_mcast_grp: 512,
         max_mcast_qp_attach: 1024,
         max_total_mcast_qp_attach: 512 * 1024,
-        max_ah: PLENTY,
-        max_srq: PLENTY,
+        max_ah: NOMINAL_LIMIT,
+        max_srq: NOMINAL_LIMIT,
         max_srq_wr: limits.shared_queue_depth as c_int,
         max_srq_sge: limits.segments as c_int,
         max_pkeys: 1,
@@ -77,13 +78,14 @@ fn port_attributes(context: &Context) -> Result<PortAttr> {
         (u8::from(Mtu::Bytes4096).into(), u8::from(status.mtu).into());
     port.port_cap_flags = abi::IBV_PORT_CM_SUP | abi::IBV_PORT_IP_BASED_GIDS;
     (port.gid_tbl_len, port.pkey_tbl_len, port.max_msg_sz) = (1, 1, 1 << 30);
-    // One lane of the slowest kind, as it has no link whose speed it could give.
+    // The device has no link whose speed it could report, so it reports one lane of the slowest
+    // kind.
     (port.max_vl_num, port.active_width, port.active_speed) = (1, 1, 1);
     (port.link_layer, port.flags) = (verbs::IBV_LINK_LAYER_ETHERNET, verbs::IBV_QPF_GRH_REQUIRED);
     Ok(port)
 }
 
-/// See the crate's promise.
+/// The device's one GID entry. The program's pointers must be valid.
 unsafe fn gid_entry(context: *mut verbs::Context, port: u32, index: u32) -> Result<GidEntry> {
     // SAFETY: the caller's promise.
     let device = unsafe { Context::at(context) }?.device;
@@ -98,7 +100,8 @@ unsafe fn gid_entry(context: *mut verbs::Context, port: u32, index: u32) -> Resu
     Ok(GidEntry { gid: entry.gid.into(), gid_index: 0, port_num: 1, gid_type, ndev_ifindex })
 }
 
-/// Fills a structure that the program has from older or newer headers. See the crate's promise.
+/// Copies `ours` into a program's structure of `size` bytes, which may be from older or newer
+/// headers. Any excess is zeroed. The program's pointers must be valid.
 unsafe fn fill<T>(theirs: *mut T, size: usize, ours: &T) -> Result<()> {
     require(!theirs.is_null(), "the place for the answer is null")?;
     // SAFETY: the caller's promise is that it has that size.

@@ -1,4 +1,6 @@
-//! Queue pairs: making, moving and destroying them, and their multicast groups.
+//! Creates, modifies, queries and destroys the soft device's queue pairs, and attaches them to
+//! multicast groups. The device checks the transitions. `posting` and `builders` post the work
+//! requests.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -44,10 +46,12 @@ pub struct PairState {
 }
 
 impl PairState {
-    /// Adapters' providers do this on a reset or a destroy, and programs free what the IDs point to.
+    /// Removes the queue pair's completions from its queues. rdma-core's mlx5 provider does this on
+    /// a reset or a destroy (`mlx5_cq_clean`), so programs then free what their work request IDs
+    /// point to.
     fn discard_completions(&self) {
         for queue in &self.queues {
-            // SAFETY: our share keeps the queue alive.
+            // SAFETY: our reference keeps the queue alive.
             unsafe { queue.context.device.discard_completions(queue.handle, self.qpn) };
         }
     }
@@ -67,7 +71,8 @@ fn watcher(context: &Context, source: Arc<Source>) -> Watcher {
     })
 }
 
-/// As on adapters, a request has room for one buffer at least, or for that much inline data.
+/// The capacity that a queue pair really gets. As on adapters, a request has room for at least one
+/// buffer, and for as much inline data as its buffer list would take.
 fn granted(mut wanted: Capacity, has_shared_queue: bool) -> Capacity {
     wanted.send_segments = wanted.send_segments.max(1);
     wanted.receive_segments = wanted.receive_segments.max(1);
@@ -79,7 +84,8 @@ fn granted(mut wanted: Capacity, has_shared_queue: bool) -> Capacity {
     wanted
 }
 
-/// See the crate's promise.
+/// Creates a queue pair, and writes the granted capacity to `wanted`. The program's pointers must
+/// be valid.
 unsafe fn create(pd: Opaque, wanted: &mut QpInitAttr, builders: Builders) -> Result<Opaque> {
     let QpInitAttr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *wanted;
     supported(
@@ -87,7 +93,7 @@ unsafe fn create(pd: Opaque, wanted: &mut QpInitAttr, builders: Builders) -> Res
         "queue pairs but RC and UD",
     )?;
     let (is_for_datagrams, source) = (qp_type == verbs::IBV_QPT_UD, Arc::<Source>::default());
-    // SAFETY: the caller's promise, and the shares keep each part alive.
+    // SAFETY: the caller's promise, and the references keep each part alive.
     unsafe {
         let domain = Domain::share(pd)?;
         let context = &domain.context.clone();
@@ -148,7 +154,7 @@ unsafe fn create(pd: Opaque, wanted: &mut QpInitAttr, builders: Builders) -> Res
     }
 }
 
-/// See the crate's promise.
+/// `ibv_create_qp_ex`. The program's pointers must be valid.
 pub unsafe fn create_extended(
     wanted: *mut WholeQpInitAttrEx,
     builders: Builders,
@@ -191,14 +197,16 @@ fn modify(queue_pair: &QueuePair, wanted: &QpAttr, mask: c_int) -> Result<()> {
     }
     let mut change = masked_attributes(wanted, mask & !abi::IBV_QP_CUR_STATE)
         .ok_or_else(|| Error::invalid("the mask names what a queue pair cannot change"))?;
-    // As Linux does, for programs that draw 32 random bits.
+    // Some programs pass 32 random bits as a PSN. Linux's `_ib_modify_qp` masks them too.
     for psn in [&mut change.send_psn, &mut change.receive_psn].into_iter().flatten() {
         psn.0 &= Psn::MASK;
     }
     // SAFETY: the queue pair is alive, and its `state` is ours to keep.
     unsafe {
         queue_pair.context.device.modify(queue_pair.handle, &change)?;
-        change.state.inspect(|&state| (*queue_pair.public()).qp_base.state = state.into());
+        if let Some(state) = change.state {
+            (*queue_pair.public()).qp_base.state = state.into();
+        }
     }
     if change.state == Some(QpState::Reset) {
         queue_pair.discard_completions();
@@ -206,7 +214,7 @@ fn modify(queue_pair: &QueuePair, wanted: &QpAttr, mask: c_int) -> Result<()> {
     Ok(())
 }
 
-/// See the crate's promise.
+/// Reads the arguments of a multicast attach or detach. The program's pointers must be valid.
 unsafe fn attachment<'a>(
     queue_pair: Opaque,
     gid: *const Gid,
@@ -267,7 +275,7 @@ verbs! {
         error_number("ibv_attach_mcast", || unsafe {
             let (context, handle, gid) = attachment(queue_pair, gid)?;
             let mut attachments = context.attachments.lock();
-            // As on Linux, attaching twice is attaching once.
+            // A second attach succeeds and changes nothing, as in Linux's `ib_uverbs_attach_mcast`.
             if !attachments.contains(&(handle, gid)) {
                 context.device.attach_group(handle, gid, Lid(0))?;
                 attachments.insert((handle, gid));

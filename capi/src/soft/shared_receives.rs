@@ -1,4 +1,5 @@
-//! Shared receive queues.
+//! Creates, modifies, queries and destroys the soft device's shared receive queues. Only a queue's
+//! limit can be modified, and not its size. `posting` posts the receives.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -26,7 +27,7 @@ pub struct SharedState {
 
 verbs! {
     fn ibv_create_srq(pd: Opaque, wanted: *mut SrqInitAttr) -> Opaque {
-        // SAFETY: the program's promise, and the share keeps the domain alive.
+        // SAFETY: the program's promise, and the reference keeps the domain alive.
         new_object("ibv_create_srq", || unsafe {
             let (domain, wanted) = (Domain::share(pd)?, given_mut("the attributes", wanted)?);
             wanted.max_sge = wanted.max_sge.max(1);

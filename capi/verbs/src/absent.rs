@@ -1,5 +1,6 @@
-//! What the soft device lacks, and what only a vendor's provider calls. Each fails with
-//! `EOPNOTSUPP`, in the way that its kind of function does, and ignores its arguments.
+//! Stubs for the verbs that the soft device lacks, and for the functions that only a vendor's
+//! provider calls. They exist so that programs and providers still load. Each ignores its arguments
+//! and fails with `EOPNOTSUPP`, in the way that its kind of function reports failure.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -30,7 +31,7 @@ absent! { objects
     "1.18": ibv_create_comp_cntr;
 }
 
-// Those that return nothing are among these.
+// This list includes functions that return nothing, whose callers ignore the result.
 absent! { numbers libc::EOPNOTSUPP,
     "1.0": ibv_copy_path_rec_from_kern ibv_copy_path_rec_to_kern ibv_copy_qp_attr_from_kern;
     "1.1": ibv_copy_ah_attr_from_kern ibv_resolve_eth_l2_from_gid;
@@ -78,7 +79,8 @@ absent! { private c_int = libc::EOPNOTSUPP;
     verbs_uninit_context
 }
 
-/// A provider calls one of these as it is loaded. No device is its own, so it is ignored.
+/// Stands in for the functions by which a provider registers itself when it is loaded. No device
+/// here belongs to a provider, so the call is ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibcm_ignore_provider() {}
 
@@ -92,7 +94,7 @@ also_export!(ibcm_ignore_provider as verbs_register_driver_59, "PRIVATE_59");
 also_export!(ibcm_ignore_provider as verbs_register_driver_64, "PRIVATE_64");
 also_export!(ibcm_ignore_provider as verbs_register_driver_65, "PRIVATE_65");
 
-/// Providers read it.
+/// A variable of rdma-core's that providers link to.
 #[unsafe(no_mangle)]
 pub static verbs_allow_disassociate_destroy: bool = false;
 
@@ -108,7 +110,8 @@ also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destro
 also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_64");
 also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_65");
 
-/// The verbs of 2006 have other structures. Such a program loads, and gets no list of devices.
+/// Stands in for the verbs of version `IBVERBS_1.0`, whose structures differ from today's. A
+/// program built for them loads, but gets no list of devices.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibcm_first_abi() -> *mut c_void {
     unsupported(ptr::null_mut())

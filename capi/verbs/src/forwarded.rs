@@ -1,7 +1,9 @@
-//! The verbs that our librdmacm carries out, each as `ibcm_` and its name.
+//! The verbs that need the soft device. Our librdmacm implements them, with the prefix `ibcm_`, and
+//! each symbol here only passes its arguments on.
 
-/// No verb has more than six arguments, and all are integers or pointers. So one signature passes
-/// on any of them: C lets a callee ignore what it does not need.
+/// Exports verbs that forward their calls. No verb has more than six arguments, and all are
+/// integers or pointers. One signature therefore serves them all, as a callee ignores the arguments
+/// that it does not take.
 macro_rules! forward {
     ($export:ident $($version:literal)?: $name:ident $($rest:ident)*) => {
         $export! { $($version)?

@@ -1,4 +1,5 @@
-//! What rdma-core asks of the host: files in sysfs, and whether a fork is safe.
+//! The calls of libibverbs that concern the host and need no device: reading sysfs, and preparing
+//! for `fork`. The soft device needs no such preparation, so those calls do nothing.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;

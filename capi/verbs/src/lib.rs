@@ -2,6 +2,9 @@
 //!
 //! The device belongs to our `librdmacm.so.1`, which must be loaded too. The verbs that need it
 //! are [`forwarded`] there.
+//!
+//! The other modules need no device. `names` and `rates` convert numbers, `host` answers questions
+//! about sysfs and `fork`, and `absent` has stubs for every remaining symbol.
 
 /// Exports functions under a symbol version. They may unwind, which is how a thread is cancelled.
 macro_rules! export {
@@ -50,6 +53,6 @@ mod host;
 mod names;
 mod rates;
 
-/// By this our librdmacm knows that the program's verbs are ours.
+/// Our librdmacm looks for this symbol, to tell our libibverbs from rdma-core's.
 #[unsafe(no_mangle)]
 pub static IBCM_SOFT_VERBS: u8 = 1;

@@ -1,4 +1,5 @@
-//! The names of states, events and statuses. Scripts match these words, so they are rdma-core's.
+//! The `ibv_*_str` functions, which name states, events and statuses. Scripts match these strings,
+//! so they are exactly rdma-core's.
 
 use std::ffi::{CStr, c_char, c_int};
 

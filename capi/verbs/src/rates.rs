@@ -1,4 +1,4 @@
-//! The codes of link rates (`ibv_rate`).
+//! Converts between the codes of link rates (`ibv_rate`), multiples of 2.5 Gb/s, and Mb/s.
 
 use std::ffi::c_int;
 
@@ -36,7 +36,8 @@ fn value(code: c_int, column: usize) -> c_int {
     RATES.get(code.wrapping_sub(FIRST_CODE) as usize).map_or(-1, |rate| rate[column])
 }
 
-/// 0 stands for the port's own rate.
+/// The code for a value. An unknown value gives 0 (`IBV_RATE_MAX`), which stands for the port's own
+/// rate.
 fn code(value: c_int, column: usize) -> c_int {
     let found = RATES.iter().position(|rate| rate[column] == value && value > 0);
     found.map_or(0, |index| index as c_int + FIRST_CODE)

@@ -1,6 +1,6 @@
 //! Completion queues, which the transport fills and the program polls. Each has a lock of its own,
-//! so that polling never waits for the engine's lock. Notification and overrun work as in Linux's
-//! `rxe_cq_post`, except that an overrun is final.
+//! so that polling never waits for the engine's lock. As in Linux's `rxe_cq_post`, an armed queue
+//! notifies once, and a full queue reports an overrun.
 
 use std::collections::VecDeque;
 use std::io;

@@ -85,7 +85,8 @@ pub struct Transport {
     generations: u64,
     shared: Slab<SharedQueue>,
     schedule: Schedule,
-    /// The ACKs that were pending when their queue pairs failed, and those that announce a migration.
+    /// The ACKs that were pending when their queue pairs failed, and those that announce a
+    /// migration.
     pending_acks: Vec<(Route, Header)>,
     buffer: Box<Buffer>,
 }
