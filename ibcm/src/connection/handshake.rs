@@ -26,7 +26,7 @@ pub(crate) struct Handshake {
     pub shared_domain: Domain,
     /// The connection's own domain, if it is needed before the queue pair is made.
     own_domain: OnceLock<Result<Domain>>,
-    /// Whether the program has been given that.
+    /// Whether the program has been given `own_domain`, and so may have registered memory there.
     is_domain_given: AtomicBool,
     /// The pooled queue pair that `own_domain` belongs to, if it came from a pool.
     pub pooled: Mutex<Option<Box<(QpSettings, ReadyQp)>>>,

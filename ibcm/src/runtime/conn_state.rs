@@ -68,7 +68,8 @@ pub(crate) struct ConnState {
     closed: AtomicBool,
     /// It is rung after each change, for whoever sleeps on the completion queue.
     pub bell: Option<Bell>,
-    /// With no bell, its queue pair's completion queue is told of the end, once.
+    /// An adopted queue pair has no bell, and its completion queue is told of the end instead. This
+    /// says whether that has been done.
     is_end_reported: AtomicBool,
     /// It is notified after each change, for tasks.
     #[cfg(feature = "tokio")]

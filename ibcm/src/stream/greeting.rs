@@ -102,7 +102,7 @@ impl Request {
     /// Accepts a request for a byte stream, or refuses any other with [`ErrorKind::Protocol`]. The
     /// options' private data may have 182 bytes.
     ///
-    /// With more it fails with [`ErrorKind::InvalidInput`], and otherwise as
+    /// If it has more, this fails with [`ErrorKind::InvalidInput`], and otherwise as
     /// [`accept`](Self::accept) does.
     pub fn accept_stream(self) -> Result<Stream> {
         self.accept_flow().map(Stream::new)
