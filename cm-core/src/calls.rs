@@ -353,10 +353,23 @@ impl Endpoint {
     /// Withdraws our REQ with a REJ of reason "timeout". We have not learnt the peer's comm ID, so
     /// the peer finds the connection by our GUID and comm ID (Linux: `cm_acquire_rejected_id`).
     fn cancel_request(&mut self, now: Instant, id: CommId) {
+        let reject = self.timeout_rejection(id, CommId(0), Answered::Other);
+        self.send(id, Message::Reject(reject));
+        self.set_state(now, id, State::Idle);
+    }
+
+    /// Refuses the REP that we have received, as the peer may have given up on it.
+    pub(crate) fn reject_reply_as_timed_out(&mut self, now: Instant, id: CommId) {
+        let peer = self.connection(id).peer_id();
+        let reject = self.timeout_rejection(id, peer, Answered::Reply);
+        self.send(id, Message::Reject(reject.clone()));
+        self.close(now, id, State::Idle, Some(reject));
+    }
+
+    /// Linux ignores a REJ of reason "timeout" that lacks our GUID, whatever comm IDs it has.
+    fn timeout_rejection(&mut self, id: CommId, peer: CommId, answered: Answered) -> Reject {
         let guid = self.connection(id).link.port.node_guid.0.to_be_bytes();
         let info = AdditionalInfo::new(&guid).expect("a GUID fits");
-        let reject = Reject::new(id, CommId(0), Answered::Other, RejectReason::Timeout);
-        self.send(id, Message::Reject(Reject { info, ..reject }));
-        self.set_state(now, id, State::Idle);
+        Reject { info, ..Reject::new(id, peer, answered, RejectReason::Timeout) }
     }
 }

@@ -38,8 +38,7 @@ impl Endpoint {
             State::RequestSent => self.resend(id),
             State::ReplyReceived => {
                 self.push_event(id, Event::TimedOut);
-                self.reject(now, id, RejectReason::Timeout, [0; 148])
-                    .expect("a reply was received");
+                self.reject_reply_as_timed_out(now, id);
             }
             _ => _ = self.end_if_stale(now, Some(id)),
         }

@@ -134,6 +134,17 @@ fn a_requester_that_gives_up_is_found_by_its_guid() {
 }
 
 #[test]
+fn a_rep_that_may_be_stale_is_rejected_with_our_guid() {
+    let (mut client, mut server) = side_in(State::ReplyReceived);
+    client.cm.end_stale(client.now, client.id);
+    let mad = client.cm.poll_transmit().unwrap().mad;
+    let Message::Reject(reject) = &mad.message else { panic!("{mad:?}") };
+    assert_eq!(reject.info.bytes(), u64::from(CLIENT).to_be_bytes());
+    server.gets(&mad);
+    assert_eq!((server.output().as_str(), server.state()), ("Rejected 4", State::Idle));
+}
+
+#[test]
 fn the_withdrawal_of_a_lost_rep_ends_the_request() {
     let (mut server, mut client) = side_in(State::ReplySent);
     server.release();
