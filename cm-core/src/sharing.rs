@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use ibcm_mad::CommId;
-use ibcm_mad::cm::{CLASS_VERSION, RejectReason};
+use ibcm_mad::cm::CLASS_VERSION;
 
 use crate::peer_key::PeerKey;
 use crate::{CommIds, Endpoint, Event, PortId, State};
