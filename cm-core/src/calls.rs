@@ -262,8 +262,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Makes the connection established because data has arrived, as `rdma_notify` does. This makes
-    /// up for a lost RTU (Linux: `cm_establish`).
+    /// Establishes the passive side: on an RTU, or as `rdma_notify` does, on data that arrives in
+    /// the place of a lost one (Linux: `cm_establish`).
     pub fn notify(&mut self, now: Instant, id: CommId) -> Result<(), WrongState> {
         self.in_state(id, State::ReplySent)?;
         self.set_state(now, id, State::Established);

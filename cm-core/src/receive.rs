@@ -2,7 +2,8 @@
 //!
 //! `id::Manager` feeds the MADs in, and each handler names its counterpart in Linux. A lost message
 //! shows as a repeat of the one before: a lost REP is handled in `on_request`, a lost RTU in
-//! `on_repeated_reply`, and a lost DREP in `on_dreq`.
+//! `on_repeated_reply`, and a lost DREP in `on_dreq`. The end that misses the answer resends in
+//! `timers`, unless data or a LAP takes the place of its RTU.
 
 use std::time::{Duration, Instant};
 

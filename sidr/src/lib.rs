@@ -10,8 +10,9 @@
 //!
 //! # Modules
 //!
-//! - `lookups`: the tables, and the entry point for MADs. - `client`, `outgoing`: our own lookups,
-//!   and their resends. - `server`, `incoming`: the lookups of peers, and our answers.
+//! - `lookups`: the tables, and the entry point for MADs.
+//! - `client`, `outgoing`: our own lookups, and their resends.
+//! - `server`, `incoming`: the lookups of peers, and our answers.
 
 #![forbid(unsafe_code)]
 

@@ -7,12 +7,14 @@
 //!
 //! # Modules
 //!
-//! - `manager`, `state`, `table`: the manager, one ID, and the table of IDs. - `resolving`: bind,
-//!   resolve the address, resolve the route. - `listening`: which listener gets a request, and its
-//!   backlog. - `handshake`: connect, accept, reject and disconnect. `lookups` does the same for
-//!   datagrams. - `event`, `channels`: events, and their order. - `address`, `facts`, `scoped`:
-//!   addresses, and the host's answers. - `alternate`, `groups`, `changes`, `sharing`: alternate
-//!   paths, multicast, removed devices and the broker.
+//! - `manager`, `state`, `table`: the manager, one ID, and the table of IDs.
+//! - `resolving`: bind, resolve the address, resolve the route.
+//! - `listening`: which listener gets a request, and its backlog.
+//! - `handshake`: connect, accept, reject and disconnect. `lookups` does the same for datagrams.
+//! - `event`, `channels`: events, and their order.
+//! - `address`, `facts`, `scoped`: addresses, and the host's answers.
+//! - `alternate`, `groups`, `changes`, `sharing`: alternate paths, multicast, removed devices and
+//!   the broker.
 
 mod address;
 mod alternate;
