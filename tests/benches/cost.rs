@@ -9,7 +9,8 @@ use std::time::Duration;
 use ibcm::{Address, Options, QueueSizes, Result, Stack};
 use ibcm_tests::TIMEOUT;
 
-/// Longer than a connection's time-wait, whose end is part of its cost.
+/// Longer than a connection's time-wait. The client waits that out, so that its cost is counted
+/// too.
 const TIME_WAIT: Duration = Duration::from_secs(2);
 
 fn serve(stack: &Stack) -> Result<()> {
@@ -20,6 +21,8 @@ fn serve(stack: &Stack) -> Result<()> {
     }
 }
 
+/// Connects and closes once. The way `connect` uses `connect_with`, and any other uses `route` and
+/// `prepare`.
 fn cycle(stack: &Stack, way: &str, peer: Address, options: &Options) -> Result<()> {
     match way {
         "connect" => stack.connect_with(peer, options)?.close(),

@@ -1,8 +1,10 @@
-//! Length-delimited frames, echoed over the tokio stream on soft devices or over TCP on loopback.
-//! The client has one thread, and the server another. It prints the frames a second.
+//! Measures how many length-delimited frames a second are echoed over the tokio stream on soft
+//! devices, or over TCP on loopback. The client has one thread, and the server another.
 //!
-//! Arguments: `ibcm` or `tcp`, the size of a frame, how many are in flight, and when to flush: `each`
-//! frame, each but `unawaited` by `set_flush_waits(false)`, or only when `idle`.
+//! The arguments are `ibcm` or `tcp`, the size of a frame, the number in flight, and when to flush:
+//! - `each` flushes after every frame.
+//! - `unawaited` also flushes after every frame, but with `set_flush_waits(false)`.
+//! - `idle` flushes only when there is nothing more to send.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -43,6 +45,7 @@ async fn echo(stream: impl AsyncRead + AsyncWrite + Unpin, load: Load) -> Result
     Ok(())
 }
 
+/// Keeps `load.in_flight` frames in flight, and returns the number of echoes a second.
 async fn ask(
     (reader, writer): (impl AsyncRead + Unpin, impl AsyncWrite + Unpin),
     load: Load,
@@ -64,7 +67,8 @@ async fn ask(
         let (start, mut count): (Instant, usize) = (Instant::now(), 0);
         while !count.is_multiple_of(load.in_flight) || start.elapsed() < DURATION {
             let echoed = source.next().await.ok_or("the stream has ended")??;
-            // Comparing all of each large frame would be much of the time.
+            // Only every 63rd frame is compared, since comparing large frames would dominate the
+            // time.
             if echoed.len() != frame.len() || count.is_multiple_of(63) && echoed != frame {
                 return Err("an echo is wrong".into());
             }

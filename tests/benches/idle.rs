@@ -1,6 +1,6 @@
 //! What 10,000 idle async connections cost: `cargo bench -p ibcm-tests --bench idle`.
 //!
-//! Their peers are in a child process, as each end takes a descriptor.
+//! The peers are in a child process, because each end of a connection takes a descriptor.
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
@@ -39,7 +39,8 @@ fn serve(runtime: &Runtime, options: &Options) {
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
 }
 
-/// Each has carried a message, and has a task that waits for the next.
+/// Opens `count` connections. Each echoes one message, and then gets a task in `all` that waits for
+/// another.
 async fn open(
     stack: &Stack,
     peer: Address,
@@ -95,6 +96,7 @@ fn measure(runtime: &Runtime, keepalive: bool) {
     assert!(if keepalive { switches > 0 && share < MAX_OF_A_CORE } else { switches == 0 });
 }
 
+/// A command that runs this program in another role.
 fn again(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.arg(role);
@@ -114,6 +116,6 @@ fn main() {
             assert_eq!(held, [true; 2]);
         }
     }
-    // Closing them all is not what is measured.
+    // Exit at once, since closing the connections is not part of the measurement.
     std::process::exit(0);
 }

@@ -22,6 +22,7 @@ const MAX_GROWTH: f64 = 1.05;
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
+/// Awaits the future, or with probability `SHARE_CUT` tries to drop it part of the way through.
 async fn maybe<F: Future>(future: F) -> Option<F::Output> {
     if !rand::random_bool(SHARE_CUT) {
         return Some(future.await);
@@ -31,6 +32,7 @@ async fn maybe<F: Future>(future: F) -> Option<F::Output> {
     outcome
 }
 
+/// Starts the operation again until one attempt completes without being dropped.
 async fn surely<F: Future>(mut start: impl FnMut() -> F) -> F::Output {
     loop {
         if let Some(outcome) = maybe(start()).await {
@@ -72,13 +74,14 @@ async fn run(stack: &Stack, server: Address, cycles: i64) {
     clients.join_all().await;
 }
 
-/// With the allocator's free pages given back, as those follow the peak and not what is held.
+/// Measures resident KiB, descriptors and threads once all connections are gone. The allocator's
+/// free pages are released first, because they reflect the peak and not the memory in use.
 fn levels(stacks: &[Stack]) -> [u64; 3] {
     eventually(|| stacks.iter().all(|stack| stack.counters().connections == 0));
     std::thread::sleep(Duration::from_millis(500));
     #[cfg(target_env = "gnu")]
     // SAFETY: it frees nothing that is in use.
-    let _whether_any = unsafe { libc::malloc_trim(0) };
+    let _ = unsafe { libc::malloc_trim(0) };
     [usage::resident(), usage::descriptors(), usage::threads()]
 }
 

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use ibcm::cm::{EventKind, Id, Parameters};
 use ibcm::{Connection, Datagram, ErrorKind, Listener, Request, Stack};
-use ibcm_tests::forking::exchange;
-use ibcm_tests::{TIMEOUT, both, options, receive};
+use ibcm_tests::{TIMEOUT, both, exchange, options, receive};
 
 use crate::harness::{BARE, LINUX, Undo, alone_and_brokered, eventually, here, is_entered};
 use crate::rping;

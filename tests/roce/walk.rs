@@ -4,7 +4,7 @@ use std::env;
 
 use crate::harness::{BARE, BRIDGE, Broker, LINUX, Node, shared};
 
-/// Linux's line and ours, for each deliberate difference. docs/librdmacm.md gives the reasons.
+/// Linux's line and ours, for each deliberate difference. docs/c-programs.md gives the reasons.
 const DIFFERENCES: &[(&str, &str)] = &[
     ("the mask for RTR before connecting: 57", "the mask for RTR before connecting: EINVAL"),
     ("the mask for RTS for datagrams: 113", "the mask for RTS for datagrams: 65537"),

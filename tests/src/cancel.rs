@@ -1,11 +1,13 @@
-//! Dropping futures part of the way.
+//! Drops a future part of the way through, for tests of cancellation.
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::task::Poll;
 
-/// Lets a future wait `waits` times, and drops it the next time that it would. If `woken`, it
-/// drops it on the wake-up after that instead, unpolled; something must then be bound to wake it.
+/// Polls a future up to `waits + 1` times, and returns `None` if it is then dropped unfinished.
+///
+/// Without `woken`, it is dropped as soon as the last poll returns `Pending`. With `woken`, it is
+/// dropped at the next wake-up, without another poll, so the caller must be sure that one comes.
 pub async fn cut<F: Future>(future: F, waits: u32, woken: bool) -> Option<F::Output> {
     let (mut future, mut polls) = (pin!(future), 0);
     poll_fn(|context| {

@@ -1,4 +1,6 @@
-//! A flood of requests from soft devices on loopback, none of which is ever followed up.
+//! Floods a listener with REQs from soft devices on loopback. No sender completes its handshake.
+//!
+//! `tests/stack/cases/flooding.rs` and the benchmark `flood` use it.
 
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -11,7 +13,7 @@ use ibcm::{Connection, Listener, Stack};
 
 use crate::{TIMEOUT, both, connect, options, soft};
 
-/// Few enough for a socket's buffer.
+/// How many REQs are sent at once. They must fit in the receiving socket's buffer.
 const BURST: usize = 64;
 
 /// A device, and a real request that it once sent.
@@ -38,7 +40,7 @@ impl Source {
         Self { _stack: stack, port, request }
     }
 
-    /// Each number is another node, comm ID and queue pair.
+    /// Sends a copy of the REQ, with a node GUID, comm ID and QPN that are made from `number`.
     fn send(&self, number: u32) {
         let mut mad = CmMad::parse(&self.request.bytes).unwrap();
         let Message::Request(request) = &mut mad.message else {
@@ -54,12 +56,13 @@ impl Source {
 pub struct Flood(Vec<Source>);
 
 impl Flood {
-    /// Each source connects once, for a request to copy.
+    /// Opens `sources` devices. Each connects to the listener once, to get a REQ that it can copy.
     pub fn new(listener: &Listener, sources: usize) -> Self {
         Self((0..sources).map(|_| Source::new(listener)).collect())
     }
 
-    /// Goes on until `target` has handled `count` more MADs, whatever the kernel drops.
+    /// Sends REQs until `target` has received `count` more MADs. Those that the kernel drops do not
+    /// count.
     pub fn run(&self, target: &Stack, count: u64, mut between_bursts: impl FnMut()) {
         let received = || target.counters().mads.received;
         let (goal, mut requests) = (received() + count, self.0.iter().cycle().zip(1..));
@@ -90,13 +93,4 @@ pub fn connect_after_flood(listener: &Listener) -> (Connection, Connection) {
     };
     let options = options().private_data(PASSWORD);
     both(|| soft().connect_with(listener.addresses()[0], &options).unwrap(), accept)
-}
-
-/// Sends a message each way.
-#[track_caller]
-pub fn assert_carries((near, far): &(Connection, Connection)) {
-    for (from, to) in [(near, far), (far, near)] {
-        from.send(b"still here").unwrap();
-        assert_eq!(to.recv_timeout(TIMEOUT).unwrap().unwrap(), b"still here");
-    }
 }

@@ -1,4 +1,7 @@
-//! What must hold across a `fork`, on any device. A test binary calls one of these at a time.
+//! Checks of what must hold across a `fork`, on any device.
+//!
+//! `tests/fork` runs them on soft devices, and `tests/roce/forks.rs` on rxe. They fork and inspect
+//! the whole process, so a test binary must run only one at a time.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -11,9 +14,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, process, ptr, thread};
 
-use ibcm::{Connection, Datagram, ErrorKind, Listener, Stack};
+use ibcm::{Datagram, ErrorKind, Listener, Stack};
 
-use crate::{TIMEOUT, connect, eventually, options};
+use crate::{TIMEOUT, connect, eventually, exchange, options};
 
 /// Runs `body` in a child, which then ends with no teardown, and gives its process ID.
 fn fork(body: impl FnOnce()) -> libc::pid_t {
@@ -23,7 +26,8 @@ fn fork(body: impl FnOnce()) -> libc::pid_t {
         assert!(child >= 0);
         if child == 0 {
             libc::alarm(TIMEOUT.as_secs() as u32);
-            // The test runner's capture of the output stays in the parent.
+            // The parent would never see output that the test runner captures in the child, so a
+            // panic writes straight to standard error.
             let tell =
                 |panic: &std::panic::PanicHookInfo<'_>| _ = writeln!(io::stderr(), "{panic}");
             std::panic::set_hook(Box::new(tell));
@@ -33,6 +37,7 @@ fn fork(body: impl FnOnce()) -> libc::pid_t {
     }
 }
 
+/// Runs `body` in a child, waits for it, and asserts that it succeeded.
 #[track_caller]
 fn in_child(body: impl FnOnce()) {
     let (child, mut status) = (fork(body), 0);
@@ -41,40 +46,34 @@ fn in_child(body: impl FnOnce()) {
     assert_eq!(status, 0, "the child's wait status");
 }
 
-/// What each open descriptor is, but for files that somebody is just reading.
+/// Maps each open descriptor to its target. Files in `/proc` and `/sys` are left out, because they
+/// are open only while they are read.
 fn descriptors() -> HashMap<PathBuf, PathBuf> {
     let numbers = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
     let all = numbers.filter_map(|number| Some((number.clone(), fs::read_link(number).ok()?)));
     all.filter(|(_, file)| !file.starts_with("/proc") && !file.starts_with("/sys")).collect()
 }
 
-/// Sends a message each way.
-#[track_caller]
-pub fn exchange((near, far): &(Connection, Connection)) {
-    for (from, to) in [(near, far), (far, near)] {
-        from.send(b"still here").unwrap();
-        assert_eq!(to.recv_timeout(TIMEOUT).unwrap().unwrap(), b"still here");
-    }
-}
-
 fn listen_at(stack: &Stack, port: u16) -> ibcm::Result<Listener> {
     stack.listen_with(SocketAddr::new(IpAddr::from([0; 4]), port), &options())
 }
 
-/// Listens, connects to that, and sends.
+/// Checks that a stack works: it listens, connects to itself, and sends a message each way.
 pub fn use_anew(stack: &Stack) {
     exchange(&connect(stack, &listen_at(stack, 0).unwrap(), &options()));
 }
 
-/// Forks `times` while threads are busy with a stack. Each child finds that stack dead and its
-/// descriptors closed, drops it all, and runs `afterwards`. The parent notices nothing.
+/// Forks `times` times while other threads use a stack. Each child checks that calls on the
+/// inherited stack fail and that its descriptors are closed, drops it, and runs `afterwards`. The
+/// parent then checks that its own connections are undisturbed.
 pub fn children_inherit_nothing(open: impl Fn() -> Stack, times: usize, afterwards: impl Fn()) {
     let before = descriptors();
     let stack = open();
     let (listener, channel) = (listen_at(&stack, 0).unwrap(), stack.event_channel());
     let (address, id) = (listener.addresses()[0], channel.create_id().unwrap());
     let pair = connect(&stack, &listener, &options());
-    // A child finds this one half changed, so it is not dropped there. Safe code could not either.
+    // Another thread is using this connection at the fork, so the child does not drop it. Safe code
+    // could not drop it either, because it is borrowed.
     let busy = connect(&stack, &listener, &options());
     let socket = Datagram::bind(&stack, address.with_port(0)).unwrap();
     channel.descriptor().unwrap();
@@ -164,7 +163,8 @@ pub fn a_daemon_takes_over(open: impl Fn() -> Stack) {
     assert_eq!(said, "served");
 }
 
-/// Children use a pool in which another thread was busy at the fork.
+/// Forks while another thread uses a buffer pool. In the child, dropping a buffer must not block,
+/// and taking one must fail.
 pub fn a_busy_pool_holds_no_child_up(stack: &Stack) {
     let pool = stack.domain(stack.addresses()[0]).unwrap().pool(4, 64).unwrap();
     let is_over = AtomicBool::new(false);

@@ -1,4 +1,13 @@
-//! What the tests of this package share.
+//! Helpers that the integration tests and benchmarks of this package share.
+//!
+//! Some suites are built twice. In a test program with `_brokered` in its name, the functions here
+//! make each stack the client of a broker of its own.
+//! - [`adapter`] makes a soft or ibsim device behave like a real adapter.
+//! - [`cancel`] drops futures part of the way through.
+//! - [`flood`] floods a listener with REQs.
+//! - [`forking`] checks what must hold across a `fork`.
+//! - [`opened_files`] and [`usage`] observe the files and resources that are used.
+//! - `manual` compiles the manual's Rust snippets as doctests.
 
 pub mod adapter;
 pub mod cancel;
@@ -24,7 +33,7 @@ pub fn is_brokered_suite() -> bool {
     binary.file_name().unwrap().to_string_lossy().contains("_brokered")
 }
 
-/// Asks for this suite's form of host, and for the adapter that `IBCM_TEST_ADAPTER` names.
+/// Adds a broker in a brokered suite, and the stand-in adapter that `IBCM_TEST_ADAPTER` names.
 fn for_this_suite(builder: Builder) -> Builder {
     let builder = builder.own_broker(is_brokered_suite());
     match adapter::Profile::of_this_suite() {
@@ -33,19 +42,20 @@ fn for_this_suite(builder: Builder) -> Builder {
     }
 }
 
-/// A builder for this suite's form of host.
+/// A stack builder with this suite's broker and stand-in adapter, if it has them.
 pub fn builder() -> Builder {
     for_this_suite(Stack::builder())
 }
 
-/// Checks that a stack has this suite's form of host.
+/// Asserts that the stack is brokered exactly when this suite is, and returns it.
 #[track_caller]
 pub fn of_this_suite(stack: Stack) -> Stack {
     assert_eq!(stack.is_brokered(), is_brokered_suite());
     stack
 }
 
-/// New nodes, with this suite's form of host.
+/// Adds `N` nodes to the network, each with this suite's broker and stand-in adapter, if it has
+/// them.
 pub fn nodes<const N: usize>(network: &Network) -> [Node; N] {
     let nodes = [(); N].map(|()| network.add_node_with(for_this_suite).unwrap());
     nodes.iter().for_each(|node| drop(of_this_suite(node.stack())));
@@ -57,7 +67,7 @@ pub fn soft() -> Stack {
     of_this_suite(builder().devices("soft".parse().unwrap()).open().unwrap())
 }
 
-/// The default options, but for an overloaded machine.
+/// The default options, with a timeout that is long enough for an overloaded machine.
 pub fn options() -> Options {
     Options::new().timeout(TIMEOUT)
 }
@@ -67,7 +77,7 @@ pub fn listen(stack: &Stack, options: &Options) -> Listener {
     stack.listen_with("0.0.0.0:0", options).unwrap()
 }
 
-/// Runs both at once.
+/// Runs `first` on this thread and `second` on another, and returns both results.
 pub fn both<A, B: Send>(first: impl FnOnce() -> A, second: impl FnOnce() -> B + Send) -> (A, B) {
     thread::scope(|scope| {
         let second = scope.spawn(second);
@@ -90,6 +100,15 @@ pub fn pair() -> (Connection, Connection) {
     network.connect(&client, &server, &options()).unwrap()
 }
 
+/// Sends a message each way, and asserts that both arrive.
+#[track_caller]
+pub fn exchange((near, far): &(Connection, Connection)) {
+    for (from, to) in [(near, far), (far, near)] {
+        from.send(b"still here").unwrap();
+        assert_eq!(to.recv_timeout(TIMEOUT).unwrap().unwrap(), b"still here");
+    }
+}
+
 /// The next datagram, and its sender.
 #[track_caller]
 pub fn receive(socket: &Datagram) -> (Vec<u8>, Peer) {
@@ -99,12 +118,12 @@ pub fn receive(socket: &Datagram) -> (Vec<u8>, Peer) {
     (bytes, sender)
 }
 
-/// Bytes in which any shift or swap of a block shows.
+/// Test data that does not repeat, so that a shifted or swapped block fails a comparison.
 pub fn pattern(length: usize) -> Vec<u8> {
     (0..length as u64).map(|at| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
 }
 
-/// Waits for what another thread must bring about.
+/// Polls until the condition holds, and panics after [`TIMEOUT`].
 #[track_caller]
 pub fn eventually(condition: impl Fn() -> bool) {
     let start = Instant::now();

@@ -1,4 +1,5 @@
-//! Noticing that files are opened, by any process.
+//! Reports, by inotify, which files any process opens under some folders. Tests use it to count
+//! reads of sysfs.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -10,7 +11,8 @@ use rustix::fs::inotify::{self, CreateFlags, Reader, WatchFlags};
 pub struct OpenedFiles(OwnedFd);
 
 impl OpenedFiles {
-    /// Watches each folder and all below it. Only the given ones may be links.
+    /// Watches each folder and all folders below it. Symbolic links below a given folder are not
+    /// followed.
     pub fn under(folders: &[impl AsRef<Path>]) -> Self {
         let watch = Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).unwrap());
         folders.iter().for_each(|folder| watch.add(folder.as_ref()));

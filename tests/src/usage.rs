@@ -1,4 +1,4 @@
-//! What this process takes from the system.
+//! Measures this process's memory, threads, descriptors and CPU time, for tests and benchmarks.
 
 use std::fs;
 use std::path::Path;
@@ -14,22 +14,22 @@ fn tasks() -> impl Iterator<Item = std::path::PathBuf> {
     fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path())
 }
 
-/// Its resident memory, in KiB.
+/// The process's resident memory, in KiB.
 pub fn resident() -> u64 {
     field("/proc/self/status", "VmRSS:")
 }
 
-/// How many threads it has.
+/// How many threads the process has.
 pub fn threads() -> u64 {
     field("/proc/self/status", "Threads:")
 }
 
-/// How many descriptors it has open.
+/// How many descriptors the process has open, without the one that is needed to list them.
 pub fn descriptors() -> u64 {
     fs::read_dir("/proc/self/fd").unwrap().count() as u64 - 1
 }
 
-/// How often its threads, but for the caller, have been switched out.
+/// How many context switches the process's threads have had, without the calling thread's.
 pub fn switches_of_other_threads() -> u64 {
     let own = fs::read_link("/proc/thread-self").unwrap();
     let others = tasks().filter(|task| task.file_name() != own.file_name());
@@ -37,7 +37,7 @@ pub fn switches_of_other_threads() -> u64 {
     others.flat_map(|task| kinds.map(|kind| field(task.join("status"), kind))).sum()
 }
 
-/// The time that its threads have spent on a core.
+/// The CPU time of all of the process's threads.
 pub fn processor_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: it only fills the struct.

@@ -1,4 +1,4 @@
-//! The bounds and the orders of events that docs/situations.md promises.
+//! The bounds and the orders of events that docs/troubleshooting.md promises.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! An allocator that counts each thread's allocations.
+//! An allocator that counts each thread's allocations, for tests that a path allocates nothing.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -22,8 +22,8 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// How often this thread has allocated so far. It panics unless [`Counting`] is the allocator, as
-/// the count would then stay at 0.
+/// How often this thread has allocated so far. It panics unless [`Counting`] is the global
+/// allocator, because the count would stay at 0 and every test would pass.
 pub fn allocations() -> usize {
     let count = ALLOCATIONS.get();
     drop(std::hint::black_box(Box::new(0_u8)));

@@ -1,4 +1,6 @@
-//! Reads the datagrams of a capture of InfiniBand hardware: ERF records in a pcap file.
+//! Reads the UD packets in a capture of InfiniBand hardware: ERF records in a pcap file.
+//!
+//! Tests compare our messages with these. This parser shares no code with `ibcm-trace`.
 
 use std::fs::File;
 use std::path::Path;
@@ -47,14 +49,16 @@ pub fn datagrams(name: &str) -> Vec<Datagram> {
     found
 }
 
+/// Reads a big-endian number of up to four bytes.
 fn number(bytes: &[u8]) -> u32 {
     bytes.iter().fold(0, |sum, &byte| sum << 8 | u32::from(byte))
 }
 
 fn datagram(packet: &[u8]) -> Option<Datagram> {
-    // The length counts words up to the end of the invariant CRC.
+    // The LRH's packet length counts 4-byte words up to the end of the invariant CRC.
     let words = number(&packet[4..6]) as usize & 0x7ff;
     let (local, rest) = packet[..4 * words - 4].split_at(8);
+    // The LRH's next header is 2 for a BTH, and 3 for a GRH.
     let (gids, transport) = match local[1] & 3 {
         2 => (None, rest),
         3 => (Some([8, 24].map(|at| rest[at..at + 16].try_into().unwrap())), &rest[40..]),

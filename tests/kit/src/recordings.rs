@@ -1,4 +1,5 @@
-//! The CM's MADs in the recordings of Linux talking to Linux.
+//! Reads the CM's MADs from the recordings in `tests/traces`, in which Linux talks to Linux over
+//! RoCE. Tests use them as examples of what a real peer sends.
 
 use std::fs::File;
 

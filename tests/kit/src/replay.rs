@@ -1,4 +1,5 @@
-//! Reading a capture, corrupting it and replaying it.
+//! Reads a capture, replays it with `ibcm-trace`, and checks that the replay notices a corrupted
+//! field.
 
 use std::fs::File;
 use std::path::Path;
@@ -35,7 +36,8 @@ pub fn difference(mads: &[Captured]) -> Option<(u64, String)> {
     differences.min()
 }
 
-/// Changes each QPN and comm ID that is no free choice, one at a time. Gives how many there were.
+/// Corrupts, one at a time, each QPN and comm ID that must repeat an earlier message's, and asserts
+/// that the replay reports that frame and field. Returns the number of fields tried.
 pub fn assert_corruptions_fail(mads: &[Captured]) -> usize {
     let mut count = 0;
     for (at, captured) in mads.iter().enumerate() {

@@ -1,11 +1,11 @@
-//! Puts an Ethernet frame of IPv4 into each kind of tunnel.
+//! Wraps an Ethernet frame that holds IPv4 in each kind of tunnel, for tests of the capture reader.
 
 use etherparse::{IpHeaders, IpNumber, PacketBuilder, PacketBuilderStep};
 
 /// Gives the outer frame for an inner one.
 pub type Wrap = fn(&[u8]) -> Vec<u8>;
 
-/// Each with its name in Wireshark.
+/// Each tunnel's protocol name in Wireshark, and the function that wraps a frame in it.
 pub const TUNNELS: [(&str, Wrap); 10] = [
     ("vxlan", |frame| in_udp(4789, &[8, 0, 0, 0, 0, 0, 7, 0], frame)),
     ("geneve", |frame| in_udp(6081, &[1, 0, 0x65, 0x58, 0, 0, 7, 0, 0xff, 1, 0, 0], frame)),

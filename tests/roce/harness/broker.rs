@@ -1,4 +1,4 @@
-//! ibcmd on bare1's rxe0, and its unprivileged clients.
+//! Runs ibcmd on the guest bare1, and starts `ibcmctl` there as its unprivileged clients.
 
 use std::fmt::Display;
 
@@ -10,7 +10,8 @@ use super::{BARE, Job};
 const GROUP: u32 = 4242;
 const METRICS_PORT: u16 = 9464;
 
-/// A job that is one process on bare1, and so can take signals that `timeout` does not pass on.
+/// A job that is a single process on bare1. Its PID is known, so a test can send it signals that
+/// `timeout` does not pass on.
 pub struct Process {
     pub job: Job,
     pub pid: u32,
@@ -34,14 +35,15 @@ impl Process {
     }
 }
 
-/// Runs `test` with no wrapper, and then with one that makes root a client of a broker of all devices.
+/// Runs `test` twice. Its argument is a prefix for shell lines: first an empty one, and then one
+/// that runs the line as root and as a client of a broker that serves all devices.
 pub fn alone_and_brokered(test: impl Fn(&str)) {
     test("");
     let broker = Broker::start_with("");
     test(&broker.as_user(0));
 }
 
-/// Dropping it ends the broker and removes its folder.
+/// A running ibcmd. Dropping it ends the broker and removes its folder.
 pub struct Broker {
     daemon: Option<Process>,
     /// Its flags, such as the one that names its devices.
@@ -50,10 +52,10 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// Tests may keep files here too.
+    /// The folder of the broker's socket. Tests may keep files here too.
     pub const FOLDER: &str = "/run/broker-test";
     pub const SOCKET: &str = "/run/broker-test/ibcmd.sock";
-    /// Whose clients are, unless a test says otherwise.
+    /// The user ID under which clients run, unless a test gives another.
     pub const USER: u32 = 65534;
 
     pub fn start() -> Self {
@@ -87,7 +89,7 @@ impl Broker {
         self.daemon.as_mut().expect("the broker runs").job.wait_for(text);
     }
 
-    /// Runs the rest of a line as a user in the broker's group.
+    /// A prefix that runs the rest of a shell line as this user, in the broker's group.
     pub fn as_user(&self, uid: u32) -> String {
         let socket = Self::SOCKET;
         format!("env IBCM_SOCKET={socket} setpriv --reuid {uid} --regid {uid} --groups {GROUP}")
@@ -108,7 +110,7 @@ impl Broker {
         server
     }
 
-    /// The status, as that user sees it.
+    /// The rows of `ibcmctl --json status`, as that user sees them.
     pub fn rows(&self, uid: u32) -> Vec<Value> {
         let output = BARE.run(format!("{} ibcmctl --json status", self.as_user(uid)));
         serde_json::from_str::<Value>(&output).unwrap()["rows"].as_array().unwrap().clone()

@@ -1,4 +1,7 @@
-//! Test code at both ends at once, with a TCP line between them to keep in step.
+//! Runs a test's server and client code at once, at the two ends of a connection.
+//!
+//! The test runs on the bridge with the soft device, and starts itself again on bare1 with rxe. The
+//! two sides keep in step, and exchange ports and keys, over a TCP connection.
 
 use std::fmt::Display;
 use std::io::{Read, Write};
@@ -10,10 +13,10 @@ use ibcm_tests::{TIMEOUT, both};
 
 use super::{BARE, BRIDGE, RXE, SOFT, eventually};
 
-/// Tells the guest where the bridge awaits its line.
+/// The variable that gives the guest the address of the bridge's TCP listener.
 const PARTNER: &str = "LAB_PARTNER";
 
-/// One end.
+/// One end of the test: its stack, its address, and the TCP connection to the other end.
 pub struct Side {
     pub stack: Stack,
     pub ip: IpAddr,
@@ -21,13 +24,14 @@ pub struct Side {
     line: TcpStream,
 }
 
-/// Runs `server` beside `client` three times: on rxe and rxe, on rxe and the soft device, and the
-/// other way round. The test must do nothing else.
+/// Runs `server` beside `client` three times: both on rxe, then the server on rxe and the client on
+/// the soft device, and then the other way round. The test must do nothing else, because it is
+/// started again on the guest.
 pub fn duet(server: impl Fn(&Side) + Sync, client: impl Fn(&Side) + Sync) {
     duet_behind("", server, client);
 }
 
-/// Runs both sides, with the guest's process started by `wrapper`.
+/// Does what [`duet`] does, but starts the guest's process behind the command `wrapper`.
 pub fn duet_behind(
     wrapper: impl Display,
     server: impl Fn(&Side) + Sync,
@@ -84,10 +88,12 @@ impl Side {
         self.meet();
     }
 
+    /// Sends a number, which the other side reads with `hear`.
     pub fn tell(&self, number: u64) {
         (&self.line).write_all(&number.to_be_bytes()).unwrap();
     }
 
+    /// Waits for the next number from the other side's `tell`.
     #[track_caller]
     pub fn hear(&self) -> u64 {
         let mut number = [0; 8];
@@ -120,7 +126,7 @@ impl Side {
         listener
     }
 
-    /// Where the other side has just begun to listen.
+    /// Waits until the other side has called `listen`, and returns its listener's address.
     pub fn server(&self) -> SocketAddr {
         (self.line.peer_addr().unwrap().ip(), self.hear() as u16).into()
     }

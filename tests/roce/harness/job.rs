@@ -1,4 +1,5 @@
-//! A shell line that is running on a node.
+//! A shell line that is running on a node, as `Node::start` returns it. A test can wait for its
+//! output, signal it, and check its status.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
@@ -75,7 +76,7 @@ impl Job {
         self.output.clone()
     }
 
-    /// Waits for a test, which must have run and passed.
+    /// Waits for a job from `Node::start_test`, and asserts that its one test ran and passed.
     #[track_caller]
     pub fn pass(self) {
         assert!(self.succeed().contains(" 1 passed;"), "the test did not run there");

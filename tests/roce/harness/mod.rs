@@ -1,4 +1,7 @@
-//! Shell lines and test code on the lab's nodes, each under a deadline.
+//! Runs shell lines and test code on the nodes of the lab that `tests/lab/run` has booted.
+//!
+//! `node` names the hosts and devices, and `job` runs a line on one under a deadline. `duet` runs
+//! test code at both ends of a connection, and `broker` runs ibcmd and its clients.
 
 mod broker;
 pub use broker::{Broker, Process, alone_and_brokered};
@@ -16,7 +19,7 @@ use ibcm_tests::TIMEOUT;
 pub use job::Job;
 pub use node::{BARE, BRIDGE, Device, LINUX, Node, RXE, RXE_V6, SOFT, SOFT_V6, Undo, is_entered};
 
-/// Runs the rest of a line without root's rights.
+/// A prefix that runs the rest of a shell line without root's rights.
 pub const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
 
 /// A path in the writable folder that every node sees, which shell lines know as `$LAB`.
@@ -44,7 +47,7 @@ pub fn compile(name: &str, flags: &str) -> String {
     program
 }
 
-/// Runs a line that must succeed on this process's own node, sooner than [`Node::run`] can.
+/// Runs a line that must succeed on this process's own node. It starts faster than [`Node::run`].
 #[track_caller]
 pub fn here(line: impl AsRef<str>) {
     let line = line.as_ref();
@@ -52,7 +55,7 @@ pub fn here(line: impl AsRef<str>) {
     assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "`{line}` failed");
 }
 
-/// Polls for something that announces itself in no other way.
+/// Polls until `holds` is true. After `TIMEOUT` it panics with a message that names `what`.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();

@@ -1,4 +1,5 @@
-//! The lab's hosts, and the devices on which ibcm runs there.
+//! The lab's hosts, and the devices on which ibcm runs there. The names and addresses are those
+//! that `tests/lab/roce-lab` sets up.
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -22,7 +23,7 @@ pub const BARE: Node = Node::new("bare1", 21, 0x21);
 /// This machine, in the lab's network namespace, where `br0` joins the guests.
 pub const BRIDGE: Node = Node::new("bridge", 1, 1);
 
-/// Names the node, in a test binary that [`Node::enter`] has started.
+/// The variable that holds the node's name, in a test binary that [`Node::enter`] has started.
 const ENTERED: &str = "LAB_ENTERED";
 
 /// Whether this is the test that [`Node::start_test`] has started.
@@ -52,7 +53,7 @@ impl Node {
         self.start(line).succeed()
     }
 
-    /// Changes the node until the result is dropped.
+    /// Runs `line` at once, and `undo` when the result is dropped.
     #[track_caller]
     pub fn change(self, line: impl Display, undo: impl Display) -> Undo {
         let undo = Undo(self, undo.to_string());
@@ -61,7 +62,8 @@ impl Node {
     }
 
     /// Runs `body` in a process of its own on this node, by starting the current test again there.
-    /// Whatever else the test does is done twice. From a guest, every node but the bridge is in reach.
+    /// The rest of the test therefore runs twice. Code on a guest can run lines on any node except
+    /// the bridge.
     pub fn enter(self, body: impl FnOnce()) {
         if is_entered() {
             return body();
@@ -77,7 +79,7 @@ impl Node {
         self.start(format!("{ENTERED}={} {wrapper} '{binary}' {arguments}", self.name))
     }
 
-    /// What runs a script there, with both of its outputs on standard output.
+    /// A command that runs a script on this node, with standard error joined to standard output.
     pub(super) fn shell(self, script: &str) -> Command {
         let mut command = Command::new("bash");
         if self == BRIDGE {
@@ -91,7 +93,7 @@ impl Node {
     }
 }
 
-/// Puts a node back as it was.
+/// Undoes a [`Node::change`] when it is dropped.
 #[must_use]
 pub struct Undo(Node, String);
 
@@ -102,7 +104,7 @@ impl Drop for Undo {
     }
 }
 
-/// Somewhere for ibcm to run, and one of its addresses.
+/// A device on which ibcm can run, with its node and one of its addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
     pub node: Node,

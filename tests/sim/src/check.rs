@@ -1,4 +1,5 @@
-//! How a check fails.
+//! The result type and the `ensure!` macro with which every check in this crate fails. README.md
+//! lists the checks by name.
 
 /// The error says which check broke.
 pub(crate) type Checked<T = ()> = Result<T, String>;

@@ -1,4 +1,7 @@
-//! The virtual network's addresses and packets, and what applications offer on it.
+//! The virtual network's addresses and packets, and the parameters of each REQ and REP on it.
+//!
+//! A host is known by its number, which is the last byte of its GID. The simulation and the search
+//! decide when a packet arrives.
 
 use std::net::IpAddr;
 
@@ -11,6 +14,7 @@ use ibcm_mad::{
 
 use crate::session::QpParams;
 
+/// A MAD on its way from one host to another.
 pub struct Packet {
     pub from: u8,
     pub to: u8,
@@ -31,7 +35,7 @@ impl Packet {
     }
 }
 
-/// A message's sender and, if it names one, its receiver.
+/// The comm IDs of a message's sender and receiver. One that the message does not name is 0.
 pub fn ends(message: &Message) -> (CommId, CommId) {
     match message {
         Message::Request(it) => (it.sender, CommId(0)),
@@ -50,6 +54,7 @@ fn gid(host: u8) -> Gid {
     Gid::from(IpAddr::from([192, 0, 2, host]))
 }
 
+/// The port and address by which any host exchanges MADs with `host`.
 pub fn via(host: u8) -> Via {
     let global = Some(GlobalRoute { gid: gid(host), ..GlobalRoute::default() });
     let vector = AddressVector { global, ..AddressVector::default() };
@@ -86,6 +91,7 @@ pub fn link(from: u8, to: u8, mtu: Mtu) -> Link {
     }
 }
 
+/// The parameters of a REQ.
 pub fn proposal(qpn: Qpn, depths: ReadDepths, max_cm_retries: u8) -> ReqParams {
     ReqParams {
         service_id: ServiceId(1),
@@ -105,6 +111,7 @@ pub fn proposal(qpn: Qpn, depths: ReadDepths, max_cm_retries: u8) -> ReqParams {
     }
 }
 
+/// The parameters of a REP.
 pub fn acceptance(qpn: Qpn) -> RepParams {
     RepParams {
         ece: Ece::default(),

@@ -1,4 +1,7 @@
-//! A real endpoint and its application, with the checks around everything that they do.
+//! One host: a real `cm-core` endpoint, and a model of the application that uses it.
+//!
+//! The simulation and the search make every call and deliver every CM packet through `Host`, which
+//! checks the endpoint's events and MADs after each step.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -11,6 +14,7 @@ use crate::check::Checked;
 use crate::fabric::{self, Packet, ends};
 use crate::session::{Call, QpParams, Session};
 
+/// For this long after a request was refused or closed, a copy of its REQ must not count as new.
 const CLOSED_LIFETIME: Duration = Duration::from_secs(30);
 
 /// What came of one step.
@@ -27,7 +31,8 @@ pub struct Host {
     pub endpoint: Endpoint,
     /// The connections that the application has not released.
     pub sessions: BTreeMap<CommId, Session>,
-    /// Connections since it booted. QPNs follow from it, so a reboot makes its peers' ones stale.
+    /// How many connections it has opened since it booted. QPNs are made from this count, so a
+    /// rebooted host uses them again and its peers find stale connections.
     pub opened: u32,
     /// It stops listening when it has opened this many.
     pub max_opened: u32,
@@ -57,7 +62,8 @@ impl Host {
         }
     }
 
-    /// A quarter of the hosts resend as Linux does. The search has none of those.
+    /// A quarter of the hosts resend only at the announced interval, as Linux does. The search's
+    /// hosts, 0 and 1, both resend early.
     fn resend_policy(&self) -> ResendPolicy {
         if self.number % 4 == 3 { ResendPolicy::Announced } else { ResendPolicy::Early }
     }
@@ -162,7 +168,9 @@ impl Host {
             .find(|state| !matches!(state, State::TimeWait | State::Idle))
     }
 
-    /// Without these, a peer that lost one message or met a slow application would time out.
+    /// The name of the message with which this packet must be answered, if any. Without that
+    /// answer, a peer that lost one message or met a slow application would time out. Linux answers
+    /// in `cm_dup_req_handler`, `cm_dup_rep_handler` and `cm_issue_drep`.
     fn required_answer(&self, packet: &Packet) -> Option<&'static str> {
         let (sender, receiver) = ends(&packet.message);
         match (&packet.message, self.state_with(packet.from, sender)) {
@@ -178,6 +186,7 @@ impl Host {
         }
     }
 
+    /// Checks that the first MRA for our REQ or REP puts off the deadline by its service timeout.
     fn check_mra_timeout(&mut self, now: Instant, packet: &Packet) -> Checked {
         let Message::Mra(mra) = &packet.message else { return Ok(()) };
         let Some(session) = self.sessions.get_mut(&mra.receiver) else { return Ok(()) };
@@ -193,6 +202,8 @@ impl Host {
         Ok(())
     }
 
+    /// Checks that a REQ is really new, and starts a session for it. After `max_opened` connections
+    /// it refuses the REQ instead.
     fn admit(&mut self, now: Instant, from: u8, incoming: Incoming) -> Checked<Option<CommId>> {
         let request = incoming.request().clone();
         let existing = self.state_with(from, request.sender);
@@ -212,7 +223,8 @@ impl Host {
         let id = self.endpoint.admit(incoming, link, None);
         let session = Session::new(false, from, self.next_qpn());
         let qp_params = QpParams::read(&self.endpoint, id, session.qpn)?;
-        // Two ends of ours could share a mistake, so this end is also held to the wire.
+        // Both ends run the same code and could make the same mistake, so this end's attributes are
+        // also compared with the REQ's fields.
         let theirs = qp_params.mirrored();
         let ReadDepths { responder_resources, initiator_depth } = theirs.depths;
         ensure!(
@@ -251,7 +263,8 @@ impl Host {
             let mut qp_params = None;
             if let Some(session) = self.sessions.get_mut(&id) {
                 qp_params = session.qp_params;
-                // A stale connection is ended without a call, because of its successor's message.
+                // The endpoint sends a DREQ with no call only if a new REQ or REP has shown the
+                // connection to be stale.
                 if let (Message::DisconnectRequest(_), State::Established) =
                     (message, session.state)
                 {
@@ -267,7 +280,7 @@ impl Host {
         Ok(output)
     }
 
-    /// Gives the state that an event leads to, if that is another.
+    /// Applies an event to its session, and returns the new state if the state has changed.
     fn follow(
         &mut self,
         now: Instant,
@@ -303,7 +316,8 @@ impl Host {
         Ok(())
     }
 
-    /// Whatever does not await the application has a timer to end it, and leaves nothing behind.
+    /// Checks that each connection either has a timer or waits for the application, and that an
+    /// endpoint with no connections holds nothing else.
     pub fn check_progress(&self) -> Checked {
         use State::*;
         self.sessions.keys().try_for_each(|&id| self.check_state_matches(id))?;

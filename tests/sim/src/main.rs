@@ -1,4 +1,5 @@
-//! Long runs of the simulation and the search.
+//! The command `ibcm-sim`, which runs the simulation and the search for longer than the tests do,
+//! and prints the state table.
 
 use std::process::ExitCode;
 

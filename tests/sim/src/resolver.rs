@@ -1,4 +1,6 @@
-//! A host's real SIDR machine and its application, with their checks.
+//! A host's real SIDR state machine, and a model of the application that uses it.
+//!
+//! It checks that each lookup ends once, and with the right answer. Only the simulation uses it.
 
 use std::collections::BTreeMap;
 use std::iter::from_fn;
@@ -21,7 +23,8 @@ pub struct Resolver {
     admitted: BTreeMap<LookupId, ServiceId>,
 }
 
-/// It differs for each host and service, so that an answer to another lookup shows.
+/// The right answer to a lookup. It differs for each host and service, so that a check notices an
+/// answer that belongs to another lookup.
 fn answer_of(host: u8, service: ServiceId) -> Answer {
     let (qpn, qkey) = (Qpn(0x100 + u32::from(host)), service.0 as u32);
     Answer { status: SidrStatus::Success, qpn, qkey, private_data: [0; 136] }
@@ -54,7 +57,8 @@ impl Resolver {
         id
     }
 
-    /// Gives a new lookup for the application to answer.
+    /// Delivers a SIDR packet. Returns the lookup's ID if it is a new one for the application to
+    /// answer.
     pub fn deliver(&mut self, now: Instant, packet: &Packet) -> Checked<Option<LookupId>> {
         let mad = CmMad::parse(&packet.bytes).map_err(|error| format!("answers: {error}"))?;
         Ok(self.lookups.receive(now, fabric::via(packet.from), mad).map(|incoming| {
@@ -94,7 +98,7 @@ impl Resolver {
         Ok((sent.map(|sent| Packet::new(self.number, sent, None)).collect(), answered))
     }
 
-    /// For when the network is quiet.
+    /// Checks that all of our lookups have ended. It is called once the network is quiet.
     pub fn check_ended(&self) -> Checked {
         ensure!(self.asked.is_empty(), "one ending: a lookup never ended");
         Ok(())

@@ -1,7 +1,8 @@
-//! Every order of everything that can happen to one connection's two ends.
+//! An exhaustive search of every order of events between the two ends of one connection.
 //!
-//! The clock stands still and any timer may run out at any step, which covers all timings.
-//! So may an early copy be sent, any number of times.
+//! The clock stands still, and any timer may run out at any step, which covers all timings. An
+//! early resend may also happen at any step, any number of times. `Host` checks each step, and
+//! `Table` records it.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -38,7 +39,7 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    /// Those of the tests and of the state table.
+    /// The bounds that the tests and the state table use.
     pub const QUICK: Self = Self { resends: 1, duplicates: 1, in_flight: 2, admissions: 1 };
 }
 
@@ -84,7 +85,7 @@ struct End {
 impl End {
     fn keyed(host: Host) -> Keyed<Self> {
         let snapshots = host.endpoint.snapshots();
-        // The checks tie the rest of a session to its snapshot.
+        // Only `has_mra` is hashed, because the checks tie the rest of a session to its snapshot.
         let waiting: Vec<_> = host.sessions.values().map(|it| it.has_mra).collect();
         Keyed(
             hash((
@@ -114,12 +115,14 @@ impl End {
     }
 }
 
-/// They depend on the host's state alone, so that two ways to one state meet.
+/// A host's comm IDs, PSNs and transaction IDs. They depend only on the host's state, so that two
+/// paths to the same state give the same hash.
 fn choices(number: u8, opened: u32) -> Box<dyn Choices> {
     let base = (u32::from(number) + 1) * 0x1000 + opened;
     Box::new(CountingChoices { comm_id: base, psn: base + 0x100, transaction_id: base + 0x200 })
 }
 
+/// One state of the search: both ends, and the packets in flight.
 #[derive(Clone)]
 struct Node {
     ends: [Keyed<End>; 2],
@@ -151,6 +154,7 @@ impl Node {
         hash(keys)
     }
 
+    /// Every step that is possible in this state.
     fn steps(&self, bounds: Bounds) -> Vec<Step> {
         let mut steps: Vec<_> = (0..self.network.len()).map(Step::Lose).collect();
         if self.network.len() > bounds.in_flight {
@@ -176,6 +180,7 @@ impl Node {
         steps
     }
 
+    /// Takes a step with all checks, records it in the table, and returns the next state.
     fn after(&self, now: Instant, step: Step, table: &mut Table) -> Checked<Self> {
         let mut next = self.clone();
         let (side, input, before) = match step {

@@ -1,16 +1,21 @@
 //! What an application knows of one connection, from its own calls and its events alone.
+//!
+//! This is a second, simpler state machine. `Host` checks that the real one agrees with it.
 
 use ibcm_cm_core::{Endpoint, Event, ReadDepths, State};
 use ibcm_mad::{CommId, Mtu, Psn, QpState, Qpn};
 
 use crate::check::Checked;
 
+/// A call that the application makes on a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Accept,
     /// Accepts with half of the read depths on offer.
     AcceptLess,
+    /// Sends the RTU.
     Confirm,
+    /// Reports that data has arrived before the RTU, as `rdma_notify` does.
     Notify,
     Reject,
     Disconnect,
@@ -49,7 +54,7 @@ impl QpParams {
         read().ok_or_else(|| "agreement: a queue pair's attributes are incomplete".to_owned())
     }
 
-    /// What the other end must have.
+    /// The parameters that the other end's queue pair must have.
     pub fn mirrored(self) -> Self {
         Self {
             qpn: self.peer_qpn,
@@ -92,13 +97,14 @@ impl Session {
         }
     }
 
-    /// Where a call leads, if it is allowed. A release leaves no session to be in a state.
+    /// The state after a call, or `None` if this state does not allow the call. A release gives
+    /// `Idle`, although it removes the session.
     pub fn after_call(&self, call: Call) -> Option<State> {
         use State::*;
         Some(match (call, self.state) {
             (Call::Accept | Call::AcceptLess, RequestReceived) => ReplySent,
             (Call::Confirm, ReplyReceived) => Established,
-            // Its event is what establishes the connection.
+            // The state changes only with the `Established` event that follows.
             (Call::Notify, ReplySent) => ReplySent,
             (Call::Reject, RequestReceived | ReplyReceived) | (Call::Release, _) => Idle,
             (Call::Reject, ReplySent) | (Call::Disconnect, DisconnectReceived) => TimeWait,
@@ -108,7 +114,8 @@ impl Session {
         })
     }
 
-    /// An event must end an operation that is under way, so a second ending has no place.
+    /// Applies an event, and fails if no operation that it could end is under way. `actual` is the
+    /// endpoint's state, which tells whether a REJ has led to time-wait.
     pub fn follow(&mut self, event: &Event, actual: State) -> Checked {
         use State::*;
         self.state =

@@ -1,4 +1,7 @@
-//! Many hosts on a seeded network, in virtual time.
+//! A random simulation of many hosts on a lossy network, in virtual time.
+//!
+//! One seed decides all connects, losses, delays and crashes, so a failure can be repeated. `Host`
+//! and `Resolver` check each step.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -28,7 +31,7 @@ const BUSY: u64 = 120_000;
 const CRASHES: u64 = 6;
 const DUPLICATION: f64 = 0.05;
 const RESENDS: u8 = 15;
-/// Far more than a world takes, unless its hosts answer each other for ever.
+/// The limit on a world's steps. Only hosts that answer each other for ever reach it.
 const MAX_STEPS: u64 = CONNECTS * 1000;
 const MTUS: [Mtu; 5] =
     [Mtu::Bytes256, Mtu::Bytes512, Mtu::Bytes1024, Mtu::Bytes2048, Mtu::Bytes4096];
@@ -61,7 +64,7 @@ pub struct Totals {
     pub connected: u64,
     /// SIDR lookups begun.
     pub lookups: u64,
-    /// Those that were answered.
+    /// SIDR lookups answered.
     pub resolved: u64,
     /// MADs sent.
     pub sent: u64,
@@ -90,7 +93,7 @@ impl AddAssign for Totals {
 enum Action {
     Connect,
     Arrival(Rc<Packet>),
-    /// It is made only if the connection is still in the state.
+    /// An application's call, which is made only if the connection is still in this state.
     Call(CommId, State, Call),
     Lookup,
     FinishLookup(LookupId),
@@ -159,7 +162,8 @@ impl World {
         Duration::from_micros(self.random.random_range(1..milliseconds * 1000))
     }
 
-    /// Of a packet or an application: mostly short, but now and then several resends long.
+    /// A random delay for a packet or an application. Most are short, but 5% may last for several
+    /// resend intervals.
     fn delay(&mut self) -> Duration {
         let longest = if self.random.random_bool(0.05) { 20_000 } else { 10 };
         self.within(longest)
@@ -170,6 +174,7 @@ impl World {
         self.planned_actions.insert((self.now + after, self.scheduled), (host, what));
     }
 
+    /// Takes the earliest timer or planned action, with its time and its host.
     fn next(&mut self) -> Option<(Instant, u8, Action)> {
         let timers = self.hosts.iter().zip(&self.resolvers).flat_map(|(host, resolver)| {
             let deadlines = [host.endpoint.next_deadline(), resolver.lookups.next_deadline()];

@@ -1,4 +1,7 @@
-//! An adapter's verbs: those of the soft device, less what the profile lacks and with its quirks.
+//! The stand-in adapter's verbs.
+//!
+//! A `Context` passes each call on to the soft device. It first refuses what the profile lacks, and
+//! it alters completions as the adapter's provider would.
 
 use std::collections::HashMap;
 use std::io;
@@ -30,9 +33,10 @@ pub(super) struct Context {
     inner: Arc<dyn Backend>,
     sysfs: Arc<Sysfs>,
     events: Arc<Queue>,
-    /// Whether the events of the soft device's queue pairs are this context's.
+    /// Whether this context also delivers the soft device's own events, such as those of queue
+    /// pairs.
     has_queues: bool,
-    /// Readable with either kind of event.
+    /// An epoll descriptor that is readable when `events` or the soft device has an event.
     async_fd: OwnedFd,
     queue_pairs: Mutex<HashMap<Handle, QueuePair>>,
 }
@@ -75,11 +79,14 @@ impl Context {
         change(self.queue_pairs.lock().unwrap().get_mut(&queue_pair).unwrap())
     }
 
-    /// `rdma_check_ah_attr`.
+    /// Refuses an address with no GRH on a port that needs one, as Linux's `rdma_check_ah_attr`
+    /// does.
     fn check_address(&self, address: &AddressVector) -> io::Result<()> {
         require(address.global.is_some() || !self.sysfs.needs_grh(), Errno::INVAL)
     }
 
+    /// Whether the adapter would accept this send request.
+    ///
     /// # Safety
     ///
     /// The request's list of segments can be read.
@@ -125,7 +132,8 @@ unsafe impl Backend for Context {
         self.inner.name()
     }
 
-    /// The smaller of the profile's and the soft device's. The ACK delay stays the latter's.
+    /// Each limit is the smaller of the profile's and the soft device's. The ACK delay is always
+    /// the soft device's.
     fn limits(&self) -> Limits {
         let (profile, mut limits) = (self.profile(), self.inner.limits());
         limits.queue_depth = limits.queue_depth.min(profile.depths[0]);
@@ -154,7 +162,7 @@ unsafe impl Backend for Context {
         access: Access,
         sharing: Sharing,
     ) -> io::Result<Registration> {
-        // `ib_check_mr_access`.
+        // No profile supports RDMA FLUSH, so Linux's `ib_check_mr_access` would refuse these flags.
         require(!access.intersects(Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT), Errno::INVAL)?;
         self.adapter.log().regions.push(access);
         // SAFETY: the caller's promise.
@@ -237,7 +245,7 @@ unsafe impl Backend for Context {
         Ok(())
     }
 
-    /// A list that has a request which the driver would refuse is refused whole.
+    /// Refuses the whole list if the driver would refuse any request in it.
     unsafe fn post_send(
         &self,
         queue_pair: Handle,

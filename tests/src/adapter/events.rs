@@ -1,4 +1,5 @@
-//! An adapter's asynchronous events, of which each context gets a copy.
+//! The stand-in adapter's asynchronous events. Each context subscribes, and gets a copy of every
+//! event that a test or the sysfs thread reports.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
@@ -11,7 +12,7 @@ pub(super) struct Events(Mutex<Vec<Weak<Queue>>>);
 
 pub(super) struct Queue {
     unread: Mutex<VecDeque<DeviceEvent>>,
-    /// Readable while any is unread.
+    /// Readable while the queue has an unread event.
     pub wakeup: Wakeup,
 }
 

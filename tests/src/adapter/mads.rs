@@ -1,5 +1,7 @@
-//! The MADs of a virtual function, all of which have a GRH. ibsim carries none, so it is checked on
-//! the way out and made up on the way in.
+//! The MAD port of a virtual function, on which every MAD must have a GRH.
+//!
+//! ibsim carries no GRH. This wrapper therefore checks that a sent MAD has one, and makes one up
+//! for each received MAD.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -17,7 +19,7 @@ pub(super) struct GrhOnly {
 }
 
 impl GrhOnly {
-    /// The subnet's prefix, and `IB_SA_WELL_KNOWN_GUID`.
+    /// The SA's GID: the subnet prefix, followed by Linux's `IB_SA_WELL_KNOWN_GUID`.
     fn sa_gid(&self) -> Gid {
         Gid([&self.sysfs.own_gid().0[..8], &[2, 0, 0, 0, 0, 0, 0, 2]].concat().try_into().unwrap())
     }
@@ -25,9 +27,10 @@ impl GrhOnly {
 
 impl MadPort for GrhOnly {
     fn send(&self, mad: &Envelope) -> io::Result<()> {
-        // `rdma_check_ah_attr`.
+        // Linux's `rdma_check_ah_attr` refuses an address with no GRH on such a port.
         let route =
             mad.peer.vector.global.filter(|route| route.gid_index == 0).ok_or(Errno::INVAL)?;
+        // A request to the SA with any other GID is dropped without an error.
         let is_astray = mad.bytes[1] == sa::CLASS && route.gid != self.sa_gid();
         if is_astray { Ok(()) } else { self.inner.send(mad) }
     }

@@ -1,8 +1,8 @@
-//! A stand-in for real adapters: a wrapper over a soft or ibsim device that plays a [`Profile`].
+//! A stand-in for real adapters: a wrapper over a soft or ibsim device that imitates a [`Profile`].
 //!
-//! It has a made-up sysfs, which the stack reads as it reads a real one, and it sends the events
-//! that the driver would. It refuses what the driver refuses. None of it was checked against an
-//! adapter: the profiles are from the drivers' sources.
+//! The stand-in has a made-up sysfs, which the stack reads as it reads a real one. It sends the
+//! events that the driver would send, and refuses what the driver refuses. The profiles come from
+//! the drivers' sources, and have not been checked against an adapter.
 
 mod context;
 mod events;
@@ -22,7 +22,7 @@ pub use state::{Adapter, Log};
 use sysfs::Sysfs;
 
 impl Adapter {
-    /// Puts it around the one port of a stack.
+    /// Makes the builder wrap its stack's port in this adapter. The stack must have only one port.
     pub fn play(&self, builder: Builder) -> Builder {
         let this = self.clone();
         builder.stand_in(move |port| this.wrap(port))

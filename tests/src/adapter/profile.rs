@@ -1,11 +1,11 @@
 //! What each adapter does, from its kernel driver in Linux 6.12 and its provider in rdma-core.
 //!
-//! A size that the firmware decides is a usual one.
+//! Where the firmware decides a size, the profile has a typical value.
 
 /// One adapter in one mode.
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
-    /// As `IBCM_TEST_ADAPTER` takes it.
+    /// The name by which `IBCM_TEST_ADAPTER` selects this profile.
     pub name: &'static str,
     /// `max_qp_wr` and `max_srq_wr`.
     pub depths: [u32; 2],
@@ -13,7 +13,8 @@ pub struct Profile {
     pub segments: u32,
     /// `max_qp_rd_atom` and `max_qp_init_rd_atom`.
     pub read_depths: [u8; 2],
-    /// The inline data that it grants for a wish, or `None` if it refuses the queue pair.
+    /// Maps the inline size that is asked for to the size granted, or to `None` if the adapter
+    /// refuses the queue pair.
     pub inline: fn(u32) -> Option<u32>,
     /// Whether `device_cap_flags` has a window of type 2.
     pub advertises_windows: bool,
@@ -27,7 +28,7 @@ pub struct Profile {
     pub multicast: bool,
     /// Whether a queue pair on Ethernet takes an alternate path.
     pub roce_alternates: bool,
-    /// The vendor options (ECE) of its firmware, unless its provider has no such calls.
+    /// The vendor options (ECE) of its firmware, or `None` if its provider has no ECE calls.
     pub ece_options: Option<u32>,
     /// What it leaves in `wc.sl` on Ethernet, in place of a service level.
     pub roce_service_level: Option<u8>,
@@ -37,11 +38,12 @@ pub struct Profile {
     pub stale_opcode: bool,
     /// Whether it refuses an InfiniBand address with no GRH.
     pub needs_grh: bool,
-    /// Whether `ibv_query_port` says so. Only old versions of rdma-core hide it.
+    /// Whether `ibv_query_port` reports that a GRH is needed. Only old versions of rdma-core do
+    /// not.
     pub shows_grh_flag: bool,
     /// Whether it sends SM_CHANGE.
     pub reports_sm_change: bool,
-    /// The firmware commands for one `query_port`.
+    /// How many firmware commands one `query_port` takes. The stand-in sleeps for each.
     pub commands_per_query: u32,
 }
 
@@ -70,7 +72,7 @@ pub const MLX5_ROCE: Profile = Profile {
     commands_per_query: 2,
 };
 
-/// A virtual function of the same on InfiniBand.
+/// A virtual function of a ConnectX-5 on InfiniBand.
 pub const MLX5_VF: Profile =
     Profile { name: "mlx5-vf", needs_grh: true, commands_per_query: 5, ..MLX5_ROCE };
 
@@ -126,11 +128,11 @@ pub const HFI1: Profile = Profile {
     ..MLX4
 };
 
-/// All of them.
+/// Every profile.
 pub const PROFILES: [Profile; 5] = [MLX5_ROCE, MLX5_VF, MLX4, BNXT_RE, HFI1];
 
 impl Profile {
-    /// The one that `IBCM_TEST_ADAPTER` names, for a whole suite.
+    /// The profile that `IBCM_TEST_ADAPTER` names for a whole suite, if the variable is set.
     pub fn of_this_suite() -> Option<Self> {
         let name = std::env::var("IBCM_TEST_ADAPTER").ok()?;
         Some(PROFILES.into_iter().find(|it| it.name == name).expect("a profile has that name"))

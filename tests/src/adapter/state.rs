@@ -1,4 +1,5 @@
-//! What all contexts of one adapter share, and what a test sees of it.
+//! The state that all contexts of one stand-in adapter share. A test holds it as an [`Adapter`], to
+//! inject events and to read what the stack has asked for.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -10,13 +11,13 @@ use tempfile::TempDir;
 use super::events::Events;
 use super::profile::Profile;
 
-/// A test's hold on one adapter. It does not keep the device open.
+/// A test's handle to one adapter. It does not keep the device open.
 #[derive(Clone)]
 pub struct Adapter(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     pub profile: Profile,
-    /// What stands for `/sys`.
+    /// The folder that takes the place of `/sys`.
     root: TempDir,
     pub events: Events,
     log: Mutex<Log>,
@@ -36,13 +37,13 @@ pub struct Log {
 }
 
 impl Adapter {
-    /// One that plays this profile.
+    /// Makes an adapter that imitates this profile.
     pub fn new(profile: Profile) -> Self {
         let (root, (events, log)) = (TempDir::new().unwrap(), Default::default());
         Self(Arc::new(Shared { profile, root, events, log }))
     }
 
-    /// What stands for `/sys`.
+    /// The folder that takes the place of `/sys`.
     pub fn sysfs(&self) -> &Path {
         self.0.root.path()
     }
@@ -52,7 +53,7 @@ impl Adapter {
         self.0.events.send(event);
     }
 
-    /// What it has been asked so far.
+    /// Locks and returns the record of what the stack has asked of this adapter.
     pub fn log(&self) -> MutexGuard<'_, Log> {
         self.0.log.lock().unwrap()
     }

@@ -1,5 +1,7 @@
-//! A made-up sysfs for a port. On InfiniBand a thread stands for the driver: it keeps the files in
-//! step with the simulated port, and reports each change.
+//! A made-up sysfs for the stand-in adapter's port, which the stack reads with its real sysfs code.
+//!
+//! On InfiniBand a thread takes the driver's part: it keeps the files in step with the simulated
+//! port, and reports each change as an event.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -35,11 +37,11 @@ struct Snapshot {
     status: PortStatus,
     entry: Option<GidEntry>,
     pkeys: Vec<Pkey>,
-    /// The processes of OpenSM that have brought the subnet up.
+    /// The PIDs of the OpenSMs that have brought the subnet up. A new one causes CLIENT_REREGISTER.
     masters: BTreeSet<String>,
 }
 
-/// The file in which the stand-ins of a subnet find the GID of a LID.
+/// The file in which a stand-in publishes its GID, so that others in the subnet can find it by LID.
 pub(super) fn gid_file(lid: Lid) -> PathBuf {
     PathBuf::from(env::var_os("IB_FABRIC").unwrap()).join(format!("gid-of-{}", lid.0))
 }
@@ -154,7 +156,7 @@ impl Sysfs {
 
 impl PortTables for Sysfs {
     fn status(&self) -> io::Result<PortStatus> {
-        // Each of its five files is a query of the port.
+        // The status is read from five sysfs files, and the kernel queries the port for each.
         self.wait_for_firmware(5);
         self.files.status()
     }

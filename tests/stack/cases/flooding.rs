@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use ibcm::cm::{EventKind, Parameters};
 use ibcm::mad::Qpn;
-use ibcm_tests::flood::{Flood, assert_carries, connect_after_flood};
-use ibcm_tests::{TIMEOUT, connect, listen, options, soft};
+use ibcm_tests::flood::{Flood, connect_after_flood};
+use ibcm_tests::{TIMEOUT, connect, exchange, listen, options, soft};
 
 #[test]
 fn a_flood_fills_only_the_backlog_and_spares_real_clients() {
@@ -14,11 +14,11 @@ fn a_flood_fills_only_the_backlog_and_spares_real_clients() {
     let server = soft();
     let listener = listen(&server, &options().backlog(BACKLOG));
     let established = connect(&soft(), &listener, &options());
-    Flood::new(&listener, SOURCES).run(&server, 5000, || assert_carries(&established));
+    Flood::new(&listener, SOURCES).run(&server, 5000, || exchange(&established));
     let held = server.counters().connections;
     assert!((BACKLOG + 1..=BACKLOG + 1 + SOURCES).contains(&held), "{held} are held");
-    assert_carries(&connect_after_flood(&listener));
-    assert_carries(&established);
+    exchange(&connect_after_flood(&listener));
+    exchange(&established);
 }
 
 #[test]
@@ -41,5 +41,5 @@ fn requests_that_are_never_confirmed_take_only_their_senders_share_of_the_backlo
     let _ids: Vec<_> = (100..120).map(request).collect();
     let _unconfirmed = [(); 4].map(|()| listener.accept_timeout(TIMEOUT).unwrap());
     assert!(listener.accept_timeout(Duration::from_millis(500)).is_err());
-    assert_carries(&connect(&soft(), &listener, &options()));
+    exchange(&connect(&soft(), &listener, &options()));
 }
