@@ -13,8 +13,8 @@ use ibcm_mad::port::MadAddress;
 use ibcm_mad::{AddressVector, CommId, Guid, Lid, Path, Pkey, Psn, Qpn, Timeout};
 use ibcm_test_kit::erf::{self, Datagram};
 
-/// What the capture's one PathRecord says, but for the ends. The other paths were looked up before
-/// it began; they are in the same subnet.
+/// The path in the capture's only PathRecord, with this REQ's two ends put in. The other paths were
+/// looked up before the capture began, and are in the same subnet.
 fn path_from_the_sa(datagrams: &[Datagram], sent: &Datagram, request: &Request) -> Path {
     let is_path_answer =
         |mad: &&[u8]| mad.len() == 256 && mad[1..4] == [3, 2, 0x81] && mad[16..18] == [0, 0x35];
@@ -96,7 +96,8 @@ fn req_rep_and_rtu_are_the_hardwares() {
         .filter_map(|datagram| Some((datagram, CmMad::parse(&datagram.payload).ok()?)))
         .collect();
     assert_eq!(mads.len(), 9, "three handshakes");
-    // A REQ hides its adapter's ACK delay in a sum, but each requester also replies to another.
+    // A REQ carries its adapter's ACK delay only as part of a sum. Each requester also sends a REP
+    // in this capture, so the delay is taken from that.
     let ack_delay_of = |guid| {
         let delay = mads.iter().find_map(|(_, mad)| match &mad.message {
             Message::Reply(reply) if reply.node_guid == guid => Some(reply.target_ack_delay),

@@ -68,7 +68,8 @@ fn in_datagram_mode(frame: &[u8], flags: &[usize]) -> Vec<u8> {
         assert_eq!(std::mem::take(&mut frame[at]), 0x80);
     }
     if is_discovery(&frame) {
-        // What leaves the sum enters its complement, with the carry wrapped around.
+        // Clearing the flag takes 0x8000 from the sum, and so adds it to the checksum, which is the
+        // sum's complement. The carry wraps around.
         let (sum, carry) = u16::from_be_bytes([frame[46], frame[47]]).overflowing_add(0x8000);
         frame[46..48].copy_from_slice(&(sum + u16::from(carry)).to_be_bytes());
     }

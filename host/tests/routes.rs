@@ -116,7 +116,8 @@ fn gateways_and_neighbours_on_a_real_link() {
         settled.extend(at_once.map(|hop| (hop, true)));
     }
     while watch.next_deadline().is_some() {
-        // No settling without a wake-up: the kernel's word must end the wait, not the deadline.
+        // Results are taken only after a wake-up, so the kernel's notification must end the wait.
+        // The deadline cannot.
         let timeout = Timespec { tv_sec: 60, tv_nsec: 0 };
         assert_eq!(poll(&mut [PollFd::new(&watch, PollFlags::IN)], Some(&timeout)), Ok(1));
         settled.extend(watch.take_resolved(&routes));

@@ -175,7 +175,7 @@ fabric_tests! {
         };
         check(&h2.port, 3);
         check(&h3.port, 2);
-        // More than a socket holds.
+        // This is more MADs than a socket's buffer holds.
         (0..400).for_each(|number| h2.port.send(&mad(3, CM, number)).unwrap());
         drop(h2);
         (0..400).for_each(|n| assert_eq!(next(&h3.port).bytes[10..], mad(0, CM, n).bytes[10..]));

@@ -18,7 +18,7 @@ static ALLOCATOR: Counting = Counting;
 
 const LENGTH: usize = 1_000_003;
 
-/// Away from 4791, which an rxe device on this host would hold.
+/// A configuration that avoids UDP port 4791, which an rxe device on this host would hold.
 fn config() -> Config {
     Config::loopback().udp_port(14791)
 }
@@ -112,7 +112,7 @@ fn group_of(device: &SoftDevice) -> IpAddr {
 #[test]
 fn a_burst_of_datagrams_arrives_whole_and_allocates_nothing() {
     let limit = std::fs::read_to_string("/proc/sys/net/core/rmem_max").unwrap();
-    // As many as the receive buffer is sure to hold.
+    // The burst is as many datagrams as the receive buffer is sure to hold.
     let burst = (limit.trim().parse::<usize>().unwrap() / 1024).min(1000);
     let [ours, theirs] = [(); 2].map(|()| SoftDevice::open(config()).unwrap());
     let (sender, receiver) =
@@ -191,7 +191,8 @@ fn garbage_is_dropped_and_counted() {
         std::thread::yield_now();
     }
     let counters = device.counters();
-    // Once in 65,536 source ports, a wrong ICRC is right for some identification.
+    // For one source port in 65,536, the wrong ICRC is right for some IPv4 identification. The
+    // packet is then dropped for its key instead.
     let well_formed = counters.dropped_icrc + counters.dropped_wrong_key;
     assert_eq!((counters.dropped_malformed, well_formed), (3, 1));
 }

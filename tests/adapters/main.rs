@@ -1,5 +1,5 @@
-//! What RoCE adapters and their drivers do unlike the soft device, played by the stand-in. What
-//! needs a subnet manager is in `tests/fabric/adapters.rs`.
+//! Tests of the ways in which RoCE adapters and their drivers differ from the soft device, on the
+//! stand-in adapter. Those that need a subnet manager are in `tests/fabric/adapters.rs`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -32,7 +32,7 @@ fn a_thousand_connects_open_no_file_of_sysfs_after_the_first() {
         both(|| client.connect_with(address, &options()).unwrap(), || listener.accept().unwrap())
     };
     let opened = OpenedFiles::under(&[near.sysfs(), far.sysfs()]);
-    // The watch does see a read.
+    // First check that the watch sees a read of sysfs.
     client.ports();
     assert!(opened.take().contains(&"state".into()));
     connect();
@@ -171,7 +171,8 @@ fn relaxed_ordering_reaches_the_device_only_when_it_is_asked_for() {
 fn completion_queues_are_spread_over_the_interrupt_vectors() {
     let ((client, adapter), listener) = (open(MLX5_ROCE), listen(&open(MLX5_ROCE).0, &options()));
     eventually(|| {
-        // The other tests of this process take their turns too, so no one stride must last.
+        // Other tests in this process take completion vectors from the same counter, so the number
+        // of queues that are made between two connections is varied.
         let queues = adapter.log().completion_queues.len();
         (0..queues % 3).for_each(|_| drop(Datagram::bind(&client, "0.0.0.0:0")));
         connect(&client, &listener, &options());

@@ -114,7 +114,7 @@ fn a_client_that_reads_nothing_and_one_that_floods_hold_up_no_third() {
     let (broker, peer) = (broker(), soft());
     let (via, request) = honest_request(&broker, &peer);
     let ((stalled, slot), (flooder, _)) = (Raw::enter(&broker), Raw::enter(&broker));
-    // Each is refused, and the refusals pile up.
+    // The broker refuses each MAD, and the refusals pile up unread.
     for number in 0..6000 {
         stalled.send_mad(
             via,

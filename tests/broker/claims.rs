@@ -1,4 +1,4 @@
-//! The folder beside the socket, whose parent may be open to other users.
+//! The broker's journal folder beside the socket, whose parent may be writable by other users.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};

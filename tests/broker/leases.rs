@@ -1,4 +1,4 @@
-//! Ephemeral ports that a client binds with no call.
+//! Leases: blocks of ephemeral ports that a client binds without asking the broker.
 
 use ibcm::cm::Sharing;
 use ibcm::{ErrorKind, PortSpace};
@@ -48,7 +48,7 @@ fn a_leased_port_is_bound_and_freed_while_the_broker_is_stopped() {
     catch_up(&host);
     stopper.stop();
     running.join().unwrap().unwrap();
-    // The client has not read of that, so a call would wait in vain.
+    // The client does not know that the broker has stopped, so a bind that asked it would hang.
     (0..1000).for_each(|_| host.release(&bind(&host, 0)));
 }
 
@@ -69,7 +69,7 @@ fn a_leased_port_is_anybodys_unless_it_is_in_use() {
 #[test]
 #[ignore = "needs root"]
 fn unused_leases_give_way_at_the_end_of_the_range() {
-    // Only root may take all of it.
+    // Only root may take the whole range.
     assert!(rustix::process::geteuid().is_root());
     unused_leases_give_way_to_the_quotas();
 }

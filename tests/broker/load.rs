@@ -1,4 +1,4 @@
-//! Clients that hold or say very much.
+//! Clients that hold very many resources, or send very many messages.
 
 use ibcm_broker::protocol::{FromBroker, FromClient, preamble};
 use ibcm_cm_core::id::IdKey;
@@ -30,7 +30,7 @@ fn a_user_has_one_unread_status_at_a_time() {
     let stalled = ask();
     assert!(matches!(stalled.hear(), FromBroker::Row(_)));
     let next = ask();
-    // That takes the broker several turns.
+    // Connecting a new client takes the broker several turns of its loop.
     client(&broker);
     assert_eq!(net::recv(&next.0, &mut [0; 1], RecvFlags::DONTWAIT), Err(Errno::AGAIN));
     drop(stalled);
@@ -45,7 +45,7 @@ fn clients_that_have_exited_keep_no_new_one_out() {
     let channel = peer.event_channel();
     let listener = channel.create_id().unwrap();
     listener.bind((peer.addresses()[0], 7471)).and_then(|()| listener.listen(0)).unwrap();
-    // It never answers a DREQ.
+    // The peer never answers a DREQ.
     let accept = |number| loop {
         if let EventKind::ConnectRequest(id, _) = channel.next_event().unwrap().kind {
             let mut parameters = Parameters::default();

@@ -31,7 +31,7 @@ fn client(broker: &PrivateBroker) -> Stack {
     builder(broker).open().unwrap()
 }
 
-/// Nothing receives for it.
+/// A client's `Host`, with no thread that reads from the broker.
 fn host(broker: &PrivateBroker) -> Host {
     Host::open(settings(), &broker.socket, Some(broker.shared_devices.clone())).unwrap()
 }

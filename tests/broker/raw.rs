@@ -14,7 +14,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, Soc
 pub struct Raw(pub OwnedFd);
 
 impl Raw {
-    /// It has heard the broker's preamble and greeting, and said nothing.
+    /// Connects and reads the broker's preamble and greeting, but sends nothing.
     pub fn connect(path: &Path) -> Self {
         let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
         net::connect(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
@@ -25,7 +25,8 @@ impl Raw {
         raw
     }
 
-    /// It keeps neither the socket for replies nor the lock, so closing it is its death.
+    /// Joins as a client. It keeps neither the socket for replies nor the lock, so the broker takes
+    /// it for dead as soon as it is closed.
     pub fn enter(broker: &PrivateBroker) -> (Self, Slot) {
         let raw = Self::connect(&broker.socket);
         raw.send(&preamble());

@@ -1,5 +1,5 @@
-//! InfiniBand adapters, played by the stand-in. They have events, so the stack polls nothing: what
-//! works again after a change has been set right by an event.
+//! InfiniBand adapters, imitated by the stand-in. They send port events, so the stack polls
+//! nothing, and any recovery after a change is due to an event.
 
 use std::net::Ipv4Addr;
 use std::thread;
@@ -37,7 +37,7 @@ fn talk(stack: &Stack, listener: &Listener) {
     assert_eq!(server.recv_timeout(TIMEOUT).unwrap().unwrap(), b"hello");
 }
 
-/// Sends to the group until the other socket has that.
+/// Sends the message to the group until the other socket has received it.
 fn reach_by_group(from: &Datagram, to: &Datagram, message: &[u8]) {
     eventually(|| {
         from.send_to(message, (GROUP, 0)).unwrap();
@@ -96,7 +96,8 @@ in_fabric! {
         }
         reach_by_group(&from, &to, b"again");
         talk(&near, &far.listen("10.0.0.3:7").unwrap());
-        // The check of a port with no events asks for the port's own membership.
+        // Polling a port with no events would query the SA for the port's own membership, so there
+        // must be no such query.
         let names_the_port = |bytes: &[u8]| bytes[3] == 1 && bytes[72..88] == gid(2).0;
         assert!(!sent.of(3, 0x38).iter().any(|mad| names_the_port(&mad.bytes)));
     }

@@ -36,7 +36,7 @@ fn outrun_absent_hosts(stack: &Stack, pings: &AtomicUsize) -> bool {
     let mut early = channel.next_event_timeout(Duration::ZERO).unwrap();
     let outran = early.is_none();
 
-    // Dropping an ID would withdraw a second event of its own.
+    // Failed IDs are kept, because dropping one would withdraw any second event for it.
     let mut failed = Vec::new();
     while !pending.is_empty() {
         let event = early.take().or_else(|| channel.next_event_timeout(TIMEOUT).unwrap()).unwrap();
@@ -63,7 +63,8 @@ fn live_work_goes_on(device: Device) {
                 pings.fetch_add(1, Relaxed);
             }
         });
-        // The kernel gives a host 3 s. A busy machine may miss that once; a blocked stack always does.
+        // The kernel waits 3 s for an absent host. A busy machine may be slower than that once, but
+        // a blocked stack always is.
         let outran = (0..8).any(|_| outrun_absent_hosts(&stack, pings));
         assert!(outran, "live work waited for absent hosts");
     });

@@ -22,7 +22,8 @@ fn the_selftest_passes_on_rxe_alone_through_the_broker_and_against_a_second_host
             "{report}"
         );
     };
-    // Not the link's own groups: rxe never takes one off, whoever has attached to it.
+    // The link-layer multicast addresses are left out, because rxe never removes one, whoever has
+    // attached to it.
     let state = || {
         BARE.run(
             "ip -br address; ip -4 maddress; ip -6 maddress; rdma resource show; ls /sys/module",

@@ -57,7 +57,7 @@ fn cases(server_is_soft: bool, client_is_soft: bool) -> Vec<(Flaw, Attempt)> {
     cases.extend(of_a_write.map(|flaw| (flaw, Write)));
     // rxe checks only the range of a window's region.
     cases.extend(server_is_soft.then_some((PastTheWindow, Write)));
-    // rxe does not send it.
+    // rxe does not send a misaligned atomic.
     cases.extend(client_is_soft.then_some((Misaligned, Atomic)));
     cases
 }
@@ -137,7 +137,7 @@ fn suffer(side: &Side, flaw: Flaw, attempt: Attempt) -> (Result<(), WcStatus>, b
         Flaw::LoanRevoked => {
             let loan = link.lend(&pattern(SIZE), ALL);
             let mut batch = link.connection.batch();
-            // The second must not reach rxe.
+            // The second revocation must not reach rxe.
             (0..2).for_each(|_| batch.revoke(loan).unwrap());
             batch.submit().unwrap();
             returned = link.succeed(Kind::Loan).take_buffer();

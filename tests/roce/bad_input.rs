@@ -132,10 +132,10 @@ fn the_memlock_limit_is_too_low() {
     let address = format!("{}:{}", SOFT.ip, fresh_port());
     let server = SOFT.serve(format!("listen {address}"));
     let (connect, cause) = (format!("connect {address}"), "fit in 65536 bytes (RLIMIT_MEMLOCK)");
-    // Linux's old default. At half of it, libibverbs adds a warning of its own.
+    // 64 KiB is Linux's old default. At half of that, libibverbs adds a warning of its own.
     let wrapper = format!("prlimit --memlock=65536 {AS_NOBODY}");
     assert_explains_under(&wrapper, RXE, &connect, cause, "ulimit -l");
-    // The same user gets through with today's default.
+    // The same user gets through with Linux's current default, 8 MiB.
     BARE.run(format!("prlimit --memlock=8388608 {AS_NOBODY} ibcmctl {connect}"));
     server.succeed();
 }

@@ -7,7 +7,7 @@ use crate::rping;
 
 pub const ON_LINUX: Device = Device { node: LINUX, ip: LINUX.v4, ..RXE };
 
-/// On bare1, until the result is dropped.
+/// Loads the kernel's CM on bare1, until the result is dropped.
 pub fn load_kernel_cm() -> impl Drop {
     BARE.change(
         "modprobe rdma_ucm",
@@ -48,7 +48,7 @@ fn ping_passes_while_stock_rping_runs_on_the_same_port_number() {
     assert_pings(RXE.ibcmctl(format!("--beside-kernel --capture {capture} ping {address} -c 3")));
     assert!(server.wait_for("pings answered").ends_with(": 3 pings answered"));
 
-    // Our version has one owner too, and ib_cm is not to blame for that.
+    // Only one process can own our class version too, and the error must not blame ib_cm.
     let (_, refusal) = ON_LINUX.ibcmctl("--beside-kernel ping 192.0.2.21:9 -c 1").finish();
     assert!(refusal.contains("another process owns") && refusal.contains("ibcmd"), "{refusal}");
 
@@ -60,7 +60,7 @@ fn ping_passes_while_stock_rping_runs_on_the_same_port_number() {
     drop(rping);
     eventually("rping's connection ends", || !is_connected());
 
-    // The kernel still takes new connections at that number, and we see none of them.
+    // The kernel still takes new connections on the same port number, and we see none of them.
     let stock = LINUX.start(format!("rping -s -V -a 0.0.0.0 -p {port}"));
     eventually("rping listens", || {
         LINUX.run("rdma resource show cm_id").contains(&format!("0.0.0.0:{port} "))

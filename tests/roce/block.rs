@@ -9,7 +9,7 @@ use crate::harness::{BARE, BRIDGE, Job, Node, Undo};
 const LINKS: [(&str, &str, &str); 2] =
     [("serving", "rxe5", "198.51.100"), ("asking", "rxe6", "203.0.113")];
 
-/// A hang fails the test before the job's own limit does.
+/// The example's command, with a timeout that fails a hang before the job's own limit does.
 const BLOCK: &str = "timeout --foreground 100 block";
 
 /// The same commands for both links, with `$link`, `$device` and `$net` set.
@@ -41,7 +41,7 @@ fn make_links() -> [Undo; 2] {
     ]
 }
 
-/// The one on rxe, then the one on a soft device.
+/// Starts two servers: the first on rxe, and the second on a soft device.
 fn start_servers() -> [Job; 2] {
     let mut servers = [
         BARE.start(format!("{BLOCK} --device rxe5 serve")),
@@ -54,7 +54,7 @@ fn start_servers() -> [Job; 2] {
 /// `block exercise`, which ends at a wrong block or after 30 s without a server.
 struct Exercise {
     job: Job,
-    /// No earlier than the start of its own clock.
+    /// A time that is no earlier than the start of the client's own clock.
     started: Instant,
     refilled: u64,
 }
@@ -79,7 +79,8 @@ impl Exercise {
         })
     }
 
-    /// When it ended, and how many blocks had been verified by then.
+    /// Waits for the next round. Returns when it ended, and how many blocks had been verified by
+    /// then.
     fn next_round(&mut self) -> (f64, u64) {
         let line = self.job.wait_for(" verified, ");
         let words: Vec<_> = line.split(' ').collect();
@@ -143,7 +144,8 @@ fn the_example_survives_ten_seconds_with_the_link_down() {
     let _links = make_links();
     let _servers = start_servers();
     let mut clients = Exercise::start_both();
-    // By its carrier: `ip link set down` leaves rxe's QP1 in error for good.
+    // The link loses only its carrier, because `ip link set down` leaves rxe's QP1 in error for
+    // good.
     let [down, up] =
         ["on", "off"].map(|state| on_both(&format!("ip link set $link protodown {state}")));
     BARE.run(format!("set -e; {down}; sleep 10; {up}"));

@@ -20,7 +20,8 @@ pub const SPARE: IpAddr = on_spare(21);
 const PLUGGED: IpAddr = IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1));
 pub const ADD_DEVICE: &str = "rdma link add rxe5 type rxe netdev spare";
 
-/// Two with no RDMA device yet: `plugged`, and the bond `spare`, whose active slave reaches the bridge.
+/// Adds two interfaces with no RDMA device: `plugged`, and the bond `spare`, whose active slave
+/// reaches the bridge.
 pub fn spare_interfaces() -> Undo {
     let arp_ignore = "/proc/sys/net/ipv4/conf/eth0/arp_ignore";
     let commands = [
@@ -87,7 +88,7 @@ fn assert_fails<T>(outcome: ibcm::Result<T>, kind: ErrorKind) {
 fn a_wildcard_takes_a_new_device(stack: &Stack, wildcard: &Listener) {
     here(ADD_DEVICE);
     eventually("it is listed", || stack.device_names() == ["rxe0", "rxe5"]);
-    // From another host, as a connect of our own would claim the port in any case.
+    // The client is on another host, because a connect of our own would claim the port in any case.
     let _client = rping::client((SPARE, wildcard.local_address().port()).into(), "-C 1");
     let connection = wildcard.accept_timeout(TIMEOUT).unwrap();
     assert_eq!(connection.domain().device().name(), "rxe5");
@@ -114,7 +115,7 @@ fn addresses_come_and_go(stack: &Stack, wildcard: &Listener) {
     }
 }
 
-/// By its carrier: `ip link set down` leaves rxe's QP1 in error for good, whoever uses it.
+/// The link loses only its carrier, because `ip link set down` leaves rxe's QP1 in error for good.
 fn a_port_goes_down_and_up(stack: &Stack) {
     here("rdma link add rxe6 type rxe netdev plugged");
     let bound = listen_on(stack, PLUGGED);
@@ -132,7 +133,8 @@ fn the_bond_fails_over(stack: &Stack, bound: &Listener) {
     let (client, server) = pair_at(stack, bound, SPARE);
     here("ip link set spare type bond active_slave standby");
     assert_fails(bound.accept_timeout(TIMEOUT), ErrorKind::AddressChanged);
-    // The kernel makes the bond's GIDs anew, and is done when a later one is there.
+    // The kernel rebuilds the bond's GIDs. It has finished once a GID that was added later is
+    // there.
     here(format!("ip address add {} dev spare", on_spare(24)));
     await_route(stack, on_spare(24));
     assert!(client.is_open() && server.is_open());
@@ -154,7 +156,7 @@ fn the_device_goes_and_returns(stack: &Stack, bound: Listener, pair: (Connection
         assert_fails(socket.recv_from_timeout(&mut [0], TIMEOUT), ErrorKind::DeviceRemoved);
     }
     drop((bound, pair, socket));
-    // rxe waits for each context, the broker's too.
+    // The deletion waits until every context is closed, including the broker's.
     eventually("the deletion ends", || deletion.try_wait().unwrap().is_some());
     assert!(deletion.wait().unwrap().success());
     eventually("it is not listed", || stack.device_names() == ["rxe0"]);

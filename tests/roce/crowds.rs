@@ -8,7 +8,8 @@ use crate::harness::{AS_NOBODY, BARE, Side, duet_behind, is_entered};
 const CONNECTIONS: usize = 100;
 const MEMLOCK: usize = 8 << 20;
 
-/// Shows that the limit binds, and keeps every connection open until both sides are done.
+/// Checks that the limit on locked memory is enforced, and keeps every connection open until both
+/// sides are done.
 fn hold(side: &Side, connections: &[Connection]) {
     if !side.is_soft {
         let excess = connections[0].domain().pool(1, MEMLOCK - 4096).map(drop);

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::harness::{BRIDGE, Job, LINUX, RXE, RXE_V6, SOFT, SOFT_V6, eventually};
 
-/// udaddy knows no other.
+/// The only port that udaddy uses.
 const PORT: u16 = 7174;
 
 pub fn udaddy_server(bound: &str) -> Job {

@@ -24,7 +24,8 @@ fn take_all_but(spare: usize) -> Vec<File> {
     ballast
 }
 
-/// Tries with no descriptor to spare, then one, and so on, so that each that it opens fails once.
+/// Tries with no descriptor to spare, then with one, and so on. Each descriptor that the attempt
+/// opens therefore fails once.
 fn starve<T>(attempt: impl Fn() -> ibcm::Result<T>) -> T {
     let before = in_use();
     for spare in 0..64 {

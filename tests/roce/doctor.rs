@@ -31,7 +31,7 @@ fn assert_says(report: &Value, words: &str) {
     assert!(report.to_string().contains(words), "no {words:?} in {report:#}");
 }
 
-/// The report has this fault and no other. Gives its command.
+/// Asserts that the report has this fault and no other, and returns the command that it suggests.
 #[track_caller]
 fn mend(report: &Value, check: &str, words: &str) -> String {
     let faults: Vec<_> = findings(report).into_iter().filter(|it| it["level"] == "fault").collect();
@@ -40,7 +40,8 @@ fn mend(report: &Value, check: &str, words: &str) -> String {
     faults[0]["mend"].as_str().unwrap().to_owned()
 }
 
-/// Alone, shared, one device each, beside the kernel.
+/// Whether the report finds each way to run possible: alone, shared, one device each, and beside
+/// the kernel.
 fn answers(report: &Value) -> [&str; 4] {
     ["alone", "shared", "one_device_each", "beside_kernel"]
         .map(|way| report["ports"][0]["ways"][way]["possible"].as_str().unwrap())

@@ -1,4 +1,4 @@
-//! Linux hears of it when we leave or refuse.
+//! Against Linux: disconnects on a signal, a REJ for too large an MTU, and a LAP that is ignored.
 
 use std::net::SocketAddr;
 use std::time::Duration;

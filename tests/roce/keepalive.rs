@@ -10,7 +10,7 @@ use crate::harness::{BARE, Device, LINUX, RXE, SOFT, eventually};
 use crate::rping;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// As the wire carries it.
+/// An ACK timeout that the wire can carry exactly: 4.096 us times 2 to the 16th.
 const ACK_TIMEOUT: Duration = Duration::from_micros(268_435);
 const RETRIES: u8 = 3;
 

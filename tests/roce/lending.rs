@@ -8,7 +8,7 @@ use crate::harness::duet;
 use crate::link::{Link, SIZE, contents};
 
 const READ_WRITE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
-/// More than a window has keys.
+/// More rounds than a memory window has keys.
 const ROUNDS: usize = 260;
 
 #[test]

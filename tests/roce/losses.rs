@@ -57,7 +57,7 @@ impl Server {
         ours.stack.connect_with(self.address, &options())
     }
 
-    /// Pings this rping, and parts from it.
+    /// Pings this rping server, and disconnects.
     fn finish(self, connection: Connection) {
         rping::ping(&connection, 64);
         connection.close().unwrap();
@@ -150,7 +150,7 @@ fn linuxs_disconnect_survives_the_loss_of_each_message() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn a_lookup_survives_a_lost_answer() {
-    /// udaddy knows no other.
+    /// The only port that udaddy uses.
     const PORT: u16 = 7174;
     let asking: Case = |ours| {
         // Linux forgets a lookup that it has answered, and takes the repeat for a second client.
@@ -196,7 +196,8 @@ fn an_accept_later_than_the_retry_timer_is_covered_by_mra() {
         let request = listener.next_request_timeout(TIMEOUT).unwrap();
         let start = Instant::now();
         ours.wait_for((Sent, "MRA"));
-        // That took one turn of Linux's timer, and the next brings a third REQ if our MRA is ignored.
+        // The MRA came after one of Linux's resend intervals. If Linux ignored it, a third REQ
+        // would come after the next.
         thread::sleep(start.elapsed().mul_f64(1.5));
         assert_eq!(ours.delivered((Received, "REQ")).len(), 2);
         echo(&request.accept().unwrap(), client);
@@ -247,7 +248,8 @@ fn a_peer_that_gives_up_is_heard() {
     at_once([linuxs_client, linuxs_server, our_client, our_server].map(|case| (Fault::None, case)));
 }
 
-/// Whoever is offered a queue pair to which it is connected refuses, and ends the old connection.
+/// An end that is offered a queue pair to which it is already connected refuses it, and ends the
+/// old connection.
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn a_stale_connection_is_refused_and_ended() {

@@ -29,11 +29,12 @@ const fn port(number: u16) -> Gid {
 /// The mock gives as many paths as the last part of the GID says.
 const ONE_PATH: Gid = port(1);
 const MANY_PATHS: Gid = port(200);
-/// It never answers about this one.
+/// The mock never answers a query for this GID.
 const IGNORED: Gid = port(0xdead);
-/// It answers the first attempt only when the second has come.
+/// For this GID, the mock answers the first attempt only when the second has come.
 const LATE: Gid = port(2);
-/// It reports that [`ONE_PATH`] is down, and answers once that Report has been answered.
+/// For this GID, the mock reports that [`ONE_PATH`] is down, and answers once that Report has been
+/// answered.
 const REPORTING: Gid = port(3);
 
 /// How long `UmadPort` lets the kernel wait, and a margin.
@@ -70,7 +71,8 @@ fn tables_late_answers_reports_and_silence_pass_through_umad() {
 
     assert_eq!(first.ask(IGNORED, false, KERNEL_EXPIRY), Err(SaError::TimedOut));
     assert!(first.client.counters().resent > 3);
-    // The Report took it out of the cache, and the port works after the kernel's expiries.
+    // The Report took this path out of the cache, so it is asked for again. That also shows that
+    // the port works after the kernel has timed requests out.
     assert_eq!(first.ask(ONE_PATH, false, TIMEOUT).unwrap().len(), 1);
 }
 
@@ -133,7 +135,7 @@ impl Client {
 /// The mock's own agent, which shares no code with `UmadPort`.
 struct Agent(File);
 
-/// What umad puts before a MAD. That of a request serves to answer it.
+/// The header that umad puts before a MAD. A request's header can be used to answer it.
 type UserHeader = [u8; 64];
 
 impl Agent {

@@ -8,7 +8,7 @@ use ibcm_tests::{TIMEOUT, options};
 use crate::harness::{BARE, Device, LINUX, RXE, SOFT, fresh_port};
 
 const NVMET: &str = "/sys/kernel/config/nvmet";
-/// With the discovery subsystem's own entry, more than one page of the log.
+/// With the discovery subsystem's own entry, these fill more than one page of the log.
 const SUBSYSTEMS: &str = "one two three four five";
 
 /// Serves the subsystems on the Linux guest until the first result is dropped.
@@ -39,7 +39,7 @@ fn nvme_discover_lists_the_kernels_subsystems() {
             );
             assert!(log.contains(&entry), "{subsystem} is missing");
         }
-        // Connect, the header, two pages of entries, and the header again.
+        // The five keys are for Connect, the header, two pages of entries, and the header again.
         assert!(log.ends_with("The target invalidated 5 of 5 keys\n"));
     }
 }

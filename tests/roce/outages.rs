@@ -12,7 +12,7 @@ use crate::harness::{BARE, LINUX, eventually, here, is_entered};
 use crate::rping;
 
 const RETRIES: u8 = 2;
-/// It is rounded up to 134 ms.
+/// This ACK timeout is rounded up to 134 ms.
 const ACK_TIMEOUT: Duration = Duration::from_millis(130);
 
 fn hasty() -> ibcm::Options {
@@ -35,7 +35,7 @@ fn failure_of_a_send(connection: &Connection, length: usize) -> ibcm::Error {
 fn a_silent_server_or_a_dead_link_fails_a_send_and_a_new_connect_works() {
     let (ours, theirs) = (IpAddr::from([198, 51, 100, 21]), IpAddr::from([198, 51, 100, 11]));
     if !is_entered() {
-        // The lab's own lines go on beside the VLAN.
+        // The test uses a VLAN, so that the lab's own shell connections are not cut.
         let _vlans = [(BARE, ours), (LINUX, theirs)].map(|(node, ip)| {
             let add = "ip link add vlan8 up link eth0 type vlan id 8";
             node.change(
@@ -69,7 +69,7 @@ fn a_silent_server_or_a_dead_link_fails_a_send_and_a_new_connect_works() {
     here("ip link set vlan8 down");
     failure_of_a_send(&connection, 16);
     drop(connection);
-    // A DREQ that had reached rxe meanwhile would have ended the port's QP1.
+    // If the DREQ had reached rxe while the link was down, QP1 would have gone into error.
     eventually("the DREQ is dropped", || stack.counters().unsent > 0);
     here("ip link set vlan8 up");
     drop(connect());

@@ -1,4 +1,4 @@
-//! Whose a queue pair is, as the broker asks the kernel.
+//! Finding the owner of a queue pair, for which the broker asks the kernel.
 
 use std::task::Poll;
 use std::{io, thread};
@@ -18,7 +18,7 @@ fn queue_pair(domain: &Domain) -> (QueuePair<()>, CompletionQueue<()>) {
     (QueuePair::new(domain, &mut completions, &sizes).unwrap(), completions)
 }
 
-/// As the broker asks: with a listing only if it must.
+/// Finds the owner as the broker does: it lists the queue pairs only if it must.
 fn owner_of(owners: &QueuePairOwners, device: &str, qpn: Qpn) -> io::Result<Option<Owner>> {
     let mut found = owners.owner(device, qpn, &Listing::default());
     if found.is_pending() {
@@ -32,7 +32,7 @@ fn owner_of(owners: &QueuePairOwners, device: &str, qpn: Qpn) -> io::Result<Opti
     Ok(found?.map(any_thread))
 }
 
-/// Gives what `make` made on a thread that is gone, to the kernel too.
+/// Runs `make` on a new thread, and returns its result once the kernel has removed that thread.
 fn on_an_ended_thread<T: Send>(make: impl FnOnce() -> T + Send) -> T {
     let run = || (make(), std::fs::canonicalize("/proc/thread-self").unwrap());
     let (made, entry) = thread::scope(|scope| scope.spawn(run).join().unwrap());

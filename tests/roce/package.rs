@@ -7,7 +7,8 @@ use crate::{idler, rping};
 
 const UNIT: &str = "/usr/lib/systemd/system/ibcmd.service";
 
-/// Builds it, and has systemd, man and bash read what it holds. That is too slow on a guest.
+/// Builds the package, and has systemd, man and bash read its files. This is done on the bridge,
+/// because a guest is too slow.
 fn build() -> String {
     let binary = env::current_exe().unwrap();
     let (programs, tests) = (binary.parent().unwrap().display(), env!("CARGO_MANIFEST_DIR"));
@@ -71,7 +72,7 @@ fn the_package_installs_and_its_ping_passes_through_its_broker() {
     broker.wait_for("serving rxe0");
     assert!(manager.succeed().contains("READY=1\nSTATUS=serving rxe0"));
 
-    // It has no access to umad, so only the broker can have sent its messages.
+    // The client has no access to umad, so only the broker can have sent its messages.
     let member = "exec setpriv --reuid 65534 --regid 65534 --groups ibcm /usr/bin/ibcmctl";
     let (server, address) = rping::server(LINUX.v4, 64);
     let mut ping = BARE.start(format!("{member} {}", idler::after_one_ping(address)));

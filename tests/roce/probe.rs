@@ -17,10 +17,10 @@ fn assert_probe(device: Device, arguments: impl Display, status: i32, parts: &[&
 fn nvmet_refuses_with_bytes_or_accepts() {
     let (_target, address) = nvme::target(fresh_port());
     for device in [RXE, SOFT] {
-        // Record format 1, which earns status 2.
+        // The target refuses record format 1 with status 2.
         let refused = ["reachable but refused", "REJ 28", " 000002 "];
         assert_probe(device, format!("{address} --private-data 0100"), 1, &refused);
-        // An admin queue of 32, which the target's own bytes confirm.
+        // This asks for an admin queue of 32 entries, which the target's private data confirms.
         let accepted = ["accepted in", " 000020 "];
         assert_probe(device, format!("{address} --private-data 0000000020001f00"), 0, &accepted);
     }

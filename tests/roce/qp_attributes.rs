@@ -12,15 +12,15 @@ use crate::harness::{Device, Job, LINUX, RXE, SOFT, compile, fresh_port};
 /// One end's responder resources, initiator depth, retry count and RNR retry count.
 type Parameters = [u8; 4];
 
-/// A client's and a server's. In the last two, reads go one way only. rxe would round a depth up
-/// to a power of two.
+/// The client's and the server's parameters. In the last two cases, reads go one way only. Each
+/// depth is 0 or a power of two, because rxe would round it up.
 const CASES: [(Parameters, Parameters); 3] =
     [([16, 4, 6, 4], [2, 8, 1, 2]), ([4, 0, 2, 7], [0, 4, 5, 0]), ([0, 8, 0, 1], [8, 0, 7, 6])];
 
 /// The rights for RDMA FLUSH, which rxe has and the soft device does not.
 const FLUSH_ACCESS: u32 = 0x300;
 
-/// By their names in `ibv_qp_attr`.
+/// A queue pair's attributes, by their names in `ibv_qp_attr`.
 type Attributes = BTreeMap<String, u32>;
 
 fn linux(role: &str, server: SocketAddr, parameters: Parameters) -> Job {

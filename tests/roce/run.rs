@@ -136,7 +136,7 @@ fn alone_the_program_has_the_port_and_another_run_is_pointed_to_ibcmd() {
 fn a_running_ibcmd_serves_a_user_who_may_not_open_umad() {
     let broker = Broker::start();
     let user = broker.as_user(Broker::USER);
-    // The lab's shared folder is root's.
+    // Only root can read the lab's shared folder, so the user gets a copy of the program.
     let line = connect_to_itself().replace(&program(), &format!("{}/run", Broker::FOLDER));
     let copy = format!("install {} {}", program(), Broker::FOLDER);
     assert_connected(&BARE.run(format!("{copy}; {user} ibcmctl run {line}")));

@@ -36,7 +36,7 @@ struct Record {
 }
 
 impl Record {
-    /// What becomes of a MAD.
+    /// Records a MAD and applies the fault to it. Returns `None` if the MAD is lost.
     fn pass(&mut self, direction: Direction, envelope: &Envelope) -> Option<Envelope> {
         let mut mad = CmMad::parse(&envelope.bytes).unwrap();
         let kind = (direction, mad.message.name());
@@ -54,7 +54,7 @@ impl Record {
                 if self.offers.len() < 2 && self.offers.iter().all(|offer| offer.0 != id) {
                     self.offers.push((id, *qpn));
                 }
-                // Its copies too.
+                // Resent copies of the second connection's message are changed too.
                 if self.offers.get(1).is_some_and(|second| second.0 == id) {
                     (*qpn, self.struck) = (self.offers[0].1, true);
                 }
@@ -125,7 +125,7 @@ impl Saboteur {
         self.record.lock().unwrap().struck
     }
 
-    /// Those that were not lost.
+    /// The messages of this kind that were not lost.
     pub fn delivered(&self, kind: Kind) -> Vec<Message> {
         let all = self.record.lock().unwrap().delivered.clone();
         let chosen = all.into_iter().filter(|(way, message)| (*way, message.name()) == kind);

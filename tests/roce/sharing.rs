@@ -13,7 +13,7 @@ use crate::link::contents;
 const SENDERS: u8 = 4;
 const MESSAGES: u8 = 40;
 
-/// Of one to three packets.
+/// A message of one to three packets.
 fn message(sender: u8, number: u8) -> Vec<u8> {
     [vec![sender, number], pattern(usize::from(number) * 70)].concat()
 }
@@ -21,7 +21,7 @@ fn message(sender: u8, number: u8) -> Vec<u8> {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn connections_share_a_receive_queue() {
-    // Fewer than the connections, so that it runs dry.
+    // There are fewer receives than connections, so that the shared queue runs empty.
     const DEPTH: u32 = 3;
     duet(
         |side| {
@@ -42,7 +42,7 @@ fn connections_share_a_receive_queue() {
                 (made.number(), (sender, 0, connection, made))
             };
             let mut senders: HashMap<_, _> = (0..SENDERS).map(accept).collect();
-            // Each leaves when it is done, which must not disturb the others.
+            // Each sender disconnects when it is done, which must not disturb the others.
             for _ in 0..SENDERS * MESSAGES {
                 assert!(completions.wait(TIMEOUT).unwrap());
                 let mut done = completions.poll().next().unwrap();

@@ -20,7 +20,7 @@ use crate::harness::{
 };
 use crate::{idler, nvme, rping};
 
-/// Root, with neither the two capabilities nor the one that includes them.
+/// Runs a line as root without CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, which includes both.
 const UNTRACED: &str = "setpriv --bounding-set -bpf,-perfmon,-sys_admin";
 
 fn ping_between(wrapper: &str, client: Device, server: Device) {
@@ -165,7 +165,7 @@ fn connections(node: Node) -> Vec<String> {
 /// A stock server, and a client of the broker that is connected to it and idle.
 fn idle_pair(broker: &Broker) -> (Job, Process) {
     let (server, address) = rping::server(LINUX.v4, 64);
-    // The folder that the nodes share is root's.
+    // Only root can read the lab's shared folder, so the client gets a copy of the program.
     let line = idler::staying(address);
     let ((program, arguments), copy) =
         (line.split_once(' ').unwrap(), format!("{}/idler", Broker::FOLDER));
@@ -305,7 +305,7 @@ fn the_broker_leaves_the_class_free_only_where_rdma_core_would_load_ib_cm() {
     assert!(!is_beside(&Broker::start_with("--own-class")) && !is_beside(&Broker::start()));
     BARE.run("echo 'install ib_cm /bin/false' >/etc/modprobe.d/ibcm.conf");
     assert!(!is_beside(&Broker::start_with("")));
-    // That keeps it only from being loaded by its own name.
+    // A blacklist entry does not stop ib_cm from being loaded as another module's dependency.
     BARE.run("echo 'blacklist ib_cm' >/etc/modprobe.d/ibcm.conf");
 
     let mut broker = Broker::start_with("");
@@ -355,7 +355,7 @@ fn watch_draws_a_stock_rping_live_and_its_capture_agrees_with_the_bridges() {
             mad.to_string()
         };
         let mut mads: Vec<_> = lines.lines().map(without_time).collect();
-        // The two ends' DREQs may cross.
+        // The MADs are sorted, because the two ends' DREQs may cross.
         mads.sort();
         mads
     };

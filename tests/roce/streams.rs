@@ -8,7 +8,7 @@ const MIB: usize = 1 << 20;
 /// would reserve more than that.
 const CONFINED: &str = "MALLOC_ARENA_MAX=1 prlimit --as=$((48 << 20)) ibcmctl";
 
-/// A file, to bash, in which no stretch repeats.
+/// A bash process substitution that gives `length` bytes in which no stretch repeats.
 fn numbers(first: u32, length: usize) -> String {
     format!("<(head -c {length} <(seq {first} inf))")
 }

@@ -11,7 +11,7 @@ use crate::harness::{BARE, RXE, eventually, is_entered};
 
 /// rxe waits for an object that is still in use, and warns when it gives up.
 const STALLS: &str = "WARNING: CPU";
-/// Or it refuses to destroy the object.
+/// This pattern also matches rxe's refusal to destroy an object.
 const STALLS_OR_REFUSALS: &str = "WARNING: CPU|rxe_(dereg|destroy|dealloc)";
 
 /// The device's objects, and these lines of the kernel's log.

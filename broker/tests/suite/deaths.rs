@@ -33,7 +33,8 @@ struct Case {
     lost: Option<usize>,
 }
 
-/// How many MADs crossed the wire, or `None` if all was over before the step.
+/// Runs one case. Returns how many MADs crossed the wire, or `None` if the exchange had ended
+/// before the step at which the victim dies.
 fn play(case: Case) -> Option<usize> {
     let Case { hosts, victim, plan, death, step, lost } = case;
     let mut world = World::new(hosts, plan, lost);

@@ -33,7 +33,7 @@ fn request() -> CmMad {
     cm.poll_transmit().unwrap().mad
 }
 
-/// One of each variant.
+/// One sample of each variant of the protocol's messages.
 fn samples() -> (Vec<FromClient>, Vec<Reply>, Vec<FromBroker>) {
     let ip = Address::from(SocketAddr::from(([192, 0, 2, 9], 21)));
     let (gid, pkey, port, key) = (Gid([22; 16]), Pkey(23), PortId(24), of(25u64));

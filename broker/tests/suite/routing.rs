@@ -233,7 +233,8 @@ fn a_request_in_our_own_version_that_is_dropped_or_not_answered_in_time_gets_an_
     assert!(is_in_own_version(&router.poll_output().unwrap(), "MRA"));
     assert_eq!(router.next_deadline(), None);
 
-    // What a client of release 0.1.0 answers, and what is sent for a dead one, have that version.
+    // An answer from a client of release 0.1.0, and what the broker sends for a dead client, both
+    // have the class version of the REQ.
     let [_, reply] = handshake(REMOTE, [IDS[0], IDS[1]]);
     assert_eq!(router.version_for(Duration::ZERO, SLOTS[1], &via(REMOTE), &reply), Some(0x42));
     router.clean_up(Duration::ZERO, SLOTS[1]);

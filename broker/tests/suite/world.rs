@@ -90,7 +90,7 @@ impl World {
         states.filter(|state| !matches!(state, State::TimeWait | State::Idle)).collect()
     }
 
-    /// With `heard`, the broker first reads what the client has written.
+    /// Kills a client. With `heard`, the broker first reads what the client has written.
     pub fn kill_client(&mut self, end: usize, heard: bool) {
         while heard && self.read_client(end) {}
         self.ends[end].alive = false;
@@ -100,7 +100,7 @@ impl World {
         self.drain();
     }
 
-    /// Only the store survives.
+    /// Restarts the broker, of whose state only `store` survives.
     pub fn restart_broker(&mut self, also_dead: Option<usize>) {
         self.router = Router::default();
         for (&key, bytes) in &self.store {
@@ -257,7 +257,7 @@ impl World {
         true
     }
 
-    /// An application's next call.
+    /// Makes an application's next call, and returns whether it had one to make.
     fn act(&mut self, end: usize) -> bool {
         let (now, plan) = (self.start + self.now, self.plan);
         let End { cm, alive: true, .. } = &mut self.ends[end] else { return false };

@@ -91,10 +91,10 @@ struct Host {
     channel: ChannelKey,
     now: Instant,
     mtu: Mtu,
-    /// What the host has against any request.
+    /// If set, the host refuses every request for this reason.
     objection: Option<RejectReason>,
     next_qpn: u32,
-    /// Of the IDs that it makes.
+    /// The kind of the IDs that this host makes.
     kind: IdKind,
 }
 
@@ -105,7 +105,7 @@ fn pair() -> (Host, Host) {
 impl Host {
     fn new() -> Self {
         let mut cm = Manager::new(Box::new(CountingChoices::below_wrap(1)));
-        // So that each timer is an announced resend.
+        // Early resends are off, so that each timer is an announced resend.
         cm.set_early_resends(false);
         let channel = cm.create_channel();
         Self {

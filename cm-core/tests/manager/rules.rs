@@ -111,8 +111,8 @@ fn destroy_cancels_resolution_connects_and_joins_and_no_event_follows() {
     assert_eq!((client.events().as_str(), client.cm.connection_count()), ("", 0));
 }
 
-/// The REQ and REP between IDs of these kinds, and which attributes each end then has of these:
-/// `a` the read depth that it serves, `b` its retry count, and `t` its ACK timeout.
+/// Returns the REQ and REP between IDs of these kinds, and a letter for each attribute that an end
+/// then has: `a` for responder resources, `b` for the retry count, and `t` for the ACK timeout.
 fn handshake(
     kinds: [QpType; 2],
     vendors: [u32; 2],

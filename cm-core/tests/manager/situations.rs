@@ -6,7 +6,7 @@ use ibcm_cm_core::RandomChoices;
 
 use super::*;
 
-/// One whose timers have the jitter of real ones.
+/// A host whose timers have random jitter, as real ones do.
 fn jittery(seed: u8) -> Host {
     let mut cm = Manager::new(Box::new(RandomChoices::from_seed([seed; 32])));
     Host { channel: cm.create_channel(), cm, ..Host::new() }
@@ -89,7 +89,7 @@ fn a_qp_error_a_peers_disconnect_and_a_neighbour_change_end_in_one_event_in_any_
             let mut seen = Vec::new();
             for (step, blow) in order.into_iter().enumerate() {
                 match blow {
-                    // That is what a queue pair's error leads its owner to do.
+                    // The owner of a queue pair disconnects when the queue pair fails.
                     0 => client.cm.disconnect(client.now, ours).unwrap(),
                     1 => server.cm.disconnect(server.now, theirs).unwrap(),
                     _ => client.cm.address_resolved(ours, Err("the next hop has failed")),

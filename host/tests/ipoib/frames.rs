@@ -21,7 +21,7 @@ fn patched(frame: &[u8], at: usize, bytes: &[u8]) -> Vec<u8> {
     frame
 }
 
-/// With the right length and checksum, so that only the intended fault is left.
+/// Corrects the frame's length and checksum, so that only the intended fault is left.
 fn sealed(frame: &[u8]) -> Vec<u8> {
     let length = ((frame.len() - ICMP) as u16).to_be_bytes();
     let frame = patched(&patched(frame, 8, &length), ICMP + 2, &[0, 0]);

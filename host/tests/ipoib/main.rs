@@ -66,7 +66,8 @@ impl Host {
         from_fn(|| self.table.poll_answer()).collect()
     }
 
-    /// Runs the timers out: the milliseconds of each request, and of each waiter's refusal.
+    /// Runs until no timer is left. Returns the time in milliseconds of each request, and of each
+    /// waiter's failure.
     fn run(&mut self) -> (Vec<u128>, Vec<(u32, u128)>) {
         let (mut requests, mut refusals) = (Vec::new(), Vec::new());
         loop {

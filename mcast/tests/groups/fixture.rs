@@ -1,4 +1,4 @@
-//! Memberships, a model SA and a lossy way between them.
+//! A fixture that joins `Memberships` to a model SA, and loses some requests and answers.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -32,7 +32,7 @@ pub struct Fixture {
     pub port: Memberships<u32>,
     pub sa: Sa,
     pub calls: Vec<MemberCall>,
-    /// Percentages.
+    /// The percentage of requests that are lost. `lost_answers` is a percentage too.
     pub lost_requests: u64,
     pub lost_answers: u64,
     /// What each user who has not left was last told.
@@ -127,7 +127,8 @@ impl Fixture {
         };
         let arrives = self.below(100) >= self.lost_requests;
         let outcome = if arrives { self.sa.take(&call) } else { Err(SaError::TimedOut) };
-        // Nobody can leave a group whose name was lost.
+        // The answer to a join with a zero MGID is never lost, because without the MGID that the SA
+        // chose, nobody could leave the group.
         let is_lost = self.below(100) < self.lost_answers && !call.record.group.is_zero();
         let outcome = if is_lost { Err(SaError::TimedOut) } else { outcome };
         let is_late = matches!(outcome, Err(SaError::TimedOut | SaError::NoResources));

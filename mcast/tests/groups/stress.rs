@@ -32,7 +32,8 @@ fn users_and_sa_agree_after_random_loss_and_failovers() {
     let (mut members, mut moves) = (0, 0);
     for seed in 0..1000 {
         let mut fixture = Fixture::new();
-        // A request that is lost may be the last attempt at a leave.
+        // Only odd seeds lose requests. A lost one may be the last attempt at a leave, so those
+        // runs end with a failover that clears the SA.
         (fixture.seed, fixture.lost_answers, fixture.lost_requests) = (seed, 15, seed % 2 * 15);
         for step in 0..200 {
             let user = fixture.below(8) as u32;

@@ -52,7 +52,8 @@ impl Sent {
         paths[0]
     }
 
-    /// As umad delivers it, with the upper half of the transaction ID overwritten.
+    /// The response to this MAD as umad delivers it, with the upper half of the transaction ID
+    /// overwritten.
     pub fn response(&self, status: Status, records: impl Into<Records>) -> Envelope {
         let mut response = self.mad.response(status, records);
         response.transaction_id |= 0xabcd << 32;
@@ -70,7 +71,7 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    /// With an SA at LID 1, and no subscriptions to get in the way.
+    /// A fixture with an SA at LID 1, and no subscriptions.
     pub fn new() -> Self {
         Self::with(|_| {})
     }
@@ -92,20 +93,20 @@ impl Fixture {
         self.client.set_port(self.now, lid, sm.map(at_lid));
     }
 
-    /// Gives the number of paths.
+    /// Asks for paths, and returns how many there are.
     pub fn ask(&mut self, query: PathQuery, waiter: u32) -> Poll<Result<usize, SaError>> {
         let outcome = self.client.paths(self.now, &query, self.now + TIMEOUT, waiter);
         outcome.map_ok(|paths| paths.len())
     }
 
-    /// Asks what is not cached, and gives the request.
+    /// Makes a query that is not cached, and returns the request that it sends.
     #[track_caller]
     pub fn request(&mut self, query: PathQuery) -> Sent {
         assert!(self.ask(query, 0).is_pending());
         self.one()
     }
 
-    /// Asks what is not cached, and answers all that is sent.
+    /// Makes a query that is not cached, and answers every request that is sent.
     #[track_caller]
     pub fn fetch(&mut self, query: PathQuery) {
         assert!(self.ask(query, 0).is_pending());

@@ -9,11 +9,12 @@ use ibcm_softroce::SoftDevice;
 use super::End;
 
 pub const QKEY: u32 = 0x0123_4567;
-/// What is sent, and received behind the header room.
+/// The length of each datagram. It is received after the 40 bytes that are kept for a GRH.
 pub const PAYLOAD: usize = 100;
 
 impl End {
-    /// Its memory is full of `filler`, and it has `receives` posted.
+    /// An end with a UD queue pair, memory that is full of `filler`, and `receives` receives
+    /// posted.
     pub fn for_datagrams(
         device: &Arc<SoftDevice>,
         pkey_index: u16,
@@ -36,7 +37,7 @@ impl End {
         DatagramTarget { address, qpn: qpn.0, qkey: QKEY }
     }
 
-    /// It is not signalled.
+    /// Posts an unsignalled send.
     pub fn send_to(&self, datagram: DatagramTarget) {
         self.post_to(opcode::SEND, 0, PAYLOAD, Target { datagram });
     }

@@ -13,7 +13,7 @@ struct Hosts {
 }
 
 impl Hosts {
-    /// With the path between them in the cache.
+    /// Two hosts that have the path between them in the cache.
     fn warm() -> Self {
         let (near, far) = (open(2), open(3));
         let hosts = Self { listener: far.listen("[gid:::]:7").unwrap(), near, far };
@@ -21,7 +21,7 @@ impl Hosts {
         hosts
     }
 
-    /// Gives the LIDs that the connection used.
+    /// Connects the hosts, and returns the LIDs that the connection used.
     fn talk(&self) -> [u16; 2] {
         let (client, server) = both(
             || {

@@ -37,7 +37,7 @@ in_fabric! {
     fn three_hosts_share_a_group_in_each_port_space_and_leave_nothing() {
         let stacks = [2, 3, 4].map(open);
         let named: Gid = "ff12:1234:ffff::7".parse().unwrap();
-        // OpenSM holds every group with IPoIB's signature to the broadcast group's Q_Key.
+        // OpenSM requires every group with IPoIB's signature to have the broadcast group's Q_Key.
         for (space, own_key, address, mgid, qkey) in [
             (PortSpace::Udp, None, Address::from(GROUP), "ff12:4001:ffff::f01:203", 0x0123_4567),
             (PortSpace::IpOverIb, None, GROUP.into(), "ff12:401b:ffff::f01:203", 0xb1b),

@@ -25,7 +25,8 @@ pub fn enter(body: fn()) {
     enter_with("", body);
 }
 
-/// Does so with this text as OpenSM's partitions.conf, unless it is empty.
+/// Starts the current test again, in a new subnet with this text as OpenSM's partitions.conf. An
+/// empty text keeps the default partitions.
 pub fn enter_with(partitions: &str, body: fn()) {
     if env::var_os("IB_FABRIC").is_some() {
         return body();
@@ -141,7 +142,7 @@ impl Sent {
         )
     }
 
-    /// Those of this management class and attribute.
+    /// The MADs sent with this management class and attribute.
     pub fn of(&self, class: u8, attribute: u8) -> Vec<Envelope> {
         let all = self.0.lock().unwrap();
         all.iter()

@@ -102,7 +102,7 @@ in_fabric! {
         for (service_level, proposer, other) in [(1, &client, &server), (2, &server, &client)] {
             proposer.load_alternate(Path { service_level, ..proposer.path() }).unwrap();
             eventually(|| other.qp_attributes().unwrap().alternate.is_some_and(|path| path.address.service_level == service_level));
-            // It arms its queue pair only after it has answered.
+            // The other end arms its queue pair only after it has answered.
             eventually(|| other.qp_attributes().unwrap().migration != Some(Migration::Migrated));
             proposer.migrate().unwrap();
             proposer.send(b"moved").unwrap();

@@ -42,7 +42,7 @@ in_fabric! {
         let channel = stacks[0].event_channel();
         let filler = channel.create_id_of(PortSpace::Udp.into()).unwrap();
         filler.bind(gid(2)).unwrap();
-        // A subnet has no more multicast LIDs than that.
+        // A subnet has at most 0x4000 multicast LIDs.
         let refusal = (0..0x4000).find_map(|number| {
             filler.join(Ipv4Addr::from(0xef09_0000 + number), Duration::from_secs(10)).unwrap();
             let EventKind::JoinError(_, error) = channel.next_event().unwrap().kind else { return None };

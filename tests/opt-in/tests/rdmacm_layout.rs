@@ -220,7 +220,7 @@ fn every_size_offset_and_constant_is_that_of_the_headers() {
     assert!(compiler.wait().unwrap().success());
 }
 
-/// Its bindings are of an older rdma-core, so each of its structures may end sooner.
+/// rdma-sys binds an older rdma-core, so each of its structures may be shorter than ours.
 #[test]
 fn the_tables_of_the_soft_device_are_where_rdma_sys_has_them() {
     use rdma_sys::{ibv_context, ibv_context_ops, ibv_cq_ex, ibv_device, ibv_qp_ex, verbs_context};

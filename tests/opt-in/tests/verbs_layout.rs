@@ -371,7 +371,7 @@ fn structures_that_rdma_sys_does_not_generate_match_the_headers() {
         grh = "grh", dlid = "dlid", sl = "sl", src_path_bits = "src_path_bits",
         static_rate = "static_rate", is_global = "is_global", port_num = "port_num",
     });
-    // This one grows from version to version, so ours is only at least as large.
+    // `ibv_port_attr` grows from version to version, so ours must only be at least as large.
     facts.extend([
         (format!("(sizeof(struct ibv_port_attr) <= {})", size_of::<abi::PortAttr>()), 1),
         ("IBV_LINK_LAYER_ETHERNET".into(), abi::IBV_LINK_LAYER_ETHERNET.into()),

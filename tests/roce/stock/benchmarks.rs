@@ -59,7 +59,7 @@ fn ib_write_bw_runs_on_the_soft_device() {
     }
 }
 
-/// Its server opens the library in a child.
+/// qperf's server opens the library in a child process.
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn qperf_counts_messages_at_both_ends() {

@@ -64,7 +64,7 @@ fn ucmatose_disconnects_on_another_channel() {
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn udaddy_gets_its_replies() {
-    /// It knows no other.
+    /// The only port that udaddy uses.
     const PORT: u16 = 7174;
     for (server, client) in BOTH_ROLES {
         let receiver = server.serve("udaddy -c 2 -C 5", Listener::Rdma, PORT);
@@ -114,7 +114,7 @@ fn rdma_client_and_rdma_server_exchange_a_message() {
     }
 }
 
-/// Over RC, as rxe has no XRC.
+/// The programs use RC, because rxe has no XRC.
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn rdma_xclient_reaches_rdma_xserver() {
@@ -125,7 +125,8 @@ fn rdma_xclient_reaches_rdma_xserver() {
     }
 }
 
-/// It prints a connection's failure and goes on to succeed, and its server never ends.
+/// cmtime exits with success even after it prints a connection's failure, and its server never
+/// ends.
 #[test]
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn cmtime_makes_and_ends_twenty_connections() {

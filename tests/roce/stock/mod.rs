@@ -20,7 +20,7 @@ enum Side {
     Soft,
 }
 
-/// What a server's client needs to be there first.
+/// The kind of listener that a server must have before its client starts.
 #[derive(Clone, Copy)]
 enum Listener {
     Rdma,
@@ -46,7 +46,8 @@ impl Side {
         self.node().v4
     }
 
-    /// Most of these programs wait for ever for a peer that has failed.
+    /// Starts a program under a timeout, because most of them wait for ever for a peer that has
+    /// failed.
     fn start(self, program: impl Display) -> Job {
         let runner = match self {
             Self::Linux => "",
@@ -92,7 +93,7 @@ impl<'a> Pair<'a> {
         [server.serve(fill(self.server), self.listener, port), client.start(fill(self.client))]
     }
 
-    /// Both must succeed. Gives the server's output and the client's.
+    /// Runs the server and the client, which must both succeed, and returns their outputs.
     #[track_caller]
     fn run(&self, sides: (Side, Side)) -> [String; 2] {
         let [server, client] = self.start(sides);

@@ -31,7 +31,8 @@ fn simulation_breaks_no_check_with_crashes_and_random_calls() {
 fn simulation_on_a_dead_network_ends_every_connect() {
     let totals = total(Scenario { loss: Some(100), chaos: false }, 0..1);
     assert_eq!((totals.connects, totals.connected), (200, 0));
-    // Each connect may add eight early copies to its 16.
+    // Each of the 200 connects and 20 lookups is sent 16 times. A connect may add eight early
+    // copies.
     assert!((220 * 16 + 1..=220 * 16 + 200 * 8).contains(&totals.sent), "{totals:?}");
 }
 

@@ -321,7 +321,7 @@ fn a_port_can_be_bound_right_after_a_dropped_bind_or_accept() {
             let connect = tokio::spawn(async move {
                 Connection::connect_with(&client, address, &options()).await
             });
-            // The request wakes it, and it leaves a job behind.
+            // The request wakes the future, which starts a background job and is then dropped.
             cut(listener.next_request(), 1, false).await;
             drop(listener);
             drop(Listener::bind(&stack, address).await.unwrap());

@@ -50,7 +50,7 @@ fn buffers_come_back_whatever_is_dropped_and_then_the_cause_of_the_end() {
 
         far.write(loan.remote(), b"lent").await.unwrap();
         far.send(b"sent").await.unwrap();
-        // It moves to another task, which the next wake-up must reach.
+        // The connection moves to another task, which the next wake-up must reach.
         let rest = tokio::spawn(async move {
             let done = near.next_completion().await.unwrap();
             assert_eq!((done.tag, &done.buffers[0][..]), (1, &b"sent"[..]));
@@ -102,7 +102,7 @@ fn one_queue_grows_for_its_connections_and_tells_of_each_end() {
             };
             let connect = async { Route::resolve(&near, to, &options()).await?.connect().await };
             let (client, server) = tokio::try_join!(connect, accept).unwrap();
-            // It is still queued when the queue next grows.
+            // The server's completion for this message is still queued when its queue next grows.
             client.send(&[number]).await.unwrap();
             all.push((client, server, queue_pair));
         }

@@ -184,7 +184,7 @@ fn threads_connect_and_drop_in_waves_and_nothing_is_left() {
 #[test]
 fn a_server_that_leaves_before_the_client_has_confirmed_has_disconnected_and_not_refused() {
     let (stack, listener) = (soft(), listen(&soft(), &options().early_resends(false)));
-    // No resend comes to the rescue.
+    // Resends are put off, so that none can hide a message that was missed.
     let patient = options().resend_interval(TIMEOUT).early_resends(false);
     for _ in 0..20 {
         let (client, ()) = both(

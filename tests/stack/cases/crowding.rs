@@ -15,7 +15,7 @@ const BLOCK: usize = 128 * 1024;
 const LEAST_BLOCKS: usize = 8;
 const LATE_CONNECTS: usize = 10;
 
-/// With the most that Linux grants by default.
+/// A stack whose socket has the largest receive buffer that Linux grants by default.
 fn cramped() -> Stack {
     let device = Devices::Soft(SoftConfig::loopback().receive_buffer(425_984));
     ibcm_tests::of_this_suite(ibcm_tests::builder().devices(device).open().unwrap())

@@ -107,7 +107,7 @@ fn a_wrong_q_key_fails_the_lookup_and_its_datagram_is_dropped_and_counted() {
         other.look_up(far.reachable_address()).unwrap_err().to_string().contains("Q_Key 0x1111")
     );
 
-    // A sender is not looked up.
+    // A send to the sender of a datagram needs no lookup, so the wrong Q_Key reaches the wire.
     far.send_to(b"", same.reachable_address()).unwrap();
     let peer = receive(&same).1;
     other.send_to(b"wrong", &peer).unwrap();

@@ -1,4 +1,4 @@
-//! Connections that nobody is using find out by themselves how they stand.
+//! A connection notices a dead peer or a failed queue pair, even when nobody is using it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,7 +17,8 @@ const RTU: u8 = 0x14;
 const DREQ: u8 = 0x15;
 const OFTEN: Duration = Duration::from_millis(10);
 
-/// Sends a MAD only if the rule allows its kind, and lets the rule see each that arrives as kind 0.
+/// Sends a MAD only if the rule allows the low byte of its attribute ID. The rule is called with 0
+/// for each MAD that arrives.
 struct Sieve<F>(Arc<dyn MadPort>, Arc<F>);
 
 impl<F: Fn(u8) -> bool + Send + Sync> MadPort for Sieve<F> {
@@ -140,7 +141,7 @@ fn probes_take_no_slot_of_the_owner_and_neither_lose_nor_reorder_its_completions
         let mut batch = client.batch();
         tags.clone().for_each(|tag| _ = batch.send(outgoing.take().unwrap(), tag).unwrap());
         batch.submit().unwrap();
-        // So that in most rounds it is the stack that fetches them from the device.
+        // The sleep lets the stack, in most rounds, fetch the completions from the device first.
         std::thread::sleep(OFTEN * (round % 4));
         for (end, kind) in [(&mut client, Kind::Send), (&mut server, Kind::Receive)] {
             for tag in tags.clone() {
@@ -203,7 +204,7 @@ fn a_dreq_waits_for_the_nak_that_tells_the_cause_even_if_the_stack_goes_too() {
         start.elapsed()
     };
     let (waited, received) = both(until_dreq, move || far.recv());
-    // A slow machine only makes it longer.
+    // Only a lower bound is checked, because a slow machine makes the wait longer.
     assert!(waited >= Duration::from_millis(200), "{waited:?}");
     assert_eq!(received.unwrap_err().kind(), ErrorKind::Transfer);
     let status = near.next_completion(TIMEOUT).unwrap().status;

@@ -16,7 +16,7 @@ fn a_delay_holds_each_packet_back_and_keeps_the_order() {
     let start = Instant::now();
     let (near, far) = network.connect(&client, &server, &options()).unwrap();
     near.send(b"first").unwrap();
-    // REQ, REP, RTU, the message and its ACK.
+    // Five packets were delayed: REQ, REP, RTU, the message and its ACK.
     assert!(start.elapsed() >= 5 * MOMENT);
     assert_eq!(
         near.send_timeout(b"second", Duration::ZERO).unwrap_err().kind(),
@@ -65,7 +65,7 @@ fn just_one_cm_message_of_the_chosen_kind_is_lost() {
     let network = Network::new(1);
     let [client, server] = nodes(&network);
     let chosen = [(&client, Req), (&server, Rep), (&client, Rtu), (&client, Dreq), (&server, Drep)];
-    // Neither sends this one, and so nothing else may be lost in its place.
+    // The client never sends a REP, and no other message may be lost in its place.
     network.lose_next(&client, Rep);
     for (count, (sender, message)) in (1..).zip(chosen) {
         network.lose_next(sender, message);

@@ -65,7 +65,7 @@ fn propose_third_host(client: &Connection, third: &Stack) -> ibcm::Result<()> {
 
 #[test]
 fn a_lap_to_a_third_host_is_refused_unless_the_application_approves() {
-    // A broker would not let its client send it.
+    // The client is never brokered, because a broker would not let it send this LAP.
     let (client, third) = (Stack::on("soft").unwrap(), soft());
     let (near, far) = connect(&client, &listen(&soft(), &options()), &options());
     far.wait_confirmed().unwrap();

@@ -7,7 +7,7 @@ use ibcm::mad::Qpn;
 use ibcm::{Connection, Listener, Options, QueueSizes, Stack};
 use ibcm_tests::{TIMEOUT, both, connect, eventually, listen, options, soft};
 
-/// Time-wait is one ACK timeout.
+/// Options with a short time-wait, which lasts one ACK timeout.
 fn brisk() -> Options {
     options().ack_timeout(Duration::from_millis(100))
 }

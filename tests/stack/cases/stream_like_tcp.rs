@@ -135,7 +135,7 @@ fn a_timeout_of_one_direction_spares_the_other_and_the_stream() {
     assert_eq!(near.read(&mut [0]).unwrap_err().kind(), ErrorKind::TimedOut);
     assert_eq!(near.try_read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(near.write_timeout().unwrap(), None);
-    // It needs no more memory than it has.
+    // This write fits in the memory that the stream already has.
     assert_eq!(near.try_write(&[0; 8192]).unwrap(), 8192);
     near.set_write_timeout(Some(MOMENT)).unwrap();
     assert_eq!(near.write_all(&vec![0; 4 << 20]).unwrap_err().kind(), ErrorKind::TimedOut);

@@ -8,14 +8,15 @@ use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-/// It only turns a hang into a failure.
+/// How long a program may run. The limit only turns a hang into a failure.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A program that is ended if the test ends first.
 pub struct Program(Child);
 
 impl Program {
-    /// Its two outputs go to one pipe, which holds all that these programs print.
+    /// Starts a program. Standard output and error go to one pipe, which is large enough for all
+    /// that these programs print.
     pub fn start(device: &str, line: &str) -> Self {
         let script = format!(
             "exec timeout -k 5 {} \"$0\" --device {device} run -- {line} 2>&1",

@@ -6,7 +6,7 @@ use crate::programs::{Program, await_tcp_listener, fresh_port, row};
 
 const LISTENS: &str = "rdma_listen: listening on";
 
-/// What a server's client needs to be there first.
+/// The kind of listener that a server must have before its client starts.
 #[derive(Clone, Copy)]
 enum Listener {
     Rdma,
@@ -36,7 +36,7 @@ fn run(server: &str, client: &str, listener: Listener) -> [String; 2] {
     )
 }
 
-/// For a program whose client's line is its server's with the server's address.
+/// Runs a program whose client takes the server's command line, followed by the server's address.
 #[track_caller]
 fn run_alike(line: &str, listener: Listener) -> [String; 2] {
     run(line, &format!("{line} SERVER"), listener)
@@ -165,7 +165,7 @@ fn perftest_does_atomics() {
     perftest("atomic");
 }
 
-/// Its server opens the device in a child, for each test anew.
+/// qperf's server opens the device again for each test, in a child process.
 #[test]
 #[ignore = "needs rdma-core's programs: run .ci/run c_programs"]
 fn qperf_counts_messages_at_both_ends() {
@@ -204,7 +204,7 @@ fn fio_moves_every_block() {
     }
 }
 
-/// Debian packs most of them, and those of vendors' libraries are left out.
+/// Debian ships most of pyverbs' tests. Those for vendors' libraries are left out.
 #[test]
 #[ignore = "needs rdma-core's programs: run .ci/run c_programs"]
 fn the_tests_of_pyverbs_pass_or_skip() {
@@ -218,8 +218,8 @@ fn the_tests_of_pyverbs_pass_or_skip() {
     let [ran, skipped] =
         [row(&output, &["Ran"])[0], skipped].map(|count| count.parse::<u32>().unwrap());
     assert!(ran - skipped >= 84, "{output}");
-    // rxe has only the last three, and skips the rest too. Raw packets are of type 8, and tag matching
-    // is what the extended queue is refused for.
+    // The reasons for which a test may be skipped. rxe skips these tests too, except for the last
+    // three. "type 8" is a raw packet queue pair, and the extended CQ is refused for tag matching.
     let lacking = [
         "ODP",
         "Device memory",

@@ -46,7 +46,7 @@ fn a_killed_process_leaves_all_that_it_sent_and_received() {
     let mut listen = ibcmctl("ping --listen 0.0.0.0:7");
     let (mut server, address) = Running::listening(listen.env("IBCM_CAPTURE", &ours));
     let mut ping = ibcmctl(&format!("ping {address} -c 1 -w 120 --no-early-resends --capture"));
-    // The flag wins, or the client would find the file taken.
+    // The flag must override the variable, or the client would find the server's file in use.
     Outcome::from(ping.arg(&theirs).env("IBCM_CAPTURE", &ours).output().unwrap()).success();
     let output = BufReader::new(server.child.stdout.as_mut().unwrap());
     assert!(output.lines().next().unwrap().unwrap().ends_with("1 pings answered"));

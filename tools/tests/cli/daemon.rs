@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::running::Outcome;
 
-/// Runs it in a folder of its own, on a device that no host has.
+/// Runs `ibcmd` in a folder of its own, on a device that no host has.
 fn ibcmd(words: &str, variables: &[(&str, &str)]) -> Outcome {
     let folder = tempfile::tempdir().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_ibcmd"));

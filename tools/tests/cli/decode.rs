@@ -18,7 +18,7 @@ fn recording(name: &str) -> Vec<u8> {
     fs::read(format!("{TRACES}/{name}")).unwrap()
 }
 
-/// Its standard input stays open.
+/// Starts `ibcmctl` and writes these bytes to its standard input, which stays open.
 fn piped(words: &str, bytes: &[u8]) -> Running {
     let mut running = Running::start(ibcmctl(words).stdin(Stdio::piped()));
     running.child.stdin.as_mut().unwrap().write_all(bytes).unwrap();

@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use crate::running::{Outcome, Running, ibcmctl, run};
 
-/// With no device in the environment, and no broker.
+/// Runs `ibcmctl` with no device in the environment, and no broker.
 fn on_hardware(words: &str) -> Outcome {
     let folder = TempDir::new().unwrap();
     let mut command = ibcmctl(words);

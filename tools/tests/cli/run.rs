@@ -35,12 +35,12 @@ fn a_device_that_cannot_serve_is_refused_with_the_reason() {
         .fails_with("not an address of this host");
 }
 
-/// As `cargo install` leaves it.
+/// `cargo install` installs `ibcmctl` with no libraries beside it.
 #[test]
 fn a_lone_ibcmctl_has_both_libraries_and_gives_libibverbs_only_to_a_soft_device() {
     let folder = tempdir().unwrap();
     let preloaded = |words: &str| {
-        // Had this process written the copy, it could be busy.
+        // The shell makes the copy. If this process wrote it, running it could fail with ETXTBSY.
         let line = format!("cp -u \"$0\" . && ./ibcmctl {words} -- sh -c 'cat /proc/self/maps'");
         let mut shell = Command::new("sh");
         shell
@@ -50,7 +50,7 @@ fn a_lone_ibcmctl_has_both_libraries_and_gives_libibverbs_only_to_a_soft_device(
         let maps = outcome(shell.env_remove("IBCM_LIBRARY").env_remove("IBCM_DEVICE")).success();
         ["/librdmacm-", "/libibverbs-"].map(|name| maps.contains(name))
     };
-    // It is not of this build, so it must be passed over.
+    // This library is not from the same build, so `ibcmctl` must ignore it.
     fs::copy(library(), folder.path().join("librdmacm.so")).unwrap();
     assert_eq!(preloaded("-d soft run"), [true, true]);
     assert_eq!(preloaded("run --alone"), [true, false]);

@@ -39,7 +39,7 @@ impl Outcome {
         serde_json::from_str(&self.success()).unwrap()
     }
 
-    /// It failed with one line that has these words.
+    /// Asserts that the command failed with one line that has these words.
     #[track_caller]
     pub fn fails_with(&self, words: &str) {
         assert_eq!((self.status, self.stderr.lines().count()), (Some(1), 1), "{}", self.stderr);

@@ -27,7 +27,7 @@ pub fn frames(name: &str) -> Vec<Vec<u8>> {
     packets.map(|packet| packet.unwrap().data().to_vec()).collect()
 }
 
-/// A second apart.
+/// A pcap file of these frames, a second apart.
 pub fn pcap(link_type: u32, snap_length: usize, frames: &[Vec<u8>]) -> Vec<u8> {
     let header = PcapHeader { datalink: link_type.into(), ..PcapHeader::default() };
     let mut file = Vec::new();
@@ -40,7 +40,7 @@ pub fn pcap(link_type: u32, snap_length: usize, frames: &[Vec<u8>]) -> Vec<u8> {
     file
 }
 
-/// Each frame on an interface of its own, a second apart.
+/// A pcapng file of these frames, a second apart and each on an interface of its own.
 pub fn pcapng(frames: &[(u32, Vec<u8>)]) -> Vec<u8> {
     let mut file = Vec::new();
     let mut writer = PcapNgWriter::new(&mut file).unwrap();
@@ -64,7 +64,7 @@ pub fn read_together(files: &[&[u8]]) -> Vec<Captured> {
         .collect()
 }
 
-/// Each as `kind: text`.
+/// The findings about these MADs, each as `kind: text`.
 pub fn findings(mads: &[Captured]) -> Vec<String> {
     let all = group(mads).into_iter().flat_map(|it| it.diagnose().findings());
     all.map(|it| format!("{}: {}", it.kind, it.text)).collect()

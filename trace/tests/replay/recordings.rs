@@ -8,7 +8,7 @@ use ibcm_test_kit::replay::*;
 use ibcm_trace::replay::Verdict;
 use ibcm_trace::{Captured, Endpoint};
 
-/// Each with its number of conversations.
+/// Each recording, with its number of conversations.
 const PCAPS: [(&str, usize); 11] = [
     ("rping-ipv4", 1),
     ("ucmatose", 3),

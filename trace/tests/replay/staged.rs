@@ -19,7 +19,7 @@ struct Stage {
 }
 
 impl Stage {
-    /// The first frames of REQ, REP and RTU.
+    /// Starts from the first `frames` messages of a recorded REQ, REP and RTU.
     fn after(frames: usize) -> Self {
         let mut mads = pcap("rping-ipv4");
         let message = |at: usize| CmMad::parse(&mads[at].bytes).unwrap().message;

@@ -1,4 +1,5 @@
-//! The situations of docs/situations.md that need no kernel, and the test network that stages them.
+//! The situations in docs/troubleshooting.md that need no kernel, and the test network that stages
+//! them.
 
 mod deaths;
 mod ends;

@@ -74,7 +74,7 @@ fn silent_destinations_hold_up_no_live_one_and_each_gets_one_error() {
     let network = Network::new(0);
     let [client, live] = nodes(&network);
     let near = End::new(client.stack());
-    // They are no nodes of the network, so nothing is sent to them.
+    // These addresses are not nodes of the network, so nothing is sent to them.
     let ask = |third, interval| -> Vec<_> {
         (1..=200).map(|last| near.ask((IpAddr::from([127, 0, third, last]), 7), interval)).collect()
     };
