@@ -1,4 +1,7 @@
-//! What `ibcmctl` and `ibcmd` have in common.
+//! The code that the programs `ibcmctl` and `ibcmd` share. The programs are in `src/bin`.
+//!
+//! - [`manuals`] writes their man pages and shell completions.
+//! - [`variables`] reads the `IBCM_*` variables that stand in for their flags.
 
 #![deny(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! Man pages and shell completions, from a program's own definition of its command line.
+//! Generates man pages and shell completions from a program's clap definition. Both programs call
+//! [`write_if_asked`] before they parse their arguments.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -8,8 +9,8 @@ use clap::{Command, Parser};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-/// With `IBCM_WRITE_MANUALS=FOLDER` and no arguments, writes there the pages, for this section of
-/// the manual, and the completions, and exits.
+/// If `IBCM_WRITE_MANUALS` names a folder and the program has no arguments, writes the man pages
+/// for `section` and the completions there, and exits.
 pub fn write_if_asked<C: Parser>(section: u8) {
     let folder = env::var_os("IBCM_WRITE_MANUALS").filter(|_| env::args_os().len() == 1);
     let Some(folder) = folder else { return };

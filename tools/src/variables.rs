@@ -1,4 +1,5 @@
-//! The `IBCM_*` variables that can replace a broker's flags.
+//! Reads the `IBCM_*` variables that stand in for the flags of `ibcmd` and `ibcmctl`. A flag that
+//! is given takes precedence, and an error names the variable or file at fault.
 
 use std::env;
 use std::ffi::OsString;

@@ -1,4 +1,5 @@
-//! The command line.
+//! The command line. clap turns the doc comments here, and on each command's `Arguments`, into the
+//! help text and the man pages.
 
 use std::ffi::OsString;
 
@@ -27,17 +28,17 @@ pub struct Cli {
 pub enum Command {
     /// Connect two soft devices on loopback, move data, and draw the messages they exchange
     Demo,
-    /// List ports and GIDs, and whether the CM can be ours on each
+    /// List ports and GIDs, and whether ibcm can use each port
     Devices,
-    /// Check this host, and the way to a peer, and say how to mend each fault
+    /// Check this host and the route to a peer, and say how to fix each fault
     Doctor(crate::doctor::Arguments),
     /// Test connections, the datapath, datagrams and multicast on a device, and print a report
     Selftest(crate::selftest::Arguments),
-    /// List the broker's listeners, connections and groups, and whose they are
+    /// List the broker's listeners, connections and groups, with their processes
     Status,
-    /// Run an unmodified librdmacm program on ibcm, and end with its status
+    /// Run an unmodified librdmacm program on ibcm, and exit with its status
     Run(crate::run::Arguments),
-    /// Show the device, GID and P_Key that a host leads to, and what said so
+    /// Resolve a host to a device, GID and P_Key, and name the resolver
     Resolve(lookup::Arguments),
     /// Show the path to a host, as the subnet administrator gives it
     Path {
@@ -52,10 +53,10 @@ pub enum Command {
     /// Measure the rate of connections, latency or bandwidth
     #[command(subcommand)]
     Bench(crate::bench::Measure),
-    /// Send lines to a multicast group, or print what it is sent
+    /// Send lines to a multicast group, or print what the group receives
     #[command(subcommand)]
     Mcast(mcast::Role),
-    /// Do only the handshake, with any service, and say how it was answered
+    /// Try the CM handshake with any service, and show its answer
     Probe(probe::Arguments),
     /// Draw the conversations in a capture, and say what went wrong in them
     Decode(crate::decode::Arguments),
@@ -81,7 +82,7 @@ pub enum Command {
     },
 }
 
-/// `--device` as it was typed: [`ibcm::Devices`] keeps a soft device's address to itself.
+/// Returns `--device` as it was typed, for `doctor`, which needs a soft device's address.
 pub fn raw_device() -> Option<OsString> {
     Cli::command().get_matches().get_raw("device")?.next().map(ToOwned::to_owned)
 }

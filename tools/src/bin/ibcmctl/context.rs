@@ -1,4 +1,6 @@
-//! What every command has: the global options, its stacks, and the two outputs.
+//! The `Context` that `main` passes to every command. It holds the global options, opens stacks and
+//! shuts them down on a signal, and prints as text or JSON: results on standard output, and notices
+//! on standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -14,7 +16,7 @@ use crate::{Failure, Result};
 
 pub struct Context {
     global: GlobalOptions,
-    /// `None` once they are stopped.
+    /// The stacks opened so far, or `None` after `stop`.
     stacks: Mutex<Option<Vec<Stack>>>,
 }
 
@@ -47,7 +49,8 @@ impl Context {
         Ok(stack)
     }
 
-    /// Listens, and says where: the address of `soft`, or port 0, is only known now.
+    /// Listens, and prints the address. With `--device soft` or port 0, the user cannot know it
+    /// beforehand.
     pub fn listen(&self, address: &Target, options: &Options) -> Result<Listener> {
         Ok(self.listen_on_stack(address, options)?.1)
     }
@@ -59,7 +62,7 @@ impl Context {
     ) -> Result<(Stack, Listener)> {
         let stack = self.open()?;
         let listener = stack.listen_with(address, options)?;
-        // A daemon would wait for a link to come up, but a person wants to know.
+        // The library would wait for a port to become usable. A command fails at once if none is.
         let obstacles: Option<Vec<_>> =
             stack.ports().into_iter().map(|port| port.obstacle).collect();
         if let Some(obstacle) = obstacles.into_iter().flatten().next() {
@@ -76,7 +79,7 @@ impl Context {
         Ok((stack, listener))
     }
 
-    /// Tells every peer, and ends every wait.
+    /// Shuts down every stack, which disconnects from the peers and ends every blocked call.
     pub fn stop(&self) {
         self.stacks.lock().take().iter().flatten().for_each(Stack::shut_down);
     }
@@ -103,13 +106,12 @@ impl Context {
         if self.wants_json() { print(json) } else { print(text) }
     }
 
-    /// Prints a line of a result, which in JSON is all in one object at the end.
+    /// Prints a line of progress. With `--json` it prints nothing, as the result has the figures.
     pub fn line(&self, text: impl Display) -> Result<()> {
         if self.wants_json() { Ok(()) } else { print(text) }
     }
 
-    /// Prints a notice that is no result, on standard error. If nobody reads it, the command goes
-    /// on.
+    /// Prints a notice on standard error. A failure to write it does not stop the command.
     pub fn notice(&self, text: impl Display, json: Value) {
         let line = if self.wants_json() { format!("{json}\n") } else { format!("{text}\n") };
         let _ = io::stderr().write_all(line.as_bytes());

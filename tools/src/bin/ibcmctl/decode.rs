@@ -1,4 +1,7 @@
 //! `decode`: the conversations in a capture, and what went wrong in them.
+//!
+//! The crate `ibcm_trace` reads and merges the files, and `printer` groups and prints their MADs.
+//! Standard input may be a live capture, so it is printed while it is still open.
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -16,9 +19,11 @@ use crate::printer::Printer;
 use crate::{Context, Failure, Result};
 
 const BUFFER: usize = 1 << 16;
-/// When a pipe has been quiet for so long, somebody is watching a live capture.
+/// A pipe that is quiet for this long is taken for a live capture, and the conversations that are
+/// over are printed.
 const QUIET: Duration = Duration::from_secs(1);
-/// So is a pipe that has been open for so long, and still has to be waited for.
+/// A pipe that still blocks after it has been open for this long is taken for a live capture, even
+/// if it is never quiet.
 const LIVE: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
@@ -67,7 +72,7 @@ pub fn run(context: &Context, Arguments { files, verbose }: &Arguments) -> Resul
         }
     }
     match printed.and_then(|()| printer.borrow_mut().finish()) {
-        // As with `head`: the reader has seen enough.
+        // A reader such as `head` has closed the pipe, which is no failure.
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
         printed => printed.map_err(|cause| Failure::Terminal("print the result", cause))?,
     }

@@ -1,4 +1,5 @@
-//! `devices`: each port, its GIDs, and whether the CM can be ours there.
+//! `devices`: lists each port, its GIDs, and whether ibcm can run its CM there. It opens a stack
+//! and prints what `Stack::ports` reports.
 
 use ibcm::PortReport;
 use ibcm::mad::port::{GidEntry, GidKind, LinkLayer};

@@ -1,4 +1,5 @@
-//! Why a command failed.
+//! The error type of every command. `Context::fail` prints it as text or as JSON, and the exit
+//! status is then 1.
 
 use std::{fmt, io};
 
@@ -16,10 +17,11 @@ pub enum Failure {
     Peer(String),
     /// The capture with this name cannot be read.
     Capture(String, ibcm_trace::Error),
-    /// A program cannot be given what it needs to run.
+    /// Any other failure that the command itself detects, with its kind and its message.
     Setup(ErrorKind, String),
+    /// A signal stopped the command.
     Interrupted,
-    /// The result says it all.
+    /// The command has already printed what failed, so only the exit status is left to set.
     InResult,
 }
 

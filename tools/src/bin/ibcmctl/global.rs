@@ -1,4 +1,5 @@
-//! The options that every command takes.
+//! The options that every command takes. Most have an `IBCM_*` variable, which counts when the flag
+//! is not given.
 
 use std::path::PathBuf;
 

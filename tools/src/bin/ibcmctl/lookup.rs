@@ -1,4 +1,5 @@
-//! `resolve` and `path`: where a host is, and the way there.
+//! `resolve` and `path`: print the result of address resolution and of route resolution for a host,
+//! without connecting to it.
 
 use std::time::Duration;
 

@@ -1,4 +1,8 @@
 //! `ibcmctl`: test, inspect and use RDMA connections from the command line.
+//!
+//! `cli` defines the commands, and most have a module of their own name. `lookup` has `resolve` and
+//! `path`, and `pipe` has `listen` and `connect`. Each command gets a `Context`, and returns a
+//! `Failure` if it fails. `global`, `tuning` and `values` hold the flags that commands share.
 
 #![deny(unsafe_code)]
 
@@ -42,7 +46,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::Level;
 
-/// How long a command has to sum up after a signal. One that is stuck in a pipe never does.
+/// How long a command has to print its summary after a signal. One that is blocked on a pipe never
+/// finishes, so the wait needs a limit.
 const GRACE: Duration = Duration::from_secs(1);
 
 fn main() -> ExitCode {
@@ -58,6 +63,7 @@ fn main() -> ExitCode {
         .init();
 
     let context = Arc::new(Context::new(global));
+    // `run` forks, so it must start before any thread does.
     if let Command::Run(arguments) = &command {
         return run::run(&context, arguments).unwrap_or_else(|failure| context.fail(&failure));
     }
@@ -66,8 +72,10 @@ fn main() -> ExitCode {
     outcome.map_or_else(|failure| context.fail(&failure), |()| ExitCode::SUCCESS)
 }
 
+/// Runs the command on a thread, while this thread waits for a signal. A signal stops the stacks,
+/// which ends the command's blocked calls.
 fn run_until_signalled(context: &Arc<Context>, command: Command) -> Result<()> {
-    // `nohup` has it ignored.
+    // Under `nohup`, SIGHUP is ignored and must stay so.
     let hang_up = Some(SIGHUP).filter(|&signal| !run::is_ignored(signal));
     let mut signals = Signals::new([SIGINT, SIGTERM].into_iter().chain(hang_up))?;
     let (done, outcome) = mpsc::channel();

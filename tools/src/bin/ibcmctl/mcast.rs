@@ -1,4 +1,5 @@
-//! `mcast`: lines to and from a multicast group.
+//! `mcast`: sends lines of text to a multicast group, or prints the datagrams that the group
+//! receives. It uses the library's `Datagram` socket.
 
 use std::io::{self, BufRead, Read};
 use std::time::Duration;
@@ -36,7 +37,7 @@ pub struct Arguments {
     /// The port space, which on InfiniBand decides the group's GID and Q_Key
     #[arg(long, value_name = "SPACE", default_value = "udp", value_parser = port_space())]
     port_space: PortSpace,
-    /// The local address, and so the port: an IP address, or gid:GID [default: the first]
+    /// The local address, which selects the port: an IP address, or gid:GID [default: the first]
     #[arg(long, value_name = "ADDR", value_parser = source)]
     source: Option<Address>,
     /// On InfiniBand, the partition, in hex
@@ -103,7 +104,7 @@ fn receive(context: &Context, given: &Arguments, count: Option<u64>) -> Result<(
     Ok(())
 }
 
-/// Text stays as it is. Anything that could move a terminal or start a line is escaped.
+/// Escapes whatever could control a terminal or start a new line, and keeps other text as it is.
 fn printable(bytes: &[u8]) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {

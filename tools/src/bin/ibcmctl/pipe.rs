@@ -1,4 +1,5 @@
-//! `listen` and `connect`: standard input and output, through a byte stream.
+//! `listen` and `connect`: copy standard input to the peer, and the peer's data to standard output,
+//! as netcat does. They use the library's `Stream`, with one thread for each direction.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
@@ -34,7 +35,8 @@ struct Pipe {
 }
 
 fn transfer(context: &Context, stream: Stream) -> Result<()> {
-    // Unbuffered, so that the peer is told "all read" only when all is written out.
+    // These files are unbuffered, so the peer learns that we have read everything only after we
+    // have written it out.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let typing = input.is_terminal() && output.is_terminal();
@@ -42,7 +44,7 @@ fn transfer(context: &Context, stream: Stream) -> Result<()> {
     let output = Output { bar: output.is_terminal().then(|| bar.clone()), output };
     let pipe = Arc::new(Pipe { stream, bar, sent: 0.into(), received: 0.into() });
 
-    // Either may be stuck in a pipe when the other fails, so neither is joined.
+    // One thread may be blocked on a pipe when the other fails, so neither is joined.
     let (report, reports) = mpsc::channel();
     let (sender, receiver, sent) = (pipe.clone(), pipe.clone(), report.clone());
     let started = thread::Builder::new()
@@ -56,7 +58,7 @@ fn transfer(context: &Context, stream: Stream) -> Result<()> {
         return outcome;
     }
 
-    // The peer has all, and may have left already.
+    // The peer has read everything and may have left, so an error here does not matter.
     let _ = pipe.stream.close();
     let (sent, received) = (pipe.sent.load(Relaxed), pipe.received.load(Relaxed));
     if context.wants_json() || io::stderr().is_terminal() {
@@ -69,7 +71,8 @@ fn transfer(context: &Context, stream: Stream) -> Result<()> {
     Ok(())
 }
 
-/// It has an end if a file is being sent. Indicatif draws only on a terminal.
+/// Makes a progress bar if the input is a file, and otherwise a spinner. Either shows only on a
+/// terminal.
 fn bar_for(mut input: &File) -> ProgressBar {
     let length = input.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
     let left = length.map(|length| length.saturating_sub(input.stream_position().unwrap_or(0)));
@@ -80,7 +83,8 @@ fn bar_for(mut input: &File) -> ProgressBar {
     bar.with_style(ProgressStyle::with_template(template).expect("both templates are valid"))
 }
 
-/// Standard output. On a terminal, its first byte ends the bar, which would wipe out the text.
+/// Standard output. On a terminal, the first write removes the progress bar, which would otherwise
+/// overwrite the text.
 struct Output {
     output: File,
     bar: Option<ProgressBar>,
@@ -110,14 +114,14 @@ impl Pipe {
     fn receive(&self, output: Output) -> Result<()> {
         let unwritable = |cause| Failure::Terminal("write standard output", cause);
         self.copy((&self.stream, Failure::from), (output, unwritable), &self.received)?;
-        // A reader behind a pipe goes on only once its other end is closed.
+        // Close standard output, so that a program that reads it through a pipe sees the end.
         let closed =
             File::create("/dev/null").and_then(|null| Ok(rustix::stdio::dup2_stdout(null)?));
         closed.map_err(unwritable)?;
         Ok(self.stream.wait_all_read()?)
     }
 
-    /// Each end comes with the meaning of its errors.
+    /// Copies until the input ends. Each side comes with a function that converts its errors.
     fn copy(
         &self,
         (mut from, unreadable): (impl Read, impl Fn(io::Error) -> Failure),

@@ -1,4 +1,7 @@
 //! Prints MADs as conversations with their findings, for `decode` and `watch`.
+//!
+//! It feeds each MAD to `ibcm_trace::Conversations`, and draws a conversation when that is
+//! finished. In live mode, for `watch`, it also draws one that has paused.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Stderr, Stdout, Write};
@@ -11,7 +14,7 @@ use serde_json::json;
 use crate::Context;
 
 const BUFFER: usize = 1 << 16;
-/// Live, a conversation is drawn when it has had no MAD for so long, and again if it gets more.
+/// In live mode, a conversation is drawn after this long without a MAD, and again if it gets more.
 const PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Printer {
@@ -20,10 +23,11 @@ pub struct Printer {
     results: BufWriter<Stdout>,
     /// In JSON, standard output has only MADs, and the findings go here.
     notices: BufWriter<Stderr>,
-    /// Kept for its memory.
+    /// A buffer that is reused for each drawing.
     ladder: String,
     conversations: Conversations,
-    /// Live, the conversations that have grown since they were drawn, and when they last did.
+    /// In live mode, the conversations that have grown since they were drawn, with the time of
+    /// their latest MAD.
     grown: Option<BTreeMap<u64, Instant>>,
     pub mads: u64,
     shown: u64,
@@ -46,7 +50,7 @@ impl Printer {
         }
     }
 
-    /// Has it draw conversations that are not over, at each [`show_paused`](Self::show_paused).
+    /// Turns on live mode, in which `show_paused` draws conversations that are not over.
     pub fn live(self) -> Self {
         Self { grown: Some(BTreeMap::new()), ..self }
     }
@@ -80,7 +84,9 @@ impl Printer {
     pub fn take(&mut self, mad: &Captured) -> io::Result<()> {
         if let Some(conversation) = self.conversations.push(mad) {
             self.mads += 1;
-            self.grown.as_mut().map(|grown| grown.insert(conversation.number(), Instant::now()));
+            if let Some(grown) = &mut self.grown {
+                grown.insert(conversation.number(), Instant::now());
+            }
             if self.wants_json {
                 writeln!(self.results, "{}", conversation.last_as_json())?;
             }
@@ -100,6 +106,7 @@ impl Printer {
         let findings = diagnosis.findings();
         self.shown += 1;
         self.with_problems += u64::from(findings.iter().any(|finding| finding.kind != "partial"));
+        // In live mode, a conversation that has not grown has been drawn already.
         match self.grown.as_mut().map(|grown| grown.remove(&conversation.number())) {
             Some(None) => Ok(()),
             _ => self.draw(conversation.number(), &diagnosis, findings),
@@ -147,6 +154,7 @@ impl Printer {
         self.show_finished()
     }
 
+    /// Prints every conversation that is over, without waiting for resends.
     pub fn catch_up(&mut self) -> io::Result<()> {
         self.conversations.finish_those_over();
         self.show_finished()?;

@@ -1,4 +1,5 @@
-//! `probe`: the handshake alone, with any service.
+//! `probe`: connects to any service, prints the parameters of its REP or the reason of its REJ, and
+//! disconnects. It sends no data.
 
 use std::time::{Duration, Instant};
 
@@ -70,7 +71,8 @@ fn acceptance(connection: &Connection, time: Duration) -> Result<(String, Value)
     Ok((text + &describe(&terms.private_data), json))
 }
 
-/// `None` if the failure is ours, and says nothing about the peer.
+/// Describes a failed connection, as text and JSON. Returns `None` for a local failure, which says
+/// nothing about the peer.
 fn refusal(error: &Error, time: Duration) -> Option<(String, Value)> {
     let (peer, rejection) = (error.address()?, error.rejection());
     let (outcome, words) = match (error.kind(), rejection.map(|rejection| rejection.reason)) {
@@ -92,7 +94,7 @@ fn refusal(error: &Error, time: Duration) -> Option<(String, Value)> {
     Some((format!("{peer}: {words}: {}{shown}", error.cause_text()), json))
 }
 
-/// Without the zeros at the end, most of which are padding.
+/// Formats private data without its trailing zeros, most of which are padding.
 fn describe(bytes: &[u8]) -> String {
     let used = bytes.iter().rposition(|&byte| byte != 0).map(|last| &bytes[..=last]);
     let shown = used.map(|used| format!("{} \"{}\", then zeros", hex(used), used.escape_ascii()));

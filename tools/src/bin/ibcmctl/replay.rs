@@ -1,4 +1,7 @@
 //! `replay`: a capture's conversations, played against our state machines.
+//!
+//! `ibcm_trace::replay` plays each conversation. This module prints the verdicts and their totals,
+//! and fails if any conversation differs.
 
 use std::fs::File;
 use std::io;
@@ -70,7 +73,8 @@ pub fn run(context: &Context, arguments: &Arguments) -> Result<()> {
     reading.and(first.map_or(Ok(()), |_| Err(Failure::InResult)))
 }
 
-/// The exit status is the verdict, even when `head` has seen enough.
+/// Ignores a broken pipe, so that the exit status gives the verdict even when the output goes to
+/// `head`.
 fn unless_unread(printed: Result<()>) -> Result<()> {
     match printed {
         Err(Failure::Terminal(_, cause)) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),

@@ -1,4 +1,5 @@
-//! `status`: the broker's listeners, connections and groups.
+//! `status`: asks the broker for its listeners, connections and multicast groups. Each row is built
+//! as JSON, and the table is printed from that.
 
 use std::time::Duration;
 

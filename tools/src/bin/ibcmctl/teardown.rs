@@ -6,7 +6,7 @@ use ibcm::Connection;
 
 const DREP_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Disconnects, and gives the peer a moment to confirm. No result depends on that.
+/// Disconnects, and waits briefly for the DREP. A missing DREP does not fail the command.
 pub fn disconnect<Q>(connection: &Connection<Q>) {
     connection.disconnect();
     connection.wait_closed(DREP_TIMEOUT);

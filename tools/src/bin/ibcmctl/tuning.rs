@@ -1,4 +1,4 @@
-//! The flags that set a connection's options.
+//! The flags that set a connection's `Options`, shared by the commands that connect or listen.
 
 use std::time::Duration;
 
@@ -26,13 +26,13 @@ pub struct ConnectionOptions {
     /// The largest MTU to offer or accept: 256, 512, 1024, 2048 or 4096
     #[arg(long, value_name = "BYTES", value_parser = mtu)]
     mtu: Option<Mtu>,
-    /// How long to await an ACK before resending
+    /// How long to wait for an ACK before resending
     #[arg(long, value_name = "TIME", value_parser = time)]
     ack_timeout: Option<Duration>,
-    /// Resends after a missing ACK [default: 7]
+    /// How often to resend after a missing ACK [default: 7]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7))]
     retry_count: Option<u8>,
-    /// The peer's resends when we have no receive posted; 7 is no limit [default: 7]
+    /// How often the peer resends when we have no receive posted; 7 is no limit [default: 7]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7))]
     rnr_retry_count: Option<u8>,
     /// How many RDMA reads we serve at once
@@ -51,7 +51,7 @@ pub struct ConnectionOptions {
 }
 
 impl ConnectionOptions {
-    /// `defaults`, with whatever the flags change.
+    /// Returns `defaults` with the flags applied.
     pub fn over(&self, defaults: Options) -> Options {
         let mut options = defaults.timeout(self.timeout);
         macro_rules! set {

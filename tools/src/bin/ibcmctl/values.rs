@@ -1,4 +1,4 @@
-//! Reads the values of flags, so that every command takes them in the same forms.
+//! Parsers for the values of flags, so that every command accepts the same forms.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ibcm::{Address, IbAddress, Mtu, PortSpace, Target};
 
-/// Seconds, or a time with its unit.
+/// Parses a number of seconds, or a time with its unit.
 pub fn time(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
@@ -15,7 +15,7 @@ pub fn time(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a time, such as 2, 0.5, 1s or 500ms")
 }
 
-/// Bytes. As in perftest and dd, K is 1,024.
+/// Parses a number of bytes. As in perftest and dd, K is 1,024.
 pub fn bytes(text: &str) -> Option<u32> {
     let text = text.trim().to_lowercase();
     let (digits, unit) =
@@ -39,12 +39,12 @@ pub fn size(range: RangeInclusive<u32>) -> impl Fn(&str) -> Result<u32, String> 
     }
 }
 
-/// Where to listen. A bare port is on every IP address.
+/// Parses an address to listen on. A bare port means every IP address.
 pub fn listen_address(text: &str) -> ibcm::Result<Target> {
     text.trim().parse().map_or(text.into(), |port: u16| format!("[::]:{port}")).parse()
 }
 
-/// A host, whose port may be left out.
+/// A parser for `HOST[:PORT]`, with `port` as the default.
 pub fn host_with_default(port: u16) -> impl Fn(&str) -> ibcm::Result<Target> + Clone {
     move |text| {
         let host = text.trim().trim_start_matches('[').trim_end_matches(']');

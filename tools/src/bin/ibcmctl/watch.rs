@@ -1,4 +1,7 @@
 //! `watch`: this host's CM traffic as it happens, the kernel's own included.
+//!
+//! It attaches an eBPF tracer to the kernel's MAD tracepoints, which needs privileges, and passes
+//! what `ibcm_host::Watch` reads to the `printer`.
 
 use std::io;
 use std::time::Duration;
@@ -17,7 +20,8 @@ use crate::{Context, Failure, Result};
 
 /// How soon a signal is noticed.
 const TICK: Duration = Duration::from_millis(100);
-/// So that a flood does not keep it from drawing, or from stopping.
+/// The most MADs read in one pass, so that a flood cannot keep the command from drawing or
+/// stopping.
 const MADS_PER_TICK: usize = 4096;
 
 #[derive(clap::Args)]
@@ -68,7 +72,7 @@ pub fn run(context: &Context, given: &Arguments) -> Result<()> {
     let watch = Watch::start(tracer, ports, capture)?;
     context.notice(format!("watching {}", names.join(", ")), json!({ "watching": names }));
     match follow(context, watch, Printer::new(context, given.verbose > 0).live()) {
-        // As with `head`: the reader has seen enough.
+        // A reader such as `head` has closed the pipe, which is no failure.
         Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.map_err(|cause| Failure::Terminal("write the MADs", cause)),
     }

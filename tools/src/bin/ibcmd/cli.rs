@@ -1,4 +1,5 @@
-//! The command line, and the variables that can replace its flags.
+//! ibcmd's command line, and the broker's `Settings` that follow from it. An `IBCM_*` variable
+//! counts when its flag is not given.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -45,6 +46,7 @@ pub struct Cli {
     #[arg(long = "address", value_name = "IP/PREFIX", value_delimiter = ',')]
     addresses: Vec<PortAddress>,
     /// Connect by RoCE v1 where a port has both versions and no gateway is in the way
+    /// [default: $IBCM_ROCE_V1=1]
     #[arg(long)]
     roce_v1: bool,
     /// On RoCE, the type of service (DSCP × 4) of clients that set none
@@ -73,7 +75,7 @@ fn hardware(name: &str) -> std::result::Result<Devices, String> {
 }
 
 impl Cli {
-    /// Reads the hosts file and creates the capture.
+    /// Builds the broker's settings. This reads the hosts file and creates the capture file.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::default();
         settings.prefer_roce_v1 = variables::roce_v1(self.roce_v1)?;

@@ -1,4 +1,5 @@
-//! Groups by name, from whichever database the system uses.
+//! Parses `--group`. Names are looked up through libc, so every database that the system uses
+//! counts.
 
 use std::ffi::CString;
 

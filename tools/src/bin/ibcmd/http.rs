@@ -1,4 +1,5 @@
-//! Just enough HTTP for a Prometheus scraper.
+//! A minimal HTTP server for `--metrics`. It answers one request on each connection, on a thread of
+//! its own.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -7,11 +8,12 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
-/// One more than this ends the oldest, so that those who stall keep nobody out.
+/// The most connections served at once. A new one closes the oldest, so that stalled clients keep
+/// nobody out.
 const MAX_READERS: usize = 16;
 const MAX_REQUEST: u64 = 8192;
 const IO_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long to wait for descriptors or memory to come back.
+/// How long to pause after `accept` fails, as it does when descriptors or memory run out.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Answers `GET /metrics` with `text()`, for ever.
@@ -56,7 +58,8 @@ fn answer(mut stream: &TcpStream, text: impl Fn() -> String) -> io::Result<()> {
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes())
 }
 
-/// Reads the headers too: closing a socket with unread bytes would reset it and lose the answer.
+/// Returns the request's first line. It reads the headers too, since closing a socket with unread
+/// bytes would reset it and lose the answer.
 fn request_line(stream: &TcpStream) -> Option<String> {
     let mut lines = BufReader::new(stream.take(MAX_REQUEST)).lines().map_while(Result::ok);
     let first = lines.next()?;

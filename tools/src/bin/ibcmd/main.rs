@@ -1,4 +1,8 @@
-//! `ibcmd`: share a host's RDMA ports among processes.
+//! `ibcmd`: the broker, which shares a host's RDMA ports among processes.
+//!
+//! The work is done by `ibcm_broker::Server`. This program gives it its settings, drops the
+//! privileges that tracing needed, serves metrics, tells systemd when it is ready, and stops it on
+//! a signal.
 
 #![deny(unsafe_code)]
 
@@ -54,7 +58,7 @@ fn run(cli: &Cli) -> Result<()> {
     let scrapers = cli.metrics.map(listen_for_scrapers).transpose()?;
     let socket = cli.socket.clone().unwrap_or_else(ibcm_broker::socket_path);
     let mut settings = cli.settings()?;
-    // A device that ib_cm takes may come at any time, and by then the privileges are gone.
+    // Attach the tracer while we have the privileges. A device that ib_cm owns may appear later.
     let may_need_tracer = !matches!(settings.class, ClassChoice::Own | ClassChoice::BesideKernel);
     settings.tracer = may_need_tracer.then(|| Tracer::attach(Scope::Answers));
     drop_tracing_privileges()?;
@@ -86,7 +90,8 @@ fn run(cli: &Cli) -> Result<()> {
     Ok(())
 }
 
-/// Each thread has its own capabilities, so this comes before any is started.
+/// Drops `CAP_BPF` and `CAP_PERFMON`. Each thread has its own capabilities, so call this before any
+/// thread starts.
 fn drop_tracing_privileges() -> io::Result<()> {
     let (mut own, unwanted) = (capabilities(None)?, CapabilitySet::BPF | CapabilitySet::PERFMON);
     if own.permitted.intersects(unwanted) {
@@ -102,7 +107,7 @@ fn listen_for_scrapers(address: SocketAddr) -> Result<TcpListener> {
         .map_err(|error| format!("cannot offer metrics at {address}: {error}").into())
 }
 
-/// As sd_notify(3) does.
+/// Tells systemd that the broker is ready, as sd_notify(3) does.
 fn announce_readiness(state: &str) -> io::Result<()> {
     let Some(name) = variables::variable("NOTIFY_SOCKET") else { return Ok(()) };
     let manager = match name.as_bytes().strip_prefix(b"@") {

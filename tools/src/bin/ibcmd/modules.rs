@@ -1,7 +1,9 @@
-//! Whether rdma-core is going to load ib_cm.
+//! Predicts whether rdma-core is going to load ib_cm, so that the broker can leave the CM class to
+//! it.
 //!
-//! It loads its modules when a device appears, which may be after we have seen that device. ib_cm
-//! then skips for good each port whose class is taken, and the host's own RDMA services fail there.
+//! rdma-core loads its modules when a device appears, which may be after the broker has seen that
+//! device. ib_cm then permanently skips each port whose class is taken, and the host's own RDMA
+//! services fail there.
 
 use std::fs;
 use std::path::Path;
@@ -20,12 +22,14 @@ fn listed_in(folder: &Path) -> Vec<String> {
     names.map(str::to_owned).collect()
 }
 
-/// Whether any of modprobe's steps loads it. If it is blocked, its step is `install /bin/false`.
+/// Whether the output of `modprobe --show-depends` loads ib_cm. If the module is blocked, its step
+/// is `install /bin/false`.
 fn loads_ib_cm(steps: &str) -> bool {
     steps.split(|it: char| !it.is_alphanumeric() && it != '_').any(|word| word == "ib_cm")
 }
 
-/// modprobe itself is asked, as only it knows every alias, dependency and file of configuration.
+/// Whether a module that rdma-core lists needs ib_cm. This asks modprobe, since only that knows
+/// every alias, dependency and configuration file.
 pub fn would_load_ib_cm() -> bool {
     let modules = listed_in(Path::new(LISTS));
     !modules.is_empty() && {

@@ -1,4 +1,5 @@
-//! `bench`: how quickly connections are made, and data moves.
+//! `bench`: measures the rate of connections (`connect`), and latency and bandwidth (`transfer`).
+//! Each measurement has a client and a `--listen` server.
 
 mod connect;
 mod progress;
@@ -12,16 +13,17 @@ use crate::{Context, Result};
 
 #[derive(Subcommand)]
 pub enum Measure {
-    /// Connections a second, and the time of each step
+    /// Measure connections per second, and the time of each step
     Connect(connect::Arguments),
-    /// The time that one message takes, as in perftest
+    /// Measure the time that one message takes, as perftest does
     Latency(transfer::Arguments),
-    /// Bytes and messages a second, as in perftest
+    /// Measure bytes and messages per second, as perftest does
     Bandwidth(transfer::Streaming),
 }
 
 pub fn run(context: &Context, measure: &Measure) -> Result<()> {
-    // Each connection holds a descriptor. Where the limit stays, running out says so.
+    // Each connection holds a descriptor. If the limit cannot be raised, the call that runs out of
+    // descriptors reports it.
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.maximum;
     let _ = setrlimit(Resource::Nofile, descriptors);

@@ -4,7 +4,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::Context;
 
-/// It shows only on a terminal, and never with `--json`.
+/// Makes a bar, which shows only on a terminal and never with `--json`.
 pub fn bar(context: &Context, steps: u64) -> ProgressBar {
     let bar = if context.wants_json() { ProgressBar::hidden() } else { ProgressBar::new(steps) };
     let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}");

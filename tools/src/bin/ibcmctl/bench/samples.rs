@@ -1,4 +1,4 @@
-//! Percentiles of times.
+//! Percentiles, mean and deviation of the times that a benchmark has measured.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ impl Samples {
         (!times.is_empty()).then_some(Self(times))
     }
 
-    /// The least time that this many thousandths of all do not exceed.
+    /// The percentile by nearest rank: `at(500)` is the median, and `at(1000)` the maximum.
     pub fn at(&self, thousandths: usize) -> Duration {
         self.0[(self.0.len() * thousandths).div_ceil(1000).saturating_sub(1)]
     }

@@ -1,4 +1,5 @@
-//! Records what passes between two stacks, and draws it as a ladder.
+//! Records the MADs and the data that pass between the two stacks of `demo`, and draws them as a
+//! ladder diagram.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -31,7 +32,7 @@ struct Step {
 pub struct Ladder(Arc<Mutex<Vec<Step>>>);
 
 impl Ladder {
-    /// Has a stack's MADs recorded as they leave it.
+    /// Wraps the ports of a stack, so that every CM MAD that it sends is recorded.
     pub fn tap(&self, builder: Builder, from: Side) -> Builder {
         let ladder = self.clone();
         let observer = move |direction: Direction, mad: &Envelope| {
@@ -45,7 +46,7 @@ impl Ladder {
         builder.wrap_ports(move |port| Arc::new(TappedPort::new(port, observer.clone())))
     }
 
-    /// Records data that has just arrived, if it is what was sent.
+    /// Checks that the data arrived as it was sent, and records the transfer.
     pub fn verify(
         &self,
         from: Side,
@@ -93,7 +94,7 @@ impl Ladder {
         })
     }
 
-    /// Each step comes with its milliseconds since the first.
+    /// Calls `show` with each step and its time in milliseconds since the first.
     fn each<T>(&self, show: impl Fn(&Step, f64) -> T) -> Vec<T> {
         let steps = self.0.lock();
         let since_first = |step: &Step| (step.at - steps[0].at).as_micros() as f64 / 1e3;

@@ -1,4 +1,5 @@
-//! `demo`: a tour of two soft devices on loopback, with every byte verified.
+//! `demo`: connects two soft devices on loopback, moves and verifies data, and prints the `ladder`
+//! of their messages. It needs no RDMA device and no privileges.
 
 mod ladder;
 
@@ -35,11 +36,12 @@ pub fn run(context: &Context) -> Result<()> {
     context.result(text, json!({ "client": from, "server": to, "steps": ladder.to_json() }))
 }
 
-/// Linux's rxe holds RoCE's UDP port on every address, but these two talk only to each other.
+/// Opens the client's and the server's stack. If RoCE's UDP port is taken, as by Linux's rxe, they
+/// use a free one, since they talk only to each other.
 fn open_pair(context: &Context, ladder: &Ladder) -> Result<[Stack; 2]> {
     let open = |config: SoftConfig| {
         let open_side = |side| {
-            // A busy machine would draw early copies, and clutter the ladder.
+            // On a busy machine, early resends would clutter the ladder.
             let builder = Stack::builder().early_resends(false);
             let builder = builder.devices(Devices::Soft(config.clone()));
             context.open_with(ladder.tap(builder, side))

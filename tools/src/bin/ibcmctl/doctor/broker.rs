@@ -1,4 +1,5 @@
-//! Whether a broker runs, and whether we can use it.
+//! The doctor's check of whether a broker runs and this user can use it. It turns what
+//! `broker_state` found into a finding.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -27,7 +28,7 @@ pub fn examine(machine: &Machine) -> Finding {
 fn fix(machine: &Machine, problem: &Problem) -> Fix {
     match problem {
         Problem::Denied => {
-            // Its folder may be what keeps us out.
+            // If the socket's folder keeps us out, the group to join is that folder's.
             let file = machine.socket.ancestors().find_map(|path| path.metadata().ok());
             let user = shell_quote(machine.name_in("/etc/passwd", machine.uid));
             match file.map(|file| file.gid()).filter(|&gid| gid != 0) {

@@ -1,4 +1,5 @@
-//! What is found at the broker's socket.
+//! Asks the broker's socket who is there. `Machine` keeps the answer for all of the doctor's
+//! checks.
 
 use std::path::Path;
 
@@ -38,16 +39,19 @@ impl Broker {
         }
     }
 
-    /// The port's reach, if it serves that.
+    /// Which peers the broker's clients can reach on a port, or `None` if it does not serve that
+    /// port.
     pub fn reach(&self, port: &str) -> Option<Reach> {
         let Self::Live { ports, beside_kernel, view, .. } = self else { return None };
         let told = view.reach.iter().find(|(name, _)| name == port).map(|(_, reach)| reach.clone());
+        // A broker that reports no reach is judged by whether it runs beside the kernel.
         let of_release =
             if *beside_kernel { Reach::by_choice() } else { Reach::StandardVersionOnly };
         ports.iter().any(|name| name == port).then(|| told.unwrap_or(of_release))
     }
 
-    /// If it serves the port: whether it does so beside the kernel.
+    /// Whether the broker runs beside the kernel on a port, or `None` if it does not serve that
+    /// port.
     pub fn serves(&self, port: &str) -> Option<bool> {
         self.reach(port).map(|reach| !reach.owns_class())
     }

@@ -1,4 +1,5 @@
-//! One thing that was found, and the command that fixes it.
+//! The result of one of the doctor's checks: a fact, a warning or a fault, with the shell command
+//! that fixes it. The doctor prints such commands and never runs them.
 
 use std::fmt::{self, Display};
 
@@ -108,7 +109,7 @@ impl Display for Finding {
     }
 }
 
-/// Processes and interfaces can have any name.
+/// Escapes control characters, which the name of a process or an interface may contain.
 pub fn printable(text: impl Display) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
     text.to_string().chars().map(escape).collect()

@@ -1,4 +1,5 @@
-//! The checks that concern no single port.
+//! The doctor's checks of the host as a whole: whether it has a device, its kernel modules, the
+//! memlock limit and the broker.
 
 use ibcm::Devices;
 
@@ -65,7 +66,8 @@ fn memlock(machine: &Machine) -> Finding {
     }
 }
 
-/// The capability counts only in the first user namespace, which maps every ID.
+/// Whether this process has `CAP_IPC_LOCK`. That counts only in the initial user namespace, which
+/// is recognised by its mapping of every ID.
 fn may_lock_any_amount(machine: &Machine) -> bool {
     const CAP_IPC_LOCK: u64 = 1 << 14;
     let status = machine.text("/proc/self/status").unwrap_or_default();

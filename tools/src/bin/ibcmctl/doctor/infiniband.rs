@@ -1,4 +1,5 @@
-//! The way to a peer on InfiniBand, which the subnet administrator gives.
+//! The part of `doctor PEER` for InfiniBand. It asks the subnet administrator (SA) for a path
+//! record: through the broker if that serves the port, and otherwise directly through umad.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -30,7 +31,8 @@ impl Origin<'_> {
         self.on_infiniband().next().is_some()
     }
 
-    /// Our best port with the same subnet prefix.
+    /// A local port with the peer's subnet prefix, and its GID. A port that has a subnet manager is
+    /// preferred.
     pub fn in_subnet(&self, peer: Gid) -> Option<(&HardwarePort, Gid)> {
         let is_idle = |port: &HardwarePort| port.status().is_ok_and(|status| status.sm_lid.0 == 0);
         let near = self.on_infiniband().filter(|(_, gid)| gid.0[..8] == peer.0[..8]);
@@ -58,7 +60,8 @@ impl Origin<'_> {
         vec![Finding::fact("gid", text), path_finding(port, path)]
     }
 
-    /// For a peer that only our own ARP or ND can find. Only the port's owner can send those.
+    /// Checks a peer that only ibcm's own ARP or neighbour discovery can find, which only the
+    /// port's owner can send. Returns `None` if the peer is not such a one.
     pub fn by_own_arp(&self, peer: IpAddr) -> Option<Vec<Finding>> {
         let (port, _) = self.on_infiniband().next()?;
         let mut ours = self.context.global().addresses.clone();
@@ -80,7 +83,8 @@ impl Origin<'_> {
         }])
     }
 
-    /// The library takes no class on a port that the broker serves.
+    /// Resolves a route through the broker. A stack takes no CM class on a port that the broker
+    /// serves, so the doctor may open one.
     fn ask_broker(&self, port: &HardwarePort, peer: Address) -> Result<Path, String> {
         let only = Devices::Hardware { name: port.device().into(), port: Some(port.number()) };
         let stack = self.context.open_with(self.context.builder().devices(only));
@@ -122,7 +126,8 @@ fn ask_port(port: &HardwarePort, pkeys: &[Pkey], path_query: SaMad) -> io::Resul
     let open = || UmadPort::open_sa(port).map_err(io::Error::other);
     let mut mads = open()?;
     if mads.receives_reports() {
-        // Only one process gets the SA's Reports. A second opening goes without, and frees them.
+        // Only one process can receive the SA's Reports. A second open does not get them, and
+        // dropping the first frees them for others.
         mads = open()?;
     }
     let attributes =

@@ -1,4 +1,5 @@
-//! A port's link: state, GIDs, MTU, subnet manager, namespace and error counters.
+//! The doctor's checks of a port's link: state, GIDs, MTU, subnet manager, network namespace and
+//! error counters. They read only sysfs and what `Machine` holds.
 
 use std::net::IpAddr;
 
@@ -10,7 +11,7 @@ use super::broker::enter_host_namespace;
 use super::finding::{Finding, Fix, shell_quote};
 use super::machine::{Machine, listed};
 
-/// The standard ones, then those of mlx5 and rxe.
+/// Files in a port's sysfs folder: the standard error counters, then those of mlx5 and rxe.
 const ERROR_COUNTERS: [&str; 15] = [
     "counters/symbol_error",
     "counters/link_error_recovery",
@@ -125,7 +126,8 @@ impl Link<'_> {
         vec![sm, gid, pkeys, mtu]
     }
 
-    /// Those that were given to its interfaces. Every RoCE port has a link-local GID besides.
+    /// The IP addresses among the port's GIDs, without the link-local ones that every RoCE port
+    /// has.
     fn ips(&self) -> Vec<IpAddr> {
         let mut ips: Vec<_> = self.gids.iter().map(|entry| entry.gid.to_ip()).collect();
         ips.retain(|&ip| !is_link_local(ip));
@@ -167,7 +169,8 @@ impl Link<'_> {
         )
     }
 
-    /// Every namespace sees the devices by default, but routes only by its own interfaces.
+    /// Checks that the port's addresses are in our network namespace. By default every namespace
+    /// sees the RDMA devices, but it can route only through its own interfaces.
     fn namespace(&self) -> Option<Finding> {
         let ips = self.ips();
         let first = ips.first()?;

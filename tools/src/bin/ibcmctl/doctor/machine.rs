@@ -1,4 +1,5 @@
-//! What the checks see of a host. Tests use a fake one.
+//! The host as the doctor sees it. The checks of the host and its ports read files and make system
+//! calls through `Machine`, so that tests can give them a fake host in a temporary folder.
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -84,7 +85,7 @@ impl Machine {
         names
     }
 
-    /// Only root sees the processes of other users.
+    /// The processes that have a device node open. Only root sees those of other users.
     pub fn holders(&self, node: &str) -> Vec<Holder> {
         let holder = |pid: u32| {
             let entries = fs::read_dir(self.path(&format!("/proc/{pid}/fd"))).ok()?.flatten();

@@ -1,6 +1,10 @@
-//! `doctor`: what is wrong with this host, what fixes it, and in which ways ibcm can run.
+//! `doctor`: says what is wrong with this host, what fixes it, and in which ways ibcm can run.
 //!
-//! It only looks. It never takes a port's CM class, as a program that starts meanwhile would fail.
+//! It changes nothing. It never takes a port's CM class, since a program that started meanwhile
+//! would fail.
+//!
+//! `host`, `port`, `soft` and `peer` run the checks on a `machine`. Each check gives a `finding`,
+//! `ways` works out how ibcm can run on a port, and `report` prints it all.
 
 mod broker;
 mod broker_state;
@@ -30,7 +34,7 @@ use crate::{Context, Failure, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Also check the way to this host: an IP address, a name or a GID
+    /// Also check the route to this peer: an IP address, a name or a GID
     #[arg(value_name = "PEER")]
     peer: Option<String>,
 }
@@ -63,7 +67,8 @@ pub fn run(context: &Context, given: &Arguments, raw_device: Option<OsString>) -
 fn examine(machine: &Machine, named: &Devices, ports: &[ibcm::mad::port::HardwarePort]) -> Report {
     let host = host::examine(machine, named, !ports.is_empty());
     let mut ports: Vec<_> = ports.iter().map(|each| port::examine(machine, each)).collect();
-    // Many hosts have a spare port with no cable in it.
+    // Many hosts have a spare port with no cable. If one port works, the faults of the others are
+    // only warnings.
     if ports.iter().any(PortReport::is_healthy) {
         for finding in ports.iter_mut().flat_map(|port| &mut port.findings) {
             finding.downgrade();

@@ -1,4 +1,5 @@
-//! The kernel's modules, and who holds its CM.
+//! The doctor's checks of kernel modules: whether `ib_cm` is loaded, what uses it, how to unload
+//! it, and whether an adapter's RDMA driver is missing.
 
 use super::finding::{Finding, Fix};
 use super::machine::{Machine, listed};
@@ -32,7 +33,7 @@ fn add_with_users(machine: &Machine, module: &str, order: &mut Vec<String>) {
     }
 }
 
-/// ib_cm, last, and its users; none unless it is a loaded module.
+/// The modules that use ib_cm, followed by ib_cm itself. Empty unless ib_cm is a loaded module.
 fn cm_and_users(machine: &Machine) -> Vec<String> {
     let mut order = Vec::new();
     if machine.has("/sys/module/ib_cm/initstate") {
@@ -48,7 +49,7 @@ pub fn unload_cm(machine: &Machine) -> Option<Fix> {
 }
 
 pub fn kernel_cm(machine: &Machine) -> Finding {
-    // A built-in one shows only by the counters that it gives each port.
+    // A built-in ib_cm shows only by the counters that it gives each port.
     let has_counters = |device: &String| {
         machine.has(&format!("/sys/class/infiniband/{device}/ports/1/cm_tx_msgs"))
     };

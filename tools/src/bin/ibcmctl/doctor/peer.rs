@@ -1,4 +1,7 @@
-//! The way to a peer: route, GID, RoCE version, neighbour and path.
+//! `doctor PEER`: checks the route, GID, RoCE version, neighbour and path to a peer.
+//!
+//! It takes the steps of address and route resolution one at a time, to name the one that fails. It
+//! sends no CM message. `infiniband` has the steps for InfiniBand.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -17,7 +20,7 @@ use crate::{Context, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Where the way starts.
+/// The local end of the route: the host, and the ports that the user selected.
 pub struct Origin<'a> {
     pub context: &'a Context,
     pub machine: &'a Machine,
@@ -134,7 +137,8 @@ impl Origin<'_> {
         Ok(findings)
     }
 
-    /// Finds the entry that a connection would use, and gives its interface and type of service.
+    /// Finds the GID table entry that a connection would use, and returns its interface and type of
+    /// service.
     fn source_gid(
         &self,
         route: &Route,
@@ -167,7 +171,7 @@ impl Origin<'_> {
         let text = format!("{} at index {} of {name}", entry.gid, entry.index);
         findings.push(Finding::fact("gid", text));
         if self.ports.len() > 1 {
-            // This port is needed, though others may be healthy.
+            // The route needs this port, so its faults count even if other ports are healthy.
             let faults = super::port::examine(self.machine, port).findings.into_iter();
             findings.extend(faults.filter(Finding::is_fault));
         }
@@ -185,7 +189,7 @@ impl Origin<'_> {
     }
 }
 
-/// Takes a host with or without a port, as the other commands write it.
+/// The host in `HOST`, `HOST:PORT` or `[HOST]:PORT`.
 fn host_in(name: &str) -> &str {
     let name = name.trim();
     match (name.strip_prefix('['), name.split_once(':')) {
@@ -195,11 +199,11 @@ fn host_in(name: &str) -> &str {
     }
 }
 
-/// Has the kernel look for the next hop, as any packet to it would.
+/// Makes the kernel resolve the next hop's link address, as any packet to it would.
 fn neighbour(routes: &Routes, route: &Route) -> io::Result<Option<Finding>> {
     let Some(hop) = route.next_hop else { return Ok(None) };
     let mut watch = NeighbourWatch::open()?;
-    // A link with no carrier refuses even the question.
+    // On a link with no carrier the request itself fails, which counts as no answer.
     let mut answered = watch.watch(routes, route, TIMEOUT, ()).is_ok_and(|known| known.is_some());
     while let Some(deadline) = watch.next_deadline() {
         let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();

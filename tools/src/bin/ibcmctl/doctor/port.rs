@@ -1,4 +1,5 @@
-//! One hardware port: its modules, its nodes, and who has them open.
+//! The doctor's checks of one hardware port: its `link`, its verbs and umad device nodes, and who
+//! has its CM class. The results decide the port's `ways`.
 
 use std::io;
 
@@ -48,8 +49,8 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> PortReport {
     }
     findings.push(umad);
 
-    // The kernel does not say who has a class. Ibcm opens the node once for each direction, where
-    // subnet managers and diagnostics open it once.
+    // The kernel does not say who has a class, so this is a guess. ibcm opens the umad node once
+    // for each direction, while subnet managers and diagnostics open it once.
     let holders = node.map(|node| machine.holders(&node)).unwrap_or_default();
     let (mut owners, others): (Vec<_>, Vec<_>) =
         holders.into_iter().partition(|holder| holder.descriptors > 1);
@@ -67,7 +68,8 @@ pub fn examine(machine: &Machine, port: &HardwarePort) -> PortReport {
     PortReport { name, findings, ways }
 }
 
-/// The port's node of a class. A node of verbs names no port, as it serves them all.
+/// The path of the port's device node in a sysfs class. A uverbs node names no port, as it serves
+/// the whole device.
 fn node_in(machine: &Machine, class: &str, prefix: &str, port: &HardwarePort) -> Option<String> {
     let folder = format!("/sys/class/{class}");
     let is_ours = |name: &String| {

@@ -1,4 +1,4 @@
-//! All that was found, as text and as JSON.
+//! The doctor's findings for the host, each port and the peer, printed as text or as JSON.
 
 use std::fmt::{self, Display};
 
@@ -26,7 +26,7 @@ impl PortReport {
 }
 
 impl Report {
-    /// For a device that needs nothing of the kernel's RDMA.
+    /// A report with no checks of the host, for a soft or simulated device.
     pub fn of(port: PortReport) -> Self {
         Self { host: Vec::new(), ports: vec![port], peer: None }
     }

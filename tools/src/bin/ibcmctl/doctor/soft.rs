@@ -1,4 +1,5 @@
-//! Soft and simulated devices, which are not opened: that would take them from others.
+//! The doctor's checks of soft and simulated devices. It does not open them, because that would
+//! keep other processes from doing so.
 
 use std::net::IpAddr;
 
@@ -48,7 +49,8 @@ pub fn simulated(node: &str) -> PortReport {
     PortReport { name: format!("ibsim:{node}"), findings, ways: ways::only_alone() }
 }
 
-/// The kernel's tables give an address as 32-bit words in the host's byte order.
+/// Whether a socket is bound to RoCE's UDP port at this address or at the wildcard. `/proc/net/udp`
+/// gives an address as 32-bit words in the host's byte order.
 fn is_taken(machine: &Machine, ip: IpAddr) -> bool {
     let (table, bytes) = match ip {
         IpAddr::V4(ip) => ("/proc/net/udp", ip.octets().to_vec()),

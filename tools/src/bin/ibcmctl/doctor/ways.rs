@@ -1,4 +1,7 @@
 //! The four ways in which ibcm can run on a port, and what each still needs.
+//!
+//! They are: alone, shared through ibcmd, with one device for ibcm and another for `ib_cm`, and
+//! beside the kernel. `port` gathers the `PortFacts` that decide them.
 
 use std::fmt::{self, Display};
 
@@ -82,14 +85,14 @@ pub fn none(why: &str) -> Vec<Way> {
     KINDS.map(|kind| kind.no(why)).into()
 }
 
-/// For a device that belongs to one process.
+/// The ways of a soft or simulated device, which belongs to one process.
 pub fn only_alone() -> Vec<Way> {
     let mut ways = none("that is for hardware ports");
     ways[0] = Kind::Alone.yes("each process opens a device of its own");
     ways
 }
 
-/// What decides the ways.
+/// The facts about a port that decide in which ways ibcm can run on it.
 pub struct PortFacts<'a> {
     pub port: &'a HardwarePort,
     pub name: &'a str,
@@ -123,7 +126,8 @@ impl PortFacts<'_> {
         process.map_or(owner.into(), |process: String| format!("{owner}; {process}"))
     }
 
-    /// That of a program of this user that starts now, if it can use the port.
+    /// Which peers a program would reach if this user started it, or `None` if it could not use the
+    /// port.
     pub fn reach(&self, machine: &Machine) -> Option<Reach> {
         let alone = || match self.port.has_kernel_cm().then(machine.attach_tracer) {
             None => Reach::OwnsClass,

@@ -1,4 +1,5 @@
-//! The side that pings, verifies and keeps the statistics.
+//! The client of `ping`. It offers each payload for the server to read and write back, verifies the
+//! result, and prints statistics as ping(8) does.
 
 use std::time::{Duration, Instant};
 
@@ -66,7 +67,7 @@ impl<'a> Pinger<'a> {
         let peer = self.connection.peer_address();
         for sequence in 0..count.unwrap_or(u64::MAX) {
             if sequence > 0 {
-                // Cut short by a signal or the server's end, which the ping then reports.
+                // A signal or a disconnect ends this pause early, and the next ping reports it.
                 self.connection.wait_closed(pause);
             }
             let time = milliseconds(self.ping(sequence)?);
@@ -80,6 +81,7 @@ impl<'a> Pinger<'a> {
     fn ping(&self, sequence: u64) -> Result<Duration> {
         let (peer, timeout) = (self.connection.peer_address(), self.given.tuning.timeout);
         let sent = payload(sequence, self.source.len());
+        // The sink starts with every byte wrong, so that a missing write cannot pass.
         let mut echo: Vec<u8> = sent.iter().map(|byte| !byte).collect();
         self.source.write_at(0, &sent)?;
         self.sink.write_at(0, &echo)?;

@@ -1,7 +1,8 @@
 //! `ping --ud`: datagrams, which our listener echoes.
 //!
-//! udaddy replies only once it has all that it expects, and with other bytes. So a ping does not
-//! wait for the one before, and a reply that is no echo counts for the oldest unanswered ping.
+//! udaddy replies only after it has received all the datagrams that it expects, and does not echo
+//! their bytes. So a ping does not wait for the previous reply, and a reply that is not an echo is
+//! counted for the oldest unanswered ping.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,11 +16,11 @@ use super::times::Times;
 use crate::format::milliseconds;
 use crate::{Context, Failure, Result};
 
-/// With no pause asked for, how long a ping's reply holds up the next one.
+/// With an interval of zero, how long to wait for a reply before sending the next ping.
 const BRIEF_WAIT: Duration = Duration::from_millis(200);
 /// How long the last replies are awaited, unless the timeout is shorter.
 const LAST_WAIT: Duration = Duration::from_secs(5);
-/// Older ones count as lost.
+/// The most pings that await a reply. Beyond that, the oldest counts as lost.
 const MAX_UNANSWERED: usize = 1024;
 
 pub fn echo(context: &Context, address: &Target, options: &Options) -> Result<()> {
@@ -121,6 +122,7 @@ impl Run<'_> {
             }
             self.unanswered.push_back((sequence, Instant::now()));
             let data = payload(sequence, self.size);
+            // rdma-core's udaddy replies to the QPN in the immediate data.
             self.socket.send_to_with_immediate(&data, &self.peer, self.socket.qpn().0)?;
             self.sent += 1;
         }
@@ -145,7 +147,7 @@ impl Run<'_> {
         let echoed =
             self.unanswered.iter().position(|&(sequence, _)| payload(sequence, self.size) == reply);
         if echoed.is_none() && reply.starts_with(b"rdma-ping-") {
-            // A duplicate, or changed: its ping stays unanswered.
+            // This is a duplicate or a corrupted echo, so it answers no ping.
             return Ok(());
         }
         let Some((sequence, sent_at)) = self.unanswered.remove(echoed.unwrap_or(0)) else {

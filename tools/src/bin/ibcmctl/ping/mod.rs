@@ -2,6 +2,9 @@
 //!
 //! The client advertises a source, which the server reads by RDMA and acknowledges with a message.
 //! It then advertises a sink, to which the server writes the same bytes, and acknowledges again.
+//!
+//! rdma-core does the same in `rping_test_client` and `rping_test_server`. With `--ud`, `datagrams`
+//! runs in place of `client` and `server`.
 
 mod arguments;
 mod client;

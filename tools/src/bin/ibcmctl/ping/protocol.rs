@@ -1,4 +1,4 @@
-//! The messages of rping's protocol, and its payload.
+//! The messages and the payload of rping's protocol, for the client and the server of `ping`.
 
 use std::time::Duration;
 
@@ -8,10 +8,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Failure, Result};
 
-/// rping itself stops at 65,535.
+/// The largest ping, in bytes. rping's own limit is 65,535.
 pub const MAX_PING: u32 = 1 << 20;
 
-/// Every message of the protocol. The server's carry no meaning.
+/// The protocol's only message, rdma-core's `struct rping_rdma_info`. The server sends it only to
+/// acknowledge, and the fields then mean nothing.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Advert {
@@ -39,7 +40,8 @@ pub fn next_advert(connection: &Connection, timeout: Duration) -> Result<Option<
     Ok(Some(Remote::new(address.get(), key.get(), length.get().into())))
 }
 
-/// Text with one NUL, at its end: rping's server sends back a C string.
+/// The data of a ping: text with one NUL, at its end. rdma-core's `rping_test_server` writes back
+/// only up to the first NUL.
 pub fn payload(sequence: u64, size: usize) -> Vec<u8> {
     let letters = b'A'..=b'z';
     let shift = (sequence % letters.len() as u64) as usize;

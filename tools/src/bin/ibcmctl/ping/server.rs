@@ -1,4 +1,4 @@
-//! The side that echoes, for any number of clients at once.
+//! The server of `ping`. It serves each client on its own thread, until a signal stops it.
 
 use std::sync::Arc;
 use std::thread;
@@ -10,9 +10,9 @@ use serde_json::json;
 use super::protocol::{MAX_PING, advertise, next_advert};
 use crate::{Context, Failure, Result};
 
-/// Each has a thread, and up to [`MAX_PING`] bytes of locked memory.
+/// Each client takes a thread, and up to [`MAX_PING`] bytes of locked memory.
 const MAX_CLIENTS: usize = 1024;
-/// So that a client which was killed stops counting against the limit.
+/// A keepalive finds out that a client was killed, so that it stops counting against the limit.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 const NO_TIMEOUT: Duration = Duration::MAX;
 

@@ -1,4 +1,4 @@
-//! The statistics of round trips.
+//! Running statistics of round-trip times in milliseconds, for `ping` and `ping --ud`.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,5 @@
-//! The folder in which one user's `run`s find each other.
+//! The private folder in which one user's `ibcmctl run` commands find each other's brokers, and
+//! keep the libraries that they unpack.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -9,7 +10,8 @@ use ibcm::ErrorKind;
 
 use crate::{Failure, Result};
 
-/// Makes it if need be. It is not under `XDG_RUNTIME_DIR`, which a daemon may outlive.
+/// Returns the folder, and creates it if need be. It is not under `XDG_RUNTIME_DIR`, which may be
+/// removed while a daemon still runs.
 pub fn open() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let folder = env::temp_dir().join(format!("ibcm-run-{user}"));

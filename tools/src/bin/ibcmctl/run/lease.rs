@@ -1,9 +1,12 @@
-//! A lease on a private broker: our own, or that of another `run` of this user.
+//! Private brokers, for `run` on ports that the host's broker does not serve. The first `run` of a
+//! user starts a broker in its supervisor, and later ones share it. Each holds a lease, and the
+//! broker stops after the last lease is released.
 //!
-//! Three kinds of file lock order the `run`s, and a killed one leaves none behind:
-//! - the user's folder is held by whoever is taking or releasing a lease;
-//! - a broker's lease file is shared by all its users, and its supervisor's alone while it stops;
-//! - a broker's own folder is held until it has released its ports.
+//! Three kinds of file lock coordinate them, so a killed `run` leaves no lock behind:
+//! - The user's folder is locked by whoever is taking or releasing a lease.
+//! - A broker's lease file has a shared lock for each lease. Its supervisor locks it exclusively to
+//!   stop the broker.
+//! - A broker's own folder is locked until the broker has released its ports.
 
 use std::fs::{self, File};
 use std::io;
@@ -27,7 +30,7 @@ use crate::{Context, Failure, Result};
 const PREFIX: &str = "broker-";
 /// How long peers have to answer the last DREQs and REJs.
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a broker that stops goes on for clients that are nobody's descendants.
+/// How long a stopping broker waits for clients that no `run` started.
 const OTHER_CLIENTS_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Lease {
@@ -53,8 +56,8 @@ fn locked(path: &Path, operation: FlockOperation) -> io::Result<File> {
     lock(&file, operation).map(|()| file)
 }
 
-/// Takes a lease, and starts a broker if none serves the ports. There is neither on a host with
-/// no device. `host_broker_error` is what kept us from the host's broker.
+/// Takes a lease, and starts a broker if none serves the ports. Returns `None` on a host with no
+/// device. `host_broker_error` says why the host's broker could not be used.
 pub fn take(
     context: &Context,
     mut settings: Settings,
@@ -89,7 +92,7 @@ pub fn take(
 
 fn explain(error: Error) -> Failure {
     match error {
-        // The usual advice is to try the soft device.
+        // The library's own message would suggest the soft device, so this one replaces it.
         Error::Host(ibcm_host::Error::UnknownDevice(name)) => Failure::Setup(
             ibcm::ErrorKind::NoDevice,
             format!("no RDMA device or port is named {name:?}; `ibcmctl devices` lists them"),

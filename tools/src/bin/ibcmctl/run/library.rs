@@ -1,4 +1,8 @@
-//! Finding our C libraries, and putting them ahead of the system's.
+//! Finds ibcm's C libraries for `run`, and builds the loader's variables that put them ahead of the
+//! system's.
+//!
+//! librdmacm is always preloaded, and libibverbs only for a soft device. If a library is not
+//! installed, the copy that is embedded in this program is written to the user's folder.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -28,13 +32,14 @@ static RDMACM: Library = Library { stem: "librdmacm", bytes: ibcm_embed::library
 static VERBS: Library = Library { stem: "libibverbs", bytes: ibcm_embed::library!("libibverbs") };
 
 impl Library {
-    /// Its path, in a form that `LD_PRELOAD` takes.
+    /// Returns the library's path, in a form that `LD_PRELOAD` accepts.
     fn find(&self) -> Result<PathBuf> {
         let library = match variable("IBCM_LIBRARY") {
             Some(named) if self.stem == RDMACM.stem => path::absolute(named)?,
             _ => self.installed()?,
         };
-        // The loader would only warn, and run the program on the system's library.
+        // Given a bad file, the loader would only warn, and run the program on the system's
+        // library.
         let mut magic = [0; 4];
         match File::open(&library).and_then(|mut file| file.read(&mut magic)) {
             Ok(_) if magic == *b"\x7fELF" => {}
@@ -50,7 +55,8 @@ impl Library {
         if can_be_listed(&library) { Ok(library) } else { self.link_to(&library) }
     }
 
-    /// A file that is there already is better than our own copy, as every user can read it.
+    /// Looks for the packaged library, then for one beside this program, and only then unpacks the
+    /// embedded one. The first two can be read by other users too.
     fn installed(&self) -> Result<PathBuf> {
         let (program, stem) = (env::current_exe()?, self.stem);
         let beside = program.with_file_name(format!("{stem}.so"));
@@ -99,7 +105,7 @@ impl Library {
     }
 }
 
-/// A place in the user's folder, with a name that only `what` gives.
+/// A path in the user's folder, named by a hash of `what`.
 fn file_for(stem: &str, what: impl Hash) -> Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     what.hash(&mut hasher);
@@ -113,13 +119,14 @@ fn link(target: &Path, place: PathBuf) -> Result<PathBuf> {
     }
 }
 
-/// The loader splits the list at some characters, expands `$`, and has no way to quote them.
+/// Whether `LD_PRELOAD` can hold this path. The loader splits the list at spaces and colons,
+/// expands `$`, and has no way to quote them.
 fn can_be_listed(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| SEPARATORS.contains(byte) || *byte == b'$')
 }
 
-/// A folder in which both libraries have the names that programs are linked by. Some, such as
-/// NCCL, give those to `dlopen`, and would get the system's.
+/// Makes a folder with the links `librdmacm.so` and `libibverbs.so`, for `LD_LIBRARY_PATH`. Some
+/// programs, such as NCCL, pass those names to `dlopen` and would get the system's libraries.
 fn link_folder(paths: &[PathBuf; 2]) -> Result<PathBuf> {
     let folder = file_for("links", paths)?.with_extension("");
     fs::create_dir_all(&folder)?;

@@ -1,7 +1,9 @@
-//! `run`: a program on our librdmacm, with a broker for it and its descendants.
+//! `run`: runs a program on ibcm's librdmacm, with a broker for it and its descendants.
 //!
-//! Where no broker is needed, as on a soft device, this process becomes the program. Otherwise it stays as the
-//! program's [`proxy`], and forks a [`supervisor`], which may outlive it.
+//! On a soft device, with `--alone`, or if the host's broker serves the ports, this process simply
+//! executes the program. Otherwise it forks. The child is the `supervisor`, which takes a `lease`
+//! on a private broker and starts the program. The parent stays as the program's `proxy`, so that
+//! the caller sees the program end even if the supervisor must go on serving its descendants.
 
 mod folder;
 mod lease;
@@ -38,13 +40,13 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// It forks, so the process must have no other thread.
+/// Runs the command. It forks, so the process must have no other thread.
 pub fn run(context: &Context, arguments: &Arguments) -> Result<ExitCode> {
     let settings = ports::settings(context.global())?;
     let is_soft = matches!(settings.devices, Devices::Soft(_));
     let program = Program::new(context, &arguments.command, library::variables(is_soft)?)?;
     if let Devices::Soft(config) = &settings.devices {
-        // The program would fail with only an `errno`.
+        // Try the address first, since the program would report a bad one with only an `errno`.
         if config.address().is_some() {
             ports::check(settings)?;
         }

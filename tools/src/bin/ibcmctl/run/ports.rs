@@ -1,4 +1,5 @@
-//! Which ports the program will ask for.
+//! Works out from the flags and variables which ports the program of `run` will use, and whether a
+//! given broker serves them.
 
 use std::path::Path;
 
@@ -11,7 +12,8 @@ use crate::failure::invalid;
 use crate::global::GlobalOptions;
 use crate::{Failure, Result};
 
-/// All but the capture, which only the process that writes it may create.
+/// The settings that the program will have. The capture is left out, since only the process that
+/// writes that file may create it.
 pub fn settings(global: &GlobalOptions) -> Result<Settings> {
     let mut settings = Settings::default();
     settings.devices = variables::devices(global.device.as_ref()).map_err(invalid)?;
@@ -32,7 +34,7 @@ pub fn check(settings: Settings) -> Result<()> {
     Ok(LocalHost::open(settings).map(drop).map_err(ibcm::Error::from)?)
 }
 
-/// As `IBCM_DEVICE` takes it.
+/// Formats devices as a value of `IBCM_DEVICE`.
 pub fn name(devices: &Devices) -> Option<String> {
     match devices {
         Devices::Hardware { name, port: Some(port) } => Some(format!("{name}:{port}")),
@@ -42,7 +44,7 @@ pub fn name(devices: &Devices) -> Option<String> {
     }
 }
 
-/// As `IBCM_ADDRESS` takes it.
+/// Formats an address as an entry of `IBCM_ADDRESS`.
 pub fn address(address: &PortAddress) -> String {
     let partition = address.pkey.map(|pkey| format!("%{pkey}")).unwrap_or_default();
     format!("{}/{}{partition}", address.ip, address.prefix_length)

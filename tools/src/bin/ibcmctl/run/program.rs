@@ -1,4 +1,5 @@
-//! The program, and the variables that tell it of our flags.
+//! The program that `run` starts. Our global flags reach the library inside it as `IBCM_*`
+//! variables.
 
 use std::ffi::OsString;
 use std::io;
@@ -62,18 +63,19 @@ impl<'a> Program<'a> {
         self.command.env("IBCM_SOCKET", socket);
     }
 
-    /// Our own broker has the addresses, and writes one capture for all its clients.
+    /// Removes the variables that our own broker acts on: it holds the addresses, and writes one
+    /// capture for all its clients.
     pub fn leave_settings_to_broker(&mut self) {
         self.command.env_remove("IBCM_ADDRESS").env_remove("IBCM_CAPTURE");
     }
 
-    /// Returns only if that fails.
+    /// Executes the program in place of this process. Returns only if that fails.
     pub fn replace_this_process(mut self) -> ExitCode {
         let cause = self.command.exec();
         self.report_failure(cause).into()
     }
 
-    /// On failure it has said why, and gives the status for that.
+    /// Starts the program as a child. On failure it prints why, and returns the exit status to use.
     pub fn start(mut self, signals: SignalState) -> std::result::Result<Pid, u8> {
         system::restore_signals(&mut self.command, signals);
         let child = self.command.spawn().map_err(|cause| self.report_failure(cause))?;

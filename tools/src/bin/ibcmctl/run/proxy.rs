@@ -1,4 +1,5 @@
-//! The process that the caller sees: it takes the program's signals, and ends as the program did.
+//! The process that the caller of `run` sees. It forwards signals to the program through the
+//! `supervisor`, and exits with the program's status or dies by the same signal.
 
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;

@@ -1,4 +1,8 @@
-//! The program's parent. It adopts every orphan, and so knows when the last descendant has ended.
+//! The parent of the program that `run` starts, and the process in which a private broker runs.
+//!
+//! It is a subreaper, so it adopts every orphan and knows when the last descendant has ended. It
+//! reports the program's status to the `proxy`, and keeps its lease for as long as descendants
+//! live.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -28,13 +32,14 @@ pub const READY: [u8; 1] = [1];
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ExitReport {
-    /// As `wait` gives it.
+    /// The program's status, as `wait` gives it.
     pub status: i32,
-    /// Not 0 if the supervisor goes on. Otherwise it is about to exit.
+    /// Nonzero if the supervisor keeps running, and 0 if it is about to exit.
     pub lingers: i32,
 }
 
-/// A failure before [`READY`] is the supervisor's to report.
+/// Runs the program, and then waits for its descendants. The supervisor itself prints a failure
+/// that comes before [`READY`].
 pub fn run(
     context: &Context,
     mut program: Program,
@@ -96,7 +101,7 @@ pub fn run(
     process::exit(0)
 }
 
-/// Releases all that is the caller's, but for the log.
+/// Lets go of the caller's session, working folder and descriptors, except standard error.
 fn detach(inherited: Vec<OwnedFd>) -> io::Result<()> {
     drop(inherited);
     setsid()?;

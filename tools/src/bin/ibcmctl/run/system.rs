@@ -1,4 +1,5 @@
-//! The calls on processes and signals that have no safe form.
+//! The system calls on processes and signals that `run` needs and that have no safe wrapper. All of
+//! ibcmctl's unsafe code is here.
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -11,7 +12,8 @@ use libc::{c_int, sigset_t};
 use rustix::process::{Pid, getpgid, getpgrp, getpid, getsid};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Gives the child, or nothing in the child. The process must have no other thread.
+/// Returns the child's PID in the parent, and `None` in the child. The process must have no other
+/// thread.
 pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: with one thread, the child finds no lock held.
     match unsafe { libc::fork() } {
@@ -30,7 +32,8 @@ pub fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-/// Those beyond the standard three that the caller passed in. To be called once.
+/// Takes ownership of the descriptors that the caller passed in, other than the standard three.
+/// Call it only once.
 pub fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
     let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
     let numbers = names.filter_map(|name| name.to_str()?.parse::<RawFd>().ok());
@@ -49,7 +52,7 @@ pub fn redirect_to_null(streams: &[RawFd]) -> io::Result<()> {
     if streams.iter().all(replace) { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// One signal, or else all.
+/// A set of one signal, or of all signals for `None`.
 fn set_of(signal: Option<c_int>) -> sigset_t {
     // SAFETY: zeros are the empty set.
     unsafe {
@@ -62,7 +65,7 @@ fn set_of(signal: Option<c_int>) -> sigset_t {
     }
 }
 
-/// Returns the mask as it was.
+/// Changes this thread's signal mask, and returns the previous one.
 fn mask(how: c_int, set: &sigset_t) -> sigset_t {
     let mut before = *set;
     // SAFETY: both sets are valid.
@@ -72,8 +75,8 @@ fn mask(how: c_int, set: &sigset_t) -> sigset_t {
 
 static ON_BROKEN_PIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
-/// Rust ignores SIGPIPE before `main`, and gives every child the default, whatever the caller
-/// chose.
+/// Records how the caller left SIGPIPE. This must run before `main`, because Rust's runtime then
+/// ignores the signal, and gives every child the default action.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
@@ -96,7 +99,7 @@ pub fn restore_sigpipe(command: &mut Command) {
     };
 }
 
-/// How the caller had left the other signals.
+/// The signal mask and the action for SIGCHLD, as the caller left them.
 #[derive(Clone, Copy)]
 pub struct SignalState {
     mask: sigset_t,
@@ -133,7 +136,8 @@ pub struct ReceivedSignal {
 }
 
 impl ReceivedSignal {
-    /// Sends it to the program, unless that has had it already or sent it to its own group.
+    /// Sends the signal to the program, unless the terminal has sent it there too, or the program
+    /// itself sent it.
     pub fn forward_to(&self, program: Pid) {
         let has_it = getpgid(Some(program)).is_ok_and(|group| group.as_raw_pid() == self.group);
         if !has_it && self.sender != program.as_raw_pid() {
@@ -173,7 +177,7 @@ pub fn next_signal() -> ReceivedSignal {
     ReceivedSignal { signal: info.si_signo, sender, group }
 }
 
-/// Unlike rustix's, it takes real-time signals.
+/// Sends a signal. Unlike rustix's `kill_process`, it accepts real-time signals.
 pub fn kill(process: Pid, signal: c_int) {
     // SAFETY: it touches no memory.
     unsafe { libc::kill(process.as_raw_pid(), signal) };

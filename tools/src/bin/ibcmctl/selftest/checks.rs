@@ -1,4 +1,5 @@
-//! The end of a selftest that asks, and verifies.
+//! The client of `selftest`. It runs each of `CHECKS` against the `server`, and adds the outcome to
+//! the `report`.
 
 use std::time::{Duration, Instant};
 
@@ -34,7 +35,7 @@ const CHECKS: [(&str, &str, Check); 8] = [
 
 struct Client<'a> {
     stack: &'a Stack,
-    /// Ours and the server's.
+    /// Our address, and the server's.
     ends: [Address; 2],
     is_server_a_member: bool,
 }
@@ -54,13 +55,13 @@ pub fn run(stack: &Stack, peer: &impl ToAddresses, mut report: Report) -> Report
     for (area, name, check) in CHECKS {
         report.add(area, name, check(&client));
     }
-    // If the server does not hear of the end, it only waits on.
+    // Tell the server that the test is over. If that fails, it just keeps listening.
     let _ = connect(stack, &client.ends[1], LAST).map(|(last, _)| last.close());
     report
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<()> {
-    holds.then_some(()).ok_or_else(|| Failure::Peer(otherwise.into()))
+    if holds { Ok(()) } else { Err(Failure::Peer(otherwise.into())) }
 }
 
 fn greeting_in(message: Option<&[u8]>) -> Result<Greeting> {
@@ -187,7 +188,7 @@ fn echo(socket: &Datagram, to: impl ToPeer, bytes: &[u8]) -> Result<()> {
     while start.elapsed() < TIMEOUT {
         match socket.recv_from_timeout(&mut reply, DATAGRAM_INTERVAL) {
             Ok((length, _)) if reply[..length] == expected => return Ok(()),
-            // It is our own to the group, or a late echo.
+            // This is our own datagram to the group, or a late echo.
             Ok(_) => {}
             Err(error) if error.kind() == ErrorKind::TimedOut => socket.send_to(bytes, &to)?,
             Err(error) => return Err(error.into()),

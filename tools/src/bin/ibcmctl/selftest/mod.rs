@@ -1,5 +1,8 @@
-//! `selftest`: runs a device through connections, the datapath, datagrams and multicast, against
-//! itself or a second host, and prints a report for a bug. It changes nothing on the host.
+//! `selftest`: tests connections, the datapath, datagrams and multicast on a device, against itself
+//! or a second host. It changes nothing on the host.
+//!
+//! `checks` is the client and `server` answers it, by the `protocol`. The `report` is meant to be
+//! pasted into a bug report.
 
 mod checks;
 mod protocol;
@@ -20,7 +23,7 @@ pub struct Arguments {
     /// A host that runs `selftest --listen` [default: the device tests against itself]
     #[arg(value_name = "HOST:PORT")]
     peer: Option<Target>,
-    /// Be that second host, for one run; `0.0.0.0` for every address, `[gid:::]` for every GID
+    /// Act as the second host for one run; `0.0.0.0` for every address, `[gid:::]` for every GID
     #[arg(long, value_name = "[ADDR:]PORT", value_parser = listen_address, conflicts_with = "peer")]
     listen: Option<Target>,
 }
@@ -47,7 +50,7 @@ fn alone(stack: &Stack) -> Result<Report> {
     let by_ip = stack.addresses().first().map(|&ip| Address::from((ip, 0)));
     let own = by_ip.unwrap_or(IbAddress::new(Gid::default(), 0).into());
     let listening = || {
-        // A port that cannot be used says why, which a listener on a wildcard would not.
+        // If no port is usable, report why. A listener on a wildcard would just wait.
         let obstacles: Option<Vec<_>> = stack.ports().into_iter().map(|it| it.obstacle).collect();
         obstacles.into_iter().flatten().next().map_or(Ok(()), Err).map_err(ibcm::Error::from)?;
         let listener = stack.listen_with(own, &protocol::options())?;
@@ -56,7 +59,8 @@ fn alone(stack: &Stack) -> Result<Report> {
     };
     match listening() {
         Ok((address, server)) => {
-            // It ends with the stack at the latest, and the checks report what it fails to do.
+            // The thread ends when the stack stops, at the latest. Its failures show as failed
+            // checks.
             thread::Builder::new().spawn(move || server.serve())?;
             return Ok(checks::run(stack, &address, report));
         }

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use ibcm::{Options, Remote};
 
-/// By GID, private data starts with a zero.
+/// Asks the server to accept. Each request starts with a zero, which Linux reads as the version of
+/// the IP header even in a REQ by GID (`cma_save_ip_info`).
 pub const ACCEPT: &[u8] = b"\0selftest 1 accept";
 pub const REFUSE: &[u8] = b"\0selftest 1 refuse";
-/// It is accepted, and the server ends with it.
+/// Asks the server to accept, and to exit after this connection.
 pub const LAST: &[u8] = b"\0selftest 1 last";
 pub const ANSWER: &[u8] = b"selftest 1";
 pub const WRITE_TO: &[u8] = b"write to ";
@@ -26,7 +27,7 @@ pub fn options() -> Options {
     Options::new().timeout(TIMEOUT).message_size(MESSAGE_SIZE)
 }
 
-/// Bytes in which a shift or a swap of packets shows.
+/// Test data in which shifted or swapped packets are noticed.
 pub fn pattern(length: usize) -> Vec<u8> {
     (0..length as u64).map(|at| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
 }
@@ -41,11 +42,11 @@ pub fn decode_remote(bytes: &[u8]) -> Option<Remote> {
     Some(Remote::new(address, key.try_into().ok()?, length))
 }
 
-/// What the server has for a connection.
+/// The server's first message on a connection: its exposed memory, and what it supports.
 pub struct Greeting {
     pub memory: Remote,
     pub has_atomics: bool,
-    /// Whether it is in the [`GROUP`].
+    /// Whether the server has joined the [`GROUP`].
     pub is_member: bool,
 }
 

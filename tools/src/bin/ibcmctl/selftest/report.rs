@@ -1,4 +1,5 @@
-//! What a selftest prints. It names no host, GUID or address, except in an error.
+//! The report that `selftest` prints: facts about the kernel, the device and the path, and a line
+//! for each check. It names no host, GUID or address, except in an error.
 
 use std::{fmt, fs};
 

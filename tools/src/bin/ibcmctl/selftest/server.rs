@@ -1,4 +1,5 @@
-//! The end of a selftest that answers.
+//! The server of `selftest`. It runs on a thread beside the `checks`, or on a second host with
+//! `--listen`, and echoes messages and datagrams as `protocol` describes.
 
 use std::collections::HashMap;
 use std::thread;
@@ -23,8 +24,8 @@ impl Server {
         Self { stack: stack.clone(), listener, is_member: HashMap::new() }
     }
 
-    /// Serves datagrams at an address until the stack stops, and says whether the group's too. A
-    /// socket is on one port, so a wildcard would not do.
+    /// Starts a thread that echoes datagrams at an address, unless one runs. Returns whether its
+    /// socket has joined the group. A socket belongs to one port, so each address needs its own.
     fn serve_datagrams(&mut self, address: Address) -> Result<bool> {
         if let Some(&is_member) = self.is_member.get(&address) {
             return Ok(is_member);

@@ -19,7 +19,7 @@ pub struct Arguments {
     #[arg(long, short, conflicts_with = "listen", default_value_t = 1000)]
     #[arg(value_parser = value_parser!(u32).range(1..=1_000_000))]
     pub count: u32,
-    /// How many to have under way at once, each on a thread
+    /// How many connections to make at once, each on its own thread
     #[arg(long, conflicts_with = "listen", value_name = "COUNT", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u32).range(1..=4096))]
     pub in_flight: u32,

@@ -1,4 +1,5 @@
-//! Times each step of each connection.
+//! The client of `bench connect`. It makes all the connections, then disconnects them all, and
+//! prints percentiles of the time that each step took.
 
 use std::sync::Barrier;
 use std::thread;
@@ -17,6 +18,7 @@ use crate::format::milliseconds;
 use crate::{Context, Failure, Result, private_data};
 
 const STEPS: [&str; 5] = ["resolve", "create_qp", "handshake", "disconnect", "destroy"];
+/// The name of each column, and its percentile in thousandths.
 const COLUMNS: [(&str, usize); 5] =
     [("min", 0), ("p50", 500), ("p90", 900), ("p99", 990), ("max", 1000)];
 
@@ -39,6 +41,7 @@ pub fn run(
 ) -> Result<()> {
     let (stack, count) = (context.open()?, arguments.count);
     let peer = stack.route(peer, options)?.peer_address();
+    // The first connection is not counted, as it pays for what each end sets up only once.
     let warming = options.clone().private_data(&private_data::for_peer(peer, WARM_UP));
     let (_warm_up, _) = connect(&stack, peer, &warming, shared)?;
     stack.fill_pools()?;
@@ -89,6 +92,7 @@ pub fn run(
     )
 }
 
+/// Makes one connection, and returns it with the times of the first three `STEPS`.
 fn connect(
     stack: &Stack,
     peer: Address,
@@ -108,7 +112,8 @@ fn connect(
     Ok((open, [resolving, creating, stopwatch.next()]))
 }
 
-/// Does every job, on threads that start together, and says how long that took.
+/// Runs `work` on each job, on threads that start together. Returns the time taken and the results,
+/// or else the first failure.
 fn in_parallel<J, T: Send>(
     jobs: impl IntoIterator<Item = J, IntoIter: Send>,
     threads: u32,
@@ -134,6 +139,7 @@ fn in_parallel<J, T: Send>(
         }
     };
     let began = thread::scope(|scope| {
+        // Holding the lock keeps every thread from its first job until all have started.
         let mut locked_jobs = jobs.lock();
         for _ in 0..threads {
             if let Err(cause) = thread::Builder::new().spawn_scoped(scope, serve) {

@@ -1,4 +1,7 @@
-//! `bench connect`: makes many connections, and then ends them all.
+//! `bench connect`: measures how quickly connections are made and ended.
+//!
+//! `client` makes and times them, `server` accepts them, and both get their queue pairs as `queues`
+//! describes.
 
 mod arguments;
 mod client;

@@ -1,4 +1,5 @@
-//! The queues of the measured connections: each one's own, or shared completion queues.
+//! The queues of the connections that `bench connect` measures. Each connection has its own
+//! completion queue, unless `--shared-queue` makes them share as in rdma-core's `cmtime`.
 
 use ibcm::datapath::{CompletionQueue, QpControl, QueuePair};
 use ibcm::{Connection, Domain, QueueSizes, Queues};
@@ -14,11 +15,12 @@ pub fn sizes() -> QueueSizes {
     QueueSizes::default().sends(DEPTH).receives(DEPTH)
 }
 
-/// The newest completion queue, with how many more queue pairs it takes.
+/// The newest shared completion queue, and how many more queue pairs it has room for.
 #[derive(Default)]
 pub struct SharedQueues(Mutex<Option<(CompletionQueue<()>, u32)>>);
 
 impl SharedQueues {
+    /// How many queue pairs share one completion queue.
     const PAIRS: u32 = 256;
 
     pub fn queue_pair(&self, domain: &Domain) -> Result<(QpControl, QueuePair<()>)> {
@@ -34,6 +36,7 @@ impl SharedQueues {
     }
 }
 
+/// An established connection, with its own completion queue or with a shared one.
 #[expect(clippy::large_enum_variant, reason = "a run has only one kind")]
 pub enum Open {
     Own(Connection<Queues<()>>),

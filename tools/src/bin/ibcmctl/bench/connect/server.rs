@@ -1,4 +1,5 @@
-//! Accepts every request, and drops the connections that have ended.
+//! The server of `bench connect`. It accepts every request, and destroys the connections that have
+//! ended when it is idle.
 
 use std::time::Duration;
 
@@ -7,10 +8,11 @@ use ibcm::{ErrorKind, Options, Request, Stack, Target};
 use super::queues::{Open, SharedQueues, WARM_UP, on_either, sizes};
 use crate::{Context, Failure, Result, private_data};
 
-/// Connections that have ended are destroyed in a pause this long, so as to spoil no measurement.
+/// Ended connections are destroyed after this long without a request, so that the work does not
+/// fall into a measurement.
 const PAUSE: Duration = Duration::from_millis(200);
-/// With no pause, ended connections are destroyed once this many are held, and twice as many as
-/// were left the last time.
+/// If requests never pause, ended connections are destroyed once the server holds this many, or
+/// twice as many as the last sweep left, whichever is more.
 const SWEEP_THRESHOLD: usize = 4096;
 
 pub fn run(

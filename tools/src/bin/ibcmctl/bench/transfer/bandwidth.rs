@@ -1,5 +1,5 @@
-//! A full queue of requests, each with a doorbell of its own, from the first post to the last
-//! completion.
+//! Both ends of `bench bandwidth`. The client keeps its send queue full, rings one doorbell for
+//! each request, and measures from the first post to the last completion.
 
 use std::time::Instant;
 
@@ -11,13 +11,13 @@ use super::plan::{Operation, Plan};
 use crate::Result;
 
 pub const HEAD: &str = "  BW peak[MiB/sec]  BW average[MiB/sec]  MsgRate[Mpps]";
-/// The clock is read at the ends of at most so many stretches of the run.
+/// The run is divided into at most this many stretches, and the clock is read only at their ends.
 const STRETCHES: u32 = 64;
 
-/// When so many requests had been posted, or had completed.
+/// A number of requests, and the time at which that many had been posted or had completed.
 type Mark = (u32, Instant);
 
-/// Gives the cells under [`HEAD`], and the same for JSON.
+/// Runs the measurement. Returns the cells to print under `HEAD`, and the same figures for JSON.
 pub fn run_client(
     link: &mut Link,
     signal_every: u32,
@@ -58,6 +58,7 @@ pub fn run_client(
         ("messages_per_second", json!(rate)),
     ];
     if is_ud {
+        // Datagrams can be lost, so ask the server how many it received.
         link.send_control(0)?;
         link.until(|link| link.control.is_some())?;
         let lost = count.saturating_sub(link.control.unwrap_or(0));

@@ -1,4 +1,5 @@
-//! One message at a time: half of a round trip, or the whole of a read.
+//! Both ends of `bench latency`. One message is in flight at a time. A sample is half of a round
+//! trip, or the whole of an RDMA read.
 
 use std::time::{Duration, Instant};
 
@@ -12,10 +13,10 @@ use crate::bench::samples::Samples;
 pub const HEAD: &str = "  t_min[usec]  t_max[usec]  t_typical[usec]  t_avg[usec]  t_stdev[usec]  \
                         99%[usec]  99.9%[usec]";
 const NAMES: [&str; 7] = ["min", "max", "typical", "avg", "stdev", "p99", "p99_9"];
-/// The bar moves, between two samples, once in so many.
+/// The progress bar is updated after this many samples, outside the measured time.
 const STRIDE: u32 = 64;
 
-/// Gives the cells under [`HEAD`], and the same for JSON.
+/// Runs the measurement. Returns the cells to print under `HEAD`, and the same figures for JSON.
 pub fn run_client(link: &mut Link, bar: &ProgressBar) -> Result<(String, Map<String, Value>)> {
     let (count, is_read) = (link.plan.count, link.plan.is_one_sided());
     let (mut times, mut start) = (Vec::with_capacity(count as usize), Instant::now());

@@ -1,4 +1,8 @@
 //! One end of a measurement: its queues and buffers, and what has completed.
+//!
+//! `latency` and `bandwidth` drive a `Link` on both the client and the server. It always has an RC
+//! connection. For `--operation ud` that carries only control messages, and the data goes through a
+//! UD queue pair beside it.
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +18,7 @@ use crate::{Failure, Result, private_data, teardown};
 const QKEY: u32 = 0x1111_1111;
 /// A client gets one control message when the server is ready, and one with the count of datagrams.
 const CONTROL_MESSAGES: u32 = 2;
-/// How many polls in a row find nothing before the clock and the connection are looked at.
+/// After this many empty polls in a row, `until` checks the timeout and the connection.
 const SPINS: u32 = 1024;
 
 #[derive(Clone, Copy)]
@@ -24,7 +28,7 @@ enum Tag {
     Control,
 }
 
-/// What an end makes before it connects.
+/// The buffers and queues that an end must create before it connects.
 struct Parts {
     free: Vec<Buffer>,
     receive_buffers: Vec<Buffer>,
@@ -95,7 +99,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// Returns once the server is ready.
+    /// Connects, sends the plan as private data, and returns once the server is ready.
     pub fn connect(route: Route, plan: Plan, timeout: Duration) -> Result<Self> {
         let (parts, peer) = (Parts::new(route.domain(), &plan, true)?, route.peer_address());
         let asking = private_data::for_peer(peer, &plan.encode(parts.endpoint()));
@@ -165,7 +169,10 @@ impl Link {
         self.posted - self.completed < self.plan.depth
     }
 
-    /// Posts the next message, which ends in the low byte of its number, from 1. It needs room.
+    /// Posts the next request. The caller must have checked `has_room`.
+    ///
+    /// The last byte of the message is the low byte of its number, from 1. The target of an RDMA
+    /// write gets no completion, so `has_received` watches that byte.
     pub fn post(&mut self, is_signalled: bool) -> ibcm::Result<()> {
         self.posted += 1;
         let last = self.free.last_mut().and_then(|buffer| buffer.last_mut());
@@ -208,7 +215,8 @@ impl Link {
         exposed.read_at(exposed.len() - 1, &mut last).is_ok() && last == [number as u8]
     }
 
-    /// Spins until `is_done`, for as long as something completes within each timeout.
+    /// Polls until `is_done`. Fails if the connection ends, or if nothing completes for the
+    /// timeout.
     pub fn until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> Result<()> {
         let (mut spins, mut quiet_since) = (0, None);
         while !is_done(self) {
@@ -264,7 +272,7 @@ impl Link {
         Ok(true)
     }
 
-    /// `Ok` once either end has closed the connection.
+    /// Waits until the connection ends, and returns `Ok` if either end closed it.
     pub fn wait_ended(&self, timeout: Duration) -> Result<()> {
         Ok(self.connection.wait_ended(timeout)?)
     }

@@ -1,4 +1,7 @@
 //! `bench latency` and `bench bandwidth`: perftest's measurements, on a connection for each size.
+//!
+//! The client sends a `plan` in its REQ, and `server` follows it. Both ends hold a `link`, on which
+//! `latency` or `bandwidth` runs.
 
 mod bandwidth;
 mod latency;
@@ -57,7 +60,7 @@ pub struct Streaming {
     #[arg(long, conflicts_with = "listen", value_name = "COUNT", default_value_t = 128)]
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: u32,
-    /// Ask for a completion of one request in this many, and at most half the depth
+    /// Signal one request in this many; limited to half the depth
     #[arg(long, conflicts_with = "listen", value_name = "COUNT", default_value_t = 64)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     signal_every: u32,

@@ -1,4 +1,5 @@
-//! What a client asks of the server, and how the two ends tell each other.
+//! The measurement that a client asks for, and its encoding as the private data of the REQ and the
+//! REP. The server checks a plan against the same limits as the command line.
 
 use std::fmt;
 
@@ -17,7 +18,8 @@ pub const MAX_DEPTH: u32 = 8192;
 pub const MAX_INLINE: u32 = 1024;
 /// perftest's default.
 const RECEIVES: u32 = 512;
-/// The bytes in one queue's buffers, unless two are more. Users may often lock only 8 MiB.
+/// The most bytes in one queue's buffers, though a queue may always have two buffers. The memlock
+/// limit is often only 8 MiB.
 const BUDGET: u32 = 4 << 20;
 const MAGIC: [u8; 12] = *b"ibcm bench 1";
 
@@ -135,7 +137,7 @@ impl Plan {
         wire.as_bytes().to_vec()
     }
 
-    /// Refuses all that our own client would not ask for.
+    /// Parses a peer's private data, and refuses any plan that our own client would not ask for.
     pub fn decode(bytes: &[u8]) -> Result<(Self, Endpoint), &'static str> {
         let wire = Wire::read_from_prefix(bytes).ok().filter(|(wire, _)| wire.magic == MAGIC);
         let (wire, _) = wire.ok_or("it is no `ibcmctl bench latency` or `bench bandwidth`")?;

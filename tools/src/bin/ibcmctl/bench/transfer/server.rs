@@ -1,4 +1,5 @@
-//! Does what each client's request asks, on a thread of its own.
+//! The server of `bench latency` and `bench bandwidth`. It serves each client on its own thread, by
+//! the plan in that client's REQ.
 
 use std::sync::Arc;
 use std::thread;
@@ -11,9 +12,10 @@ use super::plan::{Measure, Plan};
 use super::{bandwidth, latency};
 use crate::{Context, Failure, Result, private_data};
 
-/// Each may spin on a processor, and lock 24 MiB.
+/// Each client may keep a processor busy, and lock 24 MiB.
 const MAX_CLIENTS: usize = 8;
-/// So that a killed client, of whose requests we see nothing, stops counting against the limit.
+/// The server sees none of a one-sided client's requests. A keepalive finds out that such a client
+/// was killed, so that it stops counting against `MAX_CLIENTS`.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub fn run(

@@ -1,4 +1,4 @@
-//! Each fault is named alone, with its command.
+//! Tests that the doctor reports each fault once, with the command that fixes it.
 
 use ibcm::datapath::Error;
 use rustix::io::Errno;

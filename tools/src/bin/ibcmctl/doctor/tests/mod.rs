@@ -1,4 +1,5 @@
-//! The checks, on fake hosts.
+//! Tests of the doctor's checks. A `FakeHost` is a temporary folder with the files of `/sys`,
+//! `/proc` and `/dev` that the checks read.
 
 mod faults;
 mod paths;
@@ -139,7 +140,7 @@ impl FakeHost {
         self.report().to_json()["ports"][0]["ways"].take()
     }
 
-    /// Alone, shared, one device each, beside the kernel.
+    /// The first port's answer for each way: alone, shared, one device each, beside the kernel.
     fn answers(&self) -> Vec<&'static str> {
         self.report().ports[0].ways.iter().map(|way| way.answer).collect()
     }

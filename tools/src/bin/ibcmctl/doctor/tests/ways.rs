@@ -1,4 +1,4 @@
-//! Who has the CM class, and the ways that this leaves.
+//! Tests of who the doctor says has the CM class, and of the ways to run that follow from it.
 
 use super::super::broker_state::Broker;
 use super::{FakeHost, PORT};
