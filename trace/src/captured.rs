@@ -1,4 +1,5 @@
-//! One MAD as a capture holds it.
+//! One MAD as a capture holds it: its bytes, time and addresses, and where it was observed. The
+//! reader produces these, and the rest of the crate consumes them.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -48,13 +49,14 @@ impl fmt::Display for FrameNumber {
     }
 }
 
-/// Where a MAD was captured: all that tells one packet, seen at two points, from a resend.
+/// Where a MAD was captured. This tells one packet that was seen at two capture points from a
+/// resend.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Observation {
-    /// As in [`FrameNumber`].
+    /// The file's number, as in [`FrameNumber`].
     pub(crate) file: u8,
-    /// Equal for frames of one capture point. A merged file may not tell its points apart.
-    /// 0 is no known point.
+    /// Identifies the capture point, or is 0 if that is unknown. In a merged file, two points may
+    /// have the same value.
     pub(crate) point: u32,
     /// The packet's PSN and IPv4 identification, which change with each resend. ibcm's own
     /// captures have neither, as umad does not show them.
@@ -74,7 +76,7 @@ pub struct Captured {
     pub time: Time,
     /// Who sent it.
     pub source: Endpoint,
-    /// Where to.
+    /// Whom it was sent to.
     pub destination: Endpoint,
     /// Where it was captured. With the default, the same bytes again are a resend.
     pub observation: Observation,
@@ -87,14 +89,15 @@ impl Captured {
         FrameNumber { file: self.observation.file, frame: self.frame }
     }
 
-    /// Whether `other`, which says the same, is this very packet.
+    /// Whether `other`, which holds the same message, is this very packet and not a resend.
     pub(crate) fn is_same_packet(&self, other: &Self, is_at_new_point: bool) -> bool {
-        /// Senders that do not number their packets resend later than this.
+        /// For senders that do not number their packets, a copy within this time is the same
+        /// packet.
         const LATEST_COPY: Duration = Duration::from_secs(1);
         match self.observation.packet_id.zip(other.observation.packet_id) {
             Some((0, 0)) => is_at_new_point || other.time.since(self.time) < LATEST_COPY,
             Some((ours, theirs)) => ours == theirs,
-            // ibcm's own records have times of their own, to the nanosecond.
+            // ibcm's own captures have no packet IDs, but no two of their records share a time.
             None => {
                 is_at_new_point
                     || self.observation.direction.is_some()

@@ -1,4 +1,7 @@
-//! What a MAD's bytes mean.
+//! Parses a captured MAD as a CM message, an SA message or part of an RMPP transfer.
+//!
+//! The crate `ibcm_mad` does the parsing. This module adds what the kernel hides from a live port
+//! but a capture shows: RMPP segments, and the padding after a table.
 
 use ibcm_mad::ParseError;
 use ibcm_mad::cm::{self, CmMad, Message};
@@ -67,6 +70,8 @@ impl Content {
     fn of_sa(bytes: &[u8; 256]) -> Self {
         const RECORDS: usize = 56;
         const ONLY_SEGMENT: u8 = 7;
+        // The RMPP header follows the common one. Its types and flags are Linux's
+        // `IB_MGMT_RMPP_TYPE_*` and `IB_MGMT_RMPP_FLAG_*`.
         let [_, kind, flags] = at(bytes, 24);
         let segment = u32::from_be_bytes(at(bytes, 28));
         let transfer = |name| Self::Transfer { name, segment, whole: None };
@@ -79,7 +84,8 @@ impl Content {
         }
         let mut length = bytes.len();
         if Method::from(bytes[3]) == Method::GetTableResponse {
-            // A table ends where RMPP says, or else where its padding starts.
+            // A table ends where RMPP says, or else where its padding starts. RMPP's length does
+            // not count the 36 bytes of the common and RMPP headers.
             let stated = u32::from_be_bytes(at(bytes, 32)) as usize;
             let stride = usize::from(u16::from_be_bytes(at(bytes, 44))).max(1) * 8;
             length = length.min(if flags & 7 == ONLY_SEGMENT && stated >= 20 {
@@ -117,7 +123,7 @@ impl Content {
     }
 }
 
-/// Without the zeros at its end.
+/// Returns the bytes without their trailing zeros.
 pub fn unpadded(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
 }

@@ -1,4 +1,8 @@
 //! The MADs of one connection, lookup or query.
+//!
+//! `grouping` decides which conversation a MAD belongs to. The conversation then works out which
+//! side sent it, and whether it is new, a resend, or a packet already seen at another capture
+//! point.
 
 use arrayvec::ArrayVec;
 use ibcm_mad::CommId;
@@ -12,9 +16,9 @@ pub(crate) enum Kind {
     Connection,
     Lookup,
     Query,
-    /// The SA asks, and so chooses the transaction ID.
+    /// A Report from the SA. Unlike in a query, the SA chooses the transaction ID.
     Report,
-    /// Of this management class.
+    /// MADs of this management class that are malformed, or neither CM nor SA.
     Other(u8),
 }
 
@@ -42,12 +46,13 @@ pub(crate) struct Entry {
     pub is_at_both_hosts: bool,
     /// Who sent it: 0 for the end that began, 1 for the other.
     pub side: usize,
-    /// The first entry that said the same.
+    /// For a resend, the index of the first entry with the same message.
     pub repeats: Option<u16>,
 }
 
 impl Entry {
-    /// Each copy of a CM message may get a transaction ID of its own.
+    /// Whether this entry has the same message from the same side. The transaction ID is left out,
+    /// as each copy of a CM message may have its own.
     fn says_the_same(&self, side: usize, bytes: &[u8; 256]) -> bool {
         let own = &self.captured.bytes;
         self.side == side
@@ -62,12 +67,12 @@ pub struct Conversation {
     pub(crate) number: u64,
     pub(crate) kind: Kind,
     pub(crate) ends: [Endpoint; 2],
-    /// Each side's, as first seen.
+    /// Each side's comm ID, as first seen.
     pub(crate) ids: [Option<CommId>; 2],
     pub(crate) entries: Vec<Entry>,
-    /// Only resends can follow.
+    /// Whether it has had its last message, so that only resends can follow.
     pub(crate) is_over: bool,
-    /// Handed out before its end, to bound memory.
+    /// Whether it was finished before its end, to bound memory.
     pub(crate) is_cut: bool,
 }
 
@@ -89,7 +94,8 @@ fn usual_side(header: &Header, content: &Content) -> Option<usize> {
 }
 
 impl Conversation {
-    /// Far more than all resends together. It bounds the work that one conversation can cause.
+    /// The most MADs in one conversation. This is far more than all resends together, and bounds
+    /// the work that one conversation can cause.
     pub(crate) const MAX_ENTRIES: usize = 1024;
 
     pub(crate) fn new(number: u64, first: &Captured, content: &Content) -> Self {
@@ -107,7 +113,7 @@ impl Conversation {
         }
     }
 
-    /// From 1, in the order of their first MADs.
+    /// The conversation's number. They count from 1, in the order of their first MADs.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -156,10 +162,11 @@ impl Conversation {
         }
     }
 
-    /// If it has this very packet already, it notes that another point has seen it too.
+    /// Returns whether the conversation has this very packet already. If so, it records that
+    /// another capture point has seen the packet.
     pub(crate) fn recognise(&mut self, captured: &Captured, content: &Content) -> bool {
         let point = captured.observation.point;
-        // Most messages are the first of their kind.
+        // Most messages are the first of their kind. Byte 17 is the low byte of the attribute ID.
         if self.mads().all(|mad| mad.bytes[17] != captured.bytes[17]) {
             return false;
         }
@@ -180,7 +187,8 @@ impl Conversation {
         true
     }
 
-    /// On loopback and in a hex dump both ends look alike, and only the message tells.
+    /// The side that sent a MAD. On loopback and in a hex dump both ends have the same address, so
+    /// the message's type and comm IDs must decide.
     fn side_of(&self, captured: &Captured, content: &Content) -> usize {
         if self.ends[0] != self.ends[1] {
             return (captured.source != self.ends[0]).into();

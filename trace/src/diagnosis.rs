@@ -1,4 +1,7 @@
 //! Says in words what went wrong in a conversation.
+//!
+//! Each check compares a message with its resends and with the peer's answers, and may give a
+//! [`Finding`]. `losses` says which packets were lost between two capture points.
 
 use std::time::Duration;
 
@@ -21,24 +24,25 @@ pub const MIN_RESEND_INTERVAL: Duration = Duration::from_millis(1);
 /// Something that went wrong, or that the capture lacks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
-    /// Where it shows.
+    /// The frame in which it shows.
     pub frame: FrameNumber,
     /// `lost`, `unanswered`, `resent`, `rejected`, `stale`, `slow`, `mismatch`, `sa_error`,
     /// `malformed` or `partial`.
     pub kind: &'static str,
     /// A sentence, in which a peer's bytes are escaped.
     pub text: String,
-    /// If the kind is `lost`, the message's name and how many of its copies were.
+    /// If the kind is `lost`, the message's name and how many of its copies were lost.
     pub lost: Option<(&'static str, usize)>,
 }
 
+/// The kind and the text of a finding, if a check has one.
 type Found = Option<(&'static str, String)>;
 
 /// What happened in a conversation.
 pub struct Diagnosis<'a> {
     pub(crate) conversation: &'a Conversation,
     pub(crate) contents: Vec<Content>,
-    /// For each entry, if the conversation was captured at several points.
+    /// Whether each entry was lost. This is known only with several capture points.
     losses: Option<Vec<bool>>,
 }
 
@@ -109,7 +113,7 @@ impl Diagnosis<'_> {
         self.losses.as_ref().is_some_and(|losses| losses[at])
     }
 
-    /// A dump may have no times.
+    /// Whether the MADs have times, which those of a hex dump may lack.
     pub(crate) fn is_timed(&self) -> bool {
         let first = self.conversation.entries[0].captured.time;
         self.conversation.mads().any(|mad| mad.time != first)
@@ -220,7 +224,7 @@ impl Diagnosis<'_> {
         let known =
             self.peer_entries(at).find_map(|other| match self.contents[other].message()? {
                 Message::Request(it) => Some(it.qpn),
-                // XRC has its queue pair in the place of the EEC.
+                // An XRC REP has its QPN in the field of the EE context.
                 Message::Reply(it) if it.eecn != named.0 || named.0 == 0 => Some(it.qpn),
                 _ => None,
             });
@@ -230,7 +234,8 @@ impl Diagnosis<'_> {
     fn resent(&self, at: usize) -> Found {
         let entries = &self.conversation.entries;
         let observation = |at: usize| entries[at].captured.observation;
-        // A known loss explains the resends. So does the lack of any between the hosts themselves.
+        // A known loss already explains the resends. If both hosts recorded the message and nothing
+        // was lost, the resends were harmless.
         let is_at_hosts = entries[at].is_at_both_hosts;
         if self.losses.as_ref().is_some_and(|losses| is_at_hosts || losses.contains(&true)) {
             return None;

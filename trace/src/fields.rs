@@ -1,4 +1,5 @@
-//! Every field of a MAD, by name.
+//! Lists every field of a MAD by name. `ladder` prints the list for `decode -v`, and `json` for
+//! `decode --json`, so the names here are part of the JSON format.
 
 use ibcm_mad::cm::*;
 use ibcm_mad::sa::{self, Records, SaMad};
@@ -16,15 +17,15 @@ pub enum Value {
     Id(u32),
     /// A number and what it stands for.
     Code(u32, String),
-    /// Ours, and never a peer's.
+    /// Text that this crate formatted. It never holds a peer's bytes, so it needs no escaping.
     Text(String),
-    /// A peer's.
+    /// Bytes from a peer, which must be escaped or shown in hex.
     Bytes(Vec<u8>),
     Group(Fields),
     List(Vec<Fields>),
 }
 
-/// Fields named as those of `$it` are.
+/// Lists the named fields of `$it` under their own names, and then any `"key" => value` pairs.
 macro_rules! fields {
     ($it:expr; $($name:ident)* $(; $($key:literal => $value:expr),+)?) => {
         vec![$((stringify!($name), Value::from($it.$name)),)* $($(($key, Value::from($value)),)+)?]

@@ -1,4 +1,8 @@
 //! Sorts MADs into conversations, in bounded memory.
+//!
+//! Each MAD has up to four keys, made from its addresses, transaction ID and comm IDs, and an index
+//! maps keys to open conversations. A conversation that is over stays open for a while, since a
+//! resend or another capture point's copy may still come.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
@@ -19,15 +23,16 @@ const LINGER: Duration = Duration::from_secs(20);
 /// The most MADs and keys held at once, which is some 40 MiB.
 const CAPACITY: usize = 100_000;
 
-/// A random 64-bit hash of a number that one end chose for its dealings with another, and of
-/// those ends. It keeps the index small enough for the processor's cache.
+/// A randomly seeded hash of an ID, of the end that chose it, and of that end's peer. Storing only
+/// the hash keeps the index small enough for the processor's cache.
 type Key = u64;
 
 #[derive(Clone, Copy)]
 enum Identifier {
     CommId,
     Transaction,
-    /// The kernel fills in the upper half after a program has recorded its request.
+    /// The low half of a transaction ID. Linux's `ib_umad_write` replaces the upper half after a
+    /// program has recorded its request.
     TransactionLow,
 }
 
@@ -45,17 +50,19 @@ struct Open {
 pub struct Conversations {
     count: u64,
     open: Slab<Open>,
-    /// These three give places in `open`. Those that are over linger by the time of their last MAD.
+    /// This field and the next two hold indices into `open`.
     by_number: BTreeMap<u64, usize>,
     by_key: HashMap<Key, usize>,
+    /// The conversations that are over, ordered by the time of their last MAD.
     lingering: TimerHeap<usize, (Time, u64)>,
     hasher: RandomState,
     latest: Time,
+    /// How many MADs and keys are held, to compare with `CAPACITY`.
     used: usize,
     finished: VecDeque<Conversation>,
 }
 
-/// What a MAD can be recognised by, the most telling last.
+/// The keys under which a MAD's conversation may be indexed. The most reliable comes last.
 fn keys(hasher: &RandomState, captured: &Captured, content: &Content) -> [Option<Key>; 4] {
     let header = Header::of(&captured.bytes);
     let kind = Kind::of(&header, content);
@@ -92,8 +99,8 @@ fn keys(hasher: &RandomState, captured: &Captured, content: &Content) -> [Option
     ]
 }
 
-/// Whether it comes too late to be a resend. In a file that was merged from two points, the one
-/// clock may be any time ahead of the other.
+/// Whether a MAD comes too late to be a resend in `earlier`. A copy from another capture point is
+/// never too late, since in a merged file the two clocks may differ by any amount.
 fn has_expired(earlier: &Conversation, captured: &Captured) -> bool {
     let first = &earlier.entries[0].captured;
     earlier.is_over
@@ -102,7 +109,7 @@ fn has_expired(earlier: &Conversation, captured: &Captured) -> bool {
         && !(first.bytes[16..] == captured.bytes[16..] && is_lost_copy(first, captured))
 }
 
-/// Whether it is a new request that uses an earlier one's numbers again.
+/// Whether a MAD is a new request that reuses the IDs of `earlier`.
 fn starts_anew(earlier: &Conversation, captured: &Captured, content: &Content) -> bool {
     let first = &earlier.entries[0].captured;
     let is_new = match content {
@@ -119,8 +126,8 @@ fn starts_anew(earlier: &Conversation, captured: &Captured, content: &Content) -
     is_new && (captured.time >= first.time || Content::of(&first.bytes).name() == content.name())
 }
 
-/// Whether the same request, after the end of its connection, is rather a copy that only one of
-/// two capture points has seen: a new connection has a new transaction ID.
+/// Whether a request that appears again after its connection has ended is a copy that only one of
+/// two capture points saw. A new connection would have a new transaction ID.
 fn is_lost_copy(first: &Captured, again: &Captured) -> bool {
     let [one, other] = [first, again].map(|mad| mad.observation);
     first.bytes[12..16] == again.bytes[12..16]
@@ -128,8 +135,8 @@ fn is_lost_copy(first: &Captured, again: &Captured) -> bool {
 }
 
 impl Conversations {
-    /// Takes the next MAD, and gives the conversation that it is now the last of. Gives `None` for
-    /// a packet that has already been seen at another point.
+    /// Adds a MAD, and returns the conversation that it joined. Returns `None` for a packet that
+    /// has already been seen at another capture point.
     pub fn push(&mut self, captured: &Captured) -> Option<&Conversation> {
         self.latest = captured.time;
         self.make_room();
@@ -220,17 +227,18 @@ impl Conversations {
         self.finish_before(Time(i64::MAX));
     }
 
-    /// One that may still take MADs.
+    /// The conversation with this number, unless it is finished.
     pub fn get(&self, number: u64) -> Option<&Conversation> {
         self.by_number.get(&number).map(|place| &self.open[*place].conversation)
     }
 
-    /// The next that takes no more MADs. Take them all after each [`push`](Self::push).
+    /// Removes the next finished conversation. Call it until it returns `None` after each
+    /// [`push`](Self::push).
     pub fn pop_finished(&mut self) -> Option<Conversation> {
         self.finished.pop_front()
     }
 
-    /// All that are left at the capture's end.
+    /// Finishes and returns all remaining conversations, at the end of the capture.
     pub fn into_rest(self) -> impl Iterator<Item = Conversation> {
         let Self { mut open, by_number, finished, .. } = self;
         finished.into_iter().chain(by_number.into_values().map(move |place| {

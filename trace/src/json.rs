@@ -1,4 +1,5 @@
-//! A MAD as one line of JSON. No string in it needs escaping: a peer's bytes are in hex.
+//! Formats a MAD as one line of JSON, from its `summary` and `fields`. No string needs escaping,
+//! because a peer's bytes are written in hex.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -7,7 +8,7 @@ use crate::summary::{Hex, Summary};
 use crate::{Captured, Conversation};
 
 impl Conversation {
-    /// Its last MAD, as an object with every field.
+    /// The conversation's last MAD, as a JSON object with every field.
     pub fn last_as_json(&self) -> impl Display {
         Line(self)
     }

@@ -1,4 +1,5 @@
-//! Draws a conversation.
+//! Draws a conversation as a ladder diagram, with one arrow for each MAD. This is the text that
+//! `ibcmctl decode` and `watch` print.
 
 use std::fmt::{self, Write};
 
@@ -17,7 +18,8 @@ impl Diagnosis<'_> {
         self.ladder(text, with_fields).expect("a string takes any text");
     }
 
-    /// `write!` with widths would take more time than all the rest of `decode`.
+    /// Does the work of `draw`. It pads by hand, since `write!` with widths would take more time
+    /// than all the rest of `decode`.
     fn ladder(&self, text: &mut String, with_fields: bool) -> fmt::Result {
         let Conversation { number, kind, ends: [left, right], entries, .. } = self.conversation;
         let (start, mut digits) = (entries[0].captured.time, itoa::Buffer::new());

@@ -35,6 +35,7 @@ pub fn find(entries: &[Entry], contents: &[Content]) -> Option<Vec<bool>> {
     let message = |at: usize| entries[at].repeats.map_or(at, usize::from);
     (0..entries.len()).for_each(|at| has_arrived[message(at)] |= !is_lost[at]);
 
+    // A packet that seems lost but is known to have arrived shows a gap in a capture.
     let shows_gap = |at: usize| {
         let mut of_peer =
             entries.iter().zip(contents).filter(|(it, _)| it.side != entries[at].side);
@@ -52,7 +53,8 @@ pub fn find(entries: &[Entry], contents: &[Content]) -> Option<Vec<bool>> {
             _ => return None,
         }
     }
-    // Afterwards, a message that was sent once may only have missed the end of the other capture.
+    // After the last shared packet, a message that was sent once may only have missed the end of
+    // the other capture.
     for at in end..entries.len() {
         let is_resent =
             entries[at].repeats.is_some() || entries.iter().any(|it| it.repeats == Some(at as u16));

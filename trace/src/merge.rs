@@ -1,6 +1,7 @@
 //! Reads several captures as one, in the order of time.
 //!
-//! Their clocks need not agree. MADs that two of them have show the offset between the two.
+//! Their clocks need not agree: packets that appear in two captures give the offset between them.
+//! The start of each file is read ahead to find such packets.
 
 use std::collections::VecDeque;
 
@@ -78,7 +79,7 @@ impl File<'_> {
                 leads[usize::from(ours.source < ours.destination)].push(ours.time - theirs.time);
             }
         }
-        // The time on the way adds to the lead in one direction, and takes from it in the other.
+        // The transit time adds to the lead in one direction, and subtracts from it in the other.
         let medians = leads.into_iter().filter(|leads| !leads.is_empty()).map(|mut leads| {
             leads.sort_unstable();
             leads[leads.len() / 2]
@@ -109,6 +110,8 @@ impl<'a> Merged<'a> {
         merged
     }
 
+    /// Sets each file's `start` on a common clock. Files that share no packets keep their own
+    /// clocks.
     fn align(&mut self) {
         let (share, files) = (READ_AHEAD / self.files.len(), &mut self.files);
         for file in &mut *files {

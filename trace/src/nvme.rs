@@ -1,10 +1,11 @@
-//! The private data of NVMe over Fabrics.
+//! Decodes the private data of NVMe over Fabrics, so that `summary` can name a REQ's queue and
+//! `diagnosis` the reason of a REJ.
 
 use crate::content::unpadded;
 
 pub const PORT: u16 = 4420;
 
-/// The words after a record format of 0, little-endian.
+/// The little-endian word at `index` after the record format, if that format is 0.
 fn word(data: &[u8], index: usize) -> Option<u16> {
     let words = data.strip_prefix(&[0, 0])?;
     words.get(2 * index..)?.first_chunk().copied().map(u16::from_le_bytes)

@@ -1,4 +1,5 @@
-//! One MAD in a few words.
+//! The one-line summary of a MAD that `ladder` and `json` print, and the formats for times and
+//! private data that they share with `diagnosis`.
 
 use std::fmt::{self, Display, Formatter};
 use std::net::SocketAddr;

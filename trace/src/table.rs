@@ -1,4 +1,5 @@
-//! Puts together an SA's answer that came in several RMPP segments.
+//! Reassembles an SA's answer that came in several RMPP segments. The kernel does this for a live
+//! port, but a capture of the wire has the segments.
 
 use ibcm_mad::sa::SaMad;
 
@@ -29,6 +30,7 @@ pub fn assemble<'a>(
         let Some(mad) = all.clone().find(is_next) else { return Some(Err(number)) };
         whole.extend(&mad[if number == 1 { 0 } else { HEADERS }..]);
     }
+    // The last segment gives the length of its own payload, as Linux's `get_mad_len` reads it.
     let payload = u32::from_be_bytes(*last[32..].first_chunk()?) as usize;
     whole.extend(last[HEADERS..].iter().take(payload.saturating_sub(SA_HEADER)));
     SaMad::parse(&whole).ok().map(Ok)

@@ -1,4 +1,5 @@
-//! Times in a capture.
+//! The signed time of a frame in a capture. Its arithmetic saturates, since a file may hold any
+//! timestamp.
 
 use std::fmt;
 use std::ops::{Add, Sub};

@@ -1,4 +1,5 @@
-//! Files of records: pcap, pcapng and bare MADs, and any of the first two joined by `cat`.
+//! Reads binary captures: pcap, pcapng, or bare MADs of 256 bytes. A new file header may come at
+//! any record, so files that were joined by `cat` work too. Each frame goes to `Frames`.
 
 use std::io::{self, Read};
 use std::time::Duration;
@@ -24,7 +25,7 @@ pub struct Records<R> {
 }
 
 enum Format {
-    /// Also what a file is before its header.
+    /// Bare MADs. This is also the state before a file's header has been read.
     Mads,
     Pcap(PcapParser),
     PcapNg(Box<PcapNgParser>),

@@ -1,4 +1,5 @@
-//! Finds the MAD in a frame.
+//! Finds the MAD in one frame. It steps through the link layer and any tunnels to the BTH and DETH
+//! of InfiniBand, RoCE v1 or RoCE v2. `frames` calls it for every frame.
 
 use std::net::IpAddr;
 
@@ -10,6 +11,7 @@ use super::headers::{Miss, skip, split};
 use super::tunnel::{self, BRIDGED_ETHERNET, Inner};
 use crate::{Endpoint, Time};
 
+// The link types of pcap (`LINKTYPE_*`).
 const ETHERNET: u32 = 1;
 const RAW_IP: u32 = 101;
 const COOKED: u32 = 113;
@@ -47,7 +49,8 @@ pub fn dissect(link_type: u32, frame: &[u8]) -> Result<Found<'_>, Miss> {
     }
 }
 
-/// A dump does not name its link type. The headers before a MAD are too particular to fit two.
+/// Tries each link type, for a hex dump, which names none. The headers before a MAD are too
+/// specific to fit two of them.
 pub fn dissect_any(frame: &[u8]) -> Result<Found<'_>, Miss> {
     const NEXT_IS_TRANSPORT: u8 = 0x1b;
     let typed = [ETHERNET, RAW_IP, COOKED, COOKED_V2, INFINIBAND].map(|it| dissect(it, frame));
@@ -101,7 +104,7 @@ fn erf(record: &[u8]) -> Result<Found<'_>, Miss> {
         TYPE_ETHERNET => dissect(ETHERNET, skip(rest, 2)?),
         _ => Err(Miss::OtherTraffic),
     }?;
-    // ibcm gives the direction as the number of the interface.
+    // ibcm's own captures store the direction in ERF's interface number.
     let direction = match (found.packet_id, header[9] & 3) {
         (None, 1) => Some(Direction::Sent),
         (None, 2) => Some(Direction::Received),
@@ -169,6 +172,7 @@ fn roce_v1(packet: &[u8]) -> Result<Found<'_>, Miss> {
     transport(rest, [source, destination].map(|gid| Endpoint::Ip(Gid(*gid).to_ip())), 0)
 }
 
+/// Takes the MAD from a packet that starts at its BTH. `identification` is that of IPv4, or 0.
 fn transport(packet: &[u8], ends: [Endpoint; 2], identification: u16) -> Result<Found<'_>, Miss> {
     const UD_SEND: u8 = 0x64;
     const MANAGEMENT_QKEY: [u8; 4] = [0x80, 1, 0, 0];
@@ -184,6 +188,7 @@ fn transport(packet: &[u8], ends: [Endpoint; 2], identification: u16) -> Result<
     let (bytes, icrc) = rest.split_first_chunk().ok_or(Miss::ShortMad)?;
     let psn = u32::from_be_bytes([0, base[9], base[10], base[11]]);
     let id = u64::from(psn) << 16 | u64::from(identification);
+    // In ibcm's own captures the PSN and the ICRC are zero, as umad shows neither.
     let was_on_a_wire = id != 0 || !icrc.starts_with(&[0; 4]);
     Ok(Found { bytes, ends, packet_id: was_on_a_wire.then_some(id), direction: None })
 }

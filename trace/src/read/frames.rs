@@ -1,4 +1,7 @@
 //! Numbers and times a file's frames, and counts those that cannot be used.
+//!
+//! `binary` and `hex` both pass their frames here. This module turns each frame that has a MAD into
+//! a `Captured`, and turns the counts into warnings.
 
 use std::hash::BuildHasher;
 
@@ -21,8 +24,9 @@ pub struct Frames {
     pub unknown_pieces: u64,
     /// The latest frame's time, since the first.
     pub time: Time,
-    /// How far `editcap -t` has moved the latest frame, and the latest that it has moved at all.
+    /// How far `editcap -t` has moved the latest frame.
     shift: Time,
+    /// The shift of the latest frame that was moved at all.
     known_shift: Time,
     snapped: u64,
     snap_length: usize,
@@ -31,7 +35,8 @@ pub struct Frames {
     unknown_link_type: Option<u32>,
 }
 
-/// Base version 1 and a class. An Ethernet address that starts with 01 is a group's: 01:00:5e.
+/// Whether the bytes start with base version 1 and a management class. An Ethernet multicast
+/// address such as 01:00:5e does not match, as there is no class 0.
 pub fn starts_a_mad(bytes: &[u8]) -> bool {
     matches!(bytes, [1, 1..=0x4f | 0x81, ..])
 }
@@ -58,8 +63,9 @@ impl Frames {
         }
     }
 
-    /// Tools that shift a file leave an ERF record's own time alone, which is the finer one:
-    /// mergecap may keep only whole seconds beside it.
+    /// How far a tool has shifted a frame's time. Such tools change the file's timestamp and leave
+    /// the ERF record's own alone. The record's is the finer one, as mergecap may keep only whole
+    /// seconds in the file's.
     fn find_shift(&mut self, (time, resolution): (Time, Time), own: Time) -> Time {
         let unit = resolution.0.max(1000);
         let is_within = |shift: Time, units: u64| {

@@ -1,10 +1,10 @@
-//! Steps through a frame's headers.
+//! Length-checked steps through a frame's headers, for `frame` and `tunnel`.
 
 /// Why a frame gives no MAD.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Miss {
     OtherTraffic,
-    /// It ends before it is known what it holds.
+    /// The frame ends before its headers say what it holds.
     ShortHeaders,
     ShortMad,
     LinkType(u32),

@@ -1,4 +1,7 @@
 //! Puts the rows of a hex dump together, into MADs or whole frames.
+//!
+//! `row` parses each line. A dump has no framing, so this module tells where a record ends from
+//! offsets, blank lines and the lengths in the headers. It takes times from the text between rows.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read};
@@ -18,7 +21,7 @@ const MAX_LINE: u64 = 4 << 20;
 /// Fewer bytes than an Ethernet header come from a title that happens to be hex, such as a date.
 const MIN_FRAME: usize = 14;
 const MAX_FRAME: usize = 1 << 17;
-/// What `*` may stand for. More than this is no dump of MADs.
+/// The most bytes that a `*` line may stand for. A dump of MADs never repeats more.
 const MAX_REPEAT: u64 = 1 << 16;
 const MAX_NULS: usize = 16;
 const FRAME_CHECK: usize = 4;
@@ -49,9 +52,11 @@ struct Records {
     offset: Option<u64>,
     has_octal_offsets: bool,
     last_row: Vec<u8>,
-    /// What has come since the last row: `*`, any other line, and the first with text.
+    /// Whether a `*` line has come since the last row.
     is_repeating: bool,
+    /// Whether a blank line, a comment or text has come since the last row.
     is_at_break: bool,
+    /// The number of the first line of text since the last row.
     text_line: Option<u64>,
     ready: VecDeque<Captured>,
 }
@@ -138,7 +143,7 @@ impl Records {
         Ok(())
     }
 
-    /// Whether it is rather a number in other text, as in "CPUs online: 16".
+    /// Whether a row is only a number in other text, as in "CPUs online: 16".
     fn is_stray_number(&self, row: &Row<'_>) -> bool {
         let length = self.bytes.len() + row.bytes.len();
         let ends_frame = |stated: usize| [stated, stated + FRAME_CHECK].contains(&length);
@@ -250,6 +255,7 @@ impl Records {
         })
     }
 
+    /// Moves the whole MADs at the start of the record to `ready`.
     fn cut_mads(&mut self, frames: &mut Frames) {
         let mads = self.bytes.chunks_exact(256).take_while(|mad| starts_a_mad(mad));
         let before = self.ready.len();

@@ -1,4 +1,8 @@
 //! Streams the MADs out of a capture.
+//!
+//! [`Reader`] tells the format by the first bytes. `binary` splits a pcap or pcapng into frames,
+//! and `hex` rebuilds them from the `row`s of a dump. `frames` numbers and times them, and `frame`
+//! finds the MAD in each, with `tunnel` for encapsulated traffic.
 
 mod binary;
 mod frame;
@@ -99,7 +103,7 @@ impl Iterator for Reader<'_> {
         let error = match next {
             Ok(Some(mad)) => return Some(Ok(mad)),
             Ok(None) => None,
-            // A gzipped file says so when it is cut.
+            // The gzip decoder reports a truncated file in this way.
             Err(Error::Io(cause)) if cause.kind() == ErrorKind::UnexpectedEof => {
                 self.frames.is_truncated = true;
                 None

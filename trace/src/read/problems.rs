@@ -1,4 +1,5 @@
-//! What can be wrong with a capture.
+//! The errors that end the reading of a capture, and the warnings about parts that were skipped.
+//! Each message is written to follow the file's name.
 
 use std::io;
 
@@ -14,7 +15,7 @@ pub enum Error {
     /// It has no bytes.
     #[error("it is empty")]
     Empty,
-    /// It is packed, and this command unpacks it.
+    /// It is compressed. The field names a command that unpacks it.
     #[error("it is compressed; unpack it, or pipe it in through `{0}`")]
     Compressed(&'static str),
     /// It is a file of another kind.
@@ -60,9 +61,9 @@ pub enum Warning {
     /// Frames that may have held a MAD were cut short.
     #[error("a snap length of {length} bytes cut {frames} frames short; capture with `-s 0`")]
     SnapLength {
-        /// The bytes kept of the last.
+        /// How many bytes were kept of the last such frame.
         length: usize,
-        /// How many.
+        /// How many frames were cut.
         frames: u64,
     },
     /// This many MADs lack their end, though the capture kept all that it saw.

@@ -1,4 +1,5 @@
-//! One line of a hex dump, as the usual tools print it.
+//! Parses one line of a hex dump for `hex`: the output of tools such as xxd, hexdump, od and
+//! tcpdump, a row in a log, bare hex, or part of a C array.
 
 use crate::Time;
 

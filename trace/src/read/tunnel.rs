@@ -1,4 +1,5 @@
-//! What a tunnel or a switch's mirror carries.
+//! Strips the headers of tunnels and of a switch's port mirror: VXLAN, Geneve, GRE, ERSPAN and IP
+//! in IP. `frame` then dissects the inner packet.
 
 use etherparse::EtherType;
 

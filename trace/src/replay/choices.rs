@@ -1,4 +1,6 @@
-//! What a state machine is given in place of chance and of a network.
+//! Stand-ins for randomness and for the network during a replay. A state machine gets its comm IDs,
+//! PSNs and transaction IDs from the trace, so that its MADs can be compared with the captured
+//! ones.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -23,7 +25,7 @@ pub(crate) const PEER: Via = Via {
     },
 };
 
-/// The half of a transaction ID that the kernel does not overwrite.
+/// The half of a transaction ID that Linux's `ib_umad_write` does not overwrite.
 pub(crate) fn low_half(transaction_id: u64) -> u32 {
     transaction_id as u32
 }

@@ -1,4 +1,5 @@
-//! Finding the first field in which two values differ.
+//! Finds the first field in which a captured value differs from ours, and reports it as a
+//! `Difference`. The replays of CM, SIDR and SA all compare through it.
 
 use std::fmt::{Debug, Display};
 

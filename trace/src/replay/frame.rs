@@ -1,4 +1,5 @@
-//! A conversation's MADs, as the state machines take them.
+//! Turns a conversation's entries into parsed frames, each marked with the side that sent it, for
+//! the replays of CM, SIDR and SA.
 
 use ibcm_mad::cm::{self, CmMad};
 use ibcm_mad::sa::SaMad;
@@ -11,7 +12,8 @@ use crate::{Conversation, Time, table};
 pub(crate) struct Frame<M> {
     pub number: u64,
     pub time: Time,
-    /// In the CM, it comes from the end that sent the first frame. To the SA, it is a request.
+    /// For the CM, whether the sender of the first frame sent it. For the SA, whether it is a
+    /// request.
     pub from_initiator: bool,
     pub mad: M,
 }
@@ -42,7 +44,8 @@ pub(crate) fn of_cm(conversation: &Conversation) -> Outcome<Vec<Frame<CmMad>>> {
     Ok(frames)
 }
 
-/// RMPP is the kernel's work, so a table of several segments is one frame.
+/// The frames of an SA exchange. A table of several segments is one frame, as the kernel
+/// reassembles RMPP before our client sees it.
 pub(crate) fn of_sa(conversation: &Conversation) -> Outcome<Vec<Frame<SaMad>>> {
     let mut frames = Vec::new();
     for entry in &conversation.entries {

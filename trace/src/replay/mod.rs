@@ -1,6 +1,7 @@
 //! Plays captured CM, SIDR and SA conversations against ibcm's state machines.
 //!
-//! It does no I/O and reads no clock.
+//! `cm`, `sidr` and `sa` each drive a real state machine to send what the trace shows, and
+//! `compare` names the first field that differs. The module does no I/O and reads no clock.
 
 mod choices;
 mod cm;
@@ -17,8 +18,8 @@ use crate::conversation::Kind;
 use crate::replay::report::Gaps;
 pub use crate::replay::report::{Difference, Protocol, Report, Verdict};
 
-/// Plays a conversation on a virtual clock that begins at `start`, unless it is of another class
-/// than the CM or the SA.
+/// Plays a conversation on a virtual clock that begins at `start`. Returns `None` if its management
+/// class is neither the CM nor the SA.
 pub fn play(start: Instant, conversation: &Conversation) -> Option<Report> {
     let protocol = match conversation.kind {
         Kind::Connection | Kind::Other(ibcm_mad::cm::CLASS) => Protocol::Cm,

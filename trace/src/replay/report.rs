@@ -1,4 +1,5 @@
-//! What came of a conversation.
+//! The result of replaying a conversation: the public `Report`, and the `Stop` and `Gaps` from
+//! which its verdict is made.
 
 use std::fmt::{self, Display};
 
@@ -34,7 +35,7 @@ pub struct Report {
     pub first_frame: u64,
     /// Who sent that frame.
     pub source: Endpoint,
-    /// Where to.
+    /// Whom that frame was sent to.
     pub destination: Endpoint,
     /// How many MADs it has.
     pub mads: usize,
@@ -109,7 +110,8 @@ impl Gaps {
         self.0.get_or_insert_with(|| format!("frame {frame}: {why}"));
     }
 
-    /// Takes a field that an application elsewhere can set, and ours cannot.
+    /// Copies a field that ibcm's API cannot set from the trace, and notes a gap if that changed
+    /// it.
     pub fn adopt<T: PartialEq + Copy>(&mut self, frame: u64, field: &str, ours: &mut T, trace: T) {
         if std::mem::replace(ours, trace) != trace {
             self.skip(frame, format_args!("no call of ibcm sets this message's {field}"));

@@ -1,4 +1,5 @@
-//! An exchange with the subnet administrator. We are only ever its client.
+//! Replays an exchange with the subnet administrator (SA). ibcm is only ever the client, so this
+//! makes `SaClient` send the captured request, and then feeds it the captured responses.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use crate::replay::compare::Location;
 use crate::replay::frame::Frame;
 use crate::replay::report::{Gaps, Outcome, Stop};
 
-/// The caller's deadline is its own choice, so it outlasts every resend.
+/// The deadline of each call. A trace does not show the real one, so this outlasts every resend.
 const TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What a path query can name, besides how many paths it wants and that they are reversible.
@@ -98,7 +99,8 @@ fn compare(frame: &Frame<SaMad>, ours: &SaMad, gaps: &mut Gaps) -> Outcome {
     location.same("method", &trace.method, &ours.method)?;
     location.same("status", &trace.status, &ours.status)?;
     match (&trace.records, &ours.records) {
-        // Which fields to name is the requester's choice. We must name each of them, and alike.
+        // The requester chooses which fields to name. Our query must name each of them, with the
+        // same value.
         (Records::Paths(asked), Records::Paths(our)) => {
             let known = QueryFields::MASK | PathMask::REVERSIBLE | PathMask::PATH_COUNT;
             if trace.mask & !known.bits() != 0 {
@@ -257,7 +259,7 @@ impl Client {
         Err(location.differs("outcome", "an answer", "a dropped MAD"))
     }
 
-    /// The caller gets the SA's records, and none where the SA gave none.
+    /// Checks that the client's caller gets the SA's records, and none if the SA gave none.
     fn check_answer(&mut self, frame: &Frame<SaMad>) -> Outcome {
         let due = match &frame.mad.records {
             Records::Members(records) => records.first().copied().map(Answer::Member),
@@ -274,7 +276,8 @@ impl Client {
     }
 }
 
-/// We send it once as we shut down, and await no answer.
+/// Whether a request ends a subscription. ibcm sends that once as it shuts down, and awaits no
+/// answer.
 fn is_unsubscribe(request: &SaMad) -> bool {
     matches!(&request.records, Records::InformInfo(records) if !records[0].subscribe)
 }

@@ -1,4 +1,5 @@
-//! The lookup of a datagram service, from both sides.
+//! Replays the lookup of a datagram service (SIDR), with one `ibcm_sidr::Lookups` as the client and
+//! another as the server.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,5 @@
-//! The call that an application must have made, for its host to send a frame.
+//! Infers from a captured frame which call the application must have made, such as connect, accept
+//! or reject, and makes that call on our endpoint. `side` then compares the MAD that results.
 
 use ibcm_cm_core::{ReadDepths, RepParams, ReqParams, State};
 use ibcm_mad::CommId;
@@ -11,8 +12,8 @@ use crate::replay::choices::low_half;
 use crate::replay::report::Outcome;
 
 impl Side<'_> {
-    /// Makes the call, if there is one and the state allows it. A call that is refused sends
-    /// nothing, and that is reported where no later one succeeds.
+    /// Makes the call that leads to `frame`, if there is one and the state allows it. Errors are
+    /// ignored: a refused call sends nothing, and `send` reports that if no later call succeeds.
     pub fn call_for(&mut self, frame: &CmFrame) -> Outcome {
         let Some(handshake) = self.handshake else { return Ok(()) };
         let (now, id) = (self.now, self.id);
@@ -101,7 +102,8 @@ impl Side<'_> {
     }
 
     fn reject(&mut self, handshake: Handshake<'_>, reject: &Reject) {
-        // Linux has no comm ID in the REJ of a request, unless it has sent MRA.
+        // Linux's `cm_format_rej` puts no local comm ID in the REJ of a REQ, unless it has sent an
+        // MRA.
         if reject.sender == CommId(0)
             && let Some(incoming) = self.incoming.take()
         {

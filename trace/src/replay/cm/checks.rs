@@ -1,4 +1,5 @@
-//! What an endpoint does that no MAD of its own shows: its state, its timer and its queue pair.
+//! Checks what an endpoint's own MADs do not show: its state, its timer and its queue pair's
+//! attributes.
 //!
 //! The expected values come from the trace alone, never from the code under test.
 
@@ -28,7 +29,8 @@ fn check<T: PartialEq + Debug>(frame: &CmFrame, name: &str, trace: T, ours: Opti
     }
 }
 
-/// UC and XRC queue pairs lack some attributes of RC.
+/// Checks attributes of an RC queue pair. On UC and XRC, those that the queue pair lacks are
+/// skipped.
 fn check_reliable(frame: &CmFrame, request: &Request, all: &[(&str, u8, Option<u8>)]) -> Outcome {
     let is_rc = request.transport == Transport::ReliableConnected;
     let mut present = all.iter().filter(|(_, _, ours)| is_rc || ours.is_some());
@@ -80,7 +82,8 @@ impl Side<'_> {
             .map(|state| self.cm.qp_attributes(self.id, state).unwrap_or_default())
     }
 
-    /// Until its application says otherwise, a listener serves the reads that the peer issues.
+    /// Checks the read depths that a listener starts with. Until its application changes them, they
+    /// are the REQ's, swapped, as in Linux's `cm_req_handler`.
     pub fn check_offered_depths(&self, frame: &CmFrame, request: &Request) -> Outcome {
         let [receiving, sending] = self.attributes();
         let depths = [
@@ -101,6 +104,8 @@ impl Side<'_> {
             false => (reply.responder_resources, reply.initiator_depth),
         };
         check(frame, "peer_qpn", peer_qpn, receiving.peer_qpn)?;
+        // The starting PSN that an end announces is the one that it receives with, as in Linux's
+        // `ib_send_cm_req` and `ib_send_cm_rep`.
         check(frame, "receive_psn", own_psn, receiving.receive_psn)?;
         check(frame, "send_psn", peer_psn, sending.send_psn)?;
         check(frame, "mtu", request.mtu, receiving.mtu)?;

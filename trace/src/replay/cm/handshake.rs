@@ -1,4 +1,5 @@
-//! The REQ and REP of a captured connection, and the links that they describe.
+//! The REQ and REP of a captured connection. A replay has no real port, so the `Link` that each
+//! endpoint needs is rebuilt from these two messages.
 
 use ibcm_cm_core::{Link, LocalPort};
 use ibcm_mad::cm::{CmMad, Reply, Request, RequestedPath};

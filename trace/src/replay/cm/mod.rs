@@ -1,7 +1,7 @@
-//! A connection: one real endpoint in the place of each host.
+//! Replays a connection, with one `ibcm_cm_core::Endpoint` in the place of each host.
 //!
-//! A capture does not show which messages arrived. So each waits at its receiver until that side's
-//! next frame needs it, and those that none needed arrive at the end.
+//! A capture does not show which messages arrived. So each message is held back until its
+//! receiver's next frame needs it, and those that no frame needed are delivered at the end.
 
 mod calls;
 mod checks;
@@ -36,7 +36,8 @@ pub(crate) fn play(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outco
     unanswered(frames).map_or(Ok(()), |name| Err(Stop::ends_early(name)))
 }
 
-/// Without its handshake, a connection is unknown to us. We owe its DREQs a DREP all the same.
+/// Plays a connection whose handshake is not in the trace. A DREQ for an unknown connection still
+/// gets a DREP, as in Linux's `cm_dreq_handler`.
 fn play_disconnects(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outcome {
     let mut sides = [false, true].map(|active| Side::new(start, active, None));
     let mut is_asked = [false; 2];
@@ -54,6 +55,7 @@ fn play_disconnects(start: Instant, frames: &[CmFrame], gaps: &mut Gaps) -> Outc
     Ok(())
 }
 
+/// Stops the replay if `frame` depends on something that is not in the trace.
 fn check_playable(before: &[CmFrame], frame: &CmFrame) -> Outcome {
     let is_stale = |frame: &CmFrame| match &frame.mad.message {
         Message::Reject(reject) => reject.reason == RejectReason::StaleConnection,
@@ -70,8 +72,8 @@ fn check_playable(before: &[CmFrame], frame: &CmFrame) -> Outcome {
         "APR" => "LAP",
         _ => return Ok(()),
     };
-    // After a REJ, it is no gap in the capture that the handshake did not go on.
-    // Of two DREQs that cross, each DREP answers the other side's.
+    // After a REJ, a missing step of the handshake is no gap in the capture. When two DREQs cross,
+    // each DREP needs the other side's DREQ.
     let is_needed = |earlier: &CmFrame| {
         earlier.name() == needed
             && (needed != "DREQ" || earlier.from_initiator != frame.from_initiator)

@@ -1,4 +1,6 @@
-//! One end of a connection: what makes it send each of its frames.
+//! One end of a replayed connection. For each frame that its host sent, it delivers the peer's
+//! messages, makes the application's `calls` or fires a timer until our endpoint sends the same
+//! kind of message. It then compares the two.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -12,7 +14,8 @@ use crate::MIN_RESEND_INTERVAL;
 use crate::replay::choices::{PEER, TraceChoices};
 use crate::replay::report::{Gaps, Outcome};
 
-/// How far apart two capture points may see one MAD, where no timer or message can explain a repeat.
+/// How far apart two capture points may see one MAD. A repeat within this time that no timer or
+/// message explains is taken for the same packet.
 const MAX_CAPTURE_SKEW: Duration = Duration::from_secs(1);
 
 pub(super) struct Side<'a> {
@@ -94,7 +97,7 @@ impl<'a> Side<'a> {
         let mut ours = ours.ok_or_else(|| frame.location().not_sent(why()))?;
         adopt_free_fields(&mut ours.message, frame, gaps);
         if frame.name() == "LAP" {
-            // Ours count up from the first, where others choose each.
+            // ibcm numbers its LAPs consecutively, while other CMs may choose any transaction ID.
             ours.transaction_id = frame.mad.transaction_id;
         }
         frame.location().same_mad(&frame.mad, &ours)
@@ -112,14 +115,16 @@ impl<'a> Side<'a> {
         }
     }
 
-    /// An early copy is extra, and uses up none of the resends that the REQ announces.
+    /// Whether a frame is an early resend. Those are extra, and use up none of the retries that the
+    /// REQ announces.
     fn is_early(&self, frame: &CmFrame, since_copy: Duration) -> bool {
         let interval = self.cm.next_deadline().map(|at| at - self.now).unwrap_or_default();
         let has_mra = self.in_flight.iter().any(|waiting| waiting.name() == "MRA");
         frame.name() != "LAP" && (has_mra || since_copy < interval * 3 / 4)
     }
 
-    /// When a timer fires is the host's choice, so the clock goes straight there.
+    /// Advances the clock to the next timer, and returns what that sends. The time in the trace is
+    /// not compared, as it is the host's choice.
     fn await_timer(&mut self, frame: &CmFrame) -> Option<CmMad> {
         self.now = self.cm.next_deadline()?;
         self.cm.handle_timers(self.now);
@@ -157,7 +162,8 @@ impl<'a> Side<'a> {
         self.in_flight.iter().position(|waiting| causes.contains(&waiting.name()))
     }
 
-    /// Anything else that we sent answers a repeat, which the host in the trace never got.
+    /// Drains the endpoint's MADs, and returns the last one of the frame's kind. The others answer
+    /// repeats that the host in the trace never received.
     fn emitted(&mut self, frame: &CmFrame) -> Option<CmMad> {
         let all = std::iter::from_fn(|| self.cm.poll_transmit()).map(|transmit| transmit.mad);
         all.filter(|mad| mad.message.name() == frame.name()).last()
@@ -180,7 +186,8 @@ impl<'a> Side<'a> {
     }
 }
 
-/// Takes the timers that no call of ours sets, and the bytes that only other applications can send.
+/// Copies from the trace the fields that ibcm's API cannot set: some timeouts, and some private
+/// data and additional information.
 fn adopt_free_fields(ours: &mut Message, frame: &CmFrame, gaps: &mut Gaps) {
     const DATA: &str = "private data";
     const INFO: &str = "additional information";
