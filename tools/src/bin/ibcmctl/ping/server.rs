@@ -23,6 +23,7 @@ pub fn run(context: &Context, address: &Target, options: &Options) -> Result<()>
         loop {
             let request = match listener.next_request() {
                 Err(error) if error.kind() == ErrorKind::Stopped => return Ok(()),
+                Err(error) if error.kind() == ErrorKind::DeviceRemoved => return Err(error.into()),
                 Err(error) => {
                     context.fail(&error.into());
                     continue;
