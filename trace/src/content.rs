@@ -7,7 +7,6 @@ use ibcm_mad::ParseError;
 use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::sa::{self, Method, SaMad};
 
-#[expect(clippy::large_enum_variant, reason = "most MADs are the large one")]
 pub enum Content {
     Cm(CmMad),
     Sa(SaMad),

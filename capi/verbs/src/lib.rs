@@ -1,7 +1,7 @@
 //! `libibverbs.so.1` for the soft device, with the symbols and versions of rdma-core's.
 //!
 //! The device belongs to our `librdmacm.so.1`, which must be loaded too. The verbs that need it
-//! are [`forwarded`] there.
+//! are `forwarded` there.
 //!
 //! The other modules need no device. `names` and `rates` convert numbers, `host` answers questions
 //! about sysfs and `fork`, and `absent` has stubs for every remaining symbol.
