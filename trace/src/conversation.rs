@@ -97,6 +97,8 @@ impl Conversation {
     /// The most MADs in one conversation. This is far more than all resends together, and bounds
     /// the work that one conversation can cause.
     pub(crate) const MAX_ENTRIES: usize = 1024;
+    /// Those of a connection in which nothing is resent. Each conversation starts with room for them.
+    pub(crate) const USUAL_ENTRIES: usize = 5;
 
     pub(crate) fn new(number: u64, first: &Captured, content: &Content) -> Self {
         let header = Header::of(&first.bytes);
@@ -107,7 +109,7 @@ impl Conversation {
             kind: Kind::of(&header, content),
             ends,
             ids: [None; 2],
-            entries: Vec::with_capacity(1),
+            entries: Vec::with_capacity(Self::USUAL_ENTRIES),
             is_over: false,
             is_cut: false,
         }
@@ -230,10 +232,6 @@ impl Conversation {
                 let has_more = matches!(table::segment(&captured.bytes), Some((_, false)));
                 self.is_over |= side == 1 && !has_more || matches!(self.kind, Kind::Other(_));
             }
-        }
-        if self.kind == Kind::Connection && self.entries.len() == 1 {
-            // Room for the rest of a usual connection; a flood of REQs takes none.
-            self.entries.reserve_exact(4);
         }
         self.entries.push(Entry {
             captured: captured.clone(),

@@ -233,6 +233,7 @@ impl Diagnosis<'_> {
 
     fn resent(&self, at: usize) -> Found {
         let entries = &self.conversation.entries;
+        self.copies(at).nth(1)?;
         let observation = |at: usize| entries[at].captured.observation;
         // A known loss already explains the resends. If both hosts recorded the message and nothing
         // was lost, the resends were harmless.
@@ -306,8 +307,11 @@ impl Diagnosis<'_> {
             Content::Sa(mad) if !mad.method.is_response() => ("answer", "answer the request"),
             _ => return None,
         };
-        let answer = self.answer(at).filter(|it| self.contents[*it].name() != "DREQ")?;
         let mra = self.mra(at);
+        if mra.is_none() && self.between(at, self.contents.len() - 1) < SLOW {
+            return None;
+        }
+        let answer = self.answer(at).filter(|it| self.contents[*it].name() != "DREQ")?;
         // With no MRA, the earlier copies may never have arrived.
         let last_copy = self.copies(at).take_while(|copy| *copy < answer).last()?;
         let delay = self.between(if mra.is_some() { at } else { last_copy }, answer);

@@ -13,6 +13,7 @@ use foldhash::quality::RandomState;
 use ibcm_mad::cm::Message;
 use ibcm_sys::{Timer, TimerHeap};
 use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::content::{Content, Header};
 use crate::conversation::Kind;
@@ -38,7 +39,7 @@ enum Identifier {
 
 struct Open {
     conversation: Conversation,
-    keys: Vec<Key>,
+    keys: SmallVec<[Key; 4]>,
     linger_timer: Option<Timer>,
 }
 
@@ -161,9 +162,10 @@ impl Conversations {
         }
         let place = best.unwrap_or_else(|| {
             self.count += 1;
+            self.used += Conversation::USUAL_ENTRIES;
             let conversation = Conversation::new(self.count, captured, &content);
             let place =
-                self.open.insert(Open { conversation, keys: Vec::new(), linger_timer: None });
+                self.open.insert(Open { conversation, keys: SmallVec::new(), linger_timer: None });
             self.by_number.insert(self.count, place);
             place
         });
@@ -179,7 +181,7 @@ impl Conversations {
         }
         let conversation = &mut open.conversation;
         conversation.add(captured, &content);
-        self.used += 1;
+        self.used += usize::from(conversation.entries.len() > Conversation::USUAL_ENTRIES);
         let since = conversation.is_over.then_some((captured.time, conversation.number));
         self.lingering.set(&mut open.linger_timer, since, place);
         Some(conversation)
@@ -204,7 +206,7 @@ impl Conversations {
     fn finish(&mut self, place: usize, is_early: bool) {
         let Open { mut conversation, keys, mut linger_timer } = self.open.remove(place);
         self.by_number.remove(&conversation.number);
-        self.used -= keys.len() + conversation.entries.len();
+        self.used -= keys.len() + conversation.entries.len().max(Conversation::USUAL_ENTRIES);
         for key in keys {
             if let Some(other) = self.by_key.remove(&key).filter(|owner| *owner != place) {
                 self.by_key.insert(key, other);

@@ -2,6 +2,7 @@
 //! `ibcmctl decode` and `watch` print.
 
 use std::fmt::{self, Write};
+use std::net::IpAddr;
 
 use crate::conversation::Kind;
 use crate::fields::{self, Fields, Value};
@@ -34,7 +35,16 @@ impl Diagnosis<'_> {
         let has_addresses = *left != Endpoint::Unknown;
         let has_times = has_addresses || self.is_timed();
         if has_addresses {
-            write!(text, " {left} -> {right}")?;
+            for (before, end) in [(" ", left), (" -> ", right)] {
+                text.push_str(before);
+                let Endpoint::Ip(IpAddr::V4(ip)) = end else {
+                    write!(text, "{end}")?;
+                    continue;
+                };
+                for (dot, part) in ["", ".", ".", "."].into_iter().zip(ip.octets()) {
+                    text.extend([dot, digits.format(part)]);
+                }
+            }
         }
         if has_times {
             write!(text, ", at {start:.6} s")?;

@@ -25,6 +25,20 @@ impl Display for Span {
     }
 }
 
+/// A QPN or PSN, as those types show themselves. `{:#08x}` pads with one zero at a time, which is
+/// slow enough to count in `decode`.
+struct Hex24(u32);
+
+impl Display for Hex24 {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut text = *b"0x000000";
+        for (place, digit) in text[2..].iter_mut().rev().enumerate() {
+            *digit = b"0123456789abcdef"[(self.0 >> (4 * place) & 15) as usize];
+        }
+        f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?)
+    }
+}
+
 pub struct Hex<'a>(pub &'a [u8]);
 
 impl Display for Hex<'_> {
@@ -117,7 +131,14 @@ fn cm(f: &mut Formatter<'_>, message: &Message) -> fmt::Result {
     match message {
         Message::Request(it) => {
             service(f, it.service_id, &it.private_data)?;
-            write!(f, ", {} QP {}, PSN {}, MTU {}", it.transport, it.qpn, it.starting_psn, it.mtu)
+            write!(
+                f,
+                ", {} QP {}, PSN {}, MTU {}",
+                it.transport,
+                Hex24(it.qpn.0),
+                Hex24(it.starting_psn.0),
+                it.mtu
+            )
         }
         Message::Mra(it) => {
             write!(f, "wait up to {} more", Span(it.service_timeout.duration()))
@@ -126,9 +147,11 @@ fn cm(f: &mut Formatter<'_>, message: &Message) -> fmt::Result {
         Message::Reply(it) if it.qpn.0 == 0 && it.eecn != 0 => {
             write!(f, "accepted, XRC QP {}, PSN {}", ibcm_mad::Qpn(it.eecn), it.starting_psn)
         }
-        Message::Reply(it) => write!(f, "accepted, QP {}, PSN {}", it.qpn, it.starting_psn),
+        Message::Reply(it) => {
+            write!(f, "accepted, QP {}, PSN {}", Hex24(it.qpn.0), Hex24(it.starting_psn.0))
+        }
         Message::Rtu(_) => f.write_str("ready to use"),
-        Message::DisconnectRequest(it) => write!(f, "disconnect QP {}", it.receiver_qpn),
+        Message::DisconnectRequest(it) => write!(f, "disconnect QP {}", Hex24(it.receiver_qpn.0)),
         Message::DisconnectReply(_) => f.write_str("disconnected"),
         Message::SidrRequest(it) => service(f, it.service_id, &it.private_data),
         Message::SidrReply(it) if it.status == SidrStatus::Success => {

@@ -43,7 +43,11 @@ impl fmt::Display for Time {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (sign, nanos) = (if self.0 < 0 { "-" } else { "" }, self.0.unsigned_abs());
         let decimals = f.precision().unwrap_or(9).min(9);
-        let fraction = nanos % 1_000_000_000 / 10_u64.pow(9 - decimals as u32);
-        write!(f, "{sign}{}.{fraction:0decimals$}", nanos / 1_000_000_000)
+        // The leading 1 keeps the fraction's zeros.
+        let (mut whole, mut fraction) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let fraction = &fraction.format(1_000_000_000 + nanos % 1_000_000_000)[1..][..decimals];
+        [sign, whole.format(nanos / 1_000_000_000), ".", fraction]
+            .into_iter()
+            .try_for_each(|part| f.write_str(part))
     }
 }
