@@ -231,7 +231,7 @@ fn the_tests_of_pyverbs_pass_or_skip() {
         "'Extended CQ",
         "huge pages",
         "Importing",
-        "Must be run by root",
+        "by root",
         "UC QP",
         "Extended QP is not supported on",
         "All gid indices",
