@@ -231,12 +231,14 @@ fn the_tests_of_pyverbs_pass_or_skip() {
         "'Extended CQ",
         "huge pages",
         "Importing",
+        "doesn't have net interface",
         "by root",
         "UC QP",
         "Extended QP is not supported on",
         "All gid indices",
     ];
-    for line in output.lines().filter(|line| line.contains("... skipped")) {
-        assert!(lacking.iter().any(|feature| line.contains(feature)), "{line}");
-    }
+    let is_expected = |line: &&str| lacking.iter().any(|feature| line.contains(feature));
+    let others: Vec<_> =
+        output.lines().filter(|it| it.contains("... skipped") && !is_expected(it)).collect();
+    assert!(others.is_empty(), "{others:#?}");
 }
