@@ -109,8 +109,9 @@ impl Endpoint {
     /// Handles a REQ, and returns it if it is new. As in Linux's `cm_match_req`, a known comm ID
     /// means a repeat, and a known QPN means a stale connection.
     ///
-    /// A repeat gets an MRA while the application decides (`cm_dup_req_handler`). Once we have
-    /// accepted, it gets our REP again, where Linux leaves that to its timer.
+    /// A repeat gets an MRA while the application decides, where Linux's `cm_dup_req_handler` only
+    /// repeats one that it has sent. Once we have accepted, a repeat gets our REP again, where
+    /// Linux leaves that to its timer.
     #[inline(never)]
     fn on_request(&mut self, incoming: Incoming) -> Option<Incoming> {
         let (now, via, request) = (incoming.at, &incoming.via, &incoming.request);

@@ -49,7 +49,7 @@ impl DmabufPool {
     ///
     /// # Errors
     ///
-    /// [`Error::PoolEmpty`] if every buffer is in use.
+    /// [`Error::PoolEmpty`] if every buffer is in use. It also fails in a child of `fork`.
     pub fn take(&self) -> Result<DmabufBuffer> {
         self.0.take().map(DmabufBuffer)
     }

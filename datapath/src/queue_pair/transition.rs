@@ -2,7 +2,7 @@
 //!
 //! `QpControl::modify` calls this only after a refusal, so the tables here never block a
 //! transition. They agree with `qp_state_table`, which `ib_modify_qp_is_ok` checks in Linux, except
-//! that they lack the moves to RESET, and SQD to SQD for RC.
+//! that they lack the moves to RESET, and for RC those from SQD to SQD and from SQE to RTS.
 
 use std::io;
 
