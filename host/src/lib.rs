@@ -51,6 +51,7 @@ pub use error::{Error, Result};
 pub use kind::ErrorKind;
 pub use local::LocalHost;
 pub use port::PortReport;
+pub use port_space::EphemeralRange;
 pub use reach::Reach;
 pub use settings::{PortWrapper, Settings, StandIn, parse_tos};
 pub use software_port::SoftwarePort;

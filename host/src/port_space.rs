@@ -23,9 +23,7 @@ const RANGE_LIFETIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct PortNumbers {
     taken: HashMap<ServiceId, SmallVec<[Holder; 1]>>,
-    ephemeral: RangeInclusive<u16>,
-    /// When `ephemeral` must be read from the kernel again.
-    ephemeral_until: Option<Instant>,
+    ephemeral: EphemeralRange,
     last_picked: u16,
 }
 
@@ -49,30 +47,44 @@ fn local_port_range() -> Option<RangeInclusive<u16>> {
     Some(ends.next()??..=ends.next()??).filter(|range| !range.is_empty() && *range.start() > 0)
 }
 
+/// The host's range of ephemeral ports, read at its first use and then at most once a second.
+#[derive(Default)]
+pub struct EphemeralRange {
+    range: Option<RangeInclusive<u16>>,
+    /// When it must be read from the kernel again.
+    until: Option<Instant>,
+}
+
+impl EphemeralRange {
+    /// The range, unless it could never be read.
+    pub fn get(&mut self) -> Option<RangeInclusive<u16>> {
+        let now = Instant::now();
+        if self.until.is_none_or(|until| until <= now) {
+            self.range = local_port_range().or(self.range.take());
+            self.until = Some(now + RANGE_LIFETIME);
+        }
+        self.range.clone()
+    }
+}
+
 impl PortNumbers {
     pub fn new() -> Self {
-        let (taken, ephemeral) = (HashMap::default(), USUAL_RANGE);
-        Self { taken, ephemeral, ephemeral_until: None, last_picked: 0 }
+        Self { taken: HashMap::default(), ephemeral: EphemeralRange::default(), last_picked: 0 }
     }
 
     /// Has the next pick read the host's range again.
     pub fn forget_range(&mut self) {
-        self.ephemeral_until = None;
+        self.ephemeral.until = None;
     }
 
     /// The next free port after the last one that was picked.
     fn pick(&mut self, space: PortSpace) -> Result<u16> {
-        let now = Instant::now();
-        if self.ephemeral_until.is_none_or(|until| until <= now) {
-            self.ephemeral = local_port_range().unwrap_or(self.ephemeral.clone());
-            self.ephemeral_until = Some(now + RANGE_LIFETIME);
+        let range = self.ephemeral.get().unwrap_or(USUAL_RANGE);
+        if !range.contains(&self.last_picked) {
+            self.last_picked = rand::random_range(range.clone());
         }
-        if !self.ephemeral.contains(&self.last_picked) {
-            self.last_picked = rand::random_range(self.ephemeral.clone());
-        }
-        let mut in_turn = (self.last_picked..=*self.ephemeral.end())
-            .skip(1)
-            .chain(*self.ephemeral.start()..=self.last_picked);
+        let mut in_turn =
+            (self.last_picked..=*range.end()).skip(1).chain(*range.start()..=self.last_picked);
         let is_free = |&port: &u16| !self.taken.contains_key(&ServiceId::of_port(space, port));
         self.last_picked = in_turn.find(is_free).ok_or(Error::NoFreePort)?;
         Ok(self.last_picked)

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use ibcm_cm_core::id::{Address, Binding, Sharing};
+use ibcm_host::EphemeralRange;
 use ibcm_mad::ServiceId;
 use ibcm_mad::cm::PortSpace;
 
@@ -18,6 +19,7 @@ const MAX_UNUSED: usize = 4 * BLOCK;
 pub(super) struct LeasedPorts {
     pub leases: Leases,
     pools: Vec<Pool>,
+    range: EphemeralRange,
 }
 
 /// The ports of one address family and port space.
@@ -30,15 +32,17 @@ struct Pool {
 
 impl LeasedPorts {
     pub fn new(leases: Leases) -> Self {
-        Self { leases, pools: Vec::new() }
+        Self { leases, pools: Vec::new(), range: EphemeralRange::default() }
     }
 
     pub fn take(&mut self, wildcard: Address, space: PortSpace) -> Option<Binding> {
+        // The host's range may have changed since the ports were leased.
+        let range = self.range.get().unwrap_or(0..=u16::MAX);
         loop {
             let port = self.pool(wildcard, space).unused.pop_front()?;
             let (address, service_id) = (wildcard.with_port(port), ServiceId::of_port(space, port));
             let binding = Binding { address, service_id, port: None, sharing: Sharing::default() };
-            if self.leases.take(&binding) {
+            if range.contains(&port) && self.leases.take(&binding) {
                 return Some(binding);
             }
         }
