@@ -4,11 +4,11 @@
 //! of the cache's own, so that they reach a host that makes no queue pairs too. A port with no
 //! events has its tables read again after a short time.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use ibcm_cm_core::PortId;
 use ibcm_datapath::Device;
@@ -25,6 +25,8 @@ const LIFETIME: Duration = Duration::from_millis(500);
 const LIFETIME_AFTER_MISS: Duration = Duration::from_millis(50);
 /// No event tells of a write to configfs.
 const TOS_LIFETIME: Duration = Duration::from_secs(1);
+/// How often a P_Key table that keeps changing is read again. Its next event covers the rest.
+const PKEY_REREADS: usize = 4;
 
 bitflags::bitflags! {
     /// What has happened at a port since its host last looked.
@@ -234,10 +236,17 @@ impl PortCache {
         if let Some(table) = state.pkeys.as_ref().filter(|_| state.are_pkeys_current) {
             return Ok(table.clone());
         }
-        let table: Arc<[Pkey]> = self.tables.pkeys()?.into();
-        if state.pkeys.replace(table.clone()).is_some_and(|before| before != table) {
+        // sysfs gives one entry at a time, so a read that overlaps a change can miss a P_Key that
+        // only moved, and that would end its sockets. A changed table is therefore read again.
+        let mut table: Arc<[Pkey]> = self.tables.pkeys()?.into();
+        for _ in 0..PKEY_REREADS {
+            if state.pkeys.as_ref().is_none_or(|before| *before == table) {
+                break;
+            }
             self.note(Changes::PKEYS);
+            state.pkeys = Some(mem::replace(&mut table, self.tables.pkeys()?.into()));
         }
+        state.pkeys = Some(table.clone());
         state.are_pkeys_current = true;
         Ok(table)
     }
@@ -264,5 +273,46 @@ impl PortTables for PortCache {
         let (mut state, now) = (self.state.lock(), Instant::now());
         state.tos.take_if(|(expiry, _)| *expiry <= now);
         state.tos.get_or_insert_with(|| (now + TOS_LIFETIME, self.tables.default_tos())).1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gives these P_Key tables in turn, and then the last one for ever.
+    struct Tables(Mutex<Vec<[u16; 2]>>);
+
+    impl PortTables for Tables {
+        fn status(&self) -> io::Result<PortStatus> {
+            unreachable!()
+        }
+
+        fn gid(&self, _: u8) -> io::Result<Option<GidEntry>> {
+            unreachable!()
+        }
+
+        fn last_gid_index(&self) -> u8 {
+            0
+        }
+
+        fn pkeys(&self) -> io::Result<Vec<Pkey>> {
+            let mut tables = self.0.lock();
+            let table = if tables.len() > 1 { tables.remove(0) } else { tables[0] };
+            Ok(table.map(Pkey).into())
+        }
+    }
+
+    #[test]
+    fn a_p_key_that_moves_while_the_table_is_read_is_not_missed() {
+        let (before, during, after) = ([0xffff, 0x8001], [0xffff, 0xffff], [0x8001, 0xffff]);
+        let tables = Arc::new(Tables(Mutex::new(vec![before, during, after])));
+        let poller = Arc::new(Poller::new().unwrap());
+        let cache = PortCache::new(tables, (PortId(0), 1), poller, Box::new(|| None));
+        assert_eq!(*cache.pkey_table().unwrap(), before.map(Pkey));
+        assert!(!cache.has_changes());
+        cache.forget_all();
+        assert_eq!(*cache.pkey_table().unwrap(), after.map(Pkey));
+        assert!(cache.take_changes().contains(Changes::PKEYS));
     }
 }

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, fs, io};
@@ -26,7 +26,8 @@ const ROCE_HEADERS: usize = 96;
 pub(super) struct Sysfs {
     adapter: Adapter,
     real: Arc<dyn PortTables>,
-    files: HardwarePort,
+    /// Locked while the thread writes, as an adapter changes a block of its table in one step.
+    files: Arc<RwLock<HardwarePort>>,
     is_infiniband: bool,
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
@@ -112,6 +113,8 @@ impl Sysfs {
         let mut shown = Snapshot::of(&*real).unwrap();
         shown.write(&adapter);
         let files = HardwarePort::all_under(&adapter.sysfs().join("class")).unwrap().remove(0);
+        let files = Arc::new(RwLock::new(files));
+        let written = files.clone();
         let is_infiniband = shown.status.link_layer == LinkLayer::InfiniBand;
         let ((stop, stopped), driver, port) = (mpsc::channel(), adapter.clone(), real.clone());
         let follow = move || {
@@ -119,6 +122,7 @@ impl Sysfs {
                 let Some(now) = Snapshot::of(&*port).ok().filter(|now| *now != shown) else {
                     continue;
                 };
+                let _alone = written.write().unwrap();
                 now.write(&driver);
                 for event in now.events_since(&shown, driver.0.profile.reports_sm_change) {
                     driver.report(DeviceEvent::Port(1, event));
@@ -158,23 +162,27 @@ impl PortTables for Sysfs {
     fn status(&self) -> io::Result<PortStatus> {
         // The status is read from five sysfs files, and the kernel queries the port for each.
         self.wait_for_firmware(5);
-        self.files.status()
+        self.files.read().unwrap().status()
     }
 
     fn gid(&self, index: u8) -> io::Result<Option<GidEntry>> {
-        self.files.gid(index)
+        self.files.read().unwrap().gid(index)
     }
 
     fn last_gid_index(&self) -> u8 {
-        self.files.last_gid_index()
+        self.files.read().unwrap().last_gid_index()
     }
 
     fn pkeys(&self) -> io::Result<Vec<Pkey>> {
-        self.files.pkeys().inspect(|table| self.wait_for_firmware(table.len() as u32 / 5))
+        self.files
+            .read()
+            .unwrap()
+            .pkeys()
+            .inspect(|table| self.wait_for_firmware(table.len() as u32 / 5))
     }
 
     fn default_tos(&self) -> Option<u8> {
-        self.files.default_tos()
+        self.files.read().unwrap().default_tos()
     }
 }
 
