@@ -36,7 +36,7 @@ pub(crate) trait Monitor: Send + Sync {
     fn on_sign(&self, state: &ConnState, sign: Sign);
 }
 
-/// The queues of a connection whose calls block, for the stack to serve between those calls.
+/// A connection's own queues, for the stack to serve when no call or task does.
 pub(crate) trait Background: Send + Sync {
     /// Takes the completions, frees receives and sends what is due. An error ends the connection.
     fn catch_up(&self, state: &ConnState) -> Result<NextTurn>;

@@ -14,6 +14,7 @@ use super::handle::Handle;
 use super::pool::DropOnWorker;
 use crate::connection::{Protocol, Shared, View};
 use crate::deadline::Deadline;
+use crate::runtime::{Background, ConnState, NextTurn};
 use crate::{Connection, Error, Result};
 
 /// A protocol that goes on between its callers' polls.
@@ -38,10 +39,12 @@ pub(super) struct Link<P: AsyncProtocol> {
 
 impl<P: AsyncProtocol> Link<P> {
     pub fn start(connection: DropOnWorker<Connection<Shared<P>>>) -> Result<Running<P>> {
-        Driver::start(connection.map(|Connection { control, queues }| {
+        let link = Driver::start(connection.map(|Connection { control, queues }| {
             let connection = Arc::new(Connection { control, queues: () });
             Self { connection, queues, waiters: Default::default(), has_given_up: false.into() }
-        }))
+        }))?;
+        link.connection.control.state.background.get_or_init(|| Running::downgrade(&link));
+        Ok(link)
     }
 }
 
@@ -59,6 +62,19 @@ impl<P: AsyncProtocol> Driver<Link<P>> {
 
     pub fn handle(&self) -> Handle {
         Handle::new(self.connection.clone())
+    }
+}
+
+/// The task serves the queues. But a peer's DREQ must not hide a failure that the task has been too
+/// busy to see.
+impl<P: AsyncProtocol> Background for Driver<Link<P>> {
+    fn catch_up(&self, _: &ConnState) -> Result<NextTurn> {
+        Ok(NextTurn::AfterCall)
+    }
+
+    fn take_completions(&self) {
+        // The end that follows wakes the task, which passes the completions on.
+        let _ = self.queues.collect(&self.connection.control, false);
     }
 }
 

@@ -269,6 +269,25 @@ fn a_failure_reaches_every_waiter_with_its_cause_and_ends_the_peer() {
 }
 
 #[test]
+fn a_failure_is_the_cause_of_the_end_though_the_runtime_was_busy_until_the_peers_dreq() {
+    run(async {
+        let network = Network::new(0);
+        let [near, far] = nodes(&network);
+        let (client, _server) = between(&near.stack(), &far.stack(), &options()).await;
+        network.set_delay(Duration::from_millis(50));
+        let forbidden = client.write(Remote::new(4096, 1, 8), b"trespass");
+        let busy = async {
+            // The connection's task posts the write meanwhile, and the NAK comes later.
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            yield_now().await;
+            eventually(|| !client.is_open());
+        };
+        let (_, (), end) = join!(biased; forbidden, busy, client.closed());
+        assert_eq!(end.failure(), Some(ibcm::datapath::WcStatus::RemoteAccess), "{end}");
+    });
+}
+
+#[test]
 fn keepalive_tells_a_waiting_task_of_a_dead_peer() {
     run(async {
         let [near, far] = nodes(&Network::new(0));
