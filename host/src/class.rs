@@ -4,7 +4,6 @@
 //! host takes it, and ibcm's own version too. If ib_cm has it, the host takes only ibcm's version,
 //! and reads the answers to its standard requests at a tracepoint (see `traced_port`).
 
-use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, OnceLock};
 
 use ibcm_mad::port::{HardwarePort, MadPort, UmadError, UmadPort};
@@ -15,15 +14,6 @@ use crate::Reach;
 use crate::addr::kernel_port;
 use crate::source::Source;
 use crate::traced_port::TracedPort;
-
-/// Reads the value of the variable `name`, which turns something on or off.
-pub fn parse_switch(name: &str, value: &OsStr) -> Result<bool, String> {
-    match value.to_string_lossy().trim().to_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        other => Err(format!("{name} is {other:?}; set it to 1 or 0")),
-    }
-}
 
 /// What a host does about the standard version of the CM class.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,30 +30,6 @@ pub enum ClassChoice {
 }
 
 impl ClassChoice {
-    /// Combines `--beside-kernel` and `--own-class`. An option that is not given is read from its
-    /// environment variable, unless the other option is on.
-    pub fn new(
-        beside_kernel: Option<bool>,
-        own_class: Option<bool>,
-        variable: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Self, String> {
-        let is_on = |given: Option<bool>, other, name| match (given, other, variable(name)) {
-            (None, None | Some(false), Some(value)) => parse_switch(name, &value),
-            _ => Ok(given == Some(true)),
-        };
-        let beside = is_on(beside_kernel, own_class, "IBCM_BESIDE_KERNEL")?;
-        match (beside, is_on(own_class, beside_kernel, "IBCM_OWN_CLASS")?) {
-            (true, true) => {
-                Err("--beside-kernel (IBCM_BESIDE_KERNEL) never takes the CM class, and \
-                                 --own-class (IBCM_OWN_CLASS) demands it; choose one"
-                    .into())
-            }
-            (true, _) => Ok(Self::BesideKernel),
-            (_, true) => Ok(Self::Own),
-            _ => Ok(Self::IfFree),
-        }
-    }
-
     /// Whether only our own class version is used.
     pub fn is_beside_kernel(self) -> bool {
         matches!(self, Self::BesideKernel)

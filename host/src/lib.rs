@@ -11,6 +11,7 @@
 //! - `roce`, `sender`, `kernel_cache`: paths and sending on RoCE.
 //! - `infiniband`, `resolvers`, `subnet`, `ipoib`: GIDs, paths and groups on InfiniBand.
 //! - [`addr`]: netlink queries, the hosts file, and the ARP and neighbour discovery protocols.
+//! - `settings`, `variables`: what a host is opened with, and the `IBCM_*` variables for it.
 //! - `capture`: writing MADs to pcap files.
 //! - `error`, `classify`, `kind`: errors and their kinds.
 
@@ -43,9 +44,10 @@ mod source;
 mod subnet;
 mod traced_port;
 mod types;
+mod variables;
 
 pub use capture::{Capture, Watch, Watched};
-pub use class::{ClassChoice, parse_switch, without_tracer};
+pub use class::{ClassChoice, without_tracer};
 pub use devices::Devices;
 pub use error::{Error, Result};
 pub use kind::ErrorKind;
@@ -57,3 +59,4 @@ pub use settings::{PortWrapper, Settings, StandIn, parse_tos};
 pub use software_port::SoftwarePort;
 pub use source::FIRST_FREE_TOKEN;
 pub use types::{DatagramParams, Input, JoinRequest, Losses, Paths, name_of};
+pub use variables::{Variables, variable};

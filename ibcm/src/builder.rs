@@ -1,14 +1,12 @@
 //! Opening a stack. A `Builder` merges the program's settings with the `IBCM_*` variables, opens
 //! the ports directly or through ibcmd, and starts the runtime on them.
 
-use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ibcm_broker::{Host, PrivateBroker, SharedDevices, socket_path};
 use ibcm_cm_core::{Choices, RandomChoices};
-use ibcm_host::addr::Hosts;
-use ibcm_host::{Capture, ClassChoice, Settings, SoftwarePort, parse_switch, parse_tos};
+use ibcm_host::{Settings, SoftwarePort, Variables};
 use ibcm_mad::port::MadPort;
 
 use crate::runtime::{ApproveAlternate, Runtime};
@@ -29,7 +27,7 @@ use crate::{Devices, Error, ErrorKind, Path, PortAddress, Result, Stack};
 #[must_use]
 pub struct Builder {
     pub(crate) devices: Option<Devices>,
-    pub(crate) ignores_environment: bool,
+    pub(crate) variables: Variables,
     hosts: Option<PathBuf>,
     capture: Option<PathBuf>,
     socket: Option<PathBuf>,
@@ -212,7 +210,7 @@ impl Builder {
     fn runtime(self) -> Result<Arc<Runtime>> {
         let Self {
             devices,
-            ignores_environment,
+            variables,
             hosts,
             capture,
             mut socket,
@@ -226,43 +224,18 @@ impl Builder {
             mut settings,
             choices,
         } = self;
-        let variable = |name: &str| {
-            env::var_os(name).filter(|value| !ignores_environment && !value.is_empty())
-        };
         // Children of one parent would otherwise all draw the same numbers.
         rand::rng().reseed().map_err(|cause| Error::new(ErrorKind::Other, cause))?;
         let invalid = |cause: String| Error::new(ErrorKind::InvalidInput, cause);
-        settings.class = ClassChoice::new(beside_kernel, own_class, variable).map_err(invalid)?;
-        let switch = |given: Option<bool>, name: &str, usual: bool| match (given, variable(name)) {
-            (None, Some(value)) => parse_switch(name, &value).map_err(invalid),
-            (given, _) => Ok(given.unwrap_or(usual)),
-        };
-        let early_resends = switch(early_resends, "IBCM_EARLY_RESENDS", true)?;
-        settings.prefer_roce_v1 = switch(prefer_roce_v1, "IBCM_ROCE_V1", false)?;
-        settings.devices = match (devices, variable("IBCM_DEVICE")) {
-            (Some(devices), _) => devices,
-            (None, Some(name)) => name.to_string_lossy().parse()?,
-            (None, None) => Devices::All,
-        };
-        if let Some(file) = hosts.or(variable("IBCM_HOSTS").map(PathBuf::from)) {
-            settings.hosts =
-                Hosts::read(&file).map_err(|fault| Error::new(ErrorKind::InvalidInput, fault))?;
-        }
-        if let Some(list) = variable("IBCM_ADDRESS").filter(|_| settings.addresses.is_empty()) {
-            let addresses: std::result::Result<_, _> =
-                list.to_string_lossy().split(',').map(str::parse).collect();
-            settings.addresses = addresses.map_err(|fault| {
-                Error::new(ErrorKind::InvalidInput, format!("IBCM_ADDRESS: {fault}"))
-            })?;
-        }
-        let tos = variable("IBCM_TOS").map(|text| parse_tos(&text.to_string_lossy())).transpose();
-        settings.default_tos = tos.map_err(|fault| invalid(format!("IBCM_TOS: {fault}")))?;
-        if let Some(file) = capture.or(variable("IBCM_CAPTURE").map(PathBuf::from)) {
-            settings.capture = Some(Capture::open(&file).map_err(|fault| {
-                let cause = format!("cannot write the capture {file:?}: {fault}");
-                Error::new(ErrorKind::InvalidInput, cause)
-            })?);
-        }
+        settings.class = variables.class(beside_kernel, own_class).map_err(invalid)?;
+        let early_resends =
+            variables.switch(early_resends, "IBCM_EARLY_RESENDS").map_err(invalid)?;
+        settings.prefer_roce_v1 = variables.roce_v1(prefer_roce_v1).map_err(invalid)?;
+        settings.devices = variables.devices(devices).map_err(invalid)?;
+        settings.hosts = variables.hosts(hosts.as_deref()).map_err(invalid)?;
+        settings.addresses = variables.addresses(&settings.addresses).map_err(invalid)?;
+        settings.default_tos = variables.tos(None).map_err(invalid)?;
+        settings.capture = variables.capture(capture.as_deref()).map_err(invalid)?;
         let choices = choices.unwrap_or_else(|| Box::new(RandomChoices::from_seed(rand::random())));
         let capture = settings.capture.clone();
         if has_own_broker {
@@ -279,7 +252,7 @@ impl Builder {
             runtime.approve_alternate.get_or_init(|| approve);
         }
         capture.map(|capture| capture.start()).transpose()?;
-        runtime.lock().ids.set_early_resends(early_resends);
+        runtime.lock().ids.set_early_resends(early_resends.unwrap_or(true));
         if slot.is_some() {
             runtime.lock().ids.report_closed();
         }

@@ -1,9 +1,6 @@
-//! The code that the programs `ibcmctl` and `ibcmd` share. The programs are in `src/bin`.
-//!
-//! - [`manuals`] writes their man pages and shell completions.
-//! - [`variables`] reads the `IBCM_*` variables that stand in for their flags.
+//! The code that the programs `ibcmctl` and `ibcmd` share: [`manuals`] writes their man pages and
+//! shell completions. The programs are in `src/bin`.
 
 #![deny(unsafe_code)]
 
 pub mod manuals;
-pub mod variables;

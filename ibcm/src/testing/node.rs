@@ -97,7 +97,7 @@ fn boot(cable: &Cable, configure: &Configure) -> Result<Stack> {
         Some(Devices::Soft(config)) => config,
         Some(_) => return Err(not_soft()),
     };
-    builder.ignores_environment = true;
+    builder.variables = ibcm_host::Variables::Ignored;
     builder.devices(Devices::Soft(config.udp_port(UDP_PORT).cable(cable.clone()))).open()
 }
 

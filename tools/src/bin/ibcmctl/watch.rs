@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use ibcm::ErrorKind;
 use ibcm::mad::port::HardwarePort;
+use ibcm_host::Variables::Environment;
 use ibcm_host::{Devices, Error, Watch, Watched};
 use ibcm_mad::tracer::{Scope, TraceError, Tracer};
-use ibcm_tools::variables;
 use ibcm_trace::{Captured, Endpoint, Observation, Time};
 use serde_json::json;
 
@@ -32,7 +32,7 @@ pub struct Arguments {
 }
 
 fn ports(context: &Context) -> Result<Vec<HardwarePort>> {
-    let devices = variables::devices(context.global().device.as_ref()).map_err(invalid)?;
+    let devices = Environment.devices(context.global().device.clone()).map_err(invalid)?;
     let mut ports = HardwarePort::all()?;
     ports.retain(|port| devices.has(port.device(), port.number()));
     match devices {
@@ -68,7 +68,7 @@ pub fn run(context: &Context, given: &Arguments) -> Result<()> {
     let (ports, tracer) = (ports(context)?, Tracer::attach(Scope::All).map_err(explain)?);
     let names: Vec<_> =
         ports.iter().map(|port| format!("{}:{}", port.device(), port.number())).collect();
-    let capture = variables::capture(context.global().capture.as_deref()).map_err(invalid)?;
+    let capture = Environment.capture(context.global().capture.as_deref()).map_err(invalid)?;
     let watch = Watch::start(tracer, ports, capture)?;
     context.notice(format!("watching {}", names.join(", ")), json!({ "watching": names }));
     match follow(context, watch, Printer::new(context, given.verbose > 0).live()) {

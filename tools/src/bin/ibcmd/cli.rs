@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{ArgAction, Parser};
+use ibcm_host::Variables::Environment;
 use ibcm_host::addr::PortAddress;
 use ibcm_host::{ClassChoice, Devices, Settings, parse_tos};
-use ibcm_tools::variables::{self, variable};
 
 use crate::{group, modules};
 
@@ -78,23 +78,21 @@ impl Cli {
     /// Builds the broker's settings. This reads the hosts file and creates the capture file.
     pub fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::default();
-        settings.prefer_roce_v1 = variables::roce_v1(self.roce_v1)?;
-        settings.devices = match (&self.device, variable("IBCM_DEVICE")) {
-            (Some(devices), _) => devices.clone(),
-            (None, Some(name)) => hardware(&name.to_string_lossy())
-                .map_err(|error| format!("IBCM_DEVICE: {error}"))?,
-            (None, None) => Devices::All,
-        };
-        settings.class = match variables::class(self.beside_kernel, self.own_class)? {
+        let [roce_v1, beside, own] =
+            [self.roce_v1, self.beside_kernel, self.own_class].map(|it| it.then_some(true));
+        settings.prefer_roce_v1 = Environment.roce_v1(roce_v1)?;
+        settings.devices =
+            Environment.parsed(self.device.clone(), "IBCM_DEVICE", hardware)?.unwrap_or_default();
+        settings.class = match Environment.class(beside, own)? {
             ClassChoice::IfFree if settings.devices == Devices::All => {
                 ClassChoice::UnlessWanted(modules::would_load_ib_cm)
             }
             choice => choice,
         };
-        settings.addresses = variables::addresses(&self.addresses)?;
-        settings.default_tos = self.tos.map_or_else(variables::tos, |tos| Ok(Some(tos)))?;
-        settings.hosts = variables::hosts(self.hosts.as_deref())?;
-        settings.capture = variables::capture(self.capture.as_deref())?;
+        settings.addresses = Environment.addresses(&self.addresses)?;
+        settings.default_tos = Environment.tos(self.tos)?;
+        settings.hosts = Environment.hosts(self.hosts.as_deref())?;
+        settings.capture = Environment.capture(self.capture.as_deref())?;
         Ok(settings)
     }
 }

@@ -24,7 +24,7 @@ use cli::{Cli, Result};
 use ibcm_broker::Server;
 use ibcm_host::ClassChoice;
 use ibcm_mad::tracer::{Scope, Tracer};
-use ibcm_tools::{manuals, variables};
+use ibcm_tools::manuals;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -109,7 +109,7 @@ fn listen_for_scrapers(address: SocketAddr) -> Result<TcpListener> {
 
 /// Tells systemd that the broker is ready, as sd_notify(3) does.
 fn announce_readiness(state: &str) -> io::Result<()> {
-    let Some(name) = variables::variable("NOTIFY_SOCKET") else { return Ok(()) };
+    let Some(name) = ibcm_host::variable("NOTIFY_SOCKET") else { return Ok(()) };
     let manager = match name.as_bytes().strip_prefix(b"@") {
         Some(name) => net::SocketAddr::from_abstract_name(name)?,
         None => net::SocketAddr::from_pathname(&name)?,

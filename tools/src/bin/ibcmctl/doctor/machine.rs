@@ -52,7 +52,7 @@ impl Machine {
             uid: geteuid().as_raw(),
             memlock: getrlimit(Resource::Memlock),
             broker: Broker::at(&socket),
-            tos: ibcm_tools::variables::tos(),
+            tos: ibcm_host::Variables::Environment.tos(None),
             socket,
             open_node: |node| fs::File::options().read(true).write(true).open(node).map(drop),
             open_verbs: |name| Device::open_verbs(name).map(drop),

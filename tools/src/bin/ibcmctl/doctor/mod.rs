@@ -26,7 +26,7 @@ use std::ffi::OsString;
 
 pub use finding::printable;
 use ibcm::Devices;
-use ibcm_tools::variables::variable;
+use ibcm_host::variable;
 use machine::Machine;
 use report::{PortReport, Report};
 

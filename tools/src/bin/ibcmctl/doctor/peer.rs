@@ -145,7 +145,8 @@ impl Origin<'_> {
         interface: Option<String>,
         findings: &mut Vec<Finding>,
     ) -> io::Result<Option<(String, u8)>> {
-        let prefers_v1 = ibcm_tools::variables::roce_v1(self.context.global().roce_v1) == Ok(true);
+        let prefers_v1 = self.context.global().roce_v1
+            || ibcm_host::Variables::Environment.roce_v1(None) == Ok(true);
         let kinds = if prefers_v1 && !route.routed {
             &[GidKind::RoceV1, GidKind::RoceV2]
         } else {

@@ -15,8 +15,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use ibcm_broker::{Error, Server, Stopper};
+use ibcm_host::Variables::Environment;
 use ibcm_host::{Devices, Settings};
-use ibcm_tools::variables;
 use rustix::fs::FlockOperation::{
     self, LockExclusive, LockShared, NonBlockingLockExclusive, NonBlockingLockShared, Unlock,
 };
@@ -69,7 +69,7 @@ pub fn take(
         Some((folder, lease_file)) => (folder, lease_file, None),
         None => {
             let capture = context.global().capture.as_deref();
-            settings.capture = variables::capture(capture).map_err(invalid)?;
+            settings.capture = Environment.capture(capture).map_err(invalid)?;
             let folder = home.join(format!("{PREFIX}{:08x}", rand::random::<u32>()));
             let wants_any = settings.devices == Devices::All;
             let served = serve(&folder, settings);

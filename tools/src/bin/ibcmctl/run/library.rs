@@ -12,7 +12,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{self, Path, PathBuf};
 use std::{env, os, process};
 
-use ibcm_tools::variables::variable;
+use ibcm_host::variable;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::folder;

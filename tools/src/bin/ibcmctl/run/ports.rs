@@ -5,8 +5,8 @@ use std::path::Path;
 
 use ibcm::{ErrorKind, PortAddress};
 use ibcm_broker::{About, ServedPort};
+use ibcm_host::Variables::Environment;
 use ibcm_host::{Devices, LocalHost, Settings};
-use ibcm_tools::variables;
 
 use crate::failure::invalid;
 use crate::global::GlobalOptions;
@@ -16,16 +16,18 @@ use crate::{Failure, Result};
 /// writes that file may create it.
 pub fn settings(global: &GlobalOptions) -> Result<Settings> {
     let mut settings = Settings::default();
-    settings.devices = variables::devices(global.device.as_ref()).map_err(invalid)?;
+    settings.devices = Environment.devices(global.device.clone()).map_err(invalid)?;
     if let Devices::Ibsim(_) = settings.devices {
         let cause =
             "an ibsim device has no ibv_context, which C programs need for their verbs; use soft";
         return Err(Failure::Setup(ErrorKind::NoDevice, cause.into()));
     }
-    settings.prefer_roce_v1 = variables::roce_v1(global.roce_v1).map_err(invalid)?;
-    settings.class = variables::class(global.beside_kernel, global.own_class).map_err(invalid)?;
-    settings.addresses = variables::addresses(&global.addresses).map_err(invalid)?;
-    settings.hosts = variables::hosts(global.hosts.as_deref()).map_err(invalid)?;
+    settings.prefer_roce_v1 =
+        Environment.roce_v1(global.roce_v1.then_some(true)).map_err(invalid)?;
+    let [beside, own] = [global.beside_kernel, global.own_class].map(|it| it.then_some(true));
+    settings.class = Environment.class(beside, own).map_err(invalid)?;
+    settings.addresses = Environment.addresses(&global.addresses).map_err(invalid)?;
+    settings.hosts = Environment.hosts(global.hosts.as_deref()).map_err(invalid)?;
     Ok(settings)
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{self, Path};
 use std::process::{Command, ExitCode};
 
-use ibcm_tools::variables::variable;
+use ibcm_host::variable;
 use rustix::process::Pid;
 
 use super::ports;
