@@ -287,9 +287,7 @@ impl Endpoint {
             other => return Err(WrongState(other)),
         };
         let reject = Reject::new(id, self.connection(id).peer_id(), answered, reason);
-        let reject = Reject { private_data, ..reject };
-        self.send(id, Message::Reject(reject.clone()));
-        self.close(now, id, next, Some(reject));
+        self.close_with(now, id, next, Reject { private_data, ..reject });
         Ok(())
     }
 
@@ -362,8 +360,13 @@ impl Endpoint {
     pub(crate) fn reject_reply_as_timed_out(&mut self, now: Instant, id: CommId) {
         let peer = self.connection(id).peer_id();
         let reject = self.timeout_rejection(id, peer, Answered::Reply);
+        self.close_with(now, id, State::Idle, reject);
+    }
+
+    /// Sends a REJ, and keeps it for any message that the peer repeats.
+    fn close_with(&mut self, now: Instant, id: CommId, next: State, reject: Reject) {
         self.send(id, Message::Reject(reject.clone()));
-        self.close(now, id, State::Idle, Some(reject));
+        self.close(now, id, next, Some(reject));
     }
 
     /// Linux ignores a REJ of reason "timeout" that lacks our GUID, whatever comm IDs it has.

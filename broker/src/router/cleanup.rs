@@ -12,7 +12,7 @@ use ibcm_mad::cm::{
 };
 use ibcm_mad::{CommId, Timeout};
 
-use super::{Output, RecordKey, Router, rejection};
+use super::{Output, RecordKey, Router};
 use crate::Slot;
 
 /// The shortest and the longest pause between DREQs. The pause may come from the peer's REQ, and a
@@ -63,7 +63,7 @@ impl Router {
         let Some(record) = self.table.get(key).cloned() else { return };
         let ours = record.ours.map_or(CommId(0), |(id, _)| id);
         let theirs = record.peer.map_or(CommId(0), |peer| peer.id);
-        let refusal = |answered| rejection(ours, theirs, answered, RejectReason::Consumer);
+        let refusal = |answered| Reject::new(ours, theirs, answered, RejectReason::Consumer);
         // After a REP the peer may be established whatever we saw. A REJ is never resent, so a DREQ
         // follows it.
         let (first, disconnects) = match record.state {

@@ -13,7 +13,7 @@ use ibcm_mad::cm::{
 use ibcm_mad::{CommId, Guid, Qpn, ServiceId};
 
 use super::record::Peer;
-use super::{Availability, Output, Record, Router, lookup_refusal, rejection};
+use super::{Availability, Output, Record, Router, lookup_refusal};
 use crate::Slot;
 
 /// All that routing needs to know about a received MAD besides its message.
@@ -184,7 +184,7 @@ impl Router {
         let owner = match if is_stale { Err(RejectReason::StaleConnection) } else { listener } {
             Ok(owner) => owner,
             Err(reason) => {
-                let reject = rejection(CommId(0), request.sender, Answered::Request, reason);
+                let reject = Reject::new(CommId(0), request.sender, Answered::Request, reason);
                 self.refused.refuse(mad.now, &mad.via, request, reject.clone());
                 return self.answer(mad, Message::Reject(reject));
             }
@@ -211,7 +211,7 @@ impl Router {
         // In ibcm's own class version, a REP for a client that has gone is rejected at once.
         if mad.class_version == cm::BESIDE_KERNEL_VERSION && !mad.lives(Slot::of(reply.receiver))? {
             let reject =
-                rejection(reply.receiver, reply.sender, Answered::Reply, RejectReason::Timeout);
+                Reject::new(reply.receiver, reply.sender, Answered::Reply, RejectReason::Timeout);
             return self.answer(mad, Message::Reject(reject));
         }
         let owner = mad.owner(reply.receiver)?;
@@ -224,7 +224,7 @@ impl Router {
             let peer = mad.peer(reply.sender, reply.node_guid, qpn);
             if self.is_stale(mad, Some(owner), peer) {
                 let reason = RejectReason::StaleConnection;
-                let reject = rejection(reply.receiver, reply.sender, Answered::Reply, reason);
+                let reject = Reject::new(reply.receiver, reply.sender, Answered::Reply, reason);
                 return self.answer(mad, Message::Reject(reject));
             }
             self.table.change(key, |record| {

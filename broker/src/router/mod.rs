@@ -22,7 +22,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use ibcm_cm_core::id::{Arrival, Binding};
 use ibcm_cm_core::{ClosedRequests, CommIds, Transmit, Via};
-use ibcm_mad::cm::{self, AdditionalInfo, Answered, CmMad, Message, Reject, RejectReason};
+use ibcm_mad::cm::{self, AdditionalInfo, CmMad, Message, RejectReason};
 use ibcm_mad::{CommId, ServiceId};
 use lookups::GivenLookups;
 pub use outgoing::ForeignId;
@@ -200,17 +200,6 @@ impl Router {
 
     fn count_drop(&mut self, cause: &'static str) {
         self.outputs.push_back(Output::Dropped(cause));
-    }
-}
-
-fn rejection(sender: CommId, receiver: CommId, answered: Answered, reason: RejectReason) -> Reject {
-    Reject {
-        sender,
-        receiver,
-        answered,
-        reason,
-        info: AdditionalInfo::EMPTY,
-        private_data: [0; 148],
     }
 }
 

@@ -8,7 +8,7 @@ use ibcm_cm_core::{State, Transmit};
 use ibcm_mad::cm::{Answered, CmMad, Message, Mra, Reject, RejectReason, SidrStatus};
 use ibcm_mad::{CommId, Qpn};
 
-use super::{Output, Record, RecordKey, Router, lookup_refusal, rejection};
+use super::{Output, Record, RecordKey, Router, lookup_refusal};
 use crate::Slot;
 
 /// The error for a client that has sent a MAD with a comm ID outside its slot.
@@ -152,7 +152,7 @@ impl Router {
     fn refuse(&mut self, owner: Slot, Transmit { via, mad }: Transmit, reason: RejectReason) {
         self.count_drop("refused");
         let reject = |sender, receiver, answered| {
-            Message::Reject(rejection(sender, receiver, answered, reason))
+            Message::Reject(Reject::new(sender, receiver, answered, reason))
         };
         let message = match &mad.message {
             Message::Request(request) => reject(CommId(0), request.sender, Answered::Request),
