@@ -86,13 +86,7 @@ pub extern "C" fn ibcm_ignore_provider() {}
 
 also_export!(ibcm_ignore_provider as ibv_register_driver, "1.1");
 export! { "PRIVATE_34" fn verbs_register_driver_34() -> () {} }
-also_export!(ibcm_ignore_provider as verbs_register_driver_22, "PRIVATE_22");
-also_export!(ibcm_ignore_provider as verbs_register_driver_25, "PRIVATE_25");
-also_export!(ibcm_ignore_provider as verbs_register_driver_33, "PRIVATE_33");
-also_export!(ibcm_ignore_provider as verbs_register_driver_57, "PRIVATE_57");
-also_export!(ibcm_ignore_provider as verbs_register_driver_59, "PRIVATE_59");
-also_export!(ibcm_ignore_provider as verbs_register_driver_64, "PRIVATE_64");
-also_export!(ibcm_ignore_provider as verbs_register_driver_65, "PRIVATE_65");
+also_export_private!(ibcm_ignore_provider as verbs_register_driver numbered);
 
 /// A variable of rdma-core's that providers link to.
 #[unsafe(no_mangle)]
@@ -102,13 +96,7 @@ pub static verbs_allow_disassociate_destroy: bool = false;
 std::arch::global_asm!(
     ".symver verbs_allow_disassociate_destroy, verbs_allow_disassociate_destroy@@IBVERBS_PRIVATE_34"
 );
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_22");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_25");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_33");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_57");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_59");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_64");
-also_export!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy, "PRIVATE_65");
+also_export_private!(verbs_allow_disassociate_destroy as verbs_allow_disassociate_destroy);
 
 /// Stands in for the verbs of version `IBVERBS_1.0`, whose structures differ from today's. A
 /// program built for them loads, but gets no list of devices.

@@ -20,30 +20,41 @@ macro_rules! export {
 /// Exports a symbol of this module under a version that is not its default one.
 macro_rules! also_export {
     ($symbol:ident as $name:ident, $version:literal) => {
+        also_export!($symbol as stringify!($name), $version);
+    };
+    ($symbol:ident as $name:expr, $version:expr) => {
         #[cfg(versioned)]
         std::arch::global_asm!(concat!(
             ".symver ",
             stringify!($symbol),
             ", ",
-            stringify!($name),
+            $name,
             "@IBVERBS_",
             $version
         ));
     };
 }
 
-/// Exports functions of rdma-core's private interface, under the version of each of its releases
-/// from 24 to 65. The default is that of releases 34 to 56.
+/// Exports a symbol under the private versions of rdma-core's releases from 24 to 65, but for the
+/// default one, `PRIVATE_34`, which releases 34 to 56 have. `numbered` adds the version's number to
+/// the name.
+macro_rules! also_export_private {
+    ($symbol:ident as $name:ident $($numbered:ident)?) => {
+        also_export_private!(@each $symbol $name [$($numbered)?] "22" "25" "33" "57" "59" "64" "65");
+    };
+    (@each $symbol:ident $name:ident [] $($number:literal)+) => {$(
+        also_export!($symbol as stringify!($name), concat!("PRIVATE_", $number));
+    )+};
+    (@each $symbol:ident $name:ident [numbered] $($number:literal)+) => {$(
+        also_export!($symbol as concat!(stringify!($name), "_", $number), concat!("PRIVATE_", $number));
+    )+};
+}
+
+/// Exports functions of rdma-core's private interface, under each of its versions.
 macro_rules! export_private {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)+) => {$(
         export! { "PRIVATE_34" fn $name($($argument: $type),*) -> $result $body }
-        also_export!($name as $name, "PRIVATE_22");
-        also_export!($name as $name, "PRIVATE_25");
-        also_export!($name as $name, "PRIVATE_33");
-        also_export!($name as $name, "PRIVATE_57");
-        also_export!($name as $name, "PRIVATE_59");
-        also_export!($name as $name, "PRIVATE_64");
-        also_export!($name as $name, "PRIVATE_65");
+        also_export_private!($name as $name);
     )+};
 }
 
