@@ -2,7 +2,7 @@
 //!
 //! `QpControl::modify` calls this only after a refusal, so the tables here never block a
 //! transition. They agree with `qp_state_table`, which `ib_modify_qp_is_ok` checks in Linux, except
-//! that they lack the moves to RESET, and for RC those from SQD to SQD and from SQE to RTS.
+//! that they lack the move from SQE to RTS for RC, which never enters SQE.
 
 use std::io;
 
@@ -51,6 +51,20 @@ pub(super) fn explain(
 pub(super) fn connected(from: QpState, to: QpState) -> Option<(FieldNames, FieldNames)> {
     use QpState::{Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
     const WHILE_SENDING: FieldNames = &["access", "rnr_timer", "alternate", "migration"];
+    const WHILE_DRAINED: FieldNames = &[
+        "port",
+        "pkey_index",
+        "address",
+        "ack_timeout",
+        "retry_count",
+        "rnr_retry_count",
+        "initiator_depth",
+        "responder_resources",
+        "access",
+        "rnr_timer",
+        "alternate",
+        "migration",
+    ];
     Some(match (from, to) {
         (Reset, Init) => (&["port", "pkey_index", "access"], &[]),
         (Init, Init) => (&[], &["port", "pkey_index", "access"]),
@@ -63,7 +77,8 @@ pub(super) fn connected(from: QpState, to: QpState) -> Option<(FieldNames, Field
             WHILE_SENDING,
         ),
         (ReadyToSend | SendQueueDrained, ReadyToSend) => (&[], WHILE_SENDING),
-        (ReadyToSend, SendQueueDrained) => (&[], &[]),
+        (SendQueueDrained, SendQueueDrained) => (&[], WHILE_DRAINED),
+        (ReadyToSend, SendQueueDrained) | (_, Reset) => (&[], &[]),
         (from, QpState::Error) if from != Reset => (&[], &[]),
         _ => return None,
     })
@@ -80,7 +95,7 @@ pub(super) fn datagram(from: QpState, to: QpState) -> Option<(FieldNames, FieldN
         }
         (ReadyToReceive, ReadyToSend) => (&["send_psn"], &["qkey"]),
         (ReadyToSend | SendQueueDrained | SendQueueError, ReadyToSend) => (&[], &["qkey"]),
-        (ReadyToSend, SendQueueDrained) => (&[], &[]),
+        (ReadyToSend, SendQueueDrained) | (_, Reset) => (&[], &[]),
         (from, QpState::Error) if from != Reset => (&[], &[]),
         _ => return None,
     })
@@ -113,4 +128,19 @@ fn too_large(attributes: &QpAttributes, limits: &Limits) -> impl Iterator<Item =
         let value = value.filter(|&value| value > max)?;
         Some(format!("{name} is {value} but at most {max} is possible"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drained_queue_pair_may_change_its_path_and_any_may_be_reset() {
+        let drained = QpState::SendQueueDrained;
+        let (required, optional) = connected(drained, drained).unwrap();
+        assert!(required.is_empty() && optional.contains(&"address") && !optional.contains(&"mtu"));
+        for rules in [connected, datagram] {
+            assert_eq!(rules(QpState::Error, QpState::Reset), Some((&[][..], &[][..])));
+        }
+    }
 }
