@@ -7,6 +7,8 @@ use ibcm_mad::ParseError;
 use ibcm_mad::cm::{self, CmMad, Message};
 use ibcm_mad::sa::{self, Method, SaMad};
 
+use crate::table::{HEADERS, Rmpp};
+
 pub enum Content {
     Cm(CmMad),
     Sa(SaMad),
@@ -67,31 +69,22 @@ impl Content {
     }
 
     fn of_sa(bytes: &[u8; 256]) -> Self {
-        const RECORDS: usize = 56;
-        const ONLY_SEGMENT: u8 = 7;
-        // The RMPP header follows the common one. Its types and flags are Linux's
-        // `IB_MGMT_RMPP_TYPE_*` and `IB_MGMT_RMPP_FLAG_*`.
-        let [_, kind, flags] = at(bytes, 24);
-        let segment = u32::from_be_bytes(at(bytes, 28));
-        let transfer = |name| Self::Transfer { name, segment, whole: None };
-        match (flags & 1, kind) {
-            (1, 1) if segment > 1 => return transfer("RMPP_DATA"),
-            (1, 2) => return transfer("RMPP_ACK"),
-            (1, 3) => return transfer("RMPP_STOP"),
-            (1, 4) => return transfer("RMPP_ABORT"),
+        let rmpp = Rmpp::of(bytes);
+        let transfer = |name, segment| Self::Transfer { name, segment, whole: None };
+        match rmpp.as_ref().map(|it| (it.kind, it.segment)) {
+            Some((Rmpp::DATA, segment @ 2..)) => return transfer("RMPP_DATA", segment),
+            Some((Rmpp::ACK, segment)) => return transfer("RMPP_ACK", segment),
+            Some((Rmpp::STOP, segment)) => return transfer("RMPP_STOP", segment),
+            Some((Rmpp::ABORT, segment)) => return transfer("RMPP_ABORT", segment),
             _ => {}
         }
         let mut length = bytes.len();
         if Method::from(bytes[3]) == Method::GetTableResponse {
-            // A table ends where RMPP says, or else where its padding starts. RMPP's length does
-            // not count the 36 bytes of the common and RMPP headers.
-            let stated = u32::from_be_bytes(at(bytes, 32)) as usize;
+            // A table ends where RMPP says, or else where its padding starts.
             let stride = usize::from(u16::from_be_bytes(at(bytes, 44))).max(1) * 8;
-            length = length.min(if flags & 7 == ONLY_SEGMENT && stated >= 20 {
-                stated.saturating_add(36)
-            } else {
-                RECORDS + unpadded(&bytes[RECORDS..]).len().next_multiple_of(stride)
-            });
+            let before_padding =
+                HEADERS + unpadded(&bytes[HEADERS..]).len().next_multiple_of(stride);
+            length = length.min(rmpp.and_then(|it| it.whole_length()).unwrap_or(before_padding));
         }
         SaMad::parse(&bytes[..length]).map_or_else(Self::Malformed, Self::Sa)
     }

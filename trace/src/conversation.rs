@@ -74,6 +74,9 @@ pub struct Conversation {
     pub(crate) is_over: bool,
     /// Whether it was finished before its end, to bound memory.
     pub(crate) is_cut: bool,
+    /// After a refusal for lack of a listener, the conversation in which the same request was
+    /// answered in ibcm's own class version.
+    pub(crate) continued_as: Option<u64>,
 }
 
 /// The side that sends such a message, if only one does.
@@ -112,6 +115,7 @@ impl Conversation {
             entries: Vec::with_capacity(Self::USUAL_ENTRIES),
             is_over: false,
             is_cut: false,
+            continued_as: None,
         }
     }
 
@@ -156,6 +160,7 @@ impl Conversation {
         let first = &entries[0].captured;
         *self = Self {
             is_cut: self.is_cut,
+            continued_as: self.continued_as,
             ..Self::new(self.number, first, &Content::of(&first.bytes))
         };
         for Entry { captured, also_at, is_at_both_hosts, .. } in entries {

@@ -336,6 +336,7 @@ impl Diagnosis<'_> {
             Content::Transfer { .. } | Content::Foreign => return None,
         };
         let text = match message {
+            _ if self.conversation.continued_as.is_some() => return None,
             Message::Reject(it) => return Some(self.rejection(&sender(), it)),
             Message::SidrReply(it) if it.status != SidrStatus::Success => {
                 let is_absent = it.status == SidrStatus::Unsupported;

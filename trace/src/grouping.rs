@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use ibcm_mad::cm::Message;
+use ibcm_mad::cm::{BESIDE_KERNEL_VERSION, Message, RejectReason, SidrStatus};
 use ibcm_sys::{Timer, TimerHeap};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -135,6 +135,17 @@ fn is_lost_copy(first: &Captured, again: &Captured) -> bool {
         && (one.point != other.point || one.packet_id != other.packet_id)
 }
 
+/// The key of a conversation's request, by what stays the same when a client asks again.
+fn request_key(hasher: &RandomState, conversation: &Conversation) -> Option<Key> {
+    let content = Content::of(&conversation.entries[0].captured.bytes);
+    let request = match content.message()? {
+        Message::Request(it) => (it.service_id.0, it.qpn.0, &it.private_data[..]),
+        Message::SidrRequest(it) => (it.service_id.0, 0, &it.private_data[..]),
+        _ => return None,
+    };
+    Some(hasher.hash_one((conversation.ends, request)))
+}
+
 impl Conversations {
     /// Adds a MAD, and returns the conversation that it joined. Returns `None` for a packet that
     /// has already been seen at another capture point.
@@ -184,7 +195,39 @@ impl Conversations {
         self.used += usize::from(conversation.entries.len() > Conversation::USUAL_ENTRIES);
         let since = conversation.is_over.then_some((captured.time, conversation.number));
         self.lingering.set(&mut open.linger_timer, since, place);
-        Some(conversation)
+        self.link_second_request(place, &content);
+        Some(&self.open[place].conversation)
+    }
+
+    /// A client that finds no listener in the standard class version asks again in ibcm's own. If a
+    /// listener answers that, the first refusal was no problem.
+    fn link_second_request(&mut self, place: usize, content: &Content) -> Option<()> {
+        let Content::Cm(mad) = content else { return None };
+        let (has_no_listener, has_no_version) = match &mad.message {
+            Message::Reply(_) => (false, false),
+            Message::Reject(it) => (
+                it.reason == RejectReason::InvalidServiceId,
+                it.reason == RejectReason::UnsupportedClassVersion,
+            ),
+            Message::SidrReply(it) => {
+                (it.status == SidrStatus::Unsupported, it.status == SidrStatus::UnsupportedVersion)
+            }
+            _ => return None,
+        };
+        let open = &mut self.open[place];
+        if mad.class_version != BESIDE_KERNEL_VERSION && has_no_listener {
+            let key = request_key(&self.hasher, &open.conversation)?;
+            self.by_key.insert(key, place);
+            open.keys.push(key);
+            self.used += 1;
+        } else if mad.class_version == BESIDE_KERNEL_VERSION && !has_no_listener && !has_no_version
+        {
+            let (key, number) =
+                (request_key(&self.hasher, &open.conversation)?, open.conversation.number);
+            let first = *self.by_key.get(&key)?;
+            self.open[first].conversation.continued_as = Some(number);
+        }
+        Some(())
     }
 
     fn make_room(&mut self) {

@@ -49,6 +49,9 @@ impl Diagnosis<'_> {
         if has_times {
             write!(text, ", at {start:.6} s")?;
         }
+        if let Some(number) = self.conversation.continued_as {
+            write!(text, ", continued as #{number}")?;
+        }
         text.push('\n');
         for (at, (entry, content)) in entries.iter().zip(&self.contents).enumerate() {
             let mad = &entry.captured;

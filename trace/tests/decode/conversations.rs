@@ -100,6 +100,31 @@ fn silence_after_a_request_in_our_own_class_version_is_not_blamed_on_the_network
 }
 
 #[test]
+fn a_refusal_is_no_problem_once_a_listener_answers_in_our_own_class_version() {
+    for (refused, accepted) in
+        [("no-listener.pcap", "rping-ipv4.pcap"), ("udaddy-no-listener.pcap", "udaddy.pcap")]
+    {
+        let (first, mut second) = (mads(refused), mads(accepted)[..2].to_vec());
+        for (mad, like) in second.iter_mut().zip(&first) {
+            (mad.bytes[2], mad.source, mad.destination) = (0x42, like.source, like.destination);
+        }
+        assert_eq!(
+            findings(&[&first[..], &second].concat())
+                .iter()
+                .filter(|it| it.starts_with("rejected"))
+                .count(),
+            1,
+            "it is another request"
+        );
+        second[0].bytes[28..].copy_from_slice(&first[0].bytes[28..]);
+        assert_eq!(findings(&[&first[..], &second[..1]].concat()).len(), 2, "nobody answers it");
+        let (both, mut text) = (group(&[first, second].concat()), String::new());
+        both[0].diagnose().draw(&mut text, false);
+        assert!(both[0].diagnose().findings().is_empty() && text.contains("continued as #2"));
+    }
+}
+
+#[test]
 fn a_rejection_is_explained_and_its_bytes_are_escaped() {
     let rejected = |reason, data: &[u8]| {
         let mut mads = mads("no-listener.pcap");
