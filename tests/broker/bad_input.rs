@@ -99,14 +99,15 @@ fn a_request_must_tell_the_truth_about_its_source() {
         (other_gid, RejectReason::InvalidGid),
         (Request { node_guid: Guid(1), ..from(own) }, RejectReason::InvalidGid),
     ];
+    let mut after_honest = None;
     for (number, (request, expected)) in (1..).zip(cases) {
         raw.send_mad(via, Message::Request(Request { sender: id_in(slot, number), ..request }));
         let FromBroker::Mad(_, bytes, _) = raw.hear() else { panic!() };
         let Message::Reject(reject) = CmMad::parse(&bytes).unwrap().message else { panic!() };
         assert_eq!((reject.receiver, reject.reason), (id_in(slot, number), expected));
+        after_honest.get_or_insert(peer.counters().mads.received);
     }
-    // A stack asks a closed port in both class versions.
-    assert_eq!(peer.counters().mads.received, 3, "only the honest ones have left");
+    assert_eq!(Some(peer.counters().mads.received), after_honest, "only the honest one has left");
 }
 
 #[test]

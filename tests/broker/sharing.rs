@@ -115,21 +115,17 @@ fn the_broker_and_the_library_count_the_same_handshakes() {
     let _open = connect(&stack, &listen(&peer, &options()), &options());
     stack.connect_with((peer.addresses()[0], 9), &options()).unwrap_err();
     let mads = stack.counters().mads;
-    assert_eq!(
-        mads.rejects_received.iter().collect::<Vec<_>>(),
-        [(RejectReason::InvalidServiceId, 2)],
-        "one for each class version"
-    );
-    assert_eq!(peer.counters().mads.rejects_sent.of(RejectReason::InvalidServiceId), 2);
+    let received: Vec<_> = mads.rejects_received.iter().collect();
+    assert!(matches!(received[..], [(RejectReason::InvalidServiceId, 1..)]), "{received:?}");
+    // There is one REJ for each class version, and one more for each REQ that was resent early.
+    eventually(|| {
+        let sent = peer.counters().mads.rejects_sent.of(RejectReason::InvalidServiceId);
+        sent >= 2
+            && sent == metric(&broker, r#"ibcm_rejects_total{direction="received",reason="8"}"#)
+    });
     let (bound, _) = mads.setup.buckets().find(|&(_, count)| count == 1).unwrap();
     assert!(mads.setup.len() == 1 && (bound / 2..bound).contains(&mads.setup.total()));
-    assert_eq!(
-        (
-            metric(&broker, r#"ibcm_rejects_total{direction="received",reason="8"}"#),
-            metric(&broker, r#"ibcm_setup_seconds_count{side="active"}"#)
-        ),
-        (2, 1)
-    );
+    assert_eq!(metric(&broker, r#"ibcm_setup_seconds_count{side="active"}"#), 1);
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn a_client_with_a_larger_mtu_gets_rej_26() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn an_alternate_path_that_linux_ignores_leaves_the_connection_up() {
     let (_server, address) = rping::server(LINUX.v4, 64);
-    let hasty = Options::new().resend_interval(Duration::from_millis(100)).timeout(TIMEOUT);
+    let hasty = Options::new().resend_interval(Duration::from_millis(250)).timeout(TIMEOUT);
     let connection = Stack::on(SOFT.name).unwrap().connect_with(address, &hasty).unwrap();
     let error = connection.load_alternate(Path { flow_label: 1, ..connection.path() }).unwrap_err();
     assert!(error.to_string().contains("never answered"), "{error}");

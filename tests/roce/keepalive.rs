@@ -10,8 +10,8 @@ use crate::harness::{BARE, Device, LINUX, RXE, SOFT, eventually};
 use crate::rping;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// An ACK timeout that the wire can carry exactly: 4.096 us times 2 to the 16th.
-const ACK_TIMEOUT: Duration = Duration::from_micros(268_435);
+/// An ACK timeout that the wire can carry exactly: 4.096 us times 2 to the 17th.
+const ACK_TIMEOUT: Duration = Duration::from_micros(536_870);
 const RETRIES: u8 = 3;
 
 fn acks_from_linux() -> u64 {

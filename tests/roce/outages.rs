@@ -12,11 +12,11 @@ use crate::harness::{BARE, LINUX, eventually, here, is_entered};
 use crate::rping;
 
 const RETRIES: u8 = 2;
-/// This ACK timeout is rounded up to 134 ms.
-const ACK_TIMEOUT: Duration = Duration::from_millis(130);
+/// This ACK timeout is rounded up to 537 ms, so the tries outlast a pause of a guest.
+const ACK_TIMEOUT: Duration = Duration::from_millis(530);
 
 fn hasty() -> ibcm::Options {
-    options().retry_count(RETRIES).ack_timeout(ACK_TIMEOUT)
+    options().retry_count(RETRIES).ack_timeout(ACK_TIMEOUT).no_keepalive()
 }
 
 fn resends() -> u64 {

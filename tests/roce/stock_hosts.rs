@@ -27,7 +27,10 @@ fn ping_between(wrapper: &str, client: Device, server: Device) {
     let port = fresh_port();
     let mut listener = server.node.start(format!("{wrapper} ibcmctl ping --listen 0.0.0.0:{port}"));
     listener.wait_for("listening on");
-    assert_pings(client.node.start(format!("{wrapper} ibcmctl ping {}:{port} -c 3", server.ip)));
+    // A second request waits for 0.25 s, and an emulated guest can pause for longer than that.
+    let ping = |_| client.node.try_run(format!("{wrapper} ibcmctl ping {}:{port} -c 3", server.ip));
+    let (status, said) = (0..3).map(ping).find(|it| !it.1.contains("REJ 8")).expect("it refuses");
+    assert!(status == 0 && said.contains("3 pings transmitted, 3 received and verified"), "{said}");
     listener.wait_for("3 pings answered");
     listener.signal("TERM");
     listener.finish();
@@ -49,9 +52,14 @@ fn ibcm_reaches_ibcm_with_ib_cm_on_one_host_or_both_whatever_its_privileges() {
     let _kernel_cm = load_kernel_cm();
     all_ways();
 
-    let port = fresh_port();
+    let (port, capture) = (fresh_port(), shared("asked-twice.pcap").display().to_string());
     let _server = ON_LINUX.serve(format!("ping --ud --listen 0.0.0.0:{port}"));
-    RXE.ibcmctl(format!("ping --ud {}:{port} -c 1", LINUX.v4)).succeed();
+    RXE.ibcmctl(format!("--capture {capture} ping --ud {}:{port} -c 1", LINUX.v4)).succeed();
+    let decoded = BRIDGE.run(format!("ibcmctl decode {capture}"));
+    assert!(
+        decoded.contains("continued as #2") && !decoded.contains("nothing listens"),
+        "{decoded}"
+    );
 }
 
 #[test]

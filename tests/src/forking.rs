@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::process::parent_id;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Barrier;
@@ -14,9 +13,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, process, ptr, thread};
 
-use ibcm::{Datagram, ErrorKind, Listener, Stack};
+use ibcm::{Datagram, ErrorKind, Listener, Options, Stack};
 
-use crate::{TIMEOUT, connect, eventually, exchange, options};
+use crate::{TIMEOUT, connect, eventually, exchange};
 
 /// Runs `body` in a child, which then ends with no teardown, and gives its process ID.
 fn fork(body: impl FnOnce()) -> libc::pid_t {
@@ -52,6 +51,11 @@ fn descriptors() -> HashMap<PathBuf, PathBuf> {
     let numbers = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
     let all = numbers.filter_map(|number| Some((number.clone(), fs::read_link(number).ok()?)));
     all.filter(|(_, file)| !file.starts_with("/proc") && !file.starts_with("/sys")).collect()
+}
+
+/// With no resends, the count of MADs shows when the handshakes are over.
+fn options() -> Options {
+    crate::options().early_resends(false)
 }
 
 fn listen_at(stack: &Stack, port: u16) -> ibcm::Result<Listener> {
@@ -148,7 +152,8 @@ pub fn a_daemon_takes_over(open: impl Fn() -> Stack) {
     in_child(move || {
         let (inherited, parent) = (listen_at(&open(), 0).unwrap(), process::id());
         fork(|| {
-            eventually(|| parent_id() != parent);
+            // Until the parent has been reaped, one of its threads may still have the device open.
+            eventually(|| !PathBuf::from(format!("/proc/{parent}")).exists());
             let (stack, port) = (open(), inherited.local_address().port());
             // A broker takes a moment to notice the exit.
             eventually(|| listen_at(&stack, port).is_ok());

@@ -88,18 +88,18 @@ SCENE(SOFT, a_listener_may_come_after_its_client_has_resolved_the_address)
 
 SCENE(SOFT, a_server_sees_its_clients_address_and_its_death)
 {
-    int port = free_port(), shown[2];
+    int port = free_port(), shown[2], accepted[2];
     Id *listener = new_id(), *served;
-    MUST(pipe(shown) || rdma_bind_addr(listener, at("0.0.0.0", port)) || rdma_listen(listener, 1));
+    MUST(pipe(shown) || pipe(accepted) || rdma_bind_addr(listener, at("0.0.0.0", port)) || rdma_listen(listener, 1));
     struct sockaddr_in ends[2];
     if (fork() == 0) {
         Id *client = routed("127.0.0.1", port);
         MUST(rdma_connect(client, NULL));
         ends[0] = client->route.addr.src_sin, ends[1] = client->route.addr.dst_sin;
-        _exit(write(shown[1], ends, sizeof ends) < 0);
+        _exit(write(shown[1], ends, sizeof ends) < 0 || read(accepted[0], &(char){ 0 }, 1) != 1);
     }
     MUST(rdma_get_request(listener, &served) || rdma_accept(served, &(struct rdma_conn_param){ .qp_num = 99 }));
-    CHECK(read(shown[0], ends, sizeof ends) == sizeof ends);
+    CHECK(write(accepted[1], "", 1) == 1 && read(shown[0], ends, sizeof ends) == sizeof ends);
     CHECK(!memcmp(&ends[0], rdma_get_peer_addr(served), sizeof *ends) && !memcmp(&ends[1], rdma_get_local_addr(served), sizeof *ends));
     struct rdma_cm_event *event;
     CHECK(!rdma_get_cm_event(served->channel, &event) && event->event == RDMA_CM_EVENT_DISCONNECTED);

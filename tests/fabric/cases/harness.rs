@@ -142,11 +142,13 @@ impl Sent {
         )
     }
 
-    /// The MADs sent with this management class and attribute.
+    /// The MADs sent with this management class and attribute, but for resends to the SA.
     pub fn of(&self, class: u8, attribute: u8) -> Vec<Envelope> {
         let all = self.0.lock().unwrap();
         all.iter()
             .filter(|mad| (mad.bytes[1], mad.bytes[17]) == (class, attribute))
+            // The last byte of a query's transaction ID counts its attempts.
+            .filter(|mad| class != ibcm::mad::sa::CLASS || mad.bytes[15] == 0)
             .cloned()
             .collect()
     }

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use super::node::Node;
+use super::node::{BRIDGE, Node};
 
 /// How long a job may live. It only turns a hang into a failure.
 const LIFETIME: Duration = Duration::from_secs(240);
@@ -107,11 +107,20 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if let (Some(leader), Ok(None)) = (self.leader, self.shell.try_wait()) {
-            let kill = format!("kill -KILL -- -{leader} {leader} 2>/dev/null");
+            let mut kill = format!("kill -KILL -- -{leader} {leader} 2>/dev/null");
+            // The next program needs the ports and devices, so every process must be gone. On the
+            // bridge the output ends then, but on a guest it ends with the leader.
+            if self.node != BRIDGE {
+                kill += &format!(
+                    "; for _ in {{1..200}}; do kill -0 -- -{leader} 2>/dev/null || break; sleep 0.05; done"
+                );
+            }
             let mut killer = self.node.shell(&kill).spawn().unwrap();
-            // The output ends once every process has gone, and with it its ports and devices.
             self.deadline = Instant::now() + Duration::from_secs(30);
             while self.next_line().is_some() {}
+            while killer.try_wait().unwrap().is_none() && Instant::now() < self.deadline {
+                thread::sleep(Duration::from_millis(5));
+            }
             killer.kill().and_then(|()| killer.wait()).unwrap();
         }
         self.shell.kill().and_then(|()| self.shell.wait()).unwrap();

@@ -163,8 +163,8 @@ fn the_callers_deadline_overrides_a_peers_mra() {
     let (stack, server) = (soft(), soft());
     let listener = listen(&server, &options());
     let hasty =
-        options().resend_interval(Duration::from_millis(10)).timeout(Duration::from_millis(300));
-    // On a busy machine the deadline may come before any MRA.
+        options().resend_interval(Duration::from_secs(1)).timeout(Duration::from_millis(300));
+    // An early resend asks for the MRA. On a busy machine the deadline may come before any MRA.
     eventually(|| {
         let before = stack.counters().mads.received;
         assert_eq!(

@@ -61,7 +61,13 @@ fn a_hangup_that_was_ignored_at_the_start_stays_ignored() {
 #[test]
 fn output_that_cannot_be_written_fails_the_sender_too() {
     let (mut server, mut client) = talking();
+    let output = format!("/proc/{}/fd/1", server.child.id());
+    let mut output = std::fs::File::options().write(true).open(output).unwrap();
     drop(server.child.stdout.take());
+    // A child that another test is just starting may still have the reading end.
+    while output.write(b"?").is_ok() {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
     client.child.stdin.take().unwrap().write_all(b"lost").unwrap();
     server.finish().fails_with("cannot write standard output");
     client.finish().fails_with("closed before the stream's end");

@@ -34,7 +34,11 @@ fn waves_of_ten_thousand_take_the_same_work_and_leave_nothing() {
         assert!(refusal.to_string().contains("the peer refused the connection"), "{refusal}");
         drop(refused);
 
-        for (servers, clients) in open {
+        let received = || near.stack.counters().mads.received as usize;
+        let before = received();
+        for (done, (servers, clients)) in open.into_iter().enumerate() {
+            // The DREPs must not pile up unread, or some would be dropped.
+            eventually(|| received() + 20 * AT_ONCE >= before + done * AT_ONCE);
             drop(clients);
             let mut ended = 0;
             while ended < servers.len() {
