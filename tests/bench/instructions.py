@@ -27,9 +27,9 @@ def build() -> None:
     subprocess.run(["cc", *shared, "-o", PROVIDER / "libibverbs.so.1", source], check=True)
     build_c("instructions", "-libverbs")
     (PROGRAMS / "instructions").rename(PROGRAMS / "instructions-c")
-    flags = ["--release", "--bin", "instructions", "--target-dir", str(TARGET)]
+    flags = ["--release", "--bin", "instructions", "--target-dir", str(TARGET / "opt-in")]
     subprocess.run([ROOT / "tests/lab/opt-in", "build", *flags], check=True)
-    install(TARGET / "release/instructions")
+    install(TARGET / "opt-in/release/instructions")
 
 
 def total(program: str, batch: int, requests: int) -> int:
