@@ -3,13 +3,29 @@
 use serde_json::Value;
 
 use super::{BOTH_ROLES, Listener, Pair, SOFT_IN_BOTH_ROLES, Side, assert_says, row};
+use crate::harness::{BARE, LINUX, Node};
+
+/// Has a guest drop every REQ until its comm ID is a second old. The servers of perftest and qperf
+/// listen only while their client connects, and under emulation they would often be too late.
+fn delay_requests_to(node: Node) -> impl Drop {
+    // The offsets count bits from the UDP header.
+    let (request, id) = ("udp dport 4791 @th,64,8 0x64 @th,352,16 0x10", "@th,416,32");
+    let rules = format!(
+        "add table ip late; add chain ip late in {{ type filter hook input priority 0; }}; \
+         add set ip late seen {{ typeof {id}; flags dynamic; }}; \
+         add set ip late young {{ typeof {id}; flags dynamic; timeout 1s; }}; \
+         add rule ip late in {request} {id} != @seen add @seen {{ {id} }} add @young {{ {id} }}; \
+         add rule ip late in {request} {id} @young drop"
+    );
+    node.change(format!("nft '{rules}'"), "nft delete table ip late")
+}
 
 /// The servers' outputs and the clients'.
 fn perftest(program: &str, roles: [(Side, Side); 2]) -> [[String; 2]; 2] {
     let server = format!("{program} -R -F -p PORT -s 2048 -n 50");
     let client = format!("{server} SERVER");
-    // The server listens a second time while the client connects, and on a busy machine any
-    // server can lose that race.
+    let _delay = delay_requests_to(LINUX);
+    // On a very busy machine, any server can still lose that race.
     let attempt = |sides| {
         let [server, client] = Pair::new(&server, &client).start(sides);
         let (status, output) = client.finish();
@@ -64,6 +80,7 @@ fn ib_write_bw_runs_on_the_soft_device() {
 #[ignore = "needs the RoCE lab: run tests/lab/run"]
 fn qperf_counts_messages_at_both_ends() {
     let client = "qperf SERVER -lp PORT -cm1 -to 60 -t 1 -vvs -uu rc_lat quit";
+    let _delays = [LINUX, BARE].map(delay_requests_to);
     let pair = Pair { server: "qperf -lp PORT", client, listener: Listener::Tcp };
     for [_, client] in pair.run_in_both_roles() {
         for count in ["loc_recv_msgs", "rem_recv_msgs"] {
