@@ -143,3 +143,17 @@ fn only_a_kernel_that_does_not_copy_on_fork_has_registered_pages_kept_from_child
     };
     assert_eq!(maps.lines().any(is_anonymous_and_kept), env::var_os("LD_PRELOAD").is_some());
 }
+
+#[test]
+#[ignore = "needs the RoCE lab: run tests/lab/run"]
+fn each_server_of_ibcmctl_ends_when_its_device_is_removed() {
+    let _spare = spare_interfaces();
+    for server in ["ping", "bench connect", "bench latency"] {
+        BARE.run(ADD_DEVICE);
+        let mut server = BARE.start(format!("ibcmctl {server} --listen {SPARE}:7471"));
+        server.wait_for("listening on");
+        BARE.run("rdma link delete rxe5");
+        let (status, said) = server.finish();
+        assert_eq!((status, said.matches("the device has been removed").count()), (1, 1), "{said}");
+    }
+}
