@@ -23,14 +23,21 @@ use crate::{idler, nvme, rping};
 /// Runs a line as root without CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN, which includes both.
 const UNTRACED: &str = "setpriv --bounding-set -bpf,-perfmon,-sys_admin";
 
+/// Runs a ping that must succeed, and gives its output. A second request waits for only 0.25 s, and
+/// an emulated guest can pause for longer than that, so a refused ping is tried again.
+fn ping(line: String, node: Node) -> String {
+    let mut tries = (0..3).map(|_| node.try_run(&line));
+    let (status, said) = tries.find(|it| !it.1.contains("REJ 8")).expect("it is always refused");
+    assert_eq!(status, 0, "{said}");
+    said
+}
+
 fn ping_between(wrapper: &str, client: Device, server: Device) {
     let port = fresh_port();
     let mut listener = server.node.start(format!("{wrapper} ibcmctl ping --listen 0.0.0.0:{port}"));
     listener.wait_for("listening on");
-    // A second request waits for 0.25 s, and an emulated guest can pause for longer than that.
-    let ping = |_| client.node.try_run(format!("{wrapper} ibcmctl ping {}:{port} -c 3", server.ip));
-    let (status, said) = (0..3).map(ping).find(|it| !it.1.contains("REJ 8")).expect("it refuses");
-    assert!(status == 0 && said.contains("3 pings transmitted, 3 received and verified"), "{said}");
+    let said = ping(format!("{wrapper} ibcmctl ping {}:{port} -c 3", server.ip), client.node);
+    assert!(said.contains("3 pings transmitted, 3 received and verified"), "{said}");
     listener.wait_for("3 pings answered");
     listener.signal("TERM");
     listener.finish();
@@ -52,14 +59,14 @@ fn ibcm_reaches_ibcm_with_ib_cm_on_one_host_or_both_whatever_its_privileges() {
     let _kernel_cm = load_kernel_cm();
     all_ways();
 
-    let (port, capture) = (fresh_port(), shared("asked-twice.pcap").display().to_string());
-    let _server = ON_LINUX.serve(format!("ping --ud --listen 0.0.0.0:{port}"));
-    RXE.ibcmctl(format!("--capture {capture} ping --ud {}:{port} -c 1", LINUX.v4)).succeed();
-    let decoded = BRIDGE.run(format!("ibcmctl decode {capture}"));
-    assert!(
-        decoded.contains("continued as #2") && !decoded.contains("nothing listens"),
-        "{decoded}"
-    );
+    for (flag, heading) in [("", "continued as #2"), ("--ud", "#1 SIDR lookup")] {
+        let (port, capture) =
+            (fresh_port(), shared(&format!("twice{flag}.pcap")).display().to_string());
+        let _server = ON_LINUX.serve(format!("ping {flag} --listen 0.0.0.0:{port}"));
+        ping(format!("ibcmctl --capture {capture} ping {flag} {}:{port} -c 1", LINUX.v4), BARE);
+        let decoded = BRIDGE.run(format!("ibcmctl decode {capture}"));
+        assert!(decoded.contains(heading) && !decoded.contains("nothing listens"), "{decoded}");
+    }
 }
 
 #[test]

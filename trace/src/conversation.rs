@@ -75,7 +75,7 @@ pub struct Conversation {
     /// Whether it was finished before its end, to bound memory.
     pub(crate) is_cut: bool,
     /// After a refusal for lack of a listener, the conversation in which the same request was
-    /// answered in ibcm's own class version.
+    /// answered in ibcm's own class version. A lookup keeps its IDs, so there it is this one.
     pub(crate) continued_as: Option<u64>,
 }
 

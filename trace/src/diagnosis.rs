@@ -326,7 +326,11 @@ impl Diagnosis<'_> {
 
     fn refusal(&self, at: usize) -> Found {
         let sender = || self.who(self.side(at));
+        let is_continued = self.conversation.continued_as.is_some();
         let message = match &self.contents[at] {
+            Content::Cm(mad) if is_continued && mad.class_version != BESIDE_KERNEL_VERSION => {
+                return None;
+            }
             Content::Cm(mad) => &mad.message,
             Content::Sa(mad) => return sa_error(mad).map(|text| ("sa_error", text)),
             Content::Malformed(error) => return Some(("malformed", format!("malformed: {error}"))),
@@ -336,7 +340,6 @@ impl Diagnosis<'_> {
             Content::Transfer { .. } | Content::Foreign => return None,
         };
         let text = match message {
-            _ if self.conversation.continued_as.is_some() => return None,
             Message::Reject(it) => return Some(self.rejection(&sender(), it)),
             Message::SidrReply(it) if it.status != SidrStatus::Success => {
                 let is_absent = it.status == SidrStatus::Unsupported;

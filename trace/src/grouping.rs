@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use ibcm_mad::cm::{BESIDE_KERNEL_VERSION, Message, RejectReason, SidrStatus};
+use ibcm_mad::cm::{Answered, BESIDE_KERNEL_VERSION, Message, RejectReason, SidrStatus};
 use ibcm_sys::{Timer, TimerHeap};
 use slab::Slab;
 use smallvec::SmallVec;
@@ -205,7 +205,7 @@ impl Conversations {
         let Content::Cm(mad) = content else { return None };
         let (has_no_listener, has_no_version) = match &mad.message {
             Message::Reply(_) => (false, false),
-            Message::Reject(it) => (
+            Message::Reject(it) if it.answered == Answered::Request => (
                 it.reason == RejectReason::InvalidServiceId,
                 it.reason == RejectReason::UnsupportedClassVersion,
             ),

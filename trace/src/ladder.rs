@@ -49,7 +49,7 @@ impl Diagnosis<'_> {
         if has_times {
             write!(text, ", at {start:.6} s")?;
         }
-        if let Some(number) = self.conversation.continued_as {
+        if let Some(number) = self.conversation.continued_as.filter(|it| it != number) {
             write!(text, ", continued as #{number}")?;
         }
         text.push('\n');

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ibcm_mad::cm::{CmMad, Message, RejectReason, private_data};
+use ibcm_mad::CommId;
+use ibcm_mad::cm::{Answered, CmMad, Message, Reject, RejectReason, SidrStatus, private_data};
 use ibcm_trace::{Captured, Conversations, Endpoint};
 
 use crate::files::*;
@@ -101,27 +102,41 @@ fn silence_after_a_request_in_our_own_class_version_is_not_blamed_on_the_network
 
 #[test]
 fn a_refusal_is_no_problem_once_a_listener_answers_in_our_own_class_version() {
-    for (refused, accepted) in
-        [("no-listener.pcap", "rping-ipv4.pcap"), ("udaddy-no-listener.pcap", "udaddy.pcap")]
-    {
-        let (first, mut second) = (mads(refused), mads(accepted)[..2].to_vec());
-        for (mad, like) in second.iter_mut().zip(&first) {
-            (mad.bytes[2], mad.source, mad.destination) = (0x42, like.source, like.destination);
-        }
-        assert_eq!(
-            findings(&[&first[..], &second].concat())
-                .iter()
-                .filter(|it| it.starts_with("rejected"))
-                .count(),
-            1,
-            "it is another request"
-        );
-        second[0].bytes[28..].copy_from_slice(&first[0].bytes[28..]);
-        assert_eq!(findings(&[&first[..], &second[..1]].concat()).len(), 2, "nobody answers it");
-        let (both, mut text) = (group(&[first, second].concat()), String::new());
-        both[0].diagnose().draw(&mut text, false);
-        assert!(both[0].diagnose().findings().is_empty() && text.contains("continued as #2"));
-    }
+    let (first, mut second) = (mads("no-listener.pcap"), connection()[..3].to_vec());
+    second.iter_mut().for_each(|mad| mad.bytes[2] = 0x42);
+    let is_refused =
+        |second: &[Captured]| findings(&[&first, second].concat())[0].contains("nothing listens");
+    assert!(is_refused(&second[..2]), "it is another request");
+    second[0].bytes[28..].copy_from_slice(&first[0].bytes[28..]);
+    assert!(is_refused(&second[..1]), "nobody answers it");
+    let mut given_up = second[2].clone();
+    change(&mut given_up, |message| {
+        let [sender, _] = message.comm_ids().map(Option::unwrap);
+        *message =
+            Message::Reject(Reject::new(sender, CommId(0), Answered::Other, RejectReason::Timeout));
+    });
+    assert!(is_refused(&[second[0].clone(), given_up]), "the client gives up");
+
+    let (both, mut text) = ([first, second].concat(), String::new());
+    group(&both)[0].diagnose().draw(&mut text, false);
+    assert!(findings(&both).is_empty() && text.contains("continued as #2"), "{text}");
+}
+
+#[test]
+fn a_second_lookup_stays_in_its_conversation_and_only_its_own_refusal_is_a_problem() {
+    let asked_twice = |status| {
+        let (first, mut second) =
+            (mads("udaddy-no-listener.pcap"), mads("udaddy-no-listener.pcap"));
+        second.iter_mut().for_each(|mad| (mad.bytes[2], mad.time) = (0x42, first[1].time));
+        change(&mut second[1], |message| {
+            let Message::SidrReply(reply) = message else { panic!() };
+            reply.status = status;
+        });
+        [first, second].concat()
+    };
+    assert_says(asked_twice(SidrStatus::Success), &[]);
+    assert_says(asked_twice(SidrStatus::Rejected), &["rejected the lookup with status 2"]);
+    assert_says(asked_twice(SidrStatus::UnsupportedVersion), &["nothing listens", "status 5"]);
 }
 
 #[test]
