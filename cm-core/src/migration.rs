@@ -5,8 +5,15 @@
 
 use ibcm_mad::{CommId, Migration, QpAttributes, QpState};
 
-use crate::paths::Alternate;
+use crate::paths::{Alternate, LapState};
 use crate::{Endpoint, Link, WrongState};
+
+fn rearming(alternate: &Alternate) -> QpAttributes {
+    let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
+    attributes.alternate = Some(alternate.for_queue_pair());
+    attributes.migration = Some(Migration::Rearm);
+    attributes
+}
 
 impl Endpoint {
     /// A connection's primary link, and its alternate.
@@ -18,10 +25,14 @@ impl Endpoint {
     /// The attributes that give the alternate path to a queue pair in RTS, and rearm it (Linux:
     /// `cm_init_qp_rts_attr`).
     pub fn alternate_attributes(&self, id: CommId) -> Result<QpAttributes, WrongState> {
-        let mut attributes = QpAttributes::for_state(QpState::ReadyToSend);
-        attributes.alternate = Some(self.usable_alternate(id)?.for_queue_pair());
-        attributes.migration = Some(Migration::Rearm);
-        Ok(attributes)
+        Ok(rearming(&self.usable_alternate(id)?))
+    }
+
+    /// The same attributes for a path that the peer has proposed, and that awaits our answer.
+    pub fn proposed_attributes(&mut self, id: CommId, link: Link) -> Option<QpAttributes> {
+        let laps = &mut self.connections.get_mut(&id)?.extra_paths.as_deref_mut()?.laps;
+        let ack_timeout = laps.theirs_in(LapState::Reported)?.path.ack_timeout;
+        Some(rearming(&Alternate::requested(link, ack_timeout)))
     }
 
     /// Follows a queue pair that has moved to its alternate: that becomes the primary, for MADs

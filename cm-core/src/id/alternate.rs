@@ -96,6 +96,13 @@ impl<F, T: Default, C: Default> Manager<F, T, C> {
         attributes.ok_or(CallError::WrongPath("the connection has no alternate path"))
     }
 
+    /// The same attributes for the link of a peer's proposal, if that fits the connection.
+    pub fn proposed_attributes(&mut self, key: IdKey, link: Link) -> Option<QpAttributes> {
+        let id = self.ids.get(key.0)?;
+        check(id.link.as_ref()?, &link).ok()?;
+        self.endpoint.proposed_attributes(id.connection?, link)
+    }
+
     /// Notes that the queue pair has refused the alternate path.
     pub fn drop_alternate(&mut self, key: IdKey) {
         if let Some(open) = self.ids.get(key.0).and_then(|id| id.connection) {

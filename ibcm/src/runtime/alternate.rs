@@ -5,7 +5,7 @@ use ibcm_cm_core::Link;
 use ibcm_cm_core::id::{Event, IdKey};
 use ibcm_host::Input;
 use ibcm_mad::cm::Message;
-use ibcm_mad::{AlternatePath, Lid, Migration, Path, QpAttributes, Timeout};
+use ibcm_mad::{Lid, Migration, Path, QpAttributes};
 
 use super::entry::RawEvent;
 use super::step::Runtime;
@@ -36,8 +36,7 @@ impl Runtime {
             }
             Event::AlternateProposed(path) => {
                 self.follow_migration(key);
-                // The queue pair comes first, so that the peer is never told of a path that it
-                // lacks.
+                // The queue pair is armed first, as the peer may migrate as soon as it has our APR.
                 let is_allowed = self.allows_alternate(key, &path);
                 let link = is_allowed.then(|| self.link(&path.into()).ok()).flatten();
                 let link = link.filter(|link| self.try_alternate(key, link));
@@ -48,6 +47,7 @@ impl Runtime {
                     };
                     return Err(Error::new(ErrorKind::NoRoute, cause));
                 }
+                return Ok(());
             }
             _ => {}
         }
@@ -97,12 +97,8 @@ impl Runtime {
 
     /// Whether the link is of the connection's device, and the attached queue pair takes it.
     fn try_alternate(&self, key: IdKey, link: &Link) -> bool {
-        let device = self.lock().ids.link(key).map(|primary| primary.port.node_guid);
-        let mut attributes = QpAttributes::default();
-        let (address, port, pkey_index) = (link.data, link.port.number, link.pkey_index);
-        let ack_timeout = Timeout::for_ack(link.port.ack_delay, link.path.packet_lifetime);
-        attributes.alternate = Some(AlternatePath { address, port, pkey_index, ack_timeout });
-        device == Some(link.port.node_guid) && self.modify(key, &attributes).is_ok()
+        let attributes = self.lock().ids.proposed_attributes(key, *link);
+        attributes.is_some_and(|attributes| self.modify(key, &attributes).is_ok())
     }
 
     /// Tells the state machines if the queue pair has moved to its alternate path. A device

@@ -3,7 +3,7 @@
 use ibcm::cm::{EventKind, Parameters};
 use ibcm::mad::{Migration, Qpn};
 use ibcm::{Connection, IbAddress, Path, Paths};
-use ibcm_tests::{TIMEOUT, both, connect, eventually, options};
+use ibcm_tests::{TIMEOUT, both, connect, options};
 
 use crate::cases::harness::{Sent, builder, gid, in_fabric, open};
 
@@ -101,9 +101,7 @@ in_fabric! {
         let (client, server) = connect(&open(2), &open(3).listen("[gid:::]:7").unwrap(), &options());
         for (service_level, proposer, other) in [(1, &client, &server), (2, &server, &client)] {
             proposer.load_alternate(Path { service_level, ..proposer.path() }).unwrap();
-            eventually(|| other.qp_attributes().unwrap().alternate.is_some_and(|path| path.address.service_level == service_level));
-            // The other end arms its queue pair only after it has answered.
-            eventually(|| other.qp_attributes().unwrap().migration != Some(Migration::Migrated));
+            assert_eq!(other.qp_attributes().unwrap().migration, Some(Migration::Armed));
             proposer.migrate().unwrap();
             proposer.send(b"moved").unwrap();
             other.recv().unwrap();
