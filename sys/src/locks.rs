@@ -43,6 +43,18 @@ impl Futex {
         }
         true
     }
+
+    /// Yields until the word is taken. The waiter may have come and gone unseen, so there is a
+    /// limit. It is a time, as on a busy machine each yield can last for a whole time slice.
+    fn let_waiter_in(&self, mut yield_now: impl FnMut()) {
+        let end = Instant::now() + Duration::from_micros(200);
+        while self.0.load(Relaxed) == UNLOCKED {
+            yield_now();
+            if Instant::now() >= end {
+                break;
+            }
+        }
+    }
 }
 
 // SAFETY: only the thread that moves the word from UNLOCKED goes on, and only that one moves it
@@ -79,13 +91,10 @@ unsafe impl lock_api::RawMutex for Futex {
 unsafe impl lock_api::RawMutexFair for Futex {
     /// Gives a waiter the time to take it, so that a thread that locks in a loop starves nobody.
     unsafe fn unlock_fair(&self) {
-        const MAX_YIELDS: usize = 200;
         if self.0.swap(UNLOCKED, Release) == CONTENDED
             && futex::wake(&self.0, Flags::PRIVATE, 1) == Ok(1)
         {
-            for _ in (0..MAX_YIELDS).take_while(|_| self.0.load(Relaxed) == UNLOCKED) {
-                std::thread::yield_now();
-            }
+            self.let_waiter_in(std::thread::yield_now);
         }
     }
 }
@@ -168,6 +177,16 @@ mod tests {
             }
         });
         assert_eq!(*count.lock(), THREADS * 2000);
+    }
+
+    #[test]
+    fn a_fair_unlock_yields_only_once_on_a_busy_machine() {
+        let mut yields = 0;
+        Futex(AtomicU32::new(UNLOCKED)).let_waiter_in(|| {
+            yields += 1;
+            std::thread::sleep(Duration::from_millis(1));
+        });
+        assert_eq!(yields, 1);
     }
 
     #[test]
